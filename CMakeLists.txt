@@ -1,0 +1,41 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(fewbits LANGUAGES CXX)
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "fewbits needs GCC or Clang: its kernels use their vector types.")
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(OpenMP COMPONENTS CXX)
+
+nanobind_add_module(_core NOMINSIZE csrc/bindings.cpp csrc/runtime.cpp)
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(_core PRIVATE OpenMP::OpenMP_CXX)
+endif()
+
+# Compiles the kernels for one instruction set; the remaining arguments are its compiler flags.
+function(add_instruction_set name)
+  add_library(kernels_${name} OBJECT csrc/kernels/kernels.cpp)
+  target_include_directories(kernels_${name} PRIVATE csrc)
+  target_compile_definitions(kernels_${name} PRIVATE
+    FEWBITS_ISA=${name} FEWBITS_SIMD_HEADER="simd/${name}.h")
+  # Without contraction, every build rounds alike wherever no fused multiply-add is written.
+  target_compile_options(kernels_${name} PRIVATE
+    -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra ${ARGN})
+  target_sources(_core PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+endfunction()
+
+add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
+  target_compile_definitions(_core PRIVATE FEWBITS_X86)
+endif()
+
+install(TARGETS _core LIBRARY DESTINATION fewbits/kernels)

@@ -1,0 +1,112 @@
+// What the bindings and the kernels agree on: element types, jobs, and the table of kernels.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace fewbits {
+
+enum class Kind { integer, floating, codebook };
+enum class Rounding { nearest_even, nearest_away, toward_zero, up, down, stochastic };
+
+// The kernels that read a type without a table. Every other float of 8 bits or fewer has one.
+enum class Hardware { none, e4m3, e5m2, float16, bfloat16, float32 };
+
+// One dtype. Python derives every field, so the core knows no dtype by name.
+struct Element {
+  Kind kind;
+  int bits;  // in storage: 1 to 8, 16 or 32
+  bool is_signed;
+  Hardware hardware;
+
+  // Floats. The codes are magnitudes, below the sign bit and above `padding` zero bits.
+  int mantissa_bits, bias, padding;
+  int sign_shift;
+  uint32_t max_code, overflow_code, nan_code;
+  bool has_infinity, has_nan, has_zero, has_negative_zero;
+
+  // Types of 8 bits or fewer: the value of each code.
+  float values[256];
+
+  // Codebooks: the values in rising order, with their codes and the midpoints between them.
+  int size;
+  float sorted[256];
+  uint8_t sorted_codes[256];
+  double midpoints[256];
+  float midpoints_rounded_down[256];
+
+  // Types of 4 bits or fewer that int8 compute can read: value = integers[code] * step.
+  int8_t integers[16];
+  float step;  // 0 where there is no such table
+};
+
+struct Shape {
+  int64_t rows, cols;
+};
+
+// One scale, and maybe a zero point, for each run of `group` columns of each row.
+struct Scaling {
+  const float* scale;  // null: unscaled
+  const float* zero;
+  int64_t group, groups;
+};
+
+struct RoundingRule {
+  Rounding mode;
+  bool saturate;
+  uint64_t seed;
+};
+
+// A matrix of codes in the tiled layout (see kernels/tiles.h).
+struct Plane {
+  const uint8_t* data;  // null: absent
+  const Element* element;
+};
+
+// What a plane holds decides how it is tiled.
+enum class Part { codes, per_group };
+
+struct Weight {
+  Shape shape;
+  Plane codes, scale, zero;
+  int64_t group, groups;
+  float outer_scale;
+};
+
+// out[rows, weight rows] = x[rows, weight cols] . weight^T + bias
+struct Linear {
+  const float* x;
+  int64_t rows;
+  const Weight* weight;
+  const float* bias;
+  float* out;
+};
+
+// How int8 compute quantizes the activations.
+struct ActivationScaling {
+  int64_t group;
+  bool float16_scales;
+};
+
+constexpr int kChunk = 32;  // the columns that a kernel takes in one step
+
+// Every kernel of one instruction set. Each takes the number of threads last.
+struct Kernels {
+  const char* name;
+  void (*extents)(const float* x, Shape, int64_t group, float* low, float* high, int);
+  // These two return whether the type could express every value.
+  bool (*encode_float)(const float* x, Shape, const Element&, Scaling, RoundingRule, uint8_t*, int);
+  bool (*encode_double)(const double* x, Shape, const Element&, Scaling, RoundingRule, uint8_t*,
+                        int);
+  void (*decode)(const uint8_t* packed, Shape, const Element&, Scaling, float* out, int);
+  void (*residuals)(const float* x, Shape, const Element&, Scaling, const float* importance,
+                    float* sums, int);
+  int64_t (*tiled_bytes)(Shape, const Element&, Part);
+  void (*tile)(const uint8_t* packed, Shape, const Element&, Part, uint8_t* tiled, int);
+  void (*untile)(const uint8_t* tiled, Shape, const Element&, Part, const int64_t* rows,
+                 int64_t count, uint8_t* packed, int);
+  void (*linear_float)(const Linear&, const Element* round_weights_to, int);
+  void (*linear_int8)(const Linear&, ActivationScaling, int);
+};
+
+}  // namespace fewbits

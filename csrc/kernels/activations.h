@@ -1,0 +1,80 @@
+// Activations quantized to int8, in the order that the integer kernel reads them.
+#pragma once
+
+#include "kernels/elementwise.h"
+
+namespace fewbits::FEWBITS_ISA {
+
+constexpr int kIntegerRows = 4;  // activation rows in a tile
+
+// A span is a run of chunks in which neither operand's scale changes, so its sum is an integer.
+struct Span {
+  float scale;
+  int32_t start;    // cancels the offset of the stored weights
+  float value_sum;  // of the span's activations, for the weights' zero points
+};
+
+struct Activations {
+  int64_t chunks, span_chunks, spans;
+  int8_t* codes;    // [tile][chunk][row of tile][kChunk]
+  Span* span_data;  // [tile][span][row of tile]
+};
+
+// The scale that `quantize` gives a group of int8 codes. One that float16 cannot hold stays float32.
+FEWBITS_INLINE float int8_scale(float largest, bool float16) {
+  const float exact = largest / 127;
+  if (!float16 || !(exact >= 0x1p-22f && exact <= 65504)) return exact;
+  if (exact >= 0x1p-14f) {
+    const uint32_t bits = bit_cast<uint32_t>(exact);
+    return bit_cast<float>((bits + 0xFFF + (bits >> 13 & 1)) & ~0x1FFFu);
+  }
+  const float subnormal = (exact + 0.5f) - 0.5f;
+  return largest / subnormal > 127.5f ? subnormal + 0x1p-24f : subnormal;
+}
+
+FEWBITS_INLINE int32_t quantize_chunk(const float* __restrict x, float scale,
+                                      int8_t* __restrict codes) {
+  const float divisor = scale == 0 ? __builtin_inff() : scale;
+  int32_t wide[kChunk], sum = 0;
+  _Pragma("GCC unroll 1") for (int i = 0; i < kChunk; ++i) {
+    // Adding 1.5 * 2^23 rounds to an integer, ties to even, and leaves it in the low bits.
+    const float clamped = max(min(x[i] / divisor, 127.f), -128.f);
+    wide[i] = bit_cast<int32_t>(clamped + 0x1.8p23f) - bit_cast<int32_t>(0x1.8p23f);
+    sum += wide[i];
+  }
+  _Pragma("GCC unroll 1") for (int i = 0; i < kChunk; ++i) codes[i] = int8_t(wide[i]);
+  return sum;
+}
+
+// Quantizes row `row` of `rows`. A value that is not finite makes its group's scale NaN.
+inline void quantize_row(const float* x, int64_t cols, int64_t row, int64_t rows,
+                         ActivationScaling scaling, int32_t weight_offset, const Activations& a) {
+  const int64_t tile_row = row / kIntegerRows * kIntegerRows;
+  const int64_t height = min<int64_t>(kIntegerRows, rows - tile_row);
+  int8_t* codes = a.codes + (tile_row * a.chunks + row - tile_row) * kChunk;
+  Span* span = a.span_data + tile_row * a.spans + row - tile_row;
+  for (int64_t first = 0; first < cols; first += scaling.group) {
+    const int64_t end = min(cols, first + scaling.group);
+    int32_t largest = 0;
+    for (int64_t i = first; i < end; ++i) largest = max(largest, load<int32_t>(x + i) & 0x7FFFFFFF);
+    const float scale = largest >= 0x7F800000
+                            ? __builtin_nanf("")
+                            : int8_scale(bit_cast<float>(largest), scaling.float16_scales);
+    for (int64_t col = first; col < end; span += height) {
+      int32_t sum = 0;
+      for (int64_t left = a.span_chunks; left > 0 && col < end; --left, col += kChunk) {
+        if (col + kChunk <= cols) {
+          sum += quantize_chunk(x + col, scale, codes);
+        } else {
+          float padded[kChunk] = {};
+          __builtin_memcpy(padded, x + col, (cols - col) * sizeof(float));
+          sum += quantize_chunk(padded, scale, codes);
+        }
+        codes += height * kChunk;
+      }
+      *span = {scale, -weight_offset * sum, scale * float(sum)};
+    }
+  }
+}
+
+}  // namespace fewbits::FEWBITS_ISA

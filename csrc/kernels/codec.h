@@ -1,0 +1,228 @@
+// Values to codes and back, a short run at a time. The loops have no branches, so they vectorize.
+#pragma once
+
+#include "kernels/packing.h"
+
+namespace fewbits::FEWBITS_ISA {
+
+constexpr int kRun = 512;  // the most elements in one call: its buffers stay in the first cache
+
+template <class Real>
+struct Ieee;
+template <>
+struct Ieee<float> {
+  using Bits = int32_t;
+  static constexpr int kMantissa = 23, kBias = 127;
+  static FEWBITS_INLINE float abs(float x) { return __builtin_fabsf(x); }
+  static const float* midpoints(const Element& e) { return e.midpoints_rounded_down; }
+};
+template <>
+struct Ieee<double> {
+  using Bits = int64_t;
+  static constexpr int kMantissa = 52, kBias = 1023;
+  static FEWBITS_INLINE double abs(double x) { return __builtin_fabs(x); }
+  static const double* midpoints(const Element& e) { return e.midpoints; }
+};
+
+template <class Real>
+FEWBITS_INLINE Real power_of_two(int32_t exponent) {
+  using I = Ieee<Real>;
+  return bit_cast<Real>(typename I::Bits(exponent + I::kBias) << I::kMantissa);
+}
+
+FEWBITS_INLINE uint32_t mix(uint32_t x) {
+  x = (x ^ x >> 16) * 0x7FEB352Du;
+  x = (x ^ x >> 15) * 0x846CA68Bu;
+  return x ^ x >> 16;
+}
+
+// Uniform in [0, 1), from the seed and the element's index alone, so threads cannot change it.
+FEWBITS_INLINE float noise(uint64_t seed, uint64_t index) {
+  const uint32_t first = mix(uint32_t(index) ^ uint32_t(seed));
+  return float(int32_t(mix(first + uint32_t(index >> 32) + uint32_t(seed >> 32)) >> 8)) * 0x1p-24f;
+}
+
+// Whether a magnitude that lies `fraction` of the way from the code `below` to the next moves on.
+template <Rounding Mode, class Real>
+FEWBITS_INLINE int32_t rounds_away(Real fraction, int32_t below, bool negative, uint64_t seed,
+                                   uint64_t index) {
+  constexpr Real half = 0.5;
+  switch (Mode) {
+    case Rounding::nearest_even:
+      return (fraction > half ? 1 : 0) | (fraction == half ? below & 1 : 0);
+    case Rounding::nearest_away:
+      return fraction >= half;
+    case Rounding::up:
+      return !negative & (fraction > 0);
+    case Rounding::down:
+      return negative & (fraction > 0);
+    case Rounding::stochastic:
+      return fraction > noise(seed, index);
+    default:
+      return 0;
+  }
+}
+
+// A run of values on its way to codes. `index` is the first one's place in the whole tensor.
+template <class Real>
+struct Run {
+  const Real* values;
+  const float* zero_points;  // integers only; may be null
+  int count;
+  uint64_t index;
+};
+
+// Each encoder returns whether the type could express every value.
+template <Rounding Mode, class Real>
+bool encode_integers(Run<Real> run, const Element& e, RoundingRule rule,
+                     uint32_t* __restrict codes) {
+  static const float none[kRun] = {};
+  const float* zero_points = run.zero_points ? run.zero_points : none;
+  const int32_t mask = (1 << e.bits) - 1, low = e.is_signed ? -(1 << (e.bits - 1)) : 0;
+  const int32_t high = low + mask;
+  int32_t nan = 0, clipped = 0;
+  for (int i = 0; i < run.count; ++i) {
+    const Real x = run.values[i], magnitude = min(Ieee<Real>::abs(x), Real(1 << 20));
+    int32_t whole = int32_t(magnitude);
+    whole += rounds_away<Mode>(magnitude - Real(whole), whole, x < 0, rule.seed, run.index + i);
+    const int32_t wanted = (x < 0 ? -whole : whole) + int32_t(zero_points[i]);
+    const int32_t code = min(max(wanted, low), high);
+    nan |= x != x ? 1 : 0;
+    clipped |= code ^ wanted;
+    codes[i] = code & mask;
+  }
+  return !nan && (rule.saturate || !clipped);
+}
+
+template <Rounding Mode, class Real>
+bool encode_floats(Run<Real> run, const Element& e, RoundingRule rule, uint32_t* __restrict codes) {
+  using I = Ieee<Real>;
+  const int32_t mantissa_bits = e.mantissa_bits, padding = e.padding, max_code = e.max_code;
+  const int32_t lowest = 1 - e.bias, highest = lowest + (max_code >> mantissa_bits);
+  const int32_t top = min(highest, I::kBias), nan_code = e.nan_code;
+  const int32_t overflow_code = rule.saturate ? max_code : e.overflow_code;
+  const int32_t sign_bit = e.is_signed ? 1u << e.sign_shift : 0;
+  const int32_t zero_sign_bit = e.has_negative_zero ? sign_bit : 0;
+  const Real half_steps = power_of_two<Real>(mantissa_bits - 1), infinity = __builtin_inff();
+  // Without a zero, code 0 stands for half of code 1, and values below it round up to it.
+  const Real first_slope = e.has_zero ? 1 : 2, first_offset = e.has_zero ? 0 : 1;
+  const Real nan_below = e.is_signed ? -infinity : 0;
+  int32_t nans = 0, overflows = 0;
+  for (int i = 0; i < run.count; ++i) {
+    const Real x = run.values[i], magnitude = I::abs(x);
+    const bool negative = bit_cast<typename I::Bits>(x) < 0;
+    const int32_t own = int32_t(bit_cast<typename I::Bits>(magnitude) >> I::kMantissa) - I::kBias;
+    const int32_t exponent = min(max(own, lowest), top);
+    // The magnitude in steps of its binade. Two factors, because one could overflow.
+    const Real steps = min(magnitude * power_of_two<Real>(1 - exponent), Real(4)) * half_steps;
+    const int32_t whole = int32_t(steps);
+    Real fraction = steps - Real(whole);
+    fraction = whole == 0 ? fraction * first_slope - first_offset : fraction;
+    int32_t code = ((exponent - lowest) << mantissa_bits) + whole;
+    code += rounds_away<Mode>(fraction, code, negative, rule.seed, run.index + i);
+
+    const bool inward = Mode == Rounding::toward_zero ||
+                        (Mode == Rounding::up ? negative : Mode == Rounding::down && !negative);
+    const bool held = inward & (magnitude < infinity), overflow = code > max_code;
+    code = overflow ? (held ? max_code : overflow_code) : code;
+    const bool nan = !(x >= nan_below);
+    code |= negative ? (code == 0 ? zero_sign_bit : sign_bit) : 0;
+    codes[i] = uint32_t(nan ? nan_code : code) << padding;
+    nans |= nan ? 1 : 0;
+    overflows |= overflow & !held ? 1 : 0;
+  }
+  return e.has_nan || (!nans && (rule.saturate || !overflows));
+}
+
+// A codebook has no even codes: to nearest_even, a tie takes the lower value.
+template <Rounding Mode, class Real>
+bool encode_codebook(Run<Real> run, const Element& e, RoundingRule rule,
+                     uint32_t* __restrict ranks) {
+  const int last = e.size - 1;
+  const Real* midpoints = Ieee<Real>::midpoints(e);
+  int32_t nan = 0, outside = 0;
+  for (int i = 0; i < run.count; ++i) {
+    const Real x = run.values[i];
+    nan |= x != x ? 1 : 0;
+    outside |= (x < e.sorted[0]) | (x > e.sorted[last]) ? 1 : 0;
+    ranks[i] = 0;
+  }
+  // Midpoints past the last are infinite.
+  for (int first = 0; first < last; first += 15) {
+    Real bounds[15];
+    __builtin_memcpy(bounds, midpoints + first, sizeof bounds);
+    for (int i = 0; i < run.count; ++i) {
+      FEWBITS_UNROLL for (Real bound : bounds) ranks[i] += run.values[i] > bound ? 1 : 0;
+    }
+  }
+  if constexpr (Mode != Rounding::nearest_even) {
+    for (int i = 0; i < run.count; ++i) {
+      const double x = run.values[i];
+      const int below = int(ranks[i]) - (x < e.sorted[ranks[i]]);
+      if (below < 0 || below == last || x == e.sorted[below]) continue;
+      const double low = e.sorted[below], high = e.sorted[below + 1];
+      const bool tie = x == e.midpoints[below], higher_is_smaller = high < -low;
+      switch (Mode) {
+        case Rounding::nearest_away:
+          ranks[i] += tie && !higher_is_smaller;
+          break;
+        case Rounding::stochastic:
+          ranks[i] = below + ((x - low) / (high - low) > noise(rule.seed, run.index + i));
+          break;
+        default:
+          ranks[i] = below + (Mode == Rounding::toward_zero ? higher_is_smaller : Mode == Rounding::up);
+      }
+    }
+  }
+  bool in_order = true;
+  for (int i = 0; i <= last; ++i) in_order &= e.sorted_codes[i] == i;
+  if (!in_order) {
+    for (int i = 0; i < run.count; ++i) ranks[i] = e.sorted_codes[ranks[i]];
+  }
+  return !nan && (rule.saturate || !outside);
+}
+
+template <class Real>
+bool encode_run(Run<Real> run, const Element& e, RoundingRule rule, uint32_t* codes) {
+  bool expressed = true;
+  with_constant<0, int(Rounding::stochastic)>(int(rule.mode), [&](auto constant) {
+    constexpr auto mode = Rounding(constant.value);
+    expressed = e.kind == Kind::integer    ? encode_integers<mode>(run, e, rule, codes)
+                : e.kind == Kind::floating ? encode_floats<mode>(run, e, rule, codes)
+                                           : encode_codebook<mode>(run, e, rule, codes);
+  });
+  return expressed;
+}
+
+inline void decode_floats(const uint32_t* __restrict codes, int count, const Element& e,
+                          float* __restrict values) {
+  const int32_t padding = e.padding, mantissa_bits = e.mantissa_bits, sign_shift = e.sign_shift;
+  const int32_t magnitude_mask = (1u << sign_shift) - 1, max_code = e.max_code;
+  const int32_t infinity_code = e.has_infinity ? e.overflow_code : -1;
+  const int32_t nan_code = e.has_nan ? e.nan_code : -1, first_normal = 1 << mantissa_bits;
+  const uint32_t rebias = (127 - e.bias) << 23;
+  const float subnormal_step = float(power_of_two<double>(1 - e.bias - mantissa_bits));
+  for (int i = 0; i < count; ++i) {
+    const int32_t code = codes[i] >> padding, magnitude = code & magnitude_mask;
+    uint32_t bits = (uint32_t(magnitude) << (23 - mantissa_bits)) + rebias;
+    const float subnormal = float(magnitude) * subnormal_step;
+    bits = magnitude < first_normal ? bit_cast<uint32_t>(subnormal) : bits;
+    bits = (magnitude > max_code) | (code == nan_code) ? 0x7FC00000 : bits;
+    bits = magnitude == infinity_code ? 0x7F800000 : bits;
+    values[i] = bit_cast<float>(bits | uint32_t(code) >> sign_shift << 31);
+  }
+}
+
+inline void decode_run(const uint32_t* __restrict codes, int count, const Element& e,
+                       float* __restrict values) {
+  if (e.kind == Kind::integer) {
+    const int32_t sign = e.is_signed ? 1 << (e.bits - 1) : 0;
+    for (int i = 0; i < count; ++i) values[i] = float((int32_t(codes[i]) ^ sign) - sign);
+  } else if (e.kind == Kind::floating && e.has_zero) {
+    decode_floats(codes, count, e, values);
+  } else {
+    for (int i = 0; i < count; ++i) values[i] = e.values[codes[i]];
+  }
+}
+
+}  // namespace fewbits::FEWBITS_ISA

@@ -1,0 +1,177 @@
+// Kernels that pass once over a matrix in the packed layout or in floats.
+#pragma once
+
+#include "kernels/codec.h"
+#include "runtime.h"
+
+namespace fewbits::FEWBITS_ISA {
+
+constexpr int64_t kElementwiseGrain = 1 << 14;
+
+// Calls body(row, first column, count) for each run of each row.
+template <class Body>
+void for_each_run(Shape shape, int threads, const Body& body) {
+  const int64_t runs = ceil_div(shape.cols, kRun);
+  threads = threads_for(shape.rows * shape.cols, kElementwiseGrain, threads);
+  parallel_for(shape.rows * runs, threads, [&](int64_t begin, int64_t end, int) {
+    for (int64_t row = begin / runs, run = begin % runs; begin < end; ++begin) {
+      body(row, run * kRun, int(min<int64_t>(kRun, shape.cols - run * kRun)));
+      if (++run == runs) run = 0, ++row;
+    }
+  });
+}
+
+// Calls body(group, begin, end) for each stretch of a run that lies in one group.
+template <class Body>
+FEWBITS_INLINE void for_each_group(int64_t size, int64_t col, int count, const Body& body) {
+  int64_t group = col / size;
+  for (int begin = 0; begin < count; ++group) {
+    const int end = int(min<int64_t>(count, (group + 1) * size - col));
+    body(group, begin, end);
+    begin = end;
+  }
+}
+
+// One value a group becomes one an element. `out` has kLanes floats of slack.
+inline void spread(const float* per_group, int64_t size, int64_t col, int count, float* out) {
+  for_each_group(size, col, count, [&](int64_t group, int begin, int end) {
+    for (int i = begin; i < end; i += kLanes) store(out + i, splat(per_group[group]));
+  });
+}
+
+// A run's scales and zero points, one for each element.
+struct RunScaling {
+  RunScaling(const Scaling& s, int64_t row, int64_t col, int count) : has_zero(s.zero) {
+    if (s.scale) spread(s.scale + row * s.groups, s.group, col, count, scale);
+    if (s.zero) spread(s.zero + row * s.groups, s.group, col, count, zero);
+  }
+  template <class Real>
+  void divide(const Real* __restrict x, int count, Real* __restrict out) const {
+    for (int i = 0; i < count; ++i) out[i] = x[i] / (scale[i] == 0 ? __builtin_inff() : scale[i]);
+  }
+  void subtract_zero(float* __restrict values, int count) const {
+    if (!has_zero) return;
+    for (int i = 0; i < count; ++i) values[i] -= zero[i];
+  }
+  const float* zero_points() const { return has_zero ? zero : nullptr; }
+
+  alignas(64) float scale[kRun + kLanes], zero[kRun + kLanes];
+  bool has_zero;
+};
+
+// Rows that share no scale and end on a whole byte are one long row.
+inline Shape merge_rows(Shape shape, const Element& e, const Scaling& scaling) {
+  return !scaling.scale && shape.cols * e.bits % 8 == 0 ? Shape{1, shape.rows * shape.cols} : shape;
+}
+
+template <class Real>
+bool encode(const Real* x, Shape shape, const Element& e, Scaling scaling, RoundingRule rule,
+            uint8_t* packed, int threads) {
+  shape = merge_rows(shape, e, scaling);
+  const int64_t row_bytes = packed_bytes(shape.cols, e.bits);
+  bool expressed = true;
+  for_each_run(shape, threads, [&](int64_t row, int64_t col, int count) {
+    alignas(64) Real scaled[kRun];
+    alignas(64) uint32_t codes[kRun];
+    const int64_t index = row * shape.cols + col;
+    const RunScaling local(scaling, row, col, count);
+    if (scaling.scale) local.divide(x + index, count, scaled);
+    const Run<Real> run{scaling.scale ? scaled : x + index, local.zero_points(), count,
+                        uint64_t(index)};
+    if (!encode_run(run, e, rule, codes)) __atomic_store_n(&expressed, false, __ATOMIC_RELAXED);
+    pack(codes, count, e.bits, packed + row * row_bytes + col * e.bits / 8);
+  });
+  return expressed;
+}
+
+inline void decode(const uint8_t* packed, Shape shape, const Element& e, Scaling scaling,
+                   float* out, int threads) {
+  shape = merge_rows(shape, e, scaling);
+  const int64_t row_bytes = packed_bytes(shape.cols, e.bits);
+  for_each_run(shape, threads, [&](int64_t row, int64_t col, int count) {
+    alignas(64) uint32_t codes[kRun];
+    float* __restrict values = out + row * shape.cols + col;
+    unpack(packed + row * row_bytes + col * e.bits / 8, count, e.bits, codes);
+    decode_run(codes, count, e, values);
+    if (!scaling.scale) return;
+    const RunScaling local(scaling, row, col, count);
+    local.subtract_zero(values, count);
+    for (int i = 0; i < count; ++i) values[i] *= local.scale[i];
+  });
+}
+
+// Each group's least and greatest value, widened to include zero. A NaN reaches one of the two.
+inline void extents(const float* x, Shape shape, int64_t group, float* low, float* high,
+                    int threads) {
+  const int64_t groups = ceil_div(shape.cols, group);
+  threads = threads_for(shape.rows * shape.cols, kElementwiseGrain, threads);
+  parallel_for(shape.rows, threads, [&](int64_t begin, int64_t end, int) {
+    for (int64_t row = begin; row < end; ++row) {
+      for (int64_t g = 0; g < groups; ++g) {
+        const float* values = x + row * shape.cols + g * group;
+        const int64_t count = min(group, shape.cols - g * group);
+        // As integers, positive floats sort signed and negative ones unsigned, NaN last in both.
+        int32_t most_positive = 0;
+        uint32_t most_negative = 0x80000000;
+        for (int64_t i = 0; i < count; ++i) {
+          most_positive = max(most_positive, load<int32_t>(values + i));
+          most_negative = max(most_negative, load<uint32_t>(values + i));
+        }
+        low[row * groups + g] = bit_cast<float>(most_negative);
+        high[row * groups + g] = bit_cast<float>(most_positive);
+      }
+    }
+  });
+}
+
+template <class Vector>
+FEWBITS_INLINE float add_lanes(Vector whole) {
+  if constexpr (sizeof whole == 16) {
+    return (whole[0] + whole[2]) + (whole[1] + whole[3]);
+  } else {
+    typedef float Half __attribute__((vector_size(sizeof(Vector) / 2)));
+    return add_lanes(load<Half>(&whole) + load<Half>(reinterpret_cast<char*>(&whole) + sizeof(Half)));
+  }
+}
+
+// With q the nearest grid value to x / scale and r = x / scale - q: each group's sums of r * r,
+// r * q and q * q, weighted by the columns' importance, as three planes of `sums`.
+inline void residuals(const float* x, Shape shape, const Element& e, Scaling scaling,
+                      const float* importance, float* sums, int threads) {
+  const int64_t plane = shape.rows * scaling.groups;
+  __builtin_memset(sums, 0, 3 * plane * sizeof(float));
+  threads = threads_for(shape.rows * shape.cols, kElementwiseGrain, threads);
+  parallel_for(shape.rows, threads, [&](int64_t first_row, int64_t end_row, int) {
+    alignas(64) float scaled[kRun], grid[kRun], terms[3][kRun];
+    alignas(64) uint32_t codes[kRun];
+    for (int64_t row = first_row; row < end_row; ++row) {
+      for (int64_t col = 0; col < shape.cols; col += kRun) {
+        const int count = int(min<int64_t>(kRun, shape.cols - col));
+        const RunScaling local(scaling, row, col, count);
+        local.divide(x + row * shape.cols + col, count, scaled);
+        encode_run(Run<float>{scaled, local.zero_points(), count, 0}, e,
+                   {Rounding::nearest_even, true, 0}, codes);
+        decode_run(codes, count, e, grid);
+        local.subtract_zero(grid, count);
+        for (int i = 0; i < count; ++i) {
+          const float q = grid[i], r = scaled[i] - q, weight = importance[col + i];
+          terms[0][i] = weight * r * r;
+          terms[1][i] = weight * r * q;
+          terms[2][i] = weight * q * q;
+        }
+        for_each_group(scaling.group, col, count, [&](int64_t group, int begin, int end) {
+          FEWBITS_UNROLL for (int term = 0; term < 3; ++term) {
+            F32 lanes = {};
+            int i = begin;
+            for (; i + kLanes <= end; i += kLanes) lanes += load<F32>(terms[term] + i);
+            float sum = add_lanes(lanes);
+            for (; i < end; ++i) sum += terms[term][i];
+            sums[term * plane + row * scaling.groups + group] += sum;
+          }
+        });
+      }
+    }
+  });
+}
+
+}  // namespace fewbits::FEWBITS_ISA

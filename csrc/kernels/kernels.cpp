@@ -1,0 +1,26 @@
+// Compiled once for each instruction set, which FEWBITS_ISA and FEWBITS_SIMD_HEADER name.
+#include "kernels/elementwise.h"
+#include "kernels/linear_float.h"
+#include "kernels/linear_int8.h"
+#include "kernels/tiles.h"
+
+#define FEWBITS_QUOTE(name) #name
+#define FEWBITS_NAME(name) FEWBITS_QUOTE(name)
+
+namespace fewbits::FEWBITS_ISA {
+
+extern const Kernels kernels = {
+    FEWBITS_NAME(FEWBITS_ISA),
+    extents,
+    encode<float>,
+    encode<double>,
+    decode,
+    residuals,
+    tiled_bytes,
+    tile,
+    untile,
+    linear_float,
+    linear_int8,
+};
+
+}  // namespace fewbits::FEWBITS_ISA

@@ -1,0 +1,184 @@
+// Linear layers with float32 products. One activation row decodes the weights in registers; more
+// rows share a decoded slice of a strip, small enough for the first cache.
+#pragma once
+
+#include "kernels/readers.h"
+#include "kernels/strip.h"
+
+namespace fewbits::FEWBITS_ISA {
+
+constexpr int kSliceCols = 128;
+constexpr int kFloatBlockRows = 264;  // activation rows that share one decoding of the weight
+static_assert(kFloatBlockRows % kFloatRows == 0);
+
+template <class Reader>
+void multiply_one_row(const Linear& job, const Reader reader, const Strip& strip, const float* x) {
+  const Weight& w = *job.weight;
+  const int64_t chunks = ceil_div(w.shape.cols, kChunk), group_chunks = ceil_div(w.group, kChunk);
+  F32 total[kPanels] = {};
+  for (int64_t group = 0, chunk = 0; chunk < chunks; ++group) {
+    F32 sums[kPanels][2] = {};
+    const F32 zero[kPanels] = {strip.zero(group, 0), strip.zero(group, 1)};
+    for (const int64_t end = min(chunks, chunk + group_chunks); chunk < end; ++chunk) {
+      const int64_t at = chunk * Reader::kChunkBytes;
+      FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
+        prefetch_ahead<Reader::kChunkBytes>(strip.codes(p) + at);
+      }
+      FEWBITS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+        FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
+          F32 four[4];
+          reader.read(strip.codes(p) + at, quad, four);
+          FEWBITS_UNROLL for (int i = 0; i < 4; ++i) {
+            const F32 value = Reader::kHasZero ? four[i] - zero[p] : four[i];
+            sums[p][i % 2] = fma(value, splat(x[chunk * kChunk + 4 * quad + i]), sums[p][i % 2]);
+          }
+        }
+      }
+    }
+    FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
+      total[p] = fma(sums[p][0] + sums[p][1], strip.scale(group, p), total[p]);
+    }
+  }
+  strip.write(job, 0, total);
+}
+
+// Decodes `cols` columns from `first` on into slice[column][panel].
+template <class Reader>
+void decode_slice(const Weight& w, const Reader reader, const Strip& strip, int64_t first, int cols,
+                  F32* slice) {
+  const bool aligned = whole_chunks(w.group, w.shape.cols);
+  for (int p = 0; p < kPanels; ++p) {
+    for (int col = 0; col < cols; col += kChunk) {
+      const uint8_t* chunk = strip.codes(p) + (first + col) / kChunk * Reader::kChunkBytes;
+      prefetch_ahead<Reader::kChunkBytes>(chunk);
+      const int64_t group = (first + col) / w.group;
+      const F32 scale = aligned ? strip.scale(group, p) : splat(1.f);
+      const F32 zero = aligned ? strip.zero(group, p) : F32{};
+      FEWBITS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+        F32 four[4];
+        reader.read(chunk, quad, four);
+        FEWBITS_UNROLL for (int i = 0; i < 4; ++i) {
+          slice[(col + 4 * quad + i) * kPanels + p] =
+              (Reader::kHasZero ? four[i] - zero : four[i]) * scale;
+        }
+      }
+    }
+    if (aligned) continue;
+    for_each_group(w.group, first, cols, [&](int64_t group, int begin, int end) {
+      const F32 scale = strip.scale(group, p), zero = strip.zero(group, p);
+      for (F32* at = slice + begin * kPanels + p; begin < end; ++begin, at += kPanels) {
+        *at = (*at - zero) * scale;
+      }
+    });
+  }
+}
+
+inline void round_slice(F32* slice, int cols, const Element& e) {
+  alignas(64) uint32_t codes[kRun];
+  float* values = reinterpret_cast<float*>(slice);
+  for (int left = cols * kStripRows; left > 0; left -= kRun, values += kRun) {
+    const Run<float> run{values, nullptr, min(left, kRun), 0};
+    encode_run(run, e, {Rounding::nearest_even, !e.has_infinity, 0}, codes);
+    decode_run(codes, run.count, e, values);
+  }
+}
+
+// sums[row][panel] += x[column][row] * slice[column][panel]
+template <int Rows>
+void multiply_slice(const F32* slice, int cols, const float* x, F32* sums) {
+  F32 partial[Rows][kPanels] = {};
+  _Pragma("GCC unroll 4") for (int col = 0; col < cols; ++col) {
+    FEWBITS_UNROLL for (int row = 0; row < Rows; ++row) {
+      const F32 value = splat(x[col * Rows + row]);
+      FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
+        partial[row][p] = fma(slice[col * kPanels + p], value, partial[row][p]);
+      }
+    }
+  }
+  FEWBITS_UNROLL for (int row = 0; row < Rows; ++row) {
+    FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) sums[row * kPanels + p] += partial[row][p];
+  }
+}
+
+__attribute__((noinline)) inline void multiply_tiles(const F32* slice, int cols, const float* x,
+                                                     int rows, F32* sums) {
+  for (int row = 0; row < rows; row += kFloatRows) {
+    with_constant<1, kFloatRows>(min(kFloatRows, rows - row), [&](auto height) {
+      multiply_slice<height.value>(slice, cols, x + row * cols, sums + row * kPanels);
+    });
+  }
+}
+
+// Copies `rows` activation rows in the order they are read: [slice][tile][column][row of tile].
+inline void interleave_rows(const float* x, int rows, int64_t cols, float* to, int threads) {
+  threads = threads_for(rows * cols, kElementwiseGrain, threads);
+  parallel_for(ceil_div(rows, kFloatRows), threads, [&](int64_t begin, int64_t end, int) {
+    for (int64_t row = begin * kFloatRows; row < end * kFloatRows; row += kFloatRows) {
+      const int height = int(min<int64_t>(kFloatRows, rows - row));
+      for (int64_t first = 0; first < cols; first += kSliceCols) {
+        const int width = int(min<int64_t>(kSliceCols, cols - first));
+        float* tile = to + first * rows + row * width;
+        for (int r = 0; r < height; ++r) {
+          for (int c = 0; c < width; ++c) tile[c * height + r] = x[(row + r) * cols + first + c];
+        }
+      }
+    }
+  });
+}
+
+template <class Reader>
+void linear_one_row(const Linear& job, const Reader& reader, int threads) {
+  const Weight& w = *job.weight;
+  const int64_t padded = ceil_div(w.shape.cols, kChunk) * kChunk;
+  const Scratch activations(padded * sizeof(float)), scales(Strip::scratch_bytes(w), threads);
+  float* x = static_cast<float*>(activations.slot());
+  for (int64_t i = 0; i < padded; ++i) x[i] = i < w.shape.cols ? job.x[i] : 0;
+  parallel_for(Strip::count(w), threads, [&](int64_t begin, int64_t end, int thread) {
+    for (int64_t index = begin; index < end; ++index) {
+      multiply_one_row(job, reader, Strip(w, index, Reader::kGain, scales.slot(thread)), x);
+    }
+  });
+}
+
+template <class Reader>
+void linear_many_rows(const Linear& job, const Reader& reader, const Element* round_to,
+                      int threads) {
+  const Weight& w = *job.weight;
+  const int64_t cols = w.shape.cols, block_rows = min<int64_t>(kFloatBlockRows, job.rows);
+  const Scratch activations(block_rows * cols * sizeof(float));
+  const Scratch scales(Strip::scratch_bytes(w), threads);
+  const Scratch work((kSliceCols + block_rows) * kPanels * sizeof(F32), threads);
+  float* x = static_cast<float*>(activations.slot());
+  for (int64_t first_row = 0; first_row < job.rows; first_row += block_rows) {
+    const int rows = int(min(block_rows, job.rows - first_row));
+    interleave_rows(job.x + first_row * cols, rows, cols, x, threads);
+    parallel_for(Strip::count(w), threads, [&](int64_t begin, int64_t end, int thread) {
+      F32 *slice = static_cast<F32*>(work.slot(thread)), *sums = slice + kSliceCols * kPanels;
+      for (int64_t index = begin; index < end; ++index) {
+        const Strip strip(w, index, Reader::kGain, scales.slot(thread));
+        for (int i = 0; i < rows * kPanels; ++i) sums[i] = F32{};
+        for (int64_t first = 0; first < cols; first += kSliceCols) {
+          const int width = int(min<int64_t>(kSliceCols, cols - first));
+          decode_slice(w, reader, strip, first, width, slice);
+          if (round_to) round_slice(slice, width, *round_to);
+          multiply_tiles(slice, width, x + first * rows, rows, sums);
+        }
+        for (int row = 0; row < rows; ++row) strip.write(job, first_row + row, sums + row * kPanels);
+      }
+    });
+  }
+}
+
+inline void linear_float(const Linear& job, const Element* round_to, int threads) {
+  const Weight& w = *job.weight;
+  threads = threads_for(job.rows * w.shape.rows * w.shape.cols, kLinearGrain, threads);
+  with_reader(*w.codes.element, [&](const auto& reader) {
+    if (job.rows == 1 && !round_to && whole_chunks(w.group, w.shape.cols)) {
+      linear_one_row(job, reader, threads);
+    } else {
+      linear_many_rows(job, reader, round_to, threads);
+    }
+  });
+}
+
+}  // namespace fewbits::FEWBITS_ISA

@@ -1,0 +1,150 @@
+// The tiled layout. A panel interleaves kLanes rows, so that a vector's lanes are outputs and no
+// sum ever crosses lanes. Rows are padded to a whole panel and weights' columns to a whole chunk.
+//
+// By columns (floats of 8 bits or more, and all that is stored per group): the panel's codes of
+// column 0, then of column 1, and so on.
+// By quads (all other weights): a chunk of a row is `bits` 32-bit words, each beside the same word
+// of the panel's other rows. Codes are cut into fields of 8, 4, 2 or 1 bits, so that a shift and a
+// mask of a word give one field of four consecutive codes, a byte each.
+//
+// Signed integers are stored with half their range added, as integer multipliers want them.
+#pragma once
+
+#include "kernels/elementwise.h"
+
+namespace fewbits::FEWBITS_ISA {
+
+constexpr int kQuads = kChunk / 4;
+constexpr int kVectorBytes = kLanes * 4;
+
+struct Tiling {
+  Tiling(int64_t cols, const Element& e, Part part)
+      : by_quads(part == Part::codes && (e.kind != Kind::floating || e.bits < 8)),
+        bits(by_quads ? e.bits : max(e.bits, 8)),
+        offset(e.kind == Kind::integer && e.is_signed ? 1 << (e.bits - 1) : 0),
+        padded_cols(part == Part::codes ? ceil_div(cols, kChunk) * kChunk : cols),
+        panel_bytes(padded_cols * bits / 8 * kLanes) {}
+  bool by_quads;
+  int bits;
+  uint32_t offset;
+  int64_t padded_cols, panel_bytes;
+};
+
+// Where one field of one quad lies. Wider fields hold a code's lower bits and come first.
+struct Field {
+  constexpr Field(int bits, int width, int quad)
+      : low_bit(bits & ~(2 * width - 1)),
+        word(low_bit + quad / (8 / width)),
+        shift(quad % (8 / width) * width),
+        mask(0x01010101u * ((1 << width) - 1)) {}
+  int low_bit, word, shift;
+  uint32_t mask;
+};
+
+// Word is U32 for a whole panel, or uint32_t for the one row that `chunk` points into.
+template <int Bits, class Word = U32>
+FEWBITS_INLINE Word read_quad(const uint8_t* chunk, int quad) {
+  Word codes = {};
+  FEWBITS_UNROLL for (int width = 8; width > 0; width /= 2) {
+    if (!(Bits & width)) continue;
+    const Field field(Bits, width, quad);
+    const Word word = load<Word>(chunk + field.word * kVectorBytes);
+    codes |= (word >> field.shift & field.mask) << field.low_bit;
+  }
+  return codes;
+}
+
+template <int Bits>
+void write_quads(const uint32_t* codes, int count, uint8_t* chunk) {
+  uint8_t bytes[kRun];
+  for (int i = 0; i < count; ++i) bytes[i] = uint8_t(codes[i]);
+  for (int col = 0; col < count; col += kChunk, chunk += Bits * kVectorBytes) {
+    uint32_t words[Bits] = {};
+    FEWBITS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+      const uint32_t four = load<uint32_t>(bytes + col + 4 * quad);
+      FEWBITS_UNROLL for (int width = 8; width > 0; width /= 2) {
+        if (!(Bits & width)) continue;
+        const Field field(Bits, width, quad);
+        words[field.word] |= (four >> field.low_bit & field.mask) << field.shift;
+      }
+    }
+    for (int i = 0; i < Bits; ++i) store(chunk + i * kVectorBytes, words[i]);
+  }
+}
+
+template <int Bits>
+void read_quads(const uint8_t* chunk, int count, uint32_t* codes) {
+  uint8_t bytes[kRun];
+  for (int col = 0; col < count; col += kChunk, chunk += Bits * kVectorBytes) {
+    FEWBITS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+      store(bytes + col + 4 * quad, read_quad<Bits, uint32_t>(chunk, quad));
+    }
+  }
+  for (int i = 0; i < count; ++i) codes[i] = bytes[i];
+}
+
+// The first byte of a row's codes from `col` on, which is a multiple of kChunk.
+inline int64_t tiled_offset(const Tiling& t, int64_t row, int64_t col) {
+  const int lane_bytes = t.by_quads ? 4 : t.bits / 8;
+  return row / kLanes * t.panel_bytes + col * t.bits / 8 * kLanes + row % kLanes * lane_bytes;
+}
+
+template <class Body>
+FEWBITS_INLINE void with_unsigned(int bits, const Body& body) {
+  bits == 8 ? body(uint8_t{}) : bits == 16 ? body(uint16_t{}) : body(uint32_t{});
+}
+
+inline int64_t tiled_bytes(Shape shape, const Element& e, Part part) {
+  return ceil_div(shape.rows, kLanes) * Tiling(shape.cols, e, part).panel_bytes;
+}
+
+inline void tile(const uint8_t* packed, Shape shape, const Element& e, Part part, uint8_t* tiled,
+                 int threads) {
+  const Tiling t(shape.cols, e, part);
+  const int64_t row_bytes = packed_bytes(shape.cols, e.bits);
+  threads = threads_for(shape.rows * shape.cols, kElementwiseGrain, threads);
+  parallel_for(ceil_div(shape.rows, kLanes), threads, [&](int64_t begin, int64_t end, int) {
+    alignas(64) uint32_t codes[kRun];
+    for (int64_t row = begin * kLanes; row < end * kLanes; ++row) {
+      for (int64_t col = 0; col < shape.cols; col += kRun) {
+        const int count = int(min<int64_t>(kRun, t.padded_cols - col));
+        const int real = row < shape.rows ? int(min<int64_t>(kRun, shape.cols - col)) : 0;
+        if (real) unpack(packed + row * row_bytes + col * e.bits / 8, real, e.bits, codes);
+        for (int i = 0; i < real; ++i) codes[i] ^= t.offset;
+        for (int i = real; i < count; ++i) codes[i] = 0;
+        uint8_t* to = tiled + tiled_offset(t, row, col);
+        if (t.by_quads) {
+          with_constant<1, 8>(t.bits, [&](auto b) { write_quads<b.value>(codes, count, to); });
+        } else {
+          with_unsigned(t.bits, [&](auto unit) {
+            for (int i = 0; i < count; ++i) store(to + i * kLanes * sizeof unit, unit = codes[i]);
+          });
+        }
+      }
+    }
+  });
+}
+
+// The packed form of the chosen rows.
+inline void untile(const uint8_t* tiled, Shape shape, const Element& e, Part part,
+                   const int64_t* rows, int64_t row_count, uint8_t* packed, int threads) {
+  const Tiling t(shape.cols, e, part);
+  const int64_t row_bytes = packed_bytes(shape.cols, e.bits);
+  for_each_run({row_count, shape.cols}, threads, [&](int64_t row, int64_t col, int count) {
+    alignas(64) uint32_t codes[kRun];
+    const uint8_t* from = tiled + tiled_offset(t, rows[row], col);
+    if (t.by_quads) {
+      with_constant<1, 8>(t.bits, [&](auto b) { read_quads<b.value>(from, count, codes); });
+    } else {
+      with_unsigned(t.bits, [&](auto unit) {
+        for (int i = 0; i < count; ++i) {
+          codes[i] = load<decltype(unit)>(from + i * kLanes * sizeof unit);
+        }
+      });
+    }
+    for (int i = 0; i < count; ++i) codes[i] ^= t.offset;
+    pack(codes, count, e.bits, packed + row * row_bytes + col * e.bits / 8);
+  });
+}
+
+}  // namespace fewbits::FEWBITS_ISA

@@ -1,0 +1,45 @@
+// Threads, scratch memory and the choice of instruction set.
+//
+// All of it is compiled once, for the baseline processor. Kernels must not instantiate standard
+// containers or algorithms: the linker could hand one instruction set another's copy.
+#pragma once
+
+#include "core.h"
+
+namespace fewbits {
+
+bool has_threads();
+
+// The kernels that this processor can run, fastest first, ended by a null pointer.
+const Kernels* const* supported_kernels();
+
+using RangeFunction = void (*)(const void* context, int64_t begin, int64_t end, int thread);
+void run_ranges(int64_t count, int threads, RangeFunction function, const void* context);
+
+// Calls body(begin, end, thread) on ranges that cover [0, count). The body must not throw.
+template <class Body>
+void parallel_for(int64_t count, int threads, const Body& body) {
+  RangeFunction call = [](const void* context, int64_t begin, int64_t end, int thread) {
+    (*static_cast<const Body*>(context))(begin, end, thread);
+  };
+  run_ranges(count, threads, call, &body);
+}
+
+// `threads`, or one where the work is under two grains and waking the others would cost more.
+int threads_for(int64_t work, int64_t grain, int threads);
+
+// Uninitialised memory in equal slots, each on cache lines of its own.
+class Scratch {
+ public:
+  explicit Scratch(int64_t slot_bytes, int slots = 1);
+  ~Scratch();
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  void* slot(int index = 0) const;
+
+ private:
+  int64_t slot_bytes_;
+  void* memory_;
+};
+
+}  // namespace fewbits

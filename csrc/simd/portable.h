@@ -1,0 +1,88 @@
+// Any processor: 128-bit vectors, which the compiler maps to what the baseline has.
+#pragma once
+
+namespace fewbits::portable {
+constexpr int kLanes = 4;
+constexpr int kFloatRows = 4;
+}  // namespace fewbits::portable
+
+#include "simd/vectors.h"
+
+namespace fewbits::portable {
+
+FEWBITS_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
+
+template <class T>
+FEWBITS_INLINE U32 load_widened(const uint8_t* from) {
+  U32 wide;
+  for (int i = 0; i < kLanes; ++i) wide[i] = load<T>(from + i * sizeof(T));
+  return wide;
+}
+
+FEWBITS_INLINE F32 from_float16(U32 halves) {
+  const U32 magnitude = halves & 0x7FFF;
+  U32 bits = (magnitude << 13) + (112 << 23);
+  bits = magnitude >= 0x7C00 ? bits + (112 << 23) : bits;
+  bits = magnitude < 0x400 ? U32(to_float(I32(magnitude)) * 0x1p-24f) : bits;
+  return F32(bits | (halves & 0x8000) << 16);
+}
+
+FEWBITS_INLINE U32 load_bytes(const uint8_t* from) { return load_widened<uint8_t>(from); }
+FEWBITS_INLINE F32 load_bfloat16(const uint8_t* from) {
+  return F32(load_widened<uint16_t>(from) << 16);
+}
+FEWBITS_INLINE F32 load_float16(const uint8_t* from) {
+  return from_float16(load_widened<uint16_t>(from));
+}
+
+FEWBITS_INLINE void load_e4m3(const uint8_t* from, F32* two) {
+  for (int i = 0; i < 2; ++i) {
+    two[i] = from_float16(U32(e4m3_as_float16(U16(load_widened<int8_t>(from + i * kLanes)))));
+  }
+}
+
+FEWBITS_INLINE void load_e5m2(const uint8_t* from, F32* two) {
+  for (int i = 0; i < 2; ++i) two[i] = from_float16(load_bytes(from + i * kLanes) << 8);
+}
+
+FEWBITS_INLINE F32 gather(const float* table, U32 index) {
+  return F32{table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
+}
+
+struct FloatTable {
+  explicit FloatTable(const float* sixteen) : values(sixteen) {}
+  FEWBITS_INLINE void look_up(U32 quad, F32* four) const {
+    for (int i = 0; i < 4; ++i) four[i] = gather(values, quad >> 8 * i & 15);
+  }
+  const float* values;
+};
+
+struct ByteTable {
+  explicit ByteTable(const uint8_t* sixteen) { __builtin_memcpy(values, sixteen, 16); }
+  FEWBITS_INLINE U32 look_up(U32 quad) const {
+    uint8_t bytes[sizeof quad];
+    store(bytes, quad);
+    for (uint8_t& byte : bytes) byte = values[byte];
+    return load<U32>(bytes);
+  }
+  uint8_t values[16];
+};
+
+template <int Bits>
+struct Dot {
+  static constexpr int kRowsWithTwoPanels = 2;
+  struct Weights {
+    FEWBITS_INLINE explicit Weights(U32 quad) : even(I16(U16(quad) & 255)), odd(I16(U16(quad) >> 8)) {}
+    I16 even, odd;
+  };
+  FEWBITS_INLINE void add(I32& sum, const Weights& weights, I32 activations) {
+    sum += add_pairs(weights.even * (I16(U16(activations) << 8) >> 8));
+    sum += add_pairs(weights.odd * (I16(activations) >> 8));
+  }
+  FEWBITS_INLINE void finish(I32&) const {}
+  static FEWBITS_INLINE I32 add_pairs(I16 products) {
+    return (I32(U32(products) << 16) >> 16) + (I32(products) >> 16);
+  }
+};
+
+}  // namespace fewbits::portable

@@ -1,0 +1,68 @@
+// Vector types and helpers for every instruction set. The including header defines kLanes first.
+//
+// An instruction set's header adds what operators cannot say. A "quad" is a vector with four
+// one-byte codes in each lane.
+//   fma, gather, load_bytes, load_bfloat16, load_float16   one vector each
+//   load_e4m3, load_e5m2   two vectors; E4M3 comes out divided by 256
+//   FloatTable, ByteTable  a quad of 4-bit codes to four vectors of floats; to a quad of bytes
+//   Dot<Bits>              adds unsigned weights times signed activations to each lane's sum, quad
+//                          by quad; the sum is whole once finish() ends the chunk
+//   kFloatRows             the activation rows whose sums fit in registers, with two panels
+#pragma once
+
+#include <cstdint>
+
+#define FEWBITS_INLINE inline __attribute__((always_inline))
+#define FEWBITS_UNROLL _Pragma("GCC unroll 16")
+
+namespace fewbits::FEWBITS_ISA {
+
+using F32 = float __attribute__((vector_size(kLanes * 4)));
+using I32 = int32_t __attribute__((vector_size(kLanes * 4)));
+using U32 = uint32_t __attribute__((vector_size(kLanes * 4)));
+using I16 = int16_t __attribute__((vector_size(kLanes * 4)));
+using U16 = uint16_t __attribute__((vector_size(kLanes * 4)));
+
+template <class T>
+FEWBITS_INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+FEWBITS_INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+template <class To, class From>
+FEWBITS_INLINE To bit_cast(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  return load<To>(&value);
+}
+
+template <class T>
+FEWBITS_INLINE T min(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+FEWBITS_INLINE T max(T a, T b) {
+  return a > b ? a : b;
+}
+
+FEWBITS_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+FEWBITS_INLINE F32 splat(float value) { return value - F32{}; }
+FEWBITS_INLINE I32 splat(int32_t value) { return value - I32{}; }
+FEWBITS_INLINE F32 to_float(I32 value) { return __builtin_convertvector(value, F32); }
+
+// E4M3 codes, sign-extended to 16 bits, as the float16 patterns of their values / 256.
+// The shift leaves a copy of the sign in bit 14. The sum's bit 14 cancels it, except for the NaN
+// code, whose carry sets the bit instead and so fills the exponent.
+FEWBITS_INLINE U16 e4m3_as_float16(U16 codes) {
+  const U16 shifted = codes << 7;
+  return shifted ^ ((shifted + 0x80) & 0x4000);
+}
+
+}  // namespace fewbits::FEWBITS_ISA

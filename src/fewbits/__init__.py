@@ -1,0 +1,70 @@
+"""Low-precision tensors for PyTorch: make a model smaller and faster, and see what was lost."""
+
+import importlib as _importlib
+import sys as _sys
+import typing as _typing
+
+from fewbits.numeric.dtypes import (
+    DType, bfloat16, codebook_dtype, float4_e2m1fn, float6_e2m3fn, float6_e3m2fn, float8_e4m3fn,
+    float8_e4m3fnuz, float8_e5m2, float8_e5m2fnuz, float8_e8m0fnu, float16, float32, float64,
+    float_dtype, int2, int3, int4, int5, int6, int7, int8, int16, int32, int64, iq4, nf4, tf32,
+    uint2, uint3, uint4, uint5, uint6, uint7, uint8,
+)  # fmt: skip
+from fewbits.numeric.dtypes import boolean as _boolean
+from fewbits.numeric.formats import Format
+from fewbits.numeric.layouts import packed, tiled
+from fewbits.numeric.names import as_dtype
+from fewbits.numeric.recipes import Recipe
+
+if _typing.TYPE_CHECKING:
+    from fewbits.algorithms.methods import quantize
+    from fewbits.checkpoints.native import load_tensors, save_tensors
+    from fewbits.models.conversion import quantize_model
+    from fewbits.models.evaluation import evaluate
+    from fewbits.models.folders import load_model, save_model
+    from fewbits.tensors.linear import linear
+    from fewbits.tensors.tensor import Tensor
+
+__version__ = "0.1.0"
+
+bool = _boolean  # not in __all__, where it would hide Python's own
+
+__all__ = [
+    "DType", "Format", "Recipe", "Tensor", "as_dtype", "bfloat16", "codebook_dtype", "evaluate",
+    "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "float8_e4m3fn", "float8_e4m3fnuz",
+    "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "float32", "float64",
+    "float_dtype", "int2", "int3", "int4", "int5", "int6", "int7", "int8", "int16", "int32",
+    "int64", "iq4", "linear", "load_model", "load_tensors", "nf4", "packed", "quantize",
+    "quantize_model", "save_model", "save_tensors", "tf32", "tiled", "uint2", "uint3", "uint4",
+    "uint5", "uint6", "uint7", "uint8",
+]  # fmt: skip
+
+# These need torch, which takes seconds to import, so they load on first use.
+_LAZY = {
+    "Tensor": "tensors.tensor",
+    "_rebuild_tensor": "tensors.tensor",
+    "linear": "tensors.linear",
+    "quantize": "algorithms.methods",
+    "load_tensors": "checkpoints.native",
+    "save_tensors": "checkpoints.native",
+    "quantize_model": "models.conversion",
+    "evaluate": "models.evaluation",
+    "load_model": "models.folders",
+    "save_model": "models.folders",
+}
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'fewbits' has no attribute {name!r}")
+        value = globals()[name] = getattr(_importlib.import_module(f"fewbits.{_LAZY[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "bool"])
+
+
+if "torch" in _sys.modules:
+    _importlib.import_module("fewbits.tensors")  # lets torch.load(weights_only=True) read them

@@ -1,0 +1,1 @@
+"""Choosing codes. Nothing here knows how they are packed or multiplied."""

@@ -1,0 +1,81 @@
+"""`quantize`, and the choice between its methods."""
+
+import torch
+
+from fewbits.algorithms.search import search_scales
+from fewbits.numeric.dtypes import FloatDType
+from fewbits.numeric.formats import Format, as_format
+from fewbits.numeric.methods import as_method
+from fewbits.tensors.encoding import encode_unscaled, measure
+from fewbits.tensors.gradients import straight_through
+from fewbits.tensors.inputs import as_plain
+from fewbits.tensors.scales import given_scales, nearest_scales
+from fewbits.tensors.tensor import Cell, Tensor, wrap
+
+
+def quantize(
+    x: object,
+    format: object,
+    method: str = "nearest",
+    *,
+    scale: object = None,
+    zero_point: object = None,
+    importance: object = None,
+) -> Tensor:
+    """Stores the floats `x` in `format`, with groups along the last axis.
+
+    method: "nearest" takes each scale from its group's largest magnitude. "search" looks for the
+        scale with the least squared error; it may clip, and may choose a negative scale.
+    scale, zero_point: fix them by hand, as one value or one for each group.
+    importance: for "search", how much the error in each column counts. By default all count alike.
+    """
+    format, method, x = as_format(format), as_method(method), as_plain(x)
+    by_hand = scale is not None or zero_point is not None
+    if not x.is_floating_point():
+        raise TypeError(
+            f"cannot quantize {x.dtype}: integers and booleans (token ids, indices, masks) are "
+            "labels, not approximations. If these are measurements, convert them to float first"
+        )
+    if by_hand and (method != "nearest" or not format.is_scaled):
+        raise ValueError("scale= and zero_point= need a scaled format and method='nearest'")
+    if importance is not None and method != "search":
+        raise ValueError("importance= needs method='search'")
+
+    def scaled(x: torch.Tensor) -> Tensor:
+        matrix, extents = measure(x, format)
+        scales = given_scales(extents, scale, zero_point) if by_hand else nearest_scales(extents)
+        if method == "search":
+            scales = search_scales(matrix, extents, scales, _column_weights(importance, matrix))
+        return wrap(Cell(scales.encode(matrix)), x.dtype)
+
+    return straight_through(x, scaled if format.is_scaled else lambda x: _unscaled(x, format))
+
+
+def _unscaled(x: torch.Tensor, format: Format) -> Tensor:
+    dtype = format.dtype
+    if dtype.bits > (32 if dtype.is_floating_point else 8) or dtype.name == "bool":
+        raise ValueError(f"{dtype} is no narrow type; use torch's own `to`")
+    _, extents = measure(x, format)
+    if isinstance(dtype, FloatDType) and dtype.infinity_code is not None and not x.is_meta:
+        largest = float(extents.largest.sum())  # of the one block, if there is one
+        if largest >= dtype.max + dtype.spacing(dtype.max) / 2:
+            raise ValueError(
+                f"a magnitude of {largest:g} would overflow {dtype}, which ends at {dtype.max:g}; "
+                f"use bf16, or scale it: {dtype}:channel"
+            )
+    return wrap(Cell(encode_unscaled(x, dtype)))
+
+
+def _column_weights(importance: object, matrix: torch.Tensor) -> torch.Tensor:
+    if importance is None:
+        return matrix.new_ones(matrix.shape[1])
+    weights = as_plain(importance).detach().to(matrix)
+    if weights.shape != matrix.shape[1:] or not (weights.isfinite() & (weights >= 0)).all():
+        raise ValueError(
+            f"importance= needs one finite value, zero or more, for each of {matrix.shape[1]} columns"
+        )
+    if not weights.any():
+        return torch.ones_like(weights)
+    # The floor keeps a column that calibration never reached from being given up altogether.
+    weights = weights / weights.max()
+    return weights + 1e-4 * weights.mean()

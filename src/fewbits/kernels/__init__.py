@@ -1,0 +1,1 @@
+"""The back ends, and the storage that they work on."""

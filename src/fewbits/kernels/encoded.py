@@ -1,0 +1,179 @@
+"""A tensor's stored bytes, in either layout."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import torch
+
+from fewbits.kernels import cpu
+from fewbits.kernels.backends import backend_for
+from fewbits.kernels.blocks import Blocks
+from fewbits.kernels.interface import NEAREST, Scaling
+from fewbits.kernels.packing import unpack
+from fewbits.numeric import dtypes
+from fewbits.numeric.dtypes import DType, IntDType
+from fewbits.numeric.formats import Format
+
+PARTS = "codes", "scale", "zero_point", "outer_scale"
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded:
+    """value = (value of code - zero point) * (scale * outer scale)
+
+    Never changed once made, so it can be shared between threads and between tensors.
+    The first three parts are matrices of codes, as bytes; the outer scale is one float32.
+    """
+
+    format: Format
+    shape: tuple[int, ...]
+    codes: torch.Tensor
+    scale: torch.Tensor | None = None
+    zero_point: torch.Tensor | None = None
+    outer_scale: torch.Tensor | None = None
+    tiled_for: str | None = None  # an instruction set; None is the packed layout
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return Blocks(self.format, self.shape)
+
+    @property
+    def parts(self) -> dict[str, torch.Tensor]:
+        return {name: part for name in PARTS if (part := getattr(self, name)) is not None}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts.values())
+
+    def with_parts(self, parts: dict[str, torch.Tensor], tiled_for: str | None) -> Self:
+        given = self.parts | parts
+        return type(self)(self.format, self.shape, tiled_for=tiled_for, **given)
+
+    def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        return self.with_parts({k: function(v) for k, v in self.parts.items()}, self.tiled_for)
+
+    def element(self, part: str) -> tuple[int, DType]:
+        """The number of codes in a row of this part, and their type."""
+        dtype = self.format.scale_dtype if part == "scale" else self.format.dtype
+        assert dtype is not None
+        return self.blocks.cols if part == "codes" else self.blocks.groups, dtype
+
+    @property
+    def _row_parts(self) -> list[str]:
+        """The parts that have a row for each of the tensor's. Only these are tiled."""
+        return ["codes"] if self.blocks.spans_rows else [p for p in self.parts if p in PARTS[:3]]
+
+    def _packed_rows(self, part: str, rows: torch.Tensor | None = None) -> torch.Tensor:
+        data = self.parts[part]
+        if part not in self._row_parts:
+            return data if rows is None else data[self.blocks.block_row(rows)]
+        if self.tiled_for is None:
+            return data if rows is None else data.index_select(0, rows)
+        cols, dtype = self.element(part)
+        rows = torch.arange(self.blocks.rows, device="cpu") if rows is None else rows
+        backend = cpu.BACKENDS[self.tiled_for]
+        return backend.untile((data, dtype), (self.blocks.rows, cols), part != "codes", rows)
+
+    def packed(self) -> Self:
+        if self.tiled_for is None:
+            return self
+        return self.with_parts({part: self._packed_rows(part) for part in self._row_parts}, None)
+
+    def tiled(self) -> Self:
+        """In the order that this machine's kernel wants: packed, where that kernel is plain torch."""
+        backend = backend_for(self.codes)
+        if self.tiled_for == backend.name:
+            return self
+        source = self.packed()
+        is_readable = cpu.has_linear(self.format.dtype) and self.codes.numel() > 0
+        if not isinstance(backend, cpu.CpuBackend) or not is_readable:
+            return source
+        tiles = {
+            part: backend.tile(source.parts[part], *self.element(part), part != "codes")
+            for part in self._row_parts
+        }
+        return source.with_parts(tiles, backend.name)
+
+    def take_rows(self, rows: torch.Tensor) -> Self:
+        """A packed tensor of these rows, in the shape of `rows` with the columns added."""
+        flat, format = rows.reshape(-1).long(), self.format
+        per_tensor = format.block[0] is None and len(flat) > 0
+        if self.blocks.spans_rows and format.is_scaled and not per_tensor:
+            format = replace(format, granularity=f"g{self.blocks.group}")
+        parts = self.parts
+        for part in ["codes"] if per_tensor else parts.keys() & PARTS[:3]:
+            parts[part] = self._packed_rows(part, flat)
+        return type(self)(format, (*rows.shape, self.blocks.cols), tiled_for=None, **parts)
+
+    def _values(self, part: str, scaling: Scaling | None = None) -> torch.Tensor:
+        return backend_for(self.codes).decode(self._packed_rows(part), *self.element(part), scaling)
+
+    def scales(self) -> torch.Tensor:
+        """Float32, [block rows, groups], with the outer scale multiplied in."""
+        scale = self._values("scale")
+        return scale if self.outer_scale is None else scale * self.outer_scale
+
+    def zero_points(self) -> torch.Tensor | None:
+        return None if self.zero_point is None else self._values("zero_point")
+
+    def decode(self) -> torch.Tensor:
+        """The values, as float32."""
+        is_scaled = self.format.is_scaled
+        scaling = self.blocks.scaling(self.scales(), self.zero_points()) if is_scaled else None
+        return self._values("codes", scaling).view(self.shape)
+
+    def unpacked(self, part: str) -> torch.Tensor:
+        """A matrix with one element for each code: an integer's value, or else its bit pattern."""
+        cols, dtype = self.element(part)
+        codes = unpack(self._packed_rows(part), cols, dtype.storage_bits)
+        if dtype.bits > 8:
+            codes = codes >> dtype.storage_bits - dtype.bits
+            return codes.short() if isinstance(dtype, IntDType) else codes
+        if isinstance(dtype, IntDType) and dtype.signed:
+            return (codes << 8 - dtype.bits).view(torch.int8) >> 8 - dtype.bits
+        return codes
+
+    @cached_property
+    def native(self) -> cpu.TiledWeight:
+        """This tiled matrix, as the CPU's linear kernels take it."""
+        assert self.tiled_for is not None
+        backend, blocks = cpu.BACKENDS[self.tiled_for], self.blocks
+
+        def plane(part: str) -> cpu.Plane | None:
+            if part not in self.parts:
+                return None
+            cols, dtype = self.element(part)
+            if part in self._row_parts:
+                return self.parts[part], dtype
+            return backend.tile(blocks.spread(self.parts[part]), cols, dtype, True), dtype
+
+        planes = (self.codes, self.format.dtype), plane("scale"), plane("zero_point")
+        outer_scale = 1.0 if self.outer_scale is None else float(self.outer_scale)
+        shape = blocks.rows, blocks.cols
+        return cpu.TiledWeight(backend, shape, planes, blocks.group, outer_scale)
+
+
+def encode_scaled(
+    x: torch.Tensor,
+    blocks: Blocks,
+    scale: torch.Tensor,
+    zero_point: torch.Tensor | None,
+    outer_scale: torch.Tensor | None,
+) -> Encoded:
+    """Stores the float32 matrix `x` under scales that its format holds exactly."""
+    backend, format = backend_for(x), blocks.format
+
+    def stored(values: torch.Tensor, dtype: DType, scaling: Scaling | None = None) -> torch.Tensor:
+        return backend.encode(values, dtype, scaling, NEAREST)[0]
+
+    inner_scale = scale if outer_scale is None else scale / outer_scale
+    return Encoded(
+        format,
+        blocks.shape,
+        stored(x, format.dtype, blocks.scaling(scale, zero_point)),
+        stored(inner_scale, format.scale_dtype or dtypes.float32),
+        None if zero_point is None else stored(zero_point, format.dtype),
+        outer_scale,
+    )

@@ -1,0 +1,51 @@
+"""What every back end does. All of it works on contiguous matrices."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+
+from fewbits.numeric.dtypes import DType
+
+ROUNDING_MODES = "nearest_even", "nearest_away", "toward_zero", "up", "down", "stochastic"
+
+
+class Scaling(NamedTuple):
+    """A float32 scale, and maybe a zero point, for each `group` columns of each row."""
+
+    scale: torch.Tensor
+    zero_point: torch.Tensor | None
+    group: int
+
+
+class Rounding(NamedTuple):
+    mode: str = "nearest_even"
+    saturate: bool = True
+    seed: int = 0  # of stochastic rounding: 63 bits
+
+
+NEAREST = Rounding()
+
+
+class Backend(Protocol):
+    name: str
+
+    def extents(self, x: torch.Tensor, group: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each group's least and greatest value, widened to include zero. NaN reaches one."""
+
+    def encode(
+        self, x: torch.Tensor, dtype: DType, scaling: Scaling | None, rounding: Rounding
+    ) -> tuple[torch.Tensor, bool]:
+        """Packed rows for float32 or float64 `x`, and whether `dtype` could express every value."""
+
+    def decode(
+        self, packed: torch.Tensor, cols: int, dtype: DType, scaling: Scaling | None
+    ) -> torch.Tensor:
+        """The float32 values of packed rows."""
+
+    def residuals(
+        self, x: torch.Tensor, dtype: DType, scaling: Scaling, importance: torch.Tensor
+    ) -> torch.Tensor:
+        """Each group's weighted sums of r * r, r * q and q * q, stacked.
+
+        q is the value of the nearest code, less the zero point, and r is x / scale - q.
+        """

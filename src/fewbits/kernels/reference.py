@@ -1,0 +1,189 @@
+"""The back end in plain torch. It runs on any device, and is the oracle for the others."""
+
+import itertools
+import math
+
+import torch
+from torch.nn.functional import pad
+
+from fewbits.kernels.interface import NEAREST, Rounding, Scaling
+from fewbits.kernels.packing import pack, unpack
+from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
+
+
+class ReferenceBackend:
+    name = "reference"
+
+    def extents(self, x: torch.Tensor, group: int) -> tuple[torch.Tensor, torch.Tensor]:
+        groups = _grouped(x, group)
+        return groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
+
+    def encode(
+        self, x: torch.Tensor, dtype: DType, scaling: Scaling | None, rounding: Rounding
+    ) -> tuple[torch.Tensor, bool]:
+        codes, inexpressible = _encode(*_divide(x, scaling), dtype, rounding)
+        expressed = x.is_meta or not inexpressible.any()
+        return pack(codes << dtype.storage_bits - dtype.bits, dtype.storage_bits), expressed
+
+    def decode(
+        self, packed: torch.Tensor, cols: int, dtype: DType, scaling: Scaling | None
+    ) -> torch.Tensor:
+        codes = unpack(packed, cols, dtype.storage_bits) >> dtype.storage_bits - dtype.bits
+        values = _decode(codes.long(), dtype)
+        if scaling is None:
+            return values
+        scale, zero_point = _per_element(scaling, cols)
+        return (values - zero_point) * scale
+
+    def residuals(
+        self, x: torch.Tensor, dtype: DType, scaling: Scaling, importance: torch.Tensor
+    ) -> torch.Tensor:
+        scaled, zero_point = _divide(x, scaling)
+        q = _decode(_encode(scaled, zero_point, dtype, NEAREST)[0], dtype) - zero_point
+        r = scaled - q
+        terms = importance * r * r, importance * r * q, importance * q * q
+        return torch.stack([_grouped(term, scaling.group).sum(-1) for term in terms])
+
+
+def _grouped(x: torch.Tensor, group: int) -> torch.Tensor:
+    rows, cols = x.shape
+    return pad(x, (0, -cols % group)).reshape(rows, -(-cols // group), group)
+
+
+def _per_element(scaling: Scaling, cols: int) -> tuple[torch.Tensor, torch.Tensor | int]:
+    groups = torch.arange(cols, device=scaling.scale.device) // scaling.group
+    zero_point = 0 if scaling.zero_point is None else scaling.zero_point[:, groups]
+    return scaling.scale[:, groups], zero_point
+
+
+def _divide(x: torch.Tensor, scaling: Scaling | None) -> tuple[torch.Tensor, torch.Tensor | int]:
+    if scaling is None:
+        return x, 0
+    scale, zero_point = _per_element(scaling, x.shape[1])
+    return x / scale.where(scale != 0, math.inf), zero_point
+
+
+def _mix(x: torch.Tensor) -> torch.Tensor:
+    x = (x ^ x >> 16) * 0x7FEB352D & 0xFFFFFFFF
+    x = (x ^ x >> 15) * 0x846CA68B & 0xFFFFFFFF
+    return x ^ x >> 16
+
+
+def _noise(like: torch.Tensor, seed: int) -> torch.Tensor:
+    """Uniform in [0, 1), from the seed and each element's index: the same on every back end."""
+    index = torch.arange(like.numel(), device=like.device).view(like.shape)
+    first = _mix((index ^ seed) & 0xFFFFFFFF)
+    return (_mix(first + (index >> 32) + (seed >> 32) & 0xFFFFFFFF) >> 8).float() * 2**-24
+
+
+def _rounds_away(
+    fraction: torch.Tensor, below: torch.Tensor, negative: torch.Tensor, rounding: Rounding
+) -> torch.Tensor:
+    match rounding.mode:
+        case "nearest_even":
+            return (fraction > 0.5) | (fraction == 0.5) & (below & 1 == 1)
+        case "nearest_away":
+            return fraction >= 0.5
+        case "stochastic":
+            return fraction > _noise(fraction, rounding.seed)
+    return (fraction > 0) & ~_rounds_inward(negative, rounding)
+
+
+def _rounds_inward(negative: torch.Tensor, rounding: Rounding) -> torch.Tensor:
+    if rounding.mode in ("up", "down"):
+        return negative == (rounding.mode == "up")
+    return torch.full_like(negative, rounding.mode == "toward_zero")
+
+
+def _encode(
+    x: torch.Tensor, zero_point: torch.Tensor | int, dtype: DType, rounding: Rounding
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The int64 codes, and where a value had none."""
+    if isinstance(dtype, FloatDType):
+        return _encode_floats(x, dtype, rounding)
+    if isinstance(dtype, CodebookDType):
+        codes, outside = _encode_codebook(x, dtype, rounding), (x < dtype.min) | (x > dtype.max)
+    else:
+        magnitude = x.abs().nan_to_num(2**20).clamp(max=2**20)
+        whole = magnitude.long()
+        whole = whole + _rounds_away(magnitude - whole, whole, x < 0, rounding)
+        wanted = (torch.where(x < 0, -whole, whole) + zero_point).long()
+        codes = wanted.clamp(dtype.min, dtype.max)
+        codes, outside = codes & (1 << dtype.bits) - 1, codes != wanted
+    return codes, x.isnan() if rounding.saturate else x.isnan() | outside
+
+
+def _power_of_two(exponent: torch.Tensor) -> torch.Tensor:
+    return (exponent.int() + 127 << 23).view(torch.float32)
+
+
+def _encode_floats(
+    x: torch.Tensor, dtype: FloatDType, rounding: Rounding
+) -> tuple[torch.Tensor, torch.Tensor]:
+    negative, lowest = x.signbit(), 1 - dtype.bias
+    top = min(lowest + (dtype.max_code >> dtype.mantissa_bits), 127)
+    magnitude = x.abs().nan_to_num(0)  # infinity becomes the largest number
+    own = torch.frexp(magnitude.clamp(min=2.0**lowest)).exponent.long() - 1
+    exponent = own.clamp(max=top)
+    steps = (magnitude * _power_of_two(1 - exponent)).clamp(max=4) * 2.0 ** (dtype.mantissa_bits - 1)
+    whole = steps.long()
+    fraction = steps - whole
+    if not dtype.signed:  # code 0 is half of code 1, not zero
+        fraction = torch.where(whole == 0, 2 * fraction - 1, fraction)
+    codes = (exponent - lowest << dtype.mantissa_bits) + whole
+    codes = codes + _rounds_away(fraction, codes, negative, rounding)
+
+    overflow = x.isinf() | (codes > dtype.max_code) & ~_rounds_inward(negative, rounding)
+    beyond = None if rounding.saturate else dtype.infinity_code or dtype.nan_code
+    codes = codes.clamp(max=dtype.max_code).masked_fill(overflow, beyond or dtype.max_code)
+    if dtype.signed:
+        codes = codes | (negative & ((codes != 0) | dtype.has_negative_zero)) * dtype.sign_bit
+    nan = x.isnan() if dtype.signed else ~(x >= 0)
+    if dtype.nan_code is not None:
+        return codes.masked_fill(nan, dtype.nan_code), torch.zeros_like(nan)
+    return codes.masked_fill(nan, 0), nan if rounding.saturate else nan | overflow
+
+
+def _encode_codebook(x: torch.Tensor, dtype: CodebookDType, rounding: Rounding) -> torch.Tensor:
+    values, codes = torch.tensor(dtype.values, dtype=x.dtype, device=x.device).sort()
+    exact = torch.tensor(
+        [(a + b) / 2 for a, b in itertools.pairwise(sorted(dtype.values))], dtype=torch.float64
+    )
+    midpoints = exact.to(x.dtype)  # rounded down, so that comparisons with them stay exact
+    midpoints = midpoints.where(midpoints <= exact, midpoints.nextafter(midpoints - math.inf))
+    x = x.nan_to_num(-math.inf).clamp(dtype.min, dtype.max)
+    if rounding.mode == "nearest_even":  # there are no even codes: a tie takes the lower value
+        return codes[torch.bucketize(x, midpoints.to(x.device))]
+    below = (torch.bucketize(x, values, right=True) - 1).clamp(max=len(values) - 2)
+    x, low, high = x.double(), values[below].double(), values[below + 1].double()
+    higher_is_smaller, middle = high < -low, (low + high) / 2
+    match rounding.mode:
+        case "nearest_away":
+            rises = (x > middle) | (x == middle) & ~higher_is_smaller
+        case "stochastic":
+            rises = (x - low) / (high - low) > _noise(x, rounding.seed)
+        case "toward_zero":
+            rises = higher_is_smaller
+        case _:
+            rises = torch.full_like(higher_is_smaller, rounding.mode == "up")
+    return codes[below + ((x == high) | rises & (x > low))]
+
+
+def _decode(codes: torch.Tensor, dtype: DType) -> torch.Tensor:
+    if isinstance(dtype, IntDType):
+        return ((codes ^ -dtype.min) + dtype.min).float()
+    assert isinstance(dtype, FloatDType | CodebookDType)
+    if dtype.values:
+        table = torch.tensor(dtype.values, dtype=torch.float32, device=codes.device)
+        return pad(table, (0, (1 << dtype.bits) - len(table)))[codes]
+    assert isinstance(dtype, FloatDType)
+    magnitude = codes & dtype.sign_bit - 1
+    exponent = (magnitude >> dtype.mantissa_bits).clamp(min=1)
+    significand = (magnitude - (exponent - 1 << dtype.mantissa_bits)).float() * dtype.eps
+    values = significand * _power_of_two(exponent - dtype.bias)
+    values = values.masked_fill(magnitude > dtype.max_code, math.nan)
+    if dtype.infinity_code is not None:
+        values = values.masked_fill(magnitude == dtype.infinity_code, math.inf)
+    elif dtype.nan_code is not None:
+        values = values.masked_fill(codes == dtype.nan_code, math.nan)
+    return torch.where(codes >= dtype.sign_bit, -values, values)

@@ -1,0 +1,1 @@
+"""Dtypes, formats and recipes as plain values. Nothing here imports torch."""

@@ -1,0 +1,313 @@
+"""Element types. Every fact about one is derived from its fields."""
+
+import enum
+import math
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+
+class DType:
+    """A numeric type for the elements of a tensor."""
+
+    @property
+    def name(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def bits(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def min(self) -> float:
+        """The least finite value."""
+        raise NotImplementedError
+
+    @property
+    def max(self) -> float:
+        """The greatest finite value."""
+        raise NotImplementedError
+
+    @property
+    def is_floating_point(self) -> bool:
+        return isinstance(self, FloatDType | CodebookDType)
+
+    @cached_property
+    def storage_bits(self) -> int:
+        """The bits that one element takes in memory: past a byte, a whole machine word."""
+        return self.bits if self.bits <= 8 else 1 << (self.bits - 1).bit_length()
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"fewbits.as_dtype({self.name!r})"
+
+
+@dataclass(frozen=True, repr=False)
+class BoolDType(DType):
+    name = "bool"
+    bits = 8
+    min = 0
+    max = 1
+
+
+@dataclass(frozen=True, repr=False)
+class IntDType(DType):
+    width: int
+    signed: bool = True
+
+    @property
+    def name(self) -> str:
+        return f"{'int' if self.signed else 'uint'}{self.width}"
+
+    @property
+    def bits(self) -> int:
+        return self.width
+
+    @property
+    def min(self) -> int:
+        return -(1 << self.width - 1) if self.signed else 0
+
+    @property
+    def max(self) -> int:
+        return self.min + (1 << self.width) - 1
+
+
+class Specials(enum.Enum):
+    """Which codes of a float are not finite numbers."""
+
+    IEEE = enum.auto()  # the top exponent holds infinity and NaN
+    TOP_NAN = enum.auto()  # the top magnitude is NaN
+    ZERO_NAN = enum.auto()  # the code of negative zero is NaN
+    NONE = enum.auto()
+
+
+_STANDARD_NAMES = {
+    (11, 52): "float64",
+    (8, 23): "float32",
+    (8, 10): "tf32",
+    (5, 10): "float16",
+    (8, 7): "bfloat16",
+}
+
+
+def usual_bias(exponent_bits: int, specials: Specials) -> int:
+    return (1 << exponent_bits - 1) - (specials is not Specials.ZERO_NAN)
+
+
+def name_suffix(specials: Specials, bits: int) -> str:
+    """ml_dtypes' suffixes, where "fn" has a NaN from 8 bits up and none below."""
+    return {
+        Specials.IEEE: "",
+        Specials.TOP_NAN: "fn" if bits >= 8 else "nan",
+        Specials.ZERO_NAN: "fnuz",
+        Specials.NONE: "finite" if bits >= 8 else "fn",
+    }[specials]
+
+
+@dataclass(frozen=True, repr=False)
+class FloatDType(DType):
+    exponent_bits: int
+    mantissa_bits: int
+    bias: int
+    specials: Specials = Specials.IEEE
+    signed: bool = True  # the one unsigned float, E8M0, also has no zero and no subnormals
+
+    @property
+    def name(self) -> str:
+        fields = self.exponent_bits, self.mantissa_bits
+        bias = "" if self.bias == usual_bias(self.exponent_bits, self.specials) else f"b{self.bias}"
+        suffix = bias + name_suffix(self.specials, self.bits) + ("" if self.signed else "u")
+        if not suffix and fields in _STANDARD_NAMES:
+            return _STANDARD_NAMES[fields]
+        return f"float{self.bits}_e{self.exponent_bits}m{self.mantissa_bits}{suffix}"
+
+    @property
+    def bits(self) -> int:
+        return self.signed + self.exponent_bits + self.mantissa_bits
+
+    @property
+    def sign_bit(self) -> int:
+        return 1 << self.exponent_bits + self.mantissa_bits
+
+    @property
+    def infinity_code(self) -> int | None:
+        return self.sign_bit - (1 << self.mantissa_bits) if self.specials is Specials.IEEE else None
+
+    @property
+    def nan_code(self) -> int | None:
+        if self.infinity_code is not None:
+            return self.infinity_code | 1 << self.mantissa_bits - 1
+        codes = {Specials.TOP_NAN: self.sign_bit - 1, Specials.ZERO_NAN: self.sign_bit}
+        return codes.get(self.specials)
+
+    @property
+    def max_code(self) -> int:
+        if self.infinity_code is not None:
+            return self.infinity_code - 1
+        return self.sign_bit - 1 - (self.specials is Specials.TOP_NAN)
+
+    @property
+    def has_negative_zero(self) -> bool:
+        return self.signed and self.specials is not Specials.ZERO_NAN
+
+    @cached_property
+    def max(self) -> float:
+        return self.value_of(self.max_code)
+
+    @property
+    def min(self) -> float:
+        return -self.max if self.signed else self.smallest_normal
+
+    @property
+    def eps(self) -> float:
+        """The step above 1.0, were 1.0 a normal number."""
+        return math.ldexp(1, -self.mantissa_bits)
+
+    @property
+    def smallest_normal(self) -> float:
+        return math.ldexp(1, self.signed - self.bias)
+
+    @property
+    def smallest_subnormal(self) -> float:
+        return self.smallest_normal * self.eps
+
+    def spacing(self, x: float) -> float:
+        """The step between neighbouring values at the magnitude of `x`; NaN if it is not finite."""
+        if not math.isfinite(x):
+            return math.nan
+        _, exponent = math.frexp(max(abs(x), self.smallest_normal))
+        return math.ldexp(self.eps, exponent - 1)
+
+    def value_of(self, code: int) -> float:
+        magnitude = code & self.sign_bit - 1
+        sign = -1 if code & self.sign_bit else 1
+        if magnitude == self.infinity_code:
+            return sign * math.inf
+        if code == self.nan_code or magnitude > self.max_code:
+            return math.nan
+        exponent, mantissa = divmod(magnitude, 1 << self.mantissa_bits)
+        if exponent == 0 and self.signed:
+            return sign * (mantissa * self.smallest_subnormal)
+        return sign * math.ldexp(1 + mantissa * self.eps, exponent - self.bias)
+
+    @cached_property
+    def values(self) -> tuple[float, ...]:
+        """The value of each code, for a type of 8 bits or fewer."""
+        return tuple(map(self.value_of, range(1 << self.bits))) if self.bits <= 8 else ()
+
+
+@dataclass(frozen=True, repr=False)
+class CodebookDType(DType):
+    values: tuple[float, ...]
+
+    @property
+    def name(self) -> str:
+        listed = ",".join(f"{value:.9g}" for value in self.values)
+        return _CODEBOOK_NAMES.get(self.values, f"codebook[{listed}]")
+
+    @property
+    def bits(self) -> int:
+        return (len(self.values) - 1).bit_length()
+
+    @property
+    def min(self) -> float:
+        return min(self.values)
+
+    @property
+    def max(self) -> float:
+        return max(self.values)
+
+
+def float_dtype(
+    exponent_bits: int,
+    mantissa_bits: int,
+    *,
+    bias: int | None = None,
+    infinity: bool = True,
+    nan: bool = True,
+    negative_zero: bool = True,
+) -> FloatDType:
+    """A float with a sign bit and subnormals, IEEE-like by default.
+
+    Without `infinity`, the top exponent holds numbers and only the top code is NaN. Without
+    `negative_zero` too, that zero's code is the NaN instead. Without `nan`, every code is a number.
+    """
+    kinds = {
+        (True, True, True): Specials.IEEE,
+        (False, True, True): Specials.TOP_NAN,
+        (False, True, False): Specials.ZERO_NAN,
+        (False, False, True): Specials.NONE,
+    }
+    specials = kinds.get((infinity, nan, negative_zero))
+    if specials is None:
+        raise ValueError("nan=False and negative_zero=False each need infinity=False, and clash")
+    if (exponent_bits, mantissa_bits, specials) == (11, 52, Specials.IEEE) and bias in (None, 1023):
+        return float64
+    if exponent_bits not in range(2, 9) or mantissa_bits not in range(24):
+        raise ValueError(
+            "a float has 2 to 8 exponent bits and 0 to 23 mantissa bits, "
+            f"not {exponent_bits!r} and {mantissa_bits!r}"
+        )
+    if infinity and mantissa_bits == 0:
+        raise ValueError("with no mantissa bit there is no code for NaN: pass infinity=False")
+    bias = usual_bias(exponent_bits, specials) if bias is None else bias
+    if bias in range(1, 128):
+        dtype = FloatDType(int(exponent_bits), int(mantissa_bits), int(bias), specials)
+        if dtype.max <= float32.max:
+            return dtype
+    raise ValueError(f"the bias ({bias}) must be from 1 to 127 and keep values in float32's range")
+
+
+def _to_float32(value: float) -> float:
+    return float(struct.unpack("f", struct.pack("f", value))[0])
+
+
+def codebook_dtype(values: Iterable[float]) -> CodebookDType:
+    """A type whose code `i` stands for `values[i]`, held as float32."""
+    given = [float(value) for value in values]
+    if not 2 <= len(given) <= 256:
+        raise ValueError(f"a codebook has 2 to 256 values, not {len(given)}")
+    if not all(abs(value) <= float32.max for value in given):
+        raise ValueError("a codebook's values must be finite in float32")
+    held = tuple(map(_to_float32, given))
+    if len(set(held)) < len(held):
+        raise ValueError("a codebook's values must differ from each other in float32")
+    return CodebookDType(held)
+
+
+float64 = FloatDType(11, 52, 1023)
+float32 = FloatDType(8, 23, 127)
+tf32 = float_dtype(8, 10)
+float16 = float_dtype(5, 10)
+bfloat16 = float_dtype(8, 7)
+float8_e4m3fn = float_dtype(4, 3, infinity=False)
+float8_e5m2 = float_dtype(5, 2)
+float8_e4m3fnuz = float_dtype(4, 3, infinity=False, negative_zero=False)
+float8_e5m2fnuz = float_dtype(5, 2, infinity=False, negative_zero=False)
+float8_e8m0fnu = FloatDType(8, 0, 127, Specials.TOP_NAN, signed=False)
+float6_e2m3fn = float_dtype(2, 3, infinity=False, nan=False)
+float6_e3m2fn = float_dtype(3, 2, infinity=False, nan=False)
+float4_e2m1fn = float_dtype(2, 1, infinity=False, nan=False)
+
+int2, int3, int4, int5, int6, int7, int8 = (IntDType(bits) for bits in range(2, 9))
+uint2, uint3, uint4, uint5, uint6, uint7, uint8 = (IntDType(bits, False) for bits in range(2, 9))
+int16, int32, int64 = IntDType(16), IntDType(32), IntDType(64)
+boolean = BoolDType()
+
+# fmt: off
+nf4 = codebook_dtype([  # QLoRA's NormalFloat, as bitsandbytes stores it
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
+    -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725,
+    0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941,
+    0.7229568362236023, 1.0,
+])
+iq4 = codebook_dtype([  # GGUF's IQ4_NL
+    -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
+])
+# fmt: on
+_CODEBOOK_NAMES = {nf4.values: "nf4", iq4.values: "iq4"}
+
+BUILT_IN = {value.name: value for value in list(globals().values()) if isinstance(value, DType)}

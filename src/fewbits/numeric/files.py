@@ -1,0 +1,33 @@
+"""Writing files and folders so that a failure leaves no half of one, and damages no older one."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def require_free(path: Path, overwrite: bool) -> None:
+    """An empty folder counts as free."""
+    if not overwrite and path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise FileExistsError(f"{path} exists; choose another name, or pass overwrite=True")
+
+
+@contextmanager
+def staged(path: Path, overwrite: bool) -> Iterator[Path]:
+    """Yields a temporary path to write a file or folder to, and then renames that to `path`."""
+    require_free(path, overwrite)
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    staging = Path(tempfile.mkdtemp(prefix=f".{path.name}.", dir=path.parent))
+    new, old = staging / "new", staging / "old"
+    try:
+        yield new
+        require_free(path, overwrite)
+        if new.is_dir() and path.is_dir():
+            path.rename(old)  # a folder cannot be renamed over one that has files
+        new.replace(path)
+    finally:
+        if old.exists() and not path.exists():
+            old.rename(path)
+        shutil.rmtree(staging)

@@ -1,0 +1,196 @@
+"""A format is a dtype together with its scaling."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+from fewbits.numeric import dtypes
+from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
+from fewbits.numeric.names import as_dtype, parse_dtype
+
+PRESETS = {
+    "mxfp4": "e2m1:g32:scale=e8m0",
+    "mxfp6": "e2m3:g32:scale=e8m0",
+    "mxfp8": "e4m3:g32:scale=e8m0",
+    "nvfp4": "e2m1:g16:dq",
+}
+GRAMMAR = "DTYPE[:none|tensor|channel|gN|RxC][:asym][:scale=DTYPE][:dq]"
+_GRANULARITY = re.compile(r"none|tensor|channel|token|g(\d{1,12})|(\d{1,12})x(\d{1,12})", re.ASCII)
+_WIDE_SCALES = dtypes.float32, dtypes.float16, dtypes.bfloat16
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Format:
+    """How a tensor is stored: `Format("int4:g32:asym")` or `Format(int4, "g32", asymmetric=True)`.
+
+    What is left out takes the dtype's usual value. `str(format)` parses back.
+    """
+
+    dtype: DType
+    granularity: str  # "none", "tensor", "channel", "gN" or "RxC"
+    asymmetric: bool
+    scale_dtype: FloatDType | None
+    double_quant: bool
+
+    def __init__(
+        self,
+        dtype: object,
+        granularity: str | None = None,
+        *,
+        asymmetric: bool | None = None,
+        scale_dtype: object = None,
+        double_quant: bool | None = None,
+    ) -> None:
+        text = str(dtype) if isinstance(dtype, str | Format) else None
+        try:
+            given = {"dtype": as_dtype(dtype)} if text is None else _parse(text)
+            keywords = {
+                "granularity": granularity,
+                "asymmetric": asymmetric,
+                "scale_dtype": scale_dtype,
+                "double_quant": double_quant,
+            }
+            given |= {name: value for name, value in keywords.items() if value is not None}
+            self.__dict__.update(_complete(**given))
+            self._check()
+        except ValueError as error:
+            raise ValueError(f"bad format {text or str(dtype)!r}: {error}") from None
+
+    @cached_property
+    def is_scaled(self) -> bool:
+        return self.granularity != "none"
+
+    @cached_property
+    def block(self) -> tuple[int | None, int | None]:
+        """The rows and columns that share a scale, where None means all of them."""
+        if self.granularity[0] == "g":
+            return 1, int(self.granularity[1:])
+        if self.granularity[0].isdigit():
+            rows, cols = self.granularity.split("x")
+            return int(rows), int(cols)
+        return 1 if self.granularity == "channel" else None, None
+
+    def __str__(self) -> str:
+        for name in PRESETS:
+            if self == as_format(name):
+                return name
+        if not self.is_scaled and _usual_granularity(self.dtype) == "none":
+            return self.dtype.name
+        options = [self.dtype.name, self.granularity]
+        if self.asymmetric:
+            options.append("asym")
+        if self.scale_dtype != _usual_scale(self.granularity, self.double_quant):
+            options.append(f"scale={self.scale_dtype}")
+        if self.double_quant:
+            options.append("dq")
+        return ":".join(options)
+
+    def __repr__(self) -> str:
+        return f"fewbits.Format({str(self)!r})"
+
+    def _check(self) -> None:
+        dtype, scale = self.dtype, self.scale_dtype
+        if not self.is_scaled:
+            if self.asymmetric or self.double_quant or scale:
+                raise ValueError("asym, scale= and dq need a granularity other than 'none'")
+            return
+        has_float32_range = isinstance(dtype, FloatDType) and dtype.exponent_bits >= 8
+        if has_float32_range or dtype.bits > 16 or dtype == dtypes.boolean or dtype.max <= 0:
+            raise ValueError(f"{dtype} cannot be scaled; leave the granularity out")
+        if self.asymmetric and not isinstance(dtype, IntDType):
+            raise ValueError(f"a zero point is an integer code, and {dtype} is no integer type")
+        if not isinstance(scale, FloatDType) or (scale not in _WIDE_SCALES and scale.bits != 8):
+            raise ValueError(f"scales are float32, float16, bfloat16 or an 8-bit float, not {scale}")
+        if self.double_quant and (scale.bits != 8 or not scale.signed):
+            raise ValueError(f"dq stores scales in a signed 8-bit float, not {scale}")
+        if self.double_quant and self.granularity == "tensor":
+            raise ValueError("dq needs more than one scale; choose channel, gN or RxC")
+        if not scale.signed and isinstance(dtype, CodebookDType) and 0 not in dtype.values:
+            raise ValueError(f"neither {dtype} nor {scale} has a zero; choose another scale")
+
+
+def as_format(x: object) -> Format:
+    if isinstance(x, Format):
+        return x
+    return _cached_format(x) if isinstance(x, str | DType) else Format(x)
+
+
+@lru_cache(maxsize=256)
+def _cached_format(x: str | DType) -> Format:
+    return Format(x)
+
+
+def unscaled(dtype: DType) -> Format:
+    return Format(dtype, "none")
+
+
+def _parse(text: str) -> dict[str, Any]:
+    name, *options = (part.strip() for part in text.lower().split(":"))
+    if name in PRESETS:
+        if options:
+            raise ValueError(f"{name} takes no options; it stands for {PRESETS[name]}")
+        return _parse(PRESETS[name])
+    fields: dict[str, Any] = {"dtype": parse_dtype(name, PRESETS)}
+    for option in options:
+        value: object
+        if option in ("asym", "dq"):
+            field, value = "asymmetric" if option == "asym" else "double_quant", True
+        elif option.startswith("scale="):
+            field, value = "scale_dtype", option.removeprefix("scale=")
+        elif _GRANULARITY.fullmatch(option):
+            field, value = "granularity", option
+        else:
+            raise ValueError(f"unknown option {option!r}; write {GRAMMAR}, such as int4:g32")
+        if field in fields:
+            raise ValueError(f"{option!r} clashes with an earlier option")
+        fields[field] = value
+    return fields
+
+
+def _complete(
+    dtype: DType,
+    granularity: str | None = None,
+    asymmetric: bool = False,
+    scale_dtype: object = None,
+    double_quant: bool = False,
+) -> dict[str, object]:
+    granularity = _usual_granularity(dtype) if granularity is None else _canonical(granularity)
+    usual_scale = _usual_scale(granularity, double_quant)
+    return {
+        "dtype": dtype,
+        "granularity": granularity,
+        "asymmetric": bool(asymmetric),
+        "scale_dtype": usual_scale if scale_dtype is None else as_dtype(scale_dtype),
+        "double_quant": bool(double_quant),
+    }
+
+
+def _canonical(granularity: str) -> str:
+    match = _GRANULARITY.fullmatch(str(granularity).lower())
+    if not match:
+        raise ValueError(f"granularity is none, tensor, channel, gN or RxC, not {granularity!r}")
+    sizes = [int(size) for size in match.groups() if size]
+    if 0 in sizes:
+        raise ValueError("a group needs at least one element")
+    if sizes:
+        return f"g{sizes[0]}" if match[1] else f"{sizes[0]}x{sizes[1]}"
+    return "channel" if match[0] == "token" else match[0]
+
+
+def _usual_granularity(dtype: DType) -> str:
+    if dtype.bits >= 16 or dtype == dtypes.boolean:
+        return "none"
+    if isinstance(dtype, FloatDType) and dtype.exponent_bits >= 8:
+        return "none"
+    if isinstance(dtype, FloatDType) and dtype.bits >= 8:
+        return "channel"
+    return "g64" if dtype == dtypes.nf4 else "g32"
+
+
+def _usual_scale(granularity: str, double_quant: bool) -> FloatDType | None:
+    if granularity == "none":
+        return None
+    if double_quant:
+        return dtypes.float8_e4m3fn
+    return dtypes.float16 if granularity[0] == "g" else dtypes.float32

@@ -1,0 +1,87 @@
+"""Finding the dtype that a name, a foreign dtype or a tensor stands for."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+from fewbits.numeric import dtypes
+from fewbits.numeric.dtypes import DType, Specials
+
+ALIASES = {
+    "fp64": "float64",
+    "fp32": "float32",
+    "fp16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+    "fp8": "float8_e4m3fn",
+    "e4m3": "float8_e4m3fn",
+    "fp8_e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
+    "fp8_e5m2": "float8_e5m2",
+    "e8m0": "float8_e8m0fnu",
+    "e2m3": "float6_e2m3fn",
+    "e3m2": "float6_e3m2fn",
+    "fp4": "float4_e2m1fn",
+    "e2m1": "float4_e2m1fn",
+}
+_FLOAT_NAME = re.compile(r"float\d{1,2}_e(\d)m(\d{1,2})(?:b(\d{1,3}))?([a-z]*)", re.ASCII)
+
+
+def did_you_mean(typed: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
+    """A clause for an error message; empty if no choice is near."""
+    near = difflib.get_close_matches(typed, list(choices), n=3, cutoff=cutoff)
+    return f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def as_dtype(x: object) -> DType:
+    """The dtype of a name, of a torch or NumPy dtype, or in which a tensor is stored."""
+    if isinstance(x, DType):
+        return x
+    if isinstance(x, str):
+        return parse_dtype(x)
+    if type(x).__module__ == "torch" and type(x).__name__ == "dtype":
+        return parse_dtype(str(x).removeprefix("torch."))
+    if isinstance(x, type) and hasattr(x, "itemsize"):  # a NumPy scalar type
+        return parse_dtype(x.__name__)
+    if hasattr(x, "kind") and hasattr(x, "name"):  # a NumPy dtype
+        return parse_dtype(x.name)
+    for attribute in "storage_dtype", "dtype":
+        if hasattr(x, attribute) and hasattr(x, "shape"):
+            return as_dtype(getattr(x, attribute))
+    if type(x).__name__ == "Format":
+        return parse_dtype(str(x))
+    raise TypeError(f"expected a dtype, its name or a tensor, not {type(x).__name__}")
+
+
+def parse_dtype(text: str, other_choices: Iterable[str] = ()) -> DType:
+    name = text.strip().lower()
+    name = ALIASES.get(name, name)
+    if name in dtypes.BUILT_IN:
+        return dtypes.BUILT_IN[name]
+    if ":" in name or (name.startswith(("mxfp", "nvfp")) and not other_choices):
+        raise ValueError(f"{text!r} has scaling, but a bare dtype is needed here, such as 'int4'")
+    if name.startswith("codebook[") and name.endswith("]"):
+        return dtypes.codebook_dtype(map(float, name[len("codebook[") : -1].split(",")))
+    if dtype := _own_float(name):
+        return dtype
+    hint = did_you_mean(name, [*dtypes.BUILT_IN, *ALIASES, *other_choices])
+    raise ValueError(f"unknown dtype {text!r}{hint or '; try int8, int4, nf4, fp8 or bf16'}")
+
+
+def _own_float(name: str) -> DType | None:
+    match = _FLOAT_NAME.fullmatch(name)
+    if not match:
+        return None
+    exponent_bits, mantissa_bits = int(match[1]), int(match[2])
+    bits = 1 + exponent_bits + mantissa_bits
+    for specials in Specials:
+        if name.startswith(f"float{bits}_") and dtypes.name_suffix(specials, bits) == match[4]:
+            return dtypes.float_dtype(
+                exponent_bits,
+                mantissa_bits,
+                bias=int(match[3]) if match[3] else None,
+                infinity=specials is Specials.IEEE,
+                nan=specials is not Specials.NONE,
+                negative_zero=specials is not Specials.ZERO_NAN,
+            )
+    return None

@@ -1,0 +1,156 @@
+"""A recipe says which type each part of a model gets."""
+
+import os
+import tomllib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
+
+import tomli_w
+
+from fewbits.numeric import dtypes
+from fewbits.numeric.arithmetic import as_accumulator, as_compute
+from fewbits.numeric.dtypes import DType
+from fewbits.numeric.files import staged
+from fewbits.numeric.formats import Format, as_format
+from fewbits.numeric.names import as_dtype, did_you_mean
+
+_T = TypeVar("_T")
+_ACTIVATIONS = dtypes.float32, dtypes.bfloat16, dtypes.float16
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Recipe:
+    """The types of a model's tensors, by role.
+
+    weights, embeddings: storage formats. None leaves those tensors as they are.
+    compute: what enters the multiply. "auto" is the fastest that suits each weight and the device.
+    accumulate: how products are summed.
+    activations: the dtype between layers; by default float32 on a CPU and bfloat16 on a GPU.
+    kv_cache: the format of cached keys and values.
+    overrides: formats by module name, with `*` and `?` as wildcards. The last match wins.
+    """
+
+    weights: Format | None
+    embeddings: Format | None
+    compute: Format | Literal["auto"] | None
+    accumulate: DType | None
+    activations: DType | None
+    kv_cache: Format | None
+    overrides: Mapping[str, Format | None]
+
+    def __init__(
+        self,
+        weights: object = "int4:g32",
+        embeddings: object = "int8:g32",
+        compute: object = "auto",
+        accumulate: object = None,
+        activations: object = None,
+        kv_cache: object = None,
+        overrides: Mapping[str, object] | None = None,
+    ) -> None:
+        if not isinstance(overrides, Mapping | None):
+            raise TypeError("overrides maps module names to formats, as in {'*.down_proj': 'int8'}")
+        self.__dict__.update(
+            weights=_read("weights", _storage, weights),
+            embeddings=_read("embeddings", _storage, embeddings),
+            compute="auto" if _is(compute, "auto") else _read("compute", as_compute, compute),
+            accumulate=_read("accumulate", as_accumulator, accumulate),
+            activations=_read("activations", _activations, activations),
+            kv_cache=_read("kv_cache", _storage, kv_cache),
+            overrides={
+                pattern: _read(f"override {pattern!r}", _storage, format)
+                for pattern, format in (overrides or {}).items()
+            },
+        )
+
+    def format_for(self, modules: Iterable[str], is_embedding: bool) -> Format | None:
+        """The format of a weight that these modules share."""
+        names = list(modules)
+        for pattern, format in reversed(list(self.overrides.items())):
+            if any(matches(name, pattern) for name in names):
+                return format
+        return self.embeddings if is_embedding else self.weights
+
+    def to_dict(self) -> dict[str, Any]:
+        """The arguments that make this recipe, as strings."""
+        settings = {field.name: getattr(self, field.name) for field in fields(self)}
+        overrides = {pattern: _text(format) for pattern, format in settings.pop("overrides").items()}
+        return {name: _text(value) for name, value in settings.items()} | {"overrides": overrides}
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads a TOML file whose keys are this class's arguments."""
+        try:
+            table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+            settings = {key.lower(): value for key, value in table.items()}
+            if len(settings) < len(table):
+                raise ValueError("a key is given twice, in different letter case")
+            known = [field.name for field in fields(cls)]
+            for key in settings.keys() - known:
+                hint = did_you_mean(key, known) or f"; the keys are {', '.join(known)}"
+                raise ValueError(f"unknown key {key!r}{hint}")
+            return cls(**settings)
+        except UnicodeDecodeError:
+            raise ValueError(f"recipe {path} is not UTF-8 text; save it as UTF-8") from None
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"recipe {path}: {error}") from None
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Writes the TOML file that `load` reads."""
+        with staged(Path(path), overwrite) as temporary:
+            temporary.write_text(tomli_w.dumps(self.to_dict()), encoding="utf-8")
+
+    def __hash__(self) -> int:
+        return hash((self.weights, self.embeddings, self.compute))
+
+    def __repr__(self) -> str:
+        shown = (f"{k}={v!r}" for k, v in self.to_dict().items() if v != Recipe().to_dict()[k])
+        return f"fewbits.Recipe({', '.join(shown)})"
+
+
+def as_recipe(recipe: object) -> Recipe:
+    """A recipe, or the format of its weights."""
+    return recipe if isinstance(recipe, Recipe) else Recipe(weights=recipe)
+
+
+def matches(module: str, pattern: str) -> bool:
+    return fnmatchcase(module, pattern)
+
+
+def _is(value: object, word: str) -> bool:
+    return isinstance(value, str) and value.strip().lower() == word
+
+
+def _text(value: object) -> str:
+    return "none" if value is None else str(value)  # TOML has no null
+
+
+def _read(setting: str, parse: Callable[[object], _T], value: object) -> _T | None:
+    try:
+        return None if value is None or _is(value, "none") else parse(value)
+    except (ValueError, TypeError) as error:
+        raise type(error)(f"{setting}: {error}") from None
+
+
+def _storage(value: object) -> Format:
+    if isinstance(value, Mapping):
+        raise TypeError('expected a format; in TOML, quote a name that has dots: "*.down_proj"')
+    format = as_format(value)
+    if not format.is_scaled and (not format.dtype.is_floating_point or format.dtype.bits > 32):
+        raise ValueError(f"{format} cannot hold a model's values; try int8:g32 or bf16")
+    if format.dtype.min >= 0 and not format.asymmetric:
+        raise ValueError(f"{format} holds no negative values; use a signed type, or add :asym")
+    return format
+
+
+def _activations(value: object) -> DType:
+    dtype = as_dtype(value)
+    if dtype not in _ACTIVATIONS:
+        raise ValueError(
+            f"layers pass on float32, bfloat16 or float16, not {dtype}; "
+            "to multiply in a narrower type, set compute"
+        )
+    return dtype

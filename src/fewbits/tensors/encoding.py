@@ -1,0 +1,102 @@
+"""Plain values to stored ones."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from fewbits.kernels.backends import backend_for
+from fewbits.kernels.blocks import Blocks
+from fewbits.kernels.encoded import Encoded
+from fewbits.kernels.interface import Rounding
+from fewbits.numeric.dtypes import DType, FloatDType
+from fewbits.numeric.formats import Format, unscaled
+from fewbits.tensors.scales import Extents, nearest_scales
+
+
+def as_matrix(x: torch.Tensor, blocks: Blocks, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    return x.detach().reshape(blocks.rows, blocks.cols).to(dtype).contiguous()
+
+
+def measure(x: torch.Tensor, format: Format) -> tuple[torch.Tensor, Extents]:
+    """`x` as a float32 matrix, and its extents. Refuses values that `format` cannot stand for."""
+    blocks = Blocks(format, tuple(x.shape))
+    matrix = as_matrix(x, blocks)
+    extents = Extents.of(matrix, blocks)
+    if matrix.is_meta:
+        return matrix, extents
+    if not extents.largest.isfinite().all():
+        count = int((~matrix.isfinite()).sum())
+        raise ValueError(
+            f"cannot quantize non-finite values: {count} of {matrix.numel()} are NaN or "
+            "infinite in float32"
+        )
+    if format.dtype.min >= 0 and not format.asymmetric and (extents.low < 0).any():
+        raise ValueError(f"{format} holds no negative values; use a signed type, or add :asym")
+    return matrix, extents
+
+
+def saturates_by_default(dtype: DType) -> bool:
+    return not isinstance(dtype, FloatDType) or dtype.infinity_code is None
+
+
+def encode_unscaled(x: torch.Tensor, dtype: DType, rounding: Rounding | None = None) -> Encoded:
+    """Rounds once, from float64 too."""
+    rounding = rounding or Rounding(saturate=saturates_by_default(dtype))
+    blocks = Blocks(unscaled(dtype), tuple(x.shape))
+    matrix = as_matrix(x, blocks, torch.float64 if x.dtype == torch.float64 else torch.float32)
+    codes, expressed = backend_for(matrix).encode(matrix, dtype, None, rounding)
+    if not expressed:
+        if matrix.isnan().any():
+            raise ValueError(f"{dtype} has no NaN, and the values include one")
+        raise ValueError(
+            f"a value is outside {dtype}'s range ({dtype.min:g} to {dtype.max:g}), and it has no "
+            "infinity or NaN to overflow to; pass saturate=True"
+        )
+    return Encoded(blocks.format, blocks.shape, codes)
+
+
+def encode_nearest(x: torch.Tensor, format: Format) -> Encoded:
+    if not format.is_scaled:
+        return encode_unscaled(x, format.dtype)
+    matrix, extents = measure(x, format)
+    return nearest_scales(extents).encode(matrix)
+
+
+def reencode(old: Encoded, before: torch.Tensor, after: torch.Tensor) -> Encoded:
+    """Stores `after` in the format of `old`. Blocks that still equal `before` keep their values."""
+    if not old.format.is_scaled:
+        return encode_unscaled(after, old.format.dtype)
+    blocks = old.blocks
+    matrix, extents = measure(after, old.format)
+    fresh = nearest_scales(extents)
+    same = Extents.of(as_matrix(before != after, blocks), blocks).high == 0
+    if matrix.is_meta or not same.any():
+        return fresh.encode(matrix)
+    if old.outer_scale is not None:
+        # The kept scales need the old outer scale, under which the new ones may not fit.
+        under_old = replace(fresh, outer_scale=old.outer_scale)
+        scale = under_old.held(fresh.scale)
+        fits = (same | (scale * 1.1 >= fresh.scale)).all()
+        fresh = replace(under_old, scale=scale) if fits else fresh.widened()
+    zero_point = old.zero_points()
+    if zero_point is not None and fresh.zero_point is not None:
+        zero_point = zero_point.where(same, fresh.zero_point)
+    scale = old.scales().where(same, fresh.scale)
+    return replace(fresh, scale=scale, zero_point=zero_point).encode(matrix)
+
+
+def quantize_operand(x: torch.Tensor, format: Format) -> torch.Tensor:
+    """The float32 values with which `x` enters a multiplication in a scaled format.
+
+    A block with a value that is not finite becomes NaN, and so does every output that it reaches.
+    """
+    blocks, backend = Blocks(format, tuple(x.shape)), backend_for(x)
+    matrix = as_matrix(x, blocks)
+    is_finite = Extents.of(matrix, blocks).largest.isfinite()
+    matrix = matrix.nan_to_num(0, 0, 0)
+    scales = nearest_scales(Extents.of(matrix, blocks), widen_blocks_alone=True)
+    scaling = blocks.scaling(scales.scale, scales.zero_point)
+    codes, _ = backend.encode(matrix, format.dtype, scaling, Rounding())
+    scaling = blocks.scaling(scales.scale.where(is_finite, math.nan), scales.zero_point)
+    return backend.decode(codes, blocks.cols, format.dtype, scaling).view(x.shape)

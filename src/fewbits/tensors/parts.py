@@ -1,0 +1,84 @@
+"""Stored values as plain tensors and a description: what files and pickles hold.
+
+docs/saved-format.md specifies this. What any release wrote must stay readable.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from fewbits.kernels.blocks import Blocks
+from fewbits.kernels.encoded import Encoded
+from fewbits.kernels.packing import row_bytes
+from fewbits.numeric import dtypes
+from fewbits.numeric.formats import Format
+
+VERSION = 1
+_SCALE_TYPES = {
+    dtypes.float16: torch.float16,
+    dtypes.bfloat16: torch.bfloat16,
+    dtypes.float32: torch.float32,
+}
+
+
+def require_known_version(version: object) -> None:
+    if str(version) != str(VERSION):
+        raise ValueError(
+            f"this was saved in fewbits' format version {version}, but this release reads "
+            f"version {VERSION}; upgrade fewbits"
+        )
+
+
+def _layout(blocks: Blocks) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    """The shape and dtype of each part."""
+    format, bits = blocks.format, blocks.format.dtype.storage_bits
+    # The third axis makes a loader that does not know fewbits fail, even on one-byte codes.
+    layout: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
+        "codes": ((blocks.rows, row_bytes(blocks.cols, bits), 1), torch.uint8)
+    }
+    if format.scale_dtype is not None:
+        scale_type = _SCALE_TYPES.get(format.scale_dtype, torch.uint8)
+        layout["scale"] = (blocks.block_rows, blocks.groups), scale_type
+    if format.asymmetric:
+        layout["zero_point"] = (blocks.block_rows, row_bytes(blocks.groups, bits)), torch.uint8
+    if format.double_quant:
+        layout["outer_scale"] = (), torch.float32
+    return layout
+
+
+def _reinterpret(part: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return part.reshape(-1).view(dtype).view(shape) if part.numel() else part.new_empty(shape, dtype=dtype)
+
+
+def to_parts(encoded: Encoded) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    stored = encoded.packed().parts
+    parts = {
+        name: _reinterpret(stored[name], dtype, shape)
+        for name, (shape, dtype) in _layout(encoded.blocks).items()
+    }
+    description = {"format": str(encoded.format), "shape": list(encoded.shape), "parts": [*parts]}
+    return description, parts
+
+
+def from_parts(description: Mapping[str, Any], parts: Mapping[str, torch.Tensor]) -> Encoded:
+    shape = tuple(description["shape"])
+    if not all(type(size) is int and size >= 0 for size in shape):
+        raise ValueError(f"{list(shape)} is not a shape")
+    blocks = Blocks(Format(description["format"]), shape)
+    layout = _layout(blocks)
+    if layout.keys() != parts.keys():
+        raise ValueError(f"{blocks.format} has the parts {[*layout]}, not {[*parts]}")
+    stored = {}
+    for name, part in parts.items():
+        wanted_shape, wanted_dtype = layout[name]
+        if (part.shape, part.dtype) != layout[name]:
+            raise ValueError(
+                f"its {name} should be {wanted_dtype} of shape {list(wanted_shape)}, "
+                f"but is {part.dtype} of shape {list(part.shape)}"
+            )
+        if part.is_floating_point() and not part.is_meta and not part.isfinite().all():
+            raise ValueError(f"its {name} is not finite")
+        as_bytes = (*wanted_shape[:1], *(n * part.itemsize for n in wanted_shape[1:2]))
+        stored[name] = _reinterpret(part, torch.uint8, as_bytes) if part.ndim else part
+    return Encoded(blocks.format, shape, tiled_for=None, **stored)

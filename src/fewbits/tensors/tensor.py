@@ -1,0 +1,332 @@
+"""The one tensor class of every format."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from fewbits.kernels.encoded import Encoded
+from fewbits.numeric import layouts
+from fewbits.numeric.arithmetic import PLAIN, Arithmetic, as_arithmetic
+from fewbits.numeric.dtypes import DType, IntDType
+from fewbits.numeric.formats import Format
+from fewbits.numeric.layouts import StorageLayout
+from fewbits.tensors import parts, views
+from fewbits.tensors.encoding import encode_nearest, reencode
+from fewbits.tensors.views import View
+
+FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
+without_override = torch._C.DisableTorchFunctionSubclass
+
+# torch functions that are answered before they reach the dispatcher, which costs tens of
+# microseconds. A shortcut returns NotImplemented to leave a call to torch.
+SHORTCUTS: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+
+class Cell:
+    """The storage that a tensor shares with its views: a write, or a new layout, reaches all."""
+
+    __slots__ = ("encoded",)
+
+    def __init__(self, encoded: Encoded) -> None:
+        self.encoded = encoded
+
+
+class Tensor(torch.Tensor):
+    """A torch tensor whose elements are bit-packed in some format. `quantize` makes one."""
+
+    _cell: Cell
+    _view: View
+    _dtype: torch.dtype  # `dtype`, without a trip through __torch_function__
+    _arithmetic: Arithmetic  # how torch's own linear and matmul multiply by this tensor
+
+    def __new__(cls, *args: object, **kwargs: object) -> NoReturn:  # type: ignore[misc]
+        raise TypeError("make a fewbits.Tensor with fewbits.quantize")
+
+    @property
+    def format(self) -> Format:
+        return self._cell.encoded.format
+
+    @property
+    def storage_dtype(self) -> DType:
+        return self.format.dtype
+
+    @property
+    def storage_layout(self) -> StorageLayout:
+        return layouts.packed if self._cell.encoded.tiled_for is None else layouts.tiled
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The bytes held, scales included. A view counts its share of them."""
+        encoded = self._cell.encoded
+        return -(-encoded.nbytes * self.numel() // max(1, encoded.blocks.rows * encoded.blocks.cols))
+
+    def codes(self) -> torch.Tensor:
+        """One code for each element: an integer's value, a codebook's index, a float's bits."""
+        encoded, view = views.narrowed(self._cell.encoded, self._view)
+        return view.apply(encoded.unpacked("codes")).contiguous()
+
+    @property
+    def scale(self) -> torch.Tensor | None:
+        """Float32, one for each group; for a view that cuts through groups, each element."""
+        return self._per_group(Encoded.scales) if self.format.is_scaled else None
+
+    @property
+    def zero_point(self) -> torch.Tensor | None:
+        """In the shape of `scale`."""
+        if not self.format.asymmetric:
+            return None
+        return self._per_group(lambda encoded: encoded.unpacked("zero_point"))
+
+    def _per_group(self, read: Callable[[Encoded], torch.Tensor]) -> torch.Tensor:
+        if found := self._standalone():
+            encoded, transposed = found
+            values = read(encoded).reshape(encoded.blocks.scale_shape)
+            return values.mT if transposed and values.ndim else values
+        encoded, view = views.narrowed(self._cell.encoded, self._view)
+        blocks = encoded.blocks
+        spread = blocks.spread(read(encoded)).repeat_interleave(blocks.group, 1)
+        return view.apply(spread[:, : blocks.cols])
+
+    def dequantize(self) -> torch.Tensor:
+        """The values as a plain tensor of this one's `dtype`."""
+        if torch.is_grad_enabled() and self.requires_grad:
+            return _Decode.apply(self)  # type: ignore[no-any-return]
+        return self._decode().contiguous()
+
+    def _decode(self) -> torch.Tensor:
+        values = views.decode(self._cell.encoded, self._view)
+        return narrow_decoded(values, self._dtype, self.format)
+
+    def _standalone(self) -> tuple[Encoded, bool] | None:
+        """Storage of just this view's values, and whether this tensor is its transpose."""
+        encoded, view = self._cell.encoded, self._view
+        if view.is_all_of(encoded):
+            return encoded, False
+        flipped = view.transposed()
+        if flipped.is_all_of(encoded):
+            return encoded, True
+        if upright := views.standalone(encoded, view):
+            return upright, False
+        transposed = views.standalone(encoded, flipped)
+        return (transposed, True) if transposed else None
+
+    def _like(
+        self, encoded: Encoded, transposed: bool = False, dtype: torch.dtype | None = None
+    ) -> "Tensor":
+        view = View.contiguous(encoded.shape)
+        view = view.transposed() if transposed else view
+        return wrap(Cell(encoded), dtype or self._dtype, view, self._arithmetic)
+
+    def _assign(self, values: torch.Tensor) -> None:
+        """Writes through this view. Groups that change are quantized again, by `nearest`."""
+        old = self._cell.encoded
+        before = old.decode()
+        after = before.to(torch.promote_types(values.dtype, torch.float32), copy=True)
+        self._view.apply(after).copy_(values)
+        self._cell.encoded = reencode(old, before, after)
+
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """As torch's `to`, and also to a storage layout."""
+        if len(args) == 1 and isinstance(args[0], StorageLayout) and not kwargs:
+            encoded = self._cell.encoded
+            moved = encoded.tiled() if args[0] is layouts.tiled else encoded.packed()
+            if moved is encoded:
+                return self
+            other = self.view_as(self) if self.requires_grad else self.detach()
+            assert isinstance(other, Tensor)
+            other._cell = Cell(moved)
+            return other
+        # torch would see no change in `.to(torch.float32)`, but an unscaled tensor converts.
+        converts = any(isinstance(a, torch.dtype | torch.Tensor) for a in (*args, *kwargs.values()))
+        if converts and not self.format.is_scaled:
+            return self.dequantize().to(*args, **kwargs)
+        return super().to(*args, **kwargs)
+
+    def float(self, memory_format: Any = torch.preserve_format) -> torch.Tensor:
+        return self.to(torch.float32, memory_format=memory_format)
+
+    @property  # type: ignore[misc]
+    def data(self) -> torch.Tensor:  # type: ignore[override]
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        # torch's own setter would swap the sizes and strides but keep the old storage.
+        if not isinstance(value, Tensor):
+            transposed = not self._view.is_all_of(self._cell.encoded) and value.ndim == 2
+            encoded = encode_nearest(value.mT if transposed else value, self.format)
+            value = self._like(encoded, transposed, value.dtype if self.format.is_scaled else None)
+        with without_override():
+            torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        self._cell, self._view, self._dtype = value._cell, value._view, value._dtype
+
+    def numpy(self, *, force: bool = False) -> np.ndarray[Any, Any]:
+        """A copy: in the storage dtype if unscaled and NumPy or ml_dtypes has it, else decoded."""
+        values = self.detach().cpu() if force else self
+        values = values.dequantize()
+        name = str(values.dtype).removeprefix("torch.")
+        array = (values.float() if name == "bfloat16" else values).numpy()
+        for wanted in [name] if self.format.is_scaled else [self.storage_dtype.name, name]:
+            if dtype := getattr(ml_dtypes, wanted, None) or getattr(np, wanted, None):
+                return array.astype(dtype, copy=False)
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        return np.asarray(self.numpy(), dtype=dtype)
+
+    def tolist(self) -> Any:
+        return self._decode().tolist()
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        prefix = "fewbits.Tensor("
+        with without_override():
+            shown = "..." if self.is_meta else torch._tensor_str._tensor_str(self._decode(), len(prefix))
+            facts = [shown, f"format={str(self.format)!r}"]
+            if self.is_meta or self.numel() == 0:
+                facts.append(f"size={tuple(self.shape)}")
+            if self.format.is_scaled and self._dtype != torch.float32:
+                facts.append(f"dtype={self._dtype}")
+            if not self.is_cpu:
+                facts.append(f"device='{self.device}'")
+        facts += [f"{k}={v!r}" for k, v in _arithmetic_names(self._arithmetic).items()]
+        return f"{prefix}{', '.join(facts)})"
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if self.ndim == 0 else repr(self)
+
+    def _attributes(self) -> dict[str, Any]:
+        """What others have set on this tensor, such as the mark of a Parameter."""
+        return {k: v for k, v in self.__dict__.items() if k not in Tensor.__annotations__}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        with torch.no_grad():
+            duplicate = self.detach().clone().requires_grad_(self.requires_grad)
+        duplicate.__dict__.update(copy.deepcopy(self._attributes(), memo))
+        return duplicate
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        saved = describe(self)
+        if saved is None:
+            return self.detach().dequantize().__reduce_ex__(protocol)
+        return _rebuild_tensor, (parts.VERSION, *saved, self.requires_grad, self._attributes())
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        encoded = self._cell.encoded
+        context = encoded.format, encoded.shape, encoded.tiled_for, self._view.offset
+        return [f"_{name}" for name in encoded.parts], (*context, self._dtype, self._arithmetic)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: Mapping[str, torch.Tensor], context: Any, size: Any, stride: Any
+    ) -> "Tensor":
+        format, shape, tiled_for, offset, dtype, arithmetic = context
+        stored = {name[1:]: part for name, part in inner.items()}
+        encoded = Encoded(format, shape, tiled_for=tiled_for, **stored)
+        view = View(tuple(size), tuple(stride), offset) if size is not None else None
+        return wrap(Cell(encoded), dtype, view, arithmetic)
+
+    _codes = property(lambda self: self._cell.encoded.codes)
+    _scale = property(lambda self: self._cell.encoded.scale)
+    _zero_point = property(lambda self: self._cell.encoded.zero_point)
+    _outer_scale = property(lambda self: self._cell.encoded.outer_scale)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with without_override():
+            shortcut = SHORTCUTS.get(func)
+            result = shortcut(*args, **kwargs or {}) if shortcut else NotImplemented
+            return func(*args, **kwargs or {}) if result is NotImplemented else result
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from fewbits.tensors.dispatch import dispatch  # which needs this class
+
+        with without_override():
+            return dispatch(func, args, kwargs or {})
+
+
+def wrap(
+    cell: Cell,
+    dtype: torch.dtype | None = None,
+    view: View | None = None,
+    arithmetic: Arithmetic = PLAIN,
+) -> Tensor:
+    """A tensor over this storage. Without `dtype` it has the usual one of an unscaled tensor."""
+    encoded = cell.encoded
+    view = view or View.contiguous(encoded.shape)
+    if dtype is None:
+        element = encoded.format.dtype
+        is_integer = isinstance(element, IntDType) and not encoded.format.is_scaled
+        dtype = (torch.int8 if element.min < 0 else torch.uint8) if is_integer else torch.float32
+    tensor: Tensor = torch.Tensor._make_wrapper_subclass(
+        Tensor, *view, dtype=dtype, device=encoded.codes.device
+    )
+    tensor._cell, tensor._view, tensor._dtype, tensor._arithmetic = cell, view, dtype, arithmetic
+    return tensor
+
+
+def narrow_decoded(values: torch.Tensor, dtype: torch.dtype, format: Format) -> torch.Tensor:
+    if format.is_scaled and dtype in (torch.float16, torch.bfloat16):
+        # A scale that was rounded up can take the largest finite value just past itself.
+        values = values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return values.to(dtype)
+
+
+class _Decode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> torch.Tensor:
+        return tensor._decode().clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        return gradient
+
+
+def _arithmetic_names(arithmetic: Arithmetic) -> dict[str, str]:
+    return {name: str(value) for name, value in vars(arithmetic).items() if value is not None}
+
+
+def describe(tensor: Tensor) -> tuple[dict[str, Any], dict[str, torch.Tensor]] | None:
+    """A JSON description and plain parts; None for a view that its format cannot express."""
+    found = tensor._standalone()
+    if found is None:
+        return None
+    description, stored = parts.to_parts(found[0])
+    description |= {"dtype": str(tensor._dtype).removeprefix("torch."), "transposed": found[1]}
+    return description | _arithmetic_names(tensor._arithmetic), stored
+
+
+def restore(description: Mapping[str, Any], stored: Mapping[str, torch.Tensor]) -> Tensor:
+    encoded = parts.from_parts(description, stored)
+    dtypes = {str(d).removeprefix("torch."): d for d in (*FLOATS, torch.int8, torch.uint8)}
+    view = View.contiguous(encoded.shape)
+    return wrap(
+        Cell(encoded),
+        dtypes[description["dtype"]],
+        view.transposed() if description["transposed"] else view,
+        as_arithmetic(description.get("compute"), description.get("accumulate")),
+    )
+
+
+def _rebuild_tensor(
+    version: int,
+    description: dict[str, Any],
+    stored: dict[str, torch.Tensor],
+    requires_grad: bool,
+    attributes: dict[str, Any],
+) -> torch.Tensor:
+    parts.require_known_version(version)
+    tensor = restore(description, stored)
+    tensor.__dict__ = attributes | tensor.__dict__
+    return tensor.requires_grad_(requires_grad)
+
+
+# Pickles name this function, so its name must not depend on how the package is laid out.
+_rebuild_tensor.__module__ = Tensor.__module__ = "fewbits"
+torch.serialization.add_safe_globals([_rebuild_tensor])
