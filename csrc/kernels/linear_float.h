@@ -12,7 +12,7 @@ constexpr int kFloatBlockRows = 264;  // activation rows that share one decoding
 static_assert(kFloatBlockRows % kFloatRows == 0);
 
 template <class Reader>
-void multiply_one_row(const Linear& job, const Reader reader, const Strip& strip, const float* x) {
+void multiply_one_row(const Linear& job, const Reader reader, const Strip strip, const float* x) {
   const Weight& w = *job.weight;
   const int64_t chunks = ceil_div(w.shape.cols, kChunk), group_chunks = ceil_div(w.group, kChunk);
   F32 total[kPanels] = {};
@@ -20,57 +20,52 @@ void multiply_one_row(const Linear& job, const Reader reader, const Strip& strip
     F32 sums[kPanels][2] = {};
     const F32 zero[kPanels] = {strip.zero(group, 0), strip.zero(group, 1)};
     for (const int64_t end = min(chunks, chunk + group_chunks); chunk < end; ++chunk) {
-      const int64_t at = chunk * Reader::kChunkBytes;
-      FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
-        prefetch_ahead<Reader::kChunkBytes>(strip.codes(p) + at);
-      }
+      const uint8_t* codes = strip.codes() + chunk * Reader::kChunkBytes;
       FEWBITS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-        FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
-          F32 four[4];
-          reader.read(strip.codes(p) + at, quad, four);
-          FEWBITS_UNROLL for (int i = 0; i < 4; ++i) {
-            const F32 value = Reader::kHasZero ? four[i] - zero[p] : four[i];
-            sums[p][i % 2] = fma(value, splat(x[chunk * kChunk + 4 * quad + i]), sums[p][i % 2]);
-          }
-        }
+        begin_quad<Reader::kChunkBytes>(codes, quad);
+        reader.read(codes, quad, [&](int col, int p, F32 value) FEWBITS_INLINE_LAMBDA {
+          if (Reader::kHasZero) value -= zero[p];
+          sums[p][col % 2] = fma(value, splat(x[chunk * kChunk + col]), sums[p][col % 2]);
+        });
       }
     }
     FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
       total[p] = fma(sums[p][0] + sums[p][1], strip.scale(group, p), total[p]);
     }
   }
-  strip.write(job, 0, total);
+  strip.write(job, 0, total, Reader::kGain * w.outer_scale);
 }
 
 // Decodes `cols` columns from `first` on into slice[column][panel].
 template <class Reader>
-void decode_slice(const Weight& w, const Reader reader, const Strip& strip, int64_t first, int cols,
+void decode_slice(const Weight& w, const Reader reader, const Strip strip, int64_t first, int cols,
                   F32* slice) {
+  const float gain = Reader::kGain * w.outer_scale;
   const bool aligned = whole_chunks(w.group, w.shape.cols);
-  for (int p = 0; p < kPanels; ++p) {
-    for (int col = 0; col < cols; col += kChunk) {
-      const uint8_t* chunk = strip.codes(p) + (first + col) / kChunk * Reader::kChunkBytes;
-      prefetch_ahead<Reader::kChunkBytes>(chunk);
-      const int64_t group = (first + col) / w.group;
-      const F32 scale = aligned ? strip.scale(group, p) : splat(1.f);
-      const F32 zero = aligned ? strip.zero(group, p) : F32{};
-      FEWBITS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-        F32 four[4];
-        reader.read(chunk, quad, four);
-        FEWBITS_UNROLL for (int i = 0; i < 4; ++i) {
-          slice[(col + 4 * quad + i) * kPanels + p] =
-              (Reader::kHasZero ? four[i] - zero : four[i]) * scale;
-        }
+  for (int at = 0; at < cols; at += kChunk) {
+    const uint8_t* codes = strip.codes() + (first + at) / kChunk * Reader::kChunkBytes;
+    const int64_t group = (first + at) / w.group;
+    F32 scale[kPanels], zero[kPanels];
+    FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
+      scale[p] = aligned ? strip.scale(group, p) * gain : splat(1.f);
+      zero[p] = aligned ? strip.zero(group, p) : F32{};
+    }
+    FEWBITS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+      begin_quad<Reader::kChunkBytes>(codes, quad);
+      reader.read(codes, quad, [&](int col, int p, F32 value) FEWBITS_INLINE_LAMBDA {
+        slice[(at + col) * kPanels + p] = (Reader::kHasZero ? value - zero[p] : value) * scale[p];
+      });
+    }
+  }
+  if (aligned) return;
+  for_each_group(w.group, first, cols, [&](int64_t group, int begin, int end) {
+    for (int p = 0; p < kPanels; ++p) {
+      const F32 scale = strip.scale(group, p) * gain, zero = strip.zero(group, p);
+      for (int i = begin * kPanels + p; i < end * kPanels; i += kPanels) {
+        slice[i] = (slice[i] - zero) * scale;
       }
     }
-    if (aligned) continue;
-    for_each_group(w.group, first, cols, [&](int64_t group, int begin, int end) {
-      const F32 scale = strip.scale(group, p), zero = strip.zero(group, p);
-      for (F32* at = slice + begin * kPanels + p; begin < end; ++begin, at += kPanels) {
-        *at = (*at - zero) * scale;
-      }
-    });
-  }
+  });
 }
 
 inline void round_slice(F32* slice, int cols, const Element& e) {
@@ -130,12 +125,12 @@ template <class Reader>
 void linear_one_row(const Linear& job, const Reader& reader, int threads) {
   const Weight& w = *job.weight;
   const int64_t padded = ceil_div(w.shape.cols, kChunk) * kChunk;
-  const Scratch activations(padded * sizeof(float)), scales(Strip::scratch_bytes(w), threads);
+  const Scratch activations(padded * sizeof(float));
   float* x = static_cast<float*>(activations.slot());
   for (int64_t i = 0; i < padded; ++i) x[i] = i < w.shape.cols ? job.x[i] : 0;
-  parallel_for(Strip::count(w), threads, [&](int64_t begin, int64_t end, int thread) {
+  parallel_for(Strip::count(w), threads, [&](int64_t begin, int64_t end, int) {
     for (int64_t index = begin; index < end; ++index) {
-      multiply_one_row(job, reader, Strip(w, index, Reader::kGain, scales.slot(thread)), x);
+      multiply_one_row(job, reader, Strip(w, index), x);
     }
   });
 }
@@ -146,7 +141,6 @@ void linear_many_rows(const Linear& job, const Reader& reader, const Element* ro
   const Weight& w = *job.weight;
   const int64_t cols = w.shape.cols, block_rows = min<int64_t>(kFloatBlockRows, job.rows);
   const Scratch activations(block_rows * cols * sizeof(float));
-  const Scratch scales(Strip::scratch_bytes(w), threads);
   const Scratch work((kSliceCols + block_rows) * kPanels * sizeof(F32), threads);
   float* x = static_cast<float*>(activations.slot());
   for (int64_t first_row = 0; first_row < job.rows; first_row += block_rows) {
@@ -155,7 +149,7 @@ void linear_many_rows(const Linear& job, const Reader& reader, const Element* ro
     parallel_for(Strip::count(w), threads, [&](int64_t begin, int64_t end, int thread) {
       F32 *slice = static_cast<F32*>(work.slot(thread)), *sums = slice + kSliceCols * kPanels;
       for (int64_t index = begin; index < end; ++index) {
-        const Strip strip(w, index, Reader::kGain, scales.slot(thread));
+        const Strip strip(w, index);
         for (int i = 0; i < rows * kPanels; ++i) sums[i] = F32{};
         for (int64_t first = 0; first < cols; first += kSliceCols) {
           const int width = int(min<int64_t>(kSliceCols, cols - first));
@@ -163,7 +157,7 @@ void linear_many_rows(const Linear& job, const Reader& reader, const Element* ro
           if (round_to) round_slice(slice, width, *round_to);
           multiply_tiles(slice, width, x + first * rows, rows, sums);
         }
-        for (int row = 0; row < rows; ++row) strip.write(job, first_row + row, sums + row * kPanels);
+        for (int row = 0; row < rows; ++row) strip.write(job, first_row + row, sums + row * kPanels, 1);
       }
     });
   }

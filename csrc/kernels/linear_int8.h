@@ -12,7 +12,7 @@ constexpr int64_t kLongestSpan = 1024;           // chunks; 2^15 * 255 * 128 fit
 // Byte readers give a quad of weights as unsigned bytes of at most kBits bits.
 template <int Bits>
 struct IntegerBytes {
-  static constexpr int kBits = Bits, kChunkBytes = Bits * kVectorBytes;
+  static constexpr int kBits = Bits, kChunkBytes = Bits * kWordStride;
   FEWBITS_INLINE U32 read(const uint8_t* chunk, int quad) const {
     return read_quad<Bits>(chunk, quad);
   }
@@ -20,7 +20,7 @@ struct IntegerBytes {
 
 template <int Bits>
 struct TableBytes {
-  static constexpr int kBits = 8, kChunkBytes = Bits * kVectorBytes;
+  static constexpr int kBits = 8, kChunkBytes = Bits * kWordStride;
   FEWBITS_INLINE U32 read(const uint8_t* chunk, int quad) const {
     return table.look_up(read_quad<Bits>(chunk, quad));
   }
@@ -33,10 +33,10 @@ FEWBITS_INLINE void multiply_panels(const Reader& reader, const Strip& strip, in
                                     int64_t group_spans, const Activations& a, int64_t tile_row,
                                     F32 (&out)[Rows][kPanels]) {
   using Products = Dot<Reader::kBits>;
+  constexpr bool one_product_a_line = Rows * kQuads * kPanels * 64 <= Reader::kChunkBytes;
   const int8_t* x = a.codes + tile_row * a.chunks * kChunk;
   const Span* span = a.span_data + tile_row * a.spans;
-  const uint8_t* codes[Panels];
-  FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) codes[p] = strip.codes(first_panel + p);
+  const uint8_t* codes = strip.codes() + first_panel * sizeof(U32);
   F32 total[Rows][Panels] = {};
   for (int64_t left = a.chunks, group = 0, in_group = 0; left > 0; span += Rows) {
     I32 sums[Rows][Panels];
@@ -46,10 +46,10 @@ FEWBITS_INLINE void multiply_panels(const Reader& reader, const Strip& strip, in
     const int64_t stop = max<int64_t>(0, left - a.span_chunks);
     do {
       Products dots[Rows][Panels];
-      FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) prefetch_ahead<Reader::kChunkBytes>(codes[p]);
       FEWBITS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+        begin_quad<Reader::kChunkBytes, !one_product_a_line>(codes, quad);
         FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) {
-          const typename Products::Weights weights(reader.read(codes[p], quad));
+          const typename Products::Weights weights(reader.read(codes + p * sizeof(U32), quad));
           FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
             dots[r][p].add(sums[r][p], weights, splat(load<int32_t>(x + r * kChunk + 4 * quad)));
           }
@@ -57,8 +57,8 @@ FEWBITS_INLINE void multiply_panels(const Reader& reader, const Strip& strip, in
       }
       FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) {
         FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) dots[r][p].finish(sums[r][p]);
-        codes[p] += Reader::kChunkBytes;
       }
+      codes += Reader::kChunkBytes;
       x += Rows * kChunk;
     } while (--left > stop);
 
@@ -68,7 +68,7 @@ FEWBITS_INLINE void multiply_panels(const Reader& reader, const Strip& strip, in
         total[r][p] = fma(to_float(sums[r][p]) * span[r].scale, scale, total[r][p]);
       }
       if (!strip.has_zero_points()) continue;
-      const F32 shift = scale * strip.zero_point_shift(group, first_panel + p);
+      const F32 shift = scale * (strip.offset() - strip.zero(group, first_panel + p));
       FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
         total[r][p] = fma(splat(span[r].value_sum), shift, total[r][p]);
       }
@@ -82,14 +82,14 @@ FEWBITS_INLINE void multiply_panels(const Reader& reader, const Strip& strip, in
 
 template <int Rows, class Reader>
 __attribute__((noinline)) void multiply_tile(const Linear& job, const Reader reader,
-                                             const Strip& strip, int64_t group_spans,
-                                             const Activations& a, int64_t tile_row) {
+                                             const Strip strip, int64_t group_spans,
+                                             const Activations a, int64_t tile_row, float gain) {
   constexpr int panels = Rows <= Dot<Reader::kBits>::kRowsWithTwoPanels ? kPanels : 1;
   F32 out[Rows][kPanels];
   for (int first = 0; first < kPanels; first += panels) {
     multiply_panels<Rows, panels>(reader, strip, first, group_spans, a, tile_row, out);
   }
-  FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) strip.write(job, tile_row + r, out[r]);
+  FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) strip.write(job, tile_row + r, out[r], gain);
 }
 
 // The most chunks that divide both operands' groups. A group that fills the row divides nothing.
@@ -114,7 +114,6 @@ void linear_bytes(const Linear& job, const Reader& reader, int32_t offset, float
   const int64_t fitting = max<int64_t>(8, kIntegerBlockBytes / (chunks * kChunk * kIntegerRows));
   const int64_t block_rows = min(job.rows, fitting * kIntegerRows);
   const Scratch codes(block_rows * chunks * kChunk), span_data(block_rows * spans * sizeof(Span));
-  const Scratch scales(Strip::scratch_bytes(w), threads);
   const Activations a{chunks, span, spans, static_cast<int8_t*>(codes.slot()),
                       static_cast<Span*>(span_data.slot())};
 
@@ -129,13 +128,13 @@ void linear_bytes(const Linear& job, const Reader& reader, int32_t offset, float
                      quantize_row(block.x + row * cols, cols, row, block.rows, scaling, offset, a);
                    }
                  });
-    parallel_for(Strip::count(w), threads, [&](int64_t begin, int64_t end, int thread) {
+    parallel_for(Strip::count(w), threads, [&](int64_t begin, int64_t end, int) {
       for (int64_t index = begin; index < end; ++index) {
-        const Strip strip(w, index, gain, scales.slot(thread));
+        const Strip strip(w, index);
         for (int64_t row = 0; row < block.rows; row += kIntegerRows) {
           const int height = int(min<int64_t>(kIntegerRows, block.rows - row));
           with_constant<1, kIntegerRows>(height, [&](auto rows) {
-            multiply_tile<rows.value>(block, reader, strip, group_spans, a, row);
+            multiply_tile<rows.value>(block, reader, strip, group_spans, a, row, gain * w.outer_scale);
           });
         }
       }

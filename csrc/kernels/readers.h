@@ -1,5 +1,6 @@
-// Readers turn four columns of a tiled chunk into four vectors of floats: one reader for each way
-// of storing a value, whatever the dtype. The true values are kGain times these, less the zero.
+// Readers turn four columns of a tiled chunk into floats, calling use(column, panel, vector) for
+// each. There is one for each way of storing a value, whatever the dtype. The true values are kGain
+// times these, less the zero.
 #pragma once
 
 #include "kernels/tiles.h"
@@ -8,80 +9,88 @@ namespace fewbits::FEWBITS_ISA {
 
 template <int Bits>
 struct ReaderTraits {
-  static constexpr int kChunkBytes = Bits * kVectorBytes;
+  static constexpr int kChunkBytes = Bits * kWordStride;
   static constexpr float kGain = 1;
   static constexpr bool kHasZero = false;
 };
 
-template <int Bits>
-struct IntegerReader : ReaderTraits<Bits> {
-  static constexpr bool kHasZero = true;
-  FEWBITS_INLINE void read(const uint8_t* chunk, int quad, F32* four) const {
-    const U32 codes = read_quad<Bits>(chunk, quad);
-    FEWBITS_UNROLL for (int i = 0; i < 4; ++i) four[i] = to_float(I32(codes >> 8 * i & 255));
-  }
-};
-
-template <int Bits>
-struct RegisterTableReader : ReaderTraits<Bits> {
-  explicit RegisterTableReader(const float* values) : table(values) {}
-  FEWBITS_INLINE void read(const uint8_t* chunk, int quad, F32* four) const {
-    table.look_up(read_quad<Bits>(chunk, quad), four);
-  }
-  FloatTable table;
-};
-
-template <int Bits, bool ByQuads>
-struct MemoryTableReader : ReaderTraits<Bits> {
-  explicit MemoryTableReader(const float* values) : table(values) {}
-  FEWBITS_INLINE void read(const uint8_t* chunk, int quad, F32* four) const {
-    FEWBITS_UNROLL for (int i = 0; i < 4; ++i) {
-      four[i] = gather(table, ByQuads ? read_quad<Bits>(chunk, quad) >> 8 * i & 255
-                                      : load_bytes(chunk + (4 * quad + i) * kLanes));
+// Convert has look_up(quad, four), from a quad of codes to four vectors of floats.
+template <int Bits, class Convert, bool HasZero = false>
+struct QuadReader : ReaderTraits<Bits> {
+  static constexpr bool kHasZero = HasZero;
+  explicit QuadReader(Convert convert) : convert(convert) {}
+  template <class Use>
+  FEWBITS_INLINE void read(const uint8_t* chunk, int quad, const Use& use) const {
+    FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
+      F32 four[4];
+      convert.look_up(read_quad<Bits>(chunk + p * sizeof(U32), quad), four);
+      FEWBITS_UNROLL for (int i = 0; i < 4; ++i) use(4 * quad + i, p, four[i]);
     }
   }
-  const float* table;
+  Convert convert;
 };
 
-template <Hardware Type, int Bits>
-struct HardwareReader : ReaderTraits<Bits> {
+struct Integers {
+  FEWBITS_INLINE void look_up(U32 quad, F32* four) const {
+    FEWBITS_UNROLL for (int i = 0; i < 4; ++i) four[i] = to_float(I32(quad >> 8 * i & 255));
+  }
+};
+
+struct LargeTable {
+  FEWBITS_INLINE void look_up(U32 quad, F32* four) const {
+    FEWBITS_UNROLL for (int i = 0; i < 4; ++i) four[i] = gather(values, quad >> 8 * i & 255);
+  }
+  const float* values;
+};
+
+template <int Bits, Hardware Type>
+struct ColumnReader : ReaderTraits<Bits> {
   static constexpr float kGain = Type == Hardware::e4m3 ? 256 : 1;
-  FEWBITS_INLINE void read(const uint8_t* chunk, int quad, F32* four) const {
-    FEWBITS_UNROLL for (int i = 0; i < 4; i += Bits == 8 ? 2 : 1) {
-      const uint8_t* column = chunk + (4 * quad + i) * kLanes * Bits / 8;
-      if constexpr (Type == Hardware::e4m3) load_e4m3(column, four + i);
-      if constexpr (Type == Hardware::e5m2) load_e5m2(column, four + i);
-      if constexpr (Type == Hardware::float16) four[i] = load_float16(column);
-      if constexpr (Type == Hardware::bfloat16) four[i] = load_bfloat16(column);
-      if constexpr (Type == Hardware::float32) four[i] = load<F32>(column);
+  explicit ColumnReader(const float* values) : values(values) {}
+  template <class Use>
+  FEWBITS_INLINE void read(const uint8_t* chunk, int quad, const Use& use) const {
+    FEWBITS_UNROLL for (int col = 4 * quad; col < 4 * quad + 4; ++col) {
+      const uint8_t* column = chunk + col * kStripRows * Bits / 8;
+      F32 two[kPanels];
+      if constexpr (Type == Hardware::e4m3) load_e4m3(column, two);
+      if constexpr (Type == Hardware::e5m2) load_e5m2(column, two);
+      FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
+        [[maybe_unused]] const uint8_t* at = column + p * kLanes * Bits / 8;
+        if constexpr (Type == Hardware::none) two[p] = gather(values, load_bytes(at));
+        if constexpr (Type == Hardware::float16) two[p] = load_float16(at);
+        if constexpr (Type == Hardware::bfloat16) two[p] = load_bfloat16(at);
+        if constexpr (Type == Hardware::float32) two[p] = load<F32>(at);
+        use(col, p, two[p]);
+      }
     }
   }
+  const float* values;
 };
 
 template <class Body>
 void with_reader(const Element& e, const Body& body) {
   switch (e.hardware) {
     case Hardware::e4m3:
-      return body(HardwareReader<Hardware::e4m3, 8>{});
+      return body(ColumnReader<8, Hardware::e4m3>(e.values));
     case Hardware::e5m2:
-      return body(HardwareReader<Hardware::e5m2, 8>{});
+      return body(ColumnReader<8, Hardware::e5m2>(e.values));
     case Hardware::float16:
-      return body(HardwareReader<Hardware::float16, 16>{});
+      return body(ColumnReader<16, Hardware::float16>(e.values));
     case Hardware::bfloat16:
-      return body(HardwareReader<Hardware::bfloat16, 16>{});
+      return body(ColumnReader<16, Hardware::bfloat16>(e.values));
     case Hardware::float32:
-      return body(HardwareReader<Hardware::float32, 32>{});
+      return body(ColumnReader<32, Hardware::float32>(e.values));
     case Hardware::none:
       break;
   }
   if (e.kind == Kind::integer) {
-    with_constant<2, 8>(e.bits, [&](auto b) { body(IntegerReader<b.value>{}); });
+    with_constant<2, 8>(e.bits, [&](auto b) { body(QuadReader<b.value, Integers, true>({})); });
   } else if (e.bits <= 4) {
-    with_constant<1, 4>(e.bits, [&](auto b) { body(RegisterTableReader<b.value>(e.values)); });
+    with_constant<1, 4>(e.bits, [&](auto b) { body(QuadReader<b.value, FloatTable>(FloatTable(e.values))); });
   } else if (e.kind == Kind::floating && e.bits == 8) {
-    body(MemoryTableReader<8, false>(e.values));
+    body(ColumnReader<8, Hardware::none>(e.values));
   } else {
-    with_constant<5, 8>(e.bits, [&](auto b) { body(MemoryTableReader<b.value, true>(e.values)); });
+    with_constant<5, 8>(e.bits, [&](auto b) { body(QuadReader<b.value, LargeTable>({e.values})); });
   }
 }
 

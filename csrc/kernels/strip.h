@@ -1,109 +1,84 @@
-// A strip is two panels of a weight: what a thread takes at a time in every linear kernel.
+// One strip of a weight: what a thread takes at a time in every linear kernel.
 #pragma once
 
 #include "kernels/tiles.h"
 
 namespace fewbits::FEWBITS_ISA {
 
-constexpr int kPanels = 2;
-constexpr int kStripRows = kPanels * kLanes;
 constexpr int64_t kLinearGrain = 1 << 16;  // multiplications
+constexpr int kPrefetchBytes = 2048;
 
-// How far ahead of its reads a kernel asks for a panel's bytes. Hardware prefetchers stop at the
-// end of each page, which costs a pass at memory speed about a fifth of its time.
-constexpr int kPrefetchBytes = 1024;
-
-template <int Bytes>
-FEWBITS_INLINE void prefetch_ahead(const uint8_t* reading) {
-  FEWBITS_UNROLL for (int line = 0; line < Bytes; line += 64) {
-    __builtin_prefetch(reading + kPrefetchBytes + line);
+// Starts a quad by asking for its share of the cache lines some chunks ahead. A kernel that does
+// next to nothing with each line is faster without: the processor then runs far enough ahead itself.
+template <int ChunkBytes, bool Prefetch = true>
+FEWBITS_INLINE void begin_quad(const uint8_t* chunk, int quad) {
+  constexpr int lines = (ChunkBytes + 63) / 64;
+  FEWBITS_UNROLL for (int line = quad * lines / kQuads; line < (quad + 1) * lines / kQuads; ++line) {
+    if (Prefetch) __builtin_prefetch(chunk + kPrefetchBytes + 64 * line);
+    asm volatile("" ::: "memory");  // keeps the loads in order, which hardware prefetching needs
   }
 }
 
 class Strip {
  public:
   static int64_t count(const Weight& w) { return ceil_div(w.shape.rows, kStripRows); }
-  static int64_t scratch_bytes(const Weight& w) { return 2 * w.groups * kPanels * sizeof(F32); }
 
-  // `gain` is a factor of the decoded codes that is cheapest to apply to the scales.
-  Strip(const Weight& w, int64_t index, float gain, void* scratch)
-      : first_row_(index * kStripRows),
-        rows_(int(min<int64_t>(kStripRows, w.shape.rows - first_row_))),
-        scales_(static_cast<F32*>(scratch)),
-        zeros_(w.zero.data ? scales_ + w.groups * kPanels : nullptr) {
+  Strip(const Weight& w, int64_t index) : first_row_(index * kStripRows) {
     const Tiling tiling(w.shape.cols, *w.codes.element, Part::codes);
     offset_ = float(tiling.offset);
-    for (int p = 0; p < kPanels; ++p) {
-      // A last strip with one panel computes it twice.
-      const int64_t panel = index * kPanels + min(p, (rows_ - 1) / kLanes);
-      codes_[p] = w.codes.data + panel * tiling.panel_bytes;
-      expand_scales(w, panel, gain, scales_ + p);
-      if (!zeros_) continue;
-      const uint8_t* from = w.zero.data + panel * w.groups * kLanes;
-      for (int64_t g = 0; g < w.groups; ++g) {
-        zeros_[g * kPanels + p] = to_float(I32(load_bytes(from + g * kLanes)));
-      }
+    codes_ = w.codes.data + index * tiling.strip_bytes;
+    if (w.zero.data) zeros_ = w.zero.data + index * w.groups * kStripRows;
+    if (!w.scale.data) return;
+    scale_type_ = w.scale.element->hardware;
+    scale_table_ = w.scale.element->values;
+    scales_ = w.scale.data + index * w.groups * kStripRows * w.scale.element->bits / 8;
+  }
+
+  const uint8_t* codes() const { return codes_; }
+
+  // Without the outer scale. The branches go the same way for a whole call, so they cost little.
+  FEWBITS_INLINE F32 scale(int64_t group, int panel) const {
+    const int64_t at = group * kStripRows + panel * kLanes;
+    if (__builtin_expect(scale_type_ == Hardware::float16, 1)) {
+      if (panel == 0) __builtin_prefetch(scales_ + 2 * at + kPrefetchBytes / 4);
+      return load_float16(scales_ + 2 * at);
     }
+    if (!scales_) return splat(1.f);
+    if (scale_type_ == Hardware::float32) return load<F32>(scales_ + 4 * at);
+    if (scale_type_ == Hardware::bfloat16) return load_bfloat16(scales_ + 2 * at);
+    return gather(scale_table_, load_bytes(scales_ + at));
   }
 
-  const uint8_t* codes(int panel) const { return codes_[panel]; }
-  F32 scale(int64_t group, int panel) const { return scales_[group * kPanels + panel]; }
   bool has_zero_points() const { return zeros_; }
+  float offset() const { return offset_; }
   // The stored integer that stands for zero.
-  F32 zero(int64_t group, int panel) const {
-    return zeros_ ? zeros_[group * kPanels + panel] : splat(offset_);
-  }
-  // What the zero point adds to a code from which the offset has been taken.
-  F32 zero_point_shift(int64_t group, int panel) const {
-    return offset_ - zeros_[group * kPanels + panel];
+  FEWBITS_INLINE F32 zero(int64_t group, int panel) const {
+    if (!zeros_) return splat(offset_);
+    return to_float(I32(load_bytes(zeros_ + group * kStripRows + panel * kLanes)));
   }
 
-  // Adds the bias and stores one activation row's outputs.
-  FEWBITS_INLINE void write(const Linear& job, int64_t row, const F32* sums) const {
+  // Stores one activation row's outputs: sums * gain + bias.
+  FEWBITS_INLINE void write(const Linear& job, int64_t row, const F32* sums, float gain) const {
+    const int64_t rows = job.weight->shape.rows - first_row_;
     float* out = job.out + row * job.weight->shape.rows + first_row_;
-    if (rows_ == kStripRows) {
+    const float* bias = job.bias ? job.bias + first_row_ : nullptr;
+    if (rows >= kStripRows) {
       FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
-        const F32 bias = job.bias ? load<F32>(job.bias + first_row_ + p * kLanes) : F32{};
-        store(out + p * kLanes, sums[p] + bias);
+        store(out + p * kLanes, sums[p] * gain + (bias ? load<F32>(bias + p * kLanes) : F32{}));
       }
       return;
     }
     float values[kStripRows];
-    FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) store(values + p * kLanes, sums[p]);
-    for (int i = 0; i < rows_; ++i) out[i] = values[i] + (job.bias ? job.bias[first_row_ + i] : 0);
+    FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) store(values + p * kLanes, sums[p] * gain);
+    for (int i = 0; i < rows; ++i) out[i] = values[i] + (bias ? bias[i] : 0);
   }
 
  private:
-  static void expand_scales(const Weight& w, int64_t panel, float gain, F32* to) {
-    const auto expand = [&](int bytes, const auto& read) {
-      const int64_t panel_bytes = w.groups * kLanes * bytes;
-      const uint8_t* from = w.scale.data + panel * panel_bytes;
-      for (int64_t g = 0; g < w.groups; ++g, from += kLanes * bytes) {
-        __builtin_prefetch(from + kPanels * panel_bytes, 0, 2);  // the next strip's
-        to[g * kPanels] = read(from) * w.outer_scale * gain;
-      }
-    };
-    if (!w.scale.data) {
-      *to = splat(gain);
-      return;
-    }
-    const Element& e = *w.scale.element;
-    if (e.hardware == Hardware::float16) {
-      expand(2, [](const uint8_t* at) { return load_float16(at); });
-    } else if (e.hardware == Hardware::bfloat16) {
-      expand(2, [](const uint8_t* at) { return load_bfloat16(at); });
-    } else if (e.hardware == Hardware::float32) {
-      expand(4, [](const uint8_t* at) { return load<F32>(at); });
-    } else {
-      expand(1, [&](const uint8_t* at) { return gather(e.values, load_bytes(at)); });
-    }
-  }
-
   int64_t first_row_;
-  int rows_;
-  F32 *scales_, *zeros_;
   float offset_;
-  const uint8_t* codes_[kPanels];
+  const uint8_t *codes_, *scales_ = nullptr, *zeros_ = nullptr;
+  Hardware scale_type_ = Hardware::none;
+  const float* scale_table_ = nullptr;
 };
 
 // Whether no chunk lies in two groups.

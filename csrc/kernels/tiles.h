@@ -1,10 +1,11 @@
-// The tiled layout. A panel interleaves kLanes rows, so that a vector's lanes are outputs and no
-// sum ever crosses lanes. Rows are padded to a whole panel and weights' columns to a whole chunk.
+// The tiled layout. A strip interleaves the rows of two vectors (its panels), so that lanes are
+// outputs, no sum ever crosses lanes, and a kernel reads memory as one stream, which hardware
+// prefetches best. Rows are padded to a whole strip and weights' columns to a whole chunk.
 //
-// By columns (floats of 8 bits or more, and all that is stored per group): the panel's codes of
+// By columns (floats of 8 bits or more, and all that is stored per group): the strip's codes of
 // column 0, then of column 1, and so on.
 // By quads (all other weights): a chunk of a row is `bits` 32-bit words, each beside the same word
-// of the panel's other rows. Codes are cut into fields of 8, 4, 2 or 1 bits, so that a shift and a
+// of the strip's other rows. Codes are cut into fields of 8, 4, 2 or 1 bits, so that a shift and a
 // mask of a word give one field of four consecutive codes, a byte each.
 //
 // Signed integers are stored with half their range added, as integer multipliers want them.
@@ -15,7 +16,9 @@
 namespace fewbits::FEWBITS_ISA {
 
 constexpr int kQuads = kChunk / 4;
-constexpr int kVectorBytes = kLanes * 4;
+constexpr int kPanels = 2;
+constexpr int kStripRows = kPanels * kLanes;
+constexpr int kWordStride = kStripRows * 4;  // in bytes, from one word of a row to its next
 
 struct Tiling {
   Tiling(int64_t cols, const Element& e, Part part)
@@ -23,11 +26,11 @@ struct Tiling {
         bits(by_quads ? e.bits : max(e.bits, 8)),
         offset(e.kind == Kind::integer && e.is_signed ? 1 << (e.bits - 1) : 0),
         padded_cols(part == Part::codes ? ceil_div(cols, kChunk) * kChunk : cols),
-        panel_bytes(padded_cols * bits / 8 * kLanes) {}
+        strip_bytes(padded_cols * bits / 8 * kStripRows) {}
   bool by_quads;
   int bits;
   uint32_t offset;
-  int64_t padded_cols, panel_bytes;
+  int64_t padded_cols, strip_bytes;
 };
 
 // Where one field of one quad lies. Wider fields hold a code's lower bits and come first.
@@ -41,14 +44,14 @@ struct Field {
   uint32_t mask;
 };
 
-// Word is U32 for a whole panel, or uint32_t for the one row that `chunk` points into.
+// Word is U32 for the panel, or uint32_t for the row, that `chunk` points into.
 template <int Bits, class Word = U32>
 FEWBITS_INLINE Word read_quad(const uint8_t* chunk, int quad) {
   Word codes = {};
   FEWBITS_UNROLL for (int width = 8; width > 0; width /= 2) {
     if (!(Bits & width)) continue;
     const Field field(Bits, width, quad);
-    const Word word = load<Word>(chunk + field.word * kVectorBytes);
+    const Word word = load<Word>(chunk + field.word * kWordStride);
     codes |= (word >> field.shift & field.mask) << field.low_bit;
   }
   return codes;
@@ -58,7 +61,7 @@ template <int Bits>
 void write_quads(const uint32_t* codes, int count, uint8_t* chunk) {
   uint8_t bytes[kRun];
   for (int i = 0; i < count; ++i) bytes[i] = uint8_t(codes[i]);
-  for (int col = 0; col < count; col += kChunk, chunk += Bits * kVectorBytes) {
+  for (int col = 0; col < count; col += kChunk, chunk += Bits * kWordStride) {
     uint32_t words[Bits] = {};
     FEWBITS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
       const uint32_t four = load<uint32_t>(bytes + col + 4 * quad);
@@ -68,14 +71,14 @@ void write_quads(const uint32_t* codes, int count, uint8_t* chunk) {
         words[field.word] |= (four >> field.low_bit & field.mask) << field.shift;
       }
     }
-    for (int i = 0; i < Bits; ++i) store(chunk + i * kVectorBytes, words[i]);
+    for (int i = 0; i < Bits; ++i) store(chunk + i * kWordStride, words[i]);
   }
 }
 
 template <int Bits>
 void read_quads(const uint8_t* chunk, int count, uint32_t* codes) {
   uint8_t bytes[kRun];
-  for (int col = 0; col < count; col += kChunk, chunk += Bits * kVectorBytes) {
+  for (int col = 0; col < count; col += kChunk, chunk += Bits * kWordStride) {
     FEWBITS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
       store(bytes + col + 4 * quad, read_quad<Bits, uint32_t>(chunk, quad));
     }
@@ -86,7 +89,7 @@ void read_quads(const uint8_t* chunk, int count, uint32_t* codes) {
 // The first byte of a row's codes from `col` on, which is a multiple of kChunk.
 inline int64_t tiled_offset(const Tiling& t, int64_t row, int64_t col) {
   const int lane_bytes = t.by_quads ? 4 : t.bits / 8;
-  return row / kLanes * t.panel_bytes + col * t.bits / 8 * kLanes + row % kLanes * lane_bytes;
+  return row / kStripRows * t.strip_bytes + col * t.bits / 8 * kStripRows + row % kStripRows * lane_bytes;
 }
 
 template <class Body>
@@ -95,7 +98,7 @@ FEWBITS_INLINE void with_unsigned(int bits, const Body& body) {
 }
 
 inline int64_t tiled_bytes(Shape shape, const Element& e, Part part) {
-  return ceil_div(shape.rows, kLanes) * Tiling(shape.cols, e, part).panel_bytes;
+  return ceil_div(shape.rows, kStripRows) * Tiling(shape.cols, e, part).strip_bytes;
 }
 
 inline void tile(const uint8_t* packed, Shape shape, const Element& e, Part part, uint8_t* tiled,
@@ -103,9 +106,9 @@ inline void tile(const uint8_t* packed, Shape shape, const Element& e, Part part
   const Tiling t(shape.cols, e, part);
   const int64_t row_bytes = packed_bytes(shape.cols, e.bits);
   threads = threads_for(shape.rows * shape.cols, kElementwiseGrain, threads);
-  parallel_for(ceil_div(shape.rows, kLanes), threads, [&](int64_t begin, int64_t end, int) {
+  parallel_for(ceil_div(shape.rows, kStripRows), threads, [&](int64_t begin, int64_t end, int) {
     alignas(64) uint32_t codes[kRun];
-    for (int64_t row = begin * kLanes; row < end * kLanes; ++row) {
+    for (int64_t row = begin * kStripRows; row < end * kStripRows; ++row) {
       for (int64_t col = 0; col < shape.cols; col += kRun) {
         const int count = int(min<int64_t>(kRun, t.padded_cols - col));
         const int real = row < shape.rows ? int(min<int64_t>(kRun, shape.cols - col)) : 0;
@@ -117,7 +120,7 @@ inline void tile(const uint8_t* packed, Shape shape, const Element& e, Part part
           with_constant<1, 8>(t.bits, [&](auto b) { write_quads<b.value>(codes, count, to); });
         } else {
           with_unsigned(t.bits, [&](auto unit) {
-            for (int i = 0; i < count; ++i) store(to + i * kLanes * sizeof unit, unit = codes[i]);
+            for (int i = 0; i < count; ++i) store(to + i * kStripRows * sizeof unit, unit = codes[i]);
           });
         }
       }
@@ -138,7 +141,7 @@ inline void untile(const uint8_t* tiled, Shape shape, const Element& e, Part par
     } else {
       with_unsigned(t.bits, [&](auto unit) {
         for (int i = 0; i < count; ++i) {
-          codes[i] = load<decltype(unit)>(from + i * kLanes * sizeof unit);
+          codes[i] = load<decltype(unit)>(from + i * kStripRows * sizeof unit);
         }
       });
     }

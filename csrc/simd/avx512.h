@@ -29,15 +29,19 @@ FEWBITS_INLINE F32 load_bfloat16(const uint8_t* from) {
 }
 FEWBITS_INLINE F32 load_float16(const uint8_t* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 
-FEWBITS_INLINE void from_float16(U16 halves, F32* two) {
-  two[0] = _mm512_cvtph_ps(_mm512_castsi512_si256(__m512i(halves)));
-  two[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(__m512i(halves), 1));
-}
+using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+
 FEWBITS_INLINE void load_e4m3(const uint8_t* from, F32* two) {
-  from_float16(e4m3_as_float16(U16(_mm512_cvtepi8_epi16(load<__m256i>(from)))), two);
+  FEWBITS_UNROLL for (int i = 0; i < 2; ++i) {
+    const auto codes = Halves(_mm256_cvtepi8_epi16(load<__m128i>(from + i * kLanes)));
+    two[i] = _mm512_cvtph_ps(__m256i(e4m3_as_float16(codes)));
+  }
 }
 FEWBITS_INLINE void load_e5m2(const uint8_t* from, F32* two) {
-  from_float16(U16(_mm512_cvtepu8_epi16(load<__m256i>(from))) << 8, two);
+  FEWBITS_UNROLL for (int i = 0; i < 2; ++i) {
+    const auto codes = Halves(_mm256_cvtepu8_epi16(load<__m128i>(from + i * kLanes)));
+    two[i] = _mm512_cvtph_ps(__m256i(codes << 8));
+  }
 }
 
 FEWBITS_INLINE F32 gather(const float* table, U32 index) {

@@ -13,6 +13,7 @@
 #include <cstdint>
 
 #define FEWBITS_INLINE inline __attribute__((always_inline))
+#define FEWBITS_INLINE_LAMBDA __attribute__((always_inline))
 #define FEWBITS_UNROLL _Pragma("GCC unroll 16")
 
 namespace fewbits::FEWBITS_ISA {
@@ -60,8 +61,9 @@ FEWBITS_INLINE F32 to_float(I32 value) { return __builtin_convertvector(value, F
 // E4M3 codes, sign-extended to 16 bits, as the float16 patterns of their values / 256.
 // The shift leaves a copy of the sign in bit 14. The sum's bit 14 cancels it, except for the NaN
 // code, whose carry sets the bit instead and so fills the exponent.
-FEWBITS_INLINE U16 e4m3_as_float16(U16 codes) {
-  const U16 shifted = codes << 7;
+template <class Halves>
+FEWBITS_INLINE Halves e4m3_as_float16(Halves codes) {
+  const Halves shifted = codes << 7;
   return shifted ^ ((shifted + 0x80) & 0x4000);
 }
 

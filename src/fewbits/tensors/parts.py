@@ -3,6 +3,7 @@
 docs/saved-format.md specifies this. What any release wrote must stay readable.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,6 +46,10 @@ def _layout(blocks: Blocks) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     if format.double_quant:
         layout["outer_scale"] = (), torch.float32
     return layout
+
+
+def saved_bytes(encoded: Encoded) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in _layout(encoded.blocks).values())
 
 
 def _reinterpret(part: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:

@@ -1,0 +1,131 @@
+"""Our own format: safetensors, with each packed tensor as plain parts that the metadata describes.
+
+docs/saved-format.md specifies it.
+"""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from fewbits.numeric.files import staged
+from fewbits.tensors.inputs import as_tensor
+from fewbits.tensors.parts import VERSION, require_known_version
+from fewbits.tensors.tensor import Tensor, describe, restore
+
+_VERSION_KEY, _TENSORS_KEY = "fewbits.version", "fewbits.tensors"
+
+
+def part_name(tensor: str, part: str) -> str:
+    return tensor if part == "codes" else f"{tensor}.{part}"
+
+
+def flatten(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """Plain tensors, and the metadata from which `Checkpoint` puts them together again."""
+    plain: dict[str, torch.Tensor] = {}
+    descriptions = {}
+    for name, tensor in tensors.items():
+        saved = describe(tensor) if isinstance(tensor, Tensor) else None
+        if saved is None:
+            plain[name] = tensor.dequantize() if isinstance(tensor, Tensor) else tensor
+            continue
+        descriptions[name], parts = saved
+        for part, values in parts.items():
+            key = part_name(name, part)
+            if key != name and key in tensors:
+                raise ValueError(f"{key!r} is the name of a part of {name!r}; rename one of them")
+            plain[key] = values
+    listed = json.dumps(descriptions, separators=(",", ":"))
+    return plain, {"format": "pt", _VERSION_KEY: str(VERSION), _TENSORS_KEY: listed}
+
+
+class Checkpoint:
+    """The tensors of one safetensors file, or of a model's shards."""
+
+    def __init__(self, files: Mapping[Path, Any]) -> None:
+        self._files = {key: file for file in files.values() for key in file.keys()}  # noqa: SIM118
+        self.descriptions: dict[str, Any] = {}
+        for file in files.values():
+            metadata = file.metadata() or {}
+            if _VERSION_KEY in metadata:
+                require_known_version(metadata[_VERSION_KEY])
+                self.descriptions |= json.loads(metadata[_TENSORS_KEY])
+
+    @property
+    def part_names(self) -> set[str]:
+        """The stored names that are the scales and the like of another."""
+        listed = self.descriptions.items()
+        every = {part_name(name, part) for name, entry in listed for part in entry["parts"]}
+        return every - self.descriptions.keys()
+
+    @property
+    def names(self) -> list[str]:
+        return sorted((self._files.keys() | self.descriptions.keys()) - self.part_names)
+
+    def read(self, name: str) -> torch.Tensor:
+        if name not in self.descriptions:
+            return self._stored(name)
+        description = self.descriptions[name]
+        try:
+            parts = {part: self._stored(part_name(name, part)) for part in description["parts"]}
+            return restore(description, parts)
+        except ValueError as error:
+            raise ValueError(f"tensor {name!r}: {error}") from None
+
+    def _stored(self, key: str) -> torch.Tensor:
+        if key not in self._files:
+            raise ValueError(f"{key!r} is missing")
+        tensor: torch.Tensor = self._files[key].get_tensor(key)
+        return tensor
+
+
+@contextmanager
+def open_checkpoint(paths: Sequence[Path]) -> Iterator[Checkpoint]:
+    """Reads into memory of its own: a mapped file would count twice once its weights are tiled."""
+    where = paths[0] if len(paths) == 1 else paths[0].parent
+    try:
+        with ExitStack() as stack:
+            opened = {p: stack.enter_context(safe_open(p, "pt", backend="pread")) for p in paths}
+            yield Checkpoint(opened)
+    except (SafetensorError, ValueError) as error:
+        raise ValueError(f"cannot read {where}: {error}") from None
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"cannot read {where}: its metadata is damaged ({error!r})") from None
+
+
+def save_tensors(
+    mapping: Mapping[str, object], path: str | os.PathLike[str], *, overwrite: bool = False
+) -> None:
+    """Writes plain and packed tensors to one safetensors file."""
+    tensors = {name: _storable(value) for name, value in mapping.items()}
+    plain, metadata = flatten(tensors)
+    seen: set[int] = set()
+    for name, tensor in plain.items():
+        plain[name] = tensor = tensor.detach().contiguous()
+        if tensor.untyped_storage().data_ptr() in seen:  # safetensors refuses shared memory
+            plain[name] = tensor.clone()
+        seen.add(tensor.untyped_storage().data_ptr())
+    with staged(Path(path), overwrite) as temporary:
+        save_file(plain, temporary, metadata)
+
+
+def _storable(value: object) -> torch.Tensor:
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    tensor = value if isinstance(value, torch.Tensor) and is_dense else as_tensor(value)
+    if tensor.is_meta:
+        raise ValueError("a tensor on the meta device has no values to save")
+    return tensor
+
+
+def load_tensors(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
+    """Reads a safetensors file onto the CPU, with its packed tensors as they were saved."""
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"no such file: {path}")
+    with open_checkpoint([Path(path)]) as checkpoint:
+        return {name: checkpoint.read(name) for name in checkpoint.names}

@@ -1,0 +1,54 @@
+"""The arguments that commands share. Checking them loads no torch."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fewbits.numeric.methods import METHODS
+from fewbits.numeric.recipes import Recipe
+
+
+def _choice(metavar: str, text: str) -> object:
+    return Option(metavar=metavar, help=text, show_default=False)
+
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face hub id, or a folder.")]
+Weights = Annotated[
+    str | None,
+    _choice("FORMAT", "Linear layers: int4:g32 (the default), int8, iq4, nf4, fp8, bf16 ..."),
+]
+Embeddings = Annotated[
+    str | None, _choice("FORMAT", "Embeddings, and a head tied to them. Default: int8:g32.")
+]
+Compute = Annotated[
+    str | None,
+    _choice("FORMAT", "What enters the multiply: auto (the default), fp32, int8:g32, bf16 ..."),
+]
+Accumulate = Annotated[str | None, _choice("DTYPE", "How products are summed. Default: float32.")]
+Activations = Annotated[
+    str | None, _choice("DTYPE", "Between layers. Default: float32 on a CPU, bfloat16 on a GPU.")
+]
+RecipeFile = Annotated[
+    Path | None,
+    Option("--recipe", metavar="FILE", help="A TOML recipe. The options above override it."),
+]
+Method = Annotated[str, Option(metavar="|".join(METHODS), help="How scales are chosen.")]
+Device = Annotated[str, Option(metavar="NAME", help="Where to run: cpu, cuda, cuda:0.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+
+
+def build_recipe(file: Path | None, **given: str | None) -> Recipe:
+    recipe = Recipe.load(file) if file else Recipe()
+    return replace(recipe, **{k: v for k, v in given.items() if v is not None})  # type: ignore[arg-type]
+
+
+def read_text(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if not text.strip():
+        raise ValueError(f"{path} is empty; give a file of text")
+    return text

@@ -1,0 +1,56 @@
+"""Writing to the terminal: results to stdout, all else to stderr."""
+
+import json
+import re
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """Text from a user or a model, with what a terminal would obey spelled out."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def console(*, stderr: bool = False) -> Console:
+    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not made.is_terminal:
+        made.width = 100
+    return made
+
+
+def complain(message: object, kind: str = "error") -> None:
+    print(f"fewbits: {kind}: {' '.join(printable(message).split())}", file=sys.stderr)
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False))
+
+
+def track(items: list[Any], label: str) -> Iterable[Any]:
+    """A progress bar; in a log, one line when the step ends."""
+    columns = TextColumn(f"{label:<12}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console(stderr=True), redirect_stdout=False) as progress:
+        yield from progress.track(items)
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Keeps transformers' advice to programmers off the screen, and a warning to one line."""
+    from transformers.utils import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: complain(message, "warning")
+            yield
+    finally:
+        logging.set_verbosity(verbosity)

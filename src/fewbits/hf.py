@@ -1,0 +1,5 @@
+"""Import this to let transformers' `from_pretrained` and `save_pretrained` handle fewbits models."""
+
+from fewbits.models.plugin import FewbitsConfig
+
+__all__ = ["FewbitsConfig"]

@@ -1,0 +1,1 @@
+"""Whole models: converting, measuring, saving and loading."""

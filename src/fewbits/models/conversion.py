@@ -1,0 +1,142 @@
+"""Quantizing a model in place."""
+
+import sys
+import warnings
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from fewbits.algorithms.methods import quantize
+from fewbits.kernels.linear import suits_int8
+from fewbits.models.batches import as_batches
+from fewbits.models.calibration import Track, column_importance, untracked
+from fewbits.models.plan import Slot, check_recipe, slots
+from fewbits.numeric.arithmetic import Arithmetic
+from fewbits.numeric.formats import Format, as_format
+from fewbits.numeric.methods import as_method
+from fewbits.numeric.names import as_dtype
+from fewbits.numeric.recipes import Recipe, as_recipe
+from fewbits.tensors.tensor import Cell, Tensor, wrap
+
+Model = TypeVar("Model", bound=nn.Module)
+CALIBRATION_CONTEXT = 512
+
+
+def quantize_model(
+    model: Model,
+    recipe: object = "int4:g32",
+    method: str = "search",
+    calibration: object = None,
+    *,
+    track: Track = untracked,
+) -> Model:
+    """Replaces the weights of Linear, Conv1D and Embedding modules by packed ones, in place.
+
+    recipe: a Recipe, or just the weights' format.
+    calibration: inputs to the model, in any form that `evaluate` takes. With them, "search" favours
+        the columns that the inputs use most.
+    track: wraps each long loop, as `track(items, label)`; rich's `track` and `tqdm` both fit.
+
+    The model is left as it was if anything fails.
+    """
+    recipe, method = as_recipe(recipe), as_method(method)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
+    check_recipe(model, recipe)
+    if calibration is not None and method == "nearest":
+        raise ValueError("method='nearest' uses no calibration; pass method='search'")
+    every = slots(model)
+    _check_values(every)
+    device = every[0].parameter.device
+    activations = recipe.activations or as_dtype("float32" if device.type == "cpu" else "bfloat16")
+    dtype: torch.dtype = getattr(torch, activations.name)
+    formats = {slot.name: slot.format_in(recipe) for slot in every}
+    chosen = [s for s in every if formats[s.name] not in (None, as_format(activations))]
+    importance = {} if calibration is None else _calibrate(model, chosen, calibration, track)
+
+    packed = {}
+    for slot in track(chosen, "Quantizing"):
+        values = slot.parameter.detach()
+        try:
+            weight = quantize(
+                values.T if slot.is_transposed else values,
+                formats[slot.name],
+                method,
+                importance=importance.get(slot.name),
+            )
+        except ValueError as error:
+            raise ValueError(f"{slot.name}: {error}") from None
+        arithmetic = settle_arithmetic(recipe, weight.format, device)
+        packed[slot.name] = as_weight(weight.T if slot.is_transposed else weight, dtype, arithmetic)
+
+    for slot in every:
+        if slot.name in packed:
+            slot.set(packed[slot.name])
+        elif slot.parameter.is_floating_point() and slot.parameter.dtype != dtype:
+            slot.set(slot.parameter.detach().to(dtype), slot.parameter.requires_grad)
+    _convert_buffers(model, dtype)
+    compute = settle_arithmetic(recipe, recipe.weights or recipe.embeddings, device).compute
+    _record(model, replace(recipe, compute=compute, activations=activations), method, dtype)
+    return model
+
+
+def settle_arithmetic(recipe: Recipe, format: Format | None, device: torch.device) -> Arithmetic:
+    """With compute="auto": int8 wherever the integer kernel can read the weight."""
+    if not isinstance(recipe.compute, str):
+        return Arithmetic(recipe.compute, recipe.accumulate)
+    is_faster = device.type == "cpu" and format is not None and suits_int8(format)
+    return Arithmetic(as_format("int8:g32") if is_faster else None, recipe.accumulate)
+
+
+def as_weight(tensor: Any, dtype: torch.dtype, arithmetic: Arithmetic) -> Tensor:
+    """Ready to multiply, and standing for a tensor of the activations' dtype."""
+    return wrap(Cell(tensor._cell.encoded.tiled()), dtype, tensor._view, arithmetic)
+
+
+def _check_values(every: list[Slot]) -> None:
+    for slot in every:
+        values = slot.parameter.detach()
+        if isinstance(values, Tensor):
+            raise ValueError(
+                f"{slot.name} is already quantized, to {values.format}; start from the original model"
+            )
+        if values.is_meta:
+            raise ValueError(f"{slot.name} is on the meta device; load the model's weights first")
+        if values.is_floating_point() and values.numel():
+            if not torch.stack(values.aminmax()).isfinite().all():
+                raise ValueError(f"{slot.name} holds NaN or infinity; the model is damaged")
+
+
+def _calibrate(
+    model: nn.Module, chosen: list[Slot], calibration: object, track: Track
+) -> dict[str, torch.Tensor]:
+    batches = as_batches(calibration, CALIBRATION_CONTEXT)
+    if not batches:
+        raise ValueError("calibration is empty")
+    importance = column_importance(model, chosen, batches, track)
+    missed = [s.name for s in chosen if s.role == "weights" and s.name not in importance]
+    if missed:
+        warnings.warn(
+            f"calibration never reached {len(missed)} weights, such as {missed[0]}; "
+            "their columns count alike in the search",
+            stacklevel=3,
+        )
+    return importance
+
+
+def _convert_buffers(model: nn.Module, dtype: torch.dtype) -> None:
+    """Buffers that are not saved, such as rotary frequencies, keep their precision."""
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.is_floating_point() and name not in module._non_persistent_buffers_set:
+                setattr(module, name, buffer.to(dtype))
+
+
+def _record(model: nn.Module, recipe: Recipe, method: str, dtype: torch.dtype) -> None:
+    modeling = sys.modules.get("transformers.modeling_utils")  # loaded if a model uses it
+    if modeling and isinstance(model, modeling.PreTrainedModel):
+        from fewbits.models.plugin import attach
+
+        attach(model, recipe, method, dtype)

@@ -1,0 +1,149 @@
+"""Saving transformers models to folders, and loading them from folders or the hub."""
+
+import copy
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
+from transformers.utils import cached_file
+
+from fewbits.models.conversion import settle_arithmetic
+from fewbits.models.plugin import METHOD, FewbitsConfig
+from fewbits.numeric.files import require_free, staged
+from fewbits.numeric.recipes import Recipe
+from fewbits.checkpoints.sources import check_source, require_replaceable
+from fewbits.tensors.devices import as_device
+from fewbits.tensors.tensor import Tensor
+
+Source = str | os.PathLike[str]
+_TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json"
+
+
+def save_model(
+    model: Any, folder: Source, *, tokenizer: Any = None, overwrite: bool = False
+) -> None:
+    """Writes the config, the tokenizer and the weights. The folder appears whole or not at all.
+
+    tokenizer: by default the one that came with the model, if there was one.
+    overwrite: replace a model that fewbits saved before. No other folder is ever replaced.
+    """
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(
+            f"save_model needs a transformers model, not {type(model).__name__}; "
+            "for any other, use save_tensors(model.state_dict(), path)"
+        )
+    if not is_quantized(model.config):
+        raise ValueError("this model is not quantized; call quantize_model first")
+    path = Path(folder)
+    require_free(path, overwrite)
+    require_replaceable(path)
+    if tokenizer is None and _has_tokenizer(model.name_or_path):
+        tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)
+    with staged(path, overwrite) as temporary:
+        try:
+            model.save_pretrained(temporary)
+        except SafetensorError as error:
+            raise OSError(f"cannot write {path}: {error}") from None
+        if tokenizer is not None:
+            tokenizer.save_pretrained(temporary)
+
+
+def load_model(source: Source, device: object = None, compute: object = None) -> Any:
+    """An ordinary transformers model, from a folder or a hub id.
+
+    compute: replaces the saved choice; "auto" chooses again for `device`, and "none" rounds nothing.
+    A model that is not quantized loads as it is, in float32 on a CPU.
+    """
+    target = as_device(device or "cpu")
+    recipe = None if compute is None else Recipe(compute=compute)
+    config = load_config(source)
+    if recipe and not is_quantized(config):
+        raise ValueError(f"{source} is not quantized, so it has no compute to change")
+    dtype = "auto" if is_quantized(config) or target.type != "cpu" else torch.float32
+    model = _load(source, config, dtype)
+    if recipe:
+        _change_compute(model, recipe, target)
+    return model if target.type == "cpu" else model.to(target)
+
+
+def load_original(source: Source, device: torch.device) -> tuple[Any, int]:
+    """The model in float32, and the bytes that its parameters came in."""
+    model = _load(source, load_config(source), "auto")
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    model.config.dtype = torch.float32
+    return model.to(device, torch.float32), size
+
+
+def _load(source: Source, config: Any, dtype: object) -> Any:
+    try:
+        model, report = model_class(config).from_pretrained(
+            source, config=config, dtype=dtype, output_loading_info=True
+        )
+    except SafetensorError as error:
+        raise ValueError(f"cannot read the weights of {source}: {error}") from None
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"{source} lacks {len(missing)} of its tensors, such as {missing[0]}")
+    return model
+
+
+def skeleton(config: Any) -> Any:
+    """A causal language model's modules, with no values."""
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
+
+
+def _change_compute(model: Any, wanted: Recipe, device: torch.device) -> None:
+    saved = model.config.quantization_config
+    recipe = replace(saved._as_recipe(), compute=wanted.compute)
+    for weight in model.parameters():
+        if isinstance(weight, Tensor):
+            weight._arithmetic = settle_arithmetic(recipe, weight.format, device)
+    settled = replace(recipe, compute=settle_arithmetic(recipe, recipe.weights, device).compute)
+    saved.recipe = FewbitsConfig(settled).recipe
+
+
+def load_config(source: Source) -> Any:
+    check_source(source)
+    config = AutoConfig.from_pretrained(source)
+    method = _quant_method(config)
+    if method not in (None, METHOD):
+        raise ValueError(f"{source} is quantized with {method}, which fewbits does not read")
+    return config
+
+
+def load_tokenizer(source: Source) -> Any:
+    if Path(source).is_dir() and not _has_tokenizer(str(source)):
+        raise FileNotFoundError(f"{source} has no tokenizer; save one there with save_pretrained")
+    return AutoTokenizer.from_pretrained(source)
+
+
+def model_class(config: Any) -> Any:
+    for name in config.architectures or ():
+        if hasattr(transformers, name):
+            return getattr(transformers, name)
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
+
+
+def is_quantized(config: Any) -> bool:
+    return _quant_method(config) == METHOD
+
+
+def _quant_method(config: Any) -> str | None:
+    settings = getattr(config, "quantization_config", None)
+    return None if settings is None else str(dict(settings).get("quant_method"))
+
+
+def _has_tokenizer(source: str) -> bool:
+    """transformers makes up an empty tokenizer where the files are missing."""
+    for name in _TOKENIZER_FILES if source else ():
+        with suppress(OSError):
+            if cached_file(source, name):
+                return True
+    return False

@@ -1,0 +1,113 @@
+"""Making a language model write, and timing it."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+import transformers
+
+from fewbits.models.calibration import inference
+from fewbits.models.folders import model_class
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    tokens: int
+    tokens_per_second: float | None  # from the median step after the first; None without one
+
+
+def require_language_model(config: Any, source: str) -> None:
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    found = model_class(config)
+    if causal is None or found not in (causal, transformers.AutoModelForCausalLM):
+        raise ValueError(
+            f"{source} is a {found.__name__}, and this command needs a causal language model; "
+            "fewbits.quantize_model takes any model, from Python"
+        )
+
+
+def longest_context(config: Any) -> int | None:
+    longest: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return longest
+
+
+def prompt_ids(tokenizer: Any, prompt: str, config: Any) -> list[int]:
+    """The prompt as a user's turn where the tokenizer has a chat template, and else as it is."""
+    if tokenizer.chat_template:
+        turn = [{"role": "user", "content": prompt}]
+        encoded = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)
+    else:
+        encoded = tokenizer(prompt)
+    ids, longest = list(encoded["input_ids"]), longest_context(config)
+    if longest and len(ids) >= longest:
+        raise ValueError(f"the prompt has {len(ids)} tokens, but this model takes {longest} in all")
+    return ids
+
+
+class _Stream:
+    """A streamer for transformers' generate: it times each token, and passes on the new text."""
+
+    def __init__(self, tokenizer: Any, on_text: Callable[[str], None] | None) -> None:
+        self.times: list[float] = []
+        self.ids: list[int] = []
+        self.text = ""
+        self._tokenizer, self._on_text, self._prompt_seen = tokenizer, on_text, False
+
+    def put(self, ids: torch.Tensor) -> None:
+        if self._prompt_seen:
+            self.times.append(time.perf_counter())
+            self.ids += ids.flatten().tolist()
+            if self._on_text:
+                self._advance(self._decoded().rstrip("\ufffd"))  # a character may span tokens
+        self._prompt_seen = True
+
+    def end(self) -> None:
+        self._advance(self._decoded())
+
+    def _decoded(self) -> str:
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return str(self._tokenizer.decode(self.ids, **options))
+
+    def _advance(self, text: str) -> None:
+        if self._on_text:
+            self._on_text(text[len(self.text) :])
+        self.text = max(self.text, text, key=len)
+
+
+def reply(
+    model: Any,
+    tokenizer: Any,
+    prompt: list[int],
+    max_new_tokens: int,
+    on_text: Callable[[str], None] | None = None,
+) -> Reply:
+    """The likeliest token at each step, until the model stops or its context is full."""
+    if longest := longest_context(model.config):
+        max_new_tokens = min(max_new_tokens, longest - len(prompt))
+    ids, stream = torch.tensor([prompt], device=model.device), _Stream(tokenizer, on_text)
+    with inference(model):
+        model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            do_sample=False,
+            num_beams=1,
+            max_new_tokens=max_new_tokens,
+            streamer=stream,
+        )
+    steps = [later - earlier for earlier, later in pairwise(stream.times)]
+    return Reply(stream.text, len(stream.ids), 1 / statistics.median(steps) if steps else None)
+
+
+def reading_speed(model: Any, ids: list[int]) -> float:
+    """Tokens a second when the model takes in a prompt."""
+    prompt = torch.tensor([ids], device=model.device)
+    options = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "num_beams": 1}
+    with inference(model):
+        start = time.perf_counter()
+        model.generate(prompt, max_new_tokens=1, **options).tolist()  # which waits for a GPU
+    return len(ids) / (time.perf_counter() - start)

@@ -1,0 +1,64 @@
+"""What a quantized model is made of: the types of each role, and what stayed wide."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from fewbits.models.plan import Slot, slots
+from fewbits.models.plugin import narrowest
+from fewbits.numeric.formats import Format
+from fewbits.tensors.linear import kernel_name
+from fewbits.tensors.parts import saved_bytes
+from fewbits.tensors.tensor import Tensor
+
+
+@dataclass
+class Packed:
+    """The tensors of one role that are stored and multiplied alike."""
+
+    role: str
+    format: Format
+    compute: str | None  # None: only looked up, never multiplied
+    accumulate: str | None
+    kernel: str | None
+    tensors: int = 0
+    elements: int = 0
+    bytes: int = 0
+
+
+@dataclass
+class Wide:
+    """The tensors that were not quantized for one reason."""
+
+    reason: str
+    example: str
+    tensors: int = 0
+    elements: int = 0
+    bytes: int = 0
+
+
+def inventory(model: nn.Module) -> tuple[list[Packed], list[Wide]]:
+    packed: dict[object, Packed] = {}
+    wide: dict[str, Wide] = {}
+    for slot in slots(model):
+        tensor = slot.parameter
+        entry: Packed | Wide
+        if isinstance(tensor, Tensor):
+            facts = slot.role or "weights", tensor.format, *_arithmetic(slot, tensor)
+            entry = packed.setdefault(facts, Packed(*facts))
+            entry.bytes += saved_bytes(tensor._cell.encoded)
+        else:
+            reason = slot.obstacle or "the recipe keeps them"
+            entry = wide.setdefault(reason, Wide(reason, slot.name))
+            entry.bytes += narrowest(tensor.detach()).nbytes
+        entry.tensors += 1
+        entry.elements += tensor.numel()
+    return sorted(packed.values(), key=lambda e: (e.role != "weights", -e.bytes)), [*wide.values()]
+
+
+def _arithmetic(slot: Slot, weight: Tensor) -> tuple[str | None, str | None, str | None]:
+    if not slot.is_multiplied:
+        return None, None, None
+    kernel, arithmetic = kernel_name(weight), weight._arithmetic
+    usual = "int32, then float32" if kernel.split()[1].startswith("int8") else "float32"
+    return str(arithmetic.compute or "float32"), str(arithmetic.accumulate or usual), kernel

@@ -1,0 +1,167 @@
+"""The quantizer through which transformers saves and loads fewbits models."""
+
+import copy
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from fewbits.checkpoints.native import flatten, open_checkpoint
+from fewbits.models.conversion import as_weight, quantize_model
+from fewbits.models.plan import check_recipe, slots
+from fewbits.numeric.methods import as_method
+from fewbits.numeric.recipes import Recipe, as_recipe
+from fewbits.tensors.parts import VERSION, require_known_version
+from fewbits.tensors.tensor import Tensor
+
+METHOD = "fewbits"
+
+
+@register_quantization_config(METHOD)
+class FewbitsConfig(QuantizationConfigMixin):
+    """The `quantization_config` of a saved model. Given to `from_pretrained`, it quantizes."""
+
+    def __init__(
+        self,
+        recipe: object = "int4:g32",
+        method: str = "search",
+        *,
+        format_version: int = VERSION,
+        quant_method: str = METHOD,
+        **unknown: object,
+    ) -> None:
+        require_known_version(format_version)
+        if unknown:
+            raise ValueError(f"unknown quantization settings: {', '.join(unknown)}")
+        self.quant_method = METHOD  # type: ignore[assignment]
+        self.format_version = VERSION
+        # JSON objects lose their order here, and the last matching override wins.
+        if isinstance(recipe, dict):
+            recipe = Recipe(**recipe | {"overrides": dict(recipe.get("overrides", ()))})
+        settings = as_recipe(recipe).to_dict()
+        self.recipe = settings | {"overrides": [*map(list, settings["overrides"].items())]}
+        self.method = as_method(method)
+
+    def _as_recipe(self) -> Recipe:
+        return Recipe(**self.recipe | {"overrides": dict(self.recipe["overrides"])})
+
+
+@register_quantizer(METHOD)
+class FewbitsQuantizer(HfQuantizer):
+    """transformers loads the plain tensors, and placeholders where the packed ones go."""
+
+    quantization_config: FewbitsConfig
+    _loaded: dict[str, Tensor]
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True  # through adapters
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        if not self.pre_quantized:
+            check_recipe(model, self.quantization_config._as_recipe())
+            return
+        dtype = torch.get_default_dtype()  # transformers has set it to the model's
+        self._loaded = {}
+        paths = [Path(file) for file in kwargs["checkpoint_files"]]
+        with torch.device("cpu"), open_checkpoint(paths) as checkpoint:
+            for saved_name in checkpoint.descriptions:
+                weight = checkpoint.read(saved_name)
+                assert isinstance(weight, Tensor)
+                name = _name_in(model, saved_name)
+                if name is not None:
+                    _hold_place(model, name, weight)
+                    self._loaded[name] = as_weight(weight, dtype, weight._arithmetic)
+            ignored = {re.escape(name.removeprefix(f"{model.base_model_prefix}.")) + "$"
+                       for name in checkpoint.part_names}  # fmt: skip
+        model._keys_to_ignore_on_load_unexpected = ignored.union(
+            model._keys_to_ignore_on_load_unexpected or ()
+        )
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        config = self.quantization_config
+        if not self.pre_quantized:
+            return quantize_model(model, config._as_recipe(), config.method)
+        for slot in slots(model):
+            for weight in (self._loaded.pop(p.name) for p in slot.places if p.name in self._loaded):
+                slot.set(weight.to(slot.parameter.device))
+        _allow_any_use(model)
+        return model
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
+        state = model.state_dict(keep_vars=True)
+        for target, source in model.all_tied_weights_keys.items():
+            if isinstance(state.get(target), Tensor) and state[target] is state.get(source):
+                del state[target]
+        seen: set[int] = set()
+        narrow: dict[int, torch.Tensor] = {}  # by identity, so that tied tensors stay tied
+        for name, tensor in state.items():
+            if isinstance(tensor, Tensor):
+                # A tie that the config does not declare would not be made again on loading.
+                state[name] = tensor.detach().clone() if id(tensor) in seen else tensor
+                seen.add(id(tensor))
+            elif isinstance(tensor, torch.Tensor):
+                state[name] = narrow.setdefault(id(tensor), narrowest(tensor.detach()))
+        return flatten(state)
+
+    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
+        for slot in slots(model):
+            if isinstance(slot.parameter, Tensor):
+                slot.set(slot.parameter.detach().dequantize(), requires_grad=True)
+        return model.to(dtype)
+
+
+def _name_in(model: Any, saved: str) -> str | None:
+    """A saved weight's name in a model that may have gained or lost a head. None: it has no use."""
+    prefix = f"{model.base_model_prefix}."
+    for name in saved, saved.removeprefix(prefix), prefix + saved:
+        try:
+            model.get_parameter(name)
+        except AttributeError:
+            continue
+        return name
+    return None
+
+
+def _hold_place(model: nn.Module, name: str, weight: Tensor) -> None:
+    """transformers maps the saved codes into this placeholder without reading them."""
+    wanted = model.get_parameter(name).shape
+    if weight.shape != wanted:
+        raise ValueError(f"{name} has shape {list(weight.shape)}, but the config says {list(wanted)}")
+    codes = torch.empty(*weight._cell.encoded.codes.shape, 1, dtype=torch.uint8, device="meta")
+    module, _, attribute = name.rpartition(".")
+    model.get_submodule(module).register_parameter(attribute, nn.Parameter(codes, False))
+
+
+def narrowest(tensor: torch.Tensor) -> torch.Tensor:
+    """Most models come in 16 bits, and widening them for the CPU must not grow the file."""
+    if tensor.dtype == torch.float32:
+        for dtype in torch.bfloat16, torch.float16:
+            if (narrow := tensor.to(dtype)).float().equal(tensor):
+                return narrow
+    return tensor
+
+
+def _allow_any_use(model: Any) -> None:
+    model.is_quantized = False  # or transformers refuses half() and float()
+    model._weight_conversions = []  # or saving would rename, split and fuse packed bytes
+
+
+def attach(model: Any, recipe: Recipe, method: str, dtype: torch.dtype) -> None:
+    """Makes `save_pretrained` work on a model that was quantized in memory."""
+    shared, own = model.config, copy.copy(model.config)  # other models may use the same object
+    for module in model.modules():
+        if getattr(module, "config", None) is shared:
+            module.config = own
+    own.dtype = dtype
+    own.quantization_config = FewbitsConfig(recipe, method)
+    model.hf_quantizer = FewbitsQuantizer(own.quantization_config)
+    model.quantization_method = METHOD
+    _allow_any_use(model)
