@@ -66,7 +66,8 @@ Scaling checked_scaling(Shape shape, const OptionalFloats& scale, const Optional
 }
 
 Element element_with_values(Kind kind, int bits, const std::vector<float>& values) {
-  require((bits >= 1 && bits <= 8) || (kind != Kind::codebook && bits == 16) || (kind == Kind::floating && bits == 32),
+  require((bits >= 1 && bits <= 8) || (kind != Kind::codebook && bits == 16) ||
+              (kind == Kind::floating && bits == 32),
           "no such width of code");
   require(values.size() <= size_t{1} << std::min(bits, 8), "more values than codes");
   Element e{};
@@ -89,7 +90,8 @@ Element float_element(int bits, int exponent_bits, int mantissa_bits, int bias, 
                       Hardware hardware, const std::vector<float>& values) {
   require(exponent_bits >= 1 && exponent_bits <= 8 && mantissa_bits >= 0 && mantissa_bits <= 23 &&
               bias >= 1 && bias <= 127 && padding >= 0 &&
-              is_signed + exponent_bits + mantissa_bits + padding <= bits && (has_zero || bits <= 8),
+              is_signed + exponent_bits + mantissa_bits + padding <= bits &&
+              (has_zero || bits <= 8),
           "the fields do not describe a float that float32 holds");
   constexpr int hardware_bits[] = {0, 8, 8, 16, 16, 32};
   require(hardware == Hardware::none || hardware_bits[int(hardware)] == bits, "wrong width");
@@ -157,7 +159,8 @@ void decode(const Kernels& k, Matrix<const uint8_t> packed, const Element& e, Op
             OptionalFloats zero, int64_t group, Matrix<float> out, int threads) {
   const Shape shape = shape_of(out);
   require_shape(packed, packed_shape(shape, e), "the packed rows do not match the values");
-  k.decode(packed.data(), shape, e, checked_scaling(shape, scale, zero, group), out.data(), threads);
+  k.decode(packed.data(), shape, e, checked_scaling(shape, scale, zero, group), out.data(),
+           threads);
 }
 
 void residuals(const Kernels& k, Matrix<const float> x, const Element& e, Matrix<const float> scale,
@@ -172,7 +175,8 @@ void residuals(const Kernels& k, Matrix<const float> x, const Element& e, Matrix
 }
 
 int64_t tiled_bytes(const Kernels& k, int64_t rows, int64_t cols, const Element& e, Part part) {
-  require(rows >= 0 && cols >= 0 && (double(rows) + 64) * (double(cols) + 64) < 0x1p56, "bad shape");
+  require(rows >= 0 && cols >= 0 && (double(rows) + 64) * (double(cols) + 64) < 0x1p56,
+          "bad shape");
   return k.tiled_bytes({rows, cols}, e, part);
 }
 
@@ -203,7 +207,8 @@ void untile(const Kernels& k, Vector<const uint8_t> tiled, int64_t rows, int64_t
   k.untile(tiled.data(), {rows, cols}, e, part, chosen.data(), count, packed.data(), threads);
 }
 
-// A weight's tiled planes, checked once and kept alive, so that a call converts only its own arrays.
+// A weight's tiled planes, checked once and kept alive, so that a call converts only its own
+// arrays.
 class TiledWeight {
  public:
   using OwnedPlane = std::pair<Vector<const uint8_t>, Element>;
@@ -294,7 +299,8 @@ NB_MODULE(_core, m) {
       .value("float32", Hardware::float32);
   nb::enum_<Part>(m, "Part").value("codes", Part::codes).value("per_group", Part::per_group);
 
-  nb::class_<Element>(m, "Element").def("set_integer_table", set_integer_table, "integers"_a, "step"_a);
+  nb::class_<Element>(m, "Element")
+      .def("set_integer_table", set_integer_table, "integers"_a, "step"_a);
   m.def("integer_element", integer_element, "bits"_a, "is_signed"_a);
   m.def("codebook_element", codebook_element, "bits"_a, "values"_a);
   m.def("float_element", float_element, "bits"_a, "exponent_bits"_a, "mantissa_bits"_a, "bias"_a,
@@ -303,13 +309,15 @@ NB_MODULE(_core, m) {
 
   nb::class_<Kernels> kernels(m, "Kernels");
   const auto define_encode = [&](const char* name, auto function) {
-    kernels.def(name, function, exact("x"), "element"_a, exact("scale").none(), exact("zero").none(),
-                "group"_a, "mode"_a, "saturate"_a, "seed"_a, exact("packed"), "threads"_a, no_gil);
+    kernels.def(name, function, exact("x"), "element"_a, exact("scale").none(),
+                exact("zero").none(), "group"_a, "mode"_a, "saturate"_a, "seed"_a, exact("packed"),
+                "threads"_a, no_gil);
   };
   define_encode("encode_float", encode<float, &Kernels::encode_float>);
   define_encode("encode_double", encode<double, &Kernels::encode_double>);
   kernels.def_ro("name", &Kernels::name)
-      .def("extents", extents, exact("x"), "group"_a, exact("low"), exact("high"), "threads"_a, no_gil)
+      .def("extents", extents, exact("x"), "group"_a, exact("low"), exact("high"), "threads"_a,
+           no_gil)
       .def("decode", decode, exact("packed"), "element"_a, exact("scale").none(),
            exact("zero").none(), "group"_a, exact("out"), "threads"_a, no_gil)
       .def("residuals", residuals, exact("x"), "element"_a, exact("scale"), exact("zero").none(),

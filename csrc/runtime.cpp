@@ -76,7 +76,7 @@ constexpr int64_t kCacheLine = 64;
 
 Scratch::Scratch(int64_t slot_bytes, int slots)
     : slot_bytes_((slot_bytes + kCacheLine - 1) / kCacheLine * kCacheLine),
-      memory_(::operator new(slot_bytes_ * slots, std::align_val_t{kCacheLine})) {}
+      memory_(::operator new(slot_bytes_* slots, std::align_val_t{kCacheLine})) {}
 
 Scratch::~Scratch() { ::operator delete(memory_, std::align_val_t{kCacheLine}); }
 

@@ -20,7 +20,8 @@ struct Activations {
   Span* span_data;  // [tile][span][row of tile]
 };
 
-// The scale that `quantize` gives a group of int8 codes. One that float16 cannot hold stays float32.
+// The scale that `quantize` gives a group of int8 codes. One that float16 cannot hold stays
+// float32.
 FEWBITS_INLINE float int8_scale(float largest, bool float16) {
   const float exact = largest / 127;
   if (!float16 || !(exact >= 0x1p-22f && exact <= 65504)) return exact;

@@ -170,7 +170,8 @@ bool encode_codebook(Run<Real> run, const Element& e, RoundingRule rule,
           ranks[i] = below + ((x - low) / (high - low) > noise(rule.seed, run.index + i));
           break;
         default:
-          ranks[i] = below + (Mode == Rounding::toward_zero ? higher_is_smaller : Mode == Rounding::up);
+          ranks[i] =
+              below + (Mode == Rounding::toward_zero ? higher_is_smaller : Mode == Rounding::up);
       }
     }
   }

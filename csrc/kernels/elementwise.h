@@ -124,16 +124,6 @@ inline void extents(const float* x, Shape shape, int64_t group, float* low, floa
   });
 }
 
-template <class Vector>
-FEWBITS_INLINE float add_lanes(Vector whole) {
-  if constexpr (sizeof whole == 16) {
-    return (whole[0] + whole[2]) + (whole[1] + whole[3]);
-  } else {
-    typedef float Half __attribute__((vector_size(sizeof(Vector) / 2)));
-    return add_lanes(load<Half>(&whole) + load<Half>(reinterpret_cast<char*>(&whole) + sizeof(Half)));
-  }
-}
-
 // With q the nearest grid value to x / scale and r = x / scale - q: each group's sums of r * r,
 // r * q and q * q, weighted by the columns' importance, as three planes of `sums`.
 inline void residuals(const float* x, Shape shape, const Element& e, Scaling scaling,

@@ -157,7 +157,8 @@ void linear_many_rows(const Linear& job, const Reader& reader, const Element* ro
           if (round_to) round_slice(slice, width, *round_to);
           multiply_tiles(slice, width, x + first * rows, rows, sums);
         }
-        for (int row = 0; row < rows; ++row) strip.write(job, first_row + row, sums + row * kPanels, 1);
+        for (int row = 0; row < rows; ++row)
+          strip.write(job, first_row + row, sums + row * kPanels, 1);
       }
     });
   }

@@ -134,7 +134,8 @@ void linear_bytes(const Linear& job, const Reader& reader, int32_t offset, float
         for (int64_t row = 0; row < block.rows; row += kIntegerRows) {
           const int height = int(min<int64_t>(kIntegerRows, block.rows - row));
           with_constant<1, kIntegerRows>(height, [&](auto rows) {
-            multiply_tile<rows.value>(block, reader, strip, group_spans, a, row, gain * w.outer_scale);
+            multiply_tile<rows.value>(block, reader, strip, group_spans, a, row,
+                                      gain * w.outer_scale);
           });
         }
       }

@@ -86,7 +86,8 @@ void with_reader(const Element& e, const Body& body) {
   if (e.kind == Kind::integer) {
     with_constant<2, 8>(e.bits, [&](auto b) { body(QuadReader<b.value, Integers, true>({})); });
   } else if (e.bits <= 4) {
-    with_constant<1, 4>(e.bits, [&](auto b) { body(QuadReader<b.value, FloatTable>(FloatTable(e.values))); });
+    with_constant<1, 4>(
+        e.bits, [&](auto b) { body(QuadReader<b.value, FloatTable>(FloatTable(e.values))); });
   } else if (e.kind == Kind::floating && e.bits == 8) {
     body(ColumnReader<8, Hardware::none>(e.values));
   } else {

@@ -9,11 +9,13 @@ constexpr int64_t kLinearGrain = 1 << 16;  // multiplications
 constexpr int kPrefetchBytes = 2048;
 
 // Starts a quad by asking for its share of the cache lines some chunks ahead. A kernel that does
-// next to nothing with each line is faster without: the processor then runs far enough ahead itself.
+// next to nothing with each line is faster without: the processor then runs far enough ahead
+// itself.
 template <int ChunkBytes, bool Prefetch = true>
 FEWBITS_INLINE void begin_quad(const uint8_t* chunk, int quad) {
   constexpr int lines = (ChunkBytes + 63) / 64;
-  FEWBITS_UNROLL for (int line = quad * lines / kQuads; line < (quad + 1) * lines / kQuads; ++line) {
+  FEWBITS_UNROLL for (int line = quad * lines / kQuads; line < (quad + 1) * lines / kQuads;
+                      ++line) {
     if (Prefetch) __builtin_prefetch(chunk + kPrefetchBytes + 64 * line);
     asm volatile("" ::: "memory");  // keeps the loads in order, which hardware prefetching needs
   }
@@ -82,6 +84,8 @@ class Strip {
 };
 
 // Whether no chunk lies in two groups.
-inline bool whole_chunks(int64_t group, int64_t cols) { return group % kChunk == 0 || group >= cols; }
+inline bool whole_chunks(int64_t group, int64_t cols) {
+  return group % kChunk == 0 || group >= cols;
+}
 
 }  // namespace fewbits::FEWBITS_ISA

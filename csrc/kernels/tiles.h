@@ -89,7 +89,8 @@ void read_quads(const uint8_t* chunk, int count, uint32_t* codes) {
 // The first byte of a row's codes from `col` on, which is a multiple of kChunk.
 inline int64_t tiled_offset(const Tiling& t, int64_t row, int64_t col) {
   const int lane_bytes = t.by_quads ? 4 : t.bits / 8;
-  return row / kStripRows * t.strip_bytes + col * t.bits / 8 * kStripRows + row % kStripRows * lane_bytes;
+  return row / kStripRows * t.strip_bytes + col * t.bits / 8 * kStripRows +
+         row % kStripRows * lane_bytes;
 }
 
 template <class Body>
@@ -120,7 +121,8 @@ inline void tile(const uint8_t* packed, Shape shape, const Element& e, Part part
           with_constant<1, 8>(t.bits, [&](auto b) { write_quads<b.value>(codes, count, to); });
         } else {
           with_unsigned(t.bits, [&](auto unit) {
-            for (int i = 0; i < count; ++i) store(to + i * kStripRows * sizeof unit, unit = codes[i]);
+            for (int i = 0; i < count; ++i)
+              store(to + i * kStripRows * sizeof unit, unit = codes[i]);
           });
         }
       }

@@ -20,7 +20,9 @@ FEWBITS_INLINE U32 load_bytes(const uint8_t* from) {
 FEWBITS_INLINE F32 load_bfloat16(const uint8_t* from) {
   return F32(U32(_mm256_cvtepu16_epi32(load<__m128i>(from))) << 16);
 }
-FEWBITS_INLINE F32 load_float16(const uint8_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+FEWBITS_INLINE F32 load_float16(const uint8_t* from) {
+  return _mm256_cvtph_ps(load<__m128i>(from));
+}
 
 FEWBITS_INLINE void load_e4m3(const uint8_t* from, F32* two) {
   const auto halves = __m256i(e4m3_as_float16(U16(_mm256_cvtepi8_epi16(load<__m128i>(from)))));
@@ -59,7 +61,8 @@ struct FloatTable {
   }
   FEWBITS_INLINE void look_up(U32 quad, F32* four) const {
     const __m128i by_column = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-    const U32 index = U32(_mm256_shuffle_epi8(__m256i(quad), _mm256_set_m128i(by_column, by_column)));
+    const U32 index =
+        U32(_mm256_shuffle_epi8(__m256i(quad), _mm256_set_m128i(by_column, by_column)));
     __m256i b[4];
     FEWBITS_UNROLL for (int i = 0; i < 4; ++i) b[i] = __m256i(planes[i].look_up(index));
     const __m256i low[] = {_mm256_unpacklo_epi8(b[0], b[1]), _mm256_unpackhi_epi8(b[0], b[1])};

@@ -27,7 +27,9 @@ FEWBITS_INLINE U32 load_bytes(const uint8_t* from) {
 FEWBITS_INLINE F32 load_bfloat16(const uint8_t* from) {
   return F32(U32(_mm512_cvtepu16_epi32(load<__m256i>(from))) << 16);
 }
-FEWBITS_INLINE F32 load_float16(const uint8_t* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+FEWBITS_INLINE F32 load_float16(const uint8_t* from) {
+  return _mm512_cvtph_ps(load<__m256i>(from));
+}
 
 using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
 

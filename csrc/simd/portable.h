@@ -72,7 +72,8 @@ template <int Bits>
 struct Dot {
   static constexpr int kRowsWithTwoPanels = 2;
   struct Weights {
-    FEWBITS_INLINE explicit Weights(U32 quad) : even(I16(U16(quad) & 255)), odd(I16(U16(quad) >> 8)) {}
+    FEWBITS_INLINE explicit Weights(U32 quad)
+        : even(I16(U16(quad) & 255)), odd(I16(U16(quad) >> 8)) {}
     I16 even, odd;
   };
   FEWBITS_INLINE void add(I32& sum, const Weights& weights, I32 activations) {

@@ -58,6 +58,13 @@ FEWBITS_INLINE F32 splat(float value) { return value - F32{}; }
 FEWBITS_INLINE I32 splat(int32_t value) { return value - I32{}; }
 FEWBITS_INLINE F32 to_float(I32 value) { return __builtin_convertvector(value, F32); }
 
+FEWBITS_INLINE float add_lanes(F32 lanes) {
+  using Four = float __attribute__((vector_size(16)));
+  Four four = load<Four>(&lanes);
+  for (int i = 1; i < kLanes / 4; ++i) four += load<Four>(reinterpret_cast<char*>(&lanes) + 16 * i);
+  return (four[0] + four[2]) + (four[1] + four[3]);
+}
+
 // E4M3 codes, sign-extended to 16 bits, as the float16 patterns of their values / 256.
 // The shift leaves a copy of the sign in bit 14. The sum's bit 14 cancels it, except for the NaN
 // code, whose carry sets the bit instead and so fills the exponent.

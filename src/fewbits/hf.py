@@ -1,4 +1,4 @@
-"""Import this to let transformers' `from_pretrained` and `save_pretrained` handle fewbits models."""
+"""Import this to let `from_pretrained` and `save_pretrained` handle fewbits models."""
 
 from fewbits.models.plugin import FewbitsConfig
 

@@ -72,7 +72,7 @@ def _column_weights(importance: object, matrix: torch.Tensor) -> torch.Tensor:
     weights = as_plain(importance).detach().to(matrix)
     if weights.shape != matrix.shape[1:] or not (weights.isfinite() & (weights >= 0)).all():
         raise ValueError(
-            f"importance= needs one finite value, zero or more, for each of {matrix.shape[1]} columns"
+            f"importance= needs a finite value, 0 or more, for each of {matrix.shape[1]} columns"
         )
     if not weights.any():
         return torch.ones_like(weights)

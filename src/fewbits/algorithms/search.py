@@ -46,7 +46,7 @@ def search_scales(
 def _refit(
     x: torch.Tensor, trial: Scales, unit: torch.Tensor, importance: torch.Tensor
 ) -> tuple[Scales, torch.Tensor]:
-    """The best storable scales for the trial's codes, and their error in units of `unit` squared."""
+    """The best storable scales for the trial's codes, and their error / `unit` squared."""
     rr, rq, qq = trial.residuals(x, importance)
     scale = trial.held(trial.scale * (1 + (rq / qq).nan_to_num(0, 0, 0)))
     dtype = trial.blocks.format.dtype

@@ -113,6 +113,19 @@ def save_tensors(
         seen.add(tensor.untyped_storage().data_ptr())
     with staged(Path(path), overwrite) as temporary:
         save_file(plain, temporary, metadata)
+        sort_metadata(temporary)
+
+
+def sort_metadata(path: Path) -> None:
+    """safetensors writes it in a random order, and equal tensors should give equal files."""
+    with path.open("r+b") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+        assert len(text) <= length
+        file.seek(8)
+        file.write(text.ljust(length))
 
 
 def _storable(value: object) -> torch.Tensor:

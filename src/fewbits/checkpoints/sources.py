@@ -41,7 +41,7 @@ def check_source(source: str | os.PathLike[str]) -> None:
         ) from None
     except (HfHubHTTPError, EntryNotFoundError):
         raise FileNotFoundError(
-            f"{no_folder}, and the hub has no such model; check the name, or log in if it is private"
+            f"{no_folder}, and the hub has no such model; check the name, or log in"
         ) from None
 
 

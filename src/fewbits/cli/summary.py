@@ -82,7 +82,10 @@ def _comparison(outcome: Outcome) -> Table:
     change = f"{ratio:.2f}x smaller" if ratio >= 1 else f"{1 / ratio:.2f}x larger"
     bits = f"{change}, {outcome.bits_per_weight:.2f} bits a weight"
     table.add_row("Size", _size(outcome.original_bytes), _size(outcome.bytes), bits)
-    for label, field in ("Generating", "tokens_per_second"), ("Reading", "prompt_tokens_per_second"):
+    for label, field in (
+        ("Generating", "tokens_per_second"),
+        ("Reading", "prompt_tokens_per_second"),
+    ):
         before, after = (getattr(run, field) for run in (outcome.before, outcome.after))
         if before and after:
             speed = f"{after / before:.2f}x the speed of float32"

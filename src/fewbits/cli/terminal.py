@@ -48,9 +48,15 @@ def quiet_libraries() -> Iterator[None]:
 
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(_only_downloads)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: complain(message, "warning")
             yield
     finally:
         logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)
+
+
+def _only_downloads(make_bar: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return make_bar(*args, **kwargs | {"disable": True})  # the hub draws its own bars

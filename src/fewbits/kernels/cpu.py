@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch  # before the core, which then shares torch's OpenMP runtime
-from torch.utils.dlpack import to_dlpack
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from fewbits.kernels import _core
 from fewbits.kernels.interface import Rounding, Scaling

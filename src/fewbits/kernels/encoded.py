@@ -82,7 +82,7 @@ class Encoded:
         return self.with_parts({part: self._packed_rows(part) for part in self._row_parts}, None)
 
     def tiled(self) -> Self:
-        """In the order that this machine's kernel wants: packed, where that kernel is plain torch."""
+        """In the order that this machine's kernel wants: packed, if that is plain torch."""
         backend = backend_for(self.codes)
         if self.tiled_for == backend.name:
             return self

@@ -42,7 +42,9 @@ def kernel_name(weight: Encoded, compute: Format | None) -> str:
     threads = "" if cpu.HAS_THREADS else ", on one thread (built without OpenMP)"
     if int8_options(weight, compute):
         return f"{weight.tiled_for} int8{threads}"
-    emulating = "" if compute is None or compute.dtype == dtypes.float32 else f" emulating {compute}"
+    emulating = (
+        "" if compute is None or compute.dtype == dtypes.float32 else f" emulating {compute}"
+    )
     return f"{weight.tiled_for} float32{emulating}{threads}"
 
 

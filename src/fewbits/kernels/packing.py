@@ -14,9 +14,7 @@ def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
     """Packs a matrix of integers, keeping the low `bits` bits of each."""
     rows, cols = codes.shape
     if bits in _WORDS:
-        words = codes.to(_WORDS[bits]).clone(
-            memory_format=torch.contiguous_format
-        )
+        words = codes.to(_WORDS[bits]).clone(memory_format=torch.contiguous_format)
         return words.view(-1).view(torch.uint8).view(rows, row_bytes(cols, bits))
     narrow = codes.to(torch.uint8) & (1 << bits) - 1
     eights = pad(narrow, (0, -cols % 8)).view(rows, -(-cols // 8), 8)

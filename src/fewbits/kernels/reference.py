@@ -125,7 +125,9 @@ def _encode_floats(
     magnitude = x.abs().nan_to_num(0)  # infinity becomes the largest number
     own = torch.frexp(magnitude.clamp(min=2.0**lowest)).exponent.long() - 1
     exponent = own.clamp(max=top)
-    steps = (magnitude * _power_of_two(1 - exponent)).clamp(max=4) * 2.0 ** (dtype.mantissa_bits - 1)
+    steps = (magnitude * _power_of_two(1 - exponent)).clamp(max=4) * 2.0 ** (
+        dtype.mantissa_bits - 1
+    )
     whole = steps.long()
     fraction = steps - whole
     if not dtype.signed:  # code 0 is half of code 1, not zero

@@ -20,7 +20,9 @@ def as_batches(inputs: object, context: int) -> list[object]:
     if isinstance(inputs, str):
         raise TypeError(f"expected {_EXPECTED}, not text; tokenize it first")
     if isinstance(inputs, Mapping):
-        return [{k: as_plain(v) if isinstance(v, list | np.ndarray) else v for k, v in inputs.items()}]
+        return [
+            {k: as_plain(v) if isinstance(v, list | np.ndarray) else v for k, v in inputs.items()}
+        ]
     is_ids = isinstance(inputs, list) and inputs and isinstance(inputs[0], int)
     if is_ids or isinstance(inputs, torch.Tensor | np.ndarray):
         tensor = as_plain(inputs)

@@ -60,7 +60,9 @@ def column_importance(
     with ExitStack() as hooks, inference(model):
         for slot in chosen:
             for place in slot.places if slot.role == "weights" else ():
-                hooks.enter_context(place.module.register_forward_pre_hook(partial(record, slot.name)))
+                hooks.enter_context(
+                    place.module.register_forward_pre_hook(partial(record, slot.name))
+                )
         for batch in track(batches, "Calibrating"):
             run(model, batch)
     for name, squares in sums.items():
@@ -78,8 +80,10 @@ def sample_text(
     steps = iter(track([*range(length)], "Sampling"))
 
     def draw(written: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        # Drawing here leaves torch's global generator alone; generate then takes the one token left.
+        # Drawing here leaves torch's global generator alone. generate takes the one token left.
         next(steps)
+        if logits.isnan().any():
+            raise ValueError("the model's logits are NaN before it is quantized")
         top = logits.float().topk(min(100, logits.shape[-1]))
         choice = torch.multinomial(top.values.softmax(-1).cpu(), 1, generator=generator)
         chosen = top.indices.gather(1, choice.to(logits.device))

@@ -48,7 +48,7 @@ def quantize_model(
     if calibration is not None and method == "nearest":
         raise ValueError("method='nearest' uses no calibration; pass method='search'")
     every = slots(model)
-    _check_values(every)
+    check_values(model)
     device = every[0].parameter.device
     activations = recipe.activations or as_dtype("float32" if device.type == "cpu" else "bfloat16")
     dtype: torch.dtype = getattr(torch, activations.name)
@@ -95,18 +95,18 @@ def as_weight(tensor: Any, dtype: torch.dtype, arithmetic: Arithmetic) -> Tensor
     return wrap(Cell(tensor._cell.encoded.tiled()), dtype, tensor._view, arithmetic)
 
 
-def _check_values(every: list[Slot]) -> None:
-    for slot in every:
+def check_values(model: nn.Module) -> None:
+    for slot in slots(model):
         values = slot.parameter.detach()
         if isinstance(values, Tensor):
             raise ValueError(
-                f"{slot.name} is already quantized, to {values.format}; start from the original model"
+                f"{slot.name} is already quantized, to {values.format}; start from the original"
             )
         if values.is_meta:
             raise ValueError(f"{slot.name} is on the meta device; load the model's weights first")
-        if values.is_floating_point() and values.numel():
-            if not torch.stack(values.aminmax()).isfinite().all():
-                raise ValueError(f"{slot.name} holds NaN or infinity; the model is damaged")
+        has_floats = values.is_floating_point() and values.numel()
+        if has_floats and not torch.stack(values.aminmax()).isfinite().all():
+            raise ValueError(f"{slot.name} holds NaN or infinity; the model is damaged")
 
 
 def _calibrate(

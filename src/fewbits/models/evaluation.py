@@ -64,11 +64,11 @@ def evaluate(
     context: int = 512,
     track: Track = untracked,
 ) -> Report:
-    """Compares the logits of `model`, through its own kernels, with those of `reference` in float32.
+    """Compares the logits of `model`, through its own kernels, with a float32 `reference`'s.
 
-    inputs: one sequence of token ids, which is cut into windows of `context`; a matrix with a window
-        in each row; a mapping such as a tokenizer returns, whose padding is left out; floats, for a
-        model that takes them; or a list of any of these.
+    inputs: one sequence of token ids, which is cut into windows of `context`; a matrix with a
+        window in each row; a mapping such as a tokenizer returns, whose padding is left out;
+        floats, for a model that takes them; or a list of any of these.
     """
     if context < 1:
         raise ValueError(f"context must be at least 1, not {context}")

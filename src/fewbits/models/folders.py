@@ -11,13 +11,14 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
+from fewbits.checkpoints.native import sort_metadata
+from fewbits.checkpoints.sources import check_source, require_replaceable
 from fewbits.models.conversion import settle_arithmetic
 from fewbits.models.plugin import METHOD, FewbitsConfig
 from fewbits.numeric.files import require_free, staged
 from fewbits.numeric.recipes import Recipe
-from fewbits.checkpoints.sources import check_source, require_replaceable
 from fewbits.tensors.devices import as_device
 from fewbits.tensors.tensor import Tensor
 
@@ -50,6 +51,8 @@ def save_model(
             model.save_pretrained(temporary)
         except SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from None
+        for file in temporary.glob("*.safetensors"):
+            sort_metadata(file)
         if tokenizer is not None:
             tokenizer.save_pretrained(temporary)
 
@@ -57,7 +60,7 @@ def save_model(
 def load_model(source: Source, device: object = None, compute: object = None) -> Any:
     """An ordinary transformers model, from a folder or a hub id.
 
-    compute: replaces the saved choice; "auto" chooses again for `device`, and "none" rounds nothing.
+    compute: replaces the saved choice; "auto" chooses again for `device`; "none" rounds nothing.
     A model that is not quantized loads as it is, in float32 on a CPU.
     """
     target = as_device(device or "cpu")
@@ -140,10 +143,10 @@ def _quant_method(config: Any) -> str | None:
     return None if settings is None else str(dict(settings).get("quant_method"))
 
 
-def _has_tokenizer(source: str) -> bool:
+def _has_tokenizer(source: str | None) -> bool:
     """transformers makes up an empty tokenizer where the files are missing."""
-    for name in _TOKENIZER_FILES if source else ():
+    for name in _TOKENIZER_FILES:
         with suppress(OSError):
-            if cached_file(source, name):
+            if source and cached_file(source, name):
                 return True
     return False

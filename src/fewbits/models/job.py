@@ -10,7 +10,7 @@ import torch
 from fewbits.kernels.backends import cpu_backend
 from fewbits.models import folders, generation
 from fewbits.models.calibration import Track, sample_text
-from fewbits.models.conversion import quantize_model
+from fewbits.models.conversion import check_values, quantize_model
 from fewbits.models.evaluation import Report, evaluate
 from fewbits.models.inventory import Packed, Wide, inventory
 from fewbits.models.plan import check_recipe
@@ -100,6 +100,7 @@ class Job:
 
     def run(self, folder: Path, overwrite: bool, track: Track) -> Outcome:
         original, original_bytes = folders.load_original(self.source, self.device)
+        check_values(original)
         # The copy shares the parameters, which quantizing replaces but never changes.
         model = copy.deepcopy(original, {id(p): p for p in original.parameters()})
         calibration = self._calibration_batches(original, track)
@@ -129,7 +130,9 @@ class Job:
         if self.calibration:
             return [*torch.tensor(self.calibration).split(self.context)]
         start = self.tokenizer("\n")["input_ids"] or self.prompt_ids[:1]
-        length = min(_SAMPLED_TOKENS, generation.longest_context(original.config) or _SAMPLED_TOKENS)
+        length = min(
+            _SAMPLED_TOKENS, generation.longest_context(original.config) or _SAMPLED_TOKENS
+        )
         sampled = sample_text(original, start, _SAMPLED_SEQUENCES, length - len(start), track)
         return [{"input_ids": batch} for batch in sampled.split(8)]
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fewbits.checkpoints.native import flatten, open_checkpoint
@@ -43,7 +44,9 @@ class FewbitsConfig(QuantizationConfigMixin):
         if isinstance(recipe, dict):
             recipe = Recipe(**recipe | {"overrides": dict(recipe.get("overrides", ()))})
         settings = as_recipe(recipe).to_dict()
-        self.recipe = settings | {"overrides": [*map(list, settings["overrides"].items())]}
+        self.recipe: dict[str, Any] = settings | {
+            "overrides": [*map(list, settings["overrides"].items())]
+        }
         self.method = as_method(method)
 
     def _as_recipe(self) -> Recipe:
@@ -134,7 +137,9 @@ def _hold_place(model: nn.Module, name: str, weight: Tensor) -> None:
     """transformers maps the saved codes into this placeholder without reading them."""
     wanted = model.get_parameter(name).shape
     if weight.shape != wanted:
-        raise ValueError(f"{name} has shape {list(weight.shape)}, but the config says {list(wanted)}")
+        raise ValueError(
+            f"{name} has shape {list(weight.shape)}, but the config says {list(wanted)}"
+        )
     codes = torch.empty(*weight._cell.encoded.codes.shape, 1, dtype=torch.uint8, device="meta")
     module, _, attribute = name.rpartition(".")
     model.get_submodule(module).register_parameter(attribute, nn.Parameter(codes, False))

@@ -23,6 +23,7 @@ def staged(path: Path, overwrite: bool) -> Iterator[Path]:
     new, old = staging / "new", staging / "old"
     try:
         yield new
+        _use_usual_permissions(new, staging / "probe")
         require_free(path, overwrite)
         if new.is_dir() and path.is_dir():
             path.rename(old)  # a folder cannot be renamed over one that has files
@@ -31,3 +32,11 @@ def staged(path: Path, overwrite: bool) -> Iterator[Path]:
         if old.exists() and not path.exists():
             old.rename(path)
         shutil.rmtree(staging)
+
+
+def _use_usual_permissions(written: Path, probe: Path) -> None:
+    """safetensors makes files that only their owner can read."""
+    probe.touch()
+    for path in written, *written.rglob("*"):
+        if path.is_file():
+            shutil.copymode(probe, path)

@@ -44,7 +44,7 @@ class Format:
     ) -> None:
         text = str(dtype) if isinstance(dtype, str | Format) else None
         try:
-            given = {"dtype": as_dtype(dtype)} if text is None else _parse(text)
+            given: dict[str, Any] = {"dtype": as_dtype(dtype)} if text is None else _parse(text)
             keywords = {
                 "granularity": granularity,
                 "asymmetric": asymmetric,
@@ -101,7 +101,9 @@ class Format:
         if self.asymmetric and not isinstance(dtype, IntDType):
             raise ValueError(f"a zero point is an integer code, and {dtype} is no integer type")
         if not isinstance(scale, FloatDType) or (scale not in _WIDE_SCALES and scale.bits != 8):
-            raise ValueError(f"scales are float32, float16, bfloat16 or an 8-bit float, not {scale}")
+            raise ValueError(
+                f"scales are float32, float16, bfloat16 or an 8-bit float, not {scale}"
+            )
         if self.double_quant and (scale.bits != 8 or not scale.signed):
             raise ValueError(f"dq stores scales in a signed 8-bit float, not {scale}")
         if self.double_quant and self.granularity == "tensor":

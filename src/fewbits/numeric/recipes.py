@@ -77,7 +77,9 @@ class Recipe:
     def to_dict(self) -> dict[str, Any]:
         """The arguments that make this recipe, as strings."""
         settings = {field.name: getattr(self, field.name) for field in fields(self)}
-        overrides = {pattern: _text(format) for pattern, format in settings.pop("overrides").items()}
+        overrides = {
+            pattern: _text(format) for pattern, format in settings.pop("overrides").items()
+        }
         return {name: _text(value) for name, value in settings.items()} | {"overrides": overrides}
 
     @classmethod

@@ -1,6 +1,6 @@
 """How each torch operator treats a fewbits tensor.
 
-A view shares the storage, a write encodes again, a few operators stay packed, and all others decode.
+A view shares the storage, a write encodes again, a few operators stay packed, all others decode.
 """
 
 from collections.abc import Callable
@@ -94,7 +94,12 @@ def _clone(source: Tensor, *, memory_format: Any = None) -> Any:
 
 
 def _to_copy(
-    source: Tensor, *, dtype: Any = None, device: Any = None, non_blocking: bool = False, **rest: Any
+    source: Tensor,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    non_blocking: bool = False,
+    **rest: Any,
 ) -> Any:
     dtype, device = dtype or source._dtype, device or source.device
     stays_packed = dtype == source._dtype or (source.format.is_scaled and dtype in FLOATS)
@@ -118,7 +123,10 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
     new, transposed = found
     view = target._view.transposed() if transposed else target._view
     # The scales' type may differ: one tensor's may have been too large or small for the usual one.
-    kinds = {(e.format.dtype, e.format.block, e.format.is_scaled, e.format.asymmetric) for e in (old, new)}
+    kinds = {
+        (e.format.dtype, e.format.block, e.format.is_scaled, e.format.asymmetric)
+        for e in (old, new)
+    }
     if len(kinds) > 1 or not view.is_all_of(old):
         return NotImplemented
     target._cell.encoded = new.packed().map(lambda part: part.to(target.device, copy=True))

@@ -14,11 +14,11 @@ class _StraightThrough(torch.autograd.Function):
         return rounded(x.detach())
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         return gradient, None
 
 
 def straight_through(x: torch.Tensor, rounded: Callable[[torch.Tensor], _T]) -> _T:
     if x.requires_grad and torch.is_grad_enabled():
-        return cast(_T, _StraightThrough.apply(x, rounded))
+        return cast(_T, _StraightThrough.apply(x, rounded))  # type: ignore[no-untyped-call]
     return rounded(x.detach())

@@ -49,11 +49,17 @@ def _layout(blocks: Blocks) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
 
 
 def saved_bytes(encoded: Encoded) -> int:
-    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in _layout(encoded.blocks).values())
+    return sum(
+        math.prod(shape) * dtype.itemsize for shape, dtype in _layout(encoded.blocks).values()
+    )
 
 
 def _reinterpret(part: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    return part.reshape(-1).view(dtype).view(shape) if part.numel() else part.new_empty(shape, dtype=dtype)
+    return (
+        part.reshape(-1).view(dtype).view(shape)
+        if part.numel()
+        else part.new_empty(shape, dtype=dtype)
+    )
 
 
 def to_parts(encoded: Encoded) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:

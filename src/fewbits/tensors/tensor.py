@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any, Self
 
 import ml_dtypes
 import numpy as np
@@ -43,7 +43,7 @@ class Tensor(torch.Tensor):
     _dtype: torch.dtype  # `dtype`, without a trip through __torch_function__
     _arithmetic: Arithmetic  # how torch's own linear and matmul multiply by this tensor
 
-    def __new__(cls, *args: object, **kwargs: object) -> NoReturn:  # type: ignore[misc]
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
         raise TypeError("make a fewbits.Tensor with fewbits.quantize")
 
     @property
@@ -62,7 +62,9 @@ class Tensor(torch.Tensor):
     def nbytes(self) -> int:  # type: ignore[override]
         """The bytes held, scales included. A view counts its share of them."""
         encoded = self._cell.encoded
-        return -(-encoded.nbytes * self.numel() // max(1, encoded.blocks.rows * encoded.blocks.cols))
+        return -(
+            -encoded.nbytes * self.numel() // max(1, encoded.blocks.rows * encoded.blocks.cols)
+        )
 
     def codes(self) -> torch.Tensor:
         """One code for each element: an integer's value, a codebook's index, a float's bits."""
@@ -94,7 +96,7 @@ class Tensor(torch.Tensor):
     def dequantize(self) -> torch.Tensor:
         """The values as a plain tensor of this one's `dtype`."""
         if torch.is_grad_enabled() and self.requires_grad:
-            return _Decode.apply(self)  # type: ignore[no-any-return]
+            return _Decode.apply(self)  # type: ignore[no-any-return, no-untyped-call]
         return self._decode().contiguous()
 
     def _decode(self) -> torch.Tensor:
@@ -149,8 +151,8 @@ class Tensor(torch.Tensor):
     def float(self, memory_format: Any = torch.preserve_format) -> torch.Tensor:
         return self.to(torch.float32, memory_format=memory_format)
 
-    @property  # type: ignore[misc]
-    def data(self) -> torch.Tensor:  # type: ignore[override]
+    @property
+    def data(self) -> torch.Tensor:
         return self.detach()
 
     @data.setter
@@ -181,10 +183,14 @@ class Tensor(torch.Tensor):
     def tolist(self) -> Any:
         return self._decode().tolist()
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         prefix = "fewbits.Tensor("
         with without_override():
-            shown = "..." if self.is_meta else torch._tensor_str._tensor_str(self._decode(), len(prefix))
+            shown = (
+                "..."
+                if self.is_meta
+                else torch._tensor_str._tensor_str(self._decode(), len(prefix))
+            )
             facts = [shown, f"format={str(self.format)!r}"]
             if self.is_meta or self.numel() == 0:
                 facts.append(f"size={tuple(self.shape)}")
@@ -244,7 +250,7 @@ class Tensor(torch.Tensor):
             return func(*args, **kwargs or {}) if result is NotImplemented else result
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         from fewbits.tensors.dispatch import dispatch  # which needs this class
 
         with without_override():
@@ -284,7 +290,7 @@ class _Decode(torch.autograd.Function):
         return tensor._decode().clone(memory_format=torch.contiguous_format)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
         return gradient
 
 

@@ -1,0 +1,43 @@
+# Every target sets up what it needs in .venv. It takes Python 3.11+ and GCC or Clang.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+CXX_SOURCES := $(shell find csrc -name '*.h' -o -name '*.cpp')
+
+.PHONY: install demo test check format benchmarks
+
+install: $(VENV)/.built
+
+demo: install
+	$(BIN)/fewbits quantize HuggingFaceTB/SmolLM2-135M-Instruct --weights int4:g32 -o smol-int4 --overwrite
+	$(BIN)/fewbits generate smol-int4 "What is a tensor?"
+
+test: check
+	$(BIN)/pytest
+
+check: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: $(VENV)/.test
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+benchmarks: install $(VENV)/.benchmarks
+	$(BIN)/python benchmarks/linear.py
+	$(BIN)/python benchmarks/main_job.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.%: requirements/%.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet -r $<
+	touch $@
+
+$(VENV)/.built: $(VENV)/.test $(CXX_SOURCES) CMakeLists.txt pyproject.toml
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --no-build-isolation --no-deps -e .
+	touch $@

@@ -1,0 +1,137 @@
+"""A 4096 x 4096 linear layer beside onnxruntime, bitsandbytes and the speed of memory."""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+
+import bitsandbytes as bnb
+import numpy as np
+import onnxruntime
+import torch
+from onnx import TensorProto, helper, numpy_helper
+from timing import (
+    Work,
+    against,
+    describe_machine,
+    each,
+    print_header,
+    print_row,
+    require_close,
+    turn_by_turn,
+)
+
+import fewbits as fb
+
+SIZE = 4096
+ROTATION_BYTES = 300e6  # of weights in a turn: more than a cache holds
+
+Layer = Callable[[torch.Tensor], torch.Tensor]
+
+
+def onnxruntime_layer(q: fb.Tensor, int8_compute: bool) -> Layer:
+    """MatMulNBits on the same codes and scales."""
+    bits = q.storage_dtype.bits
+    codes = (q.codes().short() + 2 ** (bits - 1)).to(torch.uint8).numpy()
+    packed = codes[:, ::2] | codes[:, 1::2] << 4 if bits == 4 else codes
+    node = helper.make_node(
+        "MatMulNBits",
+        ["x", "codes", "scales"],
+        ["y"],
+        domain="com.microsoft",
+        K=SIZE,
+        N=SIZE,
+        bits=bits,
+        block_size=32,
+        accuracy_level=4 if int8_compute else 0,
+    )
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["rows", SIZE]) for name in "xy")
+    weights = [
+        numpy_helper.from_array(packed.reshape(SIZE, SIZE // 32, -1), "codes"),
+        numpy_helper.from_array(np.ravel(q.scale), "scales"),
+    ]
+    graph = helper.make_graph([node], "linear", [x], [y], weights)
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    options = onnxruntime.SessionOptions()
+    options.use_per_session_threads = False  # one warm pool for all, as in a whole model
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+
+
+def bitsandbytes_layer(w: torch.Tensor) -> Layer:
+    layer = bnb.nn.Linear4bit(SIZE, SIZE, bias=False, quant_type="nf4", compress_statistics=False)
+    layer.weight = bnb.nn.Params4bit(w, False, quant_type="nf4", compress_statistics=False)
+    return layer.to("cpu").eval()
+
+
+def read_all(memory: torch.Tensor) -> Work:
+    return memory.view(torch.float32).sum
+
+
+class Case:
+    """Enough copies of one weight to defeat the cache."""
+
+    def __init__(self, format: str, seconds: float) -> None:
+        self.format, self.seconds = format, seconds
+        self.weight = torch.randn(SIZE, SIZE) / 50
+        self.q = fb.quantize(self.weight, format)
+        self.copies = [self.q.clone() for _ in range(round(ROTATION_BYTES / self.q.nbytes))]
+
+    def _ours(self, x: torch.Tensor, compute: str | None) -> Work:
+        actual = fb.linear(x, self.copies[0], compute=compute)
+        require_close(actual, x @ self.q.dequantize().T, 0.01 if compute else 1e-5, "fewbits")
+        return each([partial(fb.linear, x, q, compute=compute) for q in self.copies])
+
+    def race(
+        self, compute: str | None, peer: str, layers: list[Layer], targets: dict[int, float | None]
+    ) -> None:
+        for rows, target in targets.items():
+            x = torch.randn(rows, SIZE)
+            require_close(layers[0](x), x @ self.q.dequantize().T, 0.02, peer)
+            theirs = each([partial(layer, x) for layer in layers])
+            times = turn_by_turn({"ours": self._ours(x, compute), peer: theirs}, self.seconds)
+            ours, rival = times["ours"] / len(self.copies), times[peer] / len(layers)
+            speed = f"{rival / ours:.2f}x", against(rival / ours, target)
+            figures = f"{ours * 1e3:.2f}", peer, f"{rival * 1e3:.2f}", *speed
+            print_row(f"`{self.format}`", compute or "float32", rows, *figures)
+
+    def race_onnxruntime(self, compute: str | None, targets: dict[int, float | None]) -> None:
+        layers = [onnxruntime_layer(self.q, bool(compute)) for _ in self.copies]
+        self.race(compute, "onnxruntime", layers, targets)
+
+    def race_memory(self) -> None:
+        memory = [torch.ones(q.nbytes, dtype=torch.uint8) for q in self.copies]
+        rivals = {
+            "ours": self._ours(torch.randn(1, SIZE), None),
+            "read": each([*map(read_all, memory)]),
+        }
+        ours, read = (t / len(memory) for t in turn_by_turn(rivals, self.seconds).values())
+        figures = f"{ours * 1e3:.2f}", f"{read * 1e3:.2f}", f"{self.q.nbytes / read / 1e9:.0f}"
+        ratio = f"{ours / read:.2f}x", against(ours / read, 1.5, at_most=True)
+        print_row(f"`{self.format}`", *figures, *ratio)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=3, help="of timing for each line")
+    case = partial(Case, seconds=parser.parse_args().seconds)
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    onnxruntime.set_global_thread_pool_sizes(torch.get_num_threads(), 1)
+    describe_machine()
+
+    print_header("Weights", "Compute", "Rows", "fewbits, ms", "Peer", "Peer, ms", "Speed", "Target")
+    case("int4:g32").race_onnxruntime("int8:g32", {1: 1.6, 8: 1.6, 256: 1.5})
+    case("int8:g32").race_onnxruntime("int8:g32", {1: 1.3, 8: 1.3, 256: 1.3})
+    case("int4:g32").race_onnxruntime(None, {1: 1.3, 8: None, 256: 0.9})
+    nf4 = case("nf4:g64")
+    nf4.race(None, "bitsandbytes", [bitsandbytes_layer(nf4.weight) for _ in range(8)], {1: 15})
+
+    print()
+    print_header("Weights", "1 row, ms", "Reading, ms", "Reading, GB/s", "Time", "Target")
+    for format in "e4m3", "e5m2", "bf16", "fp16":
+        case(format).race_memory()
+
+
+if __name__ == "__main__":
+    main()

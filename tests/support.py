@@ -1,0 +1,57 @@
+"""Helpers that several test files use."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+import fewbits as fb
+
+# One of each way to store a weight.
+FORMATS = [
+    "int8:g32", "int8:channel", "int8:tensor", "int8:g64:asym", "uint8:channel:asym", "int4:g32",
+    "int4:g128:asym", "int4:g20", "int4:channel", "uint4:g32:asym", "int2:g32", "int3:g32",
+    "int5:g64", "int6:g32:asym", "int7:g32", "int4:g32:scale=bf16", "int4:g32:dq", "nf4:g64",
+    "nf4:g64:dq", "iq4:g32", "e4m3:channel", "e4m3:tensor", "e4m3:g32", "e4m3:16x32", "e4m3:none",
+    "e5m2:channel", "float8_e4m3fnuz:channel", "e3m2:g32", "fp4:g32", "mxfp4", "mxfp6", "mxfp8",
+    "nvfp4", "int8:16x32:asym", "bf16", "fp16", "tf32", "codebook[-1,-0.25,0,0.5,1]:g32",
+]  # fmt: skip
+
+
+@contextmanager
+def on_backend(name):
+    with mock.patch.dict(os.environ, FEWBITS_ISA=name):
+        yield
+
+
+def relative_error(actual, expected):
+    return float((actual.double() - expected.double()).norm() / expected.double().norm())
+
+
+def assert_identical(actual, expected):
+    """Equal in shape, dtype and value, with NaN equal to NaN and the sign of zero compared."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    if expected.is_floating_point():
+        assert ((actual.signbit() == expected.signbit()) | expected.isnan()).all()
+
+
+def assert_same_storage(actual, expected):
+    assert isinstance(actual, fb.Tensor)
+    assert (actual.format, actual.shape, actual.dtype) == (
+        expected.format,
+        expected.shape,
+        expected.dtype,
+    )
+    assert torch.equal(actual.codes(), expected.codes())
+    for name in "scale", "zero_point":
+        if getattr(expected, name) is not None:
+            assert torch.equal(getattr(actual, name), getattr(expected, name))
+
+
+def run_python(code, *arguments):
+    """Runs code in a new process."""
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False)

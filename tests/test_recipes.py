@@ -1,0 +1,68 @@
+import pytest
+
+import fewbits as fb
+
+TOML = """weights = "nf4"
+compute = "fp32"
+
+[overrides]
+"*.down_proj" = "int8:g32"
+"*.0.*" = "none"
+"""
+RECIPE = fb.Recipe("nf4", compute="fp32", overrides={"*.down_proj": "int8:g32", "*.0.*": None})
+
+
+def test_defaults():
+    recipe = fb.Recipe()
+    assert (str(recipe.weights), str(recipe.embeddings)) == ("int4:g32", "int8:g32")
+    assert recipe.compute == "auto"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        TOML,
+        TOML.replace("\n", "\r\n"),
+        "\ufeff" + TOML,
+        "\n\n" + TOML.replace("\n", "\n\n"),
+        TOML.replace("weights", "Weights").replace("nf4", "NF4").replace("overrides", "OVERRIDES"),
+    ],
+    ids=["clean", "crlf", "bom", "blank lines", "letter case"],
+)
+def test_load(tmp_path, text):
+    (tmp_path / "r.toml").write_bytes(text.encode())
+    assert fb.Recipe.load(tmp_path / "r.toml") == RECIPE
+
+
+def test_save_keeps_order_and_never_overwrites_unasked(tmp_path):
+    path = tmp_path / "r.toml"
+    RECIPE.save(path)
+    with pytest.raises(FileExistsError):
+        fb.Recipe().save(path)
+    assert [*fb.Recipe.load(path).overrides.items()] == [*RECIPE.overrides.items()]
+    fb.Recipe().save(path, overwrite=True)
+    assert fb.Recipe.load(path) == fb.Recipe()
+    assert [*tmp_path.iterdir()] == [path]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b'weight = "int4"', "did you mean 'weights'"),
+        (b"weights = int4", "line 1"),
+        (b"weights = 4", "weights: expected a dtype"),
+        (b'weights = "uint4"', "no negative values"),
+        (b'activations = "int8"', "set compute"),
+        (b'compute = "int8:none"', "compute is a float"),
+        (b'[overrides]\nmodel.head = "int8"', "quote a name"),
+        ('weights = "int4"'.encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_mistakes_name_the_file_and_the_cause(tmp_path, content, cause):
+    (tmp_path / "r.toml").write_bytes(content)
+    with pytest.raises(ValueError, match=rf"r\.toml.*{cause}"):
+        fb.Recipe.load(tmp_path / "r.toml")
+
+
+def test_repr_can_be_typed_back():
+    assert eval(repr(RECIPE), {"fewbits": fb}) == RECIPE

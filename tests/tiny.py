@@ -1,0 +1,68 @@
+"""Small random models of real architectures."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+VOCABULARY = 258
+_DECODER = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+    "initializer_range": 0.1,
+    "bos_token_id": 256,
+    "eos_token_id": 257,
+    "pad_token_id": 257,
+}
+_SETTINGS = {
+    "llama": _DECODER | {"tie_word_embeddings": True},
+    "qwen2": _DECODER | {"tie_word_embeddings": False},
+    "mixtral": _DECODER | {"num_local_experts": 4},
+    "gpt2": {
+        "vocab_size": VOCABULARY,
+        "n_embd": 64,
+        "n_layer": 2,
+        "n_head": 4,
+        "n_positions": 128,
+        "initializer_range": 0.1,
+        "bos_token_id": 256,
+        "eos_token_id": 257,
+    },
+}
+
+
+def tiny_model(kind="llama", **changes):
+    config = transformers.AutoConfig.for_model(kind, **_SETTINGS.get(kind, _DECODER) | changes)
+    with torch.random.fork_rng():
+        torch.manual_seed(1)
+        return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def token_ids(*shape):
+    return torch.randint(256, shape, generator=torch.Generator().manual_seed(2))
+
+
+def logits(model, ids=None):
+    with torch.no_grad():
+        return model(token_ids(2, 12) if ids is None else ids).logits
+
+
+def byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>"
+    )
+    tokenizer.chat_template = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}<s>"
+    return tokenizer
+
+
+def save_tiny_model(folder, kind="llama"):
+    tiny_model(kind).bfloat16().save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
