@@ -29,6 +29,8 @@ format: $(VENV)/.test
 
 benchmarks: install $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/linear.py
+	$(BIN)/python benchmarks/casts.py
+	$(BIN)/python benchmarks/accumulators.py
 	$(BIN)/python benchmarks/main_job.py
 
 $(BIN)/pip:

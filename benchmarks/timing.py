@@ -21,12 +21,22 @@ def turn_by_turn(rivals: Mapping[str, Work], seconds: float) -> dict[str, float]
     end, turns = time.perf_counter() + seconds, 0
     while turns < 5 or time.perf_counter() < end:
         for name, work in rivals.items():
-            time.sleep(0.02)  # lets the last rival's threads stop spinning
+            wait_until_idle()
             start = time.perf_counter()
             work()
             times[name].append(time.perf_counter() - start)
         turns += 1
     return {name: statistics.median(each) for name, each in times.items()}
+
+
+def wait_until_idle() -> None:
+    """A rival's threads spin for a while after its turn, and would slow the next one."""
+    for _ in range(100):
+        used = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - used < 0.001:
+            return
+    raise RuntimeError("a thread of this process stays busy, so the timing would be unfair")
 
 
 def require_close(actual: torch.Tensor, expected: torch.Tensor, limit: float, what: str) -> None:

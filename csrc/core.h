@@ -88,6 +88,32 @@ struct ActivationScaling {
   bool float16_scales;
 };
 
+// out[batch, rows, outputs] = x[batch, rows, cols] . w[batch, outputs, cols]^T + bias, summed in a
+// given way. With scales, each span of columns is summed apart, scaled, and added in float32.
+struct Product {
+  const double *x, *w;
+  int64_t batch, rows, outputs, cols;
+  const double* bias;              // may be null
+  const float *x_scale, *w_scale;  // [batch, rows or outputs, spans]; both or neither
+  int64_t span;
+  double* out;
+};
+
+// A float or an integer type that a running sum is rounded to.
+struct SumType {
+  double eps, least_step;  // the step at x is the larger of eps * (x's binade) and least_step
+  double min, max;
+  bool saturates;
+  bool is_float64;
+  bool has_wide_operands;  // a product may not fit a double
+};
+
+// One kind of matrix instruction; numeric/tensor_cores.py explains the fields.
+struct TensorCore {
+  int block, alignment_bits, result_bits;
+  double least_binade, x_least_normal, w_least_normal;
+};
+
 constexpr int kChunk = 32;  // the columns that a kernel takes in one step
 
 // Every kernel of one instruction set. Each takes the number of threads last.
@@ -98,6 +124,8 @@ struct Kernels {
   bool (*encode_float)(const float* x, Shape, const Element&, Scaling, RoundingRule, uint8_t*, int);
   bool (*encode_double)(const double* x, Shape, const Element&, Scaling, RoundingRule, uint8_t*,
                         int);
+  bool (*convert)(const uint8_t* source, Shape, const Element& from, const Element& to,
+                  RoundingRule, uint8_t* packed, int);
   void (*decode)(const uint8_t* packed, Shape, const Element&, Scaling, float* out, int);
   void (*residuals)(const float* x, Shape, const Element&, Scaling, const float* importance,
                     float* sums, int);
@@ -107,6 +135,8 @@ struct Kernels {
                  int64_t count, uint8_t* packed, int);
   void (*linear_float)(const Linear&, const Element* round_weights_to, int);
   void (*linear_int8)(const Linear&, ActivationScaling, int);
+  void (*rounded_sums)(const Product&, SumType, int);
+  void (*tensor_core_sums)(const Product&, TensorCore, int);
 };
 
 }  // namespace fewbits

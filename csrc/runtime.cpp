@@ -5,6 +5,9 @@
 #include <new>
 #include <vector>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 #ifdef _OPENMP
 #include <omp.h>
 #endif
@@ -70,6 +73,17 @@ void run_ranges(int64_t count, [[maybe_unused]] int threads, RangeFunction funct
 int threads_for(int64_t work, int64_t grain, int threads) {
   // All or one: OpenMP runtimes rebuild their team when its size changes between regions.
   return work >= 2 * grain ? std::max(threads, 1) : 1;
+}
+
+void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] int64_t bytes,
+                       [[maybe_unused]] bool replace) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t page = 1 << 21;
+  const uintptr_t begin = (uintptr_t(memory) + page - 1) / page * page;
+  const uintptr_t end = (uintptr_t(memory) + bytes) / page * page;
+  if (begin >= end || madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE)) return;
+  if (replace) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_DONTNEED);
+#endif
 }
 
 constexpr int64_t kCacheLine = 64;

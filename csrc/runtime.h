@@ -28,6 +28,10 @@ void parallel_for(int64_t count, int threads, const Body& body) {
 // `threads`, or one where the work is under two grains and waking the others would cost more.
 int threads_for(int64_t work, int64_t grain, int threads);
 
+// Asks for huge pages under memory that holds nothing yet: they take fewer faults to fill and fewer
+// misses to read. With `replace`, small pages that are there already are dropped.
+void prefer_huge_pages(void* memory, int64_t bytes, bool replace);
+
 // Uninitialised memory in equal slots, each on cache lines of its own.
 class Scratch {
  public:

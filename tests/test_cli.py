@@ -158,7 +158,9 @@ def test_a_quantized_model_is_not_quantized_again(quantize, run):
     assert "already quantized" in run("generate", "out", "Hi", "--weights", "int8")[2]
 
 
-@pytest.mark.parametrize("arguments", ["--help", "quantize --help", "quantize m -o o --weights x"])
+@pytest.mark.parametrize(
+    "arguments", ["--help", "quantize --help", "show", "show fp8 1", "quantize m -o o --weights x"]
+)
 def test_help_and_early_errors_load_no_torch(arguments):
     code = """if True:
         import sys

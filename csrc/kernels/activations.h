@@ -38,9 +38,7 @@ FEWBITS_INLINE int32_t quantize_chunk(const float* __restrict x, float scale,
   const float divisor = scale == 0 ? __builtin_inff() : scale;
   int32_t wide[kChunk], sum = 0;
   _Pragma("GCC unroll 1") for (int i = 0; i < kChunk; ++i) {
-    // Adding 1.5 * 2^23 rounds to an integer, ties to even, and leaves it in the low bits.
-    const float clamped = max(min(x[i] / divisor, 127.f), -128.f);
-    wide[i] = bit_cast<int32_t>(clamped + 0x1.8p23f) - bit_cast<int32_t>(0x1.8p23f);
+    wide[i] = nearest_integer(max(min(x[i] / divisor, 127.f), -128.f));
     sum += wide[i];
   }
   _Pragma("GCC unroll 1") for (int i = 0; i < kChunk; ++i) codes[i] = int8_t(wide[i]);
@@ -58,7 +56,7 @@ inline void quantize_row(const float* x, int64_t cols, int64_t row, int64_t rows
     const int64_t end = min(cols, first + scaling.group);
     int32_t largest = 0;
     for (int64_t i = first; i < end; ++i) largest = max(largest, load<int32_t>(x + i) & 0x7FFFFFFF);
-    const float scale = largest >= 0x7F800000
+    const float scale = largest >= kInfinityBits
                             ? __builtin_nanf("")
                             : int8_scale(bit_cast<float>(largest), scaling.float16_scales);
     for (int64_t col = first; col < end; span += height) {

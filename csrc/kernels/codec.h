@@ -7,6 +7,15 @@ namespace fewbits::FEWBITS_ISA {
 
 constexpr int kRun = 512;  // the most elements in one call: its buffers stay in the first cache
 
+constexpr float kNoZeroPoints[kRun] = {};
+constexpr int32_t kInfinityBits = 0x7F800000;
+
+// For a magnitude under 2^22: adding 1.5 * 2^23 rounds, ties to even, and leaves it in the low
+// bits.
+FEWBITS_INLINE int32_t nearest_integer(float x) {
+  return bit_cast<int32_t>(x + 0x1.8p23f) - bit_cast<int32_t>(0x1.8p23f);
+}
+
 template <class Real>
 struct Ieee;
 template <>
@@ -76,8 +85,7 @@ struct Run {
 template <Rounding Mode, class Real>
 bool encode_integers(Run<Real> run, const Element& e, RoundingRule rule,
                      uint32_t* __restrict codes) {
-  static const float none[kRun] = {};
-  const float* zero_points = run.zero_points ? run.zero_points : none;
+  const float* zero_points = run.zero_points ? run.zero_points : kNoZeroPoints;
   const int32_t mask = (1 << e.bits) - 1, low = e.is_signed ? -(1 << (e.bits - 1)) : 0;
   const int32_t high = low + mask;
   int32_t nan = 0, clipped = 0;
@@ -99,7 +107,7 @@ bool encode_floats(Run<Real> run, const Element& e, RoundingRule rule, uint32_t*
   using I = Ieee<Real>;
   const int32_t mantissa_bits = e.mantissa_bits, padding = e.padding, max_code = e.max_code;
   const int32_t lowest = 1 - e.bias, highest = lowest + (max_code >> mantissa_bits);
-  const int32_t top = min(highest, I::kBias), nan_code = e.nan_code;
+  const int32_t top = min(highest, 127), nan_code = e.nan_code;
   const int32_t overflow_code = rule.saturate ? max_code : e.overflow_code;
   const int32_t sign_bit = e.is_signed ? 1u << e.sign_shift : 0;
   const int32_t zero_sign_bit = e.has_negative_zero ? sign_bit : 0;
@@ -132,6 +140,61 @@ bool encode_floats(Run<Real> run, const Element& e, RoundingRule rule, uint32_t*
     overflows |= overflow & !held ? 1 : 0;
   }
   return e.has_nan || (!nans && (rule.saturate || !overflows));
+}
+
+// The usual cases, float32 to the nearest even code, in a third of the steps.
+inline bool encode_integers_quickly(Run<float> run, const Element& e, RoundingRule rule,
+                                    uint32_t* __restrict codes) {
+  const float* zero_points = run.zero_points ? run.zero_points : kNoZeroPoints;
+  const int32_t mask = (1 << e.bits) - 1, low = e.is_signed ? -(1 << (e.bits - 1)) : 0;
+  const int32_t high = low + mask;
+  int32_t nan = 0, clipped = 0;
+  for (int i = 0; i < run.count; ++i) {
+    const float x = run.values[i];
+    const int32_t wanted =
+        nearest_integer(max(min(x, 0x1p20f), -0x1p20f)) + int32_t(zero_points[i]);
+    const int32_t code = min(max(wanted, low), high);
+    nan |= x != x ? -1 : 0;
+    clipped |= code ^ wanted;
+    codes[i] = code & mask;
+  }
+  return !nan && (rule.saturate || !clipped);
+}
+
+inline bool encode_floats_quickly(Run<float> run, const Element& e, RoundingRule rule,
+                                  uint32_t* __restrict codes) {
+  const int32_t dropped = 23 - e.mantissa_bits, padding = e.padding, nan_code = e.nan_code;
+  const int32_t rebias = (127 - e.bias) << 23, first_normal = rebias + (1 << 23);
+  const int32_t almost_half = (1 << (dropped - 1)) - 1, sign_bit = 1 << e.sign_shift;
+  const int32_t zero_sign_bit = e.has_negative_zero ? sign_bit : 0;
+  const int32_t limit = rule.saturate ? e.max_code : e.overflow_code;
+  // The last bit of this is a subnormal's step, so adding it rounds to one.
+  const float ruler = power_of_two<float>(1 - e.bias + dropped);
+  int32_t largest = 0;
+  const auto unlimited = [&](int32_t magnitude) FEWBITS_INLINE_LAMBDA {
+    const uint32_t bits = magnitude - rebias;
+    const int32_t normal = (bits + almost_half + (bits >> dropped & 1)) >> dropped;
+    const float aligned = bit_cast<float>(magnitude) + ruler;
+    return magnitude < first_normal ? bit_cast<int32_t>(aligned) - bit_cast<int32_t>(ruler)
+                                    : normal;
+  };
+  const auto encode_all = [&](auto is_usual) FEWBITS_INLINE_LAMBDA {
+    for (int i = 0; i < run.count; ++i) {
+      const int32_t bits = load<int32_t>(run.values + i), magnitude = bits & 0x7FFFFFFF;
+      const int32_t code = min(unlimited(magnitude), limit);
+      if constexpr (is_usual.value) {
+        codes[i] = code | (bits >> 31 & sign_bit);
+        largest = max(largest, magnitude);
+      } else {
+        const int32_t sign = bits >> 31 & (code == 0 ? zero_sign_bit : sign_bit);
+        codes[i] = uint32_t(magnitude > kInfinityBits ? nan_code : code | sign) << padding;
+      }
+    }
+  };
+  encode_all(Constant<true>{});
+  if (largest > kInfinityBits || padding || !e.has_negative_zero) encode_all(Constant<false>{});
+  if (e.has_nan) return true;
+  return largest <= kInfinityBits && (rule.saturate || unlimited(largest) <= int32_t(e.max_code));
 }
 
 // A codebook has no even codes: to nearest_even, a tie takes the lower value.
@@ -185,6 +248,12 @@ bool encode_codebook(Run<Real> run, const Element& e, RoundingRule rule,
 
 template <class Real>
 bool encode_run(Run<Real> run, const Element& e, RoundingRule rule, uint32_t* codes) {
+  if constexpr (sizeof(Real) == sizeof(float)) {
+    if (rule.mode == Rounding::nearest_even) {
+      if (e.kind == Kind::integer) return encode_integers_quickly(run, e, rule, codes);
+      if (e.has_zero && e.mantissa_bits < 23) return encode_floats_quickly(run, e, rule, codes);
+    }
+  }
   bool expressed = true;
   with_constant<0, int(Rounding::stochastic)>(int(rule.mode), [&](auto constant) {
     constexpr auto mode = Rounding(constant.value);
@@ -224,6 +293,55 @@ inline void decode_run(const uint32_t* __restrict codes, int count, const Elemen
   } else {
     for (int i = 0; i < count; ++i) values[i] = e.values[codes[i]];
   }
+}
+
+// Packed codes to values. Types that the processor converts itself skip the codes.
+inline void read_run(const uint8_t* packed, int count, const Element& e, float* __restrict values) {
+  int done = 0;
+  const auto in_pairs = [&](auto read) FEWBITS_INLINE_LAMBDA {
+    for (; done + 2 * kLanes <= count; done += 2 * kLanes, packed += 2 * kLanes * e.bits / 8) {
+      F32 two[2];
+      read(packed, two);
+      store(values + done, two[0]), store(values + done + kLanes, two[1]);
+    }
+  };
+  const auto halves = [&](auto read) FEWBITS_INLINE_LAMBDA {
+    in_pairs(
+        [&](const uint8_t* at, F32* two) { two[0] = read(at), two[1] = read(at + 2 * kLanes); });
+  };
+  switch (e.hardware) {
+    case Hardware::e4m3:
+      in_pairs(
+          [](const uint8_t* at, F32* two) { load_e4m3(at, two), two[0] *= 256, two[1] *= 256; });
+      break;
+    case Hardware::e5m2:
+      in_pairs([](const uint8_t* at, F32* two) { load_e5m2(at, two); });
+      break;
+    case Hardware::float16:
+      halves([](const uint8_t* at) { return load_float16(at); });
+      break;
+    case Hardware::bfloat16:
+      halves([](const uint8_t* at) { return load_bfloat16(at); });
+      break;
+    case Hardware::float32:
+      __builtin_memcpy(values, packed, count * sizeof(float));
+      return;
+    case Hardware::none:
+      break;
+  }
+  if (done == count) return;
+  alignas(64) uint32_t codes[kRun];
+  unpack(packed, count - done, e.bits, codes);
+  decode_run(codes, count - done, e, values + done);
+}
+
+// Values to packed codes. Returns whether the type could express every value.
+template <class Real>
+bool write_run(Run<Real> run, const Element& e, RoundingRule rule, uint8_t* packed) {
+  alignas(64) uint32_t codes[kRun];
+  const bool expressed = encode_run(run, e, rule, codes);
+  pack(codes, run.count, e.bits, packed);
+  return expressed;
 }
 
 }  // namespace fewbits::FEWBITS_ISA

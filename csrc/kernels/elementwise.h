@@ -59,6 +59,8 @@ struct RunScaling {
   bool has_zero;
 };
 
+inline void clear(bool& shared_flag) { __atomic_store_n(&shared_flag, false, __ATOMIC_RELAXED); }
+
 // Rows that share no scale and end on a whole byte are one long row.
 inline Shape merge_rows(Shape shape, const Element& e, const Scaling& scaling) {
   return !scaling.scale && shape.cols * e.bits % 8 == 0 ? Shape{1, shape.rows * shape.cols} : shape;
@@ -72,14 +74,29 @@ bool encode(const Real* x, Shape shape, const Element& e, Scaling scaling, Round
   bool expressed = true;
   for_each_run(shape, threads, [&](int64_t row, int64_t col, int count) {
     alignas(64) Real scaled[kRun];
-    alignas(64) uint32_t codes[kRun];
     const int64_t index = row * shape.cols + col;
     const RunScaling local(scaling, row, col, count);
     if (scaling.scale) local.divide(x + index, count, scaled);
     const Run<Real> run{scaling.scale ? scaled : x + index, local.zero_points(), count,
                         uint64_t(index)};
-    if (!encode_run(run, e, rule, codes)) __atomic_store_n(&expressed, false, __ATOMIC_RELAXED);
-    pack(codes, count, e.bits, packed + row * row_bytes + col * e.bits / 8);
+    if (!write_run(run, e, rule, packed + row * row_bytes + col * e.bits / 8)) clear(expressed);
+  });
+  return expressed;
+}
+
+// From one unscaled type to another, with no float copy between them.
+inline bool convert(const uint8_t* source, Shape shape, const Element& from, const Element& to,
+                    RoundingRule rule, uint8_t* packed, int threads) {
+  if (shape.cols * from.bits % 8 == 0) shape = merge_rows(shape, to, {});
+  bool expressed = true;
+  for_each_run(shape, threads, [&](int64_t row, int64_t col, int count) {
+    const auto offset = [&](int bits) {
+      return row * packed_bytes(shape.cols, bits) + col * bits / 8;
+    };
+    alignas(64) float values[kRun];
+    read_run(source + offset(from.bits), count, from, values);
+    const Run<float> run{values, nullptr, count, uint64_t(row * shape.cols + col)};
+    if (!write_run(run, to, rule, packed + offset(to.bits))) clear(expressed);
   });
   return expressed;
 }
@@ -89,10 +106,8 @@ inline void decode(const uint8_t* packed, Shape shape, const Element& e, Scaling
   shape = merge_rows(shape, e, scaling);
   const int64_t row_bytes = packed_bytes(shape.cols, e.bits);
   for_each_run(shape, threads, [&](int64_t row, int64_t col, int count) {
-    alignas(64) uint32_t codes[kRun];
     float* __restrict values = out + row * shape.cols + col;
-    unpack(packed + row * row_bytes + col * e.bits / 8, count, e.bits, codes);
-    decode_run(codes, count, e, values);
+    read_run(packed + row * row_bytes + col * e.bits / 8, count, e, values);
     if (!scaling.scale) return;
     const RunScaling local(scaling, row, col, count);
     local.subtract_zero(values, count);

@@ -1,4 +1,5 @@
 // Compiled once for each instruction set, which FEWBITS_ISA and FEWBITS_SIMD_HEADER name.
+#include "kernels/accumulators.h"
 #include "kernels/elementwise.h"
 #include "kernels/linear_float.h"
 #include "kernels/linear_int8.h"
@@ -14,6 +15,7 @@ extern const Kernels kernels = {
     extents,
     encode<float>,
     encode<double>,
+    convert,
     decode,
     residuals,
     tiled_bytes,
@@ -21,6 +23,8 @@ extern const Kernels kernels = {
     untile,
     linear_float,
     linear_int8,
+    rounded_sums,
+    tensor_core_sums,
 };
 
 }  // namespace fewbits::FEWBITS_ISA

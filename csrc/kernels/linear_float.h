@@ -7,33 +7,47 @@
 
 namespace fewbits::FEWBITS_ISA {
 
+constexpr int kTurnBytes = 512;  // read from one stream before the next has its turn
 constexpr int kSliceCols = 128;
 constexpr int kFloatBlockRows = 264;  // activation rows that share one decoding of the weight
 static_assert(kFloatBlockRows % kFloatRows == 0);
 
-template <class Reader>
-void multiply_one_row(const Linear& job, const Reader reader, const Strip strip, const float* x) {
+template <int Streams, class Reader>
+__attribute__((noinline)) void multiply_one_row(const Linear& job, const Reader reader,
+                                                const Strip first_strip, int64_t stride,
+                                                const float* x) {
   const Weight& w = *job.weight;
   const int64_t chunks = ceil_div(w.shape.cols, kChunk), group_chunks = ceil_div(w.group, kChunk);
-  F32 total[kPanels] = {};
-  for (int64_t group = 0, chunk = 0; chunk < chunks; ++group) {
-    F32 sums[kPanels][2] = {};
-    const F32 zero[kPanels] = {strip.zero(group, 0), strip.zero(group, 1)};
-    for (const int64_t end = min(chunks, chunk + group_chunks); chunk < end; ++chunk) {
-      const uint8_t* codes = strip.codes() + chunk * Reader::kChunkBytes;
-      FEWBITS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-        begin_quad<Reader::kChunkBytes>(codes, quad);
-        reader.read(codes, quad, [&](int col, int p, F32 value) FEWBITS_INLINE_LAMBDA {
-          if (Reader::kHasZero) value -= zero[p];
-          sums[p][col % 2] = fma(value, splat(x[chunk * kChunk + col]), sums[p][col % 2]);
-        });
+  constexpr int64_t turn = max(1, kTurnBytes / Reader::kChunkBytes);
+  F32 total[Streams][kPanels] = {};
+  for (int64_t group = 0, first = 0; first < chunks;) {
+    const int64_t group_end = min(chunks, (group + 1) * group_chunks);
+    const int64_t end = Streams > 1 ? min(group_end, first + turn) : group_end;
+    Strip strip = first_strip;
+    _Pragma("GCC unroll 1") for (int s = 0; s < Streams; ++s, strip.advance(stride)) {
+      F32 sums[kPanels][2] = {};
+      const F32 zero[kPanels] = {strip.zero(group, 0), strip.zero(group, 1)};
+      for (int64_t chunk = first; chunk < end; ++chunk) {
+        const uint8_t* codes = strip.codes() + chunk * Reader::kChunkBytes;
+        FEWBITS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+          begin_quad<Reader::kChunkBytes>(codes, quad);
+          reader.read(codes, quad, [&](int col, int p, F32 value) FEWBITS_INLINE_LAMBDA {
+            if (Reader::kHasZero) value -= zero[p];
+            sums[p][col % 2] = fma(value, splat(x[chunk * kChunk + col]), sums[p][col % 2]);
+          });
+        }
+      }
+      FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
+        total[s][p] = fma(sums[p][0] + sums[p][1], strip.scale(group, p), total[s][p]);
       }
     }
-    FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
-      total[p] = fma(sums[p][0] + sums[p][1], strip.scale(group, p), total[p]);
-    }
+    first = end;
+    group += end == group_end;
   }
-  strip.write(job, 0, total, Reader::kGain * w.outer_scale);
+  Strip strip = first_strip;
+  for (int s = 0; s < Streams; ++s, strip.advance(stride)) {
+    strip.write(job, 0, total[s], Reader::kGain * w.outer_scale);
+  }
 }
 
 // Decodes `cols` columns from `first` on into slice[column][panel].
@@ -128,10 +142,8 @@ void linear_one_row(const Linear& job, const Reader& reader, int threads) {
   const Scratch activations(padded * sizeof(float));
   float* x = static_cast<float*>(activations.slot());
   for (int64_t i = 0; i < padded; ++i) x[i] = i < w.shape.cols ? job.x[i] : 0;
-  parallel_for(Strip::count(w), threads, [&](int64_t begin, int64_t end, int) {
-    for (int64_t index = begin; index < end; ++index) {
-      multiply_one_row(job, reader, Strip(w, index), x);
-    }
+  for_each_bundle(w, threads, [&](const Strip& strip, int64_t stride, auto streams) {
+    multiply_one_row<streams.value>(job, reader, strip, stride, x);
   });
 }
 

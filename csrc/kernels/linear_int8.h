@@ -27,69 +27,88 @@ struct TableBytes {
   ByteTable table;
 };
 
-// The outputs of a tile of activation rows for `Panels` panels from `first_panel` on.
+// Where a kernel is in its walk along the columns.
+struct SpanCursor {
+  int64_t chunk, chunks;  // the span's first, and how many it has
+  int64_t group;          // of the weight
+  const int8_t* x;
+  const Span* span;
+};
+
+// Adds one span's products to the totals of `Panels` panels from `first_panel` on.
 template <int Rows, int Panels, class Reader>
-FEWBITS_INLINE void multiply_panels(const Reader& reader, const Strip& strip, int first_panel,
-                                    int64_t group_spans, const Activations& a, int64_t tile_row,
-                                    F32 (&out)[Rows][kPanels]) {
+FEWBITS_INLINE void add_span(const Reader& reader, const Strip& strip, int first_panel,
+                             const SpanCursor& at, F32 (&total)[Rows][Panels]) {
   using Products = Dot<Reader::kBits>;
   constexpr bool one_product_a_line = Rows * kQuads * kPanels * 64 <= Reader::kChunkBytes;
-  const int8_t* x = a.codes + tile_row * a.chunks * kChunk;
-  const Span* span = a.span_data + tile_row * a.spans;
-  const uint8_t* codes = strip.codes() + first_panel * sizeof(U32);
-  F32 total[Rows][Panels] = {};
-  for (int64_t left = a.chunks, group = 0, in_group = 0; left > 0; span += Rows) {
-    I32 sums[Rows][Panels];
-    FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
-      FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) sums[r][p] = splat(span[r].start);
-    }
-    const int64_t stop = max<int64_t>(0, left - a.span_chunks);
-    do {
-      Products dots[Rows][Panels];
-      FEWBITS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-        begin_quad<Reader::kChunkBytes, !one_product_a_line>(codes, quad);
-        FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) {
-          const typename Products::Weights weights(reader.read(codes + p * sizeof(U32), quad));
-          FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
-            dots[r][p].add(sums[r][p], weights, splat(load<int32_t>(x + r * kChunk + 4 * quad)));
-          }
+  const uint8_t* codes = strip.codes() + first_panel * sizeof(U32) + at.chunk * Reader::kChunkBytes;
+  const int8_t *x = at.x, *end = x + at.chunks * Rows * kChunk;
+  I32 sums[Rows][Panels];
+  FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
+    FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) sums[r][p] = splat(at.span[r].start);
+  }
+  do {
+    Products dots[Rows][Panels];
+    FEWBITS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+      begin_quad<Reader::kChunkBytes, !one_product_a_line>(codes, quad);
+      FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) {
+        const typename Products::Weights weights(reader.read(codes + p * sizeof(U32), quad));
+        FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
+          dots[r][p].add(sums[r][p], weights, splat(load<int32_t>(x + r * kChunk + 4 * quad)));
         }
       }
-      FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) {
-        FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) dots[r][p].finish(sums[r][p]);
-      }
-      codes += Reader::kChunkBytes;
-      x += Rows * kChunk;
-    } while (--left > stop);
-
-    FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) {
-      const F32 scale = strip.scale(group, first_panel + p);
-      FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
-        total[r][p] = fma(to_float(sums[r][p]) * span[r].scale, scale, total[r][p]);
-      }
-      if (!strip.has_zero_points()) continue;
-      const F32 shift = scale * (strip.offset() - strip.zero(group, first_panel + p));
-      FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
-        total[r][p] = fma(splat(span[r].value_sum), shift, total[r][p]);
-      }
     }
-    if (++in_group == group_spans) in_group = 0, ++group;
-  }
-  FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
-    FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) out[r][first_panel + p] = total[r][p];
+    FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) {
+      FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) dots[r][p].finish(sums[r][p]);
+    }
+    codes += Reader::kChunkBytes;
+  } while ((x += Rows * kChunk) < end);
+
+  FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) {
+    const F32 scale = strip.scale(at.group, first_panel + p);
+    FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
+      total[r][p] = fma(to_float(sums[r][p]) * at.span[r].scale, scale, total[r][p]);
+    }
+    if (!strip.has_zero_points()) continue;
+    const F32 shift = scale * (strip.offset() - strip.zero(at.group, first_panel + p));
+    FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
+      total[r][p] = fma(splat(at.span[r].value_sum), shift, total[r][p]);
+    }
   }
 }
 
-template <int Rows, class Reader>
+// The outputs of a tile of activation rows, for `Streams` strips that lie `stride` strips apart.
+template <int Rows, int Streams, class Reader>
 __attribute__((noinline)) void multiply_tile(const Linear& job, const Reader reader,
-                                             const Strip strip, int64_t group_spans,
-                                             const Activations a, int64_t tile_row, float gain) {
+                                             const Strip first_strip, int64_t stride,
+                                             int64_t group_spans, const Activations a,
+                                             int64_t tile_row, float gain) {
   constexpr int panels = Rows <= Dot<Reader::kBits>::kRowsWithTwoPanels ? kPanels : 1;
-  F32 out[Rows][kPanels];
+  F32 out[Streams][Rows][kPanels];
   for (int first = 0; first < kPanels; first += panels) {
-    multiply_panels<Rows, panels>(reader, strip, first, group_spans, a, tile_row, out);
+    F32 total[Streams][Rows][panels] = {};
+    SpanCursor at{0, 0, 0, a.codes + tile_row * a.chunks * kChunk,
+                  a.span_data + tile_row * a.spans};
+    for (int64_t in_group = 0; at.chunk < a.chunks; at.span += Rows) {
+      at.chunks = min(a.span_chunks, a.chunks - at.chunk);
+      Strip strip = first_strip;
+      _Pragma("GCC unroll 1") for (int s = 0; s < Streams; ++s, strip.advance(stride)) {
+        add_span(reader, strip, first, at, total[s]);
+      }
+      at.chunk += at.chunks;
+      at.x += at.chunks * Rows * kChunk;
+      if (++in_group == group_spans) in_group = 0, ++at.group;
+    }
+    FEWBITS_UNROLL for (int s = 0; s < Streams; ++s) {
+      FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
+        FEWBITS_UNROLL for (int p = 0; p < panels; ++p) out[s][r][first + p] = total[s][r][p];
+      }
+    }
   }
-  FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) strip.write(job, tile_row + r, out[r], gain);
+  Strip strip = first_strip;
+  for (int s = 0; s < Streams; ++s, strip.advance(stride)) {
+    FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) strip.write(job, tile_row + r, out[s][r], gain);
+  }
 }
 
 // The most chunks that divide both operands' groups. A group that fills the row divides nothing.
@@ -128,14 +147,19 @@ void linear_bytes(const Linear& job, const Reader& reader, int32_t offset, float
                      quantize_row(block.x + row * cols, cols, row, block.rows, scaling, offset, a);
                    }
                  });
+    if (block.rows == 1) {
+      for_each_bundle(w, threads, [&](const Strip& strip, int64_t stride, auto streams) {
+        multiply_tile<1, streams.value>(block, reader, strip, stride, group_spans, a, 0, gain);
+      });
+      continue;
+    }
     parallel_for(Strip::count(w), threads, [&](int64_t begin, int64_t end, int) {
       for (int64_t index = begin; index < end; ++index) {
         const Strip strip(w, index);
         for (int64_t row = 0; row < block.rows; row += kIntegerRows) {
           const int height = int(min<int64_t>(kIntegerRows, block.rows - row));
           with_constant<1, kIntegerRows>(height, [&](auto rows) {
-            multiply_tile<rows.value>(block, reader, strip, group_spans, a, row,
-                                      gain * w.outer_scale);
+            multiply_tile<rows.value, 1>(block, reader, strip, 0, group_spans, a, row, gain);
           });
         }
       }
@@ -150,14 +174,15 @@ inline void linear_int8(const Linear& job, ActivationScaling scaling, int thread
   if (e.kind == Kind::integer) {
     const int32_t offset = Tiling(w.shape.cols, e, Part::codes).offset;
     with_constant<2, 8>(e.bits, [&](auto b) {
-      linear_bytes(job, IntegerBytes<b.value>{}, offset, 1, scaling, threads);
+      linear_bytes(job, IntegerBytes<b.value>{}, offset, w.outer_scale, scaling, threads);
     });
     return;
   }
   uint8_t bytes[16];
   for (int i = 0; i < 16; ++i) bytes[i] = uint8_t(e.integers[i] + 128);
   with_constant<1, 4>(e.bits, [&](auto b) {
-    linear_bytes(job, TableBytes<b.value>{ByteTable(bytes)}, 128, e.step, scaling, threads);
+    linear_bytes(job, TableBytes<b.value>{ByteTable(bytes)}, 128, e.step * w.outer_scale, scaling,
+                 threads);
   });
 }
 

@@ -25,6 +25,7 @@ struct QuadReader : ReaderTraits<Bits> {
       F32 four[4];
       convert.look_up(read_quad<Bits>(chunk + p * sizeof(U32), quad), four);
       FEWBITS_UNROLL for (int i = 0; i < 4; ++i) use(4 * quad + i, p, four[i]);
+      asm volatile("" ::: "memory");  // or what `use` loaded is kept, and the sums are spilled
     }
   }
   Convert convert;

@@ -6,7 +6,7 @@
 namespace fewbits::FEWBITS_ISA {
 
 constexpr int64_t kLinearGrain = 1 << 16;  // multiplications
-constexpr int kPrefetchBytes = 2048;
+constexpr int kPrefetchBytes = 2048 / kStreams;
 
 // Starts a quad by asking for its share of the cache lines some chunks ahead. A kernel that does
 // next to nothing with each line is faster without: the processor then runs far enough ahead
@@ -25,15 +25,25 @@ class Strip {
  public:
   static int64_t count(const Weight& w) { return ceil_div(w.shape.rows, kStripRows); }
 
-  Strip(const Weight& w, int64_t index) : first_row_(index * kStripRows) {
+  Strip(const Weight& w, int64_t index)
+      : codes_(w.codes.data), scales_(w.scale.data), zeros_(w.zero.data) {
     const Tiling tiling(w.shape.cols, *w.codes.element, Part::codes);
     offset_ = float(tiling.offset);
-    codes_ = w.codes.data + index * tiling.strip_bytes;
-    if (w.zero.data) zeros_ = w.zero.data + index * w.groups * kStripRows;
-    if (!w.scale.data) return;
-    scale_type_ = w.scale.element->hardware;
-    scale_table_ = w.scale.element->values;
-    scales_ = w.scale.data + index * w.groups * kStripRows * w.scale.element->bits / 8;
+    code_bytes_ = tiling.strip_bytes;
+    if (zeros_) zero_bytes_ = w.groups * kStripRows;
+    if (scales_) {
+      scale_type_ = w.scale.element->hardware;
+      scale_table_ = w.scale.element->values;
+      scale_bytes_ = w.groups * kStripRows * w.scale.element->bits / 8;
+    }
+    advance(index);
+  }
+
+  FEWBITS_INLINE void advance(int64_t strips) {
+    first_row_ += strips * kStripRows;
+    codes_ += strips * code_bytes_;
+    scales_ += strips * scale_bytes_;
+    zeros_ += strips * zero_bytes_;
   }
 
   const uint8_t* codes() const { return codes_; }
@@ -76,12 +86,28 @@ class Strip {
   }
 
  private:
-  int64_t first_row_;
+  const uint8_t *codes_, *scales_, *zeros_;
+  int64_t first_row_ = 0, code_bytes_, scale_bytes_ = 0, zero_bytes_ = 0;
   float offset_;
-  const uint8_t *codes_, *scales_ = nullptr, *zeros_ = nullptr;
   Hardware scale_type_ = Hardware::none;
   const float* scale_table_ = nullptr;
 };
+
+// With one activation row, memory sets the pace. Calls body(strip, stride, Constant<streams>) to
+// multiply that many strips, `stride` apart, side by side: each stream then runs on into the next.
+template <class Body>
+void for_each_bundle(const Weight& w, int threads, const Body& body) {
+  const int64_t strips = Strip::count(w), stride = strips / kStreams;
+  parallel_for(stride + strips % kStreams, threads, [&](int64_t begin, int64_t end, int) {
+    for (int64_t index = begin; index < end; ++index) {
+      if (index < stride) {
+        body(Strip(w, index), stride, Constant<kStreams>{});
+      } else {
+        body(Strip(w, index + stride * (kStreams - 1)), 0, Constant<1>{});
+      }
+    }
+  });
+}
 
 // Whether no chunk lies in two groups.
 inline bool whole_chunks(int64_t group, int64_t cols) {

@@ -5,6 +5,7 @@
 
 namespace fewbits::avx2 {
 constexpr int kLanes = 8;
+constexpr int kStreams = 2;
 constexpr int kFloatRows = 6;
 }  // namespace fewbits::avx2
 

@@ -12,6 +12,7 @@
 
 namespace fewbits::avx512 {
 constexpr int kLanes = 16;
+constexpr int kStreams = 1;
 constexpr int kFloatRows = 8;
 }  // namespace fewbits::avx512
 

@@ -3,6 +3,7 @@
 
 namespace fewbits::portable {
 constexpr int kLanes = 4;
+constexpr int kStreams = 1;
 constexpr int kFloatRows = 4;
 }  // namespace fewbits::portable
 

@@ -8,6 +8,8 @@
 //   Dot<Bits>              adds unsigned weights times signed activations to each lane's sum, quad
 //                          by quad; the sum is whole once finish() ends the chunk
 //   kFloatRows             the activation rows whose sums fit in registers, with two panels
+//   kStreams               the places in memory to read at once, as measured: Zen 3 gains a fifth
+//                          from two, and Zen 4 is fastest with one
 #pragma once
 
 #include <cstdint>
@@ -48,7 +50,7 @@ FEWBITS_INLINE T min(T a, T b) {
 }
 
 template <class T>
-FEWBITS_INLINE T max(T a, T b) {
+constexpr FEWBITS_INLINE T max(T a, T b) {
   return a > b ? a : b;
 }
 

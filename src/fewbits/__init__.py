@@ -45,6 +45,7 @@ from fewbits.numeric.dtypes import boolean as _boolean
 from fewbits.numeric.formats import Format
 from fewbits.numeric.layouts import packed, tiled
 from fewbits.numeric.names import as_dtype
+from fewbits.numeric.promotion import promote_types, result_type
 from fewbits.numeric.recipes import Recipe
 
 if _typing.TYPE_CHECKING:
@@ -53,7 +54,8 @@ if _typing.TYPE_CHECKING:
     from fewbits.models.conversion import quantize_model
     from fewbits.models.evaluation import evaluate
     from fewbits.models.folders import load_model, save_model
-    from fewbits.tensors.linear import linear
+    from fewbits.tensors.casting import cast
+    from fewbits.tensors.matmul import linear, matmul
     from fewbits.tensors.tensor import Tensor
 
 __version__ = "0.1.0"
@@ -61,20 +63,22 @@ __version__ = "0.1.0"
 bool = _boolean  # not in __all__, where it would hide Python's own
 
 __all__ = [
-    "DType", "Format", "Recipe", "Tensor", "as_dtype", "bfloat16", "codebook_dtype", "evaluate",
-    "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "float8_e4m3fn", "float8_e4m3fnuz",
-    "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "float32", "float64",
-    "float_dtype", "int2", "int3", "int4", "int5", "int6", "int7", "int8", "int16", "int32",
-    "int64", "iq4", "linear", "load_model", "load_tensors", "nf4", "packed", "quantize",
-    "quantize_model", "save_model", "save_tensors", "tf32", "tiled", "uint2", "uint3", "uint4",
-    "uint5", "uint6", "uint7", "uint8",
+    "DType", "Format", "Recipe", "Tensor", "as_dtype", "bfloat16", "cast", "codebook_dtype",
+    "evaluate", "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "float8_e4m3fn",
+    "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "float32",
+    "float64", "float_dtype", "int2", "int3", "int4", "int5", "int6", "int7", "int8", "int16",
+    "int32", "int64", "iq4", "linear", "load_model", "load_tensors", "matmul", "nf4", "packed",
+    "promote_types", "quantize", "quantize_model", "result_type", "save_model", "save_tensors",
+    "tf32", "tiled", "uint2", "uint3", "uint4", "uint5", "uint6", "uint7", "uint8",
 ]  # fmt: skip
 
 # These need torch, which takes seconds to import, so they load on first use.
 _LAZY = {
     "Tensor": "tensors.tensor",
     "_rebuild_tensor": "tensors.tensor",
-    "linear": "tensors.linear",
+    "cast": "tensors.casting",
+    "linear": "tensors.matmul",
+    "matmul": "tensors.matmul",
     "quantize": "algorithms.methods",
     "load_tensors": "checkpoints.native",
     "save_tensors": "checkpoints.native",
@@ -91,6 +95,18 @@ if not _typing.TYPE_CHECKING:
             raise AttributeError(f"module 'fewbits' has no attribute {name!r}")
         value = globals()[name] = getattr(_importlib.import_module(f"fewbits.{_LAZY[name]}"), name)
         return value
+
+
+def _convert(
+    cls: type, function: object, types: object, args: _typing.Any = (), kwargs: _typing.Any = None
+) -> object:
+    from fewbits.tensors.casting import convert
+
+    return convert(function, args, kwargs or {})
+
+
+# torch hands any call to an argument that has this hook, which is how `x.to(dtype)` reaches us.
+DType.__torch_function__ = classmethod(_convert)  # type: ignore[attr-defined]
 
 
 def __dir__() -> list[str]:

@@ -6,6 +6,7 @@ from fewbits.algorithms.search import search_scales
 from fewbits.numeric.dtypes import FloatDType
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.methods import as_method
+from fewbits.tensors import Encoded, one_node, traceable
 from fewbits.tensors.encoding import encode_unscaled, measure
 from fewbits.tensors.gradients import straight_through
 from fewbits.tensors.inputs import as_plain
@@ -13,6 +14,7 @@ from fewbits.tensors.scales import given_scales, nearest_scales
 from fewbits.tensors.tensor import Cell, Tensor, wrap
 
 
+@traceable
 def quantize(
     x: object,
     format: object,
@@ -38,20 +40,36 @@ def quantize(
         )
     if by_hand and (method != "nearest" or not format.is_scaled):
         raise ValueError("scale= and zero_point= need a scaled format and method='nearest'")
+    if zero_point is not None:
+        format = Format(format, asymmetric=True)
     if importance is not None and method != "search":
         raise ValueError("importance= needs method='search'")
 
-    def scaled(x: torch.Tensor) -> Tensor:
-        matrix, extents = measure(x, format)
-        scales = given_scales(extents, scale, zero_point) if by_hand else nearest_scales(extents)
-        if method == "search":
-            scales = search_scales(matrix, extents, scales, _column_weights(importance, matrix))
-        return wrap(Cell(scales.encode(matrix)), x.dtype)
-
-    return straight_through(x, scaled if format.is_scaled else lambda x: _unscaled(x, format))
+    given = [None if v is None else as_plain(v).detach() for v in (scale, zero_point, importance)]
+    dtype = x.dtype if format.is_scaled else None
+    return straight_through(x, lambda x: wrap(Cell(_encode(x, format, method, *given)), dtype))
 
 
-def _unscaled(x: torch.Tensor, format: Format) -> Tensor:
+@one_node(lambda x, format, *_: Encoded.empty(format, tuple(x.shape), x.device))
+def _encode(
+    x: torch.Tensor,
+    format: Format,
+    method: str,
+    scale: torch.Tensor | None,
+    zero_point: torch.Tensor | None,
+    importance: torch.Tensor | None,
+) -> Encoded:
+    if not format.is_scaled:
+        return _unscaled(x, format)
+    matrix, extents = measure(x, format)
+    by_hand = scale is not None or zero_point is not None
+    scales = given_scales(extents, scale, zero_point) if by_hand else nearest_scales(extents)
+    if method == "search":
+        scales = search_scales(matrix, extents, scales, _column_weights(importance, matrix))
+    return scales.encode(matrix)
+
+
+def _unscaled(x: torch.Tensor, format: Format) -> Encoded:
     dtype = format.dtype
     if dtype.bits > (32 if dtype.is_floating_point else 8) or dtype.name == "bool":
         raise ValueError(f"{dtype} is no narrow type; use torch's own `to`")
@@ -63,7 +81,7 @@ def _unscaled(x: torch.Tensor, format: Format) -> Tensor:
                 f"a magnitude of {largest:g} would overflow {dtype}, which ends at {dtype.max:g}; "
                 f"use bf16, or scale it: {dtype}:channel"
             )
-    return wrap(Cell(encode_unscaled(x, dtype)))
+    return encode_unscaled(x, dtype)
 
 
 def _column_weights(importance: object, matrix: torch.Tensor) -> torch.Tensor:

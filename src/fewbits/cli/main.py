@@ -7,12 +7,13 @@ from typing import Annotated
 import typer
 
 import fewbits
-from fewbits.cli import generate, quantize
+from fewbits.cli import generate, quantize, show
 from fewbits.cli.terminal import complain
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(quantize.quantize)
 app.command()(generate.generate)
+app.command(context_settings={"ignore_unknown_options": True})(show.show)  # for negative values
 
 
 @app.callback(invoke_without_command=True)

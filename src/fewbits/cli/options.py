@@ -26,7 +26,10 @@ Compute = Annotated[
     str | None,
     _choice("FORMAT", "What enters the multiply: auto (the default), fp32, int8:g32, bf16 ..."),
 ]
-Accumulate = Annotated[str | None, _choice("DTYPE", "How products are summed. Default: float32.")]
+Accumulate = Annotated[
+    str | None,
+    _choice("DTYPE", "How products are summed: float32 (the default), fp16, a100, h100 ..."),
+]
 Activations = Annotated[
     str | None, _choice("DTYPE", "Between layers. Default: float32 on a CPU, bfloat16 on a GPU.")
 ]

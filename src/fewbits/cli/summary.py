@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from fewbits.cli.terminal import printable
+from fewbits.cli.terminal import printable, table
 from fewbits.models.job import QUESTION, Outcome, Run
 from fewbits.numeric.formats import Format
 
@@ -40,13 +40,6 @@ def as_screen(outcome: Outcome, text_name: str) -> RenderableType:
     return Group(*spaced, Text(printable(f"Try it: {command}"), overflow="fold"))
 
 
-def _table(*headers: str, right: tuple[int, ...] = ()) -> Table:
-    table = Table(box=None, pad_edge=False, show_header=any(headers), header_style="bold")
-    for index, header in enumerate(headers):
-        table.add_column(header, justify="right" if index in right else "left", overflow="fold")
-    return table
-
-
 def _size(count: int) -> str:
     for unit, name in (1e9, "GB"), (1e6, "MB"):
         if count >= unit:
@@ -64,24 +57,24 @@ def _scaling(format: Format) -> str:
 
 
 def _roles(outcome: Outcome) -> Table:
-    table = _table("Role", "Storage", "Scaling", "Compute", "Accumulation", "Size", right=(5,))
+    rows = table("Role", "Storage", "Scaling", "Compute", "Accumulation", "Size", right=(5,))
     for entry in outcome.packed:
         storage = str(entry.format.dtype), _scaling(entry.format)
         arithmetic = entry.compute or "lookup", entry.accumulate or "-"
-        table.add_row(entry.role, *storage, *arithmetic, _size(entry.bytes))
+        rows.add_row(entry.role, *storage, *arithmetic, _size(entry.bytes))
     wide = str(outcome.recipe.activations)
-    table.add_row("activations", wide, "none", wide, "float32", "-")
-    table.add_row("KV cache", wide, "none", wide, "float32", "-")
-    table.add_row("token ids", "int64", "none", "-", "-", "-")
-    return table
+    rows.add_row("activations", wide, "none", wide, "float32", "-")
+    rows.add_row("KV cache", wide, "none", wide, "float32", "-")
+    rows.add_row("token ids", "int64", "none", "-", "-", "-")
+    return rows
 
 
 def _comparison(outcome: Outcome) -> Table:
-    table, report = _table("", "Original", "Quantized", "", right=(1, 2)), outcome.report
+    rows, report = table("", "Original", "Quantized", "", right=(1, 2)), outcome.report
     ratio = outcome.original_bytes / outcome.bytes
     change = f"{ratio:.2f}x smaller" if ratio >= 1 else f"{1 / ratio:.2f}x larger"
     bits = f"{change}, {outcome.bits_per_weight:.2f} bits a weight"
-    table.add_row("Size", _size(outcome.original_bytes), _size(outcome.bytes), bits)
+    rows.add_row("Size", _size(outcome.original_bytes), _size(outcome.bytes), bits)
     for label, field in (
         ("Generating", "tokens_per_second"),
         ("Reading", "prompt_tokens_per_second"),
@@ -89,15 +82,15 @@ def _comparison(outcome: Outcome) -> Table:
         before, after = (getattr(run, field) for run in (outcome.before, outcome.after))
         if before and after:
             speed = f"{after / before:.2f}x the speed of float32"
-            table.add_row(f"{label}, tokens/s", f"{before:.1f}", f"{after:.1f}", speed)
+            rows.add_row(f"{label}, tokens/s", f"{before:.1f}", f"{after:.1f}", speed)
     if report.perplexity and report.reference_perplexity:
         change = f"{report.perplexity / report.reference_perplexity - 1:+.1%}"
         perplexities = f"{report.reference_perplexity:.2f}", f"{report.perplexity:.2f}"
-        table.add_row("Perplexity", *perplexities, change)
+        rows.add_row("Perplexity", *perplexities, change)
     error = f"± {report.kl_standard_error:.4f} standard error"
-    table.add_row("KL, nats", "", f"{report.kl:.4f}", error)
-    table.add_row("Top-1 agreement", "", f"{report.top1:.1%}")
-    return table
+    rows.add_row("KL, nats", "", f"{report.kl:.4f}", error)
+    rows.add_row("Top-1 agreement", "", f"{report.top1:.1%}")
+    return rows
 
 
 def _quoted(run: Run) -> str:
@@ -105,17 +98,17 @@ def _quoted(run: Run) -> str:
 
 
 def _notes(outcome: Outcome, text_name: str) -> Table:
-    table = _table("", "")
-    table.columns[0].style, table.columns[0].no_wrap = "bold", True
+    rows = table("", "")
+    rows.columns[0].style, rows.columns[0].no_wrap = "bold", True
     measured = f"Measured on {outcome.report.tokens:,} tokens of {printable(text_name)}."
-    table.add_row("Loss", f"{outcome.report.reading} {measured}")
-    table.add_row("Prompt", outcome.prompt)
-    table.add_row("Original", _quoted(outcome.before))
-    table.add_row("Quantized", _quoted(outcome.after))
+    rows.add_row("Loss", f"{outcome.report.reading} {measured}")
+    rows.add_row("Prompt", outcome.prompt)
+    rows.add_row("Original", _quoted(outcome.before))
+    rows.add_row("Quantized", _quoted(outcome.after))
     kernels = dict.fromkeys(entry.kernel for entry in outcome.packed if entry.kernel)
-    table.add_row("Kernel", f"{'; '.join(kernels) or 'torch'}; threads: {outcome.threads}")
+    rows.add_row("Kernel", f"{'; '.join(kernels) or 'torch'}; threads: {outcome.threads}")
     for index, entry in enumerate(outcome.wide):
         which = entry.example + f" and {entry.tensors - 1} more" * (entry.tensors > 1)
         line = f"{printable(which)}, {_size(entry.bytes)}: {entry.reason}"
-        table.add_row("" if index else "Left wide", line)
-    return table
+        rows.add_row("" if index else "Left wide", line)
+    return rows

@@ -7,6 +7,7 @@ import torch
 from fewbits.kernels import cpu
 from fewbits.kernels.interface import NEAREST, Backend, Rounding
 from fewbits.kernels.reference import ReferenceBackend
+from fewbits.kernels.tracing import is_traced
 from fewbits.numeric.dtypes import DType
 
 REFERENCE = ReferenceBackend()
@@ -25,7 +26,7 @@ def cpu_backend() -> Backend:
 
 
 def backend_for(tensor: torch.Tensor) -> Backend:
-    return cpu_backend() if tensor.is_cpu else REFERENCE
+    return cpu_backend() if tensor.is_cpu and not is_traced(tensor) else REFERENCE
 
 
 def round_to(x: torch.Tensor, dtype: DType, rounding: Rounding = NEAREST) -> torch.Tensor:

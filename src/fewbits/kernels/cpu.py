@@ -8,14 +8,17 @@ import torch  # before the core, which then shares torch's OpenMP runtime
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from fewbits.kernels import _core
-from fewbits.kernels.interface import Rounding, Scaling
+from fewbits.kernels.interface import Product, Rounding, Scaling
 from fewbits.kernels.packing import row_bytes
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import int8_table
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
+from fewbits.numeric.rounding import saturates_by_default
+from fewbits.numeric.tensor_cores import Issued
 
 CHUNK: int = _core.CHUNK
 HAS_THREADS: bool = _core.has_threads()
+_HUGE_PAGE = 1 << 21
 _HARDWARE = {
     dtypes.float8_e4m3fn: _core.Hardware.e4m3,
     dtypes.float8_e5m2: _core.Hardware.e5m2,
@@ -44,6 +47,11 @@ def has_int8_linear(dtype: DType) -> bool:
     if isinstance(dtype, IntDType):
         return dtype.bits <= 8
     return isinstance(dtype, CodebookDType) and dtype.bits <= 4
+
+
+def has_accumulator(accumulator: DType | Issued) -> bool:
+    has_fraction = isinstance(accumulator, FloatDType) and accumulator.mantissa_bits > 0
+    return has_fraction or isinstance(accumulator, IntDType | Issued)
 
 
 @lru_cache(maxsize=256)
@@ -83,8 +91,15 @@ def _scaling(scaling: Scaling | None) -> tuple[Any, Any, int]:
     return _array(scaling.scale), _array(scaling.zero_point), scaling.group
 
 
-def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
+def _empty(*shape: int, dtype: torch.dtype = torch.float32, lasting: bool = False) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if tensor.nbytes >= _HUGE_PAGE:
+        _core.prefer_huge_pages(to_dlpack(tensor), replace=lasting)
+    return tensor
+
+
+def _rounding(rounding: Rounding) -> tuple[Any, bool, int]:
+    return _core.Rounding[rounding.mode], rounding.saturate, rounding.seed
 
 
 def _part(per_group: bool) -> Any:
@@ -112,13 +127,18 @@ class CpuBackend:
             _array(x),
             _element(dtype),
             *_scaling(scaling),
-            _core.Rounding[rounding.mode],
-            rounding.saturate,
-            rounding.seed,
+            *_rounding(rounding),
             _array(packed),
             torch.get_num_threads(),
         )
         return packed, expressed
+
+    def convert(
+        self, packed: torch.Tensor, cols: int, source: DType, dtype: DType, rounding: Rounding
+    ) -> tuple[torch.Tensor, bool]:
+        out = _empty(len(packed), row_bytes(cols, dtype.storage_bits), dtype=torch.uint8)
+        arguments = _array(packed), cols, _element(source), _element(dtype), *_rounding(rounding)
+        return out, self._kernels.convert(*arguments, _array(out), torch.get_num_threads())
 
     def decode(
         self, packed: torch.Tensor, cols: int, dtype: DType, scaling: Scaling | None
@@ -136,9 +156,31 @@ class CpuBackend:
         self._kernels.residuals(*arguments, _array(sums), torch.get_num_threads())
         return sums
 
+    def sum_products(self, product: Product, accumulator: DType | Issued) -> torch.Tensor:
+        x, w, bias, scales = product[:4]
+        out = _empty(len(x), x.shape[1], w.shape[1], dtype=torch.float64)
+        arrays = map(_array, (x, w, bias, out, *(scales or (None, None))))
+        job, threads = _core.Product(*arrays, product.span), torch.get_num_threads()
+        if isinstance(accumulator, Issued):
+            unit = accumulator.instruction
+            widths = unit.block, unit.alignment_bits, unit.result_bits
+            floors = accumulator.x.smallest_normal, accumulator.w.smallest_normal
+            self._kernels.tensor_core_sums(job, *widths, 2.0**unit.least_exponent, *floors, threads)
+            return out
+        steps = (
+            (accumulator.eps, accumulator.smallest_subnormal)
+            if isinstance(accumulator, FloatDType)
+            else (0.0, 1.0)
+        )
+        limits = float(accumulator.min), float(accumulator.max), saturates_by_default(accumulator)
+        self._kernels.rounded_sums(job, *steps, *limits, product.has_wide_operands, threads)
+        return out
+
     def tile(self, packed: torch.Tensor, cols: int, dtype: DType, per_group: bool) -> torch.Tensor:
         layout = cols, _element(dtype), _part(per_group)
-        tiled = _empty(self._kernels.tiled_bytes(len(packed), *layout), dtype=torch.uint8)
+        tiled = _empty(
+            self._kernels.tiled_bytes(len(packed), *layout), dtype=torch.uint8, lasting=True
+        )
         self._kernels.tile(_array(packed), *layout, _array(tiled), torch.get_num_threads())
         return tiled
 
@@ -171,7 +213,7 @@ class TiledWeight:
     def linear_float(
         self, x: torch.Tensor, bias: torch.Tensor | None, round_to: DType | None
     ) -> torch.Tensor:
-        out = x.new_empty((x.shape[0], self._rows))
+        out = x.new_empty((*x.shape[:-1], self._rows))
         element = round_to and _element(round_to)
         self._weight.linear_float(
             _array(x), _array(bias), to_dlpack(out), element, torch.get_num_threads()
@@ -181,7 +223,7 @@ class TiledWeight:
     def linear_int8(
         self, x: torch.Tensor, bias: torch.Tensor | None, group: int, float16_scales: bool
     ) -> torch.Tensor:
-        out = x.new_empty((x.shape[0], self._rows))
+        out = x.new_empty((*x.shape[:-1], self._rows))
         self._weight.linear_int8(
             _array(x), _array(bias), to_dlpack(out), group, float16_scales, torch.get_num_threads()
         )

@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import torch
+from torch.utils import _pytree as pytree
 
 from fewbits.kernels import cpu
 from fewbits.kernels.backends import backend_for
 from fewbits.kernels.blocks import Blocks
 from fewbits.kernels.interface import NEAREST, Scaling
-from fewbits.kernels.packing import unpack
+from fewbits.kernels.packing import row_bytes, unpack
+from fewbits.kernels.tracing import is_traced, one_node
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType, IntDType
 from fewbits.numeric.formats import Format
@@ -34,6 +36,28 @@ class Encoded:
     zero_point: torch.Tensor | None = None
     outer_scale: torch.Tensor | None = None
     tiled_for: str | None = None  # an instruction set; None is the packed layout
+
+    @classmethod
+    def empty(cls, format: Format, shape: tuple[int, ...], device: torch.device) -> Self:
+        blocks, bits = Blocks(format, shape), format.dtype.storage_bits
+
+        def part(rows: int, cols: int, bits: int) -> torch.Tensor:
+            return torch.empty(rows, row_bytes(cols, bits), dtype=torch.uint8, device=device)
+
+        per_group, scale = (blocks.block_rows, blocks.groups), format.scale_dtype
+        return cls(
+            format,
+            shape,
+            part(blocks.rows, blocks.cols, bits),
+            part(*per_group, scale.storage_bits) if scale else None,
+            part(*per_group, bits) if format.asymmetric else None,
+            torch.empty((), dtype=torch.float32, device=device) if format.double_quant else None,
+        )
+
+    @cached_property
+    def kernels(self) -> dict[object, Any]:
+        """The linear kernels that have been chosen for this matrix, by arithmetic."""
+        return {}
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -73,8 +97,7 @@ class Encoded:
             return data if rows is None else data.index_select(0, rows)
         cols, dtype = self.element(part)
         rows = torch.arange(self.blocks.rows, device="cpu") if rows is None else rows
-        backend = cpu.BACKENDS[self.tiled_for]
-        return backend.untile((data, dtype), (self.blocks.rows, cols), part != "codes", rows)
+        return _untile(data, rows, self.tiled_for, dtype, (self.blocks.rows, cols), part != "codes")
 
     def packed(self) -> Self:
         if self.tiled_for is None:
@@ -84,7 +107,7 @@ class Encoded:
     def tiled(self) -> Self:
         """In the order that this machine's kernel wants: packed, if that is plain torch."""
         backend = backend_for(self.codes)
-        if self.tiled_for == backend.name:
+        if self.tiled_for == backend.name or is_traced(self.codes):
             return self
         source = self.packed()
         is_readable = cpu.has_linear(self.format.dtype) and self.codes.numel() > 0
@@ -153,6 +176,35 @@ class Encoded:
         outer_scale = 1.0 if self.outer_scale is None else float(self.outer_scale)
         shape = blocks.rows, blocks.cols
         return cpu.TiledWeight(backend, shape, planes, blocks.group, outer_scale)
+
+
+pytree.register_pytree_node(
+    Encoded,
+    lambda encoded: ([encoded.shape, encoded.parts], (encoded.format, encoded.tiled_for)),
+    lambda held, context: _rebuild(*context, *held),
+)
+
+
+def _rebuild(format: Format, tiled_for: str | None, shape: Any, parts: Any) -> Encoded:
+    return Encoded(format, shape, tiled_for=tiled_for, **parts)
+
+
+def _empty_rows(
+    tiled: torch.Tensor, rows: torch.Tensor, isa: str, dtype: DType, shape: tuple[int, int], _: bool
+) -> torch.Tensor:
+    return tiled.new_empty(rows.shape[0], row_bytes(shape[1], dtype.storage_bits))
+
+
+@one_node(_empty_rows)
+def _untile(
+    tiled: torch.Tensor,
+    rows: torch.Tensor,
+    isa: str,
+    dtype: DType,
+    shape: tuple[int, int],
+    per_group: bool,
+) -> torch.Tensor:
+    return cpu.BACKENDS[isa].untile((tiled, dtype), shape, per_group, rows)
 
 
 def encode_scaled(

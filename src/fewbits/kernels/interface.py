@@ -6,8 +6,6 @@ import torch
 
 from fewbits.numeric.dtypes import DType
 
-ROUNDING_MODES = "nearest_even", "nearest_away", "toward_zero", "up", "down", "stochastic"
-
 
 class Scaling(NamedTuple):
     """A float32 scale, and maybe a zero point, for each `group` columns of each row."""
@@ -26,6 +24,17 @@ class Rounding(NamedTuple):
 NEAREST = Rounding()
 
 
+class Product(NamedTuple):
+    """x @ w.mT + bias, in float64. With scales, each span of columns is summed apart."""
+
+    x: torch.Tensor  # [batch, rows, cols]
+    w: torch.Tensor  # [batch, outputs, cols]
+    bias: torch.Tensor | None
+    scales: tuple[torch.Tensor, torch.Tensor] | None  # of x and of w: float32, one for each span
+    span: int
+    has_wide_operands: bool  # some that float32 would not hold
+
+
 class Backend(Protocol):
     name: str
 
@@ -36,6 +45,11 @@ class Backend(Protocol):
         self, x: torch.Tensor, dtype: DType, scaling: Scaling | None, rounding: Rounding
     ) -> tuple[torch.Tensor, bool]:
         """Packed rows for float32 or float64 `x`, and whether `dtype` could express every value."""
+
+    def convert(
+        self, packed: torch.Tensor, cols: int, source: DType, dtype: DType, rounding: Rounding
+    ) -> tuple[torch.Tensor, bool]:
+        """As `encode`, from packed rows of another type."""
 
     def decode(
         self, packed: torch.Tensor, cols: int, dtype: DType, scaling: Scaling | None

@@ -13,6 +13,7 @@ from fewbits.numeric.dtypes import FloatDType
 from fewbits.numeric.formats import Format
 
 _SLAB_ELEMENTS = 1 << 20
+Compute = Format | None
 
 
 def suits_int8(format: Format, cols: int | None = None) -> bool:
@@ -49,15 +50,17 @@ def kernel_name(weight: Encoded, compute: Format | None) -> str:
 
 
 def round_operand(x: torch.Tensor, dtype: FloatDType) -> torch.Tensor:
-    return round_to(x, dtype, Rounding(saturate=dtype.infinity_code is None))
+    """A NaN stays one, even where `dtype` has none."""
+    rounded = round_to(x, dtype, Rounding(saturate=dtype.infinity_code is None))
+    return rounded if dtype.nan_code is not None else rounded.masked_fill(x.isnan(), torch.nan)
 
 
-def _slabs(weight: Encoded) -> Iterator[tuple[slice, torch.Tensor]]:
-    """Runs of rows, and their values."""
+def slabs(weight: Encoded) -> Iterator[tuple[slice, Encoded]]:
+    """Runs of rows that are small enough to decode."""
     rows, step = weight.blocks.rows, max(1, _SLAB_ELEMENTS // max(1, weight.blocks.cols))
     for first in range(0, rows, step):
         chosen = torch.arange(first, min(rows, first + step), device=weight.codes.device)
-        yield slice(first, first + step), weight.take_rows(chosen).decode()
+        yield slice(first, first + step), weight.take_rows(chosen)
 
 
 def linear_float(
@@ -67,7 +70,8 @@ def linear_float(
     if weight.tiled_for is not None and x.dtype == torch.float32:
         return weight.native.linear_float(x, bias, round_weight)
     out = x.new_empty(len(x), weight.blocks.rows)
-    for rows, values in _slabs(weight):
+    for rows, slab in slabs(weight):
+        values = slab.decode()
         rounded = values if round_weight is None else round_operand(values, round_weight)
         out[:, rows] = x @ rounded.to(x.dtype).T
     return out if bias is None else out.add_(bias)
@@ -76,6 +80,6 @@ def linear_float(
 def combine_rows(x: torch.Tensor, weight: Encoded) -> torch.Tensor:
     """x @ weight: the product that a backward pass needs."""
     out = x.new_zeros(len(x), weight.blocks.cols)
-    for rows, values in _slabs(weight):
-        out.addmm_(x[:, rows], values.to(x.dtype))
+    for rows, slab in slabs(weight):
+        out.addmm_(x[:, rows], slab.decode().to(x.dtype))
     return out

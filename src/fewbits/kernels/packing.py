@@ -10,6 +10,14 @@ def row_bytes(cols: int, bits: int) -> int:
     return -(-cols * bits // 8)
 
 
+def reinterpret(x: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    """The same bytes, in another dtype and shape."""
+    if x.numel() == 0:
+        return x.new_empty(shape, dtype=dtype)
+    flat = x.contiguous().view(-1)
+    return (flat if flat.stride(0) == 1 else flat.as_strided((1,), (1,))).view(dtype).view(shape)
+
+
 def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
     """Packs a matrix of integers, keeping the low `bits` bits of each."""
     rows, cols = codes.shape
@@ -29,7 +37,7 @@ def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
 
 def unpack(packed: torch.Tensor, cols: int, bits: int) -> torch.Tensor:
     """The unsigned codes of packed rows: uint8 up to 8 bits, and int64 beyond."""
-    rows, runs = len(packed), -(-cols // 8)
+    rows, runs = packed.shape[0], -(-cols // 8)
     if bits in _WORDS:
         words = packed.reshape(-1).clone(memory_format=torch.contiguous_format).view(_WORDS[bits])
         return words.view(rows, cols).long() & (1 << bits) - 1

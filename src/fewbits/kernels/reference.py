@@ -25,6 +25,11 @@ class ReferenceBackend:
         expressed = x.is_meta or not inexpressible.any()
         return pack(codes << dtype.storage_bits - dtype.bits, dtype.storage_bits), expressed
 
+    def convert(
+        self, packed: torch.Tensor, cols: int, source: DType, dtype: DType, rounding: Rounding
+    ) -> tuple[torch.Tensor, bool]:
+        return self.encode(self.decode(packed, cols, source, None), dtype, None, rounding)
+
     def decode(
         self, packed: torch.Tensor, cols: int, dtype: DType, scaling: Scaling | None
     ) -> torch.Tensor:
@@ -76,9 +81,10 @@ def _noise(like: torch.Tensor, seed: int) -> torch.Tensor:
     return (_mix(first + (index >> 32) + (seed >> 32) & 0xFFFFFFFF) >> 8).float() * 2**-24
 
 
-def _rounds_away(
+def rounds_away(
     fraction: torch.Tensor, below: torch.Tensor, negative: torch.Tensor, rounding: Rounding
 ) -> torch.Tensor:
+    """Whether a magnitude `fraction` of the way from the code `below` to the next moves on."""
     match rounding.mode:
         case "nearest_even":
             return (fraction > 0.5) | (fraction == 0.5) & (below & 1 == 1)
@@ -106,7 +112,7 @@ def _encode(
     else:
         magnitude = x.abs().nan_to_num(2**20).clamp(max=2**20)
         whole = magnitude.long()
-        whole = whole + _rounds_away(magnitude - whole, whole, x < 0, rounding)
+        whole = whole + rounds_away(magnitude - whole, whole, x < 0, rounding)
         wanted = (torch.where(x < 0, -whole, whole) + zero_point).long()
         codes = wanted.clamp(dtype.min, dtype.max)
         codes, outside = codes & (1 << dtype.bits) - 1, codes != wanted
@@ -133,7 +139,7 @@ def _encode_floats(
     if not dtype.signed:  # code 0 is half of code 1, not zero
         fraction = torch.where(whole == 0, 2 * fraction - 1, fraction)
     codes = (exponent - lowest << dtype.mantissa_bits) + whole
-    codes = codes + _rounds_away(fraction, codes, negative, rounding)
+    codes = codes + rounds_away(fraction, codes, negative, rounding)
 
     overflow = x.isinf() | (codes > dtype.max_code) & ~_rounds_inward(negative, rounding)
     beyond = None if rounding.saturate else dtype.infinity_code or dtype.nan_code

@@ -9,12 +9,11 @@ import torch
 from torch import nn
 
 from fewbits.algorithms.methods import quantize
-from fewbits.kernels.linear import suits_int8
 from fewbits.models.batches import as_batches
 from fewbits.models.calibration import Track, column_importance, untracked
-from fewbits.models.plan import Slot, check_recipe, slots
-from fewbits.numeric.arithmetic import Arithmetic
-from fewbits.numeric.formats import Format, as_format
+from fewbits.models.plan import Slot, check_recipe, settle_arithmetic, slots
+from fewbits.numeric.arithmetic import PLAIN, Arithmetic
+from fewbits.numeric.formats import as_format
 from fewbits.numeric.methods import as_method
 from fewbits.numeric.names import as_dtype
 from fewbits.numeric.recipes import Recipe, as_recipe
@@ -53,7 +52,10 @@ def quantize_model(
     activations = recipe.activations or as_dtype("float32" if device.type == "cpu" else "bfloat16")
     dtype: torch.dtype = getattr(torch, activations.name)
     formats = {slot.name: slot.format_in(recipe) for slot in every}
-    chosen = [s for s in every if formats[s.name] not in (None, as_format(activations))]
+    # A weight that is stored as the activations are stays plain, unless it must multiply otherwise.
+    multiplies_plainly = settle_arithmetic(recipe, as_format(activations), device) is PLAIN
+    plain = (None, as_format(activations)) if multiplies_plainly else (None,)
+    chosen = [slot for slot in every if formats[slot.name] not in plain]
     importance = {} if calibration is None else _calibrate(model, chosen, calibration, track)
 
     packed = {}
@@ -80,14 +82,6 @@ def quantize_model(
     compute = settle_arithmetic(recipe, recipe.weights or recipe.embeddings, device).compute
     _record(model, replace(recipe, compute=compute, activations=activations), method, dtype)
     return model
-
-
-def settle_arithmetic(recipe: Recipe, format: Format | None, device: torch.device) -> Arithmetic:
-    """With compute="auto": int8 wherever the integer kernel can read the weight."""
-    if not isinstance(recipe.compute, str):
-        return Arithmetic(recipe.compute, recipe.accumulate)
-    is_faster = device.type == "cpu" and format is not None and suits_int8(format)
-    return Arithmetic(as_format("int8:g32") if is_faster else None, recipe.accumulate)
 
 
 def as_weight(tensor: Any, dtype: torch.dtype, arithmetic: Arithmetic) -> Tensor:

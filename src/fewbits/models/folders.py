@@ -15,7 +15,7 @@ from transformers.utils.hub import cached_file
 
 from fewbits.checkpoints.native import sort_metadata
 from fewbits.checkpoints.sources import check_source, require_replaceable
-from fewbits.models.conversion import settle_arithmetic
+from fewbits.models.plan import settle_arithmetic
 from fewbits.models.plugin import METHOD, FewbitsConfig
 from fewbits.numeric.files import require_free, staged
 from fewbits.numeric.recipes import Recipe

@@ -7,9 +7,10 @@ from torch import nn
 from fewbits.models.plan import Slot, slots
 from fewbits.models.plugin import narrowest
 from fewbits.numeric.formats import Format
-from fewbits.tensors.linear import kernel_name
 from fewbits.tensors.parts import saved_bytes
+from fewbits.tensors.products import describe_product
 from fewbits.tensors.tensor import Tensor
+from fewbits.tensors.views import Stored
 
 
 @dataclass
@@ -59,6 +60,5 @@ def inventory(model: nn.Module) -> tuple[list[Packed], list[Wide]]:
 def _arithmetic(slot: Slot, weight: Tensor) -> tuple[str | None, str | None, str | None]:
     if not slot.is_multiplied:
         return None, None, None
-    kernel, arithmetic = kernel_name(weight), weight._arithmetic
-    usual = "int32, then float32" if kernel.split()[1].startswith("int8") else "float32"
-    return str(arithmetic.compute or "float32"), str(arithmetic.accumulate or usual), kernel
+    held, arithmetic = Stored(weight._cell.encoded, weight._view, weight._dtype), weight._arithmetic
+    return str(arithmetic.compute or "float32"), *describe_product(held, arithmetic)

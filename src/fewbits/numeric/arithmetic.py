@@ -1,30 +1,57 @@
 """What enters a multiplication, and how the products are summed."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
 from fewbits.numeric.formats import Format, as_format
-from fewbits.numeric.names import as_dtype
+from fewbits.numeric.names import as_dtype, parse_dtype
+from fewbits.numeric.tensor_cores import TENSOR_CORES, Issued, TensorCore
+
+Accumulator = DType | TensorCore | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Arithmetic:
-    compute: Format | None = None  # None: the operands' own dtype
-    accumulate: DType | None = None  # None: float32, in any order
+    """Made only by `as_arithmetic`. Equal ones are the same object, which is quick to hash."""
 
-    @property
-    def has_integer_products(self) -> bool:
-        return self.compute is not None and isinstance(self.compute.dtype, IntDType)
+    compute: Format | None  # None: the operands' own dtype
+    accumulate: Accumulator  # None: float32, in any order
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return as_arithmetic, (self.compute, self.accumulate)
+
+    def sums_codes(self, x: DType, w: DType) -> bool:
+        """Whether codes of these types are summed as they are, and their scales applied after."""
+        are_integers = not (x.is_floating_point or w.is_floating_point)
+        is_integer_sum = are_integers and isinstance(self.accumulate, IntDType)
+        return is_integer_sum or isinstance(self.accumulate, TensorCore)
+
+    def accumulator_for(self, x: DType, w: DType) -> DType | Issued | None:
+        """What to emulate for codes of these types. None: the fast path gives those sums."""
+        accumulate = self.accumulate
+        are_bytes = all(not each.is_floating_point and each.bits <= 9 for each in (x, w))
+        if isinstance(accumulate, TensorCore):
+            return None if are_bytes else accumulate.issue(x, w)
+        has_groups = self.compute is not None and self.compute.is_scaled
+        return None if are_bytes and has_groups and accumulate == dtypes.int32 else accumulate
 
 
-PLAIN = Arithmetic()
+def as_arithmetic(compute: object = None, accumulate: object = None) -> Arithmetic:
+    if not (isinstance(compute, Hashable) and isinstance(accumulate, Hashable)):
+        raise TypeError("compute is a format, and accumulate a dtype or the name of a tensor core")
+    return _parsed(compute, accumulate)
 
 
 @lru_cache(maxsize=256)
-def as_arithmetic(compute: object = None, accumulate: object = None) -> Arithmetic:
-    return Arithmetic(as_compute(compute), as_accumulator(accumulate))
+def _parsed(compute: Hashable, accumulate: Hashable) -> Arithmetic:
+    return _interned(as_compute(compute), as_accumulator(accumulate))
+
+
+_interned = cache(Arithmetic)
+PLAIN = _interned(None, None)
 
 
 def as_compute(compute: object) -> Format | None:
@@ -41,10 +68,30 @@ def as_compute(compute: object) -> Format | None:
     return format
 
 
-def as_accumulator(accumulate: object) -> DType | None:
-    if accumulate is None or as_dtype(accumulate) == dtypes.float32:
-        return None
-    raise ValueError(f"products are summed in float32; {accumulate} is not supported")
+def as_accumulator(accumulate: object) -> Accumulator:
+    if accumulate is None or isinstance(accumulate, TensorCore):
+        return accumulate
+    if isinstance(accumulate, str):
+        core = TENSOR_CORES.get(accumulate.strip().lower())
+        accumulate = core or parse_dtype(accumulate, TENSOR_CORES)
+    if isinstance(accumulate, TensorCore):
+        return accumulate
+    dtype = as_dtype(accumulate)
+    if dtype == dtypes.boolean:
+        raise ValueError("products cannot be summed in bool; choose a float or an integer type")
+    return None if dtype == dtypes.float32 else dtype
+
+
+def is_rounded_to_int8(dtype: DType, compute: Format | None) -> bool:
+    is_integer_compute = compute is not None and isinstance(compute.dtype, IntDType)
+    return is_integer_compute and isinstance(dtype, CodebookDType)
+
+
+def code_type(format: Format, compute: Format | None) -> DType:
+    """A type that holds a format's codes as they enter a multiplier, less their zero point."""
+    if is_rounded_to_int8(format.dtype, compute):
+        return dtypes.int8
+    return IntDType(format.dtype.bits + 1) if format.asymmetric else format.dtype
 
 
 @lru_cache(maxsize=256)

@@ -7,8 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from fewbits.numeric.frozen import Frozen
 
-class DType:
+
+class DType(Frozen):
     """A numeric type for the elements of a tensor."""
 
     @property
@@ -45,7 +47,7 @@ class DType:
         return f"fewbits.as_dtype({self.name!r})"
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(unsafe_hash=True, repr=False)
 class BoolDType(DType):
     name = "bool"
     bits = 8
@@ -53,7 +55,7 @@ class BoolDType(DType):
     max = 1
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(unsafe_hash=True, repr=False)
 class IntDType(DType):
     width: int
     signed: bool = True
@@ -107,7 +109,7 @@ def name_suffix(specials: Specials, bits: int) -> str:
     }[specials]
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(unsafe_hash=True, repr=False)
 class FloatDType(DType):
     exponent_bits: int
     mantissa_bits: int
@@ -199,7 +201,7 @@ class FloatDType(DType):
         return tuple(map(self.value_of, range(1 << self.bits))) if self.bits <= 8 else ()
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(unsafe_hash=True, repr=False)
 class CodebookDType(DType):
     values: tuple[float, ...]
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
+from fewbits.numeric.frozen import Frozen
 from fewbits.numeric.names import as_dtype, parse_dtype
 
 PRESETS = {
@@ -20,8 +21,8 @@ _GRANULARITY = re.compile(r"none|tensor|channel|token|g(\d{1,12})|(\d{1,12})x(\d
 _WIDE_SCALES = dtypes.float32, dtypes.float16, dtypes.bfloat16
 
 
-@dataclass(frozen=True, init=False, repr=False)
-class Format:
+@dataclass(unsafe_hash=True, init=False, repr=False)
+class Format(Frozen):
     """How a tensor is stored: `Format("int4:g32:asym")` or `Format(int4, "g32", asymmetric=True)`.
 
     What is left out takes the dtype's usual value. `str(format)` parses back.

@@ -58,7 +58,13 @@ def parse_dtype(text: str, other_choices: Iterable[str] = ()) -> DType:
     name = ALIASES.get(name, name)
     if name in dtypes.BUILT_IN:
         return dtypes.BUILT_IN[name]
-    if ":" in name or (name.startswith(("mxfp", "nvfp")) and not other_choices):
+    if name in (
+        "uint16",
+        "uint32",
+        "uint64",
+    ):  # torch and NumPy have these; no result widens to one
+        return dtypes.IntDType(int(name.removeprefix("uint")), signed=False)
+    if ":" in name or (name.startswith(("mxfp", "nvfp")) and "mxfp4" not in other_choices):
         raise ValueError(f"{text!r} has scaling, but a bare dtype is needed here, such as 'int4'")
     if name.startswith("codebook[") and name.endswith("]"):
         return dtypes.codebook_dtype(map(float, name[len("codebook[") : -1].split(",")))

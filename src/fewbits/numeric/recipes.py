@@ -11,7 +11,7 @@ from typing import Any, Literal, Self, TypeVar
 import tomli_w
 
 from fewbits.numeric import dtypes
-from fewbits.numeric.arithmetic import as_accumulator, as_compute
+from fewbits.numeric.arithmetic import Accumulator, as_accumulator, as_compute
 from fewbits.numeric.dtypes import DType
 from fewbits.numeric.files import staged
 from fewbits.numeric.formats import Format, as_format
@@ -27,7 +27,7 @@ class Recipe:
 
     weights, embeddings: storage formats. None leaves those tensors as they are.
     compute: what enters the multiply. "auto" is the fastest that suits each weight and the device.
-    accumulate: how products are summed.
+    accumulate: how products are summed: a dtype, "a100" or "h100".
     activations: the dtype between layers; by default float32 on a CPU and bfloat16 on a GPU.
     kv_cache: the format of cached keys and values.
     overrides: formats by module name, with `*` and `?` as wildcards. The last match wins.
@@ -36,7 +36,7 @@ class Recipe:
     weights: Format | None
     embeddings: Format | None
     compute: Format | Literal["auto"] | None
-    accumulate: DType | None
+    accumulate: Accumulator
     activations: DType | None
     kv_cache: Format | None
     overrides: Mapping[str, Format | None]

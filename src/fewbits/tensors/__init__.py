@@ -1,3 +1,9 @@
 """The tensor class, and what torch does with it."""
 
-from fewbits.tensors import dispatch as dispatch  # registers the class's shortcuts
+# Importing these registers the class's shortcuts.
+# For the layers above, which know no kernels.
+from fewbits.kernels.encoded import Encoded as Encoded
+from fewbits.kernels.tracing import one_node as one_node
+from fewbits.kernels.tracing import traceable as traceable
+from fewbits.tensors import dispatch as dispatch
+from fewbits.tensors import operators as operators

@@ -10,13 +10,19 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fewbits.tensors import linear, views
+from fewbits.kernels.tracing import is_traced
+from fewbits.tensors import layers, views
+from fewbits.tensors.casting import cast
 from fewbits.tensors.tensor import FLOATS, Tensor, wrap
 from fewbits.tensors.views import View
 
 aten = torch.ops.aten
 Operator = Any  # an overload, such as aten.add.Tensor
 Arguments = tuple[Any, ...]
+_SELECTIONS = {
+    aten.flip, aten.gather, aten.index, aten.index_select, aten.masked_select, aten.repeat,
+    aten.roll, aten.take,
+}  # fmt: skip
 
 
 def dispatch(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
@@ -35,6 +41,8 @@ def _route(operator: Operator) -> Callable[[Operator, Arguments, dict[str, Any]]
         return _refuse
     if operator.is_view or operator is aten._unsafe_view.default:
         return _view
+    if operator.overloadpacket in _SELECTIONS and not operator._schema.is_mutable:
+        return _select
     return _write if operator._schema.is_mutable else _decode
 
 
@@ -48,6 +56,15 @@ def _refuse(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
 def _decode(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
     args, kwargs = tree_map_only(Tensor, Tensor._decode, (args, kwargs))
     return operator(*args, **kwargs)
+
+
+def _select(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    """Elements taken from an unscaled tensor keep its dtype."""
+    source, result = args[0], _decode(operator, args, kwargs)
+    if not isinstance(source, Tensor) or source.format.is_scaled:
+        return result
+    chosen = cast(result, source.storage_dtype)
+    return source._like(chosen._cell.encoded) if isinstance(chosen, Tensor) else result
 
 
 def _share(source: Tensor, view: View) -> Tensor:
@@ -115,7 +132,7 @@ def _to_copy(
 
 def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> Any:
     """Between tensors of one format, the codes are copied as they are."""
-    if not (isinstance(target, Tensor) and isinstance(source, Tensor)):
+    if not (isinstance(target, Tensor) and isinstance(source, Tensor)) or is_traced(target._codes):
         return NotImplemented
     old, found = target._cell.encoded, source._standalone()
     if found is None or target.shape != source.shape:
@@ -138,7 +155,7 @@ _PACKED: dict[Operator, Callable[..., Any]] = {
     aten._to_copy.default: _to_copy,
     aten.copy_.default: _copy,
     aten.detach_.default: lambda tensor: tensor,
-    aten.mm.default: linear.mm,
-    aten.addmm.default: linear.addmm,
-    aten.embedding.default: linear.embedding,
+    aten.mm.default: layers.mm,
+    aten.addmm.default: layers.addmm,
+    aten.embedding.default: layers.embedding,
 }

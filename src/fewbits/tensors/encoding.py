@@ -1,6 +1,5 @@
 """Plain values to stored ones."""
 
-import math
 from dataclasses import replace
 
 import torch
@@ -9,8 +8,9 @@ from fewbits.kernels.backends import backend_for
 from fewbits.kernels.blocks import Blocks
 from fewbits.kernels.encoded import Encoded
 from fewbits.kernels.interface import Rounding
-from fewbits.numeric.dtypes import DType, FloatDType
+from fewbits.numeric.dtypes import DType
 from fewbits.numeric.formats import Format, unscaled
+from fewbits.numeric.rounding import saturates_by_default
 from fewbits.tensors.scales import Extents, nearest_scales
 
 
@@ -36,24 +36,24 @@ def measure(x: torch.Tensor, format: Format) -> tuple[torch.Tensor, Extents]:
     return matrix, extents
 
 
-def saturates_by_default(dtype: DType) -> bool:
-    return not isinstance(dtype, FloatDType) or dtype.infinity_code is None
-
-
-def encode_unscaled(x: torch.Tensor, dtype: DType, rounding: Rounding | None = None) -> Encoded:
-    """Rounds once, from float64 too."""
-    rounding = rounding or Rounding(saturate=saturates_by_default(dtype))
+def encode_unscaled(x: torch.Tensor, dtype: DType) -> Encoded:
+    """Rounds once, to nearest, from float64 too."""
     blocks = Blocks(unscaled(dtype), tuple(x.shape))
     matrix = as_matrix(x, blocks, torch.float64 if x.dtype == torch.float64 else torch.float32)
+    rounding = Rounding(saturate=saturates_by_default(dtype))
     codes, expressed = backend_for(matrix).encode(matrix, dtype, None, rounding)
     if not expressed:
-        if matrix.isnan().any():
-            raise ValueError(f"{dtype} has no NaN, and the values include one")
-        raise ValueError(
-            f"a value is outside {dtype}'s range ({dtype.min:g} to {dtype.max:g}), and it has no "
-            "infinity or NaN to overflow to; pass saturate=True"
-        )
+        raise inexpressible(matrix, dtype)
     return Encoded(blocks.format, blocks.shape, codes)
+
+
+def inexpressible(x: torch.Tensor, dtype: DType) -> ValueError:
+    if x.isnan().any():
+        return ValueError(f"{dtype} has no NaN, and the values include one")
+    return ValueError(
+        f"a value is outside {dtype}'s range ({dtype.min:g} to {dtype.max:g}), and it has no "
+        "infinity or NaN to overflow to; pass saturate=True"
+    )
 
 
 def encode_nearest(x: torch.Tensor, format: Format) -> Encoded:
@@ -84,19 +84,3 @@ def reencode(old: Encoded, before: torch.Tensor, after: torch.Tensor) -> Encoded
         zero_point = zero_point.where(same, fresh.zero_point)
     scale = old.scales().where(same, fresh.scale)
     return replace(fresh, scale=scale, zero_point=zero_point).encode(matrix)
-
-
-def quantize_operand(x: torch.Tensor, format: Format) -> torch.Tensor:
-    """The float32 values with which `x` enters a multiplication in a scaled format.
-
-    A block with a value that is not finite becomes NaN, and so does every output that it reaches.
-    """
-    blocks, backend = Blocks(format, tuple(x.shape)), backend_for(x)
-    matrix = as_matrix(x, blocks)
-    is_finite = Extents.of(matrix, blocks).largest.isfinite()
-    matrix = matrix.nan_to_num(0, 0, 0)
-    scales = nearest_scales(Extents.of(matrix, blocks), widen_blocks_alone=True)
-    scaling = blocks.scaling(scales.scale, scales.zero_point)
-    codes, _ = backend.encode(matrix, format.dtype, scaling, Rounding())
-    scaling = blocks.scaling(scales.scale.where(is_finite, math.nan), scales.zero_point)
-    return backend.decode(codes, blocks.cols, format.dtype, scaling).view(x.shape)

@@ -11,7 +11,7 @@ import torch
 
 from fewbits.kernels.blocks import Blocks
 from fewbits.kernels.encoded import Encoded
-from fewbits.kernels.packing import row_bytes
+from fewbits.kernels.packing import reinterpret, row_bytes
 from fewbits.numeric import dtypes
 from fewbits.numeric.formats import Format
 
@@ -54,18 +54,10 @@ def saved_bytes(encoded: Encoded) -> int:
     )
 
 
-def _reinterpret(part: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    return (
-        part.reshape(-1).view(dtype).view(shape)
-        if part.numel()
-        else part.new_empty(shape, dtype=dtype)
-    )
-
-
 def to_parts(encoded: Encoded) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     stored = encoded.packed().parts
     parts = {
-        name: _reinterpret(stored[name], dtype, shape)
+        name: reinterpret(stored[name], dtype, shape)
         for name, (shape, dtype) in _layout(encoded.blocks).items()
     }
     description = {"format": str(encoded.format), "shape": list(encoded.shape), "parts": [*parts]}
@@ -91,5 +83,5 @@ def from_parts(description: Mapping[str, Any], parts: Mapping[str, torch.Tensor]
         if part.is_floating_point() and not part.is_meta and not part.isfinite().all():
             raise ValueError(f"its {name} is not finite")
         as_bytes = (*wanted_shape[:1], *(n * part.itemsize for n in wanted_shape[1:2]))
-        stored[name] = _reinterpret(part, torch.uint8, as_bytes) if part.ndim else part
+        stored[name] = reinterpret(part, torch.uint8, as_bytes) if part.ndim else part
     return Encoded(blocks.format, shape, tiled_for=None, **stored)

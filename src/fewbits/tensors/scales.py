@@ -155,7 +155,6 @@ def given_scales(extents: Extents, scale: object, zero_point: object) -> Scales:
     if zero_point is None:
         zero_points = extents.zero_points(values)
     else:
-        blocks = Blocks(replace(blocks.format, asymmetric=True), blocks.shape)
         zero_points, dtype = _per_block("zero_point", zero_point, extents), blocks.format.dtype
         if not zero_points.equal(zero_points.round().clamp(dtype.min, dtype.max)):
             raise ValueError(f"zero_point= must be whole numbers from {dtype.min} to {dtype.max}")

@@ -7,16 +7,20 @@ from typing import Any, Self
 import ml_dtypes
 import numpy as np
 import torch
+from torch._tensor_str import _tensor_str
 
 from fewbits.kernels.encoded import Encoded
+from fewbits.kernels.tracing import is_traced
 from fewbits.numeric import layouts
 from fewbits.numeric.arithmetic import PLAIN, Arithmetic, as_arithmetic
 from fewbits.numeric.dtypes import DType, IntDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.layouts import StorageLayout
 from fewbits.tensors import parts, views
+from fewbits.tensors.devices import as_device
 from fewbits.tensors.encoding import encode_nearest, reencode
-from fewbits.tensors.views import View
+from fewbits.tensors.gradients import straight_through
+from fewbits.tensors.views import Stored, View
 
 FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 without_override = torch._C.DisableTorchFunctionSubclass
@@ -36,7 +40,7 @@ class Cell:
 
 
 class Tensor(torch.Tensor):
-    """A torch tensor whose elements are bit-packed in some format. `quantize` makes one."""
+    """A torch tensor whose elements are bit-packed. `cast` and `quantize` make one."""
 
     _cell: Cell
     _view: View
@@ -44,7 +48,7 @@ class Tensor(torch.Tensor):
     _arithmetic: Arithmetic  # how torch's own linear and matmul multiply by this tensor
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
-        raise TypeError("make a fewbits.Tensor with fewbits.quantize")
+        raise TypeError("make a fewbits.Tensor with fewbits.cast or fewbits.quantize")
 
     @property
     def format(self) -> Format:
@@ -100,8 +104,7 @@ class Tensor(torch.Tensor):
         return self._decode().contiguous()
 
     def _decode(self) -> torch.Tensor:
-        values = views.decode(self._cell.encoded, self._view)
-        return narrow_decoded(values, self._dtype, self.format)
+        return Stored(self._cell.encoded, self._view, self._dtype).values()
 
     def _standalone(self) -> tuple[Encoded, bool] | None:
         """Storage of just this view's values, and whether this tensor is its transpose."""
@@ -126,27 +129,40 @@ class Tensor(torch.Tensor):
     def _assign(self, values: torch.Tensor) -> None:
         """Writes through this view. Groups that change are quantized again, by `nearest`."""
         old = self._cell.encoded
+        if is_traced(old.codes):
+            raise RuntimeError("torch.compile cannot write to a fewbits tensor; make a new one")
         before = old.decode()
         after = before.to(torch.promote_types(values.dtype, torch.float32), copy=True)
         self._view.apply(after).copy_(values)
         self._cell.encoded = reencode(old, before, after)
 
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """As torch's `to`, and also to a storage layout."""
-        if len(args) == 1 and isinstance(args[0], StorageLayout) and not kwargs:
-            encoded = self._cell.encoded
-            moved = encoded.tiled() if args[0] is layouts.tiled else encoded.packed()
-            if moved is encoded:
-                return self
-            other = self.view_as(self) if self.requires_grad else self.detach()
-            assert isinstance(other, Tensor)
-            other._cell = Cell(moved)
-            return other
+        """As torch's `to`, and also to a fewbits dtype or a storage layout."""
+        given = *args, *kwargs.values()
+        if len(given) == 1 and isinstance(given[0], StorageLayout):
+            return self._in_layout(given[0])
+        device = kwargs.get("device", args[0] if args else None)
+        if isinstance(device, str | torch.device):
+            as_device(device)
         # torch would see no change in `.to(torch.float32)`, but an unscaled tensor converts.
-        converts = any(isinstance(a, torch.dtype | torch.Tensor) for a in (*args, *kwargs.values()))
-        if converts and not self.format.is_scaled:
+        if not self.format.is_scaled and any(
+            isinstance(a, torch.dtype | torch.Tensor) for a in given
+        ):
             return self.dequantize().to(*args, **kwargs)
         return super().to(*args, **kwargs)
+
+    def _in_layout(self, layout: StorageLayout) -> torch.Tensor:
+        encoded = self._cell.encoded
+        moved = encoded.tiled() if layout is layouts.tiled else encoded.packed()
+        if moved is encoded:
+            return self
+        return straight_through(
+            self, lambda _: wrap(Cell(moved), self._dtype, self._view, self._arithmetic)
+        )
+
+    def cuda(self, device: Any = None, *args: Any, **kwargs: Any) -> torch.Tensor:
+        as_device(f"cuda:{device or 0}" if isinstance(device, int | None) else device)
+        return super().cuda(device, *args, **kwargs)
 
     def float(self, memory_format: Any = torch.preserve_format) -> torch.Tensor:
         return self.to(torch.float32, memory_format=memory_format)
@@ -186,13 +202,10 @@ class Tensor(torch.Tensor):
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         prefix = "fewbits.Tensor("
         with without_override():
-            shown = (
-                "..."
-                if self.is_meta
-                else torch._tensor_str._tensor_str(self._decode(), len(prefix))
-            )
+            has_values = not self.is_meta and not is_traced(self._codes)
+            shown = _tensor_str(self._decode(), len(prefix)) if has_values else "..."
             facts = [shown, f"format={str(self.format)!r}"]
-            if self.is_meta or self.numel() == 0:
+            if not has_values or self.numel() == 0:
                 facts.append(f"size={tuple(self.shape)}")
             if self.format.is_scaled and self._dtype != torch.float32:
                 facts.append(f"dtype={self._dtype}")
@@ -222,7 +235,9 @@ class Tensor(torch.Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         encoded = self._cell.encoded
-        context = encoded.format, encoded.shape, encoded.tiled_for, self._view.offset
+        # Without a shape of its own here, the tensor's may vary in a compiled graph.
+        shape = None if self._view.is_all_of(encoded) else encoded.shape
+        context = encoded.format, shape, encoded.tiled_for, self._view.offset
         return [f"_{name}" for name in encoded.parts], (*context, self._dtype, self._arithmetic)
 
     @staticmethod
@@ -230,10 +245,15 @@ class Tensor(torch.Tensor):
         inner: Mapping[str, torch.Tensor], context: Any, size: Any, stride: Any
     ) -> "Tensor":
         format, shape, tiled_for, offset, dtype, arithmetic = context
-        stored = {name[1:]: part for name, part in inner.items()}
-        encoded = Encoded(format, shape, tiled_for=tiled_for, **stored)
-        view = View(tuple(size), tuple(stride), offset) if size is not None else None
-        return wrap(Cell(encoded), dtype, view, arithmetic)
+        held = {name[1:]: part for name, part in inner.items()}
+        encoded = Encoded(
+            format, tuple(size) if shape is None else shape, tiled_for=tiled_for, **held
+        )
+        return wrap(Cell(encoded), dtype, View(tuple(size), tuple(stride), offset), arithmetic)
+
+    def _stable_hash_for_caching(self) -> str:
+        parts = [(name, part.shape) for name, part in self._cell.encoded.parts.items()]
+        return repr((self._view, self.requires_grad, self.device, parts, self.__tensor_flatten__()))
 
     _codes = property(lambda self: self._cell.encoded.codes)
     _scale = property(lambda self: self._cell.encoded.scale)
@@ -244,6 +264,8 @@ class Tensor(torch.Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if len(types) > 1 and any(issubclass(kind, DType) for kind in types):
+            return NotImplemented  # which leaves the call to the dtype
         with without_override():
             shortcut = SHORTCUTS.get(func)
             result = shortcut(*args, **kwargs or {}) if shortcut else NotImplemented
@@ -277,11 +299,11 @@ def wrap(
     return tensor
 
 
-def narrow_decoded(values: torch.Tensor, dtype: torch.dtype, format: Format) -> torch.Tensor:
-    if format.is_scaled and dtype in (torch.float16, torch.bfloat16):
-        # A scale that was rounded up can take the largest finite value just past itself.
-        values = values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
-    return values.to(dtype)
+def stored(tensor: torch.Tensor) -> Stored | torch.Tensor:
+    """What a tensor holds, without its gradient."""
+    if isinstance(tensor, Tensor):
+        return Stored(tensor._cell.encoded, tensor._view, tensor._dtype)
+    return tensor.detach()
 
 
 class _Decode(torch.autograd.Function):
@@ -303,13 +325,13 @@ def describe(tensor: Tensor) -> tuple[dict[str, Any], dict[str, torch.Tensor]] |
     found = tensor._standalone()
     if found is None:
         return None
-    description, stored = parts.to_parts(found[0])
+    description, plain = parts.to_parts(found[0])
     description |= {"dtype": str(tensor._dtype).removeprefix("torch."), "transposed": found[1]}
-    return description | _arithmetic_names(tensor._arithmetic), stored
+    return description | _arithmetic_names(tensor._arithmetic), plain
 
 
-def restore(description: Mapping[str, Any], stored: Mapping[str, torch.Tensor]) -> Tensor:
-    encoded = parts.from_parts(description, stored)
+def restore(description: Mapping[str, Any], plain: Mapping[str, torch.Tensor]) -> Tensor:
+    encoded = parts.from_parts(description, plain)
     dtypes = {str(d).removeprefix("torch."): d for d in (*FLOATS, torch.int8, torch.uint8)}
     view = View.contiguous(encoded.shape)
     return wrap(
@@ -323,12 +345,12 @@ def restore(description: Mapping[str, Any], stored: Mapping[str, torch.Tensor]) 
 def _rebuild_tensor(
     version: int,
     description: dict[str, Any],
-    stored: dict[str, torch.Tensor],
+    plain: dict[str, torch.Tensor],
     requires_grad: bool,
     attributes: dict[str, Any],
 ) -> torch.Tensor:
     parts.require_known_version(version)
-    tensor = restore(description, stored)
+    tensor = restore(description, plain)
     tensor.__dict__ = attributes | tensor.__dict__
     return tensor.requires_grad_(requires_grad)
 

@@ -8,6 +8,7 @@ import torch
 from fewbits.kernels.blocks import Blocks
 from fewbits.kernels.encoded import Encoded
 from fewbits.kernels.packing import pack
+from fewbits.numeric.formats import Format
 
 
 class View(NamedTuple):
@@ -48,6 +49,32 @@ class View(NamedTuple):
     def apply(self, base: torch.Tensor) -> torch.Tensor:
         base = base.contiguous()
         return base.as_strided(self.size, self.stride, base.storage_offset() + self.offset)
+
+
+class Stored(NamedTuple):
+    """All that a fewbits tensor's values depend on."""
+
+    encoded: Encoded
+    view: View
+    dtype: torch.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.view.size
+
+    @property
+    def device(self) -> torch.device:
+        return self.encoded.codes.device
+
+    def values(self) -> torch.Tensor:
+        return narrow_decoded(decode(self.encoded, self.view), self.dtype, self.encoded.format)
+
+
+def narrow_decoded(values: torch.Tensor, dtype: torch.dtype, format: Format) -> torch.Tensor:
+    if format.is_scaled and dtype in (torch.float16, torch.bfloat16):
+        # A scale that was rounded up can take the largest finite value just past itself.
+        values = values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return values.to(dtype)
 
 
 def _whole_rows(encoded: Encoded, view: View) -> Encoded | None:

@@ -1,0 +1,133 @@
+"""Casts of 16M values beside torch, ml_dtypes, numkong and bitsandbytes. All allocate a result."""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+
+import bitsandbytes.functional as bnb
+import ml_dtypes
+import numkong
+import numpy as np
+import torch
+from timing import (
+    Work,
+    against,
+    describe_machine,
+    print_header,
+    print_row,
+    require_close,
+    turn_by_turn,
+)
+
+import fewbits as fb
+
+SHAPE = 4096, 4096
+COUNT = SHAPE[0] * SHAPE[1]
+_NUMKONG = {
+    "float32": "f32", "float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2", "float6_e2m3fn": "e2m3", "float6_e3m2fn": "e3m2",
+}  # fmt: skip
+_NARROW = [
+    "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz",
+    "float8_e8m0fnu", "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn", "int8", "int4",
+]  # fmt: skip
+_CASTS = [
+    *(pair for name in _NARROW for pair in (("float32", name), (name, "float32"))),
+    ("bfloat16", "float8_e4m3fn"),
+    ("float8_e4m3fn", "bfloat16"),
+    ("float64", "float32"),
+    ("float32", "float64"),
+    ("float64", "bfloat16"),
+    ("int32", "float32"),
+]
+_SPECIAL_TARGETS = {
+    ("float8_e4m3fn", "float32"): ("torch", 2.5),
+    ("float32", "float4_e2m1fn"): ("ml_dtypes", 8),
+    ("float4_e2m1fn", "float32"): ("ml_dtypes", 8),
+}
+
+
+def numpy_type(name: str) -> type:
+    return getattr(ml_dtypes, name, None) or getattr(np, name)
+
+
+def as_floats(result: object) -> np.ndarray:
+    if isinstance(result, numkong.Tensor):
+        return np.asarray(result.astype("f32"))
+    if isinstance(result, torch.Tensor):
+        return result.float().numpy()
+    return result.astype(np.float32)
+
+
+def peers(values: np.ndarray, source: str, target: str) -> dict[str, Work]:
+    found = {"ml_dtypes": partial(values.astype(numpy_type(source)).astype, numpy_type(target))}
+    if all(hasattr(torch, name) and name != "int4" for name in (source, target)):
+        tensor = torch.from_numpy(values).to(getattr(torch, source))
+        found["torch"] = partial(tensor.to, getattr(torch, target))
+    if {source, target} <= _NUMKONG.keys():
+        array = numkong.astype(values, _NUMKONG[source])
+        found["numkong"] = partial(array.astype, _NUMKONG[target])
+    return found
+
+
+def race(
+    name: str,
+    moved: int,
+    rivals: dict[str, Work],
+    seconds: float,
+    special: tuple[str, float] | None,
+) -> None:
+    """`moved`: the bytes read and written. A copy of as many, which allocates too, runs beside."""
+    memory = torch.ones(moved // 2, dtype=torch.uint8)
+    times = turn_by_turn(rivals | {"copy": memory.clone}, seconds)
+    ours, copy = times.pop("fewbits"), times.pop("copy")
+    fastest = min(times, key=times.get)
+    for peer, target in ({fastest: 0.95} | dict([special] if special else [])).items():
+        rates = f"{COUNT / ours / 1e9:.2f}", peer, f"{COUNT / times[peer] / 1e9:.2f}"
+        ratio = times[peer] / ours
+        print_row(name, *rates, f"{ratio:.2f}x", against(ratio, target), f"{copy / ours:.0%}")
+
+
+def race_cast(source: str, target: str, normal: torch.Tensor, seconds: float) -> None:
+    values = normal.abs() + 0.01 if "e8m0" in source + target else normal
+    if "int" in source + target:
+        values = values.round()  # the peers truncate
+    if target == "float8_e8m0fnu":
+        values = values.bfloat16().float() + 2**-18  # off the ties, which they break upward
+    x = fb.cast(values, source)
+    rivals = {"fewbits": partial(fb.cast, x, target), **peers(as_floats(x), source, target)}
+    results: dict[str, Callable[[], object]] = dict(rivals)
+    expected = as_floats(results.pop("ml_dtypes")())
+    for name, work in results.items():
+        np.testing.assert_array_equal(as_floats(work()), expected, f"{name} differs")
+    name, moved = f"{source} → {target}", x.nbytes + fb.cast(x, target).nbytes
+    race(name, moved, rivals, seconds, _SPECIAL_TARGETS.get((source, target)))
+
+
+def race_nf4(x: torch.Tensor, seconds: float) -> None:
+    ours, theirs = (
+        partial(fb.quantize, x, "nf4:g64"),
+        partial(bnb.quantize_4bit, x, blocksize=64, quant_type="nf4"),
+    )
+    require_close(ours().dequantize(), bnb.dequantize_4bit(*theirs()), 0.01, "NF4")
+    rivals = {"fewbits": ours, "bitsandbytes": theirs}
+    race("float32 → `nf4:g64`", x.nbytes + ours().nbytes, rivals, seconds, ("bitsandbytes", 15))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=2, help="of timing for each line")
+    parser.add_argument("--only", default="", help="the casts with this in a type's name")
+    arguments = parser.parse_args()
+    normal = torch.randn(SHAPE, generator=torch.Generator().manual_seed(0))
+    describe_machine()
+    print_header("Cast", "fewbits, G/s", "Peer", "Peer, G/s", "Speed", "Target", "Of copy speed")
+    for source, target in _CASTS:
+        if arguments.only in source + target:
+            race_cast(source, target, normal, arguments.seconds)
+    if arguments.only in "nf4":
+        race_nf4(normal, arguments.seconds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+#include "bindings/boundary.h"
+
+using namespace fewbits;
+using namespace fewbits::bindings;
+
+NB_MODULE(_core, m) {
+  nb::set_leak_warnings(false);  // torch keeps some tensors alive past the module at exit
+  define_elements(m);
+  nb::class_<Kernels> kernels(m, "Kernels");
+  kernels.def_ro("name", &Kernels::name);
+  define_elementwise(kernels);
+  define_linear(m, kernels);
+  define_accumulators(m, kernels);
+
+  m.def(
+      "prefer_huge_pages",
+      [](nb::ndarray<nb::c_contig, nb::device::cpu> memory, bool replace) {
+        prefer_huge_pages(memory.data(), memory.nbytes(), replace);
+      },
+      exact("memory"), "replace"_a);
+  m.def("has_threads", has_threads);
+  m.def(
+      "supported_kernels",
+      [] {
+        std::vector<const Kernels*> supported;
+        for (auto k = supported_kernels(); *k; ++k) supported.push_back(*k);
+        return supported;
+      },
+      nb::rv_policy::reference);
+}

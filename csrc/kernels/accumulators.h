@@ -1,0 +1,226 @@
+// Matrix products that sum as other hardware would, to the bit. Lanes are outputs, in doubles.
+#pragma once
+
+#include "kernels/packing.h"
+#include "runtime.h"
+
+namespace fewbits::FEWBITS_ISA {
+
+constexpr int kDoubleLanes = kLanes / 2;
+using F64 = double __attribute__((vector_size(kLanes * 4)));
+using I64 = int64_t __attribute__((vector_size(kLanes * 4)));
+
+// A sum is one long chain of steps, so it takes several side by side to fill the processor.
+constexpr int kSumVectors = 8, kSumOutputs = kSumVectors * kDoubleLanes;
+constexpr int kSumCols = 64;  // a multiple of every tensor core's block
+constexpr int kSumRows = 64;  // that share one transposition of the weights
+constexpr int64_t kSignBit = INT64_MIN, kExponentBits = int64_t{0x7FF} << 52;
+
+FEWBITS_INLINE F64 broadcast(double value) { return value - F64{}; }
+FEWBITS_INLINE F64 magnitude(F64 x) { return F64(I64(x) & ~kSignBit); }
+FEWBITS_INLINE F64 binade(F64 x) { return F64(I64(x) & kExponentBits); }
+FEWBITS_INLINE F64 with_sign_of(F64 sign, F64 x) { return F64(I64(x) | (I64(sign) & kSignBit)); }
+FEWBITS_INLINE I64 is_finite(F64 x) { return magnitude(x) < __builtin_inf(); }
+
+// For a magnitude under 2^31.
+FEWBITS_INLINE F64 truncate(F64 x) {
+  using Integers = int32_t __attribute__((vector_size(kLanes * 2)));
+  return __builtin_convertvector(__builtin_convertvector(x, Integers), F64);
+}
+
+// A rounded result, and what rounding it lost.
+struct Exact {
+  F64 value, error;
+};
+
+FEWBITS_INLINE Exact exact_sum(F64 a, F64 b) {
+  const F64 sum = a + b, b_part = sum - a;
+  return {sum, (a - (sum - b_part)) + (b - b_part)};
+}
+
+FEWBITS_INLINE Exact exact_product(F64 a, F64 b) {
+  const auto top_half = [](F64 x) { return x * 0x1.0000002p27 - (x * 0x1.0000002p27 - x); };
+  const F64 product = a * b, a1 = top_half(a), a2 = a - a1, b1 = top_half(b), b2 = b - b1;
+  return {product, ((a1 * b1 - product) + a1 * b2 + a2 * b1) + a2 * b2};
+}
+
+// An inexact value takes its neighbour with an odd last bit, so that rounding it again to fewer
+// bits gives what rounding the exact value would.
+FEWBITS_INLINE F64 round_to_odd(Exact x) {
+  const I64 is_inexact = magnitude(x.error) > 0;
+  const I64 is_too_large = F64(I64(x.error) ^ (I64(x.value) & kSignBit)) < 0;
+  return F64((I64(x.value) + is_too_large) | (is_inexact & 1));
+}
+
+// The weights' columns of one slice, as [column][vector].
+using SumSlice = F64[kSumCols][kSumVectors];
+
+template <bool Wide>
+struct RoundedSums {
+  FEWBITS_INLINE F64 round(F64 x) const {
+    // The last bit of the ruler is one step of the type.
+    const F64 size = min(magnitude(x), broadcast(0x1p200));
+    const F64 ruler = max(binade(size) * (type.eps * 0x1p52), broadcast(type.least_step * 0x1p52));
+    const F64 rounded = with_sign_of(x, (magnitude(x) + ruler) - ruler);
+    const double top = type.saturates ? type.max : __builtin_inf();
+    const double bottom = type.saturates ? type.min : -__builtin_inf();
+    return rounded > type.max ? broadcast(top) : rounded < type.min ? broadcast(bottom) : rounded;
+  }
+  F64 start(F64 bias) const { return type.is_float64 ? bias : round(bias); }
+  void prepare(const SumSlice&, int) {}
+  void add(const double* x, const SumSlice& w, int cols, F64* __restrict sums) const {
+    const RoundedSums local = *this;  // which stores to the sums cannot change
+    for (int col = 0; col < cols; ++col) {
+      FEWBITS_UNROLL for (int v = 0; v < kSumVectors; ++v) {
+        sums[v] = local.step(sums[v], broadcast(x[col]), w[col][v]);
+      }
+    }
+  }
+  FEWBITS_INLINE F64 step(F64 sum, F64 a, F64 b) const {
+    if constexpr (!Wide) return round(round_to_odd(exact_sum(sum, a * b)));
+    const Exact product = exact_product(a, b), head = exact_sum(sum, product.value);
+    const F64 tail = round_to_odd(exact_sum(head.error, product.error));
+    const Exact total = exact_sum(head.value, is_finite(tail) ? tail : F64{});
+    return type.is_float64 ? total.value : round(round_to_odd(total));
+  }
+  SumType type;
+};
+
+struct TensorCoreSums {
+  // What a value's exponent field stands for: its binade, the least normal one at least. Zero for
+  // 0.
+  static FEWBITS_INLINE F64 exponent(F64 x, double least_normal) {
+    return x != 0 ? max(binade(x), broadcast(least_normal)) : F64{};
+  }
+  F64 start(F64 bias) const { return bias; }
+  void prepare(const SumSlice& w, int cols) {
+    for (int col = 0; col < cols; ++col) {
+      for (int v = 0; v < kSumVectors; ++v)
+        exponents[col][v] = exponent(w[col][v], core.w_least_normal);
+    }
+  }
+  void add(const double* x, const SumSlice& w, int cols, F64* __restrict sums) const {
+    const double units = double(int64_t{1} << core.alignment_bits);
+    const double last_bit = 1.0 / double(int64_t{1} << core.result_bits);
+    for (int first = 0; first < cols; first += core.block) {
+      const int end = min(cols, first + core.block);
+      F64 top[kSumVectors], gain[kSumVectors], total[kSumVectors];
+      FEWBITS_UNROLL for (int v = 0; v < kSumVectors; ++v) {
+        top[v] = max(exponent(sums[v], 0x1p-126), broadcast(core.least_binade));
+      }
+      bool all_finite = true;
+      for (int col = first; col < end; ++col) {
+        const F64 own = exponent(broadcast(x[col]), core.x_least_normal);
+        FEWBITS_UNROLL for (int v = 0; v < kSumVectors; ++v) {
+          const F64 next = own * exponents[col][v];
+          top[v] = F64(max(I64(magnitude(next)), I64(top[v])));  // as integers, NaN is largest
+        }
+      }
+      FEWBITS_UNROLL for (int v = 0; v < kSumVectors; ++v) {
+        for (int i = 0; i < kDoubleLanes; ++i) all_finite &= top[v][i] < __builtin_inf();
+        gain[v] = units / top[v];
+        total[v] = truncate(sums[v] * gain[v]);
+      }
+      for (int col = first; col < end; ++col) {
+        FEWBITS_UNROLL for (int v = 0; v < kSumVectors; ++v) {
+          total[v] += truncate(x[col] * w[col][v] * gain[v]);
+        }
+      }
+      for (int v = 0; v < kSumVectors; ++v) {
+        const F64 exact = total[v] * (top[v] * (1 / units));
+        const F64 step = max(binade(exact), broadcast(0x1p-126)) * last_bit;
+        F64 result = truncate(exact / step) * step;
+        result = magnitude(result) >= 0x1p128 ? result * __builtin_inf() : result;
+        if (!all_finite) {
+          F64 plain = sums[v];
+          for (int col = first; col < end; ++col) plain += x[col] * w[col][v];
+          result = is_finite(plain) ? result : plain;
+        }
+        sums[v] = result;
+      }
+    }
+  }
+  TensorCore core;
+  SumSlice exponents;
+};
+
+// Up to kSumRows rows by kSumOutputs outputs. `row` and `output` count through the batch.
+struct SumTile {
+  int64_t row, output, column;  // `column`: the first output's place in its own matrix
+  int rows, outputs;
+};
+
+template <class Sums>
+void sum_tile(const Product& job, const SumTile& tile, Sums& method) {
+  const int64_t spans = job.x_scale ? ceil_div(job.cols, job.span) : 1;
+  const int64_t span = job.x_scale ? job.span : job.cols;
+  F64 bias[kSumVectors] = {}, sums[kSumRows][kSumVectors];
+  float totals[kSumRows][kSumOutputs] = {};
+  SumSlice slice = {};
+  const auto lane = [](auto& vectors, int i) {
+    return vectors[i / kDoubleLanes][i % kDoubleLanes];
+  };
+  if (job.bias) __builtin_memcpy(bias, job.bias + tile.column, tile.outputs * sizeof(double));
+
+  for (int64_t index = 0; index < spans; ++index) {
+    for (int v = 0; v < kSumVectors; ++v) {
+      const F64 start = job.x_scale ? F64{} : method.start(bias[v]);
+      for (int r = 0; r < tile.rows; ++r) sums[r][v] = start;
+    }
+    const int64_t end = min(job.cols, (index + 1) * span);
+    for (int64_t first = index * span; first < end; first += kSumCols) {
+      const int cols = int(min<int64_t>(kSumCols, end - first));
+      for (int i = 0; i < tile.outputs; ++i) {
+        const double* w = job.w + (tile.output + i) * job.cols + first;
+        for (int col = 0; col < cols; ++col)
+          slice[col][i / kDoubleLanes][i % kDoubleLanes] = w[col];
+      }
+      method.prepare(slice, cols);
+      for (int r = 0; r < tile.rows; ++r) {
+        method.add(job.x + (tile.row + r) * job.cols + first, slice, cols, sums[r]);
+      }
+    }
+    for (int i = 0; job.x_scale && i < tile.outputs; ++i) {
+      const float w_scale = job.w_scale[(tile.output + i) * spans + index];
+      for (int r = 0; r < tile.rows; ++r) {
+        totals[r][i] +=
+            float(lane(sums[r], i)) * job.x_scale[(tile.row + r) * spans + index] * w_scale;
+      }
+    }
+  }
+  for (int r = 0; r < tile.rows; ++r) {
+    double* out = job.out + (tile.row + r) * job.outputs + tile.column;
+    for (int i = 0; i < tile.outputs; ++i) {
+      out[i] = job.x_scale ? totals[r][i] + float(lane(bias, i)) : lane(sums[r], i);
+    }
+  }
+}
+
+template <class Sums>
+void sum_all(const Product& job, const Sums& method, int threads) {
+  const int64_t down = ceil_div(job.rows, kSumRows), across = ceil_div(job.outputs, kSumOutputs);
+  threads = threads_for(job.batch * job.rows * job.outputs * job.cols, 1 << 12, threads);
+  parallel_for(job.batch * down * across, threads, [&](int64_t begin, int64_t end, int) {
+    Sums own = method;
+    for (int64_t index = begin; index < end; ++index) {
+      const int64_t matrix = index / (down * across);
+      const int64_t row = index / across % down * kSumRows, column = index % across * kSumOutputs;
+      const SumTile tile{matrix * job.rows + row, matrix * job.outputs + column, column,
+                         int(min<int64_t>(kSumRows, job.rows - row)),
+                         int(min<int64_t>(kSumOutputs, job.outputs - column))};
+      sum_tile(job, tile, own);
+    }
+  });
+}
+
+inline void rounded_sums(const Product& job, SumType type, int threads) {
+  if (type.has_wide_operands || type.is_float64)
+    return sum_all(job, RoundedSums<true>{type}, threads);
+  sum_all(job, RoundedSums<false>{type}, threads);
+}
+
+inline void tensor_core_sums(const Product& job, TensorCore core, int threads) {
+  sum_all(job, TensorCoreSums{core, {}}, threads);
+}
+
+}  // namespace fewbits::FEWBITS_ISA

@@ -1,0 +1,109 @@
+"""The type of a result: torch's rules, carried over to the types that torch cannot compute in."""
+
+import math
+import sys
+from collections.abc import Iterable
+from functools import lru_cache
+
+from fewbits.numeric import dtypes
+from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType
+from fewbits.numeric.names import as_dtype
+
+_SCALAR, _ZERO_DIMENSIONAL, _DIMENSIONED = range(3)
+
+
+def promote_types(a: object, b: object) -> DType:
+    """The dtype of a result whose operands have these dtypes."""
+    return _promote(frozenset(_operand(each)[0] for each in (a, b)))
+
+
+def result_type(*operands: object) -> DType:
+    """The dtype of a result of these tensors, arrays, dtypes and Python numbers.
+
+    A 0-d tensor or a number counts only if its category (floating > integral > boolean) is higher
+    than that of the others. A scaled tensor counts as its `dtype`, an unscaled one as its storage.
+    """
+    if not operands:
+        raise TypeError("result_type needs at least one operand")
+    ranked = [((_category(dtype), kind), dtype) for dtype, kind in map(_operand, operands)]
+    top = max(rank for rank, _ in ranked)
+    return _promote(frozenset(dtype for rank, dtype in ranked if rank == top))
+
+
+def default_float() -> DType:
+    torch = sys.modules.get("torch")
+    return as_dtype(torch.get_default_dtype()) if torch else dtypes.float32
+
+
+def _operand(x: object) -> tuple[DType, int]:
+    if type(x).__module__ == "numpy" and hasattr(x, "item") and not hasattr(x, "__len__"):
+        x = x.item()  # as torch does with NumPy's scalars
+    if isinstance(x, bool):
+        return dtypes.boolean, _SCALAR
+    if isinstance(x, int | float):
+        return default_float() if isinstance(x, float) else dtypes.int64, _SCALAR
+    if isinstance(x, list | tuple):
+        return result_type(*x) if x else default_float(), _DIMENSIONED
+    is_array = hasattr(x, "dtype") and isinstance(getattr(x, "shape", None), tuple)
+    is_scaled = is_array and getattr(getattr(x, "format", None), "is_scaled", False)
+    dtype = as_dtype(getattr(x, "dtype") if is_scaled else x)  # noqa: B009
+    is_single = is_array and not getattr(x, "shape")  # noqa: B009
+    return dtype, _ZERO_DIMENSIONAL if is_single else _DIMENSIONED
+
+
+def _category(dtype: DType) -> int:
+    return 2 if dtype.is_floating_point else int(dtype != dtypes.boolean)
+
+
+@lru_cache(maxsize=1024)
+def _promote(given: frozenset[DType]) -> DType:
+    top = max(map(_category, given))
+    peers = {dtypes.float32 if isinstance(d, CodebookDType) else d for d in given}
+    peers = {dtype for dtype in peers if _category(dtype) == top}
+    built_in = (d for d in dtypes.BUILT_IN.values() if d != dtypes.tf32)
+    for candidates in peers, built_in:
+        if holders := _holders(candidates, peers, top):
+            return min(holders, key=_preference)
+    raise TypeError(f"no dtype holds {' and '.join(sorted(map(str, peers)))}; cast one of them")
+
+
+def _holders(candidates: Iterable[DType], peers: set[DType], category: int) -> list[DType]:
+    fitting = (c for c in candidates if _category(c) == category)
+    usable = (c for c in fitting if not isinstance(c, CodebookDType))
+    return [candidate for candidate in usable if all(holds(candidate, peer) for peer in peers)]
+
+
+def _preference(dtype: DType) -> tuple[object, ...]:
+    if isinstance(dtype, FloatDType):
+        return dtype.bits, -dtype.mantissa_bits, not dtype.has_negative_zero, dtype.name
+    return dtype.bits, dtype.name
+
+
+@lru_cache(maxsize=4096)
+def holds(wide: DType, narrow: DType) -> bool:
+    """Whether every value of `narrow`, infinity and NaN included, is one of `wide`."""
+    if wide == narrow:
+        return True
+    if isinstance(narrow, FloatDType) and not narrow.values:
+        last_below_max = narrow.max - narrow.spacing(narrow.max)
+        finest = narrow.smallest_subnormal, narrow.smallest_normal * (1 + narrow.eps)
+        codes = narrow.infinity_code, narrow.nan_code
+        specials = (narrow.value_of(code) for code in codes if code is not None)
+        telling = (0.0, narrow.min, narrow.max, last_below_max, *finest, *specials)
+    elif isinstance(narrow, FloatDType | CodebookDType):
+        telling = narrow.values
+    else:
+        telling = (0, 1, narrow.min, narrow.max)
+    return all(can_express(wide, value) for value in telling)
+
+
+def can_express(dtype: DType, value: float) -> bool:
+    if isinstance(dtype, CodebookDType):
+        return value in dtype.values
+    if isinstance(dtype, FloatDType) and isinstance(value, float) and not math.isfinite(value):
+        return (dtype.nan_code if math.isnan(value) else dtype.infinity_code) is not None
+    if not dtype.min <= value <= dtype.max:
+        return False
+    if not isinstance(dtype, FloatDType):
+        return value % 1 == 0
+    return float(value) == value and value % dtype.spacing(value) == 0

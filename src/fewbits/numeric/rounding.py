@@ -1,0 +1,57 @@
+"""The rounding modes, and rounding one number without torch."""
+
+import math
+from fractions import Fraction
+
+from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType
+
+ROUNDING_MODES = "nearest_even", "nearest_away", "toward_zero", "up", "down", "stochastic"
+
+
+def as_rounding_mode(name: str) -> str:
+    mode = str(name).strip().lower()
+    if mode not in ROUNDING_MODES:
+        raise ValueError(f"unknown rounding {name!r}; choose one of {', '.join(ROUNDING_MODES)}")
+    return mode
+
+
+def saturates_by_default(dtype: DType) -> bool:
+    return not isinstance(dtype, FloatDType) or dtype.infinity_code is None
+
+
+def nearest_code(dtype: DType, x: Fraction | float) -> int | None:
+    """The bits that `cast` gives by default; None if there are none. Only a float can be -0."""
+    if x != x:
+        return dtype.nan_code if isinstance(dtype, FloatDType) else None
+    if isinstance(dtype, FloatDType):
+        return _nearest_float(dtype, x)
+    if dtype.name == "bool":
+        return int(x != 0)
+    held = Fraction(min(max(x, dtype.min), dtype.max))
+    if isinstance(dtype, CodebookDType):
+        return dtype.values.index(min(dtype.values, key=lambda v: (abs(Fraction(v) - held), v)))
+    return round(held) % (1 << dtype.bits)
+
+
+def value_of(dtype: DType, code: int) -> float:
+    if isinstance(dtype, FloatDType):
+        return dtype.value_of(code)
+    if isinstance(dtype, CodebookDType):
+        return dtype.values[code]
+    return code - (1 << dtype.bits) if code > dtype.max else code
+
+
+def _nearest_float(dtype: FloatDType, x: Fraction | float) -> int | None:
+    if x < 0 and not dtype.signed:
+        return dtype.nan_code
+    magnitude, low, high = max(x, -x), 0, dtype.max_code
+    while low < high:  # finds the greatest code that is not above the magnitude
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if dtype.value_of(middle) <= magnitude else (low, middle - 1)
+    below = dtype.value_of(low)
+    halfway = Fraction(below) + Fraction(dtype.spacing(below)) / 2
+    code = low + (magnitude > halfway or (magnitude == halfway and low % 2 == 1))
+    code = min(code, dtype.infinity_code or dtype.max_code)
+    is_negative = x < 0 or (x == 0 and math.copysign(1, x) < 0)
+    has_sign = is_negative and (dtype.has_negative_zero or (code > 0 and dtype.signed))
+    return code | dtype.sign_bit * has_sign

@@ -1,0 +1,76 @@
+"""How NVIDIA's tensor cores sum products, as data.
+
+The figures are from Khattak and Mikaitis (arXiv 2512.07004) and MMA-Sim (arXiv 2511.10909).
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fewbits.numeric import dtypes
+from fewbits.numeric.dtypes import DType, FloatDType
+from fewbits.numeric.promotion import holds
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """One step adds `block` exact products to the running sum.
+
+    Each term is first cut to `alignment_bits` below the largest exponent among them, which counts
+    as `least_exponent` at least. Their exact total is then cut to `result_bits` of fraction.
+    """
+
+    inputs: tuple[FloatDType, ...]
+    block: int
+    alignment_bits: int
+    least_exponent: int
+    result_bits: int = 23
+
+
+class Issued(NamedTuple):
+    """An instruction, and the types in which the two operands enter it."""
+
+    instruction: Instruction
+    x: FloatDType
+    w: FloatDType
+
+
+@dataclass(frozen=True, repr=False)
+class TensorCore:
+    name: str
+    instructions: tuple[Instruction, ...]  # the narrowest first
+
+    def issue(self, x: DType, w: DType) -> Issued:
+        """The narrowest instruction that takes every value of both types as it is."""
+        if max(x.bits, w.bits) <= 8 and self.instructions[0].inputs[0].bits > 8:
+            raise ValueError(
+                f"the {self.name} has no 8-bit float instruction; use h100, or set compute to fp16"
+            )
+        for instruction in self.instructions:
+            a, b = (_input_for(instruction, operand) for operand in (x, w))
+            if a and b:
+                return Issued(instruction, a, b)
+        raise ValueError(
+            f"no instruction of the {self.name} takes {x} and {w} exactly; "
+            "set compute to tf32, bf16 or fp16"
+        )
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _input_for(instruction: Instruction, operand: DType) -> FloatDType | None:
+    return next((dtype for dtype in instruction.inputs if holds(dtype, operand)), None)
+
+
+_A100 = (
+    Instruction((dtypes.float16,), 8, 24, -132),
+    Instruction((dtypes.bfloat16,), 8, 24, -132),
+    Instruction((dtypes.tf32,), 4, 24, -132),
+)
+_H100 = (
+    Instruction((dtypes.float8_e4m3fn, dtypes.float8_e5m2), 32, 13, -133, result_bits=13),
+    Instruction((dtypes.float16,), 16, 25, -133),
+    Instruction((dtypes.bfloat16,), 16, 25, -133),
+    Instruction((dtypes.tf32,), 8, 25, -133),
+)
+TENSOR_CORES = {"a100": TensorCore("a100", _A100), "h100": TensorCore("h100", _H100)}

@@ -1,0 +1,161 @@
+"""torch's own linear, matmul and embedding, where the weight is packed."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from fewbits.kernels import linear as kernels
+from fewbits.kernels.backends import cpu_backend
+from fewbits.kernels.encoded import Encoded
+from fewbits.kernels.tracing import is_traced
+from fewbits.numeric.arithmetic import Arithmetic
+from fewbits.tensors.inputs import as_plain
+from fewbits.tensors.products import product
+from fewbits.tensors.tensor import FLOATS, SHORTCUTS, Tensor, without_override
+from fewbits.tensors.views import Stored, View, narrow_decoded
+
+
+def quick_linear(x: Any, w: Any, bias: Any, arithmetic: Arithmetic) -> torch.Tensor | None:
+    """The usual call, in the fewest steps; None for any other.
+
+    Each weight pushes the interpreter out of the cache, so every step here is slow.
+    """
+    if type(w) is not Tensor or type(x) is not torch.Tensor or x.dtype is not torch.float32:
+        return None
+    encoded = w._cell.encoded
+    kernel, shape = encoded.kernels.get(arithmetic), encoded.shape
+    if kernel is None or w._view != (shape, (shape[1], 1), 0) or w._dtype is torch.float64:
+        return None
+    if not x.is_cpu or x.layout is not torch.strided or x.shape[-1:] != shape[1:]:
+        return None
+    if bias is not None and not (
+        _is_bias(bias, shape[0]) and bias.dtype is x.dtype and bias.is_cpu
+    ):
+        return None
+    if torch.is_grad_enabled():
+        with without_override():
+            if needs_graph(x, w, bias):
+                return None
+    if encoded.tiled_for != cpu_backend().name:
+        return None
+    out: torch.Tensor = kernel(x, bias)
+    return out
+
+
+def _native_kernel(weight: Encoded, arithmetic: Arithmetic) -> Callable[..., Any] | None:
+    if weight.tiled_for is None or arithmetic.accumulate is not None:
+        return None
+    if options := kernels.int8_options(weight, arithmetic.compute):
+        return partial(weight.native.linear_int8, group=options[0], float16_scales=options[1])
+    return None if arithmetic.compute else partial(weight.native.linear_float, round_to=None)
+
+
+def packed_linear(
+    x: torch.Tensor, w: Tensor, bias: torch.Tensor | None, arithmetic: Arithmetic
+) -> torch.Tensor:
+    """In the dtype of `x`."""
+    flat = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    if needs_graph(x, w, bias):
+        # mm and addmm come back to this module, and autograd keeps only the packed weight.
+        transposed = w.t()
+        transposed._arithmetic = arithmetic  # type: ignore[attr-defined]
+        out = flat.mm(transposed) if bias is None else torch.addmm(bias, flat, transposed)
+    else:
+        out = _multiply(flat, w, w._view, bias, arithmetic)
+    return out if x.ndim == 2 else out.view(*x.shape[:-1], out.shape[1])
+
+
+def needs_graph(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and (
+        x.requires_grad or w.requires_grad or (bias is not None and bias.requires_grad)
+    )
+
+
+def _multiply(
+    x: torch.Tensor, w: Tensor, view: View, bias: torch.Tensor | None, arithmetic: Arithmetic
+) -> torch.Tensor:
+    """The matrix x times the transpose of a view of w's storage."""
+    cell = w._cell
+    weight = cell.encoded
+    if view.is_all_of(weight) and not is_traced(weight.codes):
+        if (tiled := weight.tiled()) is not weight and cell.encoded is weight:
+            cell.encoded = tiled  # in place of the packed bytes, so that one copy is held
+        if arithmetic not in tiled.kernels:
+            tiled.kernels[arithmetic] = _native_kernel(tiled, arithmetic)
+        weight, kernel = tiled, tiled.kernels[arithmetic]
+        if kernel and x.dtype != torch.float64 and not is_traced(x):
+            return kernel(x.float(), None if bias is None else bias.float()).to(x.dtype)  # type: ignore[no-any-return]
+    bias = None if bias is None else bias.detach()
+    return product(x.detach(), Stored(weight, view, w._dtype), bias, arithmetic, x.dtype)
+
+
+def _is_product(x: object, w: object, contracted: int) -> bool:
+    """Whether plain activations meet a packed matrix that fits them. torch reports misfits."""
+    return (
+        isinstance(w, Tensor)
+        and isinstance(x, torch.Tensor)
+        and not isinstance(x, Tensor)
+        and len(w._view.size) == 2
+        and x.shape[-1:] == (w._view.size[contracted],)
+        and x.dtype in FLOATS
+        and w._dtype in FLOATS
+        and x.layout == torch.strided
+        and x.device == w.device
+    )
+
+
+def _is_bias(bias: object, size: int) -> bool:
+    return isinstance(bias, torch.Tensor) and not isinstance(bias, Tensor) and bias.shape == (size,)
+
+
+def mm(x: torch.Tensor, w: Any) -> Any:
+    if not _is_product(x, w, 0):
+        return NotImplemented
+    return _multiply(x.detach(), w, w._view.transposed(), None, w._arithmetic)
+
+
+def addmm(bias: torch.Tensor, x: torch.Tensor, w: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    if not _is_product(x, w, 0):
+        return NotImplemented
+    if beta == 1 and alpha == 1 and _is_bias(bias, w._view.size[1]):
+        return _multiply(x.detach(), w, w._view.transposed(), bias.detach(), w._arithmetic)
+    scaled = alpha * mm(x, w)
+    return scaled if beta == 0 else scaled.add_(as_plain(bias), alpha=beta)
+
+
+def embedding(w: Any, ids: torch.Tensor, *options: object) -> Any:
+    """Decodes only the rows that `ids` name."""
+    if not isinstance(w, Tensor) or isinstance(ids, Tensor):
+        return NotImplemented
+    encoded = w._cell.encoded
+    if w.ndim != 2 or not w._view.is_all_of(encoded) or ids.dtype not in (torch.int64, torch.int32):
+        return NotImplemented
+    return narrow_decoded(encoded.take_rows(ids).decode(), w._dtype, encoded.format)
+
+
+def _linear_shortcut(input: Any, weight: Any, bias: Any = None) -> Any:
+    if type(weight) is Tensor and not torch.is_autocast_enabled("cpu"):
+        out = quick_linear(input, weight, bias, weight._arithmetic)
+        if out is not None:
+            return out
+    if not _is_product(input, weight, 1) or torch.is_autocast_enabled(input.device.type):
+        return NotImplemented
+    if bias is not None and not _is_bias(bias, weight._view.size[0]):
+        return NotImplemented
+    return packed_linear(input, weight, bias, weight._arithmetic)
+
+
+def _matmul_shortcut(input: Any, other: Any, **options: object) -> Any:
+    # torch would expand the weight, and so decode it, for a batch that is not contiguous.
+    if options or not _is_product(input, other, 0):
+        return NotImplemented
+    return packed_linear(input, other.t(), None, other._arithmetic)
+
+
+SHORTCUTS[F.linear] = _linear_shortcut
+for _function in torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__:
+    SHORTCUTS[_function] = _matmul_shortcut

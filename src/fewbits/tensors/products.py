@@ -1,0 +1,191 @@
+"""x @ w.mT + bias under any arithmetic, without gradients."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from fewbits.kernels import linear as kernels
+from fewbits.kernels.accumulators import emulator_name, sum_products
+from fewbits.kernels.encoded import Encoded
+from fewbits.kernels.exact import as_float64
+from fewbits.kernels.interface import Product
+from fewbits.kernels.tracing import one_node
+from fewbits.numeric import dtypes
+from fewbits.numeric.arithmetic import Arithmetic
+from fewbits.numeric.dtypes import DType, FloatDType
+from fewbits.numeric.names import as_dtype
+from fewbits.numeric.promotion import holds
+from fewbits.numeric.tensor_cores import Issued
+from fewbits.tensors import views
+from fewbits.tensors.casting import cast
+from fewbits.tensors.encoding import encode_nearest
+from fewbits.tensors.operands import (
+    as_read_by,
+    entering_codes,
+    entering_type,
+    entering_values,
+    whole,
+)
+from fewbits.tensors.views import Stored
+
+Operand = Stored | torch.Tensor
+Bias = torch.Tensor | None
+
+
+def _empty_result(
+    x: Operand, w: Operand, bias: Bias, _: Arithmetic, dtype: torch.dtype
+) -> torch.Tensor:
+    batch = torch.broadcast_shapes(x.shape[:-2], w.shape[:-2])
+    return torch.empty(*batch, x.shape[-2], w.shape[-2], dtype=dtype, device=x.device)
+
+
+@one_node(_empty_result)
+def product(
+    x: Operand, w: Operand, bias: Bias, arithmetic: Arithmetic, dtype: torch.dtype
+) -> torch.Tensor:
+    """x is [..., rows, n] and w is [..., outputs, n]. A packed matrix w is never decoded whole."""
+    if x.device.type == "meta":
+        return _empty_result(x, w, bias, arithmetic, dtype)
+    compute = arithmetic.compute
+    types = entering_type(x, compute), entering_type(w, compute)
+    accumulator = arithmetic.accumulator_for(*types)
+    if accumulator is None:
+        out = _in_any_order(x, w, bias, compute, dtype)
+    else:
+        emulate = _emulator(x, compute, accumulator, arithmetic.sums_codes(*types))
+        out = _by_slabs(w, bias, emulate)
+    return _as_result(out, dtype)
+
+
+def _as_result(out: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if not dtype.is_floating_point and out.is_floating_point():
+        if not out.isfinite().all():
+            raise ValueError(f"a sum overflowed, and the result's {dtype} has no infinity or NaN")
+        return out.round().long().to(dtype)
+    is_rounded_twice_by_torch = out.dtype == torch.float64 and dtype.itemsize == 2
+    return cast(out, dtype) if is_rounded_twice_by_torch else out.to(dtype)
+
+
+def _by_slabs(
+    w: Operand, bias: Bias, multiply: Callable[[Operand, Bias], torch.Tensor]
+) -> torch.Tensor:
+    if (
+        not isinstance(w, Stored)
+        or len(w.shape) > 2
+        or 0 in w.shape
+        or not w.view.is_all_of(w.encoded)
+    ):
+        return multiply(w, bias)
+    slabs = kernels.slabs(w.encoded)
+    parts = [multiply(whole(s, w.dtype), None if bias is None else bias[rows]) for rows, s in slabs]
+    return torch.cat(parts, -1)
+
+
+def _in_any_order(
+    x: Operand, w: Operand, bias: Bias, compute: kernels.Compute, dtype: torch.dtype
+) -> torch.Tensor:
+    if dtype.is_floating_point:
+        wide = torch.float64 if dtype == torch.float64 else torch.float32
+    elif compute is None and max(x.dtype.itemsize, w.dtype.itemsize) > 1:
+        wide = torch.int64
+    else:
+        wide = torch.float64  # which sums 2^37 products of bytes exactly
+    bias = None if bias is None else bias.to(wide)
+    if wide == torch.float32 and (weight := _kernel_weight(x, w, compute)):
+        flat = (math.prod(x.shape[:-1]), x.shape[-1])
+        options = kernels.int8_options(weight, compute)
+        if options and isinstance(x, torch.Tensor) and x.is_floating_point():
+            out = weight.native.linear_int8(x.reshape(flat).float(), bias, *options)
+        else:
+            rows = entering_values(x, compute).reshape(flat).float()
+            out = kernels.linear_float(rows, as_read_by(weight, compute), bias, _rounding(compute))
+        return out.view(*x.shape[:-1], w.shape[0])
+    values = entering_values(x, compute).to(wide)
+    if (
+        compute is None
+        and isinstance(w, Stored)
+        and w.view.transposed().is_all_of(w.encoded)
+        and len(w.shape) == 2
+    ):
+        out = kernels.combine_rows(values.flatten(0, -2), w.encoded)
+        out = out.view(*x.shape[:-1], w.shape[0])
+        return out if bias is None else out + bias
+
+    def multiply(w: Operand, bias: Bias) -> torch.Tensor:
+        out = values @ entering_values(w, compute).to(wide).mT
+        return out if bias is None else out + bias
+
+    return _by_slabs(w, bias, multiply)
+
+
+def _rounding(compute: kernels.Compute) -> FloatDType | None:
+    if compute is None or compute.is_scaled or holds(compute.dtype, dtypes.float32):
+        return None
+    assert isinstance(compute.dtype, FloatDType)
+    return compute.dtype
+
+
+def _kernel_weight(x: Operand, w: Operand, compute: kernels.Compute) -> Encoded | None:
+    """`w` as the linear kernels read it, if they can."""
+    if len(w.shape) != 2:
+        return None
+    if isinstance(w, Stored):
+        is_transposed = not w.view.is_all_of(w.encoded) and w.view.transposed().is_all_of(w.encoded)
+        rows = None if is_transposed else views.standalone(w.encoded, w.view)
+        return rows.tiled() if rows else None
+    is_integer = compute is not None and compute.dtype == dtypes.int8 and w.is_floating_point()
+    if compute and is_integer and isinstance(x, torch.Tensor) and w.is_cpu and w.isfinite().all():
+        return encode_nearest(w, compute).tiled()
+    return None
+
+
+def _emulator(
+    x: Operand, compute: kernels.Compute, accumulator: DType | Issued, sums_codes: bool
+) -> Callable[[Operand, Bias], torch.Tensor]:
+    left = entering_codes(x, compute) if sums_codes else None
+    x_values = left.codes if left else entering_values(x, compute)
+    x_is_wide, x_values = _is_wide(x_values), as_float64(x_values)
+
+    def multiply(w: Operand, bias: Bias) -> torch.Tensor:
+        right = entering_codes(w, compute) if sums_codes else None
+        w_values = right.codes if right else entering_values(w, compute)
+        batch = torch.broadcast_shapes(x_values.shape[:-2], w_values.shape[:-2])
+
+        def stacked(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            if b.ndim == 2:
+                return a.flatten(0, -2)[None], b[None]
+            a, b = (t.expand(*batch, -1, -1).flatten(0, -3) for t in (a, b))
+            return a, b
+
+        scales, cols = None, x_values.shape[-1]
+        groups = [side.group for side in (left, right) if side and side.scale is not None]
+        span = math.gcd(*(group for group in groups if group < cols)) or max(cols, 1)
+        if left and right and groups:
+            scales = stacked(left.span_scales(span), right.span_scales(span))
+        if bias is not None:
+            bias = as_float64(bias.float() if isinstance(accumulator, Issued) else bias)
+        operands = stacked(x_values, as_float64(w_values))
+        is_wide = x_is_wide or _is_wide(w_values)
+        out = sum_products(Product(*operands, bias, scales, span, is_wide), accumulator)
+        return out.view(*batch, x_values.shape[-2], w_values.shape[-2])
+
+    return multiply
+
+
+def _is_wide(values: torch.Tensor) -> bool:
+    return not holds(dtypes.float32, as_dtype(values.dtype))
+
+
+def describe_product(w: Stored, arithmetic: Arithmetic) -> tuple[str, str]:
+    """How plain activations' products with this weight are summed, and by which kernel."""
+    compute, weight = arithmetic.compute, w.encoded.tiled()
+    x = torch.empty(0, dtype=w.dtype)
+    accumulator = arithmetic.accumulator_for(entering_type(x, compute), entering_type(w, compute))
+    if accumulator is None:
+        summed = "int32, then float32" if kernels.int8_options(weight, compute) else "float32"
+        return summed, kernels.kernel_name(weight, compute)
+    summed = str(arithmetic.accumulate)
+    if isinstance(accumulator, Issued):
+        summed += f" ({accumulator.x})"
+    return summed, f"{emulator_name(weight.codes, accumulator)} emulating {summed}"

@@ -1,0 +1,143 @@
+import math
+import operator
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import torch
+from oracles import finite_values, rounded
+from support import assert_identical
+
+import fewbits as fb
+from fewbits.numeric.rounding import nearest_code
+
+ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.truediv]
+COMPARISONS = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]
+
+
+@pytest.mark.parametrize("op", ARITHMETIC)
+@pytest.mark.parametrize(
+    ("a", "b", "result"),
+    [("e4m3", "e4m3", "e4m3"), ("e5m2", "e5m2", "e5m2"), ("fp4", "fp4", "fp4"),
+     ("e4m3", "e5m2", "fp16"), ("e2m3", "e3m2", "e4m3"), ("e8m0", "e4m3", "bf16")],
+)  # fmt: skip
+def test_every_pair_of_values_is_correctly_rounded(op, a, b, result):
+    x, y = finite_values(fb.as_dtype(a))[:, None], finite_values(fb.as_dtype(b))
+    y = y[y != 0] if op is operator.truediv and result == "fp4" else y
+    actual = op(fb.cast(x, a), fb.cast(y, b))
+    assert fb.as_dtype(actual) == fb.as_dtype(result)
+    with np.errstate(all="ignore"):
+        expected = torch.from_numpy(rounded(fb.as_dtype(result), op(x, y)))
+    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("op", ARITHMETIC)
+@pytest.mark.parametrize("name", ["e4m3", "tf32"])
+def test_a_python_number_is_not_rounded_first(op, name):
+    dtype, t = fb.as_dtype(name), fb.cast(torch.randn(60).abs() + 0.1, name)
+    inverse = {operator.add: operator.sub, operator.mul: operator.truediv}.get(op)
+    tie = 1 + dtype.eps / 2
+    near_ties = [inverse(tie, v) if inverse else op(v, tie) for v in t.tolist()[:15]]
+    for number in 1000, 0.1, 2**-60, *near_ties:
+        for actual, exact in (
+            (op(t, number), [op(Fraction(v), Fraction(number)) for v in t.tolist()]),
+            (op(number, t), [op(Fraction(number), Fraction(v)) for v in t.tolist()]),
+        ):
+            assert actual.storage_dtype == dtype
+            assert actual.tolist() == [dtype.value_of(nearest_code(dtype, e)) for e in exact]
+
+
+@pytest.mark.parametrize("op", ARITHMETIC[:3])
+@pytest.mark.parametrize("name", ["int4", "uint4", "int2"])
+def test_integers_wrap_as_in_ml_dtypes(op, name):
+    dtype = fb.as_dtype(name)
+    x = fb.cast(torch.arange(dtype.min, dtype.max + 1), name)
+    actual = op(x[:, None], x).numpy()
+    assert actual.dtype.name == name
+    np.testing.assert_array_equal(actual, op(x.numpy()[:, None], x.numpy()))
+
+
+def test_results_follow_promotion():
+    e4m3, int4 = fb.cast([1.5, -2.0], "e4m3"), fb.cast([7, -8], "int4")
+    for actual, dtype, values in (
+        (e4m3 + 10, "e4m3", [12, 8]),
+        (e4m3 * torch.tensor(2.0, dtype=torch.float64), "e4m3", [3, -4]),
+        (torch.ones(2) - e4m3, "fp32", [-0.5, 3]),
+        (e4m3 + torch.ones(2).bfloat16(), "bf16", [2.5, -1]),
+        (e4m3 + torch.tensor([1.0, 1.0]).to(torch.float8_e5m2), "fp16", [2.5, -1]),
+        (e4m3 * torch.tensor([100, 1000]), "e4m3", [144, -448]),
+        (e4m3 * torch.tensor([True, False]), "e4m3", [1.5, 0]),
+        (torch.add(e4m3, e4m3, alpha=3), "e4m3", [6, -8]),
+        (torch.rsub(e4m3, 1, alpha=2), "e4m3", [-2, 5]),
+        (e4m3 * np.float32(2), "e4m3", [3, -4]),
+        (-e4m3, "e4m3", [-1.5, 2]),
+        (abs(int4), "int4", [7, -8]),
+        (int4 + 1, "int4", [-8, -7]),
+        (int4 + fb.cast([15, 0], "uint4"), "int5", [-10, -8]),
+        (int4 * torch.tensor([2, 2], dtype=torch.int8), "int8", [14, -16]),
+        (int4 / 2, "fp32", [3.5, -4]),
+        (int4 + 0.5, "fp32", [7.5, -7.5]),
+        (fb.cast([1.0, 0.0], "nf4") + 1, "fp32", [2, 1]),
+        (e4m3 + fb.quantize(torch.full((2,), 127.0).half(), "int8"), "fp16", [128.5, 125]),
+        (torch.cat([e4m3, e4m3[:1]]), "e4m3", [1.5, -2, 1.5]),
+        (torch.cat([e4m3, fb.cast([1024], "e5m2")]), "fp16", [1.5, -2, 1024]),
+        (torch.cat([int4, fb.cast([15], "uint4")], dim=0), "int5", [7, -8, 15]),
+        (torch.cat([e4m3, torch.tensor([17])]), "e4m3", [1.5, -2, 16]),
+        (torch.stack([e4m3[0], torch.tensor(0.1).double()]), "fp64", [1.5, np.float32(0.1)]),
+        (torch.where(e4m3 > 0, e4m3, 0.3), "e4m3", [1.5, 0.3125]),
+        (torch.maximum(e4m3, int4), "e4m3", [7, -2]),
+        (e4m3[[1, 1, 0]], "e4m3", [-2, -2, 1.5]),
+        (int4[int4 > 0], "int4", [7]),
+    ):
+        assert (fb.as_dtype(actual), actual.tolist()) == (fb.as_dtype(dtype), values)
+
+
+@pytest.mark.parametrize("op", COMPARISONS)
+def test_comparisons(op):
+    x, y = (
+        finite_values(fb.float8_e4m3fn)[:, None],
+        np.append(finite_values(fb.float8_e5m2), np.nan),
+    )
+    np.testing.assert_array_equal(op(fb.cast(x, "e4m3"), fb.cast(y, "e5m2")), op(x, y))
+    # A number is rounded to the tensor's dtype, as torch does for bfloat16, but never saturates.
+    t = fb.cast([0.1, 448], "e4m3")
+    assert op(t, 0.1).tolist() == op(torch.tensor([0.1, 448]).bfloat16(), 0.1).tolist()
+    assert op(t, 1000).tolist() == [op(0, 1)] * 2
+    assert op(fb.cast([7], "int4"), 263).item() == op(7, 263)
+    assert op(fb.cast([6], "fp4"), math.nan).item() == op(6, math.nan)
+
+
+def test_in_place_operators_round_once_and_wrap():
+    t = fb.cast([1.0, 448.0], "e4m3")
+    alias = t[:]
+    t += torch.tensor([2**-4 + 2**-26, 100])
+    assert (t.storage_dtype, alias.tolist()) == (fb.float8_e4m3fn, [1.125, 448])
+    n = fb.cast([7, 1], "int4")
+    n[:1] += 1
+    assert n.mul_(3).tolist() == [-8, 3]
+    with pytest.raises(RuntimeError, match="cannot be written"):
+        n /= 2
+
+
+def test_zero_by_zero_without_nan_is_an_error():
+    zero = fb.cast([0.0], "fp4")
+    with pytest.raises(ValueError, match="no NaN"):
+        zero / zero
+
+
+def test_conversion_and_reductions():
+    t = fb.cast([[448.0, 448.0], [0.5, 1.0]], "e4m3")
+    assert_identical(t.to(torch.float16), torch.tensor([[448, 448], [0.5, 1]]).half())
+    assert type(t.float()) is type(t.half()) is torch.Tensor
+    assert t.sum(1).tolist() == [896, 1.5]
+    assert fb.cast([7] * 100, "int4").sum().item() == 700
+    assert (float(t[1, 0]), f"{t[1, 0]:.2f}", bool(t[1, 0])) == (0.5, "0.50", True)
+
+
+@pytest.mark.parametrize("other", [0.3, fb.cast([3.0], "e4m3"), torch.tensor([3.0])], ids=type)
+@pytest.mark.parametrize("op", ARITHMETIC)
+def test_gradients(op, other):
+    x = torch.tensor([0.5, -2.0], requires_grad=True)
+    plain = other.dequantize() if isinstance(other, fb.Tensor) else other
+    (ours,) = torch.autograd.grad(op(other, fb.cast(x, "e4m3")).sum(), x)
+    torch.testing.assert_close(ours, torch.autograd.grad(op(plain, x).sum(), x)[0])
