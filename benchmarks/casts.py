@@ -39,6 +39,9 @@ _CASTS = [
     ("float32", "float64"),
     ("float64", "bfloat16"),
     ("int32", "float32"),
+    ("float32", "int32"),
+    ("int32", "int8"),
+    ("int64", "bfloat16"),
 ]
 _SPECIAL_TARGETS = {
     ("float8_e4m3fn", "float32"): ("torch", 2.5),
@@ -77,10 +80,10 @@ def race(
     seconds: float,
     special: tuple[str, float] | None,
 ) -> None:
-    """`moved`: the bytes read and written. A copy of as many, which allocates too, runs beside."""
-    memory = torch.ones(moved // 2, dtype=torch.uint8)
-    times = turn_by_turn(rivals | {"copy": memory.clone}, seconds)
-    ours, copy = times.pop("fewbits"), times.pop("copy")
+    """`moved`: the bytes read and written, to set beside those of a copy into existing memory."""
+    source, destination = torch.ones(2, COUNT)
+    times = turn_by_turn(rivals | {"copy": partial(destination.copy_, source)}, seconds)
+    ours, copy = times.pop("fewbits"), times.pop("copy") * moved / (2 * source.nbytes)
     fastest = min(times, key=times.get)
     for peer, target in ({fastest: 0.95} | dict([special] if special else [])).items():
         rates = f"{COUNT / ours / 1e9:.2f}", peer, f"{COUNT / times[peer] / 1e9:.2f}"

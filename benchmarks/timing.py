@@ -1,6 +1,7 @@
 """Timing rivals fairly on a noisy machine, and printing the result."""
 
 import platform
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -18,9 +19,10 @@ def turn_by_turn(rivals: Mapping[str, Work], seconds: float) -> dict[str, float]
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for work in rivals.values():
         work()
+    order = random.Random(0)  # a rival can gain from the memory that the last one freed
     end, turns = time.perf_counter() + seconds, 0
     while turns < 5 or time.perf_counter() < end:
-        for name, work in rivals.items():
+        for name, work in order.sample([*rivals.items()], len(rivals)):
             wait_until_idle()
             start = time.perf_counter()
             work()

@@ -120,10 +120,12 @@ constexpr int kChunk = 32;  // the columns that a kernel takes in one step
 struct Kernels {
   const char* name;
   void (*extents)(const float* x, Shape, int64_t group, float* low, float* high, int);
-  // These two return whether the type could express every value.
+  // These five return whether the type could express every value.
   bool (*encode_float)(const float* x, Shape, const Element&, Scaling, RoundingRule, uint8_t*, int);
   bool (*encode_double)(const double* x, Shape, const Element&, Scaling, RoundingRule, uint8_t*,
                         int);
+  bool (*encode_int32)(const int32_t* x, Shape, const Element&, RoundingRule, uint8_t*, int);
+  bool (*encode_int64)(const int64_t* x, Shape, const Element&, RoundingRule, uint8_t*, int);
   bool (*convert)(const uint8_t* source, Shape, const Element& from, const Element& to,
                   RoundingRule, uint8_t* packed, int);
   void (*decode)(const uint8_t* packed, Shape, const Element&, Scaling, float* out, int);

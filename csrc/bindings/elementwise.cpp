@@ -52,6 +52,13 @@ void residuals(const Kernels& k, Matrix<const float> x, const Element& e, Matrix
   k.residuals(x.data(), shape, e, scaling, importance.data(), sums.data(), threads);
 }
 
+template <class Integer, auto Kernel>
+bool encode_whole(const Kernels& k, Matrix<const Integer> x, const Element& e, Rounding mode,
+                  bool saturate, uint64_t seed, Matrix<uint8_t> packed, int threads) {
+  require_shape(packed, packed_shape(shape_of(x), e), "the packed rows do not match the values");
+  return (k.*Kernel)(x.data(), shape_of(x), e, {mode, saturate, seed}, packed.data(), threads);
+}
+
 bool convert(const Kernels& k, Matrix<const uint8_t> source, int64_t cols, const Element& from,
              const Element& to, Rounding mode, bool saturate, uint64_t seed, Matrix<uint8_t> packed,
              int threads) {
@@ -69,6 +76,12 @@ void define_elementwise(nb::class_<Kernels>& kernels) {
                 exact("zero").none(), "group"_a, "mode"_a, "saturate"_a, "seed"_a, exact("packed"),
                 "threads"_a, no_gil);
   };
+  const auto define_whole = [&](auto function) {
+    kernels.def("encode_whole", function, exact("x"), "element"_a, "mode"_a, "saturate"_a, "seed"_a,
+                exact("packed"), "threads"_a, no_gil);
+  };
+  define_whole(encode_whole<int32_t, &Kernels::encode_int32>);
+  define_whole(encode_whole<int64_t, &Kernels::encode_int64>);
   define_encode("encode_float", encode<float, &Kernels::encode_float>);
   define_encode("encode_double", encode<double, &Kernels::encode_double>);
   kernels

@@ -55,33 +55,39 @@ FEWBITS_INLINE F64 round_to_odd(Exact x) {
 // The weights' columns of one slice, as [column][vector].
 using SumSlice = F64[kSumCols][kSumVectors];
 
-template <bool Wide>
+// Wide: a product may not fit a double. Rounds: the sum's type is not float64.
+template <bool Wide, bool Rounds>
 struct RoundedSums {
   FEWBITS_INLINE F64 round(F64 x) const {
     // The last bit of the ruler is one step of the type.
-    const F64 size = min(magnitude(x), broadcast(0x1p200));
-    const F64 ruler = max(binade(size) * (type.eps * 0x1p52), broadcast(type.least_step * 0x1p52));
-    const F64 rounded = with_sign_of(x, (magnitude(x) + ruler) - ruler);
-    const double top = type.saturates ? type.max : __builtin_inf();
-    const double bottom = type.saturates ? type.min : -__builtin_inf();
-    return rounded > type.max ? broadcast(top) : rounded < type.min ? broadcast(bottom) : rounded;
+    const F64 size = magnitude(x), top = binade(min(size, broadcast(0x1p200)));
+    const F64 ruler = max(top * (type.eps * 0x1p52), broadcast(type.least_step * 0x1p52));
+    const F64 rounded = with_sign_of(x, (size + ruler) - ruler);
+    if (type.saturates) return max(broadcast(type.min), min(broadcast(type.max), rounded));
+    return magnitude(rounded) > type.max ? with_sign_of(x, broadcast(__builtin_inf())) : rounded;
   }
-  F64 start(F64 bias) const { return type.is_float64 ? bias : round(bias); }
+  static FEWBITS_INLINE Exact multiply_add(F64 a, F64 b, F64 sum) {
+    if constexpr (!Wide) return exact_sum(sum, a * b);
+    const Exact product = exact_product(a, b), head = exact_sum(sum, product.value);
+    const F64 tail = round_to_odd(exact_sum(head.error, product.error));
+    return exact_sum(head.value, is_finite(tail) ? tail : F64{});
+  }
+  F64 start(F64 bias) const { return Rounds ? round(bias) : bias; }
   void prepare(const SumSlice&, int) {}
   void add(const double* x, const SumSlice& w, int cols, F64* __restrict sums) const {
     const RoundedSums local = *this;  // which stores to the sums cannot change
     for (int col = 0; col < cols; ++col) {
-      FEWBITS_UNROLL for (int v = 0; v < kSumVectors; ++v) {
-        sums[v] = local.step(sums[v], broadcast(x[col]), w[col][v]);
-      }
+      // Stage by stage: the processor looks too few steps ahead to overlap whole chains.
+      Exact exact[kSumVectors];
+      const auto stage = [](const auto& body) FEWBITS_INLINE_LAMBDA {
+        FEWBITS_UNROLL for (int v = 0; v < kSumVectors; ++v) body(v);
+      };
+      stage([&](int v) { exact[v] = multiply_add(broadcast(x[col]), w[col][v], sums[v]); });
+      asm volatile("" ::"r"(exact), "r"(sums) : "memory");
+      stage([&](int v) { sums[v] = Rounds ? round_to_odd(exact[v]) : exact[v].value; });
+      asm volatile("" ::"r"(sums) : "memory");
+      if constexpr (Rounds) stage([&](int v) { sums[v] = local.round(sums[v]); });
     }
-  }
-  FEWBITS_INLINE F64 step(F64 sum, F64 a, F64 b) const {
-    if constexpr (!Wide) return round(round_to_odd(exact_sum(sum, a * b)));
-    const Exact product = exact_product(a, b), head = exact_sum(sum, product.value);
-    const F64 tail = round_to_odd(exact_sum(head.error, product.error));
-    const Exact total = exact_sum(head.value, is_finite(tail) ? tail : F64{});
-    return type.is_float64 ? total.value : round(round_to_odd(total));
   }
   SumType type;
 };
@@ -214,9 +220,9 @@ void sum_all(const Product& job, const Sums& method, int threads) {
 }
 
 inline void rounded_sums(const Product& job, SumType type, int threads) {
-  if (type.has_wide_operands || type.is_float64)
-    return sum_all(job, RoundedSums<true>{type}, threads);
-  sum_all(job, RoundedSums<false>{type}, threads);
+  with_constant<0, 3>(2 * type.has_wide_operands + !type.is_float64, [&](auto kind) {
+    sum_all(job, RoundedSums<kind.value / 2, kind.value % 2>{type}, threads);
+  });
 }
 
 inline void tensor_core_sums(const Product& job, TensorCore core, int threads) {

@@ -5,8 +5,6 @@
 
 namespace fewbits::FEWBITS_ISA {
 
-constexpr int kRun = 512;  // the most elements in one call: its buffers stay in the first cache
-
 constexpr float kNoZeroPoints[kRun] = {};
 constexpr int32_t kInfinityBits = 0x7F800000;
 
@@ -142,23 +140,34 @@ bool encode_floats(Run<Real> run, const Element& e, RoundingRule rule, uint32_t*
   return e.has_nan || (!nans && (rule.saturate || !overflows));
 }
 
-// The usual cases, float32 to the nearest even code, in a third of the steps.
+// Calls body(i) for each value, asking meanwhile for those of the next run.
+template <class Real, class Body>
+FEWBITS_INLINE void for_each_value(const Real* values, int count, const Body& body) {
+  constexpr int step = 64;
+  int first = 0;
+  for (; first + step <= count; first += step) {
+    FEWBITS_UNROLL for (int i = 0; i < step; i += 64 / sizeof(Real)) {
+      __builtin_prefetch(values + first + i + kRun);
+    }
+    _Pragma("GCC unroll 8") for (int i = 0; i < step; ++i) body(first + i);
+  }
+  for (int i = first; i < count; ++i) body(i);
+}
+
+// The next three serve the usual case, float32 to the nearest even code, in a third of the steps.
 inline bool encode_integers_quickly(Run<float> run, const Element& e, RoundingRule rule,
                                     uint32_t* __restrict codes) {
+  if (!rule.saturate) return encode_integers<Rounding::nearest_even>(run, e, rule, codes);
   const float* zero_points = run.zero_points ? run.zero_points : kNoZeroPoints;
-  const int32_t mask = (1 << e.bits) - 1, low = e.is_signed ? -(1 << (e.bits - 1)) : 0;
-  const int32_t high = low + mask;
-  int32_t nan = 0, clipped = 0;
-  for (int i = 0; i < run.count; ++i) {
-    const float x = run.values[i];
-    const int32_t wanted =
-        nearest_integer(max(min(x, 0x1p20f), -0x1p20f)) + int32_t(zero_points[i]);
-    const int32_t code = min(max(wanted, low), high);
+  const int32_t mask = (1 << e.bits) - 1;
+  const float low = e.is_signed ? -(1 << (e.bits - 1)) : 0, high = low + mask;
+  int32_t nan = 0;
+  for_each_value(run.values, run.count, [&](int i) FEWBITS_INLINE_LAMBDA {
+    const float x = run.values[i], zero = zero_points[i];
+    codes[i] = (nearest_integer(max(min(x, high - zero), low - zero)) + int32_t(zero)) & mask;
     nan |= x != x ? -1 : 0;
-    clipped |= code ^ wanted;
-    codes[i] = code & mask;
-  }
-  return !nan && (rule.saturate || !clipped);
+  });
+  return !nan;
 }
 
 inline bool encode_floats_quickly(Run<float> run, const Element& e, RoundingRule rule,
@@ -166,11 +175,9 @@ inline bool encode_floats_quickly(Run<float> run, const Element& e, RoundingRule
   const int32_t dropped = 23 - e.mantissa_bits, padding = e.padding, nan_code = e.nan_code;
   const int32_t rebias = (127 - e.bias) << 23, first_normal = rebias + (1 << 23);
   const int32_t almost_half = (1 << (dropped - 1)) - 1, sign_bit = 1 << e.sign_shift;
-  const int32_t zero_sign_bit = e.has_negative_zero ? sign_bit : 0;
   const int32_t limit = rule.saturate ? e.max_code : e.overflow_code;
   // The last bit of this is a subnormal's step, so adding it rounds to one.
   const float ruler = power_of_two<float>(1 - e.bias + dropped);
-  int32_t largest = 0;
   const auto unlimited = [&](int32_t magnitude) FEWBITS_INLINE_LAMBDA {
     const uint32_t bits = magnitude - rebias;
     const int32_t normal = (bits + almost_half + (bits >> dropped & 1)) >> dropped;
@@ -178,23 +185,34 @@ inline bool encode_floats_quickly(Run<float> run, const Element& e, RoundingRule
     return magnitude < first_normal ? bit_cast<int32_t>(aligned) - bit_cast<int32_t>(ruler)
                                     : normal;
   };
-  const auto encode_all = [&](auto is_usual) FEWBITS_INLINE_LAMBDA {
-    for (int i = 0; i < run.count; ++i) {
+  int32_t largest = 0;
+  with_constant<0, 1>(e.has_negative_zero, [&](auto has_negative_zero) FEWBITS_INLINE_LAMBDA {
+    for_each_value(run.values, run.count, [&](int i) FEWBITS_INLINE_LAMBDA {
       const int32_t bits = load<int32_t>(run.values + i), magnitude = bits & 0x7FFFFFFF;
       const int32_t code = min(unlimited(magnitude), limit);
-      if constexpr (is_usual.value) {
-        codes[i] = code | (bits >> 31 & sign_bit);
-        largest = max(largest, magnitude);
-      } else {
-        const int32_t sign = bits >> 31 & (code == 0 ? zero_sign_bit : sign_bit);
-        codes[i] = uint32_t(magnitude > kInfinityBits ? nan_code : code | sign) << padding;
-      }
+      codes[i] = code | (bits >> 31 & (has_negative_zero.value || code ? sign_bit : 0));
+      largest = max(largest, magnitude);
+    });
+  });
+  if (largest > kInfinityBits || padding) {
+    for (int i = 0; i < run.count; ++i) {
+      codes[i] = (run.values[i] != run.values[i] ? nan_code : codes[i]) << padding;
     }
-  };
-  encode_all(Constant<true>{});
-  if (largest > kInfinityBits || padding || !e.has_negative_zero) encode_all(Constant<false>{});
+  }
   if (e.has_nan) return true;
   return largest <= kInfinityBits && (rule.saturate || unlimited(largest) <= int32_t(e.max_code));
+}
+
+// For a type that is float32's exponent alone.
+inline bool encode_exponents_quickly(Run<float> run, const Element& e, RoundingRule rule,
+                                     uint32_t* __restrict codes) {
+  const int32_t limit = rule.saturate ? e.max_code : e.overflow_code, nan_code = e.nan_code;
+  for_each_value(run.values, run.count, [&](int i) FEWBITS_INLINE_LAMBDA {
+    const uint32_t bits = load<uint32_t>(run.values + i) & 0x7FFFFFFF;
+    const int32_t code = (bits + 0x3FFFFF + (bits >> 23 & 1)) >> 23;
+    codes[i] = run.values[i] >= 0 ? (int32_t(bits) <= 0x600000 ? 0 : min(code, limit)) : nan_code;
+  });
+  return true;
 }
 
 // A codebook has no even codes: to nearest_even, a tie takes the lower value.
@@ -204,12 +222,13 @@ bool encode_codebook(Run<Real> run, const Element& e, RoundingRule rule,
   const int last = e.size - 1;
   const Real* midpoints = Ieee<Real>::midpoints(e);
   int32_t nan = 0, outside = 0;
-  for (int i = 0; i < run.count; ++i) {
+  const Real least = e.sorted[0], greatest = e.sorted[last];
+  for_each_value(run.values, run.count, [&](int i) FEWBITS_INLINE_LAMBDA {
     const Real x = run.values[i];
     nan |= x != x ? 1 : 0;
-    outside |= (x < e.sorted[0]) | (x > e.sorted[last]) ? 1 : 0;
+    outside |= (x < least) | (x > greatest) ? 1 : 0;
     ranks[i] = 0;
-  }
+  });
   // Midpoints past the last are infinite.
   for (int first = 0; first < last; first += 15) {
     Real bounds[15];
@@ -248,10 +267,21 @@ bool encode_codebook(Run<Real> run, const Element& e, RoundingRule rule,
 
 template <class Real>
 bool encode_run(Run<Real> run, const Element& e, RoundingRule rule, uint32_t* codes) {
-  if constexpr (sizeof(Real) == sizeof(float)) {
-    if (rule.mode == Rounding::nearest_even) {
+  if (rule.mode == Rounding::nearest_even && e.kind != Kind::codebook && e.mantissa_bits < 22) {
+    if constexpr (sizeof(Real) == sizeof(double)) {
+      // An inexact value takes the neighbouring float with an odd last bit, which rounds alike.
+      alignas(64) float odd[kRun];
+      for_each_value(run.values, run.count, [&](int i) FEWBITS_INLINE_LAMBDA {
+        const double x = run.values[i];
+        const float near = float(x);
+        const double excess = __builtin_fabs(double(near)) - __builtin_fabs(x);
+        odd[i] = bit_cast<float>((bit_cast<int32_t>(near) - (excess > 0)) |
+                                 (__builtin_fabs(excess) > 0));
+      });
+      return encode_run(Run<float>{odd, run.zero_points, run.count, run.index}, e, rule, codes);
+    } else {
       if (e.kind == Kind::integer) return encode_integers_quickly(run, e, rule, codes);
-      if (e.has_zero && e.mantissa_bits < 23) return encode_floats_quickly(run, e, rule, codes);
+      return (e.has_zero ? encode_floats_quickly : encode_exponents_quickly)(run, e, rule, codes);
     }
   }
   bool expressed = true;
@@ -337,7 +367,23 @@ inline void read_run(const uint8_t* packed, int count, const Element& e, float* 
 
 // Values to packed codes. Returns whether the type could express every value.
 template <class Real>
-bool write_run(Run<Real> run, const Element& e, RoundingRule rule, uint8_t* packed) {
+bool write_run(Run<Real> run, const Element& e, RoundingRule rule, uint8_t* __restrict packed) {
+  const Real* __restrict x = run.values;
+  const bool is_usual = rule.mode == Rounding::nearest_even && !run.zero_points;
+  if (is_usual && e.hardware == Hardware::float32 && !e.padding && !rule.saturate) {
+    for_each_value(x, run.count,
+                   [&](int i) FEWBITS_INLINE_LAMBDA { store(packed + 4 * i, float(x[i])); });
+    return true;
+  }
+  if (is_usual && e.kind == Kind::integer && e.bits == 8 && rule.saturate && sizeof(Real) == 4) {
+    const float low = e.is_signed ? -128 : 0, high = low + 255;
+    int32_t largest = 0;
+    for_each_value(x, run.count, [&](int i) FEWBITS_INLINE_LAMBDA {
+      packed[i] = uint8_t(bit_cast<int32_t>(max(min(float(x[i]), high), low) + 0x1.8p23f));
+      largest = max(largest, bit_cast<int32_t>(float(x[i])) & 0x7FFFFFFF);
+    });
+    return largest <= kInfinityBits;
+  }
   alignas(64) uint32_t codes[kRun];
   const bool expressed = encode_run(run, e, rule, codes);
   pack(codes, run.count, e.bits, packed);

@@ -84,6 +84,51 @@ bool encode(const Real* x, Shape shape, const Element& e, Scaling scaling, Round
   return expressed;
 }
 
+template <class Integer>
+void clamp_to_bytes(const Integer* __restrict x, int count, Integer low,
+                    uint8_t* __restrict bytes) {
+  for_each_value(x, count, [&](int i) FEWBITS_INLINE_LAMBDA {
+    bytes[i] = uint8_t(max(min<Integer>(x[i], low + 255), low));
+  });
+}
+
+// A large integer becomes a double rounded to odd, which narrower types round as they would it.
+template <class Integer>
+bool encode_whole(const Integer* x, Shape shape, const Element& e, RoundingRule rule,
+                  uint8_t* packed, int threads) {
+  shape = merge_rows(shape, e, {});
+  bool expressed = true;
+  for_each_run(shape, threads, [&](int64_t row, int64_t col, int count) {
+    const int64_t index = row * shape.cols + col;
+    uint8_t* to = packed + row * packed_bytes(shape.cols, e.bits) + col * e.bits / 8;
+    const Integer* from = x + index;
+    if (e.kind == Kind::integer && e.bits == 8 && rule.saturate) {
+      return clamp_to_bytes(from, count, Integer(e.is_signed ? -128 : 0), to);
+    }
+    alignas(64) float small[kRun];
+    Integer high_bits = 0;
+    for_each_value(from, count, [&](int i) FEWBITS_INLINE_LAMBDA {
+      small[i] = float(int32_t(from[i]));
+      high_bits |= (from[i] >> 24) ^ (from[i] >> (8 * sizeof(Integer) - 1));
+    });
+    if (!high_bits) {
+      if (!write_run(Run<float>{small, nullptr, count, uint64_t(index)}, e, rule, to))
+        clear(expressed);
+      return;
+    }
+    alignas(64) double large[kRun];
+    for (int i = 0; i < count; ++i) {
+      const uint64_t size = from[i] < 0 ? -uint64_t(from[i]) : from[i];
+      const uint64_t last = uint64_t{1} << max(0, 11 - __builtin_clzll(size | 1));
+      const double odd = double((size & -last) | (size & (last - 1) ? last : 0));
+      large[i] = from[i] < 0 ? -odd : odd;
+    }
+    if (!write_run(Run<double>{large, nullptr, count, uint64_t(index)}, e, rule, to))
+      clear(expressed);
+  });
+  return expressed;
+}
+
 // From one unscaled type to another, with no float copy between them.
 inline bool convert(const uint8_t* source, Shape shape, const Element& from, const Element& to,
                     RoundingRule rule, uint8_t* packed, int threads) {

@@ -15,6 +15,8 @@ extern const Kernels kernels = {
     extents,
     encode<float>,
     encode<double>,
+    encode_whole<int32_t>,
+    encode_whole<int64_t>,
     convert,
     decode,
     residuals,

@@ -6,6 +6,15 @@
 
 namespace fewbits::FEWBITS_ISA {
 
+constexpr int kRun = 512;  // the most elements in one call: its buffers stay in the first cache
+
+// The lowest `width` bits of every `period`.
+constexpr uint64_t low_fields(int width, int period) {
+  uint64_t mask = 0;
+  for (int at = 0; at < 64; at += period) mask |= ((uint64_t{1} << width) - 1) << at;
+  return mask;
+}
+
 inline int64_t packed_bytes(int64_t count, int bits) { return ceil_div(count * bits, 8); }
 
 template <int N>
@@ -33,11 +42,19 @@ void pack_narrow(const uint32_t* __restrict codes, int64_t count, uint8_t* __res
       packed[i] = uint8_t(byte);
     }
   } else {
-    for (int64_t at = 0; at < bytes; at += Bits, codes += 8) {
-      uint64_t eight = 0;
-      for (int j = 0; j < 8; ++j) eight |= uint64_t{codes[j]} << j * Bits;
-      for (int j = 0; j < Bits && at + j < bytes; ++j) packed[at + j] = uint8_t(eight >> 8 * j);
+    const int64_t words = ceil_div(count, 8);
+    uint8_t narrow[kRun], joined[kRun];
+    for (int64_t i = 0; i < 8 * words; ++i) narrow[i] = uint8_t(codes[i]);
+    for (int64_t i = 0; i < words; ++i) {
+      uint64_t eight = load<uint64_t>(narrow + 8 * i);
+      FEWBITS_UNROLL for (int n = 1; n < 8; n *= 2) {
+        eight = (eight & low_fields(n * Bits, 16 * n)) |
+                (eight >> 8 * n & low_fields(n * Bits, 16 * n)) << n * Bits;
+      }
+      store(narrow + 8 * i, eight);
     }
+    for (int64_t i = 0; i < words; ++i) store(joined + i * Bits, load<uint64_t>(narrow + 8 * i));
+    __builtin_memcpy(packed, joined, bytes);
   }
 }
 
@@ -51,11 +68,20 @@ void unpack_narrow(const uint8_t* __restrict packed, int64_t count, uint32_t* __
       for (int j = 0; j < 8 / Bits; ++j) codes[i * (8 / Bits) + j] = packed[i] >> j * Bits & mask;
     }
   } else {
-    for (int64_t at = 0; at < bytes; at += Bits, codes += 8) {
-      uint64_t eight = 0;
-      for (int j = 0; j < Bits && at + j < bytes; ++j) eight |= uint64_t{packed[at + j]} << 8 * j;
-      for (int j = 0; j < 8; ++j) codes[j] = eight >> j * Bits & mask;
+    const int64_t words = ceil_div(count, 8);
+    uint8_t joined[kRun + 8], narrow[kRun];
+    __builtin_memcpy(joined, packed, bytes);
+    store(joined + bytes, uint64_t{0}), store(joined + min<int64_t>(bytes + 8, kRun), uint64_t{0});
+    for (int64_t i = 0; i < words; ++i) store(narrow + 8 * i, load<uint64_t>(joined + i * Bits));
+    for (int64_t i = 0; i < words; ++i) {
+      uint64_t eight = load<uint64_t>(narrow + 8 * i);
+      FEWBITS_UNROLL for (int n = 4; n > 0; n /= 2) {
+        eight = (eight & low_fields(n * Bits, 16 * n)) |
+                (eight >> n * Bits & low_fields(n * Bits, 16 * n)) << 8 * n;
+      }
+      store(narrow + 8 * i, eight);
     }
+    for (int64_t i = 0; i < 8 * words; ++i) codes[i] = narrow[i];
   }
 }
 

@@ -55,13 +55,12 @@ def _draw_tradeoff(axes: Any, chosen: DType | None) -> None:
         )
         axes.plot(*point, "o", color=colour, markersize=9 if chosen in here else 6)
         text = ", ".join(map(_label, here))
-        axes.annotate(
-            text, point, xytext=(0, 7), textcoords="offset points", ha="center", color=colour
-        )
+        side = "center" if here[0].is_floating_point else "right"
+        axes.annotate(text, point, xytext=(0, 7), textcoords="offset points", ha=side, color=colour)
     axes.set(title="Range against precision", xlabel="Range: powers of two from least to greatest")
     axes.set_ylabel("Precision: significant bits, at best")
     axes.loglog(base=2)
-    axes.margins(0.08)
+    axes.margins(0.1)
     for axis in axes.xaxis, axes.yaxis:
         axis.set_major_formatter("{x:g}")
 

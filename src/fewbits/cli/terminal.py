@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -45,9 +44,16 @@ def print_json(document: object) -> None:
 
 def track(items: list[Any], label: str) -> Iterable[Any]:
     """A progress bar; in a log, one line when the step ends."""
-    columns = TextColumn(f"{label:<12}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=console(stderr=True), redirect_stdout=False) as progress:
-        yield from progress.track(items)
+    from rich import progress  # which is slow to import
+
+    columns = (
+        f"{label:<12}",
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(*columns, console=console(stderr=True), redirect_stdout=False) as bar:
+        yield from bar.track(items)
 
 
 @contextmanager

@@ -98,6 +98,11 @@ def _empty(*shape: int, dtype: torch.dtype = torch.float32, lasting: bool = Fals
     return tensor
 
 
+def empty_like(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Contiguous, and on a CPU quick to fill."""
+    return _empty(*x.shape, dtype=dtype) if x.is_cpu else x.new_empty(x.shape, dtype=dtype)
+
+
 def _rounding(rounding: Rounding) -> tuple[Any, bool, int]:
     return _core.Rounding[rounding.mode], rounding.saturate, rounding.seed
 
@@ -122,15 +127,12 @@ class CpuBackend:
         self, x: torch.Tensor, dtype: DType, scaling: Scaling | None, rounding: Rounding
     ) -> tuple[torch.Tensor, bool]:
         packed = _empty(len(x), row_bytes(x.shape[1], dtype.storage_bits), dtype=torch.uint8)
+        output = *_rounding(rounding), _array(packed), torch.get_num_threads()
+        if not x.is_floating_point():
+            return packed, self._kernels.encode_whole(_array(x), _element(dtype), *output)
         is_double = x.dtype == torch.float64
-        expressed = (self._kernels.encode_double if is_double else self._kernels.encode_float)(
-            _array(x),
-            _element(dtype),
-            *_scaling(scaling),
-            *_rounding(rounding),
-            _array(packed),
-            torch.get_num_threads(),
-        )
+        kernel = self._kernels.encode_double if is_double else self._kernels.encode_float
+        expressed = kernel(_array(x), _element(dtype), *_scaling(scaling), *output)
         return packed, expressed
 
     def convert(

@@ -44,7 +44,10 @@ class Backend(Protocol):
     def encode(
         self, x: torch.Tensor, dtype: DType, scaling: Scaling | None, rounding: Rounding
     ) -> tuple[torch.Tensor, bool]:
-        """Packed rows for float32 or float64 `x`, and whether `dtype` could express every value."""
+        """Packed rows, and whether `dtype` could express every value.
+
+        `x` is float32 or float64; without scaling, it may be int32 or int64 too.
+        """
 
     def convert(
         self, packed: torch.Tensor, cols: int, source: DType, dtype: DType, rounding: Rounding

@@ -6,6 +6,7 @@ import math
 import torch
 from torch.nn.functional import pad
 
+from fewbits.kernels.exact import as_float64
 from fewbits.kernels.interface import NEAREST, Rounding, Scaling
 from fewbits.kernels.packing import pack, unpack
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
@@ -21,6 +22,7 @@ class ReferenceBackend:
     def encode(
         self, x: torch.Tensor, dtype: DType, scaling: Scaling | None, rounding: Rounding
     ) -> tuple[torch.Tensor, bool]:
+        x = x if x.is_floating_point() else as_float64(x)
         codes, inexpressible = _encode(*_divide(x, scaling), dtype, rounding)
         expressed = x.is_meta or not inexpressible.any()
         return pack(codes << dtype.storage_bits - dtype.bits, dtype.storage_bits), expressed

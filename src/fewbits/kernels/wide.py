@@ -1,14 +1,26 @@
 """Casts to float64, bool and the wide integers, whose values float32 cannot carry."""
 
 import math
+from collections.abc import Callable
 
 import torch
 
+from fewbits.kernels.cpu import empty_like
 from fewbits.kernels.exact import as_float64, exact_integers
 from fewbits.kernels.interface import Rounding
 from fewbits.kernels.reference import rounds_away
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType, IntDType
+from fewbits.numeric.names import as_dtype
+from fewbits.numeric.promotion import holds
+
+_CACHED = 1 << 17  # elements whose rounded copy stays in the cache
+_TO_WHOLE: dict[str, Callable[..., torch.Tensor]] = {
+    "nearest_even": torch.round,
+    "toward_zero": torch.trunc,
+    "up": torch.ceil,
+    "down": torch.floor,
+}
 
 
 def is_wide(dtype: DType) -> bool:
@@ -16,10 +28,23 @@ def is_wide(dtype: DType) -> bool:
     return is_wide_integer or dtype in (dtypes.float64, dtypes.boolean)
 
 
+def torch_agrees(x: torch.Tensor, dtype: DType, rounding: Rounding) -> bool:
+    """Whether torch's own conversion to a wide type is the one that is asked for."""
+    if not dtype.is_floating_point:
+        return is_wide(dtype) and not x.is_floating_point() and holds(dtype, as_dtype(x))
+    return dtype == dtypes.float64 and rounding.mode == "nearest_even" and not rounding.saturate
+
+
+def converted(x: torch.Tensor, dtype: DType) -> torch.Tensor:
+    return empty_like(x, getattr(torch, dtype.name)).copy_(x)
+
+
 def cast_wide(x: torch.Tensor, dtype: DType, rounding: Rounding) -> tuple[torch.Tensor, bool]:
     """A plain tensor, and whether `dtype` could express every value."""
     if dtype == dtypes.float64:
         return _to_float64(x, rounding), True
+    if dtype != dtypes.boolean and (plain := _to_integers_in_range(x, dtype, rounding)) is not None:
+        return plain, True
     inexpressible = x.isnan()
     if dtype == dtypes.boolean:
         result = x != 0
@@ -40,6 +65,22 @@ def _to_float64(x: torch.Tensor, rounding: Rounding) -> torch.Tensor:
     fraction = (size - below + excess) / step
     away = rounds_away(fraction, below.view(torch.int64), negative, rounding)
     return (below + away * step).copysign(nearest)
+
+
+def _to_integers_in_range(x: torch.Tensor, dtype: DType, rounding: Rounding) -> torch.Tensor | None:
+    """The usual case, in two passes over memory."""
+    whole = _TO_WHOLE.get(rounding.mode)
+    if whole is None or x.is_meta or x.numel() == 0 or not x.is_signed():
+        return None
+    low, high = (end.item() for end in x.aminmax())
+    if not dtype.min <= low <= high <= dtype.max:
+        return None
+    if not x.is_floating_point():
+        return converted(x, dtype)
+    out = empty_like(x, getattr(torch, dtype.name))
+    for part, values in zip(out.view(-1).split(_CACHED), x.reshape(-1).split(_CACHED), strict=True):
+        part.copy_(whole(values))
+    return out
 
 
 def _to_integers(

@@ -68,6 +68,8 @@ def _cast(
     x: Stored | torch.Tensor, dtype: DType, mode: str, saturate: bool, seed: torch.Tensor | None
 ) -> Encoded | torch.Tensor:
     rounding = Rounding(mode, saturate, 0 if seed is None else int(seed))
+    if isinstance(x, torch.Tensor) and wide.torch_agrees(x, dtype, rounding):
+        return wide.converted(x, dtype)
     if wide.is_wide(dtype):
         result, expressed = wide.cast_wide(_values(x), dtype, rounding)
     else:
@@ -96,7 +98,7 @@ def _encode(
         codes = reinterpret(x, torch.uint8, (blocks.rows, blocks.cols * x.itemsize))
         source = dtypes.uint8 if x.dtype == torch.bool else as_dtype(x.dtype)
     else:
-        values = x if x.is_floating_point() else as_float64(x)
+        values = x if x.is_signed() else as_float64(x)
         return backend_for(x).encode(as_matrix(values, blocks, values.dtype), dtype, None, rounding)
     backend = backend_for(codes)
     if dtype == dtypes.float32 and not rounding.saturate:
