@@ -15,7 +15,8 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
 
 file(GLOB bindings CONFIGURE_DEPENDS csrc/bindings/*.cpp)
-nanobind_add_module(_core NOMINSIZE ${bindings} csrc/runtime.cpp)
+nanobind_add_module(_core NOMINSIZE ${bindings}
+  csrc/elements.cpp csrc/instruction_sets.cpp csrc/runtime.cpp)
 target_include_directories(_core PRIVATE csrc)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(_core PRIVATE OpenMP::OpenMP_CXX)
@@ -30,6 +31,7 @@ function(add_instruction_set name)
   # Without contraction, every build rounds alike wherever no fused multiply-add is written.
   target_compile_options(kernels_${name} PRIVATE
     -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra ${ARGN})
+  target_compile_definitions(_core PRIVATE FEWBITS_HAS_${name})
   target_sources(_core PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 
@@ -37,7 +39,13 @@ add_instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
   add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
-  target_compile_definitions(_core PRIVATE FEWBITS_X86)
+  include(CheckCXXSourceCompiles)
+  check_cxx_source_compiles("int main() { return __builtin_cpu_supports(\"avxvnni\"); }" KNOWS_AVXVNNI)
+  if(KNOWS_AVXVNNI)
+    add_instruction_set(avxvnni -mavx2 -mfma -mf16c -mavxvnni)
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_instruction_set(neon -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _core LIBRARY DESTINATION fewbits/kernels)

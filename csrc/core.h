@@ -73,20 +73,43 @@ struct Weight {
   float outer_scale;
 };
 
-// out[rows, weight rows] = x[rows, weight cols] . weight^T + bias
-struct Linear {
-  const float* x;
-  int64_t rows;
-  const Weight* weight;
-  const float* bias;
-  float* out;
-};
-
 // How int8 compute quantizes the activations.
 struct ActivationScaling {
   int64_t group;
   bool float16_scales;
 };
+
+// Division by the root mean square, and then a weight for each column.
+struct Norm {
+  const float* weight;  // null: no norm
+  float epsilon;
+};
+
+// What becomes of a product y: out = y; out += y; out = silu(out) * y.
+enum class Epilogue { store, add, gate };
+
+// x . weight^T + bias, which goes to the output's columns from `column` on.
+struct Output {
+  const Weight* weight;
+  const float* bias;  // may be null
+  int64_t column;
+  Epilogue epilogue;
+};
+
+// Weights that are stored alike and take the same input.
+struct Projection {
+  Norm norm;
+  bool is_integer;
+  ActivationScaling scaling;  // of int8 compute
+  const Element*
+      round_to;  // of float compute: what the decoded weights are rounded to; may be null
+  Output outputs[3];
+  int count;
+};
+
+struct CacheFormat;
+struct Program;
+struct Pass;
 
 // out[batch, rows, outputs] = x[batch, rows, cols] . w[batch, outputs, cols]^T + bias, summed in a
 // given way. With scales, each span of columns is summed apart, scaled, and added in float32.
@@ -135,8 +158,11 @@ struct Kernels {
   void (*tile)(const uint8_t* packed, Shape, const Element&, Part, uint8_t* tiled, int);
   void (*untile)(const uint8_t* tiled, Shape, const Element&, Part, const int64_t* rows,
                  int64_t count, uint8_t* packed, int);
-  void (*linear_float)(const Linear&, const Element* round_weights_to, int);
-  void (*linear_int8)(const Linear&, ActivationScaling, int);
+  void (*linear)(const Projection&, const float* x, int64_t rows, float* out, int);
+  void (*look_up)(const Weight&, const int64_t* rows, int64_t count, float* out, int);
+  void (*write_cache)(const CacheFormat&, const float* x, int64_t rows, uint8_t* codes,
+                      uint8_t* scales, int);
+  void (*run_program)(const Program&, const Pass&, int);
   void (*rounded_sums)(const Product&, SumType, int);
   void (*tensor_core_sums)(const Product&, TensorCore, int);
 };

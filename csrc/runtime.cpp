@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <new>
-#include <vector>
+#include <thread>
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -13,37 +13,6 @@
 #endif
 
 namespace fewbits {
-
-namespace portable {
-extern const Kernels kernels;
-}
-namespace avx2 {
-extern const Kernels kernels;
-}
-namespace avx512 {
-extern const Kernels kernels;
-}
-
-const Kernels* const* supported_kernels() {
-  static const std::vector<const Kernels*> supported = [] {
-    std::vector<const Kernels*> found;
-#ifdef FEWBITS_X86
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-        __builtin_cpu_supports("avx512vnni")) {
-      found.push_back(&avx512::kernels);
-    }
-    // Every processor with AVX2 and FMA has F16C too.
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-      found.push_back(&avx2::kernels);
-    }
-#endif
-    found.push_back(&portable::kernels);
-    found.push_back(nullptr);
-    return found;
-  }();
-  return supported.data();
-}
 
 bool has_threads() {
 #ifdef _OPENMP
@@ -68,6 +37,49 @@ void run_ranges(int64_t count, [[maybe_unused]] int threads, RangeFunction funct
   }
 #endif
   if (count > 0) function(context, 0, count, 0);
+}
+
+struct Team::State {
+  alignas(64) std::atomic<int64_t> handed_out{0};
+  alignas(64) std::atomic<int> arrived{0};
+  std::atomic<unsigned> step{0};
+};
+
+int64_t Team::next_task() {
+  return size + state_.handed_out.fetch_add(1, std::memory_order_relaxed);
+}
+
+void Team::wait_for_all() {
+  const unsigned step = state_.step.load(std::memory_order_relaxed);
+  if (state_.arrived.fetch_add(1, std::memory_order_acq_rel) == size - 1) {
+    if (state_.handed_out.load(std::memory_order_relaxed))
+      state_.handed_out.store(0, std::memory_order_relaxed);
+    state_.arrived.store(0, std::memory_order_relaxed);
+    state_.step.store(step + 1, std::memory_order_release);
+    return;
+  }
+  for (int64_t spins = 0; state_.step.load(std::memory_order_acquire) == step; ++spins) {
+    if (spins > 1000) std::this_thread::yield();  // the others may be waiting for this core
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+  }
+}
+
+void run_team([[maybe_unused]] int threads, TeamFunction function, const void* context) {
+  Team::State state;
+#ifdef _OPENMP
+  if (threads > 1) {
+#pragma omp parallel num_threads(threads)
+    {
+      Team team(state, omp_get_thread_num(), omp_get_num_threads());
+      function(context, team);
+    }
+    return;
+  }
+#endif
+  Team alone(state, 0, 1);
+  function(context, alone);
 }
 
 int threads_for(int64_t work, int64_t grain, int threads) {

@@ -25,6 +25,40 @@ void parallel_for(int64_t count, int threads, const Body& body) {
   run_ranges(count, threads, call, &body);
 }
 
+// One of some threads that work through many short steps together. Between steps they spin, since
+// going to sleep takes longer than a step.
+class Team {
+ public:
+  struct State;
+  Team(State& state, int thread, int size) : thread(thread), size(size), state_(state) {}
+
+  // Calls body(task) for each of `count` tasks, and returns once the whole team is done.
+  template <class Body>
+  void share(int64_t count, const Body& body) {
+    for (int64_t task = thread; task < count; task = count <= size ? count : next_task())
+      body(task);
+    wait_for_all();
+  }
+
+  const int thread, size;
+
+ private:
+  int64_t next_task();
+  void wait_for_all();
+  State& state_;
+};
+
+using TeamFunction = void (*)(const void* context, Team&);
+void run_team(int threads, TeamFunction function, const void* context);
+
+// Calls body(team) on up to `threads` threads. The body must not throw.
+template <class Body>
+void as_team(int threads, const Body& body) {
+  run_team(
+      threads, [](const void* context, Team& team) { (*static_cast<const Body*>(context))(team); },
+      &body);
+}
+
 // `threads`, or one where the work is under two grains and waking the others would cost more.
 int threads_for(int64_t work, int64_t grain, int threads);
 

@@ -5,12 +5,12 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <stdexcept>
 
-#include "core.h"
+#include "elements.h"
 #include "runtime.h"
 
 namespace fewbits::bindings {
@@ -21,6 +21,7 @@ using namespace nb::literals;
 void define_elements(nb::module_&);
 void define_elementwise(nb::class_<Kernels>&);
 void define_linear(nb::module_&, nb::class_<Kernels>&);
+void define_decoder(nb::module_&, nb::class_<Kernels>&);
 void define_accumulators(nb::module_&, nb::class_<Kernels>&);
 
 template <class T, int Dimensions>
@@ -30,10 +31,6 @@ using Matrix = Array<T, 2>;
 template <class T>
 using Vector = Array<T, 1>;
 using OptionalFloats = std::optional<Matrix<const float>>;
-
-inline void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 

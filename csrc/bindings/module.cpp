@@ -10,6 +10,7 @@ NB_MODULE(_core, m) {
   kernels.def_ro("name", &Kernels::name);
   define_elementwise(kernels);
   define_linear(m, kernels);
+  define_decoder(m, kernels);
   define_accumulators(m, kernels);
 
   m.def(

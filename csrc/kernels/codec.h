@@ -357,7 +357,10 @@ inline void read_run(const uint8_t* packed, int count, const Element& e, float* 
       __builtin_memcpy(values, packed, count * sizeof(float));
       return;
     case Hardware::none:
-      break;
+      if (e.kind != Kind::integer || e.bits != 8 || !e.is_signed) break;
+      in_pairs([](const uint8_t* at, F32* two) {
+        for (int i = 0; i < 2; ++i) two[i] = to_float(I32(load_bytes(at + i * kLanes) ^ 128) - 128);
+      });
   }
   if (done == count) return;
   alignas(64) uint32_t codes[kRun];

@@ -1,8 +1,7 @@
 // Compiled once for each instruction set, which FEWBITS_ISA and FEWBITS_SIMD_HEADER name.
 #include "kernels/accumulators.h"
 #include "kernels/elementwise.h"
-#include "kernels/linear_float.h"
-#include "kernels/linear_int8.h"
+#include "kernels/program.h"
 #include "kernels/tiles.h"
 
 #define FEWBITS_QUOTE(name) #name
@@ -23,8 +22,10 @@ extern const Kernels kernels = {
     tiled_bytes,
     tile,
     untile,
-    linear_float,
-    linear_int8,
+    linear,
+    look_up,
+    write_rows,
+    run_program,
     rounded_sums,
     tensor_core_sums,
 };

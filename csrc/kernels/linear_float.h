@@ -52,8 +52,8 @@ __attribute__((noinline)) void multiply_one_row(const Linear& job, const Reader 
 
 // Decodes `cols` columns from `first` on into slice[column][panel].
 template <class Reader>
-void decode_slice(const Weight& w, const Reader reader, const Strip strip, int64_t first, int cols,
-                  F32* slice) {
+__attribute__((noinline)) void decode_slice(const Weight& w, const Reader reader, const Strip strip,
+                                            int64_t first, int cols, F32* slice) {
   const float gain = Reader::kGain * w.outer_scale;
   const bool aligned = whole_chunks(w.group, w.shape.cols);
   for (int at = 0; at < cols; at += kChunk) {
@@ -118,74 +118,72 @@ __attribute__((noinline)) inline void multiply_tiles(const F32* slice, int cols,
   }
 }
 
-// Copies `rows` activation rows in the order they are read: [slice][tile][column][row of tile].
-inline void interleave_rows(const float* x, int rows, int64_t cols, float* to, int threads) {
-  threads = threads_for(rows * cols, kElementwiseGrain, threads);
-  parallel_for(ceil_div(rows, kFloatRows), threads, [&](int64_t begin, int64_t end, int) {
-    for (int64_t row = begin * kFloatRows; row < end * kFloatRows; row += kFloatRows) {
-      const int height = int(min<int64_t>(kFloatRows, rows - row));
-      for (int64_t first = 0; first < cols; first += kSliceCols) {
-        const int width = int(min<int64_t>(kSliceCols, cols - first));
-        float* tile = to + first * rows + row * width;
-        for (int r = 0; r < height; ++r) {
-          for (int c = 0; c < width; ++c) tile[c * height + r] = x[(row + r) * cols + first + c];
-        }
-      }
+class FloatKernel {
+ public:
+  static constexpr int kRows = kFloatRows;
+
+  FloatKernel(const Projection& p, int64_t rows)
+      : block_rows(min<int64_t>(kFloatBlockRows, rows)),
+        cols_(p.outputs[0].weight->shape.cols),
+        round_to_(p.round_to) {}
+
+  int64_t bytes(int64_t rows) const { return (rows * cols_ + kChunk) * sizeof(float); }
+  int64_t work_bytes() const { return (kSliceCols + block_rows) * kPanels * sizeof(F32); }
+
+  // Rows are put in the order they are read: [slice][tile][column][row of tile].
+  void prepare(const float* x, int64_t row, int64_t rows, uint8_t* prepared) const {
+    float* to = reinterpret_cast<float*>(prepared);
+    if (rows == 1) {
+      __builtin_memcpy(to, x, cols_ * sizeof(float));
+      __builtin_memset(to + cols_, 0, kChunk * sizeof(float));
+      return;
     }
-  });
-}
+    const int64_t tile_row = row / kRows * kRows, height = min<int64_t>(kRows, rows - tile_row);
+    for (int64_t first = 0; first < cols_; first += kSliceCols) {
+      const int width = int(min<int64_t>(kSliceCols, cols_ - first));
+      float* lane = to + first * rows + tile_row * width + row - tile_row;
+      for (int c = 0; c < width; ++c) lane[c * height] = x[first + c];
+    }
+  }
 
-template <class Reader>
-void linear_one_row(const Linear& job, const Reader& reader, int threads) {
-  const Weight& w = *job.weight;
-  const int64_t padded = ceil_div(w.shape.cols, kChunk) * kChunk;
-  const Scratch activations(padded * sizeof(float));
-  float* x = static_cast<float*>(activations.slot());
-  for (int64_t i = 0; i < padded; ++i) x[i] = i < w.shape.cols ? job.x[i] : 0;
-  for_each_bundle(w, threads, [&](const Strip& strip, int64_t stride, auto streams) {
-    multiply_one_row<streams.value>(job, reader, strip, stride, x);
-  });
-}
-
-template <class Reader>
-void linear_many_rows(const Linear& job, const Reader& reader, const Element* round_to,
-                      int threads) {
-  const Weight& w = *job.weight;
-  const int64_t cols = w.shape.cols, block_rows = min<int64_t>(kFloatBlockRows, job.rows);
-  const Scratch activations(block_rows * cols * sizeof(float));
-  const Scratch work((kSliceCols + block_rows) * kPanels * sizeof(F32), threads);
-  float* x = static_cast<float*>(activations.slot());
-  for (int64_t first_row = 0; first_row < job.rows; first_row += block_rows) {
-    const int rows = int(min(block_rows, job.rows - first_row));
-    interleave_rows(job.x + first_row * cols, rows, cols, x, threads);
-    parallel_for(Strip::count(w), threads, [&](int64_t begin, int64_t end, int thread) {
-      F32 *slice = static_cast<F32*>(work.slot(thread)), *sums = slice + kSliceCols * kPanels;
+  // For the strips from `begin` to `end`.
+  void multiply(const Linear& job, uint8_t* prepared, int64_t begin, int64_t end,
+                uint8_t* work) const {
+    const Weight& w = *job.weight;
+    const float* x = reinterpret_cast<float*>(prepared);
+    with_reader(*w.codes.element, [&](const auto& reader) {
+      if (job.rows == 1 && !round_to_ && whole_chunks(w.group, cols_)) {
+        return for_each_bundle(w, begin, end,
+                               [&](const Strip& strip, int64_t stride, auto streams) {
+                                 multiply_one_row<streams.value>(job, reader, strip, stride, x);
+                               });
+      }
       for (int64_t index = begin; index < end; ++index) {
-        const Strip strip(w, index);
-        for (int i = 0; i < rows * kPanels; ++i) sums[i] = F32{};
-        for (int64_t first = 0; first < cols; first += kSliceCols) {
-          const int width = int(min<int64_t>(kSliceCols, cols - first));
-          decode_slice(w, reader, strip, first, width, slice);
-          if (round_to) round_slice(slice, width, *round_to);
-          multiply_tiles(slice, width, x + first * rows, rows, sums);
-        }
-        for (int row = 0; row < rows; ++row)
-          strip.write(job, first_row + row, sums + row * kPanels, 1);
+        multiply_strip(job, reader, Strip(w, index), x, reinterpret_cast<F32*>(work));
       }
     });
   }
-}
 
-inline void linear_float(const Linear& job, const Element* round_to, int threads) {
-  const Weight& w = *job.weight;
-  threads = threads_for(job.rows * w.shape.rows * w.shape.cols, kLinearGrain, threads);
-  with_reader(*w.codes.element, [&](const auto& reader) {
-    if (job.rows == 1 && !round_to && whole_chunks(w.group, w.shape.cols)) {
-      linear_one_row(job, reader, threads);
-    } else {
-      linear_many_rows(job, reader, round_to, threads);
+  int64_t block_rows;
+
+ private:
+  template <class Reader>
+  void multiply_strip(const Linear& job, const Reader& reader, const Strip& strip, const float* x,
+                      F32* slice) const {
+    const int rows = int(job.rows);
+    F32* sums = slice + kSliceCols * kPanels;
+    for (int i = 0; i < rows * kPanels; ++i) sums[i] = F32{};
+    for (int64_t first = 0; first < cols_; first += kSliceCols) {
+      const int width = int(min<int64_t>(kSliceCols, cols_ - first));
+      decode_slice(*job.weight, reader, strip, first, width, slice);
+      if (round_to_) round_slice(slice, width, *round_to_);
+      multiply_tiles(slice, width, x + first * rows, rows, sums);
     }
-  });
-}
+    for (int row = 0; row < rows; ++row) strip.write(job, row, sums + row * kPanels, 1);
+  }
+
+  int64_t cols_;
+  const Element* round_to_;
+};
 
 }  // namespace fewbits::FEWBITS_ISA

@@ -18,9 +18,9 @@ struct IntegerBytes {
   }
 };
 
-template <int Bits>
+template <int Bits, int ValueBits>
 struct TableBytes {
-  static constexpr int kBits = 8, kChunkBytes = Bits * kWordStride;
+  static constexpr int kBits = ValueBits, kChunkBytes = Bits * kWordStride;
   FEWBITS_INLINE U32 read(const uint8_t* chunk, int quad) const {
     return table.look_up(read_quad<Bits>(chunk, quad));
   }
@@ -54,12 +54,10 @@ FEWBITS_INLINE void add_span(const Reader& reader, const Strip& strip, int first
       FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) {
         const typename Products::Weights weights(reader.read(codes + p * sizeof(U32), quad));
         FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
-          dots[r][p].add(sums[r][p], weights, splat(load<int32_t>(x + r * kChunk + 4 * quad)));
+          dots[r][p].add(sums[r][p], weights, splat(load<int32_t>(x + r * kChunk + 4 * quad)),
+                         quad);
         }
       }
-    }
-    FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) {
-      FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) dots[r][p].finish(sums[r][p]);
     }
     codes += Reader::kChunkBytes;
   } while ((x += Rows * kChunk) < end);
@@ -123,67 +121,82 @@ inline int64_t span_chunks(int64_t group_a, int64_t group_b, int64_t cols) {
   return span;
 }
 
-template <class Reader>
-void linear_bytes(const Linear& job, const Reader& reader, int32_t offset, float gain,
-                  ActivationScaling scaling, int threads) {
-  const Weight& w = *job.weight;
-  const int64_t cols = w.shape.cols, chunks = ceil_div(cols, kChunk);
-  const int64_t span = span_chunks(w.group, scaling.group, cols), spans = ceil_div(chunks, span);
-  const int64_t group_spans = w.group < cols ? w.group / kChunk / span : spans;
-  const int64_t fitting = max<int64_t>(8, kIntegerBlockBytes / (chunks * kChunk * kIntegerRows));
-  const int64_t block_rows = min(job.rows, fitting * kIntegerRows);
-  const Scratch codes(block_rows * chunks * kChunk), span_data(block_rows * spans * sizeof(Span));
-  const Activations a{chunks, span, spans, static_cast<int8_t*>(codes.slot()),
-                      static_cast<Span*>(span_data.slot())};
+class IntegerKernel {
+ public:
+  static constexpr int kRows = kIntegerRows;
 
-  for (int64_t first = 0; first < job.rows; first += block_rows) {
-    const Linear block{job.x + first * cols, min(block_rows, job.rows - first), &w, job.bias,
-                       job.out + first * w.shape.rows};
-    parallel_for(ceil_div(block.rows, kIntegerRows),
-                 threads_for(block.rows * cols, kElementwiseGrain, threads),
-                 [&](int64_t begin, int64_t end, int) {
-                   const int64_t end_row = min(block.rows, end * kIntegerRows);
-                   for (int64_t row = begin * kIntegerRows; row < end_row; ++row) {
-                     quantize_row(block.x + row * cols, cols, row, block.rows, scaling, offset, a);
-                   }
-                 });
-    if (block.rows == 1) {
-      for_each_bundle(w, threads, [&](const Strip& strip, int64_t stride, auto streams) {
-        multiply_tile<1, streams.value>(block, reader, strip, stride, group_spans, a, 0, gain);
-      });
-      continue;
+  IntegerKernel(const Projection& p, int64_t rows) : scaling_(p.scaling) {
+    const Weight& w = *p.outputs[0].weight;
+    const Element& e = *w.codes.element;
+    cols_ = w.shape.cols, chunks_ = ceil_div(cols_, kChunk);
+    span_ = span_chunks(w.group, scaling_.group, cols_), spans_ = ceil_div(chunks_, span_);
+    group_spans_ = w.group < cols_ ? w.group / kChunk / span_ : spans_;
+    block_rows =
+        min(rows, max<int64_t>(8, kIntegerBlockBytes / (chunks_ * kChunk * kRows)) * kRows);
+    value_bits_ = e.bits, offset_ = e.is_signed ? 1 << (e.bits - 1) : 0;
+    if (e.kind != Kind::integer) {
+      bool is_small = true;
+      for (const int8_t value : e.integers) is_small &= value >= -16 && value < 16;
+      value_bits_ = is_small ? 5 : 8, offset_ = is_small ? 16 : 128;
     }
-    parallel_for(Strip::count(w), threads, [&](int64_t begin, int64_t end, int) {
-      for (int64_t index = begin; index < end; ++index) {
-        const Strip strip(w, index);
-        for (int64_t row = 0; row < block.rows; row += kIntegerRows) {
-          const int height = int(min<int64_t>(kIntegerRows, block.rows - row));
-          with_constant<1, kIntegerRows>(height, [&](auto rows) {
-            multiply_tile<rows.value, 1>(block, reader, strip, 0, group_spans, a, row, gain);
-          });
-        }
-      }
-    });
   }
-}
 
-inline void linear_int8(const Linear& job, ActivationScaling scaling, int threads) {
-  const Weight& w = *job.weight;
-  const Element& e = *w.codes.element;
-  threads = threads_for(job.rows * w.shape.rows * w.shape.cols, kLinearGrain, threads);
-  if (e.kind == Kind::integer) {
-    const int32_t offset = Tiling(w.shape.cols, e, Part::codes).offset;
-    with_constant<2, 8>(e.bits, [&](auto b) {
-      linear_bytes(job, IntegerBytes<b.value>{}, offset, w.outer_scale, scaling, threads);
-    });
-    return;
+  int64_t bytes(int64_t rows) const { return rows * (chunks_ * kChunk + spans_ * sizeof(Span)); }
+  int64_t work_bytes() const { return 0; }
+
+  void prepare(const float* x, int64_t row, int64_t rows, uint8_t* prepared) const {
+    const int32_t bias = value_bits_ == 8 ? Dot<8>::kWeightBias : 0;
+    quantize_row(x, cols_, row, rows, scaling_, offset_ - bias, activations(prepared, rows));
   }
-  uint8_t bytes[16];
-  for (int i = 0; i < 16; ++i) bytes[i] = uint8_t(e.integers[i] + 128);
-  with_constant<1, 4>(e.bits, [&](auto b) {
-    linear_bytes(job, TableBytes<b.value>{ByteTable(bytes)}, 128, e.step * w.outer_scale, scaling,
-                 threads);
-  });
-}
+
+  // For the strips from `begin` to `end`.
+  void multiply(const Linear& job, uint8_t* prepared, int64_t begin, int64_t end, uint8_t*) const {
+    const Element& e = *job.weight->codes.element;
+    const auto run = [&](const auto& reader, float step) {
+      multiply_strips(job, reader, activations(prepared, job.rows), begin, end,
+                      step * job.weight->outer_scale);
+    };
+    if (e.kind == Kind::integer) {
+      return with_constant<2, 8>(e.bits, [&](auto b) { run(IntegerBytes<b.value>{}, 1); });
+    }
+    uint8_t bytes[16];
+    for (int i = 0; i < 16; ++i) bytes[i] = uint8_t(e.integers[i] + offset_);
+    with_constant<1, 4>(e.bits, [&](auto b) {
+      if (value_bits_ == 5) return run(TableBytes<b.value, 5>{ByteTable(bytes)}, e.step);
+      run(TableBytes<b.value, 8>{ByteTable(bytes)}, e.step);
+    });
+  }
+
+  int64_t block_rows;
+
+ private:
+  Activations activations(uint8_t* prepared, int64_t rows) const {
+    return {chunks_, span_, spans_, reinterpret_cast<int8_t*>(prepared),
+            reinterpret_cast<Span*>(prepared + rows * chunks_ * kChunk)};
+  }
+
+  template <class Reader>
+  void multiply_strips(const Linear& job, const Reader& reader, const Activations& a, int64_t begin,
+                       int64_t end, float gain) const {
+    if (job.rows == 1) {
+      return for_each_bundle(
+          *job.weight, begin, end, [&](const Strip& strip, int64_t stride, auto streams) {
+            multiply_tile<1, streams.value>(job, reader, strip, stride, group_spans_, a, 0, gain);
+          });
+    }
+    for (int64_t index = begin; index < end; ++index) {
+      const Strip strip(*job.weight, index);
+      for (int64_t row = 0; row < job.rows; row += kRows) {
+        with_constant<1, kRows>(int(min<int64_t>(kRows, job.rows - row)), [&](auto rows) {
+          multiply_tile<rows.value, 1>(job, reader, strip, 0, group_spans_, a, row, gain);
+        });
+      }
+    }
+  }
+
+  ActivationScaling scaling_;
+  int64_t cols_, chunks_, span_, spans_, group_spans_;
+  int value_bits_, offset_;  // of the unsigned bytes that the weights are read as
+};
 
 }  // namespace fewbits::FEWBITS_ISA

@@ -1,6 +1,7 @@
 // One strip of a weight: what a thread takes at a time in every linear kernel.
 #pragma once
 
+#include "kernels/math.h"
 #include "kernels/tiles.h"
 
 namespace fewbits::FEWBITS_ISA {
@@ -21,6 +22,16 @@ FEWBITS_INLINE void begin_quad(const uint8_t* chunk, int quad) {
   }
 }
 
+// The products of some prepared rows of activations with one weight.
+struct Linear {
+  int64_t rows;
+  const Weight* weight;
+  const float* bias;
+  float* out;
+  int64_t out_stride;
+  Epilogue epilogue;
+};
+
 class Strip {
  public:
   static int64_t count(const Weight& w) { return ceil_div(w.shape.rows, kStripRows); }
@@ -33,6 +44,7 @@ class Strip {
     if (zeros_) zero_bytes_ = w.groups * kStripRows;
     if (scales_) {
       scale_type_ = w.scale.element->hardware;
+      is_exponent_ = !w.scale.element->has_zero;
       scale_table_ = w.scale.element->values;
       scale_bytes_ = w.groups * kStripRows * w.scale.element->bits / 8;
     }
@@ -58,6 +70,7 @@ class Strip {
     if (!scales_) return splat(1.f);
     if (scale_type_ == Hardware::float32) return load<F32>(scales_ + 4 * at);
     if (scale_type_ == Hardware::bfloat16) return load_bfloat16(scales_ + 2 * at);
+    if (is_exponent_) return F32(max(load_bytes(scales_ + at) << 23, U32(splat(1 << 22))));
     return gather(scale_table_, load_bytes(scales_ + at));
   }
 
@@ -69,44 +82,46 @@ class Strip {
     return to_float(I32(load_bytes(zeros_ + group * kStripRows + panel * kLanes)));
   }
 
-  // Stores one activation row's outputs: sums * gain + bias.
+  // Hands over one activation row's products: sums * gain + bias.
   FEWBITS_INLINE void write(const Linear& job, int64_t row, const F32* sums, float gain) const {
     const int64_t rows = job.weight->shape.rows - first_row_;
-    float* out = job.out + row * job.weight->shape.rows + first_row_;
+    float* out = job.out + row * job.out_stride + first_row_;
     const float* bias = job.bias ? job.bias + first_row_ : nullptr;
-    if (rows >= kStripRows) {
-      FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
-        store(out + p * kLanes, sums[p] * gain + (bias ? load<F32>(bias + p * kLanes) : F32{}));
-      }
-      return;
-    }
-    float values[kStripRows];
-    FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) store(values + p * kLanes, sums[p] * gain);
-    for (int i = 0; i < rows; ++i) out[i] = values[i] + (bias ? bias[i] : 0);
+    if (rows >= kStripRows) return write_whole(job.epilogue, sums, gain, bias, out);
+    float padded_bias[kStripRows] = {}, padded_out[kStripRows] = {};
+    if (bias) __builtin_memcpy(padded_bias, bias, rows * sizeof(float));
+    if (job.epilogue != Epilogue::store) __builtin_memcpy(padded_out, out, rows * sizeof(float));
+    write_whole(job.epilogue, sums, gain, padded_bias, padded_out);
+    __builtin_memcpy(out, padded_out, rows * sizeof(float));
   }
 
  private:
+  __attribute__((noinline)) static void write_whole(Epilogue epilogue, const F32* sums, float gain,
+                                                    const float* bias, float* out) {
+    FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p, out += kLanes) {
+      F32 y = sums[p] * gain + (bias ? load<F32>(bias + p * kLanes) : F32{});
+      if (epilogue == Epilogue::add) y += load<F32>(out);
+      if (epilogue == Epilogue::gate) y *= silu(load<F32>(out));
+      store(out, y);
+    }
+  }
+
   const uint8_t *codes_, *scales_, *zeros_;
   int64_t first_row_ = 0, code_bytes_, scale_bytes_ = 0, zero_bytes_ = 0;
   float offset_;
   Hardware scale_type_ = Hardware::none;
+  bool is_exponent_ = false;
   const float* scale_table_ = nullptr;
 };
 
 // With one activation row, memory sets the pace. Calls body(strip, stride, Constant<streams>) to
 // multiply that many strips, `stride` apart, side by side: each stream then runs on into the next.
 template <class Body>
-void for_each_bundle(const Weight& w, int threads, const Body& body) {
-  const int64_t strips = Strip::count(w), stride = strips / kStreams;
-  parallel_for(stride + strips % kStreams, threads, [&](int64_t begin, int64_t end, int) {
-    for (int64_t index = begin; index < end; ++index) {
-      if (index < stride) {
-        body(Strip(w, index), stride, Constant<kStreams>{});
-      } else {
-        body(Strip(w, index + stride * (kStreams - 1)), 0, Constant<1>{});
-      }
-    }
-  });
+void for_each_bundle(const Weight& w, int64_t begin, int64_t end, const Body& body) {
+  const int64_t stride = (end - begin) / kStreams;
+  Strip strip(w, begin);
+  for (int64_t i = 0; i < stride; ++i, strip.advance(1)) body(strip, stride, Constant<kStreams>{});
+  for (int64_t i = begin + stride * kStreams; i < end; ++i) body(Strip(w, i), 0, Constant<1>{});
 }
 
 // Whether no chunk lies in two groups.

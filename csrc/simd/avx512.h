@@ -10,15 +10,15 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
-namespace fewbits::avx512 {
+namespace fewbits::FEWBITS_ISA {
 constexpr int kLanes = 16;
 constexpr int kStreams = 1;
 constexpr int kFloatRows = 8;
-}  // namespace fewbits::avx512
+}  // namespace fewbits::FEWBITS_ISA
 
 #include "simd/vectors.h"
 
-namespace fewbits::avx512 {
+namespace fewbits::FEWBITS_ISA {
 
 FEWBITS_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 
@@ -72,12 +72,11 @@ struct ByteTable {
 
 template <int Bits>
 struct Dot {
-  static constexpr int kRowsWithTwoPanels = 4;
+  static constexpr int kRowsWithTwoPanels = 4, kWeightBias = 0;
   using Weights = U32;
-  FEWBITS_INLINE void add(I32& sum, Weights weights, I32 activations) {
+  FEWBITS_INLINE void add(I32& sum, Weights weights, I32 activations, int) {
     sum = I32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(activations)));
   }
-  FEWBITS_INLINE void finish(I32&) const {}
 };
 
-}  // namespace fewbits::avx512
+}  // namespace fewbits::FEWBITS_ISA

@@ -1,15 +1,15 @@
 // Any processor: 128-bit vectors, which the compiler maps to what the baseline has.
 #pragma once
 
-namespace fewbits::portable {
+namespace fewbits::FEWBITS_ISA {
 constexpr int kLanes = 4;
 constexpr int kStreams = 1;
 constexpr int kFloatRows = 4;
-}  // namespace fewbits::portable
+}  // namespace fewbits::FEWBITS_ISA
 
 #include "simd/vectors.h"
 
-namespace fewbits::portable {
+namespace fewbits::FEWBITS_ISA {
 
 FEWBITS_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
 
@@ -71,20 +71,19 @@ struct ByteTable {
 
 template <int Bits>
 struct Dot {
-  static constexpr int kRowsWithTwoPanels = 2;
+  static constexpr int kRowsWithTwoPanels = 2, kWeightBias = 0;
   struct Weights {
     FEWBITS_INLINE explicit Weights(U32 quad)
         : even(I16(U16(quad) & 255)), odd(I16(U16(quad) >> 8)) {}
     I16 even, odd;
   };
-  FEWBITS_INLINE void add(I32& sum, const Weights& weights, I32 activations) {
+  FEWBITS_INLINE void add(I32& sum, const Weights& weights, I32 activations, int) {
     sum += add_pairs(weights.even * (I16(U16(activations) << 8) >> 8));
     sum += add_pairs(weights.odd * (I16(activations) >> 8));
   }
-  FEWBITS_INLINE void finish(I32&) const {}
   static FEWBITS_INLINE I32 add_pairs(I16 products) {
     return (I32(U32(products) << 16) >> 16) + (I32(products) >> 16);
   }
 };
 
-}  // namespace fewbits::portable
+}  // namespace fewbits::FEWBITS_ISA

@@ -5,8 +5,8 @@
 //   fma, gather, load_bytes, load_bfloat16, load_float16   one vector each
 //   load_e4m3, load_e5m2   two vectors; E4M3 comes out divided by 256
 //   FloatTable, ByteTable  a quad of 4-bit codes to four vectors of floats; to a quad of bytes
-//   Dot<Bits>              adds unsigned weights times signed activations to each lane's sum, quad
-//                          by quad; the sum is whole once finish() ends the chunk
+//   Dot<Bits>              adds (unsigned weights - kWeightBias) times signed activations to each
+//                          lane's sum, quad by quad; the sum is whole after a chunk's last quad
 //   kFloatRows             the activation rows whose sums fit in registers, with two panels
 //   kStreams               the places in memory to read at once, as measured: Zen 3 gains a fifth
 //                          from two, and Zen 4 is fastest with one
@@ -60,11 +60,39 @@ FEWBITS_INLINE F32 splat(float value) { return value - F32{}; }
 FEWBITS_INLINE I32 splat(int32_t value) { return value - I32{}; }
 FEWBITS_INLINE F32 to_float(I32 value) { return __builtin_convertvector(value, F32); }
 
+// The indices are known when compiling, and count on from `a` into `b`.
+FEWBITS_INLINE F32 shuffle(F32 a, F32 b, I32 indices) {
+#ifdef __clang__
+  F32 chosen;
+  FEWBITS_UNROLL for (int i = 0; i < kLanes; ++i) chosen[i] =
+      (indices[i] < kLanes ? a : b)[indices[i] % kLanes];
+  return chosen;
+#else
+  return __builtin_shuffle(a, b, indices);
+#endif
+}
+
 FEWBITS_INLINE float add_lanes(F32 lanes) {
   using Four = float __attribute__((vector_size(16)));
   Four four = load<Four>(&lanes);
   for (int i = 1; i < kLanes / 4; ++i) four += load<Four>(reinterpret_cast<char*>(&lanes) + 16 * i);
   return (four[0] + four[2]) + (four[1] + four[3]);
+}
+
+// Lane i of the result is the sum of vector i's lanes. Overwrites the vectors.
+FEWBITS_INLINE F32 add_each(F32 (&vectors)[kLanes]) {
+  FEWBITS_UNROLL for (int count = kLanes / 2, width = 1; count > 0; count /= 2, width *= 2) {
+    FEWBITS_UNROLL for (int i = 0; i < count; ++i) {
+      // Of each 2 * width lanes, the first half sums the one vector's, and the second the other's.
+      const F32 a = vectors[2 * i], b = vectors[2 * i + 1];
+      I32 near = {}, far = {};
+      FEWBITS_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+        near[lane] = lane + (lane & width ? kLanes : 0), far[lane] = near[lane] ^ width;
+      }
+      vectors[i] = shuffle(a, b, near) + shuffle(a, b, far);
+    }
+  }
+  return vectors[0];
 }
 
 // E4M3 codes, sign-extended to 16 bits, as the float16 patterns of their values / 256.

@@ -52,8 +52,10 @@ if _typing.TYPE_CHECKING:
     from fewbits.algorithms.methods import quantize
     from fewbits.checkpoints.native import load_tensors, save_tensors
     from fewbits.models.conversion import quantize_model
+    from fewbits.models.decoding import generate
     from fewbits.models.evaluation import evaluate
     from fewbits.models.folders import load_model, save_model
+    from fewbits.models.kv_cache import KVCache
     from fewbits.tensors.casting import cast
     from fewbits.tensors.matmul import linear, matmul
     from fewbits.tensors.tensor import Tensor
@@ -63,13 +65,14 @@ __version__ = "0.1.0"
 bool = _boolean  # not in __all__, where it would hide Python's own
 
 __all__ = [
-    "DType", "Format", "Recipe", "Tensor", "as_dtype", "bfloat16", "cast", "codebook_dtype",
-    "evaluate", "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "float8_e4m3fn",
-    "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "float32",
-    "float64", "float_dtype", "int2", "int3", "int4", "int5", "int6", "int7", "int8", "int16",
-    "int32", "int64", "iq4", "linear", "load_model", "load_tensors", "matmul", "nf4", "packed",
-    "promote_types", "quantize", "quantize_model", "result_type", "save_model", "save_tensors",
-    "tf32", "tiled", "uint2", "uint3", "uint4", "uint5", "uint6", "uint7", "uint8",
+    "DType", "Format", "KVCache", "Recipe", "Tensor", "as_dtype", "bfloat16", "cast",
+    "codebook_dtype", "evaluate", "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn",
+    "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu",
+    "float16", "float32", "float64", "float_dtype", "generate", "int2", "int3", "int4", "int5",
+    "int6", "int7", "int8", "int16", "int32", "int64", "iq4", "linear", "load_model",
+    "load_tensors", "matmul", "nf4", "packed", "promote_types", "quantize", "quantize_model",
+    "result_type", "save_model", "save_tensors", "tf32", "tiled", "uint2", "uint3", "uint4",
+    "uint5", "uint6", "uint7", "uint8",
 ]  # fmt: skip
 
 # These need torch, which takes seconds to import, so they load on first use.
@@ -83,6 +86,8 @@ _LAZY = {
     "load_tensors": "checkpoints.native",
     "save_tensors": "checkpoints.native",
     "quantize_model": "models.conversion",
+    "generate": "models.decoding",
+    "KVCache": "models.kv_cache",
     "evaluate": "models.evaluation",
     "load_model": "models.folders",
     "save_model": "models.folders",

@@ -18,52 +18,81 @@ def generate(
     max_new_tokens: Annotated[
         int, Option(min=1, metavar="N", help="The most tokens to write.")
     ] = 256,
+    temperature: Annotated[
+        float | None,
+        Option(min=0, metavar="T", help="Sample at this temperature; 0 does not sample."),
+    ] = None,
+    top_k: Annotated[
+        int | None, Option(min=0, metavar="K", help="Sample from the K likeliest tokens.")
+    ] = None,
+    top_p: Annotated[
+        float | None,
+        Option(
+            min=0, max=1, metavar="P", help="Sample from the likeliest tokens that add up to P."
+        ),
+    ] = None,
+    seed: Annotated[
+        int | None, Option(min=0, max=2**63, metavar="N", help="Makes sampling repeat.")
+    ] = None,
     weights: options.Weights = None,
     embeddings: options.Embeddings = None,
     compute: options.Compute = None,
     accumulate: options.Accumulate = None,
     activations: options.Activations = None,
+    kv_cache: options.KvCache = None,
     recipe_file: options.RecipeFile = None,
     method: options.Method = "search",
     device: options.Device = "cpu",
     as_json: options.Json = False,
 ) -> None:
-    """Run a model, streaming. It always takes the likeliest token.
+    """Run a model, streaming. It takes the likeliest token unless an option says to sample.
 
     A model that is not quantized runs as it is, unless an option gives a format.
     """
     from fewbits.checkpoints.sources import check_source
 
     storage = {"weights": weights, "embeddings": embeddings, "activations": activations}
-    recipe = options.build_recipe(recipe_file, compute=compute, accumulate=accumulate, **storage)
+    recipe = options.build_recipe(
+        recipe_file, compute=compute, accumulate=accumulate, kv_cache=kv_cache, **storage
+    )
     method = as_method(method)
     if not prompt.strip():
         raise ValueError("the prompt is empty; give some text")
     check_source(model)
 
-    from fewbits.models import folders, generation
-    from fewbits.models.conversion import quantize_model
+    import torch
 
+    from fewbits.models import folders, replies
+    from fewbits.models.conversion import quantize_model
+    from fewbits.models.fusion import describe_path
+
+    tuning = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    sampling: dict[str, object] = {}
+    if temperature != 0 and any(value is not None for value in tuning.values()):
+        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        sampling = {"do_sample": True, "generator": generator, **tuning}
     with quiet_libraries():
         config = folders.load_config(model)
-        generation.require_language_model(config, model)
+        replies.require_language_model(config, model)
         tokenizer = folders.load_tokenizer(model)
-        ids = generation.prompt_ids(tokenizer, prompt, config)
+        ids = replies.prompt_ids(tokenizer, prompt, config)
         changes_more = any([recipe_file, accumulate, *storage.values()])
         if not folders.is_quantized(config):
-            loaded = folders.load_model(model, device)
+            loaded = folders.load_model(model, device, kv_cache=kv_cache)
             if changes_more or compute:
                 quantize_model(loaded, recipe, method, track=track)
         elif changes_more:
-            raise ValueError(f"{model} is already quantized; only its --compute can change")
+            raise ValueError(
+                f"{model} is already quantized; only --compute and --kv-cache can change"
+            )
         else:
-            loaded = folders.load_model(model, device, compute)
+            loaded = folders.load_model(model, device, compute, kv_cache=kv_cache)
         on_text = None if as_json else lambda text: print(printable(text), end="", flush=True)
-        reply = generation.reply(loaded, tokenizer, ids, max_new_tokens, on_text)
+        reply = replies.reply(loaded, tokenizer, ids, max_new_tokens, on_text, **sampling)
     if as_json:
-        print_json(vars(reply))
+        print_json(vars(reply) | {"path": describe_path(loaded)})
         return
     print()
     speed = "" if reply.tokens_per_second is None else f", {reply.tokens_per_second:.1f} a second"
     cut = "; --max-new-tokens allows more" if reply.tokens == max_new_tokens else ""
-    print(f"{reply.tokens} tokens{speed}{cut}", file=sys.stderr)
+    print(f"{reply.tokens} tokens{speed} ({describe_path(loaded)}){cut}", file=sys.stderr)

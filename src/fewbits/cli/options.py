@@ -33,6 +33,9 @@ Accumulate = Annotated[
 Activations = Annotated[
     str | None, _choice("DTYPE", "Between layers. Default: float32 on a CPU, bfloat16 on a GPU.")
 ]
+KvCache = Annotated[
+    str | None, _choice("FORMAT", "Cached keys and values: bf16, fp16, fp8, int8 or int4.")
+]
 RecipeFile = Annotated[
     Path | None,
     Option("--recipe", metavar="FILE", help="A TOML recipe. The options above override it."),

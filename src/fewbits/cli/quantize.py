@@ -22,6 +22,7 @@ def quantize(
     compute: options.Compute = None,
     accumulate: options.Accumulate = None,
     activations: options.Activations = None,
+    kv_cache: options.KvCache = None,
     recipe_file: options.RecipeFile = None,
     method: options.Method = "search",
     calibration: Annotated[
@@ -54,6 +55,7 @@ def quantize(
         compute=compute,
         accumulate=accumulate,
         activations=activations,
+        kv_cache=kv_cache,
     )
     method = as_method(method)
     texts = _read_texts(text, calibration, method)

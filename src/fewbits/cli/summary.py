@@ -26,6 +26,7 @@ def as_document(outcome: Outcome) -> dict[str, object]:
         **{name: None if value == math.inf else value for name, value in figures.items()},
         "reading": outcome.report.reading,
         "roles": [vars(entry) | {"format": str(entry.format)} for entry in outcome.packed],
+        "path": outcome.path,
         "wide": [vars(entry) for entry in outcome.wide],
         "original": vars(outcome.before),
         "quantized": vars(outcome.after),
@@ -64,7 +65,11 @@ def _roles(outcome: Outcome) -> Table:
         rows.add_row(entry.role, *storage, *arithmetic, _size(entry.bytes))
     wide = str(outcome.recipe.activations)
     rows.add_row("activations", wide, "none", wide, "float32", "-")
-    rows.add_row("KV cache", wide, "none", wide, "float32", "-")
+    cache = outcome.recipe.kv_cache
+    cached = (
+        (str(cache.dtype), _scaling(cache).replace("channel", "token")) if cache else (wide, "none")
+    )
+    rows.add_row("KV cache", *cached, wide, "float32", "-")
     rows.add_row("token ids", "int64", "none", "-", "-", "-")
     return rows
 
@@ -106,7 +111,9 @@ def _notes(outcome: Outcome, text_name: str) -> Table:
     rows.add_row("Original", _quoted(outcome.before))
     rows.add_row("Quantized", _quoted(outcome.after))
     kernels = dict.fromkeys(entry.kernel for entry in outcome.packed if entry.kernel)
-    rows.add_row("Kernel", f"{'; '.join(kernels) or 'torch'}; threads: {outcome.threads}")
+    rows.add_row(
+        "Kernel", f"{'; '.join(kernels) or 'torch'}; {outcome.path}; threads: {outcome.threads}"
+    )
     for index, entry in enumerate(outcome.wide):
         which = entry.example + f" and {entry.tensors - 1} more" * (entry.tensors > 1)
         line = f"{printable(which)}, {_size(entry.bytes)}: {entry.reason}"

@@ -16,7 +16,7 @@ class ReferenceBackend:
     name = "reference"
 
     def extents(self, x: torch.Tensor, group: int) -> tuple[torch.Tensor, torch.Tensor]:
-        groups = _grouped(x, group)
+        groups = grouped(x, group)
         return groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
 
     def encode(
@@ -49,10 +49,10 @@ class ReferenceBackend:
         q = _decode(_encode(scaled, zero_point, dtype, NEAREST)[0], dtype) - zero_point
         r = scaled - q
         terms = importance * r * r, importance * r * q, importance * q * q
-        return torch.stack([_grouped(term, scaling.group).sum(-1) for term in terms])
+        return torch.stack([grouped(term, scaling.group).sum(-1) for term in terms])
 
 
-def _grouped(x: torch.Tensor, group: int) -> torch.Tensor:
+def grouped(x: torch.Tensor, group: int) -> torch.Tensor:
     rows, cols = x.shape
     return pad(x, (0, -cols % group)).reshape(rows, -(-cols // group), group)
 

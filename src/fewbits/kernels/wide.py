@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import torch
 
-from fewbits.kernels.cpu import empty_like
 from fewbits.kernels.exact import as_float64, exact_integers
 from fewbits.kernels.interface import Rounding
+from fewbits.kernels.memory import empty_like
 from fewbits.kernels.reference import rounds_away
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType, IntDType

@@ -31,7 +31,7 @@ def inference(*models: nn.Module) -> Iterator[None]:
             module.training = mode
 
 
-def run(model: nn.Module, batch: object) -> Any:
+def run(model: nn.Module, batch: object, **options: object) -> Any:
     """Calls the model on a tensor, or on a mapping of keyword arguments."""
     device = next(model.parameters(), torch.empty(0)).device
 
@@ -39,8 +39,8 @@ def run(model: nn.Module, batch: object) -> Any:
         return value.to(device) if isinstance(value, torch.Tensor) else value
 
     if isinstance(batch, Mapping):
-        return model(**{name: moved(value) for name, value in batch.items()})
-    return model(moved(batch))
+        return model(**options | {name: moved(value) for name, value in batch.items()})
+    return model(moved(batch), **options)
 
 
 def column_importance(
@@ -69,35 +69,3 @@ def column_importance(
         if not squares.isfinite().all():
             raise ValueError(f"calibration gave {name} inputs that are not finite")
     return sums
-
-
-def sample_text(
-    model: Any, prompt: list[int], sequences: int, length: int, track: Track
-) -> torch.Tensor:
-    """Token ids that the model itself writes after `prompt`, always with the same seed."""
-    generator = torch.Generator().manual_seed(0)
-    ids = torch.tensor([prompt] * sequences)
-    steps = iter(track([*range(length)], "Sampling"))
-
-    def draw(written: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        # Drawing here leaves torch's global generator alone. generate takes the one token left.
-        next(steps)
-        if logits.isnan().any():
-            raise ValueError("the model's logits are NaN before it is quantized")
-        top = logits.float().topk(min(100, logits.shape[-1]))
-        choice = torch.multinomial(top.values.softmax(-1).cpu(), 1, generator=generator)
-        chosen = top.indices.gather(1, choice.to(logits.device))
-        return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0)
-
-    with inference(model):
-        sampled: torch.Tensor = model.generate(
-            ids.to(model.device),
-            attention_mask=torch.ones_like(ids, device=model.device),
-            do_sample=False,
-            num_beams=1,
-            min_new_tokens=length,
-            max_new_tokens=length,
-            logits_processor=[draw],
-        )
-    next(steps, None)
-    return sampled

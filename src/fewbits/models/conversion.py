@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fewbits.algorithms.methods import quantize
+from fewbits.kernels.memory import side_by_side
 from fewbits.models.batches import as_batches
 from fewbits.models.calibration import Track, column_importance, untracked
 from fewbits.models.plan import Slot, check_recipe, settle_arithmetic, slots
@@ -71,11 +72,13 @@ def quantize_model(
         except ValueError as error:
             raise ValueError(f"{slot.name}: {error}") from None
         arithmetic = settle_arithmetic(recipe, weight.format, device)
-        packed[slot.name] = as_weight(weight.T if slot.is_transposed else weight, dtype, arithmetic)
+        packed[slot.name] = weight.T if slot.is_transposed else weight, dtype, arithmetic
+    with side_by_side():
+        ready = {name: as_weight(*packed.pop(name)) for name in [*packed]}
 
     for slot in every:
-        if slot.name in packed:
-            slot.set(packed[slot.name])
+        if slot.name in ready:
+            slot.set(ready[slot.name])
         elif slot.parameter.is_floating_point() and slot.parameter.dtype != dtype:
             slot.set(slot.parameter.detach().to(dtype), slot.parameter.requires_grad)
     _convert_buffers(model, dtype)

@@ -66,6 +66,8 @@ def evaluate(
 ) -> Report:
     """Compares the logits of `model`, through its own kernels, with a float32 `reference`'s.
 
+    Keys and values pass through the model's KV cache, so its loss counts too.
+
     inputs: one sequence of token ids, which is cut into windows of `context`; a matrix with a
         window in each row; a mapping such as a tokenizer returns, whose padding is left out;
         floats, for a model that takes them; or a list of any of these.
@@ -124,7 +126,9 @@ def _check_ids(model: nn.Module, ids: torch.Tensor | None) -> None:
 def _logits(model: nn.Module, batch: object) -> torch.Tensor:
     if isinstance(batch, torch.Tensor) and batch.is_floating_point():
         batch = batch.to(next(model.parameters(), batch).dtype)
-    output: Any = run(model, batch)
+    settings = getattr(getattr(model, "config", None), "quantization_config", None)
+    has_cache = getattr(settings, "recipe", {}).get("kv_cache", "none") != "none"
+    output: Any = run(model, batch, use_cache=True) if has_cache else run(model, batch)
     logits = output if isinstance(output, torch.Tensor) else getattr(output, "logits", None)
     if logits is None:
         raise TypeError(f"{type(model).__name__} returns no logits; evaluate a model with a head")

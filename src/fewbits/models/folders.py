@@ -15,7 +15,8 @@ from transformers.utils.hub import cached_file
 
 from fewbits.checkpoints.native import sort_metadata
 from fewbits.checkpoints.sources import check_source, require_replaceable
-from fewbits.models.plan import settle_arithmetic
+from fewbits.models.kv_cache import set_cache_format
+from fewbits.models.plan import require_cache, settle_arithmetic
 from fewbits.models.plugin import METHOD, FewbitsConfig
 from fewbits.numeric.files import require_free, staged
 from fewbits.numeric.recipes import Recipe
@@ -57,14 +58,18 @@ def save_model(
             tokenizer.save_pretrained(temporary)
 
 
-def load_model(source: Source, device: object = None, compute: object = None) -> Any:
+def load_model(
+    source: Source, device: object = None, compute: object = None, *, kv_cache: object = None
+) -> Any:
     """An ordinary transformers model, from a folder or a hub id.
 
     compute: replaces the saved choice; "auto" chooses again for `device`; "none" rounds nothing.
+    kv_cache: replaces the saved format of the cache; "none" is the activations' dtype.
     A model that is not quantized loads as it is, in float32 on a CPU.
     """
     target = as_device(device or "cpu")
     recipe = None if compute is None else Recipe(compute=compute)
+    cache_format = Recipe(kv_cache=kv_cache).kv_cache
     config = load_config(source)
     if recipe and not is_quantized(config):
         raise ValueError(f"{source} is not quantized, so it has no compute to change")
@@ -72,6 +77,12 @@ def load_model(source: Source, device: object = None, compute: object = None) ->
     model = _load(source, config, dtype)
     if recipe:
         _change_compute(model, recipe, target)
+    if kv_cache is not None:
+        require_cache(model)
+        set_cache_format(model, cache_format)
+        if is_quantized(config):
+            saved = model.config.quantization_config
+            saved.recipe = FewbitsConfig(replace(saved._as_recipe(), kv_cache=cache_format)).recipe
     return model if target.type == "cpu" else model.to(target)
 
 

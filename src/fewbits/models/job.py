@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from fewbits.kernels.backends import cpu_backend
-from fewbits.models import folders, generation
-from fewbits.models.calibration import Track, sample_text
+from fewbits.models import folders, replies
+from fewbits.models.calibration import Track
 from fewbits.models.conversion import check_values, quantize_model
 from fewbits.models.evaluation import Report, evaluate
+from fewbits.models.fusion import describe_path
 from fewbits.models.inventory import Packed, Wide, inventory
 from fewbits.models.plan import check_recipe
 from fewbits.numeric.recipes import Recipe
@@ -49,6 +50,7 @@ class Outcome:
     prompt: str
     before: Run
     after: Run
+    path: str  # fused or general
     threads: int
 
     @property
@@ -79,16 +81,16 @@ class Job:
         config = folders.load_config(source)
         if folders.is_quantized(config):
             raise ValueError(f"{source} is already quantized; start from the original model")
-        generation.require_language_model(config, source)
+        replies.require_language_model(config, source)
         check_recipe(folders.skeleton(config), recipe)
-        longest = generation.longest_context(config)
+        longest = replies.longest_context(config)
         self.context = context or min(_USUAL_CONTEXT, longest or _USUAL_CONTEXT)
         if longest and self.context > longest:
             raise ValueError(f"{source} takes {longest} tokens at once; lower --context")
 
         self.tokenizer = folders.load_tokenizer(source)
         self.prompt = QUESTION if self.tokenizer.chat_template else _OPENING
-        self.prompt_ids = generation.prompt_ids(self.tokenizer, self.prompt, config)
+        self.prompt_ids = replies.prompt_ids(self.tokenizer, self.prompt, config)
         self.text = self._tokens(text, max_tokens)
         self.calibration = calibration and self._tokens(calibration, _CALIBRATION_TOKENS)
 
@@ -120,6 +122,7 @@ class Job:
             self.prompt,
             before,
             after,
+            describe_path(model),
             torch.get_num_threads(),
         )
 
@@ -130,13 +133,13 @@ class Job:
         if self.calibration:
             return [*torch.tensor(self.calibration).split(self.context)]
         start = self.tokenizer("\n")["input_ids"] or self.prompt_ids[:1]
-        length = min(
-            _SAMPLED_TOKENS, generation.longest_context(original.config) or _SAMPLED_TOKENS
+        length = min(_SAMPLED_TOKENS, replies.longest_context(original.config) or _SAMPLED_TOKENS)
+        sampled = replies.sample_text(
+            original, start, _SAMPLED_SEQUENCES, length - len(start), track
         )
-        sampled = sample_text(original, start, _SAMPLED_SEQUENCES, length - len(start), track)
         return [{"input_ids": batch} for batch in sampled.split(8)]
 
     def _try(self, model: Any) -> Run:
-        reply = generation.reply(model, self.tokenizer, self.prompt_ids, _REPLY_TOKENS)
+        reply = replies.reply(model, self.tokenizer, self.prompt_ids, _REPLY_TOKENS)
         prompt = self.text[: min(_TIMED_PROMPT_TOKENS, self.context - 1)]
-        return Run(reply.text, reply.tokens_per_second, generation.reading_speed(model, prompt))
+        return Run(reply.text, reply.tokens_per_second, replies.reading_speed(model, prompt))

@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -134,10 +134,20 @@ def _check_arithmetic(recipe: Recipe, formats: set[Format | None]) -> None:
             )
 
 
+def require_cache(model: Any) -> None:
+    if not (hasattr(model, "can_generate") and model.can_generate()):
+        raise ValueError(
+            f"kv_cache needs a transformers model that generates, not {type(model).__name__}"
+        )
+    from fewbits.models.kv_cache import cached_layers  # which loads transformers
+
+    cached_layers(model.config)
+
+
 def check_recipe(model: nn.Module, recipe: Recipe) -> None:
     """Raises if the recipe cannot be carried out on a model of this structure."""
     if recipe.kv_cache is not None:
-        raise ValueError("kv_cache is not supported: the cache stays in the activations' dtype")
+        require_cache(model)
     names = [place.module_name for slot in slots(model) if slot.role for place in slot.places]
     if not names:
         raise ValueError(f"{type(model).__name__} has no Linear, Conv1D or Embedding to quantize")

@@ -12,7 +12,10 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fewbits.checkpoints.native import flatten, open_checkpoint
+from fewbits.kernels.memory import side_by_side
 from fewbits.models.conversion import as_weight, quantize_model
+from fewbits.models.fusion import fuse
+from fewbits.models.kv_cache import set_cache_format
 from fewbits.models.plan import check_recipe, slots
 from fewbits.numeric.methods import as_method
 from fewbits.numeric.recipes import Recipe, as_recipe
@@ -74,7 +77,7 @@ class FewbitsQuantizer(HfQuantizer):
         dtype = torch.get_default_dtype()  # transformers has set it to the model's
         self._loaded = {}
         paths = [Path(file) for file in kwargs["checkpoint_files"]]
-        with torch.device("cpu"), open_checkpoint(paths) as checkpoint:
+        with torch.device("cpu"), side_by_side(), open_checkpoint(paths) as checkpoint:
             for saved_name in checkpoint.descriptions:
                 weight = checkpoint.read(saved_name)
                 assert isinstance(weight, Tensor)
@@ -95,7 +98,8 @@ class FewbitsQuantizer(HfQuantizer):
         for slot in slots(model):
             for weight in (self._loaded.pop(p.name) for p in slot.places if p.name in self._loaded):
                 slot.set(weight.to(slot.parameter.device))
-        _allow_any_use(model)
+        model.hf_quantizer = self
+        _make_ready(model)
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
@@ -154,7 +158,10 @@ def narrowest(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _allow_any_use(model: Any) -> None:
+def _make_ready(model: Any) -> None:
+    fuse(model)
+    if model.can_generate():
+        set_cache_format(model, model.hf_quantizer.quantization_config._as_recipe().kv_cache)
     model.is_quantized = False  # or transformers refuses half() and float()
     model._weight_conversions = []  # or saving would rename, split and fuse packed bytes
 
@@ -169,4 +176,4 @@ def attach(model: Any, recipe: Recipe, method: str, dtype: torch.dtype) -> None:
     own.quantization_config = FewbitsConfig(recipe, method)
     model.hf_quantizer = FewbitsQuantizer(own.quantization_config)
     model.quantization_method = METHOD
-    _allow_any_use(model)
+    _make_ready(model)

@@ -29,7 +29,7 @@ class Recipe:
     compute: what enters the multiply. "auto" is the fastest that suits each weight and the device.
     accumulate: how products are summed: a dtype, "a100" or "h100".
     activations: the dtype between layers; by default float32 on a CPU and bfloat16 on a GPU.
-    kv_cache: the format of cached keys and values.
+    kv_cache: the format of cached keys and values. None keeps the activations' dtype.
     overrides: formats by module name, with `*` and `?` as wildcards. The last match wins.
     """
 
@@ -59,7 +59,7 @@ class Recipe:
             compute="auto" if _is(compute, "auto") else _read("compute", as_compute, compute),
             accumulate=_read("accumulate", as_accumulator, accumulate),
             activations=_read("activations", _activations, activations),
-            kv_cache=_read("kv_cache", _storage, kv_cache),
+            kv_cache=_read("kv_cache", as_cache_format, kv_cache),
             overrides={
                 pattern: _read(f"override {pattern!r}", _storage, format)
                 for pattern, format in (overrides or {}).items()
@@ -145,6 +145,19 @@ def _storage(value: object) -> Format:
         raise ValueError(f"{format} cannot hold a model's values; try int8:g32 or bf16")
     if format.dtype.min >= 0 and not format.asymmetric:
         raise ValueError(f"{format} holds no negative values; use a signed type, or add :asym")
+    return format
+
+
+def as_cache_format(value: object) -> Format:
+    format = _storage(value)
+    if format.is_scaled and format.block[0] != 1:
+        raise ValueError(
+            f"each token of a cache has its own scales, so {format} will not do; try int8:g32"
+        )
+    if format.asymmetric or (format.scale_dtype and format.scale_dtype.bits < 16):
+        raise ValueError(
+            f"a cache has wide scales and no zero points, unlike {format}; try int4:g32"
+        )
     return format
 
 

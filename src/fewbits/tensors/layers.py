@@ -134,7 +134,16 @@ def embedding(w: Any, ids: torch.Tensor, *options: object) -> Any:
     encoded = w._cell.encoded
     if w.ndim != 2 or not w._view.is_all_of(encoded) or ids.dtype not in (torch.int64, torch.int32):
         return NotImplemented
-    return narrow_decoded(encoded.take_rows(ids).decode(), w._dtype, encoded.format)
+    is_native = (
+        encoded.tiled_for and ids.is_cpu and not is_traced(encoded.codes) and not is_traced(ids)
+    )
+    values = encoded.native.look_up(ids) if is_native else encoded.take_rows(ids).decode()
+    return narrow_decoded(values, w._dtype, encoded.format)
+
+
+def _embedding_shortcut(input: Any, weight: Any, *, max_norm: object = None, **_: object) -> Any:
+    is_usual = max_norm is None and not (torch.is_grad_enabled() and weight.requires_grad)
+    return embedding(weight, input) if is_usual else NotImplemented
 
 
 def _linear_shortcut(input: Any, weight: Any, bias: Any = None) -> Any:
@@ -156,6 +165,7 @@ def _matmul_shortcut(input: Any, other: Any, **options: object) -> Any:
     return packed_linear(input, other.t(), None, other._arithmetic)
 
 
+SHORTCUTS[F.embedding] = _embedding_shortcut
 SHORTCUTS[F.linear] = _linear_shortcut
 for _function in torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__:
     SHORTCUTS[_function] = _matmul_shortcut

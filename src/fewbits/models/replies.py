@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import transformers
 
-from fewbits.models.calibration import inference
+from fewbits.models.calibration import Track, inference
+from fewbits.models.decoding import generate
 from fewbits.models.folders import model_class
 
 
@@ -50,7 +52,7 @@ def prompt_ids(tokenizer: Any, prompt: str, config: Any) -> list[int]:
 
 
 class _Stream:
-    """A streamer for transformers' generate: it times each token, and passes on the new text."""
+    """A streamer for `generate`: it times each token, and passes on the new text."""
 
     def __init__(self, tokenizer: Any, on_text: Callable[[str], None] | None) -> None:
         self.times: list[float] = []
@@ -85,19 +87,20 @@ def reply(
     prompt: list[int],
     max_new_tokens: int,
     on_text: Callable[[str], None] | None = None,
+    **sampling: Any,
 ) -> Reply:
-    """The likeliest token at each step, until the model stops or its context is full."""
+    """Writes until the model stops or its context is full."""
     if longest := longest_context(model.config):
         max_new_tokens = min(max_new_tokens, longest - len(prompt))
-    ids, stream = torch.tensor([prompt], device=model.device), _Stream(tokenizer, on_text)
+    stream = _Stream(tokenizer, on_text)
     with inference(model):
-        model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            do_sample=False,
-            num_beams=1,
-            max_new_tokens=max_new_tokens,
+        generate(
+            model,
+            prompt,
+            max_new_tokens,
+            attention_mask=[1] * len(prompt),
             streamer=stream,
+            **sampling,
         )
     steps = [later - earlier for earlier, later in pairwise(stream.times)]
     return Reply(stream.text, len(stream.ids), 1 / statistics.median(steps) if steps else None)
@@ -105,9 +108,33 @@ def reply(
 
 def reading_speed(model: Any, ids: list[int]) -> float:
     """Tokens a second when the model takes in a prompt."""
-    prompt = torch.tensor([ids], device=model.device)
-    options = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "num_beams": 1}
     with inference(model):
         start = time.perf_counter()
-        model.generate(prompt, max_new_tokens=1, **options).tolist()  # which waits for a GPU
+        generate(model, ids, 1, attention_mask=[1] * len(ids))
     return len(ids) / (time.perf_counter() - start)
+
+
+def sample_text(
+    model: Any, prompt: list[int], sequences: int, length: int, track: Track
+) -> torch.Tensor:
+    """Token ids that the model itself writes after `prompt`, always with the same seed."""
+    steps = iter(track([*range(length)], "Sampling"))
+    progress = SimpleNamespace(put=lambda _: next(steps, None), end=lambda: None)
+    options: dict[str, Any] = {
+        "temperature": 1.0,
+        "top_k": 100,
+        "top_p": 1.0,
+        "min_new_tokens": length,
+    }
+    ids, generator = torch.tensor([prompt] * sequences), torch.Generator().manual_seed(0)
+    with inference(model):
+        return generate(
+            model,
+            ids,
+            length,
+            True,
+            attention_mask=torch.ones_like(ids),
+            generator=generator,
+            streamer=progress,
+            **options,
+        )

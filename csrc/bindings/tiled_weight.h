@@ -1,0 +1,119 @@
+#pragma once
+
+#include "bindings/boundary.h"
+
+namespace fewbits::bindings {
+
+inline int64_t tiled_bytes(const Kernels& k, int64_t rows, int64_t cols, const Element& e,
+                           Part part) {
+  require(rows >= 0 && cols >= 0 && (double(rows) + 64) * (double(cols) + 64) < 0x1p56,
+          "bad shape");
+  return k.tiled_bytes({rows, cols}, e, part);
+}
+
+template <class T>
+void require_tiled(const Kernels& k, const Vector<T>& tiled, Shape shape, const Element& e,
+                   Part part) {
+  require(int64_t(tiled.size()) == tiled_bytes(k, shape.rows, shape.cols, e, part),
+          "the tiles do not match the shape");
+}
+
+inline void require_indices(const int64_t* indices, int64_t count, int64_t limit) {
+  for (int64_t i = 0; i < count; ++i) {
+    if (indices[i] < 0 || indices[i] >= limit) throw std::out_of_range("index out of range");
+  }
+}
+
+// A weight's tiled planes, checked once and kept alive, so that a call converts only its own
+// arrays.
+class TiledWeight {
+ public:
+  using OwnedPlane = std::pair<Vector<const uint8_t>, Element>;
+
+  TiledWeight(const Kernels& k, int64_t rows, int64_t cols, OwnedPlane codes,
+              std::optional<OwnedPlane> scale, std::optional<OwnedPlane> zero, int64_t group,
+              float outer_scale)
+      : kernels_(k), codes_(std::move(codes)), scale_(std::move(scale)), zero_(std::move(zero)) {
+    require(rows > 0 && cols > 0, "a tiled weight is not empty");
+    require(scale_ || !zero_, "zero points need scales");
+    require(!scale_ || scale_->second.kind == Kind::floating, "scales are floats");
+    require(!zero_ || (zero_->second.kind == Kind::integer && codes_.second.kind == Kind::integer),
+            "zero points are for integers");
+    group = scale_ ? checked_group(group, cols) : cols;
+    const Shape shape{rows, cols}, per_group{rows, ceil_div(cols, group)};
+    weight_ = {shape,
+               checked(codes_, shape, Part::codes),
+               scale_ ? checked(*scale_, per_group, Part::per_group) : Plane{},
+               zero_ ? checked(*zero_, per_group, Part::per_group) : Plane{},
+               group,
+               per_group.cols,
+               outer_scale};
+  }
+  TiledWeight(const TiledWeight&) = delete;
+
+  void linear_float(Rows<const float> x, std::optional<Vector<const float>> bias, Rows<float> out,
+                    const Element* round_to, int threads) const {
+    Projection p{};
+    p.round_to = round_to;
+    run(p, x, bias, out, threads);
+  }
+
+  void linear_int8(Rows<const float> x, std::optional<Vector<const float>> bias, Rows<float> out,
+                   int64_t group, bool float16_scales, int threads) const {
+    run(integer_projection(group, float16_scales), x, bias, out, threads);
+  }
+
+  void look_up(Rows<const int64_t> rows, Rows<float> out, int threads) const {
+    const int64_t count = rows.size();
+    require(has_rows(out, count, weight_.shape.cols), "the output does not match the rows");
+    require_indices(rows.data(), count, weight_.shape.rows);
+    kernels_.look_up(weight_, rows.data(), count, out.data(), threads);
+  }
+
+  // Without its outputs.
+  Projection integer_projection(int64_t group, bool float16_scales) const {
+    const int64_t cols = weight_.shape.cols;
+    group = checked_group(group, cols);
+    for (const int64_t size : {group, weight_.group}) {
+      require(size % kChunk == 0 || size == cols, "int8 compute needs groups of whole chunks");
+    }
+    require(codes_.second.kind == Kind::integer || codes_.second.step > 0,
+            "int8 compute needs integer weights or an integer table");
+    return {{}, true, {group, float16_scales}, nullptr, {}, 0};
+  }
+
+  // Whether activations that were prepared for `other`, by these kernels, suit this weight.
+  bool is_like(const TiledWeight& other, const Kernels& k) const {
+    const Element &a = codes_.second, &b = other.codes_.second;
+    return &kernels_ == &k && weight_.group == other.weight_.group && a.kind == b.kind &&
+           a.bits == b.bits && a.is_signed == b.is_signed && a.step == b.step &&
+           std::equal(a.integers, a.integers + 16, b.integers);
+  }
+
+  const Weight& weight() const { return weight_; }
+
+ private:
+  Plane checked(const OwnedPlane& plane, Shape shape, Part part) const {
+    const Element& e = plane.second;
+    require(e.bits <= 8 || e.hardware != Hardware::none, "no kernel reads this wide type");
+    require_tiled(kernels_, plane.first, shape, e, part);
+    return {plane.first.data(), &e};
+  }
+
+  void run(Projection p, const Rows<const float>& x, const std::optional<Vector<const float>>& bias,
+           const Rows<float>& out, int threads) const {
+    const int64_t rows = x.size() / weight_.shape.cols;
+    require(has_rows(x, rows, weight_.shape.cols), "the activations do not match the weight");
+    require(has_rows(out, rows, weight_.shape.rows), "the output does not match the weight");
+    require(!bias || int64_t(bias->size()) == weight_.shape.rows, "the bias does not match");
+    p.outputs[p.count++] = {&weight_, bias ? bias->data() : nullptr, 0, Epilogue::store};
+    kernels_.linear(p, x.data(), rows, out.data(), threads);
+  }
+
+  const Kernels& kernels_;
+  OwnedPlane codes_;
+  std::optional<OwnedPlane> scale_, zero_;
+  Weight weight_;
+};
+
+}  // namespace fewbits::bindings

@@ -1,0 +1,24 @@
+// Describing dtypes to the kernels. A description that they cannot work with is an error.
+#pragma once
+
+#include <optional>
+#include <stdexcept>
+#include <vector>
+
+#include "core.h"
+
+namespace fewbits {
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+Element integer_element(int bits, bool is_signed);
+Element float_element(int bits, int exponent_bits, int mantissa_bits, int bias, int padding,
+                      bool is_signed, bool has_zero, bool has_negative_zero, uint32_t max_code,
+                      std::optional<uint32_t> infinity_code, std::optional<uint32_t> nan_code,
+                      Hardware hardware, const std::vector<float>& values);
+Element codebook_element(int bits, const std::vector<float>& values);
+void set_integer_table(Element& e, const std::vector<int8_t>& integers, float step);
+
+}  // namespace fewbits

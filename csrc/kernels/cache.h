@@ -1,0 +1,123 @@
+// Writing and reading the rows of a KV cache.
+#pragma once
+
+#include "decoder.h"
+#include "kernels/elementwise.h"
+#include "kernels/math.h"
+
+namespace fewbits::FEWBITS_ISA {
+
+constexpr RoundingRule kNearest{Rounding::nearest_even, true, 0};
+
+// One head's keys or values.
+struct CacheRows {
+  CacheRows(const CacheFormat& f, uint8_t* all_codes, uint8_t* all_scales, int64_t first)
+      : code_bytes(packed_bytes(f.dims, f.element->bits)),
+        scale_bytes(f.scale ? f.groups * f.scale->bits / 8 : 0),
+        codes(all_codes + first * code_bytes),
+        scales(all_scales + first * scale_bytes) {}
+  int64_t code_bytes, scale_bytes;
+  uint8_t *codes, *scales;
+};
+
+inline void scale_row(const CacheFormat& f, const float* x, const float* scales,
+                      float* __restrict scaled) {
+  for_each_group(f.group, 0, f.dims, [&](int64_t g, int begin, int end) {
+    const float divisor = scales[g] == 0 ? __builtin_inff() : scales[g];
+    for (int i = begin; i < end; ++i) scaled[i] = x[i] / divisor;
+  });
+}
+
+// Each group's scale, as it is stored. A value that is not finite makes that NaN.
+inline void choose_scales(const CacheFormat& f, const float* x, float* best) {
+  alignas(64) float extremes[kRun], trial[kRun], least[kRun], scaled[kRun], grid[kRun];
+  alignas(64) uint32_t codes[kRun];
+  for_each_group(f.group, 0, f.dims, [&](int64_t g, int begin, int end) {
+    uint32_t largest = 0;  // with the sign moved to the lowest bit
+    for (int i = begin; i < end; ++i) {
+      const uint32_t bits = load<uint32_t>(x + i);
+      largest = max(largest, bits << 1 | bits >> 31);
+    }
+    const bool is_finite = largest >> 1 < uint32_t{kInfinityBits};
+    extremes[g] = is_finite ? bit_cast<float>(largest >> 1 | largest << 31) : __builtin_nanf("");
+  });
+  for (int r = 0; r < f.reach_count; ++r) {
+    for (int g = 0; g < f.groups; ++g) trial[g] = extremes[g] / f.reaches[r];
+    encode_run(Run<float>{trial, nullptr, f.groups, 0}, *f.scale, kNearest, codes);
+    decode_run(codes, f.groups, *f.scale, r == 0 ? best : trial);
+    if (f.reach_count == 1) return;
+    const float* scales = r == 0 ? best : trial;
+    scale_row(f, x, scales, scaled);
+    encode_run(Run<float>{scaled, nullptr, f.dims, 0}, *f.element, kNearest, codes);
+    decode_run(codes, f.dims, *f.element, grid);
+    for_each_group(f.group, 0, f.dims, [&](int64_t g, int begin, int end) {
+      F32 squares = {};
+      int i = begin;
+      for (; i + kLanes <= end; i += kLanes) {
+        const F32 miss = load<F32>(x + i) - load<F32>(grid + i) * scales[g];
+        squares += miss * miss;
+      }
+      float error = add_lanes(squares);
+      for (; i < end; ++i) error += (x[i] - grid[i] * scales[g]) * (x[i] - grid[i] * scales[g]);
+      if (r == 0 || error < least[g]) least[g] = error, best[g] = scales[g];
+    });
+  }
+}
+
+// Rotates `x` in place.
+inline void write_row(const CacheFormat& f, float* x, const CacheRows& rows, int64_t index) {
+  alignas(64) float scales[kRun], scaled[kRun];
+  hadamard(x, f.dims, f.rotation);
+  if (f.scale) {
+    choose_scales(f, x, scales);
+    write_run(Run<float>{scales, nullptr, f.groups, 0}, *f.scale, kNearest,
+              rows.scales + index * rows.scale_bytes);
+    scale_row(f, x, scales, scaled);
+  }
+  const RoundingRule rule{Rounding::nearest_even, f.scale || !f.element->has_infinity, 0};
+  write_run(Run<float>{f.scale ? scaled : x, nullptr, f.dims, 0}, *f.element, rule,
+            rows.codes + index * rows.code_bytes);
+}
+
+inline void write_rows(const CacheFormat& f, const float* x, int64_t count, uint8_t* codes,
+                       uint8_t* scales, int threads) {
+  const CacheRows rows(f, codes, scales, 0);
+  threads = threads_for(count * f.dims * f.reach_count, kElementwiseGrain, threads);
+  parallel_for(count, threads, [&](int64_t begin, int64_t end, int) {
+    alignas(64) float row[kRun];
+    for (int64_t i = begin; i < end; ++i) {
+      __builtin_memcpy(row, x + i * f.dims, f.dims * sizeof(float));
+      write_row(f, row, rows, i);
+    }
+  });
+}
+
+// The values of `count` rows, still rotated: in `buffer`, unless they are stored as float32.
+// Rows are whole vectors, and so are groups.
+inline const float* read_rows(const CacheFormat& f, const CacheRows& rows, int64_t first, int count,
+                              float* buffer) {
+  const uint8_t* codes = rows.codes + first * rows.code_bytes;
+  if (f.element->hardware == Hardware::float32) return reinterpret_cast<const float*>(codes);
+  const int step = max(1, kRun / f.dims);
+  for (int row = 0; row < count; row += step, codes += step * rows.code_bytes) {
+    const int height = min(step, count - row);
+    float* __restrict values = buffer + row * f.dims;
+    for (int at = 0; at < height * rows.code_bytes; at += 64) __builtin_prefetch(codes + at + 2048);
+    read_run(codes, height * f.dims, *f.element, values);
+    if (!f.scale) continue;
+    alignas(64) float scales[kRun];
+    read_run(rows.scales + (first + row) * rows.scale_bytes, height * f.groups, *f.scale, scales);
+    const float* scale = scales;
+    for (int r = 0; r < height; ++r) {
+      for (int begin = 0; begin < f.dims; begin += f.group, ++scale) {
+        for (const float* end = values + min(f.group, f.dims - begin); values < end;
+             values += kLanes) {
+          store(values, load<F32>(values) * *scale);
+        }
+      }
+    }
+  }
+  return buffer;
+}
+
+}  // namespace fewbits::FEWBITS_ISA

@@ -1,0 +1,128 @@
+// Linear layers that share their input, run by a team of threads: an optional norm, the activations
+// put in their kernel's form, and then each weight's strips.
+#pragma once
+
+#include "kernels/linear_float.h"
+#include "kernels/linear_int8.h"
+
+namespace fewbits::FEWBITS_ISA {
+
+constexpr int64_t kTaskWork = 1 << 20;  // multiplications; a smaller task is not worth handing out
+
+// The memory that a team works in. One row of activations is prepared by each thread for itself.
+struct Workspace {
+  int64_t shared_bytes = 0, own_bytes = 0;
+  void include(int64_t shared, int64_t own) {
+    shared_bytes = max(shared_bytes, shared), own_bytes = max(own_bytes, own);
+  }
+};
+struct Memory {
+  uint8_t *shared, *own;
+};
+
+FEWBITS_INLINE int64_t in_lines(int64_t bytes) { return ceil_div(bytes, 64) * 64; }
+
+template <class Kernel>
+void reserve(const Kernel& kernel, int64_t cols, Workspace& workspace) {
+  const int64_t own = in_lines(cols * sizeof(float)) + in_lines(kernel.bytes(1));
+  workspace.include(kernel.bytes(kernel.block_rows), own + kernel.work_bytes());
+}
+
+template <class Kernel>
+void project_with(const Kernel& kernel, Team& team, Memory memory, const Projection& p,
+                  const float* x, int64_t rows, float* out, int64_t out_stride) {
+  const int64_t cols = p.outputs[0].weight->shape.cols;
+  float* normalized = reinterpret_cast<float*>(memory.own);
+  uint8_t* own_row = memory.own + in_lines(cols * sizeof(float));
+  uint8_t* work = own_row + in_lines(kernel.bytes(1));
+  int64_t outputs = 0;
+  for (int i = 0; i < p.count; ++i) outputs += p.outputs[i].weight->shape.rows;
+
+  for (int64_t first = 0; first < rows; first += kernel.block_rows) {
+    const int64_t count = min(kernel.block_rows, rows - first);
+    uint8_t* prepared = count == 1 ? own_row : memory.shared;
+    const auto prepare = [&](int64_t tile) {
+      for (int64_t row = tile * Kernel::kRows; row < min(count, (tile + 1) * Kernel::kRows);
+           ++row) {
+        const float* values = x + (first + row) * cols;
+        if (p.norm.weight) normalize(values, cols, p.norm, normalized);
+        kernel.prepare(p.norm.weight ? normalized : values, row, count, prepared);
+      }
+    };
+    count == 1 ? prepare(0) : team.share(ceil_div(count, Kernel::kRows), prepare);
+
+    // A task takes the same share of every weight, so that one output can gate on another.
+    const int64_t each =
+        min<int64_t>(8, max<int64_t>(1, count * outputs * cols / (team.size * kTaskWork * 2)));
+    const int64_t tasks = each * team.size;
+    team.share(tasks, [&](int64_t task) {
+      for (int i = 0; i < p.count; ++i) {
+        const Output& o = p.outputs[i];
+        const Linear job{count,      o.weight,  o.bias, out + first * out_stride + o.column,
+                         out_stride, o.epilogue};
+        const int64_t strips = Strip::count(*o.weight);
+        kernel.multiply(job, prepared, strips * task / tasks, strips * (task + 1) / tasks, work);
+      }
+    });
+  }
+}
+
+template <class Body>
+void with_kernel(const Projection& p, int64_t rows, const Body& body) {
+  p.is_integer ? body(IntegerKernel(p, rows)) : body(FloatKernel(p, rows));
+}
+
+inline void reserve(const Projection& p, int64_t rows, Workspace& workspace) {
+  with_kernel(p, rows, [&](const auto& kernel) {
+    reserve(kernel, p.outputs[0].weight->shape.cols, workspace);
+  });
+}
+
+inline void project(Team& team, Memory memory, const Projection& p, const float* x, int64_t rows,
+                    float* out, int64_t out_stride) {
+  with_kernel(p, rows, [&](const auto& kernel) {
+    project_with(kernel, team, memory, p, x, rows, out, out_stride);
+  });
+}
+
+// Calls body(team, memory) on each thread.
+template <class Body>
+void work_together(const Workspace& workspace, int threads, const Body& body) {
+  const Scratch shared(workspace.shared_bytes), own(workspace.own_bytes, threads);
+  as_team(threads, [&](Team& team) {
+    body(team, Memory{static_cast<uint8_t*>(shared.slot()),
+                      static_cast<uint8_t*>(own.slot(team.thread))});
+  });
+}
+
+inline void linear(const Projection& p, const float* x, int64_t rows, float* out, int threads) {
+  if (rows == 0) return;
+  const Shape shape = p.outputs[0].weight->shape;
+  Workspace workspace;
+  reserve(p, rows, workspace);
+  work_together(
+      workspace, threads_for(rows * shape.rows * shape.cols, kLinearGrain, threads),
+      [&](Team& team, Memory memory) { project(team, memory, p, x, rows, out, shape.rows); });
+}
+
+// The values of the chosen rows.
+inline void look_up(const Weight& w, const int64_t* rows, int64_t count, float* out, int threads) {
+  threads = threads_for(count * w.shape.cols, kElementwiseGrain, threads);
+  parallel_for(count, threads, [&](int64_t begin, int64_t end, int) {
+    F32 slice[kSliceCols * kPanels];
+    for (int64_t i = begin; i < end; ++i) {
+      const Strip strip(w, rows[i] / kStripRows);
+      const float* lane = reinterpret_cast<float*>(slice) + rows[i] % kStripRows;
+      for (int64_t first = 0; first < w.shape.cols; first += kSliceCols) {
+        const int width = int(min<int64_t>(kSliceCols, w.shape.cols - first));
+        with_reader(*w.codes.element, [&](const auto& reader) {
+          decode_slice(w, reader, strip, first, width, slice);
+        });
+        for (int col = 0; col < width; ++col)
+          out[i * w.shape.cols + first + col] = lane[col * kStripRows];
+      }
+    }
+  });
+}
+
+}  // namespace fewbits::FEWBITS_ISA

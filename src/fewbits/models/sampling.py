@@ -1,0 +1,46 @@
+"""Choosing the next token from logits."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Sampler:
+    do_sample: bool
+    temperature: float
+    top_k: int  # 0 keeps all
+    top_p: float
+    generator: torch.Generator | None = None
+
+    def __post_init__(self) -> None:
+        if self.do_sample and not 0 < self.temperature < torch.inf:
+            raise ValueError(
+                f"the temperature must be above 0, not {self.temperature}; without sampling, the "
+                "likeliest token is taken"
+            )
+        if self.top_k < 0 or not 0 < self.top_p <= 1:
+            raise ValueError(
+                f"top-k is 0 or more and top-p is above 0 and at most 1, not {self.top_k} and {self.top_p}"
+            )
+
+    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+        """One token for each row."""
+        # NumPy's argmax is ten times as fast, and finds a NaN too.
+        values = logits.float().cpu().numpy()
+        likeliest = values.argmax(-1)
+        if not all(
+            abs(row[token]) < torch.inf for row, token in zip(values, likeliest, strict=True)
+        ):
+            raise ValueError("the model's logits are not finite; try wider activations or compute")
+        if not self.do_sample:
+            return torch.from_numpy(likeliest).to(logits.device)
+        scores, tokens = torch.from_numpy(values), None
+        if self.top_k or self.top_p < 1:
+            scores, tokens = scores.topk(min(self.top_k or values.shape[-1], values.shape[-1]))
+        chances = (scores / self.temperature).softmax(-1)
+        if self.top_p < 1:
+            chances = chances.masked_fill(chances.cumsum(-1) - chances >= self.top_p, 0)
+        device = "cpu" if self.generator is None else self.generator.device
+        choice = torch.multinomial(chances.to(device), 1, generator=self.generator).cpu()
+        return (choice if tokens is None else tokens.gather(1, choice))[:, 0].to(logits.device)
