@@ -2,9 +2,10 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-CXX_SOURCES := $(shell find csrc -name '*.h' -o -name '*.cpp')
+CORE := $(shell find csrc -name '*.h' -o -name '*.cpp')
+CXX_SOURCES := $(CORE) $(shell find tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: install demo test check format benchmarks
+.PHONY: install demo test check format benchmarks instruction-sets
 
 install: $(VENV)/.built
 
@@ -27,11 +28,15 @@ format: $(VENV)/.test
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
+instruction-sets:
+	$(MAKE) -C tests/instruction_sets
+
 benchmarks: install $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/linear.py
 	$(BIN)/python benchmarks/casts.py
 	$(BIN)/python benchmarks/accumulators.py
 	$(BIN)/python benchmarks/main_job.py
+	$(BIN)/python benchmarks/generation.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -40,6 +45,6 @@ $(VENV)/.%: requirements/%.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet -r $<
 	touch $@
 
-$(VENV)/.built: $(VENV)/.test $(CXX_SOURCES) CMakeLists.txt pyproject.toml
+$(VENV)/.built: $(VENV)/.test $(CORE) CMakeLists.txt pyproject.toml
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --no-build-isolation --no-deps -e .
 	touch $@

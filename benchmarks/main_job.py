@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -10,7 +9,7 @@ import time
 from pathlib import Path
 
 import transformers
-from timing import against, describe_machine, print_header, print_row
+from timing import against, describe_machine, print_header, print_row, wikitext
 
 import fewbits as fb
 
@@ -71,9 +70,7 @@ def measure_memory(folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.parse_args()
-    if "FEWBITS_TEST_DATA" not in os.environ:
-        parser.error("set FEWBITS_TEST_DATA; see docs/development.md")
-    text = Path(os.environ["FEWBITS_TEST_DATA"], "wikitext-2/test.txt").read_text(encoding="utf-8")
+    text = wikitext()
     transformers.logging.disable_progress_bar()
     describe_machine()
     print_header("Figure", "Measured", "Target")

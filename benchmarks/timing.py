@@ -1,5 +1,6 @@
 """Timing rivals fairly on a noisy machine, and printing the result."""
 
+import os
 import platform
 import random
 import statistics
@@ -29,6 +30,26 @@ def turn_by_turn(rivals: Mapping[str, Work], seconds: float) -> dict[str, float]
             times[name].append(time.perf_counter() - start)
         turns += 1
     return {name: statistics.median(each) for name, each in times.items()}
+
+
+def median_results(
+    rivals: Mapping[str, Callable[[], Sequence[float]]], turns: int
+) -> dict[str, list[float]]:
+    """As `turn_by_turn`, for rivals that time their own parts."""
+    results: dict[str, list[Sequence[float]]] = {name: [] for name in rivals}
+    for _ in range(turns):
+        for name, work in rivals.items():
+            wait_until_idle()
+            results[name].append(work())
+    return {
+        name: [*map(statistics.median, zip(*each, strict=True))] for name, each in results.items()
+    }
+
+
+def wikitext() -> str:
+    if "FEWBITS_TEST_DATA" not in os.environ:
+        raise SystemExit("set FEWBITS_TEST_DATA; see docs/development.md")
+    return Path(os.environ["FEWBITS_TEST_DATA"], "wikitext-2/test.txt").read_text(encoding="utf-8")
 
 
 def wait_until_idle() -> None:

@@ -94,6 +94,14 @@ def test_generate_streams_what_transformers_writes(quantize, run):
     ]
 
 
+def test_the_cache_and_sampling(quantize, run):
+    document = quantize("--json", "--kv-cache", "int4")
+    assert (document["recipe"]["kv_cache"], document["path"]) == ("int4:g32", "fused blocks")
+    options = "--max-new-tokens", 20, "--kv-cache", "fp8", "--temperature", 2, "--seed"
+    first, again, other = (run("generate", "out", "Hi", *options, seed)[1] for seed in (1, 1, 2))
+    assert first == again != other
+
+
 def test_users_text_stays_text(quantize):
     screen = quantize(output="[bold]\x1b[2J:smile:")
     assert r"[bold]\x1b[2J:smile:" in screen

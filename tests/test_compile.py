@@ -27,6 +27,7 @@ FUNCTIONS = {
     "comparison": lambda x, q: torch.cat([fb.cast(x, "fp4"), fb.cast(x, "e3m2")]) > 0.7,
     "quantize": lambda x, q: fb.quantize(x, "int4:g32:asym", "search"),
     "dequantize": lambda x, q: q.dequantize() + fb.quantize(x, "nvfp4").dequantize().sum(),
+    "given scale": lambda x, q: fb.quantize(x, "int8", scale=0.05),
     "views": lambda x, q: q.T[3:9].sum(1) + q[2, :6],
     "codes": lambda x, q: q.codes() * q.scale.sum(),
     "linear": lambda x, q: F.linear(x, q).relu(),

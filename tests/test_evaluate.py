@@ -68,3 +68,10 @@ def test_a_classifier_has_no_perplexity():
 def test_wrong_inputs_name_the_cause(models, inputs, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         fb.evaluate(*models, inputs)
+
+
+def test_every_form_of_one_sequence_gives_the_same(models):
+    ids = token_ids(30)
+    mapping = {"input_ids": ids.tolist(), "attention_mask": [1] * 30}
+    forms = ids, ids.tolist(), ids.numpy().astype("uint16"), mapping
+    assert len({fb.evaluate(*models, form, context=20) for form in forms}) == 1

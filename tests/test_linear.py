@@ -11,7 +11,7 @@ from torch.profiler import profile
 import fewbits as fb
 from fewbits.kernels import cpu
 
-INT8_FORMATS = [f for f in FORMATS if "int" in f or f == "iq4:g32"]
+INT8_FORMATS = [f for f in FORMATS if "int" in f or f in ("iq4:g32", "mxfp4", "fp4:g32")]
 
 
 def exact(x, w, bias=None):
@@ -30,7 +30,7 @@ def test_float_compute(isa, format):
 @pytest.mark.parametrize("format", INT8_FORMATS)
 def test_int8_compute(isa, format, compute):
     q, bias = fb.quantize(torch.randn(45, 300), format, "search"), torch.randn(45)
-    for rows in 1, 2, 7:
+    for rows in 1, 2, 7, 27:
         x = torch.randn(rows, 300)
         expected = exact(fb.quantize(x, compute).dequantize(), q.dequantize(), bias)
         assert relative_error(fb.linear(x, q, bias, compute), expected) < 2e-6
@@ -118,7 +118,7 @@ def test_zero_tiny_huge_and_non_finite_activations(isa, format, compute):
 def test_integer_sums_never_saturate(isa, bits, weight_sign, x):
     extreme = 2 ** (bits - 1) - 1 if weight_sign > 0 else -(2 ** (bits - 1))
     q = fb.quantize(torch.full((32, 256), float(extreme)), f"int{bits}:channel", scale=1)
-    out = fb.linear(torch.full((5, 256), x), q, compute="int8:token")
+    out = fb.linear(torch.full((25, 256), x), q, compute="int8:token")
     assert (out == 256 * extreme * x).all()
 
 

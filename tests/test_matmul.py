@@ -287,3 +287,37 @@ def test_on_a_whole_model(tmp_path, kind, recipe, error):
 def test_arithmetic_that_a_model_cannot_have_is_refused(recipe, cause):
     with pytest.raises(ValueError, match=cause):
         fb.quantize_model(tiny_model(), recipe)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_autocast_changes_no_arithmetic(kind):
+    a, b = torch.randn(4, 64), torch.randn(64, 8)
+    model = fb.quantize_model(tiny_model(kind), fb.Recipe("fp32", "fp32", compute="fp4:none"))
+    with torch.autocast("cpu"):
+        product, output = fb.matmul(a, b, "fp32"), logits(model)
+    assert torch.equal(product, fb.matmul(a, b, "fp32"))
+    assert relative_error(output, logits(tiny_model(kind))) > 0.5
+
+
+def test_a_weight_enters_as_the_dtype_that_it_stands_for(isa):
+    x, q = torch.randn(4, 64), fb.quantize(torch.randn(8, 64).bfloat16(), "int8")
+    for _ in "first", "again":
+        assert relative_error(fb.linear(x, q), x @ q.dequantize().float().T) < 1e-6
+
+
+def test_a_packed_weights_gradient_uses_the_rounded_activations():
+    x, w = torch.randn(4, 64), torch.randn(8, 64, requires_grad=True)
+    fb.linear(x, fb.quantize(w, "int8"), compute="int2:token").sum().backward()
+    torch.testing.assert_close(w.grad[0], fb.quantize(x, "int2:token").dequantize().sum(0))
+
+
+def test_a_second_derivative_is_refused():
+    y = torch.randn(3, 3, requires_grad=True)
+    (first,) = torch.autograd.grad(fb.matmul(y, y.T, "bf16").square().sum(), y, create_graph=True)
+    with pytest.raises(RuntimeError, match="twice"):
+        first.sum().backward()
+
+
+def test_int64_sums_are_exact():
+    n = torch.tensor([[2**30 + 1]])
+    assert fb.matmul(n, n, accumulate="int64").item() == (2**30 + 1) ** 2

@@ -141,3 +141,25 @@ def test_gradients(op, other):
     plain = other.dequantize() if isinstance(other, fb.Tensor) else other
     (ours,) = torch.autograd.grad(op(other, fb.cast(x, "e4m3")).sum(), x)
     torch.testing.assert_close(ours, torch.autograd.grad(op(plain, x).sum(), x)[0])
+
+
+def test_writes_follow_the_storage_dtype():
+    def written(values, dtype, write):
+        t = fb.cast(values, dtype)
+        write(t)
+        return t.tolist()
+
+    just_over_a_tie = 1 + 2**-4 + 2**-40
+    assert written([0.0], "e4m3", lambda t: t.__setitem__(0, just_over_a_tie)) == [1.125]
+    assert written([0.0], "e4m3", lambda t: t.fill_(just_over_a_tie)) == [1.125]
+    assert written([1, 2], "int4", lambda t: t.copy_(torch.tensor([200, -200]))) == [7, -8]
+    assert written([-8], "int4", torch.Tensor.neg_) == [-8]
+    assert written([7, 0], "uint4", torch.Tensor.bitwise_not_) == [8, 15]
+    assert (~fb.cast([7, 0], "uint4")).tolist() == [8, 15]
+
+
+def test_every_way_to_convert_gives_a_plain_tensor():
+    t, n = fb.cast([1.0], "e4m3"), fb.cast([1], "int4")
+    assert {type(each) for each in (t.type(torch.float32), n.char(), n.byte())} == {torch.Tensor}
+    assert np.exp(t) == pytest.approx(math.e, rel=0.05)
+    assert torch.add(t, t, out=torch.empty(0)).tolist() == [2]

@@ -155,3 +155,14 @@ def test_lora_trains_and_its_merge_takes_effect():
     wanted = logits(adapted)
     merged = adapted.merge_and_unload()
     assert relative_error(logits(merged), wanted) < 0.1 * relative_error(base, wanted)
+
+
+def test_a_model_with_unscaled_weights_can_change_its_dtype():
+    model = fb.quantize_model(tiny_model("gpt2"), fb.Recipe("bf16", "bf16"))
+    before = logits(model)
+    assert relative_error(logits(model.bfloat16()), before) < 0.05
+
+
+def test_calibration_is_cut_to_the_models_context():
+    model = fb.quantize_model(tiny_model("gpt2"), calibration=token_ids(300))
+    assert logits(model).isfinite().all()

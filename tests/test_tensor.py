@@ -185,3 +185,13 @@ def test_inference_mode(q):
         inside = layer_with(q)(x), q.T[3].tolist()
     assert torch.equal(inside[0], fb.linear(x, q))
     assert inside[1] == q.dequantize()[:, 3].tolist()
+
+
+def test_raw_memory_is_never_handed_out(q):
+    for use in torch.from_dlpack, lambda t: t.apply_(abs):
+        with pytest.raises(BufferError, match="dequantize"):
+            use(q)
+    layer, x = layer_with(q), torch.randn(2, 64)
+    before = layer(x)
+    assert layer.share_memory().weight.is_shared()
+    assert torch.equal(layer(x), before)

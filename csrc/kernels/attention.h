@@ -1,8 +1,8 @@
-// Attention over a packed cache. Keys are decoded a block at a time, into the first cache, once for
-// all the query heads that share them.
+// Attention over a packed cache, with a running softmax. A block of keys is decoded once for the
+// query heads that share it.
 #pragma once
 
-#include "kernels/cache.h"
+#include "kernels/attention_row.h"
 #include "kernels/projection.h"
 
 namespace fewbits::FEWBITS_ISA {
@@ -25,7 +25,7 @@ class Attender {
         length_(pass.past + pass.tokens) {}
 
   void reserve(int threads, Workspace& workspace) const {
-    const int64_t one = sharing_ * (length_ + kKeyBlock + kLanes),
+    const int64_t one = sharing_ * (kRowBlock + kLanes + 1),
                   many = (2 * dims_ + 3) * kQueryTile + kKeyBlock * kQueryLanes;
     workspace.include(pass_.sequences * a_.heads * threads * (dims_ + 2) * sizeof(float),
                       (kKeyBlock * 2 * dims_ + (pass_.tokens == 1 ? one : many)) * sizeof(float));
@@ -108,100 +108,77 @@ class Attender {
     write_row(f_, key + a_.kv_heads * dims_, rows(true, head), index);
   }
 
-  // Calls body(first dimension, Constant<vectors>) on runs that cover a head.
+  // Calls body(first head, Constant<heads>) on sets that cover the query heads of one KV head.
   template <class Body>
-  FEWBITS_INLINE void for_each_width(const Body& body) const {
-    int at = 0;
-    for (; at + 8 * kLanes <= dims_; at += 8 * kLanes) body(at, Constant<8>{});
-    for (; at + 4 * kLanes <= dims_; at += 4 * kLanes) body(at, Constant<4>{});
-    for (; at < dims_; at += kLanes) body(at, Constant<1>{});
-  }
-
-  FEWBITS_INLINE void score(const float* query, const float* keys, int count, float* scores) const {
-    const int dims = dims_;
-    for (int key = 0; key < count; key += kLanes) {
-      F32 sums[kLanes] = {};
-      // Past the last key, its row is read again, and the result is overwritten.
-      const float* from[kLanes];
-      FEWBITS_UNROLL for (int k = 0; k < kLanes; ++k) from[k] =
-          keys + min(key + k, count - 1) * dims;
-      for (int at = 0; at < dims; at += kLanes) {
-        const F32 q = load<F32>(query + at);
-        FEWBITS_UNROLL for (int k = 0; k < kLanes; ++k) sums[k] =
-            fma(q, load<F32>(from[k] + at), sums[k]);
-      }
-      store(scores + key, add_each(sums));
+  FEWBITS_INLINE void for_each_set(const Body& body) const {
+    for (int first = 0; first < sharing_;) {
+      const int left = sharing_ - first, heads = left == 4 ? 2 : min(left, kMostSharing);
+      with_constant<1, kMostSharing>(heads,
+                                     [&](auto count) FEWBITS_INLINE_LAMBDA { body(first, count); });
+      first += heads;
     }
   }
 
-  // One new token, with a head's dimensions as lanes. For each query head, a cut of the keys gives
-  // its weighted values, its greatest score and its sum of weights.
+  // One new token. For each query head, a cut of the keys gives its weighted values, its greatest
+  // score and its sum of weights.
   void attend_one(int64_t head, int cut, int cuts, const float* qkv, float* work,
                   float* partials) const {
     const int64_t visible = length_ - first_key(0), begin = first_key(0) + visible * cut / cuts;
-    const int64_t count = first_key(0) + visible * (cut + 1) / cuts - begin;
-    const int64_t stride = ceil_div(count, kLanes) * kLanes;
+    const int64_t end = first_key(0) + visible * (cut + 1) / cuts, stride = cuts * (dims_ + 2);
     const float* queries =
         qkv + head / a_.kv_heads * width_ + head % a_.kv_heads * sharing_ * dims_;
-    float* scores = work + 2 * kKeyBlock * dims_;
-    const auto partial = [&](int h) {
-      return partials + ((head * sharing_ + h) * cuts + cut) * (dims_ + 2);
-    };
-    const auto for_each_block = [&](bool values, const auto& body) FEWBITS_INLINE_LAMBDA {
-      constexpr int block = 16;
-      const CacheRows cached = rows(values, head);
-      for (int64_t first = 0; first < count; first += block) {
-        const int height = int(min<int64_t>(block, count - first));
-        const float* decoded = read_rows(f_, cached, begin + first, height, work);
-        for (int h = 0; h < sharing_; ++h) body(h, decoded, height, scores + h * stride + first);
-      }
-    };
-
-    const CacheRows values = rows(true, head);
-    int64_t ahead = begin * values.code_bytes;  // a second stream from memory, for the next pass
-    const int64_t ahead_end = ahead + min<int64_t>(count * values.code_bytes, 1 << 17);
-    for_each_block(
-        false, [&](int h, const float* keys, int height, float* to) FEWBITS_INLINE_LAMBDA {
-          for (const int64_t end = min(ahead_end, ahead + 16 * values.code_bytes / sharing_);
-               ahead < end; ahead += 64) {
-            __builtin_prefetch(values.codes + ahead, 0, 2);
-          }
-          score(queries + h * dims_, keys, height, to);
-        });
-    const uint8_t* counts = mask(head);
+    float* results = partials + head * sharing_ * stride + cut * (dims_ + 2);
+    auto* scores = reinterpret_cast<float (*)[kRowBlock]>(work + kRowBlock * dims_);
+    F32* totals = reinterpret_cast<F32*>(scores + sharing_);
+    float* keep = reinterpret_cast<float*>(totals + sharing_);
     for (int h = 0; h < sharing_; ++h) {
-      float* row = scores + h * stride;
-      for (int64_t i = count; i < stride; ++i) row[i] = kMasked;
-      for (int64_t i = 0; counts && i < count; ++i) row[i] = counts[begin + i] ? row[i] : kMasked;
-      F32 tops = splat(kLowest), total = {};
-      for (int64_t i = 0; i < stride; i += kLanes) tops = max(tops, load<F32>(row + i));
-      float top = kLowest;
-      for (int i = 0; i < kLanes; ++i) top = max(top, tops[i]);
-      for (int64_t i = 0; i < stride; i += kLanes) {
-        const F32 weights = exp(load<F32>(row + i) - top);
-        store(row + i, weights), total += weights;
-      }
-      float* result = partial(h);
-      __builtin_memset(result, 0, dims_ * sizeof(float));
-      result[dims_] = top, result[dims_ + 1] = add_lanes(total);
+      __builtin_memset(results + h * stride, 0, dims_ * sizeof(float));
+      results[h * stride + dims_] = kLowest, totals[h] = F32{};
     }
-    for_each_block(true, [&](int h, const float* decoded, int height,
-                             const float* weights) FEWBITS_INLINE_LAMBDA {
-      float* result = partial(h);
-      for_each_width([&](int at, auto vectors) FEWBITS_INLINE_LAMBDA {
-        F32 sums[vectors.value];
-        FEWBITS_UNROLL for (int v = 0; v < vectors.value; ++v) sums[v] =
-            load<F32>(result + at + v * kLanes);
-        const float* value = decoded + at;
-        for (int key = 0, dims = dims_; key < height; ++key, value += dims) {
-          FEWBITS_UNROLL for (int v = 0; v < vectors.value; ++v) {
-            sums[v] = fma(splat(weights[key]), load<F32>(value + v * kLanes), sums[v]);
-          }
-        }
-        FEWBITS_UNROLL for (int v = 0; v < vectors.value; ++v)
-            store(result + at + v * kLanes, sums[v]);
+
+    const CacheRows keys = rows(false, head), values = rows(true, head);
+    const uint8_t* counts = mask(head);
+    ReadAhead ahead{keys.codes, values.codes, (begin + kRowBlock) * keys.code_bytes};
+    for (int64_t first = begin; first < end; first += kRowBlock) {
+      const int count = int(min<int64_t>(kRowBlock, end - first));
+      with_row_block(f_, keys, first, count, work, [&](const auto& block) FEWBITS_INLINE_LAMBDA {
+        for_each_set([&](int h, auto heads) FEWBITS_INLINE_LAMBDA {
+          score_rows<heads.value>(block, queries + h * dims_, scores + h, ahead,
+                                  h == 0 ? keys.code_bytes : 0);
+        });
       });
-    });
+      for (int h = 0; h < sharing_; ++h) {
+        for (int i = count; i < kRowBlock; ++i) scores[h][i] = kMasked;
+        for (int i = 0; counts && i < count; ++i)
+          scores[h][i] = counts[first + i] ? scores[h][i] : kMasked;
+        keep[h] = weigh(scores[h], results[h * stride + dims_], totals[h]);
+      }
+      with_row_block(f_, values, first, count, work, [&](const auto& block) FEWBITS_INLINE_LAMBDA {
+        for_each_set([&](int h, auto heads) FEWBITS_INLINE_LAMBDA {
+          add_rows<heads.value>(block, scores + h, keep + h, results + h * stride, stride);
+        });
+      });
+    }
+    for (int h = 0; h < sharing_; ++h) results[h * stride + dims_ + 1] = add_lanes(totals[h]);
+  }
+
+  // Turns a block's scores into weights. Returns the factor by which earlier ones shrink.
+  static FEWBITS_INLINE float weigh(float* scores, float& top, F32& total) {
+    F32 tops = splat(top);
+    FEWBITS_UNROLL for (int i = 0; i < kRowBlock; i += kLanes) tops =
+        max(load<F32>(scores + i), tops);
+    float keep = 1;
+    if (add_lanes(tops > top ? splat(1.f) : F32{}) > 0) {
+      const float before = top;
+      for (int i = 0; i < kLanes; ++i) top = max(top, tops[i]);
+      keep = exp(splat(before - top))[0];
+    }
+    total *= keep;
+    FEWBITS_UNROLL for (int i = 0; i < kRowBlock; i += kLanes) {
+      const F32 weights = exp(load<F32>(scores + i) - top);
+      store(scores + i, weights), total += weights;
+    }
+    return keep;
   }
 
   void merge(int64_t head, int cuts, const float* partials, float* out) const {

@@ -359,7 +359,7 @@ inline void read_run(const uint8_t* packed, int count, const Element& e, float* 
     case Hardware::none:
       if (e.kind != Kind::integer || e.bits != 8 || !e.is_signed) break;
       in_pairs([](const uint8_t* at, F32* two) {
-        for (int i = 0; i < 2; ++i) two[i] = to_float(I32(load_bytes(at + i * kLanes) ^ 128) - 128);
+        for (int i = 0; i < 2; ++i) two[i] = to_float(load_signed_bytes(at + i * kLanes));
       });
   }
   if (done == count) return;

@@ -1,6 +1,8 @@
 // Linear layers with int8 activations: integer sums within a span, float32 across spans.
 #pragma once
 
+#include <new>
+
 #include "kernels/activations.h"
 #include "kernels/strip.h"
 
@@ -9,23 +11,55 @@ namespace fewbits::FEWBITS_ISA {
 constexpr int64_t kIntegerBlockBytes = 1 << 19;  // of activations, kept in the second cache
 constexpr int64_t kLongestSpan = 1024;           // chunks; 2^15 * 255 * 128 fits int32
 
-// Byte readers give a quad of weights as unsigned bytes of at most kBits bits.
+constexpr int kRowsThatRepayUnpacking = 24;
+
+// Byte readers give a quad of weights of at most kBits bits, as the multiplier takes them. `chunk`
+// points at a panel's share.
+template <int CodeBits, int ValueBits>
+struct ByteTraits {
+  static constexpr int kBits = ValueBits, kChunkBytes = CodeBits * kWordStride,
+                       kPanelBytes = sizeof(U32);
+  static constexpr bool kIsInCache = false;
+  using Weights = typename Dot<ValueBits>::Weights;
+};
+
 template <int Bits>
-struct IntegerBytes {
-  static constexpr int kBits = Bits, kChunkBytes = Bits * kWordStride;
-  FEWBITS_INLINE U32 read(const uint8_t* chunk, int quad) const {
-    return read_quad<Bits>(chunk, quad);
+struct IntegerBytes : ByteTraits<Bits, Bits> {
+  FEWBITS_INLINE auto read(const uint8_t* chunk, int quad) const {
+    return typename Dot<Bits>::Weights(read_quad<Bits>(chunk, quad));
   }
 };
 
 template <int Bits, int ValueBits>
-struct TableBytes {
-  static constexpr int kBits = ValueBits, kChunkBytes = Bits * kWordStride;
-  FEWBITS_INLINE U32 read(const uint8_t* chunk, int quad) const {
-    return table.look_up(read_quad<Bits>(chunk, quad));
+struct TableBytes : ByteTraits<Bits, ValueBits> {
+  explicit TableBytes(const uint8_t* sixteen) : table(sixteen) {}
+  FEWBITS_INLINE auto read(const uint8_t* chunk, int quad) const {
+    return typename Dot<ValueBits>::Weights(table.look_up(read_quad<Bits>(chunk, quad)));
   }
   ByteTable table;
 };
+
+// A strip that another reader has unpacked, once, for many rows of activations.
+template <int Bits>
+struct UnpackedBytes {
+  using Weights = typename Dot<Bits>::Weights;
+  static constexpr int kBits = Bits, kPanelBytes = kQuads * sizeof(Weights),
+                       kChunkBytes = kPanels * kPanelBytes;
+  static constexpr bool kIsInCache = true;
+  FEWBITS_INLINE const Weights& read(const uint8_t* chunk, int quad) const {
+    return reinterpret_cast<const Weights*>(chunk)[quad];
+  }
+};
+
+template <class Reader>
+void unpack_strip(const Reader& reader, const uint8_t* codes, int64_t chunks, uint8_t* unpacked) {
+  auto* to = reinterpret_cast<typename Reader::Weights*>(unpacked);
+  for (int64_t chunk = 0; chunk < chunks; ++chunk, codes += Reader::kChunkBytes) {
+    FEWBITS_UNROLL for (int i = 0; i < kPanels * kQuads; ++i) {
+      new (to++) auto(reader.read(codes + i / kQuads * Reader::kPanelBytes, i % kQuads));
+    }
+  }
+}
 
 // Where a kernel is in its walk along the columns.
 struct SpanCursor {
@@ -41,7 +75,8 @@ FEWBITS_INLINE void add_span(const Reader& reader, const Strip& strip, int first
                              const SpanCursor& at, F32 (&total)[Rows][Panels]) {
   using Products = Dot<Reader::kBits>;
   constexpr bool one_product_a_line = Rows * kQuads * kPanels * 64 <= Reader::kChunkBytes;
-  const uint8_t* codes = strip.codes() + first_panel * sizeof(U32) + at.chunk * Reader::kChunkBytes;
+  const uint8_t* codes =
+      strip.codes() + first_panel * Reader::kPanelBytes + at.chunk * Reader::kChunkBytes;
   const int8_t *x = at.x, *end = x + at.chunks * Rows * kChunk;
   I32 sums[Rows][Panels];
   FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -50,9 +85,9 @@ FEWBITS_INLINE void add_span(const Reader& reader, const Strip& strip, int first
   do {
     Products dots[Rows][Panels];
     FEWBITS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-      begin_quad<Reader::kChunkBytes, !one_product_a_line>(codes, quad);
+      begin_quad<Reader::kChunkBytes, !one_product_a_line && !Reader::kIsInCache>(codes, quad);
       FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) {
-        const typename Products::Weights weights(reader.read(codes + p * sizeof(U32), quad));
+        const auto& weights = reader.read(codes + p * Reader::kPanelBytes, quad);
         FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
           dots[r][p].add(sums[r][p], weights, splat(load<int32_t>(x + r * kChunk + 4 * quad)),
                          quad);
@@ -142,7 +177,7 @@ class IntegerKernel {
   }
 
   int64_t bytes(int64_t rows) const { return rows * (chunks_ * kChunk + spans_ * sizeof(Span)); }
-  int64_t work_bytes() const { return 0; }
+  int64_t work_bytes() const { return chunks_ * UnpackedBytes<8>::kChunkBytes; }
 
   void prepare(const float* x, int64_t row, int64_t rows, uint8_t* prepared) const {
     const int32_t bias = value_bits_ == 8 ? Dot<8>::kWeightBias : 0;
@@ -150,11 +185,12 @@ class IntegerKernel {
   }
 
   // For the strips from `begin` to `end`.
-  void multiply(const Linear& job, uint8_t* prepared, int64_t begin, int64_t end, uint8_t*) const {
+  void multiply(const Linear& job, uint8_t* prepared, int64_t begin, int64_t end,
+                uint8_t* work) const {
     const Element& e = *job.weight->codes.element;
     const auto run = [&](const auto& reader, float step) {
       multiply_strips(job, reader, activations(prepared, job.rows), begin, end,
-                      step * job.weight->outer_scale);
+                      step * job.weight->outer_scale, work);
     };
     if (e.kind == Kind::integer) {
       return with_constant<2, 8>(e.bits, [&](auto b) { run(IntegerBytes<b.value>{}, 1); });
@@ -162,8 +198,8 @@ class IntegerKernel {
     uint8_t bytes[16];
     for (int i = 0; i < 16; ++i) bytes[i] = uint8_t(e.integers[i] + offset_);
     with_constant<1, 4>(e.bits, [&](auto b) {
-      if (value_bits_ == 5) return run(TableBytes<b.value, 5>{ByteTable(bytes)}, e.step);
-      run(TableBytes<b.value, 8>{ByteTable(bytes)}, e.step);
+      if (value_bits_ == 5) return run(TableBytes<b.value, 5>(bytes), e.step);
+      run(TableBytes<b.value, 8>(bytes), e.step);
     });
   }
 
@@ -177,7 +213,7 @@ class IntegerKernel {
 
   template <class Reader>
   void multiply_strips(const Linear& job, const Reader& reader, const Activations& a, int64_t begin,
-                       int64_t end, float gain) const {
+                       int64_t end, float gain, uint8_t* work) const {
     if (job.rows == 1) {
       return for_each_bundle(
           *job.weight, begin, end, [&](const Strip& strip, int64_t stride, auto streams) {
@@ -185,11 +221,20 @@ class IntegerKernel {
           });
     }
     for (int64_t index = begin; index < end; ++index) {
-      const Strip strip(*job.weight, index);
-      for (int64_t row = 0; row < job.rows; row += kRows) {
-        with_constant<1, kRows>(int(min<int64_t>(kRows, job.rows - row)), [&](auto rows) {
-          multiply_tile<rows.value, 1>(job, reader, strip, 0, group_spans_, a, row, gain);
-        });
+      Strip strip(*job.weight, index);
+      const auto multiply_tiles = [&](const auto& source) {
+        for (int64_t row = 0; row < job.rows; row += kRows) {
+          with_constant<1, kRows>(int(min<int64_t>(kRows, job.rows - row)), [&](auto rows) {
+            multiply_tile<rows.value, 1>(job, source, strip, 0, group_spans_, a, row, gain);
+          });
+        }
+      };
+      if (job.rows < kRowsThatRepayUnpacking) {
+        multiply_tiles(reader);
+      } else {
+        unpack_strip(reader, strip.codes(), chunks_, work);
+        strip.read_codes_from(work);
+        multiply_tiles(UnpackedBytes<Reader::kBits>{});
       }
     }
   }

@@ -59,6 +59,7 @@ class Strip {
   }
 
   const uint8_t* codes() const { return codes_; }
+  void read_codes_from(const uint8_t* copy) { codes_ = copy; }
 
   // Without the outer scale. The branches go the same way for a whole call, so they cost little.
   FEWBITS_INLINE F32 scale(int64_t group, int panel) const {

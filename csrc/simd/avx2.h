@@ -13,9 +13,10 @@ struct Dot {
                        kQuadsInShorts = Bits > 4 && Bits < 8 ? 128 >> Bits : 8;
   static constexpr int kRowsWithTwoPanels = Bits <= 4 ? 4 : 2, kWeightBias = 0;
   struct Weights {
-    FEWBITS_INLINE explicit Weights(U32 quad)
-        : parts{kParts == 1 ? quad : quad & 0x0F0F0F0F, quad >> 4 & 0x0F0F0F0F} {}
-    U32 parts[2];
+    FEWBITS_INLINE explicit Weights(U32 quad) {
+      for (int i = 0; i < kParts; ++i) parts[i] = kParts == 1 ? quad : quad >> 4 * i & 0x0F0F0F0F;
+    }
+    U32 parts[kParts];
   };
   FEWBITS_INLINE void add(I32& sum, const Weights& weights, I32 activations, int quad) {
     FEWBITS_UNROLL for (int i = 0; i < kParts; ++i) {

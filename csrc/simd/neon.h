@@ -20,6 +20,9 @@ FEWBITS_INLINE F32 fma(F32 a, F32 b, F32 c) {
 FEWBITS_INLINE U32 load_bytes(const uint8_t* from) {
   return U32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from))))));
 }
+FEWBITS_INLINE I32 load_signed_bytes(const uint8_t* from) {
+  return I32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from))))));
+}
 FEWBITS_INLINE F32 load_bfloat16(const uint8_t* from) {
   return F32(vshll_n_u16(load<uint16x4_t>(from), 16));
 }

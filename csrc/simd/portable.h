@@ -29,6 +29,9 @@ FEWBITS_INLINE F32 from_float16(U32 halves) {
 }
 
 FEWBITS_INLINE U32 load_bytes(const uint8_t* from) { return load_widened<uint8_t>(from); }
+FEWBITS_INLINE I32 load_signed_bytes(const uint8_t* from) {
+  return I32(load_widened<int8_t>(from));
+}
 FEWBITS_INLINE F32 load_bfloat16(const uint8_t* from) {
   return F32(load_widened<uint16_t>(from) << 16);
 }

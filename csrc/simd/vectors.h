@@ -2,7 +2,7 @@
 //
 // An instruction set's header adds what operators cannot say. A "quad" is a vector with four
 // one-byte codes in each lane.
-//   fma, gather, load_bytes, load_bfloat16, load_float16   one vector each
+//   fma, gather, load_bytes, load_signed_bytes, load_bfloat16, load_float16   one vector each
 //   load_e4m3, load_e5m2   two vectors; E4M3 comes out divided by 256
 //   FloatTable, ByteTable  a quad of 4-bit codes to four vectors of floats; to a quad of bytes
 //   Dot<Bits>              adds (unsigned weights - kWeightBias) times signed activations to each

@@ -18,6 +18,9 @@ FEWBITS_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 FEWBITS_INLINE U32 load_bytes(const uint8_t* from) {
   return U32(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
 }
+FEWBITS_INLINE I32 load_signed_bytes(const uint8_t* from) {
+  return I32(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+}
 FEWBITS_INLINE F32 load_bfloat16(const uint8_t* from) {
   return F32(U32(_mm256_cvtepu16_epi32(load<__m128i>(from))) << 16);
 }

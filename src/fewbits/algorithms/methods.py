@@ -6,7 +6,7 @@ from fewbits.algorithms.search import search_scales
 from fewbits.numeric.dtypes import FloatDType
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.methods import as_method
-from fewbits.tensors import Encoded, one_node, traceable
+from fewbits.tensors import Encoded, is_traced, one_node, traceable
 from fewbits.tensors.encoding import encode_unscaled, measure
 from fewbits.tensors.gradients import straight_through
 from fewbits.tensors.inputs import as_plain
@@ -45,6 +45,8 @@ def quantize(
     if importance is not None and method != "search":
         raise ValueError("importance= needs method='search'")
 
+    if by_hand and is_traced(x):  # a graph cannot wait to see whether the given scales fit
+        format = Format(format, scale_dtype="float32", double_quant=False)
     given = [None if v is None else as_plain(v).detach() for v in (scale, zero_point, importance)]
     dtype = x.dtype if format.is_scaled else None
     return straight_through(x, lambda x: wrap(Cell(_encode(x, format, method, *given)), dtype))

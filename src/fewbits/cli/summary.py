@@ -1,6 +1,7 @@
 """What `fewbits quantize` prints: one screen, or one JSON document."""
 
 import math
+import re
 import shlex
 from dataclasses import asdict
 
@@ -48,6 +49,10 @@ def _size(count: int) -> str:
     return f"{count / 1e3:.1f} kB"
 
 
+def _short(text: str) -> str:
+    return re.sub(r"float[468]_", "", text)
+
+
 def _scaling(format: Format) -> str:
     if not format.is_scaled:
         return "none"
@@ -61,8 +66,11 @@ def _roles(outcome: Outcome) -> Table:
     rows = table("Role", "Storage", "Scaling", "Compute", "Accumulation", "Size", right=(5,))
     for entry in outcome.packed:
         storage = str(entry.format.dtype), _scaling(entry.format)
-        arithmetic = entry.compute or "lookup", entry.accumulate or "-"
-        rows.add_row(entry.role, *storage, *arithmetic, _size(entry.bytes))
+        arithmetic = (
+            (entry.compute or "lookup").replace("channel", "token"),
+            entry.accumulate or "-",
+        )
+        rows.add_row(entry.role, *map(_short, (*storage, *arithmetic)), _size(entry.bytes))
     wide = str(outcome.recipe.activations)
     rows.add_row("activations", wide, "none", wide, "float32", "-")
     cache = outcome.recipe.kv_cache

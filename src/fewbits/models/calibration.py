@@ -33,10 +33,12 @@ def inference(*models: nn.Module) -> Iterator[None]:
 
 def run(model: nn.Module, batch: object, **options: object) -> Any:
     """Calls the model on a tensor, or on a mapping of keyword arguments."""
-    device = next(model.parameters(), torch.empty(0)).device
+    like = next(model.parameters(), torch.empty(0))
 
     def moved(value: object) -> object:
-        return value.to(device) if isinstance(value, torch.Tensor) else value
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.to(like.device, like.dtype if value.is_floating_point() else None)
 
     if isinstance(batch, Mapping):
         return model(**options | {name: moved(value) for name, value in batch.items()})

@@ -109,7 +109,8 @@ def check_values(model: nn.Module) -> None:
 def _calibrate(
     model: nn.Module, chosen: list[Slot], calibration: object, track: Track
 ) -> dict[str, torch.Tensor]:
-    batches = as_batches(calibration, CALIBRATION_CONTEXT)
+    longest = getattr(getattr(model, "config", None), "max_position_embeddings", None)
+    batches = as_batches(calibration, min(CALIBRATION_CONTEXT, longest or CALIBRATION_CONTEXT))
     if not batches:
         raise ValueError("calibration is empty")
     importance = column_importance(model, chosen, batches, track)

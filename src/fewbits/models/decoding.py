@@ -50,7 +50,7 @@ def generate(
     temperature, top_k, top_p, eos_token_id, pad_token_id: by default the model's own.
     generator: the source of sampling; by default torch's global one.
     cache: a KVCache to fill. If it holds the start of the prompts already, that is not read again.
-    streamer: as in transformers, it gets `put` with the prompts and then each step's tokens; then `end`.
+    streamer: as in transformers, `put` gets the prompts and then each step's tokens.
     """
     if not (hasattr(model, "generate") and hasattr(model, "generation_config")):
         raise TypeError(f"{type(model).__name__} is not a model that generates text")

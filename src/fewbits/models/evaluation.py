@@ -124,8 +124,6 @@ def _check_ids(model: nn.Module, ids: torch.Tensor | None) -> None:
 
 
 def _logits(model: nn.Module, batch: object) -> torch.Tensor:
-    if isinstance(batch, torch.Tensor) and batch.is_floating_point():
-        batch = batch.to(next(model.parameters(), batch).dtype)
     settings = getattr(getattr(model, "config", None), "quantization_config", None)
     has_cache = getattr(settings, "recipe", {}).get("kv_cache", "none") != "none"
     output: Any = run(model, batch, use_cache=True) if has_cache else run(model, batch)

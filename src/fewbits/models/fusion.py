@@ -1,4 +1,4 @@
-"""Running a decoder's body through fused blocks, wherever they give what transformers' code would."""
+"""Running a decoder's body through fused blocks, where they do as transformers' code would."""
 
 import inspect
 from operator import is_
@@ -33,6 +33,7 @@ class FusedBody:
         self._body = body
         self._watch: Watch | None = None
         self._backend: object = None
+        self._parts: tuple[Any, ...] = ()
         self._program: fused.Program | str = ""  # or why there is none
         self._arrays: WeakKeyDictionary[Any, tuple[list[Any], fused.CacheArrays]] = (
             WeakKeyDictionary()
@@ -49,7 +50,7 @@ class FusedBody:
         return inspect.signature(type(self._body).forward.__get__(self._body))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and not torch.jit.is_tracing():
+        if not torch.compiler.is_compiling() and not torch._C._is_tracing():
             output = self._forward(dict(zip(_POSITIONAL, args, strict=False)) | kwargs)
             if output is not None:
                 return output
@@ -88,7 +89,7 @@ class FusedBody:
             cache, "offloading", False
         ):
             return False
-        first = layers[0]
+        first: Any = next(iter(layers))
         return (
             all(
                 type(layer) is PackedLayer
@@ -115,7 +116,7 @@ class FusedBody:
             inputs.get("inputs_embeds"),
             given_cache(inputs),
         )
-        source = embedded if ids is None else ids
+        source: Any = embedded if ids is None else ids
         if (
             (ids is None) == (embedded is None)
             or source.ndim != 2 + (ids is None)

@@ -39,9 +39,9 @@ class PackedLayer(CacheLayerMixin):
         self.format, self.length = format, 0
         self.stored: tuple[torch.Tensor, torch.Tensor] | None = None  # codes and scales
 
-    is_initialized = property(lambda self: self.stored is not None)  # type: ignore[assignment]
-    keys = property(lambda self: self._read(0) if self.stored else None)  # type: ignore[assignment]
-    values = property(lambda self: self._read(1) if self.stored else None)  # type: ignore[assignment]
+    is_initialized = property(lambda self: self.stored is not None)
+    keys = property(lambda self: self._read(0) if self.stored else None)
+    values = property(lambda self: self._read(1) if self.stored else None)
 
     def _read(self, which: int) -> torch.Tensor:
         assert self.stored is not None

@@ -19,10 +19,10 @@ class Sampler:
                 f"the temperature must be above 0, not {self.temperature}; without sampling, the "
                 "likeliest token is taken"
             )
-        if self.top_k < 0 or not 0 < self.top_p <= 1:
-            raise ValueError(
-                f"top-k is 0 or more and top-p is above 0 and at most 1, not {self.top_k} and {self.top_p}"
-            )
+        if self.top_k < 0:
+            raise ValueError(f"top-k must be 0, for all tokens, or more; not {self.top_k}")
+        if not 0 < self.top_p <= 1:
+            raise ValueError(f"top-p must be above 0 and at most 1, not {self.top_p}")
 
     def __call__(self, logits: torch.Tensor) -> torch.Tensor:
         """One token for each row."""

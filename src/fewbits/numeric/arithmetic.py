@@ -35,6 +35,8 @@ class Arithmetic:
         are_bytes = all(not each.is_floating_point and each.bits <= 9 for each in (x, w))
         if isinstance(accumulate, TensorCore):
             return None if are_bytes else accumulate.issue(x, w)
+        if accumulate == dtypes.int64 and not (x.is_floating_point or w.is_floating_point):
+            return None
         has_groups = self.compute is not None and self.compute.is_scaled
         return None if are_bytes and has_groups and accumulate == dtypes.int32 else accumulate
 

@@ -106,6 +106,11 @@ def _encode(
     return backend.convert(codes, blocks.cols, source, dtype, rounding)
 
 
+def wrapped(x: torch.Tensor, dtype: DType) -> torch.Tensor:
+    """Integers, brought into the range of a narrow integer type as its arithmetic would."""
+    return ((x.long() - int(dtype.min)) % (1 << dtype.bits) + int(dtype.min)).to(torch.int16)
+
+
 def convert(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """What torch calls on meeting one of our dtypes. Only `x.to(dtype)` is allowed."""
     if function is not torch.Tensor.to:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fewbits.kernels.tracing import is_traced
 from fewbits.tensors import layers, views
-from fewbits.tensors.casting import cast
+from fewbits.tensors.casting import cast, wrapped
 from fewbits.tensors.tensor import FLOATS, Tensor, wrap
 from fewbits.tensors.views import View
 
@@ -95,7 +95,11 @@ def _write(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
     args, kwargs = tree_map_only(Tensor, plain, (args, kwargs))
     result = operator(*args, **kwargs)
     for key, target in targets.items():
-        target._assign(copies[key])
+        target._assign(
+            wrapped(copies[key], target.storage_dtype)
+            if target._dtype.itemsize == 1
+            else copies[key]
+        )
     originals = {id(copies[key]): target for key, target in targets.items()}
     return tree_map_only(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 

@@ -12,9 +12,9 @@ from fewbits.kernels import linear as kernels
 from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.encoded import Encoded
 from fewbits.kernels.tracing import is_traced
-from fewbits.numeric.arithmetic import Arithmetic
+from fewbits.numeric.arithmetic import PLAIN, Arithmetic
 from fewbits.tensors.inputs import as_plain
-from fewbits.tensors.products import product
+from fewbits.tensors.products import product, rounds_weight
 from fewbits.tensors.tensor import FLOATS, SHORTCUTS, Tensor, without_override
 from fewbits.tensors.views import Stored, View, narrow_decoded
 
@@ -28,7 +28,7 @@ def quick_linear(x: Any, w: Any, bias: Any, arithmetic: Arithmetic) -> torch.Ten
         return None
     encoded = w._cell.encoded
     kernel, shape = encoded.kernels.get(arithmetic), encoded.shape
-    if kernel is None or w._view != (shape, (shape[1], 1), 0) or w._dtype is torch.float64:
+    if kernel is None or w._view != (shape, (shape[1], 1), 0) or w._dtype is not torch.float32:
         return None
     if not x.is_cpu or x.layout is not torch.strided or x.shape[-1:] != shape[1:]:
         return None
@@ -87,7 +87,8 @@ def _multiply(
         if arithmetic not in tiled.kernels:
             tiled.kernels[arithmetic] = _native_kernel(tiled, arithmetic)
         weight, kernel = tiled, tiled.kernels[arithmetic]
-        if kernel and x.dtype != torch.float64 and not is_traced(x):
+        is_exact = not rounds_weight(Stored(weight, view, w._dtype), arithmetic.compute, x.dtype)
+        if kernel and is_exact and x.dtype != torch.float64 and not is_traced(x):
             return kernel(x.float(), None if bias is None else bias.float()).to(x.dtype)  # type: ignore[no-any-return]
     bias = None if bias is None else bias.detach()
     return product(x.detach(), Stored(weight, view, w._dtype), bias, arithmetic, x.dtype)
@@ -146,25 +147,43 @@ def _embedding_shortcut(input: Any, weight: Any, *, max_norm: object = None, **_
     return embedding(weight, input) if is_usual else NotImplemented
 
 
+def _as_torch_would(x: Any, w: Any, bias: Any) -> Any:
+    """x @ w.T + bias, under the weight's own arithmetic. Autocast sets only the result's dtype."""
+    if isinstance(x, Tensor) and isinstance(w, Tensor) and w._arithmetic is not PLAIN:
+        x = x.dequantize()
+    if not _is_product(x, w, 1) or (bias is not None and not _is_bias(bias, w._view.size[0])):
+        return NotImplemented
+    device = x.device.type
+    if x.is_meta or not torch.is_autocast_enabled(device) or x.dtype == torch.float64:
+        return packed_linear(x, w, bias, w._arithmetic)
+    dtype = torch.get_autocast_dtype(device)
+    with torch.autocast(device, enabled=False):
+        return packed_linear(x.float(), w, bias, w._arithmetic).to(dtype)
+
+
 def _linear_shortcut(input: Any, weight: Any, bias: Any = None) -> Any:
     if type(weight) is Tensor and not torch.is_autocast_enabled("cpu"):
         out = quick_linear(input, weight, bias, weight._arithmetic)
         if out is not None:
             return out
-    if not _is_product(input, weight, 1) or torch.is_autocast_enabled(input.device.type):
-        return NotImplemented
-    if bias is not None and not _is_bias(bias, weight._view.size[0]):
-        return NotImplemented
-    return packed_linear(input, weight, bias, weight._arithmetic)
+    return _as_torch_would(input, weight, bias)
 
 
 def _matmul_shortcut(input: Any, other: Any, **options: object) -> Any:
     # torch would expand the weight, and so decode it, for a batch that is not contiguous.
-    if options or not _is_product(input, other, 0):
+    if options or not isinstance(other, Tensor) or other.ndim != 2:
         return NotImplemented
-    return packed_linear(input, other.t(), None, other._arithmetic)
+    return _as_torch_would(input, other.t(), None)
 
 
+def _addmm_shortcut(*operands: Any, **options: object) -> Any:
+    if options or len(operands) != 3 or not isinstance(operands[2], Tensor):
+        return NotImplemented
+    bias, x, w = operands
+    return _as_torch_would(x, w.t(), bias) if x.ndim == w.ndim == 2 else NotImplemented
+
+
+SHORTCUTS[torch.addmm] = _addmm_shortcut
 SHORTCUTS[F.embedding] = _embedding_shortcut
 SHORTCUTS[F.linear] = _linear_shortcut
 for _function in torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__:

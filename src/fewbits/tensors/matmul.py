@@ -82,7 +82,8 @@ def _multiply(
     if bias is not None and bias.is_floating_point() and not dtype.is_floating_point:
         raise TypeError(f"integer operands give {dtype}, so the bias must be integers too")
     are_activations = not isinstance(x, Tensor) and x.dtype == dtype and dtype.is_floating_point
-    if are_activations and isinstance(w, Tensor) and w.ndim == 2:
+    rounds_for_gradient = w.requires_grad and arithmetic.compute is not None
+    if are_activations and isinstance(w, Tensor) and w.ndim == 2 and not rounds_for_gradient:
         return packed_linear(x, w, bias, arithmetic)
     if needs_graph(x, w, bias):
         return _Product.apply(x, w, bias, arithmetic, dtype)  # type: ignore[no-any-return, no-untyped-call]
@@ -115,6 +116,7 @@ class _Product(torch.autograd.Function):
         return _detached_product(x, w, bias, arithmetic, dtype)
 
     @staticmethod
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         x, w = ctx.saved_tensors
         wants_x, wants_w, wants_bias = ctx.needs_input_grad[:3]

@@ -17,7 +17,7 @@ from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType, FloatDType
 from fewbits.numeric.names import as_dtype
 from fewbits.numeric.promotion import can_express, default_float, holds, result_type
-from fewbits.tensors.casting import cast
+from fewbits.tensors.casting import cast, wrapped
 from fewbits.tensors.gradients import straight_through
 from fewbits.tensors.inputs import TORCH_DTYPES, as_plain, as_tensor
 from fewbits.tensors.tensor import SHORTCUTS, Tensor
@@ -69,7 +69,7 @@ def _arithmetic(name: str, a: Operand, b: Operand, alpha: Any, dtype: DType) -> 
         whole = getattr(torch, name)(_as(a, torch.int64), _as(b, torch.int64) * alpha)
         if dtype in TORCH_DTYPES:
             return whole.to(TORCH_DTYPES[dtype])  # type: ignore[no-any-return]
-        return cast(((whole - dtype.min) % 2**dtype.bits + dtype.min).to(torch.int16), dtype)
+        return cast(wrapped(whole, dtype), dtype)
     if dtype in (dtypes.float32, dtypes.float64):
         a, b = (_as(x, TORCH_DTYPES[dtype]) for x in (a, b))
         return _PLAIN[name](a, b if alpha == 1 else b * alpha)  # type: ignore[no-any-return]
@@ -102,6 +102,8 @@ def _binary(
     if not in_place:
         result = _arithmetic(name, *operands, alpha, dtype)  # type: ignore[call-arg]
         out = options.get("out")
+        if out is not None and not isinstance(out, Tensor):
+            out.resize_(result.shape)
         return result if out is None else out.copy_(result)
     if dtype.is_floating_point and not input.storage_dtype.is_floating_point:
         raise RuntimeError(f"a result of type {dtype} cannot be written to {input.storage_dtype}")
@@ -178,6 +180,20 @@ def _signed(function: Callable[..., Any], input: Any, **options: Any) -> Any:
     )
 
 
+def _assign(function: Callable[..., Any], target: Any, *given: Any, **options: Any) -> Any:
+    """Casts the last argument to the target's type: torch would take it to `.dtype` first."""
+    operands = _operands((target, given[-1])) if given and _is_unscaled(target) else None
+    is_flag = function is torch.Tensor.copy_ and len(given) > 1  # non_blocking
+    if (
+        operands is None
+        or is_flag
+        or (_is_unscaled(given[-1]) and given[-1].format == target.format)
+    ):
+        return NotImplemented
+    value = as_plain(cast(operands[1], target.storage_dtype)).to(target.dtype)
+    return function(target, *given[:-1], value, **options)
+
+
 def _register(names: str, shortcut: Callable[..., Any]) -> None:
     for name in names.split():
         for owner in torch, torch.Tensor:
@@ -204,4 +220,7 @@ for _name in "maximum", "minimum":
     _register(_name, partial(_choose, getattr(torch, _name)))
 SHORTCUTS[torch.where] = partial(_choose, torch.where)
 _register("neg negative __neg__", partial(_signed, torch.neg))
+_register("bitwise_not __invert__", partial(_signed, torch.bitwise_not))
+for _name in "__setitem__", "copy_", "fill_":
+    SHORTCUTS[getattr(torch.Tensor, _name)] = partial(_assign, getattr(torch.Tensor, _name))
 _register("abs absolute __abs__", partial(_signed, torch.abs))

@@ -51,11 +51,18 @@ def product(
     types = entering_type(x, compute), entering_type(w, compute)
     accumulator = arithmetic.accumulator_for(*types)
     if accumulator is None:
-        out = _in_any_order(x, w, bias, compute, dtype)
+        with torch.autocast(x.device.type, enabled=False):
+            out = _in_any_order(x, w, bias, compute, dtype)
     else:
         emulate = _emulator(x, compute, accumulator, arithmetic.sums_codes(*types))
         out = _by_slabs(w, bias, emulate)
     return _as_result(out, dtype)
+
+
+def rounds_weight(w: Operand, compute: kernels.Compute, dtype: torch.dtype) -> bool:
+    """Whether `w` stands for 16-bit floats, and the result would show their rounding."""
+    is_scaled = isinstance(w, Stored) and w.encoded.format.is_scaled
+    return compute is None and is_scaled and w.dtype.itemsize == 2 and dtype != w.dtype
 
 
 def _as_result(out: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -92,7 +99,8 @@ def _in_any_order(
     else:
         wide = torch.float64  # which sums 2^37 products of bytes exactly
     bias = None if bias is None else bias.to(wide)
-    if wide == torch.float32 and (weight := _kernel_weight(x, w, compute)):
+    is_as_stored = not rounds_weight(w, compute, dtype)
+    if wide == torch.float32 and is_as_stored and (weight := _kernel_weight(x, w, compute)):
         flat = (math.prod(x.shape[:-1]), x.shape[-1])
         options = kernels.int8_options(weight, compute)
         if options and isinstance(x, torch.Tensor) and x.is_floating_point():
@@ -104,6 +112,7 @@ def _in_any_order(
     values = entering_values(x, compute).to(wide)
     if (
         compute is None
+        and is_as_stored
         and isinstance(w, Stored)
         and w.view.transposed().is_all_of(w.encoded)
         and len(w.shape) == 2

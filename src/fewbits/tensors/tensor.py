@@ -167,6 +167,32 @@ class Tensor(torch.Tensor):
     def float(self, memory_format: Any = torch.preserve_format) -> torch.Tensor:
         return self.to(torch.float32, memory_format=memory_format)
 
+    def char(self, memory_format: Any = torch.preserve_format) -> torch.Tensor:
+        return self.to(torch.int8, memory_format=memory_format)
+
+    def byte(self, memory_format: Any = torch.preserve_format) -> torch.Tensor:
+        return self.to(torch.uint8, memory_format=memory_format)
+
+    def type(self, dtype: Any = None, non_blocking: bool = False) -> Any:
+        return (
+            self.to(dtype) if isinstance(dtype, torch.dtype) else super().type(dtype, non_blocking)
+        )
+
+    def share_memory_(self) -> Self:
+        """Other processes can then read these bytes. A write stays in the process that makes it."""
+        self._cell.encoded = self._cell.encoded.map(lambda part: part.clone().share_memory_())
+        return self
+
+    def is_shared(self) -> bool:
+        return bool(self._codes.is_shared())
+
+    def _has_no_memory(self, *args: object, **kwargs: object) -> Any:
+        raise BufferError(
+            "a fewbits tensor has no plain memory to work on; call dequantize() first"
+        )
+
+    __dlpack__ = apply_ = map_ = map2_ = _has_no_memory
+
     @property
     def data(self) -> torch.Tensor:
         return self.detach()
@@ -177,7 +203,13 @@ class Tensor(torch.Tensor):
         if not isinstance(value, Tensor):
             transposed = not self._view.is_all_of(self._cell.encoded) and value.ndim == 2
             encoded = encode_nearest(value.mT if transposed else value, self.format)
-            value = self._like(encoded, transposed, value.dtype if self.format.is_scaled else None)
+            value = self._like(
+                encoded,
+                transposed,
+                value.dtype
+                if value.is_floating_point() and self._dtype.is_floating_point
+                else self._dtype,
+            )
         with without_override():
             torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self._cell, self._view, self._dtype = value._cell, value._view, value._dtype
@@ -195,6 +227,9 @@ class Tensor(torch.Tensor):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         return np.asarray(self.numpy(), dtype=dtype)
+
+    def __array_wrap__(self, array: Any, *args: object) -> Any:
+        return array
 
     def tolist(self) -> Any:
         return self._decode().tolist()

@@ -1,0 +1,110 @@
+"""llama.cpp, running the very codes and scales of one of our Llama models."""
+
+import ctypes
+from pathlib import Path
+
+import gguf
+import llama_cpp
+import numpy as np
+import torch
+
+import fewbits as fb
+
+Type = gguf.GGMLQuantizationType
+_BLOCK_TYPES = {fb.int4: Type.Q4_0, fb.int8: Type.Q8_0, fb.iq4: Type.IQ4_NL}
+_SILENCE = llama_cpp.llama_log_callback(lambda *_: None)
+
+
+def require_fast_build() -> None:
+    llama_cpp.llama_log_set(_SILENCE, None)
+    llama_cpp.llama_backend_init()
+    features = llama_cpp.llama_print_system_info().decode()
+    if "REPACK = 1" not in features or not ("AVX2 = 1" in features or "NEON = 1" in features):
+        raise RuntimeError(f"this llama.cpp was not compiled for the processor: {features}")
+
+
+def _rows(weight: torch.Tensor) -> tuple[np.ndarray, Type | None]:
+    if not isinstance(weight, fb.Tensor) or not weight.format.is_scaled:
+        return weight.detach().float().numpy(), None
+    kind, codes = _BLOCK_TYPES[weight.storage_dtype], weight.codes().numpy()
+    codes = (codes + 8 if kind == Type.Q4_0 else codes).view(np.uint8).reshape(len(codes), -1, 32)
+    if kind != Type.Q8_0:
+        codes = codes[..., :16] | codes[..., 16:] << 4
+    scales = weight.scale.half().numpy()[..., None].view(np.uint8)
+    return np.concatenate([scales, codes], -1).reshape(len(codes), -1), kind
+
+
+def write_gguf(model: torch.nn.Module, path: Path) -> None:
+    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, weight in model.named_parameters():
+        rows, kind = _rows(weight)
+        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbouring dimensions
+            halves = rows.reshape(-1, 2, config.head_dim // 2, rows.shape[1])
+            rows = halves.swapaxes(1, 2).reshape(rows.shape)
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), rows, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+class Peer:
+    """Calls `llama_decode` as `Llama.eval` does, with flash attention on, and for a batch too."""
+
+    def __init__(self, path: Path, tokens: int, sequences: int = 1, cache: str = "F16") -> None:
+        self._model = llama_cpp.llama_model_load_from_file(
+            bytes(path), llama_cpp.llama_model_default_params()
+        )
+        options = llama_cpp.llama_context_default_params()
+        options.n_ctx, options.n_seq_max = tokens * sequences, sequences
+        options.n_threads = options.n_threads_batch = torch.get_num_threads()
+        options.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        options.type_k = options.type_v = Type[cache]
+        options.n_batch = options.n_ctx
+        self._context = llama_cpp.llama_init_from_model(self._model, options)
+        self._batch = llama_cpp.llama_batch_init(options.n_batch, 0, 1)
+        self._vocabulary = llama_cpp.llama_vocab_n_tokens(
+            llama_cpp.llama_model_get_vocab(self._model)
+        )
+        self._length = 0
+
+    def __enter__(self) -> "Peer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        llama_cpp.llama_batch_free(self._batch)
+        llama_cpp.llama_free(self._context)
+        llama_cpp.llama_model_free(self._model)
+
+    def keep(self, tokens: int) -> None:
+        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), -1, tokens, -1)
+        self._length = tokens
+
+    def read(self, ids: list[list[int]], every: bool = False) -> np.ndarray:
+        """The logits after each sequence's last token, or after every one."""
+        batch, count = self._batch, 0
+        for sequence, tokens in enumerate(ids):
+            for index, token in enumerate(tokens):
+                batch.token[count], batch.pos[count] = token, self._length + index
+                batch.n_seq_id[count], batch.seq_id[count][0] = 1, sequence
+                batch.logits[count] = every or index == len(tokens) - 1
+                count += 1
+        batch.n_tokens = count
+        if llama_cpp.llama_decode(self._context, batch):
+            raise RuntimeError("llama_decode failed")
+        self._length += len(ids[0])
+        logits = ctypes.cast(
+            llama_cpp.llama_get_logits(self._context), ctypes.POINTER(ctypes.c_float)
+        )
+        return np.ctypeslib.as_array(logits, (count if every else len(ids), self._vocabulary))

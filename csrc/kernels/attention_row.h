@@ -1,0 +1,132 @@
+// The products of one token's queries with a block of cached rows. A head's dimensions are the
+// lanes, and the usual formats are decoded in registers, once for up to three query heads.
+#pragma once
+
+#include "kernels/cache.h"
+
+namespace fewbits::FEWBITS_ISA {
+
+constexpr int kRowBlock = 32;
+constexpr int kMostSharing = 3;
+
+enum class Lanes { float32, float16, bfloat16, int8, int4 };
+
+// Up to kRowBlock rows.
+template <Lanes Type>
+struct RowBlock {
+  static constexpr bool kIsScaled = Type == Lanes::int8 || Type == Lanes::int4;
+
+  FEWBITS_INLINE F32 read(int row, int dim, int group) const {
+    const uint8_t* from = codes + row * row_bytes;
+    if constexpr (Type == Lanes::float32) return load<F32>(from + 4 * dim);
+    if constexpr (Type == Lanes::float16) return load_float16(from + 2 * dim);
+    if constexpr (Type == Lanes::bfloat16) return load_bfloat16(from + 2 * dim);
+    if constexpr (Type == Lanes::int8)
+      return to_float(load_signed_bytes(from + dim)) * scales[row * groups + group];
+    U32 words = {}, shifts = {};
+    FEWBITS_UNROLL for (int i = 0; i < kLanes; ++i) {
+      words[i] =
+          kLanes < 8 ? load<uint16_t>(from + dim / 2) : load<uint32_t>(from + dim / 2 + i / 8 * 4);
+      shifts[i] = 28 - i % 8 * 4;
+    }
+    return to_float(I32(words << shifts) >> 28) * scales[row * groups + group];
+  }
+
+  const uint8_t* codes;
+  int64_t row_bytes;
+  const float* scales;
+  int count, dims, group, groups;
+};
+
+// Calls body(RowBlock) on `count` rows. `buffer` takes their values or their scales.
+template <class Body>
+FEWBITS_INLINE void with_row_block(const CacheFormat& f, const CacheRows& rows, int64_t first,
+                                   int count, float* buffer, const Body& body) {
+  const Element& e = *f.element;
+  const auto in_place = [&](auto type) FEWBITS_INLINE_LAMBDA {
+    body(RowBlock<Lanes(type.value)>{rows.codes + first * rows.code_bytes, rows.code_bytes, buffer,
+                                     count, f.dims, f.group, f.groups});
+  };
+  if (f.scale && e.kind == Kind::integer && (e.bits == 8 || e.bits == 4) &&
+      count * f.groups <= kRun) {
+    read_run(rows.scales + first * rows.scale_bytes, count * f.groups, *f.scale, buffer);
+    return e.bits == 8 ? in_place(Constant<int(Lanes::int8)>{})
+                       : in_place(Constant<int(Lanes::int4)>{});
+  }
+  if (!f.scale && e.hardware == Hardware::float16) return in_place(Constant<int(Lanes::float16)>{});
+  if (!f.scale && e.hardware == Hardware::bfloat16)
+    return in_place(Constant<int(Lanes::bfloat16)>{});
+  const auto* values = reinterpret_cast<const uint8_t*>(read_rows(f, rows, first, count, buffer));
+  body(RowBlock<Lanes::float32>{values, f.dims * 4, nullptr, count, f.dims, f.dims, 1});
+}
+
+// Asks for the next block of both streams, a few lines at a time.
+struct ReadAhead {
+  FEWBITS_INLINE void step(int64_t bytes) {
+    for (const int64_t end = done + bytes; done < end; done += 64) {
+      __builtin_prefetch(first + done, 0, 2);
+      __builtin_prefetch(second + done, 0, 2);
+    }
+  }
+  const uint8_t *first, *second;
+  int64_t done;
+};
+
+// scores[head][row], up to a whole vector of rows. Past the last, they repeat its score.
+template <int Heads, class Block>
+__attribute__((noinline)) void score_rows(const Block keys, const float* queries,
+                                          float (*scores)[kRowBlock], ReadAhead& ahead,
+                                          int64_t row_bytes) {
+  constexpr int together = 4;
+  for (int first = 0; first < keys.count; first += kLanes) {
+    F32 lanes[Heads][kLanes];
+    for (int part = 0; part < kLanes; part += together) {
+      ahead.step(together * row_bytes);
+      F32 sums[together][Heads] = {};
+      for (int dim = 0, group = 0, left = keys.group; dim < keys.dims; dim += kLanes) {
+        FEWBITS_UNROLL for (int k = 0; k < together; ++k) {
+          const F32 key = keys.read(min(first + part + k, keys.count - 1), dim, group);
+          FEWBITS_UNROLL for (int h = 0; h < Heads; ++h) sums[k][h] =
+              fma(key, load<F32>(queries + h * keys.dims + dim), sums[k][h]);
+        }
+        if ((left -= kLanes) == 0) left = keys.group, ++group;
+      }
+      FEWBITS_UNROLL for (int i = 0; i < together * Heads; ++i) lanes[i % Heads][part + i / Heads] =
+          sums[i / Heads][i % Heads];
+    }
+    FEWBITS_UNROLL for (int h = 0; h < Heads; ++h) store(scores[h] + first, add_each(lanes[h]));
+  }
+}
+
+// results[head][dimension] = results * keep[head] + the sum of weights[head][row] * values
+template <int Heads, class Block>
+__attribute__((noinline)) void add_rows(const Block values, const float (*weights)[kRowBlock],
+                                        const float* keep, float* results, int64_t stride) {
+  const auto add_dims = [&](int dim, auto vectors) FEWBITS_INLINE_LAMBDA {
+    constexpr int width = vectors.value;
+    F32 sums[Heads][width];
+    int groups[width];
+    FEWBITS_UNROLL for (int v = 0; v < width; ++v) {
+      groups[v] = Block::kIsScaled ? (dim + v * kLanes) / values.group : 0;
+      FEWBITS_UNROLL for (int h = 0; h < Heads; ++h) sums[h][v] =
+          load<F32>(results + h * stride + dim + v * kLanes) * keep[h];
+    }
+    for (int row = 0; row < values.count; ++row) {
+      FEWBITS_UNROLL for (int v = 0; v < width; ++v) {
+        const F32 value = values.read(row, dim + v * kLanes, groups[v]);
+        FEWBITS_UNROLL for (int h = 0; h < Heads; ++h) sums[h][v] =
+            fma(splat(weights[h][row]), value, sums[h][v]);
+      }
+    }
+    FEWBITS_UNROLL for (int i = 0; i < Heads * width; ++i)
+        store(results + i / width * stride + dim + i % width * kLanes, sums[i / width][i % width]);
+  };
+  int dim = 0;
+  if constexpr (Heads == 1) {
+    for (; dim + 8 * kLanes <= values.dims; dim += 8 * kLanes) add_dims(dim, Constant<8>{});
+  }
+  for (; dim + 4 * kLanes <= values.dims; dim += 4 * kLanes) add_dims(dim, Constant<4>{});
+  for (; dim < values.dims; dim += kLanes) add_dims(dim, Constant<1>{});
+}
+
+}  // namespace fewbits::FEWBITS_ISA

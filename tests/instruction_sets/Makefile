@@ -1,0 +1,31 @@
+# Checks the instruction sets that an x86-64 machine with AVX2 may lack against the portable kernels.
+# On Debian it needs g++-aarch64-linux-gnu, qemu-user and libsimde-dev.
+SOURCE := ../../csrc
+OUT := ../../build/instruction-sets
+FLAGS := -std=c++17 -O1 -ffp-contract=off -Wno-psabi -I$(SOURCE)
+KERNELS := $(SOURCE)/kernels/kernels.cpp $(wildcard $(SOURCE)/*.h $(SOURCE)/*/*.h)
+DRIVER := check.cpp $(SOURCE)/elements.cpp $(SOURCE)/runtime.cpp
+ARM_CXX ?= aarch64-linux-gnu-g++
+
+.PHONY: all
+all: $(OUT)/avxvnni $(OUT)/avx512 $(OUT)/neon
+	$(OUT)/avxvnni
+	$(OUT)/avx512
+	qemu-aarch64 $(OUT)/neon
+
+# The compiler with its flags, a namespace, and a header.
+compile = mkdir -p $(OUT) && $(1) $(FLAGS) -DFEWBITS_ISA=$(2) '-DFEWBITS_SIMD_HEADER="simd/$(3).h"' -c $< -o $@
+
+$(OUT)/portable-x86.o: $(KERNELS)
+	$(call compile,$(CXX),portable,portable)
+$(OUT)/portable-arm.o: $(KERNELS)
+	$(call compile,$(ARM_CXX),portable,portable)
+$(OUT)/neon.o: $(KERNELS)
+	$(call compile,$(ARM_CXX) -march=armv8.2-a+dotprod,checked,neon)
+$(OUT)/avxvnni.o $(OUT)/avx512.o: $(OUT)/%.o: $(KERNELS) simde/immintrin.h
+	$(call compile,$(CXX) -Isimde,checked,$*)
+
+$(OUT)/avxvnni $(OUT)/avx512: %: %.o $(OUT)/portable-x86.o $(DRIVER)
+	$(CXX) $(FLAGS) $^ -o $@
+$(OUT)/neon: $(OUT)/neon.o $(OUT)/portable-arm.o $(DRIVER)
+	$(ARM_CXX) $(FLAGS) -static $^ -o $@
