@@ -145,6 +145,7 @@ def test_a_long_prompt_on_any_number_of_threads(runs, threads):
         {"position_ids": torch.arange(12)[None] % 5, "use_cache": False},
         {"attention_mask": torch.ones(2, 1, 12, 12, dtype=torch.bool)},
         {"output_hidden_states": True},
+        {"is_causal": False},
         {"cache": transformers.StaticCache},
     ],
     ids=lambda options: next(iter(options)),
@@ -208,6 +209,8 @@ CHANGES = {
     "new forward": lambda m: setattr(m.model.layers[1].mlp, "forward", torch.zeros_like),
     "fewer layers": lambda m: m.model.layers.pop(1),
     "new list": lambda m: setattr(m.model, "layers", m.model.layers[:1]),
+    "fewer by config": lambda m: setattr(m.config, "num_hidden_layers", 1),
+    "activation": lambda m: setattr(m.model.layers[0].mlp.act_fn, "forward", torch.tanh),
     "adapter": _adapt,
     "double": lambda m: m.double().model.norm.weight.data.add_(1),
 }
@@ -231,6 +234,27 @@ def test_a_copy_runs_on_its_own_weights(runs, duplicate):
     assert runs.call_count == 2
 
 
+@torch.no_grad()
+def test_without_a_cache_sequences_go_a_few_at_a_time(runs):
+    model, ids = quantized(), token_ids(7, 120)
+    mask = (torch.arange(120) >= torch.arange(7)[:, None]).long()
+    ours, expected = (
+        m(ids, mask, use_cache=False).logits[mask == 1] for m in (model, unfused(model))
+    )
+    assert runs.call_count == 2
+    torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options", [{"assistant_early_exit": 1}, {"prompt_lookup_num_tokens": 3}], ids=str
+)
+def test_assisted_generation(options):
+    model, ids = quantized(), token_ids(1, 4).repeat(1, 3)
+    expected = unfused(model).generate(ids, max_new_tokens=10)
+    assert torch.equal(model.generate(ids, max_new_tokens=10, **options), expected)
+    assert torch.equal(model.generate(ids, max_new_tokens=10), expected)
+
+
 def test_a_loaded_model_is_fused(tmp_path):
     fb.save_model(quantized(), tmp_path)
     assert describe_path(fb.load_model(tmp_path)) == "fused blocks"
@@ -243,6 +267,7 @@ def test_a_loaded_model_is_fused(tmp_path):
         ("llama", fb.Recipe(activations="bf16"), {}, "not float32"),
         ("llama", fb.Recipe(compute="bf16"), {}, "emulated"),
         ("llama", fb.Recipe(overrides={"*.0.mlp.up_proj": None}), {}, "not quantized"),
+        ("llama", fb.Recipe(kv_cache="int4:g8"), {}, "groups"),
         ("llama", EXACT, {"head_dim": 8}, "heads of 8"),
         ("llama", EXACT, {"hidden_act": "gelu"}, "differs"),
     ],

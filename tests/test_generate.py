@@ -96,6 +96,12 @@ def test_hooks_on_the_whole_model_are_called():
     assert len(seen) == 4
 
 
+def test_the_models_own_cutoffs_apply():
+    model, ids = quantized(), token_ids(1, 3)
+    model.generation_config.update(do_sample=True, min_p=0.9999)
+    assert torch.equal(fb.generate(model, ids, 6, True), fb.generate(model, ids, 6))
+
+
 def test_a_nan_is_an_error():
     model = quantized()
     model.model.layers[0].input_layernorm.weight.data[3] = math.nan

@@ -126,6 +126,18 @@ def test_gradients_pass_through_the_cache():
     assert not keys.requires_grad
 
 
+@torch.no_grad()
+def test_a_cache_by_position_and_a_plain_copy_carry_on():
+    model, ids = quantized(recipe=fb.Recipe("int8", compute=None, kv_cache="fp32")), token_ids(1, 6)
+    cache = model(ids[:, :5]).cache
+    with pytest.raises(AttributeError, match="DynamicCache"):
+        cache.layers[0].keys = None
+    for each in transformers.DynamicCache(cache), cache:
+        torch.testing.assert_close(
+            model.model(ids[:, 5:], None, None, each)[0], model.model(ids)[0][:, 5:]
+        )
+
+
 def test_mistakes_name_the_cause():
     for format, cause in (
         ("int8:tensor", "each token"),

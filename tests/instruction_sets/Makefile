@@ -13,17 +13,17 @@ all: $(OUT)/avxvnni $(OUT)/avx512 $(OUT)/neon
 	$(OUT)/avx512
 	qemu-aarch64 $(OUT)/neon
 
-# The compiler with its flags, a namespace, and a header.
-compile = mkdir -p $(OUT) && $(1) $(FLAGS) -DFEWBITS_ISA=$(2) '-DFEWBITS_SIMD_HEADER="simd/$(3).h"' -c $< -o $@
+# The compiler, a namespace, a header, and more flags. SIMDe takes minutes to optimize.
+compile = mkdir -p $(OUT) && $(1) $(FLAGS) $(4) -DFEWBITS_ISA=$(2) '-DFEWBITS_SIMD_HEADER="simd/$(3).h"' -c $< -o $@
 
 $(OUT)/portable-x86.o: $(KERNELS)
 	$(call compile,$(CXX),portable,portable)
 $(OUT)/portable-arm.o: $(KERNELS)
 	$(call compile,$(ARM_CXX),portable,portable)
 $(OUT)/neon.o: $(KERNELS)
-	$(call compile,$(ARM_CXX) -march=armv8.2-a+dotprod,checked,neon)
+	$(call compile,$(ARM_CXX),checked,neon,-march=armv8.2-a+dotprod)
 $(OUT)/avxvnni.o $(OUT)/avx512.o: $(OUT)/%.o: $(KERNELS) simde/immintrin.h
-	$(call compile,$(CXX) -Isimde,checked,$*)
+	$(call compile,$(CXX),checked,$*,-Isimde -mavx2 -mfma -mf16c -O0)
 
 $(OUT)/avxvnni $(OUT)/avx512: %: %.o $(OUT)/portable-x86.o $(DRIVER)
 	$(CXX) $(FLAGS) $^ -o $@

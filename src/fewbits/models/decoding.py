@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 
 from fewbits.models.fusion import FusedBody, fused_body
 from fewbits.models.kv_cache import CACHE, FLOAT32, CacheHook, KVCache, cache_format_of
@@ -17,6 +18,12 @@ _FOLLOWED = {
     "repetition_penalty", "max_length", "max_new_tokens", "use_cache", "transformers_version",
     "output_attentions", "output_hidden_states",
 }  # fmt: skip
+_WARPERS = {
+    "min_p": transformers.MinPLogitsWarper,
+    "typical_p": transformers.TypicalLogitsWarper,
+    "epsilon_cutoff": transformers.EpsilonLogitsWarper,
+    "eta_cutoff": transformers.EtaLogitsWarper,
+}
 
 
 @dataclass(frozen=True)
@@ -188,7 +195,15 @@ def _through_transformers(
     limits: _Limits,
     streamer: Any,
 ) -> torch.Tensor:
-    def keep_only_the_choice(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    # transformers applies these only when it samples itself.
+    settings = (
+        (kind, getattr(model.generation_config, name, None)) for name, kind in _WARPERS.items()
+    )
+    warpers = [kind(value) for kind, value in settings if sampler.do_sample and value and value < 1]
+
+    def keep_only_the_choice(written: Any, logits: Any) -> torch.Tensor:
+        for warper in warpers:
+            logits = warper(written, logits)
         return torch.full_like(logits, -torch.inf).scatter_(1, sampler(logits)[:, None], 0)
 
     output: torch.Tensor = model.generate(
@@ -196,6 +211,7 @@ def _through_transformers(
         attention_mask=mask,
         do_sample=False,
         num_beams=1,
+        num_return_sequences=1,
         max_new_tokens=limits.most,
         min_new_tokens=limits.least,
         eos_token_id=limits.ends or None,

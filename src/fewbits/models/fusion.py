@@ -1,6 +1,7 @@
 """Running a decoder's body through fused blocks, where they do as transformers' code would."""
 
 import inspect
+from copy import copy
 from operator import is_
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,7 +11,15 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from fewbits.kernels import fused
 from fewbits.kernels.backends import cpu_backend
-from fewbits.models.kv_cache import CACHE, FLOAT32, KVCache, PackedLayer, adopt, given_cache
+from fewbits.models.kv_cache import (
+    CACHE,
+    FLOAT32,
+    KVCache,
+    PackedLayer,
+    adopt,
+    cache_format_of,
+    given_cache,
+)
 from fewbits.models.llama_family import (
     NotCoveredError,
     build_program,
@@ -23,6 +32,8 @@ from fewbits.models.watch import Watch
 _ROWS_AT_ONCE = 512  # bounds the memory that a long prompt takes
 _POSITIONAL = "input_ids", "attention_mask", "position_ids", CACHE, "inputs_embeds", "use_cache"
 _UNDERSTOOD = {*_POSITIONAL, "past_key_values", "return_dict", "cache_position"}
+_OUTPUT_FLAGS = "output_attentions", "output_hidden_states"
+_WINDOWS = "sliding_window", "layer_types"
 _CPU = torch.device("cpu")
 
 
@@ -32,8 +43,7 @@ class FusedBody:
     def __init__(self, body: Any) -> None:
         self._body = body
         self._watch: Watch | None = None
-        self._backend: object = None
-        self._parts: tuple[Any, ...] = ()
+        self._basis: tuple[Any, ...] = ()  # what the program was built from
         self._program: fused.Program | str = ""  # or why there is none
         self._arrays: WeakKeyDictionary[Any, tuple[list[Any], fused.CacheArrays]] = (
             WeakKeyDictionary()
@@ -58,23 +68,20 @@ class FusedBody:
 
     def obstacle(self) -> str | None:
         """Why the fused blocks cannot run now."""
-        body = self._body
-        if (
-            self._watch is None
-            or self._backend is not cpu_backend()
-            or self._watch.sees_a_change()
-            or self._parts != (body.layers, body.norm, body.rotary_emb)
-        ):
+        body, config = self._body, self._body.config
+        parts = body.layers, body.norm, body.rotary_emb
+        shape = config.num_hidden_layers, *(copy(getattr(config, name, None)) for name in _WINDOWS)
+        basis = cpu_backend(), *parts, *shape
+        if self._watch is None or basis != self._basis or self._watch.sees_a_change():
             try:
                 self._program = build_program(body)
             except NotCoveredError as error:
                 self._program = str(error)
-            self._parts = body.layers, body.norm, body.rotary_emb
-            self._watch, self._backend = Watch([*self._parts]), cpu_backend()
+            self._watch, self._basis = Watch([*parts]), basis
         if isinstance(self._program, str):
             return self._program
-        if not is_stock(body.rotary_emb, body.config, "RotaryEmbedding"):
-            return "the rotary embedding is replaced"
+        if config._attn_implementation not in (None, "eager", "sdpa"):
+            return f"attention is by {config._attn_implementation}"
         if self._watch.sees_hooks():
             return "a module has a hook"
         if torch.is_grad_enabled() and any(p.requires_grad for p in self._watch.parameters):
@@ -102,8 +109,10 @@ class FusedBody:
     def _forward(self, inputs: dict[str, Any]) -> Any:
         """None for a call that is not covered."""
         body, config = self._body, self._body.config
-        extras = (value for name, value in inputs.items() if name not in _UNDERSTOOD)
-        if any(value is not None and value is not False for value in extras):
+        extras = ((name, value) for name, value in inputs.items() if name not in _UNDERSTOOD)
+        if any(
+            v is not None and (v is not False or name not in _OUTPUT_FLAGS) for name, v in extras
+        ):
             return None
         if (
             config.output_hidden_states
@@ -142,11 +151,14 @@ class FusedBody:
         hidden = body.embed_tokens(ids) if embedded is None else embedded
         if hidden.requires_grad and torch.is_grad_enabled():  # through an adapter or a hook
             return None
-        hidden = self.run(hidden, used, positions, mask)
         use_cache, as_object = (
             getattr(config, name) if inputs.get(name) is None else inputs[name]
             for name in ("use_cache", "return_dict")
         )
+        if cache is None and not use_cache:
+            hidden = self._run_and_forget(hidden, positions, mask)
+        else:
+            hidden = self.run(hidden, used, positions, mask)
         fields: dict[str, Any] = {"last_hidden_state": hidden, CACHE: used if use_cache else cache}
         output = BaseModelOutputWithPast(**fields)
         return output if as_object else output.to_tuple()
@@ -187,6 +199,21 @@ class FusedBody:
         for layer in cache.layers:
             layer.length = past + tokens
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+
+    def _run_and_forget(
+        self, embedded: torch.Tensor, positions: torch.Tensor | None, mask: torch.Tensor | None
+    ) -> torch.Tensor:
+        """A few sequences at a time, so that a cache that nobody wants stays small."""
+        sequences, tokens, _ = embedded.shape
+        step, outputs = max(1, _ROWS_AT_ONCE // tokens), []
+        for rows in (slice(first, first + step) for first in range(0, sequences, step)):
+            where, seen = (
+                t if t is None else t.expand(sequences, -1)[rows] for t in (positions, mask)
+            )
+            outputs.append(
+                self.run(embedded[rows], KVCache(self._body.config, FLOAT32), where, seen)
+            )
+        return torch.cat(outputs)
 
     def _reserve(self, cache: Any, sequences: int, tokens: int) -> fused.CacheArrays:
         layers = cache.layers
@@ -235,4 +262,7 @@ def describe_path(model: Any) -> str:
     body = fused_body(model)
     with torch.no_grad():
         obstacle = body.obstacle() if body else "fused blocks are for the Llama family"
+    format = cache_format_of(model)
+    if body and format and not body.takes(KVCache(model.config, format)):
+        obstacle = f"the cache's groups are no multiple of {fused.HEAD_STEP}"
     return f"general path: {obstacle}" if obstacle else "fused blocks"

@@ -1,5 +1,6 @@
 """A transformers cache that holds keys and values in a narrow format."""
 
+import inspect
 from typing import Any, NoReturn
 
 import torch
@@ -40,8 +41,15 @@ class PackedLayer(CacheLayerMixin):
         self.stored: tuple[torch.Tensor, torch.Tensor] | None = None  # codes and scales
 
     is_initialized = property(lambda self: self.stored is not None)
-    keys = property(lambda self: self._read(0) if self.stored else None)
-    values = property(lambda self: self._read(1) if self.stored else None)
+
+    def _refuse(self, _: object) -> NoReturn:
+        raise AttributeError(
+            "a packed layer's keys and values cannot be assigned; use the cache's crop and "
+            "reorder_cache, or copy it with DynamicCache(cache) and edit that"
+        )
+
+    keys = property(lambda self: self._read(0) if self.stored else None, _refuse)
+    values = property(lambda self: self._read(1) if self.stored else None, _refuse)
 
     def _read(self, which: int) -> torch.Tensor:
         assert self.stored is not None
@@ -188,6 +196,9 @@ class CacheHook:
         self.format, self.layers = format, layers
 
     def __call__(self, body: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if len(args) > 1:
+            names = inspect.signature(body.forward).parameters
+            args, kwargs = (), dict(zip(names, args, strict=False)) | kwargs
         cache, wanted = given_cache(kwargs), kwargs.get("use_cache")
         if cache is not None:
             adopt(cache, self.layers, self.format)

@@ -51,6 +51,7 @@ def build_program(body: Any) -> Program:
         _require_stock(layer, config, "DecoderLayer")
         _require_stock(layer.self_attn, config, "Attention")
         _require_stock(layer.mlp, config, "MLP")
+    _require_stock(body.rotary_emb, config, "RotaryEmbedding")
     heads = heads_of(body)
     if heads.dims % HEAD_STEP or heads.dims > LONGEST_HEAD:
         raise NotCoveredError(f"heads of {heads.dims} dimensions have no kernel")
@@ -61,7 +62,8 @@ def build_program(body: Any) -> Program:
 
     for index, layer in enumerate(layers):
         attention, mlp = layer.self_attn, layer.mlp
-        if not type(mlp.act_fn).__name__.startswith("SiLU") or attention.layer_idx != index:
+        is_silu = type(mlp.act_fn).__name__.startswith("SiLU") and "forward" not in vars(mlp.act_fn)
+        if not is_silu or attention.layer_idx != index:
             raise NotCoveredError(f"layer {index} differs from the architecture's usual one")
         qkv = [
             Target(_linear(attention.q_proj, queries)),
@@ -115,7 +117,10 @@ def _window(config: Any, layer: int) -> int | None:
 
 
 def _require_stock(module: nn.Module, config: Any, kind: str) -> None:
-    if not is_stock(module, config, kind) or "forward" in vars(module):
+    is_patched = (
+        "forward" in vars(module) or type(module).forward.__module__ != type(module).__module__
+    )
+    if is_patched or not is_stock(module, config, kind):
         raise NotCoveredError(f"a {type(module).__name__} stands in for the usual {kind}")
 
 

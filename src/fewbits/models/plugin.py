@@ -122,6 +122,7 @@ class FewbitsQuantizer(HfQuantizer):
         for slot in slots(model):
             if isinstance(slot.parameter, Tensor):
                 slot.set(slot.parameter.detach().dequantize(), requires_grad=True)
+        set_cache_format(model, None)
         return model.to(dtype)
 
 

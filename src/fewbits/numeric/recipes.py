@@ -154,6 +154,8 @@ def as_cache_format(value: object) -> Format:
         raise ValueError(
             f"each token of a cache has its own scales, so {format} will not do; try int8:g32"
         )
+    if format.is_scaled and format.dtype.bits > 8:
+        raise ValueError(f"a cache in {format.dtype} needs no scales; leave the granularity out")
     if format.asymmetric or (format.scale_dtype and format.scale_dtype.bits < 16):
         raise ValueError(
             f"a cache has wide scales and no zero points, unlike {format}; try int4:g32"
