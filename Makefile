@@ -10,8 +10,8 @@ CXX_SOURCES := $(CORE) $(shell find tests -name '*.h' -o -name '*.cpp')
 install: $(VENV)/.built
 
 demo: install
-	$(BIN)/fewbits quantize HuggingFaceTB/SmolLM2-135M-Instruct --weights int4:g32 -o smol-int4 --overwrite
-	$(BIN)/fewbits generate smol-int4 "What is a tensor?"
+	$(BIN)/fewbits quantize HuggingFaceTB/SmolLM2-135M-Instruct -o smol-4bit --overwrite
+	$(BIN)/fewbits generate smol-4bit "What is a tensor?"
 
 test: check
 	$(BIN)/pytest
@@ -37,6 +37,7 @@ benchmarks: install $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/accumulators.py
 	$(BIN)/python benchmarks/main_job.py
 	$(BIN)/python benchmarks/generation.py
+	$(BIN)/python benchmarks/quality.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

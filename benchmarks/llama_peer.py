@@ -1,6 +1,9 @@
-"""llama.cpp, running the very codes and scales of one of our Llama models."""
+"""llama.cpp, running the very codes and scales of one of our Llama models, or its own."""
 
+import copy
 import ctypes
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -34,6 +37,11 @@ def _rows(weight: torch.Tensor) -> tuple[np.ndarray, Type | None]:
     return np.concatenate([scales, codes], -1).reshape(len(codes), -1), kind
 
 
+def _gguf_name(model: torch.nn.Module, name: str) -> str:
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
+    return names.get_name(name, try_suffixes=[".weight"])
+
+
 def write_gguf(model: torch.nn.Module, path: Path) -> None:
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_hidden_layers)
@@ -46,17 +54,54 @@ def write_gguf(model: torch.nn.Module, path: Path) -> None:
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_vocab_size(config.vocab_size)
     writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
         rows, kind = _rows(weight)
         if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbouring dimensions
             halves = rows.reshape(-1, 2, config.head_dim // 2, rows.shape[1])
             rows = halves.swapaxes(1, 2).reshape(rows.shape)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), rows, raw_dtype=kind)
+        writer.add_tensor(_gguf_name(model, name), rows, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def quantize_gguf(model: torch.nn.Module, kind: str, windows: torch.Tensor, path: Path) -> None:
+    """As llama-imatrix and llama-quantize do. The matrix is each input column's mean square."""
+    squares = {}
+
+    def note(name: str, _: object, inputs: tuple[torch.Tensor]) -> None:
+        squares[name] = squares.get(name, 0) + inputs[0][0].square().mean(0) / len(windows)
+
+    with ExitStack() as hooks, torch.no_grad():
+        for name, module in model.model.named_modules(prefix="model"):
+            if isinstance(module, torch.nn.Linear):
+                hook = partial(note, _gguf_name(model, f"{name}.weight").encode())
+                hooks.enter_context(module.register_forward_pre_hook(hook))
+        for window in windows:
+            model.model(window[None])
+    floats = ctypes.POINTER(ctypes.c_float)
+    entries = [(name, ctypes.cast(x.data_ptr(), floats), len(x)) for name, x in squares.items()]
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype, options.nthread = gguf.LlamaFileType[f"MOSTLY_{kind}"], torch.get_num_threads()
+    options.imatrix = (llama_cpp.llama_model_imatrix_data * (len(entries) + 1))(*entries)
+    wide = path.with_suffix(".wide")
+    write_gguf(model, wide)
+    if llama_cpp.llama_model_quantize(bytes(wide), bytes(path), ctypes.byref(options)):
+        raise RuntimeError("llama_model_quantize failed")
+    wide.unlink()
+
+
+def decode_gguf(path: Path, like: torch.nn.Module) -> tuple[torch.nn.Module, int]:
+    """A float32 model with the file's weights, and the bytes of its tensors."""
+    model, tensors = copy.deepcopy(like), {t.name: t for t in gguf.GGUFReader(path).tensors}
+    for name, weight in model.named_parameters():
+        tensor = tensors[_gguf_name(model, name)]
+        rows = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+        if "q_proj" in name or "k_proj" in name:
+            rows = rows.view(-1, model.config.head_dim // 2, 2, rows.shape[1]).transpose(1, 2)
+        weight.data = rows.reshape(weight.shape)
+    return model, sum(int(tensor.n_bytes) for tensor in tensors.values())
 
 
 class Peer:

@@ -46,7 +46,7 @@ def measure_command(folder: Path, text: str) -> None:
     ids = transformers.AutoTokenizer.from_pretrained(SMALL)(text, verbose=False).input_ids[:4096]
     options = "--weights", "int4:g32", "--method", "search", "--json"
     start = time.perf_counter()
-    result = json.loads(python("-m", "fewbits.cli.main", "quantize", SMALL, "-o", folder, *options))
+    result = json.loads(python("-m", "fewbits", "quantize", SMALL, "-o", folder, *options))
     at_most("135M: the whole command, s", time.perf_counter() - start, 60, 1)
     at_most("135M: weight file, MB", result["bytes"] / 1e6, 91, 2)
     models = {

@@ -46,10 +46,14 @@ def median_results(
     }
 
 
-def wikitext() -> str:
+def wikitext_file(split: str) -> Path:
     if "FEWBITS_TEST_DATA" not in os.environ:
         raise SystemExit("set FEWBITS_TEST_DATA; see docs/development.md")
-    return Path(os.environ["FEWBITS_TEST_DATA"], "wikitext-2/test.txt").read_text(encoding="utf-8")
+    return Path(os.environ["FEWBITS_TEST_DATA"], f"wikitext-2/{split}.txt")
+
+
+def wikitext(split: str = "test") -> str:
+    return wikitext_file(split).read_text(encoding="utf-8")
 
 
 def wait_until_idle() -> None:

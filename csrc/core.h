@@ -151,6 +151,8 @@ struct Kernels {
   bool (*encode_int64)(const int64_t* x, Shape, const Element&, RoundingRule, uint8_t*, int);
   bool (*convert)(const uint8_t* source, Shape, const Element& from, const Element& to,
                   RoundingRule, uint8_t* packed, int);
+  // To the nearest even. Returns whether every value was in range; if not, `out` is of no use.
+  bool (*round_to_int32)(const float* x, int64_t count, int32_t* out, int);
   void (*decode)(const uint8_t* packed, Shape, const Element&, Scaling, float* out, int);
   void (*residuals)(const float* x, Shape, const Element&, Scaling, const float* importance,
                     float* sums, int);

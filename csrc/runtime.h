@@ -66,6 +66,9 @@ int threads_for(int64_t work, int64_t grain, int threads);
 // misses to read. With `replace`, small pages that are there already are dropped.
 void prefer_huge_pages(void* memory, int64_t bytes, bool replace);
 
+// Returns freed memory to the system, where the allocator would keep it between blocks in use.
+void release_freed_memory();
+
 // Uninitialised memory in equal slots, each on cache lines of its own.
 class Scratch {
  public:

@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import torch
 from hypothesis import settings
 from tiny import save_tiny_model
 
+from fewbits.cli.main import main
 from fewbits.kernels import cpu
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -44,3 +46,26 @@ def tiny_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models") / "tiny"
     save_tiny_model(folder)
     return folder
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """The command, in an empty folder: its status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        return main([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def quantize(run, tiny_folder):
+    def quantize(*arguments, output="out", source=tiny_folder):
+        short = "--max-tokens", 200, "--calibration-tokens", 1024
+        status, out, err = run("quantize", source, "-o", output, *short, *arguments)
+        assert status == 0, err
+        return json.loads(out) if "--json" in arguments else out
+
+    return quantize

@@ -9,30 +9,8 @@ from support import run_python
 from tiny import save_tiny_model
 
 import fewbits as fb
-from fewbits.cli.main import main
 
 TEXT = "The first line of a text.\nAnd the second, which is longer.\n" * 3
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        capsys.readouterr()
-        return main([str(argument) for argument in arguments]), *capsys.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def quantize(run, tiny_folder):
-    def quantize(*arguments, output="out", source=tiny_folder):
-        status, out, err = run("quantize", source, "-o", output, "--max-tokens", 200, *arguments)
-        assert status == 0, err
-        return json.loads(out) if "--json" in arguments else out
-
-    return quantize
 
 
 def test_the_screen_answers_every_question(quantize):
@@ -42,7 +20,7 @@ def test_the_screen_answers_every_question(quantize):
         "Top-1", "likeliest token", "tokens/s", "Original", "Quantized", "Kernel", "norms",
     ):  # fmt: skip
         assert fact in screen
-    assert len(screen.splitlines()) <= 32
+    assert len(screen.splitlines()) <= 33
 
 
 def test_json_agrees_with_the_saved_model(quantize, tiny_folder, tmp_path):
@@ -113,7 +91,7 @@ def test_users_text_stays_text(quantize):
     [
         ("TINY -o out --weights int4:32", "unknown option '32'"),
         ("TINY -o out --weights in4", "did you mean 'int4'"),
-        ("TINY -o out --method best", "nearest or search"),
+        ("TINY -o out --method best", "nearest, search or gptq"),
         ("TINY -o out --text absent", "absent: no such file"),
         ("TINY -o out --text empty", "is empty"),
         ("TINY -o out --text latin", "not UTF-8"),
@@ -131,7 +109,16 @@ def test_users_text_stays_text(quantize):
         ("./absent -o out", "no folder"),
         ("taken -o out", "no config.json"),
         ("text -o out", "is a file"),
-        ("bert -o out", "causal language model"),
+        ("vit -o out --method gptq", "pass --calibration"),
+        ("vit -o out --text text", "takes pixel_values, not text"),
+        ("vit -o out --max-kl 0.1", "use --size or --bits"),
+        ("TINY -o out --size big", "write it as 90MB"),
+        ("TINY -o out --size 1kB", "the smallest is"),
+        ("TINY -o out --bits 1", "bits a weight"),
+        ("TINY -o out --bits nan", "above 0"),
+        ("TINY -o out --size 1MB --max-kl 0.1", "give only one"),
+        ("TINY -o out --size 1MB --weights int4", "leave --weights out"),
+        ("TINY -o out --method nearest --calibration text", "uses no calibration"),
     ],
 )
 def test_a_mistake_is_one_line_before_any_work(run, tiny_folder, tmp_path, arguments, cause):
@@ -140,7 +127,7 @@ def test_a_mistake_is_one_line_before_any_work(run, tiny_folder, tmp_path, argum
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     fb.Recipe(overrides={"*.dwon_proj": "int8"}).save(tmp_path / "dead.toml")
-    transformers.BertConfig(architectures=["BertForMaskedLM"]).save_pretrained(tmp_path / "bert")
+    transformers.ViTConfig(architectures=["ViTModel"]).save_pretrained(tmp_path / "vit")
     before = sorted(tmp_path.rglob("*"))
     status, out, err = run("quantize", *arguments.replace("TINY", str(tiny_folder)).split())
     assert status != 0

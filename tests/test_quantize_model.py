@@ -61,12 +61,10 @@ def test_conv1d_is_grouped_along_its_inputs():
 
 
 def test_what_stays_wide_is_listed_with_its_bytes():
-    model = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.Flatten(), nn.Linear(8, 4))
+    model = nn.Sequential(nn.ConvTranspose2d(3, 8, 3, bias=False), nn.Flatten(), nn.Linear(8, 4))
     _, wide = inventory(fb.quantize_model(model))
     assert [(w.example, w.bytes) for w in wide] == [("0.weight", 4 * 8 * 27), ("2.bias", 16)]
-    assert "Conv2d" in wide[0].reason
-    _, wide = inventory(fb.quantize_model(tiny_model("mixtral")))
-    assert any("Experts" in entry.reason for entry in wide)
+    assert "ConvTranspose2d" in wide[0].reason
 
 
 def test_the_last_matching_override_wins():

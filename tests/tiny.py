@@ -42,6 +42,39 @@ def tiny_model(kind="llama", **changes):
         return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
+_SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+_OTHERS = {
+    "BertModel": _SMALL | {"vocab_size": VOCABULARY, "intermediate_size": 64},
+    "BertForMaskedLM": _SMALL | {"vocab_size": VOCABULARY, "intermediate_size": 64},
+    "T5ForConditionalGeneration": {
+        "vocab_size": VOCABULARY, "d_model": 32, "d_ff": 64, "d_kv": 16, "num_layers": 2,
+        "num_heads": 2, "decoder_start_token_id": 0,
+    },
+    "ViTForImageClassification": _SMALL | {
+        "intermediate_size": 64, "image_size": 16, "patch_size": 4, "num_labels": 5,
+    },
+    "WhisperForConditionalGeneration": {
+        "vocab_size": VOCABULARY, "d_model": 32, "num_mel_bins": 8, "max_source_positions": 10,
+        "encoder_layers": 1, "decoder_layers": 1, "encoder_attention_heads": 2,
+        "decoder_attention_heads": 2, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64,
+        "pad_token_id": 257, "bos_token_id": 256, "eos_token_id": 257,
+        "decoder_start_token_id": 256,
+    },
+}  # fmt: skip
+OTHER_MODELS = [*_OTHERS]
+
+
+def other_model(name):
+    """One that is not a causal language model, and some inputs for it."""
+    kind = getattr(transformers, name)
+    with torch.random.fork_rng():
+        torch.manual_seed(1)
+        model = kind(kind.config_class(**_OTHERS[name])).eval()
+        shapes = {"pixel_values": (8, 3, 16, 16), "input_features": (8, 8, 20)}
+        shape = shapes.get(model.main_input_name)
+        return model, {model.main_input_name: torch.randn(shape) if shape else token_ids(8, 24)}
+
+
 def token_ids(*shape):
     return torch.randint(256, shape, generator=torch.Generator().manual_seed(2))
 

@@ -68,6 +68,11 @@ bool convert(const Kernels& k, Matrix<const uint8_t> source, int64_t cols, const
   return k.convert(source.data(), shape, from, to, {mode, saturate, seed}, packed.data(), threads);
 }
 
+bool round_to_int32(const Kernels& k, Vector<const float> x, Vector<int32_t> out, int threads) {
+  require(x.size() == out.size(), "the output does not match the values");
+  return k.round_to_int32(x.data(), x.size(), out.data(), threads);
+}
+
 }  // namespace
 
 void define_elementwise(nb::class_<Kernels>& kernels) {
@@ -91,6 +96,7 @@ void define_elementwise(nb::class_<Kernels>& kernels) {
            exact("zero").none(), "group"_a, exact("out"), "threads"_a, no_gil)
       .def("residuals", residuals, exact("x"), "element"_a, exact("scale"), exact("zero").none(),
            "group"_a, exact("importance"), exact("sums"), "threads"_a, no_gil)
+      .def("round_to_int32", round_to_int32, exact("x"), exact("out"), "threads"_a, no_gil)
       .def("convert", convert, exact("source"), "cols"_a, "source_element"_a, "element"_a, "mode"_a,
            "saturate"_a, "seed"_a, exact("packed"), "threads"_a, no_gil);
 }

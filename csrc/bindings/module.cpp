@@ -19,6 +19,7 @@ NB_MODULE(_core, m) {
         prefer_huge_pages(memory.data(), memory.nbytes(), replace);
       },
       exact("memory"), "replace"_a);
+  m.def("release_freed_memory", release_freed_memory);
   m.def("has_threads", has_threads);
   m.def(
       "supported_kernels",

@@ -146,6 +146,26 @@ inline bool convert(const uint8_t* source, Shape shape, const Element& from, con
   return expressed;
 }
 
+inline bool round_to_int32(const float* x, int64_t count, int32_t* out, int threads) {
+  constexpr int32_t end = 0x4F000000;  // the bits of 2^31
+  bool in_range = true;
+  for_each_run({1, count}, threads, [&](int64_t, int64_t first, int length) {
+    const float* __restrict from = x + first;
+    int32_t* __restrict to = out + first;
+    int32_t largest = 0;
+    for_each_value(from, length, [&](int i) FEWBITS_INLINE_LAMBDA {
+      const int32_t bits = load<int32_t>(from + i), magnitude = bits & 0x7FFFFFFF;
+      const float size = bit_cast<float>(min(magnitude, end - 1));
+      const float ruler = size < 0x1p23f ? 0x1p23f : 0;
+      const int32_t whole = int32_t(size + ruler - ruler);
+      to[i] = bits < 0 ? -whole : whole;
+      largest = max(largest, magnitude);
+    });
+    if (largest >= end) clear(in_range);
+  });
+  return in_range;
+}
+
 inline void decode(const uint8_t* packed, Shape shape, const Element& e, Scaling scaling,
                    float* out, int threads) {
   shape = merge_rows(shape, e, scaling);

@@ -17,6 +17,7 @@ extern const Kernels kernels = {
     encode_whole<int32_t>,
     encode_whole<int64_t>,
     convert,
+    round_to_int32,
     decode,
     residuals,
     tiled_bytes,

@@ -10,7 +10,7 @@ from fewbits.tensors import Encoded, is_traced, one_node, traceable
 from fewbits.tensors.encoding import encode_unscaled, measure
 from fewbits.tensors.gradients import straight_through
 from fewbits.tensors.inputs import as_plain
-from fewbits.tensors.scales import given_scales, nearest_scales
+from fewbits.tensors.scales import Scales, given_scales, nearest_scales
 from fewbits.tensors.tensor import Cell, Tensor, wrap
 
 
@@ -33,6 +33,8 @@ def quantize(
     """
     format, method, x = as_format(format), as_method(method), as_plain(x)
     by_hand = scale is not None or zero_point is not None
+    if method == "gptq":
+        raise ValueError("gptq needs a layer's inputs; use quantize_model, with calibration=")
     if not x.is_floating_point():
         raise TypeError(
             f"cannot quantize {x.dtype}: integers and booleans (token ids, indices, masks) are "
@@ -69,6 +71,18 @@ def _encode(
     if method == "search":
         scales = search_scales(matrix, extents, scales, _column_weights(importance, matrix))
     return scales.encode(matrix)
+
+
+def choose_scales(x: torch.Tensor, format: Format, importance: torch.Tensor | None) -> Scales:
+    """Those of method="search"."""
+    matrix, extents = measure(x, format)
+    weights = _column_weights(importance, matrix)
+    return search_scales(matrix, extents, nearest_scales(extents), weights)
+
+
+def stored_format(x: torch.Tensor, format: Format) -> Format:
+    """`format`, with wider scales if those of `x` do not fit."""
+    return nearest_scales(measure(x, format)[1]).blocks.format if format.is_scaled else format
 
 
 def _unscaled(x: torch.Tensor, format: Format) -> Encoded:

@@ -1,17 +1,17 @@
 """The commands, and how a user's mistake is reported."""
 
 import os
-import sys
 from typing import Annotated
 
 import typer
 
 import fewbits
-from fewbits.cli import generate, quantize, show
+from fewbits.cli import compare, generate, quantize, show
 from fewbits.cli.terminal import complain
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(quantize.quantize)
+app.command()(compare.compare)
 app.command()(generate.generate)
 app.command(context_settings={"ignore_unknown_options": True})(show.show)  # for negative values
 
@@ -50,7 +50,3 @@ def _describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename}: {error.strerror.lower()}"
     return str(error)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,5 +1,6 @@
 """The arguments that commands share. Checking them loads no torch."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +10,8 @@ from typer import Argument, Option
 from fewbits.numeric.methods import METHODS
 from fewbits.numeric.recipes import Recipe
 
+_BEST_WEIGHTS = "iq4:g32"
+
 
 def _choice(metavar: str, text: str) -> object:
     return Option(metavar=metavar, help=text, show_default=False)
@@ -17,7 +20,7 @@ def _choice(metavar: str, text: str) -> object:
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face hub id, or a folder.")]
 Weights = Annotated[
     str | None,
-    _choice("FORMAT", "Linear layers: int4:g32 (the default), int8, iq4, nf4, fp8, bf16 ..."),
+    _choice("FORMAT", "Linear layers: iq4:g32 (the default), int4, int8, nf4, fp8, bf16 ..."),
 ]
 Embeddings = Annotated[
     str | None, _choice("FORMAT", "Embeddings, and a head tied to them. Default: int8:g32.")
@@ -40,13 +43,17 @@ RecipeFile = Annotated[
     Path | None,
     Option("--recipe", metavar="FILE", help="A TOML recipe. The options above override it."),
 ]
-Method = Annotated[str, Option(metavar="|".join(METHODS), help="How scales are chosen.")]
+Method = Annotated[str, Option(metavar="|".join(METHODS), help="How codes are chosen.")]
+BestMethod = Annotated[
+    str | None,
+    _choice("|".join(METHODS), "How codes are chosen. Default: gptq where it can calibrate."),
+]
 Device = Annotated[str, Option(metavar="NAME", help="Where to run: cpu, cuda, cuda:0.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 
 
 def build_recipe(file: Path | None, **given: str | None) -> Recipe:
-    recipe = Recipe.load(file) if file else Recipe()
+    recipe = Recipe.load(file) if file else Recipe(_BEST_WEIGHTS)
     return replace(recipe, **{k: v for k, v in given.items() if v is not None})  # type: ignore[arg-type]
 
 
@@ -58,3 +65,11 @@ def read_text(path: Path) -> str:
     if not text.strip():
         raise ValueError(f"{path} is empty; give a file of text")
     return text
+
+
+def check_writable(output: Path, overwrite: bool) -> None:
+    if os.path.lexists(output) and not overwrite:
+        raise FileExistsError(f"{output} exists; choose another name, or pass --overwrite")
+    parent = next(folder for folder in output.absolute().parents if folder.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
+        raise PermissionError(f"cannot make {output}: {parent} is not a folder you can write to")

@@ -1,14 +1,13 @@
 """`fewbits quantize`: the main job."""
 
-import os
-from importlib.resources import files
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from fewbits.cli import options
-from fewbits.cli.terminal import console, print_json, quiet_libraries, track
+from fewbits.cli import options, samples
+from fewbits.cli.terminal import complain, console, print_json, working
+from fewbits.numeric.budgets import as_budget
 from fewbits.numeric.methods import as_method
 
 
@@ -17,6 +16,19 @@ def quantize(
     output: Annotated[
         Path, Option("--output", "-o", metavar="FOLDER", help="The new folder to save to.")
     ],
+    size: Annotated[
+        str | None,
+        Option(
+            "--size", metavar="SIZE", help="Choose the formats that lose least within, say, 90MB."
+        ),
+    ] = None,
+    bits: Annotated[
+        float | None, Option(metavar="N", help="The same, within so many bits a weight.")
+    ] = None,
+    max_kl: Annotated[
+        float | None,
+        Option(metavar="KL", help="Choose the smallest model that loses no more than, say, 0.02."),
+    ] = None,
     weights: options.Weights = None,
     embeddings: options.Embeddings = None,
     compute: options.Compute = None,
@@ -24,30 +36,29 @@ def quantize(
     activations: options.Activations = None,
     kv_cache: options.KvCache = None,
     recipe_file: options.RecipeFile = None,
-    method: options.Method = "search",
-    calibration: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="Text that guides the search. Default: the model writes some."),
-    ] = None,
-    text: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="Text to measure the loss on. Default: a short mixed text."),
-    ] = None,
-    context: Annotated[
-        int | None, Option(min=2, metavar="N", help="Tokens in a window. Default: 512.")
-    ] = None,
-    max_tokens: Annotated[
-        int, Option(min=2, metavar="N", help="The most tokens to measure the loss on.")
-    ] = 4096,
+    method: options.BestMethod = None,
+    calibration: samples.Calibration = None,
+    calibration_tokens: samples.CalibrationTokens = None,
+    text: samples.Text = None,
+    inputs: samples.Inputs = None,
+    context: samples.Context = None,
+    max_tokens: samples.MaxTokens = 4096,
+    stream: samples.Stream = None,
     device: options.Device = "cpu",
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace a model that fewbits saved there before.")
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Make a model smaller and faster, save it, and say what was lost."""
+    """Make a model smaller and faster, save it, and say what was lost.
+
+    If it is cut short, the same command carries on from the last finished block.
+    """
     from fewbits.checkpoints.sources import check_source
 
+    budget = as_budget(size, bits, max_kl)
+    if budget and weights:
+        raise ValueError("a budget chooses the weights' formats; leave --weights out")
     recipe = options.build_recipe(
         recipe_file,
         weights=weights,
@@ -57,44 +68,33 @@ def quantize(
         activations=activations,
         kv_cache=kv_cache,
     )
-    method = as_method(method)
-    texts = _read_texts(text, calibration, method)
+    method = None if method is None else as_method(method)
+    if calibration and method == "nearest" and not budget:
+        raise ValueError("--method nearest uses no calibration; drop one of the two options")
+    given = samples.read_samples(text, inputs, calibration)
     _check_output(output, overwrite)
     check_source(model)
 
     from fewbits.cli.summary import as_document, as_screen
     from fewbits.models.job import Job
+    from fewbits.models.subject import Samples, Subject
+    from fewbits.models.worker import journal_of
 
-    with quiet_libraries():
-        job = Job(model, recipe, method, *texts, context, max_tokens, device)
-        outcome = job.run(output, overwrite, track)
-    text_name = "the built-in text" if text is None else text.name
-    if as_json:
+    with working() as worker:
+        sampled = Samples(*given, context, max_tokens, calibration_tokens)
+        subject = Subject(model, sampled, method, device, stream)
+        job = Job(subject, recipe, budget, embeddings is not None)
+        if worker.ranks.is_first and journal_of(output).exists():
+            complain(f"using what fits of the unfinished work in {journal_of(output)}", "resuming")
+        outcome = job.run(output, overwrite, worker)
+    if outcome and as_json:
         print_json(as_document(outcome))
-    else:
-        console().print(as_screen(outcome, text_name))
-
-
-def _read_texts(text: Path | None, calibration: Path | None, method: str) -> tuple[str, str | None]:
-    if calibration and method == "nearest":
-        raise ValueError("--method nearest uses no calibration; drop one of the two options")
-    built_in = files("fewbits.cli") / "mixed_text.txt"
-    evaluation = options.read_text(text) if text else built_in.read_text(encoding="utf-8")
-    guide = options.read_text(calibration) if calibration else None
-    if guide and (guide.startswith(evaluation.rstrip()) or evaluation.startswith(guide.rstrip())):
-        raise ValueError(
-            "the calibration text is the evaluation text, which would flatter the result; "
-            "give another file"
-        )
-    return evaluation, guide
+    elif outcome:
+        console().print(as_screen(outcome, samples.name_of(text, inputs)))
 
 
 def _check_output(output: Path, overwrite: bool) -> None:
     from fewbits.checkpoints.sources import require_replaceable
 
-    if os.path.lexists(output) and not overwrite:
-        raise FileExistsError(f"{output} exists; choose another name, or pass --overwrite")
+    options.check_writable(output, overwrite)
     require_replaceable(output)
-    parent = next(folder for folder in output.absolute().parents if folder.exists())
-    if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
-        raise PermissionError(f"cannot make {output}: {parent} is not a folder you can write to")

@@ -10,12 +10,18 @@ from rich.table import Table
 from rich.text import Text
 
 from fewbits.cli.terminal import printable, table
-from fewbits.models.job import QUESTION, Outcome, Run
+from fewbits.models.job import Outcome
+from fewbits.models.report import Report
+from fewbits.models.speed import QUESTION, Run
+from fewbits.numeric.budgets import format_size
 from fewbits.numeric.formats import Format
 
 
+def report_figures(report: Report) -> dict[str, object]:
+    return {name: None if value == math.inf else value for name, value in asdict(report).items()}
+
+
 def as_document(outcome: Outcome) -> dict[str, object]:
-    figures = asdict(outcome.report)
     return {
         "model": outcome.source,
         "output": str(outcome.folder),
@@ -24,11 +30,12 @@ def as_document(outcome: Outcome) -> dict[str, object]:
         "bytes": outcome.bytes,
         "original_bytes": outcome.original_bytes,
         "bits_per_weight": outcome.bits_per_weight,
-        **{name: None if value == math.inf else value for name, value in figures.items()},
+        **report_figures(outcome.report),
         "reading": outcome.report.reading,
         "roles": [vars(entry) | {"format": str(entry.format)} for entry in outcome.packed],
         "path": outcome.path,
         "wide": [vars(entry) for entry in outcome.wide],
+        "streamed": outcome.is_streamed,
         "original": vars(outcome.before),
         "quantized": vars(outcome.after),
     }
@@ -37,16 +44,11 @@ def as_document(outcome: Outcome) -> dict[str, object]:
 def as_screen(outcome: Outcome, text_name: str) -> RenderableType:
     title = Text(printable(f"{outcome.source} → {outcome.folder}"), style="bold")
     command = f"fewbits generate {shlex.quote(str(outcome.folder))} {shlex.quote(QUESTION)}"
+    if outcome.prompt is None:
+        command = f"fewbits.load_model({str(outcome.folder)!r})"
     parts = title, _roles(outcome), _comparison(outcome), _notes(outcome, text_name)
     spaced = (line for part in parts for line in (part, ""))
     return Group(*spaced, Text(printable(f"Try it: {command}"), overflow="fold"))
-
-
-def _size(count: int) -> str:
-    for unit, name in (1e9, "GB"), (1e6, "MB"):
-        if count >= unit:
-            return f"{count / unit:.{2 if name == 'GB' else 1}f} {name}"
-    return f"{count / 1e3:.1f} kB"
 
 
 def _short(text: str) -> str:
@@ -70,15 +72,16 @@ def _roles(outcome: Outcome) -> Table:
             (entry.compute or "lookup").replace("channel", "token"),
             entry.accumulate or "-",
         )
-        rows.add_row(entry.role, *map(_short, (*storage, *arithmetic)), _size(entry.bytes))
+        rows.add_row(entry.role, *map(_short, (*storage, *arithmetic)), format_size(entry.bytes))
     wide = str(outcome.recipe.activations)
     rows.add_row("activations", wide, "none", wide, "float32", "-")
     cache = outcome.recipe.kv_cache
     cached = (
         (str(cache.dtype), _scaling(cache).replace("channel", "token")) if cache else (wide, "none")
     )
-    rows.add_row("KV cache", *cached, wide, "float32", "-")
-    rows.add_row("token ids", "int64", "none", "-", "-", "-")
+    if outcome.prompt:
+        rows.add_row("KV cache", *cached, wide, "float32", "-")
+        rows.add_row("token ids", "int64", "none", "-", "-", "-")
     return rows
 
 
@@ -87,43 +90,60 @@ def _comparison(outcome: Outcome) -> Table:
     ratio = outcome.original_bytes / outcome.bytes
     change = f"{ratio:.2f}x smaller" if ratio >= 1 else f"{1 / ratio:.2f}x larger"
     bits = f"{change}, {outcome.bits_per_weight:.2f} bits a weight"
-    rows.add_row("Size", _size(outcome.original_bytes), _size(outcome.bytes), bits)
+    rows.add_row("Size", format_size(outcome.original_bytes), format_size(outcome.bytes), bits)
     for label, field in (
-        ("Generating", "tokens_per_second"),
-        ("Reading", "prompt_tokens_per_second"),
+        ("Generating, tokens/s", "tokens_per_second"),
+        ("Reading, tokens/s", "prompt_tokens_per_second"),
+        ("Running, batches/s", "batches_per_second"),
     ):
         before, after = (getattr(run, field) for run in (outcome.before, outcome.after))
         if before and after:
             speed = f"{after / before:.2f}x the speed of float32"
-            rows.add_row(f"{label}, tokens/s", f"{before:.1f}", f"{after:.1f}", speed)
+            rows.add_row(label, f"{before:.1f}", f"{after:.1f}", speed)
+        elif after:
+            rows.add_row(
+                label, "-", f"{after:.1f}", "the original was streamed" * outcome.is_streamed
+            )
     if report.perplexity and report.reference_perplexity:
         change = f"{report.perplexity / report.reference_perplexity - 1:+.1%}"
         perplexities = f"{report.reference_perplexity:.2f}", f"{report.perplexity:.2f}"
         rows.add_row("Perplexity", *perplexities, change)
-    error = f"± {report.kl_standard_error:.4f} standard error"
-    rows.add_row("KL, nats", "", f"{report.kl:.4f}", error)
-    rows.add_row("Top-1 agreement", "", f"{report.top1:.1%}")
+    if report.kl is not None:
+        error = f"± {report.kl_standard_error:.4f} standard error"
+        rows.add_row("KL, nats", "", f"{report.kl:.4f}", error)
+        rows.add_row("Top-1 agreement", "", f"{report.top1:.1%}")
+    for label, share in (
+        ("Output error", report.output_error),
+        ("Weight error", report.weight_error),
+    ):
+        if share is not None and not report.perplexity:
+            rows.add_row(label, "", f"{share:.2%}")
     return rows
 
 
 def _quoted(run: Run) -> str:
-    return " ".join(printable(run.text).split()) or "(nothing)"
+    return " ".join(printable(run.text or "").split()) or "(nothing)"
 
 
 def _notes(outcome: Outcome, text_name: str) -> Table:
     rows = table("", "")
     rows.columns[0].style, rows.columns[0].no_wrap = "bold", True
-    measured = f"Measured on {outcome.report.tokens:,} tokens of {printable(text_name)}."
-    rows.add_row("Loss", f"{outcome.report.reading} {measured}")
-    rows.add_row("Prompt", outcome.prompt)
-    rows.add_row("Original", _quoted(outcome.before))
-    rows.add_row("Quantized", _quoted(outcome.after))
+    report, unit = outcome.report, "tokens" if outcome.prompt else "positions"
+    measured = f"Measured on {report.tokens:,} {unit} of {printable(text_name)}."
+    rows.add_row("Loss", f"{report.reading} {measured if report.tokens else 'See --inputs.'}")
+    for label, run in ("Original", outcome.before), ("Quantized", outcome.after):
+        if label == "Original" and outcome.prompt:
+            rows.add_row("Prompt", outcome.prompt)
+        if run.text is not None:
+            rows.add_row(label, _quoted(run))
+    recipe_file = printable(outcome.folder / "recipe.toml")
+    rows.add_row("Method", f"{outcome.method}; the formats are in {recipe_file}")
     kernels = dict.fromkeys(entry.kernel for entry in outcome.packed if entry.kernel)
     rows.add_row(
         "Kernel", f"{'; '.join(kernels) or 'torch'}; {outcome.path}; threads: {outcome.threads}"
     )
     for index, entry in enumerate(outcome.wide):
         which = entry.example + f" and {entry.tensors - 1} more" * (entry.tensors > 1)
-        line = f"{printable(which)}, {_size(entry.bytes)}: {entry.reason}"
+        line = f"{printable(which)}, {format_size(entry.bytes)}: {entry.reason}"
         rows.add_row("" if index else "Left wide", line)
     return rows

@@ -6,10 +6,13 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.table import Table
+
+if TYPE_CHECKING:
+    from fewbits.models.worker import Worker
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -71,6 +74,18 @@ def quiet_libraries() -> Iterator[None]:
     finally:
         logging.set_verbosity(verbosity)
         logging.set_tqdm_hook(hook)
+
+
+@contextmanager
+def working() -> Iterator["Worker"]:
+    """With the other ranks, under torchrun; then only the first shows progress and warnings."""
+    from fewbits.models.ranks import under_torchrun
+    from fewbits.models.worker import Worker, untracked
+
+    with quiet_libraries(), under_torchrun() as ranks:
+        if not ranks.is_first:
+            warnings.simplefilter("ignore")
+        yield Worker(track if ranks.is_first else untracked, ranks)
 
 
 def _only_downloads(make_bar: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -112,6 +112,8 @@ class CpuBackend:
     def __init__(self, kernels: Any) -> None:
         self.kernels = kernels
         self.name: str = kernels.name
+        sizes = (kernels.tiled_bytes(n, 1, element_of(dtypes.int8), _part(False)) for n in (1, 256))
+        self.strip_rows: int = next(sizes) * 256 // next(sizes)
 
     def extents(self, x: torch.Tensor, group: int) -> tuple[torch.Tensor, torch.Tensor]:
         low, high = empty(2, len(x), -(-x.shape[1] // group))
@@ -144,6 +146,12 @@ class CpuBackend:
             *_rounding(rounding),
         )
         return out, self.kernels.convert(*arguments, array_of(out), torch.get_num_threads())
+
+    def round_to_int32(self, x: torch.Tensor) -> torch.Tensor | None:
+        """Float32 to the nearest even; None if a value is out of range."""
+        out = empty(*x.shape, dtype=torch.int32)
+        arrays = array_of(x.reshape(-1)), array_of(out.view(-1))
+        return out if self.kernels.round_to_int32(*arrays, torch.get_num_threads()) else None
 
     def decode(
         self, packed: torch.Tensor, cols: int, dtype: DType, scaling: Scaling | None

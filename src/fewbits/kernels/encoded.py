@@ -130,6 +130,28 @@ class Encoded:
             parts[part] = self._packed_rows(part, flat)
         return type(self)(format, (*rows.shape, self.blocks.cols), tiled_for=None, **parts)
 
+    def matrix(self, index: int) -> Self:
+        """One of a stack, in the same layout. Where it is whole strips, it shares the bytes."""
+        count, rows, _ = self.shape
+        if found := self._matrices.get(index):
+            return found
+        backend = cpu.BACKENDS.get(self.tiled_for or "")
+        if (
+            not backend
+            or rows % backend.strip_rows
+            or (self.blocks.spans_rows and self.format.is_scaled)
+        ):
+            chosen = torch.arange(index * rows, (index + 1) * rows, device=self.codes.device)
+            return self.take_rows(chosen).tiled()
+        own = {part: self.parts[part].view(count, -1)[index] for part in self._row_parts}
+        parts = self.parts | own
+        found = type(self)(self.format, self.shape[1:], tiled_for=self.tiled_for, **parts)
+        return self._matrices.setdefault(index, found)
+
+    @cached_property
+    def _matrices(self) -> dict[int, Self]:
+        return {}
+
     def _values(self, part: str, scaling: Scaling | None = None) -> torch.Tensor:
         return backend_for(self.codes).decode(self._packed_rows(part), *self.element(part), scaling)
 

@@ -22,6 +22,12 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32, replace: bool = False
     return tensor
 
 
+def release_spare(freed: int = _SLAB) -> None:
+    """Gives freed memory back to the system. It is not worth the time after freeing little."""
+    if freed >= _HUGE_PAGE:
+        _core.release_freed_memory()
+
+
 def empty_like(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Contiguous."""
     return empty(*x.shape, dtype=dtype) if x.is_cpu else x.new_empty(x.shape, dtype=dtype)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+from fewbits.kernels.backends import backend_for
+from fewbits.kernels.cpu import CpuBackend
 from fewbits.kernels.exact import as_float64, exact_integers
 from fewbits.kernels.interface import Rounding
 from fewbits.kernels.memory import empty_like
@@ -68,10 +70,14 @@ def _to_float64(x: torch.Tensor, rounding: Rounding) -> torch.Tensor:
 
 
 def _to_integers_in_range(x: torch.Tensor, dtype: DType, rounding: Rounding) -> torch.Tensor | None:
-    """The usual case, in two passes over memory."""
+    """The usual case, in at most two passes over memory."""
     whole = _TO_WHOLE.get(rounding.mode)
     if whole is None or x.is_meta or x.numel() == 0 or not x.is_signed():
         return None
+    backend = backend_for(x)
+    is_usual = (x.dtype, dtype, rounding.mode) == (torch.float32, dtypes.int32, "nearest_even")
+    if is_usual and isinstance(backend, CpuBackend):
+        return backend.round_to_int32(x)
     low, high = (end.item() for end in x.aminmax())
     if not dtype.min <= low <= high <= dtype.max:
         return None

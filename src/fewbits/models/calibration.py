@@ -1,73 +1,91 @@
-"""Learning from sample inputs which columns of each weight matter most."""
+"""Sample inputs, and what they say of each weight's columns."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import partial
+import warnings
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import nn
 
-from fewbits.models.plan import Slot
+from fewbits.models.batches import chunks, run
+from fewbits.models.layer_inputs import input_rows
+from fewbits.models.lockstep import Call, run_all
+from fewbits.models.original import Original
+from fewbits.models.plan import Place, Slot
+from fewbits.models.ranks import Ranks
+from fewbits.models.stand_ins import one_expert_at_a_time
+from fewbits.models.worker import Tensors, Worker, digest
 
-Track = Callable[[list[Any], str], Iterable[Any]]  # items and a label, to the same items
-
-
-def untracked(items: list[Any], label: str) -> Iterable[Any]:
-    return items
-
-
-@contextmanager
-def inference(*models: nn.Module) -> Iterator[None]:
-    """No dropout and no gradients; afterwards every module is in the mode that it was in."""
-    modes = {module: module.training for model in models for module in model.modules()}
-    try:
-        for model in models:
-            model.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+_PANEL = 512
 
 
-def run(model: nn.Module, batch: object, **options: object) -> Any:
-    """Calls the model on a tensor, or on a mapping of keyword arguments."""
-    like = next(model.parameters(), torch.empty(0))
+class Calibration:
+    def __init__(self, original: Original, batches: list[object], worker: Worker) -> None:
+        if not batches:
+            raise ValueError("calibration is empty")
+        worker.ranks.require_same(lambda: digest(*batches), "calibration inputs")
+        self.original, self.batches, self.worker = original, batches, worker.about(*batches)
 
-    def moved(value: object) -> object:
-        if not isinstance(value, torch.Tensor):
-            return value
-        return value.to(like.device, like.dtype if value.is_floating_point() else None)
+    @cached_property
+    def importance(self) -> Tensors:
+        """By weight name, the sum of squares of each input column.
 
-    if isinstance(batch, Mapping):
-        return model(**options | {name: moved(value) for name, value in batch.items()})
-    return model(moved(batch), **options)
+        A weight that no input reached is left out, as are embeddings: a lookup uses all columns
+        alike.
+        """
+        return self.worker.once("importance", self._measure_importance)
+
+    def _measure_importance(self) -> Tensors:
+        original, ranks = self.original, self.worker.ranks
+        sums: Tensors = {}
+
+        def record(slot: Slot, place: Place, _: object, *call: Any) -> None:
+            for rows in input_rows(slot, place, Call(*call)):
+                if len(rows):
+                    sums[slot.name] = sums.get(slot.name, 0) + rows.square().sum(0).double().cpu()
+
+        with ExitStack() as hooks, one_expert_at_a_time(original.model):
+            for slot in original.slots:
+                for place in slot.places if slot.role == "weights" else ():
+                    hook = partial(record, slot, place)
+                    hooks.enter_context(
+                        place.module.register_forward_pre_hook(hook, with_kwargs=True)
+                    )
+            for chunk in self.worker.track(chunks(ranks.share(self.batches)), "Calibrating"):
+                run_all(original, [partial(run, original.model, batch) for batch in chunk])
+        total: Tensors = {}
+        for name, squares in (item for each in ranks.gather(sums) for item in each.items()):
+            require_finite(squares, name)
+            total[name] = total.get(name, 0) + squares
+        return total
 
 
-def column_importance(
-    model: nn.Module, chosen: list[Slot], batches: list[object], track: Track
-) -> dict[str, torch.Tensor]:
-    """By weight name, the sum of squares of each input column.
+def require_finite(sums: torch.Tensor, name: str) -> None:
+    if not sums.isfinite().all():
+        raise ValueError(f"calibration gave {name} inputs that are not finite")
 
-    A weight that no input reached is left out, as are embeddings: a lookup uses all columns alike.
+
+def warn_of_missed(names: list[str], fallback: str) -> None:
+    if names:
+        more = f" and {len(names) - 1} more" * (len(names) > 1)
+        warnings.warn(f"calibration never reached {names[0]}{more}; {fallback}", stacklevel=2)
+
+
+def hessian(inputs: Iterable[torch.Tensor], like: torch.Tensor, ranks: Ranks) -> torch.Tensor:
+    """The sum of x^T x, for rows as wide as `like`'s.
+
+    Sums are kept in float64, so that how the inputs are shared among ranks does not show.
     """
-    sums: dict[str, torch.Tensor] = {}
-
-    def record(name: str, module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-        if inputs and inputs[0].numel():
-            squares = inputs[0].float().square().reshape(-1, inputs[0].shape[-1]).sum(0)
-            sums[name] = sums.get(name, 0) + squares
-
-    with ExitStack() as hooks, inference(model):
-        for slot in chosen:
-            for place in slot.places if slot.role == "weights" else ():
-                hooks.enter_context(
-                    place.module.register_forward_pre_hook(partial(record, slot.name))
-                )
-        for batch in track(batches, "Calibrating"):
-            run(model, batch)
-    for name, squares in sums.items():
-        if not squares.isfinite().all():
-            raise ValueError(f"calibration gave {name} inputs that are not finite")
-    return sums
+    cols = like.shape[-1]
+    ends = [min(cols, start + _PANEL) for start in range(0, cols, _PANEL)]
+    spans = [*zip(range(0, cols, _PANEL), ends, strict=True)]
+    lower = [like.new_zeros(end - start, end, dtype=torch.float64) for start, end in spans]
+    for x in inputs:
+        for panel, (start, end) in zip(lower, spans, strict=True):
+            panel += x[:, start:end].T @ x[:, :end]
+    whole = like.new_empty(cols, cols, dtype=torch.float32)
+    for start, end in spans:
+        panel = ranks.add(lower.pop(0))
+        whole[:end, start:end], whole[start:end, :end] = panel.T, panel
+    return whole

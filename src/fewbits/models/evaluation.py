@@ -2,101 +2,153 @@
 
 import copy
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from fewbits.models.batches import as_batches
-from fewbits.models.calibration import Track, inference, run, untracked
+from fewbits.models.batches import (
+    as_batches,
+    check_inputs,
+    inference,
+    kept_positions,
+    main_output,
+    run,
+    token_ids,
+)
+from fewbits.models.original import Original
+from fewbits.models.plan import slots
+from fewbits.models.ranks import Ranks
+from fewbits.models.reference import Reference
+from fewbits.models.report import Report
+from fewbits.models.worker import Track, Worker, digest, untracked
 from fewbits.tensors.tensor import Tensor
 
 _POSITIONS_AT_ONCE = 32  # keeps the softmax over a large vocabulary in the cache
-# The KL below which each reading holds.
-_READINGS = (
-    (0.005, "Next to nothing was lost"),
-    (0.05, "A little was lost: wording will drift, answers will seldom change"),
-    (0.25, "The loss is noticeable: expect other wording and some worse answers"),
-    (1.0, "Much was lost: expect clearly worse answers"),
-    (math.inf, "The model is badly damaged"),
-)
+_ROWS_AT_ONCE = 4096
 
 
-@dataclass(frozen=True)
-class Report:
-    """How a model's predictions differ from a reference's."""
+class Scores(NamedTuple):
+    """Float64, with an entry for each position. Outputs that are not logits have the first two."""
 
-    kl: float  # the mean over positions of KL(reference ‖ model), in nats
-    kl_standard_error: float  # taking positions as independent
-    top1: float  # the share of positions where both rank the same token first
-    perplexity: float | None  # None where the inputs are not token ids for a language model
-    reference_perplexity: float | None
-    tokens: int
+    error: torch.Tensor  # squared
+    size: torch.Tensor  # of the reference's output, squared
+    kl: torch.Tensor
+    choice: torch.Tensor
+    chance: torch.Tensor  # of that choice
+    reference_choice: torch.Tensor
+    reference_chance: torch.Tensor
+    loss: torch.Tensor  # at the next token; NaN where there is none
+    reference_loss: torch.Tensor
 
-    @property
-    def reading(self) -> str:
-        """The figures in plain words."""
-        verdict = next(text for limit, text in _READINGS if self.kl < limit)
-        changed = round(100 * (1 - self.top1))
-        return f"{verdict}. The likeliest token differs at {changed} of 100 positions."
+    def report(self) -> Report:
+        count, error = len(self.error), _relative(self.error.sum(), self.size.sum())
+        if self.kl.isnan().any():
+            return Report(tokens=count, output_error=error)
 
-    def _rows(self) -> list[tuple[str, str]]:
-        rows = [("KL", f"{self.kl:.4f} ± {self.kl_standard_error:.4f} nats")]
-        if self.perplexity is not None:
-            rows.append(("Perplexity", f"{self.reference_perplexity:.2f} → {self.perplexity:.2f}"))
-        return [*rows, ("Top-1 agreement", f"{self.top1:.1%}"), ("Tokens", f"{self.tokens:,}")]
+        def perplexity(losses: torch.Tensor) -> float | None:
+            return None if losses.isnan().all() else float(losses.nanmean().exp())
 
-    def __str__(self) -> str:
-        return "\n".join([*(f"{name:<17}{value}" for name, value in self._rows()), self.reading])
-
-    def _repr_html_(self) -> str:
-        rows = "".join(f"<tr><th>{name}</th><td>{value}</td></tr>" for name, value in self._rows())
-        return f"<table>{rows}</table><p>{self.reading}</p>"
+        return Report(
+            kl=max(0.0, float(self.kl.mean())),
+            kl_standard_error=float(self.kl.std() / math.sqrt(count)) if count > 1 else math.inf,
+            top1=float((self.choice == self.reference_choice).double().mean()),
+            perplexity=perplexity(self.loss),
+            reference_perplexity=perplexity(self.reference_loss),
+            tokens=count,
+            output_error=error,
+        )
 
 
 def evaluate(
     model: nn.Module,
     reference: nn.Module,
-    inputs: object,
+    inputs: object = None,
     *,
     context: int = 512,
     track: Track = untracked,
+    distributed: bool = True,
 ) -> Report:
-    """Compares the logits of `model`, through its own kernels, with a float32 `reference`'s.
+    """Compares the outputs of `model`, through its own kernels, with a float32 `reference`'s.
 
     Keys and values pass through the model's KV cache, so its loss counts too.
 
     inputs: one sequence of token ids, which is cut into windows of `context`; a matrix with a
         window in each row; a mapping such as a tokenizer returns, whose padding is left out;
-        floats, for a model that takes them; or a list of any of these.
+        floats, for a model that takes them; or a list of any of these. None compares the weights.
+    distributed: where torch.distributed is set up, all ranks make this call and share the inputs.
     """
     if context < 1:
         raise ValueError(f"context must be at least 1, not {context}")
+    if inputs is None:
+        return weight_report(model, Original(reference))
     batches = as_batches(inputs, context)
-    for batch in batches:
-        _check_ids(reference, _token_ids(batch))
-    reference = _in_float32(reference)
-    scores = []
-    with inference(model, reference):
-        for batch in track(batches, "Evaluating"):
-            scores.append(_score(_logits(model, batch), _logits(reference, batch), batch))
-    if not sum(score.shape[1] for score in scores):
-        raise ValueError("there are no inputs to evaluate on")
-    kl, agrees, loss, reference_loss, has_label = torch.cat(scores, 1)
+    check_inputs(reference, batches)
+    worker = Worker(track, Ranks.current() if distributed else Ranks())
+    worker.ranks.require_same(lambda: digest(*batches), "inputs")
+    return Judge(Original(_in_float32(reference)), batches, worker).score(model).report()
 
-    def perplexity(losses: torch.Tensor) -> float | None:
-        return float(losses[has_label > 0].mean().exp()) if has_label.any() else None
 
-    return Report(
-        kl=max(0.0, float(kl.mean())),
-        kl_standard_error=float(kl.std() / math.sqrt(len(kl))) if len(kl) > 1 else math.inf,
-        top1=float(agrees.mean()),
-        perplexity=perplexity(loss),
-        reference_perplexity=perplexity(reference_loss),
-        tokens=len(kl),
-    )
+class Judge:
+    """Scores models against one original. A `folder` saves running that anew for each."""
+
+    def __init__(
+        self, original: Original, batches: list[object], worker: Worker, folder: Path | None = None
+    ) -> None:
+        self._worker = worker
+        self._reference = Reference(original, worker.ranks.share(batches), folder)
+
+    def score(self, model: nn.Module) -> Scores:
+        settings = getattr(getattr(model, "config", None), "quantization_config", None)
+        has_cache = getattr(settings, "recipe", {}).get("kv_cache", "none") != "none"
+        options, scores = {"use_cache": True} if has_cache else {}, []
+        config = getattr(model, "config", None)
+        is_next_token = config is None or (
+            getattr(model, "can_generate", bool)() and not config.is_encoder_decoder
+        )
+        expected = iter(self._reference)
+        for batch in self._worker.track(self._reference.batches, "Evaluating"):
+            wanted = next(expected)
+            with inference(model):
+                scores.append(_score(run(model, batch, **options), wanted, batch, is_next_token))
+            del wanted
+        scores = self._worker.ranks.join(scores)
+        if not sum(score.shape[1] for score in scores):
+            raise ValueError("there are no inputs to evaluate on")
+        return Scores(*torch.cat(scores, 1))
+
+
+def weight_errors(model: nn.Module, original: Original) -> dict[str, tuple[float, float]]:
+    """For each packed weight, its squared error and the original's squared size."""
+    weights = {slot.name: slot.parameter.detach() for slot in slots(model)}
+    errors = {}
+    for slot in original.slots:
+        if isinstance(weight := weights.pop(slot.name, None), Tensor):
+            exact = original.weight(slot)
+            if weight.shape != exact.shape:
+                raise ValueError(f"{slot.name} has another shape in the reference")
+            pieces = zip(*(torch.split(w, _ROWS_AT_ONCE) for w in (weight, exact)), strict=True)
+            error = sum(
+                float((_plain(a) - _plain(b).to(a.device)).square().sum()) for a, b in pieces
+            )
+            errors[slot.name] = error, float(_plain(exact).norm()) ** 2
+    if weights:
+        raise ValueError(f"the reference has no {next(iter(weights))}; is it the same model?")
+    return errors
+
+
+def weight_report(model: nn.Module, original: Original) -> Report:
+    errors = weight_errors(model, original).values()
+    return Report(weight_error=_relative(*(sum(e[i] for e in errors) for i in (0, 1))))
+
+
+def _plain(values: torch.Tensor) -> torch.Tensor:
+    return (values.dequantize() if isinstance(values, Tensor) else values).float()
+
+
+def _relative(error: Any, size: Any) -> float:
+    return math.sqrt(error / size) if size else math.inf if error else 0.0
 
 
 def _in_float32(model: nn.Module) -> nn.Module:
@@ -106,59 +158,51 @@ def _in_float32(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model).to(torch.float32)
 
 
-def _token_ids(batch: object) -> torch.Tensor | None:
-    ids = batch.get("input_ids") if isinstance(batch, Mapping) else batch
-    return ids if isinstance(ids, torch.Tensor) and not ids.is_floating_point() else None
-
-
-def _check_ids(model: nn.Module, ids: torch.Tensor | None) -> None:
-    config = getattr(model, "config", None)
-    if ids is None or not ids.numel():
-        return
-    size = getattr(config, "vocab_size", None)
-    if size and (ids.min() < 0 or ids.max() >= size):
-        raise ValueError(f"token ids must be from 0 to {size - 1}; is this the model's tokenizer?")
-    longest = getattr(config, "max_position_embeddings", None)
-    if longest and ids.shape[-1] > longest:
-        raise ValueError(f"this model takes {longest} tokens at once, not {ids.shape[-1]}")
-
-
-def _logits(model: nn.Module, batch: object) -> torch.Tensor:
-    settings = getattr(getattr(model, "config", None), "quantization_config", None)
-    has_cache = getattr(settings, "recipe", {}).get("kv_cache", "none") != "none"
-    output: Any = run(model, batch, use_cache=True) if has_cache else run(model, batch)
-    logits = output if isinstance(output, torch.Tensor) else getattr(output, "logits", None)
-    if logits is None:
-        raise TypeError(f"{type(model).__name__} returns no logits; evaluate a model with a head")
-    return logits
-
-
-def _score(logits: torch.Tensor, reference: torch.Tensor, batch: object) -> torch.Tensor:
-    """For each position: KL, agreement, each model's loss, and whether there is a next token."""
-    if logits.shape != reference.shape:
+def _score(output: Any, wanted: Any, batch: object, is_next_token: bool) -> torch.Tensor:
+    """The fields of `Scores`, stacked."""
+    (values, are_logits), (reference, _) = main_output(output), main_output(wanted)
+    if values.shape != reference.shape:
         raise ValueError(
-            f"the models' logits have shapes {list(logits.shape)} and {list(reference.shape)}"
+            f"the models' outputs have shapes {list(values.shape)} and {list(reference.shape)}"
         )
-    shape, device, ids = logits.shape[:-1], logits.device, _token_ids(batch)
-    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-    kept = torch.ones(shape, dtype=torch.bool, device=device)
-    if mask is not None and mask.shape == shape:
-        kept = mask.to(device).bool()
-    labels, has_label = torch.zeros_like(kept, dtype=torch.long), torch.zeros_like(kept)
-    if ids is not None and ids.shape == shape and ids.max() < logits.shape[-1]:
-        labels[..., :-1] = ids[..., 1:]
-        has_label[..., :-1] = kept[..., 1:]
+    kept, ids = kept_positions(values, batch), token_ids(batch)
+    labels = torch.full_like(kept, -1, dtype=torch.long)
+    if (
+        is_next_token
+        and ids is not None
+        and ids.shape == kept.shape
+        and ids.max() < values.shape[-1]
+    ):
+        labels[..., :-1] = ids[..., 1:].to(kept.device).where(kept[..., 1:], -1)
 
-    columns = []
-    flat = logits.reshape(-1, logits.shape[-1]), reference.reshape(-1, logits.shape[-1]).to(device)
-    for positions in kept.flatten().nonzero()[:, 0].split(_POSITIONS_AT_ONCE):
-        q, p = (each[positions].float().log_softmax(-1) for each in flat)
-        kl = (p.exp() * (p - q).masked_fill_(p == -math.inf, 0)).sum(-1)
-        if not kl.isfinite().all():
-            culprit = "reference" if p.isnan().any() else "model"
-            raise ValueError(f"the {culprit} gives logits that are not finite")
-        label = labels.flatten()[positions, None]
-        losses = (-each.gather(1, label)[:, 0] for each in (q, p))
-        rows = kl, q.argmax(-1) == p.argmax(-1), *losses, has_label.flatten()[positions]
+    columns = [torch.empty(len(Scores._fields), 0, dtype=torch.float64)]
+    flat = [each.reshape(kept.numel(), -1).to(values.device) for each in (values, reference)]
+    step = _POSITIONS_AT_ONCE if flat[0].shape[1] > 1024 else _ROWS_AT_ONCE
+    for positions in kept.flatten().nonzero()[:, 0].split(step):
+        ours, theirs = (each[positions].float() for each in flat)
+        if are_logits and theirs.min() == -math.inf:  # choices that are ruled out
+            is_out = theirs == -math.inf
+            rows = [(ours - theirs).masked_fill(is_out, 0), theirs.masked_fill(is_out, 0)]
+        else:
+            rows = [ours - theirs, theirs]
+        rows = [row.norm(dim=1).double().square() for row in rows]
+        if not rows[0].isfinite().all():
+            culprit = "model" if rows[1].isfinite().all() else "reference"
+            raise ValueError(f"the {culprit} gives outputs that are not finite")
+        if are_logits:
+            rows += _compare_logits(ours, theirs, labels.flatten()[positions])
+        rows += [torch.full_like(rows[0], math.nan)] * (len(Scores._fields) - len(rows))
         columns.append(torch.stack([row.cpu().double() for row in rows]))
     return torch.cat(columns, 1)
+
+
+def _compare_logits(
+    ours: torch.Tensor, theirs: torch.Tensor, labels: torch.Tensor
+) -> list[torch.Tensor]:
+    q, p = ours.log_softmax(-1), theirs.log_softmax(-1)
+    rows = [(p.exp() * (p - q).masked_fill_(p == -math.inf, 0)).sum(-1)]
+    for each in q, p:
+        choice = each.argmax(-1)
+        rows += choice, each.gather(1, choice[:, None])[:, 0].exp()
+    losses = (-each.gather(1, labels.clamp(min=0)[:, None])[:, 0] for each in (q, p))
+    return [*rows, *(loss.masked_fill(labels < 0, math.nan) for loss in losses)]

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,12 +12,12 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
-from transformers.utils.hub import cached_file
+from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
 from fewbits.checkpoints.native import sort_metadata
 from fewbits.checkpoints.sources import check_source, require_replaceable
 from fewbits.models.kv_cache import set_cache_format
-from fewbits.models.plan import require_cache, settle_arithmetic
+from fewbits.models.plan import require_cache, settle_arithmetic, slots
 from fewbits.models.plugin import METHOD, FewbitsConfig
 from fewbits.numeric.files import require_free, staged
 from fewbits.numeric.recipes import Recipe
@@ -24,6 +25,7 @@ from fewbits.tensors.devices import as_device
 from fewbits.tensors.tensor import Tensor
 
 Source = str | os.PathLike[str]
+_PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"  # for images and sound
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json"
 
 
@@ -35,6 +37,12 @@ def save_model(
     tokenizer: by default the one that came with the model, if there was one.
     overwrite: replace a model that fewbits saved before. No other folder is ever replaced.
     """
+    write_folder(model, folder, tokenizer, overwrite, None)
+
+
+def write_folder(
+    model: Any, folder: Source, tokenizer: Any, overwrite: bool, recipe: Recipe | None
+) -> None:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(
             f"save_model needs a transformers model, not {type(model).__name__}; "
@@ -56,6 +64,11 @@ def save_model(
             sort_metadata(file)
         if tokenizer is not None:
             tokenizer.save_pretrained(temporary)
+        for name in _PROCESSOR_FILES:
+            if found := _find(model.name_or_path, name):
+                shutil.copyfile(found, temporary / name)
+        if recipe is not None:
+            recipe.save(temporary / "recipe.toml")
 
 
 def load_model(
@@ -86,12 +99,18 @@ def load_model(
     return model if target.type == "cpu" else model.to(target)
 
 
-def load_original(source: Source, device: torch.device) -> tuple[Any, int]:
-    """The model in float32, and the bytes that its parameters came in."""
-    model = _load(source, load_config(source), "auto")
-    size = sum(parameter.nbytes for parameter in model.parameters())
-    model.config.dtype = torch.float32
-    return model.to(device, torch.float32), size
+def load_original(source: Source, config: Any, device: torch.device) -> Any:
+    """In float32, with no gradients."""
+    return _load(source, copy.deepcopy(config), torch.float32).to(device).requires_grad_(False)
+
+
+def weight_files(source: str) -> list[Path]:
+    """A model's safetensors, downloaded if need be. There are none if its weights are pickled."""
+    optional: dict[str, Any] = {"_raise_exceptions_for_missing_entries": False}
+    if whole := cached_file(source, "model.safetensors", **optional):
+        return [Path(whole)]
+    index = cached_file(source, "model.safetensors.index.json", **optional)
+    return [*map(Path, get_checkpoint_shard_files(source, index)[0])] if index else []
 
 
 def _load(source: Source, config: Any, dtype: object) -> Any:
@@ -106,18 +125,24 @@ def _load(source: Source, config: Any, dtype: object) -> Any:
     return model
 
 
+def build(config: Any) -> Any:
+    """A model of the class that the config names."""
+    kind = model_class(config)
+    return kind.from_config(config) if hasattr(kind, "from_config") else kind._from_config(config)
+
+
 def skeleton(config: Any) -> Any:
-    """A causal language model's modules, with no values."""
+    """A model's modules, with no values."""
     with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
+        return build(copy.deepcopy(config))
 
 
 def _change_compute(model: Any, wanted: Recipe, device: torch.device) -> None:
     saved = model.config.quantization_config
     recipe = replace(saved._as_recipe(), compute=wanted.compute)
-    for weight in model.parameters():
-        if isinstance(weight, Tensor):
-            weight._arithmetic = settle_arithmetic(recipe, weight.format, device)
+    for slot in slots(model):
+        if isinstance(weight := slot.parameter, Tensor):
+            weight._arithmetic = slot.arithmetic(recipe, weight.format, device)
     settled = replace(recipe, compute=settle_arithmetic(recipe, recipe.weights, device).compute)
     saved.recipe = FewbitsConfig(settled).recipe
 
@@ -156,8 +181,10 @@ def _quant_method(config: Any) -> str | None:
 
 def _has_tokenizer(source: str | None) -> bool:
     """transformers makes up an empty tokenizer where the files are missing."""
-    for name in _TOKENIZER_FILES:
-        with suppress(OSError):
-            if source and cached_file(source, name):
-                return True
-    return False
+    return any(_find(source, name) for name in _TOKENIZER_FILES)
+
+
+def _find(source: str | None, name: str) -> str | None:
+    with suppress(OSError):
+        return cached_file(source, name) if source else None
+    return None

@@ -7,6 +7,7 @@ from torch import nn
 from fewbits.models.plan import Slot, slots
 from fewbits.models.plugin import narrowest
 from fewbits.numeric.formats import Format
+from fewbits.numeric.names import as_dtype
 from fewbits.tensors.parts import saved_bytes
 from fewbits.tensors.products import describe_product
 from fewbits.tensors.tensor import Tensor
@@ -60,5 +61,15 @@ def inventory(model: nn.Module) -> tuple[list[Packed], list[Wide]]:
 def _arithmetic(slot: Slot, weight: Tensor) -> tuple[str | None, str | None, str | None]:
     if not slot.is_multiplied:
         return None, None, None
+    if slot.kind == "convolution":
+        return str(as_dtype(weight.dtype)), "float32", "convolutions are decoded for torch's own"
     held, arithmetic = Stored(weight._cell.encoded, weight._view, weight._dtype), weight._arithmetic
     return str(arithmetic.compute or "float32"), *describe_product(held, arithmetic)
+
+
+def held_bytes(model: nn.Module) -> int:
+    """As saved, except that weights which could be packed count in the dtype that they run in."""
+    packed, wide = inventory(model)
+    plain = (s.parameter for s in slots(model) if s.role and not isinstance(s.parameter, Tensor))
+    widened = sum(weight.nbytes - narrowest(weight.detach()).nbytes for weight in plain)
+    return sum(entry.bytes for entry in packed) + sum(entry.bytes for entry in wide) + widened

@@ -1,39 +1,29 @@
-"""The main job: load a language model, quantize it, save it, and measure what changed."""
+"""The main job: quantize a model, measure what changed, and save it."""
 
-import copy
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
 import torch
 
-from fewbits.kernels.backends import cpu_backend
-from fewbits.models import folders, replies
-from fewbits.models.calibration import Track
-from fewbits.models.conversion import check_values, quantize_model
-from fewbits.models.evaluation import Report, evaluate
+from fewbits.kernels.memory import release_spare
+from fewbits.models import folders
+from fewbits.models.budgeting import Planner
+from fewbits.models.conversion import convert
+from fewbits.models.evaluation import Judge, weight_report
 from fewbits.models.fusion import describe_path
 from fewbits.models.inventory import Packed, Wide, inventory
+from fewbits.models.original import Original
+from fewbits.models.packing import needs_calibration
 from fewbits.models.plan import check_recipe
+from fewbits.models.report import Report
+from fewbits.models.speed import Run, Trial
+from fewbits.models.subject import Subject
+from fewbits.models.worker import Worker, resumable
+from fewbits.numeric.budgets import Budget
 from fewbits.numeric.recipes import Recipe
-from fewbits.tensors.devices import as_device
-
-QUESTION = "What is a tensor?"
-_OPENING = "The best way to learn a language is"  # for a model that continues text
-_REPLY_TOKENS = 24
-_TIMED_PROMPT_TOKENS = 256
-_USUAL_CONTEXT = 512
-_CALIBRATION_TOKENS = 4096  # of a file; the search gains nothing from more
-_SAMPLED_SEQUENCES, _SAMPLED_TOKENS = 32, 32
-
-
-@dataclass(frozen=True)
-class Run:
-    """What one model wrote, and how fast."""
-
-    text: str
-    tokens_per_second: float | None
-    prompt_tokens_per_second: float
 
 
 @dataclass(frozen=True)
@@ -47,10 +37,11 @@ class Outcome:
     original_bytes: int  # of the parameters, in the dtype that they came in
     bytes: int  # of the saved weight files
     report: Report
-    prompt: str
-    before: Run
+    prompt: str | None  # of a language model
+    before: Run  # empty if the original was streamed
     after: Run
     path: str  # fused or general
+    is_streamed: bool
     threads: int
 
     @property
@@ -59,87 +50,88 @@ class Outcome:
         return 8 * self.bytes / sum(entry.elements for entry in entries)
 
 
+class _Attempt(NamedTuple):
+    recipe: Recipe
+    model: Any
+    report: Report
+
+
 class Job:
     """Making one checks all that can be checked without the weights."""
 
     def __init__(
-        self,
-        source: str,
-        recipe: Recipe,
-        method: str,
-        text: str,
-        calibration: str | None,
-        context: int | None,
-        max_tokens: int,
-        device: str,
+        self, subject: Subject, recipe: Recipe, budget: Budget | None, keeps_embeddings: bool
     ) -> None:
-        self.source, self.recipe, self.method = source, recipe, method
-        self.device = as_device(device)
-        if self.device.type == "meta":
-            raise ValueError("the meta device holds no values; use cpu")
-        cpu_backend()  # checks FEWBITS_ISA
-        config = folders.load_config(source)
-        if folders.is_quantized(config):
-            raise ValueError(f"{source} is already quantized; start from the original model")
-        replies.require_language_model(config, source)
-        check_recipe(folders.skeleton(config), recipe)
-        longest = replies.longest_context(config)
-        self.context = context or min(_USUAL_CONTEXT, longest or _USUAL_CONTEXT)
-        if longest and self.context > longest:
-            raise ValueError(f"{source} takes {longest} tokens at once; lower --context")
+        self._subject, self._recipe, self._budget = subject, recipe, budget
+        self._keeps_embeddings = keeps_embeddings
+        check_recipe(subject.skeleton, recipe)
+        self._trial = Trial(subject)
+        has_logits = subject.batches and subject.skeleton.base_model is not subject.skeleton
+        if budget and budget.max_kl and not has_logits:
+            raise ValueError(
+                "--max-kl needs a model with a head, and inputs for it; use --size or --bits"
+            )
 
-        self.tokenizer = folders.load_tokenizer(source)
-        self.prompt = QUESTION if self.tokenizer.chat_template else _OPENING
-        self.prompt_ids = replies.prompt_ids(self.tokenizer, self.prompt, config)
-        self.text = self._tokens(text, max_tokens)
-        self.calibration = calibration and self._tokens(calibration, _CALIBRATION_TOKENS)
-
-    def _tokens(self, text: str, limit: int) -> list[int]:
-        ids: list[int] = self.tokenizer(text, verbose=False)["input_ids"][:limit]
-        if len(ids) < 2:
-            raise ValueError(f"the text {text.strip()[:40]!r} is too short; give a longer one")
-        return ids
-
-    def run(self, folder: Path, overwrite: bool, track: Track) -> Outcome:
-        original, original_bytes = folders.load_original(self.source, self.device)
-        check_values(original)
-        # The copy shares the parameters, which quantizing replaces but never changes.
-        model = copy.deepcopy(original, {id(p): p for p in original.parameters()})
-        calibration = self._calibration_batches(original, track)
-        quantize_model(model, self.recipe, self.method, calibration, track=track)
-        folders.save_model(model, folder, tokenizer=self.tokenizer, overwrite=overwrite)
-        report = evaluate(model, original, self.text, context=self.context, track=track)
-        before, after = (self._try(each) for each in track([original, model], "Timing"))
+    def run(self, folder: Path, overwrite: bool, worker: Worker) -> Outcome | None:
+        """Ranks other than the first get None."""
+        subject, original = self._subject, self._subject.open()
+        with resumable(worker, folder) as kept:
+            recipe, model, report = self._quantize(original, kept.about(subject.identity()))
+            originals = [] if original.is_streamed else [original.model]
+            del original
+            release_spare()
+            worker.ranks.from_first(
+                lambda: folders.write_folder(model, folder, subject.tokenizer, overwrite, recipe)
+            )
+        if not worker.ranks.is_first:
+            return None
+        *before, after = map(self._trial.run, worker.track([*originals, model], "Timing"))
         return Outcome(
-            self.source,
+            subject.source,
             folder,
             model.config.quantization_config._as_recipe(),
-            self.method,
+            subject.method,
             *inventory(model),
-            original_bytes,
+            subject.stored_bytes(),
             sum(file.stat().st_size for file in folder.glob("*.safetensors")),
             report,
-            self.prompt,
-            before,
+            self._trial.prompt,
+            before[0] if before else Run(),
             after,
             describe_path(model),
+            not before,
             torch.get_num_threads(),
         )
 
-    def _calibration_batches(self, original: Any, track: Track) -> list[object] | None:
-        formats = self.recipe.weights, *self.recipe.overrides.values()
-        if self.method == "nearest" or not any(format and format.is_scaled for format in formats):
-            return None
-        if self.calibration:
-            return [*torch.tensor(self.calibration).split(self.context)]
-        start = self.tokenizer("\n")["input_ids"] or self.prompt_ids[:1]
-        length = min(_SAMPLED_TOKENS, replies.longest_context(original.config) or _SAMPLED_TOKENS)
-        sampled = replies.sample_text(
-            original, start, _SAMPLED_SEQUENCES, length - len(start), track
-        )
-        return [{"input_ids": batch} for batch in sampled.split(8)]
+    def _quantize(self, original: Original, worker: Worker) -> _Attempt:
+        subject, budget, method = self._subject, self._budget, self._subject.method
+        planner = budget and Planner(original, self._recipe, budget, self._keeps_embeddings)
+        calibration = None
+        if planner or needs_calibration(original, self._recipe, method):
+            calibration = subject.calibration(original, worker, for_budget=bool(planner))
 
-    def _try(self, model: Any) -> Run:
-        reply = replies.reply(model, self.tokenizer, self.prompt_ids, _REPLY_TOKENS)
-        prompt = self.text[: min(_TIMED_PROMPT_TOKENS, self.context - 1)]
-        return Run(reply.text, reply.tokens_per_second, replies.reading_speed(model, prompt))
+        with TemporaryDirectory(prefix="fewbits-") as scratch:
+            kept = Path(scratch) if budget and budget.max_kl else None
+            judge = Judge(original, subject.batches, worker, kept)
+
+            def attempt(recipe: Recipe) -> _Attempt:
+                model = convert(original.copy(), original, recipe, method, calibration, worker)
+                if subject.batches:
+                    return _Attempt(recipe, model, judge.score(model).report())
+                return _Attempt(recipe, model, weight_report(model, original))
+
+            if not planner:
+                return attempt(self._recipe)
+            if calibration is None:
+                warnings.warn(
+                    "without --calibration, formats are chosen by the weights' own error",
+                    stacklevel=2,
+                )
+            planner.weigh(calibration, method, worker)
+            return planner.settle(attempt, _kl)
+
+
+def _kl(attempt: _Attempt) -> float:
+    if attempt.report.kl is None:
+        raise ValueError("this model gives no logits, and so has no KL; use --size or --bits")
+    return attempt.report.kl

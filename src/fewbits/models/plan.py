@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -9,14 +10,15 @@ from torch import nn
 
 from fewbits.kernels.linear import suits_int8
 from fewbits.numeric import dtypes
-from fewbits.numeric.arithmetic import Arithmetic, as_arithmetic, code_type
-from fewbits.numeric.dtypes import IntDType
+from fewbits.numeric.arithmetic import PLAIN, Arithmetic, as_arithmetic, code_type
+from fewbits.numeric.dtypes import DType, IntDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.names import did_you_mean
 from fewbits.numeric.recipes import Recipe, matches
 from fewbits.numeric.tensor_cores import TensorCore
 
 Role = Literal["weights", "embeddings"]
+Kind = Literal["matrix", "convolution", "experts"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Place:
         return f"{self.module_name}.{self.attribute}".lstrip(".")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Slot:
     """A parameter, and every place that holds it: more than one where weights are tied."""
 
@@ -44,6 +46,23 @@ class Slot:
         return self.places[0].name
 
     @property
+    def names(self) -> list[str]:
+        """What a recipe's overrides know it by: its module, or its own name if that has several."""
+        own = [place.name for place in self.places if self.kind == "experts"]
+        return own + [place.module_name for place in self.places]
+
+    @property
+    def current(self) -> torch.Tensor:
+        """What the module holds now."""
+        held: torch.Tensor = getattr(self.places[0].module, self.places[0].attribute)
+        return held
+
+    @cached_property
+    def kind(self) -> Kind | None:
+        kinds = {_kind(place, self.parameter.ndim) for place in self.places}
+        return kinds.pop() if len(kinds) == 1 else None
+
+    @cached_property
     def role(self) -> Role | None:
         """None for a parameter that fewbits does not quantize."""
         if self.obstacle:
@@ -56,41 +75,61 @@ class Slot:
         return any(not isinstance(place.module, nn.Embedding) for place in self.places)
 
     @property
-    def is_transposed(self) -> bool:
-        """Whether its shape is [inputs, outputs]. Groups always run along the inputs."""
-        return _is_conv1d(self.places[0].module)
-
-    @property
     def obstacle(self) -> str | None:
         """Why it is not quantized."""
         if not self.parameter.is_floating_point():
             return "integers are labels, never quantized"
-        if sum(size > 1 for size in self.parameter.shape) < 2 and not self._is_matrix_weight:
+        if sum(size > 1 for size in self.parameter.shape) < 2 and not self.kind:
             return "norms and biases are small and sensitive"
-        if not self._is_matrix_weight:
+        if not self.kind:
             return f"no kernel for {type(self.places[0].module).__name__} layers"
         if any(getattr(place.module, "max_norm", None) is not None for place in self.places):
             return "max_norm rewrites these embeddings as they are used"
         return None
 
     @property
-    def _is_matrix_weight(self) -> bool:
-        return self.parameter.ndim == 2 and all(
-            place.attribute == "weight"
-            and (isinstance(place.module, nn.Linear | nn.Embedding) or _is_conv1d(place.module))
-            for place in self.places
-        )
+    def _is_transposed(self) -> bool:
+        module = self.places[0].module
+        if self.kind == "experts":  # Llama 4's do not say so themselves
+            return bool(getattr(module, "is_transposed", "Llama4" in type(module).__name__))
+        return _is_conv1d(module)
+
+    def as_matrix(self, values: torch.Tensor) -> torch.Tensor:
+        """[outputs, inputs], or a stack of those: groups always run along the inputs."""
+        if self.kind == "convolution":
+            return values.flatten(1)
+        return values.mT if self._is_transposed else values
+
+    def from_matrix(self, matrix: torch.Tensor) -> torch.Tensor:
+        return matrix.mT if self._is_transposed else matrix.view(self.parameter.shape)
+
+    @property
+    def parts(self) -> int:
+        """How many runs of its rows have inputs of their own."""
+        if self.kind == "convolution":
+            return int(self.places[0].module.groups)  # type: ignore[arg-type]
+        return len(self.parameter) if self.kind == "experts" else 1
 
     def format_in(self, recipe: Recipe) -> Format | None:
-        if self.role is None:
-            return None
-        names = (place.module_name for place in self.places)
-        return recipe.format_for(names, self.role == "embeddings")
+        return recipe.format_for(self.names, self.role == "embeddings") if self.role else None
+
+    def arithmetic(self, recipe: Recipe, format: Format, device: torch.device) -> Arithmetic:
+        return PLAIN if self.kind == "convolution" else settle_arithmetic(recipe, format, device)
 
     def set(self, value: torch.Tensor, requires_grad: bool = False) -> None:
         parameter = nn.Parameter(value, requires_grad)
         for place in self.places:
             setattr(place.module, place.attribute, parameter)
+
+
+def _kind(place: Place, axes: int) -> Kind | None:
+    module, is_weight = place.module, place.attribute == "weight"
+    if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        return "convolution" if is_weight else None
+    if axes == 3 and "expert" in f"{type(module).__name__} {place.name}".lower():
+        return "experts"
+    is_layer = isinstance(module, nn.Linear | nn.Embedding) or _is_conv1d(module)
+    return "matrix" if is_layer and is_weight and axes == 2 else None
 
 
 def _is_conv1d(module: nn.Module) -> bool:
@@ -105,6 +144,10 @@ def slots(model: nn.Module) -> list[Slot]:
             _, places = found.setdefault(id(parameter), (parameter, []))
             places.append(Place(module_name, module, name))
     return [Slot(parameter, tuple(places)) for parameter, places in found.values()]
+
+
+def activations_of(recipe: Recipe, device: torch.device) -> DType:
+    return recipe.activations or (dtypes.float32 if device.type == "cpu" else dtypes.bfloat16)
 
 
 def settle_arithmetic(recipe: Recipe, format: Format | None, device: torch.device) -> Arithmetic:
@@ -148,15 +191,15 @@ def check_recipe(model: nn.Module, recipe: Recipe) -> None:
     """Raises if the recipe cannot be carried out on a model of this structure."""
     if recipe.kv_cache is not None:
         require_cache(model)
-    names = [place.module_name for slot in slots(model) if slot.role for place in slot.places]
+    names = [name for slot in slots(model) if slot.role for name in slot.names]
     if not names:
-        raise ValueError(f"{type(model).__name__} has no Linear, Conv1D or Embedding to quantize")
+        raise ValueError(f"{type(model).__name__} has no linear layer, convolution or embedding")
     _check_arithmetic(recipe, {s.format_in(recipe) for s in slots(model) if s.is_multiplied})
     for pattern in recipe.overrides:
         if not any(matches(name, pattern) for name in names):
             endings = {f"*.{name.rpartition('.')[2]}" for name in names if "." in name}
             hint = did_you_mean(pattern, {*names, *endings}, cutoff=0.5)
             raise ValueError(
-                f"the override {pattern!r} matches no linear or embedding module"
+                f"the override {pattern!r} matches no module that is quantized"
                 + (hint or f"; their names are like {names[len(names) // 2]!r}")
             )

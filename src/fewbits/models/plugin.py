@@ -13,10 +13,12 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fewbits.checkpoints.native import flatten, open_checkpoint
 from fewbits.kernels.memory import side_by_side
-from fewbits.models.conversion import as_weight, quantize_model
+from fewbits.models.conversion import quantize_model
 from fewbits.models.fusion import fuse
 from fewbits.models.kv_cache import set_cache_format
+from fewbits.models.packing import as_weight
 from fewbits.models.plan import check_recipe, slots
+from fewbits.models.stand_ins import run_experts_in_turn
 from fewbits.numeric.methods import as_method
 from fewbits.numeric.recipes import Recipe, as_recipe
 from fewbits.tensors.parts import VERSION, require_known_version
@@ -161,6 +163,8 @@ def narrowest(tensor: torch.Tensor) -> torch.Tensor:
 
 def _make_ready(model: Any) -> None:
     fuse(model)
+    if any(slot.kind == "experts" and isinstance(slot.parameter, Tensor) for slot in slots(model)):
+        run_experts_in_turn(model)
     if model.can_generate():
         set_cache_format(model, model.hf_quantizer.quantization_config._as_recipe().kv_cache)
     model.is_quantized = False  # or transformers refuses half() and float()

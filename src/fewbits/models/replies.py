@@ -5,13 +5,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 import transformers
 
-from fewbits.models.calibration import Track, inference
+from fewbits.models.batches import inference, longest_context
 from fewbits.models.decoding import generate
 from fewbits.models.folders import model_class
 
@@ -28,14 +27,8 @@ def require_language_model(config: Any, source: str) -> None:
     found = model_class(config)
     if causal is None or found not in (causal, transformers.AutoModelForCausalLM):
         raise ValueError(
-            f"{source} is a {found.__name__}, and this command needs a causal language model; "
-            "fewbits.quantize_model takes any model, from Python"
+            f"{source} is a {found.__name__}, and this command needs a causal language model"
         )
-
-
-def longest_context(config: Any) -> int | None:
-    longest: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return longest
 
 
 def prompt_ids(tokenizer: Any, prompt: str, config: Any) -> list[int]:
@@ -112,29 +105,3 @@ def reading_speed(model: Any, ids: list[int]) -> float:
         start = time.perf_counter()
         generate(model, ids, 1, attention_mask=[1] * len(ids))
     return len(ids) / (time.perf_counter() - start)
-
-
-def sample_text(
-    model: Any, prompt: list[int], sequences: int, length: int, track: Track
-) -> torch.Tensor:
-    """Token ids that the model itself writes after `prompt`, always with the same seed."""
-    steps = iter(track([*range(length)], "Sampling"))
-    progress = SimpleNamespace(put=lambda _: next(steps, None), end=lambda: None)
-    options: dict[str, Any] = {
-        "temperature": 1.0,
-        "top_k": 100,
-        "top_p": 1.0,
-        "min_new_tokens": length,
-    }
-    ids, generator = torch.tensor([prompt] * sequences), torch.Generator().manual_seed(0)
-    with inference(model):
-        return generate(
-            model,
-            ids,
-            length,
-            True,
-            attention_mask=torch.ones_like(ids),
-            generator=generator,
-            streamer=progress,
-            **options,
-        )

@@ -1,10 +1,12 @@
 """The names of the ways to choose codes."""
 
-METHODS = "nearest", "search"
+METHODS = "nearest", "search", "gptq"
 
 
 def as_method(name: str) -> str:
     method = str(name).strip().lower()
     if method not in METHODS:
-        raise ValueError(f"unknown method {name!r}; choose {' or '.join(METHODS)}")
+        raise ValueError(
+            f"unknown method {name!r}; choose {', '.join(METHODS[:-1])} or {METHODS[-1]}"
+        )
     return method

@@ -2,6 +2,7 @@
 
 # Importing these registers the class's shortcuts.
 # For the layers above, which know no kernels.
+from fewbits.kernels.backends import round_to as round_to
 from fewbits.kernels.encoded import Encoded as Encoded
 from fewbits.kernels.tracing import is_traced as is_traced
 from fewbits.kernels.tracing import one_node as one_node

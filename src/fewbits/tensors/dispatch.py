@@ -106,11 +106,14 @@ def _write(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
 
 def _clone(source: Tensor, *, memory_format: Any = None) -> Any:
     encoded = source._cell.encoded
-    if memory_format in (None, torch.preserve_format):
-        found = source._standalone()
+    is_in_order = memory_format == torch.contiguous_format
+    if memory_format in (None, torch.preserve_format) or (
+        is_in_order and source._view.folds(encoded)
+    ):
+        found = source._own_storage()
     else:
-        upright = views.standalone(encoded, source._view)
-        found = (upright, False) if upright and memory_format == torch.contiguous_format else None
+        upright = views.standalone(encoded, source._view) if is_in_order else None
+        found = None if upright is None else (upright, View.contiguous(upright.shape))
     return source._like(found[0].map(torch.clone), found[1]) if found else NotImplemented
 
 
@@ -125,20 +128,22 @@ def _to_copy(
     dtype, device = dtype or source._dtype, device or source.device
     stays_packed = dtype == source._dtype or (source.format.is_scaled and dtype in FLOATS)
     is_usual = rest.get("memory_format") in (None, torch.preserve_format)
-    found = source._standalone() if stays_packed and is_usual else None
+    found = source._own_storage() if stays_packed and is_usual else None
     if found is None:
         return NotImplemented
-    encoded, transposed = found
+    encoded, view = found
     if device != source.device:
         encoded = encoded.packed().map(lambda part: part.to(device, non_blocking=non_blocking))
-    return source._like(encoded, transposed, dtype)
+    return source._like(encoded, view, dtype)
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> Any:
     """Between tensors of one format, the codes are copied as they are."""
     if not (isinstance(target, Tensor) and isinstance(source, Tensor)) or is_traced(target._codes):
         return NotImplemented
-    old, found = target._cell.encoded, source._standalone()
+    old = target._cell.encoded
+    are_folded = target._view.folds(old) and source._view.folds(source._cell.encoded)
+    found = (source._cell.encoded, False) if are_folded else source._standalone()
     if found is None or target.shape != source.shape:
         return NotImplemented
     new, transposed = found
@@ -148,7 +153,7 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
         (e.format.dtype, e.format.block, e.format.is_scaled, e.format.asymmetric)
         for e in (old, new)
     }
-    if len(kinds) > 1 or not view.is_all_of(old):
+    if len(kinds) > 1 or not (are_folded or view.is_all_of(old)):
         return NotImplemented
     target._cell.encoded = new.packed().map(lambda part: part.to(target.device, copy=True))
     return target
@@ -160,6 +165,7 @@ _PACKED: dict[Operator, Callable[..., Any]] = {
     aten.copy_.default: _copy,
     aten.detach_.default: lambda tensor: tensor,
     aten.mm.default: layers.mm,
+    aten.bmm.default: layers.bmm,
     aten.addmm.default: layers.addmm,
     aten.embedding.default: layers.embedding,
 }

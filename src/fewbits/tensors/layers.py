@@ -81,9 +81,12 @@ def _multiply(
     """The matrix x times the transpose of a view of w's storage."""
     cell = w._cell
     weight = cell.encoded
-    if view.is_all_of(weight) and not is_traced(weight.codes):
+    expert = view.matrix_of(weight)
+    if (expert is not None or view.is_all_of(weight)) and not is_traced(weight.codes):
         if (tiled := weight.tiled()) is not weight and cell.encoded is weight:
             cell.encoded = tiled  # in place of the packed bytes, so that one copy is held
+        if expert is not None:
+            tiled, view = tiled.matrix(expert), view._replace(offset=0)
         if arithmetic not in tiled.kernels:
             tiled.kernels[arithmetic] = _native_kernel(tiled, arithmetic)
         weight, kernel = tiled, tiled.kernels[arithmetic]
@@ -117,6 +120,15 @@ def mm(x: torch.Tensor, w: Any) -> Any:
     if not _is_product(x, w, 0):
         return NotImplemented
     return _multiply(x.detach(), w, w._view.transposed(), None, w._arithmetic)
+
+
+def bmm(x: torch.Tensor, w: Any) -> Any:
+    """With a whole stack of experts, which is never decoded at once."""
+    if not isinstance(w, Tensor) or is_traced(w._codes) or len(x) != len(w) or len(w) == 0:
+        return NotImplemented
+    if not w._view.transposed().is_all_of(w._cell.encoded) or not _is_product(x[0], w[0], 0):
+        return NotImplemented
+    return torch.stack([mm(rows, matrix) for rows, matrix in zip(x, w, strict=True)])
 
 
 def addmm(bias: torch.Tensor, x: torch.Tensor, w: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:

@@ -31,7 +31,7 @@ def require_known_version(version: object) -> None:
         )
 
 
-def _layout(blocks: Blocks) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+def part_layout(blocks: Blocks) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     """The shape and dtype of each part."""
     format, bits = blocks.format, blocks.format.dtype.storage_bits
     # The third axis makes a loader that does not know fewbits fail, even on one-byte codes.
@@ -50,7 +50,7 @@ def _layout(blocks: Blocks) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
 
 def saved_bytes(encoded: Encoded) -> int:
     return sum(
-        math.prod(shape) * dtype.itemsize for shape, dtype in _layout(encoded.blocks).values()
+        math.prod(shape) * dtype.itemsize for shape, dtype in part_layout(encoded.blocks).values()
     )
 
 
@@ -58,7 +58,7 @@ def to_parts(encoded: Encoded) -> tuple[dict[str, Any], dict[str, torch.Tensor]]
     stored = encoded.packed().parts
     parts = {
         name: reinterpret(stored[name], dtype, shape)
-        for name, (shape, dtype) in _layout(encoded.blocks).items()
+        for name, (shape, dtype) in part_layout(encoded.blocks).items()
     }
     description = {"format": str(encoded.format), "shape": list(encoded.shape), "parts": [*parts]}
     return description, parts
@@ -69,7 +69,7 @@ def from_parts(description: Mapping[str, Any], parts: Mapping[str, torch.Tensor]
     if not all(type(size) is int and size >= 0 for size in shape):
         raise ValueError(f"{list(shape)} is not a shape")
     blocks = Blocks(Format(description["format"]), shape)
-    layout = _layout(blocks)
+    layout = part_layout(blocks)
     if layout.keys() != parts.keys():
         raise ValueError(f"{blocks.format} has the parts {[*layout]}, not {[*parts]}")
     stored = {}

@@ -119,11 +119,16 @@ class Tensor(torch.Tensor):
         transposed = views.standalone(encoded, flipped)
         return (transposed, True) if transposed else None
 
+    def _own_storage(self) -> tuple[Encoded, View] | None:
+        """As `_standalone`, with the view of that storage that this tensor is."""
+        if self._view.folds(self._cell.encoded):
+            return self._cell.encoded, self._view
+        found = self._standalone()
+        return found and (found[0], _whole_view(*found))
+
     def _like(
-        self, encoded: Encoded, transposed: bool = False, dtype: torch.dtype | None = None
+        self, encoded: Encoded, view: View | None = None, dtype: torch.dtype | None = None
     ) -> "Tensor":
-        view = View.contiguous(encoded.shape)
-        view = view.transposed() if transposed else view
         return wrap(Cell(encoded), dtype or self._dtype, view, self._arithmetic)
 
     def _assign(self, values: torch.Tensor) -> None:
@@ -201,15 +206,18 @@ class Tensor(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         # torch's own setter would swap the sizes and strides but keep the old storage.
         if not isinstance(value, Tensor):
-            transposed = not self._view.is_all_of(self._cell.encoded) and value.ndim == 2
-            encoded = encode_nearest(value.mT if transposed else value, self.format)
-            value = self._like(
-                encoded,
-                transposed,
-                value.dtype
-                if value.is_floating_point() and self._dtype.is_floating_point
-                else self._dtype,
-            )
+            old, view = self._cell.encoded, self._view
+            if view.folds(old) and value.ndim > 2:
+                encoded, view = (
+                    encode_nearest(value.flatten(1), self.format),
+                    View.contiguous(tuple(value.shape)),
+                )
+            else:
+                transposed = not view.is_all_of(old) and value.ndim == len(old.shape) > 1
+                encoded = encode_nearest(value.mT if transposed else value, self.format)
+                view = _whole_view(encoded, transposed)
+            are_floats = value.is_floating_point() and self._dtype.is_floating_point
+            value = self._like(encoded, view, value.dtype if are_floats else self._dtype)
         with without_override():
             torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self._cell, self._view, self._dtype = value._cell, value._view, value._dtype
@@ -334,6 +342,11 @@ def wrap(
     return tensor
 
 
+def _whole_view(encoded: Encoded, transposed: bool) -> View:
+    view = View.contiguous(encoded.shape)
+    return view.transposed() if transposed else view
+
+
 def stored(tensor: torch.Tensor) -> Stored | torch.Tensor:
     """What a tensor holds, without its gradient."""
     if isinstance(tensor, Tensor):
@@ -357,22 +370,29 @@ def _arithmetic_names(arithmetic: Arithmetic) -> dict[str, str]:
 
 def describe(tensor: Tensor) -> tuple[dict[str, Any], dict[str, torch.Tensor]] | None:
     """A JSON description and plain parts; None for a view that its format cannot express."""
-    found = tensor._standalone()
+    is_folded = tensor._view.folds(tensor._cell.encoded)
+    found = (tensor._cell.encoded, False) if is_folded else tensor._standalone()
     if found is None:
         return None
     description, plain = parts.to_parts(found[0])
     description |= {"dtype": str(tensor._dtype).removeprefix("torch."), "transposed": found[1]}
+    if is_folded:
+        description["folded"] = list(tensor._view.size)
     return description | _arithmetic_names(tensor._arithmetic), plain
 
 
 def restore(description: Mapping[str, Any], plain: Mapping[str, torch.Tensor]) -> Tensor:
     encoded = parts.from_parts(description, plain)
     dtypes = {str(d).removeprefix("torch."): d for d in (*FLOATS, torch.int8, torch.uint8)}
-    view = View.contiguous(encoded.shape)
+    view = _whole_view(encoded, description["transposed"])
+    if "folded" in description:
+        view = View.contiguous(tuple(description["folded"]))
+        if not (all(type(size) is int and size >= 0 for size in view.size) and view.folds(encoded)):
+            raise ValueError(f"{list(encoded.shape)} does not fold into {list(view.size)}")
     return wrap(
         Cell(encoded),
         dtypes[description["dtype"]],
-        view.transposed() if description["transposed"] else view,
+        view,
         as_arithmetic(description.get("compute"), description.get("accumulate")),
     )
 

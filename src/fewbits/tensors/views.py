@@ -31,10 +31,29 @@ class View(NamedTuple):
         return type(self)(size, stride, self.offset)
 
     def is_all_of(self, encoded: Encoded) -> bool:
-        if self.size != encoded.shape or self.offset:
-            return False
+        return self.size == encoded.shape and self._is_in_order
+
+    @property
+    def _is_in_order(self) -> bool:
         steps = zip(self.size, self.stride, self.contiguous(self.size).stride, strict=True)
-        return all(size <= 1 or stride == usual for size, stride, usual in steps)
+        return not self.offset and all(n <= 1 or stride == usual for n, stride, usual in steps)
+
+    def folds(self, encoded: Encoded) -> bool:
+        """Whether it is all of a matrix, with each row folded into more axes, as a kernel is."""
+        rows, cols = encoded.blocks.rows, encoded.blocks.cols
+        return (
+            len(self.size) > len(encoded.shape) == 2
+            and (self.size[0], math.prod(self.size[1:])) == (rows, cols)
+            and self._is_in_order
+        )
+
+    def matrix_of(self, encoded: Encoded) -> int | None:
+        """Which matrix of a stack it is, if it is one."""
+        size = math.prod(self.size)
+        is_one = len(encoded.shape) == 3 and self.size == encoded.shape[1:] and size > 0
+        if is_one and self.offset % size == 0 and self._replace(offset=0)._is_in_order:
+            return self.offset // size
+        return None
 
     def in_units_of(self, unit: int) -> Self | None:
         """The view of runs of `unit` elements, if each of its rows is made of such runs."""

@@ -1,0 +1,68 @@
+"""Three kinds of text to measure a loss on, each as 8 windows of 512 tokens."""
+
+import importlib
+import inspect
+
+import torch
+import transformers
+from timing import wikitext
+
+import fewbits as fb
+
+WINDOW = 512
+_MODULES = "argparse", "configparser", "difflib", "fractions", "heapq", "pickle", "shutil", "tarfile"
+_WRITER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_REQUESTS = [
+    "How do I keep basil alive on a windowsill?",
+    "Write a short letter asking my landlord to fix the heating.",
+    "Why is the sky red at sunset?",
+    "Plan two days in Lisbon for someone who hates museums.",
+    "What is the difference between a stock and a bond?",
+    "Tell me a bedtime story about a lighthouse.",
+    "I have an interview tomorrow and cannot sleep. Any advice?",
+    "Explain how vaccines work to a ten-year-old.",
+    "Give me a recipe that uses stale bread.",
+    "What caused the fall of the Western Roman Empire?",
+    "Should I learn the piano or the guitar first?",
+    "A train covers 180 km in two and a half hours. How fast is it going?",
+    "Suggest names for a bakery, and say why each works.",
+    "How do I train for my first 10 km race?",
+    "What should I check before buying a used car?",
+    "Make the case for and against a four-day week.",
+    "How does a refrigerator keep things cold?",
+    "Write a poem about the first snow.",
+    "My laptop is slow. What can I do?",
+    "What are good habits for learning a language?",
+    "Describe how bees make honey.",
+    "Help me apologize to a friend whose birthday I forgot.",
+    "What are the rules of chess, in brief?",
+    "How can I spend less on groceries?",
+]
+
+
+def prose(tokenizer, split: str = "test", windows: int = 8) -> torch.Tensor:
+    ids = tokenizer(wikitext(split), verbose=False).input_ids
+    return torch.tensor(ids[: windows * WINDOW]).view(windows, WINDOW)
+
+
+def code(tokenizer) -> torch.Tensor:
+    """From the middle of eight modules of Python's standard library."""
+    sources = (inspect.getsource(importlib.import_module(name)) for name in _MODULES)
+    halves = (tokenizer(text[len(text) // 2 :], verbose=False).input_ids for text in sources)
+    return torch.tensor([ids[:WINDOW] for ids in halves])
+
+
+def chat(tokenizer) -> torch.Tensor:
+    """A larger model's replies to our requests, in the chat template."""
+    writer = fb.quantize_model(fb.load_model(_WRITER), "int8:g32", "nearest")
+    own = transformers.AutoTokenizer.from_pretrained(_WRITER, padding_side="left")
+    turns = [[{"role": "user", "content": request}] for request in _REQUESTS]
+    given = own.apply_chat_template(
+        turns, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    seed = torch.Generator().manual_seed(0)
+    written = fb.generate(writer, **given, max_new_tokens=256, do_sample=True, generator=seed)
+    replies = own.batch_decode(written[:, given.input_ids.shape[1] :], skip_special_tokens=True)
+    whole = [[*turn, {"role": "assistant", "content": r}] for turn, r in zip(turns, replies, strict=True)]
+    text = "".join(tokenizer.apply_chat_template(whole, tokenize=False))
+    return torch.tensor(tokenizer(text, verbose=False).input_ids[: 8 * WINDOW]).view(8, WINDOW)

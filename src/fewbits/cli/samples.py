@@ -1,0 +1,75 @@
+"""The options that say what a model is calibrated and measured on. Reading them loads no torch."""
+
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from fewbits.cli.options import read_text
+
+Calibration = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE",
+        help="Text, or a .safetensors file of inputs, that guides the rounding. "
+        "Default: a language model writes some.",
+    ),
+]
+CalibrationTokens = Annotated[
+    int | None,
+    Option(min=2, metavar="N", help="The most tokens to calibrate on.", show_default=False),
+]
+Text = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Text to measure the loss on. Default: a short mixed text."),
+]
+Inputs = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Instead of text, a .safetensors file of the model's inputs."),
+]
+Context = Annotated[
+    int | None, Option(min=2, metavar="N", help="Tokens in a window. Default: 512.")
+]
+MaxTokens = Annotated[
+    int, Option(min=2, metavar="N", help="The most tokens to measure the loss on.")
+]
+Stream = Annotated[
+    bool | None,
+    Option(
+        "--stream/--no-stream",
+        help="Read the original a block at a time. Default: if it takes over 2 GB in float32.",
+        show_default=False,
+    ),
+]
+
+
+def read_samples(
+    text: Path | None, inputs: Path | None, calibration: Path | None
+) -> tuple[str | Path, bool, str | Path | None]:
+    """What to evaluate on, whether that is the built-in text, and what to calibrate on."""
+    if text and inputs:
+        raise ValueError("--text and --inputs both say what to measure on; give only one")
+    built_in = files("fewbits.cli") / "mixed_text.txt"
+    evaluation = inputs or (_read(text) if text else built_in.read_text(encoding="utf-8"))
+    guide = _read(calibration) if calibration else None
+    if isinstance(guide, str) and isinstance(evaluation, str):
+        are_same = guide.startswith(evaluation.rstrip()) or evaluation.startswith(guide.rstrip())
+    else:
+        are_same = isinstance(guide, Path) and isinstance(evaluation, Path)
+        are_same = are_same and guide.samefile(evaluation)  # type: ignore[union-attr]
+    if are_same:
+        raise ValueError(
+            "the calibration text is the evaluation text, which would flatter the result; "
+            "give another file"
+        )
+    return evaluation, not (text or inputs), guide
+
+
+def _read(path: Path) -> str | Path:
+    return path if path.suffix.lower() == ".safetensors" else read_text(path)
+
+
+def name_of(text: Path | None, inputs: Path | None) -> str:
+    given = text or inputs
+    return given.name if given else "the built-in text"

@@ -1,0 +1,209 @@
+"""Choosing each tensor's format, for a size or for a loss."""
+
+import glob
+import json
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+
+from fewbits.algorithms.allocation import Choice, Ladder, Option
+from fewbits.algorithms.methods import quantize, stored_format
+from fewbits.kernels.blocks import Blocks
+from fewbits.models.calibration import Calibration
+from fewbits.models.original import Original
+from fewbits.models.packing import packed_formats
+from fewbits.models.plan import Slot, activations_of
+from fewbits.models.plugin import narrowest
+from fewbits.models.sensitivity import Sample, measure_sensitivity
+from fewbits.models.worker import Worker
+from fewbits.numeric.budgets import Budget, format_size
+from fewbits.numeric.formats import Format, as_format
+from fewbits.numeric.recipes import Recipe, matches
+from fewbits.tensors.parts import part_layout
+
+_T = TypeVar("_T")
+# All have fast kernels. Of the grids of 4 bits, iq4 loses least.
+CANDIDATES = tuple(
+    as_format(name)
+    for name in (
+        "int2:g64", "int2:g32", "int3:g64", "int3:g32", "iq4:g128", "iq4:g64", "iq4:g32",
+        "int5:g128", "int5:g64", "int5:g32", "int6:g128", "int6:g64", "int6:g32", "int7:g64",
+        "int8:g64", "int8:g32", "bf16", "fp16",
+    )
+)  # fmt: skip
+import os
+
+_SENSITIVITY_TOKENS = int(os.environ.get("X_ST", 4096))
+_UNWEIGHED_ROWS = 64
+_TRIALS = 4
+_CLOSE_ENOUGH = 0.85  # of the allowed KL
+
+
+class Planner:
+    """Making one checks that the budget can be met.
+
+    The recipe's overrides stay as they are, and so do its embeddings if `keeps_embeddings`.
+    """
+
+    def __init__(
+        self, original: Original, recipe: Recipe, budget: Budget, keeps_embeddings: bool
+    ) -> None:
+        self._original, self._recipe, self._budget = original, recipe, budget
+
+        def is_free(slot: Slot) -> bool:
+            is_named = any(matches(name, p) for name in slot.names for p in recipe.overrides)
+            is_kept = is_named or (slot.role == "embeddings" and keeps_embeddings)
+            return slot.role is not None and not is_kept
+
+        self._free = [slot for slot in original.slots if is_free(slot)]
+        if not self._free:
+            raise ValueError(
+                "the recipe sets every tensor's format, which leaves nothing to choose"
+            )
+        self._bytes: dict[str, dict[Format, int]] = {}
+        self._fixed = self._measure_sizes()
+        least = self._fixed + sum(min(sizes.values()) for sizes in self._bytes.values())
+        count = sum(slot.parameter.numel() for slot in original.slots)
+        self._limit = budget.bytes if budget.bits is None else int(budget.bits * count / 8)
+        if self._limit is not None and self._limit < least:
+            raise ValueError(
+                f"this model cannot be made that small: the smallest is "
+                f"{format_size(least, round_up=True)}, or {math.ceil(800 * least / count) / 100} "
+                "bits a weight, and at that size little of it is left"
+            )
+
+    def _measure_sizes(self) -> int:
+        """Fills in each free weight's bytes, and returns those of all else in the files."""
+        original, recipe = self._original, self._recipe
+        formats, free = packed_formats(original, recipe), {slot.name for slot in self._free}
+        dtype = getattr(torch, activations_of(recipe, original.device).name)
+
+        def plain(name: str, values: torch.Tensor) -> int:
+            stored = narrowest(values.to(dtype)) if values.is_floating_point() else values
+            return stored.nbytes + _entry_bytes(name, stored.shape)
+
+        total = 200  # the header's own
+        for slot in original.slots:
+            values, name = original.weight(slot), max((p.name for p in slot.places), key=len)
+            if slot.name in free:
+                matrix = slot.as_matrix(values)
+                fits = (f for f in CANDIDATES if f.is_scaled or matrix.abs().max() <= f.dtype.max)
+                self._bytes[slot.name] = {f: _packed_bytes(name, matrix, f) for f in fits}
+            elif slot.name in formats:
+                total += _packed_bytes(name, slot.as_matrix(values), formats[slot.name])
+            else:
+                total += plain(name, values)
+        names = {place.name for slot in original.slots for place in slot.places}
+        state = original.model.state_dict().items()
+        return total + sum(plain(name, values) for name, values in state if name not in names)
+
+    def weigh(self, calibration: Calibration | None, method: str, worker: Worker) -> None:
+        """Without calibration, the loss is the weights' own squared error."""
+        original, samples = self._original, None
+        if calibration:
+            samples = measure_sensitivity(
+                original,
+                calibration.batches,
+                _SENSITIVITY_TOKENS,
+                method == "gptq",
+                calibration.worker,
+            )
+        options = {}
+        for slot in worker.track(worker.ranks.share(self._free), "Choosing"):
+            matrix = slot.as_matrix(original.weight(slot)).flatten(0, -2)
+            sample = _even_sample(matrix) if samples is None else samples.get(slot.name)
+            sizes = self._bytes[slot.name]
+            if sample is None:  # calibration did not reach it, but other inputs may
+                usual = as_format("int8:g32" if slot.role == "embeddings" else "iq4:g32")
+                losses = {f: 1e-3 * (sizes[f] < sizes[usual]) + 1e-9 / sizes[f] ** 2 for f in sizes}
+            else:
+                losses = {format: _loss(matrix, sample, format, method) for format in sizes}
+            options[slot.name] = [Option(f, sizes[f], losses[f]) for f in sizes]
+        every = {name: each for part in worker.ranks.gather(options) for name, each in part.items()}
+        self._ladder = Ladder({slot.name: every[slot.name] for slot in self._free})
+
+    def settle(self, attempt: Callable[[Recipe], _T], kl_of: Callable[[_T], float]) -> _T:
+        """The result of the attempt that meets the budget."""
+        if self._limit is not None:
+            return attempt(self._as_recipe(self._ladder.within(self._limit - self._fixed)))
+        assert self._budget.max_kl is not None
+        return self._within_loss(self._budget.max_kl, attempt, kl_of)
+
+    def _within_loss(
+        self, allowed: float, attempt: Callable[[Recipe], _T], kl_of: Callable[[_T], float]
+    ) -> _T:
+        """Predicted losses pick a rung, and each measurement corrects the next prediction."""
+        losses = self._ladder.losses
+        top = len(losses) - 1
+        failed, passed, ratio, trials = -1, top + 1, 1.0, 0
+        while True:
+            aim = allowed * (1 + _CLOSE_ENOUGH) / 2 / ratio
+            rung = next((i for i, loss in enumerate(losses) if loss <= aim), top)
+            rung = top if trials > _TRIALS else min(max(rung, failed + 1), passed - 1)
+            result = attempt(self._as_recipe(self._ladder.rung(rung)))
+            kl, trials = kl_of(result), trials + 1
+            failed, passed = (failed, rung) if kl <= allowed else (rung, passed)
+            if failed == top:
+                raise ValueError(
+                    f"no choice of formats reaches a KL of {allowed:g}: the least is {kl:.2g}"
+                )
+            is_done = (
+                trials >= _TRIALS or passed - failed == 1 or _CLOSE_ENOUGH <= kl / allowed <= 1
+            )
+            if passed <= top and is_done:
+                if rung == passed:
+                    return result
+                del result
+                return attempt(self._as_recipe(self._ladder.rung(passed)))
+            del result
+            ratio = max(kl, 1e-12) / max(losses[rung], 1e-12)
+
+    def _as_recipe(self, choice: Choice) -> Recipe:
+        """Each role's commonest format, and overrides for the rest."""
+        usual = {"weights": self._recipe.weights, "embeddings": self._recipe.embeddings}
+        for role in usual:
+            counts = Counter(choice[slot.name].format for slot in self._free if slot.role == role)
+            usual[role] = counts.most_common(1)[0][0] if counts else usual[role]
+        overrides = {
+            glob.escape(slot.names[0]): choice[slot.name].format
+            for slot in self._free
+            if choice[slot.name].format != usual[str(slot.role)]
+        }
+        return replace(self._recipe, **usual, overrides=overrides | dict(self._recipe.overrides))  # type: ignore[arg-type]
+
+
+def _even_sample(matrix: torch.Tensor) -> Sample:
+    rows = torch.linspace(0, len(matrix) - 1, min(len(matrix), _UNWEIGHED_ROWS)).long()
+    share = (len(matrix) / len(rows)) ** 0.5
+    return Sample(rows, torch.full((len(rows), matrix.shape[1]), share))
+
+
+def _loss(matrix: torch.Tensor, sample: Sample, format: Format, method: str) -> float:
+    """Rounding errors are taken to be independent of one another."""
+    values = matrix[sample.rows.to(matrix.device)].float()
+    costs = sample.gradient.to(values).square()
+    if method == "nearest":
+        stored = quantize(values, format)
+    else:
+        stored = quantize(values, format, "search", importance=costs.sum(0))
+    return float((costs * (stored.dequantize() - values).square()).sum())
+
+
+def _entry_bytes(name: str, shape: tuple[int, ...]) -> int:
+    """At most what a tensor takes in a safetensors header."""
+    entry = {"dtype": "BF16", "shape": list(shape), "data_offsets": [10**11, 10**11]}
+    return len(json.dumps({name: entry}, separators=(",", ":")))
+
+
+def _packed_bytes(name: str, matrix: torch.Tensor, format: Format) -> int:
+    format = stored_format(matrix, format)
+    parts = part_layout(Blocks(format, tuple(matrix.shape)))
+    described = len(name) + len(str(format)) + 230  # the entry in the metadata, at most
+    return described + sum(
+        math.prod(shape) * dtype.itemsize + _entry_bytes(f"{name}.{part}", shape)
+        for part, (shape, dtype) in parts.items()
+    )

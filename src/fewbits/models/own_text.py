@@ -1,0 +1,88 @@
+"""Calibration text that a language model writes itself, so that no data set is needed."""
+
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from fewbits.kernels.memory import release_spare
+from fewbits.models.batches import inference, is_causal, longest_context
+from fewbits.models.conversion import convert
+from fewbits.models.decoding import generate
+from fewbits.models.fusion import fused_body
+from fewbits.models.kv_cache import set_cache_format
+from fewbits.models.original import Original
+from fewbits.models.worker import Tensors, Worker, untracked
+from fewbits.numeric.formats import as_format
+from fewbits.numeric.recipes import Recipe
+
+USUAL_TOKENS = 8192
+_LENGTH, _AT_ONCE = 256, 8
+_MARK = "\ue000"
+
+
+def own_text(
+    original: Original, tokenizer: Any, worker: Worker, tokens: int = USUAL_TOKENS
+) -> list[object]:
+    """Batches of one sequence each, the same every time. An int8 copy writes them."""
+    if not is_causal(original.model):
+        raise ValueError(
+            f"gptq needs sample inputs, and a {type(original.model).__name__} cannot write its "
+            "own; pass calibration=, or method='search'"
+        )
+    ids = worker.once(f"own-text-{tokens}", partial(_write, original, tokenizer, worker, tokens))
+    release_spare()
+    return [*ids["ids"].split(1)]
+
+
+def _write(original: Original, tokenizer: Any, worker: Worker, tokens: int) -> Tensors:
+    quiet = Worker(
+        lambda items, _: worker.track(items, "Copying") if original.is_streamed else items
+    )
+    writer = convert(original.copy(), original, Recipe("int8:g32"), "nearest", None, quiet)
+    writer.generation_config = type(writer.generation_config)()  # nothing ends a text early
+    if fused_body(writer):
+        set_cache_format(writer, as_format("int8:g32"))
+    length = min(_LENGTH, max(2, tokens), longest_context(writer) or _LENGTH)
+    count = -(-tokens // length)
+    groups = [(first, min(_AT_ONCE, count - first)) for first in range(0, count, _AT_ONCE)]
+    openings = [
+        ids for ids in _openings(writer, tokenizer) if len(ids) < length // 2 or len(ids) == 1
+    ]
+    prompts = [
+        (first, torch.tensor([openings[first // _AT_ONCE % len(openings)]] * size))
+        for first, size in worker.ranks.share(groups)
+    ]
+    steps = sum(length - prompt.shape[1] + 1 for _, prompt in prompts)
+    ticks = iter((worker.track if steps else untracked)([*range(steps)], "Sampling"))
+    progress = SimpleNamespace(put=lambda _: next(ticks, None), end=lambda: None)
+    with inference(writer):
+        written = [
+            generate(
+                writer,
+                prompt,
+                length - prompt.shape[1],
+                do_sample=True,
+                top_k=200,
+                generator=torch.Generator().manual_seed(seed),
+                streamer=progress,
+            ).cpu()
+            for seed, prompt in prompts
+        ]
+    next(ticks, None)
+    return {"ids": torch.cat(worker.ranks.join(written))}
+
+
+def _openings(model: Any, tokenizer: Any) -> list[list[int]]:
+    """The start of a document; and, for a chat model, that of a user's turn."""
+    config = model.config.get_text_config()
+    marks = (getattr(config, name, None) for name in ("bos_token_id", "eos_token_id"))
+    start = next((mark for mark in marks if isinstance(mark, int) and mark < config.vocab_size), 0)
+    if tokenizer is None:
+        return [[start]]
+    openings = [tokenizer("\n")["input_ids"][:2] or [start]]
+    if tokenizer.chat_template:
+        turn = tokenizer.apply_chat_template([{"role": "user", "content": _MARK}], tokenize=False)
+        openings.append(tokenizer.encode(turn.partition(_MARK)[0], add_special_tokens=False))
+    return [*filter(None, openings), *([[start]] if len(openings[0]) > 1 else [])]
