@@ -39,7 +39,9 @@ class Contest:
         self.losses = {n: fb.evaluate(peer, self.original, ids).kl for n, ids in self.texts.items()}
 
     def row(self, case: str, ours: str, theirs: str, ratio: float | None, target: str) -> None:
-        print_row(self.size, self.kind, case, ours, theirs, f"{ratio:.2f}x" if ratio else "", target)
+        print_row(
+            self.size, self.kind, case, ours, theirs, f"{ratio:.2f}x" if ratio else "", target
+        )
 
     def enter(
         self, size: object, kl: float | None, ratio: float | None, calibrated: bool = True

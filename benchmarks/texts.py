@@ -10,7 +10,16 @@ from timing import wikitext
 import fewbits as fb
 
 WINDOW = 512
-_MODULES = "argparse", "configparser", "difflib", "fractions", "heapq", "pickle", "shutil", "tarfile"
+_MODULES = (
+    "argparse",
+    "configparser",
+    "difflib",
+    "fractions",
+    "heapq",
+    "pickle",
+    "shutil",
+    "tarfile",
+)
 _WRITER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _REQUESTS = [
     "How do I keep basil alive on a windowsill?",
@@ -63,6 +72,8 @@ def chat(tokenizer) -> torch.Tensor:
     seed = torch.Generator().manual_seed(0)
     written = fb.generate(writer, **given, max_new_tokens=256, do_sample=True, generator=seed)
     replies = own.batch_decode(written[:, given.input_ids.shape[1] :], skip_special_tokens=True)
-    whole = [[*turn, {"role": "assistant", "content": r}] for turn, r in zip(turns, replies, strict=True)]
+    whole = [
+        [*turn, {"role": "assistant", "content": r}] for turn, r in zip(turns, replies, strict=True)
+    ]
     text = "".join(tokenizer.apply_chat_template(whole, tokenize=False))
     return torch.tensor(tokenizer(text, verbose=False).input_ids[: 8 * WINDOW]).view(8, WINDOW)
