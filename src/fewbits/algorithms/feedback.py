@@ -20,9 +20,7 @@ from fewbits.tensors.tensor import Cell, Tensor, wrap
 
 _PANEL = 128  # columns whose errors reach all others in one matrix product
 _SLAB_ELEMENTS = 1 << 23
-import os
-
-DAMPING = float(os.environ.get("X_DAMP", 0.01))
+DAMPING = 0.01
 
 
 @dataclass(frozen=True)

@@ -35,9 +35,7 @@ CANDIDATES = tuple(
         "int8:g64", "int8:g32", "bf16", "fp16",
     )
 )  # fmt: skip
-import os
-
-_SENSITIVITY_TOKENS = int(os.environ.get("X_ST", 4096))
+_SENSITIVITY_TOKENS = 4096
 _UNWEIGHED_ROWS = 64
 _TRIALS = 4
 _CLOSE_ENOUGH = 0.85  # of the allowed KL

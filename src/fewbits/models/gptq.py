@@ -5,7 +5,6 @@ layer's weights are first moved so that, from the second's inputs, they come nea
 outputs. Then they are rounded with error feedback.
 """
 
-import os
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -25,8 +24,8 @@ from fewbits.models.plan import Place, Slot
 from fewbits.models.stand_ins import one_expert_at_a_time, standing_in
 from fewbits.numeric.arithmetic import PLAIN
 
-_CORRECTION = float(os.environ.get("X_ALPHA", 0.5))
-_HEAD_DAMPING = float(os.environ.get("X_HEAD", 0.1))
+_CORRECTION = 0.5
+_HEAD_DAMPING = 0.1
 
 
 @dataclass(frozen=True)

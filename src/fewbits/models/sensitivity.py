@@ -6,7 +6,6 @@ labels' place, and the same square is the outputs' squared error. Only a sample 
 rows is kept.
 """
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -175,6 +174,6 @@ class _Probe:
         known = self._last
         if not known or (known[0].data_ptr(), known[0].shape) != (inputs.data_ptr(), inputs.shape):
             # With few rows for its columns, a Hessian promises more than feedback can deliver.
-            damping = 0.01 + float(os.environ.get("X_SD", 0.25)) * inputs.shape[1] / len(inputs)
+            damping = 0.01 + 0.25 * inputs.shape[1] / len(inputs)
             known = self._last = inputs, Curvature.of(hessian([inputs], inputs, Ranks()), damping)
         return known[1]
