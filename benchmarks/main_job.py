@@ -1,4 +1,4 @@
-"""The whole `fewbits quantize` command: time, size and loss; and the memory that loading takes."""
+"""The whole `fewbits quantize` command: time, size, loss and memory; and what loading takes."""
 
 import argparse
 import json
@@ -9,20 +9,28 @@ import time
 from pathlib import Path
 
 import transformers
-from timing import against, describe_machine, print_header, print_row, wikitext
+from timing import against, describe_machine, print_header, print_row, wikitext, wikitext_file
 
 import fewbits as fb
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
 
-# The peak that loading and one forward pass add to a process that has imported all it needs.
-_MEMORY = """
-import sys, torch, transformers, fewbits
+_PEAK = """
 from pathlib import Path
 
 def peak():
     status = Path("/proc/self/status").read_text()
     return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+"""
+_COMMAND = f"""{_PEAK}
+import atexit, runpy
+
+atexit.register(lambda: print(peak()))
+runpy.run_module("fewbits", run_name="__main__")
+"""
+# The peak that loading and one forward pass add to a process that has imported all it needs.
+_MEMORY = f"""{_PEAK}
+import sys, torch, transformers, fewbits
 
 fewbits.load_model, transformers.LlamaForCausalLM
 before = peak()
@@ -37,17 +45,26 @@ def python(*arguments: object) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+def quantize(model: str, folder: Path, *options: object) -> tuple[dict, float, float]:
+    """What the command reports, its seconds, and its peak memory in GB."""
+    start = time.perf_counter()
+    output = python(
+        "-c", _COMMAND, "quantize", model, "-o", folder, "--overwrite", "--json", *options
+    )
+    seconds, (document, peak) = time.perf_counter() - start, output.rstrip().rsplit("\n", 1)
+    return json.loads(document), seconds, int(peak) / 1e9
+
+
 def at_most(name: str, value: float, target: float | None, digits: int) -> None:
     print_row(name, f"{value:.{digits}f}", against(value, target, at_most=True))
 
 
-def measure_command(folder: Path, text: str) -> None:
+def measure_command(folder: Path) -> None:
+    text = wikitext()
     original = fb.load_model(SMALL)  # downloads it, before the clock starts
     ids = transformers.AutoTokenizer.from_pretrained(SMALL)(text, verbose=False).input_ids[:4096]
-    options = "--weights", "int4:g32", "--method", "search", "--json"
-    start = time.perf_counter()
-    result = json.loads(python("-m", "fewbits", "quantize", SMALL, "-o", folder, *options))
-    at_most("135M: the whole command, s", time.perf_counter() - start, 60, 1)
+    result, seconds, _ = quantize(SMALL, folder, "--weights", "int4:g32", "--method", "search")
+    at_most("135M: the whole command, s", seconds, 60, 1)
     at_most("135M: weight file, MB", result["bytes"] / 1e6, 91, 2)
     models = {
         "as saved (int8 compute)": fb.load_model(folder),
@@ -60,23 +77,49 @@ def measure_command(folder: Path, text: str) -> None:
         at_most(f"135M: KL, {name}", fb.evaluate(model, original, ids).kl, 0.21, 4)
 
 
-def measure_memory(folder: Path) -> None:
-    fb.save_model(fb.quantize_model(fb.load_model(LARGE), method="nearest"), folder)
-    size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    at_most("1.7B: weight file, MB", size / 1e6, None, 0)
-    at_most("1.7B: added peak memory / file", int(python("-c", _MEMORY, folder)) / size, 1.3, 2)
+def measure_default(folder: Path) -> None:
+    at_most("135M, no options: the whole command, s", quantize(SMALL, folder)[1], 240, 0)
+
+
+def measure_long_text(folder: Path) -> None:
+    options = "--method", "nearest", "--stream", "--text", wikitext_file("test"), "--max-tokens"
+    peaks = []
+    for tokens in 8192, 81920:
+        result, _, peak = quantize(SMALL, folder, *options, tokens)
+        assert result["tokens"] > 0.99 * tokens
+        at_most(f"135M, streamed, measured on {tokens:,} tokens: peak memory, GB", peak, None, 2)
+        peaks.append(peak)
+    at_most("135M: peak memory with ten times the text", peaks[1] / peaks[0], 1.05, 2)
+
+
+def measure_large(folder: Path) -> None:
+    result, seconds, peak = quantize(LARGE, folder, "--calibration-tokens", 1024)
+    at_most("1.7B, calibrated on 1,024 tokens: the whole command, s", seconds, None, 0)
+    at_most("1.7B: its peak memory, GB", peak, 4, 2)
+    at_most("1.7B: KL on the built-in text", result["kl"], None, 4)
+    at_most("1.7B: weight file, MB", result["bytes"] / 1e6, None, 0)
+    added = int(python("-c", _MEMORY, folder))
+    at_most(
+        "1.7B: peak memory added by loading and running / file", added / result["bytes"], 1.3, 2
+    )
 
 
 def main() -> None:
+    cases = {
+        "search": measure_command,
+        "default": measure_default,
+        "long-text": measure_long_text,
+        "1.7B": measure_large,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.parse_args()
-    text = wikitext()
+    parser.add_argument("--cases", nargs="+", choices=cases, default=[*cases])
+    chosen = parser.parse_args().cases
     transformers.logging.disable_progress_bar()
     describe_machine()
     print_header("Figure", "Measured", "Target")
-    with tempfile.TemporaryDirectory() as scratch:
-        measure_command(Path(scratch, "small"), text)
-        measure_memory(Path(scratch, "large"))
+    for case in chosen:
+        with tempfile.TemporaryDirectory() as scratch:
+            cases[case](Path(scratch, "model"))
 
 
 if __name__ == "__main__":

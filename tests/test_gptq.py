@@ -31,7 +31,7 @@ def textbook_gptq(weight, hessian, order, rounded):
 
 def test_the_codes_are_those_of_the_published_algorithm():
     x, weight = correlated(600), torch.randn(12, 160)
-    curvature = Curvature.of(damped := x.T @ x)
+    curvature = Curvature.of(damped := x.T @ x, len(x))
     ours = quantize_with_feedback(weight.clone(), fb.Format("int4:g32"), None, [curvature], 1)
     scale = ours.scale.double()
 
@@ -44,7 +44,9 @@ def test_the_codes_are_those_of_the_published_algorithm():
 
 def test_the_hessian_is_summed_by_panels():
     x = torch.randn(50, 1100)
-    assert relative_error(hessian(x.split(20), x, Ranks()), x.T @ x) < 1e-6
+    sums, rows = hessian(x.split(20), x, Ranks())
+    assert relative_error(sums, x.T @ x) < 1e-6
+    assert rows == 50
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -20,7 +20,8 @@ from fewbits.tensors.tensor import Cell, Tensor, wrap
 
 _PANEL = 128  # columns whose errors reach all others in one matrix product
 _SLAB_ELEMENTS = 1 << 23
-DAMPING = 0.01
+_LEAST_DAMPING = 0.01
+_DAMPING_A_COLUMN = 4.0
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,14 @@ class Curvature:
     factor: torch.Tensor
 
     @classmethod
-    def of(cls, hessian: torch.Tensor, damping: float = DAMPING) -> Self | None:
-        """None if every input was zero. Overwrites `hessian`."""
+    def of(cls, hessian: torch.Tensor, rows: int) -> Self | None:
+        """Overwrites `hessian`, a sum over so many `rows` of inputs. None if all were zero."""
         diagonal = hessian.diagonal()
         if not diagonal.any():
             return None
         order = diagonal.argsort(stable=True)
+        # With few rows for its columns, a Hessian shows correlations that other inputs lack.
+        damping = _LEAST_DAMPING + _DAMPING_A_COLUMN * len(diagonal) / rows
         # A few inputs can be thousands of times the rest, and would set a damping by the mean.
         diagonal += damping * (diagonal + diagonal[diagonal > 0].median())
         ordered = hessian[order[:, None], order]

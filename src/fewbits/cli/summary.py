@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fewbits.cli.terminal import printable, table
+from fewbits.models.inventory import Packed
 from fewbits.models.job import Outcome
 from fewbits.models.report import Report
 from fewbits.models.speed import QUESTION, Run
@@ -55,24 +56,30 @@ def _short(text: str) -> str:
     return re.sub(r"float[468]_", "", text)
 
 
-def _scaling(format: Format) -> str:
+def _scaling(*formats: Format) -> str:
+    """Of formats that differ at most in the size of their groups."""
+    format = formats[0]
     if not format.is_scaled:
         return "none"
-    rows, cols = format.block
-    per = format.granularity if cols is None or rows != 1 else cols
+    sizes = sorted({cols for rows, cols in (each.block for each in formats) if cols and rows == 1})
+    per = "/".join(map(str, sizes)) or format.granularity
     extras = ", zero point" * format.asymmetric + ", 2 levels" * format.double_quant
     return f"{format.scale_dtype} per {per}{extras}"
 
 
 def _roles(outcome: Outcome) -> Table:
     rows = table("Role", "Storage", "Scaling", "Compute", "Accumulation", "Size", right=(5,))
+    # A budget mixes many group sizes, which would not fit the screen with a row each.
+    alike: dict[tuple[str, ...], list[Packed]] = {}
     for entry in outcome.packed:
-        storage = str(entry.format.dtype), _scaling(entry.format)
-        arithmetic = (
-            (entry.compute or "lookup").replace("channel", "token"),
-            entry.accumulate or "-",
-        )
-        rows.add_row(entry.role, *map(_short, (*storage, *arithmetic)), format_size(entry.bytes))
+        compute = (entry.compute or "lookup").replace("channel", "token")
+        ungrouped = re.sub(r":g\d+", ":g", str(entry.format))
+        facts = entry.role, ungrouped, compute, entry.accumulate or "-"
+        alike.setdefault(facts, []).append(entry)
+    for (role, _, *arithmetic), entries in alike.items():
+        storage = str(entries[0].format.dtype), _scaling(*(entry.format for entry in entries))
+        size = format_size(sum(entry.bytes for entry in entries))
+        rows.add_row(role, *map(_short, (*storage, *arithmetic)), size)
     wide = str(outcome.recipe.activations)
     rows.add_row("activations", wide, "none", wide, "float32", "-")
     cache = outcome.recipe.kv_cache

@@ -72,8 +72,10 @@ def warn_of_missed(names: list[str], fallback: str) -> None:
         warnings.warn(f"calibration never reached {names[0]}{more}; {fallback}", stacklevel=2)
 
 
-def hessian(inputs: Iterable[torch.Tensor], like: torch.Tensor, ranks: Ranks) -> torch.Tensor:
-    """The sum of x^T x, for rows as wide as `like`'s.
+def hessian(
+    inputs: Iterable[torch.Tensor], like: torch.Tensor, ranks: Ranks
+) -> tuple[torch.Tensor, int]:
+    """The sum of x^T x, for rows as wide as `like`'s; and how many rows there were.
 
     Sums are kept in float64, so that how the inputs are shared among ranks does not show.
     """
@@ -81,11 +83,13 @@ def hessian(inputs: Iterable[torch.Tensor], like: torch.Tensor, ranks: Ranks) ->
     ends = [min(cols, start + _PANEL) for start in range(0, cols, _PANEL)]
     spans = [*zip(range(0, cols, _PANEL), ends, strict=True)]
     lower = [like.new_zeros(end - start, end, dtype=torch.float64) for start, end in spans]
+    count = 0
     for x in inputs:
+        count += len(x)
         for panel, (start, end) in zip(lower, spans, strict=True):
             panel += x[:, start:end].T @ x[:, :end]
     whole = like.new_empty(cols, cols, dtype=torch.float32)
     for start, end in spans:
         panel = ranks.add(lower.pop(0))
         whole[:end, start:end], whole[start:end, :end] = panel.T, panel
-    return whole
+    return whole, sum(ranks.gather(count))

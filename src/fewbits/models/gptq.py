@@ -13,7 +13,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from fewbits.algorithms.feedback import DAMPING, Curvature, has_feedback, quantize_with_feedback
+from fewbits.algorithms.feedback import Curvature, has_feedback, quantize_with_feedback
 from fewbits.algorithms.methods import stored_format
 from fewbits.models.batches import run
 from fewbits.models.calibration import Calibration, hessian, require_finite, warn_of_missed
@@ -25,7 +25,6 @@ from fewbits.models.stand_ins import one_expert_at_a_time, standing_in
 from fewbits.numeric.arithmetic import PLAIN
 
 _CORRECTION = 0.5
-_HEAD_DAMPING = 0.1
 
 
 @dataclass(frozen=True)
@@ -122,7 +121,7 @@ class _Walk:
             curvature = moments.curvature
             importance, curvatures = curvature.pivots if curvature else None, [curvature]
             # Lookups in a tied embedding have been made already, from the weights as they are.
-            if curvature and slot.role == "weights" and _CORRECTION:
+            if curvature and slot.role == "weights":
                 moved = curvature.solve(self._pull(moments, inputs, weight))
                 moved = moved.mul_(_CORRECTION).add_(weight)
                 if stored_format(moved, format) == stored_format(weight, format):
@@ -144,15 +143,11 @@ class _Walk:
         )
 
     def _curvature(
-        self,
-        rows: Iterator[torch.Tensor],
-        weight: torch.Tensor,
-        name: str,
-        damping: float = DAMPING,
+        self, rows: Iterator[torch.Tensor], weight: torch.Tensor, name: str
     ) -> Curvature | None:
-        sums = hessian(rows, weight, self._ranks)
+        sums, count = hessian(rows, weight, self._ranks)
         require_finite(sums.diagonal(), "it")
-        curvature = Curvature.of(sums, damping)
+        curvature = Curvature.of(sums, count)
         if curvature is None:
             self.missed.append(name)
         return curvature
@@ -163,8 +158,7 @@ class _Walk:
         if all(self._ranks.gather(bool(is_same) and identity[0] is not None)) and self._last:
             return self._last
         self._last = None  # first, since it may be large
-        damping = DAMPING if slot.role == "weights" else _HEAD_DAMPING
-        curvature = self._curvature((x for (x,) in inputs.drifted()), weight, slot.name, damping)
+        curvature = self._curvature((x for (x,) in inputs.drifted()), weight, slot.name)
         moments = _Moments(identity, [*inputs.calls.values()], curvature)
         self._last = None if _is_wide(weight) else moments
         return moments

@@ -173,7 +173,5 @@ class _Probe:
     def _curvature(self, inputs: torch.Tensor) -> Curvature | None:
         known = self._last
         if not known or (known[0].data_ptr(), known[0].shape) != (inputs.data_ptr(), inputs.shape):
-            # With few rows for its columns, a Hessian promises more than feedback can deliver.
-            damping = 0.01 + 0.25 * inputs.shape[1] / len(inputs)
-            known = self._last = inputs, Curvature.of(hessian([inputs], inputs, Ranks()), damping)
+            known = self._last = inputs, Curvature.of(*hessian([inputs], inputs, Ranks()))
         return known[1]
