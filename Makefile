@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 CORE := $(shell find csrc -name '*.h' -o -name '*.cpp')
 CXX_SOURCES := $(CORE) $(shell find tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: install demo test check format benchmarks instruction-sets
+.PHONY: install demo test check format benchmarks instruction-sets llama-cpp
 
 install: $(VENV)/.built
 
@@ -31,6 +31,9 @@ format: $(VENV)/.test
 instruction-sets:
 	$(MAKE) -C tests/instruction_sets
 
+llama-cpp: install $(VENV)/.benchmarks
+	$(BIN)/pytest tests/check_llama_cpp.py
+
 benchmarks: install $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/linear.py
 	$(BIN)/python benchmarks/casts.py
@@ -38,6 +41,7 @@ benchmarks: install $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/main_job.py
 	$(BIN)/python benchmarks/generation.py
 	$(BIN)/python benchmarks/quality.py
+	$(BIN)/python benchmarks/estimates.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

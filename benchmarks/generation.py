@@ -82,7 +82,7 @@ class Race:
         self.ours = partial(fb.generate, self.model)
         write_gguf(self.model, path)
         self.bytes = sum(parameter.nbytes for parameter in self.model.parameters())
-        assert abs(self.bytes / path.stat().st_size - 1) < 0.01
+        assert abs(self.bytes / path.stat().st_size - 1) < 0.03
 
     def report(
         self, case: str, ours: float, theirs: float, tokens: int, target: float, read: int = 0

@@ -11,10 +11,10 @@ import llama_cpp
 import numpy as np
 import torch
 
-import fewbits as fb
+from fewbits.models.folders import load_tokenizer
+from fewbits.models.targets import TARGETS, Output
 
 Type = gguf.GGMLQuantizationType
-_BLOCK_TYPES = {fb.int4: Type.Q4_0, fb.int8: Type.Q8_0, fb.iq4: Type.IQ4_NL}
 _SILENCE = llama_cpp.llama_log_callback(lambda *_: None)
 
 
@@ -26,44 +26,13 @@ def require_fast_build() -> None:
         raise RuntimeError(f"this llama.cpp was not compiled for the processor: {features}")
 
 
-def _rows(weight: torch.Tensor) -> tuple[np.ndarray, Type | None]:
-    if not isinstance(weight, fb.Tensor) or not weight.format.is_scaled:
-        return weight.detach().float().numpy(), None
-    kind, codes = _BLOCK_TYPES[weight.storage_dtype], weight.codes().numpy()
-    codes = (codes + 8 if kind == Type.Q4_0 else codes).view(np.uint8).reshape(len(codes), -1, 32)
-    if kind != Type.Q8_0:
-        codes = codes[..., :16] | codes[..., 16:] << 4
-    scales = weight.scale.half().numpy()[..., None].view(np.uint8)
-    return np.concatenate([scales, codes], -1).reshape(len(codes), -1), kind
-
-
 def _gguf_name(model: torch.nn.Module, name: str) -> str:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
     return names.get_name(name, try_suffixes=[".weight"])
 
 
 def write_gguf(model: torch.nn.Module, path: Path) -> None:
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
-    for name, weight in model.named_parameters():
-        rows, kind = _rows(weight)
-        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbouring dimensions
-            halves = rows.reshape(-1, 2, config.head_dim // 2, rows.shape[1])
-            rows = halves.swapaxes(1, 2).reshape(rows.shape)
-        writer.add_tensor(_gguf_name(model, name), rows, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    TARGETS["gguf"].write(model, Output(path, True, load_tokenizer(model.name_or_path)))
 
 
 def quantize_gguf(model: torch.nn.Module, kind: str, windows: torch.Tensor, path: Path) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 import texts
 import torch
 import transformers
-from generation import PROMPT, time_ours, time_peer
+from generation import PROMPT, divergence, time_ours, time_peer
 from llama_peer import Peer, decode_gguf, quantize_gguf, require_fast_build
 from timing import (
     against,
@@ -23,6 +23,11 @@ from timing import (
 )
 
 import fewbits as fb
+
+
+def quantize(*arguments: object) -> None:
+    command = [sys.executable, "-m", "fewbits", "quantize", *map(str, arguments)]
+    subprocess.run(command, check=True, stdout=sys.stderr)
 
 
 class Contest:
@@ -43,16 +48,35 @@ class Contest:
             self.size, self.kind, case, ours, theirs, f"{ratio:.2f}x" if ratio else "", target
         )
 
+    def export(self) -> None:
+        """Our GGUF beside llama.cpp's own, both run by llama.cpp."""
+        path = self.path.with_name("ours.gguf")
+        quantize(self.name, "--to", "gguf", "-o", path, "--calibration", wikitext_file("valid"))
+        sizes = (f"{file.stat().st_size / 1e6:.2f}" for file in (path, self.path))
+        self.row("`--to gguf`: the file, MB", *sizes, None, "")
+        for name, ids in self.texts.items():
+            ours, theirs = (self._loss_in_peer(file, ids) for file in (path, self.path))
+            target = against(ours / theirs, 0.7 if name == "prose" else None, at_most=True)
+            case = f"KL on {name}, run by llama.cpp"
+            self.row(case, f"{ours:.4f}", f"{theirs:.4f}", ours / theirs, target)
+
+    def _loss_in_peer(self, path: Path, ids: torch.Tensor) -> float:
+        losses = []
+        with Peer(path, ids.shape[1]) as peer:
+            for window in ids.split(1):
+                peer.keep(0)
+                losses.append(
+                    divergence(self.original(window).logits[0], peer.read(window.tolist(), True))
+                )
+        return sum(losses) / len(losses)
+
     def enter(
         self, size: object, kl: float | None, ratio: float | None, calibrated: bool = True
     ) -> None:
         """`kl` is the target on prose, and `ratio` that on all else."""
         options = ["--calibration", wikitext_file("valid")] if calibrated else []
-        command = "quantize", self.name, "-o", self.folder, "--overwrite", "--size", size, *options
         start = time.perf_counter()
-        subprocess.run(
-            [sys.executable, "-m", "fewbits", *map(str, command)], check=True, stdout=sys.stderr
-        )
+        quantize(self.name, "-o", self.folder, "--overwrite", "--size", size, *options)
         seconds, model = time.perf_counter() - start, fb.load_model(self.folder)
         saved = sum(file.stat().st_size for file in self.folder.glob("*.safetensors"))
         case = f"`--size {size}`{'' if calibrated else ', no file'} ({seconds:.0f} s): MB"
@@ -76,7 +100,7 @@ class Contest:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", default=["90MB", "104MB", "360M"])
+    parser.add_argument("--cases", nargs="+", default=["90MB", "104MB", "360M", "gguf"])
     cases = parser.parse_args().cases
     require_fast_build()
     transformers.logging.disable_progress_bar()
@@ -93,6 +117,8 @@ def main() -> None:
         if "360M" in cases:
             contest = Contest("360M", "Q4_K_M", Path(scratch), ["prose"])
             contest.enter(contest.bytes, None, 0.6)
+        if "gguf" in cases:
+            Contest("135M", "IQ4_NL", Path(scratch), ["prose", "code", "chat"]).export()
 
 
 if __name__ == "__main__":

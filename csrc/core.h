@@ -68,9 +68,11 @@ enum class Part { codes, per_group };
 
 struct Weight {
   Shape shape;
-  Plane codes, scale, zero;
+  Plane codes, scale;
+  Plane zero;  // integers are zero points; floats are added to the scaled values instead
   int64_t group, groups;
   float outer_scale;
+  const int32_t* order = nullptr;  // the column that each stored one stands for; null: its own
 };
 
 // How int8 compute quantizes the activations.

@@ -9,9 +9,9 @@ from tiny import save_tiny_model, tiny_model, token_ids
 import fewbits as fb
 from fewbits.algorithms.allocation import Ladder, Option
 from fewbits.kernels.linear import suits_int8
-from fewbits.models.budgeting import CANDIDATES
 from fewbits.models.original import Original
 from fewbits.models.sensitivity import measure_sensitivity
+from fewbits.models.targets import Target
 from fewbits.models.worker import Worker
 from fewbits.numeric.budgets import parse_size
 
@@ -25,7 +25,9 @@ def test_sizes_as_people_type_them(text, count):
 
 
 def test_every_candidate_has_a_fast_kernel():
-    assert all(suits_int8(format) or not format.is_scaled for format in CANDIDATES)
+    assert all(
+        suits_int8(format) or not format.is_scaled for format in map(fb.Format, Target.candidates)
+    )
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -9,7 +9,7 @@ from support import relative_error
 from tiny import logits
 
 import fewbits as fb
-from fewbits.tensors.parts import VERSION
+from fewbits.numeric.versions import VERSION
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -1,8 +1,12 @@
 """Small random models of real architectures."""
 
+import json
+from pathlib import Path
+
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers.convert_slow_tokenizer import TikTokenConverter
 
 VOCABULARY = 258
 _DECODER = {
@@ -99,3 +103,56 @@ def byte_tokenizer():
 def save_tiny_model(folder, kind="llama"):
     tiny_model(kind).bfloat16().save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
+
+
+TEXTS = [
+    "The quick brown fox isn't 12345 years old; it's 7.",
+    "def f(x):\n    return x**2  # squares\n\n\tend",
+    "naïve café — 中文 😀 and I'M HERE",
+    "<s>A turn</s>",
+]
+
+
+def trained_tokenizer(name):
+    """A small one with merges, built as that family's are."""
+    corpus = [*TEXTS[:3], Path(__file__).read_text(encoding="utf-8")]
+    if name == "sentencepiece":
+        core = Tokenizer(models.BPE())
+        core.pre_tokenizer = pre_tokenizers.Metaspace()
+        core.train_from_iterator(
+            corpus[::3], trainers.BpeTrainer(vocab_size=300, show_progress=False)
+        )
+        spec = json.loads(core.to_str())["model"]
+        tokens = [
+            "<unk>",
+            "<s>",
+            "</s>",
+            *(f"<0x{byte:02X}>" for byte in range(256)),
+            *spec["vocab"],
+        ]
+        vocabulary = {token: index for index, token in enumerate(tokens)}
+        merges = [*map(tuple, spec["merges"])]
+        tokenizer = transformers.LlamaTokenizer(vocabulary, merges, add_bos_token=True)
+    else:
+        core = Tokenizer(models.BPE(ignore_merges=name == "llama-bpe"))
+        qwen = transformers.models.qwen2.tokenization_qwen2.PRETOKENIZE_REGEX
+        patterns = {"qwen2": qwen, "llama-bpe": TikTokenConverter().pattern}
+        steps = (
+            [pre_tokenizers.Split(Regex(patterns[name]), "isolated")] if name in patterns else []
+        )
+        steps += [pre_tokenizers.Digits(individual_digits=True)] * (name == "smollm")
+        last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=name not in patterns)
+        core.pre_tokenizer, core.decoder = (
+            pre_tokenizers.Sequence([*steps, last]),
+            decoders.ByteLevel(),
+        )
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+        trainer = trainers.BpeTrainer(
+            vocab_size=560, initial_alphabet=alphabet, show_progress=False
+        )
+        core.train_from_iterator(corpus, trainer)
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=core, bos_token="<s>", eos_token="</s>"
+        )
+    tokenizer.chat_template = byte_tokenizer().chat_template
+    return tokenizer

@@ -35,9 +35,9 @@ void define_linear(nb::module_& m, nb::class_<Kernels>& kernels) {
   using Owned = TiledWeight::OwnedPlane;
   nb::class_<TiledWeight>(m, "TiledWeight")
       .def(nb::init<const Kernels&, int64_t, int64_t, Owned, std::optional<Owned>,
-                    std::optional<Owned>, int64_t, float>(),
+                    std::optional<Owned>, int64_t, float, std::optional<Vector<const int32_t>>>(),
            "kernels"_a, "rows"_a, "cols"_a, "codes"_a, "scale"_a.none(), "zero"_a.none(), "group"_a,
-           "outer_scale"_a)
+           "outer_scale"_a, exact("order").none())
       .def("linear_float", &TiledWeight::linear_float, exact("x"), exact("bias").none(),
            exact("out"), "round_to"_a.none(), "threads"_a, no_gil)
       .def("look_up", &TiledWeight::look_up, exact("rows"), exact("out"), "threads"_a, no_gil)

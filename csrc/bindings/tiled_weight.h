@@ -18,7 +18,8 @@ void require_tiled(const Kernels& k, const Vector<T>& tiled, Shape shape, const 
           "the tiles do not match the shape");
 }
 
-inline void require_indices(const int64_t* indices, int64_t count, int64_t limit) {
+template <class Index>
+void require_indices(const Index* indices, int64_t count, int64_t limit) {
   for (int64_t i = 0; i < count; ++i) {
     if (indices[i] < 0 || indices[i] >= limit) throw std::out_of_range("index out of range");
   }
@@ -32,13 +33,24 @@ class TiledWeight {
 
   TiledWeight(const Kernels& k, int64_t rows, int64_t cols, OwnedPlane codes,
               std::optional<OwnedPlane> scale, std::optional<OwnedPlane> zero, int64_t group,
-              float outer_scale)
-      : kernels_(k), codes_(std::move(codes)), scale_(std::move(scale)), zero_(std::move(zero)) {
+              float outer_scale, std::optional<Vector<const int32_t>> order)
+      : kernels_(k),
+        codes_(std::move(codes)),
+        scale_(std::move(scale)),
+        zero_(std::move(zero)),
+        order_(order) {
     require(rows > 0 && cols > 0, "a tiled weight is not empty");
     require(scale_ || !zero_, "zero points need scales");
     require(!scale_ || scale_->second.kind == Kind::floating, "scales are floats");
-    require(!zero_ || (zero_->second.kind == Kind::integer && codes_.second.kind == Kind::integer),
-            "zero points are for integers");
+    require(!zero_ || codes_.second.kind == Kind::integer, "zero points are for integers");
+    if (zero_ && zero_->second.kind != Kind::integer) {
+      const Hardware type = zero_->second.hardware;
+      require(type == scale_->second.hardware &&
+                  (type == Hardware::float16 || type == Hardware::float32) && outer_scale == 1,
+              "addends are float16 or float32, as their scales are");
+    }
+    require(!order || int64_t(order->size()) == cols, "the order does not match the columns");
+    if (order) require_indices(order->data(), cols, cols);
     group = scale_ ? checked_group(group, cols) : cols;
     const Shape shape{rows, cols}, per_group{rows, ceil_div(cols, group)};
     weight_ = {shape,
@@ -47,7 +59,8 @@ class TiledWeight {
                zero_ ? checked(*zero_, per_group, Part::per_group) : Plane{},
                group,
                per_group.cols,
-               outer_scale};
+               outer_scale,
+               order ? order->data() : nullptr};
   }
   TiledWeight(const TiledWeight&) = delete;
 
@@ -85,7 +98,9 @@ class TiledWeight {
   // Whether activations that were prepared for `other`, by these kernels, suit this weight.
   bool is_like(const TiledWeight& other, const Kernels& k) const {
     const Element &a = codes_.second, &b = other.codes_.second;
-    return &kernels_ == &k && weight_.group == other.weight_.group && a.kind == b.kind &&
+    return &kernels_ == &k && weight_.group == other.weight_.group &&
+           weight_.order == other.weight_.order && bool(zero_) == bool(other.zero_) &&
+           (!zero_ || zero_->second.kind == other.zero_->second.kind) && a.kind == b.kind &&
            a.bits == b.bits && a.is_signed == b.is_signed && a.step == b.step &&
            std::equal(a.integers, a.integers + 16, b.integers);
   }
@@ -113,6 +128,7 @@ class TiledWeight {
   const Kernels& kernels_;
   OwnedPlane codes_;
   std::optional<OwnedPlane> scale_, zero_;
+  std::optional<Vector<const int32_t>> order_;
   Weight weight_;
 };
 

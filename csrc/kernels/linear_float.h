@@ -12,6 +12,7 @@ constexpr int kSliceCols = 128;
 constexpr int kFloatBlockRows = 264;  // activation rows that share one decoding of the weight
 static_assert(kFloatBlockRows % kFloatRows == 0);
 
+// `x` is padded to whole chunks; for a weight with addends, the sum of each chunk follows.
 template <int Streams, class Reader>
 __attribute__((noinline)) void multiply_one_row(const Linear& job, const Reader reader,
                                                 const Strip first_strip, int64_t stride,
@@ -40,6 +41,11 @@ __attribute__((noinline)) void multiply_one_row(const Linear& job, const Reader 
       FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
         total[s][p] = fma(sums[p][0] + sums[p][1], strip.scale(group, p), total[s][p]);
       }
+      if (!Reader::kHasZero || !strip.has_addends()) continue;
+      float x_sum = 0;
+      for (int64_t chunk = first; chunk < end; ++chunk) x_sum += x[chunks * kChunk + chunk];
+      FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) total[s][p] +=
+          strip.addend(group, p) * x_sum;
     }
     first = end;
     group += end == group_end;
@@ -71,13 +77,21 @@ __attribute__((noinline)) void decode_slice(const Weight& w, const Reader reader
       });
     }
   }
-  if (aligned) return;
+  if (!aligned) {
+    for_each_group(w.group, first, cols, [&](int64_t group, int begin, int end) {
+      for (int p = 0; p < kPanels; ++p) {
+        const F32 scale = strip.scale(group, p) * gain, zero = strip.zero(group, p);
+        for (int i = begin * kPanels + p; i < end * kPanels; i += kPanels) {
+          slice[i] = (slice[i] - zero) * scale;
+        }
+      }
+    });
+  }
+  if (!Reader::kHasZero || !strip.has_addends()) return;
   for_each_group(w.group, first, cols, [&](int64_t group, int begin, int end) {
     for (int p = 0; p < kPanels; ++p) {
-      const F32 scale = strip.scale(group, p) * gain, zero = strip.zero(group, p);
-      for (int i = begin * kPanels + p; i < end * kPanels; i += kPanels) {
-        slice[i] = (slice[i] - zero) * scale;
-      }
+      const F32 addend = strip.addend(group, p);
+      for (int i = begin * kPanels + p; i < end * kPanels; i += kPanels) slice[i] += addend;
     }
   });
 }
@@ -125,9 +139,12 @@ class FloatKernel {
   FloatKernel(const Projection& p, int64_t rows)
       : block_rows(min<int64_t>(kFloatBlockRows, rows)),
         cols_(p.outputs[0].weight->shape.cols),
-        round_to_(p.round_to) {}
+        round_to_(p.round_to),
+        has_addends_(Strip::has_addends(*p.outputs[0].weight)) {}
 
-  int64_t bytes(int64_t rows) const { return (rows * cols_ + kChunk) * sizeof(float); }
+  int64_t bytes(int64_t rows) const {
+    return (rows * cols_ + kChunk + ceil_div(cols_, kChunk)) * sizeof(float);
+  }
   int64_t work_bytes() const { return (kSliceCols + block_rows) * kPanels * sizeof(F32); }
 
   // Rows are put in the order they are read: [slice][tile][column][row of tile].
@@ -136,6 +153,12 @@ class FloatKernel {
     if (rows == 1) {
       __builtin_memcpy(to, x, cols_ * sizeof(float));
       __builtin_memset(to + cols_, 0, kChunk * sizeof(float));
+      const int64_t chunks = ceil_div(cols_, kChunk);
+      for (int64_t chunk = 0; has_addends_ && chunk < chunks; ++chunk) {
+        float sum = 0;
+        for (int i = 0; i < kChunk; ++i) sum += to[chunk * kChunk + i];
+        to[chunks * kChunk + chunk] = sum;
+      }
       return;
     }
     const int64_t tile_row = row / kRows * kRows, height = min<int64_t>(kRows, rows - tile_row);
@@ -184,6 +207,7 @@ class FloatKernel {
 
   int64_t cols_;
   const Element* round_to_;
+  bool has_addends_;
 };
 
 }  // namespace fewbits::FEWBITS_ISA

@@ -102,8 +102,8 @@ FEWBITS_INLINE void add_span(const Reader& reader, const Strip& strip, int first
     FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
       total[r][p] = fma(to_float(sums[r][p]) * at.span[r].scale, scale, total[r][p]);
     }
-    if (!strip.has_zero_points()) continue;
-    const F32 shift = scale * (strip.offset() - strip.zero(at.group, first_panel + p));
+    if (!strip.has_shifts()) continue;
+    const F32 shift = strip.shift(at.group, first_panel + p, scale);
     FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
       total[r][p] = fma(splat(at.span[r].value_sum), shift, total[r][p]);
     }

@@ -24,7 +24,7 @@ FEWBITS_INLINE int64_t in_lines(int64_t bytes) { return ceil_div(bytes, 64) * 64
 
 template <class Kernel>
 void reserve(const Kernel& kernel, int64_t cols, Workspace& workspace) {
-  const int64_t own = in_lines(cols * sizeof(float)) + in_lines(kernel.bytes(1));
+  const int64_t own = in_lines(2 * cols * sizeof(float)) + in_lines(kernel.bytes(1));
   workspace.include(kernel.bytes(kernel.block_rows), own + kernel.work_bytes());
 }
 
@@ -32,8 +32,9 @@ template <class Kernel>
 void project_with(const Kernel& kernel, Team& team, Memory memory, const Projection& p,
                   const float* x, int64_t rows, float* out, int64_t out_stride) {
   const int64_t cols = p.outputs[0].weight->shape.cols;
-  float* normalized = reinterpret_cast<float*>(memory.own);
-  uint8_t* own_row = memory.own + in_lines(cols * sizeof(float));
+  const int32_t* order = p.outputs[0].weight->order;
+  float *normalized = reinterpret_cast<float*>(memory.own), *ordered = normalized + cols;
+  uint8_t* own_row = memory.own + in_lines(2 * cols * sizeof(float));
   uint8_t* work = own_row + in_lines(kernel.bytes(1));
   int64_t outputs = 0;
   for (int i = 0; i < p.count; ++i) outputs += p.outputs[i].weight->shape.rows;
@@ -45,8 +46,9 @@ void project_with(const Kernel& kernel, Team& team, Memory memory, const Project
       for (int64_t row = tile * Kernel::kRows; row < min(count, (tile + 1) * Kernel::kRows);
            ++row) {
         const float* values = x + (first + row) * cols;
-        if (p.norm.weight) normalize(values, cols, p.norm, normalized);
-        kernel.prepare(p.norm.weight ? normalized : values, row, count, prepared);
+        if (p.norm.weight) normalize(values, cols, p.norm, normalized), values = normalized;
+        for (int64_t col = 0; order && col < cols; ++col) ordered[col] = values[order[col]];
+        kernel.prepare(order ? ordered : values, row, count, prepared);
       }
     };
     count == 1 ? prepare(0) : team.share(ceil_div(count, Kernel::kRows), prepare);
@@ -118,8 +120,9 @@ inline void look_up(const Weight& w, const int64_t* rows, int64_t count, float* 
         with_reader(*w.codes.element, [&](const auto& reader) {
           decode_slice(w, reader, strip, first, width, slice);
         });
-        for (int col = 0; col < width; ++col)
-          out[i * w.shape.cols + first + col] = lane[col * kStripRows];
+        for (int64_t col = first; col < first + width; ++col) {
+          out[i * w.shape.cols + (w.order ? w.order[col] : col)] = lane[(col - first) * kStripRows];
+        }
       }
     }
   });

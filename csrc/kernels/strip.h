@@ -34,6 +34,9 @@ struct Linear {
 
 class Strip {
  public:
+  static bool has_addends(const Weight& w) {
+    return w.zero.data && w.zero.element->kind == Kind::floating;
+  }
   static int64_t count(const Weight& w) { return ceil_div(w.shape.rows, kStripRows); }
 
   Strip(const Weight& w, int64_t index)
@@ -41,7 +44,8 @@ class Strip {
     const Tiling tiling(w.shape.cols, *w.codes.element, Part::codes);
     offset_ = float(tiling.offset);
     code_bytes_ = tiling.strip_bytes;
-    if (zeros_) zero_bytes_ = w.groups * kStripRows;
+    if (zeros_) zero_bytes_ = w.groups * kStripRows * max(w.zero.element->bits, 8) / 8;
+    has_addends_ = has_addends(w);
     if (scales_) {
       scale_type_ = w.scale.element->hardware;
       is_exponent_ = !w.scale.element->has_zero;
@@ -75,12 +79,24 @@ class Strip {
     return gather(scale_table_, load_bytes(scales_ + at));
   }
 
-  bool has_zero_points() const { return zeros_; }
-  float offset() const { return offset_; }
   // The stored integer that stands for zero.
   FEWBITS_INLINE F32 zero(int64_t group, int panel) const {
-    if (!zeros_) return splat(offset_);
+    if (!zeros_ || has_addends_) return splat(offset_);
     return to_float(I32(load_bytes(zeros_ + group * kStripRows + panel * kLanes)));
+  }
+
+  bool has_addends() const { return has_addends_; }
+  // They have the scales' type.
+  FEWBITS_INLINE F32 addend(int64_t group, int panel) const {
+    const int64_t at = group * kStripRows + panel * kLanes;
+    if (scale_type_ == Hardware::float16) return load_float16(zeros_ + 2 * at);
+    return load<F32>(zeros_ + 4 * at);
+  }
+
+  // What zero points or addends add to a group's values, beyond code * scale.
+  bool has_shifts() const { return zeros_; }
+  FEWBITS_INLINE F32 shift(int64_t group, int panel, F32 scale) const {
+    return has_addends_ ? addend(group, panel) : scale * (offset_ - zero(group, panel));
   }
 
   // Hands over one activation row's products: sums * gain + bias.
@@ -111,7 +127,7 @@ class Strip {
   int64_t first_row_ = 0, code_bytes_, scale_bytes_ = 0, zero_bytes_ = 0;
   float offset_;
   Hardware scale_type_ = Hardware::none;
-  bool is_exponent_ = false;
+  bool is_exponent_ = false, has_addends_;
   const float* scale_table_ = nullptr;
 };
 

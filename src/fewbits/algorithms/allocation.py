@@ -16,6 +16,16 @@ class Option(NamedTuple):
 Choice = dict[str, Option]
 
 
+def together(members: Sequence[Sequence[Option]]) -> list[Option]:
+    """The options of tensors that must all have one format."""
+    tables = [{option.format: option for option in member} for member in members]
+    return [
+        Option(f, sum(t[f].bytes for t in tables), sum(t[f].loss for t in tables))
+        for f in tables[0]
+        if all(f in table for table in tables)
+    ]
+
+
 class Ladder:
     """Choices from the smallest to the least lossy; each step buys the most for its bytes.
 

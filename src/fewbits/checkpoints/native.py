@@ -11,19 +11,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save_file
 
+from fewbits.checkpoints.headers import reading
 from fewbits.numeric.files import staged
+from fewbits.numeric.versions import (
+    TENSORS_KEY,
+    VERSION,
+    VERSION_KEY,
+    part_name,
+    require_known_version,
+)
 from fewbits.tensors.inputs import as_tensor
-from fewbits.tensors.parts import VERSION, require_known_version
 from fewbits.tensors.tensor import Tensor, describe, restore
-
-_VERSION_KEY, _TENSORS_KEY = "fewbits.version", "fewbits.tensors"
-
-
-def part_name(tensor: str, part: str) -> str:
-    return tensor if part == "codes" else f"{tensor}.{part}"
 
 
 def flatten(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
@@ -42,7 +43,7 @@ def flatten(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor
                 raise ValueError(f"{key!r} is the name of a part of {name!r}; rename one of them")
             plain[key] = values
     listed = json.dumps(descriptions, separators=(",", ":"))
-    return plain, {"format": "pt", _VERSION_KEY: str(VERSION), _TENSORS_KEY: listed}
+    return plain, {"format": "pt", VERSION_KEY: str(VERSION), TENSORS_KEY: listed}
 
 
 class Checkpoint:
@@ -53,9 +54,9 @@ class Checkpoint:
         self.descriptions: dict[str, Any] = {}
         for file in files.values():
             metadata = file.metadata() or {}
-            if _VERSION_KEY in metadata:
-                require_known_version(metadata[_VERSION_KEY])
-                self.descriptions |= json.loads(metadata[_TENSORS_KEY])
+            if VERSION_KEY in metadata:
+                require_known_version(metadata[VERSION_KEY])
+                self.descriptions |= json.loads(metadata[TENSORS_KEY])
 
     @property
     def part_names(self) -> set[str]:
@@ -89,14 +90,9 @@ class Checkpoint:
 def open_checkpoint(paths: Sequence[Path]) -> Iterator[Checkpoint]:
     """Reads into memory of its own: a mapped file would count twice once its weights are tiled."""
     where = paths[0] if len(paths) == 1 else paths[0].parent
-    try:
-        with ExitStack() as stack:
-            opened = {p: stack.enter_context(safe_open(p, "pt", backend="pread")) for p in paths}
-            yield Checkpoint(opened)
-    except (SafetensorError, ValueError) as error:
-        raise ValueError(f"cannot read {where}: {error}") from None
-    except (KeyError, TypeError) as error:
-        raise ValueError(f"cannot read {where}: its metadata is damaged ({error!r})") from None
+    with reading(where), ExitStack() as stack:
+        opened = {p: stack.enter_context(safe_open(p, "pt", backend="pread")) for p in paths}
+        yield Checkpoint(opened)
 
 
 def save_tensors(

@@ -1,60 +1,175 @@
-"""Checks on where a model is said to be. These are quick: they load neither torch nor weights."""
+"""Where a model is said to be, and where one may go. These load neither torch nor weights."""
 
 import json
 import os
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import (
-    EntryNotFoundError,
-    GatedRepoError,
-    HfHubHTTPError,
-    HFValidationError,
-    LocalEntryNotFoundError,
-)
+Source = str | os.PathLike[str]
+PICKLES = ".bin", ".pt", ".pth", ".ckpt"
+EXPORTED_BY = "fewbits_version"  # in the config of a folder that was written for another runtime
+_INDEX = "model.safetensors.index.json"
+_MOST_LAYERS = 10_000  # transformers makes lists as long as a config says
 
 
-def check_source(source: str | os.PathLike[str]) -> None:
-    """Raises unless `source` is a folder with a config, or a hub id that has one."""
+def is_gguf(source: Source) -> bool:
     path = Path(source)
-    if path.is_dir():
-        if not (path / "config.json").is_file():
-            raise FileNotFoundError(f"{source} has no config.json; give a model's folder")
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF" or path.suffix.lower() == ".gguf"
+
+
+def check_source(source: Source) -> None:
+    """Raises unless `source` is a GGUF file, a folder with a config, or a hub id that has one."""
+    path = Path(source)
+    if is_gguf(path):
         return
-    if path.exists():
-        raise NotADirectoryError(f"{source} is a file; give the folder that holds config.json")
+    if path.is_dir() and not (path / "config.json").is_file():
+        found = next(path.glob("*.gguf"), None)
+        raise FileNotFoundError(f"{source} has no config.json; give {found or 'a model folder'}")
+    if path.is_file():
+        raise NotADirectoryError(
+            f"{source} is a file, and not GGUF; give the folder that holds config.json"
+        )
+    if not path.exists() and path.suffix.lower() in (".gguf", ".safetensors"):
+        raise FileNotFoundError(f"there is no file {source}")
+    _check_counts(_read_json(_config_file(source)), source)
+
+
+def _config_file(source: Source) -> Path:
+    if Path(source).is_dir():
+        return Path(source, "config.json")
+    from huggingface_hub import errors, hf_hub_download  # which is slow to import
+
     no_folder = f"there is no folder {source}"
     if not isinstance(source, str):
         raise FileNotFoundError(no_folder)
     try:
-        hf_hub_download(source, "config.json")
-    except HFValidationError:
+        return Path(hf_hub_download(source, "config.json"))
+    except errors.HFValidationError:
         raise FileNotFoundError(f"{no_folder}; give a folder or a hub id") from None
-    except GatedRepoError:
+    except errors.GatedRepoError:
         raise PermissionError(
             f"{source} is gated; accept its terms on the hub, then run `hf auth login`"
         ) from None
-    except LocalEntryNotFoundError:
+    except errors.LocalEntryNotFoundError:
         raise FileNotFoundError(
             f"{no_folder}, and the hub did not serve a model of that name; "
             "check the name and the connection"
         ) from None
-    except (HfHubHTTPError, EntryNotFoundError):
+    except errors.EntryNotFoundError:
+        raise FileNotFoundError(
+            f"{source} has no config.json; if it holds GGUF files, download one and give its path"
+        ) from None
+    except errors.HfHubHTTPError:
         raise FileNotFoundError(
             f"{no_folder}, and the hub has no such model; check the name, or log in"
         ) from None
 
 
-def require_replaceable(folder: Path) -> None:
-    """Raises unless saving a model there would destroy at most an earlier one."""
-    is_taken = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
-    if is_taken and not _is_saved_model(folder):
-        raise FileExistsError(f"{folder} is not a fewbits model, so it will not be replaced")
-
-
-def _is_saved_model(folder: Path) -> bool:
+def _read_json(path: Path) -> dict[str, Any]:
     try:
-        config = json.loads((folder / "config.json").read_bytes())
-        return bool(config["quantization_config"]["quant_method"] == "fewbits")
-    except (OSError, ValueError, KeyError, TypeError):
+        document = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise ValueError(f"{path} is not a JSON object")
+    return document
+
+
+def _check_counts(config: dict[str, Any], source: Source) -> None:
+    for key, value in config.items():
+        if isinstance(value, dict) and key.endswith("_config"):
+            _check_counts(value, source)
+        elif key.endswith(("layers", "n_layer")) and type(value) is int and value > _MOST_LAYERS:
+            raise ValueError(f"the config of {source} claims {value:,} for {key}")
+
+
+def quantization_of(source: Source) -> dict[str, Any]:
+    """The config's quantization_config. It is empty where there is none."""
+    config, older = _config_file(source), Path(source, "quantize_config.json")
+    settings = _read_json(config).get("quantization_config") if config.is_file() else None
+    if settings is None:
+        return {"quant_method": "gptq"} | _read_json(older) if older.is_file() else {}
+    if not isinstance(settings, dict):
+        raise ValueError(f"the quantization_config of {source} is not a JSON object")
+    is_older = "load_in_4bit" in settings or "load_in_8bit" in settings
+    method = settings.get("quant_method", "bitsandbytes" if is_older else "an unnamed method")
+    return settings | {"quant_method": str(method).lower()}
+
+
+def weight_files(source: Source) -> list[Path]:
+    """A model's safetensors, downloaded if need be."""
+    if whole := _file_of(source, "model.safetensors"):
+        return [whole]
+    if index := _file_of(source, _INDEX):
+        return [_shard(source, name) for name in _shard_names(index)]
+    if found := sorted(Path(source).glob("*.safetensors")):
+        return found
+    if found := sorted(Path(source).glob("*.gguf")):
+        raise FileNotFoundError(f"{source} has no safetensors; give {found[0]}")
+    raise FileNotFoundError(
+        f"{source} has no safetensors, and fewbits never opens pickled weights; "
+        "save it again with save_pretrained"
+    )
+
+
+def _shard_names(index: Path) -> list[str]:
+    shards = _read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise ValueError(f"{index} has no weight_map")
+    names = sorted(set(map(str, shards.values())))
+    for name in names:
+        path = PurePosixPath(name.replace("\\", "/"))
+        if path.is_absolute() or ".." in path.parts or ":" in name:
+            raise ValueError(f"{index} names the shard {name!r}, which is outside its folder")
+        if path.suffix != ".safetensors":
+            raise ValueError(f"{index} names the shard {name!r}, which is not safetensors")
+    return names
+
+
+def _shard(source: Source, name: str) -> Path:
+    if found := _file_of(source, name):
+        return found
+    raise FileNotFoundError(f"{source} lacks its shard {name}; download it again")
+
+
+def _file_of(source: Source, name: str) -> Path | None:
+    if Path(source).is_dir():
+        return Path(source, name) if Path(source, name).is_file() else None
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(str(source), name))
+    except errors.EntryNotFoundError:
+        return None
+
+
+def weight_bytes(saved: Path) -> int:
+    return sum(
+        file.stat().st_size for file in ([saved] if saved.is_file() else weight_files(saved))
+    )
+
+
+def recipe_file(output: Path, kind: str = "gguf") -> Path:
+    return output.with_suffix(".recipe.toml") if kind == "gguf" else output / "recipe.toml"
+
+
+def require_replaceable(path: Path, kind: str = "fewbits") -> None:
+    """Raises unless saving a model of that kind there would destroy at most an earlier one."""
+    if kind == "gguf":
+        if path.exists() and not is_gguf(path):
+            raise FileExistsError(f"{path} is not a GGUF file, so it will not be replaced")
+        return
+    is_taken = path.exists() and (not path.is_dir() or any(path.iterdir()))
+    if is_taken and not _is_ours(path, kind):
+        raise FileExistsError(f"{path} is not a fewbits model, so it will not be replaced")
+
+
+def _is_ours(folder: Path, kind: str) -> bool:
+    try:
+        is_exported = kind != "fewbits" and EXPORTED_BY in _read_json(folder / "config.json")
+        return is_exported or quantization_of(folder).get("quant_method") == "fewbits"
+    except (OSError, ValueError):
         return False

@@ -22,7 +22,7 @@ def compare(
         list[str] | None,
         Argument(
             metavar="[FORMAT|RECIPE|FOLDER]...",
-            help=f"Formats, TOML recipes and saved models. Default: {', '.join(USUAL)}.",
+            help=f"Formats, recipes, saved models, GGUF files. Default: {', '.join(USUAL)}.",
             show_default=False,
         ),
     ] = None,
@@ -89,9 +89,12 @@ def compare(
 
 def _source(name: str, types: dict[str, str | None]) -> Recipe | str:
     """A format, unless there is a file or a folder of that name."""
-    from fewbits.checkpoints.sources import check_source
+    from fewbits.checkpoints.sources import check_source, is_gguf
 
     path = Path(name)
+    if path.suffix.lower() in (".gguf", ".safetensors") or is_gguf(path):
+        check_source(name)
+        return name
     if path.suffix.lower() == ".toml" or path.is_file():
         return options.build_recipe(path, **types)
     if path.is_dir() or "/" in name:

@@ -11,7 +11,7 @@ from fewbits.numeric.methods import as_method
 
 
 def generate(
-    model: options.Model,
+    model: Annotated[str, Argument(metavar="MODEL", help="A hub id, a folder or a GGUF file.")],
     prompt: Annotated[
         str, Argument(metavar="PROMPT", help="A chat model answers it; any other continues it.")
     ],

@@ -6,13 +6,16 @@ from typing import Annotated
 import typer
 
 import fewbits
-from fewbits.cli import compare, generate, quantize, show
+from fewbits.cli import compare, convert, estimate, generate, inspect, quantize, show
 from fewbits.cli.terminal import complain
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(quantize.quantize)
 app.command()(compare.compare)
 app.command()(generate.generate)
+app.command()(inspect.inspect)
+app.command()(estimate.estimate)
+app.command()(convert.convert)
 app.command(context_settings={"ignore_unknown_options": True})(show.show)  # for negative values
 
 

@@ -7,10 +7,17 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from fewbits.checkpoints.sources import require_replaceable
 from fewbits.numeric.methods import METHODS
 from fewbits.numeric.recipes import Recipe
 
-_BEST_WEIGHTS = "iq4:g32"
+# The kinds of file that can be written, and the best recipe that each holds.
+KINDS = {
+    "fewbits": Recipe("iq4:g32"),
+    "gguf": Recipe("iq4:g32"),
+    "compressed-tensors": Recipe("int4:g32", embeddings=None, compute=None),
+    "float": Recipe("iq4:g32", compute=None),
+}
 
 
 def _choice(metavar: str, text: str) -> object:
@@ -18,6 +25,12 @@ def _choice(metavar: str, text: str) -> object:
 
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face hub id, or a folder.")]
+Output = Annotated[
+    Path, Option("--output", "-o", metavar="OUT", help="The new folder, or GGUF file, to save to.")
+]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace a model that was saved there before.")
+]
 Weights = Annotated[
     str | None,
     _choice("FORMAT", "Linear layers: iq4:g32 (the default), int4, int8, nf4, fp8, bf16 ..."),
@@ -52,8 +65,18 @@ Device = Annotated[str, Option(metavar="NAME", help="Where to run: cpu, cuda, cu
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 
 
-def build_recipe(file: Path | None, **given: str | None) -> Recipe:
-    recipe = Recipe.load(file) if file else Recipe(_BEST_WEIGHTS)
+def as_kind(name: str) -> str:
+    kind = name.strip().lower().replace("_", "-")
+    if kind not in KINDS:
+        raise ValueError(f"--to takes {', '.join(KINDS)}; not {name!r}")
+    return kind
+
+
+def build_recipe(file: Path | None, kind: str = "fewbits", /, **given: str | None) -> Recipe:
+    return with_types(Recipe.load(file) if file else KINDS[kind], **given)
+
+
+def with_types(recipe: Recipe, **given: str | None) -> Recipe:
     return replace(recipe, **{k: v for k, v in given.items() if v is not None})  # type: ignore[arg-type]
 
 
@@ -65,6 +88,17 @@ def read_text(path: Path) -> str:
     if not text.strip():
         raise ValueError(f"{path} is empty; give a file of text")
     return text
+
+
+def check_output(output: Path, kind: str, overwrite: bool, source: str) -> None:
+    if (
+        Path(source).exists()
+        and Path(source).resolve().is_relative_to(output.resolve())
+        and overwrite
+    ):
+        raise ValueError(f"{output} holds the model that is being read; choose another name")
+    check_writable(output, overwrite)
+    require_replaceable(output, kind)
 
 
 def check_writable(output: Path, overwrite: bool) -> None:

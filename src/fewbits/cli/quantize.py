@@ -1,6 +1,5 @@
 """`fewbits quantize`: the main job."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -13,9 +12,10 @@ from fewbits.numeric.methods import as_method
 
 def quantize(
     model: options.Model,
-    output: Annotated[
-        Path, Option("--output", "-o", metavar="FOLDER", help="The new folder to save to.")
-    ],
+    output: options.Output,
+    to: Annotated[
+        str, Option(metavar="KIND", help=f"The kind of file: {', '.join(options.KINDS)}.")
+    ] = "fewbits",
     size: Annotated[
         str | None,
         Option(
@@ -45,9 +45,7 @@ def quantize(
     max_tokens: samples.MaxTokens = 4096,
     stream: samples.Stream = None,
     device: options.Device = "cpu",
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace a model that fewbits saved there before.")
-    ] = False,
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Make a model smaller and faster, save it, and say what was lost.
@@ -55,12 +53,16 @@ def quantize(
     If it is cut short, the same command carries on from the last finished block.
     """
     from fewbits.checkpoints.sources import check_source
+    from fewbits.checkpoints.sources import recipe_file as recipe_beside
 
-    budget = as_budget(size, bits, max_kl)
+    budget, kind = as_budget(size, bits, max_kl), options.as_kind(to)
+    if budget and kind == "float":
+        raise ValueError("floats have one size, so --to float takes no budget")
     if budget and weights:
         raise ValueError("a budget chooses the weights' formats; leave --weights out")
     recipe = options.build_recipe(
         recipe_file,
+        kind,
         weights=weights,
         embeddings=embeddings,
         compute=compute,
@@ -68,22 +70,30 @@ def quantize(
         activations=activations,
         kv_cache=kv_cache,
     )
+    if kind != "fewbits" and (recipe.accumulate or recipe.kv_cache):
+        raise ValueError(
+            f"a {kind} model leaves sums and the KV cache to its runtime; drop those options"
+        )
     method = None if method is None else as_method(method)
     if calibration and method == "nearest" and not budget:
         raise ValueError("--method nearest uses no calibration; drop one of the two options")
     given = samples.read_samples(text, inputs, calibration)
-    _check_output(output, overwrite)
+    options.check_output(output, kind, overwrite, model)
+    if budget and kind == "gguf":
+        options.check_writable(recipe_beside(output), overwrite)
     check_source(model)
 
     from fewbits.cli.summary import as_document, as_screen
     from fewbits.models.job import Job
     from fewbits.models.subject import Samples, Subject
+    from fewbits.models.targets import TARGETS
     from fewbits.models.worker import journal_of
 
     with working() as worker:
         sampled = Samples(*given, context, max_tokens, calibration_tokens)
         subject = Subject(model, sampled, method, device, stream)
-        job = Job(subject, recipe, budget, embeddings is not None)
+        keeps_embeddings = embeddings is not None or kind == "compressed-tensors"
+        job = Job(subject, recipe, budget, keeps_embeddings, TARGETS[kind])
         if worker.ranks.is_first and journal_of(output).exists():
             complain(f"using what fits of the unfinished work in {journal_of(output)}", "resuming")
         outcome = job.run(output, overwrite, worker)
@@ -91,10 +101,3 @@ def quantize(
         print_json(as_document(outcome))
     elif outcome:
         console().print(as_screen(outcome, samples.name_of(text, inputs)))
-
-
-def _check_output(output: Path, overwrite: bool) -> None:
-    from fewbits.checkpoints.sources import require_replaceable
-
-    options.check_writable(output, overwrite)
-    require_replaceable(output)

@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from fewbits.cli.terminal import printable, table
+from fewbits.cli.terminal import printable, short_types, table
 from fewbits.models.inventory import Packed
 from fewbits.models.job import Outcome
 from fewbits.models.report import Report
@@ -25,7 +25,8 @@ def report_figures(report: Report) -> dict[str, object]:
 def as_document(outcome: Outcome) -> dict[str, object]:
     return {
         "model": outcome.source,
-        "output": str(outcome.folder),
+        "output": str(outcome.output),
+        "kind": outcome.kind,
         "method": outcome.method,
         "recipe": outcome.recipe.to_dict(),
         "bytes": outcome.bytes,
@@ -43,17 +44,13 @@ def as_document(outcome: Outcome) -> dict[str, object]:
 
 
 def as_screen(outcome: Outcome, text_name: str) -> RenderableType:
-    title = Text(printable(f"{outcome.source} → {outcome.folder}"), style="bold")
-    command = f"fewbits generate {shlex.quote(str(outcome.folder))} {shlex.quote(QUESTION)}"
+    title = Text(printable(f"{outcome.source} → {outcome.output}"), style="bold")
+    command = f"fewbits generate {shlex.quote(str(outcome.output))} {shlex.quote(QUESTION)}"
     if outcome.prompt is None:
-        command = f"fewbits.load_model({str(outcome.folder)!r})"
+        command = f"fewbits.load_model({str(outcome.output)!r})"
     parts = title, _roles(outcome), _comparison(outcome), _notes(outcome, text_name)
     spaced = (line for part in parts for line in (part, ""))
     return Group(*spaced, Text(printable(f"Try it: {command}"), overflow="fold"))
-
-
-def _short(text: str) -> str:
-    return re.sub(r"float[468]_", "", text)
 
 
 def _scaling(*formats: Format) -> str:
@@ -79,7 +76,7 @@ def _roles(outcome: Outcome) -> Table:
     for (role, _, *arithmetic), entries in alike.items():
         storage = str(entries[0].format.dtype), _scaling(*(entry.format for entry in entries))
         size = format_size(sum(entry.bytes for entry in entries))
-        rows.add_row(role, *map(_short, (*storage, *arithmetic)), size)
+        rows.add_row(role, *map(short_types, (*storage, *arithmetic)), size)
     wide = str(outcome.recipe.activations)
     rows.add_row("activations", wide, "none", wide, "float32", "-")
     cache = outcome.recipe.kv_cache
@@ -143,8 +140,13 @@ def _notes(outcome: Outcome, text_name: str) -> Table:
             rows.add_row("Prompt", outcome.prompt)
         if run.text is not None:
             rows.add_row(label, _quoted(run))
-    recipe_file = printable(outcome.folder / "recipe.toml")
-    rows.add_row("Method", f"{outcome.method}; the formats are in {recipe_file}")
+    saved = f"; the formats are in {printable(outcome.recipe_file)}" * bool(outcome.recipe_file)
+    rows.add_row("Method", outcome.method + saved)
+    if outcome.kind != "fewbits":
+        rows.add_row(
+            "Saved as",
+            f"{outcome.kind}. Loss and speed are by fewbits' kernels; another runtime has its own",
+        )
     kernels = dict.fromkeys(entry.kernel for entry in outcome.packed if entry.kernel)
     rows.add_row(
         "Kernel", f"{'; '.join(kernels) or 'torch'}; {outcome.path}; threads: {outcome.threads}"

@@ -22,6 +22,11 @@ def printable(text: object) -> str:
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
+def short_types(text: str) -> str:
+    """e4m3fn for float8_e4m3fn."""
+    return re.sub(r"float[468]_", "", text)
+
+
 def console(*, stderr: bool = False) -> Console:
     made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not made.is_terminal:

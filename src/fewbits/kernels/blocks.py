@@ -72,6 +72,9 @@ class Blocks:
             return per_block
         return per_block[self.block_row(torch.arange(self.rows, device=per_block.device))]
 
+    def by_column(self, per_group: torch.Tensor) -> torch.Tensor:
+        return per_group.repeat_interleave(self.group, 1)[:, : self.cols]
+
     def reduce(self, per_row: torch.Tensor, how: Literal["sum", "amin", "amax"]) -> torch.Tensor:
         """Combines the rows of each block, starting from zero."""
         if not self.spans_rows:

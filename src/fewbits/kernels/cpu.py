@@ -189,9 +189,12 @@ class CpuBackend:
         self.kernels.rounded_sums(job, *steps, *limits, product.has_wide_operands, threads)
         return out
 
+    def tiled_bytes(self, rows: int, cols: int, dtype: DType, per_group: bool) -> int:
+        return int(self.kernels.tiled_bytes(rows, cols, element_of(dtype), _part(per_group)))
+
     def tile(self, packed: torch.Tensor, cols: int, dtype: DType, per_group: bool) -> torch.Tensor:
         layout = cols, element_of(dtype), _part(per_group)
-        tiled = lasting_bytes(self.kernels.tiled_bytes(len(packed), *layout))
+        tiled = lasting_bytes(self.tiled_bytes(len(packed), cols, dtype, per_group))
         self.kernels.tile(array_of(packed), *layout, array_of(tiled), torch.get_num_threads())
         return tiled
 
@@ -213,13 +216,16 @@ class TiledWeight:
         self,
         backend: CpuBackend,
         shape: tuple[int, int],
-        planes: tuple[Plane, Plane | None, Plane | None],  # codes, scales, zero points
+        planes: tuple[Plane, Plane | None, Plane | None],  # codes, scales, zero points or offsets
         group: int,
         outer_scale: float,
+        order: torch.Tensor | None,
     ) -> None:
         arrays = (plane and (array_of(plane[0]), element_of(plane[1])) for plane in planes)
         self._rows, self._cols = shape
-        self.handle = _core.TiledWeight(backend.kernels, *shape, *arrays, group, outer_scale)
+        self.handle = _core.TiledWeight(
+            backend.kernels, *shape, *arrays, group, outer_scale, array_of(order)
+        )
 
     def look_up(self, rows: torch.Tensor) -> torch.Tensor:
         out = torch.empty(*rows.shape, self._cols, dtype=torch.float32, device="cpu")

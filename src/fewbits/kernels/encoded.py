@@ -18,15 +18,18 @@ from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType, IntDType
 from fewbits.numeric.formats import Format
 
-PARTS = "codes", "scale", "zero_point", "outer_scale"
+GROUP_PARTS = "scale", "zero_point", "offset"
+_MATRICES = "codes", *GROUP_PARTS
+PARTS = *_MATRICES, "outer_scale", "order"
 
 
 @dataclass(frozen=True, eq=False)
 class Encoded:
-    """value = (value of code - zero point) * (scale * outer scale)
+    """value = (value of code - zero point) * (scale * outer scale) + offset
 
     Never changed once made, so it can be shared between threads and between tensors.
-    The first three parts are matrices of codes, as bytes; the outer scale is one float32.
+    The outer scale is one float32. The order, in int32, gives the tensor's column that each stored
+    column stands for. All other parts are matrices of codes, as bytes.
     """
 
     format: Format
@@ -35,6 +38,8 @@ class Encoded:
     scale: torch.Tensor | None = None
     zero_point: torch.Tensor | None = None
     outer_scale: torch.Tensor | None = None
+    offset: torch.Tensor | None = None
+    order: torch.Tensor | None = None
     tiled_for: str | None = None  # an instruction set; None is the packed layout
 
     @classmethod
@@ -52,6 +57,7 @@ class Encoded:
             part(*per_group, scale.storage_bits) if scale else None,
             part(*per_group, bits) if format.asymmetric else None,
             torch.empty((), dtype=torch.float32, device=device) if format.double_quant else None,
+            part(*per_group, scale.storage_bits) if scale and format.offset else None,
         )
 
     @cached_property
@@ -80,14 +86,14 @@ class Encoded:
 
     def element(self, part: str) -> tuple[int, DType]:
         """The number of codes in a row of this part, and their type."""
-        dtype = self.format.scale_dtype if part == "scale" else self.format.dtype
+        dtype = self.format.scale_dtype if part in ("scale", "offset") else self.format.dtype
         assert dtype is not None
         return self.blocks.cols if part == "codes" else self.blocks.groups, dtype
 
     @property
     def _row_parts(self) -> list[str]:
         """The parts that have a row for each of the tensor's. Only these are tiled."""
-        return ["codes"] if self.blocks.spans_rows else [p for p in self.parts if p in PARTS[:3]]
+        return ["codes"] if self.blocks.spans_rows else [p for p in self.parts if p in _MATRICES]
 
     def _packed_rows(self, part: str, rows: torch.Tensor | None = None) -> torch.Tensor:
         data = self.parts[part]
@@ -126,7 +132,7 @@ class Encoded:
         if self.blocks.spans_rows and format.is_scaled and not per_tensor:
             format = replace(format, granularity=f"g{self.blocks.group}")
         parts = self.parts
-        for part in ["codes"] if per_tensor else parts.keys() & PARTS[:3]:
+        for part in ["codes"] if per_tensor else parts.keys() & _MATRICES:
             parts[part] = self._packed_rows(part, flat)
         return type(self)(format, (*rows.shape, self.blocks.cols), tiled_for=None, **parts)
 
@@ -152,25 +158,39 @@ class Encoded:
     def _matrices(self) -> dict[int, Self]:
         return {}
 
-    def _values(self, part: str, scaling: Scaling | None = None) -> torch.Tensor:
+    def values_of(self, part: str, scaling: Scaling | None = None) -> torch.Tensor:
         return backend_for(self.codes).decode(self._packed_rows(part), *self.element(part), scaling)
 
     def scales(self) -> torch.Tensor:
         """Float32, [block rows, groups], with the outer scale multiplied in."""
-        scale = self._values("scale")
+        scale = self.values_of("scale")
         return scale if self.outer_scale is None else scale * self.outer_scale
 
     def zero_points(self) -> torch.Tensor | None:
-        return None if self.zero_point is None else self._values("zero_point")
+        return None if self.zero_point is None else self.values_of("zero_point")
 
     def decode(self) -> torch.Tensor:
         """The values, as float32."""
         is_scaled = self.format.is_scaled
         scaling = self.blocks.scaling(self.scales(), self.zero_points()) if is_scaled else None
-        return self._values("codes", scaling).view(self.shape)
+        values = self.values_of("codes", scaling)
+        if self.offset is not None:
+            values += self.blocks.by_column(self.offsets())
+        return self.in_own_order(values).view(self.shape)
+
+    def offsets(self) -> torch.Tensor:
+        return self.values_of("offset")
+
+    def in_own_order(self, stored_columns: torch.Tensor) -> torch.Tensor:
+        return stored_columns if self.order is None else stored_columns[:, self.order.argsort()]
+
+    @cached_property
+    def in_stored_order(self) -> Self:
+        """The tensor with its columns as they are stored, group by group."""
+        return replace(self, order=None)
 
     def unpacked(self, part: str) -> torch.Tensor:
-        """A matrix with one element for each code: an integer's value, or else its bit pattern."""
+        """An element for each code, as stored: an integer's value, or else its bit pattern."""
         cols, dtype = self.element(part)
         codes = unpack(self._packed_rows(part), cols, dtype.storage_bits)
         if dtype.bits > 8:
@@ -194,10 +214,24 @@ class Encoded:
                 return self.parts[part], dtype
             return backend.tile(blocks.spread(self.parts[part]), cols, dtype, True), dtype
 
-        planes = (self.codes, self.format.dtype), plane("scale"), plane("zero_point")
+        zero = plane("zero_point") or plane("offset")
+        planes = (self.codes, self.format.dtype), plane("scale"), zero
         outer_scale = 1.0 if self.outer_scale is None else float(self.outer_scale)
         shape = blocks.rows, blocks.cols
-        return cpu.TiledWeight(backend, shape, planes, blocks.group, outer_scale)
+        return cpu.TiledWeight(backend, shape, planes, blocks.group, outer_scale, self.order)
+
+
+def tiled_bytes(encoded: Encoded, backend: object) -> int:
+    """What it takes once tiled, padding included. It may be on the meta device."""
+    if not isinstance(backend, cpu.CpuBackend) or not cpu.has_linear(encoded.format.dtype):
+        return encoded.nbytes
+    rows = encoded.blocks.rows
+    return sum(
+        backend.tiled_bytes(rows, *encoded.element(name), name != "codes")
+        if name in encoded._row_parts
+        else part.nbytes
+        for name, part in encoded.parts.items()
+    )
 
 
 pytree.register_pytree_node(

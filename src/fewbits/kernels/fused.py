@@ -89,8 +89,9 @@ class Program:
         self, source: int, output: int, targets: Sequence[Target], norm: Norm | None = None
     ) -> None:
         """Layers that are stored alike share one step, and so one quantization of their input."""
-        for (_, options), alike in groupby(
-            targets, lambda t: (t.layer.weight.format, t.layer.int8_options)
+        for (*_, options), alike in groupby(
+            targets,
+            lambda t: (t.layer.weight.format, id(t.layer.weight.order), t.layer.int8_options),
         ):
             listed = []
             for (weight, bias, _), epilogue, column in alike:

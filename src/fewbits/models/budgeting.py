@@ -1,16 +1,13 @@
 """Choosing each tensor's format, for a size or for a loss."""
 
-import glob
 import json
 import math
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TypeVar
 
 import torch
 
-from fewbits.algorithms.allocation import Choice, Ladder, Option
+from fewbits.algorithms.allocation import Choice, Ladder, Option, together
 from fewbits.algorithms.methods import quantize, stored_format
 from fewbits.kernels.blocks import Blocks
 from fewbits.models.calibration import Calibration
@@ -19,22 +16,14 @@ from fewbits.models.packing import packed_formats
 from fewbits.models.plan import Slot, activations_of
 from fewbits.models.plugin import narrowest
 from fewbits.models.sensitivity import Sample, measure_sensitivity
+from fewbits.models.targets import Target
 from fewbits.models.worker import Worker
 from fewbits.numeric.budgets import Budget, format_size
 from fewbits.numeric.formats import Format, as_format
-from fewbits.numeric.recipes import Recipe, matches
+from fewbits.numeric.recipes import Recipe, matches, summarize
 from fewbits.tensors.parts import part_layout
 
 _T = TypeVar("_T")
-# All have fast kernels. Of the grids of 4 bits, iq4 loses least.
-CANDIDATES = tuple(
-    as_format(name)
-    for name in (
-        "int2:g64", "int2:g32", "int3:g64", "int3:g32", "iq4:g128", "iq4:g64", "iq4:g32",
-        "int5:g128", "int5:g64", "int5:g32", "int6:g128", "int6:g64", "int6:g32", "int7:g64",
-        "int8:g64", "int8:g32", "bf16", "fp16",
-    )
-)  # fmt: skip
 _SENSITIVITY_TOKENS = 4096
 _UNWEIGHED_ROWS = 64
 _TRIALS = 4
@@ -48,9 +37,16 @@ class Planner:
     """
 
     def __init__(
-        self, original: Original, recipe: Recipe, budget: Budget, keeps_embeddings: bool
+        self,
+        original: Original,
+        recipe: Recipe,
+        budget: Budget,
+        keeps_embeddings: bool,
+        target: Target,
+        extra_bytes: int,
     ) -> None:
         self._original, self._recipe, self._budget = original, recipe, budget
+        self._target = target
 
         def is_free(slot: Slot) -> bool:
             is_named = any(matches(name, p) for name in slot.names for p in recipe.overrides)
@@ -63,7 +59,7 @@ class Planner:
                 "the recipe sets every tensor's format, which leaves nothing to choose"
             )
         self._bytes: dict[str, dict[Format, int]] = {}
-        self._fixed = self._measure_sizes()
+        self._fixed = self._measure_sizes() + extra_bytes
         least = self._fixed + sum(min(sizes.values()) for sizes in self._bytes.values())
         count = sum(slot.parameter.numel() for slot in original.slots)
         self._limit = budget.bytes if budget.bits is None else int(budget.bits * count / 8)
@@ -77,7 +73,10 @@ class Planner:
     def _measure_sizes(self) -> int:
         """Fills in each free weight's bytes, and returns those of all else in the files."""
         original, recipe = self._original, self._recipe
-        formats, free = packed_formats(original, recipe), {slot.name for slot in self._free}
+        formats, free = (
+            packed_formats(original.slots, recipe, original.device),
+            {slot.name for slot in self._free},
+        )
         dtype = getattr(torch, activations_of(recipe, original.device).name)
 
         def plain(name: str, values: torch.Tensor) -> int:
@@ -89,7 +88,12 @@ class Planner:
             values, name = original.weight(slot), max((p.name for p in slot.places), key=len)
             if slot.name in free:
                 matrix = slot.as_matrix(values)
-                fits = (f for f in CANDIDATES if f.is_scaled or matrix.abs().max() <= f.dtype.max)
+                held = (
+                    f
+                    for f in map(as_format, self._target.candidates)
+                    if self._target.holds(slot, f)
+                )
+                fits = (f for f in held if f.is_scaled or matrix.abs().max() <= f.dtype.max)
                 self._bytes[slot.name] = {f: _packed_bytes(name, matrix, f) for f in fits}
             elif slot.name in formats:
                 total += _packed_bytes(name, slot.as_matrix(values), formats[slot.name])
@@ -122,7 +126,10 @@ class Planner:
                 losses = {format: _loss(matrix, sample, format, method) for format in sizes}
             options[slot.name] = [Option(f, sizes[f], losses[f]) for f in sizes]
         every = {name: each for part in worker.ranks.gather(options) for name, each in part.items()}
-        self._ladder = Ladder({slot.name: every[slot.name] for slot in self._free})
+        families: dict[str, list[list[Option]]] = {}
+        for slot in self._free:
+            families.setdefault(self._target.family(slot), []).append(every[slot.name])
+        self._ladder = Ladder({name: together(members) for name, members in families.items()})
 
     def settle(self, attempt: Callable[[Recipe], _T], kl_of: Callable[[_T], float]) -> _T:
         """The result of the attempt that meets the budget."""
@@ -161,17 +168,11 @@ class Planner:
             ratio = max(kl, 1e-12) / max(losses[rung], 1e-12)
 
     def _as_recipe(self, choice: Choice) -> Recipe:
-        """Each role's commonest format, and overrides for the rest."""
-        usual = {"weights": self._recipe.weights, "embeddings": self._recipe.embeddings}
-        for role in usual:
-            counts = Counter(choice[slot.name].format for slot in self._free if slot.role == role)
-            usual[role] = counts.most_common(1)[0][0] if counts else usual[role]
-        overrides = {
-            glob.escape(slot.names[0]): choice[slot.name].format
+        formats = [
+            (slot.names[0], str(slot.role), choice[self._target.family(slot)].format)
             for slot in self._free
-            if choice[slot.name].format != usual[str(slot.role)]
-        }
-        return replace(self._recipe, **usual, overrides=overrides | dict(self._recipe.overrides))  # type: ignore[arg-type]
+        ]
+        return summarize(self._recipe, [*formats])
 
 
 def _even_sample(matrix: torch.Tensor) -> Sample:

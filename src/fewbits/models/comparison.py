@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fewbits.kernels.memory import release_spare
-from fewbits.models import folders
+from fewbits.models import folders, foreign
 from fewbits.models.calibration import Calibration
 from fewbits.models.conversion import convert
 from fewbits.models.culprits import Change, Layer, changed_positions, lossy_layers
@@ -20,6 +20,7 @@ from fewbits.models.packing import needs_calibration
 from fewbits.models.plan import check_recipe, slots
 from fewbits.models.report import Report
 from fewbits.models.sensitivity import Sample, measure_sensitivity
+from fewbits.models.skeletons import skeleton
 from fewbits.models.speed import Run, Trial
 from fewbits.models.subject import Subject, physical_memory
 from fewbits.models.worker import Worker
@@ -73,8 +74,7 @@ def compare(
     subject: Subject, candidates: list[Candidate], in_detail: bool, worker: Worker
 ) -> Comparison:
     """in_detail: also finds the layers that lose most and the positions that change most."""
-    for candidate in candidates:
-        _check(subject, candidate)
+    file_sizes = {candidate.name: _check(subject, candidate) for candidate in candidates}
     too_large = [each.name for each in candidates if not _fits(subject, each)]
     candidates = [each for each in candidates if each.name not in too_large]
     if not candidates:
@@ -96,7 +96,7 @@ def compare(
         for name, source in worker.track(candidates, "Comparing"):
             model = _model(subject, original, source, calibration, quiet)
             scores = judge.score(model) if subject.batches else None
-            size = held_bytes(model)
+            size = file_sizes[name] or held_bytes(model)
             row = Row(
                 name,
                 size,
@@ -116,19 +116,25 @@ def compare(
     )
 
 
-def _check(subject: Subject, candidate: Candidate) -> None:
-    def shapes(model: Any) -> list[object]:
-        return [(slot.name, slot.parameter.shape) for slot in slots(model)]
+def _check(subject: Subject, candidate: Candidate) -> int | None:
+    """Gives the bytes of a foreign model's tensors, which here may take more."""
+
+    def shapes(model: Any) -> dict[str, object]:
+        return {name: p.shape for name, p in model.named_parameters(remove_duplicate=False)}
 
     if isinstance(candidate.source, Recipe):
         try:
             check_recipe(subject.skeleton, candidate.source)
         except ValueError as error:
             raise ValueError(f"{candidate.name}: {error}") from None
-    elif shapes(folders.skeleton(folders.load_config(candidate.source))) != shapes(
-        subject.skeleton
-    ):
+        return None
+    config = folders.load_config(candidate.source)
+    if shapes(skeleton(config)) != shapes(subject.skeleton):
         raise ValueError(f"{candidate.name} has other layers than {subject.source}")
+    if folders.is_foreign(config):
+        return sum(tensor.bytes for tensor in foreign.check(candidate.source, config).tensors)
+    folders.checked_files(candidate.source, config)
+    return None
 
 
 def _fits(subject: Subject, candidate: Candidate) -> bool:
@@ -149,7 +155,7 @@ def _model(
     worker: Worker,
 ) -> Any:
     if not isinstance(source, Recipe):
-        return folders.load_model(source, subject.device)
+        return folders.load_as_meant(source, subject.device)
     return convert(original.copy(), original, source, subject.method, calibration, worker)
 
 

@@ -1,21 +1,24 @@
-"""Saving transformers models to folders, and loading them from folders or the hub."""
+"""Saving transformers models to folders, and loading them from folders, files or the hub."""
 
 import copy
-import os
 import shutil
+import warnings
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
-from transformers.utils.hub import cached_file, get_checkpoint_shard_files
+from transformers.utils.hub import cached_file
 
+from fewbits.checkpoints import headers, sources
+from fewbits.checkpoints.gguf_file import GgufFile
 from fewbits.checkpoints.native import sort_metadata
-from fewbits.checkpoints.sources import check_source, require_replaceable
+from fewbits.checkpoints.sources import Source
+from fewbits.models import foreign, gguf_models, gguf_tokenizers, skeletons
 from fewbits.models.kv_cache import set_cache_format
 from fewbits.models.plan import require_cache, settle_arithmetic, slots
 from fewbits.models.plugin import METHOD, FewbitsConfig
@@ -24,9 +27,14 @@ from fewbits.numeric.recipes import Recipe
 from fewbits.tensors.devices import as_device
 from fewbits.tensors.tensor import Tensor
 
-Source = str | os.PathLike[str]
 _PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"  # for images and sound
-_TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json"
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+)
 
 
 def save_model(
@@ -48,37 +56,44 @@ def write_folder(
             f"save_model needs a transformers model, not {type(model).__name__}; "
             "for any other, use save_tensors(model.state_dict(), path)"
         )
-    if not is_quantized(model.config):
+    if _quant_method(model.config) != METHOD:
         raise ValueError("this model is not quantized; call quantize_model first")
     path = Path(folder)
     require_free(path, overwrite)
-    require_replaceable(path)
-    if tokenizer is None and _has_tokenizer(model.name_or_path):
-        tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)
+    sources.require_replaceable(path)
+    tokenizer = find_tokenizer(model.name_or_path) if tokenizer is None else tokenizer
     with staged(path, overwrite) as temporary:
-        try:
-            model.save_pretrained(temporary)
-        except SafetensorError as error:
-            raise OSError(f"cannot write {path}: {error}") from None
-        for file in temporary.glob("*.safetensors"):
-            sort_metadata(file)
-        if tokenizer is not None:
-            tokenizer.save_pretrained(temporary)
-        for name in _PROCESSOR_FILES:
-            if found := _find(model.name_or_path, name):
-                shutil.copyfile(found, temporary / name)
-        if recipe is not None:
-            recipe.save(temporary / "recipe.toml")
+        fill(temporary, model, tokenizer, recipe)
+
+
+def fill(
+    folder: Path, model: Any, tokenizer: Any, recipe: Recipe | None, state: Any = None
+) -> None:
+    """`state`: the tensors to save in place of the model's own."""
+    try:
+        model.save_pretrained(folder, state_dict=state)
+    except SafetensorError as error:
+        raise OSError(f"cannot write the weights: {error}") from None
+    for file in folder.glob("*.safetensors"):
+        sort_metadata(file)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    for name in _PROCESSOR_FILES:
+        if found := _find(model.name_or_path, name):
+            shutil.copyfile(found, folder / name)
+    if recipe is not None:
+        recipe.save(folder / "recipe.toml")
 
 
 def load_model(
     source: Source, device: object = None, compute: object = None, *, kv_cache: object = None
 ) -> Any:
-    """An ordinary transformers model, from a folder or a hub id.
+    """An ordinary transformers model, from a folder, a hub id or a GGUF file.
 
     compute: replaces the saved choice; "auto" chooses again for `device`; "none" rounds nothing.
     kv_cache: replaces the saved format of the cache; "none" is the activations' dtype.
-    A model that is not quantized loads as it is, in float32 on a CPU.
+    A model that is not quantized loads as it is, in float32 on a CPU. One that another program
+    quantized keeps its codes and scales, and multiplies in float32 unless `compute` says otherwise.
     """
     target = as_device(device or "cpu")
     recipe = None if compute is None else Recipe(compute=compute)
@@ -86,8 +101,18 @@ def load_model(
     config = load_config(source)
     if recipe and not is_quantized(config):
         raise ValueError(f"{source} is not quantized, so it has no compute to change")
-    dtype = "auto" if is_quantized(config) or target.type != "cpu" else torch.float32
-    model = _load(source, config, dtype)
+    if is_foreign(config):
+        model, listing = foreign.load(source, config, rounds_inputs=False)
+        meant = next((each.activations for each in listing.tensors if each.activations), None)
+        if meant and not recipe:
+            warnings.warn(
+                f"{source} is meant to quantize its activations too; "
+                f"for that, set compute to {meant}",
+                stacklevel=2,
+            )
+    else:
+        is_as_saved = is_quantized(config) or target.type != "cpu"
+        model = _load(source, config, "auto" if is_as_saved else torch.float32)
     if recipe:
         _change_compute(model, recipe, target)
     if kv_cache is not None:
@@ -104,37 +129,43 @@ def load_original(source: Source, config: Any, device: torch.device) -> Any:
     return _load(source, copy.deepcopy(config), torch.float32).to(device).requires_grad_(False)
 
 
-def weight_files(source: str) -> list[Path]:
-    """A model's safetensors, downloaded if need be. There are none if its weights are pickled."""
-    optional: dict[str, Any] = {"_raise_exceptions_for_missing_entries": False}
-    if whole := cached_file(source, "model.safetensors", **optional):
-        return [Path(whole)]
-    index = cached_file(source, "model.safetensors.index.json", **optional)
-    return [*map(Path, get_checkpoint_shard_files(source, index)[0])] if index else []
+def load_as_meant(source: Source, device: torch.device) -> Any:
+    """As `load_model`, but a foreign model quantizes its activations where its files say how."""
+    config = load_config(source)
+    if not is_foreign(config):
+        return load_model(source, device)
+    model, _ = foreign.load(source, config, rounds_inputs=True)
+    return model if device.type == "cpu" else model.to(device)
+
+
+def checked_files(source: Source, config: Any) -> list[Path]:
+    """A model's safetensors, once their headers are found sound."""
+    paths = sources.weight_files(source)
+    listing = headers.list_files(paths, sources.quantization_of(source))
+    if listing.kind not in ("safetensors", _quant_method(config)):
+        raise ValueError(
+            f"the weights of {source} are {listing.kind}'s, which its config does not say"
+        )
+    skeletons.require_enough(listing, config, source)
+    return paths
 
 
 def _load(source: Source, config: Any, dtype: object) -> Any:
-    try:
-        model, report = model_class(config).from_pretrained(
-            source, config=config, dtype=dtype, output_loading_info=True
-        )
-    except SafetensorError as error:
-        raise ValueError(f"cannot read the weights of {source}: {error}") from None
+    checked_files(source, config)
+    model, report = skeletons.model_class(config).from_pretrained(
+        source,
+        config=config,
+        dtype=dtype,
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # so that they can be named here
+    )
+    for mismatch in sorted(report["mismatched_keys"]):
+        raise skeletons.wrong_shape(*mismatch)
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{source} lacks {len(missing)} of its tensors, such as {missing[0]}")
     return model
-
-
-def build(config: Any) -> Any:
-    """A model of the class that the config names."""
-    kind = model_class(config)
-    return kind.from_config(config) if hasattr(kind, "from_config") else kind._from_config(config)
-
-
-def skeleton(config: Any) -> Any:
-    """A model's modules, with no values."""
-    with torch.device("meta"):
-        return build(copy.deepcopy(config))
 
 
 def _change_compute(model: Any, wanted: Recipe, device: torch.device) -> None:
@@ -148,30 +179,61 @@ def _change_compute(model: Any, wanted: Recipe, device: torch.device) -> None:
 
 
 def load_config(source: Source) -> Any:
-    check_source(source)
-    config = AutoConfig.from_pretrained(source)
-    method = _quant_method(config)
-    if method not in (None, METHOD):
-        raise ValueError(f"{source} is quantized with {method}, which fewbits does not read")
+    sources.check_source(source)
+    if sources.is_gguf(source):
+        file = GgufFile(Path(source))
+        with headers.reading(source):
+            return gguf_models.config_of(file)
+    settings = sources.quantization_of(source)
+    method = settings.get("quant_method")
+    if method not in (None, METHOD, *headers.FINDERS):
+        raise ValueError(
+            f"{source} is quantized with {method}; "
+            f"fewbits reads {', '.join(headers.FINDERS)} and GGUF"
+        )
+    try:
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    except (ValueError, TypeError, ArithmeticError, StrictDataclassError) as error:
+        is_own_code = "trust_remote_code" in str(error)
+        cause = "it needs code of its own, which fewbits never runs" if is_own_code else error
+        raise ValueError(f"cannot use the config of {source}: {cause}") from None
+    if settings:
+        config.quantization_config = settings
     return config
 
 
+def find_tokenizer(source: Source | None) -> Any:
+    """None if the model came without one. transformers would make up an empty one."""
+    if source and sources.is_gguf(source):
+        file = GgufFile(Path(source))
+        with headers.reading(source):
+            return gguf_tokenizers.read(file.values)
+    if source and any(_find(str(source), name) for name in _TOKENIZER_FILES):
+        return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    return None
+
+
 def load_tokenizer(source: Source) -> Any:
-    if Path(source).is_dir() and not _has_tokenizer(str(source)):
+    if (tokenizer := find_tokenizer(source)) is None:
         raise FileNotFoundError(f"{source} has no tokenizer; save one there with save_pretrained")
-    return AutoTokenizer.from_pretrained(source)
+    return tokenizer
 
 
-def model_class(config: Any) -> Any:
-    for name in config.architectures or ():
-        if hasattr(transformers, name):
-            return getattr(transformers, name)
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    return transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
+def saved_recipe(source: Source, config: Any) -> Recipe:
+    if is_foreign(config):
+        raise ValueError(
+            f"the config of {source} holds no fewbits recipe; give --weights, or see its size with "
+            "`fewbits inspect`"
+        )
+    return FewbitsConfig(**config.quantization_config)._as_recipe()
 
 
 def is_quantized(config: Any) -> bool:
-    return _quant_method(config) == METHOD
+    return _quant_method(config) is not None
+
+
+def is_foreign(config: Any) -> bool:
+    return _quant_method(config) not in (None, METHOD)
 
 
 def _quant_method(config: Any) -> str | None:
@@ -179,12 +241,7 @@ def _quant_method(config: Any) -> str | None:
     return None if settings is None else str(dict(settings).get("quant_method"))
 
 
-def _has_tokenizer(source: str | None) -> bool:
-    """transformers makes up an empty tokenizer where the files are missing."""
-    return any(_find(source, name) for name in _TOKENIZER_FILES)
-
-
 def _find(source: str | None, name: str) -> str | None:
     with suppress(OSError):
-        return cached_file(source, name) if source else None
+        return cached_file(source, name) if source and not sources.is_gguf(source) else None
     return None

@@ -29,7 +29,7 @@ from fewbits.models.llama_family import (
 )
 from fewbits.models.watch import Watch
 
-_ROWS_AT_ONCE = 512  # bounds the memory that a long prompt takes
+ROWS_AT_ONCE = 512  # bounds the memory that a long prompt takes
 _POSITIONAL = "input_ids", "attention_mask", "position_ids", CACHE, "inputs_embeds", "use_cache"
 _UNDERSTOOD = {*_POSITIONAL, "past_key_values", "return_dict", "cache_position"}
 _OUTPUT_FLAGS = "output_attentions", "output_hidden_states"
@@ -180,7 +180,7 @@ class FusedBody:
         mask = None if mask is None or mask.all() else mask.bool().view(torch.uint8)
         rotary, step, outputs = (
             rotary_of(self._body, embedded, positions),
-            max(1, _ROWS_AT_ONCE // sequences),
+            max(1, ROWS_AT_ONCE // sequences),
             [],
         )
         for first in range(0, tokens, step):
@@ -205,7 +205,7 @@ class FusedBody:
     ) -> torch.Tensor:
         """A few sequences at a time, so that a cache that nobody wants stays small."""
         sequences, tokens, _ = embedded.shape
-        step, outputs = max(1, _ROWS_AT_ONCE // tokens), []
+        step, outputs = max(1, ROWS_AT_ONCE // tokens), []
         for rows in (slice(first, first + step) for first in range(0, sequences, step)):
             where, seen = (
                 t if t is None else t.expand(sequences, -1)[rows] for t in (positions, mask)

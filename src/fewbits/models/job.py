@@ -1,15 +1,15 @@
 """The main job: quantize a model, measure what changed, and save it."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
 
+from fewbits.checkpoints.sources import recipe_file, weight_bytes
 from fewbits.kernels.memory import release_spare
-from fewbits.models import folders
 from fewbits.models.budgeting import Planner
 from fewbits.models.conversion import convert
 from fewbits.models.evaluation import Judge, weight_report
@@ -17,10 +17,11 @@ from fewbits.models.fusion import describe_path
 from fewbits.models.inventory import Packed, Wide, inventory
 from fewbits.models.original import Original
 from fewbits.models.packing import needs_calibration
-from fewbits.models.plan import check_recipe
+from fewbits.models.plan import check_recipe, slots
 from fewbits.models.report import Report
 from fewbits.models.speed import Run, Trial
 from fewbits.models.subject import Subject
+from fewbits.models.targets import Output, Target, require_held
 from fewbits.models.worker import Worker, resumable
 from fewbits.numeric.budgets import Budget
 from fewbits.numeric.recipes import Recipe
@@ -29,7 +30,9 @@ from fewbits.numeric.recipes import Recipe
 @dataclass(frozen=True)
 class Outcome:
     source: str
-    folder: Path
+    output: Path
+    kind: str  # of file
+    recipe_file: Path | None
     recipe: Recipe  # with "auto" and the defaults settled
     method: str
     packed: list[Packed]
@@ -60,11 +63,18 @@ class Job:
     """Making one checks all that can be checked without the weights."""
 
     def __init__(
-        self, subject: Subject, recipe: Recipe, budget: Budget | None, keeps_embeddings: bool
+        self,
+        subject: Subject,
+        recipe: Recipe,
+        budget: Budget | None,
+        keeps_embeddings: bool,
+        target: Target,
     ) -> None:
         self._subject, self._recipe, self._budget = subject, recipe, budget
-        self._keeps_embeddings = keeps_embeddings
+        self._keeps_embeddings, self._target = keeps_embeddings, target
         check_recipe(subject.skeleton, recipe)
+        target.check(subject.skeleton, subject.tokenizer)
+        require_held(target, subject.skeleton, replace(recipe, weights=None) if budget else recipe)
         self._trial = Trial(subject)
         has_logits = subject.batches and subject.skeleton.base_model is not subject.skeleton
         if budget and budget.max_kl and not has_logits:
@@ -72,28 +82,31 @@ class Job:
                 "--max-kl needs a model with a head, and inputs for it; use --size or --bits"
             )
 
-    def run(self, folder: Path, overwrite: bool, worker: Worker) -> Outcome | None:
+    def run(self, path: Path, overwrite: bool, worker: Worker) -> Outcome | None:
         """Ranks other than the first get None."""
         subject, original = self._subject, self._subject.open()
-        with resumable(worker, folder) as kept:
+        kind = self._target.name
+        keeps_recipe = kind != "gguf" or self._budget  # which is then a second file
+        with resumable(worker, path) as kept:
             recipe, model, report = self._quantize(original, kept.about(subject.identity()))
             originals = [] if original.is_streamed else [original.model]
             del original
             release_spare()
-            worker.ranks.from_first(
-                lambda: folders.write_folder(model, folder, subject.tokenizer, overwrite, recipe)
-            )
+            output = Output(path, overwrite, subject.tokenizer, recipe if keeps_recipe else None)
+            worker.ranks.from_first(lambda: self._target.write(model, output))
         if not worker.ranks.is_first:
             return None
         *before, after = map(self._trial.run, worker.track([*originals, model], "Timing"))
         return Outcome(
             subject.source,
-            folder,
+            path,
+            kind,
+            recipe_file(path, kind) if keeps_recipe else None,
             model.config.quantization_config._as_recipe(),
             subject.method,
             *inventory(model),
             subject.stored_bytes(),
-            sum(file.stat().st_size for file in folder.glob("*.safetensors")),
+            weight_bytes(path),
             report,
             self._trial.prompt,
             before[0] if before else Run(),
@@ -105,7 +118,10 @@ class Job:
 
     def _quantize(self, original: Original, worker: Worker) -> _Attempt:
         subject, budget, method = self._subject, self._budget, self._subject.method
-        planner = budget and Planner(original, self._recipe, budget, self._keeps_embeddings)
+        target, planner = self._target, None
+        if budget:
+            extra = target.extra_bytes(subject.skeleton, subject.tokenizer)
+            planner = Planner(original, self._recipe, budget, self._keeps_embeddings, target, extra)
         calibration = None
         if planner or needs_calibration(original, self._recipe, method):
             calibration = subject.calibration(original, worker, for_budget=bool(planner))
@@ -116,6 +132,7 @@ class Job:
 
             def attempt(recipe: Recipe) -> _Attempt:
                 model = convert(original.copy(), original, recipe, method, calibration, worker)
+                target.settle(slots(model))
                 if subject.batches:
                     return _Attempt(recipe, model, judge.score(model).report())
                 return _Attempt(recipe, model, weight_report(model, original))

@@ -26,6 +26,11 @@ CACHE = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else 
 _ATTENTION_LAYERS = DynamicLayer, DynamicSlidingWindowLayer
 
 
+def capacity(format: Format, tokens: int) -> int:
+    """With room to grow. A narrow cache has at most a 32nd to spare."""
+    return tokens + (tokens // 4 + 64 if format == FLOAT32 else tokens // 32)
+
+
 class PackedLayer(CacheLayerMixin):
     """One layer's rows, as [keys or values, sequence, head, capacity, bytes].
 
@@ -58,7 +63,7 @@ class PackedLayer(CacheLayerMixin):
     def reserve(
         self, sequences: int, heads: int, dims: int, tokens: int, device: torch.device
     ) -> None:
-        """Makes room for more tokens. A narrow cache has at most a 32nd to spare."""
+        """Makes room for more tokens."""
         needed = self.length + tokens
         if self.stored is not None:
             held = *self.stored[0].shape[1:3], self.codec.dims
@@ -69,10 +74,9 @@ class PackedLayer(CacheLayerMixin):
                 )
             if needed <= self.stored[0].shape[3]:
                 return
-        spare = needed // 4 + 64 if self.format == FLOAT32 else needed // 32
         self.codec = cache_codec(self.format, dims)
         with torch.inference_mode(False):  # so that it can be written to in any mode
-            grown = self.codec.empty((2, sequences, heads, needed + spare), device)
+            grown = self.codec.empty((2, sequences, heads, capacity(self.format, needed)), device)
             for new, old in zip(grown, self.stored or (), strict=False):
                 new[:, :, :, : self.length] = old[:, :, :, : self.length]
         self.stored = grown

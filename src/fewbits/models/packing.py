@@ -21,7 +21,7 @@ class Packer:
 
     def __init__(self, original: Original, recipe: Recipe, worker: Worker) -> None:
         self.original, self.recipe, self.worker = original, recipe, worker
-        self.formats = packed_formats(original, recipe)
+        self.formats = packed_formats(original.slots, recipe, original.device)
         self.chosen = [slot for slot in original.slots if slot.name in self.formats]
         self.done: dict[str, Tensor] = {}
         self._steps: dict[str, list[Slot]] = {}
@@ -56,11 +56,11 @@ class Packer:
         self.done[slot.name] = as_weight(weight, slot.parameter.dtype, arithmetic)
 
 
-def packed_formats(original: Original, recipe: Recipe) -> dict[str, Format]:
+def packed_formats(slots: list[Slot], recipe: Recipe, device: torch.device) -> dict[str, Format]:
     """A weight in the activations' dtype stays plain, unless it multiplies in another way."""
-    wide = as_format(activations_of(recipe, original.device))
-    plain = wide if settle_arithmetic(recipe, wide, original.device) is PLAIN else None
-    formats = {slot.name: slot.format_in(recipe) for slot in original.slots}
+    wide = as_format(activations_of(recipe, device))
+    plain = wide if settle_arithmetic(recipe, wide, device) is PLAIN else None
+    formats = {slot.name: slot.format_in(recipe) for slot in slots}
     return {name: format for name, format in formats.items() if format and format != plain}
 
 
@@ -82,7 +82,7 @@ def naming(slot: Slot) -> Iterator[None]:
 
 def needs_calibration(original: Original, recipe: Recipe, method: str) -> bool:
     """Whether sample inputs would change any code."""
-    formats = packed_formats(original, recipe)
+    formats = packed_formats(original.slots, recipe, original.device)
     used = [formats[s.name] for s in original.slots if s.name in formats and s.is_multiplied]
     return any(has_feedback(f) if method == "gptq" else f.is_scaled for f in used) and (
         method != "nearest"

@@ -12,7 +12,7 @@ from fewbits.kernels.linear import suits_int8
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import PLAIN, Arithmetic, as_arithmetic, code_type
 from fewbits.numeric.dtypes import DType, IntDType
-from fewbits.numeric.formats import Format
+from fewbits.numeric.formats import Format, require_makeable
 from fewbits.numeric.names import did_you_mean
 from fewbits.numeric.recipes import Recipe, matches
 from fewbits.numeric.tensor_cores import TensorCore
@@ -194,6 +194,8 @@ def check_recipe(model: nn.Module, recipe: Recipe) -> None:
     names = [name for slot in slots(model) if slot.role for name in slot.names]
     if not names:
         raise ValueError(f"{type(model).__name__} has no linear layer, convolution or embedding")
+    for format in filter(None, {slot.format_in(recipe) for slot in slots(model)}):
+        require_makeable(format)
     _check_arithmetic(recipe, {s.format_in(recipe) for s in slots(model) if s.is_multiplied})
     for pattern in recipe.overrides:
         if not any(matches(name, pattern) for name in names):

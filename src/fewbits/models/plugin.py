@@ -18,13 +18,15 @@ from fewbits.models.fusion import fuse
 from fewbits.models.kv_cache import set_cache_format
 from fewbits.models.packing import as_weight
 from fewbits.models.plan import check_recipe, slots
+from fewbits.models.skeletons import wrong_shape
 from fewbits.models.stand_ins import run_experts_in_turn
 from fewbits.numeric.methods import as_method
 from fewbits.numeric.recipes import Recipe, as_recipe
-from fewbits.tensors.parts import VERSION, require_known_version
+from fewbits.numeric.versions import VERSION, require_known_version
 from fewbits.tensors.tensor import Tensor
 
 METHOD = "fewbits"
+IMPORTED = "imported"  # in place of the way that codes were chosen, if another program chose them
 
 
 @register_quantization_config(METHOD)
@@ -52,7 +54,7 @@ class FewbitsConfig(QuantizationConfigMixin):
         self.recipe: dict[str, Any] = settings | {
             "overrides": [*map(list, settings["overrides"].items())]
         }
-        self.method = as_method(method)
+        self.method = method if method == IMPORTED else as_method(method)
 
     def _as_recipe(self) -> Recipe:
         return Recipe(**self.recipe | {"overrides": dict(self.recipe["overrides"])})
@@ -144,9 +146,7 @@ def _hold_place(model: nn.Module, name: str, weight: Tensor) -> None:
     """transformers maps the saved codes into this placeholder without reading them."""
     wanted = model.get_parameter(name).shape
     if weight.shape != wanted:
-        raise ValueError(
-            f"{name} has shape {list(weight.shape)}, but the config says {list(wanted)}"
-        )
+        raise wrong_shape(name, weight.shape, wanted)
     codes = torch.empty(*weight._cell.encoded.codes.shape, 1, dtype=torch.uint8, device="meta")
     module, _, attribute = name.rpartition(".")
     model.get_submodule(module).register_parameter(attribute, nn.Parameter(codes, False))

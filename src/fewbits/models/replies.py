@@ -12,7 +12,7 @@ import transformers
 
 from fewbits.models.batches import inference, longest_context
 from fewbits.models.decoding import generate
-from fewbits.models.folders import model_class
+from fewbits.models.skeletons import model_class
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,14 @@ import torch
 
 import fewbits
 from fewbits.checkpoints.native import load_tensors
+from fewbits.checkpoints.sources import weight_files
 from fewbits.kernels.backends import cpu_backend
 from fewbits.models import folders
 from fewbits.models.batches import check_inputs, is_causal, longest_context, windows
 from fewbits.models.calibration import Calibration
 from fewbits.models.original import Original
 from fewbits.models.own_text import USUAL_TOKENS, own_text
+from fewbits.models.skeletons import skeleton
 from fewbits.models.streaming import StreamedOriginal
 from fewbits.models.worker import Worker, digest
 from fewbits.tensors.devices import as_device
@@ -59,8 +61,10 @@ class Subject:
         cpu_backend()  # checks FEWBITS_ISA
         self.config = folders.load_config(source)
         if folders.is_quantized(self.config):
-            raise ValueError(f"{source} is already quantized; start from the original model")
-        self.skeleton = folders.skeleton(self.config)
+            raise ValueError(
+                f"{source} is already quantized; start from the original model, or use convert"
+            )
+        self.skeleton = skeleton(self.config)
         self.is_causal = is_causal(self.skeleton)
         self._takes_text = self.skeleton.main_input_name == "input_ids"
         self.tokenizer = folders.load_tokenizer(source) if self._takes_text else None
@@ -81,11 +85,7 @@ class Subject:
         self._guide = self._read(samples.calibration, self._calibration_tokens(0))
         wide_bytes = 4 * self.skeleton.num_parameters()
         is_large = wide_bytes > min(_MOST_HELD_BYTES, physical_memory() // 4)
-        self._stream = stream if stream is not None else is_large and bool(self._files)
-
-    @property
-    def _files(self) -> list[Path]:
-        return folders.weight_files(self.source)
+        self._stream = stream if stream is not None else is_large
 
     def _calibration_tokens(self, written_by_model: int) -> int:
         usual = _TOKENS.get(self.method, _TOKENS["search"])[written_by_model]
@@ -139,8 +139,7 @@ class Subject:
 
     def identity(self) -> str:
         """Changes if the model does."""
-        folder = Path(self.source)
-        files = sorted(folder.glob("*.bin")) + self._files
+        files = weight_files(self.source)
         stamps = [(f.resolve().name, f.stat().st_size, f.stat().st_mtime_ns) for f in files]
         return digest(stamps, self.config.to_json_string(), self.device.type, fewbits.__version__)
 

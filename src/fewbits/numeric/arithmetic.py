@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
-from fewbits.numeric.formats import Format, as_format
+from fewbits.numeric.formats import Format, as_format, require_makeable
 from fewbits.numeric.names import as_dtype, parse_dtype
 from fewbits.numeric.tensor_cores import TENSOR_CORES, Issued, TensorCore
 
@@ -59,7 +59,7 @@ PLAIN = _interned(None, None)
 def as_compute(compute: object) -> Format | None:
     if compute is None:
         return None
-    format = as_format(compute)
+    format = require_makeable(as_format(compute))
     is_float = isinstance(format.dtype, FloatDType) and format.dtype.signed
     if not format.is_scaled and not is_float:
         raise ValueError(

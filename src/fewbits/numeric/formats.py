@@ -18,6 +18,7 @@ PRESETS = {
 }
 GRAMMAR = "DTYPE[:none|tensor|channel|gN|RxC][:asym][:scale=DTYPE][:dq]"
 _GRANULARITY = re.compile(r"none|tensor|channel|token|g(\d{1,12})|(\d{1,12})x(\d{1,12})", re.ASCII)
+_FLAGS = {"asym": "asymmetric", "dq": "double_quant", "offset": "offset"}
 _WIDE_SCALES = dtypes.float32, dtypes.float16, dtypes.bfloat16
 
 
@@ -33,6 +34,7 @@ class Format(Frozen):
     asymmetric: bool
     scale_dtype: FloatDType | None
     double_quant: bool
+    offset: bool  # a float added to each group's values, as some checkpoints have
 
     def __init__(
         self,
@@ -42,6 +44,7 @@ class Format(Frozen):
         asymmetric: bool | None = None,
         scale_dtype: object = None,
         double_quant: bool | None = None,
+        offset: bool | None = None,
     ) -> None:
         text = str(dtype) if isinstance(dtype, str | Format) else None
         try:
@@ -51,6 +54,7 @@ class Format(Frozen):
                 "asymmetric": asymmetric,
                 "scale_dtype": scale_dtype,
                 "double_quant": double_quant,
+                "offset": offset,
             }
             given |= {name: value for name, value in keywords.items() if value is not None}
             self.__dict__.update(_complete(**given))
@@ -81,6 +85,8 @@ class Format(Frozen):
         options = [self.dtype.name, self.granularity]
         if self.asymmetric:
             options.append("asym")
+        if self.offset:
+            options.append("offset")
         if self.scale_dtype != _usual_scale(self.granularity, self.double_quant):
             options.append(f"scale={self.scale_dtype}")
         if self.double_quant:
@@ -93,8 +99,8 @@ class Format(Frozen):
     def _check(self) -> None:
         dtype, scale = self.dtype, self.scale_dtype
         if not self.is_scaled:
-            if self.asymmetric or self.double_quant or scale:
-                raise ValueError("asym, scale= and dq need a granularity other than 'none'")
+            if self.asymmetric or self.double_quant or self.offset or scale:
+                raise ValueError("asym, offset, scale= and dq need a granularity other than 'none'")
             return
         has_float32_range = isinstance(dtype, FloatDType) and dtype.exponent_bits >= 8
         if has_float32_range or dtype.bits > 16 or dtype == dtypes.boolean or dtype.max <= 0:
@@ -104,6 +110,12 @@ class Format(Frozen):
         if not isinstance(scale, FloatDType) or (scale not in _WIDE_SCALES and scale.bits != 8):
             raise ValueError(
                 f"scales are float32, float16, bfloat16 or an 8-bit float, not {scale}"
+            )
+        is_plain = isinstance(dtype, IntDType) and not self.asymmetric and self.block[0] == 1
+        if self.offset and not (is_plain and scale in (dtypes.float16, dtypes.float32)):
+            raise ValueError(
+                "offset is for integers with no zero point, and float16 or float32 scales for "
+                "each row or group"
             )
         if self.double_quant and (scale.bits != 8 or not scale.signed):
             raise ValueError(f"dq stores scales in a signed 8-bit float, not {scale}")
@@ -124,6 +136,15 @@ def _cached_format(x: str | DType) -> Format:
     return Format(x)
 
 
+def require_makeable(format: Format) -> Format:
+    if format.offset:
+        raise ValueError(
+            f"fewbits reads {format} from checkpoints, but does not quantize to it; "
+            "use :asym, or call dequantize() before changing such a tensor"
+        )
+    return format
+
+
 def unscaled(dtype: DType) -> Format:
     return Format(dtype, "none")
 
@@ -137,8 +158,8 @@ def _parse(text: str) -> dict[str, Any]:
     fields: dict[str, Any] = {"dtype": parse_dtype(name, PRESETS)}
     for option in options:
         value: object
-        if option in ("asym", "dq"):
-            field, value = "asymmetric" if option == "asym" else "double_quant", True
+        if option in _FLAGS:
+            field, value = _FLAGS[option], True
         elif option.startswith("scale="):
             field, value = "scale_dtype", option.removeprefix("scale=")
         elif _GRANULARITY.fullmatch(option):
@@ -157,6 +178,7 @@ def _complete(
     asymmetric: bool = False,
     scale_dtype: object = None,
     double_quant: bool = False,
+    offset: bool = False,
 ) -> dict[str, object]:
     granularity = _usual_granularity(dtype) if granularity is None else _canonical(granularity)
     usual_scale = _usual_scale(granularity, double_quant)
@@ -166,6 +188,7 @@ def _complete(
         "asymmetric": bool(asymmetric),
         "scale_dtype": usual_scale if scale_dtype is None else as_dtype(scale_dtype),
         "double_quant": bool(double_quant),
+        "offset": bool(offset),
     }
 
 

@@ -1,9 +1,11 @@
 """A recipe says which type each part of a model gets."""
 
+import glob
 import os
 import tomllib
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
@@ -118,6 +120,16 @@ def as_recipe(recipe: object) -> Recipe:
     return recipe if isinstance(recipe, Recipe) else Recipe(weights=recipe)
 
 
+def summarize(base: Recipe, formats: list[tuple[str, str, Format | None]]) -> Recipe:
+    """From modules' names, roles and formats: each role's commonest, and the rest as overrides."""
+    usual = {"weights": base.weights, "embeddings": base.embeddings}
+    for role in usual:
+        counts = Counter(format for _, own, format in formats if own == role)
+        usual[role] = counts.most_common(1)[0][0] if counts else usual[role]
+    others = {glob.escape(name): format for name, role, format in formats if format != usual[role]}
+    return replace(base, **usual, overrides=others | dict(base.overrides))  # type: ignore[arg-type]
+
+
 def matches(module: str, pattern: str) -> bool:
     return fnmatchcase(module, pattern)
 
@@ -143,7 +155,7 @@ def _storage(value: object) -> Format:
     format = as_format(value)
     if not format.is_scaled and (not format.dtype.is_floating_point or format.dtype.bits > 32):
         raise ValueError(f"{format} cannot hold a model's values; try int8:g32 or bf16")
-    if format.dtype.min >= 0 and not format.asymmetric:
+    if format.dtype.min >= 0 and not (format.asymmetric or format.offset):
         raise ValueError(f"{format} holds no negative values; use a signed type, or add :asym")
     return format
 
@@ -156,7 +168,7 @@ def as_cache_format(value: object) -> Format:
         )
     if format.is_scaled and format.dtype.bits > 8:
         raise ValueError(f"a cache in {format.dtype} needs no scales; leave the granularity out")
-    if format.asymmetric or (format.scale_dtype and format.scale_dtype.bits < 16):
+    if format.asymmetric or format.offset or (format.scale_dtype and format.scale_dtype.bits < 16):
         raise ValueError(
             f"a cache has wide scales and no zero points, unlike {format}; try int4:g32"
         )

@@ -9,7 +9,7 @@ from fewbits.kernels.blocks import Blocks
 from fewbits.kernels.encoded import Encoded
 from fewbits.kernels.interface import Rounding
 from fewbits.numeric.dtypes import DType
-from fewbits.numeric.formats import Format, unscaled
+from fewbits.numeric.formats import Format, require_makeable, unscaled
 from fewbits.numeric.rounding import saturates_by_default
 from fewbits.tensors.scales import Extents, nearest_scales
 
@@ -20,7 +20,7 @@ def as_matrix(x: torch.Tensor, blocks: Blocks, dtype: torch.dtype = torch.float3
 
 def measure(x: torch.Tensor, format: Format) -> tuple[torch.Tensor, Extents]:
     """`x` as a float32 matrix, and its extents. Refuses values that `format` cannot stand for."""
-    blocks = Blocks(format, tuple(x.shape))
+    blocks = Blocks(require_makeable(format), tuple(x.shape))
     matrix = as_matrix(x, blocks)
     extents = Extents.of(matrix, blocks)
     if matrix.is_meta:
@@ -67,6 +67,9 @@ def reencode(old: Encoded, before: torch.Tensor, after: torch.Tensor) -> Encoded
     """Stores `after` in the format of `old`. Blocks that still equal `before` keep their values."""
     if not old.format.is_scaled:
         return encode_unscaled(after, old.format.dtype)
+    if old.order is not None:
+        stored = (values.index_select(-1, old.order) for values in (before, after))
+        return replace(reencode(old.in_stored_order, *stored), order=old.order)
     blocks = old.blocks
     matrix, extents = measure(after, old.format)
     fresh = nearest_scales(extents)

@@ -98,6 +98,11 @@ def entering_codes(x: Stored | torch.Tensor, compute: Format | None) -> Factored
 
 
 def _stored_codes(encoded: Encoded, compute: Format | None) -> Factored:
+    if encoded.offset is not None or encoded.order is not None:
+        raise ValueError(
+            "this accumulator sums codes, which offsets or reordered columns do not allow; "
+            "accumulate in a float type"
+        )
     blocks, dtype, step = encoded.blocks, encoded.format.dtype, 1.0
     if isinstance(dtype, CodebookDType) and is_rounded_to_int8(dtype, compute):
         integers, step = int8_table(dtype)

@@ -15,7 +15,6 @@ from fewbits.kernels.packing import reinterpret, row_bytes
 from fewbits.numeric import dtypes
 from fewbits.numeric.formats import Format
 
-VERSION = 1
 _SCALE_TYPES = {
     dtypes.float16: torch.float16,
     dtypes.bfloat16: torch.bfloat16,
@@ -23,15 +22,9 @@ _SCALE_TYPES = {
 }
 
 
-def require_known_version(version: object) -> None:
-    if str(version) != str(VERSION):
-        raise ValueError(
-            f"this was saved in fewbits' format version {version}, but this release reads "
-            f"version {VERSION}; upgrade fewbits"
-        )
-
-
-def part_layout(blocks: Blocks) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+def part_layout(
+    blocks: Blocks, has_order: bool = False
+) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     """The shape and dtype of each part."""
     format, bits = blocks.format, blocks.format.dtype.storage_bits
     # The third axis makes a loader that does not know fewbits fail, even on one-byte codes.
@@ -43,22 +36,25 @@ def part_layout(blocks: Blocks) -> dict[str, tuple[tuple[int, ...], torch.dtype]
         layout["scale"] = (blocks.block_rows, blocks.groups), scale_type
     if format.asymmetric:
         layout["zero_point"] = (blocks.block_rows, row_bytes(blocks.groups, bits)), torch.uint8
+    if format.offset:
+        layout["offset"] = layout["scale"]
+    if has_order:
+        layout["order"] = (blocks.cols,), torch.int32
     if format.double_quant:
         layout["outer_scale"] = (), torch.float32
     return layout
 
 
 def saved_bytes(encoded: Encoded) -> int:
-    return sum(
-        math.prod(shape) * dtype.itemsize for shape, dtype in part_layout(encoded.blocks).values()
-    )
+    layout = part_layout(encoded.blocks, encoded.order is not None)
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
 
 
 def to_parts(encoded: Encoded) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     stored = encoded.packed().parts
     parts = {
         name: reinterpret(stored[name], dtype, shape)
-        for name, (shape, dtype) in part_layout(encoded.blocks).items()
+        for name, (shape, dtype) in part_layout(encoded.blocks, "order" in stored).items()
     }
     description = {"format": str(encoded.format), "shape": list(encoded.shape), "parts": [*parts]}
     return description, parts
@@ -69,7 +65,7 @@ def from_parts(description: Mapping[str, Any], parts: Mapping[str, torch.Tensor]
     if not all(type(size) is int and size >= 0 for size in shape):
         raise ValueError(f"{list(shape)} is not a shape")
     blocks = Blocks(Format(description["format"]), shape)
-    layout = part_layout(blocks)
+    layout = part_layout(blocks, "order" in parts and blocks.format.is_scaled)
     if layout.keys() != parts.keys():
         raise ValueError(f"{blocks.format} has the parts {[*layout]}, not {[*parts]}")
     stored = {}
@@ -82,6 +78,8 @@ def from_parts(description: Mapping[str, Any], parts: Mapping[str, torch.Tensor]
             )
         if part.is_floating_point() and not part.is_meta and not part.isfinite().all():
             raise ValueError(f"its {name} is not finite")
+        if name == "order" and not part.sort().values.equal(torch.arange(len(part)).to(part)):
+            raise ValueError("its order does not name each column once")
         as_bytes = (*wanted_shape[:1], *(n * part.itemsize for n in wanted_shape[1:2]))
-        stored[name] = reinterpret(part, torch.uint8, as_bytes) if part.ndim else part
+        stored[name] = reinterpret(part, torch.uint8, as_bytes) if part.ndim > 1 else part
     return Encoded(blocks.format, shape, tiled_for=None, **stored)

@@ -47,6 +47,15 @@ def product(
     """x is [..., rows, n] and w is [..., outputs, n]. A packed matrix w is never decoded whole."""
     if x.device.type == "meta":
         return _empty_result(x, w, bias, arithmetic, dtype)
+    is_whole = isinstance(w, Stored) and w.view.is_all_of(w.encoded)
+    if (
+        is_whole
+        and isinstance(w, Stored)
+        and isinstance(x, torch.Tensor)
+        and w.encoded.order is not None
+    ):
+        # As in the kernels, groups of activations follow the stored columns.
+        x, w = x[..., w.encoded.order], w._replace(encoded=w.encoded.in_stored_order)
     compute = arithmetic.compute
     types = entering_type(x, compute), entering_type(w, compute)
     accumulator = arithmetic.accumulator_for(*types)

@@ -16,6 +16,7 @@ from fewbits.numeric.arithmetic import PLAIN, Arithmetic, as_arithmetic
 from fewbits.numeric.dtypes import DType, IntDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.layouts import StorageLayout
+from fewbits.numeric.versions import VERSION, require_known_version
 from fewbits.tensors import parts, views
 from fewbits.tensors.devices import as_device
 from fewbits.tensors.encoding import encode_nearest, reencode
@@ -73,11 +74,11 @@ class Tensor(torch.Tensor):
     def codes(self) -> torch.Tensor:
         """One code for each element: an integer's value, a codebook's index, a float's bits."""
         encoded, view = views.narrowed(self._cell.encoded, self._view)
-        return view.apply(encoded.unpacked("codes")).contiguous()
+        return view.apply(encoded.in_own_order(encoded.unpacked("codes"))).contiguous()
 
     @property
     def scale(self) -> torch.Tensor | None:
-        """Float32, one for each group; for a view that cuts through groups, each element."""
+        """Float32, one for each group; or for each element, where groups are cut or scattered."""
         return self._per_group(Encoded.scales) if self.format.is_scaled else None
 
     @property
@@ -87,15 +88,19 @@ class Tensor(torch.Tensor):
             return None
         return self._per_group(lambda encoded: encoded.unpacked("zero_point"))
 
+    @property
+    def offset(self) -> torch.Tensor | None:
+        """In the shape of `scale`: what a format with `offset` adds to its scaled codes."""
+        return self._per_group(Encoded.offsets) if self.format.offset else None
+
     def _per_group(self, read: Callable[[Encoded], torch.Tensor]) -> torch.Tensor:
-        if found := self._standalone():
+        if (found := self._standalone()) and found[0].order is None:
             encoded, transposed = found
             values = read(encoded).reshape(encoded.blocks.scale_shape)
             return values.mT if transposed and values.ndim else values
         encoded, view = views.narrowed(self._cell.encoded, self._view)
         blocks = encoded.blocks
-        spread = blocks.spread(read(encoded)).repeat_interleave(blocks.group, 1)
-        return view.apply(spread[:, : blocks.cols])
+        return view.apply(encoded.in_own_order(blocks.by_column(blocks.spread(read(encoded)))))
 
     def dequantize(self) -> torch.Tensor:
         """The values as a plain tensor of this one's `dtype`."""
@@ -274,7 +279,7 @@ class Tensor(torch.Tensor):
         saved = describe(self)
         if saved is None:
             return self.detach().dequantize().__reduce_ex__(protocol)
-        return _rebuild_tensor, (parts.VERSION, *saved, self.requires_grad, self._attributes())
+        return _rebuild_tensor, (VERSION, *saved, self.requires_grad, self._attributes())
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         encoded = self._cell.encoded
@@ -301,6 +306,8 @@ class Tensor(torch.Tensor):
     _codes = property(lambda self: self._cell.encoded.codes)
     _scale = property(lambda self: self._cell.encoded.scale)
     _zero_point = property(lambda self: self._cell.encoded.zero_point)
+    _offset = property(lambda self: self._cell.encoded.offset)
+    _order = property(lambda self: self._cell.encoded.order)
     _outer_scale = property(lambda self: self._cell.encoded.outer_scale)
 
     @classmethod
@@ -404,7 +411,7 @@ def _rebuild_tensor(
     requires_grad: bool,
     attributes: dict[str, Any],
 ) -> torch.Tensor:
-    parts.require_known_version(version)
+    require_known_version(version)
     tensor = restore(description, plain)
     tensor.__dict__ = attributes | tensor.__dict__
     return tensor.requires_grad_(requires_grad)

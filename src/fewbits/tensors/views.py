@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import torch
 
 from fewbits.kernels.blocks import Blocks
-from fewbits.kernels.encoded import Encoded
+from fewbits.kernels.encoded import GROUP_PARTS, Encoded
 from fewbits.kernels.packing import pack
 from fewbits.numeric.formats import Format
 
@@ -130,7 +130,7 @@ def standalone(encoded: Encoded, view: View) -> Encoded | None:
         return encoded
     if rows := _whole_rows(encoded, view):
         return rows
-    if 0 in view.size:
+    if 0 in view.size or encoded.order is not None:
         return None
     encoded, view = narrowed(encoded, view)
     format, parts = encoded.format, encoded.packed().parts
@@ -143,7 +143,7 @@ def standalone(encoded: Encoded, view: View) -> Encoded | None:
             return None
         if groups.size[-1] != target.groups or (target.groups > 1 and target.group != group):
             return None
-        for part in parts.keys() & {"scale", "zero_point"}:
+        for part in parts.keys() & GROUP_PARTS:
             chosen = groups.apply(encoded.unpacked(part)).reshape(target.rows, target.groups)
             parts[part] = _repack(chosen, encoded, part)
     chosen = view.apply(encoded.unpacked("codes")).reshape(target.rows, target.cols)

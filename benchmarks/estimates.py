@@ -1,0 +1,134 @@
+"""`fewbits estimate`'s activations beside a measured peak; and how long `fewbits inspect` takes."""
+
+import argparse
+import json
+import os
+import statistics
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from timing import against, describe_machine, print_header, print_row
+
+SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+CASES = [
+    (SMALL, 4096, 1, "--kv-cache int8"),
+    (SMALL, 512, 8, ""),
+    (MEDIUM, 2048, 1, ""),
+    (SMALL, 2048, 1, "--weights none --embeddings none"),
+    ("openai-community/gpt2", 1024, 2, ""),
+    (SMALL, 512, 2, "--train"),
+    (SMALL, 512, 2, "--lora 16"),
+]
+
+# The peak of a run, beyond the weights and the cache. Gradients are there before it starts.
+_MEASURE = """
+import sys, torch, peft, fewbits as fb
+from pathlib import Path
+
+def memory(key):
+    return 1024 * int(Path("/proc/self/status").read_text().partition(key)[2].split()[0])
+
+name, context, batch, *options = sys.argv[1:]
+model = fb.load_model(name)
+if "--train" not in options and "none" not in options:
+    cache = "int8" if "--kv-cache" in options else None
+    fb.quantize_model(model, fb.Recipe("iq4", kv_cache=cache), "nearest")
+if "--lora" in options:
+    model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+
+def run(ids):
+    if "--train" in options or "--lora" in options:
+        model.train()(ids, labels=ids, use_cache=False).loss.backward()
+        return 0
+    cache = model(ids, logits_to_keep=1).cache
+    held = (getattr(layer, "stored", None) or (layer.keys, layer.values) for layer in cache.layers)
+    # Spare room that was never written to is not resident.
+    return sum(part[..., : ids.shape[1], :].nbytes for layer in held for part in layer)
+
+torch.set_grad_enabled("--train" in options or "--lora" in options)
+run(torch.randint(1000, (1, 8)))
+Path("/proc/self/clear_refs").write_text("5")
+before = memory("VmRSS:")
+cache = run(torch.randint(1000, (int(batch), int(context))))
+print(memory("VmHWM:") - before - cache)
+"""
+
+
+def python(*arguments: object, **variables: str) -> str:
+    command, environment = [sys.executable, *map(str, arguments)], os.environ | variables
+    return subprocess.run(
+        command, check=True, stdout=subprocess.PIPE, text=True, env=environment
+    ).stdout
+
+
+def compare_activations() -> None:
+    print_header("Model", "Tokens", "Options", "Estimated, MB", "Measured, MB", "Off by", "Target")
+    for name, context, batch, options in CASES:
+        sizes = "--context", context, "--batch", batch
+        roles = json.loads(
+            python("-m", "fewbits", "estimate", name, *sizes, "--json", *options.split())
+        )["roles"]
+        estimated = next(role["bytes"] for role in roles if role["role"] == "activations")
+        # Or the allocator would keep what is freed, and use again what loading left over.
+        measured = int(
+            python(
+                "-c",
+                _MEASURE,
+                name,
+                context,
+                batch,
+                *options.split(),
+                MALLOC_MMAP_THRESHOLD_="16384",
+            )
+        )
+        off = estimated / measured - 1
+        cells = name.rpartition("/")[2], f"{batch} x {context}", options and f"`{options}`"
+        figures = f"{estimated / 1e6:.1f}", f"{measured / 1e6:.1f}", f"{off:+.0%}"
+        print_row(*cells, *figures, against(100 * abs(off), 20, at_most=True))
+
+
+def time_inspect(path: Path) -> None:
+    """Of a sparse file with a large model's header."""
+    size, count = 2 * 8192 * 8192, 2000
+    header = json.dumps(
+        {
+            f"layers.{i}.weight": {
+                "dtype": "BF16",
+                "shape": [8192, 8192],
+                "data_offsets": [i * size, (i + 1) * size],
+            }
+            for i in range(count)
+        }
+    ).encode()
+    path.write_bytes(struct.pack("<Q", len(header)) + header)
+    os.truncate(path, 8 + len(header) + count * size)
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        assert (
+            json.loads(python("-m", "fewbits", "inspect", path, "--json"))["bytes"] == count * size
+        )
+        times.append(time.perf_counter() - start)
+    print_header("Figure", "Measured", "Target")
+    seconds = statistics.median(times)
+    print_row(
+        f"`inspect` of {count * size / 1e9:.0f} GB in {count:,} tensors, s",
+        f"{seconds:.2f}",
+        against(seconds, 1, at_most=True),
+    )
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    describe_machine()
+    with tempfile.TemporaryDirectory() as scratch:
+        time_inspect(Path(scratch, "large.safetensors"))
+    compare_activations()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""bitsandbytes: 4-bit codes into a codebook, with plain or nested scales; and int8 by rows."""
+
+import json
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fewbits.checkpoints.fields import Fields, split_bytes
+from fewbits.checkpoints.listing import (
+    Fetch,
+    Header,
+    Listed,
+    Part,
+    Settings,
+    ceil_div,
+    positive,
+)
+from fewbits.numeric import dtypes
+from fewbits.numeric.formats import Format
+
+_STATE = ".quant_state.bitsandbytes__"
+
+
+def find(header: Header, settings: Settings) -> Iterator[Listed]:
+    for kind in "nf4", "fp4":
+        for name in header.stems(_STATE + kind):
+            yield _four_bits(header, settings, name, kind)
+    for module in header.stems(".SCB"):
+        yield _eight_bits(header, module)
+
+
+def _four_bits(header: Header, settings: Settings, name: str, kind: str) -> Listed:
+    state = name + _STATE + kind
+    header.take(state, ["uint8"], (None,))
+    count, is_nested = 2 * header.take(name).bytes, f"{name}.nested_absmax" in header.left
+    scale = header.take(f"{name}.absmax", ["uint8" if is_nested else "float32"], (None,))
+    header.take(f"{name}.quant_map", ["float32"], (16,))
+    parts = [Part("scale", scale.dtype, ".absmax"), Part("codebook", "float32", ".quant_map")]
+    if is_nested:
+        header.take(f"{name}.nested_absmax", ["float32"], (None,))
+        header.take(f"{name}.nested_quant_map", ["float32"], (256,))
+        parts.append(Part("scale of scales", "float32", ".nested_absmax"))
+    shape: tuple[int, ...] = (count,)
+    block = 1 << (ceil_div(count, scale.shape[0]) - 1).bit_length()
+    if header.peek:
+        shape, block, _ = _read_state(header.peek, state, count, scale.shape[0])
+    return Listed(
+        name,
+        shape,
+        kind if kind == "nf4" else "fp4 codebook",
+        header.taken_bytes(),
+        f"g{block}",
+        tuple(parts),
+        settings.get("bnb_4bit_compute_dtype") and str(settings["bnb_4bit_compute_dtype"]),
+        read=partial(_read_four_bits, name, state, is_nested),
+    )
+
+
+def _read_state(
+    fetch: Fetch, key: str, codes: int, scales: int
+) -> tuple[tuple[int, ...], int, dict[str, Any]]:
+    state = json.loads(fetch(key).tobytes())
+    shape = tuple(positive(size, f"a size in {key}") for size in state["shape"])
+    count, block = math.prod(shape), positive(state["blocksize"], f"the block size in {key}")
+    if (count + count % 2, ceil_div(count, block)) != (codes, scales):
+        raise ValueError(
+            f"{key} says {list(shape)} in blocks of {block}, but there are {codes} codes and "
+            f"{scales} scales"
+        )
+    return shape, block, state
+
+
+def _read_four_bits(name: str, state_key: str, is_nested: bool, fetch: Fetch) -> Fields:
+    packed, scale = fetch(name).reshape(-1).view(np.uint8), fetch(f"{name}.absmax")
+    shape, block, state = _read_state(fetch, state_key, 2 * len(packed), len(scale))
+    if is_nested:
+        outer = fetch(f"{name}.nested_absmax")
+        span = positive(state["nested_blocksize"], "the nested block size")
+        if len(outer) != ceil_div(len(scale), span):
+            raise ValueError(f"{len(outer)} nested scales do not fit {len(scale)} scales")
+        scale = fetch(f"{name}.nested_quant_map")[scale] * outer[np.arange(len(scale)) // span]
+        scale += np.float32(state["nested_offset"])
+    count, cols = math.prod(shape), shape[-1]
+    codes = split_bytes(packed, 4, -1)[:, ::-1].reshape(-1)[:count].reshape(-1, cols)
+    # Blocks run on from one row into the next, so smaller groups may have to repeat their scales.
+    group = math.gcd(block, cols)
+    scale = scale[np.arange(0, count, group) // block].reshape(len(codes), -1)
+    values = tuple(fetch(f"{name}.quant_map").tolist())
+    dtype = dtypes.nf4 if values == dtypes.nf4.values else dtypes.codebook_dtype(values)
+    return Fields(Format(dtype, f"g{group}", scale_dtype="float32"), codes, scale)
+
+
+def _eight_bits(header: Header, module: str) -> Listed:
+    name, layout = f"{module}.weight", f"{module}.weight_format"
+    shape = header.take(name, ["int8"], (None, None)).shape
+    header.take(f"{module}.SCB", ["float32"], shape[:1])
+    has_layout = layout in header.left and header.take(layout, ["uint8"])
+
+    def read(fetch: Fetch) -> Fields:
+        if has_layout and fetch(layout).any():
+            raise ValueError("it is in one of bitsandbytes' GPU layouts, not in rows")
+        scale = fetch(f"{module}.SCB")[:, None] / np.float32(127)
+        return Fields(Format("int8:channel"), fetch(name), scale)
+
+    scale = Part("scale", "float32", ".SCB")
+    arithmetic = "int8, outliers float16", "int32"
+    return Listed(
+        name, shape, "int8", header.taken_bytes(), "channel", (scale,), *arithmetic, read=read
+    )

@@ -1,0 +1,306 @@
+"""compressed-tensors, which vLLM and transformers load: integers, FP8, MXFP8, MXFP4 and NVFP4."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from fewbits.checkpoints.fields import (
+    Array,
+    Fields,
+    pack_stream,
+    to_signed,
+    to_unsigned,
+    unpack_stream,
+)
+from fewbits.checkpoints.foreign.gptq import column_order
+from fewbits.checkpoints.listing import (
+    FLOATS,
+    Entry,
+    Fetch,
+    Header,
+    Listed,
+    Part,
+    Settings,
+    ceil_div,
+    grouped,
+    positive,
+)
+from fewbits.numeric import dtypes
+from fewbits.numeric.dtypes import IntDType
+from fewbits.numeric.formats import Format, as_format
+
+METHOD = "compressed-tensors"
+_PRESETS = {
+    "nvfp4": "nvfp4-pack-quantized",
+    "mxfp4": "mxfp4-pack-quantized",
+    "mxfp8": "mxfp8-quantized",
+}
+_LAYOUTS = {
+    *_PRESETS.values(), "pack-quantized", "int-quantized", "float-quantized", "naive-quantized",
+    "mixed-precision", "dense",
+}  # fmt: skip
+_SCALES = *FLOATS, "float8_e4m3fn", "uint8"  # the last is an exponent
+
+
+def find(header: Header, settings: Settings) -> Iterator[Listed]:
+    groups = settings.get("config_groups") or {}
+    for layout in (each.get("format") for each in (settings, *groups.values())):
+        if layout is not None and layout not in _LAYOUTS:
+            raise ValueError(f"fewbits does not read compressed-tensors' {layout} layout")
+    if settings.get("transform_config"):
+        raise ValueError("fewbits does not apply compressed-tensors' transform_config")
+    if (layout := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        raise ValueError(f"fewbits does not read compressed-tensors' {layout} layout")
+    targets = {target: group for group in groups.values() for target in group["targets"]}
+    for module in header.stems(".weight_scale"):
+        yield from _layer(header, _scheme(targets, module), module)
+
+
+def _scheme(targets: Mapping[str, Settings], module: str) -> Settings:
+    """A module's own name counts first, then a pattern, then its class."""
+    patterns = (t for t in targets if t.startswith("re:") and re.match(t[3:], module))
+    kinds = ["Embedding"] * ("embed" in module) + ["Linear"]
+    found = module if module in targets else next(patterns, None)
+    return targets.get(found or next((kind for kind in kinds if kind in targets), ""), {})
+
+
+def _layer(header: Header, scheme: Settings, module: str) -> Iterator[Listed]:
+    name, said = f"{module}.weight", scheme.get("weights") or {}
+    index = f"{name}_g_idx"
+    if has_index := index in header.left:
+        entry = header.take(index, ["int32", "int64"], (None,))
+        yield Listed(index, entry.shape, entry.dtype, header.taken_bytes())
+    scale = header.take(f"{name}_scale", _SCALES)
+    codes_key = f"{name}_packed" if f"{name}_packed" in header.left else name
+    kinds = ["int32", "uint8"] if codes_key != name else ["int8", "float8_e4m3fn"]
+    codes = header.take(codes_key, kinds, (None, None))
+    dtype, (rows, cols) = _element(header, name, codes, scale, said)
+    if has_index and entry.shape != (cols,):
+        raise ValueError(f"{index} has {entry.shape[0]} entries for {cols} columns")
+    format = Format(
+        dtype,
+        _granularity(name, (rows, cols), scale.shape, said),
+        scale_dtype="e8m0" if scale.dtype == "uint8" else scale.dtype,
+    )
+    parts = [Part("scale", str(format.scale_dtype), ".weight_scale")]
+    if has_zero := f"{name}_zero_point" in header.left:
+        header.take(f"{name}_zero_point")
+        has_zero = isinstance(dtype, IntDType)  # a float's are all zero
+        parts += [Part("zero point", dtype.name, ".weight_zero_point")] * has_zero
+    if has_outer := f"{name}_global_scale" in header.left:
+        header.take(f"{name}_global_scale", FLOATS)
+        parts.append(Part("divisor of scales", "float32", ".weight_global_scale"))
+    parts += [Part("column order", "int32", ".weight_g_idx")] * has_index
+
+    def read(fetch: Fetch) -> Fields:
+        scales = fetch(f"{name}_scale")
+        scales = scales.view(ml_dtypes.float8_e8m0fnu) if scale.dtype == "uint8" else scales
+        scales = scales.reshape(len(scales) if scales.ndim else 1, -1)
+        fields = Fields(format, _codes(fetch(codes_key), dtype.bits, cols), scales)
+        if has_zero:
+            zero = fetch(f"{name}_zero_point")
+            if zero.dtype == np.int32:
+                zero = _codes(zero.T, dtype.bits, len(scales)).T
+            asymmetric = replace(format, asymmetric=True)
+            fields = replace(fields, format=asymmetric, zero_point=zero.reshape(scales.shape))
+        if has_outer:
+            divisor = fetch(f"{name}_global_scale").astype(np.float32).item()
+            if not 2**-126 < divisor < math.inf:
+                raise ValueError(f"its weight_global_scale is {divisor}")
+            nested = replace(format, double_quant=True)
+            fields = replace(fields, format=nested, outer_scale=1 / divisor)
+        order = column_order(fetch(index), format.block[1] or cols) if has_index else None
+        if order is not None:
+            fields = replace(fields, codes=fields.codes[:, order], order=order)
+        return fields.signed()
+
+    compute, activations = _inputs(scheme.get("input_activations"))
+    yield Listed(
+        name,
+        (rows, cols),
+        dtype.name,
+        header.taken_bytes(),
+        format.granularity,
+        tuple(parts),
+        compute,
+        "int32" if compute == "int8" and isinstance(dtype, IntDType) else None,
+        activations,
+        read,
+    )
+
+
+def _element(
+    header: Header, name: str, codes: Entry, scale: Entry, said: Settings
+) -> tuple[dtypes.DType, tuple[int, int]]:
+    rows, width = codes.shape
+    if codes.dtype == "uint8":
+        return dtypes.float4_e2m1fn, (rows, 2 * width)
+    if codes.dtype != "int32":
+        return as_format(codes.dtype).dtype, (rows, width)
+    header.take(f"{name}_shape", ["int64", "int32"], (2,))
+    if header.peek:
+        height, cols = (
+            positive(n, f"a size of {name}") for n in header.peek(f"{name}_shape").tolist()
+        )
+        if height != rows:
+            raise ValueError(f"{name}_shape says {height} rows, but there are {rows}")
+    elif said.get("group_size", 0) and said["group_size"] > 0:
+        cols = scale.shape[-1] * said["group_size"]
+    else:
+        cols = 32 * width // said["num_bits"]
+    bits = said.get("num_bits") or 32 * width // cols
+    if bits not in range(2, 9):
+        raise ValueError(f"fewbits reads integers of 2 to 8 bits, but {name} has {bits}")
+    if width not in (ceil_div(cols * bits, 32), ceil_div(cols, 32 // bits)):
+        raise ValueError(f"{width} words a row of {name} do not hold {cols} codes of {bits} bits")
+    return IntDType(bits), (rows, cols)
+
+
+def _granularity(name: str, shape: tuple[int, int], scales: tuple[int, ...], said: Settings) -> str:
+    (rows, cols), block = shape, said.get("block_structure")
+    if math.prod(scales) == 1:
+        return "tensor"
+    if block or scales[0] != rows:
+        height, width = (positive(size, "a block size") for size in block or (128, 128))
+        granularity = f"{height}x{width}"
+    else:
+        group = max(0, said.get("group_size") or 0)
+        height, width = 1, group or ceil_div(cols, max(1, math.prod(scales[1:])))
+        granularity = f"g{group}" if group else grouped(width, cols)
+    if (*scales, 1)[:2] != (ceil_div(rows, height), ceil_div(cols, width)) or len(scales) > 2:
+        raise ValueError(f"{name} has shape {list(shape)}, which {list(scales)} scales do not fit")
+    return granularity
+
+
+def _codes(stored: Array, bits: int, count: int) -> Array:
+    if stored.dtype == np.uint8:
+        return unpack_stream(stored, bits, count)
+    if stored.dtype != np.int32:
+        return stored if stored.dtype == np.int8 else stored.view(np.uint8)
+    if stored.shape[1] == ceil_div(count * bits, 32):
+        return to_signed(unpack_stream(stored, bits, count), bits)
+    # Older releases let no field straddle two words.
+    fields = unpack_stream(stored.reshape(-1, 1), bits, 32 // bits)
+    return to_signed(fields.reshape(len(stored), -1)[:, :count], bits)
+
+
+def _inputs(said: Settings | None) -> tuple[str | None, Format | None]:
+    """The activations' type; and their format, if their scales are found as the model runs."""
+    if not said:
+        return None, None
+    bits = said["num_bits"]
+    floats = {4: "float4_e2m1fn", 8: "float8_e4m3fn"}
+    dtype = floats.get(bits, f"float{bits}") if said.get("type") == "float" else f"int{bits}"
+    granularity = {"token": "token", "tensor": "tensor", "group": f"g{said.get('group_size')}"}
+    if said.get("dynamic") is not True or said.get("strategy") not in granularity:
+        return dtype, None
+    return dtype, Format(
+        dtype,
+        granularity[said["strategy"]],
+        asymmetric=not said.get("symmetric", True),
+        scale_dtype="e8m0" if "uint8" in str(said.get("scale_dtype")) else "float32",
+    )
+
+
+def holds(format: Format, cols: int) -> bool:
+    rows, group = format.block
+    if rows == 1 and group and cols % group:
+        return False
+    has_wide_scales = format.scale_dtype is not None and format.scale_dtype.bits >= 16
+    if isinstance(format.dtype, IntDType):
+        is_shared = rows != 1 and (format.asymmetric or group is not None)
+        is_whole = format.dtype.signed or format.asymmetric
+        fits = format.dtype.bits <= 8 and is_whole and not (is_shared or format.offset)
+        return fits and has_wide_scales
+    return str(format) in _PRESETS or (format.dtype == dtypes.float8_e4m3fn and has_wide_scales)
+
+
+def nearest(format: Format, cols: int) -> Format:
+    groups = (size for size in (format.block[1] or cols, 32, 16) if cols % size == 0)
+    return Format(f"int{4 if format.dtype.bits <= 4 else 8}", grouped(next(groups, cols), cols))
+
+
+def write(fields: Fields, compute: Format | None) -> tuple[dict[str, Array], dict[str, Any]]:
+    """A module's stored tensors, and its entry in the config, less the targets."""
+    fields = fields.signed()
+    format, bits = fields.format, fields.format.dtype.bits
+    assert format.scale_dtype is not None
+    scale = fields.scale.astype(format.scale_dtype.name)
+    is_exponent = format.scale_dtype == dtypes.float8_e8m0fnu
+    scale = scale.view(np.uint8) if is_exponent else scale
+    stored = {"weight_scale": scale.reshape(1) if format.granularity == "tensor" else scale}
+    is_quantized = compute is not None and compute.dtype == format.dtype and carries(compute)
+    scheme: dict[str, Any] = {"weights": _arguments(format)}
+    if compute and is_quantized and not format.asymmetric and format.granularity[0] != "g":
+        scheme["input_activations"] = _arguments(compute) | {"dynamic": True}
+        if compute.granularity == "channel":
+            scheme["input_activations"]["strategy"] = "token"
+
+    if bits == 4 and not isinstance(format.dtype, IntDType):
+        layout = _PRESETS[str(format)]
+        stored["weight_packed"] = fields.codes[:, ::2] | fields.codes[:, 1::2] << 4
+        if fields.outer_scale is not None:
+            stored["weight_global_scale"] = np.array([1 / fields.outer_scale], np.float32)
+    elif not isinstance(format.dtype, IntDType):
+        layout = _PRESETS.get(str(format), "float-quantized")
+        stored["weight"] = fields.codes.view(ml_dtypes.float8_e4m3fn)
+    elif "input_activations" in scheme:
+        layout, stored["weight"] = "int-quantized", fields.codes
+    else:
+        layout = "pack-quantized"
+        stored["weight_packed"] = pack_stream(to_unsigned(fields.codes, bits), bits)
+        stored["weight_shape"] = np.array(fields.codes.shape, np.int64)
+        if fields.zero_point is not None:
+            stored["weight_zero_point"] = pack_stream(
+                to_unsigned(fields.zero_point.T, bits), bits
+            ).T
+    return stored, scheme | {"format": layout}
+
+
+def carries(compute: Format) -> bool:
+    """Whether the config can say that activations are quantized so."""
+    if compute.dtype == dtypes.int8:
+        return compute.granularity == "channel" and not compute.asymmetric
+    is_wide = compute.scale_dtype is not None and compute.scale_dtype.bits >= 16
+    return compute.dtype == dtypes.float8_e4m3fn and compute.block[0] == 1 and is_wide
+
+
+def _arguments(format: Format) -> dict[str, Any]:
+    (rows, group), scale = format.block, format.scale_dtype
+    arguments: dict[str, Any] = {
+        "num_bits": format.dtype.bits,
+        "type": "int" if isinstance(format.dtype, IntDType) else "float",
+        "symmetric": not format.asymmetric,
+        "strategy": format.granularity,
+        "dynamic": False,
+    }
+    if group and rows == 1:
+        strategy = "tensor_group" if format.double_quant else "group"
+        arguments |= {"strategy": strategy, "group_size": group}
+    elif group:
+        arguments |= {"strategy": "block", "block_structure": [rows, group]}
+    if scale and scale.bits == 8:
+        arguments["scale_dtype"] = "torch.float8_e4m3fn" if scale.signed else "torch.uint8"
+    return arguments
+
+
+def settings_of(schemes: Mapping[str, dict[str, Any]], ignored: list[str]) -> dict[str, Any]:
+    """The quantization_config for modules with these schemes."""
+    groups: dict[str, dict[str, Any]] = {}
+    for module, scheme in schemes.items():
+        groups.setdefault(repr(scheme), {"targets": [], **scheme})["targets"].append(module)
+    listed, layouts = [*groups.values()], {scheme["format"] for scheme in schemes.values()}
+    if len(listed) == 1:
+        listed[0]["targets"] = ["Linear"]
+    return {
+        "quant_method": METHOD,
+        "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{index}": group for index, group in enumerate(listed)},
+        "ignore": ignored,
+    }

@@ -1,0 +1,172 @@
+"""GGUF's blocks: each holds its scales and then the codes of 32 or 256 columns of a row."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, ReaderTensor
+
+from fewbits.checkpoints.fields import (
+    Array,
+    Fields,
+    is_exact_in,
+    split_bytes,
+    to_signed,
+    to_unsigned,
+)
+from fewbits.checkpoints.listing import Fetch, Listed, Part
+from fewbits.numeric import dtypes
+from fewbits.numeric.dtypes import IntDType
+from fewbits.numeric.formats import Format, as_format
+
+Type = GGMLQuantizationType
+PLAIN = {
+    Type.F32: "float32", Type.F16: "float16", Type.BF16: "bfloat16", Type.F64: "float64",
+    Type.I8: "int8", Type.I16: "int16", Type.I32: "int32", Type.I64: "int64",
+}  # fmt: skip
+Unpacked = tuple[Array, ...]  # of a matrix of blocks: their codes, scales and maybe offsets
+
+
+def _half(blocks: Array, at: int) -> Array:
+    return blocks[:, at : at + 2].copy().view(np.float16).astype(np.float32)
+
+
+def _runs(packed: Array, bits: int, run: int) -> Array:
+    """Each `run` bytes hold that many codes in their lowest bits, then as many in the next."""
+    return split_bytes(packed.reshape(len(packed), -1, run), bits, 2).reshape(len(packed), -1)
+
+
+def _q5_0(blocks: Array) -> Unpacked:
+    codes = _runs(blocks[:, 6:], 4, 16) | _runs(blocks[:, 2:6], 1, 1) << 4
+    return to_signed(codes, 5), _half(blocks, 0)
+
+
+def _k_with_offsets(blocks: Array) -> Unpacked:
+    """Q4_K and Q5_K. Twelve bytes hold a 6-bit scale and offset for each of 8 groups."""
+    scales, offsets, rest = (blocks[:, at : at + 4] for at in (4, 8, 12))
+    scale = np.hstack([scales & 63, rest & 15 | scales >> 6 << 4])
+    offset = np.hstack([offsets & 63, rest >> 4 | offsets >> 6 << 4])
+    codes = _runs(blocks[:, -128:], 4, 32)
+    if blocks.shape[1] > 144:
+        codes |= _runs(blocks[:, 16:48], 1, 32) << 4
+    return codes, _half(blocks, 0) * scale, -_half(blocks, 2) * offset
+
+
+def _q6_k(blocks: Array) -> Unpacked:
+    codes = _runs(blocks[:, :128], 4, 64) | _runs(blocks[:, 128:192], 2, 32) << 4
+    return to_signed(codes, 6), _half(blocks, 208) * blocks[:, 192:208].view(np.int8)
+
+
+class _Layout(NamedTuple):
+    format: str  # that holds its values exactly
+    unpack: Callable[[Array], Unpacked]
+    scale: str = "float16"  # as the file has it
+
+
+_LAYOUTS = {
+    Type.Q8_0: _Layout("int8:g32", lambda b: (b[:, 2:].view(np.int8), _half(b, 0))),
+    Type.Q4_0: _Layout("int4:g32", lambda b: (to_signed(_runs(b[:, 2:], 4, 16), 4), _half(b, 0))),
+    Type.Q5_0: _Layout("int5:g32", _q5_0),
+    Type.IQ4_NL: _Layout("iq4:g32", lambda b: (_runs(b[:, 2:], 4, 16), _half(b, 0))),
+    Type.Q4_1: _Layout(
+        "uint4:g32:offset", lambda b: (_runs(b[:, 4:], 4, 16), _half(b, 0), _half(b, 2))
+    ),
+    Type.MXFP4: _Layout(
+        "mxfp4",
+        lambda b: (_runs(b[:, 1:], 4, 16), b[:, :1].view(ml_dtypes.float8_e8m0fnu)),
+        "float8_e8m0fnu",
+    ),
+    # A scale times its block's scale is exact in float32.
+    Type.Q4_K: _Layout("uint4:g32:offset:scale=float32", _k_with_offsets, "uint6"),
+    Type.Q5_K: _Layout("uint5:g32:offset:scale=float32", _k_with_offsets, "uint6"),
+    Type.Q6_K: _Layout("int6:g16:scale=float32", _q6_k, "int8"),
+}
+
+
+def listed(tensor: ReaderTensor) -> Listed:
+    kind, shape = tensor.tensor_type, tuple(reversed(tensor.shape.tolist()))
+    facts = tensor.name, shape
+    if kind in PLAIN:
+        return Listed(*facts, PLAIN[kind], tensor.n_bytes)
+    block, inside = GGML_QUANT_SIZES[kind][0], "each block"
+    if kind not in _LAYOUTS:
+        known = ", ".join(each.name for each in _LAYOUTS)
+        refusal = f"is {kind.name}; of GGUF's quantized types, fewbits reads {known}"
+        parts = [Part("scale", "its own", inside)]
+        return Listed(*facts, kind.name, tensor.n_bytes, f"g{block}", (*parts,), refusal=refusal)
+    layout = _LAYOUTS[kind]
+    format = as_format(layout.format)
+    parts = [Part("scale", layout.scale, inside)]
+    parts += [Part("offset", layout.scale, inside)] * format.offset
+    parts += [Part("scale of scales", "float16", f"each block of {block}")] * (block > 32)
+    parts += [Part("codebook", "int8", "the runtime")] * (format.dtype == dtypes.iq4)
+    storage, read = f"{format.dtype} ({kind.name})", partial(_read, tensor.name, kind)
+    return Listed(*facts, storage, tensor.n_bytes, format.granularity, (*parts,), read=read)
+
+
+def _read(name: str, kind: Type, fetch: Fetch) -> Fields:
+    stored, layout = fetch(name), _LAYOUTS[kind]
+    unpacked = layout.unpack(stored.reshape(-1, GGML_QUANT_SIZES[kind][1]))
+    codes, scale, *offset = (part.reshape(stored.size // stored.shape[-1], -1) for part in unpacked)
+    return Fields(as_format(layout.format), codes, scale, None, *offset)
+
+
+def _type_for(format: Format) -> Type | None:
+    """A narrower integer fits a wider one, and so do its codes less their zero point."""
+    dtype = format.dtype
+    if not isinstance(dtype, IntDType):
+        is_mx = dtype == dtypes.float4_e2m1fn and format.scale_dtype == dtypes.float8_e8m0fnu
+        return Type.MXFP4 if is_mx else Type.IQ4_NL if dtype == dtypes.iq4 else None
+    if format.offset:
+        return Type.Q4_1 if dtype.bits <= 4 and not dtype.signed else None
+    bits = dtype.bits + (format.asymmetric or not dtype.signed)
+    return {5: Type.Q5_0}.get(bits, Type.Q4_0 if bits <= 4 else Type.Q8_0) if bits <= 8 else None
+
+
+def holds(format: Format, cols: int) -> bool:
+    """Whether a type has these very blocks."""
+    kind = _type_for(format)
+    return cols % 32 == 0 and kind is not None and format == as_format(_LAYOUTS[kind].format)
+
+
+def nearest(format: Format, cols: int) -> Format:
+    if cols % 32:
+        return as_format("float16")
+    bits = format.dtype.bits
+    return as_format("iq4:g32" if bits <= 4 else "int5:g32" if bits == 5 else "int8:g32")
+
+
+def write(fields: Fields) -> tuple[Type, Array] | None:
+    """Rows of blocks with exactly these values. None if no type has them."""
+    fields = fields.signed()
+    format, (rows, cols) = fields.format, fields.codes.shape
+    kind, (height, group) = _type_for(format), (format.block[0], format.block[1] or cols)
+    if kind is None or cols % 32 or (group % 32 and group < cols) or fields.order is not None:
+        return None
+    places = np.ix_(np.arange(rows) // (height or rows), np.arange(0, cols, 32) // group)
+    scale = fields.scale * np.float32(fields.outer_scale or 1)
+    codes = fields.codes.reshape(-1, 32)
+    if fields.zero_point is not None:
+        codes = codes - fields.zero_point[places].reshape(-1, 1)
+    stored = np.float16 if kind != Type.MXFP4 else ml_dtypes.float8_e8m0fnu
+    leading = [scale] if fields.offset is None else [scale, fields.offset]
+    if not all(is_exact_in(values, stored) for values in leading):
+        return None
+    parts = [values[places].astype(stored).reshape(-1, 1).view(np.uint8) for values in leading]
+    if kind in (Type.Q4_0, Type.Q5_0):
+        codes = to_unsigned(codes, 4 if kind == Type.Q4_0 else 5)
+    if kind == Type.Q5_0:
+        parts.append(np.packbits(codes >> 4, 1, "little"))
+    codes = codes.view(np.uint8)
+    parts.append(codes if kind == Type.Q8_0 else codes[:, :16] & 15 | codes[:, 16:] << 4)
+    return kind, np.hstack(parts).reshape(rows, -1)
+
+
+def write_floats(values: Array) -> tuple[Type, Array]:
+    """In the narrowest float that holds them. llama.cpp wants vectors in float32."""
+    for kind in (Type.F16, Type.BF16) if values.ndim > 1 else ():
+        if is_exact_in(values, PLAIN[kind]):
+            return kind, values.astype(PLAIN[kind]).view(np.uint8)
+    return Type.F32, values

@@ -1,0 +1,121 @@
+"""Opening a GGUF file that may be damaged. The gguf library's reader trusts every count."""
+
+import math
+import struct
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGUFReader, GGUFValueType, ReaderField
+
+from fewbits.checkpoints.fields import Array
+from fewbits.checkpoints.foreign import gguf
+from fewbits.checkpoints.listing import Listing
+
+# Far above real use, and low enough to be read in seconds.
+_MOST_ENTRIES = 100_000  # of tensors, and of keys
+_MOST_ITEMS = 4_000_000  # of all arrays together
+_MOST_TEXT = 1 << 26
+_NEWEST = 3
+
+
+class _Reader(GGUFReader):
+    """It also reads an array in one step, where the library takes seconds over a vocabulary."""
+
+    _items = 0
+
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+        if int(offset) + np.dtype(dtype).itemsize * int(count) > len(self.data):
+            raise ValueError("it ends before its header says that it does; download it again")
+        return super()._get(offset, dtype, count, override_order)
+
+    def _get_str(self, offset: int) -> Any:
+        _require_at_most(self._get(offset, np.uint64)[0], _MOST_TEXT, "bytes in a string")
+        return super()._get_str(offset)
+
+    def _build_fields(self, offs: int, count: int) -> int:
+        self.data = np.asarray(self.data)  # type: ignore[assignment]  # which slices faster
+        _require_at_most(self.fields["GGUF.tensor_count"].contents(), _MOST_ENTRIES, "tensors")
+        return super()._build_fields(offs, _require_at_most(count, _MOST_ENTRIES, "keys"))
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if raw_type != GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        kind = GGUFValueType(self._get(orig_offs, np.uint32)[0])
+        count, at = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
+        self._items = _require_at_most(self._items + count, _MOST_ITEMS, "items in arrays")
+        if kind == GGUFValueType.ARRAY:
+            raise ValueError("it has an array of arrays")
+        if kind != GGUFValueType.STRING:
+            items = self._get(at, self.gguf_scalar_to_np[kind], count)
+            return 12 + items.nbytes, [items], [0], [GGUFValueType.ARRAY, kind]
+        data, texts, length = self.data.data, [], struct.Struct("<Q")
+        for _ in range(count):
+            start = at + length.size
+            at = start + (length.unpack_from(data, at)[0] if start <= len(data) else 0)
+            if at > len(data) or at - orig_offs > _MOST_TEXT:
+                raise ValueError("it ends within an array of strings; download it again")
+            texts.append(str(data[start:at], "utf-8", "replace"))
+        return at - orig_offs, [np.array(texts, object)], [0], [GGUFValueType.ARRAY, kind]
+
+    def _get_tensor_info_field(self, orig_offs: int) -> ReaderField:
+        field = super()._get_tensor_info_field(orig_offs)
+        sizes, kind, offset = field.parts[3][:5].tolist(), field.parts[4][0], field.parts[5][0]
+        if kind not in GGML_QUANT_SIZES:
+            raise ValueError(f"{field.name} has type number {kind}; upgrade the gguf package")
+        block, size = GGML_QUANT_SIZES[kind]
+        if not 0 < len(sizes) <= 4 or 0 in sizes or sizes[0] % block:
+            raise ValueError(f"{field.name} cannot have the sizes {sizes}")
+        if int(offset) + math.prod(sizes) // block * size > len(self.data):
+            raise ValueError(f"it ends before {field.name} does; download it again")
+        return field
+
+
+def _require_at_most(count: int, most: int, what: str) -> int:
+    if count > most:
+        raise ValueError(f"it claims {count:,} {what}, and fewbits reads at most {most:,}")
+    return int(count)
+
+
+class GgufFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            _check_start(path)
+            reader = _Reader(path)
+            self.values: dict[str, Any] = {k: _value(v) for k, v in reader.fields.items()}
+            _check_places(reader)
+        except (ValueError, KeyError) as error:
+            raise ValueError(f"cannot read {path}: {error}") from None
+        self._tensors = {tensor.name: tensor for tensor in reader.tensors}
+        self.listing = Listing("gguf", [*map(gguf.listed, reader.tensors)])
+
+    def fetch(self, name: str) -> Array:
+        """A float's values, or else the rows of blocks."""
+        tensor = self._tensors[name]
+        return tensor.data.view(gguf.PLAIN.get(tensor.tensor_type, "uint8"))
+
+
+def _check_start(path: Path) -> None:
+    with path.open("rb") as file:
+        magic, version = file.read(4), int.from_bytes(file.read(4), "little")
+    if magic != b"GGUF":
+        raise ValueError("it does not start as a GGUF file does")
+    if version and version % (1 << 16) == 0:
+        raise ValueError("it is big-endian")
+    if not 2 <= version <= _NEWEST:
+        raise ValueError(f"it is GGUF version {version}, and fewbits reads 2 and {_NEWEST}")
+
+
+def _value(field: ReaderField) -> Any:
+    return field.parts[-1].tolist() if field.types[0] == GGUFValueType.ARRAY else field.contents()
+
+
+def _check_places(reader: GGUFReader) -> None:
+    for first, second in pairwise(sorted(reader.tensors, key=lambda each: each.data_offset)):
+        if first.data_offset + first.n_bytes > second.data_offset:
+            raise ValueError(f"the bytes of {first.name} and {second.name} overlap")
+    for tensor in reader.tensors:
+        if tensor.data_offset % int(reader.alignment):
+            raise ValueError(f"the offset of {tensor.name} is not aligned")

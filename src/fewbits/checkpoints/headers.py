@@ -1,0 +1,149 @@
+"""Listing a safetensors checkpoint from its headers, on disk or on the hub. It loads no torch."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from fewbits.checkpoints.fields import Array
+from fewbits.checkpoints.foreign import awq, bitsandbytes, block_fp8, compressed_tensors, gptq
+from fewbits.checkpoints.listing import Entry, Header, Listed, Listing, Part, Settings
+from fewbits.numeric.dtypes import CodebookDType
+from fewbits.numeric.formats import Format
+from fewbits.numeric.names import parse_dtype
+from fewbits.numeric.versions import TENSORS_KEY, VERSION_KEY, part_name, require_known_version
+
+_Finder = Callable[[Header, Settings], Iterator[Listed]]
+# By quant_method. Without one, each is tried in this order.
+FINDERS: dict[str, tuple[_Finder, ...]] = {
+    "bitsandbytes": (bitsandbytes.find,),
+    "awq": (awq.find,),
+    "gptq": (gptq.find,),
+    "compressed-tensors": (compressed_tensors.find,),
+    "fp8": (block_fp8.find, compressed_tensors.find),
+}
+_DTYPES = {
+    "BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz", "C64": "complex64",
+    "F8_E8M0": "float8_e8m0fnu", "F6_E2M3": "float6_e2m3fn", "F6_E3M2": "float6_e3m2fn",
+    "F4": "float4_e2m1fn",
+} | {
+    f"{kind[0].upper()}{bits}": f"{kind}{bits}"
+    for kind in ("float", "int", "uint") for bits in (8, 16, 32, 64)
+}  # fmt: skip
+_MOST_PEEKED_BYTES = 1 << 16
+
+
+def _entry(code: str, shape: Sequence[int]) -> Entry:
+    bits = int(match[0]) if (match := re.search(r"\d+", code)) else 8
+    return Entry(_DTYPES.get(code, code), tuple(shape), math.prod(shape) * bits // 8)
+
+
+@contextmanager
+def reading(where: object) -> Iterator[None]:
+    """Says of any fault in what a file holds which file that is."""
+    try:
+        yield
+    except (SafetensorError, ValueError, re.error) as error:
+        hint = "; it is damaged or cut short" * isinstance(error, SafetensorError)
+        raise ValueError(f"cannot read {where}: {error}{hint}") from None
+    except (LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise ValueError(f"cannot read {where}: its metadata is damaged ({error!r})") from None
+
+
+def list_files(paths: Sequence[Path], settings: Settings) -> Listing:
+    entries: dict[str, Entry] = {}
+    files, metadata = {}, []
+
+    def peek(name: str) -> Array:
+        if entries[name].bytes > _MOST_PEEKED_BYTES:
+            raise ValueError(f"{name} is too large for what it should say")
+        values: Array = files[name].get_tensor(name)
+        return values
+
+    with ExitStack() as stack:
+        for path in paths:
+            with reading(path):
+                file = stack.enter_context(safe_open(path, "numpy"))
+                metadata.append(file.metadata() or {})
+                for name in file.keys():  # noqa: SIM118
+                    if name in files:
+                        raise ValueError(f"{name} is in another shard too")
+                    part = file.get_slice(name)
+                    files[name], entries[name] = file, _entry(part.get_dtype(), part.get_shape())
+        with reading(paths[0] if len(paths) == 1 else paths[0].parent):
+            return _listing(Header(entries, peek), metadata, settings)
+
+
+def list_hub(repository: str, settings: Settings) -> Listing:
+    """Asks for the headers' bytes alone."""
+    from huggingface_hub import errors, get_safetensors_metadata
+
+    try:
+        files = get_safetensors_metadata(repository).files_metadata.values()
+    except (errors.NotASafetensorsRepoError, errors.SafetensorsParsingError) as error:
+        raise ValueError(f"cannot read {repository}: {error}") from None
+    with reading(repository):
+        tensors = (item for file in files for item in file.tensors.items())
+        entries = {name: _entry(info.dtype, info.shape) for name, info in tensors}
+        return _listing(Header(entries), [file.metadata for file in files], settings)
+
+
+def _listing(header: Header, metadata: list[Mapping[str, str]], settings: Settings) -> Listing:
+    tensors, notes = [*_own(header, metadata)], []
+    kind = "fewbits" if tensors else settings.get("quant_method")
+    for method, finders in FINDERS.items():
+        for find in finders if kind in (None, method) else ():
+            if found := [*find(header, settings)]:
+                kind, tensors = method, tensors + found
+    if kind not in (None, "fewbits", *FINDERS):
+        notes.append(f"It is quantized with {kind}, which fewbits does not read.")
+    if cache := settings.get("kv_cache_scheme"):
+        notes.append(f"Its KV cache is meant to be {cache.get('type')}{cache.get('num_bits')}.")
+    elif (
+        kind == "fewbits"
+        and (cache := settings.get("recipe", {}).get("kv_cache", "none")) != "none"
+    ):
+        notes.append(f"Its KV cache is {cache}.")
+    plain = (Listed(name, e.shape, e.dtype, e.bytes) for name, e in header.left.items())
+    return Listing(kind or "safetensors", [*tensors, *plain], notes)
+
+
+def _own(header: Header, metadata: list[Mapping[str, str]]) -> Iterator[Listed]:
+    descriptions: dict[str, Any] = {}
+    for each in metadata:
+        if VERSION_KEY in each:
+            require_known_version(each[VERSION_KEY])
+            descriptions |= json.loads(each[TENSORS_KEY])
+    for name, description in descriptions.items():
+        if name not in header.left and len(metadata) == 1 and header.peek:
+            continue  # a shard describes the tensors of the others too
+        format, shape = Format(description["format"]), tuple(description["shape"])
+        width = -(-(shape[-1] if shape else 1) * format.dtype.storage_bits // 8)
+        header.take(name, ["uint8"], (math.prod(shape[:-1]), width, 1))
+        types = {"zero_point": format.dtype, "outer_scale": "float32", "order": "int32"}
+        parts = []
+        for part in description["parts"][1:]:
+            if part_name(name, part) in header.left:
+                header.take(part_name(name, part))
+            dtype = str(types.get(part, format.scale_dtype))
+            parts.append(Part(part.replace("_", " "), dtype, f".{part}"))
+        if isinstance(format.dtype, CodebookDType):
+            parts.append(Part("codebook", "float32", "the format's name"))
+        compute = description.get("compute") or parse_dtype(description["dtype"]).name
+        is_integer = compute.startswith("int8") and format.dtype.bits <= 8
+        yield Listed(
+            name,
+            shape,
+            format.dtype.name,
+            header.taken_bytes(),
+            format.granularity,
+            tuple(parts),
+            compute,
+            description.get("accumulate") or "int32, then " * is_integer + "float32",
+        )

@@ -1,0 +1,78 @@
+"""The three questions, for any checkpoint: each tensor's role, its types and its scaling."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from fewbits.checkpoints import headers, sources
+from fewbits.checkpoints.listing import Listed, Listing
+
+ROLES = (
+    "weights", "embeddings", "norms and biases", "activation scales", "KV cache scales",
+    "gradients", "optimizer state", "indices", "masks", "other",
+)  # fmt: skip
+_BY_NAME = {
+    "optimizer state": r"exp_avg|momentum_buffer",
+    "gradients": r"\.grad$",
+    "KV cache scales": r"\.(k|v|kv)_(scale|zero_point)$",
+    "activation scales": r"\.(input|output|activation)_(global_)?(scale|zero_point)$",
+    "other": r"rope_freqs|inv_freq",
+}
+_EMBEDDING = re.compile(r"embed|embd|(^|\.)(wte|wpe|shared)\.")
+_MASK = re.compile(r"(^|[._])masks?($|\.)|attn\.(masked_)?bias$")
+
+
+@dataclass
+class Group:
+    """The tensors of one role that are stored and multiplied alike."""
+
+    role: str
+    like: Listed
+    tensors: int = 0
+    elements: int = 0
+    bytes: int = 0
+
+
+def listing_of(source: str) -> Listing:
+    path = Path(source)
+    if sources.is_gguf(path):
+        from fewbits.checkpoints.gguf_file import GgufFile
+
+        return GgufFile(path).listing
+    if path.is_file():
+        if path.suffix.lower() in sources.PICKLES:
+            raise ValueError(f"{source} is a pickle, which fewbits never opens")
+        return headers.list_files([path], sources.quantization_of(path.parent))
+    if path.is_dir():
+        return headers.list_files(sources.weight_files(source), sources.quantization_of(path))
+    sources.check_source(source)
+    return headers.list_hub(source, sources.quantization_of(source))
+
+
+def role_of(tensor: Listed) -> str:
+    """A file does not record it, so this goes by type, shape and name."""
+    name, is_plain = tensor.name.lower(), not tensor.parts
+    is_gpt2_bias = name.endswith("_attn.bias")
+    if tensor.storage == "bool" or (is_plain and _MASK.search(name) and not is_gpt2_bias):
+        return "masks"
+    for role, pattern in _BY_NAME.items():
+        if re.search(pattern, name):
+            return role
+    if is_plain and "int" in tensor.storage:
+        is_index = tensor.storage[-2:] in ("32", "64") or re.search("ids|idx|ind(ex|ices)", name)
+        return "indices" if is_index else "other"
+    if is_plain and sum(size > 1 for size in tensor.shape) < 2:
+        return "norms and biases"
+    return "embeddings" if len(tensor.shape) == 2 and _EMBEDDING.search(name) else "weights"
+
+
+def by_role(listing: Listing) -> list[Group]:
+    groups: dict[object, Group] = {}
+    for tensor in listing.tensors:
+        role, types = role_of(tensor), (tensor.storage, tensor.compute, tensor.accumulate)
+        facts = role, *types, tensor.granularity, tensor.parts
+        group = groups.setdefault(facts, Group(role, tensor))
+        group.tensors += 1
+        group.elements += tensor.elements
+        group.bytes += tensor.bytes
+    return sorted(groups.values(), key=lambda group: (ROLES.index(group.role), -group.bytes))

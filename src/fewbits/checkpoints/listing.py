@@ -1,0 +1,107 @@
+"""What a checkpoint holds, as its headers say: each tensor, with the parts that scale it."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fewbits.checkpoints.fields import Array, Fields
+from fewbits.numeric.formats import Format
+
+Fetch = Callable[[str], Array]  # a stored tensor, by name
+Settings = Mapping[str, Any]  # a config's quantization_config
+FLOATS = "float16", "bfloat16", "float32"
+
+
+class Entry(NamedTuple):
+    """A tensor as the container stores it."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    bytes: int
+
+
+class Part(NamedTuple):
+    kind: str  # "scale", "zero point", "codebook" ...
+    dtype: str
+    where: str  # the ending of a stored tensor's name, or other words
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A tensor as the model knows it."""
+
+    name: str
+    shape: tuple[int, ...]
+    storage: str
+    bytes: int
+    granularity: str = "none"
+    parts: tuple[Part, ...] = ()
+    compute: str | None = None  # None: the file does not say
+    accumulate: str | None = None
+    activations: Format | None = None  # `compute`, where fewbits can quantize inputs likewise
+    read: Callable[[Fetch], Fields] | None = None  # None: it is stored plainly
+    refusal: str | None = None  # why it cannot be read
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Listing:
+    kind: str  # "safetensors", "fewbits", "gptq", "gguf" ...
+    tensors: list[Listed]
+    notes: list[str] = field(default_factory=list)
+
+
+class Header:
+    """Stored tensors that no format has claimed yet.
+
+    peek: reads a tiny tensor that describes another. There is none for a model on the hub.
+    """
+
+    def __init__(self, entries: Mapping[str, Entry], peek: Fetch | None = None) -> None:
+        self.left, self.peek, self._taken = dict(entries), peek, 0
+
+    def stems(self, ending: str) -> list[str]:
+        return [name.removesuffix(ending) for name in self.left if name.endswith(ending)]
+
+    def take(
+        self,
+        name: str,
+        dtypes: Collection[str] | None = None,
+        shape: tuple[int | None, ...] | None = None,
+    ) -> Entry:
+        """None in `shape` stands for any size but 0."""
+        if name not in self.left:
+            raise ValueError(f"{name} is missing")
+        entry = self.left.pop(name)
+        if dtypes is not None and entry.dtype not in dtypes:
+            raise ValueError(f"{name} should be {' or '.join(dtypes)}, but is {entry.dtype}")
+        sizes = zip(entry.shape, shape or (), strict=False)
+        fits = all(size == wanted or (size and wanted is None) for size, wanted in sizes)
+        if shape is not None and not (fits and len(shape) == len(entry.shape)):
+            wanted = ", ".join("any" if size is None else str(size) for size in shape)
+            raise ValueError(f"{name} should have shape [{wanted}], but has {list(entry.shape)}")
+        self._taken += entry.bytes
+        return entry
+
+    def taken_bytes(self) -> int:
+        """Of all that was taken since the last call."""
+        taken, self._taken = self._taken, 0
+        return taken
+
+
+def grouped(group: int, cols: int) -> str:
+    return "channel" if group >= cols else f"g{group}"
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def positive(value: object, what: str) -> int:
+    if type(value) is not int or not 0 < value < 1 << 40:
+        raise ValueError(f"{what} cannot be {value!r}")
+    return value

@@ -1,0 +1,64 @@
+"""`fewbits convert`: the same values, in another kind of file."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fewbits.cli import options
+from fewbits.cli.inspect import as_document, show
+from fewbits.cli.terminal import print_json, printable, quiet_libraries
+
+
+def convert(
+    source: Annotated[str, Argument(metavar="SOURCE", help="A hub id, a folder or a GGUF file.")],
+    to: Annotated[str, Option(metavar="KIND", help=f"{', '.join(options.KINDS)}.")],
+    output: options.Output,
+    requantize: Annotated[
+        bool,
+        Option("--requantize", help="Round again what that kind cannot hold exactly."),
+    ] = False,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Save a model for another runtime, or someone else's for fewbits, without changing a value."""
+    from fewbits.checkpoints.inspection import listing_of
+    from fewbits.checkpoints.sources import check_source
+
+    kind = options.as_kind(to)
+    options.check_output(output, kind, overwrite, source)
+    check_source(source)
+
+    import torch
+
+    from fewbits.models import folders, skeletons, targets
+
+    target = targets.TARGETS[kind]
+    with quiet_libraries():
+        config, tokenizer = folders.load_config(source), folders.find_tokenizer(source)
+        if kind in ("fewbits", "compressed-tensors") and not folders.is_quantized(config):
+            raise ValueError(f"{source} is not quantized; use `fewbits quantize --to {kind}`")
+        target.check(skeletons.skeleton(config), tokenizer)
+        model = folders.load_as_meant(source, torch.device("cpu"))
+        changes = targets.make_exact(target, model, requantize)
+        target.write(model, targets.Output(output, overwrite, tokenizer))
+
+    listing = listing_of(str(output))
+    if as_json:
+        changed = [
+            vars(each) | {"before": str(each.before), "after": str(each.after)} for each in changes
+        ]
+        facts = {"source": source, "output": str(output), "requantized": changed}
+        print_json(facts | as_document(listing, False))
+        return
+    show(f"{source} → {output}", listing)
+    if not changes:
+        print("No value changed.")
+        return
+    worst = max(changes, key=lambda change: change.error)
+    print(
+        printable(
+            f"{len(changes)} tensors were rounded again. {worst.name} changed most, by "
+            f"{worst.error:.1%}, from {worst.before} to {worst.after}; "
+            "`fewbits compare` gives the loss."
+        )
+    )

@@ -1,0 +1,213 @@
+"""How much memory a model takes, by role, from its config alone."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fewbits.kernels.backends import cpu_backend
+from fewbits.kernels.cache import cache_codec
+from fewbits.kernels.encoded import Encoded, tiled_bytes
+from fewbits.kernels.fused import HEAD_STEP
+from fewbits.kernels.linear import suits_int8
+from fewbits.models.batches import is_causal, longest_context
+from fewbits.models.fusion import ROWS_AT_ONCE
+from fewbits.models.kv_cache import FLOAT32, cached_layers, capacity
+from fewbits.models.llama_family import FAMILY
+from fewbits.models.packing import packed_formats
+from fewbits.models.plan import Slot, activations_of, check_recipe, settle_arithmetic, slots
+from fewbits.numeric import dtypes
+from fewbits.numeric.formats import Format, as_format
+from fewbits.numeric.recipes import Recipe
+
+_META = torch.device("meta")
+_MOST_CONTEXT = 1 << 24  # for a model that states no limit
+
+
+@dataclass(frozen=True)
+class Training:
+    lora_rank: int | None  # None: every weight is trained
+    state: Format  # of each of AdamW's two moments
+
+
+@dataclass(frozen=True)
+class Share:
+    role: str
+    type: str
+    bytes: int
+
+
+class Estimator:
+    """`device` need not be present: it only decides the defaults, and whether blocks are fused."""
+
+    def __init__(
+        self, skeleton: Any, recipe: Recipe, device: torch.device, training: Training | None
+    ) -> None:
+        check_recipe(skeleton, recipe)
+        self._recipe, self._device, self._training = recipe, device, training
+        self._config, self._wide = skeleton.config.get_text_config(), activations_of(recipe, device)
+        self._slots = slots(skeleton)
+        self._formats = packed_formats(self._slots, recipe, device)
+        self.parameters = sum(slot.parameter.numel() for slot in self._slots)
+        self.longest = longest_context(skeleton)
+        self.is_decoder = is_causal(skeleton)
+        if self.is_decoder:
+            self._layers = cached_layers(skeleton.config)  # which refuses other kinds of layer
+            self._read_sizes()
+        self._fixed = self._weights() + self._trained()
+
+    def _read_sizes(self) -> None:
+        config = self._config
+        if getattr(config, "kv_lora_rank", None):
+            raise ValueError(f"fewbits cannot estimate the latent attention of {config.model_type}")
+        self._hidden, self._heads = config.hidden_size, config.num_attention_heads
+        self._kv_heads = getattr(config, "num_key_value_heads", None) or self._heads
+        if getattr(config, "multi_query", False) and not getattr(
+            config, "new_decoder_architecture", False
+        ):
+            self._kv_heads = 1
+        self._dims = getattr(config, "head_dim", None) or self._hidden // self._heads
+        names = "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim"
+        self._inner = next(
+            filter(None, (getattr(config, n, None) for n in names)), 4 * self._hidden
+        )
+        self._is_gated = any("gate" in slot.name for slot in self._slots)
+
+    def _stored_bytes(self, slot: Slot) -> int:
+        format = self._formats.get(slot.name)
+        if format is None:
+            itemsize = self._wide.bits // 8 if slot.parameter.is_floating_point() else 0
+            return slot.parameter.numel() * (itemsize or slot.parameter.itemsize)
+        encoded = Encoded.empty(format, tuple(slot.as_matrix(slot.parameter).shape), _META)
+        is_tiled = self._device.type == "cpu" and slot.kind != "convolution"
+        return tiled_bytes(encoded, cpu_backend()) if is_tiled else encoded.nbytes
+
+    def _weights(self) -> list[Share]:
+        if self._training and not self._training.lora_rank:
+            return []
+        totals: dict[tuple[str, str], int] = {}
+        for slot in self._slots:
+            key = slot.role or "norms and biases", str(self._formats.get(slot.name, self._wide))
+            totals[key] = totals.get(key, 0) + self._stored_bytes(slot)
+        order = "weights", "embeddings", "norms and biases"
+        return [Share(*key, totals[key]) for key in sorted(totals, key=lambda k: order.index(k[0]))]
+
+    def _adapted(self) -> list[tuple[int, ...]]:
+        """LoRA's "all-linear": every matrix but the embeddings and the head."""
+        matrices = (s for s in self._slots if s.role == "weights" and s.kind == "matrix")
+        return [tuple(s.as_matrix(s.parameter).shape) for s in matrices if "lm_head" not in s.name]
+
+    def _trained(self) -> list[Share]:
+        if not self._training:
+            return []
+        rank, state = self._training.lora_rank, self._training.state
+        shapes = [tuple(slot.parameter.shape) for slot in self._slots]
+        if rank:
+            shapes = [
+                shape for out, inner in self._adapted() for shape in ((rank, inner), (out, rank))
+            ]
+        floats, moments = (
+            sum(Encoded.empty(format, shape, _META).nbytes for shape in shapes)
+            for format in (FLOAT32, state)
+        )
+        return [
+            Share("adapters" if rank else "master weights", "float32", floats),
+            Share("gradients", "float32", floats),
+            Share("optimizer state", str(state), 2 * moments),
+        ]
+
+    @property
+    def is_fused(self) -> bool:
+        if not self.is_decoder or self._training or self._config.model_type not in FAMILY:
+            return False
+        layers = [s for s in self._slots if s.role == "weights" and "lm_head" not in s.name]
+        cache = self._recipe.kv_cache or FLOAT32
+        return (
+            (self._device.type, self._wide, self._recipe.accumulate)
+            == ("cpu", dtypes.float32, None)
+            and self._dims % HEAD_STEP == (cache.block[1] or 0) % HEAD_STEP == 0
+            and all(self._has_fused_kernel(self._formats.get(slot.name)) for slot in layers)
+        )
+
+    def _has_fused_kernel(self, format: Format | None) -> bool:
+        if format is None:
+            return False
+        compute = settle_arithmetic(self._recipe, format, self._device).compute
+        is_int8 = (
+            compute and compute.dtype == dtypes.int8 and suits_int8(format) and suits_int8(compute)
+        )
+        return compute in (None, FLOAT32) or bool(is_int8)
+
+    def shares(self, context: int, batch: int) -> list[Share]:
+        if not self.is_decoder:
+            return self._fixed
+        if self._training:
+            return [
+                *self._fixed,
+                Share("activations", self._wide.name, self._saved(context * batch)),
+            ]
+        passing = Share("activations", self._wide.name, self._passing(context, batch))
+        return [*self._fixed, self._cache(context, batch), passing]
+
+    def _windows(self, context: int) -> list[int]:
+        """The tokens that each layer attends to."""
+        window = getattr(self._config, "sliding_window", None) or context
+        kinds = getattr(self._config, "layer_types", None) or ["sliding"] * self._layers
+        return [min(context, window) if "sliding" in kind else context for kind in kinds]
+
+    def _cache(self, context: int, batch: int) -> Share:
+        format = self._recipe.kv_cache or as_format(self._wide)
+        row = sum(part.nbytes for part in cache_codec(format, self._dims).empty((), _META))
+        # transformers' own cache keeps a view of all that it read, even under a sliding window.
+        is_ours = self._recipe.kv_cache or self.is_fused
+        tokens = self._layers * (capacity(format, context) if is_ours else context)
+        return Share("KV cache", str(format), 2 * batch * self._kv_heads * tokens * row)
+
+    def _passing(self, context: int, batch: int) -> int:
+        """The peak while a prompt of the whole context is read."""
+        hidden, inner, queries = self._hidden, self._inner, self._heads * self._dims
+        tokens, logits = context * batch, 4 * batch * self._config.vocab_size
+        if self.is_fused:
+            at_once = batch * min(context, max(1, ROWS_AT_ONCE // batch))
+            scratch = at_once * (2 * queries + 2 * self._kv_heads * self._dims + inner + self._dims)
+            return 4 * ((2 + (tokens > at_once)) * tokens * hidden + scratch) + logits
+        # A gate holds three wide results at once, and an unfused GELU four.
+        widest = (3 if self._is_gated else 4) * inner
+        return tokens * (widest + 4 * hidden) * self._wide.bits // 8 + logits
+
+    def _saved(self, tokens: int) -> int:
+        """What the backward pass needs, and the loss's own float32 tensors at their peak."""
+        assert self._training is not None
+        hidden, keys = self._hidden, self._kv_heads * self._dims
+        inner = self._inner * (getattr(self._config, "num_experts_per_tok", None) or 1)
+        norms = 2 * hidden * (2 if self._training.lora_rank else 3)
+        layer = (
+            norms + 2 * self._heads * self._dims + 2 * keys + (4 if self._is_gated else 5) * inner
+        )
+        return tokens * (self._layers * layer * self._wide.bits // 8 + 12 * self._config.vocab_size)
+
+    def flops(self, context: int) -> int:
+        """For one token at the end of the context. A multiplication and its addition count as 2."""
+        weights = 0
+        for slot in (slot for slot in self._slots if slot.role and slot.is_multiplied):
+            count = slot.parameter.numel()
+            if slot.kind == "experts":
+                count = (
+                    count // slot.parts * getattr(self._config, "num_experts_per_tok", slot.parts)
+                )
+            weights += 2 * count
+        attention = 4 * self._heads * self._dims * sum(self._windows(context))
+        if not self._training:
+            return weights + attention
+        if rank := self._training.lora_rank:  # frozen weights pass gradients on, but get none
+            return 2 * weights + 3 * attention + 6 * rank * sum(map(sum, self._adapted()))
+        return 3 * (weights + attention)
+
+    def longest_within(self, memory: int, batch: int) -> int:
+        """0 if not even one token fits."""
+
+        def total(context: int) -> int:
+            return sum(share.bytes for share in self.shares(context, batch))
+
+        return bisect_right(range(1, (self.longest or _MOST_CONTEXT) + 1), memory, key=total)

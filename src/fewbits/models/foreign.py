@@ -1,0 +1,184 @@
+"""Loading a model that another program quantized. Its codes and scales stay as they are."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import core_model_loading as loading
+
+from fewbits.algorithms.methods import quantize
+from fewbits.checkpoints import headers, sources
+from fewbits.checkpoints.assembly import assemble, to_numpy, to_torch
+from fewbits.checkpoints.fields import Fields
+from fewbits.checkpoints.gguf_file import GgufFile
+from fewbits.checkpoints.listing import Fetch, Listed, Listing
+from fewbits.checkpoints.native import open_checkpoint
+from fewbits.kernels.memory import release_spare, side_by_side
+from fewbits.models import gguf_models, skeletons
+from fewbits.models.packing import as_weight
+from fewbits.models.plan import Slot, slots
+from fewbits.models.plugin import IMPORTED, attach
+from fewbits.models.skeletons import Destination
+from fewbits.numeric.arithmetic import as_arithmetic
+from fewbits.numeric.formats import Format
+from fewbits.numeric.recipes import Recipe, summarize
+from fewbits.tensors.tensor import Tensor
+
+_CPU = torch.device("cpu")
+
+
+@contextmanager
+def _opened(source: sources.Source, config: Any) -> Iterator[tuple[Listing, Fetch]]:
+    if sources.is_gguf(source):
+        file = GgufFile(Path(source))
+        with headers.reading(source):
+            yield gguf_models.in_our_terms(file, config)
+        return
+    paths = sources.weight_files(source)
+    listing = headers.list_files(paths, sources.quantization_of(source))
+    with open_checkpoint(paths) as checkpoint:
+        yield listing, lambda name: to_numpy(checkpoint.read(name))
+
+
+def check(source: sources.Source, config: Any) -> Listing:
+    """Raises what the headers show to be wrong."""
+    with _opened(source, config) as (listing, _):
+        return _checked(listing, source, config)
+
+
+def _checked(listing: Listing, source: sources.Source, config: Any) -> Listing:
+    for tensor in listing.tensors:
+        if tensor.refusal:
+            raise ValueError(f"{tensor.name} {tensor.refusal}")
+    skeletons.require_enough(listing, config, source)
+    return listing
+
+
+def load(source: sources.Source, config: Any, rounds_inputs: bool) -> tuple[Any, Listing]:
+    """On the CPU. `rounds_inputs`: also quantize the activations, where the files say how."""
+    with _opened(source, config) as (listing, fetch), side_by_side():
+        tensors = {tensor.name: tensor for tensor in _checked(listing, source, config).tensors}
+        config = skeletons.unquantized(config)
+        if any(name.endswith("lm_head.weight") and t.read for name, t in tensors.items()):
+            config.tie_word_embeddings = False  # a head that is quantized is no longer the table
+        model = skeletons.without_weights(source, config)
+        loader, every_slot = skeletons.Loader(model), slots(model)
+        destinations, keys = loader.destinations(tensors), defaultdict(list)
+        for key, destination in destinations.items():
+            keys[destination.name].append(key)
+        if unused := [key for key, t in tensors.items() if t.read and key not in destinations]:
+            raise ValueError(f"{type(model).__name__} has no place for {unused[0]}")
+
+        for slot in every_slot:
+            found = next((keys[place.name] for place in slot.places if place.name in keys), None)
+            if not found:
+                raise ValueError(f"it lacks {slot.name}")
+            pieces = {tensors[key]: destinations[key] for key in found}
+            try:
+                weight = _packed(slot, pieces, fetch)
+            except ValueError as error:
+                raise ValueError(f"{found[0]}: {error}") from None
+            if weight is not None:
+                compute = tensors[found[0]].activations if rounds_inputs else None
+                slot.set(as_weight(weight, torch.float32, as_arithmetic(compute)))
+                release_spare(weight.nbytes)
+                for place in slot.places:
+                    keys.pop(place.name, None)
+        loader.load({k: to_torch(fetch(k)) for each in keys.values() for k in each}, _CPU)
+        for slot in every_slot:
+            _settle(slot)
+    attach(model, _recipe(model), IMPORTED, torch.float32)
+    return model, listing
+
+
+def _packed(slot: Slot, pieces: dict[Listed, Destination], fetch: Fetch) -> Tensor | None:
+    """None for what transformers can load as it is."""
+    (first, destination), wanted = next(iter(pieces.items())), slot.as_matrix(slot.parameter).shape
+    if not any(piece.read for piece in pieces):
+        if "float" not in first.storage or "float8" in first.storage:
+            if slot.parameter.is_floating_point():
+                raise ValueError(f"it is {first.storage}, with no scales that fewbits knows of")
+            return None
+        is_narrow = first.storage in ("float16", "bfloat16") and not destination.converter
+        if not (is_narrow and slot.role and slot.kind == "matrix"):
+            return None
+        if first.shape != slot.parameter.shape:
+            raise skeletons.wrong_shape("it", first.shape, slot.parameter.shape)
+        matrix = quantize(slot.as_matrix(to_torch(fetch(first.name))), first.storage)
+    else:
+        fields = _stacked(pieces, fetch) if destination.converter else _read(first, fetch)
+        if not slot.role or fields.codes.shape != (wanted[:-1].numel(), wanted[-1]):
+            raise skeletons.wrong_shape("it", fields.codes.shape, wanted)
+        matrix = assemble(fields, tuple(wanted))
+    weight = slot.from_matrix(matrix)
+    assert isinstance(weight, Tensor)
+    return weight
+
+
+def _read(tensor: Listed, fetch: Fetch) -> Fields:
+    if tensor.read is None:
+        raise ValueError(f"transformers joins it with {tensor.name}, which is not quantized")
+    return tensor.read(fetch)
+
+
+def _stacked(pieces: dict[Listed, Destination], fetch: Fetch) -> Fields:
+    """Experts, which are stored one by one, and which transformers holds as one tensor."""
+    converter = next(iter(pieces.values())).converter
+    steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
+    stack = [(loading.MergeModulelist, 0), (loading.Concatenate, 1)]
+    if steps not in (stack, stack[:1]):
+        raise ValueError("transformers rearranges it in a way that fewbits cannot do to codes")
+
+    def place(piece: Listed) -> tuple[list[int], int]:
+        numbers = [*map(int, re.findall(r"\.(\d+)\.", piece.name))]
+        return numbers, converter.source_patterns.index(pieces[piece].pattern)
+
+    every = [_by_rows(_read(piece, fetch)) for piece in sorted(pieces, key=place)]
+    if len({(each.format, each.codes.shape) for each in every}) > 1:
+        raise ValueError("its experts are not all stored alike")
+    if any(each.order is not None for each in every):
+        raise ValueError("experts are held as one tensor, so each cannot have its own column order")
+    names = (n for n in ("codes", "scale", "zero_point") if vars(every[0])[n] is not None)
+    return replace(every[0], **{n: np.vstack([vars(each)[n] for each in every]) for n in names})  # type: ignore[arg-type]
+
+
+def _by_rows(fields: Fields) -> Fields:
+    """The same values, with no scale that rows share."""
+    format, rows = fields.format, len(fields.codes)
+    height, group = format.block
+    index = np.arange(rows) // (height or rows)
+    scale, zero = fields.scale[index], fields.zero_point
+    if fields.outer_scale is not None:
+        scale = scale.astype(np.float32) * np.float32(fields.outer_scale)
+        format = Format(format, scale_dtype="float32", double_quant=False)
+    format = Format(format, f"g{group}" if group else "channel")
+    return Fields(
+        format, fields.codes, scale, None if zero is None else zero[index], order=fields.order
+    )
+
+
+def _settle(slot: Slot) -> None:
+    """Ties what was loaded under one of a slot's names."""
+    held = (getattr(place.module, place.attribute) for place in slot.places)
+    values = next((tensor for tensor in held if not tensor.is_meta), None)
+    if values is None:
+        raise ValueError(f"it lacks a part of {slot.name}")
+    if not isinstance(values, Tensor):
+        if not values.isfinite().all():
+            raise ValueError(f"{slot.name} holds NaN or infinity")
+        slot.set(values.detach())
+
+
+def _recipe(model: Any) -> Recipe:
+    chosen = [slot for slot in slots(model) if slot.role]
+    weights = [slot.parameter for slot in chosen if isinstance(slot.parameter, Tensor)]
+    computes = Counter(weight._arithmetic.compute for weight in weights).most_common(1)
+    formats = [(s.names[0], str(s.role), getattr(s.parameter, "format", None)) for s in chosen]
+    compute = computes[0][0] if computes else None
+    return summarize(Recipe(None, None, compute, activations="float32"), formats)

@@ -1,0 +1,16 @@
+"""The version of the saved format, and the names that it fixes."""
+
+VERSION = 1
+VERSION_KEY, TENSORS_KEY = "fewbits.version", "fewbits.tensors"
+
+
+def require_known_version(version: object) -> None:
+    if str(version) != str(VERSION):
+        raise ValueError(
+            f"this was saved in fewbits' format version {version}, but this release reads "
+            f"version {VERSION}; upgrade fewbits"
+        )
+
+
+def part_name(tensor: str, part: str) -> str:
+    return tensor if part == "codes" else f"{tensor}.{part}"
