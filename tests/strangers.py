@@ -48,7 +48,9 @@ def write_bitsandbytes(folder, kind="nf4", nested=False, storage=torch.uint8):
         options = {"quant_type": kind, "compress_statistics": nested, "quant_storage": storage}
         packed, state = bnb.functional.quantize_4bit(weight, blocksize=64, **options)
         parts = {f"weight.{key}": part.clone() for key, part in state.as_dict(packed=True).items()}
-        return {"weight": packed} | parts, bnb.functional.dequantize_4bit(packed, state)
+        state.shape = (1, weight.numel())  # its CPU decoder mistakes blocks that cross rows
+        values = bnb.functional.dequantize_4bit(packed, state).view_as(weight)
+        return {"weight": packed} | parts, values
 
     def eight_bits(weight):
         codes, largest, _ = bnb.functional.int8_vectorwise_quant(weight.half())
@@ -71,7 +73,7 @@ def write_gptq(folder, bits=4, group=32, layout="gptq", shuffled=False, sym=Fals
         index = index[torch.randperm(cols)] if shuffled else index
         groups = int(index.max()) + 1
         scale = ((1 + torch.rand(rows, groups)) * 0.3 / 2**bits).half()
-        zero = torch.randint(layout == "gptq", 1 << bits, (rows, groups))
+        zero = torch.randint(int(layout == "gptq"), 1 << bits, (rows, groups))
         zero = torch.full_like(zero, 1 << bits - 1) if sym else zero
         codes = (weight / scale[:, index] + zero[:, index]).round().clamp(0, 2**bits - 1).long()
         stored = {

@@ -41,7 +41,7 @@ def assert_holds(source, values, original=None, rtol=0.0):
         torch.testing.assert_close(held, expected.float(), rtol=rtol, atol=0)
     original = original or tiny_model()
     for name, parameter in original.named_parameters():
-        parameter.data = model.get_parameter(name).detach() + 0
+        parameter.data = model.get_parameter(name).detach().float() + 0
     assert describe_path(model) == "fused blocks"
     assert relative_error(logits(model), logits(original)) < 1e-4
     assert relative_error(logits(fb.load_model(source, compute="auto")), logits(original)) < 0.1

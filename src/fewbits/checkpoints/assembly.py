@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from fewbits.checkpoints.fields import Array, Fields
+from fewbits.checkpoints.fields import Array, Fields, is_exact_in
 from fewbits.kernels.backends import backend_for
 from fewbits.kernels.blocks import Blocks
 from fewbits.kernels.encoded import Encoded
@@ -44,6 +44,7 @@ def assemble(fields: Fields, shape: tuple[int, ...] | None = None) -> Tensor:
         if not wide.isfinite().all():
             raise ValueError("one of its scales is NaN or infinite")
         assert format.scale_dtype is not None
+        assert is_exact_in(wide.numpy(), format.scale_dtype.name)
         return backend_for(wide).encode(wide, format.scale_dtype, None, NEAREST)[0]
 
     zero, outer, order = fields.zero_point, fields.outer_scale, fields.order

@@ -58,7 +58,8 @@ def reading(where: object) -> Iterator[None]:
 
 def list_files(paths: Sequence[Path], settings: Settings) -> Listing:
     entries: dict[str, Entry] = {}
-    files, metadata = {}, []
+    files: dict[str, Any] = {}
+    metadata: list[Mapping[str, str]] = []
 
     def peek(name: str) -> Array:
         if entries[name].bytes > _MOST_PEEKED_BYTES:

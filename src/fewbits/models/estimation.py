@@ -61,15 +61,17 @@ class Estimator:
         config = self._config
         if getattr(config, "kv_lora_rank", None):
             raise ValueError(f"fewbits cannot estimate the latent attention of {config.model_type}")
-        self._hidden, self._heads = config.hidden_size, config.num_attention_heads
-        self._kv_heads = getattr(config, "num_key_value_heads", None) or self._heads
+        self._hidden: int = config.hidden_size
+        self._heads: int = config.num_attention_heads
+        self._vocabulary: int = config.vocab_size
+        self._kv_heads: int = getattr(config, "num_key_value_heads", None) or self._heads
         if getattr(config, "multi_query", False) and not getattr(
             config, "new_decoder_architecture", False
         ):
             self._kv_heads = 1
-        self._dims = getattr(config, "head_dim", None) or self._hidden // self._heads
+        self._dims: int = getattr(config, "head_dim", None) or self._hidden // self._heads
         names = "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim"
-        self._inner = next(
+        self._inner: int = next(
             filter(None, (getattr(config, n, None) for n in names)), 4 * self._hidden
         )
         self._is_gated = any("gate" in slot.name for slot in self._slots)
@@ -167,7 +169,7 @@ class Estimator:
     def _passing(self, context: int, batch: int) -> int:
         """The peak while a prompt of the whole context is read."""
         hidden, inner, queries = self._hidden, self._inner, self._heads * self._dims
-        tokens, logits = context * batch, 4 * batch * self._config.vocab_size
+        tokens, logits = context * batch, 4 * batch * self._vocabulary
         if self.is_fused:
             at_once = batch * min(context, max(1, ROWS_AT_ONCE // batch))
             scratch = at_once * (2 * queries + 2 * self._kv_heads * self._dims + inner + self._dims)
@@ -185,7 +187,7 @@ class Estimator:
         layer = (
             norms + 2 * self._heads * self._dims + 2 * keys + (4 if self._is_gated else 5) * inner
         )
-        return tokens * (self._layers * layer * self._wide.bits // 8 + 12 * self._config.vocab_size)
+        return tokens * (self._layers * layer * self._wide.bits // 8 + 12 * self._vocabulary)
 
     def flops(self, context: int) -> int:
         """For one token at the end of the context. A multiplication and its addition count as 2."""

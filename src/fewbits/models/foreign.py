@@ -157,7 +157,7 @@ def _by_rows(fields: Fields) -> Fields:
     if fields.outer_scale is not None:
         scale = scale.astype(np.float32) * np.float32(fields.outer_scale)
         format = Format(format, scale_dtype="float32", double_quant=False)
-    format = Format(format, f"g{group}" if group else "channel")
+    format = replace(format, granularity=f"g{group}" if group else "channel")
     return Fields(
         format, fields.codes, scale, None if zero is None else zero[index], order=fields.order
     )

@@ -65,7 +65,8 @@ def names(config: Any) -> dict[str, str]:
 
 
 def _head_size(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    usual: int = config.hidden_size // config.num_attention_heads
+    return getattr(config, "head_dim", None) or usual
 
 
 def row_order(config: Any, name: str, rows: int) -> Array | None:
@@ -79,7 +80,7 @@ def row_order(config: Any, name: str, rows: int) -> Array | None:
 
 
 def config_of(file: GgufFile) -> Any:
-    kind = file.values.get("general.architecture")
+    kind = str(file.values.get("general.architecture"))
     if kind not in _ARCHITECTURES.values():
         known = ", ".join(dict.fromkeys(_ARCHITECTURES.values()))
         raise ValueError(f"its architecture is {kind}; of GGUF's, fewbits runs {known}")
@@ -125,7 +126,8 @@ def config_of(file: GgufFile) -> Any:
             said, size, file.fetch(_ROPE_DIVISORS) if _ROPE_DIVISORS in shapes else None
         ),
     )
-    config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+    model: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    config.architectures = [model.__name__]
     config.name_or_path, config.quantization_config = str(file.path), {"quant_method": "gguf"}
     return config
 

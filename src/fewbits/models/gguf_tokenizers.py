@@ -36,7 +36,7 @@ _PROBE = (
 
 def _splitter(name: str) -> Any:
     pattern = _PATTERNS[name]
-    first = [splitters.Split(Regex(pattern), "isolated")] if pattern else []
+    first: list[Any] = [splitters.Split(Regex(pattern), "isolated")] if pattern else []
     first += [splitters.Digits(individual_digits=True)] * (name == "smollm")
     last = splitters.ByteLevel(add_prefix_space=False, use_regex=not pattern)
     return splitters.Sequence([*first, last])
@@ -58,7 +58,7 @@ def _name_of_splitter(splitter: Any, takes_whole_words: bool) -> str:
 def write(writer: gguf.GGUFWriter, tokenizer: Any, model: Any) -> None:
     """Raises if llama.cpp would not tokenize likewise."""
     core = getattr(tokenizer, "backend_tokenizer", None)
-    spec = json.loads(core.to_str())["model"] if core else {"type": type(tokenizer).__name__}
+    spec: Any = json.loads(core.to_str())["model"] if core else {"type": type(tokenizer).__name__}
     if core is None or spec["type"] != "BPE":
         raise ValueError(f"fewbits writes BPE tokenizers to GGUF, not {spec['type']}")
     tokens, types = _vocabulary(tokenizer, model.config.vocab_size, spec["byte_fallback"])
@@ -76,7 +76,7 @@ def write(writer: gguf.GGUFWriter, tokenizer: Any, model: Any) -> None:
     writer.add_token_list(tokens)
     writer.add_token_types(types)
     for ours, theirs in _SPECIAL.items():
-        if (index := getattr(tokenizer, f"{ours}_token_id")) is not None:
+        if (index := getattr(tokenizer, f"{ours}_token_id")) is not None and index < len(tokens):
             writer.add_uint32(f"{_KEY}{theirs}_token_id", index)
     ends = model.generation_config.eos_token_id
     if others := [
@@ -102,10 +102,10 @@ def _vocabulary(tokenizer: Any, size: int, has_bytes: bool) -> tuple[list[str], 
     tokens, types = [f"[PAD{index}]" for index in range(size)], [TokenType.UNUSED] * size
     added, unknown = tokenizer.added_tokens_decoder, tokenizer.unk_token_id
     for token, index in tokenizer.get_vocab().items():
+        if index >= size and index in added:  # as a pad token may be, which the model never sees
+            continue
         if index >= size:
-            raise ValueError(
-                f"the tokenizer has {token!r} at {index}, past the model's {size} tokens"
-            )
+            raise ValueError(f"the tokenizer has more tokens than the model's {size}")
         tokens[index], types[index] = token, TokenType.NORMAL
         if has_bytes and re.fullmatch("<0x[0-9A-F]{2}>", token):
             types[index] = TokenType.BYTE

@@ -81,7 +81,8 @@ class Loader:
     """Uses transformers' own code, which knows how stored tensors are renamed and fused."""
 
     def __init__(self, model: Any) -> None:
-        self._model, self._conversions = model, get_model_conversion_mapping(model)
+        self._model = model
+        self._conversions: list[Any] = get_model_conversion_mapping(model)
 
     def destinations(self, keys: Iterable[str]) -> dict[str, Destination]:
         """A stored tensor that the model has no use for is left out."""

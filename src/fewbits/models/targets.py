@@ -102,7 +102,6 @@ class Float(Target):
     """An ordinary transformers model, in the narrowest float that holds every value."""
 
     name = "float"
-    candidates = ()
 
     def write(self, model: Any, output: Output) -> None:
         state = self._state(model)
@@ -167,7 +166,8 @@ class CompressedTensors(Float):
         return re.sub(r"\.[kv]_proj\.", ".q_proj.", slot.name).replace(".up_proj.", ".gate_proj.")
 
     def write(self, model: Any, output: Output) -> None:
-        packed, schemes, families = {}, {}, set()
+        packed: dict[str, torch.Tensor] = {}
+        schemes, families = {}, set()
         for slot in filter(self._stays_packed, slots(model)):
             module, weight = slot.places[0].module_name, _scaled(slot)
             if weight is not None:
@@ -234,7 +234,8 @@ class Gguf(Target):
                 fields = take_apart(weight)
                 if np.abs(fields.scale).max() > np.finfo(np.float16).max:
                     raise ValueError(f"{slot.name} is too large for GGUF's float16 scales")
-                narrow = replace(fields, format=Format(fields.format, scale_dtype="float16"))
+                format = Format(fields.format, scale_dtype="float16")
+                narrow = replace(fields, format=format, scale=fields.scale.astype(np.float16))
                 slot.set(as_weight(assemble(narrow), weight._dtype, weight._arithmetic))
 
     def write(self, model: Any, output: Output) -> None:

@@ -88,8 +88,9 @@ def _read_four_bits(name: str, state_key: str, is_nested: bool, fetch: Fetch) ->
     # Blocks run on from one row into the next, so smaller groups may have to repeat their scales.
     group = math.gcd(block, cols)
     scale = scale[np.arange(0, count, group) // block].reshape(len(codes), -1)
-    values = tuple(fetch(f"{name}.quant_map").tolist())
-    dtype = dtypes.nf4 if values == dtypes.nf4.values else dtypes.codebook_dtype(values)
+    # Its fp4 has zero twice, which a codebook may not.
+    values, places = np.unique(fetch(f"{name}.quant_map"), return_inverse=True)
+    dtype, codes = dtypes.codebook_dtype(values.tolist()), places.astype(np.uint8)[codes]
     return Fields(Format(dtype, f"g{group}", scale_dtype="float32"), codes, scale)
 
 

@@ -110,7 +110,7 @@ def _read(name: str, kind: Type, fetch: Fetch) -> Fields:
     stored, layout = fetch(name), _LAYOUTS[kind]
     unpacked = layout.unpack(stored.reshape(-1, GGML_QUANT_SIZES[kind][1]))
     codes, scale, *offset = (part.reshape(stored.size // stored.shape[-1], -1) for part in unpacked)
-    return Fields(as_format(layout.format), codes, scale, None, *offset)
+    return Fields(as_format(layout.format), codes, scale, offset=offset[0] if offset else None)
 
 
 def _type_for(format: Format) -> Type | None:
