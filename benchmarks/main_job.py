@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import transformers
-from timing import against, describe_machine, print_header, print_row, wikitext, wikitext_file
+from timing import against, describe_machine, print_header, print_row, wikitext
 
 import fewbits as fb
 
@@ -82,7 +82,9 @@ def measure_default(folder: Path) -> None:
 
 
 def measure_long_text(folder: Path) -> None:
-    options = "--method", "nearest", "--stream", "--text", wikitext_file("test"), "--max-tokens"
+    text = folder.with_name("long.txt")
+    text.write_text(4 * wikitext(), encoding="utf-8")
+    options = "--method", "nearest", "--stream", "--text", text, "--max-tokens"
     peaks = []
     for tokens in 8192, 81920:
         result, _, peak = quantize(SMALL, folder, *options, tokens)

@@ -40,10 +40,10 @@ def _bits(size: int, elements: int) -> float | None:
     return 8 * size / elements if elements else None
 
 
-def _totals(groups: list["Group"]) -> tuple[int, int]:
-    """All bytes, and the model's own values among them."""
-    values = (g.elements for g in groups if g.role in (*_MULTIPLIED, "norms and biases"))
-    return sum(group.bytes for group in groups), sum(values)
+def _own(groups: list["Group"]) -> tuple[int, int]:
+    """The bytes and the count of the model's own values."""
+    own = [group for group in groups if group.role in (*_MULTIPLIED, "norms and biases")]
+    return sum(group.bytes for group in own), sum(group.elements for group in own)
 
 
 def _facts(tensor: "Listed", role: str) -> dict[str, object]:
@@ -68,7 +68,8 @@ def as_document(listing: "Listing", with_tensors: bool) -> dict[str, object]:
     roles = [
         _facts(g.like, g.role) | {"tensors": g.tensors} | sizes(g.bytes, g.elements) for g in groups
     ]
-    document = {"kind": listing.kind, **sizes(*_totals(groups)), "roles": roles}
+    document = {"kind": listing.kind, **sizes(*_own(groups)), "roles": roles}
+    document["bytes"] = sum(group.bytes for group in groups)
     if with_tensors:
         document["tensors"] = [
             {"name": t.name, "shape": t.shape} | _facts(t, role_of(t)) | sizes(t.bytes, t.elements)
@@ -117,19 +118,15 @@ def show(title: str, listing: "Listing") -> None:
     from fewbits.checkpoints.inspection import by_role
 
     groups, screen = by_role(listing), console()
-    size, values = _totals(groups)
+    size, values = _own(groups)
     screen.print(printable(f"{title} ({listing.kind})"), style="bold", end="\n\n")
     screen.print(_roles(groups), end="\n")
     if any(group.role in _MULTIPLIED for group in groups):
         screen.print("", _arithmetic(groups), sep="\n")
-    bits = (
-        f" for {values:,} weights: {8 * size / values:.2f} bits each, scales included"
-        if values
-        else ""
-    )
-    screen.print(
-        printable("\n".join(["", f"{format_size(size)} of tensors{bits}.", *_notes(listing)]))
-    )
+    total = f"{format_size(sum(group.bytes for group in groups))} in all."
+    if values:
+        total += f" {values:,} weights take {8 * size / values:.2f} bits each, with any scales."
+    screen.print(printable("\n".join(["", total, *_notes(listing)])))
 
 
 def _list_each(listing: "Listing") -> None:
