@@ -98,13 +98,18 @@ struct Output {
   Epilogue epilogue;
 };
 
+// Of float compute.
+struct FloatRounding {
+  const Element* weights;  // what the decoded weights are rounded to; may be null
+  bool is_all_bfloat16;    // that is bfloat16, and so are the activations' values
+};
+
 // Weights that are stored alike and take the same input.
 struct Projection {
   Norm norm;
   bool is_integer;
   ActivationScaling scaling;  // of int8 compute
-  const Element*
-      round_to;  // of float compute: what the decoded weights are rounded to; may be null
+  FloatRounding rounding;
   Output outputs[3];
   int count;
 };
@@ -139,6 +144,28 @@ struct TensorCore {
   double least_binade, x_least_normal, w_least_normal;
 };
 
+enum class Moments { float32, bfloat16, e4m3, int8 };
+constexpr int kMomentBlock = 128;
+constexpr int32_t kLeastMomentScale = 127 - 44;
+constexpr float kLargestGradient = 0x1p62f;
+
+// kernels/adamw.py explains the fields of these two.
+struct AdamRates {
+  float beta1, rest1, beta2, rest2, decay, step_size, root_gain, epsilon;
+};
+struct AdamStep {
+  Shape shape;
+  void* parameters;
+  const void* gradients;
+  bool has_bfloat16_parameters;
+  Moments moments;
+  void *mean, *square;
+  uint8_t *mean_scale, *square_scale;
+  AdamRates rates;
+  int64_t first_index;
+  uint32_t moment_key, parameter_key;
+};
+
 constexpr int kChunk = 32;  // the columns that a kernel takes in one step
 
 // Every kernel of one instruction set. Each takes the number of threads last.
@@ -163,12 +190,15 @@ struct Kernels {
   void (*untile)(const uint8_t* tiled, Shape, const Element&, Part, const int64_t* rows,
                  int64_t count, uint8_t* packed, int);
   void (*linear)(const Projection&, const float* x, int64_t rows, float* out, int);
+  void (*combine_rows)(const Weight&, FloatRounding, const float* x, int64_t rows, float* out, int);
   void (*look_up)(const Weight&, const int64_t* rows, int64_t count, float* out, int);
   void (*write_cache)(const CacheFormat&, const float* x, int64_t rows, uint8_t* codes,
                       uint8_t* scales, int);
   void (*run_program)(const Program&, const Pass&, int);
   void (*rounded_sums)(const Product&, SumType, int);
   void (*tensor_core_sums)(const Product&, TensorCore, int);
+  bool (*are_tame)(const void* gradients, int64_t count, bool is_bfloat16, int);
+  void (*adamw)(const AdamStep&, int);
 };
 
 }  // namespace fewbits

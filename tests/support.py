@@ -1,6 +1,7 @@
 """Helpers that several test files use."""
 
 import os
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -55,3 +56,16 @@ def run_python(code, *arguments):
     """Runs code in a new process."""
     command = [sys.executable, "-c", code, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def under_two_ranks(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
+    command = [sys.executable, "-m", *launch, f"--master-port={port}", *map(str, arguments)]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    done = subprocess.run(
+        command, env=os.environ | loopback, capture_output=True, text=True, timeout=240, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -1,15 +1,12 @@
 """Streaming, resuming and sharing work among ranks all give the plain result."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from support import under_two_ranks
 from tiny import byte_tokenizer, tiny_model, token_ids
 
 import fewbits as fb
@@ -117,19 +114,6 @@ def test_an_interrupted_run_resumes_from_its_last_block(quantize, interrupted, t
 def test_unfinished_work_with_other_options_is_not_used(quantize, interrupted):
     quantize("--weights", "nf4")
     assert len(interrupted) == 14 + 1
-
-
-def under_two_ranks(*arguments):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
-    command = [sys.executable, "-m", *launch, f"--master-port={port}", *map(str, arguments)]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    done = subprocess.run(
-        command, env=os.environ | loopback, capture_output=True, text=True, timeout=240, check=False
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def test_two_ranks_run_the_command_as_one_does(quantize, tiny_folder, tmp_path):

@@ -150,6 +150,28 @@ def test_gradients_equal_those_of_the_decoded_weight(isa):
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_backward_kernel(native_isa, format):
+    q = fb.quantize(torch.randn(150, 75), format).to(fb.tiled)
+    for rows in 1, 7, 270:
+        x = torch.randn(rows, 150)
+        assert relative_error(x @ q, x.double() @ q.dequantize().double()) < 1e-6
+
+
+@pytest.mark.parametrize("format", ["nf4", "int8:g20:asym", "fp8", "bf16"])
+@pytest.mark.parametrize("rows", [1, 17, 270])
+def test_bfloat16_products_forward_and_backward(native_isa, format, rows):
+    q, x = fb.quantize(torch.randn(151, 259), format), torch.randn(rows, 259)
+    w = q.dequantize().bfloat16()
+    assert relative_error(fb.linear(x, q, compute="bf16"), exact(x.bfloat16(), w)) < 1e-6
+    if q.format.is_scaled:
+        x, g = x.bfloat16().requires_grad_(), torch.randn(rows, 151).bfloat16()
+        out = F.linear(x, q.to(torch.bfloat16))
+        out.backward(g)
+        assert relative_error(out.detach(), exact(x.detach(), w)) < 4e-3
+        assert relative_error(x.grad, exact(g, w.T)) < 4e-3
+
+
 def test_torch_products_take_a_packed_weight():
     q, x, bias = fb.quantize(torch.randn(20, 64), "int4"), torch.randn(3, 64), torch.randn(20)
     for product in (

@@ -13,7 +13,7 @@ from torch import nn
 import fewbits as fb
 from fewbits.models.layer_inputs import input_rows
 from fewbits.models.lockstep import Call
-from fewbits.models.plan import slots
+from fewbits.structure.slots import slots
 
 CONVOLUTIONS = [
     (nn.Conv1d(6, 8, 3, stride=2, padding=2, dilation=2), (5, 6, 30)),

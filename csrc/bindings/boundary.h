@@ -23,6 +23,7 @@ void define_elementwise(nb::class_<Kernels>&);
 void define_linear(nb::module_&, nb::class_<Kernels>&);
 void define_decoder(nb::module_&, nb::class_<Kernels>&);
 void define_accumulators(nb::module_&, nb::class_<Kernels>&);
+void define_optimizer(nb::module_&, nb::class_<Kernels>&);
 
 template <class T, int Dimensions>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;

@@ -12,6 +12,7 @@ NB_MODULE(_core, m) {
   define_linear(m, kernels);
   define_decoder(m, kernels);
   define_accumulators(m, kernels);
+  define_optimizer(m, kernels);
 
   m.def(
       "prefer_huge_pages",

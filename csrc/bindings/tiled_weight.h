@@ -65,15 +65,24 @@ class TiledWeight {
   TiledWeight(const TiledWeight&) = delete;
 
   void linear_float(Rows<const float> x, std::optional<Vector<const float>> bias, Rows<float> out,
-                    const Element* round_to, int threads) const {
+                    const Element* round_to, bool x_is_rounded, int threads) const {
     Projection p{};
-    p.round_to = round_to;
+    p.rounding = rounding(round_to, x_is_rounded);
     run(p, x, bias, out, threads);
   }
 
   void linear_int8(Rows<const float> x, std::optional<Vector<const float>> bias, Rows<float> out,
                    int64_t group, bool float16_scales, int threads) const {
     run(integer_projection(group, float16_scales), x, bias, out, threads);
+  }
+
+  void combine_rows(Matrix<const float> x, Matrix<float> out, const Element* round_to,
+                    bool x_is_rounded, int threads) const {
+    const int64_t rows = shape_of(x).rows;
+    require_shape(x, {rows, weight_.shape.rows}, "the gradients do not match the weight");
+    require_shape(out, {rows, weight_.shape.cols}, "the output does not match the weight");
+    kernels_.combine_rows(weight_, rounding(round_to, x_is_rounded), x.data(), rows, out.data(),
+                          threads);
   }
 
   void look_up(Rows<const int64_t> rows, Rows<float> out, int threads) const {
@@ -92,7 +101,7 @@ class TiledWeight {
     }
     require(codes_.second.kind == Kind::integer || codes_.second.step > 0,
             "int8 compute needs integer weights or an integer table");
-    return {{}, true, {group, float16_scales}, nullptr, {}, 0};
+    return {{}, true, {group, float16_scales}, {}, {}, 0};
   }
 
   // Whether activations that were prepared for `other`, by these kernels, suit this weight.
@@ -108,6 +117,10 @@ class TiledWeight {
   const Weight& weight() const { return weight_; }
 
  private:
+  static FloatRounding rounding(const Element* to, bool x_is_rounded) {
+    return {to, x_is_rounded && to && to->hardware == Hardware::bfloat16 && !to->padding};
+  }
+
   Plane checked(const OwnedPlane& plane, Shape shape, Part part) const {
     const Element& e = plane.second;
     require(e.bits <= 8 || e.hardware != Hardware::none, "no kernel reads this wide type");

@@ -1,5 +1,7 @@
 // Compiled once for each instruction set, which FEWBITS_ISA and FEWBITS_SIMD_HEADER name.
 #include "kernels/accumulators.h"
+#include "kernels/adamw.h"
+#include "kernels/backward.h"
 #include "kernels/elementwise.h"
 #include "kernels/program.h"
 #include "kernels/tiles.h"
@@ -24,11 +26,14 @@ extern const Kernels kernels = {
     tile,
     untile,
     linear,
+    combine_rows,
     look_up,
     write_rows,
     run_program,
     rounded_sums,
     tensor_core_sums,
+    are_tame,
+    adamw,
 };
 
 }  // namespace fewbits::FEWBITS_ISA

@@ -7,6 +7,12 @@
 
 namespace fewbits::FEWBITS_ISA {
 
+#ifndef FEWBITS_PAIR_PRODUCTS
+constexpr bool kMayHavePairProducts = false;
+inline bool has_pair_products() { return false; }
+FEWBITS_INLINE F32 add_pairs(F32, F32, F32 sum) { return sum; }
+#endif
+
 constexpr int kTurnBytes = 512;  // read from one stream before the next has its turn
 constexpr int kSliceCols = 128;
 constexpr int kFloatBlockRows = 264;  // activation rows that share one decoding of the weight
@@ -106,15 +112,32 @@ inline void round_slice(F32* slice, int cols, const Element& e) {
   }
 }
 
+// Two columns' values, rounded to bfloat16, in each lane: what `add_pairs` multiplies.
+template <class Word>
+FEWBITS_INLINE Word as_pair(Word even, Word odd) {
+  const auto rounded = [](Word x) FEWBITS_INLINE_LAMBDA { return x + 0x7FFF + (x >> 16 & 1); };
+  return rounded(even) >> 16 | (rounded(odd) & 0xFFFF0000);
+}
+
+inline void pair_columns(F32* slice, int cols) {
+  for (int col = 0; col < cols; col += 2) {
+    FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
+      const U32 odd = col + 1 < cols ? U32(slice[(col + 1) * kPanels + p]) : U32{};
+      slice[col / 2 * kPanels + p] = F32(as_pair(U32(slice[col * kPanels + p]), odd));
+    }
+  }
+}
+
 // sums[row][panel] += x[column][row] * slice[column][panel]
-template <int Rows>
+template <int Rows, bool InPairs>
 void multiply_slice(const F32* slice, int cols, const float* x, F32* sums) {
   F32 partial[Rows][kPanels] = {};
   _Pragma("GCC unroll 4") for (int col = 0; col < cols; ++col) {
     FEWBITS_UNROLL for (int row = 0; row < Rows; ++row) {
-      const F32 value = splat(x[col * Rows + row]);
+      const F32 value = F32(splat(load<int32_t>(x + col * Rows + row)));
       FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
-        partial[row][p] = fma(slice[col * kPanels + p], value, partial[row][p]);
+        const F32 weights = slice[col * kPanels + p], sum = partial[row][p];
+        partial[row][p] = InPairs ? add_pairs(weights, value, sum) : fma(weights, value, sum);
       }
     }
   }
@@ -123,11 +146,12 @@ void multiply_slice(const F32* slice, int cols, const float* x, F32* sums) {
   }
 }
 
-__attribute__((noinline)) inline void multiply_tiles(const F32* slice, int cols, const float* x,
-                                                     int rows, F32* sums) {
+template <bool InPairs>
+__attribute__((noinline)) void multiply_tiles(const F32* slice, int cols, const float* x, int rows,
+                                              F32* sums) {
   for (int row = 0; row < rows; row += kFloatRows) {
     with_constant<1, kFloatRows>(min(kFloatRows, rows - row), [&](auto height) {
-      multiply_slice<height.value>(slice, cols, x + row * cols, sums + row * kPanels);
+      multiply_slice<height.value, InPairs>(slice, cols, x + row * cols, sums + row * kPanels);
     });
   }
 }
@@ -136,11 +160,15 @@ class FloatKernel {
  public:
   static constexpr int kRows = kFloatRows;
 
-  FloatKernel(const Projection& p, int64_t rows)
+  FloatKernel(int64_t cols, int64_t rows, FloatRounding rounding)
       : block_rows(min<int64_t>(kFloatBlockRows, rows)),
-        cols_(p.outputs[0].weight->shape.cols),
-        round_to_(p.round_to),
-        has_addends_(Strip::has_addends(*p.outputs[0].weight)) {}
+        cols_(cols),
+        round_to_(rounding.weights),
+        in_pairs_(rounding.is_all_bfloat16 && has_pair_products()) {}
+  FloatKernel(const Projection& p, int64_t rows)
+      : FloatKernel(p.outputs[0].weight->shape.cols, rows, p.rounding) {
+    has_addends_ = Strip::has_addends(*p.outputs[0].weight);
+  }
 
   int64_t bytes(int64_t rows) const {
     return (rows * cols_ + kChunk + ceil_div(cols_, kChunk)) * sizeof(float);
@@ -150,7 +178,7 @@ class FloatKernel {
   // Rows are put in the order they are read: [slice][tile][column][row of tile].
   void prepare(const float* x, int64_t row, int64_t rows, uint8_t* prepared) const {
     float* to = reinterpret_cast<float*>(prepared);
-    if (rows == 1) {
+    if (rows == 1 && !in_pairs_) {
       __builtin_memcpy(to, x, cols_ * sizeof(float));
       __builtin_memset(to + cols_, 0, kChunk * sizeof(float));
       const int64_t chunks = ceil_div(cols_, kChunk);
@@ -164,8 +192,12 @@ class FloatKernel {
     const int64_t tile_row = row / kRows * kRows, height = min<int64_t>(kRows, rows - tile_row);
     for (int64_t first = 0; first < cols_; first += kSliceCols) {
       const int width = int(min<int64_t>(kSliceCols, cols_ - first));
-      float* lane = to + first * rows + tile_row * width + row - tile_row;
-      for (int c = 0; c < width; ++c) lane[c * height] = x[first + c];
+      float* lane = to + steps(first) * rows + tile_row * steps(width) + row - tile_row;
+      for (int c = 0; !in_pairs_ && c < width; ++c) lane[c * height] = x[first + c];
+      for (int c = 0; in_pairs_ && c < width; c += 2) {
+        const uint32_t odd = c + 1 < width ? load<uint32_t>(x + first + c + 1) : 0;
+        store(lane + c / 2 * height, load<uint32_t>(x + first + c) >> 16 | odd);
+      }
     }
   }
 
@@ -187,9 +219,24 @@ class FloatKernel {
     });
   }
 
+  // Adds the products of a decoded slice, of the columns from `first` on, to the rows' sums.
+  void add_products(F32* slice, int64_t first, int width, const float* x, int rows,
+                    F32* sums) const {
+    if constexpr (kMayHavePairProducts) {
+      if (in_pairs_) {
+        pair_columns(slice, width);
+        return multiply_tiles<true>(slice, steps(width), x + steps(first) * rows, rows, sums);
+      }
+    }
+    if (round_to_) round_slice(slice, width, *round_to_);
+    multiply_tiles<false>(slice, width, x + first * rows, rows, sums);
+  }
+
   int64_t block_rows;
 
  private:
+  int64_t steps(int64_t cols) const { return in_pairs_ ? ceil_div(cols, 2) : cols; }
+
   template <class Reader>
   void multiply_strip(const Linear& job, const Reader& reader, const Strip& strip, const float* x,
                       F32* slice) const {
@@ -199,15 +246,14 @@ class FloatKernel {
     for (int64_t first = 0; first < cols_; first += kSliceCols) {
       const int width = int(min<int64_t>(kSliceCols, cols_ - first));
       decode_slice(*job.weight, reader, strip, first, width, slice);
-      if (round_to_) round_slice(slice, width, *round_to_);
-      multiply_tiles(slice, width, x + first * rows, rows, sums);
+      add_products(slice, first, width, x, rows, sums);
     }
     for (int row = 0; row < rows; ++row) strip.write(job, row, sums + row * kPanels, 1);
   }
 
   int64_t cols_;
   const Element* round_to_;
-  bool has_addends_;
+  bool in_pairs_, has_addends_ = false;
 };
 
 }  // namespace fewbits::FEWBITS_ISA

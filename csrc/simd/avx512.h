@@ -22,6 +22,18 @@ namespace fewbits::FEWBITS_ISA {
 
 FEWBITS_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 
+// AVX512-BF16 multiplies pairs of bfloat16 at twice the rate. It is written as assembly so that one
+// build serves processors with and without it.
+#ifdef __AVX512F__
+#define FEWBITS_PAIR_PRODUCTS
+constexpr bool kMayHavePairProducts = true;
+inline bool has_pair_products() { return __builtin_cpu_supports("avx512bf16"); }
+FEWBITS_INLINE F32 add_pairs(F32 a, F32 b, F32 sum) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+#endif
+
 FEWBITS_INLINE U32 load_bytes(const uint8_t* from) {
   return U32(_mm512_cvtepu8_epi32(load<__m128i>(from)));
 }

@@ -60,6 +60,13 @@ FEWBITS_INLINE F32 splat(float value) { return value - F32{}; }
 FEWBITS_INLINE I32 splat(int32_t value) { return value - I32{}; }
 FEWBITS_INLINE F32 to_float(I32 value) { return __builtin_convertvector(value, F32); }
 
+// Index vectors are worked out from this one: GCC folds that, but not lanes that are set one by
+// one.
+FEWBITS_INLINE I32 lane_numbers() {
+  static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<I32>(numbers);
+}
+
 // The indices are known when compiling, and count on from `a` into `b`.
 FEWBITS_INLINE F32 shuffle(F32 a, F32 b, I32 indices) {
 #ifdef __clang__
@@ -85,11 +92,8 @@ FEWBITS_INLINE F32 add_each(F32 (&vectors)[kLanes]) {
     FEWBITS_UNROLL for (int i = 0; i < count; ++i) {
       // Of each 2 * width lanes, the first half sums the one vector's, and the second the other's.
       const F32 a = vectors[2 * i], b = vectors[2 * i + 1];
-      I32 near = {}, far = {};
-      FEWBITS_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-        near[lane] = lane + (lane & width ? kLanes : 0), far[lane] = near[lane] ^ width;
-      }
-      vectors[i] = shuffle(a, b, near) + shuffle(a, b, far);
+      const I32 lane = lane_numbers(), near = lane + (lane & width) * (kLanes / width);
+      vectors[i] = shuffle(a, b, near) + shuffle(a, b, near ^ width);
     }
   }
   return vectors[0];

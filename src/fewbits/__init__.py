@@ -49,6 +49,7 @@ from fewbits.numeric.promotion import promote_types, result_type
 from fewbits.numeric.recipes import Recipe
 
 if _typing.TYPE_CHECKING:
+    from fewbits import training as training
     from fewbits.algorithms.methods import quantize
     from fewbits.checkpoints.native import load_tensors, save_tensors
     from fewbits.models.conversion import quantize_model
@@ -96,6 +97,8 @@ _LAZY = {
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "training":
+            return _importlib.import_module("fewbits.training")
         if name not in _LAZY:
             raise AttributeError(f"module 'fewbits' has no attribute {name!r}")
         value = globals()[name] = getattr(_importlib.import_module(f"fewbits.{_LAZY[name]}"), name)
@@ -115,7 +118,7 @@ DType.__torch_function__ = classmethod(_convert)  # type: ignore[attr-defined]
 
 
 def __dir__() -> list[str]:
-    return sorted([*__all__, "bool"])
+    return sorted([*__all__, "bool", "training"])
 
 
 if "torch" in _sys.modules:

@@ -174,7 +174,7 @@ void check_linear(const Type& type) {
                 k.linear({{},
                           bool(is_integer),
                           {32, true},
-                          nullptr,
+                          {},
                           {{&layer.weight, bias.data(), 0, Epilogue::store}},
                           1},
                          x.data(), rows, out.data(), 1);
@@ -182,6 +182,12 @@ void check_linear(const Type& type) {
               });
     }
   }
+  compare("a backward pass through " + type.name, 1e-5, [&](const Kernels& k) {
+    Floats out(11 * shape.cols);
+    k.combine_rows(Layer(k, type, shape, 5).weight, {}, noise(11 * shape.rows, 1, 4).data(), 11,
+                   out.data(), 1);
+    return out;
+  });
   compare("looking up " + type.name, 0, [&](const Kernels& k) {
     const int64_t rows[] = {74, 0, 33};
     Floats out(3 * shape.cols);
@@ -214,7 +220,7 @@ void check_decoder(const Type& type) {
       return Step{Step::Kind::project,
                   from,
                   to,
-                  {n, false, {}, nullptr, {{&layer.weight, nullptr, 0, epilogue}}, 1},
+                  {n, false, {}, {}, {{&layer.weight, nullptr, 0, epilogue}}, 1},
                   {}};
     };
     const Step steps[] = {
@@ -261,11 +267,39 @@ void check_accumulators() {
   });
 }
 
+void check_optimizer() {
+  const Shape shape{3, 300};
+  for (int moments = 0; moments <= int(Moments::int8); ++moments) {
+    compare("AdamW", 0, [&](const Kernels& k) {
+      Floats parameters = noise(900, 1, 1), mean(900), square(900);
+      Bytes mean_scale(9), square_scale(9);
+      for (uint32_t step = 0; step < 4; ++step) {
+        k.adamw({shape,
+                 parameters.data(),
+                 noise(900, 0.1f, step).data(),
+                 false,
+                 Moments(moments),
+                 mean.data(),
+                 square.data(),
+                 mean_scale.data(),
+                 square_scale.data(),
+                 {0.9f, 0.1f, 0.99f, 0.01f, 0.999f, 0.1f, 3, 1e-8f},
+                 0,
+                 step << 20,
+                 0},
+                1);
+      }
+      return parameters;
+    });
+  }
+}
+
 }  // namespace
 
 int main(int, char** arguments) {
   for (const Type& type : every_type()) check_codes(type), check_linear(type), check_decoder(type);
   check_accumulators();
+  check_optimizer();
   std::printf("%s: %d of %d checks agree with the portable kernels\n", arguments[0],
               checks - failures, checks);
   return failures != 0;

@@ -8,7 +8,7 @@ from typer import Option
 from fewbits.cli import options
 from fewbits.cli.terminal import console, print_json, printable, quiet_libraries, short_types, table
 from fewbits.numeric.budgets import format_size, parse_size
-from fewbits.numeric.formats import as_format, require_makeable
+from fewbits.numeric.moments import as_state
 
 _USUAL_CONTEXT = 2048
 
@@ -31,7 +31,8 @@ def estimate(
         ),
     ] = None,
     optimizer_state: Annotated[
-        str | None, Option(metavar="FORMAT", help="Of AdamW's moments. Default: float32.")
+        str | None,
+        Option(metavar="DTYPE", help="Of AdamW: float32 (the default), bf16, fp8 or int8."),
     ] = None,
     weights: options.Weights = None,
     embeddings: options.Embeddings = None,
@@ -60,7 +61,7 @@ def estimate(
     types = {"weights": weights, "embeddings": embeddings, "compute": compute}
     types |= {"accumulate": accumulate, "activations": activations, "kv_cache": kv_cache}
     recipe = options.build_recipe(recipe_file, **types)
-    state = require_makeable(as_format(optimizer_state or "float32"))
+    state = as_state(optimizer_state or "float32")
     limit = None if memory is None else parse_size(memory)
     check_source(model)
 

@@ -9,8 +9,7 @@ import torch
 from fewbits.kernels import cpu, fused
 from fewbits.kernels.backends import backend_for, round_to
 from fewbits.kernels.interface import NEAREST, Rounding, Scaling
-from fewbits.kernels.packing import row_bytes
-from fewbits.kernels.reference import grouped
+from fewbits.kernels.packing import grouped, row_bytes
 from fewbits.numeric.dtypes import FloatDType, IntDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.rounding import saturates_by_default

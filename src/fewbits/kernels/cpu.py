@@ -8,9 +8,9 @@ import torch  # before the core, which then shares torch's OpenMP runtime
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from fewbits.kernels import _core
-from fewbits.kernels.interface import Product, Rounding, Scaling
+from fewbits.kernels.interface import AdamStep, Product, Rounding, Scaling
 from fewbits.kernels.memory import empty, lasting_bytes
-from fewbits.kernels.packing import row_bytes
+from fewbits.kernels.packing import reinterpret, row_bytes
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import int8_table
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
@@ -169,6 +169,31 @@ class CpuBackend:
         self.kernels.residuals(*arguments, array_of(sums), torch.get_num_threads())
         return sums
 
+    def are_tame(self, gradients: list[torch.Tensor]) -> bool:
+        def is_tame(gradient: torch.Tensor) -> bool:
+            data = to_dlpack(reinterpret(gradient, torch.uint8, (gradient.nbytes,)))
+            return bool(
+                self.kernels.are_tame(data, gradient.itemsize == 2, torch.get_num_threads())
+            )
+
+        return all(map(is_tame, gradients))
+
+    def adamw(self, step: AdamStep) -> None:
+        def as_bytes(*tensors: torch.Tensor | None) -> list[Any]:
+            return [None if t is None else to_dlpack(t.view(torch.uint8)) for t in tensors]
+
+        self.kernels.adamw(
+            *as_bytes(step.parameters, step.gradients),
+            step.parameters.dtype == torch.bfloat16,
+            _core.Moments[step.moments.name],
+            *as_bytes(step.mean, step.square, step.mean_scale, step.square_scale),
+            step.rates,
+            step.first_index,
+            step.moment_key,
+            step.parameter_key,
+            torch.get_num_threads(),
+        )
+
     def sum_products(self, product: Product, accumulator: DType | Issued) -> torch.Tensor:
         x, w, bias, scales = product[:4]
         out = empty(len(x), x.shape[1], w.shape[1], dtype=torch.float64)
@@ -235,11 +260,20 @@ class TiledWeight:
     def linear_float(
         self, x: torch.Tensor, bias: torch.Tensor | None, round_to: DType | None
     ) -> torch.Tensor:
+        """`x` has been rounded to `round_to` already."""
         out = x.new_empty((*x.shape[:-1], self._rows))
         element = round_to and element_of(round_to)
         self.handle.linear_float(
-            array_of(x), array_of(bias), to_dlpack(out), element, torch.get_num_threads()
+            array_of(x), array_of(bias), to_dlpack(out), element, True, torch.get_num_threads()
         )
+        return out
+
+    def combine_rows(self, x: torch.Tensor, round_to: DType | None) -> torch.Tensor:
+        """`x` may be of any float type."""
+        out = x.new_empty(len(x), self._cols, dtype=torch.float32)
+        rounding = round_to and element_of(round_to), x.dtype == torch.bfloat16
+        arrays = array_of(x.float()), to_dlpack(out)
+        self.handle.combine_rows(*arrays, *rounding, torch.get_num_threads())
         return out
 
     def linear_int8(

@@ -91,13 +91,13 @@ class Encoded:
         return self.blocks.cols if part == "codes" else self.blocks.groups, dtype
 
     @property
-    def _row_parts(self) -> list[str]:
+    def row_parts(self) -> list[str]:
         """The parts that have a row for each of the tensor's. Only these are tiled."""
         return ["codes"] if self.blocks.spans_rows else [p for p in self.parts if p in _MATRICES]
 
     def _packed_rows(self, part: str, rows: torch.Tensor | None = None) -> torch.Tensor:
         data = self.parts[part]
-        if part not in self._row_parts:
+        if part not in self.row_parts:
             return data if rows is None else data[self.blocks.block_row(rows)]
         if self.tiled_for is None:
             return data if rows is None else data.index_select(0, rows)
@@ -108,7 +108,7 @@ class Encoded:
     def packed(self) -> Self:
         if self.tiled_for is None:
             return self
-        return self.with_parts({part: self._packed_rows(part) for part in self._row_parts}, None)
+        return self.with_parts({part: self._packed_rows(part) for part in self.row_parts}, None)
 
     def tiled(self) -> Self:
         """In the order that this machine's kernel wants: packed, if that is plain torch."""
@@ -121,7 +121,7 @@ class Encoded:
             return source
         tiles = {
             part: backend.tile(source.parts[part], *self.element(part), part != "codes")
-            for part in self._row_parts
+            for part in self.row_parts
         }
         return source.with_parts(tiles, backend.name)
 
@@ -149,7 +149,7 @@ class Encoded:
         ):
             chosen = torch.arange(index * rows, (index + 1) * rows, device=self.codes.device)
             return self.take_rows(chosen).tiled()
-        own = {part: self.parts[part].view(count, -1)[index] for part in self._row_parts}
+        own = {part: self.parts[part].view(count, -1)[index] for part in self.row_parts}
         parts = self.parts | own
         found = type(self)(self.format, self.shape[1:], tiled_for=self.tiled_for, **parts)
         return self._matrices.setdefault(index, found)
@@ -210,7 +210,7 @@ class Encoded:
             if part not in self.parts:
                 return None
             cols, dtype = self.element(part)
-            if part in self._row_parts:
+            if part in self.row_parts:
                 return self.parts[part], dtype
             return backend.tile(blocks.spread(self.parts[part]), cols, dtype, True), dtype
 
@@ -228,7 +228,7 @@ def tiled_bytes(encoded: Encoded, backend: object) -> int:
     rows = encoded.blocks.rows
     return sum(
         backend.tiled_bytes(rows, *encoded.element(name), name != "codes")
-        if name in encoded._row_parts
+        if name in encoded.row_parts
         else part.nbytes
         for name, part in encoded.parts.items()
     )

@@ -35,6 +35,35 @@ class Product(NamedTuple):
     has_wide_operands: bool  # some that float32 would not hold
 
 
+class AdamRates(NamedTuple):
+    """p = p * decay - mean * step_size / (sqrt(square) * root_gain + epsilon)"""
+
+    beta1: float
+    rest1: float  # 1 - beta1, worked out before either is rounded
+    beta2: float
+    rest2: float
+    decay: float
+    step_size: float
+    root_gain: float
+    epsilon: float
+
+
+class AdamStep(NamedTuple):
+    """Contiguous matrices of one shape, changed in place; kernels/adamw.py has the moments'."""
+
+    parameters: torch.Tensor  # float32 or bfloat16
+    gradients: torch.Tensor  # in the same dtype
+    moments: DType
+    mean: torch.Tensor
+    square: torch.Tensor
+    mean_scale: torch.Tensor | None
+    square_scale: torch.Tensor | None
+    rates: AdamRates
+    first_index: int  # of these elements in the whole parameter, which with a key gives their noise
+    moment_key: int
+    parameter_key: int
+
+
 class Backend(Protocol):
     name: str
 
@@ -66,3 +95,9 @@ class Backend(Protocol):
 
         q is the value of the nearest code, less the zero point, and r is x / scale - q.
         """
+
+    def are_tame(self, gradients: list[torch.Tensor]) -> bool:
+        """Whether all are finite, and small enough to square."""
+
+    def adamw(self, step: AdamStep) -> None:
+        """The gradients must be tame."""

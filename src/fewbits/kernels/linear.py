@@ -7,12 +7,14 @@ import torch
 from fewbits.kernels import cpu
 from fewbits.kernels.backends import backend_for, round_to
 from fewbits.kernels.encoded import Encoded
+from fewbits.kernels.hardware import multiplies_in
 from fewbits.kernels.interface import Rounding
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import FloatDType
 from fewbits.numeric.formats import Format
 
 _SLAB_ELEMENTS = 1 << 20
+_MANY_ROWS = 16
 Compute = Format | None
 
 
@@ -55,12 +57,23 @@ def round_operand(x: torch.Tensor, dtype: FloatDType) -> torch.Tensor:
     return rounded if dtype.nan_code is not None else rounded.masked_fill(x.isnan(), torch.nan)
 
 
+def own_rounding(x: torch.Tensor, weight_dtype: torch.dtype) -> FloatDType | None:
+    """bfloat16, where both operands stand for that and the processor is quicker in it."""
+    are_narrow = x.dtype == weight_dtype == torch.bfloat16 and x.is_cpu and len(x) >= _MANY_ROWS
+    return dtypes.bfloat16 if are_narrow and multiplies_in(x.device, dtypes.bfloat16) else None
+
+
 def slabs(weight: Encoded) -> Iterator[tuple[slice, Encoded]]:
     """Runs of rows that are small enough to decode."""
     rows, step = weight.blocks.rows, max(1, _SLAB_ELEMENTS // max(1, weight.blocks.cols))
     for first in range(0, rows, step):
         chosen = torch.arange(first, min(rows, first + step), device=weight.codes.device)
         yield slice(first, first + step), weight.take_rows(chosen)
+
+
+def _decoded(slab: Encoded, round_weight: FloatDType | None, dtype: torch.dtype) -> torch.Tensor:
+    values = slab.decode()
+    return (values if round_weight is None else round_operand(values, round_weight)).to(dtype)
 
 
 def linear_float(
@@ -71,15 +84,16 @@ def linear_float(
         return weight.native.linear_float(x, bias, round_weight)
     out = x.new_empty(len(x), weight.blocks.rows)
     for rows, slab in slabs(weight):
-        values = slab.decode()
-        rounded = values if round_weight is None else round_operand(values, round_weight)
-        out[:, rows] = x @ rounded.to(x.dtype).T
+        out[:, rows] = x @ _decoded(slab, round_weight, x.dtype).T
     return out if bias is None else out.add_(bias)
 
 
-def combine_rows(x: torch.Tensor, weight: Encoded) -> torch.Tensor:
-    """x @ weight: the product that a backward pass needs."""
+def combine_rows(x: torch.Tensor, weight: Encoded, round_weight: FloatDType | None) -> torch.Tensor:
+    """x @ weight, in float32 or float64: the product that a backward pass needs."""
+    if weight.tiled_for is not None and x.dtype != torch.float64:
+        return weight.native.combine_rows(x, round_weight)
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
     out = x.new_zeros(len(x), weight.blocks.cols)
     for rows, slab in slabs(weight):
-        out.addmm_(x[:, rows], slab.decode().to(x.dtype))
+        out.addmm_(x[:, rows], _decoded(slab, round_weight, x.dtype))
     return out

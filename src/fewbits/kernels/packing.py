@@ -10,6 +10,12 @@ def row_bytes(cols: int, bits: int) -> int:
     return -(-cols * bits // 8)
 
 
+def grouped(x: torch.Tensor, group: int) -> torch.Tensor:
+    """[rows, groups, group], padded with zeros."""
+    rows, cols = x.shape
+    return pad(x, (0, -cols % group)).reshape(rows, -(-cols // group), group)
+
+
 def reinterpret(x: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     """The same bytes, in another dtype and shape."""
     if x.numel() == 0:

@@ -5,10 +5,13 @@ import math
 
 import torch
 from torch.nn.functional import pad
+from torch.nn.utils import get_total_norm
 
+from fewbits.kernels import adamw
 from fewbits.kernels.exact import as_float64
-from fewbits.kernels.interface import NEAREST, Rounding, Scaling
-from fewbits.kernels.packing import pack, unpack
+from fewbits.kernels.interface import NEAREST, AdamStep, Rounding, Scaling
+from fewbits.kernels.noise import uniform_like
+from fewbits.kernels.packing import grouped, pack, unpack
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
 
 
@@ -51,10 +54,11 @@ class ReferenceBackend:
         terms = importance * r * r, importance * r * q, importance * q * q
         return torch.stack([grouped(term, scaling.group).sum(-1) for term in terms])
 
+    def are_tame(self, gradients: list[torch.Tensor]) -> bool:
+        return bool(get_total_norm(gradients, math.inf) < adamw.LARGEST_GRADIENT)
 
-def grouped(x: torch.Tensor, group: int) -> torch.Tensor:
-    rows, cols = x.shape
-    return pad(x, (0, -cols % group)).reshape(rows, -(-cols // group), group)
+    def adamw(self, step: AdamStep) -> None:
+        adamw.take_step(step)
 
 
 def _per_element(scaling: Scaling, cols: int) -> tuple[torch.Tensor, torch.Tensor | int]:
@@ -70,19 +74,6 @@ def _divide(x: torch.Tensor, scaling: Scaling | None) -> tuple[torch.Tensor, tor
     return x / scale.where(scale != 0, math.inf), zero_point
 
 
-def _mix(x: torch.Tensor) -> torch.Tensor:
-    x = (x ^ x >> 16) * 0x7FEB352D & 0xFFFFFFFF
-    x = (x ^ x >> 15) * 0x846CA68B & 0xFFFFFFFF
-    return x ^ x >> 16
-
-
-def _noise(like: torch.Tensor, seed: int) -> torch.Tensor:
-    """Uniform in [0, 1), from the seed and each element's index: the same on every back end."""
-    index = torch.arange(like.numel(), device=like.device).view(like.shape)
-    first = _mix((index ^ seed) & 0xFFFFFFFF)
-    return (_mix(first + (index >> 32) + (seed >> 32) & 0xFFFFFFFF) >> 8).float() * 2**-24
-
-
 def rounds_away(
     fraction: torch.Tensor, below: torch.Tensor, negative: torch.Tensor, rounding: Rounding
 ) -> torch.Tensor:
@@ -93,7 +84,7 @@ def rounds_away(
         case "nearest_away":
             return fraction >= 0.5
         case "stochastic":
-            return fraction > _noise(fraction, rounding.seed)
+            return fraction > uniform_like(fraction, rounding.seed)
     return (fraction > 0) & ~_rounds_inward(negative, rounding)
 
 
@@ -171,7 +162,7 @@ def _encode_codebook(x: torch.Tensor, dtype: CodebookDType, rounding: Rounding) 
         case "nearest_away":
             rises = (x > middle) | (x == middle) & ~higher_is_smaller
         case "stochastic":
-            rises = (x - low) / (high - low) > _noise(x, rounding.seed)
+            rises = (x - low) / (high - low) > uniform_like(x, rounding.seed)
         case "toward_zero":
             rises = higher_is_smaller
         case _:

@@ -13,7 +13,6 @@ from fewbits.kernels.blocks import Blocks
 from fewbits.models.calibration import Calibration
 from fewbits.models.original import Original
 from fewbits.models.packing import packed_formats
-from fewbits.models.plan import Slot, activations_of
 from fewbits.models.plugin import narrowest
 from fewbits.models.sensitivity import Sample, measure_sensitivity
 from fewbits.models.targets import Target
@@ -21,6 +20,8 @@ from fewbits.models.worker import Worker
 from fewbits.numeric.budgets import Budget, format_size
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.recipes import Recipe, matches, summarize
+from fewbits.structure.plan import activations_of
+from fewbits.structure.slots import Slot
 from fewbits.tensors.parts import part_layout
 
 _T = TypeVar("_T")

@@ -12,10 +12,10 @@ from fewbits.models.batches import chunks, run
 from fewbits.models.layer_inputs import input_rows
 from fewbits.models.lockstep import Call, run_all
 from fewbits.models.original import Original
-from fewbits.models.plan import Place, Slot
 from fewbits.models.ranks import Ranks
-from fewbits.models.stand_ins import one_expert_at_a_time
 from fewbits.models.worker import Tensors, Worker, digest
+from fewbits.structure.experts import one_expert_at_a_time
+from fewbits.structure.slots import Place, Slot
 
 _PANEL = 512
 

@@ -10,6 +10,7 @@ import torch
 from fewbits.kernels.memory import release_spare
 from fewbits.models import folders, foreign
 from fewbits.models.calibration import Calibration
+from fewbits.models.checks import check_recipe
 from fewbits.models.conversion import convert
 from fewbits.models.culprits import Change, Layer, changed_positions, lossy_layers
 from fewbits.models.evaluation import Judge, weight_report
@@ -17,7 +18,6 @@ from fewbits.models.fusion import describe_path
 from fewbits.models.inventory import held_bytes
 from fewbits.models.original import Original
 from fewbits.models.packing import needs_calibration
-from fewbits.models.plan import check_recipe, slots
 from fewbits.models.report import Report
 from fewbits.models.sensitivity import Sample, measure_sensitivity
 from fewbits.models.skeletons import skeleton
@@ -25,6 +25,7 @@ from fewbits.models.speed import Run, Trial
 from fewbits.models.subject import Subject, physical_memory
 from fewbits.models.worker import Worker
 from fewbits.numeric.recipes import Recipe
+from fewbits.structure.slots import slots
 
 _SENSITIVITY_TOKENS = 2048
 # Differences smaller than these decide nothing. Timing is the noisiest.

@@ -1,6 +1,7 @@
 """Quantizing a model in place."""
 
 import sys
+import warnings
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -10,23 +11,27 @@ from torch import nn
 from fewbits.kernels.memory import release_spare, side_by_side
 from fewbits.models.batches import as_batches, longest_context
 from fewbits.models.calibration import Calibration, warn_of_missed
+from fewbits.models.checks import check_recipe
 from fewbits.models.gptq import pack_with_feedback
 from fewbits.models.original import Original
 from fewbits.models.packing import Packer, as_weight, needs_calibration
-from fewbits.models.plan import activations_of, check_recipe, settle_arithmetic, slots
 from fewbits.models.ranks import Ranks
 from fewbits.models.worker import Track, Worker, untracked
 from fewbits.numeric.layouts import packed
 from fewbits.numeric.methods import as_method
 from fewbits.numeric.recipes import Recipe, as_recipe
+from fewbits.structure.plan import activations_of, settle_arithmetic
+from fewbits.structure.slots import slots
+from fewbits.training.precision import unprepared
 
 Model = TypeVar("Model", bound=nn.Module)
 CALIBRATION_CONTEXT = 512
+_TRAINED = "weights", "embeddings", "overrides"
 
 
 def quantize_model(
     model: Model,
-    recipe: object = "int4:g32",
+    recipe: object = None,
     method: str | None = None,
     calibration: object = None,
     *,
@@ -35,7 +40,8 @@ def quantize_model(
 ) -> Model:
     """Replaces the weights of linear layers, convolutions, experts and embeddings by packed ones.
 
-    recipe: a Recipe, or just the weights' format.
+    recipe: a Recipe, or just the weights' format. By default int4:g32; or, for a model that was
+        prepared with `weights`, those, rounded as they were in training.
     method: "nearest", "search" or "gptq". By default "gptq" with calibration, and else "search".
     calibration: inputs to the model, in any form that `evaluate` takes. Without them, "gptq" has a
         language model write its own.
@@ -44,10 +50,37 @@ def quantize_model(
 
     The model is changed in place, and left as it was if anything fails.
     """
-    recipe = as_recipe(recipe)
-    method = as_method(method or ("search" if calibration is None else "gptq"))
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
+    with unprepared(model) as trained_for:
+        usual = "gptq" if calibration is not None else "nearest" if trained_for else "search"
+        chosen = _choose_recipe(recipe, trained_for)
+        _quantize(model, chosen, as_method(method or usual), calibration, track, distributed)
+    return model
+
+
+def _choose_recipe(given: object, trained_for: Recipe | None) -> Recipe:
+    if trained_for is None:
+        return Recipe() if given is None else as_recipe(given)
+    recipe = trained_for if given is None else as_recipe(given)
+    if not isinstance(given, Recipe) and recipe.weights == trained_for.weights:
+        return trained_for
+    recipe = replace(recipe, compute=trained_for.compute) if recipe.compute == "auto" else recipe
+    if any(
+        value != vars(trained_for)[name] for name, value in vars(recipe).items() if name in _TRAINED
+    ):
+        warnings.warn(f"this model was trained for {trained_for}, not {recipe}", stacklevel=3)
+    return recipe
+
+
+def _quantize(
+    model: nn.Module,
+    recipe: Recipe,
+    method: str,
+    calibration: object,
+    track: Track,
+    distributed: bool,
+) -> None:
     check_recipe(model, recipe)
     if calibration is not None and method == "nearest":
         raise ValueError("method='nearest' uses no calibration; pass method='gptq' or 'search'")
@@ -62,7 +95,6 @@ def quantize_model(
 
         guide = Calibration(original, own_text(original, None, worker), worker)
     convert(model, original, recipe, method, guide, worker)
-    return model
 
 
 def convert(

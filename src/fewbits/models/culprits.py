@@ -9,9 +9,9 @@ from torch import nn
 from fewbits.models.batches import token_ids
 from fewbits.models.evaluation import Scores, weight_errors
 from fewbits.models.original import Original
-from fewbits.models.plan import slots
 from fewbits.models.sensitivity import Sample
 from fewbits.models.subject import Subject
+from fewbits.structure.slots import slots
 from fewbits.tensors.tensor import Tensor
 
 _SHOWN = 8

@@ -1,25 +1,30 @@
 """How much memory a model takes, by role, from its config alone."""
 
+import math
 from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from fewbits.kernels.adamw import new_moments
 from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.cache import cache_codec
 from fewbits.kernels.encoded import Encoded, tiled_bytes
 from fewbits.kernels.fused import HEAD_STEP
 from fewbits.kernels.linear import suits_int8
 from fewbits.models.batches import is_causal, longest_context
+from fewbits.models.checks import check_recipe
 from fewbits.models.fusion import ROWS_AT_ONCE
 from fewbits.models.kv_cache import FLOAT32, cached_layers, capacity
 from fewbits.models.llama_family import FAMILY
 from fewbits.models.packing import packed_formats
-from fewbits.models.plan import Slot, activations_of, check_recipe, settle_arithmetic, slots
 from fewbits.numeric import dtypes
+from fewbits.numeric.dtypes import DType
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.recipes import Recipe
+from fewbits.structure.plan import activations_of, settle_arithmetic
+from fewbits.structure.slots import Slot, slots
 
 _META = torch.device("meta")
 _MOST_CONTEXT = 1 << 24  # for a model that states no limit
@@ -28,7 +33,7 @@ _MOST_CONTEXT = 1 << 24  # for a model that states no limit
 @dataclass(frozen=True)
 class Training:
     lora_rank: int | None  # None: every weight is trained
-    state: Format  # of each of AdamW's two moments
+    state: DType  # of each of AdamW's two moments
 
 
 @dataclass(frozen=True)
@@ -109,14 +114,12 @@ class Estimator:
             shapes = [
                 shape for out, inner in self._adapted() for shape in ((rank, inner), (out, rank))
             ]
-        floats, moments = (
-            sum(Encoded.empty(format, shape, _META).nbytes for shape in shapes)
-            for format in (FLOAT32, state)
-        )
+        floats = 4 * sum(map(math.prod, shapes))
+        moments = sum(part.nbytes for s in shapes for part in new_moments(state, s, _META).values())
         return [
             Share("adapters" if rank else "master weights", "float32", floats),
             Share("gradients", "float32", floats),
-            Share("optimizer state", str(state), 2 * moments),
+            Share("optimizer state", str(state), moments),
         ]
 
     @property

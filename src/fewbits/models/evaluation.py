@@ -18,11 +18,11 @@ from fewbits.models.batches import (
     token_ids,
 )
 from fewbits.models.original import Original
-from fewbits.models.plan import slots
 from fewbits.models.ranks import Ranks
 from fewbits.models.reference import Reference
 from fewbits.models.report import Report
 from fewbits.models.worker import Track, Worker, digest, untracked
+from fewbits.structure.slots import slots
 from fewbits.tensors.tensor import Tensor
 
 _POSITIONS_AT_ONCE = 32  # keeps the softmax over a large vocabulary in the cache

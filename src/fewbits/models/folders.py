@@ -19,11 +19,13 @@ from fewbits.checkpoints.gguf_file import GgufFile
 from fewbits.checkpoints.native import sort_metadata
 from fewbits.checkpoints.sources import Source
 from fewbits.models import foreign, gguf_models, gguf_tokenizers, skeletons
+from fewbits.models.checks import require_cache
 from fewbits.models.kv_cache import set_cache_format
-from fewbits.models.plan import require_cache, settle_arithmetic, slots
 from fewbits.models.plugin import METHOD, FewbitsConfig
 from fewbits.numeric.files import require_free, staged
 from fewbits.numeric.recipes import Recipe
+from fewbits.structure.plan import arithmetic_of, settle_arithmetic
+from fewbits.structure.slots import slots
 from fewbits.tensors.devices import as_device
 from fewbits.tensors.tensor import Tensor
 
@@ -173,7 +175,7 @@ def _change_compute(model: Any, wanted: Recipe, device: torch.device) -> None:
     recipe = replace(saved._as_recipe(), compute=wanted.compute)
     for slot in slots(model):
         if isinstance(weight := slot.parameter, Tensor):
-            weight._arithmetic = slot.arithmetic(recipe, weight.format, device)
+            weight._arithmetic = arithmetic_of(slot, recipe, weight.format, device)
     settled = replace(recipe, compute=settle_arithmetic(recipe, recipe.weights, device).compute)
     saved.recipe = FewbitsConfig(settled).recipe
 

@@ -22,12 +22,12 @@ from fewbits.checkpoints.native import open_checkpoint
 from fewbits.kernels.memory import release_spare, side_by_side
 from fewbits.models import gguf_models, skeletons
 from fewbits.models.packing import as_weight
-from fewbits.models.plan import Slot, slots
 from fewbits.models.plugin import IMPORTED, attach
 from fewbits.models.skeletons import Destination
 from fewbits.numeric.arithmetic import as_arithmetic
 from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import Recipe, summarize
+from fewbits.structure.slots import Slot, slots
 from fewbits.tensors.tensor import Tensor
 
 _CPU = torch.device("cpu")

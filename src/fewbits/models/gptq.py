@@ -20,9 +20,10 @@ from fewbits.models.calibration import Calibration, hessian, require_finite, war
 from fewbits.models.layer_inputs import input_rows
 from fewbits.models.lockstep import Call, Lockstep
 from fewbits.models.packing import Packer, as_weight, naming
-from fewbits.models.plan import Place, Slot
-from fewbits.models.stand_ins import one_expert_at_a_time, standing_in
+from fewbits.models.stand_ins import standing_in
 from fewbits.numeric.arithmetic import PLAIN
+from fewbits.structure.experts import one_expert_at_a_time
+from fewbits.structure.slots import Place, Slot
 
 _CORRECTION = 0.5
 

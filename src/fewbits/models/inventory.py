@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from fewbits.models.plan import Slot, slots
 from fewbits.models.plugin import narrowest
 from fewbits.numeric.formats import Format
 from fewbits.numeric.names import as_dtype
+from fewbits.structure.slots import Slot, slots
 from fewbits.tensors.parts import saved_bytes
 from fewbits.tensors.products import describe_product
 from fewbits.tensors.tensor import Tensor

@@ -11,13 +11,13 @@ import torch
 from fewbits.checkpoints.sources import recipe_file, weight_bytes
 from fewbits.kernels.memory import release_spare
 from fewbits.models.budgeting import Planner
+from fewbits.models.checks import check_recipe
 from fewbits.models.conversion import convert
 from fewbits.models.evaluation import Judge, weight_report
 from fewbits.models.fusion import describe_path
 from fewbits.models.inventory import Packed, Wide, inventory
 from fewbits.models.original import Original
 from fewbits.models.packing import needs_calibration
-from fewbits.models.plan import check_recipe, slots
 from fewbits.models.report import Report
 from fewbits.models.speed import Run, Trial
 from fewbits.models.subject import Subject
@@ -25,6 +25,7 @@ from fewbits.models.targets import Output, Target, require_held
 from fewbits.models.worker import Worker, resumable
 from fewbits.numeric.budgets import Budget
 from fewbits.numeric.recipes import Recipe
+from fewbits.structure.slots import slots
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from fewbits.models.lockstep import Call
-from fewbits.models.plan import Place, Slot
+from fewbits.structure.slots import Place, Slot
 
 _PRODUCTS = F.linear, torch.matmul, torch.bmm, torch.Tensor.matmul, torch.Tensor.__matmul__
 

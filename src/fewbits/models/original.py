@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fewbits.models.batches import inference
-from fewbits.models.plan import Slot, slots
+from fewbits.structure.slots import Slot, slots
 from fewbits.tensors.tensor import Tensor
 
 

@@ -8,11 +8,12 @@ import torch
 from fewbits.algorithms.feedback import has_feedback
 from fewbits.algorithms.methods import quantize
 from fewbits.models.original import Original
-from fewbits.models.plan import Slot, activations_of, settle_arithmetic
 from fewbits.models.worker import Worker
 from fewbits.numeric.arithmetic import PLAIN, Arithmetic
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.recipes import Recipe
+from fewbits.structure.plan import activations_of, arithmetic_of, settle_arithmetic
+from fewbits.structure.slots import Slot
 from fewbits.tensors.tensor import Cell, Tensor, wrap
 
 
@@ -52,7 +53,7 @@ class Packer:
 
     def _keep(self, slot: Slot, weight: torch.Tensor) -> None:
         assert isinstance(weight, Tensor)
-        arithmetic = slot.arithmetic(self.recipe, weight.format, self.original.device)
+        arithmetic = arithmetic_of(slot, self.recipe, weight.format, self.original.device)
         self.done[slot.name] = as_weight(weight, slot.parameter.dtype, arithmetic)
 
 

@@ -13,16 +13,17 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fewbits.checkpoints.native import flatten, open_checkpoint
 from fewbits.kernels.memory import side_by_side
+from fewbits.models.checks import check_recipe
 from fewbits.models.conversion import quantize_model
 from fewbits.models.fusion import fuse
 from fewbits.models.kv_cache import set_cache_format
 from fewbits.models.packing import as_weight
-from fewbits.models.plan import check_recipe, slots
 from fewbits.models.skeletons import wrong_shape
-from fewbits.models.stand_ins import run_experts_in_turn
 from fewbits.numeric.methods import as_method
 from fewbits.numeric.recipes import Recipe, as_recipe
 from fewbits.numeric.versions import VERSION, require_known_version
+from fewbits.structure.experts import run_experts_in_turn
+from fewbits.structure.slots import slots
 from fewbits.tensors.tensor import Tensor
 
 METHOD = "fewbits"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fewbits.models.plan import Place, Slot
+from fewbits.structure.slots import Place, Slot
 
 StandIn = Callable[[Slot, Place, torch.Tensor], torch.Tensor | None]
 
@@ -48,24 +48,3 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
         del module.forward
         if before is not None:
             module.forward = before
-
-
-def run_experts_in_turn(model: nn.Module) -> dict[Any, object]:
-    """transformers otherwise multiplies by all at once. Returns each module's earlier setting."""
-    before = {}
-    for module in model.modules():
-        config: Any = getattr(module, "config", None)
-        if hasattr(module, "is_concatenated") and config._experts_implementation != "eager":
-            before[module] = config._experts_implementation
-            config._experts_implementation_internal = "eager"
-    return before
-
-
-@contextmanager
-def one_expert_at_a_time(model: nn.Module) -> Iterator[None]:
-    before = run_experts_in_turn(model)
-    try:
-        yield
-    finally:
-        for module, setting in before.items():
-            module.config._experts_implementation_internal = setting

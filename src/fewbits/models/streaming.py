@@ -12,8 +12,8 @@ from fewbits.checkpoints.native import open_checkpoint
 from fewbits.kernels.memory import release_spare
 from fewbits.models.folders import checked_files
 from fewbits.models.original import Original
-from fewbits.models.plan import Slot, slots
 from fewbits.models.skeletons import Loader, without_weights
+from fewbits.structure.slots import Slot, slots
 
 
 class StreamedOriginal(Original):

@@ -20,11 +20,11 @@ from fewbits.checkpoints.foreign import compressed_tensors, gguf
 from fewbits.checkpoints.sources import EXPORTED_BY, recipe_file, require_replaceable
 from fewbits.models import folders, gguf_models, gguf_tokenizers, skeletons
 from fewbits.models.packing import as_weight
-from fewbits.models.plan import Slot, slots
 from fewbits.models.plugin import narrowest
 from fewbits.numeric.files import staged
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.recipes import Recipe
+from fewbits.structure.slots import Slot, slots
 from fewbits.tensors.tensor import Tensor
 
 

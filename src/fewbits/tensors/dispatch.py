@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fewbits.kernels.tracing import is_traced
-from fewbits.tensors import layers, views
+from fewbits.tensors import layers, shards, views
 from fewbits.tensors.casting import cast, wrapped
 from fewbits.tensors.tensor import FLOATS, Tensor, wrap
 from fewbits.tensors.views import View
@@ -141,6 +141,8 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
     """Between tensors of one format, the codes are copied as they are."""
     if not (isinstance(target, Tensor) and isinstance(source, Tensor)) or is_traced(target._codes):
         return NotImplemented
+    if shards.copy_rows(target, source):
+        return target
     old = target._cell.encoded
     are_folded = target._view.folds(old) and source._view.folds(source._cell.encoded)
     found = (source._cell.encoded, False) if are_folded else source._standalone()

@@ -13,8 +13,10 @@ from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.encoded import Encoded
 from fewbits.kernels.tracing import is_traced
 from fewbits.numeric.arithmetic import PLAIN, Arithmetic
+from fewbits.tensors.backward import needs_graph, with_gradients
 from fewbits.tensors.inputs import as_plain
-from fewbits.tensors.products import product, rounds_weight
+from fewbits.tensors.operands import whole
+from fewbits.tensors.products import back_through, product, rounds_weight
 from fewbits.tensors.tensor import FLOATS, SHORTCUTS, Tensor, without_override
 from fewbits.tensors.views import Stored, View, narrow_decoded
 
@@ -59,31 +61,26 @@ def packed_linear(
 ) -> torch.Tensor:
     """In the dtype of `x`."""
     flat = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    if needs_graph(x, w, bias):
+    if arithmetic is PLAIN and needs_graph(x, w, bias):
         # mm and addmm come back to this module, and autograd keeps only the packed weight.
         transposed = w.t()
-        transposed._arithmetic = arithmetic  # type: ignore[attr-defined]
+        transposed._arithmetic = PLAIN  # type: ignore[attr-defined]
         out = flat.mm(transposed) if bias is None else torch.addmm(bias, flat, transposed)
     else:
-        out = _multiply(flat, w, w._view, bias, arithmetic)
+        forward = partial(_multiply, view=w._view, arithmetic=arithmetic)
+        out = with_gradients(forward, flat, w, bias, arithmetic.compute)
     return out if x.ndim == 2 else out.view(*x.shape[:-1], out.shape[1])
 
 
-def needs_graph(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None) -> bool:
-    return torch.is_grad_enabled() and (
-        x.requires_grad or w.requires_grad or (bias is not None and bias.requires_grad)
-    )
-
-
 def _multiply(
-    x: torch.Tensor, w: Tensor, view: View, bias: torch.Tensor | None, arithmetic: Arithmetic
+    x: torch.Tensor, w: Tensor, bias: torch.Tensor | None, view: View, arithmetic: Arithmetic
 ) -> torch.Tensor:
     """The matrix x times the transpose of a view of w's storage."""
     cell = w._cell
     weight = cell.encoded
     expert = view.matrix_of(weight)
     if (expert is not None or view.is_all_of(weight)) and not is_traced(weight.codes):
-        if (tiled := weight.tiled()) is not weight and cell.encoded is weight:
+        if (tiled := weight.tiled()) is not weight and cell.encoded is weight and cell.is_own:
             cell.encoded = tiled  # in place of the packed bytes, so that one copy is held
         if expert is not None:
             tiled, view = tiled.matrix(expert), view._replace(offset=0)
@@ -92,7 +89,12 @@ def _multiply(
         weight, kernel = tiled, tiled.kernels[arithmetic]
         is_exact = not rounds_weight(Stored(weight, view, w._dtype), arithmetic.compute, x.dtype)
         if kernel and is_exact and x.dtype != torch.float64 and not is_traced(x):
+            if arithmetic is PLAIN and (rounding := kernels.own_rounding(x, w._dtype)):
+                kernel = partial(kernel, round_to=rounding)
             return kernel(x.float(), None if bias is None else bias.float()).to(x.dtype)  # type: ignore[no-any-return]
+    is_backward = len(weight.shape) == 2 and view.transposed().is_all_of(weight)
+    if is_backward and arithmetic is PLAIN and bias is None and x.dtype == w._dtype:
+        return back_through(x.detach(), whole(weight, w._dtype), None)
     bias = None if bias is None else bias.detach()
     return product(x.detach(), Stored(weight, view, w._dtype), bias, arithmetic, x.dtype)
 
@@ -119,7 +121,7 @@ def _is_bias(bias: object, size: int) -> bool:
 def mm(x: torch.Tensor, w: Any) -> Any:
     if not _is_product(x, w, 0):
         return NotImplemented
-    return _multiply(x.detach(), w, w._view.transposed(), None, w._arithmetic)
+    return _multiply(x.detach(), w, None, w._view.transposed(), w._arithmetic)
 
 
 def bmm(x: torch.Tensor, w: Any) -> Any:
@@ -135,7 +137,7 @@ def addmm(bias: torch.Tensor, x: torch.Tensor, w: Any, *, beta: Any = 1, alpha: 
     if not _is_product(x, w, 0):
         return NotImplemented
     if beta == 1 and alpha == 1 and _is_bias(bias, w._view.size[1]):
-        return _multiply(x.detach(), w, w._view.transposed(), bias.detach(), w._arithmetic)
+        return _multiply(x.detach(), w, bias.detach(), w._view.transposed(), w._arithmetic)
     scaled = alpha * mm(x, w)
     return scaled if beta == 0 else scaled.add_(as_plain(bias), alpha=beta)
 

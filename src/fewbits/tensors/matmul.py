@@ -1,18 +1,14 @@
 """`matmul` and `linear`: products with a chosen compute and accumulation type."""
 
-from typing import Any
-
 import torch
 
-from fewbits.kernels.tracing import one_node, traceable
+from fewbits.kernels.tracing import traceable
 from fewbits.numeric.arithmetic import Arithmetic, as_arithmetic
-from fewbits.numeric.formats import Format
+from fewbits.tensors.backward import with_gradients
 from fewbits.tensors.inputs import as_plain, as_tensor
-from fewbits.tensors.layers import needs_graph, packed_linear, quick_linear
-from fewbits.tensors.operands import entering_values
+from fewbits.tensors.layers import packed_linear, quick_linear
 from fewbits.tensors.products import product
 from fewbits.tensors.tensor import Tensor, stored, without_override
-from fewbits.tensors.views import Stored
 
 
 @traceable
@@ -82,53 +78,12 @@ def _multiply(
     if bias is not None and bias.is_floating_point() and not dtype.is_floating_point:
         raise TypeError(f"integer operands give {dtype}, so the bias must be integers too")
     are_activations = not isinstance(x, Tensor) and x.dtype == dtype and dtype.is_floating_point
-    rounds_for_gradient = w.requires_grad and arithmetic.compute is not None
-    if are_activations and isinstance(w, Tensor) and w.ndim == 2 and not rounds_for_gradient:
+    if are_activations and isinstance(w, Tensor) and w.ndim == 2:
         return packed_linear(x, w, bias, arithmetic)
-    if needs_graph(x, w, bias):
-        return _Product.apply(x, w, bias, arithmetic, dtype)  # type: ignore[no-any-return, no-untyped-call]
-    return _detached_product(x, w, bias, arithmetic, dtype)
 
+    def forward(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        return product(
+            stored(x), stored(w), None if bias is None else bias.detach(), arithmetic, dtype
+        )
 
-def _detached_product(
-    x: torch.Tensor,
-    w: torch.Tensor,
-    bias: torch.Tensor | None,
-    arithmetic: Arithmetic,
-    dtype: torch.dtype,
-) -> torch.Tensor:
-    return product(stored(x), stored(w), None if bias is None else bias.detach(), arithmetic, dtype)
-
-
-@one_node(lambda x, compute, dtype: torch.empty(x.shape, dtype=dtype, device=x.device))
-def _entered(x: Stored | torch.Tensor, compute: Format | None, dtype: torch.dtype) -> torch.Tensor:
-    values = entering_values(x, compute)
-    return values.to(dtype, copy=values is x)
-
-
-class _Product(torch.autograd.Function):
-    """Gradients are those of the exact product of the operands as they entered."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Any, w: Any, bias: Any, arithmetic: Arithmetic, dtype: Any) -> Any:
-        ctx.save_for_backward(x, w)
-        ctx.compute = arithmetic.compute
-        return _detached_product(x, w, bias, arithmetic, dtype)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        x, w = ctx.saved_tensors
-        wants_x, wants_w, wants_bias = ctx.needs_input_grad[:3]
-
-        def entered(operand: torch.Tensor) -> torch.Tensor:
-            return _entered(stored(operand), ctx.compute, gradient.dtype)
-
-        to_x = (gradient @ entered(w)).sum_to_size(x.shape) if wants_x else None
-        to_w = None
-        if wants_w and w.ndim == 2:
-            to_w = gradient.flatten(0, -2).T @ entered(x).flatten(0, -2)
-        elif wants_w:
-            to_w = (gradient.mT @ entered(x)).sum_to_size(w.shape)
-        to_bias = gradient.flatten(0, -2).sum(0) if wants_bias else None
-        return to_x, to_w, to_bias, None, None
+    return with_gradients(forward, x, w, bias, arithmetic.compute)

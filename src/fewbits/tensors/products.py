@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 
 from fewbits.kernels import linear as kernels
 from fewbits.kernels.accumulators import emulator_name, sum_products
 from fewbits.kernels.encoded import Encoded
 from fewbits.kernels.exact import as_float64
+from fewbits.kernels.hardware import multiplies_in
 from fewbits.kernels.interface import Product
 from fewbits.kernels.tracing import one_node
 from fewbits.numeric import dtypes
@@ -66,6 +68,41 @@ def product(
         emulate = _emulator(x, compute, accumulator, arithmetic.sums_codes(*types))
         out = _by_slabs(w, bias, emulate)
     return _as_result(out, dtype)
+
+
+@one_node(lambda gradient, w, _: gradient.new_empty(*gradient.shape[:-1], w.shape[-1]))
+def back_through(gradient: torch.Tensor, w: Operand, compute: kernels.Compute) -> torch.Tensor:
+    """gradient @ w, for the matrix w as it entered a product under `compute`."""
+    with torch.autocast(gradient.device.type, enabled=False):
+        if not (isinstance(w, Stored) and w.view.is_all_of(w.encoded)):
+            return gradient @ entering_values(w, compute).to(gradient.dtype)
+        rows = gradient.flatten(0, -2)
+        rounding = _rounding(compute) if compute else kernels.own_rounding(rows, w.dtype)
+        out = kernels.combine_rows(rows, as_read_by(w.encoded, compute), rounding)
+        return out.view(*gradient.shape[:-1], w.shape[1]).to(gradient.dtype)
+
+
+def mixed_product(
+    x: torch.Tensor,
+    x_format: kernels.Compute,
+    w: torch.Tensor,
+    w_format: kernels.Compute,
+    bias: Bias,
+) -> torch.Tensor:
+    """x @ w.T + bias for plain matrices, each of which enters in its own format; in x's dtype."""
+    is_direct = not (x_format or w_format) and multiplies_in(x.device, as_dtype(x.dtype))
+    wide = x.dtype if is_direct else torch.promote_types(x.dtype, torch.float32)
+    with torch.autocast(x.device.type, enabled=False):
+        left, right = _as_entered(x, x_format).to(wide), _as_entered(w, w_format).to(wide)
+        return F.linear(left, right, None if bias is None else bias.to(wide)).to(x.dtype)
+
+
+def _as_entered(x: torch.Tensor, format: kernels.Compute) -> torch.Tensor:
+    """A transposed matrix is not copied, unless its scales depend on the axis."""
+    is_alike_both_ways = format is not None and format.block[0] is None
+    if is_alike_both_ways and not x.is_contiguous():
+        return entering_values(x.T, format).T
+    return entering_values(x, format)
 
 
 def rounds_weight(w: Operand, compute: kernels.Compute, dtype: torch.dtype) -> bool:
@@ -126,7 +163,7 @@ def _in_any_order(
         and w.view.transposed().is_all_of(w.encoded)
         and len(w.shape) == 2
     ):
-        out = kernels.combine_rows(values.flatten(0, -2), w.encoded)
+        out = kernels.combine_rows(values.flatten(0, -2), w.encoded, None)
         out = out.view(*x.shape[:-1], w.shape[0])
         return out if bias is None else out + bias
 

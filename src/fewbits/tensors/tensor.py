@@ -1,6 +1,7 @@
 """The one tensor class of every format."""
 
 import copy
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -35,6 +36,7 @@ class Cell:
     """The storage that a tensor shares with its views: a write, or a new layout, reaches all."""
 
     __slots__ = ("encoded",)
+    is_own = True  # False where another frees and refills the bytes, so that no copy may be kept
 
     def __init__(self, encoded: Encoded) -> None:
         self.encoded = encoded
@@ -187,6 +189,25 @@ class Tensor(torch.Tensor):
         return (
             self.to(dtype) if isinstance(dtype, torch.dtype) else super().type(dtype, non_blocking)
         )
+
+    def new_zeros(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        # FSDP2 asks so for the room that a shard goes in. Everyone else expects a plain tensor.
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("torch.distributed.fsdp"):
+            from fewbits.tensors.shards import room_for_shard  # which needs this class
+
+            return room_for_shard(self, tuple(*args))
+        return super().new_zeros(*args, **kwargs)
+
+    def fsdp_pre_all_gather(self, mesh: object) -> tuple[list[torch.Tensor], None]:
+        encoded = self._cell.encoded.packed()
+        return [encoded.parts[part] for part in encoded.row_parts], None
+
+    def fsdp_post_all_gather(
+        self, gathered: tuple[torch.Tensor, ...], _: None, dtype: torch.dtype, *, out: object = None
+    ) -> "tuple[Tensor, list[torch.Tensor]] | None":
+        from fewbits.tensors.shards import from_gathered
+
+        return None if out is not None else (from_gathered(self, gathered, dtype), [])
 
     def share_memory_(self) -> Self:
         """Other processes can then read these bytes. A write stays in the process that makes it."""

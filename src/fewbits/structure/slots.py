@@ -1,21 +1,15 @@
-"""What a recipe means for each parameter of a model. This reads no values."""
+"""A model's parameters: their roles, and the modules that hold them."""
 
 import sys
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import nn
 
-from fewbits.kernels.linear import suits_int8
-from fewbits.numeric import dtypes
-from fewbits.numeric.arithmetic import PLAIN, Arithmetic, as_arithmetic, code_type
-from fewbits.numeric.dtypes import DType, IntDType
-from fewbits.numeric.formats import Format, require_makeable
-from fewbits.numeric.names import did_you_mean
-from fewbits.numeric.recipes import Recipe, matches
-from fewbits.numeric.tensor_cores import TensorCore
+from fewbits.numeric.formats import Format
+from fewbits.numeric.recipes import Recipe
 
 Role = Literal["weights", "embeddings"]
 Kind = Literal["matrix", "convolution", "experts"]
@@ -113,9 +107,6 @@ class Slot:
     def format_in(self, recipe: Recipe) -> Format | None:
         return recipe.format_for(self.names, self.role == "embeddings") if self.role else None
 
-    def arithmetic(self, recipe: Recipe, format: Format, device: torch.device) -> Arithmetic:
-        return PLAIN if self.kind == "convolution" else settle_arithmetic(recipe, format, device)
-
     def set(self, value: torch.Tensor, requires_grad: bool = False) -> None:
         parameter = nn.Parameter(value, requires_grad)
         for place in self.places:
@@ -144,64 +135,3 @@ def slots(model: nn.Module) -> list[Slot]:
             _, places = found.setdefault(id(parameter), (parameter, []))
             places.append(Place(module_name, module, name))
     return [Slot(parameter, tuple(places)) for parameter, places in found.values()]
-
-
-def activations_of(recipe: Recipe, device: torch.device) -> DType:
-    return recipe.activations or (dtypes.float32 if device.type == "cpu" else dtypes.bfloat16)
-
-
-def settle_arithmetic(recipe: Recipe, format: Format | None, device: torch.device) -> Arithmetic:
-    """With compute="auto": int8 wherever the integer kernel can read the weight."""
-    compute: object = recipe.compute
-    if isinstance(compute, str) and isinstance(recipe.accumulate, TensorCore):
-        compute = "bfloat16"
-    elif isinstance(compute, str):
-        sums_integers = recipe.accumulate is None or isinstance(recipe.accumulate, IntDType)
-        is_faster = sums_integers and device.type == "cpu" and format and suits_int8(format)
-        compute = "int8:g32" if is_faster else None
-    return as_arithmetic(compute, recipe.accumulate)
-
-
-def _check_arithmetic(recipe: Recipe, formats: set[Format | None]) -> None:
-    if recipe.weights is None and (recipe.accumulate or isinstance(recipe.compute, Format)):
-        raise ValueError("compute and accumulate apply to packed weights; set weights, say to fp32")
-    for format in filter(None, formats):
-        arithmetic = settle_arithmetic(recipe, format, torch.device("cpu"))
-        compute = arithmetic.compute
-        x = code_type(compute, compute) if compute else recipe.activations or dtypes.float32
-        w = x if compute and not compute.is_scaled else code_type(format, compute)
-        arithmetic.accumulator_for(x, w)  # raises if a tensor core cannot take them
-        if isinstance(recipe.accumulate, IntDType) and not arithmetic.sums_codes(x, w):
-            raise ValueError(
-                f"sums in {recipe.accumulate} need integer weights and compute, not {w} and {x}"
-            )
-
-
-def require_cache(model: Any) -> None:
-    if not (hasattr(model, "can_generate") and model.can_generate()):
-        raise ValueError(
-            f"kv_cache needs a transformers model that generates, not {type(model).__name__}"
-        )
-    from fewbits.models.kv_cache import cached_layers  # which loads transformers
-
-    cached_layers(model.config)
-
-
-def check_recipe(model: nn.Module, recipe: Recipe) -> None:
-    """Raises if the recipe cannot be carried out on a model of this structure."""
-    if recipe.kv_cache is not None:
-        require_cache(model)
-    names = [name for slot in slots(model) if slot.role for name in slot.names]
-    if not names:
-        raise ValueError(f"{type(model).__name__} has no linear layer, convolution or embedding")
-    for format in filter(None, {slot.format_in(recipe) for slot in slots(model)}):
-        require_makeable(format)
-    _check_arithmetic(recipe, {s.format_in(recipe) for s in slots(model) if s.is_multiplied})
-    for pattern in recipe.overrides:
-        if not any(matches(name, pattern) for name in names):
-            endings = {f"*.{name.rpartition('.')[2]}" for name in names if "." in name}
-            hint = did_you_mean(pattern, {*names, *endings}, cutoff=0.5)
-            raise ValueError(
-                f"the override {pattern!r} matches no module that is quantized"
-                + (hint or f"; their names are like {names[len(names) // 2]!r}")
-            )

@@ -1,0 +1,228 @@
+// One AdamW step in one pass over memory. kernels/adamw.py describes the moments' codes.
+#pragma once
+
+#include "kernels/elementwise.h"
+
+namespace fewbits::FEWBITS_ISA {
+
+constexpr int32_t kOneBits = 127 << 23;
+constexpr uint32_t kNoiseStep = 0x9E3779B9;
+
+FEWBITS_INLINE F32 sqrt(F32 x) {
+  FEWBITS_UNROLL for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+}
+
+FEWBITS_INLINE I32 magnitude_bits(F32 x) { return I32(x) & 0x7FFFFFFF; }
+FEWBITS_INLINE I32 truncated(F32 x) { return __builtin_convertvector(x, I32); }
+
+FEWBITS_INLINE int32_t greatest_lane(I32 lanes) {
+  FEWBITS_UNROLL for (int width = kLanes / 2; width > 0; width /= 2) {
+    lanes = max(lanes, I32(shuffle(F32(lanes), F32(lanes), lane_numbers() ^ width)));
+  }
+  return lanes[0];
+}
+
+// Each `encode` takes 16 random bits, and rounds up as often as keeps the mean right. The scaled
+// kinds decode to at most 2^kTop.
+struct Float32Codes {
+  using Code = uint32_t;
+  static constexpr int kTop = 0;
+  static FEWBITS_INLINE F32 decode(const Code* codes) { return load<F32>(codes); }
+  static FEWBITS_INLINE I32 encode(F32 x, I32) { return I32(x); }
+};
+
+struct Bfloat16Codes {
+  using Code = uint16_t;
+  static constexpr int kTop = 0;
+  static FEWBITS_INLINE F32 decode(const Code* codes) {
+    return load_bfloat16(reinterpret_cast<const uint8_t*>(codes));
+  }
+  static FEWBITS_INLINE I32 encode(F32 x, I32 noise) { return I32((U32(x) + U32(noise)) >> 16); }
+};
+
+struct E4m3Codes {
+  using Code = uint8_t;
+  static constexpr int kTop = 8;
+  static FEWBITS_INLINE F32 decode(const Code* codes) {
+    const I32 code = load_signed_bytes(codes), size = code & 127;
+    const I32 bits = size < 8 ? I32(to_float(size) * 0x1p-9f) : (size + (120 << 3)) << 20;
+    return F32(bits | (code & INT32_MIN));
+  }
+  static FEWBITS_INLINE I32 encode(F32 x, I32 noise) {
+    const I32 size = magnitude_bits(x), first_normal = splat(121 << 23);
+    const I32 small = (truncated(F32(min(size, first_normal)) * 0x1p25f) + noise) >> 16;
+    const I32 code = size < first_normal ? small : ((size + (noise << 4)) >> 20) - (120 << 3);
+    return x < 0 ? code | 128 : code;
+  }
+};
+
+// Doubling a float's bits squares it, with straight lines between the powers of two.
+template <bool Signed>
+struct SquaredCodes {
+  using Code = uint8_t;
+  static constexpr int kTop = Signed ? 14 : 16;
+  static FEWBITS_INLINE F32 decode(const Code* codes) {
+    const U32 code = U32(to_float(Signed ? load_signed_bytes(codes) : I32(load_bytes(codes))));
+    const I32 size = max(I32((code << 1) - kOneBits), I32{});
+    return F32(Signed ? size | (I32(code) & INT32_MIN) : size);
+  }
+  static FEWBITS_INLINE I32 encode(F32 x, I32 noise) {
+    const I32 size = Signed ? magnitude_bits(x) : I32(x);
+    const I32 root = min(size, (size >> 1) + kOneBits / 2);  // under 1, the line from zero
+    const I32 code = (truncated(F32(root + (16 << 23))) + noise) >> 16;
+    return Signed ? (x < 0 ? -code : code) : code;
+  }
+};
+
+// The E8M0 code of a power of two that is at least a 64th above the largest magnitude.
+FEWBITS_INLINE int32_t scale_above(I32 magnitudes) {
+  return max(((greatest_lane(magnitudes) + (1 << 18)) >> 23) + 1, kLeastMomentScale);
+}
+
+template <class Code>
+FEWBITS_INLINE void narrow(const I32* wide, int count, Code* __restrict codes) {
+  const char* from = reinterpret_cast<const char*>(wide);
+  const auto copy = [&](int first, int end) FEWBITS_INLINE_LAMBDA {
+    for (int i = first; i < end; ++i) codes[i] = Code(load<int32_t>(from + 4 * i));
+  };
+  int done = 0;
+  for (; done + 64 <= count; done += 64) copy(done, done + 64);
+  copy(done, count);
+}
+
+template <class Parameters, class Mean, class Square>
+struct AdamBlock {
+  typename Parameters::Code* parameters;
+  const typename Parameters::Code* gradients;
+  typename Mean::Code *mean, *square;
+
+  // `count` is a multiple of kLanes.
+  __attribute__((noinline)) void step(const AdamStep& s, int64_t first, int count,
+                                      int64_t block) const {
+    constexpr bool kIsScaled = Mean::kTop > 0, kIsWide = sizeof *parameters == 4;
+    constexpr int kVectors = kMomentBlock / kLanes, kAhead = 4 * kMomentBlock;
+    const AdamBlock at = *this;
+    const AdamRates r = s.rates;
+    const auto unit = [&](const uint8_t* scales, int top) FEWBITS_INLINE_LAMBDA {
+      return kIsScaled ? power_of_two<float>(max(scales[block] - top, 0) - 127) : 1;
+    };
+    const float mean_gain = unit(s.mean_scale, Mean::kTop) * r.beta1;
+    const float root_unit = unit(s.square_scale, Square::kTop);
+    const auto first_noise = [&](uint32_t key) FEWBITS_INLINE_LAMBDA {
+      return U32(lane_numbers()) * kNoiseStep + mix(uint32_t(s.first_index + first) + key);
+    };
+    U32 own_noise = first_noise(s.parameter_key), noise = first_noise(s.moment_key);
+
+    F32 means[kVectors], squares[kVectors], roots[kVectors];
+    I32 codes[3][kVectors], largest_mean = {}, largest_root = {};
+    // The root is in one loop and the division in the other: shorter chains overlap better.
+    for (int i = 0, col = 0; col < count; ++i, col += kLanes) {
+      __builtin_prefetch(at.gradients + col + kAhead), __builtin_prefetch(at.mean + col + kAhead);
+      const F32 gradient = Parameters::decode(at.gradients + col);
+      const F32 held = Square::decode(at.square + col) * root_unit;
+      const F32 v = (kIsScaled ? held * held : held) * r.beta2 + gradient * gradient * r.rest2;
+      means[i] = Mean::decode(at.mean + col) * mean_gain + gradient * r.rest1;
+      roots[i] = sqrt(v);
+      if (!kIsScaled) squares[i] = v;
+      largest_mean = max(largest_mean, magnitude_bits(means[i]));
+      largest_root = max(largest_root, I32(roots[i]));
+    }
+
+    float gains[2] = {1, 1};
+    if constexpr (kIsScaled) {
+      const int32_t scales[] = {scale_above(largest_mean), scale_above(largest_root)};
+      s.mean_scale[block] = scales[0], s.square_scale[block] = scales[1];
+      gains[0] = power_of_two<float>(127 + Mean::kTop - scales[0]);
+      gains[1] = power_of_two<float>(127 + Square::kTop - scales[1]);
+    }
+    for (int i = 0, col = 0; col < count; ++i, col += kLanes) {
+      __builtin_prefetch(at.parameters + col + kAhead),
+          __builtin_prefetch(at.square + col + kAhead);
+      const F32 change = means[i] * r.step_size / (roots[i] * r.root_gain + r.epsilon);
+      const F32 moved = Parameters::decode(at.parameters + col) * r.decay - change;
+      const I32 own = Parameters::encode(moved, I32(own_noise >> 16));
+      kIsWide ? store(at.parameters + col, own) : store(&codes[2][i], own);
+      codes[0][i] = Mean::encode(means[i] * gains[0], I32(noise >> 16));
+      const I32 code =
+          Square::encode((kIsScaled ? roots : squares)[i] * gains[1], I32(noise & 0xFFFF));
+      // A root that became zero would let the next step divide by epsilon alone.
+      codes[1][i] = kIsScaled ? max(code, min(I32(roots[i]), splat(1))) : code;
+      noise += kLanes * kNoiseStep, own_noise += kLanes * kNoiseStep;
+    }
+    if (!kIsWide) narrow(codes[2], count, at.parameters);
+    narrow(codes[0], count, at.mean), narrow(codes[1], count, at.square);
+  }
+
+  void step_padded(const AdamStep& s, int64_t first, int count, int64_t block) const {
+    typename Parameters::Code values[2][kMomentBlock] = {};
+    typename Mean::Code moments[2][kMomentBlock] = {};
+    const auto copy = [&](auto* to, const auto* from) {
+      __builtin_memcpy(to, from, count * sizeof *to);
+    };
+    copy(values[0], parameters), copy(values[1], gradients);
+    copy(moments[0], mean), copy(moments[1], square);
+    const AdamBlock padded{values[0], values[1], moments[0], moments[1]};
+    padded.step(s, first, int(ceil_div(count, kLanes)) * kLanes, block);
+    copy(parameters, values[0]), copy(mean, moments[0]), copy(square, moments[1]);
+  }
+};
+
+template <class Parameters, class Mean, class Square = Mean>
+void step_blocks(const AdamStep& s, int threads) {
+  using Value = typename Parameters::Code;
+  using Code = typename Mean::Code;
+  const int64_t cols = s.shape.cols, blocks = ceil_div(cols, kMomentBlock);
+  threads = threads_for(s.shape.rows * cols, kElementwiseGrain, threads);
+  parallel_for(s.shape.rows * blocks, threads, [&](int64_t block, int64_t end, int) {
+    for (int64_t row = block / blocks, col = block % blocks * kMomentBlock; block < end; ++block) {
+      const int64_t first = row * cols + col;
+      const int count = int(min<int64_t>(kMomentBlock, cols - col));
+      const AdamBlock<Parameters, Mean, Square> at{
+          static_cast<Value*>(s.parameters) + first, static_cast<const Value*>(s.gradients) + first,
+          static_cast<Code*>(s.mean) + first, static_cast<Code*>(s.square) + first};
+      count % kLanes ? at.step_padded(s, first, count, block) : at.step(s, first, count, block);
+      if ((col += kMomentBlock) >= cols) col = 0, ++row;
+    }
+  });
+}
+
+// Whether every gradient is under kLargestGradient in size, which NaN is not.
+inline bool are_tame(const void* gradients, int64_t count, bool is_bfloat16, int threads) {
+  constexpr int kWords = 1 << 12;
+  const char* bytes = static_cast<const char*>(gradients);
+  const int64_t words = is_bfloat16 ? count / 2 : count;
+  const int32_t limit = bit_cast<int32_t>(kLargestGradient),
+                low_half = is_bfloat16 ? 0x7FFF0000 : 0;
+  bool is_tame = words == count || count % 2 == 0 ||
+                 (load<uint16_t>(bytes + 4 * words) & 0x7FFF) < limit >> 16;
+  threads = threads_for(words, kElementwiseGrain, threads);
+  parallel_for(ceil_div(words, kWords), threads, [&](int64_t begin, int64_t end, int) {
+    int32_t largest = 0;
+    for (int64_t i = begin * kWords; i < min(words, end * kWords); ++i) {
+      const uint32_t word = load<uint32_t>(bytes + 4 * i);
+      largest = max(largest, max<int32_t>(word & 0x7FFFFFFF, word << 16 & low_half));
+    }
+    if (largest >= limit) clear(is_tame);
+  });
+  return is_tame;
+}
+
+inline void adamw(const AdamStep& s, int threads) {
+  const auto with = [&](auto parameters) {
+    using P = decltype(parameters);
+    switch (s.moments) {
+      case Moments::float32:
+        return step_blocks<P, Float32Codes>(s, threads);
+      case Moments::bfloat16:
+        return step_blocks<P, Bfloat16Codes>(s, threads);
+      case Moments::e4m3:
+        return step_blocks<P, E4m3Codes>(s, threads);
+      case Moments::int8:
+        return step_blocks<P, SquaredCodes<true>, SquaredCodes<false>>(s, threads);
+    }
+  };
+  s.has_bfloat16_parameters ? with(Bfloat16Codes{}) : with(Float32Codes{});
+}
+
+}  // namespace fewbits::FEWBITS_ISA

@@ -1,0 +1,89 @@
+// x . weight, which a backward pass needs. It sums over the weight's rows, so each decoded chunk is
+// turned, and then multiplied as in the forward kernel.
+#pragma once
+
+#include "kernels/projection.h"
+
+namespace fewbits::FEWBITS_ISA {
+
+constexpr int kBands = kChunk / kStripRows;  // the strips that a chunk makes, once it is turned
+constexpr int kBandVectors = kSliceCols * kPanels;
+
+// Of kLanes vectors. Both sides are kPanels vectors apart.
+FEWBITS_INLINE void transpose(const F32* from, F32* to) {
+  F32 square[kLanes];
+  FEWBITS_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = from[i * kPanels];
+  FEWBITS_UNROLL for (int width = 1; width < kLanes; width *= 2) {
+    const I32 lane = lane_numbers(), low = lane + (lane & width) * (kLanes / width - 1);
+    FEWBITS_UNROLL for (int i = 0; i < kLanes; ++i) {
+      if (i & width) continue;
+      const F32 a = square[i], b = square[i + width];
+      square[i] = shuffle(a, b, low), square[i + width] = shuffle(a, b, low + width);
+    }
+  }
+  FEWBITS_UNROLL for (int i = 0; i < kLanes; ++i) to[i * kPanels] = square[i];
+}
+
+// Decodes `depth` rows from `first_row` on, in one chunk of columns, into bands[band][row][panel].
+inline void decode_turned(const Weight& w, int64_t first_row, int depth, int64_t col, F32* bands) {
+  const int width = int(min<int64_t>(kChunk, w.shape.cols - col));
+  F32 chunk[kChunk * kPanels];
+  Strip strip(w, first_row / kStripRows);
+  for (int row = 0; row < depth; row += kStripRows, strip.advance(1)) {
+    with_reader(*w.codes.element,
+                [&](const auto& reader) { decode_slice(w, reader, strip, col, width, chunk); });
+    for (int part = 0; part < kChunk / kLanes; ++part) {
+      F32* band = bands + part / kPanels * kBandVectors + part % kPanels;
+      for (int p = 0; p < kPanels; ++p) {
+        transpose(chunk + part * kLanes * kPanels + p, band + (row + p * kLanes) * kPanels);
+      }
+    }
+  }
+}
+
+inline void combine_rows(const Weight& w, FloatRounding rounding, const float* x, int64_t rows,
+                         float* out, int threads) {
+  if (rows == 0) return;
+  const int64_t depth = w.shape.rows, cols = w.shape.cols;
+  const FloatKernel kernel(depth, rows, rounding);
+  const int64_t band_sums = kernel.block_rows * kPanels;
+  const Workspace workspace{kernel.bytes(kernel.block_rows),
+                            int64_t(kBands * (kBandVectors + band_sums) * sizeof(F32))};
+  threads = threads_for(rows * depth * cols, kLinearGrain, threads);
+  work_together(workspace, threads, [&](Team& team, Memory memory) {
+    const float* prepared = reinterpret_cast<float*>(memory.shared);
+    F32 *bands = reinterpret_cast<F32*>(memory.own), *sums = bands + kBands * kBandVectors;
+    for (int64_t first = 0; first < rows; first += kernel.block_rows) {
+      const int count = int(min(kernel.block_rows, rows - first));
+      team.share(ceil_div(count, kFloatRows), [&](int64_t tile) {
+        for (int64_t row = tile * kFloatRows; row < min<int64_t>(count, (tile + 1) * kFloatRows);
+             ++row) {
+          kernel.prepare(x + (first + row) * depth, row, count, memory.shared);
+        }
+      });
+      team.share(ceil_div(cols, kChunk), [&](int64_t chunk) {
+        const int64_t col = chunk * kChunk;
+        for (int i = 0; i < kBands * band_sums; ++i) sums[i] = F32{};
+        for (int64_t at = 0; at < depth; at += kSliceCols) {
+          const int height = int(min<int64_t>(kSliceCols, depth - at));
+          decode_turned(w, at, height, col, bands);
+          for (int band = 0; band < kBands; ++band) {
+            kernel.add_products(bands + band * kBandVectors, at, height, prepared, count,
+                                sums + band * band_sums);
+          }
+        }
+        for (int row = 0; row < count; ++row) {
+          float values[kChunk], *to = out + (first + row) * cols;
+          for (int i = 0; i < kBands * kPanels; ++i) {
+            store(values + i * kLanes, sums[i / kPanels * band_sums + row * kPanels + i % kPanels]);
+          }
+          const int width = int(min<int64_t>(kChunk, cols - col));
+          if (!w.order) __builtin_memcpy(to + col, values, width * sizeof(float));
+          for (int i = 0; w.order && i < width; ++i) to[w.order[col + i]] = values[i];
+        }
+      });
+    }
+  });
+}
+
+}  // namespace fewbits::FEWBITS_ISA

@@ -1,0 +1,66 @@
+"""Fine-tunes a 4-bit model on a text file, through LoRA adapters. It needs `pip install peft`.
+
+python examples/qlora.py some-text.txt -o adapters
+"""
+
+import argparse
+from pathlib import Path
+
+import peft
+import torch
+from transformers import AutoTokenizer
+
+import fewbits as fb
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("-o", "--output", type=Path, required=True, help="a new folder")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--weights", default="nf4")
+    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--context", type=int, default=128)
+    options = parser.parse_args()
+    if options.output.exists():
+        parser.error(f"{options.output} exists; choose another name")
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    ids = tokenizer(options.text.read_text(encoding="utf-8-sig"), verbose=False).input_ids
+    if len(ids) < 4 * options.context:
+        parser.error(f"the text has {len(ids)} tokens; it takes {4 * options.context}")
+    windows = torch.tensor(ids).unfold(0, options.context, options.context)
+    held_out, windows = windows[:2], windows[2:]
+
+    torch.manual_seed(0)
+    base = fb.quantize_model(fb.load_model(options.model), options.weights)
+    fb.save_model(base, options.output / "base")
+    model = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear"))
+    optimizer = fb.training.AdamW([p for p in model.parameters() if p.requires_grad], lr=5e-4)
+
+    def held_out_loss() -> float:
+        with torch.no_grad():
+            return float(model.eval()(held_out, labels=held_out).loss)
+
+    print(f"Held-out loss before: {held_out_loss():.3f}")
+    for step in range(1, options.steps + 1):
+        batch = windows[torch.randint(len(windows), (2,))]
+        loss = model.train()(batch, labels=batch, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % 10 == 0:
+            print(f"Step {step}: {loss.item():.3f}", flush=True)
+    print(f"Held-out loss after: {held_out_loss():.3f}")
+    model.save_pretrained(options.output / "adapters")
+
+    # Merging into packed weights would round most of the change away, so they are decoded first.
+    decoded = fb.load_model(options.output / "base").dequantize()
+    merged = peft.PeftModel.from_pretrained(decoded, options.output / "adapters").merge_and_unload()
+    model = fb.quantize_model(merged, "int8")
+    fb.save_model(model, options.output / "merged")
+    print(f"Held-out loss, merged and in int8: {held_out_loss():.3f}")
+    print(f'Try: fewbits generate {options.output / "merged"} "Hello"')
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What the parameters of any module are for. This reads no values."""

@@ -1,0 +1,181 @@
+"""AdamW with narrow moments."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from fewbits.kernels.adamw import MOMENTS, matrix_shape, new_moments
+from fewbits.kernels.backends import backend_for
+from fewbits.kernels.interface import AdamRates, AdamStep
+from fewbits.kernels.noise import WORD, mix
+from fewbits.numeric.dtypes import DType
+from fewbits.numeric.moments import as_state
+from fewbits.tensors.tensor import Tensor
+from fewbits.training.sharding import Share, all_agree, local
+
+_META = torch.device("meta")
+
+
+class AdamW(torch.optim.Optimizer):
+    """torch's AdamW, with each moment in `state`: "float32", "bf16", "fp8" or "int8".
+
+    Parameters are float32, or bfloat16, which is rounded stochastically and needs no master copy.
+    A step whose gradients are not all finite is skipped, with a warning.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        state: object = "int8",
+    ) -> None:
+        settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, settings | {"state": as_state(state).name})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        group = self.param_groups.pop()
+        _check_settings(group)
+        for parameter in group["params"]:
+            if parameter.requires_grad:
+                _check_parameter(parameter)
+        self.param_groups.append(group)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        members = [(group, p) for group in self.param_groups for p in group["params"]]
+        active = [(place, *member) for place, member in enumerate(members)]
+        active = [(place, group, p) for place, group, p in active if p.grad is not None]
+        for _, group, parameter in active:
+            self._check_ready(parameter, as_state(group["state"]))
+        parameters = [parameter for _, _, parameter in active]
+        if not all_agree(_are_tame(parameters), parameters):
+            message = "a gradient is NaN, infinite or too large to square, so this step is skipped"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            return loss
+        for place, group, parameter in active:
+            self._update(parameter, group, place)
+        return loss
+
+    def _check_ready(self, parameter: torch.Tensor, state: DType) -> None:
+        _check_parameter(parameter)
+        if parameter.grad is not None and parameter.grad.layout != torch.strided:
+            raise ValueError("AdamW takes no sparse gradients; leave sparse=True out")
+        if held := self.state.get(parameter):
+            _check_moments(held, parameter, state)
+
+    def _update(self, parameter: torch.Tensor, group: dict[str, Any], place: int) -> None:
+        state, held = as_state(group["state"]), self.state[parameter]
+        share = Share(parameter, state)
+        if not held:
+            held.update(share.new_moments(), step=torch.tensor(0))
+        count = int(held["step"].add_(1))
+        # The noise depends on the step and the place alone, so replicas and resumed runs agree.
+        key = mix(mix(count & WORD) + place & WORD)
+        assert parameter.grad is not None
+        values = share.read(parameter)
+        matrices = values, share.read(parameter.grad).to(values.dtype)
+        matrices += tuple(local(held[name]) for name in MOMENTS[:2])
+        moved, gradient, mean, square = (m.view(matrix_shape(values.shape)) for m in matrices)
+        mean_scale, square_scale = (local(held[n]) if n in held else None for n in MOMENTS[2:])
+        if values.numel():
+            step = AdamStep(
+                moved, gradient, state, mean, square, mean_scale, square_scale,
+                _rates(group, count), share.first_index, key, mix(key ^ WORD),
+            )  # fmt: skip
+            backend_for(values).adamw(step)
+        share.write(values)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The saved `state` type comes along. A state of torch's own AdamW loads as float32."""
+        groups = [{"state": "float32"} | group for group in state_dict["param_groups"]]
+        if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
+            raise ValueError("the saved optimizer has other groups of parameters than this one")
+        restored = {}
+        for saved, own in zip(groups, self.param_groups, strict=True):
+            _check_settings(saved)
+            for key, parameter in zip(saved["params"], own["params"], strict=True):
+                if held := state_dict["state"].get(key):
+                    restored[parameter] = _restored(held, parameter, as_state(saved["state"]))
+        # torch would convert every saved tensor to its parameter's dtype.
+        super().load_state_dict({"state": {}, "param_groups": groups})
+        self.state.update(restored)
+
+
+def _rates(group: dict[str, Any], count: int) -> AdamRates:
+    rate, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
+    return AdamRates(
+        beta1,
+        1 - beta1,
+        beta2,
+        1 - beta2,
+        decay=1 - rate * group["weight_decay"],
+        step_size=rate / (1 - beta1**count),
+        root_gain=1 / math.sqrt(1 - beta2**count),
+        epsilon=group["eps"],
+    )
+
+
+def _are_tame(parameters: list[Any]) -> bool:
+    by_device: dict[torch.device, list[torch.Tensor]] = {}
+    for parameter in parameters:
+        if (gradient := local(parameter.grad)).numel():
+            by_device.setdefault(gradient.device, []).append(gradient.to(parameter.dtype))
+    return all(backend_for(each[0]).are_tame(each) for each in by_device.values())
+
+
+def _check_settings(group: dict[str, Any]) -> None:
+    group["state"] = as_state(group["state"]).name
+    for name in "lr", "eps", "weight_decay":
+        if not 0 <= group[name] < math.inf:
+            raise ValueError(f"{name} must be finite and not negative, but is {group[name]}")
+    if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+        raise ValueError(f"betas are two numbers from 0 to under 1, not {group['betas']}")
+    for name in "amsgrad", "maximize":
+        if group.get(name):
+            raise ValueError(f"fewbits' AdamW has no {name}")
+
+
+def _check_parameter(parameter: torch.Tensor) -> None:
+    if isinstance(local(parameter), Tensor):
+        raise ValueError(
+            "a packed weight cannot be trained; add adapters, or train the original under "
+            "prepare(model, weights=...)"
+        )
+    if parameter.dtype not in (torch.float32, torch.bfloat16):
+        raise ValueError(
+            f"AdamW trains float32 or bfloat16 parameters, not {parameter.dtype}; "
+            "for float16, use prepare(model, compute='fp16')"
+        )
+
+
+def _layout(moments: dict[str, Any]) -> list[object]:
+    return [(moments[name].dtype, moments[name].shape) for name in MOMENTS if name in moments]
+
+
+def _check_moments(held: dict[str, Any], parameter: torch.Tensor, state: DType) -> None:
+    if _layout(held) != _layout(new_moments(state, parameter.shape, _META)) or "step" not in held:
+        raise ValueError(
+            f"the moments of a parameter of shape {list(parameter.shape)} are not those of "
+            f"state={state.name!r}; were they made for another model or state?"
+        )
+
+
+def _restored(saved: dict[str, Any], parameter: torch.Tensor, state: DType) -> dict[str, Any]:
+    def moved(part: torch.Tensor) -> torch.Tensor:
+        dtype = torch.float32 if state.bits == 32 and part.is_floating_point() else part.dtype
+        return part.to(parameter.device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+    held = {name: moved(saved[name]) for name in MOMENTS if name in saved}
+    _check_moments(saved | held, parameter, state)
+    return held | {"step": torch.tensor(int(saved["step"]))}

@@ -1,0 +1,161 @@
+"""`prepare`: giving each role in training its own type."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from fewbits.kernels.hardware import multiplies_in
+from fewbits.numeric.arithmetic import as_compute
+from fewbits.numeric.formats import Format
+from fewbits.numeric.recipes import Recipe, as_recipe
+from fewbits.structure.experts import run_experts_in_turn
+from fewbits.structure.plan import arithmetic_of, check_weights
+from fewbits.structure.slots import Slot, slots
+from fewbits.tensors.tensor import Tensor
+from fewbits.training.forwards import (
+    EncoderLayerForward,
+    Forward,
+    LayerForward,
+    ModelForward,
+    Rounded,
+)
+from fewbits.training.products import Precision
+from fewbits.training.sharding import is_sharded
+
+Model = TypeVar("Model", bound=nn.Module)
+_T = TypeVar("_T")
+
+
+def prepare(
+    model: Model,
+    *,
+    compute: object = None,
+    gradients: object = None,
+    saved_activations: object = None,
+    weights: object = None,
+) -> Model:
+    """Sets the types that a model trains in. It changes the model in place, and returns it.
+
+    compute: what enters the products of linear layers, forward and backward: "tf32", "bf16",
+        "fp16" (use torch.amp.GradScaler), "fp8" (e4m3, and e5m2 for gradients) or any other format.
+    gradients: the format of gradients, where they enter a product and where they reach a parameter.
+    saved_activations: the format that activations are packed in until the backward pass.
+    weights: a format or a Recipe to train for. `quantize_model(model)` then makes that model.
+
+    With `compute` or `weights`, parameters become float32 master weights. A second call replaces
+    the first, so `prepare(model)` undoes it.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
+    precision = Precision(_read("compute", compute), _read("gradients", gradients))
+    saved = _read("saved_activations", saved_activations)
+    recipe = _read_with("weights", lambda given: _trained_for(given, model, precision), weights)
+    if not (members := slots(model)):
+        raise ValueError(f"{type(model).__name__} has no parameters to train")
+    if any(is_sharded(slot.parameter) for slot in members):
+        raise ValueError("this model is sharded already; call prepare before fully_shard")
+    if saved and saved.dtype.bits > 16:
+        raise ValueError(f"saved_activations: {saved} saves no memory; try int8 or bf16")
+
+    _remove_forwards(model)
+    if precision.compute or recipe:
+        nn.Module.float(model)
+    if precision.compute or precision.gradients or recipe:
+        run_experts_in_turn(model)
+        _warn_of_limits(model, members, precision)
+        for layer in _layer_forwards(model, precision, recipe):
+            layer.install()
+    if precision.autocast or saved or recipe:
+        ModelForward(model, precision, saved, recipe).install()
+    return model
+
+
+def _read_with(name: str, parse: Callable[[object], _T], given: object) -> _T | None:
+    is_none = given is None or (isinstance(given, str) and given.strip().lower() == "none")
+    try:
+        return None if is_none else parse(given)
+    except (ValueError, TypeError) as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
+def _read(name: str, given: object) -> Format | None:
+    return _read_with(name, as_compute, given)
+
+
+def _trained_for(weights: object, model: nn.Module, precision: Precision) -> Recipe:
+    recipe = as_recipe(weights)
+    if recipe.compute == "auto":
+        recipe = replace(recipe, compute=precision.compute)
+    if precision.compute not in (None, recipe.compute):
+        raise ValueError(f"the recipe's compute is {recipe.compute}, not {precision.compute}")
+    check_weights(model, recipe)
+    for slot in slots(model):
+        if isinstance(slot.parameter, Tensor):
+            raise ValueError(f"{slot.name} is quantized already; train the original, or adapters")
+    return recipe
+
+
+def _layer_forwards(model: nn.Module, precision: Precision, recipe: Recipe | None) -> list[Forward]:
+    # torch's attention reads this layer's weight, and never calls it.
+    callers = {m.out_proj: m for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
+    layers: dict[nn.Module, LayerForward] = {}
+    for slot in slots(model):
+        rounded = _rounded(slot, recipe) if recipe else None
+        for place in slot.places:
+            is_layer = slot.kind in ("matrix", "experts") and not isinstance(
+                place.module, nn.Embedding
+            )
+            multiplies = is_layer and bool(precision.compute or precision.gradients)
+            if multiplies or rounded or precision.gradients:
+                caller = callers.get(place.module, place.module)  # type: ignore[call-overload]
+                layer = layers.setdefault(caller, LayerForward(caller, precision))
+                layer.multiplies |= multiplies
+                layer.weights[place.module, place.attribute] = rounded
+    encoders = (m for m in model.modules() if isinstance(m, nn.TransformerEncoderLayer))
+    return [*layers.values(), *map(EncoderLayerForward, encoders)]
+
+
+def _rounded(slot: Slot, recipe: Recipe) -> Rounded | None:
+    if (format := slot.format_in(recipe)) is None:
+        return None
+    arithmetic = arithmetic_of(slot, recipe, format, slot.parameter.device)
+    stand_in = torch.empty_like(slot.parameter, device="meta")  # FSDP2 frees the real one
+    return Rounded(replace(slot, parameter=stand_in), format, arithmetic)
+
+
+def _warn_of_limits(model: nn.Module, members: list[Slot], precision: Precision) -> None:
+    compute, device = precision.compute, members[0].parameter.device
+    if compute and device.type != "meta" and not multiplies_in(device, compute.dtype):
+        message = f"{device} has no {compute.dtype} products, so they are emulated exactly"
+        warnings.warn(f"{message}, which gains no speed", stacklevel=3)
+    kinds = nn.MultiheadAttention, nn.modules.conv._ConvNd, nn.RNNBase
+    others = sorted({type(m).__name__ for m in model.modules() if isinstance(m, kinds)})
+    if precision.operands and others:
+        message = f"{' and '.join(others)} layers still multiply in float32, not {compute}"
+        warnings.warn(message, stacklevel=3)
+
+
+def _remove_forwards(model: nn.Module) -> list[Forward]:
+    removed = []
+    for module in model.modules():
+        while isinstance(forward := vars(module).get("forward"), Forward):
+            forward.remove()
+            removed.append(forward)
+    return removed
+
+
+@contextmanager
+def unprepared(model: nn.Module) -> Iterator[Recipe | None]:
+    """Undoes `prepare`, unless the block fails. Gives the recipe that the model was trained for."""
+    removed = _remove_forwards(model)
+    try:
+        yield next((each.recipe for each in removed if isinstance(each, ModelForward)), None)
+    except BaseException:
+        for forward in reversed(removed):
+            forward.install()
+        raise
