@@ -145,7 +145,7 @@ struct TensorCore {
 };
 
 enum class Moments { float32, bfloat16, e4m3, int8 };
-constexpr int kMomentBlock = 128;
+constexpr int kMomentBlock = 256;
 constexpr int32_t kLeastMomentScale = 127 - 44;
 constexpr float kLargestGradient = 0x1p62f;
 

@@ -10,6 +10,9 @@ from tiny import save_tiny_model
 from fewbits.cli.main import main
 from fewbits.kernels import cpu
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 

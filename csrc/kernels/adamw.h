@@ -101,7 +101,7 @@ struct AdamBlock {
   __attribute__((noinline)) void step(const AdamStep& s, int64_t first, int count,
                                       int64_t block) const {
     constexpr bool kIsScaled = Mean::kTop > 0, kIsWide = sizeof *parameters == 4;
-    constexpr int kVectors = kMomentBlock / kLanes, kAhead = 4 * kMomentBlock;
+    constexpr int kVectors = kMomentBlock / kLanes, kAhead = 2 * kMomentBlock;
     const AdamBlock at = *this;
     const AdamRates r = s.rates;
     const auto unit = [&](const uint8_t* scales, int top) FEWBITS_INLINE_LAMBDA {
@@ -189,23 +189,20 @@ void step_blocks(const AdamStep& s, int threads) {
 
 // Whether every gradient is under kLargestGradient in size, which NaN is not.
 inline bool are_tame(const void* gradients, int64_t count, bool is_bfloat16, int threads) {
-  constexpr int kWords = 1 << 12;
-  const char* bytes = static_cast<const char*>(gradients);
-  const int64_t words = is_bfloat16 ? count / 2 : count;
-  const int32_t limit = bit_cast<int32_t>(kLargestGradient),
-                low_half = is_bfloat16 ? 0x7FFF0000 : 0;
-  bool is_tame = words == count || count % 2 == 0 ||
-                 (load<uint16_t>(bytes + 4 * words) & 0x7FFF) < limit >> 16;
-  threads = threads_for(words, kElementwiseGrain, threads);
-  parallel_for(ceil_div(words, kWords), threads, [&](int64_t begin, int64_t end, int) {
-    int32_t largest = 0;
-    for (int64_t i = begin * kWords; i < min(words, end * kWords); ++i) {
-      const uint32_t word = load<uint32_t>(bytes + 4 * i);
-      largest = max(largest, max<int32_t>(word & 0x7FFFFFFF, word << 16 & low_half));
-    }
-    if (largest >= limit) clear(is_tame);
-  });
-  return is_tame;
+  const auto of = [&](const auto* values) {
+    constexpr int kDropped = 32 - 8 * sizeof *values;
+    bool is_tame = true;
+    for_each_run({1, count}, threads, [&](int64_t, int64_t first, int length) {
+      int32_t largest = 0;
+      for_each_value(values + first, length, [&](int i) FEWBITS_INLINE_LAMBDA {
+        largest = max(largest, values[first + i] & 0x7FFFFFFF >> kDropped);
+      });
+      if (largest >= bit_cast<int32_t>(kLargestGradient) >> kDropped) clear(is_tame);
+    });
+    return is_tame;
+  };
+  return is_bfloat16 ? of(static_cast<const int16_t*>(gradients))
+                     : of(static_cast<const int32_t*>(gradients));
 }
 
 inline void adamw(const AdamStep& s, int threads) {

@@ -18,7 +18,7 @@ from fewbits.kernels.packing import grouped
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType
 
-BLOCK = 128
+BLOCK = 256
 LEAST_SCALE = 127 - 44  # as an E8M0 code; under it, squares would be subnormal, and slow
 LARGEST_GRADIENT = 2.0**62
 NOISE_STEP = 0x9E3779B9

@@ -142,14 +142,11 @@ class Encoded:
         if found := self._matrices.get(index):
             return found
         backend = cpu.BACKENDS.get(self.tiled_for or "")
-        if (
-            not backend
-            or rows % backend.strip_rows
-            or (self.blocks.spans_rows and self.format.is_scaled)
-        ):
+        is_whole = rows % backend.strip_rows == 0 if backend else not self.codes.is_cpu
+        if not is_whole or (self.blocks.spans_rows and self.format.is_scaled):
             chosen = torch.arange(index * rows, (index + 1) * rows, device=self.codes.device)
             return self.take_rows(chosen).tiled()
-        own = {part: self.parts[part].view(count, -1)[index] for part in self.row_parts}
+        own = {part: self.parts[part].unflatten(0, (count, -1))[index] for part in self.row_parts}
         parts = self.parts | own
         found = type(self)(self.format, self.shape[1:], tiled_for=self.tiled_for, **parts)
         return self._matrices.setdefault(index, found)

@@ -1,5 +1,7 @@
 """The types that a device multiplies in itself. All others are emulated."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -25,5 +27,25 @@ def multiplies_in(device: torch.device, dtype: DType) -> bool:
     if device.type != "cuda":
         return dtype in (dtypes.float16, dtypes.bfloat16)
     since = {dtypes.float16: (7, 0)} | dict.fromkeys(_FP8, (8, 9))
-    since |= dict.fromkeys((dtypes.bfloat16, dtypes.tf32), (8, 0))
+    since |= dict.fromkeys((dtypes.bfloat16, dtypes.tf32, dtypes.int8), (8, 0))
     return dtype in since and torch.cuda.get_device_capability(device) >= since[dtype]
+
+
+@cache
+def widest_float(device: torch.device) -> torch.dtype:
+    """Apple's GPUs have no float64."""
+    try:
+        return torch.empty(0, dtype=torch.float64, device=device).dtype
+    except TypeError:
+        return torch.float32
+
+
+@contextmanager
+def tf32_products() -> Iterator[None]:
+    """CUDA's float32 products use the tensor cores meanwhile."""
+    settings = torch.backends.cuda.matmul
+    before, settings.fp32_precision = settings.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before

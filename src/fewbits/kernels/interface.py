@@ -22,6 +22,7 @@ class Rounding(NamedTuple):
 
 
 NEAREST = Rounding()
+Expressed = bool | torch.Tensor  # which stays on its device unless someone asks
 
 
 class Product(NamedTuple):
@@ -72,7 +73,7 @@ class Backend(Protocol):
 
     def encode(
         self, x: torch.Tensor, dtype: DType, scaling: Scaling | None, rounding: Rounding
-    ) -> tuple[torch.Tensor, bool]:
+    ) -> tuple[torch.Tensor, Expressed]:
         """Packed rows, and whether `dtype` could express every value.
 
         `x` is float32 or float64; without scaling, it may be int32 or int64 too.
@@ -80,7 +81,7 @@ class Backend(Protocol):
 
     def convert(
         self, packed: torch.Tensor, cols: int, source: DType, dtype: DType, rounding: Rounding
-    ) -> tuple[torch.Tensor, bool]:
+    ) -> tuple[torch.Tensor, Expressed]:
         """As `encode`, from packed rows of another type."""
 
     def decode(

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 import torch
 
 from fewbits.kernels import cpu
-from fewbits.kernels.backends import backend_for, round_to
+from fewbits.kernels.backends import backend_for, round_to, why_no_triton
 from fewbits.kernels.encoded import Encoded
 from fewbits.kernels.hardware import multiplies_in
 from fewbits.kernels.interface import Rounding
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import FloatDType
 from fewbits.numeric.formats import Format
+from fewbits.numeric.promotion import holds
 
 _SLAB_ELEMENTS = 1 << 20
 _MANY_ROWS = 16
@@ -41,7 +42,9 @@ def int8_options(weight: Encoded, compute: Format | None) -> tuple[int, bool] | 
 
 def kernel_name(weight: Encoded, compute: Format | None) -> str:
     if weight.tiled_for is None:
-        return f"{backend_for(weight.codes).name} decode, then torch's matmul (slow)"
+        cause = None if weight.codes.is_cpu else why_no_triton(weight.codes.device)
+        slow = f"slow; {cause}" if cause else "slow"
+        return f"{backend_for(weight.codes).name} decode, then torch's matmul ({slow})"
     threads = "" if cpu.HAS_THREADS else ", on one thread (built without OpenMP)"
     if int8_options(weight, compute):
         return f"{weight.tiled_for} int8{threads}"
@@ -49,6 +52,14 @@ def kernel_name(weight: Encoded, compute: Format | None) -> str:
         "" if compute is None or compute.dtype == dtypes.float32 else f" emulating {compute}"
     )
     return f"{weight.tiled_for} float32{emulating}{threads}"
+
+
+def rounding_of(compute: Compute) -> FloatDType | None:
+    """What an unscaled compute rounds float32 to."""
+    if compute is None or compute.is_scaled or holds(compute.dtype, dtypes.float32):
+        return None
+    assert isinstance(compute.dtype, FloatDType)
+    return compute.dtype
 
 
 def round_operand(x: torch.Tensor, dtype: FloatDType) -> torch.Tensor:

@@ -9,7 +9,7 @@ from torch.nn.utils import get_total_norm
 
 from fewbits.kernels import adamw
 from fewbits.kernels.exact import as_float64
-from fewbits.kernels.interface import NEAREST, AdamStep, Rounding, Scaling
+from fewbits.kernels.interface import NEAREST, AdamStep, Expressed, Rounding, Scaling
 from fewbits.kernels.noise import uniform_like
 from fewbits.kernels.packing import grouped, pack, unpack
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
@@ -24,15 +24,15 @@ class ReferenceBackend:
 
     def encode(
         self, x: torch.Tensor, dtype: DType, scaling: Scaling | None, rounding: Rounding
-    ) -> tuple[torch.Tensor, bool]:
+    ) -> tuple[torch.Tensor, Expressed]:
         x = x if x.is_floating_point() else as_float64(x)
         codes, inexpressible = _encode(*_divide(x, scaling), dtype, rounding)
-        expressed = x.is_meta or not inexpressible.any()
+        expressed = ~inexpressible.any()
         return pack(codes << dtype.storage_bits - dtype.bits, dtype.storage_bits), expressed
 
     def convert(
         self, packed: torch.Tensor, cols: int, source: DType, dtype: DType, rounding: Rounding
-    ) -> tuple[torch.Tensor, bool]:
+    ) -> tuple[torch.Tensor, Expressed]:
         return self.encode(self.decode(packed, cols, source, None), dtype, None, rounding)
 
     def decode(
@@ -145,16 +145,26 @@ def _encode_floats(
     return codes.masked_fill(nan, 0), nan if rounding.saturate else nan | overflow
 
 
-def _encode_codebook(x: torch.Tensor, dtype: CodebookDType, rounding: Rounding) -> torch.Tensor:
-    values, codes = torch.tensor(dtype.values, dtype=x.dtype, device=x.device).sort()
-    exact = torch.tensor(
-        [(a + b) / 2 for a, b in itertools.pairwise(sorted(dtype.values))], dtype=torch.float64
+def codebook_order(
+    dtype: CodebookDType, precision: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """On the CPU: the values in rising order, their codes, and the midpoints between them."""
+    values, codes = torch.tensor(dtype.values, dtype=precision, device="cpu").sort()
+    halfway = [(a + b) / 2 for a, b in itertools.pairwise(sorted(dtype.values))]
+    exact = torch.tensor(halfway, dtype=torch.float64, device="cpu")
+    midpoints = exact.to(precision)  # rounded down, so that comparisons with them stay exact
+    return (
+        values,
+        codes,
+        midpoints.where(midpoints <= exact, midpoints.nextafter(midpoints - math.inf)),
     )
-    midpoints = exact.to(x.dtype)  # rounded down, so that comparisons with them stay exact
-    midpoints = midpoints.where(midpoints <= exact, midpoints.nextafter(midpoints - math.inf))
+
+
+def _encode_codebook(x: torch.Tensor, dtype: CodebookDType, rounding: Rounding) -> torch.Tensor:
+    values, codes, midpoints = (each.to(x.device) for each in codebook_order(dtype, x.dtype))
     x = x.nan_to_num(-math.inf).clamp(dtype.min, dtype.max)
     if rounding.mode == "nearest_even":  # there are no even codes: a tie takes the lower value
-        return codes[torch.bucketize(x, midpoints.to(x.device))]
+        return codes[torch.bucketize(x, midpoints)]
     below = (torch.bucketize(x, values, right=True) - 1).clamp(max=len(values) - 2)
     x, low, high = x.double(), values[below].double(), values[below + 1].double()
     higher_is_smaller, middle = high < -low, (low + high) / 2

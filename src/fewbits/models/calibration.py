@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fewbits.kernels.hardware import widest_float
 from fewbits.models.batches import chunks, run
 from fewbits.models.layer_inputs import input_rows
 from fewbits.models.lockstep import Call, run_all
@@ -43,7 +44,7 @@ class Calibration:
         def record(slot: Slot, place: Place, _: object, *call: Any) -> None:
             for rows in input_rows(slot, place, Call(*call)):
                 if len(rows):
-                    sums[slot.name] = sums.get(slot.name, 0) + rows.square().sum(0).double().cpu()
+                    sums[slot.name] = sums.get(slot.name, 0) + rows.square().sum(0).cpu().double()
 
         with ExitStack() as hooks, one_expert_at_a_time(original.model):
             for slot in original.slots:
@@ -82,7 +83,9 @@ def hessian(
     cols = like.shape[-1]
     ends = [min(cols, start + _PANEL) for start in range(0, cols, _PANEL)]
     spans = [*zip(range(0, cols, _PANEL), ends, strict=True)]
-    lower = [like.new_zeros(end - start, end, dtype=torch.float64) for start, end in spans]
+    lower = [
+        like.new_zeros(end - start, end, dtype=widest_float(like.device)) for start, end in spans
+    ]
     count = 0
     for x in inputs:
         count += len(x)

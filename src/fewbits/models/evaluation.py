@@ -185,7 +185,7 @@ def _score(output: Any, wanted: Any, batch: object, is_next_token: bool) -> torc
             rows = [(ours - theirs).masked_fill(is_out, 0), theirs.masked_fill(is_out, 0)]
         else:
             rows = [ours - theirs, theirs]
-        rows = [row.norm(dim=1).double().square() for row in rows]
+        rows = [row.norm(dim=1).cpu().double().square() for row in rows]
         if not rows[0].isfinite().all():
             culprit = "model" if rows[1].isfinite().all() else "reference"
             raise ValueError(f"the {culprit} gives outputs that are not finite")

@@ -15,6 +15,7 @@ from torch import nn
 
 from fewbits.algorithms.feedback import Curvature, has_feedback, quantize_with_feedback
 from fewbits.algorithms.methods import stored_format
+from fewbits.kernels.hardware import widest_float
 from fewbits.models.batches import run
 from fewbits.models.calibration import Calibration, hessian, require_finite, warn_of_missed
 from fewbits.models.layer_inputs import input_rows
@@ -128,13 +129,13 @@ class _Walk:
                 if stored_format(moved, format) == stored_format(weight, format):
                     weight = moved  # unless a scale would then need more bytes than were planned
         packed = quantize_with_feedback(weight, format, importance, curvatures, slot.parts)
-        self._packer.add(slot, self._ranks.from_first(lambda: packed))
+        self._packer.add(slot, self._ranks.from_first(packed.cpu).to(weight.device))
 
     def _by_part(
         self, inputs: _Inputs, weight: torch.Tensor
     ) -> tuple[torch.Tensor | None, Iterable[Curvature | None]]:
         drifted, slot = [*inputs.drifted()], inputs.slot
-        importance = weight.new_zeros(weight.shape[-1], dtype=torch.float64)
+        importance = weight.new_zeros(weight.shape[-1], dtype=widest_float(weight.device))
         for x in (x for parts in drifted for x in parts):
             importance += x.square().sum(0)
         require_finite(self._ranks.add(importance), "it")
@@ -168,7 +169,9 @@ class _Walk:
         """(What the original gives, less what these weights give)^T drifted inputs."""
         if moments.cross is None:
             is_wide, (outputs, cols) = _is_wide(weight), weight.shape
-            total = weight.new_zeros(outputs if is_wide else cols, cols, dtype=torch.float64)
+            total = weight.new_zeros(
+                outputs if is_wide else cols, cols, dtype=widest_float(weight.device)
+            )
             for exact, drifted in inputs.pairs():
                 drift = exact - drifted
                 total += (drift @ weight.T if is_wide else drift).T @ drifted

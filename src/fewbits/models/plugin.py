@@ -75,6 +75,10 @@ class FewbitsQuantizer(HfQuantizer):
     def is_trainable(self) -> bool:
         return True  # through adapters
 
+    @property
+    def is_compileable(self) -> bool:
+        return True  # so that a static cache gets CUDA graphs
+
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         if not self.pre_quantized:
             check_recipe(model, self.quantization_config._as_recipe())

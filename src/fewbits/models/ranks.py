@@ -76,6 +76,8 @@ def under_torchrun() -> Iterator[Ranks]:
     if "TORCHELASTIC_RUN_ID" not in os.environ or dist.is_initialized():
         yield Ranks.current()
         return
+    if torch.cuda.is_available():  # so that "cuda" is this rank's own
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     dist.init_process_group("gloo", timeout=_PATIENCE)
     try:
         yield Ranks.current()

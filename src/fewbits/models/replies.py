@@ -103,5 +103,5 @@ def reading_speed(model: Any, ids: list[int]) -> float:
     """Tokens a second when the model takes in a prompt."""
     with inference(model):
         start = time.perf_counter()
-        generate(model, ids, 1, attention_mask=[1] * len(ids))
+        generate(model, ids, 1, attention_mask=[1] * len(ids)).cpu()  # which waits for a GPU
     return len(ids) / (time.perf_counter() - start)

@@ -155,7 +155,7 @@ class _Probe:
 
     def _sample(self, slot: Slot, place: Place, gradient: torch.Tensor) -> None:
         gradient = slot.as_matrix(gradient).flatten(0, -2).float()
-        energy = gradient.norm(dim=1).double().square().cpu()
+        energy = gradient.norm(dim=1).cpu().double().square()
         require_finite(energy, slot.name)
         inputs = self._inputs.pop(place.name, None)
         if not energy.any():

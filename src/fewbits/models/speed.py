@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fewbits.models import replies
-from fewbits.models.batches import inference, run, token_ids
+from fewbits.models.batches import inference, main_output, run, token_ids
 from fewbits.models.subject import Subject
 
 QUESTION = "What is a tensor?"
@@ -48,6 +48,6 @@ def _batch_rate(model: Any, batches: list[object]) -> float | None:
     with inference(model):
         for batch in batches * 3:
             start = time.perf_counter()
-            run(model, batch)
+            main_output(run(model, batch))[0].sum().item()  # which waits for a GPU
             times.append(time.perf_counter() - start)
     return 1 / statistics.median(times) if times else None

@@ -9,9 +9,10 @@ from fewbits.kernels.backends import backend_for
 from fewbits.kernels.blocks import Blocks
 from fewbits.kernels.encoded import Encoded
 from fewbits.kernels.exact import as_float64
-from fewbits.kernels.interface import Rounding
+from fewbits.kernels.interface import Expressed, Rounding
 from fewbits.kernels.packing import reinterpret
 from fewbits.kernels.tracing import one_node, traceable
+from fewbits.kernels.waiting import is_so
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType
 from fewbits.numeric.formats import unscaled
@@ -70,11 +71,12 @@ def _cast(
     rounding = Rounding(mode, saturate, 0 if seed is None else int(seed))
     if isinstance(x, torch.Tensor) and wide.torch_agrees(x, dtype, rounding):
         return wide.converted(x, dtype)
+    expressed: Expressed
     if wide.is_wide(dtype):
         result, expressed = wide.cast_wide(_values(x), dtype, rounding)
     else:
         result, expressed = _encode(x, dtype, rounding)
-    if not expressed:
+    if not is_so(expressed):
         raise inexpressible(_values(x), dtype)
     if wide.is_wide(dtype):
         return result
@@ -89,7 +91,7 @@ def _values(x: Stored | torch.Tensor) -> torch.Tensor:
 
 def _encode(
     x: Stored | torch.Tensor, dtype: DType, rounding: Rounding
-) -> tuple[torch.Tensor, bool]:
+) -> tuple[torch.Tensor, Expressed]:
     """Narrow codes go straight to the new ones, with no float copy between."""
     blocks = Blocks(unscaled(dtype), tuple(x.shape))
     if isinstance(x, Stored) and not x.encoded.format.is_scaled and x.view.is_all_of(x.encoded):

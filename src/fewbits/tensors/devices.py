@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 
-class MissingDeviceError(RuntimeError, ValueError):
+class DeviceError(RuntimeError, ValueError):
     """torch raises RuntimeError for this, and to the command it is a bad argument."""
 
 
@@ -20,5 +20,12 @@ def as_device(name: Any) -> torch.device:
     count = module.device_count() if module and module.is_available() else 0
     if (device.index or 0) >= count:
         found = f"{count} {device.type} devices" if count else f"no {device.type} device"
-        raise MissingDeviceError(f"{device} is not available: torch finds {found} here; use cpu")
+        raise DeviceError(f"{device} is not available: torch finds {found} here; use cpu")
     return device
+
+
+def require_one_device(*operands: object) -> None:
+    devices = {each.device for each in operands if isinstance(each, torch.Tensor)}
+    if len(devices) > 1:
+        names = " and ".join(sorted(map(str, devices)))
+        raise DeviceError(f"the operands are on {names}; move them to one")

@@ -13,7 +13,9 @@ from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.encoded import Encoded
 from fewbits.kernels.tracing import is_traced
 from fewbits.numeric.arithmetic import PLAIN, Arithmetic
+from fewbits.tensors import on_gpu
 from fewbits.tensors.backward import needs_graph, with_gradients
+from fewbits.tensors.devices import require_one_device
 from fewbits.tensors.inputs import as_plain
 from fewbits.tensors.operands import whole
 from fewbits.tensors.products import back_through, product, rounds_weight
@@ -78,6 +80,10 @@ def _multiply(
     """The matrix x times the transpose of a view of w's storage."""
     cell = w._cell
     weight = cell.encoded
+    if x.is_cuda and arithmetic.accumulate is None and x.dtype == w._dtype:  # in the fewest steps
+        out = on_gpu.linear(x, Stored(weight, view, x.dtype), bias, arithmetic.compute, x.dtype)
+        if out is not None:
+            return out
     expert = view.matrix_of(weight)
     if (expert is not None or view.is_all_of(weight)) and not is_traced(weight.codes):
         if (tiled := weight.tiled()) is not weight and cell.encoded is weight and cell.is_own:
@@ -165,6 +171,7 @@ def _as_torch_would(x: Any, w: Any, bias: Any) -> Any:
     """x @ w.T + bias, under the weight's own arithmetic. Autocast sets only the result's dtype."""
     if isinstance(x, Tensor) and isinstance(w, Tensor) and w._arithmetic is not PLAIN:
         x = x.dequantize()
+    require_one_device(x, w, bias)
     if not _is_product(x, w, 1) or (bias is not None and not _is_bias(bias, w._view.size[0])):
         return NotImplemented
     device = x.device.type
@@ -172,7 +179,9 @@ def _as_torch_would(x: Any, w: Any, bias: Any) -> Any:
         return packed_linear(x, w, bias, w._arithmetic)
     dtype = torch.get_autocast_dtype(device)
     with torch.autocast(device, enabled=False):
-        return packed_linear(x.float(), w, bias, w._arithmetic).to(dtype)
+        return packed_linear(x if x.dtype == w._dtype else x.float(), w, bias, w._arithmetic).to(
+            dtype
+        )
 
 
 def _linear_shortcut(input: Any, weight: Any, bias: Any = None) -> Any:

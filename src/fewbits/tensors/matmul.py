@@ -5,6 +5,7 @@ import torch
 from fewbits.kernels.tracing import traceable
 from fewbits.numeric.arithmetic import Arithmetic, as_arithmetic
 from fewbits.tensors.backward import with_gradients
+from fewbits.tensors.devices import require_one_device
 from fewbits.tensors.inputs import as_plain, as_tensor
 from fewbits.tensors.layers import packed_linear, quick_linear
 from fewbits.tensors.products import product
@@ -70,9 +71,7 @@ def linear(
 def _multiply(
     x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, arithmetic: Arithmetic
 ) -> torch.Tensor:
-    devices = {str(each.device) for each in (x, w, bias) if each is not None}
-    if len(devices) > 1:
-        raise ValueError(f"the operands are on {' and '.join(sorted(devices))}; move them to one")
+    require_one_device(x, w, bias)
     is_narrow_integer = all(t.dtype.itemsize == 1 for t in (x, w))
     dtype = torch.int32 if is_narrow_integer else torch.promote_types(x.dtype, w.dtype)
     if bias is not None and bias.is_floating_point() and not dtype.is_floating_point:

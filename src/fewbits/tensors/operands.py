@@ -54,7 +54,11 @@ def as_read_by(encoded: Encoded, compute: Format | None) -> Encoded:
     codebook = encoded.format.dtype
     if not (isinstance(codebook, CodebookDType) and is_rounded_to_int8(codebook, compute)):
         return encoded
-    return replace(encoded, format=replace(encoded.format, dtype=rounded_to_int8(codebook)))
+    if as_read_by not in encoded.kernels:
+        format = replace(encoded.format, dtype=rounded_to_int8(codebook))
+        encoded.kernels[as_read_by] = replace(encoded, format=format)
+    rounded: Encoded = encoded.kernels[as_read_by]
+    return rounded
 
 
 def entering_values(x: Stored | torch.Tensor, compute: Format | None) -> torch.Tensor:
@@ -123,7 +127,7 @@ def _quantized(x: torch.Tensor, format: Format, apply_scales: bool) -> Factored:
     matrix = as_matrix(x, blocks)
     extents = Extents.of(matrix, blocks)
     is_finite = extents.largest.isfinite()
-    if not matrix.is_meta and not is_finite.all():
+    if not (matrix.is_cpu and is_finite.all()):  # another device is not waited for
         matrix = matrix.nan_to_num(0, 0, 0)
         extents = Extents.of(matrix, blocks)
     scales = nearest_scales(extents, widen_blocks_alone=True)

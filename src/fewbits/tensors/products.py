@@ -2,24 +2,26 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
 
 from fewbits.kernels import linear as kernels
 from fewbits.kernels.accumulators import emulator_name, sum_products
+from fewbits.kernels.backends import is_on_gpu
 from fewbits.kernels.encoded import Encoded
 from fewbits.kernels.exact import as_float64
-from fewbits.kernels.hardware import multiplies_in
+from fewbits.kernels.hardware import multiplies_in, tf32_products
 from fewbits.kernels.interface import Product
 from fewbits.kernels.tracing import one_node
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import Arithmetic
-from fewbits.numeric.dtypes import DType, FloatDType
+from fewbits.numeric.dtypes import DType
 from fewbits.numeric.names import as_dtype
 from fewbits.numeric.promotion import holds
 from fewbits.numeric.tensor_cores import Issued
-from fewbits.tensors import views
+from fewbits.tensors import on_gpu, views
 from fewbits.tensors.casting import cast
 from fewbits.tensors.encoding import encode_nearest
 from fewbits.tensors.operands import (
@@ -62,6 +64,9 @@ def product(
     types = entering_type(x, compute), entering_type(w, compute)
     accumulator = arithmetic.accumulator_for(*types)
     if accumulator is None:
+        is_as_stored = not rounds_weight(w, compute, dtype)
+        if is_as_stored and (out := on_gpu.linear(x, w, bias, compute, dtype)) is not None:
+            return out
         with torch.autocast(x.device.type, enabled=False):
             out = _in_any_order(x, w, bias, compute, dtype)
     else:
@@ -73,13 +78,15 @@ def product(
 @one_node(lambda gradient, w, _: gradient.new_empty(*gradient.shape[:-1], w.shape[-1]))
 def back_through(gradient: torch.Tensor, w: Operand, compute: kernels.Compute) -> torch.Tensor:
     """gradient @ w, for the matrix w as it entered a product under `compute`."""
+    rows, shape = gradient.flatten(0, -2), (*gradient.shape[:-1], w.shape[1])
+    if isinstance(w, Stored) and (out := on_gpu.back_through(rows, w, compute)) is not None:
+        return out.view(shape)
     with torch.autocast(gradient.device.type, enabled=False):
         if not (isinstance(w, Stored) and w.view.is_all_of(w.encoded)):
             return gradient @ entering_values(w, compute).to(gradient.dtype)
-        rows = gradient.flatten(0, -2)
-        rounding = _rounding(compute) if compute else kernels.own_rounding(rows, w.dtype)
+        rounding = kernels.rounding_of(compute) if compute else kernels.own_rounding(rows, w.dtype)
         out = kernels.combine_rows(rows, as_read_by(w.encoded, compute), rounding)
-        return out.view(*gradient.shape[:-1], w.shape[1]).to(gradient.dtype)
+        return out.view(shape).to(gradient.dtype)
 
 
 def mixed_product(
@@ -90,9 +97,15 @@ def mixed_product(
     bias: Bias,
 ) -> torch.Tensor:
     """x @ w.T + bias for plain matrices, each of which enters in its own format; in x's dtype."""
+    if (out := on_gpu.of_plain(x, x_format, w, w_format, bias, x.dtype)) is not None:
+        return out
     is_direct = not (x_format or w_format) and multiplies_in(x.device, as_dtype(x.dtype))
     wide = x.dtype if is_direct else torch.promote_types(x.dtype, torch.float32)
-    with torch.autocast(x.device.type, enabled=False):
+    is_tf32 = x.is_cuda and all(f and f.dtype == dtypes.tf32 for f in (x_format, w_format))
+    with (
+        torch.autocast(x.device.type, enabled=False),
+        tf32_products() if is_tf32 else nullcontext(),
+    ):
         left, right = _as_entered(x, x_format).to(wide), _as_entered(w, w_format).to(wide)
         return F.linear(left, right, None if bias is None else bias.to(wide)).to(x.dtype)
 
@@ -153,7 +166,9 @@ def _in_any_order(
             out = weight.native.linear_int8(x.reshape(flat).float(), bias, *options)
         else:
             rows = entering_values(x, compute).reshape(flat).float()
-            out = kernels.linear_float(rows, as_read_by(weight, compute), bias, _rounding(compute))
+            out = kernels.linear_float(
+                rows, as_read_by(weight, compute), bias, kernels.rounding_of(compute)
+            )
         return out.view(*x.shape[:-1], w.shape[0])
     values = entering_values(x, compute).to(wide)
     if (
@@ -172,13 +187,6 @@ def _in_any_order(
         return out if bias is None else out + bias
 
     return _by_slabs(w, bias, multiply)
-
-
-def _rounding(compute: kernels.Compute) -> FloatDType | None:
-    if compute is None or compute.is_scaled or holds(compute.dtype, dtypes.float32):
-        return None
-    assert isinstance(compute.dtype, FloatDType)
-    return compute.dtype
 
 
 def _kernel_weight(x: Operand, w: Operand, compute: kernels.Compute) -> Encoded | None:
@@ -237,6 +245,8 @@ def describe_product(w: Stored, arithmetic: Arithmetic) -> tuple[str, str]:
     compute, weight = arithmetic.compute, w.encoded.tiled()
     x = torch.empty(0, dtype=w.dtype)
     accumulator = arithmetic.accumulator_for(entering_type(x, compute), entering_type(w, compute))
+    if accumulator is None and is_on_gpu(weight.codes):
+        return on_gpu.describe(weight.format, compute, weight.blocks.cols, w.device)
     if accumulator is None:
         summed = "int32, then float32" if kernels.int8_options(weight, compute) else "float32"
         return summed, kernels.kernel_name(weight, compute)

@@ -11,6 +11,7 @@ from fewbits.kernels.backends import backend_for, round_to
 from fewbits.kernels.blocks import Blocks
 from fewbits.kernels.encoded import Encoded, encode_scaled
 from fewbits.kernels.interface import Rounding
+from fewbits.kernels.waiting import is_so
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType
 from fewbits.numeric.formats import Format
@@ -111,7 +112,7 @@ def nearest_scales(extents: Extents, *, widen_blocks_alone: bool = False) -> Sca
             fits = (exact >= 4 * scale_dtype.smallest_subnormal) & (exact <= scale_dtype.max)
             if widen_blocks_alone:
                 scale = scale.where(fits, exact)
-            elif not exact.is_meta and not (fits | (exact == 0)).all():
+            elif not is_so(fits | (exact == 0)):
                 scales, scale = scales.widened(), exact
         scales = replace(scales, scale=scale)
     return replace(scales, zero_point=extents.zero_points(scales.scale))

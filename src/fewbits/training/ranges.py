@@ -55,9 +55,9 @@ class RangeReport:
         for format in self._formats:
             is_lost = is_set & is_finite & (entering_values(x.where(is_finite, 0), format) == 0)
             is_over = ~is_finite if format.is_scaled else ~is_finite | (size >= _limit(format))
-            counts = [each.sum().double() for each in (is_set, is_lost, is_over)]
-            parts = squares, squares.where(is_lost, 0)
-            sums.append(torch.stack(counts + [part.sum() * unit.double() ** 2 for part in parts]))
+            counts = torch.stack([each.sum() for each in (is_set, is_lost, is_over)]).cpu()
+            parts = torch.stack([squares.sum(), squares.where(is_lost, 0).sum()]).cpu()
+            sums.append(torch.cat([counts.double(), parts.double() * float(unit) ** 2]))
         key = layer, role
         self._sums[key] = self._sums.get(key, 0) + torch.stack(sums)
         self._largest[key] = torch.maximum(self._largest.get(key, largest), largest)
