@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 CORE := $(shell find csrc -name '*.h' -o -name '*.cpp')
 CXX_SOURCES := $(CORE) $(shell find tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: install demo test check format benchmarks instruction-sets llama-cpp
+.PHONY: install demo test check format benchmarks instruction-sets llama-cpp gpu
 
 install: $(VENV)/.built
 
@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/fewbits generate smol-4bit "What is a tensor?"
 
 test: check
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
 
 check: install
 	$(BIN)/ruff check .
@@ -34,6 +34,14 @@ instruction-sets:
 llama-cpp: install $(VENV)/.benchmarks
 	$(BIN)/pytest tests/check_llama_cpp.py
 
+# With the packages that $(PYTHON) has already, and so with no network.
+gpu:
+	$(PYTHON) -c "import torch, triton; assert torch.cuda.is_available(), 'torch finds no GPU'"
+	$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade \
+		--target build/gpu .
+	PYTHONPATH=build/gpu $(PYTHON) -m pytest -n auto --maxprocesses 12 tests/test_gpu.py
+	PYTHONPATH=build/gpu $(PYTHON) benchmarks/gpu.py
+
 benchmarks: install $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/linear.py
 	$(BIN)/python benchmarks/casts.py
@@ -42,6 +50,7 @@ benchmarks: install $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/generation.py
 	$(BIN)/python benchmarks/quality.py
 	$(BIN)/python benchmarks/estimates.py
+	$(BIN)/python benchmarks/training.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -16,6 +16,8 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 _setup_privateuseone_for_python_backend("other")
 torch.other.get_amp_supported_dtype = lambda: [torch.bfloat16]
+torch.other._is_in_bad_fork = lambda: False
+torch.other.manual_seed_all = lambda _: None
 aten, DEVICE = torch.ops.aten, torch.device("other:0")
 _TAKE_CPU_OPERANDS = aten.copy_, aten.index, aten.index_put_, aten.index_put, aten._index_put_impl_
 
@@ -33,6 +35,9 @@ class Held(torch.Tensor):
 
     def __repr__(self):
         return f"Held({self.values_})"
+
+    def __reduce_ex__(self, protocol):
+        return Held, (self.values_,)
 
     def tolist(self):
         return self.values_.tolist()
@@ -68,9 +73,11 @@ def run(func, *args, **kwargs):
     if func is aten.copy_.default:
         return args[0]
     out = pytree.tree_map_only(torch.Tensor, Held, out)
-    return return_and_correct_aliasing(func, args, kwargs, out) if tensors else out
+    is_alias = func.is_view or func._schema.is_mutable
+    return return_and_correct_aliasing(func, args, kwargs, out) if is_alias else out
 
 
+torch.serialization.add_safe_globals([Held])
 _library = torch.library.Library("aten", "IMPL")
 for _name in (
     "empty.memory_format",
@@ -88,41 +95,44 @@ _library.impl(
 )
 
 
-def main(source, scratch):
+def main(scratch):
     import peft
-    from tiny import tiny_model, token_ids
+    from tiny import byte_tokenizer, tiny_model, token_ids
 
     import fewbits as fb
     from fewbits.cli.main import main as command
+    from fewbits.models import speed
+    from fewbits.models.targets import Target
 
-    short = [
-        "--max-tokens",
-        "64",
-        "--calibration-tokens",
-        "64",
-        "--context",
-        "32",
-        "--device",
-        "other",
-        "--json",
-    ]
-    for index, options in enumerate(["--bits 7 --kv-cache int4", "--method search --stream"]):
-        assert not command(
-            ["quantize", source, "-o", f"{scratch}/{index}", *short, *options.split()]
-        )
-    assert not command(
-        ["generate", f"{scratch}/0", "Hi", "--top-k=5", "--max-new-tokens=3", *short[-3:]]
-    )
-    assert not command(
-        ["compare", source, "nf4", f"{scratch}/1", *short, f"--html={scratch}/page.html"]
-    )
+    source, here = f"{scratch}/original", ["--device=other", "--json"]
+    tiny_model(num_hidden_layers=1).save_pretrained(source)
+    byte_tokenizer().save_pretrained(source)
+    Target.candidates = "int4:g32", "int8:g32"  # each operator is slow here
+    speed._REPLY_TOKENS = 2
+    short = ["--max-tokens=32", "--calibration-tokens=8", "--context=32", *here]
+    for arguments in (
+        [
+            "quantize",
+            source,
+            "-o",
+            f"{scratch}/0",
+            "--bits=8",
+            "--kv-cache=fp8",
+            "--stream",
+            *short,
+        ],
+        ["generate", f"{scratch}/0", "Hi", "--top-k=5", "--max-new-tokens=3", *here],
+        ["compare", source, "nf4", f"{scratch}/0", f"--html={scratch}/page.html", *short],
+    ):
+        assert not command(arguments)
 
     warnings.simplefilter("ignore")
+    torch.autograd.set_multithreading_enabled(False)
     ids, losses = token_ids(2, 16).to(DEVICE), []
     whole = fb.training.prepare(
-        tiny_model().to(DEVICE), compute="fp8", gradients="int8", weights="int8"
+        tiny_model(num_hidden_layers=1).to(DEVICE), compute="fp8", gradients="int8", weights="int8"
     )
-    packed = fb.quantize_model(tiny_model("gpt2"), "nf4").to(DEVICE)
+    packed = fb.quantize_model(tiny_model("gpt2", n_layer=1), "nf4").to(DEVICE)
     for model in whole, peft.get_peft_model(packed, peft.LoraConfig(target_modules="all-linear")):
         optimizer = fb.training.AdamW(model.parameters(), lr=0.01)
         with fb.training.range_report(model, "fp16") as report:

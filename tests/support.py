@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -56,6 +57,14 @@ def run_python(code, *arguments):
     """Runs code in a new process."""
     command = [sys.executable, "-c", code, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def run_script(name, *arguments):
+    """What a script beside this file prints."""
+    command = [sys.executable, Path(__file__).parent / name, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def under_two_ranks(*arguments):

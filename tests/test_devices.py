@@ -1,5 +1,10 @@
+import json
+import re
+from pathlib import Path
+
 import pytest
 import torch
+from support import run_script
 
 import fewbits as fb
 
@@ -37,14 +42,40 @@ def test_staying_on_the_cpu_changes_nothing():
     assert q.to("cpu") is q.cpu() is q
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-@pytest.mark.parametrize("format", FORMATS)
-def test_cuda_agrees_with_the_cpu(format):
-    q, x = fb.quantize(torch.randn(6, 64), format), torch.randn(3, 64)
-    moved = q.to(fb.tiled).to("cuda")
-    assert (moved.device.type, moved.storage_layout) == ("cuda", fb.packed)
-    assert torch.equal(moved.dequantize().cpu(), q.dequantize())
-    assert torch.equal(
-        fb.cast(x.cuda(), "fp4", "up").codes().cpu(), fb.cast(x, "fp4", "up").codes()
-    )
-    torch.testing.assert_close(fb.linear(x.cuda(), moved).cpu(), fb.linear(x, q))
+def test_operands_on_two_devices_are_a_clear_error():
+    q, x = fb.quantize(torch.ones(4, 32), "int4").to("meta"), torch.ones(2, 32)
+    for product in fb.linear, torch.nn.functional.linear, lambda x, w: x @ w.T:
+        with pytest.raises(RuntimeError, match="the operands are on cpu and meta"):
+            product(x, q)
+
+
+def test_every_job_keeps_to_a_device_that_has_no_kernels(tmp_path):
+    done = run_script("other_device.py", tmp_path)
+    assert "torch's matmul (slow; the GPU kernels are for NVIDIA's, not other)" in done
+    assert 0 < json.JSONDecoder().raw_decode(done)[0]["kl"] < 0.1
+    losses = json.loads((tmp_path / "losses.json").read_text())
+    assert losses[1] < losses[0]
+    assert losses[3] < losses[2]
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_the_gpu_kernels_compile(architecture, tmp_path, monkeypatch):
+    pytest.importorskip("triton", reason="Triton is for Linux")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    built = [*map(json.loads, run_script("compile_kernels.py", architecture).splitlines())]
+    sources = (Path(fb.__file__).parent / "kernels/gpu").glob("*.py")
+    launched = re.compile(r"(?:launch|_in_tiles)\(\s*(?:\w+\.)?(\w+),")
+    every = {name for path in sources for name in launched.findall(path.read_text())} - {"kernel"}
+    assert {each["kernel"] for each in built} == every
+    assert all(each["cubin"] and not each["flushes"] for each in built)
+    assert max(each["shared"] for each in built) <= 99 * 1024  # the least of any since Ampere
+    units = {each["case"]: each["tensor cores"] for each in built if each["tensor cores"]}
+    assert (units["int4, 16 rows"], units["int8 compute"]) == (["bf16"], ["s8"])
+    assert units["fp8 compute"] == ["e4m3" if architecture == 90 else "f16"]
+
+
+def test_the_gpu_benchmark_runs_in_miniature(monkeypatch):
+    pytest.importorskip("triton", reason="Triton is for Linux")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setenv("FEWBITS_ISA", "triton")
+    assert "the whole model" in run_script("../benchmarks/gpu.py", "--rehearse")

@@ -41,7 +41,7 @@ _SETTINGS = {
 
 def tiny_model(kind="llama", **changes):
     config = transformers.AutoConfig.for_model(kind, **_SETTINGS.get(kind, _DECODER) | changes)
-    with torch.random.fork_rng():
+    with torch.random.fork_rng([]):
         torch.manual_seed(1)
         return transformers.AutoModelForCausalLM.from_config(config).eval()
 
@@ -71,7 +71,7 @@ OTHER_MODELS = [*_OTHERS]
 def other_model(name):
     """One that is not a causal language model, and some inputs for it."""
     kind = getattr(transformers, name)
-    with torch.random.fork_rng():
+    with torch.random.fork_rng([]):
         torch.manual_seed(1)
         model = kind(kind.config_class(**_OTHERS[name])).eval()
         shapes = {"pixel_values": (8, 3, 16, 16), "input_features": (8, 8, 20)}

@@ -103,7 +103,7 @@ def save_tensors(
     plain, metadata = flatten(tensors)
     seen: set[int] = set()
     for name, tensor in plain.items():
-        plain[name] = tensor = tensor.detach().contiguous()
+        plain[name] = tensor = tensor.detach().cpu().contiguous()
         if tensor.untyped_storage().data_ptr() in seen:  # safetensors refuses shared memory
             plain[name] = tensor.clone()
         seen.add(tensor.untyped_storage().data_ptr())

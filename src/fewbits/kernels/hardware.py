@@ -9,8 +9,15 @@ import torch
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType
 
-_FP8 = dtypes.float8_e4m3fn, dtypes.float8_e5m2
-_CPU_FEATURES = {
+_CUDA_CAPABILITIES: dict[DType, tuple[int, int]] = {
+    dtypes.float16: (7, 0),
+    dtypes.bfloat16: (8, 0),
+    dtypes.tf32: (8, 0),
+    dtypes.int8: (8, 0),
+    dtypes.float8_e4m3fn: (8, 9),
+    dtypes.float8_e5m2: (8, 9),
+}
+_CPU_FEATURES: dict[DType, tuple[str, ...]] = {
     dtypes.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
     dtypes.float16: ("avx512_fp16", "amx_fp16"),
 }
@@ -26,9 +33,8 @@ def multiplies_in(device: torch.device, dtype: DType) -> bool:
         return has_it and bool(torch.backends.mkldnn.is_available())
     if device.type != "cuda":
         return dtype in (dtypes.float16, dtypes.bfloat16)
-    since = {dtypes.float16: (7, 0)} | dict.fromkeys(_FP8, (8, 9))
-    since |= dict.fromkeys((dtypes.bfloat16, dtypes.tf32, dtypes.int8), (8, 0))
-    return dtype in since and torch.cuda.get_device_capability(device) >= since[dtype]
+    since = _CUDA_CAPABILITIES.get(dtype)
+    return since is not None and torch.cuda.get_device_capability(device) >= since
 
 
 @cache

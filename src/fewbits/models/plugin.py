@@ -121,10 +121,10 @@ class FewbitsQuantizer(HfQuantizer):
         for name, tensor in state.items():
             if isinstance(tensor, Tensor):
                 # A tie that the config does not declare would not be made again on loading.
-                state[name] = tensor.detach().clone() if id(tensor) in seen else tensor
+                state[name] = tensor.detach().to("cpu", copy=id(tensor) in seen)
                 seen.add(id(tensor))
             elif isinstance(tensor, torch.Tensor):
-                state[name] = narrow.setdefault(id(tensor), narrowest(tensor.detach()))
+                state[name] = narrow.setdefault(id(tensor), narrowest(tensor.detach().cpu()))
         return flatten(state)
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:

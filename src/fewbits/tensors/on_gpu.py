@@ -1,4 +1,7 @@
-"""The products that the Triton kernels take. Each gives None for operands that they do not."""
+"""The products that the Triton kernels take. Each gives None for operands that they do not.
+
+Triton is optional, so the kernels are imported only once they are known to serve.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -18,12 +21,6 @@ from fewbits.tensors.views import Stored
 
 _FLOATS = torch.float16, torch.bfloat16, torch.float32
 Bias = torch.Tensor | None
-
-
-def _kernels() -> Any:
-    from fewbits.kernels.gpu import linear  # which needs Triton
-
-    return linear
 
 
 def _takes(x: object) -> bool:
@@ -61,12 +58,12 @@ def _of_packed(
     x: torch.Tensor, weight: Encoded, stands_for: torch.dtype, bias: Bias, compute: Compute,
     dtype: torch.dtype,
 ) -> torch.Tensor:  # fmt: skip
-    kernels, weight = _kernels(), as_read_by(weight, compute)
-    out: torch.Tensor
+    from fewbits.kernels.gpu import linear as kernels
+
+    weight = as_read_by(weight, compute)
     if compute and compute.is_scaled:
         if len(x) > 1 and kernels.unit_for(weight.format, compute, x.shape[1], x.device):
-            out = kernels.linear_coded(x, weight, bias, compute, dtype)
-            return out
+            return kernels.linear_coded(x, weight, bias, compute, dtype)
         has_kernel = kernels.quantizes_to(compute)
         x = (
             kernels.quantize_operand(x, compute, True)[0]
@@ -75,8 +72,7 @@ def _of_packed(
         )
     elif compute or x.dtype != stands_for:
         x = x if compute and as_dtype(x.dtype) == compute.dtype else x.float()
-    out = kernels.linear_float(x, weight, bias, rounding_of(compute), dtype)
-    return out
+    return kernels.linear_float(x, weight, bias, rounding_of(compute), dtype)
 
 
 def of_plain(
@@ -86,7 +82,8 @@ def of_plain(
     """x @ w.T + bias, for matrices that both have to be quantized."""
     if not (x_format and w_format and _takes(x) and _takes(w)):
         return None
-    kernels = _kernels()
+    from fewbits.kernels.gpu import linear as kernels
+
     if not (
         kernels.quantizes_to(w_format)
         and kernels.unit_for(w_format, x_format, x.shape[1], x.device)
@@ -97,19 +94,20 @@ def of_plain(
     format = replace(w_format, granularity=granularity, scale_dtype=dtypes.float32)
     as_bytes = reinterpret(scales, torch.uint8, (len(scales), 4 * scales.shape[1]))
     weight = Encoded(format, tuple(w.shape), codes, as_bytes)
-    out: torch.Tensor = kernels.linear_coded(x, weight, bias, x_format, dtype)
-    return out
+    return kernels.linear_coded(x, weight, bias, x_format, dtype)
 
 
 def back_through(gradient: torch.Tensor, w: Stored, compute: Compute) -> Bias:
     """gradient @ w, for a matrix of gradients."""
     if not _takes(gradient) or not (weight := _matrix(w)):
         return None
+    from fewbits.kernels.gpu import linear as kernels
+
     is_as_stored = w.dtype == gradient.dtype or (
         compute and compute.dtype == as_dtype(gradient.dtype)
     )
     rows = gradient if is_as_stored else gradient.float()
-    out = _kernels().combine_rows(rows, as_read_by(weight, compute), rounding_of(compute))
+    out = kernels.combine_rows(rows, as_read_by(weight, compute), rounding_of(compute))
     return weight.in_own_order(out).to(gradient.dtype)
 
 
@@ -117,7 +115,9 @@ def describe(format: Format, compute: Compute, cols: int, device: torch.device) 
     """How products are summed, and the kernel's name."""
     if not (compute and compute.is_scaled):
         return "float32", "triton" if compute is None else f"triton {compute}"
-    unit = _kernels().unit_for(format, compute, cols, device)
+    from fewbits.kernels.gpu import linear as kernels
+
+    unit = kernels.unit_for(format, compute, cols, device)
     if unit is None:
         return "float32", f"triton float32 emulating {compute} (slow)"
     emulating = f" emulating {compute}" * (unit == "float16")

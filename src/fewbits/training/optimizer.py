@@ -84,8 +84,8 @@ class AdamW(torch.optim.Optimizer):
         key = mix(mix(count & WORD) + place & WORD)
         assert parameter.grad is not None
         values = share.read(parameter)
-        matrices = values, share.read(parameter.grad).to(values.dtype)
-        matrices += tuple(local(held[name]) for name in MOMENTS[:2])
+        moments = (local(held[name]) for name in MOMENTS[:2])
+        matrices = values, share.read(parameter.grad).to(values.dtype), *moments
         moved, gradient, mean, square = (m.view(matrix_shape(values.shape)) for m in matrices)
         mean_scale, square_scale = (local(held[n]) if n in held else None for n in MOMENTS[2:])
         if values.numel():

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from fewbits.kernels.hardware import multiplies_in
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import as_arithmetic
+from fewbits.numeric.dtypes import DType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.names import as_dtype
 from fewbits.tensors.layers import packed_linear
@@ -18,7 +19,10 @@ from fewbits.tensors.operands import entering_values
 from fewbits.tensors.products import back_through, mixed_product
 from fewbits.tensors.tensor import Tensor, stored, without_override
 
-_AUTOCAST = {dtypes.bfloat16: torch.bfloat16, dtypes.float16: torch.float16}
+_AUTOCAST: dict[DType, torch.dtype] = {
+    dtypes.bfloat16: torch.bfloat16,
+    dtypes.float16: torch.float16,
+}
 _WIDER_RANGE = {
     dtypes.float8_e4m3fn: dtypes.float8_e5m2,
     dtypes.float8_e4m3fnuz: dtypes.float8_e5m2fnuz,

@@ -74,7 +74,8 @@ class TritonBackend(ReferenceBackend):
         self, packed: torch.Tensor, cols: int, dtype: DType, scaling: Scaling | None
     ) -> torch.Tensor:
         out = packed.new_empty(len(packed), cols, dtype=torch.float32)
-        (scales, group), (rows, cols) = _scaling(scaling, cols), _merged(*out.shape, scaling, dtype)
+        scales, group = _scaling(scaling, cols)
+        rows, cols = _merged(len(out), cols, scaling, dtype)
         programs, shape = _tiles(rows, cols)
         launch(
             elementwise.decode,

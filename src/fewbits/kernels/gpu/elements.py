@@ -1,7 +1,7 @@
 """A dtype as kernels take it: constants that they are compiled for, and for a codebook a table."""
 
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 import torch
 
@@ -12,7 +12,9 @@ from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
 _HARDWARE = {dtypes.float16: "float16", dtypes.bfloat16: "bfloat16"}
 
 
-class Element(NamedTuple):
+# Not a tuple, which Triton 3.6 would take apart.
+@dataclass(frozen=True)
+class Element:
     kind: str  # "integer", "codebook", "float", or "exponent" for a float that is nothing else
     bits: int  # in storage
     low: int = 0  # an integer's least value

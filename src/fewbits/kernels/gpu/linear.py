@@ -1,8 +1,9 @@
 """Linear layers on a GPU: choosing a kernel and its tiles. Nothing here waits for the device."""
 
 import math
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -36,7 +37,8 @@ _MANY_ROWS = 256  # from which torch's own integer and FP8 products take over
 Bias = torch.Tensor | None
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True)
+class Layout:
     rows: int
     cols: int
     group: int

@@ -1,6 +1,7 @@
 """Kernels that multiply by a packed weight, decoding it as they go.
 
-`weight` is the tuple of `linear.Weight.parts`, and `W` its `Layout`.
+`weight` is the tuple of `linear.Weight.parts`, and `W` its `Layout`. Triton 3.6 passes an
+`Element` on only from a name that is declared constant.
 """
 
 import triton
@@ -55,9 +56,10 @@ def _codes(
 def _unscaled(
     weight: tl.tuple, rows: tl.tensor, first: tl.tensor, W: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    values = values_of(_codes(weight, rows, first, W, WIDTH), weight[1], W.codes)
+    CODES: tl.constexpr = W.codes
+    values = values_of(_codes(weight, rows, first, W, WIDTH), weight[1], CODES)
     if W.has_zero_point:
-        values -= _per_group(weight[3], rows, first, W.codes, W, WIDTH)
+        values -= _per_group(weight[3], rows, first, CODES, W, WIDTH)
     return values
 
 
@@ -65,7 +67,8 @@ def _unscaled(
 def _scales(
     weight: tl.tuple, rows: tl.tensor, first: tl.tensor, W: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    scales = _per_group(weight[2], rows, first, W.scales, W, WIDTH)
+    SCALES: tl.constexpr = W.scales
+    scales = _per_group(weight[2], rows, first, SCALES, W, WIDTH)
     if W.has_outer_scale:
         scales *= tl.load(weight[5])
     return scales
@@ -81,11 +84,12 @@ def _tile(
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """Float32 values, rounded to the element ROUND if there is one."""
+    SCALES: tl.constexpr = W.scales
     values = _unscaled(weight, rows, first, W, WIDTH)
     if W.is_scaled:
         values *= _scales(weight, rows, first, W, WIDTH)
     if W.has_offset:
-        values += _per_group(weight[4], rows, first, W.scales, W, WIDTH)
+        values += _per_group(weight[4], rows, first, SCALES, W, WIDTH)
     if ROUND is not None:
         codes, _ = codes_of(values, 0, 0.0, None, ROUND, "nearest_even", ROUND.infinity_code < 0)
         values = values_of(codes, None, ROUND)
@@ -136,6 +140,7 @@ def vector(
     DEPTH: tl.constexpr,
 ) -> None:
     """For one row of activations at a time, without tensor cores."""
+    SCALES: tl.constexpr = W.scales
     outputs, is_output = _span(tl.program_id(0), W.rows, OUTPUTS)
     row = tl.program_id(1).to(tl.int64)
     IN_RUNS: tl.constexpr = W.is_scaled and (W.groups == 1 or W.group % 32 == 0)
@@ -151,7 +156,7 @@ def vector(
         part = tl.sum(tl.reshape(terms, (OUTPUTS, DEPTH // 32, 32)), 2)  # within a thread
         if SCALES_SUMS:
             groups = ((first + 32 * tl.arange(0, DEPTH // 32)) // W.group)[None, :]
-            part *= _of_groups(weight[2], outputs[:, None], groups, W.scales, W)
+            part *= _of_groups(weight[2], outputs[:, None], groups, SCALES, W)
         sums += part
     if SCALES_SUMS and W.has_outer_scale:
         sums *= tl.load(weight[5])
@@ -233,6 +238,7 @@ def coded(
 
     The weight's codes are divided by STEP, which makes whole numbers of them for int8.
     """
+    CODES: tl.constexpr = W.codes
     rows, outputs, mask = _corner(height, W, ROWS, OUTPUTS)
     X_GROUPS: tl.constexpr = (W.cols + X_GROUP - 1) // X_GROUP
     sums = tl.zeros((OUTPUTS, ROWS), tl.float32)
@@ -243,7 +249,7 @@ def coded(
         if UNIT == "float16":
             left = _unscaled(weight, outputs, first, W, DEPTH).to(tl.float16)
         elif W.codes.bits == 8 and not W.has_zero_point and W.codes.kind != "codebook":
-            left = _as_operand(_codes(weight, outputs, first, W, DEPTH), W.codes, UNIT)
+            left = _as_operand(_codes(weight, outputs, first, W, DEPTH), CODES, UNIT)
         else:
             whole = _unscaled(weight, outputs, first, W, DEPTH) * (1 / STEP) + 1.5 * 2.0**23
             left = whole.to(tl.int32, bitcast=True).to(tl.int8)

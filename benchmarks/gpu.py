@@ -1,0 +1,192 @@
+"""The GPU back end beside torch's own kernels, with CUDA graphs on both sides.
+
+--rehearse runs every step in miniature, in Triton's interpreter. Its times mean nothing.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+import transformers
+from timing import against, print_header, print_row, require_close
+
+import fewbits as fb
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--rehearse", action="store_true")
+IS_REAL = not parser.parse_args().rehearse
+if IS_REAL and not torch.cuda.is_available():
+    parser.error("torch finds no CUDA device")
+DEVICE, SIZE = ("cuda", 8192) if IS_REAL else ("cpu", 64)
+ROTATED_BYTES = 400e6 if IS_REAL else 1  # eight times an H100's second-level cache
+Work = Callable[[], object]
+
+
+def as_graph(work: Work) -> Work:
+    work()
+    if not IS_REAL:
+        return work
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        work()
+    return graph.replay
+
+
+def seconds(*rivals: Sequence[Work]) -> list[float]:
+    """Each rival's median time for one of its calls. They take turns."""
+    graphs = [as_graph(lambda calls=calls: [call() for call in calls]) for calls in rivals]
+    wait, repeats = (torch.cuda.synchronize, 10) if IS_REAL else (bool, 1)
+    times = [[] for _ in rivals]
+    for _ in range(repeats):
+        for graph, calls, own in zip(graphs, rivals, times, strict=True):
+            wait()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                graph()
+            wait()
+            own.append((time.perf_counter() - start) / repeats / len(calls))
+    return [*map(statistics.median, times)]
+
+
+def rotating(call: Callable[..., object], *stored: torch.Tensor) -> list[Work]:
+    count = int(-(-ROTATED_BYTES // sum(each.nbytes for each in stored)))
+    return [partial(call, *(each.clone() for each in stored)) for _ in range(count)]
+
+
+def row(case: str, peer: str, ours: float, theirs: float, target: float | None) -> None:
+    speed = theirs / ours
+    times = f"{1e6 * ours:.1f}", peer, f"{1e6 * theirs:.1f}"
+    print_row(case, *times, f"{speed:.2f}x", against(speed, target))
+
+
+def torchs_int4(q: fb.Tensor, x: torch.Tensor) -> list[Work]:
+    """The same codes, under bfloat16 scales."""
+    codes, scales = q.codes().int() + 8, q.scale.T.bfloat16()
+    per_group = torch.stack([scales, torch.zeros_like(scales)], -1).contiguous()
+    if IS_REAL:
+        pairs = (codes[:, ::2] << 4 | codes[:, 1::2]).to(torch.uint8)
+        packed, kernel = torch._convert_weight_to_int4pack(pairs, 8), torch._weight_int4pack_mm
+    else:
+        packed = torch._convert_weight_to_int4pack_for_cpu(codes, 8)
+        kernel = torch._weight_int4pack_mm_for_cpu
+    return rotating(lambda packed, per_group: kernel(x, packed, 32, per_group), packed, per_group)
+
+
+def compare_linear() -> None:
+    w = torch.randn(SIZE, SIZE, device=DEVICE, dtype=torch.bfloat16) / 50
+    few, many = ((1, 2, 4, 8, 16), 4096) if IS_REAL else ((1, 2), 256)
+    for format, compute, heights, target in (
+        ("int4:g32", None, few, 2.5),
+        ("int8:channel", None, few, 1.6),
+        ("fp8:channel", None, few, 1.6),
+        ("iq4:g32", None, few[:2], None),
+        ("int4:g32", None, [many], None),
+        ("fp8:channel", "fp8:token", [many], 1.5),
+        ("int8:channel", "int8:token", [many], None),
+    ):
+        q = fb.quantize(w, format)
+        for height in heights:
+            x = torch.randn(height, SIZE, device=DEVICE, dtype=torch.bfloat16)
+            case = f"{format}{f', {compute} compute' if compute else ''}, {height} rows"
+            rivals = [rotating(partial(fb.linear, x, compute=compute), q)]
+            rivals += [torchs_int4(q, x)] if format == "int4:g32" and height in few else []
+            for calls in rivals:
+                require_close(
+                    calls[0](), F.linear(x, q.dequantize()), 0.04 if compute else 0.01, case
+                )
+            ours, *own, wide = seconds(*rivals, rotating(partial(F.linear, x), w))
+            row(case, "bfloat16", ours, wide, target)
+            for theirs in own:
+                row(case, "torch's int4", ours, theirs, 1)
+
+
+def compare_casts() -> None:
+    x = torch.randn(SIZE, SIZE, device=DEVICE)
+    for name in "bf16", "e4m3", "e5m2", "fp4", "int8":
+        narrow = fb.cast(x, name)
+        require_close(narrow[:2].float().cpu(), fb.cast(x[:2].cpu(), name).float(), 0, name)
+        there, back, copy = seconds(
+            *(
+                [call] * 4
+                for call in (partial(fb.cast, x, name), partial(fb.cast, narrow, "fp32"), x.clone)
+            )
+        )
+        as_many_bytes = copy * (x.nbytes + narrow.nbytes) / (2 * x.nbytes)
+        row(f"cast to {name}", "a copy of as many bytes", there, as_many_bytes, 0.8)
+        row(f"cast from {name}", "a copy of as many bytes", back, as_many_bytes, 0.8)
+
+
+def decoding_step(model: transformers.PreTrainedModel) -> Work:
+    """One token after 128, again and again."""
+    cache, ids = transformers.StaticCache(model.config, 256), torch.ones(1, 1, device=DEVICE).long()
+    position, mask = torch.full_like(ids, 128), (torch.arange(256, device=DEVICE) <= 128)
+
+    def step() -> torch.Tensor:
+        for layer in cache.layers:
+            if layer.is_initialized:
+                layer.cumulative_length.fill_(128)
+        return model(ids, mask.view(1, 1, 1, -1), position, cache).logits
+
+    return step
+
+
+def compare_models() -> None:
+    sizes = (128256, 4096, 14336, 32, 32, 8) if IS_REAL else (64, 64, 64, 1, 2, 1)
+    names = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
+    names += "num_attention_heads", "num_key_value_heads"
+    config, models = transformers.LlamaConfig(**dict(zip(names, sizes, strict=True))), []
+    for _ in range(2):
+        with torch.device(DEVICE):
+            models.append(
+                transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+            )
+    packed, wide = (model.eval() for model in models)
+    fb.quantize_model(packed, fb.Recipe("int4:g32", compute=None, activations="bf16"), "nearest")
+    wide.load_state_dict(packed.state_dict())  # decoded, so that both give the same logits
+    steps = decoding_step(packed), decoding_step(wide)
+    require_close(steps[0](), steps[1](), 0.2, "the int4 model")
+    row("the whole model, int4, a token", "bfloat16", *seconds(*([step] for step in steps)), 1.8)
+
+
+def on_the_card(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if not IS_REAL:
+        return a.float() @ b.float().T
+    a, b, one = a.cuda(), b.cuda(), torch.ones((), device="cuda")
+    if a.itemsize == 1:
+        return torch._scaled_mm(
+            a, b.T, one, one, out_dtype=torch.float32, use_fast_accum=True
+        ).cpu()
+    return torch.mm(a, b.T, out_dtype=torch.float32).cpu()
+
+
+def compare_accumulator() -> None:
+    print_header("Inputs", "Terms", "Sums that the `h100` model gives to the bit")
+    for dtype in torch.float16, torch.bfloat16, torch.float8_e4m3fn:
+        for terms in 32, 256:
+            a, b = (torch.randn(128, terms).to(dtype) for _ in range(2))
+            compute = fb.Format(dtype, "none")
+            modelled = fb.linear(a.float(), b.float(), compute=compute, accumulate="h100")
+            print_row(
+                compute.dtype, terms, f"{(modelled == on_the_card(a, b)).double().mean():.2%}"
+            )
+
+
+def main() -> None:
+    torch.set_grad_enabled(False)
+    torch.manual_seed(0)
+    print(
+        f"{torch.cuda.get_device_name() if IS_REAL else 'A rehearsal'}, torch {torch.__version__}\n"
+    )
+    print_header("Case", "fewbits, µs", "Peer", "Peer, µs", "Speed", "Target")
+    compare_linear()
+    compare_casts()
+    compare_models()
+    print()
+    compare_accumulator()
+
+
+if __name__ == "__main__":
+    main()
