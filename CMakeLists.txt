@@ -14,6 +14,14 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
 
+option(FEWBITS_SANITIZE "Build with AddressSanitizer and UBSan, for `make sanitizers`" OFF)
+set(optimization -O3)
+if(FEWBITS_SANITIZE)
+  set(optimization -O0)
+  add_compile_options(-fsanitize=address,undefined -g1 -O0)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
 file(GLOB bindings CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 nanobind_add_module(_core NOMINSIZE ${bindings}
   csrc/elements.cpp csrc/instruction_sets.cpp csrc/runtime.cpp)
@@ -30,7 +38,7 @@ function(add_instruction_set name)
     FEWBITS_ISA=${name} FEWBITS_SIMD_HEADER="simd/${name}.h")
   # Without contraction, every build rounds alike wherever no fused multiply-add is written.
   target_compile_options(kernels_${name} PRIVATE
-    -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra ${ARGN})
+    ${optimization} -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra ${ARGN})
   target_compile_definitions(_core PRIVATE FEWBITS_HAS_${name})
   target_sources(_core PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()

@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 CORE := $(shell find csrc -name '*.h' -o -name '*.cpp')
 CXX_SOURCES := $(CORE) $(shell find tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: install demo test check format benchmarks instruction-sets llama-cpp gpu
+.PHONY: install demo test check format benchmarks instruction-sets llama-cpp gpu \
+	sanitizers fuzz stress
 
 install: $(VENV)/.built
 
@@ -34,6 +35,24 @@ instruction-sets:
 llama-cpp: install $(VENV)/.benchmarks
 	$(BIN)/pytest tests/check_llama_cpp.py
 
+# These two run for so many SECONDS: each parser's fuzzing, or the random calls.
+SECONDS ?= 120
+SANITIZER_LIBRARIES = $(foreach name,libasan.so libstdc++.so,$(shell $(CXX) -print-file-name=$(name)))
+
+sanitizers: install
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --no-build-isolation --no-deps \
+		--upgrade --target build/sanitized -Cbuild-dir=build/sanitizing -Cinstall.strip=false \
+		-Ccmake.build-type=Debug -Ccmake.define.FEWBITS_SANITIZE=ON .
+	LD_PRELOAD="$(SANITIZER_LIBRARIES)" ASAN_OPTIONS=detect_leaks=0 \
+		UBSAN_OPTIONS="halt_on_error=1 $$UBSAN_OPTIONS" \
+		$(BIN)/python tests/random_calls.py $(SECONDS) build/sanitized/fewbits/kernels/_core*.so
+
+fuzz: install
+	$(BIN)/python tests/fuzz.py $(SECONDS)
+
+stress: install
+	$(BIN)/pytest tests/check_huge.py tests/test_robustness.py
+
 # With the packages that $(PYTHON) has already, and so with no network.
 gpu:
 	$(PYTHON) -c "import torch, triton; assert torch.cuda.is_available(), 'torch finds no GPU'"
@@ -51,6 +70,7 @@ benchmarks: install $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/quality.py
 	$(BIN)/python benchmarks/estimates.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/growth.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

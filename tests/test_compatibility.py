@@ -39,3 +39,14 @@ def test_recipe(folder):
     assert fb.Recipe.load(folder / "recipe.toml").overrides["*.k_proj"] == fb.Format(
         "int4:g16:asym"
     )
+
+
+def test_optimizer_state(isa, folder):
+    saved = torch.load(folder / "optimizer.pt", weights_only=True)
+    parameters = [torch.nn.Parameter(torch.zeros_like(each)) for each in saved["after"]]
+    optimizer = fb.training.AdamW([{"params": parameters[i : i + 2]} for i in range(0, 8, 2)])
+    optimizer.load_state_dict(saved["optimizer"])
+    for parameter in parameters:
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    torch.testing.assert_close([p.detach() for p in parameters], saved["after"], rtol=1e-5, atol=0)

@@ -12,11 +12,8 @@ from gguf import GGML_QUANT_SIZES, GGUFReader, GGUFValueType, ReaderField
 from fewbits.checkpoints.fields import Array
 from fewbits.checkpoints.foreign import gguf
 from fewbits.checkpoints.listing import Listing
+from fewbits.numeric.limits import GGUF_ENTRIES, GGUF_ITEMS, GGUF_TEXT_BYTES, require_at_most
 
-# Far above real use, and low enough to be read in seconds.
-_MOST_ENTRIES = 100_000  # of tensors, and of keys
-_MOST_ITEMS = 4_000_000  # of all arrays together
-_MOST_TEXT = 1 << 26
 _NEWEST = 3
 
 
@@ -31,20 +28,20 @@ class _Reader(GGUFReader):
         return super()._get(offset, dtype, count, override_order)
 
     def _get_str(self, offset: int) -> Any:
-        _require_at_most(self._get(offset, np.uint64)[0], _MOST_TEXT, "bytes in a string")
+        require_at_most(self._get(offset, np.uint64)[0], GGUF_TEXT_BYTES, "bytes in a string")
         return super()._get_str(offset)
 
     def _build_fields(self, offs: int, count: int) -> int:
         self.data = np.asarray(self.data)  # type: ignore[assignment]  # which slices faster
-        _require_at_most(self.fields["GGUF.tensor_count"].contents(), _MOST_ENTRIES, "tensors")
-        return super()._build_fields(offs, _require_at_most(count, _MOST_ENTRIES, "keys"))
+        require_at_most(self.fields["GGUF.tensor_count"].contents(), GGUF_ENTRIES, "tensors")
+        return super()._build_fields(offs, require_at_most(count, GGUF_ENTRIES, "keys"))
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
         kind = GGUFValueType(self._get(orig_offs, np.uint32)[0])
         count, at = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
-        self._items = _require_at_most(self._items + count, _MOST_ITEMS, "items in arrays")
+        self._items = require_at_most(self._items + count, GGUF_ITEMS, "items in arrays")
         if kind == GGUFValueType.ARRAY:
             raise ValueError("it has an array of arrays")
         if kind != GGUFValueType.STRING:
@@ -54,7 +51,7 @@ class _Reader(GGUFReader):
         for _ in range(count):
             start = at + length.size
             at = start + (length.unpack_from(data, at)[0] if start <= len(data) else 0)
-            if at > len(data) or at - orig_offs > _MOST_TEXT:
+            if at > len(data) or at - orig_offs > GGUF_TEXT_BYTES:
                 raise ValueError("it ends within an array of strings; download it again")
             texts.append(str(data[start:at], "utf-8", "replace"))
         return at - orig_offs, [np.array(texts, object)], [0], [GGUFValueType.ARRAY, kind]
@@ -70,12 +67,6 @@ class _Reader(GGUFReader):
         if int(offset) + math.prod(sizes) // block * size > len(self.data):
             raise ValueError(f"it ends before {field.name} does; download it again")
         return field
-
-
-def _require_at_most(count: int, most: int, what: str) -> int:
-    if count > most:
-        raise ValueError(f"it claims {count:,} {what}, and fewbits reads at most {most:,}")
-    return int(count)
 
 
 class GgufFile:

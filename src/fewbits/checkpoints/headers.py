@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from fewbits.checkpoints.fields import Array
 from fewbits.checkpoints.foreign import awq, bitsandbytes, block_fp8, compressed_tensors, gptq
 from fewbits.checkpoints.listing import Entry, Header, Listed, Listing, Part, Settings
+from fewbits.numeric import limits
 from fewbits.numeric.dtypes import CodebookDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.names import parse_dtype
@@ -72,7 +73,9 @@ def list_files(paths: Sequence[Path], settings: Settings) -> Listing:
             with reading(path):
                 file = stack.enter_context(safe_open(path, "numpy"))
                 metadata.append(file.metadata() or {})
-                for name in file.keys():  # noqa: SIM118
+                names = file.keys()
+                limits.require_at_most(len(files) + len(names), limits.TENSORS, "tensors")
+                for name in names:
                     if name in files:
                         raise ValueError(f"{name} is in another shard too")
                     part = file.get_slice(name)

@@ -34,7 +34,7 @@ class Group:
 
 
 def listing_of(source: str) -> Listing:
-    path = Path(source)
+    path = Path(source := sources.located(source))
     if sources.is_gguf(path):
         from fewbits.checkpoints.gguf_file import GgufFile
 

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from fewbits.checkpoints.headers import reading
+from fewbits.numeric import limits
 from fewbits.numeric.files import staged
 from fewbits.numeric.versions import (
     TENSORS_KEY,
@@ -51,6 +52,7 @@ class Checkpoint:
 
     def __init__(self, files: Mapping[Path, Any]) -> None:
         self._files = {key: file for file in files.values() for key in file.keys()}  # noqa: SIM118
+        limits.require_at_most(len(self._files), limits.TENSORS, "tensors")
         self.descriptions: dict[str, Any] = {}
         for file in files.values():
             metadata = file.metadata() or {}
@@ -108,7 +110,10 @@ def save_tensors(
             plain[name] = tensor.clone()
         seen.add(tensor.untyped_storage().data_ptr())
     with staged(Path(path), overwrite) as temporary:
-        save_file(plain, temporary, metadata)
+        try:
+            save_file(plain, temporary, metadata)
+        except SafetensorError as error:
+            raise OSError(f"cannot write {path}: {error}") from None
         sort_metadata(temporary)
 
 

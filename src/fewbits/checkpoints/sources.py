@@ -5,11 +5,13 @@ import os
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from fewbits.numeric import limits
+from fewbits.numeric.files import read_text
+
 Source = str | os.PathLike[str]
 PICKLES = ".bin", ".pt", ".pth", ".ckpt"
 EXPORTED_BY = "fewbits_version"  # in the config of a folder that was written for another runtime
 _INDEX = "model.safetensors.index.json"
-_MOST_LAYERS = 10_000  # transformers makes lists as long as a config says
 
 
 def is_gguf(source: Source) -> bool:
@@ -18,6 +20,27 @@ def is_gguf(source: Source) -> bool:
         return False
     with path.open("rb") as file:
         return file.read(4) == b"GGUF" or path.suffix.lower() == ".gguf"
+
+
+def located(source: Source) -> str:
+    """`source`; or, for a hub id while the hub cannot be reached, the folder that it is cached in.
+
+    The hub's client would otherwise try for half a minute at each file that a model might have.
+    """
+    if not isinstance(source, str) or Path(source).exists():
+        return os.fspath(source)
+    import huggingface_hub as hub  # which is slow to import
+    from huggingface_hub import errors
+
+    cached = None
+    try:
+        if isinstance(cached := hub.try_to_load_from_cache(source, "config.json"), str):
+            hub.get_hf_file_metadata(hub.hf_hub_url(source, "config.json"))
+    except (errors.HFValidationError, errors.HfHubHTTPError):
+        return source
+    except Exception:  # of the HTTP library, which differs between the client's versions
+        return str(Path(cached).parent) if isinstance(cached, str) else source
+    return source
 
 
 def check_source(source: Source) -> None:
@@ -69,8 +92,9 @@ def _config_file(source: Source) -> Path:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path, limits.JSON_CHARACTERS)
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not JSON: {error}") from None
     if not isinstance(document, dict):
@@ -82,7 +106,7 @@ def _check_counts(config: dict[str, Any], source: Source) -> None:
     for key, value in config.items():
         if isinstance(value, dict) and key.endswith("_config"):
             _check_counts(value, source)
-        elif key.endswith(("layers", "n_layer")) and type(value) is int and value > _MOST_LAYERS:
+        elif key.endswith(("layers", "n_layer")) and type(value) is int and value > limits.LAYERS:
             raise ValueError(f"the config of {source} claims {value:,} for {key}")
 
 

@@ -50,7 +50,7 @@ def compare(
 
     The options that give types apply to formats and recipes; a saved model runs as it was saved.
     """
-    from fewbits.checkpoints.sources import check_source
+    from fewbits.checkpoints.sources import check_source, located
 
     types = {"embeddings": embeddings, "compute": compute, "accumulate": accumulate}
     types |= {"activations": activations, "kv_cache": kv_cache}
@@ -63,7 +63,7 @@ def compare(
         if html.is_dir():
             raise IsADirectoryError(f"{html} is a folder; give the page a file name")
         options.check_writable(html, overwrite)
-    check_source(model)
+    check_source(model := located(model))
 
     from fewbits.cli import ranking
     from fewbits.cli.page import as_page
@@ -89,7 +89,7 @@ def compare(
 
 def _source(name: str, types: dict[str, str | None]) -> Recipe | str:
     """A format, unless there is a file or a folder of that name."""
-    from fewbits.checkpoints.sources import check_source, is_gguf
+    from fewbits.checkpoints.sources import check_source, is_gguf, located
 
     path = Path(name)
     if path.suffix.lower() in (".gguf", ".safetensors") or is_gguf(path):
@@ -98,7 +98,7 @@ def _source(name: str, types: dict[str, str | None]) -> Recipe | str:
     if path.suffix.lower() == ".toml" or path.is_file():
         return options.build_recipe(path, **types)
     if path.is_dir() or "/" in name:
-        check_source(name)
+        check_source(name := located(name))
         return name
     try:
         format = as_format(name)

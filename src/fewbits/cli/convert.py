@@ -22,11 +22,11 @@ def convert(
 ) -> None:
     """Save a model for another runtime, or someone else's for fewbits, without changing a value."""
     from fewbits.checkpoints.inspection import listing_of
-    from fewbits.checkpoints.sources import check_source
+    from fewbits.checkpoints.sources import check_source, located
 
     kind = options.as_kind(to)
     options.check_output(output, kind, overwrite, source)
-    check_source(source)
+    check_source(source := located(source))
 
     import torch
 

@@ -47,7 +47,7 @@ def estimate(
     as_json: options.Json = False,
 ) -> None:
     """Say how much memory a model takes, by role, from its config alone."""
-    from fewbits.checkpoints.sources import check_source
+    from fewbits.checkpoints.sources import check_source, located
 
     train = train or lora is not None
     if optimizer_state and not train:
@@ -63,7 +63,7 @@ def estimate(
     recipe = options.build_recipe(recipe_file, **types)
     state = as_state(optimizer_state or "float32")
     limit = None if memory is None else parse_size(memory)
-    check_source(model)
+    check_source(model := located(model))
 
     import torch
 

@@ -49,7 +49,7 @@ def generate(
 
     A model that is not quantized runs as it is, unless an option gives a format.
     """
-    from fewbits.checkpoints.sources import check_source
+    from fewbits.checkpoints.sources import check_source, located
 
     storage = {"weights": weights, "embeddings": embeddings, "activations": activations}
     recipe = options.build_recipe(
@@ -58,7 +58,7 @@ def generate(
     method = as_method(method)
     if not prompt.strip():
         raise ValueError("the prompt is empty; give some text")
-    check_source(model)
+    check_source(model := located(model))
 
     import torch
 

@@ -80,16 +80,6 @@ def with_types(recipe: Recipe, **given: str | None) -> Recipe:
     return replace(recipe, **{k: v for k, v in given.items() if v is not None})  # type: ignore[arg-type]
 
 
-def read_text(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    if not text.strip():
-        raise ValueError(f"{path} is empty; give a file of text")
-    return text
-
-
 def check_output(output: Path, kind: str, overwrite: bool, source: str) -> None:
     if (
         Path(source).exists()

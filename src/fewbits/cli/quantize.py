@@ -52,7 +52,7 @@ def quantize(
 
     If it is cut short, the same command carries on from the last finished block.
     """
-    from fewbits.checkpoints.sources import check_source
+    from fewbits.checkpoints.sources import check_source, located
     from fewbits.checkpoints.sources import recipe_file as recipe_beside
 
     budget, kind = as_budget(size, bits, max_kl), options.as_kind(to)
@@ -81,7 +81,7 @@ def quantize(
     options.check_output(output, kind, overwrite, model)
     if budget and kind == "gguf":
         options.check_writable(recipe_beside(output), overwrite)
-    check_source(model)
+    check_source(model := located(model))
 
     from fewbits.cli.summary import as_document, as_screen
     from fewbits.models.job import Job

@@ -6,7 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
-from fewbits.cli.options import read_text
+from fewbits.numeric import limits
+from fewbits.numeric.files import read_text
 
 Calibration = Annotated[
     Path | None,
@@ -67,7 +68,11 @@ def read_samples(
 
 
 def _read(path: Path) -> str | Path:
-    return path if path.suffix.lower() == ".safetensors" else read_text(path)
+    if path.suffix.lower() == ".safetensors":
+        return path
+    if not (text := read_text(path, limits.TEXT_CHARACTERS)).strip():
+        raise ValueError(f"{path} is empty; give a file of text")
+    return text
 
 
 def name_of(text: Path | None, inputs: Path | None) -> str:

@@ -176,7 +176,8 @@ class Estimator:
         if self.is_fused:
             at_once = batch * min(context, max(1, ROWS_AT_ONCE // batch))
             scratch = at_once * (2 * queries + 2 * self._kv_heads * self._dims + inner + self._dims)
-            return 4 * ((2 + (tokens > at_once)) * tokens * hidden + scratch) + logits
+            joined = tokens * hidden * (tokens > at_once)  # made once the scratch is freed
+            return 4 * (2 * tokens * hidden + max(scratch, joined)) + logits
         # A gate holds three wide results at once, and an unfused GELU four.
         widest = (3 if self._is_gated else 4) * inner
         return tokens * (widest + 4 * hidden) * self._wide.bits // 8 + logits

@@ -100,7 +100,7 @@ def load_model(
     target = as_device(device or "cpu")
     recipe = None if compute is None else Recipe(compute=compute)
     cache_format = Recipe(kv_cache=kv_cache).kv_cache
-    config = load_config(source)
+    config = load_config(source := sources.located(source))
     if recipe and not is_quantized(config):
         raise ValueError(f"{source} is not quantized, so it has no compute to change")
     if is_foreign(config):
@@ -193,6 +193,9 @@ def load_config(source: Source) -> Any:
             f"{source} is quantized with {method}; "
             f"fewbits reads {', '.join(headers.FINDERS)} and GGUF"
         )
+    if method == METHOD:
+        with headers.reading(f"the config of {source}"):
+            FewbitsConfig(**settings)
     try:
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
     except (ValueError, TypeError, ArithmeticError, StrictDataclassError) as error:

@@ -1,10 +1,21 @@
-"""Writing files and folders so that a failure leaves no half of one, and damages no older one."""
+"""Reading text; and writing so that a failure leaves no half of a file, and damages no other."""
 
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+
+def read_text(path: Path, most: int) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(most + 1)
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if len(text) > most:
+        raise ValueError(f"{path} has over {most:,} characters, the most that fewbits reads there")
+    return text
 
 
 def require_free(path: Path, overwrite: bool) -> None:

@@ -12,10 +12,10 @@ from typing import Any, Literal, Self, TypeVar
 
 import tomli_w
 
-from fewbits.numeric import dtypes
+from fewbits.numeric import dtypes, limits
 from fewbits.numeric.arithmetic import Accumulator, as_accumulator, as_compute
 from fewbits.numeric.dtypes import DType
-from fewbits.numeric.files import staged
+from fewbits.numeric.files import read_text, staged
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.names import as_dtype, did_you_mean
 
@@ -55,6 +55,7 @@ class Recipe:
     ) -> None:
         if not isinstance(overrides, Mapping | None):
             raise TypeError("overrides maps module names to formats, as in {'*.down_proj': 'int8'}")
+        limits.require_at_most(len(overrides or ()), limits.OVERRIDES, "overrides")
         self.__dict__.update(
             weights=_read("weights", _storage, weights),
             embeddings=_read("embeddings", _storage, embeddings),
@@ -68,14 +69,6 @@ class Recipe:
             },
         )
 
-    def format_for(self, modules: Iterable[str], is_embedding: bool) -> Format | None:
-        """The format of a weight that these modules share."""
-        names = list(modules)
-        for pattern, format in reversed(list(self.overrides.items())):
-            if any(matches(name, pattern) for name in names):
-                return format
-        return self.embeddings if is_embedding else self.weights
-
     def to_dict(self) -> dict[str, Any]:
         """The arguments that make this recipe, as strings."""
         settings = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -87,8 +80,9 @@ class Recipe:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Reads a TOML file whose keys are this class's arguments."""
+        text = read_text(Path(path), limits.RECIPE_CHARACTERS)
         try:
-            table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+            table = tomllib.loads(text)
             settings = {key.lower(): value for key, value in table.items()}
             if len(settings) < len(table):
                 raise ValueError("a key is given twice, in different letter case")
@@ -97,9 +91,7 @@ class Recipe:
                 hint = did_you_mean(key, known) or f"; the keys are {', '.join(known)}"
                 raise ValueError(f"unknown key {key!r}{hint}")
             return cls(**settings)
-        except UnicodeDecodeError:
-            raise ValueError(f"recipe {path} is not UTF-8 text; save it as UTF-8") from None
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, RecursionError) as error:
             raise ValueError(f"recipe {path}: {error}") from None
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -118,6 +110,15 @@ class Recipe:
 def as_recipe(recipe: object) -> Recipe:
     """A recipe, or the format of its weights."""
     return recipe if isinstance(recipe, Recipe) else Recipe(weights=recipe)
+
+
+def format_for(recipe: Recipe, modules: Iterable[str], is_embedding: bool) -> Format | None:
+    """The format of a weight that these modules share."""
+    names = list(modules)
+    for pattern, format in reversed(list(recipe.overrides.items())):
+        if any(matches(name, pattern) for name in names):
+            return format
+    return recipe.embeddings if is_embedding else recipe.weights
 
 
 def summarize(base: Recipe, formats: list[tuple[str, str, Format | None]]) -> Recipe:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fewbits.numeric.formats import Format
-from fewbits.numeric.recipes import Recipe
+from fewbits.numeric.recipes import Recipe, format_for
 
 Role = Literal["weights", "embeddings"]
 Kind = Literal["matrix", "convolution", "experts"]
@@ -105,7 +105,7 @@ class Slot:
         return len(self.parameter) if self.kind == "experts" else 1
 
     def format_in(self, recipe: Recipe) -> Format | None:
-        return recipe.format_for(self.names, self.role == "embeddings") if self.role else None
+        return format_for(recipe, self.names, self.role == "embeddings") if self.role else None
 
     def set(self, value: torch.Tensor, requires_grad: bool = False) -> None:
         parameter = nn.Parameter(value, requires_grad)

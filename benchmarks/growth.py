@@ -1,0 +1,85 @@
+"""Whether time and memory keep in step with the job, at ten times its usual size.
+
+main_job.py has the same for the length of a text.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from timing import against, describe_machine, print_header, print_row
+
+import fewbits as fb
+from fewbits.checkpoints.inspection import listing_of
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def one_tensor(times: int, folder: Path):
+    w, x = torch.randn(4096 * times, 4096), torch.randn(8, 4096)
+
+    def work():
+        fb.save_tensors({"w": fb.quantize(w, "int4", "search")}, folder / "w", overwrite=True)
+        assert fb.linear(x, fb.load_tensors(folder / "w")["w"]).isfinite().all()
+
+    return work
+
+
+def many_tensors(times: int, folder: Path):
+    tensors = dict.fromkeys(map(str, range(1000 * times)), fb.quantize(torch.randn(8, 64), "int4"))
+
+    def work():
+        fb.save_tensors(tensors, folder / "w", overwrite=True)
+        assert len(fb.load_tensors(folder / "w")) == len(listing_of(str(folder / "w")).tensors)
+
+    return work
+
+
+def context(times: int, folder: Path):
+    model = fb.quantize_model(fb.load_model(MODEL), fb.Recipe(kv_cache="int8"), "nearest")
+    return lambda: fb.generate(model, torch.randint(9, 999, (1, 512 * times)), 1)
+
+
+CASES = {
+    "A tensor of 4096 x 4096: search, save, load, multiply": (one_tensor, 15),
+    "1,000 tensors: save, load, inspect": (many_tensors, 15),
+    "A prompt of 512 tokens, whose attention grows as its square": (context, None),
+}
+
+
+def memory(key: str) -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().partition(key)[2].split()[0])
+
+
+def measure(case: str) -> None:
+    results = []
+    for times in 1, 1, 10:  # the first warms up
+        with tempfile.TemporaryDirectory() as scratch:
+            work = CASES[case][0](times, Path(scratch))
+            Path("/proc/self/clear_refs").write_text("5")
+            before, start = memory("VmRSS:"), time.perf_counter()
+            work()
+            results.append((time.perf_counter() - start, memory("VmHWM:") - before))
+    print(json.dumps(results[1:]))
+
+
+def main() -> None:
+    describe_machine()
+    print_header("Usual job", "s", "Ten times it", "Target", "Peak added, MB", "At ten times")
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "16384"}  # so that freed memory goes
+    for case, (_, target) in CASES.items():
+        done = subprocess.run(
+            [sys.executable, __file__, case], env=environment, stdout=subprocess.PIPE, check=True
+        )
+        (seconds, peak), (longer, higher) = json.loads(done.stdout)
+        slower = f"{longer / seconds:.1f}x", against(longer / seconds, target, at_most=True)
+        print_row(case, f"{seconds:.2f}", *slower, f"{peak / 1e6:.1f}", f"{higher / 1e6:.1f}")
+
+
+if __name__ == "__main__":
+    measure(sys.argv[1]) if sys.argv[1:] else main()
