@@ -23,7 +23,8 @@ from fewbits.numeric import limits
 
 @pytest.mark.parametrize("parser", fuzz.PARSERS)
 def test_a_little_fuzzing(parser):
-    assert fuzz.findings(parser, range(40 if parser == "models" else 600)) == {}
+    seeds = [*range(40), 785] if parser == "models" else range(600)  # 785: a GGUF's heads
+    assert fuzz.findings(parser, seeds) == {}
 
 
 def test_a_few_random_calls():

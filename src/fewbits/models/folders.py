@@ -184,8 +184,11 @@ def load_config(source: Source) -> Any:
     sources.check_source(source)
     if sources.is_gguf(source):
         file = GgufFile(Path(source))
-        with headers.reading(source):
-            return gguf_models.config_of(file)
+        try:
+            with headers.reading(source):
+                return gguf_models.config_of(file)
+        except StrictDataclassError as error:
+            raise ValueError(f"cannot use the config of {source}: {error}") from None
     settings = sources.quantization_of(source)
     method = settings.get("quant_method")
     if method not in (None, METHOD, *headers.FINDERS):
