@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 
 import fewbits as fb
 
+GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 CASES = {
     "int8 state": ({}, "int8", None),
     "float32 state": ({}, "float32", None),
@@ -77,7 +78,7 @@ def packed_facts(run):
     layer, seen = run.base.model.layers[0].mlp.up_proj.base_layer, []
     with (
         layer.register_forward_pre_hook(lambda m, _: seen.append((m.weight, m.weight.codes()))),
-        mock.patch.object(dist, "all_gather_single", wraps=dist.all_gather_single) as gather,
+        mock.patch.object(dist, GATHER, wraps=getattr(dist, GATHER)) as gather,
     ):
         run.backward(0)
     ((gathered, codes),) = seen

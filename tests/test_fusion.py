@@ -14,6 +14,7 @@ from tiny import logits, tiny_model, token_ids
 import fewbits as fb
 from fewbits.kernels.fused import Program
 from fewbits.models.fusion import describe_path
+from fewbits.models.kv_cache import CACHE
 
 EXACT = fb.Recipe("int8", compute=None)
 SLIDING = {"use_sliding_window": True, "sliding_window": 9}
@@ -133,7 +134,7 @@ def test_a_long_prompt_on_any_number_of_threads(runs, threads):
     torch.set_num_threads(threads)
     with torch.no_grad():
         first = model(ids[:, :-1])
-        ours = torch.cat([first.logits, model(ids[:, -1:], cache=first.cache).logits], 1)
+        ours = torch.cat([first.logits, model(ids[:, -1:], **{CACHE: first[CACHE]}).logits], 1)
     torch.set_num_threads(before)
     assert runs.call_count > 2
     torch.testing.assert_close(ours, logits(unfused(model), ids), rtol=1e-4, atol=1e-4)
@@ -170,9 +171,9 @@ def test_the_arguments_of_forward_are_followed(runs):
     kept = embedded.clone()
     assert torch.equal(model(inputs_embeds=embedded).logits, model(ids, return_dict=False)[0])
     assert torch.equal(embedded, kept)
-    assert model(ids, use_cache=False).cache is None
+    assert model(ids, use_cache=False).get(CACHE) is None
     assert runs.call_count == 3
-    keys = (each(ids).cache.layers[1].keys for each in (model, unfused(model)))
+    keys = (each(ids)[CACHE].layers[1].keys for each in (model, unfused(model)))
     torch.testing.assert_close(*keys)
 
 

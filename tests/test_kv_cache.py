@@ -9,6 +9,7 @@ from test_fusion import quantized, unfused
 from tiny import logits, tiny_model, token_ids
 
 import fewbits as fb
+from fewbits.models.kv_cache import CACHE
 
 # Each format's bits an element in heads of 64, and the error that it may have.
 FORMATS = {
@@ -80,7 +81,7 @@ def test_attention_reads_what_the_cache_holds(native_isa, format, dims):
     for each in model, unfused(model):
         cache = fb.KVCache(model.config, format)
         parts = ids[:, :60], ids[:, 60:61], ids[:, 61:]
-        results.append(torch.cat([each(part, cache=cache).logits for part in parts], 1))
+        results.append(torch.cat([each(part, **{CACHE: cache}).logits for part in parts], 1))
     # A value on the edge between two codes may go either way.
     assert relative_error(*results) < 0.1 * relative_error(results[1], logits(model, ids))
 
@@ -92,7 +93,7 @@ def test_beam_search(kind):
     expected = model.generate(ids, use_cache=False, **options)
     assert torch.equal(model.generate(ids, **options), expected)
     assert torch.equal(
-        model.generate(ids, cache=fb.KVCache(model.config, "fp16"), **options), expected
+        model.generate(ids, **{CACHE: fb.KVCache(model.config, "fp16")}, **options), expected
     )
 
 
@@ -114,12 +115,12 @@ def test_a_recipes_cache_is_used_saved_and_evaluated(kind, tmp_path):
     output = loaded.generate(
         ids[None], max_new_tokens=2, use_cache=True, return_dict_in_generate=True
     )
-    assert str(output.cache.layers[0].format) == "int4:g32"
+    assert str(output[CACHE].layers[0].format) == "int4:g32"
 
 
 def test_gradients_pass_through_the_cache():
     model = quantized(recipe=fb.Recipe(kv_cache="int8"))
-    keys = model(token_ids(1, 5)).cache.layers[0].keys
+    keys = model(token_ids(1, 5))[CACHE].layers[0].keys
     x = states(4).requires_grad_()
     sum(fb.KVCache(CONFIG).update(*x, 0)).sum().backward()
     assert (x.grad == 1).all()
@@ -129,7 +130,7 @@ def test_gradients_pass_through_the_cache():
 @torch.no_grad()
 def test_a_cache_by_position_and_a_plain_copy_carry_on():
     model, ids = quantized(recipe=fb.Recipe("int8", compute=None, kv_cache="fp32")), token_ids(1, 6)
-    cache = model(ids[:, :5]).cache
+    cache = model(ids[:, :5])[CACHE]
     with pytest.raises(AttributeError, match="DynamicCache"):
         cache.layers[0].keys = None
     for each in transformers.DynamicCache(cache), cache:
@@ -152,4 +153,4 @@ def test_mistakes_name_the_cause():
         fb.quantize_model(torch.nn.Linear(4, 4), fb.Recipe(kv_cache="int8"))
     model = quantized()
     with torch.no_grad(), pytest.raises(ValueError, match="holds 2 sequences"):
-        model(token_ids(3, 1), cache=model(token_ids(2, 4)).cache)
+        model(token_ids(3, 1), **{CACHE: model(token_ids(2, 4))[CACHE]})
