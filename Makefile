@@ -1,5 +1,6 @@
 # Every target sets up what it needs in .venv. It takes Python 3.11+ and GCC or Clang.
 PYTHON ?= python3
+MAKEFLAGS += -j2
 VENV := .venv
 BIN := $(VENV)/bin
 CORE := $(shell find csrc -name '*.h' -o -name '*.cpp')
@@ -8,20 +9,20 @@ CXX_SOURCES := $(CORE) $(shell find tests -name '*.h' -o -name '*.cpp')
 .PHONY: install demo test check format benchmarks instruction-sets llama-cpp gpu \
 	sanitizers fuzz stress
 
-install: $(VENV)/.built
+install: $(VENV)/.installed
 
 demo: install
 	$(BIN)/fewbits quantize HuggingFaceTB/SmolLM2-135M-Instruct -o smol-4bit --overwrite
 	$(BIN)/fewbits generate smol-4bit "What is a tensor?"
 
-test: check
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
+test: install check
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile -m "not slow"
 
-check: install
+check: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	PYTHONPATH=src $(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
 format: $(VENV)/.test
@@ -51,7 +52,8 @@ fuzz: install
 	$(BIN)/python tests/fuzz.py $(SECONDS)
 
 stress: install
-	$(BIN)/pytest tests/check_huge.py tests/test_robustness.py
+	$(BIN)/pytest -m slow
+	$(BIN)/pytest tests/check_huge.py
 
 # With the packages that $(PYTHON) has already, and so with no network.
 gpu:
@@ -79,6 +81,16 @@ $(VENV)/.%: requirements/%.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet -r $<
 	touch $@
 
-$(VENV)/.built: $(VENV)/.test $(CORE) CMakeLists.txt pyproject.toml
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --no-build-isolation --no-deps -e .
+$(VENV)/.test: $(VENV)/.build
+$(VENV)/.benchmarks: $(VENV)/.installed
+
+# The core compiles while pip installs the rest.
+$(VENV)/.built: $(VENV)/.build $(CORE) CMakeLists.txt pyproject.toml
+	rm -rf build/editable
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -c \
+		"from scikit_build_core.build import build_editable; build_editable('build/editable')"
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.built $(VENV)/.test
+	$(BIN)/pip install --quiet --force-reinstall --no-deps build/editable/*.whl
 	touch $@

@@ -49,6 +49,7 @@ def test_operands_on_two_devices_are_a_clear_error():
             product(x, q)
 
 
+@pytest.mark.slow
 def test_every_job_keeps_to_a_device_that_has_no_kernels(tmp_path):
     done = run_script("other_device.py", tmp_path)
     assert "torch's matmul (slow; the GPU kernels are for NVIDIA's, not other)" in done
@@ -74,6 +75,7 @@ def test_the_gpu_kernels_compile(architecture, tmp_path, monkeypatch):
     assert units["fp8 compute"] == ["e4m3" if architecture == 90 else "f16"]
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_in_miniature(monkeypatch):
     pytest.importorskip("triton", reason="Triton is for Linux")
     monkeypatch.setenv("TRITON_INTERPRET", "1")

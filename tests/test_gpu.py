@@ -48,6 +48,13 @@ def launched(monkeypatch):
     return names
 
 
+@pytest.fixture
+def few_programs(monkeypatch):
+    """The interpreter takes as long over a small tile as over a large one."""
+    if not HAS_GPU:
+        monkeypatch.setattr("fewbits.kernels.gpu.backend._TILE", 1 << 15)
+
+
 def on_both(function, *operands):
     """What the kernels give, back on the CPU; and what the reference gives there."""
     actual = function(*(each.to(DEVICE) for each in operands))
@@ -73,7 +80,7 @@ def awkward_values(dtype):
 
 @pytest.mark.parametrize("rounding", ROUNDING_MODES)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_cast(dtype, rounding, launched):
+def test_cast(dtype, rounding, launched, few_programs):
     can_overflow = getattr(fb.as_dtype(dtype), "nan_code", None) is not None
     for saturate in [True, False] if can_overflow else [True]:
 
@@ -88,7 +95,7 @@ def test_cast(dtype, rounding, launched):
 @pytest.mark.parametrize(
     "source", ["e4m3", "e5m2", "float8_e5m2fnuz", "e8m0", "int5", "fp16", "bf16"]
 )
-def test_every_code_converts(source):
+def test_every_code_converts(source, few_programs):
     dtype = fb.as_dtype(source)
     codes = torch.arange(1 << 16, dtype=torch.int32).short().view(torch.uint8)[None]
     codes = codes if dtype.bits > 8 else codes[:, :640:2].contiguous()

@@ -73,6 +73,7 @@ _SAVING = """if True:
     from fewbits.cli.main import main
 
     how, source, *outputs = sys.argv[1:]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     if how == "full":  # a write past this size fails, as on a full disk
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
     else:
@@ -89,6 +90,7 @@ def contents(path):
     return [(file.name, file.read_bytes()) for file in files]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["SIGINT", "SIGKILL", "full"])
 def test_a_save_that_is_cut_short_leaves_the_earlier_one(how, run, tiny_folder, tmp_path):
     for name, format in ("source", "int8"), ("old", "int4"):
@@ -111,6 +113,7 @@ def test_a_save_that_is_cut_short_leaves_the_earlier_one(how, run, tiny_folder, 
         )
 
 
+@pytest.mark.slow
 def test_a_full_disk_under_save_tensors_is_an_os_error(tmp_path):
     script = """if True:
         import resource, sys, torch, fewbits as fb
@@ -121,6 +124,7 @@ def test_a_full_disk_under_save_tensors_is_an_os_error(tmp_path):
     assert not [*tmp_path.iterdir()]
 
 
+@pytest.mark.slow
 def test_a_cached_model_needs_no_network(tiny_folder, tmp_path):
     cached, commit = tmp_path / "hub/models--someone--tiny", "0" * 40
     shutil.copytree(tiny_folder, cached / "snapshots" / commit)
