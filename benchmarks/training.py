@@ -128,7 +128,7 @@ def _serve_qlora(pipe, library: str, dtype: torch.dtype, folder: str) -> None:
     torch.manual_seed(0)
     model = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear")).train()
     trained = [p for p in model.parameters() if p.requires_grad]
-    optimizer = (fb.training.AdamW if library == "fewbits" else torch.optim.AdamW)(trained, 1e-4)
+    optimizer = (fb.training.AdamW if library == "fewbits" else torch.optim.AdamW)(trained, 1e-3)
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # the peak of loading does not count
     while (batch := pipe.recv()) is not None:

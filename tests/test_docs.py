@@ -63,5 +63,7 @@ def test_links_and_make_targets_exist(page):
         target = page.parent / file if file else page
         assert target.exists()
         assert not anchor or anchor in anchors(target), (file, anchor)
-    for target in re.findall(r"(?:^|`)make ([a-z-]+)(?=`| +[#A-Z])", page.read_text(), re.MULTILINE):
+    for target in re.findall(
+        r"(?:^|`)make ([a-z-]+)(?=`| +[#A-Z])", page.read_text(), re.MULTILINE
+    ):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text()

@@ -1,10 +1,9 @@
 """From a foreign layout's plain arrays to a packed tensor, and back. No value changes."""
 
-import ml_dtypes
 import numpy as np
 import torch
 
-from fewbits.checkpoints.fields import Array, Fields, is_exact_in
+from fewbits.checkpoints.fields import Array, Fields, is_exact_in, numpy_dtype
 from fewbits.kernels.backends import backend_for
 from fewbits.kernels.blocks import Blocks
 from fewbits.kernels.encoded import Encoded
@@ -17,7 +16,7 @@ from fewbits.tensors.tensor import Cell, Tensor, wrap
 def to_numpy(tensor: torch.Tensor) -> Array:
     name = str(tensor.dtype).removeprefix("torch.")
     raw = reinterpret(tensor.detach().cpu(), torch.uint8, (tensor.nbytes,)).numpy()
-    return raw.view(getattr(ml_dtypes, name, name)).reshape(tensor.shape)
+    return raw.view(numpy_dtype(name)).reshape(tensor.shape)
 
 
 def to_torch(array: Array) -> torch.Tensor:

@@ -67,3 +67,9 @@ def pack_stream(fields: Array, bits: int) -> Array:
 def is_exact_in(values: Array, dtype: Any) -> bool:
     with np.errstate(over="ignore"):
         return bool((values.astype(dtype).astype(values.dtype) == values).all())
+
+
+def numpy_dtype(name: str) -> Any:
+    import ml_dtypes  # which can take a second to import, and `inspect` has no need of it
+
+    return getattr(ml_dtypes, name, name)

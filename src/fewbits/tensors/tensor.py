@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-import ml_dtypes
 import numpy as np
 import torch
 from torch._tensor_str import _tensor_str
@@ -250,6 +249,8 @@ class Tensor(torch.Tensor):
 
     def numpy(self, *, force: bool = False) -> np.ndarray[Any, Any]:
         """A copy: in the storage dtype if unscaled and NumPy or ml_dtypes has it, else decoded."""
+        import ml_dtypes  # which is slow to import
+
         values = self.detach().cpu() if force else self
         values = values.dequantize()
         name = str(values.dtype).removeprefix("torch.")

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from fewbits.checkpoints.fields import (
     Array,
     Fields,
+    numpy_dtype,
     pack_stream,
     to_signed,
     to_unsigned,
@@ -99,7 +99,7 @@ def _layer(header: Header, scheme: Settings, module: str) -> Iterator[Listed]:
 
     def read(fetch: Fetch) -> Fields:
         scales = fetch(f"{name}_scale")
-        scales = scales.view(ml_dtypes.float8_e8m0fnu) if scale.dtype == "uint8" else scales
+        scales = scales.view(numpy_dtype("float8_e8m0fnu")) if scale.dtype == "uint8" else scales
         scales = scales.reshape(len(scales) if scales.ndim else 1, -1)
         fields = Fields(format, _codes(fetch(codes_key), dtype.bits, cols), scales)
         if has_zero:
@@ -248,7 +248,7 @@ def write(fields: Fields, compute: Format | None) -> tuple[dict[str, Array], dic
             stored["weight_global_scale"] = np.array([1 / fields.outer_scale], np.float32)
     elif not isinstance(format.dtype, IntDType):
         layout = _PRESETS.get(str(format), "float-quantized")
-        stored["weight"] = fields.codes.view(ml_dtypes.float8_e4m3fn)
+        stored["weight"] = fields.codes.view(numpy_dtype("float8_e4m3fn"))
     elif "input_activations" in scheme:
         layout, stored["weight"] = "int-quantized", fields.codes
     else:

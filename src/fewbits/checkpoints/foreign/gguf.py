@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, ReaderTensor
 
@@ -12,6 +11,7 @@ from fewbits.checkpoints.fields import (
     Array,
     Fields,
     is_exact_in,
+    numpy_dtype,
     split_bytes,
     to_signed,
     to_unsigned,
@@ -75,7 +75,7 @@ _LAYOUTS = {
     ),
     Type.MXFP4: _Layout(
         "mxfp4",
-        lambda b: (_runs(b[:, 1:], 4, 16), b[:, :1].view(ml_dtypes.float8_e8m0fnu)),
+        lambda b: (_runs(b[:, 1:], 4, 16), b[:, :1].view(numpy_dtype("float8_e8m0fnu"))),
         "float8_e8m0fnu",
     ),
     # A scale times its block's scale is exact in float32.
@@ -150,7 +150,7 @@ def write(fields: Fields) -> tuple[Type, Array] | None:
     codes = fields.codes.reshape(-1, 32)
     if fields.zero_point is not None:
         codes = codes - fields.zero_point[places].reshape(-1, 1)
-    stored = np.float16 if kind != Type.MXFP4 else ml_dtypes.float8_e8m0fnu
+    stored = np.float16 if kind != Type.MXFP4 else numpy_dtype("float8_e8m0fnu")
     leading = [scale] if fields.offset is None else [scale, fields.offset]
     if not all(is_exact_in(values, stored) for values in leading):
         return None
