@@ -69,7 +69,8 @@ def is_exact_in(values: Array, dtype: Any) -> bool:
         return bool((values.astype(dtype).astype(values.dtype) == values).all())
 
 
-def numpy_dtype(name: str) -> Any:
+def numpy_dtype(name: str) -> np.dtype[Any]:
     import ml_dtypes  # which can take a second to import, and `inspect` has no need of it
 
-    return getattr(ml_dtypes, name, name)
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
+    return dtype
