@@ -7,7 +7,7 @@ import pytest
 import strangers
 import torch
 import transformers
-from support import relative_error
+from support import relative_error, run_python
 from tiny import TEXTS, byte_tokenizer, logits, tiny_model, trained_tokenizer
 
 import fewbits as fb
@@ -227,3 +227,22 @@ def test_a_mistake_is_one_line_before_any_work(run, tiny_folder, tmp_path, argum
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert cause in err
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_bfloat16_crosses_over_in_a_process_that_has_not_imported_ml_dtypes(convert):
+    """NumPy knows the name only after that import, which other tests make."""
+    model = quantized("bf16")
+    model.model.layers[0].mlp.down_proj.weight[0, 0] = 1e-10  # which float16 lacks
+    convert(model, "gguf")
+    code = """
+import sys
+from pathlib import Path
+import numpy as np
+from fewbits.checkpoints import gguf_file, foreign
+assert "ml_dtypes" not in sys.modules
+print({})
+"""
+    read = "gguf_file.GgufFile(Path('out')).fetch('blk.0.ffn_down.weight').dtype"
+    write = "foreign.gguf.write_floats(np.full((1, 1), 2.0**-40, np.float32))[0].name"
+    assert run_python(code.format(read)).stdout == "bfloat16\n"
+    assert run_python(code.format(write)).stdout == "BF16\n"

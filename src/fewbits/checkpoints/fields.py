@@ -64,9 +64,9 @@ def pack_stream(fields: Array, bits: int) -> Array:
     return np.ascontiguousarray(np.pad(rows, ((0, 0), (0, -rows.shape[1] % 4)))).view(np.int32)
 
 
-def is_exact_in(values: Array, dtype: Any) -> bool:
+def is_exact_in(values: Array, dtype: str) -> bool:
     with np.errstate(over="ignore"):
-        return bool((values.astype(dtype).astype(values.dtype) == values).all())
+        return bool((values.astype(numpy_dtype(dtype)).astype(values.dtype) == values).all())
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:

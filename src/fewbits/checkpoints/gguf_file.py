@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUFReader, GGUFValueType, ReaderField
 
-from fewbits.checkpoints.fields import Array
+from fewbits.checkpoints.fields import Array, numpy_dtype
 from fewbits.checkpoints.foreign import gguf
 from fewbits.checkpoints.listing import Listing
 from fewbits.numeric.limits import GGUF_ENTRIES, GGUF_ITEMS, GGUF_TEXT_BYTES, require_at_most
@@ -85,7 +85,7 @@ class GgufFile:
     def fetch(self, name: str) -> Array:
         """A float's values, or else the rows of blocks."""
         tensor = self._tensors[name]
-        return tensor.data.view(gguf.PLAIN.get(tensor.tensor_type, "uint8"))
+        return tensor.data.view(numpy_dtype(gguf.PLAIN.get(tensor.tensor_type, "uint8")))
 
 
 def _check_start(path: Path) -> None:

@@ -230,7 +230,7 @@ def write(fields: Fields, compute: Format | None) -> tuple[dict[str, Array], dic
     fields = fields.signed()
     format, bits = fields.format, fields.format.dtype.bits
     assert format.scale_dtype is not None
-    scale = fields.scale.astype(format.scale_dtype.name)
+    scale = fields.scale.astype(numpy_dtype(format.scale_dtype.name))
     is_exponent = format.scale_dtype == dtypes.float8_e8m0fnu
     scale = scale.view(np.uint8) if is_exponent else scale
     stored = {"weight_scale": scale.reshape(1) if format.granularity == "tensor" else scale}

@@ -150,11 +150,14 @@ def write(fields: Fields) -> tuple[Type, Array] | None:
     codes = fields.codes.reshape(-1, 32)
     if fields.zero_point is not None:
         codes = codes - fields.zero_point[places].reshape(-1, 1)
-    stored = np.float16 if kind != Type.MXFP4 else numpy_dtype("float8_e8m0fnu")
+    stored = "float8_e8m0fnu" if kind == Type.MXFP4 else "float16"
     leading = [scale] if fields.offset is None else [scale, fields.offset]
     if not all(is_exact_in(values, stored) for values in leading):
         return None
-    parts = [values[places].astype(stored).reshape(-1, 1).view(np.uint8) for values in leading]
+    parts = [
+        values[places].astype(numpy_dtype(stored)).reshape(-1, 1).view(np.uint8)
+        for values in leading
+    ]
     if kind in (Type.Q4_0, Type.Q5_0):
         codes = to_unsigned(codes, 4 if kind == Type.Q4_0 else 5)
     if kind == Type.Q5_0:
@@ -168,5 +171,5 @@ def write_floats(values: Array) -> tuple[Type, Array]:
     """In the narrowest float that holds them. llama.cpp wants vectors in float32."""
     for kind in (Type.F16, Type.BF16) if values.ndim > 1 else ():
         if is_exact_in(values, PLAIN[kind]):
-            return kind, values.astype(PLAIN[kind]).view(np.uint8)
+            return kind, values.astype(numpy_dtype(PLAIN[kind])).view(np.uint8)
     return Type.F32, values
