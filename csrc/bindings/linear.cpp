@@ -39,7 +39,7 @@ void define_linear(nb::module_& m, nb::class_<Kernels>& kernels) {
            "kernels"_a, "rows"_a, "cols"_a, "codes"_a, "scale"_a.none(), "zero"_a.none(), "group"_a,
            "outer_scale"_a, exact("order").none())
       .def("linear_float", &TiledWeight::linear_float, exact("x"), exact("bias").none(),
-           exact("out"), "round_to"_a.none(), "x_is_rounded"_a, "threads"_a, no_gil)
+           exact("out"), "round_to"_a.none(), "threads"_a, no_gil)
       .def("combine_rows", &TiledWeight::combine_rows, exact("x"), exact("out"),
            "round_to"_a.none(), "x_is_rounded"_a, "threads"_a, no_gil)
       .def("look_up", &TiledWeight::look_up, exact("rows"), exact("out"), "threads"_a, no_gil)

@@ -65,9 +65,9 @@ class TiledWeight {
   TiledWeight(const TiledWeight&) = delete;
 
   void linear_float(Rows<const float> x, std::optional<Vector<const float>> bias, Rows<float> out,
-                    const Element* round_to, bool x_is_rounded, int threads) const {
+                    const Element* round_to, int threads) const {
     Projection p{};
-    p.rounding = rounding(round_to, x_is_rounded);
+    p.rounding = rounding(round_to, /*x_is_rounded=*/true);
     run(p, x, bias, out, threads);
   }
 

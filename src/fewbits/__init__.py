@@ -79,7 +79,7 @@ __all__ = [
 # These need torch, which takes seconds to import, so they load on first use.
 _LAZY = {
     "Tensor": "tensors.tensor",
-    "_rebuild_tensor": "tensors.tensor",
+    "_rebuild_tensor": "tensors.parts",
     "cast": "tensors.casting",
     "linear": "tensors.matmul",
     "matmul": "tensors.matmul",

@@ -25,7 +25,8 @@ from fewbits.numeric.versions import (
     require_known_version,
 )
 from fewbits.tensors.inputs import as_tensor
-from fewbits.tensors.tensor import Tensor, describe, restore
+from fewbits.tensors.parts import describe, restore
+from fewbits.tensors.tensor import Tensor
 
 
 def flatten(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor], dict[str, str]]:

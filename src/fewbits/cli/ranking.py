@@ -28,8 +28,8 @@ _COLUMNS: tuple[tuple[str, Callable[[Row], float | None], Callable[[float], str]
         "{:.2%}".format,
     ),
     ("Weight error", lambda row: row.report.weight_error, "{:.2%}".format),
-    ("Writes/s", lambda row: row.run.tokens_per_second, "{:.1f}".format),
-    ("Reads/s", lambda row: row.run.prompt_tokens_per_second, "{:.0f}".format),
+    ("Generating", lambda row: row.run.tokens_per_second, "{:.1f}".format),
+    ("Reading", lambda row: row.run.prompt_tokens_per_second, "{:.0f}".format),
     ("Batches/s", lambda row: row.run.batches_per_second, "{:.2f}".format),
 )
 
@@ -57,7 +57,7 @@ def notes(comparison: Comparison, text_name: str) -> list[str]:
         lines[-1] += f" The original's perplexity is {report.reference_perplexity:.2f}."
     if any(row.run.tokens_per_second for row in rows):
         lines.append(
-            f"Speeds are tokens a second, writing a reply and reading a prompt, on "
+            f"Generating a reply and reading a prompt are in tokens a second, on "
             f"{comparison.threads} threads."
         )
     lines.append(f"Formats and recipes were quantized by {comparison.method}.")

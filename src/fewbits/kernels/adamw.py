@@ -9,6 +9,8 @@ codes, so rounding to nearest would leave it where it was.
 """
 
 import math
+from collections.abc import Mapping
+from functools import lru_cache
 
 import torch
 
@@ -25,6 +27,7 @@ NOISE_STEP = 0x9E3779B9
 MOMENTS = "exp_avg", "exp_avg_sq", "exp_avg_scale", "exp_avg_sq_scale"
 _SHORTEST_ROW = 32
 _ONE = 127 << 23
+Layout = Mapping[str, tuple[tuple[int, ...], torch.dtype]]  # by the name of a part
 _CODES = {
     dtypes.float32: (torch.float32, torch.float32),
     dtypes.bfloat16: (torch.bfloat16, torch.bfloat16),
@@ -42,15 +45,13 @@ def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     return (shape[0], math.prod(shape[1:])) if has_rows(shape) else (1, math.prod(shape))
 
 
-def new_moments(
-    state: DType, shape: tuple[int, ...], device: torch.device
-) -> dict[str, torch.Tensor]:
+@lru_cache(maxsize=1024)
+def moment_layout(state: DType, shape: tuple[int, ...]) -> Layout:
     rows, cols = matrix_shape(shape)
-    parts = [(shape, dtype) for dtype in _CODES[state]]
+    parts = [(tuple(shape), dtype) for dtype in _CODES[state]]
     if state.bits == 8:
         parts += [((rows, -(-cols // BLOCK)), torch.uint8)] * 2
-    zeros = (torch.zeros(size, dtype=dtype, device=device) for size, dtype in parts)
-    return dict(zip(MOMENTS, zeros, strict=False))
+    return dict(zip(MOMENTS, parts, strict=False))
 
 
 def top(state: DType, codes: torch.Tensor) -> int:

@@ -264,7 +264,7 @@ class TiledWeight:
         out = x.new_empty((*x.shape[:-1], self._rows))
         element = round_to and element_of(round_to)
         self.handle.linear_float(
-            array_of(x), array_of(bias), to_dlpack(out), element, True, torch.get_num_threads()
+            array_of(x), array_of(bias), to_dlpack(out), element, torch.get_num_threads()
         )
         return out
 

@@ -11,6 +11,7 @@ from fewbits.kernels.exact import as_float64, exact_integers
 from fewbits.kernels.interface import Rounding
 from fewbits.kernels.memory import empty_like
 from fewbits.kernels.reference import rounds_away
+from fewbits.kernels.torch_types import TORCH_DTYPES
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType, IntDType
 from fewbits.numeric.names import as_dtype
@@ -38,7 +39,7 @@ def torch_agrees(x: torch.Tensor, dtype: DType, rounding: Rounding) -> bool:
 
 
 def converted(x: torch.Tensor, dtype: DType) -> torch.Tensor:
-    return empty_like(x, getattr(torch, dtype.name)).copy_(x)
+    return empty_like(x, TORCH_DTYPES[dtype]).copy_(x)
 
 
 def cast_wide(x: torch.Tensor, dtype: DType, rounding: Rounding) -> tuple[torch.Tensor, bool]:
@@ -83,7 +84,7 @@ def _to_integers_in_range(x: torch.Tensor, dtype: DType, rounding: Rounding) -> 
         return None
     if not x.is_floating_point():
         return converted(x, dtype)
-    out = empty_like(x, getattr(torch, dtype.name))
+    out = empty_like(x, TORCH_DTYPES[dtype])
     for part, values in zip(out.view(-1).split(_CACHED), x.reshape(-1).split(_CACHED), strict=True):
         part.copy_(whole(values))
     return out
@@ -92,7 +93,7 @@ def _to_integers_in_range(x: torch.Tensor, dtype: DType, rounding: Rounding) -> 
 def _to_integers(
     x: torch.Tensor, dtype: DType, rounding: Rounding
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    whole, target = as_float64(x), getattr(torch, dtype.name)
+    whole, target = as_float64(x), TORCH_DTYPES[dtype]
     if x.is_floating_point():
         below = whole.abs().nan_to_num(0).floor()
         away = rounds_away(whole.abs() - below, (below % 2).long(), whole < 0, rounding)

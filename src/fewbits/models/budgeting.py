@@ -10,6 +10,7 @@ import torch
 from fewbits.algorithms.allocation import Choice, Ladder, Option, together
 from fewbits.algorithms.methods import quantize, stored_format
 from fewbits.kernels.blocks import Blocks
+from fewbits.kernels.torch_types import TORCH_DTYPES
 from fewbits.models.calibration import Calibration
 from fewbits.models.original import Original
 from fewbits.models.packing import packed_formats
@@ -78,7 +79,7 @@ class Planner:
             packed_formats(original.slots, recipe, original.device),
             {slot.name for slot in self._free},
         )
-        dtype = getattr(torch, activations_of(recipe, original.device).name)
+        dtype = TORCH_DTYPES[activations_of(recipe, original.device)]
 
         def plain(name: str, values: torch.Tensor) -> int:
             stored = narrowest(values.to(dtype)) if values.is_floating_point() else values

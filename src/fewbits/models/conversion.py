@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fewbits.kernels.memory import release_spare, side_by_side
+from fewbits.kernels.torch_types import TORCH_DTYPES
 from fewbits.models.batches import as_batches, longest_context
 from fewbits.models.calibration import Calibration, warn_of_missed
 from fewbits.models.checks import check_recipe
@@ -130,7 +131,7 @@ def _pack_each(packer: Packer, method: str, calibration: Calibration | None) -> 
 def _install(model: Any, packer: Packer, method: str) -> None:
     original, recipe = packer.original, packer.recipe
     activations = activations_of(recipe, original.device)
-    dtype: torch.dtype = getattr(torch, activations.name)
+    dtype = TORCH_DTYPES[activations]
     original.hold(None)
     with side_by_side():
         for slot, source in zip(slots(model), original.slots, strict=True):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fewbits.kernels.adamw import new_moments
+from fewbits.kernels.adamw import moment_layout
 from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.cache import cache_codec
 from fewbits.kernels.encoded import Encoded, tiled_bytes
@@ -115,7 +115,8 @@ class Estimator:
                 shape for out, inner in self._adapted() for shape in ((rank, inner), (out, rank))
             ]
         floats = 4 * sum(map(math.prod, shapes))
-        moments = sum(part.nbytes for s in shapes for part in new_moments(state, s, _META).values())
+        parts = (part for shape in shapes for part in moment_layout(state, shape).values())
+        moments = sum(math.prod(shape) * dtype.itemsize for shape, dtype in parts)
         return [
             Share("adapters" if rank else "master weights", "float32", floats),
             Share("gradients", "float32", floats),

@@ -63,7 +63,8 @@ def write_folder(
     path = Path(folder)
     require_free(path, overwrite)
     sources.require_replaceable(path)
-    tokenizer = find_tokenizer(model.name_or_path) if tokenizer is None else tokenizer
+    if tokenizer is None and model.name_or_path:
+        tokenizer = find_tokenizer(sources.located(model.name_or_path))
     with staged(path, overwrite) as temporary:
         fill(temporary, model, tokenizer, recipe)
 
@@ -80,8 +81,9 @@ def fill(
         sort_metadata(file)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
+    origin = sources.located(model.name_or_path)
     for name in _PROCESSOR_FILES:
-        if found := _find(model.name_or_path, name):
+        if found := _find(origin, name):
             shutil.copyfile(found, folder / name)
     if recipe is not None:
         recipe.save(folder / "recipe.toml")

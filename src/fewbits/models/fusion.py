@@ -1,6 +1,5 @@
 """Running a decoder's body through fused blocks, where they do as transformers' code would."""
 
-import inspect
 from copy import copy
 from operator import is_
 from typing import Any
@@ -28,6 +27,7 @@ from fewbits.models.llama_family import (
     rotary_of,
 )
 from fewbits.models.watch import Watch
+from fewbits.structure.stand_ins import Forward
 
 ROWS_AT_ONCE = 512  # bounds the memory that a long prompt takes
 _POSITIONAL = "input_ids", "attention_mask", "position_ids", CACHE, "inputs_embeds", "use_cache"
@@ -37,11 +37,11 @@ _WINDOWS = "sliding_window", "layer_types"
 _CPU = torch.device("cpu")
 
 
-class FusedBody:
+class FusedBody(Forward):
     """Stands in for the `forward` of a model's body. The modules themselves stay as they are."""
 
     def __init__(self, body: Any) -> None:
-        self._body = body
+        super().__init__(body)
         self._watch: Watch | None = None
         self._basis: tuple[Any, ...] = ()  # what the program was built from
         self._program: fused.Program | str = ""  # or why there is none
@@ -50,25 +50,21 @@ class FusedBody:
         )
 
     def __getstate__(self) -> tuple[Any]:
-        return (self._body,)
+        return (self.module,)
 
     def __setstate__(self, state: tuple[Any]) -> None:
         FusedBody.__init__(self, *state)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(type(self._body).forward.__get__(self._body))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and not torch._C._is_tracing():
             output = self._forward(dict(zip(_POSITIONAL, args, strict=False)) | kwargs)
             if output is not None:
                 return output
-        return type(self._body).forward(self._body, *args, **kwargs)
+        return self.own(*args, **kwargs)
 
     def obstacle(self) -> str | None:
         """Why the fused blocks cannot run now."""
-        body, config = self._body, self._body.config
+        body, config = self.module, self.module.config
         parts = body.layers, body.norm, body.rotary_emb
         shape = config.num_hidden_layers, *(copy(getattr(config, name, None)) for name in _WINDOWS)
         basis = cpu_backend(), *parts, *shape
@@ -92,7 +88,7 @@ class FusedBody:
 
     def takes(self, cache: Any) -> bool:
         layers = getattr(cache, "layers", ())
-        if len(layers) != self._body.config.num_hidden_layers or getattr(
+        if len(layers) != self.module.config.num_hidden_layers or getattr(
             cache, "offloading", False
         ):
             return False
@@ -108,7 +104,7 @@ class FusedBody:
 
     def _forward(self, inputs: dict[str, Any]) -> Any:
         """None for a call that is not covered."""
-        body, config = self._body, self._body.config
+        body, config = self.module, self.module.config
         extras = ((name, value) for name, value in inputs.items() if name not in _UNDERSTOOD)
         if any(
             v is not None and (v is not False or name not in _OUTPUT_FLAGS) for name, v in extras
@@ -179,7 +175,7 @@ class FusedBody:
         positions = positions.long().expand(sequences, tokens)
         mask = None if mask is None or mask.all() else mask.bool().view(torch.uint8)
         rotary, step, outputs = (
-            rotary_of(self._body, embedded, positions),
+            rotary_of(self.module, embedded, positions),
             max(1, ROWS_AT_ONCE // sequences),
             [],
         )
@@ -211,7 +207,7 @@ class FusedBody:
                 t if t is None else t.expand(sequences, -1)[rows] for t in (positions, mask)
             )
             outputs.append(
-                self.run(embedded[rows], KVCache(self._body.config, FLOAT32), where, seen)
+                self.run(embedded[rows], KVCache(self.module.config, FLOAT32), where, seen)
             )
         return torch.cat(outputs)
 
@@ -224,7 +220,7 @@ class FusedBody:
                 return arrays
         self._arrays.pop(cache, None)  # so that each old layer is freed as its new one is made
         del known, arrays
-        _, heads, dims = heads_of(self._body)
+        _, heads, dims = heads_of(self.module)
         for layer in layers:
             layer.reserve(sequences, heads, dims, tokens, _CPU)
         stored = [layer.stored for layer in layers]
@@ -249,7 +245,7 @@ def _are_usual(mask: Any, positions: Any, shape: tuple[int, ...], past: int) -> 
 def fuse(model: Any) -> None:
     body = model.base_model
     if is_stock(body, model.config, "Model") and "forward" not in vars(body):
-        body.forward = FusedBody(body)
+        FusedBody(body).install()
 
 
 def fused_body(model: Any) -> FusedBody | None:

@@ -20,11 +20,11 @@ from fewbits.models.batches import run
 from fewbits.models.calibration import Calibration, hessian, require_finite, warn_of_missed
 from fewbits.models.layer_inputs import input_rows
 from fewbits.models.lockstep import Call, Lockstep
-from fewbits.models.packing import Packer, as_weight, naming
-from fewbits.models.stand_ins import standing_in
+from fewbits.models.packing import Packer, as_weight
 from fewbits.numeric.arithmetic import PLAIN
 from fewbits.structure.experts import one_expert_at_a_time
 from fewbits.structure.slots import Place, Slot
+from fewbits.structure.stand_ins import standing_in
 
 _CORRECTION = 0.5
 
@@ -105,7 +105,7 @@ class _Walk:
                 if not self._pending(module):
                     self._last = None
                 for slot, place in self._pending(module):
-                    with naming(slot):
+                    with slot.naming():
                         self._quantize(_Inputs(slot, place, calls))
                     stops -= {p.module for p in slot.places if not self._pending(p.module)}
                     yield slot
@@ -129,7 +129,7 @@ class _Walk:
                 if stored_format(moved, format) == stored_format(weight, format):
                     weight = moved  # unless a scale would then need more bytes than were planned
         packed = quantize_with_feedback(weight, format, importance, curvatures, slot.parts)
-        self._packer.add(slot, self._ranks.from_first(packed.cpu).to(weight.device))
+        self._packer.add(slot, self._ranks.first_of(packed))
 
     def _by_part(
         self, inputs: _Inputs, weight: torch.Tensor

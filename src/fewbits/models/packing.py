@@ -1,8 +1,5 @@
 """The packed weights of a model, as they are made."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 
 from fewbits.algorithms.feedback import has_feedback
@@ -42,7 +39,7 @@ class Packer:
 
     def pack(self, slot: Slot, method: str, importance: torch.Tensor | None = None) -> None:
         matrix = slot.as_matrix(self.original.weight(slot))
-        with naming(slot):
+        with slot.naming():
             self.add(slot, quantize(matrix, self.formats[slot.name], method, importance=importance))
 
     def add(self, slot: Slot, matrix: torch.Tensor) -> None:
@@ -71,14 +68,6 @@ def as_weight(tensor: Tensor, dtype: torch.dtype, arithmetic: Arithmetic) -> Ten
     is_convolution = len(tensor._view.size) > len(encoded.shape)  # which is decoded for torch
     held = encoded if is_convolution else encoded.tiled()
     return wrap(Cell(held), dtype, tensor._view, arithmetic)
-
-
-@contextmanager
-def naming(slot: Slot) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{slot.name}: {error}") from None
 
 
 def needs_calibration(original: Original, recipe: Recipe, method: str) -> bool:

@@ -62,6 +62,10 @@ class Ranks:
             raise outcome[1]
         return outcome[0]  # type: ignore[no-any-return]
 
+    def first_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The first rank's, on this one's device, so that their roundings cannot drift apart."""
+        return tensor if self.count == 1 else self.from_first(tensor.cpu).to(tensor.device)
+
     def require_same(self, digest: Callable[[], str], what: str) -> None:
         if self.count > 1 and len(set(self.gather(digest()))) > 1:
             raise ValueError(

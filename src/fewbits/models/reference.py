@@ -12,7 +12,7 @@ from torch import nn
 from fewbits.models.batches import chunks, inference, run
 from fewbits.models.lockstep import run_all
 from fewbits.models.original import Original
-from fewbits.models.stand_ins import replaced_forward
+from fewbits.structure.stand_ins import replaced_forward
 
 Kept = tuple[Any, bool]  # an output, and whether it is only that of the layers below the head
 

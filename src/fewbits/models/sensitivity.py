@@ -22,10 +22,10 @@ from fewbits.models.layer_inputs import input_rows
 from fewbits.models.lockstep import Call
 from fewbits.models.original import Original
 from fewbits.models.ranks import Ranks
-from fewbits.models.stand_ins import replaced_forward, standing_in
 from fewbits.models.worker import Tensors, Worker
 from fewbits.structure.experts import one_expert_at_a_time
 from fewbits.structure.slots import Place, Slot
+from fewbits.structure.stand_ins import replaced_forward, standing_in
 
 _ROWS = 64  # of each weight, for each batch
 _BATCH_TOKENS = 2048

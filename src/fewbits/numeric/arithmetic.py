@@ -23,6 +23,11 @@ class Arithmetic:
     def __reduce__(self) -> tuple[object, ...]:
         return as_arithmetic, (self.compute, self.accumulate)
 
+    @property
+    def names(self) -> dict[str, str]:
+        """Of the settings that are not the defaults."""
+        return {name: str(value) for name, value in vars(self).items() if value is not None}
+
     def sums_codes(self, x: DType, w: DType) -> bool:
         """Whether codes of these types are summed as they are, and their scales applied after."""
         are_integers = not (x.is_floating_point or w.is_floating_point)

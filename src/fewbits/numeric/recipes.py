@@ -57,14 +57,16 @@ class Recipe:
             raise TypeError("overrides maps module names to formats, as in {'*.down_proj': 'int8'}")
         limits.require_at_most(len(overrides or ()), limits.OVERRIDES, "overrides")
         self.__dict__.update(
-            weights=_read("weights", _storage, weights),
-            embeddings=_read("embeddings", _storage, embeddings),
-            compute="auto" if _is(compute, "auto") else _read("compute", as_compute, compute),
-            accumulate=_read("accumulate", as_accumulator, accumulate),
-            activations=_read("activations", _activations, activations),
-            kv_cache=_read("kv_cache", as_cache_format, kv_cache),
+            weights=read_setting("weights", _storage, weights),
+            embeddings=read_setting("embeddings", _storage, embeddings),
+            compute="auto"
+            if _is(compute, "auto")
+            else read_setting("compute", as_compute, compute),
+            accumulate=read_setting("accumulate", as_accumulator, accumulate),
+            activations=read_setting("activations", _activations, activations),
+            kv_cache=read_setting("kv_cache", as_cache_format, kv_cache),
             overrides={
-                pattern: _read(f"override {pattern!r}", _storage, format)
+                pattern: read_setting(f"override {pattern!r}", _storage, format)
                 for pattern, format in (overrides or {}).items()
             },
         )
@@ -143,7 +145,8 @@ def _text(value: object) -> str:
     return "none" if value is None else str(value)  # TOML has no null
 
 
-def _read(setting: str, parse: Callable[[object], _T], value: object) -> _T | None:
+def read_setting(setting: str, parse: Callable[[object], _T], value: object) -> _T | None:
+    """None for None or "none". An error names the setting."""
     try:
         return None if value is None or _is(value, "none") else parse(value)
     except (ValueError, TypeError) as error:

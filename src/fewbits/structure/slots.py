@@ -1,6 +1,8 @@
 """A model's parameters: their roles, and the modules that hold them."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -106,6 +108,14 @@ class Slot:
 
     def format_in(self, recipe: Recipe) -> Format | None:
         return format_for(recipe, self.names, self.role == "embeddings") if self.role else None
+
+    @contextmanager
+    def naming(self) -> Iterator[None]:
+        """A complaint meanwhile says which weight it is about."""
+        try:
+            yield
+        except ValueError as error:
+            raise ValueError(f"{self.name}: {error}") from None
 
     def set(self, value: torch.Tensor, requires_grad: bool = False) -> None:
         parameter = nn.Parameter(value, requires_grad)

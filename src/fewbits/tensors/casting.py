@@ -11,6 +11,7 @@ from fewbits.kernels.encoded import Encoded
 from fewbits.kernels.exact import as_float64
 from fewbits.kernels.interface import Expressed, Rounding
 from fewbits.kernels.packing import reinterpret
+from fewbits.kernels.torch_types import FLOATS, TORCH_DTYPES
 from fewbits.kernels.tracing import one_node, traceable
 from fewbits.kernels.waiting import is_so
 from fewbits.numeric import dtypes
@@ -21,8 +22,8 @@ from fewbits.numeric.rounding import as_rounding_mode, saturates_by_default
 from fewbits.tensors.devices import as_device
 from fewbits.tensors.encoding import as_matrix, inexpressible
 from fewbits.tensors.gradients import straight_through
-from fewbits.tensors.inputs import TORCH_DTYPES, as_tensor
-from fewbits.tensors.tensor import FLOATS, Cell, Tensor, stored, without_override, wrap
+from fewbits.tensors.inputs import as_tensor
+from fewbits.tensors.tensor import Cell, Tensor, stored, without_override, wrap
 from fewbits.tensors.views import Stored
 
 

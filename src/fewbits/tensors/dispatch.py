@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fewbits.kernels.torch_types import FLOATS
 from fewbits.kernels.tracing import is_traced
 from fewbits.tensors import layers, shards, views
 from fewbits.tensors.casting import cast, wrapped
-from fewbits.tensors.tensor import FLOATS, Tensor, wrap
+from fewbits.tensors.tensor import Tensor, wrap
 from fewbits.tensors.views import View
 
 aten = torch.ops.aten

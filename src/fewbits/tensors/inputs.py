@@ -5,16 +5,13 @@ import torch
 
 from fewbits.kernels.encoded import Encoded
 from fewbits.kernels.packing import reinterpret
+from fewbits.kernels.torch_types import FLOATS
 from fewbits.numeric import dtypes
 from fewbits.numeric.formats import unscaled
 from fewbits.numeric.names import as_dtype
 from fewbits.tensors.encoding import encode_unscaled
 from fewbits.tensors.gradients import straight_through
-from fewbits.tensors.tensor import FLOATS, Cell, Tensor, wrap
-
-_INTEGERS = "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"
-# The dtypes of plain tensors. All others are packed.
-TORCH_DTYPES = {as_dtype(d): d for d in (*FLOATS, *(getattr(torch, name) for name in _INTEGERS))}
+from fewbits.tensors.tensor import Cell, Tensor, wrap
 
 
 def as_plain(x: object) -> torch.Tensor:

@@ -7,7 +7,7 @@ from fewbits.numeric.arithmetic import Arithmetic, as_arithmetic
 from fewbits.tensors.backward import with_gradients
 from fewbits.tensors.devices import require_one_device
 from fewbits.tensors.inputs import as_plain, as_tensor
-from fewbits.tensors.layers import packed_linear, quick_linear
+from fewbits.tensors.linear import packed_linear, quick_linear
 from fewbits.tensors.products import product
 from fewbits.tensors.tensor import Tensor, stored, without_override
 

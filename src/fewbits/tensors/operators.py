@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from fewbits.kernels.exact import as_float64, exact_product, exact_quotient, exact_sum
+from fewbits.kernels.torch_types import TORCH_DTYPES
 from fewbits.kernels.tracing import one_node
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType, FloatDType
@@ -19,7 +20,7 @@ from fewbits.numeric.names import as_dtype
 from fewbits.numeric.promotion import can_express, default_float, holds, result_type
 from fewbits.tensors.casting import cast, wrapped
 from fewbits.tensors.gradients import straight_through
-from fewbits.tensors.inputs import TORCH_DTYPES, as_plain, as_tensor
+from fewbits.tensors.inputs import as_plain, as_tensor
 from fewbits.tensors.tensor import SHORTCUTS, Tensor
 
 Operand = torch.Tensor | float

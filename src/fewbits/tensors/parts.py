@@ -12,14 +12,12 @@ import torch
 from fewbits.kernels.blocks import Blocks
 from fewbits.kernels.encoded import Encoded
 from fewbits.kernels.packing import reinterpret, row_bytes
-from fewbits.numeric import dtypes
+from fewbits.kernels.torch_types import FLOATS, TORCH_DTYPES
+from fewbits.numeric.arithmetic import as_arithmetic
 from fewbits.numeric.formats import Format
-
-_SCALE_TYPES = {
-    dtypes.float16: torch.float16,
-    dtypes.bfloat16: torch.bfloat16,
-    dtypes.float32: torch.float32,
-}
+from fewbits.numeric.versions import VERSION, require_known_version
+from fewbits.tensors.tensor import Cell, Tensor, whole_view, wrap
+from fewbits.tensors.views import View
 
 
 def part_layout(
@@ -32,7 +30,7 @@ def part_layout(
         "codes": ((blocks.rows, row_bytes(blocks.cols, bits), 1), torch.uint8)
     }
     if format.scale_dtype is not None:
-        scale_type = _SCALE_TYPES.get(format.scale_dtype, torch.uint8)
+        scale_type = TORCH_DTYPES.get(format.scale_dtype, torch.uint8)
         layout["scale"] = (blocks.block_rows, blocks.groups), scale_type
     if format.asymmetric:
         layout["zero_point"] = (blocks.block_rows, row_bytes(blocks.groups, bits)), torch.uint8
@@ -50,7 +48,7 @@ def saved_bytes(encoded: Encoded) -> int:
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
 
 
-def to_parts(encoded: Encoded) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+def _to_parts(encoded: Encoded) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     stored = encoded.packed().parts
     parts = {
         name: reinterpret(stored[name], dtype, shape)
@@ -60,7 +58,7 @@ def to_parts(encoded: Encoded) -> tuple[dict[str, Any], dict[str, torch.Tensor]]
     return description, parts
 
 
-def from_parts(description: Mapping[str, Any], parts: Mapping[str, torch.Tensor]) -> Encoded:
+def _from_parts(description: Mapping[str, Any], parts: Mapping[str, torch.Tensor]) -> Encoded:
     shape = tuple(description["shape"])
     if not all(type(size) is int and size >= 0 for size in shape):
         raise ValueError(f"{list(shape)} is not a shape")
@@ -83,3 +81,57 @@ def from_parts(description: Mapping[str, Any], parts: Mapping[str, torch.Tensor]
         as_bytes = (*wanted_shape[:1], *(n * part.itemsize for n in wanted_shape[1:2]))
         stored[name] = reinterpret(part, torch.uint8, as_bytes) if part.ndim > 1 else part
     return Encoded(blocks.format, shape, tiled_for=None, **stored)
+
+
+def describe(tensor: Tensor) -> tuple[dict[str, Any], dict[str, torch.Tensor]] | None:
+    """A JSON description and plain parts; None for a view that its format cannot express."""
+    is_folded = tensor._view.folds(tensor._cell.encoded)
+    found = (tensor._cell.encoded, False) if is_folded else tensor._standalone()
+    if found is None:
+        return None
+    description, plain = _to_parts(found[0])
+    description |= {"dtype": str(tensor._dtype).removeprefix("torch."), "transposed": found[1]}
+    if is_folded:
+        description["folded"] = list(tensor._view.size)
+    return description | tensor._arithmetic.names, plain
+
+
+def restore(description: Mapping[str, Any], plain: Mapping[str, torch.Tensor]) -> Tensor:
+    encoded = _from_parts(description, plain)
+    dtypes = {str(d).removeprefix("torch."): d for d in (*FLOATS, torch.int8, torch.uint8)}
+    view = whole_view(encoded, description["transposed"])
+    if "folded" in description:
+        view = View.contiguous(tuple(description["folded"]))
+        if not (all(type(size) is int and size >= 0 for size in view.size) and view.folds(encoded)):
+            raise ValueError(f"{list(encoded.shape)} does not fold into {list(view.size)}")
+    return wrap(
+        Cell(encoded),
+        dtypes[description["dtype"]],
+        view,
+        as_arithmetic(description.get("compute"), description.get("accumulate")),
+    )
+
+
+def pickled(tensor: Tensor, protocol: Any) -> Any:
+    saved = describe(tensor)
+    if saved is None:
+        return tensor.detach().dequantize().__reduce_ex__(protocol)
+    return _rebuild_tensor, (VERSION, *saved, tensor.requires_grad, tensor._attributes())
+
+
+def _rebuild_tensor(
+    version: int,
+    description: dict[str, Any],
+    plain: dict[str, torch.Tensor],
+    requires_grad: bool,
+    attributes: dict[str, Any],
+) -> torch.Tensor:
+    require_known_version(version)
+    tensor = restore(description, plain)
+    tensor.__dict__ = attributes | tensor.__dict__
+    return tensor.requires_grad_(requires_grad)
+
+
+# Pickles name this function, so its name must not depend on how the package is laid out.
+_rebuild_tensor.__module__ = "fewbits"
+torch.serialization.add_safe_globals([_rebuild_tensor])

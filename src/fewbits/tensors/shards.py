@@ -1,7 +1,9 @@
 """A packed weight under FSDP2. Each rank holds some of its rows, and they travel as bytes."""
 
 import math
+import sys
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -28,7 +30,7 @@ def _stored_shape(size: tuple[int, ...], like: Encoded) -> tuple[int, ...]:
     return (size[0], *like.shape[1:])
 
 
-def room_for_shard(weight: Tensor, size: tuple[int, ...]) -> Tensor:
+def _room_for_shard(weight: Tensor, size: tuple[int, ...]) -> Tensor:
     cell = weight._cell
     if size[1:] != weight.shape[1:]:
         raise ValueError("a packed weight can be sharded only along its first axis")
@@ -68,7 +70,7 @@ def copy_rows(target: Tensor, source: Tensor) -> bool:
     return True
 
 
-def from_gathered(shard: Tensor, gathered: tuple[torch.Tensor, ...], dtype: torch.dtype) -> Tensor:
+def _from_gathered(shard: Tensor, gathered: tuple[torch.Tensor, ...], dtype: torch.dtype) -> Tensor:
     """The whole weight, over FSDP's own buffers."""
     cell, own = shard._cell, shard._cell.encoded
     if not isinstance(cell, _ShardCell):
@@ -78,3 +80,35 @@ def from_gathered(shard: Tensor, gathered: tuple[torch.Tensor, ...], dtype: torc
     parts = {name: part[:rows] for name, part in zip(own.row_parts, gathered, strict=True)}
     whole = replace(own, shape=shape, tiled_for=None, **parts)  # type: ignore[arg-type]
     return wrap(_GatheredCell(whole), dtype, View.contiguous(cell.whole), shard._arithmetic)
+
+
+def _new_zeros(weight: Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    # FSDP2 asks so for the room that a shard goes in. Everyone else expects a plain tensor.
+    if sys._getframe(1).f_globals.get("__name__", "").startswith("torch.distributed.fsdp"):
+        return _room_for_shard(weight, tuple(*args))
+    return torch.Tensor.new_zeros(weight, *args, **kwargs)
+
+
+def _before_gathering(shard: Tensor, mesh: object) -> tuple[list[torch.Tensor], None]:
+    encoded = shard._cell.encoded.packed()
+    return [encoded.parts[part] for part in encoded.row_parts], None
+
+
+def _after_gathering(
+    shard: Tensor,
+    gathered: tuple[torch.Tensor, ...],
+    _: None,
+    dtype: torch.dtype,
+    *,
+    out: object = None,
+) -> tuple[Tensor, list[torch.Tensor]] | None:
+    return None if out is not None else (_from_gathered(shard, gathered, dtype), [])
+
+
+# The methods that FSDP2 calls.
+for _name, _method in {
+    "new_zeros": _new_zeros,
+    "fsdp_pre_all_gather": _before_gathering,
+    "fsdp_post_all_gather": _after_gathering,
+}.items():
+    setattr(Tensor, _name, _method)

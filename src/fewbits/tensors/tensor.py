@@ -1,7 +1,6 @@
 """The one tensor class of every format."""
 
 import copy
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -12,18 +11,16 @@ from torch._tensor_str import _tensor_str
 from fewbits.kernels.encoded import Encoded
 from fewbits.kernels.tracing import is_traced
 from fewbits.numeric import layouts
-from fewbits.numeric.arithmetic import PLAIN, Arithmetic, as_arithmetic
+from fewbits.numeric.arithmetic import PLAIN, Arithmetic
 from fewbits.numeric.dtypes import DType, IntDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.layouts import StorageLayout
-from fewbits.numeric.versions import VERSION, require_known_version
-from fewbits.tensors import parts, views
+from fewbits.tensors import views
 from fewbits.tensors.devices import as_device
 from fewbits.tensors.encoding import encode_nearest, reencode
 from fewbits.tensors.gradients import straight_through
 from fewbits.tensors.views import Stored, View
 
-FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 without_override = torch._C.DisableTorchFunctionSubclass
 
 # torch functions that are answered before they reach the dispatcher, which costs tens of
@@ -130,7 +127,7 @@ class Tensor(torch.Tensor):
         if self._view.folds(self._cell.encoded):
             return self._cell.encoded, self._view
         found = self._standalone()
-        return found and (found[0], _whole_view(*found))
+        return found and (found[0], whole_view(*found))
 
     def _like(
         self, encoded: Encoded, view: View | None = None, dtype: torch.dtype | None = None
@@ -189,25 +186,6 @@ class Tensor(torch.Tensor):
             self.to(dtype) if isinstance(dtype, torch.dtype) else super().type(dtype, non_blocking)
         )
 
-    def new_zeros(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        # FSDP2 asks so for the room that a shard goes in. Everyone else expects a plain tensor.
-        if sys._getframe(1).f_globals.get("__name__", "").startswith("torch.distributed.fsdp"):
-            from fewbits.tensors.shards import room_for_shard  # which needs this class
-
-            return room_for_shard(self, tuple(*args))
-        return super().new_zeros(*args, **kwargs)
-
-    def fsdp_pre_all_gather(self, mesh: object) -> tuple[list[torch.Tensor], None]:
-        encoded = self._cell.encoded.packed()
-        return [encoded.parts[part] for part in encoded.row_parts], None
-
-    def fsdp_post_all_gather(
-        self, gathered: tuple[torch.Tensor, ...], _: None, dtype: torch.dtype, *, out: object = None
-    ) -> "tuple[Tensor, list[torch.Tensor]] | None":
-        from fewbits.tensors.shards import from_gathered
-
-        return None if out is not None else (from_gathered(self, gathered, dtype), [])
-
     def share_memory_(self) -> Self:
         """Other processes can then read these bytes. A write stays in the process that makes it."""
         self._cell.encoded = self._cell.encoded.map(lambda part: part.clone().share_memory_())
@@ -240,7 +218,7 @@ class Tensor(torch.Tensor):
             else:
                 transposed = not view.is_all_of(old) and value.ndim == len(old.shape) > 1
                 encoded = encode_nearest(value.mT if transposed else value, self.format)
-                view = _whole_view(encoded, transposed)
+                view = whole_view(encoded, transposed)
             are_floats = value.is_floating_point() and self._dtype.is_floating_point
             value = self._like(encoded, view, value.dtype if are_floats else self._dtype)
         with without_override():
@@ -281,7 +259,7 @@ class Tensor(torch.Tensor):
                 facts.append(f"dtype={self._dtype}")
             if not self.is_cpu:
                 facts.append(f"device='{self.device}'")
-        facts += [f"{k}={v!r}" for k, v in _arithmetic_names(self._arithmetic).items()]
+        facts += [f"{k}={v!r}" for k, v in self._arithmetic.names.items()]
         return f"{prefix}{', '.join(facts)})"
 
     def __format__(self, format_spec: str) -> str:
@@ -298,10 +276,9 @@ class Tensor(torch.Tensor):
         return duplicate
 
     def __reduce_ex__(self, protocol: object) -> Any:
-        saved = describe(self)
-        if saved is None:
-            return self.detach().dequantize().__reduce_ex__(protocol)
-        return _rebuild_tensor, (VERSION, *saved, self.requires_grad, self._attributes())
+        from fewbits.tensors.parts import pickled  # which needs this class
+
+        return pickled(self, protocol)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         encoded = self._cell.encoded
@@ -371,7 +348,7 @@ def wrap(
     return tensor
 
 
-def _whole_view(encoded: Encoded, transposed: bool) -> View:
+def whole_view(encoded: Encoded, transposed: bool) -> View:
     view = View.contiguous(encoded.shape)
     return view.transposed() if transposed else view
 
@@ -393,52 +370,4 @@ class _Decode(torch.autograd.Function):
         return gradient
 
 
-def _arithmetic_names(arithmetic: Arithmetic) -> dict[str, str]:
-    return {name: str(value) for name, value in vars(arithmetic).items() if value is not None}
-
-
-def describe(tensor: Tensor) -> tuple[dict[str, Any], dict[str, torch.Tensor]] | None:
-    """A JSON description and plain parts; None for a view that its format cannot express."""
-    is_folded = tensor._view.folds(tensor._cell.encoded)
-    found = (tensor._cell.encoded, False) if is_folded else tensor._standalone()
-    if found is None:
-        return None
-    description, plain = parts.to_parts(found[0])
-    description |= {"dtype": str(tensor._dtype).removeprefix("torch."), "transposed": found[1]}
-    if is_folded:
-        description["folded"] = list(tensor._view.size)
-    return description | _arithmetic_names(tensor._arithmetic), plain
-
-
-def restore(description: Mapping[str, Any], plain: Mapping[str, torch.Tensor]) -> Tensor:
-    encoded = parts.from_parts(description, plain)
-    dtypes = {str(d).removeprefix("torch."): d for d in (*FLOATS, torch.int8, torch.uint8)}
-    view = _whole_view(encoded, description["transposed"])
-    if "folded" in description:
-        view = View.contiguous(tuple(description["folded"]))
-        if not (all(type(size) is int and size >= 0 for size in view.size) and view.folds(encoded)):
-            raise ValueError(f"{list(encoded.shape)} does not fold into {list(view.size)}")
-    return wrap(
-        Cell(encoded),
-        dtypes[description["dtype"]],
-        view,
-        as_arithmetic(description.get("compute"), description.get("accumulate")),
-    )
-
-
-def _rebuild_tensor(
-    version: int,
-    description: dict[str, Any],
-    plain: dict[str, torch.Tensor],
-    requires_grad: bool,
-    attributes: dict[str, Any],
-) -> torch.Tensor:
-    require_known_version(version)
-    tensor = restore(description, plain)
-    tensor.__dict__ = attributes | tensor.__dict__
-    return tensor.requires_grad_(requires_grad)
-
-
-# Pickles name this function, so its name must not depend on how the package is laid out.
-_rebuild_tensor.__module__ = Tensor.__module__ = "fewbits"
-torch.serialization.add_safe_globals([_rebuild_tensor])
+Tensor.__module__ = "fewbits"

@@ -1,12 +1,6 @@
-"""What stands in for the `forward` of a prepared model, and of its layers.
+"""What stands in for the `forward` of a prepared model, and of its layers."""
 
-They are objects, not closures or hooks: a model can be copied and pickled, PEFT calls `forward`
-directly, and an interrupt must leave every parameter in its place.
-"""
-
-import inspect
 import warnings
-from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
@@ -19,30 +13,14 @@ from fewbits.numeric.arithmetic import Arithmetic
 from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import Recipe
 from fewbits.structure.slots import Slot
+from fewbits.structure.stand_ins import Forward, replaced_weight
 from fewbits.tensors.tensor import Tensor
 from fewbits.training.products import Precision, Products, RoundGradient
 from fewbits.training.saved import PackingSaved
 
 
-class Forward:
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self.displaced = module, vars(module).get("forward")
-
-    @property
-    def own(self) -> Callable[..., Any]:
-        return self.displaced or type(self.module).forward.__get__(self.module)  # type: ignore[no-any-return]
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.own)
-
-    def install(self) -> None:
-        vars(self.module)["forward"] = self
-
-    def remove(self) -> None:
-        del vars(self.module)["forward"]
-        if self.displaced is not None:
-            vars(self.module)["forward"] = self.displaced
+class Prepared(Forward):
+    """One that `prepare` installs, and a second call removes."""
 
 
 class Rounded(NamedTuple):
@@ -53,15 +31,13 @@ class Rounded(NamedTuple):
     arithmetic: Arithmetic
 
     def of(self, weight: torch.Tensor) -> torch.Tensor:
-        try:
+        with self.slot.naming():
             matrix = quantize(self.slot.as_matrix(weight), self.format)
-        except ValueError as error:
-            raise ValueError(f"{self.slot.name}: {error}") from None
         matrix._arithmetic = self.arithmetic
         return self.slot.from_matrix(matrix)
 
 
-class LayerForward(Forward):
+class LayerForward(Prepared):
     def __init__(self, module: nn.Module, precision: Precision) -> None:
         super().__init__(module)
         self._precision, self.multiplies = precision, False
@@ -72,17 +48,16 @@ class LayerForward(Forward):
         gradients = self._precision.gradients
         with ExitStack() as stack:
             for (holder, name), rounded in self.weights.items():
-                held: dict[str, Any] = holder._parameters
-                weight = held[name]
-                stack.callback(held.__setitem__, name, weight)
+                weight = getattr(holder, name)
                 if gradients and weight.requires_grad:
                     weight = RoundGradient.apply(weight, gradients)  # type: ignore[no-untyped-call]
-                held[name] = rounded.of(weight) if rounded else weight
+                weight = rounded.of(weight) if rounded else weight
+                stack.enter_context(replaced_weight(holder, name, weight))
             with Products(self._precision) if self.multiplies else nullcontext():
                 return self.own(*args, **kwargs)
 
 
-class EncoderLayerForward(Forward):
+class EncoderLayerForward(Prepared):
     """In evaluation, torch's encoder layer calls its linear layers only if it has a hook."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -90,7 +65,7 @@ class EncoderLayerForward(Forward):
             return self.own(*args, **kwargs)
 
 
-class ModelForward(Forward):
+class ModelForward(Prepared):
     def __init__(
         self, model: nn.Module, precision: Precision, saved: Format | None, recipe: Recipe | None
     ) -> None:

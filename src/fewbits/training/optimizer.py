@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from fewbits.kernels.adamw import MOMENTS, matrix_shape, new_moments
+from fewbits.kernels.adamw import MOMENTS, matrix_shape, moment_layout
 from fewbits.kernels.backends import backend_for
 from fewbits.kernels.interface import AdamRates, AdamStep
 from fewbits.kernels.noise import WORD, mix
@@ -16,8 +16,6 @@ from fewbits.numeric.dtypes import DType
 from fewbits.numeric.moments import as_state
 from fewbits.tensors.tensor import Tensor
 from fewbits.training.sharding import Share, all_agree, local
-
-_META = torch.device("meta")
 
 
 class AdamW(torch.optim.Optimizer):
@@ -159,12 +157,9 @@ def _check_parameter(parameter: torch.Tensor) -> None:
         )
 
 
-def _layout(moments: dict[str, Any]) -> list[object]:
-    return [(moments[name].dtype, moments[name].shape) for name in MOMENTS if name in moments]
-
-
 def _check_moments(held: dict[str, Any], parameter: torch.Tensor, state: DType) -> None:
-    if _layout(held) != _layout(new_moments(state, parameter.shape, _META)) or "step" not in held:
+    layout = {name: (held[name].shape, held[name].dtype) for name in MOMENTS if name in held}
+    if layout != moment_layout(state, parameter.shape) or "step" not in held:
         raise ValueError(
             f"the moments of a parameter of shape {list(parameter.shape)} are not those of "
             f"state={state.name!r}; were they made for another model or state?"

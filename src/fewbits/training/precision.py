@@ -1,7 +1,7 @@
 """`prepare`: giving each role in training its own type."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
@@ -12,23 +12,22 @@ from torch import nn
 from fewbits.kernels.hardware import multiplies_in
 from fewbits.numeric.arithmetic import as_compute
 from fewbits.numeric.formats import Format
-from fewbits.numeric.recipes import Recipe, as_recipe
+from fewbits.numeric.recipes import Recipe, as_recipe, read_setting
 from fewbits.structure.experts import run_experts_in_turn
 from fewbits.structure.plan import arithmetic_of, check_weights
 from fewbits.structure.slots import Slot, slots
 from fewbits.tensors.tensor import Tensor
 from fewbits.training.forwards import (
     EncoderLayerForward,
-    Forward,
     LayerForward,
     ModelForward,
+    Prepared,
     Rounded,
 )
 from fewbits.training.products import Precision
 from fewbits.training.sharding import is_sharded
 
 Model = TypeVar("Model", bound=nn.Module)
-_T = TypeVar("_T")
 
 
 def prepare(
@@ -54,7 +53,7 @@ def prepare(
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
     precision = Precision(_read("compute", compute), _read("gradients", gradients))
     saved = _read("saved_activations", saved_activations)
-    recipe = _read_with("weights", lambda given: _trained_for(given, model, precision), weights)
+    recipe = read_setting("weights", lambda given: _trained_for(given, model, precision), weights)
     if not (members := slots(model)):
         raise ValueError(f"{type(model).__name__} has no parameters to train")
     if any(is_sharded(slot.parameter) for slot in members):
@@ -75,16 +74,8 @@ def prepare(
     return model
 
 
-def _read_with(name: str, parse: Callable[[object], _T], given: object) -> _T | None:
-    is_none = given is None or (isinstance(given, str) and given.strip().lower() == "none")
-    try:
-        return None if is_none else parse(given)
-    except (ValueError, TypeError) as error:
-        raise type(error)(f"{name}: {error}") from None
-
-
 def _read(name: str, given: object) -> Format | None:
-    return _read_with(name, as_compute, given)
+    return read_setting(name, as_compute, given)
 
 
 def _trained_for(weights: object, model: nn.Module, precision: Precision) -> Recipe:
@@ -100,7 +91,9 @@ def _trained_for(weights: object, model: nn.Module, precision: Precision) -> Rec
     return recipe
 
 
-def _layer_forwards(model: nn.Module, precision: Precision, recipe: Recipe | None) -> list[Forward]:
+def _layer_forwards(
+    model: nn.Module, precision: Precision, recipe: Recipe | None
+) -> list[Prepared]:
     # torch's attention reads this layer's weight, and never calls it.
     callers = {m.out_proj: m for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
     layers: dict[nn.Module, LayerForward] = {}
@@ -140,10 +133,10 @@ def _warn_of_limits(model: nn.Module, members: list[Slot], precision: Precision)
         warnings.warn(message, stacklevel=3)
 
 
-def _remove_forwards(model: nn.Module) -> list[Forward]:
+def _remove_forwards(model: nn.Module) -> list[Prepared]:
     removed = []
     for module in model.modules():
-        while isinstance(forward := vars(module).get("forward"), Forward):
+        while isinstance(forward := vars(module).get("forward"), Prepared):
             forward.remove()
             removed.append(forward)
     return removed

@@ -9,20 +9,16 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from fewbits.kernels.hardware import multiplies_in
+from fewbits.kernels.torch_types import TORCH_DTYPES
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import as_arithmetic
-from fewbits.numeric.dtypes import DType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.names import as_dtype
-from fewbits.tensors.layers import packed_linear
+from fewbits.tensors.linear import packed_linear
 from fewbits.tensors.operands import entering_values
 from fewbits.tensors.products import back_through, mixed_product
 from fewbits.tensors.tensor import Tensor, stored, without_override
 
-_AUTOCAST: dict[DType, torch.dtype] = {
-    dtypes.bfloat16: torch.bfloat16,
-    dtypes.float16: torch.float16,
-}
 _WIDER_RANGE = {
     dtypes.float8_e4m3fn: dtypes.float8_e5m2,
     dtypes.float8_e4m3fnuz: dtypes.float8_e5m2fnuz,
@@ -37,8 +33,9 @@ class Precision:
 
     @property
     def autocast(self) -> torch.dtype | None:
-        is_plain = self.compute is not None and not self.compute.is_scaled
-        return _AUTOCAST.get(self.compute.dtype) if self.compute and is_plain else None
+        compute = self.compute
+        is_half = compute is not None and not compute.is_scaled and compute.dtype.bits == 16
+        return TORCH_DTYPES.get(compute.dtype) if compute and is_half else None
 
     @property
     def operands(self) -> Format | None:

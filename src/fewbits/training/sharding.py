@@ -2,11 +2,12 @@
 
 import math
 import sys
+from functools import partial
 from typing import Any
 
 import torch
 
-from fewbits.kernels.adamw import has_rows, new_moments
+from fewbits.kernels.adamw import has_rows, moment_layout
 from fewbits.numeric.dtypes import DType
 
 
@@ -57,14 +58,12 @@ class Share:
 
     def new_moments(self) -> dict[str, torch.Tensor]:
         parameter = self._parameter
-        if not self._is_split:
-            return new_moments(self._state, parameter.shape, parameter.device)
-        where = {"device_mesh": parameter.device_mesh, "placements": parameter.placements}
-        layout = new_moments(self._state, parameter.shape, torch.device("meta"))
-        return {
-            name: _library().zeros(*part.shape, dtype=part.dtype, **where)
-            for name, part in layout.items()
-        }
+        zeros = partial(torch.zeros, device=parameter.device)
+        if self._is_split:
+            where = {"device_mesh": parameter.device_mesh, "placements": parameter.placements}
+            zeros = partial(_library().zeros, **where)
+        layout = moment_layout(self._state, parameter.shape)
+        return {name: zeros(shape, dtype=dtype) for name, (shape, dtype) in layout.items()}
 
     def read(self, tensor: Any) -> torch.Tensor:
         values: torch.Tensor = tensor.full_tensor() if self._is_gathered else local(tensor)

@@ -21,6 +21,7 @@ from fewbits.kernels.gpu.launch import (
     processors,
 )
 from fewbits.kernels.linear import round_operand
+from fewbits.kernels.torch_types import TORCH_DTYPES
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import code_type, int8_table
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
@@ -28,11 +29,6 @@ from fewbits.numeric.formats import Format
 from fewbits.numeric.promotion import holds
 
 _FP8 = {dtypes.float8_e4m3fn: torch.float8_e4m3fn, dtypes.float8_e5m2: torch.float8_e5m2}
-_FLOATS = {
-    dtypes.bfloat16: torch.bfloat16,
-    dtypes.float16: torch.float16,
-    dtypes.float32: torch.float32,
-}
 _MANY_ROWS = 256  # from which torch's own integer and FP8 products take over
 Bias = torch.Tensor | None
 
@@ -117,8 +113,8 @@ def linear_float(
     Tensor cores take the weight in the type of x.
     """
     weight, out = Weight.of(encoded), x.new_empty(len(x), encoded.shape[0], dtype=dtype)
-    if rounding in _FLOATS:
-        x = x.to(_FLOATS[rounding])
+    if rounding in TORCH_DTYPES:
+        x = x.to(TORCH_DTYPES[rounding])
     elif rounding:
         x = round_operand(x.float().contiguous(), rounding)
         x = x.half() if holds(dtypes.float16, rounding) else x
@@ -126,7 +122,7 @@ def linear_float(
     if len(x) == 1:
         depth = power_of_two(x.shape[1], 32, 4096)
         shape = {"OUTPUTS": 16384 // max(depth, 512), "DEPTH": depth}
-        programs = ceil_div(out.shape[1], shape["OUTPUTS"]), 1
+        programs = (ceil_div(out.shape[1], shape["OUTPUTS"]),)
         arguments = x, weight.parts, bias, out
         launch(products.vector, programs, *arguments, W=weight.layout, ROUND=element, **shape)
         return out
@@ -138,7 +134,7 @@ def linear_float(
         bias,
         out,
         deepest=32 if is_wide else 128 if len(x) <= 64 else 64,
-        ROUND=None if rounding in _FLOATS else element,
+        ROUND=None if rounding in TORCH_DTYPES else element,
         PRECISION="tf32" if rounding == dtypes.tf32 else "ieee",
     )
     return out
@@ -153,7 +149,9 @@ def combine_rows(x: torch.Tensor, encoded: Encoded, rounding: FloatDType | None)
         (ceil_div(len(x), rows) * ceil_div(out.shape[1], width),),
         *(x.contiguous(), weight.parts, out, len(x)),
         W=weight.layout,
-        ROUND=None if not rounding or _FLOATS.get(rounding) == x.dtype else element_of(rounding),
+        ROUND=None
+        if not rounding or TORCH_DTYPES.get(rounding) == x.dtype
+        else element_of(rounding),
         ROWS=rows,
         WIDTH=width,
         DEPTH=32,

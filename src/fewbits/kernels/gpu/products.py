@@ -139,16 +139,15 @@ def vector(
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """For one row of activations at a time, without tensor cores."""
+    """For one row of activations, without tensor cores."""
     SCALES: tl.constexpr = W.scales
     outputs, is_output = _span(tl.program_id(0), W.rows, OUTPUTS)
-    row = tl.program_id(1).to(tl.int64)
     IN_RUNS: tl.constexpr = W.is_scaled and (W.groups == 1 or W.group % 32 == 0)
     SCALES_SUMS: tl.constexpr = IN_RUNS and ROUND is None and not W.has_offset
     sums = tl.zeros((OUTPUTS, DEPTH // 32), tl.float32)
     for first in range(0, W.cols, DEPTH):
         cols = (first + tl.arange(0, DEPTH))[None, :]
-        own = widen(_load(x + row * W.cols + cols, cols < W.cols))
+        own = widen(_load(x + cols, cols < W.cols))
         if SCALES_SUMS:
             terms = _unscaled(weight, outputs[:, None], first, W, DEPTH) * own
         else:
@@ -160,7 +159,7 @@ def vector(
         sums += part
     if SCALES_SUMS and W.has_outer_scale:
         sums *= tl.load(weight[5])
-    _write(out + row * W.rows + outputs, bias, tl.sum(sums, 1), outputs, is_output)
+    _write(out + outputs, bias, tl.sum(sums, 1), outputs, is_output)
 
 
 @triton.jit

@@ -1,0 +1,9 @@
+"""The dtypes of plain tensors. All others are packed."""
+
+import torch
+
+from fewbits.numeric.names import as_dtype
+
+FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
+_INTEGERS = "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"
+TORCH_DTYPES = {as_dtype(d): d for d in (*FLOATS, *(getattr(torch, name) for name in _INTEGERS))}
