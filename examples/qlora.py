@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("-o", "--output", type=Path, required=True, help="a new folder")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--weights", default="nf4")
+    parser.add_argument("--weights", default="nf4", help="unless the model is quantized already")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--context", type=int, default=128)
     options = parser.parse_args()
@@ -32,7 +32,9 @@ def main() -> None:
     held_out, windows = windows[:2], windows[2:]
 
     torch.manual_seed(0)
-    base = fb.quantize_model(fb.load_model(options.model), options.weights)
+    base = fb.load_model(options.model)
+    if not hasattr(base.config, "quantization_config"):
+        fb.quantize_model(base, options.weights)
     fb.save_model(base, options.output / "base")
     model = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear"))
     optimizer = fb.training.AdamW([p for p in model.parameters() if p.requires_grad], lr=5e-4)
@@ -56,10 +58,11 @@ def main() -> None:
     # Merging into packed weights would round most of the change away, so they are decoded first.
     decoded = fb.load_model(options.output / "base").dequantize()
     merged = peft.PeftModel.from_pretrained(decoded, options.output / "adapters").merge_and_unload()
-    model = fb.quantize_model(merged, "int8")
-    fb.save_model(model, options.output / "merged")
-    print(f"Held-out loss, merged and in int8: {held_out_loss():.3f}")
-    print(f'Try: fewbits generate {options.output / "merged"} "Hello"')
+    for part in merged, tokenizer:
+        part.save_pretrained(options.output / "merged")
+    model = merged
+    print(f"Held-out loss, merged: {held_out_loss():.3f}")
+    print(f"To make it small again: fewbits quantize {options.output / 'merged'} -o tuned")
 
 
 if __name__ == "__main__":

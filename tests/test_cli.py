@@ -37,8 +37,8 @@ def test_json_agrees_with_the_saved_model(quantize, tiny_folder, tmp_path):
 
 
 def test_text_as_windows_saves_it_gives_the_same_result(quantize, tmp_path):
-    (tmp_path / "clean").write_text(TEXT)
-    (tmp_path / "saved").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
+    (tmp_path / "clean").write_text(text := TEXT[:150] + "\n")
+    (tmp_path / "saved").write_bytes(f"{text}\n  \n".replace("\n", "\r\n").encode("utf-8-sig"))
     clean, saved = (quantize("--json", "--text", n, output=f"{n}.out") for n in ("clean", "saved"))
     assert clean["kl"] == saved["kl"]
 

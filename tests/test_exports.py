@@ -246,3 +246,10 @@ print({})
     write = "foreign.gguf.write_floats(np.full((1, 1), 2.0**-40, np.float32))[0].name"
     assert run_python(code.format(read)).stdout == "bfloat16\n"
     assert run_python(code.format(write)).stdout == "BF16\n"
+
+
+@pytest.mark.parametrize(("format", "grows"), [("int6:g64", True), ("int8:g32", False)])
+def test_convert_says_when_exact_values_take_more_room(run, format, grows):
+    fb.save_model(quantized(format, hidden_size=256), "ours", tokenizer=byte_tokenizer())
+    status, out, _ = run("convert", "ours", "--to", "gguf", "-o", "out")
+    assert (status, "It grew from" in out) == (0, grows)

@@ -50,6 +50,9 @@ def test_save_keeps_order_and_never_overwrites_unasked(tmp_path):
     [
         (b'weight = "int4"', "did you mean 'weights'"),
         (b"weights = int4", "line 1"),
+        ('\nweights =\xa0"int4"\n'.encode(), r"line 2.*weights =\\xa0"),
+        (b'compute = "fp32"\nweights = "int4', 'weights = "int4'),
+        (b"# to do\n", "sets nothing"),
         (b"weights = 4", "weights: expected a dtype"),
         (b'weights = "uint4"', "no negative values"),
         (b'activations = "int8"', "set compute"),

@@ -170,10 +170,9 @@ def _file_of(source: Source, name: str) -> Path | None:
         return None
 
 
-def weight_bytes(saved: Path) -> int:
-    return sum(
-        file.stat().st_size for file in ([saved] if saved.is_file() else weight_files(saved))
-    )
+def weight_bytes(source: Source) -> int:
+    files = [Path(source)] if Path(source).is_file() else weight_files(source)
+    return sum(file.stat().st_size for file in files)
 
 
 def recipe_file(output: Path, kind: str = "gguf") -> Path:

@@ -7,6 +7,9 @@ from typer import Argument, Option
 from fewbits.cli import options
 from fewbits.cli.inspect import as_document, show
 from fewbits.cli.terminal import print_json, printable, quiet_libraries
+from fewbits.numeric.budgets import format_size
+
+_NOTABLE_GROWTH = 1.05
 
 
 def convert(
@@ -22,7 +25,7 @@ def convert(
 ) -> None:
     """Save a model for another runtime, or someone else's for fewbits, without changing a value."""
     from fewbits.checkpoints.inspection import listing_of
-    from fewbits.checkpoints.sources import check_source, located
+    from fewbits.checkpoints.sources import check_source, located, weight_bytes
 
     kind = options.as_kind(to)
     options.check_output(output, kind, overwrite, source)
@@ -51,6 +54,12 @@ def convert(
         print_json(facts | as_document(listing, False))
         return
     show(f"{source} → {output}", listing)
+    before, after = weight_bytes(source), weight_bytes(output)
+    if kind in ("gguf", "compressed-tensors") and after > _NOTABLE_GROWTH * before:
+        print(
+            f"It grew from {format_size(before)}, since {kind} has fewer formats. "
+            f"`fewbits quantize --to {kind}` keeps to those, and takes --size."
+        )
     if not changes:
         print("No value changed.")
         return

@@ -10,13 +10,17 @@ from fewbits.cli import compare, convert, estimate, generate, inspect, quantize,
 from fewbits.cli.terminal import complain
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(quantize.quantize)
-app.command()(compare.compare)
-app.command()(generate.generate)
-app.command()(inspect.inspect)
-app.command()(estimate.estimate)
-app.command()(convert.convert)
-app.command(context_settings={"ignore_unknown_options": True})(show.show)  # for negative values
+for _command, _summary in {
+    quantize.quantize: "Make a model smaller and faster, and say what was lost.",
+    compare.compare: "Set the size, loss and speed of types side by side.",
+    generate.generate: "Run a model, streaming.",
+    inspect.inspect: "Say how a checkpoint is stored, scaled and multiplied.",
+    estimate.estimate: "Say how much memory a model takes, by role.",
+    convert.convert: "Save the same values as another kind of file.",
+    show.show: "Show a dtype's bits and range, and how values round.",
+}.items():
+    _settings = {"ignore_unknown_options": _command is show.show}  # which takes negative values
+    app.command(short_help=_summary, context_settings=_settings)(_command)
 
 
 @app.callback(invoke_without_command=True)

@@ -70,9 +70,10 @@ def read_samples(
 def _read(path: Path) -> str | Path:
     if path.suffix.lower() == ".safetensors":
         return path
-    if not (text := read_text(path, limits.TEXT_CHARACTERS)).strip():
+    text = read_text(path, limits.TEXT_CHARACTERS)
+    if not (end := len(text.rstrip())):
         raise ValueError(f"{path} is empty; give a file of text")
-    return text
+    return text[: text.find("\n", end) + 1 or None]  # without blank lines at its end
 
 
 def name_of(text: Path | None, inputs: Path | None) -> str:

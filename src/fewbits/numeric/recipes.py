@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import tomllib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -84,7 +85,8 @@ class Recipe:
         """Reads a TOML file whose keys are this class's arguments."""
         text = read_text(Path(path), limits.RECIPE_CHARACTERS)
         try:
-            table = tomllib.loads(text)
+            if not (table := _parse_toml(text)):
+                raise ValueError('it sets nothing; start with a line such as weights = "iq4"')
             settings = {key.lower(): value for key, value in table.items()}
             if len(settings) < len(table):
                 raise ValueError("a key is given twice, in different letter case")
@@ -107,6 +109,16 @@ class Recipe:
     def __repr__(self) -> str:
         shown = (f"{k}={v!r}" for k, v in self.to_dict().items() if v != Recipe().to_dict()[k])
         return f"fewbits.Recipe({', '.join(shown)})"
+
+
+def _parse_toml(text: str) -> dict[str, Any]:
+    """An error quotes its line, since the cause may be invisible, as a no-break space is."""
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+        raise ValueError(f"it is not TOML: {error}: {line[:80]!a}") from None
 
 
 def as_recipe(recipe: object) -> Recipe:
