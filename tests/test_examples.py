@@ -4,8 +4,6 @@ from pathlib import Path
 
 import pytest
 
-import fewbits as fb
-
 ROOT = Path(__file__).parents[1]
 TEXT = ROOT / "src/fewbits/cli/mixed_text.txt"
 
@@ -20,23 +18,16 @@ def example(monkeypatch, capsys):
     return run
 
 
-def test_qlora(example, tiny_folder, tmp_path):
-    lines = example(
-        "qlora.py",
-        TEXT,
-        "-o",
-        tmp_path / "out",
-        "--model",
-        tiny_folder,
-        "--steps",
-        20,
-        "--context",
-        64,
-    )
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_qlora(example, quantize, tiny_folder, tmp_path, is_quantized):
+    if is_quantized:
+        quantize("--method", "search", output="small")
+    options = "--model", "small" if is_quantized else tiny_folder, "--steps", 20, "--context", 64
+    lines = example("qlora.py", TEXT, "-o", tmp_path / "out", *options)
     before, after, merged = (float(line.split()[-1]) for line in lines if "Held-out" in line)
     assert after < before - 0.1
     assert merged == pytest.approx(after, abs=0.02)
-    assert isinstance(fb.load_model(tmp_path / "out/merged").lm_head.weight, fb.Tensor)
+    quantize("--to", "gguf", "--method", "search", source="out/merged", output="tuned.gguf")
 
 
 @pytest.mark.filterwarnings("ignore:.*emulated exactly")
