@@ -134,23 +134,24 @@ def test_a_cached_model_needs_no_network(tiny_folder, tmp_path):
         deaf.bind(("127.0.0.1", 0))
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}", "NO_PROXY": "127.0.0.1"}
         environment = os.environ | hub | {"HF_HUB_CACHE": str(tmp_path / "hub")}
-        for arguments in (
-            [
-                "quantize",
-                "someone/tiny",
-                "-o",
-                tmp_path / "out",
-                "--method=nearest",
-                "--max-tokens=99",
-            ],
-            ["inspect", "someone/tiny"],
+        quick = "--method=nearest", "--max-tokens=99"
+        save = """
+import sys, transformers, fewbits as fb
+model = transformers.AutoModelForCausalLM.from_pretrained("someone/tiny", local_files_only=True)
+fb.save_model(fb.quantize_model(model), sys.argv[1])
+"""
+        for arguments, expected in (
+            (["-m", "fewbits", "quantize", "someone/tiny", "-o", tmp_path / "out", *quick], "KL"),
+            (["-m", "fewbits", "inspect", "someone/tiny"], "bits each"),
+            (["-c", save, tmp_path / "saved"], ""),
         ):
-            command = [sys.executable, "-m", "fewbits", *map(str, arguments), "--json"]
+            command = [sys.executable, *map(str, arguments)]
             done = subprocess.run(
-                command, env=environment, capture_output=True, timeout=100, check=False
+                command, env=environment, capture_output=True, text=True, timeout=60, check=False
             )
-            assert done.returncode == 0, done.stderr.decode()
-            assert json.loads(done.stdout)["bytes"] > 0
+            assert done.returncode == 0, done.stderr
+            assert expected in done.stdout
+    assert (tmp_path / "saved/tokenizer.json").is_file()
 
 
 def test_input_past_a_limit_is_refused(run, tiny_folder, tmp_path, monkeypatch):
