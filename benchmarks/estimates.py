@@ -5,12 +5,11 @@ import json
 import os
 import statistics
 import struct
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
+from processes import python, python_freeing_at_once
 from timing import against, describe_machine, print_header, print_row
 
 SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
@@ -27,10 +26,7 @@ CASES = [
 # The peak of a run, beyond the weights and the cache. Gradients are there before it starts.
 _MEASURE = """
 import sys, torch, peft, fewbits as fb
-from pathlib import Path
-
-def memory(key):
-    return 1024 * int(Path("/proc/self/status").read_text().partition(key)[2].split()[0])
+from processes import peak, reset_peak
 
 name, context, batch, *options = sys.argv[1:]
 model = fb.load_model(name)
@@ -51,18 +47,10 @@ def run(ids):
 
 torch.set_grad_enabled("--train" in options or "--lora" in options)
 run(torch.randint(1000, (1, 8)))
-Path("/proc/self/clear_refs").write_text("5")
-before = memory("VmRSS:")
+before = reset_peak()
 cache = run(torch.randint(1000, (int(batch), int(context))))
-print(memory("VmHWM:") - before - cache)
+print(peak() - before - cache)
 """
-
-
-def python(*arguments: object, **variables: str) -> str:
-    command, environment = [sys.executable, *map(str, arguments)], os.environ | variables
-    return subprocess.run(
-        command, check=True, stdout=subprocess.PIPE, text=True, env=environment
-    ).stdout
 
 
 def compare_activations() -> None:
@@ -73,17 +61,8 @@ def compare_activations() -> None:
             python("-m", "fewbits", "estimate", name, *sizes, "--json", *options.split())
         )["roles"]
         estimated = next(role["bytes"] for role in roles if role["role"] == "activations")
-        # Or the allocator would keep what is freed, and use again what loading left over.
         measured = int(
-            python(
-                "-c",
-                _MEASURE,
-                name,
-                context,
-                batch,
-                *options.split(),
-                MALLOC_MMAP_THRESHOLD_="16384",
-            )
+            python_freeing_at_once("-c", _MEASURE, name, context, batch, *options.split())
         )
         off = estimated / measured - 1
         cells = name.rpartition("/")[2], f"{batch} x {context}", options and f"`{options}`"

@@ -210,7 +210,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(scratch, "model.gguf")
             for format in arguments.formats:
-                race = Race(size, original, format, path, {"135M": 7, "360M": 5}.get(size, 3))
+                race = Race(size, original, format, path, {"135M": 11, "360M": 5}.get(size, 3))
                 cases = {
                     "short": True,
                     "long": format == "int4:g32",

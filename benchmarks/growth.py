@@ -4,14 +4,13 @@ main_job.py has the same for the length of a text.
 """
 
 import json
-import os
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import torch
+from processes import peak, python_freeing_at_once, reset_peak
 from timing import against, describe_machine, print_header, print_row
 
 import fewbits as fb
@@ -52,33 +51,24 @@ CASES = {
 }
 
 
-def memory(key: str) -> int:
-    return 1024 * int(Path("/proc/self/status").read_text().partition(key)[2].split()[0])
-
-
 def measure(case: str) -> None:
     results = []
     for times in 1, 1, 10:  # the first warms up
         with tempfile.TemporaryDirectory() as scratch:
             work = CASES[case][0](times, Path(scratch))
-            Path("/proc/self/clear_refs").write_text("5")
-            before, start = memory("VmRSS:"), time.perf_counter()
+            before, start = reset_peak(), time.perf_counter()
             work()
-            results.append((time.perf_counter() - start, memory("VmHWM:") - before))
+            results.append((time.perf_counter() - start, peak() - before))
     print(json.dumps(results[1:]))
 
 
 def main() -> None:
     describe_machine()
     print_header("Usual job", "s", "Ten times it", "Target", "Peak added, MB", "At ten times")
-    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "16384"}  # so that freed memory goes
     for case, (_, target) in CASES.items():
-        done = subprocess.run(
-            [sys.executable, __file__, case], env=environment, stdout=subprocess.PIPE, check=True
-        )
-        (seconds, peak), (longer, higher) = json.loads(done.stdout)
+        (seconds, added), (longer, higher) = json.loads(python_freeing_at_once(__file__, case))
         slower = f"{longer / seconds:.1f}x", against(longer / seconds, target, at_most=True)
-        print_row(case, f"{seconds:.2f}", *slower, f"{peak / 1e6:.1f}", f"{higher / 1e6:.1f}")
+        print_row(case, f"{seconds:.2f}", *slower, f"{added / 1e6:.1f}", f"{higher / 1e6:.1f}")
 
 
 if __name__ == "__main__":

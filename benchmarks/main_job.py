@@ -2,34 +2,28 @@
 
 import argparse
 import json
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import transformers
+from processes import python
 from timing import against, describe_machine, print_header, print_row, wikitext
 
 import fewbits as fb
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
 
-_PEAK = """
-from pathlib import Path
-
-def peak():
-    status = Path("/proc/self/status").read_text()
-    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
-"""
-_COMMAND = f"""{_PEAK}
+_COMMAND = """
+from processes import peak
 import atexit, runpy
 
 atexit.register(lambda: print(peak()))
 runpy.run_module("fewbits", run_name="__main__")
 """
 # The peak that loading and one forward pass add to a process that has imported all it needs.
-_MEMORY = f"""{_PEAK}
+_MEMORY = """
+from processes import peak
 import sys, torch, transformers, fewbits
 
 fewbits.load_model, transformers.LlamaForCausalLM
@@ -38,11 +32,6 @@ with torch.no_grad():
     assert fewbits.load_model(sys.argv[1])(torch.arange(32)[None]).logits.isfinite().all()
 print(peak() - before)
 """
-
-
-def python(*arguments: object) -> str:
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def quantize(model: str, folder: Path, *options: object) -> tuple[dict, float, float]:

@@ -14,6 +14,7 @@ from pathlib import Path
 import peft
 import torch
 import transformers
+from processes import peak, reset_peak
 from timing import (
     against,
     describe_machine,
@@ -106,10 +107,6 @@ def compare_saved() -> None:
         )
 
 
-def _memory(key: str) -> int:
-    return 1024 * int(Path("/proc/self/status").read_text().partition(key)[2].split()[0])
-
-
 def _serve_qlora(pipe, library: str, dtype: torch.dtype, folder: str) -> None:
     """In a process of its own, takes a step whenever it is sent a batch."""
     import bitsandbytes  # noqa: F401  so that both hold the same libraries
@@ -130,14 +127,14 @@ def _serve_qlora(pipe, library: str, dtype: torch.dtype, folder: str) -> None:
     trained = [p for p in model.parameters() if p.requires_grad]
     optimizer = (fb.training.AdamW if library == "fewbits" else torch.optim.AdamW)(trained, 1e-3)
     gc.collect()
-    Path("/proc/self/clear_refs").write_text("5")  # the peak of loading does not count
+    reset_peak()  # the peak of loading does not count
     while (batch := pipe.recv()) is not None:
         ids, start = torch.tensor(batch), time.perf_counter()
         loss = model(ids, labels=ids, use_cache=False).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        pipe.send((time.perf_counter() - start, loss.item(), _memory("VmHWM:")))
+        pipe.send((time.perf_counter() - start, loss.item(), peak()))
 
 
 def compare_qlora(tokens: list[int]) -> None:
@@ -170,13 +167,13 @@ def _print_qlora(tokens: int, results: dict) -> None:
         for library in ("bitsandbytes", "fewbits")
     )
     for key, each in results.items():
-        (_, first_loss, _), (_, last_loss, peak) = each[0], each[-1]
+        (_, first_loss, _), (_, last_loss, highest) = each[0], each[-1]
         assert last_loss < first_loss, key
         assert abs(first_loss / results[peer][0][1] - 1) < 0.05, key
-        speed, memory = times[peer] / times[key], peak / results[peer][-1][2]
+        speed, memory = times[peer] / times[key], highest / results[peer][-1][2]
         targets = (1.3, 1) if key == ours else (None, None)
         print_row(
-            tokens, key[0], fb.as_dtype(key[1]), f"{times[key]:.2f}", f"{peak / 1e9:.2f}",
+            tokens, key[0], fb.as_dtype(key[1]), f"{times[key]:.2f}", f"{highest / 1e9:.2f}",
             f"{speed:.2f}x {against(speed, targets[0])}",
             f"{memory:.2f}x {against(memory, targets[1], at_most=True)}",
         )  # fmt: skip
