@@ -253,3 +253,8 @@ def test_convert_says_when_exact_values_take_more_room(run, format, grows):
     fb.save_model(quantized(format, hidden_size=256), "ours", tokenizer=byte_tokenizer())
     status, out, _ = run("convert", "ours", "--to", "gguf", "-o", "out")
     assert (status, "It grew from" in out) == (0, grows)
+
+
+def test_a_name_that_ends_in_gguf_never_becomes_a_folder(run, tiny_folder, tmp_path):
+    status, _, err = run("quantize", tiny_folder, "-o", "small.GGUF")
+    assert (status, "--to gguf" in err, [*tmp_path.iterdir()]) == (1, True, [])

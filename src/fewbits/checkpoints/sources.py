@@ -1,4 +1,4 @@
-"""Where a model is said to be, and where one may go. These load neither torch nor weights."""
+"""Finding a model in a folder, a file or the hub. This loads neither torch nor weights."""
 
 import json
 import os
@@ -10,7 +10,6 @@ from fewbits.numeric.files import read_text
 
 Source = str | os.PathLike[str]
 PICKLES = ".bin", ".pt", ".pth", ".ckpt"
-EXPORTED_BY = "fewbits_version"  # in the config of a folder that was written for another runtime
 _INDEX = "model.safetensors.index.json"
 
 
@@ -57,7 +56,7 @@ def check_source(source: Source) -> None:
         )
     if not path.exists() and path.suffix.lower() in (".gguf", ".safetensors"):
         raise FileNotFoundError(f"there is no file {source}")
-    _check_counts(_read_json(_config_file(source)), source)
+    _check_counts(read_json(_config_file(source)), source)
 
 
 def _config_file(source: Source) -> Path:
@@ -91,7 +90,7 @@ def _config_file(source: Source) -> Path:
         ) from None
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     text = read_text(path, limits.JSON_CHARACTERS)
     try:
         document = json.loads(text)
@@ -113,9 +112,9 @@ def _check_counts(config: dict[str, Any], source: Source) -> None:
 def quantization_of(source: Source) -> dict[str, Any]:
     """The config's quantization_config. It is empty where there is none."""
     config, older = _config_file(source), Path(source, "quantize_config.json")
-    settings = _read_json(config).get("quantization_config") if config.is_file() else None
+    settings = read_json(config).get("quantization_config") if config.is_file() else None
     if settings is None:
-        return {"quant_method": "gptq"} | _read_json(older) if older.is_file() else {}
+        return {"quant_method": "gptq"} | read_json(older) if older.is_file() else {}
     if not isinstance(settings, dict):
         raise ValueError(f"the quantization_config of {source} is not a JSON object")
     is_older = "load_in_4bit" in settings or "load_in_8bit" in settings
@@ -140,7 +139,7 @@ def weight_files(source: Source) -> list[Path]:
 
 
 def _shard_names(index: Path) -> list[str]:
-    shards = _read_json(index).get("weight_map")
+    shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise ValueError(f"{index} has no weight_map")
     names = sorted(set(map(str, shards.values())))
@@ -173,26 +172,3 @@ def _file_of(source: Source, name: str) -> Path | None:
 def weight_bytes(source: Source) -> int:
     files = [Path(source)] if Path(source).is_file() else weight_files(source)
     return sum(file.stat().st_size for file in files)
-
-
-def recipe_file(output: Path, kind: str = "gguf") -> Path:
-    return output.with_suffix(".recipe.toml") if kind == "gguf" else output / "recipe.toml"
-
-
-def require_replaceable(path: Path, kind: str = "fewbits") -> None:
-    """Raises unless saving a model of that kind there would destroy at most an earlier one."""
-    if kind == "gguf":
-        if path.exists() and not is_gguf(path):
-            raise FileExistsError(f"{path} is not a GGUF file, so it will not be replaced")
-        return
-    is_taken = path.exists() and (not path.is_dir() or any(path.iterdir()))
-    if is_taken and not _is_ours(path, kind):
-        raise FileExistsError(f"{path} is not a fewbits model, so it will not be replaced")
-
-
-def _is_ours(folder: Path, kind: str) -> bool:
-    try:
-        is_exported = kind != "fewbits" and EXPORTED_BY in _read_json(folder / "config.json")
-        return is_exported or quantization_of(folder).get("quant_method") == "fewbits"
-    except (OSError, ValueError):
-        return False

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from fewbits.checkpoints.sources import require_replaceable
+from fewbits.checkpoints.outputs import require_replaceable
 from fewbits.numeric.methods import METHODS
 from fewbits.numeric.recipes import Recipe
 
@@ -81,6 +81,8 @@ def with_types(recipe: Recipe, **given: str | None) -> Recipe:
 
 
 def check_output(output: Path, kind: str, overwrite: bool, source: str) -> None:
+    if output.suffix.lower() == ".gguf" and kind != "gguf":
+        raise ValueError(f"{output} would be a {kind} folder; for a GGUF file, pass --to gguf")
     if (
         Path(source).exists()
         and Path(source).resolve().is_relative_to(output.resolve())

@@ -52,8 +52,8 @@ def quantize(
 
     If it is cut short, the same command carries on from the last finished block.
     """
+    from fewbits.checkpoints.outputs import recipe_file as recipe_beside
     from fewbits.checkpoints.sources import check_source, located
-    from fewbits.checkpoints.sources import recipe_file as recipe_beside
 
     budget, kind = as_budget(size, bits, max_kl), options.as_kind(to)
     if budget and kind == "float":

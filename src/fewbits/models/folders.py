@@ -17,6 +17,7 @@ from transformers.utils.hub import cached_file
 from fewbits.checkpoints import headers, sources
 from fewbits.checkpoints.gguf_file import GgufFile
 from fewbits.checkpoints.native import sort_metadata
+from fewbits.checkpoints.outputs import require_replaceable
 from fewbits.checkpoints.sources import Source
 from fewbits.models import foreign, gguf_models, gguf_tokenizers, skeletons
 from fewbits.models.checks import require_cache
@@ -62,7 +63,7 @@ def write_folder(
         raise ValueError("this model is not quantized; call quantize_model first")
     path = Path(folder)
     require_free(path, overwrite)
-    sources.require_replaceable(path)
+    require_replaceable(path)
     if tokenizer is None and model.name_or_path:
         tokenizer = find_tokenizer(sources.located(model.name_or_path))
     with staged(path, overwrite) as temporary:

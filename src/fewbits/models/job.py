@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fewbits.checkpoints.sources import recipe_file, weight_bytes
+from fewbits.checkpoints.outputs import recipe_file
+from fewbits.checkpoints.sources import weight_bytes
 from fewbits.kernels.memory import release_spare
 from fewbits.models.budgeting import Planner
 from fewbits.models.checks import check_recipe

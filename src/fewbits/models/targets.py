@@ -17,7 +17,7 @@ import fewbits
 from fewbits.algorithms.methods import quantize
 from fewbits.checkpoints.assembly import assemble, take_apart, to_torch
 from fewbits.checkpoints.foreign import compressed_tensors, gguf
-from fewbits.checkpoints.sources import EXPORTED_BY, recipe_file, require_replaceable
+from fewbits.checkpoints.outputs import EXPORTED_BY, recipe_file, require_replaceable
 from fewbits.models import folders, gguf_models, gguf_tokenizers, skeletons
 from fewbits.models.packing import as_weight
 from fewbits.models.plugin import narrowest
