@@ -1,6 +1,7 @@
 """The commands, and how a user's mistake is reported."""
 
 import os
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -9,8 +10,7 @@ import fewbits
 from fewbits.cli import compare, convert, estimate, generate, inspect, quantize, show
 from fewbits.cli.terminal import complain
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command, _summary in {
+_COMMANDS: dict[Callable[..., None], str] = {
     quantize.quantize: "Make a model smaller and faster, and say what was lost.",
     compare.compare: "Set the size, loss and speed of types side by side.",
     generate.generate: "Run a model, streaming.",
@@ -18,7 +18,10 @@ for _command, _summary in {
     estimate.estimate: "Say how much memory a model takes, by role.",
     convert.convert: "Save the same values as another kind of file.",
     show.show: "Show a dtype's bits and range, and how values round.",
-}.items():
+}
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for _command, _summary in _COMMANDS.items():
     _settings = {"ignore_unknown_options": _command is show.show}  # which takes negative values
     app.command(short_help=_summary, context_settings=_settings)(_command)
 
