@@ -1,4 +1,4 @@
-"""Prefill and decode beside llama.cpp, on the same weights, and what narrow caches lose."""
+"""Reading and generating beside llama.cpp, on the same weights, and what narrow caches lose."""
 
 import argparse
 import copy
@@ -17,7 +17,7 @@ import fewbits as fb
 from fewbits.models.fusion import describe_path
 
 PROMPT, STEPS, LONG, BATCH = 256, 32, 4096, 8
-# llama.cpp's name for each format, and the targets for prefill and decode.
+# llama.cpp's name for each format, and the targets for reading and generating.
 FORMATS = {
     "int4:g32": ("Q4_0", 1.5, 1.4),
     "iq4:g32": ("IQ4_NL", 1.15, 1.25),
@@ -97,7 +97,7 @@ class Race:
         )
 
     def short(self, ids: torch.Tensor) -> None:
-        ids, (_, prefill_target, decode_target) = ids[None, :PROMPT], FORMATS[self.format]
+        ids, (_, reading_target, step_target) = ids[None, :PROMPT], FORMATS[self.format]
         with Peer(self.path, 512) as peer:
             require_agreement(
                 self.model(ids[:, :32]).logits[0], peer.read(ids[:, :32].tolist(), True)
@@ -112,13 +112,18 @@ class Race:
             rivals["ours, few"] = partial(time_ours, self.ours, few)
             rivals["peer, few"] = partial(time_peer, peer, few)
             times = median_results(rivals, self.turns)
-        self.report("prefill", times["ours"][0], times["peer"][0], PROMPT, prefill_target)
-        self.report("decode", times["ours"][1], times["peer"][1], 1, decode_target, self.bytes)
+        self.report("reading", times["ours"][0], times["peer"][0], PROMPT, reading_target)
+        self.report("generating", times["ours"][1], times["peer"][1], 1, step_target, self.bytes)
         few_times = times["ours, few"][1], times["peer, few"][1]
-        self.report("decode after 8", *few_times, 1, decode_target, self.bytes)
+        self.report("generating after 8", *few_times, 1, step_target, self.bytes)
         if "plain" in times:
             self.report(
-                "decode, `model.generate`", times["plain"][1], times["peer"][1], 1, 1, self.bytes
+                "generating, `model.generate`",
+                times["plain"][1],
+                times["peer"][1],
+                1,
+                1,
+                self.bytes,
             )
 
     def long(self, ids: torch.Tensor) -> None:
@@ -133,7 +138,12 @@ class Race:
             times = median_results(rivals, self.turns)
         read = self.bytes + cache.nbytes
         self.report(
-            f"decode after {LONG}, 8-bit cache", times["ours"][1], times["peer"][1], 1, 1.4, read
+            f"generating after {LONG}, 8-bit cache",
+            times["ours"][1],
+            times["peer"][1],
+            1,
+            1.4,
+            read,
         )
 
     def batch(self, ids: torch.Tensor) -> None:
@@ -146,7 +156,12 @@ class Race:
             }
             times = median_results(rivals, self.turns)
         self.report(
-            f"decode, {BATCH} sequences", times["ours"][1], times["peer"][1], BATCH, 1.3, self.bytes
+            f"generating, {BATCH} sequences",
+            times["ours"][1],
+            times["peer"][1],
+            BATCH,
+            1.3,
+            self.bytes,
         )
 
 

@@ -19,8 +19,8 @@ from fewbits.checkpoints.inspection import listing_of
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def one_tensor(times: int, folder: Path):
-    w, x = torch.randn(4096 * times, 4096), torch.randn(8, 4096)
+def one_tensor(times: float, folder: Path):
+    w, x = torch.randn(int(4096 * times), 4096), torch.randn(8, 4096)
 
     def work():
         fb.save_tensors({"w": fb.quantize(w, "int4", "search")}, folder / "w", overwrite=True)
@@ -29,8 +29,10 @@ def one_tensor(times: int, folder: Path):
     return work
 
 
-def many_tensors(times: int, folder: Path):
-    tensors = dict.fromkeys(map(str, range(1000 * times)), fb.quantize(torch.randn(8, 64), "int4"))
+def many_tensors(times: float, folder: Path):
+    tensors = dict.fromkeys(
+        map(str, range(int(1000 * times))), fb.quantize(torch.randn(8, 64), "int4")
+    )
 
     def work():
         fb.save_tensors(tensors, folder / "w", overwrite=True)
@@ -39,9 +41,9 @@ def many_tensors(times: int, folder: Path):
     return work
 
 
-def context(times: int, folder: Path):
+def context(times: float, folder: Path):
     model = fb.quantize_model(fb.load_model(MODEL), fb.Recipe(kv_cache="int8"), "nearest")
-    return lambda: fb.generate(model, torch.randint(9, 999, (1, 512 * times)), 1)
+    return lambda: fb.generate(model, torch.randint(9, 999, (1, int(512 * times))), 1)
 
 
 CASES = {
@@ -53,7 +55,7 @@ CASES = {
 
 def measure(case: str) -> None:
     results = []
-    for times in 1, 1, 10:  # the first warms up
+    for times in 0.01, 1, 10:  # the first warms up, and leaves too little memory to use again
         with tempfile.TemporaryDirectory() as scratch:
             work = CASES[case][0](times, Path(scratch))
             before, start = reset_peak(), time.perf_counter()

@@ -95,7 +95,7 @@ class Contest:
             }
             ours, theirs = (step for _, step in median_results(rivals, 7).values())
         rates = f"{1 / ours:.1f}", f"{1 / theirs:.1f}"
-        self.row("decode, tokens/s", *rates, theirs / ours, against(theirs / ours, 1))
+        self.row("generating, tokens/s", *rates, theirs / ours, against(theirs / ours, 1))
 
 
 def main() -> None:
