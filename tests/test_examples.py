@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+import fewbits as fb
+
 ROOT = Path(__file__).parents[1]
 TEXT = ROOT / "src/fewbits/cli/mixed_text.txt"
 
@@ -28,6 +30,7 @@ def test_qlora(example, quantize, tiny_folder, tmp_path, is_quantized):
     assert after < before - 0.1
     assert merged == pytest.approx(after, abs=0.02)
     quantize("--to", "gguf", "--method", "search", source="out/merged", output="tuned.gguf")
+    assert isinstance(fb.load_model("tuned.gguf").lm_head.weight, fb.Tensor)
 
 
 @pytest.mark.filterwarnings("ignore:.*emulated exactly")

@@ -140,17 +140,19 @@ import sys, transformers, fewbits as fb
 model = transformers.AutoModelForCausalLM.from_pretrained("someone/tiny", local_files_only=True)
 fb.save_model(fb.quantize_model(model), sys.argv[1])
 """
-        for arguments, expected in (
-            (["-m", "fewbits", "quantize", "someone/tiny", "-o", tmp_path / "out", *quick], "KL"),
-            (["-m", "fewbits", "inspect", "someone/tiny"], "bits each"),
-            (["-c", save, tmp_path / "saved"], ""),
-        ):
+
+        def python(*arguments):
             command = [sys.executable, *map(str, arguments)]
             done = subprocess.run(
                 command, env=environment, capture_output=True, text=True, timeout=60, check=False
             )
             assert done.returncode == 0, done.stderr
-            assert expected in done.stdout
+            return done.stdout
+
+        for name, *options in ["quantize", "-o", tmp_path / "out", *quick], ["inspect"]:
+            printed = python("-m", "fewbits", name, "someone/tiny", *options, "--json")
+            assert json.loads(printed)["bytes"] > 0
+        python("-c", save, tmp_path / "saved")
     assert (tmp_path / "saved/tokenizer.json").is_file()
 
 

@@ -54,12 +54,13 @@ def convert(
         print_json(facts | as_document(listing, False))
         return
     show(f"{source} → {output}", listing)
-    before, after = weight_bytes(source), weight_bytes(output)
-    if kind in ("gguf", "compressed-tensors") and after > _NOTABLE_GROWTH * before:
-        print(
-            f"It grew from {format_size(before)}, since {kind} has fewer formats. "
-            f"`fewbits quantize --to {kind}` keeps to those, and takes --size."
-        )
+    if kind in ("gguf", "compressed-tensors"):
+        before = weight_bytes(source)
+        if weight_bytes(output) > _NOTABLE_GROWTH * before:
+            print(
+                f"It grew from {format_size(before)}, since {kind} has fewer formats. "
+                f"`fewbits quantize --to {kind}` keeps to those, and takes --size."
+            )
     if not changes:
         print("No value changed.")
         return
