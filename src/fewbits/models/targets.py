@@ -16,7 +16,7 @@ from torch import nn
 import fewbits
 from fewbits.algorithms.methods import quantize
 from fewbits.checkpoints.assembly import assemble, take_apart, to_torch
-from fewbits.checkpoints.foreign import compressed_tensors, gguf
+from fewbits.checkpoints.foreign import compressed_tensors_writer, gguf
 from fewbits.checkpoints.outputs import EXPORTED_BY, recipe_file, require_replaceable
 from fewbits.models import folders, gguf_models, gguf_tokenizers, skeletons
 from fewbits.models.packing import as_weight
@@ -149,13 +149,15 @@ class CompressedTensors(Float):
                 )
 
     def holds(self, slot: Slot, format: Format) -> bool:
-        is_packed = self._stays_packed(slot) and compressed_tensors.holds(format, _cols(slot))
+        is_packed = self._stays_packed(slot) and compressed_tensors_writer.holds(
+            format, _cols(slot)
+        )
         return is_packed or _is_wide_float(format)
 
     def nearest(self, slot: Slot, format: Format) -> Format:
         if not self._stays_packed(slot):
             return as_format("bfloat16")
-        return compressed_tensors.nearest(format, _cols(slot))
+        return compressed_tensors_writer.nearest(format, _cols(slot))
 
     def is_exact(self, slot: Slot, weight: Tensor) -> bool:
         if not (self._stays_packed(slot) and weight.format.is_scaled):
@@ -172,7 +174,7 @@ class CompressedTensors(Float):
             module, weight = slot.places[0].module_name, _scaled(slot)
             if weight is not None:
                 fields, compute = take_apart(weight), weight._arithmetic.compute
-                stored, schemes[module] = compressed_tensors.write(fields, compute)
+                stored, schemes[module] = compressed_tensors_writer.write(fields, compute)
                 packed |= {f"{module}.{key}": to_torch(values) for key, values in stored.items()}
             families.add((self.family(slot), repr(schemes.get(module))))
         if not schemes:
@@ -187,7 +189,7 @@ class CompressedTensors(Float):
         config = skeletons.unquantized(model.config)
         config.dtype = torch.float32  # or loaders would round the scales
         ignored = [name for name in linear if name not in schemes]
-        config.quantization_config = compressed_tensors.settings_of(schemes, ignored)
+        config.quantization_config = compressed_tensors_writer.settings_of(schemes, ignored)
         self._save(model, config, state, output)
 
 

@@ -1,0 +1,122 @@
+"""Writing compressed-tensors: each module's stored tensors, and the config that describes them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fewbits.checkpoints.fields import (
+    Array,
+    Fields,
+    numpy_dtype,
+    pack_stream,
+    to_unsigned,
+)
+from fewbits.checkpoints.foreign.compressed_tensors import METHOD, PRESET_LAYOUTS
+from fewbits.checkpoints.listing import (
+    grouped,
+)
+from fewbits.numeric import dtypes
+from fewbits.numeric.dtypes import IntDType
+from fewbits.numeric.formats import Format
+
+
+def holds(format: Format, cols: int) -> bool:
+    rows, group = format.block
+    if rows == 1 and group and cols % group:
+        return False
+    has_wide_scales = format.scale_dtype is not None and format.scale_dtype.bits >= 16
+    if isinstance(format.dtype, IntDType):
+        is_shared = rows != 1 and (format.asymmetric or group is not None)
+        is_whole = format.dtype.signed or format.asymmetric
+        fits = format.dtype.bits <= 8 and is_whole and not (is_shared or format.offset)
+        return fits and has_wide_scales
+    return str(format) in PRESET_LAYOUTS or (
+        format.dtype == dtypes.float8_e4m3fn and has_wide_scales
+    )
+
+
+def nearest(format: Format, cols: int) -> Format:
+    groups = (size for size in (format.block[1] or cols, 32, 16) if cols % size == 0)
+    return Format(f"int{4 if format.dtype.bits <= 4 else 8}", grouped(next(groups, cols), cols))
+
+
+def write(fields: Fields, compute: Format | None) -> tuple[dict[str, Array], dict[str, Any]]:
+    """A module's stored tensors, and its entry in the config, less the targets."""
+    fields = fields.signed()
+    format, bits = fields.format, fields.format.dtype.bits
+    assert format.scale_dtype is not None
+    scale = fields.scale.astype(numpy_dtype(format.scale_dtype.name))
+    is_exponent = format.scale_dtype == dtypes.float8_e8m0fnu
+    scale = scale.view(np.uint8) if is_exponent else scale
+    stored = {"weight_scale": scale.reshape(1) if format.granularity == "tensor" else scale}
+    is_quantized = compute is not None and compute.dtype == format.dtype and carries(compute)
+    scheme: dict[str, Any] = {"weights": _arguments(format)}
+    if compute and is_quantized and not format.asymmetric and format.granularity[0] != "g":
+        scheme["input_activations"] = _arguments(compute) | {"dynamic": True}
+        if compute.granularity == "channel":
+            scheme["input_activations"]["strategy"] = "token"
+
+    if bits == 4 and not isinstance(format.dtype, IntDType):
+        layout = PRESET_LAYOUTS[str(format)]
+        stored["weight_packed"] = fields.codes[:, ::2] | fields.codes[:, 1::2] << 4
+        if fields.outer_scale is not None:
+            stored["weight_global_scale"] = np.array([1 / fields.outer_scale], np.float32)
+    elif not isinstance(format.dtype, IntDType):
+        layout = PRESET_LAYOUTS.get(str(format), "float-quantized")
+        stored["weight"] = fields.codes.view(numpy_dtype("float8_e4m3fn"))
+    elif "input_activations" in scheme:
+        layout, stored["weight"] = "int-quantized", fields.codes
+    else:
+        layout = "pack-quantized"
+        stored["weight_packed"] = pack_stream(to_unsigned(fields.codes, bits), bits)
+        stored["weight_shape"] = np.array(fields.codes.shape, np.int64)
+        if fields.zero_point is not None:
+            stored["weight_zero_point"] = pack_stream(
+                to_unsigned(fields.zero_point.T, bits), bits
+            ).T
+    return stored, scheme | {"format": layout}
+
+
+def carries(compute: Format) -> bool:
+    """Whether the config can say that activations are quantized so."""
+    if compute.dtype == dtypes.int8:
+        return compute.granularity == "channel" and not compute.asymmetric
+    is_wide = compute.scale_dtype is not None and compute.scale_dtype.bits >= 16
+    return compute.dtype == dtypes.float8_e4m3fn and compute.block[0] == 1 and is_wide
+
+
+def _arguments(format: Format) -> dict[str, Any]:
+    (rows, group), scale = format.block, format.scale_dtype
+    arguments: dict[str, Any] = {
+        "num_bits": format.dtype.bits,
+        "type": "int" if isinstance(format.dtype, IntDType) else "float",
+        "symmetric": not format.asymmetric,
+        "strategy": format.granularity,
+        "dynamic": False,
+    }
+    if group and rows == 1:
+        strategy = "tensor_group" if format.double_quant else "group"
+        arguments |= {"strategy": strategy, "group_size": group}
+    elif group:
+        arguments |= {"strategy": "block", "block_structure": [rows, group]}
+    if scale and scale.bits == 8:
+        arguments["scale_dtype"] = "torch.float8_e4m3fn" if scale.signed else "torch.uint8"
+    return arguments
+
+
+def settings_of(schemes: Mapping[str, dict[str, Any]], ignored: list[str]) -> dict[str, Any]:
+    """The quantization_config for modules with these schemes."""
+    groups: dict[str, dict[str, Any]] = {}
+    for module, scheme in schemes.items():
+        groups.setdefault(repr(scheme), {"targets": [], **scheme})["targets"].append(module)
+    listed, layouts = [*groups.values()], {scheme["format"] for scheme in schemes.values()}
+    if len(listed) == 1:
+        listed[0]["targets"] = ["Linear"]
+    return {
+        "quant_method": METHOD,
+        "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{index}": group for index, group in enumerate(listed)},
+        "ignore": ignored,
+    }
