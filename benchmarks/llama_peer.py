@@ -11,8 +11,9 @@ import llama_cpp
 import numpy as np
 import torch
 
+from fewbits.models.export import TARGETS
+from fewbits.models.export.target import Output
 from fewbits.models.folders import load_tokenizer
-from fewbits.models.targets import TARGETS, Output
 
 Type = gguf.GGMLQuantizationType
 _SILENCE = llama_cpp.llama_log_callback(lambda *_: None)

@@ -81,13 +81,14 @@ def quantize_with_feedback(
     importance: torch.Tensor | None,
     curvatures: Iterable[Curvature | None],
     parts: int,
+    outer_scale: torch.Tensor | None = None,
 ) -> Tensor:
     """Each of `parts` equal runs of rows has its curvature; without one it is rounded to nearest.
 
     Scales are searched for first, and stay as they are. Overwrites `weight`, which is float32.
     """
     matrix = weight.view(-1, weight.shape[-1])
-    scales = choose_scales(weight, format, importance) if format.is_scaled else None
+    scales = choose_scales(weight, format, importance, outer_scale) if format.is_scaled else None
     height, step = len(matrix) // parts, max(1, _SLAB_ELEMENTS // matrix.shape[1])
     for part, curvature in enumerate(curvatures):
         end = (part + 1) * height

@@ -1,5 +1,7 @@
 """`quantize`, and the choice between its methods."""
 
+from collections.abc import Iterable
+
 import torch
 
 from fewbits.algorithms.search import search_scales
@@ -73,11 +75,41 @@ def _encode(
     return scales.encode(matrix)
 
 
-def choose_scales(x: torch.Tensor, format: Format, importance: torch.Tensor | None) -> Scales:
+def shared_outer_scale(matrices: Iterable[torch.Tensor], format: Format) -> torch.Tensor | None:
+    """An outer scale that clips none of these matrices, if the format has one."""
+    if not format.double_quant:
+        return None
+    scales = (nearest_scales(measure(x, format)[1]).outer_scale for x in matrices)
+    return max(scale for scale in scales if scale is not None)
+
+
+def quantize_under(
+    outer_scale: torch.Tensor | None,
+    x: torch.Tensor,
+    format: Format,
+    method: str,
+    importance: torch.Tensor | None = None,
+) -> Tensor:
+    """As `quantize`, with a given outer scale if there is one."""
+    if outer_scale is None:
+        return quantize(x, format, method, importance=importance)
+    matrix, extents = measure(x, format)
+    scales = nearest_scales(extents, outer_scale=outer_scale)
+    if method == "search":
+        scales = search_scales(matrix, extents, scales, _column_weights(importance, matrix))
+    return wrap(Cell(scales.encode(matrix)), x.dtype)
+
+
+def choose_scales(
+    x: torch.Tensor,
+    format: Format,
+    importance: torch.Tensor | None,
+    outer_scale: torch.Tensor | None = None,
+) -> Scales:
     """Those of method="search"."""
     matrix, extents = measure(x, format)
-    weights = _column_weights(importance, matrix)
-    return search_scales(matrix, extents, nearest_scales(extents), weights)
+    nearest = nearest_scales(extents, outer_scale=outer_scale)
+    return search_scales(matrix, extents, nearest, _column_weights(importance, matrix))
 
 
 def stored_format(x: torch.Tensor, format: Format) -> Format:

@@ -1,5 +1,6 @@
 """`fewbits convert`: the same values, in another kind of file."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -25,7 +26,7 @@ def convert(
 ) -> None:
     """Save a model for another runtime, or someone else's for fewbits, without changing a value."""
     from fewbits.checkpoints.inspection import listing_of
-    from fewbits.checkpoints.sources import check_source, located, weight_bytes
+    from fewbits.checkpoints.sources import check_source, is_gguf, located, weight_bytes
 
     kind = options.as_kind(to)
     options.check_output(output, kind, overwrite, source)
@@ -33,17 +34,27 @@ def convert(
 
     import torch
 
-    from fewbits.models import folders, skeletons, targets
+    from fewbits.checkpoints.gguf_file import GgufFile
+    from fewbits.models import folders, gguf_generation, skeletons
+    from fewbits.models.export import TARGETS
+    from fewbits.models.export.fitting import make_exact
+    from fewbits.models.export.target import Output
+    from fewbits.models.loader import load_generation_config
 
-    target = targets.TARGETS[kind]
+    target = TARGETS[kind]
     with quiet_libraries():
         config, tokenizer = folders.load_config(source), folders.find_tokenizer(source)
         if kind in ("fewbits", "compressed-tensors") and not folders.is_quantized(config):
             raise ValueError(f"{source} is not quantized; use `fewbits quantize --to {kind}`")
-        target.check(skeletons.skeleton(config), tokenizer)
+        folders.refuse_adapter(source)
+        skeleton = skeletons.skeleton(config)
+        load_generation_config(skeleton, source)
+        target.check(skeleton, tokenizer)
         model = folders.load_as_meant(source, torch.device("cpu"))
-        changes = targets.make_exact(target, model, requantize)
-        target.write(model, targets.Output(output, overwrite, tokenizer))
+        if is_gguf(source):
+            gguf_generation.restore(model.generation_config, GgufFile(Path(source)).values)
+        changes = make_exact(target, model, requantize)
+        target.write(model, Output(output, overwrite, tokenizer))
 
     listing = listing_of(str(output))
     if as_json:

@@ -3,13 +3,13 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from fewbits.checkpoints.outputs import require_replaceable
 from fewbits.numeric.methods import METHODS
-from fewbits.numeric.recipes import Recipe
+from fewbits.numeric.recipes import Recipe, read_settings
 
 # The kinds of file that can be written, and the best recipe that each holds.
 KINDS = {
@@ -72,8 +72,15 @@ def as_kind(name: str) -> str:
     return kind
 
 
+def recipe_settings(file: Path | None, **given: str | None) -> dict[str, Any]:
+    """What the user set, in a recipe file or by options, which override it."""
+    options = {name: value for name, value in given.items() if value is not None}
+    return (read_settings(file) if file else {}) | options
+
+
 def build_recipe(file: Path | None, kind: str = "fewbits", /, **given: str | None) -> Recipe:
-    return with_types(Recipe.load(file) if file else KINDS[kind], **given)
+    """A setting that neither the file nor an option gives has the command's default."""
+    return replace(KINDS[kind], **recipe_settings(file, **given))
 
 
 def with_types(recipe: Recipe, **given: str | None) -> Recipe:

@@ -70,6 +70,9 @@ def quantize(
         activations=activations,
         kv_cache=kv_cache,
     )
+    asked = options.recipe_settings(recipe_file, embeddings=embeddings)
+    if budget and "weights" in asked:
+        complain(f"the budget chooses the weights' formats, not {recipe_file}", "warning")
     if kind != "fewbits" and (recipe.accumulate or recipe.kv_cache):
         raise ValueError(
             f"a {kind} model leaves sums and the KV cache to its runtime; drop those options"
@@ -84,15 +87,15 @@ def quantize(
     check_source(model := located(model))
 
     from fewbits.cli.summary import as_document, as_screen
+    from fewbits.models.export import TARGETS
     from fewbits.models.job import Job
     from fewbits.models.subject import Samples, Subject
-    from fewbits.models.targets import TARGETS
     from fewbits.models.worker import journal_of
 
     with working() as worker:
         sampled = Samples(*given, context, max_tokens, calibration_tokens)
         subject = Subject(model, sampled, method, device, stream)
-        keeps_embeddings = embeddings is not None or kind == "compressed-tensors"
+        keeps_embeddings = "embeddings" in asked or kind == "compressed-tensors"
         job = Job(subject, recipe, budget, keeps_embeddings, TARGETS[kind])
         if worker.ranks.is_first and journal_of(output).exists():
             complain(f"using what fits of the unfinished work in {journal_of(output)}", "resuming")

@@ -12,15 +12,16 @@ from fewbits.algorithms.methods import quantize, stored_format
 from fewbits.kernels.blocks import Blocks
 from fewbits.kernels.torch_types import TORCH_DTYPES
 from fewbits.models.calibration import Calibration
+from fewbits.models.export.target import Target
 from fewbits.models.original import Original
 from fewbits.models.packing import packed_formats
 from fewbits.models.plugin import narrowest
 from fewbits.models.sensitivity import Sample, measure_sensitivity
-from fewbits.models.targets import Target
+from fewbits.models.skeletons import float32_names
 from fewbits.models.worker import Worker
 from fewbits.numeric.budgets import Budget, format_size
 from fewbits.numeric.formats import Format, as_format
-from fewbits.numeric.recipes import Recipe, matches, summarize
+from fewbits.numeric.recipes import Recipe, is_named, summarize
 from fewbits.structure.plan import activations_of
 from fewbits.structure.slots import Slot
 from fewbits.tensors.parts import part_layout
@@ -30,6 +31,16 @@ _SENSITIVITY_TOKENS = 4096
 _UNWEIGHED_ROWS = 64
 _TRIALS = 4
 _CLOSE_ENOUGH = 0.85  # of the allowed KL
+
+
+def free_weights(slots: list[Slot], recipe: Recipe, keeps_embeddings: bool) -> list[Slot]:
+    """Those whose formats a budget chooses."""
+    roles = ["weights"] if keeps_embeddings else ["weights", "embeddings"]
+    return [
+        slot
+        for slot in slots
+        if slot.role in roles and not (is_named(recipe, slot.names) or slot.exemption(recipe))
+    ]
 
 
 class Planner:
@@ -49,13 +60,7 @@ class Planner:
     ) -> None:
         self._original, self._recipe, self._budget = original, recipe, budget
         self._target = target
-
-        def is_free(slot: Slot) -> bool:
-            is_named = any(matches(name, p) for name in slot.names for p in recipe.overrides)
-            is_kept = is_named or (slot.role == "embeddings" and keeps_embeddings)
-            return slot.role is not None and not is_kept
-
-        self._free = [slot for slot in original.slots if is_free(slot)]
+        self._free = free_weights(original.slots, recipe, keeps_embeddings)
         if not self._free:
             raise ValueError(
                 "the recipe sets every tensor's format, which leaves nothing to choose"
@@ -79,9 +84,11 @@ class Planner:
             packed_formats(original.slots, recipe, original.device),
             {slot.name for slot in self._free},
         )
-        dtype = TORCH_DTYPES[activations_of(recipe, original.device)]
+        usual = TORCH_DTYPES[activations_of(recipe, original.device)]
+        kept = float32_names(original.model, usual)
 
         def plain(name: str, values: torch.Tensor) -> int:
+            dtype = torch.float32 if name in kept else usual
             stored = narrowest(values.to(dtype)) if values.is_floating_point() else values
             return stored.nbytes + _entry_bytes(name, stored.shape)
 
@@ -93,7 +100,7 @@ class Planner:
                 held = (
                     f
                     for f in map(as_format, self._target.candidates)
-                    if self._target.holds(slot, f)
+                    if self._target.holds(f, matrix.shape[-1])
                 )
                 fits = (f for f in held if f.is_scaled or matrix.abs().max() <= f.dtype.max)
                 self._bytes[slot.name] = {f: _packed_bytes(name, matrix, f) for f in fits}
@@ -123,7 +130,8 @@ class Planner:
             sizes = self._bytes[slot.name]
             if sample is None:  # calibration did not reach it, but other inputs may
                 usual = as_format("int8:g32" if slot.role == "embeddings" else "iq4:g32")
-                losses = {f: 1e-3 * (sizes[f] < sizes[usual]) + 1e-9 / sizes[f] ** 2 for f in sizes}
+                is_short = {f: _bits(f) < _bits(usual) for f in sizes}
+                losses = {f: 1e-3 * is_short[f] + 1e-9 / sizes[f] ** 2 for f in sizes}
             else:
                 losses = {format: _loss(matrix, sample, format, method) for format in sizes}
             options[slot.name] = [Option(f, sizes[f], losses[f]) for f in sizes]
@@ -175,6 +183,11 @@ class Planner:
             for slot in self._free
         ]
         return summarize(self._recipe, [*formats])
+
+
+def _bits(format: Format) -> float:
+    """For each weight, of a format that has a 16-bit scale for each group, or none."""
+    return format.dtype.bits + 16 / (format.block[1] or math.inf)
 
 
 def _even_sample(matrix: torch.Tensor) -> Sample:

@@ -10,6 +10,7 @@ from torch import nn
 
 from fewbits.kernels.memory import release_spare, side_by_side
 from fewbits.kernels.torch_types import TORCH_DTYPES
+from fewbits.models.adapters import support_adapters
 from fewbits.models.batches import as_batches, longest_context
 from fewbits.models.calibration import Calibration, warn_of_missed
 from fewbits.models.checks import check_recipe
@@ -20,9 +21,9 @@ from fewbits.models.ranks import Ranks
 from fewbits.models.worker import Track, Worker, untracked
 from fewbits.numeric.layouts import packed
 from fewbits.numeric.methods import as_method
-from fewbits.numeric.recipes import Recipe, as_recipe
+from fewbits.numeric.recipes import Recipe, as_recipe, is_named
 from fewbits.structure.plan import activations_of, settle_arithmetic
-from fewbits.structure.slots import slots
+from fewbits.structure.slots import Slot, slots
 from fewbits.training.precision import unprepared
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -56,7 +57,8 @@ def quantize_model(
     with unprepared(model) as trained_for:
         usual = "gptq" if calibration is not None else "nearest" if trained_for else "search"
         chosen = _choose_recipe(recipe, trained_for)
-        _quantize(model, chosen, as_method(method or usual), calibration, track, distributed)
+        worker = Worker(track, Ranks.current() if distributed else Ranks())
+        _quantize(model, chosen, as_method(method or usual), calibration, worker, bool(trained_for))
     return model
 
 
@@ -67,9 +69,7 @@ def _choose_recipe(given: object, trained_for: Recipe | None) -> Recipe:
     if not isinstance(given, Recipe) and recipe.weights == trained_for.weights:
         return trained_for
     recipe = replace(recipe, compute=trained_for.compute) if recipe.compute == "auto" else recipe
-    if any(
-        value != vars(trained_for)[name] for name, value in vars(recipe).items() if name in _TRAINED
-    ):
+    if replace(trained_for, **{name: getattr(recipe, name) for name in _TRAINED}) != trained_for:
         warnings.warn(f"this model was trained for {trained_for}, not {recipe}", stacklevel=3)
     return recipe
 
@@ -79,15 +79,16 @@ def _quantize(
     recipe: Recipe,
     method: str,
     calibration: object,
-    track: Track,
-    distributed: bool,
+    worker: Worker,
+    is_trained: bool,
 ) -> None:
     check_recipe(model, recipe)
     if calibration is not None and method == "nearest":
         raise ValueError("method='nearest' uses no calibration; pass method='gptq' or 'search'")
     original = Original(model)
     original.check_values()
-    worker, guide = Worker(track, Ranks.current() if distributed else Ranks()), None
+    _warn_of_fresh(model, recipe)
+    guide = None
     if calibration is not None:
         context = min(CALIBRATION_CONTEXT, longest_context(model) or CALIBRATION_CONTEXT)
         guide = Calibration(original, as_batches(calibration, context), worker)
@@ -95,7 +96,26 @@ def _quantize(
         from fewbits.models.own_text import own_text  # which loads transformers
 
         guide = Calibration(original, own_text(original, None, worker), worker)
-    convert(model, original, recipe, method, guide, worker)
+    # Training rounded each weight under its own outer scale, and the result must be that model.
+    convert(model, original, recipe, method, guide, worker, shares_outer_scales=not is_trained)
+
+
+def fresh_weights(model: nn.Module, recipe: Recipe) -> list[Slot]:
+    """Those that `from_pretrained` did not find in its files, and the recipe packs by default."""
+    members = slots(model)
+    fresh = [slot for slot in members if not hasattr(slot.parameter, "_is_hf_initialized")]
+    if len(fresh) == len(members) or not _is_transformers(model):
+        return []
+    return [slot for slot in fresh if slot.format_in(recipe) and not is_named(recipe, slot.names)]
+
+
+def _warn_of_fresh(model: nn.Module, recipe: Recipe) -> None:
+    if fresh := [slot for slot in fresh_weights(model, recipe) if slot.parameter.requires_grad]:
+        warnings.warn(
+            f"{fresh[0].name} did not come from the checkpoint, and is now packed and frozen; if "
+            f"it is still to be trained, add the override {{{fresh[0].names[0]!r}: None}}",
+            stacklevel=4,
+        )
 
 
 def convert(
@@ -105,10 +125,11 @@ def convert(
     method: str,
     calibration: Calibration | None,
     worker: Worker,
+    shares_outer_scales: bool = True,
 ) -> Any:
     """Gives `model`, which is the original's or a copy of it, the quantized weights."""
     facts = repr(recipe.to_dict()), method, *(calibration.batches if calibration else ())
-    packer = Packer(original, recipe, worker.about(*facts))
+    packer = Packer(original, recipe, worker.about(*facts), shares_outer_scales)
     if method == "gptq" and calibration:
         pack_with_feedback(packer, calibration)
     else:
@@ -131,10 +152,12 @@ def _pack_each(packer: Packer, method: str, calibration: Calibration | None) -> 
 def _install(model: Any, packer: Packer, method: str) -> None:
     original, recipe = packer.original, packer.recipe
     activations = activations_of(recipe, original.device)
-    dtype = TORCH_DTYPES[activations]
+    usual = TORCH_DTYPES[activations]
+    kept = _float32_names(model, usual)
     original.hold(None)
     with side_by_side():
         for slot, source in zip(slots(model), original.slots, strict=True):
+            dtype = torch.float32 if slot.name in kept else usual
             if (weight := packer.done.pop(slot.name, None)) is not None:
                 slot.set(as_weight(weight.to(packed), dtype, weight._arithmetic))  # type: ignore[arg-type]
                 release_spare(weight.nbytes)
@@ -143,22 +166,36 @@ def _install(model: Any, packer: Packer, method: str) -> None:
             elif slot.parameter.is_floating_point() and slot.parameter.dtype != dtype:
                 slot.set(slot.parameter.detach().to(dtype), slot.parameter.requires_grad)
     original.hold(None)
-    _convert_buffers(model, dtype)
-    usual = settle_arithmetic(recipe, recipe.weights or recipe.embeddings, original.device)
-    _record(model, replace(recipe, compute=usual.compute, activations=activations), method, dtype)
-
-
-def _convert_buffers(model: nn.Module, dtype: torch.dtype) -> None:
-    """Buffers that are not saved, such as rotary frequencies, keep their precision."""
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            if buffer.is_floating_point() and name not in module._non_persistent_buffers_set:
-                setattr(module, name, buffer.to(dtype))
-
-
-def _record(model: nn.Module, recipe: Recipe, method: str, dtype: torch.dtype) -> None:
-    modeling = sys.modules.get("transformers.modeling_utils")  # loaded if a model uses it
-    if modeling and isinstance(model, modeling.PreTrainedModel):
+    _convert_buffers(model, usual, kept)
+    support_adapters(model)
+    if _is_transformers(model):
         from fewbits.models.plugin import attach
 
-        attach(model, recipe, method, dtype)
+        compute = settle_arithmetic(recipe, recipe.weights or recipe.embeddings, original.device)
+        attach(
+            model, replace(recipe, compute=compute.compute, activations=activations), method, usual
+        )
+
+
+def _convert_buffers(model: nn.Module, dtype: torch.dtype, kept: set[str]) -> None:
+    """Buffers that are not saved, such as rotary frequencies, keep their precision."""
+    for path, module in model.named_modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.is_floating_point() and name not in module._non_persistent_buffers_set:
+                is_kept = f"{path}.{name}".lstrip(".") in kept
+                setattr(module, name, buffer.to(torch.float32 if is_kept else dtype))
+
+
+def _float32_names(model: nn.Module, dtype: torch.dtype) -> set[str]:
+    """Of every transformers model in `model`, which may wrap some, as PEFT's does."""
+    if _is_transformers(model):
+        from fewbits.models.skeletons import float32_names
+
+        return float32_names(model, dtype)
+    children = model.named_children()
+    return {f"{path}.{name}" for path, child in children for name in _float32_names(child, dtype)}
+
+
+def _is_transformers(model: nn.Module) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")  # loaded if a model uses it
+    return modeling is not None and isinstance(model, modeling.PreTrainedModel)

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedModel
 from transformers.utils.hub import cached_file
 
 from fewbits.checkpoints import headers, sources
+from fewbits.checkpoints.companions import TOKENIZER, companion_files, is_among
 from fewbits.checkpoints.gguf_file import GgufFile
 from fewbits.checkpoints.native import sort_metadata
 from fewbits.checkpoints.outputs import require_replaceable
@@ -22,6 +23,7 @@ from fewbits.checkpoints.sources import Source
 from fewbits.models import foreign, gguf_models, gguf_tokenizers, skeletons
 from fewbits.models.checks import require_cache
 from fewbits.models.kv_cache import set_cache_format
+from fewbits.models.loader import check_listing, require_all, wrong_shape
 from fewbits.models.plugin import METHOD, FewbitsConfig
 from fewbits.numeric.files import require_free, staged
 from fewbits.numeric.recipes import Recipe
@@ -30,13 +32,14 @@ from fewbits.structure.slots import slots
 from fewbits.tensors.devices import as_device
 from fewbits.tensors.tensor import Tensor
 
-_PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"  # for images and sound
 _TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "tokenizer.model",
     "vocab.json",
     "vocab.txt",
+    "spiece.model",
+    "sentencepiece.bpe.model",
 )
 
 
@@ -64,8 +67,6 @@ def write_folder(
     path = Path(folder)
     require_free(path, overwrite)
     require_replaceable(path)
-    if tokenizer is None and model.name_or_path:
-        tokenizer = find_tokenizer(sources.located(model.name_or_path))
     with staged(path, overwrite) as temporary:
         fill(temporary, model, tokenizer, recipe)
 
@@ -73,21 +74,41 @@ def write_folder(
 def fill(
     folder: Path, model: Any, tokenizer: Any, recipe: Recipe | None, state: Any = None
 ) -> None:
-    """`state`: the tensors to save in place of the model's own."""
+    """Writes the model, and copies the files that came with it.
+
+    tokenizer: replaces the one that came with it. state: replaces the model's own tensors.
+    """
+    _save_pretrained(model, folder, state)
+    origin = sources.located(model.name_or_path) if model.name_or_path else None
+    if tokenizer is None and origin and sources.is_gguf(origin):
+        tokenizer = find_tokenizer(origin)
+    for name, path in companion_files(origin).items():
+        if tokenizer is None or not is_among(name, TOKENIZER):
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / name)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    if recipe is not None:
+        recipe.save(folder / "recipe.toml")
+
+
+def _save_pretrained(model: Any, folder: Path, state: Any) -> None:
+    # transformers loads generation settings that it then refuses to save, such as a temperature
+    # without do_sample. Many published models have those.
+    settings = model.generation_config if model.can_generate() else None
     try:
+        if settings is not None:
+            model.generation_config = GenerationConfig()
         model.save_pretrained(folder, state_dict=state)
     except SafetensorError as error:
         raise OSError(f"cannot write the weights: {error}") from None
+    finally:
+        if settings is not None:
+            model.generation_config = settings
+    if settings is not None:
+        settings.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
     for file in folder.glob("*.safetensors"):
         sort_metadata(file)
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
-    origin = sources.located(model.name_or_path)
-    for name in _PROCESSOR_FILES:
-        if found := _find(origin, name):
-            shutil.copyfile(found, folder / name)
-    if recipe is not None:
-        recipe.save(folder / "recipe.toml")
 
 
 def load_model(
@@ -143,6 +164,15 @@ def load_as_meant(source: Source, device: torch.device) -> Any:
     return model if device.type == "cpu" else model.to(device)
 
 
+def refuse_adapter(source: Source) -> None:
+    """transformers would load the adapter beside the weights, but streaming would not."""
+    if _find(str(source), "adapter_config.json"):
+        raise ValueError(
+            f"{source} holds a PEFT adapter beside its weights; merge the two with "
+            "merge_and_unload and save the result, or move adapter_config.json away"
+        )
+
+
 def checked_files(source: Source, config: Any) -> list[Path]:
     """A model's safetensors, once their headers are found sound."""
     paths = sources.weight_files(source)
@@ -151,7 +181,7 @@ def checked_files(source: Source, config: Any) -> list[Path]:
         raise ValueError(
             f"the weights of {source} are {listing.kind}'s, which its config does not say"
         )
-    skeletons.require_enough(listing, config, source)
+    check_listing(listing, config, source)
     return paths
 
 
@@ -167,9 +197,8 @@ def _load(source: Source, config: Any, dtype: object) -> Any:
         ignore_mismatched_sizes=True,  # so that they can be named here
     )
     for mismatch in sorted(report["mismatched_keys"]):
-        raise skeletons.wrong_shape(*mismatch)
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"{source} lacks {len(missing)} of its tensors, such as {missing[0]}")
+        raise wrong_shape(*mismatch)
+    require_all(report["missing_keys"], source)
     return model
 
 

@@ -20,10 +20,10 @@ from fewbits.checkpoints.gguf_file import GgufFile
 from fewbits.checkpoints.listing import Fetch, Listed, Listing
 from fewbits.checkpoints.native import open_checkpoint
 from fewbits.kernels.memory import release_spare, side_by_side
-from fewbits.models import gguf_models, skeletons
+from fewbits.models import gguf_models
+from fewbits.models.loader import Destination, Loader, check_listing, wrong_shape
 from fewbits.models.packing import as_weight
 from fewbits.models.plugin import IMPORTED, attach
-from fewbits.models.skeletons import Destination
 from fewbits.numeric.arithmetic import as_arithmetic
 from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import Recipe, summarize
@@ -56,7 +56,7 @@ def _checked(listing: Listing, source: sources.Source, config: Any) -> Listing:
     for tensor in listing.tensors:
         if tensor.refusal:
             raise ValueError(f"{tensor.name} {tensor.refusal}")
-    skeletons.require_enough(listing, config, source)
+    check_listing(listing, config, source)
     return listing
 
 
@@ -64,22 +64,15 @@ def load(source: sources.Source, config: Any, rounds_inputs: bool) -> tuple[Any,
     """On the CPU. `rounds_inputs`: also quantize the activations, where the files say how."""
     with _opened(source, config) as (listing, fetch), side_by_side():
         tensors = {tensor.name: tensor for tensor in _checked(listing, source, config).tensors}
-        config = skeletons.unquantized(config)
-        if any(name.endswith("lm_head.weight") and t.read for name, t in tensors.items()):
-            config.tie_word_embeddings = False  # a head that is quantized is no longer the table
-        model = skeletons.without_weights(source, config)
-        loader, every_slot = skeletons.Loader(model), slots(model)
-        destinations, keys = loader.destinations(tensors), defaultdict(list)
-        for key, destination in destinations.items():
-            keys[destination.name].append(key)
-        if unused := [key for key, t in tensors.items() if t.read and key not in destinations]:
-            raise ValueError(f"{type(model).__name__} has no place for {unused[0]}")
+        loader, keys = Loader(source, config, tensors, _CPU), defaultdict(list)
+        for key, destination in loader.destinations.items():
+            keys[destination.names[0]].append(key)
 
-        for slot in every_slot:
-            found = next((keys[place.name] for place in slot.places if place.name in keys), None)
-            if not found:
-                raise ValueError(f"it lacks {slot.name}")
-            pieces = {tensors[key]: destinations[key] for key in found}
+        supplied = []
+        for slot in slots(loader.model):
+            if not (found := next((keys[p.name] for p in slot.places if p.name in keys), None)):
+                continue
+            pieces = {tensors[key]: loader.destinations[key] for key in found}
             try:
                 weight = _packed(slot, pieces, fetch)
             except ValueError as error:
@@ -89,17 +82,20 @@ def load(source: sources.Source, config: Any, rounds_inputs: bool) -> tuple[Any,
                 slot.set(as_weight(weight, torch.float32, as_arithmetic(compute)))
                 release_spare(weight.nbytes)
                 for place in slot.places:
+                    supplied.append(place.name)
                     keys.pop(place.name, None)
-        loader.load({k: to_torch(fetch(k)) for each in keys.values() for k in each}, _CPU)
-        for slot in every_slot:
-            _settle(slot)
+        plain = {key: to_torch(fetch(key)) for each in keys.values() for key in each}
+        model = loader.finish(plain, supplied)
+        for name, parameter in model.named_parameters():
+            if not isinstance(parameter, Tensor) and not parameter.isfinite().all():
+                raise ValueError(f"{name} holds NaN or infinity")
     attach(model, _recipe(model), IMPORTED, torch.float32)
     return model, listing
 
 
 def _packed(slot: Slot, pieces: dict[Listed, Destination], fetch: Fetch) -> Tensor | None:
     """None for what transformers can load as it is."""
-    (first, destination), wanted = next(iter(pieces.items())), slot.as_matrix(slot.parameter).shape
+    first, destination = next(iter(pieces.items()))
     if not any(piece.read for piece in pieces):
         if "float" not in first.storage or "float8" in first.storage:
             if slot.parameter.is_floating_point():
@@ -109,12 +105,13 @@ def _packed(slot: Slot, pieces: dict[Listed, Destination], fetch: Fetch) -> Tens
         if not (is_narrow and slot.role and slot.kind == "matrix"):
             return None
         if first.shape != slot.parameter.shape:
-            raise skeletons.wrong_shape("it", first.shape, slot.parameter.shape)
+            raise wrong_shape("it", first.shape, slot.parameter.shape)
         matrix = quantize(slot.as_matrix(to_torch(fetch(first.name))), first.storage)
     else:
         fields = _stacked(pieces, fetch) if destination.converter else _read(first, fetch)
+        wanted = (slot.as_matrix(slot.parameter) if slot.role else slot.parameter).shape
         if not slot.role or fields.codes.shape != (wanted[:-1].numel(), wanted[-1]):
-            raise skeletons.wrong_shape("it", fields.codes.shape, wanted)
+            raise wrong_shape("it", fields.codes.shape, wanted)
         matrix = assemble(fields, tuple(wanted))
     weight = slot.from_matrix(matrix)
     assert isinstance(weight, Tensor)
@@ -161,18 +158,6 @@ def _by_rows(fields: Fields) -> Fields:
     return Fields(
         format, fields.codes, scale, None if zero is None else zero[index], order=fields.order
     )
-
-
-def _settle(slot: Slot) -> None:
-    """Ties what was loaded under one of a slot's names."""
-    held = (getattr(place.module, place.attribute) for place in slot.places)
-    values = next((tensor for tensor in held if not tensor.is_meta), None)
-    if values is None:
-        raise ValueError(f"it lacks a part of {slot.name}")
-    if not isinstance(values, Tensor):
-        if not values.isfinite().all():
-            raise ValueError(f"{slot.name} holds NaN or infinity")
-        slot.set(values.detach())
 
 
 def _recipe(model: Any) -> Recipe:

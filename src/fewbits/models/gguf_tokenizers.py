@@ -12,6 +12,7 @@ from tokenizers import pre_tokenizers as splitters
 from transformers.tokenization_utils_base import generate_merges
 
 _KEY = "tokenizer.ggml."
+_TEMPLATE = "tokenizer.chat_template"
 _SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -55,13 +56,13 @@ def _name_of_splitter(splitter: Any, takes_whole_words: bool) -> str:
     return min(found, key=lambda name: (name in _WHOLE_WORDS_FIRST) != takes_whole_words)
 
 
-def write(writer: gguf.GGUFWriter, tokenizer: Any, model: Any) -> None:
+def write(writer: gguf.GGUFWriter, tokenizer: Any, size: int) -> None:
     """Raises if llama.cpp would not tokenize likewise."""
     core = getattr(tokenizer, "backend_tokenizer", None)
     spec: Any = json.loads(core.to_str())["model"] if core else {"type": type(tokenizer).__name__}
     if core is None or spec["type"] != "BPE":
         raise ValueError(f"fewbits writes BPE tokenizers to GGUF, not {spec['type']}")
-    tokens, types = _vocabulary(tokenizer, model.config.vocab_size, spec["byte_fallback"])
+    tokens, types = _vocabulary(tokenizer, size, spec["byte_fallback"])
     if spec["byte_fallback"]:
         # SentencePiece joins the pair that makes the best token, where BPE goes by the pair's rank.
         ranks = {"".join(pair): rank for rank, pair in reversed([*enumerate(spec["merges"])])}
@@ -78,13 +79,6 @@ def write(writer: gguf.GGUFWriter, tokenizer: Any, model: Any) -> None:
     for ours, theirs in _SPECIAL.items():
         if (index := getattr(tokenizer, f"{ours}_token_id")) is not None and index < len(tokens):
             writer.add_uint32(f"{_KEY}{theirs}_token_id", index)
-    ends = model.generation_config.eos_token_id
-    if others := [
-        end
-        for end in (ends if isinstance(ends, list) else [ends])
-        if end not in (None, tokenizer.eos_token_id)
-    ]:
-        writer.add_eot_token_id(others[-1])
     bare, whole = (tokenizer.encode("a", add_special_tokens=adds) for adds in (False, True))
     writer.add_add_bos_token(whole[: len(bare)] != bare)
     writer.add_add_eos_token(whole[-len(bare) :] != bare)
@@ -156,7 +150,9 @@ def read(values: dict[str, Any]) -> Any:
                 for end, token in ends.items()
             ],
         )
-    template = values.get("tokenizer.chat_template")
+    template = values.get(_TEMPLATE)
+    if named := {key: values.get(f"{_TEMPLATE}.{key}") for key in values.get(f"{_TEMPLATE}s", ())}:
+        template = {key: text for key, text in ({"default": template} | named).items() if text}
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, chat_template=template, **special
     )

@@ -128,7 +128,8 @@ class _Walk:
                 moved = moved.mul_(_CORRECTION).add_(weight)
                 if stored_format(moved, format) == stored_format(weight, format):
                     weight = moved  # unless a scale would then need more bytes than were planned
-        packed = quantize_with_feedback(weight, format, importance, curvatures, slot.parts)
+        outer = self._packer.outer_scale(slot)
+        packed = quantize_with_feedback(weight, format, importance, curvatures, slot.parts, outer)
         self._packer.add(slot, self._ranks.first_of(packed))
 
     def _by_part(

@@ -1,5 +1,6 @@
 """What a quantized model is made of: the types of each role, and what stayed wide."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import nn
@@ -39,7 +40,10 @@ class Wide:
     bytes: int = 0
 
 
-def inventory(model: nn.Module) -> tuple[list[Packed], list[Wide]]:
+def inventory(
+    model: nn.Module, reasons: Mapping[str, str] | None = None
+) -> tuple[list[Packed], list[Wide]]:
+    """`reasons`: why some weights were left plain, by name."""
     packed: dict[object, Packed] = {}
     wide: dict[str, Wide] = {}
     for slot in slots(model):
@@ -50,7 +54,7 @@ def inventory(model: nn.Module) -> tuple[list[Packed], list[Wide]]:
             entry = packed.setdefault(facts, Packed(*facts))
             entry.bytes += saved_bytes(tensor._cell.encoded)
         else:
-            reason = slot.obstacle or "the recipe keeps them"
+            reason = slot.obstacle or (reasons or {}).get(slot.name) or "the recipe keeps them"
             entry = wide.setdefault(reason, Wide(reason, slot.name))
             entry.bytes += narrowest(tensor.detach()).nbytes
         entry.tensors += 1

@@ -1,7 +1,7 @@
 """The main job: quantize a model, measure what changed, and save it."""
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -11,10 +11,12 @@ import torch
 from fewbits.checkpoints.outputs import recipe_file
 from fewbits.checkpoints.sources import weight_bytes
 from fewbits.kernels.memory import release_spare
-from fewbits.models.budgeting import Planner
+from fewbits.models.budgeting import Planner, free_weights
 from fewbits.models.checks import check_recipe
 from fewbits.models.conversion import convert
 from fewbits.models.evaluation import Judge, weight_report
+from fewbits.models.export.fitting import Fitted, fit_recipe
+from fewbits.models.export.target import Output, Target
 from fewbits.models.fusion import describe_path
 from fewbits.models.inventory import Packed, Wide, inventory
 from fewbits.models.original import Original
@@ -22,7 +24,6 @@ from fewbits.models.packing import needs_calibration
 from fewbits.models.report import Report
 from fewbits.models.speed import Run, Trial
 from fewbits.models.subject import Subject
-from fewbits.models.targets import Output, Target, require_held
 from fewbits.models.worker import Worker, resumable
 from fewbits.numeric.budgets import Budget
 from fewbits.numeric.recipes import Recipe
@@ -76,7 +77,7 @@ class Job:
         self._keeps_embeddings, self._target = keeps_embeddings, target
         check_recipe(subject.skeleton, recipe)
         target.check(subject.skeleton, subject.tokenizer)
-        require_held(target, subject.skeleton, replace(recipe, weights=None) if budget else recipe)
+        self._fit()
         self._trial = Trial(subject)
         has_logits = subject.batches and subject.skeleton.base_model is not subject.skeleton
         if budget and budget.max_kl and not has_logits:
@@ -84,13 +85,24 @@ class Job:
                 "--max-kl needs a model with a head, and inputs for it; use --size or --bits"
             )
 
+    def _fit(self) -> Fitted:
+        skeleton, recipe = self._subject.skeleton, self._recipe
+        free = free_weights(slots(skeleton), recipe, self._keeps_embeddings) if self._budget else []
+        fitted = fit_recipe(self._target, skeleton, recipe, {slot.name for slot in free})
+        exempt = {slot.name: why for slot in slots(skeleton) if (why := slot.exemption(recipe))}
+        return Fitted(fitted.recipe, exempt | fitted.reasons)
+
     def run(self, path: Path, overwrite: bool, worker: Worker) -> Outcome | None:
         """Ranks other than the first get None."""
         subject, original = self._subject, self._subject.open()
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # they were given before the weights were read
+            recipe, reasons = self._fit()  # again, since the weights may break a tie
         kind = self._target.name
         keeps_recipe = kind != "gguf" or self._budget  # which is then a second file
         with resumable(worker, path) as kept:
-            recipe, model, report = self._quantize(original, kept.about(subject.identity()))
+            recipe, model, report = self._quantize(original, recipe, kept.about(subject.identity()))
             originals = [] if original.is_streamed else [original.model]
             del original
             release_spare()
@@ -106,7 +118,7 @@ class Job:
             recipe_file(path, kind) if keeps_recipe else None,
             model.config.quantization_config._as_recipe(),
             subject.method,
-            *inventory(model),
+            *inventory(model, reasons),
             subject.stored_bytes(),
             weight_bytes(path),
             report,
@@ -118,14 +130,14 @@ class Job:
             torch.get_num_threads(),
         )
 
-    def _quantize(self, original: Original, worker: Worker) -> _Attempt:
+    def _quantize(self, original: Original, recipe: Recipe, worker: Worker) -> _Attempt:
         subject, budget, method = self._subject, self._budget, self._subject.method
         target, planner = self._target, None
         if budget:
             extra = target.extra_bytes(subject.skeleton, subject.tokenizer)
-            planner = Planner(original, self._recipe, budget, self._keeps_embeddings, target, extra)
+            planner = Planner(original, recipe, budget, self._keeps_embeddings, target, extra)
         calibration = None
-        if planner or needs_calibration(original, self._recipe, method):
+        if planner or needs_calibration(original, recipe, method):
             calibration = subject.calibration(original, worker, for_budget=bool(planner))
 
         with TemporaryDirectory(prefix="fewbits-") as scratch:
@@ -140,7 +152,7 @@ class Job:
                 return _Attempt(recipe, model, weight_report(model, original))
 
             if not planner:
-                return attempt(self._recipe)
+                return attempt(recipe)
             if calibration is None:
                 warnings.warn(
                     "without --calibration, formats are chosen by the weights' own error",

@@ -3,7 +3,8 @@
 import torch
 
 from fewbits.algorithms.feedback import has_feedback
-from fewbits.algorithms.methods import quantize
+from fewbits.algorithms.methods import quantize_under, shared_outer_scale
+from fewbits.checkpoints.foreign import vllm
 from fewbits.models.original import Original
 from fewbits.models.worker import Worker
 from fewbits.numeric.arithmetic import PLAIN, Arithmetic
@@ -17,10 +18,19 @@ from fewbits.tensors.tensor import Cell, Tensor, wrap
 class Packer:
     """Records each block in the worker's journal once it is whole, and starts from those there."""
 
-    def __init__(self, original: Original, recipe: Recipe, worker: Worker) -> None:
+    def __init__(
+        self, original: Original, recipe: Recipe, worker: Worker, shares_outer_scales: bool = True
+    ) -> None:
         self.original, self.recipe, self.worker = original, recipe, worker
         self.formats = packed_formats(original.slots, recipe, original.device)
         self.chosen = [slot for slot in original.slots if slot.name in self.formats]
+        self._sharing = [
+            slot
+            for slot in self.chosen
+            if shares_outer_scales
+            and slot.kind == "matrix"
+            and self.formats[slot.name] == vllm.NVFP4
+        ]
         self.done: dict[str, Tensor] = {}
         self._steps: dict[str, list[Slot]] = {}
         for slot in self.chosen:
@@ -40,7 +50,17 @@ class Packer:
     def pack(self, slot: Slot, method: str, importance: torch.Tensor | None = None) -> None:
         matrix = slot.as_matrix(self.original.weight(slot))
         with slot.naming():
-            self.add(slot, quantize(matrix, self.formats[slot.name], method, importance=importance))
+            format, outer_scale = self.formats[slot.name], self.outer_scale(slot)
+            self.add(slot, quantize_under(outer_scale, matrix, format, method, importance))
+
+    def outer_scale(self, slot: Slot) -> torch.Tensor | None:
+        """NVFP4 layers that a runtime fuses share one, so that any such model can be exported."""
+        name = vllm.fused_family(slot.names[0])
+        family = [each for each in self._sharing if vllm.fused_family(each.names[0]) == name]
+        if len(family) < 2 or slot not in family:
+            return None
+        matrices = (each.as_matrix(self.original.weight(each)) for each in family)
+        return shared_outer_scale(matrices, vllm.NVFP4)
 
     def add(self, slot: Slot, matrix: torch.Tensor) -> None:
         self._keep(slot, slot.from_matrix(matrix))

@@ -1,7 +1,8 @@
 """The quantizer through which transformers saves and loads fewbits models."""
 
-import copy
+import glob
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,14 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fewbits.checkpoints.native import flatten, open_checkpoint
 from fewbits.kernels.memory import side_by_side
+from fewbits.models import skeletons
+from fewbits.models.adapters import support_adapters
 from fewbits.models.checks import check_recipe
-from fewbits.models.conversion import quantize_model
+from fewbits.models.conversion import fresh_weights, quantize_model
 from fewbits.models.fusion import fuse
 from fewbits.models.kv_cache import set_cache_format
+from fewbits.models.loader import wrong_shape
 from fewbits.models.packing import as_weight
-from fewbits.models.skeletons import wrong_shape
 from fewbits.numeric.methods import as_method
 from fewbits.numeric.recipes import Recipe, as_recipe
 from fewbits.numeric.versions import VERSION, require_known_version
@@ -84,7 +87,7 @@ class FewbitsQuantizer(HfQuantizer):
             check_recipe(model, self.quantization_config._as_recipe())
             return
         dtype = torch.get_default_dtype()  # transformers has set it to the model's
-        self._loaded = {}
+        kept, self._loaded = skeletons.float32_names(model, dtype), {}
         paths = [Path(file) for file in kwargs["checkpoint_files"]]
         with torch.device("cpu"), side_by_side(), open_checkpoint(paths) as checkpoint:
             for saved_name in checkpoint.descriptions:
@@ -93,7 +96,13 @@ class FewbitsQuantizer(HfQuantizer):
                 name = _name_in(model, saved_name)
                 if name is not None:
                     _hold_place(model, name, weight)
-                    self._loaded[name] = as_weight(weight, dtype, weight._arithmetic)
+                    own = torch.float32 if name in kept else dtype
+                    self._loaded[name] = as_weight(weight, own, weight._arithmetic)
+            # transformers would compare two packed weights by their codes alone, and tie them.
+            stored = {_name_in(model, name) for name in checkpoint.names}
+            for pair in [*model.all_tied_weights_keys.items()]:
+                if stored.issuperset(pair) and self._loaded.keys() & pair:
+                    del model.all_tied_weights_keys[pair[0]]
             ignored = {re.escape(name.removeprefix(f"{model.base_model_prefix}.")) + "$"
                        for name in checkpoint.part_names}  # fmt: skip
         model._keys_to_ignore_on_load_unexpected = ignored.union(
@@ -103,7 +112,11 @@ class FewbitsQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         config = self.quantization_config
         if not self.pre_quantized:
-            return quantize_model(model, config._as_recipe(), config.method)
+            # A weight that the checkpoint lacks, such as a new head's, is there to be trained.
+            recipe = config._as_recipe()
+            fresh = {glob.escape(slot.names[0]): None for slot in fresh_weights(model, recipe)}
+            recipe = replace(recipe, overrides={**fresh, **recipe.overrides})
+            return quantize_model(model, recipe, config.method)
         for slot in slots(model):
             for weight in (self._loaded.pop(p.name) for p in slot.places if p.name in self._loaded):
                 slot.set(weight.to(slot.parameter.device))
@@ -113,9 +126,9 @@ class FewbitsQuantizer(HfQuantizer):
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
         state = model.state_dict(keep_vars=True)
-        for target, source in model.all_tied_weights_keys.items():
-            if isinstance(state.get(target), Tensor) and state[target] is state.get(source):
-                del state[target]
+        for name in skeletons.real_ties(model):
+            if isinstance(state.get(name), Tensor):
+                del state[name]
         seen: set[int] = set()
         narrow: dict[int, torch.Tensor] = {}  # by identity, so that tied tensors stay tied
         for name, tensor in state.items():
@@ -132,7 +145,11 @@ class FewbitsQuantizer(HfQuantizer):
             if isinstance(slot.parameter, Tensor):
                 slot.set(slot.parameter.detach().dequantize(), requires_grad=True)
         set_cache_format(model, None)
-        return model.to(dtype)
+        kept = skeletons.float32_names(model, dtype)
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if tensor.is_floating_point():
+                tensor.data = tensor.data.to(torch.float32 if name in kept else dtype)
+        return model
 
 
 def _name_in(model: Any, saved: str) -> str | None:
@@ -168,6 +185,7 @@ def narrowest(tensor: torch.Tensor) -> torch.Tensor:
 
 def _make_ready(model: Any) -> None:
     fuse(model)
+    support_adapters(model)
     if any(slot.kind == "experts" and isinstance(slot.parameter, Tensor) for slot in slots(model)):
         run_experts_in_turn(model)
     if model.can_generate():
@@ -178,10 +196,8 @@ def _make_ready(model: Any) -> None:
 
 def attach(model: Any, recipe: Recipe, method: str, dtype: torch.dtype) -> None:
     """Makes `save_pretrained` work on a model that was quantized in memory."""
-    shared, own = model.config, copy.copy(model.config)  # other models may use the same object
-    for module in model.modules():
-        if getattr(module, "config", None) is shared:
-            module.config = own
+    own = skeletons.own_config(model)
+    skeletons.declare_real_ties(model, own)
     own.dtype = dtype
     own.quantization_config = FewbitsConfig(recipe, method)
     model.hf_quantizer = FewbitsQuantizer(own.quantization_config)

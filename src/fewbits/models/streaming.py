@@ -11,65 +11,62 @@ import torch
 from fewbits.checkpoints.native import open_checkpoint
 from fewbits.kernels.memory import release_spare
 from fewbits.models.folders import checked_files
+from fewbits.models.loader import Loader
 from fewbits.models.original import Original
-from fewbits.models.skeletons import Loader, without_weights
-from fewbits.structure.slots import Slot, slots
+from fewbits.structure.slots import slots
 
 
 class StreamedOriginal(Original):
-    """What lies outside the blocks, such as the embeddings, stays in memory; so do vectors."""
+    """Vectors, tied weights and whatever lies outside the blocks stay in memory."""
 
     is_streamed = True
 
     def __init__(self, source: str, config: Any, device: torch.device) -> None:
-        self._files = checked_files(source, config)
-        super().__init__(without_weights(source, config))
-        self._source, self._device, self._held = source, device, None
-        self._loader = Loader(self.model)
-        self._keys = self._keys_by_block()
-        self._load(None)
-        for module in self.model.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(device))
+        self._files, self._device = checked_files(source, config), device
+        self._held: int | None = None
+        with open_checkpoint(self._files) as checkpoint:
+            self._loader = Loader(source, config, checkpoint.names, device)
+        super().__init__(self._loader.model)
+        self._keys: dict[int | None, list[str]] = defaultdict(list)
+        self._block_by_name: dict[str, int] = {}
+        self._divide_keys()
+        self._loader.finish(self._read(None), self._block_by_name)
         self.slots = slots(self.model)
 
     @property
     def device(self) -> torch.device:
         return self._device
 
-    def _group(self, slot: Slot) -> int | None:
-        return self.block_of(slot) if slot.parameter.ndim > 1 else None
+    def _divide_keys(self) -> None:
+        """Finds the block that each stored tensor is read with, or None if it is read once."""
+        ties = self.model.all_tied_weights_keys
+        blocks = {
+            slot.name: self.block_of(slot)
+            for slot in self.slots
+            if slot.parameter.ndim > 1 and len(slot.places) == 1
+        } | dict.fromkeys([*ties, *ties.values()])
+        for key, destination in self._loader.destinations.items():
+            found = {blocks.get(name) for name in destination.names}
+            block = found.pop() if len(found) == 1 else None
+            self._keys[block].append(key)
+            if block is not None:
+                self._block_by_name |= dict.fromkeys(destination.names, block)
 
-    def _keys_by_block(self) -> dict[int | None, list[str]]:
-        groups = {place.name: self._group(slot) for slot in self.slots for place in slot.places}
-        keys = defaultdict(list)
+    def _read(self, block: int | None) -> dict[str, torch.Tensor]:
         with open_checkpoint(self._files) as checkpoint:
-            for key, destination in self._loader.destinations(checkpoint.names).items():
-                keys[groups.get(destination.name)].append(key)
-        return keys
-
-    def _load(self, group: int | None) -> None:
-        with open_checkpoint(self._files) as checkpoint:
-            stored = {key: checkpoint.read(key) for key in self._keys[group]}
-        self._loader.load(stored, self._device)
-        for slot in self.slots:
-            if self._group(slot) == group:
-                held = (getattr(place.module, place.attribute) for place in slot.places)
-                values = next((tensor for tensor in held if not tensor.is_meta), None)
-                if values is None:
-                    raise ValueError(f"{self._source} lacks its tensor {slot.name}")
-                slot.set(values.detach())
+            return {key: checkpoint.read(key) for key in self._keys[block]}
 
     def hold(self, block: int | None) -> None:
         if block == self._held:
             return
         for slot in self.slots:
-            if self._held is not None and self._group(slot) == self._held:
+            if self._held is not None and self._block_by_name.get(slot.name) == self._held:
                 slot.set(slot.parameter.detach())
-        self._held = block  # type: ignore[assignment]
+        self._held = block
         release_spare()
         if block is not None:
-            self._load(block)
+            self._loader.load(self._read(block))
+            self.blocks[block].requires_grad_(False)
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -8,15 +8,18 @@ from typing import Any
 import torch
 
 import fewbits
+from fewbits.checkpoints.companions import companion_files
+from fewbits.checkpoints.headers import list_files
 from fewbits.checkpoints.native import load_tensors
 from fewbits.checkpoints.sources import weight_files
 from fewbits.kernels.backends import cpu_backend
 from fewbits.models import folders
 from fewbits.models.batches import check_inputs, is_causal, longest_context, windows
 from fewbits.models.calibration import Calibration
+from fewbits.models.loader import load_generation_config
 from fewbits.models.original import Original
 from fewbits.models.own_text import USUAL_TOKENS, own_text
-from fewbits.models.skeletons import skeleton
+from fewbits.models.skeletons import skeleton, skeleton_like
 from fewbits.models.streaming import StreamedOriginal
 from fewbits.models.worker import Worker, digest
 from fewbits.tensors.devices import as_device
@@ -64,7 +67,10 @@ class Subject:
             raise ValueError(
                 f"{source} is already quantized; start from the original model, or use convert"
             )
+        folders.refuse_adapter(source)
+        companion_files(source)  # so that a failed download comes before the work
         self.skeleton = skeleton(self.config)
+        load_generation_config(self.skeleton, source)
         self.is_causal = is_causal(self.skeleton)
         self._takes_text = self.skeleton.main_input_name == "input_ids"
         self.tokenizer = folders.load_tokenizer(source) if self._takes_text else None
@@ -130,11 +136,13 @@ class Subject:
         return batches
 
     def open(self) -> Original:
+        """Afterwards `skeleton` has the ties that the weights really have."""
         if self._stream:
             original: Original = StreamedOriginal(self.source, self.config, self.device)
         else:
             original = Original(folders.load_original(self.source, self.config, self.device))
         original.check_values()
+        self.skeleton = skeleton_like(original.model)
         return original
 
     def identity(self) -> str:
@@ -144,9 +152,12 @@ class Subject:
         return digest(stamps, self.config.to_json_string(), self.device.type, fewbits.__version__)
 
     def stored_bytes(self) -> int:
-        """Of the parameters, in the dtype that they came in."""
-        itemsize = (self.config.dtype or torch.float32).itemsize
-        return int(self.skeleton.num_parameters() * itemsize)
+        """Of the parameters, in the dtypes that they came in. A tied one counts once."""
+        stored = [
+            t for t in list_files(weight_files(self.source), {}).tensors if "float" in t.storage
+        ]
+        itemsize = sum(t.bytes for t in stored) / sum(t.elements for t in stored)
+        return round(int(self.skeleton.num_parameters()) * itemsize)
 
     def calibration(
         self, original: Original, worker: Worker, for_budget: bool = False

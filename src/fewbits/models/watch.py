@@ -44,6 +44,8 @@ class Watch:
         return objects, [*map(torch.Tensor.data_ptr, self._plain), *map(len, self._sized)]
 
     def sees_a_change(self) -> bool:
+        if not all(type(weight) is Tensor for weight in self._packed):  # unpacked to be trained
+            return True
         objects, numbers = self._look()
         return numbers != self._numbers or not all(map(is_, objects, self._objects))
 

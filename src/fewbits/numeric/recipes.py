@@ -24,7 +24,7 @@ _T = TypeVar("_T")
 _ACTIVATIONS = dtypes.float32, dtypes.bfloat16, dtypes.float16
 
 
-@dataclass(frozen=True, init=False, repr=False)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class Recipe:
     """The types of a model's tensors, by role.
 
@@ -83,32 +83,46 @@ class Recipe:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Reads a TOML file whose keys are this class's arguments."""
-        text = read_text(Path(path), limits.RECIPE_CHARACTERS)
-        try:
-            if not (table := _parse_toml(text)):
-                raise ValueError('it sets nothing; start with a line such as weights = "iq4"')
-            settings = {key.lower(): value for key, value in table.items()}
-            if len(settings) < len(table):
-                raise ValueError("a key is given twice, in different letter case")
-            known = [field.name for field in fields(cls)]
-            for key in settings.keys() - known:
-                hint = did_you_mean(key, known) or f"; the keys are {', '.join(known)}"
-                raise ValueError(f"unknown key {key!r}{hint}")
-            return cls(**settings)
-        except (ValueError, TypeError, RecursionError) as error:
-            raise ValueError(f"recipe {path}: {error}") from None
+        return cls(**read_settings(path))
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes the TOML file that `load` reads."""
         with staged(Path(path), overwrite) as temporary:
             temporary.write_text(tomli_w.dumps(self.to_dict()), encoding="utf-8")
 
+    def _identity(self) -> tuple[object, ...]:
+        """The order of the overrides counts, since the last match wins."""
+        *settings, overrides = (getattr(self, field.name) for field in fields(self))
+        return *settings, *overrides.items()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recipe) and self._identity() == other._identity()
+
     def __hash__(self) -> int:
-        return hash((self.weights, self.embeddings, self.compute))
+        return hash(self._identity())
 
     def __repr__(self) -> str:
         shown = (f"{k}={v!r}" for k, v in self.to_dict().items() if v != Recipe().to_dict()[k])
         return f"fewbits.Recipe({', '.join(shown)})"
+
+
+def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The keys that a recipe file sets, once they are known to make a recipe."""
+    text = read_text(Path(path), limits.RECIPE_CHARACTERS)
+    try:
+        if not (table := _parse_toml(text)):
+            raise ValueError('it sets nothing; start with a line such as weights = "iq4"')
+        settings = {key.lower(): value for key, value in table.items()}
+        if len(settings) < len(table):
+            raise ValueError("a key is given twice, in different letter case")
+        known = [field.name for field in fields(Recipe)]
+        for key in settings.keys() - known:
+            hint = did_you_mean(key, known) or f"; the keys are {', '.join(known)}"
+            raise ValueError(f"unknown key {key!r}{hint}")
+        Recipe(**settings)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"recipe {path}: {error}") from None
+    return settings
 
 
 def _parse_toml(text: str) -> dict[str, Any]:
@@ -133,6 +147,11 @@ def format_for(recipe: Recipe, modules: Iterable[str], is_embedding: bool) -> Fo
         if any(matches(name, pattern) for name in names):
             return format
     return recipe.embeddings if is_embedding else recipe.weights
+
+
+def is_named(recipe: Recipe, modules: Iterable[str]) -> bool:
+    """Whether an override matches one of these modules."""
+    return any(matches(name, pattern) for name in modules for pattern in recipe.overrides)
 
 
 def summarize(base: Recipe, formats: list[tuple[str, str, Format | None]]) -> Recipe:

@@ -1,7 +1,8 @@
 """A model's parameters: their roles, and the modules that hold them."""
 
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,11 +11,13 @@ from typing import Literal
 import torch
 from torch import nn
 
+from fewbits.numeric import dtypes
 from fewbits.numeric.formats import Format
-from fewbits.numeric.recipes import Recipe, format_for
+from fewbits.numeric.recipes import Recipe, format_for, is_named
 
 Role = Literal["weights", "embeddings"]
 Kind = Literal["matrix", "convolution", "experts"]
+_ADAPTER = re.compile(r"\.(lora_[AB]|modules_to_save)\.")  # as PEFT names them
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,9 @@ class Slot:
 
     parameter: torch.Tensor
     places: tuple[Place, ...]
+    # transformers marks some parameters, such as routers', as too sensitive for 16 bits.
+    needs_float32: bool = False
+    overflows_float16: bool = False
 
     @property
     def name(self) -> str:
@@ -107,7 +113,18 @@ class Slot:
         return len(self.parameter) if self.kind == "experts" else 1
 
     def format_in(self, recipe: Recipe) -> Format | None:
-        return format_for(recipe, self.names, self.role == "embeddings") if self.role else None
+        if not self.role or self.exemption(recipe):
+            return None
+        return format_for(recipe, self.names, self.role == "embeddings")
+
+    def exemption(self, recipe: Recipe) -> str | None:
+        """Why this recipe leaves it plain, though an override that named it would not."""
+        reason = None
+        if self.overflows_float16 if recipe.activations == dtypes.float16 else self.needs_float32:
+            reason = "transformers keeps them in float32"
+        elif _ADAPTER.search(self.name):
+            reason = "adapters are trained as floats"
+        return None if reason is None or is_named(recipe, self.names) else reason
 
     @contextmanager
     def naming(self) -> Iterator[None]:
@@ -119,6 +136,8 @@ class Slot:
 
     def set(self, value: torch.Tensor, requires_grad: bool = False) -> None:
         parameter = nn.Parameter(value, requires_grad)
+        if hasattr(self.parameter, "_is_hf_initialized"):  # it came from the checkpoint
+            vars(parameter)["_is_hf_initialized"] = True
         for place in self.places:
             setattr(place.module, place.attribute, parameter)
 
@@ -144,4 +163,17 @@ def slots(model: nn.Module) -> list[Slot]:
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             _, places = found.setdefault(id(parameter), (parameter, []))
             places.append(Place(module_name, module, name))
-    return [Slot(parameter, tuple(places)) for parameter, places in found.values()]
+    names = [places[0].name for _, places in found.values()]
+    kept = [kept_in_float32(model, names, is_float16) for is_float16 in (False, True)]
+    return [
+        Slot(parameter, tuple(places), *(places[0].name in each for each in kept))
+        for parameter, places in found.values()
+    ]
+
+
+def kept_in_float32(model: nn.Module, names: Collection[str], is_float16: bool) -> set[str]:
+    """Those of `names` that a transformers model lists to stay float32 when it is in 16 bits."""
+    lists = ["_keep_in_fp32_modules_strict"] + ["_keep_in_fp32_modules"] * is_float16
+    globs = [glob for attribute in lists for glob in getattr(model, attribute, None) or ()]
+    pattern = "|".join(glob.replace("*", ".*") for glob in globs)
+    return {name for name in names if re.search(pattern, name)} if globs else set()

@@ -12,3 +12,4 @@ from fewbits.kernels.tracing import traceable as traceable
 from fewbits.tensors import dispatch as dispatch
 from fewbits.tensors import operators as operators
 from fewbits.tensors import parts as parts
+from fewbits.tensors import training as training

@@ -86,18 +86,22 @@ class Scales:
         return [blocks.reduce(term, "sum") for term in sums]
 
 
-def nearest_scales(extents: Extents, *, widen_blocks_alone: bool = False) -> Scales:
+def nearest_scales(
+    extents: Extents, *, widen_blocks_alone: bool = False, outer_scale: torch.Tensor | None = None
+) -> Scales:
     """The smallest scales that clip nothing, but for MX formats, which have their own rule.
 
     If one does not fit the format's type, all stay float32. With `widen_blocks_alone` only that
     one does, so that no row of activations depends on another; such scales cannot be stored.
+    `outer_scale` replaces the tensor's own, in a format that has one.
     """
     format, scale_dtype = extents.blocks.format, extents.blocks.format.scale_dtype
     assert scale_dtype is not None
     if not scale_dtype.signed and isinstance(format.dtype, FloatDType):
         return Scales(extents.blocks, _mx_scales(extents.largest, format.dtype), None)
     exact, clips_past = _exact_scales(extents)
-    outer_scale = _outer_scale(exact, scale_dtype) if format.double_quant else None
+    if outer_scale is None and format.double_quant:
+        outer_scale = _outer_scale(exact, scale_dtype)
     scales = Scales(extents.blocks, exact, None, outer_scale)
 
     if scale_dtype != dtypes.float32:

@@ -1,21 +1,14 @@
 """Writing compressed-tensors: each module's stored tensors, and the config that describes them."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fewbits.checkpoints.fields import (
-    Array,
-    Fields,
-    numpy_dtype,
-    pack_stream,
-    to_unsigned,
-)
+from fewbits.checkpoints.fields import Array, Fields, numpy_dtype, pack_stream, to_unsigned
+from fewbits.checkpoints.foreign import vllm
 from fewbits.checkpoints.foreign.compressed_tensors import METHOD, PRESET_LAYOUTS
-from fewbits.checkpoints.listing import (
-    grouped,
-)
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import IntDType
 from fewbits.numeric.formats import Format
@@ -36,24 +29,25 @@ def holds(format: Format, cols: int) -> bool:
     )
 
 
-def nearest(format: Format, cols: int) -> Format:
-    groups = (size for size in (format.block[1] or cols, 32, 16) if cols % size == 0)
-    return Format(f"int{4 if format.dtype.bits <= 4 else 8}", grouped(next(groups, cols), cols))
-
-
 def write(fields: Fields, compute: Format | None) -> tuple[dict[str, Array], dict[str, Any]]:
     """A module's stored tensors, and its entry in the config, less the targets."""
     fields = fields.signed()
+    compute = compute if compute and carries(fields.format, compute) else None
+    # vLLM has no scheme for integers with one scale, and with quantized inputs it rounds the layers
+    # that it joins again, to the largest of their scales.
+    if fields.format.granularity == "tensor" and (
+        compute or not fields.format.dtype.is_floating_point
+    ):
+        fields = _by_channel(fields)
     format, bits = fields.format, fields.format.dtype.bits
     assert format.scale_dtype is not None
     scale = fields.scale.astype(numpy_dtype(format.scale_dtype.name))
     is_exponent = format.scale_dtype == dtypes.float8_e8m0fnu
     scale = scale.view(np.uint8) if is_exponent else scale
     stored = {"weight_scale": scale.reshape(1) if format.granularity == "tensor" else scale}
-    is_quantized = compute is not None and compute.dtype == format.dtype and carries(compute)
-    scheme: dict[str, Any] = {"weights": _arguments(format)}
-    if compute and is_quantized and not format.asymmetric and format.granularity[0] != "g":
-        scheme["input_activations"] = _arguments(compute) | {"dynamic": True}
+    scheme: dict[str, Any] = {"weights": arguments(format)}
+    if compute:
+        scheme["input_activations"] = arguments(compute) | {"dynamic": True}
         if compute.granularity == "channel":
             scheme["input_activations"]["strategy"] = "token"
 
@@ -78,17 +72,22 @@ def write(fields: Fields, compute: Format | None) -> tuple[dict[str, Array], dic
     return stored, scheme | {"format": layout}
 
 
-def carries(compute: Format) -> bool:
-    """Whether the config can say that activations are quantized so."""
-    if compute.dtype == dtypes.int8:
-        return compute.granularity == "channel" and not compute.asymmetric
+def carries(format: Format, compute: Format) -> bool:
+    """Whether the config can ask that the inputs of such weights be quantized so."""
+    wanted = vllm.input_format(format)
     is_wide = compute.scale_dtype is not None and compute.scale_dtype.bits >= 16
-    return compute.dtype == dtypes.float8_e4m3fn and compute.block[0] == 1 and is_wide
+    return bool(wanted and is_wide and replace(compute, scale_dtype=wanted.scale_dtype) == wanted)
 
 
-def _arguments(format: Format) -> dict[str, Any]:
+def _by_channel(fields: Fields) -> Fields:
+    """The same values, with the tensor's one scale repeated for each row."""
+    scale = fields.scale.repeat(len(fields.codes), 0)
+    return replace(fields, format=replace(fields.format, granularity="channel"), scale=scale)
+
+
+def arguments(format: Format) -> dict[str, Any]:
     (rows, group), scale = format.block, format.scale_dtype
-    arguments: dict[str, Any] = {
+    said: dict[str, Any] = {
         "num_bits": format.dtype.bits,
         "type": "int" if isinstance(format.dtype, IntDType) else "float",
         "symmetric": not format.asymmetric,
@@ -97,21 +96,26 @@ def _arguments(format: Format) -> dict[str, Any]:
     }
     if group and rows == 1:
         strategy = "tensor_group" if format.double_quant else "group"
-        arguments |= {"strategy": strategy, "group_size": group}
+        said |= {"strategy": strategy, "group_size": group}
     elif group:
-        arguments |= {"strategy": "block", "block_structure": [rows, group]}
+        said |= {"strategy": "block", "block_structure": [rows, group]}
     if scale and scale.bits == 8:
-        arguments["scale_dtype"] = "torch.float8_e4m3fn" if scale.signed else "torch.uint8"
-    return arguments
+        said["scale_dtype"] = "torch.float8_e4m3fn" if scale.signed else "torch.uint8"
+    return said
 
 
-def settings_of(schemes: Mapping[str, dict[str, Any]], ignored: list[str]) -> dict[str, Any]:
-    """The quantization_config for modules with these schemes."""
+def settings_of(
+    schemes: Mapping[str, dict[str, Any]], ignored: list[str], may_target_class: bool
+) -> dict[str, Any]:
+    """The quantization_config for modules with these schemes.
+
+    may_target_class: whether vLLM would find just these modules under the name "Linear".
+    """
     groups: dict[str, dict[str, Any]] = {}
     for module, scheme in schemes.items():
         groups.setdefault(repr(scheme), {"targets": [], **scheme})["targets"].append(module)
     listed, layouts = [*groups.values()], {scheme["format"] for scheme in schemes.values()}
-    if len(listed) == 1:
+    if len(listed) == 1 and may_target_class:
         listed[0]["targets"] = ["Linear"]
     return {
         "quant_method": METHOD,
