@@ -1,44 +1,70 @@
-"""AWQ's GEMM layout: unsigned 4-bit codes packed across the outputs, in a shuffled order."""
+"""AWQ's GEMM layout: unsigned codes packed across the outputs, shuffled where they have 4 bits."""
 
 from collections.abc import Iterator
 
 from fewbits.checkpoints.fields import Array, Fields, unpack_stream
-from fewbits.checkpoints.listing import FLOATS, Fetch, Header, Listed, Part, Settings, grouped
+from fewbits.checkpoints.foreign import gptq
+from fewbits.checkpoints.listing import (
+    FLOATS,
+    Fetch,
+    Header,
+    Listed,
+    Part,
+    Settings,
+    ceil_div,
+    grouped,
+)
 from fewbits.numeric.formats import Format
 
 _NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # that hold each of a word's eight outputs
 
 
 def find(header: Header, settings: Settings) -> Iterator[Listed]:
-    layout = str(settings.get("version") or settings.get("format") or "gemm").lower()
-    if layout != "gemm" or settings.get("bits", 4) != 4:
-        bits = settings.get("bits", 4)
-        raise ValueError(f"fewbits reads AWQ's 4-bit gemm layout, not {bits}-bit {layout}")
+    gptq.require_weights_alone(header, settings)
+    said = (settings.get(key) for key in ("version", "format", "checkpoint_format"))
+    layout = str(next(filter(None, said), "gemm")).lower()
+    layout = "llm-awq" if settings.get("backend") == "llm-awq" else layout
+    widths = [each.get("bits", 4) for each in gptq.choices(settings)]
+    # vLLM shuffles 8-bit codes too and GPTQModel does not, so other widths need a known writer.
+    known = range(2, 9) if gptq.is_by_gptqmodel(settings) else [4]
+    for bits in widths:
+        if layout != "gemm" or bits not in known:
+            raise ValueError(f"fewbits reads AWQ's 4-bit gemm layout, not {bits}-bit {layout}")
     for module in header.stems(".qweight"):
         # Without a config, only the shapes tell it from GPTQ, whose tensors have the same names.
         codes, zero = (header.left.get(f"{module}.{end}") for end in ("qweight", "qzeros"))
         if settings or (codes and zero and codes.shape[1:] == zero.shape[1:]):
-            yield _layer(header, module)
+            yield _layer(header, module, widths)
+    for module in header.stems(".scales") if settings else ():
+        entry = header.take(name := f"{module}.scales")
+        refusal = "divides an activation function's outputs, which fewbits does not do"
+        yield Listed(name, entry.shape, entry.dtype, header.taken_bytes(), refusal=refusal)
 
 
-def _layer(header: Header, module: str) -> Listed:
+def _layer(header: Header, module: str, widths: list[int]) -> Listed:
     cols, words = header.take(f"{module}.qweight", ["int32"], (None, None)).shape
-    scale = header.take(f"{module}.scales", FLOATS, (None, 8 * words))
-    groups = header.take(f"{module}.qzeros", ["int32"], (scale.shape[0], words)).shape[0]
+    scale = header.take(f"{module}.scales", FLOATS, (None, None))
+    groups, rows = scale.shape
+    header.take(f"{module}.qzeros", ["int32"], (groups, words))
+    bits = next((bits for bits in widths if ceil_div(rows * bits, 32) == words), None)
+    if bits is None:
+        raise ValueError(f"{words} words of {module}.qweight do not hold its {rows} outputs")
     if cols % groups:
         raise ValueError(f"the {cols} inputs of {module} do not make {groups} equal groups")
-    granularity = grouped(cols // groups, cols)
-    format = Format("uint4", granularity, asymmetric=True, scale_dtype=scale.dtype)
+    granularity, dtype = grouped(cols // groups, cols), f"uint{bits}"
+    format = Format(dtype, granularity, asymmetric=True, scale_dtype=scale.dtype)
 
     def read(fetch: Fetch) -> Fields:
-        codes, zero = (_unpack(fetch(f"{module}.{end}")) for end in ("qweight", "qzeros"))
+        codes, zero = (_unpack(fetch(f"{module}.{e}"), bits, rows) for e in ("qweight", "qzeros"))
         return Fields(format, codes, fetch(f"{module}.scales").T, zero).signed()
 
-    parts = Part("scale", scale.dtype, ".scales"), Part("zero point", "uint4", ".qzeros")
-    name, shape = f"{module}.weight", (8 * words, cols)
-    return Listed(name, shape, "uint4", header.taken_bytes(), granularity, parts, read=read)
+    parts = Part("scale", scale.dtype, ".scales"), Part("zero point", dtype, ".qzeros")
+    name = f"{module}.weight"
+    return Listed(name, (rows, cols), dtype, header.taken_bytes(), granularity, parts, read=read)
 
 
-def _unpack(words: Array) -> Array:
+def _unpack(words: Array, bits: int, count: int) -> Array:
+    if bits != 4:
+        return unpack_stream(words, bits, count).T
     nibbles = unpack_stream(words, 4, 8 * words.shape[1]).reshape(len(words), -1, 8)
-    return nibbles[..., _NIBBLES].reshape(len(words), -1).T
+    return nibbles[..., _NIBBLES].reshape(len(words), -1)[:, :count].T

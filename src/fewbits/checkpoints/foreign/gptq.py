@@ -1,13 +1,16 @@
 """GPTQ: unsigned codes packed down the inputs, and a group for each input in `g_idx`."""
 
+import re
 import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from fewbits.checkpoints.fields import Array, Fields, unpack_stream
 from fewbits.checkpoints.listing import (
     FLOATS,
+    Entry,
     Fetch,
     Header,
     Listed,
@@ -19,61 +22,164 @@ from fewbits.checkpoints.listing import (
 )
 from fewbits.numeric.formats import Format
 
+_WORDS = "int32", "int16", "int8", "int64"
+_LAYOUTS = "gptq", "gptq_v2", "gptq_p"
+# GPTQModel's earlier releases subtract these from every three words of 3-bit zero points. They
+# are the words that hold a 1 in each field, but in reverse order.
+_REVERSED_ONES = np.array([0x24924924, 0x92492492, 0x49249249], np.uint32)
+_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|(word_|tok_)?embeddings?)$")
+# Keys of GPTQModel's, for GPTQ and AWQ alike, with which the weights alone are another model.
+_NOT_APPLIED = {
+    "rotation": "rotates the inputs of some layers",
+    "adapter": "adds a low-rank correction to each layer",
+    "activation": "passes quantized activations between layers",
+}
+
+
+class _Packing(NamedTuple):
+    """How one layer is stored."""
+
+    layout: str
+    bits: int
+    rows: int
+    cols: int
+    group: int
+    settings: Settings  # with the layer's overrides
+
+    @property
+    def is_planar(self) -> bool:
+        return self.bits in (5, 6, 7) or (self.bits, self.layout) == (3, "gptq_p")
+
+    def unpack(self, words: Array, count: int) -> Array:
+        return (_unpack_planes if self.is_planar else unpack_stream)(words, self.bits, count)
+
 
 def find(header: Header, settings: Settings) -> Iterator[Listed]:
+    require_weights_alone(header, settings)
+    layout = _layout(settings)
     for module in header.stems(".qweight"):
-        yield from _layer(header, settings, module)
+        yield from _layer(header, settings, layout, module)
 
 
-def _layer(header: Header, settings: Settings, module: str) -> Iterator[Listed]:
-    layout = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
-    if layout not in ("gptq", "gptq_v2") or settings.get("is_marlin_format"):
-        raise ValueError(f"fewbits reads the layouts gptq and gptq_v2, not {layout}")
-    words, rows = header.take(f"{module}.qweight", ["int32"], (None, None)).shape
-    scale = header.take(f"{module}.scales", FLOATS, (None, rows))
-    groups, zero_words = header.take(f"{module}.qzeros", ["int32"], (scale.shape[0], None)).shape
-    bits = 32 * zero_words // rows
-    if not 2 <= bits <= 8 or (32 * zero_words % rows, 32 * words % bits) != (0, 0):
-        raise ValueError(f"the shapes of {module}.qweight and .qzeros fit no width of 2 to 8 bits")
-    cols, size = 32 * words // bits, header.taken_bytes()
-    group = ceil_div(cols, groups)
-    if not settings.get("dynamic"):  # which gives some layers other settings
-        said = settings.get("group_size", group)
-        group = cols if said == -1 else positive(said, "group_size")
-        if (settings.get("bits", bits), ceil_div(cols, group)) != (bits, groups):
-            raise ValueError(
-                f"{module} has {bits} bits and {groups} groups, which the config does not say"
-            )
-    index = f"{module}.g_idx"
-    has_index = index in header.left
-    if has_index:
-        entry = header.take(index, ["int32", "int64"], (cols,))
-        yield Listed(index, entry.shape, entry.dtype, header.taken_bytes())
-    granularity = grouped(group, cols)
-    format = Format(f"uint{bits}", granularity, asymmetric=True, scale_dtype=scale.dtype)
+def _layout(settings: Settings) -> str:
+    if settings.get("is_marlin_format"):
+        said = {"marlin"}
+    else:
+        said = {
+            str(settings[k]).lower() for k in ("format", "checkpoint_format") if settings.get(k)
+        }
+    if said == {"gptq", "gptq_v2"} and settings.get("sym"):
+        return "gptq"  # whose reader tells the two apart by a symmetric layer's zero points
+    if len(said) > 1:
+        raise ValueError(f"its config gives both {' and '.join(sorted(said))} as the layout")
+    layout = said.pop() if said else "gptq"
+    if layout not in _LAYOUTS:
+        raise ValueError(f"fewbits reads the layouts {', '.join(_LAYOUTS)}, not {layout}")
+    return layout
+
+
+def require_weights_alone(header: Header, settings: Settings) -> None:
+    for key, effect in _NOT_APPLIED.items():
+        is_stored = key == "adapter" and settings and header.stems(".lora_A")
+        if settings.get(key) or is_stored:
+            raise ValueError(f"fewbits does not apply its {key}, which {effect}")
+
+
+def is_by_gptqmodel(settings: Settings) -> bool:
+    return "gptqmodel" in str(settings.get("meta")).lower()
+
+
+def choices(settings: Settings) -> list[Settings]:
+    """What a layer may have. Its shapes pick one, since `dynamic` may know it by another name."""
+    overrides = (settings.get("dynamic") or {}).values()
+    return [settings, *({**settings, **each} for each in overrides if each)]
+
+
+def _layer(header: Header, settings: Settings, layout: str, module: str) -> Iterator[Listed]:
+    codes = header.take(f"{module}.qweight", _WORDS, (None, None))
+    scale = header.take(f"{module}.scales", FLOATS, (None, codes.shape[1]))
+    zeros = header.take(f"{module}.qzeros", [codes.dtype], (scale.shape[0], None))
+    size, index_key, index = header.taken_bytes(), f"{module}.g_idx", None
+    if index_key in header.left:
+        index = header.take(index_key, ["int32", "int64"], (None,))
+        yield Listed(index_key, index.shape, index.dtype, header.taken_bytes())
+    packing = _packing(module, layout, settings, codes, zeros, index)
+    dtype, granularity = f"uint{packing.bits}", grouped(packing.group, packing.cols)
+    format = Format(dtype, granularity, asymmetric=True, scale_dtype=scale.dtype)
 
     def read(fetch: Fetch) -> Fields:
-        codes = unpack_stream(fetch(f"{module}.qweight").T, bits, cols)
-        zero = _zero_points(fetch(f"{module}.qzeros"), bits, rows, layout, settings)
-        order = column_order(fetch(index), group) if has_index else None
-        codes = codes if order is None else codes[:, order]
-        return Fields(format, codes, fetch(f"{module}.scales").T, zero.T, order=order).signed()
+        values = packing.unpack(fetch(f"{module}.qweight").T, packing.cols)
+        zero = _zero_points(fetch(f"{module}.qzeros"), packing)
+        order = column_order(fetch(index_key), packing.group) if index else None
+        values = values if order is None else values[:, order]
+        return Fields(format, values, fetch(f"{module}.scales").T, zero.T, order=order).signed()
 
-    parts = Part("scale", scale.dtype, ".scales"), Part("zero point", f"uint{bits}", ".qzeros")
-    order = (Part("column order", "int32", ".g_idx"),) * bool(settings.get("desc_act"))
-    name = f"{module}.weight"
-    yield Listed(name, (rows, cols), f"uint{bits}", size, granularity, parts + order, read=read)
+    parts = [Part("scale", scale.dtype, ".scales"), Part("zero point", dtype, ".qzeros")]
+    if packing.settings.get("desc_act"):
+        parts.append(Part("column order", "int32", ".g_idx"))
+    yield Listed(
+        f"{module}.weight",
+        (packing.rows, packing.cols),
+        dtype,
+        size,
+        granularity,
+        tuple(parts),
+        read=read,
+        refusal=_refusal(module, packing),
+    )
 
 
-def _zero_points(words: Array, bits: int, count: int, layout: str, settings: Settings) -> Array:
+def _packing(
+    module: str, layout: str, settings: Settings, codes: Entry, zeros: Entry, index: Entry | None
+) -> _Packing:
+    """The first of the config's choices that gives the stored shapes."""
+    (code_words, rows), (groups, zero_words) = codes.shape, zeros.shape
+    word_bits = 8 * np.dtype(codes.dtype).itemsize
+    for said in choices(settings):
+        bits = positive(said.get("bits", word_bits * zero_words // rows), f"the bits of {module}")
+        # The last word may be padded, so only g_idx is sure to give the number of inputs.
+        cols = index.shape[0] if index else word_bits * code_words // bits
+        group = said.get("group_size", ceil_div(cols, groups))
+        group = positive(cols if group == -1 else group, "group_size")
+        words = ceil_div(cols * bits, word_bits), ceil_div(rows * bits, word_bits)
+        if words != (code_words, zero_words) or ceil_div(cols, group) != groups:
+            continue
+        # Widths that do not divide a word are packed 32 fields at a time.
+        is_in_runs = word_bits == 32 and rows % 32 == cols % 32 == 0
+        if not (bits in (2, 4, 8) or (bits in (3, 5, 6, 7) and is_in_runs)):
+            raise ValueError(f"GPTQ has no {bits}-bit layout of {rows} by {cols} in {codes.dtype}")
+        return _Packing(layout, bits, rows, cols, group, said)
+    raise ValueError(f"{module} has a shape, bits or groups which the config does not say")
+
+
+def _refusal(module: str, packing: _Packing) -> str | None:
+    if _EMBEDDING.search(module):
+        return "is an embedding with groups of tokens, which fewbits does not read"
+    if packing.is_planar and packing.layout != "gptq_p" and not is_by_gptqmodel(packing.settings):
+        return f"has {packing.bits} bits, which fewbits reads only as GPTQModel packs them"
+    return None
+
+
+def _unpack_planes(words: Array, bits: int, count: int) -> Array:
+    """Of each 32 fields, the lowest 4, 2 or 1 bits fill as many words, and then the next do."""
+    blocks, at = words.reshape(-1, bits), 0
+    fields = np.zeros((len(blocks), 32), np.uint8)
+    for width in (width for width in (4, 2, 1) if bits & width):
+        fields |= unpack_stream(blocks[:, at : at + width], width, 32) << at
+        at += width
+    return fields.reshape(-1, count)
+
+
+def _zero_points(words: Array, packing: _Packing) -> Array:
     """The first layout stores each less one, and its writers disagree on what becomes of 0."""
-    if layout == "gptq_v2":
-        return unpack_stream(words, bits, count)
-    mask = (1 << bits) - 1
-    if 32 % bits == 0 and "gptqmodel" in str(settings.get("meta")).lower():
-        ones = np.uint32(0xFFFFFFFF // mask)  # it subtracts from whole words, which may borrow
-        return unpack_stream(words.view(np.uint32) + ones, bits, count)
-    zero: Array = unpack_stream(words, bits, count) + 1 & mask
+    stored, bits = packing.unpack(words, packing.rows), packing.bits
+    if packing.layout != "gptq":
+        return stored
+    if packing.settings.get("sym") and (stored == 1 << bits - 1).all():
+        return stored  # some symmetric models name this layout, yet have nothing subtracted
+    zero: Array = stored + 1 & (1 << bits) - 1
+    if is_by_gptqmodel(packing.settings):
+        return _gptqmodel_zero_points(words, packing, zero)
     if not zero.all():
         warnings.warn(
             "this GPTQ model has zero points of 0, which its layout stores ambiguously; each is "
@@ -81,6 +187,22 @@ def _zero_points(words: Array, bits: int, count: int, layout: str, settings: Set
             stacklevel=1,
         )
     return zero
+
+
+def _gptqmodel_zero_points(words: Array, packing: _Packing, by_field: Array) -> Array:
+    """`by_field` is the reading that adds one to each field on its own."""
+    unsigned = words.view(f"u{words.itemsize}")
+    if 8 % packing.bits == 0:
+        # It subtracts from whole words, where a field that holds 0 borrows from the next.
+        ones = unsigned.dtype.type(256**words.itemsize // ((1 << packing.bits) - 1))
+        return packing.unpack(unsigned + ones, packing.rows)
+    if packing.bits != 3:
+        return by_field
+    # Zero points lie about the middle of the range, and the wrong reading moves a third of them
+    # by 3 and another third by 1. So the values tell which release wrote them.
+    restored = (unsigned.reshape(-1, 3) + _REVERSED_ONES).reshape(words.shape)
+    earlier = packing.unpack(restored, packing.rows)
+    return min(by_field, earlier, key=lambda each: np.abs(each - np.float32(3.5)).sum())
 
 
 def column_order(groups: Array, size: int) -> Array | None:
