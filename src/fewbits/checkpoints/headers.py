@@ -27,6 +27,7 @@ FINDERS: dict[str, tuple[_Finder, ...]] = {
     "gptq": (gptq.find,),
     "compressed-tensors": (compressed_tensors.find,),
     "fp8": (block_fp8.find, compressed_tensors.find),
+    "mxfp8": (block_fp8.find,),
 }
 _DTYPES = {
     "BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2",

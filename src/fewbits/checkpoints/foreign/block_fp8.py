@@ -1,12 +1,14 @@
 """FP8 with a scale for each block of rows and columns, as DeepSeek and transformers write it."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from fewbits.checkpoints.fields import Fields
+from fewbits.checkpoints.fields import Array, Fields, numpy_dtype
 from fewbits.checkpoints.listing import (
     FLOATS,
+    Entry,
     Fetch,
     Header,
     Listed,
@@ -17,37 +19,76 @@ from fewbits.checkpoints.listing import (
 )
 from fewbits.numeric.formats import Format
 
+_CODES = "float8_e4m3fn", "float8_e5m2"
 _SCALE = "_scale_inv"  # despite which, values are multiplied by it
+
+
+class _Blocks(NamedTuple):
+    grid: tuple[int, ...]  # the shape that the stored scales should have
+    weights: str  # the granularity of the weight
+    inputs: str  # and that of the activations
 
 
 def find(header: Header, settings: Settings) -> Iterator[Listed]:
     for name in header.stems(_SCALE):
-        yield _layer(header, settings, name)
+        yield _layer(header, settings, name, name + _SCALE)
+    for ending in ".scale", ".qscale_weight":  # as DeepSeek and Mistral also name it
+        for module in header.stems(ending):
+            if (weight := header.left.get(f"{module}.weight")) and weight.dtype in _CODES:
+                yield _layer(header, settings, f"{module}.weight", module + ending)
 
 
-def _layer(header: Header, settings: Settings, name: str) -> Listed:
-    weight = header.take(name, ["float8_e4m3fn", "float8_e5m2"], (None, None))
-    # The shapes cannot tell the block's size, since those at the edges may be partial.
-    block = [positive(n, "a block size") for n in settings.get("weight_block_size") or (128, 128)]
-    is_single = name + _SCALE in header.left and header.left[name + _SCALE].shape in ((), (1,))
-    grid = tuple(map(ceil_div, weight.shape, block))
-    scale = header.take(name + _SCALE, (*FLOATS, "float8_e8m0fnu"), None if is_single else grid)
-    granularity = "tensor" if is_single else f"{block[0]}x{block[1]}"
-    format = Format(weight.dtype, granularity, scale_dtype=scale.dtype)
-    scheme = settings.get("activation_scheme")
-    inputs = Format(weight.dtype, "token" if is_single else f"g{block[1]}", scale_dtype="float32")
+def _layer(header: Header, settings: Settings, name: str, scale_key: str) -> Listed:
+    weight = header.take(name, _CODES, (None, None))
+    blocks = _blocks(settings, weight, header.left[scale_key])
+    scale = header.take(scale_key, (*FLOATS, "float8_e8m0fnu", "uint8"), blocks.grid)
+    scale_dtype = "float8_e8m0fnu" if scale.dtype == "uint8" else scale.dtype
+    # GPTQModel writes this key, and stores divisors under the name that others give to scales.
+    divides = "weight_scale_semantics" in settings
+    format = Format(weight.dtype, blocks.weights, scale_dtype="float32" if divides else scale_dtype)
 
     def read(fetch: Fetch) -> Fields:
-        return Fields(format, fetch(name).view(np.uint8), np.atleast_2d(fetch(name + _SCALE)))
+        scales = _as_matrix(fetch(scale_key)).view(numpy_dtype(scale_dtype))
+        scales = _reciprocal(scales) if divides else scales
+        return Fields(format, fetch(name).view(np.uint8), scales)
 
+    ending = "." + scale_key.rpartition(".")[2]
+    scheme = str(settings.get("activation_scheme") or "").lower()
+    inputs = Format(weight.dtype, blocks.inputs, scale_dtype="float32")
     return Listed(
         name,
         weight.shape,
         weight.dtype,
         header.taken_bytes(),
-        granularity,
-        (Part("scale", scale.dtype, ".weight" + _SCALE),),
+        blocks.weights,
+        (Part("divisor" if divides else "scale", scale_dtype, ending),),
         weight.dtype if scheme else None,
         activations=inputs if scheme == "dynamic" else None,
         read=read,
     )
+
+
+def _blocks(settings: Settings, weight: Entry, scale: Entry) -> _Blocks:
+    """The shapes alone cannot tell a block's size, since those at the edges may be partial."""
+    (rows, cols), said = weight.shape, settings.get("weight_block_size")
+    usual = (1, 32) if settings.get("quant_method") == "mxfp8" else (128, 128)
+    height, width = (positive(size, "a block size") for size in said or usual)
+    grid = ceil_div(rows, height), ceil_div(cols, width)
+    if scale.shape in ((), (1,)):
+        return _Blocks(scale.shape, "tensor", "token")
+    if not said and scale.shape != grid:
+        if scale.shape == (1, 1):
+            return _Blocks(scale.shape, "tensor", "token")
+        if scale.shape in ((rows,), (rows, 1)):
+            return _Blocks(scale.shape, "channel", "token")
+    return _Blocks(grid, f"g{width}" if height == 1 else f"{height}x{width}", f"g{width}")
+
+
+def _as_matrix(scales: Array) -> Array:
+    return scales if scales.ndim == 2 else scales.reshape(-1, 1)
+
+
+def _reciprocal(divisors: Array) -> Array:
+    """A divisor of 0 gives an infinite scale, which is refused when the tensor is assembled."""
+    with np.errstate(divide="ignore", over="ignore"):
+        return np.reciprocal(divisors.astype(np.float32))

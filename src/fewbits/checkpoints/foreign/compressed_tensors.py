@@ -38,29 +38,55 @@ PRESET_LAYOUTS = {
     "mxfp8": "mxfp8-quantized",
 }
 _LAYOUTS = {
-    *PRESET_LAYOUTS.values(), "pack-quantized", "int-quantized", "float-quantized", "naive-quantized",
-    "mixed-precision", "dense",
+    *PRESET_LAYOUTS.values(), "pack-quantized", "int-quantized", "float-quantized",
+    "naive-quantized", "mixed-precision", "dense",
 }  # fmt: skip
 _SCALES = *FLOATS, "float8_e4m3fn", "uint8"  # the last is an exponent
 
 
 def find(header: Header, settings: Settings) -> Iterator[Listed]:
     groups = settings.get("config_groups") or {}
-    for layout in (each.get("format") for each in (settings, *groups.values())):
-        if layout is not None and layout not in _LAYOUTS:
-            raise ValueError(f"fewbits does not read compressed-tensors' {layout} layout")
-    if settings.get("transform_config"):
-        raise ValueError("fewbits does not apply compressed-tensors' transform_config")
-    if (layout := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
-        raise ValueError(f"fewbits does not read compressed-tensors' {layout} layout")
+    _require_known_layouts(settings, groups)
+    _require_nothing_unapplied(settings, groups)
     targets = {target: group for group in groups.values() for target in group["targets"]}
+    if settings.get("quant_method") == "fp8":
+        targets = {"Linear": _fp8_scheme(settings)}
     for module in header.stems(".weight_scale"):
         yield from _layer(header, _scheme(targets, module), module)
 
 
+def _require_known_layouts(settings: Settings, groups: Mapping[str, Settings]) -> None:
+    for layout in (each.get("format") for each in (settings, *groups.values())):
+        if layout is not None and layout not in _LAYOUTS:
+            raise ValueError(f"fewbits does not read compressed-tensors' {layout} layout")
+    if (layout := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        raise ValueError(f"fewbits does not read compressed-tensors' {layout} layout")
+
+
+def _require_nothing_unapplied(settings: Settings, groups: Mapping[str, Settings]) -> None:
+    for key in "transform_config", "moe_sparsity_config":
+        if settings.get(key):
+            raise ValueError(f"fewbits does not apply compressed-tensors' {key}")
+    for name, group in groups.items():
+        # fewbits quantizes activations only as the inputs of a quantized weight.
+        keys = ["output_activations"] + ["input_activations"] * (not group.get("weights"))
+        for key in keys:
+            # Fixed scales are stored tensors, which loading names as unused.
+            if (group.get(key) or {}).get("dynamic") is True:
+                raise ValueError(f"fewbits does not quantize the {key} of its {name}")
+
+
+def _fp8_scheme(settings: Settings) -> Settings:
+    """vLLM's FP8 has the same tensors, and says less of them."""
+    block, scheme = settings.get("weight_block_size"), settings.get("activation_scheme")
+    inputs = {"type": "float", "dynamic": scheme == "dynamic", "strategy": "token"}
+    inputs |= {"strategy": "group", "group_size": block[1]} if block else {}
+    return {"weights": {"block_structure": block}, "input_activations": scheme and inputs}
+
+
 def _scheme(targets: Mapping[str, Settings], module: str) -> Settings:
-    """A module's own name counts first, then a pattern, then its class."""
-    patterns = (t for t in targets if t.startswith("re:") and re.match(t[3:], module))
+    """A module's own name counts first, then the patterns in sorted order, then its class."""
+    patterns = (t for t in sorted(targets) if t.startswith("re:") and re.match(t[3:], module))
     kinds = ["Embedding"] * ("embed" in module) + ["Linear"]
     found = module if module in targets else next(patterns, None)
     return targets.get(found or next((kind for kind in kinds if kind in targets), ""), {})
@@ -75,6 +101,8 @@ def _layer(header: Header, scheme: Settings, module: str) -> Iterator[Listed]:
     scale = header.take(f"{name}_scale", _SCALES)
     codes_key = f"{name}_packed" if f"{name}_packed" in header.left else name
     kinds = ["int32", "uint8"] if codes_key != name else ["int8", "float8_e4m3fn"]
+    if codes_key in header.left and header.left[codes_key].dtype in FLOATS:
+        raise ValueError(f"{name} has scales but no codes; save it with save_compressed=True")
     codes = header.take(codes_key, kinds, (None, None))
     dtype, (rows, cols) = _element(header, name, codes, scale, said)
     if has_index and entry.shape != (cols,):
@@ -85,11 +113,11 @@ def _layer(header: Header, scheme: Settings, module: str) -> Iterator[Listed]:
         scale_dtype="e8m0" if scale.dtype == "uint8" else scale.dtype,
     )
     parts = [Part("scale", str(format.scale_dtype), ".weight_scale")]
-    if has_zero := f"{name}_zero_point" in header.left:
+    is_integer = isinstance(dtype, IntDType)
+    if has_zero := f"{name}_zero_point" in header.left or said.get("symmetric") is False:
         header.take(f"{name}_zero_point")
-        has_zero = isinstance(dtype, IntDType)  # a float's are all zero
-        parts += [Part("zero point", dtype.name, ".weight_zero_point")] * has_zero
-    if has_outer := f"{name}_global_scale" in header.left:
+        parts += [Part("zero point", dtype.name, ".weight_zero_point")] * is_integer
+    if has_outer := f"{name}_global_scale" in header.left or said.get("strategy") == "tensor_group":
         header.take(f"{name}_global_scale", FLOATS)
         parts.append(Part("divisor of scales", "float32", ".weight_global_scale"))
     parts += [Part("column order", "int32", ".weight_g_idx")] * has_index
@@ -99,7 +127,9 @@ def _layer(header: Header, scheme: Settings, module: str) -> Iterator[Listed]:
         scales = scales.view(numpy_dtype("float8_e8m0fnu")) if scale.dtype == "uint8" else scales
         scales = scales.reshape(len(scales) if scales.ndim else 1, -1)
         fields = Fields(format, _codes(fetch(codes_key), dtype.bits, cols), scales)
-        if has_zero:
+        if has_zero and not is_integer and fetch(f"{name}_zero_point").astype(np.float32).any():
+            raise ValueError("it is a float with zero points, which fewbits does not read")
+        if has_zero and is_integer:
             zero = fetch(f"{name}_zero_point")
             if zero.dtype == np.int32:
                 zero = _codes(zero.T, dtype.bits, len(scales)).T
@@ -125,7 +155,7 @@ def _layer(header: Header, scheme: Settings, module: str) -> Iterator[Listed]:
         format.granularity,
         tuple(parts),
         compute,
-        "int32" if compute == "int8" and isinstance(dtype, IntDType) else None,
+        "int32" if compute == "int8" and is_integer else None,
         activations,
         read,
     )
@@ -136,6 +166,8 @@ def _element(
 ) -> tuple[dtypes.DType, tuple[int, int]]:
     rows, width = codes.shape
     if codes.dtype == "uint8":
+        if (bits := said.get("num_bits", 4)) != 4:
+            raise ValueError(f"fewbits reads packed floats of 4 bits, but {name} has {bits}")
         return dtypes.float4_e2m1fn, (rows, 2 * width)
     if codes.dtype != "int32":
         return as_format(codes.dtype).dtype, (rows, width)
@@ -162,6 +194,8 @@ def _granularity(name: str, shape: tuple[int, int], scales: tuple[int, ...], sai
     (rows, cols), block = shape, said.get("block_structure")
     if math.prod(scales) == 1:
         return "tensor"
+    if isinstance(block, str):
+        block = [*map(int, block.split("x"))]
     if block or scales[0] != rows:
         height, width = (positive(size, "a block size") for size in block or (128, 128))
         granularity = f"{height}x{width}"
@@ -190,7 +224,7 @@ def _inputs(said: Settings | None) -> tuple[str | None, Format | None]:
     """The activations' type; and their format, if their scales are found as the model runs."""
     if not said:
         return None, None
-    bits = said["num_bits"]
+    bits = said.get("num_bits", 8)
     floats = {4: "float4_e2m1fn", 8: "float8_e4m3fn"}
     dtype = floats.get(bits, f"float{bits}") if said.get("type") == "float" else f"int{bits}"
     granularity = {"token": "token", "tensor": "tensor", "group": f"g{said.get('group_size')}"}
