@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fewbits.checkpoints.fields import Fields, split_bytes
+from fewbits.checkpoints.fields import Array, Fields, numpy_dtype, split_bytes
 from fewbits.checkpoints.listing import (
+    FLOATS,
     Fetch,
     Header,
     Listed,
@@ -25,6 +26,8 @@ _STATE = ".quant_state.bitsandbytes__"
 
 
 def find(header: Header, settings: Settings) -> Iterator[Listed]:
+    if settings and (header.stems(".weight_quant_state") or header.stems(".weight_scb")):
+        raise ValueError("fewbits does not read bitsandbytes' tensors as GPTQModel names them")
     for kind in "nf4", "fp4":
         for name in header.stems(_STATE + kind):
             yield _four_bits(header, settings, name, kind)
@@ -36,6 +39,12 @@ def _four_bits(header: Header, settings: Settings, name: str, kind: str) -> List
     state = name + _STATE + kind
     header.take(state, ["uint8"], (None,))
     count, is_nested = 2 * header.take(name).bytes, f"{name}.nested_absmax" in header.left
+    if (stored := header.left.get(f"{name}.absmax")) and len(stored.shape) == 2:
+        # bitsandbytes does not restore the scales that it rearranged, and misreads them itself.
+        raise ValueError(
+            f"{name}.absmax is in the layout of bitsandbytes' CPU kernel; "
+            "quantize the model again, and save it before it runs"
+        )
     scale = header.take(f"{name}.absmax", ["uint8" if is_nested else "float32"], (None,))
     header.take(f"{name}.quant_map", ["float32"], (16,))
     parts = [Part("scale", scale.dtype, ".absmax"), Part("codebook", "float32", ".quant_map")]
@@ -77,12 +86,7 @@ def _read_four_bits(name: str, state_key: str, is_nested: bool, fetch: Fetch) ->
     packed, scale = fetch(name).reshape(-1).view(np.uint8), fetch(f"{name}.absmax")
     shape, block, state = _read_state(fetch, state_key, 2 * len(packed), len(scale))
     if is_nested:
-        outer = fetch(f"{name}.nested_absmax")
-        span = positive(state["nested_blocksize"], "the nested block size")
-        if len(outer) != ceil_div(len(scale), span):
-            raise ValueError(f"{len(outer)} nested scales do not fit {len(scale)} scales")
-        scale = fetch(f"{name}.nested_quant_map")[scale] * outer[np.arange(len(scale)) // span]
-        scale += np.float32(state["nested_offset"])
+        scale = _nested_scales(name, scale, state, fetch)
     count, cols = math.prod(shape), shape[-1]
     codes = split_bytes(packed, 4, -1)[:, ::-1].reshape(-1)[:count].reshape(-1, cols)
     # Blocks run on from one row into the next, so smaller groups may have to repeat their scales.
@@ -94,19 +98,35 @@ def _read_four_bits(name: str, state_key: str, is_nested: bool, fetch: Fetch) ->
     return Fields(Format(dtype, f"g{group}", scale_dtype="float32"), codes, scale)
 
 
+def _nested_scales(name: str, codes: Array, state: dict[str, Any], fetch: Fetch) -> Array:
+    outer = fetch(f"{name}.nested_absmax")
+    span = positive(state["nested_blocksize"], "the nested block size")
+    if len(outer) != ceil_div(len(codes), span):
+        raise ValueError(f"{len(outer)} nested scales do not fit {len(codes)} scales")
+    if (dtype := state.get("nested_dtype", "float32")) not in FLOATS:
+        raise ValueError(f"its nested scales cannot be {dtype!r}")
+
+    def rounded(values: Array) -> Array:
+        """A model that was saved after it ran on a CPU has its scales decoded in 16 bits."""
+        return values.astype(numpy_dtype(dtype)).astype(np.float32)
+
+    centered = fetch(f"{name}.nested_quant_map")[codes] * outer[np.arange(len(codes)) // span]
+    return rounded(rounded(centered) + np.float32(state["nested_offset"]))
+
+
 def _eight_bits(header: Header, module: str) -> Listed:
     name, layout = f"{module}.weight", f"{module}.weight_format"
     shape = header.take(name, ["int8"], (None, None)).shape
-    header.take(f"{module}.SCB", ["float32"], shape[:1])
+    largest = header.take(f"{module}.SCB", FLOATS, shape[:1])
     has_layout = layout in header.left and header.take(layout, ["uint8"])
 
     def read(fetch: Fetch) -> Fields:
         if has_layout and fetch(layout).any():
             raise ValueError("it is in one of bitsandbytes' GPU layouts, not in rows")
-        scale = fetch(f"{module}.SCB")[:, None] / np.float32(127)
+        scale = fetch(f"{module}.SCB").astype(np.float32)[:, None] / np.float32(127)
         return Fields(Format("int8:channel"), fetch(name), scale)
 
-    scale = Part("scale", "float32", ".SCB")
+    scale = Part("scale", largest.dtype, ".SCB")
     arithmetic = "int8, outliers float16", "int32"
     return Listed(
         name, shape, "int8", header.taken_bytes(), "channel", (scale,), *arithmetic, read=read
