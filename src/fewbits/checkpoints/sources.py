@@ -11,6 +11,12 @@ from fewbits.numeric.files import read_text
 Source = str | os.PathLike[str]
 PICKLES = ".bin", ".pt", ".pth", ".ckpt"
 _INDEX = "model.safetensors.index.json"
+_SPELLINGS = {
+    "method": "quant_method",
+    "w_bit": "bits",
+    "wbits": "bits",
+    "q_group_size": "group_size",
+}
 
 
 def is_gguf(source: Source) -> bool:
@@ -110,16 +116,44 @@ def _check_counts(config: dict[str, Any], source: Source) -> None:
 
 
 def quantization_of(source: Source) -> dict[str, Any]:
-    """The config's quantization_config. It is empty where there is none."""
-    config, older = _config_file(source), Path(source, "quantize_config.json")
-    settings = read_json(config).get("quantization_config") if config.is_file() else None
+    """The config's quantization_config, in one spelling. It is empty where there is none."""
+    path = _config_file(source)
+    settings = _settings_within(read_json(path)) if path.is_file() else None
     if settings is None:
-        return {"quant_method": "gptq"} | read_json(older) if older.is_file() else {}
+        return _settings_beside(source) if Path(source).is_dir() else {}
     if not isinstance(settings, dict):
         raise ValueError(f"the quantization_config of {source} is not a JSON object")
     is_older = "load_in_4bit" in settings or "load_in_8bit" in settings
-    method = settings.get("quant_method", "bitsandbytes" if is_older else "an unnamed method")
-    return settings | {"quant_method": str(method).lower()}
+    settings = _respelled(settings, "bitsandbytes" if is_older else "an unnamed method")
+    # GPTQModel goes by the file, which may say what transformers leaves out of the config.
+    is_partial = settings["quant_method"] in ("gptq", "awq")
+    return _settings_beside(source) | settings if is_partial else settings
+
+
+def _settings_within(config: dict[str, Any]) -> Any:
+    text = config.get("text_config")
+    for each in config, text if isinstance(text, dict) else {}:
+        if (settings := each.get("quantization_config")) is not None:
+            return settings
+        # compressed-tensors once used this key, also for pruned models whose weights are plain.
+        older = each.get("compression_config")
+        if isinstance(older, dict) and older.get("config_groups"):
+            return older | {"quant_method": "compressed-tensors"}
+    return None
+
+
+def _settings_beside(source: Source) -> dict[str, Any]:
+    for name in "quantize_config.json", "quant_config.json":
+        if path := _file_of(source, name):
+            settings = read_json(path)
+            if settings.keys() & {"quant_method", "method", "bits", "w_bit", "wbits"}:
+                return _respelled(settings, "awq" if "w_bit" in settings else "gptq")
+    return {}
+
+
+def _respelled(settings: dict[str, Any], method: str) -> dict[str, Any]:
+    settings = {new: settings[old] for old, new in _SPELLINGS.items() if old in settings} | settings
+    return settings | {"quant_method": str(settings.get("quant_method", method)).lower()}
 
 
 def weight_files(source: Source) -> list[Path]:
