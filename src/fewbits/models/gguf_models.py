@@ -1,5 +1,6 @@
 """A Llama-like model in GGUF's terms: its settings, its tensors' names, and its order of rows."""
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,7 +15,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from fewbits.checkpoints.fields import Array, Fields
 from fewbits.checkpoints.gguf_file import GgufFile
-from fewbits.checkpoints.listing import Fetch, Listing, positive
+from fewbits.checkpoints.listing import Fetch, Listed, Listing, positive
 
 # By transformers' model type.
 _ARCHITECTURES = {
@@ -34,6 +35,17 @@ _COUNTS = {
     "attention.head_count_kv": "num_key_value_heads",
 }
 _EPSILON, _ROPE_DIVISORS = "attention.layer_norm_rms_epsilon", "rope_freqs.weight"
+# llama.cpp reads these for other architectures alone. Each is given with the value that it assumes.
+_UNREAD = {
+    "attention.sliding_window": 0,
+    "attention.scale": 0,
+    "rope.scaling.yarn_attn_factor": 1,
+    "rope.scaling.yarn_ext_factor": 1,
+    "rope.scaling.yarn_beta_fast": 32,
+    "rope.scaling.yarn_beta_slow": 1,
+    "rope.scaling.yarn_log_multiplier": 0,
+}
+_ATTENTION, _MLP = ("attn_q", "attn_k", "attn_v", "attn_output"), ("ffn_gate", "ffn_up", "ffn_down")
 _MODULES = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
@@ -89,6 +101,13 @@ def config_of(file: GgufFile) -> Any:
         raise ValueError("it is one of several parts; join them with `llama-gguf-split --merge`")
     if said.get("expert_count"):
         raise ValueError("it is a mixture of experts, which fewbits does not read from GGUF")
+    if not said.get("attention.causal", True):
+        raise ValueError("its attention is not causal, and fewbits runs no encoders from GGUF")
+    if unread := [key for key, usual in _UNREAD.items() if said.get(key, usual) != usual]:
+        warnings.warn(
+            f"like llama.cpp, fewbits runs {kind} without this file's {', '.join(unread)}",
+            stacklevel=1,
+        )
     shapes = {tensor.name: tensor.shape for tensor in file.listing.tensors}
     if "token_embd.weight" not in shapes:
         raise ValueError("it lacks token_embd.weight")
@@ -104,6 +123,9 @@ def config_of(file: GgufFile) -> Any:
     size = said.get("attention.key_length", width // settings["num_attention_heads"])
     if not 0 < size <= width * 16 or said.get("rope.dimension_count", size) != size:
         raise ValueError(f"fewbits cannot rotate only a part of heads of {size}")
+    if said.get("attention.value_length", size) != size:
+        raise ValueError(f"its attention.value_length is not that of its keys, {size}")
+    biased = {name.split(".")[-2] for name in shapes if name.endswith(".bias")}
     tokens = {
         f"{name}_token_id": said.get(f"tokenizer.ggml.{name}_token_id") for name in ("bos", "eos")
     }
@@ -120,8 +142,8 @@ def config_of(file: GgufFile) -> Any:
         vocab_size=shapes["token_embd.weight"][0],
         rms_norm_eps=said[_EPSILON],
         tie_word_embeddings="output.weight" not in shapes,
-        attention_bias="blk.0.attn_output.bias" in shapes,
-        mlp_bias="blk.0.ffn_down.bias" in shapes,
+        attention_bias=kind != "qwen2" and not biased.isdisjoint(_ATTENTION),
+        mlp_bias=kind in ("llama", "smollm3") and not biased.isdisjoint(_MLP),
         rope_parameters=_read_rope(
             said, size, file.fetch(_ROPE_DIVISORS) if _ROPE_DIVISORS in shapes else None
         ),
@@ -134,32 +156,42 @@ def config_of(file: GgufFile) -> Any:
 
 def _read_rope(said: dict[str, Any], size: int, divisors: Array | None) -> dict[str, Any]:
     rope = {"rope_type": "default", "rope_theta": said.get("rope.freq_base", 10000.0)}
-    kind, factor = said.get("rope.scaling.type", "linear"), said.get("rope.scaling.factor", 1.0)
+    kind = said.get("rope.scaling.type", "linear")
+    factor = said.get("rope.scaling.factor", said.get("rope.scale_linear"))
+    factor = factor if factor and kind != "none" else 1.0
+    gain = said.get("rope.scaling.attn_factor", 1.0)  # of queries and keys alike
+    if factor != 1 and (
+        kind not in ("linear", "yarn") or (kind == "yarn" and divisors is not None)
+    ):
+        raise ValueError(f"fewbits does not read its {kind} scaling of positions")
     original = {
         "original_max_position_embeddings": said.get(
             "rope.scaling.original_context_length", said["context_length"]
         )
     }
-    if divisors is not None:
-        if divisors.shape != (size // 2,) or not (divisors > 0).all():
-            raise ValueError(f"its {_ROPE_DIVISORS} is not {size // 2} positive numbers")
-        llama3 = rope | {
-            "rope_type": "llama3",
-            "factor": float(divisors.max()),
-            "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0,
-            "original_max_position_embeddings": 8192,
-        }
-        if np.allclose(_divisors(llama3, size), divisors, rtol=1e-5):
-            return llama3
-        # This type takes any divisors at all.
-        lists = dict.fromkeys(("short_factor", "long_factor"), divisors.tolist())
-        return rope | lists | original | {"rope_type": "longrope", "factor": 1.0}
-    if kind == "none" or factor in (0, 1):
-        return rope
-    if kind not in ("linear", "yarn"):
-        raise ValueError(f"fewbits does not read its {kind} scaling of positions")
-    return rope | {"rope_type": kind, "factor": factor} | (original if kind == "yarn" else {})
+    if kind == "yarn" and factor != 1:
+        extra = {"attention_factor": gain * (1 + math.log(factor) / 10)} if gain != 1 else {}
+        return rope | original | extra | {"rope_type": kind, "factor": factor}
+    if divisors is None:
+        if gain == 1:
+            return rope if factor == 1 else rope | {"rope_type": "linear", "factor": factor}
+        divisors = np.ones(size // 2)
+    if divisors.shape != (size // 2,) or not (divisors > 0).all():
+        raise ValueError(f"its {_ROPE_DIVISORS} is not {size // 2} positive numbers")
+    llama3 = rope | {
+        "rope_type": "llama3",
+        "factor": float(divisors.max()),
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    }
+    if factor == gain == 1 and np.allclose(_divisors(llama3, size), divisors, rtol=1e-5):
+        return llama3
+    # This type takes any divisors at all.
+    lists = dict.fromkeys(("short_factor", "long_factor"), (divisors * factor).tolist())
+    return (
+        rope | lists | original | {"rope_type": "longrope", "factor": 1.0, "attention_factor": gain}
+    )
 
 
 def _divisors(rope: dict[str, Any], size: int) -> Array:
@@ -176,10 +208,17 @@ def in_our_terms(file: GgufFile, config: Any) -> tuple[Listing, Fetch]:
     """The file's tensors, with transformers' names and order of rows."""
     ours, tensors = names(config), []
     plain: dict[str, Callable[[], Array]] = {}
+    biased: tuple[str, ...] = _ATTENTION[:3] * (config.model_type == "qwen2")
+    biased += _ATTENTION * getattr(config, "attention_bias", False)
+    biased += _MLP * getattr(config, "mlp_bias", False)
+    stored = {tensor.name for tensor in file.listing.tensors}
     for tensor in file.listing.tensors:
         if tensor.name == _ROPE_DIVISORS:
             continue
-        if tensor.name not in ours:
+        module, _, end = tensor.name.rpartition(".")
+        is_stray = end == "bias" and not module.endswith(biased)
+        is_stray |= module.endswith(("q_norm", "k_norm")) and config.model_type != "qwen3"
+        if is_stray or tensor.name not in ours:
             raise ValueError(f"a {config.model_type} model has no place for {tensor.name}")
         name = ours[tensor.name]
         order = row_order(config, name, tensor.shape[0])
@@ -187,6 +226,10 @@ def in_our_terms(file: GgufFile, config: Any) -> tuple[Listing, Fetch]:
         read = tensor.read and partial(_read_blocks, tensor.read, fetch)
         refusal = tensor.refusal and f"({tensor.name}) {tensor.refusal}"
         tensors.append(replace(tensor, name=name, read=read, refusal=refusal))
+        # llama.cpp takes each bias or leaves it, where transformers wants all or none.
+        if module.endswith(biased) and (bias := f"{module}.bias") not in stored:
+            plain[ours[bias]] = partial(np.zeros, tensor.shape[:1], np.float32)
+            tensors.append(Listed(ours[bias], tensor.shape[:1], "float32", 0))
     return Listing("gguf", tensors), lambda name: plain[name]()
 
 

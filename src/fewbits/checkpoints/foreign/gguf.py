@@ -43,6 +43,16 @@ def _q5_0(blocks: Array) -> Unpacked:
     return to_signed(codes, 5), _half(blocks, 0)
 
 
+def _q5_1(blocks: Array) -> Unpacked:
+    codes = _runs(blocks[:, 8:], 4, 16) | _runs(blocks[:, 4:8], 1, 1) << 4
+    return codes, _half(blocks, 0), _half(blocks, 2)
+
+
+def _iq4_xs(blocks: Array) -> Unpacked:
+    scale = to_signed(_runs(blocks[:, 4:8], 4, 1) | _runs(blocks[:, 2:4], 2, 1) << 4, 6)
+    return _runs(blocks[:, 8:], 4, 16), _half(blocks, 0) * scale
+
+
 def _k_with_offsets(blocks: Array) -> Unpacked:
     """Q4_K and Q5_K. Twelve bytes hold a 6-bit scale and offset for each of 8 groups."""
     scales, offsets, rest = (blocks[:, at : at + 4] for at in (4, 8, 12))
@@ -73,6 +83,7 @@ _LAYOUTS = {
     Type.Q4_1: _Layout(
         "uint4:g32:offset", lambda b: (_runs(b[:, 4:], 4, 16), _half(b, 0), _half(b, 2))
     ),
+    Type.Q5_1: _Layout("uint5:g32:offset", _q5_1),
     Type.MXFP4: _Layout(
         "mxfp4",
         lambda b: (_runs(b[:, 1:], 4, 16), b[:, :1].view(numpy_dtype("float8_e8m0fnu"))),
@@ -82,6 +93,7 @@ _LAYOUTS = {
     Type.Q4_K: _Layout("uint4:g32:offset:scale=float32", _k_with_offsets, "uint6"),
     Type.Q5_K: _Layout("uint5:g32:offset:scale=float32", _k_with_offsets, "uint6"),
     Type.Q6_K: _Layout("int6:g16:scale=float32", _q6_k, "int8"),
+    Type.IQ4_XS: _Layout("iq4:g32:scale=float32", _iq4_xs, "int6"),
 }
 
 
