@@ -43,6 +43,18 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def edit_settings(folder, **changes):
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    edit_json(folder / "config.json", quantization_config=settings | changes)
+
+
+def edit_tensors(folder, edit):
+    """`edit(tensors)` gives those to add or replace. None removes one."""
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    kept = {name: t.contiguous() for name, t in (tensors | edit(tensors)).items() if t is not None}
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})
+
+
 def write_bitsandbytes(folder, kind="nf4", nested=False, storage=torch.uint8):
     def four_bits(weight):
         options = {"quant_type": kind, "compress_statistics": nested, "quant_storage": storage}
@@ -61,7 +73,7 @@ def write_bitsandbytes(folder, kind="nf4", nested=False, storage=torch.uint8):
     return rewrite(folder, settings, eight_bits if kind == "int8" else four_bits)
 
 
-def _words(fields, bits):
+def words(fields, bits):
     """Unsigned fields, packed along each row, by compressed-tensors' code."""
     return pack_to_int32((fields - (1 << bits - 1)).to(torch.int8), bits)
 
@@ -77,8 +89,8 @@ def write_gptq(folder, bits=4, group=32, layout="gptq", shuffled=False, sym=Fals
         zero = torch.full_like(zero, 1 << bits - 1) if sym else zero
         codes = (weight / scale[:, index] + zero[:, index]).round().clamp(0, 2**bits - 1).long()
         stored = {
-            "qweight": _words(codes, bits).T,
-            "qzeros": _words(zero.T - (layout == "gptq") * 1, bits),
+            "qweight": words(codes, bits).T,
+            "qzeros": words(zero.T - (layout == "gptq") * 1, bits),
             "scales": scale.T,
             "g_idx": index.int(),
         }
@@ -91,14 +103,14 @@ def write_gptq(folder, bits=4, group=32, layout="gptq", shuffled=False, sym=Fals
 def write_awq(folder):
     def layer(weight):
         rows, cols = weight.shape
-        words, zero_words = (
+        packed, zero_words = (
             torch.randint(-(2**31), 2**31, (n, rows // 8)).int() for n in (cols, cols // 32)
         )
         scale = (torch.rand(cols // 32, rows) / 50).half()
-        shuffled = AutoAWQConverter.unpack_awq(words, zero_words, 4)
+        shuffled = AutoAWQConverter.unpack_awq(packed, zero_words, 4)
         codes, zero = (each & 15 for each in AutoAWQConverter.reverse_awq_order(*shuffled, 4))
         values = (codes - zero.repeat_interleave(32, 0)) * scale.float().repeat_interleave(32, 0)
-        return {"qweight": words, "qzeros": zero_words, "scales": scale}, values.T
+        return {"qweight": packed, "qzeros": zero_words, "scales": scale}, values.T
 
     return rewrite(folder, {"quant_method": "awq", "bits": 4, "version": "GEMM"}, layer)
 
@@ -151,21 +163,25 @@ def random_blocks(kind, rows, cols):
     blocks = random.integers(0, 256, (rows * cols // block, size), np.uint8)
     if kind == Type.MXFP4:
         blocks[:, 0] = blocks[:, 0] % 4 + 119
-    has_two = kind in (Type.Q4_1, Type.Q4_K, Type.Q5_K)
+    has_two = kind in (Type.Q4_1, Type.Q5_1, Type.Q4_K, Type.Q5_K)
     for at in [] if kind == Type.MXFP4 else [208] if kind == Type.Q6_K else [0, 2][: 1 + has_two]:
         floats = random.normal(0, 1e-3 if block == 32 else 5e-5, (len(blocks), 1))
         blocks[:, at : at + 2] = floats.astype(np.float16).view(np.uint8)
     return blocks.reshape(rows, -1)
 
 
-def write_gguf(path, kind, **keys):
+def write_gguf(path, kind, extra=(), **keys):
     """A Qwen2, whose rows GGUF does not reorder. Returns the values by transformers' names."""
     model = tiny_model("qwen2", hidden_size=256, intermediate_size=256, num_hidden_layers=1)
-    writer, values = gguf.GGUFWriter(path, keys.pop("architecture", "qwen2")), {}
+    prefix = keys.pop("architecture", "qwen2")
+    writer, values = gguf.GGUFWriter(path, prefix), {}
     counts = {"block_count": 1, "context_length": 128, "embedding_length": 256}
     counts |= {"feed_forward_length": 256, "attention.head_count": 4, "attention.head_count_kv": 2}
     for key, count in (counts | keys).items():
-        writer.add_uint32(f"qwen2.{key}", count)
+        add = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool}
+        add.get(type(count), writer.add_string)(f"{prefix}.{key}", count)
+    for name, floats in dict(extra).items():
+        writer.add_tensor(name, floats)
     writer.add_layer_norm_rms_eps(1e-6)
     writer.add_array("general.tags", ["first", "second"])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN2, 1)
