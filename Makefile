@@ -7,7 +7,7 @@ CORE := $(shell find csrc -name '*.h' -o -name '*.cpp')
 CXX_SOURCES := $(CORE) $(shell find tests -name '*.h' -o -name '*.cpp')
 
 .PHONY: install demo test check format benchmarks instruction-sets llama-cpp gpu \
-	sanitizers fuzz stress
+	sanitizers fuzz stress peers
 
 install: $(VENV)/.installed
 
@@ -35,6 +35,13 @@ instruction-sets:
 
 llama-cpp: install $(VENV)/.benchmarks
 	$(BIN)/pytest tests/check_llama_cpp.py
+
+# Checks our exports and readers against the code of other programs, which it does not install.
+PEERS := vllm==0.35.0 gptqmodel==7.7.0 autoawq==0.2.9
+
+peers: install
+	$(BIN)/python tests/fetch_peers.py build/peers $(PEERS)
+	FEWBITS_PEER_SOURCES=build/peers $(BIN)/pytest tests/check_vllm.py tests/check_writers.py
 
 # These two run for so many SECONDS: each parser's fuzzing, or the random calls.
 SECONDS ?= 120

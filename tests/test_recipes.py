@@ -69,3 +69,25 @@ def test_mistakes_name_the_file_and_the_cause(tmp_path, content, cause):
 
 def test_repr_can_be_typed_back():
     assert eval(repr(RECIPE), {"fewbits": fb}) == RECIPE
+
+
+def test_the_order_of_overrides_tells_recipes_apart():
+    wide, narrow = ("*_proj", "int8"), ("*.down_proj", "int3")
+    one, other = (fb.Recipe(overrides=dict(pairs)) for pairs in ([wide, narrow], [narrow, wide]))
+    assert one != other
+    assert len({one, other, fb.Recipe(overrides=dict([wide, narrow]))}) == 2
+
+
+@pytest.mark.parametrize("kind", ["fewbits", "gguf", "compressed-tensors", "float"])
+def test_a_key_that_a_file_omits_means_what_the_omitted_option_means(quantize, tmp_path, kind):
+    (tmp_path / "r.toml").write_text('[overrides]\n"*.down_proj" = "int8:g32"\n')
+    common = "--json", "--to", kind, "--method", "nearest"
+    by_file = quantize(*common, "--recipe", "r.toml")["recipe"]
+    assert by_file.pop("overrides") == {"*.down_proj": "int8:g32"}
+    assert by_file | {"overrides": {}} == quantize(*common, output="other")["recipe"]
+
+
+def test_a_budget_keeps_the_embeddings_that_a_file_sets(quantize, tmp_path):
+    (tmp_path / "r.toml").write_text('embeddings = "int4:g64"')
+    recipe = quantize("--json", "--recipe", "r.toml", "--bits", 7, "--method", "search")["recipe"]
+    assert recipe["embeddings"] == "int4:g64"

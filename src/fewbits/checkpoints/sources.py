@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -158,6 +159,11 @@ def _respelled(settings: dict[str, Any], method: str) -> dict[str, Any]:
 
 def weight_files(source: Source) -> list[Path]:
     """A model's safetensors, downloaded if need be."""
+    config = _file_of(source, "config.json")
+    if config and (chosen := read_json(config).get("transformers_weights")):
+        name = _inside(config, str(chosen).removesuffix(".index.json"))
+        names = [name] if name == chosen else _shard_names(_shard(source, str(chosen)))
+        return [_shard(source, name) for name in names]
     if whole := _file_of(source, "model.safetensors"):
         return [whole]
     if index := _file_of(source, _INDEX):
@@ -176,20 +182,28 @@ def _shard_names(index: Path) -> list[str]:
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise ValueError(f"{index} has no weight_map")
-    names = sorted(set(map(str, shards.values())))
-    for name in names:
-        path = PurePosixPath(name.replace("\\", "/"))
-        if path.is_absolute() or ".." in path.parts or ":" in name:
-            raise ValueError(f"{index} names the shard {name!r}, which is outside its folder")
-        if path.suffix != ".safetensors":
-            raise ValueError(f"{index} names the shard {name!r}, which is not safetensors")
-    return names
+    return [_inside(index, name) for name in sorted(set(map(str, shards.values())))]
+
+
+def _inside(listing: Path, name: str) -> str:
+    """The name of a shard that the file `listing` gives, once it is known to be safe to open."""
+    path = PurePosixPath(name.replace("\\", "/"))
+    if path.is_absolute() or ".." in path.parts or ":" in name:
+        raise ValueError(f"{listing} names the shard {name!r}, which is outside its folder")
+    if path.suffix != ".safetensors":
+        raise ValueError(f"{listing} names the shard {name!r}, which is not safetensors")
+    return name
 
 
 def _shard(source: Source, name: str) -> Path:
     if found := _file_of(source, name):
         return found
     raise FileNotFoundError(f"{source} lacks its shard {name}; download it again")
+
+
+def extra_weight_files(source: Source, names: Iterable[str]) -> list[Path]:
+    """Those that exist of the files which some kinds of model keep a head in."""
+    return [path for name in names if (path := _file_of(source, name))]
 
 
 def _file_of(source: Source, name: str) -> Path | None:

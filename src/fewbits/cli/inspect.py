@@ -79,8 +79,9 @@ def as_document(listing: "Listing", with_tensors: bool) -> dict[str, object]:
 
 
 def _notes(listing: "Listing") -> list[str]:
-    refused = dict.fromkeys(tensor.storage for tensor in listing.tensors if tensor.refusal)
-    return listing.notes + [f"fewbits cannot load {', '.join(refused)}."] * bool(refused)
+    examples = {t.refusal: t.name for t in reversed(listing.tensors) if t.refusal}
+    refusals = [f"fewbits cannot load it: {name} {cause}." for cause, name in examples.items()]
+    return listing.notes + refusals
 
 
 def _per(tensor: "Listed") -> str:

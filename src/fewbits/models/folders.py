@@ -175,7 +175,8 @@ def refuse_adapter(source: Source) -> None:
 
 def checked_files(source: Source, config: Any) -> list[Path]:
     """A model's safetensors, once their headers are found sound."""
-    paths = sources.weight_files(source)
+    extra = sources.extra_weight_files(source, getattr(type(config), "extra_files", ()))
+    paths = [*dict.fromkeys(sources.weight_files(source) + extra)]
     listing = headers.list_files(paths, sources.quantization_of(source))
     if listing.kind not in ("safetensors", _quant_method(config)):
         raise ValueError(
@@ -187,15 +188,23 @@ def checked_files(source: Source, config: Any) -> list[Path]:
 
 def _load(source: Source, config: Any, dtype: object) -> Any:
     checked_files(source, config)
-    model, report = skeletons.model_class(config).from_pretrained(
-        source,
-        config=config,
-        dtype=dtype,
-        use_safetensors=True,
-        trust_remote_code=False,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # so that they can be named here
-    )
+    try:
+        model, report = skeletons.model_class(config).from_pretrained(
+            source,
+            config=config,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that they can be named here
+        )
+    except RuntimeError as error:
+        if "conversion of the weights" not in str(error):
+            raise
+        raise ValueError(
+            f"some tensors of {source} that transformers joins into one, such as a layer's "
+            "experts, are missing or of the wrong shapes"
+        ) from None
     for mismatch in sorted(report["mismatched_keys"]):
         raise wrong_shape(*mismatch)
     require_all(report["missing_keys"], source)

@@ -129,10 +129,9 @@ def config_of(file: GgufFile) -> Any:
     tokens = {
         f"{name}_token_id": said.get(f"tokenizer.ggml.{name}_token_id") for name in ("bos", "eos")
     }
-    if (turn := said.get("tokenizer.ggml.eot_token_id")) not in (None, tokens["eos_token_id"]):
-        tokens["eos_token_id"] = [
-            each for each in (tokens["eos_token_id"], turn) if each is not None
-        ]
+    ends = (said.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eom", "eot"))
+    if known := [*dict.fromkeys(end for end in ends if end is not None)]:
+        tokens["eos_token_id"] = known if len(known) > 1 else known[0]
     config = transformers.AutoConfig.for_model(
         kind,
         **settings,

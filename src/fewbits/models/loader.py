@@ -135,6 +135,8 @@ def load_generation_config(model: Any, source: Source) -> None:
         model.generation_config = read(str(source))
     except OSError:  # older models keep these settings in their config
         model.generation_config = read(str(source), "config.json", _from_model_config=True)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"cannot use the generation_config.json of {source}: {error}") from None
 
 
 def require_all(missing: Collection[str], source: Source) -> None:

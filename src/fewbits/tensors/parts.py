@@ -127,9 +127,9 @@ def _rebuild_tensor(
     attributes: dict[str, Any],
 ) -> torch.Tensor:
     require_known_version(version)
-    tensor = restore(description, plain)
+    tensor = restore(description, plain).requires_grad_(requires_grad)
     tensor.__dict__ = attributes | tensor.__dict__
-    return tensor.requires_grad_(requires_grad)
+    return tensor
 
 
 # Pickles name this function, so its name must not depend on how the package is laid out.

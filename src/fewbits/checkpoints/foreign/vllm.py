@@ -1,8 +1,8 @@
 """What vLLM 0.35 asks of a compressed-tensors model. `make peers` checks it against vLLM's code.
 
 Matching: a layer takes the scheme whose targets hold its name, or else a part of its class's name.
-    The head is a `ParallelLMHead`, which "Linear" does not match, though "Linear" does match
-    experts. A router is built without a scheme, whatever the config says.
+    The head is a `ParallelLMHead`, which "Linear" does not match. A router is built without a
+    scheme, whatever the config says.
 Fusing: layers that take the same input are joined into one matrix, which has one scheme. For NVFP4
     it also has one global scale: vLLM keeps the largest, and does not rescale the other layers.
 Schemes: only the formats that `has_kernel` accepts will load. The config's float32 runs as

@@ -30,6 +30,12 @@ class CompressedTensors(Float):
     candidates = "int4:g128", "int4:g64", "int4:g32", "int8:g128", "int8:g64", "int8:g32", "bf16"
 
     def check(self, skeleton: Any, tokenizer: Any) -> None:
+        # Experts cannot stay floats either: transformers takes for granted that they are packed.
+        if experts := [slot.name for slot in slots(skeleton) if slot.kind == "experts"]:
+            raise ValueError(
+                f"fewbits writes no experts to compressed-tensors, and {experts[0]} holds some; "
+                "use --to fewbits or float"
+            )
         obstacles = self.obstacles(skeleton)
         weights = [slot.name for slot in slots(skeleton) if slot.role == "weights"]
         if weights and all(name in obstacles for name in weights):
@@ -144,11 +150,10 @@ def _settings(skeleton: Any, schemes: Mapping[str, dict[str, Any]]) -> dict[str,
 
     floats = [name for name in linear if name not in schemes]
     head = [name for name, module in linear.items() if module is skeleton.get_output_embeddings()]
-    has_experts = any(slot.kind == "experts" for slot in slots(skeleton))
     return writer.settings_of(
         {spelling: schemes[name] for spelling, name in spellings(schemes).items()},
         [*spellings(floats)],
-        may_target_class=floats == head and not has_experts,
+        may_target_class=floats == head,
     )
 
 
