@@ -46,6 +46,26 @@ def tiny_model(kind="llama", **changes):
         return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
+def vision_language_model(kind="gemma3", **changes):
+    """Gemma 3 or Llava, whose text model's settings are in a config of their own."""
+    text = _DECODER | {"head_dim": 16} | changes
+    vision = _SMALL | {"intermediate_size": 64, "image_size": 16, "patch_size": 4}
+    if kind == "gemma3":
+        text |= {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
+        more = {"mm_tokens_per_image": 4, "boi_token_index": 253, "eoi_token_index": 254}
+    else:
+        text, vision = text | {"model_type": "llama"}, vision | {"model_type": "clip_vision_model"}
+        more = {}
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=text, vision_config=vision, image_token_index=255, **more
+    )
+    with torch.random.fork_rng([]):
+        torch.manual_seed(1)
+        model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    model.config.architectures = [type(model).__name__]
+    return model
+
+
 _SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 _OTHERS = {
     "BertModel": _SMALL | {"vocab_size": VOCABULARY, "intermediate_size": 64},

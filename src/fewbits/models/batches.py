@@ -1,5 +1,6 @@
 """The inputs that users give, as a list of batches; and running any model on one."""
 
+import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -88,10 +89,19 @@ def merged(batches: list[object], tokens_each: int, tokens: int) -> list[object]
     return joined
 
 
-def longest_context(model_or_config: Any) -> int | None:
+def text_config(model_or_config: Any) -> Any:
+    """The config that has the vocabulary and the layers. A vision-language model's is nested."""
     config = getattr(model_or_config, "config", model_or_config)
-    config = config.get_text_config() if hasattr(config, "get_text_config") else config
-    longest: int | None = getattr(config, "max_position_embeddings", None)
+    if not hasattr(config, "get_text_config"):
+        return config
+    try:
+        return config.get_text_config()
+    except ValueError:  # there is one for an encoder and one for a decoder
+        return config.get_text_config(decoder=True)
+
+
+def longest_context(model_or_config: Any) -> int | None:
+    longest: int | None = getattr(text_config(model_or_config), "max_position_embeddings", None)
     return longest
 
 
@@ -104,12 +114,17 @@ def is_causal(model: Any) -> bool:
 
 
 def check_inputs(model: nn.Module, batches: list[object]) -> None:
-    size = getattr(getattr(model, "config", None), "vocab_size", None)
-    longest = longest_context(model)
+    config, longest = getattr(model, "config", None), longest_context(model)
+    # The text config of a pair of models is the decoder's, and the ids are the encoder's.
+    reader = config if getattr(config, "is_encoder_decoder", False) else text_config(config)
+    size = getattr(reader, "vocab_size", None)
+    # The tokens that stand for an image or a sound may lie beyond the text model's vocabulary.
+    outer = {} if reader is config else vars(config)
+    placeholders = [v for k, v in outer.items() if k.endswith(("_token_id", "_token_index"))]
     for ids in map(token_ids, batches):
         if ids is None or not ids.numel():
             continue
-        if size and (ids.min() < 0 or ids.max() >= size):
+        if size and any(i not in placeholders for i in ids[(ids < 0) | (ids >= size)].tolist()):
             raise ValueError(
                 f"token ids must be from 0 to {size - 1}; is this the model's tokenizer?"
             )
@@ -131,6 +146,18 @@ def inference(*models: nn.Module) -> Iterator[None]:
             module.training = mode
 
 
+def _caches_unasked(model: Any) -> bool:
+    """Whether it is a transformers model that fills a cache unless `use_cache` says not to."""
+    if not hasattr(model, "can_generate"):
+        return False
+    if getattr(model.config, "use_cache", False):
+        return True
+    # Not every model that contains a text model passes this argument on.
+    return getattr(text_config(model), "use_cache", False) and (
+        is_causal(model) or "use_cache" in inspect.signature(model.forward).parameters
+    )
+
+
 def run(model: Any, batch: object, **options: object) -> Any:
     """Calls the model on a tensor, or on a mapping of keyword arguments.
 
@@ -146,7 +173,7 @@ def run(model: Any, batch: object, **options: object) -> Any:
     given = {name: moved(v) for name, v in batch.items()} if isinstance(batch, Mapping) else {}
     first = () if isinstance(batch, Mapping) else (moved(batch),)
     config = getattr(model, "config", None)
-    if hasattr(model, "can_generate") and getattr(config, "use_cache", False):
+    if _caches_unasked(model):
         options = {"use_cache": False} | options
     has_decoder_inputs = given.keys() & {"decoder_input_ids", "decoder_inputs_embeds", "labels"}
     if getattr(config, "is_encoder_decoder", False) and not has_decoder_inputs:

@@ -15,6 +15,7 @@ from transformers.cache_utils import (
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from fewbits.kernels.cache import CacheCodec, cache_codec
+from fewbits.models.batches import text_config
 from fewbits.numeric import dtypes
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.recipes import as_cache_format
@@ -206,7 +207,7 @@ class CacheHook:
         cache, wanted = given_cache(kwargs), kwargs.get("use_cache")
         if cache is not None:
             adopt(cache, self.layers, self.format)
-        elif getattr(body.config, "use_cache", True) if wanted is None else wanted:
+        elif getattr(text_config(body), "use_cache", True) if wanted is None else wanted:
             kwargs = {k: v for k, v in kwargs.items() if k != "past_key_values"}
             kwargs[CACHE] = KVCache(body.config, self.format)
         return args, kwargs

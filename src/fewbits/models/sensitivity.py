@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fewbits.algorithms.feedback import Curvature
-from fewbits.models.batches import kept_positions, main_output, merged, run
+from fewbits.models.batches import kept_positions, main_output, merged, run, text_config
 from fewbits.models.calibration import hessian, require_finite
 from fewbits.models.layer_inputs import input_rows
 from fewbits.models.lockstep import Call
@@ -60,7 +60,7 @@ def measure_sensitivity(
 
     with_feedback: d is each column's own rounding error under GPTQ, not the change it leads to.
     """
-    vocabulary = getattr(getattr(original.model, "config", None), "vocab_size", None) or 1
+    vocabulary = getattr(text_config(original.model), "vocab_size", None) or 1
     chosen = merged(batches, min(_BATCH_TOKENS, _MOST_LOGITS // vocabulary), tokens)
 
     def measure() -> Tensors:
