@@ -7,19 +7,19 @@ from typing import Any
 import torch
 
 from fewbits.kernels.memory import release_spare
-from fewbits.models.batches import inference, is_causal, longest_context
+from fewbits.models.batches import inference, is_causal, longest_context, text_config
 from fewbits.models.conversion import convert
 from fewbits.models.decoding import generate
 from fewbits.models.fusion import fused_body
 from fewbits.models.kv_cache import set_cache_format
 from fewbits.models.original import Original
+from fewbits.models.replies import turn_opening
 from fewbits.models.worker import Tensors, Worker, untracked
 from fewbits.numeric.formats import as_format
 from fewbits.numeric.recipes import Recipe
 
 USUAL_TOKENS = 8192
 _LENGTH, _AT_ONCE = 256, 8
-_MARK = "\ue000"
 
 
 def own_text(
@@ -76,13 +76,13 @@ def _write(original: Original, tokenizer: Any, worker: Worker, tokens: int) -> T
 
 def _openings(model: Any, tokenizer: Any) -> list[list[int]]:
     """The start of a document; and, for a chat model, that of a user's turn."""
-    config = model.config.get_text_config()
-    marks = (getattr(config, name, None) for name in ("bos_token_id", "eos_token_id"))
-    start = next((mark for mark in marks if isinstance(mark, int) and mark < config.vocab_size), 0)
+    config, names = text_config(model), ("bos_token_id", "eos_token_id")
+    given = (getattr(each, name, None) for name in names for each in (config, model.config))
+    marks = (mark for each in given for mark in (each if isinstance(each, list) else [each]))
+    start = next((m for m in marks if isinstance(m, int) and 0 <= m < config.vocab_size), 0)
     if tokenizer is None:
         return [[start]]
     openings = [tokenizer("\n")["input_ids"][:2] or [start]]
     if tokenizer.chat_template:
-        turn = tokenizer.apply_chat_template([{"role": "user", "content": _MARK}], tokenize=False)
-        openings.append(tokenizer.encode(turn.partition(_MARK)[0], add_special_tokens=False))
+        openings.append(tokenizer.encode(turn_opening(tokenizer), add_special_tokens=False))
     return [*filter(None, openings), *([[start]] if len(openings[0]) > 1 else [])]

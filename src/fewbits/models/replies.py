@@ -10,9 +10,11 @@ from typing import Any
 import torch
 import transformers
 
-from fewbits.models.batches import inference, longest_context
-from fewbits.models.decoding import generate
-from fewbits.models.skeletons import model_class
+from fewbits.models.batches import inference, is_causal, longest_context
+from fewbits.models.decoding import continue_prompts, generate
+from fewbits.models.skeletons import model_class, skeleton
+
+_MARK = "\ue000"  # a character that no chat template holds
 
 
 @dataclass(frozen=True)
@@ -25,16 +27,35 @@ class Reply:
 def require_language_model(config: Any, source: str) -> None:
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     found = model_class(config)
-    if causal is None or found not in (causal, transformers.AutoModelForCausalLM):
+    is_listed = causal is not None and found in (causal, transformers.AutoModelForCausalLM)
+    # Most vision-language models are not listed, though they continue text too.
+    if not is_listed and not is_causal(skeleton(config)):
         raise ValueError(
             f"{source} is a {found.__name__}, and this command needs a causal language model"
         )
 
 
+def _user_turn(tokenizer: Any, text: str) -> list[dict[str, Any]]:
+    """A vision-language model's template may read only a list of parts, and drop a bare string."""
+
+    def keeps(content: object) -> bool:
+        turn = [{"role": "user", "content": content}]
+        return _MARK in tokenizer.apply_chat_template(turn, tokenize=False)
+
+    needs_parts = not keeps(_MARK) and keeps([{"type": "text", "text": _MARK}])
+    return [{"role": "user", "content": [{"type": "text", "text": text}] if needs_parts else text}]
+
+
+def turn_opening(tokenizer: Any) -> str:
+    """What the chat template puts before a user's first words."""
+    turn = tokenizer.apply_chat_template(_user_turn(tokenizer, _MARK), tokenize=False)
+    return str(turn.partition(_MARK)[0])
+
+
 def prompt_ids(tokenizer: Any, prompt: str, config: Any) -> list[int]:
     """The prompt as a user's turn where the tokenizer has a chat template, and else as it is."""
     if tokenizer.chat_template:
-        turn = [{"role": "user", "content": prompt}]
+        turn = _user_turn(tokenizer, prompt)
         encoded = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)
     else:
         encoded = tokenizer(prompt)
@@ -87,8 +108,9 @@ def reply(
         max_new_tokens = min(max_new_tokens, longest - len(prompt))
     stream = _Stream(tokenizer, on_text)
     with inference(model):
-        generate(
+        continue_prompts(
             model,
+            tokenizer,
             prompt,
             max_new_tokens,
             attention_mask=[1] * len(prompt),

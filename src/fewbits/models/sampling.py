@@ -1,6 +1,7 @@
 """Choosing the next token from logits."""
 
 from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 
@@ -12,6 +13,32 @@ class Sampler:
     top_k: int  # 0 keeps all
     top_p: float
     generator: torch.Generator | None = None
+
+    @classmethod
+    def of(
+        cls,
+        settings: Any,
+        do_sample: bool,
+        temperature: float | None,
+        top_k: int | None,
+        top_p: float | None,
+        generator: torch.Generator | None,
+    ) -> Self:
+        """What is not given comes from a model's generation settings.
+
+        Those are often written for other programs, which turn a setting off by a value out of its
+        range, such as a top_k of -1. Only a given value is refused for that.
+        """
+        if not do_sample:
+            return cls(False, 1.0, 0, 1.0)
+        if temperature is None:
+            temperature = settings.temperature if (settings.temperature or 0) > 0 else 1.0
+        if top_k is None:
+            top_k = 50 if settings.top_k is None else max(0, int(settings.top_k))
+        if top_p is None:
+            top_p = settings.top_p if 0 < (settings.top_p or 0) < 1 else 1.0
+            top_k = 1 if settings.top_p == 0 else top_k  # transformers keeps one token at least
+        return cls(True, temperature, top_k, top_p, generator)
 
     def __post_init__(self) -> None:
         if self.do_sample and not 0 < self.temperature < torch.inf:
