@@ -68,7 +68,7 @@ def estimate(
     import torch
 
     from fewbits.models import folders, skeletons
-    from fewbits.models.estimation import Estimator, Training
+    from fewbits.models.estimation import Estimator, Training, as_quantized
 
     try:
         where = torch.device(device.lower())
@@ -77,7 +77,8 @@ def estimate(
     with quiet_libraries():
         config = folders.load_config(model)
         if folders.is_quantized(config) and not (recipe_file or weights or (train and not lora)):
-            recipe = options.with_types(folders.saved_recipe(model, config), **types)
+            saved = as_quantized(folders.saved_recipe(model, config), model)
+            recipe = options.with_types(saved, **types)
         estimator = Estimator(
             skeletons.skeleton(config), recipe, where, Training(lora, state) if train else None
         )
@@ -97,6 +98,7 @@ def estimate(
         "roles": [*map(asdict, shares)],
         "bytes": sum(share.bytes for share in shares),
         "flops_per_token": estimator.flops(context) if estimator.is_decoder else None,
+        "path": estimator.path,
         "memory": limit,
         "longest_context": None if limit is None else estimator.longest_within(limit, batch),
     }
@@ -119,6 +121,7 @@ def _show(facts: dict[str, Any], longest: int | None) -> None:
         ]
         title += f", {doing} on {facts['batch']:,} x {facts['context']:,} tokens"
         notes = [f"{facts['flops_per_token'] / 1e9:.3g} GFLOP a token, at the end of the context."]
+    notes.append(f"It runs through the {facts['path']}.")
     notes.append("Python and torch themselves take some hundreds of MB more.")
     if facts["memory"] is not None:
         within, found = f"Within {format_size(facts['memory'])}", facts["longest_context"]

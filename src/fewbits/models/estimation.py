@@ -2,24 +2,28 @@
 
 import math
 from bisect import bisect_right
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from fewbits.checkpoints.native import open_checkpoint
+from fewbits.kernels import cpu
 from fewbits.kernels.adamw import moment_layout
 from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.cache import cache_codec
 from fewbits.kernels.encoded import Encoded, tiled_bytes
-from fewbits.kernels.fused import HEAD_STEP
 from fewbits.kernels.linear import suits_int8
-from fewbits.models.batches import is_causal, longest_context
+from fewbits.models.batches import is_causal, longest_context, text_config
 from fewbits.models.checks import check_recipe
-from fewbits.models.fusion import ROWS_AT_ONCE
-from fewbits.models.kv_cache import FLOAT32, cached_layers, capacity
-from fewbits.models.llama_family import FAMILY
+from fewbits.models.fusion import ROWS_AT_ONCE, path_name, structural_obstacle
+from fewbits.models.kv_cache import cached_layers, capacity
+from fewbits.models.llama_family import Storage
 from fewbits.models.packing import packed_formats
 from fewbits.numeric import dtypes
+from fewbits.numeric.arithmetic import Arithmetic
 from fewbits.numeric.dtypes import DType
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.recipes import Recipe
@@ -43,6 +47,48 @@ class Share:
     bytes: int
 
 
+class _Planned(Storage):
+    """How a skeleton's parameters will be held once the recipe is carried out."""
+
+    def __init__(
+        self, slots: list[Slot], formats: dict[str, Format], recipe: Recipe, device: torch.device
+    ) -> None:
+        self._formats = {id(slot.parameter): formats.get(slot.name) for slot in slots}
+        self._recipe, self._device = recipe, device
+
+    def device(self, parameter: torch.Tensor) -> torch.device:
+        return self._device
+
+    def is_float32(self, parameter: torch.Tensor) -> bool:
+        return activations_of(self._recipe, self._device) == dtypes.float32
+
+    def packed(self, weight: torch.Tensor) -> tuple[Encoded, Arithmetic] | None:
+        if (format := self._formats[id(weight)]) is None:
+            return None
+        tiled_for = cpu_backend().name if cpu.has_linear(format.dtype) else None
+        encoded = Encoded.empty(format, tuple(weight.shape), _META).with_parts({}, tiled_for)
+        return encoded, settle_arithmetic(self._recipe, format, self._device)
+
+
+def as_quantized(saved: Recipe, source: str) -> Recipe:
+    """A saved recipe, with compute="auto" again if that is how its weights got their arithmetic.
+
+    It names only the compute of the usual format, which "auto" does not give to an override that
+    the integer kernel cannot read. The files, where they are at hand, tell if one has it anyway.
+    """
+    automatic = replace(saved, compute="auto")
+    usual = settle_arithmetic(automatic, saved.weights, torch.device("cpu")).compute
+    if usual is None or usual != saved.compute:
+        return saved
+    if files := sorted(Path(source).glob("*.safetensors")):
+        # The estimate needs only the config, so files that cannot be read do not stop it.
+        with suppress(OSError, ValueError), open_checkpoint(files) as checkpoint:
+            for entry in checkpoint.descriptions.values():
+                if entry.get("compute") and not suits_int8(Format(entry["format"])):
+                    return saved
+    return automatic
+
+
 class Estimator:
     """`device` need not be present: it only decides the defaults, and whether blocks are fused."""
 
@@ -51,13 +97,18 @@ class Estimator:
     ) -> None:
         check_recipe(skeleton, recipe)
         self._recipe, self._device, self._training = recipe, device, training
-        self._config, self._wide = skeleton.config.get_text_config(), activations_of(recipe, device)
+        self._config, self._wide = text_config(skeleton), activations_of(recipe, device)
         self._slots = slots(skeleton)
         self._formats = packed_formats(self._slots, recipe, device)
         self.parameters = sum(slot.parameter.numel() for slot in self._slots)
         self.longest = longest_context(skeleton)
         self.is_decoder = is_causal(skeleton)
+        planned = _Planned(self._slots, self._formats, recipe, device)
+        obstacle = structural_obstacle(skeleton, planned, recipe.kv_cache)
+        obstacle = obstacle or ("gradients are recorded" if training else None)
+        self.is_fused, self.path = not obstacle, path_name(obstacle)
         if self.is_decoder:
+            self._text_slots = _text_slots(skeleton, self._slots)
             self._layers = cached_layers(skeleton.config)  # which refuses other kinds of layer
             self._read_sizes()
         self._fixed = self._weights() + self._trained()
@@ -79,7 +130,7 @@ class Estimator:
         self._inner: int = next(
             filter(None, (getattr(config, n, None) for n in names)), 4 * self._hidden
         )
-        self._is_gated = any("gate" in slot.name for slot in self._slots)
+        self._is_gated = any("gate" in slot.name for slot in self._text_slots)
 
     def _stored_bytes(self, slot: Slot) -> int:
         format = self._formats.get(slot.name)
@@ -100,9 +151,9 @@ class Estimator:
         order = "weights", "embeddings", "norms and biases"
         return [Share(*key, totals[key]) for key in sorted(totals, key=lambda k: order.index(k[0]))]
 
-    def _adapted(self) -> list[tuple[int, ...]]:
+    def _adapted(self, among: list[Slot]) -> list[tuple[int, ...]]:
         """LoRA's "all-linear": every matrix but the embeddings and the head."""
-        matrices = (s for s in self._slots if s.role == "weights" and s.kind == "matrix")
+        matrices = (s for s in among if s.role == "weights" and s.kind == "matrix")
         return [tuple(s.as_matrix(s.parameter).shape) for s in matrices if "lm_head" not in s.name]
 
     def _trained(self) -> list[Share]:
@@ -112,7 +163,9 @@ class Estimator:
         shapes = [tuple(slot.parameter.shape) for slot in self._slots]
         if rank:
             shapes = [
-                shape for out, inner in self._adapted() for shape in ((rank, inner), (out, rank))
+                shape
+                for out, inner in self._adapted(self._slots)
+                for shape in ((rank, inner), (out, rank))
             ]
         floats = 4 * sum(map(math.prod, shapes))
         parts = (part for shape in shapes for part in moment_layout(state, shape).values())
@@ -122,28 +175,6 @@ class Estimator:
             Share("gradients", "float32", floats),
             Share("optimizer state", str(state), moments),
         ]
-
-    @property
-    def is_fused(self) -> bool:
-        if not self.is_decoder or self._training or self._config.model_type not in FAMILY:
-            return False
-        layers = [s for s in self._slots if s.role == "weights" and "lm_head" not in s.name]
-        cache = self._recipe.kv_cache or FLOAT32
-        return (
-            (self._device.type, self._wide, self._recipe.accumulate)
-            == ("cpu", dtypes.float32, None)
-            and self._dims % HEAD_STEP == (cache.block[1] or 0) % HEAD_STEP == 0
-            and all(self._has_fused_kernel(self._formats.get(slot.name)) for slot in layers)
-        )
-
-    def _has_fused_kernel(self, format: Format | None) -> bool:
-        if format is None:
-            return False
-        compute = settle_arithmetic(self._recipe, format, self._device).compute
-        is_int8 = (
-            compute and compute.dtype == dtypes.int8 and suits_int8(format) and suits_int8(compute)
-        )
-        return compute in (None, FLOAT32) or bool(is_int8)
 
     def shares(self, context: int, batch: int) -> list[Share]:
         if not self.is_decoder:
@@ -197,7 +228,7 @@ class Estimator:
     def flops(self, context: int) -> int:
         """For one token at the end of the context. A multiplication and its addition count as 2."""
         weights = 0
-        for slot in (slot for slot in self._slots if slot.role and slot.is_multiplied):
+        for slot in (slot for slot in self._text_slots if slot.role and slot.is_multiplied):
             count = slot.parameter.numel()
             if slot.kind == "experts":
                 count = (
@@ -208,7 +239,8 @@ class Estimator:
         if not self._training:
             return weights + attention
         if rank := self._training.lora_rank:  # frozen weights pass gradients on, but get none
-            return 2 * weights + 3 * attention + 6 * rank * sum(map(sum, self._adapted()))
+            adapted = sum(map(sum, self._adapted(self._text_slots)))
+            return 2 * weights + 3 * attention + 6 * rank * adapted
         return 3 * (weights + attention)
 
     def longest_within(self, memory: int, batch: int) -> int:
@@ -218,3 +250,12 @@ class Estimator:
             return sum(share.bytes for share in self.shares(context, batch))
 
         return bisect_right(range(1, (self.longest or _MOST_CONTEXT) + 1), memory, key=total)
+
+
+def _text_slots(skeleton: Any, every: list[Slot]) -> list[Slot]:
+    """Those that a token of text passes through, which leaves a vision tower out."""
+    if text_config(skeleton) is skeleton.config:
+        return every
+    parts = skeleton.get_decoder(), skeleton.get_output_embeddings()
+    used = {id(parameter) for part in parts if part is not None for parameter in part.parameters()}
+    return [slot for slot in every if id(slot.parameter) in used]

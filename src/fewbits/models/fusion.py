@@ -21,12 +21,15 @@ from fewbits.models.kv_cache import (
 )
 from fewbits.models.llama_family import (
     NotCoveredError,
+    Storage,
     build_program,
     heads_of,
     is_stock,
+    require_covered,
     rotary_of,
 )
 from fewbits.models.watch import Watch
+from fewbits.numeric.formats import Format
 from fewbits.structure.stand_ins import Forward
 
 ROWS_AT_ONCE = 512  # bounds the memory that a long prompt takes
@@ -76,8 +79,8 @@ class FusedBody(Forward):
             self._watch, self._basis = Watch([*parts]), basis
         if isinstance(self._program, str):
             return self._program
-        if config._attn_implementation not in (None, "eager", "sdpa"):
-            return f"attention is by {config._attn_implementation}"
+        if obstacle := _obstacle_in(config):
+            return obstacle
         if self._watch.sees_hooks():
             return "a module has a hook"
         if torch.is_grad_enabled() and any(p.requires_grad for p in self._watch.parameters):
@@ -93,14 +96,12 @@ class FusedBody(Forward):
         ):
             return False
         first: Any = next(iter(layers))
-        return (
-            all(
-                type(layer) is PackedLayer
-                and (layer.length, layer.format) == (first.length, first.format)
-                for layer in layers
-            )
-            and (first.format.block[1] or 0) % fused.HEAD_STEP == 0
+        are_alike = all(
+            type(layer) is PackedLayer
+            and (layer.length, layer.format) == (first.length, first.format)
+            for layer in layers
         )
+        return are_alike and _reads(first.format)
 
     def _forward(self, inputs: dict[str, Any]) -> Any:
         """None for a call that is not covered."""
@@ -108,12 +109,6 @@ class FusedBody(Forward):
         extras = ((name, value) for name, value in inputs.items() if name not in _UNDERSTOOD)
         if any(
             v is not None and (v is not False or name not in _OUTPUT_FLAGS) for name, v in extras
-        ):
-            return None
-        if (
-            config.output_hidden_states
-            or config.output_attentions
-            or not getattr(config, "is_causal", True)
         ):
             return None
         ids, embedded, cache = (
@@ -228,6 +223,20 @@ class FusedBody(Forward):
         return self._arrays[cache][1]
 
 
+def _obstacle_in(config: Any) -> str | None:
+    if config._attn_implementation not in (None, "eager", "sdpa"):
+        return f"attention is by {config._attn_implementation}"
+    if not getattr(config, "is_causal", True):
+        return "attention is not causal"
+    return next(
+        (f"the config sets {name}" for name in _OUTPUT_FLAGS if getattr(config, name)), None
+    )
+
+
+def _reads(cache_format: Format) -> bool:
+    return (cache_format.block[1] or 0) % fused.HEAD_STEP == 0
+
+
 def _are_usual(mask: Any, positions: Any, shape: tuple[int, ...], past: int) -> bool:
     """A mask of padding alone; positions that do not pack several sequences into a row."""
     sequences, tokens = shape
@@ -253,12 +262,31 @@ def fused_body(model: Any) -> FusedBody | None:
     return forward if isinstance(forward, FusedBody) else None
 
 
+def structural_obstacle(model: Any, storage: Storage, cache_format: Format | None) -> str | None:
+    """Why a model that is stored so takes the general path, however it is called.
+
+    It needs no values, so the estimate asks it of a model that has none.
+    """
+    body = getattr(model, "base_model", model)
+    if not is_stock(body, getattr(model, "config", None), "Model"):
+        return "fused blocks are for the Llama family"
+    try:
+        require_covered(body, storage)
+    except NotCoveredError as error:
+        return str(error)
+    if cache_format and not _reads(cache_format):
+        return f"the cache's groups are no multiple of {fused.HEAD_STEP}"
+    return _obstacle_in(body.config)
+
+
+def path_name(obstacle: str | None) -> str:
+    return f"general path: {obstacle}" if obstacle else "fused blocks"
+
+
 def describe_path(model: Any) -> str:
     """Which way a model runs without gradients."""
+    if obstacle := structural_obstacle(model, Storage(), cache_format_of(model)):
+        return path_name(obstacle)
     body = fused_body(model)
     with torch.no_grad():
-        obstacle = body.obstacle() if body else "fused blocks are for the Llama family"
-    format = cache_format_of(model)
-    if body and format and not body.takes(KVCache(model.config, format)):
-        obstacle = f"the cache's groups are no multiple of {fused.HEAD_STEP}"
-    return f"general path: {obstacle}" if obstacle else "fused blocks"
+        return path_name(body.obstacle() if body else "the model's forward is replaced")
