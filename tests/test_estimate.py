@@ -93,7 +93,7 @@ def test_weights_and_cache_are_those_of_a_real_run(estimate, kind, types):
     _, roles = estimate(model, "--context", 100, "--batch", 3, *options)
     fb.quantize_model(model, fb.Recipe(**types))
     with torch.no_grad():
-        cache = model(token_ids(3, 100)).cache
+        cache = model(token_ids(3, 100))[CACHE]
     parts = (getattr(layer, "stored", None) or (layer.keys, layer.values) for layer in cache.layers)
     assert roles.pop("KV cache") == sum(part.nbytes for layer in parts for part in layer)
     assert roles.pop("activations") > 0
