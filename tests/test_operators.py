@@ -163,3 +163,23 @@ def test_every_way_to_convert_gives_a_plain_tensor():
     assert {type(each) for each in (t.type(torch.float32), n.char(), n.byte())} == {torch.Tensor}
     assert np.exp(t) == pytest.approx(math.e, rel=0.05)
     assert torch.add(t, t, out=torch.empty(0)).tolist() == [2]
+
+
+def test_out_holds_what_the_call_gives_without_it():
+    n = fb.cast([-8, 3], "int4")
+    for function in torch.abs, torch.neg, lambda t, **out: torch.add(t, 7, **out):
+        assert function(n, out=torch.empty(0, dtype=torch.int8)).tolist() == function(n).tolist()
+    with pytest.raises(RuntimeError, match="cannot be written"):
+        torch.div(n, 2, out=torch.empty(2, dtype=torch.int8))
+
+
+def test_masked_elements_count_for_nothing():
+    t, mask = fb.cast([-6.0, 1.0], "fp4"), torch.tensor([True, False])
+    assert torch.masked.softmax(t, 0, mask=mask).tolist() == [1, 0]
+    assert torch.where(mask, t, -math.inf).tolist() == [-6, -6]
+
+
+def test_elements_make_a_tensor():
+    t, n = fb.cast([1.5, -2.0], "e4m3"), fb.cast([7, -8], "int4")
+    assert torch.tensor([t[1], t[0]]).tolist() == [-2, 1.5]
+    assert torch.tensor([n[1], n[0]]).tolist() == [-8, 7]

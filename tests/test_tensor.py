@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import assert_same_storage, relative_error, run_python
 from torch import nn
 
@@ -195,3 +196,146 @@ def test_raw_memory_is_never_handed_out(q):
     before = layer(x)
     assert layer.share_memory().weight.is_shared()
     assert torch.equal(layer(x), before)
+
+
+TAKING_THE_STORAGE = """
+import torch, fewbits as fb
+from torch import nn
+
+q, plain = fb.quantize(torch.randn(4, 32), "int8"), torch.ones(4, 32)
+before = q.dequantize()
+for line in (
+    "plain.data = q",
+    "with torch.inference_mode(): plain.data = q",
+    "nn.utils.vector_to_parameters(q.flatten(), [nn.Parameter(plain)])",
+    "plain.set_(q)",
+    "plain.set_(q, 0, (4, 32), (32, 1))",
+    "plain.set_(q.untyped_storage())",
+    "plain.set_(torch.Tensor.untyped_storage(q), 0, (4, 32), (32, 1))",
+    "q.set_(plain)",
+    "q.untyped_storage().data_ptr()",
+    "q.untyped_storage().share_memory_()",
+    "q.untyped_storage().copy_(plain.untyped_storage())",
+    "q.untyped_storage().byteswap(torch.float32)",
+    "q.storage().tolist()",
+    "torch.utils.dlpack.to_dlpack(q)",
+    "torch.Tensor.apply_(q, abs)",
+    "torch.frombuffer(q, dtype=torch.uint8)",
+    "torch.nested.as_nested_tensor(q)",
+):
+    try:
+        exec(line)
+        print("accepted:", line)
+    except (RuntimeError, BufferError, ValueError, TypeError):
+        assert torch.equal(q + 0, before) and (plain + 1).sum() == 256, line
+assert torch.Tensor.share_memory_(q).is_shared() and q.data_ptr() == 0
+"""
+
+
+def test_taking_the_storage_is_an_error_and_no_crash():
+    done = run_python(TAKING_THE_STORAGE)
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+
+
+def test_other_subclasses_and_modules_still_set_data():
+    class Other(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            raise NotImplementedError
+
+    other = torch.Tensor._make_wrapper_subclass(Other, (2,))
+    other.data = torch.Tensor._make_wrapper_subclass(Other, (3,))
+    assert other.shape == (3,)
+    layer = nn.Linear(32, 4, bias=False)._apply(lambda w: fb.quantize(w, "int8"))
+    assert isinstance(layer.weight, fb.Tensor)
+
+
+def test_a_storage_has_a_size_and_an_identity(q):
+    assert q.untyped_storage() is q.untyped_storage() is not q.clone().untyped_storage()
+    assert q.untyped_storage().nbytes() == q.numel() * 4
+    assert (q.is_set_to(q[:]), q.is_set_to(q[1:]), q.is_set_to(q.clone())) == (True, False, False)
+
+
+READS = {
+    "tensor": lambda t: torch.tensor(t),
+    "as_tensor": lambda t: torch.as_tensor(t, dtype=torch.float64),
+    "sparse": lambda t: t.to_sparse_csr().to_dense(),
+    "sparse values": lambda t: torch.sparse_coo_tensor(torch.arange(12)[None], t).to_dense(),
+    "nested": lambda t: torch.nested.nested_tensor([t, t[:2]]).to_padded_tensor(0),
+    "foreach": lambda t: torch._foreach_norm([t, t[1:]])[1],
+    "as_strided_copy": lambda t: torch.as_strided_copy(t[5], (3,), (2,), 1),
+    "as_strided_scatter": lambda t: t[5].as_strided_scatter(torch.ones(3), (3,), (2,), 321),
+    "a rank into out": lambda t: torch.linalg.matrix_rank(t, out=(out := torch.tensor(0))) * out,
+    "linear into out": lambda t: F.linear(torch.ones(2, 64), t, out=torch.empty(0)),
+    "a lazy conjugate": torch.inference_mode()(lambda t: torch.fft.hfftn(t)),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("read", READS.values(), ids=READS)
+def test_reads_give_the_decoded_values(read):
+    q = fb.quantize(torch.randn(12, 64), "int4")
+    torch.testing.assert_close(read(q) + 0, read(q.dequantize()))
+
+
+def test_a_private_copy_is_not_rounded():
+    variance, x = fb.quantize([0.0, 1.0], "int4"), torch.ones(2)
+    actual, expected = (F.gaussian_nll_loss(x, -x, v) for v in (variance, variance.dequantize()))
+    assert actual == expected
+
+
+def test_views_that_strides_do_not_describe_are_refused(q):
+    for view in torch.view_as_complex, torch._neg_view:
+        with pytest.raises(RuntimeError, match="dequantize"):
+            view(q.view(-1, 2))
+    with pytest.raises(RuntimeError, match="past the 768 elements"):
+        q.as_strided((4,), (1,), 766)
+
+
+@pytest.mark.filterwarnings("ignore:An output with")
+def test_out_is_never_resized(q):
+    for function in torch.sum, lambda t, _, out: torch.add(fb.cast(1, "e4m3"), 1, out=out):
+        with pytest.raises(RuntimeError, match="cannot resize"):
+            function(torch.ones(3), 0, out=q)
+    assert q.resize_(12, 64) is q
+
+
+def test_writes_to_several_views_all_take_effect():
+    t = fb.cast([0, 0, 0], "int4")
+    torch._foreach_add_([t[:2], t[1:]], 1)
+    assert t.tolist() == [1, 2, 1]
+
+
+def test_backward_notices_a_foreach_write():
+    q, w = fb.quantize(torch.randn(32), "int4"), torch.ones(32, requires_grad=True)
+    loss = (w * q).sum()
+    torch._foreach_mul_([q], 2)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
+
+
+def test_a_write_in_16_bits_leaves_other_groups_as_they_were():
+    q = fb.quantize(torch.randn(4, 64).bfloat16(), "int4", "search")
+    before = q.dequantize()
+    q[torch.tensor([0])] = 9
+    assert torch.equal(q.dequantize()[1:], before[1:])
+
+
+@pytest.mark.parametrize("normalize", [F.batch_norm, F.instance_norm])
+def test_running_statistics_are_updated(normalize):
+    x, mean = torch.randn(3, 4, 5) + 9, fb.cast(torch.zeros(4), "e4m3")
+    expected = torch.zeros(4)
+    for each in mean, expected:
+        normalize(x, each, torch.ones(4), None, None, True)
+    assert mean.tolist() == fb.cast(expected, "e4m3").tolist()
+
+
+@pytest.mark.parametrize("how", ["foreach", "fused"])
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adagrad, torch.optim.Adam])
+def test_an_optimizer_step_is_rounded_once(optimizer, how):
+    t = fb.cast(torch.randn(4, 32), "e4m3")
+    ours, theirs, gradient = nn.Parameter(t), nn.Parameter(t.dequantize()), torch.randn(4, 32)
+    for parameter in ours, theirs:
+        parameter.grad = gradient.clone()
+        optimizer([parameter], lr=0.3, **{how: True}).step()
+    assert ours.tolist() == fb.cast(theirs, "e4m3").tolist()

@@ -9,6 +9,8 @@ from fewbits.kernels.tracing import traceable as traceable
 
 # isort: split
 # Importing these completes the class: its shortcuts, FSDP2's methods, and safe unpickling.
+from fewbits.tensors import composites as composites
 from fewbits.tensors import dispatch as dispatch
+from fewbits.tensors import memory as memory
 from fewbits.tensors import operators as operators
 from fewbits.tensors import parts as parts

@@ -3,6 +3,7 @@
 A view shares the storage, a write encodes again, a few operators stay packed, all others decode.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -14,6 +15,7 @@ from fewbits.kernels.torch_types import FLOATS
 from fewbits.kernels.tracing import is_traced
 from fewbits.tensors import layers, shards, views
 from fewbits.tensors.casting import cast, wrapped
+from fewbits.tensors.composites import require_same_shape
 from fewbits.tensors.tensor import Tensor, wrap
 from fewbits.tensors.views import View
 
@@ -24,6 +26,18 @@ _SELECTIONS = {
     aten.flip, aten.gather, aten.index, aten.index_select, aten.masked_select, aten.repeat,
     aten.roll, aten.take,
 }  # fmt: skip
+# These are views that sizes and strides do not describe.
+_REINTERPRETATIONS = {
+    aten.view_as_complex, aten._neg_view, aten._nested_view_from_buffer,
+    aten._nested_view_from_jagged,
+}  # fmt: skip
+# These take strides and an offset into the whole storage, and so reach past a view.
+_STRIDED = {aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias_copy}
+_STATISTICS = {"running_mean", "running_var"}
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_LAZY_SIGNS = torch._C.DispatchKeySet(torch._C.DispatchKey.Conjugate).add(
+    torch._C.DispatchKey.Negative
+)
 
 
 def dispatch(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
@@ -31,20 +45,37 @@ def dispatch(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any
         result = handler(*args, **kwargs)
         if result is not NotImplemented:
             return result
-    return _route(operator)(operator, args, kwargs)
+    route = _route(operator)
+    if route is _view:
+        return _view(operator, args, kwargs)
+    # torch turns these keys off for a subclass, and a kernel's own lazy `conj` would be ignored.
+    excluded = torch._C._dispatch_tls_local_exclude_set() - _LAZY_SIGNS
+    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
+        return route(operator, args, kwargs)
 
 
 @cache
 def _route(operator: Operator) -> Callable[[Operator, Arguments, dict[str, Any]], Any]:
-    if operator._can_decompose():  # such operators arrive whole only in inference mode
-        return lambda operator, args, kwargs: operator.decompose(*args, **kwargs)
+    if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE):
+        return _decompose  # such operators arrive whole only in inference mode
     if operator is aten.view.dtype or torch.Tag.inplace_view in operator.tags:
         return _refuse
+    if operator.overloadpacket in _REINTERPRETATIONS:
+        return _refuse
+    if operator.overloadpacket in _STRIDED:
+        return _over_storage
     if operator.is_view or operator is aten._unsafe_view.default:
         return _view
     if operator.overloadpacket in _SELECTIONS and not operator._schema.is_mutable:
         return _select
-    return _write if operator._schema.is_mutable else _decode
+    return _write if operator._schema.is_mutable or _updates_statistics(operator) else _decode
+
+
+def _decompose(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    # `decompose` prefers the compiler's version, which takes symbolic sizes but rounds otherwise.
+    if any(isinstance(t, Tensor) and is_traced(t._codes) for t in tree_leaves((args, kwargs))):
+        return operator.decompose(*args, **kwargs)
+    return operator._op_dk(_COMPOSITE, *args, **kwargs)
 
 
 def _refuse(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
@@ -57,6 +88,12 @@ def _refuse(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
 def _decode(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
     args, kwargs = tree_map_only(Tensor, Tensor._decode, (args, kwargs))
     return operator(*args, **kwargs)
+
+
+def _over_storage(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    if isinstance(source := args[0], Tensor):
+        args = source._view.apply(source._decode_storage()), *args[1:]
+    return (_write if operator._schema.is_mutable else _decode)(operator, args, kwargs)
 
 
 def _select(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
@@ -80,15 +117,31 @@ def _view(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
         return _share(source, source._view)
     base = torch.empty(source._cell.encoded.shape, dtype=source._dtype, device="meta")
     result = operator(source._view.apply(base), *args[1:], **kwargs)
+    if operator is aten.as_strided.default and not is_traced(source._codes):
+        count = math.prod(source._cell.encoded.shape)
+        if result.numel() and View.of(result).last >= count:  # which the meta device lets pass
+            raise RuntimeError(f"the view reaches past the {count} elements that are stored")
     return tree_map_only(torch.Tensor, lambda view: _share(source, View.of(view)), result)
+
+
+@cache
+def _updates_statistics(operator: Operator) -> bool:
+    """Batch norm writes to its running statistics, though its schema does not say so."""
+    names = {argument.name for argument in operator._schema.arguments}
+    return names >= _STATISTICS and "backward" not in operator.name() and "momentum" in names
 
 
 def _write(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
     schema = operator._schema.arguments
     given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
     written = [given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
+    if _updates_statistics(operator) and given.get("training", "no_" not in operator.name()):
+        written += [given.get(name) for name in _STATISTICS]
     targets = {id(t): t for t in tree_leaves(written) if isinstance(t, Tensor)}
-    copies = {key: target._decode().clone() for key, target in targets.items()}
+    # Views of one storage are decoded together, or the last one's write would undo the others'.
+    owners = {target._cell: target for target in targets.values()}
+    storages = {cell: owner._decode_storage().clone() for cell, owner in owners.items()}
+    copies = {key: t._view.apply(storages[t._cell]) for key, t in targets.items()}
 
     def plain(tensor: Tensor) -> torch.Tensor:
         return copies[id(tensor)] if id(tensor) in copies else tensor._decode()
@@ -96,13 +149,27 @@ def _write(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
     args, kwargs = tree_map_only(Tensor, plain, (args, kwargs))
     result = operator(*args, **kwargs)
     for key, target in targets.items():
-        target._assign(
-            wrapped(copies[key], target.storage_dtype)
-            if target._dtype.itemsize == 1
-            else copies[key]
+        require_same_shape(target, copies[key])
+    for cell, owner in owners.items():
+        values = storages[cell]
+        owner._assign_storage(
+            wrapped(values, owner.storage_dtype) if values.itemsize == 1 else values
         )
+    for tensors in written:
+        if isinstance(tensors, list):  # which torch leaves to the kernel to mark as changed
+            torch.autograd.graph.increment_version([t for t in tensors if isinstance(t, Tensor)])
     originals = {id(copies[key]): target for key, target in targets.items()}
     return tree_map_only(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+
+
+def _resize(tensor: torch.Tensor, size: Any, *, memory_format: Any = None) -> Any:
+    """Only a resize that changes nothing."""
+    return tensor if tensor.shape == tuple(size) and memory_format is None else NotImplemented
+
+
+def _is_set_to(a: torch.Tensor, b: torch.Tensor) -> bool:
+    are_packed = isinstance(a, Tensor) and isinstance(b, Tensor)
+    return are_packed and (a._cell, a._view) == (b._cell, b._view)  # type: ignore[attr-defined]
 
 
 def _clone(source: Tensor, *, memory_format: Any = None) -> Any:
@@ -167,6 +234,9 @@ _PACKED: dict[Operator, Callable[..., Any]] = {
     aten._to_copy.default: _to_copy,
     aten.copy_.default: _copy,
     aten.detach_.default: lambda tensor: tensor,
+    aten.is_set_to.default: _is_set_to,
+    aten.resize_.default: _resize,
+    aten.resize_as_.default: lambda tensor, like, **rest: _resize(tensor, like.shape, **rest),
     aten.mm.default: layers.mm,
     aten.bmm.default: layers.bmm,
     aten.addmm.default: layers.addmm,

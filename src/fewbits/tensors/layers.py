@@ -22,6 +22,7 @@ def _is_product(x: object, w: object, contracted: int) -> bool:
         and isinstance(x, torch.Tensor)
         and not isinstance(x, Tensor)
         and len(w._view.size) == 2
+        and not x.is_nested
         and x.shape[-1:] == (w._view.size[contracted],)
         and x.dtype in FLOATS
         and w._dtype in FLOATS
@@ -90,11 +91,11 @@ def _as_torch_would(x: Any, w: Any, bias: Any) -> Any:
         )
 
 
-def _linear_shortcut(input: Any, weight: Any, bias: Any = None) -> Any:
+def _linear_shortcut(input: Any, weight: Any, bias: Any = None, *, out: None = None) -> Any:
     if type(weight) is Tensor and not torch.is_autocast_enabled("cpu"):
-        out = quick_linear(input, weight, bias, weight._arithmetic)
-        if out is not None:
-            return out
+        result = quick_linear(input, weight, bias, weight._arithmetic)
+        if result is not None:
+            return result
     return _as_torch_would(input, weight, bias)
 
 

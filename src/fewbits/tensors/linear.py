@@ -33,7 +33,7 @@ def quick_linear(x: Any, w: Any, bias: Any, arithmetic: Arithmetic) -> torch.Ten
     kernel, shape = encoded.kernels.get(arithmetic), encoded.shape
     if kernel is None or w._view != (shape, (shape[1], 1), 0) or w._dtype is not torch.float32:
         return None
-    if not x.is_cpu or x.layout is not torch.strided or x.shape[-1:] != shape[1:]:
+    if not x.is_cpu or x.layout is not torch.strided or x.is_nested or x.shape[-1:] != shape[1:]:
         return None
     if bias is not None and not (is_bias(bias, shape[0]) and bias.dtype is x.dtype and bias.is_cpu):
         return None

@@ -4,6 +4,7 @@ Such a tensor is its storage dtype: results follow promotion, and are rounded on
 """
 
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -101,11 +102,7 @@ def _binary(
     if not dtype.is_floating_point and not isinstance(alpha, int):
         raise RuntimeError("alpha must be an integer for integer tensors")
     if not in_place:
-        result = _arithmetic(name, *operands, alpha, dtype)  # type: ignore[call-arg]
-        out = options.get("out")
-        if out is not None and not isinstance(out, Tensor):
-            out.resize_(result.shape)
-        return result if out is None else out.copy_(result)
+        return _arithmetic(name, *operands, alpha, dtype)  # type: ignore[call-arg]
     if dtype.is_floating_point and not input.storage_dtype.is_floating_point:
         raise RuntimeError(f"a result of type {dtype} cannot be written to {input.storage_dtype}")
     return input.copy_(_arithmetic(name, *operands, alpha, input.storage_dtype))  # type: ignore[call-arg]
@@ -151,7 +148,7 @@ def _as_result(values: torch.Tensor, dtype: DType) -> torch.Tensor:
 
 def _join(function: Callable[..., Any], tensors: Any, *args: Any, **options: Any) -> Any:
     operands = _operands(tensors)
-    if operands is None or options.get("out") is not None:
+    if operands is None:
         return NotImplemented
     dtype = result_type(*(x if _is_unscaled(x) and x.ndim else _dtype_of(x) for x in operands))
     return _as_result(function(_common(operands, dtype), *args, **options), dtype)
@@ -168,6 +165,15 @@ def _choose(function: Callable[..., Any], *given: Any, **options: Any) -> Any:
         return NotImplemented
     dtype = result_type(*operands)
     return _as_result(function(*given[:-2], *_common(operands, dtype)), dtype)
+
+
+def _where(*given: Any, **options: Any) -> Any:
+    # torch.masked hides elements behind the extremes of `.dtype`, which must not saturate.
+    if not torch.compiler.is_compiling():
+        caller = sys._getframe(1).f_back  # of __torch_function__
+        if caller and caller.f_globals.get("__name__", "").startswith("torch.masked"):
+            return NotImplemented
+    return _choose(torch.where, *given, **options)
 
 
 def _signed(function: Callable[..., Any], input: Any, **options: Any) -> Any:
@@ -219,7 +225,7 @@ for _name in "cat", "concat", "concatenate", "stack", "hstack", "vstack":
     _register(_name, partial(_join, getattr(torch, _name)))
 for _name in "maximum", "minimum":
     _register(_name, partial(_choose, getattr(torch, _name)))
-SHORTCUTS[torch.where] = partial(_choose, torch.where)
+SHORTCUTS[torch.where] = _where
 _register("neg negative __neg__", partial(_signed, torch.neg))
 _register("bitwise_not __invert__", partial(_signed, torch.bitwise_not))
 for _name in "__setitem__", "copy_", "fill_":

@@ -134,14 +134,22 @@ class Tensor(torch.Tensor):
     ) -> "Tensor":
         return wrap(Cell(encoded), dtype or self._dtype, view, self._arithmetic)
 
-    def _assign(self, values: torch.Tensor) -> None:
-        """Writes through this view. Groups that change are quantized again, by `nearest`."""
+    def _decode_storage(self) -> torch.Tensor:
+        """All that this tensor is a view of."""
+        encoded = self._cell.encoded
+        return Stored(encoded, View.contiguous(encoded.shape), self._dtype).values()
+
+    def _assign_storage(self, values: torch.Tensor) -> None:
+        """Groups that differ from `_decode_storage` are quantized again, by `nearest`."""
         old = self._cell.encoded
         if is_traced(old.codes):
             raise RuntimeError("torch.compile cannot write to a fewbits tensor; make a new one")
         before = old.decode()
-        after = before.to(torch.promote_types(values.dtype, torch.float32), copy=True)
-        self._view.apply(after).copy_(values)
+        after = values.to(torch.promote_types(values.dtype, torch.float32))
+        if old.format.is_scaled and self._dtype.itemsize == 2:
+            # Rounding to the tensor's dtype is no change.
+            is_same = values == views.narrow_decoded(before, self._dtype, old.format)
+            after = before.where(is_same, after)
         self._cell.encoded = reencode(old, before, after)
 
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -316,6 +324,10 @@ class Tensor(torch.Tensor):
         if len(types) > 1 and any(issubclass(kind, DType) for kind in types):
             return NotImplemented  # which leaves the call to the dtype
         with without_override():
+            if kwargs and kwargs.get("out") is not None:
+                from fewbits.tensors.composites import with_out  # which needs this class
+
+                return with_out(func, args, kwargs)
             shortcut = SHORTCUTS.get(func)
             result = shortcut(*args, **kwargs or {}) if shortcut else NotImplemented
             return func(*args, **kwargs or {}) if result is NotImplemented else result
@@ -344,6 +356,8 @@ def wrap(
     tensor: Tensor = torch.Tensor._make_wrapper_subclass(
         Tensor, *view, dtype=dtype, device=encoded.codes.device
     )
+    # Native code that asks for the memory, as `to_dlpack` does, then gets an error and not null.
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
     tensor._cell, tensor._view, tensor._dtype, tensor._arithmetic = cell, view, dtype, arithmetic
     return tensor
 

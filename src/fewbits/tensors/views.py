@@ -25,6 +25,12 @@ class View(NamedTuple):
     def of(cls, tensor: torch.Tensor) -> Self:
         return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
+    @property
+    def last(self) -> int:
+        """Where its last element is stored."""
+        steps = zip(self.size, self.stride, strict=True)
+        return self.offset + sum((n - 1) * stride for n, stride in steps)
+
     def transposed(self) -> Self:
         """With the last two axes swapped."""
         size, stride = ((*axes[:-2], *axes[:-3:-1]) for axes in (self.size, self.stride))
@@ -109,8 +115,7 @@ def narrowed(encoded: Encoded, view: View) -> tuple[Encoded, View]:
     cols = encoded.blocks.cols
     if 0 in view.size:
         return encoded, view
-    last = view.offset + sum((n - 1) * step for n, step in zip(*view[:2], strict=True))
-    first_row, end_row = view.offset // cols, last // cols + 1
+    first_row, end_row = view.offset // cols, view.last // cols + 1
     if end_row - first_row == encoded.blocks.rows:
         return encoded, view
     rows = torch.arange(first_row, end_row, device=encoded.codes.device)
