@@ -25,6 +25,7 @@ import fewbits as fb
 from fewbits.checkpoints.inspection import listing_of
 from fewbits.cli.inspect import as_document
 from fewbits.cli.main import main as command
+from fewbits.errors import UserError
 from fewbits.numeric.recipes import format_for
 
 WORDS = [
@@ -217,7 +218,7 @@ def findings(parser, seeds):
             signal.alarm(_PATIENCE)
             try:
                 trial(random.Random(seed))
-            except (ValueError, OSError):
+            except (UserError, OSError):
                 pass
             except Exception as error:
                 frames = traceback.extract_tb(error.__traceback__)

@@ -164,3 +164,15 @@ def test_help_and_early_errors_load_no_torch(arguments):
         print("loaded:", sorted({"torch", "transformers", "numpy"} & sys.modules.keys()))
     """
     assert run_python(code, *arguments.split()).stdout.endswith("loaded: []\n")
+
+
+@pytest.mark.parametrize("bug", [ValueError, AttributeError, KeyError, TypeError])
+@pytest.mark.parametrize("place", ["checkpoints.headers._entry", "numeric.recipes._storage"])
+def test_a_bug_is_not_blamed_on_the_user(run, tiny_folder, monkeypatch, bug, place):
+    def fail(*_):
+        raise bug("too many values to unpack")
+
+    monkeypatch.setattr(f"fewbits.{place}", fail)
+    with pytest.raises(bug, match="This is a bug in fewbits") as caught:
+        run("quantize", tiny_folder, "-o", "out")
+    assert "damaged" not in str(caught.value)

@@ -258,3 +258,16 @@ def test_layers_that_overflow_float16_stay_plain_unless_named(tmp_path):
             weight = each.encoder.block[0].layer[1].DenseReluDense.wo.weight
             assert (weight.dtype, isinstance(weight, fb.Tensor)) == (torch.float32, bool(overrides))
             assert each(**inputs, decoder_input_ids=token_ids(8, 2)).logits.isfinite().all()
+
+
+def test_a_first_parameter_in_float32_does_not_change_the_saved_activations(tmp_path):
+    model = tiny_model("qwen2")
+    model._keep_in_fp32_modules_strict = {"embed_tokens"}
+    fb.save_model(fb.quantize_model(model, fb.Recipe(activations="bf16")), tmp_path)
+    assert fb.load_model(tmp_path).lm_head.weight.dtype == torch.bfloat16
+
+
+def test_a_table_that_transformers_computes_loads_packed(tmp_path):
+    model = fb.quantize_model(tiny_model("roformer", is_decoder=True))
+    fb.save_model(model, tmp_path)
+    assert torch.equal(logits(fb.load_model(tmp_path)), logits(model))

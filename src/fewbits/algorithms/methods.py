@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 
 from fewbits.algorithms.search import search_scales
+from fewbits.errors import InputError, InputTypeError
 from fewbits.numeric.dtypes import FloatDType
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.methods import as_method
@@ -36,18 +37,18 @@ def quantize(
     format, method, x = as_format(format), as_method(method), as_plain(x)
     by_hand = scale is not None or zero_point is not None
     if method == "gptq":
-        raise ValueError("gptq needs a layer's inputs; use quantize_model, with calibration=")
+        raise InputError("gptq needs a layer's inputs; use quantize_model, with calibration=")
     if not x.is_floating_point():
-        raise TypeError(
+        raise InputTypeError(
             f"cannot quantize {x.dtype}: integers and booleans (token ids, indices, masks) are "
             "labels, not approximations. If these are measurements, convert them to float first"
         )
     if by_hand and (method != "nearest" or not format.is_scaled):
-        raise ValueError("scale= and zero_point= need a scaled format and method='nearest'")
+        raise InputError("scale= and zero_point= need a scaled format and method='nearest'")
     if zero_point is not None:
         format = Format(format, asymmetric=True)
     if importance is not None and method != "search":
-        raise ValueError("importance= needs method='search'")
+        raise InputError("importance= needs method='search'")
 
     if by_hand and is_traced(x):  # a graph cannot wait to see whether the given scales fit
         format = Format(format, scale_dtype="float32", double_quant=False)
@@ -120,12 +121,12 @@ def stored_format(x: torch.Tensor, format: Format) -> Format:
 def _unscaled(x: torch.Tensor, format: Format) -> Encoded:
     dtype = format.dtype
     if dtype.bits > (32 if dtype.is_floating_point else 8) or dtype.name == "bool":
-        raise ValueError(f"{dtype} is no narrow type; use torch's own `to`")
+        raise InputError(f"{dtype} is no narrow type; use torch's own `to`")
     _, extents = measure(x, format)
     if isinstance(dtype, FloatDType) and dtype.infinity_code is not None and not x.is_meta:
         largest = float(extents.largest.sum())  # of the one block, if there is one
         if largest >= dtype.max + dtype.spacing(dtype.max) / 2:
-            raise ValueError(
+            raise InputError(
                 f"a magnitude of {largest:g} would overflow {dtype}, which ends at {dtype.max:g}; "
                 f"use bf16, or scale it: {dtype}:channel"
             )
@@ -137,7 +138,7 @@ def _column_weights(importance: object, matrix: torch.Tensor) -> torch.Tensor:
         return matrix.new_ones(matrix.shape[1])
     weights = as_plain(importance).detach().to(matrix)
     if weights.shape != matrix.shape[1:] or not (weights.isfinite() & (weights >= 0)).all():
-        raise ValueError(
+        raise InputError(
             f"importance= needs a finite value, 0 or more, for each of {matrix.shape[1]} columns"
         )
     if not weights.any():

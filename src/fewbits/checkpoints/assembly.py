@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from fewbits.checkpoints.fields import Array, Fields, is_exact_in, numpy_dtype
+from fewbits.errors import InputError
 from fewbits.kernels.backends import backend_for
 from fewbits.kernels.blocks import Blocks
 from fewbits.kernels.encoded import Encoded
@@ -31,17 +32,17 @@ def assemble(fields: Fields, shape: tuple[int, ...] | None = None) -> Tensor:
     if isinstance(dtype, FloatDType) and dtype.nan_code is not None:
         magnitudes = fields.codes & dtype.sign_bit - 1
         if magnitudes.max() > dtype.max_code:
-            raise ValueError("it holds NaN or infinity")
+            raise InputError("it holds NaN or infinity")
 
     def per_group(values: Array) -> torch.Tensor:
         if values.shape != (blocks.block_rows, blocks.groups):
-            raise ValueError(f"{list(values.shape)} scales do not fit {format} of {blocks.shape}")
+            raise InputError(f"{list(values.shape)} scales do not fit {format} of {blocks.shape}")
         return to_torch(values)
 
     def floats(values: Array) -> torch.Tensor:
         wide = per_group(values.astype(np.float32))
         if not wide.isfinite().all():
-            raise ValueError("one of its scales is NaN or infinite")
+            raise InputError("one of its scales is NaN or infinite")
         assert format.scale_dtype is not None
         assert is_exact_in(wide.numpy(), format.scale_dtype.name)
         return backend_for(wide).encode(wide, format.scale_dtype, None, NEAREST)[0]

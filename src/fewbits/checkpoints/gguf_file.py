@@ -12,6 +12,7 @@ from gguf import GGML_QUANT_SIZES, GGUFReader, GGUFValueType, ReaderField
 from fewbits.checkpoints.fields import Array, numpy_dtype
 from fewbits.checkpoints.foreign import gguf
 from fewbits.checkpoints.listing import Listing
+from fewbits.errors import InputError
 from fewbits.numeric.limits import GGUF_ENTRIES, GGUF_ITEMS, GGUF_TEXT_BYTES, require_at_most
 
 _NEWEST = 3
@@ -24,7 +25,7 @@ class _Reader(GGUFReader):
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         if int(offset) + np.dtype(dtype).itemsize * int(count) > len(self.data):
-            raise ValueError("it ends before its header says that it does; download it again")
+            raise InputError("it ends before its header says that it does; download it again")
         return super()._get(offset, dtype, count, override_order)
 
     def _get_str(self, offset: int) -> Any:
@@ -43,7 +44,7 @@ class _Reader(GGUFReader):
         count, at = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
         self._items = require_at_most(self._items + count, GGUF_ITEMS, "items in arrays")
         if kind == GGUFValueType.ARRAY:
-            raise ValueError("it has an array of arrays")
+            raise InputError("it has an array of arrays")
         if kind != GGUFValueType.STRING:
             items = self._get(at, self.gguf_scalar_to_np[kind], count)
             return 12 + items.nbytes, [items], [0], [GGUFValueType.ARRAY, kind]
@@ -52,7 +53,7 @@ class _Reader(GGUFReader):
             start = at + length.size
             at = start + (length.unpack_from(data, at)[0] if start <= len(data) else 0)
             if at > len(data) or at - orig_offs > GGUF_TEXT_BYTES:
-                raise ValueError("it ends within an array of strings; download it again")
+                raise InputError("it ends within an array of strings; download it again")
             texts.append(str(data[start:at], "utf-8", "replace"))
         return at - orig_offs, [np.array(texts, object)], [0], [GGUFValueType.ARRAY, kind]
 
@@ -60,12 +61,12 @@ class _Reader(GGUFReader):
         field = super()._get_tensor_info_field(orig_offs)
         sizes, kind, offset = field.parts[3][:5].tolist(), field.parts[4][0], field.parts[5][0]
         if kind not in GGML_QUANT_SIZES:
-            raise ValueError(f"{field.name} has type number {kind}; upgrade the gguf package")
+            raise InputError(f"{field.name} has type number {kind}; upgrade the gguf package")
         block, size = GGML_QUANT_SIZES[kind]
         if not 0 < len(sizes) <= 4 or 0 in sizes or sizes[0] % block:
-            raise ValueError(f"{field.name} cannot have the sizes {sizes}")
+            raise InputError(f"{field.name} cannot have the sizes {sizes}")
         if int(offset) + math.prod(sizes) // block * size > len(self.data):
-            raise ValueError(f"it ends before {field.name} does; download it again")
+            raise InputError(f"it ends before {field.name} does; download it again")
         return field
 
 
@@ -78,7 +79,7 @@ class GgufFile:
             self.values: dict[str, Any] = {k: _value(v) for k, v in reader.fields.items()}
             _check_places(reader)
         except (ValueError, KeyError) as error:
-            raise ValueError(f"cannot read {path}: {error}") from None
+            raise InputError(f"cannot read {path}: {error}") from None
         self._tensors = {tensor.name: tensor for tensor in reader.tensors}
         self.listing = Listing("gguf", [*map(gguf.listed, reader.tensors)])
 
@@ -92,11 +93,11 @@ def _check_start(path: Path) -> None:
     with path.open("rb") as file:
         magic, version = file.read(4), int.from_bytes(file.read(4), "little")
     if magic != b"GGUF":
-        raise ValueError("it does not start as a GGUF file does")
+        raise InputError("it does not start as a GGUF file does")
     if version and version % (1 << 16) == 0:
-        raise ValueError("it is big-endian")
+        raise InputError("it is big-endian")
     if not 2 <= version <= _NEWEST:
-        raise ValueError(f"it is GGUF version {version}, and fewbits reads 2 and {_NEWEST}")
+        raise InputError(f"it is GGUF version {version}, and fewbits reads 2 and {_NEWEST}")
 
 
 def _value(field: ReaderField) -> Any:
@@ -106,7 +107,7 @@ def _value(field: ReaderField) -> Any:
 def _check_places(reader: GGUFReader) -> None:
     for first, second in pairwise(sorted(reader.tensors, key=lambda each: each.data_offset)):
         if first.data_offset + first.n_bytes > second.data_offset:
-            raise ValueError(f"the bytes of {first.name} and {second.name} overlap")
+            raise InputError(f"the bytes of {first.name} and {second.name} overlap")
     for tensor in reader.tensors:
         if tensor.data_offset % int(reader.alignment):
-            raise ValueError(f"the offset of {tensor.name} is not aligned")
+            raise InputError(f"the offset of {tensor.name} is not aligned")

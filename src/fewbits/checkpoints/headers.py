@@ -1,9 +1,8 @@
 """Listing a safetensors checkpoint from its headers, on disk or on the hub. It loads no torch."""
 
-import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,12 @@ from safetensors import SafetensorError, safe_open
 from fewbits.checkpoints.fields import Array
 from fewbits.checkpoints.foreign import awq, bitsandbytes, block_fp8, compressed_tensors, gptq
 from fewbits.checkpoints.listing import Entry, Header, Listed, Listing, Part, Settings
+from fewbits.errors import InputError, UserError
 from fewbits.numeric import limits
 from fewbits.numeric.dtypes import CodebookDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.names import parse_dtype
+from fewbits.numeric.schemas import parse_json, require_schema
 from fewbits.numeric.versions import TENSORS_KEY, VERSION_KEY, part_name, require_known_version
 
 _Finder = Callable[[Header, Settings], Iterator[Listed]]
@@ -29,6 +30,14 @@ FINDERS: dict[str, tuple[_Finder, ...]] = {
     "fp8": (block_fp8.find, compressed_tensors.find),
     "mxfp8": (block_fp8.find,),
 }
+_SETTINGS: dict[str, dict[Any, Any]] = {
+    "fewbits": {"recipe": ({"overrides": ([[str, (str, None)]], {str: (str, None)})}, str)},
+    "awq": gptq.SETTINGS,
+    "gptq": gptq.SETTINGS,
+    "compressed-tensors": compressed_tensors.SETTINGS,
+    "fp8": compressed_tensors.SETTINGS | block_fp8.SETTINGS,
+    "mxfp8": block_fp8.SETTINGS,
+}
 _DTYPES = {
     "BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2",
     "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz", "C64": "complex64",
@@ -38,6 +47,16 @@ _DTYPES = {
     f"{kind[0].upper()}{bits}": f"{kind}{bits}"
     for kind in ("float", "int", "uint") for bits in (8, 16, 32, 64)
 }  # fmt: skip
+_DESCRIPTION = {
+    "format!": str,
+    "shape!": [int],
+    "parts!": [str],
+    "dtype!": ("float32", "bfloat16", "float16", "float64", "int8", "uint8"),
+    "transposed!": bool,
+    "folded": [int],
+    "compute": (str, None),
+    "accumulate": (str, None),
+}
 _MOST_PEEKED_BYTES = 1 << 16
 
 
@@ -48,14 +67,23 @@ def _entry(code: str, shape: Sequence[int]) -> Entry:
 
 @contextmanager
 def reading(where: object) -> Iterator[None]:
-    """Says of any fault in what a file holds which file that is."""
+    """Adds the file's name to a complaint about what it holds."""
     try:
         yield
-    except (SafetensorError, ValueError, re.error) as error:
-        hint = "; it is damaged or cut short" * isinstance(error, SafetensorError)
-        raise ValueError(f"cannot read {where}: {error}{hint}") from None
-    except (LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
-        raise ValueError(f"cannot read {where}: its metadata is damaged ({error!r})") from None
+    except SafetensorError as error:
+        raise InputError(f"cannot read {where}: {error}; it is damaged or cut short") from None
+    except UserError as error:
+        raise InputError(f"cannot read {where}: {error}") from None
+
+
+def descriptions_in(metadata: Iterable[Mapping[str, str]]) -> dict[str, Any]:
+    """What these files' metadata says of each tensor that fewbits packed."""
+    descriptions: dict[str, Any] = {}
+    for each in metadata:
+        if VERSION_KEY in each:
+            require_known_version(each[VERSION_KEY])
+            descriptions |= parse_json(each.get(TENSORS_KEY, ""), {str: _DESCRIPTION}, TENSORS_KEY)
+    return descriptions
 
 
 def list_files(paths: Sequence[Path], settings: Settings) -> Listing:
@@ -65,7 +93,7 @@ def list_files(paths: Sequence[Path], settings: Settings) -> Listing:
 
     def peek(name: str) -> Array:
         if entries[name].bytes > _MOST_PEEKED_BYTES:
-            raise ValueError(f"{name} is too large for what it should say")
+            raise InputError(f"{name} is too large for what it should say")
         values: Array = files[name].get_tensor(name)
         return values
 
@@ -78,7 +106,7 @@ def list_files(paths: Sequence[Path], settings: Settings) -> Listing:
                 limits.require_at_most(len(files) + len(names), limits.TENSORS, "tensors")
                 for name in names:
                     if name in files:
-                        raise ValueError(f"{name} is in another shard too")
+                        raise InputError(f"{name} is in another shard too")
                     part = file.get_slice(name)
                     files[name], entries[name] = file, _entry(part.get_dtype(), part.get_shape())
         with reading(paths[0] if len(paths) == 1 else paths[0].parent):
@@ -92,14 +120,23 @@ def list_hub(repository: str, settings: Settings) -> Listing:
     try:
         files = get_safetensors_metadata(repository).files_metadata.values()
     except (errors.NotASafetensorsRepoError, errors.SafetensorsParsingError) as error:
-        raise ValueError(f"cannot read {repository}: {error}") from None
+        raise InputError(f"cannot read {repository}: {error}") from None
     with reading(repository):
         tensors = (item for file in files for item in file.tensors.items())
         entries = {name: _entry(info.dtype, info.shape) for name, info in tensors}
         return _listing(Header(entries), [file.metadata for file in files], settings)
 
 
+def require_known_settings(settings: Settings) -> None:
+    """Raises unless the keys of a quantization_config that its reader uses have the right types."""
+    schema = _SETTINGS.get(settings.get("quant_method", ""), {})
+    require_schema(
+        dict(settings), {"kv_cache_scheme": (dict, None)} | schema, "quantization_config"
+    )
+
+
 def _listing(header: Header, metadata: list[Mapping[str, str]], settings: Settings) -> Listing:
+    require_known_settings(settings)
     tensors, notes = [*_own(header, metadata)], []
     kind = "fewbits" if tensors else settings.get("quant_method")
     for method, finders in FINDERS.items():
@@ -108,24 +145,17 @@ def _listing(header: Header, metadata: list[Mapping[str, str]], settings: Settin
                 kind, tensors = method, tensors + found
     if kind not in (None, "fewbits", *FINDERS):
         notes.append(f"It is quantized with {kind}, which fewbits does not read.")
+    recipe = settings.get("recipe") if kind == "fewbits" else None
     if cache := settings.get("kv_cache_scheme"):
         notes.append(f"Its KV cache is meant to be {cache.get('type')}{cache.get('num_bits')}.")
-    elif (
-        kind == "fewbits"
-        and (cache := settings.get("recipe", {}).get("kv_cache", "none")) != "none"
-    ):
+    elif isinstance(recipe, dict) and (cache := recipe.get("kv_cache", "none")) != "none":
         notes.append(f"Its KV cache is {cache}.")
     plain = (Listed(name, e.shape, e.dtype, e.bytes) for name, e in header.left.items())
     return Listing(kind or "safetensors", [*tensors, *plain], notes)
 
 
 def _own(header: Header, metadata: list[Mapping[str, str]]) -> Iterator[Listed]:
-    descriptions: dict[str, Any] = {}
-    for each in metadata:
-        if VERSION_KEY in each:
-            require_known_version(each[VERSION_KEY])
-            descriptions |= json.loads(each[TENSORS_KEY])
-    for name, description in descriptions.items():
+    for name, description in descriptions_in(metadata).items():
         if name not in header.left and len(metadata) == 1 and header.peek:
             continue  # a shard describes the tensors of the others too
         format, shape = Format(description["format"]), tuple(description["shape"])

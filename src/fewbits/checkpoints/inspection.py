@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fewbits.checkpoints import headers, sources
 from fewbits.checkpoints.listing import Listed, Listing
+from fewbits.errors import InputError
 
 ROLES = (
     "weights", "embeddings", "norms and biases", "activation scales", "KV cache scales",
@@ -41,7 +42,7 @@ def listing_of(source: str) -> Listing:
         return GgufFile(path).listing
     if path.is_file():
         if path.suffix.lower() in sources.PICKLES:
-            raise ValueError(f"{source} is a pickle, which fewbits never opens")
+            raise InputError(f"{source} is a pickle, which fewbits never opens")
         return headers.list_files([path], sources.quantization_of(path.parent))
     if path.is_dir():
         return headers.list_files(sources.weight_files(source), sources.quantization_of(path))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fewbits.checkpoints.fields import Array, Fields
+from fewbits.errors import InputError
 from fewbits.numeric.formats import Format
 
 Fetch = Callable[[str], Array]  # a stored tensor, by name
@@ -75,15 +76,15 @@ class Header:
     ) -> Entry:
         """None in `shape` stands for any size but 0."""
         if name not in self.left:
-            raise ValueError(f"{name} is missing")
+            raise InputError(f"{name} is missing")
         entry = self.left.pop(name)
         if dtypes is not None and entry.dtype not in dtypes:
-            raise ValueError(f"{name} should be {' or '.join(dtypes)}, but is {entry.dtype}")
+            raise InputError(f"{name} should be {' or '.join(dtypes)}, but is {entry.dtype}")
         sizes = zip(entry.shape, shape or (), strict=False)
         fits = all(size == wanted or (size and wanted is None) for size, wanted in sizes)
         if shape is not None and not (fits and len(shape) == len(entry.shape)):
             wanted = ", ".join("any" if size is None else str(size) for size in shape)
-            raise ValueError(f"{name} should have shape [{wanted}], but has {list(entry.shape)}")
+            raise InputError(f"{name} should have shape [{wanted}], but has {list(entry.shape)}")
         self._taken += entry.bytes
         return entry
 
@@ -103,5 +104,5 @@ def ceil_div(count: int, size: int) -> int:
 
 def positive(value: object, what: str) -> int:
     if type(value) is not int or not 0 < value < 1 << 40:
-        raise ValueError(f"{what} cannot be {value!r}")
+        raise InputError(f"{what} cannot be {value!r}")
     return value

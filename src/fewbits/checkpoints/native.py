@@ -14,7 +14,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from fewbits.checkpoints.headers import reading
+from fewbits.checkpoints.headers import descriptions_in, reading
+from fewbits.errors import InputError
 from fewbits.numeric import limits
 from fewbits.numeric.files import staged
 from fewbits.numeric.versions import (
@@ -22,7 +23,6 @@ from fewbits.numeric.versions import (
     VERSION,
     VERSION_KEY,
     part_name,
-    require_known_version,
 )
 from fewbits.tensors.inputs import as_tensor
 from fewbits.tensors.parts import describe, restore
@@ -42,7 +42,7 @@ def flatten(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor
         for part, values in parts.items():
             key = part_name(name, part)
             if key != name and key in tensors:
-                raise ValueError(f"{key!r} is the name of a part of {name!r}; rename one of them")
+                raise InputError(f"{key!r} is the name of a part of {name!r}; rename one of them")
             plain[key] = values
     listed = json.dumps(descriptions, separators=(",", ":"))
     return plain, {"format": "pt", VERSION_KEY: str(VERSION), TENSORS_KEY: listed}
@@ -54,12 +54,7 @@ class Checkpoint:
     def __init__(self, files: Mapping[Path, Any]) -> None:
         self._files = {key: file for file in files.values() for key in file.keys()}  # noqa: SIM118
         limits.require_at_most(len(self._files), limits.TENSORS, "tensors")
-        self.descriptions: dict[str, Any] = {}
-        for file in files.values():
-            metadata = file.metadata() or {}
-            if VERSION_KEY in metadata:
-                require_known_version(metadata[VERSION_KEY])
-                self.descriptions |= json.loads(metadata[TENSORS_KEY])
+        self.descriptions = descriptions_in(file.metadata() or {} for file in files.values())
 
     @property
     def part_names(self) -> set[str]:
@@ -79,12 +74,12 @@ class Checkpoint:
         try:
             parts = {part: self._stored(part_name(name, part)) for part in description["parts"]}
             return restore(description, parts)
-        except ValueError as error:
-            raise ValueError(f"tensor {name!r}: {error}") from None
+        except InputError as error:
+            raise InputError(f"tensor {name!r}: {error}") from None
 
     def _stored(self, key: str) -> torch.Tensor:
         if key not in self._files:
-            raise ValueError(f"{key!r} is missing")
+            raise InputError(f"{key!r} is missing")
         tensor: torch.Tensor = self._files[key].get_tensor(key)
         return tensor
 
@@ -134,7 +129,7 @@ def _storable(value: object) -> torch.Tensor:
     is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
     tensor = value if isinstance(value, torch.Tensor) and is_dense else as_tensor(value)
     if tensor.is_meta:
-        raise ValueError("a tensor on the meta device has no values to save")
+        raise InputError("a tensor on the meta device has no values to save")
     return tensor
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fewbits.checkpoints.sources import is_gguf, quantization_of, read_json
+from fewbits.errors import InputError
 
 EXPORTED_BY = "fewbits_version"  # in the config of a folder that was written for another runtime
 
@@ -26,5 +27,5 @@ def _is_ours(folder: Path, kind: str) -> bool:
     try:
         is_exported = kind != "fewbits" and EXPORTED_BY in read_json(folder / "config.json")
         return is_exported or quantization_of(folder).get("quant_method") == "fewbits"
-    except (OSError, ValueError):
+    except (OSError, InputError):
         return False

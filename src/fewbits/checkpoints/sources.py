@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from fewbits.errors import InputError
 from fewbits.numeric import limits
 from fewbits.numeric.files import read_text
 
@@ -102,9 +103,9 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not JSON: {error}") from None
+        raise InputError(f"{path} is not JSON: {error}") from None
     if not isinstance(document, dict):
-        raise ValueError(f"{path} is not a JSON object")
+        raise InputError(f"{path} is not a JSON object")
     return document
 
 
@@ -113,7 +114,7 @@ def _check_counts(config: dict[str, Any], source: Source) -> None:
         if isinstance(value, dict) and key.endswith("_config"):
             _check_counts(value, source)
         elif key.endswith(("layers", "n_layer")) and type(value) is int and value > limits.LAYERS:
-            raise ValueError(f"the config of {source} claims {value:,} for {key}")
+            raise InputError(f"the config of {source} claims {value:,} for {key}")
 
 
 def quantization_of(source: Source) -> dict[str, Any]:
@@ -123,7 +124,7 @@ def quantization_of(source: Source) -> dict[str, Any]:
     if settings is None:
         return _settings_beside(source) if Path(source).is_dir() else {}
     if not isinstance(settings, dict):
-        raise ValueError(f"the quantization_config of {source} is not a JSON object")
+        raise InputError(f"the quantization_config of {source} is not a JSON object")
     is_older = "load_in_4bit" in settings or "load_in_8bit" in settings
     settings = _respelled(settings, "bitsandbytes" if is_older else "an unnamed method")
     # GPTQModel goes by the file, which may say what transformers leaves out of the config.
@@ -181,7 +182,7 @@ def weight_files(source: Source) -> list[Path]:
 def _shard_names(index: Path) -> list[str]:
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not shards:
-        raise ValueError(f"{index} has no weight_map")
+        raise InputError(f"{index} has no weight_map")
     return [_inside(index, name) for name in sorted(set(map(str, shards.values())))]
 
 
@@ -189,9 +190,9 @@ def _inside(listing: Path, name: str) -> str:
     """The name of a shard that the file `listing` gives, once it is known to be safe to open."""
     path = PurePosixPath(name.replace("\\", "/"))
     if path.is_absolute() or ".." in path.parts or ":" in name:
-        raise ValueError(f"{listing} names the shard {name!r}, which is outside its folder")
+        raise InputError(f"{listing} names the shard {name!r}, which is outside its folder")
     if path.suffix != ".safetensors":
-        raise ValueError(f"{listing} names the shard {name!r}, which is not safetensors")
+        raise InputError(f"{listing} names the shard {name!r}, which is not safetensors")
     return name
 
 

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from fewbits.cli import options, samples
 from fewbits.cli.terminal import console, print_json, working
+from fewbits.errors import InputError
 from fewbits.numeric import dtypes
 from fewbits.numeric.files import staged
 from fewbits.numeric.formats import as_format
@@ -57,7 +58,7 @@ def compare(
     sources = {name: _source(name, types) for name in candidates or USUAL}
     method = as_method(method)
     if calibration and method == "nearest":
-        raise ValueError("--method nearest uses no calibration; drop one of the two options")
+        raise InputError("--method nearest uses no calibration; drop one of the two options")
     given = samples.read_samples(text, inputs, calibration)
     if html:
         if html.is_dir():
@@ -102,8 +103,8 @@ def _source(name: str, types: dict[str, str | None]) -> Recipe | str:
         return name
     try:
         format = as_format(name)
-    except ValueError as error:
-        raise ValueError(f"{error}; nor is there a recipe or a folder of that name") from None
+    except InputError as error:
+        raise InputError(f"{error}; nor is there a recipe or a folder of that name") from None
     own: dict[str, str | None] = {"weights": name}
     if not format.is_scaled and format.dtype.bits >= 16:
         own["embeddings"] = name

@@ -8,6 +8,7 @@ from typer import Argument, Option
 from fewbits.cli import options
 from fewbits.cli.inspect import as_document, show
 from fewbits.cli.terminal import print_json, printable, quiet_libraries
+from fewbits.errors import InputError
 from fewbits.numeric.budgets import format_size
 
 _NOTABLE_GROWTH = 1.05
@@ -45,7 +46,7 @@ def convert(
     with quiet_libraries():
         config, tokenizer = folders.load_config(source), folders.find_tokenizer(source)
         if kind in ("fewbits", "compressed-tensors") and not folders.is_quantized(config):
-            raise ValueError(f"{source} is not quantized; use `fewbits quantize --to {kind}`")
+            raise InputError(f"{source} is not quantized; use `fewbits quantize --to {kind}`")
         folders.refuse_adapter(source)
         skeleton = skeletons.skeleton(config)
         load_generation_config(skeleton, source)

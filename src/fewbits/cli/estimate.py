@@ -7,6 +7,7 @@ from typer import Option
 
 from fewbits.cli import options
 from fewbits.cli.terminal import console, print_json, printable, quiet_libraries, short_types, table
+from fewbits.errors import InputError
 from fewbits.numeric.budgets import format_size, parse_size
 from fewbits.numeric.moments import as_state
 
@@ -51,11 +52,11 @@ def estimate(
 
     train = train or lora is not None
     if optimizer_state and not train:
-        raise ValueError("--optimizer-state is for training; add --train")
+        raise InputError("--optimizer-state is for training; add --train")
     if train and kv_cache:
-        raise ValueError("training keeps no KV cache; leave --kv-cache out")
+        raise InputError("training keeps no KV cache; leave --kv-cache out")
     if train and not lora and (weights or embeddings or recipe_file):
-        raise ValueError(
+        raise InputError(
             "full training keeps float32 master weights; to freeze packed ones, add --lora 16"
         )
     types = {"weights": weights, "embeddings": embeddings, "compute": compute}
@@ -73,7 +74,7 @@ def estimate(
     try:
         where = torch.device(device.lower())
     except RuntimeError:
-        raise ValueError(f"there is no kind of device {device!r}; try cpu or cuda") from None
+        raise InputError(f"there is no kind of device {device!r}; try cpu or cuda") from None
     with quiet_libraries():
         config = folders.load_config(model)
         if folders.is_quantized(config) and not (recipe_file or weights or (train and not lora)):
@@ -83,10 +84,10 @@ def estimate(
             skeletons.skeleton(config), recipe, where, Training(lora, state) if train else None
         )
     if not estimator.is_decoder and (context or memory):
-        raise ValueError("--context and --memory need a causal language model")
+        raise InputError("--context and --memory need a causal language model")
     longest = estimator.longest
     if context and longest and context > longest:
-        raise ValueError(f"{model} takes {longest} tokens at once; lower --context")
+        raise InputError(f"{model} takes {longest} tokens at once; lower --context")
     context = context or min(_USUAL_CONTEXT, longest or _USUAL_CONTEXT)
     shares = estimator.shares(context, batch)
     document = {

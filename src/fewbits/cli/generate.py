@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from fewbits.cli import options
 from fewbits.cli.terminal import print_json, printable, quiet_libraries, track
+from fewbits.errors import InputError
 from fewbits.numeric.methods import as_method
 
 
@@ -57,7 +58,7 @@ def generate(
     )
     method = as_method(method)
     if not prompt.strip():
-        raise ValueError("the prompt is empty; give some text")
+        raise InputError("the prompt is empty; give some text")
     check_source(model := located(model))
 
     import torch
@@ -82,7 +83,7 @@ def generate(
             if changes_more or compute:
                 quantize_model(loaded, recipe, method, track=track)
         elif changes_more:
-            raise ValueError(
+            raise InputError(
                 f"{model} is already quantized; only --compute and --kv-cache can change"
             )
         else:

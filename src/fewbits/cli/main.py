@@ -9,6 +9,7 @@ import typer
 import fewbits
 from fewbits.cli import compare, convert, estimate, generate, inspect, quantize, show
 from fewbits.cli.terminal import complain
+from fewbits.errors import UserError
 
 _COMMANDS: dict[Callable[..., None], str] = {
     quantize.quantize: "Make a model smaller and faster, and say what was lost.",
@@ -19,6 +20,12 @@ _COMMANDS: dict[Callable[..., None], str] = {
     convert.convert: "Save the same values as another kind of file.",
     show.show: "Show a dtype's bits and range, and how values round.",
 }
+
+_BUG_NOTE = (
+    f"\nThis is a bug in fewbits {fewbits.__version__}, not a mistake of yours. Please report it, "
+    "with the command and the text above, in the issue tracker of the repository that you "
+    "installed fewbits from."
+)
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command, _summary in _COMMANDS.items():
@@ -44,14 +51,23 @@ def main(arguments: list[str] | None = None) -> int:
         return 130
     except Exception as error:
         is_usage = hasattr(error, "format_message")  # typer has no public class for these
-        if os.environ.get("FEWBITS_DEBUG") or not (is_usage or _is_a_mistake(error)):
+        if not (is_usage or _is_a_mistake(error)):
+            error.add_note(_BUG_NOTE)
+            raise
+        if os.environ.get("FEWBITS_DEBUG"):
             raise
         complain(_describe(error))
         return 2 if is_usage else 1
 
 
 def _is_a_mistake(error: Exception) -> bool:
-    return isinstance(error, ValueError | OSError)
+    return isinstance(error, UserError | OSError | MemoryError) or _is_out_of_memory(error)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """torch says so with a RuntimeError."""
+    phrases = "out of memory", "can't allocate memory"
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
 
 
 def _describe(error: Exception) -> str:
@@ -59,4 +75,4 @@ def _describe(error: Exception) -> str:
         return f"{error.format_message()} See --help."
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename}: {error.strerror.lower()}"
-    return str(error)
+    return str(error) or "there is not enough memory"

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from fewbits.checkpoints.outputs import require_replaceable
+from fewbits.errors import InputError
 from fewbits.numeric.methods import METHODS
 from fewbits.numeric.recipes import Recipe, read_settings
 
@@ -68,7 +69,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 def as_kind(name: str) -> str:
     kind = name.strip().lower().replace("_", "-")
     if kind not in KINDS:
-        raise ValueError(f"--to takes {', '.join(KINDS)}; not {name!r}")
+        raise InputError(f"--to takes {', '.join(KINDS)}; not {name!r}")
     return kind
 
 
@@ -89,13 +90,13 @@ def with_types(recipe: Recipe, **given: str | None) -> Recipe:
 
 def check_output(output: Path, kind: str, overwrite: bool, source: str) -> None:
     if output.suffix.lower() == ".gguf" and kind != "gguf":
-        raise ValueError(f"{output} would be a {kind} folder; for a GGUF file, pass --to gguf")
+        raise InputError(f"{output} would be a {kind} folder; for a GGUF file, pass --to gguf")
     if (
         Path(source).exists()
         and Path(source).resolve().is_relative_to(output.resolve())
         and overwrite
     ):
-        raise ValueError(f"{output} holds the model that is being read; choose another name")
+        raise InputError(f"{output} holds the model that is being read; choose another name")
     check_writable(output, overwrite)
     require_replaceable(output, kind)
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from fewbits.errors import InputError
 from fewbits.numeric import dtypes, facts
 from fewbits.numeric.dtypes import DType
 from fewbits.numeric.files import staged
@@ -20,7 +21,7 @@ _CURVES = "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8"
 def save_dtype_plot(chosen: DType | None, path: Path, overwrite: bool) -> None:
     kind = path.suffix.lower().removeprefix(".")
     if kind not in _KINDS:
-        raise ValueError(
+        raise InputError(
             f"cannot tell what kind of picture {path} is; end it in .png, .svg or .pdf"
         )
     if path.is_dir() or (path.exists() and not overwrite):

@@ -6,6 +6,7 @@ from typer import Option
 
 from fewbits.cli import options, samples
 from fewbits.cli.terminal import complain, console, print_json, working
+from fewbits.errors import InputError
 from fewbits.numeric.budgets import as_budget
 from fewbits.numeric.methods import as_method
 
@@ -57,9 +58,9 @@ def quantize(
 
     budget, kind = as_budget(size, bits, max_kl), options.as_kind(to)
     if budget and kind == "float":
-        raise ValueError("floats have one size, so --to float takes no budget")
+        raise InputError("floats have one size, so --to float takes no budget")
     if budget and weights:
-        raise ValueError("a budget chooses the weights' formats; leave --weights out")
+        raise InputError("a budget chooses the weights' formats; leave --weights out")
     recipe = options.build_recipe(
         recipe_file,
         kind,
@@ -74,12 +75,12 @@ def quantize(
     if budget and "weights" in asked:
         complain(f"the budget chooses the weights' formats, not {recipe_file}", "warning")
     if kind != "fewbits" and (recipe.accumulate or recipe.kv_cache):
-        raise ValueError(
+        raise InputError(
             f"a {kind} model leaves sums and the KV cache to its runtime; drop those options"
         )
     method = None if method is None else as_method(method)
     if calibration and method == "nearest" and not budget:
-        raise ValueError("--method nearest uses no calibration; drop one of the two options")
+        raise InputError("--method nearest uses no calibration; drop one of the two options")
     given = samples.read_samples(text, inputs, calibration)
     options.check_output(output, kind, overwrite, model)
     if budget and kind == "gguf":

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from fewbits.errors import InputError
 from fewbits.numeric import limits
 from fewbits.numeric.files import read_text
 
@@ -50,7 +51,7 @@ def read_samples(
 ) -> tuple[str | Path, bool, str | Path | None]:
     """What to evaluate on, whether that is the built-in text, and what to calibrate on."""
     if text and inputs:
-        raise ValueError("--text and --inputs both say what to measure on; give only one")
+        raise InputError("--text and --inputs both say what to measure on; give only one")
     built_in = files("fewbits.cli") / "mixed_text.txt"
     evaluation = inputs or (_read(text) if text else built_in.read_text(encoding="utf-8"))
     guide = _read(calibration) if calibration else None
@@ -60,7 +61,7 @@ def read_samples(
         are_same = isinstance(guide, Path) and isinstance(evaluation, Path)
         are_same = are_same and guide.samefile(evaluation)  # type: ignore[union-attr]
     if are_same:
-        raise ValueError(
+        raise InputError(
             "the calibration text is the evaluation text, which would flatter the result; "
             "give another file"
         )
@@ -72,7 +73,7 @@ def _read(path: Path) -> str | Path:
         return path
     text = read_text(path, limits.TEXT_CHARACTERS)
     if not (end := len(text.rstrip())):
-        raise ValueError(f"{path} is empty; give a file of text")
+        raise InputError(f"{path} is empty; give a file of text")
     return text[: text.find("\n", end) + 1 or None]  # without blank lines at its end
 
 

@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from fewbits.cli import options
 from fewbits.cli.terminal import console, print_json, printable, table
+from fewbits.errors import InputError
 from fewbits.numeric import dtypes, facts
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType
 from fewbits.numeric.names import ALIASES, as_dtype
@@ -44,7 +45,7 @@ def show(
     """Bits, range and spacing of a dtype, and what a value rounds to."""
     for text in dtype or "", *(values or ()):
         if text.startswith("--"):  # typer lets these through, as it does negative numbers
-            raise ValueError(f"no such option: {text}; see --help")
+            raise InputError(f"no such option: {text}; see --help")
     chosen = None if dtype is None else as_dtype(dtype)
     rounded = [_round(chosen, text) for text in values or ()] if chosen else []
     if plot:
@@ -67,14 +68,14 @@ def _parse(text: str) -> Fraction | float:
         near = float(text)
         return Fraction(text) if near and math.isfinite(near) else near
     except (ValueError, ZeroDivisionError):
-        raise ValueError(f"{text!r} is not a number; write one like 0.1, -1e-3 or 1/3") from None
+        raise InputError(f"{text!r} is not a number; write one like 0.1, -1e-3 or 1/3") from None
 
 
 def _round(dtype: DType, text: str) -> dict[str, Any]:
     x = _parse(text)
     code = nearest_code(dtype, x)
     if code is None:
-        raise ValueError(f"{dtype} has no NaN")
+        raise InputError(f"{dtype} has no NaN")
     nearest = value_of(dtype, code)
     is_finite = math.isfinite(nearest) and max(x, -x) <= dtypes.float64.max
     error = Fraction(nearest) - Fraction(x) if is_finite else None

@@ -6,6 +6,7 @@ from importlib import import_module
 
 import torch
 
+from fewbits.errors import InputError
 from fewbits.kernels import cpu
 from fewbits.kernels.interface import NEAREST, Backend, Rounding
 from fewbits.kernels.reference import ReferenceBackend
@@ -31,7 +32,7 @@ def cpu_backend() -> Backend:
         return backend
     if name == TRITON and os.environ.get("TRITON_INTERPRET") == "1" and (backend := _triton()):
         return backend
-    raise ValueError(f"FEWBITS_ISA is {name!r}, but this machine runs only {', '.join(_ON_CPU)}")
+    raise InputError(f"FEWBITS_ISA is {name!r}, but this machine runs only {', '.join(_ON_CPU)}")
 
 
 @cache

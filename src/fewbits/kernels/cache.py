@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache
 
 import torch
 
+from fewbits.errors import InputError
 from fewbits.kernels import cpu, fused
 from fewbits.kernels.backends import backend_for, round_to
 from fewbits.kernels.interface import NEAREST, Rounding, Scaling
@@ -108,7 +109,7 @@ class CacheCodec:
 @lru_cache(maxsize=64)
 def cache_codec(format: Format, dims: int) -> CacheCodec:
     if dims > fused.LONGEST_HEAD:
-        raise ValueError(
+        raise InputError(
             f"a cache takes heads of up to {fused.LONGEST_HEAD} dimensions, not {dims}"
         )
     return CacheCodec(format, dims)

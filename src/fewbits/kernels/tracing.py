@@ -11,6 +11,7 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _pytree as pytree
 
+from fewbits.errors import InputError
 from fewbits.numeric.dtypes import BoolDType, CodebookDType, FloatDType, IntDType
 from fewbits.numeric.formats import Format
 
@@ -92,7 +93,7 @@ def _replay(is_real: bool) -> Callable[..., list[torch.Tensor]]:
 
 def _require_same_structure(result: Any, promised: Any) -> None:
     if getattr(result, "format", None) != getattr(promised, "format", None):
-        raise ValueError(
+        raise InputError(
             f"these values need {result.format}, but a compiled graph cannot change from "
             f"{promised.format}; ask for that format"
         )

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from fewbits.errors import InputError, InputTypeError
 from fewbits.tensors.inputs import as_plain
 
 _CHUNK_TOKENS = 4096
@@ -31,7 +32,7 @@ def _tensor(values: object) -> torch.Tensor:
 def as_batches(inputs: object, context: int) -> list[object]:
     """A single sequence of ids is cut into windows, and a matrix of ids goes a row at a time."""
     if isinstance(inputs, str):
-        raise TypeError(f"expected {_EXPECTED}, not text; tokenize it first")
+        raise InputTypeError(f"expected {_EXPECTED}, not text; tokenize it first")
     if isinstance(inputs, Mapping):
         batch = {
             k: _tensor(v) if isinstance(v, list | np.ndarray) else v for k, v in inputs.items()
@@ -50,7 +51,7 @@ def as_batches(inputs: object, context: int) -> list[object]:
         return windows(tensor, context) if tensor.ndim == 1 else [*tensor.split(1)]
     if isinstance(inputs, Iterable):
         return [batch for item in inputs for batch in as_batches(item, context)]
-    raise TypeError(f"expected {_EXPECTED}, not {type(inputs).__name__}")
+    raise InputTypeError(f"expected {_EXPECTED}, not {type(inputs).__name__}")
 
 
 def token_ids(batch: object) -> torch.Tensor | None:
@@ -125,11 +126,11 @@ def check_inputs(model: nn.Module, batches: list[object]) -> None:
         if ids is None or not ids.numel():
             continue
         if size and any(i not in placeholders for i in ids[(ids < 0) | (ids >= size)].tolist()):
-            raise ValueError(
+            raise InputError(
                 f"token ids must be from 0 to {size - 1}; is this the model's tokenizer?"
             )
         if longest and ids.shape[-1] > longest:
-            raise ValueError(f"this model takes {longest} tokens at once, not {ids.shape[-1]}")
+            raise InputError(f"this model takes {longest} tokens at once, not {ids.shape[-1]}")
 
 
 @contextmanager
@@ -199,7 +200,9 @@ def main_output(output: Any) -> tuple[torch.Tensor, bool]:
     )
     values = next(floats, None) if logits is None else logits
     if values is None:
-        raise TypeError(f"the model returns a {type(output).__name__} with no floats to compare")
+        raise InputTypeError(
+            f"the model returns a {type(output).__name__} with no floats to compare"
+        )
     are_logits = (logits is not None or values is output) and values.ndim <= 3
     values = torch.atleast_2d(values)
     return values, are_logits and values.shape[-1] > 1

@@ -9,6 +9,7 @@ import torch
 
 from fewbits.algorithms.allocation import Choice, Ladder, Option, together
 from fewbits.algorithms.methods import quantize, stored_format
+from fewbits.errors import InputError
 from fewbits.kernels.blocks import Blocks
 from fewbits.kernels.torch_types import TORCH_DTYPES
 from fewbits.models.calibration import Calibration
@@ -62,7 +63,7 @@ class Planner:
         self._target = target
         self._free = free_weights(original.slots, recipe, keeps_embeddings)
         if not self._free:
-            raise ValueError(
+            raise InputError(
                 "the recipe sets every tensor's format, which leaves nothing to choose"
             )
         self._bytes: dict[str, dict[Format, int]] = {}
@@ -71,7 +72,7 @@ class Planner:
         count = sum(slot.parameter.numel() for slot in original.slots)
         self._limit = budget.bytes if budget.bits is None else int(budget.bits * count / 8)
         if self._limit is not None and self._limit < least:
-            raise ValueError(
+            raise InputError(
                 f"this model cannot be made that small: the smallest is "
                 f"{format_size(least, round_up=True)}, or {math.ceil(800 * least / count) / 100} "
                 "bits a weight, and at that size little of it is left"
@@ -163,7 +164,7 @@ class Planner:
             kl, trials = kl_of(result), trials + 1
             failed, passed = (failed, rung) if kl <= allowed else (rung, passed)
             if failed == top:
-                raise ValueError(
+                raise InputError(
                     f"no choice of formats reaches a KL of {allowed:g}: the least is {kl:.2g}"
                 )
             is_done = (

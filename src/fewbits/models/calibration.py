@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fewbits.errors import InputError
 from fewbits.kernels.hardware import widest_float
 from fewbits.models.batches import chunks, run
 from fewbits.models.layer_inputs import input_rows
@@ -24,7 +25,7 @@ _PANEL = 512
 class Calibration:
     def __init__(self, original: Original, batches: list[object], worker: Worker) -> None:
         if not batches:
-            raise ValueError("calibration is empty")
+            raise InputError("calibration is empty")
         worker.ranks.require_same(lambda: digest(*batches), "calibration inputs")
         self.original, self.batches, self.worker = original, batches, worker.about(*batches)
 
@@ -64,7 +65,7 @@ class Calibration:
 
 def require_finite(sums: torch.Tensor, name: str) -> None:
     if not sums.isfinite().all():
-        raise ValueError(f"calibration gave {name} inputs that are not finite")
+        raise InputError(f"calibration gave {name} inputs that are not finite")
 
 
 def warn_of_missed(names: list[str], fallback: str) -> None:

@@ -4,13 +4,14 @@ from typing import Any
 
 from torch import nn
 
+from fewbits.errors import InputError
 from fewbits.numeric.recipes import Recipe
 from fewbits.structure.plan import check_weights
 
 
 def require_cache(model: Any) -> None:
     if not (hasattr(model, "can_generate") and model.can_generate()):
-        raise ValueError(
+        raise InputError(
             f"kv_cache needs a transformers model that generates, not {type(model).__name__}"
         )
     from fewbits.models.kv_cache import cached_layers  # which loads transformers

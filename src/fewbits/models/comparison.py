@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fewbits.errors import InputError
 from fewbits.kernels.memory import release_spare
 from fewbits.models import folders, foreign
 from fewbits.models.calibration import Calibration
@@ -79,7 +80,7 @@ def compare(
     too_large = [each.name for each in candidates if not _fits(subject, each)]
     candidates = [each for each in candidates if each.name not in too_large]
     if not candidates:
-        raise ValueError("none of these would fit in memory; name some narrower formats")
+        raise InputError("none of these would fit in memory; name some narrower formats")
     trial, original = Trial(subject), subject.open()
     recipes = (each.source for each in candidates if isinstance(each.source, Recipe))
     calibration = None
@@ -126,12 +127,12 @@ def _check(subject: Subject, candidate: Candidate) -> int | None:
     if isinstance(candidate.source, Recipe):
         try:
             check_recipe(subject.skeleton, candidate.source)
-        except ValueError as error:
-            raise ValueError(f"{candidate.name}: {error}") from None
+        except InputError as error:
+            raise InputError(f"{candidate.name}: {error}") from None
         return None
     config = folders.load_config(candidate.source)
     if shapes(skeleton(config)) != shapes(subject.skeleton):
-        raise ValueError(f"{candidate.name} has other layers than {subject.source}")
+        raise InputError(f"{candidate.name} has other layers than {subject.source}")
     if folders.is_foreign(config):
         return sum(tensor.bytes for tensor in foreign.check(candidate.source, config).tensors)
     folders.checked_files(candidate.source, config)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from fewbits.errors import InputError, InputTypeError
 from fewbits.kernels.memory import release_spare, side_by_side
 from fewbits.kernels.torch_types import TORCH_DTYPES
 from fewbits.models.adapters import support_adapters
@@ -53,7 +54,7 @@ def quantize_model(
     The model is changed in place, and left as it was if anything fails.
     """
     if not isinstance(model, nn.Module):
-        raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
+        raise InputTypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
     with unprepared(model) as trained_for:
         usual = "gptq" if calibration is not None else "nearest" if trained_for else "search"
         chosen = _choose_recipe(recipe, trained_for)
@@ -84,7 +85,7 @@ def _quantize(
 ) -> None:
     check_recipe(model, recipe)
     if calibration is not None and method == "nearest":
-        raise ValueError("method='nearest' uses no calibration; pass method='gptq' or 'search'")
+        raise InputError("method='nearest' uses no calibration; pass method='gptq' or 'search'")
     original = Original(model)
     original.check_values()
     _warn_of_fresh(model, recipe)

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from fewbits.checkpoints.sources import located
+from fewbits.errors import InputError, InputTypeError
 from fewbits.models.fusion import FusedBody, fused_body
 from fewbits.models.kv_cache import CACHE, FLOAT32, CacheHook, KVCache, cache_format_of
 from fewbits.models.llama_family import is_stock
@@ -122,18 +123,18 @@ def continue_prompts(
 ) -> torch.Tensor:
     """`generate`, for a caller that may have the tokenizer at hand."""
     if not (hasattr(model, "generate") and hasattr(model, "generation_config")):
-        raise TypeError(f"{type(model).__name__} is not a model that generates text")
+        raise InputTypeError(f"{type(model).__name__} is not a model that generates text")
     if max_new_tokens < 1 or not 0 <= min_new_tokens <= max_new_tokens:
-        raise ValueError("max_new_tokens is at least 1, and min_new_tokens from 0 to that")
+        raise InputError("max_new_tokens is at least 1, and min_new_tokens from 0 to that")
     if not do_sample and (temperature, top_k, top_p) != (None, None, None):
-        raise ValueError("temperature, top_k and top_p need do_sample=True")
+        raise InputError("temperature, top_k and top_p need do_sample=True")
 
     own = model.generation_config
     sampler = Sampler.of(own, do_sample, temperature, top_k, top_p, generator)
     ends, padding = _marks(model, eos_token_id, pad_token_id)
     ids, mask = _prompts(model, input_ids, attention_mask, None if padding in ends else padding)
     if cache is not None and cache.get_seq_length() >= ids.shape[1]:
-        raise ValueError(
+        raise InputError(
             f"the cache holds {cache.get_seq_length()} tokens, so the prompts must be those and at "
             "least one more; or use a new cache"
         )
@@ -187,7 +188,7 @@ def _criteria(model: Any, tokenizer: Any) -> list[Any]:
     own = model.generation_config
     given = [own.stop_strings] if isinstance(own.stop_strings, str) else own.stop_strings or []
     if not isinstance(given, list | tuple) or not all(isinstance(each, str) for each in given):
-        raise ValueError(f"the model's stop_strings must be a list of strings, not {given!r}")
+        raise InputError(f"the model's stop_strings must be a list of strings, not {given!r}")
     criteria: list[Any] = []
     if strings := [*filter(None, given)]:
         tokenizer = _own_tokenizer(model) if tokenizer is None else tokenizer
@@ -209,7 +210,7 @@ def _own_tokenizer(model: Any) -> Any:
         tokenizer = find_tokenizer(located(source)) if source else None
     if tokenizer is None:
         cause = f"{source} has none" if source else "its name_or_path is empty"
-        raise ValueError(
+        raise InputError(
             f"the model's stop_strings need its tokenizer, but {cause}; set model.name_or_path to "
             "a folder with the tokenizer, or model.generation_config.stop_strings to None"
         )
@@ -222,25 +223,25 @@ def _prompts(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Without a mask, it is 0 at the token `padding`."""
     if isinstance(input_ids, str):
-        raise TypeError("generate takes token ids, not text; tokenize it first")
+        raise InputTypeError("generate takes token ids, not text; tokenize it first")
     ids = torch.atleast_2d(as_plain(input_ids)).to(model.device)
     if ids.ndim != 2 or ids.numel() == 0 or ids.is_floating_point():
-        raise ValueError(
+        raise InputError(
             f"input_ids are integers, [prompts, tokens]; not {ids.dtype} {list(ids.shape)}"
         )
     size = model.get_input_embeddings().weight.shape[0]
     if ids.min() < 0 or ids.max() >= size:
-        raise ValueError(f"token ids must be from 0 to {size - 1}; is this the model's tokenizer?")
+        raise InputError(f"token ids must be from 0 to {size - 1}; is this the model's tokenizer?")
     if attention_mask is not None:
         mask = torch.atleast_2d(as_plain(attention_mask)).to(ids.device) != 0
     else:
         mask = torch.ones_like(ids, dtype=torch.bool) if padding is None else ids != padding
     if mask.shape != ids.shape:
-        raise ValueError(
+        raise InputError(
             f"attention_mask has shape {list(mask.shape)}, but input_ids {list(ids.shape)}"
         )
     if not model.config.is_encoder_decoder and not mask[:, -1].all():
-        raise ValueError("a prompt ends in padding; pad on the left, with padding_side='left'")
+        raise InputError("a prompt ends in padding; pad on the left, with padding_side='left'")
     return ids.long(), mask.long()
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fewbits.checkpoints.native import open_checkpoint
+from fewbits.errors import InputError
 from fewbits.kernels import cpu
 from fewbits.kernels.adamw import moment_layout
 from fewbits.kernels.backends import cpu_backend
@@ -82,7 +83,7 @@ def as_quantized(saved: Recipe, source: str) -> Recipe:
         return saved
     if files := sorted(Path(source).glob("*.safetensors")):
         # The estimate needs only the config, so files that cannot be read do not stop it.
-        with suppress(OSError, ValueError), open_checkpoint(files) as checkpoint:
+        with suppress(OSError, InputError), open_checkpoint(files) as checkpoint:
             for entry in checkpoint.descriptions.values():
                 if entry.get("compute") and not suits_int8(Format(entry["format"])):
                     return saved
@@ -116,7 +117,7 @@ class Estimator:
     def _read_sizes(self) -> None:
         config = self._config
         if getattr(config, "kv_lora_rank", None):
-            raise ValueError(f"fewbits cannot estimate the latent attention of {config.model_type}")
+            raise InputError(f"fewbits cannot estimate the latent attention of {config.model_type}")
         self._hidden: int = config.hidden_size
         self._heads: int = config.num_attention_heads
         self._vocabulary: int = config.vocab_size

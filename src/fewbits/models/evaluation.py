@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from fewbits.errors import InputError
 from fewbits.models.batches import (
     as_batches,
     check_inputs,
@@ -80,7 +81,7 @@ def evaluate(
     distributed: where torch.distributed is set up, all ranks make this call and share the inputs.
     """
     if context < 1:
-        raise ValueError(f"context must be at least 1, not {context}")
+        raise InputError(f"context must be at least 1, not {context}")
     if inputs is None:
         return weight_report(model, Original(reference))
     batches = as_batches(inputs, context)
@@ -115,7 +116,7 @@ class Judge:
             del wanted
         scores = self._worker.ranks.join(scores)
         if not sum(score.shape[1] for score in scores):
-            raise ValueError("there are no inputs to evaluate on")
+            raise InputError("there are no inputs to evaluate on")
         return Scores(*torch.cat(scores, 1))
 
 
@@ -127,14 +128,14 @@ def weight_errors(model: nn.Module, original: Original) -> dict[str, tuple[float
         if isinstance(weight := weights.pop(slot.name, None), Tensor):
             exact = original.weight(slot)
             if weight.shape != exact.shape:
-                raise ValueError(f"{slot.name} has another shape in the reference")
+                raise InputError(f"{slot.name} has another shape in the reference")
             pieces = zip(*(torch.split(w, _ROWS_AT_ONCE) for w in (weight, exact)), strict=True)
             error = sum(
                 float((_plain(a) - _plain(b).to(a.device)).square().sum()) for a, b in pieces
             )
             errors[slot.name] = error, float(_plain(exact).norm()) ** 2
     if weights:
-        raise ValueError(f"the reference has no {next(iter(weights))}; is it the same model?")
+        raise InputError(f"the reference has no {next(iter(weights))}; is it the same model?")
     return errors
 
 
@@ -162,7 +163,7 @@ def _score(output: Any, wanted: Any, batch: object, is_next_token: bool) -> torc
     """The fields of `Scores`, stacked."""
     (values, are_logits), (reference, _) = main_output(output), main_output(wanted)
     if values.shape != reference.shape:
-        raise ValueError(
+        raise InputError(
             f"the models' outputs have shapes {list(values.shape)} and {list(reference.shape)}"
         )
     kept, ids = kept_positions(values, batch), token_ids(batch)
@@ -188,7 +189,7 @@ def _score(output: Any, wanted: Any, batch: object, is_next_token: bool) -> torc
         rows = [row.norm(dim=1).cpu().double().square() for row in rows]
         if not rows[0].isfinite().all():
             culprit = "model" if rows[1].isfinite().all() else "reference"
-            raise ValueError(f"the {culprit} gives outputs that are not finite")
+            raise InputError(f"the {culprit} gives outputs that are not finite")
         if are_logits:
             rows += _compare_logits(ours, theirs, labels.flatten()[positions])
         rows += [torch.full_like(rows[0], math.nan)] * (len(Scores._fields) - len(rows))

@@ -3,6 +3,7 @@
 import copy
 import shutil
 import warnings
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,7 @@ from fewbits.checkpoints.gguf_file import GgufFile
 from fewbits.checkpoints.native import sort_metadata
 from fewbits.checkpoints.outputs import require_replaceable
 from fewbits.checkpoints.sources import Source
+from fewbits.errors import InputError, InputTypeError
 from fewbits.models import foreign, gguf_models, gguf_tokenizers, skeletons
 from fewbits.models.checks import require_cache
 from fewbits.models.kv_cache import set_cache_format
@@ -58,12 +60,12 @@ def write_folder(
     model: Any, folder: Source, tokenizer: Any, overwrite: bool, recipe: Recipe | None
 ) -> None:
     if not isinstance(model, PreTrainedModel):
-        raise TypeError(
+        raise InputTypeError(
             f"save_model needs a transformers model, not {type(model).__name__}; "
             "for any other, use save_tensors(model.state_dict(), path)"
         )
     if _quant_method(model.config) != METHOD:
-        raise ValueError("this model is not quantized; call quantize_model first")
+        raise InputError("this model is not quantized; call quantize_model first")
     path = Path(folder)
     require_free(path, overwrite)
     require_replaceable(path)
@@ -107,6 +109,11 @@ def _save_pretrained(model: Any, folder: Path, state: Any) -> None:
             model.generation_config = settings
     if settings is not None:
         settings.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
+    # transformers records the first parameter's dtype, which may be one that it keeps in float32.
+    dtypes = Counter(weight.dtype for weight in model.parameters() if isinstance(weight, Tensor))
+    if len(dtypes) > 1 or (dtypes and model.dtype not in dtypes):
+        model.config.dtype = dtypes.most_common(1)[0][0]
+        model.config.save_pretrained(folder)
     for file in folder.glob("*.safetensors"):
         sort_metadata(file)
 
@@ -126,7 +133,7 @@ def load_model(
     cache_format = Recipe(kv_cache=kv_cache).kv_cache
     config = load_config(source := sources.located(source))
     if recipe and not is_quantized(config):
-        raise ValueError(f"{source} is not quantized, so it has no compute to change")
+        raise InputError(f"{source} is not quantized, so it has no compute to change")
     if is_foreign(config):
         model, listing = foreign.load(source, config, rounds_inputs=False)
         meant = next((each.activations for each in listing.tensors if each.activations), None)
@@ -167,7 +174,7 @@ def load_as_meant(source: Source, device: torch.device) -> Any:
 def refuse_adapter(source: Source) -> None:
     """transformers would load the adapter beside the weights, but streaming would not."""
     if _find(str(source), "adapter_config.json"):
-        raise ValueError(
+        raise InputError(
             f"{source} holds a PEFT adapter beside its weights; merge the two with "
             "merge_and_unload and save the result, or move adapter_config.json away"
         )
@@ -179,7 +186,7 @@ def checked_files(source: Source, config: Any) -> list[Path]:
     paths = [*dict.fromkeys(sources.weight_files(source) + extra)]
     listing = headers.list_files(paths, sources.quantization_of(source))
     if listing.kind not in ("safetensors", _quant_method(config)):
-        raise ValueError(
+        raise InputError(
             f"the weights of {source} are {listing.kind}'s, which its config does not say"
         )
     check_listing(listing, config, source)
@@ -201,7 +208,7 @@ def _load(source: Source, config: Any, dtype: object) -> Any:
     except RuntimeError as error:
         if "conversion of the weights" not in str(error):
             raise
-        raise ValueError(
+        raise InputError(
             f"some tensors of {source} that transformers joins into one, such as a layer's "
             "experts, are missing or of the wrong shapes"
         ) from None
@@ -229,23 +236,24 @@ def load_config(source: Source) -> Any:
             with headers.reading(source):
                 return gguf_models.config_of(file)
         except StrictDataclassError as error:
-            raise ValueError(f"cannot use the config of {source}: {error}") from None
+            raise InputError(f"cannot use the config of {source}: {error}") from None
     settings = sources.quantization_of(source)
     method = settings.get("quant_method")
     if method not in (None, METHOD, *headers.FINDERS):
-        raise ValueError(
+        raise InputError(
             f"{source} is quantized with {method}; "
             f"fewbits reads {', '.join(headers.FINDERS)} and GGUF"
         )
-    if method == METHOD:
-        with headers.reading(f"the config of {source}"):
+    with headers.reading(f"the config of {source}"):
+        headers.require_known_settings(settings)
+        if method == METHOD:
             FewbitsConfig(**settings)
     try:
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
     except (ValueError, TypeError, ArithmeticError, StrictDataclassError) as error:
         is_own_code = "trust_remote_code" in str(error)
         cause = "it needs code of its own, which fewbits never runs" if is_own_code else error
-        raise ValueError(f"cannot use the config of {source}: {cause}") from None
+        raise InputError(f"cannot use the config of {source}: {cause}") from None
     if settings:
         config.quantization_config = settings
     return config
@@ -258,7 +266,12 @@ def find_tokenizer(source: Source | None) -> Any:
         with headers.reading(source):
             return gguf_tokenizers.read(file.values)
     if source and any(_find(str(source), name) for name in _TOKENIZER_FILES):
-        return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        try:
+            return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises this very class
+            raise InputError(
+                f"transformers cannot load the tokenizer of {source}: {error}"
+            ) from None
     return None
 
 
@@ -270,7 +283,7 @@ def load_tokenizer(source: Source) -> Any:
 
 def saved_recipe(source: Source, config: Any) -> Recipe:
     if is_foreign(config):
-        raise ValueError(
+        raise InputError(
             f"the config of {source} holds no fewbits recipe; give --weights, or see its size with "
             "`fewbits inspect`"
         )

@@ -19,6 +19,7 @@ from fewbits.checkpoints.fields import Fields
 from fewbits.checkpoints.gguf_file import GgufFile
 from fewbits.checkpoints.listing import Fetch, Listed, Listing
 from fewbits.checkpoints.native import open_checkpoint
+from fewbits.errors import InputError
 from fewbits.kernels.memory import release_spare, side_by_side
 from fewbits.models import gguf_models
 from fewbits.models.loader import Destination, Loader, check_listing, wrong_shape
@@ -55,7 +56,7 @@ def check(source: sources.Source, config: Any) -> Listing:
 def _checked(listing: Listing, source: sources.Source, config: Any) -> Listing:
     for tensor in listing.tensors:
         if tensor.refusal:
-            raise ValueError(f"{tensor.name} {tensor.refusal}")
+            raise InputError(f"{tensor.name} {tensor.refusal}")
     check_listing(listing, config, source)
     return listing
 
@@ -75,8 +76,8 @@ def load(source: sources.Source, config: Any, rounds_inputs: bool) -> tuple[Any,
             pieces = {tensors[key]: loader.destinations[key] for key in found}
             try:
                 weight = _packed(slot, pieces, fetch)
-            except ValueError as error:
-                raise ValueError(f"{found[0]}: {error}") from None
+            except InputError as error:
+                raise InputError(f"{found[0]}: {error}") from None
             if weight is not None:
                 compute = tensors[found[0]].activations if rounds_inputs else None
                 slot.set(as_weight(weight, torch.float32, as_arithmetic(compute)))
@@ -88,7 +89,7 @@ def load(source: sources.Source, config: Any, rounds_inputs: bool) -> tuple[Any,
         model = loader.finish(plain, supplied)
         for name, parameter in model.named_parameters():
             if not isinstance(parameter, Tensor) and not parameter.isfinite().all():
-                raise ValueError(f"{name} holds NaN or infinity")
+                raise InputError(f"{name} holds NaN or infinity")
     attach(model, _recipe(model), IMPORTED, torch.float32)
     return model, listing
 
@@ -99,7 +100,7 @@ def _packed(slot: Slot, pieces: dict[Listed, Destination], fetch: Fetch) -> Tens
     if not any(piece.read for piece in pieces):
         if "float" not in first.storage or "float8" in first.storage:
             if slot.parameter.is_floating_point():
-                raise ValueError(f"it is {first.storage}, with no scales that fewbits knows of")
+                raise InputError(f"it is {first.storage}, with no scales that fewbits knows of")
             return None
         is_narrow = first.storage in ("float16", "bfloat16") and not destination.converter
         if not (is_narrow and slot.role and slot.kind == "matrix"):
@@ -120,7 +121,7 @@ def _packed(slot: Slot, pieces: dict[Listed, Destination], fetch: Fetch) -> Tens
 
 def _read(tensor: Listed, fetch: Fetch) -> Fields:
     if tensor.read is None:
-        raise ValueError(f"transformers joins it with {tensor.name}, which is not quantized")
+        raise InputError(f"transformers joins it with {tensor.name}, which is not quantized")
     return tensor.read(fetch)
 
 
@@ -130,7 +131,7 @@ def _stacked(pieces: dict[Listed, Destination], fetch: Fetch) -> Fields:
     steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
     stack = [(loading.MergeModulelist, 0), (loading.Concatenate, 1)]
     if steps not in (stack, stack[:1]):
-        raise ValueError("transformers rearranges it in a way that fewbits cannot do to codes")
+        raise InputError("transformers rearranges it in a way that fewbits cannot do to codes")
 
     def place(piece: Listed) -> tuple[list[int], int]:
         numbers = [*map(int, re.findall(r"\.(\d+)\.", piece.name))]
@@ -138,9 +139,9 @@ def _stacked(pieces: dict[Listed, Destination], fetch: Fetch) -> Fields:
 
     every = [_by_rows(_read(piece, fetch)) for piece in sorted(pieces, key=place)]
     if len({(each.format, each.codes.shape) for each in every}) > 1:
-        raise ValueError("its experts are not all stored alike")
+        raise InputError("its experts are not all stored alike")
     if any(each.order is not None for each in every):
-        raise ValueError("experts are held as one tensor, so each cannot have its own column order")
+        raise InputError("experts are held as one tensor, so each cannot have its own column order")
     names = (n for n in ("codes", "scale", "zero_point") if vars(every[0])[n] is not None)
     return replace(every[0], **{n: np.vstack([vars(each)[n] for each in every]) for n in names})  # type: ignore[arg-type]
 

@@ -16,6 +16,8 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from fewbits.checkpoints.fields import Array, Fields
 from fewbits.checkpoints.gguf_file import GgufFile
 from fewbits.checkpoints.listing import Fetch, Listed, Listing, positive
+from fewbits.errors import InputError
+from fewbits.numeric.schemas import require_schema
 
 # By transformers' model type.
 _ARCHITECTURES = {
@@ -45,6 +47,17 @@ _UNREAD = {
     "rope.scaling.yarn_beta_slow": 1,
     "rope.scaling.yarn_log_multiplier": 0,
 }
+_SCHEMA = (
+    {f"{_EPSILON}!": float, "split.count": int}
+    | {f"attention.{key}": int for key in ("key_length", "value_length")}
+    | {f"rope.{key}": float for key in ("freq_base", "scale_linear", "dimension_count")}
+    | {f"rope.scaling.{key}": float for key in ("factor", "attn_factor", "original_context_length")}
+    | {f"tokenizer.ggml.{key}_token_id": int for key in ("bos", "eos", "eom", "eot")}
+    | {
+        f"general.sampling.{key}": float
+        for key in ("temp", "top_k", "top_p", "min_p", "penalty_repeat")
+    }
+)
 _ATTENTION, _MLP = ("attn_q", "attn_k", "attn_v", "attn_output"), ("ffn_gate", "ffn_up", "ffn_down")
 _MODULES = {
     "token_embd": "model.embed_tokens",
@@ -87,7 +100,7 @@ def row_order(config: Any, name: str, rows: int) -> Array | None:
     if not is_rotated or _ARCHITECTURES[config.model_type] not in _PAIRS_NEIGHBOURS:
         return None
     if rows % (size := _head_size(config)) or size % 2:
-        raise ValueError(f"the {rows} rows of {name} do not make heads of {size}")
+        raise InputError(f"the {rows} rows of {name} do not make heads of {size}")
     return np.arange(rows).reshape(-1, 2, size // 2).swapaxes(1, 2).reshape(-1)
 
 
@@ -95,14 +108,15 @@ def config_of(file: GgufFile) -> Any:
     kind = str(file.values.get("general.architecture"))
     if kind not in _ARCHITECTURES.values():
         known = ", ".join(dict.fromkeys(_ARCHITECTURES.values()))
-        raise ValueError(f"its architecture is {kind}; of GGUF's, fewbits runs {known}")
+        raise InputError(f"its architecture is {kind}; of GGUF's, fewbits runs {known}")
     said = {key.removeprefix(f"{kind}."): value for key, value in file.values.items()}
+    require_schema(said, _SCHEMA, "")
     if said.get("split.count", 1) > 1:
-        raise ValueError("it is one of several parts; join them with `llama-gguf-split --merge`")
+        raise InputError("it is one of several parts; join them with `llama-gguf-split --merge`")
     if said.get("expert_count"):
-        raise ValueError("it is a mixture of experts, which fewbits does not read from GGUF")
+        raise InputError("it is a mixture of experts, which fewbits does not read from GGUF")
     if not said.get("attention.causal", True):
-        raise ValueError("its attention is not causal, and fewbits runs no encoders from GGUF")
+        raise InputError("its attention is not causal, and fewbits runs no encoders from GGUF")
     if unread := [key for key, usual in _UNREAD.items() if said.get(key, usual) != usual]:
         warnings.warn(
             f"like llama.cpp, fewbits runs {kind} without this file's {', '.join(unread)}",
@@ -110,28 +124,28 @@ def config_of(file: GgufFile) -> Any:
         )
     shapes = {tensor.name: tensor.shape for tensor in file.listing.tensors}
     if "token_embd.weight" not in shapes:
-        raise ValueError("it lacks token_embd.weight")
+        raise InputError("it lacks token_embd.weight")
     said.setdefault("attention.head_count_kv", said.get("attention.head_count"))
     settings: dict[str, Any] = {
         ours: positive(said.get(key), f"{kind}.{key}") for key, ours in _COUNTS.items()
     }
     if settings["num_hidden_layers"] > len(shapes):
-        raise ValueError(
+        raise InputError(
             f"it claims {settings['num_hidden_layers']:,} layers of {len(shapes)} tensors"
         )
     width = settings["hidden_size"]
     size = said.get("attention.key_length", width // settings["num_attention_heads"])
     if not 0 < size <= width * 16 or said.get("rope.dimension_count", size) != size:
-        raise ValueError(f"fewbits cannot rotate only a part of heads of {size}")
+        raise InputError(f"fewbits cannot rotate only a part of heads of {size}")
     if said.get("attention.value_length", size) != size:
-        raise ValueError(f"its attention.value_length is not that of its keys, {size}")
+        raise InputError(f"its attention.value_length is not that of its keys, {size}")
     biased = {name.split(".")[-2] for name in shapes if name.endswith(".bias")}
     tokens = {
         f"{name}_token_id": said.get(f"tokenizer.ggml.{name}_token_id") for name in ("bos", "eos")
     }
     ends = (said.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eom", "eot"))
-    if known := [*dict.fromkeys(end for end in ends if end is not None)]:
-        tokens["eos_token_id"] = known if len(known) > 1 else known[0]
+    if found := [*dict.fromkeys(end for end in ends if end is not None)]:
+        tokens["eos_token_id"] = found if len(found) > 1 else found[0]
     config = transformers.AutoConfig.for_model(
         kind,
         **settings,
@@ -159,10 +173,12 @@ def _read_rope(said: dict[str, Any], size: int, divisors: Array | None) -> dict[
     factor = said.get("rope.scaling.factor", said.get("rope.scale_linear"))
     factor = factor if factor and kind != "none" else 1.0
     gain = said.get("rope.scaling.attn_factor", 1.0)  # of queries and keys alike
+    if min(factor, rope["rope_theta"]) <= 0:
+        raise InputError("the base and the scaling factor of its positions must be positive")
     if factor != 1 and (
         kind not in ("linear", "yarn") or (kind == "yarn" and divisors is not None)
     ):
-        raise ValueError(f"fewbits does not read its {kind} scaling of positions")
+        raise InputError(f"fewbits does not read its {kind} scaling of positions")
     original = {
         "original_max_position_embeddings": said.get(
             "rope.scaling.original_context_length", said["context_length"]
@@ -176,7 +192,7 @@ def _read_rope(said: dict[str, Any], size: int, divisors: Array | None) -> dict[
             return rope if factor == 1 else rope | {"rope_type": "linear", "factor": factor}
         divisors = np.ones(size // 2)
     if divisors.shape != (size // 2,) or not (divisors > 0).all():
-        raise ValueError(f"its {_ROPE_DIVISORS} is not {size // 2} positive numbers")
+        raise InputError(f"its {_ROPE_DIVISORS} is not {size // 2} positive numbers")
     llama3 = rope | {
         "rope_type": "llama3",
         "factor": float(divisors.max()),
@@ -218,7 +234,7 @@ def in_our_terms(file: GgufFile, config: Any) -> tuple[Listing, Fetch]:
         is_stray = end == "bias" and not module.endswith(biased)
         is_stray |= module.endswith(("q_norm", "k_norm")) and config.model_type != "qwen3"
         if is_stray or tensor.name not in ours:
-            raise ValueError(f"a {config.model_type} model has no place for {tensor.name}")
+            raise InputError(f"a {config.model_type} model has no place for {tensor.name}")
         name = ours[tensor.name]
         order = row_order(config, name, tensor.shape[0])
         plain[name] = fetch = partial(_rows, file, tensor.name, order)
@@ -246,7 +262,7 @@ def new_writer(model: Any) -> gguf.GGUFWriter:
     kind = _ARCHITECTURES.get(config.model_type)
     if kind is None or not type(model).__name__.endswith("ForCausalLM"):
         known = ", ".join(_ARCHITECTURES)
-        raise ValueError(
+        raise InputError(
             f"fewbits writes GGUF for {known} language models, not {type(model).__name__}"
         )
     _require_usual_layers(config)
@@ -277,13 +293,13 @@ def _window(config: Any) -> int | None:
 
 def _require_usual_layers(config: Any) -> None:
     if config.hidden_act not in ("silu", "swish"):
-        raise ValueError(f"llama.cpp runs this architecture with SiLU, not {config.hidden_act}")
+        raise InputError(f"llama.cpp runs this architecture with SiLU, not {config.hidden_act}")
     rotates = getattr(config, "no_rope_layers", None)
     if rotates and any(bool(each) != (index % 4 != 3) for index, each in enumerate(rotates)):
-        raise ValueError("llama.cpp leaves out SmolLM3's rotation in every fourth layer alone")
+        raise InputError("llama.cpp leaves out SmolLM3's rotation in every fourth layer alone")
     has_biases = getattr(config, "attention_bias", False) or getattr(config, "mlp_bias", False)
     if has_biases and config.model_type in ("qwen3", "smollm3"):
-        raise ValueError(f"llama.cpp runs {config.model_type} without biases")
+        raise InputError(f"llama.cpp runs {config.model_type} without biases")
 
 
 def _write_rope(writer: gguf.GGUFWriter, rope: dict[str, Any], size: int) -> None:
@@ -304,4 +320,4 @@ def _write_rope(writer: gguf.GGUFWriter, rope: dict[str, Any], size: int) -> Non
         if kind == "yarn":
             writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
     elif kind != "default":
-        raise ValueError(f"fewbits cannot write this model's {kind} scaling of positions to GGUF")
+        raise InputError(f"fewbits cannot write this model's {kind} scaling of positions to GGUF")

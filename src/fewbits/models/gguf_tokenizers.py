@@ -11,9 +11,17 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processor
 from tokenizers import pre_tokenizers as splitters
 from transformers.tokenization_utils_base import generate_merges
 
+from fewbits.errors import InputError
+from fewbits.numeric.schemas import require_schema
+
 _KEY = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
 _SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_SCHEMA = (
+    {"model": str, "pre": str, "tokens": [str], "merges": [str], "scores": list}
+    | {"token_type": [int], _TEMPLATE: str, f"{_TEMPLATE}s": [str]}
+    | {f"{name}_token_id": int for name in _SPECIAL.values()}
+)
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -49,7 +57,7 @@ def _name_of_splitter(splitter: Any, takes_whole_words: bool) -> str:
 
     found = [name for name in _PATTERNS if splitter and pieces(_splitter(name)) == pieces(splitter)]
     if not found:
-        raise ValueError(
+        raise InputError(
             f"this tokenizer splits text in none of the ways that fewbits can name to llama.cpp "
             f"({', '.join(_PATTERNS)})"
         )
@@ -61,7 +69,7 @@ def write(writer: gguf.GGUFWriter, tokenizer: Any, size: int) -> None:
     core = getattr(tokenizer, "backend_tokenizer", None)
     spec: Any = json.loads(core.to_str())["model"] if core else {"type": type(tokenizer).__name__}
     if core is None or spec["type"] != "BPE":
-        raise ValueError(f"fewbits writes BPE tokenizers to GGUF, not {spec['type']}")
+        raise InputError(f"fewbits writes BPE tokenizers to GGUF, not {spec['type']}")
     tokens, types = _vocabulary(tokenizer, size, spec["byte_fallback"])
     if spec["byte_fallback"]:
         # SentencePiece joins the pair that makes the best token, where BPE goes by the pair's rank.
@@ -99,7 +107,7 @@ def _vocabulary(tokenizer: Any, size: int, has_bytes: bool) -> tuple[list[str], 
         if index >= size and index in added:  # as a pad token may be, which the model never sees
             continue
         if index >= size:
-            raise ValueError(f"the tokenizer has more tokens than the model's {size}")
+            raise InputError(f"the tokenizer has more tokens than the model's {size}")
         tokens[index], types[index] = token, TokenType.NORMAL
         if has_bytes and re.fullmatch("<0x[0-9A-F]{2}>", token):
             types[index] = TokenType.BYTE
@@ -115,16 +123,17 @@ def _vocabulary(tokenizer: Any, size: int, has_bytes: bool) -> tuple[list[str], 
 def read(values: dict[str, Any]) -> Any:
     """None for a file that has no tokenizer."""
     said = {key.removeprefix(_KEY): value for key, value in values.items()}
+    require_schema(said, _SCHEMA, "")
     kind, tokens = said.get("model"), said.get("tokens")
     if not tokens:
         return None
     if kind not in ("gpt2", "llama"):
-        raise ValueError(f"its tokenizer is of the kind {kind}; fewbits reads gpt2 and llama")
+        raise InputError(f"its tokenizer is of the kind {kind}; fewbits reads gpt2 and llama")
     vocabulary = {token: index for index, token in enumerate(tokens)}
     special = {
         f"{ours}_token": tokens[index]
         for ours, theirs in _SPECIAL.items()
-        if (index := said.get(f"{theirs}_token_id", len(tokens))) < len(tokens)
+        if 0 <= (index := said.get(f"{theirs}_token_id", len(tokens))) < len(tokens)
     }
     name = _ALIASES.get(said.get("pre", ""), said.get("pre"))
     if kind == "gpt2":
@@ -160,7 +169,7 @@ def read(values: dict[str, Any]) -> Any:
 
 def _byte_level(vocabulary: dict[str, int], merges: list[str], name: str | None) -> Tokenizer:
     if name is None or name not in _PATTERNS:
-        raise ValueError(
+        raise InputError(
             f"its tokenizer splits text as {name or 'it does not say'}; "
             f"fewbits knows {', '.join(_PATTERNS)}"
         )
@@ -174,6 +183,8 @@ def _byte_level(vocabulary: dict[str, int], merges: list[str], name: str | None)
 def _sentencepiece(
     vocabulary: dict[str, int], said: dict[str, Any], unknown: str | None
 ) -> Tokenizer:
+    if len(said.get("scores", ())) != len(said["tokens"]):
+        raise InputError("its tokenizer does not have a score for each token")
     merges = generate_merges(vocabulary, dict(zip(said["tokens"], said["scores"], strict=True)))
     core = Tokenizer(
         models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)

@@ -10,6 +10,7 @@ import torch
 
 from fewbits.checkpoints.outputs import recipe_file
 from fewbits.checkpoints.sources import weight_bytes
+from fewbits.errors import InputError
 from fewbits.kernels.memory import release_spare
 from fewbits.models.budgeting import Planner, free_weights
 from fewbits.models.checks import check_recipe
@@ -81,7 +82,7 @@ class Job:
         self._trial = Trial(subject)
         has_logits = subject.batches and subject.skeleton.base_model is not subject.skeleton
         if budget and budget.max_kl and not has_logits:
-            raise ValueError(
+            raise InputError(
                 "--max-kl needs a model with a head, and inputs for it; use --size or --bits"
             )
 
@@ -164,5 +165,5 @@ class Job:
 
 def _kl(attempt: _Attempt) -> float:
     if attempt.report.kl is None:
-        raise ValueError("this model gives no logits, and so has no KL; use --size or --bits")
+        raise InputError("this model gives no logits, and so has no KL; use --size or --bits")
     return attempt.report.kl

@@ -14,6 +14,7 @@ from transformers.cache_utils import (
 )
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from fewbits.errors import InputError
 from fewbits.kernels.cache import CacheCodec, cache_codec
 from fewbits.models.batches import text_config
 from fewbits.numeric import dtypes
@@ -69,7 +70,7 @@ class PackedLayer(CacheLayerMixin):
         if self.stored is not None:
             held = *self.stored[0].shape[1:3], self.codec.dims
             if held != (sequences, heads, dims):
-                raise ValueError(
+                raise InputError(
                     f"this cache holds {held[0]} sequences with {held[1]} heads of {held[2]}, not "
                     f"{sequences} with {heads} of {dims}; use a new one"
                 )
@@ -85,7 +86,7 @@ class PackedLayer(CacheLayerMixin):
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         sequences, heads, tokens, dims = key_states.shape
         if value_states.shape != key_states.shape:
-            raise ValueError("a fewbits cache needs keys and values of the same shape")
+            raise InputError("a fewbits cache needs keys and values of the same shape")
         self.reserve(sequences, heads, dims, tokens, key_states.device)
 
     def update(
@@ -122,7 +123,7 @@ class PackedLayer(CacheLayerMixin):
 
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove > 0:
-            raise ValueError("crop takes the tokens to remove as a negative number")
+            raise InputError("crop takes the tokens to remove as a negative number")
         self.length = max(0, self.length + int(tokens_to_remove))
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
@@ -172,7 +173,7 @@ class KVCache(DynamicCache):
 def cached_layers(config: Any) -> int:
     layers = DynamicCache(config=config).layers
     if config.is_encoder_decoder or any(type(layer) not in _ATTENTION_LAYERS for layer in layers):
-        raise ValueError(
+        raise InputError(
             f"a fewbits cache suits decoders with attention in every layer, not {config.model_type}"
         )
     return len(layers)

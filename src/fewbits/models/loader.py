@@ -19,6 +19,7 @@ from transformers.utils import logging
 
 from fewbits.checkpoints.listing import Listing
 from fewbits.checkpoints.sources import Source, is_gguf
+from fewbits.errors import InputError
 from fewbits.models.skeletons import skeleton, untied_skeleton
 
 # Older checkpoints store these buffers, which a model computes for itself.
@@ -61,7 +62,7 @@ def check_listing(listing: Listing, config: Any, source: Source) -> None:
     """Raises if the files are far too small for the config, and names what the model leaves out."""
     model, held = skeleton(config), sum(tensor.elements for tensor in listing.tensors)
     if (wanted := model.num_parameters()) > 2 * held:  # memory is set aside as the config says
-        raise ValueError(f"{source} holds {held:,} values, but its config calls for {wanted:,}")
+        raise InputError(f"{source} holds {held:,} values, but its config calls for {wanted:,}")
     names = {tensor.name for tensor in listing.tensors}
     used = destinations(model, get_model_conversion_mapping(model), names)
     owner, unused = type(model).__name__, []
@@ -73,7 +74,7 @@ def check_listing(listing: Listing, config: Any, source: Source) -> None:
         if tensor.name in used or is_order or _COMPUTED.search(tensor.name):
             continue
         if tensor.read:
-            raise ValueError(f"{owner} has no place for {tensor.name}")
+            raise InputError(f"{owner} has no place for {tensor.name}")
         unused.append(tensor.name)
     if unused:
         warnings.warn(
@@ -111,7 +112,7 @@ class Loader:
         for mismatch in sorted(report.mismatched_keys):
             raise wrong_shape(*mismatch)
         for name in report.conversion_errors:
-            raise ValueError(f"the tensors that make up {name} are missing or of the wrong shapes")
+            raise InputError(f"the tensors that make up {name} are missing or of the wrong shapes")
         return report
 
     def finish(self, stored: Mapping[str, torch.Tensor], supplied: Collection[str]) -> Any:
@@ -136,17 +137,17 @@ def load_generation_config(model: Any, source: Source) -> None:
     except OSError:  # older models keep these settings in their config
         model.generation_config = read(str(source), "config.json", _from_model_config=True)
     except (ValueError, TypeError) as error:
-        raise ValueError(f"cannot use the generation_config.json of {source}: {error}") from None
+        raise InputError(f"cannot use the generation_config.json of {source}: {error}") from None
 
 
 def require_all(missing: Collection[str], source: Source) -> None:
     if missing:
         others = f", and {len(missing) - 1} more" * (len(missing) > 1)
-        raise ValueError(f"{source} lacks its tensor {min(missing)}{others}")
+        raise InputError(f"{source} lacks its tensor {min(missing)}{others}")
 
 
-def wrong_shape(name: str, found: Iterable[int], wanted: Iterable[int]) -> ValueError:
-    return ValueError(f"{name} has shape {list(found)}, but the config says {list(wanted)}")
+def wrong_shape(name: str, found: Iterable[int], wanted: Iterable[int]) -> InputError:
+    return InputError(f"{name} has shape {list(found)}, but the config says {list(wanted)}")
 
 
 @contextmanager

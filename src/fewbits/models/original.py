@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fewbits.errors import InputError
 from fewbits.models.batches import inference
 from fewbits.structure.slots import Slot, slots
 from fewbits.tensors.tensor import Tensor
@@ -64,16 +65,16 @@ class Original:
         for slot in self.slots:
             values = self.weight(slot)
             if isinstance(values, Tensor):
-                raise ValueError(
+                raise InputError(
                     f"{slot.name} is already quantized, to {values.format}; start from the original"
                 )
             if values.is_meta:
-                raise ValueError(
+                raise InputError(
                     f"{slot.name} is on the meta device; load the model's weights first"
                 )
             has_floats = values.is_floating_point() and values.numel()
             if has_floats and not torch.stack(values.aminmax()).isfinite().all():
-                raise ValueError(f"{slot.name} holds NaN or infinity; the model is damaged")
+                raise InputError(f"{slot.name} holds NaN or infinity; the model is damaged")
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

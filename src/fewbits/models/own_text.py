@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fewbits.errors import InputError
 from fewbits.kernels.memory import release_spare
 from fewbits.models.batches import inference, is_causal, longest_context, text_config
 from fewbits.models.conversion import convert
@@ -27,7 +28,7 @@ def own_text(
 ) -> list[object]:
     """Batches of one sequence each, the same every time. An int8 copy writes them."""
     if not is_causal(original.model):
-        raise ValueError(
+        raise InputError(
             f"gptq needs sample inputs, and a {type(original.model).__name__} cannot write its "
             "own; pass calibration=, or method='search'"
         )

@@ -2,7 +2,7 @@
 
 import glob
 import re
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fewbits.checkpoints.native import flatten, open_checkpoint
+from fewbits.errors import InputError
 from fewbits.kernels.memory import side_by_side
 from fewbits.models import skeletons
 from fewbits.models.adapters import support_adapters
@@ -48,11 +49,13 @@ class FewbitsConfig(QuantizationConfigMixin):
     ) -> None:
         require_known_version(format_version)
         if unknown:
-            raise ValueError(f"unknown quantization settings: {', '.join(unknown)}")
+            raise InputError(f"unknown quantization settings: {', '.join(unknown)}")
         self.quant_method = METHOD  # type: ignore[assignment]
         self.format_version = VERSION
         # JSON objects lose their order here, and the last matching override wins.
         if isinstance(recipe, dict):
+            if strange := recipe.keys() - {field.name for field in fields(Recipe)}:
+                raise InputError(f"unknown recipe settings: {', '.join(sorted(strange))}")
             recipe = Recipe(**recipe | {"overrides": dict(recipe.get("overrides", ()))})
         settings = as_recipe(recipe).to_dict()
         self.recipe: dict[str, Any] = settings | {
@@ -170,8 +173,11 @@ def _hold_place(model: nn.Module, name: str, weight: Tensor) -> None:
     if weight.shape != wanted:
         raise wrong_shape(name, weight.shape, wanted)
     codes = torch.empty(*weight._cell.encoded.codes.shape, 1, dtype=torch.uint8, device="meta")
-    module, _, attribute = name.rpartition(".")
-    model.get_submodule(module).register_parameter(attribute, nn.Parameter(codes, False))
+    path, _, attribute = name.rpartition(".")
+    module = model.get_submodule(path)
+    module.register_parameter(attribute, nn.Parameter(codes, False))
+    if len(module._parameters) == 1 and not module._buffers and not module._modules:
+        vars(module)["_is_hf_initialized"] = True  # or its initializer may read the wrong shape
 
 
 def narrowest(tensor: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,8 @@ from typing import Any, Self, TypeVar
 import torch
 import torch.distributed as dist
 
+from fewbits.errors import InputError
+
 _T = TypeVar("_T")
 _PATIENCE = timedelta(hours=12)  # the others wait while the first rank saves and times
 
@@ -68,7 +70,7 @@ class Ranks:
 
     def require_same(self, digest: Callable[[], str], what: str) -> None:
         if self.count > 1 and len(set(self.gather(digest()))) > 1:
-            raise ValueError(
+            raise InputError(
                 f"the ranks were given different {what}; give each all of them, "
                 "or pass distributed=False"
             )

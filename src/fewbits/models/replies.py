@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 import transformers
+from jinja2 import TemplateError
 
+from fewbits.errors import InputError
 from fewbits.models.batches import inference, is_causal, longest_context
 from fewbits.models.decoding import continue_prompts, generate
 from fewbits.models.skeletons import model_class, skeleton
@@ -30,9 +32,16 @@ def require_language_model(config: Any, source: str) -> None:
     is_listed = causal is not None and found in (causal, transformers.AutoModelForCausalLM)
     # Most vision-language models are not listed, though they continue text too.
     if not is_listed and not is_causal(skeleton(config)):
-        raise ValueError(
+        raise InputError(
             f"{source} is a {found.__name__}, and this command needs a causal language model"
         )
+
+
+def _apply_template(tokenizer: Any, turns: list[dict[str, Any]], **options: object) -> Any:
+    try:
+        return tokenizer.apply_chat_template(turns, **options)
+    except (TemplateError, ValueError) as error:
+        raise InputError(f"the model's chat template fails on a user's turn: {error}") from None
 
 
 def _user_turn(tokenizer: Any, text: str) -> list[dict[str, Any]]:
@@ -40,7 +49,7 @@ def _user_turn(tokenizer: Any, text: str) -> list[dict[str, Any]]:
 
     def keeps(content: object) -> bool:
         turn = [{"role": "user", "content": content}]
-        return _MARK in tokenizer.apply_chat_template(turn, tokenize=False)
+        return _MARK in _apply_template(tokenizer, turn, tokenize=False)
 
     needs_parts = not keeps(_MARK) and keeps([{"type": "text", "text": _MARK}])
     return [{"role": "user", "content": [{"type": "text", "text": text}] if needs_parts else text}]
@@ -48,7 +57,7 @@ def _user_turn(tokenizer: Any, text: str) -> list[dict[str, Any]]:
 
 def turn_opening(tokenizer: Any) -> str:
     """What the chat template puts before a user's first words."""
-    turn = tokenizer.apply_chat_template(_user_turn(tokenizer, _MARK), tokenize=False)
+    turn = _apply_template(tokenizer, _user_turn(tokenizer, _MARK), tokenize=False)
     return str(turn.partition(_MARK)[0])
 
 
@@ -56,12 +65,12 @@ def prompt_ids(tokenizer: Any, prompt: str, config: Any) -> list[int]:
     """The prompt as a user's turn where the tokenizer has a chat template, and else as it is."""
     if tokenizer.chat_template:
         turn = _user_turn(tokenizer, prompt)
-        encoded = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)
+        encoded = _apply_template(tokenizer, turn, add_generation_prompt=True, return_dict=True)
     else:
         encoded = tokenizer(prompt)
     ids, longest = list(encoded["input_ids"]), longest_context(config)
     if longest and len(ids) >= longest:
-        raise ValueError(f"the prompt has {len(ids)} tokens, but this model takes {longest} in all")
+        raise InputError(f"the prompt has {len(ids)} tokens, but this model takes {longest} in all")
     return ids
 
 

@@ -5,6 +5,8 @@ from typing import Any, Self
 
 import torch
 
+from fewbits.errors import InputError
+
 
 @dataclass(frozen=True)
 class Sampler:
@@ -42,14 +44,14 @@ class Sampler:
 
     def __post_init__(self) -> None:
         if self.do_sample and not 0 < self.temperature < torch.inf:
-            raise ValueError(
+            raise InputError(
                 f"the temperature must be above 0, not {self.temperature}; without sampling, the "
                 "likeliest token is taken"
             )
         if self.top_k < 0:
-            raise ValueError(f"top-k must be 0, for all tokens, or more; not {self.top_k}")
+            raise InputError(f"top-k must be 0, for all tokens, or more; not {self.top_k}")
         if not 0 < self.top_p <= 1:
-            raise ValueError(f"top-p must be above 0 and at most 1, not {self.top_p}")
+            raise InputError(f"top-p must be above 0 and at most 1, not {self.top_p}")
 
     def __call__(self, logits: torch.Tensor) -> torch.Tensor:
         """One token for each row."""
@@ -59,7 +61,7 @@ class Sampler:
         if not all(
             abs(row[token]) < torch.inf for row, token in zip(values, likeliest, strict=True)
         ):
-            raise ValueError("the model's logits are not finite; try wider activations or compute")
+            raise InputError("the model's logits are not finite; try wider activations or compute")
         if not self.do_sample:
             return torch.from_numpy(likeliest).to(logits.device)
         scores, tokens = torch.from_numpy(values), None

@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 from transformers import initialization
 
+from fewbits.errors import InputError
 from fewbits.structure.slots import kept_in_float32
 
 
@@ -41,7 +42,7 @@ def skeleton(config: Any, dtype: torch.dtype | None = None, kind: Any = None) ->
                 return kind.from_config(config, trust_remote_code=False)
             return kind._from_config(config)
     except (RuntimeError, ArithmeticError, TypeError, AssertionError) as error:
-        raise ValueError(f"the config of {config.name_or_path} makes no model: {error}") from None
+        raise InputError(f"the config of {config.name_or_path} makes no model: {error}") from None
 
 
 def untied_skeleton(config: Any) -> Any:

@@ -12,6 +12,7 @@ from fewbits.checkpoints.companions import companion_files
 from fewbits.checkpoints.headers import list_files
 from fewbits.checkpoints.native import load_tensors
 from fewbits.checkpoints.sources import weight_files
+from fewbits.errors import InputError
 from fewbits.kernels.backends import cpu_backend
 from fewbits.models import folders
 from fewbits.models.batches import check_inputs, is_causal, longest_context, windows
@@ -60,11 +61,11 @@ class Subject:
     ) -> None:
         self.source, self._samples, self.device = source, samples, as_device(device)
         if self.device.type == "meta":
-            raise ValueError("the meta device holds no values; use cpu")
+            raise InputError("the meta device holds no values; use cpu")
         cpu_backend()  # checks FEWBITS_ISA
         self.config = folders.load_config(source)
         if folders.is_quantized(self.config):
-            raise ValueError(
+            raise InputError(
                 f"{source} is already quantized; start from the original model, or use convert"
             )
         folders.refuse_adapter(source)
@@ -78,11 +79,11 @@ class Subject:
         longest = longest_context(self.config) if self._takes_text else None
         self.context = samples.context or min(_USUAL_CONTEXT, longest or _USUAL_CONTEXT)
         if longest and self.context > longest:
-            raise ValueError(f"{source} takes {longest} tokens at once; lower --context")
+            raise InputError(f"{source} takes {longest} tokens at once; lower --context")
         can_calibrate = self.is_causal or samples.calibration is not None
         self.method = method or ("gptq" if can_calibrate else "search")
         if self.method == "gptq" and not can_calibrate:
-            raise ValueError(
+            raise InputError(
                 f"gptq needs sample inputs, and {source} cannot write its own; "
                 "pass --calibration, or --method search"
             )
@@ -103,14 +104,14 @@ class Subject:
         if isinstance(given, Path):
             return self._read_tensors(given)
         if self.tokenizer is None:
-            raise ValueError(
+            raise InputError(
                 f"{self.source} takes {self.skeleton.main_input_name}, not text; "
                 "give a .safetensors file that holds them"
             )
         text = given[: _CHARACTERS_A_TOKEN * limit]
         ids = self.tokenizer(text, add_special_tokens=self.is_causal, verbose=False)["input_ids"]
         if len(ids) < 2:
-            raise ValueError(f"the text {text.strip()[:40]!r} is too short; give a longer one")
+            raise InputError(f"the text {text.strip()[:40]!r} is too short; give a longer one")
         if self.is_causal:
             return windows(torch.tensor(ids[:limit]), self.context)
         # An encoder expects its special tokens around each window.
@@ -125,11 +126,11 @@ class Subject:
     def _read_tensors(self, path: Path) -> list[object]:
         tensors, main = load_tensors(path), self.skeleton.main_input_name
         if main not in tensors:
-            raise ValueError(f"{path} has no tensor {main!r}, which {self.source} takes")
+            raise InputError(f"{path} has no tensor {main!r}, which {self.source} takes")
         if len({values.shape[:1] for values in tensors.values()}) > 1 or tensors[main].ndim < 2:
-            raise ValueError(f"each tensor of {path} must have one entry for each example, first")
+            raise InputError(f"each tensor of {path} must have one entry for each example, first")
         if not tensors[main].numel() or not all(t.isfinite().all() for t in tensors.values()):
-            raise ValueError(f"{path} is empty, or holds NaN or infinity")
+            raise InputError(f"{path} is empty, or holds NaN or infinity")
         pieces = zip(*(values.split(_EXAMPLES_AT_ONCE) for values in tensors.values()), strict=True)
         batches: list[object] = [dict(zip(tensors, piece, strict=True)) for piece in pieces]
         check_inputs(self.skeleton, batches)

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
+from fewbits.errors import InputError, InputTypeError
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
 from fewbits.numeric.formats import Format, as_format, require_makeable
@@ -48,7 +49,9 @@ class Arithmetic:
 
 def as_arithmetic(compute: object = None, accumulate: object = None) -> Arithmetic:
     if not (isinstance(compute, Hashable) and isinstance(accumulate, Hashable)):
-        raise TypeError("compute is a format, and accumulate a dtype or the name of a tensor core")
+        raise InputTypeError(
+            "compute is a format, and accumulate a dtype or the name of a tensor core"
+        )
     return _parsed(compute, accumulate)
 
 
@@ -67,11 +70,11 @@ def as_compute(compute: object) -> Format | None:
     format = require_makeable(as_format(compute))
     is_float = isinstance(format.dtype, FloatDType) and format.dtype.signed
     if not format.is_scaled and not is_float:
-        raise ValueError(
+        raise InputError(
             f"compute is a float such as bf16 or a scaled format such as int8:g32, not {format}"
         )
     if format.dtype.min >= 0 and not format.asymmetric:
-        raise ValueError(f"compute in {format} cannot hold negative activations; add :asym")
+        raise InputError(f"compute in {format} cannot hold negative activations; add :asym")
     return format
 
 
@@ -85,7 +88,7 @@ def as_accumulator(accumulate: object) -> Accumulator:
         return accumulate
     dtype = as_dtype(accumulate)
     if dtype == dtypes.boolean:
-        raise ValueError("products cannot be summed in bool; choose a float or an integer type")
+        raise InputError("products cannot be summed in bool; choose a float or an integer type")
     return None if dtype == dtypes.float32 else dtype
 
 

@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from decimal import Decimal
 
+from fewbits.errors import InputError
+
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.ASCII | re.IGNORECASE)
 
 
@@ -21,10 +23,10 @@ def as_budget(size: str | None, bits: float | None, max_kl: float | None) -> Bud
     options = {"--size": size, "--bits": bits, "--max-kl": max_kl}
     given = {name: value for name, value in options.items() if value is not None}
     if len(given) > 1:
-        raise ValueError(f"{' and '.join(given)} each set the budget; give only one")
+        raise InputError(f"{' and '.join(given)} each set the budget; give only one")
     for name, value in given.items():
         if not isinstance(value, str) and not 0 < value < math.inf:
-            raise ValueError(f"{name} must be a number above 0, not {value:g}")
+            raise InputError(f"{name} must be a number above 0, not {value:g}")
     return Budget(None if size is None else parse_size(size), bits, max_kl) if given else None
 
 
@@ -32,7 +34,7 @@ def parse_size(text: str) -> int:
     """90MB is 90 million bytes, and 90MiB is 90 times 2^20."""
     match = _SIZE.fullmatch(text.strip())
     if not match:
-        raise ValueError(f"{text!r} is not a size; write it as 90MB, 1.5GB or a count of bytes")
+        raise InputError(f"{text!r} is not a size; write it as 90MB, 1.5GB or a count of bytes")
     power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
     return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
 

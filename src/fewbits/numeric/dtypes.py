@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from fewbits.errors import InputError
 from fewbits.numeric.frozen import Frozen
 
 
@@ -245,22 +246,22 @@ def float_dtype(
     }
     specials = kinds.get((infinity, nan, negative_zero))
     if specials is None:
-        raise ValueError("nan=False and negative_zero=False each need infinity=False, and clash")
+        raise InputError("nan=False and negative_zero=False each need infinity=False, and clash")
     if (exponent_bits, mantissa_bits, specials) == (11, 52, Specials.IEEE) and bias in (None, 1023):
         return float64
     if exponent_bits not in range(2, 9) or mantissa_bits not in range(24):
-        raise ValueError(
+        raise InputError(
             "a float has 2 to 8 exponent bits and 0 to 23 mantissa bits, "
             f"not {exponent_bits!r} and {mantissa_bits!r}"
         )
     if infinity and mantissa_bits == 0:
-        raise ValueError("with no mantissa bit there is no code for NaN: pass infinity=False")
+        raise InputError("with no mantissa bit there is no code for NaN: pass infinity=False")
     bias = usual_bias(exponent_bits, specials) if bias is None else bias
     if bias in range(1, 128):
         dtype = FloatDType(int(exponent_bits), int(mantissa_bits), int(bias), specials)
         if dtype.max <= float32.max:
             return dtype
-    raise ValueError(f"the bias ({bias}) must be from 1 to 127 and keep values in float32's range")
+    raise InputError(f"the bias ({bias}) must be from 1 to 127 and keep values in float32's range")
 
 
 def _to_float32(value: float) -> float:
@@ -271,12 +272,12 @@ def codebook_dtype(values: Iterable[float]) -> CodebookDType:
     """A type whose code `i` stands for `values[i]`, held as float32."""
     given = [float(value) for value in values]
     if not 2 <= len(given) <= 256:
-        raise ValueError(f"a codebook has 2 to 256 values, not {len(given)}")
+        raise InputError(f"a codebook has 2 to 256 values, not {len(given)}")
     if not all(abs(value) <= float32.max for value in given):
-        raise ValueError("a codebook's values must be finite in float32")
+        raise InputError("a codebook's values must be finite in float32")
     held = tuple(map(_to_float32, given))
     if len(set(held)) < len(held):
-        raise ValueError("a codebook's values must differ from each other in float32")
+        raise InputError("a codebook's values must differ from each other in float32")
     return CodebookDType(held)
 
 

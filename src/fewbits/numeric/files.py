@@ -6,15 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from fewbits.errors import InputError
+
 
 def read_text(path: Path, most: int) -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(most + 1)
     except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     if len(text) > most:
-        raise ValueError(f"{path} has over {most:,} characters, the most that fewbits reads there")
+        raise InputError(f"{path} has over {most:,} characters, the most that fewbits reads there")
     return text
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
+from fewbits.errors import InputError
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
 from fewbits.numeric.frozen import Frozen
@@ -59,8 +60,8 @@ class Format(Frozen):
             given |= {name: value for name, value in keywords.items() if value is not None}
             self.__dict__.update(_complete(**given))
             self._check()
-        except ValueError as error:
-            raise ValueError(f"bad format {text or str(dtype)!r}: {error}") from None
+        except InputError as error:
+            raise InputError(f"bad format {text or str(dtype)!r}: {error}") from None
 
     @cached_property
     def is_scaled(self) -> bool:
@@ -100,29 +101,29 @@ class Format(Frozen):
         dtype, scale = self.dtype, self.scale_dtype
         if not self.is_scaled:
             if self.asymmetric or self.double_quant or self.offset or scale:
-                raise ValueError("asym, offset, scale= and dq need a granularity other than 'none'")
+                raise InputError("asym, offset, scale= and dq need a granularity other than 'none'")
             return
         has_float32_range = isinstance(dtype, FloatDType) and dtype.exponent_bits >= 8
         if has_float32_range or dtype.bits > 16 or dtype == dtypes.boolean or dtype.max <= 0:
-            raise ValueError(f"{dtype} cannot be scaled; leave the granularity out")
+            raise InputError(f"{dtype} cannot be scaled; leave the granularity out")
         if self.asymmetric and not isinstance(dtype, IntDType):
-            raise ValueError(f"a zero point is an integer code, and {dtype} is no integer type")
+            raise InputError(f"a zero point is an integer code, and {dtype} is no integer type")
         if not isinstance(scale, FloatDType) or (scale not in _WIDE_SCALES and scale.bits != 8):
-            raise ValueError(
+            raise InputError(
                 f"scales are float32, float16, bfloat16 or an 8-bit float, not {scale}"
             )
         is_plain = isinstance(dtype, IntDType) and not self.asymmetric and self.block[0] == 1
         if self.offset and not (is_plain and scale in (dtypes.float16, dtypes.float32)):
-            raise ValueError(
+            raise InputError(
                 "offset is for integers with no zero point, and float16 or float32 scales for "
                 "each row or group"
             )
         if self.double_quant and (scale.bits != 8 or not scale.signed):
-            raise ValueError(f"dq stores scales in a signed 8-bit float, not {scale}")
+            raise InputError(f"dq stores scales in a signed 8-bit float, not {scale}")
         if self.double_quant and self.granularity == "tensor":
-            raise ValueError("dq needs more than one scale; choose channel, gN or RxC")
+            raise InputError("dq needs more than one scale; choose channel, gN or RxC")
         if not scale.signed and isinstance(dtype, CodebookDType) and 0 not in dtype.values:
-            raise ValueError(f"neither {dtype} nor {scale} has a zero; choose another scale")
+            raise InputError(f"neither {dtype} nor {scale} has a zero; choose another scale")
 
 
 def as_format(x: object) -> Format:
@@ -138,7 +139,7 @@ def _cached_format(x: str | DType) -> Format:
 
 def require_makeable(format: Format) -> Format:
     if format.offset:
-        raise ValueError(
+        raise InputError(
             f"fewbits reads {format} from checkpoints, but does not quantize to it; "
             "use :asym, or call dequantize() before changing such a tensor"
         )
@@ -153,7 +154,7 @@ def _parse(text: str) -> dict[str, Any]:
     name, *options = (part.strip() for part in text.lower().split(":"))
     if name in PRESETS:
         if options:
-            raise ValueError(f"{name} takes no options; it stands for {PRESETS[name]}")
+            raise InputError(f"{name} takes no options; it stands for {PRESETS[name]}")
         return _parse(PRESETS[name])
     fields: dict[str, Any] = {"dtype": parse_dtype(name, PRESETS)}
     for option in options:
@@ -165,9 +166,9 @@ def _parse(text: str) -> dict[str, Any]:
         elif _GRANULARITY.fullmatch(option):
             field, value = "granularity", option
         else:
-            raise ValueError(f"unknown option {option!r}; write {GRAMMAR}, such as int4:g32")
+            raise InputError(f"unknown option {option!r}; write {GRAMMAR}, such as int4:g32")
         if field in fields:
-            raise ValueError(f"{option!r} clashes with an earlier option")
+            raise InputError(f"{option!r} clashes with an earlier option")
         fields[field] = value
     return fields
 
@@ -195,10 +196,10 @@ def _complete(
 def _canonical(granularity: str) -> str:
     match = _GRANULARITY.fullmatch(str(granularity).lower())
     if not match:
-        raise ValueError(f"granularity is none, tensor, channel, gN or RxC, not {granularity!r}")
+        raise InputError(f"granularity is none, tensor, channel, gN or RxC, not {granularity!r}")
     sizes = [int(size) for size in match.groups() if size]
     if 0 in sizes:
-        raise ValueError("a group needs at least one element")
+        raise InputError("a group needs at least one element")
     if sizes:
         return f"g{sizes[0]}" if match[1] else f"{sizes[0]}x{sizes[1]}"
     return "channel" if match[0] == "token" else match[0]

@@ -1,5 +1,7 @@
 """The most that fewbits reads. Each is far above real use, and is checked before the work."""
 
+from fewbits.errors import InputError
+
 TENSORS = 1_000_000  # in a checkpoint; safetensors itself limits a header to 100 MB
 LAYERS = 10_000  # transformers makes lists as long as a config says
 JSON_CHARACTERS = 100_000_000
@@ -13,5 +15,5 @@ GGUF_TEXT_BYTES = 1 << 26
 
 def require_at_most(count: int, most: int, what: str) -> int:
     if count > most:
-        raise ValueError(f"it claims {count:,} {what}, and fewbits reads at most {most:,}")
+        raise InputError(f"it claims {count:,} {what}, and fewbits reads at most {most:,}")
     return int(count)

@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable
 
+from fewbits.errors import InputError, InputTypeError
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType, Specials
 
@@ -50,7 +51,7 @@ def as_dtype(x: object) -> DType:
             return as_dtype(getattr(x, attribute))
     if type(x).__name__ == "Format":
         return parse_dtype(str(x))
-    raise TypeError(f"expected a dtype, its name or a tensor, not {type(x).__name__}")
+    raise InputTypeError(f"expected a dtype, its name or a tensor, not {type(x).__name__}")
 
 
 def parse_dtype(text: str, other_choices: Iterable[str] = ()) -> DType:
@@ -65,13 +66,19 @@ def parse_dtype(text: str, other_choices: Iterable[str] = ()) -> DType:
     ):  # torch and NumPy have these; no result widens to one
         return dtypes.IntDType(int(name.removeprefix("uint")), signed=False)
     if ":" in name or (name.startswith(("mxfp", "nvfp")) and "mxfp4" not in other_choices):
-        raise ValueError(f"{text!r} has scaling, but a bare dtype is needed here, such as 'int4'")
+        raise InputError(f"{text!r} has scaling, but a bare dtype is needed here, such as 'int4'")
     if name.startswith("codebook[") and name.endswith("]"):
-        return dtypes.codebook_dtype(map(float, name[len("codebook[") : -1].split(",")))
+        try:
+            values = [*map(float, name[len("codebook[") : -1].split(","))]
+        except ValueError:
+            raise InputError(
+                f"{text!r:.60} does not list numbers, as codebook[-1,0,1] does"
+            ) from None
+        return dtypes.codebook_dtype(values)
     if dtype := _own_float(name):
         return dtype
     hint = did_you_mean(name, [*dtypes.BUILT_IN, *ALIASES, *other_choices])
-    raise ValueError(f"unknown dtype {text!r}{hint or '; try int8, int4, nf4, fp8 or bf16'}")
+    raise InputError(f"unknown dtype {text!r}{hint or '; try int8, int4, nf4, fp8 or bf16'}")
 
 
 def _own_float(name: str) -> DType | None:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable
 from functools import lru_cache
 
+from fewbits.errors import InputTypeError
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType
 from fewbits.numeric.names import as_dtype
@@ -24,7 +25,7 @@ def result_type(*operands: object) -> DType:
     than that of the others. A scaled tensor counts as its `dtype`, an unscaled one as its storage.
     """
     if not operands:
-        raise TypeError("result_type needs at least one operand")
+        raise InputTypeError("result_type needs at least one operand")
     ranked = [((_category(dtype), kind), dtype) for dtype, kind in map(_operand, operands)]
     top = max(rank for rank, _ in ranked)
     return _promote(frozenset(dtype for rank, dtype in ranked if rank == top))
@@ -64,7 +65,9 @@ def _promote(given: frozenset[DType]) -> DType:
     for candidates in peers, built_in:
         if holders := _holders(candidates, peers, top):
             return min(holders, key=_preference)
-    raise TypeError(f"no dtype holds {' and '.join(sorted(map(str, peers)))}; cast one of them")
+    raise InputTypeError(
+        f"no dtype holds {' and '.join(sorted(map(str, peers)))}; cast one of them"
+    )
 
 
 def _holders(candidates: Iterable[DType], peers: set[DType], category: int) -> list[DType]:

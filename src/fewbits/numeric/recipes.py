@@ -13,6 +13,7 @@ from typing import Any, Literal, Self, TypeVar
 
 import tomli_w
 
+from fewbits.errors import InputError, InputTypeError, UserError
 from fewbits.numeric import dtypes, limits
 from fewbits.numeric.arithmetic import Accumulator, as_accumulator, as_compute
 from fewbits.numeric.dtypes import DType
@@ -55,7 +56,9 @@ class Recipe:
         overrides: Mapping[str, object] | None = None,
     ) -> None:
         if not isinstance(overrides, Mapping | None):
-            raise TypeError("overrides maps module names to formats, as in {'*.down_proj': 'int8'}")
+            raise InputTypeError(
+                "overrides maps module names to formats, as in {'*.down_proj': 'int8'}"
+            )
         limits.require_at_most(len(overrides or ()), limits.OVERRIDES, "overrides")
         self.__dict__.update(
             weights=read_setting("weights", _storage, weights),
@@ -111,17 +114,17 @@ def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
     text = read_text(Path(path), limits.RECIPE_CHARACTERS)
     try:
         if not (table := _parse_toml(text)):
-            raise ValueError('it sets nothing; start with a line such as weights = "iq4"')
+            raise InputError('it sets nothing; start with a line such as weights = "iq4"')
         settings = {key.lower(): value for key, value in table.items()}
         if len(settings) < len(table):
-            raise ValueError("a key is given twice, in different letter case")
+            raise InputError("a key is given twice, in different letter case")
         known = [field.name for field in fields(Recipe)]
         for key in settings.keys() - known:
             hint = did_you_mean(key, known) or f"; the keys are {', '.join(known)}"
-            raise ValueError(f"unknown key {key!r}{hint}")
+            raise InputError(f"unknown key {key!r}{hint}")
         Recipe(**settings)
-    except (ValueError, TypeError, RecursionError) as error:
-        raise ValueError(f"recipe {path}: {error}") from None
+    except (UserError, RecursionError) as error:
+        raise InputError(f"recipe {path}: {error}") from None
     return settings
 
 
@@ -129,10 +132,10 @@ def _parse_toml(text: str) -> dict[str, Any]:
     """An error quotes its line, since the cause may be invisible, as a no-break space is."""
     try:
         return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:
         place = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
-        raise ValueError(f"it is not TOML: {error}: {line[:80]!a}") from None
+        raise InputError(f"it is not TOML: {error}: {line[:80]!a}") from None
 
 
 def as_recipe(recipe: object) -> Recipe:
@@ -180,31 +183,33 @@ def read_setting(setting: str, parse: Callable[[object], _T], value: object) -> 
     """None for None or "none". An error names the setting."""
     try:
         return None if value is None or _is(value, "none") else parse(value)
-    except (ValueError, TypeError) as error:
+    except UserError as error:
         raise type(error)(f"{setting}: {error}") from None
 
 
 def _storage(value: object) -> Format:
     if isinstance(value, Mapping):
-        raise TypeError('expected a format; in TOML, quote a name that has dots: "*.down_proj"')
+        raise InputTypeError(
+            'expected a format; in TOML, quote a name that has dots: "*.down_proj"'
+        )
     format = as_format(value)
     if not format.is_scaled and (not format.dtype.is_floating_point or format.dtype.bits > 32):
-        raise ValueError(f"{format} cannot hold a model's values; try int8:g32 or bf16")
+        raise InputError(f"{format} cannot hold a model's values; try int8:g32 or bf16")
     if format.dtype.min >= 0 and not (format.asymmetric or format.offset):
-        raise ValueError(f"{format} holds no negative values; use a signed type, or add :asym")
+        raise InputError(f"{format} holds no negative values; use a signed type, or add :asym")
     return format
 
 
 def as_cache_format(value: object) -> Format:
     format = _storage(value)
     if format.is_scaled and format.block[0] != 1:
-        raise ValueError(
+        raise InputError(
             f"each token of a cache has its own scales, so {format} will not do; try int8:g32"
         )
     if format.is_scaled and format.dtype.bits > 8:
-        raise ValueError(f"a cache in {format.dtype} needs no scales; leave the granularity out")
+        raise InputError(f"a cache in {format.dtype} needs no scales; leave the granularity out")
     if format.asymmetric or format.offset or (format.scale_dtype and format.scale_dtype.bits < 16):
-        raise ValueError(
+        raise InputError(
             f"a cache has wide scales and no zero points, unlike {format}; try int4:g32"
         )
     return format
@@ -213,7 +218,7 @@ def as_cache_format(value: object) -> Format:
 def _activations(value: object) -> DType:
     dtype = as_dtype(value)
     if dtype not in _ACTIVATIONS:
-        raise ValueError(
+        raise InputError(
             f"layers pass on float32, bfloat16 or float16, not {dtype}; "
             "to multiply in a narrower type, set compute"
         )

@@ -3,6 +3,7 @@
 import math
 from fractions import Fraction
 
+from fewbits.errors import InputError
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType
 
 ROUNDING_MODES = "nearest_even", "nearest_away", "toward_zero", "up", "down", "stochastic"
@@ -11,7 +12,7 @@ ROUNDING_MODES = "nearest_even", "nearest_away", "toward_zero", "up", "down", "s
 def as_rounding_mode(name: str) -> str:
     mode = str(name).strip().lower()
     if mode not in ROUNDING_MODES:
-        raise ValueError(f"unknown rounding {name!r}; choose one of {', '.join(ROUNDING_MODES)}")
+        raise InputError(f"unknown rounding {name!r}; choose one of {', '.join(ROUNDING_MODES)}")
     return mode
 
 

@@ -6,6 +6,7 @@ The figures are from Khattak and Mikaitis (arXiv 2512.07004) and MMA-Sim (arXiv 
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fewbits.errors import InputError
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType, FloatDType
 from fewbits.numeric.promotion import holds
@@ -42,14 +43,14 @@ class TensorCore:
     def issue(self, x: DType, w: DType) -> Issued:
         """The narrowest instruction that takes every value of both types as it is."""
         if max(x.bits, w.bits) <= 8 and self.instructions[0].inputs[0].bits > 8:
-            raise ValueError(
+            raise InputError(
                 f"the {self.name} has no 8-bit float instruction; use h100, or set compute to fp16"
             )
         for instruction in self.instructions:
             a, b = (_input_for(instruction, operand) for operand in (x, w))
             if a and b:
                 return Issued(instruction, a, b)
-        raise ValueError(
+        raise InputError(
             f"no instruction of the {self.name} takes {x} and {w} exactly; "
             "set compute to tf32, bf16 or fp16"
         )

@@ -1,12 +1,14 @@
 """The version of the saved format, and the names that it fixes."""
 
+from fewbits.errors import InputError
+
 VERSION = 1
 VERSION_KEY, TENSORS_KEY = "fewbits.version", "fewbits.tensors"
 
 
 def require_known_version(version: object) -> None:
     if str(version) != str(VERSION):
-        raise ValueError(
+        raise InputError(
             f"this was saved in fewbits' format version {version}, but this release reads "
             f"version {VERSION}; upgrade fewbits"
         )

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from fewbits.errors import InputError
 from fewbits.kernels.linear import suits_int8
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import PLAIN, Arithmetic, as_arithmetic, code_type
@@ -36,7 +37,7 @@ def arithmetic_of(slot: Slot, recipe: Recipe, format: Format, device: torch.devi
 
 def _check_arithmetic(recipe: Recipe, formats: set[Format | None]) -> None:
     if recipe.weights is None and (recipe.accumulate or isinstance(recipe.compute, Format)):
-        raise ValueError("compute and accumulate apply to packed weights; set weights, say to fp32")
+        raise InputError("compute and accumulate apply to packed weights; set weights, say to fp32")
     for format in filter(None, formats):
         arithmetic = settle_arithmetic(recipe, format, torch.device("cpu"))
         compute = arithmetic.compute
@@ -44,7 +45,7 @@ def _check_arithmetic(recipe: Recipe, formats: set[Format | None]) -> None:
         w = x if compute and not compute.is_scaled else code_type(format, compute)
         arithmetic.accumulator_for(x, w)  # raises if a tensor core cannot take them
         if isinstance(recipe.accumulate, IntDType) and not arithmetic.sums_codes(x, w):
-            raise ValueError(
+            raise InputError(
                 f"sums in {recipe.accumulate} need integer weights and compute, not {w} and {x}"
             )
 
@@ -53,7 +54,7 @@ def check_weights(model: nn.Module, recipe: Recipe) -> None:
     """Raises if the recipe does not suit the weights of a model of this structure."""
     names = [name for slot in slots(model) if slot.role for name in slot.names]
     if not names:
-        raise ValueError(f"{type(model).__name__} has no linear layer, convolution or embedding")
+        raise InputError(f"{type(model).__name__} has no linear layer, convolution or embedding")
     for format in filter(None, {slot.format_in(recipe) for slot in slots(model)}):
         require_makeable(format)
     _check_arithmetic(recipe, {s.format_in(recipe) for s in slots(model) if s.is_multiplied})
@@ -61,7 +62,7 @@ def check_weights(model: nn.Module, recipe: Recipe) -> None:
         if not any(matches(name, pattern) for name in names):
             endings = {f"*.{name.rpartition('.')[2]}" for name in names if "." in name}
             hint = did_you_mean(pattern, {*names, *endings}, cutoff=0.5)
-            raise ValueError(
+            raise InputError(
                 f"the override {pattern!r} matches no module that is quantized"
                 + (hint or f"; their names are like {names[len(names) // 2]!r}")
             )

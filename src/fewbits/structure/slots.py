@@ -11,6 +11,7 @@ from typing import Literal
 import torch
 from torch import nn
 
+from fewbits.errors import InputError
 from fewbits.numeric import dtypes
 from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import Recipe, format_for, is_named
@@ -131,8 +132,8 @@ class Slot:
         """A complaint meanwhile says which weight it is about."""
         try:
             yield
-        except ValueError as error:
-            raise ValueError(f"{self.name}: {error}") from None
+        except InputError as error:
+            raise InputError(f"{self.name}: {error}") from None
 
     def set(self, value: torch.Tensor, requires_grad: bool = False) -> None:
         parameter = nn.Parameter(value, requires_grad)

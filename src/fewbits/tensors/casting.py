@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from fewbits.errors import InputTypeError
 from fewbits.kernels import wide
 from fewbits.kernels.backends import backend_for
 from fewbits.kernels.blocks import Blocks
@@ -44,7 +45,7 @@ def cast(
     """
     target, mode = as_dtype(dtype), as_rounding_mode(rounding)
     if saturate not in (None, True, False):
-        raise TypeError(f"saturate is True, False or None, not {saturate!r}")
+        raise InputTypeError(f"saturate is True, False or None, not {saturate!r}")
     saturate = saturates_by_default(target) if saturate is None else bool(saturate)
     source, seed = as_tensor(x, torch.float64), None
     if mode == "stochastic":
@@ -119,8 +120,12 @@ def convert(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     if function is not torch.Tensor.to:
         name = getattr(function, "__name__", "")
         if name == "_parse_to":
-            raise TypeError("a module cannot move to a fewbits dtype; use fewbits.quantize_model")
-        raise TypeError(f"torch's {name} takes no fewbits dtype; use fewbits.cast on its result")
+            raise InputTypeError(
+                "a module cannot move to a fewbits dtype; use fewbits.quantize_model"
+            )
+        raise InputTypeError(
+            f"torch's {name} takes no fewbits dtype; use fewbits.cast on its result"
+        )
     return _to(*args, **kwargs)
 
 

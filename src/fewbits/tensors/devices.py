@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from fewbits.errors import InputError
+
 
 class DeviceError(RuntimeError, ValueError):
     """torch raises RuntimeError for this, and to the command it is a bad argument."""
@@ -13,7 +15,7 @@ def as_device(name: Any) -> torch.device:
     try:
         device = torch.device(name)
     except RuntimeError:
-        raise ValueError(f"unknown device {name!r}; try cpu, cuda or cuda:0") from None
+        raise InputError(f"unknown device {name!r}; try cpu, cuda or cuda:0") from None
     if device.type in ("cpu", "meta"):
         return device
     module = getattr(torch, device.type, None)

@@ -4,6 +4,7 @@ A view shares the storage, a write encodes again, a few operators stay packed, a
 """
 
 import math
+import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -138,6 +139,12 @@ def _write(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
     if _updates_statistics(operator) and given.get("training", "no_" not in operator.name()):
         written += [given.get(name) for name in _STATISTICS]
     targets = {id(t): t for t in tree_leaves(written) if isinstance(t, Tensor)}
+    if any(target.is_leaf and target.grad is not None for target in targets.values()):
+        warnings.warn(
+            "a packed weight is rounded to its format after each step, so small updates are "
+            "rounded away; train its dequantize(), or use fewbits.training.prepare",
+            stacklevel=1,
+        )
     # Views of one storage are decoded together, or the last one's write would undo the others'.
     owners = {target._cell: target for target in targets.values()}
     storages = {cell: owner._decode_storage().clone() for cell, owner in owners.items()}

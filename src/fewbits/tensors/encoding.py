@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from fewbits.errors import InputError
 from fewbits.kernels.backends import backend_for
 from fewbits.kernels.blocks import Blocks
 from fewbits.kernels.encoded import Encoded
@@ -26,12 +27,12 @@ def measure(x: torch.Tensor, format: Format) -> tuple[torch.Tensor, Extents]:
     extents = Extents.of(matrix, blocks)
     if not is_so(extents.largest.isfinite()):
         count = int((~matrix.isfinite()).sum())
-        raise ValueError(
+        raise InputError(
             f"cannot quantize non-finite values: {count} of {matrix.numel()} are NaN or "
             "infinite in float32"
         )
     if format.dtype.min >= 0 and not format.asymmetric and not is_so(extents.low >= 0):
-        raise ValueError(f"{format} holds no negative values; use a signed type, or add :asym")
+        raise InputError(f"{format} holds no negative values; use a signed type, or add :asym")
     return matrix, extents
 
 
@@ -46,10 +47,10 @@ def encode_unscaled(x: torch.Tensor, dtype: DType) -> Encoded:
     return Encoded(blocks.format, blocks.shape, codes)
 
 
-def inexpressible(x: torch.Tensor, dtype: DType) -> ValueError:
+def inexpressible(x: torch.Tensor, dtype: DType) -> InputError:
     if x.isnan().any():
-        return ValueError(f"{dtype} has no NaN, and the values include one")
-    return ValueError(
+        return InputError(f"{dtype} has no NaN, and the values include one")
+    return InputError(
         f"a value is outside {dtype}'s range ({dtype.min:g} to {dtype.max:g}), and it has no "
         "infinity or NaN to overflow to; pass saturate=True"
     )

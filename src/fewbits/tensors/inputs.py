@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from fewbits.errors import InputTypeError
 from fewbits.kernels.encoded import Encoded
 from fewbits.kernels.packing import reinterpret
 from fewbits.kernels.torch_types import FLOATS
@@ -34,9 +35,9 @@ def as_tensor(x: object, python_floats: torch.dtype | None = None) -> torch.Tens
             else tensor
         )
     if not isinstance(x, torch.Tensor):
-        raise TypeError(f"expected a tensor, a NumPy array or a list, not {type(x).__name__}")
+        raise InputTypeError(f"expected a tensor, a NumPy array or a list, not {type(x).__name__}")
     if x.is_complex():
-        raise TypeError("complex numbers have no narrow type; try torch.view_as_real first")
+        raise InputTypeError("complex numbers have no narrow type; try torch.view_as_real first")
     if x.layout != torch.strided:
         x = x.to_dense()
     return (

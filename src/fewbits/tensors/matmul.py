@@ -2,6 +2,7 @@
 
 import torch
 
+from fewbits.errors import InputError, InputTypeError
 from fewbits.kernels.tracing import traceable
 from fewbits.numeric.arithmetic import Arithmetic, as_arithmetic
 from fewbits.tensors.backward import with_gradients
@@ -28,7 +29,7 @@ def matmul(a: object, b: object, compute: object = None, accumulate: object = No
         if not (a.ndim and b.ndim and a.shape[-1] == b.shape[-min(2, b.ndim)]) or not _broadcast(
             a, b
         ):
-            raise ValueError(f"cannot multiply shapes {list(a.shape)} and {list(b.shape)}")
+            raise InputError(f"cannot multiply shapes {list(a.shape)} and {list(b.shape)}")
         x, w = a[None] if a.ndim == 1 else a, b[None] if b.ndim == 1 else b.mT
         is_weight_first = isinstance(a, Tensor) and a.ndim == 2 and not isinstance(b, Tensor)
         if is_weight_first and arithmetic.accumulate is None:
@@ -58,12 +59,12 @@ def linear(
     x, w, bias = as_tensor(x), as_tensor(w), None if bias is None else as_plain(bias)
     with without_override():
         if w.ndim != 2 or x.ndim == 0 or x.shape[-1] != w.shape[1]:
-            raise ValueError(
+            raise InputError(
                 f"linear needs x of shape [..., n] and w of shape [out, n], not {list(x.shape)} "
                 f"and {list(w.shape)}"
             )
         if bias is not None and bias.shape != w.shape[:1]:
-            raise ValueError(f"the bias should have shape [{w.shape[0]}], not {list(bias.shape)}")
+            raise InputError(f"the bias should have shape [{w.shape[0]}], not {list(bias.shape)}")
         out = _multiply(x[None] if x.ndim == 1 else x, w, bias, arithmetic)
         return out[0] if x.ndim == 1 else out
 
@@ -75,7 +76,7 @@ def _multiply(
     is_narrow_integer = all(t.dtype.itemsize == 1 for t in (x, w))
     dtype = torch.int32 if is_narrow_integer else torch.promote_types(x.dtype, w.dtype)
     if bias is not None and bias.is_floating_point() and not dtype.is_floating_point:
-        raise TypeError(f"integer operands give {dtype}, so the bias must be integers too")
+        raise InputTypeError(f"integer operands give {dtype}, so the bias must be integers too")
     are_activations = not isinstance(x, Tensor) and x.dtype == dtype and dtype.is_floating_point
     if are_activations and isinstance(w, Tensor) and w.ndim == 2:
         return packed_linear(x, w, bias, arithmetic)

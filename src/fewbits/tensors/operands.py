@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from fewbits.errors import InputError
 from fewbits.kernels.backends import backend_for
 from fewbits.kernels.blocks import Blocks
 from fewbits.kernels.encoded import Encoded
@@ -95,7 +96,7 @@ def entering_codes(x: Stored | torch.Tensor, compute: Format | None) -> Factored
     if height > 1 and x.view.transposed().is_all_of(x.encoded):  # of 2-D blocks
         across = _stored_codes(x.encoded, compute)
         return Factored(across.codes.mT, across.span_scales(1).mT[..., ::height], height)
-    raise ValueError(
+    raise InputError(
         f"this accumulator sums codes, so the groups of {x.encoded.format} must run along the "
         "axis that is summed over; quantize the transpose instead"
     )
@@ -103,7 +104,7 @@ def entering_codes(x: Stored | torch.Tensor, compute: Format | None) -> Factored
 
 def _stored_codes(encoded: Encoded, compute: Format | None) -> Factored:
     if encoded.offset is not None or encoded.order is not None:
-        raise ValueError(
+        raise InputError(
             "this accumulator sums codes, which offsets or reordered columns do not allow; "
             "accumulate in a float type"
         )

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fewbits.errors import InputError
 from fewbits.kernels.blocks import Blocks
 from fewbits.kernels.encoded import Encoded
 from fewbits.kernels.packing import reinterpret, row_bytes
@@ -61,23 +62,23 @@ def _to_parts(encoded: Encoded) -> tuple[dict[str, Any], dict[str, torch.Tensor]
 def _from_parts(description: Mapping[str, Any], parts: Mapping[str, torch.Tensor]) -> Encoded:
     shape = tuple(description["shape"])
     if not all(type(size) is int and size >= 0 for size in shape):
-        raise ValueError(f"{list(shape)} is not a shape")
+        raise InputError(f"{list(shape)} is not a shape")
     blocks = Blocks(Format(description["format"]), shape)
     layout = part_layout(blocks, "order" in parts and blocks.format.is_scaled)
     if layout.keys() != parts.keys():
-        raise ValueError(f"{blocks.format} has the parts {[*layout]}, not {[*parts]}")
+        raise InputError(f"{blocks.format} has the parts {[*layout]}, not {[*parts]}")
     stored = {}
     for name, part in parts.items():
         wanted_shape, wanted_dtype = layout[name]
         if (part.shape, part.dtype) != layout[name]:
-            raise ValueError(
+            raise InputError(
                 f"its {name} should be {wanted_dtype} of shape {list(wanted_shape)}, "
                 f"but is {part.dtype} of shape {list(part.shape)}"
             )
         if part.is_floating_point() and not part.is_meta and not part.isfinite().all():
-            raise ValueError(f"its {name} is not finite")
+            raise InputError(f"its {name} is not finite")
         if name == "order" and not part.sort().values.equal(torch.arange(len(part)).to(part)):
-            raise ValueError("its order does not name each column once")
+            raise InputError("its order does not name each column once")
         as_bytes = (*wanted_shape[:1], *(n * part.itemsize for n in wanted_shape[1:2]))
         stored[name] = reinterpret(part, torch.uint8, as_bytes) if part.ndim > 1 else part
     return Encoded(blocks.format, shape, tiled_for=None, **stored)
@@ -103,7 +104,7 @@ def restore(description: Mapping[str, Any], plain: Mapping[str, torch.Tensor]) -
     if "folded" in description:
         view = View.contiguous(tuple(description["folded"]))
         if not (all(type(size) is int and size >= 0 for size in view.size) and view.folds(encoded)):
-            raise ValueError(f"{list(encoded.shape)} does not fold into {list(view.size)}")
+            raise InputError(f"{list(encoded.shape)} does not fold into {list(view.size)}")
     return wrap(
         Cell(encoded),
         dtypes[description["dtype"]],

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 import torch
 import torch.nn.functional as F
 
+from fewbits.errors import InputError
 from fewbits.kernels import linear as kernels
 from fewbits.kernels.accumulators import emulator_name, sum_products
 from fewbits.kernels.backends import is_on_gpu
@@ -127,7 +128,7 @@ def rounds_weight(w: Operand, compute: kernels.Compute, dtype: torch.dtype) -> b
 def _as_result(out: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if not dtype.is_floating_point and out.is_floating_point():
         if not out.isfinite().all():
-            raise ValueError(f"a sum overflowed, and the result's {dtype} has no infinity or NaN")
+            raise InputError(f"a sum overflowed, and the result's {dtype} has no infinity or NaN")
         return out.round().long().to(dtype)
     is_rounded_twice_by_torch = out.dtype == torch.float64 and dtype.itemsize == 2
     return cast(out, dtype) if is_rounded_twice_by_torch else out.to(dtype)

@@ -7,6 +7,7 @@ from typing import Self
 
 import torch
 
+from fewbits.errors import InputError
 from fewbits.kernels.backends import backend_for, round_to
 from fewbits.kernels.blocks import Blocks
 from fewbits.kernels.encoded import Encoded, encode_scaled
@@ -153,16 +154,16 @@ def given_scales(extents: Extents, scale: object, zero_point: object) -> Scales:
     """The user's own scales, which are never rounded: they stay float32 if they have to."""
     blocks = extents.blocks
     if scale is None:
-        raise ValueError("zero_point= needs scale= too")
+        raise InputError("zero_point= needs scale= too")
     values = _per_block("scale", scale, extents)
     if not values.isfinite().all() or ((values == 0) & (extents.largest != 0)).any():
-        raise ValueError("scale= must be finite, and zero only for values that are all zero")
+        raise InputError("scale= must be finite, and zero only for values that are all zero")
     if zero_point is None:
         zero_points = extents.zero_points(values)
     else:
         zero_points, dtype = _per_block("zero_point", zero_point, extents), blocks.format.dtype
         if not zero_points.equal(zero_points.round().clamp(dtype.min, dtype.max)):
-            raise ValueError(f"zero_point= must be whole numbers from {dtype.min} to {dtype.max}")
+            raise InputError(f"zero_point= must be whole numbers from {dtype.min} to {dtype.max}")
     scales = Scales(blocks, values, zero_points)
     is_held = not blocks.format.double_quant and scales.held(values).equal(values)
     return scales if is_held else scales.widened()
@@ -176,7 +177,7 @@ def _per_block(name: str, given: object, extents: Extents) -> torch.Tensor:
     try:
         return values.broadcast_to(blocks.scale_shape).reshape(extents.low.shape)
     except RuntimeError:
-        raise ValueError(
+        raise InputError(
             f"{name}= has shape {tuple(values.shape)}, but {blocks.format} on shape "
             f"{blocks.shape} needs one value or shape {blocks.scale_shape}"
         ) from None

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fewbits.errors import InputError
 from fewbits.kernels.encoded import Encoded
 from fewbits.tensors import views
 from fewbits.tensors.tensor import Cell, Tensor, wrap
@@ -33,7 +34,7 @@ def _stored_shape(size: tuple[int, ...], like: Encoded) -> tuple[int, ...]:
 def _room_for_shard(weight: Tensor, size: tuple[int, ...]) -> Tensor:
     cell = weight._cell
     if size[1:] != weight.shape[1:]:
-        raise ValueError("a packed weight can be sharded only along its first axis")
+        raise InputError("a packed weight can be sharded only along its first axis")
     shape = _stored_shape(size, cell.encoded)
     rows = torch.zeros(shape[:-1], dtype=torch.long, device=weight.device)
     room = _ShardCell(cell.encoded.take_rows(rows))

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch._tensor_str import _tensor_str
 
+from fewbits.errors import InputTypeError
 from fewbits.kernels.encoded import Encoded
 from fewbits.kernels.tracing import is_traced
 from fewbits.numeric import layouts
@@ -47,7 +48,7 @@ class Tensor(torch.Tensor):
     _arithmetic: Arithmetic  # how torch's own linear and matmul multiply by this tensor
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
-        raise TypeError("make a fewbits.Tensor with fewbits.cast or fewbits.quantize")
+        raise InputTypeError("make a fewbits.Tensor with fewbits.cast or fewbits.quantize")
 
     @property
     def format(self) -> Format:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
+from fewbits.errors import InputError
 from fewbits.kernels.adamw import MOMENTS, matrix_shape, moment_layout
 from fewbits.kernels.backends import backend_for
 from fewbits.kernels.interface import AdamRates, AdamStep
@@ -68,7 +69,7 @@ class AdamW(torch.optim.Optimizer):
     def _check_ready(self, parameter: torch.Tensor, state: DType) -> None:
         _check_parameter(parameter)
         if parameter.grad is not None and parameter.grad.layout != torch.strided:
-            raise ValueError("AdamW takes no sparse gradients; leave sparse=True out")
+            raise InputError("AdamW takes no sparse gradients; leave sparse=True out")
         if held := self.state.get(parameter):
             _check_moments(held, parameter, state)
 
@@ -98,7 +99,7 @@ class AdamW(torch.optim.Optimizer):
         """The saved `state` type comes along. A state of torch's own AdamW loads as float32."""
         groups = [{"state": "float32"} | group for group in state_dict["param_groups"]]
         if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
-            raise ValueError("the saved optimizer has other groups of parameters than this one")
+            raise InputError("the saved optimizer has other groups of parameters than this one")
         restored = {}
         for saved, own in zip(groups, self.param_groups, strict=True):
             _check_settings(saved)
@@ -136,22 +137,22 @@ def _check_settings(group: dict[str, Any]) -> None:
     group["state"] = as_state(group["state"]).name
     for name in "lr", "eps", "weight_decay":
         if not 0 <= group[name] < math.inf:
-            raise ValueError(f"{name} must be finite and not negative, but is {group[name]}")
+            raise InputError(f"{name} must be finite and not negative, but is {group[name]}")
     if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
-        raise ValueError(f"betas are two numbers from 0 to under 1, not {group['betas']}")
+        raise InputError(f"betas are two numbers from 0 to under 1, not {group['betas']}")
     for name in "amsgrad", "maximize":
         if group.get(name):
-            raise ValueError(f"fewbits' AdamW has no {name}")
+            raise InputError(f"fewbits' AdamW has no {name}")
 
 
 def _check_parameter(parameter: torch.Tensor) -> None:
     if isinstance(local(parameter), Tensor):
-        raise ValueError(
+        raise InputError(
             "a packed weight cannot be trained; add adapters, or train the original under "
             "prepare(model, weights=...)"
         )
     if parameter.dtype not in (torch.float32, torch.bfloat16):
-        raise ValueError(
+        raise InputError(
             f"AdamW trains float32 or bfloat16 parameters, not {parameter.dtype}; "
             "for float16, use prepare(model, compute='fp16')"
         )
@@ -160,7 +161,7 @@ def _check_parameter(parameter: torch.Tensor) -> None:
 def _check_moments(held: dict[str, Any], parameter: torch.Tensor, state: DType) -> None:
     layout = {name: (held[name].shape, held[name].dtype) for name in MOMENTS if name in held}
     if layout != moment_layout(state, parameter.shape) or "step" not in held:
-        raise ValueError(
+        raise InputError(
             f"the moments of a parameter of shape {list(parameter.shape)} are not those of "
             f"state={state.name!r}; were they made for another model or state?"
         )

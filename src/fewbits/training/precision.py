@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from fewbits.errors import InputError, InputTypeError
 from fewbits.kernels.hardware import multiplies_in
 from fewbits.numeric.arithmetic import as_compute
 from fewbits.numeric.formats import Format
@@ -50,16 +51,16 @@ def prepare(
     the first, so `prepare(model)` undoes it.
     """
     if not isinstance(model, nn.Module):
-        raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
+        raise InputTypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
     precision = Precision(_read("compute", compute), _read("gradients", gradients))
     saved = _read("saved_activations", saved_activations)
     recipe = read_setting("weights", lambda given: _trained_for(given, model, precision), weights)
     if not (members := slots(model)):
-        raise ValueError(f"{type(model).__name__} has no parameters to train")
+        raise InputError(f"{type(model).__name__} has no parameters to train")
     if any(is_sharded(slot.parameter) for slot in members):
-        raise ValueError("this model is sharded already; call prepare before fully_shard")
+        raise InputError("this model is sharded already; call prepare before fully_shard")
     if saved and saved.dtype.bits > 16:
-        raise ValueError(f"saved_activations: {saved} saves no memory; try int8 or bf16")
+        raise InputError(f"saved_activations: {saved} saves no memory; try int8 or bf16")
 
     _remove_forwards(model)
     if precision.compute or recipe:
@@ -83,11 +84,11 @@ def _trained_for(weights: object, model: nn.Module, precision: Precision) -> Rec
     if recipe.compute == "auto":
         recipe = replace(recipe, compute=precision.compute)
     if precision.compute not in (None, recipe.compute):
-        raise ValueError(f"the recipe's compute is {recipe.compute}, not {precision.compute}")
+        raise InputError(f"the recipe's compute is {recipe.compute}, not {precision.compute}")
     check_weights(model, recipe)
     for slot in slots(model):
         if isinstance(slot.parameter, Tensor):
-            raise ValueError(f"{slot.name} is quantized already; train the original, or adapters")
+            raise InputError(f"{slot.name} is quantized already; train the original, or adapters")
     return recipe
 
 

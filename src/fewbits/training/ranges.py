@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from fewbits.errors import InputError
 from fewbits.numeric.arithmetic import as_compute
 from fewbits.numeric.formats import PRESETS, Format, as_format, unscaled
 from fewbits.numeric.names import as_dtype
@@ -76,7 +77,7 @@ class RangeReport:
         """Whether nothing overflows, and underflow takes under 1% of the norm in every layer."""
         rows = [row for row in self.rows if row.format == str(_as_range(format))]
         if not rows:
-            raise ValueError(f"nothing has been recorded for {format}")
+            raise InputError(f"nothing has been recorded for {format}")
         return not any(map(_is_harmed, rows))
 
     def __repr__(self) -> str:
@@ -135,7 +136,7 @@ def range_report(
     loss_scale: judges gradients as if the loss were multiplied by this.
     """
     if not 0 < loss_scale < math.inf:
-        raise ValueError(f"loss_scale must be positive and finite, not {loss_scale}")
+        raise InputError(f"loss_scale must be positive and finite, not {loss_scale}")
     chosen = map(_as_range, formats or ("fp16", "e4m3", "e5m2", "e4m3:channel"))
     report, watched = RangeReport([*dict.fromkeys(chosen)], loss_scale), set()
 

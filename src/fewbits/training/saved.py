@@ -7,6 +7,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fewbits.algorithms.methods import quantize
+from fewbits.errors import InputError
 from fewbits.numeric.formats import Format
 
 _FEWEST = 256  # elements that are worth packing
@@ -86,7 +87,7 @@ class PackingSaved(torch.autograd.graph.saved_tensors_hooks):
             return _Mask(is_set, value) if (values == value).equal(is_set) else None
         try:
             return _Packed(values, self._format, origin.name().startswith("LogSoftmax"))
-        except ValueError:  # not finite, which has to reach the gradients as it is
+        except InputError:  # not finite, which has to reach the gradients as it is
             return None
 
 

@@ -14,6 +14,7 @@ from fewbits.checkpoints.listing import (
     ceil_div,
     grouped,
 )
+from fewbits.errors import InputError
 from fewbits.numeric.formats import Format
 
 _NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # that hold each of a word's eight outputs
@@ -29,7 +30,7 @@ def find(header: Header, settings: Settings) -> Iterator[Listed]:
     known = range(2, 9) if gptq.is_by_gptqmodel(settings) else [4]
     for bits in widths:
         if layout != "gemm" or bits not in known:
-            raise ValueError(f"fewbits reads AWQ's 4-bit gemm layout, not {bits}-bit {layout}")
+            raise InputError(f"fewbits reads AWQ's 4-bit gemm layout, not {bits}-bit {layout}")
     for module in header.stems(".qweight"):
         # Without a config, only the shapes tell it from GPTQ, whose tensors have the same names.
         codes, zero = (header.left.get(f"{module}.{end}") for end in ("qweight", "qzeros"))
@@ -48,9 +49,9 @@ def _layer(header: Header, module: str, widths: list[int]) -> Listed:
     header.take(f"{module}.qzeros", ["int32"], (groups, words))
     bits = next((bits for bits in widths if ceil_div(rows * bits, 32) == words), None)
     if bits is None:
-        raise ValueError(f"{words} words of {module}.qweight do not hold its {rows} outputs")
+        raise InputError(f"{words} words of {module}.qweight do not hold its {rows} outputs")
     if cols % groups:
-        raise ValueError(f"the {cols} inputs of {module} do not make {groups} equal groups")
+        raise InputError(f"the {cols} inputs of {module} do not make {groups} equal groups")
     granularity, dtype = grouped(cols // groups, cols), f"uint{bits}"
     format = Format(dtype, granularity, asymmetric=True, scale_dtype=scale.dtype)
 

@@ -1,6 +1,5 @@
 """bitsandbytes: 4-bit codes into a codebook, with plain or nested scales; and int8 by rows."""
 
-import json
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -19,15 +18,18 @@ from fewbits.checkpoints.listing import (
     ceil_div,
     positive,
 )
+from fewbits.errors import InputError
 from fewbits.numeric import dtypes
 from fewbits.numeric.formats import Format
+from fewbits.numeric.schemas import parse_json, require_schema
 
 _STATE = ".quant_state.bitsandbytes__"
+_STATE_SCHEMA = {"shape!": list, "blocksize!": int}
 
 
 def find(header: Header, settings: Settings) -> Iterator[Listed]:
     if settings and (header.stems(".weight_quant_state") or header.stems(".weight_scb")):
-        raise ValueError("fewbits does not read bitsandbytes' tensors as GPTQModel names them")
+        raise InputError("fewbits does not read bitsandbytes' tensors as GPTQModel names them")
     for kind in "nf4", "fp4":
         for name in header.stems(_STATE + kind):
             yield _four_bits(header, settings, name, kind)
@@ -41,7 +43,7 @@ def _four_bits(header: Header, settings: Settings, name: str, kind: str) -> List
     count, is_nested = 2 * header.take(name).bytes, f"{name}.nested_absmax" in header.left
     if (stored := header.left.get(f"{name}.absmax")) and len(stored.shape) == 2:
         # bitsandbytes does not restore the scales that it rearranged, and misreads them itself.
-        raise ValueError(
+        raise InputError(
             f"{name}.absmax is in the layout of bitsandbytes' CPU kernel; "
             "quantize the model again, and save it before it runs"
         )
@@ -71,11 +73,11 @@ def _four_bits(header: Header, settings: Settings, name: str, kind: str) -> List
 def _read_state(
     fetch: Fetch, key: str, codes: int, scales: int
 ) -> tuple[tuple[int, ...], int, dict[str, Any]]:
-    state = json.loads(fetch(key).tobytes())
+    state = parse_json(fetch(key).tobytes(), _STATE_SCHEMA, key)
     shape = tuple(positive(size, f"a size in {key}") for size in state["shape"])
     count, block = math.prod(shape), positive(state["blocksize"], f"the block size in {key}")
     if (count + count % 2, ceil_div(count, block)) != (codes, scales):
-        raise ValueError(
+        raise InputError(
             f"{key} says {list(shape)} in blocks of {block}, but there are {codes} codes and "
             f"{scales} scales"
         )
@@ -99,12 +101,13 @@ def _read_four_bits(name: str, state_key: str, is_nested: bool, fetch: Fetch) ->
 
 
 def _nested_scales(name: str, codes: Array, state: dict[str, Any], fetch: Fetch) -> Array:
+    require_schema(state, {"nested_blocksize!": int, "nested_offset!": float}, "its quant_state")
     outer = fetch(f"{name}.nested_absmax")
     span = positive(state["nested_blocksize"], "the nested block size")
     if len(outer) != ceil_div(len(codes), span):
-        raise ValueError(f"{len(outer)} nested scales do not fit {len(codes)} scales")
+        raise InputError(f"{len(outer)} nested scales do not fit {len(codes)} scales")
     if (dtype := state.get("nested_dtype", "float32")) not in FLOATS:
-        raise ValueError(f"its nested scales cannot be {dtype!r}")
+        raise InputError(f"its nested scales cannot be {dtype!r}")
 
     def rounded(values: Array) -> Array:
         """A model that was saved after it ran on a CPU has its scales decoded in 16 bits."""
@@ -122,7 +125,7 @@ def _eight_bits(header: Header, module: str) -> Listed:
 
     def read(fetch: Fetch) -> Fields:
         if has_layout and fetch(layout).any():
-            raise ValueError("it is in one of bitsandbytes' GPU layouts, not in rows")
+            raise InputError("it is in one of bitsandbytes' GPU layouts, not in rows")
         scale = fetch(f"{module}.SCB").astype(np.float32)[:, None] / np.float32(127)
         return Fields(Format("int8:channel"), fetch(name), scale)
 

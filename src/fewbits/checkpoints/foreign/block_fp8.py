@@ -19,6 +19,7 @@ from fewbits.checkpoints.listing import (
 )
 from fewbits.numeric.formats import Format
 
+SETTINGS = {"weight_block_size": ([int, int], None)}
 _CODES = "float8_e4m3fn", "float8_e5m2"
 _SCALE = "_scale_inv"  # despite which, values are multiplied by it
 

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,7 @@ from fewbits.checkpoints.listing import (
     grouped,
     positive,
 )
+from fewbits.errors import InputError
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import IntDType
 from fewbits.numeric.formats import Format, as_format
@@ -41,6 +43,20 @@ _LAYOUTS = {
     *PRESET_LAYOUTS.values(), "pack-quantized", "int-quantized", "float-quantized",
     "naive-quantized", "mixed-precision", "dense",
 }  # fmt: skip
+_ARGUMENTS = {
+    "num_bits": int,
+    "group_size": (int, None),
+    "strategy": (str, None),
+    "block_structure": ([int, int], str, None),
+}
+_SCHEME = {"targets!": [str], "format": (str, None)} | dict.fromkeys(
+    ("weights", "input_activations", "output_activations"), (_ARGUMENTS, None)
+)
+SETTINGS: dict[Any, Any] = {
+    "format": (str, None),
+    "sparsity_config": (dict, None),
+    "config_groups": ({str: _SCHEME}, None),
+}
 _SCALES = *FLOATS, "float8_e4m3fn", "uint8"  # the last is an exponent
 
 
@@ -58,22 +74,22 @@ def find(header: Header, settings: Settings) -> Iterator[Listed]:
 def _require_known_layouts(settings: Settings, groups: Mapping[str, Settings]) -> None:
     for layout in (each.get("format") for each in (settings, *groups.values())):
         if layout is not None and layout not in _LAYOUTS:
-            raise ValueError(f"fewbits does not read compressed-tensors' {layout} layout")
+            raise InputError(f"fewbits does not read compressed-tensors' {layout} layout")
     if (layout := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
-        raise ValueError(f"fewbits does not read compressed-tensors' {layout} layout")
+        raise InputError(f"fewbits does not read compressed-tensors' {layout} layout")
 
 
 def _require_nothing_unapplied(settings: Settings, groups: Mapping[str, Settings]) -> None:
     for key in "transform_config", "moe_sparsity_config":
         if settings.get(key):
-            raise ValueError(f"fewbits does not apply compressed-tensors' {key}")
+            raise InputError(f"fewbits does not apply compressed-tensors' {key}")
     for name, group in groups.items():
         # fewbits quantizes activations only as the inputs of a quantized weight.
         keys = ["output_activations"] + ["input_activations"] * (not group.get("weights"))
         for key in keys:
             # Fixed scales are stored tensors, which loading names as unused.
             if (group.get(key) or {}).get("dynamic") is True:
-                raise ValueError(f"fewbits does not quantize the {key} of its {name}")
+                raise InputError(f"fewbits does not quantize the {key} of its {name}")
 
 
 def _fp8_scheme(settings: Settings) -> Settings:
@@ -86,10 +102,17 @@ def _fp8_scheme(settings: Settings) -> Settings:
 
 def _scheme(targets: Mapping[str, Settings], module: str) -> Settings:
     """A module's own name counts first, then the patterns in sorted order, then its class."""
-    patterns = (t for t in sorted(targets) if t.startswith("re:") and re.match(t[3:], module))
+    patterns = (t for t in sorted(targets) if t.startswith("re:") and _matches(t[3:], module))
     kinds = ["Embedding"] * ("embed" in module) + ["Linear"]
     found = module if module in targets else next(patterns, None)
     return targets.get(found or next((kind for kind in kinds if kind in targets), ""), {})
+
+
+def _matches(pattern: str, module: str) -> bool:
+    try:
+        return bool(re.match(pattern, module))
+    except (re.error, RecursionError, OverflowError) as error:
+        raise InputError(f"its target {pattern!r:.60} is no regular expression: {error}") from None
 
 
 def _layer(header: Header, scheme: Settings, module: str) -> Iterator[Listed]:
@@ -102,11 +125,11 @@ def _layer(header: Header, scheme: Settings, module: str) -> Iterator[Listed]:
     codes_key = f"{name}_packed" if f"{name}_packed" in header.left else name
     kinds = ["int32", "uint8"] if codes_key != name else ["int8", "float8_e4m3fn"]
     if codes_key in header.left and header.left[codes_key].dtype in FLOATS:
-        raise ValueError(f"{name} has scales but no codes; save it with save_compressed=True")
+        raise InputError(f"{name} has scales but no codes; save it with save_compressed=True")
     codes = header.take(codes_key, kinds, (None, None))
     dtype, (rows, cols) = _element(header, name, codes, scale, said)
     if has_index and entry.shape != (cols,):
-        raise ValueError(f"{index} has {entry.shape[0]} entries for {cols} columns")
+        raise InputError(f"{index} has {entry.shape[0]} entries for {cols} columns")
     format = Format(
         dtype,
         _granularity(name, (rows, cols), scale.shape, said),
@@ -118,7 +141,8 @@ def _layer(header: Header, scheme: Settings, module: str) -> Iterator[Listed]:
         header.take(f"{name}_zero_point")
         parts += [Part("zero point", dtype.name, ".weight_zero_point")] * is_integer
     if has_outer := f"{name}_global_scale" in header.left or said.get("strategy") == "tensor_group":
-        header.take(f"{name}_global_scale", FLOATS)
+        if math.prod(header.take(f"{name}_global_scale", FLOATS).shape) != 1:
+            raise InputError(f"{name}_global_scale is not one number")
         parts.append(Part("divisor of scales", "float32", ".weight_global_scale"))
     parts += [Part("column order", "int32", ".weight_g_idx")] * has_index
 
@@ -128,17 +152,19 @@ def _layer(header: Header, scheme: Settings, module: str) -> Iterator[Listed]:
         scales = scales.reshape(len(scales) if scales.ndim else 1, -1)
         fields = Fields(format, _codes(fetch(codes_key), dtype.bits, cols), scales)
         if has_zero and not is_integer and fetch(f"{name}_zero_point").astype(np.float32).any():
-            raise ValueError("it is a float with zero points, which fewbits does not read")
+            raise InputError("it is a float with zero points, which fewbits does not read")
         if has_zero and is_integer:
             zero = fetch(f"{name}_zero_point")
             if zero.dtype == np.int32:
                 zero = _codes(zero.T, dtype.bits, len(scales)).T
+            if zero.size != scales.size:
+                raise InputError(f"it has {zero.size} zero points for {scales.size} scales")
             asymmetric = replace(format, asymmetric=True)
             fields = replace(fields, format=asymmetric, zero_point=zero.reshape(scales.shape))
         if has_outer:
             divisor = fetch(f"{name}_global_scale").astype(np.float32).item()
             if not 2**-126 < divisor < math.inf:
-                raise ValueError(f"its weight_global_scale is {divisor}")
+                raise InputError(f"its weight_global_scale is {divisor}")
             nested = replace(format, double_quant=True)
             fields = replace(fields, format=nested, outer_scale=1 / divisor)
         order = column_order(fetch(index), format.block[1] or cols) if has_index else None
@@ -167,7 +193,7 @@ def _element(
     rows, width = codes.shape
     if codes.dtype == "uint8":
         if (bits := said.get("num_bits", 4)) != 4:
-            raise ValueError(f"fewbits reads packed floats of 4 bits, but {name} has {bits}")
+            raise InputError(f"fewbits reads packed floats of 4 bits, but {name} has {bits}")
         return dtypes.float4_e2m1fn, (rows, 2 * width)
     if codes.dtype != "int32":
         return as_format(codes.dtype).dtype, (rows, width)
@@ -177,16 +203,16 @@ def _element(
             positive(n, f"a size of {name}") for n in header.peek(f"{name}_shape").tolist()
         )
         if height != rows:
-            raise ValueError(f"{name}_shape says {height} rows, but there are {rows}")
+            raise InputError(f"{name}_shape says {height} rows, but there are {rows}")
     elif said.get("group_size", 0) and said["group_size"] > 0:
         cols = scale.shape[-1] * said["group_size"]
     else:
-        cols = 32 * width // said["num_bits"]
+        cols = 32 * width // positive(said.get("num_bits"), "num_bits")
     bits = said.get("num_bits") or 32 * width // cols
     if bits not in range(2, 9):
-        raise ValueError(f"fewbits reads integers of 2 to 8 bits, but {name} has {bits}")
+        raise InputError(f"fewbits reads integers of 2 to 8 bits, but {name} has {bits}")
     if width not in (ceil_div(cols * bits, 32), ceil_div(cols, 32 // bits)):
-        raise ValueError(f"{width} words a row of {name} do not hold {cols} codes of {bits} bits")
+        raise InputError(f"{width} words a row of {name} do not hold {cols} codes of {bits} bits")
     return IntDType(bits), (rows, cols)
 
 
@@ -195,6 +221,8 @@ def _granularity(name: str, shape: tuple[int, int], scales: tuple[int, ...], sai
     if math.prod(scales) == 1:
         return "tensor"
     if isinstance(block, str):
+        if not re.fullmatch("[0-9]{1,9}x[0-9]{1,9}", block):
+            raise InputError(f"a block size cannot be {block!r:.60}")
         block = [*map(int, block.split("x"))]
     if block or scales[0] != rows:
         height, width = (positive(size, "a block size") for size in block or (128, 128))
@@ -204,7 +232,7 @@ def _granularity(name: str, shape: tuple[int, int], scales: tuple[int, ...], sai
         height, width = 1, group or ceil_div(cols, max(1, math.prod(scales[1:])))
         granularity = f"g{group}" if group else grouped(width, cols)
     if (*scales, 1)[:2] != (ceil_div(rows, height), ceil_div(cols, width)) or len(scales) > 2:
-        raise ValueError(f"{name} has shape {list(shape)}, which {list(scales)} scales do not fit")
+        raise InputError(f"{name} has shape {list(shape)}, which {list(scales)} scales do not fit")
     return granularity
 
 

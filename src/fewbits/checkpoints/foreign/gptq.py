@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,13 @@ from fewbits.checkpoints.listing import (
     grouped,
     positive,
 )
+from fewbits.errors import InputError
 from fewbits.numeric.formats import Format
 
+_LAYER_SETTINGS = {"bits": int, "group_size": int}
+SETTINGS: dict[Any, Any] = _LAYER_SETTINGS | {
+    "dynamic": ({str: (_LAYER_SETTINGS, None, False)}, None)
+}
 _WORDS = "int32", "int16", "int8", "int64"
 _LAYOUTS = "gptq", "gptq_v2", "gptq_p"
 # GPTQModel's earlier releases subtract these from every three words of 3-bit zero points. They
@@ -71,10 +76,10 @@ def _layout(settings: Settings) -> str:
     if said == {"gptq", "gptq_v2"} and settings.get("sym"):
         return "gptq"  # whose reader tells the two apart by a symmetric layer's zero points
     if len(said) > 1:
-        raise ValueError(f"its config gives both {' and '.join(sorted(said))} as the layout")
+        raise InputError(f"its config gives both {' and '.join(sorted(said))} as the layout")
     layout = said.pop() if said else "gptq"
     if layout not in _LAYOUTS:
-        raise ValueError(f"fewbits reads the layouts {', '.join(_LAYOUTS)}, not {layout}")
+        raise InputError(f"fewbits reads the layouts {', '.join(_LAYOUTS)}, not {layout}")
     return layout
 
 
@@ -82,7 +87,7 @@ def require_weights_alone(header: Header, settings: Settings) -> None:
     for key, effect in _NOT_APPLIED.items():
         is_stored = key == "adapter" and settings and header.stems(".lora_A")
         if settings.get(key) or is_stored:
-            raise ValueError(f"fewbits does not apply its {key}, which {effect}")
+            raise InputError(f"fewbits does not apply its {key}, which {effect}")
 
 
 def is_by_gptqmodel(settings: Settings) -> bool:
@@ -147,9 +152,9 @@ def _packing(
         # Widths that do not divide a word are packed 32 fields at a time.
         is_in_runs = word_bits == 32 and rows % 32 == cols % 32 == 0
         if not (bits in (2, 4, 8) or (bits in (3, 5, 6, 7) and is_in_runs)):
-            raise ValueError(f"GPTQ has no {bits}-bit layout of {rows} by {cols} in {codes.dtype}")
+            raise InputError(f"GPTQ has no {bits}-bit layout of {rows} by {cols} in {codes.dtype}")
         return _Packing(layout, bits, rows, cols, group, said)
-    raise ValueError(f"{module} has a shape, bits or groups which the config does not say")
+    raise InputError(f"{module} has a shape, bits or groups which the config does not say")
 
 
 def _refusal(module: str, packing: _Packing) -> str | None:
@@ -209,5 +214,5 @@ def column_order(groups: Array, size: int) -> Array | None:
     """The order that puts each group's columns together. None if they are already."""
     order, usual = groups.argsort(kind="stable"), np.arange(len(groups)) // size
     if (groups[order] != usual).any():
-        raise ValueError(f"its g_idx does not put {size} columns in each group")
+        raise InputError(f"its g_idx does not put {size} columns in each group")
     return None if (groups == usual).all() else order

@@ -11,6 +11,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from fewbits.checkpoints.assembly import take_apart, to_torch
 from fewbits.checkpoints.foreign import compressed_tensors_writer as writer
 from fewbits.checkpoints.foreign import vllm
+from fewbits.errors import InputError
 from fewbits.models import skeletons
 from fewbits.models.export.floats import Float
 from fewbits.models.export.target import (
@@ -32,14 +33,14 @@ class CompressedTensors(Float):
     def check(self, skeleton: Any, tokenizer: Any) -> None:
         # Experts cannot stay floats either: transformers takes for granted that they are packed.
         if experts := [slot.name for slot in slots(skeleton) if slot.kind == "experts"]:
-            raise ValueError(
+            raise InputError(
                 f"fewbits writes no experts to compressed-tensors, and {experts[0]} holds some; "
                 "use --to fewbits or float"
             )
         obstacles = self.obstacles(skeleton)
         weights = [slot.name for slot in slots(skeleton) if slot.role == "weights"]
         if weights and all(name in obstacles for name in weights):
-            raise ValueError(
+            raise InputError(
                 f"{weights[0]} and every other weight would stay a float, since "
                 f"{obstacles[weights[0]].reason}; use --to fewbits or float"
             )
@@ -82,7 +83,7 @@ class CompressedTensors(Float):
 
     def review(self, formats: Mapping[Slot, Format], compute: Format | None) -> None:
         if not (scaled := {slot: format for slot, format in formats.items() if format.is_scaled}):
-            raise ValueError("no linear layer of this model has scales; use --to float")
+            raise InputError("no linear layer of this model has scales; use --to float")
         doubts = {self._doubt(slot, format, compute): slot for slot, format in scaled.items()}
         for doubt in filter(None, doubts):
             warnings.warn(doubt, stacklevel=1)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from fewbits.algorithms.methods import quantize_under, shared_outer_scale
+from fewbits.errors import InputError
 from fewbits.models import skeletons
 from fewbits.models.export.target import (
     Target,
@@ -81,8 +82,8 @@ def _width_reasons(target: Target, recipe: Recipe, packed: dict[Slot, Format]) -
     return reasons
 
 
-def _not_held(target: Target, slot: Slot, wanted: str, nearest: Format) -> ValueError:
-    return ValueError(
+def _not_held(target: Target, slot: Slot, wanted: str, nearest: Format) -> InputError:
+    return InputError(
         f"{target.name} cannot hold {slot.name} in {wanted}; "
         f"the nearest format that it can is {nearest}"
     )
@@ -104,7 +105,7 @@ def _require_alike(
     first, *others = family
     for other in others:
         if storage(other)[0] != storage(first)[0]:
-            raise ValueError(
+            raise InputError(
                 f"vLLM joins {first.name} ({storage(first)[1]}) with {other.name} "
                 f"({storage(other)[1]}), and needs them in one format; give them the same override"
             )
@@ -164,7 +165,7 @@ def _requantize(target: Target, family: list[Slot], flaw: str, may: bool) -> lis
     cols = input_width(family[0])
     format = widest if target.holds(widest, cols) else target.nearest(widest, cols)
     if not may:
-        raise ValueError(
+        raise InputError(
             f"{target.name} cannot hold the values of {family[0].name} ({flaw}); "
             f"the nearest format is {format}. Pass --requantize to round them again, or "
             f"quantize the original with --to {target.name}"

@@ -15,6 +15,7 @@ from fewbits.checkpoints.companions import PROCESSOR, companion_files, is_among
 from fewbits.checkpoints.foreign import gguf
 from fewbits.checkpoints.outputs import recipe_file, require_replaceable
 from fewbits.checkpoints.sources import located
+from fewbits.errors import InputError
 from fewbits.models import gguf_generation, gguf_models, gguf_tokenizers
 from fewbits.models.export.target import (
     Output,
@@ -39,7 +40,7 @@ class Gguf(Target):
     def _writer(self, model: Any, tokenizer: Any) -> library.GGUFWriter:
         writer = gguf_models.new_writer(model)
         if tokenizer is None:
-            raise ValueError("a GGUF file needs the model's tokenizer, and this model has none")
+            raise InputError("a GGUF file needs the model's tokenizer, and this model has none")
         gguf_tokenizers.write(writer, tokenizer, model.config.vocab_size)
         gguf_generation.write(writer, model.generation_config, tokenizer)
         return writer
@@ -85,7 +86,7 @@ class Gguf(Target):
             if weight is not None and not self.holds(weight.format, input_width(slot)):
                 fields = take_apart(weight)
                 if np.abs(fields.scale).max() > np.finfo(np.float16).max:
-                    raise ValueError(f"{slot.name} is too large for GGUF's float16 scales")
+                    raise InputError(f"{slot.name} is too large for GGUF's float16 scales")
                 format = Format(fields.format, scale_dtype="float16")
                 narrow = replace(fields, format=format, scale=fields.scale.astype(np.float16))
                 slot.set(as_weight(assemble(narrow), weight._dtype, weight._arithmetic))
