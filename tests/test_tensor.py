@@ -339,3 +339,15 @@ def test_an_optimizer_step_is_rounded_once(optimizer, how):
         parameter.grad = gradient.clone()
         optimizer([parameter], lr=0.3, **{how: True}).step()
     assert ours.tolist() == fb.cast(theirs, "e4m3").tolist()
+
+
+def test_a_zeroth_power_is_the_identity():
+    assert fb.quantize(torch.randn(3, 3), "int4").matrix_power(0).tolist() == torch.eye(3).tolist()
+
+
+def test_attention_widens_16_bit_operands_without_rounding():
+    operands = [fb.quantize(5 * torch.randn(2, 2, 6, 8).bfloat16(), "nf4") for _ in range(3)]
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        actual = F.scaled_dot_product_attention(*operands)
+        expected = F.scaled_dot_product_attention(*(t.float().dequantize() for t in operands))
+    torch.testing.assert_close(actual, expected.bfloat16())

@@ -82,5 +82,6 @@ def _differs(tensor: Tensor, values: torch.Tensor) -> bool:
 for _function in (
     F.alpha_dropout, F.feature_alpha_dropout, F.dropout1d, F.dropout3d, F.gaussian_nll_loss,
     F.instance_norm, torch.instance_norm, torch.alpha_dropout_, torch.feature_alpha_dropout_,
+    torch.linalg.matrix_power, torch.matrix_power, torch.Tensor.matrix_power,
 ):  # fmt: skip
     SHORTCUTS[_function] = partial(_on_copies, _function)
