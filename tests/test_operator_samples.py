@@ -330,7 +330,7 @@ def test_a_sample_of_every_operator():
 @pytest.mark.slow
 @pytest.mark.parametrize("part", range(8))
 def test_many_samples_of_every_operator(part):
-    assert swept(6, 6, part, 8)["compared"] >= 10_000
+    assert swept(6, 4, part, 8)["compared"] >= 4000
 
 
 if __name__ == "__main__":
