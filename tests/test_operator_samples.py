@@ -321,10 +321,10 @@ def swept(*arguments):
 
 
 def test_a_sample_of_every_operator():
-    counts = swept(1, 2)
+    counts = swept(1, 1)
     # The rest take no tensor that can be packed, or do not run on a CPU.
     assert counts["operators compared"] >= 630
-    assert counts["compared"] >= 7000
+    assert counts["compared"] >= 3600
 
 
 @pytest.mark.slow

@@ -59,7 +59,7 @@ def _untyped_storage(tensor: Tensor) -> torch.UntypedStorage:
         return storage
     # It lasts as long as torch's own, since callers tell tensors apart by their storages.
     if "stand_in" not in vars(storage):
-        vars(storage)["stand_in"] = _NoStorage(storage.nbytes(), device="meta")
+        vars(storage)["stand_in"] = _NoStorage(storage.nbytes(), device="meta")  # type: ignore[no-untyped-call]
     return vars(storage)["stand_in"]  # type: ignore[no-any-return]
 
 
