@@ -14,7 +14,7 @@ from llama_peer import Peer, require_fast_build, write_gguf
 from timing import against, describe_machine, median_results, print_header, print_row, wikitext
 
 import fewbits as fb
-from fewbits.models.fusion import describe_path
+from fewbits.inference.fused_forward import describe_path
 
 PROMPT, STEPS, LONG, BATCH = 256, 32, 4096, 8
 # llama.cpp's name for each format, and the targets for reading and generating.

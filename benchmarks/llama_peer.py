@@ -11,9 +11,9 @@ import llama_cpp
 import numpy as np
 import torch
 
-from fewbits.models.export import TARGETS
-from fewbits.models.export.target import Output
-from fewbits.models.folders import load_tokenizer
+from fewbits.io.export import TARGETS
+from fewbits.io.export.target import Output
+from fewbits.io.load import load_tokenizer
 
 Type = gguf.GGMLQuantizationType
 _SILENCE = llama_cpp.llama_log_callback(lambda *_: None)

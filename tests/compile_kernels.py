@@ -17,10 +17,11 @@ from triton.backends.compiler import GPUTarget
 
 import fewbits as fb
 from fewbits.kernels import backends
-from fewbits.kernels.encoded import Encoded
-from fewbits.kernels.gpu import adamw, backend, linear
-from fewbits.kernels.interface import NEAREST, Rounding, Scaling
-from fewbits.tensors.tensor import Cell, wrap
+from fewbits.kernels.storage.encoded import Encoded
+from fewbits.kernels.triton import adamw, backend
+from fewbits.kernels.ops import triton_linear
+from fewbits.kernels.base.interface import NEAREST, Rounding, Scaling
+from fewbits.tensors.core.tensor import Cell, wrap
 
 
 def weight(format, dtype=torch.bfloat16, shape=(8192, 8192)):
@@ -96,7 +97,7 @@ def main(architecture, *names, report=None):
     triton.runtime.driver.set_active(Mock(**{f"{k}.return_value": v for k, v in answers.items()}))
     for module in adamw, backend, linear:
         module.launch = compile_instead
-    linear.capability, linear.processors = lambda _: divmod(architecture, 10), lambda _: 132
+    triton_linear.capability, triton_linear.processors = lambda _: divmod(architecture, 10), lambda _: 132
     backends._FASTEST = backend.TritonBackend()
     os.environ.pop("FEWBITS_ISA", None)
     for case, run in cases().items():

@@ -101,14 +101,14 @@ def main(scratch):
 
     import fewbits as fb
     from fewbits.cli.main import main as command
-    from fewbits.models import speed
-    from fewbits.models.export.target import Target
+    from fewbits.evaluation import throughput
+    from fewbits.io.export.target import Target
 
     source, here = f"{scratch}/original", ["--device=other", "--json"]
     tiny_model(num_hidden_layers=1).save_pretrained(source)
     byte_tokenizer().save_pretrained(source)
     Target.candidates = "int4:g32", "int8:g32"  # each operator is slow here
-    speed._REPLY_TOKENS = 2
+    throughput._REPLY_TOKENS = 2
     short = ["--max-tokens=32", "--calibration-tokens=8", "--context=32", *here]
     for arguments in (
         [

@@ -9,7 +9,7 @@ from support import FORMATS, assert_identical, assert_same_storage, on_backend
 import fewbits as fb
 from fewbits.kernels import _core, cpu
 from fewbits.kernels.backends import REFERENCE
-from fewbits.kernels.interface import Scaling
+from fewbits.kernels.base.interface import Scaling
 
 
 def quantized_on(backend, x, format):

@@ -8,11 +8,11 @@ from tiny import save_tiny_model, tiny_model, token_ids
 
 import fewbits as fb
 from fewbits.algorithms.allocation import Ladder, Option
-from fewbits.kernels.linear import suits_int8
-from fewbits.models.export.target import Target
-from fewbits.models.original import Original
-from fewbits.models.sensitivity import measure_sensitivity
-from fewbits.models.worker import Worker
+from fewbits.kernels.ops.linear import suits_int8
+from fewbits.io.export.target import Target
+from fewbits.execution.float_model import Original
+from fewbits.quantization.sensitivity import measure_sensitivity
+from fewbits.execution.run_context import Worker
 from fewbits.numeric.budgets import parse_size
 
 

@@ -5,13 +5,13 @@ import pytest
 from tiny import save_tiny_model, tiny_model, token_ids
 
 import fewbits as fb
-from fewbits.models.comparison import Row, mark
-from fewbits.models.culprits import lossy_layers
-from fewbits.models.original import Original
-from fewbits.models.report import Report
-from fewbits.models.sensitivity import measure_sensitivity
-from fewbits.models.speed import Run
-from fewbits.models.worker import Worker
+from fewbits.workflows.compare import Row, mark
+from fewbits.evaluation.loss_attribution import lossy_layers
+from fewbits.execution.float_model import Original
+from fewbits.evaluation.report import Report
+from fewbits.quantization.sensitivity import measure_sensitivity
+from fewbits.evaluation.throughput import Run
+from fewbits.execution.run_context import Worker
 
 SHORT = "--max-tokens", 200, "--calibration-tokens", 1024
 

@@ -12,7 +12,7 @@ from support import relative_error
 from tiny import logits
 
 import fewbits as fb
-from fewbits.numeric.versions import VERSION
+from fewbits.utils.versions import VERSION
 
 FIXTURES = Path(__file__).parent / "fixtures"
 MORE = FIXTURES / "version-1" / "more"

@@ -7,11 +7,13 @@ import torch
 from tiny import byte_tokenizer, token_ids, vision_language_model
 
 import fewbits as fb
-from fewbits.models import batches, replies, sensitivity
-from fewbits.models.kv_cache import CACHE
-from fewbits.models.original import Original
-from fewbits.models.own_text import _openings
-from fewbits.models.worker import Worker
+from fewbits.execution import batches
+from fewbits.inference import chat
+from fewbits.quantization import sensitivity
+from fewbits.inference.kv_cache import CACHE
+from fewbits.execution.float_model import Original
+from fewbits.quantization.self_calibration import _openings
+from fewbits.execution.run_context import Worker
 
 pytestmark = pytest.mark.filterwarnings("ignore:calibration never reached")
 KINDS = ["gemma3", "llava"]
@@ -92,5 +94,5 @@ def test_a_template_that_reads_only_parts_gets_the_prompt():
         "{% for part in m.content | selectattr('type', 'equalto', 'text') %}{{ part.text }}"
         "{% endfor %}.{% endfor %}"
     )
-    assert tokenizer.decode(replies.prompt_ids(tokenizer, "Hi", None)) == "USER: Hi."
-    assert replies.turn_opening(tokenizer) == "USER: "
+    assert tokenizer.decode(chat.prompt_ids(tokenizer, "Hi", None)) == "USER: Hi."
+    assert chat.turn_opening(tokenizer) == "USER: "

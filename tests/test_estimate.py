@@ -11,11 +11,11 @@ from tiny import tiny_model, token_ids, vision_language_model
 from torch.utils.flop_counter import FlopCounterMode
 
 import fewbits as fb
-from fewbits.kernels.fused import Program
-from fewbits.models.estimation import Estimator
-from fewbits.models.fusion import describe_path
-from fewbits.models.kv_cache import CACHE
-from fewbits.models.skeletons import skeleton
+from fewbits.kernels.ops.fused import Program
+from fewbits.workflows.memory_estimate import Estimator
+from fewbits.inference.fused_forward import describe_path
+from fewbits.inference.kv_cache import CACHE
+from fewbits.modules.meta_model import skeleton
 
 ODD_CONFIGS = [
     *((kind, {}) for kind in ("llama", "mistral", "qwen2", "smollm3", "gpt2", "mixtral")),

@@ -12,9 +12,9 @@ from support import relative_error
 from tiny import logits, tiny_model, token_ids
 
 import fewbits as fb
-from fewbits.kernels.fused import Program
-from fewbits.models.fusion import describe_path
-from fewbits.models.kv_cache import CACHE
+from fewbits.kernels.ops.fused import Program
+from fewbits.inference.fused_forward import describe_path
+from fewbits.inference.kv_cache import CACHE
 
 EXACT = fb.Recipe("int8", compute=None)
 SLIDING = {"use_sliding_window": True, "sliding_window": 9}

@@ -8,7 +8,7 @@ from test_fusion import quantized, unfused
 from tiny import tiny_model, token_ids
 
 import fewbits as fb
-from fewbits.models.sampling import Sampler
+from fewbits.inference.sampling import Sampler
 
 
 def padded_prompts():

@@ -11,10 +11,10 @@ from test_generate import padded_prompts
 from tiny import byte_tokenizer, tiny_model, token_ids
 
 import fewbits as fb
-from fewbits.models import decoding, replies
-from fewbits.models.original import Original
-from fewbits.models.own_text import own_text
-from fewbits.models.worker import Worker
+from fewbits.inference import generate, chat
+from fewbits.execution.float_model import Original
+from fewbits.quantization.self_calibration import own_text
+from fewbits.execution.run_context import Worker
 
 # Greedy generation writes the same with these as without.
 SET_ASIDE = [
@@ -89,7 +89,7 @@ def test_settings_that_change_nothing(model, settings):
     configure(model, **settings)
     assert torch.equal(fb.generate(model, ids, 6, attention_mask=mask, pad_token_id=0), expected)
     with torch.no_grad():
-        assert bool(decoding._lean_body(model, False)) == (model.config.model_type == "llama")
+        assert bool(generate._lean_body(model, False)) == (model.config.model_type == "llama")
 
     options = {"attention_mask": mask, "cache": fb.KVCache(model.config, "fp32")}
     fb.generate(model, ids[:, :-2], 1, **options | {"attention_mask": mask[:, :-2]})
@@ -150,8 +150,8 @@ def test_stop_strings_without_a_tokenizer(model, tmp_path):
     for model.name_or_path, cause in ("", "is empty"), (str(tmp_path), "has none"):
         with pytest.raises(ValueError, match=f"stop_strings need its tokenizer, but .* {cause}"):
             fb.generate(model, [1, 2], 4)
-    assert replies.reply(model, byte_tokenizer(), [1, 2], 4).tokens
-    assert replies.reading_speed(model, [1, 2]) > 0
+    assert chat.reply(model, byte_tokenizer(), [1, 2], 4).tokens
+    assert chat.reading_speed(model, [1, 2]) > 0
 
 
 def test_calibration_text_ignores_the_settings():

@@ -8,8 +8,8 @@ from torch import nn
 
 import fewbits as fb
 from fewbits.algorithms.feedback import Curvature, quantize_with_feedback
-from fewbits.models.calibration import hessian
-from fewbits.models.ranks import Ranks
+from fewbits.quantization.statistics import hessian
+from fewbits.execution.distributed import Ranks
 
 EXACT = fb.Recipe(compute=None)
 

@@ -12,12 +12,12 @@ from tiny import logits, tiny_model, token_ids
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fewbits as fb
-from fewbits.kernels import waiting
+from fewbits.kernels.base import synchronization
 from fewbits.kernels.backends import REFERENCE, backend_for
-from fewbits.kernels.encoded import Encoded
-from fewbits.kernels.interface import Scaling
+from fewbits.kernels.storage.encoded import Encoded
+from fewbits.kernels.base.interface import Scaling
 from fewbits.numeric.rounding import ROUNDING_MODES
-from fewbits.tensors.tensor import Cell, wrap
+from fewbits.tensors.core.tensor import Cell, wrap
 
 pytest.importorskip("triton", reason="Triton is for Linux")
 HAS_GPU = torch.cuda.is_available()
@@ -35,7 +35,8 @@ DTYPES = [
 def launched(monkeypatch):
     """The names of the kernels that a test runs."""
     monkeypatch.setenv("FEWBITS_ISA", "" if HAS_GPU else "triton")
-    from fewbits.kernels.gpu import adamw, backend, launch, linear
+    from fewbits.kernels.triton import adamw, backend, launch
+    from fewbits.kernels.ops import triton_linear
 
     names = []
 
@@ -279,7 +280,7 @@ def test_training_products(compute):
 
 
 def test_a_model_runs_and_says_which_kernel():
-    from fewbits.models.inventory import inventory
+    from fewbits.evaluation.size_breakdown import inventory
 
     with on_backend("reference"):
         recipe = fb.Recipe("nf4", compute=None, kv_cache="int8")

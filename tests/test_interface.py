@@ -14,7 +14,7 @@ import typer.main
 import fewbits as fb
 import fewbits.hf
 from fewbits.cli.main import app
-from fewbits.models.report import Report
+from fewbits.evaluation.report import Report
 from fewbits.training.ranges import Range, RangeReport
 
 

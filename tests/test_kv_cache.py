@@ -9,7 +9,7 @@ from test_fusion import quantized, unfused
 from tiny import logits, tiny_model, token_ids
 
 import fewbits as fb
-from fewbits.models.kv_cache import CACHE
+from fewbits.inference.kv_cache import CACHE
 
 # Each format's bits an element in heads of 64, and the error that it may have.
 FORMATS = {

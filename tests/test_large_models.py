@@ -10,11 +10,12 @@ from support import under_two_ranks
 from tiny import byte_tokenizer, tiny_model, token_ids
 
 import fewbits as fb
-from fewbits.models import folders, gptq
-from fewbits.models.evaluation import Judge
-from fewbits.models.reference import Reference
-from fewbits.models.streaming import StreamedOriginal
-from fewbits.models.worker import Worker
+from fewbits.io import load
+from fewbits.quantization import gptq_pass
+from fewbits.evaluation.loss import Judge
+from fewbits.evaluation.teacher_outputs import Reference
+from fewbits.io.streaming import StreamedOriginal
+from fewbits.execution.run_context import Worker
 
 
 def same_weights(first, second):
@@ -23,7 +24,7 @@ def same_weights(first, second):
 
 
 def streamed(folder):
-    return StreamedOriginal(str(folder), folders.load_config(folder), torch.device("cpu"))
+    return StreamedOriginal(str(folder), load.load_config(folder), torch.device("cpu"))
 
 
 @pytest.mark.filterwarnings("ignore:calibration never reached")
@@ -86,7 +87,7 @@ def test_a_missing_tensor_is_named(run, tmp_path):
 @pytest.fixture
 def interrupted(quantize, monkeypatch, tmp_path):
     """Stops a run within its second block. The result lists the weights rounded since."""
-    rounded, real = [], gptq.quantize_with_feedback
+    rounded, real = [], gptq_pass.quantize_with_feedback
 
     def counted(weight, *others):
         rounded.append(weight.shape)

@@ -15,9 +15,9 @@ from support import relative_error
 from tiny import logits, other_model, tiny_model, token_ids
 
 import fewbits as fb
-from fewbits.models import folders
-from fewbits.models.streaming import StreamedOriginal
-from fewbits.structure.slots import slots
+from fewbits.io import load
+from fewbits.io.streaming import StreamedOriginal
+from fewbits.modules.parameters import slots
 
 MODELS = {
     "llama": tiny_model,
@@ -94,7 +94,7 @@ def shard(folder):
 
 def assert_streams_as_transformers_loads(kind, folder):
     def stream():
-        return StreamedOriginal(str(folder), folders.load_config(folder), torch.device("cpu"))
+        return StreamedOriginal(str(folder), load.load_config(folder), torch.device("cpu"))
 
     try:
         theirs, report = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)

@@ -8,7 +8,7 @@ from support import on_backend, relative_error
 from torch import nn
 
 import fewbits as fb
-from fewbits.kernels.adamw import decode_moment
+from fewbits.kernels.base.adamw import decode_moment
 from fewbits.training import AdamW
 
 STATES = ["float32", "bf16", "fp8", "int8"]

@@ -11,9 +11,9 @@ from tiny import OTHER_MODELS, byte_tokenizer, logits, other_model, tiny_model
 from torch import nn
 
 import fewbits as fb
-from fewbits.models.layer_inputs import input_rows
-from fewbits.models.lockstep import Call
-from fewbits.structure.slots import slots
+from fewbits.execution.capture import input_rows
+from fewbits.execution.layerwise import Call
+from fewbits.modules.parameters import slots
 
 CONVOLUTIONS = [
     (nn.Conv1d(6, 8, 3, stride=2, padding=2, dilation=2), (5, 6, 30)),

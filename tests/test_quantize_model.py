@@ -10,7 +10,7 @@ from tiny import logits, tiny_model, token_ids
 from torch import nn
 
 import fewbits as fb
-from fewbits.models.inventory import inventory
+from fewbits.evaluation.size_breakdown import inventory
 
 EXACT = fb.Recipe(compute=None)
 

@@ -18,7 +18,7 @@ from support import run_python
 from tiny import logits, tiny_model, token_ids
 
 import fewbits as fb
-from fewbits.numeric import limits
+from fewbits.utils import limits
 
 
 @pytest.mark.parametrize("parser", fuzz.PARSERS)

@@ -52,14 +52,14 @@ if _typing.TYPE_CHECKING:
     from fewbits import training as training
     from fewbits.algorithms.methods import quantize
     from fewbits.checkpoints.native import load_tensors, save_tensors
-    from fewbits.models.conversion import quantize_model
-    from fewbits.models.decoding import generate
-    from fewbits.models.evaluation import evaluate
-    from fewbits.models.folders import load_model, save_model
-    from fewbits.models.kv_cache import KVCache
-    from fewbits.tensors.casting import cast
-    from fewbits.tensors.matmul import linear, matmul
-    from fewbits.tensors.tensor import Tensor
+    from fewbits.quantization.apply import quantize_model
+    from fewbits.inference.generate import generate
+    from fewbits.evaluation.loss import evaluate
+    from fewbits.io.load import load_model, save_model
+    from fewbits.inference.kv_cache import KVCache
+    from fewbits.tensors.core.casting import cast
+    from fewbits.tensors.products.matmul import linear, matmul
+    from fewbits.tensors.core.tensor import Tensor
 
 __version__ = "0.1.0"
 
@@ -108,7 +108,7 @@ if not _typing.TYPE_CHECKING:
 def _convert(
     cls: type, function: object, types: object, args: _typing.Any = (), kwargs: _typing.Any = None
 ) -> object:
-    from fewbits.tensors.casting import convert
+    from fewbits.tensors.core.casting import convert
 
     return convert(function, args, kwargs or {})
 

@@ -14,9 +14,9 @@ import torch
 from fewbits.algorithms.methods import choose_scales
 from fewbits.numeric.formats import Format
 from fewbits.tensors import round_to
-from fewbits.tensors.encoding import encode_unscaled
-from fewbits.tensors.scales import Scales
-from fewbits.tensors.tensor import Cell, Tensor, wrap
+from fewbits.tensors.core.encoding import encode_unscaled
+from fewbits.tensors.core.scales import Scales
+from fewbits.tensors.core.tensor import Cell, Tensor, wrap
 
 _PANEL = 128  # columns whose errors reach all others in one matrix product
 _SLAB_ELEMENTS = 1 << 23

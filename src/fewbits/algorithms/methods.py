@@ -8,13 +8,13 @@ from fewbits.algorithms.search import search_scales
 from fewbits.errors import InputError, InputTypeError
 from fewbits.numeric.dtypes import FloatDType
 from fewbits.numeric.formats import Format, as_format
-from fewbits.numeric.methods import as_method
+from fewbits.numeric.choices import as_method
 from fewbits.tensors import Encoded, is_traced, one_node, traceable
-from fewbits.tensors.encoding import encode_unscaled, measure
-from fewbits.tensors.gradients import straight_through
-from fewbits.tensors.inputs import as_plain
-from fewbits.tensors.scales import Scales, given_scales, nearest_scales
-from fewbits.tensors.tensor import Cell, Tensor, wrap
+from fewbits.tensors.core.encoding import encode_unscaled, measure
+from fewbits.tensors.core.gradients import straight_through
+from fewbits.tensors.core.inputs import as_plain
+from fewbits.tensors.core.scales import Scales, given_scales, nearest_scales
+from fewbits.tensors.core.tensor import Cell, Tensor, wrap
 
 
 @traceable

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from fewbits.tensors.scales import Extents, Scales, end_steps
+from fewbits.tensors.core.scales import Extents, Scales, end_steps
 
 # Where a trial puts a block's extreme value: this many grid steps beyond the end of the grid.
 _OVERSHOOTS = -0.9, -0.6, -0.4, -0.2, 0.0, 0.2, 0.4, 0.6, 0.9

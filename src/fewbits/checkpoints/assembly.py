@@ -6,12 +6,12 @@ import torch
 from fewbits.checkpoints.fields import Array, Fields, is_exact_in, numpy_dtype
 from fewbits.errors import InputError
 from fewbits.kernels.backends import backend_for
-from fewbits.kernels.blocks import Blocks
-from fewbits.kernels.encoded import Encoded
-from fewbits.kernels.interface import NEAREST
-from fewbits.kernels.packing import pack, reinterpret
+from fewbits.kernels.storage.blocks import Blocks
+from fewbits.kernels.storage.encoded import Encoded
+from fewbits.kernels.base.interface import NEAREST
+from fewbits.kernels.base.packing import pack, reinterpret
 from fewbits.numeric.dtypes import FloatDType
-from fewbits.tensors.tensor import Cell, Tensor, wrap
+from fewbits.tensors.core.tensor import Cell, Tensor, wrap
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:

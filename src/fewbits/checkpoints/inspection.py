@@ -37,7 +37,7 @@ class Group:
 def listing_of(source: str) -> Listing:
     path = Path(source := sources.located(source))
     if sources.is_gguf(path):
-        from fewbits.checkpoints.gguf_file import GgufFile
+        from fewbits.checkpoints.gguf.file import GgufFile
 
         return GgufFile(path).listing
     if path.is_file():

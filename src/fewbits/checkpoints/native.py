@@ -16,17 +16,12 @@ from safetensors.torch import save_file
 
 from fewbits.checkpoints.headers import descriptions_in, reading
 from fewbits.errors import InputError
-from fewbits.numeric import limits
-from fewbits.numeric.files import staged
-from fewbits.numeric.versions import (
-    TENSORS_KEY,
-    VERSION,
-    VERSION_KEY,
-    part_name,
-)
-from fewbits.tensors.inputs import as_tensor
-from fewbits.tensors.parts import describe, restore
-from fewbits.tensors.tensor import Tensor
+from fewbits.utils import limits
+from fewbits.utils.files import staged
+from fewbits.utils.versions import TENSORS_KEY, VERSION, VERSION_KEY, part_name
+from fewbits.tensors.core.inputs import as_tensor
+from fewbits.tensors.core.serialization import describe, restore
+from fewbits.tensors.core.tensor import Tensor
 
 
 def flatten(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor], dict[str, str]]:

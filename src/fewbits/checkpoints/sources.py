@@ -7,8 +7,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from fewbits.errors import InputError
-from fewbits.numeric import limits
-from fewbits.numeric.files import read_text
+from fewbits.utils import limits
+from fewbits.utils.files import read_text
 
 Source = str | os.PathLike[str]
 PICKLES = ".bin", ".pt", ".pth", ".ckpt"

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 import fewbits
-from fewbits.cli import compare, convert, estimate, generate, inspect, quantize, show
-from fewbits.cli.terminal import complain
+from fewbits.cli.commands import compare, convert, estimate, generate, inspect, quantize, show
+from fewbits.cli.render.terminal import complain
 from fewbits.errors import UserError
 
 _COMMANDS: dict[Callable[..., None], str] = {

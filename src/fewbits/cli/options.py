@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from fewbits.checkpoints.outputs import require_replaceable
 from fewbits.errors import InputError
-from fewbits.numeric.methods import METHODS
+from fewbits.numeric.choices import METHODS
 from fewbits.numeric.recipes import Recipe, read_settings
 
 # The kinds of file that can be written, and the best recipe that each holds.

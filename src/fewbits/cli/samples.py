@@ -7,8 +7,8 @@ from typing import Annotated
 from typer import Option
 
 from fewbits.errors import InputError
-from fewbits.numeric import limits
-from fewbits.numeric.files import read_text
+from fewbits.utils import limits
+from fewbits.utils.files import read_text
 
 Calibration = Annotated[
     Path | None,

@@ -8,9 +8,9 @@ import torch
 
 from fewbits.errors import InputError
 from fewbits.kernels import cpu
-from fewbits.kernels.interface import NEAREST, Backend, Rounding
+from fewbits.kernels.base.interface import NEAREST, Backend, Rounding
 from fewbits.kernels.reference import ReferenceBackend
-from fewbits.kernels.tracing import is_traced
+from fewbits.kernels.base.tracing import is_traced
 from fewbits.numeric.dtypes import DType
 
 REFERENCE = ReferenceBackend()
@@ -43,7 +43,7 @@ def _triton() -> Backend | None:
         return None
     if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
         return None
-    from fewbits.kernels.gpu.backend import TritonBackend
+    from fewbits.kernels.triton.backend import TritonBackend
 
     return TritonBackend()
 

@@ -8,9 +8,9 @@ import torch  # before the core, which then shares torch's OpenMP runtime
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from fewbits.kernels import _core
-from fewbits.kernels.interface import AdamStep, Product, Rounding, Scaling
-from fewbits.kernels.memory import empty, lasting_bytes
-from fewbits.kernels.packing import reinterpret, row_bytes
+from fewbits.kernels.base.interface import AdamStep, Product, Rounding, Scaling
+from fewbits.kernels.base.memory import empty, lasting_bytes
+from fewbits.kernels.base.packing import reinterpret, row_bytes
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import int8_table
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType

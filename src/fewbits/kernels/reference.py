@@ -7,11 +7,11 @@ import torch
 from torch.nn.functional import pad
 from torch.nn.utils import get_total_norm
 
-from fewbits.kernels import adamw
-from fewbits.kernels.exact import as_float64
-from fewbits.kernels.interface import NEAREST, AdamStep, Expressed, Rounding, Scaling
-from fewbits.kernels.noise import uniform_like
-from fewbits.kernels.packing import grouped, pack, unpack
+from fewbits.kernels.base import adamw
+from fewbits.kernels.base.exact import as_float64
+from fewbits.kernels.base.interface import NEAREST, AdamStep, Expressed, Rounding, Scaling
+from fewbits.kernels.base.noise import uniform_like
+from fewbits.kernels.base.packing import grouped, pack, unpack
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
 
 

@@ -14,10 +14,11 @@ from typing import Any, Literal, Self, TypeVar
 import tomli_w
 
 from fewbits.errors import InputError, InputTypeError, UserError
-from fewbits.numeric import dtypes, limits
+from fewbits.numeric import dtypes
+from fewbits.utils import limits
 from fewbits.numeric.arithmetic import Accumulator, as_accumulator, as_compute
 from fewbits.numeric.dtypes import DType
-from fewbits.numeric.files import read_text, staged
+from fewbits.utils.files import read_text, staged
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.names import as_dtype, did_you_mean
 

@@ -12,9 +12,9 @@ from fewbits.algorithms.methods import quantize
 from fewbits.numeric.arithmetic import Arithmetic
 from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import Recipe
-from fewbits.structure.slots import Slot
-from fewbits.structure.stand_ins import Forward, replaced_weight
-from fewbits.tensors.tensor import Tensor
+from fewbits.modules.parameters import Slot
+from fewbits.modules.stand_ins import Forward, replaced_weight
+from fewbits.tensors.core.tensor import Tensor
 from fewbits.training.products import Precision, Products, RoundGradient
 from fewbits.training.saved import PackingSaved
 

@@ -10,14 +10,14 @@ import torch
 from torch import nn
 
 from fewbits.errors import InputError, InputTypeError
-from fewbits.kernels.hardware import multiplies_in
+from fewbits.kernels.base.hardware import multiplies_in
 from fewbits.numeric.arithmetic import as_compute
 from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import Recipe, as_recipe, read_setting
-from fewbits.structure.experts import run_experts_in_turn
-from fewbits.structure.plan import arithmetic_of, check_weights
-from fewbits.structure.slots import Slot, slots
-from fewbits.tensors.tensor import Tensor
+from fewbits.modules.experts import run_experts_in_turn
+from fewbits.modules.plan import arithmetic_of, check_weights
+from fewbits.modules.parameters import Slot, slots
+from fewbits.tensors.core.tensor import Tensor
 from fewbits.training.forwards import (
     EncoderLayerForward,
     LayerForward,

@@ -8,16 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from fewbits.kernels.hardware import multiplies_in
-from fewbits.kernels.torch_types import TORCH_DTYPES
+from fewbits.kernels.base.hardware import multiplies_in
+from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import as_arithmetic
 from fewbits.numeric.formats import Format
 from fewbits.numeric.names import as_dtype
-from fewbits.tensors.linear import packed_linear
-from fewbits.tensors.operands import entering_values
-from fewbits.tensors.products import back_through, mixed_product
-from fewbits.tensors.tensor import Tensor, stored, without_override
+from fewbits.tensors.products.linear import packed_linear
+from fewbits.tensors.products.operands import entering_values
+from fewbits.tensors.products.general import back_through, mixed_product
+from fewbits.tensors.core.tensor import Tensor, stored, without_override
 
 _WIDER_RANGE = {
     dtypes.float8_e4m3fn: dtypes.float8_e5m2,

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fewbits.kernels.adamw import has_rows, moment_layout
+from fewbits.kernels.base.adamw import has_rows, moment_layout
 from fewbits.numeric.dtypes import DType
 
 

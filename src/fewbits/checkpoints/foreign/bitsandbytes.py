@@ -21,7 +21,7 @@ from fewbits.checkpoints.listing import (
 from fewbits.errors import InputError
 from fewbits.numeric import dtypes
 from fewbits.numeric.formats import Format
-from fewbits.numeric.schemas import parse_json, require_schema
+from fewbits.utils.schemas import parse_json, require_schema
 
 _STATE = ".quant_state.bitsandbytes__"
 _STATE_SCHEMA = {"shape!": list, "blocksize!": int}

@@ -1,0 +1,1 @@
+"""The GGUF container, its block types and its tokenizers."""

@@ -1,0 +1,1 @@
+"""One file for each command. Each checks its options and then calls a workflow."""

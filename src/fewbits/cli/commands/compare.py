@@ -1,0 +1,113 @@
+"""`fewbits compare`: which type should I pick?"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fewbits.cli import options, samples
+from fewbits.cli.render.terminal import console, print_json, working
+from fewbits.errors import InputError
+from fewbits.numeric import dtypes
+from fewbits.utils.files import staged
+from fewbits.numeric.formats import as_format
+from fewbits.numeric.choices import as_method
+from fewbits.numeric.recipes import Recipe
+
+USUAL = "float32", "tf32", "bf16", "fp16", "e4m3", "e5m2", "int8", "int4", "nf4", "mxfp4"
+
+
+def compare(
+    model: options.Model,
+    candidates: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[FORMAT|RECIPE|FOLDER]...",
+            help=f"Formats, recipes, saved models, GGUF files. Default: {', '.join(USUAL)}.",
+            show_default=False,
+        ),
+    ] = None,
+    html: Annotated[
+        Path | None, Option(metavar="FILE", help="Also write one self-contained page.")
+    ] = None,
+    embeddings: options.Embeddings = None,
+    compute: options.Compute = None,
+    accumulate: options.Accumulate = None,
+    activations: options.Activations = None,
+    kv_cache: options.KvCache = None,
+    method: options.Method = "search",
+    calibration: samples.Calibration = None,
+    calibration_tokens: samples.CalibrationTokens = None,
+    text: samples.Text = None,
+    inputs: samples.Inputs = None,
+    context: samples.Context = None,
+    max_tokens: samples.MaxTokens = 4096,
+    stream: samples.Stream = None,
+    device: options.Device = "cpu",
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the page.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Set size, loss and speed side by side, and mark what is not worth choosing.
+
+    The options that give types apply to formats and recipes; a saved model runs as it was saved.
+    """
+    from fewbits.checkpoints.sources import check_source, located
+
+    types = {"embeddings": embeddings, "compute": compute, "accumulate": accumulate}
+    types |= {"activations": activations, "kv_cache": kv_cache}
+    sources = {name: _source(name, types) for name in candidates or USUAL}
+    method = as_method(method)
+    if calibration and method == "nearest":
+        raise InputError("--method nearest uses no calibration; drop one of the two options")
+    given = samples.read_samples(text, inputs, calibration)
+    if html:
+        if html.is_dir():
+            raise IsADirectoryError(f"{html} is a folder; give the page a file name")
+        options.check_writable(html, overwrite)
+    check_source(model := located(model))
+
+    from fewbits.cli.render import ranking
+    from fewbits.cli.render.page import as_page
+    from fewbits.workflows import compare
+    from fewbits.workflows.source_model import Samples, Subject
+
+    with working() as worker:
+        sampled = Samples(*given, context, max_tokens, calibration_tokens)
+        subject = Subject(model, sampled, method, device, stream)
+        chosen = [compare.Candidate(*each) for each in sources.items()]
+        result = compare.compare(subject, chosen, html is not None, worker)
+    if not worker.ranks.is_first:
+        return
+    text_name = samples.name_of(text, inputs)
+    if as_json:
+        print_json(ranking.as_document(result))
+    else:
+        console().print(ranking.as_screen(result, text_name))
+    if html:
+        with staged(html, overwrite) as temporary:
+            temporary.write_text(as_page(result, text_name), encoding="utf-8")
+
+
+def _source(name: str, types: dict[str, str | None]) -> Recipe | str:
+    """A format, unless there is a file or a folder of that name."""
+    from fewbits.checkpoints.sources import check_source, is_gguf, located
+
+    path = Path(name)
+    if path.suffix.lower() in (".gguf", ".safetensors") or is_gguf(path):
+        check_source(name)
+        return name
+    if path.suffix.lower() == ".toml" or path.is_file():
+        return options.build_recipe(path, **types)
+    if path.is_dir() or "/" in name:
+        check_source(name := located(name))
+        return name
+    try:
+        format = as_format(name)
+    except InputError as error:
+        raise InputError(f"{error}; nor is there a recipe or a folder of that name") from None
+    own: dict[str, str | None] = {"weights": name}
+    if not format.is_scaled and format.dtype.bits >= 16:
+        own["embeddings"] = name
+    if format.dtype == dtypes.tf32:  # a way of multiplying more than of storing
+        own["compute"] = name
+    return options.build_recipe(None, **own | {k: v for k, v in types.items() if v is not None})

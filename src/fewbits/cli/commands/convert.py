@@ -1,0 +1,88 @@
+"""`fewbits convert`: the same values, in another kind of file."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fewbits.cli import options
+from fewbits.cli.commands.inspect import as_document, show
+from fewbits.cli.render.terminal import print_json, printable, quiet_libraries
+from fewbits.errors import InputError
+from fewbits.numeric.budgets import format_size
+
+_NOTABLE_GROWTH = 1.05
+
+
+def convert(
+    source: Annotated[str, Argument(metavar="SOURCE", help="A hub id, a folder or a GGUF file.")],
+    to: Annotated[str, Option(metavar="KIND", help=f"{', '.join(options.KINDS)}.")],
+    output: options.Output,
+    requantize: Annotated[
+        bool,
+        Option("--requantize", help="Round again what that kind cannot hold exactly."),
+    ] = False,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Save a model for another runtime, or someone else's for fewbits, without changing a value."""
+    from fewbits.checkpoints.inspection import listing_of
+    from fewbits.checkpoints.sources import check_source, is_gguf, located, weight_bytes
+
+    kind = options.as_kind(to)
+    options.check_output(output, kind, overwrite, source)
+    check_source(source := located(source))
+
+    import torch
+
+    from fewbits.checkpoints.gguf.file import GgufFile
+    from fewbits.io import load
+    from fewbits.io.gguf import generation_config
+    from fewbits.modules import meta_model
+    from fewbits.io.export import TARGETS
+    from fewbits.io.export.fitting import make_exact
+    from fewbits.io.export.target import Output
+    from fewbits.io.loader import load_generation_config
+
+    target = TARGETS[kind]
+    with quiet_libraries():
+        config, tokenizer = load.load_config(source), load.find_tokenizer(source)
+        if kind in ("fewbits", "compressed-tensors") and not load.is_quantized(config):
+            raise InputError(f"{source} is not quantized; use `fewbits quantize --to {kind}`")
+        load.refuse_adapter(source)
+        skeleton = meta_model.skeleton(config)
+        load_generation_config(skeleton, source)
+        target.check(skeleton, tokenizer)
+        model = load.load_as_meant(source, torch.device("cpu"))
+        if is_gguf(source):
+            generation_config.restore(model.generation_config, GgufFile(Path(source)).values)
+        changes = make_exact(target, model, requantize)
+        target.write(model, Output(output, overwrite, tokenizer))
+
+    listing = listing_of(str(output))
+    if as_json:
+        changed = [
+            vars(each) | {"before": str(each.before), "after": str(each.after)} for each in changes
+        ]
+        facts = {"source": source, "output": str(output), "requantized": changed}
+        print_json(facts | as_document(listing, False))
+        return
+    show(f"{source} → {output}", listing)
+    if kind in ("gguf", "compressed-tensors"):
+        before = weight_bytes(source)
+        if weight_bytes(output) > _NOTABLE_GROWTH * before:
+            print(
+                f"It grew from {format_size(before)}, since {kind} has fewer formats. "
+                f"`fewbits quantize --to {kind}` keeps to those, and takes --size."
+            )
+    if not changes:
+        print("No value changed.")
+        return
+    worst = max(changes, key=lambda change: change.error)
+    print(
+        printable(
+            f"{len(changes)} tensors were rounded again. {worst.name} changed most, by "
+            f"{worst.error:.1%}, from {worst.before} to {worst.after}; "
+            "`fewbits compare` gives the loss."
+        )
+    )

@@ -1,0 +1,137 @@
+"""`fewbits estimate`: will it fit?"""
+
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from typer import Option
+
+from fewbits.cli import options
+from fewbits.cli.render.terminal import console, print_json, printable, quiet_libraries, short_types, table
+from fewbits.errors import InputError
+from fewbits.numeric.budgets import format_size, parse_size
+from fewbits.numeric.moments import as_state
+
+_USUAL_CONTEXT = 2048
+
+
+def estimate(
+    model: options.Model,
+    context: Annotated[
+        int | None,
+        Option(min=1, max=1 << 30, metavar="N", help="Tokens in a sequence. Default: 2048."),
+    ] = None,
+    batch: Annotated[int, Option(min=1, max=1 << 20, metavar="N", help="Sequences at once.")] = 1,
+    memory: Annotated[
+        str | None, Option(metavar="SIZE", help="Also find the longest context within, say, 16GB.")
+    ] = None,
+    train: Annotated[bool, Option("--train", help="For training with AdamW.")] = False,
+    lora: Annotated[
+        int | None,
+        Option(
+            min=1, max=1 << 20, metavar="RANK", help="Train only adapters, on every linear layer."
+        ),
+    ] = None,
+    optimizer_state: Annotated[
+        str | None,
+        Option(metavar="DTYPE", help="Of AdamW: float32 (the default), bf16, fp8 or int8."),
+    ] = None,
+    weights: options.Weights = None,
+    embeddings: options.Embeddings = None,
+    compute: options.Compute = None,
+    accumulate: options.Accumulate = None,
+    activations: options.Activations = None,
+    kv_cache: options.KvCache = None,
+    recipe_file: options.RecipeFile = None,
+    device: Annotated[
+        str, Option(metavar="NAME", help="Where it would run; that need not be here.")
+    ] = "cpu",
+    as_json: options.Json = False,
+) -> None:
+    """Say how much memory a model takes, by role, from its config alone."""
+    from fewbits.checkpoints.sources import check_source, located
+
+    train = train or lora is not None
+    if optimizer_state and not train:
+        raise InputError("--optimizer-state is for training; add --train")
+    if train and kv_cache:
+        raise InputError("training keeps no KV cache; leave --kv-cache out")
+    if train and not lora and (weights or embeddings or recipe_file):
+        raise InputError(
+            "full training keeps float32 master weights; to freeze packed ones, add --lora 16"
+        )
+    types = {"weights": weights, "embeddings": embeddings, "compute": compute}
+    types |= {"accumulate": accumulate, "activations": activations, "kv_cache": kv_cache}
+    recipe = options.build_recipe(recipe_file, **types)
+    state = as_state(optimizer_state or "float32")
+    limit = None if memory is None else parse_size(memory)
+    check_source(model := located(model))
+
+    import torch
+
+    from fewbits.io import load
+    from fewbits.modules import meta_model
+    from fewbits.workflows.memory_estimate import Estimator, Training, as_quantized
+
+    try:
+        where = torch.device(device.lower())
+    except RuntimeError:
+        raise InputError(f"there is no kind of device {device!r}; try cpu or cuda") from None
+    with quiet_libraries():
+        config = load.load_config(model)
+        if load.is_quantized(config) and not (recipe_file or weights or (train and not lora)):
+            saved = as_quantized(load.saved_recipe(model, config), model)
+            recipe = options.with_types(saved, **types)
+        estimator = Estimator(
+            meta_model.skeleton(config), recipe, where, Training(lora, state) if train else None
+        )
+    if not estimator.is_decoder and (context or memory):
+        raise InputError("--context and --memory need a causal language model")
+    longest = estimator.longest
+    if context and longest and context > longest:
+        raise InputError(f"{model} takes {longest} tokens at once; lower --context")
+    context = context or min(_USUAL_CONTEXT, longest or _USUAL_CONTEXT)
+    shares = estimator.shares(context, batch)
+    document = {
+        "model": model,
+        "parameters": estimator.parameters,
+        "context": context if estimator.is_decoder else None,
+        "batch": batch,
+        "training": ("lora" if lora else "full") if train else None,
+        "roles": [*map(asdict, shares)],
+        "bytes": sum(share.bytes for share in shares),
+        "flops_per_token": estimator.flops(context) if estimator.is_decoder else None,
+        "path": estimator.path,
+        "memory": limit,
+        "longest_context": None if limit is None else estimator.longest_within(limit, batch),
+    }
+    if as_json:
+        print_json(document)
+    else:
+        _show(document, longest)
+
+
+def _show(facts: dict[str, Any], longest: int | None) -> None:
+    screen, rows = console(), table("Role", "Type", "Size", right=(2,))
+    for share in facts["roles"]:
+        rows.add_row(share["role"], short_types(share["type"]), format_size(share["bytes"]))
+    rows.add_row("Total", "", format_size(facts["bytes"]), style="bold")
+    title = f"{facts['model']}: {facts['parameters']:,} parameters"
+    notes = ["The cache and the activations are estimated only for causal language models."]
+    if facts["context"]:
+        doing = {None: "running", "full": "training", "lora": "training adapters"}[
+            facts["training"]
+        ]
+        title += f", {doing} on {facts['batch']:,} x {facts['context']:,} tokens"
+        notes = [f"{facts['flops_per_token'] / 1e9:.3g} GFLOP a token, at the end of the context."]
+    notes.append(f"It runs through the {facts['path']}.")
+    notes.append("Python and torch themselves take some hundreds of MB more.")
+    if facts["memory"] is not None:
+        within, found = f"Within {format_size(facts['memory'])}", facts["longest_context"]
+        limit = ", which is all that the model takes" * (found == longest)
+        notes.append(
+            f"{within}, the longest context is {found:,} tokens{limit}."
+            if found
+            else f"{within}, not even one token fits."
+        )
+    screen.print(printable(title), style="bold", end="\n\n")
+    screen.print(rows, "", *notes, sep="\n")

@@ -1,0 +1,107 @@
+"""`fewbits quantize`: the main job."""
+
+from typing import Annotated
+
+from typer import Option
+
+from fewbits.cli import options, samples
+from fewbits.cli.render.terminal import complain, console, print_json, working
+from fewbits.errors import InputError
+from fewbits.numeric.budgets import as_budget
+from fewbits.numeric.choices import as_method
+
+
+def quantize(
+    model: options.Model,
+    output: options.Output,
+    to: Annotated[
+        str, Option(metavar="KIND", help=f"The kind of file: {', '.join(options.KINDS)}.")
+    ] = "fewbits",
+    size: Annotated[
+        str | None,
+        Option(
+            "--size", metavar="SIZE", help="Choose the formats that lose least within, say, 90MB."
+        ),
+    ] = None,
+    bits: Annotated[
+        float | None, Option(metavar="N", help="The same, within so many bits a weight.")
+    ] = None,
+    max_kl: Annotated[
+        float | None,
+        Option(metavar="KL", help="Choose the smallest model that loses no more than, say, 0.02."),
+    ] = None,
+    weights: options.Weights = None,
+    embeddings: options.Embeddings = None,
+    compute: options.Compute = None,
+    accumulate: options.Accumulate = None,
+    activations: options.Activations = None,
+    kv_cache: options.KvCache = None,
+    recipe_file: options.RecipeFile = None,
+    method: options.BestMethod = None,
+    calibration: samples.Calibration = None,
+    calibration_tokens: samples.CalibrationTokens = None,
+    text: samples.Text = None,
+    inputs: samples.Inputs = None,
+    context: samples.Context = None,
+    max_tokens: samples.MaxTokens = 4096,
+    stream: samples.Stream = None,
+    device: options.Device = "cpu",
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Make a model smaller and faster, save it, and say what was lost.
+
+    If it is cut short, the same command carries on from the last finished block.
+    """
+    from fewbits.checkpoints.outputs import recipe_file as recipe_beside
+    from fewbits.checkpoints.sources import check_source, located
+
+    budget, kind = as_budget(size, bits, max_kl), options.as_kind(to)
+    if budget and kind == "float":
+        raise InputError("floats have one size, so --to float takes no budget")
+    if budget and weights:
+        raise InputError("a budget chooses the weights' formats; leave --weights out")
+    recipe = options.build_recipe(
+        recipe_file,
+        kind,
+        weights=weights,
+        embeddings=embeddings,
+        compute=compute,
+        accumulate=accumulate,
+        activations=activations,
+        kv_cache=kv_cache,
+    )
+    asked = options.recipe_settings(recipe_file, embeddings=embeddings)
+    if budget and "weights" in asked:
+        complain(f"the budget chooses the weights' formats, not {recipe_file}", "warning")
+    if kind != "fewbits" and (recipe.accumulate or recipe.kv_cache):
+        raise InputError(
+            f"a {kind} model leaves sums and the KV cache to its runtime; drop those options"
+        )
+    method = None if method is None else as_method(method)
+    if calibration and method == "nearest" and not budget:
+        raise InputError("--method nearest uses no calibration; drop one of the two options")
+    given = samples.read_samples(text, inputs, calibration)
+    options.check_output(output, kind, overwrite, model)
+    if budget and kind == "gguf":
+        options.check_writable(recipe_beside(output), overwrite)
+    check_source(model := located(model))
+
+    from fewbits.cli.render.summary import as_document, as_screen
+    from fewbits.io.export import TARGETS
+    from fewbits.workflows.quantize import Job
+    from fewbits.workflows.source_model import Samples, Subject
+    from fewbits.execution.run_context import journal_of
+
+    with working() as worker:
+        sampled = Samples(*given, context, max_tokens, calibration_tokens)
+        subject = Subject(model, sampled, method, device, stream)
+        keeps_embeddings = "embeddings" in asked or kind == "compressed-tensors"
+        job = Job(subject, recipe, budget, keeps_embeddings, TARGETS[kind])
+        if worker.ranks.is_first and journal_of(output).exists():
+            complain(f"using what fits of the unfinished work in {journal_of(output)}", "resuming")
+        outcome = job.run(output, overwrite, worker)
+    if outcome and as_json:
+        print_json(as_document(outcome))
+    elif outcome:
+        console().print(as_screen(outcome, samples.name_of(text, inputs)))

@@ -1,0 +1,115 @@
+"""The page that `fewbits compare --html` writes. It has no script, and loads nothing."""
+
+import io
+import math
+from importlib.resources import files
+from typing import Any
+
+import matplotlib
+from jinja2 import Environment, StrictUndefined
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, NullLocator
+from matplotlib.transforms import Bbox
+
+from fewbits.cli.render import ranking
+from fewbits.cli.render.terminal import printable
+from fewbits.workflows.compare import Comparison, Row
+
+_WORTH, _BEATEN = "#0b62a4", "#80868b"
+_LEAST_LOSS = 1e-5
+_LABEL_OFFSETS = [(x, y) for y in (3, -11, 14, -22, 25, 36, 47) for x in (7, -7)]
+
+
+def as_page(comparison: Comparison, text_name: str) -> str:
+    environment = Environment(
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    template = (files("fewbits.cli") / "page.html").read_text(encoding="utf-8")
+    headers, cells = ranking.cells(comparison)
+    report, rows = comparison.rows[0].report, comparison.rows
+    loss = "Weight error" if report.output_error is None else "Output error"
+    loss = loss if report.kl is None else "KL from the original, nats"
+    return environment.from_string(template).render(
+        source=comparison.source,
+        rows=rows,
+        headers=headers,
+        cells=cells,
+        notes=ranking.notes(comparison, text_name),
+        chart=_chart(rows, loss),
+        fastest=max(row.speed or 0 for row in rows),
+        speed_unit="tokens generated" if rows[0].run.text is not None else "batches",
+        has_inputs=report.weight_error is None,
+    )
+
+
+def _chart(rows: list[Row], loss: str) -> str:
+    figure = Figure(figsize=(8.5, 4.6), layout="constrained")
+    FigureCanvasAgg(figure)
+    axes: Any = figure.subplots()
+    floor = min([1.0, *(row.loss for row in rows if row.loss >= _LEAST_LOSS)])
+    floor = 10 ** math.floor(math.log10(floor / 2))  # where a loss of nothing is drawn
+    points = {row.name: (row.bytes / 1e6, max(row.loss, floor)) for row in rows}
+    worth = sorted(points[row.name] for row in rows if not row.beaten_by)
+    frontier = [p for i, p in enumerate(worth) if all(p[1] < other[1] for other in worth[:i])]
+    axes.plot(*zip(*frontier, strict=True), color=_WORTH, alpha=0.3)
+    for is_beaten, label in (False, "Worth choosing"), (True, "Beaten by another"):
+        if chosen := [points[row.name] for row in rows if bool(row.beaten_by) == is_beaten]:
+            style = {"color": _BEATEN, "mfc": "none"} if is_beaten else {"color": _WORTH}
+            axes.plot(*zip(*chosen, strict=True), "o", label=label, **style)
+
+    def loss_label(value: float, _: object) -> str:
+        is_floor = math.isclose(value, floor) and any(row.loss < floor for row in rows)
+        return "≤ " * is_floor + f"{value:.6f}".rstrip("0").rstrip(".")
+
+    axes.loglog()
+    axes.margins(0.12)
+    axes.set(xlabel="Size, MB", ylabel=loss)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 4, 5, 7)))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_major_formatter(FuncFormatter(loss_label))
+    for axis, values in zip(
+        (axes.xaxis, axes.yaxis), zip(*points.values(), strict=True), strict=True
+    ):
+        axis.set_minor_formatter(NullFormatter())
+        if max(values) < (2 if axis is axes.xaxis else 10) * min(values):
+            axis.set_major_locator(MaxNLocator(6))
+            axis.set_minor_locator(NullLocator())
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.2)
+    axes.legend(frameon=False, loc="upper right")
+    _label(figure, axes, rows, points)
+    svg = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fewbits"}):
+        figure.savefig(
+            svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        )
+    return svg.getvalue()[svg.getvalue().index("<svg") :]
+
+
+def _label(
+    figure: Figure, axes: Any, rows: list[Row], points: dict[str, tuple[float, float]]
+) -> None:
+    """Each name goes to the first place beside its point where it covers nothing."""
+    figure.canvas.draw()
+    figure.set_layout_engine("none")
+    dots = axes.transData.transform([*points.values()])
+    taken = [Bbox.from_bounds(x - 5, y - 5, 10, 10) for x, y in dots]
+    for row in rows:
+        name = printable(row.name if len(row.name) <= 28 else f"…{row.name[-27:]}")
+        label = axes.annotate(
+            name,
+            points[row.name],
+            (0, 0),
+            textcoords="offset points",
+            color="#5f6368" if row.beaten_by else _WORTH,
+            parse_math=False,
+        )
+        for x, y in _LABEL_OFFSETS:
+            label.set(position=(x, y), ha="left" if x > 0 else "right")
+            box = label.get_window_extent()
+            if not box.count_overlaps(taken) and axes.bbox.x0 < box.x0 < box.x1 < figure.bbox.x1:
+                break
+        taken.append(box)

@@ -1,0 +1,102 @@
+"""What `fewbits compare` prints: one table, or one JSON document."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from fewbits.cli.render.summary import report_figures
+from fewbits.cli.render.terminal import printable, table
+from fewbits.workflows.compare import Comparison, Row
+from fewbits.numeric.budgets import format_size
+
+
+def _kl(value: float) -> str:
+    return f"{value:.4f}" if value >= 1e-4 or value == 0 else f"{value:.0e}"
+
+
+_COLUMNS: tuple[tuple[str, Callable[[Row], float | None], Callable[[float], str]], ...] = (
+    ("Size", lambda row: row.bytes, lambda size: format_size(int(size))),
+    ("Bits", lambda row: row.bits_per_weight, "{:.2f}".format),
+    ("KL", lambda row: row.report.kl, _kl),
+    ("Perplexity", lambda row: row.report.perplexity, "{:.2f}".format),
+    ("Top-1", lambda row: row.report.top1, "{:.1%}".format),
+    (
+        "Output error",
+        lambda row: None if row.report.perplexity else row.report.output_error,
+        "{:.2%}".format,
+    ),
+    ("Weight error", lambda row: row.report.weight_error, "{:.2%}".format),
+    ("Generating", lambda row: row.run.tokens_per_second, "{:.1f}".format),
+    ("Reading", lambda row: row.run.prompt_tokens_per_second, "{:.0f}".format),
+    ("Batches/s", lambda row: row.run.batches_per_second, "{:.2f}".format),
+)
+
+
+def cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
+    """The headers of the figures that apply to this model, and each row's text under them."""
+    rows = comparison.rows
+    columns = [c for c in _COLUMNS if any(c[1](row) is not None for row in rows)]
+    texts = [
+        ["-" if (value := read(row)) is None else show(value) for _, read, show in columns]
+        for row in rows
+    ]
+    return [header for header, _, _ in columns], texts
+
+
+def notes(comparison: Comparison, text_name: str) -> list[str]:
+    rows, report = comparison.rows, comparison.rows[0].report
+    lines = []
+    if report.weight_error is not None:
+        lines.append("There were no inputs, so only the weights are compared; see --inputs.")
+    else:
+        unit = "tokens" if report.perplexity else "positions"
+        lines.append(f"Loss is against float32, on {report.tokens:,} {unit} of {text_name}.")
+    if report.reference_perplexity:
+        lines[-1] += f" The original's perplexity is {report.reference_perplexity:.2f}."
+    if any(row.run.tokens_per_second for row in rows):
+        lines.append(
+            f"Generating a reply and reading a prompt are in tokens a second, on "
+            f"{comparison.threads} threads."
+        )
+    lines.append(f"Formats and recipes were quantized by {comparison.method}.")
+    if comparison.method != "gptq":
+        lines[-1] += " With --method gptq they lose less."
+    if any(row.beaten_by for row in rows):
+        lines.append("Beaten: the other is as good in size, loss and speed, and better in one.")
+    general = [row.name for row in rows if row.path != "fused blocks"]
+    if general and len(general) < len(rows):
+        lines.append(f"Without fused blocks: {', '.join(general)}.")
+    if comparison.too_large:
+        lines.append(f"Left out, as too large for memory: {', '.join(comparison.too_large)}.")
+    return lines
+
+
+def as_screen(comparison: Comparison, text_name: str) -> RenderableType:
+    headers, texts = cells(comparison)
+    rows = table("", *headers, "Beaten by", right=tuple(range(1, len(headers) + 1)))
+    for column in rows.columns[1:-1]:
+        column.no_wrap = True
+    for row, figures in zip(comparison.rows, texts, strict=True):
+        names = printable(row.name), printable(row.beaten_by or "")
+        rows.add_row(names[0], *figures, names[1], style="dim" if row.beaten_by else None)
+    title = Text(printable(comparison.source), style="bold")
+    return Group(title, "", rows, "", *(Text(printable(n)) for n in notes(comparison, text_name)))
+
+
+def as_document(comparison: Comparison) -> dict[str, object]:
+    rows = [
+        {
+            "name": row.name,
+            "bytes": row.bytes,
+            "bits_per_weight": row.bits_per_weight,
+            **report_figures(row.report),
+            **asdict(row.run),
+            "path": row.path,
+            "beaten_by": row.beaten_by,
+        }
+        for row in comparison.rows
+    ]
+    facts = {"model": comparison.source, "method": comparison.method}
+    return facts | {"rows": rows, "too_large": comparison.too_large}

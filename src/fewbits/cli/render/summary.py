@@ -1,0 +1,158 @@
+"""What `fewbits quantize` prints: one screen, or one JSON document."""
+
+import math
+import re
+import shlex
+from dataclasses import asdict
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from fewbits.cli.render.terminal import printable, short_types, table
+from fewbits.evaluation.size_breakdown import Packed
+from fewbits.workflows.quantize import Outcome
+from fewbits.evaluation.report import Report
+from fewbits.evaluation.throughput import QUESTION, Run
+from fewbits.numeric.budgets import format_size
+from fewbits.numeric.formats import Format
+
+
+def report_figures(report: Report) -> dict[str, object]:
+    return {name: None if value == math.inf else value for name, value in asdict(report).items()}
+
+
+def as_document(outcome: Outcome) -> dict[str, object]:
+    return {
+        "model": outcome.source,
+        "output": str(outcome.output),
+        "kind": outcome.kind,
+        "method": outcome.method,
+        "recipe": outcome.recipe.to_dict(),
+        "bytes": outcome.bytes,
+        "original_bytes": outcome.original_bytes,
+        "bits_per_weight": outcome.bits_per_weight,
+        **report_figures(outcome.report),
+        "reading": outcome.report.reading,
+        "roles": [vars(entry) | {"format": str(entry.format)} for entry in outcome.packed],
+        "path": outcome.path,
+        "wide": [vars(entry) for entry in outcome.wide],
+        "streamed": outcome.is_streamed,
+        "original": vars(outcome.before),
+        "quantized": vars(outcome.after),
+    }
+
+
+def as_screen(outcome: Outcome, text_name: str) -> RenderableType:
+    title = Text(printable(f"{outcome.source} → {outcome.output}"), style="bold")
+    command = f"fewbits generate {shlex.quote(str(outcome.output))} {shlex.quote(QUESTION)}"
+    if outcome.prompt is None:
+        command = f"fewbits.load_model({str(outcome.output)!r})"
+    parts = title, _roles(outcome), _comparison(outcome), _notes(outcome, text_name)
+    spaced = (line for part in parts for line in (part, ""))
+    return Group(*spaced, Text(printable(f"Try it: {command}"), overflow="fold"))
+
+
+def _scaling(*formats: Format) -> str:
+    """Of formats that differ at most in the size of their groups."""
+    format = formats[0]
+    if not format.is_scaled:
+        return "none"
+    sizes = sorted({cols for rows, cols in (each.block for each in formats) if cols and rows == 1})
+    per = "/".join(map(str, sizes)) or format.granularity
+    extras = ", zero point" * format.asymmetric + ", 2 levels" * format.double_quant
+    return f"{format.scale_dtype} per {per}{extras}"
+
+
+def _roles(outcome: Outcome) -> Table:
+    rows = table("Role", "Storage", "Scaling", "Compute", "Accumulation", "Size", right=(5,))
+    # A budget mixes many group sizes, which would not fit the screen with a row each.
+    alike: dict[tuple[str, ...], list[Packed]] = {}
+    for entry in outcome.packed:
+        compute = (entry.compute or "lookup").replace("channel", "token")
+        ungrouped = re.sub(r":g\d+", ":g", str(entry.format))
+        facts = entry.role, ungrouped, compute, entry.accumulate or "-"
+        alike.setdefault(facts, []).append(entry)
+    for (role, _, *arithmetic), entries in alike.items():
+        storage = str(entries[0].format.dtype), _scaling(*(entry.format for entry in entries))
+        size = format_size(sum(entry.bytes for entry in entries))
+        rows.add_row(role, *map(short_types, (*storage, *arithmetic)), size)
+    wide = str(outcome.recipe.activations)
+    rows.add_row("activations", wide, "none", wide, "float32", "-")
+    cache = outcome.recipe.kv_cache
+    cached = (
+        (str(cache.dtype), _scaling(cache).replace("channel", "token")) if cache else (wide, "none")
+    )
+    if outcome.prompt:
+        rows.add_row("KV cache", *cached, wide, "float32", "-")
+        rows.add_row("token ids", "int64", "none", "-", "-", "-")
+    return rows
+
+
+def _comparison(outcome: Outcome) -> Table:
+    rows, report = table("", "Original", "Quantized", "", right=(1, 2)), outcome.report
+    ratio = outcome.original_bytes / outcome.bytes
+    change = f"{ratio:.2f}x smaller" if ratio >= 1 else f"{1 / ratio:.2f}x larger"
+    bits = f"{change}, {outcome.bits_per_weight:.2f} bits a weight"
+    rows.add_row("Size", format_size(outcome.original_bytes), format_size(outcome.bytes), bits)
+    for label, field in (
+        ("Generating, tokens/s", "tokens_per_second"),
+        ("Reading, tokens/s", "prompt_tokens_per_second"),
+        ("Running, batches/s", "batches_per_second"),
+    ):
+        before, after = (getattr(run, field) for run in (outcome.before, outcome.after))
+        if before and after:
+            speed = f"{after / before:.2f}x the speed of float32"
+            rows.add_row(label, f"{before:.1f}", f"{after:.1f}", speed)
+        elif after:
+            rows.add_row(
+                label, "-", f"{after:.1f}", "the original was streamed" * outcome.is_streamed
+            )
+    if report.perplexity and report.reference_perplexity:
+        change = f"{report.perplexity / report.reference_perplexity - 1:+.1%}"
+        perplexities = f"{report.reference_perplexity:.2f}", f"{report.perplexity:.2f}"
+        rows.add_row("Perplexity", *perplexities, change)
+    if report.kl is not None:
+        error = f"± {report.kl_standard_error:.4f} standard error"
+        rows.add_row("KL, nats", "", f"{report.kl:.4f}", error)
+        rows.add_row("Top-1 agreement", "", f"{report.top1:.1%}")
+    for label, share in (
+        ("Output error", report.output_error),
+        ("Weight error", report.weight_error),
+    ):
+        if share is not None and not report.perplexity:
+            rows.add_row(label, "", f"{share:.2%}")
+    return rows
+
+
+def _quoted(run: Run) -> str:
+    return " ".join(printable(run.text or "").split()) or "(nothing)"
+
+
+def _notes(outcome: Outcome, text_name: str) -> Table:
+    rows = table("", "")
+    rows.columns[0].style, rows.columns[0].no_wrap = "bold", True
+    report, unit = outcome.report, "tokens" if outcome.prompt else "positions"
+    measured = f"Measured on {report.tokens:,} {unit} of {printable(text_name)}."
+    rows.add_row("Loss", f"{report.reading} {measured if report.tokens else 'See --inputs.'}")
+    for label, run in ("Original", outcome.before), ("Quantized", outcome.after):
+        if label == "Original" and outcome.prompt:
+            rows.add_row("Prompt", outcome.prompt)
+        if run.text is not None:
+            rows.add_row(label, _quoted(run))
+    saved = f"; the formats are in {printable(outcome.recipe_file)}" * bool(outcome.recipe_file)
+    rows.add_row("Method", outcome.method + saved)
+    if outcome.kind != "fewbits":
+        rows.add_row(
+            "Saved as",
+            f"{outcome.kind}. Loss and speed are by fewbits' kernels; another runtime has its own",
+        )
+    kernels = dict.fromkeys(entry.kernel for entry in outcome.packed if entry.kernel)
+    rows.add_row(
+        "Kernel", f"{'; '.join(kernels) or 'torch'}; {outcome.path}; threads: {outcome.threads}"
+    )
+    for index, entry in enumerate(outcome.wide):
+        which = entry.example + f" and {entry.tensors - 1} more" * (entry.tensors > 1)
+        line = f"{printable(which)}, {format_size(entry.bytes)}: {entry.reason}"
+        rows.add_row("" if index else "Left wide", line)
+    return rows

@@ -1,0 +1,97 @@
+"""Writing to the terminal: results to stdout, all else to stderr."""
+
+import json
+import re
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.table import Table
+
+if TYPE_CHECKING:
+    from fewbits.execution.run_context import Worker
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """Text from a user or a model, with what a terminal would obey spelled out."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def short_types(text: str) -> str:
+    """e4m3fn for float8_e4m3fn."""
+    return re.sub(r"float[468]_", "", text)
+
+
+def console(*, stderr: bool = False) -> Console:
+    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not made.is_terminal:
+        made.width = 100
+    return made
+
+
+def table(*headers: str, right: tuple[int, ...] = ()) -> Table:
+    """`right`: the columns that are aligned to the right."""
+    made = Table(box=None, pad_edge=False, show_header=any(headers), header_style="bold")
+    for index, header in enumerate(headers):
+        made.add_column(header, justify="right" if index in right else "left", overflow="fold")
+    return made
+
+
+def complain(message: object, kind: str = "error") -> None:
+    print(f"fewbits: {kind}: {' '.join(printable(message).split())}", file=sys.stderr)
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False))
+
+
+def track(items: list[Any], label: str) -> Iterable[Any]:
+    """A progress bar; in a log, one line when the step ends."""
+    from rich import progress  # which is slow to import
+
+    columns = (
+        f"{label:<12}",
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(*columns, console=console(stderr=True), redirect_stdout=False) as bar:
+        yield from bar.track(items)
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Keeps transformers' advice to programmers off the screen, and a warning to one line."""
+    from transformers.utils import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(_only_downloads)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: complain(message, "warning")
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)
+
+
+@contextmanager
+def working() -> Iterator["Worker"]:
+    """With the other ranks, under torchrun; then only the first shows progress and warnings."""
+    from fewbits.execution.distributed import under_torchrun
+    from fewbits.execution.run_context import Worker, untracked
+
+    with quiet_libraries(), under_torchrun() as ranks:
+        if not ranks.is_first:
+            warnings.simplefilter("ignore")
+        yield Worker(track if ranks.is_first else untracked, ranks)
+
+
+def _only_downloads(make_bar: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return make_bar(*args, **kwargs | {"disable": True})  # the hub draws its own bars

@@ -1,0 +1,1 @@
+"""Measuring a model's loss, speed and size."""

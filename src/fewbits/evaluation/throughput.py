@@ -1,0 +1,53 @@
+"""Trying a model: what it writes, and how fast it runs."""
+
+import statistics
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from fewbits.inference import chat
+from fewbits.execution.batches import inference, main_output, run, token_ids
+from fewbits.workflows.source_model import Subject
+
+QUESTION = "What is a tensor?"
+_OPENING = "The best way to learn a language is"  # for a model that continues text
+_REPLY_TOKENS = 24
+_TIMED_PROMPT_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Run:
+    """The first three are a language model's, and the last any other's that has inputs."""
+
+    text: str | None = None
+    tokens_per_second: float | None = None
+    prompt_tokens_per_second: float | None = None
+    batches_per_second: float | None = None
+
+
+class Trial:
+    def __init__(self, subject: Subject) -> None:
+        self._subject, self.prompt = subject, None
+        if subject.is_causal:
+            tokenizer: Any = subject.tokenizer
+            self.prompt = QUESTION if tokenizer.chat_template else _OPENING
+            self._prompt_ids = chat.prompt_ids(tokenizer, self.prompt, subject.config)
+
+    def run(self, model: Any) -> Run:
+        subject = self._subject
+        if not subject.is_causal:
+            return Run(batches_per_second=_batch_rate(model, subject.batches[:1]))
+        reply = chat.reply(model, subject.tokenizer, self._prompt_ids, _REPLY_TOKENS)
+        ids: Any = token_ids(subject.batches[0])
+        prompt = ids[0, : min(_TIMED_PROMPT_TOKENS, subject.context - 1)].tolist()
+        return Run(reply.text, reply.tokens_per_second, chat.reading_speed(model, prompt))
+
+
+def _batch_rate(model: Any, batches: list[object]) -> float | None:
+    times = []
+    with inference(model):
+        for batch in batches * 3:
+            start = time.perf_counter()
+            main_output(run(model, batch))[0].sum().item()  # which waits for a GPU
+            times.append(time.perf_counter() - start)
+    return 1 / statistics.median(times) if times else None

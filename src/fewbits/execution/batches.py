@@ -1,0 +1,218 @@
+"""The inputs that users give, as a list of batches; and running any model on one."""
+
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from fewbits.errors import InputError, InputTypeError
+from fewbits.tensors.core.inputs import as_plain
+
+_CHUNK_TOKENS = 4096
+_TOKENS_AN_EXAMPLE = 256  # what an image or a sound is taken to count for
+_EXPECTED = "token ids, a mapping such as a tokenizer returns, or a list of either"
+
+
+def windows(ids: torch.Tensor, context: int) -> list[object]:
+    """Consecutive batches of one sequence each. The last may be short."""
+    return [window[None] for window in ids.split(context)]
+
+
+def _tensor(values: object) -> torch.Tensor:
+    tensor = as_plain(values)
+    is_ids = not tensor.is_floating_point() and tensor.dtype != torch.bool and tensor.ndim <= 2
+    return tensor.long() if is_ids else tensor
+
+
+def as_batches(inputs: object, context: int) -> list[object]:
+    """A single sequence of ids is cut into windows, and a matrix of ids goes a row at a time."""
+    if isinstance(inputs, str):
+        raise InputTypeError(f"expected {_EXPECTED}, not text; tokenize it first")
+    if isinstance(inputs, Mapping):
+        batch = {
+            k: _tensor(v) if isinstance(v, list | np.ndarray) else v for k, v in inputs.items()
+        }
+        if getattr(batch.get("input_ids"), "ndim", 0) != 1:
+            return [batch]
+        pieces = zip(*(windows(values, context) for values in batch.values()), strict=True)
+        return [dict(zip(batch, piece, strict=True)) for piece in pieces]
+    are_numbers = isinstance(inputs, list) and inputs and isinstance(inputs[0], int | float)
+    if are_numbers or isinstance(inputs, torch.Tensor | np.ndarray):
+        tensor = _tensor(inputs)
+        if tensor.numel() == 0:
+            return []
+        if tensor.is_floating_point() or tensor.ndim > 2:
+            return [torch.atleast_2d(tensor)]
+        return windows(tensor, context) if tensor.ndim == 1 else [*tensor.split(1)]
+    if isinstance(inputs, Iterable):
+        return [batch for item in inputs for batch in as_batches(item, context)]
+    raise InputTypeError(f"expected {_EXPECTED}, not {type(inputs).__name__}")
+
+
+def token_ids(batch: object) -> torch.Tensor | None:
+    ids = batch.get("input_ids") if isinstance(batch, Mapping) else batch
+    return ids if isinstance(ids, torch.Tensor) and not ids.is_floating_point() else None
+
+
+def _size(batch: object) -> int:
+    if (ids := token_ids(batch)) is not None:
+        return ids.numel()
+    tensors = (leaf for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor) and leaf.ndim)
+    return _TOKENS_AN_EXAMPLE * len(next(tensors, "1"))
+
+
+def chunks(batches: list[object], tokens: int = _CHUNK_TOKENS) -> list[list[object]]:
+    """Runs of batches with at most so many tokens, unless one batch has more."""
+    runs: list[list[object]] = []
+    room = 0
+    for batch in batches:
+        if _size(batch) > room:
+            runs.append([])
+            room = tokens
+        runs[-1].append(batch)
+        room -= _size(batch)
+    return runs
+
+
+def merged(batches: list[object], tokens_each: int, tokens: int) -> list[object]:
+    """About `tokens`, from all along the list, with like windows of ids joined into batches."""
+    step = max(1, sum(map(_size, batches)) // tokens)
+    joined: list[object] = []
+    for chunk in chunks(batches[::step], tokens_each):
+        windows: list[Any] = [batch for batch in chunk if batch is token_ids(batch)]
+        are_alike = len(windows) == len(chunk) and len({w.shape[1:] for w in windows}) == 1
+        joined += [torch.cat(windows)] if are_alike else chunk
+    return joined
+
+
+def text_config(model_or_config: Any) -> Any:
+    """The config that has the vocabulary and the layers. A vision-language model's is nested."""
+    config = getattr(model_or_config, "config", model_or_config)
+    if not hasattr(config, "get_text_config"):
+        return config
+    try:
+        return config.get_text_config()
+    except ValueError:  # there is one for an encoder and one for a decoder
+        return config.get_text_config(decoder=True)
+
+
+def longest_context(model_or_config: Any) -> int | None:
+    longest: int | None = getattr(text_config(model_or_config), "max_position_embeddings", None)
+    return longest
+
+
+def is_causal(model: Any) -> bool:
+    """Whether it is a transformers model that continues text."""
+    generates = hasattr(model, "can_generate") and model.can_generate()
+    return (
+        generates and not model.config.is_encoder_decoder and model.main_input_name == "input_ids"
+    )
+
+
+def check_inputs(model: nn.Module, batches: list[object]) -> None:
+    config, longest = getattr(model, "config", None), longest_context(model)
+    # The text config of a pair of models is the decoder's, and the ids are the encoder's.
+    reader = config if getattr(config, "is_encoder_decoder", False) else text_config(config)
+    size = getattr(reader, "vocab_size", None)
+    # The tokens that stand for an image or a sound may lie beyond the text model's vocabulary.
+    outer = {} if reader is config else vars(config)
+    placeholders = [v for k, v in outer.items() if k.endswith(("_token_id", "_token_index"))]
+    for ids in map(token_ids, batches):
+        if ids is None or not ids.numel():
+            continue
+        if size and any(i not in placeholders for i in ids[(ids < 0) | (ids >= size)].tolist()):
+            raise InputError(
+                f"token ids must be from 0 to {size - 1}; is this the model's tokenizer?"
+            )
+        if longest and ids.shape[-1] > longest:
+            raise InputError(f"this model takes {longest} tokens at once, not {ids.shape[-1]}")
+
+
+@contextmanager
+def inference(*models: nn.Module) -> Iterator[None]:
+    """No dropout and no gradients; afterwards every module is in the mode that it was in."""
+    modes = {module: module.training for model in models for module in model.modules()}
+    try:
+        for model in models:
+            model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def _caches_unasked(model: Any) -> bool:
+    """Whether it is a transformers model that fills a cache unless `use_cache` says not to."""
+    if not hasattr(model, "can_generate"):
+        return False
+    if getattr(model.config, "use_cache", False):
+        return True
+    # Not every model that contains a text model passes this argument on.
+    return getattr(text_config(model), "use_cache", False) and (
+        is_causal(model) or "use_cache" in inspect.signature(model.forward).parameters
+    )
+
+
+def run(model: Any, batch: object, **options: object) -> Any:
+    """Calls the model on a tensor, or on a mapping of keyword arguments.
+
+    A decoder that is given no inputs of its own repeats the encoder's text, or else only starts.
+    """
+    like = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
+
+    def moved(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.to(like.device, like.dtype if value.is_floating_point() else None)
+
+    given = {name: moved(v) for name, v in batch.items()} if isinstance(batch, Mapping) else {}
+    first = () if isinstance(batch, Mapping) else (moved(batch),)
+    config = getattr(model, "config", None)
+    if _caches_unasked(model):
+        options = {"use_cache": False} | options
+    has_decoder_inputs = given.keys() & {"decoder_input_ids", "decoder_inputs_embeds", "labels"}
+    if getattr(config, "is_encoder_decoder", False) and not has_decoder_inputs:
+        start = getattr(config, "decoder_start_token_id", None)
+        if start is not None:
+            ids, source = moved(token_ids(batch)), next(iter(first or given.values()))
+            starts = torch.full((len(source), 1), start, device=like.device)
+            given["decoder_input_ids"] = (
+                starts if ids is None else torch.cat([starts, ids[:, :-1]], 1)
+            )
+    return model(*first, **options | given)
+
+
+def main_output(output: Any) -> tuple[torch.Tensor, bool]:
+    """The logits or else the first floats, with positions before the last axis; and which it is.
+
+    A bare tensor is taken for logits unless it has the shape of an image or a single value.
+    """
+    logits = getattr(output, "logits", None)
+    leaves = tree_leaves(dict(output) if isinstance(output, Mapping) else output)
+    floats = (
+        leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
+    )
+    values = next(floats, None) if logits is None else logits
+    if values is None:
+        raise InputTypeError(
+            f"the model returns a {type(output).__name__} with no floats to compare"
+        )
+    are_logits = (logits is not None or values is output) and values.ndim <= 3
+    values = torch.atleast_2d(values)
+    return values, are_logits and values.shape[-1] > 1
+
+
+def kept_positions(values: torch.Tensor, batch: object) -> torch.Tensor:
+    """False at padding."""
+    given = batch if isinstance(batch, Mapping) else {}
+    name = "decoder_attention_mask" if "decoder_input_ids" in given else "attention_mask"
+    mask = given.get(name)
+    if isinstance(mask, torch.Tensor) and mask.shape == values.shape[:-1]:
+        return mask.to(values.device).bool()
+    return torch.ones(values.shape[:-1], dtype=torch.bool, device=values.device)

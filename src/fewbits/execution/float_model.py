@@ -1,0 +1,86 @@
+"""The model before it is quantized: in memory, or read from its files a block at a time."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from fewbits.errors import InputError
+from fewbits.execution.batches import inference
+from fewbits.modules.parameters import Slot, slots
+from fewbits.tensors.core.tensor import Tensor
+
+
+class Original:
+    """A model in memory. A subclass may hold only one block's weights at a time."""
+
+    is_streamed = False
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model: Any = model
+        self.slots = slots(model)
+
+    @cached_property
+    def blocks(self) -> list[nn.Module]:
+        """The members of the outermost lists of modules, such as a transformer's layers."""
+        return [*dict.fromkeys(_blocks(self.model))]
+
+    @cached_property
+    def _block_index(self) -> dict[nn.Module, int]:
+        return {module: i for i, block in enumerate(self.blocks) for module in block.modules()}
+
+    def block_of(self, slot: Slot) -> int | None:
+        """None unless one block alone uses it."""
+        found = {self._block_index.get(place.module) for place in slot.places}
+        return found.pop() if len(found) == 1 else None
+
+    @property
+    def device(self) -> torch.device:
+        return self.slots[0].parameter.device
+
+    def hold(self, block: int | None) -> None:
+        """Makes sure that this block has its weights. None lets go of any."""
+
+    def weight(self, slot: Slot) -> torch.Tensor:
+        if (block := self.block_of(slot)) is not None:
+            self.hold(block)
+        return slot.current.detach()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Meanwhile the model can be called."""
+        with inference(self.model):
+            yield
+
+    def copy(self) -> Any:
+        """It shares the parameters, which quantizing replaces but never changes."""
+        self.hold(None)
+        return copy.deepcopy(self.model, {id(p): p for p in self.model.parameters()})
+
+    def check_values(self) -> None:
+        for slot in self.slots:
+            values = self.weight(slot)
+            if isinstance(values, Tensor):
+                raise InputError(
+                    f"{slot.name} is already quantized, to {values.format}; start from the original"
+                )
+            if values.is_meta:
+                raise InputError(
+                    f"{slot.name} is on the meta device; load the model's weights first"
+                )
+            has_floats = values.is_floating_point() and values.numel()
+            if has_floats and not torch.stack(values.aminmax()).isfinite().all():
+                raise InputError(f"{slot.name} holds NaN or infinity; the model is damaged")
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        is_member = isinstance(module, nn.ModuleList | nn.Sequential)
+        if is_member and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield child
+        else:
+            yield from _blocks(child)

@@ -1,0 +1,1 @@
+"""Running a quantized model: the fused forward pass, the KV cache, and generation."""

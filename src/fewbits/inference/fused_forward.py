@@ -1,0 +1,276 @@
+"""Running a decoder's body through fused blocks, where they do as transformers' code would."""
+
+from copy import copy
+from operator import is_
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+from fewbits.kernels.ops import fused
+from fewbits.kernels.backends import cpu_backend
+from fewbits.inference.kv_cache import CACHE, FLOAT32, KVCache, PackedLayer, adopt, cache_format_of, given_cache
+from fewbits.inference.architectures import NotCoveredError, Storage, build_program, heads_of, is_stock, require_covered, rotary_of
+from fewbits.inference.mutation_guard import Watch
+from fewbits.numeric.formats import Format
+from fewbits.modules.stand_ins import Forward
+
+ROWS_AT_ONCE = 512  # bounds the memory that a long prompt takes
+_POSITIONAL = "input_ids", "attention_mask", "position_ids", CACHE, "inputs_embeds", "use_cache"
+_UNDERSTOOD = {*_POSITIONAL, "past_key_values", "return_dict", "cache_position"}
+_OUTPUT_FLAGS = "output_attentions", "output_hidden_states"
+_WINDOWS = "sliding_window", "layer_types"
+_CPU = torch.device("cpu")
+
+
+class FusedBody(Forward):
+    """Stands in for the `forward` of a model's body. The modules themselves stay as they are."""
+
+    def __init__(self, body: Any) -> None:
+        super().__init__(body)
+        self._watch: Watch | None = None
+        self._basis: tuple[Any, ...] = ()  # what the program was built from
+        self._program: fused.Program | str = ""  # or why there is none
+        self._arrays: WeakKeyDictionary[Any, tuple[list[Any], fused.CacheArrays]] = (
+            WeakKeyDictionary()
+        )
+
+    def __getstate__(self) -> tuple[Any]:
+        return (self.module,)
+
+    def __setstate__(self, state: tuple[Any]) -> None:
+        FusedBody.__init__(self, *state)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and not torch._C._is_tracing():
+            output = self._forward(dict(zip(_POSITIONAL, args, strict=False)) | kwargs)
+            if output is not None:
+                return output
+        return self.own(*args, **kwargs)
+
+    def obstacle(self) -> str | None:
+        """Why the fused blocks cannot run now."""
+        body, config = self.module, self.module.config
+        parts = body.layers, body.norm, body.rotary_emb
+        shape = config.num_hidden_layers, *(copy(getattr(config, name, None)) for name in _WINDOWS)
+        basis = cpu_backend(), *parts, *shape
+        if self._watch is None or basis != self._basis or self._watch.sees_a_change():
+            try:
+                self._program = build_program(body)
+            except NotCoveredError as error:
+                self._program = str(error)
+            self._watch, self._basis = Watch([*parts]), basis
+        if isinstance(self._program, str):
+            return self._program
+        if obstacle := _obstacle_in(config):
+            return obstacle
+        if self._watch.sees_hooks():
+            return "a module has a hook"
+        if torch.is_grad_enabled() and any(p.requires_grad for p in self._watch.parameters):
+            return "gradients are recorded"
+        if torch.is_autocast_enabled("cpu") or (body.training and body.config.attention_dropout):
+            return "autocast or dropout is on"
+        return None
+
+    def takes(self, cache: Any) -> bool:
+        layers = getattr(cache, "layers", ())
+        if len(layers) != self.module.config.num_hidden_layers or getattr(
+            cache, "offloading", False
+        ):
+            return False
+        first: Any = next(iter(layers))
+        are_alike = all(
+            type(layer) is PackedLayer
+            and (layer.length, layer.format) == (first.length, first.format)
+            for layer in layers
+        )
+        return are_alike and _reads(first.format)
+
+    def _forward(self, inputs: dict[str, Any]) -> Any:
+        """None for a call that is not covered."""
+        body, config = self.module, self.module.config
+        extras = ((name, value) for name, value in inputs.items() if name not in _UNDERSTOOD)
+        if any(
+            v is not None and (v is not False or name not in _OUTPUT_FLAGS) for name, v in extras
+        ):
+            return None
+        ids, embedded, cache = (
+            inputs.get("input_ids"),
+            inputs.get("inputs_embeds"),
+            given_cache(inputs),
+        )
+        source: Any = embedded if ids is None else ids
+        if (
+            (ids is None) == (embedded is None)
+            or source.ndim != 2 + (ids is None)
+            or 0 in source.shape
+        ):
+            return None
+        mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+        past = 0 if cache is None else cache.get_seq_length()
+        if not _are_usual(mask, positions, source.shape[:2], past) or self.obstacle():
+            return None
+        if (
+            torch.is_grad_enabled()
+            and (body.embed_tokens.weight if embedded is None else embedded).requires_grad
+        ):
+            return None
+        if embedded is not None and (embedded.dtype != torch.float32 or not embedded.is_cpu):
+            return None
+        used = KVCache(config, FLOAT32) if cache is None else cache
+        adopt(used, config.num_hidden_layers, FLOAT32)
+        if not self.takes(used):
+            return None
+
+        hidden = body.embed_tokens(ids) if embedded is None else embedded
+        if hidden.requires_grad and torch.is_grad_enabled():  # through an adapter or a hook
+            return None
+        use_cache, as_object = (
+            getattr(config, name) if inputs.get(name) is None else inputs[name]
+            for name in ("use_cache", "return_dict")
+        )
+        if cache is None and not use_cache:
+            hidden = self._run_and_forget(hidden, positions, mask)
+        else:
+            hidden = self.run(hidden, used, positions, mask)
+        fields: dict[str, Any] = {"last_hidden_state": hidden, CACHE: used if use_cache else cache}
+        output = BaseModelOutputWithPast(**fields)
+        return output if as_object else output.to_tuple()
+
+    def run(
+        self,
+        embedded: torch.Tensor,
+        cache: Any,
+        positions: torch.Tensor | None,
+        mask: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """The last hidden states, for a cache that `takes` accepts when there is no `obstacle`."""
+        assert isinstance(self._program, fused.Program)
+        (sequences, tokens, _), past = embedded.shape, cache.layers[0].length
+        arrays = self._reserve(cache, sequences, tokens)
+        if positions is None:
+            positions = torch.arange(past, past + tokens, device=_CPU)[None]
+        positions = positions.long().expand(sequences, tokens)
+        mask = None if mask is None or mask.all() else mask.bool().view(torch.uint8)
+        rotary, step, outputs = (
+            rotary_of(self.module, embedded, positions),
+            max(1, ROWS_AT_ONCE // sequences),
+            [],
+        )
+        for first in range(0, tokens, step):
+            end = min(tokens, first + step)
+            hidden, where = (
+                (embedded, positions)
+                if tokens <= step
+                else (embedded[:, first:end], positions[:, first:end])
+            )
+            hidden = hidden.detach().to(
+                torch.float32, copy=True, memory_format=torch.contiguous_format
+            )
+            seen = None if mask is None else mask[:, : past + end]
+            self._program.run(hidden, arrays, past + first, where, seen, rotary)
+            outputs.append(hidden)
+        for layer in cache.layers:
+            layer.length = past + tokens
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+
+    def _run_and_forget(
+        self, embedded: torch.Tensor, positions: torch.Tensor | None, mask: torch.Tensor | None
+    ) -> torch.Tensor:
+        """A few sequences at a time, so that a cache that nobody wants stays small."""
+        sequences, tokens, _ = embedded.shape
+        step, outputs = max(1, ROWS_AT_ONCE // tokens), []
+        for rows in (slice(first, first + step) for first in range(0, sequences, step)):
+            where, seen = (
+                t if t is None else t.expand(sequences, -1)[rows] for t in (positions, mask)
+            )
+            outputs.append(
+                self.run(embedded[rows], KVCache(self.module.config, FLOAT32), where, seen)
+            )
+        return torch.cat(outputs)
+
+    def _reserve(self, cache: Any, sequences: int, tokens: int) -> fused.CacheArrays:
+        layers = cache.layers
+        known, arrays = self._arrays.get(cache, ([None], None))
+        if all(map(is_, known, [layer.stored for layer in layers])) and arrays is not None:
+            shape = known[0][0].shape
+            if shape[1] == sequences and layers[0].length + tokens <= shape[3]:
+                return arrays
+        self._arrays.pop(cache, None)  # so that each old layer is freed as its new one is made
+        del known, arrays
+        _, heads, dims = heads_of(self.module)
+        for layer in layers:
+            layer.reserve(sequences, heads, dims, tokens, _CPU)
+        stored = [layer.stored for layer in layers]
+        self._arrays[cache] = stored, fused.cache_arrays(layers[0].codec.native, stored)
+        return self._arrays[cache][1]
+
+
+def _obstacle_in(config: Any) -> str | None:
+    if config._attn_implementation not in (None, "eager", "sdpa"):
+        return f"attention is by {config._attn_implementation}"
+    if not getattr(config, "is_causal", True):
+        return "attention is not causal"
+    return next(
+        (f"the config sets {name}" for name in _OUTPUT_FLAGS if getattr(config, name)), None
+    )
+
+
+def _reads(cache_format: Format) -> bool:
+    return (cache_format.block[1] or 0) % fused.HEAD_STEP == 0
+
+
+def _are_usual(mask: Any, positions: Any, shape: tuple[int, ...], past: int) -> bool:
+    """A mask of padding alone; positions that do not pack several sequences into a row."""
+    sequences, tokens = shape
+    if mask is not None and (
+        not isinstance(mask, torch.Tensor) or mask.shape != (sequences, past + tokens)
+    ):
+        return False
+    if positions is None:
+        return True
+    if positions.shape not in ((1, tokens), (sequences, tokens)) or positions.is_floating_point():
+        return False
+    return mask is not None or tokens == 1 or bool((positions.diff() == 1).all())
+
+
+def fuse(model: Any) -> None:
+    body = model.base_model
+    if is_stock(body, model.config, "Model") and "forward" not in vars(body):
+        FusedBody(body).install()
+
+
+def fused_body(model: Any) -> FusedBody | None:
+    forward = vars(getattr(model, "base_model", model)).get("forward")
+    return forward if isinstance(forward, FusedBody) else None
+
+
+def structural_obstacle(model: Any, storage: Storage, cache_format: Format | None) -> str | None:
+    """Why a model that is stored so takes the general path, however it is called.
+
+    It needs no values, so the estimate asks it of a model that has none.
+    """
+    body = getattr(model, "base_model", model)
+    if not is_stock(body, getattr(model, "config", None), "Model"):
+        return "fused blocks are for the Llama family"
+    try:
+        require_covered(body, storage)
+    except NotCoveredError as error:
+        return str(error)
+    if cache_format and not _reads(cache_format):
+        return f"the cache's groups are no multiple of {fused.HEAD_STEP}"
+    return _obstacle_in(body.config)
+
+
+def path_name(obstacle: str | None) -> str:
+    return f"general path: {obstacle}" if obstacle else "fused blocks"
+
+
+def describe_path(model: Any) -> str:
+    """Which way a model runs without gradients."""
+    if obstacle := structural_obstacle(model, Storage(), cache_format_of(model)):
+        return path_name(obstacle)
+    body = fused_body(model)
+    with torch.no_grad():
+        return path_name(body.obstacle() if body else "the model's forward is replaced")

@@ -1,0 +1,375 @@
+"""`generate`: a loop with next to nothing between one token and the next."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import transformers
+
+from fewbits.checkpoints.sources import located
+from fewbits.errors import InputError, InputTypeError
+from fewbits.inference.fused_forward import FusedBody, fused_body
+from fewbits.inference.kv_cache import CACHE, FLOAT32, CacheHook, KVCache, cache_format_of
+from fewbits.inference.architectures import is_stock
+from fewbits.inference.sampling import Sampler
+from fewbits.tensors.core.inputs import as_plain
+
+# The generation settings that the lean loop follows or that do not concern it.
+_FOLLOWED = {
+    "bos_token_id", "eos_token_id", "pad_token_id", "do_sample", "temperature", "top_k", "top_p",
+    "repetition_penalty", "max_length", "max_new_tokens", "min_length", "min_new_tokens",
+    "transformers_version", "early_stopping", "length_penalty", "renormalize_logits",
+    "cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size",
+}  # fmt: skip
+# The settings that transformers is kept from acting on, and the value that turns each off.
+_TURNED_OFF = {
+    # One sequence is written for each prompt, a token at a time.
+    "num_beams": 1, "num_beam_groups": 1, "diversity_penalty": 0.0, "num_return_sequences": 1,
+    "penalty_alpha": None, "dola_layers": None, "constraints": None, "force_words_ids": None,
+    "low_memory": None, "prompt_lookup_num_tokens": None, "assistant_early_exit": None,
+    "use_mtp": False, "is_assistant": False,
+    # Only ids are returned, and they start with the prompts as they were given.
+    "return_dict_in_generate": False, "output_scores": False, "output_logits": False,
+    "output_attentions": False, "output_hidden_states": False, "token_healing": False,
+    # Both loops get these as stopping criteria.
+    "stop_strings": None, "max_time": None,
+    # Training often leaves this False, which would only make each step read everything again.
+    "use_cache": True,
+}  # fmt: skip
+_WARPERS = {
+    "top_h": transformers.TopHLogitsWarper,
+    "min_p": transformers.MinPLogitsWarper,
+    "typical_p": transformers.TypicalLogitsWarper,
+    "epsilon_cutoff": transformers.EpsilonLogitsWarper,
+    "eta_cutoff": transformers.EtaLogitsWarper,
+}
+_TOKENIZERS: WeakKeyDictionary[Any, tuple[str, Any]] = WeakKeyDictionary()  # with their sources
+
+
+@dataclass(frozen=True)
+class _Limits:
+    most: int
+    least: int
+    ends: list[int]
+    padding: int | None
+    criteria: Any  # transformers' stopping criteria, besides the length and the ends
+
+
+def generate(
+    model: Any,
+    input_ids: object,
+    max_new_tokens: int = 256,
+    do_sample: bool = False,
+    *,
+    attention_mask: object = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    generator: torch.Generator | None = None,
+    min_new_tokens: int = 0,
+    eos_token_id: int | list[int] | None = None,
+    pad_token_id: int | None = None,
+    cache: Any = None,
+    streamer: Any = None,
+) -> torch.Tensor:
+    """The prompts with their continuations, as `model.generate` returns them.
+
+    input_ids: a row for each prompt, padded on the left, with `attention_mask` 0 at the padding.
+    temperature, top_k, top_p, eos_token_id, pad_token_id: by default the model's own.
+    generator: the source of sampling; by default torch's global one.
+    cache: a KVCache to fill. If it holds the start of the prompts already, that is not read again.
+    streamer: as in transformers, `put` gets the prompts and then each step's tokens.
+
+    A model with `stop_strings` needs its tokenizer, which is read from its `name_or_path`.
+    """
+    return continue_prompts(
+        model,
+        None,
+        input_ids,
+        max_new_tokens,
+        do_sample,
+        attention_mask=attention_mask,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        generator=generator,
+        min_new_tokens=min_new_tokens,
+        eos_token_id=eos_token_id,
+        pad_token_id=pad_token_id,
+        cache=cache,
+        streamer=streamer,
+    )
+
+
+def continue_prompts(
+    model: Any,
+    tokenizer: Any,
+    input_ids: object,
+    max_new_tokens: int,
+    do_sample: bool = False,
+    *,
+    attention_mask: object = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    generator: torch.Generator | None = None,
+    min_new_tokens: int = 0,
+    eos_token_id: int | list[int] | None = None,
+    pad_token_id: int | None = None,
+    cache: Any = None,
+    streamer: Any = None,
+) -> torch.Tensor:
+    """`generate`, for a caller that may have the tokenizer at hand."""
+    if not (hasattr(model, "generate") and hasattr(model, "generation_config")):
+        raise InputTypeError(f"{type(model).__name__} is not a model that generates text")
+    if max_new_tokens < 1 or not 0 <= min_new_tokens <= max_new_tokens:
+        raise InputError("max_new_tokens is at least 1, and min_new_tokens from 0 to that")
+    if not do_sample and (temperature, top_k, top_p) != (None, None, None):
+        raise InputError("temperature, top_k and top_p need do_sample=True")
+
+    own = model.generation_config
+    sampler = Sampler.of(own, do_sample, temperature, top_k, top_p, generator)
+    ends, padding = _marks(model, eos_token_id, pad_token_id)
+    ids, mask = _prompts(model, input_ids, attention_mask, None if padding in ends else padding)
+    if cache is not None and cache.get_seq_length() >= ids.shape[1]:
+        raise InputError(
+            f"the cache holds {cache.get_seq_length()} tokens, so the prompts must be those and at "
+            "least one more; or use a new cache"
+        )
+
+    least = min_new_tokens or _own_least(
+        own, 1 if model.config.is_encoder_decoder else ids.shape[1]
+    )
+    # Nothing can cut one token short, and preparing stop strings takes longer than many a prompt.
+    criteria = _criteria(model, tokenizer) if max_new_tokens > 1 else []
+    limits = _Limits(
+        max_new_tokens,
+        min(least, max_new_tokens),
+        ends,
+        padding,
+        transformers.StoppingCriteriaList(criteria),
+    )
+
+    with torch.no_grad():
+        if body := _lean_body(model, do_sample):
+            used = (
+                KVCache(model.config, cache_format_of(model) or FLOAT32) if cache is None else cache
+            )
+            if body.takes(used):
+                with torch.inference_mode():
+                    written = _lean_loop(model, body, ids, mask, used, sampler, limits, streamer)
+                return torch.cat([ids, torch.tensor(written).T], 1)
+        return _through_transformers(model, ids, mask, cache, sampler, limits, streamer)
+
+
+def _marks(
+    model: Any, eos_token_id: int | list[int] | None, pad_token_id: int | None
+) -> tuple[list[int], int | None]:
+    """The tokens that end a sequence, and the one that fills it from there on."""
+    own, size = model.generation_config, model.get_input_embeddings().weight.shape[0]
+    given = own.eos_token_id if eos_token_id is None else eos_token_id
+    ends = torch.as_tensor([] if given is None else given).flatten().tolist()
+    if pad_token_id is not None:
+        return ends, pad_token_id
+    # Padding is fed back to the model, and some models name a token that they lack, such as -1.
+    usable = (mark for mark in (own.pad_token_id, *ends) if mark is not None and 0 <= mark < size)
+    return ends, next(usable, 0 if ends else None)
+
+
+def _own_least(settings: Any, prompt_tokens: int) -> int:
+    if settings.min_new_tokens is not None:
+        return max(0, int(settings.min_new_tokens))
+    return max(0, int(settings.min_length or 0) - prompt_tokens)
+
+
+def _criteria(model: Any, tokenizer: Any) -> list[Any]:
+    own = model.generation_config
+    given = [own.stop_strings] if isinstance(own.stop_strings, str) else own.stop_strings or []
+    if not isinstance(given, list | tuple) or not all(isinstance(each, str) for each in given):
+        raise InputError(f"the model's stop_strings must be a list of strings, not {given!r}")
+    criteria: list[Any] = []
+    if strings := [*filter(None, given)]:
+        tokenizer = _own_tokenizer(model) if tokenizer is None else tokenizer
+        try:
+            criteria.append(transformers.StopStringCriteria(tokenizer, strings))
+        except ValueError as error:  # no token spells the end of any of them
+            warnings.warn(f"the stop strings {strings} are ignored: {error}", stacklevel=4)
+    if own.max_time is not None:
+        criteria.append(transformers.MaxTimeCriteria(own.max_time))
+    return criteria
+
+
+def _own_tokenizer(model: Any) -> Any:
+    from fewbits.io.load import find_tokenizer  # which loads every kind of checkpoint
+
+    source = str(model.name_or_path or "")
+    known, tokenizer = _TOKENIZERS.get(model, (None, None))
+    if known != source:
+        tokenizer = find_tokenizer(located(source)) if source else None
+    if tokenizer is None:
+        cause = f"{source} has none" if source else "its name_or_path is empty"
+        raise InputError(
+            f"the model's stop_strings need its tokenizer, but {cause}; set model.name_or_path to "
+            "a folder with the tokenizer, or model.generation_config.stop_strings to None"
+        )
+    _TOKENIZERS[model] = source, tokenizer
+    return tokenizer
+
+
+def _prompts(
+    model: Any, input_ids: object, attention_mask: object, padding: int | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Without a mask, it is 0 at the token `padding`."""
+    if isinstance(input_ids, str):
+        raise InputTypeError("generate takes token ids, not text; tokenize it first")
+    ids = torch.atleast_2d(as_plain(input_ids)).to(model.device)
+    if ids.ndim != 2 or ids.numel() == 0 or ids.is_floating_point():
+        raise InputError(
+            f"input_ids are integers, [prompts, tokens]; not {ids.dtype} {list(ids.shape)}"
+        )
+    size = model.get_input_embeddings().weight.shape[0]
+    if ids.min() < 0 or ids.max() >= size:
+        raise InputError(f"token ids must be from 0 to {size - 1}; is this the model's tokenizer?")
+    if attention_mask is not None:
+        mask = torch.atleast_2d(as_plain(attention_mask)).to(ids.device) != 0
+    else:
+        mask = torch.ones_like(ids, dtype=torch.bool) if padding is None else ids != padding
+    if mask.shape != ids.shape:
+        raise InputError(
+            f"attention_mask has shape {list(mask.shape)}, but input_ids {list(ids.shape)}"
+        )
+    if not model.config.is_encoder_decoder and not mask[:, -1].all():
+        raise InputError("a prompt ends in padding; pad on the left, with padding_side='left'")
+    return ids.long(), mask.long()
+
+
+def _lean_body(model: Any, do_sample: bool) -> FusedBody | None:
+    """The fused body, if skipping the model's own `forward` and `generate` changes nothing."""
+    body = fused_body(model)
+    if body is None or not is_stock(model, model.config, "ForCausalLM") or "forward" in vars(model):
+        return None
+    tables = (
+        table for m in (model, model.model) for table in (m._forward_hooks, m._forward_pre_hooks)
+    )
+    if any(not isinstance(hook, CacheHook) for table in tables for hook in table.values()):
+        return None
+    harmless = {*_FOLLOWED, *_TURNED_OFF, *(() if do_sample else _WARPERS)}
+    settings = model.generation_config.to_diff_dict()
+    if any(name not in harmless and not name.startswith("_") for name in settings):
+        return None
+    return None if body.obstacle() else body
+
+
+def _lean_loop(
+    model: Any,
+    body: FusedBody,
+    ids: torch.Tensor,
+    mask: torch.Tensor,
+    cache: Any,
+    sampler: Sampler,
+    limits: _Limits,
+    streamer: Any,
+) -> list[list[int]]:
+    embed, head = model.model.embed_tokens, model.lm_head
+    penalty = model.generation_config.repetition_penalty or 1
+    past = cache.get_seq_length()
+    positions, fresh = (mask.cumsum(1) - 1).clamp(min=0)[:, past:], ids[:, past:]
+    padded = None if mask.all() else mask
+    # Padding is no repetition, so each row's last token stands in for it.
+    penalized = ids.where(mask.bool(), ids[:, -1:])
+    ends = [end for end in limits.ends if 0 <= end < head.weight.shape[0]]
+    written: list[list[int]] = []
+    is_done = [False] * len(ids)
+    if streamer is not None:
+        streamer.put(ids)
+    while True:
+        hidden = body.run(embed(fresh), cache, positions, padded)
+        logits = head(hidden[:, -1])
+        if penalty != 1:
+            used = logits.gather(1, penalized)
+            logits.scatter_(1, penalized, torch.where(used < 0, used * penalty, used / penalty))
+        if len(written) < limits.least and ends:
+            logits.numpy()[:, ends] = -torch.inf
+        chosen = zip(sampler(logits).tolist(), is_done, strict=True)
+        # As in transformers, a finished row is padded only if some token ends sequences.
+        tokens = [limits.padding if done and limits.ends else token for token, done in chosen]
+        written.append(tokens)  # type: ignore[arg-type]
+        is_done = [
+            done or token in limits.ends for token, done in zip(tokens, is_done, strict=True)
+        ]
+        fresh, positions = torch.tensor([[token] for token in tokens]), positions[:, -1:] + 1
+        if streamer is not None:
+            streamer.put(fresh[:, 0])
+        if limits.criteria:
+            ids = torch.cat([ids, fresh], 1)
+            stops = zip(limits.criteria(ids, logits).tolist(), is_done, strict=True)
+            is_done = [*map(any, stops)]
+        if all(is_done) or len(written) == limits.most:
+            break
+        penalized = penalized if penalty == 1 else torch.cat([penalized, fresh], 1)
+        padded = None if padded is None else torch.cat([padded, torch.ones_like(fresh)], 1)
+    if streamer is not None:
+        streamer.end()
+    return written
+
+
+def _through_transformers(
+    model: Any,
+    ids: torch.Tensor,
+    mask: torch.Tensor,
+    cache: Any,
+    sampler: Sampler,
+    limits: _Limits,
+    streamer: Any,
+) -> torch.Tensor:
+    # transformers applies these only when it samples itself.
+    settings = (
+        (kind, getattr(model.generation_config, name, None)) for name, kind in _WARPERS.items()
+    )
+    warpers = [
+        kind(value) for kind, value in settings if sampler.do_sample and 0 < (value or 0) < 1
+    ]
+    if watermark := model.generation_config.watermarking_config:
+        # transformers would apply it after the choice, where it changes nothing.
+        size = model.config.get_text_config().vocab_size
+        warpers.append(watermark.construct_processor(size, ids.device))
+
+    def keep_only_the_choice(written: Any, logits: Any) -> torch.Tensor:
+        for warper in warpers:
+            logits = warper(written, logits)
+        return torch.full_like(logits, -torch.inf).scatter_(1, sampler(logits)[:, None], 0)
+
+    output: torch.Tensor = model.generate(
+        input_ids=ids,
+        attention_mask=mask,
+        do_sample=False,
+        max_new_tokens=limits.most,
+        min_new_tokens=limits.least,
+        eos_token_id=limits.ends or None,
+        pad_token_id=limits.padding,
+        logits_processor=[keep_only_the_choice],
+        stopping_criteria=limits.criteria,
+        streamer=streamer,
+        **_overrides(model, cache),
+    )
+    return output
+
+
+def _overrides(model: Any, cache: Any) -> dict[str, Any]:
+    """The arguments that replace those of the model's settings which `generate` does not follow."""
+    own = model.generation_config.to_diff_dict()
+    # transformers refuses an empty list where it takes None, as for bad_words_ids.
+    unset = {name for name, value in own.items() if value == []} - {"eos_token_id"}
+    unset |= {"min_length", "max_length", "watermarking_config"}
+    # Static and offloaded caches gain only on an accelerator, and cannot be in a recipe's format.
+    is_ours = cache is not None or cache_format_of(model) is not None
+    if is_ours or model.device.type == "cpu" or own.get("cache_implementation") == "quantized":
+        unset |= {"cache_implementation", "cache_config", "max_cache_len"}
+    if cache is not None:
+        unset.add("prefill_chunk_size")  # chunks start from the first token, whatever is cached
+    values: dict[str, Any] = dict.fromkeys(unset) | _TURNED_OFF
+    values["repetition_penalty"] = float(own.get("repetition_penalty") or 1)
+    overrides = {name: value for name, value in values.items() if name in own}
+    return overrides if cache is None else overrides | {CACHE: cache}

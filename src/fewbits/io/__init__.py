@@ -1,0 +1,1 @@
+"""Loading whole models from files, and saving and exporting them."""

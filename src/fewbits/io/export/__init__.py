@@ -1,0 +1,8 @@
+"""The kinds of file that a model can be saved as: what each can hold, and writing it."""
+
+from fewbits.io.export.compressed_tensors import CompressedTensors
+from fewbits.io.export.floats import Float
+from fewbits.io.export.gguf import Gguf
+from fewbits.io.export.target import Target
+
+TARGETS = {kind.name: kind() for kind in (Target, Gguf, CompressedTensors, Float)}

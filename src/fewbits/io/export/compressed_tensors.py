@@ -1,0 +1,172 @@
+"""compressed-tensors, as vLLM and transformers load it: only linear layers are packed."""
+
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.core_model_loading import revert_weight_conversion
+
+from fewbits.checkpoints.assembly import take_apart, to_torch
+from fewbits.checkpoints.foreign import compressed_tensors_writer as writer
+from fewbits.checkpoints.foreign import vllm
+from fewbits.errors import InputError
+from fewbits.modules import meta_model
+from fewbits.io.export.floats import Float
+from fewbits.io.export.target import Obstacle, Output, describe_storage, input_width, is_wide_float, scaled_weight
+from fewbits.numeric.formats import Format
+from fewbits.modules.parameters import Slot, slots
+
+
+class CompressedTensors(Float):
+    name = "compressed-tensors"
+    candidates = "int4:g128", "int4:g64", "int4:g32", "int8:g128", "int8:g64", "int8:g32", "bf16"
+
+    def check(self, skeleton: Any, tokenizer: Any) -> None:
+        # Experts cannot stay floats either: transformers takes for granted that they are packed.
+        if experts := [slot.name for slot in slots(skeleton) if slot.kind == "experts"]:
+            raise InputError(
+                f"fewbits writes no experts to compressed-tensors, and {experts[0]} holds some; "
+                "use --to fewbits or float"
+            )
+        obstacles = self.obstacles(skeleton)
+        weights = [slot.name for slot in slots(skeleton) if slot.role == "weights"]
+        if weights and all(name in obstacles for name in weights):
+            raise InputError(
+                f"{weights[0]} and every other weight would stay a float, since "
+                f"{obstacles[weights[0]].reason}; use --to fewbits or float"
+            )
+
+    def obstacles(self, skeleton: Any) -> dict[str, Obstacle]:
+        head, text = skeleton.get_output_embeddings(), _text_modules(skeleton)
+        stored = _stored_names(skeleton)
+
+        def obstacle(slot: Slot) -> Obstacle | None:
+            module, name = slot.places[0].module, slot.places[0].module_name
+            if not isinstance(module, nn.Linear) or slot.role == "embeddings":
+                kind = type(module).__name__
+                return Obstacle(f"compressed-tensors packs Linear layers alone, not {kind}")
+            if len(slot.places) > 1:
+                return Obstacle("compressed-tensors cannot tie packed layers")
+            if name not in stored:
+                return Obstacle("transformers rearranges this weight when it saves and loads")
+            if name.rpartition(".")[2] in vllm.ROUTERS:
+                return Obstacle("vLLM keeps a router in floats")
+            if module is head:
+                return Obstacle("vLLM packs a head only if an override names it", True)
+            if module not in text:
+                return Obstacle("outside the language model, an override must name a layer", True)
+            return None
+
+        found = {slot.name: obstacle(slot) for slot in slots(skeleton) if slot.role}
+        return {name: each for name, each in found.items() if each}
+
+    def holds(self, format: Format, cols: int) -> bool:
+        return writer.holds(format, cols) or is_wide_float(format)
+
+    def nearest(self, format: Format, cols: int) -> Format:
+        return vllm.nearest(format, cols)
+
+    def family(self, slot: Slot) -> str:
+        return vllm.fused_family(slot.places[0].module_name) if slot.kind == "matrix" else slot.name
+
+    def scheme(self, format: Format | None) -> object:
+        return writer.arguments(format) if format and format.is_scaled else None
+
+    def review(self, formats: Mapping[Slot, Format], compute: Format | None) -> None:
+        if not (scaled := {slot: format for slot, format in formats.items() if format.is_scaled}):
+            raise InputError("no linear layer of this model has scales; use --to float")
+        doubts = {self._doubt(slot, format, compute): slot for slot, format in scaled.items()}
+        for doubt in filter(None, doubts):
+            warnings.warn(doubt, stacklevel=1)
+
+    def _doubt(self, slot: Slot, format: Format, compute: Format | None) -> str | None:
+        is_fused = any(slot.places[0].module_name.endswith(members) for members in vllm.FUSED)
+        is_cut = format.block[0] == vllm.BLOCK and is_fused and len(slot.parameter) % vllm.BLOCK
+        if not vllm.has_kernel(format) or is_cut:
+            nearest = self.nearest(format, input_width(slot))
+            where = " in layers of these sizes" if is_cut else ""
+            return (
+                f"transformers loads {format}, but vLLM has no kernel for it{where}; "
+                f"the nearest format that it runs is {nearest}"
+            )
+        if vllm.quantizes_inputs_unasked(format):
+            return (
+                f"on Blackwell GPUs, vLLM also rounds the activations of {format} weights, "
+                "and so loses more than fewbits measures"
+            )
+        if compute and compute.is_scaled and not writer.carries(format, compute):
+            possible = vllm.input_format(format)
+            return (
+                f"compressed-tensors cannot ask vLLM for {compute} compute on {format} weights, so "
+                f"their inputs stay floats there; to measure what it runs, use --compute "
+                f"{possible or 'none'}"
+            )
+        return None
+
+    def flaw(self, family: list[Slot]) -> str | None:
+        weights = [weight for slot in family if (weight := scaled_weight(slot)) is not None]
+        for slot, weight in zip(family, weights, strict=False):
+            has_order = weight._cell.encoded.order is not None
+            if has_order or not self.holds(weight.format, input_width(slot)):
+                return describe_storage(weight)
+        if len({repr(self.scheme(weight.format)) for weight in weights}) > 1:
+            return "vLLM joins it with layers that have another format"
+        outer_scales = (weight._cell.encoded.outer_scale for weight in weights)
+        if len({float(scale) for scale in outer_scales if scale is not None}) > 1:
+            return "vLLM joins it with layers that have another global scale"
+        return None
+
+    def write(self, model: Any, output: Output) -> None:
+        packed: dict[str, torch.Tensor] = {}
+        schemes = {}
+        for slot in slots(model):
+            if (weight := scaled_weight(slot)) is not None:
+                module = slot.places[0].module_name
+                fields, compute = take_apart(weight), weight._arithmetic.compute
+                stored, schemes[module] = writer.write(fields, compute)
+                packed |= {f"{module}.{key}": to_torch(values) for key, values in stored.items()}
+        state = self._state(model, [f"{module}.weight" for module in schemes]) | packed
+        config = meta_model.unquantized(model.config)
+        config.dtype = torch.float32  # or loaders would round the scales
+        config.quantization_config = _settings(meta_model.skeleton(config), schemes)
+        self._save(model, config, state, output)
+
+
+def _settings(skeleton: Any, schemes: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+    """transformers matches a module by its name in the model, and vLLM by that in the file."""
+    stored = _stored_names(skeleton)
+    linear = {name: m for name, m in skeleton.named_modules() if isinstance(m, nn.Linear)}
+
+    def spellings(modules: Collection[str]) -> dict[str, str]:
+        return {each: name for name in modules for each in (name, stored.get(name, name))}
+
+    floats = [name for name in linear if name not in schemes]
+    head = [name for name, module in linear.items() if module is skeleton.get_output_embeddings()]
+    return writer.settings_of(
+        {spelling: schemes[name] for spelling, name in spellings(schemes).items()},
+        [*spellings(floats)],
+        may_target_class=floats == head,
+    )
+
+
+def _text_modules(model: Any) -> set[nn.Module]:
+    """Those of the language model, if the model also has towers for images or sound."""
+    config = model.config
+    has_towers = config.get_text_config() is not config and not config.is_encoder_decoder
+    return {*(model.get_decoder() if has_towers and model.can_generate() else model).modules()}
+
+
+def _stored_names(skeleton: Any) -> dict[str, str]:
+    """Each linear layer's name in a saved model, unless saving joins, splits or permutes it."""
+    state = skeleton.state_dict()
+    saved = {id(tensor): key for key, tensor in revert_weight_conversion(skeleton, state).items()}
+    kept = {
+        name: saved[id(state[f"{name}.weight"])]
+        for name, module in skeleton.named_modules()
+        if isinstance(module, nn.Linear) and id(state.get(f"{name}.weight")) in saved
+    }
+    return {
+        name: key.removesuffix(".weight") for name, key in kept.items() if key.endswith(".weight")
+    }

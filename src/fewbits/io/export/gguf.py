@@ -1,0 +1,122 @@
+"""GGUF, as llama.cpp and Ollama load it."""
+
+import warnings
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import gguf as library
+import numpy as np
+
+from fewbits.checkpoints.assembly import assemble, take_apart
+from fewbits.checkpoints.companions import PROCESSOR, companion_files, is_among
+from fewbits.checkpoints.gguf import blocks
+from fewbits.checkpoints.outputs import recipe_file, require_replaceable
+from fewbits.checkpoints.sources import located
+from fewbits.errors import InputError
+from fewbits.io.gguf import generation_config, architecture
+from fewbits.checkpoints.gguf import tokenizer
+from fewbits.io.export.target import Output, Target, describe_storage, exact_values, input_width, is_wide_float, scaled_weight
+from fewbits.quantization.packing import as_weight
+from fewbits.utils.files import staged
+from fewbits.numeric.formats import Format
+from fewbits.modules.parameters import Slot, slots
+from fewbits.tensors.core.tensor import Tensor
+
+
+class Gguf(Target):
+    name = "gguf"
+    candidates = "iq4:g32", "int5:g32", "int8:g32", "bf16", "fp16"
+
+    def _writer(self, model: Any, tokenizer: Any) -> library.GGUFWriter:
+        writer = architecture.new_writer(model)
+        if tokenizer is None:
+            raise InputError("a GGUF file needs the model's tokenizer, and this model has none")
+        tokenizer.write(writer, tokenizer, model.config.vocab_size)
+        generation_config.write(writer, model.generation_config, tokenizer)
+        return writer
+
+    def check(self, skeleton: Any, tokenizer: Any) -> None:
+        with warnings.catch_warnings(action="ignore"):  # until it is written
+            self._writer(skeleton, tokenizer)
+        files = companion_files(located(skeleton.name_or_path))
+        lost = [name for name in files if is_among(name, PROCESSOR)]
+        lost += generation_config.left_out(skeleton.generation_config, tokenizer)
+        if lost:
+            warnings.warn(f"GGUF has no place for {', '.join(lost)}", stacklevel=1)
+
+    def holds(self, format: Format, cols: int) -> bool:
+        return blocks.holds(format, cols) or is_wide_float(format)
+
+    def nearest(self, format: Format, cols: int) -> Format:
+        return blocks.nearest(format, cols)
+
+    def flaw(self, family: list[Slot]) -> str | None:
+        (slot,) = family
+        if not isinstance(weight := slot.parameter, Tensor):
+            return None
+        if not weight.format.is_scaled or self.holds(weight.format, input_width(slot)):
+            is_exact = weight._cell.encoded.order is None
+        else:
+            is_exact = blocks.write(take_apart(weight)) is not None
+        return None if is_exact else describe_storage(weight)
+
+    def extra_bytes(self, skeleton: Any, tokenizer: Any) -> int:
+        with (
+            TemporaryDirectory(prefix="fewbits-") as scratch,
+            warnings.catch_warnings(action="ignore"),
+        ):
+            _finish(self._writer(skeleton, tokenizer), Path(scratch, "header"))
+            header = Path(scratch, "header").stat().st_size
+        return header + sum(2 * p.numel() for p in skeleton.parameters() if p.ndim == 1)
+
+    def settle(self, weights: list[Slot]) -> None:
+        """One tiny scale makes all of a tensor's float32, but GGUF's are float16."""
+        for slot in weights:
+            weight = scaled_weight(slot)
+            if weight is not None and not self.holds(weight.format, input_width(slot)):
+                fields = take_apart(weight)
+                if np.abs(fields.scale).max() > np.finfo(np.float16).max:
+                    raise InputError(f"{slot.name} is too large for GGUF's float16 scales")
+                format = Format(fields.format, scale_dtype="float16")
+                narrow = replace(fields, format=format, scale=fields.scale.astype(np.float16))
+                slot.set(as_weight(assemble(narrow), weight._dtype, weight._arithmetic))
+
+    def write(self, model: Any, output: Output) -> None:
+        require_replaceable(output.path, self.name)
+        writer, sizes = self._writer(model, output.tokenizer), Counter[str]()
+        names = {ours: theirs for theirs, ours in architecture.names(model.config).items()}
+        for slot in slots(model):
+            if (weight := scaled_weight(slot)) is None:
+                kind, rows = blocks.write_floats(exact_values(slot.parameter).float().numpy())
+            else:
+                blocks = blocks.write(take_apart(weight))
+                assert blocks is not None
+                kind, rows = blocks
+            order = architecture.row_order(model.config, slot.name, len(rows))
+            writer.add_tensor(
+                names[slot.name], rows if order is None else rows[order], raw_dtype=kind
+            )
+            sizes[kind.name] += slot.parameter.numel()
+        commonest = sizes.most_common(1)[0][0]
+        kinds = library.LlamaFileType
+        writer.add_file_type(
+            getattr(
+                kinds, f"MOSTLY_{commonest}", kinds.ALL_F32 if commonest == "F32" else kinds.GUESSED
+            )
+        )
+        with staged(output.path, output.overwrite) as temporary:
+            _finish(writer, temporary)
+        if output.recipe is not None:
+            output.recipe.save(recipe_file(output.path), overwrite=output.overwrite)
+
+
+def _finish(writer: library.GGUFWriter, path: Path) -> None:
+    try:
+        writer.write_header_to_file(path)
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    finally:
+        writer.close()

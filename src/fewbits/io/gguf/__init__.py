@@ -1,0 +1,1 @@
+"""A transformers model's architecture and generation config, in GGUF's terms."""

@@ -1,0 +1,211 @@
+"""The quantizer through which transformers saves and loads fewbits models."""
+
+import glob
+import re
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from fewbits.checkpoints.native import flatten, open_checkpoint
+from fewbits.errors import InputError
+from fewbits.kernels.base.memory import side_by_side
+from fewbits.modules import meta_model
+from fewbits.training.adapters import support_adapters
+from fewbits.quantization.checks import check_recipe
+from fewbits.quantization.apply import fresh_weights, quantize_model
+from fewbits.inference.fused_forward import fuse
+from fewbits.inference.kv_cache import set_cache_format
+from fewbits.io.loader import wrong_shape
+from fewbits.quantization.packing import as_weight
+from fewbits.numeric.choices import as_method
+from fewbits.numeric.recipes import Recipe, as_recipe
+from fewbits.utils.versions import VERSION, require_known_version
+from fewbits.modules.experts import run_experts_in_turn
+from fewbits.modules.parameters import slots
+from fewbits.tensors.core.tensor import Tensor
+
+METHOD = "fewbits"
+IMPORTED = "imported"  # in place of the way that codes were chosen, if another program chose them
+
+
+@register_quantization_config(METHOD)
+class FewbitsConfig(QuantizationConfigMixin):
+    """The `quantization_config` of a saved model. Given to `from_pretrained`, it quantizes."""
+
+    def __init__(
+        self,
+        recipe: object = "int4:g32",
+        method: str = "search",
+        *,
+        format_version: int = VERSION,
+        quant_method: str = METHOD,
+        **unknown: object,
+    ) -> None:
+        require_known_version(format_version)
+        if unknown:
+            raise InputError(f"unknown quantization settings: {', '.join(unknown)}")
+        self.quant_method = METHOD  # type: ignore[assignment]
+        self.format_version = VERSION
+        # JSON objects lose their order here, and the last matching override wins.
+        if isinstance(recipe, dict):
+            if strange := recipe.keys() - {field.name for field in fields(Recipe)}:
+                raise InputError(f"unknown recipe settings: {', '.join(sorted(strange))}")
+            recipe = Recipe(**recipe | {"overrides": dict(recipe.get("overrides", ()))})
+        settings = as_recipe(recipe).to_dict()
+        self.recipe: dict[str, Any] = settings | {
+            "overrides": [*map(list, settings["overrides"].items())]
+        }
+        self.method = method if method == IMPORTED else as_method(method)
+
+    def _as_recipe(self) -> Recipe:
+        return Recipe(**self.recipe | {"overrides": dict(self.recipe["overrides"])})
+
+
+@register_quantizer(METHOD)
+class FewbitsQuantizer(HfQuantizer):
+    """transformers loads the plain tensors, and placeholders where the packed ones go."""
+
+    quantization_config: FewbitsConfig
+    _loaded: dict[str, Tensor]
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True  # through adapters
+
+    @property
+    def is_compileable(self) -> bool:
+        return True  # so that a static cache gets CUDA graphs
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        if not self.pre_quantized:
+            check_recipe(model, self.quantization_config._as_recipe())
+            return
+        dtype = torch.get_default_dtype()  # transformers has set it to the model's
+        kept, self._loaded = meta_model.float32_names(model, dtype), {}
+        paths = [Path(file) for file in kwargs["checkpoint_files"]]
+        with torch.device("cpu"), side_by_side(), open_checkpoint(paths) as checkpoint:
+            for saved_name in checkpoint.descriptions:
+                weight = checkpoint.read(saved_name)
+                assert isinstance(weight, Tensor)
+                name = _name_in(model, saved_name)
+                if name is not None:
+                    _hold_place(model, name, weight)
+                    own = torch.float32 if name in kept else dtype
+                    self._loaded[name] = as_weight(weight, own, weight._arithmetic)
+            # transformers would compare two packed weights by their codes alone, and tie them.
+            stored = {_name_in(model, name) for name in checkpoint.names}
+            for pair in [*model.all_tied_weights_keys.items()]:
+                if stored.issuperset(pair) and self._loaded.keys() & pair:
+                    del model.all_tied_weights_keys[pair[0]]
+            ignored = {re.escape(name.removeprefix(f"{model.base_model_prefix}.")) + "$"
+                       for name in checkpoint.part_names}  # fmt: skip
+        model._keys_to_ignore_on_load_unexpected = ignored.union(
+            model._keys_to_ignore_on_load_unexpected or ()
+        )
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        config = self.quantization_config
+        if not self.pre_quantized:
+            # A weight that the checkpoint lacks, such as a new head's, is there to be trained.
+            recipe = config._as_recipe()
+            fresh = {glob.escape(slot.names[0]): None for slot in fresh_weights(model, recipe)}
+            recipe = replace(recipe, overrides={**fresh, **recipe.overrides})
+            return quantize_model(model, recipe, config.method)
+        for slot in slots(model):
+            for weight in (self._loaded.pop(p.name) for p in slot.places if p.name in self._loaded):
+                slot.set(weight.to(slot.parameter.device))
+        model.hf_quantizer = self
+        _make_ready(model)
+        return model
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
+        state = model.state_dict(keep_vars=True)
+        for name in meta_model.real_ties(model):
+            if isinstance(state.get(name), Tensor):
+                del state[name]
+        seen: set[int] = set()
+        narrow: dict[int, torch.Tensor] = {}  # by identity, so that tied tensors stay tied
+        for name, tensor in state.items():
+            if isinstance(tensor, Tensor):
+                # A tie that the config does not declare would not be made again on loading.
+                state[name] = tensor.detach().to("cpu", copy=id(tensor) in seen)
+                seen.add(id(tensor))
+            elif isinstance(tensor, torch.Tensor):
+                state[name] = narrow.setdefault(id(tensor), narrowest(tensor.detach().cpu()))
+        return flatten(state)
+
+    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
+        for slot in slots(model):
+            if isinstance(slot.parameter, Tensor):
+                slot.set(slot.parameter.detach().dequantize(), requires_grad=True)
+        set_cache_format(model, None)
+        kept = meta_model.float32_names(model, dtype)
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if tensor.is_floating_point():
+                tensor.data = tensor.data.to(torch.float32 if name in kept else dtype)
+        return model
+
+
+def _name_in(model: Any, saved: str) -> str | None:
+    """A saved weight's name in a model that may have gained or lost a head. None: it has no use."""
+    prefix = f"{model.base_model_prefix}."
+    for name in saved, saved.removeprefix(prefix), prefix + saved:
+        try:
+            model.get_parameter(name)
+        except AttributeError:
+            continue
+        return name
+    return None
+
+
+def _hold_place(model: nn.Module, name: str, weight: Tensor) -> None:
+    """transformers maps the saved codes into this placeholder without reading them."""
+    wanted = model.get_parameter(name).shape
+    if weight.shape != wanted:
+        raise wrong_shape(name, weight.shape, wanted)
+    codes = torch.empty(*weight._cell.encoded.codes.shape, 1, dtype=torch.uint8, device="meta")
+    path, _, attribute = name.rpartition(".")
+    module = model.get_submodule(path)
+    module.register_parameter(attribute, nn.Parameter(codes, False))
+    if len(module._parameters) == 1 and not module._buffers and not module._modules:
+        vars(module)["_is_hf_initialized"] = True  # or its initializer may read the wrong shape
+
+
+def narrowest(tensor: torch.Tensor) -> torch.Tensor:
+    """Most models come in 16 bits, and widening them for the CPU must not grow the file."""
+    if tensor.dtype == torch.float32:
+        for dtype in torch.bfloat16, torch.float16:
+            if (narrow := tensor.to(dtype)).float().equal(tensor):
+                return narrow
+    return tensor
+
+
+def _make_ready(model: Any) -> None:
+    fuse(model)
+    support_adapters(model)
+    if any(slot.kind == "experts" and isinstance(slot.parameter, Tensor) for slot in slots(model)):
+        run_experts_in_turn(model)
+    if model.can_generate():
+        set_cache_format(model, model.hf_quantizer.quantization_config._as_recipe().kv_cache)
+    model.is_quantized = False  # or transformers refuses half() and float()
+    model._weight_conversions = []  # or saving would rename, split and fuse packed bytes
+
+
+def attach(model: Any, recipe: Recipe, method: str, dtype: torch.dtype) -> None:
+    """Makes `save_pretrained` work on a model that was quantized in memory."""
+    own = meta_model.own_config(model)
+    meta_model.declare_real_ties(model, own)
+    own.dtype = dtype
+    own.quantization_config = FewbitsConfig(recipe, method)
+    model.hf_quantizer = FewbitsQuantizer(own.quantization_config)
+    model.quantization_method = METHOD
+    _make_ready(model)

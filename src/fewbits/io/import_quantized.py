@@ -1,0 +1,170 @@
+"""Loading a model that another program quantized. Its codes and scales stay as they are."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import core_model_loading as loading
+
+from fewbits.algorithms.methods import quantize
+from fewbits.checkpoints import headers, sources
+from fewbits.checkpoints.assembly import assemble, to_numpy, to_torch
+from fewbits.checkpoints.fields import Fields
+from fewbits.checkpoints.gguf.file import GgufFile
+from fewbits.checkpoints.listing import Fetch, Listed, Listing
+from fewbits.checkpoints.native import open_checkpoint
+from fewbits.errors import InputError
+from fewbits.kernels.base.memory import release_spare, side_by_side
+from fewbits.io.gguf import architecture
+from fewbits.io.loader import Destination, Loader, check_listing, wrong_shape
+from fewbits.quantization.packing import as_weight
+from fewbits.io.hf_quantizer import IMPORTED, attach
+from fewbits.numeric.arithmetic import as_arithmetic
+from fewbits.numeric.formats import Format
+from fewbits.numeric.recipes import Recipe, summarize
+from fewbits.modules.parameters import Slot, slots
+from fewbits.tensors.core.tensor import Tensor
+
+_CPU = torch.device("cpu")
+
+
+@contextmanager
+def _opened(source: sources.Source, config: Any) -> Iterator[tuple[Listing, Fetch]]:
+    if sources.is_gguf(source):
+        file = GgufFile(Path(source))
+        with headers.reading(source):
+            yield architecture.in_our_terms(file, config)
+        return
+    paths = sources.weight_files(source)
+    listing = headers.list_files(paths, sources.quantization_of(source))
+    with open_checkpoint(paths) as checkpoint:
+        yield listing, lambda name: to_numpy(checkpoint.read(name))
+
+
+def check(source: sources.Source, config: Any) -> Listing:
+    """Raises what the headers show to be wrong."""
+    with _opened(source, config) as (listing, _):
+        return _checked(listing, source, config)
+
+
+def _checked(listing: Listing, source: sources.Source, config: Any) -> Listing:
+    for tensor in listing.tensors:
+        if tensor.refusal:
+            raise InputError(f"{tensor.name} {tensor.refusal}")
+    check_listing(listing, config, source)
+    return listing
+
+
+def load(source: sources.Source, config: Any, rounds_inputs: bool) -> tuple[Any, Listing]:
+    """On the CPU. `rounds_inputs`: also quantize the activations, where the files say how."""
+    with _opened(source, config) as (listing, fetch), side_by_side():
+        tensors = {tensor.name: tensor for tensor in _checked(listing, source, config).tensors}
+        loader, keys = Loader(source, config, tensors, _CPU), defaultdict(list)
+        for key, destination in loader.destinations.items():
+            keys[destination.names[0]].append(key)
+
+        supplied = []
+        for slot in slots(loader.model):
+            if not (found := next((keys[p.name] for p in slot.places if p.name in keys), None)):
+                continue
+            pieces = {tensors[key]: loader.destinations[key] for key in found}
+            try:
+                weight = _packed(slot, pieces, fetch)
+            except InputError as error:
+                raise InputError(f"{found[0]}: {error}") from None
+            if weight is not None:
+                compute = tensors[found[0]].activations if rounds_inputs else None
+                slot.set(as_weight(weight, torch.float32, as_arithmetic(compute)))
+                release_spare(weight.nbytes)
+                for place in slot.places:
+                    supplied.append(place.name)
+                    keys.pop(place.name, None)
+        plain = {key: to_torch(fetch(key)) for each in keys.values() for key in each}
+        model = loader.finish(plain, supplied)
+        for name, parameter in model.named_parameters():
+            if not isinstance(parameter, Tensor) and not parameter.isfinite().all():
+                raise InputError(f"{name} holds NaN or infinity")
+    attach(model, _recipe(model), IMPORTED, torch.float32)
+    return model, listing
+
+
+def _packed(slot: Slot, pieces: dict[Listed, Destination], fetch: Fetch) -> Tensor | None:
+    """None for what transformers can load as it is."""
+    first, destination = next(iter(pieces.items()))
+    if not any(piece.read for piece in pieces):
+        if "float" not in first.storage or "float8" in first.storage:
+            if slot.parameter.is_floating_point():
+                raise InputError(f"it is {first.storage}, with no scales that fewbits knows of")
+            return None
+        is_narrow = first.storage in ("float16", "bfloat16") and not destination.converter
+        if not (is_narrow and slot.role and slot.kind == "matrix"):
+            return None
+        if first.shape != slot.parameter.shape:
+            raise wrong_shape("it", first.shape, slot.parameter.shape)
+        matrix = quantize(slot.as_matrix(to_torch(fetch(first.name))), first.storage)
+    else:
+        fields = _stacked(pieces, fetch) if destination.converter else _read(first, fetch)
+        wanted = (slot.as_matrix(slot.parameter) if slot.role else slot.parameter).shape
+        if not slot.role or fields.codes.shape != (wanted[:-1].numel(), wanted[-1]):
+            raise wrong_shape("it", fields.codes.shape, wanted)
+        matrix = assemble(fields, tuple(wanted))
+    weight = slot.from_matrix(matrix)
+    assert isinstance(weight, Tensor)
+    return weight
+
+
+def _read(tensor: Listed, fetch: Fetch) -> Fields:
+    if tensor.read is None:
+        raise InputError(f"transformers joins it with {tensor.name}, which is not quantized")
+    return tensor.read(fetch)
+
+
+def _stacked(pieces: dict[Listed, Destination], fetch: Fetch) -> Fields:
+    """Experts, which are stored one by one, and which transformers holds as one tensor."""
+    converter = next(iter(pieces.values())).converter
+    steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
+    stack = [(loading.MergeModulelist, 0), (loading.Concatenate, 1)]
+    if steps not in (stack, stack[:1]):
+        raise InputError("transformers rearranges it in a way that fewbits cannot do to codes")
+
+    def place(piece: Listed) -> tuple[list[int], int]:
+        numbers = [*map(int, re.findall(r"\.(\d+)\.", piece.name))]
+        return numbers, converter.source_patterns.index(pieces[piece].pattern)
+
+    every = [_by_rows(_read(piece, fetch)) for piece in sorted(pieces, key=place)]
+    if len({(each.format, each.codes.shape) for each in every}) > 1:
+        raise InputError("its experts are not all stored alike")
+    if any(each.order is not None for each in every):
+        raise InputError("experts are held as one tensor, so each cannot have its own column order")
+    names = (n for n in ("codes", "scale", "zero_point") if vars(every[0])[n] is not None)
+    return replace(every[0], **{n: np.vstack([vars(each)[n] for each in every]) for n in names})  # type: ignore[arg-type]
+
+
+def _by_rows(fields: Fields) -> Fields:
+    """The same values, with no scale that rows share."""
+    format, rows = fields.format, len(fields.codes)
+    height, group = format.block
+    index = np.arange(rows) // (height or rows)
+    scale, zero = fields.scale[index], fields.zero_point
+    if fields.outer_scale is not None:
+        scale = scale.astype(np.float32) * np.float32(fields.outer_scale)
+        format = Format(format, scale_dtype="float32", double_quant=False)
+    format = replace(format, granularity=f"g{group}" if group else "channel")
+    return Fields(
+        format, fields.codes, scale, None if zero is None else zero[index], order=fields.order
+    )
+
+
+def _recipe(model: Any) -> Recipe:
+    chosen = [slot for slot in slots(model) if slot.role]
+    weights = [slot.parameter for slot in chosen if isinstance(slot.parameter, Tensor)]
+    computes = Counter(weight._arithmetic.compute for weight in weights).most_common(1)
+    formats = [(s.names[0], str(s.role), getattr(s.parameter, "format", None)) for s in chosen]
+    compute = computes[0][0] if computes else None
+    return summarize(Recipe(None, None, compute, activations="float32"), formats)

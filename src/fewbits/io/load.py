@@ -1,0 +1,312 @@
+"""Saving transformers models to folders, and loading them from folders, files or the hub."""
+
+import copy
+import shutil
+import warnings
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedModel
+from transformers.utils.hub import cached_file
+
+from fewbits.checkpoints import headers, sources
+from fewbits.checkpoints.companions import TOKENIZER, companion_files, is_among
+from fewbits.checkpoints.gguf.file import GgufFile
+from fewbits.checkpoints.native import sort_metadata
+from fewbits.checkpoints.outputs import require_replaceable
+from fewbits.checkpoints.sources import Source
+from fewbits.errors import InputError, InputTypeError
+from fewbits.io import import_quantized
+from fewbits.io.gguf import architecture
+from fewbits.checkpoints.gguf import tokenizer
+from fewbits.modules import meta_model
+from fewbits.quantization.checks import require_cache
+from fewbits.inference.kv_cache import set_cache_format
+from fewbits.io.loader import check_listing, require_all, wrong_shape
+from fewbits.io.hf_quantizer import METHOD, FewbitsConfig
+from fewbits.utils.files import require_free, staged
+from fewbits.numeric.recipes import Recipe
+from fewbits.modules.plan import arithmetic_of, settle_arithmetic
+from fewbits.modules.parameters import slots
+from fewbits.tensors.core.devices import as_device
+from fewbits.tensors.core.tensor import Tensor
+
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+)
+
+
+def save_model(
+    model: Any, folder: Source, *, tokenizer: Any = None, overwrite: bool = False
+) -> None:
+    """Writes the config, the tokenizer and the weights. The folder appears whole or not at all.
+
+    tokenizer: by default the one that came with the model, if there was one.
+    overwrite: replace a model that fewbits saved before. No other folder is ever replaced.
+    """
+    write_folder(model, folder, tokenizer, overwrite, None)
+
+
+def write_folder(
+    model: Any, folder: Source, tokenizer: Any, overwrite: bool, recipe: Recipe | None
+) -> None:
+    if not isinstance(model, PreTrainedModel):
+        raise InputTypeError(
+            f"save_model needs a transformers model, not {type(model).__name__}; "
+            "for any other, use save_tensors(model.state_dict(), path)"
+        )
+    if _quant_method(model.config) != METHOD:
+        raise InputError("this model is not quantized; call quantize_model first")
+    path = Path(folder)
+    require_free(path, overwrite)
+    require_replaceable(path)
+    with staged(path, overwrite) as temporary:
+        fill(temporary, model, tokenizer, recipe)
+
+
+def fill(
+    folder: Path, model: Any, tokenizer: Any, recipe: Recipe | None, state: Any = None
+) -> None:
+    """Writes the model, and copies the files that came with it.
+
+    tokenizer: replaces the one that came with it. state: replaces the model's own tensors.
+    """
+    _save_pretrained(model, folder, state)
+    origin = sources.located(model.name_or_path) if model.name_or_path else None
+    if tokenizer is None and origin and sources.is_gguf(origin):
+        tokenizer = find_tokenizer(origin)
+    for name, path in companion_files(origin).items():
+        if tokenizer is None or not is_among(name, TOKENIZER):
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / name)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    if recipe is not None:
+        recipe.save(folder / "recipe.toml")
+
+
+def _save_pretrained(model: Any, folder: Path, state: Any) -> None:
+    # transformers loads generation settings that it then refuses to save, such as a temperature
+    # without do_sample. Many published models have those.
+    settings = model.generation_config if model.can_generate() else None
+    try:
+        if settings is not None:
+            model.generation_config = GenerationConfig()
+        model.save_pretrained(folder, state_dict=state)
+    except SafetensorError as error:
+        raise OSError(f"cannot write the weights: {error}") from None
+    finally:
+        if settings is not None:
+            model.generation_config = settings
+    if settings is not None:
+        settings.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
+    # transformers records the first parameter's dtype, which may be one that it keeps in float32.
+    dtypes = Counter(weight.dtype for weight in model.parameters() if isinstance(weight, Tensor))
+    if len(dtypes) > 1 or (dtypes and model.dtype not in dtypes):
+        model.config.dtype = dtypes.most_common(1)[0][0]
+        model.config.save_pretrained(folder)
+    for file in folder.glob("*.safetensors"):
+        sort_metadata(file)
+
+
+def load_model(
+    source: Source, device: object = None, compute: object = None, *, kv_cache: object = None
+) -> Any:
+    """An ordinary transformers model, from a folder, a hub id or a GGUF file.
+
+    compute: replaces the saved choice; "auto" chooses again for `device`; "none" rounds nothing.
+    kv_cache: replaces the saved format of the cache; "none" is the activations' dtype.
+    A model that is not quantized loads as it is, in float32 on a CPU. One that another program
+    quantized keeps its codes and scales, and multiplies in float32 unless `compute` says otherwise.
+    """
+    target = as_device(device or "cpu")
+    recipe = None if compute is None else Recipe(compute=compute)
+    cache_format = Recipe(kv_cache=kv_cache).kv_cache
+    config = load_config(source := sources.located(source))
+    if recipe and not is_quantized(config):
+        raise InputError(f"{source} is not quantized, so it has no compute to change")
+    if is_foreign(config):
+        model, listing = import_quantized.load(source, config, rounds_inputs=False)
+        meant = next((each.activations for each in listing.tensors if each.activations), None)
+        if meant and not recipe:
+            warnings.warn(
+                f"{source} is meant to quantize its activations too; "
+                f"for that, set compute to {meant}",
+                stacklevel=2,
+            )
+    else:
+        is_as_saved = is_quantized(config) or target.type != "cpu"
+        model = _load(source, config, "auto" if is_as_saved else torch.float32)
+    if recipe:
+        _change_compute(model, recipe, target)
+    if kv_cache is not None:
+        require_cache(model)
+        set_cache_format(model, cache_format)
+        if is_quantized(config):
+            saved = model.config.quantization_config
+            saved.recipe = FewbitsConfig(replace(saved._as_recipe(), kv_cache=cache_format)).recipe
+    return model if target.type == "cpu" else model.to(target)
+
+
+def load_original(source: Source, config: Any, device: torch.device) -> Any:
+    """In float32, with no gradients."""
+    return _load(source, copy.deepcopy(config), torch.float32).to(device).requires_grad_(False)
+
+
+def load_as_meant(source: Source, device: torch.device) -> Any:
+    """As `load_model`, but a foreign model quantizes its activations where its files say how."""
+    config = load_config(source)
+    if not is_foreign(config):
+        return load_model(source, device)
+    model, _ = import_quantized.load(source, config, rounds_inputs=True)
+    return model if device.type == "cpu" else model.to(device)
+
+
+def refuse_adapter(source: Source) -> None:
+    """transformers would load the adapter beside the weights, but streaming would not."""
+    if _find(str(source), "adapter_config.json"):
+        raise InputError(
+            f"{source} holds a PEFT adapter beside its weights; merge the two with "
+            "merge_and_unload and save the result, or move adapter_config.json away"
+        )
+
+
+def checked_files(source: Source, config: Any) -> list[Path]:
+    """A model's safetensors, once their headers are found sound."""
+    extra = sources.extra_weight_files(source, getattr(type(config), "extra_files", ()))
+    paths = [*dict.fromkeys(sources.weight_files(source) + extra)]
+    listing = headers.list_files(paths, sources.quantization_of(source))
+    if listing.kind not in ("safetensors", _quant_method(config)):
+        raise InputError(
+            f"the weights of {source} are {listing.kind}'s, which its config does not say"
+        )
+    check_listing(listing, config, source)
+    return paths
+
+
+def _load(source: Source, config: Any, dtype: object) -> Any:
+    checked_files(source, config)
+    try:
+        model, report = meta_model.model_class(config).from_pretrained(
+            source,
+            config=config,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that they can be named here
+        )
+    except RuntimeError as error:
+        if "conversion of the weights" not in str(error):
+            raise
+        raise InputError(
+            f"some tensors of {source} that transformers joins into one, such as a layer's "
+            "experts, are missing or of the wrong shapes"
+        ) from None
+    for mismatch in sorted(report["mismatched_keys"]):
+        raise wrong_shape(*mismatch)
+    require_all(report["missing_keys"], source)
+    return model
+
+
+def _change_compute(model: Any, wanted: Recipe, device: torch.device) -> None:
+    saved = model.config.quantization_config
+    recipe = replace(saved._as_recipe(), compute=wanted.compute)
+    for slot in slots(model):
+        if isinstance(weight := slot.parameter, Tensor):
+            weight._arithmetic = arithmetic_of(slot, recipe, weight.format, device)
+    settled = replace(recipe, compute=settle_arithmetic(recipe, recipe.weights, device).compute)
+    saved.recipe = FewbitsConfig(settled).recipe
+
+
+def load_config(source: Source) -> Any:
+    sources.check_source(source)
+    if sources.is_gguf(source):
+        file = GgufFile(Path(source))
+        try:
+            with headers.reading(source):
+                return architecture.config_of(file)
+        except StrictDataclassError as error:
+            raise InputError(f"cannot use the config of {source}: {error}") from None
+    settings = sources.quantization_of(source)
+    method = settings.get("quant_method")
+    if method not in (None, METHOD, *headers.FINDERS):
+        raise InputError(
+            f"{source} is quantized with {method}; "
+            f"fewbits reads {', '.join(headers.FINDERS)} and GGUF"
+        )
+    with headers.reading(f"the config of {source}"):
+        headers.require_known_settings(settings)
+        if method == METHOD:
+            FewbitsConfig(**settings)
+    try:
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    except (ValueError, TypeError, ArithmeticError, StrictDataclassError) as error:
+        is_own_code = "trust_remote_code" in str(error)
+        cause = "it needs code of its own, which fewbits never runs" if is_own_code else error
+        raise InputError(f"cannot use the config of {source}: {cause}") from None
+    if settings:
+        config.quantization_config = settings
+    return config
+
+
+def find_tokenizer(source: Source | None) -> Any:
+    """None if the model came without one. transformers would make up an empty one."""
+    if source and sources.is_gguf(source):
+        file = GgufFile(Path(source))
+        with headers.reading(source):
+            return tokenizer.read(file.values)
+    if source and any(_find(str(source), name) for name in _TOKENIZER_FILES):
+        try:
+            return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises this very class
+            raise InputError(
+                f"transformers cannot load the tokenizer of {source}: {error}"
+            ) from None
+    return None
+
+
+def load_tokenizer(source: Source) -> Any:
+    if (tokenizer := find_tokenizer(source)) is None:
+        raise FileNotFoundError(f"{source} has no tokenizer; save one there with save_pretrained")
+    return tokenizer
+
+
+def saved_recipe(source: Source, config: Any) -> Recipe:
+    if is_foreign(config):
+        raise InputError(
+            f"the config of {source} holds no fewbits recipe; give --weights, or see its size with "
+            "`fewbits inspect`"
+        )
+    return FewbitsConfig(**config.quantization_config)._as_recipe()
+
+
+def is_quantized(config: Any) -> bool:
+    return _quant_method(config) is not None
+
+
+def is_foreign(config: Any) -> bool:
+    return _quant_method(config) not in (None, METHOD)
+
+
+def _quant_method(config: Any) -> str | None:
+    settings = getattr(config, "quantization_config", None)
+    return None if settings is None else str(dict(settings).get("quant_method"))
+
+
+def _find(source: str | None, name: str) -> str | None:
+    with suppress(OSError):
+        return cached_file(source, name) if source and not sources.is_gguf(source) else None
+    return None

@@ -1,0 +1,162 @@
+"""Building the model that `from_pretrained` would build, with some weights supplied separately.
+
+Streaming reads most weights later, and a foreign checkpoint has packed ones. Renaming, fusing,
+tying and computing buffers are all left to transformers' own code, so that the models agree.
+"""
+
+import re
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.modeling_utils import LoadStateDictConfig
+from transformers.utils import logging
+
+from fewbits.checkpoints.listing import Listing
+from fewbits.checkpoints.sources import Source, is_gguf
+from fewbits.errors import InputError
+from fewbits.modules.meta_model import skeleton, untied_skeleton
+
+# Older checkpoints store these buffers, which a model computes for itself.
+_COMPUTED = re.compile(r"(^|\.)(inv_freq|position_ids|masked_bias|(attn|attention)\.bias)$")
+_MOST_NAMED = 5
+
+
+class Destination(NamedTuple):
+    """Where a stored tensor goes."""
+
+    names: tuple[str, ...]  # in the model; there are several if the tensor is split
+    converter: Any  # that joins or splits stored tensors, if one does
+    pattern: str | None  # the pattern of the converter's that matched
+
+
+def destinations(model: Any, conversions: list[Any], keys: Iterable[str]) -> dict[str, Destination]:
+    """A stored tensor that the model has no use for is left out."""
+    renamings, converters = (
+        [each for each in conversions if isinstance(each, kind)]
+        for kind in (loading.WeightRenaming, loading.WeightConverter)
+    )
+    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+    state, prefix = model.state_dict(), model.base_model_prefix
+    found, filled = {}, set()
+    for key in sorted(keys, key=loading.dot_natural_key):
+        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)  # type: ignore[arg-type]
+        if name not in state and key in state:
+            name, pattern = key, None
+        if name in state and pattern is not None:
+            targets = by_pattern[pattern].target_patterns
+            names = tuple(name.replace(targets[0], target) for target in targets)
+            found[key] = Destination(names, by_pattern[pattern], pattern)
+        elif name in state and name not in filled:  # of two spellings, the first is loaded
+            found[key] = Destination((name,), None, None)
+            filled.add(name)
+    return found
+
+
+def check_listing(listing: Listing, config: Any, source: Source) -> None:
+    """Raises if the files are far too small for the config, and names what the model leaves out."""
+    model, held = skeleton(config), sum(tensor.elements for tensor in listing.tensors)
+    if (wanted := model.num_parameters()) > 2 * held:  # memory is set aside as the config says
+        raise InputError(f"{source} holds {held:,} values, but its config calls for {wanted:,}")
+    names = {tensor.name for tensor in listing.tensors}
+    used = destinations(model, get_model_conversion_mapping(model), names)
+    owner, unused = type(model).__name__, []
+    for tensor in listing.tensors:
+        is_order = (
+            tensor.name.endswith("g_idx")
+            and re.sub(r"(weight_)?g_idx$", "weight", tensor.name) in used
+        )
+        if tensor.name in used or is_order or _COMPUTED.search(tensor.name):
+            continue
+        if tensor.read:
+            raise InputError(f"{owner} has no place for {tensor.name}")
+        unused.append(tensor.name)
+    if unused:
+        warnings.warn(
+            f"{owner} does not use these tensors of {source}: {some(unused)}", stacklevel=2
+        )
+
+
+def some(names: list[str]) -> str:
+    """The first few names, taking one of each kind before the same name in another layer."""
+    firsts = {re.sub(r"\d+", "", name): name for name in reversed(names)}
+    shown = [*dict.fromkeys([*sorted(firsts.values(), key=names.index), *names])][:_MOST_NAMED]
+    more = len(names) - len(shown)
+    return ", ".join(shown) + (f" and {more} more" if more else "")
+
+
+class Loader:
+    """Its `model` starts with no values and no ties. `finish` makes it ready to run."""
+
+    def __init__(self, source: Source, config: Any, keys: Iterable[str], device: torch.device):
+        self._source = source
+        self.model = untied_skeleton(config)
+        self.model.config.name_or_path = self.model.name_or_path = str(source)
+        conversions: list[Any] = get_model_conversion_mapping(self.model)
+        self.destinations = destinations(self.model, conversions, keys)
+        self._settings = LoadStateDictConfig(
+            str(source), device_map={"": device}, dtype=torch.float32, weight_mapping=conversions
+        )
+
+    def load(self, stored: Mapping[str, torch.Tensor]) -> Any:
+        """Puts these tensors in their places, in float32, and returns transformers' report."""
+        with _no_progress_bars():
+            report, _ = loading.convert_and_load_state_dict_in_model(
+                self.model, dict(stored), self._settings
+            )
+        for mismatch in sorted(report.mismatched_keys):
+            raise wrong_shape(*mismatch)
+        for name in report.conversion_errors:
+            raise InputError(f"the tensors that make up {name} are missing or of the wrong shapes")
+        return report
+
+    def finish(self, stored: Mapping[str, torch.Tensor], supplied: Collection[str]) -> Any:
+        """Loads `stored`, which is everything but the parameters that the caller has `supplied`."""
+        model, report = self.model, self.load(stored)
+        for name in supplied:
+            model.get_parameter(name)._is_hf_initialized = True
+            report.missing_keys.discard(name)
+        report.unexpected_keys.clear()
+        model._finalize_model_loading(model, self._settings, report)
+        require_all(report.missing_keys, self._source)
+        load_generation_config(model, self._source)
+        return model.eval().requires_grad_(False)
+
+
+def load_generation_config(model: Any, source: Source) -> None:
+    if not model.can_generate() or is_gguf(source):
+        return
+    read = transformers.GenerationConfig.from_pretrained
+    try:
+        model.generation_config = read(str(source))
+    except OSError:  # older models keep these settings in their config
+        model.generation_config = read(str(source), "config.json", _from_model_config=True)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"cannot use the generation_config.json of {source}: {error}") from None
+
+
+def require_all(missing: Collection[str], source: Source) -> None:
+    if missing:
+        others = f", and {len(missing) - 1} more" * (len(missing) > 1)
+        raise InputError(f"{source} lacks its tensor {min(missing)}{others}")
+
+
+def wrong_shape(name: str, found: Iterable[int], wanted: Iterable[int]) -> InputError:
+    return InputError(f"{name} has shape {list(found)}, but the config says {list(wanted)}")
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    def hidden(make_bar: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return make_bar(*args, **kwargs | {"disable": True})
+
+    hook = logging.set_tqdm_hook(hidden)
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(hook)

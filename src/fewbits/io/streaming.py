@@ -1,0 +1,80 @@
+"""An original that stays in its safetensors files, but for one block at a time."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from fewbits.checkpoints.native import open_checkpoint
+from fewbits.kernels.base.memory import release_spare
+from fewbits.io.load import checked_files
+from fewbits.io.loader import Loader
+from fewbits.execution.float_model import Original
+from fewbits.modules.parameters import slots
+
+
+class StreamedOriginal(Original):
+    """Vectors, tied weights and whatever lies outside the blocks stay in memory."""
+
+    is_streamed = True
+
+    def __init__(self, source: str, config: Any, device: torch.device) -> None:
+        self._files, self._device = checked_files(source, config), device
+        self._held: int | None = None
+        with open_checkpoint(self._files) as checkpoint:
+            self._loader = Loader(source, config, checkpoint.names, device)
+        super().__init__(self._loader.model)
+        self._keys: dict[int | None, list[str]] = defaultdict(list)
+        self._block_by_name: dict[str, int] = {}
+        self._divide_keys()
+        self._loader.finish(self._read(None), self._block_by_name)
+        self.slots = slots(self.model)
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    def _divide_keys(self) -> None:
+        """Finds the block that each stored tensor is read with, or None if it is read once."""
+        ties = self.model.all_tied_weights_keys
+        blocks = {
+            slot.name: self.block_of(slot)
+            for slot in self.slots
+            if slot.parameter.ndim > 1 and len(slot.places) == 1
+        } | dict.fromkeys([*ties, *ties.values()])
+        for key, destination in self._loader.destinations.items():
+            found = {blocks.get(name) for name in destination.names}
+            block = found.pop() if len(found) == 1 else None
+            self._keys[block].append(key)
+            if block is not None:
+                self._block_by_name |= dict.fromkeys(destination.names, block)
+
+    def _read(self, block: int | None) -> dict[str, torch.Tensor]:
+        with open_checkpoint(self._files) as checkpoint:
+            return {key: checkpoint.read(key) for key in self._keys[block]}
+
+    def hold(self, block: int | None) -> None:
+        if block == self._held:
+            return
+        for slot in self.slots:
+            if self._held is not None and self._block_by_name.get(slot.name) == self._held:
+                slot.set(slot.parameter.detach())
+        self._held = block
+        release_spare()
+        if block is not None:
+            self._loader.load(self._read(block))
+            self.blocks[block].requires_grad_(False)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        def enter(index: int, *_: object) -> None:
+            self.hold(index)
+
+        with super().running(), ExitStack() as hooks:
+            hooks.callback(self.hold, None)
+            for index, block in enumerate(self.blocks):
+                hooks.enter_context(block.register_forward_pre_hook(partial(enter, index)))
+            yield

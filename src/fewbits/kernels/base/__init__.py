@@ -1,0 +1,1 @@
+"""The back ends' interface, and the helpers that all of them share."""

@@ -1,0 +1,1 @@
+"""Operations on stored tensors: linear layers, emulated sums, the cache and fused steps."""

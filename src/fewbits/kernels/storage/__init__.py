@@ -1,0 +1,1 @@
+"""The bytes of a packed tensor, and how they divide into blocks."""

@@ -1,0 +1,88 @@
+"""Which elements of a tensor share a scale."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import torch
+
+from fewbits.kernels.base.interface import Scaling
+from fewbits.numeric.formats import Format
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A tensor is a matrix: its last axis is the columns, and all others count as rows.
+
+    Back ends see one scale for each group of a row. Where a block spans rows, this class goes
+    between their matrix, [rows, groups], and the stored one, [block_rows, groups].
+    """
+
+    format: Format
+    shape: tuple[int, ...]
+
+    @cached_property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @cached_property
+    def cols(self) -> int:
+        return self.shape[-1] if self.shape else 1
+
+    @cached_property
+    def group(self) -> int:
+        return max(1, min(self.format.block[1] or self.cols, self.cols))
+
+    @cached_property
+    def groups(self) -> int:
+        return -(-self.cols // self.group)
+
+    @cached_property
+    def spans_rows(self) -> bool:
+        return self.format.block[0] != 1
+
+    @cached_property
+    def block_rows(self) -> int:
+        return min(1, self.rows) if self.format.block[0] is None else math.prod(self._row_axes)
+
+    @property
+    def scale_shape(self) -> tuple[int, ...]:
+        """The shape in which users see the scales."""
+        if self.format.block[0] is None or not self.shape:
+            return () if self.rows and self.cols else (0,)
+        return (*self._row_axes, self.groups)
+
+    @property
+    def _row_axes(self) -> tuple[int, ...]:
+        # A block never spans two matrices of a batch.
+        if len(self.shape) < 2:
+            return ()
+        return (*self.shape[:-2], -(-self.shape[-2] // (self.format.block[0] or 1)))
+
+    def block_row(self, rows: torch.Tensor) -> torch.Tensor:
+        """The row of stored scales for each of these rows."""
+        if self.format.block[0] is None or len(self.shape) < 2:
+            return torch.zeros_like(rows)
+        height = max(1, self.shape[-2])
+        return rows // height * self._row_axes[-1] + rows % height // self.format.block[0]
+
+    def spread(self, per_block: torch.Tensor) -> torch.Tensor:
+        if not self.spans_rows:
+            return per_block
+        return per_block[self.block_row(torch.arange(self.rows, device=per_block.device))]
+
+    def by_column(self, per_group: torch.Tensor) -> torch.Tensor:
+        return per_group.repeat_interleave(self.group, 1)[:, : self.cols]
+
+    def reduce(self, per_row: torch.Tensor, how: Literal["sum", "amin", "amax"]) -> torch.Tensor:
+        """Combines the rows of each block, starting from zero."""
+        if not self.spans_rows:
+            return per_row
+        index = self.block_row(torch.arange(self.rows, device=per_row.device))
+        start = per_row.new_zeros(self.block_rows, self.groups)
+        return start.scatter_reduce(0, index[:, None].expand_as(per_row), per_row, how)
+
+    def scaling(self, scale: torch.Tensor, zero_point: torch.Tensor | None) -> Scaling:
+        spread_zero = None if zero_point is None else self.spread(zero_point)
+        return Scaling(self.spread(scale), spread_zero, self.group)

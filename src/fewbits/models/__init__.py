@@ -1,1 +1,0 @@
-"""Whole models: converting, measuring, saving and loading."""

@@ -1,0 +1,1 @@
+"""Each parameter's role, and what a recipe means for it. Nothing here reads values."""

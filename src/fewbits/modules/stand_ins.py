@@ -1,0 +1,89 @@
+"""Putting something in the place of a module's `forward` or of its weight."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from fewbits.modules.parameters import Place, Slot
+
+StandIn = Callable[[Slot, Place, torch.Tensor], torch.Tensor | None]
+
+
+class Forward:
+    """Runs instead of a module's `forward`, from `install` until `remove`.
+
+    It is an object, not a closure or a hook: a model can be copied and pickled, and PEFT calls
+    `forward` directly.
+    """
+
+    displaced: Callable[..., Any] | None = None
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    @property
+    def own(self) -> Callable[..., Any]:
+        return self.displaced or type(self.module).forward.__get__(self.module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.own)
+
+    def install(self) -> None:
+        self.displaced = vars(self.module).get("forward")
+        vars(self.module)["forward"] = self
+
+    def remove(self) -> None:
+        _put(vars(self.module), "forward", self.displaced)
+
+
+def _put(table: dict[str, Any], name: str, value: object) -> None:
+    if value is None:
+        table.pop(name, None)
+    else:
+        table[name] = value
+
+
+@contextmanager
+def _replaced(table: dict[str, Any], name: str, value: object) -> Iterator[None]:
+    before = table.get(name)
+    try:
+        table[name] = value
+        yield
+    finally:
+        _put(table, name, before)
+
+
+def replaced_forward(module: nn.Module, forward: object) -> AbstractContextManager[None]:
+    return _replaced(vars(module), "forward", forward)
+
+
+def replaced_weight(module: nn.Module, name: str, weight: object) -> AbstractContextManager[None]:
+    """Unlike `setattr`, it takes a tensor that is part of a graph."""
+    return _replaced(module._parameters, name, weight)
+
+
+@contextmanager
+def standing_in(slots: Iterable[Slot], choose: StandIn) -> Iterator[None]:
+    """Meanwhile each call of a module uses the weight that `choose` gives it, if it gives one."""
+
+    def enter(call: ExitStack, slot: Slot, place: Place, *_: object) -> None:
+        if (other := choose(slot, place, getattr(place.module, place.attribute))) is not None:
+            call.enter_context(replaced_weight(place.module, place.attribute, other))
+
+    def leave(call: ExitStack, *_: object) -> None:
+        call.close()
+
+    with ExitStack() as hooks:
+        for slot in slots:
+            for place in {(p.module, p.attribute): p for p in slot.places}.values():
+                call, module = hooks.enter_context(ExitStack()), place.module
+                hook = partial(enter, call, slot, place)
+                hooks.enter_context(module.register_forward_pre_hook(hook))
+                hooks.enter_context(module.register_forward_hook(partial(leave, call)))
+        yield

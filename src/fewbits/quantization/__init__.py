@@ -1,0 +1,1 @@
+"""Quantizing a whole model: calibration, the GPTQ pass, and mixed precision."""

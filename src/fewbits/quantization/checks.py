@@ -1,0 +1,26 @@
+"""Whether a recipe suits a model, judged from its structure alone."""
+
+from typing import Any
+
+from torch import nn
+
+from fewbits.errors import InputError
+from fewbits.numeric.recipes import Recipe
+from fewbits.modules.plan import check_weights
+
+
+def require_cache(model: Any) -> None:
+    if not (hasattr(model, "can_generate") and model.can_generate()):
+        raise InputError(
+            f"kv_cache needs a transformers model that generates, not {type(model).__name__}"
+        )
+    from fewbits.inference.kv_cache import cached_layers  # which loads transformers
+
+    cached_layers(model.config)
+
+
+def check_recipe(model: nn.Module, recipe: Recipe) -> None:
+    """Raises if the recipe cannot be carried out on a model of this structure."""
+    if recipe.kv_cache is not None:
+        require_cache(model)
+    check_weights(model, recipe)

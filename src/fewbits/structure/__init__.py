@@ -1,1 +1,0 @@
-"""What the parameters of any module are for. This reads no values."""

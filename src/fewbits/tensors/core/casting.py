@@ -1,0 +1,145 @@
+"""`cast`: one rounding to a dtype, with no scale."""
+
+from typing import Any
+
+import torch
+
+from fewbits.errors import InputTypeError
+from fewbits.kernels.ops import wide
+from fewbits.kernels.backends import backend_for
+from fewbits.kernels.storage.blocks import Blocks
+from fewbits.kernels.storage.encoded import Encoded
+from fewbits.kernels.base.exact import as_float64
+from fewbits.kernels.base.interface import Expressed, Rounding
+from fewbits.kernels.base.packing import reinterpret
+from fewbits.kernels.base.torch_types import FLOATS, TORCH_DTYPES
+from fewbits.kernels.base.tracing import one_node, traceable
+from fewbits.kernels.base.synchronization import is_so
+from fewbits.numeric import dtypes
+from fewbits.numeric.dtypes import DType
+from fewbits.numeric.formats import unscaled
+from fewbits.numeric.names import as_dtype
+from fewbits.numeric.rounding import as_rounding_mode, saturates_by_default
+from fewbits.tensors.core.devices import as_device
+from fewbits.tensors.core.encoding import as_matrix, inexpressible
+from fewbits.tensors.core.gradients import straight_through
+from fewbits.tensors.core.inputs import as_tensor
+from fewbits.tensors.core.tensor import Cell, Tensor, stored, without_override, wrap
+from fewbits.tensors.core.views import Stored
+
+
+@traceable
+def cast(
+    x: object,
+    dtype: object,
+    rounding: str = "nearest_even",
+    saturate: bool | None = None,
+    generator: torch.Generator | None = None,
+) -> torch.Tensor:
+    """Rounds each value once to `dtype`. The result is plain if torch computes in that dtype.
+
+    rounding: nearest_even, nearest_away, toward_zero, up, down or stochastic.
+    saturate: whether a value past the range takes the largest finite one. By default it does,
+        unless the dtype has an infinity. If not, it becomes infinity, or else NaN, or is an error.
+    generator: the source of stochastic rounding; by default torch's global one.
+    """
+    target, mode = as_dtype(dtype), as_rounding_mode(rounding)
+    if saturate not in (None, True, False):
+        raise InputTypeError(f"saturate is True, False or None, not {saturate!r}")
+    saturate = saturates_by_default(target) if saturate is None else bool(saturate)
+    source, seed = as_tensor(x, torch.float64), None
+    if mode == "stochastic":
+        device = "cpu" if generator is None else generator.device
+        seed = torch.randint(2**63 - 1, (), generator=generator, device=device)
+
+    def rounded(source: torch.Tensor) -> torch.Tensor:
+        result = _cast(stored(source), target, mode, saturate, seed)
+        return wrap(Cell(result)) if isinstance(result, Encoded) else result
+
+    with without_override():
+        return straight_through(source, rounded)
+
+
+def _empty_result(x: Stored | torch.Tensor, dtype: DType, *_: object) -> Encoded | torch.Tensor:
+    if dtype in TORCH_DTYPES:
+        return torch.empty(x.shape, dtype=TORCH_DTYPES[dtype], device=x.device)
+    return Encoded.empty(unscaled(dtype), tuple(x.shape), x.device)
+
+
+@one_node(_empty_result)
+def _cast(
+    x: Stored | torch.Tensor, dtype: DType, mode: str, saturate: bool, seed: torch.Tensor | None
+) -> Encoded | torch.Tensor:
+    rounding = Rounding(mode, saturate, 0 if seed is None else int(seed))
+    if isinstance(x, torch.Tensor) and wide.torch_agrees(x, dtype, rounding):
+        return wide.converted(x, dtype)
+    expressed: Expressed
+    if wide.is_wide(dtype):
+        result, expressed = wide.cast_wide(_values(x), dtype, rounding)
+    else:
+        result, expressed = _encode(x, dtype, rounding)
+    if not is_so(expressed):
+        raise inexpressible(_values(x), dtype)
+    if wide.is_wide(dtype):
+        return result
+    if dtype in TORCH_DTYPES:
+        return reinterpret(result, TORCH_DTYPES[dtype], tuple(x.shape))
+    return Encoded(unscaled(dtype), tuple(x.shape), result)
+
+
+def _values(x: Stored | torch.Tensor) -> torch.Tensor:
+    return x.values() if isinstance(x, Stored) else x
+
+
+def _encode(
+    x: Stored | torch.Tensor, dtype: DType, rounding: Rounding
+) -> tuple[torch.Tensor, Expressed]:
+    """Narrow codes go straight to the new ones, with no float copy between."""
+    blocks = Blocks(unscaled(dtype), tuple(x.shape))
+    if isinstance(x, Stored) and not x.encoded.format.is_scaled and x.view.is_all_of(x.encoded):
+        codes, source = x.encoded.packed().codes, x.encoded.format.dtype
+    elif (x := _values(x)).itemsize <= 2:
+        codes = reinterpret(x, torch.uint8, (blocks.rows, blocks.cols * x.itemsize))
+        source = dtypes.uint8 if x.dtype == torch.bool else as_dtype(x.dtype)
+    else:
+        values = x if x.is_signed() else as_float64(x)
+        return backend_for(x).encode(as_matrix(values, blocks, values.dtype), dtype, None, rounding)
+    backend = backend_for(codes)
+    if dtype == dtypes.float32 and not rounding.saturate:
+        return backend.decode(codes, blocks.cols, source, None), True
+    return backend.convert(codes, blocks.cols, source, dtype, rounding)
+
+
+def wrapped(x: torch.Tensor, dtype: DType) -> torch.Tensor:
+    """Integers, brought into the range of a narrow integer type as its arithmetic would."""
+    return ((x.long() - int(dtype.min)) % (1 << dtype.bits) + int(dtype.min)).to(torch.int16)
+
+
+def convert(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What torch calls on meeting one of our dtypes. Only `x.to(dtype)` is allowed."""
+    if function is not torch.Tensor.to:
+        name = getattr(function, "__name__", "")
+        if name == "_parse_to":
+            raise InputTypeError(
+                "a module cannot move to a fewbits dtype; use fewbits.quantize_model"
+            )
+        raise InputTypeError(
+            f"torch's {name} takes no fewbits dtype; use fewbits.cast on its result"
+        )
+    return _to(*args, **kwargs)
+
+
+@traceable
+def _to(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    dtype = next(value for value in (*args, *kwargs.values()) if isinstance(value, DType))
+    device = kwargs.get("device", args[0] if args and args[0] is not dtype else None)
+    target = x.device if device is None else as_device(device)
+    is_scaled = isinstance(x, Tensor) and x.format.is_scaled
+    is_usual = isinstance(x, Tensor) != (dtype in TORCH_DTYPES)
+    if is_scaled and TORCH_DTYPES.get(dtype) in FLOATS:
+        result = x.to(TORCH_DTYPES[dtype])
+    elif is_usual and not is_scaled and as_dtype(x) == dtype and not kwargs.get("copy"):
+        result = x
+    else:
+        result = cast(x, dtype)
+    return result.to(target, non_blocking=kwargs.get("non_blocking", False))

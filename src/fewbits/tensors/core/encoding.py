@@ -1,0 +1,89 @@
+"""Plain values to stored ones."""
+
+from dataclasses import replace
+
+import torch
+
+from fewbits.errors import InputError
+from fewbits.kernels.backends import backend_for
+from fewbits.kernels.storage.blocks import Blocks
+from fewbits.kernels.storage.encoded import Encoded
+from fewbits.kernels.base.interface import Rounding
+from fewbits.kernels.base.synchronization import is_so
+from fewbits.numeric.dtypes import DType
+from fewbits.numeric.formats import Format, require_makeable, unscaled
+from fewbits.numeric.rounding import saturates_by_default
+from fewbits.tensors.core.scales import Extents, nearest_scales
+
+
+def as_matrix(x: torch.Tensor, blocks: Blocks, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    return x.detach().reshape(blocks.rows, blocks.cols).to(dtype).contiguous()
+
+
+def measure(x: torch.Tensor, format: Format) -> tuple[torch.Tensor, Extents]:
+    """`x` as a float32 matrix, and its extents. Refuses values that `format` cannot stand for."""
+    blocks = Blocks(require_makeable(format), tuple(x.shape))
+    matrix = as_matrix(x, blocks)
+    extents = Extents.of(matrix, blocks)
+    if not is_so(extents.largest.isfinite()):
+        count = int((~matrix.isfinite()).sum())
+        raise InputError(
+            f"cannot quantize non-finite values: {count} of {matrix.numel()} are NaN or "
+            "infinite in float32"
+        )
+    if format.dtype.min >= 0 and not format.asymmetric and not is_so(extents.low >= 0):
+        raise InputError(f"{format} holds no negative values; use a signed type, or add :asym")
+    return matrix, extents
+
+
+def encode_unscaled(x: torch.Tensor, dtype: DType) -> Encoded:
+    """Rounds once, to nearest, from float64 too."""
+    blocks = Blocks(unscaled(dtype), tuple(x.shape))
+    matrix = as_matrix(x, blocks, torch.float64 if x.dtype == torch.float64 else torch.float32)
+    rounding = Rounding(saturate=saturates_by_default(dtype))
+    codes, expressed = backend_for(matrix).encode(matrix, dtype, None, rounding)
+    if not is_so(expressed):
+        raise inexpressible(matrix, dtype)
+    return Encoded(blocks.format, blocks.shape, codes)
+
+
+def inexpressible(x: torch.Tensor, dtype: DType) -> InputError:
+    if x.isnan().any():
+        return InputError(f"{dtype} has no NaN, and the values include one")
+    return InputError(
+        f"a value is outside {dtype}'s range ({dtype.min:g} to {dtype.max:g}), and it has no "
+        "infinity or NaN to overflow to; pass saturate=True"
+    )
+
+
+def encode_nearest(x: torch.Tensor, format: Format) -> Encoded:
+    if not format.is_scaled:
+        return encode_unscaled(x, format.dtype)
+    matrix, extents = measure(x, format)
+    return nearest_scales(extents).encode(matrix)
+
+
+def reencode(old: Encoded, before: torch.Tensor, after: torch.Tensor) -> Encoded:
+    """Stores `after` in the format of `old`. Blocks that still equal `before` keep their values."""
+    if not old.format.is_scaled:
+        return encode_unscaled(after, old.format.dtype)
+    if old.order is not None:
+        stored = (values.index_select(-1, old.order) for values in (before, after))
+        return replace(reencode(old.in_stored_order, *stored), order=old.order)
+    blocks = old.blocks
+    matrix, extents = measure(after, old.format)
+    fresh = nearest_scales(extents)
+    same = Extents.of(as_matrix(before != after, blocks), blocks).high == 0
+    if matrix.is_meta or not same.any():
+        return fresh.encode(matrix)
+    if old.outer_scale is not None:
+        # The kept scales need the old outer scale, under which the new ones may not fit.
+        under_old = replace(fresh, outer_scale=old.outer_scale)
+        scale = under_old.held(fresh.scale)
+        fits = (same | (scale * 1.1 >= fresh.scale)).all()
+        fresh = replace(under_old, scale=scale) if fits else fresh.widened()
+    zero_point = old.zero_points()
+    if zero_point is not None and fresh.zero_point is not None:
+        zero_point = zero_point.where(same, fresh.zero_point)
+    scale = old.scales().where(same, fresh.scale)
+    return replace(fresh, scale=scale, zero_point=zero_point).encode(matrix)

@@ -1,0 +1,183 @@
+"""Scales and zero points, as a format can store them."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Self
+
+import torch
+
+from fewbits.errors import InputError
+from fewbits.kernels.backends import backend_for, round_to
+from fewbits.kernels.storage.blocks import Blocks
+from fewbits.kernels.storage.encoded import Encoded, encode_scaled
+from fewbits.kernels.base.interface import Rounding
+from fewbits.kernels.base.synchronization import is_so
+from fewbits.numeric import dtypes
+from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType
+from fewbits.numeric.formats import Format
+
+
+@lru_cache(maxsize=256)
+def end_steps(dtype: DType) -> tuple[float, float]:
+    """The distance from the least value to its neighbour, and from the greatest to its."""
+    if isinstance(dtype, CodebookDType):
+        values = sorted(dtype.values)
+        return values[1] - values[0], values[-1] - values[-2]
+    step = dtype.max - dtype.value_of(dtype.max_code - 1) if isinstance(dtype, FloatDType) else 1
+    return step, step
+
+
+@dataclass(frozen=True)
+class Extents:
+    """Each block's least and greatest value, widened to include zero."""
+
+    blocks: Blocks
+    low: torch.Tensor
+    high: torch.Tensor
+
+    @classmethod
+    def of(cls, x: torch.Tensor, blocks: Blocks) -> Self:
+        low, high = backend_for(x).extents(x, blocks.group)
+        return cls(blocks, blocks.reduce(low, "amin"), blocks.reduce(high, "amax"))
+
+    @property
+    def largest(self) -> torch.Tensor:
+        return torch.maximum(self.low.abs(), self.high)
+
+    def zero_points(self, scale: torch.Tensor) -> torch.Tensor | None:
+        """Those that put each block's least value on the least code."""
+        format = self.blocks.format
+        if not format.asymmetric:
+            return None
+        steps = self.low / scale.where(scale != 0, math.inf)
+        return (format.dtype.min - steps.round()).clamp(format.dtype.min, format.dtype.max)
+
+
+@dataclass(frozen=True)
+class Scales:
+    """Float32 values, [block rows, groups], that `blocks.format` stores exactly."""
+
+    blocks: Blocks
+    scale: torch.Tensor
+    zero_point: torch.Tensor | None
+    outer_scale: torch.Tensor | None = None
+
+    def held(self, wanted: torch.Tensor, mode: str = "nearest_even") -> torch.Tensor:
+        """The nearest scales that can be stored."""
+        dtype, outer = self.blocks.format.scale_dtype, self.outer_scale
+        if dtype is None or dtype == dtypes.float32:
+            return wanted
+        if outer is None:
+            return round_to(wanted, dtype, Rounding(mode))
+        return round_to(wanted / outer, dtype, Rounding(mode)) * outer
+
+    def widened(self) -> Self:
+        format = replace(self.blocks.format, scale_dtype=dtypes.float32, double_quant=False)
+        return replace(self, blocks=Blocks(format, self.blocks.shape), outer_scale=None)
+
+    def encode(self, x: torch.Tensor) -> Encoded:
+        return encode_scaled(x, self.blocks, self.scale, self.zero_point, self.outer_scale)
+
+    def residuals(self, x: torch.Tensor, importance: torch.Tensor) -> list[torch.Tensor]:
+        """Each block's weighted sums of r * r, r * q and q * q, where x / scale = q + r."""
+        blocks = self.blocks
+        scaling = blocks.scaling(self.scale, self.zero_point)
+        sums = backend_for(x).residuals(x, blocks.format.dtype, scaling, importance)
+        return [blocks.reduce(term, "sum") for term in sums]
+
+
+def nearest_scales(
+    extents: Extents, *, widen_blocks_alone: bool = False, outer_scale: torch.Tensor | None = None
+) -> Scales:
+    """The smallest scales that clip nothing, but for MX formats, which have their own rule.
+
+    If one does not fit the format's type, all stay float32. With `widen_blocks_alone` only that
+    one does, so that no row of activations depends on another; such scales cannot be stored.
+    `outer_scale` replaces the tensor's own, in a format that has one.
+    """
+    format, scale_dtype = extents.blocks.format, extents.blocks.format.scale_dtype
+    assert scale_dtype is not None
+    if not scale_dtype.signed and isinstance(format.dtype, FloatDType):
+        return Scales(extents.blocks, _mx_scales(extents.largest, format.dtype), None)
+    exact, clips_past = _exact_scales(extents)
+    if outer_scale is None and format.double_quant:
+        outer_scale = _outer_scale(exact, scale_dtype)
+    scales = Scales(extents.blocks, exact, None, outer_scale)
+
+    if scale_dtype != dtypes.float32:
+        nearest = scales.held(exact)
+        span, limit = clips_past
+        scale = nearest.where(~(span / nearest > limit), scales.held(exact, "up"))
+        if outer_scale is not None:
+            # A codebook may have no zero, and would then make a negligible block larger.
+            scale = scale.masked_fill(extents.largest * 4 < scale, 0)
+        elif scale_dtype.signed:
+            # The last few subnormals are too far apart to serve as scales.
+            fits = (exact >= 4 * scale_dtype.smallest_subnormal) & (exact <= scale_dtype.max)
+            if widen_blocks_alone:
+                scale = scale.where(fits, exact)
+            elif not is_so(fits | (exact == 0)):
+                scales, scale = scales.widened(), exact
+        scales = replace(scales, scale=scale)
+    return replace(scales, zero_point=extents.zero_points(scales.scale))
+
+
+def _exact_scales(extents: Extents) -> tuple[torch.Tensor, tuple[torch.Tensor, float]]:
+    """Unrounded scales; and a span and a limit, such that a scale clips if span / scale > limit."""
+    format: Format = extents.blocks.format
+    dtype = format.dtype
+    if format.asymmetric:
+        levels = dtype.max - dtype.min
+        exact = (extents.high / 2 - extents.low / 2) / (levels / 2)  # halves cannot overflow
+        return exact, (exact, 1)
+    largest, (low_step, high_step) = extents.largest, end_steps(dtype)
+    sides = [(dtype.max, high_step)] + [(-dtype.min, low_step)] * (dtype.min < 0)
+    reach, step = min(sides)
+    exact = (largest / reach).clamp(max=dtypes.float32.max * (1 - 2**-22) / max(1, reach))
+    return exact.where(largest.isfinite(), math.nan), (largest, reach + step / 2)
+
+
+def _outer_scale(exact: torch.Tensor, scale_dtype: FloatDType) -> torch.Tensor:
+    largest = exact.amax() if exact.numel() else exact.new_zeros(())
+    return (largest / scale_dtype.max).clamp(min=dtypes.float32.smallest_normal)
+
+
+def _mx_scales(largest: torch.Tensor, dtype: FloatDType) -> torch.Tensor:
+    """The OCP rule: the block's top binade becomes the element type's, so its maximum may clip."""
+    top_binade = 2.0 ** math.floor(math.log2(dtype.max))
+    scale = round_to(largest / top_binade, dtypes.float8_e8m0fnu, Rounding("toward_zero"))
+    return scale.where(largest.isfinite(), math.nan)
+
+
+def given_scales(extents: Extents, scale: object, zero_point: object) -> Scales:
+    """The user's own scales, which are never rounded: they stay float32 if they have to."""
+    blocks = extents.blocks
+    if scale is None:
+        raise InputError("zero_point= needs scale= too")
+    values = _per_block("scale", scale, extents)
+    if not values.isfinite().all() or ((values == 0) & (extents.largest != 0)).any():
+        raise InputError("scale= must be finite, and zero only for values that are all zero")
+    if zero_point is None:
+        zero_points = extents.zero_points(values)
+    else:
+        zero_points, dtype = _per_block("zero_point", zero_point, extents), blocks.format.dtype
+        if not zero_points.equal(zero_points.round().clamp(dtype.min, dtype.max)):
+            raise InputError(f"zero_point= must be whole numbers from {dtype.min} to {dtype.max}")
+    scales = Scales(blocks, values, zero_points)
+    is_held = not blocks.format.double_quant and scales.held(values).equal(values)
+    return scales if is_held else scales.widened()
+
+
+def _per_block(name: str, given: object, extents: Extents) -> torch.Tensor:
+    blocks, device = extents.blocks, extents.low.device
+    values = torch.as_tensor(given, dtype=torch.float32, device=device).detach()
+    if values.ndim <= 1 and values.numel() == extents.low.numel():
+        return values.reshape(extents.low.shape)
+    try:
+        return values.broadcast_to(blocks.scale_shape).reshape(extents.low.shape)
+    except RuntimeError:
+        raise InputError(
+            f"{name}= has shape {tuple(values.shape)}, but {blocks.format} on shape "
+            f"{blocks.shape} needs one value or shape {blocks.scale_shape}"
+        ) from None

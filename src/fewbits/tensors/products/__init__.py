@@ -1,0 +1,1 @@
+"""Matrix products: which kernel runs, and their gradients."""

@@ -1,0 +1,1 @@
+"""What torch's own operators do with a packed tensor."""

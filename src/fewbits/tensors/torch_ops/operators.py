@@ -1,0 +1,233 @@
+"""Arithmetic, comparisons and `cat` where an operand is an unscaled tensor.
+
+Such a tensor is its storage dtype: results follow promotion, and are rounded once.
+"""
+
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from fewbits.kernels.base.exact import as_float64, exact_product, exact_quotient, exact_sum
+from fewbits.kernels.base.torch_types import TORCH_DTYPES
+from fewbits.kernels.base.tracing import one_node
+from fewbits.numeric import dtypes
+from fewbits.numeric.dtypes import DType, FloatDType
+from fewbits.numeric.names import as_dtype
+from fewbits.numeric.promotion import can_express, default_float, holds, result_type
+from fewbits.tensors.core.casting import cast, wrapped
+from fewbits.tensors.core.gradients import straight_through
+from fewbits.tensors.core.inputs import as_plain, as_tensor
+from fewbits.tensors.core.tensor import SHORTCUTS, Tensor
+
+Operand = torch.Tensor | float
+_PLAIN = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
+_EXACT = {
+    "add": exact_sum,
+    "sub": lambda a, b: exact_sum(a, -b),
+    "mul": exact_product,
+    "div": exact_quotient,
+}
+
+
+def _is_unscaled(x: object) -> bool:
+    return isinstance(x, Tensor) and not x.format.is_scaled
+
+
+def _operands(given: Sequence[Any]) -> list[Any] | None:
+    """None where torch's own way is right: decoding, or its error."""
+    if not any(map(_is_unscaled, given)):
+        return None
+    operands = [x.item() if isinstance(x, np.number | np.bool_) else x for x in given]
+    for x in operands:
+        is_real_tensor = isinstance(x, torch.Tensor) and not x.is_complex()
+        if not is_real_tensor and not isinstance(x, int | float):
+            return None
+    return [as_tensor(x) if isinstance(x, torch.Tensor) else x for x in operands]
+
+
+def _plain(x: Operand) -> Any:
+    return as_plain(x) if isinstance(x, torch.Tensor) else x
+
+
+def _as(x: Operand, dtype: torch.dtype) -> torch.Tensor:
+    if not isinstance(x, torch.Tensor):
+        return torch.scalar_tensor(x, dtype=dtype, device="cpu")
+    return as_float64(as_plain(x)) if dtype == torch.float64 else as_plain(x).to(dtype)
+
+
+def _fits(x: Operand, dtype: DType) -> bool:
+    if not isinstance(x, torch.Tensor):
+        return can_express(dtype, x)
+    return holds(dtype, as_dtype(x if _is_unscaled(x) else x.dtype))
+
+
+def _arithmetic(name: str, a: Operand, b: Operand, alpha: Any, dtype: DType) -> torch.Tensor:
+    if not dtype.is_floating_point:
+        whole = getattr(torch, name)(_as(a, torch.int64), _as(b, torch.int64) * alpha)
+        if dtype in TORCH_DTYPES:
+            return whole.to(TORCH_DTYPES[dtype])  # type: ignore[no-any-return]
+        return cast(wrapped(whole, dtype), dtype)
+    if dtype in (dtypes.float32, dtypes.float64):
+        a, b = (_as(x, TORCH_DTYPES[dtype]) for x in (a, b))
+        return _PLAIN[name](a, b if alpha == 1 else b * alpha)  # type: ignore[no-any-return]
+    if alpha == 1 and isinstance(dtype, FloatDType) and _fits(a, dtype) and _fits(b, dtype):
+        # Rounding first to over twice the precision changes no result of these four operators.
+        is_small = dtype.mantissa_bits <= 10 and dtype.max < 2**60 and dtype.bias < 50
+        wide = torch.float32 if is_small else torch.float64
+        return cast(_PLAIN[name](_as(a, wide), _as(b, wide)), dtype)
+    a, b = _as(a, torch.float64), _as(b, torch.float64) * alpha
+    odd = _rounded_to_odd(a.detach(), b.detach(), name)
+    return cast(straight_through(_PLAIN[name](a, b), lambda _: odd), dtype)
+
+
+@one_node(lambda a, b, name: (a + b).contiguous())
+def _rounded_to_odd(a: torch.Tensor, b: torch.Tensor, name: str) -> torch.Tensor:
+    return _EXACT[name](a, b).rounded_to_odd()
+
+
+def _binary(
+    name: str, input: Any, other: Any, *, alpha: Any = 1, in_place: bool = False, **options: Any
+) -> Any:
+    operands = _operands((input, other))
+    if operands is None or options.get("rounding_mode") or (in_place and not _is_unscaled(input)):
+        return NotImplemented
+    dtype = result_type(*operands)
+    if name == "div" and not dtype.is_floating_point:
+        dtype = default_float()
+    if not dtype.is_floating_point and not isinstance(alpha, int):
+        raise RuntimeError("alpha must be an integer for integer tensors")
+    if not in_place:
+        return _arithmetic(name, *operands, alpha, dtype)  # type: ignore[call-arg]
+    if dtype.is_floating_point and not input.storage_dtype.is_floating_point:
+        raise RuntimeError(f"a result of type {dtype} cannot be written to {input.storage_dtype}")
+    return input.copy_(_arithmetic(name, *operands, alpha, input.storage_dtype))  # type: ignore[call-arg]
+
+
+def _reflected(name: str, input: Any, other: Any, **options: Any) -> Any:
+    return _binary(name, other, input, **options)
+
+
+def _compared(x: Operand, dtype: DType) -> torch.Tensor:
+    """Rounded to the common type, as in torch. A value past its range stays so, and unequal."""
+    if not dtype.is_floating_point:
+        return _as(x, torch.int64)
+    values = _as(x, torch.float64 if not _fits(x, dtypes.float32) else torch.float32).detach()
+    if _fits(x, dtype):
+        return values
+    rounded = as_plain(cast(values.nan_to_num(0), dtype)).to(values.dtype)
+    return rounded.where((values >= dtype.min) & (values <= dtype.max), values)
+
+
+def _comparison(function: Callable[..., Any], input: Any, other: Any, **options: Any) -> Any:
+    operands = _operands((input, other))
+    if operands is None:
+        return NotImplemented
+    a, b = (_compared(x, result_type(*operands)) for x in operands)
+    common = torch.promote_types(a.dtype, b.dtype)
+    return function(a.to(common), b.to(common), **options)
+
+
+def _common(operands: list[Any], dtype: DType) -> list[torch.Tensor]:
+    """Plain tensors of one torch dtype, with values that `dtype` holds."""
+    carrier = TORCH_DTYPES.get(dtype, torch.float32 if dtype.is_floating_point else torch.int16)
+    scalars_as_tensors = (
+        x if isinstance(x, torch.Tensor) else as_tensor(x, torch.float64) for x in operands
+    )
+    held = (x if _fits(x, dtype) else cast(x, dtype) for x in scalars_as_tensors)
+    return [as_plain(x).to(carrier) for x in held]
+
+
+def _as_result(values: torch.Tensor, dtype: DType) -> torch.Tensor:
+    return values if dtype in TORCH_DTYPES else cast(values, dtype)
+
+
+def _join(function: Callable[..., Any], tensors: Any, *args: Any, **options: Any) -> Any:
+    operands = _operands(tensors)
+    if operands is None:
+        return NotImplemented
+    dtype = result_type(*(x if _is_unscaled(x) and x.ndim else _dtype_of(x) for x in operands))
+    return _as_result(function(_common(operands, dtype), *args, **options), dtype)
+
+
+def _dtype_of(x: torch.Tensor) -> DType:
+    return as_dtype(x if _is_unscaled(x) else x.dtype)
+
+
+def _choose(function: Callable[..., Any], *given: Any, **options: Any) -> Any:
+    """For operators whose last two arguments are the values to choose from."""
+    operands = _operands(given[-2:]) if len(given) >= 2 and not options else None
+    if operands is None:
+        return NotImplemented
+    dtype = result_type(*operands)
+    return _as_result(function(*given[:-2], *_common(operands, dtype)), dtype)
+
+
+def _where(*given: Any, **options: Any) -> Any:
+    # torch.masked hides elements behind the extremes of `.dtype`, which must not saturate.
+    if not torch.compiler.is_compiling():
+        caller = sys._getframe(1).f_back  # of __torch_function__
+        if caller and caller.f_globals.get("__name__", "").startswith("torch.masked"):
+            return NotImplemented
+    return _choose(torch.where, *given, **options)
+
+
+def _signed(function: Callable[..., Any], input: Any, **options: Any) -> Any:
+    if not _is_unscaled(input) or options:
+        return NotImplemented
+    dtype, values = result_type(input), function(as_plain(input))
+    return (
+        _as_result(values, dtype)
+        if dtype.is_floating_point
+        else _arithmetic("add", values, 0, 1, dtype)
+    )
+
+
+def _assign(function: Callable[..., Any], target: Any, *given: Any, **options: Any) -> Any:
+    """Casts the last argument to the target's type: torch would take it to `.dtype` first."""
+    operands = _operands((target, given[-1])) if given and _is_unscaled(target) else None
+    is_flag = function is torch.Tensor.copy_ and len(given) > 1  # non_blocking
+    if (
+        operands is None
+        or is_flag
+        or (_is_unscaled(given[-1]) and given[-1].format == target.format)
+    ):
+        return NotImplemented
+    value = as_plain(cast(operands[1], target.storage_dtype)).to(target.dtype)
+    return function(target, *given[:-1], value, **options)
+
+
+def _register(names: str, shortcut: Callable[..., Any]) -> None:
+    for name in names.split():
+        for owner in torch, torch.Tensor:
+            if function := getattr(owner, name, None):
+                SHORTCUTS[function] = shortcut
+
+
+for _name, _aliases in {
+    "add": "add", "sub": "sub subtract", "mul": "mul multiply", "div": "div divide true_divide",
+}.items():  # fmt: skip
+    _dunder = _name.replace("div", "truediv")
+    _register(f"{_aliases} __{_dunder}__", partial(_binary, _name))
+    _register(f"r{_name} __r{_name}__ __r{_dunder}__", partial(_reflected, _name))
+    _in_place = " ".join([*(f"{alias}_" for alias in _aliases.split()), f"__i{_dunder}__"])
+    _register(_in_place, partial(_binary, _name, in_place=True))
+for _name, _alias in {
+    "eq": "", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater",
+    "ge": "greater_equal",
+}.items():  # fmt: skip
+    _register(f"{_name} __{_name}__ {_alias}", partial(_comparison, getattr(torch, _name)))
+for _name in "cat", "concat", "concatenate", "stack", "hstack", "vstack":
+    _register(_name, partial(_join, getattr(torch, _name)))
+for _name in "maximum", "minimum":
+    _register(_name, partial(_choose, getattr(torch, _name)))
+SHORTCUTS[torch.where] = _where
+_register("neg negative __neg__", partial(_signed, torch.neg))
+_register("bitwise_not __invert__", partial(_signed, torch.bitwise_not))
+for _name in "__setitem__", "copy_", "fill_":
+    SHORTCUTS[getattr(torch.Tensor, _name)] = partial(_assign, getattr(torch.Tensor, _name))
+_register("abs absolute __abs__", partial(_signed, torch.abs))

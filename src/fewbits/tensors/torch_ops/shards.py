@@ -1,0 +1,115 @@
+"""A packed weight under FSDP2. Each rank holds some of its rows, and they travel as bytes."""
+
+import math
+import sys
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fewbits.errors import InputError
+from fewbits.kernels.storage.encoded import Encoded
+from fewbits.tensors.core import views
+from fewbits.tensors.core.tensor import Cell, Tensor, wrap
+from fewbits.tensors.core.views import View
+
+
+class _ShardCell(Cell):
+    """As many rows as the longest shard has."""
+
+    __slots__ = ("whole",)
+    whole: tuple[int, ...]  # the shape of the weight
+
+
+class _GatheredCell(Cell):
+    __slots__ = ()
+    is_own = False
+
+
+def _stored_shape(size: tuple[int, ...], like: Encoded) -> tuple[int, ...]:
+    """A convolution's kernel has more axes than its storage."""
+    return (size[0], *like.shape[1:])
+
+
+def _room_for_shard(weight: Tensor, size: tuple[int, ...]) -> Tensor:
+    cell = weight._cell
+    if size[1:] != weight.shape[1:]:
+        raise InputError("a packed weight can be sharded only along its first axis")
+    shape = _stored_shape(size, cell.encoded)
+    rows = torch.zeros(shape[:-1], dtype=torch.long, device=weight.device)
+    room = _ShardCell(cell.encoded.take_rows(rows))
+    room.whole = cell.whole if isinstance(cell, _ShardCell) else tuple(weight.shape)
+    return wrap(room, weight._dtype, View.contiguous(size), weight._arithmetic)
+
+
+def _row_range(tensor: Tensor) -> range | None:
+    view, cols = tensor._view, tensor._cell.encoded.blocks.cols
+    count = math.prod(view.size)
+    if not count or not tensor.is_contiguous() or view.offset % cols or count % cols:
+        return None
+    return range(view.offset // cols, (view.offset + count) // cols)
+
+
+def copy_rows(target: Tensor, source: Tensor) -> bool:
+    """Fills rows of a shard with another tensor's codes, if the two are stored alike."""
+    if not isinstance(target._cell, _ShardCell) or target.shape != source.shape:
+        return False
+    old, (new, view) = (
+        target._cell.encoded.packed(),
+        views.narrowed(source._cell.encoded, source._view),
+    )
+    into, count = _row_range(target), new.blocks.rows
+    if into is None or _row_range(source) is None or (count, view.offset) != (len(into), 0):
+        return False
+    new = new.take_rows(torch.arange(count, device=source.device))
+    if (new.format, new.parts.keys()) != (old.format, old.parts.keys()):
+        return False
+    parts = {name: part.to(target.device) for name, part in new.parts.items()}
+    for name in old.row_parts:
+        parts[name] = old.parts[name].slice_scatter(parts[name], 0, into.start, into.stop)
+    target._cell.encoded = old.with_parts(parts, None)
+    return True
+
+
+def _from_gathered(shard: Tensor, gathered: tuple[torch.Tensor, ...], dtype: torch.dtype) -> Tensor:
+    """The whole weight, over FSDP's own buffers."""
+    cell, own = shard._cell, shard._cell.encoded
+    if not isinstance(cell, _ShardCell):
+        raise RuntimeError("a sharded packed weight was moved or replaced; do that before sharding")
+    shape = _stored_shape(cell.whole, own)
+    rows = math.prod(shape[:-1])
+    parts = {name: part[:rows] for name, part in zip(own.row_parts, gathered, strict=True)}
+    whole = replace(own, shape=shape, tiled_for=None, **parts)  # type: ignore[arg-type]
+    return wrap(_GatheredCell(whole), dtype, View.contiguous(cell.whole), shard._arithmetic)
+
+
+def _new_zeros(weight: Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    # FSDP2 asks so for the room that a shard goes in. Everyone else expects a plain tensor.
+    if sys._getframe(1).f_globals.get("__name__", "").startswith("torch.distributed.fsdp"):
+        return _room_for_shard(weight, tuple(*args))
+    return torch.Tensor.new_zeros(weight, *args, **kwargs)
+
+
+def _before_gathering(shard: Tensor, mesh: object) -> tuple[list[torch.Tensor], None]:
+    encoded = shard._cell.encoded.packed()
+    return [encoded.parts[part] for part in encoded.row_parts], None
+
+
+def _after_gathering(
+    shard: Tensor,
+    gathered: tuple[torch.Tensor, ...],
+    _: None,
+    dtype: torch.dtype,
+    *,
+    out: object = None,
+) -> tuple[Tensor, list[torch.Tensor]] | None:
+    return None if out is not None else (_from_gathered(shard, gathered, dtype), [])
+
+
+# The methods that FSDP2 calls.
+for _name, _method in {
+    "new_zeros": _new_zeros,
+    "fsdp_pre_all_gather": _before_gathering,
+    "fsdp_post_all_gather": _after_gathering,
+}.items():
+    setattr(Tensor, _name, _method)

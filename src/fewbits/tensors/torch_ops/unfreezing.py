@@ -1,0 +1,42 @@
+"""Unpacking a parameter that is about to be trained.
+
+An optimizer's step is far smaller than the distance between two codes, so a packed weight would
+round nearly every update away.
+"""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from fewbits.tensors.core.tensor import SHORTCUTS, Tensor
+
+
+def unpack(parameter: Tensor, cause: str) -> None:
+    """Turns this very object into a plain parameter, so that every module that holds it follows."""
+    facts = f"a {parameter.format} weight of shape {tuple(parameter.shape)}"
+    plain = nn.Parameter(parameter.detach().dequantize(), parameter.requires_grad)
+    vars(plain).update(parameter._attributes())
+    vars(plain).pop("_is_param", None)
+    try:
+        torch.utils.swap_tensors(parameter, plain)
+    except RuntimeError:
+        warnings.warn(
+            f"{cause}, but {facts} stays packed, since a view or a graph still uses it; "
+            "small changes to it are rounded away",
+            stacklevel=4,
+        )
+    else:
+        warnings.warn(f"{cause}, so {facts} is unpacked to {parameter.dtype}", stacklevel=4)
+
+
+def _set_requires_grad(tensor: Any, requires_grad: bool = True) -> Any:
+    is_frozen_weight = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+    if requires_grad and is_frozen_weight and tensor.is_floating_point():
+        unpack(tensor, "it is to be trained")
+    return NotImplemented
+
+
+SHORTCUTS[torch.Tensor.requires_grad_] = _set_requires_grad
+SHORTCUTS[torch.Tensor.requires_grad.__set__] = _set_requires_grad  # type: ignore[attr-defined]

@@ -1,0 +1,57 @@
+"""Letting PEFT save and load adapters that cover packed weights.
+
+PEFT writes whole layers beside its adapters: those in `modules_to_save`, and embeddings that have
+an adapter or were resized. It hands them straight to safetensors, which takes only plain tensors.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.torch_ops.unfreezing import unpack
+
+_TRAINED_COPY = "modules_to_save."
+_WRAPPED = "base_layer.", "original_module."
+
+
+def support_adapters(model: Any) -> None:
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    for module in model.modules():
+        is_packed = any(isinstance(p, Tensor) for p in module.parameters(recurse=False))
+        if is_packed and not {_save_copy, _save_table} & {*module._state_dict_hooks.values()}:
+            is_table = module is head or isinstance(module, nn.Embedding)
+            module.register_state_dict_post_hook(_save_table if is_table else _save_copy)
+            module.register_load_state_dict_pre_hook(_load)
+
+
+def _packed(module: nn.Module, prefix: str) -> dict[str, Tensor]:
+    parameters = module.named_parameters(recurse=False)
+    return {prefix + name: each for name, each in parameters if isinstance(each, Tensor)}
+
+
+def _is_under_peft(prefix: str) -> bool:
+    return prefix.startswith("base_model.") or _TRAINED_COPY in prefix or prefix.endswith(_WRAPPED)
+
+
+def _save_copy(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    if _TRAINED_COPY in prefix:
+        _save_table(module, state, prefix, _)
+
+
+def _save_table(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    if _is_under_peft(prefix):
+        state |= {key: w.detach().dequantize() for key, w in _packed(module, prefix).items()}
+
+
+def _load(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """Trained values are loaded whole, not rounded to the packed weight's format."""
+    for key, weight in _packed(module, prefix).items() if _is_under_peft(prefix) else ():
+        given = state.get(key)
+        if given is None or isinstance(given, Tensor) or given.shape != weight.shape:
+            continue
+        if torch.equal(given.to(weight.device, weight.dtype), weight):
+            state[key] = weight.detach()
+        else:
+            unpack(weight, f"an adapter replaces {key}")

@@ -1,0 +1,1 @@
+"""Files, limits on input, schemas and format versions. Nothing here imports torch."""

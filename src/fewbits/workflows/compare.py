@@ -1,0 +1,176 @@
+"""Several ways of quantizing one model, side by side."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import torch
+
+from fewbits.errors import InputError
+from fewbits.kernels.base.memory import release_spare
+from fewbits.io import load, import_quantized
+from fewbits.quantization.statistics import Calibration
+from fewbits.quantization.checks import check_recipe
+from fewbits.quantization.apply import convert
+from fewbits.evaluation.loss_attribution import Change, Layer, changed_positions, lossy_layers
+from fewbits.evaluation.loss import Judge, weight_report
+from fewbits.inference.fused_forward import describe_path
+from fewbits.evaluation.size_breakdown import held_bytes
+from fewbits.execution.float_model import Original
+from fewbits.quantization.packing import needs_calibration
+from fewbits.evaluation.report import Report
+from fewbits.quantization.sensitivity import Sample, measure_sensitivity
+from fewbits.modules.meta_model import skeleton
+from fewbits.evaluation.throughput import Run, Trial
+from fewbits.workflows.source_model import Subject, physical_memory
+from fewbits.execution.run_context import Worker
+from fewbits.numeric.recipes import Recipe
+from fewbits.modules.parameters import slots
+
+_SENSITIVITY_TOKENS = 2048
+# Differences smaller than these decide nothing. Timing is the noisiest.
+_SAME_SIZE, _SAME_LOSS, _SAME_SPEED = 1.01, 1.05, 1.2
+_NO_LOSS = 1e-5
+
+
+class Candidate(NamedTuple):
+    name: str
+    source: Recipe | str  # or a saved model
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    bytes: int
+    bits_per_weight: float
+    report: Report
+    run: Run
+    path: str
+    layers: list[Layer] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    beaten_by: str | None = None
+
+    @property
+    def loss(self) -> float:
+        report = self.report
+        return next(
+            x for x in (report.kl, report.output_error, report.weight_error) if x is not None
+        )
+
+    @property
+    def speed(self) -> float | None:
+        return self.run.tokens_per_second or self.run.batches_per_second
+
+
+@dataclass(frozen=True)
+class Comparison:
+    source: str
+    method: str
+    rows: list[Row]
+    too_large: list[str]  # for this machine's memory
+    threads: int
+
+
+def compare(
+    subject: Subject, candidates: list[Candidate], in_detail: bool, worker: Worker
+) -> Comparison:
+    """in_detail: also finds the layers that lose most and the positions that change most."""
+    file_sizes = {candidate.name: _check(subject, candidate) for candidate in candidates}
+    too_large = [each.name for each in candidates if not _fits(subject, each)]
+    candidates = [each for each in candidates if each.name not in too_large]
+    if not candidates:
+        raise InputError("none of these would fit in memory; name some narrower formats")
+    trial, original = Trial(subject), subject.open()
+    recipes = (each.source for each in candidates if isinstance(each.source, Recipe))
+    calibration = None
+    if any(needs_calibration(original, recipe, subject.method) for recipe in recipes):
+        calibration = subject.calibration(original, worker)
+    if calibration and subject.method == "search":
+        calibration.importance  # noqa: B018 (now, under a progress bar of its own)
+    samples: dict[str, Sample] | None = None
+    if in_detail and subject.batches:
+        samples = measure_sensitivity(original, subject.batches, _SENSITIVITY_TOKENS, False, worker)
+
+    quiet, rows = Worker(ranks=worker.ranks), []
+    with TemporaryDirectory(prefix="fewbits-") as scratch:
+        judge = Judge(original, subject.batches, quiet, Path(scratch))
+        for name, source in worker.track(candidates, "Comparing"):
+            model = _model(subject, original, source, calibration, quiet)
+            scores = judge.score(model) if subject.batches else None
+            size = file_sizes[name] or held_bytes(model)
+            row = Row(
+                name,
+                size,
+                8 * size / subject.skeleton.num_parameters(),
+                scores.report() if scores else weight_report(model, original),
+                trial.run(model) if worker.ranks.is_first else Run(),
+                describe_path(model),
+            )
+            if in_detail and row.loss > _NO_LOSS:
+                changes = changed_positions(subject, scores) if scores else []
+                row = replace(row, layers=lossy_layers(model, original, samples), changes=changes)
+            rows.append(row)
+            del model
+            release_spare()
+    return Comparison(
+        subject.source, subject.method, mark(rows), too_large, torch.get_num_threads()
+    )
+
+
+def _check(subject: Subject, candidate: Candidate) -> int | None:
+    """Gives the bytes of a foreign model's tensors, which here may take more."""
+
+    def shapes(model: Any) -> dict[str, object]:
+        return {name: p.shape for name, p in model.named_parameters(remove_duplicate=False)}
+
+    if isinstance(candidate.source, Recipe):
+        try:
+            check_recipe(subject.skeleton, candidate.source)
+        except InputError as error:
+            raise InputError(f"{candidate.name}: {error}") from None
+        return None
+    config = load.load_config(candidate.source)
+    if shapes(skeleton(config)) != shapes(subject.skeleton):
+        raise InputError(f"{candidate.name} has other layers than {subject.source}")
+    if load.is_foreign(config):
+        return sum(tensor.bytes for tensor in import_quantized.check(candidate.source, config).tensors)
+    load.checked_files(candidate.source, config)
+    return None
+
+
+def _fits(subject: Subject, candidate: Candidate) -> bool:
+    if not isinstance(candidate.source, Recipe) or subject.device.type != "cpu":
+        return True
+    bits = 0
+    for slot in slots(subject.skeleton):
+        format = slot.format_in(candidate.source)
+        bits += slot.parameter.numel() * (format.dtype.storage_bits if format else 32)
+    return bits / 8 < 0.7 * physical_memory()
+
+
+def _model(
+    subject: Subject,
+    original: Original,
+    source: Recipe | str,
+    calibration: Calibration | None,
+    worker: Worker,
+) -> Any:
+    if not isinstance(source, Recipe):
+        return load.load_as_meant(source, subject.device)
+    return convert(original.copy(), original, source, subject.method, calibration, worker)
+
+
+def mark(rows: list[Row]) -> list[Row]:
+    """A row is beaten by one that is as good in size, loss and speed, and better in one."""
+
+    def leads(a: Row, b: Row) -> bool:
+        is_faster = a.speed and b.speed and a.speed > _SAME_SPEED * b.speed
+        is_closer = _SAME_LOSS * a.loss + _NO_LOSS < b.loss
+        return bool(_SAME_SIZE * a.bytes < b.bytes or is_closer or is_faster)
+
+    def winner(row: Row) -> str | None:
+        better = [other for other in rows if leads(other, row) and not leads(row, other)]
+        return min(better, key=lambda other: (other.bytes, other.loss)).name if better else None
+
+    return [replace(row, beaten_by=winner(row)) for row in rows]

@@ -1,0 +1,177 @@
+"""The model that a command works on, and the samples that it is calibrated and measured with."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import fewbits
+from fewbits.checkpoints.companions import companion_files
+from fewbits.checkpoints.headers import list_files
+from fewbits.checkpoints.native import load_tensors
+from fewbits.checkpoints.sources import weight_files
+from fewbits.errors import InputError
+from fewbits.kernels.backends import cpu_backend
+from fewbits.io import load
+from fewbits.execution.batches import check_inputs, is_causal, longest_context, windows
+from fewbits.quantization.statistics import Calibration
+from fewbits.io.loader import load_generation_config
+from fewbits.execution.float_model import Original
+from fewbits.quantization.self_calibration import USUAL_TOKENS, own_text
+from fewbits.modules.meta_model import skeleton, skeleton_like
+from fewbits.io.streaming import StreamedOriginal
+from fewbits.execution.run_context import Worker, digest
+from fewbits.tensors.core.devices import as_device
+
+_USUAL_CONTEXT = 512
+_MOST_HELD_BYTES = 2 * 10**9  # of an original in float32
+# Of calibration, from a file and from the model itself. The search gains nothing from more.
+_TOKENS = {"search": (4096, 1024), "gptq": (16384, USUAL_TOKENS)}
+_EXAMPLES_AT_ONCE = 4
+_CHARACTERS_A_TOKEN = 32  # at most, so that no more of a large file is tokenized than is used
+
+Given = str | Path | None  # text, or a safetensors file of the model's inputs
+
+
+@dataclass(frozen=True)
+class Samples:
+    evaluation: Given
+    is_built_in: bool  # then it is text, which not every model takes
+    calibration: Given
+    context: int | None
+    max_tokens: int
+    calibration_tokens: int | None
+
+
+def physical_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+class Subject:
+    """Making one checks all that can be checked without the weights.
+
+    method: None is the best that the samples allow.
+    stream: None streams a large model.
+    """
+
+    def __init__(
+        self, source: str, samples: Samples, method: str | None, device: str, stream: bool | None
+    ) -> None:
+        self.source, self._samples, self.device = source, samples, as_device(device)
+        if self.device.type == "meta":
+            raise InputError("the meta device holds no values; use cpu")
+        cpu_backend()  # checks FEWBITS_ISA
+        self.config = load.load_config(source)
+        if load.is_quantized(self.config):
+            raise InputError(
+                f"{source} is already quantized; start from the original model, or use convert"
+            )
+        load.refuse_adapter(source)
+        companion_files(source)  # so that a failed download comes before the work
+        self.skeleton = skeleton(self.config)
+        load_generation_config(self.skeleton, source)
+        self.is_causal = is_causal(self.skeleton)
+        self._takes_text = self.skeleton.main_input_name == "input_ids"
+        self.tokenizer = load.load_tokenizer(source) if self._takes_text else None
+
+        longest = longest_context(self.config) if self._takes_text else None
+        self.context = samples.context or min(_USUAL_CONTEXT, longest or _USUAL_CONTEXT)
+        if longest and self.context > longest:
+            raise InputError(f"{source} takes {longest} tokens at once; lower --context")
+        can_calibrate = self.is_causal or samples.calibration is not None
+        self.method = method or ("gptq" if can_calibrate else "search")
+        if self.method == "gptq" and not can_calibrate:
+            raise InputError(
+                f"gptq needs sample inputs, and {source} cannot write its own; "
+                "pass --calibration, or --method search"
+            )
+        has_inputs = self._takes_text or not samples.is_built_in
+        self.batches = self._read(samples.evaluation, samples.max_tokens) if has_inputs else []
+        self._guide = self._read(samples.calibration, self._calibration_tokens(0))
+        wide_bytes = 4 * self.skeleton.num_parameters()
+        is_large = wide_bytes > min(_MOST_HELD_BYTES, physical_memory() // 4)
+        self._stream = stream if stream is not None else is_large
+
+    def _calibration_tokens(self, written_by_model: int) -> int:
+        usual = _TOKENS.get(self.method, _TOKENS["search"])[written_by_model]
+        return self._samples.calibration_tokens or usual
+
+    def _read(self, given: Given, limit: int) -> list[object]:
+        if given is None:
+            return []
+        if isinstance(given, Path):
+            return self._read_tensors(given)
+        if self.tokenizer is None:
+            raise InputError(
+                f"{self.source} takes {self.skeleton.main_input_name}, not text; "
+                "give a .safetensors file that holds them"
+            )
+        text = given[: _CHARACTERS_A_TOKEN * limit]
+        ids = self.tokenizer(text, add_special_tokens=self.is_causal, verbose=False)["input_ids"]
+        if len(ids) < 2:
+            raise InputError(f"the text {text.strip()[:40]!r} is too short; give a longer one")
+        if self.is_causal:
+            return windows(torch.tensor(ids[:limit]), self.context)
+        # An encoder expects its special tokens around each window.
+        options = {
+            "truncation": True,
+            "max_length": self.context,
+            "return_overflowing_tokens": True,
+        }
+        pieces = self.tokenizer(text, **options)["input_ids"][: -(-limit // self.context)]
+        return [torch.tensor([piece]) for piece in pieces]
+
+    def _read_tensors(self, path: Path) -> list[object]:
+        tensors, main = load_tensors(path), self.skeleton.main_input_name
+        if main not in tensors:
+            raise InputError(f"{path} has no tensor {main!r}, which {self.source} takes")
+        if len({values.shape[:1] for values in tensors.values()}) > 1 or tensors[main].ndim < 2:
+            raise InputError(f"each tensor of {path} must have one entry for each example, first")
+        if not tensors[main].numel() or not all(t.isfinite().all() for t in tensors.values()):
+            raise InputError(f"{path} is empty, or holds NaN or infinity")
+        pieces = zip(*(values.split(_EXAMPLES_AT_ONCE) for values in tensors.values()), strict=True)
+        batches: list[object] = [dict(zip(tensors, piece, strict=True)) for piece in pieces]
+        check_inputs(self.skeleton, batches)
+        return batches
+
+    def open(self) -> Original:
+        """Afterwards `skeleton` has the ties that the weights really have."""
+        if self._stream:
+            original: Original = StreamedOriginal(self.source, self.config, self.device)
+        else:
+            original = Original(load.load_original(self.source, self.config, self.device))
+        original.check_values()
+        self.skeleton = skeleton_like(original.model)
+        return original
+
+    def identity(self) -> str:
+        """Changes if the model does."""
+        files = weight_files(self.source)
+        stamps = [(f.resolve().name, f.stat().st_size, f.stat().st_mtime_ns) for f in files]
+        return digest(stamps, self.config.to_json_string(), self.device.type, fewbits.__version__)
+
+    def stored_bytes(self) -> int:
+        """Of the parameters, in the dtypes that they came in. A tied one counts once."""
+        stored = [
+            t for t in list_files(weight_files(self.source), {}).tensors if "float" in t.storage
+        ]
+        itemsize = sum(t.bytes for t in stored) / sum(t.elements for t in stored)
+        return round(int(self.skeleton.num_parameters()) * itemsize)
+
+    def calibration(
+        self, original: Original, worker: Worker, for_budget: bool = False
+    ) -> Calibration | None:
+        """None for a model that was given no samples and cannot write any."""
+        batches = self._guide
+        if not batches and self.is_causal:
+            tokens = self._calibration_tokens(1)
+            if for_budget and not self._samples.calibration_tokens:
+                tokens = USUAL_TOKENS
+            batches = own_text(original, self.tokenizer, worker, tokens)
+        return Calibration(original, batches, worker) if batches else None
+
+    def decode(self, ids: Any) -> str:
+        assert self.tokenizer is not None
+        return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
