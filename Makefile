@@ -34,14 +34,14 @@ instruction-sets:
 	$(MAKE) -C tests/instruction_sets
 
 llama-cpp: install $(VENV)/.benchmarks
-	$(BIN)/pytest tests/check_llama_cpp.py
+	$(BIN)/pytest tests/checks/check_llama_cpp.py
 
 # Checks our exports and readers against the code of other programs, which it does not install.
 PEERS := vllm==0.35.0 gptqmodel==7.7.0 autoawq==0.2.9
 
 peers: install
-	$(BIN)/python tests/fetch_peers.py build/peers $(PEERS)
-	FEWBITS_PEER_SOURCES=build/peers $(BIN)/pytest tests/check_vllm.py tests/check_writers.py
+	$(BIN)/python tests/checks/fetch_peers.py build/peers $(PEERS)
+	FEWBITS_PEER_SOURCES=build/peers $(BIN)/pytest tests/checks/check_vllm.py tests/checks/check_writers.py
 
 # These two run for so many SECONDS: each parser's fuzzing, or the random calls.
 SECONDS ?= 120
@@ -53,21 +53,21 @@ sanitizers: install
 		-Ccmake.build-type=Debug -Ccmake.define.FEWBITS_SANITIZE=ON .
 	LD_PRELOAD="$(SANITIZER_LIBRARIES)" ASAN_OPTIONS=detect_leaks=0 \
 		UBSAN_OPTIONS="halt_on_error=1 $$UBSAN_OPTIONS" \
-		$(BIN)/python tests/random_calls.py $(SECONDS) build/sanitized/fewbits/kernels/_core*.so
+		$(BIN)/python tests/helpers/random_calls.py $(SECONDS) build/sanitized/fewbits/kernels/_core*.so
 
 fuzz: install
-	$(BIN)/python tests/fuzz.py $(SECONDS)
+	$(BIN)/python tests/helpers/fuzz.py $(SECONDS)
 
 stress: install
 	$(BIN)/pytest -m slow
-	$(BIN)/pytest tests/check_huge.py
+	$(BIN)/pytest tests/checks/check_huge.py
 
 # With the packages that $(PYTHON) has already, and so with no network.
 gpu:
 	$(PYTHON) -c "import torch, triton; assert torch.cuda.is_available(), 'torch finds no GPU'"
 	$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade \
 		--target build/gpu .
-	PYTHONPATH=build/gpu $(PYTHON) -m pytest -n auto --maxprocesses 12 tests/test_gpu.py
+	PYTHONPATH=build/gpu $(PYTHON) -m pytest -n auto --maxprocesses 12 tests/kernels/test_gpu.py
 	PYTHONPATH=build/gpu $(PYTHON) benchmarks/gpu.py
 
 benchmarks: install $(VENV)/.benchmarks

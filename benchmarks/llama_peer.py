@@ -11,9 +11,9 @@ import llama_cpp
 import numpy as np
 import torch
 
+from fewbits.checkpoints.tokenizers import load_tokenizer
 from fewbits.io.export import TARGETS
 from fewbits.io.export.target import Output
-from fewbits.io.load import load_tokenizer
 
 Type = gguf.GGMLQuantizationType
 _SILENCE = llama_cpp.llama_log_callback(lambda *_: None)

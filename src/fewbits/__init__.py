@@ -4,6 +4,8 @@ import importlib as _importlib
 import sys as _sys
 import typing as _typing
 
+from fewbits.compat import released_paths as _released_paths
+from fewbits.numeric.choices import packed, tiled
 from fewbits.numeric.dtypes import (
     DType,
     bfloat16,
@@ -43,25 +45,26 @@ from fewbits.numeric.dtypes import (
 )  # fmt: skip
 from fewbits.numeric.dtypes import boolean as _boolean
 from fewbits.numeric.formats import Format
-from fewbits.numeric.layouts import packed, tiled
 from fewbits.numeric.names import as_dtype
 from fewbits.numeric.promotion import promote_types, result_type
 from fewbits.numeric.recipes import Recipe
+from fewbits.utils.versions import RELEASE as _RELEASE
 
 if _typing.TYPE_CHECKING:
     from fewbits import training as training
     from fewbits.algorithms.methods import quantize
     from fewbits.checkpoints.native import load_tensors, save_tensors
-    from fewbits.quantization.apply import quantize_model
-    from fewbits.inference.generate import generate
     from fewbits.evaluation.loss import evaluate
-    from fewbits.io.load import load_model, save_model
+    from fewbits.inference.generate import generate
     from fewbits.inference.kv_cache import KVCache
+    from fewbits.io.load import load_model
+    from fewbits.io.save import save_model
     from fewbits.tensors.core.casting import cast
-    from fewbits.tensors.products.matmul import linear, matmul
     from fewbits.tensors.core.tensor import Tensor
+    from fewbits.tensors.products.matmul import linear, matmul
+    from fewbits.workflows.quantize_model import quantize_model
 
-__version__ = "0.1.0"
+__version__ = _RELEASE
 
 bool = _boolean  # not in __all__, where it would hide Python's own
 
@@ -78,20 +81,20 @@ __all__ = [
 
 # These need torch, which takes seconds to import, so they load on first use.
 _LAZY = {
-    "Tensor": "tensors.tensor",
-    "_rebuild_tensor": "tensors.parts",
-    "cast": "tensors.casting",
-    "linear": "tensors.matmul",
-    "matmul": "tensors.matmul",
+    "Tensor": "tensors.core.tensor",
+    "_rebuild_tensor": "tensors.core.serialization",
+    "cast": "tensors.core.casting",
+    "linear": "tensors.products.matmul",
+    "matmul": "tensors.products.matmul",
     "quantize": "algorithms.methods",
     "load_tensors": "checkpoints.native",
     "save_tensors": "checkpoints.native",
-    "quantize_model": "models.conversion",
-    "generate": "models.decoding",
-    "KVCache": "models.kv_cache",
-    "evaluate": "models.evaluation",
-    "load_model": "models.folders",
-    "save_model": "models.folders",
+    "quantize_model": "workflows.quantize_model",
+    "generate": "inference.generate",
+    "KVCache": "inference.kv_cache",
+    "evaluate": "evaluation.loss",
+    "load_model": "io.load",
+    "save_model": "io.save",
 }
 
 if not _typing.TYPE_CHECKING:
@@ -121,5 +124,6 @@ def __dir__() -> list[str]:
     return sorted([*__all__, "bool", "training"])
 
 
+_released_paths.install()
 if "torch" in _sys.modules:
     _importlib.import_module("fewbits.tensors")  # lets torch.load(weights_only=True) read them

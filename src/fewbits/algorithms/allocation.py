@@ -26,7 +26,7 @@ def together(members: Sequence[Sequence[Option]]) -> list[Option]:
     ]
 
 
-class Ladder:
+class ParetoFrontier:
     """Choices from the smallest to the least lossy; each step buys the most for its bytes.
 
     Every rung is the best choice of its size, provided that losses add up.
@@ -56,7 +56,7 @@ class Ladder:
         choices = [self._filled(self.rung(index), limit)]
         if index < len(self._steps):
             name, _, option = self._steps[index]
-            others = Ladder({**self._options, name: [option]})
+            others = ParetoFrontier({**self._options, name: [option]})
             fitting = [i for i, size in enumerate(others.sizes) if size <= limit]
             choices += [self._filled(others.rung(i), limit) for i in fitting[-1:]]
         return min(choices, key=lambda choice: sum(option.loss for option in choice.values()))

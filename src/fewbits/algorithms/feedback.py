@@ -16,7 +16,8 @@ from fewbits.numeric.formats import Format
 from fewbits.tensors import round_to
 from fewbits.tensors.core.encoding import encode_unscaled
 from fewbits.tensors.core.scales import Scales
-from fewbits.tensors.core.tensor import Cell, Tensor, wrap
+from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.weights import from_storage
 
 _PANEL = 128  # columns whose errors reach all others in one matrix product
 _SLAB_ELEMENTS = 1 << 23
@@ -25,7 +26,7 @@ _DAMPING_A_COLUMN = 4.0
 
 
 @dataclass(frozen=True)
-class Curvature:
+class HessianFactor:
     """The factor of a damped Hessian, with its columns in rising order of their diagonal."""
 
     order: torch.Tensor
@@ -79,7 +80,7 @@ def quantize_with_feedback(
     weight: torch.Tensor,
     format: Format,
     importance: torch.Tensor | None,
-    curvatures: Iterable[Curvature | None],
+    hessian_factors: Iterable[HessianFactor | None],
     parts: int,
     outer_scale: torch.Tensor | None = None,
 ) -> Tensor:
@@ -90,15 +91,15 @@ def quantize_with_feedback(
     matrix = weight.view(-1, weight.shape[-1])
     scales = choose_scales(weight, format, importance, outer_scale) if format.is_scaled else None
     height, step = len(matrix) // parts, max(1, _SLAB_ELEMENTS // matrix.shape[1])
-    for part, curvature in enumerate(curvatures):
+    for part, hessian_factor in enumerate(hessian_factors):
         end = (part + 1) * height
-        for first in range(part * height, end, step) if curvature else ():
-            assert curvature
+        for first in range(part * height, end, step) if hessian_factor else ():
+            assert hessian_factor
             rows = slice(first, min(end, first + step))
-            _feed_back(matrix[rows], curvature, _column_rounding(format, scales, rows))
+            _feed_back(matrix[rows], hessian_factor, _column_rounding(format, scales, rows))
     if scales is None:
-        return wrap(Cell(encode_unscaled(weight.clamp_(*_range(format)), format.dtype)))
-    return wrap(Cell(scales.encode(matrix)), torch.float32)
+        return from_storage(encode_unscaled(weight.clamp_(*_range(format)), format.dtype))
+    return from_storage(scales.encode(matrix), torch.float32)
 
 
 def _range(format: Format) -> tuple[float, float]:
@@ -129,9 +130,9 @@ def _column_rounding(format: Format, scales: Scales | None, rows: slice) -> Roun
     return rounded
 
 
-def _feed_back(matrix: torch.Tensor, curvature: Curvature, rounded: Rounding) -> None:
+def _feed_back(matrix: torch.Tensor, hessian_factor: HessianFactor, rounded: Rounding) -> None:
     """Replaces each weight by the value that it is to be rounded from."""
-    order, factor = curvature.order, curvature.factor
+    order, factor = hessian_factor.order, hessian_factor.factor
     wanted = matrix.T[order]
     errors, indices = wanted.clone(), order.tolist()  # the weights, until they are rounded
     for end in range(len(order), 0, -_PANEL):

@@ -6,15 +6,16 @@ import torch
 
 from fewbits.algorithms.search import search_scales
 from fewbits.errors import InputError, InputTypeError
+from fewbits.numeric.choices import as_method
 from fewbits.numeric.dtypes import FloatDType
 from fewbits.numeric.formats import Format, as_format
-from fewbits.numeric.choices import as_method
 from fewbits.tensors import Encoded, is_traced, one_node, traceable
 from fewbits.tensors.core.encoding import encode_unscaled, measure
 from fewbits.tensors.core.gradients import straight_through
 from fewbits.tensors.core.inputs import as_plain
 from fewbits.tensors.core.scales import Scales, given_scales, nearest_scales
-from fewbits.tensors.core.tensor import Cell, Tensor, wrap
+from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.weights import from_storage
 
 
 @traceable
@@ -54,7 +55,7 @@ def quantize(
         format = Format(format, scale_dtype="float32", double_quant=False)
     given = [None if v is None else as_plain(v).detach() for v in (scale, zero_point, importance)]
     dtype = x.dtype if format.is_scaled else None
-    return straight_through(x, lambda x: wrap(Cell(_encode(x, format, method, *given)), dtype))
+    return straight_through(x, lambda x: from_storage(_encode(x, format, method, *given), dtype))
 
 
 @one_node(lambda x, format, *_: Encoded.empty(format, tuple(x.shape), x.device))
@@ -98,7 +99,7 @@ def quantize_under(
     scales = nearest_scales(extents, outer_scale=outer_scale)
     if method == "search":
         scales = search_scales(matrix, extents, scales, _column_weights(importance, matrix))
-    return wrap(Cell(scales.encode(matrix)), x.dtype)
+    return from_storage(scales.encode(matrix), x.dtype)
 
 
 def choose_scales(

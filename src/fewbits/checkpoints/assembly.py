@@ -6,12 +6,13 @@ import torch
 from fewbits.checkpoints.fields import Array, Fields, is_exact_in, numpy_dtype
 from fewbits.errors import InputError
 from fewbits.kernels.backends import backend_for
-from fewbits.kernels.storage.blocks import Blocks
-from fewbits.kernels.storage.encoded import Encoded
 from fewbits.kernels.base.interface import NEAREST
 from fewbits.kernels.base.packing import pack, reinterpret
+from fewbits.kernels.storage.blocks import Blocks
+from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric.dtypes import FloatDType
-from fewbits.tensors.core.tensor import Cell, Tensor, wrap
+from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.weights import from_storage, is_whole, storage_of
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
@@ -58,13 +59,13 @@ def assemble(fields: Fields, shape: tuple[int, ...] | None = None) -> Tensor:
         None if fields.offset is None else floats(fields.offset),
         None if order is None else to_torch(order.astype(np.int32)),
     )
-    return wrap(Cell(encoded), torch.float32)
+    return from_storage(encoded, torch.float32)
 
 
 def take_apart(matrix: Tensor) -> Fields:
     """Of all of a scaled tensor."""
-    encoded = matrix._cell.encoded.packed().map(torch.Tensor.cpu)
-    assert matrix._view.is_all_of(encoded)
+    encoded = storage_of(matrix).packed().map(torch.Tensor.cpu)
+    assert is_whole(matrix)
     return Fields(
         encoded.format,
         encoded.unpacked("codes").numpy(),

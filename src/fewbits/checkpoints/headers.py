@@ -13,10 +13,10 @@ from fewbits.checkpoints.fields import Array
 from fewbits.checkpoints.foreign import awq, bitsandbytes, block_fp8, compressed_tensors, gptq
 from fewbits.checkpoints.listing import Entry, Header, Listed, Listing, Part, Settings
 from fewbits.errors import InputError, UserError
-from fewbits.utils import limits
 from fewbits.numeric.dtypes import CodebookDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.names import parse_dtype
+from fewbits.utils import limits
 from fewbits.utils.schemas import parse_json, require_schema
 from fewbits.utils.versions import TENSORS_KEY, VERSION_KEY, part_name, require_known_version
 

@@ -16,12 +16,17 @@ from safetensors.torch import save_file
 
 from fewbits.checkpoints.headers import descriptions_in, reading
 from fewbits.errors import InputError
-from fewbits.utils import limits
-from fewbits.utils.files import staged
-from fewbits.utils.versions import TENSORS_KEY, VERSION, VERSION_KEY, part_name
 from fewbits.tensors.core.inputs import as_tensor
 from fewbits.tensors.core.serialization import describe, restore
 from fewbits.tensors.core.tensor import Tensor
+from fewbits.utils import limits
+from fewbits.utils.files import staged
+from fewbits.utils.versions import (
+    TENSORS_KEY,
+    VERSION,
+    VERSION_KEY,
+    part_name,
+)
 
 
 def flatten(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
@@ -134,3 +139,12 @@ def load_tensors(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
         raise FileNotFoundError(f"no such file: {path}")
     with open_checkpoint([Path(path)]) as checkpoint:
         return {name: checkpoint.read(name) for name in checkpoint.names}
+
+
+def narrowest(tensor: torch.Tensor) -> torch.Tensor:
+    """Most models come in 16 bits, and widening them for the CPU must not grow the file."""
+    if tensor.dtype == torch.float32:
+        for dtype in torch.bfloat16, torch.float16:
+            if (narrow := tensor.to(dtype)).float().equal(tensor):
+                return narrow
+    return tensor

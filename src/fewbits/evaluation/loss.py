@@ -9,13 +9,21 @@ import torch
 from torch import nn
 
 from fewbits.errors import InputError
-from fewbits.execution.batches import as_batches, check_inputs, inference, kept_positions, main_output, run, token_ids
-from fewbits.execution.float_model import Original
-from fewbits.execution.distributed import Ranks
-from fewbits.evaluation.teacher_outputs import Reference
 from fewbits.evaluation.report import Report
-from fewbits.execution.run_context import Track, Worker, digest, untracked
-from fewbits.modules.parameters import slots
+from fewbits.evaluation.teacher_outputs import Reference
+from fewbits.execution.batches import (
+    as_batches,
+    check_inputs,
+    inference,
+    kept_positions,
+    main_output,
+    run,
+    token_ids,
+)
+from fewbits.execution.distributed import Ranks
+from fewbits.execution.float_model import FloatModel
+from fewbits.execution.run_context import RunContext, Track, digest, untracked
+from fewbits.modules.parameters import parameter_refs
 from fewbits.tensors.core.tensor import Tensor
 
 _POSITIONS_AT_ONCE = 32  # keeps the softmax over a large vocabulary in the cache
@@ -75,22 +83,30 @@ def evaluate(
     if context < 1:
         raise InputError(f"context must be at least 1, not {context}")
     if inputs is None:
-        return weight_report(model, Original(reference))
+        return weight_report(model, FloatModel(reference))
     batches = as_batches(inputs, context)
     check_inputs(reference, batches)
-    worker = Worker(track, Ranks.current() if distributed else Ranks())
-    worker.ranks.require_same(lambda: digest(*batches), "inputs")
-    return Judge(Original(_in_float32(reference)), batches, worker).score(model).report()
+    run_context = RunContext(track, Ranks.current() if distributed else Ranks())
+    run_context.ranks.require_same(lambda: digest(*batches), "inputs")
+    return (
+        LossEvaluator(FloatModel(_in_float32(reference)), batches, run_context)
+        .score(model)
+        .report()
+    )
 
 
-class Judge:
+class LossEvaluator:
     """Scores models against one original. A `folder` saves running that anew for each."""
 
     def __init__(
-        self, original: Original, batches: list[object], worker: Worker, folder: Path | None = None
+        self,
+        original: FloatModel,
+        batches: list[object],
+        run_context: RunContext,
+        folder: Path | None = None,
     ) -> None:
-        self._worker = worker
-        self._reference = Reference(original, worker.ranks.share(batches), folder)
+        self._worker = run_context
+        self._reference = Reference(original, run_context.ranks.share(batches), folder)
 
     def score(self, model: nn.Module) -> Scores:
         settings = getattr(getattr(model, "config", None), "quantization_config", None)
@@ -112,26 +128,26 @@ class Judge:
         return Scores(*torch.cat(scores, 1))
 
 
-def weight_errors(model: nn.Module, original: Original) -> dict[str, tuple[float, float]]:
+def weight_errors(model: nn.Module, original: FloatModel) -> dict[str, tuple[float, float]]:
     """For each packed weight, its squared error and the original's squared size."""
-    weights = {slot.name: slot.parameter.detach() for slot in slots(model)}
+    weights = {ref.name: ref.parameter.detach() for ref in parameter_refs(model)}
     errors = {}
-    for slot in original.slots:
-        if isinstance(weight := weights.pop(slot.name, None), Tensor):
-            exact = original.weight(slot)
+    for ref in original.parameter_refs:
+        if isinstance(weight := weights.pop(ref.name, None), Tensor):
+            exact = original.weight(ref)
             if weight.shape != exact.shape:
-                raise InputError(f"{slot.name} has another shape in the reference")
+                raise InputError(f"{ref.name} has another shape in the reference")
             pieces = zip(*(torch.split(w, _ROWS_AT_ONCE) for w in (weight, exact)), strict=True)
             error = sum(
                 float((_plain(a) - _plain(b).to(a.device)).square().sum()) for a, b in pieces
             )
-            errors[slot.name] = error, float(_plain(exact).norm()) ** 2
+            errors[ref.name] = error, float(_plain(exact).norm()) ** 2
     if weights:
         raise InputError(f"the reference has no {next(iter(weights))}; is it the same model?")
     return errors
 
 
-def weight_report(model: nn.Module, original: Original) -> Report:
+def weight_report(model: nn.Module, original: FloatModel) -> Report:
     errors = weight_errors(model, original).values()
     return Report(weight_error=_relative(*(sum(e[i] for e in errors) for i in (0, 1))))
 

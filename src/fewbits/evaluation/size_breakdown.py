@@ -5,14 +5,15 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from fewbits.io.hf_quantizer import narrowest
+from fewbits.checkpoints.native import narrowest
+from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.numeric.formats import Format
 from fewbits.numeric.names import as_dtype
-from fewbits.modules.parameters import Slot, slots
 from fewbits.tensors.core.serialization import saved_bytes
-from fewbits.tensors.products.general import describe_product
-from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.tensor import Tensor, stored
 from fewbits.tensors.core.views import Stored
+from fewbits.tensors.core.weights import arithmetic_of, storage_of
+from fewbits.tensors.products.general import describe_product
 
 
 @dataclass
@@ -46,34 +47,37 @@ def inventory(
     """`reasons`: why some weights were left plain, by name."""
     packed: dict[object, Packed] = {}
     wide: dict[str, Wide] = {}
-    for slot in slots(model):
-        tensor = slot.parameter
+    for ref in parameter_refs(model):
+        tensor = ref.parameter
         entry: Packed | Wide
         if isinstance(tensor, Tensor):
-            facts = slot.role or "weights", tensor.format, *_arithmetic(slot, tensor)
+            facts = ref.role or "weights", tensor.format, *_arithmetic(ref, tensor)
             entry = packed.setdefault(facts, Packed(*facts))
-            entry.bytes += saved_bytes(tensor._cell.encoded)
+            entry.bytes += saved_bytes(storage_of(tensor))
         else:
-            reason = slot.obstacle or (reasons or {}).get(slot.name) or "the recipe keeps them"
-            entry = wide.setdefault(reason, Wide(reason, slot.name))
+            reason = ref.obstacle or (reasons or {}).get(ref.name) or "the recipe keeps them"
+            entry = wide.setdefault(reason, Wide(reason, ref.name))
             entry.bytes += narrowest(tensor.detach()).nbytes
         entry.tensors += 1
         entry.elements += tensor.numel()
     return sorted(packed.values(), key=lambda e: (e.role != "weights", -e.bytes)), [*wide.values()]
 
 
-def _arithmetic(slot: Slot, weight: Tensor) -> tuple[str | None, str | None, str | None]:
-    if not slot.is_multiplied:
+def _arithmetic(ref: ParameterRef, weight: Tensor) -> tuple[str | None, str | None, str | None]:
+    if not ref.is_multiplied:
         return None, None, None
-    if slot.kind == "convolution":
+    if ref.kind == "convolution":
         return str(as_dtype(weight.dtype)), "float32", "convolutions are decoded for torch's own"
-    held, arithmetic = Stored(weight._cell.encoded, weight._view, weight._dtype), weight._arithmetic
+    held, arithmetic = stored(weight), arithmetic_of(weight)
+    assert isinstance(held, Stored)
     return str(arithmetic.compute or "float32"), *describe_product(held, arithmetic)
 
 
 def held_bytes(model: nn.Module) -> int:
     """As saved, except that weights which could be packed count in the dtype that they run in."""
     packed, wide = inventory(model)
-    plain = (s.parameter for s in slots(model) if s.role and not isinstance(s.parameter, Tensor))
+    plain = (
+        s.parameter for s in parameter_refs(model) if s.role and not isinstance(s.parameter, Tensor)
+    )
     widened = sum(weight.nbytes - narrowest(weight.detach()).nbytes for weight in plain)
     return sum(entry.bytes for entry in packed) + sum(entry.bytes for entry in wide) + widened

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from fewbits.execution.batches import chunks, inference, run
+from fewbits.execution.float_model import FloatModel
 from fewbits.execution.layerwise import run_all
-from fewbits.execution.float_model import Original
 from fewbits.modules.stand_ins import replaced_forward
 
 Kept = tuple[Any, bool]  # an output, and whether it is only that of the layers below the head
@@ -27,7 +27,7 @@ class Reference:
     With a `folder` they are kept there, and a second reading does not run the layers again.
     """
 
-    def __init__(self, original: Original, batches: list[object], folder: Path | None) -> None:
+    def __init__(self, original: FloatModel, batches: list[object], folder: Path | None) -> None:
         self.original, self.batches, self._folder = original, batches, folder
         model = original.model
         body = model.get_decoder() if hasattr(model, "get_decoder") else model

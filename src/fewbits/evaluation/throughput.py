@@ -5,9 +5,8 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from fewbits.inference import chat
 from fewbits.execution.batches import inference, main_output, run, token_ids
-from fewbits.workflows.source_model import Subject
+from fewbits.inference import chat
 
 QUESTION = "What is a tensor?"
 _OPENING = "The best way to learn a language is"  # for a model that continues text
@@ -25,22 +24,23 @@ class Run:
     batches_per_second: float | None = None
 
 
-class Trial:
-    def __init__(self, subject: Subject) -> None:
-        self._subject, self.prompt = subject, None
-        if subject.is_causal:
-            tokenizer: Any = subject.tokenizer
+class ThroughputTest:
+    """Times models on the same inputs. Only a causal language model is given a tokenizer."""
+
+    def __init__(self, batches: list[object], tokenizer: Any, config: Any, context: int) -> None:
+        self._batches, self._tokenizer, self._context = batches, tokenizer, context
+        self.prompt = None
+        if tokenizer is not None:
             self.prompt = QUESTION if tokenizer.chat_template else _OPENING
-            self._prompt_ids = chat.prompt_ids(tokenizer, self.prompt, subject.config)
+            self._prompt_ids = chat.prompt_ids(tokenizer, self.prompt, config)
 
     def run(self, model: Any) -> Run:
-        subject = self._subject
-        if not subject.is_causal:
-            return Run(batches_per_second=_batch_rate(model, subject.batches[:1]))
-        reply = chat.reply(model, subject.tokenizer, self._prompt_ids, _REPLY_TOKENS)
-        ids: Any = token_ids(subject.batches[0])
-        prompt = ids[0, : min(_TIMED_PROMPT_TOKENS, subject.context - 1)].tolist()
-        return Run(reply.text, reply.tokens_per_second, chat.reading_speed(model, prompt))
+        if self._tokenizer is None:
+            return Run(batches_per_second=_batch_rate(model, self._batches[:1]))
+        reply = chat.reply(model, self._tokenizer, self._prompt_ids, _REPLY_TOKENS)
+        ids: Any = token_ids(self._batches[0])
+        prompt = ids[0, : min(_TIMED_PROMPT_TOKENS, self._context - 1)].tolist()
+        return Run(reply.text, reply.tokens_per_second, chat.prefill_speed(model, prompt))
 
 
 def _batch_rate(model: Any, batches: list[object]) -> float | None:

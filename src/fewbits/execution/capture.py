@@ -9,18 +9,18 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from fewbits.execution.layerwise import Call
-from fewbits.modules.parameters import Place, Slot
+from fewbits.modules.parameters import ParameterRef, Place
 
 _PRODUCTS = F.linear, torch.matmul, torch.bmm, torch.Tensor.matmul, torch.Tensor.__matmul__
 
 
-def input_rows(slot: Slot, place: Place, call: Call) -> list[torch.Tensor]:
+def input_rows(ref: ParameterRef, place: Place, call: Call) -> list[torch.Tensor]:
     """A float32 matrix for each of the weight's `parts`: an expert, or a convolution's group."""
     module: Any = place.module
-    if slot.kind == "experts":
-        return _expert_inputs(slot, place, call)
+    if ref.kind == "experts":
+        return _expert_inputs(ref, place, call)
     x = (call.args[0] if call.args else next(iter(call.kwargs.values()))).detach().float()
-    return _patches(module, x) if slot.kind == "convolution" else [x.reshape(-1, x.shape[-1])]
+    return _patches(module, x) if ref.kind == "convolution" else [x.reshape(-1, x.shape[-1])]
 
 
 def _patches(conv: nn.Conv1d | nn.Conv2d | nn.Conv3d, x: torch.Tensor) -> list[torch.Tensor]:
@@ -53,9 +53,9 @@ class _Spy(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _expert_inputs(slot: Slot, place: Place, call: Call) -> list[torch.Tensor]:
+def _expert_inputs(ref: ParameterRef, place: Place, call: Call) -> list[torch.Tensor]:
     stack = getattr(place.module, place.attribute)
     with torch.no_grad(), _Spy(stack) as spy:
         place.module.forward(*call.args, **call.kwargs)
-    nothing = torch.empty(0, slot.as_matrix(stack).shape[-1], device=stack.device)
+    nothing = torch.empty(0, ref.as_matrix(stack).shape[-1], device=stack.device)
     return [torch.cat([nothing, *rows]) for rows in spy.seen]

@@ -11,18 +11,18 @@ from torch import nn
 
 from fewbits.errors import InputError
 from fewbits.execution.batches import inference
-from fewbits.modules.parameters import Slot, slots
+from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.tensors.core.tensor import Tensor
 
 
-class Original:
+class FloatModel:
     """A model in memory. A subclass may hold only one block's weights at a time."""
 
     is_streamed = False
 
     def __init__(self, model: nn.Module) -> None:
         self.model: Any = model
-        self.slots = slots(model)
+        self.parameter_refs = parameter_refs(model)
 
     @cached_property
     def blocks(self) -> list[nn.Module]:
@@ -33,22 +33,22 @@ class Original:
     def _block_index(self) -> dict[nn.Module, int]:
         return {module: i for i, block in enumerate(self.blocks) for module in block.modules()}
 
-    def block_of(self, slot: Slot) -> int | None:
+    def block_of(self, ref: ParameterRef) -> int | None:
         """None unless one block alone uses it."""
-        found = {self._block_index.get(place.module) for place in slot.places}
+        found = {self._block_index.get(place.module) for place in ref.places}
         return found.pop() if len(found) == 1 else None
 
     @property
     def device(self) -> torch.device:
-        return self.slots[0].parameter.device
+        return self.parameter_refs[0].parameter.device
 
     def hold(self, block: int | None) -> None:
         """Makes sure that this block has its weights. None lets go of any."""
 
-    def weight(self, slot: Slot) -> torch.Tensor:
-        if (block := self.block_of(slot)) is not None:
+    def weight(self, ref: ParameterRef) -> torch.Tensor:
+        if (block := self.block_of(ref)) is not None:
             self.hold(block)
-        return slot.current.detach()
+        return ref.current.detach()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -62,19 +62,19 @@ class Original:
         return copy.deepcopy(self.model, {id(p): p for p in self.model.parameters()})
 
     def check_values(self) -> None:
-        for slot in self.slots:
-            values = self.weight(slot)
+        for ref in self.parameter_refs:
+            values = self.weight(ref)
             if isinstance(values, Tensor):
                 raise InputError(
-                    f"{slot.name} is already quantized, to {values.format}; start from the original"
+                    f"{ref.name} is already quantized, to {values.format}; start from the original"
                 )
             if values.is_meta:
                 raise InputError(
-                    f"{slot.name} is on the meta device; load the model's weights first"
+                    f"{ref.name} is on the meta device; load the model's weights first"
                 )
             has_floats = values.is_floating_point() and values.numel()
             if has_floats and not torch.stack(values.aminmax()).isfinite().all():
-                raise InputError(f"{slot.name} holds NaN or infinity; the model is damaged")
+                raise InputError(f"{ref.name} holds NaN or infinity; the model is damaged")
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from greenlet import getcurrent, greenlet
 from torch import nn
 
-from fewbits.execution.float_model import Original
 from fewbits.execution.distributed import Ranks
+from fewbits.execution.float_model import FloatModel
 
 
 class Call(NamedTuple):
@@ -30,7 +30,7 @@ class Lockstep:
 
     def __init__(
         self,
-        original: Original,
+        original: FloatModel,
         passes: Sequence[Callable[[], object]],
         stops: set[nn.Module],
         ranks: Ranks,
@@ -88,7 +88,7 @@ class Lockstep:
             calls.clear()  # or every pass would keep this layer's inputs through the next
 
 
-def run_all(original: Original, passes: Sequence[Callable[[], object]]) -> None:
+def run_all(original: FloatModel, passes: Sequence[Callable[[], object]]) -> None:
     """Reads each block of a streamed original once."""
     if not original.is_streamed:
         with original.running():

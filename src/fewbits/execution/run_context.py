@@ -34,7 +34,7 @@ def digest(*things: object) -> str:
 
 
 @dataclass(frozen=True)
-class Worker:
+class RunContext:
     """With a `journal` folder, finished steps are kept there, and are not done a second time."""
 
     track: Track = untracked
@@ -69,9 +69,9 @@ def journal_of(output: Path) -> Path:
 
 
 @contextmanager
-def resumable(worker: Worker, output: Path) -> Iterator[Worker]:
+def resumable(run_context: RunContext, output: Path) -> Iterator[RunContext]:
     """The journal is removed once `output` is written, and stays if the work is cut short."""
     journal = journal_of(output)
-    yield replace(worker, journal=journal)
-    if worker.ranks.is_first and journal.exists():
+    yield replace(run_context, journal=journal)
+    if run_context.ranks.is_first and journal.exists():
         shutil.rmtree(journal)

@@ -7,12 +7,13 @@ from torch import nn
 
 from fewbits.kernels import cpu
 from fewbits.kernels.backends import cpu_backend
-from fewbits.kernels.storage.encoded import Encoded
 from fewbits.kernels.ops.fused import HEAD_STEP, LONGEST_HEAD, Heads, Layer, Norm, Program, Target
 from fewbits.kernels.ops.linear import int8_options
+from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import Arithmetic
 from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.weights import arithmetic_of, is_whole, storage_of, tile_in_place
 
 # By model type, how transformers' class names begin.
 FAMILY = {
@@ -41,10 +42,9 @@ class Storage:
 
     def packed(self, weight: torch.Tensor) -> tuple[Encoded, Arithmetic] | None:
         """Tiled, if a kernel reads it. None for a weight that is not quantized."""
-        if not isinstance(weight, Tensor) or not weight._view.is_all_of(weight._cell.encoded):
+        if not isinstance(weight, Tensor) or not is_whole(weight):
             return None
-        weight._cell.encoded = weight._cell.encoded.tiled()
-        return weight._cell.encoded, weight._arithmetic
+        return tile_in_place(weight), arithmetic_of(weight)
 
 
 def is_stock(module: object, config: Any, kind: str) -> bool:
@@ -204,5 +204,5 @@ def _norm(module: Any) -> Norm:
 
 
 def _linear(module: Any) -> Layer:
-    tiled, compute = module.weight._cell.encoded, module.weight._arithmetic.compute
+    tiled, compute = storage_of(module.weight), arithmetic_of(module.weight).compute
     return Layer(tiled, module.bias, int8_options(tiled, compute))

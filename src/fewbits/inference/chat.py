@@ -130,7 +130,7 @@ def reply(
     return Reply(stream.text, len(stream.ids), 1 / statistics.median(steps) if steps else None)
 
 
-def reading_speed(model: Any, ids: list[int]) -> float:
+def prefill_speed(model: Any, ids: list[int]) -> float:
     """Tokens a second when the model takes in a prompt."""
     with inference(model):
         start = time.perf_counter()

@@ -8,13 +8,29 @@ from weakref import WeakKeyDictionary
 import torch
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from fewbits.kernels.ops import fused
+from fewbits.inference.architectures import (
+    NotCoveredError,
+    Storage,
+    build_program,
+    heads_of,
+    is_stock,
+    require_covered,
+    rotary_of,
+)
+from fewbits.inference.kv_cache import (
+    CACHE,
+    FLOAT32,
+    KVCache,
+    PackedLayer,
+    adopt,
+    cache_format_of,
+    given_cache,
+)
+from fewbits.inference.mutation_guard import MutationGuard
 from fewbits.kernels.backends import cpu_backend
-from fewbits.inference.kv_cache import CACHE, FLOAT32, KVCache, PackedLayer, adopt, cache_format_of, given_cache
-from fewbits.inference.architectures import NotCoveredError, Storage, build_program, heads_of, is_stock, require_covered, rotary_of
-from fewbits.inference.mutation_guard import Watch
-from fewbits.numeric.formats import Format
+from fewbits.kernels.ops import fused
 from fewbits.modules.stand_ins import Forward
+from fewbits.numeric.formats import Format
 
 ROWS_AT_ONCE = 512  # bounds the memory that a long prompt takes
 _POSITIONAL = "input_ids", "attention_mask", "position_ids", CACHE, "inputs_embeds", "use_cache"
@@ -29,7 +45,7 @@ class FusedBody(Forward):
 
     def __init__(self, body: Any) -> None:
         super().__init__(body)
-        self._watch: Watch | None = None
+        self._guard: MutationGuard | None = None
         self._basis: tuple[Any, ...] = ()  # what the program was built from
         self._program: fused.Program | str = ""  # or why there is none
         self._arrays: WeakKeyDictionary[Any, tuple[list[Any], fused.CacheArrays]] = (
@@ -55,19 +71,19 @@ class FusedBody(Forward):
         parts = body.layers, body.norm, body.rotary_emb
         shape = config.num_hidden_layers, *(copy(getattr(config, name, None)) for name in _WINDOWS)
         basis = cpu_backend(), *parts, *shape
-        if self._watch is None or basis != self._basis or self._watch.sees_a_change():
+        if self._guard is None or basis != self._basis or self._guard.sees_a_change():
             try:
                 self._program = build_program(body)
             except NotCoveredError as error:
                 self._program = str(error)
-            self._watch, self._basis = Watch([*parts]), basis
+            self._guard, self._basis = MutationGuard([*parts]), basis
         if isinstance(self._program, str):
             return self._program
         if obstacle := _obstacle_in(config):
             return obstacle
-        if self._watch.sees_hooks():
+        if self._guard.sees_hooks():
             return "a module has a hook"
-        if torch.is_grad_enabled() and any(p.requires_grad for p in self._watch.parameters):
+        if torch.is_grad_enabled() and any(p.requires_grad for p in self._guard.parameters):
             return "gradients are recorded"
         if torch.is_autocast_enabled("cpu") or (body.training and body.config.attention_dropout):
             return "autocast or dropout is on"

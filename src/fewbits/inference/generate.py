@@ -10,9 +10,9 @@ import transformers
 
 from fewbits.checkpoints.sources import located
 from fewbits.errors import InputError, InputTypeError
+from fewbits.inference.architectures import is_stock
 from fewbits.inference.fused_forward import FusedBody, fused_body
 from fewbits.inference.kv_cache import CACHE, FLOAT32, CacheHook, KVCache, cache_format_of
-from fewbits.inference.architectures import is_stock
 from fewbits.inference.sampling import Sampler
 from fewbits.tensors.core.inputs import as_plain
 
@@ -202,7 +202,7 @@ def _criteria(model: Any, tokenizer: Any) -> list[Any]:
 
 
 def _own_tokenizer(model: Any) -> Any:
-    from fewbits.io.load import find_tokenizer  # which loads every kind of checkpoint
+    from fewbits.checkpoints.tokenizers import find_tokenizer  # which is slow to import
 
     source = str(model.name_or_path or "")
     known, tokenizer = _TOKENIZERS.get(model, (None, None))

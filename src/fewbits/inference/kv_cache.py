@@ -15,8 +15,8 @@ from transformers.cache_utils import (
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from fewbits.errors import InputError
-from fewbits.kernels.ops.cache import CacheCodec, cache_codec
 from fewbits.execution.batches import text_config
+from fewbits.kernels.ops.cache import CacheCodec, cache_codec
 from fewbits.numeric import dtypes
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.recipes import as_cache_format

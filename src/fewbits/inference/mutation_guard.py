@@ -1,6 +1,6 @@
 """Noticing, in a fraction of a millisecond, that a model is no longer as it was."""
 
-from operator import attrgetter, is_
+from operator import is_
 from typing import Any
 
 import torch
@@ -8,11 +8,12 @@ from torch import nn
 from torch.nn.modules import module as every_module
 
 from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.weights import fingerprint
 
 _SETTINGS = "scaling", "sliding_window", "use_rope", "variance_epsilon", "attention_dropout"
 
 
-class Watch:
+class MutationGuard:
     """Remembers the submodules, parameters and stored bytes of some modules."""
 
     def __init__(self, roots: list[nn.Module]) -> None:
@@ -38,8 +39,7 @@ class Watch:
         # All loops run in C.
         objects = [
             *map(dict.get, self._tables, self._keys),
-            *map(attrgetter("_cell.encoded"), self._packed),
-            *map(attrgetter("_arithmetic"), self._packed),
+            *fingerprint(self._packed),
         ]
         return objects, [*map(torch.Tensor.data_ptr, self._plain), *map(len, self._sized)]
 

@@ -12,23 +12,24 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from fewbits.checkpoints.native import flatten, open_checkpoint
+from fewbits.checkpoints.native import flatten, narrowest, open_checkpoint
 from fewbits.errors import InputError
-from fewbits.kernels.base.memory import side_by_side
-from fewbits.modules import meta_model
-from fewbits.training.adapters import support_adapters
-from fewbits.quantization.checks import check_recipe
-from fewbits.quantization.apply import fresh_weights, quantize_model
-from fewbits.inference.fused_forward import fuse
+from fewbits.execution.run_context import RunContext
 from fewbits.inference.kv_cache import set_cache_format
+from fewbits.inference.prepare import prepare_for_inference
 from fewbits.io.loader import wrong_shape
-from fewbits.quantization.packing import as_weight
+from fewbits.kernels.base.memory import contiguous_allocations
+from fewbits.kernels.base.torch_types import TORCH_DTYPES
+from fewbits.modules import meta_model
+from fewbits.modules.adapters import support_adapters
+from fewbits.modules.parameters import parameter_refs
 from fewbits.numeric.choices import as_method
 from fewbits.numeric.recipes import Recipe, as_recipe
-from fewbits.utils.versions import VERSION, require_known_version
-from fewbits.modules.experts import run_experts_in_turn
-from fewbits.modules.parameters import slots
+from fewbits.quantization.api import fresh_weights, quantize_in_place
+from fewbits.quantization.checks import check_recipe
 from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.weights import arithmetic_of, as_weight, storage_of
+from fewbits.utils.versions import VERSION, require_known_version
 
 METHOD = "fewbits"
 IMPORTED = "imported"  # in place of the way that codes were chosen, if another program chose them
@@ -92,7 +93,7 @@ class FewbitsQuantizer(HfQuantizer):
         dtype = torch.get_default_dtype()  # transformers has set it to the model's
         kept, self._loaded = meta_model.float32_names(model, dtype), {}
         paths = [Path(file) for file in kwargs["checkpoint_files"]]
-        with torch.device("cpu"), side_by_side(), open_checkpoint(paths) as checkpoint:
+        with torch.device("cpu"), contiguous_allocations(), open_checkpoint(paths) as checkpoint:
             for saved_name in checkpoint.descriptions:
                 weight = checkpoint.read(saved_name)
                 assert isinstance(weight, Tensor)
@@ -100,7 +101,7 @@ class FewbitsQuantizer(HfQuantizer):
                 if name is not None:
                     _hold_place(model, name, weight)
                     own = torch.float32 if name in kept else dtype
-                    self._loaded[name] = as_weight(weight, own, weight._arithmetic)
+                    self._loaded[name] = as_weight(weight, own, arithmetic_of(weight))
             # transformers would compare two packed weights by their codes alone, and tie them.
             stored = {_name_in(model, name) for name in checkpoint.names}
             for pair in [*model.all_tied_weights_keys.items()]:
@@ -117,12 +118,13 @@ class FewbitsQuantizer(HfQuantizer):
         if not self.pre_quantized:
             # A weight that the checkpoint lacks, such as a new head's, is there to be trained.
             recipe = config._as_recipe()
-            fresh = {glob.escape(slot.names[0]): None for slot in fresh_weights(model, recipe)}
+            fresh = {glob.escape(ref.names[0]): None for ref in fresh_weights(model, recipe)}
             recipe = replace(recipe, overrides={**fresh, **recipe.overrides})
-            return quantize_model(model, recipe, config.method)
-        for slot in slots(model):
-            for weight in (self._loaded.pop(p.name) for p in slot.places if p.name in self._loaded):
-                slot.set(weight.to(slot.parameter.device))
+            attach(model, *quantize_in_place(model, recipe, config.method, None, RunContext()))
+            return model
+        for ref in parameter_refs(model):
+            for weight in (self._loaded.pop(p.name) for p in ref.places if p.name in self._loaded):
+                ref.set(weight.to(ref.parameter.device))
         model.hf_quantizer = self
         _make_ready(model)
         return model
@@ -144,9 +146,9 @@ class FewbitsQuantizer(HfQuantizer):
         return flatten(state)
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
-        for slot in slots(model):
-            if isinstance(slot.parameter, Tensor):
-                slot.set(slot.parameter.detach().dequantize(), requires_grad=True)
+        for ref in parameter_refs(model):
+            if isinstance(ref.parameter, Tensor):
+                ref.set(ref.parameter.detach().dequantize(), requires_grad=True)
         set_cache_format(model, None)
         kept = meta_model.float32_names(model, dtype)
         for name, tensor in model.state_dict(keep_vars=True).items():
@@ -172,7 +174,7 @@ def _hold_place(model: nn.Module, name: str, weight: Tensor) -> None:
     wanted = model.get_parameter(name).shape
     if weight.shape != wanted:
         raise wrong_shape(name, weight.shape, wanted)
-    codes = torch.empty(*weight._cell.encoded.codes.shape, 1, dtype=torch.uint8, device="meta")
+    codes = torch.empty(*storage_of(weight).codes.shape, 1, dtype=torch.uint8, device="meta")
     path, _, attribute = name.rpartition(".")
     module = model.get_submodule(path)
     module.register_parameter(attribute, nn.Parameter(codes, False))
@@ -180,31 +182,19 @@ def _hold_place(model: nn.Module, name: str, weight: Tensor) -> None:
         vars(module)["_is_hf_initialized"] = True  # or its initializer may read the wrong shape
 
 
-def narrowest(tensor: torch.Tensor) -> torch.Tensor:
-    """Most models come in 16 bits, and widening them for the CPU must not grow the file."""
-    if tensor.dtype == torch.float32:
-        for dtype in torch.bfloat16, torch.float16:
-            if (narrow := tensor.to(dtype)).float().equal(tensor):
-                return narrow
-    return tensor
-
-
 def _make_ready(model: Any) -> None:
-    fuse(model)
+    prepare_for_inference(model, model.hf_quantizer.quantization_config._as_recipe().kv_cache)
     support_adapters(model)
-    if any(slot.kind == "experts" and isinstance(slot.parameter, Tensor) for slot in slots(model)):
-        run_experts_in_turn(model)
-    if model.can_generate():
-        set_cache_format(model, model.hf_quantizer.quantization_config._as_recipe().kv_cache)
     model.is_quantized = False  # or transformers refuses half() and float()
     model._weight_conversions = []  # or saving would rename, split and fuse packed bytes
 
 
-def attach(model: Any, recipe: Recipe, method: str, dtype: torch.dtype) -> None:
+def attach(model: Any, recipe: Recipe, method: str) -> None:
     """Makes `save_pretrained` work on a model that was quantized in memory."""
     own = meta_model.own_config(model)
     meta_model.declare_real_ties(model, own)
-    own.dtype = dtype
+    assert recipe.activations is not None
+    own.dtype = TORCH_DTYPES[recipe.activations]
     own.quantization_config = FewbitsConfig(recipe, method)
     model.hf_quantizer = FewbitsQuantizer(own.quantization_config)
     model.quantization_method = METHOD

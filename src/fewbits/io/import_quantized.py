@@ -20,16 +20,16 @@ from fewbits.checkpoints.gguf.file import GgufFile
 from fewbits.checkpoints.listing import Fetch, Listed, Listing
 from fewbits.checkpoints.native import open_checkpoint
 from fewbits.errors import InputError
-from fewbits.kernels.base.memory import release_spare, side_by_side
 from fewbits.io.gguf import architecture
-from fewbits.io.loader import Destination, Loader, check_listing, wrong_shape
-from fewbits.quantization.packing import as_weight
 from fewbits.io.hf_quantizer import IMPORTED, attach
+from fewbits.io.loader import Destination, Loader, check_listing, wrong_shape
+from fewbits.kernels.base.memory import contiguous_allocations, release_free_memory
+from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.numeric.arithmetic import as_arithmetic
 from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import Recipe, summarize
-from fewbits.modules.parameters import Slot, slots
 from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.weights import arithmetic_of, as_weight
 
 _CPU = torch.device("cpu")
 
@@ -63,26 +63,26 @@ def _checked(listing: Listing, source: sources.Source, config: Any) -> Listing:
 
 def load(source: sources.Source, config: Any, rounds_inputs: bool) -> tuple[Any, Listing]:
     """On the CPU. `rounds_inputs`: also quantize the activations, where the files say how."""
-    with _opened(source, config) as (listing, fetch), side_by_side():
+    with _opened(source, config) as (listing, fetch), contiguous_allocations():
         tensors = {tensor.name: tensor for tensor in _checked(listing, source, config).tensors}
         loader, keys = Loader(source, config, tensors, _CPU), defaultdict(list)
         for key, destination in loader.destinations.items():
             keys[destination.names[0]].append(key)
 
         supplied = []
-        for slot in slots(loader.model):
-            if not (found := next((keys[p.name] for p in slot.places if p.name in keys), None)):
+        for ref in parameter_refs(loader.model):
+            if not (found := next((keys[p.name] for p in ref.places if p.name in keys), None)):
                 continue
             pieces = {tensors[key]: loader.destinations[key] for key in found}
             try:
-                weight = _packed(slot, pieces, fetch)
+                weight = _packed(ref, pieces, fetch)
             except InputError as error:
                 raise InputError(f"{found[0]}: {error}") from None
             if weight is not None:
                 compute = tensors[found[0]].activations if rounds_inputs else None
-                slot.set(as_weight(weight, torch.float32, as_arithmetic(compute)))
-                release_spare(weight.nbytes)
-                for place in slot.places:
+                ref.set(as_weight(weight, torch.float32, as_arithmetic(compute)))
+                release_free_memory(weight.nbytes)
+                for place in ref.places:
                     supplied.append(place.name)
                     keys.pop(place.name, None)
         plain = {key: to_torch(fetch(key)) for each in keys.values() for key in each}
@@ -90,31 +90,31 @@ def load(source: sources.Source, config: Any, rounds_inputs: bool) -> tuple[Any,
         for name, parameter in model.named_parameters():
             if not isinstance(parameter, Tensor) and not parameter.isfinite().all():
                 raise InputError(f"{name} holds NaN or infinity")
-    attach(model, _recipe(model), IMPORTED, torch.float32)
+    attach(model, _recipe(model), IMPORTED)
     return model, listing
 
 
-def _packed(slot: Slot, pieces: dict[Listed, Destination], fetch: Fetch) -> Tensor | None:
+def _packed(ref: ParameterRef, pieces: dict[Listed, Destination], fetch: Fetch) -> Tensor | None:
     """None for what transformers can load as it is."""
     first, destination = next(iter(pieces.items()))
     if not any(piece.read for piece in pieces):
         if "float" not in first.storage or "float8" in first.storage:
-            if slot.parameter.is_floating_point():
+            if ref.parameter.is_floating_point():
                 raise InputError(f"it is {first.storage}, with no scales that fewbits knows of")
             return None
         is_narrow = first.storage in ("float16", "bfloat16") and not destination.converter
-        if not (is_narrow and slot.role and slot.kind == "matrix"):
+        if not (is_narrow and ref.role and ref.kind == "matrix"):
             return None
-        if first.shape != slot.parameter.shape:
-            raise wrong_shape("it", first.shape, slot.parameter.shape)
-        matrix = quantize(slot.as_matrix(to_torch(fetch(first.name))), first.storage)
+        if first.shape != ref.parameter.shape:
+            raise wrong_shape("it", first.shape, ref.parameter.shape)
+        matrix = quantize(ref.as_matrix(to_torch(fetch(first.name))), first.storage)
     else:
         fields = _stacked(pieces, fetch) if destination.converter else _read(first, fetch)
-        wanted = (slot.as_matrix(slot.parameter) if slot.role else slot.parameter).shape
-        if not slot.role or fields.codes.shape != (wanted[:-1].numel(), wanted[-1]):
+        wanted = (ref.as_matrix(ref.parameter) if ref.role else ref.parameter).shape
+        if not ref.role or fields.codes.shape != (wanted[:-1].numel(), wanted[-1]):
             raise wrong_shape("it", fields.codes.shape, wanted)
         matrix = assemble(fields, tuple(wanted))
-    weight = slot.from_matrix(matrix)
+    weight = ref.from_matrix(matrix)
     assert isinstance(weight, Tensor)
     return weight
 
@@ -162,9 +162,9 @@ def _by_rows(fields: Fields) -> Fields:
 
 
 def _recipe(model: Any) -> Recipe:
-    chosen = [slot for slot in slots(model) if slot.role]
-    weights = [slot.parameter for slot in chosen if isinstance(slot.parameter, Tensor)]
-    computes = Counter(weight._arithmetic.compute for weight in weights).most_common(1)
+    chosen = [ref for ref in parameter_refs(model) if ref.role]
+    weights = [ref.parameter for ref in chosen if isinstance(ref.parameter, Tensor)]
+    computes = Counter(arithmetic_of(weight).compute for weight in weights).most_common(1)
     formats = [(s.names[0], str(s.role), getattr(s.parameter, "format", None)) for s in chosen]
     compute = computes[0][0] if computes else None
     return summarize(Recipe(None, None, compute, activations="float32"), formats)

@@ -1,124 +1,33 @@
-"""Saving transformers models to folders, and loading them from folders, files or the hub."""
+"""Loading a transformers model from a folder, a GGUF file or the hub."""
 
 import copy
-import shutil
 import warnings
-from collections import Counter
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedModel
-from transformers.utils.hub import cached_file
+from transformers import AutoConfig
 
 from fewbits.checkpoints import headers, sources
-from fewbits.checkpoints.companions import TOKENIZER, companion_files, is_among
 from fewbits.checkpoints.gguf.file import GgufFile
-from fewbits.checkpoints.native import sort_metadata
-from fewbits.checkpoints.outputs import require_replaceable
 from fewbits.checkpoints.sources import Source
-from fewbits.errors import InputError, InputTypeError
+from fewbits.checkpoints.tokenizers import find_file
+from fewbits.errors import InputError
+from fewbits.inference.kv_cache import set_cache_format
 from fewbits.io import import_quantized
 from fewbits.io.gguf import architecture
-from fewbits.checkpoints.gguf import tokenizer
-from fewbits.modules import meta_model
-from fewbits.quantization.checks import require_cache
-from fewbits.inference.kv_cache import set_cache_format
-from fewbits.io.loader import check_listing, require_all, wrong_shape
 from fewbits.io.hf_quantizer import METHOD, FewbitsConfig
-from fewbits.utils.files import require_free, staged
+from fewbits.io.loader import check_listing, require_all, wrong_shape
+from fewbits.modules import meta_model
+from fewbits.modules.parameters import parameter_refs
+from fewbits.modules.plan import arithmetic_for, settle_arithmetic
 from fewbits.numeric.recipes import Recipe
-from fewbits.modules.plan import arithmetic_of, settle_arithmetic
-from fewbits.modules.parameters import slots
+from fewbits.quantization.checks import require_cache
 from fewbits.tensors.core.devices import as_device
 from fewbits.tensors.core.tensor import Tensor
-
-_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "vocab.json",
-    "vocab.txt",
-    "spiece.model",
-    "sentencepiece.bpe.model",
-)
-
-
-def save_model(
-    model: Any, folder: Source, *, tokenizer: Any = None, overwrite: bool = False
-) -> None:
-    """Writes the config, the tokenizer and the weights. The folder appears whole or not at all.
-
-    tokenizer: by default the one that came with the model, if there was one.
-    overwrite: replace a model that fewbits saved before. No other folder is ever replaced.
-    """
-    write_folder(model, folder, tokenizer, overwrite, None)
-
-
-def write_folder(
-    model: Any, folder: Source, tokenizer: Any, overwrite: bool, recipe: Recipe | None
-) -> None:
-    if not isinstance(model, PreTrainedModel):
-        raise InputTypeError(
-            f"save_model needs a transformers model, not {type(model).__name__}; "
-            "for any other, use save_tensors(model.state_dict(), path)"
-        )
-    if _quant_method(model.config) != METHOD:
-        raise InputError("this model is not quantized; call quantize_model first")
-    path = Path(folder)
-    require_free(path, overwrite)
-    require_replaceable(path)
-    with staged(path, overwrite) as temporary:
-        fill(temporary, model, tokenizer, recipe)
-
-
-def fill(
-    folder: Path, model: Any, tokenizer: Any, recipe: Recipe | None, state: Any = None
-) -> None:
-    """Writes the model, and copies the files that came with it.
-
-    tokenizer: replaces the one that came with it. state: replaces the model's own tensors.
-    """
-    _save_pretrained(model, folder, state)
-    origin = sources.located(model.name_or_path) if model.name_or_path else None
-    if tokenizer is None and origin and sources.is_gguf(origin):
-        tokenizer = find_tokenizer(origin)
-    for name, path in companion_files(origin).items():
-        if tokenizer is None or not is_among(name, TOKENIZER):
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, folder / name)
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
-    if recipe is not None:
-        recipe.save(folder / "recipe.toml")
-
-
-def _save_pretrained(model: Any, folder: Path, state: Any) -> None:
-    # transformers loads generation settings that it then refuses to save, such as a temperature
-    # without do_sample. Many published models have those.
-    settings = model.generation_config if model.can_generate() else None
-    try:
-        if settings is not None:
-            model.generation_config = GenerationConfig()
-        model.save_pretrained(folder, state_dict=state)
-    except SafetensorError as error:
-        raise OSError(f"cannot write the weights: {error}") from None
-    finally:
-        if settings is not None:
-            model.generation_config = settings
-    if settings is not None:
-        settings.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
-    # transformers records the first parameter's dtype, which may be one that it keeps in float32.
-    dtypes = Counter(weight.dtype for weight in model.parameters() if isinstance(weight, Tensor))
-    if len(dtypes) > 1 or (dtypes and model.dtype not in dtypes):
-        model.config.dtype = dtypes.most_common(1)[0][0]
-        model.config.save_pretrained(folder)
-    for file in folder.glob("*.safetensors"):
-        sort_metadata(file)
+from fewbits.tensors.core.weights import set_arithmetic
 
 
 def load_model(
@@ -176,7 +85,7 @@ def load_as_meant(source: Source, device: torch.device) -> Any:
 
 def refuse_adapter(source: Source) -> None:
     """transformers would load the adapter beside the weights, but streaming would not."""
-    if _find(str(source), "adapter_config.json"):
+    if find_file(str(source), "adapter_config.json"):
         raise InputError(
             f"{source} holds a PEFT adapter beside its weights; merge the two with "
             "merge_and_unload and save the result, or move adapter_config.json away"
@@ -188,7 +97,7 @@ def checked_files(source: Source, config: Any) -> list[Path]:
     extra = sources.extra_weight_files(source, getattr(type(config), "extra_files", ()))
     paths = [*dict.fromkeys(sources.weight_files(source) + extra)]
     listing = headers.list_files(paths, sources.quantization_of(source))
-    if listing.kind not in ("safetensors", _quant_method(config)):
+    if listing.kind not in ("safetensors", quant_method(config)):
         raise InputError(
             f"the weights of {source} are {listing.kind}'s, which its config does not say"
         )
@@ -224,9 +133,9 @@ def _load(source: Source, config: Any, dtype: object) -> Any:
 def _change_compute(model: Any, wanted: Recipe, device: torch.device) -> None:
     saved = model.config.quantization_config
     recipe = replace(saved._as_recipe(), compute=wanted.compute)
-    for slot in slots(model):
-        if isinstance(weight := slot.parameter, Tensor):
-            weight._arithmetic = arithmetic_of(slot, recipe, weight.format, device)
+    for ref in parameter_refs(model):
+        if isinstance(weight := ref.parameter, Tensor):
+            set_arithmetic(weight, arithmetic_for(ref, recipe, weight.format, device))
     settled = replace(recipe, compute=settle_arithmetic(recipe, recipe.weights, device).compute)
     saved.recipe = FewbitsConfig(settled).recipe
 
@@ -262,28 +171,6 @@ def load_config(source: Source) -> Any:
     return config
 
 
-def find_tokenizer(source: Source | None) -> Any:
-    """None if the model came without one. transformers would make up an empty one."""
-    if source and sources.is_gguf(source):
-        file = GgufFile(Path(source))
-        with headers.reading(source):
-            return tokenizer.read(file.values)
-    if source and any(_find(str(source), name) for name in _TOKENIZER_FILES):
-        try:
-            return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        except Exception as error:  # the tokenizers library raises this very class
-            raise InputError(
-                f"transformers cannot load the tokenizer of {source}: {error}"
-            ) from None
-    return None
-
-
-def load_tokenizer(source: Source) -> Any:
-    if (tokenizer := find_tokenizer(source)) is None:
-        raise FileNotFoundError(f"{source} has no tokenizer; save one there with save_pretrained")
-    return tokenizer
-
-
 def saved_recipe(source: Source, config: Any) -> Recipe:
     if is_foreign(config):
         raise InputError(
@@ -294,19 +181,13 @@ def saved_recipe(source: Source, config: Any) -> Recipe:
 
 
 def is_quantized(config: Any) -> bool:
-    return _quant_method(config) is not None
+    return quant_method(config) is not None
 
 
 def is_foreign(config: Any) -> bool:
-    return _quant_method(config) not in (None, METHOD)
+    return quant_method(config) not in (None, METHOD)
 
 
-def _quant_method(config: Any) -> str | None:
+def quant_method(config: Any) -> str | None:
     settings = getattr(config, "quantization_config", None)
     return None if settings is None else str(dict(settings).get("quant_method"))
-
-
-def _find(source: str | None, name: str) -> str | None:
-    with suppress(OSError):
-        return cached_file(source, name) if source and not sources.is_gguf(source) else None
-    return None

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from fewbits.checkpoints.native import open_checkpoint
-from fewbits.kernels.base.memory import release_spare
+from fewbits.execution.float_model import FloatModel
 from fewbits.io.load import checked_files
 from fewbits.io.loader import Loader
-from fewbits.execution.float_model import Original
-from fewbits.modules.parameters import slots
+from fewbits.kernels.base.memory import release_free_memory
+from fewbits.modules.parameters import parameter_refs
 
 
-class StreamedOriginal(Original):
+class StreamedFloatModel(FloatModel):
     """Vectors, tied weights and whatever lies outside the blocks stay in memory."""
 
     is_streamed = True
@@ -31,7 +31,7 @@ class StreamedOriginal(Original):
         self._block_by_name: dict[str, int] = {}
         self._divide_keys()
         self._loader.finish(self._read(None), self._block_by_name)
-        self.slots = slots(self.model)
+        self.parameter_refs = parameter_refs(self.model)
 
     @property
     def device(self) -> torch.device:
@@ -41,9 +41,9 @@ class StreamedOriginal(Original):
         """Finds the block that each stored tensor is read with, or None if it is read once."""
         ties = self.model.all_tied_weights_keys
         blocks = {
-            slot.name: self.block_of(slot)
-            for slot in self.slots
-            if slot.parameter.ndim > 1 and len(slot.places) == 1
+            ref.name: self.block_of(ref)
+            for ref in self.parameter_refs
+            if ref.parameter.ndim > 1 and len(ref.places) == 1
         } | dict.fromkeys([*ties, *ties.values()])
         for key, destination in self._loader.destinations.items():
             found = {blocks.get(name) for name in destination.names}
@@ -59,11 +59,11 @@ class StreamedOriginal(Original):
     def hold(self, block: int | None) -> None:
         if block == self._held:
             return
-        for slot in self.slots:
-            if self._held is not None and self._block_by_name.get(slot.name) == self._held:
-                slot.set(slot.parameter.detach())
+        for ref in self.parameter_refs:
+            if self._held is not None and self._block_by_name.get(ref.name) == self._held:
+                ref.set(ref.parameter.detach())
         self._held = block
-        release_spare()
+        release_free_memory()
         if block is not None:
             self._loader.load(self._read(block))
             self.blocks[block].requires_grad_(False)

@@ -9,8 +9,8 @@ import torch
 from fewbits.errors import InputError
 from fewbits.kernels import cpu
 from fewbits.kernels.base.interface import NEAREST, Backend, Rounding
-from fewbits.kernels.reference import ReferenceBackend
 from fewbits.kernels.base.tracing import is_traced
+from fewbits.kernels.reference import ReferenceBackend
 from fewbits.numeric.dtypes import DType
 
 REFERENCE = ReferenceBackend()

@@ -35,7 +35,7 @@ class Place:
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
+class ParameterRef:
     """A parameter, and every place that holds it: more than one where weights are tied."""
 
     parameter: torch.Tensor
@@ -158,7 +158,7 @@ def _is_conv1d(module: nn.Module) -> bool:
     return utilities is not None and isinstance(module, utilities.Conv1D)
 
 
-def slots(model: nn.Module) -> list[Slot]:
+def parameter_refs(model: nn.Module) -> list[ParameterRef]:
     found: dict[int, tuple[torch.Tensor, list[Place]]] = {}
     for module_name, module in model.named_modules(remove_duplicate=False):
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -167,7 +167,7 @@ def slots(model: nn.Module) -> list[Slot]:
     names = [places[0].name for _, places in found.values()]
     kept = [kept_in_float32(model, names, is_float16) for is_float16 in (False, True)]
     return [
-        Slot(parameter, tuple(places), *(places[0].name in each for each in kept))
+        ParameterRef(parameter, tuple(places), *(places[0].name in each for each in kept))
         for parameter, places in found.values()
     ]
 

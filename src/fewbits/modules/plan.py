@@ -5,6 +5,7 @@ from torch import nn
 
 from fewbits.errors import InputError
 from fewbits.kernels.ops.linear import suits_int8
+from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import PLAIN, Arithmetic, as_arithmetic, code_type
 from fewbits.numeric.dtypes import DType, IntDType
@@ -12,7 +13,6 @@ from fewbits.numeric.formats import Format, require_makeable
 from fewbits.numeric.names import did_you_mean
 from fewbits.numeric.recipes import Recipe, matches
 from fewbits.numeric.tensor_cores import TensorCore
-from fewbits.modules.parameters import Slot, slots
 
 
 def activations_of(recipe: Recipe, device: torch.device) -> DType:
@@ -31,8 +31,10 @@ def settle_arithmetic(recipe: Recipe, format: Format | None, device: torch.devic
     return as_arithmetic(compute, recipe.accumulate)
 
 
-def arithmetic_of(slot: Slot, recipe: Recipe, format: Format, device: torch.device) -> Arithmetic:
-    return PLAIN if slot.kind == "convolution" else settle_arithmetic(recipe, format, device)
+def arithmetic_for(
+    ref: ParameterRef, recipe: Recipe, format: Format, device: torch.device
+) -> Arithmetic:
+    return PLAIN if ref.kind == "convolution" else settle_arithmetic(recipe, format, device)
 
 
 def _check_arithmetic(recipe: Recipe, formats: set[Format | None]) -> None:
@@ -52,12 +54,14 @@ def _check_arithmetic(recipe: Recipe, formats: set[Format | None]) -> None:
 
 def check_weights(model: nn.Module, recipe: Recipe) -> None:
     """Raises if the recipe does not suit the weights of a model of this structure."""
-    names = [name for slot in slots(model) if slot.role for name in slot.names]
+    names = [name for ref in parameter_refs(model) if ref.role for name in ref.names]
     if not names:
         raise InputError(f"{type(model).__name__} has no linear layer, convolution or embedding")
-    for format in filter(None, {slot.format_in(recipe) for slot in slots(model)}):
+    for format in filter(None, {ref.format_in(recipe) for ref in parameter_refs(model)}):
         require_makeable(format)
-    _check_arithmetic(recipe, {s.format_in(recipe) for s in slots(model) if s.is_multiplied})
+    _check_arithmetic(
+        recipe, {s.format_in(recipe) for s in parameter_refs(model) if s.is_multiplied}
+    )
     for pattern in recipe.overrides:
         if not any(matches(name, pattern) for name in names):
             endings = {f"*.{name.rpartition('.')[2]}" for name in names if "." in name}

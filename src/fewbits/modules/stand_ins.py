@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from fewbits.modules.parameters import Place, Slot
+from fewbits.modules.parameters import ParameterRef, Place
 
-StandIn = Callable[[Slot, Place, torch.Tensor], torch.Tensor | None]
+StandIn = Callable[[ParameterRef, Place, torch.Tensor], torch.Tensor | None]
 
 
 class Forward:
@@ -69,21 +69,21 @@ def replaced_weight(module: nn.Module, name: str, weight: object) -> AbstractCon
 
 
 @contextmanager
-def standing_in(slots: Iterable[Slot], choose: StandIn) -> Iterator[None]:
+def standing_in(parameter_refs: Iterable[ParameterRef], choose: StandIn) -> Iterator[None]:
     """Meanwhile each call of a module uses the weight that `choose` gives it, if it gives one."""
 
-    def enter(call: ExitStack, slot: Slot, place: Place, *_: object) -> None:
-        if (other := choose(slot, place, getattr(place.module, place.attribute))) is not None:
+    def enter(call: ExitStack, ref: ParameterRef, place: Place, *_: object) -> None:
+        if (other := choose(ref, place, getattr(place.module, place.attribute))) is not None:
             call.enter_context(replaced_weight(place.module, place.attribute, other))
 
     def leave(call: ExitStack, *_: object) -> None:
         call.close()
 
     with ExitStack() as hooks:
-        for slot in slots:
-            for place in {(p.module, p.attribute): p for p in slot.places}.values():
+        for ref in parameter_refs:
+            for place in {(p.module, p.attribute): p for p in ref.places}.values():
                 call, module = hooks.enter_context(ExitStack()), place.module
-                hook = partial(enter, call, slot, place)
+                hook = partial(enter, call, ref, place)
                 hooks.enter_context(module.register_forward_pre_hook(hook))
                 hooks.enter_context(module.register_forward_hook(partial(leave, call)))
         yield

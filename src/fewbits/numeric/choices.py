@@ -1,6 +1,11 @@
-"""The names of the ways to choose codes."""
+"""Settings that take one of a few values: the method, the storage layout and optimizer state."""
 
-from fewbits.errors import InputError
+import enum
+
+from fewbits.errors import InputError, UserError
+from fewbits.numeric import dtypes
+from fewbits.numeric.dtypes import DType
+from fewbits.numeric.names import as_dtype
 
 METHODS = "nearest", "search", "gptq"
 
@@ -12,3 +17,33 @@ def as_method(name: str) -> str:
             f"unknown method {name!r}; choose {', '.join(METHODS[:-1])} or {METHODS[-1]}"
         )
     return method
+
+
+class StorageLayout(enum.Enum):
+    packed = "packed"  # portable: what is saved, and what crosses devices
+    tiled = "tiled"  # the order that this machine's kernel wants
+
+    def __repr__(self) -> str:
+        return f"fewbits.{self.name}"
+
+    def __str__(self) -> str:
+        return self.name
+
+
+packed = StorageLayout.packed
+
+
+tiled = StorageLayout.tiled
+
+
+_STATES = dtypes.float32, dtypes.bfloat16, dtypes.float8_e4m3fn, dtypes.int8
+
+
+def as_state(state: object) -> DType:
+    try:
+        dtype = as_dtype(state)
+    except UserError:
+        dtype = None
+    if dtype is None or dtype not in _STATES:
+        raise InputError(f"the optimizer's state is float32, bf16, fp8 or int8, not {state!r}")
+    return dtype

@@ -8,7 +8,21 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fewbits.errors import InputError
-from fewbits.numeric.frozen import Frozen
+
+
+class Frozen:
+    """The base of a dataclass with `unsafe_hash=True`: each field can be set only once.
+
+    torch.compile takes such a value as a constant, which it cannot do with a frozen dataclass.
+    """
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in self.__dict__ or name not in getattr(self, "__dataclass_fields__", ()):
+            raise AttributeError(f"a {type(self).__name__} cannot be changed")
+        self.__dict__[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        raise AttributeError(f"a {type(self).__name__} cannot be changed")
 
 
 class DType(Frozen):

@@ -7,8 +7,7 @@ from typing import Any
 
 from fewbits.errors import InputError
 from fewbits.numeric import dtypes
-from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
-from fewbits.numeric.frozen import Frozen
+from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, Frozen, IntDType
 from fewbits.numeric.names import as_dtype, parse_dtype
 
 PRESETS = {

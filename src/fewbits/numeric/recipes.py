@@ -15,12 +15,12 @@ import tomli_w
 
 from fewbits.errors import InputError, InputTypeError, UserError
 from fewbits.numeric import dtypes
-from fewbits.utils import limits
 from fewbits.numeric.arithmetic import Accumulator, as_accumulator, as_compute
 from fewbits.numeric.dtypes import DType
-from fewbits.utils.files import read_text, staged
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.names import as_dtype, did_you_mean
+from fewbits.utils import limits
+from fewbits.utils.files import read_text, staged
 
 _T = TypeVar("_T")
 _ACTIVATIONS = dtypes.float32, dtypes.bfloat16, dtypes.float16

@@ -5,8 +5,8 @@ from typing import Any
 from torch import nn
 
 from fewbits.errors import InputError
-from fewbits.numeric.recipes import Recipe
 from fewbits.modules.plan import check_weights
+from fewbits.numeric.recipes import Recipe
 
 
 def require_cache(model: Any) -> None:

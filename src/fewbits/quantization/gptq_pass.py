@@ -13,18 +13,19 @@ from functools import partial
 import torch
 from torch import nn
 
-from fewbits.algorithms.feedback import Curvature, has_feedback, quantize_with_feedback
+from fewbits.algorithms.feedback import HessianFactor, has_feedback, quantize_with_feedback
 from fewbits.algorithms.methods import stored_format
-from fewbits.kernels.base.hardware import widest_float
 from fewbits.execution.batches import run
-from fewbits.quantization.statistics import Calibration, hessian, require_finite, warn_of_missed
 from fewbits.execution.capture import input_rows
 from fewbits.execution.layerwise import Call, Lockstep
-from fewbits.quantization.packing import Packer, as_weight
-from fewbits.numeric.arithmetic import PLAIN
+from fewbits.kernels.base.hardware import widest_float
 from fewbits.modules.experts import one_expert_at_a_time
-from fewbits.modules.parameters import Place, Slot
+from fewbits.modules.parameters import ParameterRef, Place
 from fewbits.modules.stand_ins import standing_in
+from fewbits.numeric.arithmetic import PLAIN
+from fewbits.quantization.packing import Packer
+from fewbits.quantization.statistics import Calibration, hessian, require_finite, warn_of_missed
+from fewbits.tensors.core.weights import arithmetic_of, as_weight
 
 _CORRECTION = 0.5
 
@@ -33,7 +34,7 @@ _CORRECTION = 0.5
 class _Inputs:
     """What one use of a weight was called with. Even passes are the original's; odd ones drift."""
 
-    slot: Slot
+    ref: ParameterRef
     place: Place
     calls: Mapping[int, Call]
 
@@ -49,12 +50,12 @@ class _Inputs:
                     yield exact, drifted
 
     def _rows(self, index: int) -> list[torch.Tensor]:
-        return input_rows(self.slot, self.place, self.calls[index])
+        return input_rows(self.ref, self.place, self.calls[index])
 
     def identity(self) -> list[tuple[int, int]] | None:
         """Equal for layers that take the very same tensors, for as long as those are alive."""
         given = [call.args[0] for call in self.calls.values() if call.args]
-        is_plain = self.slot.kind == "matrix" and self.slot.role == "weights"
+        is_plain = self.ref.kind == "matrix" and self.ref.role == "weights"
         is_known = is_plain and len(given) == len(self.calls)
         return [(id(x), x._version) for x in given] if is_known else None
 
@@ -65,36 +66,40 @@ class _Moments:
 
     identity: object
     alive: list[Call]
-    curvature: Curvature | None
+    hessian_factor: HessianFactor | None
     cross: torch.Tensor | None = None  # (exact inputs - drifted inputs)^T drifted inputs
 
 
 class _Walk:
     def __init__(self, packer: Packer, calibration: Calibration) -> None:
         self.missed: list[str] = []
-        self._packer, self._original, self._ranks = packer, packer.original, packer.worker.ranks
+        self._packer, self._original, self._ranks = (
+            packer,
+            packer.original,
+            packer.run_context.ranks,
+        )
         self._last: _Moments | None = None
         self._batches = self._ranks.share(calibration.batches)
-        self._uses: dict[nn.Module, list[tuple[Slot, Place]]] = {}
-        for slot in packer.chosen:
-            for place in slot.places:
-                self._uses.setdefault(place.module, []).append((slot, place))
+        self._uses: dict[nn.Module, list[tuple[ParameterRef, Place]]] = {}
+        for ref in packer.chosen:
+            for place in ref.places:
+                self._uses.setdefault(place.module, []).append((ref, place))
 
-    def _pending(self, module: nn.Module) -> list[tuple[Slot, Place]]:
+    def _pending(self, module: nn.Module) -> list[tuple[ParameterRef, Place]]:
         uses = () if isinstance(module, nn.Embedding) else self._uses.get(module, ())
-        return [(slot, place) for slot, place in uses if slot.name not in self._packer.done]
+        return [(ref, place) for ref, place in uses if ref.name not in self._packer.done]
 
-    def steps(self) -> Generator[Slot]:
+    def steps(self) -> Generator[ParameterRef]:
         """Yields each slot as it is done."""
         model, stops = self._original.model, {m for m in self._uses if self._pending(m)}
         passes = [partial(run, model, batch) for batch in self._batches for _ in range(2)]
         lockstep = Lockstep(self._original, passes, stops, self._ranks)
 
-        def quantized(slot: Slot, *_: object) -> torch.Tensor | None:
-            weight = self._packer.done.get(slot.name) if lockstep.current % 2 else None
-            if weight is None or weight._arithmetic.accumulate is None:
+        def quantized(ref: ParameterRef, *_: object) -> torch.Tensor | None:
+            weight = self._packer.done.get(ref.name) if lockstep.current % 2 else None
+            if weight is None or arithmetic_of(weight).accumulate is None:
                 return weight
-            return as_weight(weight, weight._dtype, PLAIN)  # emulated sums would take hours
+            return as_weight(weight, weight.dtype, PLAIN)  # emulated sums would take hours
 
         if not stops:
             return
@@ -104,65 +109,70 @@ class _Walk:
             for module, calls in stack.enter_context(lockstep.started()):
                 if not self._pending(module):
                     self._last = None
-                for slot, place in self._pending(module):
-                    with slot.naming():
-                        self._quantize(_Inputs(slot, place, calls))
-                    stops -= {p.module for p in slot.places if not self._pending(p.module)}
-                    yield slot
+                for ref, place in self._pending(module):
+                    with ref.naming():
+                        self._quantize(_Inputs(ref, place, calls))
+                    stops -= {p.module for p in ref.places if not self._pending(p.module)}
+                    yield ref
                 if not stops:
                     return
 
     def _quantize(self, inputs: _Inputs) -> None:
-        slot, format = inputs.slot, self._packer.formats[inputs.slot.name]
-        matrix = slot.as_matrix(self._original.weight(slot))
+        ref, format = inputs.ref, self._packer.formats[inputs.ref.name]
+        matrix = ref.as_matrix(self._original.weight(ref))
         weight = matrix.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        if slot.parts > 1 or slot.kind == "experts":
-            importance, curvatures = self._by_part(inputs, weight)
+        if ref.parts > 1 or ref.kind == "experts":
+            importance, hessian_factors = self._by_part(inputs, weight)
         else:
             moments = self._moments(inputs, weight)
-            curvature = moments.curvature
-            importance, curvatures = curvature.pivots if curvature else None, [curvature]
+            hessian_factor = moments.hessian_factor
+            importance, hessian_factors = (
+                hessian_factor.pivots if hessian_factor else None,
+                [hessian_factor],
+            )
             # Lookups in a tied embedding have been made already, from the weights as they are.
-            if curvature and slot.role == "weights":
-                moved = curvature.solve(self._pull(moments, inputs, weight))
+            if hessian_factor and ref.role == "weights":
+                moved = hessian_factor.solve(self._pull(moments, inputs, weight))
                 moved = moved.mul_(_CORRECTION).add_(weight)
                 if stored_format(moved, format) == stored_format(weight, format):
                     weight = moved  # unless a scale would then need more bytes than were planned
-        outer = self._packer.outer_scale(slot)
-        packed = quantize_with_feedback(weight, format, importance, curvatures, slot.parts, outer)
-        self._packer.add(slot, self._ranks.first_of(packed))
+        outer = self._packer.outer_scale(ref)
+        packed = quantize_with_feedback(
+            weight, format, importance, hessian_factors, ref.parts, outer
+        )
+        self._packer.add(ref, self._ranks.first_of(packed))
 
     def _by_part(
         self, inputs: _Inputs, weight: torch.Tensor
-    ) -> tuple[torch.Tensor | None, Iterable[Curvature | None]]:
-        drifted, slot = [*inputs.drifted()], inputs.slot
+    ) -> tuple[torch.Tensor | None, Iterable[HessianFactor | None]]:
+        drifted, ref = [*inputs.drifted()], inputs.ref
         importance = weight.new_zeros(weight.shape[-1], dtype=widest_float(weight.device))
         for x in (x for parts in drifted for x in parts):
             importance += x.square().sum(0)
         require_finite(self._ranks.add(importance), "it")
         return importance, (
-            self._curvature((each[part] for each in drifted), weight, f"{slot.name}[{part}]")
-            for part in range(slot.parts)
+            self._hessian_factor((each[part] for each in drifted), weight, f"{ref.name}[{part}]")
+            for part in range(ref.parts)
         )
 
-    def _curvature(
+    def _hessian_factor(
         self, rows: Iterator[torch.Tensor], weight: torch.Tensor, name: str
-    ) -> Curvature | None:
+    ) -> HessianFactor | None:
         sums, count = hessian(rows, weight, self._ranks)
         require_finite(sums.diagonal(), "it")
-        curvature = Curvature.of(sums, count)
-        if curvature is None:
+        hessian_factor = HessianFactor.of(sums, count)
+        if hessian_factor is None:
             self.missed.append(name)
-        return curvature
+        return hessian_factor
 
     def _moments(self, inputs: _Inputs, weight: torch.Tensor) -> _Moments:
-        identity, slot = (inputs.identity(), weight.shape[-1]), inputs.slot
-        is_same = self._last and self._last.curvature and self._last.identity == identity
+        identity, ref = (inputs.identity(), weight.shape[-1]), inputs.ref
+        is_same = self._last and self._last.hessian_factor and self._last.identity == identity
         if all(self._ranks.gather(bool(is_same) and identity[0] is not None)) and self._last:
             return self._last
         self._last = None  # first, since it may be large
-        curvature = self._curvature((x for (x,) in inputs.drifted()), weight, slot.name)
-        moments = _Moments(identity, [*inputs.calls.values()], curvature)
+        hessian_factor = self._hessian_factor((x for (x,) in inputs.drifted()), weight, ref.name)
+        moments = _Moments(identity, [*inputs.calls.values()], hessian_factor)
         self._last = None if _is_wide(weight) else moments
         return moments
 
@@ -189,14 +199,14 @@ def _is_wide(weight: torch.Tensor) -> bool:
 
 
 def pack_with_feedback(packer: Packer, calibration: Calibration) -> None:
-    for slot in packer.pending():
-        if not (slot.is_multiplied and has_feedback(packer.formats[slot.name])):
-            packer.pack(slot, "search")
+    for ref in packer.pending():
+        if not (ref.is_multiplied and has_feedback(packer.formats[ref.name])):
+            packer.pack(ref, "search")
     walk = _Walk(packer, calibration)
     with closing(walk.steps()) as steps:
-        for _ in packer.worker.track(packer.pending(), "Quantizing"):
+        for _ in packer.run_context.track(packer.pending(), "Quantizing"):
             next(steps, None)
-    for slot in packer.pending():
-        walk.missed.append(slot.name)
-        packer.pack(slot, "search")
+    for ref in packer.pending():
+        walk.missed.append(ref.name)
+        packer.pack(ref, "search")
     warn_of_missed(walk.missed, "they are quantized by search, without error feedback")

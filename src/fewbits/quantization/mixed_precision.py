@@ -3,28 +3,27 @@
 import json
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 
-from fewbits.algorithms.allocation import Choice, Ladder, Option, together
+from fewbits.algorithms.allocation import Choice, Option, ParetoFrontier, together
 from fewbits.algorithms.methods import quantize, stored_format
+from fewbits.checkpoints.native import narrowest
 from fewbits.errors import InputError
-from fewbits.kernels.storage.blocks import Blocks
+from fewbits.execution.float_model import FloatModel
+from fewbits.execution.run_context import RunContext
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
-from fewbits.quantization.statistics import Calibration
-from fewbits.io.export.target import Target
-from fewbits.execution.float_model import Original
-from fewbits.quantization.packing import packed_formats
-from fewbits.io.hf_quantizer import narrowest
-from fewbits.quantization.sensitivity import Sample, measure_sensitivity
+from fewbits.kernels.storage.blocks import Blocks
 from fewbits.modules.meta_model import float32_names
-from fewbits.execution.run_context import Worker
+from fewbits.modules.parameters import ParameterRef
+from fewbits.modules.plan import activations_of
 from fewbits.numeric.budgets import Budget, format_size
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.recipes import Recipe, is_named, summarize
-from fewbits.modules.plan import activations_of
-from fewbits.modules.parameters import Slot
+from fewbits.quantization.packing import packed_formats
+from fewbits.quantization.sensitivity import Sample, measure_sensitivity
+from fewbits.quantization.statistics import Calibration
 from fewbits.tensors.core.serialization import part_layout
 
 _T = TypeVar("_T")
@@ -34,17 +33,29 @@ _TRIALS = 4
 _CLOSE_ENOUGH = 0.85  # of the allowed KL
 
 
-def free_weights(slots: list[Slot], recipe: Recipe, keeps_embeddings: bool) -> list[Slot]:
+class FormatLimits(Protocol):
+    """What the kind of file that is to be written allows a budget to choose."""
+
+    candidates: tuple[str, ...]
+
+    def holds(self, format: Format, cols: int) -> bool: ...
+
+    def family(self, ref: ParameterRef) -> str: ...
+
+
+def free_weights(
+    parameter_refs: list[ParameterRef], recipe: Recipe, keeps_embeddings: bool
+) -> list[ParameterRef]:
     """Those whose formats a budget chooses."""
     roles = ["weights"] if keeps_embeddings else ["weights", "embeddings"]
     return [
-        slot
-        for slot in slots
-        if slot.role in roles and not (is_named(recipe, slot.names) or slot.exemption(recipe))
+        ref
+        for ref in parameter_refs
+        if ref.role in roles and not (is_named(recipe, ref.names) or ref.exemption(recipe))
     ]
 
 
-class Planner:
+class BudgetPlanner:
     """Making one checks that the budget can be met.
 
     The recipe's overrides stay as they are, and so do its embeddings if `keeps_embeddings`.
@@ -52,16 +63,16 @@ class Planner:
 
     def __init__(
         self,
-        original: Original,
+        original: FloatModel,
         recipe: Recipe,
         budget: Budget,
         keeps_embeddings: bool,
-        target: Target,
+        target: FormatLimits,
         extra_bytes: int,
     ) -> None:
         self._original, self._recipe, self._budget = original, recipe, budget
         self._target = target
-        self._free = free_weights(original.slots, recipe, keeps_embeddings)
+        self._free = free_weights(original.parameter_refs, recipe, keeps_embeddings)
         if not self._free:
             raise InputError(
                 "the recipe sets every tensor's format, which leaves nothing to choose"
@@ -69,7 +80,7 @@ class Planner:
         self._bytes: dict[str, dict[Format, int]] = {}
         self._fixed = self._measure_sizes() + extra_bytes
         least = self._fixed + sum(min(sizes.values()) for sizes in self._bytes.values())
-        count = sum(slot.parameter.numel() for slot in original.slots)
+        count = sum(ref.parameter.numel() for ref in original.parameter_refs)
         self._limit = budget.bytes if budget.bits is None else int(budget.bits * count / 8)
         if self._limit is not None and self._limit < least:
             raise InputError(
@@ -82,8 +93,8 @@ class Planner:
         """Fills in each free weight's bytes, and returns those of all else in the files."""
         original, recipe = self._original, self._recipe
         formats, free = (
-            packed_formats(original.slots, recipe, original.device),
-            {slot.name for slot in self._free},
+            packed_formats(original.parameter_refs, recipe, original.device),
+            {ref.name for ref in self._free},
         )
         usual = TORCH_DTYPES[activations_of(recipe, original.device)]
         kept = float32_names(original.model, usual)
@@ -94,26 +105,26 @@ class Planner:
             return stored.nbytes + _entry_bytes(name, stored.shape)
 
         total = 200  # the header's own
-        for slot in original.slots:
-            values, name = original.weight(slot), max((p.name for p in slot.places), key=len)
-            if slot.name in free:
-                matrix = slot.as_matrix(values)
+        for ref in original.parameter_refs:
+            values, name = original.weight(ref), max((p.name for p in ref.places), key=len)
+            if ref.name in free:
+                matrix = ref.as_matrix(values)
                 held = (
                     f
                     for f in map(as_format, self._target.candidates)
                     if self._target.holds(f, matrix.shape[-1])
                 )
                 fits = (f for f in held if f.is_scaled or matrix.abs().max() <= f.dtype.max)
-                self._bytes[slot.name] = {f: _packed_bytes(name, matrix, f) for f in fits}
-            elif slot.name in formats:
-                total += _packed_bytes(name, slot.as_matrix(values), formats[slot.name])
+                self._bytes[ref.name] = {f: _packed_bytes(name, matrix, f) for f in fits}
+            elif ref.name in formats:
+                total += _packed_bytes(name, ref.as_matrix(values), formats[ref.name])
             else:
                 total += plain(name, values)
-        names = {place.name for slot in original.slots for place in slot.places}
+        names = {place.name for ref in original.parameter_refs for place in ref.places}
         state = original.model.state_dict().items()
         return total + sum(plain(name, values) for name, values in state if name not in names)
 
-    def weigh(self, calibration: Calibration | None, method: str, worker: Worker) -> None:
+    def weigh(self, calibration: Calibration | None, method: str, run_context: RunContext) -> None:
         """Without calibration, the loss is the weights' own squared error."""
         original, samples = self._original, None
         if calibration:
@@ -122,30 +133,34 @@ class Planner:
                 calibration.batches,
                 _SENSITIVITY_TOKENS,
                 method == "gptq",
-                calibration.worker,
+                calibration.run_context,
             )
         options = {}
-        for slot in worker.track(worker.ranks.share(self._free), "Choosing"):
-            matrix = slot.as_matrix(original.weight(slot)).flatten(0, -2)
-            sample = _even_sample(matrix) if samples is None else samples.get(slot.name)
-            sizes = self._bytes[slot.name]
+        for ref in run_context.track(run_context.ranks.share(self._free), "Choosing"):
+            matrix = ref.as_matrix(original.weight(ref)).flatten(0, -2)
+            sample = _even_sample(matrix) if samples is None else samples.get(ref.name)
+            sizes = self._bytes[ref.name]
             if sample is None:  # calibration did not reach it, but other inputs may
-                usual = as_format("int8:g32" if slot.role == "embeddings" else "iq4:g32")
+                usual = as_format("int8:g32" if ref.role == "embeddings" else "iq4:g32")
                 is_short = {f: _bits(f) < _bits(usual) for f in sizes}
                 losses = {f: 1e-3 * is_short[f] + 1e-9 / sizes[f] ** 2 for f in sizes}
             else:
                 losses = {format: _loss(matrix, sample, format, method) for format in sizes}
-            options[slot.name] = [Option(f, sizes[f], losses[f]) for f in sizes]
-        every = {name: each for part in worker.ranks.gather(options) for name, each in part.items()}
+            options[ref.name] = [Option(f, sizes[f], losses[f]) for f in sizes]
+        every = {
+            name: each for part in run_context.ranks.gather(options) for name, each in part.items()
+        }
         families: dict[str, list[list[Option]]] = {}
-        for slot in self._free:
-            families.setdefault(self._target.family(slot), []).append(every[slot.name])
-        self._ladder = Ladder({name: together(members) for name, members in families.items()})
+        for ref in self._free:
+            families.setdefault(self._target.family(ref), []).append(every[ref.name])
+        self._frontier = ParetoFrontier(
+            {name: together(members) for name, members in families.items()}
+        )
 
     def settle(self, attempt: Callable[[Recipe], _T], kl_of: Callable[[_T], float]) -> _T:
         """The result of the attempt that meets the budget."""
         if self._limit is not None:
-            return attempt(self._as_recipe(self._ladder.within(self._limit - self._fixed)))
+            return attempt(self._as_recipe(self._frontier.within(self._limit - self._fixed)))
         assert self._budget.max_kl is not None
         return self._within_loss(self._budget.max_kl, attempt, kl_of)
 
@@ -153,14 +168,14 @@ class Planner:
         self, allowed: float, attempt: Callable[[Recipe], _T], kl_of: Callable[[_T], float]
     ) -> _T:
         """Predicted losses pick a rung, and each measurement corrects the next prediction."""
-        losses = self._ladder.losses
+        losses = self._frontier.losses
         top = len(losses) - 1
         failed, passed, ratio, trials = -1, top + 1, 1.0, 0
         while True:
             aim = allowed * (1 + _CLOSE_ENOUGH) / 2 / ratio
             rung = next((i for i, loss in enumerate(losses) if loss <= aim), top)
             rung = top if trials > _TRIALS else min(max(rung, failed + 1), passed - 1)
-            result = attempt(self._as_recipe(self._ladder.rung(rung)))
+            result = attempt(self._as_recipe(self._frontier.rung(rung)))
             kl, trials = kl_of(result), trials + 1
             failed, passed = (failed, rung) if kl <= allowed else (rung, passed)
             if failed == top:
@@ -174,14 +189,14 @@ class Planner:
                 if rung == passed:
                     return result
                 del result
-                return attempt(self._as_recipe(self._ladder.rung(passed)))
+                return attempt(self._as_recipe(self._frontier.rung(passed)))
             del result
             ratio = max(kl, 1e-12) / max(losses[rung], 1e-12)
 
     def _as_recipe(self, choice: Choice) -> Recipe:
         formats = [
-            (slot.names[0], str(slot.role), choice[self._target.family(slot)].format)
-            for slot in self._free
+            (ref.names[0], str(ref.role), choice[self._target.family(ref)].format)
+            for ref in self._free
         ]
         return summarize(self._recipe, [*formats])
 

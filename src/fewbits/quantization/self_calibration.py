@@ -7,24 +7,25 @@ from typing import Any
 import torch
 
 from fewbits.errors import InputError
-from fewbits.kernels.base.memory import release_spare
 from fewbits.execution.batches import inference, is_causal, longest_context, text_config
-from fewbits.quantization.apply import convert
-from fewbits.inference.generate import generate
-from fewbits.inference.fused_forward import fused_body
-from fewbits.inference.kv_cache import set_cache_format
-from fewbits.execution.float_model import Original
+from fewbits.execution.float_model import FloatModel
+from fewbits.execution.run_context import RunContext, Tensors, untracked
 from fewbits.inference.chat import turn_opening
-from fewbits.execution.run_context import Tensors, Worker, untracked
+from fewbits.inference.fused_forward import fused_body
+from fewbits.inference.generate import generate
+from fewbits.inference.kv_cache import set_cache_format
+from fewbits.inference.prepare import prepare_for_inference
+from fewbits.kernels.base.memory import release_free_memory
 from fewbits.numeric.formats import as_format
 from fewbits.numeric.recipes import Recipe
+from fewbits.quantization.apply import apply_recipe
 
 USUAL_TOKENS = 8192
 _LENGTH, _AT_ONCE = 256, 8
 
 
-def own_text(
-    original: Original, tokenizer: Any, worker: Worker, tokens: int = USUAL_TOKENS
+def self_calibration_batches(
+    original: FloatModel, tokenizer: Any, run_context: RunContext, tokens: int = USUAL_TOKENS
 ) -> list[object]:
     """Batches of one sequence each, the same every time. An int8 copy writes them."""
     if not is_causal(original.model):
@@ -32,16 +33,20 @@ def own_text(
             f"gptq needs sample inputs, and a {type(original.model).__name__} cannot write its "
             "own; pass calibration=, or method='search'"
         )
-    ids = worker.once(f"own-text-{tokens}", partial(_write, original, tokenizer, worker, tokens))
-    release_spare()
+    ids = run_context.once(
+        f"own-text-{tokens}", partial(_write, original, tokenizer, run_context, tokens)
+    )
+    release_free_memory()
     return [*ids["ids"].split(1)]
 
 
-def _write(original: Original, tokenizer: Any, worker: Worker, tokens: int) -> Tensors:
-    quiet = Worker(
-        lambda items, _: worker.track(items, "Copying") if original.is_streamed else items
+def _write(original: FloatModel, tokenizer: Any, run_context: RunContext, tokens: int) -> Tensors:
+    quiet = RunContext(
+        lambda items, _: run_context.track(items, "Copying") if original.is_streamed else items
     )
-    writer = convert(original.copy(), original, Recipe("int8:g32"), "nearest", None, quiet)
+    writer = original.copy()
+    apply_recipe(writer, original, Recipe("int8:g32"), "nearest", None, quiet)
+    prepare_for_inference(writer, None)
     writer.generation_config = type(writer.generation_config)()  # nothing ends a text early
     if fused_body(writer):
         set_cache_format(writer, as_format("int8:g32"))
@@ -53,10 +58,10 @@ def _write(original: Original, tokenizer: Any, worker: Worker, tokens: int) -> T
     ]
     prompts = [
         (first, torch.tensor([openings[first // _AT_ONCE % len(openings)]] * size))
-        for first, size in worker.ranks.share(groups)
+        for first, size in run_context.ranks.share(groups)
     ]
     steps = sum(length - prompt.shape[1] + 1 for _, prompt in prompts)
-    ticks = iter((worker.track if steps else untracked)([*range(steps)], "Sampling"))
+    ticks = iter((run_context.track if steps else untracked)([*range(steps)], "Sampling"))
     progress = SimpleNamespace(put=lambda _: next(ticks, None), end=lambda: None)
     with inference(writer):
         written = [
@@ -72,7 +77,7 @@ def _write(original: Original, tokenizer: Any, worker: Worker, tokens: int) -> T
             for seed, prompt in prompts
         ]
     next(ticks, None)
-    return {"ids": torch.cat(worker.ranks.join(written))}
+    return {"ids": torch.cat(run_context.ranks.join(written))}
 
 
 def _openings(model: Any, tokenizer: Any) -> list[list[int]]:

@@ -15,17 +15,17 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fewbits.algorithms.feedback import Curvature
+from fewbits.algorithms.feedback import HessianFactor
 from fewbits.execution.batches import kept_positions, main_output, merged, run, text_config
-from fewbits.quantization.statistics import hessian, require_finite
 from fewbits.execution.capture import input_rows
-from fewbits.execution.layerwise import Call
-from fewbits.execution.float_model import Original
 from fewbits.execution.distributed import Ranks
-from fewbits.execution.run_context import Tensors, Worker
+from fewbits.execution.float_model import FloatModel
+from fewbits.execution.layerwise import Call
+from fewbits.execution.run_context import RunContext, Tensors
 from fewbits.modules.experts import one_expert_at_a_time
-from fewbits.modules.parameters import Place, Slot
+from fewbits.modules.parameters import ParameterRef, Place
 from fewbits.modules.stand_ins import replaced_forward, standing_in
+from fewbits.quantization.statistics import hessian, require_finite
 
 _ROWS = 64  # of each weight, for each batch
 _BATCH_TOKENS = 2048
@@ -54,7 +54,11 @@ class _Tap(torch.autograd.Function):
 
 
 def measure_sensitivity(
-    original: Original, batches: list[object], tokens: int, with_feedback: bool, worker: Worker
+    original: FloatModel,
+    batches: list[object],
+    tokens: int,
+    with_feedback: bool,
+    run_context: RunContext,
 ) -> dict[str, Sample]:
     """From about `tokens` of the batches. A weight that they do not reach is left out.
 
@@ -64,13 +68,13 @@ def measure_sensitivity(
     chosen = merged(batches, min(_BATCH_TOKENS, _MOST_LOGITS // vocabulary), tokens)
 
     def measure() -> Tensors:
-        mine, results = worker.ranks.share([*enumerate(chosen)]), []
-        ticks = iter(worker.track([*range(len(mine) * len(original.blocks))], "Weighing"))
+        mine, results = run_context.ranks.share([*enumerate(chosen)]), []
+        ticks = iter(run_context.track([*range(len(mine) * len(original.blocks))], "Weighing"))
         for seed, batch in mine:
             results.append(_Probe(original, seed, with_feedback, ticks).run(batch))
         for _ in ticks:
             pass
-        results = worker.ranks.join(results)
+        results = run_context.ranks.join(results)
         total, found = sum(size for size, _ in results), {}
         for name in dict.fromkeys(name for _, samples in results for name in samples):
             each = [sample for _, samples in results for sample in samples.get(name, ())]
@@ -78,8 +82,8 @@ def measure_sensitivity(
             found[name] = torch.cat([sample.gradient for sample in each]) / total**0.5
         return found
 
-    found = worker.once(f"sensitivity-{tokens}-{with_feedback}", measure)
-    names = (slot.name for slot in original.slots if slot.name in found)
+    found = run_context.once(f"sensitivity-{tokens}-{with_feedback}", measure)
+    names = (ref.name for ref in original.parameter_refs if ref.name in found)
     return {name: Sample(found[f"{name}.rows"], found[name]) for name in names}
 
 
@@ -87,20 +91,20 @@ class _Probe:
     """One batch's pass. Each block is run again on the way back, so only one is held at a time."""
 
     def __init__(
-        self, original: Original, seed: int, with_feedback: bool, ticks: Iterator[object]
+        self, original: FloatModel, seed: int, with_feedback: bool, ticks: Iterator[object]
     ) -> None:
         self._original, self._with_feedback, self._ticks = original, with_feedback, ticks
         self._generator = torch.Generator().manual_seed(seed)
         self._anchor = torch.zeros((), requires_grad=True)
         self._samples: dict[str, list[Sample]] = {}
         self._inputs: dict[str, torch.Tensor] = {}
-        self._last: tuple[torch.Tensor, Curvature | None] | None = None
+        self._last: tuple[torch.Tensor, HessianFactor | None] | None = None
         self._is_going_back = False
 
     def run(self, batch: object) -> tuple[float, dict[str, list[Sample]]]:
         """What the squares are to be divided by, and the samples."""
         original = self._original
-        chosen = [slot for slot in original.slots if slot.role]
+        chosen = [ref for ref in original.parameter_refs if ref.role]
         with ExitStack() as stack:
             stack.enter_context(original.running())
             stack.enter_context(one_expert_at_a_time(original.model))
@@ -110,10 +114,10 @@ class _Probe:
                 again = partial(checkpoint, partial(self._block, index, block.forward))
                 options = {"use_reentrant": False, "early_stop": False}
                 stack.enter_context(replaced_forward(block, partial(again, **options)))
-            for slot in chosen if self._with_feedback else ():
-                for place in slot.places:
-                    if slot.kind == "matrix" and not isinstance(place.module, nn.Embedding):
-                        hook = partial(self._note_inputs, slot, place)
+            for ref in chosen if self._with_feedback else ():
+                for place in ref.places:
+                    if ref.kind == "matrix" and not isinstance(place.module, nn.Embedding):
+                        hook = partial(self._note_inputs, ref, place)
                         stack.enter_context(
                             place.module.register_forward_pre_hook(hook, with_kwargs=True)
                         )
@@ -145,18 +149,18 @@ class _Probe:
             rows.scatter_add_(1, labels, -torch.ones_like(draw))
         return chances.mul_(kept[..., None]), 2.0 * int(kept.sum())
 
-    def _note_inputs(self, slot: Slot, place: Place, _: object, *call: Any) -> None:
-        if self._is_going_back or self._original.block_of(slot) is None:
-            (self._inputs[place.name],) = input_rows(slot, place, Call(*call))
+    def _note_inputs(self, ref: ParameterRef, place: Place, _: object, *call: Any) -> None:
+        if self._is_going_back or self._original.block_of(ref) is None:
+            (self._inputs[place.name],) = input_rows(ref, place, Call(*call))
 
-    def _tapped(self, slot: Slot, place: Place, weight: torch.Tensor) -> torch.Tensor:
-        use = partial(self._sample, slot, place)
+    def _tapped(self, ref: ParameterRef, place: Place, weight: torch.Tensor) -> torch.Tensor:
+        use = partial(self._sample, ref, place)
         return _Tap.apply(self._anchor, weight.detach(), use)  # type: ignore[no-any-return, no-untyped-call]
 
-    def _sample(self, slot: Slot, place: Place, gradient: torch.Tensor) -> None:
-        gradient = slot.as_matrix(gradient).flatten(0, -2).float()
+    def _sample(self, ref: ParameterRef, place: Place, gradient: torch.Tensor) -> None:
+        gradient = ref.as_matrix(gradient).flatten(0, -2).float()
         energy = gradient.norm(dim=1).cpu().double().square()
-        require_finite(energy, slot.name)
+        require_finite(energy, ref.name)
         inputs = self._inputs.pop(place.name, None)
         if not energy.any():
             return
@@ -167,12 +171,12 @@ class _Probe:
         rows, counts = drawn.unique(return_counts=True)
         weights = (counts / (_ROWS * shares[rows])).nan_to_num(0, 0).sqrt()
         chosen = gradient[rows.to(gradient.device)] * weights[:, None].to(gradient)
-        if inputs is not None and (curvature := self._curvature(inputs)):
-            chosen = curvature.by_rounding_error(chosen)
-        self._samples.setdefault(slot.name, []).append(Sample(rows, chosen.cpu().bfloat16()))
+        if inputs is not None and (hessian_factor := self._hessian_factor(inputs)):
+            chosen = hessian_factor.by_rounding_error(chosen)
+        self._samples.setdefault(ref.name, []).append(Sample(rows, chosen.cpu().bfloat16()))
 
-    def _curvature(self, inputs: torch.Tensor) -> Curvature | None:
+    def _hessian_factor(self, inputs: torch.Tensor) -> HessianFactor | None:
         known = self._last
         if not known or (known[0].data_ptr(), known[0].shape) != (inputs.data_ptr(), inputs.shape):
-            known = self._last = inputs, Curvature.of(*hessian([inputs], inputs, Ranks()))
+            known = self._last = inputs, HessianFactor.of(*hessian([inputs], inputs, Ranks()))
         return known[1]

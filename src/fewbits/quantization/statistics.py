@@ -9,25 +9,31 @@ from typing import Any
 import torch
 
 from fewbits.errors import InputError
-from fewbits.kernels.base.hardware import widest_float
 from fewbits.execution.batches import chunks, run
 from fewbits.execution.capture import input_rows
-from fewbits.execution.layerwise import Call, run_all
-from fewbits.execution.float_model import Original
 from fewbits.execution.distributed import Ranks
-from fewbits.execution.run_context import Tensors, Worker, digest
+from fewbits.execution.float_model import FloatModel
+from fewbits.execution.layerwise import Call, run_all
+from fewbits.execution.run_context import RunContext, Tensors, digest
+from fewbits.kernels.base.hardware import widest_float
 from fewbits.modules.experts import one_expert_at_a_time
-from fewbits.modules.parameters import Place, Slot
+from fewbits.modules.parameters import ParameterRef, Place
 
 _PANEL = 512
 
 
 class Calibration:
-    def __init__(self, original: Original, batches: list[object], worker: Worker) -> None:
+    def __init__(
+        self, original: FloatModel, batches: list[object], run_context: RunContext
+    ) -> None:
         if not batches:
             raise InputError("calibration is empty")
-        worker.ranks.require_same(lambda: digest(*batches), "calibration inputs")
-        self.original, self.batches, self.worker = original, batches, worker.about(*batches)
+        run_context.ranks.require_same(lambda: digest(*batches), "calibration inputs")
+        self.original, self.batches, self.run_context = (
+            original,
+            batches,
+            run_context.about(*batches),
+        )
 
     @cached_property
     def importance(self) -> Tensors:
@@ -36,25 +42,25 @@ class Calibration:
         A weight that no input reached is left out, as are embeddings: a lookup uses all columns
         alike.
         """
-        return self.worker.once("importance", self._measure_importance)
+        return self.run_context.once("importance", self._measure_importance)
 
     def _measure_importance(self) -> Tensors:
-        original, ranks = self.original, self.worker.ranks
+        original, ranks = self.original, self.run_context.ranks
         sums: Tensors = {}
 
-        def record(slot: Slot, place: Place, _: object, *call: Any) -> None:
-            for rows in input_rows(slot, place, Call(*call)):
+        def record(ref: ParameterRef, place: Place, _: object, *call: Any) -> None:
+            for rows in input_rows(ref, place, Call(*call)):
                 if len(rows):
-                    sums[slot.name] = sums.get(slot.name, 0) + rows.square().sum(0).cpu().double()
+                    sums[ref.name] = sums.get(ref.name, 0) + rows.square().sum(0).cpu().double()
 
         with ExitStack() as hooks, one_expert_at_a_time(original.model):
-            for slot in original.slots:
-                for place in slot.places if slot.role == "weights" else ():
-                    hook = partial(record, slot, place)
+            for ref in original.parameter_refs:
+                for place in ref.places if ref.role == "weights" else ():
+                    hook = partial(record, ref, place)
                     hooks.enter_context(
                         place.module.register_forward_pre_hook(hook, with_kwargs=True)
                     )
-            for chunk in self.worker.track(chunks(ranks.share(self.batches)), "Calibrating"):
+            for chunk in self.run_context.track(chunks(ranks.share(self.batches)), "Calibrating"):
                 run_all(original, [partial(run, original.model, batch) for batch in chunk])
         total: Tensors = {}
         for name, squares in (item for each in ranks.gather(sums) for item in each.items()):

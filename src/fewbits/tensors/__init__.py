@@ -2,16 +2,16 @@
 
 # For the layers above, which know no kernels.
 from fewbits.kernels.backends import round_to as round_to
-from fewbits.kernels.storage.encoded import Encoded as Encoded
 from fewbits.kernels.base.tracing import is_traced as is_traced
 from fewbits.kernels.base.tracing import one_node as one_node
 from fewbits.kernels.base.tracing import traceable as traceable
+from fewbits.kernels.storage.encoded import Encoded as Encoded
 
 # isort: split
 # Importing these completes the class: its shortcuts, FSDP2's methods, and safe unpickling.
+from fewbits.tensors.core import serialization as serialization
 from fewbits.tensors.torch_ops import composites as composites
 from fewbits.tensors.torch_ops import dispatch as dispatch
 from fewbits.tensors.torch_ops import memory as memory
 from fewbits.tensors.torch_ops import operators as operators
-from fewbits.tensors.core import serialization as serialization
 from fewbits.tensors.torch_ops import unfreezing as unfreezing

@@ -9,12 +9,13 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from fewbits.algorithms.methods import quantize
+from fewbits.modules.parameters import ParameterRef
+from fewbits.modules.stand_ins import Forward, replaced_weight
 from fewbits.numeric.arithmetic import Arithmetic
 from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import Recipe
-from fewbits.modules.parameters import Slot
-from fewbits.modules.stand_ins import Forward, replaced_weight
 from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.weights import set_arithmetic
 from fewbits.training.products import Precision, Products, RoundGradient
 from fewbits.training.saved import PackingSaved
 
@@ -26,15 +27,15 @@ class Prepared(Forward):
 class Rounded(NamedTuple):
     """A weight as the quantized model will have it."""
 
-    slot: Slot  # whose parameter is a stand-in of the same shape
+    ref: ParameterRef  # whose parameter is a stand-in of the same shape
     format: Format
     arithmetic: Arithmetic
 
     def of(self, weight: torch.Tensor) -> torch.Tensor:
-        with self.slot.naming():
-            matrix = quantize(self.slot.as_matrix(weight), self.format)
-        matrix._arithmetic = self.arithmetic
-        return self.slot.from_matrix(matrix)
+        with self.ref.naming():
+            matrix = quantize(self.ref.as_matrix(weight), self.format)
+        set_arithmetic(matrix, self.arithmetic)
+        return self.ref.from_matrix(matrix)
 
 
 class LayerForward(Prepared):

@@ -9,12 +9,12 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from fewbits.errors import InputError
-from fewbits.kernels.base.adamw import MOMENTS, matrix_shape, moment_layout
 from fewbits.kernels.backends import backend_for
+from fewbits.kernels.base.adamw import MOMENTS, matrix_shape, moment_layout
 from fewbits.kernels.base.interface import AdamRates, AdamStep
 from fewbits.kernels.base.noise import WORD, mix
+from fewbits.numeric.choices import as_state
 from fewbits.numeric.dtypes import DType
-from fewbits.numeric.moments import as_state
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.training.sharding import Share, all_agree, local
 

@@ -11,12 +11,12 @@ from torch import nn
 
 from fewbits.errors import InputError, InputTypeError
 from fewbits.kernels.base.hardware import multiplies_in
+from fewbits.modules.experts import run_experts_in_turn
+from fewbits.modules.parameters import ParameterRef, parameter_refs
+from fewbits.modules.plan import arithmetic_for, check_weights
 from fewbits.numeric.arithmetic import as_compute
 from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import Recipe, as_recipe, read_setting
-from fewbits.modules.experts import run_experts_in_turn
-from fewbits.modules.plan import arithmetic_of, check_weights
-from fewbits.modules.parameters import Slot, slots
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.training.forwards import (
     EncoderLayerForward,
@@ -55,9 +55,9 @@ def prepare(
     precision = Precision(_read("compute", compute), _read("gradients", gradients))
     saved = _read("saved_activations", saved_activations)
     recipe = read_setting("weights", lambda given: _trained_for(given, model, precision), weights)
-    if not (members := slots(model)):
+    if not (members := parameter_refs(model)):
         raise InputError(f"{type(model).__name__} has no parameters to train")
-    if any(is_sharded(slot.parameter) for slot in members):
+    if any(is_sharded(ref.parameter) for ref in members):
         raise InputError("this model is sharded already; call prepare before fully_shard")
     if saved and saved.dtype.bits > 16:
         raise InputError(f"saved_activations: {saved} saves no memory; try int8 or bf16")
@@ -86,9 +86,9 @@ def _trained_for(weights: object, model: nn.Module, precision: Precision) -> Rec
     if precision.compute not in (None, recipe.compute):
         raise InputError(f"the recipe's compute is {recipe.compute}, not {precision.compute}")
     check_weights(model, recipe)
-    for slot in slots(model):
-        if isinstance(slot.parameter, Tensor):
-            raise InputError(f"{slot.name} is quantized already; train the original, or adapters")
+    for ref in parameter_refs(model):
+        if isinstance(ref.parameter, Tensor):
+            raise InputError(f"{ref.name} is quantized already; train the original, or adapters")
     return recipe
 
 
@@ -98,10 +98,10 @@ def _layer_forwards(
     # torch's attention reads this layer's weight, and never calls it.
     callers = {m.out_proj: m for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
     layers: dict[nn.Module, LayerForward] = {}
-    for slot in slots(model):
-        rounded = _rounded(slot, recipe) if recipe else None
-        for place in slot.places:
-            is_layer = slot.kind in ("matrix", "experts") and not isinstance(
+    for ref in parameter_refs(model):
+        rounded = _rounded(ref, recipe) if recipe else None
+        for place in ref.places:
+            is_layer = ref.kind in ("matrix", "experts") and not isinstance(
                 place.module, nn.Embedding
             )
             multiplies = is_layer and bool(precision.compute or precision.gradients)
@@ -114,15 +114,15 @@ def _layer_forwards(
     return [*layers.values(), *map(EncoderLayerForward, encoders)]
 
 
-def _rounded(slot: Slot, recipe: Recipe) -> Rounded | None:
-    if (format := slot.format_in(recipe)) is None:
+def _rounded(ref: ParameterRef, recipe: Recipe) -> Rounded | None:
+    if (format := ref.format_in(recipe)) is None:
         return None
-    arithmetic = arithmetic_of(slot, recipe, format, slot.parameter.device)
-    stand_in = torch.empty_like(slot.parameter, device="meta")  # FSDP2 frees the real one
-    return Rounded(replace(slot, parameter=stand_in), format, arithmetic)
+    arithmetic = arithmetic_for(ref, recipe, format, ref.parameter.device)
+    stand_in = torch.empty_like(ref.parameter, device="meta")  # FSDP2 frees the real one
+    return Rounded(replace(ref, parameter=stand_in), format, arithmetic)
 
 
-def _warn_of_limits(model: nn.Module, members: list[Slot], precision: Precision) -> None:
+def _warn_of_limits(model: nn.Module, members: list[ParameterRef], precision: Precision) -> None:
     compute, device = precision.compute, members[0].parameter.device
     if compute and device.type != "meta" and not multiplies_in(device, compute.dtype):
         message = f"{device} has no {compute.dtype} products, so they are emulated exactly"

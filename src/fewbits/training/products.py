@@ -14,10 +14,11 @@ from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import as_arithmetic
 from fewbits.numeric.formats import Format
 from fewbits.numeric.names import as_dtype
+from fewbits.tensors.core.tensor import Tensor, stored, without_override
+from fewbits.tensors.core.weights import arithmetic_of
+from fewbits.tensors.products.general import back_through, mixed_product
 from fewbits.tensors.products.linear import packed_linear
 from fewbits.tensors.products.operands import entering_values
-from fewbits.tensors.products.general import back_through, mixed_product
-from fewbits.tensors.core.tensor import Tensor, stored, without_override
 
 _WIDER_RANGE = {
     dtypes.float8_e4m3fn: dtypes.float8_e5m2,
@@ -95,7 +96,7 @@ class _Linear(torch.autograd.Function):
         ctx.precision, ctx.compute = precision, precision.operands
         if not isinstance(w, Tensor):
             return mixed_product(x, ctx.compute, w, ctx.compute, bias)
-        own = w._arithmetic
+        own = arithmetic_of(w)
         ctx.compute = precision.compute or own.compute
         with without_override():
             return packed_linear(x, w, bias, as_arithmetic(ctx.compute, own.accumulate))

@@ -15,8 +15,8 @@ from fewbits.errors import InputError
 from fewbits.numeric.arithmetic import as_compute
 from fewbits.numeric.formats import PRESETS, Format, as_format, unscaled
 from fewbits.numeric.names import as_dtype
-from fewbits.tensors.products.operands import entering_values
 from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.products.operands import entering_values
 
 _ROLES = "activations", "gradients", "weight gradients"
 _HARMFUL_LOSS = 0.01

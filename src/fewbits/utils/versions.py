@@ -1,7 +1,8 @@
-"""The version of the saved format, and the names that it fixes."""
+"""The release's number, the version of the saved format, and the names that this format fixes."""
 
 from fewbits.errors import InputError
 
+RELEASE = "0.1.0"
 VERSION = 1
 VERSION_KEY, TENSORS_KEY = "fewbits.version", "fewbits.tensors"
 

@@ -8,25 +8,24 @@ from typing import Any, NamedTuple
 import torch
 
 from fewbits.errors import InputError
-from fewbits.kernels.base.memory import release_spare
-from fewbits.io import load, import_quantized
-from fewbits.quantization.statistics import Calibration
-from fewbits.quantization.checks import check_recipe
-from fewbits.quantization.apply import convert
+from fewbits.evaluation.loss import LossEvaluator, weight_report
 from fewbits.evaluation.loss_attribution import Change, Layer, changed_positions, lossy_layers
-from fewbits.evaluation.loss import Judge, weight_report
-from fewbits.inference.fused_forward import describe_path
-from fewbits.evaluation.size_breakdown import held_bytes
-from fewbits.execution.float_model import Original
-from fewbits.quantization.packing import needs_calibration
 from fewbits.evaluation.report import Report
-from fewbits.quantization.sensitivity import Sample, measure_sensitivity
+from fewbits.evaluation.size_breakdown import held_bytes
+from fewbits.evaluation.throughput import Run
+from fewbits.execution.float_model import FloatModel
+from fewbits.execution.run_context import RunContext
+from fewbits.inference.fused_forward import describe_path
+from fewbits.io import import_quantized, load
+from fewbits.kernels.base.memory import release_free_memory
 from fewbits.modules.meta_model import skeleton
-from fewbits.evaluation.throughput import Run, Trial
-from fewbits.workflows.source_model import Subject, physical_memory
-from fewbits.execution.run_context import Worker
+from fewbits.modules.parameters import parameter_refs
 from fewbits.numeric.recipes import Recipe
-from fewbits.modules.parameters import slots
+from fewbits.quantization.checks import check_recipe
+from fewbits.quantization.packing import needs_calibration
+from fewbits.quantization.sensitivity import Sample, measure_sensitivity
+from fewbits.quantization.statistics import Calibration
+from fewbits.workflows.source_model import SourceModel, physical_memory
 
 _SENSITIVITY_TOKENS = 2048
 # Differences smaller than these decide nothing. Timing is the noisiest.
@@ -73,52 +72,58 @@ class Comparison:
 
 
 def compare(
-    subject: Subject, candidates: list[Candidate], in_detail: bool, worker: Worker
+    source_model: SourceModel, candidates: list[Candidate], in_detail: bool, run_context: RunContext
 ) -> Comparison:
     """in_detail: also finds the layers that lose most and the positions that change most."""
-    file_sizes = {candidate.name: _check(subject, candidate) for candidate in candidates}
-    too_large = [each.name for each in candidates if not _fits(subject, each)]
+    file_sizes = {candidate.name: _check(source_model, candidate) for candidate in candidates}
+    too_large = [each.name for each in candidates if not _fits(source_model, each)]
     candidates = [each for each in candidates if each.name not in too_large]
     if not candidates:
         raise InputError("none of these would fit in memory; name some narrower formats")
-    trial, original = Trial(subject), subject.open()
+    trial, original = source_model.throughput_test(), source_model.open()
     recipes = (each.source for each in candidates if isinstance(each.source, Recipe))
     calibration = None
-    if any(needs_calibration(original, recipe, subject.method) for recipe in recipes):
-        calibration = subject.calibration(original, worker)
-    if calibration and subject.method == "search":
+    if any(needs_calibration(original, recipe, source_model.method) for recipe in recipes):
+        calibration = source_model.calibration(original, run_context)
+    if calibration and source_model.method == "search":
         calibration.importance  # noqa: B018 (now, under a progress bar of its own)
     samples: dict[str, Sample] | None = None
-    if in_detail and subject.batches:
-        samples = measure_sensitivity(original, subject.batches, _SENSITIVITY_TOKENS, False, worker)
+    if in_detail and source_model.batches:
+        samples = measure_sensitivity(
+            original, source_model.batches, _SENSITIVITY_TOKENS, False, run_context
+        )
 
-    quiet, rows = Worker(ranks=worker.ranks), []
+    quiet, rows = RunContext(ranks=run_context.ranks), []
     with TemporaryDirectory(prefix="fewbits-") as scratch:
-        judge = Judge(original, subject.batches, quiet, Path(scratch))
-        for name, source in worker.track(candidates, "Comparing"):
-            model = _model(subject, original, source, calibration, quiet)
-            scores = judge.score(model) if subject.batches else None
+        evaluator = LossEvaluator(original, source_model.batches, quiet, Path(scratch))
+        for name, source in run_context.track(candidates, "Comparing"):
+            model = _model(source_model, original, source, calibration, quiet)
+            scores = evaluator.score(model) if source_model.batches else None
             size = file_sizes[name] or held_bytes(model)
             row = Row(
                 name,
                 size,
-                8 * size / subject.skeleton.num_parameters(),
+                8 * size / source_model.skeleton.num_parameters(),
                 scores.report() if scores else weight_report(model, original),
-                trial.run(model) if worker.ranks.is_first else Run(),
+                trial.run(model) if run_context.ranks.is_first else Run(),
                 describe_path(model),
             )
             if in_detail and row.loss > _NO_LOSS:
-                changes = changed_positions(subject, scores) if scores else []
+                changes = (
+                    changed_positions(source_model.batches, source_model.decode, scores)
+                    if scores
+                    else []
+                )
                 row = replace(row, layers=lossy_layers(model, original, samples), changes=changes)
             rows.append(row)
             del model
-            release_spare()
+            release_free_memory()
     return Comparison(
-        subject.source, subject.method, mark(rows), too_large, torch.get_num_threads()
+        source_model.source, source_model.method, mark(rows), too_large, torch.get_num_threads()
     )
 
 
-def _check(subject: Subject, candidate: Candidate) -> int | None:
+def _check(source_model: SourceModel, candidate: Candidate) -> int | None:
     """Gives the bytes of a foreign model's tensors, which here may take more."""
 
     def shapes(model: Any) -> dict[str, object]:
@@ -126,39 +131,41 @@ def _check(subject: Subject, candidate: Candidate) -> int | None:
 
     if isinstance(candidate.source, Recipe):
         try:
-            check_recipe(subject.skeleton, candidate.source)
+            check_recipe(source_model.skeleton, candidate.source)
         except InputError as error:
             raise InputError(f"{candidate.name}: {error}") from None
         return None
     config = load.load_config(candidate.source)
-    if shapes(skeleton(config)) != shapes(subject.skeleton):
-        raise InputError(f"{candidate.name} has other layers than {subject.source}")
+    if shapes(skeleton(config)) != shapes(source_model.skeleton):
+        raise InputError(f"{candidate.name} has other layers than {source_model.source}")
     if load.is_foreign(config):
-        return sum(tensor.bytes for tensor in import_quantized.check(candidate.source, config).tensors)
+        return sum(
+            tensor.bytes for tensor in import_quantized.check(candidate.source, config).tensors
+        )
     load.checked_files(candidate.source, config)
     return None
 
 
-def _fits(subject: Subject, candidate: Candidate) -> bool:
-    if not isinstance(candidate.source, Recipe) or subject.device.type != "cpu":
+def _fits(source_model: SourceModel, candidate: Candidate) -> bool:
+    if not isinstance(candidate.source, Recipe) or source_model.device.type != "cpu":
         return True
     bits = 0
-    for slot in slots(subject.skeleton):
-        format = slot.format_in(candidate.source)
-        bits += slot.parameter.numel() * (format.dtype.storage_bits if format else 32)
+    for ref in parameter_refs(source_model.skeleton):
+        format = ref.format_in(candidate.source)
+        bits += ref.parameter.numel() * (format.dtype.storage_bits if format else 32)
     return bits / 8 < 0.7 * physical_memory()
 
 
 def _model(
-    subject: Subject,
-    original: Original,
+    source_model: SourceModel,
+    original: FloatModel,
     source: Recipe | str,
     calibration: Calibration | None,
-    worker: Worker,
+    run_context: RunContext,
 ) -> Any:
     if not isinstance(source, Recipe):
-        return load.load_as_meant(source, subject.device)
-    return convert(original.copy(), original, source, subject.method, calibration, worker)
+        return load.load_as_meant(source, source_model.device)
+    return source_model.quantized(original, source, calibration, run_context)
 
 
 def mark(rows: list[Row]) -> list[Row]:

@@ -11,25 +11,25 @@ import torch
 
 from fewbits.checkpoints.native import open_checkpoint
 from fewbits.errors import InputError
-from fewbits.kernels import cpu
-from fewbits.kernels.base.adamw import moment_layout
-from fewbits.kernels.backends import cpu_backend
-from fewbits.kernels.ops.cache import cache_codec
-from fewbits.kernels.storage.encoded import Encoded, tiled_bytes
-from fewbits.kernels.ops.linear import suits_int8
 from fewbits.execution.batches import is_causal, longest_context, text_config
-from fewbits.quantization.checks import check_recipe
+from fewbits.inference.architectures import Storage
 from fewbits.inference.fused_forward import ROWS_AT_ONCE, path_name, structural_obstacle
 from fewbits.inference.kv_cache import cached_layers, capacity
-from fewbits.inference.architectures import Storage
-from fewbits.quantization.packing import packed_formats
+from fewbits.kernels import cpu
+from fewbits.kernels.backends import cpu_backend
+from fewbits.kernels.base.adamw import moment_layout
+from fewbits.kernels.ops.cache import cache_codec
+from fewbits.kernels.ops.linear import suits_int8
+from fewbits.kernels.storage.encoded import Encoded, tiled_bytes
+from fewbits.modules.parameters import ParameterRef, parameter_refs
+from fewbits.modules.plan import activations_of, settle_arithmetic
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import Arithmetic
 from fewbits.numeric.dtypes import DType
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.recipes import Recipe
-from fewbits.modules.plan import activations_of, settle_arithmetic
-from fewbits.modules.parameters import Slot, slots
+from fewbits.quantization.checks import check_recipe
+from fewbits.quantization.packing import packed_formats
 
 _META = torch.device("meta")
 _MOST_CONTEXT = 1 << 24  # for a model that states no limit
@@ -52,9 +52,13 @@ class _Planned(Storage):
     """How a skeleton's parameters will be held once the recipe is carried out."""
 
     def __init__(
-        self, slots: list[Slot], formats: dict[str, Format], recipe: Recipe, device: torch.device
+        self,
+        parameter_refs: list[ParameterRef],
+        formats: dict[str, Format],
+        recipe: Recipe,
+        device: torch.device,
     ) -> None:
-        self._formats = {id(slot.parameter): formats.get(slot.name) for slot in slots}
+        self._formats = {id(ref.parameter): formats.get(ref.name) for ref in parameter_refs}
         self._recipe, self._device = recipe, device
 
     def device(self, parameter: torch.Tensor) -> torch.device:
@@ -99,9 +103,9 @@ class Estimator:
         check_recipe(skeleton, recipe)
         self._recipe, self._device, self._training = recipe, device, training
         self._config, self._wide = text_config(skeleton), activations_of(recipe, device)
-        self._slots = slots(skeleton)
+        self._slots = parameter_refs(skeleton)
         self._formats = packed_formats(self._slots, recipe, device)
-        self.parameters = sum(slot.parameter.numel() for slot in self._slots)
+        self.parameters = sum(ref.parameter.numel() for ref in self._slots)
         self.longest = longest_context(skeleton)
         self.is_decoder = is_causal(skeleton)
         planned = _Planned(self._slots, self._formats, recipe, device)
@@ -131,28 +135,28 @@ class Estimator:
         self._inner: int = next(
             filter(None, (getattr(config, n, None) for n in names)), 4 * self._hidden
         )
-        self._is_gated = any("gate" in slot.name for slot in self._text_slots)
+        self._is_gated = any("gate" in ref.name for ref in self._text_slots)
 
-    def _stored_bytes(self, slot: Slot) -> int:
-        format = self._formats.get(slot.name)
+    def _stored_bytes(self, ref: ParameterRef) -> int:
+        format = self._formats.get(ref.name)
         if format is None:
-            itemsize = self._wide.bits // 8 if slot.parameter.is_floating_point() else 0
-            return slot.parameter.numel() * (itemsize or slot.parameter.itemsize)
-        encoded = Encoded.empty(format, tuple(slot.as_matrix(slot.parameter).shape), _META)
-        is_tiled = self._device.type == "cpu" and slot.kind != "convolution"
+            itemsize = self._wide.bits // 8 if ref.parameter.is_floating_point() else 0
+            return ref.parameter.numel() * (itemsize or ref.parameter.itemsize)
+        encoded = Encoded.empty(format, tuple(ref.as_matrix(ref.parameter).shape), _META)
+        is_tiled = self._device.type == "cpu" and ref.kind != "convolution"
         return tiled_bytes(encoded, cpu_backend()) if is_tiled else encoded.nbytes
 
     def _weights(self) -> list[Share]:
         if self._training and not self._training.lora_rank:
             return []
         totals: dict[tuple[str, str], int] = {}
-        for slot in self._slots:
-            key = slot.role or "norms and biases", str(self._formats.get(slot.name, self._wide))
-            totals[key] = totals.get(key, 0) + self._stored_bytes(slot)
+        for ref in self._slots:
+            key = ref.role or "norms and biases", str(self._formats.get(ref.name, self._wide))
+            totals[key] = totals.get(key, 0) + self._stored_bytes(ref)
         order = "weights", "embeddings", "norms and biases"
         return [Share(*key, totals[key]) for key in sorted(totals, key=lambda k: order.index(k[0]))]
 
-    def _adapted(self, among: list[Slot]) -> list[tuple[int, ...]]:
+    def _adapted(self, among: list[ParameterRef]) -> list[tuple[int, ...]]:
         """LoRA's "all-linear": every matrix but the embeddings and the head."""
         matrices = (s for s in among if s.role == "weights" and s.kind == "matrix")
         return [tuple(s.as_matrix(s.parameter).shape) for s in matrices if "lm_head" not in s.name]
@@ -161,7 +165,7 @@ class Estimator:
         if not self._training:
             return []
         rank, state = self._training.lora_rank, self._training.state
-        shapes = [tuple(slot.parameter.shape) for slot in self._slots]
+        shapes = [tuple(ref.parameter.shape) for ref in self._slots]
         if rank:
             shapes = [
                 shape
@@ -229,12 +233,10 @@ class Estimator:
     def flops(self, context: int) -> int:
         """For one token at the end of the context. A multiplication and its addition count as 2."""
         weights = 0
-        for slot in (slot for slot in self._text_slots if slot.role and slot.is_multiplied):
-            count = slot.parameter.numel()
-            if slot.kind == "experts":
-                count = (
-                    count // slot.parts * getattr(self._config, "num_experts_per_tok", slot.parts)
-                )
+        for ref in (ref for ref in self._text_slots if ref.role and ref.is_multiplied):
+            count = ref.parameter.numel()
+            if ref.kind == "experts":
+                count = count // ref.parts * getattr(self._config, "num_experts_per_tok", ref.parts)
             weights += 2 * count
         attention = 4 * self._heads * self._dims * sum(self._windows(context))
         if not self._training:
@@ -253,10 +255,10 @@ class Estimator:
         return bisect_right(range(1, (self.longest or _MOST_CONTEXT) + 1), memory, key=total)
 
 
-def _text_slots(skeleton: Any, every: list[Slot]) -> list[Slot]:
+def _text_slots(skeleton: Any, every: list[ParameterRef]) -> list[ParameterRef]:
     """Those that a token of text passes through, which leaves a vision tower out."""
     if text_config(skeleton) is skeleton.config:
         return every
     parts = skeleton.get_decoder(), skeleton.get_output_embeddings()
     used = {id(parameter) for part in parts if part is not None for parameter in part.parameters()}
-    return [slot for slot in every if id(slot.parameter) in used]
+    return [ref for ref in every if id(ref.parameter) in used]

@@ -11,24 +11,23 @@ import torch
 from fewbits.checkpoints.outputs import recipe_file
 from fewbits.checkpoints.sources import weight_bytes
 from fewbits.errors import InputError
-from fewbits.kernels.base.memory import release_spare
-from fewbits.quantization.mixed_precision import Planner, free_weights
-from fewbits.quantization.checks import check_recipe
-from fewbits.quantization.apply import convert
-from fewbits.evaluation.loss import Judge, weight_report
+from fewbits.evaluation.loss import LossEvaluator, weight_report
+from fewbits.evaluation.report import Report
+from fewbits.evaluation.size_breakdown import Packed, Wide, inventory
+from fewbits.evaluation.throughput import Run
+from fewbits.execution.float_model import FloatModel
+from fewbits.execution.run_context import RunContext, resumable
+from fewbits.inference.fused_forward import describe_path
 from fewbits.io.export.fitting import Fitted, fit_recipe
 from fewbits.io.export.target import Output, Target
-from fewbits.inference.fused_forward import describe_path
-from fewbits.evaluation.size_breakdown import Packed, Wide, inventory
-from fewbits.execution.float_model import Original
-from fewbits.quantization.packing import needs_calibration
-from fewbits.evaluation.report import Report
-from fewbits.evaluation.throughput import Run, Trial
-from fewbits.workflows.source_model import Subject
-from fewbits.execution.run_context import Worker, resumable
+from fewbits.kernels.base.memory import release_free_memory
+from fewbits.modules.parameters import parameter_refs
 from fewbits.numeric.budgets import Budget
 from fewbits.numeric.recipes import Recipe
-from fewbits.modules.parameters import slots
+from fewbits.quantization.checks import check_recipe
+from fewbits.quantization.mixed_precision import BudgetPlanner, free_weights
+from fewbits.quantization.packing import needs_calibration
+from fewbits.workflows.source_model import SourceModel
 
 
 @dataclass(frozen=True)
@@ -63,64 +62,76 @@ class _Attempt(NamedTuple):
     report: Report
 
 
-class Job:
+class QuantizeJob:
     """Making one checks all that can be checked without the weights."""
 
     def __init__(
         self,
-        subject: Subject,
+        source_model: SourceModel,
         recipe: Recipe,
         budget: Budget | None,
         keeps_embeddings: bool,
         target: Target,
     ) -> None:
-        self._subject, self._recipe, self._budget = subject, recipe, budget
+        self._source_model, self._recipe, self._budget = source_model, recipe, budget
         self._keeps_embeddings, self._target = keeps_embeddings, target
-        check_recipe(subject.skeleton, recipe)
-        target.check(subject.skeleton, subject.tokenizer)
+        check_recipe(source_model.skeleton, recipe)
+        target.check(source_model.skeleton, source_model.tokenizer)
         self._fit()
-        self._trial = Trial(subject)
-        has_logits = subject.batches and subject.skeleton.base_model is not subject.skeleton
+        self._trial = source_model.throughput_test()
+        has_logits = (
+            source_model.batches and source_model.skeleton.base_model is not source_model.skeleton
+        )
         if budget and budget.max_kl and not has_logits:
             raise InputError(
                 "--max-kl needs a model with a head, and inputs for it; use --size or --bits"
             )
 
     def _fit(self) -> Fitted:
-        skeleton, recipe = self._subject.skeleton, self._recipe
-        free = free_weights(slots(skeleton), recipe, self._keeps_embeddings) if self._budget else []
-        fitted = fit_recipe(self._target, skeleton, recipe, {slot.name for slot in free})
-        exempt = {slot.name: why for slot in slots(skeleton) if (why := slot.exemption(recipe))}
+        skeleton, recipe = self._source_model.skeleton, self._recipe
+        free = (
+            free_weights(parameter_refs(skeleton), recipe, self._keeps_embeddings)
+            if self._budget
+            else []
+        )
+        fitted = fit_recipe(self._target, skeleton, recipe, {ref.name for ref in free})
+        exempt = {
+            ref.name: why for ref in parameter_refs(skeleton) if (why := ref.exemption(recipe))
+        }
         return Fitted(fitted.recipe, exempt | fitted.reasons)
 
-    def run(self, path: Path, overwrite: bool, worker: Worker) -> Outcome | None:
+    def run(self, path: Path, overwrite: bool, run_context: RunContext) -> Outcome | None:
         """Ranks other than the first get None."""
-        subject, original = self._subject, self._subject.open()
+        source_model, original = self._source_model, self._source_model.open()
         with warnings.catch_warnings(
             action="ignore"
         ):  # they were given before the weights were read
             recipe, reasons = self._fit()  # again, since the weights may break a tie
         kind = self._target.name
         keeps_recipe = kind != "gguf" or self._budget  # which is then a second file
-        with resumable(worker, path) as kept:
-            recipe, model, report = self._quantize(original, recipe, kept.about(subject.identity()))
+        with resumable(run_context, path) as kept:
+            recipe, model, report = self._quantize(
+                original, recipe, kept.about(source_model.identity())
+            )
             originals = [] if original.is_streamed else [original.model]
             del original
-            release_spare()
-            output = Output(path, overwrite, subject.tokenizer, recipe if keeps_recipe else None)
-            worker.ranks.from_first(lambda: self._target.write(model, output))
-        if not worker.ranks.is_first:
+            release_free_memory()
+            output = Output(
+                path, overwrite, source_model.tokenizer, recipe if keeps_recipe else None
+            )
+            run_context.ranks.from_first(lambda: self._target.write(model, output))
+        if not run_context.ranks.is_first:
             return None
-        *before, after = map(self._trial.run, worker.track([*originals, model], "Timing"))
+        *before, after = map(self._trial.run, run_context.track([*originals, model], "Timing"))
         return Outcome(
-            subject.source,
+            source_model.source,
             path,
             kind,
             recipe_file(path, kind) if keeps_recipe else None,
             model.config.quantization_config._as_recipe(),
-            subject.method,
+            source_model.method,
             *inventory(model, reasons),
-            subject.stored_bytes(),
+            source_model.stored_bytes(),
             weight_bytes(path),
             report,
             self._trial.prompt,
@@ -131,25 +142,25 @@ class Job:
             torch.get_num_threads(),
         )
 
-    def _quantize(self, original: Original, recipe: Recipe, worker: Worker) -> _Attempt:
-        subject, budget, method = self._subject, self._budget, self._subject.method
+    def _quantize(self, original: FloatModel, recipe: Recipe, run_context: RunContext) -> _Attempt:
+        source_model, budget, method = self._source_model, self._budget, self._source_model.method
         target, planner = self._target, None
         if budget:
-            extra = target.extra_bytes(subject.skeleton, subject.tokenizer)
-            planner = Planner(original, recipe, budget, self._keeps_embeddings, target, extra)
+            extra = target.extra_bytes(source_model.skeleton, source_model.tokenizer)
+            planner = BudgetPlanner(original, recipe, budget, self._keeps_embeddings, target, extra)
         calibration = None
         if planner or needs_calibration(original, recipe, method):
-            calibration = subject.calibration(original, worker, for_budget=bool(planner))
+            calibration = source_model.calibration(original, run_context, for_budget=bool(planner))
 
         with TemporaryDirectory(prefix="fewbits-") as scratch:
             kept = Path(scratch) if budget and budget.max_kl else None
-            judge = Judge(original, subject.batches, worker, kept)
+            evaluator = LossEvaluator(original, source_model.batches, run_context, kept)
 
             def attempt(recipe: Recipe) -> _Attempt:
-                model = convert(original.copy(), original, recipe, method, calibration, worker)
-                target.settle(slots(model))
-                if subject.batches:
-                    return _Attempt(recipe, model, judge.score(model).report())
+                model = source_model.quantized(original, recipe, calibration, run_context)
+                target.settle(parameter_refs(model))
+                if source_model.batches:
+                    return _Attempt(recipe, model, evaluator.score(model).report())
                 return _Attempt(recipe, model, weight_report(model, original))
 
             if not planner:
@@ -159,7 +170,7 @@ class Job:
                     "without --calibration, formats are chosen by the weights' own error",
                     stacklevel=2,
                 )
-            planner.weigh(calibration, method, worker)
+            planner.weigh(calibration, method, run_context)
             return planner.settle(attempt, _kl)
 
 

@@ -7,23 +7,28 @@ from typing import Any
 
 import torch
 
-import fewbits
 from fewbits.checkpoints.companions import companion_files
 from fewbits.checkpoints.headers import list_files
 from fewbits.checkpoints.native import load_tensors
 from fewbits.checkpoints.sources import weight_files
+from fewbits.checkpoints.tokenizers import load_tokenizer
 from fewbits.errors import InputError
-from fewbits.kernels.backends import cpu_backend
-from fewbits.io import load
+from fewbits.evaluation.throughput import ThroughputTest
 from fewbits.execution.batches import check_inputs, is_causal, longest_context, windows
-from fewbits.quantization.statistics import Calibration
+from fewbits.execution.float_model import FloatModel
+from fewbits.execution.run_context import RunContext, digest
+from fewbits.io import load
+from fewbits.io.hf_quantizer import attach
 from fewbits.io.loader import load_generation_config
-from fewbits.execution.float_model import Original
-from fewbits.quantization.self_calibration import USUAL_TOKENS, own_text
+from fewbits.io.streaming import StreamedFloatModel
+from fewbits.kernels.backends import cpu_backend
 from fewbits.modules.meta_model import skeleton, skeleton_like
-from fewbits.io.streaming import StreamedOriginal
-from fewbits.execution.run_context import Worker, digest
+from fewbits.numeric.recipes import Recipe
+from fewbits.quantization.apply import apply_recipe
+from fewbits.quantization.self_calibration import USUAL_TOKENS, self_calibration_batches
+from fewbits.quantization.statistics import Calibration
 from fewbits.tensors.core.devices import as_device
+from fewbits.utils.versions import RELEASE
 
 _USUAL_CONTEXT = 512
 _MOST_HELD_BYTES = 2 * 10**9  # of an original in float32
@@ -49,7 +54,7 @@ def physical_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-class Subject:
+class SourceModel:
     """Making one checks all that can be checked without the weights.
 
     method: None is the best that the samples allow.
@@ -74,7 +79,7 @@ class Subject:
         load_generation_config(self.skeleton, source)
         self.is_causal = is_causal(self.skeleton)
         self._takes_text = self.skeleton.main_input_name == "input_ids"
-        self.tokenizer = load.load_tokenizer(source) if self._takes_text else None
+        self.tokenizer = load_tokenizer(source) if self._takes_text else None
 
         longest = longest_context(self.config) if self._takes_text else None
         self.context = samples.context or min(_USUAL_CONTEXT, longest or _USUAL_CONTEXT)
@@ -136,12 +141,12 @@ class Subject:
         check_inputs(self.skeleton, batches)
         return batches
 
-    def open(self) -> Original:
+    def open(self) -> FloatModel:
         """Afterwards `skeleton` has the ties that the weights really have."""
         if self._stream:
-            original: Original = StreamedOriginal(self.source, self.config, self.device)
+            original: FloatModel = StreamedFloatModel(self.source, self.config, self.device)
         else:
-            original = Original(load.load_original(self.source, self.config, self.device))
+            original = FloatModel(load.load_original(self.source, self.config, self.device))
         original.check_values()
         self.skeleton = skeleton_like(original.model)
         return original
@@ -150,7 +155,7 @@ class Subject:
         """Changes if the model does."""
         files = weight_files(self.source)
         stamps = [(f.resolve().name, f.stat().st_size, f.stat().st_mtime_ns) for f in files]
-        return digest(stamps, self.config.to_json_string(), self.device.type, fewbits.__version__)
+        return digest(stamps, self.config.to_json_string(), self.device.type, RELEASE)
 
     def stored_bytes(self) -> int:
         """Of the parameters, in the dtypes that they came in. A tied one counts once."""
@@ -161,7 +166,7 @@ class Subject:
         return round(int(self.skeleton.num_parameters()) * itemsize)
 
     def calibration(
-        self, original: Original, worker: Worker, for_budget: bool = False
+        self, original: FloatModel, run_context: RunContext, for_budget: bool = False
     ) -> Calibration | None:
         """None for a model that was given no samples and cannot write any."""
         batches = self._guide
@@ -169,8 +174,25 @@ class Subject:
             tokens = self._calibration_tokens(1)
             if for_budget and not self._samples.calibration_tokens:
                 tokens = USUAL_TOKENS
-            batches = own_text(original, self.tokenizer, worker, tokens)
-        return Calibration(original, batches, worker) if batches else None
+            batches = self_calibration_batches(original, self.tokenizer, run_context, tokens)
+        return Calibration(original, batches, run_context) if batches else None
+
+    def quantized(
+        self,
+        original: FloatModel,
+        recipe: Recipe,
+        calibration: Calibration | None,
+        run_context: RunContext,
+    ) -> Any:
+        """Returns a quantized copy of the original, ready to run and to save."""
+        model = original.copy()
+        attach(model, *apply_recipe(model, original, recipe, self.method, calibration, run_context))
+        return model
+
+    def throughput_test(self) -> ThroughputTest:
+        return ThroughputTest(
+            self.batches, self.tokenizer if self.is_causal else None, self.config, self.context
+        )
 
     def decode(self, ids: Any) -> str:
         assert self.tokenizer is not None

@@ -9,10 +9,10 @@ from fewbits.cli import options, samples
 from fewbits.cli.render.terminal import console, print_json, working
 from fewbits.errors import InputError
 from fewbits.numeric import dtypes
-from fewbits.utils.files import staged
-from fewbits.numeric.formats import as_format
 from fewbits.numeric.choices import as_method
+from fewbits.numeric.formats import as_format
 from fewbits.numeric.recipes import Recipe
+from fewbits.utils.files import staged
 
 USUAL = "float32", "tf32", "bf16", "fp16", "e4m3", "e5m2", "int8", "int4", "nf4", "mxfp4"
 
@@ -69,14 +69,14 @@ def compare(
     from fewbits.cli.render import ranking
     from fewbits.cli.render.page import as_page
     from fewbits.workflows import compare
-    from fewbits.workflows.source_model import Samples, Subject
+    from fewbits.workflows.source_model import Samples, SourceModel
 
-    with working() as worker:
+    with working() as run_context:
         sampled = Samples(*given, context, max_tokens, calibration_tokens)
-        subject = Subject(model, sampled, method, device, stream)
+        source_model = SourceModel(model, sampled, method, device, stream)
         chosen = [compare.Candidate(*each) for each in sources.items()]
-        result = compare.compare(subject, chosen, html is not None, worker)
-    if not worker.ranks.is_first:
+        result = compare.compare(source_model, chosen, html is not None, run_context)
+    if not run_context.ranks.is_first:
         return
     text_name = samples.name_of(text, inputs)
     if as_json:

@@ -36,17 +36,18 @@ def convert(
     import torch
 
     from fewbits.checkpoints.gguf.file import GgufFile
+    from fewbits.checkpoints.tokenizers import find_tokenizer
     from fewbits.io import load
-    from fewbits.io.gguf import generation_config
-    from fewbits.modules import meta_model
     from fewbits.io.export import TARGETS
     from fewbits.io.export.fitting import make_exact
     from fewbits.io.export.target import Output
+    from fewbits.io.gguf import generation_config
     from fewbits.io.loader import load_generation_config
+    from fewbits.modules import meta_model
 
     target = TARGETS[kind]
     with quiet_libraries():
-        config, tokenizer = load.load_config(source), load.find_tokenizer(source)
+        config, tokenizer = load.load_config(source), find_tokenizer(source)
         if kind in ("fewbits", "compressed-tensors") and not load.is_quantized(config):
             raise InputError(f"{source} is not quantized; use `fewbits quantize --to {kind}`")
         load.refuse_adapter(source)

@@ -6,10 +6,17 @@ from typing import Annotated, Any
 from typer import Option
 
 from fewbits.cli import options
-from fewbits.cli.render.terminal import console, print_json, printable, quiet_libraries, short_types, table
+from fewbits.cli.render.terminal import (
+    console,
+    print_json,
+    printable,
+    quiet_libraries,
+    short_types,
+    table,
+)
 from fewbits.errors import InputError
 from fewbits.numeric.budgets import format_size, parse_size
-from fewbits.numeric.moments import as_state
+from fewbits.numeric.choices import as_state
 
 _USUAL_CONTEXT = 2048
 

@@ -63,10 +63,11 @@ def generate(
 
     import torch
 
-    from fewbits.io import load
+    from fewbits.checkpoints.tokenizers import load_tokenizer
     from fewbits.inference import chat
-    from fewbits.quantization.apply import quantize_model
     from fewbits.inference.fused_forward import describe_path
+    from fewbits.io import load
+    from fewbits.workflows.quantize_model import quantize_model
 
     tuning = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     sampling: dict[str, object] = {}
@@ -76,7 +77,7 @@ def generate(
     with quiet_libraries():
         config = load.load_config(model)
         chat.require_language_model(config, model)
-        tokenizer = load.load_tokenizer(model)
+        tokenizer = load_tokenizer(model)
         ids = chat.prompt_ids(tokenizer, prompt, config)
         changes_more = any([recipe_file, accumulate, *storage.values()])
         if not load.is_quantized(config):

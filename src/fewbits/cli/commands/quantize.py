@@ -88,19 +88,19 @@ def quantize(
     check_source(model := located(model))
 
     from fewbits.cli.render.summary import as_document, as_screen
-    from fewbits.io.export import TARGETS
-    from fewbits.workflows.quantize import Job
-    from fewbits.workflows.source_model import Samples, Subject
     from fewbits.execution.run_context import journal_of
+    from fewbits.io.export import TARGETS
+    from fewbits.workflows.quantize import QuantizeJob
+    from fewbits.workflows.source_model import Samples, SourceModel
 
-    with working() as worker:
+    with working() as run_context:
         sampled = Samples(*given, context, max_tokens, calibration_tokens)
-        subject = Subject(model, sampled, method, device, stream)
+        source_model = SourceModel(model, sampled, method, device, stream)
         keeps_embeddings = "embeddings" in asked or kind == "compressed-tensors"
-        job = Job(subject, recipe, budget, keeps_embeddings, TARGETS[kind])
-        if worker.ranks.is_first and journal_of(output).exists():
+        job = QuantizeJob(source_model, recipe, budget, keeps_embeddings, TARGETS[kind])
+        if run_context.ranks.is_first and journal_of(output).exists():
             complain(f"using what fits of the unfinished work in {journal_of(output)}", "resuming")
-        outcome = job.run(output, overwrite, worker)
+        outcome = job.run(output, overwrite, run_context)
     if outcome and as_json:
         print_json(as_document(outcome))
     elif outcome:

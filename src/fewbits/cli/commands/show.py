@@ -9,10 +9,10 @@ from rich.console import Group, RenderableType
 from typer import Argument, Option
 
 from fewbits.cli import options
+from fewbits.cli.render import dtype_facts
 from fewbits.cli.render.terminal import console, print_json, printable, table
 from fewbits.errors import InputError
 from fewbits.numeric import dtypes
-from fewbits.cli.render import dtype_facts
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType
 from fewbits.numeric.names import ALIASES, as_dtype
 from fewbits.numeric.rounding import nearest_code, value_of

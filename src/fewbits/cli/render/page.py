@@ -27,7 +27,7 @@ def as_page(comparison: Comparison, text_name: str) -> str:
         undefined=StrictUndefined,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    template = (files("fewbits.cli") / "page.html").read_text(encoding="utf-8")
+    template = (files("fewbits.cli.render") / "page.html").read_text(encoding="utf-8")
     headers, cells = ranking.cells(comparison)
     report, rows = comparison.rows[0].report, comparison.rows
     loss = "Weight error" if report.output_error is None else "Output error"

@@ -5,9 +5,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from fewbits.cli.render import dtype_facts
 from fewbits.errors import InputError
 from fewbits.numeric import dtypes
-from fewbits.cli.render import dtype_facts
 from fewbits.numeric.dtypes import DType
 from fewbits.utils.files import staged
 
@@ -50,7 +50,9 @@ def _draw_tradeoff(axes: Any, chosen: DType | None) -> None:
     shown = dict.fromkeys(filter(None, [*(dtypes.BUILT_IN[name] for name in _LANDMARKS), chosen]))
     at_point = defaultdict(list)
     for dtype in shown:
-        at_point[max(1, dtype_facts.binades(dtype)), max(1, dtype_facts.best_precision(dtype))].append(dtype)
+        at_point[
+            max(1, dtype_facts.binades(dtype)), max(1, dtype_facts.best_precision(dtype))
+        ].append(dtype)
     for point, here in at_point.items():
         colour = (
             "tab:red" if chosen in here else "tab:blue" if here[0].is_floating_point else "grey"

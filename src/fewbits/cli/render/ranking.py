@@ -8,8 +8,8 @@ from rich.text import Text
 
 from fewbits.cli.render.summary import report_figures
 from fewbits.cli.render.terminal import printable, table
-from fewbits.workflows.compare import Comparison, Row
 from fewbits.numeric.budgets import format_size
+from fewbits.workflows.compare import Comparison, Row
 
 
 def _kl(value: float) -> str:

@@ -10,12 +10,12 @@ from rich.table import Table
 from rich.text import Text
 
 from fewbits.cli.render.terminal import printable, short_types, table
-from fewbits.evaluation.size_breakdown import Packed
-from fewbits.workflows.quantize import Outcome
 from fewbits.evaluation.report import Report
+from fewbits.evaluation.size_breakdown import Packed
 from fewbits.evaluation.throughput import QUESTION, Run
 from fewbits.numeric.budgets import format_size
 from fewbits.numeric.formats import Format
+from fewbits.workflows.quantize import Outcome
 
 
 def report_figures(report: Report) -> dict[str, object]:

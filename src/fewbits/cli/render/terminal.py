@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 if TYPE_CHECKING:
-    from fewbits.execution.run_context import Worker
+    from fewbits.execution.run_context import RunContext
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -82,15 +82,15 @@ def quiet_libraries() -> Iterator[None]:
 
 
 @contextmanager
-def working() -> Iterator["Worker"]:
+def working() -> Iterator["RunContext"]:
     """With the other ranks, under torchrun; then only the first shows progress and warnings."""
     from fewbits.execution.distributed import under_torchrun
-    from fewbits.execution.run_context import Worker, untracked
+    from fewbits.execution.run_context import RunContext, untracked
 
     with quiet_libraries(), under_torchrun() as ranks:
         if not ranks.is_first:
             warnings.simplefilter("ignore")
-        yield Worker(track if ranks.is_first else untracked, ranks)
+        yield RunContext(track if ranks.is_first else untracked, ranks)
 
 
 def _only_downloads(make_bar: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -12,11 +12,19 @@ from fewbits.checkpoints.assembly import take_apart, to_torch
 from fewbits.checkpoints.foreign import compressed_tensors_writer as writer
 from fewbits.checkpoints.foreign import vllm
 from fewbits.errors import InputError
-from fewbits.modules import meta_model
 from fewbits.io.export.floats import Float
-from fewbits.io.export.target import Obstacle, Output, describe_storage, input_width, is_wide_float, scaled_weight
+from fewbits.io.export.target import (
+    Obstacle,
+    Output,
+    describe_storage,
+    input_width,
+    is_wide_float,
+    scaled_weight,
+)
+from fewbits.modules import meta_model
+from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.numeric.formats import Format
-from fewbits.modules.parameters import Slot, slots
+from fewbits.tensors.core.weights import arithmetic_of, storage_of
 
 
 class CompressedTensors(Float):
@@ -25,13 +33,13 @@ class CompressedTensors(Float):
 
     def check(self, skeleton: Any, tokenizer: Any) -> None:
         # Experts cannot stay floats either: transformers takes for granted that they are packed.
-        if experts := [slot.name for slot in slots(skeleton) if slot.kind == "experts"]:
+        if experts := [ref.name for ref in parameter_refs(skeleton) if ref.kind == "experts"]:
             raise InputError(
                 f"fewbits writes no experts to compressed-tensors, and {experts[0]} holds some; "
                 "use --to fewbits or float"
             )
         obstacles = self.obstacles(skeleton)
-        weights = [slot.name for slot in slots(skeleton) if slot.role == "weights"]
+        weights = [ref.name for ref in parameter_refs(skeleton) if ref.role == "weights"]
         if weights and all(name in obstacles for name in weights):
             raise InputError(
                 f"{weights[0]} and every other weight would stay a float, since "
@@ -42,12 +50,12 @@ class CompressedTensors(Float):
         head, text = skeleton.get_output_embeddings(), _text_modules(skeleton)
         stored = _stored_names(skeleton)
 
-        def obstacle(slot: Slot) -> Obstacle | None:
-            module, name = slot.places[0].module, slot.places[0].module_name
-            if not isinstance(module, nn.Linear) or slot.role == "embeddings":
+        def obstacle(ref: ParameterRef) -> Obstacle | None:
+            module, name = ref.places[0].module, ref.places[0].module_name
+            if not isinstance(module, nn.Linear) or ref.role == "embeddings":
                 kind = type(module).__name__
                 return Obstacle(f"compressed-tensors packs Linear layers alone, not {kind}")
-            if len(slot.places) > 1:
+            if len(ref.places) > 1:
                 return Obstacle("compressed-tensors cannot tie packed layers")
             if name not in stored:
                 return Obstacle("transformers rearranges this weight when it saves and loads")
@@ -59,7 +67,7 @@ class CompressedTensors(Float):
                 return Obstacle("outside the language model, an override must name a layer", True)
             return None
 
-        found = {slot.name: obstacle(slot) for slot in slots(skeleton) if slot.role}
+        found = {ref.name: obstacle(ref) for ref in parameter_refs(skeleton) if ref.role}
         return {name: each for name, each in found.items() if each}
 
     def holds(self, format: Format, cols: int) -> bool:
@@ -68,24 +76,24 @@ class CompressedTensors(Float):
     def nearest(self, format: Format, cols: int) -> Format:
         return vllm.nearest(format, cols)
 
-    def family(self, slot: Slot) -> str:
-        return vllm.fused_family(slot.places[0].module_name) if slot.kind == "matrix" else slot.name
+    def family(self, ref: ParameterRef) -> str:
+        return vllm.fused_family(ref.places[0].module_name) if ref.kind == "matrix" else ref.name
 
     def scheme(self, format: Format | None) -> object:
         return writer.arguments(format) if format and format.is_scaled else None
 
-    def review(self, formats: Mapping[Slot, Format], compute: Format | None) -> None:
-        if not (scaled := {slot: format for slot, format in formats.items() if format.is_scaled}):
+    def review(self, formats: Mapping[ParameterRef, Format], compute: Format | None) -> None:
+        if not (scaled := {ref: format for ref, format in formats.items() if format.is_scaled}):
             raise InputError("no linear layer of this model has scales; use --to float")
-        doubts = {self._doubt(slot, format, compute): slot for slot, format in scaled.items()}
+        doubts = {self._doubt(ref, format, compute): ref for ref, format in scaled.items()}
         for doubt in filter(None, doubts):
             warnings.warn(doubt, stacklevel=1)
 
-    def _doubt(self, slot: Slot, format: Format, compute: Format | None) -> str | None:
-        is_fused = any(slot.places[0].module_name.endswith(members) for members in vllm.FUSED)
-        is_cut = format.block[0] == vllm.BLOCK and is_fused and len(slot.parameter) % vllm.BLOCK
+    def _doubt(self, ref: ParameterRef, format: Format, compute: Format | None) -> str | None:
+        is_fused = any(ref.places[0].module_name.endswith(members) for members in vllm.FUSED)
+        is_cut = format.block[0] == vllm.BLOCK and is_fused and len(ref.parameter) % vllm.BLOCK
         if not vllm.has_kernel(format) or is_cut:
-            nearest = self.nearest(format, input_width(slot))
+            nearest = self.nearest(format, input_width(ref))
             where = " in layers of these sizes" if is_cut else ""
             return (
                 f"transformers loads {format}, but vLLM has no kernel for it{where}; "
@@ -105,15 +113,15 @@ class CompressedTensors(Float):
             )
         return None
 
-    def flaw(self, family: list[Slot]) -> str | None:
-        weights = [weight for slot in family if (weight := scaled_weight(slot)) is not None]
-        for slot, weight in zip(family, weights, strict=False):
-            has_order = weight._cell.encoded.order is not None
-            if has_order or not self.holds(weight.format, input_width(slot)):
+    def flaw(self, family: list[ParameterRef]) -> str | None:
+        weights = [weight for ref in family if (weight := scaled_weight(ref)) is not None]
+        for ref, weight in zip(family, weights, strict=False):
+            has_order = storage_of(weight).order is not None
+            if has_order or not self.holds(weight.format, input_width(ref)):
                 return describe_storage(weight)
         if len({repr(self.scheme(weight.format)) for weight in weights}) > 1:
             return "vLLM joins it with layers that have another format"
-        outer_scales = (weight._cell.encoded.outer_scale for weight in weights)
+        outer_scales = (storage_of(weight).outer_scale for weight in weights)
         if len({float(scale) for scale in outer_scales if scale is not None}) > 1:
             return "vLLM joins it with layers that have another global scale"
         return None
@@ -121,10 +129,10 @@ class CompressedTensors(Float):
     def write(self, model: Any, output: Output) -> None:
         packed: dict[str, torch.Tensor] = {}
         schemes = {}
-        for slot in slots(model):
-            if (weight := scaled_weight(slot)) is not None:
-                module = slot.places[0].module_name
-                fields, compute = take_apart(weight), weight._arithmetic.compute
+        for ref in parameter_refs(model):
+            if (weight := scaled_weight(ref)) is not None:
+                module = ref.places[0].module_name
+                fields, compute = take_apart(weight), arithmetic_of(weight).compute
                 stored, schemes[module] = writer.write(fields, compute)
                 packed |= {f"{module}.{key}": to_torch(values) for key, values in stored.items()}
         state = self._state(model, [f"{module}.weight" for module in schemes]) | packed

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from fewbits.algorithms.methods import quantize_under, shared_outer_scale
 from fewbits.errors import InputError
-from fewbits.modules import meta_model
 from fewbits.io.export.target import Target, exact_values, input_width, is_wide_float, scaled_weight
-from fewbits.quantization.packing import as_weight
+from fewbits.modules import meta_model
+from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.recipes import Recipe, is_named
-from fewbits.modules.parameters import Slot, slots
 from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.weights import arithmetic_of, as_weight
 
 
 class Fitted(NamedTuple):
@@ -27,73 +27,79 @@ def fit_recipe(target: Target, skeleton: Any, recipe: Recipe, free: set[str]) ->
 
     free: the names of the weights whose formats a budget is to choose.
     """
-    members = [slot for slot in slots(skeleton) if slot.role]
-    formats = {slot: None if slot.name in free else slot.format_in(recipe) for slot in members}
-    packed = {slot: f for slot, f in formats.items() if f and not is_wide_float(f)}
+    members = [ref for ref in parameter_refs(skeleton) if ref.role]
+    formats = {ref: None if ref.name in free else ref.format_in(recipe) for ref in members}
+    packed = {ref: f for ref, f in formats.items() if f and not is_wide_float(f)}
     reasons = _structural_reasons(target, skeleton, recipe, packed, free)
-    packed = {slot: format for slot, format in packed.items() if slot.name not in reasons}
+    packed = {ref: format for ref, format in packed.items() if ref.name not in reasons}
     reasons |= _width_reasons(target, recipe, packed)
 
     for family in _families(target, members):
-        if floats := [slot.name for slot in family if slot.name in reasons]:
-            for slot in family:
-                if not is_named(recipe, slot.names) and (slot in packed or slot.name in free):
-                    reasons.setdefault(slot.name, reasons[floats[0]])
+        if floats := [ref.name for ref in family if ref.name in reasons]:
+            for ref in family:
+                if not is_named(recipe, ref.names) and (ref in packed or ref.name in free):
+                    reasons.setdefault(ref.name, reasons[floats[0]])
         _require_alike(target, family, formats, free, reasons)
     if not free:
         compute = recipe.compute if isinstance(recipe.compute, Format) else None
         target.review({s: f for s, f in packed.items() if s.name not in reasons}, compute)
     _warn_if_mostly_floats(members, reasons)
-    kept = {glob.escape(slot.names[0]): None for slot in members if slot.name in reasons}
+    kept = {glob.escape(ref.names[0]): None for ref in members if ref.name in reasons}
     return Fitted(replace(recipe, overrides={**kept, **recipe.overrides}), reasons)
 
 
 def _structural_reasons(
-    target: Target, skeleton: Any, recipe: Recipe, packed: dict[Slot, Format], free: set[str]
+    target: Target,
+    skeleton: Any,
+    recipe: Recipe,
+    packed: dict[ParameterRef, Format],
+    free: set[str],
 ) -> dict[str, str]:
     obstacles = target.obstacles(skeleton)
     reasons = {name: obstacle.reason for name, obstacle in obstacles.items() if name in free}
-    for slot, format in packed.items():
-        if (obstacle := obstacles.get(slot.name)) is None:
+    for ref, format in packed.items():
+        if (obstacle := obstacles.get(ref.name)) is None:
             continue
-        if not is_named(recipe, slot.names) and slot.role == "weights":
-            reasons[slot.name] = obstacle.reason
+        if not is_named(recipe, ref.names) and ref.role == "weights":
+            reasons[ref.name] = obstacle.reason
         elif not obstacle.yields_to_override:
-            raise _not_held(target, slot, f"{format}: {obstacle.reason}", as_format("bfloat16"))
+            raise _not_held(target, ref, f"{format}: {obstacle.reason}", as_format("bfloat16"))
     return reasons
 
 
-def _width_reasons(target: Target, recipe: Recipe, packed: dict[Slot, Format]) -> dict[str, str]:
+def _width_reasons(
+    target: Target, recipe: Recipe, packed: dict[ParameterRef, Format]
+) -> dict[str, str]:
     """A few weights whose rows are not whole groups stay floats. For most, that is an error."""
     unheld = {s: f for s, f in packed.items() if not target.holds(f, input_width(s))}
     is_most = 2 * _elements([*unheld]) > _elements([*packed])
     reasons = {}
-    for slot, format in unheld.items():
+    for ref, format in unheld.items():
         group = format.block[1]
-        if is_most or is_named(recipe, slot.names) or not (group and target.holds(format, group)):
-            raise _not_held(target, slot, str(format), target.nearest(format, input_width(slot)))
-        reasons[slot.name] = f"{target.name} needs rows of whole groups of {group}"
+        if is_most or is_named(recipe, ref.names) or not (group and target.holds(format, group)):
+            raise _not_held(target, ref, str(format), target.nearest(format, input_width(ref)))
+        reasons[ref.name] = f"{target.name} needs rows of whole groups of {group}"
     return reasons
 
 
-def _not_held(target: Target, slot: Slot, wanted: str, nearest: Format) -> InputError:
+def _not_held(target: Target, ref: ParameterRef, wanted: str, nearest: Format) -> InputError:
     return InputError(
-        f"{target.name} cannot hold {slot.name} in {wanted}; "
+        f"{target.name} cannot hold {ref.name} in {wanted}; "
         f"the nearest format that it can is {nearest}"
     )
 
 
 def _require_alike(
     target: Target,
-    family: list[Slot],
-    formats: dict[Slot, Format | None],
+    family: list[ParameterRef],
+    formats: dict[ParameterRef, Format | None],
     free: set[str],
     reasons: dict[str, str],
 ) -> None:
-    def storage(slot: Slot) -> tuple[object, str]:
-        if slot.name in free and slot.name not in reasons:
+    def storage(ref: ParameterRef) -> tuple[object, str]:
+        if ref.name in free and ref.name not in reasons:
             return ..., "left to the budget"
-        format = None if slot.name in reasons else formats[slot]
+        format = None if ref.name in reasons else formats[ref]
         return target.scheme(format), str(format or "a float")
 
     first, *others = family
@@ -105,11 +111,11 @@ def _require_alike(
             )
 
 
-def _warn_if_mostly_floats(members: list[Slot], reasons: dict[str, str]) -> None:
-    weights = [slot for slot in members if slot.role == "weights"]
-    floats = [slot for slot in weights if slot.name in reasons]
+def _warn_if_mostly_floats(members: list[ParameterRef], reasons: dict[str, str]) -> None:
+    weights = [ref for ref in members if ref.role == "weights"]
+    floats = [ref for ref in weights if ref.name in reasons]
     if 2 * _elements(floats) > _elements(weights):
-        largest = max(floats, key=lambda slot: slot.parameter.numel())
+        largest = max(floats, key=lambda ref: ref.parameter.numel())
         warnings.warn(
             f"{_elements(floats) / _elements(weights):.0%} of the weights stay floats, such as "
             f"{largest.name}: {reasons[largest.name]}",
@@ -117,14 +123,14 @@ def _warn_if_mostly_floats(members: list[Slot], reasons: dict[str, str]) -> None
         )
 
 
-def _elements(members: list[Slot]) -> int:
-    return sum(slot.parameter.numel() for slot in members)
+def _elements(members: list[ParameterRef]) -> int:
+    return sum(ref.parameter.numel() for ref in members)
 
 
-def _families(target: Target, members: list[Slot]) -> list[list[Slot]]:
+def _families(target: Target, members: list[ParameterRef]) -> list[list[ParameterRef]]:
     families = defaultdict(list)
-    for slot in members:
-        families[target.family(slot)].append(slot)
+    for ref in members:
+        families[target.family(ref)].append(ref)
     return [*families.values()]
 
 
@@ -139,22 +145,24 @@ class Requantized:
 def make_exact(target: Target, model: Any, may_requantize: bool) -> list[Requantized]:
     """Afterwards `target` can store every value. What it does not pack is decoded."""
     obstacles, changes = target.obstacles(meta_model.skeleton_like(model)), []
-    for family in _families(target, [slot for slot in slots(model) if slot.role]):
-        is_mixed = len({scaled_weight(slot) is None for slot in family}) > 1
-        if is_mixed or any(slot.name in obstacles for slot in family):
-            for slot in filter(lambda slot: scaled_weight(slot) is not None, family):
-                slot.set(exact_values(slot.parameter))
+    for family in _families(target, [ref for ref in parameter_refs(model) if ref.role]):
+        is_mixed = len({scaled_weight(ref) is None for ref in family}) > 1
+        if is_mixed or any(ref.name in obstacles for ref in family):
+            for ref in filter(lambda ref: scaled_weight(ref) is not None, family):
+                ref.set(exact_values(ref.parameter))
         elif flaw := target.flaw(family):
             changes += _requantize(target, family, flaw, may_requantize)
     names = {change.name for change in changes}
-    target.settle([slot for slot in slots(model) if slot.name in names])
-    packed = (slot for slot in slots(model) if isinstance(slot.parameter, Tensor))
-    target.review({slot: slot.parameter.format for slot in packed}, None)  # type: ignore[attr-defined]
+    target.settle([ref for ref in parameter_refs(model) if ref.name in names])
+    packed = (ref for ref in parameter_refs(model) if isinstance(ref.parameter, Tensor))
+    target.review({ref: ref.parameter.format for ref in packed}, None)  # type: ignore[attr-defined]
     return changes
 
 
-def _requantize(target: Target, family: list[Slot], flaw: str, may: bool) -> list[Requantized]:
-    weights = {slot: w for slot in family if isinstance(w := slot.parameter, Tensor)}
+def _requantize(
+    target: Target, family: list[ParameterRef], flaw: str, may: bool
+) -> list[Requantized]:
+    weights = {ref: w for ref in family if isinstance(w := ref.parameter, Tensor)}
     widest = max((weight.format for weight in weights.values()), key=lambda f: f.dtype.bits)
     cols = input_width(family[0])
     format = widest if target.holds(widest, cols) else target.nearest(widest, cols)
@@ -164,11 +172,11 @@ def _requantize(target: Target, family: list[Slot], flaw: str, may: bool) -> lis
             f"the nearest format is {format}. Pass --requantize to round them again, or "
             f"quantize the original with --to {target.name}"
         )
-    values = {slot: exact_values(weight) for slot, weight in weights.items()}
+    values = {ref: exact_values(weight) for ref, weight in weights.items()}
     outer_scale, changes = shared_outer_scale(values.values(), format), []
-    for slot, weight in weights.items():
-        again = quantize_under(outer_scale, values[slot], format, "search")
-        error = (again.dequantize() - values[slot]).norm() / values[slot].norm().clamp(min=1e-30)
-        changes.append(Requantized(slot.name, weight.format, format, float(error)))
-        slot.set(as_weight(again, weight._dtype, weight._arithmetic))
+    for ref, weight in weights.items():
+        again = quantize_under(outer_scale, values[ref], format, "search")
+        error = (again.dequantize() - values[ref]).norm() / values[ref].norm().clamp(min=1e-30)
+        changes.append(Requantized(ref.name, weight.format, format, float(error)))
+        ref.set(as_weight(again, weight.dtype, arithmetic_of(weight)))
     return changes

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-import fewbits
+from fewbits.checkpoints.native import narrowest
 from fewbits.checkpoints.outputs import EXPORTED_BY, require_replaceable
-from fewbits.io import load
-from fewbits.modules import meta_model
 from fewbits.io.export.target import Output, Target, exact_values
-from fewbits.io.hf_quantizer import narrowest
+from fewbits.io.save import fill
+from fewbits.modules import meta_model
 from fewbits.utils.files import staged
+from fewbits.utils.versions import RELEASE
 
 
 class Float(Target):
@@ -37,10 +37,10 @@ class Float(Target):
         self, model: Any, config: Any, state: dict[str, torch.Tensor], output: Output
     ) -> None:
         require_replaceable(output.path, self.name)
-        setattr(config, EXPORTED_BY, fewbits.__version__)
+        setattr(config, EXPORTED_BY, RELEASE)
         meta_model.declare_real_ties(model, config)
         shell = meta_model.skeleton(config).to(config.dtype)
         shell.config, shell.generation_config = config, getattr(model, "generation_config", None)
         shell.name_or_path = model.name_or_path
         with staged(output.path, output.overwrite) as temporary:
-            load.fill(temporary, shell, None, output.recipe, state)
+            fill(temporary, shell, None, output.recipe, state)

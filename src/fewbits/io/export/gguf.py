@@ -16,14 +16,21 @@ from fewbits.checkpoints.gguf import blocks
 from fewbits.checkpoints.outputs import recipe_file, require_replaceable
 from fewbits.checkpoints.sources import located
 from fewbits.errors import InputError
-from fewbits.io.gguf import generation_config, architecture
-from fewbits.checkpoints.gguf import tokenizer
-from fewbits.io.export.target import Output, Target, describe_storage, exact_values, input_width, is_wide_float, scaled_weight
-from fewbits.quantization.packing import as_weight
-from fewbits.utils.files import staged
+from fewbits.io.export.target import (
+    Output,
+    Target,
+    describe_storage,
+    exact_values,
+    input_width,
+    is_wide_float,
+    scaled_weight,
+)
+from fewbits.io.gguf import architecture, generation_config
+from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.numeric.formats import Format
-from fewbits.modules.parameters import Slot, slots
 from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.weights import arithmetic_of, as_weight, storage_of
+from fewbits.utils.files import staged
 
 
 class Gguf(Target):
@@ -53,12 +60,12 @@ class Gguf(Target):
     def nearest(self, format: Format, cols: int) -> Format:
         return blocks.nearest(format, cols)
 
-    def flaw(self, family: list[Slot]) -> str | None:
-        (slot,) = family
-        if not isinstance(weight := slot.parameter, Tensor):
+    def flaw(self, family: list[ParameterRef]) -> str | None:
+        (ref,) = family
+        if not isinstance(weight := ref.parameter, Tensor):
             return None
-        if not weight.format.is_scaled or self.holds(weight.format, input_width(slot)):
-            is_exact = weight._cell.encoded.order is None
+        if not weight.format.is_scaled or self.holds(weight.format, input_width(ref)):
+            is_exact = storage_of(weight).order is None
         else:
             is_exact = blocks.write(take_apart(weight)) is not None
         return None if is_exact else describe_storage(weight)
@@ -72,34 +79,34 @@ class Gguf(Target):
             header = Path(scratch, "header").stat().st_size
         return header + sum(2 * p.numel() for p in skeleton.parameters() if p.ndim == 1)
 
-    def settle(self, weights: list[Slot]) -> None:
+    def settle(self, weights: list[ParameterRef]) -> None:
         """One tiny scale makes all of a tensor's float32, but GGUF's are float16."""
-        for slot in weights:
-            weight = scaled_weight(slot)
-            if weight is not None and not self.holds(weight.format, input_width(slot)):
+        for ref in weights:
+            weight = scaled_weight(ref)
+            if weight is not None and not self.holds(weight.format, input_width(ref)):
                 fields = take_apart(weight)
                 if np.abs(fields.scale).max() > np.finfo(np.float16).max:
-                    raise InputError(f"{slot.name} is too large for GGUF's float16 scales")
+                    raise InputError(f"{ref.name} is too large for GGUF's float16 scales")
                 format = Format(fields.format, scale_dtype="float16")
                 narrow = replace(fields, format=format, scale=fields.scale.astype(np.float16))
-                slot.set(as_weight(assemble(narrow), weight._dtype, weight._arithmetic))
+                ref.set(as_weight(assemble(narrow), weight.dtype, arithmetic_of(weight)))
 
     def write(self, model: Any, output: Output) -> None:
         require_replaceable(output.path, self.name)
         writer, sizes = self._writer(model, output.tokenizer), Counter[str]()
         names = {ours: theirs for theirs, ours in architecture.names(model.config).items()}
-        for slot in slots(model):
-            if (weight := scaled_weight(slot)) is None:
-                kind, rows = blocks.write_floats(exact_values(slot.parameter).float().numpy())
+        for ref in parameter_refs(model):
+            if (weight := scaled_weight(ref)) is None:
+                kind, rows = blocks.write_floats(exact_values(ref.parameter).float().numpy())
             else:
-                blocks = blocks.write(take_apart(weight))
-                assert blocks is not None
-                kind, rows = blocks
-            order = architecture.row_order(model.config, slot.name, len(rows))
+                written = blocks.write(take_apart(weight))
+                assert written is not None
+                kind, rows = written
+            order = architecture.row_order(model.config, ref.name, len(rows))
             writer.add_tensor(
-                names[slot.name], rows if order is None else rows[order], raw_dtype=kind
+                names[ref.name], rows if order is None else rows[order], raw_dtype=kind
             )
-            sizes[kind.name] += slot.parameter.numel()
+            sizes[kind.name] += ref.parameter.numel()
         commonest = sizes.most_common(1)[0][0]
         kinds = library.LlamaFileType
         writer.add_file_type(

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fewbits.io import load
+from fewbits.io.save import write_folder
+from fewbits.modules.parameters import ParameterRef
 from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import Recipe
-from fewbits.modules.parameters import Slot
 from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.weights import storage_of
 
 
 @dataclass(frozen=True)
@@ -54,18 +55,18 @@ class Target:
     def nearest(self, format: Format, cols: int) -> Format:
         return format
 
-    def family(self, slot: Slot) -> str:
+    def family(self, ref: ParameterRef) -> str:
         """Weights of one family must be stored alike."""
-        return slot.name
+        return ref.name
 
     def scheme(self, format: Format | None) -> object:
         """Equal for formats that count as alike."""
         return format
 
-    def review(self, formats: Mapping[Slot, Format], compute: Format | None) -> None:
+    def review(self, formats: Mapping[ParameterRef, Format], compute: Format | None) -> None:
         """Raises or warns if its runtime would not compute what fewbits does with these."""
 
-    def flaw(self, family: list[Slot]) -> str | None:
+    def flaw(self, family: list[ParameterRef]) -> str | None:
         """What keeps it from storing the exact values of a family of packed weights."""
         return None
 
@@ -73,19 +74,19 @@ class Target:
         """At most what its weight files take beyond ours."""
         return 0
 
-    def settle(self, weights: list[Slot]) -> None:
+    def settle(self, weights: list[ParameterRef]) -> None:
         """Changes what quantizing left in a form that it cannot hold."""
 
     def write(self, model: Any, output: Output) -> None:
-        load.write_folder(model, output.path, None, output.overwrite, output.recipe)
+        write_folder(model, output.path, None, output.overwrite, output.recipe)
 
 
-def input_width(slot: Slot) -> int:
-    return slot.as_matrix(slot.parameter.detach()).shape[-1]
+def input_width(ref: ParameterRef) -> int:
+    return ref.as_matrix(ref.parameter.detach()).shape[-1]
 
 
-def scaled_weight(slot: Slot) -> Tensor | None:
-    weight = slot.parameter
+def scaled_weight(ref: ParameterRef) -> Tensor | None:
+    weight = ref.parameter
     return weight if isinstance(weight, Tensor) and weight.format.is_scaled else None
 
 
@@ -104,5 +105,5 @@ def is_wide_float(format: Format) -> bool:
 
 
 def describe_storage(weight: Tensor) -> str:
-    has_order = weight._cell.encoded.order is not None
+    has_order = storage_of(weight).order is not None
     return f"{weight.format}, in an order of its own" if has_order else str(weight.format)

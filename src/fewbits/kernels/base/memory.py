@@ -22,7 +22,7 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32, replace: bool = False
     return tensor
 
 
-def release_spare(freed: int = _SLAB) -> None:
+def release_free_memory(freed: int = _SLAB) -> None:
     """Gives freed memory back to the system. It is not worth the time after freeing little."""
     if freed >= _HUGE_PAGE:
         _core.release_freed_memory()
@@ -34,7 +34,7 @@ def empty_like(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 @contextmanager
-def side_by_side() -> Iterator[None]:
+def contiguous_allocations() -> Iterator[None]:
     """The weights that are tiled meanwhile share huge pages, and are freed together."""
     token = _spare.set([empty(0, dtype=torch.uint8)])
     try:

@@ -8,10 +8,10 @@ import torch
 
 from fewbits.errors import InputError
 from fewbits.kernels import cpu
-from fewbits.kernels.ops import fused
 from fewbits.kernels.backends import backend_for, round_to
 from fewbits.kernels.base.interface import NEAREST, Rounding, Scaling
 from fewbits.kernels.base.packing import grouped, row_bytes
+from fewbits.kernels.ops import fused
 from fewbits.numeric.dtypes import FloatDType, IntDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.rounding import saturates_by_default

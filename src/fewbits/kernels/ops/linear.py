@@ -6,9 +6,9 @@ import torch
 
 from fewbits.kernels import cpu
 from fewbits.kernels.backends import backend_for, round_to, why_no_triton
-from fewbits.kernels.storage.encoded import Encoded
 from fewbits.kernels.base.hardware import multiplies_in
 from fewbits.kernels.base.interface import Rounding
+from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import FloatDType
 from fewbits.numeric.formats import Format

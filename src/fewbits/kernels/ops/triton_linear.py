@@ -7,14 +7,21 @@ from typing import Any
 
 import torch
 
+from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.kernels.cpu import has_int8_linear
+from fewbits.kernels.ops.linear import round_operand
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.kernels.triton import elementwise, products
 from fewbits.kernels.triton.backend import by_groups
 from fewbits.kernels.triton.elements import Element, element_of, table_of
-from fewbits.kernels.triton.launch import aligned, capability, ceil_div, launch, power_of_two, processors
-from fewbits.kernels.ops.linear import round_operand
-from fewbits.kernels.base.torch_types import TORCH_DTYPES
+from fewbits.kernels.triton.launch import (
+    aligned,
+    capability,
+    ceil_div,
+    launch,
+    power_of_two,
+    processors,
+)
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import code_type, int8_table
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType

@@ -6,12 +6,12 @@ from collections.abc import Callable
 import torch
 
 from fewbits.kernels.backends import backend_for
-from fewbits.kernels.cpu import CpuBackend
 from fewbits.kernels.base.exact import as_float64, exact_integers
 from fewbits.kernels.base.interface import Rounding
 from fewbits.kernels.base.memory import empty_like
-from fewbits.kernels.reference import rounds_away
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
+from fewbits.kernels.cpu import CpuBackend
+from fewbits.kernels.reference import rounds_away
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType, IntDType
 from fewbits.numeric.names import as_dtype

@@ -10,10 +10,10 @@ from torch.utils import _pytree as pytree
 
 from fewbits.kernels import cpu
 from fewbits.kernels.backends import backend_for
-from fewbits.kernels.storage.blocks import Blocks
 from fewbits.kernels.base.interface import NEAREST, Scaling
 from fewbits.kernels.base.packing import row_bytes, unpack
 from fewbits.kernels.base.tracing import is_traced, one_node
+from fewbits.kernels.storage.blocks import Blocks
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType, IntDType
 from fewbits.numeric.formats import Format

@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 
 from fewbits.kernels.base import adamw
+from fewbits.kernels.base.interface import AdamStep
 from fewbits.kernels.triton.codec import bits_of, float_of, mix, values_of, widen
 from fewbits.kernels.triton.elements import element_of
 from fewbits.kernels.triton.launch import ceil_div, launch
-from fewbits.kernels.base.interface import AdamStep
 
 _BLOCK = tl.constexpr(adamw.BLOCK)
 _LEAST_SCALE = tl.constexpr(adamw.LEAST_SCALE)
@@ -28,17 +28,14 @@ def _read(
     codes = tl.load(at, mask)
     if E.bits > 8:
         return tl.where(mask, widen(codes), 0)
+    codes = tl.where(mask, codes.to(tl.int32), 0)
+    if E.kind == "integer":
+        size = float_of(tl.maximum(bits_of(tl.abs(codes).to(tl.float32)) - _HALF_OF_ONE, 0) << 1)
+        values = tl.where(codes < 0, -size, size)
     else:
-        codes = tl.where(mask, codes.to(tl.int32), 0)
-        if E.kind == "integer":
-            size = float_of(
-                tl.maximum(bits_of(tl.abs(codes).to(tl.float32)) - _HALF_OF_ONE, 0) << 1
-            )
-            values = tl.where(codes < 0, -size, size)
-        else:
-            values = values_of(codes, None, E)
-        exponents = tl.load(scales, is_block, 0).to(tl.int32)
-        return values * float_of(tl.maximum(exponents - TOP, 0) << 23)
+        values = values_of(codes, None, E)
+    exponents = tl.load(scales, is_block, 0).to(tl.int32)
+    return values * float_of(tl.maximum(exponents - TOP, 0) << 23)
 
 
 @triton.jit
@@ -66,10 +63,9 @@ def _scaled_codes(
         root = tl.minimum(bits_of(size), (bits_of(size) >> 1) + _HALF_OF_ONE)
         codes = float_of(root + (16 << 23)).to(tl.int32) + noise >> 16
         return tl.where(x < 0, -codes, codes)
-    else:
-        small = (tl.minimum(size, 2.0**-6) * 2.0**25).to(tl.int32) + noise >> 16
-        normal = (bits_of(size) + (noise << 4) >> 20) - (120 << 3)
-        return tl.where(size < 2.0**-6, small, normal) | tl.where(x < 0, 128, 0)
+    small = (tl.minimum(size, 2.0**-6) * 2.0**25).to(tl.int32) + noise >> 16
+    normal = (bits_of(size) + (noise << 4) >> 20) - (120 << 3)
+    return tl.where(size < 2.0**-6, small, normal) | tl.where(x < 0, 128, 0)
 
 
 @triton.jit

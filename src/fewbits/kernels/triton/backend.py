@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from fewbits.kernels.triton import adamw, elementwise
-from fewbits.kernels.triton.elements import element_of, table_of
-from fewbits.kernels.triton.launch import aligned, ceil_div, launch, power_of_two
 from fewbits.kernels.base.interface import AdamStep, Expressed, Rounding, Scaling
 from fewbits.kernels.base.packing import reinterpret, row_bytes
 from fewbits.kernels.reference import ReferenceBackend
+from fewbits.kernels.triton import adamw, elementwise
+from fewbits.kernels.triton.elements import element_of, table_of
+from fewbits.kernels.triton.launch import aligned, ceil_div, launch, power_of_two
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import CodebookDType, DType
 

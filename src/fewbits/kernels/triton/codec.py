@@ -24,18 +24,16 @@ def float_of(bits: tl.tensor) -> tl.tensor:
 def widen(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.bfloat16:  # by hand, since the interpreter has no bfloat16 arithmetic
         return float_of(x.to(tl.int16, bitcast=True).to(tl.int32) << 16)
-    else:
-        return x.to(tl.float32)
+    return x.to(tl.float32)
 
 
 @triton.jit
 def narrow(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     """From float32, to the nearest."""
-    if IS_INTERPRETED and TYPE == tl.bfloat16:
+    if IS_INTERPRETED and tl.bfloat16 == TYPE:
         bits = tl.where(x == x, bits_of(x), _NAN)
         return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.int16).to(TYPE, bitcast=True)
-    else:
-        return x.to(TYPE)
+    return x.to(TYPE)
 
 
 @triton.jit
@@ -57,9 +55,9 @@ def uniform(index: tl.tensor, seed: tl.tensor) -> tl.tensor:
 def _look_up(at: tl.tensor) -> tl.tensor:
     if IS_INTERPRETED:
         return tl.load(at)
-    else:  # the compiler would send the codes through shared memory, to lay them out for a load
-        read: tl.constexpr = "ld.global.nc.f32 $0, [$1];"
-        return tl.inline_asm_elementwise(read, "=f,l", [at.to(tl.int64)], tl.float32, True, 1)
+    # the compiler would send the codes through shared memory, to lay them out for a load
+    read: tl.constexpr = "ld.global.nc.f32 $0, [$1];"
+    return tl.inline_asm_elementwise(read, "=f,l", [at.to(tl.int64)], tl.float32, True, 1)
 
 
 @triton.jit
@@ -74,14 +72,13 @@ def gather_codes(
     """At any columns. `rows` points to where each row starts."""
     if BITS > 8:
         return tl.load(_words(rows, BITS) + cols, mask, 0).to(tl.int32)
-    elif BITS == 8:
+    if BITS == 8:
         return tl.load(rows + cols, mask, 0).to(tl.int32)
-    else:
-        at, shift = rows + (cols * BITS >> 3), (cols * BITS & 7).to(tl.int32)
-        word = tl.load(at, mask, 0).to(tl.int32)
-        if 8 % BITS != 0:
-            word |= tl.load(at + 1, mask & (shift + BITS > 8), 0).to(tl.int32) << 8
-        return word >> shift & (1 << BITS) - 1
+    at, shift = rows + (cols * BITS >> 3), (cols * BITS & 7).to(tl.int32)
+    word = tl.load(at, mask, 0).to(tl.int32)
+    if 8 % BITS != 0:
+        word |= tl.load(at + 1, mask & (shift + BITS > 8), 0).to(tl.int32) << 8
+    return word >> shift & (1 << BITS) - 1
 
 
 @triton.jit
@@ -91,9 +88,8 @@ def _fields(
     """Each word's COUNT fields, STEP bits apart, side by side."""
     if COUNT == 1:
         return word.to(tl.int32) & (1 << BITS) - 1
-    else:
-        even = _fields(word, BITS, 2 * STEP, COUNT // 2)
-        return tl.interleave(even, _fields(word >> STEP, BITS, 2 * STEP, COUNT // 2))
+    even = _fields(word, BITS, 2 * STEP, COUNT // 2)
+    return tl.interleave(even, _fields(word >> STEP, BITS, 2 * STEP, COUNT // 2))
 
 
 @triton.jit
@@ -109,15 +105,14 @@ def load_codes(
     if BITS >= 8:
         cols = (first + tl.arange(0, WIDTH))[None, :]
         return gather_codes(rows, cols, cols < width, BITS)
-    else:
-        BYTES: tl.constexpr = BITS // (BITS & -BITS)  # the fewest that hold whole codes
-        COUNT: tl.constexpr = 8 * BYTES // BITS
-        start = tl.multiple_of(first // COUNT, WIDTH // COUNT)
-        at = ((start + tl.arange(0, WIDTH // COUNT)) * BYTES)[None, :]
-        word = tl.load(rows + at, at < row_bytes, 0).to(tl.int64 if BYTES > 3 else tl.int32)
-        for i in tl.static_range(1, BYTES):
-            word |= tl.load(rows + at + i, at + i < row_bytes, 0).to(word.dtype) << 8 * i
-        return _fields(word, BITS, BITS, COUNT)
+    BYTES: tl.constexpr = BITS // (BITS & -BITS)  # the fewest that hold whole codes
+    COUNT: tl.constexpr = 8 * BYTES // BITS
+    start = tl.multiple_of(first // COUNT, WIDTH // COUNT)
+    at = ((start + tl.arange(0, WIDTH // COUNT)) * BYTES)[None, :]
+    word = tl.load(rows + at, at < row_bytes, 0).to(tl.int64 if BYTES > 3 else tl.int32)
+    for i in tl.static_range(1, BYTES):
+        word |= tl.load(rows + at + i, at + i < row_bytes, 0).to(word.dtype) << 8 * i
+    return _fields(word, BITS, BITS, COUNT)
 
 
 @triton.jit
@@ -153,36 +148,34 @@ def values_of(codes: tl.tensor, table: tl.tensor, E: tl.constexpr) -> tl.tensor:
     """Float32."""
     if E.kind == "integer":  # the last bits of 2^23 count in ones, which saves a conversion
         return float_of(codes ^ (0x4B000000 - E.low)) - (2.0**23 - E.low)
-    elif E.kind == "codebook":
+    if E.kind == "codebook":
         return _look_up(table + codes)
-    elif E.kind == "exponent":
+    if E.kind == "exponent":
         return float_of(tl.where(codes == E.nan_code, _NAN, tl.maximum(codes << 23, 1 << 22)))
-    elif E.hardware == "float16":
+    if E.hardware == "float16":
         return codes.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-    elif E.hardware != "":
+    if E.hardware != "":
         return float_of(codes << 32 - E.bits)
-    else:
-        magnitude = codes >> E.padding & (1 << E.sign_shift) - 1
-        # In float32's places, the fields give the value but for the bias, subnormals included.
-        bits = bits_of(float_of(magnitude << 23 - E.mantissa_bits) * 2.0 ** (127 - E.bias))
-        if E.infinity_code >= 0:
-            bits = tl.where(magnitude > E.max_code, _NAN, bits)
-            bits = tl.where(magnitude == E.infinity_code, _INFINITY, bits)
-        elif E.nan_code == 1 << E.sign_shift:
-            bits = tl.where(codes << 32 - E.bits == _SIGN, _NAN, bits)
-        elif E.nan_code >= 0:
-            bits = tl.where(magnitude == E.nan_code, _NAN, bits)
-        return float_of(bits | codes << 32 - E.bits & _SIGN)
+    magnitude = codes >> E.padding & (1 << E.sign_shift) - 1
+    # In float32's places, the fields give the value but for the bias, subnormals included.
+    bits = bits_of(float_of(magnitude << 23 - E.mantissa_bits) * 2.0 ** (127 - E.bias))
+    if E.infinity_code >= 0:
+        bits = tl.where(magnitude > E.max_code, _NAN, bits)
+        bits = tl.where(magnitude == E.infinity_code, _INFINITY, bits)
+    elif E.nan_code == 1 << E.sign_shift:
+        bits = tl.where(codes << 32 - E.bits == _SIGN, _NAN, bits)
+    elif E.nan_code >= 0:
+        bits = tl.where(magnitude == E.nan_code, _NAN, bits)
+    return float_of(bits | codes << 32 - E.bits & _SIGN)
 
 
 @triton.jit
 def _rounds_inward(negative: tl.tensor, MODE: tl.constexpr) -> tl.tensor:
     if MODE == "up":
         return negative
-    elif MODE == "down":
+    if MODE == "down":
         return ~negative
-    else:
-        return tl.full(negative.shape, MODE == "toward_zero", tl.int1)
+    return tl.full(negative.shape, MODE == "toward_zero", tl.int1)
 
 
 @triton.jit
@@ -214,18 +207,17 @@ def _float_magnitudes(
         RULER: tl.constexpr = 128 - E.bias + DROPPED << 23
         small = bits_of(float_of(size) + float_of(tl.full((), RULER, tl.int32))) - RULER
         return tl.where(rebased < 1 << 23, small, normal)
-    else:
-        LOWEST: tl.constexpr = 1 - E.bias
-        TOP: tl.constexpr = LOWEST + (E.max_code >> E.mantissa_bits)
-        exponent = tl.minimum(tl.maximum((size >> 23) - 127, LOWEST), TOP if TOP < 127 else 127)
-        scaled = float_of(tl.minimum(size, _INFINITY - 1)) * float_of(128 - exponent << 23)
-        steps = tl.minimum(scaled, 4.0) * 2.0 ** (E.mantissa_bits - 1)
-        whole = steps.to(tl.int32)
-        fraction = steps - whole.to(tl.float32)
-        if E.kind == "exponent":  # code 0 is half of code 1, not zero
-            fraction = tl.where(whole == 0, 2 * fraction - 1, fraction)
-        codes = (exponent - LOWEST << E.mantissa_bits) + whole
-        return codes + _rounds_away(fraction, codes, bits_of(x) < 0, noise, MODE)
+    LOWEST: tl.constexpr = 1 - E.bias
+    TOP: tl.constexpr = LOWEST + (E.max_code >> E.mantissa_bits)
+    exponent = tl.minimum(tl.maximum((size >> 23) - 127, LOWEST), TOP if TOP < 127 else 127)
+    scaled = float_of(tl.minimum(size, _INFINITY - 1)) * float_of(128 - exponent << 23)
+    steps = tl.minimum(scaled, 4.0) * 2.0 ** (E.mantissa_bits - 1)
+    whole = steps.to(tl.int32)
+    fraction = steps - whole.to(tl.float32)
+    if E.kind == "exponent":  # code 0 is half of code 1, not zero
+        fraction = tl.where(whole == 0, 2 * fraction - 1, fraction)
+    codes = (exponent - LOWEST << E.mantissa_bits) + whole
+    return codes + _rounds_away(fraction, codes, bits_of(x) < 0, noise, MODE)
 
 
 @triton.jit
@@ -273,13 +265,12 @@ def codes_of(
         wanted = tl.where(x < 0, -whole, whole) + zero_point
         codes = tl.minimum(tl.maximum(wanted, E.low), E.low + (1 << E.bits) - 1)
         return codes & (1 << E.bits) - 1, x != x if SATURATE else (x != x) | (codes != wanted)
-    elif E.kind == "codebook":
+    if E.kind == "codebook":
         ranks = tl.zeros(x.shape, tl.int32)
         for i in range(E.size - 1):
             ranks += (x > tl.load(table + 256 + i)).to(tl.int32)
         return _look_up(table + 512 + ranks).to(tl.int32), x != x
-    else:
-        return _float_codes(x, noise, E, MODE, SATURATE)
+    return _float_codes(x, noise, E, MODE, SATURATE)
 
 
 @triton.jit

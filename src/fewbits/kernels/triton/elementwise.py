@@ -3,7 +3,19 @@
 import triton
 import triton.language as tl
 
-from fewbits.kernels.triton.codec import bits_of, codes_of, divide, float_of, load_codes, narrow, nearest_codes, store_codes, uniform, values_of, widen
+from fewbits.kernels.triton.codec import (
+    bits_of,
+    codes_of,
+    divide,
+    float_of,
+    load_codes,
+    narrow,
+    nearest_codes,
+    store_codes,
+    uniform,
+    values_of,
+    widen,
+)
 
 
 @triton.jit
@@ -24,8 +36,7 @@ def _of_groups(
     """A GROUP of 0 is the whole row."""
     if GROUP == 0:
         return tl.load(per_group + rows)
-    else:
-        return tl.load(per_group + rows * tl.cdiv(width, GROUP) + cols // GROUP, cols < width, 0)
+    return tl.load(per_group + rows * tl.cdiv(width, GROUP) + cols // GROUP, cols < width, 0)
 
 
 @triton.jit(do_not_specialize=["height", "seed"])

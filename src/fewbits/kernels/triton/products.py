@@ -7,7 +7,14 @@
 import triton
 import triton.language as tl
 
-from fewbits.kernels.triton.codec import codes_of, gather_codes, load_codes, narrow, values_of, widen
+from fewbits.kernels.triton.codec import (
+    codes_of,
+    gather_codes,
+    load_codes,
+    narrow,
+    values_of,
+    widen,
+)
 from fewbits.kernels.triton.launch import IS_INTERPRETED
 
 
@@ -33,15 +40,14 @@ def _per_group(
     if W.groups == 1 or W.group % WIDTH == 0:
         group = tl.zeros((1, 1), tl.int32) + first // W.group
         return _of_groups(part, rows, group, E, W)
-    elif WIDTH % W.group == 0:
+    if WIDTH % W.group == 0:
         COUNT: tl.constexpr = WIDTH // W.group
         group = (tl.multiple_of(first // W.group, COUNT) + tl.arange(0, COUNT))[None, :]
         values = _of_groups(part, rows, group, E, W)
         spread = tl.broadcast_to(values[:, :, None], (rows.shape[0], COUNT, W.group))
         return tl.reshape(spread, (rows.shape[0], WIDTH))
-    else:
-        group = ((first + tl.arange(0, WIDTH)) // W.group)[None, :]
-        return _of_groups(part, rows, group, E, W)
+    group = ((first + tl.arange(0, WIDTH)) // W.group)[None, :]
+    return _of_groups(part, rows, group, E, W)
 
 
 @triton.jit
@@ -107,16 +113,14 @@ def _span(index: tl.tensor, count: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 def _load(x: tl.tensor, mask: tl.tensor) -> tl.tensor:
     if IS_INTERPRETED and x.dtype.element_ty == tl.bfloat16:
         return tl.load(x.to(tl.pointer_type(tl.int16)), mask, 0).to(tl.bfloat16, bitcast=True)
-    else:
-        return tl.load(x, mask, 0.0)
+    return tl.load(x, mask, 0.0)
 
 
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     if IS_INTERPRETED and a.dtype == tl.bfloat16:
         return tl.dot(widen(a), widen(b), sums)
-    else:
-        return tl.dot(a, b, sums, input_precision=PRECISION)
+    return tl.dot(a, b, sums, input_precision=PRECISION)
 
 
 @triton.jit
@@ -207,12 +211,11 @@ def _as_operand(codes: tl.tensor, E: tl.constexpr, UNIT: tl.constexpr) -> tl.ten
     """Codes of one byte, as the tensor cores' instruction for UNIT takes them."""
     if UNIT == "float16":
         return values_of(codes.to(tl.int32), None, E).to(tl.float16)
-    elif UNIT == "int8":
+    if UNIT == "int8":
         return codes.to(tl.int8)
-    else:
-        return codes.to(tl.uint8).to(
-            tl.float8e4nv if E.mantissa_bits == 3 else tl.float8e5, bitcast=True
-        )
+    return codes.to(tl.uint8).to(
+        tl.float8e4nv if E.mantissa_bits == 3 else tl.float8e5, bitcast=True
+    )
 
 
 @triton.jit(do_not_specialize=["height"])

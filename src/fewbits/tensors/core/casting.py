@@ -5,16 +5,16 @@ from typing import Any
 import torch
 
 from fewbits.errors import InputTypeError
-from fewbits.kernels.ops import wide
 from fewbits.kernels.backends import backend_for
-from fewbits.kernels.storage.blocks import Blocks
-from fewbits.kernels.storage.encoded import Encoded
 from fewbits.kernels.base.exact import as_float64
 from fewbits.kernels.base.interface import Expressed, Rounding
 from fewbits.kernels.base.packing import reinterpret
+from fewbits.kernels.base.synchronization import all_true
 from fewbits.kernels.base.torch_types import FLOATS, TORCH_DTYPES
 from fewbits.kernels.base.tracing import one_node, traceable
-from fewbits.kernels.base.synchronization import is_so
+from fewbits.kernels.ops import wide
+from fewbits.kernels.storage.blocks import Blocks
+from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType
 from fewbits.numeric.formats import unscaled
@@ -78,7 +78,7 @@ def _cast(
         result, expressed = wide.cast_wide(_values(x), dtype, rounding)
     else:
         result, expressed = _encode(x, dtype, rounding)
-    if not is_so(expressed):
+    if not all_true(expressed):
         raise inexpressible(_values(x), dtype)
     if wide.is_wide(dtype):
         return result

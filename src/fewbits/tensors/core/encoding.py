@@ -6,10 +6,10 @@ import torch
 
 from fewbits.errors import InputError
 from fewbits.kernels.backends import backend_for
+from fewbits.kernels.base.interface import Rounding
+from fewbits.kernels.base.synchronization import all_true
 from fewbits.kernels.storage.blocks import Blocks
 from fewbits.kernels.storage.encoded import Encoded
-from fewbits.kernels.base.interface import Rounding
-from fewbits.kernels.base.synchronization import is_so
 from fewbits.numeric.dtypes import DType
 from fewbits.numeric.formats import Format, require_makeable, unscaled
 from fewbits.numeric.rounding import saturates_by_default
@@ -25,13 +25,13 @@ def measure(x: torch.Tensor, format: Format) -> tuple[torch.Tensor, Extents]:
     blocks = Blocks(require_makeable(format), tuple(x.shape))
     matrix = as_matrix(x, blocks)
     extents = Extents.of(matrix, blocks)
-    if not is_so(extents.largest.isfinite()):
+    if not all_true(extents.largest.isfinite()):
         count = int((~matrix.isfinite()).sum())
         raise InputError(
             f"cannot quantize non-finite values: {count} of {matrix.numel()} are NaN or "
             "infinite in float32"
         )
-    if format.dtype.min >= 0 and not format.asymmetric and not is_so(extents.low >= 0):
+    if format.dtype.min >= 0 and not format.asymmetric and not all_true(extents.low >= 0):
         raise InputError(f"{format} holds no negative values; use a signed type, or add :asym")
     return matrix, extents
 
@@ -42,7 +42,7 @@ def encode_unscaled(x: torch.Tensor, dtype: DType) -> Encoded:
     matrix = as_matrix(x, blocks, torch.float64 if x.dtype == torch.float64 else torch.float32)
     rounding = Rounding(saturate=saturates_by_default(dtype))
     codes, expressed = backend_for(matrix).encode(matrix, dtype, None, rounding)
-    if not is_so(expressed):
+    if not all_true(expressed):
         raise inexpressible(matrix, dtype)
     return Encoded(blocks.format, blocks.shape, codes)
 

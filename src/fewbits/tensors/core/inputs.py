@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from fewbits.errors import InputTypeError
-from fewbits.kernels.storage.encoded import Encoded
 from fewbits.kernels.base.packing import reinterpret
 from fewbits.kernels.base.torch_types import FLOATS
+from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric import dtypes
 from fewbits.numeric.formats import unscaled
 from fewbits.numeric.names import as_dtype

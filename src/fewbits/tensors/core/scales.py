@@ -9,10 +9,10 @@ import torch
 
 from fewbits.errors import InputError
 from fewbits.kernels.backends import backend_for, round_to
+from fewbits.kernels.base.interface import Rounding
+from fewbits.kernels.base.synchronization import all_true
 from fewbits.kernels.storage.blocks import Blocks
 from fewbits.kernels.storage.encoded import Encoded, encode_scaled
-from fewbits.kernels.base.interface import Rounding
-from fewbits.kernels.base.synchronization import is_so
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType
 from fewbits.numeric.formats import Format
@@ -117,7 +117,7 @@ def nearest_scales(
             fits = (exact >= 4 * scale_dtype.smallest_subnormal) & (exact <= scale_dtype.max)
             if widen_blocks_alone:
                 scale = scale.where(fits, exact)
-            elif not is_so(fits | (exact == 0)):
+            elif not all_true(fits | (exact == 0)):
                 scales, scale = scales.widened(), exact
         scales = replace(scales, scale=scale)
     return replace(scales, zero_point=extents.zero_points(scales.scale))

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 
 from fewbits.errors import InputError
-from fewbits.kernels.storage.blocks import Blocks
-from fewbits.kernels.storage.encoded import Encoded
 from fewbits.kernels.base.packing import reinterpret, row_bytes
 from fewbits.kernels.base.torch_types import FLOATS, TORCH_DTYPES
+from fewbits.kernels.storage.blocks import Blocks
+from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric.arithmetic import as_arithmetic
 from fewbits.numeric.formats import Format
-from fewbits.utils.versions import VERSION, require_known_version
 from fewbits.tensors.core.tensor import Cell, Tensor, whole_view, wrap
 from fewbits.tensors.core.views import View
+from fewbits.utils.versions import VERSION, require_known_version
 
 
 def part_layout(

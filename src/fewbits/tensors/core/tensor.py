@@ -9,13 +9,13 @@ import torch
 from torch._tensor_str import _tensor_str
 
 from fewbits.errors import InputTypeError
-from fewbits.kernels.storage.encoded import Encoded
 from fewbits.kernels.base.tracing import is_traced
-from fewbits.numeric import layouts
+from fewbits.kernels.storage.encoded import Encoded
+from fewbits.numeric import choices
 from fewbits.numeric.arithmetic import PLAIN, Arithmetic
+from fewbits.numeric.choices import StorageLayout
 from fewbits.numeric.dtypes import DType, IntDType
 from fewbits.numeric.formats import Format
-from fewbits.numeric.layouts import StorageLayout
 from fewbits.tensors.core import views
 from fewbits.tensors.core.devices import as_device
 from fewbits.tensors.core.encoding import encode_nearest, reencode
@@ -60,7 +60,7 @@ class Tensor(torch.Tensor):
 
     @property
     def storage_layout(self) -> StorageLayout:
-        return layouts.packed if self._cell.encoded.tiled_for is None else layouts.tiled
+        return choices.packed if self._cell.encoded.tiled_for is None else choices.tiled
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
@@ -170,7 +170,7 @@ class Tensor(torch.Tensor):
 
     def _in_layout(self, layout: StorageLayout) -> torch.Tensor:
         encoded = self._cell.encoded
-        moved = encoded.tiled() if layout is layouts.tiled else encoded.packed()
+        moved = encoded.tiled() if layout is choices.tiled else encoded.packed()
         if moved is encoded:
             return self
         return straight_through(

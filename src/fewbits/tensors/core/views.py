@@ -5,9 +5,9 @@ from typing import NamedTuple, Self
 
 import torch
 
+from fewbits.kernels.base.packing import pack
 from fewbits.kernels.storage.blocks import Blocks
 from fewbits.kernels.storage.encoded import GROUP_PARTS, Encoded
-from fewbits.kernels.base.packing import pack
 from fewbits.numeric.formats import Format
 
 

@@ -7,10 +7,10 @@ import torch
 
 from fewbits.kernels.base.tracing import one_node
 from fewbits.numeric.formats import Format
-from fewbits.tensors.products.operands import entering_values
-from fewbits.tensors.products.general import back_through
 from fewbits.tensors.core.tensor import stored
 from fewbits.tensors.core.views import Stored
+from fewbits.tensors.products.general import back_through
+from fewbits.tensors.products.operands import entering_values
 
 
 def needs_graph(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None) -> bool:

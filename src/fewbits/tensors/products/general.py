@@ -8,26 +8,32 @@ import torch
 import torch.nn.functional as F
 
 from fewbits.errors import InputError
-from fewbits.kernels.ops import linear as kernels
-from fewbits.kernels.ops.accumulators import emulator_name, sum_products
 from fewbits.kernels.backends import is_on_gpu
-from fewbits.kernels.storage.encoded import Encoded
 from fewbits.kernels.base.exact import as_float64
 from fewbits.kernels.base.hardware import multiplies_in, tf32_products
 from fewbits.kernels.base.interface import Product
 from fewbits.kernels.base.tracing import one_node
+from fewbits.kernels.ops import linear as kernels
+from fewbits.kernels.ops.accumulators import emulator_name, sum_products
+from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import Arithmetic
 from fewbits.numeric.dtypes import DType
 from fewbits.numeric.names import as_dtype
 from fewbits.numeric.promotion import holds
 from fewbits.numeric.tensor_cores import Issued
-from fewbits.tensors.products import on_gpu
 from fewbits.tensors.core import views
 from fewbits.tensors.core.casting import cast
 from fewbits.tensors.core.encoding import encode_nearest
-from fewbits.tensors.products.operands import as_read_by, entering_codes, entering_type, entering_values, whole
 from fewbits.tensors.core.views import Stored
+from fewbits.tensors.products import on_gpu
+from fewbits.tensors.products.operands import (
+    as_read_by,
+    entering_codes,
+    entering_type,
+    entering_values,
+    whole,
+)
 
 Operand = Stored | torch.Tensor
 Bias = torch.Tensor | None

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from fewbits.kernels.ops import linear as kernels
 from fewbits.kernels.backends import cpu_backend
-from fewbits.kernels.storage.encoded import Encoded
 from fewbits.kernels.base.tracing import is_traced
+from fewbits.kernels.ops import linear as kernels
+from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric.arithmetic import PLAIN, Arithmetic
-from fewbits.tensors.products import on_gpu
-from fewbits.tensors.products.backward import needs_graph, with_gradients
-from fewbits.tensors.products.operands import whole
-from fewbits.tensors.products.general import back_through, product, rounds_weight
 from fewbits.tensors.core.tensor import Cell, Tensor, without_override
 from fewbits.tensors.core.views import Stored, View
+from fewbits.tensors.products import on_gpu
+from fewbits.tensors.products.backward import needs_graph, with_gradients
+from fewbits.tensors.products.general import back_through, product, rounds_weight
+from fewbits.tensors.products.operands import whole
 
 Kernel = Callable[..., torch.Tensor]
 

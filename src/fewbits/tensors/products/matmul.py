@@ -5,12 +5,12 @@ import torch
 from fewbits.errors import InputError, InputTypeError
 from fewbits.kernels.base.tracing import traceable
 from fewbits.numeric.arithmetic import Arithmetic, as_arithmetic
-from fewbits.tensors.products.backward import with_gradients
 from fewbits.tensors.core.devices import require_one_device
 from fewbits.tensors.core.inputs import as_plain, as_tensor
-from fewbits.tensors.products.linear import packed_linear, quick_linear
-from fewbits.tensors.products.general import product
 from fewbits.tensors.core.tensor import Tensor, stored, without_override
+from fewbits.tensors.products.backward import with_gradients
+from fewbits.tensors.products.general import product
+from fewbits.tensors.products.linear import packed_linear, quick_linear
 
 
 @traceable

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 
 from fewbits.kernels.backends import is_on_gpu
-from fewbits.kernels.storage.encoded import Encoded
-from fewbits.kernels.ops.linear import Compute, rounding_of
 from fewbits.kernels.base.packing import reinterpret
+from fewbits.kernels.ops.linear import Compute, rounding_of
+from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric import dtypes
 from fewbits.numeric.formats import Format
 from fewbits.numeric.names import as_dtype
 from fewbits.tensors.core import views
-from fewbits.tensors.products.operands import as_read_by, entering_values
 from fewbits.tensors.core.views import Stored
+from fewbits.tensors.products.operands import as_read_by, entering_values
 
 _FLOATS = torch.float16, torch.bfloat16, torch.float32
 Bias = torch.Tensor | None

@@ -8,11 +8,11 @@ import torch
 
 from fewbits.errors import InputError
 from fewbits.kernels.backends import backend_for
-from fewbits.kernels.storage.blocks import Blocks
-from fewbits.kernels.storage.encoded import Encoded
 from fewbits.kernels.base.exact import as_float64
 from fewbits.kernels.base.interface import NEAREST
 from fewbits.kernels.ops.linear import round_operand
+from fewbits.kernels.storage.blocks import Blocks
+from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import code_type, int8_table, is_rounded_to_int8, rounded_to_int8
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType

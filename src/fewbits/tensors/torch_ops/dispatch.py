@@ -14,12 +14,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fewbits.kernels.base.torch_types import FLOATS
 from fewbits.kernels.base.tracing import is_traced
-from fewbits.tensors.torch_ops import layers, shards
 from fewbits.tensors.core import views
 from fewbits.tensors.core.casting import cast, wrapped
-from fewbits.tensors.torch_ops.composites import require_same_shape
 from fewbits.tensors.core.tensor import Tensor, wrap
 from fewbits.tensors.core.views import View
+from fewbits.tensors.torch_ops import layers, shards
+from fewbits.tensors.torch_ops.composites import require_same_shape
 
 aten = torch.ops.aten
 Operator = Any  # an overload, such as aten.add.Tensor

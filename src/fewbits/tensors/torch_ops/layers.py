@@ -10,9 +10,9 @@ from fewbits.kernels.base.tracing import is_traced
 from fewbits.numeric.arithmetic import PLAIN
 from fewbits.tensors.core.devices import require_one_device
 from fewbits.tensors.core.inputs import as_plain
-from fewbits.tensors.products.linear import is_bias, multiply, packed_linear, quick_linear
 from fewbits.tensors.core.tensor import SHORTCUTS, Tensor
 from fewbits.tensors.core.views import narrow_decoded
+from fewbits.tensors.products.linear import is_bias, multiply, packed_linear, quick_linear
 
 
 def _is_product(x: object, w: object, contracted: int) -> bool:

@@ -1,0 +1,21 @@
+"""Making a quantized transformers model ready to run."""
+
+from typing import Any
+
+from fewbits.inference.fused_forward import fuse
+from fewbits.inference.kv_cache import set_cache_format
+from fewbits.modules.experts import run_experts_in_turn
+from fewbits.modules.parameters import parameter_refs
+from fewbits.numeric.formats import Format
+from fewbits.tensors.core.tensor import Tensor
+
+
+def prepare_for_inference(model: Any, kv_cache: Format | None) -> None:
+    """Installs the fused forward pass where it applies, and the KV cache's format."""
+    fuse(model)
+    if any(
+        ref.kind == "experts" and isinstance(ref.parameter, Tensor) for ref in parameter_refs(model)
+    ):
+        run_experts_in_turn(model)
+    if model.can_generate():
+        set_cache_format(model, kv_cache)

@@ -1,0 +1,95 @@
+"""Saving a transformers model to a folder."""
+
+import shutil
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from transformers import GenerationConfig, PreTrainedModel
+
+from fewbits.checkpoints import sources
+from fewbits.checkpoints.companions import TOKENIZER, companion_files, is_among
+from fewbits.checkpoints.native import sort_metadata
+from fewbits.checkpoints.outputs import require_replaceable
+from fewbits.checkpoints.sources import Source
+from fewbits.checkpoints.tokenizers import find_tokenizer
+from fewbits.errors import InputError, InputTypeError
+from fewbits.io.hf_quantizer import METHOD
+from fewbits.io.load import quant_method
+from fewbits.numeric.recipes import Recipe
+from fewbits.tensors.core.tensor import Tensor
+from fewbits.utils.files import require_free, staged
+
+
+def save_model(
+    model: Any, folder: Source, *, tokenizer: Any = None, overwrite: bool = False
+) -> None:
+    """Writes the config, the tokenizer and the weights. The folder appears whole or not at all.
+
+    tokenizer: by default the one that came with the model, if there was one.
+    overwrite: replace a model that fewbits saved before. No other folder is ever replaced.
+    """
+    write_folder(model, folder, tokenizer, overwrite, None)
+
+
+def write_folder(
+    model: Any, folder: Source, tokenizer: Any, overwrite: bool, recipe: Recipe | None
+) -> None:
+    if not isinstance(model, PreTrainedModel):
+        raise InputTypeError(
+            f"save_model needs a transformers model, not {type(model).__name__}; "
+            "for any other, use save_tensors(model.state_dict(), path)"
+        )
+    if quant_method(model.config) != METHOD:
+        raise InputError("this model is not quantized; call quantize_model first")
+    path = Path(folder)
+    require_free(path, overwrite)
+    require_replaceable(path)
+    with staged(path, overwrite) as temporary:
+        fill(temporary, model, tokenizer, recipe)
+
+
+def fill(
+    folder: Path, model: Any, tokenizer: Any, recipe: Recipe | None, state: Any = None
+) -> None:
+    """Writes the model, and copies the files that came with it.
+
+    tokenizer: replaces the one that came with it. state: replaces the model's own tensors.
+    """
+    _save_pretrained(model, folder, state)
+    origin = sources.located(model.name_or_path) if model.name_or_path else None
+    if tokenizer is None and origin and sources.is_gguf(origin):
+        tokenizer = find_tokenizer(origin)
+    for name, path in companion_files(origin).items():
+        if tokenizer is None or not is_among(name, TOKENIZER):
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / name)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    if recipe is not None:
+        recipe.save(folder / "recipe.toml")
+
+
+def _save_pretrained(model: Any, folder: Path, state: Any) -> None:
+    # transformers loads generation settings that it then refuses to save, such as a temperature
+    # without do_sample. Many published models have those.
+    settings = model.generation_config if model.can_generate() else None
+    try:
+        if settings is not None:
+            model.generation_config = GenerationConfig()
+        model.save_pretrained(folder, state_dict=state)
+    except SafetensorError as error:
+        raise OSError(f"cannot write the weights: {error}") from None
+    finally:
+        if settings is not None:
+            model.generation_config = settings
+    if settings is not None:
+        settings.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
+    # transformers records the first parameter's dtype, which may be one that it keeps in float32.
+    dtypes = Counter(weight.dtype for weight in model.parameters() if isinstance(weight, Tensor))
+    if len(dtypes) > 1 or (dtypes and model.dtype not in dtypes):
+        model.config.dtype = dtypes.most_common(1)[0][0]
+        model.config.save_pretrained(folder)
+    for file in folder.glob("*.safetensors"):
+        sort_metadata(file)

@@ -1,0 +1,102 @@
+"""Quantizing a model in place, from a recipe and calibration inputs."""
+
+import warnings
+from dataclasses import replace
+
+from torch import nn
+
+from fewbits.errors import InputError
+from fewbits.execution.batches import as_batches, longest_context
+from fewbits.execution.float_model import FloatModel
+from fewbits.execution.run_context import RunContext
+from fewbits.modules.parameters import ParameterRef, parameter_refs
+from fewbits.numeric.choices import as_method
+from fewbits.numeric.recipes import Recipe, as_recipe, is_named
+from fewbits.quantization.apply import Applied, apply_recipe, is_transformers_model
+from fewbits.quantization.checks import check_recipe
+from fewbits.quantization.packing import needs_calibration
+from fewbits.quantization.statistics import Calibration
+from fewbits.training.precision import unprepared
+
+CALIBRATION_CONTEXT = 512
+
+
+_TRAINED = "weights", "embeddings", "overrides"
+
+
+def quantize_in_place(
+    model: nn.Module,
+    recipe: object,
+    method: str | None,
+    calibration: object,
+    run_context: RunContext,
+) -> Applied:
+    """Does the work of `quantize_model`, whose docstring describes the arguments."""
+    with unprepared(model) as trained_for:
+        usual = "gptq" if calibration is not None else "nearest" if trained_for else "search"
+        chosen = _choose_recipe(recipe, trained_for)
+        return _quantize(
+            model, chosen, as_method(method or usual), calibration, run_context, bool(trained_for)
+        )
+
+
+def _choose_recipe(given: object, trained_for: Recipe | None) -> Recipe:
+    if trained_for is None:
+        return Recipe() if given is None else as_recipe(given)
+    recipe = trained_for if given is None else as_recipe(given)
+    if not isinstance(given, Recipe) and recipe.weights == trained_for.weights:
+        return trained_for
+    recipe = replace(recipe, compute=trained_for.compute) if recipe.compute == "auto" else recipe
+    if replace(trained_for, **{name: getattr(recipe, name) for name in _TRAINED}) != trained_for:
+        warnings.warn(f"this model was trained for {trained_for}, not {recipe}", stacklevel=4)
+    return recipe
+
+
+def _quantize(
+    model: nn.Module,
+    recipe: Recipe,
+    method: str,
+    calibration: object,
+    run_context: RunContext,
+    is_trained: bool,
+) -> Applied:
+    check_recipe(model, recipe)
+    if calibration is not None and method == "nearest":
+        raise InputError("method='nearest' uses no calibration; pass method='gptq' or 'search'")
+    original = FloatModel(model)
+    original.check_values()
+    _warn_of_fresh(model, recipe)
+    guide = None
+    if calibration is not None:
+        context = min(CALIBRATION_CONTEXT, longest_context(model) or CALIBRATION_CONTEXT)
+        guide = Calibration(original, as_batches(calibration, context), run_context)
+    elif method == "gptq" and needs_calibration(original, recipe, method):
+        from fewbits.quantization.self_calibration import (
+            self_calibration_batches,  # which loads transformers
+        )
+
+        guide = Calibration(
+            original, self_calibration_batches(original, None, run_context), run_context
+        )
+    # Training rounded each weight under its own outer scale, and the result must be that model.
+    return apply_recipe(
+        model, original, recipe, method, guide, run_context, shares_outer_scales=not is_trained
+    )
+
+
+def fresh_weights(model: nn.Module, recipe: Recipe) -> list[ParameterRef]:
+    """Those that `from_pretrained` did not find in its files, and the recipe packs by default."""
+    members = parameter_refs(model)
+    fresh = [ref for ref in members if not hasattr(ref.parameter, "_is_hf_initialized")]
+    if len(fresh) == len(members) or not is_transformers_model(model):
+        return []
+    return [ref for ref in fresh if ref.format_in(recipe) and not is_named(recipe, ref.names)]
+
+
+def _warn_of_fresh(model: nn.Module, recipe: Recipe) -> None:
+    if fresh := [ref for ref in fresh_weights(model, recipe) if ref.parameter.requires_grad]:
+        warnings.warn(
+            f"{fresh[0].name} did not come from the checkpoint, and is now packed and frozen; if "
+            f"it is still to be trained, add the override {{{fresh[0].names[0]!r}: None}}",
+            stacklevel=5,
+        )

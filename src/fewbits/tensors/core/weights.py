@@ -1,0 +1,55 @@
+"""What the layers above may know of a packed tensor's inside. They read no private field."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+
+import torch
+
+from fewbits.kernels.storage.encoded import Encoded
+from fewbits.numeric.arithmetic import Arithmetic
+from fewbits.tensors.core.tensor import Cell, Tensor, wrap
+
+_STORAGE, _ARITHMETIC = attrgetter("_cell.encoded"), attrgetter("_arithmetic")
+
+
+def as_weight(tensor: Tensor, dtype: torch.dtype, arithmetic: Arithmetic) -> Tensor:
+    """Ready to multiply, and standing for a tensor of the activations' dtype."""
+    encoded = tensor._cell.encoded
+    is_convolution = len(tensor._view.size) > len(encoded.shape)  # which is decoded for torch
+    held = encoded if is_convolution else encoded.tiled()
+    return wrap(Cell(held), dtype, tensor._view, arithmetic)
+
+
+def from_storage(encoded: Encoded, dtype: torch.dtype | None = None) -> Tensor:
+    """Wraps stored bytes as a tensor that stands for `dtype`, by default its format's usual one."""
+    return wrap(Cell(encoded), dtype)
+
+
+def storage_of(tensor: Tensor) -> Encoded:
+    """Returns all the stored bytes that this tensor is a view of."""
+    return tensor._cell.encoded
+
+
+def is_whole(tensor: Tensor) -> bool:
+    """Tells whether the tensor is all of its storage, and not a slice or a transpose of it."""
+    return tensor._view.is_all_of(tensor._cell.encoded)
+
+
+def arithmetic_of(weight: Tensor) -> Arithmetic:
+    """Returns the compute and accumulation types with which torch's operators multiply by it."""
+    return weight._arithmetic
+
+
+def set_arithmetic(weight: Tensor, arithmetic: Arithmetic) -> None:
+    weight._arithmetic = arithmetic
+
+
+def tile_in_place(weight: Tensor) -> Encoded:
+    """Rearranges the weight's bytes for this machine's kernel, and returns them."""
+    weight._cell.encoded = weight._cell.encoded.tiled()
+    return weight._cell.encoded
+
+
+def fingerprint(weights: Sequence[Tensor]) -> list[object]:
+    """Returns objects of which one is replaced whenever a weight's bytes or arithmetic change."""
+    return [*map(_STORAGE, weights), *map(_ARITHMETIC, weights)]  # which loops in C

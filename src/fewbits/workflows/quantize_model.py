@@ -1,0 +1,45 @@
+"""`quantize_model`: quantizing a model in memory, and making it ready to run and to save."""
+
+from typing import TypeVar
+
+from torch import nn
+
+from fewbits.errors import InputTypeError
+from fewbits.execution.distributed import Ranks
+from fewbits.execution.run_context import RunContext, Track, untracked
+from fewbits.quantization.api import quantize_in_place
+from fewbits.quantization.apply import is_transformers_model
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def quantize_model(
+    model: Model,
+    recipe: object = None,
+    method: str | None = None,
+    calibration: object = None,
+    *,
+    track: Track = untracked,
+    distributed: bool = True,
+) -> Model:
+    """Replaces the weights of linear layers, convolutions, experts and embeddings by packed ones.
+
+    recipe: a Recipe, or just the weights' format. By default int4:g32; or, for a model that was
+        prepared with `weights`, those, rounded as they were in training.
+    method: "nearest", "search" or "gptq". By default "gptq" with calibration, and else "search".
+    calibration: inputs to the model, in any form that `evaluate` takes. Without them, "gptq" has a
+        language model write its own.
+    track: wraps each long loop, as `track(items, label)`; rich's `track` and `tqdm` both fit.
+    distributed: where torch.distributed is set up, all ranks make this call and share the samples.
+
+    The model is changed in place, and left as it was if anything fails.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputTypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
+    run_context = RunContext(track, Ranks.current() if distributed else Ranks())
+    applied = quantize_in_place(model, recipe, method, calibration, run_context)
+    if is_transformers_model(model):
+        from fewbits.io.hf_quantizer import attach  # which loads transformers
+
+        attach(model, *applied)
+    return model

@@ -1,0 +1,112 @@
+"""Compiles the Triton kernels for a GPU that need not be here, as real calls would launch them.
+
+python tests/compile_kernels.py 90 prints a line of JSON for each.
+"""
+
+import json
+import os
+import re
+import sys
+from unittest.mock import Mock
+
+os.environ.pop("TRITON_INTERPRET", None)
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import fewbits as fb
+from fewbits.kernels import backends
+from fewbits.kernels.base.interface import NEAREST, Rounding, Scaling
+from fewbits.kernels.ops import triton_linear
+from fewbits.kernels.storage.encoded import Encoded
+from fewbits.kernels.triton import adamw, backend
+from fewbits.tensors.core.tensor import Cell, wrap
+
+
+def weight(format, dtype=torch.bfloat16, shape=(8192, 8192)):
+    return wrap(Cell(Encoded.empty(fb.Format(format), shape, torch.device("cpu"))), dtype)
+
+
+def product(format, rows, compute=None, dtype=torch.bfloat16, shape=(8192, 8192)):
+    x = torch.empty(rows, shape[1], dtype=dtype)
+    return lambda: fb.linear(x, weight(format, dtype, shape), x.new_empty(shape[0]), compute)
+
+
+def cases():
+    kernels, x = backend.TritonBackend(), torch.zeros(64, 4096)
+    ones = torch.ones(64, 128)
+    scaling, packed = Scaling(ones, ones, 32), torch.zeros(64, 4096, dtype=torch.uint8)
+
+    def step(state, dtype):
+        parameter = torch.nn.Parameter(x.to(dtype))
+        parameter.grad = torch.ones_like(parameter)
+        fb.training.AdamW([parameter], state=state).step()
+
+    return {
+        "cast to e4m3": lambda: kernels.encode(x, fb.float8_e4m3fn, None, NEAREST),
+        "stochastic": lambda: kernels.encode(
+            x, fb.float6_e3m2fn, None, Rounding("stochastic", False, 1 << 40)
+        ),
+        "to nf4": lambda: kernels.encode(x, fb.nf4, scaling._replace(zero_point=None), NEAREST),
+        "to int5": lambda: kernels.encode(x, fb.int5, scaling, Rounding("up")),
+        "fp16 to e8m0": lambda: kernels.convert(
+            packed, 2048, fb.float16, fb.float8_e8m0fnu, NEAREST
+        ),
+        "decode": lambda: kernels.decode(packed[:, :1536], 4096, fb.int3, scaling),
+        "extents": lambda: kernels.extents(x, 32),
+        "residuals": lambda: kernels.residuals(x, fb.int4, scaling, x[0]),
+        "int8 state": lambda: step("int8", torch.float32),
+        "fp8 state": lambda: step("fp8", torch.bfloat16),
+        "bf16 state": lambda: step("bf16", torch.float32),
+        "int4, 1 row": product("int4", 1),
+        "nf4, 1 row": product("nf4:dq", 1, dtype=torch.float16),
+        "int4, 16 rows": product("int4", 16),
+        "iq4, 16 rows": product("iq4", 16),
+        "mxfp4, 16 rows": product("mxfp4", 16, dtype=torch.float16),
+        "fp8, many rows": product("fp8:128x128", 512),
+        "ragged": product("int3:g20:asym", 5, "tf32", torch.float32, (45, 300)),
+        "int8 compute": product("iq4", 16, "int8:g32"),
+        "fp8 compute": product("fp8", 128, "fp8"),
+        "one column": lambda: (
+            kernels.decode(packed[:1, :1], 1, fb.int3, None),
+            kernels.extents(x[:1, :1], 1),
+        ),
+        "backward": lambda: torch.empty(256, 8192, dtype=torch.bfloat16) @ weight("nf4"),
+    }
+
+
+def main(architecture, *names, report=None):
+    def compile_instead(kernel, _, *args, **constants):
+        binary = kernel.warmup(*args, grid=(1,), **constants)
+        ptx = binary.asm["ptx"]
+        facts = {
+            "case": case,
+            "kernel": kernel.fn.__name__,
+            "cubin": len(binary.asm["cubin"]),
+            "shared": binary.metadata.shared,
+            "tensor cores": sorted({*re.findall(r"mma\S*\.(bf16|f16|tf32|s8|e4m3)\b", ptx)}),
+            "flushes": ".ftz" in ptx,
+        }
+        print(json.dumps(facts), flush=True)
+        if report:
+            report(binary)
+
+    target = GPUTarget("cuda", architecture, 32)
+    answers = {"get_current_target": target, "get_current_device": 0, "get_current_stream": 0}
+    triton.runtime.driver.set_active(Mock(**{f"{k}.return_value": v for k, v in answers.items()}))
+    for module in adamw, backend, triton_linear:
+        module.launch = compile_instead
+    triton_linear.capability, triton_linear.processors = (
+        lambda _: divmod(architecture, 10),
+        lambda _: 132,
+    )
+    backends._FASTEST = backend.TritonBackend()
+    os.environ.pop("FEWBITS_ISA", None)
+    for case, run in cases().items():
+        if case in names or not names:
+            run()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), *sys.argv[2:])

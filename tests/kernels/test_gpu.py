@@ -1,0 +1,376 @@
+"""The Triton kernels against the reference: on a GPU if there is one, else in the interpreter."""
+
+import math
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import FORMATS, assert_identical, assert_same_storage, on_backend, relative_error
+from test_optimizer import STATES, parameters
+from tiny import logits, tiny_model, token_ids
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fewbits as fb
+from fewbits.kernels.backends import REFERENCE, backend_for
+from fewbits.kernels.base import synchronization
+from fewbits.kernels.base.interface import Scaling
+from fewbits.kernels.storage.encoded import Encoded
+from fewbits.numeric.rounding import ROUNDING_MODES
+from fewbits.tensors.core.tensor import Cell, wrap
+
+pytest.importorskip("triton", reason="Triton is for Linux")
+HAS_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if HAS_GPU else "cpu"
+# The interpreter is NumPy, which reports what IEEE arithmetic takes in its stride.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no CUDA device")
+DTYPES = [
+    "e4m3", "e5m2", "float8_e4m3fnuz", "e8m0", "e3m2", "fp4", "bf16", "fp16", "tf32", "fp32",
+    fb.float_dtype(6, 5), fb.float_dtype(3, 1, bias=9), "int3", "uint4", "int8", "int16", "nf4",
+]  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def launched(monkeypatch):
+    """The names of the kernels that a test runs."""
+    monkeypatch.setenv("FEWBITS_ISA", "" if HAS_GPU else "triton")
+    from fewbits.kernels.ops import triton_linear
+    from fewbits.kernels.triton import adamw, backend, launch
+
+    names = []
+
+    def recording(kernel, *args, **kwargs):
+        names.append(kernel.fn.__name__)
+        launch.launch(kernel, *args, **kwargs)
+
+    for module in adamw, backend, triton_linear:
+        monkeypatch.setattr(module, "launch", recording)
+    return names
+
+
+@pytest.fixture
+def few_programs(monkeypatch):
+    """The interpreter takes as long over a small tile as over a large one."""
+    if not HAS_GPU:
+        monkeypatch.setattr("fewbits.kernels.triton.backend._TILE", 1 << 15)
+
+
+def on_both(function, *operands):
+    """What the kernels give, back on the CPU; and what the reference gives there."""
+    actual = function(*(each.to(DEVICE) for each in operands))
+    with on_backend("reference"):
+        return actual.cpu(), function(*operands)
+
+
+def quantized(w, format, method="nearest"):
+    with on_backend("reference"):
+        return fb.quantize(w, format, method)
+
+
+def awkward_values(dtype):
+    """Every bfloat16 in 2^-24 to 2^18, which has all narrow types' ties; and then some."""
+    bits = torch.cat([torch.arange(103 << 7, 145 << 7), torch.arange(0, 255 << 7, 61)]) << 16
+    values = (
+        torch.cat([bits, bits[::7] + 1, bits[1::7] - 1, bits[::5] + 4096]).int().view(torch.float32)
+    )
+    has_nan = getattr(fb.as_dtype(dtype), "nan_code", None) is not None
+    values = torch.cat([values, torch.tensor([math.inf, 3.4e38, math.nan if has_nan else 0])])
+    return torch.stack([values, -values])
+
+
+@pytest.mark.parametrize("rounding", ROUNDING_MODES)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_cast(dtype, rounding, launched, few_programs):
+    can_overflow = getattr(fb.as_dtype(dtype), "nan_code", None) is not None
+    for saturate in [True, False] if can_overflow else [True]:
+
+        def cast(x, saturate=saturate):
+            out = fb.cast(x, dtype, rounding, saturate, torch.Generator().manual_seed(5))
+            return out.float()
+
+        assert_identical(*on_both(cast, awkward_values(dtype)))
+    assert "recode" in launched or (dtype == "nf4" and rounding != "nearest_even")
+
+
+@pytest.mark.parametrize(
+    "source", ["e4m3", "e5m2", "float8_e5m2fnuz", "e8m0", "int5", "fp16", "bf16"]
+)
+def test_every_code_converts(source, few_programs):
+    dtype = fb.as_dtype(source)
+    codes = torch.arange(1 << 16, dtype=torch.int32).short().view(torch.uint8)[None]
+    codes = codes if dtype.bits > 8 else codes[:, :640:2].contiguous()
+    x = wrap(Cell(Encoded(fb.Format(dtype, "none"), (1, codes.numel() * 8 // dtype.bits), codes)))
+    for target in "fp32", "e5m2":
+        assert_identical(*on_both(lambda x, target=target: fb.cast(x, target).float(), x))
+
+
+def test_what_a_type_cannot_express_is_an_error():
+    x = torch.ones(3, 70, device=DEVICE)
+    x[2, 69] = 9
+    with pytest.raises(ValueError, match="outside"):
+        fb.cast(x, "int4", saturate=False)
+    x[2, 69] = math.nan
+    for fails in (lambda: fb.cast(x, "fp4")), lambda: fb.quantize(x, "int4"):
+        with pytest.raises(ValueError, match="NaN"):
+            fails()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_quantize_and_decode(format):
+    for rows, cols in (19, 301), (1, 1), (2, 2100):
+        x = torch.randn(rows, cols) * torch.logspace(-3, 2, rows)[:, None]
+        ours, expected = on_both(lambda x: fb.quantize(x, format), x)
+        with on_backend("reference"):
+            assert_same_storage(ours, expected)
+        assert_identical(*on_both(fb.Tensor.dequantize, expected))
+
+
+@pytest.mark.parametrize("dtype", [fb.int4, fb.nf4, fb.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("group", [7, 32, 2100])
+def test_residuals(dtype, group):
+    def residuals(x, scale, importance):
+        zero_point = torch.ones_like(scale) if dtype == fb.int4 else None
+        return backend_for(x).residuals(x, dtype, Scaling(scale, zero_point, group), importance)
+
+    operands = torch.randn(3, 2300), torch.rand(3, -(-2300 // group)) + 0.2, torch.rand(2300)
+    torch.testing.assert_close(*on_both(residuals, *operands), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_linear_and_its_backward_pass(format, launched):
+    q, bias = quantized(torch.randn(45, 300), format), torch.randn(45)
+    for rows in 1, 19:
+        assert relative_error(*on_both(fb.linear, torch.randn(rows, 300), q, bias)) < 2e-6
+    assert relative_error(*on_both(torch.matmul, torch.randn(7, 45), q)) < 2e-6
+    assert launched == ["vector", "matrix", "finish", "backward"]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("format", ["int4", "int3:g64:asym", "nf4:dq", "fp8", "mxfp4"])
+def test_16_bit_activations_are_summed_in_float32(format, dtype):
+    q, bias = quantized(torch.randn(70, 520).to(dtype), format), torch.randn(70).to(dtype)
+    with on_backend("reference"):
+        w = q.dequantize().double()
+    for rows in 1, 3, 70:
+        x, g = torch.randn(rows, 520).to(dtype), torch.randn(rows, 70).to(dtype)
+        out, exact = on_both(F.linear, x, q, bias)[0], x.double() @ w.T + bias
+        assert out.dtype == dtype
+        assert relative_error(out, exact) < torch.finfo(dtype).eps / 2
+        assert rows == 1 or (out == exact.to(dtype)).float().mean() > 0.98
+    assert (
+        relative_error(on_both(torch.matmul, g, q)[0], g.double() @ w) < torch.finfo(dtype).eps / 2
+    )
+
+
+@pytest.mark.parametrize(
+    "compute", ["bf16", "fp16", "tf32", "e4m3:none", "mxfp8", "int8:g16", "int4"]
+)
+def test_other_computes(compute):
+    q = quantized(torch.randn(20, 96), "int8")
+    for rows in 1, 3:
+        ours, expected = on_both(
+            lambda *a: fb.linear(*a, compute=compute), torch.randn(rows, 96), q
+        )
+        assert relative_error(ours, expected) < 2e-6
+
+
+# An H100 keeps 14 bits of a sum of FP8 products.
+@pytest.mark.parametrize(
+    ("compute", "limit"),
+    [("int8:g32", 2e-6), ("int8:token", 2e-6), ("int8:g96", 2e-6), ("fp8:token", 5e-4),
+     ("e5m2:tensor", 5e-4)],
+)  # fmt: skip
+@pytest.mark.parametrize(
+    "format",
+    ["int8:channel", "int8:g64:asym", "uint4:g32:asym", "int3:g32:dq", "iq4:g32", "mxfp4",
+     "e4m3:channel", "e4m3:16x32", "e5m2:none"],
+)  # fmt: skip
+def test_scaled_compute_on_the_tensor_cores(format, compute, limit, launched):
+    q, bias = quantized(torch.randn(45, 300), format), torch.randn(45)
+    for rows in 1, 19:
+        x = torch.randn(rows, 300)
+        assert (
+            relative_error(*on_both(lambda *a: fb.linear(*a, compute=compute), x, q, bias)) < limit
+        )
+    assert "coded" in launched
+
+
+def test_integer_compute_rounds_a_codebook():
+    operands = torch.randn(3, 128), quantized(torch.randn(20, 128), "nf4")
+    assert relative_error(*on_both(lambda *a: fb.linear(*a, compute="int8"), *operands)) < 2e-6
+
+
+@pytest.mark.parametrize(("format", "own"), [("int8:channel", "_int_mm"), ("fp8", "_scaled_mm")])
+def test_many_rows_go_to_torchs_own_products(format, own):
+    if HAS_GPU and own == "_scaled_mm" and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("it is used on Hopper alone")
+    x, w, bias = (torch.randn(shape).bfloat16() for shape in ((256, 64), (32, 64), 32))
+    with mock.patch.object(torch, own, wraps=getattr(torch, own)) as called:
+        results = on_both(lambda *a: fb.linear(*a, compute=format), x, quantized(w, format), bias)
+    assert called.call_count == 1
+    assert relative_error(*results) < 3e-3
+
+
+@pytest.mark.parametrize("compute", [None, "int8:g32", "int8:token", "fp8:token"])
+def test_zero_tiny_huge_and_non_finite_activations(compute):
+    q, x = quantized(torch.randn(20, 64), "int4"), torch.randn(6, 64)
+    x[0], x[1], x[2], x[3, 5], x[4, 40] = 0, x[1] * 1e-20, x[2] * 1e20, math.nan, math.inf
+    out, expected = on_both(lambda *a: fb.linear(*a, compute=compute), x, q)
+    assert (out[0] == 0).all()
+    assert not out[3:5].isfinite().any()
+    assert max(relative_error(out[row], expected[row]) for row in (1, 2, 5)) < 2e-6
+
+
+@pytest.mark.parametrize(
+    ("x", "w"),
+    [((0, 8), (3, 8)), ((2, 8), (0, 8)), ((2, 0), (3, 0)), ((8,), (3, 8)), ((2, 3, 1), (1, 1)),
+     ((130, 33), (129, 33))],
+)  # fmt: skip
+def test_any_shape(x, w):
+    operands = torch.randn(x), quantized(torch.randn(w), "int5"), torch.randn(w[0])
+    torch.testing.assert_close(*on_both(fb.linear, *operands))
+
+
+def test_views_experts_offsets_and_reordered_columns():
+    stack, x = quantized(torch.randn(3, 10, 64), "int4"), torch.randn(5, 64)
+    plain = quantized(torch.randn(10, 64), "int4")._cell.encoded
+    parts = plain.parts | {"offset": plain.scale.flip(0), "order": torch.randperm(64).int()}
+    foreign = wrap(Cell(Encoded(fb.Format("int4:g32:offset"), plain.shape, **parts)), torch.float32)
+    for product, w in (
+        (lambda x, w: F.linear(x, w[1]), stack),
+        (lambda x, w: F.linear(x[:, 32:], w[2, 3:9, 32:]), stack),
+        (lambda x, w: F.embedding(x.argmax(0), w[0]), stack),
+        (F.linear, foreign),
+        (lambda x, w: x[:, :10] @ w, foreign),
+    ):
+        torch.testing.assert_close(*on_both(product, x, w))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("state", STATES)
+def test_the_optimizers_step(state, dtype, launched):
+    def trained(*values):
+        own = [torch.nn.Parameter(each.detach().clone()) for each in values]
+        optimizer = fb.training.AdamW(own, state=state)
+        for step in range(3):
+            for p in own:
+                draw = torch.randn(p.shape, generator=torch.Generator().manual_seed(step))
+                p.grad = (draw**3).to(p)
+            optimizer.step()
+        held = (t for p in own for name, t in optimizer.state[p].items() if name != "step")
+        return torch.cat([t.detach().float().flatten() for t in (*own, *held)])
+
+    assert torch.equal(*on_both(trained, *parameters(dtype)[:-1]))
+    assert "_step" in launched
+
+
+@pytest.mark.filterwarnings("ignore:.*emulated exactly")
+@pytest.mark.parametrize("compute", ["fp8", "fp8:tensor", "int8:g32", "tf32"])
+def test_training_products(compute):
+    def gradients(x, w, g):
+        layer = fb.training.prepare(torch.nn.Linear(40, 24, False, x.device), compute=compute)
+        layer.weight.data, x = w, x.clone().requires_grad_()
+        out = layer(x)
+        each = out.detach(), *torch.autograd.grad(out, (x, layer.weight), g)
+        return torch.cat([t.flatten() for t in each])
+
+    operands = torch.randn(33, 40), torch.randn(24, 40), torch.randn(33, 24)
+    assert relative_error(*on_both(gradients, *operands)) < 5e-4
+
+
+def test_a_model_runs_and_says_which_kernel():
+    from fewbits.evaluation.size_breakdown import inventory
+
+    with on_backend("reference"):
+        recipe = fb.Recipe("nf4", compute=None, kv_cache="int8")
+        model = fb.quantize_model(tiny_model(num_hidden_layers=1), recipe, "nearest")
+        expected = logits(model, token_ids(1, 6))
+    model.to(DEVICE)
+    assert relative_error(logits(model, token_ids(1, 6).to(DEVICE)).cpu(), expected) < 1e-2
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert {entry.kernel for entry in inventory(model)[0]} == {"triton"}
+
+
+def graph_work(x, weights):
+    products = [
+        fb.linear(rows, q, compute=compute) for q, compute in weights for rows in (x, x[:1])
+    ]
+    packed = fb.cast(x, "int4"), fb.cast(x, "e4m3"), fb.quantize(x, "nf4:dq")
+    looked_up = F.embedding(x[0].argmax()[None] % 2, weights[0][0])
+    return torch.cat([each.float().flatten() for each in (*products, *packed, looked_up)])
+
+
+def graph_operands():
+    pairs = ("iq4", None), ("iq4", "int8"), ("fp8", "fp8"), ("int4:asym", "mxfp8")
+    weights = [(quantized(torch.randn(16, 64), f).to(DEVICE), compute) for f, compute in pairs]
+    return torch.randn(3, 64, device=DEVICE), weights
+
+
+class NoWaiting(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags}
+        assert not waits or func is torch.ops.aten.index.Tensor, func
+        return func(*args, **kwargs or {})
+
+
+def test_nothing_waits_for_the_device_while_a_graph_is_recorded(monkeypatch):
+    x, weights = graph_operands()
+    weights = weights if HAS_GPU else weights[:-1]  # a CPU is waited for, as that costs nothing
+    expected = graph_work(x, weights)
+    monkeypatch.setattr(synchronization, "is_capturing", lambda _: True)
+    with NoWaiting():
+        actual = graph_work(x, weights)
+    assert torch.equal(actual, expected)
+
+
+@needs_gpu
+def test_a_cuda_graph():
+    x, weights = graph_operands()
+    graph_work(x, weights)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = graph_work(x, weights)
+    x.normal_()
+    graph.replay()
+    assert torch.equal(out, graph_work(x, weights))
+
+
+def test_torch_compile(launched):
+    def function(x, q):
+        return fb.cast(F.linear(x, q) + fb.linear(x, q, compute="int8"), "bf16")
+
+    x, q = torch.randn(3, 64, device=DEVICE), quantized(torch.randn(8, 64), "int4").to(DEVICE)
+    torch.compiler.reset()
+    options = {"mode": "reduce-overhead"} if HAS_GPU else {"backend": "aot_eager"}
+    compiled = torch.compile(function, fullgraph=True, **options)
+    results = [compiled(x, q).clone() for _ in range(3)]
+    assert {"matrix", "coded", "recode"} <= {*launched}
+    assert torch.equal(results[-1], function(x, q))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is no second CUDA device")
+def test_the_operands_device_is_used_and_the_current_one_kept():
+    q, x = quantized(torch.randn(8, 64), "nf4"), torch.randn(3, 64)
+    out = fb.linear(x.to("cuda:1"), q.to("cuda:1"))
+    assert (out.device.index, torch.cuda.current_device()) == (1, 0)
+    torch.testing.assert_close(out.cpu(), fb.linear(x, q))
+    with torch.cuda.device(1):
+        assert q.to("cuda").device.index == 1
+
+
+def test_which_back_end_a_cuda_tensor_gets(monkeypatch):
+    from fewbits.kernels import backends
+
+    def chosen(capability, has_triton):
+        backends.why_no_triton.cache_clear()
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+        if not has_triton:
+            monkeypatch.setattr(backends, "_triton", lambda: None)
+        tensor = mock.Mock(is_cpu=False, device=torch.device("cuda:0"))
+        answer = backend_for(tensor).name, backends.why_no_triton(tensor.device)
+        backends.why_no_triton.cache_clear()
+        return answer
+
+    assert chosen((8, 0), True) == ("triton", None)
+    assert chosen((7, 5), True) == (REFERENCE.name, "the GPU kernels need compute capability 8.0")
+    assert chosen((9, 0), False) == (REFERENCE.name, "the GPU kernels need Triton 3.6 or later")

@@ -1,0 +1,137 @@
+import copy
+
+import pytest
+import torch
+from support import FORMATS, assert_same_storage, relative_error
+from tiny import logits, tiny_model, token_ids
+from torch import nn
+
+import fewbits as fb
+from fewbits.algorithms.feedback import HessianFactor, quantize_with_feedback
+from fewbits.execution.distributed import Ranks
+from fewbits.quantization.statistics import hessian
+
+EXACT = fb.Recipe(compute=None)
+
+
+def correlated(rows, cols=160):
+    mixing = torch.randn(cols, cols, generator=torch.Generator().manual_seed(3))
+    return torch.randn(rows, cols) * torch.logspace(0, -2, cols) @ mixing
+
+
+def textbook_gptq(weight, hessian, order, rounded):
+    """Frantar et al., equation 2: one column at a time, eliminating it from the inverse."""
+    weight, inverse = weight.double().clone(), hessian.double().inverse()
+    for j in order:
+        error = weight[:, j] - rounded(weight[:, j], j)
+        weight -= torch.outer(error / inverse[j, j], inverse[j])
+        inverse -= torch.outer(inverse[:, j], inverse[j]) / inverse[j, j]
+    return weight
+
+
+def test_the_codes_are_those_of_the_published_algorithm():
+    x, weight = correlated(600), torch.randn(12, 160)
+    hessian_factor = HessianFactor.of(damped := x.T @ x, len(x))
+    ours = quantize_with_feedback(weight.clone(), fb.Format("int4:g32"), None, [hessian_factor], 1)
+    scale = ours.scale.double()
+
+    def rounded(column, j):
+        return (column / scale[:, j // 32]).round().clamp(-8, 7) * scale[:, j // 32]
+
+    expected = textbook_gptq(weight, damped, hessian_factor.order.flip(0).tolist(), rounded)
+    assert torch.isclose(ours.dequantize().double(), expected, atol=1e-4).float().mean() > 0.99
+
+
+def test_the_hessian_is_summed_by_panels():
+    x = torch.randn(50, 1100)
+    sums, rows = hessian(x.split(20), x, Ranks())
+    assert relative_error(sums, x.T @ x) < 1e-6
+    assert rows == 50
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format_loses_less_than_by_search(format):
+    layer, guide, x = nn.Linear(160, 48).requires_grad_(False), correlated(800), correlated(200)
+    recipe = fb.Recipe(format, compute=None)
+    searched, fed = (
+        fb.quantize_model(copy.deepcopy(layer), recipe, method, guide)
+        for method in ("search", "gptq")
+    )
+    assert (fed.weight.format, fed.weight.nbytes) == (
+        searched.weight.format,
+        searched.weight.nbytes,
+    )
+    if format in ("bf16", "fp16", "tf32"):
+        assert_same_storage(fed.weight, searched.weight)
+    else:
+        assert relative_error(fed(x), layer(x)) < 0.8 * relative_error(searched(x), layer(x))
+
+
+def test_a_layer_makes_up_for_the_error_of_an_earlier_one():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 16)).requires_grad_(False)
+    guide, x = correlated(2000, 64), correlated(500, 64)
+    errors = [
+        relative_error(fb.quantize_model(copy.deepcopy(model), recipe, "gptq", guide)(x), model(x))
+        for recipe in (
+            fb.Recipe("int8", compute=None, overrides={"0": "int2", "1": last})
+            for last in (None, "int8")
+        )
+    ]
+    assert errors[1] < 0.97 * errors[0]
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2", "mixtral"])
+def test_a_whole_model_loses_less_than_by_search(kind):
+    guide, ids = token_ids(40, 64).split([32, 8])
+    searched, fed = (
+        fb.evaluate(fb.quantize_model(tiny_model(kind), EXACT, m, guide), tiny_model(kind), ids).kl
+        for m in ("search", "gptq")
+    )
+    assert fed < 0.9 * searched
+
+
+def test_a_language_model_writes_the_same_calibration_text_every_time():
+    first = fb.quantize_model(tiny_model(), method="gptq")
+    state = torch.manual_seed(9).get_state()
+    assert torch.equal(logits(fb.quantize_model(tiny_model(), method="gptq")), logits(first))
+    assert torch.equal(torch.get_rng_state(), state)
+    assert not torch.equal(logits(fb.quantize_model(tiny_model(), method="search")), logits(first))
+
+
+def test_other_models_need_to_be_given_calibration():
+    with pytest.raises(ValueError, match="pass calibration="):
+        fb.quantize_model(nn.Linear(8, 8), method="gptq")
+    with pytest.raises(ValueError, match="use quantize_model"):
+        fb.quantize(torch.randn(8, 8), "int4", "gptq")
+
+
+def test_one_repeated_row_gives_sound_weights():
+    layer, row = nn.Linear(64, 8).requires_grad_(False), torch.randn(1, 64)
+    fed = fb.quantize_model(copy.deepcopy(layer), EXACT, "gptq", row.repeat(50, 1))
+    assert relative_error(fed.weight.dequantize(), layer.weight) < 0.15
+    assert relative_error(fed(row), layer(row)) < 0.02
+
+
+def test_inputs_that_are_all_zero_are_reported():
+    layer = nn.Linear(64, 8)
+    expected = fb.quantize(layer.weight.detach(), "int4", "search")
+    with pytest.warns(UserWarning, match="never reached weight; .* without error feedback"):
+        fb.quantize_model(layer, EXACT, "gptq", torch.zeros(4, 64))
+    assert torch.equal(layer.weight.dequantize(), expected.dequantize())
+
+
+def test_an_expert_that_saw_no_token_is_reported():
+    with pytest.warns(UserWarning, match=r"never reached .*experts\.\w+\[\d\]"):
+        model = fb.quantize_model(tiny_model("mixtral"), calibration=token_ids(1, 1))
+    assert logits(model).isfinite().all()
+
+
+@pytest.mark.parametrize("method", ["search", "gptq"])
+def test_a_failure_leaves_the_model_as_it_was(method):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).train()
+    before = [*model.parameters()]
+    with pytest.raises(ValueError, match=r"0\.weight.* not finite"):
+        fb.quantize_model(model, "int4", method, torch.full((4, 8), torch.inf))
+    assert all(a is b for a, b in zip(before, model.parameters(), strict=True))
+    assert model.training
+    assert not any(module._forward_pre_hooks or module._forward_hooks for module in model.modules())

@@ -1,0 +1,125 @@
+"""Convolutions, experts, and models that are not causal language models."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from support import relative_error
+from tiny import OTHER_MODELS, byte_tokenizer, logits, other_model, tiny_model
+from torch import nn
+
+import fewbits as fb
+from fewbits.execution.capture import input_rows
+from fewbits.execution.layerwise import Call
+from fewbits.modules.parameters import parameter_refs
+
+CONVOLUTIONS = [
+    (nn.Conv1d(6, 8, 3, stride=2, padding=2, dilation=2), (5, 6, 30)),
+    (nn.Conv2d(6, 8, (3, 2), padding="same", padding_mode="reflect"), (5, 6, 9, 9)),
+    (nn.Conv2d(6, 8, 3, groups=2), (6, 19, 19)),
+    (nn.Conv2d(8, 8, 3, groups=8, padding=1), (5, 8, 9, 9)),
+    (nn.Conv2d(40, 8, 1), (5, 40, 6, 6)),
+    (nn.Conv3d(3, 8, 2), (5, 3, 5, 5, 5)),
+]
+
+
+@pytest.mark.parametrize(("conv", "shape"), CONVOLUTIONS)
+def test_a_convolution_is_a_product_with_its_patches(conv, shape):
+    x, ref = torch.randn(shape), parameter_refs(conv)[0]
+    patches = input_rows(ref, ref.places[0], Call((x,), {}))
+    kernels = conv.weight.flatten(1).chunk(conv.groups)
+    product = torch.cat([p @ w.T for p, w in zip(patches, kernels, strict=True)], 1) + conv.bias
+    channels = -len(conv.kernel_size) - 1
+    torch.testing.assert_close(product, conv(x).movedim(channels, -1).flatten(0, -2))
+
+
+@pytest.mark.parametrize(("conv", "shape"), CONVOLUTIONS)
+def test_a_convolution_is_packed_saved_and_gains_from_feedback(conv, shape, tmp_path):
+    x = torch.randn(shape).cumsum(-1).cumsum(-2)
+    nearest = fb.quantize_model(copy.deepcopy(conv), "int4", "nearest")
+    expected = fb.quantize(conv.weight.detach().flatten(1), "int4").dequantize()
+    assert torch.equal(nearest.weight.dequantize(), expected.view_as(conv.weight))
+    fb.save_tensors(nearest.state_dict(), tmp_path / "saved.safetensors")
+    for weight in (
+        fb.load_tensors(tmp_path / "saved.safetensors")["weight"],
+        pickle.loads(pickle.dumps(nearest.weight.detach())),
+    ):
+        assert (weight.shape, weight.nbytes) == (conv.weight.shape, nearest.weight.nbytes)
+        assert torch.equal(weight.dequantize(), nearest.weight.dequantize())
+    fed = fb.quantize_model(copy.deepcopy(conv), "int4", "gptq", x)
+    assert fb.evaluate(fed, conv, x).output_error < fb.evaluate(nearest, conv, x).output_error
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("mixtral", {}),
+        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+        ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}),
+    ],
+)
+def test_fused_experts_are_packed_and_saved(kind, settings, tmp_path):
+    model, decoded = tiny_model(kind, **settings), tiny_model(kind, **settings)
+    fb.quantize_model(model, fb.Recipe(compute=None), "nearest")
+    stacks = [p for p in model.parameters() if p.ndim == 3]
+    assert len(stacks) == 4
+    assert all(stack.nbytes == stack.numel() * 4.5 / 8 for stack in stacks)
+    decoded.load_state_dict(model.state_dict())
+    assert relative_error(logits(model), logits(decoded)) < 1e-5
+    fb.save_model(model, tmp_path / "saved")
+    assert torch.equal(logits(fb.load_model(tmp_path / "saved")), logits(model))
+
+
+def test_an_override_can_name_one_stack_of_experts():
+    recipe = fb.Recipe(overrides={"*.experts.down_proj": "int8"})
+    experts = fb.quantize_model(tiny_model("mixtral"), recipe).model.layers[0].mlp.experts
+    assert (experts.down_proj.storage_dtype, experts.gate_up_proj.storage_dtype) == (
+        fb.int8,
+        fb.int4,
+    )
+
+
+def test_outputs_that_are_not_logits_have_a_relative_error():
+    original, inputs = other_model("BertModel")
+    model = fb.quantize_model(copy.deepcopy(original))
+    report = fb.evaluate(model, original, inputs)
+    with torch.no_grad():
+        expected = relative_error(model(**inputs)[0], original(**inputs)[0])
+    assert (report.kl, report.output_error) == (None, pytest.approx(expected, rel=1e-4))
+
+
+def test_without_inputs_the_weights_are_compared():
+    layer = nn.Linear(64, 8)
+    model = fb.quantize_model(copy.deepcopy(layer))
+    expected = relative_error(model.weight.dequantize(), layer.weight.detach())
+    assert fb.evaluate(model, layer).weight_error == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.fixture(params=OTHER_MODELS)
+def saved(request, tmp_path):
+    model, inputs = other_model(request.param)
+    model.save_pretrained(tmp_path / "model")
+    if "input_ids" in inputs:
+        byte_tokenizer().save_pretrained(tmp_path / "model")
+    save_file(inputs, tmp_path / "inputs.safetensors")
+    save_file({k: v.flip(-1) for k, v in inputs.items()}, tmp_path / "guide.safetensors")
+    return model, inputs
+
+
+def test_the_command_needs_no_inputs(quantize, saved):
+    screen = quantize(source="model")
+    assert ("Output error" if "input_ids" in saved[1] else "Weight error") in screen
+    assert type(fb.load_model("out")) is type(saved[0])
+
+
+@pytest.mark.filterwarnings("ignore:calibration never reached")
+@pytest.mark.parametrize("options", [(), ("--bits", 9, "--stream")])
+def test_the_command_reports_the_saved_models_error(quantize, saved, options):
+    files = "--inputs", "inputs.safetensors", "--calibration", "guide.safetensors"
+    document = quantize("--json", *files, *options, source="model")
+    report = fb.evaluate(fb.load_model("out"), *saved)
+    assert document["method"] == "gptq"
+    assert 0 < document["output_error"] == pytest.approx(report.output_error, rel=0.01)
+    assert report.output_error < 0.2
