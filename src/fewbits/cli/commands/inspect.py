@@ -79,9 +79,12 @@ def as_document(listing: "Listing", with_tensors: bool) -> dict[str, object]:
 
 
 def _notes(listing: "Listing") -> list[str]:
-    examples = {t.refusal: t.name for t in reversed(listing.tensors) if t.refusal}
-    refusals = [f"fewbits cannot load it: {name} {cause}." for cause, name in examples.items()]
-    return listing.notes + refusals
+    if not (refused := [tensor for tensor in listing.tensors if tensor.refusal]):
+        return listing.notes
+    types = ", ".join(dict.fromkeys(tensor.storage for tensor in refused))
+    # In GGUF, the type itself is the cause.
+    cause = "" if listing.kind == "gguf" else f": {refused[0].name} {refused[0].refusal}"
+    return [*listing.notes, f"fewbits cannot load {types}{cause}."]
 
 
 def _per(tensor: "Listed") -> str:

@@ -7,8 +7,8 @@ import torch
 from fewbits.errors import InputError
 
 
-class DeviceError(RuntimeError, ValueError):
-    """torch raises RuntimeError for this, and to the command it is a bad argument."""
+class DeviceError(InputError, RuntimeError):
+    """A device is not available. It is also a RuntimeError, which torch raises in that case."""
 
 
 def as_device(name: Any) -> torch.device:
