@@ -66,7 +66,7 @@ if _typing.TYPE_CHECKING:
 
 __version__ = _RELEASE
 
-bool = _boolean  # not in __all__, where it would hide Python's own
+bool = _boolean  # It is not in __all__, where it would hide Python's own.
 
 __all__ = [
     "DType", "Format", "KVCache", "Recipe", "Tensor", "as_dtype", "bfloat16", "cast",
@@ -126,4 +126,6 @@ def __dir__() -> list[str]:
 
 _released_paths.install()
 if "torch" in _sys.modules:
-    _importlib.import_module("fewbits.tensors")  # lets torch.load(weights_only=True) read them
+    _importlib.import_module(
+        "fewbits.tensors"
+    )  # This lets torch.load(weights_only=True) read ours.

@@ -23,8 +23,8 @@ from tiny import byte_tokenizer, tiny_model, trained_tokenizer
 
 import fewbits as fb
 from fewbits.checkpoints.inspection import listing_of
-from fewbits.cli.commands.inspect import as_document
 from fewbits.cli.main import main as command
+from fewbits.cli.render.listing import as_document
 from fewbits.errors import UserError
 from fewbits.numeric.recipes import format_for
 

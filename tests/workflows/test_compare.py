@@ -11,7 +11,7 @@ from fewbits.evaluation.throughput import Run
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.quantization.sensitivity import measure_sensitivity
-from fewbits.workflows.compare import Row, mark
+from fewbits.workflows.compare import Row, mark_beaten
 
 SHORT = "--max-tokens", 200, "--calibration-tokens", 1024
 
@@ -59,7 +59,9 @@ def test_only_what_wins_in_nothing_is_marked():
         Row(name, size, 0, Report(kl=kl), Run(tokens_per_second=speed), "")
         for name, (size, kl, speed) in facts.items()
     ]
-    assert {row.name: row.beaten_by for row in mark(rows) if row.beaten_by} == {"large": "small"}
+    assert {row.name: row.beaten_by for row in mark_beaten(rows) if row.beaten_by} == {
+        "large": "small"
+    }
 
 
 def test_the_layer_that_loses_most_is_found():

@@ -1,4 +1,4 @@
-"""The commands, and how a user's mistake is reported."""
+"""The `fewbits` command: its subcommands, and how mistakes and bugs are reported."""
 
 import os
 from collections.abc import Callable
@@ -29,7 +29,8 @@ _BUG_NOTE = (
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command, _summary in _COMMANDS.items():
-    _settings = {"ignore_unknown_options": _command is show.show}  # which takes negative values
+    # `show` takes negative numbers, which look like options.
+    _settings = {"ignore_unknown_options": _command is show.show}
     app.command(short_help=_summary, context_settings=_settings)(_command)
 
 
@@ -45,6 +46,7 @@ def overview(
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Runs the command and returns its exit status."""
     try:
         return int(app(arguments, prog_name="fewbits", standalone_mode=False) or 0)
     except typer.Abort:
@@ -65,7 +67,7 @@ def _is_a_mistake(error: Exception) -> bool:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """torch says so with a RuntimeError."""
+    """Recognizes torch's allocation failures, which are plain RuntimeErrors on a CPU."""
     phrases = "out of memory", "can't allocate memory"
     return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
 

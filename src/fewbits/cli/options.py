@@ -1,4 +1,4 @@
-"""The arguments that commands share. Checking them loads no torch."""
+"""The options that several commands share. Checking them does not import torch."""
 
 import os
 from dataclasses import replace
@@ -74,21 +74,23 @@ def as_kind(name: str) -> str:
 
 
 def recipe_settings(file: Path | None, **given: str | None) -> dict[str, Any]:
-    """What the user set, in a recipe file or by options, which override it."""
+    """Returns what the user set in a recipe file and by options. The options take precedence."""
     options = {name: value for name, value in given.items() if value is not None}
     return (read_settings(file) if file else {}) | options
 
 
 def build_recipe(file: Path | None, kind: str = "fewbits", /, **given: str | None) -> Recipe:
-    """A setting that neither the file nor an option gives has the command's default."""
+    """Fills in the command's defaults for whatever neither the file nor an option sets."""
     return replace(KINDS[kind], **recipe_settings(file, **given))
 
 
 def with_types(recipe: Recipe, **given: str | None) -> Recipe:
+    """Returns the recipe with the options that were given applied to it."""
     return replace(recipe, **{k: v for k, v in given.items() if v is not None})  # type: ignore[arg-type]
 
 
 def check_output(output: Path, kind: str, overwrite: bool, source: str) -> None:
+    """Raises if writing a model to `output` would fail or would destroy something."""
     if output.suffix.lower() == ".gguf" and kind != "gguf":
         raise InputError(f"{output} would be a {kind} folder; for a GGUF file, pass --to gguf")
     if (

@@ -1,4 +1,4 @@
-"""The options that say what a model is calibrated and measured on. Reading them loads no torch."""
+"""The options that give calibration and evaluation data. Reading them does not import torch."""
 
 from importlib.resources import files
 from pathlib import Path
@@ -49,23 +49,25 @@ Stream = Annotated[
 def read_samples(
     text: Path | None, inputs: Path | None, calibration: Path | None
 ) -> tuple[str | Path, bool, str | Path | None]:
-    """What to evaluate on, whether that is the built-in text, and what to calibrate on."""
+    """Returns the evaluation data, whether that is the built-in text, and the calibration data."""
     if text and inputs:
         raise InputError("--text and --inputs both say what to measure on; give only one")
     built_in = files("fewbits.cli") / "mixed_text.txt"
     evaluation = inputs or (_read(text) if text else built_in.read_text(encoding="utf-8"))
-    guide = _read(calibration) if calibration else None
-    if isinstance(guide, str) and isinstance(evaluation, str):
-        are_same = guide.startswith(evaluation.rstrip()) or evaluation.startswith(guide.rstrip())
+    calibration_data = _read(calibration) if calibration else None
+    if isinstance(calibration_data, str) and isinstance(evaluation, str):
+        are_same = calibration_data.startswith(evaluation.rstrip()) or evaluation.startswith(
+            calibration_data.rstrip()
+        )
     else:
-        are_same = isinstance(guide, Path) and isinstance(evaluation, Path)
-        are_same = are_same and guide.samefile(evaluation)  # type: ignore[union-attr]
+        are_same = isinstance(calibration_data, Path) and isinstance(evaluation, Path)
+        are_same = are_same and calibration_data.samefile(evaluation)  # type: ignore[union-attr]
     if are_same:
         raise InputError(
             "the calibration text is the evaluation text, which would flatter the result; "
             "give another file"
         )
-    return evaluation, not (text or inputs), guide
+    return evaluation, not (text or inputs), calibration_data
 
 
 def _read(path: Path) -> str | Path:
@@ -74,9 +76,10 @@ def _read(path: Path) -> str | Path:
     text = read_text(path, limits.TEXT_CHARACTERS)
     if not (end := len(text.rstrip())):
         raise InputError(f"{path} is empty; give a file of text")
-    return text[: text.find("\n", end) + 1 or None]  # without blank lines at its end
+    return text[: text.find("\n", end) + 1 or None]  # This drops blank lines at the end.
 
 
 def name_of(text: Path | None, inputs: Path | None) -> str:
+    """Returns the name by which a report refers to the evaluation data."""
     given = text or inputs
     return given.name if given else "the built-in text"

@@ -24,7 +24,8 @@ _RENAMED = {"Slot": "ParameterRef"}
 
 
 def _moved(module: str, name: str) -> object:
-    if name.startswith("__"):  # tools probe every module for these, and must not load torch by it
+    # Tools probe every module for names such as `__file__`, which must not import anything.
+    if name.startswith("__"):
         raise AttributeError(name)
     return getattr(importlib.import_module(module), _RENAMED.get(name, name))
 

@@ -13,6 +13,11 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fewbits.checkpoints.native import flatten, narrowest, open_checkpoint
+from fewbits.compat.transformers_loading import (
+    allow_casts_and_plain_saving,
+    ignore_stored_keys,
+    mark_initialized,
+)
 from fewbits.errors import InputError
 from fewbits.execution.run_context import RunContext
 from fewbits.inference.kv_cache import set_cache_format
@@ -32,12 +37,15 @@ from fewbits.tensors.core.weights import arithmetic_of, as_weight, storage_of
 from fewbits.utils.versions import VERSION, require_known_version
 
 METHOD = "fewbits"
-IMPORTED = "imported"  # in place of the way that codes were chosen, if another program chose them
+IMPORTED = "imported"  # the `method` of a model that another program quantized
 
 
 @register_quantization_config(METHOD)
 class FewbitsConfig(QuantizationConfigMixin):
-    """The `quantization_config` of a saved model. Given to `from_pretrained`, it quantizes."""
+    """The `quantization_config` of a fewbits model.
+
+    Pass one to `from_pretrained` to quantize a float model as it loads.
+    """
 
     def __init__(
         self,
@@ -53,24 +61,31 @@ class FewbitsConfig(QuantizationConfigMixin):
             raise InputError(f"unknown quantization settings: {', '.join(unknown)}")
         self.quant_method = METHOD  # type: ignore[assignment]
         self.format_version = VERSION
-        # JSON objects lose their order here, and the last matching override wins.
-        if isinstance(recipe, dict):
-            if strange := recipe.keys() - {field.name for field in fields(Recipe)}:
-                raise InputError(f"unknown recipe settings: {', '.join(sorted(strange))}")
-            recipe = Recipe(**recipe | {"overrides": dict(recipe.get("overrides", ()))})
-        settings = as_recipe(recipe).to_dict()
-        self.recipe: dict[str, Any] = settings | {
-            "overrides": [*map(list, settings["overrides"].items())]
-        }
+        settings = as_recipe(_parsed(recipe) if isinstance(recipe, dict) else recipe).to_dict()
+        # The overrides are a list of pairs, since their order matters and config.json sorts keys.
+        overrides = [*map(list, settings["overrides"].items())]
+        self.recipe: dict[str, Any] = settings | {"overrides": overrides}
         self.method = method if method == IMPORTED else as_method(method)
 
-    def _as_recipe(self) -> Recipe:
-        return Recipe(**self.recipe | {"overrides": dict(self.recipe["overrides"])})
+
+def recipe_of(config: FewbitsConfig) -> Recipe:
+    """Returns the recipe that a `quantization_config` records as JSON."""
+    return _parsed(config.recipe)
+
+
+def _parsed(settings: dict[str, Any]) -> Recipe:
+    if strange := settings.keys() - {field.name for field in fields(Recipe)}:
+        raise InputError(f"unknown recipe settings: {', '.join(sorted(strange))}")
+    return Recipe(**settings | {"overrides": dict(settings.get("overrides", ()))})
 
 
 @register_quantizer(METHOD)
 class FewbitsQuantizer(HfQuantizer):
-    """transformers loads the plain tensors, and placeholders where the packed ones go."""
+    """Loads and saves packed weights from within `from_pretrained` and `save_pretrained`.
+
+    Before loading, it reads the packed weights itself and leaves placeholders for them.
+    transformers then loads the plain tensors, and afterwards the placeholders are replaced.
+    """
 
     quantization_config: FewbitsConfig
     _loaded: dict[str, Tensor]
@@ -80,17 +95,17 @@ class FewbitsQuantizer(HfQuantizer):
 
     @property
     def is_trainable(self) -> bool:
-        return True  # through adapters
+        return True  # It trains through adapters.
 
     @property
     def is_compileable(self) -> bool:
-        return True  # so that a static cache gets CUDA graphs
+        return True  # This lets a static cache use CUDA graphs.
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         if not self.pre_quantized:
-            check_recipe(model, self.quantization_config._as_recipe())
+            check_recipe(model, recipe_of(self.quantization_config))
             return
-        dtype = torch.get_default_dtype()  # transformers has set it to the model's
+        dtype = torch.get_default_dtype()  # transformers has set it to the model's dtype.
         kept, self._loaded = meta_model.float32_names(model, dtype), {}
         paths = [Path(file) for file in kwargs["checkpoint_files"]]
         with torch.device("cpu"), contiguous_allocations(), open_checkpoint(paths) as checkpoint:
@@ -107,17 +122,17 @@ class FewbitsQuantizer(HfQuantizer):
             for pair in [*model.all_tied_weights_keys.items()]:
                 if stored.issuperset(pair) and self._loaded.keys() & pair:
                     del model.all_tied_weights_keys[pair[0]]
-            ignored = {re.escape(name.removeprefix(f"{model.base_model_prefix}.")) + "$"
-                       for name in checkpoint.part_names}  # fmt: skip
-        model._keys_to_ignore_on_load_unexpected = ignored.union(
-            model._keys_to_ignore_on_load_unexpected or ()
-        )
+            # transformers sees the scales and other parts as tensors that it has no place for.
+            parts = (
+                name.removeprefix(f"{model.base_model_prefix}.") for name in checkpoint.part_names
+            )
+            ignore_stored_keys(model, [f"{re.escape(name)}$" for name in parts])
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         config = self.quantization_config
         if not self.pre_quantized:
             # A weight that the checkpoint lacks, such as a new head's, is there to be trained.
-            recipe = config._as_recipe()
+            recipe = recipe_of(config)
             fresh = {glob.escape(ref.names[0]): None for ref in fresh_weights(model, recipe)}
             recipe = replace(recipe, overrides={**fresh, **recipe.overrides})
             attach(model, *quantize_in_place(model, recipe, config.method, None, RunContext()))
@@ -135,7 +150,7 @@ class FewbitsQuantizer(HfQuantizer):
             if isinstance(state.get(name), Tensor):
                 del state[name]
         seen: set[int] = set()
-        narrow: dict[int, torch.Tensor] = {}  # by identity, so that tied tensors stay tied
+        narrow: dict[int, torch.Tensor] = {}  # Keyed by identity, which keeps the ties.
         for name, tensor in state.items():
             if isinstance(tensor, Tensor):
                 # A tie that the config does not declare would not be made again on loading.
@@ -158,7 +173,7 @@ class FewbitsQuantizer(HfQuantizer):
 
 
 def _name_in(model: Any, saved: str) -> str | None:
-    """A saved weight's name in a model that may have gained or lost a head. None: it has no use."""
+    """Returns a saved weight's name in a model that may have gained or lost a head, or None."""
     prefix = f"{model.base_model_prefix}."
     for name in saved, saved.removeprefix(prefix), prefix + saved:
         try:
@@ -170,7 +185,7 @@ def _name_in(model: Any, saved: str) -> str | None:
 
 
 def _hold_place(model: nn.Module, name: str, weight: Tensor) -> None:
-    """transformers maps the saved codes into this placeholder without reading them."""
+    """Replaces a parameter by a placeholder with the shape of the weight's saved codes."""
     wanted = model.get_parameter(name).shape
     if weight.shape != wanted:
         raise wrong_shape(name, weight.shape, wanted)
@@ -178,19 +193,18 @@ def _hold_place(model: nn.Module, name: str, weight: Tensor) -> None:
     path, _, attribute = name.rpartition(".")
     module = model.get_submodule(path)
     module.register_parameter(attribute, nn.Parameter(codes, False))
-    if len(module._parameters) == 1 and not module._buffers and not module._modules:
-        vars(module)["_is_hf_initialized"] = True  # or its initializer may read the wrong shape
+    if [*module.state_dict()] == [attribute] and not [*module.buffers()]:
+        mark_initialized(module)  # Its initializer might otherwise read the placeholder's shape.
 
 
 def _make_ready(model: Any) -> None:
-    prepare_for_inference(model, model.hf_quantizer.quantization_config._as_recipe().kv_cache)
+    prepare_for_inference(model, recipe_of(model.hf_quantizer.quantization_config).kv_cache)
     support_adapters(model)
-    model.is_quantized = False  # or transformers refuses half() and float()
-    model._weight_conversions = []  # or saving would rename, split and fuse packed bytes
+    allow_casts_and_plain_saving(model)
 
 
 def attach(model: Any, recipe: Recipe, method: str) -> None:
-    """Makes `save_pretrained` work on a model that was quantized in memory."""
+    """Records the recipe in a newly quantized model, and makes it ready to run and to save."""
     own = meta_model.own_config(model)
     meta_model.declare_real_ties(model, own)
     assert recipe.activations is not None

@@ -1,4 +1,4 @@
-"""Loading a model that another program quantized. Its codes and scales stay as they are."""
+"""Loading a model that another program quantized, without changing its codes and scales."""
 
 import re
 from collections import Counter, defaultdict
@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import core_model_loading as loading
 
 from fewbits.algorithms.methods import quantize
 from fewbits.checkpoints import headers, sources
@@ -19,6 +18,7 @@ from fewbits.checkpoints.fields import Fields
 from fewbits.checkpoints.gguf.file import GgufFile
 from fewbits.checkpoints.listing import Fetch, Listed, Listing
 from fewbits.checkpoints.native import open_checkpoint
+from fewbits.compat.transformers_converters import Concatenate, MergeModulelist
 from fewbits.errors import InputError
 from fewbits.io.gguf import architecture
 from fewbits.io.hf_quantizer import IMPORTED, attach
@@ -36,10 +36,11 @@ _CPU = torch.device("cpu")
 
 @contextmanager
 def _opened(source: sources.Source, config: Any) -> Iterator[tuple[Listing, Fetch]]:
+    """Yields the checkpoint's listing, and a function that reads a stored tensor by name."""
     if sources.is_gguf(source):
         file = GgufFile(Path(source))
         with headers.reading(source):
-            yield architecture.in_our_terms(file, config)
+            yield architecture.transformers_listing(file, config)
         return
     paths = sources.weight_files(source)
     listing = headers.list_files(paths, sources.quantization_of(source))
@@ -48,7 +49,7 @@ def _opened(source: sources.Source, config: Any) -> Iterator[tuple[Listing, Fetc
 
 
 def check(source: sources.Source, config: Any) -> Listing:
-    """Raises what the headers show to be wrong."""
+    """Returns the checkpoint's listing, or raises if its headers show that it cannot be loaded."""
     with _opened(source, config) as (listing, _):
         return _checked(listing, source, config)
 
@@ -62,7 +63,10 @@ def _checked(listing: Listing, source: sources.Source, config: Any) -> Listing:
 
 
 def load(source: sources.Source, config: Any, rounds_inputs: bool) -> tuple[Any, Listing]:
-    """On the CPU. `rounds_inputs`: also quantize the activations, where the files say how."""
+    """Loads the model on the CPU.
+
+    rounds_inputs: Also quantizes the activations, where the checkpoint says how.
+    """
     with _opened(source, config) as (listing, fetch), contiguous_allocations():
         tensors = {tensor.name: tensor for tensor in _checked(listing, source, config).tensors}
         loader, keys = Loader(source, config, tensors, _CPU), defaultdict(list)
@@ -95,7 +99,7 @@ def load(source: sources.Source, config: Any, rounds_inputs: bool) -> tuple[Any,
 
 
 def _packed(ref: ParameterRef, pieces: dict[Listed, Destination], fetch: Fetch) -> Tensor | None:
-    """None for what transformers can load as it is."""
+    """Assembles a packed weight from its stored pieces, or returns None for a plain tensor."""
     first, destination = next(iter(pieces.items()))
     if not any(piece.read for piece in pieces):
         if "float" not in first.storage or "float8" in first.storage:
@@ -126,10 +130,10 @@ def _read(tensor: Listed, fetch: Fetch) -> Fields:
 
 
 def _stacked(pieces: dict[Listed, Destination], fetch: Fetch) -> Fields:
-    """Experts, which are stored one by one, and which transformers holds as one tensor."""
+    """Stacks experts that are stored one by one into the single tensor that transformers holds."""
     converter = next(iter(pieces.values())).converter
     steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
-    stack = [(loading.MergeModulelist, 0), (loading.Concatenate, 1)]
+    stack = [(MergeModulelist, 0), (Concatenate, 1)]
     if steps not in (stack, stack[:1]):
         raise InputError("transformers rearranges it in a way that fewbits cannot do to codes")
 
@@ -147,7 +151,7 @@ def _stacked(pieces: dict[Listed, Destination], fetch: Fetch) -> Fields:
 
 
 def _by_rows(fields: Fields) -> Fields:
-    """The same values, with no scale that rows share."""
+    """Returns the same values with separate scales for each row, so that rows can be stacked."""
     format, rows = fields.format, len(fields.codes)
     height, group = format.block
     index = np.arange(rows) // (height or rows)
@@ -162,6 +166,7 @@ def _by_rows(fields: Fields) -> Fields:
 
 
 def _recipe(model: Any) -> Recipe:
+    """Returns a recipe that describes the formats which the model was loaded with."""
     chosen = [ref for ref in parameter_refs(model) if ref.role]
     weights = [ref.parameter for ref in chosen if isinstance(ref.parameter, Tensor)]
     computes = Counter(arithmetic_of(weight).compute for weight in weights).most_common(1)

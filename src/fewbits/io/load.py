@@ -18,8 +18,8 @@ from fewbits.errors import InputError
 from fewbits.inference.kv_cache import set_cache_format
 from fewbits.io import import_quantized
 from fewbits.io.gguf import architecture
-from fewbits.io.hf_quantizer import METHOD, FewbitsConfig
-from fewbits.io.loader import check_listing, require_all, wrong_shape
+from fewbits.io.hf_quantizer import METHOD, FewbitsConfig, recipe_of
+from fewbits.io.loader import check_listing, load_generation_config, require_all, wrong_shape
 from fewbits.modules import meta_model
 from fewbits.modules.parameters import parameter_refs
 from fewbits.modules.plan import arithmetic_for, settle_arithmetic
@@ -33,12 +33,14 @@ from fewbits.tensors.core.weights import set_arithmetic
 def load_model(
     source: Source, device: object = None, compute: object = None, *, kv_cache: object = None
 ) -> Any:
-    """An ordinary transformers model, from a folder, a hub id or a GGUF file.
+    """Loads an ordinary transformers model from a folder, a hub id or a GGUF file.
 
-    compute: replaces the saved choice; "auto" chooses again for `device`; "none" rounds nothing.
-    kv_cache: replaces the saved format of the cache; "none" is the activations' dtype.
-    A model that is not quantized loads as it is, in float32 on a CPU. One that another program
-    quantized keeps its codes and scales, and multiplies in float32 unless `compute` says otherwise.
+    A model that is not quantized loads as it is, in float32 on a CPU. A model that another program
+    quantized keeps its codes and scales, and multiplies in float32 unless `compute` is given.
+
+    compute: Replaces the saved choice. "auto" chooses again for `device`, and "none" rounds
+        nothing.
+    kv_cache: Replaces the saved format of the KV cache. "none" is the activations' dtype.
     """
     target = as_device(device or "cpu")
     recipe = None if compute is None else Recipe(compute=compute)
@@ -48,11 +50,11 @@ def load_model(
         raise InputError(f"{source} is not quantized, so it has no compute to change")
     if is_foreign(config):
         model, listing = import_quantized.load(source, config, rounds_inputs=False)
-        meant = next((each.activations for each in listing.tensors if each.activations), None)
-        if meant and not recipe:
+        intended = next((each.activations for each in listing.tensors if each.activations), None)
+        if intended and not recipe:
             warnings.warn(
                 f"{source} is meant to quantize its activations too; "
-                f"for that, set compute to {meant}",
+                f"for that, set compute to {intended}",
                 stacklevel=2,
             )
     else:
@@ -65,17 +67,17 @@ def load_model(
         set_cache_format(model, cache_format)
         if is_quantized(config):
             saved = model.config.quantization_config
-            saved.recipe = FewbitsConfig(replace(saved._as_recipe(), kv_cache=cache_format)).recipe
+            saved.recipe = FewbitsConfig(replace(recipe_of(saved), kv_cache=cache_format)).recipe
     return model if target.type == "cpu" else model.to(target)
 
 
 def load_original(source: Source, config: Any, device: torch.device) -> Any:
-    """In float32, with no gradients."""
+    """Loads a float model in float32, with gradients off."""
     return _load(source, copy.deepcopy(config), torch.float32).to(device).requires_grad_(False)
 
 
-def load_as_meant(source: Source, device: torch.device) -> Any:
-    """As `load_model`, but a foreign model quantizes its activations where its files say how."""
+def load_as_stored(source: Source, device: torch.device) -> Any:
+    """Loads like `load_model`, but also quantizes activations if a foreign checkpoint says to."""
     config = load_config(source)
     if not is_foreign(config):
         return load_model(source, device)
@@ -83,17 +85,21 @@ def load_as_meant(source: Source, device: torch.device) -> Any:
     return model if device.type == "cpu" else model.to(device)
 
 
-def refuse_adapter(source: Source) -> None:
-    """transformers would load the adapter beside the weights, but streaming would not."""
+def load_skeleton(source: Source, config: Any) -> Any:
+    """Returns the model without its weights, so that a command can check its plan beforehand."""
+    # transformers would load an adapter beside the weights, but streaming would leave it out.
     if find_file(str(source), "adapter_config.json"):
         raise InputError(
             f"{source} holds a PEFT adapter beside its weights; merge the two with "
             "merge_and_unload and save the result, or move adapter_config.json away"
         )
+    skeleton = meta_model.skeleton(config)
+    load_generation_config(skeleton, source)
+    return skeleton
 
 
 def checked_files(source: Source, config: Any) -> list[Path]:
-    """A model's safetensors, once their headers are found sound."""
+    """Returns a model's safetensors files, after checking their headers against the config."""
     extra = sources.extra_weight_files(source, getattr(type(config), "extra_files", ()))
     paths = [*dict.fromkeys(sources.weight_files(source) + extra)]
     listing = headers.list_files(paths, sources.quantization_of(source))
@@ -106,6 +112,7 @@ def checked_files(source: Source, config: Any) -> list[Path]:
 
 
 def _load(source: Source, config: Any, dtype: object) -> Any:
+    """Calls `from_pretrained`, and turns what it would only log into errors."""
     checked_files(source, config)
     try:
         model, report = meta_model.model_class(config).from_pretrained(
@@ -115,7 +122,7 @@ def _load(source: Source, config: Any, dtype: object) -> Any:
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
-            ignore_mismatched_sizes=True,  # so that they can be named here
+            ignore_mismatched_sizes=True,  # Mismatches get a clearer error below.
         )
     except RuntimeError as error:
         if "conversion of the weights" not in str(error):
@@ -132,7 +139,7 @@ def _load(source: Source, config: Any, dtype: object) -> Any:
 
 def _change_compute(model: Any, wanted: Recipe, device: torch.device) -> None:
     saved = model.config.quantization_config
-    recipe = replace(saved._as_recipe(), compute=wanted.compute)
+    recipe = replace(recipe_of(saved), compute=wanted.compute)
     for ref in parameter_refs(model):
         if isinstance(weight := ref.parameter, Tensor):
             set_arithmetic(weight, arithmetic_for(ref, recipe, weight.format, device))
@@ -141,6 +148,7 @@ def _change_compute(model: Any, wanted: Recipe, device: torch.device) -> None:
 
 
 def load_config(source: Source) -> Any:
+    """Reads a model's config, and refuses a quantization method that fewbits cannot read."""
     sources.check_source(source)
     if sources.is_gguf(source):
         file = GgufFile(Path(source))
@@ -172,12 +180,13 @@ def load_config(source: Source) -> Any:
 
 
 def saved_recipe(source: Source, config: Any) -> Recipe:
+    """Returns the recipe that fewbits quantized this model with."""
     if is_foreign(config):
         raise InputError(
             f"the config of {source} holds no fewbits recipe; give --weights, or see its size with "
             "`fewbits inspect`"
         )
-    return FewbitsConfig(**config.quantization_config)._as_recipe()
+    return recipe_of(FewbitsConfig(**config.quantization_config))
 
 
 def is_quantized(config: Any) -> bool:
@@ -185,6 +194,7 @@ def is_quantized(config: Any) -> bool:
 
 
 def is_foreign(config: Any) -> bool:
+    """Tells whether another program quantized the model."""
     return quant_method(config) not in (None, METHOD)
 
 

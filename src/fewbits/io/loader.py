@@ -12,13 +12,16 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils import logging
 
 from fewbits.checkpoints.listing import Listing
 from fewbits.checkpoints.sources import Source, is_gguf
+from fewbits.compat import transformers_converters as transforms
+from fewbits.compat.transformers_loading import (
+    finalize_loading,
+    legacy_generation_config,
+    mark_initialized,
+)
 from fewbits.errors import InputError
 from fewbits.modules.meta_model import skeleton, untied_skeleton
 
@@ -28,31 +31,31 @@ _MOST_NAMED = 5
 
 
 class Destination(NamedTuple):
-    """Where a stored tensor goes."""
+    """The place of a stored tensor in the model."""
 
-    names: tuple[str, ...]  # in the model; there are several if the tensor is split
-    converter: Any  # that joins or splits stored tensors, if one does
-    pattern: str | None  # the pattern of the converter's that matched
+    names: tuple[str, ...]  # several, if the tensor is split
+    converter: Any  # the converter that joins or splits it, or None
+    pattern: str | None  # the converter's source pattern that matched
 
 
 def destinations(model: Any, conversions: list[Any], keys: Iterable[str]) -> dict[str, Destination]:
-    """A stored tensor that the model has no use for is left out."""
+    """Finds where each stored tensor goes, and leaves out those that the model does not use."""
     renamings, converters = (
         [each for each in conversions if isinstance(each, kind)]
-        for kind in (loading.WeightRenaming, loading.WeightConverter)
+        for kind in (transforms.WeightRenaming, transforms.WeightConverter)
     )
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
     state, prefix = model.state_dict(), model.base_model_prefix
     found, filled = {}, set()
-    for key in sorted(keys, key=loading.dot_natural_key):
-        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)  # type: ignore[arg-type]
+    for key in sorted(keys, key=transforms.dot_natural_key):
+        name, pattern = transforms.rename_source_key(key, renamings, converters, prefix, state)  # type: ignore[arg-type]
         if name not in state and key in state:
             name, pattern = key, None
         if name in state and pattern is not None:
             targets = by_pattern[pattern].target_patterns
             names = tuple(name.replace(targets[0], target) for target in targets)
             found[key] = Destination(names, by_pattern[pattern], pattern)
-        elif name in state and name not in filled:  # of two spellings, the first is loaded
+        elif name in state and name not in filled:  # Of two spellings, the first wins.
             found[key] = Destination((name,), None, None)
             filled.add(name)
     return found
@@ -61,10 +64,10 @@ def destinations(model: Any, conversions: list[Any], keys: Iterable[str]) -> dic
 def check_listing(listing: Listing, config: Any, source: Source) -> None:
     """Raises if the files are far too small for the config, and names what the model leaves out."""
     model, held = skeleton(config), sum(tensor.elements for tensor in listing.tensors)
-    if (wanted := model.num_parameters()) > 2 * held:  # memory is set aside as the config says
+    if (wanted := model.num_parameters()) > 2 * held:  # Memory is allocated by the config.
         raise InputError(f"{source} holds {held:,} values, but its config calls for {wanted:,}")
     names = {tensor.name for tensor in listing.tensors}
-    used = destinations(model, get_model_conversion_mapping(model), names)
+    used = destinations(model, transforms.get_model_conversion_mapping(model), names)
     owner, unused = type(model).__name__, []
     for tensor in listing.tensors:
         is_order = (
@@ -78,12 +81,12 @@ def check_listing(listing: Listing, config: Any, source: Source) -> None:
         unused.append(tensor.name)
     if unused:
         warnings.warn(
-            f"{owner} does not use these tensors of {source}: {some(unused)}", stacklevel=2
+            f"{owner} does not use these tensors of {source}: {_abridged(unused)}", stacklevel=2
         )
 
 
-def some(names: list[str]) -> str:
-    """The first few names, taking one of each kind before the same name in another layer."""
+def _abridged(names: list[str]) -> str:
+    """Lists the first few names, preferring different modules to one module in many layers."""
     firsts = {re.sub(r"\d+", "", name): name for name in reversed(names)}
     shown = [*dict.fromkeys([*sorted(firsts.values(), key=names.index), *names])][:_MOST_NAMED]
     more = len(names) - len(shown)
@@ -91,22 +94,22 @@ def some(names: list[str]) -> str:
 
 
 class Loader:
-    """Its `model` starts with no values and no ties. `finish` makes it ready to run."""
+    """Fills a skeleton from stored tensors. Its `model` can run once `finish` has been called."""
 
     def __init__(self, source: Source, config: Any, keys: Iterable[str], device: torch.device):
         self._source = source
         self.model = untied_skeleton(config)
         self.model.config.name_or_path = self.model.name_or_path = str(source)
-        conversions: list[Any] = get_model_conversion_mapping(self.model)
+        conversions: list[Any] = transforms.get_model_conversion_mapping(self.model)
         self.destinations = destinations(self.model, conversions, keys)
-        self._settings = LoadStateDictConfig(
+        self._settings = transforms.LoadStateDictConfig(
             str(source), device_map={"": device}, dtype=torch.float32, weight_mapping=conversions
         )
 
     def load(self, stored: Mapping[str, torch.Tensor]) -> Any:
         """Puts these tensors in their places, in float32, and returns transformers' report."""
         with _no_progress_bars():
-            report, _ = loading.convert_and_load_state_dict_in_model(
+            report, _ = transforms.convert_and_load_state_dict_in_model(
                 self.model, dict(stored), self._settings
             )
         for mismatch in sorted(report.mismatched_keys):
@@ -119,30 +122,30 @@ class Loader:
         """Loads `stored`, which is everything but the parameters that the caller has `supplied`."""
         model, report = self.model, self.load(stored)
         for name in supplied:
-            model.get_parameter(name)._is_hf_initialized = True
+            mark_initialized(model.get_parameter(name))
             report.missing_keys.discard(name)
         report.unexpected_keys.clear()
-        model._finalize_model_loading(model, self._settings, report)
+        finalize_loading(model, self._settings, report)
         require_all(report.missing_keys, self._source)
         load_generation_config(model, self._source)
         return model.eval().requires_grad_(False)
 
 
 def load_generation_config(model: Any, source: Source) -> None:
+    """Gives the model the generation config that `from_pretrained` would give it."""
     if not model.can_generate() or is_gguf(source):
         return
-    read = transformers.GenerationConfig.from_pretrained
     try:
-        model.generation_config = read(str(source))
-    except OSError:  # older models keep these settings in their config
-        model.generation_config = read(str(source), "config.json", _from_model_config=True)
+        model.generation_config = transformers.GenerationConfig.from_pretrained(str(source))
+    except OSError:
+        model.generation_config = legacy_generation_config(str(source))
     except (ValueError, TypeError) as error:
         raise InputError(f"cannot use the generation_config.json of {source}: {error}") from None
 
 
 def require_all(missing: Collection[str], source: Source) -> None:
     if missing:
-        others = f", and {len(missing) - 1} more" * (len(missing) > 1)
+        others = f", and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise InputError(f"{source} lacks its tensor {min(missing)}{others}")
 
 

@@ -27,8 +27,8 @@ def save_model(
 ) -> None:
     """Writes the config, the tokenizer and the weights. The folder appears whole or not at all.
 
-    tokenizer: by default the one that came with the model, if there was one.
-    overwrite: replace a model that fewbits saved before. No other folder is ever replaced.
+    tokenizer: Defaults to the tokenizer that came with the model, if there was one.
+    overwrite: Replaces a model that fewbits saved before. No other folder is ever replaced.
     """
     write_folder(model, folder, tokenizer, overwrite, None)
 
@@ -36,6 +36,7 @@ def save_model(
 def write_folder(
     model: Any, folder: Source, tokenizer: Any, overwrite: bool, recipe: Recipe | None
 ) -> None:
+    """Does the work of `save_model`, and also writes `recipe` to recipe.toml if it is given."""
     if not isinstance(model, PreTrainedModel):
         raise InputTypeError(
             f"save_model needs a transformers model, not {type(model).__name__}; "
@@ -47,15 +48,16 @@ def write_folder(
     require_free(path, overwrite)
     require_replaceable(path)
     with staged(path, overwrite) as temporary:
-        fill(temporary, model, tokenizer, recipe)
+        write_files(temporary, model, tokenizer, recipe)
 
 
-def fill(
+def write_files(
     folder: Path, model: Any, tokenizer: Any, recipe: Recipe | None, state: Any = None
 ) -> None:
-    """Writes the model, and copies the files that came with it.
+    """Writes the model into a temporary folder, and copies the files that came with it.
 
-    tokenizer: replaces the one that came with it. state: replaces the model's own tensors.
+    tokenizer: Replaces the tokenizer that came with the model.
+    state: Replaces the model's own tensors.
     """
     _save_pretrained(model, folder, state)
     origin = sources.located(model.name_or_path) if model.name_or_path else None

@@ -1,4 +1,4 @@
-"""An original that stays in its safetensors files, but for one block at a time."""
+"""Streaming: reading a float model from its safetensors files one block at a time."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,7 +17,10 @@ from fewbits.modules.parameters import parameter_refs
 
 
 class StreamedFloatModel(FloatModel):
-    """Vectors, tied weights and whatever lies outside the blocks stay in memory."""
+    """A float model that holds the matrices of only one block.
+
+    Vectors, tied weights and everything outside the blocks stay in memory.
+    """
 
     is_streamed = True
 

@@ -12,15 +12,18 @@ from torch import nn
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.torch_ops.unfreezing import unpack
 
+_HAS_HOOKS = "has_fewbits_adapter_hooks"
 _TRAINED_COPY = "modules_to_save."
 _WRAPPED = "base_layer.", "original_module."
 
 
 def support_adapters(model: Any) -> None:
+    """Adds state dict hooks to the modules with packed weights. They act only under PEFT."""
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     for module in model.modules():
         is_packed = any(isinstance(p, Tensor) for p in module.parameters(recurse=False))
-        if is_packed and not {_save_copy, _save_table} & {*module._state_dict_hooks.values()}:
+        if is_packed and not hasattr(module, _HAS_HOOKS):
+            setattr(module, _HAS_HOOKS, True)
             is_table = module is head or isinstance(module, nn.Embedding)
             module.register_state_dict_post_hook(_save_table if is_table else _save_copy)
             module.register_load_state_dict_pre_hook(_load)
@@ -36,17 +39,19 @@ def _is_under_peft(prefix: str) -> bool:
 
 
 def _save_copy(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    """Dequantizes a weight in the state dict if it is PEFT's trainable copy of a layer."""
     if _TRAINED_COPY in prefix:
         _save_table(module, state, prefix, _)
 
 
 def _save_table(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    """Dequantizes the embeddings or the head in the state dict of a PEFT model."""
     if _is_under_peft(prefix):
         state |= {key: w.detach().dequantize() for key, w in _packed(module, prefix).items()}
 
 
 def _load(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-    """Trained values are loaded whole, not rounded to the packed weight's format."""
+    """Loads trained values exactly, by unpacking the weight that would round them."""
     for key, weight in _packed(module, prefix).items() if _is_under_peft(prefix) else ():
         given = state.get(key)
         if given is None or isinstance(given, Tensor) or given.shape != weight.shape:

@@ -1,4 +1,4 @@
-"""A model's parameters: their roles, and the modules that hold them."""
+"""A model's parameters: the role of each, and the modules that hold it."""
 
 import re
 import sys
@@ -11,6 +11,7 @@ from typing import Literal
 import torch
 from torch import nn
 
+from fewbits.compat.transformers_loading import float32_patterns, is_initialized, mark_initialized
 from fewbits.errors import InputError
 from fewbits.numeric import dtypes
 from fewbits.numeric.formats import Format
@@ -23,7 +24,7 @@ _ADAPTER = re.compile(r"\.(lora_[AB]|modules_to_save)\.")  # as PEFT names them
 
 @dataclass(frozen=True)
 class Place:
-    """One module's reference to a parameter."""
+    """One attribute of one module that holds a parameter."""
 
     module_name: str
     module: nn.Module
@@ -36,7 +37,7 @@ class Place:
 
 @dataclass(frozen=True, eq=False)
 class ParameterRef:
-    """A parameter, and every place that holds it: more than one where weights are tied."""
+    """A parameter and every place that holds it. Tied weights have several places."""
 
     parameter: torch.Tensor
     places: tuple[Place, ...]
@@ -50,24 +51,29 @@ class ParameterRef:
 
     @property
     def names(self) -> list[str]:
-        """What a recipe's overrides know it by: its module, or its own name if that has several."""
+        """The names that a recipe's overrides can match.
+
+        These are the names of its modules. Experts also go by their own names, because one module
+        holds several of their tensors.
+        """
         own = [place.name for place in self.places if self.kind == "experts"]
         return own + [place.module_name for place in self.places]
 
     @property
     def current(self) -> torch.Tensor:
-        """What the module holds now."""
+        """The tensor that the module holds now, which streaming or quantizing may have replaced."""
         held: torch.Tensor = getattr(self.places[0].module, self.places[0].attribute)
         return held
 
     @cached_property
     def kind(self) -> Kind | None:
+        """The kind of layer that it is the weight of, or None if fewbits has no kernel for it."""
         kinds = {_kind(place, self.parameter.ndim) for place in self.places}
         return kinds.pop() if len(kinds) == 1 else None
 
     @cached_property
     def role(self) -> Role | None:
-        """None for a parameter that fewbits does not quantize."""
+        """The recipe field that gives its format, or None if fewbits never quantizes it."""
         if self.obstacle:
             return None
         is_table = any(isinstance(place.module, nn.Embedding) for place in self.places)
@@ -75,11 +81,12 @@ class ParameterRef:
 
     @property
     def is_multiplied(self) -> bool:
+        """Whether it enters a matrix product. An untied embedding is only looked up."""
         return any(not isinstance(place.module, nn.Embedding) for place in self.places)
 
     @property
     def obstacle(self) -> str | None:
-        """Why it is not quantized."""
+        """The reason why fewbits never quantizes it, if there is one."""
         if not self.parameter.is_floating_point():
             return "integers are labels, never quantized"
         if sum(size > 1 for size in self.parameter.shape) < 2 and not self.kind:
@@ -93,33 +100,38 @@ class ParameterRef:
     @property
     def _is_transposed(self) -> bool:
         module = self.places[0].module
-        if self.kind == "experts":  # Llama 4's do not say so themselves
+        if self.kind == "experts":  # Llama 4's experts lack this attribute.
             return bool(getattr(module, "is_transposed", "Llama4" in type(module).__name__))
         return _is_conv1d(module)
 
     def as_matrix(self, values: torch.Tensor) -> torch.Tensor:
-        """[outputs, inputs], or a stack of those: groups always run along the inputs."""
+        """Views values of this parameter's shape as [outputs, inputs], or as a stack of those.
+
+        Groups always run along the last axis, so that they follow the inputs.
+        """
         if self.kind == "convolution":
             return values.flatten(1)
         return values.mT if self._is_transposed else values
 
     def from_matrix(self, matrix: torch.Tensor) -> torch.Tensor:
+        """Undoes `as_matrix`."""
         return matrix.mT if self._is_transposed else matrix.view(self.parameter.shape)
 
     @property
     def parts(self) -> int:
-        """How many runs of its rows have inputs of their own."""
+        """The number of row ranges with separate inputs: its experts or convolution groups."""
         if self.kind == "convolution":
             return int(self.places[0].module.groups)  # type: ignore[arg-type]
         return len(self.parameter) if self.kind == "experts" else 1
 
     def format_in(self, recipe: Recipe) -> Format | None:
+        """Returns the format that this recipe gives it, or None if it stays a plain tensor."""
         if not self.role or self.exemption(recipe):
             return None
         return format_for(recipe, self.names, self.role == "embeddings")
 
     def exemption(self, recipe: Recipe) -> str | None:
-        """Why this recipe leaves it plain, though an override that named it would not."""
+        """Returns the reason why it stays plain unless an override names it, if there is one."""
         reason = None
         if self.overflows_float16 if recipe.activations == dtypes.float16 else self.needs_float32:
             reason = "transformers keeps them in float32"
@@ -129,16 +141,17 @@ class ParameterRef:
 
     @contextmanager
     def naming(self) -> Iterator[None]:
-        """A complaint meanwhile says which weight it is about."""
+        """Adds this parameter's name to any InputError that the block raises."""
         try:
             yield
         except InputError as error:
             raise InputError(f"{self.name}: {error}") from None
 
     def set(self, value: torch.Tensor, requires_grad: bool = False) -> None:
+        """Puts a new parameter with these values in all of its places, so that ties are kept."""
         parameter = nn.Parameter(value, requires_grad)
-        if hasattr(self.parameter, "_is_hf_initialized"):  # it came from the checkpoint
-            vars(parameter)["_is_hf_initialized"] = True
+        if is_initialized(self.parameter):
+            mark_initialized(parameter)
         for place in self.places:
             setattr(place.module, place.attribute, parameter)
 
@@ -154,11 +167,12 @@ def _kind(place: Place, axes: int) -> Kind | None:
 
 
 def _is_conv1d(module: nn.Module) -> bool:
-    utilities = sys.modules.get("transformers.pytorch_utils")  # loaded if a model uses it
+    utilities = sys.modules.get("transformers.pytorch_utils")  # Importing it would be slow.
     return utilities is not None and isinstance(module, utilities.Conv1D)
 
 
 def parameter_refs(model: nn.Module) -> list[ParameterRef]:
+    """Lists each of the model's parameters once, in the order of its modules."""
     found: dict[int, tuple[torch.Tensor, list[Place]]] = {}
     for module_name, module in model.named_modules(remove_duplicate=False):
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -173,8 +187,7 @@ def parameter_refs(model: nn.Module) -> list[ParameterRef]:
 
 
 def kept_in_float32(model: nn.Module, names: Collection[str], is_float16: bool) -> set[str]:
-    """Those of `names` that a transformers model lists to stay float32 when it is in 16 bits."""
-    lists = ["_keep_in_fp32_modules_strict"] + ["_keep_in_fp32_modules"] * is_float16
-    globs = [glob for attribute in lists for glob in getattr(model, attribute, None) or ()]
+    """Returns those of `names` that a transformers model keeps in float32 beside 16 bits."""
+    globs = float32_patterns(model, is_float16)
     pattern = "|".join(glob.replace("*", ".*") for glob in globs)
     return {name for name in names if re.search(pattern, name)} if globs else set()

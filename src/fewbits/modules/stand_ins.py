@@ -1,4 +1,4 @@
-"""Putting something in the place of a module's `forward` or of its weight."""
+"""Temporarily replacing a module's `forward` or its weight."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from fewbits.compat.torch_parameters import parameter_table
 from fewbits.modules.parameters import ParameterRef, Place
 
 StandIn = Callable[[ParameterRef, Place, torch.Tensor], torch.Tensor | None]
 
 
 class Forward:
-    """Runs instead of a module's `forward`, from `install` until `remove`.
+    """A callable that replaces a module's `forward`, from `install` until `remove`.
 
-    It is an object, not a closure or a hook: a model can be copied and pickled, and PEFT calls
-    `forward` directly.
+    It is an object so that the model can still be copied and pickled. A hook would not do, because
+    PEFT calls `forward` directly.
     """
 
     displaced: Callable[..., Any] | None = None
@@ -28,6 +29,7 @@ class Forward:
 
     @property
     def own(self) -> Callable[..., Any]:
+        """The `forward` that the module had before."""
         return self.displaced or type(self.module).forward.__get__(self.module)
 
     @property
@@ -64,13 +66,13 @@ def replaced_forward(module: nn.Module, forward: object) -> AbstractContextManag
 
 
 def replaced_weight(module: nn.Module, name: str, weight: object) -> AbstractContextManager[None]:
-    """Unlike `setattr`, it takes a tensor that is part of a graph."""
-    return _replaced(module._parameters, name, weight)
+    """Replaces a weight within a block, also by a tensor that is part of an autograd graph."""
+    return _replaced(parameter_table(module), name, weight)
 
 
 @contextmanager
 def standing_in(parameter_refs: Iterable[ParameterRef], choose: StandIn) -> Iterator[None]:
-    """Meanwhile each call of a module uses the weight that `choose` gives it, if it gives one."""
+    """Makes each call of these parameters' modules use the weight that `choose` returns, if any."""
 
     def enter(call: ExitStack, ref: ParameterRef, place: Place, *_: object) -> None:
         if (other := choose(ref, place, getattr(place.module, place.attribute))) is not None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torch import nn
 
+from fewbits.compat.transformers_loading import is_initialized
 from fewbits.errors import InputError
 from fewbits.execution.batches import as_batches, longest_context
 from fewbits.execution.float_model import FloatModel
@@ -41,6 +42,7 @@ def quantize_in_place(
 
 
 def _choose_recipe(given: object, trained_for: Recipe | None) -> Recipe:
+    """Reconciles the caller's recipe with the one that the model was trained for, if any."""
     if trained_for is None:
         return Recipe() if given is None else as_recipe(given)
     recipe = trained_for if given is None else as_recipe(given)
@@ -66,28 +68,34 @@ def _quantize(
     original = FloatModel(model)
     original.check_values()
     _warn_of_fresh(model, recipe)
-    guide = None
+    calibration_data = None
     if calibration is not None:
         context = min(CALIBRATION_CONTEXT, longest_context(model) or CALIBRATION_CONTEXT)
-        guide = Calibration(original, as_batches(calibration, context), run_context)
+        calibration_data = Calibration(original, as_batches(calibration, context), run_context)
     elif method == "gptq" and needs_calibration(original, recipe, method):
         from fewbits.quantization.self_calibration import (
             self_calibration_batches,  # which loads transformers
         )
 
-        guide = Calibration(
+        calibration_data = Calibration(
             original, self_calibration_batches(original, None, run_context), run_context
         )
     # Training rounded each weight under its own outer scale, and the result must be that model.
     return apply_recipe(
-        model, original, recipe, method, guide, run_context, shares_outer_scales=not is_trained
+        model,
+        original,
+        recipe,
+        method,
+        calibration_data,
+        run_context,
+        shares_outer_scales=not is_trained,
     )
 
 
 def fresh_weights(model: nn.Module, recipe: Recipe) -> list[ParameterRef]:
-    """Those that `from_pretrained` did not find in its files, and the recipe packs by default."""
+    """Returns the weights that the recipe packs by default, but that no checkpoint supplied."""
     members = parameter_refs(model)
-    fresh = [ref for ref in members if not hasattr(ref.parameter, "_is_hf_initialized")]
+    fresh = [ref for ref in members if not is_initialized(ref.parameter)]
     if len(fresh) == len(members) or not is_transformers_model(model):
         return []
     return [ref for ref in fresh if ref.format_in(recipe) and not is_named(recipe, ref.names)]

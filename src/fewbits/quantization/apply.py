@@ -38,7 +38,11 @@ def apply_recipe(
     run_context: RunContext,
     shares_outer_scales: bool = True,
 ) -> Applied:
-    """Gives `model`, which is the original's or a copy of it, the quantized weights."""
+    """Quantizes the original's weights, and installs them in `model`.
+
+    `model` is the original's own model or a copy of it. It is changed only once every weight has
+    been quantized.
+    """
     facts = repr(recipe.to_dict()), method, *(calibration.batches if calibration else ())
     packer = Packer(original, recipe, run_context.about(*facts), shares_outer_scales)
     if method == "gptq" and calibration:
@@ -49,6 +53,7 @@ def apply_recipe(
 
 
 def _pack_each(packer: Packer, method: str, calibration: Calibration | None) -> None:
+    """Quantizes each weight by `nearest` or `search`, neither of which needs the others."""
     importance = {}
     if calibration and method == "search":
         importance = calibration.importance
@@ -60,7 +65,7 @@ def _pack_each(packer: Packer, method: str, calibration: Calibration | None) -> 
 
 
 def _install(model: Any, packer: Packer) -> Recipe:
-    """Returns the recipe with its compute and activations settled."""
+    """Installs the packed weights and casts the rest. Returns the recipe as it was settled."""
     original, recipe = packer.original, packer.recipe
     activations = activations_of(recipe, original.device)
     usual = TORCH_DTYPES[activations]
@@ -84,16 +89,17 @@ def _install(model: Any, packer: Packer) -> Recipe:
 
 
 def _convert_buffers(model: nn.Module, dtype: torch.dtype, kept: set[str]) -> None:
-    """Buffers that are not saved, such as rotary frequencies, keep their precision."""
-    for path, module in model.named_modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            if buffer.is_floating_point() and name not in module._non_persistent_buffers_set:
-                is_kept = f"{path}.{name}".lstrip(".") in kept
-                setattr(module, name, buffer.to(torch.float32 if is_kept else dtype))
+    """Casts the saved buffers. The others, such as rotary frequencies, keep their precision."""
+    saved = model.state_dict(keep_vars=True)
+    for name, buffer in [*model.named_buffers(remove_duplicate=False)]:
+        if buffer.is_floating_point() and name in saved:
+            path, _, attribute = name.rpartition(".")
+            converted = buffer.to(torch.float32 if name in kept else dtype)
+            setattr(model.get_submodule(path), attribute, converted)
 
 
 def _float32_names(model: nn.Module, dtype: torch.dtype) -> set[str]:
-    """Of every transformers model in `model`, which may wrap some, as PEFT's does."""
+    """Returns the names that stay float32, also within a wrapper such as a PEFT model."""
     if is_transformers_model(model):
         from fewbits.modules.meta_model import float32_names
 
@@ -103,5 +109,6 @@ def _float32_names(model: nn.Module, dtype: torch.dtype) -> set[str]:
 
 
 def is_transformers_model(model: nn.Module) -> bool:
-    modeling = sys.modules.get("transformers.modeling_utils")  # loaded if a model uses it
+    """Checks without importing transformers, which a plain module should not wait for."""
+    modeling = sys.modules.get("transformers.modeling_utils")
     return modeling is not None and isinstance(model, modeling.PreTrainedModel)

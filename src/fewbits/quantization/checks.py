@@ -1,4 +1,4 @@
-"""Whether a recipe suits a model, judged from its structure alone."""
+"""Checking from a model's structure alone that a recipe suits it."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from fewbits.numeric.recipes import Recipe
 
 
 def require_cache(model: Any) -> None:
+    """Raises unless the model has a KV cache that fewbits can quantize."""
     if not (hasattr(model, "can_generate") and model.can_generate()):
         raise InputError(
             f"kv_cache needs a transformers model that generates, not {type(model).__name__}"

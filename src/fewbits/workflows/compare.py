@@ -1,4 +1,4 @@
-"""Several ways of quantizing one model, side by side."""
+"""Comparing several ways of quantizing one model by size, loss and speed."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -34,12 +34,16 @@ _NO_LOSS = 1e-5
 
 
 class Candidate(NamedTuple):
+    """A recipe or a saved model, under the name that the user gave."""
+
     name: str
-    source: Recipe | str  # or a saved model
+    source: Recipe | str  # a recipe, or the path of a saved model
 
 
 @dataclass(frozen=True)
 class Row:
+    """One candidate's results."""
+
     name: str
     bytes: int
     bits_per_weight: float
@@ -67,14 +71,17 @@ class Comparison:
     source: str
     method: str
     rows: list[Row]
-    too_large: list[str]  # for this machine's memory
+    too_large: list[str]  # the candidates that would not fit in memory
     threads: int
 
 
 def compare(
     source_model: SourceModel, candidates: list[Candidate], in_detail: bool, run_context: RunContext
 ) -> Comparison:
-    """in_detail: also finds the layers that lose most and the positions that change most."""
+    """Quantizes or loads each candidate in turn, and measures it against the original.
+
+    in_detail: Also finds the layers that lose most and the positions that change most.
+    """
     file_sizes = {candidate.name: _check(source_model, candidate) for candidate in candidates}
     too_large = [each.name for each in candidates if not _fits(source_model, each)]
     candidates = [each for each in candidates if each.name not in too_large]
@@ -86,7 +93,7 @@ def compare(
     if any(needs_calibration(original, recipe, source_model.method) for recipe in recipes):
         calibration = source_model.calibration(original, run_context)
     if calibration and source_model.method == "search":
-        calibration.importance  # noqa: B018 (now, under a progress bar of its own)
+        calibration.importance  # noqa: B018 (It is computed here, under its own progress bar.)
     samples: dict[str, Sample] | None = None
     if in_detail and source_model.batches:
         samples = measure_sensitivity(
@@ -119,12 +126,19 @@ def compare(
             del model
             release_free_memory()
     return Comparison(
-        source_model.source, source_model.method, mark(rows), too_large, torch.get_num_threads()
+        source_model.source,
+        source_model.method,
+        mark_beaten(rows),
+        too_large,
+        torch.get_num_threads(),
     )
 
 
 def _check(source_model: SourceModel, candidate: Candidate) -> int | None:
-    """Gives the bytes of a foreign model's tensors, which here may take more."""
+    """Raises if a candidate does not suit the model. Returns a foreign checkpoint's size.
+
+    Its size in memory would mislead, since fewbits widens some foreign scales.
+    """
 
     def shapes(model: Any) -> dict[str, object]:
         return {name: p.shape for name, p in model.named_parameters(remove_duplicate=False)}
@@ -147,6 +161,7 @@ def _check(source_model: SourceModel, candidate: Candidate) -> int | None:
 
 
 def _fits(source_model: SourceModel, candidate: Candidate) -> bool:
+    """Tells whether the candidate would leave enough memory to evaluate it."""
     if not isinstance(candidate.source, Recipe) or source_model.device.type != "cpu":
         return True
     bits = 0
@@ -164,12 +179,12 @@ def _model(
     run_context: RunContext,
 ) -> Any:
     if not isinstance(source, Recipe):
-        return load.load_as_meant(source, source_model.device)
+        return load.load_as_stored(source, source_model.device)
     return source_model.quantized(original, source, calibration, run_context)
 
 
-def mark(rows: list[Row]) -> list[Row]:
-    """A row is beaten by one that is as good in size, loss and speed, and better in one."""
+def mark_beaten(rows: list[Row]) -> list[Row]:
+    """Marks each row that another one equals in size, loss and speed, and beats in one of them."""
 
     def leads(a: Row, b: Row) -> bool:
         is_faster = a.speed and b.speed and a.speed > _SAME_SPEED * b.speed

@@ -20,6 +20,7 @@ from fewbits.execution.run_context import RunContext, resumable
 from fewbits.inference.fused_forward import describe_path
 from fewbits.io.export.fitting import Fitted, fit_recipe
 from fewbits.io.export.target import Output, Target
+from fewbits.io.hf_quantizer import recipe_of
 from fewbits.kernels.base.memory import release_free_memory
 from fewbits.modules.parameters import parameter_refs
 from fewbits.numeric.budgets import Budget
@@ -32,18 +33,20 @@ from fewbits.workflows.source_model import SourceModel
 
 @dataclass(frozen=True)
 class Outcome:
+    """Everything that `fewbits quantize` reports."""
+
     source: str
     output: Path
-    kind: str  # of file
+    kind: str  # the kind of file
     recipe_file: Path | None
     recipe: Recipe  # with "auto" and the defaults settled
     method: str
     packed: list[Packed]
     wide: list[Wide]
-    original_bytes: int  # of the parameters, in the dtype that they came in
-    bytes: int  # of the saved weight files
+    original_bytes: int  # the original's parameters, as they were stored
+    bytes: int  # the saved weight files
     report: Report
-    prompt: str | None  # of a language model
+    prompt: str | None  # what a language model was asked
     before: Run  # empty if the original was streamed
     after: Run
     path: str  # fused or general
@@ -63,7 +66,7 @@ class _Attempt(NamedTuple):
 
 
 class QuantizeJob:
-    """Making one checks all that can be checked without the weights."""
+    """One run of `fewbits quantize`. The constructor makes every check that needs no weights."""
 
     def __init__(
         self,
@@ -88,6 +91,7 @@ class QuantizeJob:
             )
 
     def _fit(self) -> Fitted:
+        """Fits the recipe to the kind of file, and gathers the reasons why weights stay floats."""
         skeleton, recipe = self._source_model.skeleton, self._recipe
         free = (
             free_weights(parameter_refs(skeleton), recipe, self._keeps_embeddings)
@@ -101,14 +105,13 @@ class QuantizeJob:
         return Fitted(fitted.recipe, exempt | fitted.reasons)
 
     def run(self, path: Path, overwrite: bool, run_context: RunContext) -> Outcome | None:
-        """Ranks other than the first get None."""
+        """Quantizes, evaluates, saves and times the model. Only the first rank gets a result."""
         source_model, original = self._source_model, self._source_model.open()
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # they were given before the weights were read
-            recipe, reasons = self._fit()  # again, since the weights may break a tie
+        # The stored weights may break a tie, so the recipe is fitted again. Its warnings are known.
+        with warnings.catch_warnings(action="ignore"):
+            recipe, reasons = self._fit()
         kind = self._target.name
-        keeps_recipe = kind != "gguf" or self._budget  # which is then a second file
+        keeps_recipe = kind != "gguf" or self._budget  # It is a second file beside a GGUF.
         with resumable(run_context, path) as kept:
             recipe, model, report = self._quantize(
                 original, recipe, kept.about(source_model.identity())
@@ -128,7 +131,7 @@ class QuantizeJob:
             path,
             kind,
             recipe_file(path, kind) if keeps_recipe else None,
-            model.config.quantization_config._as_recipe(),
+            recipe_of(model.config.quantization_config),
             source_model.method,
             *inventory(model, reasons),
             source_model.stored_bytes(),
@@ -143,6 +146,7 @@ class QuantizeJob:
         )
 
     def _quantize(self, original: FloatModel, recipe: Recipe, run_context: RunContext) -> _Attempt:
+        """Quantizes by the recipe or within the budget, and measures the loss."""
         source_model, budget, method = self._source_model, self._budget, self._source_model.method
         target, planner = self._target, None
         if budget:

@@ -24,22 +24,23 @@ def quantize_model(
 ) -> Model:
     """Replaces the weights of linear layers, convolutions, experts and embeddings by packed ones.
 
-    recipe: a Recipe, or just the weights' format. By default int4:g32; or, for a model that was
-        prepared with `weights`, those, rounded as they were in training.
-    method: "nearest", "search" or "gptq". By default "gptq" with calibration, and else "search".
-    calibration: inputs to the model, in any form that `evaluate` takes. Without them, "gptq" has a
-        language model write its own.
-    track: wraps each long loop, as `track(items, label)`; rich's `track` and `tqdm` both fit.
-    distributed: where torch.distributed is set up, all ranks make this call and share the samples.
+    The model is changed in place and returned. If anything fails, it is left as it was.
 
-    The model is changed in place, and left as it was if anything fails.
+    recipe: A Recipe, or just the weights' format. The default is int4:g32, or the recipe that
+        `training.prepare` trained the model for.
+    method: "nearest", "search" or "gptq". The default is "gptq" with calibration and "search"
+        without.
+    calibration: Inputs to the model, in any form that `evaluate` takes. Without them, "gptq" has a
+        language model write its own.
+    track: Wraps each long loop as `track(items, label)`. rich's `track` and `tqdm` both fit.
+    distributed: If torch.distributed is set up, all ranks make this call and share the samples.
     """
     if not isinstance(model, nn.Module):
         raise InputTypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
     run_context = RunContext(track, Ranks.current() if distributed else Ranks())
     applied = quantize_in_place(model, recipe, method, calibration, run_context)
     if is_transformers_model(model):
-        from fewbits.io.hf_quantizer import attach  # which loads transformers
+        from fewbits.io.hf_quantizer import attach  # This imports transformers.
 
         attach(model, *applied)
     return model

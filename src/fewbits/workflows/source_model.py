@@ -1,4 +1,4 @@
-"""The model that a command works on, and the samples that it is calibrated and measured with."""
+"""The model that a command starts from, and the data that calibrates and evaluates it."""
 
 import os
 from dataclasses import dataclass
@@ -19,10 +19,9 @@ from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, digest
 from fewbits.io import load
 from fewbits.io.hf_quantizer import attach
-from fewbits.io.loader import load_generation_config
 from fewbits.io.streaming import StreamedFloatModel
 from fewbits.kernels.backends import cpu_backend
-from fewbits.modules.meta_model import skeleton, skeleton_like
+from fewbits.modules.meta_model import skeleton_like
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.apply import apply_recipe
 from fewbits.quantization.self_calibration import USUAL_TOKENS, self_calibration_batches
@@ -30,21 +29,25 @@ from fewbits.quantization.statistics import Calibration
 from fewbits.tensors.core.devices import as_device
 from fewbits.utils.versions import RELEASE
 
-_USUAL_CONTEXT = 512
-_MOST_HELD_BYTES = 2 * 10**9  # of an original in float32
-# Of calibration, from a file and from the model itself. The search gains nothing from more.
+_DEFAULT_CONTEXT = 512
+_STREAMING_THRESHOLD = 2 * 10**9  # bytes of the original in float32
+# The default number of calibration tokens from a file, and for self-calibration. The scale search
+# gains nothing from more.
 _TOKENS = {"search": (4096, 1024), "gptq": (16384, USUAL_TOKENS)}
 _EXAMPLES_AT_ONCE = 4
-_CHARACTERS_A_TOKEN = 32  # at most, so that no more of a large file is tokenized than is used
+# No token is assumed to be longer, so that only the start of a large file is tokenized.
+_CHARACTERS_A_TOKEN = 32
 
-Given = str | Path | None  # text, or a safetensors file of the model's inputs
+SampleSource = str | Path | None  # text, or a safetensors file of the model's inputs
 
 
 @dataclass(frozen=True)
 class Samples:
-    evaluation: Given
-    is_built_in: bool  # then it is text, which not every model takes
-    calibration: Given
+    """What the user gave to calibrate and to evaluate on."""
+
+    evaluation: SampleSource
+    is_built_in: bool  # whether `evaluation` is fewbits' own text, which not every model takes
+    calibration: SampleSource
     context: int | None
     max_tokens: int
     calibration_tokens: int | None
@@ -55,10 +58,10 @@ def physical_memory() -> int:
 
 
 class SourceModel:
-    """Making one checks all that can be checked without the weights.
+    """A float model on disk or on the hub. The constructor checks it without reading weights.
 
-    method: None is the best that the samples allow.
-    stream: None streams a large model.
+    method: None chooses the best method that the samples allow.
+    stream: None streams the model if it is large.
     """
 
     def __init__(
@@ -67,22 +70,20 @@ class SourceModel:
         self.source, self._samples, self.device = source, samples, as_device(device)
         if self.device.type == "meta":
             raise InputError("the meta device holds no values; use cpu")
-        cpu_backend()  # checks FEWBITS_ISA
+        cpu_backend()  # This raises if FEWBITS_ISA names an unknown instruction set.
         self.config = load.load_config(source)
         if load.is_quantized(self.config):
             raise InputError(
                 f"{source} is already quantized; start from the original model, or use convert"
             )
-        load.refuse_adapter(source)
-        companion_files(source)  # so that a failed download comes before the work
-        self.skeleton = skeleton(self.config)
-        load_generation_config(self.skeleton, source)
+        companion_files(source)  # A download that is to fail should fail before the work.
+        self.skeleton = load.load_skeleton(source, self.config)
         self.is_causal = is_causal(self.skeleton)
         self._takes_text = self.skeleton.main_input_name == "input_ids"
         self.tokenizer = load_tokenizer(source) if self._takes_text else None
 
         longest = longest_context(self.config) if self._takes_text else None
-        self.context = samples.context or min(_USUAL_CONTEXT, longest or _USUAL_CONTEXT)
+        self.context = samples.context or min(_DEFAULT_CONTEXT, longest or _DEFAULT_CONTEXT)
         if longest and self.context > longest:
             raise InputError(f"{source} takes {longest} tokens at once; lower --context")
         can_calibrate = self.is_causal or samples.calibration is not None
@@ -94,16 +95,17 @@ class SourceModel:
             )
         has_inputs = self._takes_text or not samples.is_built_in
         self.batches = self._read(samples.evaluation, samples.max_tokens) if has_inputs else []
-        self._guide = self._read(samples.calibration, self._calibration_tokens(0))
-        wide_bytes = 4 * self.skeleton.num_parameters()
-        is_large = wide_bytes > min(_MOST_HELD_BYTES, physical_memory() // 4)
+        self._calibration_batches = self._read(samples.calibration, self._calibration_tokens(False))
+        float32_bytes = 4 * self.skeleton.num_parameters()
+        is_large = float32_bytes > min(_STREAMING_THRESHOLD, physical_memory() // 4)
         self._stream = stream if stream is not None else is_large
 
-    def _calibration_tokens(self, written_by_model: int) -> int:
-        usual = _TOKENS.get(self.method, _TOKENS["search"])[written_by_model]
+    def _calibration_tokens(self, is_self_calibration: bool) -> int:
+        usual = _TOKENS.get(self.method, _TOKENS["search"])[is_self_calibration]
         return self._samples.calibration_tokens or usual
 
-    def _read(self, given: Given, limit: int) -> list[object]:
+    def _read(self, given: SampleSource, limit: int) -> list[object]:
+        """Turns text or a file of tensors into batches of at most `limit` tokens in all."""
         if given is None:
             return []
         if isinstance(given, Path):
@@ -142,7 +144,7 @@ class SourceModel:
         return batches
 
     def open(self) -> FloatModel:
-        """Afterwards `skeleton` has the ties that the weights really have."""
+        """Reads the weights. Afterwards `skeleton` has the ties that they really have."""
         if self._stream:
             original: FloatModel = StreamedFloatModel(self.source, self.config, self.device)
         else:
@@ -152,13 +154,13 @@ class SourceModel:
         return original
 
     def identity(self) -> str:
-        """Changes if the model does."""
+        """Returns a digest that changes with the model, so that stale work is never resumed."""
         files = weight_files(self.source)
         stamps = [(f.resolve().name, f.stat().st_size, f.stat().st_mtime_ns) for f in files]
         return digest(stamps, self.config.to_json_string(), self.device.type, RELEASE)
 
     def stored_bytes(self) -> int:
-        """Of the parameters, in the dtypes that they came in. A tied one counts once."""
+        """Returns the parameters' size in their stored dtypes, counting a tied tensor once."""
         stored = [
             t for t in list_files(weight_files(self.source), {}).tensors if "float" in t.storage
         ]
@@ -168,10 +170,13 @@ class SourceModel:
     def calibration(
         self, original: FloatModel, run_context: RunContext, for_budget: bool = False
     ) -> Calibration | None:
-        """None for a model that was given no samples and cannot write any."""
-        batches = self._guide
+        """Returns the user's calibration data, or else text that a language model writes itself.
+
+        The result is None for any other model that was given no data.
+        """
+        batches = self._calibration_batches
         if not batches and self.is_causal:
-            tokens = self._calibration_tokens(1)
+            tokens = self._calibration_tokens(True)
             if for_budget and not self._samples.calibration_tokens:
                 tokens = USUAL_TOKENS
             batches = self_calibration_batches(original, self.tokenizer, run_context, tokens)

@@ -1,4 +1,4 @@
-"""`fewbits compare`: which type should I pick?"""
+"""`fewbits compare`: size, loss and speed of several formats, side by side."""
 
 from pathlib import Path
 from typing import Annotated
@@ -89,7 +89,7 @@ def compare(
 
 
 def _source(name: str, types: dict[str, str | None]) -> Recipe | str:
-    """A format, unless there is a file or a folder of that name."""
+    """Interprets a candidate as a saved model or a recipe file if one exists or else a format."""
     from fewbits.checkpoints.sources import check_source, is_gguf, located
 
     path = Path(name)
@@ -108,6 +108,6 @@ def _source(name: str, types: dict[str, str | None]) -> Recipe | str:
     own: dict[str, str | None] = {"weights": name}
     if not format.is_scaled and format.dtype.bits >= 16:
         own["embeddings"] = name
-    if format.dtype == dtypes.tf32:  # a way of multiplying more than of storing
+    if format.dtype == dtypes.tf32:  # People mean its arithmetic, not its storage.
         own["compute"] = name
     return options.build_recipe(None, **own | {k: v for k, v in types.items() if v is not None})

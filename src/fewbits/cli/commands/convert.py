@@ -1,14 +1,11 @@
 """`fewbits convert`: the same values, in another kind of file."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from fewbits.cli import options
-from fewbits.cli.commands.inspect import as_document, show
 from fewbits.cli.render.terminal import print_json, printable, quiet_libraries
-from fewbits.errors import InputError
 from fewbits.numeric.budgets import format_size
 
 _NOTABLE_GROWTH = 1.05
@@ -27,38 +24,17 @@ def convert(
 ) -> None:
     """Save a model for another runtime, or someone else's for fewbits, without changing a value."""
     from fewbits.checkpoints.inspection import listing_of
-    from fewbits.checkpoints.sources import check_source, is_gguf, located, weight_bytes
+    from fewbits.checkpoints.sources import check_source, located, weight_bytes
+    from fewbits.cli.render.listing import as_document, print_summary
 
     kind = options.as_kind(to)
     options.check_output(output, kind, overwrite, source)
     check_source(source := located(source))
 
-    import torch
+    from fewbits.workflows import convert as workflow
 
-    from fewbits.checkpoints.gguf.file import GgufFile
-    from fewbits.checkpoints.tokenizers import find_tokenizer
-    from fewbits.io import load
-    from fewbits.io.export import TARGETS
-    from fewbits.io.export.fitting import make_exact
-    from fewbits.io.export.target import Output
-    from fewbits.io.gguf import generation_config
-    from fewbits.io.loader import load_generation_config
-    from fewbits.modules import meta_model
-
-    target = TARGETS[kind]
     with quiet_libraries():
-        config, tokenizer = load.load_config(source), find_tokenizer(source)
-        if kind in ("fewbits", "compressed-tensors") and not load.is_quantized(config):
-            raise InputError(f"{source} is not quantized; use `fewbits quantize --to {kind}`")
-        load.refuse_adapter(source)
-        skeleton = meta_model.skeleton(config)
-        load_generation_config(skeleton, source)
-        target.check(skeleton, tokenizer)
-        model = load.load_as_meant(source, torch.device("cpu"))
-        if is_gguf(source):
-            generation_config.restore(model.generation_config, GgufFile(Path(source)).values)
-        changes = make_exact(target, model, requantize)
-        target.write(model, Output(output, overwrite, tokenizer))
+        changes = workflow.convert(source, kind, output, requantize, overwrite)
 
     listing = listing_of(str(output))
     if as_json:
@@ -68,7 +44,7 @@ def convert(
         facts = {"source": source, "output": str(output), "requantized": changed}
         print_json(facts | as_document(listing, False))
         return
-    show(f"{source} → {output}", listing)
+    print_summary(f"{source} → {output}", listing)
     if kind in ("gguf", "compressed-tensors"):
         before = weight_bytes(source)
         if weight_bytes(output) > _NOTABLE_GROWTH * before:

@@ -1,21 +1,18 @@
-"""`fewbits estimate`: will it fit?"""
+"""`fewbits estimate`: the memory that a model would take, by role."""
 
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 from fewbits.cli import options
+from fewbits.cli.render.estimate import print_estimate
 from fewbits.cli.render.terminal import (
-    console,
     print_json,
-    printable,
     quiet_libraries,
-    short_types,
-    table,
 )
 from fewbits.errors import InputError
-from fewbits.numeric.budgets import format_size, parse_size
+from fewbits.numeric.budgets import parse_size
 from fewbits.numeric.choices import as_state
 
 _USUAL_CONTEXT = 2048
@@ -114,31 +111,4 @@ def estimate(
     if as_json:
         print_json(document)
     else:
-        _show(document, longest)
-
-
-def _show(facts: dict[str, Any], longest: int | None) -> None:
-    screen, rows = console(), table("Role", "Type", "Size", right=(2,))
-    for share in facts["roles"]:
-        rows.add_row(share["role"], short_types(share["type"]), format_size(share["bytes"]))
-    rows.add_row("Total", "", format_size(facts["bytes"]), style="bold")
-    title = f"{facts['model']}: {facts['parameters']:,} parameters"
-    notes = ["The cache and the activations are estimated only for causal language models."]
-    if facts["context"]:
-        doing = {None: "running", "full": "training", "lora": "training adapters"}[
-            facts["training"]
-        ]
-        title += f", {doing} on {facts['batch']:,} x {facts['context']:,} tokens"
-        notes = [f"{facts['flops_per_token'] / 1e9:.3g} GFLOP a token, at the end of the context."]
-    notes.append(f"It runs through the {facts['path']}.")
-    notes.append("Python and torch themselves take some hundreds of MB more.")
-    if facts["memory"] is not None:
-        within, found = f"Within {format_size(facts['memory'])}", facts["longest_context"]
-        limit = ", which is all that the model takes" * (found == longest)
-        notes.append(
-            f"{within}, the longest context is {found:,} tokens{limit}."
-            if found
-            else f"{within}, not even one token fits."
-        )
-    screen.print(printable(title), style="bold", end="\n\n")
-    screen.print(rows, "", *notes, sep="\n")
+        print_estimate(document, longest)

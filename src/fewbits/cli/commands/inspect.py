@@ -1,20 +1,11 @@
-"""`fewbits inspect`: the three questions, for any checkpoint."""
+"""`fewbits inspect`: the roles, types and scaling of the tensors in any checkpoint."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-from rich.table import Table
 from typer import Argument, Option
 
 from fewbits.cli import options
-from fewbits.cli.render.terminal import console, print_json, printable, short_types, table
-from fewbits.numeric.budgets import format_size
-
-if TYPE_CHECKING:
-    from fewbits.checkpoints.inspection import Group
-    from fewbits.checkpoints.listing import Listed, Listing
-
-_MULTIPLIED = "weights", "embeddings"
-_RUNTIME = "the runtime chooses"
+from fewbits.cli.render.terminal import print_json
 
 
 def inspect(
@@ -26,131 +17,12 @@ def inspect(
 ) -> None:
     """Say how a checkpoint is stored, scaled and multiplied, from its headers alone."""
     from fewbits.checkpoints.inspection import listing_of
+    from fewbits.cli.render.listing import as_document, print_summary, print_tensors
 
     listing = listing_of(path)
     if as_json:
         print_json({"path": path} | as_document(listing, tensors))
         return
-    show(path, listing)
+    print_summary(path, listing)
     if tensors:
-        _list_each(listing)
-
-
-def _bits(size: int, elements: int) -> float | None:
-    return 8 * size / elements if elements else None
-
-
-def _own(groups: list["Group"]) -> tuple[int, int]:
-    """The bytes and the count of the model's own values."""
-    own = [group for group in groups if group.role in (*_MULTIPLIED, "norms and biases")]
-    return sum(group.bytes for group in own), sum(group.elements for group in own)
-
-
-def _facts(tensor: "Listed", role: str) -> dict[str, object]:
-    is_multiplied = role in _MULTIPLIED
-    return {
-        "role": role,
-        "storage": tensor.storage,
-        "granularity": tensor.granularity,
-        "scaling": [part._asdict() for part in tensor.parts],
-        "compute": (tensor.compute or _RUNTIME) if is_multiplied else None,
-        "accumulate": (tensor.accumulate or _RUNTIME) if is_multiplied else None,
-    }
-
-
-def as_document(listing: "Listing", with_tensors: bool) -> dict[str, object]:
-    from fewbits.checkpoints.inspection import by_role, role_of
-
-    def sizes(size: int, elements: int) -> dict[str, object]:
-        return {"elements": elements, "bytes": size, "bits_per_weight": _bits(size, elements)}
-
-    groups = by_role(listing)
-    roles = [
-        _facts(g.like, g.role) | {"tensors": g.tensors} | sizes(g.bytes, g.elements) for g in groups
-    ]
-    document = {"kind": listing.kind, **sizes(*_own(groups)), "roles": roles}
-    document["bytes"] = sum(group.bytes for group in groups)
-    if with_tensors:
-        document["tensors"] = [
-            {"name": t.name, "shape": t.shape} | _facts(t, role_of(t)) | sizes(t.bytes, t.elements)
-            for t in listing.tensors
-        ]
-    return document | {"notes": _notes(listing)}
-
-
-def _notes(listing: "Listing") -> list[str]:
-    if not (refused := [tensor for tensor in listing.tensors if tensor.refusal]):
-        return listing.notes
-    types = ", ".join(dict.fromkeys(tensor.storage for tensor in refused))
-    # In GGUF, the type itself is the cause.
-    cause = "" if listing.kind == "gguf" else f": {refused[0].name} {refused[0].refusal}"
-    return [*listing.notes, f"fewbits cannot load {types}{cause}."]
-
-
-def _per(tensor: "Listed") -> str:
-    per = tensor.granularity
-    return "-" if per == "none" else per.removeprefix("g")
-
-
-def _roles(groups: list["Group"]) -> Table:
-    headers = "Role", "Storage", "Scaling", "Per", "Tensors", "Bits", "Size"
-    rows = table(*headers, right=(4, 5, 6))
-    for group in groups:
-        like, bits = group.like, _bits(group.bytes, group.elements)
-        scaling = "\n".join(f"{part.kind}: {part.dtype}, in {part.where}" for part in like.parts)
-        never = "none: labels, not amounts" if group.role in ("indices", "masks") else "none"
-        cells = group.role, like.storage, scaling or never, _per(like), str(group.tensors)
-        sizes = "-" if bits is None else f"{bits:.2f}", format_size(group.bytes)
-        rows.add_row(*(short_types(printable(cell)) for cell in cells), *sizes)
-    return rows
-
-
-def _arithmetic(groups: list["Group"]) -> Table:
-    kinds: dict[tuple[str, str], dict[str, None]] = {}
-    for group in (group for group in groups if group.role in _MULTIPLIED):
-        like = group.like
-        types = like.compute or _RUNTIME, like.accumulate or _RUNTIME
-        kinds.setdefault(types, {})[f"{like.storage} {group.role}"] = None
-    rows = table("Multiplying by", "Compute", "Accumulation")
-    for types, which in kinds.items():
-        label = "any" if len(kinds) == 1 else ", ".join(which)
-        rows.add_row(*(short_types(printable(cell)) for cell in (label, *types)))
-    return rows
-
-
-def show(title: str, listing: "Listing") -> None:
-    from fewbits.checkpoints.inspection import by_role
-
-    groups, screen = by_role(listing), console()
-    size, values = _own(groups)
-    screen.print(printable(f"{title} ({listing.kind})"), style="bold", end="\n\n")
-    screen.print(_roles(groups), end="\n")
-    if any(group.role in _MULTIPLIED for group in groups):
-        screen.print("", _arithmetic(groups), sep="\n")
-    total = f"{format_size(sum(group.bytes for group in groups))} in all."
-    if values:
-        total += f" {values:,} weights take {8 * size / values:.2f} bits each, with any scales."
-    screen.print(printable("\n".join(["", total, *_notes(listing)])))
-
-
-def _list_each(listing: "Listing") -> None:
-    """As plain lines, since a table of thousands of rows takes seconds to lay out."""
-    from fewbits.checkpoints.inspection import role_of
-
-    rows = [("Tensor", "Role", "Shape", "Storage", "Per", "Bits", "Bytes")]
-    for t in listing.tensors:
-        shape, bits = "x".join(map(str, t.shape)) or "-", _bits(t.bytes, t.elements)
-        name = printable(t.name).replace("\n", r"\n")
-        rows.append(
-            (
-                name,
-                role_of(t),
-                shape,
-                short_types(t.storage),
-                _per(t),
-                f"{bits or 0:.2f}",
-                str(t.bytes),
-            )
-        )
-    widths = [min(100, max(map(len, column))) for column in zip(*rows, strict=True)]
-    print("", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), sep="\n")
+        print_tensors(listing)

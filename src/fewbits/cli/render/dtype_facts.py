@@ -7,14 +7,14 @@ from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType
 
 
 def smallest(dtype: DType) -> float:
-    """The least magnitude above zero."""
+    """Returns the least magnitude above zero."""
     if isinstance(dtype, FloatDType):
         return dtype.smallest_subnormal
     return min(abs(v) for v in dtype.values if v) if isinstance(dtype, CodebookDType) else 1
 
 
 def spacing(dtype: DType, x: float) -> float:
-    """The step between the values on either side of `x`, which is within the range."""
+    """Returns the step between the values on either side of `x`, which must be in range."""
     if isinstance(dtype, CodebookDType):
         steps = [(high, high - low) for low, high in pairwise(sorted(dtype.values))]
         return next((step for high, step in steps if x < high), steps[-1][1])
@@ -22,7 +22,7 @@ def spacing(dtype: DType, x: float) -> float:
 
 
 def precision(dtype: DType, x: float) -> float:
-    """The significant bits at a positive `x`."""
+    """Returns the number of significant bits at a positive `x`."""
     return max(0, math.log2(x / spacing(dtype, x)) + 1)
 
 
@@ -35,5 +35,5 @@ def best_precision(dtype: DType) -> float:
 
 
 def binades(dtype: DType) -> float:
-    """The powers of two from the least magnitude to the greatest."""
+    """Returns the number of powers of two between the least and the greatest magnitude."""
     return math.log2(max(dtype.max, -dtype.min)) - math.log2(smallest(dtype))

@@ -46,11 +46,14 @@ def as_page(comparison: Comparison, text_name: str) -> str:
 
 
 def _chart(rows: list[Row], loss: str) -> str:
+    """Draws loss against size, and returns the chart as SVG."""
     figure = Figure(figsize=(8.5, 4.6), layout="constrained")
     FigureCanvasAgg(figure)
     axes: Any = figure.subplots()
     floor = min([1.0, *(row.loss for row in rows if row.loss >= _LEAST_LOSS)])
-    floor = 10 ** math.floor(math.log10(floor / 2))  # where a loss of nothing is drawn
+    floor = 10 ** math.floor(
+        math.log10(floor / 2)
+    )  # A logarithmic axis cannot show a loss of zero.
     points = {row.name: (row.bytes / 1e6, max(row.loss, floor)) for row in rows}
     worth = sorted(points[row.name] for row in rows if not row.beaten_by)
     frontier = [p for i, p in enumerate(worth) if all(p[1] < other[1] for other in worth[:i])]
@@ -62,7 +65,8 @@ def _chart(rows: list[Row], loss: str) -> str:
 
     def loss_label(value: float, _: object) -> str:
         is_floor = math.isclose(value, floor) and any(row.loss < floor for row in rows)
-        return "≤ " * is_floor + f"{value:.6f}".rstrip("0").rstrip(".")
+        text = f"{value:.6f}".rstrip("0").rstrip(".")
+        return f"≤ {text}" if is_floor else text
 
     axes.loglog()
     axes.margins(0.12)
@@ -92,7 +96,7 @@ def _chart(rows: list[Row], loss: str) -> str:
 def _label(
     figure: Figure, axes: Any, rows: list[Row], points: dict[str, tuple[float, float]]
 ) -> None:
-    """Each name goes to the first place beside its point where it covers nothing."""
+    """Puts each name at the first position beside its point where it covers nothing."""
     figure.canvas.draw()
     figure.set_layout_engine("none")
     dots = axes.transData.transform([*points.values()])

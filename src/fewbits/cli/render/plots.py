@@ -1,4 +1,4 @@
-"""Pictures."""
+"""The plot of range against precision that `fewbits show --plot` draws."""
 
 import math
 from collections import defaultdict
@@ -87,12 +87,12 @@ def _draw_precision(axes: Any, chosen: DType | None) -> None:
             style["color"] = f"C{(0, 1, 2, 4, 7)[_CURVES.index(dtype.name)]}"
         outline = [low, *powers, high, high], [0, *bits, bits[-1], 0]
         axes.step(*outline, where="post", label=_label(dtype), **style)
-    reach = (
+    limit = (
         max(30, math.log2(chosen.max), -math.log2(dtype_facts.smallest(chosen)))
         if chosen and chosen.max > 0
         else 30
     )
     axes.set(title="Precision at each magnitude", xlabel="Magnitude", ylabel="Significant bits")
-    axes.set(xlim=(-1.05 * reach, 1.05 * reach), ylim=(0, None))
+    axes.set(xlim=(-1.05 * limit, 1.05 * limit), ylim=(0, None))
     axes.xaxis.set_major_formatter("$2^{{{x:g}}}$")
     axes.legend(frameon=False)

@@ -35,7 +35,7 @@ _COLUMNS: tuple[tuple[str, Callable[[Row], float | None], Callable[[float], str]
 
 
 def cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
-    """The headers of the figures that apply to this model, and each row's text under them."""
+    """Returns the headers of the figures that apply to this model, and each row's cells."""
     rows = comparison.rows
     columns = [c for c in _COLUMNS if any(c[1](row) is not None for row in rows)]
     texts = [

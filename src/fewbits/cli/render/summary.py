@@ -54,14 +54,15 @@ def as_screen(outcome: Outcome, text_name: str) -> RenderableType:
 
 
 def _scaling(*formats: Format) -> str:
-    """Of formats that differ at most in the size of their groups."""
+    """Describes the scaling of formats that differ at most in their group sizes."""
     format = formats[0]
     if not format.is_scaled:
         return "none"
     sizes = sorted({cols for rows, cols in (each.block for each in formats) if cols and rows == 1})
     per = "/".join(map(str, sizes)) or format.granularity
-    extras = ", zero point" * format.asymmetric + ", 2 levels" * format.double_quant
-    return f"{format.scale_dtype} per {per}{extras}"
+    zero_point = ", zero point" if format.asymmetric else ""
+    levels = ", 2 levels" if format.double_quant else ""
+    return f"{format.scale_dtype} per {per}{zero_point}{levels}"
 
 
 def _roles(outcome: Outcome) -> Table:
@@ -105,9 +106,8 @@ def _comparison(outcome: Outcome) -> Table:
             speed = f"{after / before:.2f}x the speed of float32"
             rows.add_row(label, f"{before:.1f}", f"{after:.1f}", speed)
         elif after:
-            rows.add_row(
-                label, "-", f"{after:.1f}", "the original was streamed" * outcome.is_streamed
-            )
+            remark = "the original was streamed" if outcome.is_streamed else ""
+            rows.add_row(label, "-", f"{after:.1f}", remark)
     if report.perplexity and report.reference_perplexity:
         change = f"{report.perplexity / report.reference_perplexity - 1:+.1%}"
         perplexities = f"{report.reference_perplexity:.2f}", f"{report.perplexity:.2f}"
@@ -140,7 +140,7 @@ def _notes(outcome: Outcome, text_name: str) -> Table:
             rows.add_row("Prompt", outcome.prompt)
         if run.text is not None:
             rows.add_row(label, _quoted(run))
-    saved = f"; the formats are in {printable(outcome.recipe_file)}" * bool(outcome.recipe_file)
+    saved = f"; the formats are in {printable(outcome.recipe_file)}" if outcome.recipe_file else ""
     rows.add_row("Method", outcome.method + saved)
     if outcome.kind != "fewbits":
         rows.add_row(
@@ -152,7 +152,7 @@ def _notes(outcome: Outcome, text_name: str) -> Table:
         "Kernel", f"{'; '.join(kernels) or 'torch'}; {outcome.path}; threads: {outcome.threads}"
     )
     for index, entry in enumerate(outcome.wide):
-        which = entry.example + f" and {entry.tensors - 1} more" * (entry.tensors > 1)
-        line = f"{printable(which)}, {format_size(entry.bytes)}: {entry.reason}"
+        others = f" and {entry.tensors - 1} more" if entry.tensors > 1 else ""
+        line = f"{printable(entry.example)}{others}, {format_size(entry.bytes)}: {entry.reason}"
         rows.add_row("" if index else "Left wide", line)
     return rows

@@ -1,4 +1,4 @@
-"""Writing to the terminal: results to stdout, all else to stderr."""
+"""Writing to the terminal. Results go to stdout, and everything else goes to stderr."""
 
 import json
 import re
@@ -18,12 +18,12 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: object) -> str:
-    """Text from a user or a model, with what a terminal would obey spelled out."""
+    """Escapes the control characters in text that came from a user or a model."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def short_types(text: str) -> str:
-    """e4m3fn for float8_e4m3fn."""
+    """Shortens the dtype names in a text, such as float8_e4m3fn to e4m3fn."""
     return re.sub(r"float[468]_", "", text)
 
 
@@ -35,7 +35,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def table(*headers: str, right: tuple[int, ...] = ()) -> Table:
-    """`right`: the columns that are aligned to the right."""
+    """Returns an empty table. `right` has the indices of the right-aligned columns."""
     made = Table(box=None, pad_edge=False, show_header=any(headers), header_style="bold")
     for index, header in enumerate(headers):
         made.add_column(header, justify="right" if index in right else "left", overflow="fold")
@@ -51,8 +51,8 @@ def print_json(document: object) -> None:
 
 
 def track(items: list[Any], label: str) -> Iterable[Any]:
-    """A progress bar; in a log, one line when the step ends."""
-    from rich import progress  # which is slow to import
+    """Shows a progress bar, or one line at the end if the output is not a terminal."""
+    from rich import progress  # This is slow to import.
 
     columns = (
         f"{label:<12}",
@@ -66,7 +66,7 @@ def track(items: list[Any], label: str) -> Iterable[Any]:
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """Keeps transformers' advice to programmers off the screen, and a warning to one line."""
+    """Silences transformers' logging, and prints each warning as one line."""
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()
@@ -83,7 +83,7 @@ def quiet_libraries() -> Iterator[None]:
 
 @contextmanager
 def working() -> Iterator["RunContext"]:
-    """With the other ranks, under torchrun; then only the first shows progress and warnings."""
+    """Yields the run's context. Under torchrun, only the first rank shows progress and warnings."""
     from fewbits.execution.distributed import under_torchrun
     from fewbits.execution.run_context import RunContext, untracked
 
@@ -94,4 +94,4 @@ def working() -> Iterator["RunContext"]:
 
 
 def _only_downloads(make_bar: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return make_bar(*args, **kwargs | {"disable": True})  # the hub draws its own bars
+    return make_bar(*args, **kwargs | {"disable": True})  # The hub draws its own bars.

@@ -1,4 +1,7 @@
-"""The kinds of file that a model can be saved as: what each can hold, and writing it."""
+"""The kinds of file that a model can be saved as.
+
+To add one, subclass `Target`, list it here, and give it a default recipe in cli/options.py.
+"""
 
 from fewbits.io.export.compressed_tensors import CompressedTensors
 from fewbits.io.export.floats import Float

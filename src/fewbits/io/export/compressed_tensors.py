@@ -1,4 +1,7 @@
-"""compressed-tensors, as vLLM and transformers load it: only linear layers are packed."""
+"""Exporting to compressed-tensors, which vLLM and transformers load.
+
+Only linear layers are packed. checkpoints/foreign/vllm.py states the rules that this follows.
+"""
 
 import warnings
 from collections.abc import Collection, Mapping
@@ -6,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.core_model_loading import revert_weight_conversion
 
 from fewbits.checkpoints.assembly import take_apart, to_torch
 from fewbits.checkpoints.foreign import compressed_tensors_writer as writer
 from fewbits.checkpoints.foreign import vllm
+from fewbits.compat.transformers_converters import revert_weight_conversion
 from fewbits.errors import InputError
 from fewbits.io.export.floats import Float
 from fewbits.io.export.target import (
@@ -29,6 +32,7 @@ from fewbits.tensors.core.weights import arithmetic_of, storage_of
 
 class CompressedTensors(Float):
     name = "compressed-tensors"
+    needs_packed_weights = True
     candidates = "int4:g128", "int4:g64", "int4:g32", "int8:g128", "int8:g64", "int8:g32", "bf16"
 
     def check(self, skeleton: Any, tokenizer: Any) -> None:
@@ -90,6 +94,7 @@ class CompressedTensors(Float):
             warnings.warn(doubt, stacklevel=1)
 
     def _doubt(self, ref: ParameterRef, format: Format, compute: Format | None) -> str | None:
+        """Returns a warning if vLLM would not compute with this weight as fewbits does."""
         is_fused = any(ref.places[0].module_name.endswith(members) for members in vllm.FUSED)
         is_cut = format.block[0] == vllm.BLOCK and is_fused and len(ref.parameter) % vllm.BLOCK
         if not vllm.has_kernel(format) or is_cut:
@@ -137,13 +142,17 @@ class CompressedTensors(Float):
                 packed |= {f"{module}.{key}": to_torch(values) for key, values in stored.items()}
         state = self._state(model, [f"{module}.weight" for module in schemes]) | packed
         config = meta_model.unquantized(model.config)
-        config.dtype = torch.float32  # or loaders would round the scales
+        config.dtype = torch.float32  # Loaders would round the scales to a narrower dtype.
         config.quantization_config = _settings(meta_model.skeleton(config), schemes)
         self._save(model, config, state, output)
 
 
 def _settings(skeleton: Any, schemes: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
-    """transformers matches a module by its name in the model, and vLLM by that in the file."""
+    """Builds the quantization_config.
+
+    It lists both names of a module that is renamed on saving, because transformers matches the name
+    in the model and vLLM matches the name in the file.
+    """
     stored = _stored_names(skeleton)
     linear = {name: m for name, m in skeleton.named_modules() if isinstance(m, nn.Linear)}
 
@@ -160,14 +169,14 @@ def _settings(skeleton: Any, schemes: Mapping[str, dict[str, Any]]) -> dict[str,
 
 
 def _text_modules(model: Any) -> set[nn.Module]:
-    """Those of the language model, if the model also has towers for images or sound."""
+    """Returns the modules of the language model, leaving out any vision or audio tower."""
     config = model.config
     has_towers = config.get_text_config() is not config and not config.is_encoder_decoder
     return {*(model.get_decoder() if has_towers and model.can_generate() else model).modules()}
 
 
 def _stored_names(skeleton: Any) -> dict[str, str]:
-    """Each linear layer's name in a saved model, unless saving joins, splits or permutes it."""
+    """Maps each linear layer to its name in a saved model, unless saving rearranges its weight."""
     state = skeleton.state_dict()
     saved = {id(tensor): key for key, tensor in revert_weight_conversion(skeleton, state).items()}
     kept = {

@@ -18,14 +18,16 @@ from fewbits.tensors.core.weights import arithmetic_of, as_weight
 
 
 class Fitted(NamedTuple):
+    """A recipe that a kind of file can hold."""
+
     recipe: Recipe  # with an override for each weight that has to stay a float
-    reasons: dict[str, str]  # why each does, by its name
+    reasons: dict[str, str]  # the reason for each, by its name
 
 
 def fit_recipe(target: Target, skeleton: Any, recipe: Recipe, free: set[str]) -> Fitted:
-    """Raises if the recipe asks for what `target` cannot hold.
+    """Adds overrides for the weights that must stay floats, or raises if the recipe cannot fit.
 
-    free: the names of the weights whose formats a budget is to choose.
+    free: The names of the weights whose formats a budget will choose.
     """
     members = [ref for ref in parameter_refs(skeleton) if ref.role]
     formats = {ref: None if ref.name in free else ref.format_in(recipe) for ref in members}
@@ -55,6 +57,7 @@ def _structural_reasons(
     packed: dict[ParameterRef, Format],
     free: set[str],
 ) -> dict[str, str]:
+    """Finds the weights that stay floats because of their place in the model."""
     obstacles = target.obstacles(skeleton)
     reasons = {name: obstacle.reason for name, obstacle in obstacles.items() if name in free}
     for ref, format in packed.items():
@@ -70,7 +73,7 @@ def _structural_reasons(
 def _width_reasons(
     target: Target, recipe: Recipe, packed: dict[ParameterRef, Format]
 ) -> dict[str, str]:
-    """A few weights whose rows are not whole groups stay floats. For most, that is an error."""
+    """Finds the weights whose rows are not whole groups. It raises if most weights are such."""
     unheld = {s: f for s, f in packed.items() if not target.holds(f, input_width(s))}
     is_most = 2 * _elements([*unheld]) > _elements([*packed])
     reasons = {}
@@ -96,6 +99,8 @@ def _require_alike(
     free: set[str],
     reasons: dict[str, str],
 ) -> None:
+    """Raises unless all the weights of a family would be stored in the same scheme."""
+
     def storage(ref: ParameterRef) -> tuple[object, str]:
         if ref.name in free and ref.name not in reasons:
             return ..., "left to the budget"
@@ -136,6 +141,8 @@ def _families(target: Target, members: list[ParameterRef]) -> list[list[Paramete
 
 @dataclass(frozen=True)
 class Requantized:
+    """A tensor that had to be rounded again for a kind of file."""
+
     name: str
     before: Format
     after: Format
@@ -143,7 +150,11 @@ class Requantized:
 
 
 def make_exact(target: Target, model: Any, may_requantize: bool) -> list[Requantized]:
-    """Afterwards `target` can store every value. What it does not pack is decoded."""
+    """Changes the model until `target` can store all its values.
+
+    Weights that the target does not pack are dequantized, which is exact. Others are quantized
+    again if that is allowed, and those are returned.
+    """
     obstacles, changes = target.obstacles(meta_model.skeleton_like(model)), []
     for family in _families(target, [ref for ref in parameter_refs(model) if ref.role]):
         is_mixed = len({scaled_weight(ref) is None for ref in family}) > 1

@@ -1,4 +1,4 @@
-"""An ordinary transformers model, in the narrowest float that holds every value."""
+"""Exporting an ordinary transformers model, with each tensor in the narrowest exact float."""
 
 from collections.abc import Collection
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from fewbits.checkpoints.native import narrowest
 from fewbits.checkpoints.outputs import EXPORTED_BY, require_replaceable
 from fewbits.io.export.target import Output, Target, exact_values
-from fewbits.io.save import fill
+from fewbits.io.save import write_files
 from fewbits.modules import meta_model
 from fewbits.utils.files import staged
 from fewbits.utils.versions import RELEASE
@@ -16,6 +16,7 @@ from fewbits.utils.versions import RELEASE
 
 class Float(Target):
     name = "float"
+    needs_packed_weights = False
 
     def write(self, model: Any, output: Output) -> None:
         state = self._state(model)
@@ -25,6 +26,7 @@ class Float(Target):
         self._save(model, config, state, output)
 
     def _state(self, model: Any, without: Collection[str] = ()) -> dict[str, torch.Tensor]:
+        """Returns the dequantized state dict, with only one copy of each tied tensor."""
         left_out = {*meta_model.real_ties(model), *without}
         state = model.state_dict(keep_vars=True).items()
         return {
@@ -36,6 +38,7 @@ class Float(Target):
     def _save(
         self, model: Any, config: Any, state: dict[str, torch.Tensor], output: Output
     ) -> None:
+        """Saves `state` through a skeleton, so that transformers writes its usual tensor names."""
         require_replaceable(output.path, self.name)
         setattr(config, EXPORTED_BY, RELEASE)
         meta_model.declare_real_ties(model, config)
@@ -43,4 +46,4 @@ class Float(Target):
         shell.config, shell.generation_config = config, getattr(model, "generation_config", None)
         shell.name_or_path = model.name_or_path
         with staged(output.path, output.overwrite) as temporary:
-            fill(temporary, shell, None, output.recipe, state)
+            write_files(temporary, shell, None, output.recipe, state)

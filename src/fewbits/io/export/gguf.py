@@ -1,4 +1,4 @@
-"""GGUF, as llama.cpp and Ollama load it."""
+"""Exporting to GGUF, which llama.cpp and Ollama load."""
 
 import warnings
 from collections import Counter
@@ -35,6 +35,7 @@ from fewbits.utils.files import staged
 
 class Gguf(Target):
     name = "gguf"
+    needs_packed_weights = False
     candidates = "iq4:g32", "int5:g32", "int8:g32", "bf16", "fp16"
 
     def _writer(self, model: Any, tokenizer: Any) -> library.GGUFWriter:
@@ -46,7 +47,7 @@ class Gguf(Target):
         return writer
 
     def check(self, skeleton: Any, tokenizer: Any) -> None:
-        with warnings.catch_warnings(action="ignore"):  # until it is written
+        with warnings.catch_warnings(action="ignore"):  # `write` gives these warnings.
             self._writer(skeleton, tokenizer)
         files = companion_files(located(skeleton.name_or_path))
         lost = [name for name in files if is_among(name, PROCESSOR)]
@@ -80,7 +81,7 @@ class Gguf(Target):
         return header + sum(2 * p.numel() for p in skeleton.parameters() if p.ndim == 1)
 
     def settle(self, weights: list[ParameterRef]) -> None:
-        """One tiny scale makes all of a tensor's float32, but GGUF's are float16."""
+        """Rounds scales to GGUF's float16, where one tiny scale had widened a whole tensor's."""
         for ref in weights:
             weight = scaled_weight(ref)
             if weight is not None and not self.holds(weight.format, input_width(ref)):

@@ -1,4 +1,4 @@
-"""What every kind of file says about itself. The base class is fewbits' own format."""
+"""The interface of a kind of file: which formats it holds, and how a model is written to it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ from fewbits.tensors.core.weights import storage_of
 
 @dataclass(frozen=True)
 class Output:
+    """Where a model is to be written, and what goes with it."""
+
     path: Path
     overwrite: bool
     tokenizer: Any  # the one that came with the model
@@ -24,17 +26,18 @@ class Output:
 
 
 class Obstacle(NamedTuple):
-    """Why a weight stays a float in some kind of file."""
+    """The reason why a weight stays a float in some kind of file."""
 
     reason: str
     yields_to_override: bool = False
 
 
 class Target:
-    """fewbits' own format, which holds everything. The others are its subclasses."""
+    """A kind of file. This base class is fewbits' own format, which holds everything."""
 
     name = "fewbits"
-    # For a budget. All have fast kernels; of the grids of 4 bits, iq4 loses least.
+    needs_packed_weights = True  # whether `convert` refuses a model that is not quantized
+    # A budget chooses among these. All have fast kernels, and iq4 is the best grid of 4 bits.
     candidates: tuple[str, ...] = (
         "int2:g64", "int2:g32", "int3:g64", "int3:g32", "iq4:g128", "iq4:g64", "iq4:g32",
         "int5:g128", "int5:g64", "int5:g32", "int6:g128", "int6:g64", "int6:g32", "int7:g64",
@@ -42,40 +45,41 @@ class Target:
     )  # fmt: skip
 
     def check(self, skeleton: Any, tokenizer: Any) -> None:
-        """Raises if it cannot describe this model, and warns of what it would leave behind."""
+        """Raises if the file cannot describe this model, and warns of what it would leave out."""
 
     def obstacles(self, skeleton: Any) -> dict[str, Obstacle]:
-        """The weights that it does not pack, whatever their format, by name."""
+        """Returns, by name, the weights that this kind does not pack in any format."""
         return {}
 
     def holds(self, format: Format, cols: int) -> bool:
-        """Whether it stores a matrix of so many inputs in this very format."""
+        """Tells whether the file can store a matrix of `cols` inputs in exactly this format."""
         return True
 
     def nearest(self, format: Format, cols: int) -> Format:
+        """Returns the format to suggest in place of one that the file does not hold."""
         return format
 
     def family(self, ref: ParameterRef) -> str:
-        """Weights of one family must be stored alike."""
+        """Returns a key that is shared by the weights which must be stored alike."""
         return ref.name
 
     def scheme(self, format: Format | None) -> object:
-        """Equal for formats that count as alike."""
+        """Returns a value that is equal for the formats which count as alike in a family."""
         return format
 
     def review(self, formats: Mapping[ParameterRef, Format], compute: Format | None) -> None:
-        """Raises or warns if its runtime would not compute what fewbits does with these."""
+        """Raises or warns if the runtime would not compute what fewbits does with these formats."""
 
     def flaw(self, family: list[ParameterRef]) -> str | None:
-        """What keeps it from storing the exact values of a family of packed weights."""
+        """Returns the reason why a family's exact values cannot be stored, if there is one."""
         return None
 
     def extra_bytes(self, skeleton: Any, tokenizer: Any) -> int:
-        """At most what its weight files take beyond ours."""
+        """Returns at most how many more bytes the weight files take than in fewbits' format."""
         return 0
 
     def settle(self, weights: list[ParameterRef]) -> None:
-        """Changes what quantizing left in a form that it cannot hold."""
+        """Adjusts newly quantized weights whose scales came out in a type that the file lacks."""
 
     def write(self, model: Any, output: Output) -> None:
         write_folder(model, output.path, None, output.overwrite, output.recipe)
@@ -91,7 +95,7 @@ def scaled_weight(ref: ParameterRef) -> Tensor | None:
 
 
 def exact_values(tensor: torch.Tensor) -> torch.Tensor:
-    """On the CPU. A packed tensor may stand for a narrower float than its values need."""
+    """Returns the values on the CPU, without rounding them to a packed tensor's 16-bit dtype."""
     tensor = tensor.detach()
     if isinstance(tensor, Tensor):
         tensor = (

@@ -1,4 +1,4 @@
-"""A Llama-like model in GGUF's terms: its settings, its tensors' names, and its order of rows."""
+"""Translating a Llama-like model's config, tensor names and row order to and from GGUF."""
 
 import math
 import warnings
@@ -19,7 +19,7 @@ from fewbits.checkpoints.listing import Fetch, Listed, Listing, positive
 from fewbits.errors import InputError
 from fewbits.utils.schemas import require_schema
 
-# By transformers' model type.
+# GGUF's name for each of transformers' model types.
 _ARCHITECTURES = {
     "llama": "llama",
     "mistral": "llama",
@@ -27,7 +27,8 @@ _ARCHITECTURES = {
     "qwen3": "qwen3",
     "smollm3": "smollm3",
 }
-_PAIRS_NEIGHBOURS = "llama", "smollm3"  # where transformers pairs a head's two halves to rotate
+# For these, llama.cpp's RoPE rotates adjacent pairs, where transformers pairs a head's two halves.
+_PAIRS_NEIGHBOURS = "llama", "smollm3"
 _COUNTS = {
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
@@ -59,34 +60,21 @@ _SCHEMA = (
     }
 )
 _ATTENTION, _MLP = ("attn_q", "attn_k", "attn_v", "attn_output"), ("ffn_gate", "ffn_up", "ffn_down")
-_MODULES = {
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-}
-_LAYER_MODULES = {
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-}
+_MODULES = "model.embed_tokens", "model.norm", "lm_head"
+_LAYER_MODULES = (
+    "input_layernorm", "post_attention_layernorm", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj",
+    *(f"self_attn.{name}" for name in ("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm")),
+)  # fmt: skip
 
 
 def names(config: Any) -> dict[str, str]:
-    """transformers' name for each of GGUF's."""
-    modules = _MODULES | {
-        f"blk.{index}.{theirs}": f"model.layers.{index}.{ours}"
-        for index in range(config.num_hidden_layers)
-        for theirs, ours in _LAYER_MODULES.items()
-    }
-    return {f"{a}.{end}": f"{b}.{end}" for a, b in modules.items() for end in ("weight", "bias")}
+    """Maps GGUF's name for each tensor to transformers' name."""
+    layers = range(config.num_hidden_layers)
+    modules = [*_MODULES, *(f"model.layers.{i}.{name}" for i in layers for name in _LAYER_MODULES)]
+    # Qwen3 has every module that the other architectures have, under the same names.
+    table = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, len(layers))
+    ends = "weight", "bias"
+    return {f"{table.get_name(name)}.{end}": f"{name}.{end}" for name in modules for end in ends}
 
 
 def _head_size(config: Any) -> int:
@@ -95,7 +83,10 @@ def _head_size(config: Any) -> int:
 
 
 def row_order(config: Any, name: str, rows: int) -> Array | None:
-    """Of the tensor that transformers so names, the row that each of GGUF's rows is."""
+    """Returns, for each GGUF row of the named tensor, its row in transformers.
+
+    The result is None if the two orders are the same.
+    """
     is_rotated = ".q_proj." in name or ".k_proj." in name
     if not is_rotated or _ARCHITECTURES[config.model_type] not in _PAIRS_NEIGHBOURS:
         return None
@@ -105,19 +96,20 @@ def row_order(config: Any, name: str, rows: int) -> Array | None:
 
 
 def config_of(file: GgufFile) -> Any:
+    """Builds a transformers config from a file's metadata, or raises if none would be faithful."""
     kind = str(file.values.get("general.architecture"))
     if kind not in _ARCHITECTURES.values():
         known = ", ".join(dict.fromkeys(_ARCHITECTURES.values()))
         raise InputError(f"its architecture is {kind}; of GGUF's, fewbits runs {known}")
-    said = {key.removeprefix(f"{kind}."): value for key, value in file.values.items()}
-    require_schema(said, _SCHEMA, "")
-    if said.get("split.count", 1) > 1:
+    metadata = {key.removeprefix(f"{kind}."): value for key, value in file.values.items()}
+    require_schema(metadata, _SCHEMA, "")
+    if metadata.get("split.count", 1) > 1:
         raise InputError("it is one of several parts; join them with `llama-gguf-split --merge`")
-    if said.get("expert_count"):
+    if metadata.get("expert_count"):
         raise InputError("it is a mixture of experts, which fewbits does not read from GGUF")
-    if not said.get("attention.causal", True):
+    if not metadata.get("attention.causal", True):
         raise InputError("its attention is not causal, and fewbits runs no encoders from GGUF")
-    if unread := [key for key, usual in _UNREAD.items() if said.get(key, usual) != usual]:
+    if unread := [key for key, usual in _UNREAD.items() if metadata.get(key, usual) != usual]:
         warnings.warn(
             f"like llama.cpp, fewbits runs {kind} without this file's {', '.join(unread)}",
             stacklevel=1,
@@ -125,25 +117,26 @@ def config_of(file: GgufFile) -> Any:
     shapes = {tensor.name: tensor.shape for tensor in file.listing.tensors}
     if "token_embd.weight" not in shapes:
         raise InputError("it lacks token_embd.weight")
-    said.setdefault("attention.head_count_kv", said.get("attention.head_count"))
+    metadata.setdefault("attention.head_count_kv", metadata.get("attention.head_count"))
     settings: dict[str, Any] = {
-        ours: positive(said.get(key), f"{kind}.{key}") for key, ours in _COUNTS.items()
+        ours: positive(metadata.get(key), f"{kind}.{key}") for key, ours in _COUNTS.items()
     }
     if settings["num_hidden_layers"] > len(shapes):
         raise InputError(
             f"it claims {settings['num_hidden_layers']:,} layers of {len(shapes)} tensors"
         )
     width = settings["hidden_size"]
-    size = said.get("attention.key_length", width // settings["num_attention_heads"])
-    if not 0 < size <= width * 16 or said.get("rope.dimension_count", size) != size:
+    size = metadata.get("attention.key_length", width // settings["num_attention_heads"])
+    if not 0 < size <= width * 16 or metadata.get("rope.dimension_count", size) != size:
         raise InputError(f"fewbits cannot rotate only a part of heads of {size}")
-    if said.get("attention.value_length", size) != size:
+    if metadata.get("attention.value_length", size) != size:
         raise InputError(f"its attention.value_length is not that of its keys, {size}")
     biased = {name.split(".")[-2] for name in shapes if name.endswith(".bias")}
     tokens = {
-        f"{name}_token_id": said.get(f"tokenizer.ggml.{name}_token_id") for name in ("bos", "eos")
+        f"{name}_token_id": metadata.get(f"tokenizer.ggml.{name}_token_id")
+        for name in ("bos", "eos")
     }
-    ends = (said.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eom", "eot"))
+    ends = (metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eom", "eot"))
     if found := [*dict.fromkeys(end for end in ends if end is not None)]:
         tokens["eos_token_id"] = found if len(found) > 1 else found[0]
     config = transformers.AutoConfig.for_model(
@@ -153,12 +146,12 @@ def config_of(file: GgufFile) -> Any:
         pad_token_id=None,
         head_dim=size,
         vocab_size=shapes["token_embd.weight"][0],
-        rms_norm_eps=said[_EPSILON],
+        rms_norm_eps=metadata[_EPSILON],
         tie_word_embeddings="output.weight" not in shapes,
         attention_bias=kind != "qwen2" and not biased.isdisjoint(_ATTENTION),
         mlp_bias=kind in ("llama", "smollm3") and not biased.isdisjoint(_MLP),
         rope_parameters=_read_rope(
-            said, size, file.fetch(_ROPE_DIVISORS) if _ROPE_DIVISORS in shapes else None
+            metadata, size, file.fetch(_ROPE_DIVISORS) if _ROPE_DIVISORS in shapes else None
         ),
     )
     model: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
@@ -167,12 +160,13 @@ def config_of(file: GgufFile) -> Any:
     return config
 
 
-def _read_rope(said: dict[str, Any], size: int, divisors: Array | None) -> dict[str, Any]:
-    rope = {"rope_type": "default", "rope_theta": said.get("rope.freq_base", 10000.0)}
-    kind = said.get("rope.scaling.type", "linear")
-    factor = said.get("rope.scaling.factor", said.get("rope.scale_linear"))
+def _read_rope(metadata: dict[str, Any], size: int, divisors: Array | None) -> dict[str, Any]:
+    """Returns the `rope_parameters` that give the same frequencies as llama.cpp uses."""
+    rope = {"rope_type": "default", "rope_theta": metadata.get("rope.freq_base", 10000.0)}
+    kind = metadata.get("rope.scaling.type", "linear")
+    factor = metadata.get("rope.scaling.factor", metadata.get("rope.scale_linear"))
     factor = factor if factor and kind != "none" else 1.0
-    gain = said.get("rope.scaling.attn_factor", 1.0)  # of queries and keys alike
+    gain = metadata.get("rope.scaling.attn_factor", 1.0)  # It multiplies both queries and keys.
     if min(factor, rope["rope_theta"]) <= 0:
         raise InputError("the base and the scaling factor of its positions must be positive")
     if factor != 1 and (
@@ -180,8 +174,8 @@ def _read_rope(said: dict[str, Any], size: int, divisors: Array | None) -> dict[
     ):
         raise InputError(f"fewbits does not read its {kind} scaling of positions")
     original = {
-        "original_max_position_embeddings": said.get(
-            "rope.scaling.original_context_length", said["context_length"]
+        "original_max_position_embeddings": metadata.get(
+            "rope.scaling.original_context_length", metadata["context_length"]
         )
     }
     if kind == "yarn" and factor != 1:
@@ -202,7 +196,7 @@ def _read_rope(said: dict[str, Any], size: int, divisors: Array | None) -> dict[
     }
     if factor == gain == 1 and np.allclose(_divisors(llama3, size), divisors, rtol=1e-5):
         return llama3
-    # This type takes any divisors at all.
+    # LongRoPE is the only kind in transformers that takes arbitrary divisors.
     lists = dict.fromkeys(("short_factor", "long_factor"), (divisors * factor).tolist())
     return (
         rope | lists | original | {"rope_type": "longrope", "factor": 1.0, "attention_factor": gain}
@@ -210,7 +204,7 @@ def _read_rope(said: dict[str, Any], size: int, divisors: Array | None) -> dict[
 
 
 def _divisors(rope: dict[str, Any], size: int) -> Array:
-    """What Llama 3 divides each usual frequency by."""
+    """Returns the number by which Llama 3's RoPE scaling divides each default frequency."""
     config = transformers.LlamaConfig(
         head_dim=size, rope_parameters=dict(rope), max_position_embeddings=1 << 30
     )
@@ -219,13 +213,14 @@ def _divisors(rope: dict[str, Any], size: int) -> Array:
     return divisors
 
 
-def in_our_terms(file: GgufFile, config: Any) -> tuple[Listing, Fetch]:
-    """The file's tensors, with transformers' names and order of rows."""
+def transformers_listing(file: GgufFile, config: Any) -> tuple[Listing, Fetch]:
+    """Lists the file's tensors with transformers' names, and reads them in its row order."""
     ours, tensors = names(config), []
     plain: dict[str, Callable[[], Array]] = {}
-    biased: tuple[str, ...] = _ATTENTION[:3] * (config.model_type == "qwen2")
-    biased += _ATTENTION * getattr(config, "attention_bias", False)
-    biased += _MLP * getattr(config, "mlp_bias", False)
+    biased: tuple[str, ...] = _ATTENTION[:3] if config.model_type == "qwen2" else ()
+    for flag, modules in ("attention_bias", _ATTENTION), ("mlp_bias", _MLP):
+        if getattr(config, flag, False):
+            biased += modules
     stored = {tensor.name for tensor in file.listing.tensors}
     for tensor in file.listing.tensors:
         if tensor.name == _ROPE_DIVISORS:
@@ -257,7 +252,7 @@ def _read_blocks(read: Callable[[Fetch], Fields], rows: Callable[[], Array], _: 
 
 
 def new_writer(model: Any) -> gguf.GGUFWriter:
-    """One that has the model's settings. Raises if GGUF cannot say them."""
+    """Returns a writer that holds the model's settings, or raises if GGUF cannot express them."""
     config = model.config
     kind = _ARCHITECTURES.get(config.model_type)
     if kind is None or not type(model).__name__.endswith("ForCausalLM"):
@@ -285,6 +280,7 @@ def new_writer(model: Any) -> gguf.GGUFWriter:
 
 
 def _window(config: Any) -> int | None:
+    """Returns the sliding window, if the model has one that is shorter than its context."""
     kinds = getattr(config, "layer_types", None) or ()
     slides = config.model_type == "mistral" or "sliding_attention" in kinds
     window: int | None = config.sliding_window if slides else None

@@ -1,4 +1,4 @@
-"""A generation config in GGUF's terms: sampling settings, and the tokens that end a turn."""
+"""Translating sampling settings and end-of-turn tokens to and from GGUF."""
 
 from typing import Any
 
@@ -22,6 +22,7 @@ _NEEDLESS = (
 
 
 def write(writer: gguf.GGUFWriter, settings: Any, tokenizer: Any) -> None:
+    """Writes the end tokens and sampling settings that GGUF has keys for."""
     for key, index in zip(_END_KEYS, reversed(_other_ends(settings, tokenizer)), strict=False):
         writer.add_uint32(f"tokenizer.ggml.{key}_token_id", index)
     for name, key in _SAMPLING.items():
@@ -31,17 +32,17 @@ def write(writer: gguf.GGUFWriter, settings: Any, tokenizer: Any) -> None:
 
 
 def left_out(settings: Any, tokenizer: Any) -> list[str]:
-    """The settings that GGUF has no key for."""
+    """Names the settings that GGUF has no key for."""
     names = [name for name in settings.to_diff_dict() if name not in (*_SAMPLING, *_NEEDLESS)]
     ends = _other_ends(settings, tokenizer)[: -len(_END_KEYS)]
     return names + [f"the end token {index}" for index in ends]
 
 
 def restore(settings: Any, values: dict[str, Any]) -> None:
-    """Gives a generation config what a file's metadata says."""
+    """Sets a generation config's sampling settings from a file's metadata."""
     for name, key in _SAMPLING.items():
         if (value := values.get(f"general.sampling.{key}")) is not None:
-            setattr(settings, name, round(value, 6))  # it was stored as float32
+            setattr(settings, name, round(value, 6))  # It was stored as float32.
             if name != "repetition_penalty":
                 settings.do_sample = True
 

@@ -1,0 +1,38 @@
+"""What `fewbits estimate` prints."""
+
+from typing import Any
+
+from fewbits.cli.render.terminal import (
+    console,
+    printable,
+    short_types,
+    table,
+)
+from fewbits.numeric.budgets import format_size
+
+
+def print_estimate(facts: dict[str, Any], longest: int | None) -> None:
+    screen, rows = console(), table("Role", "Type", "Size", right=(2,))
+    for share in facts["roles"]:
+        rows.add_row(share["role"], short_types(share["type"]), format_size(share["bytes"]))
+    rows.add_row("Total", "", format_size(facts["bytes"]), style="bold")
+    title = f"{facts['model']}: {facts['parameters']:,} parameters"
+    notes = ["The cache and the activations are estimated only for causal language models."]
+    if facts["context"]:
+        doing = {None: "running", "full": "training", "lora": "training adapters"}[
+            facts["training"]
+        ]
+        title += f", {doing} on {facts['batch']:,} x {facts['context']:,} tokens"
+        notes = [f"{facts['flops_per_token'] / 1e9:.3g} GFLOP a token, at the end of the context."]
+    notes.append(f"It runs through the {facts['path']}.")
+    notes.append("Python and torch themselves take some hundreds of MB more.")
+    if facts["memory"] is not None:
+        within, found = f"Within {format_size(facts['memory'])}", facts["longest_context"]
+        limit = ", which is all that the model takes" if found == longest else ""
+        notes.append(
+            f"{within}, the longest context is {found:,} tokens{limit}."
+            if found
+            else f"{within}, not even one token fits."
+        )
+    screen.print(printable(title), style="bold", end="\n\n")
+    screen.print(rows, "", *notes, sep="\n")
