@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 CORE := $(shell find csrc -name '*.h' -o -name '*.cpp')
 CXX_SOURCES := $(CORE) $(shell find tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: install demo test check format benchmarks instruction-sets llama-cpp gpu \
+.PHONY: install demo test test-all check format benchmarks instruction-sets llama-cpp gpu \
 	sanitizers fuzz stress peers
 
 install: $(VENV)/.installed
@@ -15,8 +15,14 @@ demo: install
 	$(BIN)/fewbits quantize HuggingFaceTB/SmolLM2-135M-Instruct -o smol-4bit --overwrite
 	$(BIN)/fewbits generate smol-4bit "What is a tensor?"
 
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8
+
 test: install check
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile -m "not slow"
+	$(PYTEST) --dist loadfile -m "not exhaustive and not slow"
+
+# These are few and long, so they are dealt out one by one.
+test-all: test
+	$(PYTEST) --dist loadgroup -m "exhaustive and not slow"
 
 check: $(VENV)/.test
 	$(BIN)/ruff check .

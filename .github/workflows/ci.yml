@@ -23,6 +23,22 @@ jobs:
         env:
           # torch without CUDA's libraries, which would fill the runner's disk
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+      - run: >-
+          echo "::notice::FEWBITS_TEST_DATA is not set here, so the tests on WikiText-2 and on
+          recorded tensor cores were skipped, as were those that need a GPU. See docs/development.md."
+
+  slow:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      # This is `make stress` without its largest tensor, for which a runner has too little memory.
+      - run: make install && .venv/bin/pytest -n auto -m slow
+        env:
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
 
   instruction-sets:
     runs-on: ubuntu-latest

@@ -72,11 +72,13 @@ def test_without_the_plug_in_loading_fails_loudly(tmp_path):
         for folder in sys.argv[1:]:
             try:
                 transformers.AutoModelForCausalLM.from_pretrained(folder)
-            except Exception:
-                print("failed")
+            except RuntimeError as error:
+                print("failed:", error)
     """
     result = run_python(code, tmp_path / "int8", tmp_path / "bf16")
-    assert result.stdout.split().count("failed") == 2
+    failures = [line for line in result.stdout.splitlines() if line.startswith("failed:")]
+    assert len(failures) == 2
+    assert all("mismatched_sizes" in line for line in failures)
     assert "fewbits" in result.stderr
 
 

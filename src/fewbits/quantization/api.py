@@ -73,13 +73,11 @@ def _quantize(
         context = min(CALIBRATION_CONTEXT, longest_context(model) or CALIBRATION_CONTEXT)
         calibration_data = Calibration(original, as_batches(calibration, context), run_context)
     elif method == "gptq" and needs_calibration(original, recipe, method):
-        from fewbits.quantization.self_calibration import (
-            self_calibration_batches,  # which loads transformers
-        )
+        # This is imported late because it imports transformers.
+        from fewbits.quantization.self_calibration import self_calibration_batches
 
-        calibration_data = Calibration(
-            original, self_calibration_batches(original, None, run_context), run_context
-        )
+        batches = self_calibration_batches(original, None, run_context)
+        calibration_data = Calibration(original, batches, run_context)
     # Training rounded each weight under its own outer scale, and the result must be that model.
     return apply_recipe(
         model,
