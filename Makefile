@@ -7,7 +7,7 @@ CORE := $(shell find csrc -name '*.h' -o -name '*.cpp')
 CXX_SOURCES := $(CORE) $(shell find tests -name '*.h' -o -name '*.cpp')
 
 .PHONY: install demo test test-all check format benchmarks instruction-sets llama-cpp gpu \
-	sanitizers fuzz stress peers
+	sanitizers fuzz stress peers stubs
 
 install: $(VENV)/.installed
 
@@ -35,6 +35,9 @@ format: $(VENV)/.test
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+stubs: install
+	$(BIN)/python tests/helpers/core_stubs.py
 
 instruction-sets:
 	$(MAKE) -C tests/instruction_sets

@@ -13,6 +13,7 @@ import numpy as np
 from fewbits.checkpoints.assembly import assemble, take_apart
 from fewbits.checkpoints.companions import PROCESSOR, companion_files, is_among
 from fewbits.checkpoints.gguf import blocks
+from fewbits.checkpoints.gguf.tokenizer import write as write_tokenizer
 from fewbits.checkpoints.outputs import recipe_file, require_replaceable
 from fewbits.checkpoints.sources import located
 from fewbits.errors import InputError
@@ -42,7 +43,7 @@ class Gguf(Target):
         writer = architecture.new_writer(model)
         if tokenizer is None:
             raise InputError("a GGUF file needs the model's tokenizer, and this model has none")
-        tokenizer.write(writer, tokenizer, model.config.vocab_size)
+        write_tokenizer(writer, tokenizer, model.config.vocab_size)
         generation_config.write(writer, model.generation_config, tokenizer)
         return writer
 
