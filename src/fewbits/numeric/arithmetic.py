@@ -16,7 +16,10 @@ Accumulator = DType | TensorCore | None
 
 @dataclass(frozen=True, eq=False)
 class Arithmetic:
-    """Made only by `as_arithmetic`. Equal ones are the same object, which is quick to hash."""
+    """The compute format and the accumulator of a matrix product.
+
+    Create one with `as_arithmetic`, which interns them, so that they compare and hash by identity.
+    """
 
     compute: Format | None  # None: the operands' own dtype
     accumulate: Accumulator  # None: float32, in any order
@@ -26,21 +29,22 @@ class Arithmetic:
 
     @property
     def names(self) -> dict[str, str]:
-        """Of the settings that are not the defaults."""
+        """The settings that differ from the defaults, as strings, by field name."""
         return {name: str(value) for name, value in vars(self).items() if value is not None}
 
     def sums_codes(self, x: DType, w: DType) -> bool:
-        """Whether codes of these types are summed as they are, and their scales applied after."""
+        """Returns whether codes of these dtypes are summed first, and scaled afterwards."""
         are_integers = not (x.is_floating_point or w.is_floating_point)
         is_integer_sum = are_integers and isinstance(self.accumulate, IntDType)
         return is_integer_sum or isinstance(self.accumulate, TensorCore)
 
     def accumulator_for(self, x: DType, w: DType) -> DType | Issued | None:
-        """What to emulate for codes of these types. None: the fast path gives those sums."""
+        """Returns the accumulator to emulate for these dtypes, or None if the fast path serves."""
         accumulate = self.accumulate
+        # An 8-bit code takes 9 bits once its zero point is subtracted.
         are_bytes = all(not each.is_floating_point and each.bits <= 9 for each in (x, w))
         if isinstance(accumulate, TensorCore):
-            return None if are_bytes else accumulate.issue(x, w)
+            return None if are_bytes else accumulate.select_instruction(x, w)
         if accumulate == dtypes.int64 and not (x.is_floating_point or w.is_floating_point):
             return None
         has_groups = self.compute is not None and self.compute.is_scaled
@@ -48,6 +52,7 @@ class Arithmetic:
 
 
 def as_arithmetic(compute: object = None, accumulate: object = None) -> Arithmetic:
+    """Parses the `compute` and `accumulate` arguments of a matrix product."""
     if not (isinstance(compute, Hashable) and isinstance(accumulate, Hashable)):
         raise InputTypeError(
             "compute is a format, and accumulate a dtype or the name of a tensor core"
@@ -65,6 +70,7 @@ PLAIN = _interned(None, None)
 
 
 def as_compute(compute: object) -> Format | None:
+    """Parses a compute format, and raises if activations cannot be rounded to it."""
     if compute is None:
         return None
     format = require_makeable(as_format(compute))
@@ -79,12 +85,11 @@ def as_compute(compute: object) -> Format | None:
 
 
 def as_accumulator(accumulate: object) -> Accumulator:
-    if accumulate is None or isinstance(accumulate, TensorCore):
-        return accumulate
+    """Parses a dtype or a tensor core's name. Returns None for float32, the fast path."""
     if isinstance(accumulate, str):
         core = TENSOR_CORES.get(accumulate.strip().lower())
         accumulate = core or parse_dtype(accumulate, TENSOR_CORES)
-    if isinstance(accumulate, TensorCore):
+    if accumulate is None or isinstance(accumulate, TensorCore):
         return accumulate
     dtype = as_dtype(accumulate)
     if dtype == dtypes.boolean:
@@ -93,12 +98,13 @@ def as_accumulator(accumulate: object) -> Accumulator:
 
 
 def is_rounded_to_int8(dtype: DType, compute: Format | None) -> bool:
+    """Returns whether `dtype` is a codebook whose values integer compute rounds to int8."""
     is_integer_compute = compute is not None and isinstance(compute.dtype, IntDType)
     return is_integer_compute and isinstance(dtype, CodebookDType)
 
 
 def code_type(format: Format, compute: Format | None) -> DType:
-    """A type that holds a format's codes as they enter a multiplier, less their zero point."""
+    """Returns the dtype in which a format's codes, less their zero point, are multiplied."""
     if is_rounded_to_int8(format.dtype, compute):
         return dtypes.int8
     return IntDType(format.dtype.bits + 1) if format.asymmetric else format.dtype
@@ -106,7 +112,7 @@ def code_type(format: Format, compute: Format | None) -> DType:
 
 @lru_cache(maxsize=256)
 def int8_table(dtype: CodebookDType) -> tuple[tuple[int, ...], float]:
-    """The codebook as integer compute reads it: int8 values, and the size of their step."""
+    """Returns the codebook rounded to int8 values, and the scale to multiply them by."""
     step = max(map(abs, dtype.values)) / 127
     if all(value.is_integer() and -128 <= value <= 127 for value in dtype.values):
         step = 1
@@ -115,5 +121,6 @@ def int8_table(dtype: CodebookDType) -> tuple[tuple[int, ...], float]:
 
 @lru_cache(maxsize=256)
 def rounded_to_int8(dtype: CodebookDType) -> CodebookDType:
+    """Returns the codebook whose values are the ones that integer compute uses for `dtype`."""
     integers, step = int8_table(dtype)
     return CodebookDType(tuple(integer * step for integer in integers))

@@ -1,4 +1,4 @@
-"""What a user allows a model: a size, or a loss."""
+"""Limits on a quantized model's size or loss, and sizes as people write them."""
 
 import math
 import re
@@ -12,14 +12,15 @@ _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.ASCII | re.IGN
 
 @dataclass(frozen=True)
 class Budget:
-    """Exactly one is given."""
+    """The limit that mixed precision has to meet. Exactly one field is set."""
 
-    bytes: int | None = None  # of the weight files
-    bits: float | None = None  # of those files, for each parameter
-    max_kl: float | None = None
+    bytes: int | None = None  # the total size of the weight files
+    bits: float | None = None  # the same size, in bits for each parameter
+    max_kl: float | None = None  # the KL divergence from the original model, in nats
 
 
 def as_budget(size: str | None, bits: float | None, max_kl: float | None) -> Budget | None:
+    """Returns the budget that the command line's options set, or None if they set none."""
     options = {"--size": size, "--bits": bits, "--max-kl": max_kl}
     given = {name: value for name, value in options.items() if value is not None}
     if len(given) > 1:
@@ -31,7 +32,7 @@ def as_budget(size: str | None, bits: float | None, max_kl: float | None) -> Bud
 
 
 def parse_size(text: str) -> int:
-    """90MB is 90 million bytes, and 90MiB is 90 times 2^20."""
+    """Returns a size in bytes: 90MB is 90 million, and 90MiB is 90 times 2^20."""
     match = _SIZE.fullmatch(text.strip())
     if not match:
         raise InputError(f"{text!r} is not a size; write it as 90MB, 1.5GB or a count of bytes")
@@ -40,8 +41,9 @@ def parse_size(text: str) -> int:
 
 
 def format_size(count: int, round_up: bool = False) -> str:
-    unit, name, digits = next(
-        (each for each in ((10**9, "GB", 2), (10**6, "MB", 1)) if count >= each[0]), (1000, "kB", 1)
-    )
-    step = unit // 10**digits
-    return f"{(-(-count // step) * step if round_up else count) / unit:.{digits}f} {name}"
+    """Formats `count` bytes in decimal units. With `round_up`, the text never understates it."""
+    units = (10**9, "GB", 2), (10**6, "MB", 1)
+    unit, name, digits = next((each for each in units if count >= each[0]), (1000, "kB", 1))
+    if round_up:
+        count += -count % (unit // 10**digits)
+    return f"{count / unit:.{digits}f} {name}"

@@ -8,9 +8,11 @@ from fewbits.numeric.dtypes import DType
 from fewbits.numeric.names import as_dtype
 
 METHODS = "nearest", "search", "gptq"
+_STATE_DTYPES = dtypes.float32, dtypes.bfloat16, dtypes.float8_e4m3fn, dtypes.int8
 
 
 def as_method(name: str) -> str:
+    """Returns the canonical name of a quantization method, or raises if there is no such method."""
     method = str(name).strip().lower()
     if method not in METHODS:
         raise InputError(
@@ -20,6 +22,8 @@ def as_method(name: str) -> str:
 
 
 class StorageLayout(enum.Enum):
+    """The order of a tensor's codes in memory. Its values never depend on the layout."""
+
     packed = "packed"  # portable: what is saved, and what crosses devices
     tiled = "tiled"  # the order that this machine's kernel wants
 
@@ -31,19 +35,15 @@ class StorageLayout(enum.Enum):
 
 
 packed = StorageLayout.packed
-
-
 tiled = StorageLayout.tiled
 
 
-_STATES = dtypes.float32, dtypes.bfloat16, dtypes.float8_e4m3fn, dtypes.int8
-
-
 def as_state(state: object) -> DType:
+    """Returns the dtype that `state` names, or raises if optimizer state cannot be stored in it."""
     try:
         dtype = as_dtype(state)
     except UserError:
         dtype = None
-    if dtype is None or dtype not in _STATES:
+    if dtype is None or dtype not in _STATE_DTYPES:
         raise InputError(f"the optimizer's state is float32, bf16, fp8 or int8, not {state!r}")
     return dtype

@@ -1,4 +1,4 @@
-"""Element types. Every fact about one is derived from its fields."""
+"""The element types. A dtype's range, precision and name are all derived from its fields."""
 
 import enum
 import math
@@ -11,9 +11,9 @@ from fewbits.errors import InputError
 
 
 class Frozen:
-    """The base of a dataclass with `unsafe_hash=True`: each field can be set only once.
+    """A base class that lets each field of a dataclass with `unsafe_hash=True` be set only once.
 
-    torch.compile takes such a value as a constant, which it cannot do with a frozen dataclass.
+    It replaces `frozen=True`, because torch.compile cannot treat a frozen dataclass as a constant.
     """
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -52,7 +52,7 @@ class DType(Frozen):
 
     @cached_property
     def storage_bits(self) -> int:
-        """The bits that one element takes in memory: past a byte, a whole machine word."""
+        """The bits that one element takes in memory. Above 8, that is the next power of two."""
         return self.bits if self.bits <= 8 else 1 << (self.bits - 1).bit_length()
 
     def __str__(self) -> str:
@@ -64,6 +64,8 @@ class DType(Frozen):
 
 @dataclass(unsafe_hash=True, repr=False)
 class BoolDType(DType):
+    """A boolean, stored in a byte."""
+
     name = "bool"
     bits = 8
     min = 0
@@ -72,6 +74,8 @@ class BoolDType(DType):
 
 @dataclass(unsafe_hash=True, repr=False)
 class IntDType(DType):
+    """An integer of `width` bits, in two's complement if it is signed."""
+
     width: int
     signed: bool = True
 
@@ -95,10 +99,10 @@ class IntDType(DType):
 class Specials(enum.Enum):
     """Which codes of a float are not finite numbers."""
 
-    IEEE = enum.auto()  # the top exponent holds infinity and NaN
-    TOP_NAN = enum.auto()  # the top magnitude is NaN
-    ZERO_NAN = enum.auto()  # the code of negative zero is NaN
-    NONE = enum.auto()
+    IEEE = enum.auto()  # The top exponent encodes infinity and NaN.
+    TOP_NAN = enum.auto()  # The top magnitude is NaN.
+    ZERO_NAN = enum.auto()  # The code of negative zero is NaN.
+    NONE = enum.auto()  # Every code is a finite number.
 
 
 _STANDARD_NAMES = {
@@ -110,12 +114,14 @@ _STANDARD_NAMES = {
 }
 
 
-def usual_bias(exponent_bits: int, specials: Specials) -> int:
-    return (1 << exponent_bits - 1) - (specials is not Specials.ZERO_NAN)
+def _default_bias(exponent_bits: int, specials: Specials) -> int:
+    """Returns IEEE's exponent bias, or one more for the "fnuz" floats."""
+    ieee = (1 << exponent_bits - 1) - 1
+    return ieee + 1 if specials is Specials.ZERO_NAN else ieee
 
 
 def name_suffix(specials: Specials, bits: int) -> str:
-    """ml_dtypes' suffixes, where "fn" has a NaN from 8 bits up and none below."""
+    """Returns a float name's suffix. As in ml_dtypes, "fn" has a NaN only from 8 bits up."""
     return {
         Specials.IEEE: "",
         Specials.TOP_NAN: "fn" if bits >= 8 else "nan",
@@ -126,16 +132,20 @@ def name_suffix(specials: Specials, bits: int) -> str:
 
 @dataclass(unsafe_hash=True, repr=False)
 class FloatDType(DType):
+    """A binary float. A code is its bit pattern: the sign, the exponent and then the mantissa."""
+
     exponent_bits: int
     mantissa_bits: int
     bias: int
     specials: Specials = Specials.IEEE
-    signed: bool = True  # the one unsigned float, E8M0, also has no zero and no subnormals
+    signed: bool = True  # The only unsigned float, E8M0, also has no zero and no subnormals.
 
     @property
     def name(self) -> str:
         fields = self.exponent_bits, self.mantissa_bits
-        bias = "" if self.bias == usual_bias(self.exponent_bits, self.specials) else f"b{self.bias}"
+        bias = (
+            "" if self.bias == _default_bias(self.exponent_bits, self.specials) else f"b{self.bias}"
+        )
         suffix = bias + name_suffix(self.specials, self.bits) + ("" if self.signed else "u")
         if not suffix and fields in _STANDARD_NAMES:
             return _STANDARD_NAMES[fields]
@@ -143,7 +153,7 @@ class FloatDType(DType):
 
     @property
     def bits(self) -> int:
-        return self.signed + self.exponent_bits + self.mantissa_bits
+        return (1 if self.signed else 0) + self.exponent_bits + self.mantissa_bits
 
     @property
     def sign_bit(self) -> int:
@@ -162,9 +172,10 @@ class FloatDType(DType):
 
     @property
     def max_code(self) -> int:
+        """The code of the greatest finite value."""
         if self.infinity_code is not None:
             return self.infinity_code - 1
-        return self.sign_bit - 1 - (self.specials is Specials.TOP_NAN)
+        return self.sign_bit - (2 if self.specials is Specials.TOP_NAN else 1)
 
     @property
     def has_negative_zero(self) -> bool:
@@ -180,25 +191,26 @@ class FloatDType(DType):
 
     @property
     def eps(self) -> float:
-        """The step above 1.0, were 1.0 a normal number."""
+        """The spacing of normal values from 1 to 2, which is 2 ** -mantissa_bits."""
         return math.ldexp(1, -self.mantissa_bits)
 
     @property
     def smallest_normal(self) -> float:
-        return math.ldexp(1, self.signed - self.bias)
+        return math.ldexp(1, (1 if self.signed else 0) - self.bias)
 
     @property
     def smallest_subnormal(self) -> float:
         return self.smallest_normal * self.eps
 
     def spacing(self, x: float) -> float:
-        """The step between neighbouring values at the magnitude of `x`; NaN if it is not finite."""
+        """Returns the step between neighbouring values near `x`, or NaN if `x` is not finite."""
         if not math.isfinite(x):
             return math.nan
         _, exponent = math.frexp(max(abs(x), self.smallest_normal))
         return math.ldexp(self.eps, exponent - 1)
 
     def value_of(self, code: int) -> float:
+        """Returns the value that the bit pattern `code` stands for."""
         magnitude = code & self.sign_bit - 1
         sign = -1 if code & self.sign_bit else 1
         if magnitude == self.infinity_code:
@@ -212,12 +224,14 @@ class FloatDType(DType):
 
     @cached_property
     def values(self) -> tuple[float, ...]:
-        """The value of each code, for a type of 8 bits or fewer."""
+        """The value of each code. It is empty for a dtype of more than 8 bits."""
         return tuple(map(self.value_of, range(1 << self.bits))) if self.bits <= 8 else ()
 
 
 @dataclass(unsafe_hash=True, repr=False)
 class CodebookDType(DType):
+    """A lookup table, in which code `i` stands for `values[i]`."""
+
     values: tuple[float, ...]
 
     @property
@@ -247,7 +261,7 @@ def float_dtype(
     nan: bool = True,
     negative_zero: bool = True,
 ) -> FloatDType:
-    """A float with a sign bit and subnormals, IEEE-like by default.
+    """Returns a float dtype with a sign bit and subnormals, IEEE-like by default.
 
     Without `infinity`, the top exponent holds numbers and only the top code is NaN. Without
     `negative_zero` too, that zero's code is the NaN instead. Without `nan`, every code is a number.
@@ -270,7 +284,7 @@ def float_dtype(
         )
     if infinity and mantissa_bits == 0:
         raise InputError("with no mantissa bit there is no code for NaN: pass infinity=False")
-    bias = usual_bias(exponent_bits, specials) if bias is None else bias
+    bias = _default_bias(exponent_bits, specials) if bias is None else bias
     if bias in range(1, 128):
         dtype = FloatDType(int(exponent_bits), int(mantissa_bits), int(bias), specials)
         if dtype.max <= float32.max:
@@ -283,16 +297,16 @@ def _to_float32(value: float) -> float:
 
 
 def codebook_dtype(values: Iterable[float]) -> CodebookDType:
-    """A type whose code `i` stands for `values[i]`, held as float32."""
+    """Returns a dtype whose code `i` stands for `values[i]`, rounded to float32."""
     given = [float(value) for value in values]
     if not 2 <= len(given) <= 256:
         raise InputError(f"a codebook has 2 to 256 values, not {len(given)}")
     if not all(abs(value) <= float32.max for value in given):
         raise InputError("a codebook's values must be finite in float32")
-    held = tuple(map(_to_float32, given))
-    if len(set(held)) < len(held):
+    rounded = tuple(map(_to_float32, given))
+    if len(set(rounded)) < len(rounded):
         raise InputError("a codebook's values must differ from each other in float32")
-    return CodebookDType(held)
+    return CodebookDType(rounded)
 
 
 float64 = FloatDType(11, 52, 1023)
@@ -327,4 +341,5 @@ iq4 = codebook_dtype([  # GGUF's IQ4_NL
 # fmt: on
 _CODEBOOK_NAMES = {nf4.values: "nf4", iq4.values: "iq4"}
 
+# Every dtype defined above, by name.
 BUILT_IN = {value.name: value for value in list(globals().values()) if isinstance(value, DType)}

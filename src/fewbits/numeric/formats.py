@@ -16,7 +16,7 @@ PRESETS = {
     "mxfp8": "e4m3:g32:scale=e8m0",
     "nvfp4": "e2m1:g16:dq",
 }
-GRAMMAR = "DTYPE[:none|tensor|channel|gN|RxC][:asym][:scale=DTYPE][:dq]"
+_GRAMMAR = "DTYPE[:none|tensor|channel|gN|RxC][:asym][:scale=DTYPE][:dq]"
 _GRANULARITY = re.compile(r"none|tensor|channel|token|g(\d{1,12})|(\d{1,12})x(\d{1,12})", re.ASCII)
 _FLAGS = {"asym": "asymmetric", "dq": "double_quant", "offset": "offset"}
 _WIDE_SCALES = dtypes.float32, dtypes.float16, dtypes.bfloat16
@@ -26,15 +26,15 @@ _WIDE_SCALES = dtypes.float32, dtypes.float16, dtypes.bfloat16
 class Format(Frozen):
     """How a tensor is stored: `Format("int4:g32:asym")` or `Format(int4, "g32", asymmetric=True)`.
 
-    What is left out takes the dtype's usual value. `str(format)` parses back.
+    An option that is left out takes the dtype's default. `str(format)` parses back.
     """
 
     dtype: DType
     granularity: str  # "none", "tensor", "channel", "gN" or "RxC"
     asymmetric: bool
     scale_dtype: FloatDType | None
-    double_quant: bool
-    offset: bool  # a float added to each group's values, as some checkpoints have
+    double_quant: bool  # whether the scales are themselves quantized, under one outer scale
+    offset: bool  # whether a float is added to each group's values, as in some checkpoints
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Format(Frozen):
                 "offset": offset,
             }
             given |= {name: value for name, value in keywords.items() if value is not None}
-            self.__dict__.update(_complete(**given))
+            self.__dict__.update(_with_defaults(**given))
             self._check()
         except InputError as error:
             raise InputError(f"bad format {text or str(dtype)!r}: {error}") from None
@@ -68,26 +68,26 @@ class Format(Frozen):
 
     @cached_property
     def block(self) -> tuple[int | None, int | None]:
-        """The rows and columns that share a scale, where None means all of them."""
+        """The numbers of rows and of columns that share a scale. None means all of them."""
         if self.granularity[0] == "g":
             return 1, int(self.granularity[1:])
         if self.granularity[0].isdigit():
             rows, cols = self.granularity.split("x")
             return int(rows), int(cols)
-        return 1 if self.granularity == "channel" else None, None
+        return (1, None) if self.granularity == "channel" else (None, None)
 
     def __str__(self) -> str:
         for name in PRESETS:
             if self == as_format(name):
                 return name
-        if not self.is_scaled and _usual_granularity(self.dtype) == "none":
+        if not self.is_scaled and _default_granularity(self.dtype) == "none":
             return self.dtype.name
         options = [self.dtype.name, self.granularity]
         if self.asymmetric:
             options.append("asym")
         if self.offset:
             options.append("offset")
-        if self.scale_dtype != _usual_scale(self.granularity, self.double_quant):
+        if self.scale_dtype != _default_scale_dtype(self.granularity, self.double_quant):
             options.append(f"scale={self.scale_dtype}")
         if self.double_quant:
             options.append("dq")
@@ -97,6 +97,7 @@ class Format(Frozen):
         return f"fewbits.Format({str(self)!r})"
 
     def _check(self) -> None:
+        """Raises if the fields cannot be combined."""
         dtype, scale = self.dtype, self.scale_dtype
         if not self.is_scaled:
             if self.asymmetric or self.double_quant or self.offset or scale:
@@ -111,8 +112,8 @@ class Format(Frozen):
             raise InputError(
                 f"scales are float32, float16, bfloat16 or an 8-bit float, not {scale}"
             )
-        is_plain = isinstance(dtype, IntDType) and not self.asymmetric and self.block[0] == 1
-        if self.offset and not (is_plain and scale in (dtypes.float16, dtypes.float32)):
+        takes_offset = isinstance(dtype, IntDType) and not self.asymmetric and self.block[0] == 1
+        if self.offset and not (takes_offset and scale in (dtypes.float16, dtypes.float32)):
             raise InputError(
                 "offset is for integers with no zero point, and float16 or float32 scales for "
                 "each row or group"
@@ -126,6 +127,7 @@ class Format(Frozen):
 
 
 def as_format(x: object) -> Format:
+    """Returns `x` as a Format. Strings and dtypes are parsed only once."""
     if isinstance(x, Format):
         return x
     return _cached_format(x) if isinstance(x, str | DType) else Format(x)
@@ -137,6 +139,7 @@ def _cached_format(x: str | DType) -> Format:
 
 
 def require_makeable(format: Format) -> Format:
+    """Returns `format`, or raises if fewbits can read it but cannot quantize to it."""
     if format.offset:
         raise InputError(
             f"fewbits reads {format} from checkpoints, but does not quantize to it; "
@@ -150,6 +153,7 @@ def unscaled(dtype: DType) -> Format:
 
 
 def _parse(text: str) -> dict[str, Any]:
+    """Returns the fields that a format string sets."""
     name, *options = (part.strip() for part in text.lower().split(":"))
     if name in PRESETS:
         if options:
@@ -165,14 +169,14 @@ def _parse(text: str) -> dict[str, Any]:
         elif _GRANULARITY.fullmatch(option):
             field, value = "granularity", option
         else:
-            raise InputError(f"unknown option {option!r}; write {GRAMMAR}, such as int4:g32")
+            raise InputError(f"unknown option {option!r}; write {_GRAMMAR}, such as int4:g32")
         if field in fields:
             raise InputError(f"{option!r} clashes with an earlier option")
         fields[field] = value
     return fields
 
 
-def _complete(
+def _with_defaults(
     dtype: DType,
     granularity: str | None = None,
     asymmetric: bool = False,
@@ -180,19 +184,22 @@ def _complete(
     double_quant: bool = False,
     offset: bool = False,
 ) -> dict[str, object]:
-    granularity = _usual_granularity(dtype) if granularity is None else _canonical(granularity)
-    usual_scale = _usual_scale(granularity, double_quant)
+    """Returns all of a Format's fields, with defaults for those that were not given."""
+    if granularity is None:
+        granularity = _default_granularity(dtype)
+    granularity = _canonical_granularity(granularity)
+    default_scale = _default_scale_dtype(granularity, double_quant)
     return {
         "dtype": dtype,
         "granularity": granularity,
         "asymmetric": bool(asymmetric),
-        "scale_dtype": usual_scale if scale_dtype is None else as_dtype(scale_dtype),
+        "scale_dtype": default_scale if scale_dtype is None else as_dtype(scale_dtype),
         "double_quant": bool(double_quant),
         "offset": bool(offset),
     }
 
 
-def _canonical(granularity: str) -> str:
+def _canonical_granularity(granularity: str) -> str:
     match = _GRANULARITY.fullmatch(str(granularity).lower())
     if not match:
         raise InputError(f"granularity is none, tensor, channel, gN or RxC, not {granularity!r}")
@@ -204,7 +211,7 @@ def _canonical(granularity: str) -> str:
     return "channel" if match[0] == "token" else match[0]
 
 
-def _usual_granularity(dtype: DType) -> str:
+def _default_granularity(dtype: DType) -> str:
     if dtype.bits >= 16 or dtype == dtypes.boolean:
         return "none"
     if isinstance(dtype, FloatDType) and dtype.exponent_bits >= 8:
@@ -214,7 +221,7 @@ def _usual_granularity(dtype: DType) -> str:
     return "g64" if dtype == dtypes.nf4 else "g32"
 
 
-def _usual_scale(granularity: str, double_quant: bool) -> FloatDType | None:
+def _default_scale_dtype(granularity: str, double_quant: bool) -> FloatDType | None:
     if granularity == "none":
         return None
     if double_quant:

@@ -29,13 +29,13 @@ _FLOAT_NAME = re.compile(r"float\d{1,2}_e(\d)m(\d{1,2})(?:b(\d{1,3}))?([a-z]*)",
 
 
 def did_you_mean(typed: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
-    """A clause for an error message; empty if no choice is near."""
+    """Returns a clause for an error message that suggests the closest choices, if any is close."""
     near = difflib.get_close_matches(typed, list(choices), n=3, cutoff=cutoff)
     return f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
 
 
 def as_dtype(x: object) -> DType:
-    """The dtype of a name, of a torch or NumPy dtype, or in which a tensor is stored."""
+    """Returns the dtype for a name or a torch or NumPy dtype, or a tensor's storage dtype."""
     if isinstance(x, DType):
         return x
     if isinstance(x, str):
@@ -55,15 +55,13 @@ def as_dtype(x: object) -> DType:
 
 
 def parse_dtype(text: str, other_choices: Iterable[str] = ()) -> DType:
+    """Returns the dtype that `text` names. An error may suggest `other_choices` too."""
     name = text.strip().lower()
     name = ALIASES.get(name, name)
     if name in dtypes.BUILT_IN:
         return dtypes.BUILT_IN[name]
-    if name in (
-        "uint16",
-        "uint32",
-        "uint64",
-    ):  # torch and NumPy have these; no result widens to one
+    # torch and NumPy have these. They are left out of BUILT_IN so that nothing promotes to them.
+    if name in ("uint16", "uint32", "uint64"):
         return dtypes.IntDType(int(name.removeprefix("uint")), signed=False)
     if ":" in name or (name.startswith(("mxfp", "nvfp")) and "mxfp4" not in other_choices):
         raise InputError(f"{text!r} has scaling, but a bare dtype is needed here, such as 'int4'")
@@ -75,13 +73,14 @@ def parse_dtype(text: str, other_choices: Iterable[str] = ()) -> DType:
                 f"{text!r:.60} does not list numbers, as codebook[-1,0,1] does"
             ) from None
         return dtypes.codebook_dtype(values)
-    if dtype := _own_float(name):
+    if dtype := _parse_custom_float(name):
         return dtype
     hint = did_you_mean(name, [*dtypes.BUILT_IN, *ALIASES, *other_choices])
     raise InputError(f"unknown dtype {text!r}{hint or '; try int8, int4, nf4, fp8 or bf16'}")
 
 
-def _own_float(name: str) -> DType | None:
+def _parse_custom_float(name: str) -> DType | None:
+    """Parses a name such as float8_e3m4b2fn. Returns None if it is not the name of a float."""
     match = _FLOAT_NAME.fullmatch(name)
     if not match:
         return None

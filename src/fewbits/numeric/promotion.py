@@ -1,25 +1,26 @@
-"""The type of a result: torch's rules, carried over to the types that torch cannot compute in."""
+"""Type promotion: torch's rules, extended to the dtypes that torch cannot compute in."""
 
 import math
 import sys
-from collections.abc import Iterable
 from functools import lru_cache
+from typing import Any
 
 from fewbits.errors import InputTypeError
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType
 from fewbits.numeric.names import as_dtype
 
+# The kinds of operand, in rising order of their priority within a category.
 _SCALAR, _ZERO_DIMENSIONAL, _DIMENSIONED = range(3)
 
 
 def promote_types(a: object, b: object) -> DType:
-    """The dtype of a result whose operands have these dtypes."""
+    """Returns the dtype of a result whose operands have these dtypes."""
     return _promote(frozenset(_operand(each)[0] for each in (a, b)))
 
 
 def result_type(*operands: object) -> DType:
-    """The dtype of a result of these tensors, arrays, dtypes and Python numbers.
+    """Returns the dtype of a result of these tensors, arrays, dtypes and Python numbers.
 
     A 0-d tensor or a number counts only if its category (floating > integral > boolean) is higher
     than that of the others. A scaled tensor counts as its `dtype`, an unscaled one as its storage.
@@ -32,13 +33,15 @@ def result_type(*operands: object) -> DType:
 
 
 def default_float() -> DType:
+    """Returns torch's default dtype, or float32 if torch has not been imported."""
     torch = sys.modules.get("torch")
     return as_dtype(torch.get_default_dtype()) if torch else dtypes.float32
 
 
-def _operand(x: object) -> tuple[DType, int]:
+def _operand(x: Any) -> tuple[DType, int]:
+    """Returns the dtype that `x` promotes as, and the kind of operand that it is."""
     if type(x).__module__ == "numpy" and hasattr(x, "item") and not hasattr(x, "__len__"):
-        x = x.item()  # as torch does with NumPy's scalars
+        x = x.item()  # torch also treats a NumPy scalar as a Python number.
     if isinstance(x, bool):
         return dtypes.boolean, _SCALAR
     if isinstance(x, int | float):
@@ -47,36 +50,36 @@ def _operand(x: object) -> tuple[DType, int]:
         return result_type(*x) if x else default_float(), _DIMENSIONED
     is_array = hasattr(x, "dtype") and isinstance(getattr(x, "shape", None), tuple)
     is_scaled = is_array and getattr(getattr(x, "format", None), "is_scaled", False)
-    dtype = as_dtype(getattr(x, "dtype") if is_scaled else x)  # noqa: B009
-    is_single = is_array and not getattr(x, "shape")  # noqa: B009
-    return dtype, _ZERO_DIMENSIONAL if is_single else _DIMENSIONED
+    dtype = as_dtype(x.dtype if is_scaled else x)
+    return dtype, _ZERO_DIMENSIONAL if is_array and not x.shape else _DIMENSIONED
 
 
 def _category(dtype: DType) -> int:
+    """Returns 2 for a float, 1 for an integer and 0 for a boolean."""
     return 2 if dtype.is_floating_point else int(dtype != dtypes.boolean)
 
 
 @lru_cache(maxsize=1024)
 def _promote(given: frozenset[DType]) -> DType:
+    """Returns a dtype that holds every operand of the highest category, preferring an operand's."""
     top = max(map(_category, given))
     peers = {dtypes.float32 if isinstance(d, CodebookDType) else d for d in given}
     peers = {dtype for dtype in peers if _category(dtype) == top}
-    built_in = (d for d in dtypes.BUILT_IN.values() if d != dtypes.tf32)
+    built_in = (
+        dtype
+        for dtype in dtypes.BUILT_IN.values()
+        if _category(dtype) == top and dtype != dtypes.tf32 and not isinstance(dtype, CodebookDType)
+    )
     for candidates in peers, built_in:
-        if holders := _holders(candidates, peers, top):
+        if holders := [c for c in candidates if all(holds(c, peer) for peer in peers)]:
             return min(holders, key=_preference)
     raise InputTypeError(
         f"no dtype holds {' and '.join(sorted(map(str, peers)))}; cast one of them"
     )
 
 
-def _holders(candidates: Iterable[DType], peers: set[DType], category: int) -> list[DType]:
-    fitting = (c for c in candidates if _category(c) == category)
-    usable = (c for c in fitting if not isinstance(c, CodebookDType))
-    return [candidate for candidate in usable if all(holds(candidate, peer) for peer in peers)]
-
-
 def _preference(dtype: DType) -> tuple[object, ...]:
+    """Returns a sort key that puts fewer bits first, and then more precision."""
     if isinstance(dtype, FloatDType):
         return dtype.bits, -dtype.mantissa_bits, not dtype.has_negative_zero, dtype.name
     return dtype.bits, dtype.name
@@ -84,23 +87,25 @@ def _preference(dtype: DType) -> tuple[object, ...]:
 
 @lru_cache(maxsize=4096)
 def holds(wide: DType, narrow: DType) -> bool:
-    """Whether every value of `narrow`, infinity and NaN included, is one of `wide`."""
+    """Returns whether `wide` represents every value of `narrow`, infinity and NaN included."""
     if wide == narrow:
         return True
     if isinstance(narrow, FloatDType) and not narrow.values:
+        # There are too many values to try, so try those at the limits of range and precision.
         last_below_max = narrow.max - narrow.spacing(narrow.max)
         finest = narrow.smallest_subnormal, narrow.smallest_normal * (1 + narrow.eps)
         codes = narrow.infinity_code, narrow.nan_code
         specials = (narrow.value_of(code) for code in codes if code is not None)
-        telling = (0.0, narrow.min, narrow.max, last_below_max, *finest, *specials)
+        probes = (0.0, narrow.min, narrow.max, last_below_max, *finest, *specials)
     elif isinstance(narrow, FloatDType | CodebookDType):
-        telling = narrow.values
+        probes = narrow.values
     else:
-        telling = (0, 1, narrow.min, narrow.max)
-    return all(can_express(wide, value) for value in telling)
+        probes = (0, 1, narrow.min, narrow.max)
+    return all(can_express(wide, value) for value in probes)
 
 
 def can_express(dtype: DType, value: float) -> bool:
+    """Returns whether `dtype` represents `value` exactly."""
     if isinstance(dtype, CodebookDType):
         return value in dtype.values
     if isinstance(dtype, FloatDType) and isinstance(value, float) and not math.isfinite(value):

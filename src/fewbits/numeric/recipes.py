@@ -62,22 +62,20 @@ class Recipe:
             )
         limits.require_at_most(len(overrides or ()), limits.OVERRIDES, "overrides")
         self.__dict__.update(
-            weights=read_setting("weights", _storage, weights),
-            embeddings=read_setting("embeddings", _storage, embeddings),
-            compute="auto"
-            if _is(compute, "auto")
-            else read_setting("compute", as_compute, compute),
+            weights=read_setting("weights", _parse_storage, weights),
+            embeddings=read_setting("embeddings", _parse_storage, embeddings),
+            compute=read_setting("compute", _parse_compute, compute),
             accumulate=read_setting("accumulate", as_accumulator, accumulate),
-            activations=read_setting("activations", _activations, activations),
+            activations=read_setting("activations", _parse_activations, activations),
             kv_cache=read_setting("kv_cache", as_cache_format, kv_cache),
             overrides={
-                pattern: read_setting(f"override {pattern!r}", _storage, format)
+                pattern: read_setting(f"override {pattern!r}", _parse_storage, format)
                 for pattern, format in (overrides or {}).items()
             },
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """The arguments that make this recipe, as strings."""
+        """Returns the arguments that make this recipe, as strings."""
         settings = {field.name: getattr(self, field.name) for field in fields(self)}
         overrides = {
             pattern: _text(format) for pattern, format in settings.pop("overrides").items()
@@ -95,7 +93,7 @@ class Recipe:
             temporary.write_text(tomli_w.dumps(self.to_dict()), encoding="utf-8")
 
     def _identity(self) -> tuple[object, ...]:
-        """The order of the overrides counts, since the last match wins."""
+        """Returns what equality compares. Overrides keep their order, as the last match wins."""
         *settings, overrides = (getattr(self, field.name) for field in fields(self))
         return *settings, *overrides.items()
 
@@ -106,12 +104,13 @@ class Recipe:
         return hash(self._identity())
 
     def __repr__(self) -> str:
-        shown = (f"{k}={v!r}" for k, v in self.to_dict().items() if v != Recipe().to_dict()[k])
+        defaults = Recipe().to_dict()
+        shown = (f"{k}={v!r}" for k, v in self.to_dict().items() if v != defaults[k])
         return f"fewbits.Recipe({', '.join(shown)})"
 
 
 def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The keys that a recipe file sets, once they are known to make a recipe."""
+    """Returns the settings in a recipe file, after checking that they make a valid recipe."""
     text = read_text(Path(path), limits.RECIPE_CHARACTERS)
     try:
         if not (table := _parse_toml(text)):
@@ -130,7 +129,7 @@ def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _parse_toml(text: str) -> dict[str, Any]:
-    """An error quotes its line, since the cause may be invisible, as a no-break space is."""
+    """Parses TOML. An error quotes its line in ASCII, to show causes such as a no-break space."""
     try:
         return tomllib.loads(text)
     except ValueError as error:
@@ -140,12 +139,12 @@ def _parse_toml(text: str) -> dict[str, Any]:
 
 
 def as_recipe(recipe: object) -> Recipe:
-    """A recipe, or the format of its weights."""
+    """Returns a recipe as it is, and turns a format into the recipe with those weights."""
     return recipe if isinstance(recipe, Recipe) else Recipe(weights=recipe)
 
 
 def format_for(recipe: Recipe, modules: Iterable[str], is_embedding: bool) -> Format | None:
-    """The format of a weight that these modules share."""
+    """Returns the format that the recipe gives a weight shared by the modules of these names."""
     names = list(modules)
     for pattern, format in reversed(list(recipe.overrides.items())):
         if any(matches(name, pattern) for name in names):
@@ -154,41 +153,50 @@ def format_for(recipe: Recipe, modules: Iterable[str], is_embedding: bool) -> Fo
 
 
 def is_named(recipe: Recipe, modules: Iterable[str]) -> bool:
-    """Whether an override matches one of these modules."""
+    """Returns whether an override matches any of these module names."""
     return any(matches(name, pattern) for name in modules for pattern in recipe.overrides)
 
 
 def summarize(base: Recipe, formats: list[tuple[str, str, Format | None]]) -> Recipe:
-    """From modules' names, roles and formats: each role's commonest, and the rest as overrides."""
-    usual = {"weights": base.weights, "embeddings": base.embeddings}
-    for role in usual:
-        counts = Counter(format for _, own, format in formats if own == role)
-        usual[role] = counts.most_common(1)[0][0] if counts else usual[role]
-    others = {glob.escape(name): format for name, role, format in formats if format != usual[role]}
-    return replace(base, **usual, overrides=others | dict(base.overrides))  # type: ignore[arg-type]
+    """Returns `base`, changed to give each (module name, role, format) its format.
+
+    The commonest format of each role becomes that role's default, and the others become overrides.
+    """
+    defaults = {"weights": base.weights, "embeddings": base.embeddings}
+    for role in defaults:
+        counts = Counter(format for _, its_role, format in formats if its_role == role)
+        defaults[role] = counts.most_common(1)[0][0] if counts else defaults[role]
+    others = {glob.escape(name): each for name, role, each in formats if each != defaults[role]}
+    return replace(base, **defaults, overrides=others | dict(base.overrides))  # type: ignore[arg-type]
 
 
 def matches(module: str, pattern: str) -> bool:
+    """Returns whether a module's name matches the pattern of an override."""
     return fnmatchcase(module, pattern)
 
 
-def _is(value: object, word: str) -> bool:
+def _is_word(value: object, word: str) -> bool:
     return isinstance(value, str) and value.strip().lower() == word
 
 
 def _text(value: object) -> str:
-    return "none" if value is None else str(value)  # TOML has no null
+    return "none" if value is None else str(value)  # TOML has no null.
 
 
 def read_setting(setting: str, parse: Callable[[object], _T], value: object) -> _T | None:
-    """None for None or "none". An error names the setting."""
+    """Returns `parse(value)`, or None for None or "none". An error names the setting."""
     try:
-        return None if value is None or _is(value, "none") else parse(value)
+        return None if value is None or _is_word(value, "none") else parse(value)
     except UserError as error:
         raise type(error)(f"{setting}: {error}") from None
 
 
-def _storage(value: object) -> Format:
+def _parse_compute(value: object) -> Format | str | None:
+    return "auto" if _is_word(value, "auto") else as_compute(value)
+
+
+def _parse_storage(value: object) -> Format:
+    """Parses a format, and raises if it cannot store a model's values."""
     if isinstance(value, Mapping):
         raise InputTypeError(
             'expected a format; in TOML, quote a name that has dots: "*.down_proj"'
@@ -202,10 +210,11 @@ def _storage(value: object) -> Format:
 
 
 def as_cache_format(value: object) -> Format:
-    format = _storage(value)
+    """Parses a format, and raises if a KV cache cannot be stored in it."""
+    format = _parse_storage(value)
     if format.is_scaled and format.block[0] != 1:
         raise InputError(
-            f"each token of a cache has its own scales, so {format} will not do; try int8:g32"
+            f"each token of a cache has its its_role scales, so {format} will not do; try int8:g32"
         )
     if format.is_scaled and format.dtype.bits > 8:
         raise InputError(f"a cache in {format.dtype} needs no scales; leave the granularity out")
@@ -216,7 +225,7 @@ def as_cache_format(value: object) -> Format:
     return format
 
 
-def _activations(value: object) -> DType:
+def _parse_activations(value: object) -> DType:
     dtype = as_dtype(value)
     if dtype not in _ACTIVATIONS:
         raise InputError(

@@ -14,10 +14,11 @@ from fewbits.numeric.promotion import holds
 
 @dataclass(frozen=True)
 class Instruction:
-    """One step adds `block` exact products to the running sum.
+    """A multiply-accumulate instruction, which adds `block` exact products to the running sum.
 
-    Each term is first cut to `alignment_bits` below the largest exponent among them, which counts
-    as `least_exponent` at least. Their exact total is then cut to `result_bits` of fraction.
+    The terms are aligned to the largest exponent among them, or to `least_exponent` if that is
+    larger, and truncated to `alignment_bits` fraction bits. Their exact total is then truncated to
+    `result_bits` fraction bits.
     """
 
     inputs: tuple[FloatDType, ...]
@@ -37,11 +38,13 @@ class Issued(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class TensorCore:
+    """The instructions of one generation of GPU."""
+
     name: str
     instructions: tuple[Instruction, ...]  # the narrowest first
 
-    def issue(self, x: DType, w: DType) -> Issued:
-        """The narrowest instruction that takes every value of both types as it is."""
+    def select_instruction(self, x: DType, w: DType) -> Issued:
+        """Returns the narrowest instruction whose inputs represent both dtypes exactly."""
         if max(x.bits, w.bits) <= 8 and self.instructions[0].inputs[0].bits > 8:
             raise InputError(
                 f"the {self.name} has no 8-bit float instruction; use h100, or set compute to fp16"

@@ -1,4 +1,4 @@
-"""Reading text; and writing so that a failure leaves no half of a file, and damages no other."""
+"""Reading text of a bounded size, and writing files and folders atomically."""
 
 import shutil
 import tempfile
@@ -10,6 +10,7 @@ from fewbits.errors import InputError
 
 
 def read_text(path: Path, most: int) -> str:
+    """Reads a UTF-8 file, and raises if it has more than `most` characters."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(most + 1)
@@ -21,7 +22,7 @@ def read_text(path: Path, most: int) -> str:
 
 
 def require_free(path: Path, overwrite: bool) -> None:
-    """An empty folder counts as free."""
+    """Raises if `path` is a file or a folder with contents, unless `overwrite` is set."""
     if not overwrite and path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise FileExistsError(f"{path} exists; choose another name, or pass overwrite=True")
 
@@ -36,10 +37,10 @@ def staged(path: Path, overwrite: bool) -> Iterator[Path]:
     new, old = staging / "new", staging / "old"
     try:
         yield new
-        _use_usual_permissions(new, staging / "probe")
+        _apply_default_mode(new, staging / "probe")
         require_free(path, overwrite)
         if new.is_dir() and path.is_dir():
-            path.rename(old)  # a folder cannot be renamed over one that has files
+            path.rename(old)  # A folder cannot be renamed over one that has files.
         new.replace(path)
     finally:
         if old.exists() and not path.exists():
@@ -47,8 +48,8 @@ def staged(path: Path, overwrite: bool) -> Iterator[Path]:
         shutil.rmtree(staging)
 
 
-def _use_usual_permissions(written: Path, probe: Path) -> None:
-    """safetensors makes files that only their owner can read."""
+def _apply_default_mode(written: Path, probe: Path) -> None:
+    """Gives the files the mode of a new file, as safetensors lets only the owner read its own."""
     probe.touch()
     for path in written, *written.rglob("*"):
         if path.is_file():

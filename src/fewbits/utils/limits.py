@@ -1,19 +1,23 @@
-"""The most that fewbits reads. Each is far above real use, and is checked before the work."""
+"""Limits on what fewbits reads, so that a damaged file cannot use up memory or time.
+
+Each limit is far above real use, and is checked before the work that it bounds.
+"""
 
 from fewbits.errors import InputError
 
-TENSORS = 1_000_000  # in a checkpoint; safetensors itself limits a header to 100 MB
-LAYERS = 10_000  # transformers makes lists as long as a config says
-JSON_CHARACTERS = 100_000_000
+TENSORS = 1_000_000  # the tensors of one checkpoint
+LAYERS = 10_000  # transformers builds lists as long as a config says.
+JSON_CHARACTERS = 100_000_000  # safetensors also limits a header to 100 MB.
 RECIPE_CHARACTERS = 4_000_000
 OVERRIDES = 50_000
 TEXT_CHARACTERS = 500_000_000
-GGUF_ENTRIES = 100_000  # of tensors, and of keys
-GGUF_ITEMS = 4_000_000  # of all arrays together
+GGUF_ENTRIES = 100_000  # the tensors of a file, and separately its metadata keys
+GGUF_ITEMS = 4_000_000  # the items of all metadata arrays together
 GGUF_TEXT_BYTES = 1 << 26
 
 
 def require_at_most(count: int, most: int, what: str) -> int:
+    """Returns `count`, or raises if it is above `most`. `what` names the things counted."""
     if count > most:
         raise InputError(f"it claims {count:,} {what}, and fewbits reads at most {most:,}")
     return int(count)

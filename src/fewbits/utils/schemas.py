@@ -17,6 +17,7 @@ from fewbits.errors import InputError
 
 
 def parse_json(text: str | bytes, schema: Any, name: str) -> Any:
+    """Parses JSON and checks it against `schema`. Errors call the document `name`."""
     try:
         document = json.loads(text)
     except (ValueError, RecursionError):
@@ -26,34 +27,36 @@ def parse_json(text: str | bytes, schema: Any, name: str) -> Any:
 
 
 def require_schema(value: object, schema: Any, name: str) -> None:
-    if fault := _fault(value, schema, name):
-        raise InputError(f"its metadata is damaged: {fault}")
+    """Raises if `value` does not fit `schema`. Errors call the value `name`."""
+    if mismatch := _mismatch(value, schema, name):
+        raise InputError(f"its metadata is damaged: {mismatch}")
 
 
-def _fault(value: object, schema: Any, name: str) -> str | None:
+def _mismatch(value: object, schema: Any, name: str) -> str | None:
+    """Describes the first place where `value` does not fit `schema`, or returns None."""
     if isinstance(schema, tuple):
-        faults = [_fault(value, each, name) for each in schema]
-        return faults[0] if all(faults) else None
+        mismatches = [_mismatch(value, each, name) for each in schema]
+        return mismatches[0] if all(mismatches) else None
     if isinstance(schema, dict) and isinstance(value, dict):
-        return _fault_in_object(value, schema, name)
+        return _mismatch_in_object(value, schema, name)
     if isinstance(schema, list) and isinstance(value, list) and len(schema) in (1, len(value)):
-        items = (_fault(x, schema[i % len(schema)], f"{name}[{i}]") for i, x in enumerate(value))
-        return next(filter(None, items), None)
-    return None if _is_a(value, schema) else f"{name} cannot be {value!r:.60}"
+        found = (_mismatch(x, schema[i % len(schema)], f"{name}[{i}]") for i, x in enumerate(value))
+        return next(filter(None, found), None)
+    return None if _fits_leaf(value, schema) else f"{name} cannot be {value!r:.60}"
 
 
-def _is_a(value: object, schema: Any) -> bool:
+def _fits_leaf(value: object, schema: Any) -> bool:
     if schema is float:
         return type(value) is int or (type(value) is float and math.isfinite(value))
     return type(value) is schema if isinstance(schema, type) else bool(value == schema)
 
 
-def _fault_in_object(value: dict[str, Any], schema: dict[Any, Any], name: str) -> str | None:
+def _mismatch_in_object(value: dict[str, Any], schema: dict[Any, Any], name: str) -> str | None:
     for key in schema:
         if isinstance(key, str) and key.endswith("!") and key[:-1] not in value:
             return f"{name} lacks {key[:-1]}"
     for key, item in value.items():
         known = next((each for each in (key, f"{key}!", str) if each in schema), None)
-        if known and (fault := _fault(item, schema[known], f"{name}.{key}".lstrip("."))):
-            return fault
+        if known and (mismatch := _mismatch(item, schema[known], f"{name}.{key}".lstrip("."))):
+            return mismatch
     return None

@@ -3,11 +3,12 @@
 from fewbits.errors import InputError
 
 RELEASE = "0.1.0"
-VERSION = 1
+VERSION = 1  # the version of the saved format
 VERSION_KEY, TENSORS_KEY = "fewbits.version", "fewbits.tensors"
 
 
 def require_known_version(version: object) -> None:
+    """Raises if a file was saved in a format version that this release cannot read."""
     if str(version) != str(VERSION):
         raise InputError(
             f"this was saved in fewbits' format version {version}, but this release reads "
@@ -16,4 +17,5 @@ def require_known_version(version: object) -> None:
 
 
 def part_name(tensor: str, part: str) -> str:
+    """Returns the safetensors key of one part of a tensor, such as its codes or its scales."""
     return tensor if part == "codes" else f"{tensor}.{part}"
