@@ -122,8 +122,8 @@ def test_importance_moves_the_error_to_other_columns():
     x, importance = torch.randn(200, 64), torch.ones(64)
     importance[:4] = 1000
     plain = fb.quantize(x, "int4", "search").dequantize()
-    guided = fb.quantize(x, "int4", "search", importance=importance).dequantize()
-    assert relative_error(guided[:, :4], x[:, :4]) < 0.8 * relative_error(plain[:, :4], x[:, :4])
+    weighted = fb.quantize(x, "int4", "search", importance=importance).dequantize()
+    assert relative_error(weighted[:, :4], x[:, :4]) < 0.8 * relative_error(plain[:, :4], x[:, :4])
 
 
 @pytest.mark.parametrize("method", METHODS)

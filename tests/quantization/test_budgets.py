@@ -41,11 +41,11 @@ def test_the_choice_is_near_the_best_of_all(seed):
         (sum(o.bytes for o in choice), sum(o.loss for o in choice))
         for choice in itertools.product(*options.values())
     ]
-    ladder = ParetoFrontier(options)
-    for size, loss in zip(ladder.sizes, ladder.losses, strict=True):
+    frontier = ParetoFrontier(options)
+    for size, loss in zip(frontier.sizes, frontier.losses, strict=True):
         assert loss == pytest.approx(min(other for used, other in every if used <= size))
-    limit = rng.randint(ladder.sizes[0], ladder.sizes[-1])
-    choice = ladder.within(limit).values()
+    limit = rng.randint(frontier.sizes[0], frontier.sizes[-1])
+    choice = frontier.best_within(limit).values()
     assert sum(o.bytes for o in choice) <= limit
     assert sum(o.loss for o in choice) <= 1.25 * min(loss for used, loss in every if used <= limit)
 

@@ -9,7 +9,7 @@ from torch import nn
 import fewbits as fb
 from fewbits.algorithms.feedback import HessianFactor, quantize_with_feedback
 from fewbits.execution.distributed import Ranks
-from fewbits.quantization.statistics import hessian
+from fewbits.quantization.statistics import accumulate_hessian
 
 EXACT = fb.Recipe(compute=None)
 
@@ -44,34 +44,45 @@ def test_the_codes_are_those_of_the_published_algorithm():
 
 def test_the_hessian_is_summed_by_panels():
     x = torch.randn(50, 1100)
-    sums, rows = hessian(x.split(20), x, Ranks())
+    sums, rows = accumulate_hessian(x.split(20), x, Ranks())
     assert relative_error(sums, x.T @ x) < 1e-6
     assert rows == 50
 
 
+def test_a_single_rank_broadcasts_without_a_copy():
+    weight = torch.empty(4, 4, device="meta")  # Copying this to the CPU would raise.
+    assert Ranks().broadcast(weight) is weight
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_format_loses_less_than_by_search(format):
-    layer, guide, x = nn.Linear(160, 48).requires_grad_(False), correlated(800), correlated(200)
+    layer, calibration, x = (
+        nn.Linear(160, 48).requires_grad_(False),
+        correlated(800),
+        correlated(200),
+    )
     recipe = fb.Recipe(format, compute=None)
-    searched, fed = (
-        fb.quantize_model(copy.deepcopy(layer), recipe, method, guide)
+    searched, by_gptq = (
+        fb.quantize_model(copy.deepcopy(layer), recipe, method, calibration)
         for method in ("search", "gptq")
     )
-    assert (fed.weight.format, fed.weight.nbytes) == (
+    assert (by_gptq.weight.format, by_gptq.weight.nbytes) == (
         searched.weight.format,
         searched.weight.nbytes,
     )
     if format in ("bf16", "fp16", "tf32"):
-        assert_same_storage(fed.weight, searched.weight)
+        assert_same_storage(by_gptq.weight, searched.weight)
     else:
-        assert relative_error(fed(x), layer(x)) < 0.8 * relative_error(searched(x), layer(x))
+        assert relative_error(by_gptq(x), layer(x)) < 0.8 * relative_error(searched(x), layer(x))
 
 
 def test_a_layer_makes_up_for_the_error_of_an_earlier_one():
     model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 16)).requires_grad_(False)
-    guide, x = correlated(2000, 64), correlated(500, 64)
+    calibration, x = correlated(2000, 64), correlated(500, 64)
     errors = [
-        relative_error(fb.quantize_model(copy.deepcopy(model), recipe, "gptq", guide)(x), model(x))
+        relative_error(
+            fb.quantize_model(copy.deepcopy(model), recipe, "gptq", calibration)(x), model(x)
+        )
         for recipe in (
             fb.Recipe("int8", compute=None, overrides={"0": "int2", "1": last})
             for last in (None, "int8")
@@ -82,12 +93,14 @@ def test_a_layer_makes_up_for_the_error_of_an_earlier_one():
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2", "mixtral"])
 def test_a_whole_model_loses_less_than_by_search(kind):
-    guide, ids = token_ids(40, 64).split([32, 8])
-    searched, fed = (
-        fb.evaluate(fb.quantize_model(tiny_model(kind), EXACT, m, guide), tiny_model(kind), ids).kl
+    calibration, ids = token_ids(40, 64).split([32, 8])
+    searched, by_gptq = (
+        fb.evaluate(
+            fb.quantize_model(tiny_model(kind), EXACT, m, calibration), tiny_model(kind), ids
+        ).kl
         for m in ("search", "gptq")
     )
-    assert fed < 0.9 * searched
+    assert by_gptq < 0.9 * searched
 
 
 def test_a_language_model_writes_the_same_calibration_text_every_time():
@@ -107,9 +120,9 @@ def test_other_models_need_to_be_given_calibration():
 
 def test_one_repeated_row_gives_sound_weights():
     layer, row = nn.Linear(64, 8).requires_grad_(False), torch.randn(1, 64)
-    fed = fb.quantize_model(copy.deepcopy(layer), EXACT, "gptq", row.repeat(50, 1))
-    assert relative_error(fed.weight.dequantize(), layer.weight) < 0.15
-    assert relative_error(fed(row), layer(row)) < 0.02
+    by_gptq = fb.quantize_model(copy.deepcopy(layer), EXACT, "gptq", row.repeat(50, 1))
+    assert relative_error(by_gptq.weight.dequantize(), layer.weight) < 0.15
+    assert relative_error(by_gptq(row), layer(row)) < 0.02
 
 
 def test_inputs_that_are_all_zero_are_reported():

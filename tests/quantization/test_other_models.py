@@ -35,6 +35,24 @@ def test_a_convolution_is_a_product_with_its_patches(conv, shape):
     torch.testing.assert_close(product, conv(x).movedim(channels, -1).flatten(0, -2))
 
 
+class Experts(nn.Module):
+    """Two stacks of three experts that lie in one storage, as those of a mapped file may."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = map(nn.Parameter, torch.randn(2, 3, 4, 4))
+
+    def forward(self, x):
+        return (x[:2] @ self.up[0]) @ self.down[1] + x[2:] @ self.up[2].T @ torch.eye(4)
+
+
+def test_each_expert_gets_the_rows_that_it_multiplies():
+    experts, x = Experts(), torch.randn(4, 4)
+    up, down = (input_rows(ref, ref.places[0], Call((x,), {})) for ref in parameter_refs(experts))
+    torch.testing.assert_close(up, [x[:2], x[:0], x[2:]])
+    torch.testing.assert_close(down, [x[:0], x[:2] @ experts.up[0], x[:0]])
+
+
 @pytest.mark.parametrize(("conv", "shape"), CONVOLUTIONS)
 def test_a_convolution_is_packed_saved_and_gains_from_feedback(conv, shape, tmp_path):
     x = torch.randn(shape).cumsum(-1).cumsum(-2)
@@ -48,8 +66,8 @@ def test_a_convolution_is_packed_saved_and_gains_from_feedback(conv, shape, tmp_
     ):
         assert (weight.shape, weight.nbytes) == (conv.weight.shape, nearest.weight.nbytes)
         assert torch.equal(weight.dequantize(), nearest.weight.dequantize())
-    fed = fb.quantize_model(copy.deepcopy(conv), "int4", "gptq", x)
-    assert fb.evaluate(fed, conv, x).output_error < fb.evaluate(nearest, conv, x).output_error
+    by_gptq = fb.quantize_model(copy.deepcopy(conv), "int4", "gptq", x)
+    assert fb.evaluate(by_gptq, conv, x).output_error < fb.evaluate(nearest, conv, x).output_error
 
 
 @pytest.mark.parametrize(
@@ -104,7 +122,7 @@ def saved(request, tmp_path):
     if "input_ids" in inputs:
         byte_tokenizer().save_pretrained(tmp_path / "model")
     save_file(inputs, tmp_path / "inputs.safetensors")
-    save_file({k: v.flip(-1) for k, v in inputs.items()}, tmp_path / "guide.safetensors")
+    save_file({k: v.flip(-1) for k, v in inputs.items()}, tmp_path / "calibration.safetensors")
     return model, inputs
 
 
@@ -117,7 +135,7 @@ def test_the_command_needs_no_inputs(quantize, saved):
 @pytest.mark.filterwarnings("ignore:calibration never reached")
 @pytest.mark.parametrize("options", [(), ("--bits", 9, "--stream")])
 def test_the_command_reports_the_saved_models_error(quantize, saved, options):
-    files = "--inputs", "inputs.safetensors", "--calibration", "guide.safetensors"
+    files = "--inputs", "inputs.safetensors", "--calibration", "calibration.safetensors"
     document = quantize("--json", *files, *options, source="model")
     report = fb.evaluate(fb.load_model("out"), *saved)
     assert document["method"] == "gptq"

@@ -1,23 +1,28 @@
-"""Choosing one option for each tensor, so that the loss is least for the bytes."""
+"""Bit allocation: choosing a format for each tensor, for the least total loss at a given size.
+
+This is the multiple-choice knapsack problem, solved greedily over each tensor's convex hull.
+"""
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from fewbits.numeric.formats import Format
 
 
 class Option(NamedTuple):
+    """A candidate format for a tensor, with its size and its predicted loss."""
+
     format: Format
     bytes: int
     loss: float
 
 
-Choice = dict[str, Option]
+Allocation = dict[str, Option]  # the option chosen for each tensor, by name
 
 
-def together(members: Sequence[Sequence[Option]]) -> list[Option]:
-    """The options of tensors that must all have one format."""
+def joint_options(members: Sequence[Sequence[Option]]) -> list[Option]:
+    """Returns the options of a set of tensors that must share a format, given those of each."""
     tables = [{option.format: option for option in member} for member in members]
     return [
         Option(f, sum(t[f].bytes for t in tables), sum(t[f].loss for t in tables))
@@ -27,60 +32,69 @@ def together(members: Sequence[Sequence[Option]]) -> list[Option]:
 
 
 class ParetoFrontier:
-    """Choices from the smallest to the least lossy; each step buys the most for its bytes.
+    """A sequence of allocations, from the smallest to the one with the least loss.
 
-    Every rung is the best choice of its size, provided that losses add up.
+    Each point upgrades one tensor of the point before it, namely the one that saves the most loss
+    for its extra bytes. If losses add up, no allocation of a point's size has less loss.
+    `sizes[i]` and `losses[i]` are the totals at point `i`.
     """
 
     def __init__(self, options: Mapping[str, Sequence[Option]]) -> None:
         self._options = options
         hulls = {name: _lower_hull(each) for name, each in options.items()}
-        self._bottom = {name: hull[0] for name, hull in hulls.items()}
-        steps = [(name, *pair) for name, hull in hulls.items() for pair in pairwise(hull)]
-        self._steps = sorted(steps, key=lambda step: -_gain(*step[1:]))
-        self.sizes = [sum(option.bytes for option in self._bottom.values())]
+        self._smallest = {name: hull[0] for name, hull in hulls.items()}
+        upgrades = [(name, *pair) for name, hull in hulls.items() for pair in pairwise(hull)]
+        self._upgrades = sorted(upgrades, key=lambda upgrade: -_gain(*upgrade[1:]))
+        extra_bytes = (new.bytes - old.bytes for _, old, new in self._upgrades)
+        self.sizes = [*accumulate(extra_bytes, initial=sum(h[0].bytes for h in hulls.values()))]
+        # Losses are summed from the small end, where subtracting from the large one would cancel.
         self.losses = [sum(hull[-1].loss for hull in hulls.values())]
-        for (_, low, high), (_, worse, better) in zip(
-            self._steps, reversed(self._steps), strict=True
-        ):
-            self.sizes.append(self.sizes[-1] + high.bytes - low.bytes)
-            self.losses.append(self.losses[-1] + worse.loss - better.loss)
-        self.losses.reverse()  # summed from the top, where they are smallest
+        for _, old, new in reversed(self._upgrades):
+            self.losses.append(self.losses[-1] + old.loss - new.loss)
+        self.losses.reverse()
 
-    def rung(self, index: int) -> Choice:
-        return self._bottom | {name: option for name, _, option in self._steps[:index]}
+    def allocation_at(self, point: int) -> Allocation:
+        return self._smallest | {name: option for name, _, option in self._upgrades[:point]}
 
-    def within(self, limit: int) -> Choice:
-        """The next step may be a large tensor's, so this also tries making room for it."""
-        index = max(i for i, size in enumerate(self.sizes) if size <= limit)
-        choices = [self._filled(self.rung(index), limit)]
-        if index < len(self._steps):
-            name, _, option = self._steps[index]
-            others = ParetoFrontier({**self._options, name: [option]})
-            fitting = [i for i, size in enumerate(others.sizes) if size <= limit]
-            choices += [self._filled(others.rung(i), limit) for i in fitting[-1:]]
-        return min(choices, key=lambda choice: sum(option.loss for option in choice.values()))
+    def best_within(self, limit: int) -> Allocation:
+        """Returns a low-loss allocation of at most `limit` bytes, which the smallest must fit."""
+        point = self._last_point_within(limit)
+        candidates = [self._spend_spare_bytes(self.allocation_at(point), limit)]
+        if point < len(self._upgrades):
+            # The upgrade that did not fit may be a large tensor's, so try making room for it.
+            name, _, option = self._upgrades[point]
+            forced = ParetoFrontier({**self._options, name: [option]})
+            if forced.sizes[0] <= limit:
+                allocation = forced.allocation_at(forced._last_point_within(limit))
+                candidates.append(self._spend_spare_bytes(allocation, limit))
+        return min(candidates, key=lambda each: sum(option.loss for option in each.values()))
 
-    def _filled(self, choice: Choice, limit: int) -> Choice:
+    def _last_point_within(self, limit: int) -> int:
+        return max(point for point, size in enumerate(self.sizes) if size <= limit)
+
+    def _spend_spare_bytes(self, allocation: Allocation, limit: int) -> Allocation:
+        """Applies the best upgrade that still fits, on the hull or off it, until none does."""
         while True:
-            spare = limit - sum(option.bytes for option in choice.values())
-            moves = [
-                (name, option)
-                for name, held in choice.items()
-                for option in self._options[name]
-                if option.loss < held.loss and 0 < option.bytes - held.bytes <= spare
+            spare = limit - sum(option.bytes for option in allocation.values())
+            upgrades = [
+                (name, old, new)
+                for name, old in allocation.items()
+                for new in self._options[name]
+                if new.loss < old.loss and 0 < new.bytes - old.bytes <= spare
             ]
-            if not moves:
-                return choice
-            name, option = max(moves, key=lambda move: _gain(choice[move[0]], move[1]))
-            choice[name] = option
+            if not upgrades:
+                return allocation
+            name, _, option = max(upgrades, key=lambda upgrade: _gain(*upgrade[1:]))
+            allocation[name] = option
 
 
-def _gain(low: Option, high: Option) -> float:
-    return (low.loss - high.loss) / (high.bytes - low.bytes)
+def _gain(old: Option, new: Option) -> float:
+    """Returns the loss that an upgrade saves for each extra byte."""
+    return (old.loss - new.loss) / (new.bytes - old.bytes)
 
 
 def _lower_hull(options: Sequence[Option]) -> list[Option]:
+    """Returns the options on the lower convex hull of loss against bytes, the smallest first."""
     hull: list[Option] = []
     for option in sorted(options, key=lambda option: (option.bytes, option.loss)):
         if hull and option.loss >= hull[-1].loss:

@@ -1,8 +1,9 @@
-"""Rounding with error feedback (GPTQ): later columns make up for the errors of earlier ones.
+"""Rounding with error feedback (GPTQ): each column makes up for those rounded before it.
 
-With inputs X and H = X^T X, a change d to a row of weights costs d H d^T. If H = L L^T, and columns
-are rounded from the last to the first, each toward the value that cancels what L carries over to
-it, the cost is the sum of each column's own rounding error squared, times its pivot L_jj^2.
+With inputs X and the Hessian H = X^T X, a change d to a row of weights adds d H d^T to the squared
+error of the outputs. Let H = L L^T. Columns are rounded from the last to the first, and each is
+first shifted to cancel the errors of those already rounded, as weighted by L. The cost is then the
+sum over columns j of the squared rounding error times the pivot L_jj^2.
 """
 
 from collections.abc import Callable, Iterable
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
+from torch.linalg import solve_triangular
 
 from fewbits.algorithms.methods import choose_scales
 from fewbits.numeric.formats import Format
@@ -19,60 +21,76 @@ from fewbits.tensors.core.scales import Scales
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import from_storage
 
-_PANEL = 128  # columns whose errors reach all others in one matrix product
-_SLAB_ELEMENTS = 1 << 23
-_LEAST_DAMPING = 0.01
-_DAMPING_A_COLUMN = 4.0
+# The errors of this many columns reach all later columns in one matrix product, as in GPTQ's
+# "lazy batch updates".
+_BLOCK_COLUMNS = 128
+# Rows are independent, so they are rounded in slices, which keeps each work array to 32 MB.
+_SLICE_ELEMENTS = 1 << 23
+# GPTQ's usual damping of 1%, which keeps the Cholesky factorization stable.
+_MIN_DAMPING = 0.01
+# The extra damping for a Hessian of one sample for each column, falling as samples are added. A
+# Hessian from few samples shows correlations that other inputs lack. The factor is empirical.
+_SAMPLE_DAMPING = 4.0
+
+# Takes a column and its index, and returns the values that the column has once it is quantized.
+_ColumnRounding = Callable[[torch.Tensor, int], torch.Tensor]
 
 
 @dataclass(frozen=True)
 class HessianFactor:
-    """The factor of a damped Hessian, with its columns in rising order of their diagonal."""
+    """The Cholesky factor L of a damped Hessian H whose columns are sorted by rising diagonal.
+
+    Rounding starts from the last column, so the inputs of most energy go first (GPTQ's act-order).
+    The methods take and return columns in their original order.
+    """
 
     order: torch.Tensor
     factor: torch.Tensor
 
     @classmethod
-    def of(cls, hessian: torch.Tensor, rows: int) -> Self | None:
-        """Overwrites `hessian`, a sum over so many `rows` of inputs. None if all were zero."""
+    def of(cls, hessian: torch.Tensor, samples: int) -> Self | None:
+        """Damps `hessian` in place and factors it. Returns None if it is all zero.
+
+        samples: the number of input rows that the Hessian was summed over.
+        """
         diagonal = hessian.diagonal()
         if not diagonal.any():
             return None
         order = diagonal.argsort(stable=True)
-        # With few rows for its columns, a Hessian shows correlations that other inputs lack.
-        damping = _LEAST_DAMPING + _DAMPING_A_COLUMN * len(diagonal) / rows
-        # A few inputs can be thousands of times the rest, and would set a damping by the mean.
+        damping = _MIN_DAMPING + _SAMPLE_DAMPING * len(diagonal) / samples
+        # The median replaces GPTQ's mean, since a few inputs can be thousands of times the rest.
         diagonal += damping * (diagonal + diagonal[diagonal > 0].median())
-        ordered = hessian[order[:, None], order]
-        return cls(order, torch.linalg.cholesky(ordered))
+        return cls(order, torch.linalg.cholesky(hessian[order[:, None], order]))
 
     @property
     def pivots(self) -> torch.Tensor:
-        """What a squared rounding error costs in each column."""
-        return self._unordered(self.factor.diagonal().square()[None])[0]
+        """The cost of a unit of squared rounding error in each column."""
+        return self._unsorted(self.factor.diagonal().square())
 
     def solve(self, rows: torch.Tensor) -> torch.Tensor:
-        """rows @ inverse(H)"""
-        half = torch.linalg.solve_triangular(
-            self.factor.T, rows[:, self.order], upper=True, left=False
-        )
-        return self._unordered(
-            torch.linalg.solve_triangular(self.factor, half, upper=False, left=False)
-        )
+        """Returns rows @ inverse(H)."""
+        half = self._solve_transposed(rows)
+        return self._unsorted(solve_triangular(self.factor, half, upper=False, left=False))
 
-    def by_rounding_error(self, gradient: torch.Tensor) -> torch.Tensor:
-        """A gradient by the weights, as one by each column's own rounding error."""
-        solved = torch.linalg.solve_triangular(
-            self.factor.T, gradient[:, self.order], upper=True, left=False
-        )
-        return self._unordered(solved * self.factor.diagonal())
+    def rounding_error_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
+        """Converts a gradient with respect to the weights into one with respect to rounding errors.
 
-    def _unordered(self, rows: torch.Tensor) -> torch.Tensor:
-        return rows[:, self.order.argsort()]
+        They differ because feedback spreads each column's rounding error over the later columns.
+        """
+        return self._unsorted(self._solve_transposed(gradient) * self.factor.diagonal())
+
+    def _solve_transposed(self, rows: torch.Tensor) -> torch.Tensor:
+        """Returns rows @ inverse(L^T), with its columns in sorted order."""
+        upper = self.factor.T
+        solved: torch.Tensor = solve_triangular(upper, rows[:, self.order], upper=True, left=False)
+        return solved
+
+    def _unsorted(self, values: torch.Tensor) -> torch.Tensor:
+        return values[..., self.order.argsort()]
 
 
-def has_feedback(format: Format) -> bool:
-    """A wide float has too little error to feed back, and is often exact."""
+def uses_feedback(format: Format) -> bool:
+    """Returns False for an unscaled format of 16 bits or more, which has too little error."""
     return format.is_scaled or format.dtype.bits < 16
 
 
@@ -84,32 +102,30 @@ def quantize_with_feedback(
     parts: int,
     outer_scale: torch.Tensor | None = None,
 ) -> Tensor:
-    """Each of `parts` equal runs of rows has its curvature; without one it is rounded to nearest.
+    """Quantizes the float32 `weight` by GPTQ, and overwrites it in doing so.
 
-    Scales are searched for first, and stay as they are. Overwrites `weight`, which is float32.
+    The scales are searched for first, with columns weighted by `importance`, and then stay fixed.
+    The rows form `parts` equal ranges, such as experts, each with its own Hessian factor. A range
+    whose factor is None is rounded to nearest.
     """
-    matrix = weight.view(-1, weight.shape[-1])
-    scales = choose_scales(weight, format, importance, outer_scale) if format.is_scaled else None
-    height, step = len(matrix) // parts, max(1, _SLAB_ELEMENTS // matrix.shape[1])
+    matrix, dtype, scales = weight.view(-1, weight.shape[-1]), format.dtype, None
+    if format.is_scaled:
+        _, scales = choose_scales(weight, format, "search", importance, outer_scale)
+    height, step = len(matrix) // parts, max(1, _SLICE_ELEMENTS // matrix.shape[1])
     for part, hessian_factor in enumerate(hessian_factors):
+        if hessian_factor is None:
+            continue
         end = (part + 1) * height
-        for first in range(part * height, end, step) if hessian_factor else ():
-            assert hessian_factor
+        for first in range(part * height, end, step):
             rows = slice(first, min(end, first + step))
             _feed_back(matrix[rows], hessian_factor, _column_rounding(format, scales, rows))
     if scales is None:
-        return from_storage(encode_unscaled(weight.clamp_(*_range(format)), format.dtype))
+        return from_storage(encode_unscaled(weight.clamp_(dtype.min, dtype.max), dtype))
     return from_storage(scales.encode(matrix), torch.float32)
 
 
-def _range(format: Format) -> tuple[float, float]:
-    return format.dtype.min, format.dtype.max
-
-
-Rounding = Callable[[torch.Tensor, int], torch.Tensor]  # a column and its index, to stored values
-
-
-def _column_rounding(format: Format, scales: Scales | None, rows: slice) -> Rounding:
+def _column_rounding(format: Format, scales: Scales | None, rows: slice) -> _ColumnRounding:
+    """Returns a function that quantizes and dequantizes one column of these rows."""
     dtype = format.dtype
     if scales is None:
         return lambda column, _: round_to(column[None], dtype)[0]
@@ -118,7 +134,7 @@ def _column_rounding(format: Format, scales: Scales | None, rows: slice) -> Roun
     divisors, factors = scale.where(scale != 0, torch.inf).unbind(), scale.unbind()
     zero = None if scales.zero_point is None else blocks.spread(scales.zero_point)[rows].T
 
-    def rounded(column: torch.Tensor, index: int) -> torch.Tensor:
+    def round_column(column: torch.Tensor, index: int) -> torch.Tensor:
         group = index // blocks.group
         steps = column / divisors[group]
         if zero is not None:
@@ -127,20 +143,20 @@ def _column_rounding(format: Format, scales: Scales | None, rows: slice) -> Roun
             grid = round_to(steps[None], dtype)[0]
         return grid.mul_(factors[group])
 
-    return rounded
+    return round_column
 
 
-def _feed_back(matrix: torch.Tensor, hessian_factor: HessianFactor, rounded: Rounding) -> None:
-    """Replaces each weight by the value that it is to be rounded from."""
-    order, factor = hessian_factor.order, hessian_factor.factor
-    wanted = matrix.T[order]
-    errors, indices = wanted.clone(), order.tolist()  # the weights, until they are rounded
-    for end in range(len(order), 0, -_PANEL):
-        start = max(0, end - _PANEL)
-        carry = (factor[start:, start:end] / factor.diagonal()[start:end]).T.contiguous()
-        wanted[start:end].addmm_(carry[:, end - start :], errors[end:])
+def _feed_back(matrix: torch.Tensor, hessian: HessianFactor, round_column: _ColumnRounding) -> None:
+    """Shifts each weight in place, so that rounding it to nearest then gives GPTQ's code."""
+    order, factor = hessian.order, hessian.factor
+    shifted, indices = matrix.T[order], order.tolist()
+    errors = shifted.clone()  # Each entry holds the weight until the rounded value is subtracted.
+    for end in range(len(order), 0, -_BLOCK_COLUMNS):
+        start = max(0, end - _BLOCK_COLUMNS)
+        feedback = (factor[start:, start:end] / factor.diagonal()[start:end]).T.contiguous()
+        shifted[start:end].addmm_(feedback[:, end - start :], errors[end:])
         for j in range(end - 1, start - 1, -1):
-            column = wanted[j]
-            column.addmv_(errors[j + 1 : end].T, carry[j - start, j + 1 - start : end - start])
-            errors[j].sub_(rounded(column, indices[j]))
-    matrix[:, order] = wanted.T
+            column = shifted[j]
+            column.addmv_(errors[j + 1 : end].T, feedback[j - start, j + 1 - start : end - start])
+            errors[j].sub_(round_column(column, indices[j]))
+    matrix[:, order] = shifted.T

@@ -1,4 +1,4 @@
-"""`quantize`, and the choice between its methods."""
+"""`quantize`, which stores one tensor in a format, and the choice of its scales."""
 
 from collections.abc import Iterable
 
@@ -16,6 +16,10 @@ from fewbits.tensors.core.inputs import as_plain
 from fewbits.tensors.core.scales import Scales, given_scales, nearest_scales
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import from_storage
+
+# Every column counts for at least this fraction of the mean importance, so that one whose
+# calibration inputs were all zero is not ignored altogether.
+_IMPORTANCE_FLOOR = 1e-4
 
 
 @traceable
@@ -51,7 +55,7 @@ def quantize(
     if importance is not None and method != "search":
         raise InputError("importance= needs method='search'")
 
-    if by_hand and is_traced(x):  # a graph cannot wait to see whether the given scales fit
+    if by_hand and is_traced(x):  # A traced graph cannot branch on whether the given scales fit.
         format = Format(format, scale_dtype="float32", double_quant=False)
     given = [None if v is None else as_plain(v).detach() for v in (scale, zero_point, importance)]
     dtype = x.dtype if format.is_scaled else None
@@ -68,17 +72,16 @@ def _encode(
     importance: torch.Tensor | None,
 ) -> Encoded:
     if not format.is_scaled:
-        return _unscaled(x, format)
+        return _encode_without_overflow(x, format)
+    if scale is None and zero_point is None:
+        matrix, scales = choose_scales(x, format, method, importance)
+        return scales.encode(matrix)
     matrix, extents = measure(x, format)
-    by_hand = scale is not None or zero_point is not None
-    scales = given_scales(extents, scale, zero_point) if by_hand else nearest_scales(extents)
-    if method == "search":
-        scales = search_scales(matrix, extents, scales, _column_weights(importance, matrix))
-    return scales.encode(matrix)
+    return given_scales(extents, scale, zero_point).encode(matrix)
 
 
 def shared_outer_scale(matrices: Iterable[torch.Tensor], format: Format) -> torch.Tensor | None:
-    """An outer scale that clips none of these matrices, if the format has one."""
+    """Returns an outer scale that clips none of the matrices, or None if `format` has none."""
     if not format.double_quant:
         return None
     scales = (nearest_scales(measure(x, format)[1]).outer_scale for x in matrices)
@@ -92,40 +95,41 @@ def quantize_under(
     method: str,
     importance: torch.Tensor | None = None,
 ) -> Tensor:
-    """As `quantize`, with a given outer scale if there is one."""
+    """Quantizes `x` as `quantize` does, but under `outer_scale` unless that is None."""
     if outer_scale is None:
         return quantize(x, format, method, importance=importance)
-    matrix, extents = measure(x, format)
-    scales = nearest_scales(extents, outer_scale=outer_scale)
-    if method == "search":
-        scales = search_scales(matrix, extents, scales, _column_weights(importance, matrix))
+    matrix, scales = choose_scales(x, format, method, importance, outer_scale)
     return from_storage(scales.encode(matrix), x.dtype)
 
 
 def choose_scales(
     x: torch.Tensor,
     format: Format,
+    method: str,
     importance: torch.Tensor | None,
     outer_scale: torch.Tensor | None = None,
-) -> Scales:
-    """Those of method="search"."""
+) -> tuple[torch.Tensor, Scales]:
+    """Returns `x` as a float32 matrix, and the scales that "nearest" or "search" gives it."""
     matrix, extents = measure(x, format)
-    nearest = nearest_scales(extents, outer_scale=outer_scale)
-    return search_scales(matrix, extents, nearest, _column_weights(importance, matrix))
+    scales = nearest_scales(extents, outer_scale=outer_scale)
+    if method == "search":
+        scales = search_scales(matrix, extents, scales, _column_weights(importance, matrix))
+    return matrix, scales
 
 
 def stored_format(x: torch.Tensor, format: Format) -> Format:
-    """`format`, with wider scales if those of `x` do not fit."""
+    """Returns the format that `x` gets: `format`, with wider scales if its own do not fit."""
     return nearest_scales(measure(x, format)[1]).blocks.format if format.is_scaled else format
 
 
-def _unscaled(x: torch.Tensor, format: Format) -> Encoded:
+def _encode_without_overflow(x: torch.Tensor, format: Format) -> Encoded:
+    """Encodes `x` in an unscaled format, and raises if a value would round to infinity."""
     dtype = format.dtype
     if dtype.bits > (32 if dtype.is_floating_point else 8) or dtype.name == "bool":
         raise InputError(f"{dtype} is no narrow type; use torch's own `to`")
     _, extents = measure(x, format)
     if isinstance(dtype, FloatDType) and dtype.infinity_code is not None and not x.is_meta:
-        largest = float(extents.largest.sum())  # of the one block, if there is one
+        largest = float(extents.largest.sum())  # There is one block, or none if `x` is empty.
         if largest >= dtype.max + dtype.spacing(dtype.max) / 2:
             raise InputError(
                 f"a magnitude of {largest:g} would overflow {dtype}, which ends at {dtype.max:g}; "
@@ -135,6 +139,7 @@ def _unscaled(x: torch.Tensor, format: Format) -> Encoded:
 
 
 def _column_weights(importance: object, matrix: torch.Tensor) -> torch.Tensor:
+    """Checks `importance`, and returns it normalized and with a floor under it."""
     if importance is None:
         return matrix.new_ones(matrix.shape[1])
     weights = as_plain(importance).detach().to(matrix)
@@ -144,6 +149,5 @@ def _column_weights(importance: object, matrix: torch.Tensor) -> torch.Tensor:
         )
     if not weights.any():
         return torch.ones_like(weights)
-    # The floor keeps a column that calibration never reached from being given up altogether.
     weights = weights / weights.max()
-    return weights + 1e-4 * weights.mean()
+    return weights + _IMPORTANCE_FLOOR * weights.mean()

@@ -1,4 +1,4 @@
-"""Measuring what a model lost."""
+"""Measuring a quantized model against the original: KL divergence, perplexity and error."""
 
 import copy
 import math
@@ -15,10 +15,10 @@ from fewbits.execution.batches import (
     as_batches,
     check_inputs,
     inference,
-    kept_positions,
     main_output,
     run,
     token_ids,
+    unpadded_positions,
 )
 from fewbits.execution.distributed import Ranks
 from fewbits.execution.float_model import FloatModel
@@ -26,37 +26,43 @@ from fewbits.execution.run_context import RunContext, Track, digest, untracked
 from fewbits.modules.parameters import parameter_refs
 from fewbits.tensors.core.tensor import Tensor
 
-_POSITIONS_AT_ONCE = 32  # keeps the softmax over a large vocabulary in the cache
+# Outputs wider than this are scored a few positions at a time, to keep the softmax in the cache.
+_WIDE_OUTPUT, _WIDE_POSITIONS_AT_ONCE = 1024, 32
+# Other outputs, and weights, are compared this many rows at a time, to bound their float32 copies.
 _ROWS_AT_ONCE = 4096
 
 
 class Scores(NamedTuple):
-    """Float64, with an entry for each position. Outputs that are not logits have the first two."""
+    """Float64 vectors with an entry for each position that was compared.
 
-    error: torch.Tensor  # squared
-    size: torch.Tensor  # of the reference's output, squared
+    If the outputs are not logits, all but `error` and `norm` are NaN.
+    """
+
+    error: torch.Tensor  # the squared norm of the difference between the outputs
+    norm: torch.Tensor  # the squared norm of the reference's output
     kl: torch.Tensor
-    choice: torch.Tensor
-    chance: torch.Tensor  # of that choice
-    reference_choice: torch.Tensor
-    reference_chance: torch.Tensor
-    loss: torch.Tensor  # at the next token; NaN where there is none
-    reference_loss: torch.Tensor
+    top1: torch.Tensor  # the index of the largest logit
+    top1_probability: torch.Tensor
+    reference_top1: torch.Tensor
+    reference_top1_probability: torch.Tensor
+    nll: torch.Tensor  # the next token's negative log-likelihood, or NaN if there is no next token
+    reference_nll: torch.Tensor
 
     def report(self) -> Report:
-        count, error = len(self.error), _relative(self.error.sum(), self.size.sum())
+        """Returns the averages over all positions."""
+        count, error = len(self.error), _relative_error(self.error.sum(), self.norm.sum())
         if self.kl.isnan().any():
             return Report(tokens=count, output_error=error)
 
-        def perplexity(losses: torch.Tensor) -> float | None:
-            return None if losses.isnan().all() else float(losses.nanmean().exp())
+        def perplexity(nll: torch.Tensor) -> float | None:
+            return None if nll.isnan().all() else float(nll.nanmean().exp())
 
         return Report(
             kl=max(0.0, float(self.kl.mean())),
             kl_standard_error=float(self.kl.std() / math.sqrt(count)) if count > 1 else math.inf,
-            top1=float((self.choice == self.reference_choice).double().mean()),
-            perplexity=perplexity(self.loss),
-            reference_perplexity=perplexity(self.reference_loss),
+            top1=float((self.top1 == self.reference_top1).double().mean()),
+            perplexity=perplexity(self.nll),
+            reference_perplexity=perplexity(self.reference_nll),
             tokens=count,
             output_error=error,
         )
@@ -88,15 +94,15 @@ def evaluate(
     check_inputs(reference, batches)
     run_context = RunContext(track, Ranks.current() if distributed else Ranks())
     run_context.ranks.require_same(lambda: digest(*batches), "inputs")
-    return (
-        LossEvaluator(FloatModel(_in_float32(reference)), batches, run_context)
-        .score(model)
-        .report()
-    )
+    evaluator = LossEvaluator(FloatModel(_in_float32(reference)), batches, run_context)
+    return evaluator.score(model).report()
 
 
 class LossEvaluator:
-    """Scores models against one original. A `folder` saves running that anew for each."""
+    """Compares models with one original on the same batches.
+
+    With a `folder`, the original's hidden states are cached there, so its layers run only once.
+    """
 
     def __init__(
         self,
@@ -105,31 +111,30 @@ class LossEvaluator:
         run_context: RunContext,
         folder: Path | None = None,
     ) -> None:
-        self._worker = run_context
-        self._reference = Reference(original, run_context.ranks.share(batches), folder)
+        self._run_context = run_context
+        self._reference = Reference(original, run_context.ranks.shard(batches), folder)
 
-    def score(self, model: nn.Module) -> Scores:
-        settings = getattr(getattr(model, "config", None), "quantization_config", None)
-        has_cache = getattr(settings, "recipe", {}).get("kv_cache", "none") != "none"
-        options, scores = {"use_cache": True} if has_cache else {}, []
+    def score(self, model: Any) -> Scores:
+        """Runs `model` on every batch, through its quantized KV cache if it has one."""
         config = getattr(model, "config", None)
-        is_next_token = config is None or (
-            getattr(model, "can_generate", bool)() and not config.is_encoder_decoder
-        )
-        expected = iter(self._reference)
-        for batch in self._worker.track(self._reference.batches, "Evaluating"):
-            wanted = next(expected)
+        recipe = getattr(getattr(config, "quantization_config", None), "recipe", {})
+        options = {} if recipe.get("kv_cache", "none") == "none" else {"use_cache": True}
+        generates = hasattr(model, "can_generate") and model.can_generate()
+        predicts_next = config is None or (generates and not config.is_encoder_decoder)
+        reference_outputs, scores = iter(self._reference), []
+        for batch in self._run_context.track(self._reference.batches, "Evaluating"):
+            expected = next(reference_outputs)
             with inference(model):
-                scores.append(_score(run(model, batch, **options), wanted, batch, is_next_token))
-            del wanted
-        scores = self._worker.ranks.join(scores)
+                scores.append(_score(run(model, batch, **options), expected, batch, predicts_next))
+            del expected  # Logits are large, so free these before the next are computed.
+        scores = self._run_context.ranks.unshard(scores)
         if not sum(score.shape[1] for score in scores):
             raise InputError("there are no inputs to evaluate on")
         return Scores(*torch.cat(scores, 1))
 
 
 def weight_errors(model: nn.Module, original: FloatModel) -> dict[str, tuple[float, float]]:
-    """For each packed weight, its squared error and the original's squared size."""
+    """Returns each packed weight's squared error and its original's squared norm, by name."""
     weights = {ref.name: ref.parameter.detach() for ref in parameter_refs(model)}
     errors = {}
     for ref in original.parameter_refs:
@@ -138,66 +143,64 @@ def weight_errors(model: nn.Module, original: FloatModel) -> dict[str, tuple[flo
             if weight.shape != exact.shape:
                 raise InputError(f"{ref.name} has another shape in the reference")
             pieces = zip(*(torch.split(w, _ROWS_AT_ONCE) for w in (weight, exact)), strict=True)
-            error = sum(
-                float((_plain(a) - _plain(b).to(a.device)).square().sum()) for a, b in pieces
-            )
-            errors[ref.name] = error, float(_plain(exact).norm()) ** 2
+            differences = (_as_float(a) - _as_float(b).to(a.device) for a, b in pieces)
+            error = sum(float(difference.square().sum()) for difference in differences)
+            errors[ref.name] = error, float(_as_float(exact).norm()) ** 2
     if weights:
         raise InputError(f"the reference has no {next(iter(weights))}; is it the same model?")
     return errors
 
 
 def weight_report(model: nn.Module, original: FloatModel) -> Report:
-    errors = weight_errors(model, original).values()
-    return Report(weight_error=_relative(*(sum(e[i] for e in errors) for i in (0, 1))))
+    """Returns a report of the packed weights' relative error, which needs no inputs."""
+    pairs = weight_errors(model, original).values()
+    error, norm = sum(error for error, _ in pairs), sum(norm for _, norm in pairs)
+    return Report(weight_error=_relative_error(error, norm))
 
 
-def _plain(values: torch.Tensor) -> torch.Tensor:
+def _as_float(values: torch.Tensor) -> torch.Tensor:
     return (values.dequantize() if isinstance(values, Tensor) else values).float()
 
 
-def _relative(error: Any, size: Any) -> float:
-    return math.sqrt(error / size) if size else math.inf if error else 0.0
+def _relative_error(squared_error: Any, squared_norm: Any) -> float:
+    if not squared_norm:
+        return math.inf if squared_error else 0.0
+    return math.sqrt(squared_error / squared_norm)
 
 
 def _in_float32(model: nn.Module) -> nn.Module:
+    """Returns `model`, or a float32 copy of it if it has 16-bit float parameters."""
     narrow = torch.float16, torch.bfloat16
     if all(isinstance(p, Tensor) or p.dtype not in narrow for p in model.parameters()):
         return model
     return copy.deepcopy(model).to(torch.float32)
 
 
-def _score(output: Any, wanted: Any, batch: object, is_next_token: bool) -> torch.Tensor:
-    """The fields of `Scores`, stacked."""
-    (values, are_logits), (reference, _) = main_output(output), main_output(wanted)
+def _score(output: Any, expected: Any, batch: object, predicts_next: bool) -> torch.Tensor:
+    """Compares one batch's outputs, and returns the fields of `Scores` as the rows of a matrix."""
+    (values, are_logits), (reference, _) = main_output(output), main_output(expected)
     if values.shape != reference.shape:
         raise InputError(
             f"the models' outputs have shapes {list(values.shape)} and {list(reference.shape)}"
         )
-    kept, ids = kept_positions(values, batch), token_ids(batch)
-    labels = torch.full_like(kept, -1, dtype=torch.long)
-    if (
-        is_next_token
-        and ids is not None
-        and ids.shape == kept.shape
-        and ids.max() < values.shape[-1]
-    ):
-        labels[..., :-1] = ids[..., 1:].to(kept.device).where(kept[..., 1:], -1)
+    mask = unpadded_positions(values, batch)
+    ids = token_ids(batch) if predicts_next else None
+    labels = torch.full_like(mask, -1, dtype=torch.long)  # -1 marks a position with no next token.
+    if ids is not None and ids.shape == mask.shape and ids.max() < values.shape[-1]:
+        labels[..., :-1] = ids[..., 1:].to(mask.device).where(mask[..., 1:], -1)
 
     columns = [torch.empty(len(Scores._fields), 0, dtype=torch.float64)]
-    flat = [each.reshape(kept.numel(), -1).to(values.device) for each in (values, reference)]
-    step = _POSITIONS_AT_ONCE if flat[0].shape[1] > 1024 else _ROWS_AT_ONCE
-    for positions in kept.flatten().nonzero()[:, 0].split(step):
+    flat = [each.reshape(mask.numel(), -1).to(values.device) for each in (values, reference)]
+    step = _WIDE_POSITIONS_AT_ONCE if flat[0].shape[1] > _WIDE_OUTPUT else _ROWS_AT_ONCE
+    for positions in mask.flatten().nonzero()[:, 0].split(step):
         ours, theirs = (each[positions].float() for each in flat)
-        if are_logits and theirs.min() == -math.inf:  # choices that are ruled out
-            is_out = theirs == -math.inf
-            rows = [(ours - theirs).masked_fill(is_out, 0), theirs.masked_fill(is_out, 0)]
-        else:
-            rows = [ours - theirs, theirs]
+        rows = [ours - theirs, theirs]
+        if are_logits and theirs.min() == -math.inf:  # Tokens that are masked out do not count.
+            rows = [row.masked_fill(theirs == -math.inf, 0) for row in rows]
         rows = [row.norm(dim=1).cpu().double().square() for row in rows]
         if not rows[0].isfinite().all():
-            culprit = "model" if rows[1].isfinite().all() else "reference"
-            raise InputError(f"the {culprit} gives outputs that are not finite")
+            which = "model" if rows[1].isfinite().all() else "reference"
+            raise InputError(f"the {which} gives outputs that are not finite")
         if are_logits:
             rows += _compare_logits(ours, theirs, labels.flatten()[positions])
         rows += [torch.full_like(rows[0], math.nan)] * (len(Scores._fields) - len(rows))
@@ -208,10 +211,11 @@ def _score(output: Any, wanted: Any, batch: object, is_next_token: bool) -> torc
 def _compare_logits(
     ours: torch.Tensor, theirs: torch.Tensor, labels: torch.Tensor
 ) -> list[torch.Tensor]:
-    q, p = ours.log_softmax(-1), theirs.log_softmax(-1)
-    rows = [(p.exp() * (p - q).masked_fill_(p == -math.inf, 0)).sum(-1)]
-    for each in q, p:
-        choice = each.argmax(-1)
-        rows += choice, each.gather(1, choice[:, None])[:, 0].exp()
-    losses = (-each.gather(1, labels.clamp(min=0)[:, None])[:, 0] for each in (q, p))
-    return [*rows, *(loss.masked_fill(labels < 0, math.nan) for loss in losses)]
+    """Returns the fields of `Scores` from `kl` on."""
+    log_q, log_p = ours.log_softmax(-1), theirs.log_softmax(-1)
+    rows = [(log_p.exp() * (log_p - log_q).masked_fill_(log_p == -math.inf, 0)).sum(-1)]
+    for each in log_q, log_p:
+        top1 = each.argmax(-1)
+        rows += top1, each.gather(1, top1[:, None])[:, 0].exp()
+    nlls = (-each.gather(1, labels.clamp(min=0)[:, None])[:, 0] for each in (log_q, log_p))
+    return [*rows, *(nll.masked_fill(labels < 0, math.nan) for nll in nlls)]

@@ -8,26 +8,32 @@ import torch
 from torch import nn
 
 from fewbits.evaluation.loss import Scores, weight_errors
-from fewbits.execution.batches import token_ids
+from fewbits.execution.batches import bare_ids
 from fewbits.execution.float_model import FloatModel
 from fewbits.modules.parameters import parameter_refs
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import storage_of
 
-_SHOWN = 8
-_CONTEXT_TOKENS = 16
+_SHOWN = 8  # the layers and the positions that a report lists
+_CONTEXT_TOKENS = 16  # the tokens that it quotes before each position
 
 
 @dataclass(frozen=True)
 class Layer:
+    """A quantized layer, and its part in the loss."""
+
     name: str
     format: str
-    share: float  # of the loss that all weights cause
+    share: float  # the fraction of the loss that all weights cause
 
 
 @dataclass(frozen=True)
 class Change:
-    """Each model's likeliest token at a position, unless the outputs are not logits."""
+    """A position in the text at which the two models differ.
+
+    `original` and `quantized` are each model's likeliest token with its probability. If the outputs
+    are not logits, they are None, and `loss` is the relative error instead of the KL.
+    """
 
     context: str
     loss: float
@@ -40,7 +46,11 @@ def lossy_layers(
     original: FloatModel,
     samples: Mapping[str, tuple[torch.Tensor, torch.Tensor]] | None,
 ) -> list[Layer]:
-    """Estimated from the samples of gradients; without any, by the weights' own error."""
+    """Returns the layers that cause the most loss, the worst first.
+
+    The loss is estimated from the gradient `samples` of `measure_sensitivity`. If those are None,
+    it is each weight's squared error.
+    """
     packed: dict[str, Any] = {
         ref.name: ref.parameter.detach()
         for ref in parameter_refs(model)
@@ -50,7 +60,7 @@ def lossy_layers(
         losses = {name: error for name, (error, _) in weight_errors(model, original).items()}
     else:
         losses = {}
-        for ref in (s for s in original.parameter_refs if s.name in packed and s.name in samples):
+        for ref in (r for r in original.parameter_refs if r.name in packed and r.name in samples):
             rows, gradient = (each.to(original.device) for each in samples[ref.name])
             exact = ref.as_matrix(original.weight(ref)).flatten(0, -2)[rows]
             error = storage_of(packed[ref.name]).take_rows(rows).decode() - exact
@@ -66,24 +76,24 @@ def lossy_layers(
 def changed_positions(
     batches: list[object], decode: Callable[[Any], str], scores: Scores
 ) -> list[Change]:
-    """Empty unless the outputs have a position for each token of a text."""
-    windows: list[Any] = [batch for batch in batches if batch is token_ids(batch)]
+    """Returns the positions with the most loss, or none unless there is one for each token."""
+    windows = bare_ids(batches)
     if len(scores.kl) != sum(window.numel() for window in windows):
         return []
     has_logits = not scores.kl.isnan().any()
-    losses = scores.kl if has_logits else (scores.error / scores.size).nan_to_num(0).sqrt()
+    losses = scores.kl if has_logits else (scores.error / scores.norm).nan_to_num(0).sqrt()
     ids = torch.cat([window[0] for window in windows])
     offsets = torch.cat([torch.arange(window.numel()) for window in windows])
 
-    def choice(tokens: torch.Tensor, chances: torch.Tensor, at: int) -> tuple[str, float] | None:
-        return (decode([int(tokens[at])]), float(chances[at])) if has_logits else None
+    def top1(tokens: torch.Tensor, probability: torch.Tensor, at: int) -> tuple[str, float] | None:
+        return (decode([int(tokens[at])]), float(probability[at])) if has_logits else None
 
     return [
         Change(
             decode(ids[at - min(int(offsets[at]), _CONTEXT_TOKENS) : at + 1]),
             float(losses[at]),
-            choice(scores.reference_choice, scores.reference_chance, at),
-            choice(scores.choice, scores.chance, at),
+            top1(scores.reference_top1, scores.reference_top1_probability, at),
+            top1(scores.top1, scores.top1_probability, at),
         )
         for at in losses.topk(min(_SHOWN, len(losses))).indices.tolist()
     ]

@@ -3,15 +3,15 @@
 import math
 from dataclasses import dataclass
 
-# The figure below which each reading holds.
-_BY_KL = (
+# Each verdict applies below its limit. The limits are rules of thumb, and affect only the wording.
+_KL_VERDICTS = (
     (0.005, "Next to nothing was lost"),
     (0.05, "A little was lost: wording will drift, answers will seldom change"),
     (0.25, "The loss is noticeable: expect other wording and some worse answers"),
     (1.0, "Much was lost: expect clearly worse answers"),
     (math.inf, "The model is badly damaged"),
 )
-_BY_OUTPUT = (
+_OUTPUT_VERDICTS = (
     (0.02, "Next to nothing was lost"),
     (0.1, "A little was lost"),
     (0.3, "The loss is noticeable"),
@@ -26,23 +26,24 @@ class Report:
     kl: float | None = None  # the mean over positions of KL(reference ‖ model), in nats
     kl_standard_error: float | None = None  # taking positions as independent
     top1: float | None = None  # the share of positions where both rank the same choice first
-    perplexity: float | None = None  # of a causal language model
+    perplexity: float | None = None  # only for a causal language model
     reference_perplexity: float | None = None
     tokens: int = 0  # the positions that were compared
     output_error: float | None = None  # ‖outputs - reference's‖ / ‖reference's‖
-    weight_error: float | None = None  # the same of the packed weights, where there are no inputs
+    weight_error: float | None = None  # the same ratio for the packed weights, given no inputs
 
     @property
     def reading(self) -> str:
         """The figures in plain words."""
         if self.kl is not None and self.top1 is not None:
-            changed, choice = round(100 * (1 - self.top1)), "token" if self.perplexity else "choice"
+            changed = round(100 * (1 - self.top1))
+            choice = "token" if self.perplexity else "choice"
             return (
-                f"{_verdict(_BY_KL, self.kl)}. "
+                f"{_verdict(_KL_VERDICTS, self.kl)}. "
                 f"The likeliest {choice} differs at {changed} of 100 positions."
             )
         if self.output_error is not None:
-            verdict = _verdict(_BY_OUTPUT, self.output_error)
+            verdict = _verdict(_OUTPUT_VERDICTS, self.output_error)
             return f"{verdict}. The outputs are off by {self.output_error:.1%} of their size."
         return (
             f"The weights are off by {self.weight_error:.1%} of their size. "
@@ -50,6 +51,9 @@ class Report:
         )
 
     def _rows(self) -> list[tuple[str, str]]:
+        """Returns the label and the text of each figure that is shown."""
+        if self.weight_error is not None:
+            return [("Weight error", f"{self.weight_error:.2%}")]
         rows = []
         if self.kl is not None:
             rows.append(("KL", f"{self.kl:.4f} ± {self.kl_standard_error:.4f} nats"))
@@ -59,8 +63,6 @@ class Report:
             rows.append(("Top-1 agreement", f"{self.top1:.1%}"))
         if self.output_error is not None and self.perplexity is None:
             rows.append(("Output error", f"{self.output_error:.2%}"))
-        if self.weight_error is not None:
-            return [("Weight error", f"{self.weight_error:.2%}")]
         return [*rows, ("Tokens" if self.perplexity else "Positions", f"{self.tokens:,}")]
 
     def __str__(self) -> str:
@@ -71,5 +73,5 @@ class Report:
         return f"<table>{rows}</table><p>{self.reading}</p>"
 
 
-def _verdict(readings: tuple[tuple[float, str], ...], figure: float) -> str:
-    return next(text for limit, text in readings if figure < limit)
+def _verdict(verdicts: tuple[tuple[float, str], ...], figure: float) -> str:
+    return next(text for limit, text in verdicts if figure < limit)

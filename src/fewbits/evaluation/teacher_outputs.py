@@ -1,7 +1,7 @@
-"""What the original gives for some inputs, a bounded chunk at a time."""
+"""The original model's outputs, to compare a quantized model with, in bounded memory."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,85 +11,85 @@ from torch import nn
 
 from fewbits.execution.batches import chunks, inference, run
 from fewbits.execution.float_model import FloatModel
-from fewbits.execution.layerwise import run_all
+from fewbits.execution.layerwise import run_passes
 from fewbits.modules.stand_ins import replaced_forward
 
-Kept = tuple[Any, bool]  # an output, and whether it is only that of the layers below the head
+# An output, and whether it is the decoder's hidden states, to which the head is yet to be applied.
+_Output = tuple[Any, bool]
 
 
 class _ReachedHeadError(Exception):
-    """Ends a pass before its logits are made."""
+    """Ends a forward pass before the head computes logits. Its argument is the decoder's output."""
 
 
 class Reference:
-    """Logits are many times the size of the last hidden states, so only those are kept.
+    """An iterable over the original model's output for each batch.
 
-    With a `folder` they are kept there, and a second reading does not run the layers again.
+    A streamed model runs a chunk of batches at a time. Logits are many times the size of the last
+    hidden states, so only those are kept, and the head is applied as each output is asked for. With
+    a `folder` they are cached there too, so that a second iteration runs only the head.
     """
 
     def __init__(self, original: FloatModel, batches: list[object], folder: Path | None) -> None:
         self.original, self.batches, self._folder = original, batches, folder
         model = original.model
-        body = model.get_decoder() if hasattr(model, "get_decoder") else model
-        is_one_stack = not getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-        keeps = original.is_streamed or folder is not None
-        self._body: nn.Module | None = (
-            body if keeps and is_one_stack and body is not model else None
-        )
-        self._classes: dict[int, list[tuple[Any, bool]]] = {}
+        decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
+        has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+        keeps_outputs = original.is_streamed or folder is not None
+        defers_head = keeps_outputs and not has_encoder and decoder is not model
+        self._decoder: nn.Module | None = decoder if defers_head else None
+        self._cached_types: dict[int, list[Any]] = {}  # the outputs' classes, by cached chunk
 
     def __iter__(self) -> Iterator[Any]:
-        """One output for each batch."""
-        is_worth_a_chunk = self.original.is_streamed or self._body is not None
-        parts = chunks(self.batches) if is_worth_a_chunk else [[b] for b in self.batches]
+        runs_in_chunks = self.original.is_streamed or self._decoder is not None
+        parts = chunks(self.batches) if runs_in_chunks else [[batch] for batch in self.batches]
         for index, chunk in enumerate(parts):
-            kept = self._read(index) if index in self._classes else self._compute(index, chunk)
+            is_cached = index in self._cached_types
+            outputs = self._load(index) if is_cached else self._compute(index, chunk)
             for batch in chunk:
-                yield self._finish(batch, *kept.pop(0))
+                yield self._apply_head(batch, *outputs.pop(0))
 
-    def _compute(self, index: int, chunk: list[object]) -> list[Kept]:
-        kept: list[Kept] = [(None, False)] * len(chunk)
+    def _compute(self, index: int, chunk: list[object]) -> list[_Output]:
+        outputs: list[_Output] = [(None, False)] * len(chunk)
 
-        def one(position: int) -> None:
+        def forward(position: int) -> None:
             try:
-                kept[position] = run(self.original.model, chunk[position]), False
+                outputs[position] = run(self.original.model, chunk[position]), False
             except _ReachedHeadError as reached:
-                kept[position] = reached.args[0], True
+                outputs[position] = reached.args[0], True
 
-        with _stopping_after(self._body):
-            run_all(self.original, [partial(one, position) for position in range(len(chunk))])
-        if self._folder and all(is_partial for _, is_partial in kept):
-            self._classes[index] = [(type(output), is_partial) for output, is_partial in kept]
-            torch.save([_tensors(output) for output, _ in kept], self._folder / f"{index}.pt")
-        return kept
+        with _stopping_after(self._decoder):
+            run_passes(self.original, [partial(forward, i) for i in range(len(chunk))])
+        if self._folder and all(needs_head for _, needs_head in outputs):
+            self._cached_types[index] = [type(output) for output, _ in outputs]
+            torch.save([_tensors(output) for output, _ in outputs], self._folder / f"{index}.pt")
+        return outputs
 
-    def _read(self, index: int) -> list[Kept]:
+    def _load(self, index: int) -> list[_Output]:
         assert self._folder
         saved = torch.load(self._folder / f"{index}.pt", weights_only=True)
-        classes = self._classes[index]
-        return [(kind(**fields), part) for (kind, part), fields in zip(classes, saved, strict=True)]
+        types = self._cached_types[index]
+        return [(kind(**fields), True) for kind, fields in zip(types, saved, strict=True)]
 
-    def _finish(self, batch: object, output: Any, is_partial: bool) -> Any:
-        """The model's own code applies the head, with whatever scaling or capping follows it."""
-        if not is_partial:
+    def _apply_head(self, batch: object, output: Any, needs_head: bool) -> Any:
+        """Runs the model with its decoder stubbed out, so that it scales or caps its own logits."""
+        if not needs_head:
             return output
-        assert self._body is not None
-        with inference(self.original.model), replaced_forward(self._body, lambda *_, **__: output):
-            return run(self.original.model, batch)
+        assert self._decoder is not None
+        model = self.original.model
+        with inference(model), replaced_forward(self._decoder, lambda *_, **__: output):
+            return run(model, batch)
 
 
 def _tensors(output: Mapping[str, object]) -> dict[str, torch.Tensor]:
     return {name: value for name, value in output.items() if isinstance(value, torch.Tensor)}
 
 
-@contextmanager
-def _stopping_after(body: nn.Module | None) -> Iterator[None]:
+def _stopping_after(decoder: nn.Module | None) -> AbstractContextManager[object]:
+    """Returns a context in which a forward pass raises `_ReachedHeadError` after `decoder`."""
+
     def stop(module: nn.Module, args: object, output: object) -> None:
         if isinstance(output, Mapping) and "last_hidden_state" in output:
             raise _ReachedHeadError(output)
 
-    if body is None:
-        yield
-        return
-    with body.register_forward_hook(stop):
-        yield
+    return nullcontext() if decoder is None else decoder.register_forward_hook(stop)

@@ -1,4 +1,4 @@
-"""Trying a model: what it writes, and how fast it runs."""
+"""Timing a model's prefill and decode, or its forward pass if it does not generate text."""
 
 import statistics
 import time
@@ -8,19 +8,21 @@ from typing import Any
 from fewbits.execution.batches import inference, main_output, run, token_ids
 from fewbits.inference import chat
 
-QUESTION = "What is a tensor?"
-_OPENING = "The best way to learn a language is"  # for a model that continues text
+QUESTION = "What is a tensor?"  # the prompt for a chat model
+_OPENING = "The best way to learn a language is"  # the prompt for a base model
+# Both lengths are short, because every quantize and compare command times each of its models.
 _REPLY_TOKENS = 24
-_TIMED_PROMPT_TOKENS = 256
+_PREFILL_TOKENS = 256
+_REPEATS = 3  # the fewest whose median ignores a slow first call
 
 
 @dataclass(frozen=True)
 class Run:
-    """The first three are a language model's, and the last any other's that has inputs."""
+    """A language model's sample reply and speeds, or else another model's batches a second."""
 
     text: str | None = None
-    tokens_per_second: float | None = None
-    prompt_tokens_per_second: float | None = None
+    tokens_per_second: float | None = None  # the speed of decode
+    prompt_tokens_per_second: float | None = None  # the speed of prefill
     batches_per_second: float | None = None
 
 
@@ -39,15 +41,16 @@ class ThroughputTest:
             return Run(batches_per_second=_batch_rate(model, self._batches[:1]))
         reply = chat.reply(model, self._tokenizer, self._prompt_ids, _REPLY_TOKENS)
         ids: Any = token_ids(self._batches[0])
-        prompt = ids[0, : min(_TIMED_PROMPT_TOKENS, self._context - 1)].tolist()
+        prompt = ids[0, : min(_PREFILL_TOKENS, self._context - 1)].tolist()
         return Run(reply.text, reply.tokens_per_second, chat.prefill_speed(model, prompt))
 
 
 def _batch_rate(model: Any, batches: list[object]) -> float | None:
+    """Returns the median speed of a forward pass, or None if there are no batches."""
     times = []
     with inference(model):
-        for batch in batches * 3:
+        for batch in batches * _REPEATS:
             start = time.perf_counter()
-            main_output(run(model, batch))[0].sum().item()  # which waits for a GPU
+            main_output(run(model, batch))[0].sum().item()  # Reading a value waits for a GPU.
             times.append(time.perf_counter() - start)
     return 1 / statistics.median(times) if times else None

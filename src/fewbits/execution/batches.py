@@ -1,4 +1,7 @@
-"""The inputs that users give, as a list of batches; and running any model on one."""
+"""Turning the inputs that users give into a list of batches, and running any model on a batch.
+
+A batch is a tensor, which becomes the model's first argument, or a mapping of keyword arguments.
+"""
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,34 +11,38 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
+from fewbits.compat.introspection import tree_leaves
 from fewbits.errors import InputError, InputTypeError
 from fewbits.tensors.core.inputs import as_plain
 
+# The batches of a chunk run side by side, so this bounds the hidden states in memory. A streamed
+# model is read once for each chunk.
 _CHUNK_TOKENS = 4096
-_TOKENS_AN_EXAMPLE = 256  # what an image or a sound is taken to count for
+# An image or a sound has no token ids to count, so it counts as this many tokens.
+_TOKENS_PER_EXAMPLE = 256
 _EXPECTED = "token ids, a mapping such as a tokenizer returns, or a list of either"
 
 
 def windows(ids: torch.Tensor, context: int) -> list[object]:
-    """Consecutive batches of one sequence each. The last may be short."""
+    """Cuts a sequence into batches of one window of `context` tokens. The last may be shorter."""
     return [window[None] for window in ids.split(context)]
 
 
-def _tensor(values: object) -> torch.Tensor:
+def _as_input(values: object) -> torch.Tensor:
+    """Converts values to a tensor, and token ids to the int64 that embeddings take."""
     tensor = as_plain(values)
     is_ids = not tensor.is_floating_point() and tensor.dtype != torch.bool and tensor.ndim <= 2
     return tensor.long() if is_ids else tensor
 
 
 def as_batches(inputs: object, context: int) -> list[object]:
-    """A single sequence of ids is cut into windows, and a matrix of ids goes a row at a time."""
+    """Returns `inputs` as batches. A sequence of ids is cut into windows, a matrix into rows."""
     if isinstance(inputs, str):
         raise InputTypeError(f"expected {_EXPECTED}, not text; tokenize it first")
     if isinstance(inputs, Mapping):
         batch = {
-            k: _tensor(v) if isinstance(v, list | np.ndarray) else v for k, v in inputs.items()
+            k: _as_input(v) if isinstance(v, list | np.ndarray) else v for k, v in inputs.items()
         }
         if getattr(batch.get("input_ids"), "ndim", 0) != 1:
             return [batch]
@@ -43,7 +50,7 @@ def as_batches(inputs: object, context: int) -> list[object]:
         return [dict(zip(batch, piece, strict=True)) for piece in pieces]
     are_numbers = isinstance(inputs, list) and inputs and isinstance(inputs[0], int | float)
     if are_numbers or isinstance(inputs, torch.Tensor | np.ndarray):
-        tensor = _tensor(inputs)
+        tensor = _as_input(inputs)
         if tensor.numel() == 0:
             return []
         if tensor.is_floating_point() or tensor.ndim > 2:
@@ -55,59 +62,70 @@ def as_batches(inputs: object, context: int) -> list[object]:
 
 
 def token_ids(batch: object) -> torch.Tensor | None:
+    """Returns the token ids of a batch, or None if it has other inputs."""
     ids = batch.get("input_ids") if isinstance(batch, Mapping) else batch
     return ids if isinstance(ids, torch.Tensor) and not ids.is_floating_point() else None
 
 
-def _size(batch: object) -> int:
+def bare_ids(batches: list[object]) -> list[Any]:
+    """Returns the batches that are a tensor of token ids, with no mask or other input."""
+    return [batch for batch in batches if batch is token_ids(batch)]
+
+
+def _token_count(batch: object) -> int:
     if (ids := token_ids(batch)) is not None:
         return ids.numel()
     tensors = (leaf for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor) and leaf.ndim)
-    return _TOKENS_AN_EXAMPLE * len(next(tensors, "1"))
+    return _TOKENS_PER_EXAMPLE * next(map(len, tensors), 1)
 
 
 def chunks(batches: list[object], tokens: int = _CHUNK_TOKENS) -> list[list[object]]:
-    """Runs of batches with at most so many tokens, unless one batch has more."""
-    runs: list[list[object]] = []
+    """Groups consecutive batches into chunks of at most `tokens`. A larger batch goes alone."""
+    result: list[list[object]] = []
     room = 0
     for batch in batches:
-        if _size(batch) > room:
-            runs.append([])
+        size = _token_count(batch)
+        if size > room:
+            result.append([])
             room = tokens
-        runs[-1].append(batch)
-        room -= _size(batch)
-    return runs
+        result[-1].append(batch)
+        room -= size
+    return result
 
 
-def merged(batches: list[object], tokens_each: int, tokens: int) -> list[object]:
-    """About `tokens`, from all along the list, with like windows of ids joined into batches."""
-    step = max(1, sum(map(_size, batches)) // tokens)
+def subsample(batches: list[object], tokens: int, batch_tokens: int) -> list[object]:
+    """Returns evenly spaced batches that have about `tokens` tokens in all.
+
+    Windows of ids of equal length are concatenated into batches of up to `batch_tokens`.
+    """
+    step = max(1, sum(map(_token_count, batches)) // tokens)
     joined: list[object] = []
-    for chunk in chunks(batches[::step], tokens_each):
-        windows: list[Any] = [batch for batch in chunk if batch is token_ids(batch)]
-        are_alike = len(windows) == len(chunk) and len({w.shape[1:] for w in windows}) == 1
-        joined += [torch.cat(windows)] if are_alike else chunk
+    for chunk in chunks(batches[::step], batch_tokens):
+        ids = bare_ids(chunk)
+        are_alike = len(ids) == len(chunk) and len({each.shape[1:] for each in ids}) == 1
+        joined += [torch.cat(ids)] if are_alike else chunk
     return joined
 
 
 def text_config(model_or_config: Any) -> Any:
-    """The config that has the vocabulary and the layers. A vision-language model's is nested."""
+    """Returns the config with the vocabulary and the layers, which a multimodal config nests."""
     config = getattr(model_or_config, "config", model_or_config)
     if not hasattr(config, "get_text_config"):
         return config
     try:
         return config.get_text_config()
-    except ValueError:  # there is one for an encoder and one for a decoder
+    except ValueError:  # There is one for an encoder and one for a decoder.
         return config.get_text_config(decoder=True)
 
 
 def longest_context(model_or_config: Any) -> int | None:
+    """Returns the most tokens that the model takes at once, or None if it states no limit."""
     longest: int | None = getattr(text_config(model_or_config), "max_position_embeddings", None)
     return longest
 
 
 def is_causal(model: Any) -> bool:
-    """Whether it is a transformers model that continues text."""
+    """Returns whether `model` is a decoder-only transformers model that generates text."""
     generates = hasattr(model, "can_generate") and model.can_generate()
     return (
         generates and not model.config.is_encoder_decoder and model.main_input_name == "input_ids"
@@ -115,12 +133,13 @@ def is_causal(model: Any) -> bool:
 
 
 def check_inputs(model: nn.Module, batches: list[object]) -> None:
+    """Raises if a token id is outside the vocabulary, or a sequence is too long for the model."""
     config, longest = getattr(model, "config", None), longest_context(model)
-    # The text config of a pair of models is the decoder's, and the ids are the encoder's.
-    reader = config if getattr(config, "is_encoder_decoder", False) else text_config(config)
-    size = getattr(reader, "vocab_size", None)
+    # An encoder-decoder's text config is the decoder's, but the ids go to the encoder.
+    input_config = config if getattr(config, "is_encoder_decoder", False) else text_config(config)
+    size = getattr(input_config, "vocab_size", None)
     # The tokens that stand for an image or a sound may lie beyond the text model's vocabulary.
-    outer = {} if reader is config else vars(config)
+    outer = {} if input_config is config else vars(config)
     placeholders = [v for k, v in outer.items() if k.endswith(("_token_id", "_token_index"))]
     for ids in map(token_ids, batches):
         if ids is None or not ids.numel():
@@ -135,7 +154,7 @@ def check_inputs(model: nn.Module, batches: list[object]) -> None:
 
 @contextmanager
 def inference(*models: nn.Module) -> Iterator[None]:
-    """No dropout and no gradients; afterwards every module is in the mode that it was in."""
+    """Puts the models in eval mode without gradients, and restores each module's mode on exit."""
     modes = {module: module.training for model in models for module in model.modules()}
     try:
         for model in models:
@@ -147,8 +166,8 @@ def inference(*models: nn.Module) -> Iterator[None]:
             module.training = mode
 
 
-def _caches_unasked(model: Any) -> bool:
-    """Whether it is a transformers model that fills a cache unless `use_cache` says not to."""
+def _caches_by_default(model: Any) -> bool:
+    """Returns whether `model` fills a KV cache by default, and takes `use_cache` to stop that."""
     if not hasattr(model, "can_generate"):
         return False
     if getattr(model.config, "use_cache", False):
@@ -162,7 +181,9 @@ def _caches_unasked(model: Any) -> bool:
 def run(model: Any, batch: object, **options: object) -> Any:
     """Calls the model on a tensor, or on a mapping of keyword arguments.
 
-    A decoder that is given no inputs of its own repeats the encoder's text, or else only starts.
+    Tensors are moved to the model's device, and floats converted to its dtype. If an
+    encoder-decoder is given no decoder inputs, its decoder gets the start token, followed by the
+    encoder's token ids if there are any.
     """
     like = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
 
@@ -174,7 +195,7 @@ def run(model: Any, batch: object, **options: object) -> Any:
     given = {name: moved(v) for name, v in batch.items()} if isinstance(batch, Mapping) else {}
     first = () if isinstance(batch, Mapping) else (moved(batch),)
     config = getattr(model, "config", None)
-    if _caches_unasked(model):
+    if _caches_by_default(model):
         options = {"use_cache": False} | options
     has_decoder_inputs = given.keys() & {"decoder_input_ids", "decoder_inputs_embeds", "labels"}
     if getattr(config, "is_encoder_decoder", False) and not has_decoder_inputs:
@@ -182,15 +203,15 @@ def run(model: Any, batch: object, **options: object) -> Any:
         if start is not None:
             ids, source = moved(token_ids(batch)), next(iter(first or given.values()))
             starts = torch.full((len(source), 1), start, device=like.device)
-            given["decoder_input_ids"] = (
-                starts if ids is None else torch.cat([starts, ids[:, :-1]], 1)
-            )
+            shifted = starts if ids is None else torch.cat([starts, ids[:, :-1]], 1)
+            given["decoder_input_ids"] = shifted
     return model(*first, **options | given)
 
 
 def main_output(output: Any) -> tuple[torch.Tensor, bool]:
-    """The logits or else the first floats, with positions before the last axis; and which it is.
+    """Returns the tensor by which a model's output is compared, and whether it holds logits.
 
+    It is `output.logits`, or else the first float tensor, and all but its last axis are positions.
     A bare tensor is taken for logits unless it has the shape of an image or a single value.
     """
     logits = getattr(output, "logits", None)
@@ -208,8 +229,8 @@ def main_output(output: Any) -> tuple[torch.Tensor, bool]:
     return values, are_logits and values.shape[-1] > 1
 
 
-def kept_positions(values: torch.Tensor, batch: object) -> torch.Tensor:
-    """False at padding."""
+def unpadded_positions(values: torch.Tensor, batch: object) -> torch.Tensor:
+    """Returns a mask over the positions of the output `values`, which is False at padding."""
     given = batch if isinstance(batch, Mapping) else {}
     name = "decoder_attention_mask" if "decoder_input_ids" in given else "attention_mask"
     mask = given.get(name)

@@ -1,21 +1,36 @@
-"""The rows that a weight multiplies, whatever kind of layer holds it."""
+"""Capturing the rows that a weight multiplies, in a linear layer, a convolution or an expert."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
+from fewbits.compat.introspection import conv_padding
 from fewbits.execution.layerwise import Call
 from fewbits.modules.parameters import ParameterRef, Place
 
 _PRODUCTS = F.linear, torch.matmul, torch.bmm, torch.Tensor.matmul, torch.Tensor.__matmul__
 
 
+def before_each_call(
+    ref: ParameterRef, place: Place, observe: Callable[[ParameterRef, Place, Call], None]
+) -> RemovableHandle:
+    """Registers a hook that passes each call of the module at `place` to `observe`."""
+    return place.module.register_forward_pre_hook(
+        lambda _, args, kwargs: observe(ref, place, Call(args, kwargs)), with_kwargs=True
+    )
+
+
 def input_rows(ref: ParameterRef, place: Place, call: Call) -> list[torch.Tensor]:
-    """A float32 matrix for each of the weight's `parts`: an expert, or a convolution's group."""
+    """Returns the inputs that `call` multiplies by the weight, as float32 [samples, columns].
+
+    There is one matrix for each expert or each group of a convolution, and otherwise just one.
+    """
     module: Any = place.module
     if ref.kind == "experts":
         return _expert_inputs(ref, place, call)
@@ -24,9 +39,10 @@ def input_rows(ref: ParameterRef, place: Place, call: Call) -> list[torch.Tensor
 
 
 def _patches(conv: nn.Conv1d | nn.Conv2d | nn.Conv3d, x: torch.Tensor) -> list[torch.Tensor]:
+    """Unfolds `x` into a row for each output position (im2col), with a matrix for each group."""
     axes = len(conv.kernel_size)
     mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
-    x = F.pad(x.reshape(-1, *x.shape[-axes - 1 :]), conv._reversed_padding_repeated_twice, mode)
+    x = F.pad(x.reshape(-1, *x.shape[-axes - 1 :]), conv_padding(conv), mode)
     geometry = zip(conv.kernel_size, conv.stride, conv.dilation, strict=True)
     for axis, (size, stride, dilation) in enumerate(geometry, 2):
         x = x.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
@@ -34,28 +50,34 @@ def _patches(conv: nn.Conv1d | nn.Conv2d | nn.Conv3d, x: torch.Tensor) -> list[t
     return [*x.movedim(1, axes + 1).reshape(-1, width).chunk(conv.groups, 1)]
 
 
-class _Spy(TorchFunctionMode):
-    """Notes what is multiplied by each matrix of a stack."""
+class _ExpertInputRecorder(TorchFunctionMode):
+    """Records the rows that are multiplied by each matrix of a stack of experts' weights.
+
+    Architectures route tokens in their own ways, but all multiply by a view of the stack. Its
+    storage offset tells which expert it is, or which comes first in a batched product.
+    """
 
     def __init__(self, stack: torch.Tensor) -> None:
         super().__init__()
         self._stack = stack
-        self.seen: list[list[torch.Tensor]] = [[] for _ in range(len(stack))]
+        self.rows: list[list[torch.Tensor]] = [[] for _ in range(len(stack))]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _PRODUCTS and len(args) > 1 and type(args[1]) in (torch.Tensor, nn.Parameter):
             (x, weight), stack = args[:2], self._stack
-            offset = (weight.data_ptr() - stack.data_ptr()) // stack.itemsize
-            if 0 <= offset < stack.numel():
-                first = offset // stack.stride(0)
-                for expert, rows in enumerate(x if weight.ndim == x.ndim == 3 else [x], first):
-                    self.seen[expert].append(rows.reshape(-1, rows.shape[-1]).float())
+            offset = weight.storage_offset() - stack.storage_offset()
+            is_view = weight.untyped_storage().data_ptr() == stack.untyped_storage().data_ptr()
+            if is_view and 0 <= offset < stack.numel():
+                inputs = x if weight.ndim == x.ndim == 3 else [x]
+                for expert, rows in enumerate(inputs, offset // stack.stride(0)):
+                    self.rows[expert].append(rows.reshape(-1, rows.shape[-1]).float())
         return func(*args, **kwargs or {})
 
 
 def _expert_inputs(ref: ParameterRef, place: Place, call: Call) -> list[torch.Tensor]:
+    """Runs the experts' module on `call`, and returns the rows that it routed to each expert."""
     stack = getattr(place.module, place.attribute)
-    with torch.no_grad(), _Spy(stack) as spy:
+    with torch.no_grad(), _ExpertInputRecorder(stack) as recorder:
         place.module.forward(*call.args, **call.kwargs)
-    nothing = torch.empty(0, ref.as_matrix(stack).shape[-1], device=stack.device)
-    return [torch.cat([nothing, *rows]) for rows in spy.seen]
+    no_rows = torch.empty(0, ref.as_matrix(stack).shape[-1], device=stack.device)
+    return [torch.cat([no_rows, *rows]) for rows in recorder.rows]

@@ -16,7 +16,11 @@ from fewbits.tensors.core.tensor import Tensor
 
 
 class FloatModel:
-    """A model in memory. A subclass may hold only one block's weights at a time."""
+    """The original model, with all of its weights in memory.
+
+    A streamed subclass loads one block at a time, so read weights through `weight`, and call the
+    model only inside `running`.
+    """
 
     is_streamed = False
 
@@ -34,7 +38,7 @@ class FloatModel:
         return {module: i for i, block in enumerate(self.blocks) for module in block.modules()}
 
     def block_of(self, ref: ParameterRef) -> int | None:
-        """None unless one block alone uses it."""
+        """Returns the index of the block that has the parameter, or None unless exactly one has."""
         found = {self._block_index.get(place.module) for place in ref.places}
         return found.pop() if len(found) == 1 else None
 
@@ -43,25 +47,27 @@ class FloatModel:
         return self.parameter_refs[0].parameter.device
 
     def hold(self, block: int | None) -> None:
-        """Makes sure that this block has its weights. None lets go of any."""
+        """Loads this block's weights if they are streamed. None frees the loaded block."""
 
     def weight(self, ref: ParameterRef) -> torch.Tensor:
+        """Returns the parameter's values, after loading its block if need be."""
         if (block := self.block_of(ref)) is not None:
             self.hold(block)
         return ref.current.detach()
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Meanwhile the model can be called."""
+        """Makes the model ready to be called, in eval mode and without gradients."""
         with inference(self.model):
             yield
 
     def copy(self) -> Any:
-        """It shares the parameters, which quantizing replaces but never changes."""
+        """Returns a copy that shares the parameters: quantizing replaces but never changes them."""
         self.hold(None)
         return copy.deepcopy(self.model, {id(p): p for p in self.model.parameters()})
 
     def check_values(self) -> None:
+        """Raises if a parameter is already quantized, has no data, or is not finite."""
         for ref in self.parameter_refs:
             values = self.weight(ref)
             if isinstance(values, Tensor):
@@ -78,9 +84,9 @@ class FloatModel:
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
     for child in module.children():
-        is_member = isinstance(module, nn.ModuleList | nn.Sequential)
-        if is_member and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+        if is_list and not isinstance(child, nn.ModuleList | nn.ModuleDict):
             yield child
         else:
             yield from _blocks(child)

@@ -1,7 +1,26 @@
-"""Running many passes through a model side by side, each as far as the same module.
+"""Running many forward passes through a model in step, one layer at a time.
 
-The model's own `forward` runs each pass, in a greenlet, so no architecture has to be known. A block
-is needed only once for all passes, and a layer's inputs from all of them are at hand together.
+Why: GPTQ needs a layer's inputs from every calibration sample before it can quantize that layer,
+and later layers must then see the quantized layer's outputs. A streamed model likewise should load
+each block once for all samples. The usual way is to capture the first block's arguments and call
+the blocks in a loop, but that has to know how each architecture passes masks, positions and hidden
+states from block to block. Here the model's own `forward` does that.
+
+How: each pass runs in a greenlet, which is a call stack that can be suspended and resumed within
+one thread. A forward pre-hook on each module of interest records the call's arguments and switches
+to the scheduler, leaving the pass suspended in the middle of `forward` with its activations alive.
+Once all passes are suspended or finished, the scheduler yields the earliest module at which any is
+waiting. The caller may read those calls and change the module's weights. On the next iteration,
+the passes that waited there run on to their next pause:
+
+    with runner.started() as steps:
+        for module, calls in steps:
+            ...  # `module` has not run yet, and calls[i] holds the arguments of pass i
+
+Greenlets and not threads, because only one runs at a time and in a fixed order, so results are
+reproducible and need no locks. They also share torch's thread-local state, such as `no_grad`, and
+an exception in a pass is raised in the caller's loop. The cost is that the activations of all
+passes are in memory at once.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -17,84 +36,87 @@ from fewbits.execution.float_model import FloatModel
 
 
 class Call(NamedTuple):
+    """The arguments of one call of a module."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
-class Lockstep:
-    """Iterating yields each module of `stops` that passes have reached, with their calls by index.
+class LayerwiseRunner:
+    """Runs `passes`, each of which calls the model, and pauses them before chosen modules.
 
-    Where passes take different ways, the module that the model defines first is served first. All
-    ranks yield the same modules.
+    Passes pause before every block, and before each module in `pause_before`, a set that the caller
+    may shrink during the run. If passes wait at different modules, as after routing to experts, the
+    one that the model defines first goes first. All ranks yield the same sequence of modules, so
+    the caller can use collectives at each.
     """
 
     def __init__(
         self,
         original: FloatModel,
         passes: Sequence[Callable[[], object]],
-        stops: set[nn.Module],
+        pause_before: set[nn.Module],
         ranks: Ranks,
     ) -> None:
-        self.stops = stops  # may shrink along the way
-        self._original, self._ranks = original, ranks
-        self._greenlets = [greenlet(partial(self._run, each)) for each in passes]
+        self._original, self._pause_before, self._ranks = original, pause_before, ranks
+        self._greenlets = [greenlet(each) for each in passes]
         self._modules = [*original.model.modules()]
-        self._waiting: dict[int, tuple[int, Call]] = {}
-        self.current = 0  # the pass that is running
-
-    @staticmethod
-    def _run(work: Callable[[], object]) -> None:
-        work()
-
-    def _pause(self, place: int, is_block: bool, module: nn.Module, *call: Any) -> None:
-        if is_block or module in self.stops:
-            self._waiting[self.current] = place, Call(*call)
-            getcurrent().parent.switch()  # type: ignore[union-attr]
-
-    def _resume(self, index: int) -> None:
-        self.current = index
-        self._waiting.pop(index, None)
-        self._greenlets[index].switch()
+        self._paused: dict[int, tuple[int, Call]] = {}  # by pass: a position in _modules, a call
+        self.current_pass = 0  # the index of the pass that is running
 
     @contextmanager
     def started(self) -> Iterator[Iterator[tuple[nn.Module, dict[int, Call]]]]:
+        """Gives an iterator over each module at which passes pause, with their calls by pass index.
+
+        On exit, unfinished passes are unwound and the hooks are removed.
+        """
         blocks = set(self._original.blocks)
         with self._original.running(), ExitStack() as hooks:
-            for place, module in enumerate(self._modules):
-                if module in blocks or module in self.stops:
-                    pause = partial(self._pause, place, module in blocks)
+            for position, module in enumerate(self._modules):
+                if module in blocks or module in self._pause_before:
+                    # The pause comes before other hooks, such as the one that loads a block.
+                    pause = partial(self._pause, position, module in blocks)
                     hooks.enter_context(
                         module.register_forward_pre_hook(pause, prepend=True, with_kwargs=True)
                     )
             try:
-                yield self._advance()
+                yield self._schedule()
             finally:
-                self._waiting.clear()
-                for self.current, unfinished in enumerate(self._greenlets):  # noqa: B020
-                    unfinished.throw()
+                self._paused.clear()
+                for index, each in enumerate(self._greenlets):
+                    self.current_pass = index
+                    each.throw()
 
-    def _advance(self) -> Iterator[tuple[nn.Module, dict[int, Call]]]:
-        indices, end = [*range(len(self._greenlets))], len(self._modules)
+    def _pause(self, position: int, is_block: bool, module: nn.Module, *call: Any) -> None:
+        """The pre-hook, which runs in a pass's greenlet and returns once the pass is resumed."""
+        if is_block or module in self._pause_before:
+            self._paused[self.current_pass] = position, Call(*call)
+            getcurrent().parent.switch()  # type: ignore[union-attr]
+
+    def _schedule(self) -> Iterator[tuple[nn.Module, dict[int, Call]]]:
+        ready, end = [*range(len(self._greenlets))], len(self._modules)
         while True:
-            for index in indices:
-                self._resume(index)
-            nearest = min((place for place, _ in self._waiting.values()), default=end)
-            nearest = min(self._ranks.gather(nearest))
-            if nearest == end:
+            for index in ready:
+                self.current_pass = index
+                self._paused.pop(index, None)
+                self._greenlets[index].switch()
+            earliest = min((position for position, _ in self._paused.values()), default=end)
+            earliest = min(self._ranks.all_gather(earliest))
+            if earliest == end:
                 return
-            indices = sorted(i for i, (place, _) in self._waiting.items() if place == nearest)
-            calls = {index: self._waiting[index][1] for index in indices}
-            yield self._modules[nearest], calls
-            calls.clear()  # or every pass would keep this layer's inputs through the next
+            ready = sorted(i for i, (position, _) in self._paused.items() if position == earliest)
+            calls = {index: self._paused[index][1] for index in ready}
+            yield self._modules[earliest], calls
+            calls.clear()  # The caller's reference would keep these inputs alive for another layer.
 
 
-def run_all(original: FloatModel, passes: Sequence[Callable[[], object]]) -> None:
-    """Reads each block of a streamed original once."""
+def run_passes(original: FloatModel, passes: Sequence[Callable[[], object]]) -> None:
+    """Runs the passes to their ends: in step if the model is streamed, to load each block once."""
     if not original.is_streamed:
         with original.running():
             for work in passes:
                 work()
         return
-    with Lockstep(original, passes, set(), Ranks()).started() as steps:
+    with LayerwiseRunner(original, passes, set(), Ranks()).started() as steps:
         for _ in steps:
             pass

@@ -1,4 +1,4 @@
-"""How long work is carried out: with what progress display, with whom, and where it is kept."""
+"""What a long job runs with: a progress display, its ranks, and a journal to resume from."""
 
 import hashlib
 import shutil
@@ -9,21 +9,23 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from fewbits.checkpoints.native import load_tensors, save_tensors
+from fewbits.compat.introspection import tree_leaves
 from fewbits.execution.distributed import Ranks
 
-Track = Callable[[list[Any], str], Iterable[Any]]  # items and a label, to the same items
+# Takes items and a label, and yields the items while it shows progress.
+Track = Callable[[list[Any], str], Iterable[Any]]
 Tensors = dict[str, torch.Tensor]
 
 
 def untracked(items: list[Any], label: str) -> Iterable[Any]:
+    """The `Track` that shows no progress."""
     return items
 
 
 def digest(*things: object) -> str:
-    """Of tensors by their values, and of all else by its repr."""
+    """Returns a short hash of nested values, taking tensors by content and all else by repr."""
     hashed = hashlib.sha256()
     for leaf in tree_leaves([dict(t) if isinstance(t, Mapping) else t for t in things]):
         if isinstance(leaf, torch.Tensor):
@@ -35,42 +37,49 @@ def digest(*things: object) -> str:
 
 @dataclass(frozen=True)
 class RunContext:
-    """With a `journal` folder, finished steps are kept there, and are not done a second time."""
+    """The progress display, the ranks and the journal of a job.
+
+    The journal is a folder with the results of finished steps, from which an interrupted job
+    resumes. If it is None, nothing is saved.
+    """
 
     track: Track = untracked
     ranks: Ranks = field(default_factory=Ranks)
     journal: Path | None = None
 
     def about(self, *facts: object) -> Self:
-        """For steps whose results depend on these facts."""
+        """Returns a context with a journal of its own for steps that depend on these facts."""
         return replace(self, journal=self.journal and self.journal / digest(*facts))
 
-    def recall(self, step: str) -> Tensors | None:
+    def load_step(self, step: str) -> Tensors | None:
+        """Returns the saved result of a step, or None if the journal has none."""
         if self.journal is None:
             return None
         file = self.journal / f"{step}.safetensors"
         return self.ranks.from_first(lambda: load_tensors(file) if file.exists() else None)
 
-    def record(self, step: str, result: Mapping[str, torch.Tensor]) -> None:
+    def save_step(self, step: str, result: Mapping[str, torch.Tensor]) -> None:
         if self.journal and self.ranks.is_first:
             save_tensors(result, self.journal / f"{step}.safetensors", overwrite=True)
 
-    def once(self, step: str, work: Callable[[], Tensors]) -> Tensors:
-        result = self.recall(step)
+    def run_step(self, step: str, work: Callable[[], Tensors]) -> Tensors:
+        """Returns the saved result of a step, or else runs `work` and saves its result."""
+        result = self.load_step(step)
         if result is None:
             result = work()
-            self.record(step, result)
+            self.save_step(step, result)
         return result
 
 
 def journal_of(output: Path) -> Path:
+    """Returns the journal folder of the job that writes `output`, which is hidden beside it."""
     output = output.resolve()
     return output.with_name(f".{output.name}.fewbits-partial")
 
 
 @contextmanager
 def resumable(run_context: RunContext, output: Path) -> Iterator[RunContext]:
-    """The journal is removed once `output` is written, and stays if the work is cut short."""
+    """Gives a context with a journal, which is removed on success and kept after an exception."""
     journal = journal_of(output)
     yield replace(run_context, journal=journal)
     if run_context.ranks.is_first and journal.exists():

@@ -1,8 +1,12 @@
-"""GPTQ over a whole model, in the order that its layers run.
+"""GPTQ over a whole model, one layer at a time, in the order that the layers run.
 
-Each sample makes two passes: through the original, and through the layers quantized so far. A
-layer's weights are first moved so that, from the second's inputs, they come nearer to the first's
-outputs. Then they are rounded with error feedback.
+Each calibration batch makes two forward passes in step: the float pass, through the original
+weights, and the quantized pass, through the layers quantized so far. Let X and Q be the inputs
+that they give a layer with weights W. Quantizing the layer takes two steps:
+
+1. Correct W for the error of the earlier layers, the aim of GPTAQ too. The change that brings
+   Q W^T nearest to the original outputs X W^T is W (X - Q)^T Q H^-1, with the Hessian H = Q^T Q.
+2. Round the corrected weights with error feedback under H (see `algorithms.feedback`).
 """
 
 from collections.abc import Generator, Iterable, Iterator, Mapping
@@ -13,200 +17,238 @@ from functools import partial
 import torch
 from torch import nn
 
-from fewbits.algorithms.feedback import HessianFactor, has_feedback, quantize_with_feedback
+from fewbits.algorithms.feedback import HessianFactor, quantize_with_feedback, uses_feedback
 from fewbits.algorithms.methods import stored_format
+from fewbits.compat.introspection import version_of
 from fewbits.execution.batches import run
 from fewbits.execution.capture import input_rows
-from fewbits.execution.layerwise import Call, Lockstep
+from fewbits.execution.layerwise import Call, LayerwiseRunner
 from fewbits.kernels.base.hardware import widest_float
 from fewbits.modules.experts import one_expert_at_a_time
 from fewbits.modules.parameters import ParameterRef, Place
 from fewbits.modules.stand_ins import standing_in
 from fewbits.numeric.arithmetic import PLAIN
 from fewbits.quantization.packing import Packer
-from fewbits.quantization.statistics import Calibration, hessian, require_finite, warn_of_missed
+from fewbits.quantization.statistics import (
+    Calibration,
+    accumulate_hessian,
+    require_finite,
+    warn_of_missed,
+)
 from fewbits.tensors.core.weights import arithmetic_of, as_weight
 
-_CORRECTION = 0.5
+# The fraction of the correction in step 1 that is applied. 0 is plain GPTQ, and 1 is the least
+# squares fit, which also fits the noise of a small calibration set. A half is a compromise between
+# them, and not a derived optimum.
+_CORRECTION_FRACTION = 0.5
+
+
+def pack_with_feedback(packer: Packer, calibration: Calibration) -> None:
+    """Quantizes the packer's pending weights by GPTQ, or by scale search where GPTQ cannot work."""
+    for ref in packer.pending():
+        if not (ref.is_multiplied and uses_feedback(packer.formats[ref.name])):
+            packer.pack(ref, "search")
+    gptq = _SequentialGptq(packer, calibration)
+    with closing(gptq.steps()) as steps:
+        for _ in packer.run_context.track(packer.pending(), "Quantizing"):
+            next(steps, None)
+    for ref in packer.pending():
+        gptq.unreached.append(ref.name)
+        packer.pack(ref, "search")
+    warn_of_missed(gptq.unreached, "they are quantized by search, without error feedback")
+
+
+def _is_quantized_pass(index: int) -> bool:
+    """Pass 2i is the float pass of batch i, and pass 2i + 1 is its quantized pass."""
+    return index % 2 == 1
 
 
 @dataclass(frozen=True)
-class _Inputs:
-    """What one use of a weight was called with. Even passes are the original's; odd ones drift."""
+class _LayerInputs:
+    """The calls that the passes make to one module that holds a weight, by pass index."""
 
     ref: ParameterRef
     place: Place
     calls: Mapping[int, Call]
 
-    def drifted(self) -> Iterator[list[torch.Tensor]]:
-        return (self._rows(index) for index in self.calls if index % 2)
+    def quantized(self) -> Iterator[list[torch.Tensor]]:
+        """Yields Q for each batch, with a matrix for each of the weight's parts."""
+        return (self._rows(index) for index in self.calls if _is_quantized_pass(index))
 
     def pairs(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Exact and drifted rows, unless routing sent the two passes different ways."""
+        """Yields X and Q for each batch, unless routing gave them different numbers of rows."""
         for index in self.calls:
-            if index % 2 and index - 1 in self.calls:
-                (exact,), (drifted,) = self._rows(index - 1), self._rows(index)
-                if exact.shape == drifted.shape:
-                    yield exact, drifted
+            if _is_quantized_pass(index) and index - 1 in self.calls:
+                (x,), (q,) = self._rows(index - 1), self._rows(index)
+                if x.shape == q.shape:
+                    yield x, q
 
     def _rows(self, index: int) -> list[torch.Tensor]:
         return input_rows(self.ref, self.place, self.calls[index])
 
-    def identity(self) -> list[tuple[int, int]] | None:
-        """Equal for layers that take the very same tensors, for as long as those are alive."""
-        given = [call.args[0] for call in self.calls.values() if call.args]
-        is_plain = self.ref.kind == "matrix" and self.ref.role == "weights"
-        is_known = is_plain and len(given) == len(self.calls)
-        return [(id(x), x._version) for x in given] if is_known else None
+    def cache_key(self) -> list[tuple[int, int]] | None:
+        """Returns a key that linear layers share if they get the very same tensors, or else None.
+
+        The key holds ids, so it is valid only while those tensors are alive.
+        """
+        tensors = [call.args[0] for call in self.calls.values() if call.args]
+        is_linear = self.ref.kind == "matrix" and self.ref.role == "weights"
+        if not is_linear or len(tensors) < len(self.calls):
+            return None
+        return [(id(x), version_of(x)) for x in tensors]
 
 
 @dataclass
-class _Moments:
-    """Of one input, which several layers may take."""
+class _InputStatistics:
+    """The statistics of one input, which layers such as q_proj, k_proj and v_proj share."""
 
-    identity: object
-    alive: list[Call]
+    key: object
+    calls: list[Call]  # These keep the tensors alive whose ids are in the key.
     hessian_factor: HessianFactor | None
-    cross: torch.Tensor | None = None  # (exact inputs - drifted inputs)^T drifted inputs
+    error_covariance: torch.Tensor | None = None  # (X - Q)^T Q
 
 
-class _Walk:
+class _SequentialGptq:
+    """Quantizes each of a packer's pending weights when the forward passes reach it."""
+
     def __init__(self, packer: Packer, calibration: Calibration) -> None:
-        self.missed: list[str] = []
-        self._packer, self._original, self._ranks = (
-            packer,
-            packer.original,
-            packer.run_context.ranks,
-        )
-        self._last: _Moments | None = None
-        self._batches = self._ranks.share(calibration.batches)
+        self.unreached: list[str] = []  # the weights and experts that got no input but zeros
+        self._packer, self._original = packer, packer.original
+        self._ranks = packer.run_context.ranks
+        self._cached: _InputStatistics | None = None
+        self._batches = self._ranks.shard(calibration.batches)
         self._uses: dict[nn.Module, list[tuple[ParameterRef, Place]]] = {}
         for ref in packer.chosen:
             for place in ref.places:
-                self._uses.setdefault(place.module, []).append((ref, place))
+                if not isinstance(place.module, nn.Embedding):
+                    self._uses.setdefault(place.module, []).append((ref, place))
 
     def _pending(self, module: nn.Module) -> list[tuple[ParameterRef, Place]]:
-        uses = () if isinstance(module, nn.Embedding) else self._uses.get(module, ())
+        """Returns the weights that `module` multiplies by and that are not quantized yet."""
+        uses = self._uses.get(module, ())
         return [(ref, place) for ref, place in uses if ref.name not in self._packer.done]
 
     def steps(self) -> Generator[ParameterRef]:
-        """Yields each slot as it is done."""
-        model, stops = self._original.model, {m for m in self._uses if self._pending(m)}
-        passes = [partial(run, model, batch) for batch in self._batches for _ in range(2)]
-        lockstep = Lockstep(self._original, passes, stops, self._ranks)
-
-        def quantized(ref: ParameterRef, *_: object) -> torch.Tensor | None:
-            weight = self._packer.done.get(ref.name) if lockstep.current % 2 else None
-            if weight is None or arithmetic_of(weight).accumulate is None:
-                return weight
-            return as_weight(weight, weight.dtype, PLAIN)  # emulated sums would take hours
-
-        if not stops:
+        """Quantizes one weight for each iteration, and yields it."""
+        model, remaining = self._original.model, {m for m in self._uses if self._pending(m)}
+        if not remaining:
             return
+        passes = [partial(run, model, batch) for batch in self._batches for _ in range(2)]
+        runner = LayerwiseRunner(self._original, passes, remaining, self._ranks)
+
+        def weight_for_pass(ref: ParameterRef, *_: object) -> torch.Tensor | None:
+            weight = self._packer.done.get(ref.name)
+            if weight is None or not _is_quantized_pass(runner.current_pass):
+                return None
+            if arithmetic_of(weight).accumulate is None:
+                return weight
+            return as_weight(weight, weight.dtype, PLAIN)  # Emulated sums would take hours.
+
         with ExitStack() as stack:
             stack.enter_context(one_expert_at_a_time(model))
-            stack.enter_context(standing_in(self._packer.chosen, quantized))
-            for module, calls in stack.enter_context(lockstep.started()):
-                if not self._pending(module):
-                    self._last = None
-                for ref, place in self._pending(module):
+            stack.enter_context(standing_in(self._packer.chosen, weight_for_pass))
+            for module, calls in stack.enter_context(runner.started()):
+                pending = self._pending(module)
+                if not pending:  # A new block begins, so free the inputs of the last one.
+                    self._cached = None
+                for ref, place in pending:
                     with ref.naming():
-                        self._quantize(_Inputs(ref, place, calls))
-                    stops -= {p.module for p in ref.places if not self._pending(p.module)}
+                        self._quantize(_LayerInputs(ref, place, calls))
+                    remaining -= {p.module for p in ref.places if not self._pending(p.module)}
                     yield ref
-                if not stops:
+                if not remaining:
                     return
 
-    def _quantize(self, inputs: _Inputs) -> None:
+    def _quantize(self, inputs: _LayerInputs) -> None:
         ref, format = inputs.ref, self._packer.formats[inputs.ref.name]
         matrix = ref.as_matrix(self._original.weight(ref))
         weight = matrix.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         if ref.parts > 1 or ref.kind == "experts":
-            importance, hessian_factors = self._by_part(inputs, weight)
+            importance, factors = self._statistics_by_part(inputs, weight)
         else:
-            moments = self._moments(inputs, weight)
-            hessian_factor = moments.hessian_factor
-            importance, hessian_factors = (
-                hessian_factor.pivots if hessian_factor else None,
-                [hessian_factor],
-            )
-            # Lookups in a tied embedding have been made already, from the weights as they are.
-            if hessian_factor and ref.role == "weights":
-                moved = hessian_factor.solve(self._pull(moments, inputs, weight))
-                moved = moved.mul_(_CORRECTION).add_(weight)
-                if stored_format(moved, format) == stored_format(weight, format):
-                    weight = moved  # unless a scale would then need more bytes than were planned
-        outer = self._packer.outer_scale(ref)
-        packed = quantize_with_feedback(
-            weight, format, importance, hessian_factors, ref.parts, outer
-        )
-        self._packer.add(ref, self._ranks.first_of(packed))
+            statistics = self._statistics(inputs, weight)
+            factor = statistics.hessian_factor
+            importance, factors = factor.pivots if factor else None, [factor]
+            # A tied embedding is not corrected, since its lookups have used the weights already.
+            if factor and ref.role == "weights":
+                correction = factor.solve(self._output_covariance(statistics, inputs, weight))
+                corrected = correction.mul_(_CORRECTION_FRACTION).add_(weight)
+                # If the correction widened the scales, the weight would exceed its planned size.
+                if stored_format(corrected, format) == stored_format(weight, format):
+                    weight = corrected
+        outer_scale = self._packer.outer_scale(ref)
+        packed = quantize_with_feedback(weight, format, importance, factors, ref.parts, outer_scale)
+        # Ranks may round differently, and all must go on with the same model.
+        self._packer.add(ref, self._ranks.broadcast(packed))
 
-    def _by_part(
-        self, inputs: _Inputs, weight: torch.Tensor
+    def _statistics_by_part(
+        self, inputs: _LayerInputs, weight: torch.Tensor
     ) -> tuple[torch.Tensor | None, Iterable[HessianFactor | None]]:
-        drifted, ref = [*inputs.drifted()], inputs.ref
+        """Returns the columns' importance, and a Hessian factor for each expert or each group.
+
+        The factors are computed as they are iterated over, so that they need not all be in memory.
+        """
+        batches, ref = [*inputs.quantized()], inputs.ref
         importance = weight.new_zeros(weight.shape[-1], dtype=widest_float(weight.device))
-        for x in (x for parts in drifted for x in parts):
-            importance += x.square().sum(0)
-        require_finite(self._ranks.add(importance), "it")
+        for q in (q for parts in batches for q in parts):
+            importance += q.square().sum(0)
+        require_finite(self._ranks.all_reduce(importance), "it")
         return importance, (
-            self._hessian_factor((each[part] for each in drifted), weight, f"{ref.name}[{part}]")
+            self._hessian_factor((parts[part] for parts in batches), weight, f"{ref.name}[{part}]")
             for part in range(ref.parts)
         )
 
     def _hessian_factor(
         self, rows: Iterator[torch.Tensor], weight: torch.Tensor, name: str
     ) -> HessianFactor | None:
-        sums, count = hessian(rows, weight, self._ranks)
-        require_finite(sums.diagonal(), "it")
-        hessian_factor = HessianFactor.of(sums, count)
-        if hessian_factor is None:
-            self.missed.append(name)
-        return hessian_factor
+        hessian, samples = accumulate_hessian(rows, weight, self._ranks)
+        require_finite(hessian.diagonal(), "it")  # `ParameterRef.naming` adds the weight's name.
+        factor = HessianFactor.of(hessian, samples)
+        if factor is None:
+            self.unreached.append(name)
+        return factor
 
-    def _moments(self, inputs: _Inputs, weight: torch.Tensor) -> _Moments:
-        identity, ref = (inputs.identity(), weight.shape[-1]), inputs.ref
-        is_same = self._last and self._last.hessian_factor and self._last.identity == identity
-        if all(self._ranks.gather(bool(is_same) and identity[0] is not None)) and self._last:
-            return self._last
-        self._last = None  # first, since it may be large
-        hessian_factor = self._hessian_factor((x for (x,) in inputs.drifted()), weight, ref.name)
-        moments = _Moments(identity, [*inputs.calls.values()], hessian_factor)
-        self._last = None if _is_wide(weight) else moments
-        return moments
+    def _statistics(self, inputs: _LayerInputs, weight: torch.Tensor) -> _InputStatistics:
+        """Returns the statistics of `inputs`, reusing the last layer's if its inputs were these."""
+        tensors_key = inputs.cache_key()
+        key = tensors_key, weight.shape[-1]
+        is_hit = tensors_key is not None and self._cached is not None and self._cached.key == key
+        # All ranks must agree, because computing the statistics takes collectives.
+        if all(self._ranks.all_gather(is_hit)) and self._cached:
+            return self._cached
+        self._cached = None  # The old statistics may be large, so free them first.
+        factor = self._hessian_factor((q for (q,) in inputs.quantized()), weight, inputs.ref.name)
+        statistics = _InputStatistics(key, [*inputs.calls.values()], factor)
+        if factor and not _is_wide(weight):
+            self._cached = statistics
+        return statistics
 
-    def _pull(self, moments: _Moments, inputs: _Inputs, weight: torch.Tensor) -> torch.Tensor:
-        """(What the original gives, less what these weights give)^T drifted inputs."""
-        if moments.cross is None:
-            is_wide, (outputs, cols) = _is_wide(weight), weight.shape
-            total = weight.new_zeros(
-                outputs if is_wide else cols, cols, dtype=widest_float(weight.device)
-            )
-            for exact, drifted in inputs.pairs():
-                drift = exact - drifted
-                total += (drift @ weight.T if is_wide else drift).T @ drifted
-            summed = self._ranks.add(total).float()
-            if is_wide:
-                return summed
-            moments.cross = summed
-        return weight @ moments.cross
+    def _output_covariance(
+        self, statistics: _InputStatistics, inputs: _LayerInputs, weight: torch.Tensor
+    ) -> torch.Tensor:
+        """Returns W (X - Q)^T Q, the covariance of the layer's output error with its inputs."""
+        if _is_wide(weight):
+            errors = (((x - q) @ weight.T, q) for x, q in inputs.pairs())
+            return self._sum_products(errors, len(weight), weight)
+        if statistics.error_covariance is None:
+            errors = ((x - q, q) for x, q in inputs.pairs())
+            statistics.error_covariance = self._sum_products(errors, weight.shape[1], weight)
+        return weight @ statistics.error_covariance
+
+    def _sum_products(
+        self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], rows: int, weight: torch.Tensor
+    ) -> torch.Tensor:
+        """Returns the sum of a^T b over all ranks' pairs, with `rows` rows as wide as `weight`."""
+        total = weight.new_zeros(rows, weight.shape[1], dtype=widest_float(weight.device))
+        for a, b in pairs:
+            total += a.T @ b
+        return self._ranks.all_reduce(total).float()
 
 
 def _is_wide(weight: torch.Tensor) -> bool:
-    """Then sums over its outputs are quicker, and its inputs are too large to keep."""
+    """Returns whether a layer has over twice as many inputs as outputs, as a down_proj has.
+
+    Such a layer's statistics are too large to cache. It also multiplies by W before summing, which
+    takes 2 * outputs * inputs operations for a sample, where (X - Q)^T Q takes inputs * inputs.
+    """
     return weight.shape[1] > 2 * weight.shape[0]
-
-
-def pack_with_feedback(packer: Packer, calibration: Calibration) -> None:
-    for ref in packer.pending():
-        if not (ref.is_multiplied and has_feedback(packer.formats[ref.name])):
-            packer.pack(ref, "search")
-    walk = _Walk(packer, calibration)
-    with closing(walk.steps()) as steps:
-        for _ in packer.run_context.track(packer.pending(), "Quantizing"):
-            next(steps, None)
-    for ref in packer.pending():
-        walk.missed.append(ref.name)
-        packer.pack(ref, "search")
-    warn_of_missed(walk.missed, "they are quantized by search, without error feedback")

@@ -1,4 +1,4 @@
-"""Choosing each tensor's format, for a size or for a loss."""
+"""Mixed precision: choosing each tensor's format, to meet a limit on size or on KL."""
 
 import json
 import math
@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 import torch
 
-from fewbits.algorithms.allocation import Choice, Option, ParetoFrontier, together
+from fewbits.algorithms.allocation import Allocation, Option, ParetoFrontier, joint_options
 from fewbits.algorithms.methods import quantize, stored_format
 from fewbits.checkpoints.native import narrowest
 from fewbits.errors import InputError
@@ -27,26 +27,36 @@ from fewbits.quantization.statistics import Calibration
 from fewbits.tensors.core.serialization import part_layout
 
 _T = TypeVar("_T")
+# The backward pass is the costly step, so it takes only this many of the calibration tokens.
 _SENSITIVITY_TOKENS = 4096
-_UNWEIGHED_ROWS = 64
-_TRIALS = 4
-_CLOSE_ENOUGH = 0.85  # of the allowed KL
+# Without calibration, a weight's error in each format is estimated from this many of its rows.
+_UNCALIBRATED_ROWS = 64
+# A trial for a KL limit quantizes and evaluates the whole model, so the search for one stops after
+# about this many trials, or as soon as the KL is between this fraction of the limit and the limit.
+_MAX_TRIALS = 4
+_CLOSE_ENOUGH = 0.85
+# Upper bounds on the bytes of a safetensors header apart from its tensors, and on the metadata of a
+# packed tensor apart from its name and format. A budget is a promise, so sizes must err upward.
+_HEADER_BYTES = 200
+_METADATA_BYTES = 230
 
 
 class FormatLimits(Protocol):
-    """What the kind of file that is to be written allows a budget to choose."""
+    """The formats that the output file can store, among which a budget chooses."""
 
     candidates: tuple[str, ...]
 
-    def holds(self, format: Format, cols: int) -> bool: ...
+    def holds(self, format: Format, cols: int) -> bool:
+        """Returns whether the file can store a matrix of `cols` columns in `format`."""
 
-    def family(self, ref: ParameterRef) -> str: ...
+    def family(self, ref: ParameterRef) -> str:
+        """Returns a name that is the same for all weights that must share a format."""
 
 
 def free_weights(
     parameter_refs: list[ParameterRef], recipe: Recipe, keeps_embeddings: bool
 ) -> list[ParameterRef]:
-    """Those whose formats a budget chooses."""
+    """Returns the weights whose formats the recipe leaves for a budget to choose."""
     roles = ["weights"] if keeps_embeddings else ["weights", "embeddings"]
     return [
         ref
@@ -56,9 +66,11 @@ def free_weights(
 
 
 class BudgetPlanner:
-    """Making one checks that the budget can be met.
+    """Chooses the formats that meet a budget. Call `weigh`, and then `settle`.
 
-    The recipe's overrides stay as they are, and so do its embeddings if `keeps_embeddings`.
+    The constructor raises if even the smallest formats exceed a size budget. The recipe's overrides
+    stay as they are, and so do its embeddings if `keeps_embeddings`. `extra_bytes` is the most that
+    the target's files take beyond those of fewbits' own format.
     """
 
     def __init__(
@@ -77,7 +89,7 @@ class BudgetPlanner:
             raise InputError(
                 "the recipe sets every tensor's format, which leaves nothing to choose"
             )
-        self._bytes: dict[str, dict[Format, int]] = {}
+        self._bytes: dict[str, dict[Format, int]] = {}  # each free weight's size in each format
         self._fixed = self._measure_sizes() + extra_bytes
         least = self._fixed + sum(min(sizes.values()) for sizes in self._bytes.values())
         count = sum(ref.parameter.numel() for ref in original.parameter_refs)
@@ -90,43 +102,46 @@ class BudgetPlanner:
             )
 
     def _measure_sizes(self) -> int:
-        """Fills in each free weight's bytes, and returns those of all else in the files."""
+        """Fills in `_bytes`, and returns the bytes of everything else in the files."""
         original, recipe = self._original, self._recipe
-        formats, free = (
-            packed_formats(original.parameter_refs, recipe, original.device),
-            {ref.name for ref in self._free},
-        )
-        usual = TORCH_DTYPES[activations_of(recipe, original.device)]
-        kept = float32_names(original.model, usual)
+        formats = packed_formats(original.parameter_refs, recipe, original.device)
+        free = set(self._free)
+        activations = TORCH_DTYPES[activations_of(recipe, original.device)]
+        in_float32 = float32_names(original.model, activations)
 
-        def plain(name: str, values: torch.Tensor) -> int:
-            dtype = torch.float32 if name in kept else usual
+        def plain_bytes(name: str, values: torch.Tensor) -> int:
+            dtype = torch.float32 if name in in_float32 else activations
             stored = narrowest(values.to(dtype)) if values.is_floating_point() else values
             return stored.nbytes + _entry_bytes(name, stored.shape)
 
-        total = 200  # the header's own
+        total = _HEADER_BYTES
         for ref in original.parameter_refs:
-            values, name = original.weight(ref), max((p.name for p in ref.places), key=len)
-            if ref.name in free:
+            values = original.weight(ref)
+            name = max((place.name for place in ref.places), key=len)  # Any of them may be saved.
+            if ref in free:
                 matrix = ref.as_matrix(values)
-                held = (
-                    f
-                    for f in map(as_format, self._target.candidates)
-                    if self._target.holds(f, matrix.shape[-1])
-                )
-                fits = (f for f in held if f.is_scaled or matrix.abs().max() <= f.dtype.max)
-                self._bytes[ref.name] = {f: _packed_bytes(name, matrix, f) for f in fits}
+                usable = self._usable_formats(matrix)
+                self._bytes[ref.name] = {f: _packed_bytes(name, matrix, f) for f in usable}
             elif ref.name in formats:
                 total += _packed_bytes(name, ref.as_matrix(values), formats[ref.name])
             else:
-                total += plain(name, values)
-        names = {place.name for ref in original.parameter_refs for place in ref.places}
+                total += plain_bytes(name, values)
+        parameters = {place.name for ref in original.parameter_refs for place in ref.places}
         state = original.model.state_dict().items()
-        return total + sum(plain(name, values) for name, values in state if name not in names)
+        return total + sum(plain_bytes(name, x) for name, x in state if name not in parameters)
+
+    def _usable_formats(self, matrix: torch.Tensor) -> list[Format]:
+        """Returns the candidates that the file can store `matrix` in, without overflow."""
+        candidates, largest = map(as_format, self._target.candidates), matrix.abs().max()
+        storable = (f for f in candidates if self._target.holds(f, matrix.shape[-1]))
+        return [f for f in storable if f.is_scaled or largest <= f.dtype.max]
 
     def weigh(self, calibration: Calibration | None, method: str, run_context: RunContext) -> None:
-        """Without calibration, the loss is the weights' own squared error."""
-        original, samples = self._original, None
+        """Predicts each free weight's loss in each format, and builds the frontier from those.
+
+        Without calibration, the loss is the weights' own squared error.
+        """
+        original, ranks, samples = self._original, run_context.ranks, None
         if calibration:
             samples = measure_sensitivity(
                 original,
@@ -136,84 +151,100 @@ class BudgetPlanner:
                 calibration.run_context,
             )
         options = {}
-        for ref in run_context.track(run_context.ranks.share(self._free), "Choosing"):
+        for ref in run_context.track(ranks.shard(self._free), "Choosing"):
             matrix = ref.as_matrix(original.weight(ref)).flatten(0, -2)
-            sample = _even_sample(matrix) if samples is None else samples.get(ref.name)
+            sample = _uniform_sample(matrix) if samples is None else samples.get(ref.name)
             sizes = self._bytes[ref.name]
-            if sample is None:  # calibration did not reach it, but other inputs may
-                usual = as_format("int8:g32" if ref.role == "embeddings" else "iq4:g32")
-                is_short = {f: _bits(f) < _bits(usual) for f in sizes}
-                losses = {f: 1e-3 * is_short[f] + 1e-9 / sizes[f] ** 2 for f in sizes}
+            if sample is None:
+                losses = {f: _unreached_loss(ref, f, size) for f, size in sizes.items()}
             else:
-                losses = {format: _loss(matrix, sample, format, method) for format in sizes}
+                losses = {f: _predicted_loss(matrix, sample, f, method) for f in sizes}
             options[ref.name] = [Option(f, sizes[f], losses[f]) for f in sizes]
-        every = {
-            name: each for part in run_context.ranks.gather(options) for name, each in part.items()
-        }
+        options = {name: each for part in ranks.all_gather(options) for name, each in part.items()}
         families: dict[str, list[list[Option]]] = {}
         for ref in self._free:
-            families.setdefault(self._target.family(ref), []).append(every[ref.name])
-        self._frontier = ParetoFrontier(
-            {name: together(members) for name, members in families.items()}
-        )
+            families.setdefault(self._target.family(ref), []).append(options[ref.name])
+        joint = {name: joint_options(members) for name, members in families.items()}
+        self._frontier = ParetoFrontier(joint)
 
     def settle(self, attempt: Callable[[Recipe], _T], kl_of: Callable[[_T], float]) -> _T:
-        """The result of the attempt that meets the budget."""
+        """Returns the result of `attempt` for a recipe that meets the budget.
+
+        `attempt` quantizes the model by a recipe. It is called once for a size, and several times
+        for a KL limit, with `kl_of` giving the measured KL of each result.
+        """
         if self._limit is not None:
-            return attempt(self._as_recipe(self._frontier.within(self._limit - self._fixed)))
+            return attempt(self._as_recipe(self._frontier.best_within(self._limit - self._fixed)))
         assert self._budget.max_kl is not None
-        return self._within_loss(self._budget.max_kl, attempt, kl_of)
+        return self._search_for_kl(self._budget.max_kl, attempt, kl_of)
 
-    def _within_loss(
-        self, allowed: float, attempt: Callable[[Recipe], _T], kl_of: Callable[[_T], float]
+    def _search_for_kl(
+        self, max_kl: float, attempt: Callable[[Recipe], _T], kl_of: Callable[[_T], float]
     ) -> _T:
-        """Predicted losses pick a rung, and each measurement corrects the next prediction."""
-        losses = self._frontier.losses
-        top = len(losses) - 1
-        failed, passed, ratio, trials = -1, top + 1, 1.0, 0
-        while True:
-            aim = allowed * (1 + _CLOSE_ENOUGH) / 2 / ratio
-            rung = next((i for i, loss in enumerate(losses) if loss <= aim), top)
-            rung = top if trials > _TRIALS else min(max(rung, failed + 1), passed - 1)
-            result = attempt(self._as_recipe(self._frontier.rung(rung)))
-            kl, trials = kl_of(result), trials + 1
-            failed, passed = (failed, rung) if kl <= allowed else (rung, passed)
-            if failed == top:
-                raise InputError(
-                    f"no choice of formats reaches a KL of {allowed:g}: the least is {kl:.2g}"
-                )
-            is_done = (
-                trials >= _TRIALS or passed - failed == 1 or _CLOSE_ENOUGH <= kl / allowed <= 1
-            )
-            if passed <= top and is_done:
-                if rung == passed:
-                    return result
-                del result
-                return attempt(self._as_recipe(self._frontier.rung(passed)))
-            del result
-            ratio = max(kl, 1e-12) / max(losses[rung], 1e-12)
+        """Searches the frontier for a small model whose measured KL is within `max_kl`.
 
-    def _as_recipe(self, choice: Choice) -> Recipe:
+        Each trial takes the point whose predicted loss is in the middle of the accepted range,
+        after scaling the predictions by the last ratio of measured to predicted loss. It stays
+        between the largest point that failed and the smallest that passed.
+        """
+        predicted, allocation_at = self._frontier.losses, self._frontier.allocation_at
+        last = len(predicted) - 1
+        failed, passed = -1, last + 1
+        ratio, trials = 1.0, 0
+        while True:
+            aim = max_kl * (1 + _CLOSE_ENOUGH) / 2 / ratio
+            point = next((i for i, loss in enumerate(predicted) if loss <= aim), last)
+            # If every trial has failed, the largest model shows whether the limit can be met.
+            point = last if trials > _MAX_TRIALS else min(max(point, failed + 1), passed - 1)
+            result = attempt(self._as_recipe(allocation_at(point)))
+            kl, trials = kl_of(result), trials + 1
+            failed, passed = (failed, point) if kl <= max_kl else (point, passed)
+            if failed == last:
+                raise InputError(
+                    f"no choice of formats reaches a KL of {max_kl:g}: the least is {kl:.2g}"
+                )
+            is_close = _CLOSE_ENOUGH <= kl / max_kl <= 1
+            is_done = passed <= last and (is_close or passed - failed == 1 or trials >= _MAX_TRIALS)
+            if is_done and point == passed:
+                return result
+            del result  # It holds a whole model, so free it before the next attempt.
+            if is_done:
+                return attempt(self._as_recipe(allocation_at(passed)))
+            ratio = max(kl, 1e-12) / max(predicted[point], 1e-12)
+
+    def _as_recipe(self, allocation: Allocation) -> Recipe:
         formats = [
-            (ref.names[0], str(ref.role), choice[self._target.family(ref)].format)
+            (ref.names[0], str(ref.role), allocation[self._target.family(ref)].format)
             for ref in self._free
         ]
         return summarize(self._recipe, [*formats])
 
 
-def _bits(format: Format) -> float:
-    """For each weight, of a format that has a 16-bit scale for each group, or none."""
+def _unreached_loss(ref: ParameterRef, format: Format, size: int) -> float:
+    """Returns a nominal loss for a weight that calibration did not reach, but other inputs may.
+
+    A penalty keeps it at the bits of the usual format for its role, unless the budget is tight. A
+    far smaller term, which falls with size, lets it take any bytes that no other weight can use.
+    """
+    usual = as_format("int8:g32" if ref.role == "embeddings" else "iq4:g32")
+    penalty = 1e-3 if _bits_per_weight(format) < _bits_per_weight(usual) else 0.0
+    return penalty + 1e-9 / size**2
+
+
+def _bits_per_weight(format: Format) -> float:
+    """Assumes a 16-bit scale for each group, or no scales, as in every candidate format."""
     return format.dtype.bits + 16 / (format.block[1] or math.inf)
 
 
-def _even_sample(matrix: torch.Tensor) -> Sample:
-    rows = torch.linspace(0, len(matrix) - 1, min(len(matrix), _UNWEIGHED_ROWS)).long()
-    share = (len(matrix) / len(rows)) ** 0.5
-    return Sample(rows, torch.full((len(rows), matrix.shape[1]), share))
+def _uniform_sample(matrix: torch.Tensor) -> Sample:
+    """Returns evenly spaced rows, with gradients that make the loss the matrix's squared error."""
+    rows = torch.linspace(0, len(matrix) - 1, min(len(matrix), _UNCALIBRATED_ROWS)).long()
+    weight = (len(matrix) / len(rows)) ** 0.5
+    return Sample(rows, torch.full((len(rows), matrix.shape[1]), weight))
 
 
-def _loss(matrix: torch.Tensor, sample: Sample, format: Format, method: str) -> float:
-    """Rounding errors are taken to be independent of one another."""
+def _predicted_loss(matrix: torch.Tensor, sample: Sample, format: Format, method: str) -> float:
+    """Quantizes the sampled rows and returns their loss, taking rounding errors as independent."""
     values = matrix[sample.rows.to(matrix.device)].float()
     costs = sample.gradient.to(values).square()
     if method == "nearest":
@@ -224,16 +255,17 @@ def _loss(matrix: torch.Tensor, sample: Sample, format: Format, method: str) -> 
 
 
 def _entry_bytes(name: str, shape: tuple[int, ...]) -> int:
-    """At most what a tensor takes in a safetensors header."""
+    """Returns an upper bound on the bytes of a tensor's entry in a safetensors header."""
     entry = {"dtype": "BF16", "shape": list(shape), "data_offsets": [10**11, 10**11]}
     return len(json.dumps({name: entry}, separators=(",", ":")))
 
 
 def _packed_bytes(name: str, matrix: torch.Tensor, format: Format) -> int:
+    """Returns an upper bound on the bytes that `matrix` adds to the file when it is quantized."""
     format = stored_format(matrix, format)
     parts = part_layout(Blocks(format, tuple(matrix.shape)))
-    described = len(name) + len(str(format)) + 230  # the entry in the metadata, at most
-    return described + sum(
+    metadata = len(name) + len(str(format)) + _METADATA_BYTES
+    return metadata + sum(
         math.prod(shape) * dtype.itemsize + _entry_bytes(f"{name}.{part}", shape)
         for part, (shape, dtype) in parts.items()
     )

@@ -1,10 +1,10 @@
-"""The packed weights of a model, as they are made."""
+"""Deciding which weights a recipe packs, and collecting them as they are quantized."""
 
 import torch
 
-from fewbits.algorithms.feedback import has_feedback
+from fewbits.algorithms.feedback import uses_feedback
 from fewbits.algorithms.methods import quantize_under, shared_outer_scale
-from fewbits.checkpoints.foreign import vllm
+from fewbits.checkpoints.foreign.vllm import NVFP4, fused_family
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.modules.parameters import ParameterRef
@@ -17,7 +17,14 @@ from fewbits.tensors.core.weights import as_weight
 
 
 class Packer:
-    """Records each block in the worker's journal once it is whole, and starts from those there."""
+    """Quantizes a model's weights and collects the results, without changing the model.
+
+    Each block is saved to the journal as soon as all of its weights are done, and a new packer
+    starts from the blocks that are there.
+
+    With `shares_outer_scales`, NVFP4 layers that vLLM fuses into one, such as q_proj, k_proj and
+    v_proj, get the same outer scale, so that the model can be exported without requantizing.
+    """
 
     def __init__(
         self,
@@ -29,53 +36,56 @@ class Packer:
         self.original, self.recipe, self.run_context = original, recipe, run_context
         self.formats = packed_formats(original.parameter_refs, recipe, original.device)
         self.chosen = [ref for ref in original.parameter_refs if ref.name in self.formats]
-        self._sharing = [
-            ref
-            for ref in self.chosen
-            if shares_outer_scales and ref.kind == "matrix" and self.formats[ref.name] == vllm.NVFP4
-        ]
         self.done: dict[str, Tensor] = {}
-        self._steps: dict[str, list[ParameterRef]] = {}
+        self._steps: dict[str, list[ParameterRef]] = {}  # the weights of each journal step
+        self._fused: dict[str, list[ParameterRef]] = {}  # the weights that share an outer scale
+        self._outer_scales: dict[str, torch.Tensor | None] = {}
         for ref in self.chosen:
             self._steps.setdefault(self._step_of(ref), []).append(ref)
+            if shares_outer_scales and ref.kind == "matrix" and self.formats[ref.name] == NVFP4:
+                self._fused.setdefault(fused_family(ref.names[0]), []).append(ref)
         for step, members in self._steps.items():
-            if recalled := run_context.recall(step):
+            if saved := run_context.load_step(step):
                 for ref in members:
-                    self._keep(ref, recalled.pop(ref.name).to(original.device))
+                    self._store(ref, saved.pop(ref.name).to(original.device))
 
     def _step_of(self, ref: ParameterRef) -> str:
-        block = self.original.block_of(ref)
-        return (
-            f"weight-{self.original.parameter_refs.index(ref)}"
-            if block is None
-            else f"block-{block}"
-        )
+        """Returns the name of the journal step: the weight's block, or itself if it is in none."""
+        if (block := self.original.block_of(ref)) is not None:
+            return f"block-{block}"
+        return f"weight-{self.original.parameter_refs.index(ref)}"
 
     def pending(self) -> list[ParameterRef]:
+        """Returns the weights that are still to be quantized."""
         return [ref for ref in self.chosen if ref.name not in self.done]
 
     def pack(self, ref: ParameterRef, method: str, importance: torch.Tensor | None = None) -> None:
+        """Quantizes one weight by "nearest" or "search", and adds the result."""
         matrix = ref.as_matrix(self.original.weight(ref))
         with ref.naming():
             format, outer_scale = self.formats[ref.name], self.outer_scale(ref)
             self.add(ref, quantize_under(outer_scale, matrix, format, method, importance))
 
     def outer_scale(self, ref: ParameterRef) -> torch.Tensor | None:
-        """NVFP4 layers that a runtime fuses share one, so that any such model can be exported."""
-        name = vllm.fused_family(ref.names[0])
-        family = [each for each in self._sharing if vllm.fused_family(each.names[0]) == name]
-        if len(family) < 2 or ref not in family:
+        """Returns the outer scale that the weight shares with others, or None if it shares none."""
+        name = fused_family(ref.names[0])
+        members = self._fused.get(name, [])
+        if len(members) < 2 or ref not in members:
             return None
-        matrices = (each.as_matrix(self.original.weight(each)) for each in family)
-        return shared_outer_scale(matrices, vllm.NVFP4)
+        if name not in self._outer_scales:
+            matrices = (each.as_matrix(self.original.weight(each)) for each in members)
+            self._outer_scales[name] = shared_outer_scale(matrices, NVFP4)
+        return self._outer_scales[name]
 
     def add(self, ref: ParameterRef, matrix: torch.Tensor) -> None:
-        self._keep(ref, ref.from_matrix(matrix))
+        """Adds a quantized weight, given as a matrix, and saves its step if that completes it."""
+        self._store(ref, ref.from_matrix(matrix))
         step = self._step_of(ref)
-        if all(member.name in self.done for member in self._steps[step]):
-            self.run_context.record(step, {s.name: self.done[s.name] for s in self._steps[step]})
+        names = [member.name for member in self._steps[step]]
+        if all(name in self.done for name in names):
+            self.run_context.save_step(step, {name: self.done[name] for name in names})
 
-    def _keep(self, ref: ParameterRef, weight: torch.Tensor) -> None:
+    def _store(self, ref: ParameterRef, weight: torch.Tensor) -> None:
         assert isinstance(weight, Tensor)
         arithmetic = arithmetic_for(ref, self.recipe, weight.format, self.original.device)
         self.done[ref.name] = as_weight(weight, ref.parameter.dtype, arithmetic)
@@ -84,7 +94,11 @@ class Packer:
 def packed_formats(
     parameter_refs: list[ParameterRef], recipe: Recipe, device: torch.device
 ) -> dict[str, Format]:
-    """A weight in the activations' dtype stays plain, unless it multiplies in another way."""
+    """Returns the format of each weight that the recipe packs, by name.
+
+    A weight whose format is the activations' dtype stays a plain tensor, unless the recipe also
+    sets how it is multiplied.
+    """
     wide = as_format(activations_of(recipe, device))
     plain = wide if settle_arithmetic(recipe, wide, device) is PLAIN else None
     formats = {ref.name: ref.format_in(recipe) for ref in parameter_refs}
@@ -92,11 +106,9 @@ def packed_formats(
 
 
 def needs_calibration(original: FloatModel, recipe: Recipe, method: str) -> bool:
-    """Whether sample inputs would change any code."""
-    formats = packed_formats(original.parameter_refs, recipe, original.device)
-    used = [
-        formats[s.name] for s in original.parameter_refs if s.name in formats and s.is_multiplied
-    ]
-    return any(has_feedback(f) if method == "gptq" else f.is_scaled for f in used) and (
-        method != "nearest"
-    )
+    """Returns whether calibration data would change any code."""
+    if method == "nearest":
+        return False
+    refs = [ref for ref in original.parameter_refs if ref.is_multiplied]
+    formats = packed_formats(refs, recipe, original.device).values()
+    return any(uses_feedback(each) if method == "gptq" else each.is_scaled for each in formats)

@@ -1,6 +1,8 @@
 """Calibration text that a language model writes itself, so that no data set is needed."""
 
+from collections.abc import Iterable
 from functools import partial
+from itertools import cycle
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,7 +11,7 @@ import torch
 from fewbits.errors import InputError
 from fewbits.execution.batches import inference, is_causal, longest_context, text_config
 from fewbits.execution.float_model import FloatModel
-from fewbits.execution.run_context import RunContext, Tensors, untracked
+from fewbits.execution.run_context import RunContext, Tensors
 from fewbits.inference.chat import turn_opening
 from fewbits.inference.fused_forward import fused_body
 from fewbits.inference.generate import generate
@@ -20,75 +22,94 @@ from fewbits.numeric.formats import as_format
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.apply import apply_recipe
 
-USUAL_TOKENS = 8192
-_LENGTH, _AT_ONCE = 256, 8
+USUAL_TOKENS = 8192  # More take longer to generate, and lower the loss only a little.
+_SEQUENCE_TOKENS = 256  # Short sequences give more variety for the same number of tokens.
+_BATCH_SIZE = 8  # A decode step reads the weights once for all the sequences of a batch.
+_TOP_K = 200  # It cuts off the unlikeliest tokens, but is wide enough to keep the text varied.
 
 
 def self_calibration_batches(
     original: FloatModel, tokenizer: Any, run_context: RunContext, tokens: int = USUAL_TOKENS
 ) -> list[object]:
-    """Batches of one sequence each, the same every time. An int8 copy writes them."""
+    """Returns about `tokens` tokens sampled from the model, as batches of one sequence each.
+
+    The seeds are fixed, so the text is the same every time. An int8 copy of the model generates it,
+    which is faster than the original, and takes a quarter of its memory.
+    """
     if not is_causal(original.model):
         raise InputError(
             f"gptq needs sample inputs, and a {type(original.model).__name__} cannot write its "
             "own; pass calibration=, or method='search'"
         )
-    ids = run_context.once(
-        f"own-text-{tokens}", partial(_write, original, tokenizer, run_context, tokens)
-    )
+    sample = partial(_sample_text, original, tokenizer, run_context, tokens)
+    ids = run_context.run_step(f"self-calibration-{tokens}", sample)["ids"]
     release_free_memory()
-    return [*ids["ids"].split(1)]
+    return [*ids.split(1)]
 
 
-def _write(original: FloatModel, tokenizer: Any, run_context: RunContext, tokens: int) -> Tensors:
-    quiet = RunContext(
-        lambda items, _: run_context.track(items, "Copying") if original.is_streamed else items
-    )
-    writer = original.copy()
-    apply_recipe(writer, original, Recipe("int8:g32"), "nearest", None, quiet)
-    prepare_for_inference(writer, None)
-    writer.generation_config = type(writer.generation_config)()  # nothing ends a text early
-    if fused_body(writer):
-        set_cache_format(writer, as_format("int8:g32"))
-    length = min(_LENGTH, max(2, tokens), longest_context(writer) or _LENGTH)
+def _int8_copy(original: FloatModel, run_context: RunContext) -> Any:
+    """Returns an int8 copy of the model that is ready to generate, and never stops early."""
+
+    def track(items: list[Any], _: str) -> Iterable[Any]:
+        return run_context.track(items, "Copying") if original.is_streamed else items
+
+    model = original.copy()
+    apply_recipe(model, original, Recipe("int8:g32"), "nearest", None, RunContext(track))
+    prepare_for_inference(model, None)
+    model.generation_config = type(model.generation_config)()  # The default has no stop tokens.
+    if fused_body(model):
+        set_cache_format(model, as_format("int8:g32"))
+    return model
+
+
+def _sample_text(
+    original: FloatModel, tokenizer: Any, run_context: RunContext, tokens: int
+) -> Tensors:
+    model = _int8_copy(original, run_context)
+    length = min(_SEQUENCE_TOKENS, max(2, tokens), longest_context(model) or _SEQUENCE_TOKENS)
     count = -(-tokens // length)
-    groups = [(first, min(_AT_ONCE, count - first)) for first in range(0, count, _AT_ONCE)]
-    openings = [
-        ids for ids in _openings(writer, tokenizer) if len(ids) < length // 2 or len(ids) == 1
-    ]
+    openings = [x for x in _openings(model, tokenizer) if len(x) < length // 2 or len(x) == 1]
+    # The batches take turns among the openings. Each is seeded by the index of its first sequence,
+    # so the text does not depend on the number of ranks.
     prompts = [
-        (first, torch.tensor([openings[first // _AT_ONCE % len(openings)]] * size))
-        for first, size in run_context.ranks.share(groups)
+        (first, torch.tensor([opening] * min(_BATCH_SIZE, count - first)))
+        for first, opening in zip(range(0, count, _BATCH_SIZE), cycle(openings))
     ]
+    prompts = run_context.ranks.shard(prompts)
     steps = sum(length - prompt.shape[1] + 1 for _, prompt in prompts)
-    ticks = iter((run_context.track if steps else untracked)([*range(steps)], "Sampling"))
-    progress = SimpleNamespace(put=lambda _: next(ticks, None), end=lambda: None)
-    with inference(writer):
-        written = [
+    progress = iter(run_context.track([*range(steps)], "Sampling") if steps else ())
+    streamer = SimpleNamespace(put=lambda _: next(progress, None), end=lambda: None)
+    with inference(model):
+        batches = [
             generate(
-                writer,
+                model,
                 prompt,
                 length - prompt.shape[1],
                 do_sample=True,
-                top_k=200,
+                top_k=_TOP_K,
                 generator=torch.Generator().manual_seed(seed),
-                streamer=progress,
+                streamer=streamer,
             ).cpu()
             for seed, prompt in prompts
         ]
-    next(ticks, None)
-    return {"ids": torch.cat(run_context.ranks.join(written))}
+    next(progress, None)  # This completes the progress bar.
+    return {"ids": torch.cat(run_context.ranks.unshard(batches))}
 
 
 def _openings(model: Any, tokenizer: Any) -> list[list[int]]:
-    """The start of a document; and, for a chat model, that of a user's turn."""
+    """Returns prompts that start a document and, for a chat model, one that starts a user's turn.
+
+    Without a tokenizer, the only prompt is the first valid BOS or EOS token of the config, or 0.
+    """
     config, names = text_config(model), ("bos_token_id", "eos_token_id")
-    given = (getattr(each, name, None) for name in names for each in (config, model.config))
-    marks = (mark for each in given for mark in (each if isinstance(each, list) else [each]))
-    start = next((m for m in marks if isinstance(m, int) and 0 <= m < config.vocab_size), 0)
+    settings = (getattr(each, name, None) for name in names for each in (config, model.config))
+    ids = (i for each in settings for i in (each if isinstance(each, list) else [each]))
+    start = next((i for i in ids if isinstance(i, int) and 0 <= i < config.vocab_size), 0)
     if tokenizer is None:
         return [[start]]
     openings = [tokenizer("\n")["input_ids"][:2] or [start]]
     if tokenizer.chat_template:
         openings.append(tokenizer.encode(turn_opening(tokenizer), add_special_tokens=False))
-    return [*filter(None, openings), *([[start]] if len(openings[0]) > 1 else [])]
+    if len(openings[0]) > 1:  # The shortest sequences have room for a prompt of one token only.
+        openings.append([start])
+    return [opening for opening in openings if opening]
