@@ -3,6 +3,7 @@
 This is the multiple-choice knapsack problem, solved greedily over each tensor's convex hull.
 """
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -58,19 +59,16 @@ class ParetoFrontier:
 
     def best_within(self, limit: int) -> Allocation:
         """Returns a low-loss allocation of at most `limit` bytes, which the smallest must fit."""
-        point = self._last_point_within(limit)
+        point = bisect_right(self.sizes, limit) - 1
         candidates = [self._spend_spare_bytes(self.allocation_at(point), limit)]
         if point < len(self._upgrades):
             # The upgrade that did not fit may be a large tensor's, so try making room for it.
             name, _, option = self._upgrades[point]
             forced = ParetoFrontier({**self._options, name: [option]})
             if forced.sizes[0] <= limit:
-                allocation = forced.allocation_at(forced._last_point_within(limit))
+                allocation = forced.allocation_at(bisect_right(forced.sizes, limit) - 1)
                 candidates.append(self._spend_spare_bytes(allocation, limit))
         return min(candidates, key=lambda each: sum(option.loss for option in each.values()))
-
-    def _last_point_within(self, limit: int) -> int:
-        return max(point for point, size in enumerate(self.sizes) if size <= limit)
 
     def _spend_spare_bytes(self, allocation: Allocation, limit: int) -> Allocation:
         """Applies the best upgrade that still fits, on the hull or off it, until none does."""

@@ -24,6 +24,7 @@ from fewbits.execution.distributed import Ranks
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, Track, digest, untracked
 from fewbits.modules.parameters import parameter_refs
+from fewbits.tensors.core.inputs import as_plain
 from fewbits.tensors.core.tensor import Tensor
 
 # Outputs wider than this are scored a few positions at a time, to keep the softmax in the cache.
@@ -143,9 +144,9 @@ def weight_errors(model: nn.Module, original: FloatModel) -> dict[str, tuple[flo
             if weight.shape != exact.shape:
                 raise InputError(f"{ref.name} has another shape in the reference")
             pieces = zip(*(torch.split(w, _ROWS_AT_ONCE) for w in (weight, exact)), strict=True)
-            differences = (_as_float(a) - _as_float(b).to(a.device) for a, b in pieces)
-            error = sum(float(difference.square().sum()) for difference in differences)
-            errors[ref.name] = error, float(_as_float(exact).norm()) ** 2
+            deltas = (as_plain(a).float() - as_plain(b).float().to(a.device) for a, b in pieces)
+            error = sum(float(delta.square().sum()) for delta in deltas)
+            errors[ref.name] = error, float(as_plain(exact).float().norm()) ** 2
     if weights:
         raise InputError(f"the reference has no {next(iter(weights))}; is it the same model?")
     return errors
@@ -156,10 +157,6 @@ def weight_report(model: nn.Module, original: FloatModel) -> Report:
     pairs = weight_errors(model, original).values()
     error, norm = sum(error for error, _ in pairs), sum(norm for _, norm in pairs)
     return Report(weight_error=_relative_error(error, norm))
-
-
-def _as_float(values: torch.Tensor) -> torch.Tensor:
-    return (values.dequantize() if isinstance(values, Tensor) else values).float()
 
 
 def _relative_error(squared_error: Any, squared_norm: Any) -> float:

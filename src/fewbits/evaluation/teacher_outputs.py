@@ -62,7 +62,8 @@ class Reference:
             run_passes(self.original, [partial(forward, i) for i in range(len(chunk))])
         if self._folder and all(needs_head for _, needs_head in outputs):
             self._cached_types[index] = [type(output) for output, _ in outputs]
-            torch.save([_tensors(output) for output, _ in outputs], self._folder / f"{index}.pt")
+            tensors = [{k: v for k, v in out.items() if torch.is_tensor(v)} for out, _ in outputs]
+            torch.save(tensors, self._folder / f"{index}.pt")
         return outputs
 
     def _load(self, index: int) -> list[_Output]:
@@ -79,10 +80,6 @@ class Reference:
         model = self.original.model
         with inference(model), replaced_forward(self._decoder, lambda *_, **__: output):
             return run(model, batch)
-
-
-def _tensors(output: Mapping[str, object]) -> dict[str, torch.Tensor]:
-    return {name: value for name, value in output.items() if isinstance(value, torch.Tensor)}
 
 
 def _stopping_after(decoder: nn.Module | None) -> AbstractContextManager[object]:

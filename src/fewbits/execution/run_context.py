@@ -64,8 +64,7 @@ class RunContext:
 
     def run_step(self, step: str, work: Callable[[], Tensors]) -> Tensors:
         """Returns the saved result of a step, or else runs `work` and saves its result."""
-        result = self.load_step(step)
-        if result is None:
+        if (result := self.load_step(step)) is None:
             result = work()
             self.save_step(step, result)
         return result

@@ -2,7 +2,7 @@
 
 import enum
 import math
-import struct
+from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -292,10 +292,6 @@ def float_dtype(
     raise InputError(f"the bias ({bias}) must be from 1 to 127 and keep values in float32's range")
 
 
-def _to_float32(value: float) -> float:
-    return float(struct.unpack("f", struct.pack("f", value))[0])
-
-
 def codebook_dtype(values: Iterable[float]) -> CodebookDType:
     """Returns a dtype whose code `i` stands for `values[i]`, rounded to float32."""
     given = [float(value) for value in values]
@@ -303,7 +299,7 @@ def codebook_dtype(values: Iterable[float]) -> CodebookDType:
         raise InputError(f"a codebook has 2 to 256 values, not {len(given)}")
     if not all(abs(value) <= float32.max for value in given):
         raise InputError("a codebook's values must be finite in float32")
-    rounded = tuple(map(_to_float32, given))
+    rounded = tuple(array("f", given))
     if len(set(rounded)) < len(rounded):
         raise InputError("a codebook's values must differ from each other in float32")
     return CodebookDType(rounded)

@@ -214,7 +214,7 @@ def as_cache_format(value: object) -> Format:
     format = _parse_storage(value)
     if format.is_scaled and format.block[0] != 1:
         raise InputError(
-            f"each token of a cache has its its_role scales, so {format} will not do; try int8:g32"
+            f"each token of a cache has its own scales, so {format} will not do; try int8:g32"
         )
     if format.is_scaled and format.dtype.bits > 8:
         raise InputError(f"a cache in {format.dtype} needs no scales; leave the granularity out")

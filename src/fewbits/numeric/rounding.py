@@ -1,6 +1,7 @@
 """The rounding modes, and rounding one number without torch."""
 
 import math
+from bisect import bisect_right
 from fractions import Fraction
 
 from fewbits.errors import InputError
@@ -51,10 +52,9 @@ def value_of(dtype: DType, code: int) -> float:
 def _nearest_float(dtype: FloatDType, x: Fraction | float) -> int | None:
     if x < 0 and not dtype.signed:
         return dtype.nan_code
-    magnitude, low, high = max(x, -x), 0, dtype.max_code
-    while low < high:  # Bisect for the greatest code whose value is not above the magnitude.
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if dtype.value_of(middle) <= magnitude else (low, middle - 1)
+    magnitude = max(x, -x)
+    # Codes rise with their values, so this is the greatest that is not above the magnitude.
+    low = max(0, bisect_right(range(dtype.max_code + 1), magnitude, key=dtype.value_of) - 1)
     below = dtype.value_of(low)
     halfway = Fraction(below) + Fraction(dtype.spacing(below)) / 2
     rounds_up = magnitude > halfway or (magnitude == halfway and low % 2 == 1)

@@ -227,22 +227,17 @@ class _SequentialGptq:
         self, statistics: _InputStatistics, inputs: _LayerInputs, weight: torch.Tensor
     ) -> torch.Tensor:
         """Returns W (X - Q)^T Q, the covariance of the layer's output error with its inputs."""
-        if _is_wide(weight):
-            errors = (((x - q) @ weight.T, q) for x, q in inputs.pairs())
-            return self._sum_products(errors, len(weight), weight)
         if statistics.error_covariance is None:
-            errors = ((x - q, q) for x, q in inputs.pairs())
-            statistics.error_covariance = self._sum_products(errors, weight.shape[1], weight)
+            is_wide, (outputs, cols) = _is_wide(weight), weight.shape
+            shape = outputs if is_wide else cols, cols
+            total = weight.new_zeros(shape, dtype=widest_float(weight.device))
+            for x, q in inputs.pairs():
+                total += ((x - q) @ weight.T if is_wide else x - q).T @ q
+            total = self._ranks.all_reduce(total).float()
+            if is_wide:  # The sum has W in it already.
+                return total
+            statistics.error_covariance = total
         return weight @ statistics.error_covariance
-
-    def _sum_products(
-        self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], rows: int, weight: torch.Tensor
-    ) -> torch.Tensor:
-        """Returns the sum of a^T b over all ranks' pairs, with `rows` rows as wide as `weight`."""
-        total = weight.new_zeros(rows, weight.shape[1], dtype=widest_float(weight.device))
-        for a, b in pairs:
-            total += a.T @ b
-        return self._ranks.all_reduce(total).float()
 
 
 def _is_wide(weight: torch.Tensor) -> bool:
