@@ -36,7 +36,7 @@ function(add_instruction_set name)
   target_include_directories(kernels_${name} PRIVATE csrc)
   target_compile_definitions(kernels_${name} PRIVATE
     FEWBITS_ISA=${name} FEWBITS_SIMD_HEADER="simd/${name}.h")
-  # Without contraction, every build rounds alike wherever no fused multiply-add is written.
+  # Contraction is off, so that all builds round alike wherever the code does not call fma.
   target_compile_options(kernels_${name} PRIVATE
     ${optimization} -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra ${ARGN})
   target_compile_definitions(_core PRIVATE FEWBITS_HAS_${name})

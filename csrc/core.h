@@ -1,4 +1,4 @@
-// What the bindings and the kernels agree on: element types, jobs, and the table of kernels.
+// The types that the bindings and the kernels share, and the table of kernels.
 #pragma once
 
 #include <cstddef>
@@ -9,33 +9,35 @@ namespace fewbits {
 enum class Kind { integer, floating, codebook };
 enum class Rounding { nearest_even, nearest_away, toward_zero, up, down, stochastic };
 
-// The kernels that read a type without a table. Every other float of 8 bits or fewer has one.
-enum class Hardware { none, e4m3, e5m2, float16, bfloat16, float32 };
+// The standard floats that the kernels convert with vector instructions. Any other float of 8 bits
+// or fewer is decoded through a table.
+enum class NativeFloat { none, e4m3, e5m2, float16, bfloat16, float32 };
 
-// One dtype. Python derives every field, so the core knows no dtype by name.
+// Describes one dtype. Python derives every field, so the core knows no dtype by name.
 struct Element {
   Kind kind;
   int bits;  // in storage: 1 to 8, 16 or 32
   bool is_signed;
-  Hardware hardware;
+  NativeFloat native;
 
-  // Floats. The codes are magnitudes, below the sign bit and above `padding` zero bits.
+  // These describe a float. The codes here are magnitudes: they leave out the sign bit and the
+  // `padding` zero bits at the low end.
   int mantissa_bits, bias, padding;
   int sign_shift;
   uint32_t max_code, overflow_code, nan_code;
   bool has_infinity, has_nan, has_zero, has_negative_zero;
 
-  // Types of 8 bits or fewer: the value of each code.
+  // The value of each code, for types of 8 bits or fewer.
   float values[256];
 
-  // Codebooks: the values in rising order, with their codes and the midpoints between them.
+  // A codebook's values in ascending order, with their codes and the midpoints between them.
   int size;
   float sorted[256];
   uint8_t sorted_codes[256];
   double midpoints[256];
   float midpoints_rounded_down[256];
 
-  // Types of 4 bits or fewer that int8 compute can read: value = integers[code] * step.
+  // Int8 compute reads a float or codebook of 4 bits or fewer as integers[code] * step.
   int8_t integers[16];
   float step;  // 0 where there is no such table
 };
@@ -63,16 +65,18 @@ struct Plane {
   const Element* element;
 };
 
-// What a plane holds decides how it is tiled.
+// A plane holds a weight's codes or one value per group. The two are tiled differently.
 enum class Part { codes, per_group };
 
 struct Weight {
   Shape shape;
   Plane codes, scale;
-  Plane zero;  // integers are zero points; floats are added to the scaled values instead
+  // Integers here are zero points. Floats are group offsets, which are added after scaling.
+  Plane zero;
   int64_t group, groups;
   float outer_scale;
-  const int32_t* order = nullptr;  // the column that each stored one stands for; null: its own
+  // Stored column i is the weight's column order[i]. It is null if the columns are in order.
+  const int32_t* order = nullptr;
 };
 
 // How int8 compute quantizes the activations.
@@ -81,16 +85,16 @@ struct ActivationScaling {
   bool float16_scales;
 };
 
-// Division by the root mean square, and then a weight for each column.
+// An RMS norm, with a weight for each column.
 struct Norm {
   const float* weight;  // null: no norm
   float epsilon;
 };
 
-// What becomes of a product y: out = y; out += y; out = silu(out) * y.
+// How a product y is written: out = y, out += y, or out = silu(out) * y.
 enum class Epilogue { store, add, gate };
 
-// x . weight^T + bias, which goes to the output's columns from `column` on.
+// One linear layer, x . weight^T + bias, which is written to the output from `column` on.
 struct Output {
   const Weight* weight;
   const float* bias;  // may be null
@@ -98,17 +102,17 @@ struct Output {
   Epilogue epilogue;
 };
 
-// Of float compute.
+// How float compute rounds its operands.
 struct FloatRounding {
   const Element* weights;  // what the decoded weights are rounded to; may be null
-  bool is_all_bfloat16;    // that is bfloat16, and so are the activations' values
+  bool is_all_bfloat16;    // both the rounded weights and the activations are bfloat16
 };
 
-// Weights that are stored alike and take the same input.
+// Up to three linear layers that share their input and their weight format.
 struct Projection {
   Norm norm;
   bool is_integer;
-  ActivationScaling scaling;  // of int8 compute
+  ActivationScaling scaling;  // used only by int8 compute
   FloatRounding rounding;
   Output outputs[3];
   int count;
@@ -116,10 +120,11 @@ struct Projection {
 
 struct CacheFormat;
 struct Program;
-struct Pass;
+struct ForwardPass;
 
-// out[batch, rows, outputs] = x[batch, rows, cols] . w[batch, outputs, cols]^T + bias, summed in a
-// given way. With scales, each span of columns is summed apart, scaled, and added in float32.
+// A matrix product with an emulated accumulator:
+//   out[batch, rows, outputs] = x[batch, rows, cols] . w[batch, outputs, cols]^T + bias
+// With scales, each span of columns is summed separately, scaled, and added in float32.
 struct Product {
   const double *x, *w;
   int64_t batch, rows, outputs, cols;
@@ -145,11 +150,12 @@ struct TensorCore {
 };
 
 enum class Moments { float32, bfloat16, e4m3, int8 };
+// These three repeat constants of kernels/base/adamw.py, which gives the reasons for them.
 constexpr int kMomentBlock = 256;
-constexpr int32_t kLeastMomentScale = 127 - 44;
-constexpr float kLargestGradient = 0x1p62f;
+constexpr int32_t kMinMomentScale = 127 - 44;
+constexpr float kGradientLimit = 0x1p62f;
 
-// kernels/adamw.py explains the fields of these two.
+// kernels/base/interface.py explains the fields of AdamRates and AdamStep.
 struct AdamRates {
   float beta1, rest1, beta2, rest2, decay, step_size, root_gain, epsilon;
 };
@@ -168,7 +174,7 @@ struct AdamStep {
 
 constexpr int kChunk = 32;  // the columns that a kernel takes in one step
 
-// Every kernel of one instruction set. Each takes the number of threads last.
+// The kernels of one instruction set. The last argument of each is the number of threads.
 struct Kernels {
   const char* name;
   void (*extents)(const float* x, Shape, int64_t group, float* low, float* high, int);
@@ -180,7 +186,7 @@ struct Kernels {
   bool (*encode_int64)(const int64_t* x, Shape, const Element&, RoundingRule, uint8_t*, int);
   bool (*convert)(const uint8_t* source, Shape, const Element& from, const Element& to,
                   RoundingRule, uint8_t* packed, int);
-  // To the nearest even. Returns whether every value was in range; if not, `out` is of no use.
+  // Rounds to nearest even. Returns whether every value was in range; if not, `out` is invalid.
   bool (*round_to_int32)(const float* x, int64_t count, int32_t* out, int);
   void (*decode)(const uint8_t* packed, Shape, const Element&, Scaling, float* out, int);
   void (*residuals)(const float* x, Shape, const Element&, Scaling, const float* importance,
@@ -194,10 +200,10 @@ struct Kernels {
   void (*look_up)(const Weight&, const int64_t* rows, int64_t count, float* out, int);
   void (*write_cache)(const CacheFormat&, const float* x, int64_t rows, uint8_t* codes,
                       uint8_t* scales, int);
-  void (*run_program)(const Program&, const Pass&, int);
+  void (*run_program)(const Program&, const ForwardPass&, int);
   void (*rounded_sums)(const Product&, SumType, int);
   void (*tensor_core_sums)(const Product&, TensorCore, int);
-  bool (*are_tame)(const void* gradients, int64_t count, bool is_bfloat16, int);
+  bool (*gradients_in_range)(const void* gradients, int64_t count, bool is_bfloat16, int);
   void (*adamw)(const AdamStep&, int);
 };
 

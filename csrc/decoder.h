@@ -1,60 +1,62 @@
-// The fused operations of a decoder. Python lists them; one call then runs the whole list.
+// The fused steps of a decoder's forward pass. Python lists them once, and one call runs them all.
 #pragma once
 
 #include "core.h"
 
 namespace fewbits {
 
-// How keys and values are stored: each token's row of a head is packed, with its scales apart.
+// The format of a KV cache. One token of one head is a packed row; its scales are stored apart.
 struct CacheFormat {
   const Element* element;
   const Element* scale;  // null: unscaled
   int dims, group, groups;
   int rotation;  // the size of the Hadamard blocks applied first; 0 for none
-  // A group's scale is its extreme value divided by one of these: whichever loses least.
-  float reaches[8];
-  int reach_count;
+  // A group's scale is its value of largest magnitude, divided by whichever of these gives the
+  // least squared error.
+  float divisors[8];
+  int divisor_count;
 };
 
-// [keys, values][sequence][head][capacity] rows
+// One layer of a KV cache, as rows indexed by [key or value][sequence][head][capacity].
 struct CacheLayer {
   uint8_t *codes, *scales;
   int64_t capacity;
 };
 
-// From rows of [query heads, key heads, value heads] to rows of query heads.
+// An attention step. An input row holds the query, key and value heads of one token, and an output
+// row holds the result for each query head.
 struct Attention {
   int layer, heads, kv_heads, dims;
   float scale;
-  Norm query_norm, key_norm;  // of each head
+  Norm query_norm, key_norm;  // applied to each head
   bool is_rotary;
   int64_t window;  // the most keys that a query sees, its own included
 };
 
 struct Step {
   enum class Kind { project, attend, normalize } kind;
-  int input, output;      // buffers; the first holds the hidden states
-  Projection projection;  // to normalize takes only its norm
+  int input, output;      // buffer indices; buffer 0 holds the hidden states
+  Projection projection;  // a normalize step uses only its norm
   Attention attention;
 };
 
-constexpr int kMostBuffers = 8;
+constexpr int kMaxBuffers = 8;
 
 struct Program {
   const Step* steps;
   int count;
-  int64_t widths[kMostBuffers];
+  int64_t widths[kMaxBuffers];
 };
 
-// New tokens of a batch of sequences, which all have `past` tokens in the cache.
-struct Pass {
+// One forward pass over the new tokens of a batch. Every sequence has `past` tokens in the cache.
+struct ForwardPass {
   int64_t sequences, tokens, past;
   float* hidden;             // [sequence][token][width]: the input, and then the result
   const int64_t* positions;  // [sequence][token]
-  const uint8_t* mask;       // [sequence][past + tokens]: which keys count; null for all
+  const uint8_t* mask;       // [sequence][past + tokens]: 0 hides a key; may be null
   const float* frequencies;  // of the rotary embedding
   int frequency_count;
-  float rotary_gain;
+  float rotary_scale;
   CacheFormat format;
   const CacheLayer* layers;
 };

@@ -27,19 +27,19 @@ Element integer_element(int bits, bool is_signed) {
 }
 
 Element float_element(int bits, int exponent_bits, int mantissa_bits, int bias, int padding,
-                      bool is_signed, bool has_zero, bool has_negative_zero, uint32_t max_code,
+                      bool is_signed, bool has_negative_zero, uint32_t max_code,
                       std::optional<uint32_t> infinity_code, std::optional<uint32_t> nan_code,
-                      Hardware hardware, const std::vector<float>& values) {
+                      NativeFloat native, const std::vector<float>& values) {
   require(exponent_bits >= 1 && exponent_bits <= 8 && mantissa_bits >= 0 && mantissa_bits <= 23 &&
               bias >= 1 && bias <= 127 && padding >= 0 &&
               is_signed + exponent_bits + mantissa_bits + padding <= bits &&
-              (has_zero || bits <= 8),
+              (is_signed || bits <= 8),
           "the fields do not describe a float that float32 holds");
-  constexpr int hardware_bits[] = {0, 8, 8, 16, 16, 32};
-  require(hardware == Hardware::none || hardware_bits[int(hardware)] == bits, "wrong width");
+  constexpr int native_bits[] = {0, 8, 8, 16, 16, 32};
+  require(native == NativeFloat::none || native_bits[int(native)] == bits, "wrong width");
   Element e = element_with_values(Kind::floating, bits, values);
   e.is_signed = is_signed;
-  e.hardware = hardware;
+  e.native = native;
   e.mantissa_bits = mantissa_bits;
   e.bias = bias;
   e.padding = padding;
@@ -49,7 +49,7 @@ Element float_element(int bits, int exponent_bits, int mantissa_bits, int bias, 
   e.overflow_code = infinity_code.value_or(nan_code.value_or(max_code));
   e.has_infinity = infinity_code.has_value();
   e.has_nan = nan_code.has_value();
-  e.has_zero = has_zero;
+  e.has_zero = is_signed;  // an unsigned float, such as E8M0, has only powers of two
   e.has_negative_zero = has_negative_zero;
   return e;
 }

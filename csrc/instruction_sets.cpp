@@ -1,4 +1,5 @@
-// Which kernels this processor can run. The build defines FEWBITS_HAS_<name> for those it compiled.
+// Detects which kernels this processor can run. The build defines FEWBITS_HAS_<name> for each
+// instruction set that it compiled.
 #include <vector>
 
 #if defined(FEWBITS_HAS_neon) && defined(__linux__)

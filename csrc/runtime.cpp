@@ -30,7 +30,7 @@ void run_ranges(int64_t count, [[maybe_unused]] int threads, RangeFunction funct
                 const void* context) {
 #ifdef _OPENMP
   if (threads > 1 && count > 1) {
-    // Several ranges a thread, so that one slowed by a neighbour does not hold up the rest.
+    // Each thread takes several ranges, so that one slow thread does not hold up the rest.
     const int64_t length = std::max<int64_t>(1, count / (int64_t{threads} * 8));
     std::atomic<int64_t> next{0};
 #pragma omp parallel num_threads(threads)
@@ -63,7 +63,8 @@ void Team::wait_for_all() {
     return;
   }
   for (int64_t spins = 0; state_.step.load(std::memory_order_acquire) == step; ++spins) {
-    if (spins > 1000) std::this_thread::yield();  // the others may be waiting for this core
+    // After a long wait, the thread that is late may need this very core.
+    if (spins > 1000) std::this_thread::yield();
 #ifdef __x86_64__
     __builtin_ia32_pause();
 #endif
@@ -87,7 +88,7 @@ void run_team([[maybe_unused]] int threads, TeamFunction function, const void* c
 }
 
 int threads_for(int64_t work, int64_t grain, int threads) {
-  // All or one: OpenMP runtimes rebuild their team when its size changes between regions.
+  // Use all threads or one, because OpenMP rebuilds its team whenever the size changes.
   return work >= 2 * grain ? std::max(threads, 1) : 1;
 }
 

@@ -10,7 +10,7 @@ namespace fewbits {
 
 bool has_threads();
 
-// The kernels that this processor can run, fastest first, ended by a null pointer.
+// Returns the kernels that this processor can run, fastest first. A null pointer ends the list.
 const Kernels* const* supported_kernels();
 
 using RangeFunction = void (*)(const void* context, int64_t begin, int64_t end, int thread);
@@ -25,8 +25,8 @@ void parallel_for(int64_t count, int threads, const Body& body) {
   run_ranges(count, threads, call, &body);
 }
 
-// One of some threads that work through many short steps together. Between steps they spin, since
-// going to sleep takes longer than a step.
+// One thread's handle on a team of threads that run many short steps together. They spin between
+// steps, because going to sleep takes longer than a step.
 class Team {
  public:
   struct State;
@@ -59,14 +59,15 @@ void as_team(int threads, const Body& body) {
       &body);
 }
 
-// `threads`, or one where the work is under two grains and waking the others would cost more.
+// Returns `threads`, or 1 if the work is under two grains, where waking the others costs more than
+// it saves.
 int threads_for(int64_t work, int64_t grain, int threads);
 
-// Asks for huge pages under memory that holds nothing yet: they take fewer faults to fill and fewer
-// misses to read. With `replace`, small pages that are there already are dropped.
+// Asks for huge pages under uninitialized memory, since they cause fewer page faults and TLB
+// misses. With `replace`, small pages that are mapped there already are dropped.
 void prefer_huge_pages(void* memory, int64_t bytes, bool replace);
 
-// Returns freed memory to the system, where the allocator would keep it between blocks in use.
+// Gives freed memory back to the system. The allocator would keep what lies between live blocks.
 void release_freed_memory();
 
 // Uninitialised memory in equal slots, each on cache lines of its own.

@@ -1,4 +1,4 @@
-// Products with an emulated accumulator.
+// Bindings for matrix products with an emulated accumulator.
 #include "bindings/boundary.h"
 
 namespace fewbits::bindings {
@@ -14,7 +14,7 @@ bool has_shape(const Batch<T>& array, int64_t batch, int64_t rows, int64_t cols)
          array.shape_ptr()[2] == cols;
 }
 
-// A product's arrays, checked and kept alive.
+// Checks the arrays of a matrix product, and keeps them alive.
 class CheckedProduct {
  public:
   CheckedProduct(Batch<const double> x, Batch<const double> w,
@@ -69,8 +69,8 @@ void define_accumulators(nb::module_& m, nb::class_<Kernels>& kernels) {
   nb::class_<CheckedProduct>(m, "Product")
       .def(nb::init<Batch<const double>, Batch<const double>, std::optional<Vector<const double>>,
                     Batch<double>, OptionalScales, OptionalScales, int64_t>(),
-           exact("x"), exact("w"), exact("bias").none(), exact("out"), exact("x_scale").none(),
-           exact("w_scale").none(), "span"_a);
+           array_arg("x"), array_arg("w"), array_arg("bias").none(), array_arg("out"),
+           array_arg("x_scale").none(), array_arg("w_scale").none(), "span"_a);
   kernels
       .def("rounded_sums", rounded_sums, "product"_a, "eps"_a, "least_step"_a, "min"_a, "max"_a,
            "saturates"_a, "has_wide_operands"_a, "threads"_a, no_gil)

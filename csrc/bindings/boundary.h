@@ -1,4 +1,4 @@
-// The Python boundary. Every size is checked here, so that kernels can trust theirs.
+// Helpers that all bindings share. The bindings check every size, so the kernels check none.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -45,7 +45,7 @@ void require_shape(const Matrix<T>& matrix, Shape shape, const char* message) {
   require(shape_of(matrix).rows == shape.rows && shape_of(matrix).cols == shape.cols, message);
 }
 
-// All axes but the last count as rows.
+// An array of any rank that is read as a matrix: all axes but the last count as rows.
 template <class T>
 using Rows = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 
@@ -60,14 +60,15 @@ inline Shape packed_shape(Shape shape, const Element& e) {
   return {shape.rows, ceil_div(shape.cols * e.bits, 8)};
 }
 
-// A group longer than the row is the row.
+// Returns the group size, limited to the length of a row.
 inline int64_t checked_group(int64_t group, int64_t cols) {
   require(group > 0, "a group needs at least one element");
   return std::min(group, std::max<int64_t>(cols, 1));
 }
 
-// An array that would need converting is refused: results written to a copy would be lost.
-constexpr auto exact(const char* name) { return nb::arg(name).noconvert(); }
+// Names an array argument that is never converted, because results written to a converted copy
+// would be lost.
+constexpr auto array_arg(const char* name) { return nb::arg(name).noconvert(); }
 
 constexpr nb::call_guard<nb::gil_scoped_release> no_gil;
 

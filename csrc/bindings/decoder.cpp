@@ -1,4 +1,4 @@
-// Building a decoder's program, and running it.
+// Bindings that build the fused forward pass of a decoder as a list of steps, and run it.
 #include <list>
 
 #include "bindings/tiled_weight.h"
@@ -10,23 +10,24 @@ namespace {
 using Floats = Vector<const float>;
 using Bytes = nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu>;
 
+// Checks a KV cache format, and owns the element types that it points to.
 class OwnedFormat {
  public:
   OwnedFormat(const Element& element, std::optional<Element> scale, int dims, int group,
-              int rotation, const std::vector<float>& reaches)
+              int rotation, const std::vector<float>& divisors)
       : element_(element), scale_(scale) {
     require(dims > 0 && dims <= 512 && group > 0, "a head has 1 to 512 dimensions");
     require(
         rotation == 0 || ((rotation & (rotation - 1)) == 0 && rotation > 0 && dims % rotation == 0),
         "bad rotation");
-    require(!reaches.empty() && reaches.size() <= 8, "there are 1 to 8 reaches");
+    require(!divisors.empty() && divisors.size() <= 8, "there are 1 to 8 divisors");
     require(!scale || (scale->kind == Kind::floating && scale->bits >= 16),
             "scales are wide floats");
     group = std::min(group, dims);
     format = {&element_, scale_ ? &*scale_ : nullptr, dims,
               group,     int(ceil_div(dims, group)),  rotation,
-              {},        int(reaches.size())};
-    std::copy(reaches.begin(), reaches.end(), format.reaches);
+              {},        int(divisors.size())};
+    std::copy(divisors.begin(), divisors.end(), format.divisors);
   }
   OwnedFormat(const OwnedFormat&) = delete;
 
@@ -51,7 +52,8 @@ void write_cache(const Kernels& k, const OwnedFormat& f, Matrix<const float> x, 
   k.write_cache(f.format, x.data(), shape_of(x).rows, codes.data(), scales.data(), threads);
 }
 
-// Each layer's codes and scales, as [2, sequences, heads, capacity, bytes].
+// Keeps a KV cache's arrays alive. Each layer has codes and scales, both of shape [2, sequences,
+// heads, capacity, bytes].
 struct OwnedCache {
   OwnedCache(const OwnedFormat& format, std::vector<std::pair<Bytes, Bytes>> arrays)
       : format(format.format), arrays(arrays) {
@@ -69,18 +71,20 @@ struct OwnedCache {
   int64_t sequences, heads;
 };
 
+// Checks each step as it is added, and keeps its norm weights and biases alive.
 class OwnedProgram {
  public:
   using OptionalNorm = std::optional<std::pair<Floats, float>>;
   using Target = std::tuple<const TiledWeight*, std::optional<Floats>, int64_t, Epilogue>;
 
   OwnedProgram(const Kernels& k, const std::vector<int64_t>& widths) : kernels_(k) {
-    require(!widths.empty() && widths.size() <= kMostBuffers, "too many buffers");
+    require(!widths.empty() && widths.size() <= kMaxBuffers, "too many buffers");
     for (const int64_t width : widths) require(width > 0, "a buffer is not empty");
     std::copy(widths.begin(), widths.end(), program_.widths);
   }
 
-  // The caller keeps the weights alive.
+  // Adds a step of linear layers that share an input. A `group` of 0 selects float compute. The
+  // caller keeps the weights alive.
   void project(int input, int output, OptionalNorm norm, const std::vector<Target>& targets,
                int64_t group, bool float16_scales) {
     require(input != output && !targets.empty() && targets.size() <= 3, "bad projection");
@@ -121,7 +125,7 @@ class OwnedProgram {
 
   void run(Array<float, 3> hidden, const OwnedCache& cache, int64_t past,
            Matrix<const int64_t> positions, std::optional<Matrix<const uint8_t>> mask,
-           Floats frequencies, float rotary_gain, int threads) const {
+           Floats frequencies, float rotary_scale, int threads) const {
     const int64_t sequences = hidden.shape(0), tokens = hidden.shape(1);
     const CacheFormat& f = cache.format;
     require(int64_t(hidden.shape(2)) == width(0) && sequences > 0 && tokens > 0,
@@ -145,15 +149,16 @@ class OwnedProgram {
     kernels_.run_program(
         program,
         {sequences, tokens, past, hidden.data(), positions.data(), mask ? mask->data() : nullptr,
-         frequencies.data(), f.dims / 2, rotary_gain, f, cache.layers.data()},
+         frequencies.data(), f.dims / 2, rotary_scale, f, cache.layers.data()},
         threads);
   }
 
  private:
   int64_t width(int buffer) const {
-    require(buffer >= 0 && buffer < kMostBuffers && program_.widths[buffer] > 0, "no such buffer");
+    require(buffer >= 0 && buffer < kMaxBuffers && program_.widths[buffer] > 0, "no such buffer");
     return program_.widths[buffer];
   }
+  // Checks the size of an array, keeps it alive, and returns its data.
   const float* keep(const Floats& values, int64_t size) {
     require(int64_t(values.size()) == size, "a norm or a bias has the wrong size");
     return kept_.emplace_back(values).data();
@@ -178,12 +183,12 @@ void define_decoder(nb::module_& m, nb::class_<Kernels>& kernels) {
   nb::class_<OwnedFormat>(m, "CacheFormat")
       .def(nb::init<const Element&, std::optional<Element>, int, int, int,
                     const std::vector<float>&>(),
-           "element"_a, "scale"_a.none(), "dims"_a, "group"_a, "rotation"_a, "reaches"_a);
-  kernels.def("write_cache", write_cache, "format"_a, exact("x"), exact("codes"), exact("scales"),
-              "threads"_a, no_gil);
+           "element"_a, "scale"_a.none(), "dims"_a, "group"_a, "rotation"_a, "divisors"_a);
+  kernels.def("write_cache", write_cache, "format"_a, array_arg("x"), array_arg("codes"),
+              array_arg("scales"), "threads"_a, no_gil);
   nb::class_<OwnedCache>(m, "Cache")
       .def(nb::init<const OwnedFormat&, std::vector<std::pair<Bytes, Bytes>>>(), "format"_a,
-           exact("arrays"), nb::keep_alive<1, 2>());
+           array_arg("arrays"), nb::keep_alive<1, 2>());
   nb::class_<OwnedProgram>(m, "Program")
       .def(nb::init<const Kernels&, const std::vector<int64_t>&>(), "kernels"_a, "widths"_a)
       .def("project", &OwnedProgram::project, "input"_a, "output"_a, "norm"_a.none(), "targets"_a,
@@ -192,8 +197,9 @@ void define_decoder(nb::module_& m, nb::class_<Kernels>& kernels) {
            "kv_heads"_a, "dims"_a, "scale"_a, "query_norm"_a.none(), "key_norm"_a.none(),
            "is_rotary"_a, "window"_a)
       .def("normalize", &OwnedProgram::normalize, "buffer"_a, "norm"_a)
-      .def("run", &OwnedProgram::run, exact("hidden"), "cache"_a, "past"_a, exact("positions"),
-           exact("mask").none(), exact("frequencies"), "rotary_gain"_a, "threads"_a, no_gil);
+      .def("run", &OwnedProgram::run, array_arg("hidden"), "cache"_a, "past"_a,
+           array_arg("positions"), array_arg("mask").none(), array_arg("frequencies"),
+           "rotary_scale"_a, "threads"_a, no_gil);
 }
 
 }  // namespace fewbits::bindings

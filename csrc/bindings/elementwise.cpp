@@ -1,4 +1,4 @@
-// Encoding and decoding.
+// Bindings for the kernels that quantize, dequantize and convert matrices.
 #include "bindings/boundary.h"
 
 namespace fewbits::bindings {
@@ -53,8 +53,9 @@ void residuals(const Kernels& k, Matrix<const float> x, const Element& e, Matrix
 }
 
 template <class Integer, auto Kernel>
-bool encode_whole(const Kernels& k, Matrix<const Integer> x, const Element& e, Rounding mode,
-                  bool saturate, uint64_t seed, Matrix<uint8_t> packed, int threads) {
+bool encode_from_integers(const Kernels& k, Matrix<const Integer> x, const Element& e,
+                          Rounding mode, bool saturate, uint64_t seed, Matrix<uint8_t> packed,
+                          int threads) {
   require_shape(packed, packed_shape(shape_of(x), e), "the packed rows do not match the values");
   return (k.*Kernel)(x.data(), shape_of(x), e, {mode, saturate, seed}, packed.data(), threads);
 }
@@ -77,28 +78,29 @@ bool round_to_int32(const Kernels& k, Vector<const float> x, Vector<int32_t> out
 
 void define_elementwise(nb::class_<Kernels>& kernels) {
   const auto define_encode = [&](const char* name, auto function) {
-    kernels.def(name, function, exact("x"), "element"_a, exact("scale").none(),
-                exact("zero").none(), "group"_a, "mode"_a, "saturate"_a, "seed"_a, exact("packed"),
-                "threads"_a, no_gil);
+    kernels.def(name, function, array_arg("x"), "element"_a, array_arg("scale").none(),
+                array_arg("zero").none(), "group"_a, "mode"_a, "saturate"_a, "seed"_a,
+                array_arg("packed"), "threads"_a, no_gil);
   };
-  const auto define_whole = [&](auto function) {
-    kernels.def("encode_whole", function, exact("x"), "element"_a, "mode"_a, "saturate"_a, "seed"_a,
-                exact("packed"), "threads"_a, no_gil);
+  const auto define_from_integers = [&](auto function) {
+    kernels.def("encode_from_integers", function, array_arg("x"), "element"_a, "mode"_a,
+                "saturate"_a, "seed"_a, array_arg("packed"), "threads"_a, no_gil);
   };
-  define_whole(encode_whole<int32_t, &Kernels::encode_int32>);
-  define_whole(encode_whole<int64_t, &Kernels::encode_int64>);
+  define_from_integers(encode_from_integers<int32_t, &Kernels::encode_int32>);
+  define_from_integers(encode_from_integers<int64_t, &Kernels::encode_int64>);
   define_encode("encode_float", encode<float, &Kernels::encode_float>);
   define_encode("encode_double", encode<double, &Kernels::encode_double>);
   kernels
-      .def("extents", extents, exact("x"), "group"_a, exact("low"), exact("high"), "threads"_a,
-           no_gil)
-      .def("decode", decode, exact("packed"), "element"_a, exact("scale").none(),
-           exact("zero").none(), "group"_a, exact("out"), "threads"_a, no_gil)
-      .def("residuals", residuals, exact("x"), "element"_a, exact("scale"), exact("zero").none(),
-           "group"_a, exact("importance"), exact("sums"), "threads"_a, no_gil)
-      .def("round_to_int32", round_to_int32, exact("x"), exact("out"), "threads"_a, no_gil)
-      .def("convert", convert, exact("source"), "cols"_a, "source_element"_a, "element"_a, "mode"_a,
-           "saturate"_a, "seed"_a, exact("packed"), "threads"_a, no_gil);
+      .def("extents", extents, array_arg("x"), "group"_a, array_arg("low"), array_arg("high"),
+           "threads"_a, no_gil)
+      .def("decode", decode, array_arg("packed"), "element"_a, array_arg("scale").none(),
+           array_arg("zero").none(), "group"_a, array_arg("out"), "threads"_a, no_gil)
+      .def("residuals", residuals, array_arg("x"), "element"_a, array_arg("scale"),
+           array_arg("zero").none(), "group"_a, array_arg("importance"), array_arg("sums"),
+           "threads"_a, no_gil)
+      .def("round_to_int32", round_to_int32, array_arg("x"), array_arg("out"), "threads"_a, no_gil)
+      .def("convert", convert, array_arg("source"), "cols"_a, "source_element"_a, "element"_a,
+           "mode"_a, "saturate"_a, "seed"_a, array_arg("packed"), "threads"_a, no_gil);
 }
 
 }  // namespace fewbits::bindings

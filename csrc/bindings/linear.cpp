@@ -1,4 +1,4 @@
-// The tiled layout, and the linear kernels that read it.
+// Bindings for the tiled layout and for the linear kernels that read it.
 #include "bindings/tiled_weight.h"
 
 namespace fewbits::bindings {
@@ -27,24 +27,25 @@ void untile(const Kernels& k, Vector<const uint8_t> tiled, int64_t rows, int64_t
 void define_linear(nb::module_& m, nb::class_<Kernels>& kernels) {
   nb::enum_<Part>(m, "Part").value("codes", Part::codes).value("per_group", Part::per_group);
   kernels.def("tiled_bytes", tiled_bytes, "rows"_a, "cols"_a, "element"_a, "part"_a)
-      .def("tile", tile, exact("packed"), "cols"_a, "element"_a, "part"_a, exact("tiled"),
+      .def("tile", tile, array_arg("packed"), "cols"_a, "element"_a, "part"_a, array_arg("tiled"),
            "threads"_a, no_gil)
-      .def("untile", untile, exact("tiled"), "rows"_a, "cols"_a, "element"_a, "part"_a,
-           exact("chosen"), exact("packed"), "threads"_a, no_gil);
+      .def("untile", untile, array_arg("tiled"), "rows"_a, "cols"_a, "element"_a, "part"_a,
+           array_arg("chosen"), array_arg("packed"), "threads"_a, no_gil);
 
   using Owned = TiledWeight::OwnedPlane;
   nb::class_<TiledWeight>(m, "TiledWeight")
       .def(nb::init<const Kernels&, int64_t, int64_t, Owned, std::optional<Owned>,
                     std::optional<Owned>, int64_t, float, std::optional<Vector<const int32_t>>>(),
            "kernels"_a, "rows"_a, "cols"_a, "codes"_a, "scale"_a.none(), "zero"_a.none(), "group"_a,
-           "outer_scale"_a, exact("order").none())
-      .def("linear_float", &TiledWeight::linear_float, exact("x"), exact("bias").none(),
-           exact("out"), "round_to"_a.none(), "threads"_a, no_gil)
-      .def("combine_rows", &TiledWeight::combine_rows, exact("x"), exact("out"),
+           "outer_scale"_a, array_arg("order").none())
+      .def("linear_float", &TiledWeight::linear_float, array_arg("x"), array_arg("bias").none(),
+           array_arg("out"), "round_to"_a.none(), "threads"_a, no_gil)
+      .def("combine_rows", &TiledWeight::combine_rows, array_arg("x"), array_arg("out"),
            "round_to"_a.none(), "x_is_rounded"_a, "threads"_a, no_gil)
-      .def("look_up", &TiledWeight::look_up, exact("rows"), exact("out"), "threads"_a, no_gil)
-      .def("linear_int8", &TiledWeight::linear_int8, exact("x"), exact("bias").none(), exact("out"),
-           "group"_a, "float16_scales"_a, "threads"_a, no_gil);
+      .def("look_up", &TiledWeight::look_up, array_arg("rows"), array_arg("out"), "threads"_a,
+           no_gil)
+      .def("linear_int8", &TiledWeight::linear_int8, array_arg("x"), array_arg("bias").none(),
+           array_arg("out"), "group"_a, "float16_scales"_a, "threads"_a, no_gil);
 
   m.attr("CHUNK") = kChunk;
 }

@@ -1,10 +1,12 @@
+// The Python module. After a change to any binding, `make stubs` rewrites kernels/_core.pyi.
 #include "bindings/boundary.h"
 
 using namespace fewbits;
 using namespace fewbits::bindings;
 
 NB_MODULE(_core, m) {
-  nb::set_leak_warnings(false);  // torch keeps some tensors alive past the module at exit
+  // Torch keeps some tensors alive past this module at exit, which nanobind would report.
+  nb::set_leak_warnings(false);
   define_elements(m);
   nb::class_<Kernels> kernels(m, "Kernels");
   kernels.def_ro("name", &Kernels::name);
@@ -19,7 +21,7 @@ NB_MODULE(_core, m) {
       [](nb::ndarray<nb::c_contig, nb::device::cpu> memory, bool replace) {
         prefer_huge_pages(memory.data(), memory.nbytes(), replace);
       },
-      exact("memory"), "replace"_a);
+      array_arg("memory"), "replace"_a);
   m.def("release_freed_memory", release_freed_memory);
   m.def("has_threads", has_threads);
   m.def(

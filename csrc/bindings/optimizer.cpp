@@ -1,4 +1,4 @@
-// The optimizer's step. Its tensors arrive as rows of bytes.
+// Bindings for the AdamW step. Its tensors arrive as rows of bytes, whatever their dtypes.
 #include "bindings/boundary.h"
 
 namespace fewbits::bindings {
@@ -6,9 +6,10 @@ namespace {
 
 using Bytes = Matrix<uint8_t>;
 
-bool are_tame(const Kernels& k, Vector<const uint8_t> gradients, bool is_bfloat16, int threads) {
-  return k.are_tame(gradients.data(), gradients.size() / (is_bfloat16 ? 2 : 4), is_bfloat16,
-                    threads);
+bool gradients_in_range(const Kernels& k, Vector<const uint8_t> gradients, bool is_bfloat16,
+                        int threads) {
+  return k.gradients_in_range(gradients.data(), gradients.size() / (is_bfloat16 ? 2 : 4),
+                              is_bfloat16, threads);
 }
 
 void adamw(const Kernels& k, Bytes parameters, Matrix<const uint8_t> gradients,
@@ -54,11 +55,12 @@ void define_optimizer(nb::module_& m, nb::class_<Kernels>& kernels) {
       .value("bfloat16", Moments::bfloat16)
       .value("float8_e4m3fn", Moments::e4m3)
       .value("int8", Moments::int8);
-  kernels.def("are_tame", are_tame, exact("gradients"), "is_bfloat16"_a, "threads"_a, no_gil);
-  kernels.def("adamw", adamw, exact("parameters"), exact("gradients"), "has_bfloat16_parameters"_a,
-              "moments"_a, exact("mean"), exact("square"), exact("mean_scale").none(),
-              exact("square_scale").none(), "rates"_a, "first_index"_a, "moment_key"_a,
-              "parameter_key"_a, "threads"_a, no_gil);
+  kernels.def("gradients_in_range", gradients_in_range, array_arg("gradients"), "is_bfloat16"_a,
+              "threads"_a, no_gil);
+  kernels.def("adamw", adamw, array_arg("parameters"), array_arg("gradients"),
+              "has_bfloat16_parameters"_a, "moments"_a, array_arg("mean"), array_arg("square"),
+              array_arg("mean_scale").none(), array_arg("square_scale").none(), "rates"_a,
+              "first_index"_a, "moment_key"_a, "parameter_key"_a, "threads"_a, no_gil);
 }
 
 }  // namespace fewbits::bindings

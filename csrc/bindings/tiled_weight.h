@@ -1,3 +1,4 @@
+// A weight in the tiled layout, as Python holds it between calls.
 #pragma once
 
 #include "bindings/boundary.h"
@@ -25,8 +26,8 @@ void require_indices(const Index* indices, int64_t count, int64_t limit) {
   }
 }
 
-// A weight's tiled planes, checked once and kept alive, so that a call converts only its own
-// arrays.
+// Checks a weight's codes, scales and zero points once and keeps them alive, so that a call
+// converts only its own arrays.
 class TiledWeight {
  public:
   using OwnedPlane = std::pair<Vector<const uint8_t>, Element>;
@@ -44,10 +45,11 @@ class TiledWeight {
     require(!scale_ || scale_->second.kind == Kind::floating, "scales are floats");
     require(!zero_ || codes_.second.kind == Kind::integer, "zero points are for integers");
     if (zero_ && zero_->second.kind != Kind::integer) {
-      const Hardware type = zero_->second.hardware;
-      require(type == scale_->second.hardware &&
-                  (type == Hardware::float16 || type == Hardware::float32) && outer_scale == 1,
-              "addends are float16 or float32, as their scales are");
+      const NativeFloat type = zero_->second.native;
+      require(type == scale_->second.native &&
+                  (type == NativeFloat::float16 || type == NativeFloat::float32) &&
+                  outer_scale == 1,
+              "offsets are float16 or float32, as their scales are");
     }
     require(!order || int64_t(order->size()) == cols, "the order does not match the columns");
     if (order) require_indices(order->data(), cols, cols);
@@ -92,7 +94,7 @@ class TiledWeight {
     kernels_.look_up(weight_, rows.data(), count, out.data(), threads);
   }
 
-  // Without its outputs.
+  // Returns a projection with int8 compute, to which the caller adds the outputs.
   Projection integer_projection(int64_t group, bool float16_scales) const {
     const int64_t cols = weight_.shape.cols;
     group = checked_group(group, cols);
@@ -104,7 +106,7 @@ class TiledWeight {
     return {{}, true, {group, float16_scales}, {}, {}, 0};
   }
 
-  // Whether activations that were prepared for `other`, by these kernels, suit this weight.
+  // Tells whether activations that the kernels `k` prepared for `other` also suit this weight.
   bool is_like(const TiledWeight& other, const Kernels& k) const {
     const Element &a = codes_.second, &b = other.codes_.second;
     return &kernels_ == &k && weight_.group == other.weight_.group &&
@@ -118,12 +120,12 @@ class TiledWeight {
 
  private:
   static FloatRounding rounding(const Element* to, bool x_is_rounded) {
-    return {to, x_is_rounded && to && to->hardware == Hardware::bfloat16 && !to->padding};
+    return {to, x_is_rounded && to && to->native == NativeFloat::bfloat16 && !to->padding};
   }
 
   Plane checked(const OwnedPlane& plane, Shape shape, Part part) const {
     const Element& e = plane.second;
-    require(e.bits <= 8 || e.hardware != Hardware::none, "no kernel reads this wide type");
+    require(e.bits <= 8 || e.native != NativeFloat::none, "no kernel reads this wide type");
     require_tiled(kernels_, plane.first, shape, e, part);
     return {plane.first.data(), &e};
   }

@@ -1,4 +1,5 @@
-// Matrix products that sum as other hardware would, to the bit. Lanes are outputs, in doubles.
+// Matrix products that reproduce another accumulator bit for bit. Each vector lane is one output,
+// held as a double.
 #pragma once
 
 #include "kernels/packing.h"
@@ -10,10 +11,10 @@ constexpr int kDoubleLanes = kLanes / 2;
 using F64 = double __attribute__((vector_size(kLanes * 4)));
 using I64 = int64_t __attribute__((vector_size(kLanes * 4)));
 
-// A sum is one long chain of steps, so it takes several side by side to fill the processor.
+// A sum is one long dependency chain, so it takes several side by side to keep the processor busy.
 constexpr int kSumVectors = 8, kSumOutputs = kSumVectors * kDoubleLanes;
 constexpr int kSumCols = 64;  // a multiple of every tensor core's block
-constexpr int kSumRows = 64;  // that share one transposition of the weights
+constexpr int kSumRows = 64;  // the rows that share one transposition of the weights
 constexpr int64_t kSignBit = INT64_MIN, kExponentBits = int64_t{0x7FF} << 52;
 
 FEWBITS_INLINE F64 broadcast(double value) { return value - F64{}; }
@@ -22,13 +23,13 @@ FEWBITS_INLINE F64 binade(F64 x) { return F64(I64(x) & kExponentBits); }
 FEWBITS_INLINE F64 with_sign_of(F64 sign, F64 x) { return F64(I64(x) | (I64(sign) & kSignBit)); }
 FEWBITS_INLINE I64 is_finite(F64 x) { return magnitude(x) < __builtin_inf(); }
 
-// For a magnitude under 2^31.
+// Rounds toward zero. The magnitude must be under 2^31.
 FEWBITS_INLINE F64 truncate(F64 x) {
   using Integers = int32_t __attribute__((vector_size(kLanes * 2)));
   return __builtin_convertvector(__builtin_convertvector(x, Integers), F64);
 }
 
-// A rounded result, and what rounding it lost.
+// A rounded result and its rounding error.
 struct Exact {
   F64 value, error;
 };
@@ -44,8 +45,8 @@ FEWBITS_INLINE Exact exact_product(F64 a, F64 b) {
   return {product, ((a1 * b1 - product) + a1 * b2 + a2 * b1) + a2 * b2};
 }
 
-// An inexact value takes its neighbour with an odd last bit, so that rounding it again to fewer
-// bits gives what rounding the exact value would.
+// Rounds to odd: an inexact value becomes its neighbour with an odd last bit. Rounding that to
+// fewer bits then gives the same result as rounding the exact value.
 FEWBITS_INLINE F64 round_to_odd(Exact x) {
   const I64 is_inexact = magnitude(x.error) > 0;
   const I64 is_too_large = F64(I64(x.error) ^ (I64(x.value) & kSignBit)) < 0;
@@ -55,14 +56,15 @@ FEWBITS_INLINE F64 round_to_odd(Exact x) {
 // The weights' columns of one slice, as [column][vector].
 using SumSlice = F64[kSumCols][kSumVectors];
 
-// Wide: a product may not fit a double. Rounds: the sum's type is not float64.
+// Rounds the sum after every product. `Wide` says that a product may not fit a double, and `Rounds`
+// that the accumulator is narrower than float64.
 template <bool Wide, bool Rounds>
 struct RoundedSums {
   FEWBITS_INLINE F64 round(F64 x) const {
-    // The last bit of the ruler is one step of the type.
+    // The last bit of `magic` is one step of the accumulator, so adding it rounds to that step.
     const F64 size = magnitude(x), top = binade(min(size, broadcast(0x1p200)));
-    const F64 ruler = max(top * (type.eps * 0x1p52), broadcast(type.least_step * 0x1p52));
-    const F64 rounded = with_sign_of(x, (size + ruler) - ruler);
+    const F64 magic = max(top * (type.eps * 0x1p52), broadcast(type.least_step * 0x1p52));
+    const F64 rounded = with_sign_of(x, (size + magic) - magic);
     if (type.saturates) return max(broadcast(type.min), min(broadcast(type.max), rounded));
     return magnitude(rounded) > type.max ? with_sign_of(x, broadcast(__builtin_inf())) : rounded;
   }
@@ -75,9 +77,10 @@ struct RoundedSums {
   F64 start(F64 bias) const { return Rounds ? round(bias) : bias; }
   void prepare(const SumSlice&, int) {}
   void add(const double* x, const SumSlice& w, int cols, F64* __restrict sums) const {
-    const RoundedSums local = *this;  // which stores to the sums cannot change
+    const RoundedSums local = *this;  // a copy, which stores to the sums cannot alias
     for (int col = 0; col < cols; ++col) {
-      // Stage by stage: the processor looks too few steps ahead to overlap whole chains.
+      // Each stage runs on all vectors before the next stage starts, because the processor looks
+      // too few instructions ahead to overlap whole chains.
       Exact exact[kSumVectors];
       const auto stage = [](const auto& body) FEWBITS_INLINE_LAMBDA {
         FEWBITS_UNROLL for (int v = 0; v < kSumVectors; ++v) body(v);
@@ -92,9 +95,9 @@ struct RoundedSums {
   SumType type;
 };
 
+// Aligns each block of products to its largest exponent and truncates them, as a tensor core does.
 struct TensorCoreSums {
-  // What a value's exponent field stands for: its binade, the least normal one at least. Zero for
-  // 0.
+  // Returns the power of two that x's exponent field stands for, or 0 if x is 0.
   static FEWBITS_INLINE F64 exponent(F64 x, double least_normal) {
     return x != 0 ? max(binade(x), broadcast(least_normal)) : F64{};
   }
@@ -150,9 +153,9 @@ struct TensorCoreSums {
   SumSlice exponents;
 };
 
-// Up to kSumRows rows by kSumOutputs outputs. `row` and `output` count through the batch.
+// A tile of up to kSumRows rows by kSumOutputs outputs. `row` and `output` index the whole batch.
 struct SumTile {
-  int64_t row, output, column;  // `column`: the first output's place in its own matrix
+  int64_t row, output, column;  // `column` is the first output's index in its own matrix
   int rows, outputs;
 };
 

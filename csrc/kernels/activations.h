@@ -1,4 +1,4 @@
-// Activations quantized to int8, in the order that the integer kernel reads them.
+// Quantizes activations to int8, in the order that the integer kernel reads them.
 #pragma once
 
 #include "kernels/elementwise.h"
@@ -11,7 +11,7 @@ constexpr int kIntegerRows = 4;  // activation rows in a tile
 struct Span {
   float scale;
   int32_t start;    // cancels the offset of the stored weights
-  float value_sum;  // of the span's activations, for the weights' zero points
+  float value_sum;  // the sum of the span's activations, for the weights' zero points
 };
 
 struct Activations {
@@ -20,8 +20,8 @@ struct Activations {
   Span* span_data;  // [tile][span][row of tile]
 };
 
-// The scale that `quantize` gives a group of int8 codes. One that float16 cannot hold stays
-// float32.
+// Returns the scale that `quantize` gives a group of int8 codes. A scale that float16 cannot hold
+// stays float32.
 FEWBITS_INLINE float int8_scale(float largest, bool float16) {
   const float exact = largest / 127;
   if (!float16 || !(exact >= 0x1p-22f && exact <= 65504)) return exact;
@@ -33,6 +33,7 @@ FEWBITS_INLINE float int8_scale(float largest, bool float16) {
   return largest / subnormal > 127.5f ? subnormal + 0x1p-24f : subnormal;
 }
 
+// Quantizes kChunk values, and returns the sum of their codes.
 FEWBITS_INLINE int32_t quantize_chunk(const float* __restrict x, float scale,
                                       int8_t* __restrict codes) {
   const float divisor = scale == 0 ? __builtin_inff() : scale;

@@ -1,4 +1,4 @@
-// One AdamW step in one pass over memory. kernels/adamw.py describes the moments' codes.
+// One AdamW step in one pass over memory. kernels/base/adamw.py describes the moments' codes.
 #pragma once
 
 #include "kernels/elementwise.h"
@@ -6,7 +6,7 @@
 namespace fewbits::FEWBITS_ISA {
 
 constexpr int32_t kOneBits = 127 << 23;
-constexpr uint32_t kNoiseStep = 0x9E3779B9;
+constexpr uint32_t kNoiseStep = 0x9E3779B9;  // 2^32 / the golden ratio, which spreads noise evenly
 
 FEWBITS_INLINE F32 sqrt(F32 x) {
   FEWBITS_UNROLL for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
@@ -23,18 +23,18 @@ FEWBITS_INLINE int32_t greatest_lane(I32 lanes) {
   return lanes[0];
 }
 
-// Each `encode` takes 16 random bits, and rounds up as often as keeps the mean right. The scaled
-// kinds decode to at most 2^kTop.
+// Each of these structs is one way to store a moment. `encode` rounds stochastically with 16 random
+// bits. Codes that have a block scale decode to at most 2^kMaxExponent; for the others it is 0.
 struct Float32Codes {
   using Code = uint32_t;
-  static constexpr int kTop = 0;
+  static constexpr int kMaxExponent = 0;
   static FEWBITS_INLINE F32 decode(const Code* codes) { return load<F32>(codes); }
   static FEWBITS_INLINE I32 encode(F32 x, I32) { return I32(x); }
 };
 
 struct Bfloat16Codes {
   using Code = uint16_t;
-  static constexpr int kTop = 0;
+  static constexpr int kMaxExponent = 0;
   static FEWBITS_INLINE F32 decode(const Code* codes) {
     return load_bfloat16(reinterpret_cast<const uint8_t*>(codes));
   }
@@ -43,7 +43,7 @@ struct Bfloat16Codes {
 
 struct E4m3Codes {
   using Code = uint8_t;
-  static constexpr int kTop = 8;
+  static constexpr int kMaxExponent = 8;
   static FEWBITS_INLINE F32 decode(const Code* codes) {
     const I32 code = load_signed_bytes(codes), size = code & 127;
     const I32 bits = size < 8 ? I32(to_float(size) * 0x1p-9f) : (size + (120 << 3)) << 20;
@@ -57,11 +57,12 @@ struct E4m3Codes {
   }
 };
 
-// Doubling a float's bits squares it, with straight lines between the powers of two.
+// An int8 code stands for about its own square. Doubling a float's bits squares it exactly at
+// powers of two, and interpolates linearly between them.
 template <bool Signed>
 struct SquaredCodes {
   using Code = uint8_t;
-  static constexpr int kTop = Signed ? 14 : 16;
+  static constexpr int kMaxExponent = Signed ? 14 : 16;
   static FEWBITS_INLINE F32 decode(const Code* codes) {
     const U32 code = U32(to_float(Signed ? load_signed_bytes(codes) : I32(load_bytes(codes))));
     const I32 size = max(I32((code << 1) - kOneBits), I32{});
@@ -69,19 +70,19 @@ struct SquaredCodes {
   }
   static FEWBITS_INLINE I32 encode(F32 x, I32 noise) {
     const I32 size = Signed ? magnitude_bits(x) : I32(x);
-    const I32 root = min(size, (size >> 1) + kOneBits / 2);  // under 1, the line from zero
+    const I32 root = min(size, (size >> 1) + kOneBits / 2);  // linear from 0 to 1
     const I32 code = (truncated(F32(root + (16 << 23))) + noise) >> 16;
     return Signed ? (x < 0 ? -code : code) : code;
   }
 };
 
-// The E8M0 code of a power of two that is at least a 64th above the largest magnitude.
+// Returns the E8M0 code of a power of two that is at least a 64th above the largest magnitude.
 FEWBITS_INLINE int32_t scale_above(I32 magnitudes) {
-  return max(((greatest_lane(magnitudes) + (1 << 18)) >> 23) + 1, kLeastMomentScale);
+  return max(((greatest_lane(magnitudes) + (1 << 18)) >> 23) + 1, kMinMomentScale);
 }
 
 template <class Code>
-FEWBITS_INLINE void narrow(const I32* wide, int count, Code* __restrict codes) {
+FEWBITS_INLINE void narrow_codes(const I32* wide, int count, Code* __restrict codes) {
   const char* from = reinterpret_cast<const char*>(wide);
   const auto copy = [&](int first, int end) FEWBITS_INLINE_LAMBDA {
     for (int i = first; i < end; ++i) codes[i] = Code(load<int32_t>(from + 4 * i));
@@ -91,38 +92,41 @@ FEWBITS_INLINE void narrow(const I32* wide, int count, Code* __restrict codes) {
   copy(done, count);
 }
 
+// Points to one block of parameters, with their gradients and moments.
 template <class Parameters, class Mean, class Square>
 struct AdamBlock {
   typename Parameters::Code* parameters;
   const typename Parameters::Code* gradients;
   typename Mean::Code *mean, *square;
 
-  // `count` is a multiple of kLanes.
+  // Updates `count` elements, which must be a multiple of kLanes.
   __attribute__((noinline)) void step(const AdamStep& s, int64_t first, int count,
                                       int64_t block) const {
-    constexpr bool kIsScaled = Mean::kTop > 0, kIsWide = sizeof *parameters == 4;
+    constexpr bool kIsScaled = Mean::kMaxExponent > 0, kIsWide = sizeof *parameters == 4;
     constexpr int kVectors = kMomentBlock / kLanes, kAhead = 2 * kMomentBlock;
-    const AdamBlock at = *this;
+    const AdamBlock pointers = *this;
     const AdamRates r = s.rates;
-    const auto unit = [&](const uint8_t* scales, int top) FEWBITS_INLINE_LAMBDA {
-      return kIsScaled ? power_of_two<float>(max(scales[block] - top, 0) - 127) : 1;
+    const auto unit = [&](const uint8_t* scales, int max_exponent) FEWBITS_INLINE_LAMBDA {
+      return kIsScaled ? power_of_two<float>(max(scales[block] - max_exponent, 0) - 127) : 1;
     };
-    const float mean_gain = unit(s.mean_scale, Mean::kTop) * r.beta1;
-    const float root_unit = unit(s.square_scale, Square::kTop);
+    const float mean_gain = unit(s.mean_scale, Mean::kMaxExponent) * r.beta1;
+    const float root_unit = unit(s.square_scale, Square::kMaxExponent);
     const auto first_noise = [&](uint32_t key) FEWBITS_INLINE_LAMBDA {
       return U32(lane_numbers()) * kNoiseStep + mix(uint32_t(s.first_index + first) + key);
     };
-    U32 own_noise = first_noise(s.parameter_key), noise = first_noise(s.moment_key);
+    U32 parameter_noise = first_noise(s.parameter_key), noise = first_noise(s.moment_key);
 
     F32 means[kVectors], squares[kVectors], roots[kVectors];
     I32 codes[3][kVectors], largest_mean = {}, largest_root = {};
-    // The root is in one loop and the division in the other: shorter chains overlap better.
+    // The square root and the division are in separate loops, as shorter chains overlap better.
     for (int i = 0, col = 0; col < count; ++i, col += kLanes) {
-      __builtin_prefetch(at.gradients + col + kAhead), __builtin_prefetch(at.mean + col + kAhead);
-      const F32 gradient = Parameters::decode(at.gradients + col);
-      const F32 held = Square::decode(at.square + col) * root_unit;
-      const F32 v = (kIsScaled ? held * held : held) * r.beta2 + gradient * gradient * r.rest2;
-      means[i] = Mean::decode(at.mean + col) * mean_gain + gradient * r.rest1;
+      __builtin_prefetch(pointers.gradients + col + kAhead),
+          __builtin_prefetch(pointers.mean + col + kAhead);
+      const F32 gradient = Parameters::decode(pointers.gradients + col);
+      const F32 previous = Square::decode(pointers.square + col) * root_unit;
+      const F32 v =
+          (kIsScaled ? previous * previous : previous) * r.beta2 + gradient * gradient * r.rest2;
+      means[i] = Mean::decode(pointers.mean + col) * mean_gain + gradient * r.rest1;
       roots[i] = sqrt(v);
       if (!kIsScaled) squares[i] = v;
       largest_mean = max(largest_mean, magnitude_bits(means[i]));
@@ -133,27 +137,29 @@ struct AdamBlock {
     if constexpr (kIsScaled) {
       const int32_t scales[] = {scale_above(largest_mean), scale_above(largest_root)};
       s.mean_scale[block] = scales[0], s.square_scale[block] = scales[1];
-      gains[0] = power_of_two<float>(127 + Mean::kTop - scales[0]);
-      gains[1] = power_of_two<float>(127 + Square::kTop - scales[1]);
+      gains[0] = power_of_two<float>(127 + Mean::kMaxExponent - scales[0]);
+      gains[1] = power_of_two<float>(127 + Square::kMaxExponent - scales[1]);
     }
     for (int i = 0, col = 0; col < count; ++i, col += kLanes) {
-      __builtin_prefetch(at.parameters + col + kAhead),
-          __builtin_prefetch(at.square + col + kAhead);
+      __builtin_prefetch(pointers.parameters + col + kAhead),
+          __builtin_prefetch(pointers.square + col + kAhead);
       const F32 change = means[i] * r.step_size / (roots[i] * r.root_gain + r.epsilon);
-      const F32 moved = Parameters::decode(at.parameters + col) * r.decay - change;
-      const I32 own = Parameters::encode(moved, I32(own_noise >> 16));
-      kIsWide ? store(at.parameters + col, own) : store(&codes[2][i], own);
+      const F32 updated = Parameters::decode(pointers.parameters + col) * r.decay - change;
+      const I32 parameter_code = Parameters::encode(updated, I32(parameter_noise >> 16));
+      kIsWide ? store(pointers.parameters + col, parameter_code)
+              : store(&codes[2][i], parameter_code);
       codes[0][i] = Mean::encode(means[i] * gains[0], I32(noise >> 16));
       const I32 code =
           Square::encode((kIsScaled ? roots : squares)[i] * gains[1], I32(noise & 0xFFFF));
       // A root that became zero would let the next step divide by epsilon alone.
       codes[1][i] = kIsScaled ? max(code, min(I32(roots[i]), splat(1))) : code;
-      noise += kLanes * kNoiseStep, own_noise += kLanes * kNoiseStep;
+      noise += kLanes * kNoiseStep, parameter_noise += kLanes * kNoiseStep;
     }
-    if (!kIsWide) narrow(codes[2], count, at.parameters);
-    narrow(codes[0], count, at.mean), narrow(codes[1], count, at.square);
+    if (!kIsWide) narrow_codes(codes[2], count, pointers.parameters);
+    narrow_codes(codes[0], count, pointers.mean), narrow_codes(codes[1], count, pointers.square);
   }
 
+  // Updates any number of elements, through copies that are padded to whole vectors.
   void step_padded(const AdamStep& s, int64_t first, int count, int64_t block) const {
     typename Parameters::Code values[2][kMomentBlock] = {};
     typename Mean::Code moments[2][kMomentBlock] = {};
@@ -178,31 +184,33 @@ void step_blocks(const AdamStep& s, int threads) {
     for (int64_t row = block / blocks, col = block % blocks * kMomentBlock; block < end; ++block) {
       const int64_t first = row * cols + col;
       const int count = int(min<int64_t>(kMomentBlock, cols - col));
-      const AdamBlock<Parameters, Mean, Square> at{
+      const AdamBlock<Parameters, Mean, Square> pointers{
           static_cast<Value*>(s.parameters) + first, static_cast<const Value*>(s.gradients) + first,
           static_cast<Code*>(s.mean) + first, static_cast<Code*>(s.square) + first};
-      count % kLanes ? at.step_padded(s, first, count, block) : at.step(s, first, count, block);
+      count % kLanes ? pointers.step_padded(s, first, count, block)
+                     : pointers.step(s, first, count, block);
       if ((col += kMomentBlock) >= cols) col = 0, ++row;
     }
   });
 }
 
-// Whether every gradient is under kLargestGradient in size, which NaN is not.
-inline bool are_tame(const void* gradients, int64_t count, bool is_bfloat16, int threads) {
-  const auto of = [&](const auto* values) {
+// Tells whether every gradient's magnitude is under kGradientLimit. NaN is not.
+inline bool gradients_in_range(const void* gradients, int64_t count, bool is_bfloat16,
+                               int threads) {
+  const auto check = [&](const auto* values) {
     constexpr int kDropped = 32 - 8 * sizeof *values;
-    bool is_tame = true;
+    bool in_range = true;
     for_each_run({1, count}, threads, [&](int64_t, int64_t first, int length) {
       int32_t largest = 0;
       for_each_value(values + first, length, [&](int i) FEWBITS_INLINE_LAMBDA {
         largest = max(largest, values[first + i] & 0x7FFFFFFF >> kDropped);
       });
-      if (largest >= bit_cast<int32_t>(kLargestGradient) >> kDropped) clear(is_tame);
+      if (largest >= bit_cast<int32_t>(kGradientLimit) >> kDropped) clear(in_range);
     });
-    return is_tame;
+    return in_range;
   };
-  return is_bfloat16 ? of(static_cast<const int16_t*>(gradients))
-                     : of(static_cast<const int32_t*>(gradients));
+  return is_bfloat16 ? check(static_cast<const int16_t*>(gradients))
+                     : check(static_cast<const int32_t*>(gradients));
 }
 
 inline void adamw(const AdamStep& s, int threads) {

@@ -1,5 +1,5 @@
-// Attention over a packed cache, with a running softmax. A block of keys is decoded once for the
-// query heads that share it.
+// Attention over a quantized KV cache, with an online softmax. Each block of keys is dequantized
+// once for all the query heads that share it.
 #pragma once
 
 #include "kernels/attention_row.h"
@@ -8,66 +8,67 @@
 namespace fewbits::FEWBITS_ISA {
 
 constexpr int kKeyBlock = 48;
-constexpr int kQueryLanes = kPanels * kLanes;  // queries that lie side by side, as lanes
-constexpr int kQueryTile = 64;                 // queries that share one decoding
+constexpr int kQueryLanes = kPanels * kLanes;  // the queries that lie side by side in vector lanes
+constexpr int kQueryTile = 64;                 // the queries that share one dequantization
 constexpr float kMasked = -__builtin_inff();
 
-class Attender {
+class AttentionKernel {
  public:
-  Attender(const Attention& attention, const Pass& pass)
+  AttentionKernel(const Attention& attention, const ForwardPass& pass)
       : a_(attention),
         pass_(pass),
         f_(pass.format),
         dims_(attention.dims),
-        sharing_(attention.heads / attention.kv_heads),
+        heads_per_kv_(attention.heads / attention.kv_heads),
         width_((attention.heads + 2 * attention.kv_heads) * attention.dims),
         all_heads_(pass.sequences * attention.kv_heads),
         length_(pass.past + pass.tokens) {}
 
   void reserve(int threads, Workspace& workspace) const {
-    const int64_t one = sharing_ * (kRowBlock + kLanes + 1),
-                  many = (2 * dims_ + 3) * kQueryTile + kKeyBlock * kQueryLanes;
-    workspace.include(pass_.sequences * a_.heads * threads * (dims_ + 2) * sizeof(float),
-                      (kKeyBlock * 2 * dims_ + (pass_.tokens == 1 ? one : many)) * sizeof(float));
+    const int64_t decode_size = heads_per_kv_ * (kRowBlock + kLanes + 1),
+                  prefill_size = (2 * dims_ + 3) * kQueryTile + kKeyBlock * kQueryLanes;
+    workspace.include(
+        pass_.sequences * a_.heads * threads * (dims_ + 2) * sizeof(float),
+        (kKeyBlock * 2 * dims_ + (pass_.tokens == 1 ? decode_size : prefill_size)) * sizeof(float));
   }
 
-  // `turns`: for each row, the cosines and then the sines of its position.
-  void run(Team& team, Memory memory, const float* turns, float* qkv, float* out) const {
+  // `cos_sin` holds the rotary embedding of each row: its cosines, and then its sines.
+  void run(Team& team, Memory memory, const float* cos_sin, float* qkv, float* out) const {
     const int64_t appends = pass_.sequences * pass_.tokens * a_.kv_heads,
                   tasks = min<int64_t>(appends, team.size * (pass_.tokens == 1 ? 1 : 8));
     team.share(tasks, [&](int64_t task) {
       for (int64_t i = appends * task / tasks; i < appends * (task + 1) / tasks; ++i) {
-        append(i / a_.kv_heads, int(i % a_.kv_heads), turns, qkv);
+        append(i / a_.kv_heads, int(i % a_.kv_heads), cos_sin, qkv);
       }
     });
     float* work = reinterpret_cast<float*>(memory.own);
     if (pass_.tokens > 1) {
-      const int64_t tiles = ceil_div(pass_.tokens * sharing_, kQueryTile);
-      team.share(all_heads_ * tiles, [&](int64_t task) {  // the longest first
-        attend_many(task % all_heads_, (tiles - 1 - task / all_heads_) * kQueryTile, qkv, work,
-                    out);
+      const int64_t tiles = ceil_div(pass_.tokens * heads_per_kv_, kQueryTile);
+      team.share(all_heads_ * tiles, [&](int64_t task) {  // longest tiles first
+        attend_prefill(task % all_heads_, (tiles - 1 - task / all_heads_) * kQueryTile, qkv, work,
+                       out);
       });
       return;
     }
-    // Heads that do not go evenly into the team are cut along their keys.
-    const int cuts = all_heads_ % team.size == 0 || all_heads_ >= 4 * team.size ? 1 : team.size;
+    // If the heads do not divide evenly among the threads, each is split along its keys.
+    const int splits = all_heads_ % team.size == 0 || all_heads_ >= 4 * team.size ? 1 : team.size;
     float* partials = reinterpret_cast<float*>(memory.shared);
     team.share(team.size, [&](int64_t thread) {
-      const int64_t pieces = all_heads_ * cuts;
+      const int64_t pieces = all_heads_ * splits;
       for (int64_t piece = thread; piece < pieces; piece += team.size) {
-        attend_one(piece / cuts, int(piece % cuts), cuts, qkv, work, partials);
-        if (cuts == 1) merge(piece, cuts, partials, out);
+        attend_decode(piece / splits, int(piece % splits), splits, qkv, work, partials);
+        if (splits == 1) merge(piece, splits, partials, out);
       }
     });
-    if (cuts == 1) return;
+    if (splits == 1) return;
     team.share(team.size, [&](int64_t thread) {
       for (int64_t head = thread; head < all_heads_; head += team.size)
-        merge(head, cuts, partials, out);
+        merge(head, splits, partials, out);
     });
   }
 
  private:
-  // `head` counts through the batch.
+  // Returns the cached keys or values of a head. `head` indexes the KV heads of the whole batch.
   CacheRows rows(bool values, int64_t head) const {
     const CacheLayer& layer = pass_.layers[a_.layer];
     return {f_, layer.codes, layer.scales, (values * all_heads_ + head) * layer.capacity};
@@ -79,29 +80,31 @@ class Attender {
     return pass_.mask ? pass_.mask + head / a_.kv_heads * length_ : nullptr;
   }
 
-  void place(float* __restrict x, const Norm& norm, const float* __restrict turn) const {
+  void norm_and_rotate(float* __restrict x, const Norm& norm,
+                       const float* __restrict cos_sin) const {
     if (norm.weight) normalize(x, dims_, norm, x);
     if (!a_.is_rotary) return;
     const int half = dims_ / 2;
     for (int i = 0; i < half; ++i) {
-      const float first = x[i], second = x[half + i], cos = turn[i], sin = turn[half + i];
+      const float first = x[i], second = x[half + i], cos = cos_sin[i], sin = cos_sin[half + i];
       x[i] = first * cos - second * sin, x[half + i] = second * cos + first * sin;
     }
   }
 
-  // Stores one token's key and value, and brings the queries that share them to the same basis.
-  void append(int64_t row, int kv_head, const float* turns, float* qkv) const {
+  // Stores one token's key and value in the cache, and gives the queries that share them the same
+  // rotary embedding and Hadamard rotation.
+  void append(int64_t row, int kv_head, const float* all_cos_sin, float* qkv) const {
     float* heads = qkv + row * width_;
-    const float* turn = turns + row * dims_;
-    for (int h = kv_head * sharing_; h < (kv_head + 1) * sharing_; ++h) {
+    const float* cos_sin = all_cos_sin + row * dims_;
+    for (int h = kv_head * heads_per_kv_; h < (kv_head + 1) * heads_per_kv_; ++h) {
       float* query = heads + h * dims_;
-      place(query, a_.query_norm, turn);
+      norm_and_rotate(query, a_.query_norm, cos_sin);
       hadamard(query, dims_, f_.rotation);
       for (int i = 0, dims = dims_; i < dims; i += kLanes)
         store(query + i, load<F32>(query + i) * a_.scale);
     }
     float* key = heads + (a_.heads + kv_head) * dims_;
-    place(key, a_.key_norm, turn);
+    norm_and_rotate(key, a_.key_norm, cos_sin);
     const int64_t head = row / pass_.tokens * a_.kv_heads + kv_head,
                   index = pass_.past + row % pass_.tokens;
     write_row(f_, key, rows(false, head), index);
@@ -110,87 +113,89 @@ class Attender {
 
   // Calls body(first head, Constant<heads>) on sets that cover the query heads of one KV head.
   template <class Body>
-  FEWBITS_INLINE void for_each_set(const Body& body) const {
-    for (int first = 0; first < sharing_;) {
-      const int left = sharing_ - first, heads = left == 4 ? 2 : min(left, kMostSharing);
-      with_constant<1, kMostSharing>(heads,
-                                     [&](auto count) FEWBITS_INLINE_LAMBDA { body(first, count); });
+  FEWBITS_INLINE void for_each_head_set(const Body& body) const {
+    for (int first = 0; first < heads_per_kv_;) {
+      const int left = heads_per_kv_ - first, heads = left == 4 ? 2 : min(left, kMaxHeadsAtOnce);
+      with_constant<1, kMaxHeadsAtOnce>(
+          heads, [&](auto count) FEWBITS_INLINE_LAMBDA { body(first, count); });
       first += heads;
     }
   }
 
-  // One new token. For each query head, a cut of the keys gives its weighted values, its greatest
-  // score and its sum of weights.
-  void attend_one(int64_t head, int cut, int cuts, const float* qkv, float* work,
-                  float* partials) const {
-    const int64_t visible = length_ - first_key(0), begin = first_key(0) + visible * cut / cuts;
-    const int64_t end = first_key(0) + visible * (cut + 1) / cuts, stride = cuts * (dims_ + 2);
+  // Attends from one new token to one split of the keys. For each query head, it writes the
+  // weighted sum of values, the maximum score and the sum of weights to `partials`.
+  void attend_decode(int64_t head, int split, int splits, const float* qkv, float* work,
+                     float* partials) const {
+    const int64_t visible = length_ - first_key(0), begin = first_key(0) + visible * split / splits;
+    const int64_t end = first_key(0) + visible * (split + 1) / splits,
+                  stride = splits * (dims_ + 2);
     const float* queries =
-        qkv + head / a_.kv_heads * width_ + head % a_.kv_heads * sharing_ * dims_;
-    float* results = partials + head * sharing_ * stride + cut * (dims_ + 2);
+        qkv + head / a_.kv_heads * width_ + head % a_.kv_heads * heads_per_kv_ * dims_;
+    float* results = partials + head * heads_per_kv_ * stride + split * (dims_ + 2);
     auto* scores = reinterpret_cast<float (*)[kRowBlock]>(work + kRowBlock * dims_);
-    F32* totals = reinterpret_cast<F32*>(scores + sharing_);
-    float* keep = reinterpret_cast<float*>(totals + sharing_);
-    for (int h = 0; h < sharing_; ++h) {
+    F32* totals = reinterpret_cast<F32*>(scores + heads_per_kv_);
+    float* rescale = reinterpret_cast<float*>(totals + heads_per_kv_);
+    for (int h = 0; h < heads_per_kv_; ++h) {
       __builtin_memset(results + h * stride, 0, dims_ * sizeof(float));
       results[h * stride + dims_] = kLowest, totals[h] = F32{};
     }
 
     const CacheRows keys = rows(false, head), values = rows(true, head);
-    const uint8_t* counts = mask(head);
+    const uint8_t* key_mask = mask(head);
     ReadAhead ahead{keys.codes, values.codes, (begin + kRowBlock) * keys.code_bytes};
     for (int64_t first = begin; first < end; first += kRowBlock) {
       const int count = int(min<int64_t>(kRowBlock, end - first));
       with_row_block(f_, keys, first, count, work, [&](const auto& block) FEWBITS_INLINE_LAMBDA {
-        for_each_set([&](int h, auto heads) FEWBITS_INLINE_LAMBDA {
+        for_each_head_set([&](int h, auto heads) FEWBITS_INLINE_LAMBDA {
           score_rows<heads.value>(block, queries + h * dims_, scores + h, ahead,
                                   h == 0 ? keys.code_bytes : 0);
         });
       });
-      for (int h = 0; h < sharing_; ++h) {
+      for (int h = 0; h < heads_per_kv_; ++h) {
         for (int i = count; i < kRowBlock; ++i) scores[h][i] = kMasked;
-        for (int i = 0; counts && i < count; ++i)
-          scores[h][i] = counts[first + i] ? scores[h][i] : kMasked;
-        keep[h] = weigh(scores[h], results[h * stride + dims_], totals[h]);
+        for (int i = 0; key_mask && i < count; ++i)
+          scores[h][i] = key_mask[first + i] ? scores[h][i] : kMasked;
+        rescale[h] = update_softmax(scores[h], results[h * stride + dims_], totals[h]);
       }
       with_row_block(f_, values, first, count, work, [&](const auto& block) FEWBITS_INLINE_LAMBDA {
-        for_each_set([&](int h, auto heads) FEWBITS_INLINE_LAMBDA {
-          add_rows<heads.value>(block, scores + h, keep + h, results + h * stride, stride);
+        for_each_head_set([&](int h, auto heads) FEWBITS_INLINE_LAMBDA {
+          add_rows<heads.value>(block, scores + h, rescale + h, results + h * stride, stride);
         });
       });
     }
-    for (int h = 0; h < sharing_; ++h) results[h * stride + dims_ + 1] = add_lanes(totals[h]);
+    for (int h = 0; h < heads_per_kv_; ++h) results[h * stride + dims_ + 1] = add_lanes(totals[h]);
   }
 
-  // Turns a block's scores into weights. Returns the factor by which earlier ones shrink.
-  static FEWBITS_INLINE float weigh(float* scores, float& top, F32& total) {
-    F32 tops = splat(top);
-    FEWBITS_UNROLL for (int i = 0; i < kRowBlock; i += kLanes) tops =
-        max(load<F32>(scores + i), tops);
-    float keep = 1;
-    if (add_lanes(tops > top ? splat(1.f) : F32{}) > 0) {
-      const float before = top;
-      for (int i = 0; i < kLanes; ++i) top = max(top, tops[i]);
-      keep = exp(splat(before - top))[0];
+  // Turns a block's scores into softmax weights. Returns the factor that rescales the earlier sums.
+  static FEWBITS_INLINE float update_softmax(float* scores, float& max_score, F32& total) {
+    F32 max_scores = splat(max_score);
+    FEWBITS_UNROLL for (int i = 0; i < kRowBlock; i += kLanes) max_scores =
+        max(load<F32>(scores + i), max_scores);
+    float rescale = 1;
+    if (add_lanes(max_scores > max_score ? splat(1.f) : F32{}) > 0) {
+      const float before = max_score;
+      for (int i = 0; i < kLanes; ++i) max_score = max(max_score, max_scores[i]);
+      rescale = exp(splat(before - max_score))[0];
     }
-    total *= keep;
+    total *= rescale;
     FEWBITS_UNROLL for (int i = 0; i < kRowBlock; i += kLanes) {
-      const F32 weights = exp(load<F32>(scores + i) - top);
+      const F32 weights = exp(load<F32>(scores + i) - max_score);
       store(scores + i, weights), total += weights;
     }
-    return keep;
+    return rescale;
   }
 
-  void merge(int64_t head, int cuts, const float* partials, float* out) const {
+  // Combines the partial results of a head's splits.
+  void merge(int64_t head, int splits, const float* partials, float* out) const {
     const int dims = dims_;
-    for (int64_t h = head * sharing_; h < (head + 1) * sharing_; ++h) {
-      const float* pieces = partials + h * cuts * (dims + 2);
+    for (int64_t h = head * heads_per_kv_; h < (head + 1) * heads_per_kv_; ++h) {
+      const float* pieces = partials + h * splits * (dims + 2);
       float* __restrict result = out + h * dims;
-      float top = kLowest, total = 0;
-      for (int c = 0; c < cuts; ++c) top = max(top, pieces[c * (dims + 2) + dims]);
+      float max_score = kLowest, total = 0;
+      for (int c = 0; c < splits; ++c) max_score = max(max_score, pieces[c * (dims + 2) + dims]);
       for (int i = 0; i < dims; ++i) result[i] = 0;
-      for (int c = 0; c < cuts; ++c, pieces += dims + 2) {
-        const float weight = exp(splat(pieces[dims] - top))[0];
+      for (int c = 0; c < splits; ++c, pieces += dims + 2) {
+        const float weight = exp(splat(pieces[dims] - max_score))[0];
         total += weight * pieces[dims + 1];
         for (int i = 0; i < dims; ++i) result[i] += weight * pieces[i];
       }
@@ -198,16 +203,18 @@ class Attender {
     }
   }
 
-  // A query that sees no key, as padding does, gives zeros.
+  // Normalizes a result and undoes its Hadamard rotation. A query that sees no key, such as a
+  // padding token, gives zeros.
   void finish(float* result, float total) const {
     const float gain = total == 0 ? 0 : 1 / total;
     for (int i = 0; i < dims_; i += kLanes) store(result + i, load<F32>(result + i) * gain);
     hadamard(result, dims_, f_.rotation);
   }
 
-  // sums[row][panel] = sums * keep + the sum over steps of scalars[row, step] * lanes[step][panel]
+  // sums[row][panel] = sums * rescale + the sum over steps of scalars[row, step] *
+  // lanes[step][panel]
   static FEWBITS_INLINE void multiply(const float* scalars, int rows, int row_stride, int steps,
-                                      int step_stride, const F32* lanes, const F32* keep,
+                                      int step_stride, const F32* lanes, const F32* rescale,
                                       F32* sums) {
     for (int first = 0; first < rows; first += kFloatRows) {
       with_constant<1, kFloatRows>(
@@ -225,30 +232,30 @@ class Attender {
             FEWBITS_UNROLL for (int r = 0; r < height.value; ++r) {
               FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
                 F32& sum = sums[(first + r) * kPanels + p];
-                sum = keep ? fma(sum, keep[p], partial[r][p]) : partial[r][p];
+                sum = rescale ? fma(sum, rescale[p], partial[r][p]) : partial[r][p];
               }
             }
           });
     }
   }
 
-  // The running softmax of kQueryLanes queries.
+  // The online softmax of kQueryLanes queries.
   struct Queries {
     F32 *lanes, *sums;  // [dimension][panel]
-    F32 top[kPanels], total[kPanels];
+    F32 max_score[kPanels], total[kPanels];
     I32 last_key[kPanels];
-    int64_t first, least,
-        end;  // the keys that any sees start at `first`; all see those below `least`
+    // The queries see keys from `first` up to `end`. The causal mask hides none below `min_end`.
+    int64_t first, min_end, end;
   };
 
   __attribute__((noinline)) void add_block(Queries& q, int64_t first, int count, const float* keys,
-                                           const float* values, const uint8_t* counts,
+                                           const float* values, const uint8_t* key_mask,
                                            F32* scores) const {
     multiply(keys, count, dims_, dims_, 1, q.lanes, nullptr, scores);
     const int32_t window = int32_t(min<int64_t>(a_.window, INT32_MAX));
-    if (counts || first + count > q.least || q.end - first > window) {
+    if (key_mask || first + count > q.min_end || q.end - first > window) {
       for (int k = 0; k < count; ++k) {
-        const bool is_padding = counts && !counts[first + k];
+        const bool is_padding = key_mask && !key_mask[first + k];
         FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
           const U32 distance = U32(q.last_key[p] - int32_t(first + k));
           scores[k * kPanels + p] = distance < uint32_t(is_padding ? 0 : window)
@@ -257,26 +264,26 @@ class Attender {
         }
       }
     }
-    F32 keep[kPanels];
+    F32 rescale[kPanels];
     FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
-      F32 top = q.top[p], total = {};
-      for (int k = 0; k < count; ++k) top = max(top, scores[k * kPanels + p]);
+      F32 max_score = q.max_score[p], total = {};
+      for (int k = 0; k < count; ++k) max_score = max(max_score, scores[k * kPanels + p]);
       for (int k = 0; k < count; ++k)
-        total += scores[k * kPanels + p] = exp(scores[k * kPanels + p] - top);
-      keep[p] = exp(q.top[p] - top);
-      q.top[p] = top, q.total[p] = fma(q.total[p], keep[p], total);
+        total += scores[k * kPanels + p] = exp(scores[k * kPanels + p] - max_score);
+      rescale[p] = exp(q.max_score[p] - max_score);
+      q.max_score[p] = max_score, q.total[p] = fma(q.total[p], rescale[p], total);
     }
-    multiply(values, dims_, 1, count, dims_, scores, keep, q.sums);
+    multiply(values, dims_, 1, count, dims_, scores, rescale, q.sums);
   }
 
-  // A tile of the queries that share a head, token by token, with queries as lanes.
-  void attend_many(int64_t head, int64_t first_query, const float* qkv, float* work,
-                   float* out) const {
-    const int count = int(min<int64_t>(kQueryTile, pass_.tokens * sharing_ - first_query));
+  // Attends from a tile of the queries that share one KV head. Each vector lane holds one query.
+  void attend_prefill(int64_t head, int64_t first_query, const float* qkv, float* work,
+                      float* out) const {
+    const int count = int(min<int64_t>(kQueryTile, pass_.tokens * heads_per_kv_ - first_query));
     const int sets = int(ceil_div(count, kQueryLanes)), dims = dims_;
     const auto offset = [&](int64_t query, int64_t width) {
-      const int64_t row = head / a_.kv_heads * pass_.tokens + query / sharing_;
-      return row * width + (head % a_.kv_heads * sharing_ + query % sharing_) * dims;
+      const int64_t row = head / a_.kv_heads * pass_.tokens + query / heads_per_kv_;
+      return row * width + (head % a_.kv_heads * heads_per_kv_ + query % heads_per_kv_) * dims;
     };
     F32* scores = reinterpret_cast<F32*>(work + 2 * kKeyBlock * dims);
     Queries queries[kQueryTile / kQueryLanes];
@@ -286,14 +293,15 @@ class Attender {
       for (int i = 0; i < dims * kPanels; ++i) q.sums[i] = F32{};
       for (int lane = 0; lane < kQueryLanes; ++lane) {
         const int64_t query = first_query + min(s * kQueryLanes + lane, count - 1),
-                      token = query / sharing_;
+                      token = query / heads_per_kv_;
         const float* from = qkv + offset(query, width_);
         for (int i = 0; i < dims; ++i)
           reinterpret_cast<float*>(q.lanes)[i * kQueryLanes + lane] = from[i];
         const int p = lane / kLanes, l = lane % kLanes;
-        q.top[p][l] = kLowest, q.total[p][l] = 0, q.last_key[p][l] = int32_t(pass_.past + token);
+        q.max_score[p][l] = kLowest, q.total[p][l] = 0,
+        q.last_key[p][l] = int32_t(pass_.past + token);
         q.end = pass_.past + token + 1;
-        if (lane == 0) q.first = first_key(token), q.least = q.end;
+        if (lane == 0) q.first = first_key(token), q.min_end = q.end;
       }
     }
 
@@ -323,9 +331,9 @@ class Attender {
 
   static constexpr float kLowest = -__FLT_MAX__;
   const Attention& a_;
-  const Pass& pass_;
+  const ForwardPass& pass_;
   const CacheFormat& f_;
-  const int dims_, sharing_;
+  const int dims_, heads_per_kv_;
   const int64_t width_, all_heads_, length_;
 };
 

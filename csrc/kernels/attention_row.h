@@ -1,5 +1,6 @@
-// The products of one token's queries with a block of cached rows. A head's dimensions are the
-// lanes, and the usual formats are decoded in registers, once for up to three query heads.
+// The two products of attention during decode: one token's queries with a block of cached rows. The
+// vector lanes are a head's dimensions. Common formats are dequantized in registers, once for up to
+// three query heads.
 #pragma once
 
 #include "kernels/cache.h"
@@ -7,11 +8,11 @@
 namespace fewbits::FEWBITS_ISA {
 
 constexpr int kRowBlock = 32;
-constexpr int kMostSharing = 3;
+constexpr int kMaxHeadsAtOnce = 3;
 
 enum class Lanes { float32, float16, bfloat16, int8, int4 };
 
-// Up to kRowBlock rows.
+// Reads a block of up to kRowBlock cached rows.
 template <Lanes Type>
 struct RowBlock {
   static constexpr bool kIsScaled = Type == Lanes::int8 || Type == Lanes::int4;
@@ -38,7 +39,7 @@ struct RowBlock {
   int count, dims, group, groups;
 };
 
-// Calls body(RowBlock) on `count` rows. `buffer` takes their values or their scales.
+// Calls body(RowBlock) on `count` rows. `buffer` is scratch space for their values or scales.
 template <class Body>
 FEWBITS_INLINE void with_row_block(const CacheFormat& f, const CacheRows& rows, int64_t first,
                                    int count, float* buffer, const Body& body) {
@@ -53,14 +54,15 @@ FEWBITS_INLINE void with_row_block(const CacheFormat& f, const CacheRows& rows, 
     return e.bits == 8 ? in_place(Constant<int(Lanes::int8)>{})
                        : in_place(Constant<int(Lanes::int4)>{});
   }
-  if (!f.scale && e.hardware == Hardware::float16) return in_place(Constant<int(Lanes::float16)>{});
-  if (!f.scale && e.hardware == Hardware::bfloat16)
+  if (!f.scale && e.native == NativeFloat::float16)
+    return in_place(Constant<int(Lanes::float16)>{});
+  if (!f.scale && e.native == NativeFloat::bfloat16)
     return in_place(Constant<int(Lanes::bfloat16)>{});
   const auto* values = reinterpret_cast<const uint8_t*>(read_rows(f, rows, first, count, buffer));
   body(RowBlock<Lanes::float32>{values, f.dims * 4, nullptr, count, f.dims, f.dims, 1});
 }
 
-// Asks for the next block of both streams, a few lines at a time.
+// Prefetches the next block of keys and of values, a few cache lines at a time.
 struct ReadAhead {
   FEWBITS_INLINE void step(int64_t bytes) {
     for (const int64_t end = done + bytes; done < end; done += 64) {
@@ -72,36 +74,36 @@ struct ReadAhead {
   int64_t done;
 };
 
-// scores[head][row], up to a whole vector of rows. Past the last, they repeat its score.
+// Computes scores[head][row]. The last row's score is repeated to fill a whole vector.
 template <int Heads, class Block>
 __attribute__((noinline)) void score_rows(const Block keys, const float* queries,
                                           float (*scores)[kRowBlock], ReadAhead& ahead,
                                           int64_t row_bytes) {
-  constexpr int together = 4;
+  constexpr int rows_at_once = 4;
   for (int first = 0; first < keys.count; first += kLanes) {
     F32 lanes[Heads][kLanes];
-    for (int part = 0; part < kLanes; part += together) {
-      ahead.step(together * row_bytes);
-      F32 sums[together][Heads] = {};
+    for (int part = 0; part < kLanes; part += rows_at_once) {
+      ahead.step(rows_at_once * row_bytes);
+      F32 sums[rows_at_once][Heads] = {};
       for (int dim = 0, group = 0, left = keys.group; dim < keys.dims; dim += kLanes) {
-        FEWBITS_UNROLL for (int k = 0; k < together; ++k) {
+        FEWBITS_UNROLL for (int k = 0; k < rows_at_once; ++k) {
           const F32 key = keys.read(min(first + part + k, keys.count - 1), dim, group);
           FEWBITS_UNROLL for (int h = 0; h < Heads; ++h) sums[k][h] =
               fma(key, load<F32>(queries + h * keys.dims + dim), sums[k][h]);
         }
         if ((left -= kLanes) == 0) left = keys.group, ++group;
       }
-      FEWBITS_UNROLL for (int i = 0; i < together * Heads; ++i) lanes[i % Heads][part + i / Heads] =
-          sums[i / Heads][i % Heads];
+      FEWBITS_UNROLL for (int i = 0; i < rows_at_once * Heads; ++i)
+          lanes[i % Heads][part + i / Heads] = sums[i / Heads][i % Heads];
     }
     FEWBITS_UNROLL for (int h = 0; h < Heads; ++h) store(scores[h] + first, add_each(lanes[h]));
   }
 }
 
-// results[head][dimension] = results * keep[head] + the sum of weights[head][row] * values
+// results[head][dimension] = results * rescale[head] + the sum of weights[head][row] * values
 template <int Heads, class Block>
 __attribute__((noinline)) void add_rows(const Block values, const float (*weights)[kRowBlock],
-                                        const float* keep, float* results, int64_t stride) {
+                                        const float* rescale, float* results, int64_t stride) {
   const auto add_dims = [&](int dim, auto vectors) FEWBITS_INLINE_LAMBDA {
     constexpr int width = vectors.value;
     F32 sums[Heads][width];
@@ -109,7 +111,7 @@ __attribute__((noinline)) void add_rows(const Block values, const float (*weight
     FEWBITS_UNROLL for (int v = 0; v < width; ++v) {
       groups[v] = Block::kIsScaled ? (dim + v * kLanes) / values.group : 0;
       FEWBITS_UNROLL for (int h = 0; h < Heads; ++h) sums[h][v] =
-          load<F32>(results + h * stride + dim + v * kLanes) * keep[h];
+          load<F32>(results + h * stride + dim + v * kLanes) * rescale[h];
     }
     for (int row = 0; row < values.count; ++row) {
       FEWBITS_UNROLL for (int v = 0; v < width; ++v) {

@@ -1,15 +1,15 @@
-// x . weight, which a backward pass needs. It sums over the weight's rows, so each decoded chunk is
-// turned, and then multiplied as in the forward kernel.
+// The product x . weight of a backward pass. It sums over the weight's rows, so each dequantized
+// chunk is transposed and then multiplied as in the forward kernel.
 #pragma once
 
 #include "kernels/projection.h"
 
 namespace fewbits::FEWBITS_ISA {
 
-constexpr int kBands = kChunk / kStripRows;  // the strips that a chunk makes, once it is turned
+constexpr int kBands = kChunk / kStripRows;  // the strips in a transposed chunk
 constexpr int kBandVectors = kSliceCols * kPanels;
 
-// Of kLanes vectors. Both sides are kPanels vectors apart.
+// Transposes a square of kLanes vectors, which lie kPanels apart in both `from` and `to`.
 FEWBITS_INLINE void transpose(const F32* from, F32* to) {
   F32 square[kLanes];
   FEWBITS_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = from[i * kPanels];
@@ -25,7 +25,8 @@ FEWBITS_INLINE void transpose(const F32* from, F32* to) {
 }
 
 // Decodes `depth` rows from `first_row` on, in one chunk of columns, into bands[band][row][panel].
-inline void decode_turned(const Weight& w, int64_t first_row, int depth, int64_t col, F32* bands) {
+inline void decode_transposed(const Weight& w, int64_t first_row, int depth, int64_t col,
+                              F32* bands) {
   const int width = int(min<int64_t>(kChunk, w.shape.cols - col));
   F32 chunk[kChunk * kPanels];
   Strip strip(w, first_row / kStripRows);
@@ -50,7 +51,7 @@ inline void combine_rows(const Weight& w, FloatRounding rounding, const float* x
   const Workspace workspace{kernel.bytes(kernel.block_rows),
                             int64_t(kBands * (kBandVectors + band_sums) * sizeof(F32))};
   threads = threads_for(rows * depth * cols, kLinearGrain, threads);
-  work_together(workspace, threads, [&](Team& team, Memory memory) {
+  run_with_workspace(workspace, threads, [&](Team& team, Memory memory) {
     const float* prepared = reinterpret_cast<float*>(memory.shared);
     F32 *bands = reinterpret_cast<F32*>(memory.own), *sums = bands + kBands * kBandVectors;
     for (int64_t first = 0; first < rows; first += kernel.block_rows) {
@@ -66,7 +67,7 @@ inline void combine_rows(const Weight& w, FloatRounding rounding, const float* x
         for (int i = 0; i < kBands * band_sums; ++i) sums[i] = F32{};
         for (int64_t at = 0; at < depth; at += kSliceCols) {
           const int height = int(min<int64_t>(kSliceCols, depth - at));
-          decode_turned(w, at, height, col, bands);
+          decode_transposed(w, at, height, col, bands);
           for (int band = 0; band < kBands; ++band) {
             kernel.add_products(bands + band * kBandVectors, at, height, prepared, count,
                                 sums + band * band_sums);

@@ -1,4 +1,4 @@
-// Writing and reading the rows of a KV cache.
+// Quantizes rows into a KV cache, and dequantizes them.
 #pragma once
 
 #include "decoder.h"
@@ -28,9 +28,10 @@ inline void scale_row(const CacheFormat& f, const float* x, const float* scales,
   });
 }
 
-// Each group's scale, as it is stored. A value that is not finite makes that NaN.
+// Chooses each group's scale, rounded as it will be stored. A value that is not finite makes its
+// group's scale NaN.
 inline void choose_scales(const CacheFormat& f, const float* x, float* best) {
-  alignas(64) float extremes[kRun], trial[kRun], least[kRun], scaled[kRun], grid[kRun];
+  alignas(64) float extremes[kRun], trial[kRun], least_error[kRun], scaled[kRun], grid[kRun];
   alignas(64) uint32_t codes[kRun];
   for_each_group(f.group, 0, f.dims, [&](int64_t g, int begin, int end) {
     uint32_t largest = 0;  // with the sign moved to the lowest bit
@@ -41,11 +42,11 @@ inline void choose_scales(const CacheFormat& f, const float* x, float* best) {
     const bool is_finite = largest >> 1 < uint32_t{kInfinityBits};
     extremes[g] = is_finite ? bit_cast<float>(largest >> 1 | largest << 31) : __builtin_nanf("");
   });
-  for (int r = 0; r < f.reach_count; ++r) {
-    for (int g = 0; g < f.groups; ++g) trial[g] = extremes[g] / f.reaches[r];
+  for (int r = 0; r < f.divisor_count; ++r) {
+    for (int g = 0; g < f.groups; ++g) trial[g] = extremes[g] / f.divisors[r];
     encode_run(Run<float>{trial, nullptr, f.groups, 0}, *f.scale, kNearest, codes);
     decode_run(codes, f.groups, *f.scale, r == 0 ? best : trial);
-    if (f.reach_count == 1) return;
+    if (f.divisor_count == 1) return;
     const float* scales = r == 0 ? best : trial;
     scale_row(f, x, scales, scaled);
     encode_run(Run<float>{scaled, nullptr, f.dims, 0}, *f.element, kNearest, codes);
@@ -54,17 +55,17 @@ inline void choose_scales(const CacheFormat& f, const float* x, float* best) {
       F32 squares = {};
       int i = begin;
       for (; i + kLanes <= end; i += kLanes) {
-        const F32 miss = load<F32>(x + i) - load<F32>(grid + i) * scales[g];
-        squares += miss * miss;
+        const F32 residual = load<F32>(x + i) - load<F32>(grid + i) * scales[g];
+        squares += residual * residual;
       }
       float error = add_lanes(squares);
       for (; i < end; ++i) error += (x[i] - grid[i] * scales[g]) * (x[i] - grid[i] * scales[g]);
-      if (r == 0 || error < least[g]) least[g] = error, best[g] = scales[g];
+      if (r == 0 || error < least_error[g]) least_error[g] = error, best[g] = scales[g];
     });
   }
 }
 
-// Rotates `x` in place.
+// Quantizes one row into the cache. It overwrites `x` with its Hadamard rotation.
 inline void write_row(const CacheFormat& f, float* x, const CacheRows& rows, int64_t index) {
   alignas(64) float scales[kRun], scaled[kRun];
   hadamard(x, f.dims, f.rotation);
@@ -82,7 +83,7 @@ inline void write_row(const CacheFormat& f, float* x, const CacheRows& rows, int
 inline void write_rows(const CacheFormat& f, const float* x, int64_t count, uint8_t* codes,
                        uint8_t* scales, int threads) {
   const CacheRows rows(f, codes, scales, 0);
-  threads = threads_for(count * f.dims * f.reach_count, kElementwiseGrain, threads);
+  threads = threads_for(count * f.dims * f.divisor_count, kElementwiseGrain, threads);
   parallel_for(count, threads, [&](int64_t begin, int64_t end, int) {
     alignas(64) float row[kRun];
     for (int64_t i = begin; i < end; ++i) {
@@ -92,12 +93,12 @@ inline void write_rows(const CacheFormat& f, const float* x, int64_t count, uint
   });
 }
 
-// The values of `count` rows, still rotated: in `buffer`, unless they are stored as float32.
-// Rows are whole vectors, and so are groups.
+// Returns the values of `count` rows, with the Hadamard rotation still applied. They are written to
+// `buffer` unless the cache is float32. Rows and groups must be whole vectors.
 inline const float* read_rows(const CacheFormat& f, const CacheRows& rows, int64_t first, int count,
                               float* buffer) {
   const uint8_t* codes = rows.codes + first * rows.code_bytes;
-  if (f.element->hardware == Hardware::float32) return reinterpret_cast<const float*>(codes);
+  if (f.element->native == NativeFloat::float32) return reinterpret_cast<const float*>(codes);
   const int step = max(1, kRun / f.dims);
   for (int row = 0; row < count; row += step, codes += step * rows.code_bytes) {
     const int height = min(step, count - row);

@@ -1,4 +1,5 @@
-// Values to codes and back, a short run at a time. The loops have no branches, so they vectorize.
+// Encodes values and decodes codes, up to kRun at a time. The loops have no branches, so that they
+// vectorize.
 #pragma once
 
 #include "kernels/packing.h"
@@ -8,7 +9,7 @@ namespace fewbits::FEWBITS_ISA {
 constexpr float kNoZeroPoints[kRun] = {};
 constexpr int32_t kInfinityBits = 0x7F800000;
 
-// For a magnitude under 2^22: adding 1.5 * 2^23 rounds, ties to even, and leaves it in the low
+// Rounds a magnitude under 2^22 to nearest even. Adding 1.5 * 2^23 leaves the integer in the low
 // bits.
 FEWBITS_INLINE int32_t nearest_integer(float x) {
   return bit_cast<int32_t>(x + 0x1.8p23f) - bit_cast<int32_t>(0x1.8p23f);
@@ -43,13 +44,15 @@ FEWBITS_INLINE uint32_t mix(uint32_t x) {
   return x ^ x >> 16;
 }
 
-// Uniform in [0, 1), from the seed and the element's index alone, so threads cannot change it.
+// Returns uniform noise in [0, 1). It depends only on the seed and the element's index, so the
+// thread count cannot change it.
 FEWBITS_INLINE float noise(uint64_t seed, uint64_t index) {
   const uint32_t first = mix(uint32_t(index) ^ uint32_t(seed));
   return float(int32_t(mix(first + uint32_t(index >> 32) + uint32_t(seed >> 32)) >> 8)) * 0x1p-24f;
 }
 
-// Whether a magnitude that lies `fraction` of the way from the code `below` to the next moves on.
+// Returns 1 if a magnitude rounds up to the next code, where it lies `fraction` of the way there
+// from the code `below`.
 template <Rounding Mode, class Real>
 FEWBITS_INLINE int32_t rounds_away(Real fraction, int32_t below, bool negative, uint64_t seed,
                                    uint64_t index) {
@@ -70,7 +73,7 @@ FEWBITS_INLINE int32_t rounds_away(Real fraction, int32_t below, bool negative, 
   }
 }
 
-// A run of values on its way to codes. `index` is the first one's place in the whole tensor.
+// Up to kRun values to encode. `index` is the first one's position in the whole tensor.
 template <class Real>
 struct Run {
   const Real* values;
@@ -117,9 +120,10 @@ bool encode_floats(Run<Real> run, const Element& e, RoundingRule rule, uint32_t*
   for (int i = 0; i < run.count; ++i) {
     const Real x = run.values[i], magnitude = I::abs(x);
     const bool negative = bit_cast<typename I::Bits>(x) < 0;
-    const int32_t own = int32_t(bit_cast<typename I::Bits>(magnitude) >> I::kMantissa) - I::kBias;
-    const int32_t exponent = min(max(own, lowest), top);
-    // The magnitude in steps of its binade. Two factors, because one could overflow.
+    const int32_t own_exponent =
+        int32_t(bit_cast<typename I::Bits>(magnitude) >> I::kMantissa) - I::kBias;
+    const int32_t exponent = min(max(own_exponent, lowest), top);
+    // This is the magnitude in steps of its binade. A single factor could overflow.
     const Real steps = min(magnitude * power_of_two<Real>(1 - exponent), Real(4)) * half_steps;
     const int32_t whole = int32_t(steps);
     Real fraction = steps - Real(whole);
@@ -129,18 +133,18 @@ bool encode_floats(Run<Real> run, const Element& e, RoundingRule rule, uint32_t*
 
     const bool inward = Mode == Rounding::toward_zero ||
                         (Mode == Rounding::up ? negative : Mode == Rounding::down && !negative);
-    const bool held = inward & (magnitude < infinity), overflow = code > max_code;
-    code = overflow ? (held ? max_code : overflow_code) : code;
+    const bool stays_finite = inward & (magnitude < infinity), overflow = code > max_code;
+    code = overflow ? (stays_finite ? max_code : overflow_code) : code;
     const bool nan = !(x >= nan_below);
     code |= negative ? (code == 0 ? zero_sign_bit : sign_bit) : 0;
     codes[i] = uint32_t(nan ? nan_code : code) << padding;
     nans |= nan ? 1 : 0;
-    overflows |= overflow & !held ? 1 : 0;
+    overflows |= overflow & !stays_finite ? 1 : 0;
   }
   return e.has_nan || (!nans && (rule.saturate || !overflows));
 }
 
-// Calls body(i) for each value, asking meanwhile for those of the next run.
+// Calls body(i) for each value, and prefetches the values of the next run.
 template <class Real, class Body>
 FEWBITS_INLINE void for_each_value(const Real* values, int count, const Body& body) {
   constexpr int step = 64;
@@ -154,9 +158,10 @@ FEWBITS_INLINE void for_each_value(const Real* values, int count, const Body& bo
   for (int i = first; i < count; ++i) body(i);
 }
 
-// The next three serve the usual case, float32 to the nearest even code, in a third of the steps.
-inline bool encode_integers_quickly(Run<float> run, const Element& e, RoundingRule rule,
-                                    uint32_t* __restrict codes) {
+// The next three handle the common case, float32 rounded to nearest even, in a third of the
+// instructions.
+inline bool encode_integers_fast(Run<float> run, const Element& e, RoundingRule rule,
+                                 uint32_t* __restrict codes) {
   if (!rule.saturate) return encode_integers<Rounding::nearest_even>(run, e, rule, codes);
   const float* zero_points = run.zero_points ? run.zero_points : kNoZeroPoints;
   const int32_t mask = (1 << e.bits) - 1;
@@ -170,19 +175,19 @@ inline bool encode_integers_quickly(Run<float> run, const Element& e, RoundingRu
   return !nan;
 }
 
-inline bool encode_floats_quickly(Run<float> run, const Element& e, RoundingRule rule,
-                                  uint32_t* __restrict codes) {
+inline bool encode_floats_fast(Run<float> run, const Element& e, RoundingRule rule,
+                               uint32_t* __restrict codes) {
   const int32_t dropped = 23 - e.mantissa_bits, padding = e.padding, nan_code = e.nan_code;
   const int32_t rebias = (127 - e.bias) << 23, first_normal = rebias + (1 << 23);
   const int32_t almost_half = (1 << (dropped - 1)) - 1, sign_bit = 1 << e.sign_shift;
   const int32_t limit = rule.saturate ? e.max_code : e.overflow_code;
-  // The last bit of this is a subnormal's step, so adding it rounds to one.
-  const float ruler = power_of_two<float>(1 - e.bias + dropped);
+  // The last bit of `magic` is the spacing of the subnormals, so adding it rounds to a subnormal.
+  const float magic = power_of_two<float>(1 - e.bias + dropped);
   const auto unlimited = [&](int32_t magnitude) FEWBITS_INLINE_LAMBDA {
     const uint32_t bits = magnitude - rebias;
     const int32_t normal = (bits + almost_half + (bits >> dropped & 1)) >> dropped;
-    const float aligned = bit_cast<float>(magnitude) + ruler;
-    return magnitude < first_normal ? bit_cast<int32_t>(aligned) - bit_cast<int32_t>(ruler)
+    const float aligned = bit_cast<float>(magnitude) + magic;
+    return magnitude < first_normal ? bit_cast<int32_t>(aligned) - bit_cast<int32_t>(magic)
                                     : normal;
   };
   int32_t largest = 0;
@@ -203,9 +208,9 @@ inline bool encode_floats_quickly(Run<float> run, const Element& e, RoundingRule
   return largest <= kInfinityBits && (rule.saturate || unlimited(largest) <= int32_t(e.max_code));
 }
 
-// For a type that is float32's exponent alone.
-inline bool encode_exponents_quickly(Run<float> run, const Element& e, RoundingRule rule,
-                                     uint32_t* __restrict codes) {
+// Encodes a type that has only float32's exponent, such as E8M0.
+inline bool encode_exponents_fast(Run<float> run, const Element& e, RoundingRule rule,
+                                  uint32_t* __restrict codes) {
   const int32_t limit = rule.saturate ? e.max_code : e.overflow_code, nan_code = e.nan_code;
   for_each_value(run.values, run.count, [&](int i) FEWBITS_INLINE_LAMBDA {
     const uint32_t bits = load<uint32_t>(run.values + i) & 0x7FFFFFFF;
@@ -215,7 +220,7 @@ inline bool encode_exponents_quickly(Run<float> run, const Element& e, RoundingR
   return true;
 }
 
-// A codebook has no even codes: to nearest_even, a tie takes the lower value.
+// A codebook has no even codes, so under nearest_even a tie takes the lower value.
 template <Rounding Mode, class Real>
 bool encode_codebook(Run<Real> run, const Element& e, RoundingRule rule,
                      uint32_t* __restrict ranks) {
@@ -269,7 +274,7 @@ template <class Real>
 bool encode_run(Run<Real> run, const Element& e, RoundingRule rule, uint32_t* codes) {
   if (rule.mode == Rounding::nearest_even && e.kind != Kind::codebook && e.mantissa_bits < 22) {
     if constexpr (sizeof(Real) == sizeof(double)) {
-      // An inexact value takes the neighbouring float with an odd last bit, which rounds alike.
+      // Rounding to odd first gives a float that rounds to the narrow type as the double would.
       alignas(64) float odd[kRun];
       for_each_value(run.values, run.count, [&](int i) FEWBITS_INLINE_LAMBDA {
         const double x = run.values[i];
@@ -280,8 +285,8 @@ bool encode_run(Run<Real> run, const Element& e, RoundingRule rule, uint32_t* co
       });
       return encode_run(Run<float>{odd, run.zero_points, run.count, run.index}, e, rule, codes);
     } else {
-      if (e.kind == Kind::integer) return encode_integers_quickly(run, e, rule, codes);
-      return (e.has_zero ? encode_floats_quickly : encode_exponents_quickly)(run, e, rule, codes);
+      if (e.kind == Kind::integer) return encode_integers_fast(run, e, rule, codes);
+      return (e.has_zero ? encode_floats_fast : encode_exponents_fast)(run, e, rule, codes);
     }
   }
   bool expressed = true;
@@ -325,7 +330,7 @@ inline void decode_run(const uint32_t* __restrict codes, int count, const Elemen
   }
 }
 
-// Packed codes to values. Types that the processor converts itself skip the codes.
+// Decodes packed codes. Types that the processor can convert are not unpacked first.
 inline void read_run(const uint8_t* packed, int count, const Element& e, float* __restrict values) {
   int done = 0;
   const auto in_pairs = [&](auto read) FEWBITS_INLINE_LAMBDA {
@@ -339,24 +344,24 @@ inline void read_run(const uint8_t* packed, int count, const Element& e, float* 
     in_pairs(
         [&](const uint8_t* at, F32* two) { two[0] = read(at), two[1] = read(at + 2 * kLanes); });
   };
-  switch (e.hardware) {
-    case Hardware::e4m3:
+  switch (e.native) {
+    case NativeFloat::e4m3:
       in_pairs(
           [](const uint8_t* at, F32* two) { load_e4m3(at, two), two[0] *= 256, two[1] *= 256; });
       break;
-    case Hardware::e5m2:
+    case NativeFloat::e5m2:
       in_pairs([](const uint8_t* at, F32* two) { load_e5m2(at, two); });
       break;
-    case Hardware::float16:
+    case NativeFloat::float16:
       halves([](const uint8_t* at) { return load_float16(at); });
       break;
-    case Hardware::bfloat16:
+    case NativeFloat::bfloat16:
       halves([](const uint8_t* at) { return load_bfloat16(at); });
       break;
-    case Hardware::float32:
+    case NativeFloat::float32:
       __builtin_memcpy(values, packed, count * sizeof(float));
       return;
-    case Hardware::none:
+    case NativeFloat::none:
       if (e.kind != Kind::integer || e.bits != 8 || !e.is_signed) break;
       in_pairs([](const uint8_t* at, F32* two) {
         for (int i = 0; i < 2; ++i) two[i] = to_float(load_signed_bytes(at + i * kLanes));
@@ -368,12 +373,12 @@ inline void read_run(const uint8_t* packed, int count, const Element& e, float* 
   decode_run(codes, count - done, e, values + done);
 }
 
-// Values to packed codes. Returns whether the type could express every value.
+// Encodes and packs values. Returns whether the type could express every value.
 template <class Real>
 bool write_run(Run<Real> run, const Element& e, RoundingRule rule, uint8_t* __restrict packed) {
   const Real* __restrict x = run.values;
   const bool is_usual = rule.mode == Rounding::nearest_even && !run.zero_points;
-  if (is_usual && e.hardware == Hardware::float32 && !e.padding && !rule.saturate) {
+  if (is_usual && e.native == NativeFloat::float32 && !e.padding && !rule.saturate) {
     for_each_value(x, run.count,
                    [&](int i) FEWBITS_INLINE_LAMBDA { store(packed + 4 * i, float(x[i])); });
     return true;

@@ -1,4 +1,4 @@
-// Kernels that pass once over a matrix in the packed layout or in floats.
+// Kernels that make one pass over a matrix of floats or of packed codes.
 #pragma once
 
 #include "kernels/codec.h"
@@ -6,6 +6,7 @@
 
 namespace fewbits::FEWBITS_ISA {
 
+// The fewest elements that are worth waking another thread for.
 constexpr int64_t kElementwiseGrain = 1 << 14;
 
 // Calls body(row, first column, count) for each run of each row.
@@ -32,8 +33,9 @@ FEWBITS_INLINE void for_each_group(int64_t size, int64_t col, int count, const B
   }
 }
 
-// One value a group becomes one an element. `out` has kLanes floats of slack.
-inline void spread(const float* per_group, int64_t size, int64_t col, int count, float* out) {
+// Repeats each group's value for each of its elements. `out` needs kLanes floats of slack.
+inline void expand_groups(const float* per_group, int64_t size, int64_t col, int count,
+                          float* out) {
   for_each_group(size, col, count, [&](int64_t group, int begin, int end) {
     for (int i = begin; i < end; i += kLanes) store(out + i, splat(per_group[group]));
   });
@@ -42,8 +44,8 @@ inline void spread(const float* per_group, int64_t size, int64_t col, int count,
 // A run's scales and zero points, one for each element.
 struct RunScaling {
   RunScaling(const Scaling& s, int64_t row, int64_t col, int count) : has_zero(s.zero) {
-    if (s.scale) spread(s.scale + row * s.groups, s.group, col, count, scale);
-    if (s.zero) spread(s.zero + row * s.groups, s.group, col, count, zero);
+    if (s.scale) expand_groups(s.scale + row * s.groups, s.group, col, count, scale);
+    if (s.zero) expand_groups(s.zero + row * s.groups, s.group, col, count, zero);
   }
   template <class Real>
   void divide(const Real* __restrict x, int count, Real* __restrict out) const {
@@ -59,9 +61,10 @@ struct RunScaling {
   bool has_zero;
 };
 
+// Sets a flag that several threads share to false.
 inline void clear(bool& shared_flag) { __atomic_store_n(&shared_flag, false, __ATOMIC_RELAXED); }
 
-// Rows that share no scale and end on a whole byte are one long row.
+// Treats a matrix as one long row, if it has no scales and its rows end on a whole byte.
 inline Shape merge_rows(Shape shape, const Element& e, const Scaling& scaling) {
   return !scaling.scale && shape.cols * e.bits % 8 == 0 ? Shape{1, shape.rows * shape.cols} : shape;
 }
@@ -92,10 +95,11 @@ void clamp_to_bytes(const Integer* __restrict x, int count, Integer low,
   });
 }
 
-// A large integer becomes a double rounded to odd, which narrower types round as they would it.
+// Encodes int32 or int64 values. A large one is first rounded to odd as a double, which avoids
+// double rounding.
 template <class Integer>
-bool encode_whole(const Integer* x, Shape shape, const Element& e, RoundingRule rule,
-                  uint8_t* packed, int threads) {
+bool encode_from_integers(const Integer* x, Shape shape, const Element& e, RoundingRule rule,
+                          uint8_t* packed, int threads) {
   shape = merge_rows(shape, e, {});
   bool expressed = true;
   for_each_run(shape, threads, [&](int64_t row, int64_t col, int count) {
@@ -129,7 +133,7 @@ bool encode_whole(const Integer* x, Shape shape, const Element& e, RoundingRule 
   return expressed;
 }
 
-// From one unscaled type to another, with no float copy between them.
+// Converts from one unscaled type to another, without a float copy of the whole matrix.
 inline bool convert(const uint8_t* source, Shape shape, const Element& from, const Element& to,
                     RoundingRule rule, uint8_t* packed, int threads) {
   if (shape.cols * from.bits % 8 == 0) shape = merge_rows(shape, to, {});
@@ -156,8 +160,8 @@ inline bool round_to_int32(const float* x, int64_t count, int32_t* out, int thre
     for_each_value(from, length, [&](int i) FEWBITS_INLINE_LAMBDA {
       const int32_t bits = load<int32_t>(from + i), magnitude = bits & 0x7FFFFFFF;
       const float size = bit_cast<float>(min(magnitude, end - 1));
-      const float ruler = size < 0x1p23f ? 0x1p23f : 0;
-      const int32_t whole = int32_t(size + ruler - ruler);
+      const float magic = size < 0x1p23f ? 0x1p23f : 0;
+      const int32_t whole = int32_t(size + magic - magic);
       to[i] = bits < 0 ? -whole : whole;
       largest = max(largest, magnitude);
     });
@@ -180,7 +184,7 @@ inline void decode(const uint8_t* packed, Shape shape, const Element& e, Scaling
   });
 }
 
-// Each group's least and greatest value, widened to include zero. A NaN reaches one of the two.
+// Finds each group's minimum and maximum, widened to include zero. A NaN shows in one of the two.
 inline void extents(const float* x, Shape shape, int64_t group, float* low, float* high,
                     int threads) {
   const int64_t groups = ceil_div(shape.cols, group);
@@ -204,8 +208,8 @@ inline void extents(const float* x, Shape shape, int64_t group, float* low, floa
   });
 }
 
-// With q the nearest grid value to x / scale and r = x / scale - q: each group's sums of r * r,
-// r * q and q * q, weighted by the columns' importance, as three planes of `sums`.
+// Writes each group's sums of r * r, r * q and q * q, weighted by the columns' importance, as three
+// planes of `sums`. Here q is the grid value nearest to x / scale, and r = x / scale - q.
 inline void residuals(const float* x, Shape shape, const Element& e, Scaling scaling,
                       const float* importance, float* sums, int threads) {
   const int64_t plane = shape.rows * scaling.groups;

@@ -1,4 +1,4 @@
-// Compiled once for each instruction set, which FEWBITS_ISA and FEWBITS_SIMD_HEADER name.
+// This file is compiled once per instruction set, named by FEWBITS_ISA and FEWBITS_SIMD_HEADER.
 #include "kernels/accumulators.h"
 #include "kernels/adamw.h"
 #include "kernels/backward.h"
@@ -16,8 +16,8 @@ extern const Kernels kernels = {
     extents,
     encode<float>,
     encode<double>,
-    encode_whole<int32_t>,
-    encode_whole<int64_t>,
+    encode_from_integers<int32_t>,
+    encode_from_integers<int64_t>,
     convert,
     round_to_int32,
     decode,
@@ -32,7 +32,7 @@ extern const Kernels kernels = {
     run_program,
     rounded_sums,
     tensor_core_sums,
-    are_tame,
+    gradients_in_range,
     adamw,
 };
 

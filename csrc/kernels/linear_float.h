@@ -1,5 +1,5 @@
-// Linear layers with float32 products. One activation row decodes the weights in registers; more
-// rows share a decoded slice of a strip, small enough for the first cache.
+// Linear layers with float32 products. For one row of activations, the weights are dequantized in
+// registers. Several rows share a dequantized slice of a strip, which fits the L1 cache.
 #pragma once
 
 #include "kernels/readers.h"
@@ -13,23 +13,24 @@ inline bool has_pair_products() { return false; }
 FEWBITS_INLINE F32 add_pairs(F32, F32, F32 sum) { return sum; }
 #endif
 
-constexpr int kTurnBytes = 512;  // read from one stream before the next has its turn
-constexpr int kSliceCols = 128;
-constexpr int kFloatBlockRows = 264;  // activation rows that share one decoding of the weight
+constexpr int kStreamBurstBytes = 512;  // read from one stream before the next has its turn
+constexpr int kSliceCols = 128;         // at most 16 KiB of dequantized weights
+constexpr int kFloatBlockRows = 264;    // activation rows that share one decoding of the weight
 static_assert(kFloatBlockRows % kFloatRows == 0);
 
-// `x` is padded to whole chunks; for a weight with addends, the sum of each chunk follows.
+// Multiplies one row of activations. `x` is padded to whole chunks. If the weight has group
+// offsets, the sum of each chunk follows the row.
 template <int Streams, class Reader>
 __attribute__((noinline)) void multiply_one_row(const Linear& job, const Reader reader,
                                                 const Strip first_strip, int64_t stride,
                                                 const float* x) {
   const Weight& w = *job.weight;
   const int64_t chunks = ceil_div(w.shape.cols, kChunk), group_chunks = ceil_div(w.group, kChunk);
-  constexpr int64_t turn = max(1, kTurnBytes / Reader::kChunkBytes);
+  constexpr int64_t burst = max(1, kStreamBurstBytes / Reader::kChunkBytes);
   F32 total[Streams][kPanels] = {};
   for (int64_t group = 0, first = 0; first < chunks;) {
     const int64_t group_end = min(chunks, (group + 1) * group_chunks);
-    const int64_t end = Streams > 1 ? min(group_end, first + turn) : group_end;
+    const int64_t end = Streams > 1 ? min(group_end, first + burst) : group_end;
     Strip strip = first_strip;
     _Pragma("GCC unroll 1") for (int s = 0; s < Streams; ++s, strip.advance(stride)) {
       F32 sums[kPanels][2] = {};
@@ -47,11 +48,11 @@ __attribute__((noinline)) void multiply_one_row(const Linear& job, const Reader 
       FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
         total[s][p] = fma(sums[p][0] + sums[p][1], strip.scale(group, p), total[s][p]);
       }
-      if (!Reader::kHasZero || !strip.has_addends()) continue;
+      if (!Reader::kHasZero || !strip.has_group_offsets()) continue;
       float x_sum = 0;
       for (int64_t chunk = first; chunk < end; ++chunk) x_sum += x[chunks * kChunk + chunk];
       FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) total[s][p] +=
-          strip.addend(group, p) * x_sum;
+          strip.group_offset(group, p) * x_sum;
     }
     first = end;
     group += end == group_end;
@@ -93,11 +94,11 @@ __attribute__((noinline)) void decode_slice(const Weight& w, const Reader reader
       }
     });
   }
-  if (!Reader::kHasZero || !strip.has_addends()) return;
+  if (!Reader::kHasZero || !strip.has_group_offsets()) return;
   for_each_group(w.group, first, cols, [&](int64_t group, int begin, int end) {
     for (int p = 0; p < kPanels; ++p) {
-      const F32 addend = strip.addend(group, p);
-      for (int i = begin * kPanels + p; i < end * kPanels; i += kPanels) slice[i] += addend;
+      const F32 group_offset = strip.group_offset(group, p);
+      for (int i = begin * kPanels + p; i < end * kPanels; i += kPanels) slice[i] += group_offset;
     }
   });
 }
@@ -112,7 +113,7 @@ inline void round_slice(F32* slice, int cols, const Element& e) {
   }
 }
 
-// Two columns' values, rounded to bfloat16, in each lane: what `add_pairs` multiplies.
+// Rounds two columns to bfloat16 and packs them into one lane, as `add_pairs` takes them.
 template <class Word>
 FEWBITS_INLINE Word as_pair(Word even, Word odd) {
   const auto rounded = [](Word x) FEWBITS_INLINE_LAMBDA { return x + 0x7FFF + (x >> 16 & 1); };
@@ -167,7 +168,7 @@ class FloatKernel {
         in_pairs_(rounding.is_all_bfloat16 && has_pair_products()) {}
   FloatKernel(const Projection& p, int64_t rows)
       : FloatKernel(p.outputs[0].weight->shape.cols, rows, p.rounding) {
-    has_addends_ = Strip::has_addends(*p.outputs[0].weight);
+    has_group_offsets_ = Strip::has_group_offsets(*p.outputs[0].weight);
   }
 
   int64_t bytes(int64_t rows) const {
@@ -175,14 +176,14 @@ class FloatKernel {
   }
   int64_t work_bytes() const { return (kSliceCols + block_rows) * kPanels * sizeof(F32); }
 
-  // Rows are put in the order they are read: [slice][tile][column][row of tile].
+  // Copies one row of activations to the order that is read: [slice][tile][column][row of tile].
   void prepare(const float* x, int64_t row, int64_t rows, uint8_t* prepared) const {
     float* to = reinterpret_cast<float*>(prepared);
     if (rows == 1 && !in_pairs_) {
       __builtin_memcpy(to, x, cols_ * sizeof(float));
       __builtin_memset(to + cols_, 0, kChunk * sizeof(float));
       const int64_t chunks = ceil_div(cols_, kChunk);
-      for (int64_t chunk = 0; has_addends_ && chunk < chunks; ++chunk) {
+      for (int64_t chunk = 0; has_group_offsets_ && chunk < chunks; ++chunk) {
         float sum = 0;
         for (int i = 0; i < kChunk; ++i) sum += to[chunk * kChunk + i];
         to[chunks * kChunk + chunk] = sum;
@@ -201,17 +202,17 @@ class FloatKernel {
     }
   }
 
-  // For the strips from `begin` to `end`.
+  // Multiplies the prepared activations with the weight's strips from `begin` to `end`.
   void multiply(const Linear& job, uint8_t* prepared, int64_t begin, int64_t end,
                 uint8_t* work) const {
     const Weight& w = *job.weight;
     const float* x = reinterpret_cast<float*>(prepared);
     with_reader(*w.codes.element, [&](const auto& reader) {
       if (job.rows == 1 && !round_to_ && whole_chunks(w.group, cols_)) {
-        return for_each_bundle(w, begin, end,
-                               [&](const Strip& strip, int64_t stride, auto streams) {
-                                 multiply_one_row<streams.value>(job, reader, strip, stride, x);
-                               });
+        return for_each_strip_set(w, begin, end,
+                                  [&](const Strip& strip, int64_t stride, auto streams) {
+                                    multiply_one_row<streams.value>(job, reader, strip, stride, x);
+                                  });
       }
       for (int64_t index = begin; index < end; ++index) {
         multiply_strip(job, reader, Strip(w, index), x, reinterpret_cast<F32*>(work));
@@ -253,7 +254,7 @@ class FloatKernel {
 
   int64_t cols_;
   const Element* round_to_;
-  bool in_pairs_, has_addends_ = false;
+  bool in_pairs_, has_group_offsets_ = false;
 };
 
 }  // namespace fewbits::FEWBITS_ISA

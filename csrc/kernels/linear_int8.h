@@ -8,13 +8,14 @@
 
 namespace fewbits::FEWBITS_ISA {
 
-constexpr int64_t kIntegerBlockBytes = 1 << 19;  // of activations, kept in the second cache
-constexpr int64_t kLongestSpan = 1024;           // chunks; 2^15 * 255 * 128 fits int32
+constexpr int64_t kIntegerBlockBytes = 1 << 19;  // the activations that stay in the L2 cache
+constexpr int64_t kMaxSpanChunks = 1024;         // 2^15 columns * 255 * 128 fits int32
 
-constexpr int kRowsThatRepayUnpacking = 24;
+// From this many activation rows on, it pays to unpack a strip to bytes once for all of them.
+constexpr int kMinRowsToUnpack = 24;
 
-// Byte readers give a quad of weights of at most kBits bits, as the multiplier takes them. `chunk`
-// points at a panel's share.
+// A byte reader returns a quad of weights of at most kBits bits, in the form that `Dot` takes. Its
+// `chunk` argument points to one panel's part of a chunk.
 template <int CodeBits, int ValueBits>
 struct ByteTraits {
   static constexpr int kBits = ValueBits, kChunkBytes = CodeBits * kWordStride,
@@ -39,7 +40,7 @@ struct TableBytes : ByteTraits<Bits, ValueBits> {
   ByteTable table;
 };
 
-// A strip that another reader has unpacked, once, for many rows of activations.
+// Reads a strip that has been unpacked once for many rows of activations.
 template <int Bits>
 struct UnpackedBytes {
   using Weights = typename Dot<Bits>::Weights;
@@ -61,10 +62,10 @@ void unpack_strip(const Reader& reader, const uint8_t* codes, int64_t chunks, ui
   }
 }
 
-// Where a kernel is in its walk along the columns.
+// A kernel's position along the columns.
 struct SpanCursor {
-  int64_t chunk, chunks;  // the span's first, and how many it has
-  int64_t group;          // of the weight
+  int64_t chunk, chunks;  // the span's first chunk, and its length in chunks
+  int64_t group;          // the weight's group
   const int8_t* x;
   const Span* span;
 };
@@ -110,7 +111,7 @@ FEWBITS_INLINE void add_span(const Reader& reader, const Strip& strip, int first
   }
 }
 
-// The outputs of a tile of activation rows, for `Streams` strips that lie `stride` strips apart.
+// Computes the outputs of a tile of activation rows, for `Streams` strips `stride` strips apart.
 template <int Rows, int Streams, class Reader>
 __attribute__((noinline)) void multiply_tile(const Linear& job, const Reader reader,
                                              const Strip first_strip, int64_t stride,
@@ -144,14 +145,15 @@ __attribute__((noinline)) void multiply_tile(const Linear& job, const Reader rea
   }
 }
 
-// The most chunks that divide both operands' groups. A group that fills the row divides nothing.
+// Returns the largest number of chunks that divides both operands' groups. A group that fills the
+// row sets no limit.
 inline int64_t span_chunks(int64_t group_a, int64_t group_b, int64_t cols) {
   int64_t a = group_a < cols ? group_a / kChunk : 0, b = group_b < cols ? group_b / kChunk : 0;
   while (b != 0) {
     const int64_t rest = a % b;
     a = b, b = rest;
   }
-  int64_t span = a == 0 ? kLongestSpan : min(a, kLongestSpan);
+  int64_t span = a == 0 ? kMaxSpanChunks : min(a, kMaxSpanChunks);
   while (a % span != 0) --span;
   return span;
 }
@@ -184,7 +186,7 @@ class IntegerKernel {
     quantize_row(x, cols_, row, rows, scaling_, offset_ - bias, activations(prepared, rows));
   }
 
-  // For the strips from `begin` to `end`.
+  // Multiplies the prepared activations with the weight's strips from `begin` to `end`.
   void multiply(const Linear& job, uint8_t* prepared, int64_t begin, int64_t end,
                 uint8_t* work) const {
     const Element& e = *job.weight->codes.element;
@@ -215,7 +217,7 @@ class IntegerKernel {
   void multiply_strips(const Linear& job, const Reader& reader, const Activations& a, int64_t begin,
                        int64_t end, float gain, uint8_t* work) const {
     if (job.rows == 1) {
-      return for_each_bundle(
+      return for_each_strip_set(
           *job.weight, begin, end, [&](const Strip& strip, int64_t stride, auto streams) {
             multiply_tile<1, streams.value>(job, reader, strip, stride, group_spans_, a, 0, gain);
           });
@@ -229,7 +231,7 @@ class IntegerKernel {
           });
         }
       };
-      if (job.rows < kRowsThatRepayUnpacking) {
+      if (job.rows < kMinRowsToUnpack) {
         multiply_tiles(reader);
       } else {
         unpack_strip(reader, strip.codes(), chunks_, work);

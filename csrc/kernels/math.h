@@ -1,15 +1,15 @@
-// The functions that decoders apply between their products.
+// The activation, norm and rotation that a decoder applies between its matrix products.
 #pragma once
 
 #include "kernels/packing.h"
 
 namespace fewbits::FEWBITS_ISA {
 
-// To about one float32 step. Zero below -87; NaN stays NaN.
+// This is accurate to about one ulp. It returns 0 below -87, and NaN for NaN.
 FEWBITS_INLINE F32 exp(F32 x) {
-  const F32 held = min(splat(88.f), max(splat(-88.f), x));
-  const F32 shifted = fma(held, splat(1.44269504f), splat(0x1.8p23f)), n = shifted - 0x1.8p23f;
-  const F32 r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), held));
+  const F32 clamped = min(splat(88.f), max(splat(-88.f), x));
+  const F32 shifted = fma(clamped, splat(1.44269504f), splat(0x1.8p23f)), n = shifted - 0x1.8p23f;
+  const F32 r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), clamped));
   F32 series = splat(1.f / 5040);
   constexpr float terms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1, 1};
   FEWBITS_UNROLL for (float term : terms) { series = fma(series, r, splat(term)); }
@@ -18,7 +18,7 @@ FEWBITS_INLINE F32 exp(F32 x) {
 
 FEWBITS_INLINE F32 silu(F32 x) { return x / (1 + exp(-x)); }
 
-// `out` may be `x`.
+// Applies an RMS norm to one row. `out` may be `x`.
 inline void normalize(const float* x, int64_t count, const Norm& norm, float* out) {
   F32 squares[2] = {};
   int64_t i = 0;
@@ -35,12 +35,12 @@ inline void normalize(const float* x, int64_t count, const Norm& norm, float* ou
   for (i = 0; i < count; ++i) out[i] = weight[i] * (x[i] * gain);
 }
 
-// The Hadamard transform of each `size` values. It keeps lengths and angles, and is its own
-// inverse.
+// Applies an orthonormal Hadamard transform, which is its own inverse, to each `size` values.
 inline void hadamard(float* x, int count, int size) {
   if (size < 2) return;
   const float gain = 1 / __builtin_sqrtf(float(size));
-  // Pairing neighbours and parting the results gives every pass the same, vectorized, form.
+  // Every pass combines neighbours and writes sums and differences to separate halves, so all
+  // passes vectorize alike.
   alignas(64) float next[kRun];
   for (float* block = x; block < x + count; block += size) {
     for (int pass = 1; pass < size; pass *= 2) {

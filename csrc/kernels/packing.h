@@ -6,9 +6,9 @@
 
 namespace fewbits::FEWBITS_ISA {
 
-constexpr int kRun = 512;  // the most elements in one call: its buffers stay in the first cache
+constexpr int kRun = 512;  // the most elements in one call, whose buffers then stay in the L1 cache
 
-// The lowest `width` bits of every `period`.
+// Returns a mask of the lowest `width` bits of every `period` bits.
 constexpr uint64_t low_fields(int width, int period) {
   uint64_t mask = 0;
   for (int at = 0; at < 64; at += period) mask |= ((uint64_t{1} << width) - 1) << at;
@@ -85,7 +85,7 @@ void unpack_narrow(const uint8_t* __restrict packed, int64_t count, uint32_t* __
   }
 }
 
-// Both take a buffer of codes whose length is a multiple of 8.
+// The `codes` of pack and unpack need room up to the next multiple of 8.
 inline void pack(uint32_t* __restrict codes, int64_t count, int bits, uint8_t* __restrict packed) {
   if (bits == 32) {
     __builtin_memcpy(packed, codes, count * 4);

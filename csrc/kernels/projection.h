@@ -1,5 +1,5 @@
-// Linear layers that share their input, run by a team of threads: an optional norm, the activations
-// put in their kernel's form, and then each weight's strips.
+// Runs linear layers that share their input on a team of threads. The activations are normalized if
+// there is a norm, converted for the kernel, and multiplied with each weight's strips.
 #pragma once
 
 #include "kernels/linear_float.h"
@@ -9,7 +9,8 @@ namespace fewbits::FEWBITS_ISA {
 
 constexpr int64_t kTaskWork = 1 << 20;  // multiplications; a smaller task is not worth handing out
 
-// The memory that a team works in. One row of activations is prepared by each thread for itself.
+// The sizes of a team's shared memory and of each thread's own. A single row of activations is
+// prepared by every thread in its own memory.
 struct Workspace {
   int64_t shared_bytes = 0, own_bytes = 0;
   void include(int64_t shared, int64_t own) {
@@ -20,11 +21,13 @@ struct Memory {
   uint8_t *shared, *own;
 };
 
-FEWBITS_INLINE int64_t in_lines(int64_t bytes) { return ceil_div(bytes, 64) * 64; }
+FEWBITS_INLINE int64_t pad_to_cache_lines(int64_t bytes) { return ceil_div(bytes, 64) * 64; }
 
+// Grows the workspace to what the kernel needs.
 template <class Kernel>
 void reserve(const Kernel& kernel, int64_t cols, Workspace& workspace) {
-  const int64_t own = in_lines(2 * cols * sizeof(float)) + in_lines(kernel.bytes(1));
+  const int64_t own =
+      pad_to_cache_lines(2 * cols * sizeof(float)) + pad_to_cache_lines(kernel.bytes(1));
   workspace.include(kernel.bytes(kernel.block_rows), own + kernel.work_bytes());
 }
 
@@ -34,8 +37,8 @@ void project_with(const Kernel& kernel, Team& team, Memory memory, const Project
   const int64_t cols = p.outputs[0].weight->shape.cols;
   const int32_t* order = p.outputs[0].weight->order;
   float *normalized = reinterpret_cast<float*>(memory.own), *ordered = normalized + cols;
-  uint8_t* own_row = memory.own + in_lines(2 * cols * sizeof(float));
-  uint8_t* work = own_row + in_lines(kernel.bytes(1));
+  uint8_t* own_row = memory.own + pad_to_cache_lines(2 * cols * sizeof(float));
+  uint8_t* work = own_row + pad_to_cache_lines(kernel.bytes(1));
   int64_t outputs = 0;
   for (int i = 0; i < p.count; ++i) outputs += p.outputs[i].weight->shape.rows;
 
@@ -89,7 +92,7 @@ inline void project(Team& team, Memory memory, const Projection& p, const float*
 
 // Calls body(team, memory) on each thread.
 template <class Body>
-void work_together(const Workspace& workspace, int threads, const Body& body) {
+void run_with_workspace(const Workspace& workspace, int threads, const Body& body) {
   const Scratch shared(workspace.shared_bytes), own(workspace.own_bytes, threads);
   as_team(threads, [&](Team& team) {
     body(team, Memory{static_cast<uint8_t*>(shared.slot()),
@@ -102,12 +105,12 @@ inline void linear(const Projection& p, const float* x, int64_t rows, float* out
   const Shape shape = p.outputs[0].weight->shape;
   Workspace workspace;
   reserve(p, rows, workspace);
-  work_together(
+  run_with_workspace(
       workspace, threads_for(rows * shape.rows * shape.cols, kLinearGrain, threads),
       [&](Team& team, Memory memory) { project(team, memory, p, x, rows, out, shape.rows); });
 }
 
-// The values of the chosen rows.
+// Dequantizes the chosen rows of a weight, as an embedding layer does.
 inline void look_up(const Weight& w, const int64_t* rows, int64_t count, float* out, int threads) {
   threads = threads_for(count * w.shape.cols, kElementwiseGrain, threads);
   parallel_for(count, threads, [&](int64_t begin, int64_t end, int) {

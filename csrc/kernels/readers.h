@@ -1,6 +1,6 @@
-// Readers turn four columns of a tiled chunk into floats, calling use(column, panel, vector) for
-// each. There is one for each way of storing a value, whatever the dtype. The true values are kGain
-// times these, less the zero.
+// A reader converts four columns of a tiled chunk to floats, and calls use(column, panel, vector)
+// for each. There is one reader for each way of storing a value, whatever the dtype. The caller
+// subtracts the zero point and multiplies by kGain.
 #pragma once
 
 #include "kernels/tiles.h"
@@ -14,7 +14,7 @@ struct ReaderTraits {
   static constexpr bool kHasZero = false;
 };
 
-// Convert has look_up(quad, four), from a quad of codes to four vectors of floats.
+// Reads codes that are tiled by quads. Convert::look_up turns a quad into four vectors of floats.
 template <int Bits, class Convert, bool HasZero = false>
 struct QuadReader : ReaderTraits<Bits> {
   static constexpr bool kHasZero = HasZero;
@@ -25,7 +25,8 @@ struct QuadReader : ReaderTraits<Bits> {
       F32 four[4];
       convert.look_up(read_quad<Bits>(chunk + p * sizeof(U32), quad), four);
       FEWBITS_UNROLL for (int i = 0; i < 4; ++i) use(4 * quad + i, p, four[i]);
-      asm volatile("" ::: "memory");  // or what `use` loaded is kept, and the sums are spilled
+      // Without this barrier the compiler keeps what `use` loaded, and spills the sums.
+      asm volatile("" ::: "memory");
     }
   }
   Convert convert;
@@ -44,23 +45,24 @@ struct LargeTable {
   const float* values;
 };
 
-template <int Bits, Hardware Type>
+// Reads floats that are tiled by columns.
+template <int Bits, NativeFloat Type>
 struct ColumnReader : ReaderTraits<Bits> {
-  static constexpr float kGain = Type == Hardware::e4m3 ? 256 : 1;
+  static constexpr float kGain = Type == NativeFloat::e4m3 ? 256 : 1;
   explicit ColumnReader(const float* values) : values(values) {}
   template <class Use>
   FEWBITS_INLINE void read(const uint8_t* chunk, int quad, const Use& use) const {
     FEWBITS_UNROLL for (int col = 4 * quad; col < 4 * quad + 4; ++col) {
       const uint8_t* column = chunk + col * kStripRows * Bits / 8;
       F32 two[kPanels];
-      if constexpr (Type == Hardware::e4m3) load_e4m3(column, two);
-      if constexpr (Type == Hardware::e5m2) load_e5m2(column, two);
+      if constexpr (Type == NativeFloat::e4m3) load_e4m3(column, two);
+      if constexpr (Type == NativeFloat::e5m2) load_e5m2(column, two);
       FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
         [[maybe_unused]] const uint8_t* at = column + p * kLanes * Bits / 8;
-        if constexpr (Type == Hardware::none) two[p] = gather(values, load_bytes(at));
-        if constexpr (Type == Hardware::float16) two[p] = load_float16(at);
-        if constexpr (Type == Hardware::bfloat16) two[p] = load_bfloat16(at);
-        if constexpr (Type == Hardware::float32) two[p] = load<F32>(at);
+        if constexpr (Type == NativeFloat::none) two[p] = gather(values, load_bytes(at));
+        if constexpr (Type == NativeFloat::float16) two[p] = load_float16(at);
+        if constexpr (Type == NativeFloat::bfloat16) two[p] = load_bfloat16(at);
+        if constexpr (Type == NativeFloat::float32) two[p] = load<F32>(at);
         use(col, p, two[p]);
       }
     }
@@ -70,18 +72,18 @@ struct ColumnReader : ReaderTraits<Bits> {
 
 template <class Body>
 void with_reader(const Element& e, const Body& body) {
-  switch (e.hardware) {
-    case Hardware::e4m3:
-      return body(ColumnReader<8, Hardware::e4m3>(e.values));
-    case Hardware::e5m2:
-      return body(ColumnReader<8, Hardware::e5m2>(e.values));
-    case Hardware::float16:
-      return body(ColumnReader<16, Hardware::float16>(e.values));
-    case Hardware::bfloat16:
-      return body(ColumnReader<16, Hardware::bfloat16>(e.values));
-    case Hardware::float32:
-      return body(ColumnReader<32, Hardware::float32>(e.values));
-    case Hardware::none:
+  switch (e.native) {
+    case NativeFloat::e4m3:
+      return body(ColumnReader<8, NativeFloat::e4m3>(e.values));
+    case NativeFloat::e5m2:
+      return body(ColumnReader<8, NativeFloat::e5m2>(e.values));
+    case NativeFloat::float16:
+      return body(ColumnReader<16, NativeFloat::float16>(e.values));
+    case NativeFloat::bfloat16:
+      return body(ColumnReader<16, NativeFloat::bfloat16>(e.values));
+    case NativeFloat::float32:
+      return body(ColumnReader<32, NativeFloat::float32>(e.values));
+    case NativeFloat::none:
       break;
   }
   if (e.kind == Kind::integer) {
@@ -90,7 +92,7 @@ void with_reader(const Element& e, const Body& body) {
     with_constant<1, 4>(
         e.bits, [&](auto b) { body(QuadReader<b.value, FloatTable>(FloatTable(e.values))); });
   } else if (e.kind == Kind::floating && e.bits == 8) {
-    body(ColumnReader<8, Hardware::none>(e.values));
+    body(ColumnReader<8, NativeFloat::none>(e.values));
   } else {
     with_constant<5, 8>(e.bits, [&](auto b) { body(QuadReader<b.value, LargeTable>({e.values})); });
   }

@@ -1,4 +1,4 @@
-// One strip of a weight: what a thread takes at a time in every linear kernel.
+// A strip is kStripRows rows of a tiled weight. It is the unit of work of every linear kernel.
 #pragma once
 
 #include "kernels/math.h"
@@ -6,12 +6,12 @@
 
 namespace fewbits::FEWBITS_ISA {
 
-constexpr int64_t kLinearGrain = 1 << 16;  // multiplications
+// The fewest multiplications that are worth waking another thread for.
+constexpr int64_t kLinearGrain = 1 << 16;
 constexpr int kPrefetchBytes = 2048 / kStreams;
 
-// Starts a quad by asking for its share of the cache lines some chunks ahead. A kernel that does
-// next to nothing with each line is faster without: the processor then runs far enough ahead
-// itself.
+// Prefetches this quad's share of the cache lines that lie some chunks ahead. A kernel that does
+// little with each line is faster without, since the processor then runs far enough ahead itself.
 template <int ChunkBytes, bool Prefetch = true>
 FEWBITS_INLINE void begin_quad(const uint8_t* chunk, int quad) {
   constexpr int lines = (ChunkBytes + 63) / 64;
@@ -34,7 +34,7 @@ struct Linear {
 
 class Strip {
  public:
-  static bool has_addends(const Weight& w) {
+  static bool has_group_offsets(const Weight& w) {
     return w.zero.data && w.zero.element->kind == Kind::floating;
   }
   static int64_t count(const Weight& w) { return ceil_div(w.shape.rows, kStripRows); }
@@ -45,9 +45,9 @@ class Strip {
     offset_ = float(tiling.offset);
     code_bytes_ = tiling.strip_bytes;
     if (zeros_) zero_bytes_ = w.groups * kStripRows * max(w.zero.element->bits, 8) / 8;
-    has_addends_ = has_addends(w);
+    has_group_offsets_ = has_group_offsets(w);
     if (scales_) {
-      scale_type_ = w.scale.element->hardware;
+      scale_type_ = w.scale.element->native;
       is_exponent_ = !w.scale.element->has_zero;
       scale_table_ = w.scale.element->values;
       scale_bytes_ = w.groups * kStripRows * w.scale.element->bits / 8;
@@ -65,41 +65,42 @@ class Strip {
   const uint8_t* codes() const { return codes_; }
   void read_codes_from(const uint8_t* copy) { codes_ = copy; }
 
-  // Without the outer scale. The branches go the same way for a whole call, so they cost little.
+  // Returns a group's scales, without the outer scale. The branches go the same way for a whole
+  // call, so they cost little.
   FEWBITS_INLINE F32 scale(int64_t group, int panel) const {
     const int64_t at = group * kStripRows + panel * kLanes;
-    if (__builtin_expect(scale_type_ == Hardware::float16, 1)) {
+    if (__builtin_expect(scale_type_ == NativeFloat::float16, 1)) {
       if (panel == 0) __builtin_prefetch(scales_ + 2 * at + kPrefetchBytes / 4);
       return load_float16(scales_ + 2 * at);
     }
     if (!scales_) return splat(1.f);
-    if (scale_type_ == Hardware::float32) return load<F32>(scales_ + 4 * at);
-    if (scale_type_ == Hardware::bfloat16) return load_bfloat16(scales_ + 2 * at);
+    if (scale_type_ == NativeFloat::float32) return load<F32>(scales_ + 4 * at);
+    if (scale_type_ == NativeFloat::bfloat16) return load_bfloat16(scales_ + 2 * at);
     if (is_exponent_) return F32(max(load_bytes(scales_ + at) << 23, U32(splat(1 << 22))));
     return gather(scale_table_, load_bytes(scales_ + at));
   }
 
-  // The stored integer that stands for zero.
+  // Returns the stored integer that stands for zero.
   FEWBITS_INLINE F32 zero(int64_t group, int panel) const {
-    if (!zeros_ || has_addends_) return splat(offset_);
+    if (!zeros_ || has_group_offsets_) return splat(offset_);
     return to_float(I32(load_bytes(zeros_ + group * kStripRows + panel * kLanes)));
   }
 
-  bool has_addends() const { return has_addends_; }
-  // They have the scales' type.
-  FEWBITS_INLINE F32 addend(int64_t group, int panel) const {
+  bool has_group_offsets() const { return has_group_offsets_; }
+  // Returns a group's offsets, which are stored in the same type as the scales.
+  FEWBITS_INLINE F32 group_offset(int64_t group, int panel) const {
     const int64_t at = group * kStripRows + panel * kLanes;
-    if (scale_type_ == Hardware::float16) return load_float16(zeros_ + 2 * at);
+    if (scale_type_ == NativeFloat::float16) return load_float16(zeros_ + 2 * at);
     return load<F32>(zeros_ + 4 * at);
   }
 
-  // What zero points or addends add to a group's values, beyond code * scale.
+  // Zero points and group offsets both add a shift to code * scale.
   bool has_shifts() const { return zeros_; }
   FEWBITS_INLINE F32 shift(int64_t group, int panel, F32 scale) const {
-    return has_addends_ ? addend(group, panel) : scale * (offset_ - zero(group, panel));
+    return has_group_offsets_ ? group_offset(group, panel) : scale * (offset_ - zero(group, panel));
   }
 
-  // Hands over one activation row's products: sums * gain + bias.
+  // Writes the outputs of one activation row: sums * gain + bias.
   FEWBITS_INLINE void write(const Linear& job, int64_t row, const F32* sums, float gain) const {
     const int64_t rows = job.weight->shape.rows - first_row_;
     float* out = job.out + row * job.out_stride + first_row_;
@@ -126,22 +127,23 @@ class Strip {
   const uint8_t *codes_, *scales_, *zeros_;
   int64_t first_row_ = 0, code_bytes_, scale_bytes_ = 0, zero_bytes_ = 0;
   float offset_;
-  Hardware scale_type_ = Hardware::none;
-  bool is_exponent_ = false, has_addends_;
+  NativeFloat scale_type_ = NativeFloat::none;
+  bool is_exponent_ = false, has_group_offsets_;
   const float* scale_table_ = nullptr;
 };
 
-// With one activation row, memory sets the pace. Calls body(strip, stride, Constant<streams>) to
-// multiply that many strips, `stride` apart, side by side: each stream then runs on into the next.
+// Calls body(strip, stride, Constant<streams>) to multiply that many strips, `stride` apart, side
+// by side. With one activation row the kernel is memory-bound, and this order lets each stream of
+// reads run on into the next strip.
 template <class Body>
-void for_each_bundle(const Weight& w, int64_t begin, int64_t end, const Body& body) {
+void for_each_strip_set(const Weight& w, int64_t begin, int64_t end, const Body& body) {
   const int64_t stride = (end - begin) / kStreams;
   Strip strip(w, begin);
   for (int64_t i = 0; i < stride; ++i, strip.advance(1)) body(strip, stride, Constant<kStreams>{});
   for (int64_t i = begin + stride * kStreams; i < end; ++i) body(Strip(w, i), 0, Constant<1>{});
 }
 
-// Whether no chunk lies in two groups.
+// Tells whether every chunk lies within one group.
 inline bool whole_chunks(int64_t group, int64_t cols) {
   return group % kChunk == 0 || group >= cols;
 }

@@ -1,14 +1,19 @@
-// The tiled layout. A strip interleaves the rows of two vectors (its panels), so that lanes are
-// outputs, no sum ever crosses lanes, and a kernel reads memory as one stream, which hardware
-// prefetches best. Rows are padded to a whole strip and weights' columns to a whole chunk.
+// The tiled layout, in which the linear kernels read a weight. Its terms:
+//   panel  kLanes consecutive rows, one in each lane of a vector
+//   strip  two panels, whose rows are interleaved in memory
+//   chunk  kChunk consecutive columns
+//   quad   four consecutive columns, whose codes take one byte each of a 32-bit lane
+// Each lane computes one output, so no sum crosses lanes, and a kernel reads memory as one stream,
+// which hardware prefetches best. Rows are padded to a whole strip, and codes to a whole chunk.
 //
-// By columns (floats of 8 bits or more, and all that is stored per group): the strip's codes of
-// column 0, then of column 1, and so on.
-// By quads (all other weights): a chunk of a row is `bits` 32-bit words, each beside the same word
-// of the strip's other rows. Codes are cut into fields of 8, 4, 2 or 1 bits, so that a shift and a
-// mask of a word give one field of four consecutive codes, a byte each.
+// Floats of 8 bits or more, scales and zero points are tiled by columns: the strip's codes of
+// column 0, then those of column 1, and so on.
+// All other weights are tiled by quads: a chunk of a row is `bits` 32-bit words, each beside the
+// same word of the strip's other rows. Codes are cut into fields of 8, 4, 2 or 1 bits, so that a
+// shift and a mask of a word give one field of a whole quad.
 //
-// Signed integers are stored with half their range added, as integer multipliers want them.
+// Signed integers are stored with half their range added, because the dot-product instructions
+// take one unsigned operand.
 #pragma once
 
 #include "kernels/elementwise.h"
@@ -33,7 +38,7 @@ struct Tiling {
   int64_t padded_cols, strip_bytes;
 };
 
-// Where one field of one quad lies. Wider fields hold a code's lower bits and come first.
+// The position of one bit field of one quad. Wider fields hold a code's lower bits and come first.
 struct Field {
   constexpr Field(int bits, int width, int quad)
       : low_bit(bits & ~(2 * width - 1)),
@@ -44,7 +49,7 @@ struct Field {
   uint32_t mask;
 };
 
-// Word is U32 for the panel, or uint32_t for the row, that `chunk` points into.
+// Returns a quad of codes, one per byte. Word is U32 to read a panel, or uint32_t to read one row.
 template <int Bits, class Word = U32>
 FEWBITS_INLINE Word read_quad(const uint8_t* chunk, int quad) {
   Word codes = {};
@@ -86,7 +91,7 @@ void read_quads(const uint8_t* chunk, int count, uint32_t* codes) {
   for (int i = 0; i < count; ++i) codes[i] = bytes[i];
 }
 
-// The first byte of a row's codes from `col` on, which is a multiple of kChunk.
+// Returns the byte offset of a row's codes from `col` on, which must be a multiple of kChunk.
 inline int64_t tiled_offset(const Tiling& t, int64_t row, int64_t col) {
   const int lane_bytes = t.by_quads ? 4 : t.bits / 8;
   return row / kStripRows * t.strip_bytes + col * t.bits / 8 * kStripRows +
@@ -102,6 +107,7 @@ inline int64_t tiled_bytes(Shape shape, const Element& e, Part part) {
   return ceil_div(shape.rows, kStripRows) * Tiling(shape.cols, e, part).strip_bytes;
 }
 
+// Converts a matrix from the packed layout to the tiled one.
 inline void tile(const uint8_t* packed, Shape shape, const Element& e, Part part, uint8_t* tiled,
                  int threads) {
   const Tiling t(shape.cols, e, part);
@@ -130,7 +136,7 @@ inline void tile(const uint8_t* packed, Shape shape, const Element& e, Part part
   });
 }
 
-// The packed form of the chosen rows.
+// Converts the chosen rows from the tiled layout to the packed one.
 inline void untile(const uint8_t* tiled, Shape shape, const Element& e, Part part,
                    const int64_t* rows, int64_t row_count, uint8_t* packed, int threads) {
   const Tiling t(shape.cols, e, part);

@@ -22,7 +22,8 @@ struct Dot {
     FEWBITS_UNROLL for (int i = 0; i < kParts; ++i) {
       const I16 pairs = I16(_mm256_maddubs_epi16(__m256i(weights.parts[i]), __m256i(activations)));
       partial[i] = quad % kQuadsInShorts == 0 ? pairs : partial[i] + pairs;
-      asm("" : "+x"(partial[i]));  // or the compiler reorders the sum and runs out of registers
+      // Without this barrier the compiler reorders the sum and runs out of registers.
+      asm("" : "+x"(partial[i]));
       if ((quad + 1) % kQuadsInShorts != 0) continue;
       sum += I32(_mm256_madd_epi16(__m256i(partial[i]), _mm256_set1_epi16(1 << 4 * i)));
     }

@@ -61,7 +61,7 @@ struct ByteTable {
   uint8x16_t values;
 };
 
-// sdot takes signed weights.
+// The sdot instruction takes signed weights, so 128 is subtracted from 8-bit codes.
 template <int Bits>
 struct Dot {
   static constexpr int kRowsWithTwoPanels = 4, kWeightBias = Bits == 8 ? 128 : 0;

@@ -1,4 +1,4 @@
-// Any processor: 128-bit vectors, which the compiler maps to what the baseline has.
+// The fallback for any processor: 128-bit vectors, compiled to baseline instructions.
 #pragma once
 
 namespace fewbits::FEWBITS_ISA {

@@ -1,14 +1,15 @@
 // Vector types and helpers for every instruction set. The including header defines kLanes first.
 //
-// An instruction set's header adds what operators cannot say. A "quad" is a vector with four
-// one-byte codes in each lane.
-//   fma, gather, load_bytes, load_signed_bytes, load_bfloat16, load_float16   one vector each
-//   load_e4m3, load_e5m2   two vectors; E4M3 comes out divided by 256
-//   FloatTable, ByteTable  a quad of 4-bit codes to four vectors of floats; to a quad of bytes
+// An instruction set's header adds the operations that C++ operators cannot express. A "quad" is a
+// vector with four one-byte codes in each lane.
+//   fma, gather, load_bytes, load_signed_bytes, load_bfloat16, load_float16   return one vector
+//   load_e4m3, load_e5m2   load two vectors; E4M3 values come out divided by 256
+//   FloatTable             looks up a quad of 4-bit codes as four vectors of floats
+//   ByteTable              looks up a quad of 4-bit codes as a quad of bytes
 //   Dot<Bits>              adds (unsigned weights - kWeightBias) times signed activations to each
-//                          lane's sum, quad by quad; the sum is whole after a chunk's last quad
+//                          lane's sum; the sum is complete only after a chunk's last quad
 //   kFloatRows             the activation rows whose sums fit in registers, with two panels
-//   kStreams               the places in memory to read at once, as measured: Zen 3 gains a fifth
+//   kStreams               the strips that are read side by side, as measured: Zen 3 gains a fifth
 //                          from two, and Zen 4 is fastest with one
 #pragma once
 
@@ -60,14 +61,14 @@ FEWBITS_INLINE F32 splat(float value) { return value - F32{}; }
 FEWBITS_INLINE I32 splat(int32_t value) { return value - I32{}; }
 FEWBITS_INLINE F32 to_float(I32 value) { return __builtin_convertvector(value, F32); }
 
-// Index vectors are worked out from this one: GCC folds that, but not lanes that are set one by
-// one.
+// Returns 0, 1, 2 and so on. Shuffle indices are computed from this, because GCC folds that to a
+// constant, but not lanes that are set one by one.
 FEWBITS_INLINE I32 lane_numbers() {
   static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<I32>(numbers);
 }
 
-// The indices are known when compiling, and count on from `a` into `b`.
+// Picks lanes from `a` followed by `b`. The indices must be known at compile time.
 FEWBITS_INLINE F32 shuffle(F32 a, F32 b, I32 indices) {
 #ifdef __clang__
   F32 chosen;
@@ -90,7 +91,7 @@ FEWBITS_INLINE float add_lanes(F32 lanes) {
 FEWBITS_INLINE F32 add_each(F32 (&vectors)[kLanes]) {
   FEWBITS_UNROLL for (int count = kLanes / 2, width = 1; count > 0; count /= 2, width *= 2) {
     FEWBITS_UNROLL for (int i = 0; i < count; ++i) {
-      // Of each 2 * width lanes, the first half sums the one vector's, and the second the other's.
+      // In each run of 2 * width lanes, the first half holds sums of `a`, and the second of `b`.
       const F32 a = vectors[2 * i], b = vectors[2 * i + 1];
       const I32 lane = lane_numbers(), near = lane + (lane & width) * (kLanes / width);
       vectors[i] = shuffle(a, b, near) + shuffle(a, b, near ^ width);
@@ -99,9 +100,9 @@ FEWBITS_INLINE F32 add_each(F32 (&vectors)[kLanes]) {
   return vectors[0];
 }
 
-// E4M3 codes, sign-extended to 16 bits, as the float16 patterns of their values / 256.
-// The shift leaves a copy of the sign in bit 14. The sum's bit 14 cancels it, except for the NaN
-// code, whose carry sets the bit instead and so fills the exponent.
+// Converts E4M3 codes, sign-extended to 16 bits, to the float16 bits of their values / 256. The
+// shift leaves a copy of the sign in bit 14. The sum's bit 14 cancels it, except for the NaN code,
+// whose carry sets the bit instead and so fills the exponent.
 template <class Halves>
 FEWBITS_INLINE Halves e4m3_as_float16(Halves codes) {
   const Halves shifted = codes << 7;

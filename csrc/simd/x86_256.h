@@ -54,7 +54,7 @@ struct ByteTable {
   __m256i values;
 };
 
-// Looks up each byte of the floats apart: permutes across lanes are slow on AMD processors.
+// Looks up each byte of the floats separately, as permutes across lanes are slow on AMD processors.
 struct FloatTable {
   explicit FloatTable(const float* sixteen) {
     for (int byte = 0; byte < 4; ++byte) {

@@ -36,7 +36,7 @@ Floats noise(size_t count, float size, unsigned seed) {
   return values;
 }
 
-// Runs `work` on both, and requires its results to differ by at most `tolerance` of their norm.
+// Runs `work` on both sets of kernels. The results may differ by `tolerance` times their norm.
 template <class Work>
 void compare(const std::string& name, double tolerance, const Work& work) {
   const auto expected = work(portable::kernels), actual = work(checked::kernels);
@@ -54,7 +54,7 @@ void compare(const std::string& name, double tolerance, const Work& work) {
 
 enum class Top { numbers, nan, infinity };
 
-Element float_type(int exponent, int mantissa, Top top, Hardware hardware) {
+Element float_type(int exponent, int mantissa, Top top, NativeFloat native) {
   const int bits = 1 + exponent + mantissa, bias = (1 << (exponent - 1)) - 1;
   const uint32_t all = (1u << (bits - 1)) - 1, infinity = all >> mantissa << mantissa;
   const bool is_ieee = top == Top::infinity;
@@ -66,17 +66,17 @@ Element float_type(int exponent, int mantissa, Top top, Hardware hardware) {
         std::ldexp(fraction + (field ? 1 << mantissa : 0), std::max(field, 1) - bias - mantissa);
     values[code] = code > all ? -size : size;
   }
-  return float_element(bits, exponent, mantissa, bias, 0, true, true, true, max_code,
+  return float_element(bits, exponent, mantissa, bias, 0, true, true, max_code,
                        is_ieee ? std::optional(infinity) : std::nullopt,
-                       top == Top::numbers ? std::nullopt : std::optional(all), hardware, values);
+                       top == Top::numbers ? std::nullopt : std::optional(all), native, values);
 }
 
-const Element kFloat16 = float_type(5, 10, Top::infinity, Hardware::float16);
+const Element kFloat16 = float_type(5, 10, Top::infinity, NativeFloat::float16);
 
 struct Type {
   std::string name;
   Element element;
-  float size;  // of values that use its range
+  float size;  // the standard deviation of values that use the type's range
   bool has_int8_kernel() const { return element.kind == Kind::integer || element.step > 0; }
 };
 
@@ -85,17 +85,17 @@ std::vector<Type> every_type() {
                                 1,    13,   25,  38,  53,  69,  89,  113};
   Element codebook = codebook_element(4, Floats(iq4.begin(), iq4.end()));
   set_integer_table(codebook, iq4, 1);
-  Element fp4 = float_type(2, 1, Top::numbers, Hardware::none);
+  Element fp4 = float_type(2, 1, Top::numbers, NativeFloat::none);
   set_integer_table(fp4, {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}, 0.5);
   std::vector<Type> types{
       {"iq4", codebook, 60},
       {"fp4", fp4, 3},
-      {"e3m2", float_type(3, 2, Top::numbers, Hardware::none), 9},
-      {"e4m3", float_type(4, 3, Top::nan, Hardware::e4m3), 3},
-      {"e5m2", float_type(5, 2, Top::infinity, Hardware::e5m2), 3},
+      {"e3m2", float_type(3, 2, Top::numbers, NativeFloat::none), 9},
+      {"e4m3", float_type(4, 3, Top::nan, NativeFloat::e4m3), 3},
+      {"e5m2", float_type(5, 2, Top::infinity, NativeFloat::e5m2), 3},
       {"float16", kFloat16, 3},
-      {"bfloat16", float_type(8, 7, Top::infinity, Hardware::bfloat16), 3},
-      {"float32", float_type(8, 23, Top::infinity, Hardware::float32), 3},
+      {"bfloat16", float_type(8, 7, Top::infinity, NativeFloat::bfloat16), 3},
+      {"float32", float_type(8, 23, Top::infinity, NativeFloat::float32), 3},
   };
   for (int bits = 2; bits <= 8; ++bits) {
     types.push_back(
@@ -196,7 +196,7 @@ void check_linear(const Type& type) {
   });
 }
 
-// A whole block with its cache in this type: a prompt, and then one more token.
+// Checks a whole decoder layer with a KV cache of this type: a prefill, and then one decode step.
 void check_decoder(const Type& type) {
   constexpr int heads = 6, kv_heads = 2, dims = 48, width = 64, inner = 100, capacity = 61;
   const Type int8{"int8", integer_element(8, true), 128};

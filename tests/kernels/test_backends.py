@@ -1,4 +1,4 @@
-"""The compiled kernels against the reference in plain torch."""
+"""Compares the compiled kernels with the reference in plain torch."""
 
 import pytest
 import torch

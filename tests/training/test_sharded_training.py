@@ -1,4 +1,4 @@
-"""Two gloo ranks on loopback, against one process."""
+"""Compares training on two gloo ranks, over loopback, with training in one process."""
 
 from pathlib import Path
 

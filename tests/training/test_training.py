@@ -29,7 +29,7 @@ def gradients(model, ids=None):
 
 
 def through(layer, x, incoming):
-    """The output, and the gradients of the input, the weight and the bias."""
+    """Returns the output, and the gradients of the input, the weight and the bias."""
     x = x.clone().requires_grad_()
     out = layer(x)
     return out, *torch.autograd.grad(out, (x, layer.weight, layer.bias), incoming)
@@ -98,7 +98,7 @@ def test_float16_needs_loss_scaling_and_says_so():
     scaler.update()
     torch.testing.assert_close(layer.weight.grad, torch.full((8, 8), 2e-8), rtol=1e-3, atol=0)
     before = layer.weight.detach().clone()
-    scaler.scale(layer(x).sum()).backward()  # which overflows
+    scaler.scale(layer(x).sum()).backward()  # this scaled loss overflows
     scaler.step(optimizer)
     scaler.update()
     assert (scaler.get_scale(), layer.weight.equal(before)) == (2**15, True)

@@ -1,1 +1,1 @@
-"""The back ends, and the storage that they work on."""
+"""The reference, CPU and Triton back ends, and the storage that they work on."""

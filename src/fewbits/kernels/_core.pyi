@@ -1,4 +1,595 @@
-# The compiled core checks its own arguments (csrc/bindings/); only this package calls it.
-from typing import Any
+# Generated from csrc/bindings by `make stubs`. Do not edit.
+import enum
+from collections.abc import Sequence
+from typing import Annotated, overload
 
-def __getattr__(name: str) -> Any: ...
+import numpy
+from numpy.typing import NDArray
+
+class Rounding(enum.Enum):
+    nearest_even = 0
+
+    nearest_away = 1
+
+    toward_zero = 2
+
+    up = 3
+
+    down = 4
+
+    stochastic = 5
+
+class NativeFloat(enum.Enum):
+    none = 0
+
+    e4m3 = 1
+
+    e5m2 = 2
+
+    float16 = 3
+
+    bfloat16 = 4
+
+    float32 = 5
+
+class Element:
+    def set_integer_table(self, integers: Sequence[int], step: float) -> None: ...
+
+def integer_element(bits: int, is_signed: bool) -> Element: ...
+def codebook_element(bits: int, values: Sequence[float]) -> Element: ...
+def float_element(
+    bits: int,
+    exponent_bits: int,
+    mantissa_bits: int,
+    bias: int,
+    padding: int,
+    is_signed: bool,
+    has_negative_zero: bool,
+    max_code: int,
+    infinity_code: int | None,
+    nan_code: int | None,
+    native: NativeFloat,
+    values: Sequence[float],
+) -> Element: ...
+
+class Kernels:
+    @property
+    def name(self) -> str: ...
+    @overload
+    def encode_from_integers(
+        self,
+        x: Annotated[
+            NDArray[numpy.int32],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ],
+        element: Element,
+        mode: Rounding,
+        saturate: bool,
+        seed: int,
+        packed: Annotated[
+            NDArray[numpy.uint8], {"shape": (None, None), "order": "C", "device": "cpu"}
+        ],
+        threads: int,
+    ) -> bool: ...
+    @overload
+    def encode_from_integers(
+        self,
+        x: Annotated[
+            NDArray[numpy.int64],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ],
+        element: Element,
+        mode: Rounding,
+        saturate: bool,
+        seed: int,
+        packed: Annotated[
+            NDArray[numpy.uint8], {"shape": (None, None), "order": "C", "device": "cpu"}
+        ],
+        threads: int,
+    ) -> bool: ...
+    def encode_float(
+        self,
+        x: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ],
+        element: Element,
+        scale: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ]
+        | None,
+        zero: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ]
+        | None,
+        group: int,
+        mode: Rounding,
+        saturate: bool,
+        seed: int,
+        packed: Annotated[
+            NDArray[numpy.uint8], {"shape": (None, None), "order": "C", "device": "cpu"}
+        ],
+        threads: int,
+    ) -> bool: ...
+    def encode_double(
+        self,
+        x: Annotated[
+            NDArray[numpy.float64],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ],
+        element: Element,
+        scale: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ]
+        | None,
+        zero: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ]
+        | None,
+        group: int,
+        mode: Rounding,
+        saturate: bool,
+        seed: int,
+        packed: Annotated[
+            NDArray[numpy.uint8], {"shape": (None, None), "order": "C", "device": "cpu"}
+        ],
+        threads: int,
+    ) -> bool: ...
+    def extents(
+        self,
+        x: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ],
+        group: int,
+        low: Annotated[
+            NDArray[numpy.float32], {"shape": (None, None), "order": "C", "device": "cpu"}
+        ],
+        high: Annotated[
+            NDArray[numpy.float32], {"shape": (None, None), "order": "C", "device": "cpu"}
+        ],
+        threads: int,
+    ) -> None: ...
+    def decode(
+        self,
+        packed: Annotated[
+            NDArray[numpy.uint8],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ],
+        element: Element,
+        scale: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ]
+        | None,
+        zero: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ]
+        | None,
+        group: int,
+        out: Annotated[
+            NDArray[numpy.float32], {"shape": (None, None), "order": "C", "device": "cpu"}
+        ],
+        threads: int,
+    ) -> None: ...
+    def residuals(
+        self,
+        x: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ],
+        element: Element,
+        scale: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ],
+        zero: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ]
+        | None,
+        group: int,
+        importance: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+        ],
+        sums: Annotated[
+            NDArray[numpy.float32], {"shape": (None, None, None), "order": "C", "device": "cpu"}
+        ],
+        threads: int,
+    ) -> None: ...
+    def round_to_int32(
+        self,
+        x: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+        ],
+        out: Annotated[NDArray[numpy.int32], {"shape": (None,), "order": "C", "device": "cpu"}],
+        threads: int,
+    ) -> bool: ...
+    def convert(
+        self,
+        source: Annotated[
+            NDArray[numpy.uint8],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ],
+        cols: int,
+        source_element: Element,
+        element: Element,
+        mode: Rounding,
+        saturate: bool,
+        seed: int,
+        packed: Annotated[
+            NDArray[numpy.uint8], {"shape": (None, None), "order": "C", "device": "cpu"}
+        ],
+        threads: int,
+    ) -> bool: ...
+    def tiled_bytes(self, rows: int, cols: int, element: Element, part: Part) -> int: ...
+    def tile(
+        self,
+        packed: Annotated[
+            NDArray[numpy.uint8],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ],
+        cols: int,
+        element: Element,
+        part: Part,
+        tiled: Annotated[NDArray[numpy.uint8], {"shape": (None,), "order": "C", "device": "cpu"}],
+        threads: int,
+    ) -> None: ...
+    def untile(
+        self,
+        tiled: Annotated[
+            NDArray[numpy.uint8],
+            {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+        ],
+        rows: int,
+        cols: int,
+        element: Element,
+        part: Part,
+        chosen: Annotated[
+            NDArray[numpy.int64],
+            {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+        ],
+        packed: Annotated[
+            NDArray[numpy.uint8], {"shape": (None, None), "order": "C", "device": "cpu"}
+        ],
+        threads: int,
+    ) -> None: ...
+    def write_cache(
+        self,
+        format: CacheFormat,
+        x: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ],
+        codes: Annotated[NDArray[numpy.uint8], {"order": "C", "device": "cpu"}],
+        scales: Annotated[NDArray[numpy.uint8], {"order": "C", "device": "cpu"}],
+        threads: int,
+    ) -> None: ...
+    def rounded_sums(
+        self,
+        product: Product,
+        eps: float,
+        least_step: float,
+        min: float,
+        max: float,
+        saturates: bool,
+        has_wide_operands: bool,
+        threads: int,
+    ) -> None: ...
+    def tensor_core_sums(
+        self,
+        product: Product,
+        block: int,
+        alignment_bits: int,
+        result_bits: int,
+        least_binade: float,
+        x_least_normal: float,
+        w_least_normal: float,
+        threads: int,
+    ) -> None: ...
+    def gradients_in_range(
+        self,
+        gradients: Annotated[
+            NDArray[numpy.uint8],
+            {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+        ],
+        is_bfloat16: bool,
+        threads: int,
+    ) -> bool: ...
+    def adamw(
+        self,
+        parameters: Annotated[
+            NDArray[numpy.uint8], {"shape": (None, None), "order": "C", "device": "cpu"}
+        ],
+        gradients: Annotated[
+            NDArray[numpy.uint8],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ],
+        has_bfloat16_parameters: bool,
+        moments: Moments,
+        mean: Annotated[
+            NDArray[numpy.uint8], {"shape": (None, None), "order": "C", "device": "cpu"}
+        ],
+        square: Annotated[
+            NDArray[numpy.uint8], {"shape": (None, None), "order": "C", "device": "cpu"}
+        ],
+        mean_scale: Annotated[
+            NDArray[numpy.uint8], {"shape": (None, None), "order": "C", "device": "cpu"}
+        ]
+        | None,
+        square_scale: Annotated[
+            NDArray[numpy.uint8], {"shape": (None, None), "order": "C", "device": "cpu"}
+        ]
+        | None,
+        rates: Sequence[float],
+        first_index: int,
+        moment_key: int,
+        parameter_key: int,
+        threads: int,
+    ) -> None: ...
+
+class Part(enum.Enum):
+    codes = 0
+
+    per_group = 1
+
+class TiledWeight:
+    def __init__(
+        self,
+        kernels: Kernels,
+        rows: int,
+        cols: int,
+        codes: tuple[
+            Annotated[
+                NDArray[numpy.uint8],
+                {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+            ],
+            Element,
+        ],
+        scale: tuple[
+            Annotated[
+                NDArray[numpy.uint8],
+                {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+            ],
+            Element,
+        ]
+        | None,
+        zero: tuple[
+            Annotated[
+                NDArray[numpy.uint8],
+                {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+            ],
+            Element,
+        ]
+        | None,
+        group: int,
+        outer_scale: float,
+        order: Annotated[
+            NDArray[numpy.int32],
+            {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+        ]
+        | None,
+    ) -> None: ...
+    def linear_float(
+        self,
+        x: Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}],
+        bias: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+        ]
+        | None,
+        out: Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu"}],
+        round_to: Element | None,
+        threads: int,
+    ) -> None: ...
+    def combine_rows(
+        self,
+        x: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ],
+        out: Annotated[
+            NDArray[numpy.float32], {"shape": (None, None), "order": "C", "device": "cpu"}
+        ],
+        round_to: Element | None,
+        x_is_rounded: bool,
+        threads: int,
+    ) -> None: ...
+    def look_up(
+        self,
+        rows: Annotated[NDArray[numpy.int64], {"order": "C", "device": "cpu", "writable": False}],
+        out: Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu"}],
+        threads: int,
+    ) -> None: ...
+    def linear_int8(
+        self,
+        x: Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}],
+        bias: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+        ]
+        | None,
+        out: Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu"}],
+        group: int,
+        float16_scales: bool,
+        threads: int,
+    ) -> None: ...
+
+CHUNK: int = 32
+
+class Epilogue(enum.Enum):
+    store = 0
+
+    add = 1
+
+    gate = 2
+
+class CacheFormat:
+    def __init__(
+        self,
+        element: Element,
+        scale: Element | None,
+        dims: int,
+        group: int,
+        rotation: int,
+        divisors: Sequence[float],
+    ) -> None: ...
+
+class Cache:
+    def __init__(
+        self,
+        format: CacheFormat,
+        arrays: Sequence[
+            tuple[
+                Annotated[NDArray[numpy.uint8], {"order": "C", "device": "cpu"}],
+                Annotated[NDArray[numpy.uint8], {"order": "C", "device": "cpu"}],
+            ]
+        ],
+    ) -> None: ...
+
+class Program:
+    def __init__(self, kernels: Kernels, widths: Sequence[int]) -> None: ...
+    def project(
+        self,
+        input: int,
+        output: int,
+        norm: tuple[
+            Annotated[
+                NDArray[numpy.float32],
+                {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+            ],
+            float,
+        ]
+        | None,
+        targets: Sequence[
+            tuple[
+                TiledWeight,
+                Annotated[
+                    NDArray[numpy.float32],
+                    {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+                ]
+                | None,
+                int,
+                Epilogue,
+            ]
+        ],
+        group: int,
+        float16_scales: bool,
+    ) -> None: ...
+    def attend(
+        self,
+        input: int,
+        output: int,
+        layer: int,
+        heads: int,
+        kv_heads: int,
+        dims: int,
+        scale: float,
+        query_norm: tuple[
+            Annotated[
+                NDArray[numpy.float32],
+                {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+            ],
+            float,
+        ]
+        | None,
+        key_norm: tuple[
+            Annotated[
+                NDArray[numpy.float32],
+                {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+            ],
+            float,
+        ]
+        | None,
+        is_rotary: bool,
+        window: int,
+    ) -> None: ...
+    def normalize(
+        self,
+        buffer: int,
+        norm: tuple[
+            Annotated[
+                NDArray[numpy.float32],
+                {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+            ],
+            float,
+        ],
+    ) -> None: ...
+    def run(
+        self,
+        hidden: Annotated[
+            NDArray[numpy.float32], {"shape": (None, None, None), "order": "C", "device": "cpu"}
+        ],
+        cache: Cache,
+        past: int,
+        positions: Annotated[
+            NDArray[numpy.int64],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ],
+        mask: Annotated[
+            NDArray[numpy.uint8],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ]
+        | None,
+        frequencies: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+        ],
+        rotary_scale: float,
+        threads: int,
+    ) -> None: ...
+
+class Product:
+    def __init__(
+        self,
+        x: Annotated[
+            NDArray[numpy.float64],
+            {"shape": (None, None, None), "order": "C", "device": "cpu", "writable": False},
+        ],
+        w: Annotated[
+            NDArray[numpy.float64],
+            {"shape": (None, None, None), "order": "C", "device": "cpu", "writable": False},
+        ],
+        bias: Annotated[
+            NDArray[numpy.float64],
+            {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+        ]
+        | None,
+        out: Annotated[
+            NDArray[numpy.float64], {"shape": (None, None, None), "order": "C", "device": "cpu"}
+        ],
+        x_scale: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None, None, None), "order": "C", "device": "cpu", "writable": False},
+        ]
+        | None,
+        w_scale: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None, None, None), "order": "C", "device": "cpu", "writable": False},
+        ]
+        | None,
+        span: int,
+    ) -> None: ...
+
+class Moments(enum.Enum):
+    float32 = 0
+
+    bfloat16 = 1
+
+    float8_e4m3fn = 2
+
+    int8 = 3
+
+def prefer_huge_pages(
+    memory: Annotated[NDArray[numpy.generic], {"order": "C", "device": "cpu"}], replace: bool
+) -> None: ...
+def release_freed_memory() -> None: ...
+def has_threads() -> bool: ...
+def supported_kernels() -> list[Kernels]: ...

@@ -1,4 +1,4 @@
-"""Choosing a back end."""
+"""Chooses the back end that runs the kernels for a tensor."""
 
 import os
 from functools import cache
@@ -20,13 +20,13 @@ _ON_CPU: dict[str, Backend] = {**cpu.BACKENDS, REFERENCE.name: REFERENCE}
 _FASTEST = next(iter(_ON_CPU.values()))
 
 
-def _named() -> str:
+def _requested_name() -> str:
     return os.environ.get("FEWBITS_ISA", "").strip().lower()
 
 
 def cpu_backend() -> Backend:
-    """The fastest that this processor runs, or the one that FEWBITS_ISA names."""
-    if not (name := _named()):
+    """Returns the back end that FEWBITS_ISA names, or else the fastest for this processor."""
+    if not (name := _requested_name()):
         return _FASTEST
     if backend := _ON_CPU.get(name):
         return backend
@@ -37,6 +37,7 @@ def cpu_backend() -> Backend:
 
 @cache
 def _triton() -> Backend | None:
+    """Returns the Triton back end, or None if Triton is missing or too old."""
     try:
         version = import_module("triton").__version__
     except ImportError:
@@ -50,6 +51,7 @@ def _triton() -> Backend | None:
 
 @cache
 def why_no_triton(device: torch.device) -> str | None:
+    """Returns the reason why the Triton kernels cannot run on a device, or None if they can."""
     if device.type != "cuda" or torch.version.hip:
         return f"the GPU kernels are for NVIDIA's, not {device.type}"
     if torch.cuda.get_device_capability(device) < (8, 0):
@@ -58,20 +60,23 @@ def why_no_triton(device: torch.device) -> str | None:
 
 
 def backend_for(tensor: torch.Tensor) -> Backend:
+    """Returns the fastest back end for a tensor. Only the reference can be traced."""
     if is_traced(tensor):
         return REFERENCE
     if tensor.is_cpu:
         return cpu_backend()
-    is_plain = _named() == REFERENCE.name or why_no_triton(tensor.device)
-    return REFERENCE if is_plain else _triton() or REFERENCE
+    if _requested_name() == REFERENCE.name or why_no_triton(tensor.device):
+        return REFERENCE
+    return _triton() or REFERENCE
 
 
 def is_on_gpu(tensor: torch.Tensor) -> bool:
-    """Whether the Triton kernels serve it, as they do a CPU's tensors in the interpreter."""
+    """Tells whether the Triton kernels handle a tensor, on a GPU or in Triton's interpreter."""
     return backend_for(tensor).name == TRITON
 
 
 def round_to(x: torch.Tensor, dtype: DType, rounding: Rounding = NEAREST) -> torch.Tensor:
-    """The float32 values that the matrix `x` has once it is stored in `dtype`."""
+    """Rounds the matrix `x` to `dtype`, and returns the result as float32."""
     backend = backend_for(x)
-    return backend.decode(backend.encode(x, dtype, None, rounding)[0], x.shape[1], dtype, None)
+    packed, _ = backend.encode(x, dtype, None, rounding)
+    return backend.decode(packed, x.shape[1], dtype, None)

@@ -1,10 +1,10 @@
-"""The back end in C++."""
+"""The CPU back end, which passes tensors to the compiled core in csrc/."""
 
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-import torch  # before the core, which then shares torch's OpenMP runtime
+import torch  # must load before the core, so that the core shares torch's OpenMP runtime
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from fewbits.kernels import _core
@@ -17,33 +17,37 @@ from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
 from fewbits.numeric.rounding import saturates_by_default
 from fewbits.numeric.tensor_cores import Issued
 
-CHUNK: int = _core.CHUNK
-HAS_THREADS: bool = _core.has_threads()
-_HARDWARE = {
-    dtypes.float8_e4m3fn: _core.Hardware.e4m3,
-    dtypes.float8_e5m2: _core.Hardware.e5m2,
-    dtypes.float16: _core.Hardware.float16,
-    dtypes.bfloat16: _core.Hardware.bfloat16,
-    dtypes.float32: _core.Hardware.float32,
+CHUNK = _core.CHUNK  # the columns that a linear kernel takes in one step
+HAS_THREADS = _core.has_threads()
+_NATIVE_FLOATS = {
+    dtypes.float8_e4m3fn: _core.NativeFloat.e4m3,
+    dtypes.float8_e5m2: _core.NativeFloat.e5m2,
+    dtypes.float16: _core.NativeFloat.float16,
+    dtypes.bfloat16: _core.NativeFloat.bfloat16,
+    dtypes.float32: _core.NativeFloat.float32,
 }
 
 Plane = tuple[torch.Tensor, DType]  # tiled bytes, and the type of their codes
+# A DLPack capsule. The core takes these wherever its stubs name a NumPy array.
+Array = Any
 
 
-def _hardware(dtype: FloatDType) -> Any:
+def _native_float(dtype: FloatDType) -> _core.NativeFloat:
+    """Returns the standard float that the kernels can read this one as, if there is one."""
     # Wide codes are stored at the top of their word, so tf32 reads as float32.
     padded = replace(dtype, mantissa_bits=dtype.mantissa_bits + dtype.storage_bits - dtype.bits)
-    return _HARDWARE.get(padded, _core.Hardware.none)
+    return _NATIVE_FLOATS.get(padded, _core.NativeFloat.none)
 
 
 def has_linear(dtype: DType) -> bool:
-    """Whether the linear kernels read this type."""
-    if isinstance(dtype, FloatDType) and _hardware(dtype) != _core.Hardware.none:
+    """Tells whether the linear kernels can read weights of this dtype."""
+    if isinstance(dtype, FloatDType) and _native_float(dtype) != _core.NativeFloat.none:
         return True
     return dtype.bits <= 8
 
 
 def has_int8_linear(dtype: DType) -> bool:
+    """Tells whether the linear kernel with int8 compute can read weights of this dtype."""
     if isinstance(dtype, IntDType):
         return dtype.bits <= 8
     if isinstance(dtype, FloatDType):  # such as FP4, whose values are small multiples of one step
@@ -53,12 +57,14 @@ def has_int8_linear(dtype: DType) -> bool:
 
 
 def has_accumulator(accumulator: DType | Issued) -> bool:
+    """Tells whether the core can emulate this accumulator."""
     has_fraction = isinstance(accumulator, FloatDType) and accumulator.mantissa_bits > 0
     return has_fraction or isinstance(accumulator, IntDType | Issued)
 
 
 @lru_cache(maxsize=256)
-def element_of(dtype: DType) -> Any:
+def element_of(dtype: DType) -> _core.Element:
+    """Returns the core's description of a dtype."""
     if isinstance(dtype, IntDType):
         return _core.integer_element(dtype.bits, dtype.signed)
     if isinstance(dtype, CodebookDType):
@@ -74,12 +80,11 @@ def element_of(dtype: DType) -> Any:
         bias=dtype.bias,
         padding=dtype.storage_bits - dtype.bits,
         is_signed=dtype.signed,
-        has_zero=dtype.signed,
         has_negative_zero=dtype.has_negative_zero,
         max_code=dtype.max_code,
         infinity_code=dtype.infinity_code,
         nan_code=dtype.nan_code,
-        hardware=_hardware(dtype),
+        native=_native_float(dtype),
         values=dtype.values,
     )
     if has_int8_linear(dtype):
@@ -88,32 +93,42 @@ def element_of(dtype: DType) -> Any:
     return element
 
 
-def array_of(tensor: torch.Tensor | None) -> Any:
+def array_of(tensor: torch.Tensor | None) -> Array:
+    """Exports a tensor to the core. One that is not contiguous is copied first."""
     return None if tensor is None else to_dlpack(tensor.contiguous())
 
 
-def _scaling(scaling: Scaling | None) -> tuple[Any, Any, int]:
+def _bytes_of(tensor: torch.Tensor | None) -> Array:
+    return None if tensor is None else to_dlpack(tensor.view(torch.uint8))
+
+
+def _scaling(scaling: Scaling | None) -> tuple[Array, Array, int]:
     if scaling is None:
         return None, None, 1
     return array_of(scaling.scale), array_of(scaling.zero_point), scaling.group
 
 
-def _rounding(rounding: Rounding) -> tuple[Any, bool, int]:
+def _rounding(rounding: Rounding) -> tuple[_core.Rounding, bool, int]:
     return _core.Rounding[rounding.mode], rounding.saturate, rounding.seed
 
 
-def _part(per_group: bool) -> Any:
+def _plane(plane: Plane) -> tuple[Array, _core.Element]:
+    tiled, dtype = plane
+    return array_of(tiled), element_of(dtype)
+
+
+def _part(per_group: bool) -> _core.Part:
     return _core.Part.per_group if per_group else _core.Part.codes
 
 
 class CpuBackend:
     """The kernels of one instruction set."""
 
-    def __init__(self, kernels: Any) -> None:
+    def __init__(self, kernels: _core.Kernels) -> None:
         self.kernels = kernels
-        self.name: str = kernels.name
-        sizes = (kernels.tiled_bytes(n, 1, element_of(dtypes.int8), _part(False)) for n in (1, 256))
-        self.strip_rows: int = next(sizes) * 256 // next(sizes)
+        self.name = kernels.name
+        # Tiling pads the rows to a whole strip, so one row of one byte takes a byte per strip row.
+        self.strip_rows = self.tiled_bytes(1, 1, dtypes.int8, per_group=True)
 
     def extents(self, x: torch.Tensor, group: int) -> tuple[torch.Tensor, torch.Tensor]:
         low, high = empty(2, len(x), -(-x.shape[1] // group))
@@ -128,27 +143,24 @@ class CpuBackend:
         packed = empty(len(x), row_bytes(x.shape[1], dtype.storage_bits), dtype=torch.uint8)
         output = *_rounding(rounding), array_of(packed), torch.get_num_threads()
         if not x.is_floating_point():
-            return packed, self.kernels.encode_whole(array_of(x), element_of(dtype), *output)
+            return packed, self.kernels.encode_from_integers(
+                array_of(x), element_of(dtype), *output
+            )
         is_double = x.dtype == torch.float64
         kernel = self.kernels.encode_double if is_double else self.kernels.encode_float
-        expressed = kernel(array_of(x), element_of(dtype), *_scaling(scaling), *output)
-        return packed, expressed
+        arguments = array_of(x), element_of(dtype), *_scaling(scaling), *output
+        return packed, kernel(*arguments)
 
     def convert(
         self, packed: torch.Tensor, cols: int, source: DType, dtype: DType, rounding: Rounding
     ) -> tuple[torch.Tensor, bool]:
         out = empty(len(packed), row_bytes(cols, dtype.storage_bits), dtype=torch.uint8)
-        arguments = (
-            array_of(packed),
-            cols,
-            element_of(source),
-            element_of(dtype),
-            *_rounding(rounding),
-        )
-        return out, self.kernels.convert(*arguments, array_of(out), torch.get_num_threads())
+        elements = element_of(source), element_of(dtype)
+        arguments = array_of(packed), cols, *elements, *_rounding(rounding), array_of(out)
+        return out, self.kernels.convert(*arguments, torch.get_num_threads())
 
     def round_to_int32(self, x: torch.Tensor) -> torch.Tensor | None:
-        """Float32 to the nearest even; None if a value is out of range."""
+        """Rounds float32 to the nearest even int32. Returns None if a value is out of range."""
         out = empty(*x.shape, dtype=torch.int32)
         arrays = array_of(x.reshape(-1)), array_of(out.view(-1))
         return out if self.kernels.round_to_int32(*arrays, torch.get_num_threads()) else None
@@ -169,24 +181,24 @@ class CpuBackend:
         self.kernels.residuals(*arguments, array_of(sums), torch.get_num_threads())
         return sums
 
-    def are_tame(self, gradients: list[torch.Tensor]) -> bool:
-        def is_tame(gradient: torch.Tensor) -> bool:
+    def gradients_in_range(self, gradients: list[torch.Tensor]) -> bool:
+        for gradient in gradients:
             data = to_dlpack(reinterpret(gradient, torch.uint8, (gradient.nbytes,)))
-            return bool(
-                self.kernels.are_tame(data, gradient.itemsize == 2, torch.get_num_threads())
-            )
-
-        return all(map(is_tame, gradients))
+            is_bfloat16 = gradient.dtype == torch.bfloat16
+            if not self.kernels.gradients_in_range(data, is_bfloat16, torch.get_num_threads()):
+                return False
+        return True
 
     def adamw(self, step: AdamStep) -> None:
-        def as_bytes(*tensors: torch.Tensor | None) -> list[Any]:
-            return [None if t is None else to_dlpack(t.view(torch.uint8)) for t in tensors]
-
         self.kernels.adamw(
-            *as_bytes(step.parameters, step.gradients),
+            _bytes_of(step.parameters),
+            _bytes_of(step.gradients),
             step.parameters.dtype == torch.bfloat16,
             _core.Moments[step.moments.name],
-            *as_bytes(step.mean, step.square, step.mean_scale, step.square_scale),
+            _bytes_of(step.mean),
+            _bytes_of(step.square),
+            _bytes_of(step.mean_scale),
+            _bytes_of(step.square_scale),
             step.rates,
             step.first_index,
             step.moment_key,
@@ -195,29 +207,34 @@ class CpuBackend:
         )
 
     def sum_products(self, product: Product, accumulator: DType | Issued) -> torch.Tensor:
-        x, w, bias, scales = product[:4]
+        """Computes a matrix product with an emulated accumulator or tensor core."""
+        x, w = product.x, product.w
+        x_scale, w_scale = product.scales or (None, None)
         out = empty(len(x), x.shape[1], w.shape[1], dtype=torch.float64)
-        arrays = map(array_of, (x, w, bias, out, *(scales or (None, None))))
-        job, threads = _core.Product(*arrays, product.span), torch.get_num_threads()
+        arrays = array_of(x), array_of(w), array_of(product.bias), array_of(out)
+        job = _core.Product(*arrays, array_of(x_scale), array_of(w_scale), product.span)
+        threads = torch.get_num_threads()
         if isinstance(accumulator, Issued):
             unit = accumulator.instruction
             widths = unit.block, unit.alignment_bits, unit.result_bits
             floors = accumulator.x.smallest_normal, accumulator.w.smallest_normal
             self.kernels.tensor_core_sums(job, *widths, 2.0**unit.least_exponent, *floors, threads)
             return out
-        steps = (
-            (accumulator.eps, accumulator.smallest_subnormal)
-            if isinstance(accumulator, FloatDType)
-            else (0.0, 1.0)
-        )
-        limits = float(accumulator.min), float(accumulator.max), saturates_by_default(accumulator)
-        self.kernels.rounded_sums(job, *steps, *limits, product.has_wide_operands, threads)
+        if isinstance(accumulator, FloatDType):
+            steps = accumulator.eps, accumulator.smallest_subnormal
+        else:
+            steps = 0.0, 1.0
+        limits = float(accumulator.min), float(accumulator.max)
+        sum_type = *steps, *limits, saturates_by_default(accumulator)
+        self.kernels.rounded_sums(job, *sum_type, product.has_wide_operands, threads)
         return out
 
     def tiled_bytes(self, rows: int, cols: int, dtype: DType, per_group: bool) -> int:
-        return int(self.kernels.tiled_bytes(rows, cols, element_of(dtype), _part(per_group)))
+        """Returns the tiled size of a matrix of codes, or with `per_group` of one of scales."""
+        return self.kernels.tiled_bytes(rows, cols, element_of(dtype), _part(per_group))
 
     def tile(self, packed: torch.Tensor, cols: int, dtype: DType, per_group: bool) -> torch.Tensor:
+        """Converts packed rows to the tiled layout."""
         layout = cols, element_of(dtype), _part(per_group)
         tiled = lasting_bytes(self.tiled_bytes(len(packed), cols, dtype, per_group))
         self.kernels.tile(array_of(packed), *layout, array_of(tiled), torch.get_num_threads())
@@ -226,7 +243,7 @@ class CpuBackend:
     def untile(
         self, plane: Plane, shape: tuple[int, int], per_group: bool, rows: torch.Tensor
     ) -> torch.Tensor:
-        """The chosen rows of a tiled matrix, packed."""
+        """Returns the chosen rows of a tiled matrix in the packed layout."""
         tiled, dtype = plane
         packed = empty(len(rows), row_bytes(shape[1], dtype.storage_bits), dtype=torch.uint8)
         arguments = array_of(tiled), *shape, element_of(dtype), _part(per_group), array_of(rows)
@@ -235,7 +252,7 @@ class CpuBackend:
 
 
 class TiledWeight:
-    """A weight as the linear kernels hold it. Activations, bias and result are float32."""
+    """A tiled weight with its linear kernels. Activations, biases and results are float32."""
 
     def __init__(
         self,
@@ -246,13 +263,15 @@ class TiledWeight:
         outer_scale: float,
         order: torch.Tensor | None,
     ) -> None:
-        arrays = (plane and (array_of(plane[0]), element_of(plane[1])) for plane in planes)
+        codes, scales, zeros = planes
+        arrays = _plane(codes), scales and _plane(scales), zeros and _plane(zeros)
         self._rows, self._cols = shape
         self.handle = _core.TiledWeight(
-            backend.kernels, *shape, *arrays, group, outer_scale, array_of(order)
+            backend.kernels, self._rows, self._cols, *arrays, group, outer_scale, array_of(order)
         )
 
     def look_up(self, rows: torch.Tensor) -> torch.Tensor:
+        """Dequantizes the chosen rows, as an embedding layer does."""
         out = torch.empty(*rows.shape, self._cols, dtype=torch.float32, device="cpu")
         self.handle.look_up(array_of(rows.long()), to_dlpack(out), torch.get_num_threads())
         return out
@@ -260,25 +279,28 @@ class TiledWeight:
     def linear_float(
         self, x: torch.Tensor, bias: torch.Tensor | None, round_to: DType | None
     ) -> torch.Tensor:
-        """`x` has been rounded to `round_to` already."""
+        """Returns x @ weight.T + bias, with the weight rounded to `round_to` as `x` already is."""
         out = x.new_empty((*x.shape[:-1], self._rows))
-        element = round_to and element_of(round_to)
+        element = None if round_to is None else element_of(round_to)
         self.handle.linear_float(
             array_of(x), array_of(bias), to_dlpack(out), element, torch.get_num_threads()
         )
         return out
 
     def combine_rows(self, x: torch.Tensor, round_to: DType | None) -> torch.Tensor:
-        """`x` may be of any float type."""
+        """Returns x @ weight, which a backward pass needs. `x` may have any float dtype."""
         out = x.new_empty(len(x), self._cols, dtype=torch.float32)
-        rounding = round_to and element_of(round_to), x.dtype == torch.bfloat16
+        element = None if round_to is None else element_of(round_to)
         arrays = array_of(x.float()), to_dlpack(out)
-        self.handle.combine_rows(*arrays, *rounding, torch.get_num_threads())
+        self.handle.combine_rows(
+            *arrays, element, x.dtype == torch.bfloat16, torch.get_num_threads()
+        )
         return out
 
     def linear_int8(
         self, x: torch.Tensor, bias: torch.Tensor | None, group: int, float16_scales: bool
     ) -> torch.Tensor:
+        """Returns x @ weight.T + bias, with `x` quantized to int8 in groups of `group`."""
         out = x.new_empty((*x.shape[:-1], self._rows))
         self.handle.linear_int8(
             array_of(x),
@@ -291,5 +313,5 @@ class TiledWeight:
         return out
 
 
-# What this processor can run, fastest first.
+# The back ends that this processor can run, fastest first.
 BACKENDS = {kernels.name: CpuBackend(kernels) for kernels in _core.supported_kernels()}

@@ -16,6 +16,8 @@ from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
 
 
 class ReferenceBackend:
+    """Implements `Backend`, which documents the methods."""
+
     name = "reference"
 
     def extents(self, x: torch.Tensor, group: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -54,20 +56,22 @@ class ReferenceBackend:
         terms = importance * r * r, importance * r * q, importance * q * q
         return torch.stack([grouped(term, scaling.group).sum(-1) for term in terms])
 
-    def are_tame(self, gradients: list[torch.Tensor]) -> bool:
-        return bool(get_total_norm(gradients, math.inf) < adamw.LARGEST_GRADIENT)
+    def gradients_in_range(self, gradients: list[torch.Tensor]) -> bool:
+        return bool(get_total_norm(gradients, math.inf) < adamw.GRADIENT_LIMIT)
 
     def adamw(self, step: AdamStep) -> None:
         adamw.take_step(step)
 
 
 def _per_element(scaling: Scaling, cols: int) -> tuple[torch.Tensor, torch.Tensor | int]:
+    """Returns the scale and the zero point of each element."""
     groups = torch.arange(cols, device=scaling.scale.device) // scaling.group
     zero_point = 0 if scaling.zero_point is None else scaling.zero_point[:, groups]
     return scaling.scale[:, groups], zero_point
 
 
 def _divide(x: torch.Tensor, scaling: Scaling | None) -> tuple[torch.Tensor, torch.Tensor | int]:
+    """Returns x / scale, which is 0 where the scale is 0, and each element's zero point."""
     if scaling is None:
         return x, 0
     scale, zero_point = _per_element(scaling, x.shape[1])
@@ -77,7 +81,7 @@ def _divide(x: torch.Tensor, scaling: Scaling | None) -> tuple[torch.Tensor, tor
 def rounds_away(
     fraction: torch.Tensor, below: torch.Tensor, negative: torch.Tensor, rounding: Rounding
 ) -> torch.Tensor:
-    """Whether a magnitude `fraction` of the way from the code `below` to the next moves on."""
+    """Tells which magnitudes round up, given their `fraction` of a step past the code `below`."""
     match rounding.mode:
         case "nearest_even":
             return (fraction > 0.5) | (fraction == 0.5) & (below & 1 == 1)
@@ -89,6 +93,7 @@ def rounds_away(
 
 
 def _rounds_inward(negative: torch.Tensor, rounding: Rounding) -> torch.Tensor:
+    """Tells where a directed rounding mode rounds toward zero."""
     if rounding.mode in ("up", "down"):
         return negative == (rounding.mode == "up")
     return torch.full_like(negative, rounding.mode == "toward_zero")
@@ -97,18 +102,21 @@ def _rounds_inward(negative: torch.Tensor, rounding: Rounding) -> torch.Tensor:
 def _encode(
     x: torch.Tensor, zero_point: torch.Tensor | int, dtype: DType, rounding: Rounding
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The int64 codes, and where a value had none."""
+    """Returns int64 codes, and a mask of the values that `dtype` cannot express."""
     if isinstance(dtype, FloatDType):
         return _encode_floats(x, dtype, rounding)
     if isinstance(dtype, CodebookDType):
-        codes, outside = _encode_codebook(x, dtype, rounding), (x < dtype.min) | (x > dtype.max)
+        codes = _encode_codebook(x, dtype, rounding)
+        outside = (x < dtype.min) | (x > dtype.max)
     else:
+        # 2^20 is outside every integer dtype that gets here, and far from overflowing.
         magnitude = x.abs().nan_to_num(2**20).clamp(max=2**20)
         whole = magnitude.long()
         whole = whole + rounds_away(magnitude - whole, whole, x < 0, rounding)
         wanted = (torch.where(x < 0, -whole, whole) + zero_point).long()
         codes = wanted.clamp(dtype.min, dtype.max)
-        codes, outside = codes & (1 << dtype.bits) - 1, codes != wanted
+        outside = codes != wanted
+        codes = codes & (1 << dtype.bits) - 1
     return codes, x.isnan() if rounding.saturate else x.isnan() | outside
 
 
@@ -120,13 +128,13 @@ def _encode_floats(
     x: torch.Tensor, dtype: FloatDType, rounding: Rounding
 ) -> tuple[torch.Tensor, torch.Tensor]:
     negative, lowest = x.signbit(), 1 - dtype.bias
-    top = min(lowest + (dtype.max_code >> dtype.mantissa_bits), 127)
+    highest = min(lowest + (dtype.max_code >> dtype.mantissa_bits), 127)
     magnitude = x.abs().nan_to_num(0)  # infinity becomes the largest number
-    own = torch.frexp(magnitude.clamp(min=2.0**lowest)).exponent.long() - 1
-    exponent = own.clamp(max=top)
-    steps = (magnitude * _power_of_two(1 - exponent)).clamp(max=4) * 2.0 ** (
-        dtype.mantissa_bits - 1
-    )
+    exponent = torch.frexp(magnitude.clamp(min=2.0**lowest)).exponent.long() - 1
+    exponent = exponent.clamp(max=highest)
+    # The magnitude in steps of its binade takes two factors, because a single one could overflow.
+    steps = (magnitude * _power_of_two(1 - exponent)).clamp(max=4)
+    steps = steps * 2.0 ** (dtype.mantissa_bits - 1)
     whole = steps.long()
     fraction = steps - whole
     if not dtype.signed:  # code 0 is half of code 1, not zero
@@ -135,10 +143,11 @@ def _encode_floats(
     codes = codes + rounds_away(fraction, codes, negative, rounding)
 
     overflow = x.isinf() | (codes > dtype.max_code) & ~_rounds_inward(negative, rounding)
-    beyond = None if rounding.saturate else dtype.infinity_code or dtype.nan_code
-    codes = codes.clamp(max=dtype.max_code).masked_fill(overflow, beyond or dtype.max_code)
+    overflow_code = None if rounding.saturate else dtype.infinity_code or dtype.nan_code
+    codes = codes.clamp(max=dtype.max_code).masked_fill(overflow, overflow_code or dtype.max_code)
     if dtype.signed:
-        codes = codes | (negative & ((codes != 0) | dtype.has_negative_zero)) * dtype.sign_bit
+        has_sign = negative & ((codes != 0) | dtype.has_negative_zero)
+        codes = torch.where(has_sign, codes | dtype.sign_bit, codes)
     nan = x.isnan() if dtype.signed else ~(x >= 0)
     if dtype.nan_code is not None:
         return codes.masked_fill(nan, dtype.nan_code), torch.zeros_like(nan)
@@ -148,16 +157,13 @@ def _encode_floats(
 def codebook_order(
     dtype: CodebookDType, precision: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """On the CPU: the values in rising order, their codes, and the midpoints between them."""
+    """Returns a codebook's sorted values, their codes and their midpoints, as CPU tensors."""
     values, codes = torch.tensor(dtype.values, dtype=precision, device="cpu").sort()
     halfway = [(a + b) / 2 for a, b in itertools.pairwise(sorted(dtype.values))]
     exact = torch.tensor(halfway, dtype=torch.float64, device="cpu")
-    midpoints = exact.to(precision)  # rounded down, so that comparisons with them stay exact
-    return (
-        values,
-        codes,
-        midpoints.where(midpoints <= exact, midpoints.nextafter(midpoints - math.inf)),
-    )
+    nearest = exact.to(precision)
+    # The midpoints are rounded down, so that comparisons with them stay exact.
+    return values, codes, nearest.where(nearest <= exact, nearest.nextafter(nearest - math.inf))
 
 
 def _encode_codebook(x: torch.Tensor, dtype: CodebookDType, rounding: Rounding) -> torch.Tensor:

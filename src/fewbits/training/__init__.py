@@ -1,4 +1,4 @@
-"""Training in few bits, in an ordinary PyTorch loop or transformers' Trainer."""
+"""Low-precision training, for an ordinary PyTorch loop or transformers' Trainer."""
 
 from fewbits.training.optimizer import AdamW
 from fewbits.training.precision import prepare

@@ -1,4 +1,4 @@
-"""What stands in for the `forward` of a prepared model, and of its layers."""
+"""The objects that `prepare` installs as the `forward` of a model and of its layers."""
 
 import warnings
 from contextlib import ExitStack, nullcontext
@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from fewbits.algorithms.methods import quantize
+from fewbits.compat.torch_pytree import tree_map_only
 from fewbits.modules.parameters import ParameterRef
 from fewbits.modules.stand_ins import Forward, replaced_weight
 from fewbits.numeric.arithmetic import Arithmetic
@@ -21,17 +21,18 @@ from fewbits.training.saved import PackingSaved
 
 
 class Prepared(Forward):
-    """One that `prepare` installs, and a second call removes."""
+    """Marks a `forward` that `prepare` installed, so that its next call can remove it."""
 
 
 class Rounded(NamedTuple):
-    """A weight as the quantized model will have it."""
+    """How one weight is quantized in quantization-aware training."""
 
-    ref: ParameterRef  # whose parameter is a stand-in of the same shape
+    ref: ParameterRef  # its parameter is a meta tensor of the weight's shape
     format: Format
     arithmetic: Arithmetic
 
-    def of(self, weight: torch.Tensor) -> torch.Tensor:
+    def quantize(self, weight: torch.Tensor) -> torch.Tensor:
+        """Returns the weight as `quantize_model` will make it, with a straight-through gradient."""
         with self.ref.naming():
             matrix = quantize(self.ref.as_matrix(weight), self.format)
         set_arithmetic(matrix, self.arithmetic)
@@ -39,9 +40,16 @@ class Rounded(NamedTuple):
 
 
 class LayerForward(Prepared):
+    """Runs a layer with its weights quantized, and its products and gradients in low precision.
+
+    `weights` maps each of its parameters, by module and attribute, to its quantization, if any.
+    `multiplies` says whether its matrix products are intercepted.
+    """
+
     def __init__(self, module: nn.Module, precision: Precision) -> None:
         super().__init__(module)
-        self._precision, self.multiplies = precision, False
+        self._precision = precision
+        self.multiplies = False
         self.weights: dict[tuple[nn.Module, str], Rounded | None] = {}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -52,14 +60,18 @@ class LayerForward(Prepared):
                 weight = getattr(holder, name)
                 if gradients and weight.requires_grad:
                     weight = RoundGradient.apply(weight, gradients)  # type: ignore[no-untyped-call]
-                weight = rounded.of(weight) if rounded else weight
+                if rounded:
+                    weight = rounded.quantize(weight)
                 stack.enter_context(replaced_weight(holder, name, weight))
             with Products(self._precision) if self.multiplies else nullcontext():
                 return self.own(*args, **kwargs)
 
 
 class EncoderLayerForward(Prepared):
-    """In evaluation, torch's encoder layer calls its linear layers only if it has a hook."""
+    """Turns off the fast path of torch's encoder layer, which would bypass its linear layers.
+
+    The layer takes that path in evaluation mode, unless it has a hook.
+    """
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self.module.register_forward_pre_hook(lambda *_: None):
@@ -67,6 +79,8 @@ class EncoderLayerForward(Prepared):
 
 
 class ModelForward(Prepared):
+    """Runs a model under autocast, quantizes its saved activations, and remembers its recipe."""
+
     def __init__(
         self, model: nn.Module, precision: Precision, saved: Format | None, recipe: Recipe | None
     ) -> None:
@@ -81,16 +95,18 @@ class ModelForward(Prepared):
             PackingSaved(self._saved) if self._saved else nullcontext(),
         ):
             out = self.own(*args, **kwargs)
-        return tree_map_only(torch.Tensor, self._widened, out) if self._autocast else out
+        return tree_map_only(torch.Tensor, self._to_float32, out) if self._autocast else out
 
-    def _widened(self, out: torch.Tensor) -> torch.Tensor:
-        """So that a loss that is worked out from it is in float32."""
-        out = out.float() if out.dtype == self._autocast and not isinstance(out, Tensor) else out
+    def _to_float32(self, out: torch.Tensor) -> torch.Tensor:
+        """Casts an output of autocast to float32, so that the loss is computed in float32."""
+        if out.dtype == self._autocast and not isinstance(out, Tensor):
+            out = out.float()
         if self._checks_scaling and out.requires_grad:
-            out.register_hook(self._check_scaling)
+            out.register_hook(self._check_loss_scaling)
         return out
 
-    def _check_scaling(self, gradient: torch.Tensor | None) -> None:
+    def _check_loss_scaling(self, gradient: torch.Tensor | None) -> None:
+        """Warns if the first gradient is too small to have come from a scaled loss."""
         if self._checks_scaling and gradient is not None and gradient.numel():
             self._checks_scaling = False
             if gradient.abs().max() <= 1:

@@ -1,9 +1,10 @@
-"""AdamW with narrow moments."""
+"""AdamW with low-precision moments."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -16,13 +17,22 @@ from fewbits.kernels.base.noise import WORD, mix
 from fewbits.numeric.choices import as_state
 from fewbits.numeric.dtypes import DType
 from fewbits.tensors.core.tensor import Tensor
-from fewbits.training.sharding import Share, all_agree, local
+from fewbits.training.sharding import ParameterShard, local, true_on_all_ranks
+
+
+class _Update(NamedTuple):
+    """A parameter that the current step changes."""
+
+    parameter: torch.Tensor
+    position: int  # among the parameters of all groups
+    group: dict[str, Any]
+    state: DType
 
 
 class AdamW(torch.optim.Optimizer):
-    """torch's AdamW, with each moment in `state`: "float32", "bf16", "fp8" or "int8".
+    """Torch's AdamW with its moments stored as `state`: "float32", "bf16", "fp8" or "int8".
 
-    Parameters are float32, or bfloat16, which is rounded stochastically and needs no master copy.
+    Parameters are float32 or bfloat16. The latter are rounded stochastically, with no master copy.
     A step whose gradients are not all finite is skipped, with a warning.
     """
 
@@ -41,7 +51,7 @@ class AdamW(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        group = self.param_groups.pop()
+        group = self.param_groups.pop()  # a group that fails a check must not stay
         _check_settings(group)
         for parameter in group["params"]:
             if parameter.requires_grad:
@@ -52,51 +62,59 @@ class AdamW(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        members = [(group, p) for group in self.param_groups for p in group["params"]]
-        active = [(place, *member) for place, member in enumerate(members)]
-        active = [(place, group, p) for place, group, p in active if p.grad is not None]
-        for _, group, parameter in active:
-            self._check_ready(parameter, as_state(group["state"]))
-        parameters = [parameter for _, _, parameter in active]
-        if not all_agree(_are_tame(parameters), parameters):
+        updates = self._checked_updates()
+        parameters = [update.parameter for update in updates]
+        if not true_on_all_ranks(_gradients_in_range(parameters), parameters):
             message = "a gradient is NaN, infinite or too large to square, so this step is skipped"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
             return loss
-        for place, group, parameter in active:
-            self._update(parameter, group, place)
+        for update in updates:
+            self._apply(update)
         return loss
 
-    def _check_ready(self, parameter: torch.Tensor, state: DType) -> None:
-        _check_parameter(parameter)
-        if parameter.grad is not None and parameter.grad.layout != torch.strided:
-            raise InputError("AdamW takes no sparse gradients; leave sparse=True out")
-        if held := self.state.get(parameter):
-            _check_moments(held, parameter, state)
+    def _checked_updates(self) -> list[_Update]:
+        """Lists the parameters that have gradients. It checks them all before any is changed."""
+        updates = []
+        positions = itertools.count()
+        for group in self.param_groups:
+            state = as_state(group["state"])
+            for parameter, position in zip(group["params"], positions, strict=False):
+                if parameter.grad is None:
+                    continue
+                _check_parameter(parameter)
+                if parameter.grad.layout != torch.strided:
+                    raise InputError("AdamW takes no sparse gradients; leave sparse=True out")
+                if moments := self.state.get(parameter):
+                    _check_moments(moments, parameter, state)
+                updates.append(_Update(parameter, position, group, state))
+        return updates
 
-    def _update(self, parameter: torch.Tensor, group: dict[str, Any], place: int) -> None:
-        state, held = as_state(group["state"]), self.state[parameter]
-        share = Share(parameter, state)
-        if not held:
-            held.update(share.new_moments(), step=torch.tensor(0))
-        count = int(held["step"].add_(1))
-        # The noise depends on the step and the place alone, so replicas and resumed runs agree.
-        key = mix(mix(count & WORD) + place & WORD)
-        assert parameter.grad is not None
-        values = share.read(parameter)
-        moments = (local(held[name]) for name in MOMENTS[:2])
-        matrices = values, share.read(parameter.grad).to(values.dtype), *moments
-        moved, gradient, mean, square = (m.view(matrix_shape(values.shape)) for m in matrices)
-        mean_scale, square_scale = (local(held[n]) if n in held else None for n in MOMENTS[2:])
+    def _apply(self, update: _Update) -> None:
+        parameter, position, group, state = update
+        moments = self.state[parameter]
+        shard = ParameterShard(parameter, state)
+        if not moments:
+            moments.update(shard.new_moments(), step=torch.tensor(0))
+        count = int(moments["step"].add_(1))
+        # The noise depends only on the step and the position, so replicas and resumed runs agree.
+        key = mix(mix(count & WORD) + position & WORD)
+        values = shard.read(parameter)
+        gradient = shard.read(parameter.grad).to(values.dtype)
         if values.numel():
+            shape = matrix_shape(values.shape)
+            mean, square = (local(moments[name]).view(shape) for name in MOMENTS[:2])
+            mean_scale, square_scale = (
+                local(moments[name]) if name in moments else None for name in MOMENTS[2:]
+            )
             step = AdamStep(
-                moved, gradient, state, mean, square, mean_scale, square_scale,
-                _rates(group, count), share.first_index, key, mix(key ^ WORD),
+                values.view(shape), gradient.view(shape), state, mean, square, mean_scale,
+                square_scale, _rates(group, count), shard.first_index, key, mix(key ^ WORD),
             )  # fmt: skip
             backend_for(values).adamw(step)
-        share.write(values)
+        shard.write(values)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The saved `state` type comes along. A state of torch's own AdamW loads as float32."""
+        """Loads moments in the dtype that they were saved in, or as float32 from torch's AdamW."""
         groups = [{"state": "float32"} | group for group in state_dict["param_groups"]]
         if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
             raise InputError("the saved optimizer has other groups of parameters than this one")
@@ -104,14 +122,15 @@ class AdamW(torch.optim.Optimizer):
         for saved, own in zip(groups, self.param_groups, strict=True):
             _check_settings(saved)
             for key, parameter in zip(saved["params"], own["params"], strict=True):
-                if held := state_dict["state"].get(key):
-                    restored[parameter] = _restored(held, parameter, as_state(saved["state"]))
+                if moments := state_dict["state"].get(key):
+                    restored[parameter] = _restored(moments, parameter, as_state(saved["state"]))
         # torch would convert every saved tensor to its parameter's dtype.
         super().load_state_dict({"state": {}, "param_groups": groups})
         self.state.update(restored)
 
 
 def _rates(group: dict[str, Any], count: int) -> AdamRates:
+    """Returns the coefficients of step number `count`, with Adam's bias correction."""
     rate, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
     return AdamRates(
         beta1,
@@ -125,15 +144,17 @@ def _rates(group: dict[str, Any], count: int) -> AdamRates:
     )
 
 
-def _are_tame(parameters: list[Any]) -> bool:
+def _gradients_in_range(parameters: list[torch.Tensor]) -> bool:
+    """Tells whether all gradients on this rank are finite, and small enough to square."""
     by_device: dict[torch.device, list[torch.Tensor]] = {}
     for parameter in parameters:
         if (gradient := local(parameter.grad)).numel():
             by_device.setdefault(gradient.device, []).append(gradient.to(parameter.dtype))
-    return all(backend_for(each[0]).are_tame(each) for each in by_device.values())
+    return all(backend_for(each[0]).gradients_in_range(each) for each in by_device.values())
 
 
 def _check_settings(group: dict[str, Any]) -> None:
+    """Checks a group's settings, and replaces its `state` with the dtype's canonical name."""
     group["state"] = as_state(group["state"]).name
     for name in "lr", "eps", "weight_decay":
         if not 0 <= group[name] < math.inf:
@@ -158,9 +179,11 @@ def _check_parameter(parameter: torch.Tensor) -> None:
         )
 
 
-def _check_moments(held: dict[str, Any], parameter: torch.Tensor, state: DType) -> None:
-    layout = {name: (held[name].shape, held[name].dtype) for name in MOMENTS if name in held}
-    if layout != moment_layout(state, parameter.shape) or "step" not in held:
+def _check_moments(moments: dict[str, Any], parameter: torch.Tensor, state: DType) -> None:
+    layout = {
+        name: (moments[name].shape, moments[name].dtype) for name in MOMENTS if name in moments
+    }
+    if layout != moment_layout(state, parameter.shape) or "step" not in moments:
         raise InputError(
             f"the moments of a parameter of shape {list(parameter.shape)} are not those of "
             f"state={state.name!r}; were they made for another model or state?"
@@ -168,10 +191,12 @@ def _check_moments(held: dict[str, Any], parameter: torch.Tensor, state: DType) 
 
 
 def _restored(saved: dict[str, Any], parameter: torch.Tensor, state: DType) -> dict[str, Any]:
+    """Returns a checked copy of a parameter's saved moments, on the parameter's device."""
+
     def moved(part: torch.Tensor) -> torch.Tensor:
         dtype = torch.float32 if state.bits == 32 and part.is_floating_point() else part.dtype
         return part.to(parameter.device, dtype, copy=True, memory_format=torch.contiguous_format)
 
-    held = {name: moved(saved[name]) for name in MOMENTS if name in saved}
-    _check_moments(saved | held, parameter, state)
-    return held | {"step": torch.tensor(int(saved["step"]))}
+    moments = {name: moved(saved[name]) for name in MOMENTS if name in saved}
+    _check_moments(saved | moments, parameter, state)
+    return moments | {"step": torch.tensor(int(saved["step"]))}

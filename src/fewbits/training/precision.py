@@ -1,4 +1,4 @@
-"""`prepare`: giving each role in training its own type."""
+"""`prepare` sets the formats of a model's products, gradients, saved activations and weights."""
 
 import warnings
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from fewbits.compat.torch_training import Convolution
 from fewbits.errors import InputError, InputTypeError
 from fewbits.kernels.base.hardware import multiplies_in
 from fewbits.modules.experts import run_experts_in_turn
@@ -52,12 +53,12 @@ def prepare(
     """
     if not isinstance(model, nn.Module):
         raise InputTypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
-    precision = Precision(_read("compute", compute), _read("gradients", gradients))
-    saved = _read("saved_activations", saved_activations)
-    recipe = read_setting("weights", lambda given: _trained_for(given, model, precision), weights)
-    if not (members := parameter_refs(model)):
+    precision = Precision(_read_format("compute", compute), _read_format("gradients", gradients))
+    saved = _read_format("saved_activations", saved_activations)
+    recipe = read_setting("weights", lambda given: _read_recipe(given, model, precision), weights)
+    if not (refs := parameter_refs(model)):
         raise InputError(f"{type(model).__name__} has no parameters to train")
-    if any(is_sharded(ref.parameter) for ref in members):
+    if any(is_sharded(ref.parameter) for ref in refs):
         raise InputError("this model is sharded already; call prepare before fully_shard")
     if saved and saved.dtype.bits > 16:
         raise InputError(f"saved_activations: {saved} saves no memory; try int8 or bf16")
@@ -67,7 +68,7 @@ def prepare(
         nn.Module.float(model)
     if precision.compute or precision.gradients or recipe:
         run_experts_in_turn(model)
-        _warn_of_limits(model, members, precision)
+        _warn_about_compute(model, refs, precision)
         for layer in _layer_forwards(model, precision, recipe):
             layer.install()
     if precision.autocast or saved or recipe:
@@ -75,11 +76,12 @@ def prepare(
     return model
 
 
-def _read(name: str, given: object) -> Format | None:
+def _read_format(name: str, given: object) -> Format | None:
     return read_setting(name, as_compute, given)
 
 
-def _trained_for(weights: object, model: nn.Module, precision: Precision) -> Recipe:
+def _read_recipe(weights: object, model: nn.Module, precision: Precision) -> Recipe:
+    """Returns the recipe for quantization-aware training, checked against the model."""
     recipe = as_recipe(weights)
     if recipe.compute == "auto":
         recipe = replace(recipe, compute=precision.compute)
@@ -95,16 +97,16 @@ def _trained_for(weights: object, model: nn.Module, precision: Precision) -> Rec
 def _layer_forwards(
     model: nn.Module, precision: Precision, recipe: Recipe | None
 ) -> list[Prepared]:
-    # torch's attention reads this layer's weight, and never calls it.
+    """Returns a new `forward` for each module that needs one."""
+    # torch's attention reads the weight of `out_proj` itself, and never calls that layer.
     callers = {m.out_proj: m for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
     layers: dict[nn.Module, LayerForward] = {}
     for ref in parameter_refs(model):
         rounded = _rounded(ref, recipe) if recipe else None
         for place in ref.places:
-            is_layer = ref.kind in ("matrix", "experts") and not isinstance(
-                place.module, nn.Embedding
-            )
-            multiplies = is_layer and bool(precision.compute or precision.gradients)
+            is_embedding = isinstance(place.module, nn.Embedding)
+            is_linear = ref.kind in ("matrix", "experts") and not is_embedding
+            multiplies = is_linear and bool(precision.compute or precision.gradients)
             if multiplies or rounded or precision.gradients:
                 caller = callers.get(place.module, place.module)  # type: ignore[call-overload]
                 layer = layers.setdefault(caller, LayerForward(caller, precision))
@@ -115,19 +117,22 @@ def _layer_forwards(
 
 
 def _rounded(ref: ParameterRef, recipe: Recipe) -> Rounded | None:
+    """Returns how the recipe quantizes a parameter, or None if it does not."""
     if (format := ref.format_in(recipe)) is None:
         return None
     arithmetic = arithmetic_for(ref, recipe, format, ref.parameter.device)
-    stand_in = torch.empty_like(ref.parameter, device="meta")  # FSDP2 frees the real one
-    return Rounded(replace(ref, parameter=stand_in), format, arithmetic)
+    # FSDP2 frees the real parameter, so no reference to it may be kept.
+    meta = torch.empty_like(ref.parameter, device="meta")
+    return Rounded(replace(ref, parameter=meta), format, arithmetic)
 
 
-def _warn_of_limits(model: nn.Module, members: list[ParameterRef], precision: Precision) -> None:
-    compute, device = precision.compute, members[0].parameter.device
+def _warn_about_compute(model: nn.Module, refs: list[ParameterRef], precision: Precision) -> None:
+    """Warns if the compute format is emulated, or does not apply to some layers."""
+    compute, device = precision.compute, refs[0].parameter.device
     if compute and device.type != "meta" and not multiplies_in(device, compute.dtype):
         message = f"{device} has no {compute.dtype} products, so they are emulated exactly"
         warnings.warn(f"{message}, which gains no speed", stacklevel=3)
-    kinds = nn.MultiheadAttention, nn.modules.conv._ConvNd, nn.RNNBase
+    kinds = nn.MultiheadAttention, Convolution, nn.RNNBase
     others = sorted({type(m).__name__ for m in model.modules() if isinstance(m, kinds)})
     if precision.operands and others:
         message = f"{' and '.join(others)} layers still multiply in float32, not {compute}"
@@ -135,6 +140,7 @@ def _warn_of_limits(model: nn.Module, members: list[ParameterRef], precision: Pr
 
 
 def _remove_forwards(model: nn.Module) -> list[Prepared]:
+    """Removes every `forward` that `prepare` installed, and returns them."""
     removed = []
     for module in model.modules():
         while isinstance(forward := vars(module).get("forward"), Prepared):
@@ -145,7 +151,7 @@ def _remove_forwards(model: nn.Module) -> list[Prepared]:
 
 @contextmanager
 def unprepared(model: nn.Module) -> Iterator[Recipe | None]:
-    """Undoes `prepare`, unless the block fails. Gives the recipe that the model was trained for."""
+    """Undoes `prepare` unless the block fails. Yields the recipe that the model was trained for."""
     removed = _remove_forwards(model)
     try:
         yield next((each.recipe for each in removed if isinstance(each, ModelForward)), None)

@@ -1,4 +1,4 @@
-"""Whether a run's activations and gradients fit a dtype's range."""
+"""Measures whether the activations and gradients of a training run fit a format's range."""
 
 import math
 from collections.abc import Iterator
@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
+from fewbits.compat.torch_pytree import tree_leaves
+from fewbits.compat.torch_training import is_container
 from fewbits.errors import InputError
 from fewbits.numeric.arithmetic import as_compute
 from fewbits.numeric.formats import PRESETS, Format, as_format, unscaled
@@ -19,44 +20,53 @@ from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.products.operands import entering_values
 
 _ROLES = "activations", "gradients", "weight gradients"
-_HARMFUL_LOSS = 0.01
-_WORST_SHOWN = 5
+_UNSAFE_LOSS = 0.01  # the fraction of a tensor's norm that underflow may take
+_WORST_SHOWN = 5  # the layers that are printed for each role, so that a report fits a screen
 
 
 @dataclass(frozen=True)
 class Range:
-    """Shares are of the values that are not zero."""
+    """How one layer's values fit one format. Fractions are taken over the nonzero values."""
 
     layer: str
     role: str
     format: str
-    underflow: float  # the share that becomes zero
-    overflow: float  # the share that is past the range, or was not finite to begin with
-    lost: float  # the norm of what underflows, over the norm of all
+    underflow: float  # the fraction that becomes zero
+    overflow: float  # the fraction that is out of range, or was not finite to begin with
+    lost: float  # the norm of the values that underflow, divided by the norm of all values
     largest: float
 
 
 class RangeReport:
-    """`rows` has a `Range` for each layer, role and format. Printed, it gives a verdict on each."""
+    """The result of `range_report`. Printing it shows whether each format is safe.
+
+    `rows` has a `Range` for each layer, role and format.
+    """
 
     def __init__(self, formats: list[Format], loss_scale: float) -> None:
         self._formats, self._loss_scale = formats, loss_scale
         self._sums: dict[tuple[str, str], torch.Tensor] = {}
         self._largest: dict[tuple[str, str], torch.Tensor] = {}
 
-    def _note(self, layer: str, role: str, x: torch.Tensor | None) -> None:
+    def _record(self, layer: str, role: str, x: torch.Tensor | None) -> None:
+        """Adds a tensor's counts and sums of squares to those of its layer and role."""
         if x is None or not x.numel():
             return
-        x = x.detach().to_dense().float() * (1 if role == "activations" else self._loss_scale)
-        is_finite, is_set = x.isfinite(), x != 0
+        x = x.detach().to_dense().float()
+        if role != "activations":
+            x = x * self._loss_scale
+        is_finite, is_nonzero = x.isfinite(), x != 0
         size = x.abs().where(is_finite, 0)
         largest, sums = size.max(), []
-        unit = largest.clamp(min=torch.finfo().tiny)  # under which no square overflows
+        unit = largest.clamp(min=torch.finfo().tiny)  # dividing by it keeps squares finite
         squares = (size / unit).square_()
         for format in self._formats:
-            is_lost = is_set & is_finite & (entering_values(x.where(is_finite, 0), format) == 0)
-            is_over = ~is_finite if format.is_scaled else ~is_finite | (size >= _limit(format))
-            counts = torch.stack([each.sum() for each in (is_set, is_lost, is_over)]).cpu()
+            rounded = entering_values(x.where(is_finite, 0), format)
+            is_lost = is_nonzero & is_finite & (rounded == 0)
+            is_over = ~is_finite
+            if not format.is_scaled:
+                is_over |= size >= _overflow_threshold(format)
+            counts = torch.stack([each.sum() for each in (is_nonzero, is_lost, is_over)]).cpu()
             parts = torch.stack([squares.sum(), squares.where(is_lost, 0).sum()]).cpu()
             sums.append(torch.cat([counts.double(), parts.double() * float(unit) ** 2]))
         key = layer, role
@@ -65,20 +75,22 @@ class RangeReport:
 
     @property
     def rows(self) -> list[Range]:
-        return [
-            Range(*key, str(format), lost / (count or 1), over / (count or 1),
-                  math.sqrt(lost_squares / (squares or 1)), float(self._largest[key]))
-            for key, sums in sorted(self._sums.items(), key=lambda item: _ROLES.index(item[0][1]))
-            for format, (count, lost, over, squares, lost_squares)
-            in zip(self._formats, sums.tolist(), strict=True)
-        ]  # fmt: skip
+        rows = []
+        for key in sorted(self._sums, key=lambda key: _ROLES.index(key[1])):
+            largest = float(self._largest[key])
+            for format, sums in zip(self._formats, self._sums[key].tolist(), strict=True):
+                count, underflows, overflows, squares, lost_squares = sums
+                fractions = underflows / (count or 1), overflows / (count or 1)
+                lost = math.sqrt(lost_squares / (squares or 1))
+                rows.append(Range(*key, str(format), *fractions, lost, largest))
+        return rows
 
     def is_safe(self, format: object) -> bool:
-        """Whether nothing overflows, and underflow takes under 1% of the norm in every layer."""
-        rows = [row for row in self.rows if row.format == str(_as_range(format))]
+        """Tells whether nothing overflows, and underflow takes under 1% of each layer's norm."""
+        rows = [row for row in self.rows if row.format == str(_read_format(format))]
         if not rows:
             raise InputError(f"nothing has been recorded for {format}")
-        return not any(map(_is_harmed, rows))
+        return not any(map(_is_unsafe, rows))
 
     def __repr__(self) -> str:
         if not self._sums:
@@ -87,38 +99,42 @@ class RangeReport:
 
     def _describe(self, format: Format) -> str:
         rows = [row for row in self.rows if row.format == str(format)]
-        harmed = [row for row in rows if _is_harmed(row)]
-        verdict = f"not safe in {len({row.layer for row in harmed})} layers" if harmed else "safe"
+        unsafe = [row for row in rows if _is_unsafe(row)]
+        verdict = f"not safe in {len({row.layer for row in unsafe})} layers" if unsafe else "safe"
         lines = [f"{format}: {verdict}."]
         largest = max((row.largest for row in rows if row.role != "activations"), default=0)
-        if largest and not format.is_scaled and any(r.role != "activations" for r in harmed):
-            power = math.ceil(math.log2(_limit(format) / largest * self._loss_scale)) - 1
+        if largest and not format.is_scaled and any(r.role != "activations" for r in unsafe):
+            headroom = _overflow_threshold(format) / largest
+            power = math.ceil(math.log2(headroom * self._loss_scale)) - 1
             lines[0] += f" Its gradients would bear a loss scale of up to 2^{power}."
         lines.append(f"  {'Role':<17}Overflow  Underflow  Norm lost   Largest  Layer")
         for role in _ROLES:
-            own = sorted((r for r in rows if r.role == role), key=_harm, reverse=True)
-            for row in [r for r in own if _is_harmed(r)][:_WORST_SHOWN] or own[:1]:
+            ranked = sorted((r for r in rows if r.role == role), key=_severity, reverse=True)
+            worst = [row for row in ranked if _is_unsafe(row)][:_WORST_SHOWN]
+            for row in worst or ranked[:1]:
                 shares = f"{row.overflow:>8.3%}  {row.underflow:>9.3%}  {row.lost:>9.3%}"
                 lines.append(f"  {role:<17}{shares}  {row.largest:>8.3g}  {row.layer!a}")
         return "\n".join(lines)
 
 
-def _harm(row: Range) -> tuple[float, float, float]:
+def _severity(row: Range) -> tuple[float, float, float]:
     return row.overflow, row.lost, row.largest
 
 
-def _is_harmed(row: Range) -> bool:
-    return row.overflow > 0 or row.lost >= _HARMFUL_LOSS
+def _is_unsafe(row: Range) -> bool:
+    return row.overflow > 0 or row.lost >= _UNSAFE_LOSS
 
 
-def _limit(format: Format) -> float:
-    """The least magnitude that rounds past the range."""
+def _overflow_threshold(format: Format) -> float:
+    """Returns the smallest magnitude that rounds to beyond the format's largest value."""
     dtype: Any = format.dtype
     halfway = dtype.max + dtype.spacing(dtype.max) / 2
+    # A tie rounds to the even code, so it overflows only if the largest code is odd.
     return float(halfway if dtype.max_code % 2 else halfway * (1 + 2**-23))
 
 
-def _as_range(given: object) -> Format:
+def _read_format(given: object) -> Format:
+    """Parses a format. Unlike elsewhere, a bare dtype means that it has no scaling."""
     text = str(given).strip().lower()
     has_scaling = isinstance(given, Format) or ":" in text or text in PRESETS
     format = as_compute(as_format(given) if has_scaling else unscaled(as_dtype(given)))
@@ -130,36 +146,38 @@ def _as_range(given: object) -> Format:
 def range_report(
     model: nn.Module, *formats: object, loss_scale: float = 1.0
 ) -> Iterator[RangeReport]:
-    """Records what passes through each layer meanwhile, and how much of it each format would lose.
+    """Records each layer's activations and gradients, and how much of them each format would lose.
 
-    formats: a bare dtype is unscaled here. By default fp16, e4m3, e5m2 and e4m3:channel.
+    formats: by default fp16, e4m3, e5m2 and e4m3:channel. A bare dtype is unscaled here.
     loss_scale: judges gradients as if the loss were multiplied by this.
     """
     if not 0 < loss_scale < math.inf:
         raise InputError(f"loss_scale must be positive and finite, not {loss_scale}")
-    chosen = map(_as_range, formats or ("fp16", "e4m3", "e5m2", "e4m3:channel"))
-    report, watched = RangeReport([*dict.fromkeys(chosen)], loss_scale), set()
+    chosen = map(_read_format, formats or ("fp16", "e4m3", "e5m2", "e4m3:channel"))
+    report = RangeReport([*dict.fromkeys(chosen)], loss_scale)
+    watched = set()
 
     def observe(name: str, module: nn.Module, inputs: object, outputs: object) -> None:
-        for x in _floats((inputs, outputs)):
-            report._note(name, "activations", x)
-        for x in _floats(outputs):
+        for x in _float_tensors((inputs, outputs)):
+            report._record(name, "activations", x)
+        for x in _float_tensors(outputs):
             if x.requires_grad:
-                x.register_hook(partial(report._note, name, "gradients"))
-        for weight in _floats([*module.parameters(recurse=False)]):
+                x.register_hook(partial(report._record, name, "gradients"))
+        for weight in _float_tensors([*module.parameters(recurse=False)]):
             if weight.requires_grad and weight not in watched:
                 watched.add(weight)
-                note = partial(report._note, name, "weight gradients")
-                hooks.enter_context(weight.register_hook(note))
+                record = partial(report._record, name, "weight gradients")
+                hooks.enter_context(weight.register_hook(record))
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():
-            if module._parameters or not module._modules:
+            if not is_container(module):
                 hook = partial(observe, name or type(module).__name__)
                 hooks.enter_context(module.register_forward_hook(hook))
         yield report
 
 
-def _floats(values: object) -> list[torch.Tensor]:
+def _float_tensors(values: object) -> list[torch.Tensor]:
+    """Returns the unquantized floating-point tensors in a nested container."""
     tensors = (x for x in tree_leaves(values) if isinstance(x, torch.Tensor))
     return [x for x in tensors if x.is_floating_point() and not isinstance(x, Tensor)]

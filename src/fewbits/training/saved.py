@@ -1,26 +1,32 @@
-"""Packing the activations that autograd keeps for the backward pass."""
+"""Quantizes the activations that autograd saves for the backward pass."""
 
-from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from fewbits.algorithms.methods import quantize
+from fewbits.compat.torch_training import (
+    comes_from_parameter,
+    is_log_softmax_output,
+    storage_key,
+    version_of,
+)
 from fewbits.errors import InputError
 from fewbits.numeric.formats import Format
+from fewbits.training.products import RoundGradient
 
-_FEWEST = 256  # elements that are worth packing
-_SHORTEST_ROW = 16
-_COPIES = "ToCopyBackward0", "RoundGradientBackward"
+_MIN_ELEMENTS = 256  # a smaller tensor saves too little memory to be worth quantizing
+_SHORTEST_ROW = 16  # the scales of shorter rows would take back much of the saving
 
 
 class _Kept:
+    """A saved tensor that is left as it is."""
+
     def __init__(self, x: torch.Tensor) -> None:
-        self._x, self._version = x.detach(), x._version
+        self._x, self._version = x.detach(), version_of(x)
 
     def values(self) -> torch.Tensor:
-        if self._x._version != self._version:  # torch leaves this check to whoever saves
+        if version_of(self._x) != self._version:  # torch skips this check under saved-tensor hooks
             raise RuntimeError(
                 "a tensor that the backward pass needs has been modified by an inplace operation"
             )
@@ -28,10 +34,13 @@ class _Kept:
 
 
 class _Packed:
-    """Log-probabilities are packed as probabilities, which is what their gradient takes."""
+    """A saved tensor that is quantized.
+
+    Log-probabilities are stored as probabilities, since those are what their gradient uses.
+    """
 
     def __init__(self, x: torch.Tensor, format: Format, is_log: bool) -> None:
-        if is_log and format.is_scaled:  # a chance near 1 then stays exact
+        if is_log and format.is_scaled:  # a float32 scale keeps a probability near 1 exact
             format = Format(format, scale_dtype="float32", double_quant=False)
         self._packed = quantize(x.exp() if is_log else x, format)
         self._dtype, self._is_log = x.dtype, is_log
@@ -42,65 +51,64 @@ class _Packed:
 
 
 class _Mask:
-    """Of zeros and one other value, as dropout keeps."""
+    """A saved tensor of zeros and one other value, such as a dropout mask, stored as booleans."""
 
-    def __init__(self, is_set: torch.Tensor, value: torch.Tensor) -> None:
-        self._is_set, self._value = is_set, value
+    def __init__(self, is_nonzero: torch.Tensor, value: torch.Tensor) -> None:
+        self._is_nonzero, self._value = is_nonzero, value
 
     def values(self) -> torch.Tensor:
-        return self._value.where(self._is_set, 0)
+        return self._value.where(self._is_nonzero, 0)
 
 
-_Held = _Kept | _Packed | _Mask
-_Saved = tuple[_Held, tuple[torch.Size, tuple[int, ...]] | None]
+_Stored = _Kept | _Packed | _Mask
+# A saved tensor, with the shape and strides that it is restored to if it was stored permuted.
+_Saved = tuple[_Stored, tuple[torch.Size, tuple[int, ...]] | None]
 
 
 class PackingSaved(torch.autograd.graph.saved_tensors_hooks):
-    """Parameters, small tensors and those that take no gradient stay as they are."""
+    """Quantizes the activations that autograd saves inside the block.
+
+    Parameters, small tensors and tensors that take no gradient keep their exact values.
+    """
 
     def __init__(self, format: Format) -> None:
         super().__init__(self._pack, _unpack)
         self._format = format
         # Several operations often save one tensor, or views of it.
-        self._known: WeakValueDictionary[object, _Held] = WeakValueDictionary()
+        self._known: WeakValueDictionary[object, _Stored] = WeakValueDictionary()
 
     def _pack(self, x: torch.Tensor) -> _Saved:
         is_plain = type(x) is torch.Tensor and x.layout == torch.strided and x.is_floating_point()
-        if not is_plain or x.numel() < _FEWEST or 0 in x.stride() or _is_parameter(x):
+        if not is_plain or x.numel() < _MIN_ELEMENTS or 0 in x.stride():
             return _Kept(x), None
+        if comes_from_parameter(x, through=RoundGradient):
+            return _Kept(x), None
+        # With the axes in memory order, all transposes of a tensor share one quantized copy.
         values = x.detach().permute(sorted(range(x.ndim), key=x.stride, reverse=True))
         if x.requires_grad and values.shape[-1] < _SHORTEST_ROW:
             return _Kept(x), None
         is_dense = values.is_contiguous()
         extent = x.numel() if is_dense else (x.shape, x.stride())
-        key = StorageWeakRef(x.untyped_storage()), x.storage_offset(), x._version, x.dtype, extent
-        held = self._known.get(key) or self._smaller(values if is_dense else x.detach(), x.grad_fn)
-        if held is None:
+        key = storage_key(x), x.storage_offset(), version_of(x), x.dtype, extent
+        stored = self._known.get(key) or self._compress(x, values if is_dense else x.detach())
+        if stored is None:
             return _Kept(x), None
-        self._known[key] = held
-        return held, (x.shape, x.stride()) if is_dense else None
+        self._known[key] = stored
+        return stored, (x.shape, x.stride()) if is_dense else None
 
-    def _smaller(self, values: torch.Tensor, origin: Any) -> _Held | None:
-        if origin is None:
+    def _compress(self, x: torch.Tensor, values: torch.Tensor) -> _Stored | None:
+        """Returns a smaller form of the `values` of `x`, or None if they must be kept."""
+        if x.grad_fn is None:
             low, high = values.aminmax()
-            is_set, value = values != 0, high.where(low == 0, low)
-            return _Mask(is_set, value) if (values == value).equal(is_set) else None
+            is_nonzero, value = values != 0, high.where(low == 0, low)
+            return _Mask(is_nonzero, value) if (values == value).equal(is_nonzero) else None
         try:
-            return _Packed(values, self._format, origin.name().startswith("LogSoftmax"))
-        except InputError:  # not finite, which has to reach the gradients as it is
+            return _Packed(values, self._format, is_log_softmax_output(x))
+        except InputError:  # a value is not finite, and has to reach the gradients as it is
             return None
 
 
-def _unpack(saved: Any) -> torch.Tensor:
-    held, view = saved
-    values: torch.Tensor = held.values()
+def _unpack(saved: _Saved) -> torch.Tensor:
+    stored, view = saved
+    values = stored.values()
     return values if view is None else values.contiguous().as_strided(*view)
-
-
-def _is_parameter(x: torch.Tensor) -> bool:
-    """Or a view or a cast of one."""
-    base = x if x._base is None else x._base
-    node: Any = base.grad_fn
-    while node is not None and node.name() in _COPIES:
-        node = node.next_functions[0][0]
-    return isinstance(base, torch.nn.Parameter) or hasattr(node, "variable")

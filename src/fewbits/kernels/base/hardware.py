@@ -1,4 +1,4 @@
-"""The types that a device multiplies in itself. All others are emulated."""
+"""Tells which dtypes a device multiplies natively. All others are emulated."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +9,7 @@ import torch
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType
 
+# The first compute capability whose tensor cores multiply each dtype.
 _CUDA_CAPABILITIES: dict[DType, tuple[int, int]] = {
     dtypes.float16: (7, 0),
     dtypes.bfloat16: (8, 0),
@@ -25,21 +26,22 @@ _CPU_FEATURES: dict[DType, tuple[str, ...]] = {
 
 @cache
 def multiplies_in(device: torch.device, dtype: DType) -> bool:
+    """Tells whether torch has native matrix products in `dtype` on this device."""
     if dtype in (dtypes.float32, dtypes.float64):
         return True
     if device.type == "cpu":
         features = torch.cpu.get_capabilities()
-        has_it = any(features.get(name) for name in _CPU_FEATURES.get(dtype, ()))
-        return has_it and bool(torch.backends.mkldnn.is_available())
+        has_instructions = any(features.get(name) for name in _CPU_FEATURES.get(dtype, ()))
+        return has_instructions and bool(torch.backends.mkldnn.is_available())
     if device.type != "cuda":
         return dtype in (dtypes.float16, dtypes.bfloat16)
-    since = _CUDA_CAPABILITIES.get(dtype)
-    return since is not None and torch.cuda.get_device_capability(device) >= since
+    oldest = _CUDA_CAPABILITIES.get(dtype)
+    return oldest is not None and torch.cuda.get_device_capability(device) >= oldest
 
 
 @cache
 def widest_float(device: torch.device) -> torch.dtype:
-    """Apple's GPUs have no float64."""
+    """Returns float64, or float32 on a device that lacks it, such as an Apple GPU."""
     try:
         return torch.empty(0, dtype=torch.float64, device=device).dtype
     except TypeError:
@@ -48,7 +50,7 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 @contextmanager
 def tf32_products() -> Iterator[None]:
-    """CUDA's float32 products use the tensor cores meanwhile."""
+    """Makes CUDA's float32 matrix products use TF32 tensor cores inside the block."""
     settings = torch.backends.cuda.matmul
     before, settings.fp32_precision = settings.fp32_precision, "tf32"
     try:

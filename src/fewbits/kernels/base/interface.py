@@ -1,4 +1,4 @@
-"""What every back end does. All of it works on contiguous matrices."""
+"""The interface that every back end implements. All its tensors are contiguous matrices."""
 
 from typing import NamedTuple, Protocol
 
@@ -8,7 +8,7 @@ from fewbits.numeric.dtypes import DType
 
 
 class Scaling(NamedTuple):
-    """A float32 scale, and maybe a zero point, for each `group` columns of each row."""
+    """A float32 scale and an optional zero point for each `group` columns of each row."""
 
     scale: torch.Tensor
     zero_point: torch.Tensor | None
@@ -16,31 +16,37 @@ class Scaling(NamedTuple):
 
 
 class Rounding(NamedTuple):
+    """How values are rounded to a dtype, and whether those out of range saturate."""
+
     mode: str = "nearest_even"
     saturate: bool = True
-    seed: int = 0  # of stochastic rounding: 63 bits
+    seed: int = 0  # 63 bits, for stochastic rounding
 
 
 NEAREST = Rounding()
-Expressed = bool | torch.Tensor  # which stays on its device unless someone asks
+# Whether a dtype could express every value. A tensor lets the caller avoid waiting for its device.
+Expressed = bool | torch.Tensor
 
 
 class Product(NamedTuple):
-    """x @ w.mT + bias, in float64. With scales, each span of columns is summed apart."""
+    """The float64 operands of x @ w.mT + bias. With scales, each span is summed separately."""
 
     x: torch.Tensor  # [batch, rows, cols]
     w: torch.Tensor  # [batch, outputs, cols]
     bias: torch.Tensor | None
     scales: tuple[torch.Tensor, torch.Tensor] | None  # of x and of w: float32, one for each span
-    span: int
-    has_wide_operands: bool  # some that float32 would not hold
+    span: int  # the columns that share a scale
+    has_wide_operands: bool  # whether float32 cannot hold every operand
 
 
 class AdamRates(NamedTuple):
-    """p = p * decay - mean * step_size / (sqrt(square) * root_gain + epsilon)"""
+    """The coefficients of one AdamW step.
+
+    The update is p = p * decay - mean * step_size / (sqrt(square) * root_gain + epsilon).
+    """
 
     beta1: float
-    rest1: float  # 1 - beta1, worked out before either is rounded
+    rest1: float  # 1 - beta1, computed before either is rounded to float32
     beta2: float
     rest2: float
     decay: float
@@ -50,7 +56,7 @@ class AdamRates(NamedTuple):
 
 
 class AdamStep(NamedTuple):
-    """Contiguous matrices of one shape, changed in place; kernels/adamw.py has the moments'."""
+    """The tensors of one AdamW step, which changes them in place. See adamw.py for the moments."""
 
     parameters: torch.Tensor  # float32 or bfloat16
     gradients: torch.Tensor  # in the same dtype
@@ -60,21 +66,27 @@ class AdamStep(NamedTuple):
     mean_scale: torch.Tensor | None
     square_scale: torch.Tensor | None
     rates: AdamRates
-    first_index: int  # of these elements in the whole parameter, which with a key gives their noise
+    first_index: int  # this shard's offset in the whole parameter
+    # Each element's rounding noise is a hash of its index and one of these keys.
     moment_key: int
     parameter_key: int
 
 
 class Backend(Protocol):
+    """The kernels that exist for every device."""
+
     name: str
 
     def extents(self, x: torch.Tensor, group: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each group's least and greatest value, widened to include zero. NaN reaches one."""
+        """Returns each group's minimum and maximum, widened to include zero.
+
+        If a group has a NaN, so does at least one of the two.
+        """
 
     def encode(
         self, x: torch.Tensor, dtype: DType, scaling: Scaling | None, rounding: Rounding
     ) -> tuple[torch.Tensor, Expressed]:
-        """Packed rows, and whether `dtype` could express every value.
+        """Quantizes `x`. Returns packed rows, and whether `dtype` could express every value.
 
         `x` is float32 or float64; without scaling, it may be int32 or int64 too.
         """
@@ -82,23 +94,23 @@ class Backend(Protocol):
     def convert(
         self, packed: torch.Tensor, cols: int, source: DType, dtype: DType, rounding: Rounding
     ) -> tuple[torch.Tensor, Expressed]:
-        """As `encode`, from packed rows of another type."""
+        """Converts packed rows of `source` to `dtype`, with the same results as `encode`."""
 
     def decode(
         self, packed: torch.Tensor, cols: int, dtype: DType, scaling: Scaling | None
     ) -> torch.Tensor:
-        """The float32 values of packed rows."""
+        """Dequantizes packed rows to float32."""
 
     def residuals(
         self, x: torch.Tensor, dtype: DType, scaling: Scaling, importance: torch.Tensor
     ) -> torch.Tensor:
-        """Each group's weighted sums of r * r, r * q and q * q, stacked.
+        """Returns each group's weighted sums of r * r, r * q and q * q, stacked.
 
-        q is the value of the nearest code, less the zero point, and r is x / scale - q.
+        q is the value of the nearest code, minus the zero point, and r is x / scale - q.
         """
 
-    def are_tame(self, gradients: list[torch.Tensor]) -> bool:
-        """Whether all are finite, and small enough to square."""
+    def gradients_in_range(self, gradients: list[torch.Tensor]) -> bool:
+        """Tells whether all gradients are finite, and small enough to square in float32."""
 
     def adamw(self, step: AdamStep) -> None:
-        """The gradients must be tame."""
+        """Takes one AdamW step. The gradients must have passed `gradients_in_range`."""

@@ -1,4 +1,4 @@
-"""CPU memory in huge pages, which is quicker to fill and, by a tenth, to read."""
+"""Allocates CPU memory in huge pages, which are faster to fill and a tenth faster to read."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,12 +10,17 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from fewbits.kernels import _core
 
 _HUGE_PAGE = 1 << 21
-_SLAB = 32 * _HUGE_PAGE
+_SLAB = 32 * _HUGE_PAGE  # one allocation that many small weights share
+_CACHE_LINE = 64
+# Inside `contiguous_allocations`, a list of one item: the unused end of the current slab.
 _spare: ContextVar[list[torch.Tensor] | None] = ContextVar("spare", default=None)
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32, replace: bool = False) -> torch.Tensor:
-    """`replace`: also where the allocator hands back small pages that it has used before."""
+    """Returns an uninitialized CPU tensor, in huge pages if it is large enough.
+
+    The allocator may reuse memory that has small pages already. `replace` drops those pages.
+    """
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     if tensor.nbytes >= _HUGE_PAGE:
         _core.prefer_huge_pages(to_dlpack(tensor), replace)
@@ -23,19 +28,19 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32, replace: bool = False
 
 
 def release_free_memory(freed: int = _SLAB) -> None:
-    """Gives freed memory back to the system. It is not worth the time after freeing little."""
+    """Gives freed memory back to the system, unless `freed` is too few bytes to be worth it."""
     if freed >= _HUGE_PAGE:
         _core.release_freed_memory()
 
 
 def empty_like(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Contiguous."""
+    """Returns an uninitialized contiguous tensor with the shape and device of `x`."""
     return empty(*x.shape, dtype=dtype) if x.is_cpu else x.new_empty(x.shape, dtype=dtype)
 
 
 @contextmanager
 def contiguous_allocations() -> Iterator[None]:
-    """The weights that are tiled meanwhile share huge pages, and are freed together."""
+    """Makes the weights that are tiled inside the block share huge pages, and be freed together."""
     token = _spare.set([empty(0, dtype=torch.uint8)])
     try:
         yield
@@ -44,10 +49,13 @@ def contiguous_allocations() -> Iterator[None]:
 
 
 def lasting_bytes(count: int) -> torch.Tensor:
+    """Allocates bytes for a long-lived weight, from a shared slab if there is one."""
     spare = _spare.get()
     if spare is None or count > _SLAB // 4:
         return empty(count, dtype=torch.uint8, replace=True)
     if len(spare[0]) < count:
         spare[0] = empty(_SLAB, dtype=torch.uint8, replace=True)
-    taken, spare[0] = spare[0][:count], spare[0][-(-count // 64) * 64 :]
-    return torch.from_dlpack(taken)  # a tensor of its own, not a view  # type: ignore[attr-defined]
+    taken = spare[0][:count]
+    spare[0] = spare[0][count + -count % _CACHE_LINE :]
+    # Going through DLPack gives a tensor with a storage of its own, not a view of the slab.
+    return torch.from_dlpack(taken)  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""Random bits from a seed and each element's index alone: the same on every back end."""
+"""Random bits that depend only on a seed and an element's index, so all back ends agree."""
 
 from typing import TypeVar
 
@@ -9,18 +9,20 @@ WORD = 0xFFFFFFFF
 
 
 def mix(x: _Words) -> _Words:
-    """A hash of 32 bits."""
+    """Hashes 32-bit words."""
     x = (x ^ x >> 16) * 0x7FEB352D & WORD
     x = (x ^ x >> 15) * 0x846CA68B & WORD
     return x ^ x >> 16
 
 
 def indices_like(like: torch.Tensor) -> torch.Tensor:
+    """Returns the flat index of each element, in the shape of `like`."""
     return torch.arange(like.numel(), device=like.device).view(like.shape)
 
 
 def uniform_like(like: torch.Tensor, seed: int) -> torch.Tensor:
-    """In [0, 1)."""
+    """Returns uniform float32 noise in [0, 1), in the shape of `like`."""
     index = indices_like(like)
     first = mix((index ^ seed) & WORD)
-    return (mix(first + (index >> 32) + (seed >> 32) & WORD) >> 8).float() * 2**-24
+    bits = mix(first + (index >> 32) + (seed >> 32) & WORD)
+    return (bits >> 8).float() * 2**-24

@@ -1,4 +1,4 @@
-"""The dtypes of plain tensors. All others are packed."""
+"""The dtypes that plain torch tensors hold. Values of any other dtype are packed."""
 
 import torch
 

@@ -1,6 +1,12 @@
-"""Working under torch.compile, which runs our code on tensors that have no values.
+"""Support for torch.compile, which runs fewbits on fake tensors that have no values.
 
-Decoding is traced as plain torch. What needs values, or the C++ core, becomes one graph node.
+Dequantization is traced as plain torch. A function that needs values, or the C++ core, becomes one
+opaque node of the graph.
+
+Those functions are not `torch.library.custom_op`s, for two reasons. Its schemas cannot describe
+their formats and nested tensors. And every eager call would go through the dispatcher, which costs
+about 10 microseconds where `one_node` costs about 1.5. So they share one operator, `fewbits::node`,
+which is called only from compiled graphs.
 """
 
 from collections.abc import Callable
@@ -8,18 +14,19 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
-from torch.utils import _pytree as pytree
 
+from fewbits.compat import torch_pytree as pytree
+from fewbits.compat.torch_compile import in_fake_mode, is_fake, nonstrict_trace
 from fewbits.errors import InputError
 from fewbits.numeric.dtypes import BoolDType, CodebookDType, FloatDType, IntDType
 from fewbits.numeric.formats import Format
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_TENSOR, _SIZE = "<tensor>", "<size>"  # stand for the arguments that a graph computes
+_TENSOR, _SIZE = "<tensor>", "<size>"  # placeholders for the arguments that a graph computes
 
-# By a node's description: its function, the maker of empty results, and its arguments' structure.
+# Maps a node's description to its function, its `empty_result`, and the structure and constant
+# leaves of its arguments.
 _NODES: dict[str, tuple[Callable[..., Any], Callable[..., Any], Any, list[Any]]] = {}
 
 for _constant in BoolDType, CodebookDType, FloatDType, IntDType, Format:
@@ -27,16 +34,17 @@ for _constant in BoolDType, CodebookDType, FloatDType, IntDType, Format:
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
+    """Tells whether a tensor is fake, as it is while torch.compile traces."""
     return type(tensor) is not torch.Tensor and bool(is_fake(tensor))
 
 
 def traceable(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Lets torch.compile run a public function instead of reading its bytecode."""
+    """Makes torch.compile trace a public function by running it, not by reading its bytecode."""
 
     @wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         if torch.compiler.is_dynamo_compiling():
-            return torch._dynamo.nonstrict_trace(function)(*args, **kwargs)
+            return nonstrict_trace(function)(*args, **kwargs)
         return function(*args, **kwargs)
 
     return call
@@ -45,15 +53,17 @@ def traceable(function: Callable[_P, _R]) -> Callable[_P, _R]:
 def one_node(
     empty_result: Callable[..., Any],
 ) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
-    """For a function without gradients, whose results are new and contiguous.
+    """Makes a function a single opaque node under torch.compile.
 
-    `empty_result` takes the same arguments, and makes results of the right shapes and types.
+    The function must have no gradient, be called with positional arguments, and return new tensors.
+    `empty_result` takes the same arguments, and returns contiguous results of the right shapes and
+    dtypes.
     """
 
     def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
         @wraps(function)
         def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-            if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is None:
+            if not in_fake_mode():
                 first = pytree.tree_leaves(args[0])
                 if not any(isinstance(t, torch.Tensor) and is_traced(t) for t in first):
                     return function(*args, **kwargs)
@@ -66,9 +76,9 @@ def one_node(
 
 
 def _record(function: Callable[..., Any], empty_result: Callable[..., Any], args: Any) -> Any:
+    """Adds a call of `function` to the graph that is being traced."""
     leaves, structure = pytree.tree_flatten(args)
-    kinds = (torch.Tensor, _TENSOR), (torch.SymInt, _SIZE)
-    constants = [next((mark for kind, mark in kinds if isinstance(x, kind)), x) for x in leaves]
+    constants = [_placeholder_or_constant(x) for x in leaves]
     description = " ".join(f"{function.__qualname__} {structure} {constants}".split())
     _NODES[description] = function, empty_result, structure, constants
     tensors = [x.detach() for x in leaves if isinstance(x, torch.Tensor)]
@@ -77,21 +87,31 @@ def _record(function: Callable[..., Any], empty_result: Callable[..., Any], args
     return pytree.tree_map_only(torch.Tensor, lambda _: next(outputs), empty_result(*args))
 
 
+def _placeholder_or_constant(leaf: object) -> object:
+    if isinstance(leaf, torch.Tensor):
+        return _TENSOR
+    return _SIZE if isinstance(leaf, torch.SymInt) else leaf
+
+
 def _replay(is_real: bool) -> Callable[..., list[torch.Tensor]]:
+    """Returns the implementation of `fewbits::node` for real tensors, or for fake ones."""
+
     def run(tensors: list[torch.Tensor], sizes: list[int], description: str) -> list[torch.Tensor]:
         function, empty_result, structure, constants = _NODES[description]
         given: dict[str, Any] = {_TENSOR: iter(tensors), _SIZE: iter(sizes)}
         leaves = [next(given[x]) if isinstance(x, str) and x in given else x for x in constants]
         arguments = pytree.tree_unflatten(leaves, structure)
-        result = (function if is_real else empty_result)(*arguments)
         if is_real:
-            _require_same_structure(result, empty_result(*arguments))
+            result = function(*arguments)
+            _require_same_format(result, empty_result(*arguments))
+        else:
+            result = empty_result(*arguments)
         return [x.contiguous() for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor)]
 
     return run
 
 
-def _require_same_structure(result: Any, promised: Any) -> None:
+def _require_same_format(result: Any, promised: Any) -> None:
     if getattr(result, "format", None) != getattr(promised, "format", None):
         raise InputError(
             f"these values need {result.format}, but a compiled graph cannot change from "

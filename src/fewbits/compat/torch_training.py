@@ -1,0 +1,51 @@
+"""The private names of torch's autograd, modules and DTensor that training needs."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+Convolution = nn.modules.conv._ConvNd  # the base class of all convolution layers
+_CAST_NODE = "ToCopyBackward0"
+_LOG_SOFTMAX_NODE = "LogSoftmaxBackward"
+
+
+def version_of(x: torch.Tensor) -> int:
+    """Returns a counter that every in-place change to `x` or to a view of it increases."""
+    return x._version
+
+
+def storage_key(x: torch.Tensor) -> Hashable:
+    """Returns a key that is equal for tensors that share memory, and does not keep it alive."""
+    return StorageWeakRef(x.untyped_storage())
+
+
+def is_log_softmax_output(x: torch.Tensor) -> bool:
+    return x.grad_fn is not None and x.grad_fn.name().startswith(_LOG_SOFTMAX_NODE)
+
+
+def comes_from_parameter(x: torch.Tensor, through: type[torch.autograd.Function]) -> bool:
+    """Tells whether `x` is a parameter, a view of one, or a cast of a leaf that takes gradients.
+
+    The autograd function `through` counts as a cast.
+    """
+    base = x if x._base is None else x._base
+    casts = _CAST_NODE, f"{through.__name__}Backward"
+    node: Any = base.grad_fn
+    while node is not None and node.name() in casts:
+        node = node.next_functions[0][0]
+    # Only the node that accumulates a leaf's gradient has a `variable`.
+    return isinstance(base, nn.Parameter) or hasattr(node, "variable")
+
+
+def is_container(module: nn.Module) -> bool:
+    """Tells whether a module has submodules and declares no parameter, not even a None."""
+    return bool(module._modules) and not module._parameters
+
+
+def local_shard(dtensor: Any) -> torch.Tensor:
+    """Returns this rank's shard of a DTensor. Unlike `to_local`, it bypasses autograd."""
+    shard: torch.Tensor = dtensor._local_tensor
+    return shard
