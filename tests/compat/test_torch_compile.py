@@ -14,9 +14,9 @@ def seen_while_tracing(probe):
         seen.append(probe(x))
         return x + 1
 
-    torch.compile(lambda x: nonstrict_trace(inner)(x), backend="eager", fullgraph=True)(
-        torch.ones(2)
-    )
+    torch.compiler.reset()  # a cached graph would not be traced again
+    compiled = torch.compile(lambda x: nonstrict_trace(inner)(x), backend="eager", fullgraph=True)
+    compiled(torch.ones(2))
     return seen
 
 
