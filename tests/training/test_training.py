@@ -29,7 +29,7 @@ def gradients(model, ids=None):
 
 
 def through(layer, x, incoming):
-    """The output, and the gradients of the input, the weight and the bias."""
+    """Returns the output, and the gradients of the input, the weight and the bias."""
     x = x.clone().requires_grad_()
     out = layer(x)
     return out, *torch.autograd.grad(out, (x, layer.weight, layer.bias), incoming)
@@ -69,7 +69,7 @@ def test_tf32_rounds_every_operand():
 @pytest.mark.parametrize("has_hardware", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bits_equal_torchs_autocast(dtype, has_hardware, monkeypatch):
-    for module in "tensors.products", "training.products":
+    for module in "tensors.products.general", "training.products":
         monkeypatch.setattr(f"fewbits.{module}.multiplies_in", lambda *_: has_hardware)
     layer, x, g = nn.Linear(48, 20), torch.randn(3, 3, 48), torch.randn(3, 3, 20)
     with torch.autocast("cpu", dtype):
@@ -98,7 +98,7 @@ def test_float16_needs_loss_scaling_and_says_so():
     scaler.update()
     torch.testing.assert_close(layer.weight.grad, torch.full((8, 8), 2e-8), rtol=1e-3, atol=0)
     before = layer.weight.detach().clone()
-    scaler.scale(layer(x).sum()).backward()  # which overflows
+    scaler.scale(layer(x).sum()).backward()  # this scaled loss overflows
     scaler.step(optimizer)
     scaler.update()
     assert (scaler.get_scale(), layer.weight.equal(before)) == (2**15, True)
