@@ -15,6 +15,7 @@ from support import relative_error
 from tiny import logits, other_model, tiny_model, token_ids
 
 import fewbits as fb
+from fewbits.io import load
 from fewbits.io.streaming import StreamedFloatModel
 from fewbits.modules.parameters import parameter_refs
 
@@ -100,9 +101,9 @@ def assert_streams_as_transformers_loads(kind, folder):
     except RuntimeError:  # an expert is missing
         report = None
     if not report or report["missing_keys"]:
-        for load in lambda: stream().check_values(), lambda: fb.load_model(folder):
+        for attempt in lambda: stream().check_values(), lambda: fb.load_model(folder):
             with pytest.raises(ValueError, match=r"lacks|missing|has shape"):
-                load()
+                attempt()
         return
     ours = stream()
     groups = [
