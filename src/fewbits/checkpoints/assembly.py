@@ -1,4 +1,6 @@
-"""From a foreign layout's plain arrays to a packed tensor, and back. No value changes."""
+"""Converts between a foreign layout's plain arrays and a packed tensor, changing no value."""
+
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,9 +10,10 @@ from fewbits.errors import InputError
 from fewbits.kernels.backends import backend_for
 from fewbits.kernels.base.interface import NEAREST
 from fewbits.kernels.base.packing import pack, reinterpret
-from fewbits.kernels.storage.blocks import Blocks
+from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric.dtypes import FloatDType
+from fewbits.numeric.parts import PartSpec, parts_of
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import from_storage, is_whole, storage_of
 
@@ -27,51 +30,42 @@ def to_torch(array: Array) -> torch.Tensor:
 
 
 def assemble(fields: Fields, shape: tuple[int, ...] | None = None) -> Tensor:
-    """`shape`: that of a stack of matrices, whose rows these are."""
+    """Packs plain arrays into a tensor. `shape` is given where the rows are a stack of matrices."""
     format, dtype = fields.format, fields.format.dtype
-    blocks = Blocks(format, shape or fields.codes.shape)
+    shape = shape or fields.codes.shape
     if isinstance(dtype, FloatDType) and dtype.nan_code is not None:
         magnitudes = fields.codes & dtype.sign_bit - 1
         if magnitudes.max() > dtype.max_code:
             raise InputError("it holds NaN or infinity")
+    given = {name: values for name, values in vars(fields).items() if values is not None}
+    parts = {}
+    for name, spec in parts_of(format, given).items():
+        values = given[name]
+        if spec.kind == "packed" and values.shape != spec.grid(shape):
+            raise InputError(f"{list(values.shape)} scales do not fit {format} of {shape}")
+        parts[name] = _encode_part(spec, values)
+    return from_storage(Encoded(format, shape, parts=parts), torch.float32)
 
-    def per_group(values: Array) -> torch.Tensor:
-        if values.shape != (blocks.block_rows, blocks.groups):
-            raise InputError(f"{list(values.shape)} scales do not fit {format} of {blocks.shape}")
-        return to_torch(values)
 
-    def floats(values: Array) -> torch.Tensor:
-        wide = per_group(values.astype(np.float32))
-        if not wide.isfinite().all():
-            raise InputError("one of its scales is NaN or infinite")
-        assert format.scale_dtype is not None
-        assert is_exact_in(wide.numpy(), format.scale_dtype.name)
-        return backend_for(wide).encode(wide, format.scale_dtype, None, NEAREST)[0]
-
-    zero, outer, order = fields.zero_point, fields.outer_scale, fields.order
-    encoded = Encoded(
-        format,
-        blocks.shape,
-        pack(to_torch(fields.codes), dtype.bits),
-        floats(fields.scale),
-        None if zero is None else pack(per_group(zero), dtype.bits),
-        None if outer is None else torch.tensor(outer, dtype=torch.float32),
-        None if fields.offset is None else floats(fields.offset),
-        None if order is None else to_torch(order.astype(np.int32)),
-    )
-    return from_storage(encoded, torch.float32)
+def _encode_part(spec: PartSpec, values: Array) -> torch.Tensor:
+    if spec.kind != "packed":
+        return torch.tensor(values, dtype=TORCH_DTYPES[spec.dtype], device="cpu")
+    if not spec.holds_floats:
+        return pack(to_torch(values), spec.dtype.bits)
+    wide = to_torch(values.astype(np.float32))
+    if not wide.isfinite().all():
+        raise InputError("one of its scales is NaN or infinite")
+    assert is_exact_in(wide.numpy(), spec.dtype.name)
+    return backend_for(wide).encode(wide, spec.dtype, None, NEAREST)[0]
 
 
 def take_apart(matrix: Tensor) -> Fields:
-    """Of all of a scaled tensor."""
-    encoded = storage_of(matrix).packed().map(torch.Tensor.cpu)
+    """Unpacks a scaled tensor into plain arrays. The tensor must not be a slice or a transpose."""
     assert is_whole(matrix)
-    return Fields(
-        encoded.format,
-        encoded.unpacked("codes").numpy(),
-        encoded.values_of("scale").numpy(),
-        None if encoded.zero_point is None else encoded.unpacked("zero_point").numpy(),
-        None if encoded.offset is None else encoded.offsets().numpy(),
-        None if encoded.outer_scale is None else float(encoded.outer_scale),
-        None if encoded.order is None else encoded.order.numpy(),
-    )
+    encoded = storage_of(matrix).packed().map(torch.Tensor.cpu)
+    fields: dict[str, Any] = {}
+    for name, spec in encoded.specs.items():
+        holds_codes = spec.kind == "packed" and not spec.holds_floats
+        values = encoded.unpacked(name) if holds_codes else encoded.values_of(name)
+        fields[name] = values.item() if spec.kind == "scalar" else values.numpy()
+    return Fields(encoded.format, **fields)

@@ -5,15 +5,20 @@ from typing import Any, Self
 
 import numpy as np
 
+from fewbits.kernels.storage.numpy_types import numpy_dtype as numpy_dtype
 from fewbits.numeric.dtypes import IntDType
 from fewbits.numeric.formats import Format
+from fewbits.numeric.parts import multiply_out, scale_levels
 
 Array = np.ndarray[Any, np.dtype[Any]]
 
 
 @dataclass(frozen=True)
 class Fields:
-    """value = (value of code - zero point) * (scale * outer scale) + offset"""
+    """Holds the parts that `numeric/parts.py` lists for a format, unpacked and under their names.
+
+    An element's value is `(value of code - zero point) * (scale * outer scale) + offset`.
+    """
 
     format: Format
     codes: Array  # [rows, cols]: an integer's value, a codebook's index or a float's bits
@@ -23,8 +28,13 @@ class Fields:
     outer_scale: float | None = None
     order: Array | None = None  # the matrix's column that each column of `codes` stands for
 
+    def scales(self) -> Array:
+        """Returns each block's scale in float32, with all levels multiplied out."""
+        levels = (getattr(self, level.scale) for level in scale_levels(self.format))
+        return multiply_out([np.asarray(values, np.float32) for values in levels])
+
     def signed(self) -> Self:
-        """The same values in signed codes, without zero points if those are then all zero."""
+        """Returns the same values in signed codes, without zero points if those are then all 0."""
         dtype, codes, zero = self.format.dtype, self.codes, self.zero_point
         if zero is None:
             return self
@@ -67,10 +77,3 @@ def pack_stream(fields: Array, bits: int) -> Array:
 def is_exact_in(values: Array, dtype: str) -> bool:
     with np.errstate(over="ignore"):
         return bool((values.astype(numpy_dtype(dtype)).astype(values.dtype) == values).all())
-
-
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    import ml_dtypes  # which can take a second to import, and `inspect` has no need of it
-
-    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
-    return dtype

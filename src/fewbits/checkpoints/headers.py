@@ -16,6 +16,7 @@ from fewbits.errors import InputError, UserError
 from fewbits.numeric.dtypes import CodebookDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.names import parse_dtype
+from fewbits.numeric.parts import parts_of
 from fewbits.utils import limits
 from fewbits.utils.schemas import parse_json, require_schema
 from fewbits.utils.versions import TENSORS_KEY, VERSION_KEY, part_name, require_known_version
@@ -159,19 +160,20 @@ def _own(header: Header, metadata: list[Mapping[str, str]]) -> Iterator[Listed]:
         if name not in header.left and len(metadata) == 1 and header.peek:
             continue  # a shard describes the tensors of the others too
         format, shape = Format(description["format"]), tuple(description["shape"])
-        width = -(-(shape[-1] if shape else 1) * format.dtype.storage_bits // 8)
-        header.take(name, ["uint8"], (math.prod(shape[:-1]), width, 1))
-        types = {"zero_point": format.dtype, "outer_scale": "float32", "order": "int32"}
+        specs = parts_of(format, description["parts"])
+        codes_shape, codes_dtype = specs["codes"].in_files(shape)
+        header.take(name, [codes_dtype.name], codes_shape)
         parts = []
         for part in description["parts"][1:]:
             if part_name(name, part) in header.left:
                 header.take(part_name(name, part))
-            dtype = str(types.get(part, format.scale_dtype))
+            dtype = specs[part].dtype.name if part in specs else "unknown"
             parts.append(Part(part.replace("_", " "), dtype, f".{part}"))
         if isinstance(format.dtype, CodebookDType):
             parts.append(Part("codebook", "float32", "the format's name"))
         compute = description.get("compute") or parse_dtype(description["dtype"]).name
         is_integer = compute.startswith("int8") and format.dtype.bits <= 8
+        usual_accumulation = "int32, then float32" if is_integer else "float32"
         yield Listed(
             name,
             shape,
@@ -180,5 +182,5 @@ def _own(header: Header, metadata: list[Mapping[str, str]]) -> Iterator[Listed]:
             format.granularity,
             tuple(parts),
             compute,
-            description.get("accumulate") or "int32, then " * is_integer + "float32",
+            description.get("accumulate") or usual_accumulation,
         )

@@ -1,6 +1,6 @@
 """The tensor class, and what torch does with it."""
 
-# For the layers above, which know no kernels.
+# These are exported for the layers above, which may not import kernels.
 from fewbits.kernels.backends import round_to as round_to
 from fewbits.kernels.base.tracing import is_traced as is_traced
 from fewbits.kernels.base.tracing import one_node as one_node
@@ -8,7 +8,7 @@ from fewbits.kernels.base.tracing import traceable as traceable
 from fewbits.kernels.storage.encoded import Encoded as Encoded
 
 # isort: split
-# Importing these completes the class: its shortcuts, FSDP2's methods, and safe unpickling.
+# Importing these completes the class with torch's hooks, its shortcuts, and pickling.
 from fewbits.tensors.core import serialization as serialization
 from fewbits.tensors.torch_ops import composites as composites
 from fewbits.tensors.torch_ops import dispatch as dispatch

@@ -158,7 +158,7 @@ def write(fields: Fields) -> tuple[Type, Array] | None:
     if kind is None or cols % 32 or (group % 32 and group < cols) or fields.order is not None:
         return None
     places = np.ix_(np.arange(rows) // (height or rows), np.arange(0, cols, 32) // group)
-    scale = fields.scale * np.float32(fields.outer_scale or 1)
+    scale = fields.scales()
     codes = fields.codes.reshape(-1, 32)
     if fields.zero_point is not None:
         codes = codes - fields.zero_point[places].reshape(-1, 1)

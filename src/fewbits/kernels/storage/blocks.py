@@ -8,15 +8,17 @@ from typing import Literal
 import torch
 
 from fewbits.kernels.base.interface import Scaling
+from fewbits.numeric import parts
 from fewbits.numeric.formats import Format
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """A tensor is a matrix: its last axis is the columns, and all others count as rows.
+    """Divides a tensor into the blocks that share a scale of the first level.
 
-    Back ends see one scale for each group of a row. Where a block spans rows, this class goes
-    between their matrix, [rows, groups], and the stored one, [block_rows, groups].
+    The tensor's last axis is its columns, and all others count as rows. Back ends take one scale
+    for each group of a row. Where a block spans rows, this class converts between their matrix,
+    [rows, groups], and the stored one, [block_rows, groups].
     """
 
     format: Format
@@ -32,7 +34,7 @@ class Blocks:
 
     @cached_property
     def group(self) -> int:
-        return max(1, min(self.format.block[1] or self.cols, self.cols))
+        return parts.group_size(self.format.block, self.cols)
 
     @cached_property
     def groups(self) -> int:
@@ -44,7 +46,7 @@ class Blocks:
 
     @cached_property
     def block_rows(self) -> int:
-        return min(1, self.rows) if self.format.block[0] is None else math.prod(self._row_axes)
+        return parts.block_rows(self.format.block, self.shape)
 
     @property
     def scale_shape(self) -> tuple[int, ...]:
@@ -61,18 +63,20 @@ class Blocks:
         return (*self.shape[:-2], -(-self.shape[-2] // (self.format.block[0] or 1)))
 
     def block_row(self, rows: torch.Tensor) -> torch.Tensor:
-        """The row of stored scales for each of these rows."""
+        """Returns the index of the row of stored scales that each of these rows uses."""
         if self.format.block[0] is None or len(self.shape) < 2:
             return torch.zeros_like(rows)
         height = max(1, self.shape[-2])
         return rows // height * self._row_axes[-1] + rows % height // self.format.block[0]
 
     def spread(self, per_block: torch.Tensor) -> torch.Tensor:
+        """Repeats each block's value for every row of the block."""
         if not self.spans_rows:
             return per_block
         return per_block[self.block_row(torch.arange(self.rows, device=per_block.device))]
 
     def by_column(self, per_group: torch.Tensor) -> torch.Tensor:
+        """Repeats each group's value for every column of the group."""
         return per_group.repeat_interleave(self.group, 1)[:, : self.cols]
 
     def reduce(self, per_row: torch.Tensor, how: Literal["sum", "amin", "amax"]) -> torch.Tensor:
@@ -84,5 +88,6 @@ class Blocks:
         return start.scatter_reduce(0, index[:, None].expand_as(per_row), per_row, how)
 
     def scaling(self, scale: torch.Tensor, zero_point: torch.Tensor | None) -> Scaling:
+        """Returns the stored scales and zero points in the form that back ends take."""
         spread_zero = None if zero_point is None else self.spread(zero_point)
         return Scaling(self.spread(scale), spread_zero, self.group)

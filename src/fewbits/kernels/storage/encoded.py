@@ -1,64 +1,80 @@
-"""A tensor's stored bytes, in either layout."""
+"""A tensor's stored bytes, in the packed or the tiled layout."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
 import torch
-from torch.utils import _pytree as pytree
 
+from fewbits.compat.torch_tensors import register_pytree_node
 from fewbits.kernels import cpu
 from fewbits.kernels.backends import backend_for
 from fewbits.kernels.base.interface import NEAREST, Scaling
 from fewbits.kernels.base.packing import row_bytes, unpack
+from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.kernels.base.tracing import is_traced, one_node
 from fewbits.kernels.storage.blocks import Blocks
+from fewbits.kernels.storage.transform import InputTransform
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType, IntDType
 from fewbits.numeric.formats import Format
-
-GROUP_PARTS = "scale", "zero_point", "offset"
-_MATRICES = "codes", *GROUP_PARTS
-PARTS = *_MATRICES, "outer_scale", "order"
+from fewbits.numeric.parts import PartSpec, multiply_out, parts_of, scale_levels
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Encoded:
-    """value = (value of code - zero point) * (scale * outer scale) + offset
+    """Holds the parts that `numeric/parts.py` lists for a format.
 
-    Never changed once made, so it can be shared between threads and between tensors.
-    The outer scale is one float32. The order, in int32, gives the tensor's column that each stored
-    column stands for. All other parts are matrices of codes, as bytes.
+    An element's value is `(value of code - zero point) * scale + offset`, where the scale and the
+    offset are each the product of their levels. An instance never changes, so threads and tensors
+    can share it.
     """
 
     format: Format
     shape: tuple[int, ...]
-    codes: torch.Tensor
-    scale: torch.Tensor | None = None
-    zero_point: torch.Tensor | None = None
-    outer_scale: torch.Tensor | None = None
-    offset: torch.Tensor | None = None
-    order: torch.Tensor | None = None
-    tiled_for: str | None = None  # an instruction set; None is the packed layout
+    parts: dict[str, torch.Tensor]
+    tiled_for: str | None  # an instruction set, or None for the packed layout
+    specs: dict[str, PartSpec] = field(init=False)  # the table's entry for each of `parts`
+
+    # Every part is also an attribute. These are declared because kernels ask for them by name.
+    codes: torch.Tensor = field(init=False)
+    scale: torch.Tensor | None = field(init=False, default=None)
+    zero_point: torch.Tensor | None = field(init=False, default=None)
+    offset: torch.Tensor | None = field(init=False, default=None)
+    outer_scale: torch.Tensor | None = field(init=False, default=None)
+    order: torch.Tensor | None = field(init=False, default=None)
+
+    def __init__(
+        self,
+        format: Format,
+        shape: tuple[int, ...],
+        codes: torch.Tensor | None = None,
+        scale: torch.Tensor | None = None,
+        *,
+        parts: dict[str, torch.Tensor] | None = None,
+        tiled_for: str | None = None,
+        **named: torch.Tensor | None,
+    ) -> None:
+        """Takes the parts either as one dictionary, or each as an argument of its own."""
+        if parts is None:
+            given = {"codes": codes, "scale": scale, **named}
+            parts = {name: part for name, part in given.items() if part is not None}
+        specs = parts_of(format, parts)
+        assert specs.keys() == parts.keys(), f"{format} has the parts {[*specs]}, not {[*parts]}"
+        # torch.compile and FSDP2 match parts by position, so they are kept in the table's order.
+        parts = {name: parts[name] for name in specs}
+        vars(self).update(
+            parts, format=format, shape=shape, parts=parts, tiled_for=tiled_for, specs=specs
+        )
 
     @classmethod
     def empty(cls, format: Format, shape: tuple[int, ...], device: torch.device) -> Self:
-        blocks, bits = Blocks(format, shape), format.dtype.storage_bits
-
-        def part(rows: int, cols: int, bits: int) -> torch.Tensor:
-            return torch.empty(rows, row_bytes(cols, bits), dtype=torch.uint8, device=device)
-
-        per_group, scale = (blocks.block_rows, blocks.groups), format.scale_dtype
-        return cls(
-            format,
-            shape,
-            part(blocks.rows, blocks.cols, bits),
-            part(*per_group, scale.storage_bits) if scale else None,
-            part(*per_group, bits) if format.asymmetric else None,
-            torch.empty((), dtype=torch.float32, device=device) if format.double_quant else None,
-            part(*per_group, scale.storage_bits) if scale and format.offset else None,
-        )
+        parts = {}
+        for name, spec in parts_of(format).items():
+            sizes, dtype = spec.in_memory(shape)
+            parts[name] = torch.empty(sizes, dtype=TORCH_DTYPES[dtype], device=device)
+        return cls(format, shape, parts=parts)
 
     @cached_property
     def kernels(self) -> dict[object, Any]:
@@ -70,34 +86,32 @@ class Encoded:
         return Blocks(self.format, self.shape)
 
     @property
-    def parts(self) -> dict[str, torch.Tensor]:
-        return {name: part for name in PARTS if (part := getattr(self, name)) is not None}
-
-    @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts.values())
 
-    def with_parts(self, parts: dict[str, torch.Tensor], tiled_for: str | None) -> Self:
-        given = self.parts | parts
-        return type(self)(self.format, self.shape, tiled_for=tiled_for, **given)
-
-    def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Self:
-        return self.with_parts({k: function(v) for k, v in self.parts.items()}, self.tiled_for)
-
-    def element(self, part: str) -> tuple[int, DType]:
-        """The number of codes in a row of this part, and their type."""
-        dtype = self.format.scale_dtype if part in ("scale", "offset") else self.format.dtype
-        assert dtype is not None
-        return self.blocks.cols if part == "codes" else self.blocks.groups, dtype
-
     @property
     def row_parts(self) -> list[str]:
-        """The parts that have a row for each of the tensor's. Only these are tiled."""
-        return ["codes"] if self.blocks.spans_rows else [p for p in self.parts if p in _MATRICES]
+        """The parts that have a row for each of the tensor's. Only these are tiled or sharded."""
+        return [name for name, spec in self.specs.items() if spec.runs_along_rows]
+
+    def with_parts(self, parts: dict[str, torch.Tensor], tiled_for: str | None) -> Self:
+        """Returns a copy in which these parts are added or replaced."""
+        return type(self)(self.format, self.shape, parts=self.parts | parts, tiled_for=tiled_for)
+
+    def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        """Returns a copy with `function` applied to each part."""
+        parts = {name: function(part) for name, part in self.parts.items()}
+        return self.with_parts(parts, self.tiled_for)
+
+    def element(self, part: str) -> tuple[int, DType]:
+        """Returns the number of elements in a row of this part, and their dtype."""
+        spec = self.specs[part]
+        return spec.row_length(self.shape), spec.dtype
 
     def _packed_rows(self, part: str, rows: torch.Tensor | None = None) -> torch.Tensor:
+        """Returns a part in the packed layout: all of it, or one row for each of `rows`."""
         data = self.parts[part]
-        if part not in self.row_parts:
+        if not self.specs[part].runs_along_rows:
             return data if rows is None else data[self.blocks.block_row(rows)]
         if self.tiled_for is None:
             return data if rows is None else data.index_select(0, rows)
@@ -106,12 +120,13 @@ class Encoded:
         return _untile(data, rows, self.tiled_for, dtype, (self.blocks.rows, cols), part != "codes")
 
     def packed(self) -> Self:
+        """Returns the tensor in the portable layout."""
         if self.tiled_for is None:
             return self
         return self.with_parts({part: self._packed_rows(part) for part in self.row_parts}, None)
 
     def tiled(self) -> Self:
-        """In the order that this machine's kernel wants: packed, if that is plain torch."""
+        """Returns the tensor in the layout of this machine's kernel. Only the CPU's is tiled."""
         backend = backend_for(self.codes)
         if self.tiled_for == backend.name or is_traced(self.codes):
             return self
@@ -126,18 +141,21 @@ class Encoded:
         return source.with_parts(tiles, backend.name)
 
     def take_rows(self, rows: torch.Tensor) -> Self:
-        """A packed tensor of these rows, in the shape of `rows` with the columns added."""
+        """Returns these rows as a packed tensor, in the shape of `rows` with the columns added."""
         flat, format = rows.reshape(-1).long(), self.format
-        per_tensor = format.block[0] is None and len(flat) > 0
-        if self.blocks.spans_rows and format.is_scaled and not per_tensor:
+        # Scales that span rows are repeated for each row, unless one scale serves the whole result.
+        keeps_one_scale = format.block[0] is None and len(flat) > 0
+        if self.blocks.spans_rows and format.is_scaled and not keeps_one_scale:
             format = replace(format, granularity=f"g{self.blocks.group}")
-        parts = self.parts
-        for part in ["codes"] if per_tensor else parts.keys() & _MATRICES:
-            parts[part] = self._packed_rows(part, flat)
-        return type(self)(format, (*rows.shape, self.blocks.cols), tiled_for=None, **parts)
+        taken = {
+            name: self._packed_rows(name, flat)
+            for name, spec in self.specs.items()
+            if spec.runs_along_rows or (spec.kind == "packed" and not keeps_one_scale)
+        }
+        return type(self)(format, (*rows.shape, self.blocks.cols), parts=self.parts | taken)
 
     def matrix(self, index: int) -> Self:
-        """One of a stack, in the same layout. Where it is whole strips, it shares the bytes."""
+        """Returns one matrix of a stack, which shares the stack's bytes if it is whole strips."""
         count, rows, _ = self.shape
         if found := self._matrices.get(index):
             return found
@@ -147,8 +165,7 @@ class Encoded:
             chosen = torch.arange(index * rows, (index + 1) * rows, device=self.codes.device)
             return self.take_rows(chosen).tiled()
         own = {part: self.parts[part].unflatten(0, (count, -1))[index] for part in self.row_parts}
-        parts = self.parts | own
-        found = type(self)(self.format, self.shape[1:], tiled_for=self.tiled_for, **parts)
+        found = replace(self, shape=self.shape[1:], parts=self.parts | own)
         return self._matrices.setdefault(index, found)
 
     @cached_property
@@ -156,18 +173,25 @@ class Encoded:
         return {}
 
     def values_of(self, part: str, scaling: Scaling | None = None) -> torch.Tensor:
+        """Decodes a packed part to float32. Any other part is returned as it is stored."""
+        if self.specs[part].kind != "packed":
+            return self.parts[part]
         return backend_for(self.codes).decode(self._packed_rows(part), *self.element(part), scaling)
 
     def scales(self) -> torch.Tensor:
-        """Float32, [block rows, groups], with the outer scale multiplied in."""
-        scale = self.values_of("scale")
-        return scale if self.outer_scale is None else scale * self.outer_scale
+        """Returns each block's scale with all levels multiplied out, as [block rows, groups]."""
+        return multiply_out([self.values_of(level.scale) for level in scale_levels(self.format)])
+
+    def offsets(self) -> torch.Tensor:
+        """Returns what is added to each block's scaled codes, in the shape of `scales()`."""
+        levels = scale_levels(self.format)
+        return multiply_out([self.values_of(level.minimum) for level in levels if level.minimum])
 
     def zero_points(self) -> torch.Tensor | None:
         return None if self.zero_point is None else self.values_of("zero_point")
 
     def decode(self) -> torch.Tensor:
-        """The values, as float32."""
+        """Returns the tensor's values in float32."""
         is_scaled = self.format.is_scaled
         scaling = self.blocks.scaling(self.scales(), self.zero_points()) if is_scaled else None
         values = self.values_of("codes", scaling)
@@ -175,19 +199,27 @@ class Encoded:
             values += self.blocks.by_column(self.offsets())
         return self.in_own_order(values).view(self.shape)
 
-    def offsets(self) -> torch.Tensor:
-        return self.values_of("offset")
+    @property
+    def transform(self) -> InputTransform | None:
+        """The transform of the input, or None if the stored columns are the tensor's own."""
+        parts = {
+            name: self.parts[name] for name, spec in self.specs.items() if spec.kind == "transform"
+        }
+        return InputTransform(**parts) if parts else None
 
     def in_own_order(self, stored_columns: torch.Tensor) -> torch.Tensor:
-        return stored_columns if self.order is None else stored_columns[:, self.order.argsort()]
+        """Undoes the input transform, if there is one, on a matrix of stored columns."""
+        transform = self.transform
+        return stored_columns if transform is None else transform.undo(stored_columns)
 
     @cached_property
     def in_stored_order(self) -> Self:
-        """The tensor with its columns as they are stored, group by group."""
-        return replace(self, order=None)
+        """The stored columns as a tensor of their own, without the input transform."""
+        kept = (name for name, spec in self.specs.items() if spec.kind != "transform")
+        return replace(self, parts={name: self.parts[name] for name in kept})
 
     def unpacked(self, part: str) -> torch.Tensor:
-        """An element for each code, as stored: an integer's value, or else its bit pattern."""
+        """Unpacks a part without decoding it: integers give their values, others their bits."""
         cols, dtype = self.element(part)
         codes = unpack(self._packed_rows(part), cols, dtype.storage_bits)
         if dtype.bits > 8:
@@ -211,15 +243,15 @@ class Encoded:
                 return self.parts[part], dtype
             return backend.tile(blocks.spread(self.parts[part]), cols, dtype, True), dtype
 
-        zero = plane("zero_point") or plane("offset")
-        planes = (self.codes, self.format.dtype), plane("scale"), zero
+        shift = plane("zero_point") or plane("offset")
+        planes = (self.codes, self.format.dtype), plane("scale"), shift
         outer_scale = 1.0 if self.outer_scale is None else float(self.outer_scale)
         shape = blocks.rows, blocks.cols
         return cpu.TiledWeight(backend, shape, planes, blocks.group, outer_scale, self.order)
 
 
 def tiled_bytes(encoded: Encoded, backend: object) -> int:
-    """What it takes once tiled, padding included. It may be on the meta device."""
+    """Returns the size of a tensor once tiled, with padding. It may be on the meta device."""
     if not isinstance(backend, cpu.CpuBackend) or not cpu.has_linear(encoded.format.dtype):
         return encoded.nbytes
     rows = encoded.blocks.rows
@@ -231,7 +263,7 @@ def tiled_bytes(encoded: Encoded, backend: object) -> int:
     )
 
 
-pytree.register_pytree_node(
+register_pytree_node(
     Encoded,
     lambda encoded: ([encoded.shape, encoded.parts], (encoded.format, encoded.tiled_for)),
     lambda held, context: _rebuild(*context, *held),
@@ -239,7 +271,7 @@ pytree.register_pytree_node(
 
 
 def _rebuild(format: Format, tiled_for: str | None, shape: Any, parts: Any) -> Encoded:
-    return Encoded(format, shape, tiled_for=tiled_for, **parts)
+    return Encoded(format, shape, parts=parts, tiled_for=tiled_for)
 
 
 def _empty_rows(
@@ -279,6 +311,6 @@ def encode_scaled(
         blocks.shape,
         stored(x, format.dtype, blocks.scaling(scale, zero_point)),
         stored(inner_scale, format.scale_dtype or dtypes.float32),
-        None if zero_point is None else stored(zero_point, format.dtype),
-        outer_scale,
+        zero_point=None if zero_point is None else stored(zero_point, format.dtype),
+        outer_scale=outer_scale,
     )

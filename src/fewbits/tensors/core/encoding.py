@@ -1,4 +1,4 @@
-"""Plain values to stored ones."""
+"""Encodes plain values in a format, rounding to nearest."""
 
 from dataclasses import replace
 
@@ -21,7 +21,7 @@ def as_matrix(x: torch.Tensor, blocks: Blocks, dtype: torch.dtype = torch.float3
 
 
 def measure(x: torch.Tensor, format: Format) -> tuple[torch.Tensor, Extents]:
-    """`x` as a float32 matrix, and its extents. Refuses values that `format` cannot stand for."""
+    """Returns `x` as a float32 matrix, and its extents. Refuses values that `format` cannot hold."""
     blocks = Blocks(require_makeable(format), tuple(x.shape))
     matrix = as_matrix(x, blocks)
     extents = Extents.of(matrix, blocks)
@@ -37,7 +37,7 @@ def measure(x: torch.Tensor, format: Format) -> tuple[torch.Tensor, Extents]:
 
 
 def encode_unscaled(x: torch.Tensor, dtype: DType) -> Encoded:
-    """Rounds once, to nearest, from float64 too."""
+    """Encodes `x` without a scale. Each value is rounded once, even from float64."""
     blocks = Blocks(unscaled(dtype), tuple(x.shape))
     matrix = as_matrix(x, blocks, torch.float64 if x.dtype == torch.float64 else torch.float32)
     rounding = Rounding(saturate=saturates_by_default(dtype))
@@ -48,6 +48,7 @@ def encode_unscaled(x: torch.Tensor, dtype: DType) -> Encoded:
 
 
 def inexpressible(x: torch.Tensor, dtype: DType) -> InputError:
+    """Returns the error to raise when `dtype` has no code for some value of `x`."""
     if x.isnan().any():
         return InputError(f"{dtype} has no NaN, and the values include one")
     return InputError(
@@ -67,9 +68,10 @@ def reencode(old: Encoded, before: torch.Tensor, after: torch.Tensor) -> Encoded
     """Stores `after` in the format of `old`. Blocks that still equal `before` keep their values."""
     if not old.format.is_scaled:
         return encode_unscaled(after, old.format.dtype)
-    if old.order is not None:
-        stored = (values.index_select(-1, old.order) for values in (before, after))
-        return replace(reencode(old.in_stored_order, *stored), order=old.order)
+    if (transform := old.transform) is not None:
+        # A permutation takes a weight to its stored columns just as it takes activations.
+        stored = reencode(old.in_stored_order, transform.apply(before), transform.apply(after))
+        return stored.with_parts(transform._asdict(), None)
     blocks = old.blocks
     matrix, extents = measure(after, old.format)
     fresh = nearest_scales(extents)
@@ -80,6 +82,7 @@ def reencode(old: Encoded, before: torch.Tensor, after: torch.Tensor) -> Encoded
         # The kept scales need the old outer scale, under which the new ones may not fit.
         under_old = replace(fresh, outer_scale=old.outer_scale)
         scale = under_old.held(fresh.scale)
+        # A normal 8-bit scale rounds by less than a tenth, so a larger loss means it is clipped.
         fits = (same | (scale * 1.1 >= fresh.scale)).all()
         fresh = replace(under_old, scale=scale) if fits else fresh.widened()
     zero_point = old.zero_points()

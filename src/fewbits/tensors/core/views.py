@@ -6,12 +6,14 @@ from typing import NamedTuple, Self
 import torch
 
 from fewbits.kernels.base.packing import pack
-from fewbits.kernels.storage.blocks import Blocks
-from fewbits.kernels.storage.encoded import GROUP_PARTS, Encoded
+from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric.formats import Format
+from fewbits.numeric.parts import PartSpec, group_size
 
 
 class View(NamedTuple):
+    """Selects elements of a stored tensor, as `torch.as_strided` does."""
+
     size: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int = 0
@@ -27,16 +29,17 @@ class View(NamedTuple):
 
     @property
     def last(self) -> int:
-        """Where its last element is stored."""
+        """The position of the view's last element in the storage."""
         steps = zip(self.size, self.stride, strict=True)
         return self.offset + sum((n - 1) * stride for n, stride in steps)
 
     def transposed(self) -> Self:
-        """With the last two axes swapped."""
+        """Returns the view with its last two axes swapped."""
         size, stride = ((*axes[:-2], *axes[:-3:-1]) for axes in (self.size, self.stride))
         return type(self)(size, stride, self.offset)
 
     def is_all_of(self, encoded: Encoded) -> bool:
+        """Tells whether the view is the whole stored tensor, in its shape and order."""
         return self.size == encoded.shape and self._is_in_order
 
     @property
@@ -45,7 +48,7 @@ class View(NamedTuple):
         return not self.offset and all(n <= 1 or stride == usual for n, stride, usual in steps)
 
     def folds(self, encoded: Encoded) -> bool:
-        """Whether it is all of a matrix, with each row folded into more axes, as a kernel is."""
+        """Tells whether the view unflattens each row of a matrix, as a convolution's weight does."""
         rows, cols = encoded.blocks.rows, encoded.blocks.cols
         return (
             len(self.size) > len(encoded.shape) == 2
@@ -54,7 +57,7 @@ class View(NamedTuple):
         )
 
     def matrix_of(self, encoded: Encoded) -> int | None:
-        """Which matrix of a stack it is, if it is one."""
+        """Returns the view's index in a stack of matrices, or None if it is not one of them."""
         size = math.prod(self.size)
         is_one = len(encoded.shape) == 3 and self.size == encoded.shape[1:] and size > 0
         if is_one and self.offset % size == 0 and self._replace(offset=0)._is_in_order:
@@ -62,7 +65,7 @@ class View(NamedTuple):
         return None
 
     def in_units_of(self, unit: int) -> Self | None:
-        """The view of runs of `unit` elements, if each of its rows is made of such runs."""
+        """Counts the view in runs of `unit` elements. Returns None unless each row starts one."""
         if not self.size or unit == 0 or (self.size[-1] > 1 and self.stride[-1] != 1):
             return None
         strides = [s if n > 1 else 0 for n, s in zip(self.size[:-1], self.stride, strict=False)]
@@ -72,12 +75,13 @@ class View(NamedTuple):
         return type(self)(size, (*(s // unit for s in strides), 1), self.offset // unit)
 
     def apply(self, base: torch.Tensor) -> torch.Tensor:
+        """Takes this view of a plain tensor that has an element for each stored one."""
         base = base.contiguous()
         return base.as_strided(self.size, self.stride, base.storage_offset() + self.offset)
 
 
 class Stored(NamedTuple):
-    """All that a fewbits tensor's values depend on."""
+    """Holds everything that determines a packed tensor's values, without being a torch tensor."""
 
     encoded: Encoded
     view: View
@@ -96,6 +100,7 @@ class Stored(NamedTuple):
 
 
 def narrow_decoded(values: torch.Tensor, dtype: torch.dtype, format: Format) -> torch.Tensor:
+    """Converts decoded float32 values to the dtype that the tensor stands for."""
     if format.is_scaled and dtype in (torch.float16, torch.bfloat16):
         # A scale that was rounded up can take the largest finite value just past itself.
         values = values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
@@ -103,6 +108,7 @@ def narrow_decoded(values: torch.Tensor, dtype: torch.dtype, format: Format) -> 
 
 
 def _whole_rows(encoded: Encoded, view: View) -> Encoded | None:
+    """Returns the rows that a view selects, or None if it selects anything but whole rows."""
     rows = view.in_units_of(encoded.blocks.cols)
     if rows is None or view.size[-1] != encoded.blocks.cols:
         return None
@@ -111,7 +117,7 @@ def _whole_rows(encoded: Encoded, view: View) -> Encoded | None:
 
 
 def narrowed(encoded: Encoded, view: View) -> tuple[Encoded, View]:
-    """Only the rows from the view's first element to its last, so that a small view is cheap."""
+    """Drops the rows before and after a view, so that a small view is cheap to decode."""
     cols = encoded.blocks.cols
     if 0 in view.size:
         return encoded, view
@@ -130,32 +136,40 @@ def decode(encoded: Encoded, view: View) -> torch.Tensor:
 
 
 def standalone(encoded: Encoded, view: View) -> Encoded | None:
-    """The view's values as a tensor of their own, unless the view cuts through groups."""
+    """Returns storage of just the view's values, or None if the view cuts through groups."""
     if view.is_all_of(encoded):
         return encoded
     if rows := _whole_rows(encoded, view):
         return rows
-    if 0 in view.size or encoded.order is not None:
+    if 0 in view.size or encoded.transform is not None:
         return None
     encoded, view = narrowed(encoded, view)
-    format, parts = encoded.format, encoded.packed().parts
-    target = Blocks(format, view.size)
-
-    if format.block[0] is not None:
-        group = encoded.blocks.group
-        groups = view.in_units_of(group)
-        if encoded.blocks.spans_rows or encoded.blocks.cols % group or groups is None:
-            return None
-        if groups.size[-1] != target.groups or (target.groups > 1 and target.group != group):
-            return None
-        for part in parts.keys() & GROUP_PARTS:
-            chosen = groups.apply(encoded.unpacked(part)).reshape(target.rows, target.groups)
-            parts[part] = _repack(chosen, encoded, part)
-    chosen = view.apply(encoded.unpacked("codes")).reshape(target.rows, target.cols)
-    parts["codes"] = _repack(chosen, encoded, "codes")
-    return Encoded(format, view.size, tiled_for=None, **parts)
+    part_views = {"codes": view}
+    for name, spec in encoded.specs.items():
+        # A part that serves the whole tensor serves any view of it.
+        if name != "codes" and spec.block[0] is not None:
+            groups = _view_of_groups(spec, encoded.blocks.cols, view)
+            if groups is None:
+                return None
+            part_views[name] = groups
+    parts = {name: _repacked(encoded, name, each) for name, each in part_views.items()}
+    return Encoded(encoded.format, view.size, parts=encoded.parts | parts)
 
 
-def _repack(codes: torch.Tensor, encoded: Encoded, part: str) -> torch.Tensor:
-    _, dtype = encoded.element(part)
-    return pack(codes << dtype.storage_bits - dtype.bits, dtype.storage_bits)
+def _view_of_groups(spec: PartSpec, cols: int, view: View) -> View | None:
+    """Returns the view of a part that matches `view` of the codes, or None if groups are cut."""
+    group = group_size(spec.block, cols)
+    groups = view.in_units_of(group)
+    if not spec.runs_along_rows or cols % group or groups is None:
+        return None
+    count = spec.row_length(view.size)
+    has_same_groups = count <= 1 or group_size(spec.block, view.size[-1]) == group
+    return groups if groups.size[-1] == count and has_same_groups else None
+
+
+def _repacked(encoded: Encoded, part: str, view: View) -> torch.Tensor:
+    """Returns a view of a part's elements as packed rows."""
+    spec = encoded.specs[part]
+    chosen = view.apply(encoded.unpacked(part))
+    rows = chosen.reshape(math.prod(view.size[:-1]), -1)
+    return pack(rows << spec.bits - spec.dtype.bits, spec.bits)

@@ -1,6 +1,6 @@
-"""torch functions that are made of several operators, but must treat a packed tensor as one does.
+"""Runs torch functions that are made of several operators so that they round a packed tensor once.
 
-Left to torch, each step that writes would round again, even to the function's private copy.
+Left to torch, each step that writes would round again, even a write to the function's private copy.
 """
 
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fewbits.compat.torch_tensors import tree_leaves, tree_map_only
 from fewbits.kernels.base.tracing import is_traced
 from fewbits.tensors.core.casting import wrapped
 from fewbits.tensors.core.tensor import SHORTCUTS, Tensor
@@ -37,7 +37,7 @@ def _write_back(target: Tensor, values: torch.Tensor) -> None:
 
 
 def with_out(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A call with `out=` gives what it would without, and writes that once."""
+    """Computes what a call would return without `out=`, and writes that to `out` once."""
     out, rest = kwargs["out"], {name: value for name, value in kwargs.items() if name != "out"}
     shortcut = SHORTCUTS.get(function) if isinstance(out, torch.Tensor) else None
     result = shortcut(*args, **rest) if shortcut else NotImplemented
@@ -48,8 +48,8 @@ def with_out(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
             return out.resize_(result.shape).copy_(result)
         require_same_shape(out, result)
         return out.copy_(result)
-    # Given a tensor subclass, some of torch takes a path that misshapes or forgets `out`. A copy
-    # will not do for the one function that reads past its argument.
+    # Given a tensor subclass, some torch functions misshape or ignore `out`, so they get plain
+    # copies. `as_strided_copy` cannot, because it reads past its argument.
     if function is not torch.as_strided_copy:
         result = _on_copies(function, *args, **kwargs)
     return function(*args, **kwargs) if result is NotImplemented else result
@@ -62,7 +62,8 @@ def _on_copies(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     packed = {id(t): t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)}
     if any(is_traced(t._codes) or t.is_meta for t in packed.values()):
         return NotImplemented
-    targets = {id(t) for t in tree_leaves(args[0] if kwargs.get("inplace") else kwargs.get("out"))}
+    written = args[0] if kwargs.get("inplace") else kwargs.get("out")
+    targets = {id(t) for t in tree_leaves(written)}
     copies = {key: _plain_copy(tensor) for key, tensor in packed.items()}
     args, kwargs = tree_map_only(Tensor, lambda t: copies[id(t)], (args, kwargs))
     result = function(*args, **kwargs)
@@ -78,7 +79,7 @@ def _differs(tensor: Tensor, values: torch.Tensor) -> bool:
     return not torch.allclose(values.detach(), tensor._decode(), rtol=0, atol=0, equal_nan=True)
 
 
-# These write several times, or to a clone of an argument.
+# These functions write several times, or to a clone of an argument.
 for _function in (
     F.alpha_dropout, F.feature_alpha_dropout, F.dropout1d, F.dropout3d, F.gaussian_nll_loss,
     F.instance_norm, torch.instance_norm, torch.alpha_dropout_, torch.feature_alpha_dropout_,

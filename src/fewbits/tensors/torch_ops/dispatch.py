@@ -1,6 +1,7 @@
 """How each torch operator treats a fewbits tensor.
 
-A view shares the storage, a write encodes again, a few operators stay packed, all others decode.
+A view shares the storage, and a write encodes the values again. A few operators work on the packed
+bytes. All others decode their operands first.
 """
 
 import math
@@ -10,74 +11,94 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fewbits.compat import torch_tensors
+from fewbits.compat.torch_tensors import (
+    Operator,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+    without_override,
+)
 from fewbits.kernels.base.torch_types import FLOATS
 from fewbits.kernels.base.tracing import is_traced
+from fewbits.numeric.dtypes import DType
 from fewbits.tensors.core import views
 from fewbits.tensors.core.casting import cast, wrapped
-from fewbits.tensors.core.tensor import Tensor, wrap
+from fewbits.tensors.core.tensor import SHORTCUTS, Tensor, add_methods, wrap
 from fewbits.tensors.core.views import View
 from fewbits.tensors.torch_ops import layers, shards
-from fewbits.tensors.torch_ops.composites import require_same_shape
+from fewbits.tensors.torch_ops.composites import require_same_shape, with_out
 
 aten = torch.ops.aten
-Operator = Any  # an overload, such as aten.add.Tensor
 Arguments = tuple[Any, ...]
 _SELECTIONS = {
     aten.flip, aten.gather, aten.index, aten.index_select, aten.masked_select, aten.repeat,
     aten.roll, aten.take,
 }  # fmt: skip
-# These are views that sizes and strides do not describe.
-_REINTERPRETATIONS = {
-    aten.view_as_complex, aten._neg_view, aten._nested_view_from_buffer,
-    aten._nested_view_from_jagged,
-}  # fmt: skip
-# These take strides and an offset into the whole storage, and so reach past a view.
-_STRIDED = {aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias_copy}
 _STATISTICS = {"running_mean", "running_var"}
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_LAZY_SIGNS = torch._C.DispatchKeySet(torch._C.DispatchKey.Conjugate).add(
-    torch._C.DispatchKey.Negative
-)
 
 
-def dispatch(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    if handler := _PACKED.get(operator):
-        result = handler(*args, **kwargs)
-        if result is not NotImplemented:
-            return result
-    route = _route(operator)
-    if route is _view:
-        return _view(operator, args, kwargs)
-    # torch turns these keys off for a subclass, and a kernel's own lazy `conj` would be ignored.
-    excluded = torch._C._dispatch_tls_local_exclude_set() - _LAZY_SIGNS
-    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
-        return route(operator, args, kwargs)
+def _torch_function(
+    cls: type, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+) -> Any:
+    """Receives each call of a torch function, and runs its shortcut if it has one."""
+    if len(types) > 1 and any(issubclass(kind, DType) for kind in types):
+        return NotImplemented  # The dtype's own hook then takes the call.
+    with without_override():
+        if kwargs and kwargs.get("out") is not None:
+            return with_out(func, args, kwargs)
+        shortcut = SHORTCUTS.get(func)
+        result = shortcut(*args, **kwargs or {}) if shortcut else NotImplemented
+        return func(*args, **kwargs or {}) if result is NotImplemented else result
+
+
+def _torch_dispatch(
+    cls: type, func: Operator, types: Any, args: Any = (), kwargs: Any = None
+) -> Any:
+    """Receives each operator below autograd, and runs it on packed or on decoded operands."""
+    kwargs = kwargs or {}
+    with without_override():
+        if handler := _PACKED.get(func):
+            result = handler(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        route = _route(func)
+        if route is _view:
+            return _view(func, args, kwargs)
+        with torch_tensors.with_lazy_signs():
+            return route(func, args, kwargs)
+
+
+add_methods({
+    "__torch_function__": classmethod(_torch_function),
+    "__torch_dispatch__": classmethod(_torch_dispatch),
+})  # fmt: skip
 
 
 @cache
 def _route(operator: Operator) -> Callable[[Operator, Arguments, dict[str, Any]], Any]:
-    if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE):
-        return _decompose  # such operators arrive whole only in inference mode
+    """Chooses the function that runs an operator, from its schema and tags."""
+    if torch_tensors.is_composite(operator):
+        return _decompose  # Such an operator arrives whole only in inference mode.
     if operator is aten.view.dtype or torch.Tag.inplace_view in operator.tags:
         return _refuse
-    if operator.overloadpacket in _REINTERPRETATIONS:
+    if operator.overloadpacket in torch_tensors.REINTERPRETING_OPERATORS:
         return _refuse
-    if operator.overloadpacket in _STRIDED:
+    if operator.overloadpacket in torch_tensors.STRIDED_OPERATORS:
         return _over_storage
-    if operator.is_view or operator is aten._unsafe_view.default:
+    if operator.is_view or operator is torch_tensors.UNSAFE_VIEW:
         return _view
-    if operator.overloadpacket in _SELECTIONS and not operator._schema.is_mutable:
-        return _select
-    return _write if operator._schema.is_mutable or _updates_statistics(operator) else _decode
+    if schema_of(operator).is_mutable or _updates_statistics(operator):
+        return _write
+    return _select if operator.overloadpacket in _SELECTIONS else _decode
 
 
 def _decompose(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    # `decompose` prefers the compiler's version, which takes symbolic sizes but rounds otherwise.
+    # `decompose` prefers the compiler's version, which takes symbolic sizes but rounds differently.
     if any(isinstance(t, Tensor) and is_traced(t._codes) for t in tree_leaves((args, kwargs))):
         return operator.decompose(*args, **kwargs)
-    return operator._op_dk(_COMPOSITE, *args, **kwargs)
+    return torch_tensors.call_composite(operator, *args, **kwargs)
 
 
 def _refuse(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
@@ -93,13 +114,15 @@ def _decode(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
 
 
 def _over_storage(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    """Runs an operator that may read past its operand, on a view of the whole decoded storage."""
     if isinstance(source := args[0], Tensor):
         args = source._view.apply(source._decode_storage()), *args[1:]
-    return (_write if operator._schema.is_mutable else _decode)(operator, args, kwargs)
+    route = _write if schema_of(operator).is_mutable else _decode
+    return route(operator, args, kwargs)
 
 
 def _select(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    """Elements taken from an unscaled tensor keep its dtype."""
+    """Runs an operator that picks elements. Those of an unscaled tensor keep its dtype."""
     source, result = args[0], _decode(operator, args, kwargs)
     if not isinstance(source, Tensor) or source.format.is_scaled:
         return result
@@ -114,6 +137,7 @@ def _share(source: Tensor, view: View) -> Tensor:
 
 
 def _view(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    """Runs a view operator on the meta device, and gives its strides to the shared storage."""
     source: Tensor = args[0]
     if operator in (aten.detach.default, aten.alias.default):
         return _share(source, source._view)
@@ -121,24 +145,32 @@ def _view(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
     result = operator(source._view.apply(base), *args[1:], **kwargs)
     if operator is aten.as_strided.default and not is_traced(source._codes):
         count = math.prod(source._cell.encoded.shape)
-        if result.numel() and View.of(result).last >= count:  # which the meta device lets pass
+        # The meta device does not check bounds.
+        if result.numel() and View.of(result).last >= count:
             raise RuntimeError(f"the view reaches past the {count} elements that are stored")
     return tree_map_only(torch.Tensor, lambda view: _share(source, View.of(view)), result)
 
 
 @cache
 def _updates_statistics(operator: Operator) -> bool:
-    """Batch norm writes to its running statistics, though its schema does not say so."""
-    names = {argument.name for argument in operator._schema.arguments}
+    """Recognizes batch norm, which writes to its running statistics though its schema omits it."""
+    names = {argument.name for argument in schema_of(operator).arguments}
     return names >= _STATISTICS and "backward" not in operator.name() and "momentum" in names
 
 
-def _write(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    schema = operator._schema.arguments
+def _written_arguments(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> list[Any]:
+    """Returns the arguments that a call writes to. Each is a tensor, a list of them or None."""
+    schema = schema_of(operator).arguments
     given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
     written = [given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
     if _updates_statistics(operator) and given.get("training", "no_" not in operator.name()):
         written += [given.get(name) for name in _STATISTICS]
+    return written
+
+
+def _write(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    """Runs an operator on decoded copies of the tensors that it writes, and encodes them again."""
+    written = _written_arguments(operator, args, kwargs)
     targets = {id(t): t for t in tree_leaves(written) if isinstance(t, Tensor)}
     if any(target.is_leaf and target.grad is not None for target in targets.values()):
         warnings.warn(
@@ -164,14 +196,15 @@ def _write(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
             wrapped(values, owner.storage_dtype) if values.itemsize == 1 else values
         )
     for tensors in written:
-        if isinstance(tensors, list):  # which torch leaves to the kernel to mark as changed
+        # torch leaves it to the kernel to mark the tensors of a list as changed.
+        if isinstance(tensors, list):
             torch.autograd.graph.increment_version([t for t in tensors if isinstance(t, Tensor)])
     originals = {id(copies[key]): target for key, target in targets.items()}
     return tree_map_only(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
 
 def _resize(tensor: torch.Tensor, size: Any, *, memory_format: Any = None) -> Any:
-    """Only a resize that changes nothing."""
+    """Allows a resize that changes nothing. Any other goes on to be refused."""
     return tensor if tensor.shape == tuple(size) and memory_format is None else NotImplemented
 
 
@@ -181,16 +214,17 @@ def _is_set_to(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _clone(source: Tensor, *, memory_format: Any = None) -> Any:
+    """Copies the packed parts, if the format can hold the view in the requested memory format."""
     encoded = source._cell.encoded
-    is_in_order = memory_format == torch.contiguous_format
-    if memory_format in (None, torch.preserve_format) or (
-        is_in_order and source._view.folds(encoded)
-    ):
-        found = source._own_storage()
-    else:
-        upright = views.standalone(encoded, source._view) if is_in_order else None
-        found = None if upright is None else (upright, View.contiguous(upright.shape))
-    return source._like(found[0].map(torch.clone), found[1]) if found else NotImplemented
+    keeps_strides = memory_format in (None, torch.preserve_format)
+    is_contiguous = memory_format == torch.contiguous_format
+    if keeps_strides or (is_contiguous and source._view.folds(encoded)):
+        if found := source._own_storage():
+            own, view = found
+            return source._like(own.map(torch.clone), view)
+    elif is_contiguous and (upright := views.standalone(encoded, source._view)):
+        return source._like(upright.map(torch.clone))
+    return NotImplemented
 
 
 def _to_copy(
@@ -201,6 +235,7 @@ def _to_copy(
     non_blocking: bool = False,
     **rest: Any,
 ) -> Any:
+    """Moves a tensor to another device, or a scaled one to another float dtype, still packed."""
     dtype, device = dtype or source._dtype, device or source.device
     stays_packed = dtype == source._dtype or (source.format.is_scaled and dtype in FLOATS)
     is_usual = rest.get("memory_format") in (None, torch.preserve_format)
@@ -214,7 +249,7 @@ def _to_copy(
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> Any:
-    """Between tensors of one format, the codes are copied as they are."""
+    """Copies the codes as they are, if both tensors have the same format."""
     if not (isinstance(target, Tensor) and isinstance(source, Tensor)) or is_traced(target._codes):
         return NotImplemented
     if shards.copy_rows(target, source):
@@ -237,9 +272,10 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
     return target
 
 
+# These operators can work without decoding. Each returns NotImplemented where it cannot.
 _PACKED: dict[Operator, Callable[..., Any]] = {
     aten.clone.default: _clone,
-    aten._to_copy.default: _to_copy,
+    torch_tensors.TO_COPY: _to_copy,
     aten.copy_.default: _copy,
     aten.detach_.default: lambda tensor: tensor,
     aten.is_set_to.default: _is_set_to,

@@ -4,7 +4,6 @@ Such a tensor is its storage dtype: results follow promotion, and are rounded on
 """
 
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fewbits.compat.torch_tensors import is_called_by_masked
 from fewbits.kernels.base.exact import as_float64, exact_product, exact_quotient, exact_sum
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.kernels.base.tracing import one_node
@@ -169,10 +169,8 @@ def _choose(function: Callable[..., Any], *given: Any, **options: Any) -> Any:
 
 def _where(*given: Any, **options: Any) -> Any:
     # torch.masked hides elements behind the extremes of `.dtype`, which must not saturate.
-    if not torch.compiler.is_compiling():
-        caller = sys._getframe(1).f_back  # of __torch_function__
-        if caller and caller.f_globals.get("__name__", "").startswith("torch.masked"):
-            return NotImplemented
+    if not torch.compiler.is_compiling() and is_called_by_masked():
+        return NotImplemented
     return _choose(torch.where, *given, **options)
 
 

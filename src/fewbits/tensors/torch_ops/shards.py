@@ -1,48 +1,51 @@
-"""A packed weight under FSDP2. Each rank holds some of its rows, and they travel as bytes."""
+"""Lets FSDP2 shard a packed weight. Each rank holds some of its rows, which travel as bytes."""
 
 import math
-import sys
-from dataclasses import replace
 from typing import Any
 
 import torch
 
+from fewbits.compat.torch_tensors import is_called_by_fsdp
 from fewbits.errors import InputError
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.tensors.core import views
-from fewbits.tensors.core.tensor import Cell, Tensor, wrap
+from fewbits.tensors.core.tensor import Cell, Tensor, add_methods, wrap
 from fewbits.tensors.core.views import View
 
 
 class _ShardCell(Cell):
-    """As many rows as the longest shard has."""
+    """Holds one rank's rows, padded to the length of the longest shard."""
 
     __slots__ = ("whole",)
     whole: tuple[int, ...]  # the shape of the weight
 
 
 class _GatheredCell(Cell):
+    """Holds the whole weight in FSDP2's buffers, which it frees after each use."""
+
     __slots__ = ()
     is_own = False
 
 
 def _stored_shape(size: tuple[int, ...], like: Encoded) -> tuple[int, ...]:
-    """A convolution's kernel has more axes than its storage."""
+    """Returns the stored shape for a weight of `size`. A convolution's is stored as a matrix."""
     return (size[0], *like.shape[1:])
 
 
-def _room_for_shard(weight: Tensor, size: tuple[int, ...]) -> Tensor:
+def _allocate_shard(weight: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Returns a packed tensor of `size` for FSDP2 to fill. Each row starts as the weight's first."""
     cell = weight._cell
     if size[1:] != weight.shape[1:]:
         raise InputError("a packed weight can be sharded only along its first axis")
     shape = _stored_shape(size, cell.encoded)
     rows = torch.zeros(shape[:-1], dtype=torch.long, device=weight.device)
-    room = _ShardCell(cell.encoded.take_rows(rows))
-    room.whole = cell.whole if isinstance(cell, _ShardCell) else tuple(weight.shape)
-    return wrap(room, weight._dtype, View.contiguous(size), weight._arithmetic)
+    shard = _ShardCell(cell.encoded.take_rows(rows))
+    shard.whole = cell.whole if isinstance(cell, _ShardCell) else tuple(weight.shape)
+    return wrap(shard, weight._dtype, View.contiguous(size), weight._arithmetic)
 
 
 def _row_range(tensor: Tensor) -> range | None:
+    """Returns the stored rows that a view covers, or None unless it is a run of whole rows."""
     view, cols = tensor._view, tensor._cell.encoded.blocks.cols
     count = math.prod(view.size)
     if not count or not tensor.is_contiguous() or view.offset % cols or count % cols:
@@ -51,13 +54,11 @@ def _row_range(tensor: Tensor) -> range | None:
 
 
 def copy_rows(target: Tensor, source: Tensor) -> bool:
-    """Fills rows of a shard with another tensor's codes, if the two are stored alike."""
+    """Copies packed rows into a shard. Returns False unless the two tensors are stored alike."""
     if not isinstance(target._cell, _ShardCell) or target.shape != source.shape:
         return False
-    old, (new, view) = (
-        target._cell.encoded.packed(),
-        views.narrowed(source._cell.encoded, source._view),
-    )
+    old = target._cell.encoded.packed()
+    new, view = views.narrowed(source._cell.encoded, source._view)
     into, count = _row_range(target), new.blocks.rows
     if into is None or _row_range(source) is None or (count, view.offset) != (len(into), 0):
         return False
@@ -72,21 +73,21 @@ def copy_rows(target: Tensor, source: Tensor) -> bool:
 
 
 def _from_gathered(shard: Tensor, gathered: tuple[torch.Tensor, ...], dtype: torch.dtype) -> Tensor:
-    """The whole weight, over FSDP's own buffers."""
+    """Wraps FSDP2's gathered buffers as the whole weight, without copying them."""
     cell, own = shard._cell, shard._cell.encoded
     if not isinstance(cell, _ShardCell):
         raise RuntimeError("a sharded packed weight was moved or replaced; do that before sharding")
     shape = _stored_shape(cell.whole, own)
     rows = math.prod(shape[:-1])
     parts = {name: part[:rows] for name, part in zip(own.row_parts, gathered, strict=True)}
-    whole = replace(own, shape=shape, tiled_for=None, **parts)  # type: ignore[arg-type]
+    whole = Encoded(own.format, shape, parts=own.parts | parts)
     return wrap(_GatheredCell(whole), dtype, View.contiguous(cell.whole), shard._arithmetic)
 
 
 def _new_zeros(weight: Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    # FSDP2 asks so for the room that a shard goes in. Everyone else expects a plain tensor.
-    if sys._getframe(1).f_globals.get("__name__", "").startswith("torch.distributed.fsdp"):
-        return _room_for_shard(weight, tuple(*args))
+    # FSDP2 allocates a shard with this method. Every other caller expects a plain tensor.
+    if is_called_by_fsdp():
+        return _allocate_shard(weight, tuple(*args))
     return torch.Tensor.new_zeros(weight, *args, **kwargs)
 
 
@@ -106,10 +107,8 @@ def _after_gathering(
     return None if out is not None else (_from_gathered(shard, gathered, dtype), [])
 
 
-# The methods that FSDP2 calls.
-for _name, _method in {
+add_methods({
     "new_zeros": _new_zeros,
     "fsdp_pre_all_gather": _before_gathering,
     "fsdp_post_all_gather": _after_gathering,
-}.items():
-    setattr(Tensor, _name, _method)
+})  # fmt: skip

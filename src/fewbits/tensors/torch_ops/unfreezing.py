@@ -1,4 +1,4 @@
-"""Unpacking a parameter that is about to be trained.
+"""Dequantizes a parameter that is about to be trained.
 
 An optimizer's step is far smaller than the distance between two codes, so a packed weight would
 round nearly every update away.
@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from fewbits.compat.torch_tensors import PARAMETER_MARK
 from fewbits.tensors.core.tensor import SHORTCUTS, Tensor
 
 
 def unpack(parameter: Tensor, cause: str) -> None:
-    """Turns this very object into a plain parameter, so that every module that holds it follows."""
+    """Turns this object itself into a plain parameter, in every module that holds it."""
     facts = f"a {parameter.format} weight of shape {tuple(parameter.shape)}"
     plain = nn.Parameter(parameter.detach().dequantize(), parameter.requires_grad)
     vars(plain).update(parameter._attributes())
-    vars(plain).pop("_is_param", None)
+    vars(plain).pop(PARAMETER_MARK, None)
     try:
         torch.utils.swap_tensors(parameter, plain)
     except RuntimeError:
