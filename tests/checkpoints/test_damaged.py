@@ -20,9 +20,9 @@ UP = "model.layers.0.mlp.up_proj"
 @pytest.fixture
 def refused(run, tmp_path):
     def refused(source, cause, inspect_too=True):
-        commands = [("convert", source, "--to", "float", "-o", "out")] + [
-            ("inspect", source)
-        ] * inspect_too
+        commands = [("convert", source, "--to", "float", "-o", "out")]
+        if inspect_too:
+            commands.append(("inspect", source))
         for command in commands:
             status, out, err = run(*command)
             assert (status, out, err.count("\n")) == (1, "", 1), command

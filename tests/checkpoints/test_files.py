@@ -1,3 +1,5 @@
+"""Saving and loading tensors in fewbits' own format."""
+
 import json
 
 import pytest

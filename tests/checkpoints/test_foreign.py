@@ -40,7 +40,7 @@ GPTQMODEL = {"meta": {"quantizer": ["gptqmodel:5.0.0"]}}
 
 
 def assert_holds(source, values, original=None, rtol=0.0):
-    """The weights are these, still packed, and the fused kernels multiply by them."""
+    """Asserts that the loaded weights have these values, stay packed and use the fused kernels."""
     model = fb.load_model(source, compute="none")
     for name, expected in values.items():
         weight = model.get_parameter(name)
@@ -100,7 +100,7 @@ def test_gptq_zero_points_of_zero(tmp_path):
 
 
 def read_layer(folder, stored, settings):
-    """The listing of a file that holds one layer, and that layer's values."""
+    """Saves one layer, and returns its listing and its decoded values."""
     tensors = {f"x.{end}": part.contiguous() for end, part in stored.items()}
     save_file(tensors, folder / "x.safetensors")
     listing = headers.list_files([folder / "x.safetensors"], settings)
@@ -110,7 +110,7 @@ def read_layer(folder, stored, settings):
 
 
 def integer_layer(bits, rows=64, cols=96, group=32):
-    """Codes, zero points about the middle as real ones are, scales, groups and values."""
+    """Returns codes, zero points near the middle of the range, scales, groups and values."""
     index = torch.arange(cols) // group
     codes = torch.randint(1 << bits, (rows, cols))
     zero = torch.randint(-1, 2, (rows, int(index[-1]) + 1)) + (1 << bits - 1)
@@ -503,7 +503,7 @@ def test_experts_are_stacked(tmp_path, write):
 
 @pytest.fixture(scope="module", params=["Q4_1", "Q5_K", "shuffled"])
 def unusual(request, tmp_path_factory):
-    """A source whose weights have offsets or a column order, one such weight, and its values."""
+    """Returns a source with offsets or a column order, one of its weights, and its values."""
     path, name = tmp_path_factory.mktemp("unusual") / "model", "model.layers.0.mlp.down_proj.weight"
     if request.param == "shuffled":
         values = strangers.write_gptq(path, shuffled=True)

@@ -1,3 +1,5 @@
+"""Casting to each dtype, under every rounding mode."""
+
 import math
 from fractions import Fraction
 

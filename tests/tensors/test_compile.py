@@ -1,3 +1,5 @@
+"""Packed tensors under torch.compile."""
+
 import pytest
 import torch
 import torch.nn.functional as F

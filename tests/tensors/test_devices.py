@@ -1,3 +1,5 @@
+"""Packed tensors on the meta device and on missing ones, and compiling the GPU kernels."""
+
 import json
 import re
 from pathlib import Path
@@ -69,7 +71,8 @@ def test_the_gpu_kernels_compile(architecture, tmp_path, monkeypatch):
     every = {name for path in sources for name in launched.findall(path.read_text())} - {"kernel"}
     assert {each["kernel"] for each in built} == every
     assert all(each["cubin"] and not each["flushes"] for each in built)
-    assert max(each["shared"] for each in built) <= 99 * 1024  # the least of any since Ampere
+    # Every GPU since Ampere gives a block at least this much shared memory.
+    assert max(each["shared"] for each in built) <= 99 * 1024
     units = {each["case"]: each["tensor cores"] for each in built if each["tensor cores"]}
     assert (units["int4, 16 rows"], units["int8 compute"]) == (["bf16"], ["s8"])
     assert units["fp8 compute"] == ["e4m3" if architecture == 90 else "f16"]

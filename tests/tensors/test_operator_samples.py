@@ -7,7 +7,7 @@ from support import run_script
 
 
 def swept(*arguments):
-    """In a new process: torch's test helpers change global settings, Hypothesis's among them."""
+    """Runs the sweep in a new process, because torch's test helpers change global settings."""
     report = json.loads(run_script("operator_sweep.py", *arguments).splitlines()[-1])
     assert not report["faults"], "\n".join(report["faults"])
     return report["counts"]

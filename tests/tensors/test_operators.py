@@ -1,3 +1,5 @@
+"""Arithmetic, comparisons and joins of unscaled tensors."""
+
 import math
 import operator
 from fractions import Fraction

@@ -23,7 +23,7 @@ from fewbits.utils import limits
 
 @pytest.mark.parametrize("parser", fuzz.PARSERS)
 def test_a_little_fuzzing(parser):
-    seeds = [*range(40), 785] if parser == "models" else range(600)  # 785: a GGUF's heads
+    seeds = [*range(40), 785] if parser == "models" else range(600)  # 785 hits head counts.
     assert fuzz.findings(parser, seeds) == {}
 
 
@@ -47,7 +47,7 @@ def test_several_python_threads_share_a_model_and_a_weight(two_threads):
     def work(model, q, index):
         return fb.generate(model, prompts[index], 12), fb.linear(x[index], q, compute="int8")
 
-    q = fb.quantize(w, "int4")  # which the first call tiles
+    q = fb.quantize(w, "int4")  # The threads race to tile it.
     with ThreadPoolExecutor(4) as pool:
         results = [*pool.map(lambda index: work(model, q, index), range(12))]
     torch.testing.assert_close(results, [work(model, q, i) for i in range(12)], rtol=0, atol=0)
@@ -60,7 +60,7 @@ def test_forked_dataloader_workers(two_threads):
     def collate(indices):
         return fb.quantize(x[indices[0]], "nf4"), logits(model)
 
-    expected = [collate([index]) for index in range(4)]  # which starts this process's threads
+    expected = [collate([index]) for index in range(4)]  # This starts OpenMP's threads.
     options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 60}
     loader = torch.utils.data.DataLoader(range(4), collate_fn=collate, **options)
     for (q, out), (wanted_q, wanted) in zip(loader, expected, strict=True):
@@ -97,7 +97,9 @@ def test_a_save_that_is_cut_short_leaves_the_earlier_one(how, run, tiny_folder, 
         fb.save_model(fb.quantize_model(fb.load_model(tiny_folder), format), name)
     assert run("convert", "old", "--to", "gguf", "-o", "old.gguf")[0] == 0
     before = contents(tmp_path / "old"), contents(tmp_path / "old.gguf")
-    outputs = ["fewbits=old", "float=new", *["gguf=old.gguf"] * (how == "full")]
+    outputs = ["fewbits=old", "float=new"]
+    if how == "full":
+        outputs.append("gguf=old.gguf")
     done = run_python(_SAVING, how, "source", *outputs)
     assert (contents(tmp_path / "old"), contents(tmp_path / "old.gguf")) == before
     assert "Traceback" not in done.stderr
@@ -130,7 +132,7 @@ def test_a_cached_model_needs_no_network(tiny_folder, tmp_path):
     shutil.copytree(tiny_folder, cached / "snapshots" / commit)
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text(commit)
-    with socket.socket() as deaf:  # bound but not listening, so that it refuses every connection
+    with socket.socket() as deaf:  # It never listens, so it refuses every connection.
         deaf.bind(("127.0.0.1", 0))
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}", "NO_PROXY": "127.0.0.1"}
         environment = os.environ | hub | {"HF_HUB_CACHE": str(tmp_path / "hub")}

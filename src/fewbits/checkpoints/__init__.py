@@ -1,1 +1,1 @@
-"""Tensors in files."""
+"""Reads and writes tensors in files: fewbits' own format, GGUF, and other programs' layouts."""

@@ -19,12 +19,14 @@ from fewbits.tensors.core.weights import from_storage, is_whole, storage_of
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
+    """Returns a plain tensor as an array of the same dtype, even one that only ml_dtypes has."""
     name = str(tensor.dtype).removeprefix("torch.")
     raw = reinterpret(tensor.detach().cpu(), torch.uint8, (tensor.nbytes,)).numpy()
     return raw.view(numpy_dtype(name)).reshape(tensor.shape)
 
 
 def to_torch(array: Array) -> torch.Tensor:
+    """Copies an array into a tensor of the same dtype."""
     raw = torch.from_numpy(np.array(array, order="C").reshape(-1).view(np.uint8))
     return reinterpret(raw, getattr(torch, array.dtype.name), array.shape)
 

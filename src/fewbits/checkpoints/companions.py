@@ -26,7 +26,7 @@ _OTHER_RUNTIMES = "original/*", "onnx/*", "openvino/*", "coreml/*"
 
 
 def companion_files(source: Source | None) -> dict[str, Path]:
-    """By path within the model. Those of a hub model that is in use here are downloaded."""
+    """Returns the files by their path within the model. A cached hub model's are downloaded."""
     folder = _folder_of(source) if source else None
     if folder is None:
         return {}
@@ -40,18 +40,23 @@ def companion_files(source: Source | None) -> dict[str, Path]:
 
 
 def is_among(name: str, patterns: tuple[str, ...]) -> bool:
-    """A wildcard does not cross folders, which keeps out those of training checkpoints."""
+    """Tells whether a path matches a pattern, where no wildcard crosses a folder.
+
+    That rule keeps out the folders of training checkpoints.
+    """
     return any(fnmatchcase(name, p) and name.count("/") == p.count("/") for p in patterns)
 
 
 def _is_pickle(name: str) -> bool:
-    return name.endswith(PICKLES) and not name.startswith("language_model/")  # which is KenLM's
+    # KenLM's files in language_model/ end in .bin too, but are not pickles.
+    return name.endswith(PICKLES) and not name.startswith("language_model/")
 
 
 def _folder_of(source: Source) -> Path | None:
+    """Returns the local folder with a model's companion files, or None if there is none."""
     if Path(source).exists() or not isinstance(source, str):
         return Path(source) if Path(source).is_dir() else None
-    import huggingface_hub as hub  # which is slow to import
+    import huggingface_hub as hub  # It is slow to import.
     from huggingface_hub.errors import HFValidationError
     from huggingface_hub.utils.tqdm import disable_progress_bars
 

@@ -22,7 +22,7 @@ class Fields:
 
     format: Format
     codes: Array  # [rows, cols]: an integer's value, a codebook's index or a float's bits
-    scale: Array  # [block rows, groups], as are the next two
+    scale: Array  # [block rows, groups], which is also the shape of zero points and offsets
     zero_point: Array | None = None
     offset: Array | None = None
     outer_scale: float | None = None
@@ -45,21 +45,22 @@ class Fields:
 
 
 def to_signed(fields: Array, bits: int) -> Array:
-    """From offset binary, where a field holds the value plus half the range."""
+    """Converts from offset binary, where a field holds the value plus half the range."""
     return (fields.astype(np.uint8) - np.uint8(1 << bits - 1)).view(np.int8)
 
 
 def to_unsigned(values: Array, bits: int) -> Array:
+    """Converts signed values to offset binary."""
     return values.astype(np.int8).view(np.uint8) + np.uint8(1 << bits - 1)
 
 
 def split_bytes(packed: Array, bits: int, axis: int) -> Array:
-    """Each byte's fields, lowest first, along a new axis."""
+    """Splits each byte into its fields, lowest first, along a new axis."""
     return np.stack([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], axis)
 
 
 def unpack_stream(words: Array, bits: int, count: int) -> Array:
-    """The first `count` fields of each row, which is a stream of them, lowest bits first."""
+    """Returns the first `count` fields of each row, which holds them lowest bits first."""
     rows = np.ascontiguousarray(words).view(np.uint8)
     if 8 % bits == 0:
         return split_bytes(rows, bits, -1).reshape(len(rows), -1)[:, :count]
@@ -68,12 +69,13 @@ def unpack_stream(words: Array, bits: int, count: int) -> Array:
 
 
 def pack_stream(fields: Array, bits: int) -> Array:
-    """The reverse, in int32 words."""
+    """Packs each row's fields into int32 words, lowest bits first."""
     stream = np.unpackbits(fields[..., None], -1, bits, "little").reshape(len(fields), -1)
     rows = np.packbits(stream, 1, "little")
     return np.ascontiguousarray(np.pad(rows, ((0, 0), (0, -rows.shape[1] % 4)))).view(np.int32)
 
 
 def is_exact_in(values: Array, dtype: str) -> bool:
+    """Tells whether the dtype of that name holds every value exactly."""
     with np.errstate(over="ignore"):
         return bool((values.astype(numpy_dtype(dtype)).astype(values.dtype) == values).all())

@@ -1,4 +1,4 @@
-"""Listing a safetensors checkpoint from its headers, on disk or on the hub. It loads no torch."""
+"""Lists a safetensors checkpoint from its headers, on disk or on the hub, without torch."""
 
 import math
 import re
@@ -22,7 +22,7 @@ from fewbits.utils.schemas import parse_json, require_schema
 from fewbits.utils.versions import TENSORS_KEY, VERSION_KEY, part_name, require_known_version
 
 _Finder = Callable[[Header, Settings], Iterator[Listed]]
-# By quant_method. Without one, each is tried in this order.
+# The keys are values of quant_method. Where a config has none, each is tried in this order.
 FINDERS: dict[str, tuple[_Finder, ...]] = {
     "bitsandbytes": (bitsandbytes.find,),
     "awq": (awq.find,),
@@ -58,17 +58,19 @@ _DESCRIPTION = {
     "compute": (str, None),
     "accumulate": (str, None),
 }
-_MOST_PEEKED_BYTES = 1 << 16
+# A tensor that only describes another, such as its shape, takes a few hundred bytes at most.
+_MAX_PEEKED_BYTES = 1 << 16
 
 
 def _entry(code: str, shape: Sequence[int]) -> Entry:
+    """Describes a stored tensor, given safetensors' code for its dtype."""
     bits = int(match[0]) if (match := re.search(r"\d+", code)) else 8
     return Entry(_DTYPES.get(code, code), tuple(shape), math.prod(shape) * bits // 8)
 
 
 @contextmanager
 def reading(where: object) -> Iterator[None]:
-    """Adds the file's name to a complaint about what it holds."""
+    """Adds the file's name to any error about its contents that the block raises."""
     try:
         yield
     except SafetensorError as error:
@@ -78,7 +80,7 @@ def reading(where: object) -> Iterator[None]:
 
 
 def descriptions_in(metadata: Iterable[Mapping[str, str]]) -> dict[str, Any]:
-    """What these files' metadata says of each tensor that fewbits packed."""
+    """Returns the description of each tensor that fewbits packed, from the files' metadata."""
     descriptions: dict[str, Any] = {}
     for each in metadata:
         if VERSION_KEY in each:
@@ -88,12 +90,13 @@ def descriptions_in(metadata: Iterable[Mapping[str, str]]) -> dict[str, Any]:
 
 
 def list_files(paths: Sequence[Path], settings: Settings) -> Listing:
+    """Lists the tensors of local safetensors files."""
     entries: dict[str, Entry] = {}
     files: dict[str, Any] = {}
     metadata: list[Mapping[str, str]] = []
 
     def peek(name: str) -> Array:
-        if entries[name].bytes > _MOST_PEEKED_BYTES:
+        if entries[name].bytes > _MAX_PEEKED_BYTES:
             raise InputError(f"{name} is too large for what it should say")
         values: Array = files[name].get_tensor(name)
         return values
@@ -115,7 +118,7 @@ def list_files(paths: Sequence[Path], settings: Settings) -> Listing:
 
 
 def list_hub(repository: str, settings: Settings) -> Listing:
-    """Asks for the headers' bytes alone."""
+    """Lists the tensors of a model on the hub, downloading only the headers."""
     from huggingface_hub import errors, get_safetensors_metadata
 
     try:
@@ -137,8 +140,9 @@ def require_known_settings(settings: Settings) -> None:
 
 
 def _listing(header: Header, metadata: list[Mapping[str, str]], settings: Settings) -> Listing:
+    """Lets each format claim its tensors, and lists the remaining ones as plain."""
     require_known_settings(settings)
-    tensors, notes = [*_own(header, metadata)], []
+    tensors, notes = [*_list_packed(header, metadata)], []
     kind = "fewbits" if tensors else settings.get("quant_method")
     for method, finders in FINDERS.items():
         for find in finders if kind in (None, method) else ():
@@ -155,10 +159,11 @@ def _listing(header: Header, metadata: list[Mapping[str, str]], settings: Settin
     return Listing(kind or "safetensors", [*tensors, *plain], notes)
 
 
-def _own(header: Header, metadata: list[Mapping[str, str]]) -> Iterator[Listed]:
+def _list_packed(header: Header, metadata: list[Mapping[str, str]]) -> Iterator[Listed]:
+    """Lists the tensors that fewbits itself packed."""
     for name, description in descriptions_in(metadata).items():
         if name not in header.left and len(metadata) == 1 and header.peek:
-            continue  # a shard describes the tensors of the others too
+            continue  # A shard also describes the tensors that are in other shards.
         format, shape = Format(description["format"]), tuple(description["shape"])
         specs = parts_of(format, description["parts"])
         codes_shape, codes_dtype = specs["codes"].in_files(shape)

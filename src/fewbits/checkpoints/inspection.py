@@ -1,4 +1,4 @@
-"""The three questions, for any checkpoint: each tensor's role, its types and its scaling."""
+"""Tells each tensor's role, types and scaling, for any checkpoint."""
 
 import re
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ _MASK = re.compile(r"(^|[._])masks?($|\.)|attn\.(masked_)?bias$")
 
 @dataclass
 class Group:
-    """The tensors of one role that are stored and multiplied alike."""
+    """Counts the tensors of one role that are stored and multiplied alike."""
 
     role: str
     like: Listed
@@ -35,6 +35,7 @@ class Group:
 
 
 def listing_of(source: str) -> Listing:
+    """Lists the tensors of a file, a folder or a hub model, without reading their values."""
     path = Path(source := sources.located(source))
     if sources.is_gguf(path):
         from fewbits.checkpoints.gguf.file import GgufFile
@@ -51,7 +52,7 @@ def listing_of(source: str) -> Listing:
 
 
 def role_of(tensor: Listed) -> str:
-    """A file does not record it, so this goes by type, shape and name."""
+    """Infers a tensor's role from its dtype, shape and name, since no file records it."""
     name, is_plain = tensor.name.lower(), not tensor.parts
     is_gpt2_bias = name.endswith("_attn.bias")
     if tensor.storage == "bool" or (is_plain and _MASK.search(name) and not is_gpt2_bias):
@@ -68,6 +69,7 @@ def role_of(tensor: Listed) -> str:
 
 
 def by_role(listing: Listing) -> list[Group]:
+    """Groups alike tensors, sorted by role and then by size."""
     groups: dict[object, Group] = {}
     for tensor in listing.tensors:
         role, types = role_of(tensor), (tensor.storage, tensor.compute, tensor.accumulate)

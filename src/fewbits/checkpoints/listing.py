@@ -9,13 +9,13 @@ from fewbits.checkpoints.fields import Array, Fields
 from fewbits.errors import InputError
 from fewbits.numeric.formats import Format
 
-Fetch = Callable[[str], Array]  # a stored tensor, by name
+Fetch = Callable[[str], Array]  # reads a stored tensor by name
 Settings = Mapping[str, Any]  # a config's quantization_config
 FLOATS = "float16", "bfloat16", "float32"
 
 
 class Entry(NamedTuple):
-    """A tensor as the container stores it."""
+    """Describes a tensor as the file stores it."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -23,14 +23,16 @@ class Entry(NamedTuple):
 
 
 class Part(NamedTuple):
+    """Describes one of a tensor's scaling parts for `fewbits inspect`."""
+
     kind: str  # "scale", "zero point", "codebook" ...
     dtype: str
-    where: str  # the ending of a stored tensor's name, or other words
+    where: str  # the ending of a stored tensor's name, or a phrase such as "each block"
 
 
 @dataclass(frozen=True)
 class Listed:
-    """A tensor as the model knows it."""
+    """Describes a tensor as the model uses it, which may take several stored tensors."""
 
     name: str
     shape: tuple[int, ...]
@@ -38,10 +40,10 @@ class Listed:
     bytes: int
     granularity: str = "none"
     parts: tuple[Part, ...] = ()
-    compute: str | None = None  # None: the file does not say
+    compute: str | None = None  # None where the file does not say
     accumulate: str | None = None
-    activations: Format | None = None  # `compute`, where fewbits can quantize inputs likewise
-    read: Callable[[Fetch], Fields] | None = None  # None: it is stored plainly
+    activations: Format | None = None  # `compute` as a format, if fewbits can apply it
+    read: Callable[[Fetch], Fields] | None = None  # None for a tensor that is not quantized
     refusal: str | None = None  # why it cannot be read
 
     @property
@@ -51,21 +53,24 @@ class Listed:
 
 @dataclass(frozen=True)
 class Listing:
+    """Holds a checkpoint's kind, its tensors, and remarks for the user."""
+
     kind: str  # "safetensors", "fewbits", "gptq", "gguf" ...
     tensors: list[Listed]
     notes: list[str] = field(default_factory=list)
 
 
 class Header:
-    """Stored tensors that no format has claimed yet.
+    """Tracks the stored tensors that no format has claimed yet.
 
-    peek: reads a tiny tensor that describes another. There is none for a model on the hub.
+    `peek` reads a tiny tensor that describes another. It is None for a model on the hub.
     """
 
     def __init__(self, entries: Mapping[str, Entry], peek: Fetch | None = None) -> None:
         self.left, self.peek, self._taken = dict(entries), peek, 0
 
     def stems(self, ending: str) -> list[str]:
+        """Returns the unclaimed names that have this ending, without it."""
         return [name.removesuffix(ending) for name in self.left if name.endswith(ending)]
 
     def take(
@@ -74,7 +79,7 @@ class Header:
         dtypes: Collection[str] | None = None,
         shape: tuple[int | None, ...] | None = None,
     ) -> Entry:
-        """None in `shape` stands for any size but 0."""
+        """Claims a tensor, and checks its dtype and shape. None in `shape` is any size but 0."""
         if name not in self.left:
             raise InputError(f"{name} is missing")
         entry = self.left.pop(name)
@@ -89,12 +94,13 @@ class Header:
         return entry
 
     def taken_bytes(self) -> int:
-        """Of all that was taken since the last call."""
+        """Returns the size of the tensors that were claimed since the last call."""
         taken, self._taken = self._taken, 0
         return taken
 
 
 def grouped(group: int, cols: int) -> str:
+    """Returns the granularity for groups of this size in rows of `cols` elements."""
     return "channel" if group >= cols else f"g{group}"
 
 
@@ -103,6 +109,7 @@ def ceil_div(count: int, size: int) -> int:
 
 
 def positive(value: object, what: str) -> int:
+    """Returns a size that a file gave, and raises unless it is a plausible positive integer."""
     if type(value) is not int or not 0 < value < 1 << 40:
         raise InputError(f"{what} cannot be {value!r}")
     return value

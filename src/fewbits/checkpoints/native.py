@@ -21,16 +21,11 @@ from fewbits.tensors.core.serialization import describe, restore
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.utils import limits
 from fewbits.utils.files import staged
-from fewbits.utils.versions import (
-    TENSORS_KEY,
-    VERSION,
-    VERSION_KEY,
-    part_name,
-)
+from fewbits.utils.versions import TENSORS_KEY, VERSION, VERSION_KEY, part_name
 
 
 def flatten(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    """Plain tensors, and the metadata from which `Checkpoint` puts them together again."""
+    """Returns plain tensors, and the metadata from which `Checkpoint` rebuilds the packed ones."""
     plain: dict[str, torch.Tensor] = {}
     descriptions = {}
     for name, tensor in tensors.items():
@@ -49,7 +44,7 @@ def flatten(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor
 
 
 class Checkpoint:
-    """The tensors of one safetensors file, or of a model's shards."""
+    """Reads the tensors of one safetensors file, or of a model's shards."""
 
     def __init__(self, files: Mapping[Path, Any]) -> None:
         self._files = {key: file for file in files.values() for key in file.keys()}  # noqa: SIM118
@@ -58,7 +53,7 @@ class Checkpoint:
 
     @property
     def part_names(self) -> set[str]:
-        """The stored names that are the scales and the like of another."""
+        """The stored names that belong to another tensor, such as those of its scales."""
         listed = self.descriptions.items()
         every = {part_name(name, part) for name, entry in listed for part in entry["parts"]}
         return every - self.descriptions.keys()
@@ -86,7 +81,7 @@ class Checkpoint:
 
 @contextmanager
 def open_checkpoint(paths: Sequence[Path]) -> Iterator[Checkpoint]:
-    """Reads into memory of its own: a mapped file would count twice once its weights are tiled."""
+    """Opens safetensors files unmapped, since a mapped weight would count twice once tiled."""
     where = paths[0] if len(paths) == 1 else paths[0].parent
     with reading(where), ExitStack() as stack:
         opened = {p: stack.enter_context(safe_open(p, "pt", backend="pread")) for p in paths}
@@ -102,7 +97,8 @@ def save_tensors(
     seen: set[int] = set()
     for name, tensor in plain.items():
         plain[name] = tensor = tensor.detach().cpu().contiguous()
-        if tensor.untyped_storage().data_ptr() in seen:  # safetensors refuses shared memory
+        # safetensors refuses tensors that share memory.
+        if tensor.untyped_storage().data_ptr() in seen:
             plain[name] = tensor.clone()
         seen.add(tensor.untyped_storage().data_ptr())
     with staged(Path(path), overwrite) as temporary:
@@ -114,7 +110,7 @@ def save_tensors(
 
 
 def sort_metadata(path: Path) -> None:
-    """safetensors writes it in a random order, and equal tensors should give equal files."""
+    """Sorts a file's metadata, which safetensors shuffles, so equal tensors give equal files."""
     with path.open("r+b") as file:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length))
@@ -142,7 +138,10 @@ def load_tensors(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
 
 
 def narrowest(tensor: torch.Tensor) -> torch.Tensor:
-    """Most models come in 16 bits, and widening them for the CPU must not grow the file."""
+    """Returns a float32 tensor in 16 bits if that loses nothing, and any other tensor as it is.
+
+    Most models come in 16 bits, and widening them for the CPU must not grow the saved file.
+    """
     if tensor.dtype == torch.float32:
         for dtype in torch.bfloat16, torch.float16:
             if (narrow := tensor.to(dtype)).float().equal(tensor):

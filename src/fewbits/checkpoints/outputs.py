@@ -1,19 +1,20 @@
-"""Where a model may be saved. This loads neither torch nor weights."""
+"""Decides where a model may be saved. This module loads neither torch nor weights."""
 
 from pathlib import Path
 
 from fewbits.checkpoints.sources import is_gguf, quantization_of, read_json
 from fewbits.errors import InputError
 
-EXPORTED_BY = "fewbits_version"  # in the config of a folder that was written for another runtime
+EXPORTED_BY = "fewbits_version"  # the config key that marks an exported folder
 
 
 def recipe_file(output: Path, kind: str = "gguf") -> Path:
+    """Returns the path of the recipe that is written with a model of this kind."""
     return output.with_suffix(".recipe.toml") if kind == "gguf" else output / "recipe.toml"
 
 
 def require_replaceable(path: Path, kind: str = "fewbits") -> None:
-    """Raises unless saving a model of that kind there would destroy at most an earlier one."""
+    """Raises if saving a model of this kind to `path` would destroy anything but an earlier one."""
     if kind == "gguf":
         if path.exists() and not is_gguf(path):
             raise FileExistsError(f"{path} is not a GGUF file, so it will not be replaced")
@@ -24,6 +25,7 @@ def require_replaceable(path: Path, kind: str = "fewbits") -> None:
 
 
 def _is_ours(folder: Path, kind: str) -> bool:
+    """Tells whether the folder holds a fewbits model or, when exporting, an earlier export."""
     try:
         is_exported = kind != "fewbits" and EXPORTED_BY in read_json(folder / "config.json")
         return is_exported or quantization_of(folder).get("quant_method") == "fewbits"

@@ -1,4 +1,4 @@
-"""Finding a model in a folder, a file or the hub. This loads neither torch nor weights."""
+"""Finds a model in a folder, a file or the hub. This module loads neither torch nor weights."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from fewbits.utils.files import read_text
 Source = str | os.PathLike[str]
 PICKLES = ".bin", ".pt", ".pth", ".ckpt"
 _INDEX = "model.safetensors.index.json"
-_SPELLINGS = {
+_KEY_ALIASES = {
     "method": "quant_method",
     "w_bit": "bits",
     "wbits": "bits",
@@ -30,13 +30,13 @@ def is_gguf(source: Source) -> bool:
 
 
 def located(source: Source) -> str:
-    """`source`; or, for a hub id while the hub cannot be reached, the folder that it is cached in.
+    """Returns `source`, or the folder that caches a hub model if the hub cannot be reached.
 
     The hub's client would otherwise try for half a minute at each file that a model might have.
     """
     if not isinstance(source, str) or Path(source).exists():
         return os.fspath(source)
-    import huggingface_hub as hub  # which is slow to import
+    import huggingface_hub as hub  # It is slow to import.
     from huggingface_hub import errors
 
     cached = None
@@ -45,7 +45,7 @@ def located(source: Source) -> str:
             hub.get_hf_file_metadata(hub.hf_hub_url(source, "config.json"))
     except (errors.HFValidationError, errors.HfHubHTTPError):
         return source
-    except Exception:  # of the HTTP library, which differs between the client's versions
+    except Exception:  # The HTTP library, and so the error's class, depends on the version.
         return str(Path(cached).parent) if isinstance(cached, str) else source
     return source
 
@@ -68,9 +68,10 @@ def check_source(source: Source) -> None:
 
 
 def _config_file(source: Source) -> Path:
+    """Returns the path of a model's config.json, downloading it if need be."""
     if Path(source).is_dir():
         return Path(source, "config.json")
-    from huggingface_hub import errors, hf_hub_download  # which is slow to import
+    from huggingface_hub import errors, hf_hub_download  # It is slow to import.
 
     no_folder = f"there is no folder {source}"
     if not isinstance(source, str):
@@ -99,6 +100,7 @@ def _config_file(source: Source) -> Path:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Reads a JSON object from a file of limited size."""
     text = read_text(path, limits.JSON_CHARACTERS)
     try:
         document = json.loads(text)
@@ -110,6 +112,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _check_counts(config: dict[str, Any], source: Source) -> None:
+    """Raises if a config claims more layers than any real model has."""
     for key, value in config.items():
         if isinstance(value, dict) and key.endswith("_config"):
             _check_counts(value, source)
@@ -118,21 +121,22 @@ def _check_counts(config: dict[str, Any], source: Source) -> None:
 
 
 def quantization_of(source: Source) -> dict[str, Any]:
-    """The config's quantization_config, in one spelling. It is empty where there is none."""
+    """Returns a model's quantization_config with its keys normalized, or {} if it has none."""
     path = _config_file(source)
-    settings = _settings_within(read_json(path)) if path.is_file() else None
+    settings = _settings_in_config(read_json(path)) if path.is_file() else None
     if settings is None:
-        return _settings_beside(source) if Path(source).is_dir() else {}
+        return _settings_in_own_file(source) if Path(source).is_dir() else {}
     if not isinstance(settings, dict):
         raise InputError(f"the quantization_config of {source} is not a JSON object")
     is_older = "load_in_4bit" in settings or "load_in_8bit" in settings
-    settings = _respelled(settings, "bitsandbytes" if is_older else "an unnamed method")
+    settings = _normalize_keys(settings, "bitsandbytes" if is_older else "an unnamed method")
     # GPTQModel goes by the file, which may say what transformers leaves out of the config.
     is_partial = settings["quant_method"] in ("gptq", "awq")
-    return _settings_beside(source) | settings if is_partial else settings
+    return _settings_in_own_file(source) | settings if is_partial else settings
 
 
-def _settings_within(config: dict[str, Any]) -> Any:
+def _settings_in_config(config: dict[str, Any]) -> Any:
+    """Returns the quantization settings in a config or in its text config, or None."""
     text = config.get("text_config")
     for each in config, text if isinstance(text, dict) else {}:
         if (settings := each.get("quantization_config")) is not None:
@@ -144,25 +148,29 @@ def _settings_within(config: dict[str, Any]) -> Any:
     return None
 
 
-def _settings_beside(source: Source) -> dict[str, Any]:
+def _settings_in_own_file(source: Source) -> dict[str, Any]:
+    """Returns the settings that GPTQ's and AWQ's tools write to a file beside the config."""
     for name in "quantize_config.json", "quant_config.json":
         if path := _file_of(source, name):
             settings = read_json(path)
             if settings.keys() & {"quant_method", "method", "bits", "w_bit", "wbits"}:
-                return _respelled(settings, "awq" if "w_bit" in settings else "gptq")
+                return _normalize_keys(settings, "awq" if "w_bit" in settings else "gptq")
     return {}
 
 
-def _respelled(settings: dict[str, Any], method: str) -> dict[str, Any]:
-    settings = {new: settings[old] for old, new in _SPELLINGS.items() if old in settings} | settings
+def _normalize_keys(settings: dict[str, Any], method: str) -> dict[str, Any]:
+    """Adds the usual name of each aliased key. `method` is the default for quant_method."""
+    settings = {
+        new: settings[old] for old, new in _KEY_ALIASES.items() if old in settings
+    } | settings
     return settings | {"quant_method": str(settings.get("quant_method", method)).lower()}
 
 
 def weight_files(source: Source) -> list[Path]:
-    """A model's safetensors, downloaded if need be."""
+    """Returns the paths of a model's safetensors, downloading them if need be."""
     config = _file_of(source, "config.json")
     if config and (chosen := read_json(config).get("transformers_weights")):
-        name = _inside(config, str(chosen).removesuffix(".index.json"))
+        name = _checked_shard_name(config, str(chosen).removesuffix(".index.json"))
         names = [name] if name == chosen else _shard_names(_shard(source, str(chosen)))
         return [_shard(source, name) for name in names]
     if whole := _file_of(source, "model.safetensors"):
@@ -183,11 +191,11 @@ def _shard_names(index: Path) -> list[str]:
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise InputError(f"{index} has no weight_map")
-    return [_inside(index, name) for name in sorted(set(map(str, shards.values())))]
+    return [_checked_shard_name(index, name) for name in sorted(set(map(str, shards.values())))]
 
 
-def _inside(listing: Path, name: str) -> str:
-    """The name of a shard that the file `listing` gives, once it is known to be safe to open."""
+def _checked_shard_name(listing: Path, name: str) -> str:
+    """Returns a shard's name from the file `listing`, and raises unless it is safe to open."""
     path = PurePosixPath(name.replace("\\", "/"))
     if path.is_absolute() or ".." in path.parts or ":" in name:
         raise InputError(f"{listing} names the shard {name!r}, which is outside its folder")
@@ -203,11 +211,12 @@ def _shard(source: Source, name: str) -> Path:
 
 
 def extra_weight_files(source: Source, names: Iterable[str]) -> list[Path]:
-    """Those that exist of the files which some kinds of model keep a head in."""
+    """Returns those of the named files that exist. Some kinds of model keep a head in one."""
     return [path for name in names if (path := _file_of(source, name))]
 
 
 def _file_of(source: Source, name: str) -> Path | None:
+    """Returns the path of one of a model's files, or None if the model lacks it."""
     if Path(source).is_dir():
         return Path(source, name) if Path(source, name).is_file() else None
     from huggingface_hub import errors, hf_hub_download

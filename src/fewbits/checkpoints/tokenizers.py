@@ -1,4 +1,4 @@
-"""Loading the tokenizer that came with a model."""
+"""Loads the tokenizer that came with a model."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -25,7 +25,7 @@ _TOKENIZER_FILES = (
 
 
 def find_tokenizer(source: Source | None) -> Any:
-    """None if the model came without one. transformers would make up an empty one."""
+    """Returns the model's tokenizer, or None where transformers would make up an empty one."""
     if source and sources.is_gguf(source):
         file = GgufFile(Path(source))
         with headers.reading(source):
@@ -33,7 +33,7 @@ def find_tokenizer(source: Source | None) -> Any:
     if source and any(find_file(str(source), name) for name in _TOKENIZER_FILES):
         try:
             return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        except Exception as error:  # the tokenizers library raises this very class
+        except Exception as error:  # The tokenizers library raises the base class itself.
             raise InputError(
                 f"transformers cannot load the tokenizer of {source}: {error}"
             ) from None
@@ -47,6 +47,7 @@ def load_tokenizer(source: Source) -> Any:
 
 
 def find_file(source: str | None, name: str) -> str | None:
+    """Returns the local path of one of a model's files, or None if it cannot be had."""
     with suppress(OSError):
         return cached_file(source, name) if source and not sources.is_gguf(source) else None
     return None

@@ -27,7 +27,7 @@ forbid_data_pointer = torch._C._set_throw_on_mutable_data_ptr
 # Within this context, torch does not call a subclass's `__torch_function__`.
 without_override = torch._C.DisableTorchFunctionSubclass
 # Takes a tensor and an indentation, and returns the values as `repr` prints them.
-format_values = _tensor_str._tensor_str
+format_values: Callable[[torch.Tensor, int], str] = _tensor_str._tensor_str
 
 # The attribute by which a tensor subclass counts as an nn.Parameter.
 PARAMETER_MARK = "_is_param"

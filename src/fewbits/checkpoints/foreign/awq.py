@@ -17,13 +17,14 @@ from fewbits.checkpoints.listing import (
 from fewbits.errors import InputError
 from fewbits.numeric.formats import Format
 
-_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # that hold each of a word's eight outputs
+_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's eight outputs
 
 
 def find(header: Header, settings: Settings) -> Iterator[Listed]:
+    """Claims and lists the AWQ layers of a checkpoint."""
     gptq.require_weights_alone(header, settings)
-    said = (settings.get(key) for key in ("version", "format", "checkpoint_format"))
-    layout = str(next(filter(None, said), "gemm")).lower()
+    named = (settings.get(key) for key in ("version", "format", "checkpoint_format"))
+    layout = str(next(filter(None, named), "gemm")).lower()
     layout = "llm-awq" if settings.get("backend") == "llm-awq" else layout
     widths = [each.get("bits", 4) for each in gptq.choices(settings)]
     # vLLM shuffles 8-bit codes too and GPTQModel does not, so other widths need a known writer.
@@ -65,6 +66,7 @@ def _layer(header: Header, module: str, widths: list[int]) -> Listed:
 
 
 def _unpack(words: Array, bits: int, count: int) -> Array:
+    """Unpacks `count` outputs from each row of words, and returns them with one output a row."""
     if bits != 4:
         return unpack_stream(words, bits, count).T
     nibbles = unpack_stream(words, 4, 8 * words.shape[1]).reshape(len(words), -1, 8)

@@ -28,6 +28,7 @@ _STATE_SCHEMA = {"shape!": list, "blocksize!": int}
 
 
 def find(header: Header, settings: Settings) -> Iterator[Listed]:
+    """Claims and lists the 4-bit and 8-bit layers of a bitsandbytes checkpoint."""
     if settings and (header.stems(".weight_quant_state") or header.stems(".weight_scb")):
         raise InputError("fewbits does not read bitsandbytes' tensors as GPTQModel names them")
     for kind in "nf4", "fp4":
@@ -38,6 +39,7 @@ def find(header: Header, settings: Settings) -> Iterator[Listed]:
 
 
 def _four_bits(header: Header, settings: Settings, name: str, kind: str) -> Listed:
+    """Lists a 4-bit weight. Without `peek` its shape is unknown, and its block size is inferred."""
     state = name + _STATE + kind
     header.take(state, ["uint8"], (None,))
     count, is_nested = 2 * header.take(name).bytes, f"{name}.nested_absmax" in header.left
@@ -73,6 +75,7 @@ def _four_bits(header: Header, settings: Settings, name: str, kind: str) -> List
 def _read_state(
     fetch: Fetch, key: str, codes: int, scales: int
 ) -> tuple[tuple[int, ...], int, dict[str, Any]]:
+    """Returns a weight's shape, block size and quant_state, checked against the stored counts."""
     state = parse_json(fetch(key).tobytes(), _STATE_SCHEMA, key)
     shape = tuple(positive(size, f"a size in {key}") for size in state["shape"])
     count, block = math.prod(shape), positive(state["blocksize"], f"the block size in {key}")
@@ -94,13 +97,14 @@ def _read_four_bits(name: str, state_key: str, is_nested: bool, fetch: Fetch) ->
     # Blocks run on from one row into the next, so smaller groups may have to repeat their scales.
     group = math.gcd(block, cols)
     scale = scale[np.arange(0, count, group) // block].reshape(len(codes), -1)
-    # Its fp4 has zero twice, which a codebook may not.
-    values, places = np.unique(fetch(f"{name}.quant_map"), return_inverse=True)
-    dtype, codes = dtypes.codebook_dtype(values.tolist()), places.astype(np.uint8)[codes]
+    # The fp4 table has zero twice, and a codebook's values must be distinct.
+    values, indices = np.unique(fetch(f"{name}.quant_map"), return_inverse=True)
+    dtype, codes = dtypes.codebook_dtype(values.tolist()), indices.astype(np.uint8)[codes]
     return Fields(Format(dtype, f"g{group}", scale_dtype="float32"), codes, scale)
 
 
 def _nested_scales(name: str, codes: Array, state: dict[str, Any], fetch: Fetch) -> Array:
+    """Decodes the 8-bit scales of double quantization to float32."""
     require_schema(state, {"nested_blocksize!": int, "nested_offset!": float}, "its quant_state")
     outer = fetch(f"{name}.nested_absmax")
     span = positive(state["nested_blocksize"], "the nested block size")
@@ -110,7 +114,7 @@ def _nested_scales(name: str, codes: Array, state: dict[str, Any], fetch: Fetch)
         raise InputError(f"its nested scales cannot be {dtype!r}")
 
     def rounded(values: Array) -> Array:
-        """A model that was saved after it ran on a CPU has its scales decoded in 16 bits."""
+        """Rounds as bitsandbytes does: a model saved after it ran on a CPU decodes in 16 bits."""
         return values.astype(numpy_dtype(dtype)).astype(np.float32)
 
     centered = fetch(f"{name}.nested_quant_map")[codes] * outer[np.arange(len(codes)) // span]

@@ -21,19 +21,20 @@ from fewbits.numeric.formats import Format
 
 SETTINGS = {"weight_block_size": ([int, int], None)}
 _CODES = "float8_e4m3fn", "float8_e5m2"
-_SCALE = "_scale_inv"  # despite which, values are multiplied by it
+_SCALE = "_scale_inv"  # Despite the name, values are multiplied by it.
 
 
 class _Blocks(NamedTuple):
     grid: tuple[int, ...]  # the shape that the stored scales should have
     weights: str  # the granularity of the weight
-    inputs: str  # and that of the activations
+    inputs: str  # the granularity of the activations
 
 
 def find(header: Header, settings: Settings) -> Iterator[Listed]:
+    """Claims and lists the FP8 layers of a checkpoint."""
     for name in header.stems(_SCALE):
         yield _layer(header, settings, name, name + _SCALE)
-    for ending in ".scale", ".qscale_weight":  # as DeepSeek and Mistral also name it
+    for ending in ".scale", ".qscale_weight":  # DeepSeek and Mistral also use these names.
         for module in header.stems(ending):
             if (weight := header.left.get(f"{module}.weight")) and weight.dtype in _CODES:
                 yield _layer(header, settings, f"{module}.weight", module + ending)
@@ -70,14 +71,17 @@ def _layer(header: Header, settings: Settings, name: str, scale_key: str) -> Lis
 
 
 def _blocks(settings: Settings, weight: Entry, scale: Entry) -> _Blocks:
-    """The shapes alone cannot tell a block's size, since those at the edges may be partial."""
-    (rows, cols), said = weight.shape, settings.get("weight_block_size")
+    """Returns a layer's block size, from the config if it has one.
+
+    The shapes alone cannot tell the size, because the blocks at the edges may be partial.
+    """
+    (rows, cols), configured = weight.shape, settings.get("weight_block_size")
     usual = (1, 32) if settings.get("quant_method") == "mxfp8" else (128, 128)
-    height, width = (positive(size, "a block size") for size in said or usual)
+    height, width = (positive(size, "a block size") for size in configured or usual)
     grid = ceil_div(rows, height), ceil_div(cols, width)
     if scale.shape in ((), (1,)):
         return _Blocks(scale.shape, "tensor", "token")
-    if not said and scale.shape != grid:
+    if not configured and scale.shape != grid:
         if scale.shape == (1, 1):
             return _Blocks(scale.shape, "tensor", "token")
         if scale.shape in ((rows,), (rows, 1)):
@@ -90,6 +94,6 @@ def _as_matrix(scales: Array) -> Array:
 
 
 def _reciprocal(divisors: Array) -> Array:
-    """A divisor of 0 gives an infinite scale, which is refused when the tensor is assembled."""
+    """Turns divisors into scales. A divisor of 0 gives infinity, which `assemble` refuses."""
     with np.errstate(divide="ignore", over="ignore"):
         return np.reciprocal(divisors.astype(np.float32))

@@ -8,13 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fewbits.checkpoints.fields import (
-    Array,
-    Fields,
-    numpy_dtype,
-    to_signed,
-    unpack_stream,
-)
+from fewbits.checkpoints.fields import Array, Fields, numpy_dtype, to_signed, unpack_stream
 from fewbits.checkpoints.foreign.gptq import column_order
 from fewbits.checkpoints.listing import (
     FLOATS,
@@ -57,10 +51,11 @@ SETTINGS: dict[Any, Any] = {
     "sparsity_config": (dict, None),
     "config_groups": ({str: _SCHEME}, None),
 }
-_SCALES = *FLOATS, "float8_e4m3fn", "uint8"  # the last is an exponent
+_SCALES = *FLOATS, "float8_e4m3fn", "uint8"  # A uint8 scale is an E8M0 exponent.
 
 
 def find(header: Header, settings: Settings) -> Iterator[Listed]:
+    """Claims and lists the quantized layers of a compressed-tensors or vLLM FP8 checkpoint."""
     groups = settings.get("config_groups") or {}
     _require_known_layouts(settings, groups)
     _require_nothing_unapplied(settings, groups)
@@ -80,30 +75,34 @@ def _require_known_layouts(settings: Settings, groups: Mapping[str, Settings]) -
 
 
 def _require_nothing_unapplied(settings: Settings, groups: Mapping[str, Settings]) -> None:
+    """Raises if the config asks for a step that fewbits would leave out."""
     for key in "transform_config", "moe_sparsity_config":
         if settings.get(key):
             raise InputError(f"fewbits does not apply compressed-tensors' {key}")
     for name, group in groups.items():
         # fewbits quantizes activations only as the inputs of a quantized weight.
-        keys = ["output_activations"] + ["input_activations"] * (not group.get("weights"))
+        keys = ["output_activations"]
+        if not group.get("weights"):
+            keys.append("input_activations")
         for key in keys:
-            # Fixed scales are stored tensors, which loading names as unused.
+            # Static scales are stored tensors, which loading reports as unused.
             if (group.get(key) or {}).get("dynamic") is True:
                 raise InputError(f"fewbits does not quantize the {key} of its {name}")
 
 
 def _fp8_scheme(settings: Settings) -> Settings:
-    """vLLM's FP8 has the same tensors, and says less of them."""
+    """Translates vLLM's FP8 config, whose tensors are the same, into a scheme."""
     block, scheme = settings.get("weight_block_size"), settings.get("activation_scheme")
     inputs = {"type": "float", "dynamic": scheme == "dynamic", "strategy": "token"}
-    inputs |= {"strategy": "group", "group_size": block[1]} if block else {}
+    if block:
+        inputs |= {"strategy": "group", "group_size": block[1]}
     return {"weights": {"block_structure": block}, "input_activations": scheme and inputs}
 
 
 def _scheme(targets: Mapping[str, Settings], module: str) -> Settings:
-    """A module's own name counts first, then the patterns in sorted order, then its class."""
+    """Finds a module's scheme by its name, else by the sorted patterns, else by its class."""
     patterns = (t for t in sorted(targets) if t.startswith("re:") and _matches(t[3:], module))
-    kinds = ["Embedding"] * ("embed" in module) + ["Linear"]
+    kinds = ["Embedding", "Linear"] if "embed" in module else ["Linear"]
     found = module if module in targets else next(patterns, None)
     return targets.get(found or next((kind for kind in kinds if kind in targets), ""), {})
 
@@ -116,7 +115,8 @@ def _matches(pattern: str, module: str) -> bool:
 
 
 def _layer(header: Header, scheme: Settings, module: str) -> Iterator[Listed]:
-    name, said = f"{module}.weight", scheme.get("weights") or {}
+    """Claims one layer's tensors, and lists its weight and any g_idx."""
+    name, arguments = f"{module}.weight", scheme.get("weights") or {}
     index = f"{name}_g_idx"
     if has_index := index in header.left:
         entry = header.take(index, ["int32", "int64"], (None,))
@@ -127,24 +127,28 @@ def _layer(header: Header, scheme: Settings, module: str) -> Iterator[Listed]:
     if codes_key in header.left and header.left[codes_key].dtype in FLOATS:
         raise InputError(f"{name} has scales but no codes; save it with save_compressed=True")
     codes = header.take(codes_key, kinds, (None, None))
-    dtype, (rows, cols) = _element(header, name, codes, scale, said)
+    dtype, (rows, cols) = _dtype_and_shape(header, name, codes, scale, arguments)
     if has_index and entry.shape != (cols,):
         raise InputError(f"{index} has {entry.shape[0]} entries for {cols} columns")
     format = Format(
         dtype,
-        _granularity(name, (rows, cols), scale.shape, said),
+        _granularity(name, (rows, cols), scale.shape, arguments),
         scale_dtype="e8m0" if scale.dtype == "uint8" else scale.dtype,
     )
     parts = [Part("scale", str(format.scale_dtype), ".weight_scale")]
     is_integer = isinstance(dtype, IntDType)
-    if has_zero := f"{name}_zero_point" in header.left or said.get("symmetric") is False:
+    has_zero = f"{name}_zero_point" in header.left or arguments.get("symmetric") is False
+    if has_zero:
         header.take(f"{name}_zero_point")
-        parts += [Part("zero point", dtype.name, ".weight_zero_point")] * is_integer
-    if has_outer := f"{name}_global_scale" in header.left or said.get("strategy") == "tensor_group":
+        if is_integer:
+            parts.append(Part("zero point", dtype.name, ".weight_zero_point"))
+    has_outer = f"{name}_global_scale" in header.left or arguments.get("strategy") == "tensor_group"
+    if has_outer:
         if math.prod(header.take(f"{name}_global_scale", FLOATS).shape) != 1:
             raise InputError(f"{name}_global_scale is not one number")
         parts.append(Part("divisor of scales", "float32", ".weight_global_scale"))
-    parts += [Part("column order", "int32", ".weight_g_idx")] * has_index
+    if has_index:
+        parts.append(Part("column order", "int32", ".weight_g_idx"))
 
     def read(fetch: Fetch) -> Fields:
         scales = fetch(f"{name}_scale")
@@ -172,7 +176,7 @@ def _layer(header: Header, scheme: Settings, module: str) -> Iterator[Listed]:
             fields = replace(fields, codes=fields.codes[:, order], order=order)
         return fields.signed()
 
-    compute, activations = _inputs(scheme.get("input_activations"))
+    compute, activations = _activations(scheme.get("input_activations"))
     yield Listed(
         name,
         (rows, cols),
@@ -187,12 +191,13 @@ def _layer(header: Header, scheme: Settings, module: str) -> Iterator[Listed]:
     )
 
 
-def _element(
-    header: Header, name: str, codes: Entry, scale: Entry, said: Settings
+def _dtype_and_shape(
+    header: Header, name: str, codes: Entry, scale: Entry, arguments: Settings
 ) -> tuple[dtypes.DType, tuple[int, int]]:
+    """Returns the dtype of a layer's codes, and the shape of its weight once unpacked."""
     rows, width = codes.shape
     if codes.dtype == "uint8":
-        if (bits := said.get("num_bits", 4)) != 4:
+        if (bits := arguments.get("num_bits", 4)) != 4:
             raise InputError(f"fewbits reads packed floats of 4 bits, but {name} has {bits}")
         return dtypes.float4_e2m1fn, (rows, 2 * width)
     if codes.dtype != "int32":
@@ -204,11 +209,11 @@ def _element(
         )
         if height != rows:
             raise InputError(f"{name}_shape says {height} rows, but there are {rows}")
-    elif said.get("group_size", 0) and said["group_size"] > 0:
-        cols = scale.shape[-1] * said["group_size"]
+    elif arguments.get("group_size", 0) and arguments["group_size"] > 0:
+        cols = scale.shape[-1] * arguments["group_size"]
     else:
-        cols = 32 * width // positive(said.get("num_bits"), "num_bits")
-    bits = said.get("num_bits") or 32 * width // cols
+        cols = 32 * width // positive(arguments.get("num_bits"), "num_bits")
+    bits = arguments.get("num_bits") or 32 * width // cols
     if bits not in range(2, 9):
         raise InputError(f"fewbits reads integers of 2 to 8 bits, but {name} has {bits}")
     if width not in (ceil_div(cols * bits, 32), ceil_div(cols, 32 // bits)):
@@ -216,8 +221,11 @@ def _element(
     return IntDType(bits), (rows, cols)
 
 
-def _granularity(name: str, shape: tuple[int, int], scales: tuple[int, ...], said: Settings) -> str:
-    (rows, cols), block = shape, said.get("block_structure")
+def _granularity(
+    name: str, shape: tuple[int, int], scales: tuple[int, ...], arguments: Settings
+) -> str:
+    """Infers the granularity from the config and the shape of the scales."""
+    (rows, cols), block = shape, arguments.get("block_structure")
     if math.prod(scales) == 1:
         return "tensor"
     if isinstance(block, str):
@@ -228,7 +236,7 @@ def _granularity(name: str, shape: tuple[int, int], scales: tuple[int, ...], sai
         height, width = (positive(size, "a block size") for size in block or (128, 128))
         granularity = f"{height}x{width}"
     else:
-        group = max(0, said.get("group_size") or 0)
+        group = max(0, arguments.get("group_size") or 0)
         height, width = 1, group or ceil_div(cols, max(1, math.prod(scales[1:])))
         granularity = f"g{group}" if group else grouped(width, cols)
     if (*scales, 1)[:2] != (ceil_div(rows, height), ceil_div(cols, width)) or len(scales) > 2:
@@ -237,6 +245,7 @@ def _granularity(name: str, shape: tuple[int, int], scales: tuple[int, ...], sai
 
 
 def _codes(stored: Array, bits: int, count: int) -> Array:
+    """Unpacks `count` codes from each stored row."""
     if stored.dtype == np.uint8:
         return unpack_stream(stored, bits, count)
     if stored.dtype != np.int32:
@@ -248,19 +257,19 @@ def _codes(stored: Array, bits: int, count: int) -> Array:
     return to_signed(fields.reshape(len(stored), -1)[:, :count], bits)
 
 
-def _inputs(said: Settings | None) -> tuple[str | None, Format | None]:
-    """The activations' type; and their format, if their scales are found as the model runs."""
-    if not said:
+def _activations(arguments: Settings | None) -> tuple[str | None, Format | None]:
+    """Returns the activations' dtype, and their format if their scales are dynamic."""
+    if not arguments:
         return None, None
-    bits = said.get("num_bits", 8)
+    bits = arguments.get("num_bits", 8)
     floats = {4: "float4_e2m1fn", 8: "float8_e4m3fn"}
-    dtype = floats.get(bits, f"float{bits}") if said.get("type") == "float" else f"int{bits}"
-    granularity = {"token": "token", "tensor": "tensor", "group": f"g{said.get('group_size')}"}
-    if said.get("dynamic") is not True or said.get("strategy") not in granularity:
+    dtype = floats.get(bits, f"float{bits}") if arguments.get("type") == "float" else f"int{bits}"
+    granularity = {"token": "token", "tensor": "tensor", "group": f"g{arguments.get('group_size')}"}
+    if arguments.get("dynamic") is not True or arguments.get("strategy") not in granularity:
         return dtype, None
     return dtype, Format(
         dtype,
-        granularity[said["strategy"]],
-        asymmetric=not said.get("symmetric", True),
-        scale_dtype="e8m0" if "uint8" in str(said.get("scale_dtype")) else "float32",
+        granularity[arguments["strategy"]],
+        asymmetric=not arguments.get("symmetric", True),
+        scale_dtype="e8m0" if "uint8" in str(arguments.get("scale_dtype")) else "float32",
     )

@@ -1,4 +1,4 @@
-"""Writing compressed-tensors: each module's stored tensors, and the config that describes them."""
+"""Writes compressed-tensors: each module's stored tensors, and the config that describes them."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,14 +15,15 @@ from fewbits.numeric.formats import Format
 
 
 def holds(format: Format, cols: int) -> bool:
+    """Tells whether compressed-tensors can store this format, in rows of `cols` elements."""
     rows, group = format.block
     if rows == 1 and group and cols % group:
         return False
     has_wide_scales = format.scale_dtype is not None and format.scale_dtype.bits >= 16
     if isinstance(format.dtype, IntDType):
         is_shared = rows != 1 and (format.asymmetric or group is not None)
-        is_whole = format.dtype.signed or format.asymmetric
-        fits = format.dtype.bits <= 8 and is_whole and not (is_shared or format.offset)
+        holds_negatives = format.dtype.signed or format.asymmetric
+        fits = format.dtype.bits <= 8 and holds_negatives and not (is_shared or format.offset)
         return fits and has_wide_scales
     return str(format) in PRESET_LAYOUTS or (
         format.dtype == dtypes.float8_e4m3fn and has_wide_scales
@@ -30,14 +31,13 @@ def holds(format: Format, cols: int) -> bool:
 
 
 def write(fields: Fields, compute: Format | None) -> tuple[dict[str, Array], dict[str, Any]]:
-    """A module's stored tensors, and its entry in the config, less the targets."""
+    """Returns a module's stored tensors, and its scheme for the config without the targets."""
     fields = fields.signed()
     compute = compute if compute and carries(fields.format, compute) else None
-    # vLLM has no scheme for integers with one scale, and with quantized inputs it rounds the layers
-    # that it joins again, to the largest of their scales.
-    if fields.format.granularity == "tensor" and (
-        compute or not fields.format.dtype.is_floating_point
-    ):
+    # vLLM has no scheme for integers with one scale. With quantized inputs, it also requantizes the
+    # layers that it fuses, to the largest of their scales.
+    needs_row_scales = compute or not fields.format.dtype.is_floating_point
+    if fields.format.granularity == "tensor" and needs_row_scales:
         fields = _by_channel(fields)
     format, bits = fields.format, fields.format.dtype.bits
     assert format.scale_dtype is not None
@@ -66,28 +66,28 @@ def write(fields: Fields, compute: Format | None) -> tuple[dict[str, Array], dic
         stored["weight_packed"] = pack_stream(to_unsigned(fields.codes, bits), bits)
         stored["weight_shape"] = np.array(fields.codes.shape, np.int64)
         if fields.zero_point is not None:
-            stored["weight_zero_point"] = pack_stream(
-                to_unsigned(fields.zero_point.T, bits), bits
-            ).T
+            by_group = to_unsigned(fields.zero_point.T, bits)
+            stored["weight_zero_point"] = pack_stream(by_group, bits).T
     return stored, scheme | {"format": layout}
 
 
 def carries(format: Format, compute: Format) -> bool:
-    """Whether the config can ask that the inputs of such weights be quantized so."""
+    """Tells whether the config can ask for inputs in `compute` with weights in `format`."""
     wanted = vllm.input_format(format)
     is_wide = compute.scale_dtype is not None and compute.scale_dtype.bits >= 16
     return bool(wanted and is_wide and replace(compute, scale_dtype=wanted.scale_dtype) == wanted)
 
 
 def _by_channel(fields: Fields) -> Fields:
-    """The same values, with the tensor's one scale repeated for each row."""
+    """Returns the same values, with the tensor's one scale repeated for each row."""
     scale = fields.scale.repeat(len(fields.codes), 0)
     return replace(fields, format=replace(fields.format, granularity="channel"), scale=scale)
 
 
 def arguments(format: Format) -> dict[str, Any]:
+    """Returns a format as compressed-tensors' QuantizationArgs."""
     (rows, group), scale = format.block, format.scale_dtype
-    said: dict[str, Any] = {
+    config: dict[str, Any] = {
         "num_bits": format.dtype.bits,
         "type": "int" if isinstance(format.dtype, IntDType) else "float",
         "symmetric": not format.asymmetric,
@@ -96,20 +96,20 @@ def arguments(format: Format) -> dict[str, Any]:
     }
     if group and rows == 1:
         strategy = "tensor_group" if format.double_quant else "group"
-        said |= {"strategy": strategy, "group_size": group}
+        config |= {"strategy": strategy, "group_size": group}
     elif group:
-        said |= {"strategy": "block", "block_structure": [rows, group]}
+        config |= {"strategy": "block", "block_structure": [rows, group]}
     if scale and scale.bits == 8:
-        said["scale_dtype"] = "torch.float8_e4m3fn" if scale.signed else "torch.uint8"
-    return said
+        config["scale_dtype"] = "torch.float8_e4m3fn" if scale.signed else "torch.uint8"
+    return config
 
 
 def settings_of(
     schemes: Mapping[str, dict[str, Any]], ignored: list[str], may_target_class: bool
 ) -> dict[str, Any]:
-    """The quantization_config for modules with these schemes.
+    """Returns the quantization_config for modules with these schemes.
 
-    may_target_class: whether vLLM would find just these modules under the name "Linear".
+    `may_target_class` says whether vLLM would find exactly these modules under the name "Linear".
     """
     groups: dict[str, dict[str, Any]] = {}
     for module, scheme in schemes.items():

@@ -33,7 +33,7 @@ _LAYOUTS = "gptq", "gptq_v2", "gptq_p"
 # are the words that hold a 1 in each field, but in reverse order.
 _REVERSED_ONES = np.array([0x24924924, 0x92492492, 0x49249249], np.uint32)
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|(word_|tok_)?embeddings?)$")
-# Keys of GPTQModel's, for GPTQ and AWQ alike, with which the weights alone are another model.
+# With any of these keys of GPTQModel's, for GPTQ or AWQ, the weights alone are not the model.
 _NOT_APPLIED = {
     "rotation": "rotates the inputs of some layers",
     "adapter": "adds a low-rank correction to each layer",
@@ -42,17 +42,18 @@ _NOT_APPLIED = {
 
 
 class _Packing(NamedTuple):
-    """How one layer is stored."""
+    """Describes how one layer is stored."""
 
     layout: str
     bits: int
     rows: int
     cols: int
     group: int
-    settings: Settings  # with the layer's overrides
+    settings: Settings  # the config's settings with the layer's overrides
 
     @property
     def is_planar(self) -> bool:
+        """Whether the codes are split into bit planes, and not packed as one stream."""
         return self.bits in (5, 6, 7) or (self.bits, self.layout) == (3, "gptq_p")
 
     def unpack(self, words: Array, count: int) -> Array:
@@ -60,6 +61,7 @@ class _Packing(NamedTuple):
 
 
 def find(header: Header, settings: Settings) -> Iterator[Listed]:
+    """Claims and lists the GPTQ layers of a checkpoint."""
     require_weights_alone(header, settings)
     layout = _layout(settings)
     for module in header.stems(".qweight"):
@@ -67,23 +69,24 @@ def find(header: Header, settings: Settings) -> Iterator[Listed]:
 
 
 def _layout(settings: Settings) -> str:
+    """Returns the name of the checkpoint's layout, and raises if fewbits does not read it."""
     if settings.get("is_marlin_format"):
-        said = {"marlin"}
+        named = {"marlin"}
     else:
-        said = {
-            str(settings[k]).lower() for k in ("format", "checkpoint_format") if settings.get(k)
-        }
-    if said == {"gptq", "gptq_v2"} and settings.get("sym"):
-        return "gptq"  # whose reader tells the two apart by a symmetric layer's zero points
-    if len(said) > 1:
-        raise InputError(f"its config gives both {' and '.join(sorted(said))} as the layout")
-    layout = said.pop() if said else "gptq"
+        keys = "format", "checkpoint_format"
+        named = {str(settings[key]).lower() for key in keys if settings.get(key)}
+    if named == {"gptq", "gptq_v2"} and settings.get("sym"):
+        return "gptq"  # `_zero_points` tells the two apart by a symmetric layer's values.
+    if len(named) > 1:
+        raise InputError(f"its config gives both {' and '.join(sorted(named))} as the layout")
+    layout = named.pop() if named else "gptq"
     if layout not in _LAYOUTS:
         raise InputError(f"fewbits reads the layouts {', '.join(_LAYOUTS)}, not {layout}")
     return layout
 
 
 def require_weights_alone(header: Header, settings: Settings) -> None:
+    """Raises if the model needs more than its weights to compute what its author meant."""
     for key, effect in _NOT_APPLIED.items():
         is_stored = key == "adapter" and settings and header.stems(".lora_A")
         if settings.get(key) or is_stored:
@@ -95,7 +98,10 @@ def is_by_gptqmodel(settings: Settings) -> bool:
 
 
 def choices(settings: Settings) -> list[Settings]:
-    """What a layer may have. Its shapes pick one, since `dynamic` may know it by another name."""
+    """Returns every combination of settings that a layer may have.
+
+    A layer's shapes pick one, because the patterns in `dynamic` may know it by another name.
+    """
     overrides = (settings.get("dynamic") or {}).values()
     return [settings, *({**settings, **each} for each in overrides if each)]
 
@@ -137,14 +143,14 @@ def _layer(header: Header, settings: Settings, layout: str, module: str) -> Iter
 def _packing(
     module: str, layout: str, settings: Settings, codes: Entry, zeros: Entry, index: Entry | None
 ) -> _Packing:
-    """The first of the config's choices that gives the stored shapes."""
+    """Returns the packing for the first of the config's choices that gives the stored shapes."""
     (code_words, rows), (groups, zero_words) = codes.shape, zeros.shape
     word_bits = 8 * np.dtype(codes.dtype).itemsize
-    for said in choices(settings):
-        bits = positive(said.get("bits", word_bits * zero_words // rows), f"the bits of {module}")
+    for choice in choices(settings):
+        bits = positive(choice.get("bits", word_bits * zero_words // rows), f"the bits of {module}")
         # The last word may be padded, so only g_idx is sure to give the number of inputs.
         cols = index.shape[0] if index else word_bits * code_words // bits
-        group = said.get("group_size", ceil_div(cols, groups))
+        group = choice.get("group_size", ceil_div(cols, groups))
         group = positive(cols if group == -1 else group, "group_size")
         words = ceil_div(cols * bits, word_bits), ceil_div(rows * bits, word_bits)
         if words != (code_words, zero_words) or ceil_div(cols, group) != groups:
@@ -153,11 +159,12 @@ def _packing(
         is_in_runs = word_bits == 32 and rows % 32 == cols % 32 == 0
         if not (bits in (2, 4, 8) or (bits in (3, 5, 6, 7) and is_in_runs)):
             raise InputError(f"GPTQ has no {bits}-bit layout of {rows} by {cols} in {codes.dtype}")
-        return _Packing(layout, bits, rows, cols, group, said)
+        return _Packing(layout, bits, rows, cols, group, choice)
     raise InputError(f"{module} has a shape, bits or groups which the config does not say")
 
 
 def _refusal(module: str, packing: _Packing) -> str | None:
+    """Returns the reason why fewbits cannot read a layer, or None if it can."""
     if _EMBEDDING.search(module):
         return "is an embedding with groups of tokens, which fewbits does not read"
     if packing.is_planar and packing.layout != "gptq_p" and not is_by_gptqmodel(packing.settings):
@@ -166,7 +173,7 @@ def _refusal(module: str, packing: _Packing) -> str | None:
 
 
 def _unpack_planes(words: Array, bits: int, count: int) -> Array:
-    """Of each 32 fields, the lowest 4, 2 or 1 bits fill as many words, and then the next do."""
+    """Unpacks runs of 32 fields that are stored as planes of 4, 2 and 1 bits, lowest first."""
     blocks, at = words.reshape(-1, bits), 0
     fields = np.zeros((len(blocks), 32), np.uint8)
     for width in (width for width in (4, 2, 1) if bits & width):
@@ -176,12 +183,15 @@ def _unpack_planes(words: Array, bits: int, count: int) -> Array:
 
 
 def _zero_points(words: Array, packing: _Packing) -> Array:
-    """The first layout stores each less one, and its writers disagree on what becomes of 0."""
+    """Unpacks the zero points.
+
+    The original layout stores each one minus one, and its writers disagree on what becomes of 0.
+    """
     stored, bits = packing.unpack(words, packing.rows), packing.bits
     if packing.layout != "gptq":
         return stored
     if packing.settings.get("sym") and (stored == 1 << bits - 1).all():
-        return stored  # some symmetric models name this layout, yet have nothing subtracted
+        return stored  # Some symmetric models name this layout, yet have nothing subtracted.
     zero: Array = stored + 1 & (1 << bits) - 1
     if is_by_gptqmodel(packing.settings):
         return _gptqmodel_zero_points(words, packing, zero)
@@ -195,7 +205,7 @@ def _zero_points(words: Array, packing: _Packing) -> Array:
 
 
 def _gptqmodel_zero_points(words: Array, packing: _Packing, by_field: Array) -> Array:
-    """`by_field` is the reading that adds one to each field on its own."""
+    """Undoes GPTQModel's subtraction. `by_field` has one added to each field on its own."""
     unsigned = words.view(f"u{words.itemsize}")
     if 8 % packing.bits == 0:
         # It subtracts from whole words, where a field that holds 0 borrows from the next.
@@ -211,7 +221,7 @@ def _gptqmodel_zero_points(words: Array, packing: _Packing, by_field: Array) -> 
 
 
 def column_order(groups: Array, size: int) -> Array | None:
-    """The order that puts each group's columns together. None if they are already."""
+    """Returns the order that puts each group's columns together, or None if they already are."""
     order, usual = groups.argsort(kind="stable"), np.arange(len(groups)) // size
     if (groups[order] != usual).any():
         raise InputError(f"its g_idx does not put {size} columns in each group")

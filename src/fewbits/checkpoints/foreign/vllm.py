@@ -14,7 +14,7 @@ from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import IntDType
 from fewbits.numeric.formats import Format, as_format
 
-# The last parts of the names of sibling modules that some model of vLLM's joins.
+# Each tuple names sibling modules that some model in vLLM fuses into one matrix.
 FUSED = (
     ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_proj", "g_a_proj", "output_gate_proj"),
     ("query", "key", "value"),
@@ -36,13 +36,13 @@ _FIRST_MEMBER = {member: members[0] for members in FUSED for member in members}
 
 
 def fused_family(module: str) -> str:
-    """The same name for all the modules that are joined with this one."""
+    """Returns one name for all the modules that vLLM fuses with this one."""
     parent, dot, last = module.rpartition(".")
     return parent + dot + _FIRST_MEMBER.get(last, last)
 
 
 def has_kernel(format: Format) -> bool:
-    """Of the formats that compressed-tensors can store."""
+    """Tells whether vLLM runs a format, given that compressed-tensors can store it."""
     rows, group = format.block
     if isinstance(format.dtype, IntDType):
         return group is None or group in _INTEGER_GROUPS
@@ -52,7 +52,7 @@ def has_kernel(format: Format) -> bool:
 
 
 def nearest(format: Format, cols: int) -> Format:
-    """A format that vLLM runs, for a matrix of so many inputs."""
+    """Returns the closest format that vLLM runs, for a matrix with `cols` inputs."""
     if format.dtype.is_floating_point and format.dtype.bits == 8:
         return as_format("fp8:channel")
     largest = max(format.block[1] or cols, _INTEGER_GROUPS[-1])
@@ -62,7 +62,7 @@ def nearest(format: Format, cols: int) -> Format:
 
 
 def input_format(format: Format) -> Format | None:
-    """The one way in which vLLM quantizes the inputs of such weights, if the config asks it to."""
+    """Returns the only format in which vLLM can quantize the inputs of such weights, or None."""
     rows, group = format.block
     if format.dtype not in (dtypes.int8, dtypes.float8_e4m3fn) or format.asymmetric:
         return None
@@ -73,5 +73,5 @@ def input_format(format: Format) -> Format | None:
 
 
 def quantizes_inputs_unasked(format: Format) -> bool:
-    """On GPUs that multiply in the format itself, such as Blackwell."""
+    """Tells whether vLLM quantizes the inputs anyway on GPUs that multiply in the format itself."""
     return str(format) in _MICROSCALED

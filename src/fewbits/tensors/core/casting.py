@@ -1,4 +1,4 @@
-"""`cast`: one rounding to a dtype, with no scale."""
+"""Implements `cast`, which rounds values once to a dtype, with no scale."""
 
 from typing import Any
 
@@ -94,7 +94,10 @@ def _values(x: Stored | torch.Tensor) -> torch.Tensor:
 def _encode(
     x: Stored | torch.Tensor, dtype: DType, rounding: Rounding
 ) -> tuple[torch.Tensor, Expressed]:
-    """Narrow codes go straight to the new ones, with no float copy between."""
+    """Returns packed codes, and whether `dtype` could express every value.
+
+    A narrow source is converted code to code, with no float copy between.
+    """
     blocks = Blocks(unscaled(dtype), tuple(x.shape))
     if isinstance(x, Stored) and not x.encoded.format.is_scaled and x.view.is_all_of(x.encoded):
         codes, source = x.encoded.packed().codes, x.encoded.format.dtype
@@ -111,12 +114,12 @@ def _encode(
 
 
 def wrapped(x: torch.Tensor, dtype: DType) -> torch.Tensor:
-    """Integers, brought into the range of a narrow integer type as its arithmetic would."""
+    """Wraps integers around into the range of a narrow integer dtype, as overflow would."""
     return ((x.long() - int(dtype.min)) % (1 << dtype.bits) + int(dtype.min)).to(torch.int16)
 
 
 def convert(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What torch calls on meeting one of our dtypes. Only `x.to(dtype)` is allowed."""
+    """Handles a torch call that was given a fewbits dtype. Only `x.to(dtype)` is allowed."""
     if function is not torch.Tensor.to:
         name = getattr(function, "__name__", "")
         if name == "_parse_to":
@@ -131,14 +134,16 @@ def convert(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 
 @traceable
 def _to(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Implements `x.to(...)` where one argument is a fewbits dtype."""
     dtype = next(value for value in (*args, *kwargs.values()) if isinstance(value, DType))
     device = kwargs.get("device", args[0] if args and args[0] is not dtype else None)
     target = x.device if device is None else as_device(device)
     is_scaled = isinstance(x, Tensor) and x.format.is_scaled
-    is_usual = isinstance(x, Tensor) != (dtype in TORCH_DTYPES)
+    # `cast` gives a plain tensor for torch's dtypes, and a packed one for all others.
+    has_right_class = isinstance(x, Tensor) != (dtype in TORCH_DTYPES)
     if is_scaled and TORCH_DTYPES.get(dtype) in FLOATS:
         result = x.to(TORCH_DTYPES[dtype])
-    elif is_usual and not is_scaled and as_dtype(x) == dtype and not kwargs.get("copy"):
+    elif has_right_class and not is_scaled and as_dtype(x) == dtype and not kwargs.get("copy"):
         result = x
     else:
         result = cast(x, dtype)

@@ -1,4 +1,4 @@
-"""Naming a device, with a clear error where it is missing."""
+"""Checks devices, with a clear error for one that is missing or does not match."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ class DeviceError(InputError, RuntimeError):
 
 
 def as_device(name: Any) -> torch.device:
+    """Returns the device of that name, and raises if this machine does not have it."""
     try:
         device = torch.device(name)
     except RuntimeError:

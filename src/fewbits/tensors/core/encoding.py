@@ -21,7 +21,7 @@ def as_matrix(x: torch.Tensor, blocks: Blocks, dtype: torch.dtype = torch.float3
 
 
 def measure(x: torch.Tensor, format: Format) -> tuple[torch.Tensor, Extents]:
-    """Returns `x` as a float32 matrix, and its extents. Refuses values that `format` cannot hold."""
+    """Returns `x` as a float32 matrix, and its extents. Refuses what `format` cannot hold."""
     blocks = Blocks(require_makeable(format), tuple(x.shape))
     matrix = as_matrix(x, blocks)
     extents = Extents.of(matrix, blocks)

@@ -1,4 +1,4 @@
-"""Rounding has no useful gradient, so gradients pass straight through it."""
+"""The straight-through estimator: rounding has no useful gradient, so it counts as identity."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -19,6 +19,7 @@ class _StraightThrough(torch.autograd.Function):
 
 
 def straight_through(x: torch.Tensor, rounded: Callable[[torch.Tensor], _T]) -> _T:
+    """Returns `rounded(x)`, with the gradient of `x` itself."""
     if x.requires_grad and torch.is_grad_enabled():
         return cast(_T, _StraightThrough.apply(x, rounded))  # type: ignore[no-untyped-call]
     return rounded(x.detach())

@@ -1,4 +1,4 @@
-"""What users may pass where a tensor is expected."""
+"""Converts what users may pass in place of a tensor: arrays, lists and numbers."""
 
 import numpy as np
 import torch
@@ -16,37 +16,37 @@ from fewbits.tensors.core.tensor import Cell, Tensor, wrap
 
 
 def as_plain(x: object) -> torch.Tensor:
-    """A dense tensor with the same values, in a dtype that torch computes in."""
+    """Returns a dense tensor with the same values, in a dtype that torch computes in."""
     tensor = as_tensor(x)
     return tensor.dequantize() if isinstance(tensor, Tensor) else tensor
 
 
 def as_tensor(x: object, python_floats: torch.dtype | None = None) -> torch.Tensor:
-    """As `as_plain`, but packed if its type is narrow, be it ours, torch's or ml_dtypes'."""
+    """Returns a dense tensor, which is packed if its dtype is too narrow for torch to compute in.
+
+    `python_floats` is the dtype in which Python's floats are read, by default torch's.
+    """
     if isinstance(x, Tensor):
         return x
     if isinstance(x, np.ndarray | np.generic):
         x = _from_numpy(np.asarray(x))
     elif isinstance(x, list | tuple | float | int):
         tensor = torch.tensor(x)
-        x = (
-            torch.tensor(x, dtype=python_floats)
-            if python_floats and tensor.is_floating_point()
-            else tensor
-        )
+        if python_floats and tensor.is_floating_point():
+            tensor = torch.tensor(x, dtype=python_floats)
+        x = tensor
     if not isinstance(x, torch.Tensor):
         raise InputTypeError(f"expected a tensor, a NumPy array or a list, not {type(x).__name__}")
     if x.is_complex():
         raise InputTypeError("complex numbers have no narrow type; try torch.view_as_real first")
     if x.layout != torch.strided:
         x = x.to_dense()
-    return (
-        straight_through(x, _from_bytes) if x.is_floating_point() and x.dtype not in FLOATS else x
-    )
+    is_narrow_float = x.is_floating_point() and x.dtype not in FLOATS
+    return straight_through(x, _from_bytes) if is_narrow_float else x
 
 
 def _from_bytes(x: torch.Tensor) -> Tensor:
-    """Shares the memory of one of torch's narrow floats, which a packed tensor never writes to."""
+    """Wraps one of torch's narrow floats without a copy. A packed tensor never writes to it."""
     shape, rows = tuple(x.shape), x.shape[:-1].numel()
     codes = reinterpret(x, torch.uint8, (rows, shape[-1] if shape else 1))
     if x.dtype == torch.float4_e2m1fn_x2:
@@ -58,10 +58,8 @@ def _from_bytes(x: torch.Tensor) -> Tensor:
 def _from_numpy(array: np.ndarray[tuple[int, ...], np.dtype[np.generic]]) -> torch.Tensor:
     if array.dtype.type.__module__ == "ml_dtypes":
         dtype, wide = as_dtype(array), torch.from_numpy(array.astype(np.float32, order="C"))
-        return (
-            wide.bfloat16()
-            if dtype == dtypes.bfloat16
-            else wrap(Cell(encode_unscaled(wide, dtype)))
-        )
+        if dtype == dtypes.bfloat16:
+            return wide.bfloat16()
+        return wrap(Cell(encode_unscaled(wide, dtype)))
     # torch takes neither negative strides, nor foreign byte order, nor read-only memory.
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))

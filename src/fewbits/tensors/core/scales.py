@@ -1,4 +1,4 @@
-"""Scales and zero points, as a format can store them."""
+"""Computes scales and zero points that a format can store exactly."""
 
 import math
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from fewbits.numeric.formats import Format
 
 @lru_cache(maxsize=256)
 def end_steps(dtype: DType) -> tuple[float, float]:
-    """The distance from the least value to its neighbour, and from the greatest to its."""
+    """Returns the gaps between the dtype's two least values and between its two greatest."""
     if isinstance(dtype, CodebookDType):
         values = sorted(dtype.values)
         return values[1] - values[0], values[-1] - values[-2]
@@ -30,7 +30,7 @@ def end_steps(dtype: DType) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class Extents:
-    """Each block's least and greatest value, widened to include zero."""
+    """Holds each block's least and greatest value, widened to include zero."""
 
     blocks: Blocks
     low: torch.Tensor
@@ -46,7 +46,7 @@ class Extents:
         return torch.maximum(self.low.abs(), self.high)
 
     def zero_points(self, scale: torch.Tensor) -> torch.Tensor | None:
-        """Those that put each block's least value on the least code."""
+        """Returns the zero points that put each block's least value on the least code."""
         format = self.blocks.format
         if not format.asymmetric:
             return None
@@ -56,7 +56,10 @@ class Extents:
 
 @dataclass(frozen=True)
 class Scales:
-    """Float32 values, [block rows, groups], that `blocks.format` stores exactly."""
+    """Holds scales and zero points as float32 [block rows, groups], before they are encoded.
+
+    `blocks.format` stores them exactly. `scale` has the outer scale multiplied in.
+    """
 
     blocks: Blocks
     scale: torch.Tensor
@@ -64,7 +67,7 @@ class Scales:
     outer_scale: torch.Tensor | None = None
 
     def held(self, wanted: torch.Tensor, mode: str = "nearest_even") -> torch.Tensor:
-        """The nearest scales that can be stored."""
+        """Rounds scales to those that the format can store."""
         dtype, outer = self.blocks.format.scale_dtype, self.outer_scale
         if dtype is None or dtype == dtypes.float32:
             return wanted
@@ -73,6 +76,7 @@ class Scales:
         return round_to(wanted / outer, dtype, Rounding(mode)) * outer
 
     def widened(self) -> Self:
+        """Returns the same scales under a format that stores them in float32, in one level."""
         format = replace(self.blocks.format, scale_dtype=dtypes.float32, double_quant=False)
         return replace(self, blocks=Blocks(format, self.blocks.shape), outer_scale=None)
 
@@ -80,7 +84,7 @@ class Scales:
         return encode_scaled(x, self.blocks, self.scale, self.zero_point, self.outer_scale)
 
     def residuals(self, x: torch.Tensor, importance: torch.Tensor) -> list[torch.Tensor]:
-        """Each block's weighted sums of r * r, r * q and q * q, where x / scale = q + r."""
+        """Returns each block's weighted sums of r * r, r * q and q * q, where x / scale = q + r."""
         blocks = self.blocks
         scaling = blocks.scaling(self.scale, self.zero_point)
         sums = backend_for(x).residuals(x, blocks.format.dtype, scaling, importance)
@@ -90,27 +94,27 @@ class Scales:
 def nearest_scales(
     extents: Extents, *, widen_blocks_alone: bool = False, outer_scale: torch.Tensor | None = None
 ) -> Scales:
-    """The smallest scales that clip nothing, but for MX formats, which have their own rule.
+    """Returns the smallest scales that clip nothing. MX formats follow their own rule instead.
 
-    If one does not fit the format's type, all stay float32. With `widen_blocks_alone` only that
-    one does, so that no row of activations depends on another; such scales cannot be stored.
-    `outer_scale` replaces the tensor's own, in a format that has one.
+    If one scale does not fit the format's scale dtype, all stay float32. With `widen_blocks_alone`
+    only that one does, so that no row of activations depends on another; such scales cannot be
+    stored. `outer_scale` replaces the tensor's own, in a format that has one.
     """
     format, scale_dtype = extents.blocks.format, extents.blocks.format.scale_dtype
     assert scale_dtype is not None
     if not scale_dtype.signed and isinstance(format.dtype, FloatDType):
         return Scales(extents.blocks, _mx_scales(extents.largest, format.dtype), None)
-    exact, clips_past = _exact_scales(extents)
+    exact, clipping = _exact_scales(extents)
     if outer_scale is None and format.double_quant:
         outer_scale = _outer_scale(exact, scale_dtype)
     scales = Scales(extents.blocks, exact, None, outer_scale)
 
     if scale_dtype != dtypes.float32:
         nearest = scales.held(exact)
-        span, limit = clips_past
+        span, limit = clipping
         scale = nearest.where(~(span / nearest > limit), scales.held(exact, "up"))
         if outer_scale is not None:
-            # A codebook may have no zero, and would then make a negligible block larger.
+            # A codebook may have no zero, and would then enlarge a block far below its scale.
             scale = scale.masked_fill(extents.largest * 4 < scale, 0)
         elif scale_dtype.signed:
             # The last few subnormals are too far apart to serve as scales.
@@ -124,34 +128,38 @@ def nearest_scales(
 
 
 def _exact_scales(extents: Extents) -> tuple[torch.Tensor, tuple[torch.Tensor, float]]:
-    """Unrounded scales; and a span and a limit, such that a scale clips if span / scale > limit."""
+    """Returns unrounded scales, and a span and a limit: a scale clips if span / scale > limit."""
     format: Format = extents.blocks.format
     dtype = format.dtype
     if format.asymmetric:
         levels = dtype.max - dtype.min
-        exact = (extents.high / 2 - extents.low / 2) / (levels / 2)  # halves cannot overflow
+        # The difference of two halves cannot overflow.
+        exact = (extents.high / 2 - extents.low / 2) / (levels / 2)
         return exact, (exact, 1)
     largest, (low_step, high_step) = extents.largest, end_steps(dtype)
-    sides = [(dtype.max, high_step)] + [(-dtype.min, low_step)] * (dtype.min < 0)
-    reach, step = min(sides)
-    exact = (largest / reach).clamp(max=dtypes.float32.max * (1 - 2**-22) / max(1, reach))
-    return exact.where(largest.isfinite(), math.nan), (largest, reach + step / 2)
+    top, step = dtype.max, high_step
+    if dtype.min < 0:
+        top, step = min((top, step), (-dtype.min, low_step))
+    # The margin of a few ulps keeps the top code times its scale finite in float32.
+    exact = (largest / top).clamp(max=dtypes.float32.max * (1 - 2**-22) / max(1, top))
+    return exact.where(largest.isfinite(), math.nan), (largest, top + step / 2)
 
 
 def _outer_scale(exact: torch.Tensor, scale_dtype: FloatDType) -> torch.Tensor:
+    """Returns the outer scale that maps the largest scale to the top of its dtype's range."""
     largest = exact.amax() if exact.numel() else exact.new_zeros(())
     return (largest / scale_dtype.max).clamp(min=dtypes.float32.smallest_normal)
 
 
 def _mx_scales(largest: torch.Tensor, dtype: FloatDType) -> torch.Tensor:
-    """The OCP rule: the block's top binade becomes the element type's, so its maximum may clip."""
+    """Follows OCP's rule: a block's maximum gets the dtype's top exponent, and so may clip."""
     top_binade = 2.0 ** math.floor(math.log2(dtype.max))
     scale = round_to(largest / top_binade, dtypes.float8_e8m0fnu, Rounding("toward_zero"))
     return scale.where(largest.isfinite(), math.nan)
 
 
 def given_scales(extents: Extents, scale: object, zero_point: object) -> Scales:
-    """The user's own scales, which are never rounded: they stay float32 if they have to."""
+    """Checks the user's own scales. They are never rounded, and stay float32 if they have to."""
     blocks = extents.blocks
     if scale is None:
         raise InputError("zero_point= needs scale= too")
@@ -170,6 +178,7 @@ def given_scales(extents: Extents, scale: object, zero_point: object) -> Scales:
 
 
 def _per_block(name: str, given: object, extents: Extents) -> torch.Tensor:
+    """Broadcasts the argument called `name` to one value for each block."""
     blocks, device = extents.blocks, extents.low.device
     values = torch.as_tensor(given, dtype=torch.float32, device=device).detach()
     if values.ndim <= 1 and values.numel() == extents.low.numel():

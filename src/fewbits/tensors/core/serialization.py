@@ -26,7 +26,7 @@ from fewbits.utils.versions import VERSION, require_known_version
 def part_layout(
     blocks: Blocks, present: Container[str] = ()
 ) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-    """Returns the saved shape and dtype of each part. Optional parts count if they are `present`."""
+    """Returns the saved shape and dtype of each part. An optional one counts if it is `present`."""
     layout = {}
     for name, spec in parts_of(blocks.format, present).items():
         shape, dtype = spec.in_files(blocks.shape)

@@ -246,7 +246,7 @@ class Tensor(torch.Tensor):
         return self._like(encoded, view, values.dtype if are_floats else self._dtype)
 
     def numpy(self, *, force: bool = False) -> np.ndarray[Any, Any]:
-        """Returns a copy. An unscaled tensor keeps its storage dtype if NumPy or ml_dtypes has it."""
+        """Returns a copy, in an unscaled tensor's storage dtype if NumPy or ml_dtypes has that."""
         values = (self.detach().cpu() if force else self).dequantize()
         decoded = str(values.dtype).removeprefix("torch.")
         wanted = decoded if self.format.is_scaled else self.storage_dtype.name
@@ -311,7 +311,7 @@ class Tensor(torch.Tensor):
 
 
 def add_methods(methods: Mapping[str, object]) -> None:
-    """Sets attributes of `Tensor` from a module that imports this one, and so cannot be imported."""
+    """Sets attributes of `Tensor`, for the modules that import this one."""
     for name, method in methods.items():
         setattr(Tensor, name, method)
 

@@ -48,7 +48,7 @@ class View(NamedTuple):
         return not self.offset and all(n <= 1 or stride == usual for n, stride, usual in steps)
 
     def folds(self, encoded: Encoded) -> bool:
-        """Tells whether the view unflattens each row of a matrix, as a convolution's weight does."""
+        """Tells whether the view unflattens each row of a matrix, as a convolution's does."""
         rows, cols = encoded.blocks.rows, encoded.blocks.cols
         return (
             len(self.size) > len(encoded.shape) == 2

@@ -1,4 +1,4 @@
-"""What the layers above may know of a packed tensor's inside. They read no private field."""
+"""Gives the layers above access to a packed tensor's storage, so they read no private field."""
 
 from collections.abc import Sequence
 from operator import attrgetter
@@ -13,9 +13,10 @@ _STORAGE, _ARITHMETIC = attrgetter("_cell.encoded"), attrgetter("_arithmetic")
 
 
 def as_weight(tensor: Tensor, dtype: torch.dtype, arithmetic: Arithmetic) -> Tensor:
-    """Ready to multiply, and standing for a tensor of the activations' dtype."""
+    """Returns the tensor tiled for the kernel, standing for `dtype` and using `arithmetic`."""
     encoded = tensor._cell.encoded
-    is_convolution = len(tensor._view.size) > len(encoded.shape)  # which is decoded for torch
+    # A convolution's weight is decoded for torch's kernel, so tiling it would gain nothing.
+    is_convolution = len(tensor._view.size) > len(encoded.shape)
     held = encoded if is_convolution else encoded.tiled()
     return wrap(Cell(held), dtype, tensor._view, arithmetic)
 
@@ -52,4 +53,4 @@ def tile_in_place(weight: Tensor) -> Encoded:
 
 def fingerprint(weights: Sequence[Tensor]) -> list[object]:
     """Returns objects of which one is replaced whenever a weight's bytes or arithmetic change."""
-    return [*map(_STORAGE, weights), *map(_ARITHMETIC, weights)]  # which loops in C
+    return [*map(_STORAGE, weights), *map(_ARITHMETIC, weights)]  # `map` loops in C.

@@ -39,7 +39,7 @@ def _is_unscaled(x: object) -> bool:
 
 
 def _operands(given: Sequence[Any]) -> list[Any] | None:
-    """None where torch's own way is right: decoding, or its error."""
+    """Returns the operands as tensors and numbers, or None if torch should handle the call."""
     if not any(map(_is_unscaled, given)):
         return None
     operands = [x.item() if isinstance(x, np.number | np.bool_) else x for x in given]
@@ -50,23 +50,22 @@ def _operands(given: Sequence[Any]) -> list[Any] | None:
     return [as_tensor(x) if isinstance(x, torch.Tensor) else x for x in operands]
 
 
-def _plain(x: Operand) -> Any:
-    return as_plain(x) if isinstance(x, torch.Tensor) else x
-
-
 def _as(x: Operand, dtype: torch.dtype) -> torch.Tensor:
+    """Returns an operand as a plain tensor of `dtype`."""
     if not isinstance(x, torch.Tensor):
         return torch.scalar_tensor(x, dtype=dtype, device="cpu")
     return as_float64(as_plain(x)) if dtype == torch.float64 else as_plain(x).to(dtype)
 
 
 def _fits(x: Operand, dtype: DType) -> bool:
+    """Tells whether `dtype` holds a number exactly, or every value of a tensor's dtype."""
     if not isinstance(x, torch.Tensor):
         return can_express(dtype, x)
     return holds(dtype, as_dtype(x if _is_unscaled(x) else x.dtype))
 
 
 def _arithmetic(name: str, a: Operand, b: Operand, alpha: Any, dtype: DType) -> torch.Tensor:
+    """Computes `a` with `alpha * b` under the named operator, rounded once to `dtype`."""
     if not dtype.is_floating_point:
         whole = getattr(torch, name)(_as(a, torch.int64), _as(b, torch.int64) * alpha)
         if dtype in TORCH_DTYPES:
@@ -77,6 +76,7 @@ def _arithmetic(name: str, a: Operand, b: Operand, alpha: Any, dtype: DType) -> 
         return _PLAIN[name](a, b if alpha == 1 else b * alpha)  # type: ignore[no-any-return]
     if alpha == 1 and isinstance(dtype, FloatDType) and _fits(a, dtype) and _fits(b, dtype):
         # Rounding first to over twice the precision changes no result of these four operators.
+        # The limits on range keep every product and quotient within float32's.
         is_small = dtype.mantissa_bits <= 10 and dtype.max < 2**60 and dtype.bias < 50
         wide = torch.float32 if is_small else torch.float64
         return cast(_PLAIN[name](_as(a, wide), _as(b, wide)), dtype)
@@ -87,12 +87,14 @@ def _arithmetic(name: str, a: Operand, b: Operand, alpha: Any, dtype: DType) -> 
 
 @one_node(lambda a, b, name: (a + b).contiguous())
 def _rounded_to_odd(a: torch.Tensor, b: torch.Tensor, name: str) -> torch.Tensor:
+    """Returns the exact result rounded to odd in float64, so that a second rounding is harmless."""
     return _EXACT[name](a, b).rounded_to_odd()
 
 
 def _binary(
     name: str, input: Any, other: Any, *, alpha: Any = 1, in_place: bool = False, **options: Any
 ) -> Any:
+    """Runs `+`, `-`, `*` or `/` in the promoted dtype, or in place in the input's own."""
     operands = _operands((input, other))
     if operands is None or options.get("rounding_mode") or (in_place and not _is_unscaled(input)):
         return NotImplemented
@@ -113,7 +115,7 @@ def _reflected(name: str, input: Any, other: Any, **options: Any) -> Any:
 
 
 def _compared(x: Operand, dtype: DType) -> torch.Tensor:
-    """Rounded to the common type, as in torch. A value past its range stays so, and unequal."""
+    """Rounds an operand to `dtype`, as torch does, but leaves values past its range unchanged."""
     if not dtype.is_floating_point:
         return _as(x, torch.int64)
     values = _as(x, torch.float64 if not _fits(x, dtypes.float32) else torch.float32).detach()
@@ -133,7 +135,7 @@ def _comparison(function: Callable[..., Any], input: Any, other: Any, **options:
 
 
 def _common(operands: list[Any], dtype: DType) -> list[torch.Tensor]:
-    """Plain tensors of one torch dtype, with values that `dtype` holds."""
+    """Rounds the operands to `dtype`, and returns them as plain tensors of one torch dtype."""
     carrier = TORCH_DTYPES.get(dtype, torch.float32 if dtype.is_floating_point else torch.int16)
     scalars_as_tensors = (
         x if isinstance(x, torch.Tensor) else as_tensor(x, torch.float64) for x in operands
@@ -147,6 +149,7 @@ def _as_result(values: torch.Tensor, dtype: DType) -> torch.Tensor:
 
 
 def _join(function: Callable[..., Any], tensors: Any, *args: Any, **options: Any) -> Any:
+    """Runs `cat` or one of its relatives in the promoted dtype."""
     operands = _operands(tensors)
     if operands is None:
         return NotImplemented
@@ -159,7 +162,7 @@ def _dtype_of(x: torch.Tensor) -> DType:
 
 
 def _choose(function: Callable[..., Any], *given: Any, **options: Any) -> Any:
-    """For operators whose last two arguments are the values to choose from."""
+    """Runs an operator that chooses between its last two arguments, in their promoted dtype."""
     operands = _operands(given[-2:]) if len(given) >= 2 and not options else None
     if operands is None:
         return NotImplemented
@@ -174,32 +177,30 @@ def _where(*given: Any, **options: Any) -> Any:
     return _choose(torch.where, *given, **options)
 
 
-def _signed(function: Callable[..., Any], input: Any, **options: Any) -> Any:
+def _unary(function: Callable[..., Any], input: Any, **options: Any) -> Any:
+    """Runs a unary operator such as `neg`, and keeps the storage dtype. Integers wrap."""
     if not _is_unscaled(input) or options:
         return NotImplemented
     dtype, values = result_type(input), function(as_plain(input))
-    return (
-        _as_result(values, dtype)
-        if dtype.is_floating_point
-        else _arithmetic("add", values, 0, 1, dtype)
-    )
+    if dtype.is_floating_point:
+        return _as_result(values, dtype)
+    return _arithmetic("add", values, 0, 1, dtype)
 
 
 def _assign(function: Callable[..., Any], target: Any, *given: Any, **options: Any) -> Any:
-    """Casts the last argument to the target's type: torch would take it to `.dtype` first."""
+    """Casts the written value straight to the target's storage dtype, to round it only once."""
     operands = _operands((target, given[-1])) if given and _is_unscaled(target) else None
-    is_flag = function is torch.Tensor.copy_ and len(given) > 1  # non_blocking
-    if (
-        operands is None
-        or is_flag
-        or (_is_unscaled(given[-1]) and given[-1].format == target.format)
-    ):
+    ends_in_non_blocking = function is torch.Tensor.copy_ and len(given) > 1
+    if operands is None or ends_in_non_blocking:
+        return NotImplemented
+    if _is_unscaled(given[-1]) and given[-1].format == target.format:
         return NotImplemented
     value = as_plain(cast(operands[1], target.storage_dtype)).to(target.dtype)
     return function(target, *given[:-1], value, **options)
 
 
 def _register(names: str, shortcut: Callable[..., Any]) -> None:
+    """Makes `shortcut` answer the torch functions and methods that have any of these names."""
     for name in names.split():
         for owner in torch, torch.Tensor:
             if function := getattr(owner, name, None):
@@ -224,8 +225,8 @@ for _name in "cat", "concat", "concatenate", "stack", "hstack", "vstack":
 for _name in "maximum", "minimum":
     _register(_name, partial(_choose, getattr(torch, _name)))
 SHORTCUTS[torch.where] = _where
-_register("neg negative __neg__", partial(_signed, torch.neg))
-_register("bitwise_not __invert__", partial(_signed, torch.bitwise_not))
+_register("neg negative __neg__", partial(_unary, torch.neg))
+_register("abs absolute __abs__", partial(_unary, torch.abs))
+_register("bitwise_not __invert__", partial(_unary, torch.bitwise_not))
 for _name in "__setitem__", "copy_", "fill_":
     SHORTCUTS[getattr(torch.Tensor, _name)] = partial(_assign, getattr(torch.Tensor, _name))
-_register("abs absolute __abs__", partial(_signed, torch.abs))

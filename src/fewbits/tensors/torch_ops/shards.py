@@ -33,7 +33,7 @@ def _stored_shape(size: tuple[int, ...], like: Encoded) -> tuple[int, ...]:
 
 
 def _allocate_shard(weight: Tensor, size: tuple[int, ...]) -> Tensor:
-    """Returns a packed tensor of `size` for FSDP2 to fill. Each row starts as the weight's first."""
+    """Returns a packed tensor of `size` for FSDP2 to fill. Its rows repeat the weight's first."""
     cell = weight._cell
     if size[1:] != weight.shape[1:]:
         raise InputError("a packed weight can be sharded only along its first axis")
