@@ -51,6 +51,7 @@ def two_levels(monkeypatch):
     )
     monkeypatch.setattr(parts, "PART_NAMES", (*parts.PART_NAMES, "outer_offset"))
     monkeypatch.setattr(parts, "_table", parts._table.__wrapped__)
+    monkeypatch.setattr(encoded, "_specs_of", encoded._specs_of.__wrapped__)
     for module in parts, encoded:
         monkeypatch.setattr(module, "scale_levels", lambda format: levels)
     return fb.Format("uint4:g32:offset")

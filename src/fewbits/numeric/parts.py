@@ -62,7 +62,7 @@ class PartSpec(NamedTuple):
     def row_length(self, shape: Shape) -> int:
         """Returns the number of elements in a row of this part, for a tensor of `shape`."""
         cols = shape[-1] if shape else 1
-        return -(-cols // group_size(self.block, cols))
+        return cols if self.block[1] == 1 else -(-cols // group_size(self.block, cols))
 
     def grid(self, shape: Shape) -> tuple[int, int]:
         """Returns the part's rows and the elements in each, for a tensor of `shape`."""
@@ -126,10 +126,10 @@ def multiply_out(levels: Sequence[_Array]) -> _Array:
     """
     product = levels[0]
     for outer in levels[1:]:
-        rows, groups = product.shape
-        runs = outer.shape[-1] if outer.shape else 1
-        in_runs = product.reshape(rows, runs, groups // runs)
-        product = (in_runs * outer[..., None]).reshape(rows, groups)
+        if outer.ndim == 0:
+            product = product * outer
+        else:
+            product = (product.reshape(*outer.shape, -1) * outer[..., None]).reshape(product.shape)
     return product
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import torch
@@ -20,6 +20,14 @@ from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType, IntDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.parts import PartSpec, multiply_out, parts_of, scale_levels
+
+
+@lru_cache(maxsize=256)
+def _specs_of(format: Format, *names: str) -> tuple[dict[str, PartSpec], bool]:
+    """Returns the table's entries for these parts, and whether the names are in its order."""
+    specs = parts_of(format, names)
+    assert specs.keys() == set(names), f"{format} has the parts {[*specs]}, not {[*names]}"
+    return specs, tuple(specs) == names
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -60,10 +68,10 @@ class Encoded:
         if parts is None:
             given = {"codes": codes, "scale": scale, **named}
             parts = {name: part for name, part in given.items() if part is not None}
-        specs = parts_of(format, parts)
-        assert specs.keys() == parts.keys(), f"{format} has the parts {[*specs]}, not {[*parts]}"
-        # torch.compile and FSDP2 match parts by position, so they are kept in the table's order.
-        parts = {name: parts[name] for name in specs}
+        specs, is_in_order = _specs_of(format, *parts)
+        if not is_in_order:
+            # torch.compile and FSDP2 match parts by position.
+            parts = {name: parts[name] for name in specs}
         vars(self).update(
             parts, format=format, shape=shape, parts=parts, tiled_for=tiled_for, specs=specs
         )
@@ -199,7 +207,7 @@ class Encoded:
             values += self.blocks.by_column(self.offsets())
         return self.in_own_order(values).view(self.shape)
 
-    @property
+    @cached_property
     def transform(self) -> InputTransform | None:
         """The transform of the input, or None if the stored columns are the tensor's own."""
         parts = {
