@@ -1,6 +1,7 @@
-"""Compiles the Triton kernels for a GPU that need not be here, as real calls would launch them.
+"""Compiles the Triton kernels with the arguments of real calls, without needing a GPU.
 
-python tests/compile_kernels.py 90 prints a line of JSON for each.
+`python tests/helpers/compile_kernels.py 90 [CASE ...]` compiles for sm_90, and prints a line of
+JSON for each kernel.
 """
 
 import json
@@ -25,15 +26,18 @@ from fewbits.tensors.core.tensor import Cell, wrap
 
 
 def weight(format, dtype=torch.bfloat16, shape=(8192, 8192)):
+    """Returns an uninitialized packed weight."""
     return wrap(Cell(Encoded.empty(fb.Format(format), shape, torch.device("cpu"))), dtype)
 
 
 def product(format, rows, compute=None, dtype=torch.bfloat16, shape=(8192, 8192)):
+    """Returns a function that runs a linear layer on `rows` rows."""
     x = torch.empty(rows, shape[1], dtype=dtype)
     return lambda: fb.linear(x, weight(format, dtype, shape), x.new_empty(shape[0]), compute)
 
 
 def cases():
+    """Returns, by name, functions that together launch every kernel."""
     kernels, x = backend.TritonBackend(), torch.zeros(64, 4096)
     ones = torch.ones(64, 128)
     scaling, packed = Scaling(ones, ones, 32), torch.zeros(64, 4096, dtype=torch.uint8)
@@ -77,7 +81,10 @@ def cases():
 
 
 def main(architecture, *names, report=None):
+    """Compiles the named cases, or all of them, and passes each binary to `report` if given."""
+
     def compile_instead(kernel, _, *args, **constants):
+        constants.setdefault("enable_fp_fusion", True)  # The real `launch` does the same.
         binary = kernel.warmup(*args, grid=(1,), **constants)
         ptx = binary.asm["ptx"]
         facts = {
@@ -97,10 +104,8 @@ def main(architecture, *names, report=None):
     triton.runtime.driver.set_active(Mock(**{f"{k}.return_value": v for k, v in answers.items()}))
     for module in adamw, backend, triton_linear:
         module.launch = compile_instead
-    triton_linear.capability, triton_linear.processors = (
-        lambda _: divmod(architecture, 10),
-        lambda _: 132,
-    )
+    triton_linear.capability = lambda _: divmod(architecture, 10)
+    triton_linear.sm_count = lambda _: 132  # the count of an H100
     backends._FASTEST = backend.TritonBackend()
     os.environ.pop("FEWBITS_ISA", None)
     for case, run in cases().items():

@@ -1,4 +1,4 @@
-"""The Triton kernels against the reference: on a GPU if there is one, else in the interpreter."""
+"""Checks the Triton kernels against the reference, on a GPU or else in Triton's interpreter."""
 
 import math
 from unittest import mock
@@ -22,7 +22,7 @@ from fewbits.tensors.core.tensor import Cell, wrap
 pytest.importorskip("triton", reason="Triton is for Linux")
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
-# The interpreter is NumPy, which reports what IEEE arithmetic takes in its stride.
+# The interpreter runs on NumPy, which warns of the overflows and NaNs that these tests intend.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no CUDA device")
 DTYPES = [
@@ -33,7 +33,7 @@ DTYPES = [
 
 @pytest.fixture(autouse=True)
 def launched(monkeypatch):
-    """The names of the kernels that a test runs."""
+    """Selects the Triton back end, and records the name of each kernel that a test launches."""
     monkeypatch.setenv("FEWBITS_ISA", "" if HAS_GPU else "triton")
     from fewbits.kernels.ops import triton_linear
     from fewbits.kernels.triton import adamw, backend, launch
@@ -51,13 +51,13 @@ def launched(monkeypatch):
 
 @pytest.fixture
 def few_programs(monkeypatch):
-    """The interpreter takes as long over a small tile as over a large one."""
+    """Enlarges the tiles in the interpreter, whose time depends on the number of programs."""
     if not HAS_GPU:
         monkeypatch.setattr("fewbits.kernels.triton.backend._TILE", 1 << 15)
 
 
 def on_both(function, *operands):
-    """What the kernels give, back on the CPU; and what the reference gives there."""
+    """Returns the result of `function` from the kernels and from the reference, both on the CPU."""
     actual = function(*(each.to(DEVICE) for each in operands))
     with on_backend("reference"):
         return actual.cpu(), function(*operands)
@@ -68,12 +68,15 @@ def quantized(w, format, method="nearest"):
         return fb.quantize(w, format, method)
 
 
-def awkward_values(dtype):
-    """Every bfloat16 in 2^-24 to 2^18, which has all narrow types' ties; and then some."""
+def edge_values(dtype):
+    """Returns values of both signs that are hard to round to `dtype`.
+
+    They include every bfloat16 from 2^-24 to 2^18, which covers the ties of the narrow types. The
+    rest are neighbours of those, a sample of the whole range, infinity, and NaN if `dtype` has one.
+    """
     bits = torch.cat([torch.arange(103 << 7, 145 << 7), torch.arange(0, 255 << 7, 61)]) << 16
-    values = (
-        torch.cat([bits, bits[::7] + 1, bits[1::7] - 1, bits[::5] + 4096]).int().view(torch.float32)
-    )
+    neighbours = bits[::7] + 1, bits[1::7] - 1, bits[::5] + 4096
+    values = torch.cat([bits, *neighbours]).int().view(torch.float32)
     has_nan = getattr(fb.as_dtype(dtype), "nan_code", None) is not None
     values = torch.cat([values, torch.tensor([math.inf, 3.4e38, math.nan if has_nan else 0])])
     return torch.stack([values, -values])
@@ -89,7 +92,7 @@ def test_cast(dtype, rounding, launched, few_programs):
             out = fb.cast(x, dtype, rounding, saturate, torch.Generator().manual_seed(5))
             return out.float()
 
-        assert_identical(*on_both(cast, awkward_values(dtype)))
+        assert_identical(*on_both(cast, edge_values(dtype)))
     assert "recode" in launched or (dtype == "nf4" and rounding != "nearest_even")
 
 
@@ -143,7 +146,7 @@ def test_linear_and_its_backward_pass(format, launched):
     for rows in 1, 19:
         assert relative_error(*on_both(fb.linear, torch.randn(rows, 300), q, bias)) < 2e-6
     assert relative_error(*on_both(torch.matmul, torch.randn(7, 45), q)) < 2e-6
-    assert launched == ["vector", "matrix", "finish", "backward"]
+    assert launched == ["gemv", "gemm", "epilogue", "gemm_backward"]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -158,9 +161,8 @@ def test_16_bit_activations_are_summed_in_float32(format, dtype):
         assert out.dtype == dtype
         assert relative_error(out, exact) < torch.finfo(dtype).eps / 2
         assert rows == 1 or (out == exact.to(dtype)).float().mean() > 0.98
-    assert (
-        relative_error(on_both(torch.matmul, g, q)[0], g.double() @ w) < torch.finfo(dtype).eps / 2
-    )
+    gradient, _ = on_both(torch.matmul, g, q)
+    assert relative_error(gradient, g.double() @ w) < torch.finfo(dtype).eps / 2
 
 
 @pytest.mark.parametrize(
@@ -175,7 +177,7 @@ def test_other_computes(compute):
         assert relative_error(ours, expected) < 2e-6
 
 
-# An H100 keeps 14 bits of a sum of FP8 products.
+# The FP8 limits are looser because an H100 keeps only 14 bits of a sum of FP8 products.
 @pytest.mark.parametrize(
     ("compute", "limit"),
     [("int8:g32", 2e-6), ("int8:token", 2e-6), ("int8:g96", 2e-6), ("fp8:token", 5e-4),
@@ -190,10 +192,9 @@ def test_scaled_compute_on_the_tensor_cores(format, compute, limit, launched):
     q, bias = quantized(torch.randn(45, 300), format), torch.randn(45)
     for rows in 1, 19:
         x = torch.randn(rows, 300)
-        assert (
-            relative_error(*on_both(lambda *a: fb.linear(*a, compute=compute), x, q, bias)) < limit
-        )
-    assert "coded" in launched
+        results = on_both(lambda *a: fb.linear(*a, compute=compute), x, q, bias)
+        assert relative_error(*results) < limit
+    assert "gemm_codes" in launched
 
 
 def test_integer_compute_rounds_a_codebook():
@@ -201,12 +202,14 @@ def test_integer_compute_rounds_a_codebook():
     assert relative_error(*on_both(lambda *a: fb.linear(*a, compute="int8"), *operands)) < 2e-6
 
 
-@pytest.mark.parametrize(("format", "own"), [("int8:channel", "_int_mm"), ("fp8", "_scaled_mm")])
-def test_many_rows_go_to_torchs_own_products(format, own):
-    if HAS_GPU and own == "_scaled_mm" and torch.cuda.get_device_capability()[0] != 9:
+@pytest.mark.parametrize(
+    ("format", "function"), [("int8:channel", "_int_mm"), ("fp8", "_scaled_mm")]
+)
+def test_many_rows_go_to_torchs_own_products(format, function):
+    if HAS_GPU and function == "_scaled_mm" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("it is used on Hopper alone")
     x, w, bias = (torch.randn(shape).bfloat16() for shape in ((256, 64), (32, 64), 32))
-    with mock.patch.object(torch, own, wraps=getattr(torch, own)) as called:
+    with mock.patch.object(torch, function, wraps=getattr(torch, function)) as called:
         results = on_both(lambda *a: fb.linear(*a, compute=format), x, quantized(w, format), bias)
     assert called.call_count == 1
     assert relative_error(*results) < 3e-3
@@ -251,18 +254,18 @@ def test_views_experts_offsets_and_reordered_columns():
 @pytest.mark.parametrize("state", STATES)
 def test_the_optimizers_step(state, dtype, launched):
     def trained(*values):
-        own = [torch.nn.Parameter(each.detach().clone()) for each in values]
-        optimizer = fb.training.AdamW(own, state=state)
+        params = [torch.nn.Parameter(each.detach().clone()) for each in values]
+        optimizer = fb.training.AdamW(params, state=state)
         for step in range(3):
-            for p in own:
+            for p in params:
                 draw = torch.randn(p.shape, generator=torch.Generator().manual_seed(step))
                 p.grad = (draw**3).to(p)
             optimizer.step()
-        held = (t for p in own for name, t in optimizer.state[p].items() if name != "step")
-        return torch.cat([t.detach().float().flatten() for t in (*own, *held)])
+        moments = (t for p in params for name, t in optimizer.state[p].items() if name != "step")
+        return torch.cat([t.detach().float().flatten() for t in (*params, *moments)])
 
     assert torch.equal(*on_both(trained, *parameters(dtype)[:-1]))
-    assert "_step" in launched
+    assert "_adamw_step" in launched
 
 
 @pytest.mark.filterwarnings("ignore:.*emulated exactly")
@@ -272,8 +275,8 @@ def test_training_products(compute):
         layer = fb.training.prepare(torch.nn.Linear(40, 24, False, x.device), compute=compute)
         layer.weight.data, x = w, x.clone().requires_grad_()
         out = layer(x)
-        each = out.detach(), *torch.autograd.grad(out, (x, layer.weight), g)
-        return torch.cat([t.flatten() for t in each])
+        results = out.detach(), *torch.autograd.grad(out, (x, layer.weight), g)
+        return torch.cat([t.flatten() for t in results])
 
     operands = torch.randn(33, 40), torch.randn(24, 40), torch.randn(33, 24)
     assert relative_error(*on_both(gradients, *operands)) < 5e-4
@@ -293,6 +296,7 @@ def test_a_model_runs_and_says_which_kernel():
 
 
 def graph_work(x, weights):
+    """Runs every kind of operation that must work inside a CUDA graph."""
     products = [
         fb.linear(rows, q, compute=compute) for q, compute in weights for rows in (x, x[:1])
     ]
@@ -307,7 +311,9 @@ def graph_operands():
     return torch.randn(3, 64, device=DEVICE), weights
 
 
-class NoWaiting(TorchDispatchMode):
+class ForbidSynchronization(TorchDispatchMode):
+    """Fails on any operation that would make the host wait for the device."""
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags}
         assert not waits or func is torch.ops.aten.index.Tensor, func
@@ -316,10 +322,11 @@ class NoWaiting(TorchDispatchMode):
 
 def test_nothing_waits_for_the_device_while_a_graph_is_recorded(monkeypatch):
     x, weights = graph_operands()
-    weights = weights if HAS_GPU else weights[:-1]  # a CPU is waited for, as that costs nothing
+    if not HAS_GPU:  # The last format reads a result back on a CPU, where that costs nothing.
+        weights = weights[:-1]
     expected = graph_work(x, weights)
     monkeypatch.setattr(synchronization, "is_capturing", lambda _: True)
-    with NoWaiting():
+    with ForbidSynchronization():
         actual = graph_work(x, weights)
     assert torch.equal(actual, expected)
 
@@ -344,7 +351,7 @@ def test_torch_compile(launched):
     options = {"mode": "reduce-overhead"} if HAS_GPU else {"backend": "aot_eager"}
     compiled = torch.compile(function, fullgraph=True, **options)
     results = [compiled(x, q).clone() for _ in range(3)]
-    assert {"matrix", "coded", "recode"} <= {*launched}
+    assert {"gemm", "gemm_codes", "recode"} <= {*launched}
     assert torch.equal(results[-1], function(x, q))
 
 

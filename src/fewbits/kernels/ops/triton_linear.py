@@ -1,4 +1,7 @@
-"""Linear layers on a GPU: choosing a kernel and its tiles. Nothing here waits for the device."""
+"""Chooses and launches the Triton kernel for a linear layer, without waiting for the device.
+
+The tile sizes here fit the shared memory of every GPU since Ampere, but have not been tuned.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,12 +10,13 @@ from typing import Any
 
 import torch
 
+from fewbits.compat import torch_gpu
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.kernels.cpu import has_int8_linear
 from fewbits.kernels.ops.linear import round_operand
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.kernels.triton import elementwise, products
-from fewbits.kernels.triton.backend import by_groups
+from fewbits.kernels.triton.backend import group_grid
 from fewbits.kernels.triton.elements import Element, element_of, table_of
 from fewbits.kernels.triton.launch import (
     aligned,
@@ -20,7 +24,7 @@ from fewbits.kernels.triton.launch import (
     ceil_div,
     launch,
     power_of_two,
-    processors,
+    sm_count,
 )
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import code_type, int8_table
@@ -28,18 +32,25 @@ from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.promotion import holds
 
-_FP8 = {dtypes.float8_e4m3fn: torch.float8_e4m3fn, dtypes.float8_e5m2: torch.float8_e5m2}
-_MANY_ROWS = 256  # from which torch's own integer and FP8 products take over
+_FP8: dict[DType, torch.dtype] = {
+    dtypes.float8_e4m3fn: torch.float8_e4m3fn,
+    dtypes.float8_e5m2: torch.float8_e5m2,
+}
+_MANY_ROWS = 256  # From here on a product is compute-bound, and torch's tuned kernels take it.
+_MIN_DEPTH = 32  # Tensor cores take 8-bit operands at least 32 columns at a time.
+_MAX_INT8_COLS = 1 << 17  # A sum of this many int8 products could overflow int32.
 Bias = torch.Tensor | None
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The shape and format of a weight, which a matmul kernel is compiled for."""
+
     rows: int
     cols: int
-    group: int
-    groups: int
-    block_height: int  # the rows that share a scale; 0 is all of them
+    group: int  # the columns that share a scale
+    groups: int  # the number of groups in a row
+    block_height: int  # the rows that share a scale, or 0 for all of them
     codes: Element
     scales: Element
     is_scaled: bool
@@ -49,12 +60,13 @@ class Layout:
 
 
 class Weight:
-    """A packed matrix as the kernels take it. Its columns are in their stored order."""
+    """The kernel arguments for a packed matrix, whose columns stay in their stored order."""
 
     def __init__(self, encoded: Encoded) -> None:
         self.format, blocks = encoded.format, encoded.blocks
         parts = {name: aligned(part, 4) for name, part in encoded.parts.items()}
-        codes, table = parts["codes"], table_of(self.format.dtype, encoded.codes.device)
+        codes = parts["codes"]
+        table = table_of(self.format.dtype, codes.device)
         optional = [parts.get(name) for name in ("scale", "zero_point", "offset", "outer_scale")]
         # A part that is absent is never read, so any pointer stands in for it.
         self.parts = tuple(codes if part is None else part for part in (codes, table, *optional))
@@ -67,6 +79,7 @@ class Weight:
 
     @classmethod
     def of(cls, encoded: Encoded) -> "Weight":
+        """Returns the arguments for `encoded`, which are built once and cached on it."""
         if cls not in encoded.kernels:
             encoded.kernels[cls] = cls(encoded.packed())
         weight: Weight = encoded.kernels[cls]
@@ -74,84 +87,100 @@ class Weight:
 
 
 @lru_cache(maxsize=4096)
-def _tiles(height: int, layout: Layout, deepest: int, units: int) -> tuple[tuple[int, int], Any]:
-    """Where the tiles are too few to keep the GPU busy, the columns are shared out as well."""
-    rows, outputs = power_of_two(height, 16, 128), 64 if height <= 64 else 128
-    depth = power_of_two(layout.cols, 32, min(deepest, 128 if height <= 32 else 256))
-    tiles, steps = (
-        ceil_div(height, rows) * ceil_div(layout.rows, outputs),
-        ceil_div(layout.cols, depth),
-    )
-    each = ceil_div(steps, max(1, min(8, 4 * units // tiles if height <= 64 else 1, steps // 2)))
-    shape = {"ROWS": rows, "OUTPUTS": outputs, "DEPTH": depth, "STEPS": each}
-    return (tiles, ceil_div(steps, each)), shape | {"num_warps": outputs // 16, "num_stages": 3}
+def _gemm_grid(
+    height: int, layout: Layout, max_depth: int, sms: int
+) -> tuple[tuple[int, int], dict[str, int]]:
+    """Returns the grid and constants for a product with `height` rows of activations.
+
+    With few rows there may be too few tiles to occupy the GPU's `sms` multiprocessors. The columns
+    are then split among programs too (split-K), along the grid's second axis.
+    """
+    rows = power_of_two(height, 16, 128)
+    outputs = 64 if height <= 64 else 128
+    depth = power_of_two(layout.cols, _MIN_DEPTH, max_depth)
+    tiles = ceil_div(height, rows) * ceil_div(layout.rows, outputs)
+    steps = ceil_div(layout.cols, depth)
+    # The aim is four programs a multiprocessor, each with at least two steps.
+    splits = max(1, min(8, 4 * sms // tiles, steps // 2)) if height <= 64 else 1
+    steps_per_split = ceil_div(steps, splits)
+    sizes = {"ROWS": rows, "OUTPUTS": outputs, "DEPTH": depth, "STEPS": steps_per_split}
+    grid = tiles, ceil_div(steps, steps_per_split)
+    return grid, sizes | {"num_warps": outputs // 16, "num_stages": 3}
 
 
 def _in_tiles(
     kernel: Any, inputs: tuple[torch.Tensor, ...], weight: Weight, bias: Bias, out: torch.Tensor,
-    deepest: int, **constants: Any,
+    max_depth: int, **constants: Any,
 ) -> None:  # fmt: skip
-    programs, shape = _tiles(len(out), weight.layout, deepest, processors(out.device))
-    is_split = programs[1] > 1
-    sums = out.new_empty(programs[1], *out.shape, dtype=torch.float32) if is_split else out
+    """Runs `gemm` or `gemm_codes` into `out`, and adds up the partial sums of a split-K launch."""
+    grid, sizes = _gemm_grid(len(out), weight.layout, max_depth, sm_count(out.device))
+    is_split = grid[1] > 1
+    sums = out.new_empty(grid[1], *out.shape, dtype=torch.float32) if is_split else out
     arguments = *inputs, weight.parts, None if is_split else bias, sums, len(out)
-    launch(kernel, programs, *arguments, W=weight.layout, **constants, **shape)
+    launch(kernel, grid, *arguments, W=weight.layout, **constants, **sizes)
     if is_split:
-        _finish(sums, (None, None), bias, out)
+        _epilogue(sums, bias, out)
 
 
-def _finish(planes: torch.Tensor, scales: tuple[Bias, Bias], bias: Bias, out: torch.Tensor) -> None:
-    count, sizes = out.numel(), {"WIDTH": out.shape[1], "PLANES": len(planes), "SIZE": 1024}
-    launch(products.finish, (ceil_div(count, 1024),), planes, *scales, bias, out, count, **sizes)
+def _epilogue(
+    partials: torch.Tensor, bias: Bias, out: torch.Tensor,
+    scales: tuple[torch.Tensor, torch.Tensor] | tuple[None, None] = (None, None),
+) -> None:  # fmt: skip
+    """Sums `partials` over their first axis into `out`, with any row and column scales and bias."""
+    sizes = {"WIDTH": out.shape[1], "SPLITS": len(partials), "SIZE": 1024}
+    grid = (ceil_div(out.numel(), sizes["SIZE"]),)
+    launch(products.epilogue, grid, partials, *scales, bias, out, out.numel(), **sizes)
 
 
 def linear_float(
     x: torch.Tensor, encoded: Encoded, bias: Bias, rounding: FloatDType | None, dtype: torch.dtype
 ) -> torch.Tensor:
-    """x @ weight.T + bias, summed in float32, with both rounded if asked.
+    """Returns `x @ weight.T + bias` in `dtype`, summed in float32.
 
-    Tensor cores take the weight in the type of x.
+    Both operands are first rounded to `rounding`, if it is given. With more than one row, the
+    weight is multiplied in the dtype of `x`.
     """
-    weight, out = Weight.of(encoded), x.new_empty(len(x), encoded.shape[0], dtype=dtype)
+    weight = Weight.of(encoded)
+    out = x.new_empty(len(x), encoded.shape[0], dtype=dtype)
     if rounding in TORCH_DTYPES:
         x = x.to(TORCH_DTYPES[rounding])
     elif rounding:
         x = round_operand(x.float().contiguous(), rounding)
         x = x.half() if holds(dtypes.float16, rounding) else x
-    x, element = x.contiguous(), rounding and element_of(rounding)
+    x = x.contiguous()
+    element = element_of(rounding) if rounding else None
     if len(x) == 1:
+        # A program holds at most 16,384 weights at a time, in at most 32 rows.
         depth = power_of_two(x.shape[1], 32, 4096)
-        shape = {"OUTPUTS": 16384 // max(depth, 512), "DEPTH": depth}
-        programs = (ceil_div(out.shape[1], shape["OUTPUTS"]),)
-        arguments = x, weight.parts, bias, out
-        launch(products.vector, programs, *arguments, W=weight.layout, ROUND=element, **shape)
+        outputs = min(32, 16384 // depth)
+        grid = (ceil_div(out.shape[1], outputs),)
+        constants = {"W": weight.layout, "ROUND": element, "OUTPUTS": outputs, "DEPTH": depth}
+        launch(products.gemv, grid, x, weight.parts, bias, out, **constants)
         return out
-    is_wide = x.dtype == torch.float32
+    # Wider elements and taller tiles leave less shared memory for depth.
+    max_depth = 32 if x.dtype == torch.float32 else 128 if len(x) <= 64 else 64
     _in_tiles(
-        products.matrix,
-        (x,),
-        weight,
-        bias,
-        out,
-        deepest=32 if is_wide else 128 if len(x) <= 64 else 64,
-        ROUND=None if rounding in TORCH_DTYPES else element,
+        products.gemm,
+        *((x,), weight, bias, out, max_depth),
+        ROUND=None if rounding in TORCH_DTYPES else element,  # The cast to x's dtype rounds.
         PRECISION="tf32" if rounding == dtypes.tf32 else "ieee",
     )
     return out
 
 
 def combine_rows(x: torch.Tensor, encoded: Encoded, rounding: FloatDType | None) -> torch.Tensor:
-    """x @ weight, in the type of x."""
-    weight, out = Weight.of(encoded), x.new_empty(len(x), encoded.shape[1])
-    rows, width = power_of_two(len(x), 16, 128), 64 if x.dtype == torch.float32 else 128
+    """Returns `x @ weight` in the dtype of `x`, with the weight rounded to `rounding` if given."""
+    weight = Weight.of(encoded)
+    out = x.new_empty(len(x), encoded.shape[1])
+    rows = power_of_two(len(x), 16, 128)
+    width = 64 if x.dtype == torch.float32 else 128
+    element = element_of(rounding) if rounding and TORCH_DTYPES.get(rounding) != x.dtype else None
     launch(
-        products.backward,
+        products.gemm_backward,
         (ceil_div(len(x), rows) * ceil_div(out.shape[1], width),),
         *(x.contiguous(), weight.parts, out, len(x)),
         W=weight.layout,
-        ROUND=None
-        if not rounding or TORCH_DTYPES.get(rounding) == x.dtype
-        else element_of(rounding),
+        ROUND=element,
         ROWS=rows,
         WIDTH=width,
         DEPTH=32,
@@ -161,7 +190,7 @@ def combine_rows(x: torch.Tensor, encoded: Encoded, rounding: FloatDType | None)
 
 
 def quantizes_to(format: Format) -> bool:
-    """Whether `quantize_operand` can."""
+    """Tells whether `quantize_operand` supports this format."""
     return (
         format.dtype in (dtypes.int8, *_FP8)
         and format.scale_dtype in (dtypes.float16, dtypes.float32)
@@ -173,46 +202,60 @@ def quantizes_to(format: Format) -> bool:
 def quantize_operand(
     x: torch.Tensor, format: Format, as_values: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The codes, or their values; and a float32 scale for each group of each row."""
-    x, (rows, cols), dtype = x.contiguous(), x.shape, format.dtype
+    """Quantizes a matrix, and returns its codes and a float32 scale for each group of each row.
+
+    With `as_values`, the dequantized float32 values are returned in place of the codes.
+    """
+    rows, cols = x.shape
+    x, dtype = x.contiguous(), format.dtype
     group = min(format.block[1] or cols, cols)
     out = torch.empty_like(x, dtype=torch.float32 if as_values else torch.uint8)
     scales = x.new_empty(rows, ceil_div(cols, group), dtype=torch.float32)
-    largest = torch.linalg.vector_norm(x, math.inf) if format.block[0] is None else None
+    tensor_absmax = torch.linalg.vector_norm(x, math.inf) if format.block[0] is None else None
     last_step = dtype.spacing(dtype.max) if isinstance(dtype, FloatDType) else 1
-    programs, shape = by_groups(scales.numel(), group)
+    grid, constants = group_grid(scales.numel(), group)
     launch(
         elementwise.quantize_operand,
-        programs,
-        *(x, largest, out, scales, scales.numel(), cols, group),
+        grid,
+        *(x, tensor_absmax, out, scales, scales.numel(), cols, group),
         E=element_of(dtype),
-        REACH=float(dtype.max),
-        CLIPS_PAST=dtype.max + last_step / 2,
-        HALF_SCALES=format.scale_dtype == dtypes.float16,
-        **shape,
+        MAX_VALUE=float(dtype.max),
+        CLIP_THRESHOLD=dtype.max + last_step / 2,
+        FLOAT16_SCALES=format.scale_dtype == dtypes.float16,
+        **constants,
     )
     return out, scales
 
 
 @lru_cache(maxsize=1024)
 def unit_for(format: Format, compute: Format, cols: int, device: torch.device) -> str | None:
-    """The tensor cores' type that takes the codes of both exactly, if there is one."""
-    if not quantizes_to(compute) or format.offset or _span(format, compute, cols) < 32:
+    """Returns the tensor-core type that multiplies the codes of both formats exactly.
+
+    That is "int8", "fp8" or "float16", or None if `linear_coded` cannot take these formats.
+    """
+    if not quantizes_to(compute) or format.offset or _max_depth(format, compute, cols) < _MIN_DEPTH:
         return None
-    codes: DType = code_type(format, compute)
+    codes = code_type(format, compute)
     is_byte = isinstance(codes, IntDType) and holds(dtypes.int8, codes)
     is_fp4 = isinstance(codes, FloatDType) and has_int8_linear(codes)
     if compute.dtype == dtypes.int8 and (is_byte or is_fp4):
         return "int8"
     if compute.dtype in _FP8 and codes in _FP8 and capability(device) >= (8, 9):
         return "fp8"
-    values = getattr(codes, "values", ()) or ((codes.min, codes.max) if codes.bits < 12 else (1e9,))
+    return "float16" if _fits_float16(codes) else None
+
+
+def _fits_float16(codes: DType) -> bool:
+    """Tells whether float16 holds a type's listed values exactly, or else its two limits."""
+    if codes.bits >= 12:  # Float16 has 11 significant bits.
+        return False
+    values = getattr(codes, "values", ()) or (codes.min, codes.max)
     exact = torch.tensor(values, dtype=torch.float64, device="cpu").nan_to_num(0, 0, 0)
-    return "float16" if exact.half().double().equal(exact) else None
+    return exact.half().double().equal(exact)
 
 
-def _span(format: Format, compute: Format, cols: int) -> int:
-    """The most columns, as a power of two, that no group ends inside."""
+def _max_depth(format: Format, compute: Format, cols: int) -> int:
+    """Returns the deepest tile, a power of two up to 128, that never crosses a group boundary."""
     groups = (each.block[1] or cols for each in (format, compute))
     return math.gcd(128, *(group for group in groups if group < cols))
 
@@ -220,56 +263,56 @@ def _span(format: Format, compute: Format, cols: int) -> int:
 def linear_coded(
     x: torch.Tensor, encoded: Encoded, bias: Bias, compute: Format, dtype: torch.dtype
 ) -> torch.Tensor:
-    """For formats that have a `unit_for`. A codebook must be as integer compute reads it."""
-    weight, (codes, scales) = Weight.of(encoded), quantize_operand(x, compute)
-    format, cols, step = weight.format, x.shape[1], 1.0
-    unit, out = (
-        unit_for(format, compute, cols, x.device),
-        x.new_empty(len(x), encoded.shape[0], dtype=dtype),
-    )
-    if len(x) >= _MANY_ROWS and _by_torch(codes, scales, encoded, bias, compute, out):
+    """Returns `x @ weight.T + bias` in `dtype`, quantizing `x` to `compute` and multiplying codes.
+
+    `unit_for` must accept the two formats. Under integer compute, a codebook must already be
+    rounded to int8.
+    """
+    weight = Weight.of(encoded)
+    format, cols = weight.format, x.shape[1]
+    codes, scales = quantize_operand(x, compute)
+    out = x.new_empty(len(x), encoded.shape[0], dtype=dtype)
+    if len(x) >= _MANY_ROWS and _try_torch_matmul(codes, scales, encoded, bias, compute, out):
         return out
-    if unit == "int8" and isinstance(format.dtype, FloatDType):
-        step = format.dtype.smallest_subnormal
-    elif unit == "int8" and isinstance(format.dtype, CodebookDType):
-        step = float(int8_table(format.dtype)[1])
+    mma_type = unit_for(format, compute, cols, x.device)
+    code_step = 1.0
+    if mma_type == "int8" and isinstance(format.dtype, FloatDType):
+        code_step = format.dtype.smallest_subnormal
+    elif mma_type == "int8" and isinstance(format.dtype, CodebookDType):
+        code_step = float(int8_table(format.dtype)[1])
     _in_tiles(
-        products.coded,
-        (codes, scales),
-        weight,
-        bias,
-        out,
-        deepest=_span(format, compute, cols),
+        products.gemm_codes,
+        *((codes, scales), weight, bias, out, _max_depth(format, compute, cols)),
         X=element_of(compute.dtype),
         X_GROUP=min(compute.block[1] or cols, cols),
-        UNIT=unit,
-        STEP=step,
+        MMA_TYPE=mma_type,
+        CODE_STEP=code_step,
     )
     return out
 
 
-def _by_torch(
+def _try_torch_matmul(
     codes: torch.Tensor, scales: torch.Tensor, weight: Encoded, bias: Bias, compute: Format,
     out: torch.Tensor,
 ) -> bool:  # fmt: skip
-    """Fills `out`, if torch has a kernel for these."""
+    """Fills `out` with torch's int8 or FP8 matmul if one applies, and tells whether it did."""
     format, (outputs, cols) = weight.format, weight.shape
-    is_by_rows = format.is_scaled and weight.blocks.groups == scales.shape[1] == 1
-    if not is_by_rows or format.asymmetric or outputs % 16 or cols % 16:
+    has_row_scales = format.is_scaled and weight.blocks.groups == scales.shape[1] == 1
+    # torch's kernels take no zero point, and need sizes that are multiples of 16.
+    if not has_row_scales or format.asymmetric or outputs % 16 or cols % 16:
         return False
-    is_int8 = format.dtype == compute.dtype == dtypes.int8 and cols < 1 << 17  # or int32 overflows
+    is_int8 = format.dtype == compute.dtype == dtypes.int8 and cols < _MAX_INT8_COLS
     is_fp8 = format.dtype == dtypes.float8_e4m3fn and compute.dtype in _FP8
+    # For FP8 with row scales, torch's kernel is relied on only for bfloat16 results on Hopper.
     if not (is_int8 or (is_fp8 and out.dtype == torch.bfloat16 and capability(out.device)[0] == 9)):
         return False
-    left, right = codes, aligned(weight.codes, 16)
-    own_scales = weight.blocks.spread(weight.scales())
+    weight_codes = aligned(weight.codes, 16).T
+    weight_scales = weight.blocks.spread(weight.scales())
     if is_int8:
-        sums = torch._int_mm(left.view(torch.int8), right.view(torch.int8).T)
-        _finish(sums[None], (scales, own_scales), bias, out)
-        return True
-    left, right = left.view(_FP8[compute.dtype]), right.view(torch.float8_e4m3fn)  # type: ignore[index]
-    bias = None if bias is None else bias.to(out.dtype)
-    torch._scaled_mm(
-        left, right.T, scales, own_scales.view(1, -1), bias, out_dtype=out.dtype, out=out
-    )
+        sums = torch_gpu.int8_matmul(codes.view(torch.int8), weight_codes.view(torch.int8))
+        _epilogue(sums[None], bias, out, (scales, weight_scales))
+    else:
+        operands = codes.view(_FP8[compute.dtype]), weight_codes.view(torch.float8_e4m3fn)
+        bias = None if bias is None else bias.to(out.dtype)
+        torch_gpu.fp8_matmul(*operands, scales, weight_scales.view(1, -1), bias, out)
     return True

@@ -1,1 +1,1 @@
-"""The back end in Triton. Its modules are imported only once a tensor is on a CUDA device."""
+"""The Triton back end. It is imported only once a tensor needs it, as Triton is optional."""

@@ -1,4 +1,4 @@
-"""The interface of kernels/interface.py, in Triton."""
+"""The `Backend` interface of kernels/base/interface.py, implemented with Triton kernels."""
 
 from typing import Any
 
@@ -13,37 +13,51 @@ from fewbits.kernels.triton.launch import aligned, ceil_div, launch, power_of_tw
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import CodebookDType, DType
 
-_TILE = 2048  # elements
+_TILE = 2048  # the elements of one program, which is 16 for each of its 128 threads
+# A fused multiply-add rounds once, so its results would differ from those of the other back ends.
+_NO_FMA = {"enable_fp_fusion": False}
 
 
-def _tiles(rows: int, cols: int) -> tuple[tuple[int], dict[str, Any]]:
+def _tile_grid(rows: int, cols: int) -> tuple[tuple[int], dict[str, Any]]:
+    """Returns the grid and constants for a kernel that covers a matrix in tiles."""
+    # Three widths waste few threads on short rows, and need few compilations.
     width = 64 if cols <= 64 else 256 if cols <= 1024 else _TILE
-    programs = ceil_div(rows, _TILE // width) * ceil_div(cols, width)
-    return (programs,), {"HEIGHT": _TILE // width, "WIDTH": width, "enable_fp_fusion": False}
+    height = _TILE // width
+    programs = ceil_div(rows, height) * ceil_div(cols, width)
+    return (programs,), {"HEIGHT": height, "WIDTH": width, **_NO_FMA}
 
 
-def by_groups(count: int, group: int) -> tuple[tuple[int], dict[str, Any]]:
+def group_grid(count: int, group: int) -> tuple[tuple[int], dict[str, Any]]:
+    """Returns the grid and constants for a kernel that covers `count` groups of `group` values."""
     width = power_of_two(group, 16, _TILE)
-    shape = {"STEPS": ceil_div(group, width), "HEIGHT": _TILE // width, "WIDTH": width}
-    return (ceil_div(count, _TILE // width),), shape | {"enable_fp_fusion": False}
+    height = _TILE // width
+    constants = {"STEPS": ceil_div(group, width), "HEIGHT": height, "WIDTH": width, **_NO_FMA}
+    return (ceil_div(count, height),), constants
 
 
-def _scaling(scaling: Scaling | None, cols: int) -> tuple[list[torch.Tensor | None], int]:
-    if scaling is None:
-        return [None, None], 0
-    parts = [None if part is None else part.contiguous() for part in scaling[:2]]
-    return parts, 0 if scaling.group >= cols else scaling.group
+def _scale_arguments(scaling: Scaling | None) -> list[torch.Tensor | None]:
+    """Returns the scale and the zero point as contiguous tensors, or None for an absent one."""
+    parts = (None, None) if scaling is None else (scaling.scale, scaling.zero_point)
+    return [None if part is None else part.contiguous() for part in parts]
 
 
-def _merged(rows: int, cols: int, scaling: Scaling | None, *types: DType) -> tuple[int, int]:
-    """Rows that share no scale and end on a whole byte are one long row."""
-    is_one = scaling is None and all(cols * dtype.storage_bits % 8 == 0 for dtype in types)
-    return (1, rows * cols) if is_one else (rows, cols)
+def _group_constant(scaling: Scaling | None, cols: int) -> int:
+    """Returns the group size, or 0 for whole rows so that all widths share a compiled kernel."""
+    return 0 if scaling is None or scaling.group >= cols else scaling.group
+
+
+def _flattened(rows: int, cols: int, scaling: Scaling | None, *types: DType) -> tuple[int, int]:
+    """Returns the shape to launch with: one long row, if rows are unscaled and fill whole bytes."""
+    can_flatten = scaling is None and all(cols * dtype.storage_bits % 8 == 0 for dtype in types)
+    return (1, rows * cols) if can_flatten else (rows, cols)
 
 
 class TritonBackend(ReferenceBackend):
-    """What has no kernel runs in plain torch: float64 and wide integers as sources, and a
-    codebook under any but the usual rounding."""
+    """Runs Triton kernels, and falls back on plain torch for the cases that have none.
+
+    Those cases are float64 and wide integer sources, and codebooks under any rounding other than
+    saturating to the nearest value.
+    """
 
     name = "triton"
 
@@ -51,8 +65,8 @@ class TritonBackend(ReferenceBackend):
         rows, cols = x.shape
         out = x.new_empty(2, rows, ceil_div(cols, group))
         count = out[0].numel()
-        programs, shape = by_groups(count, group)
-        launch(elementwise.extents, programs, x.contiguous(), out, count, cols, group, **shape)
+        grid, constants = group_grid(count, group)
+        launch(elementwise.extents, grid, x.contiguous(), out, count, cols, group, **constants)
         return out[0], out[1]
 
     def encode(
@@ -74,32 +88,32 @@ class TritonBackend(ReferenceBackend):
         self, packed: torch.Tensor, cols: int, dtype: DType, scaling: Scaling | None
     ) -> torch.Tensor:
         out = packed.new_empty(len(packed), cols, dtype=torch.float32)
-        scales, group = _scaling(scaling, cols)
-        rows, cols = _merged(len(out), cols, scaling, dtype)
-        programs, shape = _tiles(rows, cols)
+        rows, cols = _flattened(len(out), cols, scaling, dtype)
+        grid, constants = _tile_grid(rows, cols)
         launch(
             elementwise.decode,
-            programs,
-            *_rows(packed, cols, dtype),
-            *(*scales, out, rows, cols),
+            grid,
+            *_packed_arguments(packed, cols, dtype),
+            *(*_scale_arguments(scaling), out, rows, cols),
             E=element_of(dtype),
-            GROUP=group,
-            **shape,
+            GROUP=_group_constant(scaling, cols),
+            **constants,
         )
         return out
 
     def residuals(
         self, x: torch.Tensor, dtype: DType, scaling: Scaling, importance: torch.Tensor
     ) -> torch.Tensor:
-        out, count = x.new_empty(3, *scaling.scale.shape), scaling.scale.numel()
-        programs, shape = by_groups(count, scaling.group)
+        out = x.new_empty(3, *scaling.scale.shape)
+        count = scaling.scale.numel()
+        grid, constants = group_grid(count, scaling.group)
         launch(
             elementwise.residuals,
-            programs,
-            *(x.contiguous(), table_of(dtype, x.device), *_scaling(scaling, 0)[0]),
+            grid,
+            *(x.contiguous(), table_of(dtype, x.device), *_scale_arguments(scaling)),
             *(importance.contiguous(), out, count, x.shape[1], scaling.group),
             E=element_of(dtype),
-            **shape,
+            **constants,
         )
         return out
 
@@ -111,7 +125,8 @@ def _has_kernel(dtype: DType, rounding: Rounding) -> bool:
     return not isinstance(dtype, CodebookDType) or rounding[:2] == ("nearest_even", True)
 
 
-def _rows(packed: torch.Tensor, cols: int, dtype: DType) -> tuple[Any, ...]:
+def _packed_arguments(packed: torch.Tensor, cols: int, dtype: DType) -> tuple[Any, ...]:
+    """Returns the three kernel arguments for packed rows: data, codebook table and row stride."""
     bits = dtype.storage_bits
     return aligned(packed, ceil_div(bits, 8)), table_of(dtype, packed.device), row_bytes(cols, bits)
 
@@ -124,22 +139,23 @@ def _recode(
     scaling: Scaling | None,
     rounding: Rounding,
 ) -> tuple[torch.Tensor, Expressed]:
+    """Converts packed rows from `source` to `dtype`, for both `encode` and `convert`."""
     out = packed.new_empty(len(packed), row_bytes(cols, dtype.storage_bits))
-    element, (scales, group) = element_of(dtype), _scaling(scaling, cols)
-    is_expressed = packed.new_ones(()) if element.nan_code < 0 else None
-    rows, cols = _merged(len(packed), cols, scaling, source, dtype)
-    programs, shape = _tiles(rows, cols)
+    element = element_of(dtype)
+    all_representable = packed.new_ones(()) if element.nan_code < 0 else None
+    rows, cols = _flattened(len(packed), cols, scaling, source, dtype)
+    grid, constants = _tile_grid(rows, cols)
     launch(
         elementwise.recode,
-        programs,
-        *_rows(packed, cols, source),
-        *_rows(out, cols, dtype),
-        *(*scales, is_expressed, rows, cols, rounding.seed),
+        grid,
+        *_packed_arguments(packed, cols, source),
+        *_packed_arguments(out, cols, dtype),
+        *(*_scale_arguments(scaling), all_representable, rows, cols, rounding.seed),
         SOURCE=element_of(source),
         E=element,
-        GROUP=group,
+        GROUP=_group_constant(scaling, cols),
         MODE=rounding.mode,
         SATURATE=rounding.saturate,
-        **shape,
+        **constants,
     )
-    return out, True if is_expressed is None else is_expressed
+    return out, True if all_representable is None else all_representable

@@ -1,7 +1,7 @@
-"""A dtype as kernels take it: constants that they are compiled for, and for a codebook a table."""
+"""Describes dtypes to the kernels, as compile-time constants and codebook tables."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import torch
 
@@ -9,19 +9,26 @@ from fewbits.kernels.reference import codebook_order
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
 
-_HARDWARE = {dtypes.float16: "float16", dtypes.bfloat16: "bfloat16"}
+_NATIVE = {
+    dtypes.float16: "float16", dtypes.bfloat16: "bfloat16",
+    dtypes.float32: "float32", dtypes.tf32: "float32",
+}  # fmt: skip
 
 
-# Not a tuple, which Triton 3.6 would take apart.
 @dataclass(frozen=True)
 class Element:
-    kind: str  # "integer", "codebook", "float", or "exponent" for a float that is nothing else
-    bits: int  # in storage
-    low: int = 0  # an integer's least value
-    size: int = 0  # of a codebook
-    # Of floats. A code of -1 is one that the type lacks.
-    hardware: str = ""
-    padding: int = 0
+    """The facts about a dtype that a kernel is compiled for.
+
+    This is not a named tuple, because Triton 3.6 would unpack one into separate arguments.
+    """
+
+    kind: str  # "integer", "codebook", "float", or "exponent" for a bare exponent such as E8M0
+    bits: int  # the width in storage
+    min_value: int = 0  # the smallest value of an integer type
+    codebook_size: int = 0
+    # The remaining fields describe floats. A code of -1 means that the type has no such value.
+    native: str = ""  # the GPU's own type that has the same bit layout, if there is one
+    padding: int = 0  # the unused low bits in storage
     mantissa_bits: int = 0
     bias: int = 0
     sign_shift: int = 0
@@ -34,15 +41,14 @@ class Element:
 @lru_cache(maxsize=256)
 def element_of(dtype: DType) -> Element:
     if isinstance(dtype, IntDType):
-        return Element("integer", dtype.storage_bits, low=int(dtype.min))
+        return Element("integer", dtype.storage_bits, min_value=int(dtype.min))
     if isinstance(dtype, CodebookDType):
-        return Element("codebook", dtype.bits, size=len(dtype.values))
+        return Element("codebook", dtype.bits, codebook_size=len(dtype.values))
     assert isinstance(dtype, FloatDType)
-    is_float32 = dtype in (dtypes.float32, dtypes.tf32)
     return Element(
         "float" if dtype.signed else "exponent",
         dtype.storage_bits,
-        hardware="float32" if is_float32 else _HARDWARE.get(dtype, ""),
+        native=_NATIVE.get(dtype, ""),
         padding=dtype.storage_bits - dtype.bits,
         mantissa_bits=dtype.mantissa_bits,
         bias=dtype.bias,
@@ -54,9 +60,13 @@ def element_of(dtype: DType) -> Element:
     )
 
 
-@lru_cache(maxsize=None)  # a CUDA graph may go on reading any table that was made  # noqa: UP033
+@cache  # No table is ever evicted, because a captured CUDA graph may still read it.
 def table_of(dtype: DType, device: torch.device) -> torch.Tensor | None:
-    """Rows of 256: each code's value; the midpoints between values; the code of each rank."""
+    """Returns a codebook's lookup table on `device`, or None for any other dtype.
+
+    The table has three rows of 256 floats. They hold the value of each code, the midpoints between
+    the sorted values, and the code of each sorted value.
+    """
     if not isinstance(dtype, CodebookDType):
         return None
     _, codes, midpoints = codebook_order(dtype, torch.float32)

@@ -1,4 +1,8 @@
-"""Kernels that pass once over a matrix."""
+"""Kernels that convert, quantize, dequantize or reduce a matrix of `height` by `width`.
+
+`recode` and `decode` give each program a tile of HEIGHT by WIDTH elements. The others give it
+HEIGHT of the `count` groups, and cover a group in STEPS steps of WIDTH elements.
+"""
 
 import triton
 import triton.language as tl
@@ -19,24 +23,25 @@ from fewbits.kernels.triton.codec import (
 
 
 @triton.jit
-def _tile(
+def _tile_position(
     height: tl.tensor, width: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """This program's rows, which of them there are, and its first column."""
-    across = tl.cdiv(width, WIDTH)
-    rows = ((tl.program_id(0) // across).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT))[:, None]
-    first = (tl.program_id(0) % across).to(tl.int64) * WIDTH
+    """Returns this program's row indices, a mask of the rows that exist, and its first column."""
+    per_row = tl.cdiv(width, WIDTH)
+    rows = ((tl.program_id(0) // per_row).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT))[:, None]
+    first = (tl.program_id(0) % per_row).to(tl.int64) * WIDTH
     return tl.minimum(rows, height - 1), rows < height, first
 
 
 @triton.jit
-def _of_groups(
+def _load_per_group(
     per_group: tl.tensor, rows: tl.tensor, cols: tl.tensor, width: tl.tensor, GROUP: tl.constexpr
 ) -> tl.tensor:
-    """A GROUP of 0 is the whole row."""
+    """Loads the scale or zero point of each element's group. A GROUP of 0 means the whole row."""
     if GROUP == 0:
         return tl.load(per_group + rows)
-    return tl.load(per_group + rows * tl.cdiv(width, GROUP) + cols // GROUP, cols < width, 0)
+    else:
+        return tl.load(per_group + rows * tl.cdiv(width, GROUP) + cols // GROUP, cols < width, 0)
 
 
 @triton.jit(do_not_specialize=["height", "seed"])
@@ -49,7 +54,7 @@ def recode(
     row_bytes: tl.tensor,
     scale: tl.tensor,
     zero_point: tl.tensor,
-    is_expressed: tl.tensor,
+    all_representable: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     seed: tl.tensor,
@@ -61,22 +66,28 @@ def recode(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """From packed rows of one type, which may be float32, to those of another."""
-    rows, is_row, first = _tile(height, width, HEIGHT, WIDTH)
+    """Converts packed rows of type SOURCE, which may be float32, to packed rows of type E.
+
+    The scale and zero point are optional. If given, `all_representable` is cleared when E cannot
+    represent some value.
+    """
+    rows, row_mask, first = _tile_position(height, width, HEIGHT, WIDTH)
     cols = (first + tl.arange(0, WIDTH))[None, :]
-    given = load_codes(source + rows * source_bytes, first, width, source_bytes, SOURCE.bits, WIDTH)
-    x = values_of(given, source_table, SOURCE)
+    source_rows = source + rows * source_bytes
+    source_codes = load_codes(source_rows, first, width, source_bytes, SOURCE.bits, WIDTH)
+    x = values_of(source_codes, source_table, SOURCE)
     if scale is not None:
-        x = divide(x, _of_groups(scale, rows, cols, width, GROUP))
-    zero = (
-        0 if zero_point is None else _of_groups(zero_point, rows, cols, width, GROUP).to(tl.int32)
-    )
+        x = divide(x, _load_per_group(scale, rows, cols, width, GROUP))
+    zero = 0
+    if zero_point is not None:
+        zero = _load_per_group(zero_point, rows, cols, width, GROUP).to(tl.int32)
     noise = uniform(rows * width + cols, seed) if MODE == "stochastic" else 0.0
-    codes, has_none = codes_of(x, zero, noise, table, E, MODE, SATURATE)
+    codes, unrepresentable = codes_of(x, zero, noise, table, E, MODE, SATURATE)
     codes = tl.where(cols < width, codes, 0)
-    store_codes(packed + rows * row_bytes, is_row, first, width, row_bytes, codes, E.bits)
-    if is_expressed is not None:
-        tl.store(is_expressed, 0, tl.max((has_none & (cols < width)).to(tl.int32)) != 0)
+    store_codes(packed + rows * row_bytes, row_mask, first, width, row_bytes, codes, E.bits)
+    if all_representable is not None:
+        has_failed = tl.max((unrepresentable & (cols < width)).to(tl.int32)) != 0
+        tl.store(all_representable, 0, has_failed)
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -94,28 +105,28 @@ def decode(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    rows, is_row, first = _tile(height, width, HEIGHT, WIDTH)
+    """Dequantizes packed rows to float32. The scale and zero point are optional."""
+    rows, row_mask, first = _tile_position(height, width, HEIGHT, WIDTH)
     cols = (first + tl.arange(0, WIDTH))[None, :]
-    values = values_of(
-        load_codes(packed + rows * row_bytes, first, width, row_bytes, E.bits, WIDTH), table, E
-    )
+    codes = load_codes(packed + rows * row_bytes, first, width, row_bytes, E.bits, WIDTH)
+    values = values_of(codes, table, E)
     if zero_point is not None:
-        values -= _of_groups(zero_point, rows, cols, width, GROUP)
+        values -= _load_per_group(zero_point, rows, cols, width, GROUP)
     if scale is not None:
-        values *= _of_groups(scale, rows, cols, width, GROUP)
-    tl.store(out + rows * width + cols, values, is_row & (cols < width))
+        values *= _load_per_group(scale, rows, cols, width, GROUP)
+    tl.store(out + rows * width + cols, values, row_mask & (cols < width))
 
 
 @triton.jit
-def _groups(
+def _group_positions(
     count: tl.tensor, width: tl.tensor, group: tl.tensor, HEIGHT: tl.constexpr
 ) -> tl.tensor:
-    """This program's groups: their numbers, their first elements and columns, and their lengths."""
+    """Returns the index, start offset, first column and length of this program's groups."""
     index = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)
-    across = tl.cdiv(width, group)
-    col = index % across * group
+    per_row = tl.cdiv(width, group)
+    col = index % per_row * group
     length = tl.where(index < count, tl.minimum(width - col, group), 0)
-    return index, (index // across * width + col)[:, None], col[:, None], length[:, None]
+    return index, (index // per_row * width + col)[:, None], col[:, None], length[:, None]
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -129,12 +140,13 @@ def extents(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    index, start, _, length = _groups(count, width, group, HEIGHT)
-    # As integers, magnitudes sort as they do as floats, with NaN last.
+    """Writes each group's minimum and then each group's maximum, both widened to include zero."""
+    index, start, _, length = _group_positions(count, width, group, HEIGHT)
+    # Magnitudes are compared as integers, which keeps their order and makes NaN the largest.
     low, high = tl.zeros((HEIGHT, WIDTH), tl.int32), tl.zeros((HEIGHT, WIDTH), tl.int32)
     for step in range(STEPS):
-        at = (step * WIDTH + tl.arange(0, WIDTH))[None, :]
-        bits = bits_of(tl.load(x + start + at, at < length, 0))
+        offsets = (step * WIDTH + tl.arange(0, WIDTH))[None, :]
+        bits = bits_of(tl.load(x + start + offsets, offsets < length, 0))
         low = tl.maximum(low, tl.where(bits < 0, bits & 0x7FFFFFFF, 0))
         high = tl.maximum(high, bits)
     tl.store(out + index, -float_of(tl.max(low, 1)), index < count)
@@ -157,22 +169,19 @@ def residuals(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    index, start, col, length = _groups(count, width, group, HEIGHT)
-    own_scale = tl.load(scale + index, index < count, 1)[:, None]
-    zero = (
-        0
-        if zero_point is None
-        else tl.load(zero_point + index, index < count, 0)[:, None].to(tl.int32)
-    )
-    rr, rq, qq = (
-        tl.zeros((HEIGHT,), tl.float32),
-        tl.zeros((HEIGHT,), tl.float32),
-        tl.zeros((HEIGHT,), tl.float32),
-    )
+    """Writes the three weighted sums of each group that `Backend.residuals` defines."""
+    index, start, col, length = _group_positions(count, width, group, HEIGHT)
+    group_scale = tl.load(scale + index, index < count, 1)[:, None]
+    zero = 0
+    if zero_point is not None:
+        zero = tl.load(zero_point + index, index < count, 0)[:, None].to(tl.int32)
+    rr = tl.zeros((HEIGHT,), tl.float32)
+    rq = tl.zeros((HEIGHT,), tl.float32)
+    qq = tl.zeros((HEIGHT,), tl.float32)
     for step in range(STEPS):
-        at = (step * WIDTH + tl.arange(0, WIDTH))[None, :]
-        scaled = divide(tl.load(x + start + at, at < length, 0), own_scale)
-        weight = tl.load(importance + col + at, at < length, 0)
+        offsets = (step * WIDTH + tl.arange(0, WIDTH))[None, :]
+        scaled = divide(tl.load(x + start + offsets, offsets < length, 0), group_scale)
+        weight = tl.load(importance + col + offsets, offsets < length, 0)
         q = values_of(nearest_codes(scaled, zero, table, E), table, E) - zero
         r = scaled - q
         rr += tl.sum(weight * r * r, 1)
@@ -186,51 +195,55 @@ def residuals(
 @triton.jit(do_not_specialize=["count"])
 def quantize_operand(
     x: tl.tensor,
-    given_largest: tl.tensor,
+    tensor_absmax: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
     count: tl.tensor,
     width: tl.tensor,
     group: tl.tensor,
     E: tl.constexpr,
-    REACH: tl.constexpr,
-    CLIPS_PAST: tl.constexpr,
-    HALF_SCALES: tl.constexpr,
+    MAX_VALUE: tl.constexpr,
+    CLIP_THRESHOLD: tl.constexpr,
+    FLOAT16_SCALES: tl.constexpr,
     STEPS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Activations as `compute` rounds them: to codes of one byte, or to those codes' values.
+    """Quantizes a matmul operand symmetrically, and writes a float32 scale for each group.
 
-    The scales are those of tensors/scales.py, and NaN for a group that is not finite.
+    A uint8 `out` receives the codes, and a float32 one the dequantized values. The scales are those
+    of the `nearest` method, or NaN for a group that is not finite. For a per-tensor scale, the
+    caller passes the largest magnitude as `tensor_absmax`.
     """
-    index, start, _, length = _groups(count, width, group, HEIGHT)
-    if given_largest is None:
-        sizes = tl.zeros((HEIGHT, WIDTH), tl.int32)
+    index, start, _, length = _group_positions(count, width, group, HEIGHT)
+    if tensor_absmax is None:
+        magnitudes = tl.zeros((HEIGHT, WIDTH), tl.int32)
         for step in range(STEPS):
-            at = (step * WIDTH + tl.arange(0, WIDTH))[None, :]
-            sizes = tl.maximum(
-                sizes,
-                bits_of(widen(tl.load(x + start + at, at < length)))
-                & tl.where(at < length, 0x7FFFFFFF, 0),
-            )
-        largest = float_of(tl.max(sizes, 1))
+            offsets = (step * WIDTH + tl.arange(0, WIDTH))[None, :]
+            bits = bits_of(widen(tl.load(x + start + offsets, offsets < length)))
+            magnitudes = tl.maximum(magnitudes, bits & tl.where(offsets < length, 0x7FFFFFFF, 0))
+        absmax = float_of(tl.max(magnitudes, 1))
     else:
-        largest = widen(tl.load(given_largest + 0 * index))
-    exact = tl.math.div_rn(largest, tl.full((HEIGHT,), REACH, tl.float32))
-    scale = tl.minimum(exact, (2.0**128 - 2.0**104) * (1 - 2.0**-22) / REACH)
-    if HALF_SCALES:
+        absmax = widen(tl.load(tensor_absmax + 0 * index))
+    exact = tl.math.div_rn(absmax, tl.full((HEIGHT,), MAX_VALUE, tl.float32))
+    # The cap keeps the largest code finite in float32 once it is dequantized.
+    scale = tl.minimum(exact, (2.0**128 - 2.0**104) * (1 - 2.0**-22) / MAX_VALUE)
+    if FLOAT16_SCALES:
         half = narrow(tl.minimum(scale, 65504.0), tl.float16)
-        clips = divide(largest, half.to(tl.float32)) > CLIPS_PAST
+        # If rounding the scale down would clip the largest value, the next float16 is taken.
+        clips = divide(absmax, half.to(tl.float32)) > CLIP_THRESHOLD
         half = (half.to(tl.int16, bitcast=True) + clips.to(tl.int16)).to(tl.float16, bitcast=True)
+        # A scale that float16 holds badly or not at all stays in float32.
         scale = tl.where((scale >= 2.0**-22) & (scale <= 65504.0), half.to(tl.float32), scale)
-    scale = tl.where(bits_of(largest) < 0x7F800000, scale, largest - largest)
+    scale = tl.where(bits_of(absmax) < 0x7F800000, scale, absmax - absmax)
     tl.store(scales + index, scale, index < count)
     for step in range(STEPS):
-        at = (step * WIDTH + tl.arange(0, WIDTH))[None, :]
-        scaled = divide(widen(tl.load(x + start + at, at < length)), scale[:, None])
+        offsets = (step * WIDTH + tl.arange(0, WIDTH))[None, :]
+        scaled = divide(widen(tl.load(x + start + offsets, offsets < length)), scale[:, None])
         codes = nearest_codes(scaled, 0, None, E)
         if out.dtype.element_ty == tl.uint8:
-            tl.store(out + start + at, codes.to(tl.uint8), at < length)
+            tl.store(out + start + offsets, codes.to(tl.uint8), offsets < length)
         else:
-            tl.store(out + start + at, values_of(codes, None, E) * scale[:, None], at < length)
+            tl.store(
+                out + start + offsets, values_of(codes, None, E) * scale[:, None], offsets < length
+            )

@@ -1,4 +1,4 @@
-"""Starting a kernel on its operands' device."""
+"""Launches kernels on their operands' device, and works out sizes for them."""
 
 from functools import cache
 from typing import Any
@@ -10,29 +10,34 @@ import triton.language as tl
 IS_INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 
-def launch(kernel: Any, programs: tuple[int, ...], *args: Any, **constants: Any) -> None:
-    """The first argument is a tensor. Triton itself would use the current device, whichever."""
-    if 0 in programs:
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    """Runs a kernel on the device of its first argument, which must be a tensor.
+
+    Triton alone would use the current device, wherever the operands are. An empty grid does
+    nothing.
+    """
+    if 0 in grid:
         return
-    constants.setdefault("enable_fp_fusion", True)
+    constants.setdefault("enable_fp_fusion", True)  # Triton 3.10 changes the default to False.
     device: torch.device = args[0].device
     if device.type != "cuda" or device.index == torch.cuda.current_device():
-        kernel[programs](*args, **constants)
+        kernel[grid](*args, **constants)
         return
     with torch.cuda.device(device):
-        kernel[programs](*args, **constants)
+        kernel[grid](*args, **constants)
 
 
 @cache
 def capability(device: torch.device) -> tuple[int, int]:
-    """The interpreter stands for an H100."""
+    """Returns the device's compute capability. The interpreter counts as an H100."""
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
 
 
 @cache
-def processors(device: torch.device) -> int:
+def sm_count(device: torch.device) -> int:
+    """Returns the number of streaming multiprocessors on the device."""
     if device.type != "cuda":
-        return 2
+        return 2  # The interpreter needs a count that lets small tests take the split-K path.
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
@@ -40,11 +45,12 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def power_of_two(wanted: int, least: int, most: int) -> int:
-    return max(least, min(most, 1 << (wanted - 1).bit_length()))
+def power_of_two(value: int, low: int, high: int) -> int:
+    """Rounds `value` up to a power of two, and clamps it between `low` and `high`."""
+    return max(low, min(high, 1 << (value - 1).bit_length()))
 
 
 def aligned(data: torch.Tensor, size: int) -> torch.Tensor:
-    """Contiguous, and starting where words of `size` bytes can be read."""
+    """Returns `data` contiguous and aligned to `size` bytes, copying it only if necessary."""
     data = data.contiguous()
     return data if data.data_ptr() % size == 0 else data.clone()

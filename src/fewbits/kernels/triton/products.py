@@ -1,7 +1,12 @@
-"""Kernels that multiply by a packed weight, decoding it as they go.
+"""Matmul kernels that dequantize a packed weight as they read it.
 
-`weight` is the tuple of `linear.Weight.parts`, and `W` its `Layout`. Triton 3.6 passes an
-`Element` on only from a name that is declared constant.
+`weight` is the tuple (codes, table, scale, zero point, offset, outer scale), and `W` is its
+`Layout`; ops/triton_linear.py builds both. A tile covers ROWS rows of `x`, OUTPUTS rows of the
+weight and DEPTH elements of the summed axis. ROUND is None, or the `Element` that the dequantized
+weight is rounded to.
+
+Lines such as `CODES: tl.constexpr = W.codes` are needed because Triton 3.6 passes an `Element` to a
+function only from a name that is declared constant.
 """
 
 import triton
@@ -19,9 +24,10 @@ from fewbits.kernels.triton.launch import IS_INTERPRETED
 
 
 @triton.jit
-def _of_groups(
+def _gather_groups(
     part: tl.tensor, rows: tl.tensor, groups: tl.tensor, E: tl.constexpr, W: tl.constexpr
 ) -> tl.tensor:
+    """Decodes the scales, zero points or offsets of the given groups in the given weight rows."""
     block_rows = 0 * rows if W.block_height == 0 else rows // W.block_height
     starts = part + block_rows * ((W.groups * E.bits + 7) // 8)
     return values_of(gather_codes(starts, groups, groups < W.groups, E.bits), None, E)
@@ -36,24 +42,29 @@ def _per_group(
     W: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """A scale, zero point or offset for each column of a tile, or one for all of them."""
+    """Returns the scale, zero point or offset of each column of a tile.
+
+    If the whole tile lies within one group, the result has a single column, which broadcasts.
+    """
     if W.groups == 1 or W.group % WIDTH == 0:
         group = tl.zeros((1, 1), tl.int32) + first // W.group
-        return _of_groups(part, rows, group, E, W)
-    if WIDTH % W.group == 0:
+        return _gather_groups(part, rows, group, E, W)
+    elif WIDTH % W.group == 0:
         COUNT: tl.constexpr = WIDTH // W.group
         group = (tl.multiple_of(first // W.group, COUNT) + tl.arange(0, COUNT))[None, :]
-        values = _of_groups(part, rows, group, E, W)
+        values = _gather_groups(part, rows, group, E, W)
         spread = tl.broadcast_to(values[:, :, None], (rows.shape[0], COUNT, W.group))
         return tl.reshape(spread, (rows.shape[0], WIDTH))
-    group = ((first + tl.arange(0, WIDTH)) // W.group)[None, :]
-    return _of_groups(part, rows, group, E, W)
+    else:
+        group = ((first + tl.arange(0, WIDTH)) // W.group)[None, :]
+        return _gather_groups(part, rows, group, E, W)
 
 
 @triton.jit
 def _codes(
     weight: tl.tuple, rows: tl.tensor, first: tl.tensor, W: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
+    """Loads the weight's codes in WIDTH columns, starting at column `first`."""
     BYTES: tl.constexpr = (W.cols * W.codes.bits + 7) // 8
     return load_codes(weight[0] + rows * BYTES, first, W.cols, BYTES, W.codes.bits, WIDTH)
 
@@ -62,6 +73,7 @@ def _codes(
 def _unscaled(
     weight: tl.tuple, rows: tl.tensor, first: tl.tensor, W: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
+    """Returns the decoded values of a tile of the weight, less their zero points."""
     CODES: tl.constexpr = W.codes
     values = values_of(_codes(weight, rows, first, W, WIDTH), weight[1], CODES)
     if W.has_zero_point:
@@ -73,6 +85,7 @@ def _unscaled(
 def _scales(
     weight: tl.tuple, rows: tl.tensor, first: tl.tensor, W: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
+    """Returns the scales of a tile of the weight, multiplied by the outer scale if there is one."""
     SCALES: tl.constexpr = W.scales
     scales = _per_group(weight[2], rows, first, SCALES, W, WIDTH)
     if W.has_outer_scale:
@@ -81,7 +94,7 @@ def _scales(
 
 
 @triton.jit
-def _tile(
+def _dequantize(
     weight: tl.tuple,
     rows: tl.tensor,
     first: tl.tensor,
@@ -89,7 +102,7 @@ def _tile(
     ROUND: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """Float32 values, rounded to the element ROUND if there is one."""
+    """Returns a tile of the weight in float32, rounded to ROUND if that is given."""
     SCALES: tl.constexpr = W.scales
     values = _unscaled(weight, rows, first, W, WIDTH)
     if W.is_scaled:
@@ -103,37 +116,41 @@ def _tile(
 
 
 @triton.jit
-def _span(index: tl.tensor, count: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """SIZE indices, of which those past `count` repeat the last; and which are not past it."""
+def _block_indices(index: tl.tensor, count: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Returns the indices of block `index`, clamped below `count`, and a mask of the valid ones."""
     indices = index.to(tl.int64) * SIZE + tl.arange(0, SIZE)
     return tl.minimum(indices, count - 1), indices < count
 
 
 @triton.jit
 def _load(x: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Loads activations, with zeros outside the mask. The interpreter loads bfloat16 as bits."""
     if IS_INTERPRETED and x.dtype.element_ty == tl.bfloat16:
         return tl.load(x.to(tl.pointer_type(tl.int16)), mask, 0).to(tl.bfloat16, bitcast=True)
-    return tl.load(x, mask, 0.0)
+    else:
+        return tl.load(x, mask, 0.0)
 
 
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if IS_INTERPRETED and a.dtype == tl.bfloat16:
+    if IS_INTERPRETED and a.dtype == tl.bfloat16:  # The interpreter has no bfloat16 arithmetic.
         return tl.dot(widen(a), widen(b), sums)
-    return tl.dot(a, b, sums, input_precision=PRECISION)
+    else:
+        return tl.dot(a, b, sums, input_precision=PRECISION)
 
 
 @triton.jit
-def _write(
+def _store_output(
     out: tl.tensor, bias: tl.tensor, sums: tl.tensor, outputs: tl.tensor, mask: tl.tensor
 ) -> None:
+    """Adds the bias, if there is one, and stores the sums in the dtype of `out`."""
     if bias is not None:
         sums += widen(tl.load(bias + outputs))
     tl.store(out, narrow(sums, out.dtype.element_ty), mask)
 
 
 @triton.jit
-def vector(
+def gemv(
     x: tl.tensor,
     weight: tl.tuple,
     bias: tl.tensor,
@@ -143,42 +160,46 @@ def vector(
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """For one row of activations, without tensor cores."""
+    """Computes `x @ weight.T + bias` for a single row `x`, without tensor cores."""
     SCALES: tl.constexpr = W.scales
-    outputs, is_output = _span(tl.program_id(0), W.rows, OUTPUTS)
-    IN_RUNS: tl.constexpr = W.is_scaled and (W.groups == 1 or W.group % 32 == 0)
-    SCALES_SUMS: tl.constexpr = IN_RUNS and ROUND is None and not W.has_offset
+    outputs, output_mask = _block_indices(tl.program_id(0), W.rows, OUTPUTS)
+    # Where 32 columns share a scale, it multiplies their sum once instead of each weight.
+    RUNS_SHARE_SCALE: tl.constexpr = W.is_scaled and (W.groups == 1 or W.group % 32 == 0)
+    SCALE_AFTER_SUM: tl.constexpr = RUNS_SHARE_SCALE and ROUND is None and not W.has_offset
     sums = tl.zeros((OUTPUTS, DEPTH // 32), tl.float32)
     for first in range(0, W.cols, DEPTH):
         cols = (first + tl.arange(0, DEPTH))[None, :]
-        own = widen(_load(x + cols, cols < W.cols))
-        if SCALES_SUMS:
-            terms = _unscaled(weight, outputs[:, None], first, W, DEPTH) * own
+        activations = widen(_load(x + cols, cols < W.cols))
+        if SCALE_AFTER_SUM:
+            terms = _unscaled(weight, outputs[:, None], first, W, DEPTH) * activations
         else:
-            terms = _tile(weight, outputs[:, None], first, W, ROUND, DEPTH) * own
-        part = tl.sum(tl.reshape(terms, (OUTPUTS, DEPTH // 32, 32)), 2)  # within a thread
-        if SCALES_SUMS:
+            terms = _dequantize(weight, outputs[:, None], first, W, ROUND, DEPTH) * activations
+        partial = tl.sum(tl.reshape(terms, (OUTPUTS, DEPTH // 32, 32)), 2)  # One thread sums a run.
+        if SCALE_AFTER_SUM:
             groups = ((first + 32 * tl.arange(0, DEPTH // 32)) // W.group)[None, :]
-            part *= _of_groups(weight[2], outputs[:, None], groups, SCALES, W)
-        sums += part
-    if SCALES_SUMS and W.has_outer_scale:
+            partial *= _gather_groups(weight[2], outputs[:, None], groups, SCALES, W)
+        sums += partial
+    if SCALE_AFTER_SUM and W.has_outer_scale:
         sums *= tl.load(weight[5])
-    _write(out + outputs, bias, tl.sum(sums, 1), outputs, is_output)
+    _store_output(out + outputs, bias, tl.sum(sums, 1), outputs, output_mask)
 
 
 @triton.jit
-def _corner(
+def _output_tile(
     height: tl.tensor, W: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr
 ) -> tl.tensor:
-    """Neighbouring programs share a strip of the weight, which then stays in the cache."""
-    down = tl.cdiv(height, ROWS)
-    rows, is_row = _span(tl.program_id(0) % down, height, ROWS)
-    outputs, is_output = _span(tl.program_id(0) // down, W.rows, OUTPUTS)
-    return rows[None, :], outputs[:, None], is_row[None, :] & is_output[:, None]
+    """Returns the rows of `x`, the rows of the weight and the output mask of this program.
+
+    Consecutive programs share their rows of the weight, which therefore stay in the cache.
+    """
+    row_tiles = tl.cdiv(height, ROWS)
+    rows, row_mask = _block_indices(tl.program_id(0) % row_tiles, height, ROWS)
+    outputs, output_mask = _block_indices(tl.program_id(0) // row_tiles, W.rows, OUTPUTS)
+    return rows[None, :], outputs[:, None], row_mask[None, :] & output_mask[:, None]
 
 
 @triton.jit(do_not_specialize=["height"])
-def matrix(
+def gemm(
     x: tl.tensor,
     weight: tl.tuple,
     bias: tl.tensor,
@@ -192,34 +213,37 @@ def matrix(
     DEPTH: tl.constexpr,
     STEPS: tl.constexpr,
 ) -> None:
-    """In the type of `x`. The weight is the left operand, which tensor cores take from registers.
+    """Computes `x @ weight.T + bias`, multiplying in the dtype of `x` and summing in float32.
 
-    Along the second axis of programs, each takes STEPS of the columns and writes a plane of sums.
+    The weight is the left operand of the dot, because tensor cores take that one from registers.
+    The grid's second axis is split-K: each split covers STEPS tiles of columns and writes its own
+    matrix of partial sums.
     """
-    rows, outputs, mask = _corner(height, W, ROWS, OUTPUTS)
+    rows, outputs, mask = _output_tile(height, W, ROWS, OUTPUTS)
     sums = tl.zeros((OUTPUTS, ROWS), tl.float32)
     for step in range(STEPS):
         first = (tl.program_id(1) * STEPS + step) * DEPTH
         cols = (first + tl.arange(0, DEPTH))[:, None]
-        values = narrow(_tile(weight, outputs, first, W, ROUND, DEPTH), x.dtype.element_ty)
+        values = narrow(_dequantize(weight, outputs, first, W, ROUND, DEPTH), x.dtype.element_ty)
         sums = _dot(values, _load(x + rows * W.cols + cols, cols < W.cols), sums, PRECISION)
-    _write(out + (tl.program_id(1) * height + rows) * W.rows + outputs, bias, sums, outputs, mask)
+    address = out + (tl.program_id(1) * height + rows) * W.rows + outputs
+    _store_output(address, bias, sums, outputs, mask)
 
 
 @triton.jit
-def _as_operand(codes: tl.tensor, E: tl.constexpr, UNIT: tl.constexpr) -> tl.tensor:
-    """Codes of one byte, as the tensor cores' instruction for UNIT takes them."""
-    if UNIT == "float16":
+def _as_operand(codes: tl.tensor, E: tl.constexpr, MMA_TYPE: tl.constexpr) -> tl.tensor:
+    """Converts one-byte codes to the operand type of the tensor-core instruction MMA_TYPE."""
+    if MMA_TYPE == "float16":
         return values_of(codes.to(tl.int32), None, E).to(tl.float16)
-    if UNIT == "int8":
+    elif MMA_TYPE == "int8":
         return codes.to(tl.int8)
-    return codes.to(tl.uint8).to(
-        tl.float8e4nv if E.mantissa_bits == 3 else tl.float8e5, bitcast=True
-    )
+    else:
+        FP8: tl.constexpr = tl.float8e4nv if E.mantissa_bits == 3 else tl.float8e5
+        return codes.to(tl.uint8).to(FP8, bitcast=True)
 
 
 @triton.jit(do_not_specialize=["height"])
-def coded(
+def gemm_codes(
     x: tl.tensor,
     x_scales: tl.tensor,
     weight: tl.tuple,
@@ -229,70 +253,77 @@ def coded(
     W: tl.constexpr,
     X: tl.constexpr,
     X_GROUP: tl.constexpr,
-    UNIT: tl.constexpr,
-    STEP: tl.constexpr,
+    MMA_TYPE: tl.constexpr,
+    CODE_STEP: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
     STEPS: tl.constexpr,
 ) -> None:
-    """Sums codes, and scales the sums. No group ends inside DEPTH columns.
+    """Computes `x @ weight.T + bias` for a quantized `x`, multiplying codes and scaling the sums.
 
-    The weight's codes are divided by STEP, which makes whole numbers of them for int8.
+    `x` holds codes of type X, with one scale for every X_GROUP columns. No group of either operand
+    may end inside a tile. For int8, the weight's values are divided by CODE_STEP to make them
+    integers. The grid is that of `gemm`.
     """
     CODES: tl.constexpr = W.codes
-    rows, outputs, mask = _corner(height, W, ROWS, OUTPUTS)
+    rows, outputs, mask = _output_tile(height, W, ROWS, OUTPUTS)
     X_GROUPS: tl.constexpr = (W.cols + X_GROUP - 1) // X_GROUP
     sums = tl.zeros((OUTPUTS, ROWS), tl.float32)
     for step in range(STEPS):
         first = (tl.program_id(1) * STEPS + step) * DEPTH
         cols = (first + tl.arange(0, DEPTH))[:, None]
-        right = _as_operand(tl.load(x + rows * W.cols + cols, cols < W.cols, 0), X, UNIT)
-        if UNIT == "float16":
+        right = _as_operand(tl.load(x + rows * W.cols + cols, cols < W.cols, 0), X, MMA_TYPE)
+        if MMA_TYPE == "float16":
             left = _unscaled(weight, outputs, first, W, DEPTH).to(tl.float16)
         elif W.codes.bits == 8 and not W.has_zero_point and W.codes.kind != "codebook":
-            left = _as_operand(_codes(weight, outputs, first, W, DEPTH), CODES, UNIT)
+            left = _as_operand(_codes(weight, outputs, first, W, DEPTH), CODES, MMA_TYPE)
         else:
-            whole = _unscaled(weight, outputs, first, W, DEPTH) * (1 / STEP) + 1.5 * 2.0**23
-            left = whole.to(tl.int32, bitcast=True).to(tl.int8)
-        part = tl.dot(left, right).to(tl.float32)
+            # Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits of the float.
+            rounded = _unscaled(weight, outputs, first, W, DEPTH) * (1 / CODE_STEP) + 1.5 * 2.0**23
+            left = rounded.to(tl.int32, bitcast=True).to(tl.int8)
+        partial = tl.dot(left, right).to(tl.float32)
         if X_GROUPS > 1:
-            part *= tl.load(x_scales + rows * X_GROUPS + tl.minimum(first // X_GROUP, X_GROUPS - 1))
+            partial *= tl.load(
+                x_scales + rows * X_GROUPS + tl.minimum(first // X_GROUP, X_GROUPS - 1)
+            )
         if W.groups > 1:
-            part *= _scales(weight, outputs, first, W, DEPTH)
-        sums += part
+            partial *= _scales(weight, outputs, first, W, DEPTH)
+        sums += partial
     if X_GROUPS == 1:
         sums *= tl.load(x_scales + rows)
     if W.is_scaled and W.groups == 1:
         sums *= _scales(weight, outputs, 0, W, DEPTH)
-    at = out + (tl.program_id(1) * height + rows) * W.rows + outputs
-    _write(at, bias, sums * STEP, outputs, mask)
+    address = out + (tl.program_id(1) * height + rows) * W.rows + outputs
+    _store_output(address, bias, sums * CODE_STEP, outputs, mask)
 
 
 @triton.jit
-def finish(
-    planes: tl.tensor,
+def epilogue(
+    partials: tl.tensor,
     row_scales: tl.tensor,
     output_scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
     WIDTH: tl.constexpr,
-    PLANES: tl.constexpr,
+    SPLITS: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> None:
-    """Adds planes of sums in a fixed order, and applies the scales if they are still to come."""
-    at = tl.program_id(0).to(tl.int64) * SIZE + tl.arange(0, SIZE)
+    """Adds split-K partial sums in a fixed order, then applies any scales and the bias."""
+    offsets = tl.program_id(0).to(tl.int64) * SIZE + tl.arange(0, SIZE)
     sums = tl.zeros((SIZE,), tl.float32)
-    for plane in tl.static_range(PLANES):
-        sums += tl.load(planes + plane * count + at, at < count, 0).to(tl.float32)
+    for split in tl.static_range(SPLITS):
+        sums += tl.load(partials + split * count + offsets, offsets < count, 0).to(tl.float32)
     if row_scales is not None:
-        sums *= tl.load(row_scales + at // WIDTH, at < count) * tl.load(output_scales + at % WIDTH)
-    _write(out + at, bias, sums, at % WIDTH, at < count)
+        sums *= tl.load(row_scales + offsets // WIDTH, offsets < count) * tl.load(
+            output_scales + offsets % WIDTH
+        )
+    _store_output(out + offsets, bias, sums, offsets % WIDTH, offsets < count)
 
 
 @triton.jit(do_not_specialize=["height"])
-def backward(
+def gemm_backward(
     x: tl.tensor,
     weight: tl.tuple,
     out: tl.tensor,
@@ -303,15 +334,16 @@ def backward(
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """x @ weight."""
-    down = tl.cdiv(height, ROWS)
-    rows, is_row = _span(tl.program_id(0) % down, height, ROWS)
-    first = tl.program_id(0) // down * WIDTH
+    """Computes `x @ weight`, which is the gradient of a linear layer's input."""
+    row_tiles = tl.cdiv(height, ROWS)
+    rows, row_mask = _block_indices(tl.program_id(0) % row_tiles, height, ROWS)
+    first = tl.program_id(0) // row_tiles * WIDTH
     sums = tl.zeros((ROWS, WIDTH), tl.float32)
     for start in range(0, W.rows, DEPTH):
         inner = start + tl.arange(0, DEPTH).to(tl.int64)
-        values = _tile(weight, tl.minimum(inner, W.rows - 1)[:, None], first, W, ROUND, WIDTH)
+        values = _dequantize(weight, tl.minimum(inner, W.rows - 1)[:, None], first, W, ROUND, WIDTH)
         left = _load(x + rows[:, None] * W.rows + inner[None, :], inner[None, :] < W.rows)
         sums = _dot(left, narrow(values, left.dtype), sums, "ieee")
     cols = (first + tl.arange(0, WIDTH))[None, :]
-    _write(out + rows[:, None] * W.cols + cols, None, sums, cols, is_row[:, None] & (cols < W.cols))
+    address = out + rows[:, None] * W.cols + cols
+    _store_output(address, None, sums, cols, row_mask[:, None] & (cols < W.cols))
