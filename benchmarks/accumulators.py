@@ -1,14 +1,21 @@
-"""Matrix products with an emulated accumulator, beside torch's float32 product."""
+"""Times matrix products with an emulated accumulator against torch's float32 product."""
 
 import argparse
 from functools import partial
 
 import torch
-from timing import against, describe_machine, print_header, print_row, require_close, turn_by_turn
+from timing import (
+    against,
+    describe_machine,
+    print_header,
+    print_row,
+    require_close,
+    time_interleaved,
+)
 
 import fewbits as fb
 
-# compute, accumulate, the most time allowed as a multiple of torch's, the largest relative error
+# Each case has compute, accumulate, a limit on time as a multiple of torch's, and a limit on error.
 _CASES = [
     (None, "float16", 50, 0.02),
     (None, "bfloat16", 50, 0.1),
@@ -24,7 +31,7 @@ _CASES = [
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=1024, help="of both square matrices")
+    parser.add_argument("--size", type=int, default=1024, help="the side of both square matrices")
     size = parser.parse_args().size
     a, b = torch.randn(2, size, size, generator=torch.Generator().manual_seed(0))
     describe_machine()
@@ -32,11 +39,10 @@ def main() -> None:
     for compute, accumulate, target, error in _CASES:
         ours = partial(fb.matmul, a, b, compute, accumulate)
         require_close(ours(), a @ b, error, accumulate)
-        emulated, plain = turn_by_turn({"ours": ours, "torch": lambda: a @ b}, 2).values()
+        emulated, plain = time_interleaved({"ours": ours, "torch": lambda: a @ b}, 2).values()
         ratio = f"{emulated / plain:.1f}x", against(emulated / plain, target, at_most=True)
-        print_row(
-            compute or "float32", accumulate, f"{emulated * 1e3:.0f}", f"{plain * 1e3:.1f}", *ratio
-        )
+        times = f"{emulated * 1e3:.0f}", f"{plain * 1e3:.1f}"
+        print_row(compute or "float32", accumulate, *times, *ratio)
 
 
 if __name__ == "__main__":

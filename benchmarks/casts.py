@@ -1,7 +1,9 @@
-"""Casts of 16M values beside torch, ml_dtypes, numkong and bitsandbytes. All allocate a result."""
+"""Times casts of 16M values against torch, ml_dtypes, numkong and bitsandbytes.
+
+Every library allocates its result.
+"""
 
 import argparse
-from collections.abc import Callable
 from functools import partial
 
 import bitsandbytes.functional as bnb
@@ -16,7 +18,7 @@ from timing import (
     print_header,
     print_row,
     require_close,
-    turn_by_turn,
+    time_interleaved,
 )
 
 import fewbits as fb
@@ -43,7 +45,8 @@ _CASTS = [
     ("int32", "int8"),
     ("int64", "bfloat16"),
 ]
-_SPECIAL_TARGETS = {
+# These casts must also beat the named peer by the given factor.
+_EXTRA_TARGETS = {
     ("float8_e4m3fn", "float32"): ("torch", 2.5),
     ("float32", "float4_e2m1fn"): ("ml_dtypes", 8),
     ("float4_e2m1fn", "float32"): ("ml_dtypes", 8),
@@ -63,6 +66,7 @@ def as_floats(result: object) -> np.ndarray:
 
 
 def peers(values: np.ndarray, source: str, target: str) -> dict[str, Work]:
+    """Returns the same cast in each other library that has both types."""
     found = {"ml_dtypes": partial(values.astype(numpy_type(source)).astype, numpy_type(target))}
     if all(hasattr(torch, name) and name != "int4" for name in (source, target)):
         tensor = torch.from_numpy(values).to(getattr(torch, source))
@@ -73,63 +77,70 @@ def peers(values: np.ndarray, source: str, target: str) -> dict[str, Work]:
     return found
 
 
-def race(
+def compare(
     name: str,
-    moved: int,
+    bytes_moved: int,
     rivals: dict[str, Work],
     seconds: float,
-    special: tuple[str, float] | None,
+    extra_target: tuple[str, float] | None,
 ) -> None:
-    """`moved`: the bytes read and written, to set beside those of a copy into existing memory."""
+    """Prints fewbits' speed against the fastest peer, and against the peer of `extra_target`.
+
+    The last column compares it with a copy into existing memory that reads and writes `bytes_moved`
+    bytes in all.
+    """
     source, destination = torch.ones(2, COUNT)
-    times = turn_by_turn(rivals | {"copy": partial(destination.copy_, source)}, seconds)
-    ours, copy = times.pop("fewbits"), times.pop("copy") * moved / (2 * source.nbytes)
-    fastest = min(times, key=times.get)
-    for peer, target in ({fastest: 0.95} | dict([special] if special else [])).items():
+    times = time_interleaved(rivals | {"copy": partial(destination.copy_, source)}, seconds)
+    ours = times.pop("fewbits")
+    copy = times.pop("copy") * bytes_moved / (2 * source.nbytes)
+    targets = {min(times, key=times.get): 0.95}
+    if extra_target:
+        targets.update([extra_target])
+    for peer, target in targets.items():
         rates = f"{COUNT / ours / 1e9:.2f}", peer, f"{COUNT / times[peer] / 1e9:.2f}"
         ratio = times[peer] / ours
         print_row(name, *rates, f"{ratio:.2f}x", against(ratio, target), f"{copy / ours:.0%}")
 
 
-def race_cast(source: str, target: str, normal: torch.Tensor, seconds: float) -> None:
+def compare_cast(source: str, target: str, normal: torch.Tensor, seconds: float) -> None:
+    """Checks that all the libraries give the same values for one cast, and times them."""
     values = normal.abs() + 0.01 if "e8m0" in source + target else normal
     if "int" in source + target:
-        values = values.round()  # the peers truncate
+        values = values.round()  # The peers truncate, where fewbits rounds.
     if target == "float8_e8m0fnu":
-        values = values.bfloat16().float() + 2**-18  # off the ties, which they break upward
+        values = values.bfloat16().float() + 2**-18  # This avoids ties, which the peers round up.
     x = fb.cast(values, source)
     rivals = {"fewbits": partial(fb.cast, x, target), **peers(as_floats(x), source, target)}
-    results: dict[str, Callable[[], object]] = dict(rivals)
-    expected = as_floats(results.pop("ml_dtypes")())
-    for name, work in results.items():
+    expected = as_floats(rivals["ml_dtypes"]())
+    for name, work in rivals.items():
         np.testing.assert_array_equal(as_floats(work()), expected, f"{name} differs")
-    name, moved = f"{source} → {target}", x.nbytes + fb.cast(x, target).nbytes
-    race(name, moved, rivals, seconds, _SPECIAL_TARGETS.get((source, target)))
-
-
-def race_nf4(x: torch.Tensor, seconds: float) -> None:
-    ours, theirs = (
-        partial(fb.quantize, x, "nf4:g64"),
-        partial(bnb.quantize_4bit, x, blocksize=64, quant_type="nf4"),
+    bytes_moved = x.nbytes + fb.cast(x, target).nbytes
+    compare(
+        f"{source} → {target}", bytes_moved, rivals, seconds, _EXTRA_TARGETS.get((source, target))
     )
+
+
+def compare_nf4(x: torch.Tensor, seconds: float) -> None:
+    ours = partial(fb.quantize, x, "nf4:g64")
+    theirs = partial(bnb.quantize_4bit, x, blocksize=64, quant_type="nf4")
     require_close(ours().dequantize(), bnb.dequantize_4bit(*theirs()), 0.01, "NF4")
     rivals = {"fewbits": ours, "bitsandbytes": theirs}
-    race("float32 → `nf4:g64`", x.nbytes + ours().nbytes, rivals, seconds, ("bitsandbytes", 15))
+    compare("float32 → `nf4:g64`", x.nbytes + ours().nbytes, rivals, seconds, ("bitsandbytes", 15))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=2, help="of timing for each line")
-    parser.add_argument("--only", default="", help="the casts with this in a type's name")
+    parser.add_argument("--seconds", type=float, default=2, help="the time to spend on each row")
+    parser.add_argument("--only", default="", help="run only casts with this in a type's name")
     arguments = parser.parse_args()
     normal = torch.randn(SHAPE, generator=torch.Generator().manual_seed(0))
     describe_machine()
     print_header("Cast", "fewbits, G/s", "Peer", "Peer, G/s", "Speed", "Target", "Of copy speed")
     for source, target in _CASTS:
         if arguments.only in source + target:
-            race_cast(source, target, normal, arguments.seconds)
+            compare_cast(source, target, normal, arguments.seconds)
     if arguments.only in "nf4":
-        race_nf4(normal, arguments.seconds)
+        compare_nf4(normal, arguments.seconds)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`fewbits estimate`'s activations beside a measured peak; and how long `fewbits inspect` takes."""
+"""Checks the activation memory from `fewbits estimate`, and times `fewbits inspect`."""
 
 import argparse
 import json
@@ -9,10 +9,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from processes import python, python_freeing_at_once
-from timing import against, describe_machine, print_header, print_row
+from processes import python, python_without_memory_reuse
+from timing import against, describe_machine, print_header, print_row, smollm
 
-SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+SMALL, MEDIUM = smollm("135M"), smollm("360M")
+# Each case has a model, a context length, a batch size and options for `fewbits estimate`.
 CASES = [
     (SMALL, 4096, 1, "--kv-cache int8"),
     (SMALL, 512, 8, ""),
@@ -23,7 +24,8 @@ CASES = [
     (SMALL, 512, 2, "--lora 16"),
 ]
 
-# The peak of a run, beyond the weights and the cache. Gradients are there before it starts.
+# This script prints the peak memory of a run, less the weights and the KV cache. A short run comes
+# first, so that the gradients are already allocated and do not count.
 _MEASURE = """
 import sys, torch, peft, fewbits as fb
 from processes import peak, reset_peak
@@ -56,42 +58,35 @@ print(peak() - before - cache)
 def compare_activations() -> None:
     print_header("Model", "Tokens", "Options", "Estimated, MB", "Measured, MB", "Off by", "Target")
     for name, context, batch, options in CASES:
+        flags = options.split()
         sizes = "--context", context, "--batch", batch
-        roles = json.loads(
-            python("-m", "fewbits", "estimate", name, *sizes, "--json", *options.split())
-        )["roles"]
+        output = python("-m", "fewbits", "estimate", name, *sizes, "--json", *flags)
+        roles = json.loads(output)["roles"]
         estimated = next(role["bytes"] for role in roles if role["role"] == "activations")
-        measured = int(
-            python_freeing_at_once("-c", _MEASURE, name, context, batch, *options.split())
-        )
-        off = estimated / measured - 1
-        cells = name.rpartition("/")[2], f"{batch} x {context}", options and f"`{options}`"
-        figures = f"{estimated / 1e6:.1f}", f"{measured / 1e6:.1f}", f"{off:+.0%}"
-        print_row(*cells, *figures, against(100 * abs(off), 20, at_most=True))
+        measured = int(python_without_memory_reuse("-c", _MEASURE, name, context, batch, *flags))
+        error = estimated / measured - 1
+        cells = name.rpartition("/")[2], f"{batch} x {context}", f"`{options}`" if options else ""
+        figures = f"{estimated / 1e6:.1f}", f"{measured / 1e6:.1f}", f"{error:+.0%}"
+        print_row(*cells, *figures, against(100 * abs(error), 20, at_most=True))
 
 
 def time_inspect(path: Path) -> None:
-    """Of a sparse file with a large model's header."""
+    """Times `fewbits inspect` on a sparse file that has the header of a large model."""
     size, count = 2 * 8192 * 8192, 2000
-    header = json.dumps(
-        {
-            f"layers.{i}.weight": {
-                "dtype": "BF16",
-                "shape": [8192, 8192],
-                "data_offsets": [i * size, (i + 1) * size],
-            }
-            for i in range(count)
-        }
-    ).encode()
+    matrix = {"dtype": "BF16", "shape": [8192, 8192]}
+    entries = {
+        f"layers.{i}.weight": matrix | {"data_offsets": [i * size, (i + 1) * size]}
+        for i in range(count)
+    }
+    header = json.dumps(entries).encode()
     path.write_bytes(struct.pack("<Q", len(header)) + header)
     os.truncate(path, 8 + len(header) + count * size)
     times = []
     for _ in range(5):
         start = time.perf_counter()
-        assert (
-            json.loads(python("-m", "fewbits", "inspect", path, "--json"))["bytes"] == count * size
-        )
+        listing = json.loads(python("-m", "fewbits", "inspect", path, "--json"))
         times.append(time.perf_counter() - start)
+        assert listing["bytes"] == count * size
     print_header("Figure", "Measured", "Target")
     seconds = statistics.median(times)
     print_row(

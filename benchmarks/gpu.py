@@ -1,9 +1,10 @@
-"""The GPU back end beside torch's own kernels, with CUDA graphs on both sides.
+"""Times the GPU back end against torch's own kernels, with CUDA graphs on both sides.
 
 --rehearse runs every step in miniature, in Triton's interpreter. Its times mean nothing.
 """
 
 import argparse
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 import transformers
-from timing import against, print_header, print_row, require_close
+from timing import Work, against, in_sequence, print_header, print_row, require_close
 
 import fewbits as fb
 
@@ -22,11 +23,11 @@ IS_REAL = not parser.parse_args().rehearse
 if IS_REAL and not torch.cuda.is_available():
     parser.error("torch finds no CUDA device")
 DEVICE, SIZE = ("cuda", 8192) if IS_REAL else ("cpu", 64)
-ROTATED_BYTES = 400e6 if IS_REAL else 1  # eight times an H100's second-level cache
-Work = Callable[[], object]
+ROTATED_BYTES = 400e6 if IS_REAL else 1  # eight times an H100's L2 cache
 
 
 def as_graph(work: Work) -> Work:
+    """Runs `work` once to warm up, and returns a function that replays it as a CUDA graph."""
     work()
     if not IS_REAL:
         return work
@@ -35,24 +36,25 @@ def as_graph(work: Work) -> Work:
     return graph.replay
 
 
-def seconds(*rivals: Sequence[Work]) -> list[float]:
-    """Each rival's median time for one of its calls. They take turns."""
-    graphs = [as_graph(lambda calls=calls: [call() for call in calls]) for calls in rivals]
-    wait, repeats = (torch.cuda.synchronize, 10) if IS_REAL else (bool, 1)
+def median_seconds(*rivals: Sequence[Work]) -> list[float]:
+    """Returns each rival's median time for one of its calls. The rivals take turns."""
+    graphs = [as_graph(in_sequence(calls)) for calls in rivals]
+    wait, repeats = (torch.cuda.synchronize, 10) if IS_REAL else (lambda: None, 1)
     times = [[] for _ in rivals]
     for _ in range(repeats):
-        for graph, calls, own in zip(graphs, rivals, times, strict=True):
+        for graph, calls, samples in zip(graphs, rivals, times, strict=True):
             wait()
             start = time.perf_counter()
             for _ in range(repeats):
                 graph()
             wait()
-            own.append((time.perf_counter() - start) / repeats / len(calls))
+            samples.append((time.perf_counter() - start) / repeats / len(calls))
     return [*map(statistics.median, times)]
 
 
 def rotating(call: Callable[..., object], *stored: torch.Tensor) -> list[Work]:
-    count = int(-(-ROTATED_BYTES // sum(each.nbytes for each in stored)))
+    """Returns `call` bound to so many copies of `stored` that none stays in the L2 cache."""
+    count = math.ceil(ROTATED_BYTES / sum(tensor.nbytes for tensor in stored))
     return [partial(call, *(each.clone() for each in stored)) for _ in range(count)]
 
 
@@ -62,8 +64,8 @@ def row(case: str, peer: str, ours: float, theirs: float, target: float | None) 
     print_row(case, *times, f"{speed:.2f}x", against(speed, target))
 
 
-def torchs_int4(q: fb.Tensor, x: torch.Tensor) -> list[Work]:
-    """The same codes, under bfloat16 scales."""
+def torch_int4_calls(q: fb.Tensor, x: torch.Tensor) -> list[Work]:
+    """Returns calls of torch's int4 kernel on the codes of `q`, with its scales in bfloat16."""
     codes, scales = q.codes().int() + 8, q.scale.T.bfloat16()
     per_group = torch.stack([scales, torch.zeros_like(scales)], -1).contiguous()
     if IS_REAL:
@@ -88,18 +90,19 @@ def compare_linear() -> None:
         ("int8:channel", "int8:token", [many], None),
     ):
         q = fb.quantize(w, format)
+        name = f"{format}, {compute} compute" if compute else format
         for height in heights:
             x = torch.randn(height, SIZE, device=DEVICE, dtype=torch.bfloat16)
-            case = f"{format}{f', {compute} compute' if compute else ''}, {height} rows"
+            case = f"{name}, {height} rows"
             rivals = [rotating(partial(fb.linear, x, compute=compute), q)]
-            rivals += [torchs_int4(q, x)] if format == "int4:g32" and height in few else []
+            if format == "int4:g32" and height in few:
+                rivals.append(torch_int4_calls(q, x))
+            expected = F.linear(x, q.dequantize())
             for calls in rivals:
-                require_close(
-                    calls[0](), F.linear(x, q.dequantize()), 0.04 if compute else 0.01, case
-                )
-            ours, *own, wide = seconds(*rivals, rotating(partial(F.linear, x), w))
-            row(case, "bfloat16", ours, wide, target)
-            for theirs in own:
+                require_close(calls[0](), expected, 0.04 if compute else 0.01, case)
+            ours, *int4_times, bf16 = median_seconds(*rivals, rotating(partial(F.linear, x), w))
+            row(case, "bfloat16", ours, bf16, target)
+            for theirs in int4_times:
                 row(case, "torch's int4", ours, theirs, 1)
 
 
@@ -108,21 +111,19 @@ def compare_casts() -> None:
     for name in "bf16", "e4m3", "e5m2", "fp4", "int8":
         narrow = fb.cast(x, name)
         require_close(narrow[:2].float().cpu(), fb.cast(x[:2].cpu(), name).float(), 0, name)
-        there, back, copy = seconds(
-            *(
-                [call] * 4
-                for call in (partial(fb.cast, x, name), partial(fb.cast, narrow, "fp32"), x.clone)
-            )
-        )
+        calls = partial(fb.cast, x, name), partial(fb.cast, narrow, "fp32"), x.clone
+        to_narrow, from_narrow, copy = median_seconds(*([call] * 4 for call in calls))
         as_many_bytes = copy * (x.nbytes + narrow.nbytes) / (2 * x.nbytes)
-        row(f"cast to {name}", "a copy of as many bytes", there, as_many_bytes, 0.8)
-        row(f"cast from {name}", "a copy of as many bytes", back, as_many_bytes, 0.8)
+        row(f"cast to {name}", "a copy of as many bytes", to_narrow, as_many_bytes, 0.8)
+        row(f"cast from {name}", "a copy of as many bytes", from_narrow, as_many_bytes, 0.8)
 
 
-def decoding_step(model: transformers.PreTrainedModel) -> Work:
-    """One token after 128, again and again."""
-    cache, ids = transformers.StaticCache(model.config, 256), torch.ones(1, 1, device=DEVICE).long()
-    position, mask = torch.full_like(ids, 128), (torch.arange(256, device=DEVICE) <= 128)
+def decode_step(model: transformers.PreTrainedModel) -> Work:
+    """Returns a function that decodes one token at position 128, however often it is called."""
+    cache = transformers.StaticCache(model.config, 256)
+    ids = torch.ones(1, 1, device=DEVICE).long()
+    position = torch.full_like(ids, 128)
+    mask = torch.arange(256, device=DEVICE) <= 128
 
     def step() -> torch.Tensor:
         for layer in cache.layers:
@@ -134,52 +135,54 @@ def decoding_step(model: transformers.PreTrainedModel) -> Work:
 
 
 def compare_models() -> None:
+    """Times a decode step of a random model with Llama-8B's shapes, in int4 and in bfloat16."""
     sizes = (128256, 4096, 14336, 32, 32, 8) if IS_REAL else (64, 64, 64, 1, 2, 1)
     names = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
     names += "num_attention_heads", "num_key_value_heads"
-    config, models = transformers.LlamaConfig(**dict(zip(names, sizes, strict=True))), []
-    for _ in range(2):
-        with torch.device(DEVICE):
-            models.append(
-                transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-            )
-    packed, wide = (model.eval() for model in models)
+    config = transformers.LlamaConfig(**dict(zip(names, sizes, strict=True)))
+    build = partial(transformers.AutoModelForCausalLM.from_config, config, dtype=torch.bfloat16)
+    with torch.device(DEVICE):
+        packed, bf16 = build().eval(), build().eval()
     fb.quantize_model(packed, fb.Recipe("int4:g32", compute=None, activations="bf16"), "nearest")
-    wide.load_state_dict(packed.state_dict())  # decoded, so that both give the same logits
-    steps = decoding_step(packed), decoding_step(wide)
+    bf16.load_state_dict(packed.state_dict())  # This dequantizes, so both give the same logits.
+    steps = decode_step(packed), decode_step(bf16)
     require_close(steps[0](), steps[1](), 0.2, "the int4 model")
-    row("the whole model, int4, a token", "bfloat16", *seconds(*([step] for step in steps)), 1.8)
+    row(
+        "the whole model, int4, a token",
+        "bfloat16",
+        *median_seconds(*([step] for step in steps)),
+        1.8,
+    )
 
 
-def on_the_card(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def tensor_core_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Returns `a @ b.T` as the GPU's tensor cores sum it."""
     if not IS_REAL:
         return a.float() @ b.float().T
     a, b, one = a.cuda(), b.cuda(), torch.ones((), device="cuda")
     if a.itemsize == 1:
-        return torch._scaled_mm(
-            a, b.T, one, one, out_dtype=torch.float32, use_fast_accum=True
-        ).cpu()
+        sums = torch._scaled_mm(a, b.T, one, one, out_dtype=torch.float32, use_fast_accum=True)
+        return sums.cpu()
     return torch.mm(a, b.T, out_dtype=torch.float32).cpu()
 
 
 def compare_accumulator() -> None:
+    """Prints how often the emulated H100 accumulator agrees with the GPU bit for bit."""
     print_header("Inputs", "Terms", "Sums that the `h100` model gives to the bit")
     for dtype in torch.float16, torch.bfloat16, torch.float8_e4m3fn:
         for terms in 32, 256:
             a, b = (torch.randn(128, terms).to(dtype) for _ in range(2))
             compute = fb.Format(dtype, "none")
             modelled = fb.linear(a.float(), b.float(), compute=compute, accumulate="h100")
-            print_row(
-                compute.dtype, terms, f"{(modelled == on_the_card(a, b)).double().mean():.2%}"
-            )
+            matches = modelled == tensor_core_product(a, b)
+            print_row(compute.dtype, terms, f"{matches.double().mean():.2%}")
 
 
 def main() -> None:
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
-    print(
-        f"{torch.cuda.get_device_name() if IS_REAL else 'A rehearsal'}, torch {torch.__version__}\n"
-    )
+    device = torch.cuda.get_device_name() if IS_REAL else "A rehearsal"
+    print(f"{device}, torch {torch.__version__}\n")
     print_header("Case", "fewbits, µs", "Peer", "Peer, µs", "Speed", "Target")
     compare_linear()
     compare_casts()

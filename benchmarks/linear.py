@@ -1,4 +1,4 @@
-"""A 4096 x 4096 linear layer beside onnxruntime, bitsandbytes and the speed of memory."""
+"""Times a 4096 x 4096 linear layer against onnxruntime, bitsandbytes and memory bandwidth."""
 
 import argparse
 from collections.abc import Callable
@@ -13,23 +13,23 @@ from timing import (
     Work,
     against,
     describe_machine,
-    each,
+    in_sequence,
     print_header,
     print_row,
     require_close,
-    turn_by_turn,
+    time_interleaved,
 )
 
 import fewbits as fb
 
 SIZE = 4096
-ROTATION_BYTES = 300e6  # of weights in a turn: more than a cache holds
+ROTATION_BYTES = 300e6  # Each turn reads this many bytes of weights, more than any cache holds.
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 
 
 def onnxruntime_layer(q: fb.Tensor, int8_compute: bool) -> Layer:
-    """MatMulNBits on the same codes and scales."""
+    """Returns an onnxruntime MatMulNBits layer with the codes and scales of `q`."""
     bits = q.storage_dtype.bits
     codes = (q.codes().short() + 2 ** (bits - 1)).to(torch.uint8).numpy()
     packed = codes[:, ::2] | codes[:, 1::2] << 4 if bits == 4 else codes
@@ -53,7 +53,7 @@ def onnxruntime_layer(q: fb.Tensor, int8_compute: bool) -> Layer:
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
     options = onnxruntime.SessionOptions()
-    options.use_per_session_threads = False  # one warm pool for all, as in a whole model
+    options.use_per_session_threads = False  # All layers share one warm pool, as in a model.
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
 
@@ -65,11 +65,12 @@ def bitsandbytes_layer(w: torch.Tensor) -> Layer:
 
 
 def read_all(memory: torch.Tensor) -> Work:
+    """Returns a function that reads every byte of `memory` once."""
     return memory.view(torch.float32).sum
 
 
 class Case:
-    """Enough copies of one weight to defeat the cache."""
+    """A quantized weight, in enough copies that each is read from memory and not from a cache."""
 
     def __init__(self, format: str, seconds: float) -> None:
         self.format, self.seconds = format, seconds
@@ -78,34 +79,37 @@ class Case:
         self.copies = [self.q.clone() for _ in range(round(ROTATION_BYTES / self.q.nbytes))]
 
     def _ours(self, x: torch.Tensor, compute: str | None) -> Work:
+        """Checks fewbits' result, and returns a function that multiplies `x` by every copy."""
         actual = fb.linear(x, self.copies[0], compute=compute)
         require_close(actual, x @ self.q.dequantize().T, 0.01 if compute else 1e-5, "fewbits")
-        return each([partial(fb.linear, x, q, compute=compute) for q in self.copies])
+        return in_sequence([partial(fb.linear, x, q, compute=compute) for q in self.copies])
 
-    def race(
+    def compare(
         self, compute: str | None, peer: str, layers: list[Layer], targets: dict[int, float | None]
     ) -> None:
+        """Times fewbits against a peer's layers. `targets` maps row counts to target speedups."""
         for rows, target in targets.items():
             x = torch.randn(rows, SIZE)
             require_close(layers[0](x), x @ self.q.dequantize().T, 0.02, peer)
-            theirs = each([partial(layer, x) for layer in layers])
-            times = turn_by_turn({"ours": self._ours(x, compute), peer: theirs}, self.seconds)
+            theirs = in_sequence([partial(layer, x) for layer in layers])
+            times = time_interleaved({"ours": self._ours(x, compute), peer: theirs}, self.seconds)
             ours, rival = times["ours"] / len(self.copies), times[peer] / len(layers)
             speed = f"{rival / ours:.2f}x", against(rival / ours, target)
             figures = f"{ours * 1e3:.2f}", peer, f"{rival * 1e3:.2f}", *speed
             print_row(f"`{self.format}`", compute or "float32", rows, *figures)
 
-    def race_onnxruntime(self, compute: str | None, targets: dict[int, float | None]) -> None:
+    def compare_onnxruntime(self, compute: str | None, targets: dict[int, float | None]) -> None:
         layers = [onnxruntime_layer(self.q, bool(compute)) for _ in self.copies]
-        self.race(compute, "onnxruntime", layers, targets)
+        self.compare(compute, "onnxruntime", layers, targets)
 
-    def race_memory(self) -> None:
+    def compare_memory(self) -> None:
+        """Times a product with one row against merely reading as many bytes."""
         memory = [torch.ones(q.nbytes, dtype=torch.uint8) for q in self.copies]
         rivals = {
             "ours": self._ours(torch.randn(1, SIZE), None),
-            "read": each([*map(read_all, memory)]),
+            "read": in_sequence([*map(read_all, memory)]),
         }
-        ours, read = (t / len(memory) for t in turn_by_turn(rivals, self.seconds).values())
+        ours, read = (t / len(memory) for t in time_interleaved(rivals, self.seconds).values())
         figures = f"{ours * 1e3:.2f}", f"{read * 1e3:.2f}", f"{self.q.nbytes / read / 1e9:.0f}"
         ratio = f"{ours / read:.2f}x", against(ours / read, 1.5, at_most=True)
         print_row(f"`{self.format}`", *figures, *ratio)
@@ -113,7 +117,7 @@ class Case:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=3, help="of timing for each line")
+    parser.add_argument("--seconds", type=float, default=3, help="the time to spend on each row")
     case = partial(Case, seconds=parser.parse_args().seconds)
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
@@ -121,16 +125,16 @@ def main() -> None:
     describe_machine()
 
     print_header("Weights", "Compute", "Rows", "fewbits, ms", "Peer", "Peer, ms", "Speed", "Target")
-    case("int4:g32").race_onnxruntime("int8:g32", {1: 1.6, 8: 1.6, 256: 1.5})
-    case("int8:g32").race_onnxruntime("int8:g32", {1: 1.3, 8: 1.3, 256: 1.3})
-    case("int4:g32").race_onnxruntime(None, {1: 1.3, 8: None, 256: 0.9})
+    case("int4:g32").compare_onnxruntime("int8:g32", {1: 1.6, 8: 1.6, 256: 1.5})
+    case("int8:g32").compare_onnxruntime("int8:g32", {1: 1.3, 8: 1.3, 256: 1.3})
+    case("int4:g32").compare_onnxruntime(None, {1: 1.3, 8: None, 256: 0.9})
     nf4 = case("nf4:g64")
-    nf4.race(None, "bitsandbytes", [bitsandbytes_layer(nf4.weight) for _ in range(8)], {1: 15})
+    nf4.compare(None, "bitsandbytes", [bitsandbytes_layer(nf4.weight) for _ in range(8)], {1: 15})
 
     print()
     print_header("Weights", "1 row, ms", "Reading, ms", "Reading, GB/s", "Time", "Target")
     for format in "e4m3", "e5m2", "bf16", "fp16":
-        case(format).race_memory()
+        case(format).compare_memory()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""llama.cpp, running the very codes and scales of one of our Llama models, or its own."""
+"""Runs llama.cpp for comparison, on the exact codes and scales of our models or on its own."""
 
 import copy
 import ctypes
@@ -15,11 +15,12 @@ from fewbits.checkpoints.tokenizers import load_tokenizer
 from fewbits.io.export import TARGETS
 from fewbits.io.export.target import Output
 
-Type = gguf.GGMLQuantizationType
+_FLOAT_POINTER = ctypes.POINTER(ctypes.c_float)
 _SILENCE = llama_cpp.llama_log_callback(lambda *_: None)
 
 
 def require_fast_build() -> None:
+    """Starts llama.cpp, and raises unless it was built with this processor's fast kernels."""
     llama_cpp.llama_log_set(_SILENCE, None)
     llama_cpp.llama_backend_init()
     features = llama_cpp.llama_print_system_info().decode()
@@ -37,45 +38,51 @@ def write_gguf(model: torch.nn.Module, path: Path) -> None:
 
 
 def quantize_gguf(model: torch.nn.Module, kind: str, windows: torch.Tensor, path: Path) -> None:
-    """As llama-imatrix and llama-quantize do. The matrix is each input column's mean square."""
+    """Writes a GGUF file of type `kind` as llama-imatrix and llama-quantize would.
+
+    The importance matrix is the mean square of each input column over the calibration `windows`.
+    """
     squares = {}
 
-    def note(name: str, _: object, inputs: tuple[torch.Tensor]) -> None:
+    def record(name: str, _: object, inputs: tuple[torch.Tensor]) -> None:
         squares[name] = squares.get(name, 0) + inputs[0][0].square().mean(0) / len(windows)
 
     with ExitStack() as hooks, torch.no_grad():
         for name, module in model.model.named_modules(prefix="model"):
             if isinstance(module, torch.nn.Linear):
-                hook = partial(note, _gguf_name(model, f"{name}.weight").encode())
+                hook = partial(record, _gguf_name(model, f"{name}.weight").encode())
                 hooks.enter_context(module.register_forward_pre_hook(hook))
         for window in windows:
             model.model(window[None])
-    floats = ctypes.POINTER(ctypes.c_float)
-    entries = [(name, ctypes.cast(x.data_ptr(), floats), len(x)) for name, x in squares.items()]
+    entries = [
+        (name, ctypes.cast(x.data_ptr(), _FLOAT_POINTER), len(x)) for name, x in squares.items()
+    ]
     options = llama_cpp.llama_model_quantize_default_params()
-    options.ftype, options.nthread = gguf.LlamaFileType[f"MOSTLY_{kind}"], torch.get_num_threads()
+    options.ftype = gguf.LlamaFileType[f"MOSTLY_{kind}"]
+    options.nthread = torch.get_num_threads()
     options.imatrix = (llama_cpp.llama_model_imatrix_data * (len(entries) + 1))(*entries)
-    wide = path.with_suffix(".wide")
-    write_gguf(model, wide)
-    if llama_cpp.llama_model_quantize(bytes(wide), bytes(path), ctypes.byref(options)):
+    float_path = path.with_suffix(".wide")
+    write_gguf(model, float_path)
+    if llama_cpp.llama_model_quantize(bytes(float_path), bytes(path), ctypes.byref(options)):
         raise RuntimeError("llama_model_quantize failed")
-    wide.unlink()
+    float_path.unlink()
 
 
 def decode_gguf(path: Path, like: torch.nn.Module) -> tuple[torch.nn.Module, int]:
-    """A float32 model with the file's weights, and the bytes of its tensors."""
-    model, tensors = copy.deepcopy(like), {t.name: t for t in gguf.GGUFReader(path).tensors}
+    """Returns a float32 copy of `like` with the file's weights, and the size of the tensors."""
+    model = copy.deepcopy(like)
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
     for name, weight in model.named_parameters():
         tensor = tensors[_gguf_name(model, name)]
         rows = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
-        if "q_proj" in name or "k_proj" in name:
+        if "q_proj" in name or "k_proj" in name:  # GGUF interleaves the rotary pairs of each head.
             rows = rows.view(-1, model.config.head_dim // 2, 2, rows.shape[1]).transpose(1, 2)
         weight.data = rows.reshape(weight.shape)
     return model, sum(int(tensor.n_bytes) for tensor in tensors.values())
 
 
 class Peer:
-    """Calls `llama_decode` as `Llama.eval` does, with flash attention on, and for a batch too."""
+    """A llama.cpp context with flash attention, run as `Llama.eval` runs it, or in batches."""
 
     def __init__(self, path: Path, tokens: int, sequences: int = 1, cache: str = "F16") -> None:
         self._model = llama_cpp.llama_model_load_from_file(
@@ -85,13 +92,12 @@ class Peer:
         options.n_ctx, options.n_seq_max = tokens * sequences, sequences
         options.n_threads = options.n_threads_batch = torch.get_num_threads()
         options.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
-        options.type_k = options.type_v = Type[cache]
+        options.type_k = options.type_v = gguf.GGMLQuantizationType[cache]
         options.n_batch = options.n_ctx
         self._context = llama_cpp.llama_init_from_model(self._model, options)
         self._batch = llama_cpp.llama_batch_init(options.n_batch, 0, 1)
-        self._vocabulary = llama_cpp.llama_vocab_n_tokens(
-            llama_cpp.llama_model_get_vocab(self._model)
-        )
+        vocabulary = llama_cpp.llama_model_get_vocab(self._model)
+        self._vocab_size = llama_cpp.llama_vocab_n_tokens(vocabulary)
         self._length = 0
 
     def __enter__(self) -> "Peer":
@@ -102,24 +108,23 @@ class Peer:
         llama_cpp.llama_free(self._context)
         llama_cpp.llama_model_free(self._model)
 
-    def keep(self, tokens: int) -> None:
+    def truncate_cache(self, tokens: int) -> None:
+        """Drops everything after the first `tokens` tokens from the KV cache."""
         llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), -1, tokens, -1)
         self._length = tokens
 
-    def read(self, ids: list[list[int]], every: bool = False) -> np.ndarray:
-        """The logits after each sequence's last token, or after every one."""
+    def forward(self, ids: list[list[int]], all_logits: bool = False) -> np.ndarray:
+        """Appends tokens to each sequence, and returns the logits of the last or of all of them."""
         batch, count = self._batch, 0
         for sequence, tokens in enumerate(ids):
             for index, token in enumerate(tokens):
                 batch.token[count], batch.pos[count] = token, self._length + index
                 batch.n_seq_id[count], batch.seq_id[count][0] = 1, sequence
-                batch.logits[count] = every or index == len(tokens) - 1
+                batch.logits[count] = all_logits or index == len(tokens) - 1
                 count += 1
         batch.n_tokens = count
         if llama_cpp.llama_decode(self._context, batch):
             raise RuntimeError("llama_decode failed")
         self._length += len(ids[0])
-        logits = ctypes.cast(
-            llama_cpp.llama_get_logits(self._context), ctypes.POINTER(ctypes.c_float)
-        )
-        return np.ctypeslib.as_array(logits, (count if every else len(ids), self._vocabulary))
+        logits = ctypes.cast(llama_cpp.llama_get_logits(self._context), _FLOAT_POINTER)
+        return np.ctypeslib.as_array(logits, (count if all_logits else len(ids), self._vocab_size))

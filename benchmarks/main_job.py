@@ -1,4 +1,4 @@
-"""The whole `fewbits quantize` command: time, size, loss and memory; and what loading takes."""
+"""Measures the time, size, loss and memory of `fewbits quantize`, and the memory for loading."""
 
 import argparse
 import json
@@ -8,12 +8,13 @@ from pathlib import Path
 
 import transformers
 from processes import python
-from timing import against, describe_machine, print_header, print_row, wikitext
+from timing import against, describe_machine, print_header, print_row, smollm, wikitext
 
 import fewbits as fb
 
-SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
+SMALL, LARGE = smollm("135M"), smollm("1.7B")
 
+# This script runs the command line, and then prints its peak memory.
 _COMMAND = """
 from processes import peak
 import atexit, runpy
@@ -21,7 +22,7 @@ import atexit, runpy
 atexit.register(lambda: print(peak()))
 runpy.run_module("fewbits", run_name="__main__")
 """
-# The peak that loading and one forward pass add to a process that has imported all it needs.
+# This script prints the peak memory that loading and one forward pass add, once imports are done.
 _MEMORY = """
 from processes import peak
 import sys, torch, transformers, fewbits
@@ -35,26 +36,27 @@ print(peak() - before)
 
 
 def quantize(model: str, folder: Path, *options: object) -> tuple[dict, float, float]:
-    """What the command reports, its seconds, and its peak memory in GB."""
+    """Runs `fewbits quantize`, and returns its JSON report, seconds and peak memory in GB."""
+    command = "quantize", model, "-o", folder, "--overwrite", "--json"
     start = time.perf_counter()
-    output = python(
-        "-c", _COMMAND, "quantize", model, "-o", folder, "--overwrite", "--json", *options
-    )
-    seconds, (document, peak) = time.perf_counter() - start, output.rstrip().rsplit("\n", 1)
+    output = python("-c", _COMMAND, *command, *options)
+    seconds = time.perf_counter() - start
+    document, peak = output.rstrip().rsplit("\n", 1)
     return json.loads(document), seconds, int(peak) / 1e9
 
 
-def at_most(name: str, value: float, target: float | None, digits: int) -> None:
+def report(name: str, value: float, target: float | None, digits: int) -> None:
+    """Prints a figure beside its target, which is an upper limit."""
     print_row(name, f"{value:.{digits}f}", against(value, target, at_most=True))
 
 
-def measure_command(folder: Path) -> None:
+def measure_search(folder: Path) -> None:
     text = wikitext()
-    original = fb.load_model(SMALL)  # downloads it, before the clock starts
+    original = fb.load_model(SMALL)  # Any download happens here, before the clock starts.
     ids = transformers.AutoTokenizer.from_pretrained(SMALL)(text, verbose=False).input_ids[:4096]
     result, seconds, _ = quantize(SMALL, folder, "--weights", "int4:g32", "--method", "search")
-    at_most("135M: the whole command, s", seconds, 60, 1)
-    at_most("135M: weight file, MB", result["bytes"] / 1e6, 91, 2)
+    report("135M: the whole command, s", seconds, 60, 1)
+    report("135M: weight file, MB", result["bytes"] / 1e6, 91, 2)
     models = {
         "as saved (int8 compute)": fb.load_model(folder),
         "float32 compute": fb.load_model(folder, compute="fp32"),
@@ -63,11 +65,11 @@ def measure_command(folder: Path) -> None:
         ),
     }
     for name, model in models.items():
-        at_most(f"135M: KL, {name}", fb.evaluate(model, original, ids).kl, 0.21, 4)
+        report(f"135M: KL, {name}", fb.evaluate(model, original, ids).kl, 0.21, 4)
 
 
 def measure_default(folder: Path) -> None:
-    at_most("135M, no options: the whole command, s", quantize(SMALL, folder)[1], 240, 0)
+    report("135M, no options: the whole command, s", quantize(SMALL, folder)[1], 240, 0)
 
 
 def measure_long_text(folder: Path) -> None:
@@ -78,26 +80,24 @@ def measure_long_text(folder: Path) -> None:
     for tokens in 8192, 81920:
         result, _, peak = quantize(SMALL, folder, *options, tokens)
         assert result["tokens"] > 0.99 * tokens
-        at_most(f"135M, streamed, measured on {tokens:,} tokens: peak memory, GB", peak, None, 2)
+        report(f"135M, streamed, measured on {tokens:,} tokens: peak memory, GB", peak, None, 2)
         peaks.append(peak)
-    at_most("135M: peak memory with ten times the text", peaks[1] / peaks[0], 1.05, 2)
+    report("135M: peak memory with ten times the text", peaks[1] / peaks[0], 1.05, 2)
 
 
 def measure_large(folder: Path) -> None:
     result, seconds, peak = quantize(LARGE, folder, "--calibration-tokens", 1024)
-    at_most("1.7B, calibrated on 1,024 tokens: the whole command, s", seconds, None, 0)
-    at_most("1.7B: its peak memory, GB", peak, 4, 2)
-    at_most("1.7B: KL on the built-in text", result["kl"], None, 4)
-    at_most("1.7B: weight file, MB", result["bytes"] / 1e6, None, 0)
-    added = int(python("-c", _MEMORY, folder))
-    at_most(
-        "1.7B: peak memory added by loading and running / file", added / result["bytes"], 1.3, 2
-    )
+    report("1.7B, calibrated on 1,024 tokens: the whole command, s", seconds, None, 0)
+    report("1.7B: its peak memory, GB", peak, 4, 2)
+    report("1.7B: KL on the built-in text", result["kl"], None, 4)
+    report("1.7B: weight file, MB", result["bytes"] / 1e6, None, 0)
+    overhead = int(python("-c", _MEMORY, folder)) / result["bytes"]
+    report("1.7B: peak memory added by loading and running / file", overhead, 1.3, 2)
 
 
 def main() -> None:
     cases = {
-        "search": measure_command,
+        "search": measure_search,
         "default": measure_default,
         "long-text": measure_long_text,
         "1.7B": measure_large,

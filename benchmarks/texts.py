@@ -1,26 +1,19 @@
-"""Three kinds of text to measure a loss on, each as 8 windows of 512 tokens."""
+"""Three kinds of text on which to measure loss, each as 8 windows of 512 token ids."""
 
 import importlib
 import inspect
 
 import torch
 import transformers
-from timing import wikitext
+from timing import smollm, wikitext
 
 import fewbits as fb
 
 WINDOW = 512
-_MODULES = (
-    "argparse",
-    "configparser",
-    "difflib",
-    "fractions",
-    "heapq",
-    "pickle",
-    "shutil",
-    "tarfile",
-)
-_WRITER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_MODULES = [
+    "argparse", "configparser", "difflib", "fractions", "heapq", "pickle", "shutil", "tarfile",
+]  # fmt: skip
+_WRITER = smollm("360M")
 _REQUESTS = [
     "How do I keep basil alive on a windowsill?",
     "Write a short letter asking my landlord to fix the heating.",
@@ -50,30 +43,31 @@ _REQUESTS = [
 
 
 def prose(tokenizer, split: str = "test", windows: int = 8) -> torch.Tensor:
+    """Returns the first windows of a split of WikiText-2."""
     ids = tokenizer(wikitext(split), verbose=False).input_ids
     return torch.tensor(ids[: windows * WINDOW]).view(windows, WINDOW)
 
 
 def code(tokenizer) -> torch.Tensor:
-    """From the middle of eight modules of Python's standard library."""
+    """Returns one window from the middle of each of eight modules of Python's standard library."""
     sources = (inspect.getsource(importlib.import_module(name)) for name in _MODULES)
     halves = (tokenizer(text[len(text) // 2 :], verbose=False).input_ids for text in sources)
     return torch.tensor([ids[:WINDOW] for ids in halves])
 
 
 def chat(tokenizer) -> torch.Tensor:
-    """A larger model's replies to our requests, in the chat template."""
+    """Returns a larger model's replies to fixed requests, in the tokenizer's chat template."""
     writer = fb.quantize_model(fb.load_model(_WRITER), "int8:g32", "nearest")
-    own = transformers.AutoTokenizer.from_pretrained(_WRITER, padding_side="left")
-    turns = [[{"role": "user", "content": request}] for request in _REQUESTS]
-    given = own.apply_chat_template(
-        turns, add_generation_prompt=True, padding=True, return_tensors="pt"
+    writer_tokenizer = transformers.AutoTokenizer.from_pretrained(_WRITER, padding_side="left")
+    chats = [[{"role": "user", "content": request}] for request in _REQUESTS]
+    prompts = writer_tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt"
     )
-    seed = torch.Generator().manual_seed(0)
-    written = fb.generate(writer, **given, max_new_tokens=256, do_sample=True, generator=seed)
-    replies = own.batch_decode(written[:, given.input_ids.shape[1] :], skip_special_tokens=True)
-    whole = [
-        [*turn, {"role": "assistant", "content": r}] for turn, r in zip(turns, replies, strict=True)
-    ]
-    text = "".join(tokenizer.apply_chat_template(whole, tokenize=False))
+    generator = torch.Generator().manual_seed(0)
+    ids = fb.generate(writer, **prompts, max_new_tokens=256, do_sample=True, generator=generator)
+    new_ids = ids[:, prompts.input_ids.shape[1] :]
+    replies = writer_tokenizer.batch_decode(new_ids, skip_special_tokens=True)
+    for messages, reply in zip(chats, replies, strict=True):
+        messages.append({"role": "assistant", "content": reply})
+    text = "".join(tokenizer.apply_chat_template(chats, tokenize=False))
     return torch.tensor(tokenizer(text, verbose=False).input_ids[: 8 * WINDOW]).view(8, WINDOW)

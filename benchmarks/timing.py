@@ -1,4 +1,4 @@
-"""Timing rivals fairly on a noisy machine, and printing the result."""
+"""Times competing implementations fairly on a noisy machine, and prints Markdown tables."""
 
 import os
 import platform
@@ -15,13 +15,22 @@ from fewbits.kernels.backends import cpu_backend
 Work = Callable[[], object]
 
 
-def turn_by_turn(rivals: Mapping[str, Work], seconds: float) -> dict[str, float]:
-    """Each rival's median seconds a call. They alternate, so that noise reaches all alike."""
+def smollm(size: str) -> str:
+    """Returns the hub id of the SmolLM2 model of this size, such as "135M"."""
+    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+
+
+def time_interleaved(rivals: Mapping[str, Work], seconds: float) -> dict[str, float]:
+    """Returns each rival's median seconds per call, timing them for about `seconds` in all.
+
+    The rivals take turns, so that noise affects them all alike.
+    """
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for work in rivals.values():
         work()
-    order = random.Random(0)  # a rival can gain from the memory that the last one freed
-    end, turns = time.perf_counter() + seconds, 0
+    order = random.Random(0)  # The order varies, since one may gain from memory that another freed.
+    end = time.perf_counter() + seconds
+    turns = 0
     while turns < 5 or time.perf_counter() < end:
         for name, work in order.sample([*rivals.items()], len(rivals)):
             wait_until_idle()
@@ -32,10 +41,10 @@ def turn_by_turn(rivals: Mapping[str, Work], seconds: float) -> dict[str, float]
     return {name: statistics.median(each) for name, each in times.items()}
 
 
-def median_results(
+def median_phase_times(
     rivals: Mapping[str, Callable[[], Sequence[float]]], turns: int
 ) -> dict[str, list[float]]:
-    """As `turn_by_turn`, for rivals that time their own parts."""
+    """Runs rivals that time their own phases in turn, and returns the median of each phase."""
     results: dict[str, list[Sequence[float]]] = {name: [] for name in rivals}
     for _ in range(turns):
         for name, work in rivals.items():
@@ -57,7 +66,7 @@ def wikitext(split: str = "test") -> str:
 
 
 def wait_until_idle() -> None:
-    """A rival's threads spin for a while after its turn, and would slow the next one."""
+    """Waits until the last rival's threads stop spinning, as they would slow the next one."""
     for _ in range(100):
         used = time.process_time()
         time.sleep(0.01)
@@ -67,12 +76,14 @@ def wait_until_idle() -> None:
 
 
 def require_close(actual: torch.Tensor, expected: torch.Tensor, limit: float, what: str) -> None:
+    """Raises if the relative error exceeds `limit`, so that no wrong result is timed."""
     error = float((actual.float() - expected.float()).norm() / expected.float().norm())
     if not error <= limit:
         raise AssertionError(f"{what} is wrong: its relative error is {error:.2g}")
 
 
 def describe_machine() -> None:
+    """Prints the processor, the kernels, the thread count and torch's version."""
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
@@ -88,17 +99,19 @@ def print_header(*columns: str) -> None:
 
 
 def print_row(*cells: object) -> None:
-    """A line of a Markdown table."""
+    """Prints one row of a Markdown table."""
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 def against(value: float, target: float | None, at_most: bool = False) -> str:
-    """A target, marked if `value` misses it."""
+    """Formats a target for a table, and marks it if `value` misses it."""
     if target is None:
         return ""
     is_met = value <= target if at_most else value >= target
-    return f"{'≤' if at_most else '≥'} {target:g}{'' if is_met else ' **missed**'}"
+    bound = f"≤ {target:g}" if at_most else f"≥ {target:g}"
+    return bound if is_met else f"{bound} **missed**"
 
 
-def each(calls: Sequence[Work]) -> Work:
+def in_sequence(calls: Sequence[Work]) -> Work:
+    """Returns a function that makes all the calls, one after another."""
     return lambda: [call() for call in calls]

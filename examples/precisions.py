@@ -15,13 +15,15 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import fewbits as fb
 
-CONTEXT, BATCH, RATE = 64, 16, 2e-3
+CONTEXT, BATCH, LEARNING_RATE = 64, 16, 2e-3
 
 
 @dataclass(frozen=True)
 class Setting:
-    types: dict[str, str] = field(default_factory=dict)  # for `prepare`
-    state: str | None = None  # None: torch's own AdamW
+    """The types that one training run uses."""
+
+    types: dict[str, str] = field(default_factory=dict)  # keyword arguments for `prepare`
+    state: str | None = None  # the dtype of AdamW's moments, or None for torch's own AdamW
     parameters: torch.dtype = torch.float32
 
 
@@ -35,12 +37,14 @@ SETTINGS = {
     "fp8 state": Setting(state="fp8"),
     "int8 saved activations": Setting({"saved_activations": "int8"}),
     "bf16 parameters": Setting(state="bf16", parameters=torch.bfloat16),
+    # The controls show the loss without stochastic rounding, and without scales.
     "control: bf16 parameters, to nearest": Setting(parameters=torch.bfloat16),
     "control: fp8, unscaled": Setting({"compute": "fp8:none"}),
 }
 
 
 def new_model() -> torch.nn.Module:
+    """Returns a tiny Llama over bytes, with the same initial weights every time."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 96, "intermediate_size": 256, "num_attention_heads": 3}
     return LlamaForCausalLM(LlamaConfig(vocab_size=256, num_hidden_layers=2, **sizes))
@@ -52,7 +56,10 @@ def loss_on(model: torch.nn.Module, windows: torch.Tensor) -> torch.Tensor:
 
 
 def train(setting: Setting, text: bytes, steps: int) -> dict[int, float]:
-    """The loss on the last twentieth of the text, which is held out, after some of the steps."""
+    """Trains a new model, and returns its validation loss by step, at about ten of the steps.
+
+    The last twentieth of the text is held out for validation.
+    """
     data = torch.frombuffer(bytearray(text), dtype=torch.uint8).long()
     cut = len(data) * 19 // 20
     windows = data[:cut].unfold(0, CONTEXT + 1, 1)
@@ -60,17 +67,20 @@ def train(setting: Setting, text: bytes, steps: int) -> dict[int, float]:
 
     model = fb.training.prepare(new_model().to(setting.parameters), **setting.types)
     if setting.state:
-        optimizer = fb.training.AdamW(model.parameters(), RATE, state=setting.state)
+        optimizer = fb.training.AdamW(model.parameters(), LEARNING_RATE, state=setting.state)
     else:
-        optimizer = torch.optim.AdamW(model.parameters(), RATE)
+        optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE)
+    # The learning rate warms up for 30 steps, and then decays along a cosine.
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 30, (1 + math.cos(math.pi * step / steps)) / 2)
     )
+    # Only float16 has so little range that its gradients need loss scaling.
     scaler = torch.amp.GradScaler("cpu", enabled=setting.types.get("compute") == "fp16")
 
-    order, curve = torch.Generator().manual_seed(1), {}
+    generator = torch.Generator().manual_seed(1)
+    curve = {}
     for step in range(1, steps + 1):
-        batch = windows[torch.randint(len(windows), (BATCH,), generator=order)]
+        batch = windows[torch.randint(len(windows), (BATCH,), generator=generator)]
         scaler.scale(loss_on(model, batch)).backward()
         scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -85,22 +95,23 @@ def train(setting: Setting, text: bytes, steps: int) -> dict[int, float]:
 
 
 def plot(curves: dict[str, dict[int, float]], path: Path) -> None:
+    """Plots the loss curves, and beside them their distance from the first curve."""
     figure = Figure(figsize=(11, 4.2), layout="constrained")
-    whole, close = figure.subplots(1, 2)
-    first_name, first = next(iter(curves.items()))
+    absolute, relative = figure.subplots(1, 2)
+    baseline_name, baseline = next(iter(curves.items()))
     for name, curve in curves.items():
         style = "k:" if "unscaled" in name else "k--" if name.startswith("control") else "-"
-        whole.plot(curve.keys(), curve.values(), style, label=name)
-        close.plot(curve.keys(), [100 * (curve[s] / first[s] - 1) for s in curve], style)
-    whole.set(xlabel="Step", ylabel="Validation loss, nats a byte")
-    close.set(xlabel="Step", ylabel=f"Above {first_name}, %", ylim=(-2, 4))
+        absolute.plot(curve.keys(), curve.values(), style, label=name)
+        relative.plot(curve.keys(), [100 * (curve[s] / baseline[s] - 1) for s in curve], style)
+    absolute.set(xlabel="Step", ylabel="Validation loss, nats a byte")
+    relative.set(xlabel="Step", ylabel=f"Above {baseline_name}, %", ylim=(-2, 4))
     figure.legend(loc="outside right center", frameon=False)
     figure.savefig(path)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="some hundreds of kB of text")
+    parser.add_argument("text", type=Path, help="a file with a few hundred kB of text")
     parser.add_argument("--plot", type=Path, default=Path("precisions.png"))
     parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--only", nargs="+", choices=SETTINGS, default=[*SETTINGS], metavar="NAME")

@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("-o", "--output", type=Path, required=True, help="a new folder")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--weights", default="nf4", help="unless the model is quantized already")
+    parser.add_argument("--weights", default="nf4", help="ignored for a quantized model")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--context", type=int, default=128)
     options = parser.parse_args()
@@ -39,11 +39,11 @@ def main() -> None:
     model = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear"))
     optimizer = fb.training.AdamW([p for p in model.parameters() if p.requires_grad], lr=5e-4)
 
-    def held_out_loss() -> float:
+    def held_out_loss(model: torch.nn.Module) -> float:
         with torch.no_grad():
             return float(model.eval()(held_out, labels=held_out).loss)
 
-    print(f"Held-out loss before: {held_out_loss():.3f}")
+    print(f"Held-out loss before: {held_out_loss(model):.3f}")
     for step in range(1, options.steps + 1):
         batch = windows[torch.randint(len(windows), (2,))]
         loss = model.train()(batch, labels=batch, use_cache=False).loss
@@ -52,16 +52,16 @@ def main() -> None:
         optimizer.zero_grad()
         if step % 10 == 0:
             print(f"Step {step}: {loss.item():.3f}", flush=True)
-    print(f"Held-out loss after: {held_out_loss():.3f}")
+    print(f"Held-out loss after: {held_out_loss(model):.3f}")
     model.save_pretrained(options.output / "adapters")
 
-    # Merging into packed weights would round most of the change away, so they are decoded first.
-    decoded = fb.load_model(options.output / "base").dequantize()
-    merged = peft.PeftModel.from_pretrained(decoded, options.output / "adapters").merge_and_unload()
+    # Merging into packed weights would round most of the change away, so dequantize them first.
+    float_base = fb.load_model(options.output / "base").dequantize()
+    adapted = peft.PeftModel.from_pretrained(float_base, options.output / "adapters")
+    merged = adapted.merge_and_unload()
     for part in merged, tokenizer:
         part.save_pretrained(options.output / "merged")
-    model = merged
-    print(f"Held-out loss, merged: {held_out_loss():.3f}")
+    print(f"Held-out loss, merged: {held_out_loss(merged):.3f}")
     print(f"To make it small again: fewbits quantize {options.output / 'merged'} -o tuned")
 
 
