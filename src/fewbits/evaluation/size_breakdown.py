@@ -1,4 +1,4 @@
-"""What a quantized model is made of: the types of each role, and what stayed wide."""
+"""Breaks a quantized model's size down by role and format, and lists what was not quantized."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,10 +10,9 @@ from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.numeric.formats import Format
 from fewbits.numeric.names import as_dtype
 from fewbits.tensors.core.serialization import saved_bytes
-from fewbits.tensors.core.tensor import Tensor, stored
-from fewbits.tensors.core.views import Stored
-from fewbits.tensors.core.weights import arithmetic_of, storage_of
-from fewbits.tensors.products.general import describe_product
+from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.weights import storage_of
+from fewbits.tensors.products.plan import plan_of
 
 
 @dataclass
@@ -22,7 +21,7 @@ class Packed:
 
     role: str
     format: Format
-    compute: str | None  # None: only looked up, never multiplied
+    compute: str | None  # None for a table that is only looked up
     accumulate: str | None
     kernel: str | None
     tensors: int = 0
@@ -32,7 +31,7 @@ class Packed:
 
 @dataclass
 class Wide:
-    """The tensors that were not quantized for one reason."""
+    """The tensors that were all left unquantized for the same reason."""
 
     reason: str
     example: str
@@ -44,14 +43,17 @@ class Wide:
 def inventory(
     model: nn.Module, reasons: Mapping[str, str] | None = None
 ) -> tuple[list[Packed], list[Wide]]:
-    """`reasons`: why some weights were left plain, by name."""
+    """Totals a model's packed and its plain parameters, in groups that a report shows as rows.
+
+    reasons: why some weights were left plain, by parameter name.
+    """
     packed: dict[object, Packed] = {}
     wide: dict[str, Wide] = {}
     for ref in parameter_refs(model):
         tensor = ref.parameter
         entry: Packed | Wide
         if isinstance(tensor, Tensor):
-            facts = ref.role or "weights", tensor.format, *_arithmetic(ref, tensor)
+            facts = ref.role or "weights", tensor.format, *_describe_product(ref, tensor)
             entry = packed.setdefault(facts, Packed(*facts))
             entry.bytes += saved_bytes(storage_of(tensor))
         else:
@@ -63,21 +65,22 @@ def inventory(
     return sorted(packed.values(), key=lambda e: (e.role != "weights", -e.bytes)), [*wide.values()]
 
 
-def _arithmetic(ref: ParameterRef, weight: Tensor) -> tuple[str | None, str | None, str | None]:
+def _describe_product(
+    ref: ParameterRef, weight: Tensor
+) -> tuple[str | None, str | None, str | None]:
+    """Returns the names of a weight's compute type, its accumulation type and its kernel."""
     if not ref.is_multiplied:
         return None, None, None
     if ref.kind == "convolution":
         return str(as_dtype(weight.dtype)), "float32", "convolutions are decoded for torch's own"
-    held, arithmetic = stored(weight), arithmetic_of(weight)
-    assert isinstance(held, Stored)
-    return str(arithmetic.compute or "float32"), *describe_product(held, arithmetic)
+    plan = plan_of(weight)
+    return str(plan.arithmetic.compute or "float32"), plan.forward.sums, plan.forward.name
 
 
 def held_bytes(model: nn.Module) -> int:
-    """As saved, except that weights which could be packed count in the dtype that they run in."""
+    """Returns the saved size, but counts unquantized weights in the dtype that they run in."""
     packed, wide = inventory(model)
-    plain = (
-        s.parameter for s in parameter_refs(model) if s.role and not isinstance(s.parameter, Tensor)
-    )
+    weights = (ref.parameter for ref in parameter_refs(model) if ref.role)
+    plain = (weight for weight in weights if not isinstance(weight, Tensor))
     widened = sum(weight.nbytes - narrowest(weight.detach()).nbytes for weight in plain)
     return sum(entry.bytes for entry in packed) + sum(entry.bytes for entry in wide) + widened

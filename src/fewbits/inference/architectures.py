@@ -8,12 +8,9 @@ from torch import nn
 from fewbits.kernels import cpu
 from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.ops.fused import HEAD_STEP, LONGEST_HEAD, Heads, Layer, Norm, Program, Target
-from fewbits.kernels.ops.linear import int8_options
-from fewbits.kernels.storage.encoded import Encoded
-from fewbits.numeric import dtypes
-from fewbits.numeric.arithmetic import Arithmetic
 from fewbits.tensors.core.tensor import Tensor
-from fewbits.tensors.core.weights import arithmetic_of, is_whole, storage_of, tile_in_place
+from fewbits.tensors.core.weights import is_whole, tile_in_place
+from fewbits.tensors.products.plan import LinearPlan, plan_of
 
 # By model type, how transformers' class names begin.
 FAMILY = {
@@ -40,11 +37,11 @@ class Storage:
         is_plain = not isinstance(parameter, Tensor) and parameter.is_contiguous()
         return is_plain and parameter.dtype == torch.float32
 
-    def packed(self, weight: torch.Tensor) -> tuple[Encoded, Arithmetic] | None:
-        """Tiled, if a kernel reads it. None for a weight that is not quantized."""
+    def plan(self, weight: torch.Tensor) -> LinearPlan | None:
+        """Returns the plan of a layer's float32 product, or None if its weight is not packed."""
         if not isinstance(weight, Tensor) or not is_whole(weight):
             return None
-        return tile_in_place(weight), arithmetic_of(weight)
+        return plan_of(weight, torch.float32)
 
 
 def is_stock(module: object, config: Any, kind: str) -> bool:
@@ -180,15 +177,10 @@ def _require_kernel(module: Any, outputs: int, storage: Storage) -> None:
     if type(module) is not nn.Linear or "forward" in vars(module) or len(module.weight) != outputs:
         raise NotCoveredError("a linear layer is adapted or replaced")
     _require_cpu(module.weight, storage)
-    if (packed := storage.packed(module.weight)) is None:
+    if (plan := storage.plan(module.weight)) is None:
         raise NotCoveredError("a layer's weight is not quantized")
-    weight, arithmetic = packed
-    if weight.tiled_for is None:
-        raise NotCoveredError(f"no kernel reads {weight.format}")
-    compute = arithmetic.compute
-    is_float32 = compute is None or compute.dtype == dtypes.float32
-    if arithmetic.accumulate is not None or not (is_float32 or int8_options(weight, compute)):
-        raise NotCoveredError("the arithmetic is emulated")
+    if plan.fusion_obstacle:
+        raise NotCoveredError(plan.fusion_obstacle)
     if module.bias is not None:
         _require_floats(module.bias, storage)
 
@@ -204,5 +196,5 @@ def _norm(module: Any) -> Norm:
 
 
 def _linear(module: Any) -> Layer:
-    tiled, compute = storage_of(module.weight), arithmetic_of(module.weight).compute
-    return Layer(tiled, module.bias, int8_options(tiled, compute))
+    kernel = plan_of(module.weight, torch.float32).forward
+    return Layer(tile_in_place(module.weight), module.bias, kernel.int8_options)

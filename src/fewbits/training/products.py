@@ -16,10 +16,11 @@ from fewbits.numeric.formats import Format
 from fewbits.numeric.names import as_dtype
 from fewbits.tensors.core.tensor import Tensor, stored, without_override
 from fewbits.tensors.core.weights import arithmetic_of
-from fewbits.tensors.products.general import back_through, mixed_product
 from fewbits.tensors.products.linear import packed_linear
 from fewbits.tensors.products.operands import entering_values
+from fewbits.tensors.products.product import input_gradient, training_product
 
+# Gradients span more binades than activations, so FP8 training gives them the wider exponent.
 _WIDER_RANGE = {
     dtypes.float8_e4m3fn: dtypes.float8_e5m2,
     dtypes.float8_e4m3fnuz: dtypes.float8_e5m2fnuz,
@@ -29,23 +30,27 @@ _MATMULS = torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__
 
 @dataclass(frozen=True)
 class Precision:
+    """The formats that the user asked for, and what they mean for each operand."""
+
     compute: Format | None
     gradients: Format | None
 
     @property
     def autocast(self) -> torch.dtype | None:
+        """The dtype that autocast runs in, if `compute` is float16 or bfloat16."""
         compute = self.compute
         is_half = compute is not None and not compute.is_scaled and compute.dtype.bits == 16
         return TORCH_DTYPES.get(compute.dtype) if compute and is_half else None
 
     @property
     def operands(self) -> Format | None:
-        """What activations and weights are rounded to, beyond what autocast does."""
+        """The format that activations and weights are rounded to, beyond what autocast does."""
         is_exact = self.compute is None or self.compute.dtype == dtypes.float32
         return None if is_exact or self.autocast else self.compute
 
     @property
     def gradient_operands(self) -> Format | None:
+        """The format in which an output's gradient enters the two backward products."""
         if self.gradients or self.operands is None:
             return self.gradients
         dtype: Any = self.operands.dtype
@@ -53,7 +58,7 @@ class Precision:
 
 
 class Products(TorchFunctionMode):
-    """Takes over the products of a module that owns a weight."""
+    """Redirects the matrix products inside a module that owns a weight to `_Linear`."""
 
     def __init__(self, precision: Precision) -> None:
         super().__init__()
@@ -87,7 +92,10 @@ class Products(TorchFunctionMode):
 
 
 class _Linear(torch.autograd.Function):
-    """A packed weight enters as it is stored. Scales run along whichever axis is summed over."""
+    """A linear layer whose three products each quantize their operands along the summed axis.
+
+    A packed weight is not quantized again: it enters as it is stored.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Any, w: Any, bias: Any, precision: Precision) -> torch.Tensor:
@@ -95,7 +103,7 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(x if wants_w else None, w if wants_x else None)
         ctx.precision, ctx.compute = precision, precision.operands
         if not isinstance(w, Tensor):
-            return mixed_product(x, ctx.compute, w, ctx.compute, bias)
+            return training_product(x, ctx.compute, w, ctx.compute, bias)
         own = arithmetic_of(w)
         ctx.compute = precision.compute or own.compute
         with without_override():
@@ -105,18 +113,19 @@ class _Linear(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         (x, w), precision = ctx.saved_tensors, ctx.precision
-        format, to_x, to_w = precision.gradient_operands, None, None
+        format = precision.gradient_operands
+        to_x = to_w = None
         if isinstance(w, Tensor):
-            to_x = back_through(entering_values(gradient, format), stored(w), ctx.compute)
+            to_x = input_gradient(entering_values(gradient, format), stored(w), ctx.compute)
         elif w is not None:
-            to_x = mixed_product(gradient, format, w.T, precision.operands, None)
+            to_x = training_product(gradient, format, w.T, precision.operands, None)
         if x is not None:
-            to_w = mixed_product(gradient.T, format, x.T, precision.operands, None)
+            to_w = training_product(gradient.T, format, x.T, precision.operands, None)
         return to_x, to_w, gradient.sum(0) if ctx.needs_input_grad[2] else None, None
 
 
 class RoundGradient(torch.autograd.Function):
-    """Stands between a parameter and its module."""
+    """Passes a parameter on unchanged, and rounds its gradient to a format."""
 
     @staticmethod
     def forward(ctx: Any, parameter: torch.Tensor, format: Format) -> torch.Tensor:

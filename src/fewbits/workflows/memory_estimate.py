@@ -15,21 +15,20 @@ from fewbits.execution.batches import is_causal, longest_context, text_config
 from fewbits.inference.architectures import Storage
 from fewbits.inference.fused_forward import ROWS_AT_ONCE, path_name, structural_obstacle
 from fewbits.inference.kv_cache import cached_layers, capacity
-from fewbits.kernels import cpu
 from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.base.adamw import moment_layout
 from fewbits.kernels.ops.cache import cache_codec
-from fewbits.kernels.ops.linear import suits_int8
 from fewbits.kernels.storage.encoded import Encoded, tiled_bytes
 from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.modules.plan import activations_of, settle_arithmetic
 from fewbits.numeric import dtypes
-from fewbits.numeric.arithmetic import Arithmetic
 from fewbits.numeric.dtypes import DType
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.checks import check_recipe
 from fewbits.quantization.packing import packed_formats
+from fewbits.tensors.products.operands import OperandType
+from fewbits.tensors.products.plan import LinearPlan, has_integer_kernel, plan_linear
 
 _META = torch.device("meta")
 _MOST_CONTEXT = 1 << 24  # for a model that states no limit
@@ -67,12 +66,12 @@ class _Planned(Storage):
     def is_float32(self, parameter: torch.Tensor) -> bool:
         return activations_of(self._recipe, self._device) == dtypes.float32
 
-    def packed(self, weight: torch.Tensor) -> tuple[Encoded, Arithmetic] | None:
+    def plan(self, weight: torch.Tensor) -> LinearPlan | None:
         if (format := self._formats[id(weight)]) is None:
             return None
-        tiled_for = cpu_backend().name if cpu.has_linear(format.dtype) else None
-        encoded = Encoded.empty(format, tuple(weight.shape), _META).with_parts({}, tiled_for)
-        return encoded, settle_arithmetic(self._recipe, format, self._device)
+        arithmetic = settle_arithmetic(self._recipe, format, self._device)
+        packed = OperandType(torch.float32, format, weight.shape[-1])
+        return plan_linear(packed, arithmetic, self._device)
 
 
 def as_quantized(saved: Recipe, source: str) -> Recipe:
@@ -89,7 +88,7 @@ def as_quantized(saved: Recipe, source: str) -> Recipe:
         # The estimate needs only the config, so files that cannot be read do not stop it.
         with suppress(OSError, InputError), open_checkpoint(files) as checkpoint:
             for entry in checkpoint.descriptions.values():
-                if entry.get("compute") and not suits_int8(Format(entry["format"])):
+                if entry.get("compute") and not has_integer_kernel(Format(entry["format"])):
                     return saved
     return automatic
 

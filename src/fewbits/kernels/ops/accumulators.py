@@ -1,9 +1,11 @@
-"""Products whose sums are emulated to the bit: in C++ on a CPU, and else in plain torch."""
+"""Emulates narrow accumulators and tensor cores bit for bit, in plain torch.
+
+The C++ core does the same faster. This is its oracle, and serves every other device.
+"""
 
 import torch
 
-from fewbits.kernels import cpu
-from fewbits.kernels.backends import backend_for, round_to
+from fewbits.kernels.backends import round_to
 from fewbits.kernels.base.exact import exact_multiply_add
 from fewbits.kernels.base.interface import Product, Rounding
 from fewbits.numeric import dtypes
@@ -12,32 +14,24 @@ from fewbits.numeric.rounding import saturates_by_default
 from fewbits.numeric.tensor_cores import Issued
 
 
-def emulator_name(like: torch.Tensor, accumulator: DType | Issued) -> str:
-    backend = backend_for(like)
-    is_native = isinstance(backend, cpu.CpuBackend) and cpu.has_accumulator(accumulator)
-    return backend.name if is_native else "reference (slow)"
-
-
 def sum_products(product: Product, accumulator: DType | Issued) -> torch.Tensor:
-    """Float64, [batch, rows, outputs]."""
+    """Returns the sums that `accumulator` gives, as float64 of [batch, rows, outputs]."""
     x, w, bias, scales = product.x, product.w, product.bias, product.scales
-    backend = backend_for(x)
-    if isinstance(backend, cpu.CpuBackend) and cpu.has_accumulator(accumulator):
-        return backend.sum_products(product, accumulator)
     zeros = x.new_zeros(len(x), x.shape[1], w.shape[1])
     if scales is None:
-        return _chain(x, w, zeros if bias is None else bias.expand_as(zeros), accumulator)
+        return _sum_in_order(x, w, zeros if bias is None else bias.expand_as(zeros), accumulator)
     total = zeros.float()
     for index, first in enumerate(range(0, x.shape[2], product.span)):
         span = slice(first, first + product.span)
-        sums = _chain(x[..., span], w[..., span], zeros, accumulator).float()
+        sums = _sum_in_order(x[..., span], w[..., span], zeros, accumulator).float()
         total = total + sums * scales[0][:, :, None, index] * scales[1][:, None, :, index]
     return (total if bias is None else total + bias.float()).double()
 
 
-def _chain(
+def _sum_in_order(
     x: torch.Tensor, w: torch.Tensor, start: torch.Tensor, accumulator: DType | Issued
 ) -> torch.Tensor:
+    """Adds the products to `start` in index order, rounding as the accumulator does."""
     x, w = x[:, :, None], w[:, None]
     if isinstance(accumulator, Issued):
         total, size = start.clone(), accumulator.instruction.block
@@ -45,10 +39,10 @@ def _chain(
             block = slice(first, first + size)
             total = _tensor_core_step(x[..., block], w[..., block], total, accumulator)
         return total
-    total = start.clone() if accumulator == dtypes.float64 else _rounded(start, accumulator)
+    is_float64 = accumulator == dtypes.float64
+    total = start.clone() if is_float64 else _rounded(start, accumulator)
     for col in range(x.shape[-1]):
         exact = exact_multiply_add(x[..., col], w[..., col], total)
-        is_float64 = accumulator == dtypes.float64
         total = exact.value if is_float64 else _rounded(exact.rounded_to_odd(), accumulator)
     return total
 
@@ -57,16 +51,19 @@ def _rounded(x: torch.Tensor, dtype: DType) -> torch.Tensor:
     if isinstance(dtype, IntDType):
         return x.round().clamp(float(dtype.min), float(dtype.max))
     rounding = Rounding(saturate=saturates_by_default(dtype))
-    return round_to(x.flatten(0, 1).contiguous(), dtype, rounding).view(x.shape).where(x == x, x)
+    rounded = round_to(x.flatten(0, 1).contiguous(), dtype, rounding).view(x.shape)
+    return x.where(x.isnan(), rounded)
 
 
 def _binade(x: torch.Tensor, least: float) -> torch.Tensor:
+    """Returns the power of two at or below each magnitude, but no less than `least`."""
     return (x.view(torch.int64) & 0x7FF << 52).view(torch.float64).clamp(min=least)
 
 
 def _tensor_core_step(
     x: torch.Tensor, w: torch.Tensor, total: torch.Tensor, issued: Issued
 ) -> torch.Tensor:
+    """Adds one block of products to `total`, truncating each term and then the sum."""
     instruction, least_normal = issued.instruction, dtypes.float32.smallest_normal
     terms = torch.cat([x * w, total[..., None]], -1)
     # A product is not normalised: its exponent is the sum of its operands'.
@@ -76,6 +73,7 @@ def _tensor_core_step(
     unit = top * 2.0**-instruction.alignment_bits
     exact = (terms / unit[..., None]).trunc().sum(-1) * unit
     step = _binade(exact, least_normal) * 2.0**-instruction.result_bits
-    result = ((exact / step).trunc() * step + 0.0).float().double()  # the sum clears a zero's sign
+    # Adding 0.0 turns a negative zero into a positive one.
+    result = ((exact / step).trunc() * step + 0.0).float().double()
     plain = terms.sum(-1)
     return result.where(plain.isfinite(), plain)

@@ -1,1 +1,1 @@
-"""Matrix products: which kernel runs, and their gradients."""
+"""Matrix products: `plan` chooses the kernels, and `product` and `linear` run the plan."""

@@ -1,31 +1,29 @@
-"""Plain activations times a packed weight: the product that a model makes most."""
+"""Plain activations times a packed weight, which is the product that a model makes most often.
+
+The weight is tiled in place and remembers its plans, so that a call spends little time in Python.
+"""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from fewbits.kernels.backends import cpu_backend
+from fewbits.kernels.backends import backend_for, cpu_backend
 from fewbits.kernels.base.tracing import is_traced
-from fewbits.kernels.ops import linear as kernels
-from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric.arithmetic import PLAIN, Arithmetic
 from fewbits.tensors.core.tensor import Cell, Tensor, without_override
 from fewbits.tensors.core.views import Stored, View
-from fewbits.tensors.products import on_gpu
-from fewbits.tensors.products.backward import needs_graph, with_gradients
-from fewbits.tensors.products.general import back_through, product, rounds_weight
-from fewbits.tensors.products.operands import whole
-
-Kernel = Callable[..., torch.Tensor]
+from fewbits.tensors.products.operands import Bias, OperandType
+from fewbits.tensors.products.plan import LinearPlan, plan_linear
+from fewbits.tensors.products.product import needs_graph, product, with_gradients
 
 
 def quick_linear(x: Any, w: Any, bias: Any, arithmetic: Arithmetic) -> torch.Tensor | None:
-    """The usual call, in the fewest steps; None for any other.
+    """Repeats a float32 product on a CPU with the kernel that its plan bound to the weight.
 
-    Each weight pushes the interpreter out of the cache, so every step here is slow.
+    Returns None for any other call. Reading a weight pushes the interpreter out of the processor's
+    cache, which makes each step here slow, so there are as few as possible.
     """
     if type(w) is not Tensor or type(x) is not torch.Tensor or x.dtype is not torch.float32:
         return None
@@ -47,21 +45,12 @@ def quick_linear(x: Any, w: Any, bias: Any, arithmetic: Arithmetic) -> torch.Ten
     return out
 
 
-def _native_kernel(weight: Encoded, arithmetic: Arithmetic) -> Kernel | None:
-    if weight.tiled_for is None or arithmetic.accumulate is not None:
-        return None
-    if options := kernels.int8_options(weight, arithmetic.compute):
-        return partial(weight.native.linear_int8, group=options[0], float16_scales=options[1])
-    return None if arithmetic.compute else partial(weight.native.linear_float, round_to=None)
-
-
-def packed_linear(
-    x: torch.Tensor, w: Tensor, bias: torch.Tensor | None, arithmetic: Arithmetic
-) -> torch.Tensor:
-    """In the dtype of `x`."""
+def packed_linear(x: torch.Tensor, w: Tensor, bias: Bias, arithmetic: Arithmetic) -> torch.Tensor:
+    """Returns x @ w.T + bias in the dtype of `x`, with gradients."""
     flat = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     if arithmetic is PLAIN and needs_graph(x, w, bias):
-        # mm and addmm come back to `multiply`, and autograd keeps only the packed weight.
+        # torch differentiates mm and addmm to any order, and saves only the packed weight. Both
+        # they and their gradients come back to `multiply`.
         transposed = w.t()
         transposed._arithmetic = PLAIN  # type: ignore[attr-defined]
         out = flat.mm(transposed) if bias is None else torch.addmm(bias, flat, transposed)
@@ -72,52 +61,45 @@ def packed_linear(
 
 
 def multiply(
-    x: torch.Tensor, w: Tensor, bias: torch.Tensor | None, view: View, arithmetic: Arithmetic
+    x: torch.Tensor, w: Tensor, bias: Bias, view: View, arithmetic: Arithmetic
 ) -> torch.Tensor:
-    """The matrix x times the transpose of a view of w's storage, without gradients.
-
-    `product` serves every case. What comes before it here only reaches the same kernels sooner.
-    """
+    """Multiplies the matrix x by the transpose of a view of w's storage, without gradients."""
     weight = Stored(w._cell.encoded, view, w._dtype)
-    if x.is_cuda and arithmetic.accumulate is None and x.dtype == w._dtype:
-        out = on_gpu.linear(x, weight, bias, arithmetic.compute, x.dtype)
-        if out is not None:
-            return out
-    if tiled := _tiled(w._cell, weight):
-        weight = tiled
-        if kernel := _kernel_for(x, tiled, arithmetic):
-            return kernel(x.float(), None if bias is None else bias.float()).to(x.dtype)
-    encoded = weight.encoded
-    is_backward = len(encoded.shape) == 2 and weight.view.transposed().is_all_of(encoded)
-    if is_backward and arithmetic is PLAIN and bias is None and x.dtype == w._dtype:
-        return back_through(x.detach(), whole(encoded, w._dtype), None)
-    return product(x.detach(), weight, None if bias is None else bias.detach(), arithmetic, x.dtype)
+    matrix = _tiled_matrix(w._cell, weight)
+    if matrix and not is_traced(x) and not x.is_meta:
+        return _remembered_plan(x, matrix, arithmetic).run(x, matrix, bias)
+    bias = None if bias is None else bias.detach()
+    return product(x.detach(), matrix or weight, bias, arithmetic, x.dtype)
 
 
-def _tiled(cell: Cell, weight: Stored) -> Stored | None:
-    """A view of a whole matrix, or of one of a stack, in the kernels' layout."""
+def _tiled_matrix(cell: Cell, weight: Stored) -> Stored | None:
+    """Returns a whole matrix, or one of a stack, in the kernels' layout; else None."""
     encoded, view, dtype = weight
     expert = view.matrix_of(encoded)
     if (expert is None and not view.is_all_of(encoded)) or is_traced(encoded.codes):
         return None
-    if (tiled := encoded.tiled()) is not encoded and cell.encoded is encoded and cell.is_own:
-        cell.encoded = tiled  # in place of the packed bytes, so that one copy is held
-    return Stored(tiled if expert is None else tiled.matrix(expert), view._replace(offset=0), dtype)
+    tiled = encoded.tiled()
+    if tiled is not encoded and cell.encoded is encoded and cell.is_own:
+        cell.encoded = tiled  # This frees the packed bytes, so that only one copy is held.
+    if expert is None:
+        return Stored(tiled, view, dtype)
+    return Stored(tiled.matrix(expert), view._replace(offset=0), dtype)
 
 
-def _kernel_for(x: torch.Tensor, weight: Stored, arithmetic: Arithmetic) -> Kernel | None:
-    """The choice is kept with the weight, where `quick_linear` finds it."""
-    chosen = weight.encoded.kernels
-    if arithmetic not in chosen:
-        chosen[arithmetic] = _native_kernel(weight.encoded, arithmetic)
-    kernel: Kernel | None = chosen[arithmetic]
-    if not kernel or x.dtype == torch.float64 or is_traced(x):
-        return None
-    if rounds_weight(weight, arithmetic.compute, x.dtype):
-        return None
-    rounding = kernels.own_rounding(x, weight.dtype) if arithmetic is PLAIN else None
-    return partial(kernel, round_to=rounding) if rounding else kernel
+def _remembered_plan(x: torch.Tensor, matrix: Stored, arithmetic: Arithmetic) -> LinearPlan:
+    """Keeps a plan with the weight, under a key that is quicker to hash than a format."""
+    backend, remembered = backend_for(x), matrix.encoded.kernels
+    key = arithmetic, backend, x.dtype, matrix.dtype, x.numel() == 0
+    plan: LinearPlan | None = remembered.get(key)
+    if plan is None:
+        weight = OperandType.of_matrix(matrix.encoded, matrix.dtype)
+        plan = plan_linear(weight, arithmetic, x.device, OperandType.of_activations(x))
+        remembered[key] = plan
+        if x.dtype == matrix.dtype == torch.float32:
+            remembered[arithmetic] = plan.bind(matrix.encoded)  # for `quick_linear`
+    return plan
 
 
 def is_bias(bias: object, size: int) -> bool:
+    """Tells whether `bias` is a plain vector of this size."""
     return isinstance(bias, torch.Tensor) and not isinstance(bias, Tensor) and bias.shape == (size,)

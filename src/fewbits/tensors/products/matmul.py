@@ -8,14 +8,13 @@ from fewbits.numeric.arithmetic import Arithmetic, as_arithmetic
 from fewbits.tensors.core.devices import require_one_device
 from fewbits.tensors.core.inputs import as_plain, as_tensor
 from fewbits.tensors.core.tensor import Tensor, stored, without_override
-from fewbits.tensors.products.backward import with_gradients
-from fewbits.tensors.products.general import product
 from fewbits.tensors.products.linear import packed_linear, quick_linear
+from fewbits.tensors.products.product import product, with_gradients
 
 
 @traceable
 def matmul(a: object, b: object, compute: object = None, accumulate: object = None) -> torch.Tensor:
-    """a @ b, batched and broadcasting as torch's is.
+    """Returns a @ b, batched and broadcasting as torch's is.
 
     compute: what enters the multiply. A float such as "bf16" rounds both operands. A scaled format
         such as "int8:g32" quantizes each plain one along the summed axis. None rounds nothing.
@@ -26,13 +25,13 @@ def matmul(a: object, b: object, compute: object = None, accumulate: object = No
     """
     arithmetic, a, b = as_arithmetic(compute, accumulate), as_tensor(a), as_tensor(b)
     with without_override():
-        if not (a.ndim and b.ndim and a.shape[-1] == b.shape[-min(2, b.ndim)]) or not _broadcast(
-            a, b
-        ):
+        if not _shapes_match(a, b):
             raise InputError(f"cannot multiply shapes {list(a.shape)} and {list(b.shape)}")
-        x, w = a[None] if a.ndim == 1 else a, b[None] if b.ndim == 1 else b.mT
+        x = a[None] if a.ndim == 1 else a
+        w = b[None] if b.ndim == 1 else b.mT
         is_weight_first = isinstance(a, Tensor) and a.ndim == 2 and not isinstance(b, Tensor)
         if is_weight_first and arithmetic.accumulate is None:
+            # The kernels take the packed operand second, and these sums have no fixed order.
             out = _multiply(w, x, None, arithmetic).mT.contiguous()
         else:
             out = _multiply(x, w, None, arithmetic)
@@ -40,7 +39,9 @@ def matmul(a: object, b: object, compute: object = None, accumulate: object = No
         return out.squeeze(-1) if b.ndim == 1 else out
 
 
-def _broadcast(a: torch.Tensor, b: torch.Tensor) -> bool:
+def _shapes_match(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if not (a.ndim and b.ndim and a.shape[-1] == b.shape[-min(2, b.ndim)]):
+        return False
     sizes = zip(reversed(a.shape[:-2]), reversed(b.shape[:-2]), strict=False)
     return all(m == n or m == 1 or n == 1 for m, n in sizes)
 
@@ -49,9 +50,9 @@ def _broadcast(a: torch.Tensor, b: torch.Tensor) -> bool:
 def linear(
     x: object, w: object, bias: object = None, compute: object = None, accumulate: object = None
 ) -> torch.Tensor:
-    """x @ w.T + bias, reading a packed `w` as it is. See `matmul` for the other arguments.
+    """Returns x @ w.T + bias, reading a packed `w` as it is stored.
 
-    An emulated sum starts from the bias.
+    See `matmul` for the other arguments. An emulated sum starts from the bias.
     """
     arithmetic = as_arithmetic(compute, accumulate)
     if (out := quick_linear(x, w, bias, arithmetic)) is not None:
@@ -82,8 +83,7 @@ def _multiply(
         return packed_linear(x, w, bias, arithmetic)
 
     def forward(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        return product(
-            stored(x), stored(w), None if bias is None else bias.detach(), arithmetic, dtype
-        )
+        bias = None if bias is None else bias.detach()
+        return product(stored(x), stored(w), bias, arithmetic, dtype)
 
     return with_gradients(forward, x, w, bias, arithmetic.compute)

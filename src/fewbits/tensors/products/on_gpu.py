@@ -1,124 +1,84 @@
-"""The products that the Triton kernels take. Each gives None for operands that they do not.
-
-Triton is optional, so the kernels are imported only once they are known to serve.
-"""
+"""The ways to compute a product with the Triton kernels. They are called as those in routes.py."""
 
 from dataclasses import replace
-from typing import Any
+from functools import cache
+from types import ModuleType
 
 import torch
 
-from fewbits.kernels.backends import is_on_gpu
 from fewbits.kernels.base.packing import reinterpret
 from fewbits.kernels.ops.linear import Compute, rounding_of
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric import dtypes
 from fewbits.numeric.formats import Format
 from fewbits.numeric.names import as_dtype
-from fewbits.tensors.core import views
 from fewbits.tensors.core.views import Stored
-from fewbits.tensors.products.operands import as_read_by, entering_values
-
-_FLOATS = torch.float16, torch.bfloat16, torch.float32
-Bias = torch.Tensor | None
+from fewbits.tensors.products.operands import Bias, as_read_by, entering_values
 
 
-def _takes(x: object) -> bool:
-    return isinstance(x, torch.Tensor) and x.dtype in _FLOATS and x.numel() > 0 and is_on_gpu(x)
+@cache
+def kernels() -> ModuleType:
+    """Imports the kernels on first use, because Triton is optional."""
+    from fewbits.kernels.ops import triton_linear
+
+    return triton_linear
 
 
-def _matrix(w: Stored) -> Encoded | None:
-    if len(w.shape) != 2 or 0 in w.shape:
-        return None
-    if w.view.is_all_of(w.encoded):
-        return w.encoded
-    if (expert := w.view.matrix_of(w.encoded)) is not None:
-        return w.encoded.matrix(expert)
-    return views.standalone(w.encoded, w.view) if w.view.stride[1] == 1 else None
-
-
-def linear(
-    x: Any, w: Stored | torch.Tensor, bias: Bias, compute: Compute, dtype: torch.dtype
-) -> Bias:
-    """x @ w.T + bias."""
-    if not _takes(x) or dtype not in _FLOATS or (compute and compute.dtype == dtypes.float64):
-        return None
-    rows, bias = x.reshape(-1, x.shape[-1]), None if bias is None else bias.contiguous()
-    if isinstance(w, torch.Tensor):
-        out = of_plain(rows, compute, w, compute, bias, dtype) if w.ndim == 2 else None
-    elif weight := _matrix(w):
-        rows = rows if weight.order is None else rows[:, weight.order]
-        out = _of_packed(rows, weight, w.dtype, bias, compute, dtype)
-    else:
-        return None
-    return None if out is None else out.view(*x.shape[:-1], w.shape[0])
-
-
-def _of_packed(
-    x: torch.Tensor, weight: Encoded, stands_for: torch.dtype, bias: Bias, compute: Compute,
+def of_packed(
+    x: torch.Tensor, w: Stored, bias: Bias, *, compute: Compute, multiplies_codes: bool,
     dtype: torch.dtype,
 ) -> torch.Tensor:  # fmt: skip
-    from fewbits.kernels.ops import triton_linear as kernels
+    """Multiplies by a packed matrix; with `multiplies_codes`, as codes on the tensor cores."""
+    weight, bias = as_read_by(w.encoded, compute), None if bias is None else bias.contiguous()
+    rows = x.flatten(0, -2)
+    if weight.order is not None:
+        rows = rows[:, weight.order]
+    out: torch.Tensor
+    # One row is bound by memory and cannot fill a tensor core, so the float kernel takes it.
+    if multiplies_codes and rows.shape[0] > 1:
+        out = kernels().linear_coded(rows, weight, bias, compute, dtype)
+    else:
+        rows = _float_activations(rows, w.dtype, compute)
+        out = kernels().linear_float(rows, weight, bias, rounding_of(compute), dtype)
+    return out if x.ndim == 2 else out.view(*x.shape[:-1], w.shape[0])
 
-    weight = as_read_by(weight, compute)
-    if compute and compute.is_scaled:
-        if len(x) > 1 and kernels.unit_for(weight.format, compute, x.shape[1], x.device):
-            return kernels.linear_coded(x, weight, bias, compute, dtype)
-        has_kernel = kernels.quantizes_to(compute)
-        x = (
-            kernels.quantize_operand(x, compute, True)[0]
-            if has_kernel
-            else entering_values(x, compute)
-        )
-    elif compute or x.dtype != stands_for:
-        x = x if compute and as_dtype(x.dtype) == compute.dtype else x.float()
-    return kernels.linear_float(x, weight, bias, rounding_of(compute), dtype)
+
+def _float_activations(
+    x: torch.Tensor, weight_dtype: torch.dtype, compute: Compute
+) -> torch.Tensor:
+    """Prepares x for the float kernel, which rounds the weight to the dtype that x then has."""
+    if compute is None:
+        return x if x.dtype == weight_dtype else x.float()
+    if not compute.is_scaled:
+        return x if as_dtype(x.dtype) == compute.dtype else x.float()
+    if not kernels().quantizes_to(compute):
+        return entering_values(x, compute)
+    values: torch.Tensor = kernels().quantize_operand(x, compute, as_values=True)[0]
+    return values
 
 
 def of_plain(
-    x: torch.Tensor, x_format: Compute, w: torch.Tensor, w_format: Compute, bias: Bias,
+    x: torch.Tensor, w: torch.Tensor, bias: Bias, *, formats: tuple[Format, Format],
     dtype: torch.dtype,
-) -> Bias:  # fmt: skip
-    """x @ w.T + bias, for matrices that both have to be quantized."""
-    if not (x_format and w_format and _takes(x) and _takes(w)):
-        return None
-    from fewbits.kernels.ops import triton_linear as kernels
-
-    if not (
-        kernels.quantizes_to(w_format)
-        and kernels.unit_for(w_format, x_format, x.shape[1], x.device)
-    ):
-        return None
-    codes, scales = kernels.quantize_operand(w, w_format)
+) -> torch.Tensor:  # fmt: skip
+    """Quantizes two plain operands, each to its format, and multiplies their codes."""
+    x_format, w_format = formats
+    codes, scales = kernels().quantize_operand(w, w_format)
+    # The kernel repeats a tensor's one scale for each row, and returns scales as float32.
     granularity = "channel" if w_format.block[0] is None else w_format.granularity
     format = replace(w_format, granularity=granularity, scale_dtype=dtypes.float32)
-    as_bytes = reinterpret(scales, torch.uint8, (len(scales), 4 * scales.shape[1]))
-    weight = Encoded(format, tuple(w.shape), codes, as_bytes)
-    return kernels.linear_coded(x, weight, bias, x_format, dtype)
+    scale_bytes = reinterpret(scales, torch.uint8, (len(scales), 4 * scales.shape[1]))
+    weight = Encoded(format, tuple(w.shape), codes, scale_bytes)
+    bias = None if bias is None else bias.contiguous()
+    out: torch.Tensor = kernels().linear_coded(x.flatten(0, -2), weight, bias, x_format, dtype)
+    return out.view(*x.shape[:-1], w.shape[0])
 
 
-def back_through(gradient: torch.Tensor, w: Stored, compute: Compute) -> Bias:
-    """gradient @ w, for a matrix of gradients."""
-    if not _takes(gradient) or not (weight := _matrix(w)):
-        return None
-    from fewbits.kernels.ops import triton_linear as kernels
-
-    is_as_stored = w.dtype == gradient.dtype or (
-        compute and compute.dtype == as_dtype(gradient.dtype)
-    )
-    rows = gradient if is_as_stored else gradient.float()
-    out = kernels.combine_rows(rows, as_read_by(weight, compute), rounding_of(compute))
-    return weight.in_own_order(out).to(gradient.dtype)
-
-
-def describe(format: Format, compute: Compute, cols: int, device: torch.device) -> tuple[str, str]:
-    """How products are summed, and the kernel's name."""
-    if not (compute and compute.is_scaled):
-        return "float32", "triton" if compute is None else f"triton {compute}"
-    from fewbits.kernels.ops import triton_linear as kernels
-
-    unit = kernels.unit_for(format, compute, cols, device)
-    if unit is None:
-        return "float32", f"triton float32 emulating {compute} (slow)"
-    emulating = f" emulating {compute}" * (unit == "float16")
-    return "int32, then float32" if unit == "int8" else "float32", f"triton {unit}{emulating}"
+def input_gradient(gradient: torch.Tensor, w: Stored, *, compute: Compute) -> torch.Tensor:
+    """Returns gradient @ w for a packed matrix."""
+    rows = gradient.flatten(0, -2)
+    # The kernel rounds the weight to the gradient's dtype, which must be asked for or harmless.
+    if w.dtype != rows.dtype and not (compute and compute.dtype == as_dtype(rows.dtype)):
+        rows = rows.float()
+    out = kernels().combine_rows(rows, as_read_by(w.encoded, compute), rounding_of(compute))
+    return w.encoded.in_own_order(out).view(*gradient.shape[:-1], w.shape[1])

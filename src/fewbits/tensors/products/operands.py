@@ -1,8 +1,12 @@
-"""How an operand enters a multiplication. Its last axis is the one that is summed over."""
+"""The operands of a product: their types, and the values that they have in the multiplier.
+
+An operand's last axis is the one that is summed over.
+"""
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from enum import Enum, auto
+from typing import NamedTuple, Self
 
 import torch
 
@@ -23,35 +27,96 @@ from fewbits.tensors.core.encoding import as_matrix
 from fewbits.tensors.core.scales import Extents, nearest_scales
 from fewbits.tensors.core.views import Stored, View
 
+Operand = Stored | torch.Tensor
+Bias = torch.Tensor | None
+
+
+class ViewKind(Enum):
+    """How a weight relates to its storage, as far as the choice of a kernel depends on it."""
+
+    MATRIX = auto()  # a plain matrix, or all of a packed one
+    TRANSPOSED = auto()  # the transpose of all of a packed matrix
+    SLICE = auto()  # whole groups of a packed tensor, adjacent within each row
+    STRIDED_SLICE = auto()  # whole groups, with gaps between the elements of a row
+    OTHER = auto()  # a batch of matrices, or a view that cuts through groups
+
+
+class OperandType(NamedTuple):
+    """All that a plan knows about an operand."""
+
+    dtype: torch.dtype
+    format: Format | None = None  # None for a plain tensor
+    cols: int = 1 << 62  # by default, a row is longer than any group
+    view: ViewKind = ViewKind.MATRIX
+    is_empty: bool = False
+    tiled_for: str | None = None  # the instruction set whose layout the storage has now
+
+    @classmethod
+    def of_matrix(cls, encoded: Encoded, dtype: torch.dtype) -> Self:
+        """Describes a stored matrix, or any one of a stack."""
+        cols, is_empty = encoded.blocks.cols, 0 in encoded.shape
+        return cls(dtype, encoded.format, cols, ViewKind.MATRIX, is_empty, encoded.tiled_for)
+
+    @classmethod
+    def of_activations(cls, x: Operand) -> Self:
+        format = x.encoded.format if isinstance(x, Stored) else None
+        return cls(x.dtype, format, is_empty=0 in x.shape)
+
+    def code_type(self, compute: Format | None) -> DType:
+        """Returns the type in which this operand's codes enter the multiplier."""
+        is_plain_float = self.format is None and self.dtype.is_floating_point
+        if compute and (is_plain_float or not compute.is_scaled):
+            return code_type(compute, compute)
+        return code_type(self.format, compute) if self.format else as_dtype(self.dtype)
+
+
+def classify(w: Operand) -> tuple[Operand, OperandType]:
+    """Returns a weight and its type. A slice comes back as a packed matrix of its own."""
+    if isinstance(w, torch.Tensor):
+        kind = ViewKind.MATRIX if w.ndim == 2 else ViewKind.OTHER
+        return w, OperandType(w.dtype, None, int(w.shape[-1]), kind, 0 in w.shape)
+    encoded, view, dtype = w
+    if len(w.shape) != 2:
+        kind = ViewKind.OTHER
+    elif view.is_all_of(encoded):
+        kind = ViewKind.MATRIX
+    elif view.transposed().is_all_of(encoded):
+        kind = ViewKind.TRANSPOSED
+    elif (expert := view.matrix_of(encoded)) is not None:
+        kind, w = ViewKind.SLICE, whole(encoded.matrix(expert), dtype)
+    elif matrix := views.standalone(encoded, view):
+        kind = ViewKind.SLICE if view.stride[1] == 1 else ViewKind.STRIDED_SLICE
+        w = whole(matrix, dtype)
+    else:
+        kind = ViewKind.OTHER
+    return w, OperandType.of_matrix(w.encoded, dtype)._replace(view=kind)
+
+
+def whole(encoded: Encoded, dtype: torch.dtype) -> Stored:
+    return Stored(encoded, View.contiguous(encoded.shape), dtype)
+
 
 class Factored(NamedTuple):
-    """Codes that a multiplier takes, and the scales that apply to their sums."""
+    """An operand as codes for a multiplier, and the scales that apply to sums of their products."""
 
     codes: torch.Tensor  # their values, less the zero point
     scale: torch.Tensor | None = None  # float32, [..., rows, groups]
     group: int = 0
 
     def span_scales(self, span: int) -> torch.Tensor:
+        """Returns the scale of each run of `span` columns. No run may cross a group's end."""
         firsts = torch.arange(0, self.codes.shape[-1], span, device=self.codes.device)
         if self.scale is None:
             return firsts.new_ones(*self.codes.shape[:-1], len(firsts), dtype=torch.float32)
         return self.scale[..., firsts // self.group]
 
 
-def _quantizes(x: Stored | torch.Tensor, compute: Format | None) -> bool:
-    is_plain_float = isinstance(x, torch.Tensor) and x.is_floating_point()
-    return is_plain_float and compute is not None and compute.is_scaled
-
-
-def entering_type(x: Stored | torch.Tensor, compute: Format | None) -> DType:
-    """The type of the codes that enter."""
-    if compute and (_quantizes(x, compute) or not compute.is_scaled):
-        return code_type(compute, compute)
-    return code_type(x.encoded.format, compute) if isinstance(x, Stored) else as_dtype(x.dtype)
+def _is_quantized_by(x: Operand, compute: Format) -> bool:
+    return compute.is_scaled and isinstance(x, torch.Tensor) and x.is_floating_point()
 
 
 def as_read_by(encoded: Encoded, compute: Format | None) -> Encoded:
-    """Integer compute reads a codebook as int8."""
+    """Returns the same bytes with their codebook rounded to int8, if `compute` is an integer."""
     codebook = encoded.format.dtype
     if not (isinstance(codebook, CodebookDType) and is_rounded_to_int8(codebook, compute)):
         return encoded
@@ -62,29 +127,27 @@ def as_read_by(encoded: Encoded, compute: Format | None) -> Encoded:
     return rounded
 
 
-def entering_values(x: Stored | torch.Tensor, compute: Format | None) -> torch.Tensor:
-    """With their scales multiplied in, in a dtype that holds them."""
+def entering_values(x: Operand, compute: Format | None) -> torch.Tensor:
+    """Returns the values that an operand has under `compute`, with its scales multiplied in."""
     if isinstance(x, Stored):
         x = x._replace(encoded=as_read_by(x.encoded, compute))
         values = views.decode(x.encoded, x.view) if compute else x.values()
-    elif compute and _quantizes(x, compute):
+    elif compute and _is_quantized_by(x, compute):
         return _quantized(x, compute, apply_scales=True).codes
     else:
         values = x
     if compute is None or compute.is_scaled or compute.dtype == dtypes.float64:
         return values
     assert isinstance(compute.dtype, FloatDType)
-    wide = (
-        values.float()
-        if values.itemsize <= 2 or values.dtype == torch.float32
-        else as_float64(values)
-    )
+    fits_float32 = values.itemsize <= 2 or values.dtype == torch.float32
+    wide = values.float() if fits_float32 else as_float64(values)
     matrix = as_matrix(wide, Blocks(compute, tuple(wide.shape)), wide.dtype)
     return round_operand(matrix, compute.dtype).view(wide.shape)
 
 
-def entering_codes(x: Stored | torch.Tensor, compute: Format | None) -> Factored:
-    if compute and isinstance(x, torch.Tensor) and _quantizes(x, compute):
+def entering_codes(x: Operand, compute: Format | None) -> Factored:
+    """Returns the codes and scales that an operand has under `compute`."""
+    if compute and isinstance(x, torch.Tensor) and _is_quantized_by(x, compute):
         return _quantized(x, compute, apply_scales=False)
     if isinstance(x, torch.Tensor) or (compute and not compute.is_scaled):
         return Factored(entering_values(x, compute))
@@ -93,7 +156,8 @@ def entering_codes(x: Stored | torch.Tensor, compute: Format | None) -> Factored
     if not x.encoded.format.is_scaled or 0 in x.shape:
         return Factored(x.values())
     height = x.encoded.format.block[0] or 1
-    if height > 1 and x.view.transposed().is_all_of(x.encoded):  # of 2-D blocks
+    if height > 1 and x.view.transposed().is_all_of(x.encoded):
+        # A 2-D block is a group along either axis.
         across = _stored_codes(x.encoded, compute)
         return Factored(across.codes.mT, across.span_scales(1).mT[..., ::height], height)
     raise InputError(
@@ -123,12 +187,12 @@ def _stored_codes(encoded: Encoded, compute: Format | None) -> Factored:
 
 
 def _quantized(x: torch.Tensor, format: Format, apply_scales: bool) -> Factored:
-    """A block with a value that is not finite becomes NaN, as does every output that it reaches."""
+    """Quantizes a plain operand. A block with a value that is not finite becomes all NaN."""
     blocks, backend = Blocks(format, tuple(x.shape)), backend_for(x)
     matrix = as_matrix(x, blocks)
     extents = Extents.of(matrix, blocks)
     is_finite = extents.largest.isfinite()
-    if not (matrix.is_cpu and is_finite.all()):  # another device is not waited for
+    if not (matrix.is_cpu and is_finite.all()):  # The check would stall any other device.
         matrix = matrix.nan_to_num(0, 0, 0)
         extents = Extents.of(matrix, blocks)
     scales = nearest_scales(extents, widen_blocks_alone=True)
@@ -138,7 +202,3 @@ def _quantized(x: torch.Tensor, format: Format, apply_scales: bool) -> Factored:
     scaling = scaling._replace(scale=scale if apply_scales else torch.ones_like(scale))
     values = backend.decode(codes, blocks.cols, format.dtype, scaling).view(x.shape)
     return Factored(values, scale.view(*x.shape[:-1], blocks.groups), blocks.group)
-
-
-def whole(encoded: Encoded, dtype: torch.dtype) -> Stored:
-    return Stored(encoded, View.contiguous(encoded.shape), dtype)

@@ -1,4 +1,7 @@
-"""torch's own linear, matmul and embedding, where the weight is packed."""
+"""Implements torch's linear, matmul and embedding for a packed weight.
+
+Each function returns NotImplemented for operands that it leaves to torch, which decodes them.
+"""
 
 from typing import Any
 
@@ -16,7 +19,7 @@ from fewbits.tensors.products.linear import is_bias, multiply, packed_linear, qu
 
 
 def _is_product(x: object, w: object, contracted: int) -> bool:
-    """Whether plain activations meet a packed matrix that fits them. torch reports misfits."""
+    """Tells whether x is plain activations that fit the axis `contracted` of a packed matrix."""
     return (
         isinstance(w, Tensor)
         and isinstance(x, torch.Tensor)
@@ -38,7 +41,7 @@ def mm(x: torch.Tensor, w: Any) -> Any:
 
 
 def bmm(x: torch.Tensor, w: Any) -> Any:
-    """With a whole stack of experts, which is never decoded at once."""
+    """Multiplies by a stack of experts one matrix at a time, so that the stack is not decoded."""
     if not isinstance(w, Tensor) or is_traced(w._codes) or len(x) != len(w) or len(w) == 0:
         return NotImplemented
     if not w._view.transposed().is_all_of(w._cell.encoded) or not _is_product(x[0], w[0], 0):
@@ -62,9 +65,8 @@ def embedding(w: Any, ids: torch.Tensor, *options: object) -> Any:
     encoded = w._cell.encoded
     if w.ndim != 2 or not w._view.is_all_of(encoded) or ids.dtype not in (torch.int64, torch.int32):
         return NotImplemented
-    is_native = (
-        encoded.tiled_for and ids.is_cpu and not is_traced(encoded.codes) and not is_traced(ids)
-    )
+    has_values = not is_traced(encoded.codes) and not is_traced(ids)
+    is_native = encoded.tiled_for and ids.is_cpu and has_values
     values = encoded.native.look_up(ids) if is_native else encoded.take_rows(ids).decode()
     return narrow_decoded(values, w._dtype, encoded.format)
 
@@ -74,8 +76,8 @@ def _embedding_shortcut(input: Any, weight: Any, *, max_norm: object = None, **_
     return embedding(weight, input) if is_usual else NotImplemented
 
 
-def _as_torch_would(x: Any, w: Any, bias: Any) -> Any:
-    """x @ w.T + bias, under the weight's own arithmetic. Autocast sets only the result's dtype."""
+def _linear(x: Any, w: Any, bias: Any) -> Any:
+    """Returns x @ w.T + bias in the weight's arithmetic. Autocast sets only the result's dtype."""
     if isinstance(x, Tensor) and isinstance(w, Tensor) and w._arithmetic is not PLAIN:
         x = x.dequantize()
     require_one_device(x, w, bias)
@@ -85,10 +87,9 @@ def _as_torch_would(x: Any, w: Any, bias: Any) -> Any:
     if x.is_meta or not torch.is_autocast_enabled(device) or x.dtype == torch.float64:
         return packed_linear(x, w, bias, w._arithmetic)
     dtype = torch.get_autocast_dtype(device)
+    x = x if x.dtype == w._dtype else x.float()
     with torch.autocast(device, enabled=False):
-        return packed_linear(x if x.dtype == w._dtype else x.float(), w, bias, w._arithmetic).to(
-            dtype
-        )
+        return packed_linear(x, w, bias, w._arithmetic).to(dtype)
 
 
 def _linear_shortcut(input: Any, weight: Any, bias: Any = None, *, out: None = None) -> Any:
@@ -96,21 +97,21 @@ def _linear_shortcut(input: Any, weight: Any, bias: Any = None, *, out: None = N
         result = quick_linear(input, weight, bias, weight._arithmetic)
         if result is not None:
             return result
-    return _as_torch_would(input, weight, bias)
+    return _linear(input, weight, bias)
 
 
 def _matmul_shortcut(input: Any, other: Any, **options: object) -> Any:
     # torch would expand the weight, and so decode it, for a batch that is not contiguous.
     if options or not isinstance(other, Tensor) or other.ndim != 2:
         return NotImplemented
-    return _as_torch_would(input, other.t(), None)
+    return _linear(input, other.t(), None)
 
 
 def _addmm_shortcut(*operands: Any, **options: object) -> Any:
     if options or len(operands) != 3 or not isinstance(operands[2], Tensor):
         return NotImplemented
     bias, x, w = operands
-    return _as_torch_would(x, w.t(), bias) if x.ndim == w.ndim == 2 else NotImplemented
+    return _linear(x, w.t(), bias) if x.ndim == w.ndim == 2 else NotImplemented
 
 
 SHORTCUTS[torch.addmm] = _addmm_shortcut
