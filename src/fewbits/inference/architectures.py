@@ -1,4 +1,4 @@
-"""The structure of a Llama-like decoder, as a program of fused operations."""
+"""Translates a Llama-like decoder into a program of fused operations."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import is_whole, tile_in_place
 from fewbits.tensors.products.plan import LinearPlan, plan_of
 
-# By model type, how transformers' class names begin.
+# The prefix of transformers' class names, for each model type.
 FAMILY = {
     "llama": "Llama",
     "mistral": "Mistral",
@@ -20,7 +20,7 @@ FAMILY = {
     "qwen3": "Qwen3",
     "smollm3": "SmolLM3",
 }
-_HIDDEN, _QKV, _ATTENDED, _GATED = range(4)
+_HIDDEN, _QKV, _ATTENDED, _GATED = range(4)  # the program's buffers
 
 
 class NotCoveredError(Exception):
@@ -28,7 +28,7 @@ class NotCoveredError(Exception):
 
 
 class Storage:
-    """How a model holds its parameters. A subclass answers for one that is yet to be quantized."""
+    """Says how a model holds its parameters. A subclass answers for one not yet quantized."""
 
     def device(self, parameter: torch.Tensor) -> torch.device:
         return parameter.device
@@ -45,7 +45,7 @@ class Storage:
 
 
 def is_stock(module: object, config: Any, kind: str) -> bool:
-    """Whether this is transformers' own class of that kind, and not a subclass or a stand-in."""
+    """Tells whether a module is transformers' own class of that kind, and not a subclass."""
     name = f"{FAMILY.get(getattr(config, 'model_type', ''))}{kind}"
     return type(module).__name__ == name and type(module).__module__.startswith("transformers.")
 
@@ -58,7 +58,7 @@ def heads_of(body: Any) -> Heads:
 
 
 def require_covered(body: Any, storage: Storage) -> None:
-    """Raises unless a program can stand for these modules. It reads no values."""
+    """Raises unless a fused program computes what these modules do. It reads no values."""
     config = body.config
     layers = body.layers[: config.num_hidden_layers]
     if not layers:
@@ -102,6 +102,7 @@ def require_covered(body: Any, storage: Storage) -> None:
 
 
 def build_program(body: Any) -> Program:
+    """Lists the fused steps of a decoder's body, and tiles its weights for them."""
     require_covered(body, Storage())
     config, backend, heads = body.config, cpu_backend(), heads_of(body)
     assert isinstance(backend, cpu.CpuBackend)
@@ -140,14 +141,15 @@ def build_program(body: Any) -> Program:
 def rotary_of(
     body: Any, hidden: torch.Tensor, positions: torch.Tensor
 ) -> tuple[torch.Tensor, float]:
-    """The frequencies and the gain for these positions."""
+    """Returns the rotary embedding's frequencies and scaling factor for these positions."""
     rotary = body.rotary_emb
     if "dynamic" in rotary.rope_type or rotary.rope_type == "longrope":
-        rotary(hidden, positions)  # which chooses new frequencies
+        rotary(hidden, positions)  # These kinds update their frequencies when called.
     return rotary.inv_freq.float(), rotary.attention_scaling
 
 
 def _window(config: Any, layer: int) -> int | None:
+    """Returns a layer's sliding window, or None if it attends to every token."""
     if config.model_type == "llama":
         return None
     slides = config.model_type == "mistral" or config.layer_types[layer] == "sliding_attention"
@@ -186,7 +188,7 @@ def _require_kernel(module: Any, outputs: int, storage: Storage) -> None:
 
 
 def _head_norms(layer: Any, config: Any) -> tuple[Any, ...]:
-    """Those of the queries and the keys, where the architecture has them."""
+    """Returns the norms of the queries and of the keys, if the architecture has them."""
     attention = layer.self_attn
     return (attention.q_norm, attention.k_norm) if config.model_type == "qwen3" else ()
 

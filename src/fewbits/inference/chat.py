@@ -1,4 +1,4 @@
-"""Making a language model write, and timing it."""
+"""Turns a prompt into a streamed reply, through the model's chat template, and times it."""
 
 import statistics
 import time
@@ -10,23 +10,26 @@ from typing import Any
 import torch
 import transformers
 from jinja2 import TemplateError
+from tokenizers.decoders import ByteLevel, DecodeStream
 
+from fewbits.compat.model_internals import decodes_by_backend_alone
 from fewbits.errors import InputError
 from fewbits.execution.batches import inference, is_causal, longest_context
 from fewbits.inference.generate import continue_prompts, generate
 from fewbits.modules.meta_model import model_class, skeleton
 
-_MARK = "\ue000"  # a character that no chat template holds
+_PLACEHOLDER = "\ue000"  # a character that no chat template holds
 
 
 @dataclass(frozen=True)
 class Reply:
     text: str
     tokens: int
-    tokens_per_second: float | None  # from the median step after the first; None without one
+    tokens_per_second: float | None  # by the median decode step; None for a single token
 
 
 def require_language_model(config: Any, source: str) -> None:
+    """Raises unless the config is that of a model which continues text."""
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     found = model_class(config)
     is_listed = causal is not None and found in (causal, transformers.AutoModelForCausalLM)
@@ -45,24 +48,27 @@ def _apply_template(tokenizer: Any, turns: list[dict[str, Any]], **options: obje
 
 
 def _user_turn(tokenizer: Any, text: str) -> list[dict[str, Any]]:
-    """A vision-language model's template may read only a list of parts, and drop a bare string."""
+    """Returns a conversation of one user message, in a form that the chat template keeps.
+
+    A vision-language model's template may read only a list of parts, and drop a bare string.
+    """
 
     def keeps(content: object) -> bool:
         turn = [{"role": "user", "content": content}]
-        return _MARK in _apply_template(tokenizer, turn, tokenize=False)
+        return _PLACEHOLDER in _apply_template(tokenizer, turn, tokenize=False)
 
-    needs_parts = not keeps(_MARK) and keeps([{"type": "text", "text": _MARK}])
+    needs_parts = not keeps(_PLACEHOLDER) and keeps([{"type": "text", "text": _PLACEHOLDER}])
     return [{"role": "user", "content": [{"type": "text", "text": text}] if needs_parts else text}]
 
 
 def turn_opening(tokenizer: Any) -> str:
-    """What the chat template puts before a user's first words."""
-    turn = _apply_template(tokenizer, _user_turn(tokenizer, _MARK), tokenize=False)
-    return str(turn.partition(_MARK)[0])
+    """Returns the text that the chat template puts before a user's first words."""
+    turn = _apply_template(tokenizer, _user_turn(tokenizer, _PLACEHOLDER), tokenize=False)
+    return str(turn.partition(_PLACEHOLDER)[0])
 
 
 def prompt_ids(tokenizer: Any, prompt: str, config: Any) -> list[int]:
-    """The prompt as a user's turn where the tokenizer has a chat template, and else as it is."""
+    """Tokenizes a prompt, as a user's turn if the tokenizer has a chat template."""
     if tokenizer.chat_template:
         turn = _user_turn(tokenizer, prompt)
         encoded = _apply_template(tokenizer, turn, add_generation_prompt=True, return_dict=True)
@@ -74,6 +80,17 @@ def prompt_ids(tokenizer: Any, prompt: str, config: Any) -> list[int]:
     return ids
 
 
+def _decodes_incrementally(tokenizer: Any) -> bool:
+    """Tells whether `DecodeStream` gives the same text as decoding all the tokens again.
+
+    That holds for byte-level BPE. With SentencePiece's byte fallback, a later byte can change the
+    text before it, and `DecodeStream` then raises.
+    """
+    if not decodes_by_backend_alone(tokenizer):
+        return False
+    return isinstance(tokenizer.backend_tokenizer.decoder, ByteLevel)
+
+
 class _Stream:
     """A streamer for `generate`: it times each token, and passes on the new text."""
 
@@ -82,14 +99,22 @@ class _Stream:
         self.ids: list[int] = []
         self.text = ""
         self._tokenizer, self._on_text, self._prompt_seen = tokenizer, on_text, False
+        is_incremental = on_text is not None and _decodes_incrementally(tokenizer)
+        self._decoder = DecodeStream(skip_special_tokens=True) if is_incremental else None
 
     def put(self, ids: torch.Tensor) -> None:
-        if self._prompt_seen:
-            self.times.append(time.perf_counter())
-            self.ids += ids.flatten().tolist()
-            if self._on_text:
-                self._advance(self._decoded().rstrip("\ufffd"))  # a character may span tokens
-        self._prompt_seen = True
+        if not self._prompt_seen:
+            self._prompt_seen = True
+            return
+        self.times.append(time.perf_counter())
+        new = ids.flatten().tolist()
+        self.ids += new
+        if self._decoder is not None:
+            chunk = self._decoder.step(self._tokenizer.backend_tokenizer, new)
+            self._advance(self.text + (chunk or ""))
+        elif self._on_text:
+            # A character whose bytes span tokens is held back until it is complete.
+            self._advance(self._decoded().rstrip("\ufffd"))
 
     def end(self) -> None:
         self._advance(self._decoded())
@@ -112,7 +137,7 @@ def reply(
     on_text: Callable[[str], None] | None = None,
     **sampling: Any,
 ) -> Reply:
-    """Writes until the model stops or its context is full."""
+    """Generates until the model stops or its context is full. `on_text` gets each new piece."""
     if longest := longest_context(model.config):
         max_new_tokens = min(max_new_tokens, longest - len(prompt))
     stream = _Stream(tokenizer, on_text)
@@ -131,8 +156,8 @@ def reply(
 
 
 def prefill_speed(model: Any, ids: list[int]) -> float:
-    """Tokens a second when the model takes in a prompt."""
+    """Returns the tokens per second at which the model prefills this prompt."""
     with inference(model):
         start = time.perf_counter()
-        generate(model, ids, 1, attention_mask=[1] * len(ids)).cpu()  # which waits for a GPU
+        generate(model, ids, 1, attention_mask=[1] * len(ids)).cpu()  # The copy waits for a GPU.
     return len(ids) / (time.perf_counter() - start)

@@ -1,4 +1,4 @@
-"""Running a decoder's body through fused blocks, where they do as transformers' code would."""
+"""Runs a decoder's body as fused kernels, whenever they give what transformers' code would."""
 
 from copy import copy
 from operator import is_
@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from fewbits.compat.model_internals import attention_implementation
 from fewbits.inference.architectures import (
     NotCoveredError,
     Storage,
@@ -32,7 +33,7 @@ from fewbits.kernels.ops import fused
 from fewbits.modules.stand_ins import Forward
 from fewbits.numeric.formats import Format
 
-ROWS_AT_ONCE = 512  # bounds the memory that a long prompt takes
+ROWS_AT_ONCE = 512  # Prefill runs in chunks of this many tokens, which bounds its memory.
 _POSITIONAL = "input_ids", "attention_mask", "position_ids", CACHE, "inputs_embeds", "use_cache"
 _UNDERSTOOD = {*_POSITIONAL, "past_key_values", "return_dict", "cache_position"}
 _OUTPUT_FLAGS = "output_attentions", "output_hidden_states"
@@ -46,8 +47,8 @@ class FusedBody(Forward):
     def __init__(self, body: Any) -> None:
         super().__init__(body)
         self._guard: MutationGuard | None = None
-        self._basis: tuple[Any, ...] = ()  # what the program was built from
-        self._program: fused.Program | str = ""  # or why there is none
+        self._built_from: tuple[Any, ...] = ()
+        self._program: fused.Program | str = ""  # A string says why there is no program.
         self._arrays: WeakKeyDictionary[Any, tuple[list[Any], fused.CacheArrays]] = (
             WeakKeyDictionary()
         )
@@ -59,24 +60,24 @@ class FusedBody(Forward):
         FusedBody.__init__(self, *state)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and not torch._C._is_tracing():
+        if not torch.compiler.is_compiling() and not torch.jit.is_tracing():
             output = self._forward(dict(zip(_POSITIONAL, args, strict=False)) | kwargs)
             if output is not None:
                 return output
         return self.own(*args, **kwargs)
 
     def obstacle(self) -> str | None:
-        """Why the fused blocks cannot run now."""
+        """Returns why the fused blocks cannot run now, if so. It first rebuilds a stale program."""
         body, config = self.module, self.module.config
         parts = body.layers, body.norm, body.rotary_emb
         shape = config.num_hidden_layers, *(copy(getattr(config, name, None)) for name in _WINDOWS)
-        basis = cpu_backend(), *parts, *shape
-        if self._guard is None or basis != self._basis or self._guard.sees_a_change():
+        built_from = cpu_backend(), *parts, *shape
+        if self._guard is None or built_from != self._built_from or self._guard.sees_a_change():
             try:
                 self._program = build_program(body)
             except NotCoveredError as error:
                 self._program = str(error)
-            self._guard, self._basis = MutationGuard([*parts]), basis
+            self._guard, self._built_from = MutationGuard([*parts]), built_from
         if isinstance(self._program, str):
             return self._program
         if obstacle := _obstacle_in(config):
@@ -90,10 +91,9 @@ class FusedBody(Forward):
         return None
 
     def takes(self, cache: Any) -> bool:
-        layers = getattr(cache, "layers", ())
-        if len(layers) != self.module.config.num_hidden_layers or getattr(
-            cache, "offloading", False
-        ):
+        """Tells whether the attention kernel can read and extend this cache."""
+        layers, is_offloaded = getattr(cache, "layers", ()), getattr(cache, "offloading", False)
+        if is_offloaded or len(layers) != self.module.config.num_hidden_layers:
             return False
         first: Any = next(iter(layers))
         are_alike = all(
@@ -101,37 +101,28 @@ class FusedBody(Forward):
             and (layer.length, layer.format) == (first.length, first.format)
             for layer in layers
         )
-        return are_alike and _reads(first.format)
+        return are_alike and _attention_reads(first.format)
 
     def _forward(self, inputs: dict[str, Any]) -> Any:
-        """None for a call that is not covered."""
+        """Returns the body's output, or None for a call that transformers' code must take."""
         body, config = self.module, self.module.config
-        extras = ((name, value) for name, value in inputs.items() if name not in _UNDERSTOOD)
-        if any(
-            v is not None and (v is not False or name not in _OUTPUT_FLAGS) for name, v in extras
-        ):
+        if _has_other_arguments(inputs):
             return None
-        ids, embedded, cache = (
-            inputs.get("input_ids"),
-            inputs.get("inputs_embeds"),
-            given_cache(inputs),
-        )
+        ids, embedded = inputs.get("input_ids"), inputs.get("inputs_embeds")
+        if (ids is None) == (embedded is None):
+            return None
         source: Any = embedded if ids is None else ids
-        if (
-            (ids is None) == (embedded is None)
-            or source.ndim != 2 + (ids is None)
-            or 0 in source.shape
-        ):
+        if source.ndim != (3 if ids is None else 2) or 0 in source.shape:
             return None
+        cache = given_cache(inputs)
         mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
         past = 0 if cache is None else cache.get_seq_length()
-        if not _are_usual(mask, positions, source.shape[:2], past) or self.obstacle():
+        if not _are_supported(mask, positions, source.shape[:2], past) or self.obstacle():
             return None
-        if (
-            torch.is_grad_enabled()
-            and (body.embed_tokens.weight if embedded is None else embedded).requires_grad
-        ):
-            return None
+        if torch.is_grad_enabled():
+            origin = body.embed_tokens.weight if embedded is None else embedded
+            if origin.requires_grad:
+                return None
         if embedded is not None and (embedded.dtype != torch.float32 or not embedded.is_cpu):
             return None
         used = KVCache(config, FLOAT32) if cache is None else cache
@@ -140,14 +131,15 @@ class FusedBody(Forward):
             return None
 
         hidden = body.embed_tokens(ids) if embedded is None else embedded
-        if hidden.requires_grad and torch.is_grad_enabled():  # through an adapter or a hook
+        # An adapter or a hook on the embeddings can also ask for gradients.
+        if hidden.requires_grad and torch.is_grad_enabled():
             return None
         use_cache, as_object = (
             getattr(config, name) if inputs.get(name) is None else inputs[name]
             for name in ("use_cache", "return_dict")
         )
         if cache is None and not use_cache:
-            hidden = self._run_and_forget(hidden, positions, mask)
+            hidden = self._run_without_cache(hidden, positions, mask)
         else:
             hidden = self.run(hidden, used, positions, mask)
         fields: dict[str, Any] = {"last_hidden_state": hidden, CACHE: used if use_cache else cache}
@@ -161,7 +153,7 @@ class FusedBody(Forward):
         positions: torch.Tensor | None,
         mask: torch.Tensor | None,
     ) -> torch.Tensor:
-        """The last hidden states, for a cache that `takes` accepts when there is no `obstacle`."""
+        """Returns the last hidden states. The caller must have checked `obstacle` and `takes`."""
         assert isinstance(self._program, fused.Program)
         (sequences, tokens, _), past = embedded.shape, cache.layers[0].length
         arrays = self._reserve(cache, sequences, tokens)
@@ -169,18 +161,13 @@ class FusedBody(Forward):
             positions = torch.arange(past, past + tokens, device=_CPU)[None]
         positions = positions.long().expand(sequences, tokens)
         mask = None if mask is None or mask.all() else mask.bool().view(torch.uint8)
-        rotary, step, outputs = (
-            rotary_of(self.module, embedded, positions),
-            max(1, ROWS_AT_ONCE // sequences),
-            [],
-        )
+        rotary = rotary_of(self.module, embedded, positions)
+        step, outputs = max(1, ROWS_AT_ONCE // sequences), []
         for first in range(0, tokens, step):
             end = min(tokens, first + step)
-            hidden, where = (
-                (embedded, positions)
-                if tokens <= step
-                else (embedded[:, first:end], positions[:, first:end])
-            )
+            hidden, where = embedded, positions
+            if tokens > step:  # Slicing takes time, which a decode step need not spend.
+                hidden, where = embedded[:, first:end], positions[:, first:end]
             hidden = hidden.detach().to(
                 torch.float32, copy=True, memory_format=torch.contiguous_format
             )
@@ -191,29 +178,30 @@ class FusedBody(Forward):
             layer.length = past + tokens
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
-    def _run_and_forget(
+    def _run_without_cache(
         self, embedded: torch.Tensor, positions: torch.Tensor | None, mask: torch.Tensor | None
     ) -> torch.Tensor:
-        """A few sequences at a time, so that a cache that nobody wants stays small."""
+        """Runs a few sequences at a time, so that the temporary cache stays small."""
         sequences, tokens, _ = embedded.shape
         step, outputs = max(1, ROWS_AT_ONCE // tokens), []
         for rows in (slice(first, first + step) for first in range(0, sequences, step)):
             where, seen = (
                 t if t is None else t.expand(sequences, -1)[rows] for t in (positions, mask)
             )
-            outputs.append(
-                self.run(embedded[rows], KVCache(self.module.config, FLOAT32), where, seen)
-            )
+            cache = KVCache(self.module.config, FLOAT32)
+            outputs.append(self.run(embedded[rows], cache, where, seen))
         return torch.cat(outputs)
 
     def _reserve(self, cache: Any, sequences: int, tokens: int) -> fused.CacheArrays:
+        """Makes room for more tokens, and returns the cache's memory as the core takes it."""
         layers = cache.layers
         known, arrays = self._arrays.get(cache, ([None], None))
         if all(map(is_, known, [layer.stored for layer in layers])) and arrays is not None:
             shape = known[0][0].shape
             if shape[1] == sequences and layers[0].length + tokens <= shape[3]:
                 return arrays
-        self._arrays.pop(cache, None)  # so that each old layer is freed as its new one is made
+        # Dropping these references frees each old layer as soon as its new one is made.
+        self._arrays.pop(cache, None)
         del known, arrays
         _, heads, dims = heads_of(self.module)
         for layer in layers:
@@ -223,9 +211,18 @@ class FusedBody(Forward):
         return self._arrays[cache][1]
 
 
+def _has_other_arguments(inputs: dict[str, Any]) -> bool:
+    """Tells whether a call asks for something that the fused blocks do not provide."""
+    for name, value in inputs.items():
+        is_off = value is None or (value is False and name in _OUTPUT_FLAGS)
+        if name not in _UNDERSTOOD and not is_off:
+            return True
+    return False
+
+
 def _obstacle_in(config: Any) -> str | None:
-    if config._attn_implementation not in (None, "eager", "sdpa"):
-        return f"attention is by {config._attn_implementation}"
+    if (attention := attention_implementation(config)) not in (None, "eager", "sdpa"):
+        return f"attention is by {attention}"
     if not getattr(config, "is_causal", True):
         return "attention is not causal"
     return next(
@@ -233,12 +230,12 @@ def _obstacle_in(config: Any) -> str | None:
     )
 
 
-def _reads(cache_format: Format) -> bool:
+def _attention_reads(cache_format: Format) -> bool:
     return (cache_format.block[1] or 0) % fused.HEAD_STEP == 0
 
 
-def _are_usual(mask: Any, positions: Any, shape: tuple[int, ...], past: int) -> bool:
-    """A mask of padding alone; positions that do not pack several sequences into a row."""
+def _are_supported(mask: Any, positions: Any, shape: tuple[int, ...], past: int) -> bool:
+    """Tells whether the mask marks only padding, and each row holds just one sequence."""
     sequences, tokens = shape
     if mask is not None and (
         not isinstance(mask, torch.Tensor) or mask.shape != (sequences, past + tokens)
@@ -252,6 +249,7 @@ def _are_usual(mask: Any, positions: Any, shape: tuple[int, ...], past: int) -> 
 
 
 def fuse(model: Any) -> None:
+    """Installs a `FusedBody`, if the model is of a known architecture and is not patched."""
     body = model.base_model
     if is_stock(body, model.config, "Model") and "forward" not in vars(body):
         FusedBody(body).install()
@@ -263,9 +261,9 @@ def fused_body(model: Any) -> FusedBody | None:
 
 
 def structural_obstacle(model: Any, storage: Storage, cache_format: Format | None) -> str | None:
-    """Why a model that is stored so takes the general path, however it is called.
+    """Returns why a model with this storage can never run fused, or None if it can.
 
-    It needs no values, so the estimate asks it of a model that has none.
+    It needs no values, so the memory estimate can ask it about a model on the meta device.
     """
     body = getattr(model, "base_model", model)
     if not is_stock(body, getattr(model, "config", None), "Model"):
@@ -274,7 +272,7 @@ def structural_obstacle(model: Any, storage: Storage, cache_format: Format | Non
         require_covered(body, storage)
     except NotCoveredError as error:
         return str(error)
-    if cache_format and not _reads(cache_format):
+    if cache_format and not _attention_reads(cache_format):
         return f"the cache's groups are no multiple of {fused.HEAD_STEP}"
     return _obstacle_in(body.config)
 
@@ -284,7 +282,7 @@ def path_name(obstacle: str | None) -> str:
 
 
 def describe_path(model: Any) -> str:
-    """Which way a model runs without gradients."""
+    """Says whether a model runs fused when no gradients are recorded, and if not, why."""
     if obstacle := structural_obstacle(model, Storage(), cache_format_of(model)):
         return path_name(obstacle)
     body = fused_body(model)

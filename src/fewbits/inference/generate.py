@@ -1,4 +1,4 @@
-"""`generate`: a loop with next to nothing between one token and the next."""
+"""Generates tokens, in a minimal loop for fused models and through transformers for others."""
 
 import warnings
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from fewbits.checkpoints.sources import located
+from fewbits.compat.model_internals import hook_tables
 from fewbits.errors import InputError, InputTypeError
 from fewbits.inference.architectures import is_stock
 from fewbits.inference.fused_forward import FusedBody, fused_body
@@ -16,7 +17,7 @@ from fewbits.inference.kv_cache import CACHE, FLOAT32, CacheHook, KVCache, cache
 from fewbits.inference.sampling import Sampler
 from fewbits.tensors.core.inputs import as_plain
 
-# The generation settings that the lean loop follows or that do not concern it.
+# The generation settings that the fused loop follows, or that do not concern it.
 _FOLLOWED = {
     "bos_token_id", "eos_token_id", "pad_token_id", "do_sample", "temperature", "top_k", "top_p",
     "repetition_penalty", "max_length", "max_new_tokens", "min_length", "min_new_tokens",
@@ -25,7 +26,7 @@ _FOLLOWED = {
 }  # fmt: skip
 # The settings that transformers is kept from acting on, and the value that turns each off.
 _TURNED_OFF = {
-    # One sequence is written for each prompt, a token at a time.
+    # One sequence is generated for each prompt, a token at a time.
     "num_beams": 1, "num_beam_groups": 1, "diversity_penalty": 0.0, "num_return_sequences": 1,
     "penalty_alpha": None, "dola_layers": None, "constraints": None, "force_words_ids": None,
     "low_memory": None, "prompt_lookup_num_tokens": None, "assistant_early_exit": None,
@@ -35,9 +36,10 @@ _TURNED_OFF = {
     "output_attentions": False, "output_hidden_states": False, "token_healing": False,
     # Both loops get these as stopping criteria.
     "stop_strings": None, "max_time": None,
-    # Training often leaves this False, which would only make each step read everything again.
+    # Training often leaves this False, which would only make each step repeat the prefill.
     "use_cache": True,
 }  # fmt: skip
+# The sampling filters that only the path through transformers applies.
 _WARPERS = {
     "top_h": transformers.TopHLogitsWarper,
     "min_p": transformers.MinPLogitsWarper,
@@ -45,16 +47,19 @@ _WARPERS = {
     "epsilon_cutoff": transformers.EpsilonLogitsWarper,
     "eta_cutoff": transformers.EtaLogitsWarper,
 }
-_TOKENIZERS: WeakKeyDictionary[Any, tuple[str, Any]] = WeakKeyDictionary()  # with their sources
+# Each model's tokenizer, with the name or path that it was loaded from.
+_TOKENIZERS: WeakKeyDictionary[Any, tuple[str, Any]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class _Limits:
-    most: int
-    least: int
-    ends: list[int]
-    padding: int | None
-    criteria: Any  # transformers' stopping criteria, besides the length and the ends
+class _Stopping:
+    """When a sequence ends, and what fills it afterwards."""
+
+    max_tokens: int
+    min_tokens: int
+    eos_ids: list[int]
+    pad_id: int | None
+    criteria: Any  # transformers' stopping criteria, besides the length and the EOS tokens
 
 
 def generate(
@@ -74,12 +79,12 @@ def generate(
     cache: Any = None,
     streamer: Any = None,
 ) -> torch.Tensor:
-    """The prompts with their continuations, as `model.generate` returns them.
+    """Returns the prompts with their continuations, as `model.generate` returns them.
 
     input_ids: a row for each prompt, padded on the left, with `attention_mask` 0 at the padding.
     temperature, top_k, top_p, eos_token_id, pad_token_id: by default the model's own.
     generator: the source of sampling; by default torch's global one.
-    cache: a KVCache to fill. If it holds the start of the prompts already, that is not read again.
+    cache: a KVCache to fill. If it holds the start of the prompts already, that is not run again.
     streamer: as in transformers, `put` gets the prompts and then each step's tokens.
 
     A model with `stop_strings` needs its tokenizer, which is read from its `name_or_path`.
@@ -121,7 +126,7 @@ def continue_prompts(
     cache: Any = None,
     streamer: Any = None,
 ) -> torch.Tensor:
-    """`generate`, for a caller that may have the tokenizer at hand."""
+    """Does what `generate` does, with the tokenizer for stop strings if the caller has one."""
     if not (hasattr(model, "generate") and hasattr(model, "generation_config")):
         raise InputTypeError(f"{type(model).__name__} is not a model that generates text")
     if max_new_tokens < 1 or not 0 <= min_new_tokens <= max_new_tokens:
@@ -131,7 +136,7 @@ def continue_prompts(
 
     own = model.generation_config
     sampler = Sampler.of(own, do_sample, temperature, top_k, top_p, generator)
-    ends, padding = _marks(model, eos_token_id, pad_token_id)
+    ends, padding = _eos_and_padding(model, eos_token_id, pad_token_id)
     ids, mask = _prompts(model, input_ids, attention_mask, None if padding in ends else padding)
     if cache is not None and cache.get_seq_length() >= ids.shape[1]:
         raise InputError(
@@ -139,70 +144,71 @@ def continue_prompts(
             "least one more; or use a new cache"
         )
 
-    least = min_new_tokens or _own_least(
-        own, 1 if model.config.is_encoder_decoder else ids.shape[1]
-    )
+    prompt_tokens = 1 if model.config.is_encoder_decoder else ids.shape[1]
+    min_tokens = min_new_tokens or _configured_min_tokens(own, prompt_tokens)
     # Nothing can cut one token short, and preparing stop strings takes longer than many a prompt.
     criteria = _criteria(model, tokenizer) if max_new_tokens > 1 else []
-    limits = _Limits(
+    stopping = _Stopping(
         max_new_tokens,
-        min(least, max_new_tokens),
+        min(min_tokens, max_new_tokens),
         ends,
         padding,
         transformers.StoppingCriteriaList(criteria),
     )
 
     with torch.no_grad():
-        if body := _lean_body(model, do_sample):
-            used = (
-                KVCache(model.config, cache_format_of(model) or FLOAT32) if cache is None else cache
-            )
+        if body := _body_for_fused_loop(model, do_sample):
+            cache_format = cache_format_of(model) or FLOAT32
+            used = KVCache(model.config, cache_format) if cache is None else cache
             if body.takes(used):
                 with torch.inference_mode():
-                    written = _lean_loop(model, body, ids, mask, used, sampler, limits, streamer)
-                return torch.cat([ids, torch.tensor(written).T], 1)
-        return _through_transformers(model, ids, mask, cache, sampler, limits, streamer)
+                    generated = _fused_loop(
+                        model, body, ids, mask, used, sampler, stopping, streamer
+                    )
+                return torch.cat([ids, torch.tensor(generated).T], 1)
+        return _through_transformers(model, ids, mask, cache, sampler, stopping, streamer)
 
 
-def _marks(
+def _eos_and_padding(
     model: Any, eos_token_id: int | list[int] | None, pad_token_id: int | None
 ) -> tuple[list[int], int | None]:
-    """The tokens that end a sequence, and the one that fills it from there on."""
+    """Returns the tokens that end a sequence, and the one that pads it from there on."""
     own, size = model.generation_config, model.get_input_embeddings().weight.shape[0]
     given = own.eos_token_id if eos_token_id is None else eos_token_id
     ends = torch.as_tensor([] if given is None else given).flatten().tolist()
     if pad_token_id is not None:
         return ends, pad_token_id
     # Padding is fed back to the model, and some models name a token that they lack, such as -1.
-    usable = (mark for mark in (own.pad_token_id, *ends) if mark is not None and 0 <= mark < size)
+    usable = (each for each in (own.pad_token_id, *ends) if each is not None and 0 <= each < size)
     return ends, next(usable, 0 if ends else None)
 
 
-def _own_least(settings: Any, prompt_tokens: int) -> int:
+def _configured_min_tokens(settings: Any, prompt_tokens: int) -> int:
     if settings.min_new_tokens is not None:
         return max(0, int(settings.min_new_tokens))
     return max(0, int(settings.min_length or 0) - prompt_tokens)
 
 
 def _criteria(model: Any, tokenizer: Any) -> list[Any]:
+    """Returns stopping criteria for the model's stop strings and time limit."""
     own = model.generation_config
     given = [own.stop_strings] if isinstance(own.stop_strings, str) else own.stop_strings or []
     if not isinstance(given, list | tuple) or not all(isinstance(each, str) for each in given):
         raise InputError(f"the model's stop_strings must be a list of strings, not {given!r}")
     criteria: list[Any] = []
     if strings := [*filter(None, given)]:
-        tokenizer = _own_tokenizer(model) if tokenizer is None else tokenizer
+        tokenizer = _tokenizer_of(model) if tokenizer is None else tokenizer
         try:
             criteria.append(transformers.StopStringCriteria(tokenizer, strings))
-        except ValueError as error:  # no token spells the end of any of them
+        except ValueError as error:  # No token spells the end of any of them.
             warnings.warn(f"the stop strings {strings} are ignored: {error}", stacklevel=4)
     if own.max_time is not None:
         criteria.append(transformers.MaxTimeCriteria(own.max_time))
     return criteria
 
 
-def _own_tokenizer(model: Any) -> Any:
-    from fewbits.checkpoints.tokenizers import find_tokenizer  # which is slow to import
+def _tokenizer_of(model: Any) -> Any:
+    from fewbits.checkpoints.tokenizers import find_tokenizer  # This import is slow.
 
     source = str(model.name_or_path or "")
     known, tokenizer = _TOKENIZERS.get(model, (None, None))
@@ -221,7 +227,7 @@ def _own_tokenizer(model: Any) -> Any:
 def _prompts(
     model: Any, input_ids: object, attention_mask: object, padding: int | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Without a mask, it is 0 at the token `padding`."""
+    """Returns checked ids and their mask, which by default is 0 at the token `padding`."""
     if isinstance(input_ids, str):
         raise InputTypeError("generate takes token ids, not text; tokenize it first")
     ids = torch.atleast_2d(as_plain(input_ids)).to(model.device)
@@ -245,14 +251,12 @@ def _prompts(
     return ids.long(), mask.long()
 
 
-def _lean_body(model: Any, do_sample: bool) -> FusedBody | None:
-    """The fused body, if skipping the model's own `forward` and `generate` changes nothing."""
+def _body_for_fused_loop(model: Any, do_sample: bool) -> FusedBody | None:
+    """Returns the fused body, if the model's own `forward` and `generate` can be skipped."""
     body = fused_body(model)
     if body is None or not is_stock(model, model.config, "ForCausalLM") or "forward" in vars(model):
         return None
-    tables = (
-        table for m in (model, model.model) for table in (m._forward_hooks, m._forward_pre_hooks)
-    )
+    tables = *hook_tables(model), *hook_tables(model.model)
     if any(not isinstance(hook, CacheHook) for table in tables for hook in table.values()):
         return None
     harmless = {*_FOLLOWED, *_TURNED_OFF, *(() if do_sample else _WARPERS)}
@@ -262,57 +266,58 @@ def _lean_body(model: Any, do_sample: bool) -> FusedBody | None:
     return None if body.obstacle() else body
 
 
-def _lean_loop(
+def _fused_loop(
     model: Any,
     body: FusedBody,
     ids: torch.Tensor,
     mask: torch.Tensor,
     cache: Any,
     sampler: Sampler,
-    limits: _Limits,
+    stopping: _Stopping,
     streamer: Any,
 ) -> list[list[int]]:
+    """Prefills and then decodes on the fused body. Returns the tokens of each step."""
     embed, head = model.model.embed_tokens, model.lm_head
     penalty = model.generation_config.repetition_penalty or 1
     past = cache.get_seq_length()
-    positions, fresh = (mask.cumsum(1) - 1).clamp(min=0)[:, past:], ids[:, past:]
+    positions, new_ids = (mask.cumsum(1) - 1).clamp(min=0)[:, past:], ids[:, past:]
     padded = None if mask.all() else mask
     # Padding is no repetition, so each row's last token stands in for it.
     penalized = ids.where(mask.bool(), ids[:, -1:])
-    ends = [end for end in limits.ends if 0 <= end < head.weight.shape[0]]
-    written: list[list[int]] = []
+    ends = [end for end in stopping.eos_ids if 0 <= end < head.weight.shape[0]]
+    generated: list[list[int]] = []
     is_done = [False] * len(ids)
     if streamer is not None:
         streamer.put(ids)
     while True:
-        hidden = body.run(embed(fresh), cache, positions, padded)
+        hidden = body.run(embed(new_ids), cache, positions, padded)
         logits = head(hidden[:, -1])
         if penalty != 1:
             used = logits.gather(1, penalized)
             logits.scatter_(1, penalized, torch.where(used < 0, used * penalty, used / penalty))
-        if len(written) < limits.least and ends:
+        if len(generated) < stopping.min_tokens and ends:
             logits.numpy()[:, ends] = -torch.inf
         chosen = zip(sampler(logits).tolist(), is_done, strict=True)
         # As in transformers, a finished row is padded only if some token ends sequences.
-        tokens = [limits.padding if done and limits.ends else token for token, done in chosen]
-        written.append(tokens)  # type: ignore[arg-type]
+        tokens = [stopping.pad_id if done and stopping.eos_ids else token for token, done in chosen]
+        generated.append(tokens)  # type: ignore[arg-type]
         is_done = [
-            done or token in limits.ends for token, done in zip(tokens, is_done, strict=True)
+            done or token in stopping.eos_ids for token, done in zip(tokens, is_done, strict=True)
         ]
-        fresh, positions = torch.tensor([[token] for token in tokens]), positions[:, -1:] + 1
+        new_ids, positions = torch.tensor([[token] for token in tokens]), positions[:, -1:] + 1
         if streamer is not None:
-            streamer.put(fresh[:, 0])
-        if limits.criteria:
-            ids = torch.cat([ids, fresh], 1)
-            stops = zip(limits.criteria(ids, logits).tolist(), is_done, strict=True)
+            streamer.put(new_ids[:, 0])
+        if stopping.criteria:
+            ids = torch.cat([ids, new_ids], 1)
+            stops = zip(stopping.criteria(ids, logits).tolist(), is_done, strict=True)
             is_done = [*map(any, stops)]
-        if all(is_done) or len(written) == limits.most:
+        if all(is_done) or len(generated) == stopping.max_tokens:
             break
-        penalized = penalized if penalty == 1 else torch.cat([penalized, fresh], 1)
-        padded = None if padded is None else torch.cat([padded, torch.ones_like(fresh)], 1)
+        penalized = penalized if penalty == 1 else torch.cat([penalized, new_ids], 1)
+        padded = None if padded is None else torch.cat([padded, torch.ones_like(new_ids)], 1)
     if streamer is not None:
         streamer.end()
-    return written
+    return generated
 
 
 def _through_transformers(
@@ -321,9 +326,10 @@ def _through_transformers(
     mask: torch.Tensor,
     cache: Any,
     sampler: Sampler,
-    limits: _Limits,
+    stopping: _Stopping,
     streamer: Any,
 ) -> torch.Tensor:
+    """Runs the model's own greedy `generate`, with our sampler as its last logits processor."""
     # transformers applies these only when it samples itself.
     settings = (
         (kind, getattr(model.generation_config, name, None)) for name, kind in _WARPERS.items()
@@ -336,21 +342,21 @@ def _through_transformers(
         size = model.config.get_text_config().vocab_size
         warpers.append(watermark.construct_processor(size, ids.device))
 
-    def keep_only_the_choice(written: Any, logits: Any) -> torch.Tensor:
+    def keep_only_the_choice(generated: Any, logits: Any) -> torch.Tensor:
         for warper in warpers:
-            logits = warper(written, logits)
+            logits = warper(generated, logits)
         return torch.full_like(logits, -torch.inf).scatter_(1, sampler(logits)[:, None], 0)
 
     output: torch.Tensor = model.generate(
         input_ids=ids,
         attention_mask=mask,
         do_sample=False,
-        max_new_tokens=limits.most,
-        min_new_tokens=limits.least,
-        eos_token_id=limits.ends or None,
-        pad_token_id=limits.padding,
+        max_new_tokens=stopping.max_tokens,
+        min_new_tokens=stopping.min_tokens,
+        eos_token_id=stopping.eos_ids or None,
+        pad_token_id=stopping.pad_id,
         logits_processor=[keep_only_the_choice],
-        stopping_criteria=limits.criteria,
+        stopping_criteria=stopping.criteria,
         streamer=streamer,
         **_overrides(model, cache),
     )
@@ -358,7 +364,7 @@ def _through_transformers(
 
 
 def _overrides(model: Any, cache: Any) -> dict[str, Any]:
-    """The arguments that replace those of the model's settings which `generate` does not follow."""
+    """Returns arguments that turn off the model's settings which `generate` does not follow."""
     own = model.generation_config.to_diff_dict()
     # transformers refuses an empty list where it takes None, as for bad_words_ids.
     unset = {name for name, value in own.items() if value == []} - {"eos_token_id"}
@@ -368,7 +374,7 @@ def _overrides(model: Any, cache: Any) -> dict[str, Any]:
     if is_ours or model.device.type == "cpu" or own.get("cache_implementation") == "quantized":
         unset |= {"cache_implementation", "cache_config", "max_cache_len"}
     if cache is not None:
-        unset.add("prefill_chunk_size")  # chunks start from the first token, whatever is cached
+        unset.add("prefill_chunk_size")  # Chunks start from the first token, whatever is cached.
     values: dict[str, Any] = dict.fromkeys(unset) | _TURNED_OFF
     values["repetition_penalty"] = float(own.get("repetition_penalty") or 1)
     overrides = {name: value for name, value in values.items() if name in own}

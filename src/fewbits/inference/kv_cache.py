@@ -14,6 +14,7 @@ from transformers.cache_utils import (
 )
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from fewbits.compat.model_internals import pre_hook_table, remove_pre_hooks
 from fewbits.errors import InputError
 from fewbits.execution.batches import text_config
 from fewbits.kernels.ops.cache import CacheCodec, cache_codec
@@ -29,12 +30,15 @@ _ATTENTION_LAYERS = DynamicLayer, DynamicSlidingWindowLayer
 
 
 def capacity(format: Format, tokens: int) -> int:
-    """With room to grow. A narrow cache has at most a 32nd to spare."""
+    """Returns the number of tokens to allocate, so that the cache is not copied at every step.
+
+    A quantized cache is chosen to save memory, so it has at most a 32nd to spare.
+    """
     return tokens + (tokens // 4 + 64 if format == FLOAT32 else tokens // 32)
 
 
 class PackedLayer(CacheLayerMixin):
-    """One layer's rows, as [keys or values, sequence, head, capacity, bytes].
+    """One layer's encoded keys and values, as [keys or values, sequence, head, capacity, bytes].
 
     It keeps every token, in a layer with a sliding window too, so that it can always be cropped.
     """
@@ -65,7 +69,7 @@ class PackedLayer(CacheLayerMixin):
     def reserve(
         self, sequences: int, heads: int, dims: int, tokens: int, device: torch.device
     ) -> None:
-        """Makes room for more tokens."""
+        """Makes room for `tokens` more tokens in each sequence."""
         needed = self.length + tokens
         if self.stored is not None:
             held = *self.stored[0].shape[1:3], self.codec.dims
@@ -77,7 +81,8 @@ class PackedLayer(CacheLayerMixin):
             if needed <= self.stored[0].shape[3]:
                 return
         self.codec = cache_codec(self.format, dims)
-        with torch.inference_mode(False):  # so that it can be written to in any mode
+        # A tensor made in inference mode could not be written to outside it.
+        with torch.inference_mode(False):
             grown = self.codec.empty((2, sequences, heads, capacity(self.format, needed)), device)
             for new, old in zip(grown, self.stored or (), strict=False):
                 new[:, :, :, : self.length] = old[:, :, :, : self.length]
@@ -99,15 +104,14 @@ class PackedLayer(CacheLayerMixin):
         for part, new in zip(self.stored, encoded, strict=True):
             part[:, :, :, past : self.length] = new
 
-        def all_of(which: int, new: torch.Tensor) -> torch.Tensor:
+        def with_past(which: int, new: torch.Tensor) -> torch.Tensor:
             held = self._read(which).to(new.dtype)
             if not new.requires_grad:
                 return held
-            return torch.cat(
-                [held[:, :, :past], straight_through(new, lambda _: held[:, :, past:].clone())], 2
-            )
+            latest = straight_through(new, lambda _: held[:, :, past:].clone())
+            return torch.cat([held[:, :, :past], latest], 2)
 
-        return all_of(0, key_states), all_of(1, value_states)
+        return with_past(0, key_states), with_past(1, value_states)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.length + query_length, 0
@@ -130,35 +134,31 @@ class PackedLayer(CacheLayerMixin):
         if self.stored is not None:
             with torch.inference_mode(False):
                 chosen = torch.as_tensor(indices, device=self.stored[0].device)
-                self.stored = (
-                    self.stored[0][:, chosen].contiguous(),
-                    self.stored[1][:, chosen].contiguous(),
-                )
+                codes, scales = (part[:, chosen].contiguous() for part in self.stored)
+                self.stored = codes, scales
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.stored is not None:
-            self.batch_select_indices(
-                torch.arange(self.stored[0].shape[1]).repeat_interleave(repeats)
-            )
+            sequences = torch.arange(self.stored[0].shape[1])
+            self.batch_select_indices(sequences.repeat_interleave(repeats))
 
     def offload(self) -> NoReturn:
         raise NotImplementedError("a fewbits cache cannot be offloaded")
 
 
 class KVCache(DynamicCache):
-    """Keys and values in `format`: bf16, fp16, fp8, int8, int4 and the like.
+    """A cache that holds keys and values in `format`: bf16, fp16, fp8, int8, int4 and the like.
 
     Pass it to a model, or to `generate`, as its cache. What it holds is never encoded again.
     """
 
     def __init__(self, config: Any, format: object = "int8:g32") -> None:
         self.format = as_cache_format(format)
-        Cache.__init__(
-            self, layers=[PackedLayer(self.format) for _ in range(cached_layers(config))]
-        )
+        layers: list[Any] = [PackedLayer(self.format) for _ in range(cached_layers(config))]
+        Cache.__init__(self, layers=layers)
 
     @property
     def nbytes(self) -> int:
@@ -171,6 +171,7 @@ class KVCache(DynamicCache):
 
 
 def cached_layers(config: Any) -> int:
+    """Returns the number of cached layers. Raises unless all of them are plain attention."""
     layers = DynamicCache(config=config).layers
     if config.is_encoder_decoder or any(type(layer) not in _ATTENTION_LAYERS for layer in layers):
         raise InputError(
@@ -188,11 +189,9 @@ def adopt(cache: Any, layers: int, format: Format) -> None:
 
 
 def given_cache(arguments: dict[str, Any]) -> Any:
-    return (
-        arguments.get("cache")
-        if arguments.get("cache") is not None
-        else arguments.get("past_key_values")
-    )
+    """Returns the cache among a forward call's arguments, under either of its names."""
+    cache = arguments.get("cache")
+    return arguments.get("past_key_values") if cache is None else cache
 
 
 class CacheHook:
@@ -215,17 +214,16 @@ class CacheHook:
 
 
 def set_cache_format(model: Any, format: Format | None) -> None:
+    """Makes the model cache keys and values in `format`, or in its own dtype if that is None."""
     body = model.base_model
-    for key in [
-        key for key, hook in body._forward_pre_hooks.items() if isinstance(hook, CacheHook)
-    ]:
-        del body._forward_pre_hooks[key], body._forward_pre_hooks_with_kwargs[key]
+    remove_pre_hooks(body, CacheHook)
     if format is not None:
-        body.register_forward_pre_hook(
-            CacheHook(format, cached_layers(model.config)), with_kwargs=True
-        )
+        hook = CacheHook(format, cached_layers(model.config))
+        body.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def cache_format_of(model: Any) -> Format | None:
-    hooks = getattr(getattr(model, "base_model", None), "_forward_pre_hooks", {}).values()
+    """Returns the format that `set_cache_format` gave the model, if any."""
+    body = getattr(model, "base_model", None)
+    hooks = pre_hook_table(body).values() if isinstance(body, nn.Module) else ()
     return next((hook.format for hook in hooks if isinstance(hook, CacheHook)), None)

@@ -1,15 +1,26 @@
-"""Noticing, in a fraction of a millisecond, that a model is no longer as it was."""
+"""Detects, in a fraction of a millisecond, that a model's modules or weights have been replaced.
+
+The fused forward pass holds pointers to a model's weights, and must be rebuilt when one changes.
+torch does not announce such changes, so the guard compares a snapshot before every call.
+"""
 
 from operator import is_
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules import module as every_module
 
+from fewbits.compat.model_internals import (
+    global_hook_tables,
+    hook_tables,
+    is_output_recorder,
+    parameter_table,
+    submodule_table,
+)
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import fingerprint
 
+# The attributes of transformers' modules that are copied into a fused program.
 _SETTINGS = "scaling", "sliding_window", "use_rope", "variance_epsilon", "attention_dropout"
 
 
@@ -17,43 +28,37 @@ class MutationGuard:
     """Remembers the submodules, parameters and stored bytes of some modules."""
 
     def __init__(self, roots: list[nn.Module]) -> None:
-        self._modules = [module for root in roots for module in root.modules()]
-        self._hooks = [h for m in self._modules for h in (m._forward_hooks, m._forward_pre_hooks)]
-        self._hooks += [every_module._global_forward_hooks, every_module._global_forward_pre_hooks]
+        modules = [module for root in roots for module in root.modules()]
+        self._hooks = [table for module in modules for table in hook_tables(module)]
+        self._hooks += global_hook_tables()
         self.parameters = [p for root in roots for p in root.parameters()]
         self._packed = [p for p in self.parameters if isinstance(p, Tensor)]
         self._plain = [p for p in self.parameters if not isinstance(p, Tensor)]
-        self._sized = [module._modules for module in roots]
-        entries: list[tuple[Any, str]] = []
-        for module in self._modules:
-            entries += [
-                (vars(module), key) for key in ("forward", *vars(module).keys() & _SETTINGS)
-            ]
-            entries += [
-                (held, key) for held in (module._modules, module._parameters) for key in held
-            ]
+        self._children = [submodule_table(root) for root in roots]
+        entries: list[tuple[dict[str, Any], str]] = []
+        for module in modules:
+            attributes = vars(module)
+            entries += [(attributes, key) for key in ("forward", *attributes.keys() & _SETTINGS)]
+            for table in submodule_table(module), parameter_table(module):
+                entries += [(table, key) for key in table]
         self._tables, self._keys = zip(*entries, strict=True)
-        self._objects, self._numbers = self._look()
+        self._objects, self._numbers = self._snapshot()
 
-    def _look(self) -> tuple[list[object], list[int]]:
-        # All loops run in C.
-        objects = [
-            *map(dict.get, self._tables, self._keys),
-            *fingerprint(self._packed),
-        ]
-        return objects, [*map(torch.Tensor.data_ptr, self._plain), *map(len, self._sized)]
+    def _snapshot(self) -> tuple[list[object], list[int]]:
+        """Returns objects to compare by identity, and numbers to compare by value."""
+        # This runs for every token, so each loop is a `map`, which runs in C.
+        objects = [*map(dict.get, self._tables, self._keys), *fingerprint(self._packed)]
+        return objects, [*map(torch.Tensor.data_ptr, self._plain), *map(len, self._children)]
 
     def sees_a_change(self) -> bool:
-        if not all(type(weight) is Tensor for weight in self._packed):  # unpacked to be trained
+        # A packed weight becomes a plain one in place when it is unfrozen for training.
+        if not all(type(weight) is Tensor for weight in self._packed):
             return True
-        objects, numbers = self._look()
+        objects, numbers = self._snapshot()
         return numbers != self._numbers or not all(map(is_, objects, self._objects))
 
     def sees_hooks(self) -> bool:
-        """transformers leaves its own in place, idle, after returning hidden states once."""
+        """Tells whether a forward hook would be skipped if the modules were not called."""
         if not any(self._hooks):
             return False
-        origins = (
-            getattr(hook, "__module__", "") for hooks in self._hooks for hook in hooks.values()
-        )
-        return any(not str(origin).startswith("transformers.utils.") for origin in origins)
+        return not all(is_output_recorder(hook) for table in self._hooks for hook in table.values())

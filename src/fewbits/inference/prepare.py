@@ -1,4 +1,4 @@
-"""Making a quantized transformers model ready to run."""
+"""Makes a quantized transformers model ready to run."""
 
 from typing import Any
 
@@ -13,9 +13,8 @@ from fewbits.tensors.core.tensor import Tensor
 def prepare_for_inference(model: Any, kv_cache: Format | None) -> None:
     """Installs the fused forward pass where it applies, and the KV cache's format."""
     fuse(model)
-    if any(
-        ref.kind == "experts" and isinstance(ref.parameter, Tensor) for ref in parameter_refs(model)
-    ):
+    experts = (ref.parameter for ref in parameter_refs(model) if ref.kind == "experts")
+    if any(isinstance(weight, Tensor) for weight in experts):
         run_experts_in_turn(model)
     if model.can_generate():
         set_cache_format(model, kv_cache)

@@ -1,4 +1,4 @@
-"""Choosing the next token from logits."""
+"""Chooses the next token from logits."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -10,6 +10,8 @@ from fewbits.errors import InputError
 
 @dataclass(frozen=True)
 class Sampler:
+    """Takes the likeliest token, or samples with a temperature, top-k and top-p."""
+
     do_sample: bool
     temperature: float
     top_k: int  # 0 keeps all
@@ -26,7 +28,7 @@ class Sampler:
         top_p: float | None,
         generator: torch.Generator | None,
     ) -> Self:
-        """What is not given comes from a model's generation settings.
+        """Makes a sampler, taking each argument that is None from a model's generation settings.
 
         Those are often written for other programs, which turn a setting off by a value out of its
         range, such as a top_k of -1. Only a given value is refused for that.
@@ -36,10 +38,12 @@ class Sampler:
         if temperature is None:
             temperature = settings.temperature if (settings.temperature or 0) > 0 else 1.0
         if top_k is None:
+            # transformers' own default is 50.
             top_k = 50 if settings.top_k is None else max(0, int(settings.top_k))
         if top_p is None:
             top_p = settings.top_p if 0 < (settings.top_p or 0) < 1 else 1.0
-            top_k = 1 if settings.top_p == 0 else top_k  # transformers keeps one token at least
+            if settings.top_p == 0:  # transformers always keeps at least one token.
+                top_k = 1
         return cls(True, temperature, top_k, top_p, generator)
 
     def __post_init__(self) -> None:
@@ -54,22 +58,21 @@ class Sampler:
             raise InputError(f"top-p must be above 0 and at most 1, not {self.top_p}")
 
     def __call__(self, logits: torch.Tensor) -> torch.Tensor:
-        """One token for each row."""
+        """Returns one token for each row of logits."""
         # NumPy's argmax is ten times as fast, and finds a NaN too.
         values = logits.float().cpu().numpy()
         likeliest = values.argmax(-1)
-        if not all(
-            abs(row[token]) < torch.inf for row, token in zip(values, likeliest, strict=True)
-        ):
+        largest = (row[token] for row, token in zip(values, likeliest, strict=True))
+        if not all(abs(logit) < torch.inf for logit in largest):
             raise InputError("the model's logits are not finite; try wider activations or compute")
         if not self.do_sample:
             return torch.from_numpy(likeliest).to(logits.device)
         scores, tokens = torch.from_numpy(values), None
         if self.top_k or self.top_p < 1:
             scores, tokens = scores.topk(min(self.top_k or values.shape[-1], values.shape[-1]))
-        chances = (scores / self.temperature).softmax(-1)
+        probs = (scores / self.temperature).softmax(-1)
         if self.top_p < 1:
-            chances = chances.masked_fill(chances.cumsum(-1) - chances >= self.top_p, 0)
+            probs = probs.masked_fill(probs.cumsum(-1) - probs >= self.top_p, 0)
         device = "cpu" if self.generator is None else self.generator.device
-        choice = torch.multinomial(chances.to(device), 1, generator=self.generator).cpu()
+        choice = torch.multinomial(probs.to(device), 1, generator=self.generator).cpu()
         return (choice if tokens is None else tokens.gather(1, choice))[:, 0].to(logits.device)

@@ -1,4 +1,4 @@
-"""How much memory a model takes, by role, from its config alone."""
+"""Estimates the memory that a model takes, by role, from its config alone."""
 
 import math
 from bisect import bisect_right
@@ -36,19 +36,23 @@ _MOST_CONTEXT = 1 << 24  # for a model that states no limit
 
 @dataclass(frozen=True)
 class Training:
-    lora_rank: int | None  # None: every weight is trained
-    state: DType  # of each of AdamW's two moments
+    """The settings of a training run that affect its memory."""
+
+    lora_rank: int | None  # None when every weight is trained
+    state: DType  # the dtype of AdamW's two moments
 
 
 @dataclass(frozen=True)
 class Share:
+    """One row of an estimate."""
+
     role: str
     type: str
     bytes: int
 
 
-class _Planned(Storage):
-    """How a skeleton's parameters will be held once the recipe is carried out."""
+class _PlannedStorage(Storage):
+    """Says how a meta model's parameters will be held once the recipe has been applied."""
 
     def __init__(
         self,
@@ -75,10 +79,10 @@ class _Planned(Storage):
 
 
 def as_quantized(saved: Recipe, source: str) -> Recipe:
-    """A saved recipe, with compute="auto" again if that is how its weights got their arithmetic.
+    """Returns a saved recipe, with compute="auto" restored if that is how it was quantized.
 
-    It names only the compute of the usual format, which "auto" does not give to an override that
-    the integer kernel cannot read. The files, where they are at hand, tell if one has it anyway.
+    A saved recipe names only the compute of its main format, but "auto" gives none to an override
+    that the integer kernel cannot read. The files, if present, show whether such a weight has one.
     """
     automatic = replace(saved, compute="auto")
     usual = settle_arithmetic(automatic, saved.weights, torch.device("cpu")).compute
@@ -94,28 +98,31 @@ def as_quantized(saved: Recipe, source: str) -> Recipe:
 
 
 class Estimator:
-    """`device` need not be present: it only decides the defaults, and whether blocks are fused."""
+    """Estimates memory and FLOPs for a model on the meta device, under a recipe.
+
+    `device` need not be present. It only decides the defaults, and whether blocks are fused.
+    """
 
     def __init__(
         self, skeleton: Any, recipe: Recipe, device: torch.device, training: Training | None
     ) -> None:
         check_recipe(skeleton, recipe)
         self._recipe, self._device, self._training = recipe, device, training
-        self._config, self._wide = text_config(skeleton), activations_of(recipe, device)
-        self._slots = parameter_refs(skeleton)
-        self._formats = packed_formats(self._slots, recipe, device)
-        self.parameters = sum(ref.parameter.numel() for ref in self._slots)
+        self._config, self._activations = text_config(skeleton), activations_of(recipe, device)
+        self._refs = parameter_refs(skeleton)
+        self._formats = packed_formats(self._refs, recipe, device)
+        self.parameters = sum(ref.parameter.numel() for ref in self._refs)
         self.longest = longest_context(skeleton)
         self.is_decoder = is_causal(skeleton)
-        planned = _Planned(self._slots, self._formats, recipe, device)
+        planned = _PlannedStorage(self._refs, self._formats, recipe, device)
         obstacle = structural_obstacle(skeleton, planned, recipe.kv_cache)
         obstacle = obstacle or ("gradients are recorded" if training else None)
         self.is_fused, self.path = not obstacle, path_name(obstacle)
         if self.is_decoder:
-            self._text_slots = _text_slots(skeleton, self._slots)
-            self._layers = cached_layers(skeleton.config)  # which refuses other kinds of layer
+            self._text_refs = _text_refs(skeleton, self._refs)
+            self._layers = cached_layers(skeleton.config)  # This refuses other kinds of layer.
             self._read_sizes()
-        self._fixed = self._weights() + self._trained()
+        self._fixed = self._weight_shares() + self._training_shares()
 
     def _read_sizes(self) -> None:
         config = self._config
@@ -125,50 +132,52 @@ class Estimator:
         self._heads: int = config.num_attention_heads
         self._vocabulary: int = config.vocab_size
         self._kv_heads: int = getattr(config, "num_key_value_heads", None) or self._heads
-        if getattr(config, "multi_query", False) and not getattr(
-            config, "new_decoder_architecture", False
-        ):
+        is_multi_query = getattr(config, "multi_query", False)
+        if is_multi_query and not getattr(config, "new_decoder_architecture", False):
             self._kv_heads = 1
         self._dims: int = getattr(config, "head_dim", None) or self._hidden // self._heads
         names = "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim"
-        self._inner: int = next(
-            filter(None, (getattr(config, n, None) for n in names)), 4 * self._hidden
-        )
-        self._is_gated = any("gate" in ref.name for ref in self._text_slots)
+        sizes = (getattr(config, name, None) for name in names)
+        self._inner: int = next(filter(None, sizes), 4 * self._hidden)
+        self._is_gated = any("gate" in ref.name for ref in self._text_refs)
 
     def _stored_bytes(self, ref: ParameterRef) -> int:
         format = self._formats.get(ref.name)
         if format is None:
-            itemsize = self._wide.bits // 8 if ref.parameter.is_floating_point() else 0
+            itemsize = self._activations.bits // 8 if ref.parameter.is_floating_point() else 0
             return ref.parameter.numel() * (itemsize or ref.parameter.itemsize)
         encoded = Encoded.empty(format, tuple(ref.as_matrix(ref.parameter).shape), _META)
         is_tiled = self._device.type == "cpu" and ref.kind != "convolution"
         return tiled_bytes(encoded, cpu_backend()) if is_tiled else encoded.nbytes
 
-    def _weights(self) -> list[Share]:
+    def _weight_shares(self) -> list[Share]:
         if self._training and not self._training.lora_rank:
             return []
         totals: dict[tuple[str, str], int] = {}
-        for ref in self._slots:
-            key = ref.role or "norms and biases", str(self._formats.get(ref.name, self._wide))
+        for ref in self._refs:
+            key = (
+                ref.role or "norms and biases",
+                str(self._formats.get(ref.name, self._activations)),
+            )
             totals[key] = totals.get(key, 0) + self._stored_bytes(ref)
         order = "weights", "embeddings", "norms and biases"
         return [Share(*key, totals[key]) for key in sorted(totals, key=lambda k: order.index(k[0]))]
 
-    def _adapted(self, among: list[ParameterRef]) -> list[tuple[int, ...]]:
-        """LoRA's "all-linear": every matrix but the embeddings and the head."""
-        matrices = (s for s in among if s.role == "weights" and s.kind == "matrix")
-        return [tuple(s.as_matrix(s.parameter).shape) for s in matrices if "lm_head" not in s.name]
+    def _lora_shapes(self, among: list[ParameterRef]) -> list[tuple[int, ...]]:
+        """Returns the shapes that LoRA's "all-linear" adapts: no embeddings, and not the head."""
+        matrices = (ref for ref in among if ref.role == "weights" and ref.kind == "matrix")
+        adapted = (ref for ref in matrices if "lm_head" not in ref.name)
+        return [tuple(ref.as_matrix(ref.parameter).shape) for ref in adapted]
 
-    def _trained(self) -> list[Share]:
+    def _training_shares(self) -> list[Share]:
         if not self._training:
             return []
         rank, state = self._training.lora_rank, self._training.state
-        shapes = [tuple(ref.parameter.shape) for ref in self._slots]
+        shapes = [tuple(ref.parameter.shape) for ref in self._refs]
         if rank:
             shapes = [
                 shape
-                for out, inner in self._adapted(self._slots)
+                for out, inner in self._lora_shapes(self._refs)
                 for shape in ((rank, inner), (out, rank))
             ]
         floats = 4 * sum(map(math.prod, shapes))
@@ -181,58 +190,61 @@ class Estimator:
         ]
 
     def shares(self, context: int, batch: int) -> list[Share]:
+        """Returns the memory of each role, for `batch` sequences of `context` tokens."""
         if not self.is_decoder:
             return self._fixed
         if self._training:
             return [
                 *self._fixed,
-                Share("activations", self._wide.name, self._saved(context * batch)),
+                Share("activations", self._activations.name, self._saved_bytes(context * batch)),
             ]
-        passing = Share("activations", self._wide.name, self._passing(context, batch))
-        return [*self._fixed, self._cache(context, batch), passing]
+        activations = Share(
+            "activations", self._activations.name, self._prefill_bytes(context, batch)
+        )
+        return [*self._fixed, self._cache_share(context, batch), activations]
 
     def _windows(self, context: int) -> list[int]:
-        """The tokens that each layer attends to."""
+        """Returns the number of tokens that each layer attends to."""
         window = getattr(self._config, "sliding_window", None) or context
         kinds = getattr(self._config, "layer_types", None) or ["sliding"] * self._layers
         return [min(context, window) if "sliding" in kind else context for kind in kinds]
 
-    def _cache(self, context: int, batch: int) -> Share:
-        format = self._recipe.kv_cache or as_format(self._wide)
+    def _cache_share(self, context: int, batch: int) -> Share:
+        format = self._recipe.kv_cache or as_format(self._activations)
         row = sum(part.nbytes for part in cache_codec(format, self._dims).empty((), _META))
-        # transformers' own cache keeps a view of all that it read, even under a sliding window.
+        # transformers' own cache keeps a view of the whole prompt, even under a sliding window.
         is_ours = self._recipe.kv_cache or self.is_fused
         tokens = self._layers * (capacity(format, context) if is_ours else context)
         return Share("KV cache", str(format), 2 * batch * self._kv_heads * tokens * row)
 
-    def _passing(self, context: int, batch: int) -> int:
-        """The peak while a prompt of the whole context is read."""
+    def _prefill_bytes(self, context: int, batch: int) -> int:
+        """Returns the peak of the activations during the prefill of a whole context."""
         hidden, inner, queries = self._hidden, self._inner, self._heads * self._dims
         tokens, logits = context * batch, 4 * batch * self._vocabulary
         if self.is_fused:
             at_once = batch * min(context, max(1, ROWS_AT_ONCE // batch))
             scratch = at_once * (2 * queries + 2 * self._kv_heads * self._dims + inner + self._dims)
-            joined = tokens * hidden * (tokens > at_once)  # made once the scratch is freed
+            # The chunks' outputs are concatenated after the scratch memory has been freed.
+            joined = tokens * hidden if tokens > at_once else 0
             return 4 * (2 * tokens * hidden + max(scratch, joined)) + logits
         # A gate holds three wide results at once, and an unfused GELU four.
         widest = (3 if self._is_gated else 4) * inner
-        return tokens * (widest + 4 * hidden) * self._wide.bits // 8 + logits
+        return tokens * (widest + 4 * hidden) * self._activations.bits // 8 + logits
 
-    def _saved(self, tokens: int) -> int:
-        """What the backward pass needs, and the loss's own float32 tensors at their peak."""
+    def _saved_bytes(self, tokens: int) -> int:
+        """Returns the bytes saved for the backward pass, plus the loss's float32 tensors."""
         assert self._training is not None
         hidden, keys = self._hidden, self._kv_heads * self._dims
         inner = self._inner * (getattr(self._config, "num_experts_per_tok", None) or 1)
         norms = 2 * hidden * (2 if self._training.lora_rank else 3)
-        layer = (
-            norms + 2 * self._heads * self._dims + 2 * keys + (4 if self._is_gated else 5) * inner
-        )
-        return tokens * (self._layers * layer * self._wide.bits // 8 + 12 * self._vocabulary)
+        attention = 2 * self._heads * self._dims + 2 * keys
+        layer = norms + attention + (4 if self._is_gated else 5) * inner
+        return tokens * (self._layers * layer * self._activations.bits // 8 + 12 * self._vocabulary)
 
     def flops(self, context: int) -> int:
-        """For one token at the end of the context. A multiplication and its addition count as 2."""
+        """Returns the FLOPs of one token at the end of the context. A multiply-add counts as 2."""
         weights = 0
-        for ref in (ref for ref in self._text_slots if ref.role and ref.is_multiplied):
+        for ref in (ref for ref in self._text_refs if ref.role and ref.is_multiplied):
             count = ref.parameter.numel()
             if ref.kind == "experts":
                 count = count // ref.parts * getattr(self._config, "num_experts_per_tok", ref.parts)
@@ -240,13 +252,13 @@ class Estimator:
         attention = 4 * self._heads * self._dims * sum(self._windows(context))
         if not self._training:
             return weights + attention
-        if rank := self._training.lora_rank:  # frozen weights pass gradients on, but get none
-            adapted = sum(map(sum, self._adapted(self._text_slots)))
+        if rank := self._training.lora_rank:  # Frozen weights pass gradients on, but get none.
+            adapted = sum(map(sum, self._lora_shapes(self._text_refs)))
             return 2 * weights + 3 * attention + 6 * rank * adapted
         return 3 * (weights + attention)
 
     def longest_within(self, memory: int, batch: int) -> int:
-        """0 if not even one token fits."""
+        """Returns the longest context that fits in `memory` bytes, which may be 0."""
 
         def total(context: int) -> int:
             return sum(share.bytes for share in self.shares(context, batch))
@@ -254,8 +266,8 @@ class Estimator:
         return bisect_right(range(1, (self.longest or _MOST_CONTEXT) + 1), memory, key=total)
 
 
-def _text_slots(skeleton: Any, every: list[ParameterRef]) -> list[ParameterRef]:
-    """Those that a token of text passes through, which leaves a vision tower out."""
+def _text_refs(skeleton: Any, every: list[ParameterRef]) -> list[ParameterRef]:
+    """Returns the parameters that a token of text passes through, without any vision tower."""
     if text_config(skeleton) is skeleton.config:
         return every
     parts = skeleton.get_decoder(), skeleton.get_output_embeddings()

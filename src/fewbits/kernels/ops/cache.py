@@ -1,4 +1,4 @@
-"""Storing keys and values. A token's row is encoded once, whatever comes after it."""
+"""Quantizes a KV cache. Each token's keys and values are encoded once, independently of others."""
 
 import math
 from dataclasses import dataclass
@@ -19,8 +19,10 @@ from fewbits.numeric.rounding import saturates_by_default
 
 @dataclass(frozen=True)
 class CacheCodec:
+    """Encodes and decodes rows that each hold one head's key or value for one token."""
+
     format: Format
-    dims: int  # of a head
+    dims: int  # the size of a head
 
     @cached_property
     def group(self) -> int:
@@ -36,11 +38,12 @@ class CacheCodec:
         return 0 if isinstance(self.format.dtype, FloatDType) else self.dims & -self.dims
 
     @cached_property
-    def reaches(self) -> tuple[float, ...]:
-        """The places on the grid that are tried for a group's extreme value."""
+    def extreme_codes(self) -> tuple[float, ...]:
+        """The code values that a group's extreme is mapped to, one for each candidate scale."""
         dtype = self.format.dtype
         if not isinstance(dtype, IntDType):
             return (max(dtype.max, dtype.min, key=abs),)
+        # A coarse grid gains more from a search, and from clipping, than a fine one does.
         overshoots = (0, -0.5, -1) if dtype.bits > 5 else (0, 0.3, -0.3, 0.6, -0.6, 1, -1, -1.4)
         return tuple(
             dtype.min - overshoot for overshoot in overshoots if -dtype.min + overshoot > 0
@@ -49,7 +52,7 @@ class CacheCodec:
     def empty(
         self, shape: tuple[int, ...], device: torch.device
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Room for the codes and the scales of rows in this shape."""
+        """Allocates the codes and the scales for rows in this shape."""
         scale = self.format.scale_dtype
         code_bytes = row_bytes(self.dims, self.format.dtype.storage_bits)
         scale_bytes = row_bytes(self.groups, scale.bits) if scale else 0
@@ -61,7 +64,9 @@ class CacheCodec:
 
     @property
     def native(self) -> fused.CacheFormat:
-        return fused.cache_format(self.format, self.dims, self.group, self.rotation, self.reaches)
+        return fused.cache_format(
+            self.format, self.dims, self.group, self.rotation, self.extreme_codes
+        )
 
     def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         rows, backend = x.detach().reshape(-1, self.dims).float().contiguous(), backend_for(x)
@@ -85,7 +90,10 @@ class CacheCodec:
         return self._rotated(rows).view(*codes.shape[:-1], self.dims)
 
     def _rotated(self, rows: torch.Tensor) -> torch.Tensor:
-        """By additions alone, so that a row's result never depends on the others."""
+        """Applies the Hadamard transform, which is its own inverse.
+
+        It uses no matmul, whose rounding of one row could depend on the number of rows.
+        """
         if self.rotation < 2:
             return rows
         blocks = rows.reshape(-1, self.rotation)
@@ -95,16 +103,18 @@ class CacheCodec:
         return (blocks * (1 / math.sqrt(self.rotation))).view_as(rows)
 
     def _scales(self, rows: torch.Tensor, scale_dtype: FloatDType) -> torch.Tensor:
+        """Returns each group's candidate scale that has the least squared error."""
         backend, groups = backend_for(rows), grouped(rows, self.group)
         extreme = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))[..., 0]
         extreme = extreme.where(groups.isfinite().all(-1), math.nan)
-        trials = torch.stack([round_to(extreme / reach, scale_dtype) for reach in self.reaches])
+        trials = torch.stack([round_to(extreme / code, scale_dtype) for code in self.extreme_codes])
         ones = rows.new_ones(self.dims)
         errors = [
             backend.residuals(rows, self.format.dtype, Scaling(scale, None, self.group), ones)[0]
             for scale in trials
         ]
-        return trials.gather(0, (torch.stack(errors) * trials.square()).argmin(0, keepdim=True))[0]
+        best = (torch.stack(errors) * trials.square()).argmin(0, keepdim=True)
+        return trials.gather(0, best)[0]
 
 
 @lru_cache(maxsize=64)

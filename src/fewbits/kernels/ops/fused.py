@@ -1,4 +1,4 @@
-"""A decoder's fused operations on the CPU. They are listed once, and one call runs them all."""
+"""A decoder's fused operations on the CPU, which are recorded once and then run in one call."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -9,16 +9,19 @@ import torch
 
 from fewbits.kernels import _core
 from fewbits.kernels.cpu import CpuBackend, array_of, element_of
+from fewbits.kernels.ops.linear import Int8Options
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric.formats import Format
 
-LONGEST_HEAD = 512
-HEAD_STEP = 16  # heads and the cache's groups are whole vectors on every instruction set
+LONGEST_HEAD = 512  # The core refuses heads with more dimensions.
+HEAD_STEP = 16  # Heads and the cache's groups must be whole vectors on every instruction set.
 CacheFormat = Any
 CacheArrays = Any
 
 
 class Norm(NamedTuple):
+    """An RMS norm."""
+
     weight: torch.Tensor
     epsilon: float
 
@@ -28,7 +31,7 @@ class Layer(NamedTuple):
 
     weight: Encoded
     bias: torch.Tensor | None
-    int8_options: tuple[int, bool] | None  # None for float32 compute
+    int8_options: Int8Options | None  # None for float32 compute
 
 
 class Target(NamedTuple):
@@ -40,6 +43,8 @@ class Target(NamedTuple):
 
 
 class Heads(NamedTuple):
+    """The numbers of query heads and of key-value heads, and the size of each."""
+
     queries: int
     keys: int
     dims: int
@@ -47,10 +52,11 @@ class Heads(NamedTuple):
 
 @lru_cache(maxsize=64)
 def cache_format(
-    format: Format, dims: int, group: int, rotation: int, reaches: tuple[float, ...]
+    format: Format, dims: int, group: int, rotation: int, extreme_codes: tuple[float, ...]
 ) -> CacheFormat:
+    """Describes a KV cache's format to the core. `CacheCodec` explains the arguments."""
     scale = format.scale_dtype and element_of(format.scale_dtype)
-    return _core.CacheFormat(element_of(format.dtype), scale, dims, group, rotation, reaches)
+    return _core.CacheFormat(element_of(format.dtype), scale, dims, group, rotation, extreme_codes)
 
 
 def write_cache(
@@ -60,6 +66,7 @@ def write_cache(
     codes: torch.Tensor,
     scales: torch.Tensor,
 ) -> None:
+    """Encodes float32 `rows` into `codes` and `scales`."""
     backend.kernels.write_cache(
         format, *map(array_of, (rows, codes, scales)), torch.get_num_threads()
     )
@@ -68,6 +75,7 @@ def write_cache(
 def cache_arrays(
     format: CacheFormat, layers: Sequence[tuple[torch.Tensor, torch.Tensor]]
 ) -> CacheArrays:
+    """Lends each layer's codes and scales to the core, without copying them."""
     return _core.Cache(format, [(array_of(codes), array_of(scales)) for codes, scales in layers])
 
 
@@ -76,28 +84,33 @@ def _norm(norm: Norm | None) -> tuple[Any, float] | None:
 
 
 class Program:
-    """Steps from one buffer of rows to another. Buffer 0 holds the hidden states.
+    """A list of steps, each from one buffer of rows to another. Buffer 0 holds the hidden states.
 
-    It reads norms and biases where they lie, and so sees a change to their values.
+    It reads norms and biases in place, and so sees a change to their values.
     """
 
     def __init__(self, backend: CpuBackend, widths: Sequence[int]) -> None:
         self._program = _core.Program(backend.kernels, widths)
-        self._weights: list[Any] = []  # the core does not own them
+        self._weights: list[Any] = []  # The core does not keep them alive.
 
     def project(
         self, source: int, output: int, targets: Sequence[Target], norm: Norm | None = None
     ) -> None:
-        """Layers that are stored alike share one step, and so one quantization of their input."""
-        for (*_, options), alike in groupby(
-            targets,
-            lambda t: (t.layer.weight.format, id(t.layer.weight.order), t.layer.int8_options),
-        ):
+        """Adds linear layers that all read one buffer, after an optional norm.
+
+        Layers that are stored alike share one step, and so one quantization of their input.
+        """
+
+        def kind(target: Target) -> tuple[Format, int, Int8Options | None]:
+            weight, _, options = target.layer
+            return weight.format, id(weight.order), options
+
+        for (*_, options), alike in groupby(targets, kind):
             listed = []
             for (weight, bias, _), epilogue, column in alike:
                 self._weights.append(weight.native.handle)
-                offsets = None if bias is None else array_of(bias.detach())
-                listed.append((weight.native.handle, offsets, column, _core.Epilogue[epilogue]))
+                bias_array = None if bias is None else array_of(bias.detach())
+                listed.append((weight.native.handle, bias_array, column, _core.Epilogue[epilogue]))
             self._program.project(source, output, _norm(norm), listed, *options or (0, False))
 
     def attend(
@@ -128,7 +141,10 @@ class Program:
         mask: torch.Tensor | None,
         rotary: tuple[torch.Tensor, float],
     ) -> None:
-        """Overwrites `hidden`, which is contiguous. `rotary`: the frequencies, and a gain."""
+        """Runs every step in place on the contiguous `hidden`, after `past` cached tokens.
+
+        rotary: the rotary embedding's frequencies and its scaling factor.
+        """
         arrays = array_of(positions), array_of(mask), array_of(rotary[0])
         self._program.run(
             array_of(hidden), cache, past, *arrays, rotary[1], torch.get_num_threads()

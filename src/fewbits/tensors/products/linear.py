@@ -75,20 +75,23 @@ def multiply(
 def _tiled_matrix(cell: Cell, weight: Stored) -> Stored | None:
     """Returns a whole matrix, or one of a stack, in the kernels' layout; else None."""
     encoded, view, dtype = weight
-    expert = view.matrix_of(encoded)
-    if (expert is None and not view.is_all_of(encoded)) or is_traced(encoded.codes):
+    if is_traced(encoded.codes):
+        return None
+    expert = view.matrix_of(encoded) if len(encoded.shape) == 3 else None
+    if expert is None and not view.is_all_of(encoded):
         return None
     tiled = encoded.tiled()
     if tiled is not encoded and cell.encoded is encoded and cell.is_own:
         cell.encoded = tiled  # This frees the packed bytes, so that only one copy is held.
     if expert is None:
-        return Stored(tiled, view, dtype)
+        return weight if tiled is encoded else Stored(tiled, view, dtype)
     return Stored(tiled.matrix(expert), view._replace(offset=0), dtype)
 
 
 def _remembered_plan(x: torch.Tensor, matrix: Stored, arithmetic: Arithmetic) -> LinearPlan:
     """Keeps a plan with the weight, under a key that is quicker to hash than a format."""
-    backend, remembered = backend_for(x), matrix.encoded.kernels
+    # The matrix has just been tiled for the back end in use, so its layout names that back end.
+    backend, remembered = matrix.encoded.tiled_for or backend_for(x), matrix.encoded.kernels
     key = arithmetic, backend, x.dtype, matrix.dtype, x.numel() == 0
     plan: LinearPlan | None = remembered.get(key)
     if plan is None:

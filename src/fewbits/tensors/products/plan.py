@@ -4,7 +4,6 @@ This is the only place that makes the choice. A product runs what its plan holds
 the memory estimate and the fused forward pass read the same plan. Planning needs no values.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
@@ -27,6 +26,7 @@ from fewbits.tensors.core.views import Stored
 from fewbits.tensors.core.weights import arithmetic_of, storage_of
 from fewbits.tensors.products import on_gpu, routes
 from fewbits.tensors.products.operands import Bias, Operand, OperandType, ViewKind
+from fewbits.tensors.products.routes import Route
 
 _CPU = torch.device("cpu")
 _INT32_SUMS = "int32, then float32"
@@ -38,9 +38,10 @@ class Kernel(NamedTuple):
     """A function that computes a product, together with what reports say about it."""
 
     name: str
-    run: Callable[..., torch.Tensor]
+    run: Route
     sums: str = "float32"  # the type in which products are summed
     slow_reason: str | None = None  # why a faster kernel does not apply
+    reads_tiles: bool = False  # whether the weight must be in the back end's tiled layout
     is_direct: bool = False  # whether one call into the C++ core does all the work
     int8_options: Int8Options | None = None  # set only for the CPU's integer kernel
 
@@ -62,6 +63,12 @@ class LinearPlan:
         """Returns x @ w.mT + bias for operands of the planned types, without recording a graph."""
         kernel = self.forward
         if (
+            kernel.reads_tiles
+            and isinstance(w, Stored)
+            and w.encoded.tiled_for != self.backend.name
+        ):
+            w = w._replace(encoded=w.encoded.tiled())
+        if (
             isinstance(w, Stored)
             and w.encoded.order is not None
             and isinstance(x, torch.Tensor)
@@ -72,13 +79,13 @@ class LinearPlan:
             # Groups of activations follow the stored columns, as they do inside the C++ core.
             x, w = x[..., w.encoded.order], w._replace(encoded=w.encoded.in_stored_order)
         out = kernel.run(x, w, bias)
-        return out if out.dtype == self.dtype else routes.as_result(out, self.dtype)
+        return out if out.dtype is self.dtype else routes.as_result(out, self.dtype)
 
     def input_gradient(self, gradient: torch.Tensor, w: Operand) -> torch.Tensor:
         """Returns gradient @ w, with the values that the matrix `w` had in the forward product."""
         return self.backward.run(gradient, w).to(gradient.dtype)
 
-    def bind(self, weight: Encoded) -> Callable[..., torch.Tensor] | None:
+    def bind(self, weight: Encoded) -> Route | None:
         """Returns a direct kernel as a function of float32 activations and bias alone."""
         kernel = self.forward
         if kernel.int8_options:
@@ -111,15 +118,15 @@ class LinearPlan:
             return self._emulated(accumulator)
 
         w, compute = self.w, self.arithmetic.compute
-        is_scaled = w.format is not None and w.format.is_scaled
-        if compute is None and is_scaled and w.dtype.itemsize == 2 and self.dtype != w.dtype:
+        if w.format is None:
+            return self._of_plain_weight()
+        stands_for_16_bits = w.format.is_scaled and w.dtype.itemsize == 2
+        if compute is None and stands_for_16_bits and self.dtype != w.dtype:
             return self._dense(f"the result would show the weight's rounding to {w.dtype}")
         if w.view is ViewKind.TRANSPOSED and compute is None and self._sum_dtype != torch.int64:
             return self._transposed()
         if self._sum_dtype != torch.float32:
             return self._dense(f"no kernel gives {self.dtype}")
-        if w.format is None:
-            return self._of_plain_weight()
         if w.view in (ViewKind.TRANSPOSED, ViewKind.OTHER):
             return self._dense("the weight is a batch, or a view that cuts through its groups")
         if self._suits_triton and w.view is not ViewKind.STRIDED_SLICE:
@@ -181,28 +188,29 @@ class LinearPlan:
         )
         return Kernel(f"{name} emulating {sums}", run, sums, f"sums in {sums} are emulated")
 
-    def _decoding(self, run: Callable[..., torch.Tensor], reason: str) -> Kernel:
+    def _decoding(self, run: Route, reason: str) -> Kernel:
         """Describes a function that decodes the weight and leaves the product to torch."""
         cause = None if self.device.type == "cpu" else why_no_triton(self.device)
         slow = f"slow; {cause}" if cause else "slow"
         name = f"{self.backend.name} decode, then torch's matmul ({slow})"
-        return Kernel(name, run, str(self._sum_dtype).removeprefix("torch."), cause or reason)
+        return Kernel(name, run, _name_of(self._sum_dtype), cause or reason)
 
     def _dense(self, reason: str) -> Kernel:
-        run = partial(
-            routes.dense,
-            compute=self.arithmetic.compute,
-            sum_dtype=self._sum_dtype,
-            by_slabs=self.w.view is ViewKind.MATRIX,
-        )
-        kernel = self._decoding(run, reason)
-        if self.w.format is None:
-            return Kernel("torch's matmul", run, kernel.sums)
-        return kernel
+        return self._decoding(self._dense_route, reason)
+
+    @property
+    def _dense_route(self) -> Route:
+        compute, by_slabs = self.arithmetic.compute, self.w.view is ViewKind.MATRIX
+        return partial(routes.dense, compute=compute, sum_dtype=self._sum_dtype, by_slabs=by_slabs)
 
     def _of_plain_weight(self) -> Kernel:
-        compute, dense = self.arithmetic.compute, self._dense("")
-        if compute is None or self.w.view is not ViewKind.MATRIX:
+        compute = self.arithmetic.compute
+        dense = Kernel("torch's matmul", self._dense_route, _name_of(self._sum_dtype))
+        if (
+            compute is None
+            or self.w.view is not ViewKind.MATRIX
+            or self._sum_dtype != torch.float32
+        ):
             return dense
         if kernel := self._triton_plain(compute, compute):
             return kernel
@@ -217,26 +225,27 @@ class LinearPlan:
         compute, isa = self.arithmetic.compute, self.backend.name
         if not self._tiles_weight:
             run = partial(routes.by_decoded_slabs, compute=compute)
-            return self._decoding(
-                run, f"the {isa} back end has no kernel for this {format} product"
-            )
+            return self._decoding(run, f"the {isa} back end has no kernel for {format} here")
 
         threads = "" if cpu.HAS_THREADS else ", on one thread (built without OpenMP)"
         is_plain_float = self.x.format is None and self.x.dtype.is_floating_point
         if is_plain_float and (options := int8_options(format, compute, self.w.cols)):
             run = partial(routes.cpu_int8, options=options)
-            return Kernel(f"{isa} int8{threads}", run, _INT32_SUMS, None, True, options)
+            kernel = Kernel(f"{isa} int8{threads}", run, _INT32_SUMS, reads_tiles=True)
+            return kernel._replace(is_direct=True, int8_options=options)
+
         is_exact = compute is None or compute.dtype == dtypes.float32
-        name = (
-            f"{isa} float32{threads}" if is_exact else f"{isa} float32 emulating {compute}{threads}"
-        )
+        emulating = "" if is_exact else f" emulating {compute}"
+        name = f"{isa} float32{emulating}{threads}"
         if is_exact and is_plain_float:
             may_round = self.arithmetic is PLAIN and self.w.view is ViewKind.MATRIX
-            return Kernel(name, partial(routes.cpu_float, may_round=may_round), is_direct=True)
+            run = partial(routes.cpu_float, may_round=may_round)
+            return Kernel(name, run, reads_tiles=True, is_direct=True)
         reason = None
         if compute and compute.is_scaled:
             reason = f"the integer kernel does not multiply {compute} by {format}"
-        return Kernel(name, partial(routes.cpu_emulating, compute=compute), slow_reason=reason)
+        run = partial(routes.cpu_emulating, compute=compute)
+        return Kernel(name, run, slow_reason=reason, reads_tiles=True)
 
     def _cpu_backward(self, dtype: torch.dtype) -> Kernel:
         is_native = self.w.tiled_for is not None and dtype != torch.float64
@@ -244,7 +253,9 @@ class LinearPlan:
         if is_native:
             return Kernel(f"{self.w.tiled_for} float32", run)
         is_float64 = dtype == torch.float64
-        return self._decoding(run, "no kernel takes float64" if is_float64 else "it is not tiled")
+        return self._decoding(
+            run, "no kernel takes float64" if is_float64 else "the weight is not tiled"
+        )
 
     def _transposed(self) -> Kernel:
         """Chooses the kernel for x @ matrix, which has the form of an input's gradient."""
@@ -293,7 +304,11 @@ class LinearPlan:
         return unit
 
 
-def _triton_coded(unit: str, compute: Compute, run: Callable[..., torch.Tensor]) -> Kernel:
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _triton_coded(unit: str, compute: Compute, run: Route) -> Kernel:
     name = f"triton float16 emulating {compute}" if unit == "float16" else f"triton {unit}"
     return Kernel(name, run, _INT32_SUMS if unit == "int8" else "float32")
 

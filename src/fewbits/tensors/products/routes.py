@@ -45,12 +45,12 @@ def as_result(sums: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         if not sums.isfinite().all():
             raise InputError(f"a sum overflowed, and the result's {dtype} has no infinity or NaN")
         return sums.round().long().to(dtype)
-    is_rounded_twice_by_torch = sums.dtype == torch.float64 and dtype.itemsize == 2
+    is_rounded_twice_by_torch = dtype.itemsize == 2 and sums.dtype is torch.float64
     return cast(sums, dtype) if is_rounded_twice_by_torch else sums.to(dtype)
 
 
-def _cast_bias(bias: Bias, dtype: torch.dtype = torch.float32) -> Bias:
-    return None if bias is None else bias.to(dtype)
+def _as_float32(bias: Bias) -> Bias:
+    return None if bias is None else bias.float()
 
 
 def _without_autocast(x: Operand) -> torch.autocast:
@@ -58,20 +58,20 @@ def _without_autocast(x: Operand) -> torch.autocast:
 
 
 def cpu_int8(x: torch.Tensor, w: Stored, bias: Bias, *, options: Int8Options) -> torch.Tensor:
-    """Runs the integer kernel, which quantizes the activations itself."""
-    return w.encoded.tiled().native.linear_int8(x.float(), _cast_bias(bias), *options)
+    """Runs the integer kernel on a tiled weight. It quantizes the activations itself."""
+    return w.encoded.native.linear_int8(x.float(), _as_float32(bias), *options)
 
 
 def cpu_float(x: torch.Tensor, w: Stored, bias: Bias, *, may_round: bool) -> torch.Tensor:
     """Runs the float kernel. With `may_round`, it multiplies in bfloat16 where that is faster."""
     rounding = kernels.hardware_rounding(x, w.dtype) if may_round else None
-    return w.encoded.tiled().native.linear_float(x.float(), _cast_bias(bias), rounding)
+    return w.encoded.native.linear_float(x.float(), _as_float32(bias), rounding)
 
 
 def cpu_emulating(x: Operand, w: Stored, bias: Bias, *, compute: Compute) -> torch.Tensor:
     """Runs the float kernel on operands that are first rounded or quantized to `compute`."""
-    weight, values = as_read_by(w.encoded.tiled(), compute), entering_values(x, compute).float()
-    return weight.native.linear_float(values, _cast_bias(bias), kernels.rounding_of(compute))
+    weight, values = as_read_by(w.encoded, compute), entering_values(x, compute).float()
+    return weight.native.linear_float(values, _as_float32(bias), kernels.rounding_of(compute))
 
 
 def by_decoded_slabs(x: Operand, w: Stored, bias: Bias, *, compute: Compute) -> torch.Tensor:
@@ -79,7 +79,7 @@ def by_decoded_slabs(x: Operand, w: Stored, bias: Bias, *, compute: Compute) -> 
     weight, rounding = as_read_by(w.encoded.packed(), compute), kernels.rounding_of(compute)
     with _without_autocast(x):
         rows = entering_values(x, compute).flatten(0, -2).float()
-        out = kernels.linear_by_slabs(rows, weight, _cast_bias(bias), rounding)
+        out = kernels.linear_by_slabs(rows, weight, _as_float32(bias), rounding)
     return out.view(*x.shape[:-1], w.shape[0])
 
 
@@ -89,7 +89,7 @@ def quantize_weight(
     """Packs a plain weight for the route `then`, unless it has a value that no code can hold."""
     if not w.isfinite().all():
         return otherwise(x, w, bias)
-    return then(x, whole(encode_nearest(w, compute), w.dtype), bias)
+    return then(x, whole(encode_nearest(w, compute).tiled(), w.dtype), bias)
 
 
 def dense(
@@ -142,7 +142,8 @@ def training_product(
     is_tf32 = x.is_cuda and all(format and format.dtype == dtypes.tf32 for format in formats)
     with _without_autocast(x), tf32_products() if is_tf32 else nullcontext():
         left, right = _rounded_matrix(x, formats[0]), _rounded_matrix(w, formats[1])
-        return F.linear(left.to(dtype), right.to(dtype), _cast_bias(bias, dtype)).to(x.dtype)
+        bias = None if bias is None else bias.to(dtype)
+        return F.linear(left.to(dtype), right.to(dtype), bias).to(x.dtype)
 
 
 def _rounded_matrix(x: torch.Tensor, format: Compute) -> torch.Tensor:

@@ -1,0 +1,62 @@
+"""The private state of torch modules and of transformers models that inference depends on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import transformers
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+HookTable = dict[int, Callable[..., Any]]
+
+
+def submodule_table(module: nn.Module) -> dict[str, Any]:
+    """Returns the live dictionary of a module's children, which shows every later change."""
+    return module._modules
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """Returns the live dictionary of a module's own parameters."""
+    return module._parameters
+
+
+def pre_hook_table(module: nn.Module) -> HookTable:
+    """Returns the live dictionary of the hooks that run before a module's forward."""
+    return module._forward_pre_hooks
+
+
+def hook_tables(module: nn.Module) -> tuple[HookTable, HookTable]:
+    """Returns the live dictionaries of the hooks that run before and after a module's forward."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def global_hook_tables() -> tuple[HookTable, HookTable]:
+    """Returns the live dictionaries of the hooks that run around every module's forward."""
+    return torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks
+
+
+def remove_pre_hooks(module: nn.Module, kind: type) -> None:
+    """Removes the pre-hooks of this class, which were registered with `with_kwargs=True`.
+
+    torch removes a hook only through its handle, which a copied or unpickled model has lost.
+    """
+    hooks = module._forward_pre_hooks
+    for key in [key for key, hook in hooks.items() if isinstance(hook, kind)]:
+        del hooks[key], module._forward_pre_hooks_with_kwargs[key]
+
+
+def is_output_recorder(hook: object) -> bool:
+    """Tells whether transformers left this hook, idle, after it returned hidden states."""
+    return str(getattr(hook, "__module__", "")).startswith("transformers.utils.")
+
+
+def attention_implementation(config: Any) -> str | None:
+    """Returns the name of the attention function that a model with this config calls."""
+    name: str | None = config._attn_implementation
+    return name
+
+
+def decodes_by_backend_alone(tokenizer: object) -> bool:
+    """Tells whether a tokenizer's `decode` adds nothing to that of its `backend_tokenizer`."""
+    base, kind = transformers.PreTrainedTokenizerFast, type(tokenizer)
+    return issubclass(kind, base) and kind.decode is base.decode and kind._decode is base._decode

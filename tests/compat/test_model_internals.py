@@ -1,0 +1,89 @@
+"""Each test is named for the private name of torch or transformers whose change it detects."""
+
+import torch
+import transformers
+from tiny import byte_tokenizer, tiny_model, token_ids
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from fewbits.compat import model_internals as internals
+
+
+class Hook:
+    def __call__(self, *_):
+        return None
+
+
+def test_torch_module_modules():
+    parent = nn.Sequential(nn.ReLU())
+    table = internals.submodule_table(parent)
+    parent[0] = nn.Tanh()
+    assert dict.get(table, "0") is parent[0]
+
+
+def test_torch_module_parameters():
+    layer = nn.Linear(2, 2)
+    table = internals.parameter_table(layer)
+    layer.weight = nn.Parameter(torch.ones(2, 2))
+    assert dict.get(table, "weight") is layer.weight
+
+
+def test_torch_module_forward_pre_hooks_and_forward_hooks():
+    module, before, after = nn.ReLU(), Hook(), Hook()
+    tables = *internals.hook_tables(module), internals.pre_hook_table(module)
+    module.register_forward_pre_hook(before)
+    module.register_forward_hook(after)
+    assert [list(table.values()) for table in tables] == [[before], [after], [before]]
+
+
+def test_torch_global_forward_pre_hooks_and_global_forward_hooks():
+    before, after = Hook(), Hook()
+    pre_hooks, hooks = internals.global_hook_tables()
+    with (
+        torch_module.register_module_forward_pre_hook(before),
+        torch_module.register_module_forward_hook(after),
+    ):
+        assert before in pre_hooks.values()
+        assert after in hooks.values()
+
+
+def test_torch_module_forward_pre_hooks_with_kwargs():
+    def tables(module):
+        return {
+            name: dict(value) for name, value in vars(module).items() if isinstance(value, dict)
+        }
+
+    module = nn.ReLU()
+    module.register_forward_pre_hook(print, with_kwargs=True)
+    expected = tables(module)
+    module.register_forward_pre_hook(Hook(), with_kwargs=True)
+    internals.remove_pre_hooks(module, Hook)
+    assert tables(module) == expected
+
+
+def test_transformers_utils_defines_the_hooks_that_record_outputs():
+    model = tiny_model()
+    model(token_ids(1, 3), output_hidden_states=True)
+    tables = (table for module in model.modules() for table in internals.hook_tables(module))
+    assert all(internals.is_output_recorder(hook) for table in tables for hook in table.values())
+    assert not internals.is_output_recorder(Hook())
+
+
+def test_transformers_config_attn_implementation():
+    model = tiny_model()
+    for name in "eager", "sdpa":
+        model.set_attn_implementation(name)
+        assert internals.attention_implementation(model.config) == name
+
+
+def test_transformers_tokenizer_decode():
+    class Shouting(transformers.PreTrainedTokenizerFast):
+        def _decode(self, *args, **kwargs):
+            return super()._decode(*args, **kwargs).upper()
+
+    plain = byte_tokenizer()
+    shouting, ids = Shouting(tokenizer_object=plain.backend_tokenizer), plain("a , b").input_ids
+    assert internals.decodes_by_backend_alone(plain)
+    assert plain.decode(ids) == plain.backend_tokenizer.decode(ids)
+    assert not internals.decodes_by_backend_alone(shouting)
+    assert shouting.decode(ids) == plain.decode(ids).upper()
