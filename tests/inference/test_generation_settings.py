@@ -89,7 +89,8 @@ def test_settings_that_change_nothing(model, settings):
     configure(model, **settings)
     assert torch.equal(fb.generate(model, ids, 6, attention_mask=mask, pad_token_id=0), expected)
     with torch.no_grad():
-        assert bool(generate._lean_body(model, False)) == (model.config.model_type == "llama")
+        is_fused = bool(generate._body_for_fused_loop(model, False))
+        assert is_fused == (model.config.model_type == "llama")
 
     options = {"attention_mask": mask, "cache": fb.KVCache(model.config, "fp32")}
     fb.generate(model, ids[:, :-2], 1, **options | {"attention_mask": mask[:, :-2]})

@@ -60,7 +60,7 @@ class FusedBody(Forward):
         FusedBody.__init__(self, *state)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and not torch.jit.is_tracing():
+        if not torch.compiler.is_compiling() and not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             output = self._forward(dict(zip(_POSITIONAL, args, strict=False)) | kwargs)
             if output is not None:
                 return output

@@ -33,14 +33,14 @@ def of_packed(
     rows = x.flatten(0, -2)
     if weight.order is not None:
         rows = rows[:, weight.order]
-    out: torch.Tensor
     # One row is bound by memory and cannot fill a tensor core, so the float kernel takes it.
     if multiplies_codes and rows.shape[0] > 1:
         out = kernels().linear_coded(rows, weight, bias, compute, dtype)
     else:
         rows = _float_activations(rows, w.dtype, compute)
         out = kernels().linear_float(rows, weight, bias, rounding_of(compute), dtype)
-    return out if x.ndim == 2 else out.view(*x.shape[:-1], w.shape[0])
+    result: torch.Tensor = out if x.ndim == 2 else out.view(*x.shape[:-1], w.shape[0])
+    return result
 
 
 def _float_activations(
@@ -80,5 +80,6 @@ def input_gradient(gradient: torch.Tensor, w: Stored, *, compute: Compute) -> to
     # The kernel rounds the weight to the gradient's dtype, which must be asked for or harmless.
     if w.dtype != rows.dtype and not (compute and compute.dtype == as_dtype(rows.dtype)):
         rows = rows.float()
-    out = kernels().combine_rows(rows, as_read_by(w.encoded, compute), rounding_of(compute))
+    weight = as_read_by(w.encoded, compute)
+    out: torch.Tensor = kernels().combine_rows(rows, weight, rounding_of(compute))
     return w.encoded.in_own_order(out).view(*gradient.shape[:-1], w.shape[1])

@@ -4,6 +4,7 @@ This is the only place that makes the choice. A product runs what its plan holds
 the memory estimate and the fused forward pass read the same plan. Planning needs no values.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
@@ -314,7 +315,7 @@ def _triton_coded(unit: str, compute: Compute, run: Route) -> Kernel:
 
 
 # A model has a few dozen kinds of product. Training adds some for each number of tokens.
-_cached_plan = lru_cache(maxsize=1024)(LinearPlan)
+_cached_plan: Callable[..., LinearPlan] = lru_cache(maxsize=1024)(LinearPlan)
 
 
 def plan_linear(
