@@ -1,4 +1,4 @@
-"""The structure of a Llama-like decoder, as a program of fused operations."""
+"""Translates a Llama-like decoder into a program of fused operations."""
 
 from typing import Any
 
@@ -8,14 +8,11 @@ from torch import nn
 from fewbits.kernels import cpu
 from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.ops.fused import HEAD_STEP, LONGEST_HEAD, Heads, Layer, Norm, Program, Target
-from fewbits.kernels.ops.linear import int8_options
-from fewbits.kernels.storage.encoded import Encoded
-from fewbits.numeric import dtypes
-from fewbits.numeric.arithmetic import Arithmetic
 from fewbits.tensors.core.tensor import Tensor
-from fewbits.tensors.core.weights import arithmetic_of, is_whole, storage_of, tile_in_place
+from fewbits.tensors.core.weights import is_whole, tile_in_place
+from fewbits.tensors.products.plan import LinearPlan, plan_of
 
-# By model type, how transformers' class names begin.
+# The prefix of transformers' class names, for each model type.
 FAMILY = {
     "llama": "Llama",
     "mistral": "Mistral",
@@ -23,7 +20,7 @@ FAMILY = {
     "qwen3": "Qwen3",
     "smollm3": "SmolLM3",
 }
-_HIDDEN, _QKV, _ATTENDED, _GATED = range(4)
+_HIDDEN, _QKV, _ATTENDED, _GATED = range(4)  # the program's buffers
 
 
 class NotCoveredError(Exception):
@@ -31,7 +28,7 @@ class NotCoveredError(Exception):
 
 
 class Storage:
-    """How a model holds its parameters. A subclass answers for one that is yet to be quantized."""
+    """Says how a model holds its parameters. A subclass answers for one not yet quantized."""
 
     def device(self, parameter: torch.Tensor) -> torch.device:
         return parameter.device
@@ -40,15 +37,15 @@ class Storage:
         is_plain = not isinstance(parameter, Tensor) and parameter.is_contiguous()
         return is_plain and parameter.dtype == torch.float32
 
-    def packed(self, weight: torch.Tensor) -> tuple[Encoded, Arithmetic] | None:
-        """Tiled, if a kernel reads it. None for a weight that is not quantized."""
+    def plan(self, weight: torch.Tensor) -> LinearPlan | None:
+        """Returns the plan of a layer's float32 product, or None if its weight is not packed."""
         if not isinstance(weight, Tensor) or not is_whole(weight):
             return None
-        return tile_in_place(weight), arithmetic_of(weight)
+        return plan_of(weight, torch.float32)
 
 
 def is_stock(module: object, config: Any, kind: str) -> bool:
-    """Whether this is transformers' own class of that kind, and not a subclass or a stand-in."""
+    """Tells whether a module is transformers' own class of that kind, and not a subclass."""
     name = f"{FAMILY.get(getattr(config, 'model_type', ''))}{kind}"
     return type(module).__name__ == name and type(module).__module__.startswith("transformers.")
 
@@ -61,7 +58,7 @@ def heads_of(body: Any) -> Heads:
 
 
 def require_covered(body: Any, storage: Storage) -> None:
-    """Raises unless a program can stand for these modules. It reads no values."""
+    """Raises unless a fused program computes what these modules do. It reads no values."""
     config = body.config
     layers = body.layers[: config.num_hidden_layers]
     if not layers:
@@ -105,6 +102,7 @@ def require_covered(body: Any, storage: Storage) -> None:
 
 
 def build_program(body: Any) -> Program:
+    """Lists the fused steps of a decoder's body, and tiles its weights for them."""
     require_covered(body, Storage())
     config, backend, heads = body.config, cpu_backend(), heads_of(body)
     assert isinstance(backend, cpu.CpuBackend)
@@ -143,14 +141,15 @@ def build_program(body: Any) -> Program:
 def rotary_of(
     body: Any, hidden: torch.Tensor, positions: torch.Tensor
 ) -> tuple[torch.Tensor, float]:
-    """The frequencies and the gain for these positions."""
+    """Returns the rotary embedding's frequencies and scaling factor for these positions."""
     rotary = body.rotary_emb
     if "dynamic" in rotary.rope_type or rotary.rope_type == "longrope":
-        rotary(hidden, positions)  # which chooses new frequencies
+        rotary(hidden, positions)  # These kinds update their frequencies when called.
     return rotary.inv_freq.float(), rotary.attention_scaling
 
 
 def _window(config: Any, layer: int) -> int | None:
+    """Returns a layer's sliding window, or None if it attends to every token."""
     if config.model_type == "llama":
         return None
     slides = config.model_type == "mistral" or config.layer_types[layer] == "sliding_attention"
@@ -180,21 +179,16 @@ def _require_kernel(module: Any, outputs: int, storage: Storage) -> None:
     if type(module) is not nn.Linear or "forward" in vars(module) or len(module.weight) != outputs:
         raise NotCoveredError("a linear layer is adapted or replaced")
     _require_cpu(module.weight, storage)
-    if (packed := storage.packed(module.weight)) is None:
+    if (plan := storage.plan(module.weight)) is None:
         raise NotCoveredError("a layer's weight is not quantized")
-    weight, arithmetic = packed
-    if weight.tiled_for is None:
-        raise NotCoveredError(f"no kernel reads {weight.format}")
-    compute = arithmetic.compute
-    is_float32 = compute is None or compute.dtype == dtypes.float32
-    if arithmetic.accumulate is not None or not (is_float32 or int8_options(weight, compute)):
-        raise NotCoveredError("the arithmetic is emulated")
+    if plan.fusion_obstacle:
+        raise NotCoveredError(plan.fusion_obstacle)
     if module.bias is not None:
         _require_floats(module.bias, storage)
 
 
 def _head_norms(layer: Any, config: Any) -> tuple[Any, ...]:
-    """Those of the queries and the keys, where the architecture has them."""
+    """Returns the norms of the queries and of the keys, if the architecture has them."""
     attention = layer.self_attn
     return (attention.q_norm, attention.k_norm) if config.model_type == "qwen3" else ()
 
@@ -204,5 +198,5 @@ def _norm(module: Any) -> Norm:
 
 
 def _linear(module: Any) -> Layer:
-    tiled, compute = storage_of(module.weight), arithmetic_of(module.weight).compute
-    return Layer(tiled, module.bias, int8_options(tiled, compute))
+    kernel = plan_of(module.weight, torch.float32).forward
+    return Layer(tile_in_place(module.weight), module.bias, kernel.int8_options)
