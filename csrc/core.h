@@ -196,7 +196,8 @@ struct Kernels {
   void (*untile)(const uint8_t* tiled, Shape, const Element&, Part, const int64_t* rows,
                  int64_t count, uint8_t* packed, int);
   void (*linear)(const Projection&, const float* x, int64_t rows, float* out, int);
-  void (*combine_rows)(const Weight&, FloatRounding, const float* x, int64_t rows, float* out, int);
+  void (*linear_backward)(const Weight&, FloatRounding, const float* x, int64_t rows, float* out,
+                          int);
   void (*look_up)(const Weight&, const int64_t* rows, int64_t count, float* out, int);
   void (*write_cache)(const CacheFormat&, const float* x, int64_t rows, uint8_t* codes,
                       uint8_t* scales, int);

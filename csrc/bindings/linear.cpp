@@ -40,7 +40,7 @@ void define_linear(nb::module_& m, nb::class_<Kernels>& kernels) {
            "outer_scale"_a, array_arg("order").none())
       .def("linear_float", &TiledWeight::linear_float, array_arg("x"), array_arg("bias").none(),
            array_arg("out"), "round_to"_a.none(), "threads"_a, no_gil)
-      .def("combine_rows", &TiledWeight::combine_rows, array_arg("x"), array_arg("out"),
+      .def("linear_backward", &TiledWeight::linear_backward, array_arg("x"), array_arg("out"),
            "round_to"_a.none(), "x_is_rounded"_a, "threads"_a, no_gil)
       .def("look_up", &TiledWeight::look_up, array_arg("rows"), array_arg("out"), "threads"_a,
            no_gil)

@@ -78,13 +78,13 @@ class TiledWeight {
     run(integer_projection(group, float16_scales), x, bias, out, threads);
   }
 
-  void combine_rows(Matrix<const float> x, Matrix<float> out, const Element* round_to,
-                    bool x_is_rounded, int threads) const {
+  void linear_backward(Matrix<const float> x, Matrix<float> out, const Element* round_to,
+                       bool x_is_rounded, int threads) const {
     const int64_t rows = shape_of(x).rows;
     require_shape(x, {rows, weight_.shape.rows}, "the gradients do not match the weight");
     require_shape(out, {rows, weight_.shape.cols}, "the output does not match the weight");
-    kernels_.combine_rows(weight_, rounding(round_to, x_is_rounded), x.data(), rows, out.data(),
-                          threads);
+    kernels_.linear_backward(weight_, rounding(round_to, x_is_rounded), x.data(), rows, out.data(),
+                             threads);
   }
 
   void look_up(Rows<const int64_t> rows, Rows<float> out, int threads) const {

@@ -42,8 +42,8 @@ inline void decode_transposed(const Weight& w, int64_t first_row, int depth, int
   }
 }
 
-inline void combine_rows(const Weight& w, FloatRounding rounding, const float* x, int64_t rows,
-                         float* out, int threads) {
+inline void linear_backward(const Weight& w, FloatRounding rounding, const float* x, int64_t rows,
+                            float* out, int threads) {
   if (rows == 0) return;
   const int64_t depth = w.shape.rows, cols = w.shape.cols;
   const FloatKernel kernel(depth, rows, rounding);

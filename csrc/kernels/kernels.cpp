@@ -26,7 +26,7 @@ extern const Kernels kernels = {
     tile,
     untile,
     linear,
-    combine_rows,
+    linear_backward,
     look_up,
     write_rows,
     run_program,

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fewbits.compat.introspection import conv_padding, tree_leaves, version_of
+from fewbits.compat.introspection import conv_padding, version_of
 
 
 def test_tensor_version_counts_changes_in_place():
@@ -23,7 +23,3 @@ def test_conv_reversed_padding_repeated_twice_is_the_argument_of_pad(padding):
     conv, x = nn.Conv2d(2, 3, (4, 3), padding=padding, dilation=(1, 2)), torch.randn(1, 2, 9, 9)
     padded = F.pad(x, conv_padding(conv))
     torch.testing.assert_close(F.conv2d(padded, conv.weight, conv.bias, dilation=(1, 2)), conv(x))
-
-
-def test_pytree_tree_leaves_flattens_containers_in_order():
-    assert tree_leaves([1, (2, {"b": 3, "a": [None, "text"]})]) == [1, 2, 3, None, "text"]

@@ -23,7 +23,6 @@ NAMES = [
     "ops.aten._reshape_alias_copy", "ops.aten._to_copy.default", "ops.aten._unsafe_view.default",
     "ops.aten.add.Tensor._op_dk", "ops.aten.add.Tensor._schema",
     "ops.aten.set_.source_Tensor_storage_offset", "utils._pytree.register_pytree_node",
-    "utils._pytree.tree_leaves", "utils._pytree.tree_map_only",
 ]  # fmt: skip
 
 
@@ -63,15 +62,6 @@ def test_disable_torch_function_subclass_skips_the_hook():
 
 def test_tensor_str_prints_the_values_alone():
     assert torch_tensors.format_values(torch.tensor([[1], [2]]), 2) == "[[1],\n   [2]]"
-
-
-def test_pytree_reaches_tensors_in_containers():
-    tree = ([torch.ones(2), 3], {"k": torch.ones(4)})
-    assert torch_tensors.tree_leaves(torch_tensors.tree_map_only(torch.Tensor, len, tree)) == [
-        2,
-        3,
-        4,
-    ]
 
 
 def test_is_param_marks_a_parameter(q):

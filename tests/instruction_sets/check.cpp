@@ -184,8 +184,8 @@ void check_linear(const Type& type) {
   }
   compare("a backward pass through " + type.name, 1e-5, [&](const Kernels& k) {
     Floats out(11 * shape.cols);
-    k.combine_rows(Layer(k, type, shape, 5).weight, {}, noise(11 * shape.rows, 1, 4).data(), 11,
-                   out.data(), 1);
+    k.linear_backward(Layer(k, type, shape, 5).weight, {}, noise(11 * shape.rows, 1, 4).data(), 11,
+                      out.data(), 1);
     return out;
   });
   compare("looking up " + type.name, 0, [&](const Kernels& k) {

@@ -122,6 +122,7 @@ def assert_streams_as_transformers_loads(kind, folder):
         assert torch.equal(ours.model(ids, **inputs).logits, theirs(ids, **inputs).logits)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:.*does not use")
 @pytest.mark.parametrize("name", MODELS)
 @settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])

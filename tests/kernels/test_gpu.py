@@ -23,7 +23,10 @@ pytest.importorskip("triton", reason="Triton is for Linux")
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
 # The interpreter runs on NumPy, which warns of the overflows and NaNs that these tests intend.
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.exhaustive,
+    pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning"),
+]
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no CUDA device")
 DTYPES = [
     "e4m3", "e5m2", "float8_e4m3fnuz", "e8m0", "e3m2", "fp4", "bf16", "fp16", "tf32", "fp32",

@@ -6,6 +6,8 @@ import pytest
 
 import fewbits as fb
 
+pytestmark = pytest.mark.exhaustive
+
 ROOT = Path(__file__).parents[2]
 TEXT = ROOT / "src/fewbits/cli/mixed_text.txt"
 

@@ -33,6 +33,7 @@ def values(tensor):
     return tensor.to(torch.float64)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("carrier", [np.float32, np.float64])
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dtype", SMALL_FLOATS, ids=str)

@@ -61,6 +61,7 @@ def test_every_job_keeps_to_a_device_that_has_no_kernels(tmp_path):
     assert losses[3] < losses[2]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_the_gpu_kernels_compile(architecture, tmp_path, monkeypatch):
     pytest.importorskip("triton", reason="Triton is for Linux")
@@ -83,4 +84,4 @@ def test_the_gpu_benchmark_runs_in_miniature(monkeypatch):
     pytest.importorskip("triton", reason="Triton is for Linux")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setenv("FEWBITS_ISA", "triton")
-    assert "the whole model" in run_script("../benchmarks/gpu.py", "--rehearse")
+    assert "the whole model" in run_script("../../benchmarks/gpu.py", "--rehearse")

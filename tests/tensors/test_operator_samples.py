@@ -13,6 +13,7 @@ def swept(*arguments):
     return report["counts"]
 
 
+@pytest.mark.exhaustive
 def test_a_sample_of_every_operator():
     counts = swept(1, 1)
     # The rest take no tensor that can be packed, or do not run on a CPU.

@@ -59,7 +59,7 @@ def observed_kernels(backend):
     with ExitStack() as stack, on_backend(backend):
         watch(cpu.TiledWeight, "linear_int8", lambda *_, **__: f"{backend} int8")
         watch(cpu.TiledWeight, "linear_float", lambda *_, **__: f"{backend} float32")
-        watch(cpu.TiledWeight, "combine_rows", lambda *_: f"{backend} float32")
+        watch(cpu.TiledWeight, "linear_backward", lambda *_: f"{backend} float32")
         watch(cpu.CpuBackend, "sum_products", lambda self, *_: f"{self.name} emulating")
         watch(accumulators, "sum_products", lambda *_: "reference (slow) emulating")
         for method in "__matmul__", "addmm_":

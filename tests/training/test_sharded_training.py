@@ -7,7 +7,11 @@ import torch
 from sharded_training import CASES, Run
 from support import relative_error, under_two_ranks
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [
+    pytest.mark.exhaustive,
+    pytest.mark.xdist_group("ranks"),
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+]
 
 
 @pytest.fixture(scope="module")

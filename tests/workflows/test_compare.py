@@ -7,7 +7,7 @@ from tiny import save_tiny_model, tiny_model, token_ids
 import fewbits as fb
 from fewbits.evaluation.loss_attribution import lossy_layers
 from fewbits.evaluation.report import Report
-from fewbits.evaluation.throughput import Run
+from fewbits.evaluation.throughput import TimedRun
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.quantization.sensitivity import measure_sensitivity
@@ -56,7 +56,7 @@ def test_only_what_wins_in_nothing_is_marked():
         "large": (100, 0.1, 100), "a hair slower": (50, 0.1, 95),
     }  # fmt: skip
     rows = [
-        Row(name, size, 0, Report(kl=kl), Run(tokens_per_second=speed), "")
+        Row(name, size, 0, Report(kl=kl), TimedRun(tokens_per_second=speed), "")
         for name, (size, kl, speed) in facts.items()
     ]
     assert {row.name: row.beaten_by for row in mark_beaten(rows) if row.beaten_by} == {

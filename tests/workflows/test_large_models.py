@@ -11,7 +11,7 @@ from tiny import byte_tokenizer, tiny_model, token_ids
 
 import fewbits as fb
 from fewbits.evaluation.loss import LossEvaluator
-from fewbits.evaluation.teacher_outputs import Reference
+from fewbits.evaluation.teacher_outputs import TeacherOutputs
 from fewbits.execution.run_context import RunContext
 from fewbits.io import load
 from fewbits.io.streaming import StreamedFloatModel
@@ -66,7 +66,7 @@ def test_only_one_block_is_held_at_a_time(tiny_folder):
 
 def test_hidden_states_are_kept_in_chunks_and_logits_never(tiny_folder, tmp_path):
     ids = token_ids(70, 128)
-    reference = Reference(streamed(tiny_folder), [*ids.split(1)], tmp_path)
+    reference = TeacherOutputs(streamed(tiny_folder), [*ids.split(1)], tmp_path)
     first, again = (torch.cat([output.logits for output in reference]) for _ in range(2))
     assert torch.equal(first, again)
     torch.testing.assert_close(first, fb.load_model(tiny_folder)(ids).logits, atol=1e-4, rtol=0)
@@ -119,6 +119,7 @@ def test_unfinished_work_with_other_options_is_not_used(quantize, interrupted):
     assert len(interrupted) == 14 + 1
 
 
+@pytest.mark.exhaustive
 def test_two_ranks_run_the_command_as_one_does(quantize, tiny_folder, tmp_path):
     options = "--json", "--bits", 6, "--context", 40
     alone = quantize(*options, output="alone")
@@ -130,6 +131,7 @@ def test_two_ranks_run_the_command_as_one_does(quantize, tiny_folder, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["alone", "shared"]
 
 
+@pytest.mark.exhaustive
 def test_two_ranks_share_the_samples_of_library_calls(tmp_path):
     script = f"""if True:
         import sys, torch, torch.distributed as dist, fewbits as fb

@@ -8,6 +8,8 @@ import transformers
 import fewbits as fb
 from fewbits.checkpoints.sources import check_source
 
+pytestmark = pytest.mark.exhaustive
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

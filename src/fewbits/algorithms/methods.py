@@ -9,7 +9,7 @@ from fewbits.errors import InputError, InputTypeError
 from fewbits.numeric.choices import as_method
 from fewbits.numeric.dtypes import FloatDType
 from fewbits.numeric.formats import Format, as_format
-from fewbits.tensors import Encoded, is_traced, one_node, traceable
+from fewbits.tensors import Encoded, is_traced, opaque_node, traceable
 from fewbits.tensors.core.encoding import encode_unscaled, measure
 from fewbits.tensors.core.gradients import straight_through
 from fewbits.tensors.core.inputs import as_plain
@@ -62,7 +62,7 @@ def quantize(
     return straight_through(x, lambda x: from_storage(_encode(x, format, method, *given), dtype))
 
 
-@one_node(lambda x, format, *_: Encoded.empty(format, tuple(x.shape), x.device))
+@opaque_node(lambda x, format, *_: Encoded.empty(format, tuple(x.shape), x.device))
 def _encode(
     x: torch.Tensor,
     format: Format,
@@ -88,7 +88,7 @@ def shared_outer_scale(matrices: Iterable[torch.Tensor], format: Format) -> torc
     return max(scale for scale in scales if scale is not None)
 
 
-def quantize_under(
+def quantize_with_outer_scale(
     outer_scale: torch.Tensor | None,
     x: torch.Tensor,
     format: Format,

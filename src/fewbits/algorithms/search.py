@@ -31,7 +31,7 @@ def search_scales(
 
     def consider(scale: torch.Tensor, zero_point: torch.Tensor | None) -> None:
         nonlocal best, best_error
-        trial = replace(nearest, scale=nearest.held(scale), zero_point=zero_point)
+        trial = replace(nearest, scale=nearest.rounded(scale), zero_point=zero_point)
         trial, error = _refit(x, trial, nearest.scale, importance)
         better = error < best_error  # The error is NaN after an overflow, or in an all-zero block.
         best_error = error.where(better, best_error)
@@ -56,7 +56,7 @@ def _refit(
     """
     # With x / scale = q + r for the codes q, these are the weighted sums of r * r, r * q and q * q.
     rr, rq, qq = trial.residuals(x, importance)
-    scale = trial.held(trial.scale * (1 + (rq / qq).nan_to_num(0, 0, 0)))
+    scale = trial.rounded(trial.scale * (1 + (rq / qq).nan_to_num(0, 0, 0)))
     dtype = trial.blocks.format.dtype
     is_safe = (scale * (dtype.max - dtype.min)).isfinite() & (scale != 0)
     scale = scale.where(is_safe, trial.scale)

@@ -1,10 +1,7 @@
-"""Facts about tensors, layers and nested values that torch gives only under private names."""
+"""Facts about tensors and layers that torch gives only under private names."""
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
-
-__all__ = ["conv_padding", "tree_leaves", "version_of"]
 
 
 def version_of(tensor: torch.Tensor) -> int:

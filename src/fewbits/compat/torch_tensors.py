@@ -16,8 +16,6 @@ from torch.utils import _pytree
 Operator = Any  # an overload, such as aten.add.Tensor
 _aten = torch.ops.aten
 
-tree_leaves = _pytree.tree_leaves
-tree_map_only = _pytree.tree_map_only
 register_pytree_node = _pytree.register_pytree_node
 
 # Makes a tensor that has sizes, strides, a dtype and a device, but no memory.

@@ -10,7 +10,7 @@ from torch import nn
 
 from fewbits.errors import InputError
 from fewbits.evaluation.report import Report
-from fewbits.evaluation.teacher_outputs import Reference
+from fewbits.evaluation.teacher_outputs import TeacherOutputs
 from fewbits.execution.batches import (
     as_batches,
     check_inputs,
@@ -113,7 +113,7 @@ class LossEvaluator:
         folder: Path | None = None,
     ) -> None:
         self._run_context = run_context
-        self._reference = Reference(original, run_context.ranks.shard(batches), folder)
+        self._reference = TeacherOutputs(original, run_context.ranks.shard(batches), folder)
 
     def score(self, model: Any) -> Scores:
         """Runs `model` on every batch, through its quantized KV cache if it has one."""

@@ -22,7 +22,7 @@ class _ReachedHeadError(Exception):
     """Ends a forward pass before the head computes logits. Its argument is the decoder's output."""
 
 
-class Reference:
+class TeacherOutputs:
     """An iterable over the original model's output for each batch.
 
     A streamed model runs a chunk of batches at a time. Logits are many times the size of the last

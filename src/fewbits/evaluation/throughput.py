@@ -17,7 +17,7 @@ _REPEATS = 3  # the fewest whose median ignores a slow first call
 
 
 @dataclass(frozen=True)
-class Run:
+class TimedRun:
     """A language model's sample reply and speeds, or else another model's batches a second."""
 
     text: str | None = None
@@ -36,13 +36,13 @@ class ThroughputTest:
             self.prompt = QUESTION if tokenizer.chat_template else _OPENING
             self._prompt_ids = chat.prompt_ids(tokenizer, self.prompt, config)
 
-    def run(self, model: Any) -> Run:
+    def run(self, model: Any) -> TimedRun:
         if self._tokenizer is None:
-            return Run(batches_per_second=_batch_rate(model, self._batches[:1]))
+            return TimedRun(batches_per_second=_batch_rate(model, self._batches[:1]))
         reply = chat.reply(model, self._tokenizer, self._prompt_ids, _REPLY_TOKENS)
         ids: Any = token_ids(self._batches[0])
         prompt = ids[0, : min(_PREFILL_TOKENS, self._context - 1)].tolist()
-        return Run(reply.text, reply.tokens_per_second, chat.prefill_speed(model, prompt))
+        return TimedRun(reply.text, reply.tokens_per_second, chat.prefill_speed(model, prompt))
 
 
 def _batch_rate(model: Any, batches: list[object]) -> float | None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from fewbits.compat.introspection import tree_leaves
+from fewbits.compat.torch_pytree import tree_leaves
 from fewbits.errors import InputError, InputTypeError
 from fewbits.tensors.core.inputs import as_plain
 

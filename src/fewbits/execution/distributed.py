@@ -59,7 +59,7 @@ class Ranks:
             dist.all_reduce(tensor)
         return tensor
 
-    def from_first(self, work: Callable[[], _T]) -> _T:
+    def run_on_first(self, work: Callable[[], _T]) -> _T:
         """Runs `work` on the first rank. Every rank returns its result, or raises its error."""
         if self.count == 1:
             return work()
@@ -75,7 +75,7 @@ class Ranks:
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns the first rank's `tensor`, on the device of this rank's."""
-        return tensor if self.count == 1 else self.from_first(tensor.cpu).to(tensor.device)
+        return tensor if self.count == 1 else self.run_on_first(tensor.cpu).to(tensor.device)
 
     def require_same(self, digest: Callable[[], str], what: str) -> None:
         """Raises unless `digest` gives the same on all ranks. `what` names the digested inputs."""

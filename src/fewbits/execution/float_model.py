@@ -46,13 +46,13 @@ class FloatModel:
     def device(self) -> torch.device:
         return self.parameter_refs[0].parameter.device
 
-    def hold(self, block: int | None) -> None:
+    def load_block(self, block: int | None) -> None:
         """Loads this block's weights if they are streamed. None frees the loaded block."""
 
     def weight(self, ref: ParameterRef) -> torch.Tensor:
         """Returns the parameter's values, after loading its block if need be."""
         if (block := self.block_of(ref)) is not None:
-            self.hold(block)
+            self.load_block(block)
         return ref.current.detach()
 
     @contextmanager
@@ -63,7 +63,7 @@ class FloatModel:
 
     def copy(self) -> Any:
         """Returns a copy that shares the parameters: quantizing replaces but never changes them."""
-        self.hold(None)
+        self.load_block(None)
         return copy.deepcopy(self.model, {id(p): p for p in self.model.parameters()})
 
     def check_values(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 
 from fewbits.checkpoints.native import load_tensors, save_tensors
-from fewbits.compat.introspection import tree_leaves
+from fewbits.compat.torch_pytree import tree_leaves
 from fewbits.execution.distributed import Ranks
 
 # Takes items and a label, and yields the items while it shows progress.
@@ -47,7 +47,7 @@ class RunContext:
     ranks: Ranks = field(default_factory=Ranks)
     journal: Path | None = None
 
-    def about(self, *facts: object) -> Self:
+    def keyed_by(self, *facts: object) -> Self:
         """Returns a context with a journal of its own for steps that depend on these facts."""
         return replace(self, journal=self.journal and self.journal / digest(*facts))
 
@@ -56,7 +56,7 @@ class RunContext:
         if self.journal is None:
             return None
         file = self.journal / f"{step}.safetensors"
-        return self.ranks.from_first(lambda: load_tensors(file) if file.exists() else None)
+        return self.ranks.run_on_first(lambda: load_tensors(file) if file.exists() else None)
 
     def save_step(self, step: str, result: Mapping[str, torch.Tensor]) -> None:
         if self.journal and self.ranks.is_first:

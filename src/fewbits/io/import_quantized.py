@@ -32,6 +32,7 @@ from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import arithmetic_of, as_weight
 
 _CPU = torch.device("cpu")
+_PER_BLOCK = "scale", "zero_point", "offset"
 
 
 @contextmanager
@@ -146,7 +147,7 @@ def _stacked(pieces: dict[Listed, Destination], fetch: Fetch) -> Fields:
         raise InputError("its experts are not all stored alike")
     if any(each.order is not None for each in every):
         raise InputError("experts are held as one tensor, so each cannot have its own column order")
-    names = (n for n in ("codes", "scale", "zero_point") if vars(every[0])[n] is not None)
+    names = (n for n in ("codes", *_PER_BLOCK) if vars(every[0])[n] is not None)
     return replace(every[0], **{n: np.vstack([vars(each)[n] for each in every]) for n in names})  # type: ignore[arg-type]
 
 
@@ -155,14 +156,12 @@ def _by_rows(fields: Fields) -> Fields:
     format, rows = fields.format, len(fields.codes)
     height, group = format.block
     index = np.arange(rows) // (height or rows)
-    scale, zero = fields.scale[index], fields.zero_point
     if fields.outer_scale is not None:
-        scale = scale.astype(np.float32) * np.float32(fields.outer_scale)
         format = Format(format, scale_dtype="float32", double_quant=False)
+        fields = replace(fields, scale=fields.scales(), outer_scale=None)
+    spread = {n: part[index] for n in _PER_BLOCK if (part := vars(fields)[n]) is not None}
     format = replace(format, granularity=f"g{group}" if group else "channel")
-    return Fields(
-        format, fields.codes, scale, None if zero is None else zero[index], order=fields.order
-    )
+    return replace(fields, format=format, **spread)
 
 
 def _recipe(model: Any) -> Recipe:

@@ -59,7 +59,7 @@ class StreamedFloatModel(FloatModel):
         with open_checkpoint(self._files) as checkpoint:
             return {key: checkpoint.read(key) for key in self._keys[block]}
 
-    def hold(self, block: int | None) -> None:
+    def load_block(self, block: int | None) -> None:
         if block == self._held:
             return
         for ref in self.parameter_refs:
@@ -74,10 +74,10 @@ class StreamedFloatModel(FloatModel):
     @contextmanager
     def running(self) -> Iterator[None]:
         def enter(index: int, *_: object) -> None:
-            self.hold(index)
+            self.load_block(index)
 
         with super().running(), ExitStack() as hooks:
-            hooks.callback(self.hold, None)
+            hooks.callback(self.load_block, None)
             for index, block in enumerate(self.blocks):
                 hooks.enter_context(block.register_forward_pre_hook(partial(enter, index)))
             yield

@@ -389,7 +389,7 @@ class TiledWeight:
         round_to: Element | None,
         threads: int,
     ) -> None: ...
-    def combine_rows(
+    def linear_backward(
         self,
         x: Annotated[
             NDArray[numpy.float32],

@@ -9,7 +9,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from fewbits.kernels import _core
 from fewbits.kernels.base.interface import AdamStep, Product, Rounding, Scaling
-from fewbits.kernels.base.memory import empty, lasting_bytes
+from fewbits.kernels.base.memory import allocate_weight_bytes, empty
 from fewbits.kernels.base.packing import reinterpret, row_bytes
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import int8_table
@@ -236,7 +236,7 @@ class CpuBackend:
     def tile(self, packed: torch.Tensor, cols: int, dtype: DType, per_group: bool) -> torch.Tensor:
         """Converts packed rows to the tiled layout."""
         layout = cols, element_of(dtype), _part(per_group)
-        tiled = lasting_bytes(self.tiled_bytes(len(packed), cols, dtype, per_group))
+        tiled = allocate_weight_bytes(self.tiled_bytes(len(packed), cols, dtype, per_group))
         self.kernels.tile(array_of(packed), *layout, array_of(tiled), torch.get_num_threads())
         return tiled
 
@@ -287,12 +287,12 @@ class TiledWeight:
         )
         return out
 
-    def combine_rows(self, x: torch.Tensor, round_to: DType | None) -> torch.Tensor:
+    def linear_backward(self, x: torch.Tensor, round_to: DType | None) -> torch.Tensor:
         """Returns x @ weight, which a backward pass needs. `x` may have any float dtype."""
         out = x.new_empty(len(x), self._cols, dtype=torch.float32)
         element = None if round_to is None else element_of(round_to)
         arrays = array_of(x.float()), to_dlpack(out)
-        self.handle.combine_rows(
+        self.handle.linear_backward(
             *arrays, element, x.dtype == torch.bfloat16, torch.get_num_threads()
         )
         return out

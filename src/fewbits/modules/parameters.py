@@ -15,7 +15,7 @@ from fewbits.compat.transformers_loading import float32_patterns, is_initialized
 from fewbits.errors import InputError
 from fewbits.numeric import dtypes
 from fewbits.numeric.formats import Format
-from fewbits.numeric.recipes import Recipe, format_for, is_named
+from fewbits.numeric.recipes import Recipe, format_for, has_override
 
 Role = Literal["weights", "embeddings"]
 Kind = Literal["matrix", "convolution", "experts"]
@@ -137,7 +137,7 @@ class ParameterRef:
             reason = "transformers keeps them in float32"
         elif _ADAPTER.search(self.name):
             reason = "adapters are trained as floats"
-        return None if reason is None or is_named(recipe, self.names) else reason
+        return None if reason is None or has_override(recipe, self.names) else reason
 
     @contextmanager
     def naming(self) -> Iterator[None]:

@@ -138,7 +138,7 @@ def _cached_format(x: str | DType) -> Format:
     return Format(x)
 
 
-def require_makeable(format: Format) -> Format:
+def require_quantizable(format: Format) -> Format:
     """Returns `format`, or raises if fewbits can read it but cannot quantize to it."""
     if format.offset:
         raise InputError(

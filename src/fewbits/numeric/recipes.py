@@ -152,7 +152,7 @@ def format_for(recipe: Recipe, modules: Iterable[str], is_embedding: bool) -> Fo
     return recipe.embeddings if is_embedding else recipe.weights
 
 
-def is_named(recipe: Recipe, modules: Iterable[str]) -> bool:
+def has_override(recipe: Recipe, modules: Iterable[str]) -> bool:
     """Returns whether an override matches any of these module names."""
     return any(matches(name, pattern) for name in modules for pattern in recipe.overrides)
 

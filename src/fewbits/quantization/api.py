@@ -12,7 +12,7 @@ from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.numeric.choices import as_method
-from fewbits.numeric.recipes import Recipe, as_recipe, is_named
+from fewbits.numeric.recipes import Recipe, as_recipe, has_override
 from fewbits.quantization.apply import Applied, apply_recipe, is_transformers_model
 from fewbits.quantization.checks import check_recipe
 from fewbits.quantization.packing import needs_calibration
@@ -96,7 +96,7 @@ def fresh_weights(model: nn.Module, recipe: Recipe) -> list[ParameterRef]:
     fresh = [ref for ref in members if not is_initialized(ref.parameter)]
     if len(fresh) == len(members) or not is_transformers_model(model):
         return []
-    return [ref for ref in fresh if ref.format_in(recipe) and not is_named(recipe, ref.names)]
+    return [ref for ref in fresh if ref.format_in(recipe) and not has_override(recipe, ref.names)]
 
 
 def _warn_of_fresh(model: nn.Module, recipe: Recipe) -> None:

@@ -16,9 +16,9 @@ from fewbits.modules.parameters import parameter_refs
 from fewbits.modules.plan import activations_of, settle_arithmetic
 from fewbits.numeric.choices import packed
 from fewbits.numeric.recipes import Recipe
-from fewbits.quantization.gptq_pass import pack_with_feedback
+from fewbits.quantization.gptq_pass import run_gptq
 from fewbits.quantization.packing import Packer
-from fewbits.quantization.statistics import Calibration, warn_of_missed
+from fewbits.quantization.statistics import Calibration, warn_of_unreached
 from fewbits.tensors.core.weights import arithmetic_of, as_weight
 
 
@@ -44,9 +44,9 @@ def apply_recipe(
     been quantized.
     """
     facts = repr(recipe.to_dict()), method, *(calibration.batches if calibration else ())
-    packer = Packer(original, recipe, run_context.about(*facts), shares_outer_scales)
+    packer = Packer(original, recipe, run_context.keyed_by(*facts), shares_outer_scales)
     if method == "gptq" and calibration:
-        pack_with_feedback(packer, calibration)
+        run_gptq(packer, calibration)
     else:
         _pack_each(packer, method, calibration)
     return Applied(_install(model, packer), method)
@@ -58,7 +58,7 @@ def _pack_each(packer: Packer, method: str, calibration: Calibration | None) -> 
     if calibration and method == "search":
         importance = calibration.importance
         missed = [s.name for s in packer.chosen if s.role == "weights" and s.name not in importance]
-        warn_of_missed(missed, "all columns count alike in the search")
+        warn_of_unreached(missed, "all columns count alike in the search")
     method = "nearest" if method == "nearest" else "search"
     for ref in packer.run_context.track(packer.pending(), "Quantizing"):
         packer.pack(ref, method, importance.get(ref.name))
@@ -70,7 +70,7 @@ def _install(model: Any, packer: Packer) -> Recipe:
     activations = activations_of(recipe, original.device)
     usual = TORCH_DTYPES[activations]
     kept = _float32_names(model, usual)
-    original.hold(None)
+    original.load_block(None)
     with contiguous_allocations():
         for ref, source in zip(parameter_refs(model), original.parameter_refs, strict=True):
             dtype = torch.float32 if ref.name in kept else usual
@@ -81,7 +81,7 @@ def _install(model: Any, packer: Packer) -> Recipe:
                 ref.set(original.weight(source).to(dtype))
             elif ref.parameter.is_floating_point() and ref.parameter.dtype != dtype:
                 ref.set(ref.parameter.detach().to(dtype), ref.parameter.requires_grad)
-    original.hold(None)
+    original.load_block(None)
     _convert_buffers(model, usual, kept)
     support_adapters(model)
     arithmetic = settle_arithmetic(recipe, recipe.weights or recipe.embeddings, original.device)

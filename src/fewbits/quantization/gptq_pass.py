@@ -33,7 +33,7 @@ from fewbits.quantization.statistics import (
     Calibration,
     accumulate_hessian,
     require_finite,
-    warn_of_missed,
+    warn_of_unreached,
 )
 from fewbits.tensors.core.weights import arithmetic_of, as_weight
 
@@ -43,7 +43,7 @@ from fewbits.tensors.core.weights import arithmetic_of, as_weight
 _CORRECTION_FRACTION = 0.5
 
 
-def pack_with_feedback(packer: Packer, calibration: Calibration) -> None:
+def run_gptq(packer: Packer, calibration: Calibration) -> None:
     """Quantizes the packer's pending weights by GPTQ, or by scale search where GPTQ cannot work."""
     for ref in packer.pending():
         if not (ref.is_multiplied and uses_feedback(packer.formats[ref.name])):
@@ -55,7 +55,7 @@ def pack_with_feedback(packer: Packer, calibration: Calibration) -> None:
     for ref in packer.pending():
         gptq.unreached.append(ref.name)
         packer.pack(ref, "search")
-    warn_of_missed(gptq.unreached, "they are quantized by search, without error feedback")
+    warn_of_unreached(gptq.unreached, "they are quantized by search, without error feedback")
 
 
 def _is_quantized_pass(index: int) -> bool:

@@ -20,7 +20,7 @@ from fewbits.modules.parameters import ParameterRef
 from fewbits.modules.plan import activations_of
 from fewbits.numeric.budgets import Budget, format_size
 from fewbits.numeric.formats import Format, as_format
-from fewbits.numeric.recipes import Recipe, is_named, summarize
+from fewbits.numeric.recipes import Recipe, has_override, summarize
 from fewbits.quantization.packing import packed_formats
 from fewbits.quantization.sensitivity import Sample, measure_sensitivity
 from fewbits.quantization.statistics import Calibration
@@ -61,12 +61,12 @@ def free_weights(
     return [
         ref
         for ref in parameter_refs
-        if ref.role in roles and not (is_named(recipe, ref.names) or ref.exemption(recipe))
+        if ref.role in roles and not (has_override(recipe, ref.names) or ref.exemption(recipe))
     ]
 
 
 class BudgetPlanner:
-    """Chooses the formats that meet a budget. Call `weigh`, and then `settle`.
+    """Chooses the formats that meet a budget. Call `predict_losses`, then `meet_budget`.
 
     The constructor raises if even the smallest formats exceed a size budget. The recipe's overrides
     stay as they are, and so do its embeddings if `keeps_embeddings`. `extra_bytes` is the most that
@@ -136,7 +136,9 @@ class BudgetPlanner:
         storable = (f for f in candidates if self._target.holds(f, matrix.shape[-1]))
         return [f for f in storable if f.is_scaled or largest <= f.dtype.max]
 
-    def weigh(self, calibration: Calibration | None, method: str, run_context: RunContext) -> None:
+    def predict_losses(
+        self, calibration: Calibration | None, method: str, run_context: RunContext
+    ) -> None:
         """Predicts each free weight's loss in each format, and builds the frontier from those.
 
         Without calibration, the loss is the weights' own squared error.
@@ -167,7 +169,7 @@ class BudgetPlanner:
         joint = {name: joint_options(members) for name, members in families.items()}
         self._frontier = ParetoFrontier(joint)
 
-    def settle(self, attempt: Callable[[Recipe], _T], kl_of: Callable[[_T], float]) -> _T:
+    def meet_budget(self, attempt: Callable[[Recipe], _T], kl_of: Callable[[_T], float]) -> _T:
         """Returns the result of `attempt` for a recipe that meets the budget.
 
         `attempt` quantizes the model by a recipe. It is called once for a size, and several times

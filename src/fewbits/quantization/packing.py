@@ -3,7 +3,7 @@
 import torch
 
 from fewbits.algorithms.feedback import uses_feedback
-from fewbits.algorithms.methods import quantize_under, shared_outer_scale
+from fewbits.algorithms.methods import quantize_with_outer_scale, shared_outer_scale
 from fewbits.checkpoints.foreign.vllm import NVFP4, fused_family
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
@@ -64,7 +64,9 @@ class Packer:
         matrix = ref.as_matrix(self.original.weight(ref))
         with ref.naming():
             format, outer_scale = self.formats[ref.name], self.outer_scale(ref)
-            self.add(ref, quantize_under(outer_scale, matrix, format, method, importance))
+            self.add(
+                ref, quantize_with_outer_scale(outer_scale, matrix, format, method, importance)
+            )
 
     def outer_scale(self, ref: ParameterRef) -> torch.Tensor | None:
         """Returns the outer scale that the weight shares with others, or None if it shares none."""

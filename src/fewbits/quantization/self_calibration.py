@@ -22,14 +22,14 @@ from fewbits.numeric.formats import as_format
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.apply import apply_recipe
 
-USUAL_TOKENS = 8192  # More take longer to generate, and lower the loss only a little.
+DEFAULT_TOKENS = 8192  # More take longer to generate, and lower the loss only a little.
 _SEQUENCE_TOKENS = 256  # Short sequences give more variety for the same number of tokens.
 _BATCH_SIZE = 8  # A decode step reads the weights once for all the sequences of a batch.
 _TOP_K = 200  # It cuts off the unlikeliest tokens, but is wide enough to keep the text varied.
 
 
 def self_calibration_batches(
-    original: FloatModel, tokenizer: Any, run_context: RunContext, tokens: int = USUAL_TOKENS
+    original: FloatModel, tokenizer: Any, run_context: RunContext, tokens: int = DEFAULT_TOKENS
 ) -> list[object]:
     """Returns about `tokens` tokens sampled from the model, as batches of one sequence each.
 

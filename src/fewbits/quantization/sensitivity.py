@@ -145,7 +145,7 @@ class _GradientSampler:
     def _run_block(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._in_backward:
             next(self._progress, None)
-        self._original.hold(index)
+        self._original.load_block(index)
         return forward(*args, **kwargs)
 
     def _output_gradient(

@@ -33,7 +33,7 @@ class Calibration:
             raise InputError("calibration is empty")
         run_context.ranks.require_same(lambda: digest(*batches), "calibration inputs")
         self.original, self.batches = original, batches
-        self.run_context = run_context.about(*batches)
+        self.run_context = run_context.keyed_by(*batches)
 
     @cached_property
     def importance(self) -> Tensors:
@@ -73,7 +73,7 @@ def require_finite(sums: torch.Tensor, name: str) -> None:
         raise InputError(f"calibration gave {name} inputs that are not finite")
 
 
-def warn_of_missed(names: list[str], fallback: str) -> None:
+def warn_of_unreached(names: list[str], fallback: str) -> None:
     """Warns of any weights that calibration did not reach. `fallback` says what is done instead."""
     if names:
         more = f" and {len(names) - 1} more" if len(names) > 1 else ""

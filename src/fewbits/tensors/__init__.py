@@ -3,7 +3,7 @@
 # These are exported for the layers above, which may not import kernels.
 from fewbits.kernels.backends import round_to as round_to
 from fewbits.kernels.base.tracing import is_traced as is_traced
-from fewbits.kernels.base.tracing import one_node as one_node
+from fewbits.kernels.base.tracing import opaque_node as opaque_node
 from fewbits.kernels.base.tracing import traceable as traceable
 from fewbits.kernels.storage.encoded import Encoded as Encoded
 

@@ -12,7 +12,7 @@ from fewbits.evaluation.loss import LossEvaluator, weight_report
 from fewbits.evaluation.loss_attribution import Change, Layer, changed_positions, lossy_layers
 from fewbits.evaluation.report import Report
 from fewbits.evaluation.size_breakdown import held_bytes
-from fewbits.evaluation.throughput import Run
+from fewbits.evaluation.throughput import TimedRun
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.inference.fused_forward import describe_path
@@ -48,7 +48,7 @@ class Row:
     bytes: int
     bits_per_weight: float
     report: Report
-    run: Run
+    run: TimedRun
     path: str
     layers: list[Layer] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
@@ -112,7 +112,7 @@ def compare(
                 size,
                 8 * size / source_model.skeleton.num_parameters(),
                 scores.report() if scores else weight_report(model, original),
-                trial.run(model) if run_context.ranks.is_first else Run(),
+                trial.run(model) if run_context.ranks.is_first else TimedRun(),
                 describe_path(model),
             )
             if in_detail and row.loss > _NO_LOSS:

@@ -14,7 +14,7 @@ from fewbits.errors import InputError
 from fewbits.evaluation.loss import LossEvaluator, weight_report
 from fewbits.evaluation.report import Report
 from fewbits.evaluation.size_breakdown import Packed, Wide, inventory
-from fewbits.evaluation.throughput import Run
+from fewbits.evaluation.throughput import TimedRun
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, resumable
 from fewbits.inference.fused_forward import describe_path
@@ -47,8 +47,8 @@ class Outcome:
     bytes: int  # the saved weight files
     report: Report
     prompt: str | None  # what a language model was asked
-    before: Run  # empty if the original was streamed
-    after: Run
+    before: TimedRun  # empty if the original was streamed
+    after: TimedRun
     path: str  # fused or general
     is_streamed: bool
     threads: int
@@ -114,7 +114,7 @@ class QuantizeJob:
         keeps_recipe = kind != "gguf" or self._budget  # It is a second file beside a GGUF.
         with resumable(run_context, path) as kept:
             recipe, model, report = self._quantize(
-                original, recipe, kept.about(source_model.identity())
+                original, recipe, kept.keyed_by(source_model.identity())
             )
             originals = [] if original.is_streamed else [original.model]
             del original
@@ -122,7 +122,7 @@ class QuantizeJob:
             output = Output(
                 path, overwrite, source_model.tokenizer, recipe if keeps_recipe else None
             )
-            run_context.ranks.from_first(lambda: self._target.write(model, output))
+            run_context.ranks.run_on_first(lambda: self._target.write(model, output))
         if not run_context.ranks.is_first:
             return None
         *before, after = map(self._trial.run, run_context.track([*originals, model], "Timing"))
@@ -138,7 +138,7 @@ class QuantizeJob:
             weight_bytes(path),
             report,
             self._trial.prompt,
-            before[0] if before else Run(),
+            before[0] if before else TimedRun(),
             after,
             describe_path(model),
             not before,
@@ -174,8 +174,8 @@ class QuantizeJob:
                     "without --calibration, formats are chosen by the weights' own error",
                     stacklevel=2,
                 )
-            planner.weigh(calibration, method, run_context)
-            return planner.settle(attempt, _kl)
+            planner.predict_losses(calibration, method, run_context)
+            return planner.meet_budget(attempt, _kl)
 
 
 def _kl(attempt: _Attempt) -> float:

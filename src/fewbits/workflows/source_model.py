@@ -24,7 +24,7 @@ from fewbits.kernels.backends import cpu_backend
 from fewbits.modules.meta_model import skeleton_like
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.apply import apply_recipe
-from fewbits.quantization.self_calibration import USUAL_TOKENS, self_calibration_batches
+from fewbits.quantization.self_calibration import DEFAULT_TOKENS, self_calibration_batches
 from fewbits.quantization.statistics import Calibration
 from fewbits.tensors.core.devices import as_device
 from fewbits.utils.versions import RELEASE
@@ -33,7 +33,7 @@ _DEFAULT_CONTEXT = 512
 _STREAMING_THRESHOLD = 2 * 10**9  # bytes of the original in float32
 # The default number of calibration tokens from a file, and for self-calibration. The scale search
 # gains nothing from more.
-_TOKENS = {"search": (4096, 1024), "gptq": (16384, USUAL_TOKENS)}
+_TOKENS = {"search": (4096, 1024), "gptq": (16384, DEFAULT_TOKENS)}
 _EXAMPLES_AT_ONCE = 4
 # No token is assumed to be longer, so that only the start of a large file is tokenized.
 _CHARACTERS_A_TOKEN = 32
@@ -178,7 +178,7 @@ class SourceModel:
         if not batches and self.is_causal:
             tokens = self._calibration_tokens(True)
             if for_budget and not self._samples.calibration_tokens:
-                tokens = USUAL_TOKENS
+                tokens = DEFAULT_TOKENS
             batches = self_calibration_batches(original, self.tokenizer, run_context, tokens)
         return Calibration(original, batches, run_context) if batches else None
 

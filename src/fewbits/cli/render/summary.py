@@ -12,7 +12,7 @@ from rich.text import Text
 from fewbits.cli.render.terminal import printable, short_types, table
 from fewbits.evaluation.report import Report
 from fewbits.evaluation.size_breakdown import Packed
-from fewbits.evaluation.throughput import QUESTION, Run
+from fewbits.evaluation.throughput import QUESTION, TimedRun
 from fewbits.numeric.budgets import format_size
 from fewbits.numeric.formats import Format
 from fewbits.workflows.quantize import Outcome
@@ -125,7 +125,7 @@ def _comparison(outcome: Outcome) -> Table:
     return rows
 
 
-def _quoted(run: Run) -> str:
+def _quoted(run: TimedRun) -> str:
     return " ".join(printable(run.text or "").split()) or "(nothing)"
 
 

@@ -121,7 +121,7 @@ class CompressedTensors(Float):
     def flaw(self, family: list[ParameterRef]) -> str | None:
         weights = [weight for ref in family if (weight := scaled_weight(ref)) is not None]
         for ref, weight in zip(family, weights, strict=False):
-            has_order = storage_of(weight).order is not None
+            has_order = storage_of(weight).transform is not None
             if has_order or not self.holds(weight.format, input_width(ref)):
                 return describe_storage(weight)
         if len({repr(self.scheme(weight.format)) for weight in weights}) > 1:

@@ -6,13 +6,13 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from fewbits.algorithms.methods import quantize_under, shared_outer_scale
+from fewbits.algorithms.methods import quantize_with_outer_scale, shared_outer_scale
 from fewbits.errors import InputError
 from fewbits.io.export.target import Target, exact_values, input_width, is_wide_float, scaled_weight
 from fewbits.modules import meta_model
 from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.numeric.formats import Format, as_format
-from fewbits.numeric.recipes import Recipe, is_named
+from fewbits.numeric.recipes import Recipe, has_override
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import arithmetic_of, as_weight
 
@@ -39,7 +39,7 @@ def fit_recipe(target: Target, skeleton: Any, recipe: Recipe, free: set[str]) ->
     for family in _families(target, members):
         if floats := [ref.name for ref in family if ref.name in reasons]:
             for ref in family:
-                if not is_named(recipe, ref.names) and (ref in packed or ref.name in free):
+                if not has_override(recipe, ref.names) and (ref in packed or ref.name in free):
                     reasons.setdefault(ref.name, reasons[floats[0]])
         _require_alike(target, family, formats, free, reasons)
     if not free:
@@ -63,7 +63,7 @@ def _structural_reasons(
     for ref, format in packed.items():
         if (obstacle := obstacles.get(ref.name)) is None:
             continue
-        if not is_named(recipe, ref.names) and ref.role == "weights":
+        if not has_override(recipe, ref.names) and ref.role == "weights":
             reasons[ref.name] = obstacle.reason
         elif not obstacle.yields_to_override:
             raise _not_held(target, ref, f"{format}: {obstacle.reason}", as_format("bfloat16"))
@@ -79,7 +79,11 @@ def _width_reasons(
     reasons = {}
     for ref, format in unheld.items():
         group = format.block[1]
-        if is_most or is_named(recipe, ref.names) or not (group and target.holds(format, group)):
+        if (
+            is_most
+            or has_override(recipe, ref.names)
+            or not (group and target.holds(format, group))
+        ):
             raise _not_held(target, ref, str(format), target.nearest(format, input_width(ref)))
         reasons[ref.name] = f"{target.name} needs rows of whole groups of {group}"
     return reasons
@@ -186,7 +190,7 @@ def _requantize(
     values = {ref: exact_values(weight) for ref, weight in weights.items()}
     outer_scale, changes = shared_outer_scale(values.values(), format), []
     for ref, weight in weights.items():
-        again = quantize_under(outer_scale, values[ref], format, "search")
+        again = quantize_with_outer_scale(outer_scale, values[ref], format, "search")
         error = (again.dequantize() - values[ref]).norm() / values[ref].norm().clamp(min=1e-30)
         changes.append(Requantized(ref.name, weight.format, format, float(error)))
         ref.set(as_weight(again, weight.dtype, arithmetic_of(weight)))

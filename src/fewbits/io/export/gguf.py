@@ -67,7 +67,7 @@ class Gguf(Target):
         if not isinstance(weight := ref.parameter, Tensor):
             return None
         if not weight.format.is_scaled or self.holds(weight.format, input_width(ref)):
-            is_exact = storage_of(weight).order is None
+            is_exact = storage_of(weight).transform is None
         else:
             is_exact = blocks.write(take_apart(weight)) is not None
         return None if is_exact else describe_storage(weight)

@@ -48,7 +48,7 @@ def contiguous_allocations() -> Iterator[None]:
         _spare.reset(token)
 
 
-def lasting_bytes(count: int) -> torch.Tensor:
+def allocate_weight_bytes(count: int) -> torch.Tensor:
     """Allocates bytes for a long-lived weight, from a shared slab if there is one."""
     spare = _spare.get()
     if spare is None or count > _SLAB // 4:

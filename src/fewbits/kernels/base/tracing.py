@@ -5,7 +5,7 @@ opaque node of the graph.
 
 Those functions are not `torch.library.custom_op`s, for two reasons. Its schemas cannot describe
 their formats and nested tensors. And every eager call would go through the dispatcher, which costs
-about 10 microseconds where `one_node` costs about 1.5. So they share one operator, `fewbits::node`,
+about 10 microseconds where `opaque_node` costs about 1.5. So they share one operator, `fewbits::node`,
 which is called only from compiled graphs.
 """
 
@@ -50,7 +50,7 @@ def traceable(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return call
 
 
-def one_node(
+def opaque_node(
     empty_result: Callable[..., Any],
 ) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
     """Makes a function a single opaque node under torch.compile.

@@ -15,8 +15,8 @@ from fewbits.numeric.formats import Format
 
 LONGEST_HEAD = 512  # The core refuses heads with more dimensions.
 HEAD_STEP = 16  # Heads and the cache's groups must be whole vectors on every instruction set.
-CacheFormat = Any
-CacheArrays = Any
+CacheFormat = _core.CacheFormat
+CacheArrays = _core.Cache
 
 
 class Norm(NamedTuple):
@@ -55,7 +55,7 @@ def cache_format(
     format: Format, dims: int, group: int, rotation: int, extreme_codes: tuple[float, ...]
 ) -> CacheFormat:
     """Describes a KV cache's format to the core. `CacheCodec` explains the arguments."""
-    scale = format.scale_dtype and element_of(format.scale_dtype)
+    scale = element_of(format.scale_dtype) if format.scale_dtype else None
     return _core.CacheFormat(element_of(format.dtype), scale, dims, group, rotation, extreme_codes)
 
 
@@ -67,9 +67,8 @@ def write_cache(
     scales: torch.Tensor,
 ) -> None:
     """Encodes float32 `rows` into `codes` and `scales`."""
-    backend.kernels.write_cache(
-        format, *map(array_of, (rows, codes, scales)), torch.get_num_threads()
-    )
+    arrays = array_of(rows), array_of(codes), array_of(scales)
+    backend.kernels.write_cache(format, *arrays, torch.get_num_threads())
 
 
 def cache_arrays(
@@ -126,11 +125,11 @@ class Program:
         window: int | None,
     ) -> None:
         """Norms and rotates the queries and keys, appends to the cache, and attends over it."""
-        options = *map(_norm, norms), is_rotary, window or 2**62
+        options = _norm(norms[0]), _norm(norms[1]), is_rotary, window or 2**62
         self._program.attend(source, output, layer, *heads, scale, *options)
 
     def normalize(self, buffer: int, norm: Norm) -> None:
-        self._program.normalize(buffer, _norm(norm))
+        self._program.normalize(buffer, (array_of(norm.weight.detach()), norm.epsilon))
 
     def run(
         self,

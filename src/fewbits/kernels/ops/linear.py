@@ -89,7 +89,7 @@ def linear_by_slabs(
     return out if bias is None else out.add_(bias)
 
 
-def combine_rows_by_slabs(
+def linear_backward_by_slabs(
     x: torch.Tensor, weight: Encoded, round_weight: FloatDType | None
 ) -> torch.Tensor:
     """Returns x @ weight in float32 or float64, which is the product of a backward pass."""

@@ -168,7 +168,7 @@ def linear_float(
     return out
 
 
-def combine_rows(x: torch.Tensor, encoded: Encoded, rounding: FloatDType | None) -> torch.Tensor:
+def linear_backward(x: torch.Tensor, encoded: Encoded, rounding: FloatDType | None) -> torch.Tensor:
     """Returns `x @ weight` in the dtype of `x`, with the weight rounded to `rounding` if given."""
     weight = Weight.of(encoded)
     out = x.new_empty(len(x), encoded.shape[1])
@@ -189,7 +189,7 @@ def combine_rows(x: torch.Tensor, encoded: Encoded, rounding: FloatDType | None)
     return out
 
 
-def quantizes_to(format: Format) -> bool:
+def can_quantize_operand(format: Format) -> bool:
     """Tells whether `quantize_operand` supports this format."""
     return (
         format.dtype in (dtypes.int8, *_FP8)
@@ -228,12 +228,16 @@ def quantize_operand(
 
 
 @lru_cache(maxsize=1024)
-def unit_for(format: Format, compute: Format, cols: int, device: torch.device) -> str | None:
+def mma_type_for(format: Format, compute: Format, cols: int, device: torch.device) -> str | None:
     """Returns the tensor-core type that multiplies the codes of both formats exactly.
 
-    That is "int8", "fp8" or "float16", or None if `linear_coded` cannot take these formats.
+    That is "int8", "fp8" or "float16", or None if `linear_quantized` cannot take these formats.
     """
-    if not quantizes_to(compute) or format.offset or _max_depth(format, compute, cols) < _MIN_DEPTH:
+    if (
+        not can_quantize_operand(compute)
+        or format.offset
+        or _max_depth(format, compute, cols) < _MIN_DEPTH
+    ):
         return None
     codes = code_type(format, compute)
     is_byte = isinstance(codes, IntDType) and holds(dtypes.int8, codes)
@@ -260,12 +264,12 @@ def _max_depth(format: Format, compute: Format, cols: int) -> int:
     return math.gcd(128, *(group for group in groups if group < cols))
 
 
-def linear_coded(
+def linear_quantized(
     x: torch.Tensor, encoded: Encoded, bias: Bias, compute: Format, dtype: torch.dtype
 ) -> torch.Tensor:
     """Returns `x @ weight.T + bias` in `dtype`, quantizing `x` to `compute` and multiplying codes.
 
-    `unit_for` must accept the two formats. Under integer compute, a codebook must already be
+    `mma_type_for` must accept the two formats. Under integer compute, a codebook must already be
     rounded to int8.
     """
     weight = Weight.of(encoded)
@@ -274,7 +278,7 @@ def linear_coded(
     out = x.new_empty(len(x), encoded.shape[0], dtype=dtype)
     if len(x) >= _MANY_ROWS and _try_torch_matmul(codes, scales, encoded, bias, compute, out):
         return out
-    mma_type = unit_for(format, compute, cols, x.device)
+    mma_type = mma_type_for(format, compute, cols, x.device)
     code_step = 1.0
     if mma_type == "int8" and isinstance(format.dtype, FloatDType):
         code_step = format.dtype.smallest_subnormal

@@ -13,7 +13,7 @@ from fewbits.kernels.backends import backend_for
 from fewbits.kernels.base.interface import NEAREST, Scaling
 from fewbits.kernels.base.packing import row_bytes, unpack
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
-from fewbits.kernels.base.tracing import is_traced, one_node
+from fewbits.kernels.base.tracing import is_traced, opaque_node
 from fewbits.kernels.storage.blocks import Blocks
 from fewbits.kernels.storage.transform import InputTransform
 from fewbits.numeric import dtypes
@@ -205,7 +205,7 @@ class Encoded:
         values = self.values_of("codes", scaling)
         if self.offset is not None:
             values += self.blocks.by_column(self.offsets())
-        return self.in_own_order(values).view(self.shape)
+        return self.undo_transform(values).view(self.shape)
 
     @cached_property
     def transform(self) -> InputTransform | None:
@@ -215,13 +215,13 @@ class Encoded:
         }
         return InputTransform(**parts) if parts else None
 
-    def in_own_order(self, stored_columns: torch.Tensor) -> torch.Tensor:
+    def undo_transform(self, stored_columns: torch.Tensor) -> torch.Tensor:
         """Undoes the input transform, if there is one, on a matrix of stored columns."""
         transform = self.transform
         return stored_columns if transform is None else transform.undo(stored_columns)
 
     @cached_property
-    def in_stored_order(self) -> Self:
+    def without_transform(self) -> Self:
         """The stored columns as a tensor of their own, without the input transform."""
         kept = (name for name, spec in self.specs.items() if spec.kind != "transform")
         return replace(self, parts={name: self.parts[name] for name in kept})
@@ -288,7 +288,7 @@ def _empty_rows(
     return tiled.new_empty(rows.shape[0], row_bytes(shape[1], dtype.storage_bits))
 
 
-@one_node(_empty_rows)
+@opaque_node(_empty_rows)
 def _untile(
     tiled: torch.Tensor,
     rows: torch.Tensor,
@@ -320,5 +320,6 @@ def encode_scaled(
         stored(x, format.dtype, blocks.scaling(scale, zero_point)),
         stored(inner_scale, format.scale_dtype or dtypes.float32),
         zero_point=None if zero_point is None else stored(zero_point, format.dtype),
-        outer_scale=outer_scale,
+        # Several tensors may be given one outer scale, and files refuse parts that share memory.
+        outer_scale=None if outer_scale is None else outer_scale.clone(),
     )

@@ -11,7 +11,7 @@ from fewbits.kernels.base.interface import Expressed, Rounding
 from fewbits.kernels.base.packing import reinterpret
 from fewbits.kernels.base.synchronization import all_true
 from fewbits.kernels.base.torch_types import FLOATS, TORCH_DTYPES
-from fewbits.kernels.base.tracing import one_node, traceable
+from fewbits.kernels.base.tracing import opaque_node, traceable
 from fewbits.kernels.ops import wide
 from fewbits.kernels.storage.blocks import Blocks
 from fewbits.kernels.storage.encoded import Encoded
@@ -66,7 +66,7 @@ def _empty_result(x: Stored | torch.Tensor, dtype: DType, *_: object) -> Encoded
     return Encoded.empty(unscaled(dtype), tuple(x.shape), x.device)
 
 
-@one_node(_empty_result)
+@opaque_node(_empty_result)
 def _cast(
     x: Stored | torch.Tensor, dtype: DType, mode: str, saturate: bool, seed: torch.Tensor | None
 ) -> Encoded | torch.Tensor:
@@ -113,7 +113,7 @@ def _encode(
     return backend.convert(codes, blocks.cols, source, dtype, rounding)
 
 
-def wrapped(x: torch.Tensor, dtype: DType) -> torch.Tensor:
+def wrap_around(x: torch.Tensor, dtype: DType) -> torch.Tensor:
     """Wraps integers around into the range of a narrow integer dtype, as overflow would."""
     return ((x.long() - int(dtype.min)) % (1 << dtype.bits) + int(dtype.min)).to(torch.int16)
 

@@ -11,7 +11,7 @@ from fewbits.kernels.base.synchronization import all_true
 from fewbits.kernels.storage.blocks import Blocks
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric.dtypes import DType
-from fewbits.numeric.formats import Format, require_makeable, unscaled
+from fewbits.numeric.formats import Format, require_quantizable, unscaled
 from fewbits.numeric.rounding import saturates_by_default
 from fewbits.tensors.core.scales import Extents, nearest_scales
 
@@ -22,7 +22,7 @@ def as_matrix(x: torch.Tensor, blocks: Blocks, dtype: torch.dtype = torch.float3
 
 def measure(x: torch.Tensor, format: Format) -> tuple[torch.Tensor, Extents]:
     """Returns `x` as a float32 matrix, and its extents. Refuses what `format` cannot hold."""
-    blocks = Blocks(require_makeable(format), tuple(x.shape))
+    blocks = Blocks(require_quantizable(format), tuple(x.shape))
     matrix = as_matrix(x, blocks)
     extents = Extents.of(matrix, blocks)
     if not all_true(extents.largest.isfinite()):
@@ -70,7 +70,7 @@ def reencode(old: Encoded, before: torch.Tensor, after: torch.Tensor) -> Encoded
         return encode_unscaled(after, old.format.dtype)
     if (transform := old.transform) is not None:
         # A permutation takes a weight to its stored columns just as it takes activations.
-        stored = reencode(old.in_stored_order, transform.apply(before), transform.apply(after))
+        stored = reencode(old.without_transform, transform.apply(before), transform.apply(after))
         return stored.with_parts(transform._asdict(), None)
     blocks = old.blocks
     matrix, extents = measure(after, old.format)
@@ -81,7 +81,7 @@ def reencode(old: Encoded, before: torch.Tensor, after: torch.Tensor) -> Encoded
     if old.outer_scale is not None:
         # The kept scales need the old outer scale, under which the new ones may not fit.
         under_old = replace(fresh, outer_scale=old.outer_scale)
-        scale = under_old.held(fresh.scale)
+        scale = under_old.rounded(fresh.scale)
         # A normal 8-bit scale rounds by less than a tenth, so a larger loss means it is clipped.
         fits = (same | (scale * 1.1 >= fresh.scale)).all()
         fresh = replace(under_old, scale=scale) if fits else fresh.widened()

@@ -66,7 +66,7 @@ class Scales:
     zero_point: torch.Tensor | None
     outer_scale: torch.Tensor | None = None
 
-    def held(self, wanted: torch.Tensor, mode: str = "nearest_even") -> torch.Tensor:
+    def rounded(self, wanted: torch.Tensor, mode: str = "nearest_even") -> torch.Tensor:
         """Rounds scales to those that the format can store."""
         dtype, outer = self.blocks.format.scale_dtype, self.outer_scale
         if dtype is None or dtype == dtypes.float32:
@@ -110,9 +110,9 @@ def nearest_scales(
     scales = Scales(extents.blocks, exact, None, outer_scale)
 
     if scale_dtype != dtypes.float32:
-        nearest = scales.held(exact)
+        nearest = scales.rounded(exact)
         span, limit = clipping
-        scale = nearest.where(~(span / nearest > limit), scales.held(exact, "up"))
+        scale = nearest.where(~(span / nearest > limit), scales.rounded(exact, "up"))
         if outer_scale is not None:
             # A codebook may have no zero, and would then enlarge a block far below its scale.
             scale = scale.masked_fill(extents.largest * 4 < scale, 0)
@@ -173,7 +173,7 @@ def given_scales(extents: Extents, scale: object, zero_point: object) -> Scales:
         if not zero_points.equal(zero_points.round().clamp(dtype.min, dtype.max)):
             raise InputError(f"zero_point= must be whole numbers from {dtype.min} to {dtype.max}")
     scales = Scales(blocks, values, zero_points)
-    is_held = not blocks.format.double_quant and scales.held(values).equal(values)
+    is_held = not blocks.format.double_quant and scales.rounded(values).equal(values)
     return scales if is_held else scales.widened()
 
 

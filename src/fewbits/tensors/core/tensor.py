@@ -79,7 +79,7 @@ class Tensor(torch.Tensor):
     def codes(self) -> torch.Tensor:
         """Returns each element's code: an integer's value, a codebook's index or a float's bits."""
         encoded, view = views.narrowed(self._cell.encoded, self._view)
-        return view.apply(encoded.in_own_order(encoded.unpacked("codes"))).contiguous()
+        return view.apply(encoded.undo_transform(encoded.unpacked("codes"))).contiguous()
 
     @property
     def scale(self) -> torch.Tensor | None:
@@ -107,7 +107,7 @@ class Tensor(torch.Tensor):
         encoded, view = views.narrowed(self._cell.encoded, self._view)
         blocks = encoded.blocks
         per_element = blocks.by_column(blocks.spread(read(encoded)))
-        return view.apply(encoded.in_own_order(per_element))
+        return view.apply(encoded.undo_transform(per_element))
 
     def dequantize(self) -> torch.Tensor:
         """Returns the values as a plain tensor of this one's `dtype`."""

@@ -31,11 +31,11 @@ def of_packed(
     """Multiplies by a packed matrix; with `multiplies_codes`, as codes on the tensor cores."""
     weight, bias = as_read_by(w.encoded, compute), None if bias is None else bias.contiguous()
     rows = x.flatten(0, -2)
-    if weight.order is not None:
-        rows = rows[:, weight.order]
+    if weight.transform is not None:
+        rows = weight.transform.apply(rows)
     # One row is bound by memory and cannot fill a tensor core, so the float kernel takes it.
     if multiplies_codes and rows.shape[0] > 1:
-        out = kernels().linear_coded(rows, weight, bias, compute, dtype)
+        out = kernels().linear_quantized(rows, weight, bias, compute, dtype)
     else:
         rows = _float_activations(rows, w.dtype, compute)
         out = kernels().linear_float(rows, weight, bias, rounding_of(compute), dtype)
@@ -51,7 +51,7 @@ def _float_activations(
         return x if x.dtype == weight_dtype else x.float()
     if not compute.is_scaled:
         return x if as_dtype(x.dtype) == compute.dtype else x.float()
-    if not kernels().quantizes_to(compute):
+    if not kernels().can_quantize_operand(compute):
         return entering_values(x, compute)
     values: torch.Tensor = kernels().quantize_operand(x, compute, as_values=True)[0]
     return values
@@ -70,7 +70,7 @@ def of_plain(
     scale_bytes = reinterpret(scales, torch.uint8, (len(scales), 4 * scales.shape[1]))
     weight = Encoded(format, tuple(w.shape), codes, scale_bytes)
     bias = None if bias is None else bias.contiguous()
-    out: torch.Tensor = kernels().linear_coded(x.flatten(0, -2), weight, bias, x_format, dtype)
+    out: torch.Tensor = kernels().linear_quantized(x.flatten(0, -2), weight, bias, x_format, dtype)
     return out.view(*x.shape[:-1], w.shape[0])
 
 
@@ -81,5 +81,5 @@ def input_gradient(gradient: torch.Tensor, w: Stored, *, compute: Compute) -> to
     if w.dtype != rows.dtype and not (compute and compute.dtype == as_dtype(rows.dtype)):
         rows = rows.float()
     weight = as_read_by(w.encoded, compute)
-    out: torch.Tensor = kernels().combine_rows(rows, weight, rounding_of(compute))
-    return w.encoded.in_own_order(out).view(*gradient.shape[:-1], w.shape[1])
+    out: torch.Tensor = kernels().linear_backward(rows, weight, rounding_of(compute))
+    return w.encoded.undo_transform(out).view(*gradient.shape[:-1], w.shape[1])

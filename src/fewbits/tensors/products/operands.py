@@ -167,7 +167,7 @@ def entering_codes(x: Operand, compute: Format | None) -> Factored:
 
 
 def _stored_codes(encoded: Encoded, compute: Format | None) -> Factored:
-    if encoded.offset is not None or encoded.order is not None:
+    if encoded.offset is not None or encoded.transform is not None:
         raise InputError(
             "this accumulator sums codes, which offsets or reordered columns do not allow; "
             "accumulate in a float type"

@@ -71,14 +71,14 @@ class LinearPlan:
             w = w._replace(encoded=w.encoded.tiled())
         if (
             isinstance(w, Stored)
-            and w.encoded.order is not None
+            and (transform := w.encoded.transform) is not None
             and isinstance(x, torch.Tensor)
             and not kernel.is_direct
             and self.w.view not in _SLICES
             and w.view.is_all_of(w.encoded)
         ):
             # Groups of activations follow the stored columns, as they do inside the C++ core.
-            x, w = x[..., w.encoded.order], w._replace(encoded=w.encoded.in_stored_order)
+            x, w = transform.apply(x), w._replace(encoded=w.encoded.without_transform)
         out = kernel.run(x, w, bias)
         return out if out.dtype is self.dtype else routes.as_result(out, self.dtype)
 
@@ -294,14 +294,14 @@ class LinearPlan:
             x_format and w_format and self._triton_takes(self.x) and self._triton_takes(self.w)
         ):
             return None
-        if not on_gpu.kernels().quantizes_to(w_format):
+        if not on_gpu.kernels().can_quantize_operand(w_format):
             return None
         unit = self._tensor_core_type(w_format, x_format)
         run = partial(on_gpu.of_plain, formats=(x_format, w_format), dtype=self.dtype)
         return _triton_coded(unit, x_format, run) if unit else None
 
     def _tensor_core_type(self, format: Format, compute: Compute) -> str | None:
-        unit: str | None = on_gpu.kernels().unit_for(format, compute, self.w.cols, self.device)
+        unit: str | None = on_gpu.kernels().mma_type_for(format, compute, self.w.cols, self.device)
         return unit
 
 

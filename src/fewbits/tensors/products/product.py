@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fewbits.kernels.backends import backend_for
-from fewbits.kernels.base.tracing import one_node
+from fewbits.kernels.base.tracing import opaque_node
 from fewbits.kernels.ops.linear import Compute
 from fewbits.numeric.arithmetic import PLAIN, Arithmetic, as_arithmetic
 from fewbits.tensors.core.tensor import stored
@@ -25,7 +25,7 @@ def _empty_result(
     return torch.empty(*batch, x.shape[-2], w.shape[-2], dtype=dtype, device=x.device)
 
 
-@one_node(_empty_result)
+@opaque_node(_empty_result)
 def product(
     x: Operand, w: Operand, bias: Bias, arithmetic: Arithmetic, dtype: torch.dtype
 ) -> torch.Tensor:
@@ -47,7 +47,7 @@ def training_product(
     return plan.run(x, w, bias)
 
 
-@one_node(lambda gradient, w, _: gradient.new_empty(*gradient.shape[:-1], w.shape[-1]))
+@opaque_node(lambda gradient, w, _: gradient.new_empty(*gradient.shape[:-1], w.shape[-1]))
 def input_gradient(gradient: torch.Tensor, w: Operand, compute: Compute) -> torch.Tensor:
     """Returns gradient @ w, for the matrix `w` as it entered a product under `compute`."""
     w, w_type = classify(w)
@@ -78,7 +78,7 @@ def with_gradients(
     return forward(x, w, bias)
 
 
-@one_node(lambda x, compute, dtype: torch.empty(x.shape, dtype=dtype, device=x.device))
+@opaque_node(lambda x, compute, dtype: torch.empty(x.shape, dtype=dtype, device=x.device))
 def _entered(x: Operand, compute: Compute, dtype: torch.dtype) -> torch.Tensor:
     values = entering_values(x, compute)
     return values.to(dtype, copy=values is x)  # A graph node may not return its own input.

@@ -121,10 +121,10 @@ def input_gradient(
     rows, weight = gradient.flatten(0, -2), as_read_by(w.encoded, compute)
     rounding = kernels.rounding_of(compute) if compute else kernels.hardware_rounding(rows, w.dtype)
     if is_native:
-        out = weight.native.combine_rows(rows, rounding)
+        out = weight.native.linear_backward(rows, rounding)
     else:
         with _without_autocast(gradient):
-            out = kernels.combine_rows_by_slabs(rows, weight, rounding)
+            out = kernels.linear_backward_by_slabs(rows, weight, rounding)
     return out.view(*gradient.shape[:-1], w.shape[1])
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fewbits.compat.torch_tensors import tree_leaves, tree_map_only
+from fewbits.compat.torch_pytree import tree_leaves, tree_map_only
 from fewbits.kernels.base.tracing import is_traced
-from fewbits.tensors.core.casting import wrapped
+from fewbits.tensors.core.casting import wrap_around
 from fewbits.tensors.core.tensor import SHORTCUTS, Tensor
 
 Function = Callable[..., Any]
@@ -33,7 +33,7 @@ def _plain_copy(tensor: Tensor) -> torch.Tensor:
 
 def _write_back(target: Tensor, values: torch.Tensor) -> None:
     require_same_shape(target, values)
-    target.copy_(wrapped(values, target.storage_dtype) if target.itemsize == 1 else values)
+    target.copy_(wrap_around(values, target.storage_dtype) if target.itemsize == 1 else values)
 
 
 def with_out(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:

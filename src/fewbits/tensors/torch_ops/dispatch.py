@@ -13,18 +13,17 @@ from typing import Any
 import torch
 
 from fewbits.compat import torch_tensors
+from fewbits.compat.torch_pytree import tree_leaves, tree_map_only
 from fewbits.compat.torch_tensors import (
     Operator,
     schema_of,
-    tree_leaves,
-    tree_map_only,
     without_override,
 )
 from fewbits.kernels.base.torch_types import FLOATS
 from fewbits.kernels.base.tracing import is_traced
 from fewbits.numeric.dtypes import DType
 from fewbits.tensors.core import views
-from fewbits.tensors.core.casting import cast, wrapped
+from fewbits.tensors.core.casting import cast, wrap_around
 from fewbits.tensors.core.tensor import SHORTCUTS, Tensor, add_methods, wrap
 from fewbits.tensors.core.views import View
 from fewbits.tensors.torch_ops import layers, shards
@@ -193,7 +192,7 @@ def _write(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
     for cell, owner in owners.items():
         values = storages[cell]
         owner._assign_storage(
-            wrapped(values, owner.storage_dtype) if values.itemsize == 1 else values
+            wrap_around(values, owner.storage_dtype) if values.itemsize == 1 else values
         )
     for tensors in written:
         # torch leaves it to the kernel to mark the tensors of a list as changed.

@@ -14,12 +14,12 @@ import torch
 from fewbits.compat.torch_tensors import is_called_by_masked
 from fewbits.kernels.base.exact import as_float64, exact_product, exact_quotient, exact_sum
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
-from fewbits.kernels.base.tracing import one_node
+from fewbits.kernels.base.tracing import opaque_node
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType, FloatDType
 from fewbits.numeric.names import as_dtype
 from fewbits.numeric.promotion import can_express, default_float, holds, result_type
-from fewbits.tensors.core.casting import cast, wrapped
+from fewbits.tensors.core.casting import cast, wrap_around
 from fewbits.tensors.core.gradients import straight_through
 from fewbits.tensors.core.inputs import as_plain, as_tensor
 from fewbits.tensors.core.tensor import SHORTCUTS, Tensor
@@ -70,7 +70,7 @@ def _arithmetic(name: str, a: Operand, b: Operand, alpha: Any, dtype: DType) -> 
         whole = getattr(torch, name)(_as(a, torch.int64), _as(b, torch.int64) * alpha)
         if dtype in TORCH_DTYPES:
             return whole.to(TORCH_DTYPES[dtype])  # type: ignore[no-any-return]
-        return cast(wrapped(whole, dtype), dtype)
+        return cast(wrap_around(whole, dtype), dtype)
     if dtype in (dtypes.float32, dtypes.float64):
         a, b = (_as(x, TORCH_DTYPES[dtype]) for x in (a, b))
         return _PLAIN[name](a, b if alpha == 1 else b * alpha)  # type: ignore[no-any-return]
@@ -85,7 +85,7 @@ def _arithmetic(name: str, a: Operand, b: Operand, alpha: Any, dtype: DType) -> 
     return cast(straight_through(_PLAIN[name](a, b), lambda _: odd), dtype)
 
 
-@one_node(lambda a, b, name: (a + b).contiguous())
+@opaque_node(lambda a, b, name: (a + b).contiguous())
 def _rounded_to_odd(a: torch.Tensor, b: torch.Tensor, name: str) -> torch.Tensor:
     """Returns the exact result rounded to odd in float64, so that a second rounding is harmless."""
     return _EXACT[name](a, b).rounded_to_odd()

@@ -16,7 +16,7 @@ from fewbits.tensors.core.tensor import SHORTCUTS, Tensor
 
 def unpack(parameter: Tensor, cause: str) -> None:
     """Turns this object itself into a plain parameter, in every module that holds it."""
-    facts = f"a {parameter.format} weight of shape {tuple(parameter.shape)}"
+    facts = f"a weight of shape {tuple(parameter.shape)} in {parameter.format}"
     plain = nn.Parameter(parameter.detach().dequantize(), parameter.requires_grad)
     vars(plain).update(parameter._attributes())
     vars(plain).pop(PARAMETER_MARK, None)
