@@ -195,8 +195,8 @@ class FusedBody(Forward):
     def _reserve(self, cache: Any, sequences: int, tokens: int) -> fused.CacheArrays:
         """Makes room for more tokens, and returns the cache's memory as the core takes it."""
         layers = cache.layers
-        known: list[Any]
-        known, arrays = self._arrays.get(cache, ([None], None))
+        unknown: list[Any] = [None]
+        known, arrays = self._arrays.get(cache, (unknown, None))
         if all(map(is_, known, [layer.stored for layer in layers])) and arrays is not None:
             shape = known[0][0].shape
             if shape[1] == sequences and layers[0].length + tokens <= shape[3]:

@@ -5,8 +5,8 @@ opaque node of the graph.
 
 Those functions are not `torch.library.custom_op`s, for two reasons. Its schemas cannot describe
 their formats and nested tensors. And every eager call would go through the dispatcher, which costs
-about 10 microseconds where `opaque_node` costs about 1.5. So they share one operator, `fewbits::node`,
-which is called only from compiled graphs.
+about 10 microseconds where `opaque_node` costs about 1.5. So they share one operator,
+`fewbits::node`, which is called only from compiled graphs.
 """
 
 from collections.abc import Callable

@@ -126,7 +126,9 @@ class Program:
     ) -> None:
         """Norms and rotates the queries and keys, appends to the cache, and attends over it."""
         options = _norm(norms[0]), _norm(norms[1]), is_rotary, window or 2**62
-        self._program.attend(source, output, layer, *heads, scale, *options)
+        self._program.attend(
+            source, output, layer, heads.queries, heads.keys, heads.dims, scale, *options
+        )
 
     def normalize(self, buffer: int, norm: Norm) -> None:
         self._program.normalize(buffer, (array_of(norm.weight.detach()), norm.epsilon))
