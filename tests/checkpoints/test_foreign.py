@@ -292,7 +292,10 @@ def bitsandbytes_layer(packed, state):
 
 
 @pytest.mark.parametrize("kind", ["nf4", "fp4"])
-@pytest.mark.parametrize(("shape", "block"), [((7, 33), 64), ((64, 96), 32), ((40, 256), 4096)])
+@pytest.mark.parametrize(
+    ("shape", "block"),
+    [((7, 33), 64), ((64, 96), 32), pytest.param((40, 256), 4096, marks=pytest.mark.exhaustive)],
+)
 def test_bitsandbytes_blocks_of_any_size(tmp_path, kind, shape, block):
     functional, weight = strangers.bnb.functional, torch.randn(shape)
     packed, state = functional.quantize_4bit(weight, blocksize=block, quant_type=kind)

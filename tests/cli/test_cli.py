@@ -167,7 +167,7 @@ def test_help_and_early_errors_load_no_torch(arguments):
 
 
 @pytest.mark.parametrize("bug", [ValueError, AttributeError, KeyError, TypeError])
-@pytest.mark.parametrize("place", ["checkpoints.headers._entry", "numeric.recipes._storage"])
+@pytest.mark.parametrize("place", ["checkpoints.headers._entry", "numeric.recipes._parse_storage"])
 def test_a_bug_is_not_blamed_on_the_user(run, tiny_folder, monkeypatch, bug, place):
     def fail(*_):
         raise bug("too many values to unpack")

@@ -15,6 +15,8 @@ from fewbits.kernels.ops.linear import suits_int8
 from fewbits.numeric.budgets import parse_size
 from fewbits.quantization.sensitivity import measure_sensitivity
 
+pytestmark = pytest.mark.exhaustive  # Each search quantizes a model many times over.
+
 
 @pytest.mark.parametrize(
     ("text", "count"),

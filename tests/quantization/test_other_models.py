@@ -132,6 +132,7 @@ def test_the_command_needs_no_inputs(quantize, saved):
     assert type(fb.load_model("out")) is type(saved[0])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:calibration never reached")
 @pytest.mark.parametrize("options", [(), ("--bits", 9, "--stream")])
 def test_the_command_reports_the_saved_models_error(quantize, saved, options):

@@ -52,6 +52,7 @@ def test_a_compiled_function_equals_the_eager_one(function, layout):
         assert torch.equal(actual, expected)
 
 
+@pytest.mark.exhaustive
 def test_inductor():
     def function(x, q):
         return fb.cast(F.linear(fb.cast(x, "e4m3") * 0.3 + x, q), "fp4").float() + q[:3, :8]

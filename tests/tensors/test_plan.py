@@ -52,9 +52,9 @@ def observed_kernels(backend):
 
         stack.enter_context(mock.patch.object(owner, method, watched))
 
-    def launched(kernel, *_, UNIT=None, **__):
-        is_product = kernel.fn.__name__ in ("vector", "matrix", "backward", "coded")
-        return f"triton {UNIT or ''}".strip() if is_product else None
+    def launched(kernel, *_, MMA_TYPE=None, **__):
+        is_product = kernel.fn.__name__ in ("gemv", "gemm", "gemm_backward", "gemm_codes")
+        return f"triton {MMA_TYPE or ''}".strip() if is_product else None
 
     with ExitStack() as stack, on_backend(backend):
         watch(cpu.TiledWeight, "linear_int8", lambda *_, **__: f"{backend} int8")
@@ -123,6 +123,7 @@ def test_the_planned_kernel_is_the_one_that_runs(backend, product):
     check_product(backend, *product)
 
 
+@pytest.mark.exhaustive
 @needs_interpreter
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 @settings(max_examples=15)

@@ -69,7 +69,7 @@ def test_tf32_rounds_every_operand():
 @pytest.mark.parametrize("has_hardware", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bits_equal_torchs_autocast(dtype, has_hardware, monkeypatch):
-    for module in "tensors.products.general", "training.products":
+    for module in "tensors.products.routes", "training.products":
         monkeypatch.setattr(f"fewbits.{module}.multiplies_in", lambda *_: has_hardware)
     layer, x, g = nn.Linear(48, 20), torch.randn(3, 3, 48), torch.randn(3, 3, 20)
     with torch.autocast("cpu", dtype):

@@ -27,6 +27,7 @@ def streamed(folder):
     return StreamedFloatModel(str(folder), load.load_config(folder), torch.device("cpu"))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:calibration never reached")
 @pytest.mark.parametrize(
     ("kind", "options"),
