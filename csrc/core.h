@@ -85,14 +85,21 @@ struct ActivationScaling {
   bool float16_scales;
 };
 
-// An RMS norm, with a weight for each column.
+// out = x / its RMS * (offset + weight) + bias. A layer norm subtracts the mean from x first.
 struct Norm {
-  const float* weight;  // null: no norm
-  float epsilon;
+  enum class Kind { none, rms, layer } kind;
+  const float *weight, *bias;  // either may be null
+  float epsilon, offset;
 };
 
-// How a product y is written: out = y, out += y, or out = silu(out) * y.
-enum class Epilogue { store, add, gate };
+enum class Activation { none, silu, gelu, gelu_tanh, quick_gelu, relu, relu_squared, sigmoid };
+
+// How a product y is written: out = activation(y), out += scale * y, or out = activation(out) * y.
+struct Epilogue {
+  enum class Kind { store, add, gate } kind = Kind::store;
+  Activation activation = Activation::none;
+  float scale = 1;
+};
 
 // One linear layer, x . weight^T + bias, which is written to the output from `column` on.
 struct Output {

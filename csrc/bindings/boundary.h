@@ -21,7 +21,8 @@ using namespace nb::literals;
 void define_elements(nb::module_&);
 void define_elementwise(nb::class_<Kernels>&);
 void define_linear(nb::module_&, nb::class_<Kernels>&);
-void define_decoder(nb::module_&, nb::class_<Kernels>&);
+void define_cache(nb::module_&, nb::class_<Kernels>&);
+void define_program(nb::module_&);
 void define_accumulators(nb::module_&, nb::class_<Kernels>&);
 void define_optimizer(nb::module_&, nb::class_<Kernels>&);
 

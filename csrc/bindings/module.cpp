@@ -12,7 +12,8 @@ NB_MODULE(_core, m) {
   kernels.def_ro("name", &Kernels::name);
   define_elementwise(kernels);
   define_linear(m, kernels);
-  define_decoder(m, kernels);
+  define_cache(m, kernels);
+  define_program(m);
   define_accumulators(m, kernels);
   define_optimizer(m, kernels);
 

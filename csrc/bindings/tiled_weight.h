@@ -136,7 +136,7 @@ class TiledWeight {
     require(has_rows(x, rows, weight_.shape.cols), "the activations do not match the weight");
     require(has_rows(out, rows, weight_.shape.rows), "the output does not match the weight");
     require(!bias || int64_t(bias->size()) == weight_.shape.rows, "the bias does not match");
-    p.outputs[p.count++] = {&weight_, bias ? bias->data() : nullptr, 0, Epilogue::store};
+    p.outputs[p.count++] = {&weight_, bias ? bias->data() : nullptr, 0, {}};
     kernels_.linear(p, x.data(), rows, out.data(), threads);
   }
 

@@ -3,7 +3,8 @@
 #pragma once
 
 #include "kernels/attention_row.h"
-#include "kernels/projection.h"
+#include "kernels/rows.h"
+#include "kernels/visibility.h"
 
 namespace fewbits::FEWBITS_ISA {
 
@@ -14,15 +15,16 @@ constexpr float kMasked = -__builtin_inff();
 
 class AttentionKernel {
  public:
-  AttentionKernel(const Attention& attention, const ForwardPass& pass)
+  AttentionKernel(const Attention& attention, const ForwardPass& pass, const Buffers& buffers)
       : a_(attention),
         pass_(pass),
-        f_(pass.format),
+        buffers_(buffers),
+        layer_(pass.layers[attention.layer]),
+        context_(pass.contexts[attention.context]),
+        f_(layer_.format),
         dims_(attention.dims),
         heads_per_kv_(attention.heads / attention.kv_heads),
-        width_((attention.heads + 2 * attention.kv_heads) * attention.dims),
-        all_heads_(pass.sequences * attention.kv_heads),
-        length_(pass.past + pass.tokens) {}
+        all_heads_(pass.sequences * attention.kv_heads) {}
 
   void reserve(int threads, Workspace& workspace) const {
     const int64_t decode_size = heads_per_kv_ * (kRowBlock + kLanes + 1),
@@ -32,83 +34,100 @@ class AttentionKernel {
         (kKeyBlock * 2 * dims_ + (pass_.tokens == 1 ? decode_size : prefill_size)) * sizeof(float));
   }
 
-  // `cos_sin` holds the rotary embedding of each row: its cosines, and then its sines.
-  void run(Team& team, Memory memory, const float* cos_sin, float* qkv, float* out) const {
-    const int64_t appends = pass_.sequences * pass_.tokens * a_.kv_heads,
-                  tasks = min<int64_t>(appends, team.size * (pass_.tokens == 1 ? 1 : 8));
-    team.share(tasks, [&](int64_t task) {
-      for (int64_t i = appends * task / tasks; i < appends * (task + 1) / tasks; ++i) {
-        append(i / a_.kv_heads, int(i % a_.kv_heads), cos_sin, qkv);
-      }
-    });
+  void run(Team& team, Memory memory) const {
+    const bool attends = a_.queries.buffer >= 0;
+    // If the heads do not divide evenly among the threads, each is split along its keys.
+    const int splits = all_heads_ % team.size == 0 || all_heads_ >= 4 * team.size ? 1 : team.size;
+    const bool is_one_phase = attends && pass_.tokens == 1 && splits == 1;
+    if (!is_one_phase) {
+      const int64_t count = buffers_.rows * a_.kv_heads,
+                    tasks = min<int64_t>(count, team.size * (pass_.tokens == 1 ? 1 : 8));
+      team.share(tasks, [&](int64_t task) {
+        for (int64_t i = count * task / tasks; i < count * (task + 1) / tasks; ++i)
+          prepare(i / a_.kv_heads, int(i % a_.kv_heads));
+      });
+    }
+    if (!attends) return;
     float* work = reinterpret_cast<float*>(memory.own);
     if (pass_.tokens > 1) {
       const int64_t tiles = ceil_div(pass_.tokens * heads_per_kv_, kQueryTile);
-      team.share(all_heads_ * tiles, [&](int64_t task) {  // longest tiles first
-        attend_prefill(task % all_heads_, (tiles - 1 - task / all_heads_) * kQueryTile, qkv, work,
-                       out);
+      team.share(all_heads_ * tiles, [&](int64_t task) {
+        // A head's tiles follow one another, so its keys stay in the cache. The longest go first.
+        attend_prefill(task / tiles, (tiles - 1 - task % tiles) * kQueryTile, work);
       });
       return;
     }
-    // If the heads do not divide evenly among the threads, each is split along its keys.
-    const int splits = all_heads_ % team.size == 0 || all_heads_ >= 4 * team.size ? 1 : team.size;
     float* partials = reinterpret_cast<float*>(memory.shared);
-    team.share(team.size, [&](int64_t thread) {
-      const int64_t pieces = all_heads_ * splits;
-      for (int64_t piece = thread; piece < pieces; piece += team.size) {
-        attend_decode(piece / splits, int(piece % splits), splits, qkv, work, partials);
-        if (splits == 1) merge(piece, splits, partials, out);
-      }
+    share_evenly(team, all_heads_ * splits, [&](int64_t piece) {
+      if (is_one_phase) prepare(piece / a_.kv_heads, int(piece % a_.kv_heads));
+      attend_decode(piece / splits, int(piece % splits), splits, work, partials);
+      if (is_one_phase) merge(piece, splits, partials);
     });
-    if (splits == 1) return;
-    team.share(team.size, [&](int64_t thread) {
-      for (int64_t head = thread; head < all_heads_; head += team.size)
-        merge(head, splits, partials, out);
-    });
+    if (!is_one_phase)
+      share_evenly(team, all_heads_, [&](int64_t head) { merge(head, splits, partials); });
   }
 
  private:
   // Returns the cached keys or values of a head. `head` indexes the KV heads of the whole batch.
   CacheRows rows(bool values, int64_t head) const {
-    const CacheLayer& layer = pass_.layers[a_.layer];
-    return {f_, layer.codes, layer.scales, (values * all_heads_ + head) * layer.capacity};
+    const int64_t before = (values * layer_.sequences + pass_.first_sequence) * a_.kv_heads;
+    return {f_, layer_.codes, layer_.scales, (before + head) * layer_.capacity};
   }
-  int64_t first_key(int64_t token) const {
-    return max<int64_t>(0, pass_.past + token + 1 - a_.window);
+  // Returns how many keys from `first` on make a block. None crosses the end of the cache's rows.
+  int block_size(int64_t first, int64_t end, int64_t most) const {
+    return int(min(min(most, end - first), layer_.capacity - first % layer_.capacity));
   }
-  const uint8_t* mask(int64_t head) const {
-    return pass_.mask ? pass_.mask + head / a_.kv_heads * length_ : nullptr;
+  // A query is prepared in the place that its result then takes.
+  float* query(int64_t row, int64_t head) const {
+    return buffers_.row(a_.output, row) + head * dims_;
+  }
+  // Returns the bias of a query's score with one of its visible keys, which the later keys' follow.
+  const float* bias(int64_t sequence, int64_t head, int64_t token, int64_t key) const {
+    const auto& b = context_.bias;
+    return b.data + sequence * b.sequence_stride + head * b.head_stride + token * b.token_stride +
+           (b.width - context_.lengths[sequence] + key);
+  }
+  FEWBITS_INLINE F32 capped(F32 scores) const {
+    return a_.soft_cap * tanh(scores * (1 / a_.soft_cap));
   }
 
-  void norm_and_rotate(float* __restrict x, const Norm& norm,
-                       const float* __restrict cos_sin) const {
-    if (norm.weight) normalize(x, dims_, norm, x);
+  void read_head(const Operand& from, const Norm& norm, int64_t row, int head, float* to) const {
+    const float* x = buffers_.piece(from, row, head);
+    if (norm.kind != Norm::Kind::none) return normalize(x, dims_, norm, to);
+    for (int i = 0, dims = dims_; i < dims; i += kLanes) store(to + i, load<F32>(x + i));
+  }
+
+  void rotate(float* __restrict x, int64_t row) const {
     if (!a_.is_rotary) return;
-    const int half = dims_ / 2;
-    for (int i = 0; i < half; ++i) {
-      const float first = x[i], second = x[half + i], cos = cos_sin[i], sin = cos_sin[half + i];
-      x[i] = first * cos - second * sin, x[half + i] = second * cos + first * sin;
+    const auto& r = context_.rotary;
+    const int64_t at = row / pass_.tokens * r.sequence_stride + row % pass_.tokens * r.token_stride;
+    const float *__restrict cos = r.cos + at, *__restrict sin = r.sin + at;
+    for (int i = 0, half = r.pairs; i < half; ++i) {
+      const float first = x[i], second = x[half + i];
+      x[i] = first * cos[i] - second * sin[i], x[half + i] = second * cos[i] + first * sin[i];
     }
   }
 
   // Stores one token's key and value in the cache, and gives the queries that share them the same
   // rotary embedding and Hadamard rotation.
-  void append(int64_t row, int kv_head, const float* all_cos_sin, float* qkv) const {
-    float* heads = qkv + row * width_;
-    const float* cos_sin = all_cos_sin + row * dims_;
+  void prepare(int64_t row, int kv_head) const {
     for (int h = kv_head * heads_per_kv_; h < (kv_head + 1) * heads_per_kv_; ++h) {
-      float* query = heads + h * dims_;
-      norm_and_rotate(query, a_.query_norm, cos_sin);
-      hadamard(query, dims_, f_.rotation);
-      for (int i = 0, dims = dims_; i < dims; i += kLanes)
-        store(query + i, load<F32>(query + i) * a_.scale);
+      float* x = query(row, h);
+      read_head(a_.queries, a_.query_norm, row, h, x);
+      rotate(x, row);
+      hadamard(x, dims_, f_.rotation);
+      for (int i = 0, dims = dims_; i < dims; i += kLanes) store(x + i, load<F32>(x + i) * a_.scale);
     }
-    float* key = heads + (a_.heads + kv_head) * dims_;
-    norm_and_rotate(key, a_.key_norm, cos_sin);
-    const int64_t head = row / pass_.tokens * a_.kv_heads + kv_head,
-                  index = pass_.past + row % pass_.tokens;
-    write_row(f_, key, rows(false, head), index);
-    write_row(f_, key + a_.kv_heads * dims_, rows(true, head), index);
+    if (a_.keys.buffer < 0) return;
+    const int64_t sequence = row / pass_.tokens, head = sequence * a_.kv_heads + kv_head;
+    const int64_t index =
+        (context_.lengths[sequence] - pass_.tokens + row % pass_.tokens) % layer_.capacity;
+    alignas(64) float x[kRun];
+    read_head(a_.keys, a_.key_norm, row, kv_head, x);
+    rotate(x, row);
+    write_row(f_, x, rows(false, head), index);
+    read_head(a_.values, a_.value_norm, row, kv_head, x);
+    write_row(f_, x, rows(true, head), index);
   }
 
   // Calls body(first head, Constant<heads>) on sets that cover the query heads of one KV head.
@@ -124,13 +143,12 @@ class AttentionKernel {
 
   // Attends from one new token to one split of the keys. For each query head, it writes the
   // weighted sum of values, the maximum score and the sum of weights to `partials`.
-  void attend_decode(int64_t head, int split, int splits, const float* qkv, float* work,
-                     float* partials) const {
-    const int64_t visible = length_ - first_key(0), begin = first_key(0) + visible * split / splits;
-    const int64_t end = first_key(0) + visible * (split + 1) / splits,
-                  stride = splits * (dims_ + 2);
-    const float* queries =
-        qkv + head / a_.kv_heads * width_ + head % a_.kv_heads * heads_per_kv_ * dims_;
+  void attend_decode(int64_t head, int split, int splits, float* work, float* partials) const {
+    const int64_t sequence = head / a_.kv_heads, first_head = head % a_.kv_heads * heads_per_kv_;
+    const VisibleKeys seen(a_, context_, sequence, 0, 1);
+    const int64_t count = seen.end - seen.first, begin = seen.first + count * split / splits,
+                  end = seen.first + count * (split + 1) / splits, stride = splits * (dims_ + 2);
+    const float* queries = query(sequence, first_head);
     float* results = partials + head * heads_per_kv_ * stride + split * (dims_ + 2);
     auto* scores = reinterpret_cast<float (*)[kRowBlock]>(work + kRowBlock * dims_);
     F32* totals = reinterpret_cast<F32*>(scores + heads_per_kv_);
@@ -138,30 +156,40 @@ class AttentionKernel {
     for (int h = 0; h < heads_per_kv_; ++h) {
       __builtin_memset(results + h * stride, 0, dims_ * sizeof(float));
       results[h * stride + dims_] = kLowest, totals[h] = F32{};
+      if (a_.sinks && split == 0)
+        results[h * stride + dims_] = max(kLowest, a_.sinks[first_head + h]), totals[h][0] = 1;
     }
 
     const CacheRows keys = rows(false, head), values = rows(true, head);
-    const uint8_t* key_mask = mask(head);
-    ReadAhead ahead{keys.codes, values.codes, (begin + kRowBlock) * keys.code_bytes};
-    for (int64_t first = begin; first < end; first += kRowBlock) {
-      const int count = int(min<int64_t>(kRowBlock, end - first));
-      with_row_block(f_, keys, first, count, work, [&](const auto& block) FEWBITS_INLINE_LAMBDA {
+    for (int64_t first = begin; first < end;) {
+      const int count = block_size(first, end, kRowBlock);
+      const int64_t at = first % layer_.capacity;
+      ReadAhead ahead{keys.codes, values.codes, (at + kRowBlock) * keys.code_bytes};
+      with_row_block(f_, keys, at, count, work, [&](const auto& block) FEWBITS_INLINE_LAMBDA {
         for_each_head_set([&](int h, auto heads) FEWBITS_INLINE_LAMBDA {
           score_rows<heads.value>(block, queries + h * dims_, scores + h, ahead,
                                   h == 0 ? keys.code_bytes : 0);
         });
       });
       for (int h = 0; h < heads_per_kv_; ++h) {
-        for (int i = count; i < kRowBlock; ++i) scores[h][i] = kMasked;
-        for (int i = 0; key_mask && i < count; ++i)
-          scores[h][i] = key_mask[first + i] ? scores[h][i] : kMasked;
+        float* row = scores[h];
+        for (int i = 0; a_.soft_cap != 0 && i < count; i += kLanes)
+          store(row + i, capped(load<F32>(row + i)));
+        if (context_.bias.data) {
+          const float* added = bias(sequence, first_head + h, 0, first);
+          for (int i = 0; i < count; ++i) row[i] += added[i];
+        }
+        for (int i = count; i < kRowBlock; ++i) row[i] = kMasked;
+        for (int i = 0; seen.mask && i < count; ++i)
+          row[i] = seen.is_in_gap(first + i) ? kMasked : row[i];
         rescale[h] = update_softmax(scores[h], results[h * stride + dims_], totals[h]);
       }
-      with_row_block(f_, values, first, count, work, [&](const auto& block) FEWBITS_INLINE_LAMBDA {
+      with_row_block(f_, values, at, count, work, [&](const auto& block) FEWBITS_INLINE_LAMBDA {
         for_each_head_set([&](int h, auto heads) FEWBITS_INLINE_LAMBDA {
           add_rows<heads.value>(block, scores + h, rescale + h, results + h * stride, stride);
         });
       });
+      first += count;
     }
     for (int h = 0; h < heads_per_kv_; ++h) results[h * stride + dims_ + 1] = add_lanes(totals[h]);
   }
@@ -186,11 +214,11 @@ class AttentionKernel {
   }
 
   // Combines the partial results of a head's splits.
-  void merge(int64_t head, int splits, const float* partials, float* out) const {
+  void merge(int64_t head, int splits, const float* partials) const {
     const int dims = dims_;
     for (int64_t h = head * heads_per_kv_; h < (head + 1) * heads_per_kv_; ++h) {
       const float* pieces = partials + h * splits * (dims + 2);
-      float* __restrict result = out + h * dims;
+      float* __restrict result = query(0, h);
       float max_score = kLowest, total = 0;
       for (int c = 0; c < splits; ++c) max_score = max(max_score, pieces[c * (dims + 2) + dims]);
       for (int i = 0; i < dims; ++i) result[i] = 0;
@@ -243,27 +271,42 @@ class AttentionKernel {
   struct Queries {
     F32 *lanes, *sums;  // [dimension][panel]
     F32 max_score[kPanels], total[kPanels];
-    I32 last_key[kPanels];
-    // The queries see keys from `first` up to `end`. The causal mask hides none below `min_end`.
-    int64_t first, min_end, end;
+    VisibleKeys seen[kQueryLanes];
+    I32 first_key[kPanels], key_count[kPanels];  // the same, in vectors
+    // Some query sees keys from `first` up to `end`, and all see those of the common range.
+    int64_t first, end, common_first, common_end;
+    bool has_gaps;
+    int64_t sequence;
+    int32_t head[kQueryLanes], token[kQueryLanes];
   };
 
-  __attribute__((noinline)) void add_block(Queries& q, int64_t first, int count, const float* keys,
-                                           const float* values, const uint8_t* key_mask,
-                                           F32* scores) const {
-    multiply(keys, count, dims_, dims_, 1, q.lanes, nullptr, scores);
-    const int32_t window = int32_t(min<int64_t>(a_.window, INT32_MAX));
-    if (key_mask || first + count > q.min_end || q.end - first > window) {
-      for (int k = 0; k < count; ++k) {
-        const bool is_padding = key_mask && !key_mask[first + k];
-        FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
-          const U32 distance = U32(q.last_key[p] - int32_t(first + k));
-          scores[k * kPanels + p] = distance < uint32_t(is_padding ? 0 : window)
-                                        ? scores[k * kPanels + p]
-                                        : splat(kMasked);
-        }
+  // Applies the soft cap, the bias and the mask to the scores of `count` keys from `first` on.
+  FEWBITS_INLINE void adjust(const Queries& q, int64_t first, int count, F32* scores) const {
+    for (int i = 0; a_.soft_cap != 0 && i < count * kPanels; ++i) scores[i] = capped(scores[i]);
+    for (int lane = 0; (q.has_gaps || context_.bias.data) && lane < kQueryLanes; ++lane) {
+      const VisibleKeys& seen = q.seen[lane];
+      const int64_t begin = max(first, seen.first), end = min(first + count, seen.end);
+      if (begin >= end) continue;
+      const float* added =
+          context_.bias.data ? bias(q.sequence, q.head[lane], q.token[lane], begin) : nullptr;
+      for (int64_t key = begin; key < end; ++key) {
+        float& score = reinterpret_cast<float*>(scores)[(key - first) * kQueryLanes + lane];
+        score = seen.is_in_gap(key) ? kMasked : added ? score + added[key - begin] : score;
       }
     }
+    if (first >= q.common_first && first + count <= q.common_end) return;
+    for (int k = 0; k < count; ++k) {
+      FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
+        const auto is_seen = U32(int32_t(first + k) - q.first_key[p]) < U32(q.key_count[p]);
+        scores[k * kPanels + p] = is_seen ? scores[k * kPanels + p] : splat(kMasked);
+      }
+    }
+  }
+
+  __attribute__((noinline)) void add_block(Queries& q, int64_t first, int count, const float* keys,
+                                           const float* values, F32* scores) const {
+    multiply(keys, count, dims_, dims_, 1, q.lanes, nullptr, scores);
+    adjust(q, first, count, scores);
     F32 rescale[kPanels];
     FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
       F32 max_score = q.max_score[p], total = {};
@@ -276,65 +319,98 @@ class AttentionKernel {
     multiply(values, dims_, 1, count, dims_, scores, rescale, q.sums);
   }
 
+  // Puts `count` queries of a KV head in the lanes. The last one fills any lanes that are left.
+  void load_queries(Queries& q, int64_t head, int64_t first_query, int count) const {
+    q.sequence = head / a_.kv_heads, q.has_gaps = false;
+    q.first = q.common_end = INT64_MAX, q.end = q.common_first = 0;
+    for (int lane = 0; lane < kQueryLanes; ++lane) {
+      const int32_t index = int32_t(first_query + min(lane, count - 1));
+      const int32_t token = q.token[lane] = index / heads_per_kv_;
+      q.head[lane] = int32_t(head % a_.kv_heads) * heads_per_kv_ + index % heads_per_kv_;
+      const VisibleKeys& seen = q.seen[lane] =
+          lane > 0 && token == q.token[lane - 1]
+              ? q.seen[lane - 1]
+              : VisibleKeys(a_, context_, q.sequence, token, pass_.tokens);
+      const int p = lane / kLanes, l = lane % kLanes;
+      q.max_score[p][l] = a_.sinks ? max(kLowest, a_.sinks[q.head[lane]]) : kLowest;
+      q.total[p][l] = a_.sinks ? 1 : 0;
+      q.first_key[p][l] = int32_t(seen.first), q.key_count[p][l] = int32_t(seen.end - seen.first);
+      q.common_first = max(q.common_first, seen.first), q.common_end = min(q.common_end, seen.end);
+      if (seen.first < seen.end) q.first = min(q.first, seen.first), q.end = max(q.end, seen.end);
+      q.has_gaps |= seen.mask != nullptr;
+    }
+    for (int p = 0; p < kPanels; ++p) {
+      for (int dim = 0; dim < dims_; dim += kLanes) {
+        F32 square[kLanes];
+        FEWBITS_UNROLL for (int l = 0; l < kLanes; ++l) {
+          square[l] = load<F32>(query_in(q, p * kLanes + l) + dim);
+        }
+        transpose(square);
+        FEWBITS_UNROLL for (int l = 0; l < kLanes; ++l) {
+          q.lanes[(dim + l) * kPanels + p] = square[l], q.sums[(dim + l) * kPanels + p] = F32{};
+        }
+      }
+    }
+  }
+
+  float* query_in(const Queries& q, int lane) const {
+    return query(q.sequence * pass_.tokens + q.token[lane], q.head[lane]);
+  }
+
+  void store_results(const Queries& q, int count) const {
+    for (int p = 0; p * kLanes < count; ++p) {
+      for (int dim = 0; dim < dims_; dim += kLanes) {
+        F32 square[kLanes];
+        FEWBITS_UNROLL for (int l = 0; l < kLanes; ++l) square[l] = q.sums[(dim + l) * kPanels + p];
+        transpose(square);
+        for (int l = 0; l < min(kLanes, count - p * kLanes); ++l)
+          store(query_in(q, p * kLanes + l) + dim, square[l]);
+      }
+    }
+    for (int lane = 0; lane < count; ++lane)
+      finish(query_in(q, lane), q.total[lane / kLanes][lane % kLanes]);
+  }
+
   // Attends from a tile of the queries that share one KV head. Each vector lane holds one query.
-  void attend_prefill(int64_t head, int64_t first_query, const float* qkv, float* work,
-                      float* out) const {
+  void attend_prefill(int64_t head, int64_t first_query, float* work) const {
     const int count = int(min<int64_t>(kQueryTile, pass_.tokens * heads_per_kv_ - first_query));
     const int sets = int(ceil_div(count, kQueryLanes)), dims = dims_;
-    const auto offset = [&](int64_t query, int64_t width) {
-      const int64_t row = head / a_.kv_heads * pass_.tokens + query / heads_per_kv_;
-      return row * width + (head % a_.kv_heads * heads_per_kv_ + query % heads_per_kv_) * dims;
-    };
+    const auto size_of = [&](int set) { return min(kQueryLanes, count - set * kQueryLanes); };
     F32* scores = reinterpret_cast<F32*>(work + 2 * kKeyBlock * dims);
     Queries queries[kQueryTile / kQueryLanes];
+    int64_t first = INT64_MAX, end = 0;
     for (int s = 0; s < sets; ++s) {
       Queries& q = queries[s];
       q.lanes = scores + (kKeyBlock + 2 * s * dims) * kPanels, q.sums = q.lanes + dims * kPanels;
-      for (int i = 0; i < dims * kPanels; ++i) q.sums[i] = F32{};
-      for (int lane = 0; lane < kQueryLanes; ++lane) {
-        const int64_t query = first_query + min(s * kQueryLanes + lane, count - 1),
-                      token = query / heads_per_kv_;
-        const float* from = qkv + offset(query, width_);
-        for (int i = 0; i < dims; ++i)
-          reinterpret_cast<float*>(q.lanes)[i * kQueryLanes + lane] = from[i];
-        const int p = lane / kLanes, l = lane % kLanes;
-        q.max_score[p][l] = kLowest, q.total[p][l] = 0,
-        q.last_key[p][l] = int32_t(pass_.past + token);
-        q.end = pass_.past + token + 1;
-        if (lane == 0) q.first = first_key(token), q.min_end = q.end;
-      }
+      load_queries(q, head, first_query + s * kQueryLanes, size_of(s));
+      first = min(first, q.first), end = max(end, q.end);
     }
 
     const CacheRows key_rows = rows(false, head), value_rows = rows(true, head);
-    for (int64_t first = queries[0].first, end = queries[sets - 1].end; first < end;
-         first += kKeyBlock) {
-      const int height = int(min<int64_t>(kKeyBlock, end - first));
-      const float* keys = read_rows(f_, key_rows, first, height, work);
-      const float* values = read_rows(f_, value_rows, first, height, work + kKeyBlock * dims);
+    while (first < end) {
+      const int height = block_size(first, end, kKeyBlock);
+      const int64_t at = first % layer_.capacity;
+      const float* keys = read_rows(f_, key_rows, at, height, work);
+      const float* values = read_rows(f_, value_rows, at, height, work + kKeyBlock * dims);
       for (int s = 0; s < sets; ++s) {
         Queries& q = queries[s];
         if (first >= q.end || first + height <= q.first) continue;
-        add_block(q, first, int(min<int64_t>(height, q.end - first)), keys, values, mask(head),
-                  scores);
+        add_block(q, first, int(min<int64_t>(height, q.end - first)), keys, values, scores);
       }
+      first += height;
     }
-
-    for (int i = 0; i < count; ++i) {
-      const Queries& q = queries[i / kQueryLanes];
-      const int lane = i % kQueryLanes;
-      float* result = out + offset(first_query + i, a_.heads * dims);
-      for (int d = 0; d < dims; ++d)
-        result[d] = reinterpret_cast<const float*>(q.sums)[d * kQueryLanes + lane];
-      finish(result, q.total[lane / kLanes][lane % kLanes]);
-    }
+    for (int s = 0; s < sets; ++s) store_results(queries[s], size_of(s));
   }
 
   static constexpr float kLowest = -__FLT_MAX__;
   const Attention& a_;
   const ForwardPass& pass_;
+  const Buffers& buffers_;
+  const CacheLayer& layer_;
+  const Context& context_;
   const CacheFormat& f_;
   const int dims_, heads_per_kv_;
-  const int64_t width_, all_heads_, length_;
+  const int64_t all_heads_;
 };
 
 }  // namespace fewbits::FEWBITS_ISA

@@ -1,9 +1,9 @@
 // Quantizes rows into a KV cache, and dequantizes them.
 #pragma once
 
-#include "decoder.h"
 #include "kernels/elementwise.h"
 #include "kernels/math.h"
+#include "steps.h"
 
 namespace fewbits::FEWBITS_ISA {
 
@@ -69,6 +69,10 @@ inline void choose_scales(const CacheFormat& f, const float* x, float* best) {
 inline void write_row(const CacheFormat& f, float* x, const CacheRows& rows, int64_t index) {
   alignas(64) float scales[kRun], scaled[kRun];
   hadamard(x, f.dims, f.rotation);
+  if (!f.scale && f.element->native == NativeFloat::float32 && !f.element->padding) {
+    __builtin_memcpy(rows.codes + index * rows.code_bytes, x, rows.code_bytes);
+    return;
+  }
   if (f.scale) {
     choose_scales(f, x, scales);
     write_run(Run<float>{scales, nullptr, f.groups, 0}, *f.scale, kNearest,

@@ -1,4 +1,4 @@
-// The activation, norm and rotation that a decoder applies between its matrix products.
+// The activations, norms and rotation that a model applies between its matrix products.
 #pragma once
 
 #include "kernels/packing.h"
@@ -18,21 +18,111 @@ FEWBITS_INLINE F32 exp(F32 x) {
 
 FEWBITS_INLINE F32 silu(F32 x) { return x / (1 + exp(-x)); }
 
-// Applies an RMS norm to one row. `out` may be `x`.
-inline void normalize(const float* x, int64_t count, const Norm& norm, float* out) {
-  F32 squares[2] = {};
+FEWBITS_INLINE F32 sigmoid(F32 x) { return 1 / (1 + exp(-x)); }
+
+// The series serves small values, where the other form would lose digits by cancellation.
+FEWBITS_INLINE F32 tanh(F32 x) {
+  const F32 square = x * x;
+  F32 series = splat(62.f / 2835);
+  constexpr float terms[] = {-17.f / 315, 2.f / 15, -1.f / 3, 1};
+  FEWBITS_UNROLL for (float term : terms) { series = fma(series, square, splat(term)); }
+  return square < 0.09f ? x * series : 1 - 2 / (1 + exp(2 * x));
+}
+
+// The normal tail comes from formula 7.1.26 of Abramowitz and Stegun, whose error is under 1.5e-7.
+FEWBITS_INLINE F32 gelu(F32 x) {
+  const F32 size = max(-x, x), t = 1 / fma(size, splat(0.3275911f * 0.70710678f), splat(1.f));
+  F32 series = splat(1.061405429f / 2);
+  constexpr float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+  FEWBITS_UNROLL for (float term : terms) { series = fma(series, t, splat(term / 2)); }
+  const F32 tail = series * t * exp(x * x * -0.5f);
+  return x * (x < 0 ? tail : 1 - tail);
+}
+
+// Calls body(f), where f applies the activation to a vector.
+template <class Body>
+FEWBITS_INLINE void with_activation(Activation activation, const Body& body) {
+#define FEWBITS_CASE(name, value) \
+  case Activation::name:          \
+    return body([](F32 x) FEWBITS_INLINE_LAMBDA { return value; })
+  switch (activation) {
+    FEWBITS_CASE(none, x);
+    FEWBITS_CASE(silu, silu(x));
+    FEWBITS_CASE(gelu, gelu(x));
+    // This is x (1 + tanh(u)) / 2 with u = sqrt(2 / pi) (x + 0.044715 x^3).
+    FEWBITS_CASE(gelu_tanh, x / (1 + exp(x * fma(x * x, splat(-0.0713548163f), splat(-1.59576912f)))));
+    FEWBITS_CASE(quick_gelu, x / (1 + exp(-1.702f * x)));
+    FEWBITS_CASE(relu, max(F32{}, x));
+    FEWBITS_CASE(relu_squared, max(F32{}, x) * max(F32{}, x));
+    FEWBITS_CASE(sigmoid, sigmoid(x));
+  }
+#undef FEWBITS_CASE
+}
+
+// Applies a function of vectors to any number of values. `out` may be `x`.
+template <class Function>
+FEWBITS_INLINE void map(const float* x, int64_t count, float* out, const Function& f) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(out + i, f(load<F32>(x + i)));
+  if (i == count) return;
+  F32 rest = {};
+  __builtin_memcpy(&rest, x + i, (count - i) * sizeof(float));
+  rest = f(rest);
+  __builtin_memcpy(out + i, &rest, (count - i) * sizeof(float));
+}
+
+inline void activate(Activation activation, const float* x, int64_t count, float* out) {
+  with_activation(activation, [&](const auto& f) FEWBITS_INLINE_LAMBDA { map(x, count, out, f); });
+}
+
+inline float dot(const float* a, const float* b, int64_t count) {
+  F32 sums[2] = {};
   int64_t i = 0;
   for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
     FEWBITS_UNROLL for (int half = 0; half < 2; ++half) {
-      const F32 values = load<F32>(x + i + half * kLanes);
-      squares[half] = fma(values, values, squares[half]);
+      const int64_t at = i + half * kLanes;
+      sums[half] = fma(load<F32>(a + at), load<F32>(b + at), sums[half]);
     }
   }
-  float sum = add_lanes(squares[0] + squares[1]);
-  for (; i < count; ++i) sum += x[i] * x[i];
-  const float gain = 1 / __builtin_sqrtf(sum / float(count) + norm.epsilon);
-  const float* weight = norm.weight;
-  for (i = 0; i < count; ++i) out[i] = weight[i] * (x[i] * gain);
+  float sum = add_lanes(sums[0] + sums[1]);
+  for (; i < count; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+inline float mean_of(const float* x, int64_t count) {
+  F32 sums = {};
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) sums += load<F32>(x + i);
+  float sum = add_lanes(sums);
+  for (; i < count; ++i) sum += x[i];
+  return sum / float(count);
+}
+
+// Applies a norm to one row. `out` may be `x`.
+inline void normalize(const float* x, int64_t count, const Norm& norm, float* out) {
+  if (norm.kind == Norm::Kind::layer) {
+    const float mean = mean_of(x, count);
+    for (int64_t i = 0; i < count; ++i) out[i] = x[i] - mean;
+    x = out;
+  }
+  const float gain = 1 / __builtin_sqrtf(dot(x, x, count) / float(count) + norm.epsilon);
+  const float *weight = norm.weight, *bias = norm.bias, offset = norm.offset;
+  for (int64_t i = 0; !weight && i < count; ++i) out[i] = x[i] * gain;
+  for (int64_t i = 0; weight && i < count; ++i) out[i] = (offset + weight[i]) * (x[i] * gain);
+  for (int64_t i = 0; bias && i < count; ++i) out[i] += bias[i];
+}
+
+// Transposes a square matrix whose rows are vectors, by swapping ever larger blocks.
+FEWBITS_INLINE void transpose(F32 (&rows)[kLanes]) {
+  FEWBITS_UNROLL for (int width = 1; width < kLanes; width *= 2) {
+    const I32 lane = lane_numbers(), is_high = (lane & width) / width;
+    FEWBITS_UNROLL for (int i = 0; i < kLanes; ++i) {
+      if (i & width) continue;
+      const F32 a = rows[i], b = rows[i + width];
+      rows[i] = shuffle(a, b, lane + is_high * (kLanes - width));
+      rows[i + width] = shuffle(a, b, lane + width + is_high * (kLanes - width));
+    }
+  }
 }
 
 // Applies an orthonormal Hadamard transform, which is its own inverse, to each `size` values.

@@ -21,6 +21,12 @@ struct Memory {
   uint8_t *shared, *own;
 };
 
+// The rows of float32 activations that a projection reads.
+struct InputRows {
+  const float* data;
+  const int32_t* chosen = nullptr;  // their indices; null if they are simply the first ones
+};
+
 FEWBITS_INLINE int64_t pad_to_cache_lines(int64_t bytes) { return ceil_div(bytes, 64) * 64; }
 
 // Grows the workspace to what the kernel needs.
@@ -33,7 +39,7 @@ void reserve(const Kernel& kernel, int64_t cols, Workspace& workspace) {
 
 template <class Kernel>
 void project_with(const Kernel& kernel, Team& team, Memory memory, const Projection& p,
-                  const float* x, int64_t rows, float* out, int64_t out_stride) {
+                  InputRows x, int64_t rows, float* out, int64_t out_stride) {
   const int64_t cols = p.outputs[0].weight->shape.cols;
   const int32_t* order = p.outputs[0].weight->order;
   float *normalized = reinterpret_cast<float*>(memory.own), *ordered = normalized + cols;
@@ -48,8 +54,8 @@ void project_with(const Kernel& kernel, Team& team, Memory memory, const Project
     const auto prepare = [&](int64_t tile) {
       for (int64_t row = tile * Kernel::kRows; row < min(count, (tile + 1) * Kernel::kRows);
            ++row) {
-        const float* values = x + (first + row) * cols;
-        if (p.norm.weight) normalize(values, cols, p.norm, normalized), values = normalized;
+        const float* values = x.data + (x.chosen ? x.chosen[first + row] : first + row) * cols;
+        if (p.norm.kind != Norm::Kind::none) normalize(values, cols, p.norm, normalized), values = normalized;
         for (int64_t col = 0; order && col < cols; ++col) ordered[col] = values[order[col]];
         kernel.prepare(order ? ordered : values, row, count, prepared);
       }
@@ -83,7 +89,7 @@ inline void reserve(const Projection& p, int64_t rows, Workspace& workspace) {
   });
 }
 
-inline void project(Team& team, Memory memory, const Projection& p, const float* x, int64_t rows,
+inline void project(Team& team, Memory memory, const Projection& p, InputRows x, int64_t rows,
                     float* out, int64_t out_stride) {
   with_kernel(p, rows, [&](const auto& kernel) {
     project_with(kernel, team, memory, p, x, rows, out, out_stride);
@@ -107,7 +113,7 @@ inline void linear(const Projection& p, const float* x, int64_t rows, float* out
   reserve(p, rows, workspace);
   run_with_workspace(
       workspace, threads_for(rows * shape.rows * shape.cols, kLinearGrain, threads),
-      [&](Team& team, Memory memory) { project(team, memory, p, x, rows, out, shape.rows); });
+      [&](Team& team, Memory memory) { project(team, memory, p, {x}, rows, out, shape.rows); });
 }
 
 // Dequantizes the chosen rows of a weight, as an embedding layer does.

@@ -108,20 +108,24 @@ class Strip {
     if (rows >= kStripRows) return write_whole(job.epilogue, sums, gain, bias, out);
     float padded_bias[kStripRows] = {}, padded_out[kStripRows] = {};
     if (bias) __builtin_memcpy(padded_bias, bias, rows * sizeof(float));
-    if (job.epilogue != Epilogue::store) __builtin_memcpy(padded_out, out, rows * sizeof(float));
+    if (job.epilogue.kind != Epilogue::Kind::store) __builtin_memcpy(padded_out, out, rows * sizeof(float));
     write_whole(job.epilogue, sums, gain, padded_bias, padded_out);
     __builtin_memcpy(out, padded_out, rows * sizeof(float));
   }
 
  private:
-  __attribute__((noinline)) static void write_whole(Epilogue epilogue, const F32* sums, float gain,
+  __attribute__((noinline)) static void write_whole(const Epilogue& e, const F32* sums, float gain,
                                                     const float* bias, float* out) {
-    FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p, out += kLanes) {
-      F32 y = sums[p] * gain + (bias ? load<F32>(bias + p * kLanes) : F32{});
-      if (epilogue == Epilogue::add) y += load<F32>(out);
-      if (epilogue == Epilogue::gate) y *= silu(load<F32>(out));
-      store(out, y);
-    }
+    with_activation(e.activation, [&](const auto& f) FEWBITS_INLINE_LAMBDA {
+      FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p, out += kLanes) {
+        const F32 y = sums[p] * gain + (bias ? load<F32>(bias + p * kLanes) : F32{});
+        if (e.kind == Epilogue::Kind::add) {
+          store(out, y * e.scale + load<F32>(out));
+        } else {
+          store(out, e.kind == Epilogue::Kind::gate ? y * f(load<F32>(out)) : f(y));
+        }
+      }
+    });
   }
 
   const uint8_t *codes_, *scales_, *zeros_;

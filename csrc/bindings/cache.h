@@ -1,0 +1,58 @@
+// A KV cache's format and layers, as Python holds them between calls.
+#pragma once
+
+#include "bindings/boundary.h"
+#include "steps.h"
+
+namespace fewbits::bindings {
+
+using Bytes = nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu>;
+
+// Checks a KV cache format, and owns the element types that it points to.
+class OwnedFormat {
+ public:
+  OwnedFormat(const Element& element, std::optional<Element> scale, int dims, int group,
+              int rotation, const std::vector<float>& divisors)
+      : element_(element), scale_(scale) {
+    require(dims > 0 && dims <= 512 && group > 0, "a head has 1 to 512 dimensions");
+    require(
+        rotation == 0 || ((rotation & (rotation - 1)) == 0 && rotation > 0 && dims % rotation == 0),
+        "bad rotation");
+    require(!divisors.empty() && divisors.size() <= 8, "there are 1 to 8 divisors");
+    require(!scale || (scale->kind == Kind::floating && scale->bits >= 16),
+            "scales are wide floats");
+    group = std::min(group, dims);
+    format = {&element_, scale_ ? &*scale_ : nullptr, dims,
+              group,     int(ceil_div(dims, group)),  rotation,
+              {},        int(divisors.size())};
+    std::copy(divisors.begin(), divisors.end(), format.divisors);
+  }
+  OwnedFormat(const OwnedFormat&) = delete;
+
+  void require_rows(int64_t rows, const Bytes& codes, const Bytes& scales) const {
+    const int64_t scale_bytes = scale_ ? format.groups * scale_->bits / 8 : 0;
+    require(int64_t(codes.size()) == rows * packed_shape({1, format.dims}, element_).cols &&
+                int64_t(scales.size()) == rows * scale_bytes,
+            "the cache's bytes do not match its format");
+  }
+
+  CacheFormat format;
+
+ private:
+  Element element_;
+  std::optional<Element> scale_;
+};
+
+// Keeps a layer's codes and scales alive. Both have the shape [2, sequences, heads, capacity, bytes].
+struct OwnedLayer {
+  OwnedLayer(const OwnedFormat& format, Bytes codes, Bytes scales) : codes(codes), scales(scales) {
+    require(codes.ndim() == 5 && codes.size() > 0, "a cache layer has five axes");
+    layer = {format.format,           codes.data(),            scales.data(),
+             int64_t(codes.shape(1)), int64_t(codes.shape(2)), int64_t(codes.shape(3))};
+    format.require_rows(2 * layer.sequences * layer.heads * layer.capacity, codes, scales);
+  }
+  Bytes codes, scales;
+  CacheLayer layer;
+};
+
+}  // namespace fewbits::bindings

@@ -1,0 +1,44 @@
+// Which keys a query sees.
+#pragma once
+
+#include "kernels/math.h"
+#include "steps.h"
+
+namespace fewbits::FEWBITS_ISA {
+
+// Nearly every mask shows a query one run of keys, which the kernels handle in whole vectors.
+struct VisibleKeys {
+  VisibleKeys() = default;
+  VisibleKeys(const Attention& a, const Context& c, int64_t sequence, int64_t token,
+              int64_t tokens) {
+    const int64_t length = c.lengths[sequence];
+    first = 0, end = length, mask = nullptr;
+    if (a.is_causal && !(c.mask.data && c.mask.is_complete))
+      end = length - tokens + token + 1, first = max<int64_t>(0, end - a.window);
+    if (!c.mask.data) return;
+
+    const uint8_t* row =
+        c.mask.data + sequence * c.mask.sequence_stride + token * c.mask.token_stride;
+    mask_offset = c.mask.width - length;
+    const auto find = [&](int value, int64_t from) {
+      const void* at = __builtin_memchr(row + (mask_offset + from), value, end - from);
+      return at ? static_cast<const uint8_t*>(at) - row - mask_offset : end;
+    };
+    first = find(1, min(end, max(first, -mask_offset)));
+    const int64_t gap = first < end ? find(0, first) : end;
+    if (gap < end && find(1, gap) < end) {
+      mask = row;
+    } else {
+      end = gap;
+    }
+  }
+
+  // This is only for keys from `first` up to `end`.
+  FEWBITS_INLINE bool is_in_gap(int64_t key) const { return mask && !mask[mask_offset + key]; }
+
+  int64_t first, end;
+  const uint8_t* mask;  // null if every key between the two is visible
+  int64_t mask_offset;
+};
+
+}  // namespace fewbits::FEWBITS_ISA

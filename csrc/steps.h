@@ -1,0 +1,141 @@
+// The fused steps of a forward pass. Python lists them once, and one call runs them all.
+#pragma once
+
+#include "core.h"
+
+namespace fewbits {
+
+// The format of a KV cache. One token of one head is a packed row; its scales are stored apart.
+struct CacheFormat {
+  const Element* element;
+  const Element* scale;  // null: unscaled
+  int dims, group, groups;
+  int rotation;  // the size of the Hadamard blocks applied first; 0 for none
+  // A group's scale is its value of largest magnitude, divided by whichever of these gives the
+  // least squared error.
+  float divisors[8];
+  int divisor_count;
+};
+
+// One layer of a KV cache, as rows indexed by [key or value][sequence][head][capacity]. Token t is
+// in row t % capacity, so a layer with a sliding window overwrites the tokens that have left it.
+struct CacheLayer {
+  CacheFormat format;
+  uint8_t *codes, *scales;
+  int64_t sequences, heads, capacity;
+};
+
+// Pieces of a buffer's row, such as heads. Piece i starts at column + i * stride.
+struct Operand {
+  int buffer = -1;  // -1: absent
+  int64_t column = 0, stride = 0;
+};
+
+// Linear layers, from one buffer to another.
+struct Project {
+  int input, output;
+  Projection projection;
+};
+
+// A narrow linear layer whose weight is plain float32, such as a router.
+struct Dense {
+  int input, output;
+  const float *weight, *bias;
+};
+
+// out = scale * activation(norm(x)) * factor, or out += that, for each of `count` pieces of a row.
+struct Elementwise {
+  Operand x, factor, out;
+  int64_t count, size;
+  bool is_x_scalar;  // one value of x stands for a whole piece
+  Norm norm;
+  Activation activation;
+  float scale;
+  const float* learned_scale;  // multiplies `scale`; may be null
+  bool adds;
+};
+
+// Appends keys and values to a cache layer, and attends over it. A step without keys reads what
+// another one appended, and a step without queries only appends.
+struct Attention {
+  Operand queries, keys, values;
+  int output, layer, context;  // indices of a buffer, a cache layer and a context
+  int heads, kv_heads, dims;
+  float scale;
+  Norm query_norm, key_norm, value_norm;  // applied to each head
+  bool is_rotary, is_causal;
+  int64_t window;      // the most keys that a causal query sees, its own included
+  float soft_cap;      // scores become soft_cap * tanh(score / soft_cap); 0 for none
+  const float* sinks;  // for each head, the score of one more key, whose value is 0; may be null
+};
+
+// How a token's experts and their weights follow from the router's logits.
+struct Routing {
+  int experts, top_k;
+  bool is_sigmoid;           // otherwise the scores are a softmax
+  bool normalizes;           // whether the chosen scores are divided by their sum
+  const float* choice_bias;  // changes which experts are chosen, but not their weights; may be null
+  // Only the best `top_groups` groups of experts are eligible, ranked by their two best scores.
+  int groups, top_groups;
+  float scale;
+  const float* expert_scales;  // may be null
+};
+
+// A mixture of gated MLPs. Each projection has one output: a stack with a matrix for each expert.
+struct Experts {
+  int input, logits, output;
+  Routing routing;
+  Projection gate_up, down;
+  Activation activation;
+  // With a limit, the gate is gpt-oss's: gates and values alternate, both are clamped, and the
+  // result is gate * sigmoid(alpha * gate) * (value + 1).
+  float limit, alpha;
+  bool adds;
+};
+
+struct Step {
+  enum class Kind { project, dense, elementwise, attention, experts } kind;
+  Project project;
+  Dense dense;
+  Elementwise elementwise;
+  Attention attention;
+  Experts experts;
+};
+
+struct Program {
+  const Step* steps;
+  int count;
+  const int64_t* widths;  // of each buffer's rows
+  int buffers;
+};
+
+// What attention needs to know about the tokens of one pass. Layers of one kind share a context.
+// The last column of a mask or a bias belongs to each sequence's last key.
+struct Context {
+  const int64_t* lengths;  // the keys of each sequence, the new ones included
+  struct {
+    const uint8_t* data;  // 1 shows a key, and 0 hides it; may be null
+    int64_t sequence_stride, token_stride, width;
+    bool is_complete;  // whether it replaces the causal mask and the window, or only adds to them
+  } mask;
+  struct {
+    const float* data;  // added to the scores; may be null
+    int64_t sequence_stride, head_stride, token_stride, width;
+  } bias;
+  struct {
+    const float *cos, *sin;
+    int64_t sequence_stride, token_stride;
+    int pairs;  // dimension i turns with dimension i + pairs, and any later ones stay as they are
+  } rotary;
+};
+
+// One forward pass over the new tokens of a batch. A buffer has a row for each of them.
+struct ForwardPass {
+  int64_t sequences, tokens;
+  int64_t first_sequence;  // the cache's index of the batch's first sequence
+  float* const* buffers;   // null for those that hold neither an input nor a result
+  const CacheLayer* layers;
+  const Context* contexts;
+};
+
+}  // namespace fewbits
