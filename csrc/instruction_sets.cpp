@@ -17,21 +17,28 @@ namespace fewbits {
 FEWBITS_DECLARE(portable)
 FEWBITS_DECLARE(avx2)
 FEWBITS_DECLARE(avxvnni)
+FEWBITS_DECLARE(avx512bw)
 FEWBITS_DECLARE(avx512)
 FEWBITS_DECLARE(neon)
+
+#if defined(FEWBITS_HAS_avx512) || defined(FEWBITS_HAS_avx512bw)
+static bool has_avx512() {
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+#endif
 
 const Kernels* const* supported_kernels() {
   static const std::vector<const Kernels*> supported = [] {
     std::vector<const Kernels*> found;
 #ifdef FEWBITS_HAS_avx512
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-        __builtin_cpu_supports("avx512vnni")) {
-      found.push_back(&avx512::kernels);
-    }
+    if (has_avx512() && __builtin_cpu_supports("avx512vnni")) found.push_back(&avx512::kernels);
 #endif
 #ifdef FEWBITS_HAS_avxvnni
     if (__builtin_cpu_supports("avxvnni")) found.push_back(&avxvnni::kernels);
+#endif
+#ifdef FEWBITS_HAS_avx512bw
+    if (has_avx512()) found.push_back(&avx512bw::kernels);
 #endif
 #ifdef FEWBITS_HAS_avx2
     // Every processor with AVX2 and FMA has F16C too.

@@ -5,30 +5,16 @@
 
 namespace fewbits::FEWBITS_ISA {
 
-// maddubs saturates at 16 bits. Those hold a whole chunk of products with 4-bit weights
-// (16 * 15 * 128), and half as many for each further bit. Bytes are multiplied a nibble at a time.
-template <int Bits>
-struct Dot {
-  static constexpr int kParts = Bits == 8 ? 2 : 1,
-                       kQuadsInShorts = Bits > 4 && Bits < 8 ? 128 >> Bits : 8;
-  static constexpr int kRowsWithTwoPanels = Bits <= 4 ? 4 : 2, kWeightBias = 0;
-  struct Weights {
-    FEWBITS_INLINE explicit Weights(U32 quad) {
-      for (int i = 0; i < kParts; ++i) parts[i] = kParts == 1 ? quad : quad >> 4 * i & 0x0F0F0F0F;
-    }
-    U32 parts[kParts];
-  };
-  FEWBITS_INLINE void add(I32& sum, const Weights& weights, I32 activations, int quad) {
-    FEWBITS_UNROLL for (int i = 0; i < kParts; ++i) {
-      const I16 pairs = I16(_mm256_maddubs_epi16(__m256i(weights.parts[i]), __m256i(activations)));
-      partial[i] = quad % kQuadsInShorts == 0 ? pairs : partial[i] + pairs;
-      // Without this barrier the compiler reorders the sum and runs out of registers.
-      asm("" : "+x"(partial[i]));
-      if ((quad + 1) % kQuadsInShorts != 0) continue;
-      sum += I32(_mm256_madd_epi16(__m256i(partial[i]), _mm256_set1_epi16(1 << 4 * i)));
-    }
-  }
-  I16 partial[kParts] = {};
-};
+constexpr int kRegisters = 16;
+
+FEWBITS_INLINE I16 maddubs(U32 unsigned_bytes, I32 signed_bytes) {
+  return I16(_mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(signed_bytes)));
+}
+FEWBITS_INLINE I32 madd(I16 shorts, int16_t factor) {
+  return I32(_mm256_madd_epi16(__m256i(shorts), _mm256_set1_epi16(factor)));
+}
+FEWBITS_INLINE void hold_in_register(I16& value) { asm("" : "+x"(value)); }
 
 }  // namespace fewbits::FEWBITS_ISA
+
+#include "simd/x86_maddubs.h"
