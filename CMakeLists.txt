@@ -43,19 +43,39 @@ function(add_instruction_set name)
   target_sources(_core PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 
+# Gives an instruction set's kernels a matrix unit, if the compiler can build the statement `probe`
+# in a function with these attributes.
+include(CheckCXXSourceCompiles)
+function(add_matrix_unit name instruction_set attributes probe)
+  check_cxx_source_compiles("${attributes} int main() { ${probe}; }" KNOWS_${name})
+  if(KNOWS_${name})
+    target_compile_definitions(kernels_${instruction_set} PRIVATE FEWBITS_HAS_${name})
+    target_compile_definitions(_core PRIVATE FEWBITS_HAS_${name})
+  endif()
+endfunction()
+
 add_instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
   set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
   add_instruction_set(avx512bw ${avx512_flags})
   add_instruction_set(avx512 ${avx512_flags} -mavx512vnni)
-  include(CheckCXXSourceCompiles)
+  if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    add_matrix_unit(amx avx512 "" [[asm("tilerelease")]])
+  endif()
   check_cxx_source_compiles("int main() { return __builtin_cpu_supports(\"avxvnni\"); }" KNOWS_AVXVNNI)
   if(KNOWS_AVXVNNI)
     add_instruction_set(avxvnni -mavx2 -mfma -mf16c -mavxvnni)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon -march=armv8.2-a+dotprod)
+  add_matrix_unit(i8mm neon [[
+    #ifdef __clang__
+    __attribute__((target("i8mm")))
+    #else
+    __attribute__((target("arch=armv8.2-a+i8mm")))
+    #endif
+    ]] [[asm("smmla v0.4s, v0.16b, v0.16b")]])
 endif()
 
 install(TARGETS _core LIBRARY DESTINATION fewbits/kernels)

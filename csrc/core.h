@@ -116,6 +116,7 @@ struct Projection {
   FloatRounding rounding;
   Output outputs[3];
   int count;
+  bool uses_matrix_unit = false;  // as the table of kernels says; only int8 compute does
 };
 
 struct CacheFormat;
@@ -206,6 +207,8 @@ struct Kernels {
   void (*tensor_core_sums)(const Product&, TensorCore, int);
   bool (*gradients_in_range)(const void* gradients, int64_t count, bool is_bfloat16, int);
   void (*adamw)(const AdamStep&, int);
+  // `amx` and `i8mm` are copies of another table that set this, for callers to put in a Projection.
+  bool uses_matrix_unit = false;
 };
 
 }  // namespace fewbits

@@ -10,7 +10,7 @@ namespace fewbits {
 
 bool has_threads();
 
-// Returns the kernels that this processor can run, fastest first. A null pointer ends the list.
+// Returns the kernels that this processor can run, the default first. A null pointer ends the list.
 const Kernels* const* supported_kernels();
 
 using RangeFunction = void (*)(const void* context, int64_t begin, int64_t end, int thread);

@@ -103,7 +103,11 @@ class TiledWeight {
     }
     require(codes_.second.kind == Kind::integer || codes_.second.step > 0,
             "int8 compute needs integer weights or an integer table");
-    return {{}, true, {group, float16_scales}, {}, {}, 0};
+    Projection p{};
+    p.is_integer = true;
+    p.scaling = {group, float16_scales};
+    p.uses_matrix_unit = kernels_.uses_matrix_unit;
+    return p;
   }
 
   // Tells whether activations that the kernels `k` prepared for `other` also suit this weight.

@@ -16,9 +16,26 @@ struct Span {
 
 struct Activations {
   int64_t chunks, span_chunks, spans;
-  int8_t* codes;    // [tile][chunk][row of tile][kChunk]
-  Span* span_data;  // [tile][span][row of tile]
+  int8_t* codes;
+  Span* span_data;
 };
+
+// Where one row's codes and spans go. The codes lie in pieces of consecutive columns.
+struct RowPlace {
+  int8_t* codes;
+  int64_t piece_stride;
+  Span* spans;
+  int64_t span_stride;
+};
+
+// The dot-product kernel reads codes as [tile][chunk][row of tile][kChunk], and spans as
+// [tile][span][row of tile]. The last tile may be lower than the others.
+inline RowPlace place_for_dot_products(const Activations& a, int64_t row, int64_t rows) {
+  const int64_t tile_row = row / kIntegerRows * kIntegerRows;
+  const int64_t height = min<int64_t>(kIntegerRows, rows - tile_row);
+  return {a.codes + (tile_row * a.chunks + row - tile_row) * kChunk, height * kChunk,
+          a.span_data + tile_row * a.spans + row - tile_row, height};
+}
 
 // Returns the scale that `quantize` gives a group of int8 codes. A scale that float16 cannot hold
 // stays float32.
@@ -46,13 +63,28 @@ FEWBITS_INLINE int32_t quantize_chunk(const float* __restrict x, float scale,
   return sum;
 }
 
-// Quantizes row `row` of `rows`. A value that is not finite makes its group's scale NaN.
-inline void quantize_row(const float* x, int64_t cols, int64_t row, int64_t rows,
-                         ActivationScaling scaling, int32_t weight_offset, const Activations& a) {
-  const int64_t tile_row = row / kIntegerRows * kIntegerRows;
-  const int64_t height = min<int64_t>(kIntegerRows, rows - tile_row);
-  int8_t* codes = a.codes + (tile_row * a.chunks + row - tile_row) * kChunk;
-  Span* span = a.span_data + tile_row * a.spans + row - tile_row;
+// Quantizes the chunk that starts at column `col` into its place, and returns the sum of its codes.
+template <int Piece>
+FEWBITS_INLINE int32_t quantize_chunk_into(const RowPlace& to, uint64_t col, const float* x,
+                                           float scale) {
+  int8_t* first = to.codes + col / Piece * to.piece_stride + col % Piece;
+  if constexpr (Piece >= kChunk) {
+    return quantize_chunk(x, scale, first);
+  } else {
+    int8_t codes[kChunk];
+    const int32_t sum = quantize_chunk(x, scale, codes);
+    for (int i = 0; i < kChunk / Piece; ++i) {
+      __builtin_memcpy(first + i * to.piece_stride, codes + i * Piece, Piece);
+    }
+    return sum;
+  }
+}
+
+// Quantizes one row. A value that is not finite makes its group's scale NaN.
+template <int Piece>
+void quantize_row(const float* x, int64_t cols, ActivationScaling scaling, int32_t weight_offset,
+                  int64_t span_chunks, const RowPlace to) {
+  Span* span = to.spans;
   for (int64_t first = 0; first < cols; first += scaling.group) {
     const int64_t end = min(cols, first + scaling.group);
     int32_t largest = 0;
@@ -60,17 +92,16 @@ inline void quantize_row(const float* x, int64_t cols, int64_t row, int64_t rows
     const float scale = largest >= kInfinityBits
                             ? __builtin_nanf("")
                             : int8_scale(bit_cast<float>(largest), scaling.float16_scales);
-    for (int64_t col = first; col < end; span += height) {
+    for (int64_t col = first; col < end; span += to.span_stride) {
       int32_t sum = 0;
-      for (int64_t left = a.span_chunks; left > 0 && col < end; --left, col += kChunk) {
+      for (int64_t left = span_chunks; left > 0 && col < end; --left, col += kChunk) {
         if (col + kChunk <= cols) {
-          sum += quantize_chunk(x + col, scale, codes);
+          sum += quantize_chunk_into<Piece>(to, col, x + col, scale);
         } else {
           float padded[kChunk] = {};
           __builtin_memcpy(padded, x + col, (cols - col) * sizeof(float));
-          sum += quantize_chunk(padded, scale, codes);
+          sum += quantize_chunk_into<Piece>(to, col, padded, scale);
         }
-        codes += height * kChunk;
       }
       *span = {scale, -weight_offset * sum, scale * float(sum)};
     }

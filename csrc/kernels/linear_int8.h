@@ -4,6 +4,7 @@
 #include <new>
 
 #include "kernels/activations.h"
+#include "kernels/matrix_unit.h"
 #include "kernels/strip.h"
 
 namespace fewbits::FEWBITS_ISA {
@@ -97,18 +98,7 @@ FEWBITS_INLINE void add_span(const Reader& reader, const Strip& strip, int first
     }
     codes += Reader::kChunkBytes;
   } while ((x += Rows * kChunk) < end);
-
-  FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) {
-    const F32 scale = strip.scale(at.group, first_panel + p);
-    FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
-      total[r][p] = fma(to_float(sums[r][p]) * at.span[r].scale, scale, total[r][p]);
-    }
-    if (!strip.has_shifts()) continue;
-    const F32 shift = strip.shift(at.group, first_panel + p, scale);
-    FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
-      total[r][p] = fma(splat(at.span[r].value_sum), shift, total[r][p]);
-    }
-  }
+  add_scaled(sums, at.span, 1, strip, at.group, first_panel, total);
 }
 
 // Computes the outputs of a tile of activation rows, for `Streams` strips `stride` strips apart.
@@ -162,14 +152,15 @@ class IntegerKernel {
  public:
   static constexpr int kRows = kIntegerRows;
 
-  IntegerKernel(const Projection& p, int64_t rows) : scaling_(p.scaling) {
+  IntegerKernel(const Projection& p, int64_t rows)
+      : scaling_(p.scaling), may_use_matrix_unit_(p.uses_matrix_unit) {
     const Weight& w = *p.outputs[0].weight;
     const Element& e = *w.codes.element;
     cols_ = w.shape.cols, chunks_ = ceil_div(cols_, kChunk);
     span_ = span_chunks(w.group, scaling_.group, cols_), spans_ = ceil_div(chunks_, span_);
     group_spans_ = w.group < cols_ ? w.group / kChunk / span_ : spans_;
-    block_rows =
-        min(rows, max<int64_t>(8, kIntegerBlockBytes / (chunks_ * kChunk * kRows)) * kRows);
+    block_rows = max<int64_t>(8, kIntegerBlockBytes / (chunks_ * kChunk * kRows)) * kRows;
+    block_rows = min(rows, uses_matrix_unit(rows) ? padded_rows(block_rows) : block_rows);
     value_bits_ = e.bits, offset_ = e.is_signed ? 1 << (e.bits - 1) : 0;
     if (e.kind != Kind::integer) {
       bool is_small = true;
@@ -178,12 +169,23 @@ class IntegerKernel {
     }
   }
 
-  int64_t bytes(int64_t rows) const { return rows * (chunks_ * kChunk + spans_ * sizeof(Span)); }
-  int64_t work_bytes() const { return chunks_ * UnpackedBytes<8>::kChunkBytes; }
+  int64_t bytes(int64_t rows) const {
+    return code_bytes(rows) + stored_rows(rows) * spans_ * sizeof(Span);
+  }
+  int64_t work_bytes() const { return padded_chunks(chunks_) * UnpackedBytes<8>::kChunkBytes; }
 
   void prepare(const float* x, int64_t row, int64_t rows, uint8_t* prepared) const {
-    const int32_t bias = value_bits_ == 8 ? Dot<8>::kWeightBias : 0;
-    quantize_row(x, cols_, row, rows, scaling_, offset_ - bias, activations(prepared, rows));
+    const int32_t offset = offset_ - (value_bits_ == 8 ? Dot<8>::kWeightBias : 0);
+    const Activations a = activations(prepared, rows);
+    if (!uses_matrix_unit(rows)) {
+      return quantize_row<kChunk>(x, cols_, scaling_, offset, span_,
+                                  place_for_dot_products(a, row, rows));
+    }
+    quantize_row<MatrixUnit::kPiece>(x, cols_, scaling_, offset, span_,
+                                     place_for_matrix_unit(a, row));
+    if (row < rows - 1) return;
+    // The padding's sums are scaled too, which would be slow if its scales were subnormal.
+    for (int64_t i = rows * spans_; i < stored_rows(rows) * spans_; ++i) a.span_data[i] = {};
   }
 
   // Multiplies the prepared activations with the weight's strips from `begin` to `end`.
@@ -208,9 +210,19 @@ class IntegerKernel {
   int64_t block_rows;
 
  private:
+  bool uses_matrix_unit(int64_t rows) const {
+    return kMayHaveMatrixUnit && may_use_matrix_unit_ && rows >= kMinRowsToUnpack;
+  }
+  int64_t stored_rows(int64_t rows) const {
+    return uses_matrix_unit(rows) ? padded_rows(rows) : rows;
+  }
+  int64_t code_bytes(int64_t rows) const {
+    return stored_rows(rows) * (uses_matrix_unit(rows) ? padded_chunks(chunks_) : chunks_) * kChunk;
+  }
+
   Activations activations(uint8_t* prepared, int64_t rows) const {
     return {chunks_, span_, spans_, reinterpret_cast<int8_t*>(prepared),
-            reinterpret_cast<Span*>(prepared + rows * chunks_ * kChunk)};
+            reinterpret_cast<Span*>(prepared + code_bytes(rows))};
   }
 
   template <class Reader>
@@ -222,6 +234,9 @@ class IntegerKernel {
             multiply_tile<1, streams.value>(job, reader, strip, stride, group_spans_, a, 0, gain);
           });
     }
+    MatrixUnit unit;
+    const bool uses_unit = uses_matrix_unit(job.rows);
+    if (uses_unit) unit.acquire(span_);
     for (int64_t index = begin; index < end; ++index) {
       Strip strip(*job.weight, index);
       const auto multiply_tiles = [&](const auto& source) {
@@ -233,15 +248,21 @@ class IntegerKernel {
       };
       if (job.rows < kMinRowsToUnpack) {
         multiply_tiles(reader);
+        continue;
+      }
+      unpack_strip(reader, strip.codes(), chunks_, work);
+      if (uses_unit) {
+        multiply_on_matrix_unit(unit, job, strip, work, group_spans_, a, gain);
       } else {
-        unpack_strip(reader, strip.codes(), chunks_, work);
         strip.read_codes_from(work);
         multiply_tiles(UnpackedBytes<Reader::kBits>{});
       }
     }
+    if (uses_unit) unit.release();
   }
 
   ActivationScaling scaling_;
+  bool may_use_matrix_unit_;
   int64_t cols_, chunks_, span_, spans_, group_spans_;
   int value_bits_, offset_;  // of the unsigned bytes that the weights are read as
 };

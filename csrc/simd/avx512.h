@@ -27,3 +27,7 @@ struct Dot {
 };
 
 }  // namespace fewbits::FEWBITS_ISA
+
+#ifdef FEWBITS_HAS_amx
+#include "simd/amx.h"
+#endif

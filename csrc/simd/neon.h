@@ -76,3 +76,7 @@ struct Dot {
 };
 
 }  // namespace fewbits::FEWBITS_ISA
+
+#ifdef FEWBITS_HAS_i8mm
+#include "simd/i8mm.h"
+#endif

@@ -11,6 +11,7 @@
 //   kFloatRows             the activation rows whose sums fit in registers, with two panels
 //   kStreams               the strips that are read side by side, as measured: Zen 3 gains a fifth
 //                          from two, and Zen 4 is fastest with one
+// It may also define a matrix unit, which kernels/matrix_unit.h describes.
 #pragma once
 
 #include <cstdint>

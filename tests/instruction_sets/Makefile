@@ -2,16 +2,19 @@
 # On Debian it needs g++-aarch64-linux-gnu, qemu-user and libsimde-dev.
 SOURCE := ../../csrc
 OUT := ../../build/instruction-sets
-FLAGS := -std=c++17 -O1 -ffp-contract=off -Wno-psabi -I$(SOURCE)
+FLAGS := -std=c++17 -O1 -ffp-contract=off -pthread -Wno-psabi -I$(SOURCE)
 KERNELS := $(SOURCE)/kernels/kernels.cpp $(wildcard $(SOURCE)/*.h $(SOURCE)/*/*.h)
 DRIVER := check.cpp $(SOURCE)/elements.cpp $(SOURCE)/runtime.cpp
 ARM_CXX ?= aarch64-linux-gnu-g++
 
 .PHONY: all
-all: $(OUT)/avxvnni $(OUT)/avx512 $(OUT)/neon
+all: $(OUT)/avxvnni $(OUT)/avx512bw $(OUT)/avx512 $(OUT)/neon
 	$(OUT)/avxvnni
+	$(OUT)/avx512bw
 	$(OUT)/avx512
-	qemu-aarch64 $(OUT)/neon
+	$(OUT)/avx512 amx
+	qemu-aarch64 -cpu cortex-a76 $(OUT)/neon  # This processor lacks i8mm.
+	qemu-aarch64 -cpu max $(OUT)/neon i8mm
 
 # The compiler, a namespace, a header, and more flags. SIMDe takes minutes to optimize.
 compile = mkdir -p $(OUT) && $(1) $(FLAGS) $(4) -DFEWBITS_ISA=$(2) '-DFEWBITS_SIMD_HEADER="simd/$(3).h"' -c $< -o $@
@@ -21,11 +24,12 @@ $(OUT)/portable-x86.o: $(KERNELS)
 $(OUT)/portable-arm.o: $(KERNELS)
 	$(call compile,$(ARM_CXX),portable,portable)
 $(OUT)/neon.o: $(KERNELS)
-	$(call compile,$(ARM_CXX),checked,neon,-march=armv8.2-a+dotprod)
-$(OUT)/avxvnni.o $(OUT)/avx512.o: $(OUT)/%.o: $(KERNELS) simde/immintrin.h
-	$(call compile,$(CXX),checked,$*,-Isimde -mavx2 -mfma -mf16c -O0)
+	$(call compile,$(ARM_CXX),checked,neon,-march=armv8.2-a+dotprod -DFEWBITS_HAS_i8mm)
+$(OUT)/avxvnni.o $(OUT)/avx512bw.o $(OUT)/avx512.o: $(OUT)/%.o: $(KERNELS) simde/immintrin.h
+	$(call compile,$(CXX),checked,$*,-Isimde -mavx2 -mfma -mf16c -O0 -DFEWBITS_HAS_amx)
 
-$(OUT)/avxvnni $(OUT)/avx512: %: %.o $(OUT)/portable-x86.o $(DRIVER)
+$(OUT)/avx512: emulated_amx.cpp
+$(OUT)/avxvnni $(OUT)/avx512bw $(OUT)/avx512: %: %.o $(OUT)/portable-x86.o $(DRIVER)
 	$(CXX) $(FLAGS) $^ -o $@
 $(OUT)/neon: $(OUT)/neon.o $(OUT)/portable-arm.o $(DRIVER)
 	$(ARM_CXX) $(FLAGS) -static $^ -o $@

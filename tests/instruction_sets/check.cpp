@@ -1,5 +1,6 @@
 // Checks one instruction set's kernels against the portable ones, with no Python, so that it can
 // run under an emulator. The Makefile builds the former into the namespace `checked`.
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstring>
@@ -36,10 +37,10 @@ Floats noise(size_t count, float size, unsigned seed) {
   return values;
 }
 
-// Runs `work` on both sets of kernels. The results may differ by `tolerance` times their norm.
-template <class Work>
-void compare(const std::string& name, double tolerance, const Work& work) {
-  const auto expected = work(portable::kernels), actual = work(checked::kernels);
+// The results may differ by `tolerance` times their norm.
+template <class Values>
+void compare_values(const std::string& name, double tolerance, const Values& expected,
+                    const Values& actual) {
   double error = 0, norm = 0;
   for (size_t i = 0; i < expected.size(); ++i) {
     if (expected[i] != expected[i] && actual[i] != actual[i]) continue;
@@ -50,6 +51,12 @@ void compare(const std::string& name, double tolerance, const Work& work) {
   if (norm > 0 && error <= tolerance * tolerance * norm) return;
   ++failures;
   std::printf("%s differs by %g\n", name.c_str(), std::sqrt(error / norm));
+}
+
+// Runs `work` on both sets of kernels.
+template <class Work>
+void compare(const std::string& name, double tolerance, const Work& work) {
+  compare_values(name, tolerance, work(portable::kernels), work(checked::kernels));
 }
 
 enum class Top { numbers, nan, infinity };
@@ -111,11 +118,12 @@ Bytes encoded(const Kernels& k, const Floats& x, Shape shape, const Element& e,
   return packed;
 }
 
-// A random weight in groups of 32, tiled for these kernels.
+// A random weight, tiled for these kernels. `zero` is the type of its zero points or offsets.
 class Layer {
  public:
-  Layer(const Kernels& k, const Type& type, Shape shape, unsigned seed) {
-    const Shape per_group{shape.rows, (shape.cols + 31) / 32};
+  Layer(const Kernels& k, const Type& type, Shape shape, unsigned seed, int64_t group = 32,
+        const Type* zero = nullptr) {
+    const Shape per_group{shape.rows, (shape.cols + group - 1) / group};
     const auto tiled = [&](Shape s, float size, const Element& e, Part part) {
       Bytes tiles(k.tiled_bytes(s, e, part));
       k.tile(encoded(k, noise(s.rows * s.cols, size, seed), s, e).data(), s, e, part, tiles.data(),
@@ -124,14 +132,21 @@ class Layer {
     };
     codes_ = tiled(shape, type.size, type.element, Part::codes);
     scales_ = tiled(per_group, 0.1f / type.size, kFloat16, Part::per_group);
-    weight = {
-        shape, {codes_.data(), &type.element}, {scales_.data(), &kFloat16}, {}, 32, per_group.cols,
-        1};
+    weight = {shape,
+              {codes_.data(), &type.element},
+              {scales_.data(), &kFloat16},
+              {},
+              group,
+              per_group.cols,
+              1};
+    if (!zero) return;
+    zeros_ = tiled(per_group, zero->size, zero->element, Part::per_group);
+    weight.zero = {zeros_.data(), &zero->element};
   }
   Weight weight;
 
  private:
-  Bytes codes_, scales_;
+  Bytes codes_, scales_, zeros_;
 };
 
 void check_codes(const Type& type) {
@@ -194,6 +209,60 @@ void check_linear(const Type& type) {
     k.look_up(Layer(k, type, shape, 5).weight, rows, 3, out.data(), 1);
     return out;
   });
+}
+
+struct MatrixCase {
+  int64_t rows, cols, weight_group, activation_group;
+  int threads = 1;
+};
+
+// Checks the matrix unit against the portable kernels, and to the bit against the dot products.
+void check_matrix_unit(const Type& type, const Type* zero, MatrixCase c) {
+  const Shape shape{c.cols > 1000 ? 9 : 43, c.cols};
+  const Floats bias = noise(shape.rows, 1, 3);
+  Floats x = noise(c.rows * c.cols, 1, 4);
+  std::fill_n(x.begin(), c.cols, -1);  // every code at its extreme
+  const auto product = [&](const Kernels& k, bool uses_matrix_unit) {
+    const Layer layer(k, type, shape, 5, c.weight_group, zero);
+    Projection p{};
+    p.is_integer = true, p.uses_matrix_unit = uses_matrix_unit;
+    p.scaling = {c.activation_group, true};
+    p.outputs[0].weight = &layer.weight, p.outputs[0].bias = bias.data(), p.count = 1;
+    Floats out((c.rows + 16) * shape.rows);  // The extra rows must stay zero.
+    k.linear(p, x.data(), c.rows, out.data(), c.threads);
+    return out;
+  };
+  std::string name =
+      "the matrix unit on " + type.name + (zero ? " with " + zero->name : "") + " at";
+  for (const int64_t size : {c.rows, c.cols, c.weight_group, c.activation_group}) {
+    name += " " + std::to_string(size);
+  }
+  const Floats actual = product(checked::kernels, true);
+  compare_values(name, 1e-5, product(portable::kernels, false), actual);
+  compare_values(name + ", to the bit,", 0, product(checked::kernels, false), actual);
+}
+
+void check_matrix_unit() {
+  // These have whole and ragged tiles, and spans of odd and even lengths. The last span may be
+  // short, and a row may have an odd number of chunks.
+  const MatrixCase cases[] = {
+      {24, 20, 20, 20},    {25, 300, 32, 32},   {26, 270, 64, 64},      {27, 300, 96, 96},
+      {31, 330, 128, 330}, {32, 256, 256, 256}, {33, 270, 270, 270},    {47, 200, 200, 32},
+      {29, 400, 192, 128}, {30, 290, 64, 256},  {50, 300, 128, 128, 3}, {23, 300, 64, 64},
+  };
+  const Type offsets{"offsets", kFloat16, 0.1f};
+  for (const Type& type : every_type()) {
+    if (!type.has_int8_kernel()) continue;
+    for (const MatrixCase& c : cases) check_matrix_unit(type, nullptr, c);
+  }
+  for (const int bits : {4, 8}) {
+    const Type type{"uint" + std::to_string(bits), integer_element(bits, false), float(1 << bits)};
+    for (const MatrixCase& c : cases) {
+      check_matrix_unit(type, &type, c), check_matrix_unit(type, &offsets, c);
+    }
+    // This row is longer than any span. The rows take two blocks, and only the first uses the unit.
+    if (bits == 8) check_matrix_unit(type, &type, {35, 32800, 32800, 32800, 2});
+  }
 }
 
 // Checks a whole decoder layer with a KV cache of this type: a prefill, and then one decode step.
@@ -296,11 +365,17 @@ void check_optimizer() {
 
 }  // namespace
 
-int main(int, char** arguments) {
-  for (const Type& type : every_type()) check_codes(type), check_linear(type), check_decoder(type);
-  check_accumulators();
-  check_optimizer();
-  std::printf("%s: %d of %d checks agree with the portable kernels\n", arguments[0],
+// With the name of a matrix unit as its argument, it checks that unit alone.
+int main(int count, char** arguments) {
+  if (count > 1) {
+    check_matrix_unit();
+  } else {
+    for (const Type& type : every_type())
+      check_codes(type), check_linear(type), check_decoder(type);
+    check_accumulators();
+    check_optimizer();
+  }
+  std::printf("%s: %d of %d checks agree with the portable kernels\n", arguments[count - 1],
               checks - failures, checks);
   return failures != 0;
 }
