@@ -28,6 +28,9 @@ nanobind_add_module(_core NOMINSIZE ${bindings}
 target_include_directories(_core PRIVATE csrc)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(_core PRIVATE OpenMP::OpenMP_CXX)
+else()
+  find_package(Threads REQUIRED)
+  target_link_libraries(_core PRIVATE Threads::Threads)
 endif()
 
 # Compiles the kernels for one instruction set; the remaining arguments are its compiler flags.

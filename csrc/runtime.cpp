@@ -10,6 +10,13 @@
 #endif
 #ifdef _OPENMP
 #include <omp.h>
+#else
+#include <pthread.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <utility>
 #endif
 
 #ifdef __GLIBC__
@@ -18,29 +25,25 @@
 
 namespace fewbits {
 
-bool has_threads() {
-#ifdef _OPENMP
-  return true;
-#else
-  return false;
+static void pause_in_spin() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
 #endif
 }
 
-void run_ranges(int64_t count, [[maybe_unused]] int threads, RangeFunction function,
-                const void* context) {
-#ifdef _OPENMP
-  if (threads > 1 && count > 1) {
-    // Each thread takes several ranges, so that one slow thread does not hold up the rest.
-    const int64_t length = std::max<int64_t>(1, count / (int64_t{threads} * 8));
-    std::atomic<int64_t> next{0};
-#pragma omp parallel num_threads(threads)
+void run_ranges(int64_t count, int threads, RangeFunction function, const void* context) {
+  if (count <= 0) return;
+  if (threads <= 1 || count == 1) return function(context, 0, count, 0);
+  // Each thread takes several ranges, so that one slow thread does not hold up the rest.
+  const int64_t length = std::max<int64_t>(1, count / (int64_t{threads} * 8));
+  std::atomic<int64_t> next{0};
+  as_team(threads, [&](const Team& team) {
     for (int64_t begin; (begin = next.fetch_add(length, std::memory_order_relaxed)) < count;) {
-      function(context, begin, std::min(begin + length, count), omp_get_thread_num());
+      function(context, begin, std::min(begin + length, count), team.thread);
     }
-    return;
-  }
-#endif
-  if (count > 0) function(context, 0, count, 0);
+  });
 }
 
 struct Team::State {
@@ -65,26 +68,152 @@ void Team::wait_for_all() {
   for (int64_t spins = 0; state_.step.load(std::memory_order_acquire) == step; ++spins) {
     // After a long wait, the thread that is late may need this very core.
     if (spins > 1000) std::this_thread::yield();
-#ifdef __x86_64__
-    __builtin_ia32_pause();
-#endif
+    pause_in_spin();
   }
 }
 
-void run_team([[maybe_unused]] int threads, TeamFunction function, const void* context) {
-  Team::State state;
-#ifdef _OPENMP
-  if (threads > 1) {
-#pragma omp parallel num_threads(threads)
-    {
-      Team team(state, omp_get_thread_num(), omp_get_num_threads());
-      function(context, team);
-    }
-    return;
+namespace {
+
+// One call of run_team.
+struct Job {
+  void run(int thread, int size) {
+    Team team(state, thread, size);
+    function(context, team);
   }
+  TeamFunction function;
+  const void* context;
+  Team::State state;
+};
+
+#ifdef _OPENMP
+
+void run_on_threads(Job& job, int threads) {
+#pragma omp parallel num_threads(threads)
+  job.run(omp_get_thread_num(), omp_get_num_threads());
+}
+
+#else
+
+// A short spin catches a call that follows at once, and leaves the cores to torch's own threads
+// soon.
+constexpr std::chrono::microseconds kSpinTime{100};
+
+thread_local bool is_in_team = false;
+
+// A thread that runs its part of one job after another. It is never stopped or destroyed, because
+// other threads may still be calling kernels while the process exits.
+class Worker {
+ public:
+  Worker() { std::thread(&Worker::serve, this).detach(); }
+
+  void start(Job& job, int thread, int size) {
+    job_ = &job, thread_ = thread, size_ = size;
+    set_busy(true);
+  }
+  void finish() { wait_until_busy_is(false); }
+
+  Worker* next = nullptr;  // in the pool's list, or in that of the caller who has taken it
+
+ private:
+  void serve() {
+    is_in_team = true;
+    for (;;) {
+      wait_until_busy_is(true);
+      job_->run(thread_, size_);
+      set_busy(false);
+    }
+  }
+
+  void set_busy(bool is_busy) {
+    {
+      const std::lock_guard lock(mutex_);
+      is_busy_.store(is_busy, std::memory_order_release);
+    }
+    changed_.notify_all();
+  }
+
+  void wait_until_busy_is(bool wanted) {
+    const auto is_over = [&] { return is_busy_.load(std::memory_order_acquire) == wanted; };
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    while (std::chrono::steady_clock::now() < deadline) {
+      if (is_over()) return;
+      pause_in_spin();
+    }
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, is_over);
+  }
+
+  alignas(64) std::atomic<bool> is_busy_{false};
+  Job* job_ = nullptr;
+  int thread_ = 0, size_ = 0;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+};
+
+// The workers that are idle. A caller takes some for itself, so callers never wait for each other.
+class Pool {
+ public:
+  struct Crew {
+    Worker *first = nullptr, *last = nullptr;
+    int size = 0;
+  };
+
+  // Returns fewer than `count` workers only if the system refuses to start more threads.
+  Crew take(int count) {
+    const std::lock_guard lock(mutex_);
+    Crew crew;
+    for (; crew.size < count; ++crew.size) {
+      try {
+        if (!idle_) idle_ = new Worker;
+      } catch (const std::exception&) {
+        break;
+      }
+      Worker* worker = idle_;
+      idle_ = std::exchange(worker->next, nullptr);
+      (crew.last ? crew.last->next : crew.first) = worker;
+      crew.last = worker;
+    }
+    return crew;
+  }
+
+  // The order is kept, so that each worker has the same number, and the same data, in the next
+  // call.
+  void give_back(const Crew& crew) {
+    if (crew.size == 0) return;
+    const std::lock_guard lock(mutex_);
+    crew.last->next = std::exchange(idle_, crew.first);
+  }
+
+ private:
+  std::mutex mutex_;
+  Worker* idle_ = nullptr;
+};
+
+// A forked child has none of the workers, and the old pool may be locked, so it starts a new one.
+Pool* pool = [] {
+  pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+  return new Pool;
+}();
+
+void run_on_threads(Job& job, int threads) {
+  if (is_in_team) return job.run(0, 1);  // The outer team has the cores already.
+  const Pool::Crew crew = pool->take(threads - 1);
+  int thread = 0;
+  for (Worker* w = crew.first; w; w = w->next) w->start(job, ++thread, crew.size + 1);
+  is_in_team = true;
+  job.run(0, crew.size + 1);
+  is_in_team = false;
+  for (Worker* w = crew.first; w; w = w->next) w->finish();
+  pool->give_back(crew);
+}
+
 #endif
-  Team alone(state, 0, 1);
-  function(context, alone);
+
+}  // namespace
+
+void run_team(int threads, TeamFunction function, const void* context) {
+  Job job{function, context, {}};
+  threads > 1 ? run_on_threads(job, threads) : job.run(0, 1);
 }
 
 int threads_for(int64_t work, int64_t grain, int threads) {

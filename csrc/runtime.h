@@ -8,8 +8,6 @@
 
 namespace fewbits {
 
-bool has_threads();
-
 // Returns the kernels that this processor can run, the default first. A null pointer ends the list.
 const Kernels* const* supported_kernels();
 
@@ -51,7 +49,8 @@ class Team {
 using TeamFunction = void (*)(const void* context, Team&);
 void run_team(int threads, TeamFunction function, const void* context);
 
-// Calls body(team) on up to `threads` threads. The body must not throw.
+// Calls body(team) on up to `threads` threads: OpenMP's, or in a build without it, those of a pool.
+// The body must not throw.
 template <class Body>
 void as_team(int threads, const Body& body) {
   run_team(

@@ -23,7 +23,6 @@ NB_MODULE(_core, m) {
       },
       array_arg("memory"), "replace"_a);
   m.def("release_freed_memory", release_freed_memory);
-  m.def("has_threads", has_threads);
   m.def(
       "supported_kernels",
       [] {

@@ -18,7 +18,6 @@ from fewbits.numeric.rounding import saturates_by_default
 from fewbits.numeric.tensor_cores import Issued
 
 CHUNK = _core.CHUNK  # the columns that a linear kernel takes in one step
-HAS_THREADS = _core.has_threads()
 _NATIVE_FLOATS = {
     dtypes.float8_e4m3fn: _core.NativeFloat.e4m3,
     dtypes.float8_e5m2: _core.NativeFloat.e5m2,

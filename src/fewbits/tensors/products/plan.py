@@ -228,16 +228,15 @@ class LinearPlan:
             run = partial(routes.by_decoded_slabs, compute=compute)
             return self._decoding(run, f"the {isa} back end has no kernel for {format} here")
 
-        threads = "" if cpu.HAS_THREADS else ", on one thread (built without OpenMP)"
         is_plain_float = self.x.format is None and self.x.dtype.is_floating_point
         if is_plain_float and (options := int8_options(format, compute, self.w.cols)):
             run = partial(routes.cpu_int8, options=options)
-            kernel = Kernel(f"{isa} int8{threads}", run, _INT32_SUMS, reads_tiles=True)
+            kernel = Kernel(f"{isa} int8", run, _INT32_SUMS, reads_tiles=True)
             return kernel._replace(is_direct=True, int8_options=options)
 
         is_exact = compute is None or compute.dtype == dtypes.float32
         emulating = "" if is_exact else f" emulating {compute}"
-        name = f"{isa} float32{emulating}{threads}"
+        name = f"{isa} float32{emulating}"
         if is_exact and is_plain_float:
             may_round = self.arithmetic is PLAIN and self.w.view is ViewKind.MATRIX
             run = partial(routes.cpu_float, may_round=may_round)
