@@ -1,11 +1,13 @@
 """The private state of torch modules and of transformers models that inference depends on."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import transformers
 from torch import nn
 from torch.nn.modules import module as torch_module
+from transformers.utils import output_capturing
 
 HookTable = dict[int, Callable[..., Any]]
 
@@ -18,6 +20,22 @@ def submodule_table(module: nn.Module) -> dict[str, Any]:
 def parameter_table(module: nn.Module) -> dict[str, Any]:
     """Returns the live dictionary of a module's own parameters."""
     return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    """Returns the live dictionary of a module's own buffers."""
+    return module._buffers
+
+
+def detached_copy(module: nn.Module) -> Any:
+    """Returns a copy with the same children and tensors in tables of its own, and with no hooks."""
+    other = object.__new__(type(module))
+    vars(other).update(vars(module), _compiled_call_impl=None)
+    for name in "_modules", "_parameters", "_buffers":
+        vars(other)[name] = dict(vars(module)[name])
+    for name in "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks":
+        vars(other)[name] = OrderedDict()
+    return other
 
 
 def pre_hook_table(module: nn.Module) -> HookTable:
@@ -48,6 +66,25 @@ def remove_pre_hooks(module: nn.Module, kind: type) -> None:
 def is_output_recorder(hook: object) -> bool:
     """Tells whether transformers left this hook, idle, after it returned hidden states."""
     return str(getattr(hook, "__module__", "")).startswith("transformers.utils.")
+
+
+def is_recording_outputs() -> bool:
+    """Tells whether a model that is running collects its layers' hidden states or other outputs."""
+    return bool(output_capturing._active_collector.get())
+
+
+def has_usual_generation(model: Any) -> bool:
+    """Tells whether `generate` would only pass the model ids, a mask, positions and its cache."""
+    steps = (
+        "generate", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation",
+        "_prepare_position_ids_for_generation", "_prepare_cache_for_generation", "_sample",
+        "_prefill", "_get_logits_processor",
+    )  # fmt: skip
+    base = transformers.GenerationMixin
+    if not isinstance(model, base) or vars(model).keys() & steps:
+        return False
+    is_inherited = all(getattr(type(model), name, 0) is getattr(base, name, 0) for name in steps)
+    return is_inherited and bool(model._supports_default_dynamic_cache())
 
 
 def attention_implementation(config: Any) -> str | None:

@@ -24,6 +24,8 @@ make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 forbid_data_pointer = torch._C._set_throw_on_mutable_data_ptr
 # Within this context, torch does not call a subclass's `__torch_function__`.
 without_override = torch._C.DisableTorchFunctionSubclass
+# As a subclass's `__torch_function__`, this leaves every call to its `__torch_dispatch__`.
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 # Takes a tensor and an indentation, and returns the values as `repr` prints them.
 format_values: Callable[[torch.Tensor, int], str] = _tensor_str._tensor_str
 

@@ -1,7 +1,6 @@
-"""Generates tokens, in a minimal loop for fused models and through transformers for others."""
+"""Generates tokens, in a minimal loop where that will do, and otherwise through transformers."""
 
 import warnings
-from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,15 +8,13 @@ import torch
 import transformers
 
 from fewbits.checkpoints.sources import located
-from fewbits.compat.model_internals import hook_tables
 from fewbits.errors import InputError, InputTypeError
-from fewbits.inference.architectures import is_stock
-from fewbits.inference.fused_forward import FusedBody, fused_body
-from fewbits.inference.kv_cache import CACHE, FLOAT32, CacheHook, KVCache, cache_format_of
+from fewbits.inference.decoding import Stopping, decode_loop, forward_for
+from fewbits.inference.kv_cache import CACHE, cache_format_of
 from fewbits.inference.sampling import Sampler
 from fewbits.tensors.core.inputs import as_plain
 
-# The generation settings that the fused loop follows, or that do not concern it.
+# The generation settings that our own loop follows, or that do not concern it.
 _FOLLOWED = {
     "bos_token_id", "eos_token_id", "pad_token_id", "do_sample", "temperature", "top_k", "top_p",
     "repetition_penalty", "max_length", "max_new_tokens", "min_length", "min_new_tokens",
@@ -49,17 +46,6 @@ _WARPERS = {
 }
 # Each model's tokenizer, with the name or path that it was loaded from.
 _TOKENIZERS: WeakKeyDictionary[Any, tuple[str, Any]] = WeakKeyDictionary()
-
-
-@dataclass(frozen=True)
-class _Stopping:
-    """When a sequence ends, and what fills it afterwards."""
-
-    max_tokens: int
-    min_tokens: int
-    eos_ids: list[int]
-    pad_id: int | None
-    criteria: Any  # transformers' stopping criteria, besides the length and the EOS tokens
 
 
 def generate(
@@ -148,7 +134,7 @@ def continue_prompts(
     min_tokens = min_new_tokens or _configured_min_tokens(own, prompt_tokens)
     # Nothing can cut one token short, and preparing stop strings takes longer than many a prompt.
     criteria = _criteria(model, tokenizer) if max_new_tokens > 1 else []
-    stopping = _Stopping(
+    stopping = Stopping(
         max_new_tokens,
         min(min_tokens, max_new_tokens),
         ends,
@@ -157,15 +143,10 @@ def continue_prompts(
     )
 
     with torch.no_grad():
-        if body := _body_for_fused_loop(model, do_sample):
-            cache_format = cache_format_of(model) or FLOAT32
-            used = KVCache(model.config, cache_format) if cache is None else cache
-            if body.takes(used):
-                with torch.inference_mode():
-                    generated = _fused_loop(
-                        model, body, ids, mask, used, sampler, stopping, streamer
-                    )
-                return torch.cat([ids, torch.tensor(generated).T], 1)
+        if _has_usual_settings(model, do_sample) and (forward := forward_for(model, cache)):
+            with torch.inference_mode(forward.keeps_tensors_to_itself):
+                generated = decode_loop(model, forward, ids, mask, sampler, stopping, streamer)
+            return torch.cat([ids, torch.tensor(generated).T], 1)
         return _through_transformers(model, ids, mask, cache, sampler, stopping, streamer)
 
 
@@ -251,73 +232,11 @@ def _prompts(
     return ids.long(), mask.long()
 
 
-def _body_for_fused_loop(model: Any, do_sample: bool) -> FusedBody | None:
-    """Returns the fused body, if the model's own `forward` and `generate` can be skipped."""
-    body = fused_body(model)
-    if body is None or not is_stock(model, model.config, "ForCausalLM") or "forward" in vars(model):
-        return None
-    tables = *hook_tables(model), *hook_tables(model.model)
-    if any(not isinstance(hook, CacheHook) for table in tables for hook in table.values()):
-        return None
+def _has_usual_settings(model: Any, do_sample: bool) -> bool:
+    """Tells whether our own loop follows all of the model's generation settings."""
     harmless = {*_FOLLOWED, *_TURNED_OFF, *(() if do_sample else _WARPERS)}
     settings = model.generation_config.to_diff_dict()
-    if any(name not in harmless and not name.startswith("_") for name in settings):
-        return None
-    return None if body.obstacle() else body
-
-
-def _fused_loop(
-    model: Any,
-    body: FusedBody,
-    ids: torch.Tensor,
-    mask: torch.Tensor,
-    cache: Any,
-    sampler: Sampler,
-    stopping: _Stopping,
-    streamer: Any,
-) -> list[list[int]]:
-    """Prefills and then decodes on the fused body. Returns the tokens of each step."""
-    embed, head = model.model.embed_tokens, model.lm_head
-    penalty = model.generation_config.repetition_penalty or 1
-    past = cache.get_seq_length()
-    positions, new_ids = (mask.cumsum(1) - 1).clamp(min=0)[:, past:], ids[:, past:]
-    padded = None if mask.all() else mask
-    # Padding is no repetition, so each row's last token stands in for it.
-    penalized = ids.where(mask.bool(), ids[:, -1:])
-    ends = [end for end in stopping.eos_ids if 0 <= end < head.weight.shape[0]]
-    generated: list[list[int]] = []
-    is_done = [False] * len(ids)
-    if streamer is not None:
-        streamer.put(ids)
-    while True:
-        hidden = body.run(embed(new_ids), cache, positions, padded)
-        logits = head(hidden[:, -1])
-        if penalty != 1:
-            used = logits.gather(1, penalized)
-            logits.scatter_(1, penalized, torch.where(used < 0, used * penalty, used / penalty))
-        if len(generated) < stopping.min_tokens and ends:
-            logits.numpy()[:, ends] = -torch.inf
-        chosen = zip(sampler(logits).tolist(), is_done, strict=True)
-        # As in transformers, a finished row is padded only if some token ends sequences.
-        tokens = [stopping.pad_id if done and stopping.eos_ids else token for token, done in chosen]
-        generated.append(tokens)  # type: ignore[arg-type]
-        is_done = [
-            done or token in stopping.eos_ids for token, done in zip(tokens, is_done, strict=True)
-        ]
-        new_ids, positions = torch.tensor([[token] for token in tokens]), positions[:, -1:] + 1
-        if streamer is not None:
-            streamer.put(new_ids[:, 0])
-        if stopping.criteria:
-            ids = torch.cat([ids, new_ids], 1)
-            stops = zip(stopping.criteria(ids, logits).tolist(), is_done, strict=True)
-            is_done = [*map(any, stops)]
-        if all(is_done) or len(generated) == stopping.max_tokens:
-            break
-        penalized = penalized if penalty == 1 else torch.cat([penalized, new_ids], 1)
-        padded = None if padded is None else torch.cat([padded, torch.ones_like(new_ids)], 1)
-    if streamer is not None:
-        streamer.end()
-    return generated
+    return all(name in harmless or name.startswith("_") for name in settings)
 
 
 def _through_transformers(
@@ -326,7 +245,7 @@ def _through_transformers(
     mask: torch.Tensor,
     cache: Any,
     sampler: Sampler,
-    stopping: _Stopping,
+    stopping: Stopping,
     streamer: Any,
 ) -> torch.Tensor:
     """Runs the model's own greedy `generate`, with our sampler as its last logits processor."""

@@ -44,6 +44,13 @@ class Forward:
         _put(vars(self.module), "forward", self.displaced)
 
 
+def with_attributes(module: nn.Module, attributes: dict[str, Any]) -> Any:
+    """Returns a shallow copy of a module, in which some attributes hide the module's own."""
+    other = object.__new__(type(module))
+    vars(other).update(vars(module), **attributes)
+    return other
+
+
 def _put(table: dict[str, Any], name: str, value: object) -> None:
     if value is None:
         table.pop(name, None)

@@ -15,9 +15,9 @@ def require_cache(model: Any) -> None:
         raise InputError(
             f"kv_cache needs a transformers model that generates, not {type(model).__name__}"
         )
-    from fewbits.inference.kv_cache import cached_layers  # which loads transformers
+    from fewbits.inference.kv_cache import cache_layers  # which loads transformers
 
-    cached_layers(model.config)
+    cache_layers(model.config)
 
 
 def check_recipe(model: nn.Module, recipe: Recipe) -> None:

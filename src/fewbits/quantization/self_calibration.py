@@ -13,7 +13,7 @@ from fewbits.execution.batches import inference, is_causal, longest_context, tex
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, Tensors
 from fewbits.inference.chat import turn_opening
-from fewbits.inference.fused_forward import fused_body
+from fewbits.inference.fused_forward import Fused, fused_steps
 from fewbits.inference.generate import generate
 from fewbits.inference.kv_cache import set_cache_format
 from fewbits.inference.prepare import prepare_for_inference
@@ -57,7 +57,9 @@ def _int8_copy(original: FloatModel, run_context: RunContext) -> Any:
     apply_recipe(model, original, Recipe("int8:g32"), "nearest", None, RunContext(track))
     prepare_for_inference(model, None)
     model.generation_config = type(model.generation_config)()  # The default has no stop tokens.
-    if fused_body(model):
+    with torch.no_grad():
+        fused = fused_steps(model.base_model)
+    if isinstance(fused, Fused) and fused.direct:
         set_cache_format(model, as_format("int8:g32"))
     return model
 

@@ -12,11 +12,15 @@ import torch
 from fewbits.checkpoints.native import open_checkpoint
 from fewbits.errors import InputError
 from fewbits.execution.batches import is_causal, longest_context, text_config
-from fewbits.inference.architectures import Storage
-from fewbits.inference.fused_forward import ROWS_AT_ONCE, path_name, structural_obstacle
-from fewbits.inference.kv_cache import cached_layers, capacity
+from fewbits.inference.fused_forward import predict_path
+from fewbits.inference.fusion.coverage import FUSED, general_path
+from fewbits.inference.fusion.direct import ROWS_AT_ONCE
+from fewbits.inference.fusion.reader import Storage
+from fewbits.inference.kv_cache import ATTENTION_LAYERS, cache_layers
+from fewbits.inference.packed_layer import capacity
 from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.base.adamw import moment_layout
+from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.kernels.ops.cache import cache_codec
 from fewbits.kernels.storage.encoded import Encoded, tiled_bytes
 from fewbits.modules.parameters import ParameterRef, parameter_refs
@@ -70,11 +74,15 @@ class _PlannedStorage(Storage):
     def is_float32(self, parameter: torch.Tensor) -> bool:
         return activations_of(self._recipe, self._device) == dtypes.float32
 
-    def plan(self, weight: torch.Tensor) -> LinearPlan | None:
-        if (format := self._formats[id(weight)]) is None:
+    def tiled(self, weight: Any) -> Any:
+        return None  # Planned steps never run.
+
+    def plan(self, weight: torch.Tensor, is_transposed: bool) -> LinearPlan | None:
+        if (format := self._formats.get(id(weight))) is None:
             return None
         arithmetic = settle_arithmetic(self._recipe, format, self._device)
-        packed = OperandType(torch.float32, format, weight.shape[-1])
+        dtype = TORCH_DTYPES[activations_of(self._recipe, self._device)]
+        packed = OperandType(dtype, format, weight.shape[-2 if is_transposed else -1])
         return plan_linear(packed, arithmetic, self._device)
 
 
@@ -115,12 +123,12 @@ class Estimator:
         self.longest = longest_context(skeleton)
         self.is_decoder = is_causal(skeleton)
         planned = _PlannedStorage(self._refs, self._formats, recipe, device)
-        obstacle = structural_obstacle(skeleton, planned, recipe.kv_cache)
-        obstacle = obstacle or ("gradients are recorded" if training else None)
-        self.is_fused, self.path = not obstacle, path_name(obstacle)
+        self.path = predict_path(skeleton, planned, recipe.kv_cache)
+        if training and self.path.startswith("fused"):
+            self.path = general_path("gradients are recorded")
+        self.is_fused = self.path == FUSED
         if self.is_decoder:
             self._text_refs = _text_refs(skeleton, self._refs)
-            self._layers = cached_layers(skeleton.config)  # This refuses other kinds of layer.
             self._read_sizes()
         self._fixed = self._weight_shares() + self._training_shares()
 
@@ -128,6 +136,13 @@ class Estimator:
         config = self._config
         if getattr(config, "kv_lora_rank", None):
             raise InputError(f"fewbits cannot estimate the latent attention of {config.model_type}")
+        layers = cache_layers(config)
+        if any(type(layer) not in ATTENTION_LAYERS for layer in layers):
+            raise InputError(
+                f"fewbits estimates decoders whose layers all have their own attention, not {config.model_type}"
+            )
+        self._layers = len(layers)
+        self._sliding_windows = [getattr(layer, "sliding_window", None) for layer in layers]
         self._hidden: int = config.hidden_size
         self._heads: int = config.num_attention_heads
         self._vocabulary: int = config.vocab_size
@@ -205,16 +220,16 @@ class Estimator:
 
     def _windows(self, context: int) -> list[int]:
         """Returns the number of tokens that each layer attends to."""
-        window = getattr(self._config, "sliding_window", None) or context
-        kinds = getattr(self._config, "layer_types", None) or ["sliding"] * self._layers
-        return [min(context, window) if "sliding" in kind else context for kind in kinds]
+        return [min(context, window or context) for window in self._sliding_windows]
 
     def _cache_share(self, context: int, batch: int) -> Share:
         format = self._recipe.kv_cache or as_format(self._activations)
         row = sum(part.nbytes for part in cache_codec(format, self._dims).empty((), _META))
         # transformers' own cache keeps a view of the whole prompt, even under a sliding window.
         is_ours = self._recipe.kv_cache or self.is_fused
-        tokens = self._layers * (capacity(format, context) if is_ours else context)
+        at_once = min(context, max(1, ROWS_AT_ONCE // batch)) if self.is_fused else context
+        rooms = (capacity(format, context, window, at_once) for window in self._sliding_windows)
+        tokens = sum(rooms) if is_ours else self._layers * context
         return Share("KV cache", str(format), 2 * batch * self._kv_heads * tokens * row)
 
     def _prefill_bytes(self, context: int, batch: int) -> int:

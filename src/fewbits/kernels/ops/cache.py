@@ -7,11 +7,11 @@ from functools import cached_property, lru_cache
 import torch
 
 from fewbits.errors import InputError
-from fewbits.kernels import cpu
+from fewbits.kernels import _core, cpu
 from fewbits.kernels.backends import backend_for, round_to
 from fewbits.kernels.base.interface import NEAREST, Rounding, Scaling
 from fewbits.kernels.base.packing import grouped, row_bytes
-from fewbits.kernels.ops import fused
+from fewbits.kernels.ops.steps import LONGEST_HEAD
 from fewbits.numeric.dtypes import FloatDType, IntDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.rounding import saturates_by_default
@@ -62,17 +62,16 @@ class CacheCodec:
         )
         return codes, scales
 
-    @property
-    def native(self) -> fused.CacheFormat:
-        return fused.cache_format(
-            self.format, self.dims, self.group, self.rotation, self.extreme_codes
-        )
+    def lend(self, codes: torch.Tensor, scales: torch.Tensor) -> _core.CacheLayer:
+        """Gives the core a layer's codes and scales, without copying them."""
+        return _core.CacheLayer(_native_format(self), cpu.array_of(codes), cpu.array_of(scales))
 
     def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         rows, backend = x.detach().reshape(-1, self.dims).float().contiguous(), backend_for(x)
         codes, scales = self.empty(tuple(x.shape[:-1]), x.device)
         if isinstance(backend, cpu.CpuBackend):
-            fused.write_cache(backend, self.native, rows, codes, scales)
+            arrays = cpu.array_of(rows), cpu.array_of(codes), cpu.array_of(scales)
+            backend.kernels.write_cache(_native_format(self), *arrays, torch.get_num_threads())
             return codes, scales
         rows, dtype, scaling = self._rotated(rows), self.format.dtype, None
         rounding = Rounding(saturate=saturates_by_default(dtype))
@@ -118,9 +117,15 @@ class CacheCodec:
 
 
 @lru_cache(maxsize=64)
+def _native_format(codec: CacheCodec) -> _core.CacheFormat:
+    format = codec.format
+    scale = cpu.element_of(format.scale_dtype) if format.scale_dtype else None
+    sizes = codec.dims, codec.group, codec.rotation
+    return _core.CacheFormat(cpu.element_of(format.dtype), scale, *sizes, codec.extreme_codes)
+
+
+@lru_cache(maxsize=64)
 def cache_codec(format: Format, dims: int) -> CacheCodec:
-    if dims > fused.LONGEST_HEAD:
-        raise InputError(
-            f"a cache takes heads of up to {fused.LONGEST_HEAD} dimensions, not {dims}"
-        )
+    if dims > LONGEST_HEAD:
+        raise InputError(f"a cache takes heads of up to {LONGEST_HEAD} dimensions, not {dims}")
     return CacheCodec(format, dims)

@@ -1,152 +1,180 @@
-"""A decoder's fused operations on the CPU, which are recorded once and then run in one call."""
+"""Hands fused steps to the C++ core, which then runs all of them in one call."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import groupby
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from fewbits.kernels import _core
-from fewbits.kernels.cpu import CpuBackend, array_of, element_of
-from fewbits.kernels.ops.linear import Int8Options
-from fewbits.kernels.storage.encoded import Encoded
-from fewbits.numeric.formats import Format
+from fewbits.kernels.cpu import Array, CpuBackend, array_of
+from fewbits.kernels.ops.steps import (
+    Attend,
+    Buffer,
+    Context,
+    Dense,
+    Elementwise,
+    Experts,
+    Linear,
+    Norm,
+    Operand,
+    Project,
+    Rotary,
+    Step,
+)
 
-LONGEST_HEAD = 512  # The core refuses heads with more dimensions.
-HEAD_STEP = 16  # Heads and the cache's groups must be whole vectors on every instruction set.
-CacheFormat = _core.CacheFormat
-CacheArrays = _core.Cache
-
-
-class Norm(NamedTuple):
-    """An RMS norm."""
-
-    weight: torch.Tensor
-    epsilon: float
-
-
-class Layer(NamedTuple):
-    """A linear layer whose weight is tiled."""
-
-    weight: Encoded
-    bias: torch.Tensor | None
-    int8_options: Int8Options | None  # None for float32 compute
-
-
-class Target(NamedTuple):
-    """Where a layer's product y goes: out = y, out += y, or out = silu(out) * y."""
-
-    layer: Layer
-    epilogue: Literal["store", "add", "gate"] = "store"
-    column: int = 0
-
-
-class Heads(NamedTuple):
-    """The numbers of query heads and of key-value heads, and the size of each."""
-
-    queries: int
-    keys: int
-    dims: int
-
-
-@lru_cache(maxsize=64)
-def cache_format(
-    format: Format, dims: int, group: int, rotation: int, extreme_codes: tuple[float, ...]
-) -> CacheFormat:
-    """Describes a KV cache's format to the core. `CacheCodec` explains the arguments."""
-    scale = element_of(format.scale_dtype) if format.scale_dtype else None
-    return _core.CacheFormat(element_of(format.dtype), scale, dims, group, rotation, extreme_codes)
-
-
-def write_cache(
-    backend: CpuBackend,
-    format: CacheFormat,
-    rows: torch.Tensor,
-    codes: torch.Tensor,
-    scales: torch.Tensor,
-) -> None:
-    """Encodes float32 `rows` into `codes` and `scales`."""
-    arrays = array_of(rows), array_of(codes), array_of(scales)
-    backend.kernels.write_cache(format, *arrays, torch.get_num_threads())
-
-
-def cache_arrays(
-    format: CacheFormat, layers: Sequence[tuple[torch.Tensor, torch.Tensor]]
-) -> CacheArrays:
-    """Lends each layer's codes and scales to the core, without copying them."""
-    return _core.Cache(format, [(array_of(codes), array_of(scales)) for codes, scales in layers])
-
-
-def _norm(norm: Norm | None) -> tuple[Any, float] | None:
-    return None if norm is None else (array_of(norm.weight.detach()), norm.epsilon)
+CacheLayer = _core.CacheLayer
 
 
 class Program:
-    """A list of steps, each from one buffer of rows to another. Buffer 0 holds the hidden states.
+    """Steps that are ready to run. It reads plain parameters in place, and so sees them change.
 
-    It reads norms and biases in place, and so sees a change to their values.
+    given: the buffers that the caller passes to `run`, as inputs or for results.
     """
 
-    def __init__(self, backend: CpuBackend, widths: Sequence[int]) -> None:
-        self._program = _core.Program(backend.kernels, widths)
+    def __init__(self, backend: CpuBackend, steps: Iterable[Step], given: Sequence[Buffer]) -> None:
+        self.layers: dict[Hashable, Attend] = {}  # a step that uses each cache layer
+        self.contexts: dict[Hashable, Attend] = {}  # the first step that uses each context
+        self._core = _core.Program(backend.kernels)
+        self._buffers = {buffer: self._core.add_buffer(buffer.width) for buffer in given}
         self._weights: list[Any] = []  # The core does not keep them alive.
-
-    def project(
-        self, source: int, output: int, targets: Sequence[Target], norm: Norm | None = None
-    ) -> None:
-        """Adds linear layers that all read one buffer, after an optional norm.
-
-        Layers that are stored alike share one step, and so one quantization of their input.
-        """
-
-        def kind(target: Target) -> tuple[Format, int, Int8Options | None]:
-            weight, _, options = target.layer
-            return weight.format, id(weight.order), options
-
-        for (*_, options), alike in groupby(targets, kind):
-            listed = []
-            for (weight, bias, _), epilogue, column in alike:
-                self._weights.append(weight.native.handle)
-                bias_array = None if bias is None else array_of(bias.detach())
-                listed.append((weight.native.handle, bias_array, column, _core.Epilogue[epilogue]))
-            self._program.project(source, output, _norm(norm), listed, *options or (0, False))
-
-    def attend(
-        self,
-        source: int,
-        output: int,
-        layer: int,
-        heads: Heads,
-        *,
-        scale: float,
-        norms: tuple[Norm | None, Norm | None],
-        is_rotary: bool,
-        window: int | None,
-    ) -> None:
-        """Norms and rotates the queries and keys, appends to the cache, and attends over it."""
-        options = _norm(norms[0]), _norm(norms[1]), is_rotary, window or 2**62
-        self._program.attend(
-            source, output, layer, heads.queries, heads.keys, heads.dims, scale, *options
-        )
-
-    def normalize(self, buffer: int, norm: Norm) -> None:
-        self._program.normalize(buffer, (array_of(norm.weight.detach()), norm.epsilon))
+        for step in steps:
+            match step:
+                case Project():
+                    self._project(step)
+                case Dense(source, output, weight, bias):
+                    buffers = self._buffer(source), self._buffer(output)
+                    self._core.dense(*buffers, _floats(weight), _floats(bias))
+                case Elementwise():
+                    self._elementwise(step)
+                case Attend():
+                    self._attend(step)
+                case Experts():
+                    self._experts(step)
 
     def run(
         self,
-        hidden: torch.Tensor,
-        cache: CacheArrays,
-        past: int,
-        positions: torch.Tensor,
-        mask: torch.Tensor | None,
-        rotary: tuple[torch.Tensor, float],
+        sequences: int,
+        tokens: int,
+        arrays: Sequence[torch.Tensor],
+        layers: Sequence[CacheLayer] = (),
+        contexts: Sequence[Context] = (),
+        first_sequence: int = 0,
     ) -> None:
-        """Runs every step in place on the contiguous `hidden`, after `past` cached tokens.
+        """Runs every step. The lists are in the order of `given`, `layers` and `contexts`.
 
-        rotary: the rotary embedding's frequencies and its scaling factor.
+        An array that receives results must be contiguous.
         """
-        arrays = array_of(positions), array_of(mask), array_of(rotary[0])
-        self._program.run(
-            array_of(hidden), cache, past, *arrays, rotary[1], torch.get_num_threads()
+        lent: list[Any] = [*map(array_of, arrays)]
+        described = [*map(_context, contexts)]
+        threads = torch.get_num_threads()
+        self._core.run(sequences, tokens, first_sequence, lent, layers, described, threads)
+
+    def _buffer(self, buffer: Buffer) -> int:
+        if buffer not in self._buffers:
+            self._buffers[buffer] = self._core.add_buffer(buffer.width)
+        return self._buffers[buffer]
+
+    def _operand(self, operand: Operand | None) -> Any:
+        return operand and (self._buffer(operand.buffer), operand.column, operand.stride)
+
+    def _weight(self, linear: Linear) -> tuple[Any, Array]:
+        self._weights.append(linear.weight.native.handle)
+        return self._weights[-1], _floats(linear.bias)
+
+    def _project(self, step: Project) -> None:
+        def kind(linear: Linear) -> tuple[Any, ...]:
+            return linear.int8_options, linear.weight.format, id(linear.weight.order)
+
+        # Layers that are stored alike share one step, and so one quantization of their input.
+        for (options, *_), alike in groupby(step.targets, lambda target: kind(target.linear)):
+            targets = [
+                (*self._weight(linear), column, _core.Epilogue[how], _core.Activation[f], scale)
+                for linear, column, how, f, scale in alike
+            ]
+            buffers = self._buffer(step.source), self._buffer(step.output)
+            self._core.project(*buffers, _norm(step.norm), targets, options)
+
+    def _elementwise(self, step: Elementwise) -> None:
+        self._core.elementwise(
+            self._operand(step.x),
+            self._operand(step.factor),
+            self._operand(step.out),
+            step.pieces,
+            step.size,
+            step.x.buffer.width == 1,
+            _norm(step.norm),
+            _core.Activation[step.activation],
+            step.scale,
+            _floats(step.learned_scale),
+            step.adds,
         )
+
+    def _attend(self, step: Attend) -> None:
+        self.layers.setdefault(step.layer, step)
+        self.contexts.setdefault(step.context, step)
+        self._core.attention(
+            self._operand(step.queries),
+            self._operand(step.keys),
+            self._operand(step.values),
+            -1 if step.output is None else self._buffer(step.output),
+            [*self.layers].index(step.layer),
+            [*self.contexts].index(step.context),
+            step.heads.queries if step.queries else 0,
+            step.heads.keys,
+            step.heads.dims,
+            step.scale,
+            _norm(step.norms[0]),
+            _norm(step.norms[1]),
+            _norm(step.norms[2]),
+            step.is_rotary,
+            step.is_causal,
+            step.window or 2**62,
+            step.soft_cap or 0,
+            _floats(step.sinks),
+        )
+
+    def _experts(self, step: Experts) -> None:
+        routing: Any = tuple(_floats(v) if isinstance(v, torch.Tensor) else v for v in step.routing)
+        self._core.experts(
+            self._buffer(step.source),
+            self._buffer(step.logits),
+            self._buffer(step.output),
+            routing,
+            (*self._weight(step.gate_up), step.gate_up.int8_options),
+            (*self._weight(step.down), step.down.int8_options),
+            _core.Activation[step.activation],
+            step.limit,
+            step.alpha,
+            step.adds,
+        )
+
+
+def _floats(parameter: torch.Tensor | None) -> Array:
+    return None if parameter is None else array_of(parameter.detach())
+
+
+def _norm(norm: Norm | None) -> Any:
+    return norm and (norm.is_centered, _floats(norm.weight), _floats(norm.bias), *norm[3:])
+
+
+def _strided(x: torch.Tensor | None) -> Array:
+    """Exports a tensor without copying the axes along which it is broadcast."""
+    return None if x is None else to_dlpack(x if x.stride(-1) == 1 else x.contiguous())
+
+
+def _context(context: Context) -> Any:
+    lengths, mask, is_mask_complete, bias, rotary = context
+    table = rotary and (_strided(rotary.cos), _strided(rotary.sin), rotary.pairs)
+    return lengths, _strided(mask), is_mask_complete, _strided(bias), table
+
+
+def rotary_table(positions: torch.Tensor, frequencies: torch.Tensor, scale: float) -> Rotary:
+    """Returns the rotary embedding of int64 positions, which are [sequences or 1, tokens]."""
+    shape = *positions.shape, len(frequencies)
+    cos, sin = frequencies.new_empty(shape), frequencies.new_empty(shape)
+    _core.rotary_table(
+        array_of(positions), array_of(frequencies), scale, array_of(cos), array_of(sin)
+    )
+    return Rotary(cos, sin, shape[-1])

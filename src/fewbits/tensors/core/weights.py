@@ -31,9 +31,10 @@ def storage_of(tensor: Tensor) -> Encoded:
     return tensor._cell.encoded
 
 
-def is_whole(tensor: Tensor) -> bool:
-    """Tells whether the tensor is all of its storage, and not a slice or a transpose of it."""
-    return tensor._view.is_all_of(tensor._cell.encoded)
+def is_whole(tensor: Tensor, is_transposed: bool = False) -> bool:
+    """Tells whether the tensor, or else its transpose, is all of its storage as it is stored."""
+    view = tensor._view.transposed() if is_transposed else tensor._view
+    return view.is_all_of(tensor._cell.encoded)
 
 
 def arithmetic_of(weight: Tensor) -> Arithmetic:

@@ -1,0 +1,232 @@
+"""One layer of a KV cache, whose keys and values are held in a narrow format."""
+
+from typing import Any, NoReturn
+
+import torch
+from transformers.cache_utils import CacheLayerMixin
+
+from fewbits.errors import InputError
+from fewbits.inference import packed_attention
+from fewbits.kernels.ops.cache import CacheCodec, cache_codec
+from fewbits.kernels.ops.fused import CacheLayer
+from fewbits.numeric import dtypes
+from fewbits.numeric.formats import Format, as_format
+from fewbits.tensors.core.gradients import straight_through
+
+FLOAT32 = as_format(dtypes.float32)
+REWIND = 64  # A layer keeps this many tokens from before its window, so that it can be cropped.
+Shape = tuple[int, int, int]  # sequences, heads, and the dimensions of a head
+Stored = tuple[torch.Tensor, torch.Tensor]  # codes and scales
+
+
+def capacity(format: Format, tokens: int, window: int | None = None, at_once: int = 1) -> int:
+    """Returns the number of tokens to allocate, so that the cache is not copied at every step.
+
+    A quantized cache is chosen to save memory, so it has at most a 32nd to spare. A sliding window
+    needs room only for itself and for the tokens that are appended at once.
+    """
+    room = tokens + (tokens // 4 + 64 if format == FLOAT32 else tokens // 32)
+    return room if window is None else min(room, window - 1 + max(at_once, REWIND))
+
+
+class PackedLayer(CacheLayerMixin):
+    """Encoded keys and values, as [keys or values, sequence, head, capacity, bytes].
+
+    A sequence's token t is in row t % capacity, so a layer with a sliding window overwrites the
+    tokens that have left it. Sequences may differ in length. transformers then sees the shorter
+    ones as padded on the left.
+    """
+
+    is_croppable = True
+    codec: CacheCodec
+    # Layers that an earlier release pickled lack these, and so they are defaults of the class.
+    sliding_window: int | None = None
+    record_past = False  # whether it keeps every token in spite of its window
+    padding: tuple[int, ...] = ()  # how many tokens each sequence lacks; empty if none does
+    _first_kept = (
+        0  # Tokens before this one were dropped, as may be any that the rows lack room for.
+    )
+    _shape: Shape | None = None
+    _capacity = 0
+    _native: CacheLayer | None = None
+
+    def __init__(self, format: Format, sliding_window: int | None = None) -> None:
+        self.format, self.sliding_window, self.length = format, sliding_window, 0
+        self.stored: Stored | None = None
+
+    @classmethod
+    def replacing(cls, layer: Any, format: Format) -> "PackedLayer":
+        """Returns an empty layer with the same window as one of transformers' own."""
+        packed = cls(format, getattr(layer, "sliding_window", None))
+        packed.record_past = getattr(layer, "record_past", False)
+        return packed
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_native": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._hold(self.stored)
+
+    is_initialized = property(lambda self: self.stored is not None)
+    is_sliding = property(lambda self: self.sliding_window is not None)
+
+    def _refuse(self, _: object) -> NoReturn:
+        raise AttributeError(
+            "a packed layer's keys and values cannot be assigned; use the cache's crop and "
+            "reorder_cache, or copy it with DynamicCache(cache) and edit that"
+        )
+
+    keys = property(lambda self: self.decode(0, self.length) if self.stored else None, _refuse)
+    values = property(lambda self: self.decode(1, self.length) if self.stored else None, _refuse)
+
+    def lengths(self, sequences: int, added: int = 0) -> list[int]:
+        """Returns the number of tokens in each sequence, once `added` more are appended."""
+        length = self.length + added
+        return [length - each for each in self.padding] if self.padding else [length] * sequences
+
+    def _hold(self, stored: Stored | None) -> None:
+        self.stored, self._native, self._shape, self._capacity = stored, None, None, 0
+        if stored is not None:
+            _, sequences, heads, self._capacity, _ = stored[0].shape
+            self._shape = sequences, heads, self.codec.dims
+
+    @property
+    def native(self) -> CacheLayer:
+        """The layer's memory, as the core takes it."""
+        if self._native is None:
+            assert self.stored is not None
+            self._native = self.codec.lend(*self.stored)
+        return self._native
+
+    @property
+    def _oldest(self) -> int:
+        return max(self._first_kept, self.length - self._capacity)
+
+    def _rows(self, part: torch.Tensor, first: int, end: int) -> Any:
+        """Returns the index of some tokens' rows in stored codes or scales."""
+        _, sequences, heads, room, _ = part.shape
+        if not self.padding and end <= room:
+            return ..., slice(first, end), slice(None)
+        tokens, padding = torch.arange(first, end), torch.tensor(self.padding or (0,))
+        rows = (tokens - padding[:, None, None]) % room
+        index = torch.arange(sequences)[:, None, None], torch.arange(heads)[:, None], rows
+        return slice(None), *(each.to(part.device) for each in index)
+
+    def decode(self, which: int, count: int) -> torch.Tensor:
+        """Returns the last `count` keys (0) or values (1). Any that it does not hold are zeros."""
+        assert self.stored is not None
+        first, end = self.length - count, self.length
+        parts = (part[which : which + 1][self._rows(part, first, end)][0] for part in self.stored)
+        values = self.codec.decode(*parts)
+        if self.padding or first < self._oldest:
+            oldest = torch.tensor(self.padding or (0,)).clamp(min=self._oldest)
+            is_missing = torch.arange(first, end)[:, None] < oldest[:, None, None, None]
+            return values.masked_fill(is_missing.to(values.device), 0)
+        return values
+
+    def reserve(self, shape: Shape, tokens: int, at_once: int, device: torch.device) -> None:
+        """Makes room for `tokens` more tokens in each sequence, which come `at_once` at a time."""
+        needed, window = self.length + tokens, None if self.record_past else self.sliding_window
+        if shape == self._shape:
+            if window is None and needed <= self._capacity:
+                return
+            # A long prompt needs more rows than the window, which the next token gives back.
+            most = window and window - 1 + max(at_once, REWIND)
+            if most and min(needed, most) <= self._capacity <= most:
+                return
+        elif self._shape is not None:
+            raise InputError(
+                "this cache holds {} sequences with {} heads of {}, not {} with {} of {}; "
+                "use a new one".format(*self._shape, *shape)
+            )
+        self.codec, room = (
+            cache_codec(self.format, shape[2]),
+            capacity(self.format, needed, window, at_once),
+        )
+        first = self._first_kept = max(self._oldest, self.length - room)
+        # A tensor made in inference mode could not be written to outside it.
+        with torch.inference_mode(False):
+            grown = self.codec.empty((2, *shape[:2], room), device)
+            for new, old in zip(grown, self.stored or (), strict=False):
+                new[self._rows(new, first, self.length)] = old[self._rows(old, first, self.length)]
+        self._hold(grown)
+
+    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        sequences, heads, tokens, dims = key_states.shape
+        if value_states.shape != key_states.shape:
+            raise InputError("a fewbits cache needs keys and values of the same shape")
+        self.reserve((sequences, heads, dims), tokens, tokens, key_states.device)
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        self.lazy_initialization(key_states, value_states)
+        assert self.stored is not None
+        tokens = key_states.shape[2]
+        count = self.get_mask_sizes(tokens)[0]
+        if packed_attention.reads_in_place(self, key_states, value_states):
+            return packed_attention.append(self, key_states, value_states, count)
+
+        encoded = self.codec.encode(torch.stack([key_states, value_states]))
+        for part, new in zip(self.stored, encoded, strict=True):
+            part[self._rows(part, self.length, self.length + tokens)] = new
+        self.length += tokens
+
+        def with_past(which: int, new: torch.Tensor) -> torch.Tensor:
+            held = self.decode(which, count).to(new.dtype)
+            if not new.requires_grad:
+                return held
+            latest = straight_through(new, lambda _: held[:, :, count - tokens :].clone())
+            return torch.cat([held[:, :, : count - tokens], latest], 2)
+
+        return with_past(0, key_states), with_past(1, value_states)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        first = max(0, self.length + 1 - self.sliding_window) if self.sliding_window else 0
+        return self.length - first + query_length, first
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+    def get_max_length(self) -> int:
+        return self.sliding_window or -1
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        self.record_past = True
+
+    def reset(self) -> None:
+        self.length, self.padding, self._first_kept = 0, (), 0
+        self._hold(None)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove > 0:
+            raise InputError("crop takes the tokens to remove as a negative number")
+        length, oldest = max(0, self.length + int(tokens_to_remove)), self._oldest
+        if length and oldest > max(0, length + 1 - (self.sliding_window or length + 1)):
+            raise InputError(
+                f"this cache has dropped the tokens before {oldest}, which left its sliding window; "
+                "to crop that far, pass the model a fewbits.KVCache, which keeps every token"
+            )
+        self.length, self._first_kept = length, min(oldest, length)
+        self.padding = tuple(min(each, length) for each in self.padding)
+
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
+        if self.stored is not None:
+            with torch.inference_mode(False):
+                chosen = torch.as_tensor(indices, device=self.stored[0].device)
+                codes, scales = (part[:, chosen].contiguous() for part in self.stored)
+                self._hold((codes, scales))
+            if self.padding:
+                self.padding = tuple(torch.tensor(self.padding)[chosen.cpu()].tolist())
+
+    def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.stored is not None:
+            sequences = torch.arange(self.stored[0].shape[1])
+            self.batch_select_indices(sequences.repeat_interleave(repeats))
+
+    def offload(self) -> NoReturn:
+        raise NotImplementedError("a fewbits cache cannot be offloaded")
