@@ -68,6 +68,23 @@ def test_more_rows_than_a_block(native_isa, compute):
     assert relative_error(fb.linear(x, q, compute=compute), expected) < 2e-6
 
 
+@pytest.mark.parametrize("compute", ["int8:g32", "int8:g64", "int8:token"])
+@pytest.mark.parametrize(("unit", "base"), [("amx", "avx512"), ("i8mm", "neon")])
+def test_a_matrix_unit_matches_the_dot_products_to_the_bit(unit, base, compute):
+    if unit not in cpu.BACKENDS:
+        pytest.skip(f"needs a processor with {unit}")
+
+    def product(backend, x, format):
+        with on_backend(backend):
+            return fb.linear(x, fb.quantize(w, format), compute=compute)
+
+    w = torch.randn(75, 330)
+    for format in INT8_FORMATS:
+        for rows in 24, 33, 130:
+            x = torch.randn(rows, 330)
+            assert torch.equal(product(unit, x, format), product(base, x, format)), (format, rows)
+
+
 @pytest.mark.parametrize("compute", [None, "int8"])
 @pytest.mark.parametrize(
     ("x", "w"),

@@ -13,6 +13,8 @@
 #define _mm512_cvtepu16_epi32(halves) widen<uint32_t, uint16_t>(halves)
 #define _mm512_cvtph_ps(halves) \
   simde__m512(map_lanes<float, uint16_t>(halves, [](uint16_t x) { return _cvtsh_ss(x); }))
+#undef _mm512_madd_epi16  // Its alias takes the wrong arguments.
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #undef _mm512_i32gather_ps
 #define _mm512_i32gather_ps(indices, table, scale) \
   simde__m512(map_lanes<float, int32_t>(indices, [&](int32_t i) { return table[i]; }))
