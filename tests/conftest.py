@@ -1,6 +1,7 @@
 import json
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,9 @@ from hypothesis import settings
 from tiny import save_tiny_model
 
 from fewbits.cli.main import main
+from fewbits.inference import fused_forward
 from fewbits.kernels import cpu
+from fewbits.kernels.ops.fused import Program
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -33,6 +36,25 @@ def isa(request, monkeypatch):
 def native_isa(request, monkeypatch):
     monkeypatch.setenv("FEWBITS_ISA", request.param)
     return request.param
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """Counts the calls that run fused layers in the core, but for those of the first check."""
+    counter, run, check = mock.Mock(), Program.run, fused_forward.require_agreement
+
+    def counted(program, *args, **kwargs):
+        if 0 not in program.layers:  # Attention on the general path names its cache layer 0.
+            counter()
+        run(program, *args, **kwargs)
+
+    def uncounted(*args):
+        with mock.patch.object(Program, "run", run):
+            return check(*args)
+
+    monkeypatch.setattr(Program, "run", counted)
+    monkeypatch.setattr(fused_forward, "require_agreement", uncounted)
+    return counter
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ import transformers
 from tiny import tiny_model, token_ids
 
 import fewbits as fb
+from fewbits.inference.kv_cache import CACHE
 
 EXACT = fb.Recipe("int8", "int8", compute=None)
 _KINDS = ["sliding_attention", "full_attention"]
@@ -101,6 +102,51 @@ HYBRIDS = {
         "granitemoehybrid", _MAMBA | {"num_local_experts": 0, "position_embedding_type": "rope"}
     ),
 }  # fmt: skip
+_SIZES = {
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 80,
+}
+_SIZES |= {"initializer_range": 0.1}
+_TEXT = _SIZES | {"vocab_size": 258, "max_position_embeddings": 200}
+_T5 = {
+    "vocab_size": 258, "d_model": 48, "d_ff": 80, "d_kv": 32, "num_layers": 2, "num_heads": 3,
+    "decoder_start_token_id": 0,
+}  # fmt: skip
+_WHISPER = {
+    "vocab_size": 258, "d_model": 64, "num_mel_bins": 8, "max_source_positions": 70,
+    "encoder_layers": 2, "decoder_layers": 3, "encoder_attention_heads": 2, "init_std": 0.1,
+    "decoder_attention_heads": 4, "encoder_ffn_dim": 80, "decoder_ffn_dim": 48,
+    "pad_token_id": 257, "bos_token_id": 256, "eos_token_id": 257, "decoder_start_token_id": 256,
+    "begin_suppress_tokens": None,
+}  # fmt: skip
+ENCODERS = {
+    "bert": ("BertModel", _TEXT),
+    "bert as a decoder": ("BertLMHeadModel", _TEXT | {"is_decoder": True}),
+    "roberta": ("RobertaForSequenceClassification", _TEXT),
+    "xlm-roberta": ("XLMRobertaForMaskedLM", _TEXT),
+    "vit": ("ViTForImageClassification", _SIZES | {"image_size": 32, "patch_size": 4}),
+    "whisper": ("WhisperForConditionalGeneration", _WHISPER),
+    "t5": ("T5ForConditionalGeneration", _T5),
+    "flan-t5": ("T5ForConditionalGeneration", _T5 | {"feed_forward_proj": "gated-gelu"}),
+}
+
+
+def encoder(name):
+    """Returns a quantized model, and inputs for it that take more than one call into the core."""
+    kind = getattr(transformers, ENCODERS[name][0])
+    torch.manual_seed(1)
+    model = perturbed(kind(kind.config_class(**ENCODERS[name][1])).eval())
+    shape = {"pixel_values": (9, 3, 32, 32), "input_features": (9, 8, 140)}.get(
+        model.main_input_name
+    )
+    inputs = {model.main_input_name: torch.randn(shape) if shape else token_ids(9, 70)}
+    if not shape:
+        inputs["attention_mask"] = (torch.arange(70) < 70 - 8 * torch.arange(9)[:, None]).long()
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = token_ids(9, 60)
+    return fb.quantize_model(model, EXACT, "nearest"), inputs
 
 
 def perturbed(model):
@@ -108,7 +154,9 @@ def perturbed(model):
     generator = torch.Generator().manual_seed(3)
     saved = model.state_dict(keep_vars=True)
     for name, x in [*model.named_parameters(), *model.named_buffers()]:
-        is_neutral = x.ndim == 1 or name.endswith("_bias") or x.is_floating_point() and not x.any()
+        is_neutral = (
+            x.ndim == 1 or name.endswith("_bias") or (x.is_floating_point() and not x.any())
+        )
         if is_neutral and name in saved and x.is_floating_point():
             x.data += 0.2 * torch.randn(x.shape, generator=generator)
     return model
@@ -136,5 +184,5 @@ def in_steps(model, padding=0, cuts=(70, 71, 72, 100)):
     for start, end in zip((0, *cuts), cuts, strict=False):
         inputs = {"attention_mask": mask[:, :end], "position_ids": positions[:, start:end]}
         with torch.no_grad():
-            steps.append(model(ids[:, start:end], past_key_values=cache, **inputs).logits)
+            steps.append(model(ids[:, start:end], **inputs, **{CACHE: cache}).logits)
     return torch.cat(steps, 1)[mask == 1]

@@ -47,12 +47,17 @@ def tiny_model(kind="llama", **changes):
 
 
 def vision_language_model(kind="gemma3", **changes):
-    """Gemma 3 or Llava, whose text model's settings are in a config of their own."""
+    """Gemma 3, Llava or Qwen-VL, whose text model's settings are in a config of their own."""
     text = _DECODER | {"head_dim": 16} | changes
     vision = _SMALL | {"intermediate_size": 64, "image_size": 16, "patch_size": 4}
     if kind == "gemma3":
         text |= {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
         more = {"mm_tokens_per_image": 4, "boi_token_index": 253, "eoi_token_index": 254}
+    elif kind.startswith("qwen"):
+        text |= {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}}
+        vision = {"depth": 1, "embed_dim": 32, "hidden_size": 64, "num_heads": 2}
+        vision |= {"intermediate_size": 32, "out_hidden_size": 64}
+        more = {}
     else:
         text, vision = text | {"model_type": "llama"}, vision | {"model_type": "clip_vision_model"}
         more = {}

@@ -2,90 +2,20 @@
 
 import copy
 import pickle
-from unittest import mock
+from functools import wraps
 
 import peft
 import pytest
 import torch
 import transformers
+from architectures import EXACT, quantized, unfused
 from support import relative_error
-from tiny import logits, tiny_model, token_ids
+from tiny import logits, token_ids
 
 import fewbits as fb
 from fewbits.inference.fused_forward import describe_path
+from fewbits.inference.fusion.reader import Reader
 from fewbits.inference.kv_cache import CACHE
-from fewbits.kernels.ops.fused import Program
-
-EXACT = fb.Recipe("int8", compute=None)
-SLIDING = {"use_sliding_window": True, "sliding_window": 9}
-HALF_SLIDING = SLIDING | {"layer_types": ["full_attention", "sliding_attention"]}
-
-
-def rope(kind, **more):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 100.0, "factor": 4.0, **more}}
-
-
-ARCHITECTURES = {
-    "llama": ("llama", {}),
-    "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 75}),
-    "one kv head": ("llama", {"num_key_value_heads": 1, "head_dim": 80}),
-    "no sharing": ("llama", {"num_key_value_heads": 4, "head_dim": 128}),
-    "mistral": ("mistral", {"sliding_window": 7}),
-    "qwen2": ("qwen2", HALF_SLIDING),
-    "qwen3": ("qwen3", HALF_SLIDING | {"head_dim": 32}),
-    "smollm3": ("smollm3", HALF_SLIDING | {"no_rope_layers": [1, 0]}),
-    "linear rope": ("llama", rope("linear")),
-    "dynamic rope": ("llama", rope("dynamic") | {"max_position_embeddings": 40}),
-    "yarn": ("llama", rope("yarn", original_max_position_embeddings=32)),
-    "llama3 rope": (
-        "llama",
-        rope(
-            "llama3", original_max_position_embeddings=32, low_freq_factor=1.0, high_freq_factor=4.0
-        ),
-    ),
-}
-
-
-def quantized(kind="llama", recipe=EXACT, **changes):
-    model = tiny_model(kind, **changes)
-    for parameter in model.parameters():
-        if parameter.ndim == 1:
-            parameter.data += 0.2 * torch.randn_like(parameter)
-    return fb.quantize_model(model, recipe, "nearest")
-
-
-def unfused(model):
-    other = copy.deepcopy(model)
-    del other.model.forward
-    return other
-
-
-@pytest.fixture
-def runs():
-    """Counts the passes through the fused blocks."""
-    with mock.patch.object(Program, "run", autospec=True, side_effect=Program.run) as run:
-        yield run
-
-
-@pytest.mark.parametrize(("kind", "changes"), ARCHITECTURES.values(), ids=ARCHITECTURES)
-@pytest.mark.parametrize("padding", [0, 11])
-@torch.no_grad()
-def test_prompts_and_steps_agree(native_isa, runs, kind, changes, padding):
-    model, ids = quantized(kind, **changes), token_ids(3, 100)
-    mask = torch.ones_like(ids)
-    mask[1, :padding] = 0
-    positions = (mask.cumsum(1) - 1).clamp(min=0)
-    results = []
-    for each in model, unfused(model):
-        cache, steps = transformers.DynamicCache(config=model.config), []
-        for start, end in (0, 70), (70, 71), (71, 72), (72, 100):
-            steps.append(
-                each(ids[:, start:end], mask[:, :end], positions[:, start:end], cache).logits
-            )
-        results.append(torch.cat(steps, 1))
-    assert runs.call_count == 4
-    assert results[0].isfinite().all()
-    torch.testing.assert_close(*(each[mask == 1] for each in results), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -143,8 +73,6 @@ def test_a_long_prompt_on_any_number_of_threads(runs, threads):
 @pytest.mark.parametrize(
     "options",
     [
-        {"position_ids": torch.arange(12)[None] % 5, "use_cache": False},
-        {"attention_mask": torch.ones(2, 1, 12, 12, dtype=torch.bool)},
         {"output_hidden_states": True},
         {"is_causal": False},
         {"cache": transformers.StaticCache},
@@ -161,6 +89,35 @@ def test_calls_that_are_not_covered_take_the_general_path(runs, options):
     assert torch.equal(call(model), call(unfused(model)))
     assert runs.call_count == 0
     logits(model)
+    assert runs.call_count == 1
+
+
+def _masks():
+    shown = (
+        torch.rand(2, 4, 12, 12, generator=torch.Generator().manual_seed(0)) < 0.6
+    ) | torch.eye(12).bool()
+    return {
+        "with gaps": shown[:, :1],
+        "for each head": shown,
+        "additive": torch.where(shown[:1, :1], 0, torch.finfo(torch.float32).min),
+        "a bias": shown.float() * 3,
+    }
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"position_ids": torch.arange(12)[None] % 5, "use_cache": False},
+        {"attention_mask": torch.tensor([[1, 0, 1] * 4, [0, 0, 1] * 4])},
+        *({"attention_mask": mask} for mask in _masks().values()),
+    ],
+    ids=["packed sequences", "padding with gaps", *_masks()],
+)
+@torch.no_grad()
+def test_any_mask_is_followed(native_isa, runs, options):
+    model, ids = quantized(), token_ids(2, 12)
+    ours, expected = (each(ids, **options).logits[:, 2:] for each in (model, unfused(model)))
+    torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
     assert runs.call_count == 1
 
 
@@ -186,13 +143,80 @@ def test_gradients_take_the_general_path(runs):
     assert runs.call_count == 1
 
 
-def test_a_hook_is_called_for_as_long_as_it_is_there():
-    model, seen = quantized(), []
-    logits(model)
-    with model.model.layers[1].mlp.register_forward_hook(lambda *_: seen.append(1)):
-        logits(model)
-        assert (seen, describe_path(model)) == ([1], "general path: a module has a hook")
+def test_a_hook_costs_its_own_layer_for_as_long_as_it_is_there(runs):
+    model, seen = quantized(num_hidden_layers=5), []
+    expected = logits(model)
+    with model.model.layers[2].mlp.register_forward_hook(lambda *_: seen.append(1)):
+        torch.testing.assert_close(logits(model), expected, rtol=1e-4, atol=1e-4)
+        assert describe_path(model) == "fused blocks in 4 of 5 layers: a module has a hook"
+    assert (seen, runs.call_count) == ([1], 1 + 2)  # The layers on each side are one call.
     assert describe_path(model) == "fused blocks"
+
+
+def test_a_hook_on_a_layer_gets_that_layer():
+    model, seen = quantized(), []
+    model.model.layers[1].register_forward_hook(lambda module, *_: seen.append(module))
+    logits(model)
+    assert seen == [model.model.layers[1]]
+
+
+def test_dropout_in_one_module_is_noticed():
+    model = quantized("gpt2")
+    before = logits(model)
+    model.transformer.h[1].mlp.dropout.train()
+    assert relative_error(logits(model), before) > 0.01
+    assert "dropout is on" in describe_path(model)
+
+
+def _new_release(function):
+    function.__module__ = transformers.LlamaModel.__module__
+    return function
+
+
+LLAMA = transformers.models.llama.modeling_llama
+RELEASES = {
+    "an MLP": (LLAMA.LlamaMLP, "forward", lambda m, x: m.down_proj(m.up_proj(x))),
+    "a norm": (LLAMA.LlamaRMSNorm, "forward", lambda m, x: (1 + m.weight) * x),
+    "the rotation": (LLAMA, "rotate_half", lambda x: x.flip(-1)),
+}
+
+
+@pytest.mark.parametrize(("owner", "name", "function"), RELEASES.values(), ids=RELEASES)
+def test_a_release_that_computes_something_else_is_followed(
+    monkeypatch, runs, owner, name, function
+):
+    monkeypatch.setattr(owner, name, _new_release(function))
+    model = quantized(recipe=fb.Recipe())
+    with pytest.warns(UserWarning, match="differ from this release of transformers"):
+        assert torch.equal(logits(model), logits(unfused(model)))
+    assert runs.call_count == 0
+    assert describe_path(model).startswith("general path: the fused layers differ")
+
+
+def test_a_release_that_changes_the_logits_is_followed(monkeypatch):
+    usual = LLAMA.LlamaForCausalLM.forward
+
+    @wraps(usual)
+    def negated(*args, **kwargs):
+        output = usual(*args, **kwargs)
+        output.logits = -output.logits
+        return output
+
+    monkeypatch.setattr(LLAMA.LlamaForCausalLM, "forward", negated)
+    model, ids = quantized(), token_ids(1, 4)
+    assert torch.equal(fb.generate(model, ids, 5), unfused(model).generate(ids, max_new_tokens=5))
+
+
+def test_a_window_that_is_read_wrongly_shows_in_the_check(monkeypatch):
+    monkeypatch.setattr(Reader, "layer_type", lambda *_: "sliding_attention")
+    with pytest.warns(UserWarning, match="differ from this release"):
+        assert "general path" in describe_path(quantized(sliding_window=100))
+
+
+def test_the_check_draws_no_random_numbers():
+    model, state = quantized("mixtral"), torch.get_rng_state()
+    assert describe_path(model) == "fused blocks"
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 def _adapt(model):
@@ -212,6 +236,7 @@ CHANGES = {
     "new list": lambda m: setattr(m.model, "layers", m.model.layers[:1]),
     "fewer by config": lambda m: setattr(m.config, "num_hidden_layers", 1),
     "activation": lambda m: setattr(m.model.layers[0].mlp.act_fn, "forward", torch.tanh),
+    "epsilon": lambda m: setattr(m.model.layers[0].input_layernorm, "variance_epsilon", 1),
     "adapter": _adapt,
     "double": lambda m: m.double().model.norm.weight.data.add_(1),
 }
@@ -264,13 +289,14 @@ def test_a_loaded_model_is_fused(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "recipe", "changes", "reason"),
     [
-        ("gpt2", EXACT, {}, "Llama family"),
+        ("opt", EXACT, {}, "no fused steps"),
         ("llama", fb.Recipe(activations="bf16"), {}, "not float32"),
         ("llama", fb.Recipe(compute="bf16"), {}, "emulated"),
         ("llama", fb.Recipe(overrides={"*.0.mlp.up_proj": None}), {}, "not quantized"),
         ("llama", fb.Recipe(kv_cache="int4:g8"), {}, "groups"),
         ("llama", EXACT, {"head_dim": 8}, "heads of 8"),
-        ("llama", EXACT, {"hidden_act": "gelu"}, "differs"),
+        ("llama", EXACT, {"hidden_act": "mish"}, "the activation Mish"),
+        ("mixtral", EXACT, {"intermediate_size": 40}, "experts with 80 outputs"),
     ],
 )
 def test_the_general_path_gives_its_reason(kind, recipe, changes, reason):

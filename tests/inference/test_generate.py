@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from test_fusion import quantized, unfused
+from architectures import quantized, unfused
 from tiny import tiny_model, token_ids
 
 import fewbits as fb

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from test_fusion import quantized, unfused
+from architectures import quantized, unfused
 from test_generate import padded_prompts
 from tiny import byte_tokenizer, tiny_model, token_ids
 

@@ -4,8 +4,8 @@ import math
 import pytest
 import torch
 import transformers
+from architectures import quantized, unfused
 from support import on_backend, relative_error
-from test_fusion import quantized, unfused
 from tiny import logits, tiny_model, token_ids
 
 import fewbits as fb

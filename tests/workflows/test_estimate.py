@@ -106,10 +106,12 @@ def assert_the_path_is_foreseen(kind, changes, types):
     fb.quantize_model(model, recipe, "nearest")
     assert estimator.path == describe_path(model)
     for call in partial(model, use_cache=True), lambda ids: fb.generate(model, ids, 1):
-        with mock.patch.object(Program, "run", autospec=True, side_effect=Program.run) as fused:
+        with mock.patch.object(Program, "run", autospec=True, side_effect=Program.run) as run:
             with torch.no_grad():
                 call(token_ids(1, 3))
-            assert fused.called == (estimator.path == "fused blocks")
+            # Attention on the general path names its cache layer 0.
+            is_fused = any(0 not in each.args[0].layers for each in run.call_args_list)
+            assert is_fused == estimator.path.startswith("fused")
 
 
 @pytest.mark.parametrize(("kind", "changes"), ODD_CONFIGS, ids=str)

@@ -9,7 +9,7 @@ import torch
 from fewbits.compat.model_internals import has_usual_generation, hook_tables
 from fewbits.inference.fused_forward import Fused, fused_steps
 from fewbits.inference.fusion.direct import DirectDecoder
-from fewbits.inference.fusion.reader import has_hooks
+from fewbits.inference.fusion.reader import STOCK_PACKAGES, has_hooks
 from fewbits.inference.kv_cache import CACHE, CacheHook, cache_format_of, new_cache
 from fewbits.inference.packed_layer import FLOAT32
 from fewbits.inference.sampling import Sampler
@@ -68,8 +68,11 @@ class _ThroughModel:
 
     def __init__(self, model: Any, cache: Any, names: set[str]) -> None:
         self.cache, self._model, self._names = cache, model, names
-        # A module may keep a tensor from one call to the next, as a recurrent cache or a hook does.
-        self.keeps_tensors_to_itself = False
+        # A cache, a hook or a user's own module may keep a tensor, which autograd could not use.
+        self.keeps_tensors_to_itself = cache is None and not any(
+            has_hooks(module) or not type(module).__module__.startswith(STOCK_PACKAGES)
+            for module in model.modules()
+        )
 
     def __call__(
         self, ids: torch.Tensor, positions: torch.Tensor, mask: torch.Tensor | None

@@ -144,7 +144,7 @@ def continue_prompts(
 
     with torch.no_grad():
         if _has_usual_settings(model, do_sample) and (forward := forward_for(model, cache)):
-            with torch.inference_mode(forward.keeps_tensors_to_itself):
+            with torch.inference_mode(forward.keeps_tensors_to_itself), torch.no_grad():
                 generated = decode_loop(model, forward, ids, mask, sampler, stopping, streamer)
             return torch.cat([ids, torch.tensor(generated).T], 1)
         return _through_transformers(model, ids, mask, cache, sampler, stopping, streamer)

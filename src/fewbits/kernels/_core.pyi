@@ -424,13 +424,6 @@ class TiledWeight:
 
 CHUNK: int = 32
 
-class Epilogue(enum.Enum):
-    store = 0
-
-    add = 1
-
-    gate = 2
-
 class CacheFormat:
     def __init__(
         self,
@@ -442,29 +435,62 @@ class CacheFormat:
         divisors: Sequence[float],
     ) -> None: ...
 
-class Cache:
+class CacheLayer:
     def __init__(
         self,
         format: CacheFormat,
-        arrays: Sequence[
-            tuple[
-                Annotated[NDArray[numpy.uint8], {"order": "C", "device": "cpu"}],
-                Annotated[NDArray[numpy.uint8], {"order": "C", "device": "cpu"}],
-            ]
-        ],
+        codes: Annotated[NDArray[numpy.uint8], {"order": "C", "device": "cpu"}],
+        scales: Annotated[NDArray[numpy.uint8], {"order": "C", "device": "cpu"}],
     ) -> None: ...
 
+def rotary_table(
+    positions: Annotated[NDArray[numpy.int64], {"order": "C", "device": "cpu", "writable": False}],
+    frequencies: Annotated[
+        NDArray[numpy.float32], {"shape": (None,), "order": "C", "device": "cpu", "writable": False}
+    ],
+    scale: float,
+    cos: Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu"}],
+    sin: Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu"}],
+) -> None: ...
+
+class Epilogue(enum.Enum):
+    store = 0
+
+    add = 1
+
+    gate = 2
+
+class Activation(enum.Enum):
+    none = 0
+
+    silu = 1
+
+    gelu = 2
+
+    gelu_tanh = 3
+
+    quick_gelu = 4
+
+    relu = 5
+
+    relu_squared = 6
+
+    sigmoid = 7
+
 class Program:
-    def __init__(self, kernels: Kernels, widths: Sequence[int]) -> None: ...
+    def __init__(self, kernels: Kernels) -> None: ...
+    def add_buffer(self, width: int) -> int: ...
     def project(
         self,
         input: int,
         output: int,
         norm: tuple[
-            Annotated[
-                NDArray[numpy.float32],
-                {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
-            ],
+            bool,
+            Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
+            | None,
+            Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
+            | None,
+            float,
             float,
         ]
         | None,
@@ -472,77 +498,171 @@ class Program:
             tuple[
                 TiledWeight,
                 Annotated[
-                    NDArray[numpy.float32],
-                    {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+                    NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}
                 ]
                 | None,
                 int,
                 Epilogue,
+                Activation,
+                float,
             ]
         ],
-        group: int,
-        float16_scales: bool,
+        int8: tuple[int, bool] | None,
     ) -> None: ...
-    def attend(
+    def dense(
         self,
         input: int,
         output: int,
+        weight: Annotated[
+            NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}
+        ],
+        bias: Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
+        | None,
+    ) -> None: ...
+    def elementwise(
+        self,
+        x: tuple[int, int, int] | None,
+        factor: tuple[int, int, int] | None,
+        out: tuple[int, int, int] | None,
+        count: int,
+        size: int,
+        is_x_scalar: bool,
+        norm: tuple[
+            bool,
+            Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
+            | None,
+            Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
+            | None,
+            float,
+            float,
+        ]
+        | None,
+        activation: Activation,
+        scale: float,
+        learned_scale: Annotated[
+            NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}
+        ]
+        | None,
+        adds: bool,
+    ) -> None: ...
+    def attention(
+        self,
+        queries: tuple[int, int, int] | None,
+        keys: tuple[int, int, int] | None,
+        values: tuple[int, int, int] | None,
+        output: int,
         layer: int,
+        context: int,
         heads: int,
         kv_heads: int,
         dims: int,
         scale: float,
         query_norm: tuple[
-            Annotated[
-                NDArray[numpy.float32],
-                {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
-            ],
+            bool,
+            Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
+            | None,
+            Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
+            | None,
+            float,
             float,
         ]
         | None,
         key_norm: tuple[
-            Annotated[
-                NDArray[numpy.float32],
-                {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
-            ],
+            bool,
+            Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
+            | None,
+            Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
+            | None,
+            float,
+            float,
+        ]
+        | None,
+        value_norm: tuple[
+            bool,
+            Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
+            | None,
+            Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
+            | None,
+            float,
             float,
         ]
         | None,
         is_rotary: bool,
+        is_causal: bool,
         window: int,
+        soft_cap: float,
+        sinks: Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
+        | None,
     ) -> None: ...
-    def normalize(
+    def experts(
         self,
-        buffer: int,
-        norm: tuple[
-            Annotated[
-                NDArray[numpy.float32],
-                {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
-            ],
+        input: int,
+        logits: int,
+        output: int,
+        routing: tuple[
+            int,
+            bool,
+            bool,
+            Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
+            | None,
+            int,
+            int,
             float,
+            Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
+            | None,
         ],
+        gate_up: tuple[
+            TiledWeight,
+            Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
+            | None,
+            tuple[int, bool] | None,
+        ],
+        down: tuple[
+            TiledWeight,
+            Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
+            | None,
+            tuple[int, bool] | None,
+        ],
+        activation: Activation,
+        limit: float,
+        alpha: float,
+        adds: bool,
     ) -> None: ...
     def run(
         self,
-        hidden: Annotated[
-            NDArray[numpy.float32], {"shape": (None, None, None), "order": "C", "device": "cpu"}
+        sequences: int,
+        tokens: int,
+        first_sequence: int,
+        arrays: Sequence[Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu"}]],
+        cache: Sequence[CacheLayer],
+        contexts: Sequence[
+            tuple[
+                Sequence[int],
+                Annotated[
+                    NDArray[numpy.bool_],
+                    {"shape": (None, None, None), "device": "cpu", "writable": False},
+                ]
+                | None,
+                bool,
+                Annotated[
+                    NDArray[numpy.float32],
+                    {"shape": (None, None, None, None), "device": "cpu", "writable": False},
+                ]
+                | None,
+                tuple[
+                    Annotated[
+                        NDArray[numpy.float32],
+                        {"shape": (None, None, None), "device": "cpu", "writable": False},
+                    ],
+                    Annotated[
+                        NDArray[numpy.float32],
+                        {"shape": (None, None, None), "device": "cpu", "writable": False},
+                    ],
+                    int,
+                ]
+                | None,
+            ]
         ],
-        cache: Cache,
-        past: int,
-        positions: Annotated[
-            NDArray[numpy.int64],
-            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
-        ],
-        mask: Annotated[
-            NDArray[numpy.uint8],
-            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
-        ]
-        | None,
-        frequencies: Annotated[
-            NDArray[numpy.float32],
-            {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
-        ],
-        rotary_scale: float,
         threads: int,
     ) -> None: ...
 

@@ -18,6 +18,7 @@ from fewbits.tensors.products.plan import LinearPlan, plan_of
 Call = dict[str, Any]  # the arguments with which a model calls one of its layers
 # The attributes that were read, each with its module's dictionary. A change makes the steps stale.
 Settings = dict[tuple[int, str], tuple[dict[str, Any], str]]
+STOCK_PACKAGES = "transformers.", "torch.nn.modules."
 _REQUIRED: Any = object()
 _ACTIVATIONS: dict[str, Activation] = {
     "SiLU": "silu", "SiLUActivation": "silu", "GELUActivation": "gelu", "GELUTanh": "gelu_tanh",
@@ -105,7 +106,7 @@ class Reader:
         for module in root.modules():
             kind = type(module)
             homes = kind.__module__, getattr(kind.forward, "__module__", "")
-            if not all(home.startswith(("transformers.", "torch.nn.modules.")) for home in homes):
+            if not all(home.startswith(STOCK_PACKAGES) for home in homes):
                 raise NotCoveredError(f"a module is adapted or replaced, by a {kind.__name__}")
             if "forward" in vars(module):
                 raise NotCoveredError(f"a {kind.__name__}'s forward is replaced")

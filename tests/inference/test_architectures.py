@@ -1,0 +1,168 @@
+"""Each entry of the table of architectures against transformers' code, on the same packed weights."""
+
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from architectures import (
+    DECODERS,
+    ENCODERS,
+    EXACT,
+    HYBRIDS,
+    encoder,
+    in_steps,
+    perturbed,
+    quantized,
+    unfused,
+)
+from support import relative_error
+from tiny import logits, token_ids, vision_language_model
+
+import fewbits as fb
+from fewbits.inference.fused_forward import describe_path, fused_steps
+from fewbits.inference.fusion.architectures import ARCHITECTURES
+from fewbits.inference.fusion.direct import DirectDecoder
+
+pytestmark = pytest.mark.filterwarnings("error:.*runs unfused")
+CAUSAL = DECODERS | HYBRIDS
+MIXTURES = ["mixtral", "qwen3_moe", "gpt_oss", "deepseek_v3", "gemma4 experts"]
+VISION_LANGUAGE = ["gemma3", "llava", "qwen2_vl", "qwen2_5_vl"]
+
+
+def assert_agree(ours, expected):
+    torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
+
+
+def build(name, recipe=EXACT, **more):
+    kind, changes = CAUSAL[name]
+    return quantized(kind, recipe, **changes | more)
+
+
+def test_every_entry_of_the_table_is_tested():
+    kinds = {kind.removesuffix("_text") for kind, _ in CAUSAL.values()} | {*VISION_LANGUAGE}
+    kinds |= {getattr(transformers, name).__module__.split(".")[2] for name, _ in ENCODERS.values()}
+    assert {folder for folder, _ in ARCHITECTURES} <= kinds
+
+
+@pytest.mark.parametrize("name", CAUSAL)
+def test_prompts_and_steps_agree(runs, name):
+    model = build(name)
+    assert (describe_path(model) == "fused blocks") == (name in DECODERS)
+    reference = unfused(model)
+    for padding in 0, 11:
+        expected = in_steps(reference, padding)
+        assert runs.call_count == 0 or padding
+        assert_agree(in_steps(model, padding), expected)
+    # Gemma 4's layers that share keys are a run of their own.
+    assert runs.call_count == 8 or name not in DECODERS or name == "gemma4"
+    assert runs.call_count >= 8
+    with mock.patch.object(DirectDecoder, "forward", return_value=None):
+        assert_agree(in_steps(model, 11), in_steps(reference, 11))
+    with torch.no_grad():
+        ids = token_ids(5, 120)
+        assert_agree(*(each(ids, use_cache=False).logits for each in (model, reference)))
+
+
+@pytest.mark.parametrize("name", ["one kv head", "gemma2", "gpt_neox", "gpt_oss", "qwen3_next"])
+def test_on_each_instruction_set(native_isa, name):
+    model = build(name)
+    assert_agree(in_steps(model, 11), in_steps(unfused(model), 11))
+
+
+@pytest.mark.parametrize("name", CAUSAL)
+def test_generation_from_padded_prompts(name):
+    model, ids = build(name), token_ids(3, 14)
+    mask = (torch.arange(14) >= torch.tensor([[5], [0], [13]])).long()
+    expected = unfused(model).generate(ids, attention_mask=mask, max_new_tokens=6)
+    assert torch.equal(fb.generate(model, ids, 6, attention_mask=mask), expected)
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.parametrize("format", ["mxfp4", "int4:asym", "fp8"])
+def test_experts_in_other_formats(name, format):
+    model, ids = build(name, fb.Recipe(format)), token_ids(2, 30)
+    errors = (logits(model, ids) - (expected := logits(unfused(model), ids))).norm(dim=-1)
+    # An activation that rounds to the next int8 code can change a token's experts.
+    assert (errors / expected.norm(dim=-1)).median() < 0.01
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 600])
+def test_experts_give_the_same_bits_on_any_number_of_threads(tokens):
+    model = build("deepseek_v3", fb.Recipe(), max_position_embeddings=1024)
+    mixture = fused_steps(model.requires_grad_(False).model).hosted.parts[1]["mlp"]
+    x, results, before = torch.randn(1, tokens, 64), [], torch.get_num_threads()
+    for threads in 1, 2, 3:
+        torch.set_num_threads(threads)
+        results.append(mixture(x))
+    torch.set_num_threads(before)
+    assert all(torch.equal(each, results[0]) for each in results)
+    assert relative_error(results[0], mixture.module(x)) < 0.01
+
+
+@pytest.mark.parametrize("name", ["mixtral", "deepseek_v3"])
+@torch.no_grad()
+def test_a_nan_passes_through_the_router(name):
+    model = build(name)
+    embedded = torch.randn(2, 3, 64)
+    embedded[0, 0, 0] = torch.nan
+    first, second = model(inputs_embeds=embedded).logits
+    assert first.isnan().all()
+    assert second.isfinite().all()
+
+
+def test_router_logits_come_from_transformers():
+    model = build("mixtral")
+    with torch.no_grad():
+        assert len(model(token_ids(1, 4), output_router_logits=True).router_logits) == 2
+
+
+@pytest.mark.parametrize("layer", [0, 1, 3])
+def test_a_hook_among_layers_that_share_keys(layer):
+    model = build(
+        "gemma4", num_hidden_layers=6, layer_types=["sliding_attention", "full_attention"] * 3
+    )
+    model.model.layers[layer].self_attn.register_forward_hook(lambda *_: None)
+    assert describe_path(model).startswith(f"fused blocks in {2 if layer == 3 else 5} of 6")
+    assert_agree(in_steps(model), in_steps(unfused(model)))
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@torch.no_grad()
+def test_encoders_agree(runs, name, attention):
+    model, inputs = encoder(name)
+    model.set_attn_implementation(attention)
+    assert describe_path(model) == "fused blocks"
+    assert_agree(model(**inputs)[0], unfused(model)(**inputs)[0])
+    assert runs.call_count > 0
+    hidden = model(**inputs, output_hidden_states=True)
+    assert len(hidden.get("hidden_states") or hidden.encoder_hidden_states) == 3
+
+
+@pytest.mark.parametrize("name", ["t5", "flan-t5", "whisper"])
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"use_cache": False}], ids=str)
+def test_encoder_decoders_generate(runs, name, options):
+    model, inputs = encoder(name)
+    del inputs["decoder_input_ids"]
+    options = inputs | options | {"max_new_tokens": 8, "min_new_tokens": 8}
+    assert torch.equal(model.generate(**options), unfused(model).generate(**options))
+    assert runs.call_count > 8
+
+
+@pytest.mark.parametrize("kind", VISION_LANGUAGE)
+@torch.no_grad()
+def test_the_text_decoder_of_a_vision_language_model(runs, kind):
+    model = fb.quantize_model(perturbed(vision_language_model(kind)), EXACT, "nearest")
+    ids, inputs = token_ids(2, 30) % 250, {}
+    if kind in ("gemma3", "llava"):
+        ids[:, 3 : 7 if kind == "gemma3" else 19] = 255
+        inputs["pixel_values"] = torch.randn(2, 3, 16, 16)
+    if kind == "gemma3":  # An image's tokens see one another in both directions.
+        inputs["token_type_ids"] = (ids == 255).long()
+    assert describe_path(model) == "fused blocks"
+    assert_agree(*(each(ids, **inputs).logits for each in (model, unfused(model))))
+    assert runs.call_count == 1
+    options = inputs | {"max_new_tokens": 4, "min_new_tokens": 4}
+    assert torch.equal(model.generate(ids, **options), unfused(model).generate(ids, **options))
+    assert runs.call_count == 5
