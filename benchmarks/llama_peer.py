@@ -10,6 +10,7 @@ import gguf
 import llama_cpp
 import numpy as np
 import torch
+from peer_files import quantize_file
 
 from fewbits.checkpoints.tokenizers import load_tokenizer
 from fewbits.io.export import TARGETS
@@ -50,21 +51,13 @@ def quantize_gguf(model: torch.nn.Module, kind: str, windows: torch.Tensor, path
     with ExitStack() as hooks, torch.no_grad():
         for name, module in model.model.named_modules(prefix="model"):
             if isinstance(module, torch.nn.Linear):
-                hook = partial(record, _gguf_name(model, f"{name}.weight").encode())
+                hook = partial(record, _gguf_name(model, f"{name}.weight"))
                 hooks.enter_context(module.register_forward_pre_hook(hook))
         for window in windows:
             model.model(window[None])
-    entries = [
-        (name, ctypes.cast(x.data_ptr(), _FLOAT_POINTER), len(x)) for name, x in squares.items()
-    ]
-    options = llama_cpp.llama_model_quantize_default_params()
-    options.ftype = gguf.LlamaFileType[f"MOSTLY_{kind}"]
-    options.nthread = torch.get_num_threads()
-    options.imatrix = (llama_cpp.llama_model_imatrix_data * (len(entries) + 1))(*entries)
     float_path = path.with_suffix(".wide")
     write_gguf(model, float_path)
-    if llama_cpp.llama_model_quantize(bytes(float_path), bytes(path), ctypes.byref(options)):
-        raise RuntimeError("llama_model_quantize failed")
+    quantize_file(float_path, path, kind, squares)
     float_path.unlink()
 
 
@@ -82,16 +75,22 @@ def decode_gguf(path: Path, like: torch.nn.Module) -> tuple[torch.nn.Module, int
 
 
 class Peer:
-    """A llama.cpp context with flash attention, run as `Llama.eval` runs it, or in batches."""
+    """A llama.cpp context that is run as `Llama.eval` runs it, or in batches."""
 
-    def __init__(self, path: Path, tokens: int, sequences: int = 1, cache: str = "F16") -> None:
+    def __init__(
+        self, path: Path, tokens: int, sequences: int = 1, cache: str = "F16", flash: bool = True
+    ) -> None:
         self._model = llama_cpp.llama_model_load_from_file(
             bytes(path), llama_cpp.llama_model_default_params()
         )
         options = llama_cpp.llama_context_default_params()
         options.n_ctx, options.n_seq_max = tokens * sequences, sequences
         options.n_threads = options.n_threads_batch = torch.get_num_threads()
-        options.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        options.flash_attn_type = (
+            llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
+            if flash
+            else llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        )
         options.type_k = options.type_v = gguf.GGMLQuantizationType[cache]
         options.n_batch = options.n_ctx
         self._context = llama_cpp.llama_init_from_model(self._model, options)

@@ -43,12 +43,14 @@ class OwnedFormat {
   std::optional<Element> scale_;
 };
 
-// Keeps a layer's codes and scales alive. Both have the shape [2, sequences, heads, capacity, bytes].
+// Keeps a layer's codes and scales alive. Both have the shape [2, sequences, heads, capacity,
+// bytes].
 struct OwnedLayer {
   OwnedLayer(const OwnedFormat& format, Bytes codes, Bytes scales) : codes(codes), scales(scales) {
     require(codes.ndim() == 5 && codes.size() > 0, "a cache layer has five axes");
-    layer = {format.format,           codes.data(),            scales.data(),
-             int64_t(codes.shape(1)), int64_t(codes.shape(2)), int64_t(codes.shape(3))};
+    layer = {format.format,           codes.data(),
+             scales.data(),           int64_t(codes.shape(1)),
+             int64_t(codes.shape(2)), int64_t(codes.shape(3))};
     format.require_rows(2 * layer.sequences * layer.heads * layer.capacity, codes, scales);
   }
   Bytes codes, scales;

@@ -1,4 +1,6 @@
 // The Python module. After a change to any binding, `make stubs` rewrites kernels/_core.pyi.
+#include <cstdlib>
+
 #include "bindings/boundary.h"
 
 using namespace fewbits;
@@ -23,6 +25,11 @@ NB_MODULE(_core, m) {
         prefer_huge_pages(memory.data(), memory.nbytes(), replace);
       },
       array_arg("memory"), "replace"_a);
+  // Every product reads FEWBITS_ISA, and os.environ takes as long as a small one.
+  m.def("requested_isa", [] {
+    const char* name = std::getenv("FEWBITS_ISA");
+    return name ? name : "";
+  });
   m.def("release_freed_memory", release_freed_memory);
   m.def(
       "supported_kernels",

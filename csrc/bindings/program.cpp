@@ -36,7 +36,8 @@ class OwnedProgram {
   using TargetArg =
       std::tuple<const TiledWeight*, MaybeFloats, int64_t, Epilogue::Kind, Activation, float>;
   using StackArg = std::tuple<const TiledWeight*, MaybeFloats, Int8Arg>;
-  using RoutingArg = std::tuple<int, bool, bool, MaybeFloats, int, int, float, MaybeFloats>;
+  using RoutingArg =
+      std::tuple<int, Routing::Scores, bool, MaybeFloats, int, int, float, MaybeFloats>;
   using Table = Strided<float, 3>;
   // Lengths, a mask, whether it is complete, a bias, and a rotary table's cosines, sines and pairs.
   using ContextArg =
@@ -129,7 +130,7 @@ class OwnedProgram {
   void experts(int input, int logits, int output, const RoutingArg& routing,
                const StackArg& gate_up, const StackArg& down, Activation activation, float limit,
                float alpha, bool adds) {
-    const auto& [top_k, is_sigmoid, normalizes, bias, groups, top_groups, scale, scales] = routing;
+    const auto& [top_k, scores, normalizes, bias, groups, top_groups, scale, scales] = routing;
     const int count = int(width(logits));
     require(groups > 0 && count % groups == 0 && top_groups > 0 && top_groups <= groups &&
                 top_k > 0 && top_k <= count / groups * top_groups,
@@ -138,7 +139,7 @@ class OwnedProgram {
     const Experts step{input,
                        logits,
                        output,
-                       {count, top_k, is_sigmoid, normalizes, keep(bias, count), groups, top_groups,
+                       {count, top_k, scores, normalizes, keep(bias, count), groups, top_groups,
                         scale, keep(scales, count)},
                        stack(gate_up, count, {2 * inner, width(input)}),
                        stack(down, count, {width(output), inner}),
@@ -306,6 +307,10 @@ void define_program(nb::module_& m) {
       .value("relu", Activation::relu)
       .value("relu_squared", Activation::relu_squared)
       .value("sigmoid", Activation::sigmoid);
+  nb::enum_<Routing::Scores>(m, "Scores")
+      .value("softmax", Routing::Scores::softmax)
+      .value("sigmoid", Routing::Scores::sigmoid)
+      .value("given", Routing::Scores::given);
   nb::class_<OwnedProgram>(m, "Program")
       .def(nb::init<const Kernels&>(), "kernels"_a)
       .def("add_buffer", &OwnedProgram::add_buffer, "width"_a)

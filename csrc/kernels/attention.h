@@ -101,7 +101,7 @@ class AttentionKernel {
     if (!a_.is_rotary) return;
     const auto& r = context_.rotary;
     const int64_t at = row / pass_.tokens * r.sequence_stride + row % pass_.tokens * r.token_stride;
-    const float *__restrict cos = r.cos + at, *__restrict sin = r.sin + at;
+    const float* __restrict cos = r.cos + at, * __restrict sin = r.sin + at;
     for (int i = 0, half = r.pairs; i < half; ++i) {
       const float first = x[i], second = x[half + i];
       x[i] = first * cos[i] - second * sin[i], x[half + i] = second * cos[i] + first * sin[i];
@@ -116,7 +116,8 @@ class AttentionKernel {
       read_head(a_.queries, a_.query_norm, row, h, x);
       rotate(x, row);
       hadamard(x, dims_, f_.rotation);
-      for (int i = 0, dims = dims_; i < dims; i += kLanes) store(x + i, load<F32>(x + i) * a_.scale);
+      for (int i = 0, dims = dims_; i < dims; i += kLanes)
+        store(x + i, load<F32>(x + i) * a_.scale);
     }
     if (a_.keys.buffer < 0) return;
     const int64_t sequence = row / pass_.tokens, head = sequence * a_.kv_heads + kv_head;

@@ -1,9 +1,9 @@
-// A mixture of experts: routes the tokens, sorts them by expert, runs each expert on its own tokens,
-// and sums each token's results in a fixed order, so that the threads do not change them.
+// A mixture of experts: routes the tokens, sorts them by expert, runs each expert on its own
+// tokens, and sums each token's results in a fixed order, so that the threads do not change them.
 #pragma once
 
-#include "kernels/rows.h"
 #include "kernels/routing.h"
+#include "kernels/rows.h"
 
 namespace fewbits::FEWBITS_ISA {
 
@@ -102,14 +102,10 @@ class ExpertsKernel {
 
   Tables tables(Arena& arena) const {
     const int64_t assignments = routed_rows_ * top_k_;
-    return {arena.take<int32_t>(assignments),
-            arena.take<int32_t>(assignments),
-            arena.take<int32_t>(assignments),
-            arena.take<int32_t>(count_),
-            arena.take<int32_t>(1),
-            arena.take<Task>(count_ + assignments / expert_rows_),
-            arena.take<float>(assignments),
-            arena.take<float>(assignments * width_)};
+    return {arena.take<int32_t>(assignments), arena.take<int32_t>(assignments),
+            arena.take<int32_t>(assignments), arena.take<int32_t>(count_),
+            arena.take<int32_t>(1),           arena.take<Task>(count_ + assignments / expert_rows_),
+            arena.take<float>(assignments),   arena.take<float>(assignments * width_)};
   }
 
   // The memory that the threads on one task share.

@@ -50,7 +50,8 @@ FEWBITS_INLINE void with_activation(Activation activation, const Body& body) {
     FEWBITS_CASE(silu, silu(x));
     FEWBITS_CASE(gelu, gelu(x));
     // This is x (1 + tanh(u)) / 2 with u = sqrt(2 / pi) (x + 0.044715 x^3).
-    FEWBITS_CASE(gelu_tanh, x / (1 + exp(x * fma(x * x, splat(-0.0713548163f), splat(-1.59576912f)))));
+    FEWBITS_CASE(gelu_tanh,
+                 x / (1 + exp(x * fma(x * x, splat(-0.0713548163f), splat(-1.59576912f)))));
     FEWBITS_CASE(quick_gelu, x / (1 + exp(-1.702f * x)));
     FEWBITS_CASE(relu, max(F32{}, x));
     FEWBITS_CASE(relu_squared, max(F32{}, x) * max(F32{}, x));

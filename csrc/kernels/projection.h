@@ -38,8 +38,8 @@ void reserve(const Kernel& kernel, int64_t cols, Workspace& workspace) {
 }
 
 template <class Kernel>
-void project_with(const Kernel& kernel, Team& team, Memory memory, const Projection& p,
-                  InputRows x, int64_t rows, float* out, int64_t out_stride) {
+void project_with(const Kernel& kernel, Team& team, Memory memory, const Projection& p, InputRows x,
+                  int64_t rows, float* out, int64_t out_stride) {
   const int64_t cols = p.outputs[0].weight->shape.cols;
   const int32_t* order = p.outputs[0].weight->order;
   float *normalized = reinterpret_cast<float*>(memory.own), *ordered = normalized + cols;
@@ -55,7 +55,8 @@ void project_with(const Kernel& kernel, Team& team, Memory memory, const Project
       for (int64_t row = tile * Kernel::kRows; row < min(count, (tile + 1) * Kernel::kRows);
            ++row) {
         const float* values = x.data + (x.chosen ? x.chosen[first + row] : first + row) * cols;
-        if (p.norm.kind != Norm::Kind::none) normalize(values, cols, p.norm, normalized), values = normalized;
+        if (p.norm.kind != Norm::Kind::none)
+          normalize(values, cols, p.norm, normalized), values = normalized;
         for (int64_t col = 0; order && col < cols; ++col) ordered[col] = values[order[col]];
         kernel.prepare(order ? ordered : values, row, count, prepared);
       }

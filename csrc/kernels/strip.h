@@ -108,7 +108,8 @@ class Strip {
     if (rows >= kStripRows) return write_whole(job.epilogue, sums, gain, bias, out);
     float padded_bias[kStripRows] = {}, padded_out[kStripRows] = {};
     if (bias) __builtin_memcpy(padded_bias, bias, rows * sizeof(float));
-    if (job.epilogue.kind != Epilogue::Kind::store) __builtin_memcpy(padded_out, out, rows * sizeof(float));
+    if (job.epilogue.kind != Epilogue::Kind::store)
+      __builtin_memcpy(padded_out, out, rows * sizeof(float));
     write_whole(job.epilogue, sums, gain, padded_bias, padded_out);
     __builtin_memcpy(out, padded_out, rows * sizeof(float));
   }

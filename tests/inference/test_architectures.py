@@ -90,7 +90,7 @@ def test_experts_in_other_formats(name, format):
 @pytest.mark.parametrize("tokens", [1, 3, 600])
 def test_experts_give_the_same_bits_on_any_number_of_threads(tokens):
     model = build("deepseek_v3", fb.Recipe(), max_position_embeddings=1024)
-    mixture = fused_steps(model.requires_grad_(False).model).hosted.parts[1]["mlp"]
+    mixture = fused_steps(model.requires_grad_(False).model).replacements[1]["mlp"]
     x, results, before = torch.randn(1, tokens, 64), [], torch.get_num_threads()
     for threads in 1, 2, 3:
         torch.set_num_threads(threads)

@@ -8,8 +8,8 @@
 #include <string>
 #include <type_traits>
 
-#include "decoder.h"
 #include "elements.h"
+#include "steps.h"
 
 namespace fewbits {
 namespace portable {
@@ -182,19 +182,16 @@ void check_linear(const Type& type) {
     for (const int rows : {1, 3, 27}) {
       Floats x = noise(rows * shape.cols, 1, 4);
       for (int i = 0; i < 64; ++i) x[i] = -1;  // every code at its extreme
-      compare("linear on " + type.name + (is_integer ? " in int8" : " in float32"), 1e-5,
-              [&](const Kernels& k) {
-                const Layer layer(k, type, shape, 5);
-                Floats out(rows * shape.rows);
-                k.linear({{},
-                          bool(is_integer),
-                          {32, true},
-                          {},
-                          {{&layer.weight, bias.data(), 0, Epilogue::store}},
-                          1},
-                         x.data(), rows, out.data(), 1);
-                return out;
-              });
+      compare(
+          "linear on " + type.name + (is_integer ? " in int8" : " in float32"), 1e-5,
+          [&](const Kernels& k) {
+            const Layer layer(k, type, shape, 5);
+            Floats out(rows * shape.rows);
+            k.linear(
+                {{}, bool(is_integer), {32, true}, {}, {{&layer.weight, bias.data(), 0, {}}}, 1},
+                x.data(), rows, out.data(), 1);
+            return out;
+          });
     }
   }
   compare("a backward pass through " + type.name, 1e-5, [&](const Kernels& k) {
@@ -267,10 +264,13 @@ void check_matrix_unit() {
 
 // Checks a whole decoder layer with a KV cache of this type: a prefill, and then one decode step.
 void check_decoder(const Type& type) {
-  constexpr int heads = 6, kv_heads = 2, dims = 48, width = 64, inner = 100, capacity = 61;
+  constexpr int heads = 6, kv_heads = 2, dims = 48, width = 64, inner = 100, capacity = 61,
+                experts = 3;
   const Type int8{"int8", integer_element(8, true), 128};
-  const Floats gains = noise(width, 1, 6), frequencies = noise(dims / 2, 1, 7);
-  const Norm norm{gains.data(), 1e-5f};
+  const Floats gains = noise(width, 1, 6), turns = noise(capacity + dims, 1, 7),
+               router = noise(experts * width, 0.1f, 9);
+  const Norm norm{Norm::Kind::rms, gains.data(), nullptr, 1e-5f, 0};
+  const Norm layer_norm{Norm::Kind::layer, gains.data(), gains.data(), 1e-5f, 0.5f};
   const bool is_scaled = type.element.bits <= 8;
   const CacheFormat format{&type.element,
                            is_scaled ? &kFloat16 : nullptr,
@@ -285,33 +285,54 @@ void check_decoder(const Type& type) {
         o(k, int8, {width, heads * dims}, 2);
     const Layer gate(k, int8, {inner, width}, 3), up(k, int8, {inner, width}, 4),
         down(k, int8, {width, inner}, 5);
-    const auto project = [](int from, int to, Norm n, const Layer& layer, Epilogue epilogue) {
-      return Step{Step::Kind::project,
-                  from,
-                  to,
-                  {n, false, {}, {}, {{&layer.weight, nullptr, 0, epilogue}}, 1},
-                  {}};
+    const Layer gate_up(k, int8, {experts * 2 * 48, width}, 6),
+        stack(k, int8, {experts * width, 48}, 7);
+    std::vector<Step> steps;
+    const auto add = [&](Step::Kind kind) -> Step& {
+      return steps.emplace_back(Step{kind, {}, {}, {}, {}, {}});
     };
-    const Step steps[] = {
-        project(0, 1, norm, qkv, Epilogue::store),
-        {Step::Kind::attend, 1, 2, {}, {0, heads, kv_heads, dims, 0.15f, norm, norm, true, 50}},
-        project(2, 0, {}, o, Epilogue::add),
-        project(0, 3, norm, gate, Epilogue::store),
-        project(0, 3, norm, up, Epilogue::gate),
-        project(3, 0, {}, down, Epilogue::add),
+    const auto product = [](const Layer& layer, Norm n, Epilogue epilogue) {
+      return Projection{n, false, {}, {}, {{&layer.weight, nullptr, 0, epilogue}}, 1, false};
     };
+    const auto project = [&](int from, int to, Norm n, const Layer& layer, Epilogue epilogue) {
+      add(Step::Kind::project).project = {from, to, product(layer, n, epilogue)};
+    };
+    const Epilogue added{Epilogue::Kind::add, Activation::none, 0.5f};
+    project(0, 1, norm, qkv, {});
+    Attention& a = add(Step::Kind::attention).attention;
+    a.queries = {1, 0, dims}, a.keys = {1, heads * dims, dims};
+    a.values = {1, (heads + kv_heads) * dims, dims}, a.output = 2;
+    a.heads = heads, a.kv_heads = kv_heads, a.dims = dims, a.scale = 0.15f;
+    a.query_norm = a.key_norm = norm, a.is_rotary = a.is_causal = true;
+    a.window = 50, a.soft_cap = 3, a.sinks = gains.data();
+    project(2, 0, {}, o, added);
+    project(0, 3, layer_norm, gate, {Epilogue::Kind::store, Activation::gelu, 1});
+    project(0, 3, norm, up, {Epilogue::Kind::gate, Activation::silu, 1});
+    project(3, 0, {}, down, added);
+    add(Step::Kind::elementwise).elementwise = {
+        {0}, {}, {4}, 1, width, false, layer_norm, Activation::gelu_tanh, 1, nullptr, false};
+    add(Step::Kind::dense).dense = {4, 5, router.data(), nullptr};
+    // Every expert is chosen, so that a rounding error cannot change the choice.
+    const Routing routing{experts, experts, Routing::Scores::softmax, true, nullptr, 1, 1,
+                          1,       nullptr};
+    add(Step::Kind::experts).experts = {
+        4, 5, 0,   routing, product(gate_up, {}, {}), product(stack, {}, {}), Activation::silu,
+        0, 0, true};
+
     Bytes codes(2 * kv_heads * capacity * dims * 4), scales(codes.size()), mask(capacity, 1);
     mask[0] = mask[40] = 0;
-    const CacheLayer layer{codes.data(), scales.data(), capacity};
+    const CacheLayer layer{format, codes.data(), scales.data(), 1, kv_heads, capacity};
     Floats hidden = noise(capacity * width, 1, 8);
-    int64_t positions[capacity];
-    for (int i = 0; i < capacity; ++i) positions[i] = i;
-    const Program program{steps, 6, {width, qkv.weight.shape.rows, heads * dims, inner}};
-    for (const auto [past, tokens] : {std::pair(0, capacity - 1), std::pair(capacity - 1, 1)}) {
-      k.run_program(program,
-                    {1, tokens, past, &hidden[past * width], positions + past, mask.data(),
-                     frequencies.data(), dims / 2, 1, format, &layer},
-                    1);
+    const int64_t widths[] = {width, qkv.weight.shape.rows, heads * dims, inner, width, experts};
+    for (const auto& [past, tokens] : {std::pair(0, capacity - 1), std::pair(capacity - 1, 1)}) {
+      const int64_t length = past + tokens;
+      const Context context{&length,
+                            {mask.data(), 0, 0, length, false},
+                            {},
+                            {&turns[past], &turns[past + 1], 0, 1, 20}};
+      float* const buffers[6] = {&hidden[past * width]};
+      k.run_program({steps.data(), int(steps.size()), widths, 6},
+                    {1, tokens, 0, buffers, &layer, &context}, 1);
     }
     return hidden;
   });

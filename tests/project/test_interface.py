@@ -1,6 +1,6 @@
 """What is public stays working for good. interface.txt may gain names and arguments, but lose none.
 
-To record an addition: python tests/test_interface.py > tests/interface.txt
+To record an addition: python tests/project/test_interface.py > tests/interface.txt
 """
 
 import dataclasses

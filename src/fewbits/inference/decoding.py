@@ -6,11 +6,15 @@ from typing import Any, Protocol
 
 import torch
 
-from fewbits.compat.model_internals import has_usual_generation, hook_tables
+from fewbits.compat.model_internals import (
+    attention_implementation,
+    has_usual_generation,
+    hook_tables,
+)
 from fewbits.inference.fused_forward import Fused, fused_steps
 from fewbits.inference.fusion.direct import DirectDecoder
 from fewbits.inference.fusion.reader import STOCK_PACKAGES, has_hooks
-from fewbits.inference.kv_cache import CACHE, CacheHook, cache_format_of, new_cache
+from fewbits.inference.kv_cache import CACHE, CacheHook, cache_format_of, new_cache, repack
 from fewbits.inference.packed_layer import FLOAT32
 from fewbits.inference.sampling import Sampler
 from fewbits.modules.stand_ins import with_attributes
@@ -84,6 +88,8 @@ class _ThroughModel:
         inputs = {name: value for name, value in optional.items() if name in self._names}
         inputs |= {CACHE: self.cache, "attention_mask": mask, "use_cache": True}
         output = self._model(input_ids=ids, return_dict=True, **inputs)
+        if self.cache is None and self._model.is_backend_compatible():
+            repack(output[CACHE], attention_implementation(self._model.config))
         self.cache = output[CACHE]
         logits: torch.Tensor = output.logits[:, -1].float()
         return logits

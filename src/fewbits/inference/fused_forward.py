@@ -11,10 +11,18 @@ from fewbits.compat.model_internals import global_hook_tables, is_recording_outp
 from fewbits.inference.fusion.architectures import architecture_of
 from fewbits.inference.fusion.coverage import FUSED, OUTPUT_FLAGS, Coverage, general_path
 from fewbits.inference.fusion.direct import DirectDecoder
-from fewbits.inference.fusion.hosted import HostedLayers
+from fewbits.inference.fusion.hosted import HostedLayers, fused_parts
 from fewbits.inference.fusion.mutation_guard import MutationGuard
-from fewbits.inference.fusion.reader import NotCoveredError, Settings, Storage
+from fewbits.inference.fusion.reader import (
+    STOCK_PACKAGES,
+    NotCoveredError,
+    Reader,
+    Settings,
+    Storage,
+    may_be_copied,
+)
 from fewbits.inference.fusion.self_check import require_agreement
+from fewbits.inference.fusion.shortcuts import Replacements, Shortcuts, replaced
 from fewbits.inference.kv_cache import cache_format_of
 from fewbits.inference.packed_attention import IN_MODEL, is_readable
 from fewbits.kernels.backends import cpu_backend
@@ -36,22 +44,34 @@ class Fused:
 
     def __init__(self, coverage: Coverage, backend: CpuBackend, output_class: Any) -> None:
         self.coverage, self._backend, self.output_class = coverage, backend, output_class
-        self.parameters = [*coverage.body.parameters()]
         self.agreeing_heads: dict[type, bool] = {}  # by the class of a model around the body
+        shortcuts, parts = Shortcuts(coverage.reader, backend), fused_parts(coverage, backend)
+        unfused = {i: coverage.layers[i] for i in coverage.reasons}
+        self.replacements = {
+            index: shortcuts.within(layer) | parts.get(index, {})
+            for index, layer in unfused.items()
+            if may_be_copied(layer)
+        }
 
     @cached_property
     def direct(self) -> DirectDecoder | None:
         return DirectDecoder(self.coverage, self._backend) if self.coverage.whole_body else None
 
     @cached_property
-    def hosted(self) -> HostedLayers:
+    def _hosted(self) -> HostedLayers:
         return HostedLayers(self.coverage, self._backend)
+
+    def run_hosted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        layers = [*self.coverage.layers]
+        for index, replacements in self.replacements.items():
+            layers[index] = replaced(layers[index], replacements)
+        return self._hosted.forward(layers, args, kwargs)
 
 
 class FusedBody(Forward):
     """Stands in for the `forward` of a model's body. The modules themselves stay as they are.
 
-    A body that cannot be fused gets one too, so that its attention reads a packed cache in place.
+    A decoder outside the table gets one too, for its shortcuts and its packed attention.
     """
 
     def __init__(self, body: Any) -> None:
@@ -61,6 +81,8 @@ class FusedBody(Forward):
         self._guard: MutationGuard | None = None
         self._built_for: tuple[Any, ...] = ()
         self._fused: Fused | str = _NOT_IN_TABLE  # A string says why there are no steps.
+        self._replacements: Replacements = {}  # for a body that has no steps
+        self._parameters: list[torch.Tensor] = []
         self._checked: set[object] = set()  # the kinds of layer that agreed with transformers
         self._output_class: Any = None
 
@@ -80,16 +102,17 @@ class FusedBody(Forward):
             IN_MODEL.reset(token)
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._architecture or self._asks_for_more(kwargs):
+        if self._asks_for_more(kwargs) or self._refresh():
             return self.own(*args, **kwargs)
-        if isinstance(fused := self.current(), str):
-            return self.own(*args, **kwargs)
+        if isinstance(fused := self._fused, str):
+            body = replaced(self.module, self._replacements) if self._replacements else self.module
+            return type(body).forward(body, *args, **kwargs)
         inputs = dict(zip(self._names, args, strict=False)) | kwargs
         if fused.direct and (fields := fused.direct.forward(inputs)):
             output, as_object = fused.output_class(**fields), kwargs.get("return_dict")
             as_object = self.module.config.return_dict if as_object is None else as_object
             return output if as_object else output.to_tuple()
-        return fused.hosted.forward(args, kwargs)
+        return fused.run_hosted(args, kwargs)
 
     def _asks_for_more(self, kwargs: dict[str, Any]) -> bool:
         """Tells whether a call asks for something that fused layers do not provide."""
@@ -102,42 +125,44 @@ class FusedBody(Forward):
         return is_recording_outputs()
 
     def current(self) -> Fused | str:
-        """Returns the steps, or why none can run now. It first rebuilds stale ones."""
+        """Returns the steps, or why none can run now."""
+        return self._refresh() or self._fused
+
+    def _refresh(self) -> str | None:
+        """Returns why every module has to be called now, if so. Otherwise it renews stale steps."""
         body = self.module
-        if not self._architecture:
-            return _NOT_IN_TABLE
         if any(global_hook_tables()):
             return "every module has a hook"
         if torch.is_autocast_enabled("cpu"):
             return "autocast is on"
         if body.training and vars(body).get("layerdrop"):
             return "dropout is on"
-        fused, built_for = self._fused, (cpu_backend(), id(body.config))
-        if self._guard is None or built_for != self._built_for or self._guard.sees_a_change():
-            if torch.is_grad_enabled() and any(p.requires_grad for p in body.parameters()):
-                return "gradients are recorded"  # Training need not wait for a rebuild.
-            fused = self._rebuild()
+        built_for = cpu_backend(), id(body.config)
+        is_stale = not self._guard or built_for != self._built_for or self._guard.sees_a_change()
+        parameters = body.parameters() if is_stale else self._parameters
+        if torch.is_grad_enabled() and any(p.requires_grad for p in parameters):
+            return "gradients are recorded"
+        if is_stale:
+            self._rebuild()
             self._built_for = built_for
-        if isinstance(fused, Fused) and torch.is_grad_enabled():
-            return (
-                "gradients are recorded"
-                if any(p.requires_grad for p in fused.parameters)
-                else fused
-            )
-        return fused
+        return None
 
-    def _rebuild(self) -> Fused | str:
-        assert self._architecture is not None
+    def _rebuild(self) -> None:
         body, backend, settings = self.module, cpu_backend(), Settings()
         try:
+            if self._architecture is None:
+                raise NotCoveredError(_NOT_IN_TABLE)
             coverage = Coverage(body, self._architecture, Storage(), settings)
             assert isinstance(backend, CpuBackend)
             self._check(coverage, backend)
-            self._fused = Fused(coverage, backend, self._output_class)
+            self._fused, self._replacements = Fused(coverage, backend, self._output_class), {}
         except NotCoveredError as error:
-            self._fused = str(error)
+            self._fused, self._replacements = str(error), {}
+            if isinstance(backend, CpuBackend):
+                reader = Reader(body.config, Storage(), 0, settings)
+                self._replacements = Shortcuts(reader, backend).within(body)
         self._guard = MutationGuard(body, settings.values())
-        return self._fused
+        self._parameters = [*body.parameters()]
 
     def _check(self, coverage: Coverage, backend: CpuBackend) -> None:
         """Compares with transformers, unless these very classes have been compared before."""
@@ -163,7 +188,10 @@ def fuse(model: Any) -> None:
     """Installs a `FusedBody` on each of the model's bodies whose `forward` is not replaced."""
     bodies = _bodies(model)
     if not bodies and model.can_generate() and (decoder := model.get_decoder()) is not model:
-        bodies = [decoder]
+        is_stock = type(decoder).__module__.startswith(STOCK_PACKAGES) and hasattr(
+            decoder, "config"
+        )
+        bodies = [decoder] if is_stock else []
     for body in bodies:
         if "forward" not in vars(body):
             FusedBody(body).install()

@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast
@@ -10,7 +11,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from fewbits.compat.model_internals import pre_hook_table, remove_pre_hooks
 from fewbits.errors import InputError
 from fewbits.execution.batches import text_config
-from fewbits.inference.packed_layer import PackedLayer
+from fewbits.inference.packed_layer import FLOAT32, PackedLayer
+from fewbits.kernels.ops.steps import HEAD_STEP, LONGEST_HEAD
 from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import as_cache_format
 
@@ -76,6 +78,23 @@ def adopt(cache: Any, layers: int, format: Format) -> None:
         cache.layer_class_to_replicate = None
     elif attention and not any(layer.get_seq_length() for layer in attention):
         cache.layers = _packed(cache.layers, format)
+
+
+def repack(cache: Any, attention: str | None) -> None:
+    """Moves float32 keys and values to layers that grow in place, where attention can read those.
+
+    transformers' own layers are copied whole at every step.
+    """
+    for index, layer in enumerate(cache.layers if type(cache) is DynamicCache else ()):
+        if type(layer) is not DynamicLayer or attention != "sdpa" or not layer.get_seq_length():
+            continue
+        keys, values = layer.keys, layer.values
+        assert keys is not None
+        assert values is not None
+        has_kernel = keys.shape[3] % HEAD_STEP == 0 and keys.shape[3] <= LONGEST_HEAD
+        if has_kernel and keys.shape == values.shape and keys.dtype == torch.float32:
+            cache.layers[index] = PackedLayer(FLOAT32)
+            cache.layers[index].update(keys, values)
 
 
 def given_cache(arguments: dict[str, Any]) -> Any:

@@ -7,7 +7,7 @@ from importlib import import_module
 import torch
 
 from fewbits.errors import InputError
-from fewbits.kernels import cpu
+from fewbits.kernels import _core, cpu
 from fewbits.kernels.base.interface import NEAREST, Backend, Rounding
 from fewbits.kernels.base.tracing import is_traced
 from fewbits.kernels.reference import ReferenceBackend
@@ -21,7 +21,7 @@ _FASTEST = next(iter(_ON_CPU.values()))
 
 
 def _requested_name() -> str:
-    return os.environ.get("FEWBITS_ISA", "").strip().lower()
+    return _core.requested_isa().strip().lower()
 
 
 def cpu_backend() -> Backend:

@@ -29,7 +29,7 @@ def require_free(path: Path, overwrite: bool) -> None:
 
 @contextmanager
 def staged(path: Path, overwrite: bool) -> Iterator[Path]:
-    """Yields a temporary path to write a file or folder to, and then renames that to `path`."""
+    """Yields a path at which to create a file or a folder, and then renames that to `path`."""
     require_free(path, overwrite)
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -14,7 +14,7 @@ from fewbits.errors import InputError
 from fewbits.execution.batches import is_causal, longest_context, text_config
 from fewbits.inference.fused_forward import predict_path
 from fewbits.inference.fusion.coverage import FUSED, general_path
-from fewbits.inference.fusion.direct import ROWS_AT_ONCE
+from fewbits.inference.fusion.parts import ROWS_AT_ONCE
 from fewbits.inference.fusion.reader import Storage
 from fewbits.inference.kv_cache import ATTENTION_LAYERS, cache_layers
 from fewbits.inference.packed_layer import capacity

@@ -8,6 +8,7 @@ import torch
 
 from fewbits.inference.fusion.attention import Attention
 from fewbits.inference.fusion.mixtures import Mixture, NormedMixture
+from fewbits.inference.fusion.parts import Noise
 from fewbits.inference.fusion.reader import Call
 from fewbits.inference.fusion.sublayers import (
     GatedInput,
@@ -21,8 +22,6 @@ from fewbits.inference.fusion.sublayers import (
     Sublayer,
     Unfused,
 )
-
-Noise = Callable[..., torch.Tensor]  # makes random values of a shape
 
 
 @dataclass(frozen=True)
@@ -184,7 +183,7 @@ _GPT_OSS = replace(
 _DEEPSEEK = Architecture(
     _pre_norm(
         Unfused("latent attention"),
-        _where_routed(Mixture(is_sigmoid=True, shared=Mlp("shared_experts"))),
+        _where_routed(Mixture(scores="sigmoid", shared=Mlp("shared_experts"))),
     )
 )
 

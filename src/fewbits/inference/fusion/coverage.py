@@ -13,7 +13,7 @@ from fewbits.inference.fusion.reader import (
     Settings,
     Steps,
     Storage,
-    has_hooks,
+    may_be_copied,
 )
 from fewbits.inference.fusion.sublayers import FeedForward, PostNorm, Sink, Source, Sublayer
 from fewbits.kernels import cpu
@@ -82,9 +82,7 @@ class Coverage:
 
     def _feed_forwards(self, index: int) -> Iterator[tuple[FeedForward, Steps]]:
         layer = self.layers[index]
-        # Such a layer runs on a copy of itself, which its own hooks must not get in its place.
-        is_stock = type(layer).__module__.startswith("transformers.")
-        if not is_stock or has_hooks(layer) or "forward" in vars(layer):
+        if not may_be_copied(layer):
             return
         for part in self.architecture.layer.feed_forwards(self.reader, layer):
             with suppress(NotCoveredError):

@@ -7,13 +7,13 @@ import torch
 from fewbits.inference.fusion.attention import ContextKey
 from fewbits.inference.fusion.caches import attach
 from fewbits.inference.fusion.coverage import Coverage
+from fewbits.inference.fusion.parts import ROWS_AT_ONCE
 from fewbits.inference.kv_cache import CACHE, new_cache
 from fewbits.inference.packed_layer import FLOAT32
 from fewbits.kernels.cpu import CpuBackend
 from fewbits.kernels.ops.fused import Program, rotary_table
 from fewbits.kernels.ops.steps import Context, Rotary
 
-ROWS_AT_ONCE = 512  # Prefill runs in chunks of this many tokens, which bounds its memory.
 _UNDERSTOOD = {
     "input_ids", "attention_mask", "position_ids", "cache", "past_key_values", "inputs_embeds",
     "use_cache", "return_dict", "cache_position",

@@ -15,9 +15,8 @@ from transformers.cache_utils import EncoderDecoderCache
 from fewbits.inference.fusion.attention import CacheKey, ContextKey
 from fewbits.inference.fusion.caches import attach
 from fewbits.inference.fusion.coverage import Coverage
-from fewbits.inference.fusion.direct import ROWS_AT_ONCE
+from fewbits.inference.fusion.parts import ROWS_AT_ONCE, FusedPart, is_readable
 from fewbits.inference.fusion.reader import Call, Steps
-from fewbits.inference.fusion.sublayers import FeedForward
 from fewbits.inference.packed_attention import context_of
 from fewbits.inference.packed_layer import FLOAT32, PackedLayer
 from fewbits.kernels.cpu import CpuBackend
@@ -28,30 +27,6 @@ from fewbits.modules.stand_ins import with_attributes
 _CPU = torch.device("cpu")
 _CACHE_NAMES = "cache", "past_key_values", "layer_past"
 Scratch = dict[object, PackedLayer]  # the layers that hold the keys of a call without a cache
-
-
-def _is_readable(x: Any) -> bool:
-    is_plain = type(x) is torch.Tensor and x.dtype is torch.float32 and x.is_cpu
-    return is_plain and 0 not in x.shape and not (x.requires_grad and torch.is_grad_enabled())
-
-
-class FusedPart:
-    """Stands in for the MLP or the experts of a layer that is not fused as a whole."""
-
-    def __init__(
-        self, coverage: Coverage, backend: CpuBackend, index: int, part: FeedForward, steps: Steps
-    ) -> None:
-        self.module, self._returns = getattr(coverage.layers[index], part.path), part.returns
-        self._program = Program(backend, steps.main, [coverage.hidden, coverage.result])
-
-    def __call__(self, hidden: torch.Tensor) -> Any:
-        if not _is_readable(hidden):
-            return self.module(hidden)
-        rows = hidden.detach().flatten(0, -2)
-        result = torch.empty_like(rows, memory_format=torch.contiguous_format)
-        for x, out in zip(rows.split(ROWS_AT_ONCE), result.split(ROWS_AT_ONCE), strict=True):
-            self._program.run(1, len(x), [x, out])
-        return self._returns(result.view(hidden.shape))
 
 
 class Run:
@@ -80,9 +55,9 @@ class Run:
     def cache_layers(self, call: Call, scratch: Scratch) -> dict[CacheKey, PackedLayer] | None:
         """Returns the layers that the run reads, or None if it cannot take the call."""
         hidden = call["hidden_states"]
-        if not _is_readable(hidden) or hidden.ndim != 3:
+        if not is_readable(hidden) or hidden.ndim != 3:
             return None
-        if self._cross and not _is_readable(call.get("encoder_hidden_states")):
+        if self._cross and not is_readable(call.get("encoder_hidden_states")):
             return None
         cache, layers = _cache_in(call), {}
         for key, step in self._attention.items():
@@ -205,24 +180,34 @@ class _StandIn(partial[Any]):
         return getattr(self.args[1], name)  # Some bodies ask a layer which mask it wants.
 
 
+def fused_parts(coverage: Coverage, backend: CpuBackend) -> dict[int, dict[str, FusedPart]]:
+    """Returns stand-ins for the MLPs and experts of each layer that is not fused as a whole."""
+    buffers = coverage.hidden, coverage.result
+    return {
+        index: {
+            part.path: FusedPart(
+                getattr(coverage.layers[index], part.path),
+                backend,
+                steps.main,
+                *buffers,
+                part.returns,
+            )
+            for part, steps in parts
+        }
+        for index, parts in coverage.parts.items()
+    }
+
+
 class HostedLayers:
     """A body whose fused layers run inside transformers' own forward pass."""
 
     def __init__(self, coverage: Coverage, backend: CpuBackend) -> None:
         self._body, self._name = coverage.body, coverage.architecture.layers
         self._runs = [Run(coverage, backend, indices) for indices in coverage.runs()]
-        self._layers = coverage.layers
-        self.parts = {
-            index: {
-                part.path: FusedPart(coverage, backend, index, part, steps) for part, steps in parts
-            }
-            for index, parts in coverage.parts.items()
-        }
 
-    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        layers, scratch = [*self._layers], Scratch()
-        for index, parts in self.parts.items():
-            layers[index] = with_attributes(layers[index], parts)
+    def forward(self, layers: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Calls the body with these layers, in which the fused ones are replaced."""
+        scratch = Scratch()
         passes = [_RunInProgress(run, scratch) for run in self._runs]
         for each in passes:
             for position, index in enumerate(each.run.indices):

@@ -1,7 +1,7 @@
 """The description of a mixture of experts."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from fewbits.inference.fusion.reader import NotCoveredError, Reader
 from fewbits.inference.fusion.sublayers import FeedForward, Mlp, Sink, Source, copy, project, stable
@@ -27,7 +27,7 @@ class Mixture(FeedForward):
     """
 
     router: str = "gate"
-    is_sigmoid: bool = False
+    scores: Literal["softmax", "sigmoid"] = "softmax"
     shared: Mlp | None = None
     shared_gate: str | None = None  # a linear layer whose sigmoid weighs the shared MLP
 
@@ -42,7 +42,7 @@ class Mixture(FeedForward):
         )
         routing = Routing(
             reader.get(router, "top_k", None) or reader.get(router, "config.top_k_experts"),
-            self.is_sigmoid,
+            self.scores,
             bool(reader.get(router, "norm_topk_prob", True)),
             reader.floats(reader.get(router, "e_score_correction_bias", None)),
             reader.get(router, "num_group", 1),
@@ -85,6 +85,16 @@ class NormedMixture(Mixture):
         logits = _logits(reader, reader.get(router, "proj"), normed)
         copy(reader, Source(x, reader.norm(module, self.norm)), Sink(normed))
         return logits, normed
+
+
+def given_routing(reader: Reader, experts: Any) -> Experts:
+    """Returns the step of experts whose weights for each token come from elsewhere."""
+    gate_up, down = _stack(reader, experts, "gate_up_proj"), _stack(reader, experts, "down_proj")
+    x, result = Buffer("x", gate_up.inputs), Buffer("result", down.outputs)
+    scores = Buffer("scores", len(reader.get(experts, "down_proj")))
+    routing = Routing(1, "given", False, None, 1, 1, 1, None)
+    f = reader.activation(experts, "act_fn")
+    return Experts(x, scores, result, routing, gate_up, down, f, 0, 0, False)
 
 
 def _logits(reader: Reader, module: Any, x: Buffer) -> Buffer:

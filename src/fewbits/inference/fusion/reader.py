@@ -168,6 +168,12 @@ class Reader:
             raise NotCoveredError(f"the model is on {device.type}")
 
 
+def may_be_copied(module: nn.Module) -> bool:
+    """Tells whether a shallow copy can be called in its place. A hook would get the copy."""
+    is_stock = type(module).__module__.startswith(STOCK_PACKAGES)
+    return is_stock and not has_hooks(module) and "forward" not in vars(module)
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Tells whether a forward hook would be skipped if the module were not called."""
     hooks = (hook for table in hook_tables(module) for hook in table.values())

@@ -16,7 +16,8 @@ from torch import nn
 from fewbits.compat.model_internals import detached_copy, parameter_table, submodule_table
 from fewbits.inference.fusion.coverage import Coverage
 from fewbits.inference.fusion.direct import DirectDecoder
-from fewbits.inference.fusion.hosted import HostedLayers
+from fewbits.inference.fusion.hosted import HostedLayers, fused_parts
+from fewbits.inference.fusion.parts import Noise
 from fewbits.inference.fusion.reader import Call, NotCoveredError, Storage
 from fewbits.kernels.cpu import CpuBackend
 from fewbits.numeric.arithmetic import PLAIN
@@ -40,13 +41,28 @@ class _Skipped(nn.Module):
         return (hidden_states, None, None) if self._returns_biases else hidden_states
 
 
-def _plain_copy(module: nn.Module, configs: dict[int, Any]) -> Any:
+def noise_maker() -> Noise:
+    """Returns a source of random values that leaves torch's global one alone."""
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+
+def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def agree(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    return _error(actual, expected) <= _TOLERANCE
+
+
+def plain_copy(module: nn.Module, configs: dict[int, Any]) -> Any:
+    """Returns a copy without hooks that multiplies in float32. `configs` replace others by id."""
     other = detached_copy(module)
     other.training = False
     if config := configs.get(id(vars(module).get("config"))):
         other.config = config
     children, parameters = submodule_table(other), parameter_table(other)
-    children.update({n: _plain_copy(m, configs) for n, m in children.items() if m is not None})
+    children.update({n: plain_copy(m, configs) for n, m in children.items() if m is not None})
     for name, weight in parameters.items():
         if isinstance(weight, Tensor):
             parameters[name] = as_weight(weight, weight.dtype, PLAIN)
@@ -58,14 +74,14 @@ def require_agreement(coverage: Coverage, backend: CpuBackend) -> Any:
     config = copy.copy(coverage.body.config)
     if coverage.architecture.decoder and getattr(config, "sliding_window", None):
         config.sliding_window = _WINDOW
-    body = _plain_copy(coverage.body, {id(coverage.body.config): config})
+    body = plain_copy(coverage.body, {id(coverage.body.config): config})
     output_class = None
     try:
         with torch.no_grad():
             for expected, actual in _results(coverage, body, backend):
                 output_class = type(expected)
-                error = float((actual - expected[0]).norm() / expected[0].norm().clamp(min=1e-30))
-                if not error <= _TOLERANCE:
+                if not agree(actual, expected[0]):
+                    error = _error(actual, expected[0])
                     raise NotCoveredError(
                         f"the fused layers differ from this release of transformers by {error:.1e}"
                     )
@@ -78,18 +94,14 @@ def require_agreement(coverage: Coverage, backend: CpuBackend) -> Any:
 
 def _results(coverage: Coverage, body: Any, backend: CpuBackend) -> Iterator[tuple[Any, Any]]:
     """Yields transformers' output and our hidden states, for each way in which steps can run."""
-    generator, architecture = torch.Generator().manual_seed(0), coverage.architecture
-
-    def noise(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-
+    noise, architecture = noise_maker(), coverage.architecture
     if coverage.parts:
-        x = noise(1, _TOKENS, coverage.hidden.width)
-        for index, parts in HostedLayers(
+        for index, parts in fused_parts(
             Coverage(body, architecture, Storage(), {}), backend
-        ).parts.items():
+        ).items():
             for path in parts.keys() & {part.path for part, _ in coverage.parts.get(index, ())}:
-                yield [_first(parts[path].module(x))], _first(parts[path](x))
+                inputs = parts[path].sample(noise)
+                yield [_first(parts[path].module(*inputs))], _first(parts[path](*inputs))
     if not coverage.fused:
         return
     layers = getattr(body, architecture.layers)
@@ -100,7 +112,7 @@ def _results(coverage: Coverage, body: Any, backend: CpuBackend) -> Iterator[tup
         Coverage(body, architecture, Storage(), {}),
         type(body).forward(body, **call),
     )
-    yield expected, HostedLayers(checked, backend).forward((), call)[0]
+    yield expected, HostedLayers(checked, backend).forward([*layers], (), call)[0]
     if checked.whole_body:
         fields = DirectDecoder(checked, backend).forward(call)
         assert fields is not None
@@ -111,11 +123,12 @@ def _first(result: Any) -> Any:
     return result[0] if isinstance(result, tuple) else result
 
 
-def _sample(coverage: Coverage, noise: Any) -> Call:
+def _sample(coverage: Coverage, noise: Noise) -> Call:
     config, width = coverage.body.config, coverage.hidden.width
     names = inspect.signature(type(coverage.body).forward).parameters
     if "input_ids" not in names:
-        return {"hidden_states": noise(1, _TOKENS, width)}
+        mask = noise(1, 1, _TOKENS, _TOKENS).fill_(-torch.inf).triu(2)
+        return {"hidden_states": noise(1, _TOKENS, width), "attention_mask": mask}
     longest = getattr(config, "max_position_embeddings", None) or _TOKENS
     steps = torch.arange(min(_TOKENS, longest), device="cpu")[None]
     call: Call = {"input_ids": (steps + 11) * 37 % config.vocab_size, "use_cache": False}

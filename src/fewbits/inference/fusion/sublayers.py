@@ -178,7 +178,7 @@ class FeedForward(Sublayer):
 
     path: str = "mlp"
     _: KW_ONLY
-    returns: Callable[[Any], Any] = lambda result: result  # what the module makes of its result
+    returns: Callable[[Any], Any] | None = None  # makes the module's return value from its result
 
     def feed_forwards(self, reader: Reader, layer: Any) -> Iterator["FeedForward"]:
         if self.path.isidentifier():

@@ -22,7 +22,7 @@ class Output:
     path: Path
     overwrite: bool
     tokenizer: Any  # the one that came with the model
-    recipe: Recipe | None = None  # to save beside the model
+    recipe: Recipe | None = None  # if given, it must be saved with the model
 
 
 class Obstacle(NamedTuple):
@@ -82,6 +82,11 @@ class Target:
         """Adjusts newly quantized weights whose scales came out in a type that the file lacks."""
 
     def write(self, model: Any, output: Output) -> None:
+        """Saves the model at `output.path`, and any `output.recipe` at its `recipe_file`.
+
+        It must call `require_replaceable` first, and write through `staged`. `--overwrite` replaces
+        only a GGUF file, or a folder whose config.json has the key `EXPORTED_BY`.
+        """
         write_folder(model, output.path, None, output.overwrite, output.recipe)
 
 

@@ -71,6 +71,11 @@ class Program:
         threads = torch.get_num_threads()
         self._core.run(sequences, tokens, first_sequence, lent, layers, described, threads)
 
+    def run_rows(self, rows: int, x: torch.Tensor, result: torch.Tensor) -> None:
+        """Does what `run` does, in less time, for steps with one input and no attention."""
+        arrays = to_dlpack(x.contiguous()), to_dlpack(result)
+        self._core.run(1, rows, 0, arrays, (), (), torch.get_num_threads())
+
     def _buffer(self, buffer: Buffer) -> int:
         if buffer not in self._buffers:
             self._buffers[buffer] = self._core.add_buffer(buffer.width)
@@ -136,7 +141,8 @@ class Program:
         )
 
     def _experts(self, step: Experts) -> None:
-        routing: Any = tuple(_floats(v) if isinstance(v, torch.Tensor) else v for v in step.routing)
+        given = (_floats(v) if isinstance(v, torch.Tensor) else v for v in step.routing[2:])
+        routing: Any = step.routing.top_k, _core.Scores[step.routing.scores], *given
         self._core.experts(
             self._buffer(step.source),
             self._buffer(step.logits),

@@ -124,7 +124,7 @@ class Routing(NamedTuple):
     """How a token's experts and their weights follow from the router's logits."""
 
     top_k: int
-    is_sigmoid: bool
+    scores: Literal["softmax", "sigmoid", "given"]
     normalizes: bool
     choice_bias: torch.Tensor | None
     groups: int

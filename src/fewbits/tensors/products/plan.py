@@ -41,7 +41,7 @@ class Kernel(NamedTuple):
     name: str
     run: Route
     sums: str = "float32"  # the type in which products are summed
-    slow_reason: str | None = None  # why a faster kernel does not apply
+    slow_reason: str | None = None  # why it is far slower than the float32 kernel, if it is
     reads_tiles: bool = False  # whether the weight must be in the back end's tiled layout
     is_direct: bool = False  # whether one call into the C++ core does all the work
     int8_options: Int8Options | None = None  # set only for the CPU's integer kernel
@@ -226,7 +226,10 @@ class LinearPlan:
         compute, isa = self.arithmetic.compute, self.backend.name
         if not self._tiles_weight:
             run = partial(routes.by_decoded_slabs, compute=compute)
-            return self._decoding(run, f"the {isa} back end has no kernel for {format} here")
+            cause = (
+                "" if cpu.has_linear(format.dtype) else ": none reads such a type of over 8 bits"
+            )
+            return self._decoding(run, f"the {isa} back end has no kernel for {format}{cause}")
 
         is_plain_float = self.x.format is None and self.x.dtype.is_floating_point
         if is_plain_float and (options := int8_options(format, compute, self.w.cols)):
@@ -243,7 +246,10 @@ class LinearPlan:
             return Kernel(name, run, reads_tiles=True, is_direct=True)
         reason = None
         if compute and compute.is_scaled:
-            reason = f"the integer kernel does not multiply {compute} by {format}"
+            reason = (
+                f"the integer kernel does not multiply {compute} by {format}: it needs int8 compute, "
+                "a weight of integers or of up to 4 bits, and groups that are multiples of 32"
+            )
         run = partial(routes.cpu_emulating, compute=compute)
         return Kernel(name, run, slow_reason=reason, reads_tiles=True)
 
