@@ -10,7 +10,14 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from fewbits.checkpoints.fields import Array
-from fewbits.checkpoints.foreign import awq, bitsandbytes, block_fp8, compressed_tensors, gptq
+from fewbits.checkpoints.foreign import (
+    awq,
+    bitsandbytes,
+    block_fp8,
+    compressed_tensors,
+    gpt_oss,
+    gptq,
+)
 from fewbits.checkpoints.listing import Entry, Header, Listed, Listing, Part, Settings
 from fewbits.errors import InputError, UserError
 from fewbits.numeric.dtypes import CodebookDType
@@ -30,6 +37,7 @@ FINDERS: dict[str, tuple[_Finder, ...]] = {
     "compressed-tensors": (compressed_tensors.find,),
     "fp8": (block_fp8.find, compressed_tensors.find),
     "mxfp8": (block_fp8.find,),
+    "mxfp4": (gpt_oss.find,),
 }
 _SETTINGS: dict[str, dict[Any, Any]] = {
     "fewbits": {"recipe": ({"overrides": ([[str, (str, None)]], {str: (str, None)})}, str)},
