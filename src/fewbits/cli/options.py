@@ -19,6 +19,12 @@ KINDS = {
     "compressed-tensors": Recipe("int4:g32", embeddings=None, compute=None),
     "float": Recipe("iq4:g32", compute=None),
 }
+# The weights of a model that is not a causal language model. Such a model has no text of its own to
+# calibrate on, and an embedding must stay close to those already in an index. At 6 bits one of
+# MiniLM's barely keeps a cosine of 0.995, and saves only a tenth of the size.
+_OTHER_MODELS_WEIGHTS = "int8:g128"
+# This kind of file needs a group size that divides every layer's width.
+_OTHER_MODELS_WEIGHTS_BY_KIND = {"compressed-tensors": "int8:g32"}
 
 
 def _choice(metavar: str, text: str) -> object:
@@ -34,7 +40,11 @@ Overwrite = Annotated[
 ]
 Weights = Annotated[
     str | None,
-    _choice("FORMAT", "Linear layers: iq4:g32 (the default), int4, int8, nf4, fp8, bf16 ..."),
+    _choice(
+        "FORMAT",
+        "Linear layers: int4, int8, nf4, fp8, bf16 ... Default: iq4:g32 for a causal language "
+        f"model, {_OTHER_MODELS_WEIGHTS} for any other.",
+    ),
 ]
 Embeddings = Annotated[
     str | None, _choice("FORMAT", "Embeddings, and a head tied to them. Default: int8:g32.")
@@ -82,6 +92,20 @@ def recipe_settings(file: Path | None, **given: str | None) -> dict[str, Any]:
 def build_recipe(file: Path | None, kind: str = "fewbits", /, **given: str | None) -> Recipe:
     """Fills in the command's defaults for whatever neither the file nor an option sets."""
     return replace(KINDS[kind], **recipe_settings(file, **given))
+
+
+def with_default_weights(recipe: Recipe, is_causal: bool, kind: str = "fewbits") -> Recipe:
+    """Returns the recipe with the weights that the commands give this kind of model."""
+    other = _OTHER_MODELS_WEIGHTS_BY_KIND.get(kind, _OTHER_MODELS_WEIGHTS)
+    return with_types(recipe, weights=str(KINDS[kind].weights) if is_causal else other)
+
+
+def default_note(recipe: Recipe, is_causal: bool) -> str:
+    """Says which weights were chosen for a user who named none, and why."""
+    model = (
+        "a causal language model" if is_causal else "a model that is not a causal language model"
+    )
+    return f"{recipe.weights}, the default for {model}; --weights sets another"
 
 
 def with_types(recipe: Recipe, **given: str | None) -> Recipe:

@@ -2,13 +2,16 @@
 
 import copy
 import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from fewbits.errors import InputError
+from fewbits.evaluation.pooling import cosines, gives_embeddings, pooling_of
 from fewbits.evaluation.report import Report
 from fewbits.evaluation.teacher_outputs import TeacherOutputs
 from fewbits.execution.batches import (
@@ -31,10 +34,11 @@ from fewbits.tensors.core.tensor import Tensor
 _WIDE_OUTPUT, _WIDE_POSITIONS_AT_ONCE = 1024, 32
 # Other outputs, and weights, are compared this many rows at a time, to bound their float32 copies.
 _ROWS_AT_ONCE = 4096
+_VECTORS = 9  # the fields of `Scores` that have an entry for each position
 
 
 class Scores(NamedTuple):
-    """Float64 vectors with an entry for each position that was compared.
+    """Float64 vectors with an entry for each position that was compared, and the mean cosine.
 
     If the outputs are not logits, all but `error` and `norm` are NaN.
     """
@@ -48,12 +52,16 @@ class Scores(NamedTuple):
     reference_top1_probability: torch.Tensor
     nll: torch.Tensor  # the next token's negative log-likelihood, or NaN if there is no next token
     reference_nll: torch.Tensor
+    cosine: float | None  # This and `pooling` are as in `Report`.
+    pooling: str | None
 
     def report(self) -> Report:
         """Returns the averages over all positions."""
         count, error = len(self.error), _relative_error(self.error.sum(), self.norm.sum())
         if self.kl.isnan().any():
-            return Report(tokens=count, output_error=error)
+            return Report(
+                tokens=count, output_error=error, cosine=self.cosine, pooling=self.pooling
+            )
 
         def perplexity(nll: torch.Tensor) -> float | None:
             return None if nll.isnan().all() else float(nll.nanmean().exp())
@@ -103,6 +111,9 @@ class LossEvaluator:
     """Compares models with one original on the same batches.
 
     With a `folder`, the original's hidden states are cached there, so its layers run only once.
+
+    sentences: Short inputs on which an embedding model's cosine is measured too. The lower of the
+        two means is reported, since a few long windows would count for little among them.
     """
 
     def __init__(
@@ -111,9 +122,12 @@ class LossEvaluator:
         batches: list[object],
         run_context: RunContext,
         folder: Path | None = None,
+        sentences: Sequence[object] = (),
     ) -> None:
         self._run_context = run_context
         self._reference = TeacherOutputs(original, run_context.ranks.shard(batches), folder)
+        self._sentences = TeacherOutputs(original, run_context.ranks.shard(sentences), None)
+        self._pooling = pooling_of(original.model) if gives_embeddings(original.model) else []
 
     def score(self, model: Any) -> Scores:
         """Runs `model` on every batch, through its quantized KV cache if it has one."""
@@ -122,16 +136,33 @@ class LossEvaluator:
         options = {} if recipe.get("kv_cache", "none") == "none" else {"use_cache": True}
         generates = hasattr(model, "can_generate") and model.can_generate()
         predicts_next = config is None or (generates and not config.is_encoder_decoder)
-        reference_outputs, scores = iter(self._reference), []
+        reference_outputs, scores, batch_cosines = iter(self._reference), [], []
         for batch in self._run_context.track(self._reference.batches, "Evaluating"):
             expected = next(reference_outputs)
             with inference(model):
-                scores.append(_score(run(model, batch, **options), expected, batch, predicts_next))
-            del expected  # Logits are large, so free these before the next are computed.
+                output = run(model, batch, **options)
+                scores.append(_score(output, expected, batch, predicts_next))
+            if self._pooling:
+                batch_cosines.append(cosines(output, expected, batch, self._pooling))
+            del output, expected  # Logits are large, so free these before the next are computed.
         scores = self._run_context.ranks.unshard(scores)
         if not sum(score.shape[1] for score in scores):
             raise InputError("there are no inputs to evaluate on")
-        return Scores(*torch.cat(scores, 1))
+        means = self._mean(batch_cosines), self._mean([*self._sentence_cosines(model)])
+        cosine = min((mean for mean in means if mean is not None), default=None)
+        pooling = None if cosine is None else " and ".join(self._pooling)
+        return Scores._make([*torch.cat(scores, 1), cosine, pooling])
+
+    def _sentence_cosines(self, model: Any) -> Iterator[list[float]]:
+        for batch, expected in zip(self._sentences.batches, self._sentences, strict=True):
+            with inference(model):
+                output = run(model, batch)
+            yield cosines(output, expected, batch, self._pooling)
+
+    def _mean(self, by_batch: list[list[float]]) -> float | None:
+        """Returns the mean over the batches of all ranks, or None if there are no values."""
+        values = [value for each in self._run_context.ranks.unshard(by_batch) for value in each]
+        return fmean(values) if values else None
 
 
 def weight_errors(model: nn.Module, original: FloatModel) -> dict[str, tuple[float, float]]:
@@ -174,7 +205,7 @@ def _in_float32(model: nn.Module) -> nn.Module:
 
 
 def _score(output: Any, expected: Any, batch: object, predicts_next: bool) -> torch.Tensor:
-    """Compares one batch's outputs, and returns the fields of `Scores` as the rows of a matrix."""
+    """Compares one batch's outputs, and returns the vectors of `Scores` as the rows of a matrix."""
     (values, are_logits), (reference, _) = main_output(output), main_output(expected)
     if values.shape != reference.shape:
         raise InputError(
@@ -186,7 +217,7 @@ def _score(output: Any, expected: Any, batch: object, predicts_next: bool) -> to
     if ids is not None and ids.shape == mask.shape and ids.max() < values.shape[-1]:
         labels[..., :-1] = ids[..., 1:].to(mask.device).where(mask[..., 1:], -1)
 
-    columns = [torch.empty(len(Scores._fields), 0, dtype=torch.float64)]
+    columns = [torch.empty(_VECTORS, 0, dtype=torch.float64)]
     flat = [each.reshape(mask.numel(), -1).to(values.device) for each in (values, reference)]
     step = _WIDE_POSITIONS_AT_ONCE if flat[0].shape[1] > _WIDE_OUTPUT else _ROWS_AT_ONCE
     for positions in mask.flatten().nonzero()[:, 0].split(step):
@@ -200,7 +231,7 @@ def _score(output: Any, expected: Any, batch: object, predicts_next: bool) -> to
             raise InputError(f"the {which} gives outputs that are not finite")
         if are_logits:
             rows += _compare_logits(ours, theirs, labels.flatten()[positions])
-        rows += [torch.full_like(rows[0], math.nan)] * (len(Scores._fields) - len(rows))
+        rows += [torch.full_like(rows[0], math.nan)] * (_VECTORS - len(rows))
         columns.append(torch.stack([row.cpu().double() for row in rows]))
     return torch.cat(columns, 1)
 
@@ -208,7 +239,7 @@ def _score(output: Any, expected: Any, batch: object, predicts_next: bool) -> to
 def _compare_logits(
     ours: torch.Tensor, theirs: torch.Tensor, labels: torch.Tensor
 ) -> list[torch.Tensor]:
-    """Returns the fields of `Scores` from `kl` on."""
+    """Returns the vectors of `Scores` from `kl` on."""
     log_q, log_p = ours.log_softmax(-1), theirs.log_softmax(-1)
     rows = [(log_p.exp() * (log_p - log_q).masked_fill_(log_p == -math.inf, 0)).sum(-1)]
     for each in log_q, log_p:

@@ -17,6 +17,12 @@ _OUTPUT_VERDICTS = (
     (0.3, "The loss is noticeable"),
     (math.inf, "Much was lost"),
 )
+_COSINE_VERDICTS = (  # The limits are on 1 - cosine.
+    (0.001, "Next to nothing was lost"),
+    (0.005, "A little was lost"),
+    (0.05, "The loss is noticeable"),
+    (math.inf, "Much was lost"),
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,9 @@ class Report:
     tokens: int = 0  # the positions that were compared
     output_error: float | None = None  # ‖outputs - reference's‖ / ‖reference's‖
     weight_error: float | None = None  # the same ratio for the packed weights, given no inputs
+    # An embedding model's mean cosine between each input's pooled embedding and the reference's.
+    cosine: float | None = None
+    pooling: str | None = None  # how those were pooled, in sentence-transformers' words
 
     @property
     def reading(self) -> str:
@@ -41,6 +50,11 @@ class Report:
             return (
                 f"{_verdict(_KL_VERDICTS, self.kl)}. "
                 f"The likeliest {choice} differs at {changed} of 100 positions."
+            )
+        if self.cosine is not None:
+            return (
+                f"{_verdict(_COSINE_VERDICTS, 1 - self.cosine)}. The embeddings, by {self.pooling} "
+                f"pooling, have a mean cosine of {self.cosine:.4f} to the original's."
             )
         if self.output_error is not None:
             verdict = _verdict(_OUTPUT_VERDICTS, self.output_error)
@@ -63,6 +77,8 @@ class Report:
             rows.append(("Top-1 agreement", f"{self.top1:.1%}"))
         if self.output_error is not None and self.perplexity is None:
             rows.append(("Output error", f"{self.output_error:.2%}"))
+        if self.cosine is not None:
+            rows.append(("Cosine", f"{self.cosine:.4f}"))
         return [*rows, ("Tokens" if self.perplexity else "Positions", f"{self.tokens:,}")]
 
     def __str__(self) -> str:

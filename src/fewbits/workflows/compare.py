@@ -73,6 +73,7 @@ class Comparison:
     rows: list[Row]
     too_large: list[str]  # the candidates that would not fit in memory
     threads: int
+    sentences: int  # how many an embedding model's cosine was measured on, beside the windows
 
 
 def compare(
@@ -102,7 +103,9 @@ def compare(
 
     quiet, rows = RunContext(ranks=run_context.ranks), []
     with TemporaryDirectory(prefix="fewbits-") as scratch:
-        evaluator = LossEvaluator(original, source_model.batches, quiet, Path(scratch))
+        evaluator = LossEvaluator(
+            original, source_model.batches, quiet, Path(scratch), source_model.sentences
+        )
         for name, source in run_context.track(candidates, "Comparing"):
             model = _model(source_model, original, source, calibration, quiet)
             scores = evaluator.score(model) if source_model.batches else None
@@ -131,6 +134,7 @@ def compare(
         mark_beaten(rows),
         too_large,
         torch.get_num_threads(),
+        len(source_model.sentences),
     )
 
 

@@ -52,6 +52,7 @@ class Outcome:
     path: str  # fused or general
     is_streamed: bool
     threads: int
+    sentences: int  # how many an embedding model's cosine was measured on, beside the windows
 
     @property
     def bits_per_weight(self) -> float:
@@ -143,6 +144,7 @@ class QuantizeJob:
             describe_path(model),
             not before,
             torch.get_num_threads(),
+            len(source_model.sentences),
         )
 
     def _quantize(self, original: FloatModel, recipe: Recipe, run_context: RunContext) -> _Attempt:
@@ -158,7 +160,9 @@ class QuantizeJob:
 
         with TemporaryDirectory(prefix="fewbits-") as scratch:
             kept = Path(scratch) if budget and budget.max_kl else None
-            evaluator = LossEvaluator(original, source_model.batches, run_context, kept)
+            evaluator = LossEvaluator(
+                original, source_model.batches, run_context, kept, source_model.sentences
+            )
 
             def attempt(recipe: Recipe) -> _Attempt:
                 model = source_model.quantized(original, recipe, calibration, run_context)

@@ -1,6 +1,7 @@
 """The model that a command starts from, and the data that calibrates and evaluates it."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from fewbits.checkpoints.native import load_tensors
 from fewbits.checkpoints.sources import weight_files
 from fewbits.checkpoints.tokenizers import load_tokenizer
 from fewbits.errors import InputError
+from fewbits.evaluation.pooling import gives_embeddings, pooling_of
 from fewbits.evaluation.throughput import ThroughputTest
 from fewbits.execution.batches import check_inputs, is_causal, longest_context, windows
 from fewbits.execution.float_model import FloatModel
@@ -37,6 +39,7 @@ _TOKENS = {"search": (4096, 1024), "gptq": (16384, DEFAULT_TOKENS)}
 _EXAMPLES_AT_ONCE = 4
 # No token is assumed to be longer, so that only the start of a large file is tokenized.
 _CHARACTERS_A_TOKEN = 32
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\n")
 
 SampleSource = str | Path | None  # text, or a safetensors file of the model's inputs
 
@@ -95,6 +98,11 @@ class SourceModel:
             )
         has_inputs = self._takes_text or not samples.is_built_in
         self.batches = self._read(samples.evaluation, samples.max_tokens) if has_inputs else []
+        self.sentences: list[object] = []
+        if gives_embeddings(self.skeleton):
+            pooling_of(self.skeleton)  # A config that is to be refused should be before the work.
+            if self.batches and isinstance(samples.evaluation, str):
+                self.sentences = self._read_sentences(samples.evaluation, samples.max_tokens)
         self._calibration_batches = self._read(samples.calibration, self._calibration_tokens(False))
         float32_bytes = 4 * self.skeleton.num_parameters()
         is_large = float32_bytes > min(_STREAMING_THRESHOLD, physical_memory() // 4)
@@ -129,6 +137,17 @@ class SourceModel:
         }
         pieces = self.tokenizer(text, **options)["input_ids"][: -(-limit // self.context)]
         return [torch.tensor([piece]) for piece in pieces]
+
+    def _read_sentences(self, text: str, limit: int) -> list[object]:
+        """Returns a batch for each of the text's first sentences, up to about `limit` tokens."""
+        assert self.tokenizer is not None
+        batches: list[object] = []
+        for sentence in map(str.strip, _SENTENCE_END.split(text[: _CHARACTERS_A_TOKEN * limit])):
+            if sentence and limit > 0:
+                ids = self.tokenizer(sentence, truncation=True, max_length=self.context).input_ids
+                batches += [torch.tensor([ids])] if ids else []
+                limit -= len(ids)
+        return batches
 
     def _read_tensors(self, path: Path) -> list[object]:
         tensors, main = load_tensors(path), self.skeleton.main_input_name

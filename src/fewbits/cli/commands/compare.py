@@ -11,7 +11,7 @@ from fewbits.errors import InputError
 from fewbits.numeric import dtypes
 from fewbits.numeric.choices import as_method
 from fewbits.numeric.formats import as_format
-from fewbits.numeric.recipes import Recipe
+from fewbits.numeric.recipes import Recipe, read_settings
 from fewbits.utils.files import staged
 
 USUAL = "float32", "tf32", "bf16", "fp16", "e4m3", "e5m2", "int8", "int4", "nf4", "mxfp4"
@@ -74,6 +74,10 @@ def compare(
     with working() as run_context:
         sampled = Samples(*given, context, max_tokens, calibration_tokens)
         source_model = SourceModel(model, sampled, method, device, stream)
+        for name, source in sources.items():
+            is_file = Path(name).is_file()
+            if isinstance(source, Recipe) and is_file and "weights" not in read_settings(name):
+                sources[name] = options.with_default_weights(source, source_model.is_causal)
         chosen = [compare.Candidate(*each) for each in sources.items()]
         result = compare.compare(source_model, chosen, html is not None, run_context)
     if not run_context.ranks.is_first:

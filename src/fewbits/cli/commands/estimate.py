@@ -72,6 +72,7 @@ def estimate(
 
     import torch
 
+    from fewbits.execution.batches import is_causal
     from fewbits.io import load
     from fewbits.modules import meta_model
     from fewbits.workflows.memory_estimate import Estimator, Training, as_quantized
@@ -82,12 +83,15 @@ def estimate(
         raise InputError(f"there is no kind of device {device!r}; try cpu or cuda") from None
     with quiet_libraries():
         config = load.load_config(model)
+        skeleton, default_note = meta_model.skeleton(config), None
         if load.is_quantized(config) and not (recipe_file or weights or (train and not lora)):
             saved = as_quantized(load.saved_recipe(model, config), model)
             recipe = options.with_types(saved, **types)
-        estimator = Estimator(
-            meta_model.skeleton(config), recipe, where, Training(lora, state) if train else None
-        )
+        elif "weights" not in options.recipe_settings(recipe_file, weights=weights):
+            recipe = options.with_default_weights(recipe, is_causal(skeleton))
+            if lora or not train:  # Full training packs no weights.
+                default_note = options.default_note(recipe, is_causal(skeleton))
+        estimator = Estimator(skeleton, recipe, where, Training(lora, state) if train else None)
     if not estimator.is_decoder and (context or memory):
         raise InputError("--context and --memory need a causal language model")
     longest = estimator.longest
@@ -111,4 +115,4 @@ def estimate(
     if as_json:
         print_json(document)
     else:
-        print_estimate(document, longest)
+        print_estimate(document, longest, default_note)

@@ -71,7 +71,7 @@ def quantize(
         activations=activations,
         kv_cache=kv_cache,
     )
-    asked = options.recipe_settings(recipe_file, embeddings=embeddings)
+    asked = options.recipe_settings(recipe_file, weights=weights, embeddings=embeddings)
     if budget and "weights" in asked:
         complain(f"the budget chooses the weights' formats, not {recipe_file}", "warning")
     if kind != "fewbits" and (recipe.accumulate or recipe.kv_cache):
@@ -96,6 +96,10 @@ def quantize(
     with working() as run_context:
         sampled = Samples(*given, context, max_tokens, calibration_tokens)
         source_model = SourceModel(model, sampled, method, device, stream)
+        default_note = None
+        if not budget and "weights" not in asked:
+            recipe = options.with_default_weights(recipe, source_model.is_causal, kind)
+            default_note = options.default_note(recipe, source_model.is_causal)
         keeps_embeddings = "embeddings" in asked or kind == "compressed-tensors"
         job = QuantizeJob(source_model, recipe, budget, keeps_embeddings, TARGETS[kind])
         if run_context.ranks.is_first and journal_of(output).exists():
@@ -104,4 +108,4 @@ def quantize(
     if outcome and as_json:
         print_json(as_document(outcome))
     elif outcome:
-        console().print(as_screen(outcome, samples.name_of(text, inputs)))
+        console().print(as_screen(outcome, samples.name_of(text, inputs), default_note))

@@ -11,7 +11,7 @@ from fewbits.cli.render.terminal import (
 from fewbits.numeric.budgets import format_size
 
 
-def print_estimate(facts: dict[str, Any], longest: int | None) -> None:
+def print_estimate(facts: dict[str, Any], longest: int | None, default_note: str | None) -> None:
     screen, rows = console(), table("Role", "Type", "Size", right=(2,))
     for share in facts["roles"]:
         rows.add_row(share["role"], short_types(share["type"]), format_size(share["bytes"]))
@@ -24,6 +24,8 @@ def print_estimate(facts: dict[str, Any], longest: int | None) -> None:
         ]
         title += f", {doing} on {facts['batch']:,} x {facts['context']:,} tokens"
         notes = [f"{facts['flops_per_token'] / 1e9:.3g} GFLOP a token, at the end of the context."]
+    if default_note:
+        notes.append(f"The weights are {default_note}.")
     notes.append(f"It runs through the {facts['path']}.")
     notes.append("Python and torch themselves take some hundreds of MB more.")
     if facts["memory"] is not None:

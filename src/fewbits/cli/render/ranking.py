@@ -6,7 +6,7 @@ from dataclasses import asdict
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from fewbits.cli.render.summary import report_figures
+from fewbits.cli.render.summary import cosine_note, report_figures
 from fewbits.cli.render.terminal import printable, table
 from fewbits.numeric.budgets import format_size
 from fewbits.workflows.compare import Comparison, Row
@@ -22,6 +22,7 @@ _COLUMNS: tuple[tuple[str, Callable[[Row], float | None], Callable[[float], str]
     ("KL", lambda row: row.report.kl, _kl),
     ("Perplexity", lambda row: row.report.perplexity, "{:.2f}".format),
     ("Top-1", lambda row: row.report.top1, "{:.1%}".format),
+    ("Cosine", lambda row: row.report.cosine, "{:.4f}".format),
     (
         "Output error",
         lambda row: None if row.report.perplexity else row.report.output_error,
@@ -55,6 +56,8 @@ def notes(comparison: Comparison, text_name: str) -> list[str]:
         lines.append(f"Loss is against float32, on {report.tokens:,} {unit} of {text_name}.")
     if report.reference_perplexity:
         lines[-1] += f" The original's perplexity is {report.reference_perplexity:.2f}."
+    if report.cosine is not None:
+        lines.append(cosine_note(report, comparison.sentences))
     if any(row.run.tokens_per_second for row in rows):
         lines.append(
             f"Generating a reply and reading a prompt are in tokens a second, on "

@@ -22,6 +22,16 @@ def report_figures(report: Report) -> dict[str, object]:
     return {name: None if value == math.inf else value for name, value in asdict(report).items()}
 
 
+def cosine_note(report: Report, sentences: int) -> str:
+    """Says what an embedding model's cosine was measured on."""
+    pooled = f"The cosine is between embeddings by {report.pooling} pooling"
+    if not sentences:
+        return f"{pooled}, as a mean over the inputs."
+    return (
+        f"{pooled}: the mean over {sentences:,} sentences or over whole windows, if that is lower."
+    )
+
+
 def as_document(outcome: Outcome) -> dict[str, object]:
     return {
         "model": outcome.source,
@@ -43,12 +53,12 @@ def as_document(outcome: Outcome) -> dict[str, object]:
     }
 
 
-def as_screen(outcome: Outcome, text_name: str) -> RenderableType:
+def as_screen(outcome: Outcome, text_name: str, default_note: str | None) -> RenderableType:
     title = Text(printable(f"{outcome.source} → {outcome.output}"), style="bold")
     command = f"fewbits generate {shlex.quote(str(outcome.output))} {shlex.quote(QUESTION)}"
     if outcome.prompt is None:
         command = f"fewbits.load_model({str(outcome.output)!r})"
-    parts = title, _roles(outcome), _comparison(outcome), _notes(outcome, text_name)
+    parts = title, _roles(outcome), _comparison(outcome), _notes(outcome, text_name, default_note)
     spaced = (line for part in parts for line in (part, ""))
     return Group(*spaced, Text(printable(f"Try it: {command}"), overflow="fold"))
 
@@ -116,6 +126,10 @@ def _comparison(outcome: Outcome) -> Table:
         error = f"± {report.kl_standard_error:.4f} standard error"
         rows.add_row("KL, nats", "", f"{report.kl:.4f}", error)
         rows.add_row("Top-1 agreement", "", f"{report.top1:.1%}")
+    if report.cosine is not None:
+        rows.add_row(
+            "Cosine", "", f"{report.cosine:.4f}", f"of embeddings, {report.pooling} pooling"
+        )
     for label, share in (
         ("Output error", report.output_error),
         ("Weight error", report.weight_error),
@@ -129,18 +143,22 @@ def _quoted(run: TimedRun) -> str:
     return " ".join(printable(run.text or "").split()) or "(nothing)"
 
 
-def _notes(outcome: Outcome, text_name: str) -> Table:
+def _notes(outcome: Outcome, text_name: str, default_note: str | None) -> Table:
     rows = table("", "")
     rows.columns[0].style, rows.columns[0].no_wrap = "bold", True
     report, unit = outcome.report, "tokens" if outcome.prompt else "positions"
     measured = f"Measured on {report.tokens:,} {unit} of {printable(text_name)}."
     rows.add_row("Loss", f"{report.reading} {measured if report.tokens else 'See --inputs.'}")
+    if report.cosine is not None:
+        rows.add_row("Cosine", cosine_note(report, outcome.sentences))
     for label, run in ("Original", outcome.before), ("Quantized", outcome.after):
         if label == "Original" and outcome.prompt:
             rows.add_row("Prompt", outcome.prompt)
         if run.text is not None:
             rows.add_row(label, _quoted(run))
     saved = f"; the formats are in {printable(outcome.recipe_file)}" if outcome.recipe_file else ""
+    if default_note:
+        rows.add_row("Weights", default_note)
     rows.add_row("Method", outcome.method + saved)
     if outcome.kind != "fewbits":
         rows.add_row(
