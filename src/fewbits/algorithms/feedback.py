@@ -25,7 +25,7 @@ from fewbits.tensors.core.weights import from_storage
 # "lazy batch updates".
 _BLOCK_COLUMNS = 128
 # Rows are independent, so they are rounded in slices, which keeps each work array to 32 MB.
-_SLICE_ELEMENTS = 1 << 23
+SLICE_ELEMENTS = 1 << 23
 # GPTQ's usual damping of 1%, which keeps the Cholesky factorization stable.
 _MIN_DAMPING = 0.01
 # The extra damping for a Hessian of one sample for each column, falling as samples are added. A
@@ -105,13 +105,13 @@ def quantize_with_feedback(
     """Quantizes the float32 `weight` by GPTQ, and overwrites it in doing so.
 
     The scales are searched for first, with columns weighted by `importance`, and then stay fixed.
-    The rows form `parts` equal ranges, such as experts, each with its own Hessian factor. A range
-    whose factor is None is rounded to nearest.
+    The rows form `parts` equal ranges, a convolution's groups, each with its own Hessian factor. A
+    range whose factor is None is rounded to nearest.
     """
     matrix, dtype, scales = weight.view(-1, weight.shape[-1]), format.dtype, None
     if format.is_scaled:
         _, scales = choose_scales(weight, format, "search", importance, outer_scale)
-    height, step = len(matrix) // parts, max(1, _SLICE_ELEMENTS // matrix.shape[1])
+    height, step = len(matrix) // parts, max(1, SLICE_ELEMENTS // matrix.shape[1])
     for part, hessian_factor in enumerate(hessian_factors):
         if hessian_factor is None:
             continue

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -50,6 +51,10 @@ def _patches(conv: nn.Conv1d | nn.Conv2d | nn.Conv3d, x: torch.Tensor) -> list[t
     return [*x.movedim(1, axes + 1).reshape(-1, width).chunk(conv.groups, 1)]
 
 
+class _RecordedError(Exception):
+    """Ends a call of the experts before a product whose result nobody needs."""
+
+
 class _ExpertInputRecorder(TorchFunctionMode):
     """Records the rows that are multiplied by each matrix of a stack of experts' weights.
 
@@ -57,9 +62,9 @@ class _ExpertInputRecorder(TorchFunctionMode):
     storage offset tells which expert it is, or which comes first in a batched product.
     """
 
-    def __init__(self, stack: torch.Tensor) -> None:
+    def __init__(self, stack: torch.Tensor, stops_at_first: bool = False) -> None:
         super().__init__()
-        self._stack = stack
+        self._stack, self._stops_at_first = stack, stops_at_first
         self.rows: list[list[torch.Tensor]] = [[] for _ in range(len(stack))]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -71,7 +76,17 @@ class _ExpertInputRecorder(TorchFunctionMode):
                 inputs = x if weight.ndim == x.ndim == 3 else [x]
                 for expert, rows in enumerate(inputs, offset // stack.stride(0)):
                     self.rows[expert].append(rows.reshape(-1, rows.shape[-1]).float())
+                if self._stops_at_first:
+                    raise _RecordedError
         return func(*args, **kwargs or {})
+
+
+def first_expert_input(place: Place, call: Call) -> torch.Tensor | None:
+    """Runs the experts' module until it multiplies by the stack, and returns those rows, if any."""
+    recorder = _ExpertInputRecorder(getattr(place.module, place.attribute), stops_at_first=True)
+    with torch.no_grad(), suppress(_RecordedError), recorder:
+        place.module.forward(*call.args, **call.kwargs)
+    return next((rows[0] for rows in recorder.rows if rows), None)
 
 
 def _expert_inputs(ref: ParameterRef, place: Place, call: Call) -> list[torch.Tensor]:

@@ -7,6 +7,8 @@ that they give a layer with weights W. Quantizing the layer takes two steps:
 1. Correct W for the error of the earlier layers, the aim of GPTAQ too. The change that brings
    Q W^T nearest to the original outputs X W^T is W (X - Q)^T Q H^-1, with the Hessian H = Q^T Q.
 2. Round the corrected weights with error feedback under H (see `algorithms.feedback`).
+
+An expert is calibrated on the tokens that the quantized pass routes to it (`expert_statistics`).
 """
 
 from collections.abc import Generator, Iterable, Iterator, Mapping
@@ -19,15 +21,19 @@ from torch import nn
 
 from fewbits.algorithms.feedback import HessianFactor, quantize_with_feedback, uses_feedback
 from fewbits.algorithms.methods import stored_format
+from fewbits.algorithms.stack_feedback import has_one_scale, quantize_stack_with_feedback
 from fewbits.compat.introspection import version_of
 from fewbits.execution.batches import run
 from fewbits.execution.capture import input_rows
+from fewbits.execution.expert_inputs import ExpertInputs
 from fewbits.execution.layerwise import Call, LayerwiseRunner
 from fewbits.kernels.base.hardware import widest_float
 from fewbits.modules.experts import one_expert_at_a_time
 from fewbits.modules.parameters import ParameterRef, Place
 from fewbits.modules.stand_ins import standing_in
 from fewbits.numeric.arithmetic import PLAIN
+from fewbits.numeric.formats import Format
+from fewbits.quantization.expert_statistics import expert_statistics, pooled_importance
 from fewbits.quantization.packing import Packer
 from fewbits.quantization.statistics import (
     Calibration,
@@ -35,6 +41,7 @@ from fewbits.quantization.statistics import (
     require_finite,
     warn_of_unreached,
 )
+from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import arithmetic_of, as_weight
 
 # The fraction of the correction in step 1 that is applied. 0 is plain GPTQ, and 1 is the least
@@ -56,6 +63,7 @@ def run_gptq(packer: Packer, calibration: Calibration) -> None:
         gptq.unreached.append(ref.name)
         packer.pack(ref, "search")
     warn_of_unreached(gptq.unreached, "they are quantized by search, without error feedback")
+    warn_of_unreached(gptq.unreached_experts, "they are rounded without statistics of their own")
 
 
 def _is_quantized_pass(index: int) -> bool:
@@ -112,7 +120,8 @@ class _SequentialGptq:
     """Quantizes each of a packer's pending weights when the forward passes reach it."""
 
     def __init__(self, packer: Packer, calibration: Calibration) -> None:
-        self.unreached: list[str] = []  # the weights and experts that got no input but zeros
+        self.unreached: list[str] = []  # the weights and groups that got no input but zeros
+        self.unreached_experts: list[str] = []
         self._packer, self._original = packer, packer.original
         self._ranks = packer.run_context.ranks
         self._cached: _InputStatistics | None = None
@@ -128,6 +137,13 @@ class _SequentialGptq:
         uses = self._uses.get(module, ())
         return [(ref, place) for ref, place in uses if ref.name not in self._packer.done]
 
+    def _packed(self, ref: ParameterRef) -> torch.Tensor | None:
+        """Returns the weight as the quantized pass multiplies by it, or None if it is pending."""
+        weight = self._packer.done.get(ref.name)
+        if weight is None or arithmetic_of(weight).accumulate is None:
+            return weight
+        return as_weight(weight, weight.dtype, PLAIN)  # Emulated sums would take hours.
+
     def steps(self) -> Generator[ParameterRef]:
         """Quantizes one weight for each iteration, and yields it."""
         model, remaining = self._original.model, {m for m in self._uses if self._pending(m)}
@@ -137,12 +153,7 @@ class _SequentialGptq:
         runner = LayerwiseRunner(self._original, passes, remaining, self._ranks)
 
         def weight_for_pass(ref: ParameterRef, *_: object) -> torch.Tensor | None:
-            weight = self._packer.done.get(ref.name)
-            if weight is None or not _is_quantized_pass(runner.current_pass):
-                return None
-            if arithmetic_of(weight).accumulate is None:
-                return weight
-            return as_weight(weight, weight.dtype, PLAIN)  # Emulated sums would take hours.
+            return self._packed(ref) if _is_quantized_pass(runner.current_pass) else None
 
         with ExitStack() as stack:
             stack.enter_context(one_expert_at_a_time(model))
@@ -163,7 +174,27 @@ class _SequentialGptq:
         ref, format = inputs.ref, self._packer.formats[inputs.ref.name]
         matrix = ref.as_matrix(self._original.weight(ref))
         weight = matrix.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        if ref.parts > 1 or ref.kind == "experts":
+        is_stack = ref.kind == "experts"
+        packed = (self._round_stack if is_stack else self._round_matrix)(inputs, weight, format)
+        # Ranks may round differently, and all must go on with the same model.
+        self._packer.add(ref, self._ranks.broadcast(packed))
+
+    def _round_stack(self, inputs: _LayerInputs, stack: torch.Tensor, format: Format) -> Tensor:
+        ref, place, ranks = inputs.ref, inputs.place, self._ranks
+        weights = {at.attribute: self._packed(each) for each, at in self._uses[place.module]}
+        done = {attribute: weight for attribute, weight in weights.items() if weight is not None}
+        calls = [call for index, call in inputs.calls.items() if _is_quantized_pass(index)]
+        rows = ExpertInputs(ref, place, calls, done)
+        importance = pooled_importance(rows, stack, ranks) if has_one_scale(format) else None
+        unreached: list[int] = []
+        statistics = expert_statistics(rows, stack, ranks, unreached)
+        packed = quantize_stack_with_feedback(stack, format, statistics, importance)
+        self.unreached_experts += [f"{ref.name}[{expert}]" for expert in unreached]
+        return packed
+
+    def _round_matrix(self, inputs: _LayerInputs, weight: torch.Tensor, format: Format) -> Tensor:
+        ref = inputs.ref
+        if ref.parts > 1:
             importance, factors = self._statistics_by_part(inputs, weight)
         else:
             statistics = self._statistics(inputs, weight)
@@ -177,14 +208,12 @@ class _SequentialGptq:
                 if stored_format(corrected, format) == stored_format(weight, format):
                     weight = corrected
         outer_scale = self._packer.outer_scale(ref)
-        packed = quantize_with_feedback(weight, format, importance, factors, ref.parts, outer_scale)
-        # Ranks may round differently, and all must go on with the same model.
-        self._packer.add(ref, self._ranks.broadcast(packed))
+        return quantize_with_feedback(weight, format, importance, factors, ref.parts, outer_scale)
 
     def _statistics_by_part(
         self, inputs: _LayerInputs, weight: torch.Tensor
     ) -> tuple[torch.Tensor | None, Iterable[HessianFactor | None]]:
-        """Returns the columns' importance, and a Hessian factor for each expert or each group.
+        """Returns the columns' importance, and a Hessian factor for each convolution group.
 
         The factors are computed as they are iterated over, so that they need not all be in memory.
         """
