@@ -85,7 +85,11 @@ benchmarks: install $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/accumulators.py
 	$(BIN)/python benchmarks/main_job.py
 	$(BIN)/python benchmarks/generation.py
+	$(BIN)/python benchmarks/decode_limits.py
+	$(BIN)/python benchmarks/architectures.py
+	$(BIN)/python benchmarks/encoders.py
 	$(BIN)/python benchmarks/quality.py
+	$(BIN)/python benchmarks/experts.py
 	$(BIN)/python benchmarks/estimates.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/growth.py

@@ -28,6 +28,39 @@ def test_torch_module_parameters():
     assert dict.get(table, "weight") is layer.weight
 
 
+def test_torch_module_buffers():
+    norm = nn.BatchNorm1d(2)
+    table = internals.buffer_table(norm)
+    norm.running_mean = torch.ones(2)
+    assert dict.get(table, "running_mean") is norm.running_mean
+
+
+def test_a_detached_copy_shares_tensors_but_no_tables_or_hooks():
+    layer, seen = nn.Linear(2, 2), []
+    layer.register_forward_hook(lambda *_: seen.append(1))
+    layer.register_forward_pre_hook(lambda *_: seen.append(1))
+    other = internals.detached_copy(layer)
+    other.bias = None
+    assert torch.equal(other(torch.eye(2)), layer.weight.T)
+    assert (seen, layer.bias is None) == ([], False)
+
+
+def test_transformers_output_capturing_active_collector():
+    model, seen = tiny_model(), []
+    model.model.layers[0].register_forward_hook(
+        lambda *_: seen.append(internals.is_recording_outputs())
+    )
+    for wanted in False, True:
+        model(token_ids(1, 2), output_hidden_states=wanted)
+    assert seen == [False, True]
+
+
+def test_transformers_steps_of_generation():
+    assert all(hasattr(transformers.GenerationMixin, name) for name in internals.GENERATION_STEPS)
+    assert internals.has_usual_generation(tiny_model())
+    assert not internals.has_usual_generation(tiny_model("phi3"))
+
+
 def test_torch_module_forward_pre_hooks_and_forward_hooks():
     module, before, after = nn.ReLU(), Hook(), Hook()
     tables = *internals.hook_tables(module), internals.pre_hook_table(module)

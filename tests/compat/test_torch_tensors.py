@@ -17,6 +17,7 @@ NAMES = [
     "_C.DispatchKey.Negative", "_C.DispatchKey.PythonTLSSnapshot", "_C.TensorBase.untyped_storage",
     "_C._ForceDispatchKeyGuard", "_C._dispatch_has_kernel_for_dispatch_key",
     "_C._dispatch_tls_local_exclude_set", "_C._dispatch_tls_local_include_set",
+    "_C._disabled_torch_function_impl",
     "_C._set_throw_on_mutable_data_ptr", "Tensor._make_wrapper_subclass",
     "_has_compatible_shallow_copy_type", "_tensor_str._tensor_str", "library.get_kernel",
     "ops.aten._neg_view", "ops.aten._nested_view_from_buffer", "ops.aten._nested_view_from_jagged",

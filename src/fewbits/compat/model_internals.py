@@ -10,6 +10,12 @@ from torch.nn.modules import module as torch_module
 from transformers.utils import output_capturing
 
 HookTable = dict[int, Callable[..., Any]]
+# The methods by which a model changes how `generate` treats it.
+GENERATION_STEPS = {
+    "generate", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation",
+    "_prepare_position_ids_for_generation", "_prepare_cache_for_generation", "_sample", "_prefill",
+    "_get_logits_processor",
+}  # fmt: skip
 
 
 def submodule_table(module: nn.Module) -> dict[str, Any]:
@@ -75,15 +81,12 @@ def is_recording_outputs() -> bool:
 
 def has_usual_generation(model: Any) -> bool:
     """Tells whether `generate` would only pass the model ids, a mask, positions and its cache."""
-    steps = (
-        "generate", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation",
-        "_prepare_position_ids_for_generation", "_prepare_cache_for_generation", "_sample",
-        "_prefill", "_get_logits_processor",
-    )  # fmt: skip
     base = transformers.GenerationMixin
-    if not isinstance(model, base) or vars(model).keys() & steps:
+    if not isinstance(model, base) or vars(model).keys() & GENERATION_STEPS:
         return False
-    is_inherited = all(getattr(type(model), name, 0) is getattr(base, name, 0) for name in steps)
+    is_inherited = all(
+        getattr(type(model), name, 0) is getattr(base, name, 0) for name in GENERATION_STEPS
+    )
     return is_inherited and bool(model._supports_default_dynamic_cache())
 
 

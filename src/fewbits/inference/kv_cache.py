@@ -25,18 +25,14 @@ class KVCache(DynamicCache):
     """A cache that holds keys and values in `format`: bf16, fp16, fp8, int8, int4 and the like.
 
     Pass it to a model, or to `generate`, as its cache. What it holds is never encoded again.
-
-    sliding: whether layers with a sliding window keep only that window. Otherwise they keep every
-        token, so that the cache can be cropped to any length.
+    It keeps every token, in a layer with a sliding window too, so that it can always be cropped.
     """
 
-    def __init__(self, config: Any, format: object = "int8:g32", *, sliding: bool = False) -> None:
+    def __init__(self, config: Any, format: object = "int8:g32") -> None:
         self.format = as_cache_format(format)
-        layers = _packed(cache_layers(config), self.format)
-        for layer in layers:
-            if isinstance(layer, PackedLayer) and not sliding:
-                layer.sliding_window = None
-        Cache.__init__(self, layers=layers)
+        layers = cache_layers(config)
+        packed = [PackedLayer(self.format) if type(x) in ATTENTION_LAYERS else x for x in layers]
+        Cache.__init__(self, layers=packed)
 
     @property
     def nbytes(self) -> int:
@@ -48,9 +44,12 @@ class KVCache(DynamicCache):
         return f"fewbits.KVCache(format={str(self.format)!r}, tokens={self.get_seq_length()})"
 
 
-def new_cache(config: Any, format: Format) -> KVCache:
-    """Returns the cache that a model makes for itself."""
-    return KVCache(config, format, sliding=True)
+def new_cache(config: Any, format: object) -> KVCache:
+    """Returns the cache that a model makes for itself, whose sliding layers keep only a window."""
+    cache = object.__new__(KVCache)
+    cache.format = as_cache_format(format)
+    Cache.__init__(cache, layers=_packed(cache_layers(config), cache.format))
+    return cache
 
 
 def cache_layers(config: Any) -> list[Any]:

@@ -477,6 +477,13 @@ class Activation(enum.Enum):
 
     sigmoid = 7
 
+class Scores(enum.Enum):
+    softmax = 0
+
+    sigmoid = 1
+
+    given = 2
+
 class Program:
     def __init__(self, kernels: Kernels) -> None: ...
     def add_buffer(self, width: int) -> int: ...
@@ -601,7 +608,7 @@ class Program:
         output: int,
         routing: tuple[
             int,
-            bool,
+            Scores,
             bool,
             Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
             | None,
@@ -710,5 +717,6 @@ class Moments(enum.Enum):
 def prefer_huge_pages(
     memory: Annotated[NDArray[numpy.generic], {"order": "C", "device": "cpu"}], replace: bool
 ) -> None: ...
+def requested_isa() -> str: ...
 def release_freed_memory() -> None: ...
 def supported_kernels() -> list[Kernels]: ...

@@ -152,7 +152,8 @@ def _changes_itself(kind: Any) -> bool:
     while pending:
         seen.add(name := pending.pop())
         method = inspect.unwrap(getattr(kind, name))
-        if not inspect.isfunction(method):
+        # A name such as `to` is more likely a tensor's method than the module's.
+        if not inspect.isfunction(method) or (hasattr(nn.Module, name) and name != "forward"):
             continue
         names = {*method.__code__.co_names}
         stores = any(each.opname == "STORE_ATTR" for each in dis.get_instructions(method))

@@ -1,0 +1,76 @@
+"""Keeps the table in docs/architectures.md true, by asking the code about a small model of each.
+
+To rewrite it: PYTHONPATH=tests/helpers python tests/project/test_architecture_table.py
+"""
+
+import warnings
+from pathlib import Path
+
+import pytest
+from architectures import DECODERS, ENCODERS, EXACT, HYBRIDS, encoder, quantized
+from tiny import trained_tokenizer, vision_language_model
+
+import fewbits as fb
+from fewbits.errors import InputError
+from fewbits.inference.fused_forward import describe_path
+from fewbits.inference.fusion.architectures import ARCHITECTURES
+from fewbits.io.export import TARGETS
+from fewbits.modules.meta_model import skeleton_like
+
+PAGE = Path(__file__).parents[2] / "docs/architectures.md"
+HEADER = (
+    "| Architecture | Fused | To GGUF | To compressed-tensors | Tried on |\n|---|---|---|---|---|\n"
+)
+# The trained models that benchmarks/ or the tests run.
+REAL = {
+    "llama": "SmolLM2",
+    "gpt2": "GPT-2",
+    "gpt_neox": "pythia-160m",
+    "granitemoe": "Granite 3.1 1b-a400m",
+    "bert": "all-MiniLM-L6-v2",
+    "whisper": "Whisper tiny",
+    "t5": "t5-small",
+}
+
+
+def small_model(folder):
+    for kind, changes in (DECODERS | HYBRIDS).values():
+        if kind.removesuffix("_text") == folder:
+            return quantized(kind, **changes | {"vocab_size": 600})
+    if (name := folder.replace("_", "-")) in ENCODERS:
+        return encoder(name)[0]
+    return fb.quantize_model(vision_language_model(folder), EXACT, "nearest")
+
+
+def exports(model, kind):
+    try:
+        TARGETS[kind].check(skeleton_like(model), trained_tokenizer("gpt-2"))
+    except InputError:
+        return "No"
+    return "Yes"
+
+
+def table():
+    rows = []
+    for folder in dict.fromkeys(folder for folder, _ in ARCHITECTURES):
+        with warnings.catch_warnings(action="ignore"):
+            model = small_model(folder)
+            path, kinds = (
+                describe_path(model),
+                [exports(model, k) for k in ("gguf", "compressed-tensors")],
+            )
+        assert path.startswith("fused")
+        left = path.partition(": ")[2].removesuffix(" has no fused step")
+        cells = f"`{folder}`", f"All but {left}" if left else "All layers", *kinds
+        rows.append(f"| {' | '.join(cells)} | {REAL.get(folder, 'Random weights')} |\n")
+    return HEADER + "".join(rows)
+
+
+@pytest.mark.exhaustive
+def test_the_table_is_current():
+    assert table() in PAGE.read_text()
+
+
+if __name__ == "__main__":
+    before, _, rest = PAGE.read_text().partition(HEADER)
+    PAGE.write_text(before + table() + "\n" + rest.partition("\n\n")[2])
