@@ -1,4 +1,4 @@
-"""Compares decode with the speed of memory on 1 to N threads, and with llama.cpp in long contexts."""
+"""Compares decode with memory's speed on 1 to N threads, and with llama.cpp in long contexts."""
 
 import argparse
 import tempfile

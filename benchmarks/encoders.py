@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +26,9 @@ from torch import Tensor
 
 import fewbits as fb
 from fewbits.inference.fused_forward import describe_path
+from fewbits.inference.kv_cache import CACHE
 
-RECIPES = "int8:g32/int8:g32", "int7:channel/int8:token", "int6:g128/int8:g128"
+RECIPES = "int8:g128/int8:g32", "int6:g128/int8:g128"  # the command's default, and a fast one
 PASSAGES, STEPS, SAMPLE_RATE = 32, 32, 16_000
 TARGET = 1.3
 WHISPER_LIMIT = 0.75  # onnxruntime's int8 encoder is off by over 0.5, and zeros would be by 1.
@@ -62,6 +63,16 @@ class TorchWhisper:
         return self._model.model.encoder(features).last_hidden_state
 
     def transcribe(self, features: Tensor, steps: int) -> list[int]:
+        """Decodes greedily in a plain loop, as onnxruntime's side does."""
+        inputs, new, tokens = {"encoder_outputs": self._model.model.encoder(features)}, PROMPT, []
+        for _ in range(steps):
+            output = self._model(decoder_input_ids=torch.tensor([new]), **inputs)
+            inputs[CACHE], logits = output[CACHE], output.logits[0, -1].numpy()
+            logits[END] = -np.inf
+            tokens += (new := [int(logits.argmax())])
+        return tokens
+
+    def generate(self, features: Tensor, steps: int) -> list[int]:
         ids = self._model.generate(features, language="en", task="transcribe", max_new_tokens=steps)
         return ids[0].tolist()
 
@@ -137,6 +148,7 @@ def whisper_cases(exact: TorchWhisper) -> Iterator[Case]:
     forced = tokenizer(passages()[0], add_special_tokens=False).input_ids[:STEPS]
     logits = exact.logits(features, forced)
 
+    @cache
     def decoding_error(side: Any) -> float:
         """Returns the error of forced logits, or infinity if float32 rejects the transcript."""
         if len(tokens := side.transcribe(features, STEPS)) != STEPS:
@@ -147,8 +159,12 @@ def whisper_cases(exact: TorchWhisper) -> Iterator[Case]:
         return relative_error(side.logits(features, forced), logits)
 
     label = f"Whisper, encoder and {STEPS} steps"
+    yield Case(label, lambda side: side.transcribe(features, STEPS), decoding_error, WHISPER_LIMIT)
     yield Case(
-        label, lambda side: side.transcribe(features, STEPS), decoding_error, limit=WHISPER_LIMIT
+        "The same by `model.generate`",
+        lambda side: getattr(side, "generate", side.transcribe)(features, STEPS),
+        decoding_error,
+        WHISPER_LIMIT,
     )
 
 

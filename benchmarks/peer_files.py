@@ -1,4 +1,4 @@
-"""Writes llama.cpp's files for architectures that fewbits does not export, and has it quantize them.
+"""Writes llama.cpp's files for architectures that fewbits does not export, and quantizes them.
 
 The files have no tokenizer, because the benchmarks pass token ids.
 """

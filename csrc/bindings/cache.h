@@ -47,7 +47,8 @@ class OwnedFormat {
 // bytes].
 struct OwnedLayer {
   OwnedLayer(const OwnedFormat& format, Bytes codes, Bytes scales) : codes(codes), scales(scales) {
-    require(codes.ndim() == 5 && codes.size() > 0, "a cache layer has five axes");
+    require(codes.ndim() == 5 && codes.size() > 0 && codes.shape(3) < INT32_MAX,
+            "a cache layer has five axes");
     layer = {format.format,           codes.data(),
              scales.data(),           int64_t(codes.shape(1)),
              int64_t(codes.shape(2)), int64_t(codes.shape(3))};

@@ -155,7 +155,7 @@ class OwnedProgram {
            const std::vector<Rows<float>>& arrays, const std::vector<const OwnedLayer*>& cache,
            const std::vector<ContextArg>& given, int threads) const {
     require(sequences > 0 && tokens > 0 && first_sequence >= 0 && !arrays.empty() &&
-                double(sequences) * double(tokens) < 0x1p31,
+                double(sequences) * double(tokens) < 0x1p31 && sequences < 1 << 20,
             "bad batch");
     std::vector<float*> buffers(widths_.size());
     for (size_t i = 0; i < arrays.size(); ++i) {

@@ -40,11 +40,12 @@ class AttentionKernel {
     const int splits = all_heads_ % team.size == 0 || all_heads_ >= 4 * team.size ? 1 : team.size;
     const bool is_one_phase = attends && pass_.tokens == 1 && splits == 1;
     if (!is_one_phase) {
-      const int64_t count = buffers_.rows * a_.kv_heads,
-                    tasks = min<int64_t>(count, team.size * (pass_.tokens == 1 ? 1 : 8));
-      team.share(tasks, [&](int64_t task) {
-        for (int64_t i = count * task / tasks; i < count * (task + 1) / tasks; ++i)
-          prepare(i / a_.kv_heads, int(i % a_.kv_heads));
+      // One token's heads are dealt out singly, so that every thread gets some.
+      const int each = pass_.tokens == 1 ? 1 : a_.kv_heads, pieces = a_.kv_heads / each;
+      share_evenly(team, buffers_.rows * pieces, [&](int64_t i) {
+        const auto row = uint32_t(i) / pieces, tokens = uint32_t(pass_.tokens);
+        const int first = int(uint32_t(i) % pieces);
+        prepare(row / tokens, row % tokens, first, first + each);
       });
     }
     if (!attends) return;
@@ -59,7 +60,8 @@ class AttentionKernel {
     }
     float* partials = reinterpret_cast<float*>(memory.shared);
     share_evenly(team, all_heads_ * splits, [&](int64_t piece) {
-      if (is_one_phase) prepare(piece / a_.kv_heads, int(piece % a_.kv_heads));
+      const int kv_head = int(piece % a_.kv_heads);
+      if (is_one_phase) prepare(piece / a_.kv_heads, 0, kv_head, kv_head + 1);
       attend_decode(piece / splits, int(piece % splits), splits, work, partials);
       if (is_one_phase) merge(piece, splits, partials);
     });
@@ -73,9 +75,13 @@ class AttentionKernel {
     const int64_t before = (values * layer_.sequences + pass_.first_sequence) * a_.kv_heads;
     return {f_, layer_.codes, layer_.scales, (before + head) * layer_.capacity};
   }
+  // A 64-bit division takes older processors as long as a key's whole product.
+  int64_t cache_row(int64_t token) const {
+    return token < layer_.capacity ? token : uint32_t(token) % uint32_t(layer_.capacity);
+  }
   // Returns how many keys from `first` on make a block. None crosses the end of the cache's rows.
   int block_size(int64_t first, int64_t end, int64_t most) const {
-    return int(min(min(most, end - first), layer_.capacity - first % layer_.capacity));
+    return int(min(min(most, end - first), layer_.capacity - cache_row(first)));
   }
   // A query is prepared in the place that its result then takes.
   float* query(int64_t row, int64_t head) const {
@@ -97,10 +103,10 @@ class AttentionKernel {
     for (int i = 0, dims = dims_; i < dims; i += kLanes) store(to + i, load<F32>(x + i));
   }
 
-  void rotate(float* __restrict x, int64_t row) const {
+  void rotate(float* __restrict x, int64_t sequence, int64_t token) const {
     if (!a_.is_rotary) return;
     const auto& r = context_.rotary;
-    const int64_t at = row / pass_.tokens * r.sequence_stride + row % pass_.tokens * r.token_stride;
+    const int64_t at = sequence * r.sequence_stride + token * r.token_stride;
     const float* __restrict cos = r.cos + at, * __restrict sin = r.sin + at;
     for (int i = 0, half = r.pairs; i < half; ++i) {
       const float first = x[i], second = x[half + i];
@@ -108,27 +114,28 @@ class AttentionKernel {
     }
   }
 
-  // Stores one token's key and value in the cache, and gives the queries that share them the same
-  // rotary embedding and Hadamard rotation.
-  void prepare(int64_t row, int kv_head) const {
-    for (int h = kv_head * heads_per_kv_; h < (kv_head + 1) * heads_per_kv_; ++h) {
+  // Stores one token's keys and values for some KV heads in the cache, and gives the queries that
+  // share them the same rotary embedding and Hadamard rotation.
+  void prepare(int64_t sequence, int64_t token, int first, int end) const {
+    const int64_t row = sequence * pass_.tokens + token;
+    for (int h = first * heads_per_kv_; h < end * heads_per_kv_; ++h) {
       float* x = query(row, h);
       read_head(a_.queries, a_.query_norm, row, h, x);
-      rotate(x, row);
+      rotate(x, sequence, token);
       hadamard(x, dims_, f_.rotation);
       for (int i = 0, dims = dims_; i < dims; i += kLanes)
         store(x + i, load<F32>(x + i) * a_.scale);
     }
     if (a_.keys.buffer < 0) return;
-    const int64_t sequence = row / pass_.tokens, head = sequence * a_.kv_heads + kv_head;
-    const int64_t index =
-        (context_.lengths[sequence] - pass_.tokens + row % pass_.tokens) % layer_.capacity;
+    const int64_t index = cache_row(context_.lengths[sequence] - pass_.tokens + token);
     alignas(64) float x[kRun];
-    read_head(a_.keys, a_.key_norm, row, kv_head, x);
-    rotate(x, row);
-    write_row(f_, x, rows(false, head), index);
-    read_head(a_.values, a_.value_norm, row, kv_head, x);
-    write_row(f_, x, rows(true, head), index);
+    for (int h = first; h < end; ++h) {
+      read_head(a_.keys, a_.key_norm, row, h, x);
+      rotate(x, sequence, token);
+      write_row(f_, x, rows(false, sequence * a_.kv_heads + h), index);
+      read_head(a_.values, a_.value_norm, row, h, x);
+      write_row(f_, x, rows(true, sequence * a_.kv_heads + h), index);
+    }
   }
 
   // Calls body(first head, Constant<heads>) on sets that cover the query heads of one KV head.
@@ -164,7 +171,7 @@ class AttentionKernel {
     const CacheRows keys = rows(false, head), values = rows(true, head);
     for (int64_t first = begin; first < end;) {
       const int count = block_size(first, end, kRowBlock);
-      const int64_t at = first % layer_.capacity;
+      const int64_t at = cache_row(first);
       ReadAhead ahead{keys.codes, values.codes, (at + kRowBlock) * keys.code_bytes};
       with_row_block(f_, keys, at, count, work, [&](const auto& block) FEWBITS_INLINE_LAMBDA {
         for_each_head_set([&](int h, auto heads) FEWBITS_INLINE_LAMBDA {
@@ -308,26 +315,34 @@ class AttentionKernel {
                                            const float* values, F32* scores) const {
     multiply(keys, count, dims_, dims_, 1, q.lanes, nullptr, scores);
     adjust(q, first, count, scores);
-    F32 rescale[kPanels];
+    F32 rescale[kPanels], max_score[kPanels], total[kPanels] = {};
+    FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) max_score[p] = q.max_score[p];
+    for (int k = 0; k < count; ++k) {
+      FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
+        max_score[p] = max(max_score[p], scores[k * kPanels + p]);
+      }
+    }
+    for (int k = 0; k < count; ++k) {
+      FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
+        total[p] += scores[k * kPanels + p] = exp(scores[k * kPanels + p] - max_score[p]);
+      }
+    }
     FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
-      F32 max_score = q.max_score[p], total = {};
-      for (int k = 0; k < count; ++k) max_score = max(max_score, scores[k * kPanels + p]);
-      for (int k = 0; k < count; ++k)
-        total += scores[k * kPanels + p] = exp(scores[k * kPanels + p] - max_score);
-      rescale[p] = exp(q.max_score[p] - max_score);
-      q.max_score[p] = max_score, q.total[p] = fma(q.total[p], rescale[p], total);
+      rescale[p] = exp(q.max_score[p] - max_score[p]);
+      q.max_score[p] = max_score[p], q.total[p] = fma(q.total[p], rescale[p], total[p]);
     }
     multiply(values, dims_, 1, count, dims_, scores, rescale, q.sums);
   }
 
   // Puts `count` queries of a KV head in the lanes. The last one fills any lanes that are left.
   void load_queries(Queries& q, int64_t head, int64_t first_query, int count) const {
+    const int32_t first_head = int32_t(head % a_.kv_heads) * heads_per_kv_;
     q.sequence = head / a_.kv_heads, q.has_gaps = false;
     q.first = q.common_end = INT64_MAX, q.end = q.common_first = 0;
     for (int lane = 0; lane < kQueryLanes; ++lane) {
       const int32_t index = int32_t(first_query + min(lane, count - 1));
       const int32_t token = q.token[lane] = index / heads_per_kv_;
-      q.head[lane] = int32_t(head % a_.kv_heads) * heads_per_kv_ + index % heads_per_kv_;
+      q.head[lane] = first_head + index % heads_per_kv_;
       const VisibleKeys& seen = q.seen[lane] =
           lane > 0 && token == q.token[lane - 1]
               ? q.seen[lane - 1]
@@ -390,7 +405,7 @@ class AttentionKernel {
     const CacheRows key_rows = rows(false, head), value_rows = rows(true, head);
     while (first < end) {
       const int height = block_size(first, end, kKeyBlock);
-      const int64_t at = first % layer_.capacity;
+      const int64_t at = cache_row(first);
       const float* keys = read_rows(f_, key_rows, at, height, work);
       const float* values = read_rows(f_, value_rows, at, height, work + kKeyBlock * dims);
       for (int s = 0; s < sets; ++s) {

@@ -109,6 +109,8 @@ __attribute__((noinline)) void multiply_tile(const Linear& job, const Reader rea
                                              int64_t tile_row, float gain) {
   constexpr int panels = Rows <= Dot<Reader::kBits>::kRowsWithTwoPanels ? kPanels : 1;
   F32 out[Streams][Rows][kPanels];
+  for (int r = 0; Reader::kIsInCache && r < Rows; ++r)
+    first_strip.prefetch_outputs(job, tile_row + r);
   for (int first = 0; first < kPanels; first += panels) {
     F32 total[Streams][Rows][panels] = {};
     SpanCursor at{0, 0, 0, a.codes + tile_row * a.chunks * kChunk,

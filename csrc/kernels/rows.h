@@ -22,7 +22,8 @@ struct Buffers {
 template <class Body>
 void share_evenly(Team& team, int64_t count, const Body& body) {
   team.share(team.size, [&](int64_t thread) {
-    for (int64_t i = count * thread / team.size; i < count * (thread + 1) / team.size; ++i) body(i);
+    const int64_t end = count * (thread + 1) / team.size;
+    for (int64_t i = count * thread / team.size; i < end; ++i) body(i);
   });
 }
 

@@ -8,7 +8,6 @@ namespace fewbits::FEWBITS_ISA {
 
 // The fewest multiplications that are worth waking another thread for.
 constexpr int64_t kLinearGrain = 1 << 16;
-constexpr int kPrefetchBytes = 2048 / kStreams;
 
 // Prefetches this quad's share of the cache lines that lie some chunks ahead. A kernel that does
 // little with each line is faster without, since the processor then runs far enough ahead itself.
@@ -98,6 +97,12 @@ class Strip {
   bool has_shifts() const { return zeros_; }
   FEWBITS_INLINE F32 shift(int64_t group, int panel, F32 scale) const {
     return has_group_offsets_ ? group_offset(group, panel) : scale * (offset_ - zero(group, panel));
+  }
+
+  // Fetches a row's outputs, which lie far from those of the row before, while they are computed.
+  FEWBITS_INLINE void prefetch_outputs(const Linear& job, int64_t row) const {
+    const float* out = job.out + row * job.out_stride + first_row_;
+    FEWBITS_UNROLL for (int i = 0; i < kStripRows; i += 16) __builtin_prefetch(out + i, 1);
   }
 
   // Writes the outputs of one activation row: sums * gain + bias.

@@ -5,6 +5,8 @@
 
 namespace fewbits::FEWBITS_ISA {
 
+constexpr int kStreams = 1, kPrefetchBytes = 2048;
+
 // AVX512-BF16 multiplies pairs of bfloat16 at twice the rate. It is written as assembly so that one
 // build serves processors with and without it.
 #ifdef __AVX512F__

@@ -10,7 +10,8 @@
 //                          lane's sum; the sum is complete only after a chunk's last quad
 //   kFloatRows             the activation rows whose sums fit in registers, with two panels
 //   kStreams               the strips that are read side by side, as measured: Zen 3 gains a fifth
-//                          from two, and Zen 4 is fastest with one
+//                          from two, Skylake a little, and Zen 4 is fastest with one
+//   kPrefetchBytes         how far ahead each of those strips is prefetched
 // It may also define a matrix unit, which kernels/matrix_unit.h describes.
 #pragma once
 

@@ -12,7 +12,6 @@
 
 namespace fewbits::FEWBITS_ISA {
 constexpr int kLanes = 16;
-constexpr int kStreams = 1;
 constexpr int kFloatRows = 8;
 }  // namespace fewbits::FEWBITS_ISA
 

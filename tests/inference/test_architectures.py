@@ -1,4 +1,4 @@
-"""Each entry of the table of architectures against transformers' code, on the same packed weights."""
+"""Each fused architecture against transformers' code, on the same packed weights."""
 
 from unittest import mock
 

@@ -77,8 +77,7 @@ def configure(model, **settings):
 
 
 def in_transformers(model, ids, mask, **options):
-    general = unfused(model) if model.config.model_type == "llama" else model
-    return general.generate(ids, attention_mask=mask, max_new_tokens=10, **options)
+    return unfused(model).generate(ids, attention_mask=mask, max_new_tokens=10, **options)
 
 
 @pytest.mark.parametrize("settings", SET_ASIDE, ids=str)
@@ -88,9 +87,7 @@ def test_settings_that_change_nothing(model, settings):
     expected = fb.generate(model, ids, 6, attention_mask=mask, pad_token_id=0)
     configure(model, **settings)
     assert torch.equal(fb.generate(model, ids, 6, attention_mask=mask, pad_token_id=0), expected)
-    with torch.no_grad():
-        is_fused = bool(generate._body_for_fused_loop(model, False))
-        assert is_fused == (model.config.model_type == "llama")
+    assert generate._has_usual_settings(model, False)
 
     options = {"attention_mask": mask, "cache": fb.KVCache(model.config, "fp32")}
     fb.generate(model, ids[:, :-2], 1, **options | {"attention_mask": mask[:, :-2]})

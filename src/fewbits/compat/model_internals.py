@@ -82,12 +82,13 @@ def is_recording_outputs() -> bool:
 def has_usual_generation(model: Any) -> bool:
     """Tells whether `generate` would only pass the model ids, a mask, positions and its cache."""
     base = transformers.GenerationMixin
+    kind: Any = type(model)
     if not isinstance(model, base) or vars(model).keys() & GENERATION_STEPS:
         return False
     is_inherited = all(
-        getattr(type(model), name, 0) is getattr(base, name, 0) for name in GENERATION_STEPS
+        getattr(kind, name, 0) is getattr(base, name, 0) for name in GENERATION_STEPS
     )
-    return is_inherited and bool(model._supports_default_dynamic_cache())
+    return is_inherited and bool(kind._supports_default_dynamic_cache())
 
 
 def attention_implementation(config: Any) -> str | None:

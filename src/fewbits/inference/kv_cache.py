@@ -71,7 +71,7 @@ def adopt(cache: Any, layers: int, format: Format) -> None:
     """Gives packed layers to an empty cache of transformers' usual kind, as `generate` makes."""
     if type(cache) is not DynamicCache or cache.offloading:
         return
-    attention = [layer for layer in cache.layers if type(layer) in ATTENTION_LAYERS]
+    attention: list[Any] = [layer for layer in cache.layers if type(layer) in ATTENTION_LAYERS]
     if not cache.layers:
         cache.layers = [PackedLayer(format) for _ in range(layers)]
         cache.layer_class_to_replicate = None

@@ -16,7 +16,7 @@ from transformers import AttentionInterface
 from fewbits.compat.torch_pytree import tree_map_only
 from fewbits.compat.torch_tensors import make_wrapper_subclass, no_torch_function
 from fewbits.kernels.backends import cpu_backend
-from fewbits.kernels.cpu import CpuBackend
+from fewbits.kernels.cpu import BACKENDS, CpuBackend
 from fewbits.kernels.ops.fused import Program
 from fewbits.kernels.ops.steps import HEAD_STEP, Attend, Buffer, Context, Heads, Operand
 from fewbits.numeric.formats import Format
@@ -74,7 +74,9 @@ def append(
         Context(layer.lengths(sequences, tokens)),
         [_by_token(keys), _by_token(values)],
     )
-    _appending(cpu_backend(), heads, dims).run(sequences, tokens, arrays, [layer.native], [context])
+    _appending(cpu_backend().name, heads, dims).run(
+        sequences, tokens, arrays, [layer.native], [context]
+    )
     layer.length += tokens
 
     def undecoded(which: int) -> torch.Tensor:
@@ -87,17 +89,19 @@ def append(
 
 
 @lru_cache(maxsize=64)
-def _appending(backend: CpuBackend, heads: int, dims: int) -> Program:
+def _appending(isa: str, heads: int, dims: int) -> Program:
     keys, values = (Operand(Buffer(name, heads * dims), 0, dims) for name in ("keys", "values"))
     step = Attend(Heads(0, heads, dims), None, keys, values, None)
-    return Program(backend, [step], [keys.buffer, values.buffer])
+    return Program(BACKENDS[isa], [step], [keys.buffer, values.buffer])
 
 
 @lru_cache(maxsize=256)
-def _attending(backend: CpuBackend, heads: Heads, scale: float, is_causal: bool) -> Program:
+def _attending(isa: str, heads: Heads, scale: float, is_causal: bool) -> Program:
     queries, result = (Buffer(name, heads.queries * heads.dims) for name in ("queries", "result"))
     step = Attend(heads, Operand(queries, 0, heads.dims), None, None, result)
-    return Program(backend, [step._replace(scale=scale, is_causal=is_causal)], [queries, result])
+    return Program(
+        BACKENDS[isa], [step._replace(scale=scale, is_causal=is_causal)], [queries, result]
+    )
 
 
 def split_mask(mask: torch.Tensor | None) -> tuple[torch.Tensor | None, torch.Tensor | None]:
@@ -146,7 +150,9 @@ def _attend(
     if (is_causal := kwargs.get("is_causal")) is None:
         is_causal = getattr(module, "is_causal", True)
     scale = dims**-0.5 if kwargs.get("scaling") is None else float(kwargs["scaling"])
-    program = _attending(cpu_backend(), Heads(count, key.shape[1], dims), scale, bool(is_causal))
+    program = _attending(
+        cpu_backend().name, Heads(count, key.shape[1], dims), scale, bool(is_causal)
+    )
     result, context = (
         query.new_empty(sequences, tokens, count, dims),
         context_of(layer.lengths(sequences), mask),

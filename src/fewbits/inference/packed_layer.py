@@ -205,7 +205,7 @@ class PackedLayer(CacheLayerMixin):
         length, oldest = max(0, self.length + int(tokens_to_remove)), self._oldest
         if length and oldest > max(0, length + 1 - (self.sliding_window or length + 1)):
             raise InputError(
-                f"this cache has dropped the tokens before {oldest}, which left its sliding window; "
+                f"this cache has dropped the tokens before {oldest}, which left its window; "
                 "to crop that far, pass the model a fewbits.KVCache, which keeps every token"
             )
         self.length, self._first_kept = length, min(oldest, length)

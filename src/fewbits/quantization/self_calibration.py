@@ -71,11 +71,14 @@ def _sample_text(
     length = min(_SEQUENCE_TOKENS, max(2, tokens), longest_context(model) or _SEQUENCE_TOKENS)
     count = -(-tokens // length)
     openings = [x for x in _openings(model, tokenizer) if len(x) < length // 2 or len(x) == 1]
+    # A batch spreads over many experts, so it takes more sequences to share each one's reading.
+    has_experts = any(ref.kind == "experts" for ref in original.parameter_refs)
+    size = 2 * _BATCH_SIZE if has_experts else _BATCH_SIZE
     # The batches take turns among the openings. Each is seeded by the index of its first sequence,
     # so the text does not depend on the number of ranks.
     prompts = [
-        (first, torch.tensor([opening] * min(_BATCH_SIZE, count - first)))
-        for first, opening in zip(range(0, count, _BATCH_SIZE), cycle(openings))
+        (first, torch.tensor([opening] * min(size, count - first)))
+        for first, opening in zip(range(0, count, size), cycle(openings))
     ]
     prompts = run_context.ranks.shard(prompts)
     steps = sum(length - prompt.shape[1] + 1 for _, prompt in prompts)

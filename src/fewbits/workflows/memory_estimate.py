@@ -139,7 +139,7 @@ class Estimator:
         layers = cache_layers(config)
         if any(type(layer) not in ATTENTION_LAYERS for layer in layers):
             raise InputError(
-                f"fewbits estimates decoders whose layers all have their own attention, not {config.model_type}"
+                f"fewbits estimates decoders with keys in every layer, not {config.model_type}"
             )
         self._layers = len(layers)
         self._sliding_windows = [getattr(layer, "sliding_window", None) for layer in layers]

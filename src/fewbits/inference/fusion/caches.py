@@ -17,7 +17,7 @@ def attach(cache: Any, index: int, step: Attend) -> PackedLayer | None:
     layers: list[Any] = cache.layers
     while len(layers) <= index and cache.layer_class_to_replicate:
         layers.append(cache.layer_class_to_replicate())
-    layer = layers[index] if index < len(layers) else None
+    layer: Any = layers[index] if index < len(layers) else None
     if type(layer) in ATTENTION_LAYERS and not layer.get_seq_length():
         layer = layers[index] = PackedLayer.replacing(layer, FLOAT32)
     if type(layer) is not PackedLayer or not is_readable(layer.format):

@@ -49,7 +49,8 @@ class Run:
         }
         self._cross = None
         if steps.on_encoder_states:
-            assert isinstance(first := steps.on_encoder_states[0], Project)
+            first = steps.on_encoder_states[0]
+            assert isinstance(first, Project)
             self._cross = Program(backend, steps.on_encoder_states, [first.source])
 
     def cache_layers(self, call: Call, scratch: Scratch) -> dict[CacheKey, PackedLayer] | None:
@@ -88,7 +89,8 @@ class Run:
         return hidden, call.get("position_bias"), call.get("encoder_decoder_position_bias")
 
     def run(self, calls: list[Call], layers: dict[CacheKey, PackedLayer]) -> torch.Tensor:
-        hidden = calls[0]["hidden_states"].detach().clone(memory_format=torch.contiguous_format)
+        given: torch.Tensor = calls[0]["hidden_states"]
+        hidden = given.detach().clone(memory_format=torch.contiguous_format)
         sequences, tokens, _ = hidden.shape
         is_kept = _cache_in(calls[0]) is not None or self._shares_keys
         step = min(sequences, max(1, ROWS_AT_ONCE // tokens))

@@ -1,4 +1,4 @@
-"""Reads the weights and settings of transformers' modules, and refuses those that have no kernel."""
+"""Reads the weights and settings of transformers' modules, and refuses those without a kernel."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

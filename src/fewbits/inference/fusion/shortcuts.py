@@ -65,10 +65,11 @@ class Shortcuts:
 
     def within(self, module: nn.Module) -> Replacements:
         """Returns what can be replaced in a module. It is empty if a copy would not do as well."""
-        is_stock = type(module).__module__.startswith(STOCK_PACKAGES)
+        kind: Any = type(module)
+        is_stock = kind.__module__.startswith(STOCK_PACKAGES)
         if (
             not is_stock
-            or _changes_itself(type(module))
+            or _changes_itself(kind)
             or isinstance(module, nn.Sequential | nn.ModuleDict)
         ):
             return {}
@@ -147,7 +148,7 @@ def _names_in(forward: Any) -> frozenset[str]:
 
 @cache
 def _changes_itself(kind: Any) -> bool:
-    """Tells whether `forward`, or a method that it calls, sets an attribute that a copy would lose."""
+    """Tells whether `forward`, or a method it calls, sets an attribute, which a copy loses."""
     seen, pending = set(), ["forward"]
     while pending:
         seen.add(name := pending.pop())

@@ -51,7 +51,7 @@ class Linear(NamedTuple):
 
 
 class Target(NamedTuple):
-    """Where a product y goes: out = activation(y), out += scale * y, or out = activation(out) * y."""
+    """Where a product y goes: out = f(y), out += scale * y, or out = f(out) * y."""
 
     linear: Linear
     column: int = 0

@@ -247,8 +247,8 @@ class LinearPlan:
         reason = None
         if compute and compute.is_scaled:
             reason = (
-                f"the integer kernel does not multiply {compute} by {format}: it needs int8 compute, "
-                "a weight of integers or of up to 4 bits, and groups that are multiples of 32"
+                f"the integer kernel does not multiply {compute} by {format}: it needs int8 "
+                "compute, a weight of integers or of up to 4 bits, and groups in multiples of 32"
             )
         run = partial(routes.cpu_emulating, compute=compute)
         return Kernel(name, run, slow_reason=reason, reads_tiles=True)
