@@ -11,6 +11,7 @@ from tiny import byte_tokenizer, logits, tiny_model
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import fewbits as fb
+from fewbits.inference.fused_forward import describe_path
 
 SETTINGS = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}
 DOWN = "model.layers.0.mlp.experts.down_proj"
@@ -50,6 +51,7 @@ def test_the_experts_load_and_convert_as_they_are_stored(decoded, run):
     assert_holds(model, decoded)
     ids = torch.arange(24).view(2, 12)
     assert relative_error(logits(model, ids), logits(decoded.to(torch.float32), ids)) < 0.01
+    assert describe_path(model) == "fused blocks"
     assert run("convert", "source", "--to", "fewbits", "-o", "ours")[0] == 0
     assert_holds(fb.load_model("ours"), decoded)
     assert run("convert", "source", "--to", "float", "-o", "floats")[0] == 0

@@ -64,7 +64,7 @@ DECODERS = {
     "granite": ("granite", _GRANITE),
     "gemma": ("gemma", {"head_dim": 32}),
     "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
-    "gemma3": ("gemma3_text", _GEMMA),
+    "gemma3": ("gemma3_text", _GEMMA | {"attn_logit_softcapping": 2.0}),  # It ignores this cap.
     "gemma4": (
         "gemma4_text", _GEMMA4 | {"hidden_size_per_layer_input": 24, "num_kv_shared_layers": 2}
     ),

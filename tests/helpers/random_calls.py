@@ -17,6 +17,7 @@ if __name__ == "__main__":
     sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
     _spec.loader.exec_module(sys.modules[_spec.name])
 
+from architectures import DECODERS, HYBRIDS
 from support import FORMATS, on_backend, relative_error
 from tiny import tiny_model
 
@@ -86,13 +87,17 @@ def steps(draw):
 
 
 def decoders(draw):
-    kind, heads = draw.choice(["llama", "qwen3", "mistral"]), draw.choice([1, 2, 3])
-    model = tiny_model(
-        kind, num_hidden_layers=1, num_key_value_heads=heads, head_dim=draw.choice([16, 48, 64]),
-        num_attention_heads=heads * draw.randint(1, 5), hidden_size=60 * heads, vocab_size=260,
-        intermediate_size=size(draw, 30), sliding_window=draw.choice([None, 5]),
-    )  # fmt: skip
+    kind, changes = draw.choice([*(DECODERS | HYBRIDS).values()])
+    if draw.random() < 0.5:
+        kind, heads = draw.choice(["llama", "qwen3", "mistral", "mixtral"]), draw.choice([1, 2, 3])
+        changes = {
+            "num_hidden_layers": 1, "num_key_value_heads": heads, "hidden_size": 60 * heads,
+            "num_attention_heads": heads * draw.randint(1, 5), "intermediate_size": size(draw, 30),
+            "head_dim": draw.choice([16, 48, 64]), "sliding_window": draw.choice([None, 5]),
+        }  # fmt: skip
+    model = tiny_model(kind, **changes)
     cache = draw.choice([None, "bf16", "fp8", "int8", "int4", "int3:g16"])
+    cache = None if kind == "deepseek_v3" else cache
     fb.quantize_model(model, fb.Recipe(draw.choice(FORMATS), kv_cache=cache), "nearest")
     ids = torch.randint(256, (draw.randint(1, 3), draw.randint(1, 50)))
     mask = (torch.arange(ids.shape[1]) >= torch.randint(ids.shape[1], (len(ids), 1))).long()

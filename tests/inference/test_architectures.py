@@ -150,6 +150,19 @@ def test_encoder_decoders_generate(runs, name, options):
     assert runs.call_count > 8
 
 
+@torch.no_grad()
+def test_one_encoder_output_serves_a_batch():
+    model, inputs = encoder("t5")
+    states = model.encoder(inputs["input_ids"][:1])
+    inputs = {"encoder_outputs": states, "decoder_input_ids": token_ids(3, 4)}
+    assert_agree(model(**inputs).logits, unfused(model)(**inputs).logits)
+
+
+def test_keys_from_another_model_are_no_crash():
+    model = build("gemma4", num_kv_shared_layers=4)
+    assert "from another model" in describe_path(model)
+
+
 @pytest.mark.parametrize("kind", VISION_LANGUAGE)
 @torch.no_grad()
 def test_the_text_decoder_of_a_vision_language_model(runs, kind):

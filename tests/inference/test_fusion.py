@@ -3,6 +3,7 @@
 import copy
 import pickle
 from functools import wraps
+from unittest import mock
 
 import peft
 import pytest
@@ -16,6 +17,7 @@ import fewbits as fb
 from fewbits.inference.fused_forward import describe_path
 from fewbits.inference.fusion.reader import Reader
 from fewbits.inference.kv_cache import CACHE
+from fewbits.kernels.ops.cache import CacheCodec
 
 
 @pytest.mark.parametrize(
@@ -143,6 +145,32 @@ def test_gradients_take_the_general_path(runs):
     assert runs.call_count == 1
 
 
+@pytest.mark.parametrize("kind", ["llama", "stablelm"])
+@torch.no_grad()
+def test_a_config_that_asks_for_hidden_states_gets_each_once(kind):
+    model = quantized(kind, output_hidden_states=True)
+    assert [len(model(token_ids(1, 3)).hidden_states) for _ in range(3)] == [3, 3, 3]
+
+
+@torch.no_grad()
+def test_a_long_sequence_without_a_cache_keeps_one_layers_keys():
+    model, ids = quantized(max_position_embeddings=1024, num_hidden_layers=3), token_ids(1, 600)
+    expected = logits(model, ids)
+    with mock.patch.object(
+        CacheCodec, "empty", autospec=True, side_effect=CacheCodec.empty
+    ) as made:
+        torch.testing.assert_close(
+            model(ids, use_cache=False).logits, expected, rtol=1e-4, atol=1e-4
+        )
+    assert made.call_count == 1
+
+
+def test_a_mask_that_is_learned_gets_its_gradient():
+    model, bias = quantized().requires_grad_(False), torch.zeros(1, 4, 5, 5, requires_grad=True)
+    model(token_ids(1, 5), bias).logits.sum().backward()
+    assert bias.grad.any()
+
+
 def test_a_hook_costs_its_own_layer_for_as_long_as_it_is_there(runs):
     model, seen = quantized(num_hidden_layers=5), []
     expected = logits(model)
@@ -151,6 +179,15 @@ def test_a_hook_costs_its_own_layer_for_as_long_as_it_is_there(runs):
         assert describe_path(model) == "fused blocks in 4 of 5 layers: a module has a hook"
     assert (seen, runs.call_count) == ([1], 1 + 2)  # The layers on each side are one call.
     assert describe_path(model) == "fused blocks"
+
+
+def test_a_model_is_whole_again_after_only_its_mlps_were_fused():
+    model = quantized(num_hidden_layers=1)
+    expected = logits(model)
+    with model.model.layers[0].self_attn.register_forward_hook(lambda *_: None):
+        assert describe_path(model) == "fused MLPs in 1 of 1 layers: a module has a hook"
+        torch.testing.assert_close(logits(model), expected, rtol=1e-4, atol=1e-4)
+    assert torch.equal(logits(model), expected)
 
 
 def test_a_hook_on_a_layer_gets_that_layer():

@@ -124,6 +124,17 @@ def test_attention_reads_the_packed_cache(kind, sliding, format):
     assert relative_error(*results) < 1e-3
 
 
+def test_gradients_of_queries_use_the_keys_that_they_saw():
+    gradients = []
+    for each in (model := outside("opt").requires_grad_(False)), unfused(model):
+        bias = each.model.decoder.layers[0].self_attn.q_proj.bias.requires_grad_()
+        cache, ids = fb.KVCache(model.config, "fp32"), token_ids(1, 9)
+        loss = each(ids[:, :5], **{CACHE: cache}).logits.square().sum()
+        each(ids[:, 5:], **{CACHE: cache})
+        gradients += torch.autograd.grad(loss, bias)
+    torch.testing.assert_close(*gradients)
+
+
 def test_other_models_keep_transformers_attention():
     logits(outside("opt", fb.Recipe(kv_cache="int8")))
     query, key, value = torch.randn(3, 1, 2, 5, 16)

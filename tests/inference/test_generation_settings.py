@@ -14,6 +14,7 @@ import fewbits as fb
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.inference import chat, generate
+from fewbits.inference.decoding import forward_for
 from fewbits.quantization.self_calibration import self_calibration_batches
 
 # Greedy generation writes the same with these as without.
@@ -57,7 +58,7 @@ FOLLOWED = [
 ]
 
 
-@pytest.fixture(scope="module", params=["llama", "gpt2"])
+@pytest.fixture(scope="module", params=["llama", "phi3"])
 def shared_model(request):
     return quantized(request.param, pad_token_id=257)
 
@@ -88,6 +89,7 @@ def test_settings_that_change_nothing(model, settings):
     configure(model, **settings)
     assert torch.equal(fb.generate(model, ids, 6, attention_mask=mask, pad_token_id=0), expected)
     assert generate._has_usual_settings(model, False)
+    assert bool(forward_for(model, None)) == (model.config.model_type == "llama")
 
     options = {"attention_mask": mask, "cache": fb.KVCache(model.config, "fp32")}
     fb.generate(model, ids[:, :-2], 1, **options | {"attention_mask": mask[:, :-2]})

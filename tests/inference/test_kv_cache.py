@@ -132,11 +132,29 @@ def test_a_cache_by_position_and_a_plain_copy_carry_on():
     model, ids = quantized(recipe=fb.Recipe("int8", compute=None, kv_cache="fp32")), token_ids(1, 6)
     cache = model(ids[:, :5])[CACHE]
     with pytest.raises(AttributeError, match="DynamicCache"):
-        cache.layers[0].keys = None
+        fb.KVCache(model.config, "fp16").layers[0].keys = None
     for each in transformers.DynamicCache(cache), cache:
         torch.testing.assert_close(
             model.model(ids[:, 5:], None, None, each)[0], model.model(ids)[0][:, 5:]
         )
+
+
+@torch.no_grad()
+def test_a_float32_cache_is_edited_as_transformers_own_is():
+    results, ids = [], token_ids(2, 9)
+    for each in (model := quantized("gpt2")), unfused(model):
+        cache = each(ids[:, :8])[CACHE]
+        cache.layers[0].values[:, :, 3] = 5
+        for layer in cache.layers:
+            layer.keys, layer.values = layer.keys[:, :, 2:], layer.values[:, :, 2:]
+        results.append(each(ids[:, 8:], **{CACHE: cache}).logits)
+    torch.testing.assert_close(*results)
+
+
+def test_generate_gives_an_empty_cache_the_recipes_format():
+    model, cache = quantized(recipe=fb.Recipe(kv_cache="int4")), transformers.DynamicCache()
+    fb.generate(model, token_ids(1, 3), 2, cache=cache)
+    assert [str(layer.format) for layer in cache.layers] == ["int4:g32"] * 2
 
 
 def test_mistakes_name_the_cause():

@@ -111,7 +111,7 @@ def assert_the_path_is_foreseen(kind, changes, types):
                 call(token_ids(1, 3))
             # Attention on the general path names its cache layer 0.
             is_fused = any(0 not in each.args[0].layers for each in run.call_args_list)
-            assert is_fused == estimator.path.startswith("fused")
+            assert is_fused == estimator.path.startswith("fused blocks")
 
 
 @pytest.mark.parametrize(("kind", "changes"), ODD_CONFIGS, ids=str)
@@ -142,8 +142,8 @@ def test_the_path_is_shown(estimate, run):
     assert estimate(tiny_model())[0]["path"] == "fused blocks"
     assert estimate(tiny_model(), "--device", "cuda")[0]["path"].endswith("is on cuda")
     assert estimate(tiny_model(), "--lora", 4)[0]["path"].endswith("gradients are recorded")
-    document, roles = estimate(tiny_model(hidden_act="gelu"), "--context", 100)
-    assert document["path"].startswith("general path: layer 0 differs in its activation")
+    document, roles = estimate(tiny_model(hidden_act="mish"), "--context", 100)
+    assert document["path"].startswith("general path: the activation Mish")
     assert roles["KV cache"] == 2 * 2 * 100 * 32 * 4
     assert "general path" in run("estimate", "config")[1]
 

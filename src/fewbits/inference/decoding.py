@@ -14,7 +14,7 @@ from fewbits.compat.model_internals import (
 from fewbits.inference.fused_forward import Fused, fused_steps
 from fewbits.inference.fusion.direct import DirectDecoder
 from fewbits.inference.fusion.reader import STOCK_PACKAGES, has_hooks
-from fewbits.inference.kv_cache import CACHE, CacheHook, cache_format_of, new_cache, repack
+from fewbits.inference.kv_cache import CACHE, CacheHook, adopt, cache_format_of, new_cache, repack
 from fewbits.inference.packed_layer import FLOAT32
 from fewbits.inference.sampling import Sampler
 from fewbits.modules.stand_ins import with_attributes
@@ -100,9 +100,9 @@ def forward_for(model: Any, cache: Any) -> Forward | None:
     if not has_usual_generation(model) or model.config.is_encoder_decoder:
         return None
     if isinstance(fused := fused_steps(model.base_model), Fused) and fused.direct:
-        used = (
-            new_cache(model.config, cache_format_of(model) or FLOAT32) if cache is None else cache
-        )
+        format = cache_format_of(model) or FLOAT32
+        used = new_cache(model.config, format) if cache is None else cache
+        adopt(used, model.config.num_hidden_layers, format)
         direct = _Direct(model, fused.direct, used, cache is None)
         if _only_applies_head(model, fused, direct) and fused.direct.takes(used):
             return direct

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fewbits.compat.model_internals import global_hook_tables, is_recording_outputs
+from fewbits.compat.torch_pytree import tree_leaves
 from fewbits.inference.fusion.architectures import architecture_of
 from fewbits.inference.fusion.coverage import FUSED, OUTPUT_FLAGS, Coverage, general_path
 from fewbits.inference.fusion.direct import DirectDecoder
@@ -95,6 +96,8 @@ class FusedBody(Forward):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return self.own(*args, **kwargs)
+        if self._asks_for_more(args, kwargs):
+            return self.own(*args, **kwargs)
         token = IN_MODEL.set(True)
         try:
             return self._forward(args, kwargs)
@@ -102,7 +105,7 @@ class FusedBody(Forward):
             IN_MODEL.reset(token)
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._asks_for_more(kwargs) or self._refresh():
+        if self._refresh():
             return self.own(*args, **kwargs)
         if isinstance(fused := self._fused, str):
             body = replaced(self.module, self._replacements) if self._replacements else self.module
@@ -114,13 +117,17 @@ class FusedBody(Forward):
             return output if as_object else output.to_tuple()
         return fused.run_hosted(args, kwargs)
 
-    def _asks_for_more(self, kwargs: dict[str, Any]) -> bool:
+    def _asks_for_more(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Tells whether a call asks for something that fused layers do not provide."""
         for name, value in kwargs.items():
             if name in OUTPUT_FLAGS:
                 if value:
                     return True
             elif value is not None and name not in self._names and name not in _HARMLESS:
+                return True
+        if torch.is_grad_enabled():
+            given = tree_leaves((args, kwargs))
+            if any(isinstance(x, torch.Tensor) and x.requires_grad for x in given):
                 return True
         return is_recording_outputs()
 
@@ -158,7 +165,9 @@ class FusedBody(Forward):
             self._fused, self._replacements = Fused(coverage, backend, self._output_class), {}
         except NotCoveredError as error:
             self._fused, self._replacements = str(error), {}
-            if isinstance(backend, CpuBackend):
+            # transformers would add its recording hooks anew for each copy of the body.
+            records = any(getattr(body.config, name, False) for name in OUTPUT_FLAGS)
+            if isinstance(backend, CpuBackend) and not records:
                 reader = Reader(body.config, Storage(), 0, settings)
                 self._replacements = Shortcuts(reader, backend).within(body)
         self._guard = MutationGuard(body, settings.values())
@@ -173,11 +182,13 @@ class FusedBody(Forward):
         if kinds <= self._checked:
             return
         try:
-            self._output_class = require_agreement(coverage, backend)
+            output_class = require_agreement(coverage, backend)
         except NotCoveredError as error:
             warnings.warn(f"{error}, so {type(self.module).__name__} runs unfused", stacklevel=2)
             raise
         self._checked |= kinds
+        if coverage.whole_body:
+            self._output_class = output_class
 
 
 def _bodies(model: Any) -> list[Any]:
@@ -199,10 +210,9 @@ def fuse(model: Any) -> None:
 
 def fused_steps(body: Any) -> Fused | str:
     """Returns a body's steps, or why none can run now."""
-    forward = vars(body).get("forward")
-    return (
-        forward.current() if isinstance(forward, FusedBody) else "the model's forward is replaced"
-    )
+    if isinstance(forward := vars(body).get("forward"), FusedBody):
+        return forward.current()
+    return "the model's forward is replaced" if forward else "the model is not quantized"
 
 
 def predict_path(model: Any, storage: Storage, cache_format: Format | None) -> str:

@@ -51,6 +51,8 @@ def reads_in_place(layer: Any, keys: torch.Tensor, values: torch.Tensor) -> bool
     """Tells whether the core can append these to a layer, and then attend over it."""
     if torch.compiler.is_compiling() or not IN_MODEL.get() or keys.shape[3] % HEAD_STEP:
         return False
+    if torch.is_grad_enabled():  # A backward pass would decode them after the cache has changed.
+        return False
     is_usual = _is_plain(keys) and _is_plain(values) and is_readable(layer.format)
     return is_usual and isinstance(cpu_backend(), CpuBackend)
 

@@ -3,7 +3,7 @@
 from typing import Any, NoReturn
 
 import torch
-from transformers.cache_utils import CacheLayerMixin
+from transformers.cache_utils import CacheLayerMixin, DynamicLayer
 
 from fewbits.errors import InputError
 from fewbits.inference import packed_attention
@@ -71,14 +71,33 @@ class PackedLayer(CacheLayerMixin):
     is_initialized = property(lambda self: self.stored is not None)
     is_sliding = property(lambda self: self.sliding_window is not None)
 
-    def _refuse(self, _: object) -> NoReturn:
-        raise AttributeError(
-            "a packed layer's keys and values cannot be assigned; use the cache's crop and "
-            "reorder_cache, or copy it with DynamicCache(cache) and edit that"
-        )
+    @property
+    def _is_plain(self) -> bool:
+        """Whether it holds just what transformers' own layer would, and so can be edited alike."""
+        return self.format == FLOAT32 and not self.padding and not self.is_sliding
 
-    keys = property(lambda self: self.decode(0, self.length) if self.stored else None, _refuse)
-    values = property(lambda self: self.decode(1, self.length) if self.stored else None, _refuse)
+    def _get(self, which: int) -> torch.Tensor | None:
+        if self.stored is None:
+            return None
+        if self._is_plain:
+            return self.stored[0][which, :, :, : self.length].view(torch.float32)
+        return self.decode(which, self.length)
+
+    def _set(self, name: str, value: torch.Tensor | None) -> None:
+        """Turns this layer into one of transformers' own, which takes any tensor."""
+        if not self._is_plain:
+            raise AttributeError(
+                "a packed layer's keys and values cannot be assigned; use the cache's crop and "
+                "reorder_cache, or copy it with DynamicCache(cache) and edit that"
+            )
+        plain = DynamicLayer()
+        if self.stored is not None:
+            plain.update(self.keys, self.values)
+        setattr(plain, name, value)
+        self.__dict__, self.__class__ = vars(plain), DynamicLayer  # type: ignore[assignment]
+
+    keys = property(lambda self: self._get(0), lambda self, x: self._set("keys", x))
+    values = property(lambda self: self._get(1), lambda self, x: self._set("values", x))
 
     def lengths(self, sequences: int, added: int = 0) -> list[int]:
         """Returns the number of tokens in each sequence, once `added` more are appended."""

@@ -123,7 +123,7 @@ class Estimator:
         self.longest = longest_context(skeleton)
         self.is_decoder = is_causal(skeleton)
         planned = _PlannedStorage(self._refs, self._formats, recipe, device)
-        self.path = predict_path(skeleton, planned, recipe.kv_cache)
+        self.path = predict_path(skeleton.eval(), planned, recipe.kv_cache)
         if training and self.path.startswith("fused"):
             self.path = general_path("gradients are recorded")
         self.is_fused = self.path == FUSED
@@ -239,9 +239,9 @@ class Estimator:
         if self.is_fused:
             at_once = batch * min(context, max(1, ROWS_AT_ONCE // batch))
             scratch = at_once * (2 * queries + 2 * self._kv_heads * self._dims + inner + self._dims)
-            # The chunks' outputs are concatenated after the scratch memory has been freed.
-            joined = tokens * hidden if tokens > at_once else 0
-            return 4 * (2 * tokens * hidden + max(scratch, joined)) + logits
+            if top_k := getattr(self._config, "num_experts_per_tok", None):
+                scratch += at_once * (top_k + 1) * hidden  # each expert's results, and their input
+            return 4 * (2 * tokens * hidden + scratch) + logits
         # A gate holds three wide results at once, and an unfused GELU four.
         widest = (3 if self._is_gated else 4) * inner
         return tokens * (widest + 4 * hidden) * self._activations.bits // 8 + logits

@@ -70,7 +70,7 @@ def notes(comparison: Comparison, text_name: str) -> list[str]:
         lines.append("Beaten: the other is as good in size, loss and speed, and better in one.")
     general = [row.name for row in rows if row.path != "fused blocks"]
     if general and len(general) < len(rows):
-        lines.append(f"Without fused blocks: {', '.join(general)}.")
+        lines.append(f"Not wholly fused: {', '.join(general)}.")
     if comparison.too_large:
         lines.append(f"Left out, as too large for memory: {', '.join(comparison.too_large)}.")
     return lines

@@ -306,7 +306,7 @@ ARCHITECTURES = {
     ("olmo3", "Olmo3Model"): _OLMO,
     ("granite", "GraniteModel"): _GRANITE,
     ("gemma", "GemmaModel"): replace(_LLAMA, norm_offset=1),
-    ("gemma2", "Gemma2Model"): _gemma(Attention()),
+    ("gemma2", "Gemma2Model"): _gemma(Attention(soft_cap="attn_logit_softcapping")),
     ("gemma3", "Gemma3TextModel"): _gemma(_QK_NORMS),
     ("gemma4", "Gemma4TextModel"): _GEMMA4,
     ("gpt2", "GPT2Model"): _GPT2,

@@ -60,6 +60,7 @@ class Attention(Sublayer):
     is_rotary: Callable[[Reader, Any], bool] = lambda reader, module: True
     is_gated: bool = False  # whether a gate for the result follows each query
     is_cross: bool = False
+    soft_cap: str | None = None  # the attribute that holds the scores' cap
     always_slides: bool = False  # whether the config's window applies even without layer types
     query_scale: Callable[[Any, Call], torch.Tensor] | None = None  # from the config and the call
 
@@ -97,7 +98,7 @@ class Attention(Sublayer):
             self.is_rotary(reader, own),
             reader.get(own, "is_causal") and not self.is_cross,
             reader.get(reader.config, "sliding_window") if slides else None,
-            reader.get(own, "attn_logit_softcapping", None),
+            reader.get(own, self.soft_cap) if self.soft_cap else None,
             reader.floats(reader.get(own, "sinks", None)),
         )
         if self.is_cross:
@@ -115,7 +116,9 @@ class Attention(Sublayer):
             return reader.index
         config, layer_type = reader.config, reader.layer_type(reader.index)
         with_keys = range(config.num_hidden_layers - reader.get(config, "num_kv_shared_layers"))
-        return max(index for index in with_keys if reader.layer_type(index) == layer_type)
+        if not (lenders := [i for i in with_keys if reader.layer_type(i) == layer_type]):
+            raise NotCoveredError("a layer takes its keys from another model")
+        return lenders[-1]
 
     def _project(
         self, reader: Reader, module: Any, source: Source, key: CacheKey, output: Linear, dims: int

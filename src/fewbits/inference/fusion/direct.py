@@ -56,6 +56,11 @@ class DirectDecoder:
             return None
         if torch.is_grad_enabled() and self._may_need_gradients(embedded):
             return None
+        use_cache = config.use_cache if inputs.get("use_cache") is None else inputs["use_cache"]
+        if cache is None and not use_cache and source.shape[1] > ROWS_AT_ONCE:
+            return (
+                None  # Chunks would need every layer's keys, where a hosted run keeps only one's.
+            )
         used = new_cache(config, FLOAT32) if cache is None else cache
         if not self.takes(used):
             return None
@@ -66,7 +71,6 @@ class DirectDecoder:
         # An adapter or a hook on the embeddings can also ask for gradients.
         if hidden.requires_grad and torch.is_grad_enabled():
             return None
-        use_cache = config.use_cache if inputs.get("use_cache") is None else inputs["use_cache"]
         if cache is None and not use_cache:
             return {"last_hidden_state": self._run_without_cache(hidden, positions, mask)}
         return {"last_hidden_state": self.run(hidden, used, positions, mask), CACHE: used}

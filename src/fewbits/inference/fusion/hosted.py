@@ -58,7 +58,8 @@ class Run:
         hidden = call["hidden_states"]
         if not is_readable(hidden) or hidden.ndim != 3:
             return None
-        if self._cross and not is_readable(call.get("encoder_hidden_states")):
+        states: Any = call.get("encoder_hidden_states")
+        if self._cross and not (is_readable(states) and len(states) == len(hidden)):
             return None
         cache, layers = _cache_in(call), {}
         for key, step in self._attention.items():

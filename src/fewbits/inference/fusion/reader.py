@@ -38,7 +38,7 @@ class Storage:
         return parameter.device
 
     def is_float32(self, parameter: torch.Tensor) -> bool:
-        is_plain = not isinstance(parameter, Tensor) and parameter.is_contiguous()
+        is_plain = type(parameter) in (torch.Tensor, nn.Parameter) and parameter.is_contiguous()
         return is_plain and parameter.dtype == torch.float32
 
     def plan(self, weight: torch.Tensor, is_transposed: bool) -> LinearPlan | None:

@@ -131,7 +131,7 @@ def _sample(coverage: Coverage, noise: Noise) -> Call:
         return {"hidden_states": noise(1, _TOKENS, width), "attention_mask": mask}
     longest = getattr(config, "max_position_embeddings", None) or _TOKENS
     steps = torch.arange(min(_TOKENS, longest), device="cpu")[None]
-    call: Call = {"input_ids": (steps + 11) * 37 % config.vocab_size, "use_cache": False}
+    call: Call = {"input_ids": (37 * steps + 11) % config.vocab_size, "use_cache": False}
     call["return_dict"] = True
     if coverage.architecture.decoder:  # Some architectures scale what comes late in a sequence.
         call["position_ids"] = steps + longest - steps.shape[1]
