@@ -43,6 +43,7 @@ def small_model(folder):
 
 
 def exports(model, kind):
+    model.config.architectures = [type(model).__name__]
     try:
         TARGETS[kind].check(skeleton_like(model), trained_tokenizer("gpt-2"))
     except InputError:
