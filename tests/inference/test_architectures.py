@@ -56,12 +56,23 @@ def test_prompts_and_steps_agree(runs, name):
         assert_agree(in_steps(model, padding), expected)
     # Gemma 4's layers that share keys are a run of their own.
     assert runs.call_count == 8 or name not in DECODERS or name == "gemma4"
-    assert runs.call_count >= 8
+    assert runs.call_count >= 8 or name == "deepseek_v3"  # None of its layers is fused whole.
     with mock.patch.object(DirectDecoder, "forward", return_value=None):
         assert_agree(in_steps(model, 11), in_steps(reference, 11))
     with torch.no_grad():
         ids = token_ids(5, 120)
         assert_agree(*(each(ids, use_cache=False).logits for each in (model, reference)))
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_hybrids_mlps_and_projections_run_in_the_core(name):
+    model = build(name)
+    assert describe_path(model).startswith("fused")
+    with mock.patch.object(
+        torch.nn.functional, "linear", wraps=torch.nn.functional.linear
+    ) as linear:
+        logits(model)
+    assert linear.call_count == 1  # the head
 
 
 @pytest.mark.parametrize("name", ["one kv head", "gemma2", "gpt_neox", "gpt_oss", "qwen3_next"])

@@ -49,7 +49,7 @@ class Fused:
         shortcuts, parts = Shortcuts(coverage.reader, backend), fused_parts(coverage, backend)
         unfused = {i: coverage.layers[i] for i in coverage.reasons}
         self.replacements = {
-            index: shortcuts.within(layer) | parts.get(index, {})
+            index: shortcuts.within(layer, parts.get(index))
             for index, layer in unfused.items()
             if may_be_copied(layer)
         }

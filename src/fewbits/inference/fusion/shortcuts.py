@@ -63,8 +63,11 @@ class Shortcuts:
     def __init__(self, reader: Reader, backend: CpuBackend) -> None:
         self._reader, self._backend = reader, backend
 
-    def within(self, module: nn.Module) -> Replacements:
-        """Returns what can be replaced in a module. It is empty if a copy would not do as well."""
+    def within(self, module: nn.Module, known: Replacements | None = None) -> Replacements:
+        """Returns what can be replaced in a module. It is empty if a copy would not do as well.
+
+        known: the children whose stand-ins are made already.
+        """
         kind: Any = type(module)
         is_stock = kind.__module__.startswith(STOCK_PACKAGES)
         if (
@@ -73,9 +76,9 @@ class Shortcuts:
             or isinstance(module, nn.Sequential | nn.ModuleDict)
         ):
             return {}
-        found: Replacements = {}
+        found = dict(known or {})
         for name, child in module.named_children():
-            if stand_in := self._stand_in(child):
+            if stand_in := found.get(name) or self._stand_in(child):
                 found[name] = stand_in
             elif may_be_copied(child) and (inner := self.within(child)):
                 found[name] = inner
