@@ -67,7 +67,7 @@ def test_the_gpu_kernels_compile(architecture, tmp_path, monkeypatch):
     pytest.importorskip("triton", reason="Triton is for Linux")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     built = [*map(json.loads, run_script("compile_kernels.py", architecture).splitlines())]
-    sources = (Path(fb.__file__).parent / "kernels/triton").glob("*.py")
+    sources = (Path(fb.__file__).parent / "kernels").rglob("*.py")
     launched = re.compile(r"(?:launch|_in_tiles)\(\s*(?:\w+\.)?(\w+),")
     every = {name for path in sources for name in launched.findall(path.read_text())} - {"kernel"}
     assert {each["kernel"] for each in built} == every

@@ -133,23 +133,25 @@ def test_two_ranks_run_the_command_as_one_does(quantize, tiny_folder, tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_two_ranks_share_the_samples_of_library_calls(tmp_path):
+# An expert's rows are summed in float32, so their order breaks some ties between scales.
+@pytest.mark.parametrize(("kind", "difference"), [("llama", 0.02), ("mixtral", 0.15)])
+def test_two_ranks_share_the_samples_of_library_calls(tmp_path, kind, difference):
     script = f"""if True:
         import sys, torch, torch.distributed as dist, fewbits as fb
         sys.path.insert(0, {str(Path(__file__).parents[1] / "helpers")!r})
         from tiny import tiny_model, token_ids
         dist.init_process_group("gloo")
         guide, ids = token_ids(12, 64).split([9, 3])
-        reference, seen = tiny_model("mixtral"), []
+        reference, seen = tiny_model({kind!r}), []
         reference.register_forward_hook(lambda *_: seen.append(1))
         shared, alone = (
-            fb.quantize_model(tiny_model("mixtral"), calibration=guide, distributed=flag)
+            fb.quantize_model(tiny_model({kind!r}), calibration=guide, distributed=flag)
             for flag in (True, False)
         )
         report = fb.evaluate(shared, reference, ids)
         assert len(seen) == 2 - dist.get_rank()
         assert report == fb.evaluate(shared, reference, ids, distributed=False)
-        assert fb.evaluate(shared, alone, ids).kl < 0.02 * report.kl
+        assert fb.evaluate(shared, alone, ids).kl < {difference} * report.kl
         try:
             fb.evaluate(shared, reference, ids + dist.get_rank())
         except ValueError as error:
