@@ -2,43 +2,31 @@
 
 import warnings
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import gguf as library
-import numpy as np
 
-from fewbits.checkpoints.assembly import assemble, take_apart
+from fewbits.checkpoints.assembly import take_apart
 from fewbits.checkpoints.companions import PROCESSOR, companion_files, is_among
 from fewbits.checkpoints.gguf import blocks
 from fewbits.checkpoints.gguf.tokenizer import write as write_tokenizer
 from fewbits.checkpoints.outputs import recipe_file, require_replaceable
 from fewbits.checkpoints.sources import located
 from fewbits.errors import InputError
+from fewbits.io.export.gguf_formats import GgufFormats
 from fewbits.io.export.target import (
     Output,
-    Target,
-    describe_storage,
     exact_values,
-    input_width,
-    is_wide_float,
     scaled_weight,
 )
 from fewbits.io.gguf import architecture, generation_config
-from fewbits.modules.parameters import ParameterRef, parameter_refs
-from fewbits.numeric.formats import Format
-from fewbits.tensors.core.tensor import Tensor
-from fewbits.tensors.core.weights import arithmetic_of, as_weight, storage_of
+from fewbits.modules.parameters import parameter_refs
 from fewbits.utils.files import staged
 
 
-class Gguf(Target):
-    name = "gguf"
-    needs_packed_weights = False
-    candidates = "iq4:g32", "int5:g32", "int8:g32", "bf16", "fp16"
-
+class Gguf(GgufFormats):
     def _writer(self, model: Any, tokenizer: Any) -> library.GGUFWriter:
         writer = architecture.new_writer(model)
         if tokenizer is None:
@@ -56,22 +44,6 @@ class Gguf(Target):
         if lost:
             warnings.warn(f"GGUF has no place for {', '.join(lost)}", stacklevel=1)
 
-    def holds(self, format: Format, cols: int) -> bool:
-        return blocks.holds(format, cols) or is_wide_float(format)
-
-    def nearest(self, format: Format, cols: int) -> Format:
-        return blocks.nearest(format, cols)
-
-    def flaw(self, family: list[ParameterRef]) -> str | None:
-        (ref,) = family
-        if not isinstance(weight := ref.parameter, Tensor):
-            return None
-        if not weight.format.is_scaled or self.holds(weight.format, input_width(ref)):
-            is_exact = storage_of(weight).transform is None
-        else:
-            is_exact = blocks.write(take_apart(weight)) is not None
-        return None if is_exact else describe_storage(weight)
-
     def extra_bytes(self, skeleton: Any, tokenizer: Any) -> int:
         with (
             TemporaryDirectory(prefix="fewbits-") as scratch,
@@ -80,18 +52,6 @@ class Gguf(Target):
             _finish(self._writer(skeleton, tokenizer), Path(scratch, "header"))
             header = Path(scratch, "header").stat().st_size
         return header + sum(2 * p.numel() for p in skeleton.parameters() if p.ndim == 1)
-
-    def settle(self, weights: list[ParameterRef]) -> None:
-        """Rounds scales to GGUF's float16, where one tiny scale had widened a whole tensor's."""
-        for ref in weights:
-            weight = scaled_weight(ref)
-            if weight is not None and not self.holds(weight.format, input_width(ref)):
-                fields = take_apart(weight)
-                if np.abs(fields.scale).max() > np.finfo(np.float16).max:
-                    raise InputError(f"{ref.name} is too large for GGUF's float16 scales")
-                format = Format(fields.format, scale_dtype="float16")
-                narrow = replace(fields, format=format, scale=fields.scale.astype(np.float16))
-                ref.set(as_weight(assemble(narrow), weight.dtype, arithmetic_of(weight)))
 
     def write(self, model: Any, output: Output) -> None:
         require_replaceable(output.path, self.name)
