@@ -53,7 +53,7 @@ def _encode_part(spec: PartSpec, values: Array) -> torch.Tensor:
     if spec.kind != "packed":
         return torch.tensor(values, dtype=TORCH_DTYPES[spec.dtype], device="cpu")
     if not spec.holds_floats:
-        return pack(to_torch(values), spec.dtype.bits)
+        return pack(to_torch(values), spec.bits)
     wide = to_torch(values.astype(np.float32))
     if not wide.isfinite().all():
         raise InputError("one of its scales is NaN or infinite")

@@ -17,7 +17,8 @@ Array = np.ndarray[Any, np.dtype[Any]]
 class Fields:
     """Holds the parts that `numeric/parts.py` lists for a format, unpacked and under their names.
 
-    An element's value is `(value of code - zero point) * (scale * outer scale) + offset`.
+    An element's value is `(value of code - zero point) * scale + offset`, where the scale and the
+    offset are each the product of their levels.
     """
 
     format: Format
@@ -27,11 +28,13 @@ class Fields:
     offset: Array | None = None
     outer_scale: float | None = None
     order: Array | None = None  # the matrix's column that each column of `codes` stands for
+    super_scale: Array | None = None  # [rows, super-blocks], as `super_offset` is
+    super_offset: Array | None = None
 
     def scales(self) -> Array:
         """Returns each block's scale in float32, with all levels multiplied out."""
         levels = (getattr(self, level.scale) for level in scale_levels(self.format))
-        return multiply_out([np.asarray(values, np.float32) for values in levels])
+        return multiply_out(self.format, [np.asarray(values, np.float32) for values in levels])
 
     def signed(self) -> Self:
         """Returns the same values in signed codes, without zero points if those are then all 0."""

@@ -32,7 +32,7 @@ from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import arithmetic_of, as_weight
 
 _CPU = torch.device("cpu")
-_PER_BLOCK = "scale", "zero_point", "offset"
+_PER_BLOCK = "scale", "zero_point", "offset", "super_scale", "super_offset"
 
 
 @contextmanager

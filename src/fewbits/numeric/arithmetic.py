@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from fewbits.errors import InputError, InputTypeError
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
-from fewbits.numeric.formats import Format, as_format, require_quantizable
+from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.names import as_dtype, parse_dtype
 from fewbits.numeric.tensor_cores import TENSOR_CORES, Issued, TensorCore
 
@@ -73,7 +73,9 @@ def as_compute(compute: object) -> Format | None:
     """Parses a compute format, and raises if activations cannot be rounded to it."""
     if compute is None:
         return None
-    format = require_quantizable(as_format(compute))
+    format = as_format(compute)
+    if format.offset or format.has_super_blocks:
+        raise InputError(f"{format} stores weights, and is no compute type; try int8:g32")
     is_float = isinstance(format.dtype, FloatDType) and format.dtype.signed
     if not format.is_scaled and not is_float:
         raise InputError(

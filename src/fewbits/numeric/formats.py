@@ -15,8 +15,16 @@ PRESETS = {
     "mxfp6": "e2m3:g32:scale=e8m0",
     "mxfp8": "e4m3:g32:scale=e8m0",
     "nvfp4": "e2m1:g16:dq",
+    "q2_k": "uint2:g16:offset:scale=uint4",
+    "q3_k": "int3:g16:scale=int6",
+    "q4_k": "uint4:g32:offset:scale=uint6",
+    "q5_k": "uint5:g32:offset:scale=uint6",
+    "q6_k": "int6:g16:scale=int8",
+    "iq4_xs": "iq4:g32:scale=int6",
+    "q5_1": "uint5:g32:offset",
 }
-_GRAMMAR = "DTYPE[:none|tensor|channel|gN|RxC][:asym][:scale=DTYPE][:dq]"
+SUPER_BLOCK = 256  # the columns whose integer scales share one float16 scale, as in GGUF's K-quants
+_GRAMMAR = "DTYPE[:none|tensor|channel|gN|RxC][:asym|offset][:scale=DTYPE][:dq]"
 _GRANULARITY = re.compile(r"none|tensor|channel|token|g(\d{1,12})|(\d{1,12})x(\d{1,12})", re.ASCII)
 _FLAGS = {"asym": "asymmetric", "dq": "double_quant", "offset": "offset"}
 _WIDE_SCALES = dtypes.float32, dtypes.float16, dtypes.bfloat16
@@ -32,9 +40,9 @@ class Format(Frozen):
     dtype: DType
     granularity: str  # "none", "tensor", "channel", "gN" or "RxC"
     asymmetric: bool
-    scale_dtype: FloatDType | None
+    scale_dtype: FloatDType | IntDType | None  # integers lie under a scale for each super-block
     double_quant: bool  # whether the scales are themselves quantized, under one outer scale
-    offset: bool  # whether a float is added to each group's values, as in some checkpoints
+    offset: bool  # whether each group has a minimum, which is added to its scaled codes
 
     def __init__(
         self,
@@ -65,6 +73,10 @@ class Format(Frozen):
     @cached_property
     def is_scaled(self) -> bool:
         return self.granularity != "none"
+
+    @cached_property
+    def has_super_blocks(self) -> bool:
+        return isinstance(self.scale_dtype, IntDType)
 
     @cached_property
     def block(self) -> tuple[int | None, int | None]:
@@ -102,28 +114,48 @@ class Format(Frozen):
         if not self.is_scaled:
             if self.asymmetric or self.double_quant or self.offset or scale:
                 raise InputError("asym, offset, scale= and dq need a granularity other than 'none'")
-            return
+            return None
         has_float32_range = isinstance(dtype, FloatDType) and dtype.exponent_bits >= 8
         if has_float32_range or dtype.bits > 16 or dtype == dtypes.boolean or dtype.max <= 0:
             raise InputError(f"{dtype} cannot be scaled; leave the granularity out")
         if self.asymmetric and not isinstance(dtype, IntDType):
             raise InputError(f"a zero point is an integer code, and {dtype} is no integer type")
-        if not isinstance(scale, FloatDType) or (scale not in _WIDE_SCALES and scale.bits != 8):
+        is_float = isinstance(scale, FloatDType) and (scale in _WIDE_SCALES or scale.bits == 8)
+        if scale is None or not (is_float or (self.has_super_blocks and 4 <= scale.bits <= 8)):
             raise InputError(
-                f"scales are float32, float16, bfloat16 or an 8-bit float, not {scale}"
+                "scales are float32, float16, bfloat16, an 8-bit float or an integer of 4 to 8 "
+                f"bits, not {scale}"
             )
         takes_offset = isinstance(dtype, IntDType) and not self.asymmetric and self.block[0] == 1
-        if self.offset and not (takes_offset and scale in (dtypes.float16, dtypes.float32)):
+        holds_offset = scale in (dtypes.float16, dtypes.float32) or self.has_super_blocks
+        if self.offset and not (takes_offset and holds_offset):
             raise InputError(
-                "offset is for integers with no zero point, and float16 or float32 scales for "
-                "each row or group"
+                "offset is for integers with no zero point, and float16, float32 or integer scales "
+                "for each row or group"
             )
+        if self.has_super_blocks:
+            return self._check_super_blocks()
         if self.double_quant and (scale.bits != 8 or not scale.signed):
             raise InputError(f"dq stores scales in a signed 8-bit float, not {scale}")
         if self.double_quant and self.granularity == "tensor":
             raise InputError("dq needs more than one scale; choose channel, gN or RxC")
         if not scale.signed and isinstance(dtype, CodebookDType) and 0 not in dtype.values:
             raise InputError(f"neither {dtype} nor {scale} has a zero; choose another scale")
+        return None
+
+    def _check_super_blocks(self) -> None:
+        dtype = self.dtype
+        is_table = isinstance(dtype, CodebookDType) and dtype.bits <= 4
+        if not (is_table or (isinstance(dtype, IntDType) and dtype.bits <= 8)):
+            raise InputError(
+                "integer scales are for integers of up to 8 bits and codebooks of up to 16 values"
+            )
+        if self.granularity not in ("g16", "g32", "g64", "g128"):
+            raise InputError("integer scales are for groups of 16, 32, 64 or 128")
+        if self.asymmetric or self.double_quant:
+            raise InputError("integer scales take neither asym nor dq; offset adds a minimum")
+        if self.offset and dtype.min < 0:
+            raise InputError(f"under integer scales, offset is for unsigned codes, not {dtype}")
 
 
 def as_format(x: object) -> Format:
@@ -136,16 +168,6 @@ def as_format(x: object) -> Format:
 @lru_cache(maxsize=256)
 def _cached_format(x: str | DType) -> Format:
     return Format(x)
-
-
-def require_quantizable(format: Format) -> Format:
-    """Returns `format`, or raises if fewbits can read it but cannot quantize to it."""
-    if format.offset:
-        raise InputError(
-            f"fewbits reads {format} from checkpoints, but does not quantize to it; "
-            "use :asym, or call dequantize() before changing such a tensor"
-        )
-    return format
 
 
 def unscaled(dtype: DType) -> Format:

@@ -12,14 +12,16 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType
-from fewbits.numeric.formats import Format
+from fewbits.numeric.formats import SUPER_BLOCK, Format
 
 Shape = tuple[int, ...]
 Block = tuple[int | None, int | None]  # rows and columns, where None means all of them
 _Array = TypeVar("_Array", bound=Any)  # a torch tensor or a NumPy array
 
 # Files and pickles list a tensor's parts in this order.
-PART_NAMES = "codes", "scale", "zero_point", "offset", "order", "outer_scale"
+PART_NAMES = (
+    "codes", "scale", "zero_point", "offset", "order", "outer_scale", "super_scale", "super_offset",
+)  # fmt: skip
 _WHOLE_TENSOR = None, None
 
 
@@ -93,6 +95,9 @@ def scale_levels(format: Format) -> tuple[ScaleLevel, ...]:
     inner = ScaleLevel(format.block, format.scale_dtype, "scale", minimum)
     if format.double_quant:
         return inner, ScaleLevel(_WHOLE_TENSOR, dtypes.float32, "outer_scale")
+    if format.has_super_blocks:
+        minimum = "super_offset" if format.offset else None
+        return inner, ScaleLevel((1, SUPER_BLOCK), dtypes.float16, "super_scale", minimum)
     return (inner,)
 
 
@@ -118,19 +123,27 @@ def parts_of(format: Format, present: Container[str] = ()) -> dict[str, PartSpec
     return {part.name: part for part in table if not part.is_optional or part.name in present}
 
 
-def multiply_out(levels: Sequence[_Array]) -> _Array:
+def multiply_out(format: Format, levels: Sequence[_Array]) -> _Array:
     """Multiplies the scales or the minimums of all levels, giving one for each smallest block.
 
-    The first level is a matrix. Each later one is a scalar, or a matrix whose every element covers
-    an equal run of a row of the first.
+    The first level is a matrix. A second is a scalar, or a matrix with an element for each
+    super-block.
     """
     product = levels[0]
     for outer in levels[1:]:
-        if outer.ndim == 0:
-            product = product * outer
-        else:
-            product = (product.reshape(*outer.shape, -1) * outer[..., None]).reshape(product.shape)
+        product = product * (by_group(format, outer, product.shape[-1]) if outer.ndim else outer)
     return product
+
+
+def groups_in_super_block(format: Format) -> int:
+    return SUPER_BLOCK // (format.block[1] or SUPER_BLOCK)
+
+
+def by_group(format: Format, per_super_block: _Array, groups: int) -> _Array:
+    """Repeats each super-block's value for each of its groups, of which a row has `groups`."""
+    size = groups_in_super_block(format)
+    repeated: _Array = per_super_block[..., [group // size for group in range(groups)]]
+    return repeated
 
 
 def group_size(block: Block, cols: int) -> int:

@@ -10,13 +10,12 @@ import torch
 from fewbits.compat.torch_tensors import register_pytree_node
 from fewbits.kernels import cpu
 from fewbits.kernels.backends import backend_for
-from fewbits.kernels.base.interface import NEAREST, Scaling
+from fewbits.kernels.base.interface import Scaling
 from fewbits.kernels.base.packing import row_bytes, unpack
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.kernels.base.tracing import is_traced, opaque_node
 from fewbits.kernels.storage.blocks import Blocks
 from fewbits.kernels.storage.transform import InputTransform
-from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType, IntDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.parts import PartSpec, multiply_out, parts_of, scale_levels
@@ -51,6 +50,8 @@ class Encoded:
     zero_point: torch.Tensor | None = field(init=False, default=None)
     offset: torch.Tensor | None = field(init=False, default=None)
     outer_scale: torch.Tensor | None = field(init=False, default=None)
+    super_scale: torch.Tensor | None = field(init=False, default=None)
+    super_offset: torch.Tensor | None = field(init=False, default=None)
     order: torch.Tensor | None = field(init=False, default=None)
 
     def __init__(
@@ -140,6 +141,7 @@ class Encoded:
             return self
         source = self.packed()
         is_readable = cpu.has_linear(self.format.dtype) and self.codes.numel() > 0
+        is_readable &= not self.format.has_super_blocks
         if not isinstance(backend, cpu.CpuBackend) or not is_readable:
             return source
         tiles = {
@@ -188,12 +190,13 @@ class Encoded:
 
     def scales(self) -> torch.Tensor:
         """Returns each block's scale with all levels multiplied out, as [block rows, groups]."""
-        return multiply_out([self.values_of(level.scale) for level in scale_levels(self.format)])
+        levels = scale_levels(self.format)
+        return multiply_out(self.format, [self.values_of(level.scale) for level in levels])
 
     def offsets(self) -> torch.Tensor:
         """Returns what is added to each block's scaled codes, in the shape of `scales()`."""
-        levels = scale_levels(self.format)
-        return multiply_out([self.values_of(level.minimum) for level in levels if level.minimum])
+        names = filter(None, (level.minimum for level in scale_levels(self.format)))
+        return multiply_out(self.format, [*map(self.values_of, names)])
 
     def zero_points(self) -> torch.Tensor | None:
         return None if self.zero_point is None else self.values_of("zero_point")
@@ -298,28 +301,3 @@ def _untile(
     per_group: bool,
 ) -> torch.Tensor:
     return cpu.BACKENDS[isa].untile((tiled, dtype), shape, per_group, rows)
-
-
-def encode_scaled(
-    x: torch.Tensor,
-    blocks: Blocks,
-    scale: torch.Tensor,
-    zero_point: torch.Tensor | None,
-    outer_scale: torch.Tensor | None,
-) -> Encoded:
-    """Stores the float32 matrix `x` under scales that its format holds exactly."""
-    backend, format = backend_for(x), blocks.format
-
-    def stored(values: torch.Tensor, dtype: DType, scaling: Scaling | None = None) -> torch.Tensor:
-        return backend.encode(values, dtype, scaling, NEAREST)[0]
-
-    inner_scale = scale if outer_scale is None else scale / outer_scale
-    return Encoded(
-        format,
-        blocks.shape,
-        stored(x, format.dtype, blocks.scaling(scale, zero_point)),
-        stored(inner_scale, format.scale_dtype or dtypes.float32),
-        zero_point=None if zero_point is None else stored(zero_point, format.dtype),
-        # Several tensors may be given one outer scale, and files refuse parts that share memory.
-        outer_scale=None if outer_scale is None else outer_scale.clone(),
-    )

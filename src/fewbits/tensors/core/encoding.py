@@ -7,13 +7,15 @@ import torch
 from fewbits.errors import InputError
 from fewbits.kernels.backends import backend_for
 from fewbits.kernels.base.interface import Rounding
+from fewbits.kernels.base.packing import grouped
 from fewbits.kernels.base.synchronization import all_true
 from fewbits.kernels.storage.blocks import Blocks
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric.dtypes import DType
-from fewbits.numeric.formats import Format, require_quantizable, unscaled
+from fewbits.numeric.formats import Format, unscaled
+from fewbits.numeric.parts import by_group, groups_in_super_block
 from fewbits.numeric.rounding import saturates_by_default
-from fewbits.tensors.core.scales import Extents, nearest_scales
+from fewbits.tensors.core.scales import Extents, Scales, nearest_scales
 
 
 def as_matrix(x: torch.Tensor, blocks: Blocks, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -22,7 +24,7 @@ def as_matrix(x: torch.Tensor, blocks: Blocks, dtype: torch.dtype = torch.float3
 
 def measure(x: torch.Tensor, format: Format) -> tuple[torch.Tensor, Extents]:
     """Returns `x` as a float32 matrix, and its extents. Refuses what `format` cannot hold."""
-    blocks = Blocks(require_quantizable(format), tuple(x.shape))
+    blocks = Blocks(format, tuple(x.shape))
     matrix = as_matrix(x, blocks)
     extents = Extents.of(matrix, blocks)
     if not all_true(extents.largest.isfinite()):
@@ -31,7 +33,8 @@ def measure(x: torch.Tensor, format: Format) -> tuple[torch.Tensor, Extents]:
             f"cannot quantize non-finite values: {count} of {matrix.numel()} are NaN or "
             "infinite in float32"
         )
-    if format.dtype.min >= 0 and not format.asymmetric and not all_true(extents.low >= 0):
+    is_shifted = format.asymmetric or format.offset
+    if format.dtype.min >= 0 and not is_shifted and not all_true(extents.low >= 0):
         raise InputError(f"{format} holds no negative values; use a signed type, or add :asym")
     return matrix, extents
 
@@ -76,6 +79,8 @@ def reencode(old: Encoded, before: torch.Tensor, after: torch.Tensor) -> Encoded
     matrix, extents = measure(after, old.format)
     fresh = nearest_scales(extents)
     same = Extents.of(as_matrix(before != after, blocks), blocks).high == 0
+    if old.format.has_super_blocks:
+        return _reencode_super_blocks(old, matrix, same, fresh)
     if matrix.is_meta or not same.any():
         return fresh.encode(matrix)
     if old.outer_scale is not None:
@@ -89,4 +94,20 @@ def reencode(old: Encoded, before: torch.Tensor, after: torch.Tensor) -> Encoded
     if zero_point is not None and fresh.zero_point is not None:
         zero_point = zero_point.where(same, fresh.zero_point)
     scale = old.scales().where(same, fresh.scale)
-    return replace(fresh, scale=scale, zero_point=zero_point).encode(matrix)
+    offset = None if fresh.offset is None else old.offsets().where(same, fresh.offset)
+    return replace(fresh, scale=scale, zero_point=zero_point, offset=offset).encode(matrix)
+
+
+def _reencode_super_blocks(
+    old: Encoded, matrix: torch.Tensor, same: torch.Tensor, fresh: Scales
+) -> Encoded:
+    """Gives fresh scales to each super-block in which some group is not the `same` as before."""
+    is_kept = ~grouped(~same, groups_in_super_block(old.format)).any(-1)
+    same = by_group(old.format, is_kept, old.blocks.groups)
+    parts = {"scale": old.scales().where(same, fresh.scale)}
+    if fresh.offset is not None:
+        parts["offset"] = old.offsets().where(same, fresh.offset)
+    for name in "super_scale", "super_offset":
+        if (values := getattr(fresh, name)) is not None:
+            parts[name] = old.values_of(name).where(is_kept, values)
+    return replace(fresh, **parts).encode(matrix)  # type: ignore[arg-type]

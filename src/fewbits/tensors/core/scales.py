@@ -6,16 +6,19 @@ from functools import lru_cache
 from typing import Self
 
 import torch
+from torch.nn.functional import pad
 
 from fewbits.errors import InputError
 from fewbits.kernels.backends import backend_for, round_to
-from fewbits.kernels.base.interface import Rounding
+from fewbits.kernels.base.interface import NEAREST, Rounding
+from fewbits.kernels.base.packing import grouped
 from fewbits.kernels.base.synchronization import all_true
 from fewbits.kernels.storage.blocks import Blocks
-from fewbits.kernels.storage.encoded import Encoded, encode_scaled
+from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType
 from fewbits.numeric.formats import Format
+from fewbits.numeric.parts import by_group, groups_in_super_block, parts_of
 
 
 @lru_cache(maxsize=256)
@@ -30,7 +33,10 @@ def end_steps(dtype: DType) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class Extents:
-    """Holds each block's least and greatest value, widened to include zero."""
+    """Holds each block's least and greatest value.
+
+    They are widened to include zero, unless the format has float offsets, which can have any sign.
+    """
 
     blocks: Blocks
     low: torch.Tensor
@@ -38,12 +44,15 @@ class Extents:
 
     @classmethod
     def of(cls, x: torch.Tensor, blocks: Blocks) -> Self:
+        if blocks.format.offset and not blocks.format.has_super_blocks and x.numel():
+            whole = pad(x, (0, -blocks.cols % blocks.group), "replicate")
+            return cls(blocks, *grouped(whole, blocks.group).aminmax(dim=-1))
         low, high = backend_for(x).extents(x, blocks.group)
         return cls(blocks, blocks.reduce(low, "amin"), blocks.reduce(high, "amax"))
 
     @property
     def largest(self) -> torch.Tensor:
-        return torch.maximum(self.low.abs(), self.high)
+        return torch.maximum(self.low.abs(), self.high.abs())
 
     def zero_points(self, scale: torch.Tensor) -> torch.Tensor | None:
         """Returns the zero points that put each block's least value on the least code."""
@@ -56,32 +65,60 @@ class Extents:
 
 @dataclass(frozen=True)
 class Scales:
-    """Holds scales and zero points as float32 [block rows, groups], before they are encoded.
+    """Holds scales, zero points and offsets as float32 [block rows, groups], before encoding.
 
-    `blocks.format` stores them exactly. `scale` has the outer scale multiplied in.
+    `blocks.format` stores them exactly. `scale` and `offset` have their second level multiplied in.
     """
 
     blocks: Blocks
     scale: torch.Tensor
     zero_point: torch.Tensor | None
     outer_scale: torch.Tensor | None = None
+    offset: torch.Tensor | None = None
+    super_scale: torch.Tensor | None = None  # [rows, super-blocks], as `super_offset` is
+    super_offset: torch.Tensor | None = None
+
+    def per_group(self, per_super_block: torch.Tensor | None) -> torch.Tensor | None:
+        """Repeats a value of each super-block for each of its groups."""
+        if per_super_block is None:
+            return None
+        return by_group(self.blocks.format, per_super_block, self.blocks.groups)
+
+    @property
+    def unit(self) -> torch.Tensor | None:
+        """The second level of the scales, in a shape that broadcasts to theirs."""
+        return self.outer_scale if self.super_scale is None else self.per_group(self.super_scale)
 
     def rounded(self, wanted: torch.Tensor, mode: str = "nearest_even") -> torch.Tensor:
         """Rounds scales to those that the format can store."""
-        dtype, outer = self.blocks.format.scale_dtype, self.outer_scale
-        if dtype is None or dtype == dtypes.float32:
-            return wanted
-        if outer is None:
-            return round_to(wanted, dtype, Rounding(mode))
-        return round_to(wanted / outer, dtype, Rounding(mode)) * outer
+        return storable(wanted, self.blocks.format, self.unit, mode)
 
     def widened(self) -> Self:
         """Returns the same scales under a format that stores them in float32, in one level."""
         format = replace(self.blocks.format, scale_dtype=dtypes.float32, double_quant=False)
-        return replace(self, blocks=Blocks(format, self.blocks.shape), outer_scale=None)
+        blocks = Blocks(format, self.blocks.shape)
+        return replace(self, blocks=blocks, outer_scale=None, super_scale=None, super_offset=None)
 
     def encode(self, x: torch.Tensor) -> Encoded:
-        return encode_scaled(x, self.blocks, self.scale, self.zero_point, self.outer_scale)
+        """Stores the float32 matrix `x` under these scales."""
+        backend, blocks = backend_for(x), self.blocks
+        if self.offset is not None:
+            x = x - blocks.by_column(self.offset)
+        values = vars(self) | {
+            "codes": x,
+            "scale": _in_units(self.scale, self.unit),
+            "offset": self.offset,
+        }
+        if self.offset is not None:
+            values["offset"] = _in_units(self.offset, self.per_group(self.super_offset))
+        parts = {}
+        for name, spec in parts_of(blocks.format).items():
+            scaling = blocks.scaling(self.scale, self.zero_point) if name == "codes" else None
+            if spec.kind == "packed":
+                parts[name] = backend.encode(values[name], spec.dtype, scaling, NEAREST)[0]
+            else:  # Tensors may be given one outer scale, and files refuse parts that share memory.
+                parts[name] = values[name].clone()
+        return Encoded(blocks.format, blocks.shape, parts=parts)
 
     def residuals(self, x: torch.Tensor, importance: torch.Tensor) -> list[torch.Tensor]:
         """Returns each block's weighted sums of r * r, r * q and q * q, where x / scale = q + r."""
@@ -89,6 +126,28 @@ class Scales:
         scaling = blocks.scaling(self.scale, self.zero_point)
         sums = backend_for(x).residuals(x, blocks.format.dtype, scaling, importance)
         return [blocks.reduce(term, "sum") for term in sums]
+
+
+def _in_units(values: torch.Tensor, unit: torch.Tensor | None) -> torch.Tensor:
+    return values if unit is None else values / unit.where(unit != 0, math.inf)
+
+
+def storable(
+    wanted: torch.Tensor, format: Format, unit: torch.Tensor | None, mode: str = "nearest_even"
+) -> torch.Tensor:
+    """Rounds scales or offsets to those that `format` can store under the second level `unit`."""
+    dtype = format.scale_dtype
+    if dtype is None or dtype == dtypes.float32:
+        return wanted
+    rounded = round_to(_in_units(wanted, unit), dtype, Rounding(mode))
+    return rounded if unit is None else rounded * unit
+
+
+def super_scales(wanted: torch.Tensor, format: Format) -> torch.Tensor:
+    """Returns the least float16 scales under which integers reach the magnitudes of `wanted`."""
+    assert format.scale_dtype is not None
+    largest = grouped(wanted.abs(), groups_in_super_block(format)).amax(-1)
+    return round_to(largest / format.scale_dtype.max, dtypes.float16, Rounding("up"))
 
 
 def nearest_scales(
@@ -102,6 +161,8 @@ def nearest_scales(
     """
     format, scale_dtype = extents.blocks.format, extents.blocks.format.scale_dtype
     assert scale_dtype is not None
+    if format.offset or not isinstance(scale_dtype, FloatDType):
+        return _scales_rounded_outward(extents)
     if not scale_dtype.signed and isinstance(format.dtype, FloatDType):
         return Scales(extents.blocks, _mx_scales(extents.largest, format.dtype), None)
     exact, clipping = _exact_scales(extents)
@@ -125,6 +186,47 @@ def nearest_scales(
                 scales, scale = scales.widened(), exact
         scales = replace(scales, scale=scale)
     return replace(scales, zero_point=extents.zero_points(scales.scale))
+
+
+def _scales_rounded_outward(extents: Extents) -> Scales:
+    """Does the work of `nearest_scales` for a format with offsets or super-blocks.
+
+    The scales stay float32 only if the tensor's largest is out of range. A row of values too small
+    for float16 scales, such as a dead neuron's, does not widen the others.
+    """
+    blocks, format = extents.blocks, extents.blocks.format
+    dtype, scales = format.dtype, Scales(blocks, extents.low, None)
+    if format.offset:
+        levels = dtype.max - dtype.min
+        exact = (extents.high / 2 - extents.low / 2) / (levels / 2)
+        wanted = extents.low - dtype.min * exact
+    else:
+        exact, wanted = _exact_scales(extents)[0], None
+    if format.scale_dtype == dtypes.float32:
+        return replace(scales, scale=exact, offset=wanted)
+    if exact.numel() and not all_true(_fits_float16(format, exact, wanted)):
+        return replace(scales, scale=exact, offset=wanted).widened()
+    if wanted is not None:
+        if format.has_super_blocks:  # Its sign makes the stored minimums positive, as in GGUF.
+            scales = replace(scales, super_offset=-super_scales(wanted, format))
+        unit = scales.per_group(scales.super_offset)
+        offset = storable(wanted, format, unit, "down" if unit is None else "up")
+        exact = torch.maximum(exact, (extents.high - offset) / dtype.max)
+        scales = replace(scales, offset=offset)
+    if format.has_super_blocks:
+        scales = replace(scales, super_scale=super_scales(exact, format))
+    return replace(scales, scale=scales.rounded(exact, "up"))
+
+
+def _fits_float16(format: Format, scale: torch.Tensor, offset: torch.Tensor | None) -> torch.Tensor:
+    """Tells whether the largest scale and offset are within reach of the format's float16 level."""
+    assert format.scale_dtype is not None
+    top, half = format.scale_dtype.max if format.has_super_blocks else 1, dtypes.float16
+    largest = scale.amax() / top
+    is_resolved = (largest >= 4 * half.smallest_subnormal) | (largest == 0)
+    if offset is not None:
+        largest = torch.maximum(largest, offset.abs().amax() / top)
+    return is_resolved & (largest <= half.max / 2)  # Rounding the offsets can enlarge a scale.
 
 
 def _exact_scales(extents: Extents) -> tuple[torch.Tensor, tuple[torch.Tensor, float]]:
@@ -163,6 +265,8 @@ def given_scales(extents: Extents, scale: object, zero_point: object) -> Scales:
     blocks = extents.blocks
     if scale is None:
         raise InputError("zero_point= needs scale= too")
+    if blocks.format.offset or blocks.format.has_super_blocks:
+        raise InputError(f"the scales of {blocks.format} cannot be set by hand; try int4:g32:asym")
     values = _per_block("scale", scale, extents)
     if not values.isfinite().all() or ((values == 0) & (extents.largest != 0)).any():
         raise InputError("scale= must be finite, and zero only for values that are all zero")

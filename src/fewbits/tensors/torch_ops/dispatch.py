@@ -262,8 +262,8 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
     view = target._view.transposed() if transposed else target._view
     # The scales' type may differ: one tensor's may have been too large or small for the usual one.
     kinds = {
-        (e.format.dtype, e.format.block, e.format.is_scaled, e.format.asymmetric, e.format.offset)
-        for e in (old, new)
+        (f.dtype, f.block, f.is_scaled, f.asymmetric, f.offset, f.has_super_blocks)
+        for f in (old.format, new.format)
     }
     if len(kinds) > 1 or not (are_folded or view.is_all_of(old)):
         return NotImplemented
