@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fewbits.checkpoints.sources import is_gguf, quantization_of, read_json
+from fewbits.checkpoints.sources import is_gguf, parts_of, quantization_of, read_json
 from fewbits.errors import InputError
 
 EXPORTED_BY = "fewbits_version"  # the config key that marks an exported folder
@@ -22,6 +22,14 @@ def require_replaceable(path: Path, kind: str = "fewbits") -> None:
     is_taken = path.exists() and (not path.is_dir() or any(path.iterdir()))
     if is_taken and not _is_ours(path, kind):
         raise FileExistsError(f"{path} is not a fewbits model, so it will not be replaced")
+
+
+def require_unread(path: Path, source: Path) -> None:
+    """Raises if saving to `path` would replace the file `source`, or one of its parts."""
+    if path.exists() and source.is_file():
+        for part in parts_of(source):
+            if part.samefile(path) or part.resolve().is_relative_to(path.resolve()):
+                raise InputError(f"{path} holds a file that is being read; choose another name")
 
 
 def _is_ours(folder: Path, kind: str) -> bool:

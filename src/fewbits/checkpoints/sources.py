@@ -56,7 +56,7 @@ def check_source(source: Source) -> None:
     if is_gguf(path):
         return
     if path.is_dir() and not (path / "config.json").is_file():
-        found = next(path.glob("*.gguf"), None)
+        found = min(path.glob("*.gguf"), default=None)
         raise FileNotFoundError(f"{source} has no config.json; give {found or 'a model folder'}")
     if path.is_file():
         raise NotADirectoryError(
@@ -227,6 +227,15 @@ def _file_of(source: Source, name: str) -> Path | None:
         return None
 
 
+def parts_of(file: Source) -> list[Path]:
+    """Returns all the parts of a split GGUF file, or else the file itself."""
+    if not is_gguf(file):
+        return [Path(file)]
+    from fewbits.checkpoints.gguf.file import GgufFile  # It is slow to import.
+
+    return GgufFile(Path(file)).paths
+
+
 def weight_bytes(source: Source) -> int:
-    files = [Path(source)] if Path(source).is_file() else weight_files(source)
+    files = parts_of(source) if Path(source).is_file() else weight_files(source)
     return sum(file.stat().st_size for file in files)

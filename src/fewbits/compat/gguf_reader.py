@@ -37,7 +37,17 @@ class CheckedReader(GGUFReader):
         # A plain array slices faster than a memory map.
         self.data = np.asarray(self.data)  # type: ignore[assignment]
         require_at_most(self.fields["GGUF.tensor_count"].contents(), GGUF_ENTRIES, "tensors")
-        return super()._build_fields(offs, require_at_most(count, GGUF_ENTRIES, "keys"))
+        end = super()._build_fields(offs, require_at_most(count, GGUF_ENTRIES, "keys"))
+        self._metadata = range(offs, end)
+        return end
+
+    @property
+    def entries(self) -> dict[str, bytes]:
+        """The stored bytes of each metadata entry, by its key."""
+        stored = [field for field in self.fields.values() if field.offset in self._metadata]
+        ends = [*(field.offset for field in stored), self._metadata.stop][1:]
+        spans = zip(stored, ends, strict=True)
+        return {field.name: self.data[field.offset : end].tobytes() for field, end in spans}
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != GGUFValueType.ARRAY:

@@ -1,5 +1,6 @@
 """`fewbits convert`: the same values, in another kind of file."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -24,12 +25,14 @@ def convert(
 ) -> None:
     """Save a model for another runtime, or someone else's for fewbits, without changing a value."""
     from fewbits.checkpoints.inspection import listing_of
+    from fewbits.checkpoints.outputs import require_unread
     from fewbits.checkpoints.sources import check_source, located, weight_bytes
     from fewbits.cli.render.listing import as_document, print_summary
 
     kind = options.as_kind(to)
     options.check_output(output, kind, overwrite, source)
     check_source(source := located(source))
+    require_unread(output, Path(source))
 
     from fewbits.workflows import convert as workflow
 
