@@ -65,18 +65,24 @@ struct Plane {
   const Element* element;
 };
 
-// A plane holds a weight's codes or one value per group. The two are tiled differently.
-enum class Part { codes, per_group };
+// A plane holds a weight's codes, or a value for each group or super-block. Integer scales and
+// offsets keep their own width, where any other value takes a byte or more.
+enum class Part { codes, per_group, integer_scales };
+
+constexpr int kSuperBlock = 256;  // the columns that share a scale of the second level
 
 struct Weight {
   Shape shape;
   Plane codes, scale;
-  // Integers here are zero points. Floats are group offsets, which are added after scaling.
+  // This holds group offsets, which are added after scaling, if it has floats or a second level.
+  // Otherwise it holds zero points.
   Plane zero;
   int64_t group, groups;
   float outer_scale;
   // Stored column i is the weight's column order[i]. It is null if the columns are in order.
   const int32_t* order = nullptr;
+  // Integer scales and offsets are multiplied by these, which hold a float16 for each super-block.
+  Plane super_scale = {}, super_offset = {};
 };
 
 // How int8 compute quantizes the activations.
@@ -180,7 +186,8 @@ struct AdamStep {
   uint32_t moment_key, parameter_key;
 };
 
-constexpr int kChunk = 32;  // the columns that a kernel takes in one step
+constexpr int kChunk = 32;              // the columns that a kernel takes in one step
+constexpr int kHalfChunk = kChunk / 2;  // Int8 compute takes groups that are multiples of this.
 
 // The kernels of one instruction set. The last argument of each is the number of threads.
 struct Kernels {

@@ -25,7 +25,10 @@ void untile(const Kernels& k, Vector<const uint8_t> tiled, int64_t rows, int64_t
 }  // namespace
 
 void define_linear(nb::module_& m, nb::class_<Kernels>& kernels) {
-  nb::enum_<Part>(m, "Part").value("codes", Part::codes).value("per_group", Part::per_group);
+  nb::enum_<Part>(m, "Part")
+      .value("codes", Part::codes)
+      .value("per_group", Part::per_group)
+      .value("integer_scales", Part::integer_scales);
   kernels.def("tiled_bytes", tiled_bytes, "rows"_a, "cols"_a, "element"_a, "part"_a)
       .def("tile", tile, array_arg("packed"), "cols"_a, "element"_a, "part"_a, array_arg("tiled"),
            "threads"_a, no_gil)
@@ -35,9 +38,11 @@ void define_linear(nb::module_& m, nb::class_<Kernels>& kernels) {
   using Owned = TiledWeight::OwnedPlane;
   nb::class_<TiledWeight>(m, "TiledWeight")
       .def(nb::init<const Kernels&, int64_t, int64_t, Owned, std::optional<Owned>,
-                    std::optional<Owned>, int64_t, float, std::optional<Vector<const int32_t>>>(),
-           "kernels"_a, "rows"_a, "cols"_a, "codes"_a, "scale"_a.none(), "zero"_a.none(), "group"_a,
-           "outer_scale"_a, array_arg("order").none())
+                    std::optional<Owned>, std::optional<Owned>, std::optional<Owned>, int64_t,
+                    float, std::optional<Vector<const int32_t>>>(),
+           "kernels"_a, "rows"_a, "cols"_a, "codes"_a, "scale"_a.none(), "zero"_a.none(),
+           "super_scale"_a.none(), "super_offset"_a.none(), "group"_a, "outer_scale"_a,
+           array_arg("order").none())
       .def("linear_float", &TiledWeight::linear_float, array_arg("x"), array_arg("bias").none(),
            array_arg("out"), "round_to"_a.none(), "threads"_a, no_gil)
       .def("linear_backward", &TiledWeight::linear_backward, array_arg("x"), array_arg("out"),

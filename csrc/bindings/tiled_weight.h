@@ -9,6 +9,8 @@ inline int64_t tiled_bytes(const Kernels& k, int64_t rows, int64_t cols, const E
                            Part part) {
   require(rows >= 0 && cols >= 0 && (double(rows) + 64) * (double(cols) + 64) < 0x1p56,
           "bad shape");
+  require(part != Part::integer_scales || (e.kind == Kind::integer && e.bits >= 4 && e.bits <= 8),
+          "integer scales have 4 to 8 bits");
   return k.tiled_bytes({rows, cols}, e, part);
 }
 
@@ -33,16 +35,23 @@ class TiledWeight {
   using OwnedPlane = std::pair<Vector<const uint8_t>, Element>;
 
   TiledWeight(const Kernels& k, int64_t rows, int64_t cols, OwnedPlane codes,
-              std::optional<OwnedPlane> scale, std::optional<OwnedPlane> zero, int64_t group,
-              float outer_scale, std::optional<Vector<const int32_t>> order)
+              std::optional<OwnedPlane> scale, std::optional<OwnedPlane> zero,
+              std::optional<OwnedPlane> super_scale, std::optional<OwnedPlane> super_offset,
+              int64_t group, float outer_scale, std::optional<Vector<const int32_t>> order)
       : kernels_(k),
         codes_(std::move(codes)),
         scale_(std::move(scale)),
         zero_(std::move(zero)),
+        super_scale_(std::move(super_scale)),
+        super_offset_(std::move(super_offset)),
         order_(order) {
     require(rows > 0 && cols > 0, "a tiled weight is not empty");
     require(scale_ || !zero_, "zero points need scales");
-    require(!scale_ || scale_->second.kind == Kind::floating, "scales are floats");
+    require(super_scale_ ? bool(scale_) : !scale_ || scale_->second.kind == Kind::floating,
+            "scales are floats, or integers under a second level");
+    require(!super_offset_ || (super_scale_ && zero_ && outer_scale == 1 &&
+                               zero_->second.bits == scale_->second.bits),
+            "integer offsets are as wide as their scales");
     require(!zero_ || codes_.second.kind == Kind::integer, "zero points are for integers");
     if (zero_ && zero_->second.kind != Kind::integer) {
       const NativeFloat type = zero_->second.native;
@@ -55,14 +64,28 @@ class TiledWeight {
     if (order) require_indices(order->data(), cols, cols);
     group = scale_ ? checked_group(group, cols) : cols;
     const Shape shape{rows, cols}, per_group{rows, ceil_div(cols, group)};
+    const bool divides = group == cols || (group >= kHalfChunk && kSuperBlock % group == 0);
+    require(!super_scale_ || (divides && group < kSuperBlock),
+            "integer scales are for groups of 16, 32, 64 or 128");
+    const auto first_level = [&](const auto& plane, const auto& second) {
+      const Part part = second ? Part::integer_scales : Part::per_group;
+      return plane ? checked(*plane, per_group, part) : Plane{};
+    };
+    const auto second_level = [&](const auto& plane) {
+      if (!plane) return Plane{};
+      require(plane->second.native == NativeFloat::float16, "the second level is float16");
+      return checked(*plane, {rows, ceil_div(cols, kSuperBlock)}, Part::per_group);
+    };
     weight_ = {shape,
                checked(codes_, shape, Part::codes),
-               scale_ ? checked(*scale_, per_group, Part::per_group) : Plane{},
-               zero_ ? checked(*zero_, per_group, Part::per_group) : Plane{},
+               first_level(scale_, super_scale_),
+               first_level(zero_, super_offset_),
                group,
                per_group.cols,
                outer_scale,
-               order ? order->data() : nullptr};
+               order ? order->data() : nullptr,
+               second_level(super_scale_),
+               second_level(super_offset_)};
   }
   TiledWeight(const TiledWeight&) = delete;
 
@@ -99,7 +122,7 @@ class TiledWeight {
     const int64_t cols = weight_.shape.cols;
     group = checked_group(group, cols);
     for (const int64_t size : {group, weight_.group}) {
-      require(size % kChunk == 0 || size == cols, "int8 compute needs groups of whole chunks");
+      require(size % kHalfChunk == 0 || size == cols, "int8 compute needs groups of half chunks");
     }
     require(codes_.second.kind == Kind::integer || codes_.second.step > 0,
             "int8 compute needs integer weights or an integer table");
@@ -115,6 +138,8 @@ class TiledWeight {
     const Element &a = codes_.second, &b = other.codes_.second;
     return &kernels_ == &k && weight_.group == other.weight_.group &&
            weight_.order == other.weight_.order && bool(zero_) == bool(other.zero_) &&
+           bool(super_scale_) == bool(other.super_scale_) &&
+           bool(super_offset_) == bool(other.super_offset_) &&
            (!zero_ || zero_->second.kind == other.zero_->second.kind) && a.kind == b.kind &&
            a.bits == b.bits && a.is_signed == b.is_signed && a.step == b.step &&
            std::equal(a.integers, a.integers + 16, b.integers);
@@ -146,7 +171,7 @@ class TiledWeight {
 
   const Kernels& kernels_;
   OwnedPlane codes_;
-  std::optional<OwnedPlane> scale_, zero_;
+  std::optional<OwnedPlane> scale_, zero_, super_scale_, super_offset_;
   std::optional<Vector<const int32_t>> order_;
   Weight weight_;
 };

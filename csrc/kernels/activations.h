@@ -7,7 +7,8 @@ namespace fewbits::FEWBITS_ISA {
 
 constexpr int kIntegerRows = 4;  // activation rows in a tile
 
-// A span is a run of chunks in which neither operand's scale changes, so its sum is an integer.
+// A span is a run of columns in which neither operand's scale changes, so its sum is an integer. It
+// is a number of chunks, or half of one.
 struct Span {
   float scale;
   int32_t start;    // cancels the offset of the stored weights
@@ -15,7 +16,7 @@ struct Span {
 };
 
 struct Activations {
-  int64_t chunks, span_chunks, spans;
+  int64_t chunks, span_chunks, spans;  // `span_chunks` is 1 for spans of half a chunk
   int8_t* codes;
   Span* span_data;
 };
@@ -50,38 +51,40 @@ FEWBITS_INLINE float int8_scale(float largest, bool float16) {
   return largest / subnormal > 127.5f ? subnormal + 0x1p-24f : subnormal;
 }
 
-// Quantizes kChunk values, and returns the sum of their codes.
+// Quantizes a chunk or half of one, and returns the sum of its codes.
+template <int Cols>
 FEWBITS_INLINE int32_t quantize_chunk(const float* __restrict x, float scale,
                                       int8_t* __restrict codes) {
   const float divisor = scale == 0 ? __builtin_inff() : scale;
-  int32_t wide[kChunk], sum = 0;
-  _Pragma("GCC unroll 1") for (int i = 0; i < kChunk; ++i) {
+  int32_t wide[Cols], sum = 0;
+  _Pragma("GCC unroll 1") for (int i = 0; i < Cols; ++i) {
     wide[i] = nearest_integer(max(min(x[i] / divisor, 127.f), -128.f));
     sum += wide[i];
   }
-  _Pragma("GCC unroll 1") for (int i = 0; i < kChunk; ++i) codes[i] = int8_t(wide[i]);
+  _Pragma("GCC unroll 1") for (int i = 0; i < Cols; ++i) codes[i] = int8_t(wide[i]);
   return sum;
 }
 
 // Quantizes the chunk that starts at column `col` into its place, and returns the sum of its codes.
-template <int Piece>
+template <int Piece, int Cols>
 FEWBITS_INLINE int32_t quantize_chunk_into(const RowPlace& to, uint64_t col, const float* x,
                                            float scale) {
   int8_t* first = to.codes + col / Piece * to.piece_stride + col % Piece;
-  if constexpr (Piece >= kChunk) {
-    return quantize_chunk(x, scale, first);
+  if constexpr (Piece >= Cols) {
+    return quantize_chunk<Cols>(x, scale, first);
   } else {
-    int8_t codes[kChunk];
-    const int32_t sum = quantize_chunk(x, scale, codes);
-    for (int i = 0; i < kChunk / Piece; ++i) {
+    int8_t codes[Cols];
+    const int32_t sum = quantize_chunk<Cols>(x, scale, codes);
+    for (int i = 0; i < Cols / Piece; ++i) {
       __builtin_memcpy(first + i * to.piece_stride, codes + i * Piece, Piece);
     }
     return sum;
   }
 }
 
-// Quantizes one row. A value that is not finite makes its group's scale NaN.
-template <int Piece>
+// Quantizes one row, `Cols` columns at a time. A value that is not finite makes its group's scale
+// NaN.
+template <int Piece, int Cols = kChunk>
 void quantize_row(const float* x, int64_t cols, ActivationScaling scaling, int32_t weight_offset,
                   int64_t span_chunks, const RowPlace to) {
   Span* span = to.spans;
@@ -94,13 +97,13 @@ void quantize_row(const float* x, int64_t cols, ActivationScaling scaling, int32
                             : int8_scale(bit_cast<float>(largest), scaling.float16_scales);
     for (int64_t col = first; col < end; span += to.span_stride) {
       int32_t sum = 0;
-      for (int64_t left = span_chunks; left > 0 && col < end; --left, col += kChunk) {
-        if (col + kChunk <= cols) {
-          sum += quantize_chunk_into<Piece>(to, col, x + col, scale);
+      for (int64_t left = span_chunks; left > 0 && col < end; --left, col += Cols) {
+        if (col + Cols <= cols) {
+          sum += quantize_chunk_into<Piece, Cols>(to, col, x + col, scale);
         } else {
-          float padded[kChunk] = {};
+          float padded[Cols] = {};
           __builtin_memcpy(padded, x + col, (cols - col) * sizeof(float));
-          sum += quantize_chunk_into<Piece>(to, col, padded, scale);
+          sum += quantize_chunk_into<Piece, Cols>(to, col, padded, scale);
         }
       }
       *span = {scale, -weight_offset * sum, scale * float(sum)};

@@ -16,8 +16,13 @@ inline Weight matrix_of(const Weight& stack, int index, int count) {
   w.shape.rows /= count;
   const Shape before{index * w.shape.rows, w.shape.cols}, groups{before.rows, w.groups};
   w.codes.data += tiled_bytes(before, *w.codes.element, Part::codes);
-  if (w.scale.data) w.scale.data += tiled_bytes(groups, *w.scale.element, Part::per_group);
-  if (w.zero.data) w.zero.data += tiled_bytes(groups, *w.zero.element, Part::per_group);
+  const Shape supers{before.rows, ceil_div(before.cols, kSuperBlock)};
+  const auto skip = [&](Plane& first_level, Plane& second) {
+    const Part part = second.data ? Part::integer_scales : Part::per_group;
+    if (first_level.data) first_level.data += tiled_bytes(groups, *first_level.element, part);
+    if (second.data) second.data += tiled_bytes(supers, *second.element, Part::per_group);
+  };
+  skip(w.scale, w.super_scale), skip(w.zero, w.super_offset);
   return w;
 }
 

@@ -27,12 +27,16 @@ __attribute__((noinline)) void multiply_one_row(const Linear& job, const Reader 
   const Weight& w = *job.weight;
   const int64_t chunks = ceil_div(w.shape.cols, kChunk), group_chunks = ceil_div(w.group, kChunk);
   constexpr int64_t burst = max(1, kStreamBurstBytes / Reader::kChunkBytes);
-  F32 total[Streams][kPanels] = {};
+  StripSet<Streams> strips(first_strip, stride);
+  F32 total[Streams][kPanels] = {}, scales[Streams][kOctetVectors];
   for (int64_t group = 0, first = 0; first < chunks;) {
+    if (first_strip.has_integer_scales() && group % kOctet == 0 && first == group * group_chunks) {
+      strips.multiply_out_scales(w, group / kOctet, scales);
+    }
     const int64_t group_end = min(chunks, (group + 1) * group_chunks);
     const int64_t end = Streams > 1 ? min(group_end, first + burst) : group_end;
-    Strip strip = first_strip;
-    _Pragma("GCC unroll 1") for (int s = 0; s < Streams; ++s, strip.advance(stride)) {
+    _Pragma("GCC unroll 1") for (int s = 0; s < Streams; ++s) {
+      const Strip& strip = strips[s];
       F32 sums[kPanels][2] = {};
       const F32 zero[kPanels] = {strip.zero(group, 0), strip.zero(group, 1)};
       for (int64_t chunk = first; chunk < end; ++chunk) {
@@ -57,16 +61,17 @@ __attribute__((noinline)) void multiply_one_row(const Linear& job, const Reader 
     first = end;
     group += end == group_end;
   }
-  Strip strip = first_strip;
-  for (int s = 0; s < Streams; ++s, strip.advance(stride)) {
-    strip.write(job, 0, total[s], Reader::kGain * w.outer_scale);
-  }
+  for (int s = 0; s < Streams; ++s)
+    strips[s].write(job, 0, total[s], Reader::kGain * w.outer_scale);
 }
 
-// Decodes `cols` columns from `first` on into slice[column][panel].
+// Decodes `cols` columns from `first` on into slice[column][panel]. They lie within one slice.
 template <class Reader>
-__attribute__((noinline)) void decode_slice(const Weight& w, const Reader reader, const Strip strip,
+__attribute__((noinline)) void decode_slice(const Weight& w, const Reader reader, Strip strip,
                                             int64_t first, int cols, F32* slice) {
+  static_assert(kOctet * kHalfChunk % kSliceCols == 0, "a slice lies within one octet");
+  F32 scales[kOctetVectors];
+  if (strip.has_integer_scales()) strip.multiply_out_scales(w, first / w.group / kOctet, 1, scales);
   const float gain = Reader::kGain * w.outer_scale;
   const bool aligned = whole_chunks(w.group, w.shape.cols);
   for (int at = 0; at < cols; at += kChunk) {

@@ -66,74 +66,95 @@ void unpack_strip(const Reader& reader, const uint8_t* codes, int64_t chunks, ui
 // A kernel's position along the columns.
 struct SpanCursor {
   int64_t chunk, chunks;  // the span's first chunk, and its length in chunks
-  int64_t group;          // the weight's group
   const int8_t* x;
   const Span* span;
 };
 
-// Adds one span's products to the totals of `Panels` panels from `first_panel` on.
-template <int Rows, int Panels, class Reader>
+// Adds one span's products to the totals of `Panels` panels from `first_panel` on. With two
+// `Parts`, the span is that `part` of one chunk.
+template <int Parts, int Rows, int Panels, class Reader>
 FEWBITS_INLINE void add_span(const Reader& reader, const Strip& strip, int first_panel,
-                             const SpanCursor& at, F32 (&total)[Rows][Panels]) {
+                             const SpanCursor& at, int part, int64_t group,
+                             F32 (&total)[Rows][Panels]) {
   using Products = Dot<Reader::kBits>;
   constexpr bool one_product_a_line = Rows * kQuads * kPanels * 64 <= Reader::kChunkBytes;
+  constexpr int quads = kQuads / Parts;
   const uint8_t* codes =
       strip.codes() + first_panel * Reader::kPanelBytes + at.chunk * Reader::kChunkBytes;
   const int8_t *x = at.x, *end = x + at.chunks * Rows * kChunk;
+  const Span* span = at.span + part * Rows;
   I32 sums[Rows][Panels];
   FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
-    FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) sums[r][p] = splat(at.span[r].start);
+    FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) sums[r][p] = splat(span[r].start);
   }
   do {
     Products dots[Rows][Panels];
-    FEWBITS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+    FEWBITS_UNROLL for (int i = 0; i < quads; ++i) {
+      const int quad = part * quads + i;
       begin_quad<Reader::kChunkBytes, !one_product_a_line && !Reader::kIsInCache>(codes, quad);
       FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) {
         const auto& weights = reader.read(codes + p * Reader::kPanelBytes, quad);
         FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
+          // `Dot` completes its sum at a chunk's last quad, so each half counts as the second.
           dots[r][p].add(sums[r][p], weights, splat(load<int32_t>(x + r * kChunk + 4 * quad)),
-                         quad);
+                         kQuads - quads + i);
         }
       }
     }
     codes += Reader::kChunkBytes;
-  } while ((x += Rows * kChunk) < end);
-  add_scaled(sums, at.span, 1, strip, at.group, first_panel, total);
+  } while (Parts == 1 && (x += Rows * kChunk) < end);
+  add_scaled(sums, span, 1, strip, group, first_panel, total);
 }
 
 // Computes the outputs of a tile of activation rows, for `Streams` strips `stride` strips apart.
-template <int Rows, int Streams, class Reader>
+// `Parts` is 2 if a span is half a chunk, and otherwise 1. Only a tile of one row takes strips
+// whose scales are still integers.
+template <int Rows, int Streams, int Parts, class Reader>
 __attribute__((noinline)) void multiply_tile(const Linear& job, const Reader reader,
                                              const Strip first_strip, int64_t stride,
                                              int64_t group_spans, const Activations a,
                                              int64_t tile_row, float gain) {
   constexpr int panels = Rows <= Dot<Reader::kBits>::kRowsWithTwoPanels ? kPanels : 1;
-  F32 out[Streams][Rows][kPanels];
+  const bool by_octets = Rows == 1 && !Reader::kIsInCache && first_strip.has_integer_scales();
+  const int64_t run = by_octets ? ceil_div(kOctet * job.weight->group, kChunk) : a.chunks;
+  StripSet<Streams> strips(first_strip, stride);
+  F32 out[Streams][Rows][kPanels], scales[Streams][kOctetVectors];
   for (int r = 0; Reader::kIsInCache && r < Rows; ++r)
     first_strip.prefetch_outputs(job, tile_row + r);
   for (int first = 0; first < kPanels; first += panels) {
     F32 total[Streams][Rows][panels] = {};
-    SpanCursor at{0, 0, 0, a.codes + tile_row * a.chunks * kChunk,
-                  a.span_data + tile_row * a.spans};
-    for (int64_t in_group = 0; at.chunk < a.chunks; at.span += Rows) {
-      at.chunks = min(a.span_chunks, a.chunks - at.chunk);
-      Strip strip = first_strip;
-      _Pragma("GCC unroll 1") for (int s = 0; s < Streams; ++s, strip.advance(stride)) {
-        add_span(reader, strip, first, at, total[s]);
+    SpanCursor at{0, 0, a.codes + tile_row * a.chunks * kChunk, a.span_data + tile_row * a.spans};
+    int64_t group = 0, in_group = 0;
+    do {
+      if (by_octets) strips.multiply_out_scales(*job.weight, group / kOctet, scales);
+      for (const int64_t end = min(a.chunks, at.chunk + run); at.chunk < end;) {
+        at.chunks = Parts == 1 ? min(a.span_chunks, a.chunks - at.chunk) : 1;
+        int64_t groups[Parts];
+        FEWBITS_UNROLL for (int part = 0; part < Parts; ++part) {
+          groups[part] = group;
+          if (++in_group == group_spans) in_group = 0, ++group;
+        }
+        _Pragma("GCC unroll 1") for (int s = 0; s < Streams; ++s) {
+          FEWBITS_UNROLL for (int part = 0; part < Parts; ++part) {
+            if (part > 0 && at.chunk * Parts + part == a.spans) break;
+            add_span<Parts>(reader, strips[s], first, at, part, groups[part], total[s]);
+          }
+        }
+        at.chunk += at.chunks;
+        at.x += at.chunks * Rows * kChunk;
+        at.span += Parts * Rows;
       }
-      at.chunk += at.chunks;
-      at.x += at.chunks * Rows * kChunk;
-      if (++in_group == group_spans) in_group = 0, ++at.group;
-    }
+    } while (by_octets && at.chunk < a.chunks);
     FEWBITS_UNROLL for (int s = 0; s < Streams; ++s) {
       FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
         FEWBITS_UNROLL for (int p = 0; p < panels; ++p) out[s][r][first + p] = total[s][r][p];
       }
     }
   }
-  Strip strip = first_strip;
-  for (int s = 0; s < Streams; ++s, strip.advance(stride)) {
-    FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) strip.write(job, tile_row + r, out[s][r], gain);
+  for (int s = 0; s < Streams; ++s) {
+    FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
+      strips[s].write(job, tile_row + r, out[s][r], gain);
+    }
   }
 }
 
@@ -159,8 +180,12 @@ class IntegerKernel {
     const Weight& w = *p.outputs[0].weight;
     const Element& e = *w.codes.element;
     cols_ = w.shape.cols, chunks_ = ceil_div(cols_, kChunk);
-    span_ = span_chunks(w.group, scaling_.group, cols_), spans_ = ceil_div(chunks_, span_);
-    group_spans_ = w.group < cols_ ? w.group / kChunk / span_ : spans_;
+    in_halves_ = !whole_chunks(w.group, cols_) || !whole_chunks(scaling_.group, cols_);
+    span_ = in_halves_ ? 1 : span_chunks(w.group, scaling_.group, cols_);
+    const int64_t span_cols = in_halves_ ? kHalfChunk : span_ * kChunk;
+    spans_ = ceil_div(cols_, span_cols);
+    group_spans_ = w.group < cols_ ? w.group / span_cols : spans_;
+    octets_ = w.super_scale.data ? ceil_div(w.groups, kOctet) : 0;
     block_rows = max<int64_t>(8, kIntegerBlockBytes / (chunks_ * kChunk * kRows)) * kRows;
     block_rows = min(rows, uses_matrix_unit(rows) ? padded_rows(block_rows) : block_rows);
     value_bits_ = e.bits, offset_ = e.is_signed ? 1 << (e.bits - 1) : 0;
@@ -174,14 +199,14 @@ class IntegerKernel {
   int64_t bytes(int64_t rows) const {
     return code_bytes(rows) + stored_rows(rows) * spans_ * sizeof(Span);
   }
-  int64_t work_bytes() const { return padded_chunks(chunks_) * UnpackedBytes<8>::kChunkBytes; }
+  int64_t work_bytes() const { return unpacked_bytes() + octets_ * kOctetVectors * sizeof(F32); }
 
   void prepare(const float* x, int64_t row, int64_t rows, uint8_t* prepared) const {
     const int32_t offset = offset_ - (value_bits_ == 8 ? Dot<8>::kWeightBias : 0);
     const Activations a = activations(prepared, rows);
     if (!uses_matrix_unit(rows)) {
-      return quantize_row<kChunk>(x, cols_, scaling_, offset, span_,
-                                  place_for_dot_products(a, row, rows));
+      const auto quantize = in_halves_ ? quantize_row<kChunk, kHalfChunk> : quantize_row<kChunk>;
+      return quantize(x, cols_, scaling_, offset, span_, place_for_dot_products(a, row, rows));
     }
     quantize_row<MatrixUnit::kPiece>(x, cols_, scaling_, offset, span_,
                                      place_for_matrix_unit(a, row));
@@ -195,8 +220,10 @@ class IntegerKernel {
                 uint8_t* work) const {
     const Element& e = *job.weight->codes.element;
     const auto run = [&](const auto& reader, float step) {
-      multiply_strips(job, reader, activations(prepared, job.rows), begin, end,
-                      step * job.weight->outer_scale, work);
+      with_constant<1, 2>(in_halves_ ? 2 : 1, [&](auto parts) {
+        multiply_strips<parts.value>(job, reader, activations(prepared, job.rows), begin, end,
+                                     step * job.weight->outer_scale, work);
+      });
     };
     if (e.kind == Kind::integer) {
       return with_constant<2, 8>(e.bits, [&](auto b) { run(IntegerBytes<b.value>{}, 1); });
@@ -212,9 +239,11 @@ class IntegerKernel {
   int64_t block_rows;
 
  private:
+  // A matrix unit multiplies whole chunks, so groups of 16 take the dot products.
   bool uses_matrix_unit(int64_t rows) const {
-    return kMayHaveMatrixUnit && may_use_matrix_unit_ && rows >= kMinRowsToUnpack;
+    return kMayHaveMatrixUnit && may_use_matrix_unit_ && !in_halves_ && rows >= kMinRowsToUnpack;
   }
+  int64_t unpacked_bytes() const { return padded_chunks(chunks_) * UnpackedBytes<8>::kChunkBytes; }
   int64_t stored_rows(int64_t rows) const {
     return uses_matrix_unit(rows) ? padded_rows(rows) : rows;
   }
@@ -227,24 +256,29 @@ class IntegerKernel {
             reinterpret_cast<Span*>(prepared + code_bytes(rows))};
   }
 
-  template <class Reader>
+  template <int Parts, class Reader>
   void multiply_strips(const Linear& job, const Reader& reader, const Activations& a, int64_t begin,
                        int64_t end, float gain, uint8_t* work) const {
     if (job.rows == 1) {
-      return for_each_strip_set(
-          *job.weight, begin, end, [&](const Strip& strip, int64_t stride, auto streams) {
-            multiply_tile<1, streams.value>(job, reader, strip, stride, group_spans_, a, 0, gain);
-          });
+      return for_each_strip_set(*job.weight, begin, end,
+                                [&](const Strip& strip, int64_t stride, auto streams) {
+                                  multiply_tile<1, streams.value, Parts>(job, reader, strip, stride,
+                                                                         group_spans_, a, 0, gain);
+                                });
     }
     MatrixUnit unit;
     const bool uses_unit = uses_matrix_unit(job.rows);
     if (uses_unit) unit.acquire(span_);
     for (int64_t index = begin; index < end; ++index) {
       Strip strip(*job.weight, index);
+      if (strip.has_integer_scales()) {
+        F32* scales = reinterpret_cast<F32*>(work + unpacked_bytes());
+        strip.multiply_out_scales(*job.weight, 0, octets_, scales);
+      }
       const auto multiply_tiles = [&](const auto& source) {
         for (int64_t row = 0; row < job.rows; row += kRows) {
           with_constant<1, kRows>(int(min<int64_t>(kRows, job.rows - row)), [&](auto rows) {
-            multiply_tile<rows.value, 1>(job, source, strip, 0, group_spans_, a, row, gain);
+            multiply_tile<rows.value, 1, Parts>(job, source, strip, 0, group_spans_, a, row, gain);
           });
         }
       };
@@ -264,8 +298,8 @@ class IntegerKernel {
   }
 
   ActivationScaling scaling_;
-  bool may_use_matrix_unit_;
-  int64_t cols_, chunks_, span_, spans_, group_spans_;
+  bool may_use_matrix_unit_, in_halves_;
+  int64_t cols_, chunks_, span_, spans_, group_spans_, octets_;
   int value_bits_, offset_;  // of the unsigned bytes that the weights are read as
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/math.h"
-#include "kernels/tiles.h"
+#include "kernels/super_blocks.h"
 
 namespace fewbits::FEWBITS_ISA {
 
@@ -34,10 +34,11 @@ struct Linear {
 class Strip {
  public:
   static bool has_group_offsets(const Weight& w) {
-    return w.zero.data && w.zero.element->kind == Kind::floating;
+    return w.super_offset.data || (w.zero.data && w.zero.element->kind == Kind::floating);
   }
   static int64_t count(const Weight& w) { return ceil_div(w.shape.rows, kStripRows); }
 
+  Strip() = default;
   Strip(const Weight& w, int64_t index)
       : codes_(w.codes.data), scales_(w.scale.data), zeros_(w.zero.data) {
     const Tiling tiling(w.shape.cols, *w.codes.element, Part::codes);
@@ -45,6 +46,7 @@ class Strip {
     code_bytes_ = tiling.strip_bytes;
     if (zeros_) zero_bytes_ = w.groups * kStripRows * max(w.zero.element->bits, 8) / 8;
     has_group_offsets_ = has_group_offsets(w);
+    has_integer_scales_ = w.super_scale.data;
     if (scales_) {
       scale_type_ = w.scale.element->native;
       is_exponent_ = !w.scale.element->has_zero;
@@ -64,6 +66,21 @@ class Strip {
   const uint8_t* codes() const { return codes_; }
   void read_codes_from(const uint8_t* copy) { codes_ = copy; }
 
+  // Integer scales and offsets cannot be read until `multiply_out_scales` has been called.
+  bool has_integer_scales() const { return has_integer_scales_; }
+
+  // Makes the groups of `count` octets from `first` on readable, through kOctetVectors of `buffer`
+  // for each. The strip must not advance afterwards.
+  FEWBITS_INLINE void multiply_out_scales(const Weight& w, int64_t first, int64_t count,
+                                          F32* buffer) {
+    multiply_out(w, first_row_ / kStripRows, first, count, buffer);
+    constexpr int64_t octet_bytes = kOctet * kStripRows * sizeof(float);
+    scales_ = reinterpret_cast<const uint8_t*>(buffer) - first * octet_bytes;
+    if (has_group_offsets_) zeros_ = scales_ + count * octet_bytes;
+    scale_type_ = NativeFloat::float32;
+    has_integer_scales_ = false;
+  }
+
   // Returns a group's scales, without the outer scale. The branches go the same way for a whole
   // call, so they cost little.
   FEWBITS_INLINE F32 scale(int64_t group, int panel) const {
@@ -75,6 +92,11 @@ class Strip {
     if (!scales_) return splat(1.f);
     if (scale_type_ == NativeFloat::float32) return load<F32>(scales_ + 4 * at);
     if (scale_type_ == NativeFloat::bfloat16) return load_bfloat16(scales_ + 2 * at);
+    if (scale_type_ == NativeFloat::e4m3) {
+      F32 two[kPanels];
+      load_e4m3(scales_ + group * kStripRows, two);
+      return (panel == 0 ? two[0] : two[1]) * 256.f;
+    }
     if (is_exponent_) return F32(max(load_bytes(scales_ + at) << 23, U32(splat(1 << 22))));
     return gather(scale_table_, load_bytes(scales_ + at));
   }
@@ -138,8 +160,29 @@ class Strip {
   int64_t first_row_ = 0, code_bytes_, scale_bytes_ = 0, zero_bytes_ = 0;
   float offset_;
   NativeFloat scale_type_ = NativeFloat::none;
-  bool is_exponent_ = false, has_group_offsets_;
+  bool is_exponent_ = false, has_group_offsets_, has_integer_scales_;
   const float* scale_table_ = nullptr;
+};
+
+// Strips that are read side by side, `stride` strips apart. If their scales are integers, one octet
+// is multiplied out at a time, so that the work overlaps the reading of memory.
+template <int Streams>
+class StripSet {
+ public:
+  FEWBITS_INLINE StripSet(Strip strip, int64_t stride) {
+    FEWBITS_UNROLL for (int s = 0; s < Streams; ++s, strip.advance(stride)) strips_[s] = strip;
+  }
+  FEWBITS_INLINE const Strip& operator[](int stream) const { return strips_[stream]; }
+
+  FEWBITS_INLINE void multiply_out_scales(const Weight& w, int64_t octet,
+                                          F32 (&buffers)[Streams][kOctetVectors]) {
+    FEWBITS_UNROLL for (int s = 0; s < Streams; ++s) {
+      strips_[s].multiply_out_scales(w, octet, 1, buffers[s]);
+    }
+  }
+
+ private:
+  Strip strips_[Streams];
 };
 
 // Calls body(strip, stride, Constant<streams>) to multiply that many strips, `stride` apart, side

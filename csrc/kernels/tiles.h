@@ -6,11 +6,14 @@
 // Each lane computes one output, so no sum crosses lanes, and a kernel reads memory as one stream,
 // which hardware prefetches best. Rows are padded to a whole strip, and codes to a whole chunk.
 //
-// Floats of 8 bits or more, scales and zero points are tiled by columns: the strip's codes of
+// Floats of 8 bits or more, float scales and zero points are tiled by columns: the strip's codes of
 // column 0, then those of column 1, and so on.
 // All other weights are tiled by quads: a chunk of a row is `bits` 32-bit words, each beside the
 // same word of the strip's other rows. Codes are cut into fields of 8, 4, 2 or 1 bits, so that a
 // shift and a mask of a word give one field of a whole quad.
+// Integer scales and offsets are tiled by octets, which are eight consecutive groups. An octet of a
+// row is `bits` bytes, each beside the same byte of the strip's other rows. It is cut into the same
+// fields as a chunk, with one group in place of each quad. Rows are padded to a whole octet.
 //
 // Signed integers are stored with half their range added, because the dot-product instructions
 // take one unsigned operand.
@@ -21,6 +24,7 @@
 namespace fewbits::FEWBITS_ISA {
 
 constexpr int kQuads = kChunk / 4;
+constexpr int kOctet = kQuads;
 constexpr int kPanels = 2;
 constexpr int kStripRows = kPanels * kLanes;
 constexpr int kWordStride = kStripRows * 4;  // in bytes, from one word of a row to its next
@@ -28,11 +32,14 @@ constexpr int kWordStride = kStripRows * 4;  // in bytes, from one word of a row
 struct Tiling {
   Tiling(int64_t cols, const Element& e, Part part)
       : by_quads(part == Part::codes && (e.kind != Kind::floating || e.bits < 8)),
-        bits(by_quads ? e.bits : max(e.bits, 8)),
+        by_octets(part == Part::integer_scales),
+        bits(by_quads || by_octets ? e.bits : max(e.bits, 8)),
         offset(e.kind == Kind::integer && e.is_signed ? 1 << (e.bits - 1) : 0),
-        padded_cols(part == Part::codes ? ceil_div(cols, kChunk) * kChunk : cols),
+        padded_cols(part == Part::codes ? ceil_div(cols, kChunk) * kChunk
+                    : by_octets         ? ceil_div(cols, kOctet) * kOctet
+                                        : cols),
         strip_bytes(padded_cols * bits / 8 * kStripRows) {}
-  bool by_quads;
+  bool by_quads, by_octets;
   int bits;
   uint32_t offset;
   int64_t padded_cols, strip_bytes;
@@ -91,9 +98,47 @@ void read_quads(const uint8_t* chunk, int count, uint32_t* codes) {
   for (int i = 0; i < count; ++i) codes[i] = bytes[i];
 }
 
+// Returns one group's code. `bytes` are those of its octet, widened: for a panel, or for one row.
+template <int Bits, class Word>
+FEWBITS_INLINE Word read_octet(const Word (&bytes)[Bits], int group) {
+  Word code = {};
+  FEWBITS_UNROLL for (int width = 8; width > 0; width /= 2) {
+    if (!(Bits & width)) continue;
+    const Field field(Bits, width, group);
+    const int up = field.low_bit - field.shift;
+    const Word moved = up > 0 ? bytes[field.word] << up : bytes[field.word] >> -up;
+    code |= moved & (field.mask & 255) << field.low_bit;
+  }
+  return code;
+}
+
+template <int Bits>
+void write_octets(const uint32_t* codes, int count, uint8_t* octet) {
+  for (int first = 0; first < count; first += kOctet, octet += Bits * kStripRows) {
+    uint32_t bytes[Bits] = {};
+    FEWBITS_UNROLL for (int group = 0; group < kOctet; ++group) {
+      FEWBITS_UNROLL for (int width = 8; width > 0; width /= 2) {
+        if (!(Bits & width)) continue;
+        const Field field(Bits, width, group);
+        bytes[field.word] |= (codes[first + group] >> field.low_bit & field.mask) << field.shift;
+      }
+    }
+    for (int i = 0; i < Bits; ++i) octet[i * kStripRows] = uint8_t(bytes[i]);
+  }
+}
+
+template <int Bits>
+void read_octets(const uint8_t* octet, int count, uint32_t* codes) {
+  _Pragma("GCC unroll 1") for (int first = 0; first < count; first += kOctet) {
+    uint32_t bytes[Bits];
+    for (int i = 0; i < Bits; ++i, octet += kStripRows) bytes[i] = *octet;
+    FEWBITS_UNROLL for (int i = 0; i < kOctet; ++i) codes[first + i] = read_octet(bytes, i);
+  }
+}
+
 // Returns the byte offset of a row's codes from `col` on, which must be a multiple of kChunk.
 inline int64_t tiled_offset(const Tiling& t, int64_t row, int64_t col) {
-  const int lane_bytes = t.by_quads ? 4 : t.bits / 8;
+  const int lane_bytes = t.by_quads ? 4 : t.by_octets ? 1 : t.bits / 8;
   return row / kStripRows * t.strip_bytes + col * t.bits / 8 * kStripRows +
          row % kStripRows * lane_bytes;
 }
@@ -125,6 +170,8 @@ inline void tile(const uint8_t* packed, Shape shape, const Element& e, Part part
         uint8_t* to = tiled + tiled_offset(t, row, col);
         if (t.by_quads) {
           with_constant<1, 8>(t.bits, [&](auto b) { write_quads<b.value>(codes, count, to); });
+        } else if (t.by_octets) {
+          with_constant<4, 8>(t.bits, [&](auto b) { write_octets<b.value>(codes, count, to); });
         } else {
           with_unsigned(t.bits, [&](auto unit) {
             for (int i = 0; i < count; ++i)
@@ -146,6 +193,8 @@ inline void untile(const uint8_t* tiled, Shape shape, const Element& e, Part par
     const uint8_t* from = tiled + tiled_offset(t, rows[row], col);
     if (t.by_quads) {
       with_constant<1, 8>(t.bits, [&](auto b) { read_quads<b.value>(from, count, codes); });
+    } else if (t.by_octets) {
+      with_constant<4, 8>(t.bits, [&](auto b) { read_octets<b.value>(from, count, codes); });
     } else {
       with_unsigned(t.bits, [&](auto unit) {
         for (int i = 0; i < count; ++i) {

@@ -7,7 +7,8 @@
 //   FloatTable             looks up a quad of 4-bit codes as four vectors of floats
 //   ByteTable              looks up a quad of 4-bit codes as a quad of bytes
 //   Dot<Bits>              adds (unsigned weights - kWeightBias) times signed activations to each
-//                          lane's sum; the sum is complete only after a chunk's last quad
+//                          lane's sum; the sum is complete only after a chunk's last quad,
+//                          and a new one may start at a chunk's middle
 //   kFloatRows             the activation rows whose sums fit in registers, with two panels
 //   kStreams               the strips that are read side by side, as measured: Zen 3 gains a fifth
 //                          from two, Skylake a little, and Zen 4 is fastest with one

@@ -11,6 +11,10 @@ from unittest import mock
 import torch
 
 import fewbits as fb
+from fewbits.kernels.base.packing import pack
+from fewbits.kernels.storage.encoded import Encoded
+from fewbits.numeric.parts import parts_of
+from fewbits.tensors.core.weights import from_storage
 
 # One of each way to store a weight.
 FORMATS = [
@@ -27,6 +31,18 @@ FORMATS = [
 def on_backend(name):
     with mock.patch.dict(os.environ, FEWBITS_ISA=name):
         yield
+
+
+def random_codes(format, *shape):
+    """Returns a tensor with super-blocks whose codes and integer scales take any of their values."""
+    format, parts = fb.Format(format), {}
+    for name, spec in parts_of(format).items():
+        if spec.holds_floats:
+            parts[name] = torch.randn(spec.grid(shape)).half().view(torch.uint8)
+        else:
+            codes = torch.randint(1 << spec.bits, spec.grid(shape), dtype=torch.uint8)
+            parts[name] = pack(codes, spec.bits)
+    return from_storage(Encoded(format, shape, parts=parts), torch.float32)
 
 
 def relative_error(actual, expected):

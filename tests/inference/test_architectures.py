@@ -90,12 +90,22 @@ def test_generation_from_padded_prompts(name):
 
 
 @pytest.mark.parametrize("name", MIXTURES)
-@pytest.mark.parametrize("format", ["mxfp4", "int4:asym", "fp8"])
+@pytest.mark.parametrize("format", ["mxfp4", "int4:asym", "fp8", "q2_k"])
 def test_experts_in_other_formats(name, format):
     model, ids = build(name, fb.Recipe(format)), token_ids(2, 30)
     errors = (logits(model, ids) - (expected := logits(unfused(model), ids))).norm(dim=-1)
     # An activation that rounds to the next int8 code can change a token's experts.
     assert (errors / expected.norm(dim=-1)).median() < 0.01
+
+
+@pytest.mark.parametrize("compute", [None, "int8:g32"])
+@pytest.mark.parametrize("format", ["q4_k", "q6_k"])
+def test_experts_whose_rows_have_several_super_blocks(format, compute):
+    model = build("deepseek_v3", fb.Recipe(format, compute=compute), moe_intermediate_size=528)
+    mixture = fused_steps(model.requires_grad_(False).model).replacements[1]["mlp"]
+    for tokens in 1, 60:
+        x = torch.randn(1, tokens, 64)
+        assert relative_error(mixture(x), unfused(model).model.layers[1].mlp(x)) < 2e-3
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 600])

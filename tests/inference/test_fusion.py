@@ -39,12 +39,17 @@ from fewbits.kernels.ops.cache import CacheCodec
                 "fp8",
                 "bf16",
                 "nvfp4",
+                "q2_k",
+                "q4_k",
+                "iq4_xs",
             ]
         ),
         fb.Recipe("int8:channel", compute="int8:token"),
         fb.Recipe(
             overrides={"*.k_proj": "fp8", "*.up_proj": "int8", "*.0.self_attn.v_proj": "uint4:asym"}
         ),
+        fb.Recipe("q4_k", "q6_k", overrides={"*.v_proj": "q6_k", "*.0.mlp.up_proj": "q3_k"}),
+        fb.Recipe("q4_k", compute="int8:g256:scale=float32", overrides={"*.gate_proj": "q5_1"}),
     ],
     ids=repr,
 )

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdio>
 #include <cstring>
+#include <list>
 #include <random>
 #include <string>
 #include <type_traits>
@@ -87,6 +88,11 @@ struct Type {
   bool has_int8_kernel() const { return element.kind == Kind::integer || element.step > 0; }
 };
 
+Type integers(int bits, bool is_signed) {
+  return {(is_signed ? "int" : "uint") + std::to_string(bits), integer_element(bits, is_signed),
+          float(1 << (bits - is_signed))};
+}
+
 std::vector<Type> every_type() {
   const std::vector<int8_t> iq4{-127, -104, -83, -65, -49, -35, -22, -10,
                                 1,    13,   25,  38,  53,  69,  89,  113};
@@ -105,8 +111,7 @@ std::vector<Type> every_type() {
       {"float32", float_type(8, 23, Top::infinity, NativeFloat::float32), 3},
   };
   for (int bits = 2; bits <= 8; ++bits) {
-    types.push_back(
-        {"int" + std::to_string(bits), integer_element(bits, true), float(1 << (bits - 1))});
+    types.push_back(integers(bits, true));
   }
   return types;
 }
@@ -118,36 +123,69 @@ Bytes encoded(const Kernels& k, const Floats& x, Shape shape, const Element& e,
   return packed;
 }
 
-// A random weight, tiled for these kernels. `zero` is the type of its zero points or offsets.
+// How a weight is scaled. `zero` is the type of its zero points or offsets. An integer `scale` has
+// a second level, and so do the offsets that go with it.
+struct Scales {
+  int64_t group = 32;
+  const Type *zero = nullptr, *scale = nullptr;
+};
+
+// A random weight, tiled for these kernels.
 class Layer {
  public:
-  Layer(const Kernels& k, const Type& type, Shape shape, unsigned seed, int64_t group = 32,
-        const Type* zero = nullptr) {
-    const Shape per_group{shape.rows, (shape.cols + group - 1) / group};
+  Layer(const Kernels& k, const Type& type, Shape shape, unsigned seed, Scales scales = {}) {
+    const Shape per_group{shape.rows, (shape.cols + scales.group - 1) / scales.group};
+    const Shape supers{shape.rows, (shape.cols + kSuperBlock - 1) / kSuperBlock};
     const auto tiled = [&](Shape s, float size, const Element& e, Part part) {
-      Bytes tiles(k.tiled_bytes(s, e, part));
-      k.tile(encoded(k, noise(s.rows * s.cols, size, seed), s, e).data(), s, e, part, tiles.data(),
-             1);
-      return tiles;
+      Bytes& tiles = planes_.emplace_back(k.tiled_bytes(s, e, part));
+      const Floats values = noise(s.rows * s.cols, size, seed + planes_.size());
+      k.tile(encoded(k, values, s, e).data(), s, e, part, tiles.data(), 1);
+      return Plane{tiles.data(), &e};
     };
-    codes_ = tiled(shape, type.size, type.element, Part::codes);
-    scales_ = tiled(per_group, 0.1f / type.size, kFloat16, Part::per_group);
+    const Type *scale = scales.scale, *zero = scales.zero;
+    const bool has_two_levels = scale && scale->element.kind == Kind::integer;
+    const Part part = has_two_levels ? Part::integer_scales : Part::per_group;
     weight = {shape,
-              {codes_.data(), &type.element},
-              {scales_.data(), &kFloat16},
-              {},
-              group,
+              tiled(shape, type.size, type.element, Part::codes),
+              scale ? tiled(per_group, scale->size, scale->element, part)
+                    : tiled(per_group, 0.1f / type.size, kFloat16, part),
+              zero ? tiled(per_group, zero->size, zero->element, part) : Plane{},
+              scales.group,
               per_group.cols,
               1};
-    if (!zero) return;
-    zeros_ = tiled(per_group, zero->size, zero->element, Part::per_group);
-    weight.zero = {zeros_.data(), &zero->element};
+    if (!has_two_levels) return;
+    weight.super_scale = tiled(supers, 0.1f / type.size / scale->size, kFloat16, Part::per_group);
+    if (zero) weight.super_offset = tiled(supers, 0.1f / zero->size, kFloat16, Part::per_group);
   }
   Weight weight;
 
  private:
-  Bytes codes_, scales_, zeros_;
+  std::list<Bytes> planes_;
 };
+
+std::string name_of(const Type& type, Scales scales) {
+  return type.name + ":g" + std::to_string(scales.group) +
+         (scales.scale ? " under " + scales.scale->name : "") +
+         (scales.zero ? " with " + scales.zero->name : "");
+}
+
+// Calls check(type, scales) for each of GGUF's K-quants, for NVFP4, and for wider groups.
+template <class Check>
+void for_each_scaling(const Check& check) {
+  const Type uint4 = integers(4, false), uint6 = integers(6, false), int6 = integers(6, true),
+             int8 = integers(8, true), int5 = integers(5, true), uint7 = integers(7, false);
+  const std::vector<Type> types = every_type();
+  const Type &iq4 = types[0], &fp4 = types[1], &e4m3 = types[3];
+  check(integers(2, false), Scales{16, &uint4, &uint4});
+  check(integers(3, true), Scales{16, nullptr, &int6});
+  check(uint4, Scales{32, &uint6, &uint6});
+  check(integers(5, false), Scales{32, &uint6, &uint6});
+  check(int6, Scales{16, nullptr, &int8});
+  check(iq4, Scales{32, nullptr, &int6});
+  check(fp4, Scales{16, nullptr, &e4m3});
+  check(int8, Scales{64, nullptr, &int5});
+  check(uint4, Scales{128, &uint7, &uint7});
+}
 
 void check_codes(const Type& type) {
   const Shape shape{3, 1031};
@@ -175,17 +213,18 @@ void check_codes(const Type& type) {
   });
 }
 
-void check_linear(const Type& type) {
+void check_linear(const Type& type, Scales scales) {
   const Shape shape{75, 300};
+  const std::string name = name_of(type, scales);
   const Floats bias = noise(shape.rows, 1, 3);
   for (int is_integer = 0; is_integer <= type.has_int8_kernel(); ++is_integer) {
     for (const int rows : {1, 3, 27}) {
       Floats x = noise(rows * shape.cols, 1, 4);
       for (int i = 0; i < 64; ++i) x[i] = -1;  // every code at its extreme
       compare(
-          "linear on " + type.name + (is_integer ? " in int8" : " in float32"), 1e-5,
+          "linear on " + name + (is_integer ? " in int8" : " in float32"), 1e-5,
           [&](const Kernels& k) {
-            const Layer layer(k, type, shape, 5);
+            const Layer layer(k, type, shape, 5, scales);
             Floats out(rows * shape.rows);
             k.linear(
                 {{}, bool(is_integer), {32, true}, {}, {{&layer.weight, bias.data(), 0, {}}}, 1},
@@ -194,16 +233,16 @@ void check_linear(const Type& type) {
           });
     }
   }
-  compare("a backward pass through " + type.name, 1e-5, [&](const Kernels& k) {
+  compare("a backward pass through " + name, 1e-5, [&](const Kernels& k) {
     Floats out(11 * shape.cols);
-    k.linear_backward(Layer(k, type, shape, 5).weight, {}, noise(11 * shape.rows, 1, 4).data(), 11,
-                      out.data(), 1);
+    k.linear_backward(Layer(k, type, shape, 5, scales).weight, {},
+                      noise(11 * shape.rows, 1, 4).data(), 11, out.data(), 1);
     return out;
   });
-  compare("looking up " + type.name, 0, [&](const Kernels& k) {
+  compare("looking up " + name, 0, [&](const Kernels& k) {
     const int64_t rows[] = {74, 0, 33};
     Floats out(3 * shape.cols);
-    k.look_up(Layer(k, type, shape, 5).weight, rows, 3, out.data(), 1);
+    k.look_up(Layer(k, type, shape, 5, scales).weight, rows, 3, out.data(), 1);
     return out;
   });
 }
@@ -214,13 +253,15 @@ struct MatrixCase {
 };
 
 // Checks the matrix unit against the portable kernels, and to the bit against the dot products.
-void check_matrix_unit(const Type& type, const Type* zero, MatrixCase c) {
+void check_matrix_unit(const Type& type, const Type* zero, MatrixCase c,
+                       const Type* scale = nullptr) {
+  const Scales scales{c.weight_group, zero, scale};
   const Shape shape{c.cols > 1000 ? 9 : 43, c.cols};
   const Floats bias = noise(shape.rows, 1, 3);
   Floats x = noise(c.rows * c.cols, 1, 4);
   std::fill_n(x.begin(), c.cols, -1);  // every code at its extreme
   const auto product = [&](const Kernels& k, bool uses_matrix_unit) {
-    const Layer layer(k, type, shape, 5, c.weight_group, zero);
+    const Layer layer(k, type, shape, 5, scales);
     Projection p{};
     p.is_integer = true, p.uses_matrix_unit = uses_matrix_unit;
     p.scaling = {c.activation_group, true};
@@ -229,9 +270,8 @@ void check_matrix_unit(const Type& type, const Type* zero, MatrixCase c) {
     k.linear(p, x.data(), c.rows, out.data(), c.threads);
     return out;
   };
-  std::string name =
-      "the matrix unit on " + type.name + (zero ? " with " + zero->name : "") + " at";
-  for (const int64_t size : {c.rows, c.cols, c.weight_group, c.activation_group}) {
+  std::string name = "the matrix unit on " + name_of(type, scales) + " at";
+  for (const int64_t size : {c.rows, c.cols, c.activation_group}) {
     name += " " + std::to_string(size);
   }
   const Floats actual = product(checked::kernels, true);
@@ -253,13 +293,18 @@ void check_matrix_unit() {
     for (const MatrixCase& c : cases) check_matrix_unit(type, nullptr, c);
   }
   for (const int bits : {4, 8}) {
-    const Type type{"uint" + std::to_string(bits), integer_element(bits, false), float(1 << bits)};
+    const Type type = integers(bits, false);
     for (const MatrixCase& c : cases) {
       check_matrix_unit(type, &type, c), check_matrix_unit(type, &offsets, c);
     }
     // This row is longer than any span. The rows take two blocks, and only the first uses the unit.
     if (bits == 8) check_matrix_unit(type, &type, {35, 32800, 32800, 32800, 2});
   }
+  for_each_scaling([](const Type& type, Scales scales) {
+    for (const int64_t group : {32, 256}) {
+      check_matrix_unit(type, scales.zero, {25, 550, scales.group, group}, scales.scale);
+    }
+  });
 }
 
 // Checks a whole decoder layer with a KV cache of this type: a prefill, and then one decode step.
@@ -392,7 +437,9 @@ int main(int count, char** arguments) {
     check_matrix_unit();
   } else {
     for (const Type& type : every_type())
-      check_codes(type), check_linear(type), check_decoder(type);
+      check_codes(type), check_linear(type, {}), check_decoder(type);
+    for (const Type& type : every_type()) check_linear(type, {16});
+    for_each_scaling(check_linear);
     check_accumulators();
     check_optimizer();
   }

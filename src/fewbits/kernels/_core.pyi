@@ -340,6 +340,8 @@ class Part(enum.Enum):
 
     per_group = 1
 
+    integer_scales = 2
+
 class TiledWeight:
     def __init__(
         self,
@@ -362,6 +364,22 @@ class TiledWeight:
         ]
         | None,
         zero: tuple[
+            Annotated[
+                NDArray[numpy.uint8],
+                {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+            ],
+            Element,
+        ]
+        | None,
+        super_scale: tuple[
+            Annotated[
+                NDArray[numpy.uint8],
+                {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+            ],
+            Element,
+        ]
+        | None,
+        super_offset: tuple[
             Annotated[
                 NDArray[numpy.uint8],
                 {"shape": (None,), "order": "C", "device": "cpu", "writable": False},

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch  # must load before the core, so that the core shares torch's OpenMP runtime
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
@@ -17,7 +17,7 @@ from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
 from fewbits.numeric.rounding import saturates_by_default
 from fewbits.numeric.tensor_cores import Issued
 
-CHUNK = _core.CHUNK  # the columns that a linear kernel takes in one step
+HALF_CHUNK = _core.CHUNK // 2  # The integer kernel takes groups that are multiples of this.
 _NATIVE_FLOATS = {
     dtypes.float8_e4m3fn: _core.NativeFloat.e4m3,
     dtypes.float8_e5m2: _core.NativeFloat.e5m2,
@@ -27,6 +27,7 @@ _NATIVE_FLOATS = {
 }
 
 Plane = tuple[torch.Tensor, DType]  # tiled bytes, and the type of their codes
+Tiling = Literal["codes", "per_group", "integer_scales"]  # how a part is tiled
 # A DLPack capsule. The core takes these wherever its stubs name a NumPy array.
 Array = Any
 
@@ -116,10 +117,6 @@ def _plane(plane: Plane) -> tuple[Array, _core.Element]:
     return array_of(tiled), element_of(dtype)
 
 
-def _part(per_group: bool) -> _core.Part:
-    return _core.Part.per_group if per_group else _core.Part.codes
-
-
 class CpuBackend:
     """The kernels of one instruction set."""
 
@@ -127,7 +124,7 @@ class CpuBackend:
         self.kernels = kernels
         self.name = kernels.name
         # Tiling pads the rows to a whole strip, so one row of one byte takes a byte per strip row.
-        self.strip_rows = self.tiled_bytes(1, 1, dtypes.int8, per_group=True)
+        self.strip_rows = self.tiled_bytes(1, 1, dtypes.int8, "per_group")
 
     def extents(self, x: torch.Tensor, group: int) -> tuple[torch.Tensor, torch.Tensor]:
         low, high = empty(2, len(x), -(-x.shape[1] // group))
@@ -228,26 +225,36 @@ class CpuBackend:
         self.kernels.rounded_sums(job, *sum_type, product.has_wide_operands, threads)
         return out
 
-    def tiled_bytes(self, rows: int, cols: int, dtype: DType, per_group: bool) -> int:
-        """Returns the tiled size of a matrix of codes, or with `per_group` of one of scales."""
-        return self.kernels.tiled_bytes(rows, cols, element_of(dtype), _part(per_group))
+    def tiled_bytes(self, rows: int, cols: int, dtype: DType, tiling: Tiling) -> int:
+        """Returns the tiled size of a matrix of codes or of scales."""
+        return self.kernels.tiled_bytes(rows, cols, element_of(dtype), _core.Part[tiling])
 
-    def tile(self, packed: torch.Tensor, cols: int, dtype: DType, per_group: bool) -> torch.Tensor:
+    def tile(self, packed: torch.Tensor, cols: int, dtype: DType, tiling: Tiling) -> torch.Tensor:
         """Converts packed rows to the tiled layout."""
-        layout = cols, element_of(dtype), _part(per_group)
-        tiled = allocate_weight_bytes(self.tiled_bytes(len(packed), cols, dtype, per_group))
+        layout = cols, element_of(dtype), _core.Part[tiling]
+        tiled = allocate_weight_bytes(self.tiled_bytes(len(packed), cols, dtype, tiling))
         self.kernels.tile(array_of(packed), *layout, array_of(tiled), torch.get_num_threads())
         return tiled
 
     def untile(
-        self, plane: Plane, shape: tuple[int, int], per_group: bool, rows: torch.Tensor
+        self, plane: Plane, shape: tuple[int, int], tiling: Tiling, rows: torch.Tensor
     ) -> torch.Tensor:
         """Returns the chosen rows of a tiled matrix in the packed layout."""
         tiled, dtype = plane
         packed = empty(len(rows), row_bytes(shape[1], dtype.storage_bits), dtype=torch.uint8)
-        arguments = array_of(tiled), *shape, element_of(dtype), _part(per_group), array_of(rows)
+        arguments = array_of(tiled), *shape, element_of(dtype), _core.Part[tiling], array_of(rows)
         self.kernels.untile(*arguments, array_of(packed), torch.get_num_threads())
         return packed
+
+
+class Planes(NamedTuple):
+    """The parts of a tiled weight."""
+
+    codes: Plane
+    scale: Plane | None
+    zero: Plane | None  # zero points or offsets
+    super_scale: Plane | None
+    super_offset: Plane | None
 
 
 class TiledWeight:
@@ -257,16 +264,20 @@ class TiledWeight:
         self,
         backend: CpuBackend,
         shape: tuple[int, int],
-        planes: tuple[Plane, Plane | None, Plane | None],  # codes, scales, zero points or offsets
+        planes: Planes,
         group: int,
         outer_scale: float,
         order: torch.Tensor | None,
     ) -> None:
-        codes, scales, zeros = planes
-        arrays = _plane(codes), scales and _plane(scales), zeros and _plane(zeros)
+        arrays: Any = [plane and _plane(plane) for plane in planes]
         self._rows, self._cols = shape
         self.handle = _core.TiledWeight(
-            backend.kernels, self._rows, self._cols, *arrays, group, outer_scale, array_of(order)
+            backend.kernels,
+            *shape,
+            *arrays,
+            group=group,
+            outer_scale=outer_scale,
+            order=array_of(order),
         )
 
     def look_up(self, rows: torch.Tensor) -> torch.Tensor:

@@ -30,8 +30,8 @@ class Int8Options(NamedTuple):
 def suits_int8(format: Format, cols: int | None = None) -> bool:
     """Tells whether the integer kernel reads rows of this format, of `cols` or of any length."""
     group = format.block[1]
-    whole_chunks = group is None or group % cpu.CHUNK == 0 or (cols is not None and group >= cols)
-    return whole_chunks and cpu.has_int8_linear(format.dtype)
+    fits = group is None or group % cpu.HALF_CHUNK == 0 or (cols is not None and group >= cols)
+    return fits and cpu.has_int8_linear(format.dtype)
 
 
 def int8_options(format: Format, compute: Compute, cols: int) -> Int8Options | None:

@@ -30,6 +30,7 @@ from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import code_type, int8_table
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
 from fewbits.numeric.formats import Format
+from fewbits.numeric.parts import groups_in_super_block
 from fewbits.numeric.promotion import holds
 
 _FP8: dict[DType, torch.dtype] = {
@@ -57,6 +58,7 @@ class Layout:
     has_zero_point: bool
     has_offset: bool
     has_outer_scale: bool
+    super_groups: int  # the groups in a super-block, or 0 if the scales have no such level
 
 
 class Weight:
@@ -68,13 +70,15 @@ class Weight:
         codes = parts["codes"]
         table = table_of(self.format.dtype, codes.device)
         optional = [parts.get(name) for name in ("scale", "zero_point", "offset", "outer_scale")]
+        given = codes, table, *optional, parts.get("super_scale"), parts.get("super_offset")
         # A part that is absent is never read, so any pointer stands in for it.
-        self.parts = tuple(codes if part is None else part for part in (codes, table, *optional))
+        self.parts = tuple(codes if part is None else part for part in given)
         self.layout = Layout(
             *(blocks.rows, blocks.cols, blocks.group, blocks.groups, self.format.block[0] or 0),
             element_of(self.format.dtype),
             element_of(self.format.scale_dtype or dtypes.float32),
             *(part is not None for part in optional),
+            super_groups=groups_in_super_block(self.format) if self.format.has_super_blocks else 0,
         )
 
     @classmethod

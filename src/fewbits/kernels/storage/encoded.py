@@ -117,6 +117,12 @@ class Encoded:
         spec = self.specs[part]
         return spec.row_length(self.shape), spec.dtype
 
+    def tiling(self, part: str) -> cpu.Tiling:
+        """Returns the way in which the CPU's kernels tile this part."""
+        if part in ("scale", "offset") and self.format.has_super_blocks:
+            return "integer_scales"
+        return "codes" if part == "codes" else "per_group"
+
     def _packed_rows(self, part: str, rows: torch.Tensor | None = None) -> torch.Tensor:
         """Returns a part in the packed layout: all of it, or one row for each of `rows`."""
         data = self.parts[part]
@@ -126,7 +132,8 @@ class Encoded:
             return data if rows is None else data.index_select(0, rows)
         cols, dtype = self.element(part)
         rows = torch.arange(self.blocks.rows, device="cpu") if rows is None else rows
-        return _untile(data, rows, self.tiled_for, dtype, (self.blocks.rows, cols), part != "codes")
+        shape = self.blocks.rows, cols
+        return _untile(data, rows, self.tiled_for, dtype, shape, self.tiling(part))
 
     def packed(self) -> Self:
         """Returns the tensor in the portable layout."""
@@ -141,11 +148,10 @@ class Encoded:
             return self
         source = self.packed()
         is_readable = cpu.has_linear(self.format.dtype) and self.codes.numel() > 0
-        is_readable &= not self.format.has_super_blocks
         if not isinstance(backend, cpu.CpuBackend) or not is_readable:
             return source
         tiles = {
-            part: backend.tile(source.parts[part], *self.element(part), part != "codes")
+            part: backend.tile(source.parts[part], *self.element(part), self.tiling(part))
             for part in self.row_parts
         }
         return source.with_parts(tiles, backend.name)
@@ -252,10 +258,13 @@ class Encoded:
             cols, dtype = self.element(part)
             if part in self.row_parts:
                 return self.parts[part], dtype
-            return backend.tile(blocks.spread(self.parts[part]), cols, dtype, True), dtype
+            return backend.tile(
+                blocks.spread(self.parts[part]), cols, dtype, self.tiling(part)
+            ), dtype
 
         shift = plane("zero_point") or plane("offset")
-        planes = (self.codes, self.format.dtype), plane("scale"), shift
+        supers = plane("super_scale"), plane("super_offset")
+        planes = cpu.Planes((self.codes, self.format.dtype), plane("scale"), shift, *supers)
         outer_scale = 1.0 if self.outer_scale is None else float(self.outer_scale)
         shape = blocks.rows, blocks.cols
         return cpu.TiledWeight(backend, shape, planes, blocks.group, outer_scale, self.order)
@@ -267,7 +276,7 @@ def tiled_bytes(encoded: Encoded, backend: object) -> int:
         return encoded.nbytes
     rows = encoded.blocks.rows
     return sum(
-        backend.tiled_bytes(rows, *encoded.element(name), name != "codes")
+        backend.tiled_bytes(rows, *encoded.element(name), encoded.tiling(name))
         if name in encoded.row_parts
         else part.nbytes
         for name, part in encoded.parts.items()
@@ -286,7 +295,7 @@ def _rebuild(format: Format, tiled_for: str | None, shape: Any, parts: Any) -> E
 
 
 def _empty_rows(
-    tiled: torch.Tensor, rows: torch.Tensor, isa: str, dtype: DType, shape: tuple[int, int], _: bool
+    tiled: torch.Tensor, rows: torch.Tensor, isa: str, dtype: DType, shape: tuple[int, int], _: str
 ) -> torch.Tensor:
     return tiled.new_empty(rows.shape[0], row_bytes(shape[1], dtype.storage_bits))
 
@@ -298,6 +307,6 @@ def _untile(
     isa: str,
     dtype: DType,
     shape: tuple[int, int],
-    per_group: bool,
+    tiling: cpu.Tiling,
 ) -> torch.Tensor:
-    return cpu.BACKENDS[isa].untile((tiled, dtype), shape, per_group, rows)
+    return cpu.BACKENDS[isa].untile((tiled, dtype), shape, tiling, rows)

@@ -1,9 +1,9 @@
 """Matmul kernels that dequantize a packed weight as they read it.
 
-`weight` is the tuple (codes, table, scale, zero point, offset, outer scale), and `W` is its
-`Layout`; ops/triton_linear.py builds both. A tile covers ROWS rows of `x`, OUTPUTS rows of the
-weight and DEPTH elements of the summed axis. ROUND is None, or the `Element` that the dequantized
-weight is rounded to.
+`weight` is the tuple (codes, table, scale, zero point, offset, outer scale, super scale, super
+offset), and `W` is its `Layout`; ops/triton_linear.py builds both. A tile covers ROWS rows of `x`,
+OUTPUTS rows of the weight and DEPTH elements of the summed axis. ROUND is None, or the `Element`
+that the dequantized weight is rounded to.
 
 Lines such as `CODES: tl.constexpr = W.codes` are needed because Triton 3.6 passes an `Element` to a
 function only from a name that is declared constant.
@@ -25,17 +25,32 @@ from fewbits.kernels.triton.launch import IS_INTERPRETED
 
 @triton.jit
 def _gather_groups(
-    part: tl.tensor, rows: tl.tensor, groups: tl.tensor, E: tl.constexpr, W: tl.constexpr
+    part: tl.tensor,
+    supers: tl.tensor,
+    rows: tl.tensor,
+    groups: tl.tensor,
+    E: tl.constexpr,
+    W: tl.constexpr,
 ) -> tl.tensor:
-    """Decodes the scales, zero points or offsets of the given groups in the given weight rows."""
+    """Decodes the scales, zero points or offsets of the given groups in the given weight rows.
+
+    `supers` is the part's second level. It is read only if the weight has super-blocks, and such a
+    weight has no zero points.
+    """
     block_rows = 0 * rows if W.block_height == 0 else rows // W.block_height
     starts = part + block_rows * ((W.groups * E.bits + 7) // 8)
-    return values_of(gather_codes(starts, groups, groups < W.groups, E.bits), None, E)
+    values = values_of(gather_codes(starts, groups, groups < W.groups, E.bits), None, E)
+    if W.super_groups > 0:
+        COUNT: tl.constexpr = (W.groups + W.super_groups - 1) // W.super_groups
+        at = rows * COUNT + tl.minimum(groups // W.super_groups, COUNT - 1)
+        values *= tl.load(supers.to(tl.pointer_type(tl.float16)) + at).to(tl.float32)
+    return values
 
 
 @triton.jit
 def _per_group(
     part: tl.tensor,
+    supers: tl.tensor,
     rows: tl.tensor,
     first: tl.tensor,
     E: tl.constexpr,
@@ -48,16 +63,16 @@ def _per_group(
     """
     if W.groups == 1 or W.group % WIDTH == 0:
         group = tl.zeros((1, 1), tl.int32) + first // W.group
-        return _gather_groups(part, rows, group, E, W)
+        return _gather_groups(part, supers, rows, group, E, W)
     elif WIDTH % W.group == 0:
         COUNT: tl.constexpr = WIDTH // W.group
         group = (tl.multiple_of(first // W.group, COUNT) + tl.arange(0, COUNT))[None, :]
-        values = _gather_groups(part, rows, group, E, W)
+        values = _gather_groups(part, supers, rows, group, E, W)
         spread = tl.broadcast_to(values[:, :, None], (rows.shape[0], COUNT, W.group))
         return tl.reshape(spread, (rows.shape[0], WIDTH))
     else:
         group = ((first + tl.arange(0, WIDTH)) // W.group)[None, :]
-        return _gather_groups(part, rows, group, E, W)
+        return _gather_groups(part, supers, rows, group, E, W)
 
 
 @triton.jit
@@ -77,7 +92,7 @@ def _unscaled(
     CODES: tl.constexpr = W.codes
     values = values_of(_codes(weight, rows, first, W, WIDTH), weight[1], CODES)
     if W.has_zero_point:
-        values -= _per_group(weight[3], rows, first, CODES, W, WIDTH)
+        values -= _per_group(weight[3], weight[3], rows, first, CODES, W, WIDTH)
     return values
 
 
@@ -87,7 +102,7 @@ def _scales(
 ) -> tl.tensor:
     """Returns the scales of a tile of the weight, multiplied by the outer scale if there is one."""
     SCALES: tl.constexpr = W.scales
-    scales = _per_group(weight[2], rows, first, SCALES, W, WIDTH)
+    scales = _per_group(weight[2], weight[6], rows, first, SCALES, W, WIDTH)
     if W.has_outer_scale:
         scales *= tl.load(weight[5])
     return scales
@@ -108,7 +123,7 @@ def _dequantize(
     if W.is_scaled:
         values *= _scales(weight, rows, first, W, WIDTH)
     if W.has_offset:
-        values += _per_group(weight[4], rows, first, SCALES, W, WIDTH)
+        values += _per_group(weight[4], weight[7], rows, first, SCALES, W, WIDTH)
     if ROUND is not None:
         codes, _ = codes_of(values, 0, 0.0, None, ROUND, "nearest_even", ROUND.infinity_code < 0)
         values = values_of(codes, None, ROUND)
@@ -177,7 +192,7 @@ def gemv(
         partial = tl.sum(tl.reshape(terms, (OUTPUTS, DEPTH // 32, 32)), 2)  # One thread sums a run.
         if SCALE_AFTER_SUM:
             groups = ((first + 32 * tl.arange(0, DEPTH // 32)) // W.group)[None, :]
-            partial *= _gather_groups(weight[2], outputs[:, None], groups, SCALES, W)
+            partial *= _gather_groups(weight[2], weight[6], outputs[:, None], groups, SCALES, W)
         sums += partial
     if SCALE_AFTER_SUM and W.has_outer_scale:
         sums *= tl.load(weight[5])

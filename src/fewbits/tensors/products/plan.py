@@ -248,7 +248,7 @@ class LinearPlan:
         if compute and compute.is_scaled:
             reason = (
                 f"the integer kernel does not multiply {compute} by {format}: it needs int8 "
-                "compute, a weight of integers or of up to 4 bits, and groups in multiples of 32"
+                "compute, a weight of integers or of up to 4 bits, and groups in multiples of 16"
             )
         run = partial(routes.cpu_emulating, compute=compute)
         return Kernel(name, run, slow_reason=reason, reads_tiles=True)
