@@ -1,6 +1,7 @@
 """Making a recipe, or a model that is quantized already, fit a kind of file."""
 
 import glob
+import math
 import warnings
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -42,9 +43,9 @@ def fit_recipe(target: Target, skeleton: Any, recipe: Recipe, free: set[str]) ->
                 if not has_override(recipe, ref.names) and (ref in packed or ref.name in free):
                     reasons.setdefault(ref.name, reasons[floats[0]])
         _require_alike(target, family, formats, free, reasons)
-    if not free:
-        compute = recipe.compute if isinstance(recipe.compute, Format) else None
-        target.review({s: f for s, f in packed.items() if s.name not in reasons}, compute)
+    fixed = {ref: format for ref, format in packed.items() if ref.name not in reasons}
+    if not free or any(format.is_scaled for format in fixed.values()):
+        target.review(fixed, recipe.compute if isinstance(recipe.compute, Format) else None)
     _warn_if_mostly_floats(members, reasons)
     kept = {glob.escape(ref.names[0]): None for ref in members if ref.name in reasons}
     return Fitted(replace(recipe, overrides={**kept, **recipe.overrides}), reasons)
@@ -179,7 +180,7 @@ def _requantize(
 ) -> list[Requantized]:
     weights = {ref: w for ref in family if isinstance(w := ref.parameter, Tensor)}
     widest = max((weight.format for weight in weights.values()), key=lambda f: f.dtype.bits)
-    cols = input_width(family[0])
+    cols = math.gcd(*map(input_width, family))
     format = widest if target.holds(widest, cols) else target.nearest(widest, cols)
     if not may:
         raise InputError(
