@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from fewbits.checkpoints.outputs import require_replaceable
+from fewbits.checkpoints.outputs import require_replaceable, require_unread
+from fewbits.checkpoints.sources import is_gguf
 from fewbits.errors import InputError
 from fewbits.numeric.choices import METHODS
 from fewbits.numeric.recipes import Recipe, read_settings
@@ -37,6 +38,13 @@ Output = Annotated[
 ]
 Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace a model that was saved there before.")
+]
+Like = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE.gguf",
+        help="Write a GGUF of any architecture, with the metadata of this GGUF of the same model.",
+    ),
 ]
 Weights = Annotated[
     str | None,
@@ -80,6 +88,20 @@ def as_kind(name: str) -> str:
     kind = name.strip().lower().replace("_", "-")
     if kind not in KINDS:
         raise InputError(f"--to takes {', '.join(KINDS)}; not {name!r}")
+    return kind
+
+
+def output_kind(to: str | None, like: Path | None, output: Path) -> str:
+    """Returns the kind of file that --to and --like ask for, after checking the file of --like."""
+    kind = as_kind(to if to is not None else "gguf" if like else "fewbits")
+    if like:
+        if kind != "gguf":
+            raise InputError(f"--like makes a GGUF file; leave --to {kind} out")
+        if not like.exists():
+            raise FileNotFoundError(f"there is no file {like}; --like takes a GGUF file on disk")
+        if not is_gguf(like):
+            raise InputError(f"{like} is not a GGUF file, which --like takes")
+        require_unread(output, like)
     return kind
 
 

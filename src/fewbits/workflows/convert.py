@@ -8,24 +8,26 @@ from fewbits.checkpoints.gguf.file import GgufFile
 from fewbits.checkpoints.sources import is_gguf
 from fewbits.checkpoints.tokenizers import find_tokenizer
 from fewbits.errors import InputError
+from fewbits.execution.float_model import FloatModel
+from fewbits.execution.run_context import RunContext
 from fewbits.io import load
-from fewbits.io.export import TARGETS
 from fewbits.io.export.fitting import Requantized, make_exact
-from fewbits.io.export.target import Output
+from fewbits.io.export.target import Output, Target
 from fewbits.io.gguf import generation_config
 
 
 def convert(
-    source: str, kind: str, path: Path, may_requantize: bool, overwrite: bool
+    source: str, target: Target, path: Path, may_requantize: bool, overwrite: bool
 ) -> list[Requantized]:
     """Writes the model at `source` to `path`, and returns the tensors that were rounded again."""
-    target, config, tokenizer = TARGETS[kind], load.load_config(source), find_tokenizer(source)
+    config, tokenizer = load.load_config(source), find_tokenizer(source)
     if target.needs_packed_weights and not load.is_quantized(config):
-        raise InputError(f"{source} is not quantized; use `fewbits quantize --to {kind}`")
+        raise InputError(f"{source} is not quantized; use `fewbits quantize --to {target.name}`")
     target.check(load.load_skeleton(source, config), tokenizer)
     model = load.load_as_stored(source, torch.device("cpu"))
     if is_gguf(source):
         generation_config.restore(model.generation_config, GgufFile(Path(source)).values)
+    target.check_weights(FloatModel(model), RunContext())
     changes = make_exact(target, model, may_requantize)
     target.write(model, Output(path, overwrite, tokenizer))
     return changes

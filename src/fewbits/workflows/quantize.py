@@ -1,6 +1,7 @@
 """The main job: quantize a model, measure what changed, and save it."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,7 +20,7 @@ from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, resumable
 from fewbits.inference.fused_forward import describe_path
 from fewbits.io.export.fitting import Fitted, fit_recipe
-from fewbits.io.export.target import Output, Target
+from fewbits.io.export.target import Kept, Output, Target
 from fewbits.io.hf_quantizer import recipe_of
 from fewbits.kernels.base.memory import release_free_memory
 from fewbits.modules.parameters import parameter_refs
@@ -53,6 +54,7 @@ class Outcome:
     is_streamed: bool
     threads: int
     sentences: int  # how many an embedding model's cosine was measured on, beside the windows
+    kept: Sequence[Kept] = ()  # the tensors that were copied from the file of --like
 
     @property
     def bits_per_weight(self) -> float:
@@ -108,6 +110,7 @@ class QuantizeJob:
     def run(self, path: Path, overwrite: bool, run_context: RunContext) -> Outcome | None:
         """Quantizes, evaluates, saves and times the model. Only the first rank gets a result."""
         source_model, original = self._source_model, self._source_model.open()
+        self._target.check_weights(original, run_context)
         # The stored weights may break a tie, so the recipe is fitted again. Its warnings are known.
         with warnings.catch_warnings(action="ignore"):
             recipe, reasons = self._fit()
@@ -145,6 +148,7 @@ class QuantizeJob:
             not before,
             torch.get_num_threads(),
             len(source_model.sentences),
+            self._target.kept,
         )
 
     def _quantize(self, original: FloatModel, recipe: Recipe, run_context: RunContext) -> _Attempt:

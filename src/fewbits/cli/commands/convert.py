@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from fewbits.cli import options
 from fewbits.cli.render.terminal import print_json, printable, quiet_libraries
@@ -14,8 +14,9 @@ _NOTABLE_GROWTH = 1.05
 
 def convert(
     source: Annotated[str, Argument(metavar="SOURCE", help="A hub id, a folder or a GGUF file.")],
-    to: Annotated[str, Option(metavar="KIND", help=f"{', '.join(options.KINDS)}.")],
     output: options.Output,
+    to: Annotated[str | None, Option(metavar="KIND", help=f"{', '.join(options.KINDS)}.")] = None,
+    like: options.Like = None,
     requantize: Annotated[
         bool,
         Option("--requantize", help="Round again what that kind cannot hold exactly."),
@@ -29,15 +30,19 @@ def convert(
     from fewbits.checkpoints.sources import check_source, located, weight_bytes
     from fewbits.cli.render.listing import as_document, print_summary
 
-    kind = options.as_kind(to)
+    if to is None and like is None:
+        raise BadParameter(f"give the kind of file: {', '.join(options.KINDS)}", param_hint="--to")
+    kind = options.output_kind(to, like, output)
     options.check_output(output, kind, overwrite, source)
     check_source(source := located(source))
     require_unread(output, Path(source))
 
+    from fewbits.io.export import target_for
     from fewbits.workflows import convert as workflow
 
     with quiet_libraries():
-        changes = workflow.convert(source, kind, output, requantize, overwrite)
+        target = target_for(kind, like)
+        changes = workflow.convert(source, target, output, requantize, overwrite)
 
     listing = listing_of(str(output))
     if as_json:
@@ -45,6 +50,7 @@ def convert(
             vars(each) | {"before": str(each.before), "after": str(each.after)} for each in changes
         ]
         facts = {"source": source, "output": str(output), "requantized": changed}
+        facts["kept"] = [entry._asdict() for entry in target.kept]
         print_json(facts | as_document(listing, False))
         return
     print_summary(f"{source} → {output}", listing)
@@ -56,7 +62,7 @@ def convert(
                 f"`fewbits quantize --to {kind}` keeps to those, and takes --size."
             )
     if not changes:
-        print("No value changed.")
+        print("No other value changed." if target.kept else "No value changed.")
         return
     worst = max(changes, key=lambda change: change.error)
     print(

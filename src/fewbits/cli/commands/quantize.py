@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from fewbits.cli import options, samples
 from fewbits.cli.render.terminal import complain, console, print_json, working
@@ -12,11 +12,13 @@ from fewbits.numeric.choices import as_method
 
 
 def quantize(
+    command: Context,
     model: options.Model,
     output: options.Output,
     to: Annotated[
         str, Option(metavar="KIND", help=f"The kind of file: {', '.join(options.KINDS)}.")
     ] = "fewbits",
+    like: options.Like = None,
     size: Annotated[
         str | None,
         Option(
@@ -56,7 +58,9 @@ def quantize(
     from fewbits.checkpoints.outputs import recipe_file as recipe_beside
     from fewbits.checkpoints.sources import check_source, located
 
-    budget, kind = as_budget(size, bits, max_kl), options.as_kind(to)
+    is_default = getattr(command.get_parameter_source("to"), "name", None) == "DEFAULT"
+    budget = as_budget(size, bits, max_kl)
+    kind = options.output_kind(None if is_default else to, like, output)
     if budget and kind == "float":
         raise InputError("floats have one size, so --to float takes no budget")
     if budget and weights:
@@ -89,7 +93,7 @@ def quantize(
 
     from fewbits.cli.render.summary import as_document, as_screen
     from fewbits.execution.run_context import journal_of
-    from fewbits.io.export import TARGETS
+    from fewbits.io.export import target_for
     from fewbits.workflows.quantize import QuantizeJob
     from fewbits.workflows.source_model import Samples, SourceModel
 
@@ -101,7 +105,7 @@ def quantize(
             recipe = options.with_default_weights(recipe, source_model.is_causal, kind)
             default_note = options.default_note(recipe, source_model.is_causal)
         keeps_embeddings = "embeddings" in asked or kind == "compressed-tensors"
-        job = QuantizeJob(source_model, recipe, budget, keeps_embeddings, TARGETS[kind])
+        job = QuantizeJob(source_model, recipe, budget, keeps_embeddings, target_for(kind, like))
         if run_context.ranks.is_first and journal_of(output).exists():
             complain(f"using what fits of the unfinished work in {journal_of(output)}", "resuming")
         outcome = job.run(output, overwrite, run_context)

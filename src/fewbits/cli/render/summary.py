@@ -47,6 +47,7 @@ def as_document(outcome: Outcome) -> dict[str, object]:
         "roles": [vars(entry) | {"format": str(entry.format)} for entry in outcome.packed],
         "path": outcome.path,
         "wide": [vars(entry) for entry in outcome.wide],
+        "kept": [entry._asdict() for entry in outcome.kept],
         "streamed": outcome.is_streamed,
         "original": vars(outcome.before),
         "quantized": vars(outcome.after),

@@ -3,9 +3,20 @@
 To add one, subclass `Target`, list it here, and give it a default recipe in cli/options.py.
 """
 
+from pathlib import Path
+
 from fewbits.io.export.compressed_tensors import CompressedTensors
 from fewbits.io.export.floats import Float
 from fewbits.io.export.gguf import Gguf
 from fewbits.io.export.target import Target
 
 TARGETS = {kind.name: kind() for kind in (Target, Gguf, CompressedTensors, Float)}
+
+
+def target_for(kind: str, like: Path | None) -> Target:
+    """Returns the kind's target, or one that writes a GGUF with the metadata of the file `like`."""
+    if like is None:
+        return TARGETS[kind]
+    from fewbits.io.export.gguf_like import GgufLike
+
+    return GgufLike(like)

@@ -64,7 +64,8 @@ def _structural_reasons(
     for ref, format in packed.items():
         if (obstacle := obstacles.get(ref.name)) is None:
             continue
-        if not has_override(recipe, ref.names) and ref.role == "weights":
+        is_covered = ref.role == "weights" or obstacle.covers_embeddings
+        if not has_override(recipe, ref.names) and is_covered:
             reasons[ref.name] = obstacle.reason
         elif not obstacle.yields_to_override:
             raise _not_held(target, ref, f"{format}: {obstacle.reason}", as_format("bfloat16"))
@@ -116,7 +117,7 @@ def _require_alike(
     for other in others:
         if storage(other)[0] != storage(first)[0]:
             raise InputError(
-                f"vLLM joins {first.name} ({storage(first)[1]}) with {other.name} "
+                f"{target.joiner} joins {first.name} ({storage(first)[1]}) with {other.name} "
                 f"({storage(other)[1]}), and needs them in one format; give them the same override"
             )
 

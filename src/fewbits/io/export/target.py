@@ -1,12 +1,14 @@
 """The interface of a kind of file: which formats it holds, and how a model is written to it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from fewbits.execution.float_model import FloatModel
+from fewbits.execution.run_context import RunContext
 from fewbits.io.save import write_folder
 from fewbits.modules.parameters import ParameterRef
 from fewbits.numeric.formats import Format
@@ -30,6 +32,17 @@ class Obstacle(NamedTuple):
 
     reason: str
     yields_to_override: bool = False
+    covers_embeddings: bool = False  # whether a table stays a float too, and is not an error
+
+
+class Kept(NamedTuple):
+    """A tensor that is copied from another file, since it matches none of the model's."""
+
+    name: str
+    type: str
+    bytes: int
+    lossy: bool  # whether it is quantized, which the measured loss does not include
+    reason: str
 
 
 class Target:
@@ -44,8 +57,17 @@ class Target:
         "int8:g64", "int8:g32", "bf16", "fp16",
     )  # fmt: skip
 
+    joiner = "vLLM"  # what makes one tensor of a family's weights
+    kept: Sequence[Kept] = ()  # known after `check_weights`
+
     def check(self, skeleton: Any, tokenizer: Any) -> None:
         """Raises if the file cannot describe this model, and warns of what it would leave out."""
+
+    def check_weights(self, original: FloatModel, run_context: RunContext) -> None:
+        """Sees the weights before any is quantized, and raises if the file cannot be of them.
+
+        `obstacles` and `family` may know more afterwards.
+        """
 
     def obstacles(self, skeleton: Any) -> dict[str, Obstacle]:
         """Returns, by name, the weights that this kind does not pack in any format."""
