@@ -1,0 +1,1 @@
+"""Matching the tensors of a GGUF file to the parameters of a model, for `--like`."""
