@@ -208,7 +208,7 @@ def test_one_tiny_scale_does_not_stop_a_gguf(quantize, tmp_path):
         ("quantize TINY --to compressed-tensors --weights iq4 -o out", "can is int4:g32"),
         ("quantize TINY --to float --size 1MB -o out", "takes no budget"),
         ("quantize TINY --weights uint4:offset -o out", "does not quantize to it"),
-        ("quantize gpt2 --to gguf -o out", "not GPT2LMHeadModel"),
+        ("quantize gpt2 --to gguf -o out", "only with scale_attn_weights=True"),
         ("quantize gpt2 --to compressed-tensors -o out", "Conv1D"),
         ("convert TINY --to fewbits -o out", "not quantized"),
         ("convert TINY --to gguf -o notes", "exists"),
@@ -220,7 +220,7 @@ def test_one_tiny_scale_does_not_stop_a_gguf(quantize, tmp_path):
 )
 def test_a_mistake_is_one_line_before_any_work(run, tiny_folder, tmp_path, arguments, cause):
     (tmp_path / "notes").write_text("mine")
-    tiny_model("gpt2").config.save_pretrained("gpt2")
+    tiny_model("gpt2", scale_attn_weights=False).config.save_pretrained("gpt2")
     byte_tokenizer().save_pretrained("gpt2")
     before = sorted(tmp_path.rglob("*"))
     status, out, err = run(*arguments.replace("TINY", str(tiny_folder)).split())

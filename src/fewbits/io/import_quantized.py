@@ -20,7 +20,7 @@ from fewbits.checkpoints.listing import Fetch, Listed, Listing
 from fewbits.checkpoints.native import open_checkpoint
 from fewbits.compat.transformers_converters import Concatenate, MergeModulelist
 from fewbits.errors import InputError
-from fewbits.io.gguf import architecture
+from fewbits.io.gguf.reading import transformers_listing
 from fewbits.io.hf_quantizer import IMPORTED, attach
 from fewbits.io.loader import Destination, Loader, check_listing, wrong_shape
 from fewbits.kernels.base.memory import contiguous_allocations, release_free_memory
@@ -41,7 +41,7 @@ def _opened(source: sources.Source, config: Any) -> Iterator[tuple[Listing, Fetc
     if sources.is_gguf(source):
         file = GgufFile(Path(source))
         with headers.reading(source):
-            yield architecture.transformers_listing(file, config)
+            yield transformers_listing(file, config)
         return
     paths = sources.weight_files(source)
     listing = headers.list_files(paths, sources.quantization_of(source))
@@ -108,7 +108,7 @@ def _packed(ref: ParameterRef, pieces: dict[Listed, Destination], fetch: Fetch) 
                 raise InputError(f"it is {first.storage}, with no scales that fewbits knows of")
             return None
         is_narrow = first.storage in ("float16", "bfloat16") and not destination.converter
-        if not (is_narrow and ref.role and ref.kind == "matrix"):
+        if not (is_narrow and ref.role and ref.kind in ("matrix", "experts")):
             return None
         if first.shape != ref.parameter.shape:
             raise wrong_shape("it", first.shape, ref.parameter.shape)

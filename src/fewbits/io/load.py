@@ -17,7 +17,7 @@ from fewbits.checkpoints.tokenizers import find_file
 from fewbits.errors import InputError
 from fewbits.inference.kv_cache import set_cache_format
 from fewbits.io import import_quantized
-from fewbits.io.gguf import architecture
+from fewbits.io.gguf.config import config_of
 from fewbits.io.hf_quantizer import METHOD, FewbitsConfig, recipe_of
 from fewbits.io.loader import check_listing, load_generation_config, require_all, wrong_shape
 from fewbits.modules import meta_model
@@ -154,7 +154,7 @@ def load_config(source: Source) -> Any:
         file = GgufFile(Path(source))
         try:
             with headers.reading(source):
-                return architecture.config_of(file)
+                return config_of(file)
         except StrictDataclassError as error:
             raise InputError(f"cannot use the config of {source}: {error}") from None
     settings = sources.quantization_of(source)

@@ -61,11 +61,16 @@ def destinations(model: Any, conversions: list[Any], keys: Iterable[str]) -> dic
     return found
 
 
+def require_enough(model: Any, listing: Listing, source: Source) -> None:
+    """Raises if the files are far too small for a skeleton, by which memory is allocated."""
+    held = sum(tensor.elements for tensor in listing.tensors)
+    if (wanted := model.num_parameters()) > 2 * held:
+        raise InputError(f"{source} holds {held:,} values, but its config calls for {wanted:,}")
+
+
 def check_listing(listing: Listing, config: Any, source: Source) -> None:
     """Raises if the files are far too small for the config, and names what the model leaves out."""
-    model, held = skeleton(config), sum(tensor.elements for tensor in listing.tensors)
-    if (wanted := model.num_parameters()) > 2 * held:  # Memory is allocated by the config.
-        raise InputError(f"{source} holds {held:,} values, but its config calls for {wanted:,}")
+    require_enough(model := skeleton(config), listing, source)
     names = {tensor.name for tensor in listing.tensors}
     used = destinations(model, transforms.get_model_conversion_mapping(model), names)
     owner, unused = type(model).__name__, []
