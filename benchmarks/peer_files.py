@@ -18,6 +18,7 @@ from fewbits.modules.experts import one_expert_at_a_time
 from fewbits.modules.parameters import ParameterRef, parameter_refs
 
 _ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
     "gpt2": gguf.MODEL_ARCH.GPT2,
     "gpt_neox": gguf.MODEL_ARCH.GPTNEOX,
     "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
@@ -46,7 +47,7 @@ def _tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
         x, names = ref.as_matrix(x) if ref.kind else x, _names(config, ref.name)
         if "query_key_value" in ref.name:  # GGUF has all queries first.
             x = x.unflatten(0, (config.num_attention_heads, 3, -1)).transpose(0, 1).flatten(0, 2)
-        if kind == "granitemoe" and ("q_proj" in ref.name or "k_proj" in ref.name):
+        if kind in ("llama", "granitemoe") and ("q_proj" in ref.name or "k_proj" in ref.name):
             pairs = config.hidden_size // config.num_attention_heads // 2
             x = x.unflatten(0, (-1, 2, pairs)).transpose(1, 2).flatten(0, 2)
         if kind == "gemma3_text" and "norm" in ref.name:
@@ -73,8 +74,9 @@ def _describe(writer: gguf.GGUFWriter, config: Any) -> None:
     else:
         writer.add_head_count_kv(config.num_key_value_heads)
         writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    if kind == "granitemoe":
+    if kind in ("llama", "granitemoe"):
         writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    if kind == "granitemoe":
         writer.add_expert_count(config.num_local_experts)
         writer.add_expert_used_count(config.num_experts_per_tok)
         writer.add_attention_scale(config.attention_multiplier)

@@ -1,4 +1,4 @@
-"""Three kinds of text on which to measure loss, each as 8 windows of 512 token ids."""
+"""Three kinds of text on which to measure loss, each as windows of 512 token ids."""
 
 import importlib
 import inspect
@@ -55,8 +55,8 @@ def code(tokenizer) -> torch.Tensor:
     return torch.tensor([ids[:WINDOW] for ids in halves])
 
 
-def chat(tokenizer) -> torch.Tensor:
-    """Returns a larger model's replies to fixed requests, in the tokenizer's chat template."""
+def write_replies() -> list[str]:
+    """Returns a small chat model's replies to the requests, sampled with a fixed seed."""
     writer = fb.quantize_model(fb.load_model(_WRITER), "int8:g32", "nearest")
     writer_tokenizer = transformers.AutoTokenizer.from_pretrained(_WRITER, padding_side="left")
     chats = [[{"role": "user", "content": request}] for request in _REQUESTS]
@@ -66,8 +66,18 @@ def chat(tokenizer) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
     ids = fb.generate(writer, **prompts, max_new_tokens=256, do_sample=True, generator=generator)
     new_ids = ids[:, prompts.input_ids.shape[1] :]
-    replies = writer_tokenizer.batch_decode(new_ids, skip_special_tokens=True)
-    for messages, reply in zip(chats, replies, strict=True):
-        messages.append({"role": "assistant", "content": reply})
-    text = "".join(tokenizer.apply_chat_template(chats, tokenize=False))
+    return writer_tokenizer.batch_decode(new_ids, skip_special_tokens=True)
+
+
+def chat(tokenizer, replies: list[str] | None = None) -> torch.Tensor:
+    """Returns eight windows of requests and replies, in the chat template if there is one."""
+    pairs = [*zip(_REQUESTS, replies or write_replies(), strict=True)]
+    if tokenizer.chat_template:
+        chats = [
+            [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]
+            for request, reply in pairs
+        ]
+        text = "".join(tokenizer.apply_chat_template(chats, tokenize=False))
+    else:
+        text = "".join(f"User: {request}\n\nAssistant: {reply}\n\n" for request, reply in pairs)
     return torch.tensor(tokenizer(text, verbose=False).input_ids[: 8 * WINDOW]).view(8, WINDOW)
