@@ -189,11 +189,11 @@ def _requantize(
             f"the nearest format is {format}. Pass --requantize to round them again, or "
             f"quantize the original with --to {target.name}"
         )
-    values = {ref: exact_values(weight) for ref, weight in weights.items()}
+    values = {ref: ref.as_matrix(exact_values(weight)) for ref, weight in weights.items()}
     outer_scale, changes = shared_outer_scale(values.values(), format), []
     for ref, weight in weights.items():
         again = quantize_with_outer_scale(outer_scale, values[ref], format, "search")
         error = (again.dequantize() - values[ref]).norm() / values[ref].norm().clamp(min=1e-30)
         changes.append(Requantized(ref.name, weight.format, format, float(error)))
-        ref.set(as_weight(again, weight.dtype, arithmetic_of(weight)))
+        ref.set(ref.from_matrix(as_weight(again, weight.dtype, arithmetic_of(weight))))
     return changes

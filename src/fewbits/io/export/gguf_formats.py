@@ -46,7 +46,7 @@ class GgufFormats(Target):
         if not weight.format.is_scaled or self.holds(weight.format, input_width(ref)):
             is_exact = storage_of(weight).transform is None
         else:
-            is_exact = blocks.write(take_apart(weight)) is not None
+            is_exact = blocks.write(take_apart(_matrix(ref))) is not None
         return None if is_exact else describe_storage(weight)
 
     def settle(self, weights: list[ParameterRef]) -> None:
@@ -54,9 +54,19 @@ class GgufFormats(Target):
         for ref in weights:
             weight = scaled_weight(ref)
             if weight is not None and not self.holds(weight.format, input_width(ref)):
-                fields = take_apart(weight)
+                fields = take_apart(matrix := _matrix(ref))
                 if np.abs(fields.scale).max() > np.finfo(np.float16).max:
                     raise InputError(f"{ref.name} is too large for GGUF's float16 scales")
                 format = Format(fields.format, scale_dtype="float16")
                 narrow = replace(fields, format=format, scale=fields.scale.astype(np.float16))
-                ref.set(as_weight(assemble(narrow), weight.dtype, arithmetic_of(weight)))
+                again = as_weight(
+                    assemble(narrow, (*matrix.shape,)), weight.dtype, arithmetic_of(weight)
+                )
+                ref.set(ref.from_matrix(again))
+
+
+def _matrix(ref: ParameterRef) -> Tensor:
+    """Returns a packed weight as it is stored, which for some layers is its transpose."""
+    matrix = ref.as_matrix(ref.parameter.detach())
+    assert isinstance(matrix, Tensor)
+    return matrix
