@@ -66,14 +66,18 @@ def test_a_wrong_part_is_named(run, parts, replacement, cause):
     else:
         parts[1].unlink()
     status, _, err = run("inspect", parts[2])
-    assert status and cause in err and parts[1].name in err
+    assert status
+    assert cause in err
+    assert parts[1].name in err
 
 
 def test_a_renamed_part_is_refused(run, parts):
     status, _, err = run("inspect", parts[0].rename("first.gguf"))
-    assert status and "NAME-00001-of-00003.gguf" in err
+    assert status
+    assert "NAME-00001-of-00003.gguf" in err
 
 
 def test_no_part_of_the_source_is_overwritten(run, parts):
     status, _, err = run("convert", parts[0], "--to", "gguf", "-o", parts[1], "--overwrite")
-    assert status and "being read" in err
+    assert status
+    assert "being read" in err

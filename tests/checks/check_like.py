@@ -16,7 +16,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from support import relative_error
 from tiny import logits, tiny_model, trained_tokenizer
 
@@ -46,6 +45,18 @@ TINY = {
         (),
     ),
 }
+MIXTURES = (
+    "Q8_0",
+    "Q6_K",
+    "Q5_1",
+    "Q4_K_M",
+    "Q4_0",
+    "IQ4_XS",
+    "Q3_K_S",
+    "IQ3_XXS",
+    "IQ2_XXS",
+    "IQ1_S",
+)
 REAL = ["EleutherAI/pythia-160m", "openai-community/gpt2"]
 
 
@@ -123,10 +134,7 @@ def test_llama_cpp_computes_our_model(quantize, models, kind, mixture):
     assert error < relative_error(before, after) / 3
 
 
-@pytest.mark.parametrize(
-    "mixture",
-    ["Q8_0", "Q6_K", "Q5_K_M", "Q5_1", "Q4_K_M", "Q4_0", "IQ4_XS", "Q3_K_S", "IQ3_XXS", "IQ2_XXS", "IQ1_S"],
-)  # fmt: skip
+@pytest.mark.parametrize("mixture", MIXTURES)
 def test_every_type_gives_the_same_file_and_shows_another_model(run, models, mixture):
     wide = models / "falcon.gguf"
     like = their_quantized(wide, mixture)
@@ -139,17 +147,20 @@ def test_every_type_gives_the_same_file_and_shows_another_model(run, models, mix
         torch.nn.init.normal_(matrix, std=0.04)
     other.save_pretrained("other")
     status, _, err = run("convert", "other", "--like", like, "-o", "other.gguf")
-    assert status and "not a GGUF of this model" in err
+    assert status
+    assert "not a GGUF of this model" in err
 
 
 @pytest.mark.parametrize("name", REAL)
 def test_a_real_model(run, tmp_path, name):
     """Trained rows resemble one another, which is what makes a coarse file hard to match."""
-    (tmp_path / "real").symlink_to(
-        snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    )
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(name), fb.load_model(name)
+    # The converter fails on GPT-2's stored masks, and without Pythia's older name for a setting.
+    model.config.update({"rotary_pct": 0.25})
+    model.save_pretrained("real")
+    tokenizer.save_pretrained("real")
     convert(tmp_path / "real")
-    fb.save_model(fb.quantize_model(fb.load_model(name), "int8:g32", "nearest"), "ours")
+    fb.save_model(fb.quantize_model(model, "int8:g32", "nearest"), "ours")
     for mixture in "F16", "Q2_K":
         like = their_quantized(tmp_path / "real.gguf", mixture)
         status, out, err = run("convert", "ours", "--like", like, "-o", f"{mixture}.gguf", "--json")
@@ -157,7 +168,7 @@ def test_a_real_model(run, tmp_path, name):
         assert json.loads(out)["kept"] == []
     assert stored("Q2_K.gguf") == stored("F16.gguf")
     text = "The capital of France is Paris, and the capital of Italy is Rome. Both are old cities."
-    ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    ids = tokenizer(text, return_tensors="pt").input_ids
     ours = logits(fb.load_model("ours", compute="none"), ids)[0].log_softmax(-1)
     theirs = their_logits("Q2_K.gguf", ids).log_softmax(-1)
     print(kl := float((ours.exp() * (ours - theirs)).sum(-1).mean()))

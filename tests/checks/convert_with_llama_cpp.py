@@ -11,7 +11,7 @@ sys.path[:0] = [source, f"{source}/gguf-py"]
 
 from conversion.base import TextModel  # noqa: E402
 
-# The converter knows tokenizers by a hash, and so not the tests' small one, which splits as GPT-2's.
+# The converter knows tokenizers by a hash, and so not the tests' own, which splits as GPT-2's.
 TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
 for folder in folders:
     sys.argv = ["convert", folder, "--outtype", "f16", "--outfile", f"{folder}.gguf"]

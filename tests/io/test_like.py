@@ -7,6 +7,7 @@ from pathlib import Path
 import gguf
 import pytest
 import torch
+from support import relative_error
 from tiny import byte_tokenizer, other_model, tiny_model, vision_language_model
 
 import fewbits as fb
@@ -150,7 +151,8 @@ def refusal(run, monkeypatch):
 
     def refusal(model, *options, output="out.gguf"):
         status, out, err = run("quantize", save(model), "-o", output, *options)
-        assert (status, out) == (1, "") and not Path("out.gguf").exists()
+        assert (status, out) == (1, "")
+        assert not Path("out.gguf").exists()
         return err
 
     return refusal
@@ -213,7 +215,8 @@ def test_what_matches_nothing_is_kept_and_its_parameter_is_not_packed(run):
     report = json.loads(out)
     kept = {each["name"]: (each["type"], each["lossy"]) for each in report["kept"]}
     assert kept == {"blk.0.ffn_up.weight": ("Q4_0", True), "rope_freqs.weight": ("F32", False)}
-    assert all(name in err for name in kept) and err.count("is in no figure") == 1
+    assert all(name in err for name in kept)
+    assert err.count("is in no figure") == 1
     floats = {name.removeprefix("model.layers.") for name in report["recipe"]["overrides"]}
     assert floats == {"0.mlp.up_proj", "0.mlp.gate_proj", "0.self_attn.o_proj", "1.mlp.up_proj"}
     theirs = read("like.gguf")[0]
@@ -228,7 +231,8 @@ def test_a_tower_that_the_file_lacks_is_not_packed(like):
     report = like(model)
     assert_holds(gemma(as_reported(model, report)))
     packed = [n for n, p in model.named_parameters() if isinstance(p, fb.Tensor)]
-    assert packed and not [name for name in packed if "vision" in name]
+    assert packed
+    assert not [name for name in packed if "vision" in name]
 
 
 def test_an_encoder_and_a_decoder_share_layer_numbers(run):
@@ -269,7 +273,8 @@ def with_new_token(model):
 def test_a_file_of_another_model_is_refused(refusal, change, type, cause):
     write(llama(model_of()), type)
     err = refusal(change(model_of()), "--like", "like.gguf")
-    assert "like.gguf is not a GGUF of this model" in err and cause in err
+    assert "like.gguf is not a GGUF of this model" in err
+    assert cause in err
 
 
 def test_a_file_of_a_pruned_or_a_deeper_model_is_refused(refusal):
@@ -306,6 +311,16 @@ def test_convert_allows_for_both_errors(run, kind, convert, format):
     assert status == 0, err
     assert json.loads(out)["kept"] == []
     assert assert_holds(convert(model))["blk.0.attn_output.weight"] not in (Type.F16, Type.F32)
+
+
+def test_convert_rounds_again_only_when_asked(run):
+    write(gpt2(model := model_of("gpt2")), Type.Q8_0)
+    fb.save_model(fb.quantize_model(model, "nf4:g32"), "ours")
+    command = "convert", "ours", "--like", "like.gguf", "-o", "out.gguf"
+    assert "--requantize" in run(*command)[2]
+    assert run(*command, "--requantize")[0] == 0
+    name = "blk.0.ffn_up.weight"
+    assert 0 < relative_error(read()[0][name], gpt2(model)[name]) < 0.15
 
 
 def test_the_outline_gives_the_size_and_a_budget_is_met(like):
