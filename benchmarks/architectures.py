@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import transformers
 from generation import PROMPT, divergence, time_ours, time_peer
-from llama_peer import Peer, require_fast_build
-from peer_files import quantize_file, write_wide
+from llama_peer import Peer, require_fast_build, write_gguf
+from peer_files import quantize_file, tensor_bytes
 from timing import against, describe_machine, median_phase_times, print_header, print_row, wikitext
 
 import fewbits as fb
@@ -48,13 +48,13 @@ def prepare(label: str, folder: Path) -> None:
     (name, embeddings), wide = MODELS[label], folder / "wide.gguf"
     model, ids = load(name)
     exact = model(ids[:, :64]).logits[0]
-    write_wide(model, wide)
+    write_gguf(model, wide)
     with Peer(wide, 512) as peer:
         if (
             not (kl := divergence(exact, peer.forward(ids[:, :64].tolist(), all_logits=True)))
             < 0.05
         ):
-            raise AssertionError(f"llama.cpp's float16 file is another model: KL {kl:.3f}")
+            raise AssertionError(f"llama.cpp's float file is another model: KL {kl:.3f}")
     quantize_file(wide, folder / "Q4_0.gguf", "Q4_0")
     wide.unlink()
     # llama.cpp gives an untied head more bits than the embeddings, and keeps GPT-2's positions.
@@ -68,7 +68,7 @@ def prepare(label: str, folder: Path) -> None:
 def compare(label: str, folder: Path, turns: int) -> None:
     model, path = fb.load_model(folder / "ours"), folder / "Q4_0.gguf"
     ids, exact = torch.load(folder / "inputs.pt")
-    sizes = sum(p.nbytes for p in model.parameters()), path.stat().st_size
+    sizes = sum(p.nbytes for p in model.parameters()), tensor_bytes(path)
     assert describe_path(model) == "fused blocks"
     assert abs(sizes[0] / sizes[1] - 1) < 0.03, sizes
     with ExitStack() as stack:

@@ -8,9 +8,9 @@ import torch
 import transformers
 from architectures import MODELS
 from generation import divergence
-from llama_peer import Peer, require_fast_build
+from llama_peer import Peer, quantize_gguf, require_fast_build
 from main_job import quantize
-from peer_files import importance_matrix, quantize_file, write_wide
+from peer_files import tensor_bytes
 from timing import against, describe_machine, print_header, print_row, wikitext
 
 import fewbits as fb
@@ -25,13 +25,9 @@ def windows(split: str, count: int) -> torch.Tensor:
 
 def peer_losses(folder: Path, tests: torch.Tensor, calibration_windows: int) -> None:
     """Saves the original's logits, and the size and KL of llama.cpp's file."""
-    original, wide, path = fb.load_model(NAME), folder / "wide.gguf", folder / "Q4_K_M.gguf"
+    original, path = fb.load_model(NAME), folder / "Q4_K_M.gguf"
     exact = [original(window[None]).logits[0] for window in tests]
-    write_wide(original, wide)
-    quantize_file(
-        wide, path, "Q4_K_M", importance_matrix(original, windows("valid", calibration_windows))
-    )
-    wide.unlink()
+    quantize_gguf(original, "Q4_K_M", windows("valid", calibration_windows), path)
     kl = 0.0
     with Peer(path, 512) as peer:
         for window, expected in zip(tests, exact, strict=True):
@@ -39,7 +35,7 @@ def peer_losses(folder: Path, tests: torch.Tensor, calibration_windows: int) -> 
             kl += divergence(expected, peer.forward([window.tolist()], all_logits=True)) / len(
                 tests
             )
-    torch.save((exact, path.stat().st_size, kl), folder / "peer.pt")
+    torch.save((exact, tensor_bytes(path), kl), folder / "peer.pt")
 
 
 def main() -> None:

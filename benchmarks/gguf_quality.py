@@ -16,13 +16,12 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gguf
 import texts
 import torch
 import transformers
 from generation import PROMPT, divergence, time_peer
-from llama_peer import Peer, require_fast_build
-from peer_files import importance_matrix, quantize_file, write_wide
+from llama_peer import Peer, require_fast_build, write_gguf
+from peer_files import importance_matrix, quantize_file, tensor_bytes
 from processes import python
 from timing import (
     against,
@@ -101,7 +100,7 @@ class Folder:
         return self._torch(f"references/{text}-{window}", make).float()
 
     def _write_wide(self, path: Path) -> None:
-        write_wide(self._original, path)
+        write_gguf(self._original, path)
         with Peer(path, texts.WINDOW) as peer:
             logits = peer.forward(self.ids("prose", 0)[:, :64].tolist(), all_logits=True)
             if not (kl := divergence(self._reference("prose", 0)[:64], logits)) < 0.05:
@@ -156,9 +155,7 @@ class Folder:
                     total += divergence(self._reference(text, window), logits)
             return total / count
 
-        size = self._json(
-            f"{name}-bytes", lambda: sum(int(t.n_bytes) for t in gguf.GGUFReader(path).tensors)
-        )
+        size = self._json(f"{name}-bytes", partial(tensor_bytes, path))
         losses = [
             self._json(f"{name}-{text}-{count}", partial(loss, text, count))
             for text, count in self.windows.items()

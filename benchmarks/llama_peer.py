@@ -2,15 +2,14 @@
 
 import copy
 import ctypes
-from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 
 import gguf
 import llama_cpp
 import numpy as np
 import torch
-from peer_files import quantize_file
+from peer_files import importance_matrix, quantize_file
+from timing import smollm
 
 from fewbits.checkpoints.tokenizers import load_tokenizer
 from fewbits.io.export import TARGETS
@@ -35,30 +34,16 @@ def _gguf_name(model: torch.nn.Module, name: str) -> str:
 
 
 def write_gguf(model: torch.nn.Module, path: Path) -> None:
-    TARGETS["gguf"].write(model, Output(path, True, load_tokenizer(model.name_or_path)))
+    """Writes a float or quantized model. One with random weights borrows a tokenizer."""
+    tokenizer = load_tokenizer(model.name_or_path or smollm("135M"))
+    TARGETS["gguf"].write(model, Output(path, True, tokenizer))
 
 
 def quantize_gguf(model: torch.nn.Module, kind: str, windows: torch.Tensor, path: Path) -> None:
-    """Writes a GGUF file of type `kind` as llama-imatrix and llama-quantize would.
-
-    The importance matrix is the mean square of each input column over the calibration `windows`.
-    """
-    squares = {}
-
-    def record(name: str, _: object, inputs: tuple[torch.Tensor]) -> None:
-        squares[name] = squares.get(name, 0) + inputs[0][0].square().mean(0) / len(windows)
-
-    with ExitStack() as hooks, torch.no_grad():
-        for name, module in model.model.named_modules(prefix="model"):
-            if isinstance(module, torch.nn.Linear):
-                hook = partial(record, _gguf_name(model, f"{name}.weight"))
-                hooks.enter_context(module.register_forward_pre_hook(hook))
-        for window in windows:
-            model.model(window[None])
-    float_path = path.with_suffix(".wide")
-    write_gguf(model, float_path)
-    quantize_file(float_path, path, kind, squares)
-    float_path.unlink()
+    """Writes llama.cpp's file of type `kind`, with an importance matrix from `windows`."""
+    write_gguf(model, wide := path.with_suffix(".wide"))
+    quantize_file(wide, path, kind, importance_matrix(model, windows))
+    wide.unlink()
 
 
 def decode_gguf(path: Path, like: torch.nn.Module) -> tuple[torch.nn.Module, int]:
