@@ -138,12 +138,6 @@ def test_a_vision_tower_stays_in_floats_and_is_listed(quantize, tmp_path, kind, 
     assert_transformers_agrees(tmp_path / "out", transformers.AutoModelForImageTextToText)
 
 
-def test_experts_are_refused_before_any_work(run, tmp_path):
-    save(tiny_model("mixtral"), tmp_path / "experts")
-    status, _, err = run("quantize", "experts", *TO, "-o", "out")
-    assert (status, err.count("\n"), "no experts" in err) == (1, 1, True)
-
-
 def test_a_model_that_stays_mostly_floats_gets_a_warning(run, tmp_path):
     save(tiny_model("qwen2", vocab_size=4000), tmp_path / "wordy")
     status, _, err = run("quantize", "wordy", *TO, "-o", "out", "--method", "nearest")

@@ -14,6 +14,7 @@ import torch
 import transformers
 from transformers.utils import logging
 
+from fewbits.checkpoints.foreign import vllm
 from fewbits.checkpoints.listing import Listing
 from fewbits.checkpoints.sources import Source, is_gguf
 from fewbits.compat import transformers_converters as transforms
@@ -68,11 +69,24 @@ def require_enough(model: Any, listing: Listing, source: Source) -> None:
         raise InputError(f"{source} holds {held:,} values, but its config calls for {wanted:,}")
 
 
+def _conversions(model: Any, keys: Collection[str]) -> list[Any]:
+    """Returns transformers' conversions, and ours for stacks that are stored expert by expert."""
+    conversions: list[Any] = transforms.get_model_conversion_mapping(model)
+    kind = model.config.get_text_config().model_type
+    if kind not in vllm.STORED_AS_STACKS or not any(".experts.0." in key for key in keys):
+        return conversions
+    for stack in "gate_up_proj", "down_proj":
+        sources = [f"experts.*.{name}.weight" for name in vllm.PROJECTIONS[stack][0]]
+        steps = [transforms.MergeModulelist(dim=0), transforms.Concatenate(dim=1)][: len(sources)]
+        conversions = [*conversions, transforms.WeightConverter(sources, f"experts.{stack}", steps)]
+    return conversions
+
+
 def check_listing(listing: Listing, config: Any, source: Source) -> None:
     """Raises if the files are far too small for the config, and names what the model leaves out."""
     require_enough(model := skeleton(config), listing, source)
     names = {tensor.name for tensor in listing.tensors}
-    used = destinations(model, transforms.get_model_conversion_mapping(model), names)
+    used = destinations(model, _conversions(model, names), names)
     owner, unused = type(model).__name__, []
     for tensor in listing.tensors:
         is_order = (
@@ -105,7 +119,7 @@ class Loader:
         self._source = source
         self.model = untied_skeleton(config)
         self.model.config.name_or_path = self.model.name_or_path = str(source)
-        conversions: list[Any] = transforms.get_model_conversion_mapping(self.model)
+        conversions = _conversions(self.model, keys := [*keys])
         self.destinations = destinations(self.model, conversions, keys)
         self._settings = transforms.LoadStateDictConfig(
             str(source), device_map={"": device}, dtype=torch.float32, weight_mapping=conversions

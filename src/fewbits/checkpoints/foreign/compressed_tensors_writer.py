@@ -71,6 +71,15 @@ def write(fields: Fields, compute: Format | None) -> tuple[dict[str, Array], dic
     return stored, scheme | {"format": layout}
 
 
+def split_rows(fields: Fields, count: int) -> list[Fields]:
+    """Cuts a matrix into `count` of equal height, such as a stack of experts into their layers."""
+    if fields.format.granularity == "tensor":
+        fields = _by_channel(fields)
+    arrays = {name: x for name, x in vars(fields).items() if isinstance(x, np.ndarray)}
+    pieces = zip(*(np.split(values, count) for values in arrays.values()), strict=True)
+    return [replace(fields, **dict(zip(arrays, each, strict=True))) for each in pieces]
+
+
 def carries(format: Format, compute: Format) -> bool:
     """Tells whether the config can ask for inputs in `compute` with weights in `format`."""
     wanted = vllm.input_format(format)
@@ -107,7 +116,7 @@ def arguments(format: Format) -> dict[str, Any]:
 def settings_of(
     schemes: Mapping[str, dict[str, Any]], ignored: list[str], may_target_class: bool
 ) -> dict[str, Any]:
-    """Returns the quantization_config for modules with these schemes.
+    """Returns the quantization_config for these targets: modules' names, or patterns.
 
     `may_target_class` says whether vLLM would find exactly these modules under the name "Linear".
     """

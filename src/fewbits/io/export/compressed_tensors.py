@@ -1,10 +1,10 @@
 """Exporting to compressed-tensors, which vLLM and transformers load.
 
-Only linear layers are packed. checkpoints/foreign/vllm.py states the rules that this follows.
+Linear layers and experts are packed. checkpoints/foreign/vllm.py states the rules for both.
 """
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from fewbits.checkpoints.foreign import compressed_tensors_writer as writer
 from fewbits.checkpoints.foreign import vllm
 from fewbits.compat.transformers_converters import revert_weight_conversion
 from fewbits.errors import InputError
+from fewbits.io.export import vllm_experts as experts
 from fewbits.io.export.floats import Float
 from fewbits.io.export.target import (
     Obstacle,
@@ -36,12 +37,7 @@ class CompressedTensors(Float):
     candidates = "int4:g128", "int4:g64", "int4:g32", "int8:g128", "int8:g64", "int8:g32", "bf16"
 
     def check(self, skeleton: Any, tokenizer: Any) -> None:
-        # Experts cannot stay floats either: transformers takes for granted that they are packed.
-        if experts := [ref.name for ref in parameter_refs(skeleton) if ref.kind == "experts"]:
-            raise InputError(
-                f"fewbits writes no experts to compressed-tensors, and {experts[0]} holds some; "
-                "use --to fewbits or float"
-            )
+        experts.layouts(skeleton)
         obstacles = self.obstacles(skeleton)
         weights = [ref.name for ref in parameter_refs(skeleton) if ref.role == "weights"]
         if weights and all(name in obstacles for name in weights):
@@ -52,23 +48,26 @@ class CompressedTensors(Float):
 
     def obstacles(self, skeleton: Any) -> dict[str, Obstacle]:
         head, text = skeleton.get_output_embeddings(), _text_modules(skeleton)
-        stored = _stored_names(skeleton)
+        stored, body = _stored_names(skeleton), {*skeleton.base_model.modules()}
 
         def obstacle(ref: ParameterRef) -> Obstacle | None:
             module, name = ref.places[0].module, ref.places[0].module_name
-            if not isinstance(module, nn.Linear) or ref.role == "embeddings":
+            is_linear = isinstance(module, nn.Linear) and ref.role == "weights"
+            if not is_linear and ref.kind != "experts":
                 kind = type(module).__name__
                 return Obstacle(f"compressed-tensors packs Linear layers alone, not {kind}")
             if len(ref.places) > 1:
                 return Obstacle("compressed-tensors cannot tie packed layers")
-            if name not in stored:
+            if is_linear and name not in stored:
                 return Obstacle("transformers rearranges this weight when it saves and loads")
-            if name.rpartition(".")[2] in vllm.ROUTERS:
+            if vllm.is_in_router(name):
                 return Obstacle("vLLM keeps a router in floats")
-            if module is head:
+            if module is head or module not in body:
                 return Obstacle("vLLM packs a head only if an override names it", True)
             if module not in text:
                 return Obstacle("outside the language model, an override must name a layer", True)
+            if any(part in vllm.UNQUANTIZED for part in name.split(".")):
+                return Obstacle("vLLM builds such a layer in floats", True)
             return None
 
         found = {ref.name: obstacle(ref) for ref in parameter_refs(skeleton) if ref.role}
@@ -81,7 +80,10 @@ class CompressedTensors(Float):
         return vllm.nearest(format, cols)
 
     def family(self, ref: ParameterRef) -> str:
-        return vllm.fused_family(ref.places[0].module_name) if ref.kind == "matrix" else ref.name
+        module = ref.places[0].module_name
+        return {"matrix": vllm.fused_family(module), "experts": module}.get(
+            ref.kind or "", ref.name
+        )
 
     def scheme(self, format: Format | None) -> object:
         return writer.arguments(format) if format and format.is_scaled else None
@@ -89,6 +91,9 @@ class CompressedTensors(Float):
     def review(self, formats: Mapping[ParameterRef, Format], compute: Format | None) -> None:
         if not (scaled := {ref: format for ref, format in formats.items() if format.is_scaled}):
             raise InputError("no linear layer of this model has scales; use --to float")
+        for ref, format in scaled.items():
+            if ref.kind == "experts":
+                experts.require_runnable(ref, format, compute)
         doubts = {self._doubt(ref, format, compute): ref for ref, format in scaled.items()}
         for doubt in filter(None, doubts):
             warnings.warn(doubt, stacklevel=1)
@@ -126,6 +131,8 @@ class CompressedTensors(Float):
                 return describe_storage(weight)
         if len({repr(self.scheme(weight.format)) for weight in weights}) > 1:
             return "vLLM joins it with layers that have another format"
+        if family[0].kind == "experts":  # A stack has one global scale, and the two are not joined.
+            return None
         outer_scales = (storage_of(weight).outer_scale for weight in weights)
         if len({float(scale) for scale in outer_scales if scale is not None}) > 1:
             return "vLLM joins it with layers that have another global scale"
@@ -133,21 +140,36 @@ class CompressedTensors(Float):
 
     def write(self, model: Any, output: Output) -> None:
         packed: dict[str, torch.Tensor] = {}
-        schemes = {}
-        for ref in parameter_refs(model):
-            if (weight := scaled_weight(ref)) is not None:
-                module = ref.places[0].module_name
-                fields, compute = take_apart(weight), arithmetic_of(weight).compute
-                stored, schemes[module] = writer.write(fields, compute)
-                packed |= {f"{module}.{key}": to_torch(values) for key, values in stored.items()}
-        state = self._state(model, [f"{module}.weight" for module in schemes]) | packed
         config = meta_model.unquantized(model.config)
         config.dtype = torch.float32  # Loaders would round the scales to a narrower dtype.
-        config.quantization_config = _settings(meta_model.skeleton(config), schemes)
-        self._save(model, config, state, output)
+        skeleton, schemes, replaced = meta_model.skeleton(config), {}, []
+        layouts = experts.layouts(skeleton)
+        for ref in parameter_refs(model):
+            if (weight := scaled_weight(ref)) is None:
+                continue
+            module, compute = ref.places[0].module_name, arithmetic_of(weight).compute
+            layers = {module: take_apart(weight)}
+            if ref.kind == "experts":
+                experts.require_runnable(ref, weight.format, compute)
+                names = layouts[module].layers(ref)
+                layers = dict(
+                    zip(names, writer.split_rows(layers[module], len(names)), strict=True)
+                )
+            for layer, fields in layers.items():
+                stored, schemes[module] = writer.write(fields, compute)
+                packed |= {f"{layer}.{key}": to_torch(values) for key, values in stored.items()}
+            replaced.append(ref.name)
+        if trouble := experts.trouble_in_transformers(layouts, schemes):
+            warnings.warn(
+                f"load this model in vLLM or fewbits: transformers misreads {trouble}", stacklevel=1
+            )
+        config.quantization_config = _settings(skeleton, schemes, layouts)
+        self._save(model, config, self._state(model, replaced) | packed, output)
 
 
-def _settings(skeleton: Any, schemes: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+def _settings(
+    skeleton: Any, schemes: Mapping[str, dict[str, Any]], layouts: Mapping[str, experts.Layout]
+) -> dict[str, Any]:
     """Builds the quantization_config.
 
     It lists both names of a module that is renamed on saving, because transformers matches the name
@@ -156,15 +178,25 @@ def _settings(skeleton: Any, schemes: Mapping[str, dict[str, Any]]) -> dict[str,
     stored = _stored_names(skeleton)
     linear = {name: m for name, m in skeleton.named_modules() if isinstance(m, nn.Linear)}
 
-    def spellings(modules: Collection[str]) -> dict[str, str]:
-        return {each: name for name in modules for each in (name, stored.get(name, name))}
+    are_experts_alike = len({repr(schemes.get(module)) for module in layouts}) == 1
+
+    def spellings(name: str) -> list[str]:
+        if name in layouts:
+            return layouts[name].targets(in_any_block=are_experts_alike)
+        names = [name, stored.get(name, name)]
+        if renaming := vllm.RENAMED.get(skeleton.config.get_text_config().model_type):
+            names += [each.replace(*renaming) for each in names]
+        # Where the keys serve as values too, vLLM still asks about the values' layer.
+        if name.endswith(".k_proj") and name.replace(".k_proj", ".v_proj") not in linear:
+            names += [each.replace(".k_proj", ".v_proj") for each in names]
+        return [*dict.fromkeys(names)]
 
     floats = [name for name in linear if name not in schemes]
     head = [name for name, module in linear.items() if module is skeleton.get_output_embeddings()]
     return writer.settings_of(
-        {spelling: schemes[name] for spelling, name in spellings(schemes).items()},
-        [*spellings(floats)],
-        may_target_class=floats == head,
+        {spelling: scheme for name, scheme in schemes.items() for spelling in spellings(name)},
+        [spelling for name in floats for spelling in spellings(name)],
+        may_target_class=floats == head and not layouts,  # In vLLM, a router may be a "Linear".
     )
 
 
