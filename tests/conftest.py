@@ -6,15 +6,17 @@ from unittest import mock
 import pytest
 import torch
 from hypothesis import settings
+
+# Triton reads this when it is imported, which the imports below may cause.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
 from tiny import save_tiny_model
 
 from fewbits.cli.main import main
 from fewbits.inference import fused_forward
 from fewbits.kernels import cpu
 from fewbits.kernels.ops.fused import Program
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")

@@ -2,6 +2,8 @@
 // registers. Several rows share a dequantized slice of a strip, which fits the L1 cache.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/readers.h"
 #include "kernels/strip.h"
 
@@ -18,9 +20,38 @@ constexpr int kSliceCols = 128;         // at most 16 KiB of dequantized weights
 constexpr int kFloatBlockRows = 264;    // activation rows that share one decoding of the weight
 static_assert(kFloatBlockRows % kFloatRows == 0);
 
-// Multiplies one row of activations. `x` is padded to whole chunks. If the weight has group
-// offsets, the sum of each chunk follows the row.
-template <int Streams, class Reader>
+// Adds the products of the chunks from `first` to `end`, which lie in one group, to the totals.
+// With two `Parts`, it takes that `part` of one chunk.
+template <int Parts, class Reader>
+FEWBITS_INLINE void add_group(const Reader& reader, const Strip& strip, int64_t group,
+                              int64_t first, int64_t end, int part, const float* x,
+                              const float* x_sums, F32 (&total)[kPanels]) {
+  F32 sums[kPanels][2] = {};
+  const F32 zero[kPanels] = {strip.zero(group, 0), strip.zero(group, 1)};
+  for (int64_t chunk = first; chunk < end; ++chunk) {
+    const uint8_t* codes = strip.codes() + chunk * Reader::kChunkBytes;
+    FEWBITS_UNROLL for (int i = 0; i < kQuads / Parts; ++i) {
+      const int quad = part * kQuads / Parts + i;
+      begin_quad<Reader::kChunkBytes>(codes, quad);
+      reader.read(codes, quad, [&](int col, int p, F32 value) FEWBITS_INLINE_LAMBDA {
+        if (Reader::kHasZero) value -= zero[p];
+        sums[p][col % 2] = fma(value, splat(x[chunk * kChunk + col]), sums[p][col % 2]);
+      });
+    }
+  }
+  FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
+    total[p] = fma(sums[p][0] + sums[p][1], strip.scale(group, p), total[p]);
+  }
+  if (!Reader::kHasZero || !strip.has_group_offsets()) return;
+  float x_sum = 0;
+  for (int64_t chunk = first; chunk < end; ++chunk) x_sum += x_sums[chunk * Parts + part];
+  FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) total[p] += strip.group_offset(group, p) * x_sum;
+}
+
+// Multiplies one row of activations. `Parts` is 2 for groups of half a chunk, and otherwise 1. `x`
+// is padded to whole chunks. If the weight has group offsets, the sum of each part of each chunk
+// follows the row.
+template <int Streams, int Parts, class Reader>
 __attribute__((noinline)) void multiply_one_row(const Linear& job, const Reader reader,
                                                 const Strip first_strip, int64_t stride,
                                                 const float* x) {
@@ -29,37 +60,25 @@ __attribute__((noinline)) void multiply_one_row(const Linear& job, const Reader 
   constexpr int64_t burst = max(1, kStreamBurstBytes / Reader::kChunkBytes);
   StripSet<Streams> strips(first_strip, stride);
   F32 total[Streams][kPanels] = {}, scales[Streams][kOctetVectors];
-  for (int64_t group = 0, first = 0; first < chunks;) {
-    if (first_strip.has_integer_scales() && group % kOctet == 0 && first == group * group_chunks) {
-      strips.multiply_out_scales(w, group / kOctet, scales);
+  for (int64_t group = 0, first = 0, group_end = 0; first < chunks;) {
+    if (first == group_end) {
+      group_end = min(chunks, first + group_chunks);
+      if (first_strip.has_integer_scales() && group % kOctet == 0) {
+        strips.multiply_out_scales(w, group / kOctet, scales);
+      }
     }
-    const int64_t group_end = min(chunks, (group + 1) * group_chunks);
-    const int64_t end = Streams > 1 ? min(group_end, first + burst) : group_end;
+    const int64_t end = Parts == 2    ? first + 1
+                        : Streams > 1 ? min(group_end, first + burst)
+                                      : group_end;
     _Pragma("GCC unroll 1") for (int s = 0; s < Streams; ++s) {
-      const Strip& strip = strips[s];
-      F32 sums[kPanels][2] = {};
-      const F32 zero[kPanels] = {strip.zero(group, 0), strip.zero(group, 1)};
-      for (int64_t chunk = first; chunk < end; ++chunk) {
-        const uint8_t* codes = strip.codes() + chunk * Reader::kChunkBytes;
-        FEWBITS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-          begin_quad<Reader::kChunkBytes>(codes, quad);
-          reader.read(codes, quad, [&](int col, int p, F32 value) FEWBITS_INLINE_LAMBDA {
-            if (Reader::kHasZero) value -= zero[p];
-            sums[p][col % 2] = fma(value, splat(x[chunk * kChunk + col]), sums[p][col % 2]);
-          });
-        }
+      FEWBITS_UNROLL for (int part = 0; part < Parts; ++part) {
+        if (part > 0 && group + part == w.groups) break;
+        add_group<Parts>(reader, strips[s], group + part, first, end, part, x, x + chunks * kChunk,
+                         total[s]);
       }
-      FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
-        total[s][p] = fma(sums[p][0] + sums[p][1], strip.scale(group, p), total[s][p]);
-      }
-      if (!Reader::kHasZero || !strip.has_group_offsets()) continue;
-      float x_sum = 0;
-      for (int64_t chunk = first; chunk < end; ++chunk) x_sum += x[chunks * kChunk + chunk];
-      FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) total[s][p] +=
-          strip.group_offset(group, p) * x_sum;
     }
     first = end;
-    group += end == group_end;
+    if (end == group_end) group += Parts;
   }
   for (int s = 0; s < Streams; ++s)
     strips[s].write(job, 0, total[s], Reader::kGain * w.outer_scale);
@@ -173,11 +192,13 @@ class FloatKernel {
         in_pairs_(rounding.is_all_bfloat16 && has_pair_products()) {}
   FloatKernel(const Projection& p, int64_t rows)
       : FloatKernel(p.outputs[0].weight->shape.cols, rows, p.rounding) {
-    has_group_offsets_ = Strip::has_group_offsets(*p.outputs[0].weight);
+    const Weight& w = *p.outputs[0].weight;
+    has_group_offsets_ = Strip::has_group_offsets(w);
+    in_halves_ = w.group == kHalfChunk && cols_ > kHalfChunk;
   }
 
   int64_t bytes(int64_t rows) const {
-    return (rows * cols_ + kChunk + ceil_div(cols_, kChunk)) * sizeof(float);
+    return (rows * cols_ + kChunk + ceil_div(cols_, kHalfChunk)) * sizeof(float);
   }
   int64_t work_bytes() const { return (kSliceCols + block_rows) * kPanels * sizeof(F32); }
 
@@ -187,11 +208,12 @@ class FloatKernel {
     if (rows == 1 && !in_pairs_) {
       __builtin_memcpy(to, x, cols_ * sizeof(float));
       __builtin_memset(to + cols_, 0, kChunk * sizeof(float));
-      const int64_t chunks = ceil_div(cols_, kChunk);
-      for (int64_t chunk = 0; has_group_offsets_ && chunk < chunks; ++chunk) {
+      float* sums = to + ceil_div(cols_, kChunk) * kChunk;
+      const int width = in_halves_ ? kHalfChunk : kChunk;
+      for (int64_t first = 0; has_group_offsets_ && first < cols_; first += width) {
         float sum = 0;
-        for (int i = 0; i < kChunk; ++i) sum += to[chunk * kChunk + i];
-        to[chunks * kChunk + chunk] = sum;
+        for (int i = 0; i < width; ++i) sum += to[first + i];
+        *sums++ = sum;
       }
       return;
     }
@@ -213,11 +235,18 @@ class FloatKernel {
     const Weight& w = *job.weight;
     const float* x = reinterpret_cast<float*>(prepared);
     with_reader(*w.codes.element, [&](const auto& reader) {
-      if (job.rows == 1 && !round_to_ && whole_chunks(w.group, cols_)) {
-        return for_each_strip_set(w, begin, end,
-                                  [&](const Strip& strip, int64_t stride, auto streams) {
-                                    multiply_one_row<streams.value>(job, reader, strip, stride, x);
-                                  });
+      const auto one_row = [&](auto parts) {
+        for_each_strip_set(w, begin, end, [&](const Strip& strip, int64_t stride, auto streams) {
+          multiply_one_row<streams.value, decltype(parts)::value>(job, reader, strip, stride, x);
+        });
+      };
+      using Reader = std::decay_t<decltype(reader)>;
+      if (job.rows == 1 && !round_to_) {
+        if (whole_chunks(w.group, cols_)) return one_row(Constant<1>{});
+        // Wider floats are seldom in groups of 16, and are not worth the time to compile.
+        if constexpr (Reader::kHasZero || Reader::kChunkBytes <= 4 * kWordStride) {
+          if (in_halves_) return one_row(Constant<2>{});
+        }
       }
       for (int64_t index = begin; index < end; ++index) {
         multiply_strip(job, reader, Strip(w, index), x, reinterpret_cast<F32*>(work));
@@ -259,7 +288,7 @@ class FloatKernel {
 
   int64_t cols_;
   const Element* round_to_;
-  bool in_pairs_, has_group_offsets_ = false;
+  bool in_pairs_, has_group_offsets_ = false, in_halves_ = false;
 };
 
 }  // namespace fewbits::FEWBITS_ISA

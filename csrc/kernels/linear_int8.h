@@ -83,6 +83,8 @@ FEWBITS_INLINE void add_span(const Reader& reader, const Strip& strip, int first
       strip.codes() + first_panel * Reader::kPanelBytes + at.chunk * Reader::kChunkBytes;
   const int8_t *x = at.x, *end = x + at.chunks * Rows * kChunk;
   const Span* span = at.span + part * Rows;
+  // Where registers are short, the totals must give way to the sums, which change more often.
+  if constexpr (Panels < kPanels) asm("" : "+m"(total));
   I32 sums[Rows][Panels];
   FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
     FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) sums[r][p] = splat(span[r].start);

@@ -17,6 +17,8 @@ FEWBITS_INLINE void begin_quad(const uint8_t* chunk, int quad) {
   FEWBITS_UNROLL for (int line = quad * lines / kQuads; line < (quad + 1) * lines / kQuads;
                       ++line) {
     if (Prefetch) __builtin_prefetch(chunk + kPrefetchBytes + 64 * line);
+    if (Prefetch && kFarPrefetchBytes)
+      __builtin_prefetch(chunk + kFarPrefetchBytes + 64 * line, 0, 2);
     asm volatile("" ::: "memory");  // keeps the loads in order, which hardware prefetching needs
   }
 }
@@ -86,7 +88,8 @@ class Strip {
   FEWBITS_INLINE F32 scale(int64_t group, int panel) const {
     const int64_t at = group * kStripRows + panel * kLanes;
     if (__builtin_expect(scale_type_ == NativeFloat::float16, 1)) {
-      if (panel == 0) __builtin_prefetch(scales_ + 2 * at + kPrefetchBytes / 4);
+      if (panel == 0)
+        __builtin_prefetch(scales_ + 2 * at + max(kPrefetchBytes, kFarPrefetchBytes) / 4);
       return load_float16(scales_ + 2 * at);
     }
     if (!scales_) return splat(1.f);

@@ -23,19 +23,27 @@ FEWBITS_INLINE void multiply_out_octet(const Weight& w, const Plane& integers, c
   }
   __builtin_prefetch(super + 4 * 64);
 
-  const int32_t offset = integers.element->is_signed ? 1 << (Bits - 1) : 0;
-  FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
-    U32 bytes[Bits];
-    FEWBITS_UNROLL for (int i = 0; i < Bits; ++i) {
-      bytes[i] = load_bytes(from + i * kStripRows + p * kLanes);
-    }
-    F32 factor = load_float16(super + 2 * p * kLanes);
-    FEWBITS_UNROLL for (int i = 0; i < kOctet; ++i) {
-      // An octet of groups of 64 or 128 covers several super-blocks.
-      if (i > 0 && i % 2 == 0 && group > kChunk && first_col + i * group < cols) {
-        factor = load_float16(super + i * group / kSuperBlock * super_bytes + 2 * p * kLanes);
+  using StripBytes = uint32_t __attribute__((vector_size(kStripRows)));
+  uint8_t codes[kOctet][kStripRows];
+  FEWBITS_UNROLL for (int i = 0; i < kOctet; ++i) {
+    store(codes[i], read_octet<Bits, StripBytes>(from, i));
+  }
+  asm volatile("" : "+m"(codes));  // Bytes widen faster from memory than from a register's halves.
+
+  const float offset = integers.element->is_signed ? 1 << (Bits - 1) : 0;
+  F32 factor[kPanels], start[kPanels];
+  FEWBITS_UNROLL for (int i = 0; i < kOctet; ++i) {
+    // An octet of groups of 64 or 128 covers several super-blocks.
+    if (i == 0 ||
+        (i % 2 == 0 && __builtin_expect(group > kChunk, 0) && first_col + i * group < cols)) {
+      FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
+        factor[p] = load_float16(super + i * group / kSuperBlock * super_bytes + 2 * p * kLanes);
+        start[p] = factor[p] * -offset;
       }
-      out[i * kPanels + p] = to_float(I32(read_octet(bytes, i)) - offset) * factor;
+    }
+    FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
+      const F32 code = to_float(I32(load_bytes(codes[i] + p * kLanes)));
+      out[i * kPanels + p] = fma(code, factor[p], start[p]);
     }
   }
 }

@@ -98,18 +98,18 @@ void read_quads(const uint8_t* chunk, int count, uint32_t* codes) {
   for (int i = 0; i < count; ++i) codes[i] = bytes[i];
 }
 
-// Returns one group's code. `bytes` are those of its octet, widened: for a panel, or for one row.
+// Returns one group's codes, one per byte. Word is uint8_t to read one row, or a vector for a
+// strip.
 template <int Bits, class Word>
-FEWBITS_INLINE Word read_octet(const Word (&bytes)[Bits], int group) {
-  Word code = {};
+FEWBITS_INLINE Word read_octet(const uint8_t* octet, int group) {
+  Word codes = {};
   FEWBITS_UNROLL for (int width = 8; width > 0; width /= 2) {
     if (!(Bits & width)) continue;
     const Field field(Bits, width, group);
-    const int up = field.low_bit - field.shift;
-    const Word moved = up > 0 ? bytes[field.word] << up : bytes[field.word] >> -up;
-    code |= moved & (field.mask & 255) << field.low_bit;
+    const Word word = load<Word>(octet + field.word * kStripRows);
+    codes |= (word >> field.shift & field.mask) << field.low_bit;
   }
-  return code;
+  return codes;
 }
 
 template <int Bits>
@@ -130,9 +130,9 @@ void write_octets(const uint32_t* codes, int count, uint8_t* octet) {
 template <int Bits>
 void read_octets(const uint8_t* octet, int count, uint32_t* codes) {
   _Pragma("GCC unroll 1") for (int first = 0; first < count; first += kOctet) {
-    uint32_t bytes[Bits];
-    for (int i = 0; i < Bits; ++i, octet += kStripRows) bytes[i] = *octet;
-    FEWBITS_UNROLL for (int i = 0; i < kOctet; ++i) codes[first + i] = read_octet(bytes, i);
+    FEWBITS_UNROLL for (int i = 0; i < kOctet; ++i) codes[first + i] =
+        read_octet<Bits, uint8_t>(octet, i);
+    octet += Bits * kStripRows;
   }
 }
 

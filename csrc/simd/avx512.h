@@ -5,7 +5,7 @@
 
 namespace fewbits::FEWBITS_ISA {
 
-constexpr int kStreams = 1, kPrefetchBytes = 2048;
+constexpr int kStreams = 1, kPrefetchBytes = 1024, kFarPrefetchBytes = 8192;
 
 // AVX512-BF16 multiplies pairs of bfloat16 at twice the rate. It is written as assembly so that one
 // build serves processors with and without it.

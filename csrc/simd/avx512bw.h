@@ -6,7 +6,7 @@
 namespace fewbits::FEWBITS_ISA {
 
 constexpr int kRegisters = 32;
-constexpr int kStreams = 2, kPrefetchBytes = 2048;
+constexpr int kStreams = 2, kPrefetchBytes = 2048, kFarPrefetchBytes = 0;
 
 FEWBITS_INLINE I16 maddubs(U32 unsigned_bytes, I32 signed_bytes) {
   return I16(_mm512_maddubs_epi16(__m512i(unsigned_bytes), __m512i(signed_bytes)));

@@ -3,7 +3,7 @@
 
 namespace fewbits::FEWBITS_ISA {
 constexpr int kLanes = 4;
-constexpr int kStreams = 1, kPrefetchBytes = 2048;
+constexpr int kStreams = 1, kPrefetchBytes = 2048, kFarPrefetchBytes = 0;
 constexpr int kFloatRows = 4;
 }  // namespace fewbits::FEWBITS_ISA
 

@@ -13,6 +13,8 @@
 //   kStreams               the strips that are read side by side, as measured: Zen 3 gains a fifth
 //                          from two, Skylake a little, and Zen 4 is fastest with one
 //   kPrefetchBytes         how far ahead each of those strips is prefetched
+//   kFarPrefetchBytes      how far ahead a second prefetch fills the L2 cache, or 0 for none; Zen 4
+//                          gains up to half from it on codes and scales that take longer to unpack
 // It may also define a matrix unit, which kernels/matrix_unit.h describes.
 #pragma once
 

@@ -5,7 +5,7 @@
 
 namespace fewbits::FEWBITS_ISA {
 constexpr int kLanes = 8;
-constexpr int kStreams = 2, kPrefetchBytes = 1024;
+constexpr int kStreams = 2, kPrefetchBytes = 1024, kFarPrefetchBytes = 0;
 constexpr int kFloatRows = 6;
 }  // namespace fewbits::FEWBITS_ISA
 

@@ -10,7 +10,7 @@ template <int Bits>
 struct Dot {
   static constexpr int kParts = Bits == 8 ? 2 : 1,
                        kQuadsInShorts = Bits > 4 && Bits < 8 ? 128 >> Bits : 8;
-  static constexpr int kRowsWithTwoPanels = Bits <= 4 || kRegisters == 32 ? 4 : 2, kWeightBias = 0;
+  static constexpr int kRowsWithTwoPanels = Bits < 8 || kRegisters == 32 ? 4 : 2, kWeightBias = 0;
   struct Weights {
     FEWBITS_INLINE explicit Weights(U32 quad) {
       for (int i = 0; i < kParts; ++i) parts[i] = kParts == 1 ? quad : quad >> 4 * i & 0x0F0F0F0F;
