@@ -186,6 +186,16 @@ struct AdamStep {
   uint32_t moment_key, parameter_key;
 };
 
+constexpr int kMaxGridColumns = 128;
+
+// The arrays of kernels/ops/grids.py, which describes them. Rows are the last axis of each.
+struct GridSearch {
+  int64_t groups, rows, candidates;
+  int cols;
+  const float *x, *costs, *feedback, *scales, *offsets;  // feedback and offsets may be null
+  float *rounded, *best_scale, *best_offset;
+};
+
 constexpr int kChunk = 32;              // the columns that a kernel takes in one step
 constexpr int kHalfChunk = kChunk / 2;  // Int8 compute takes groups that are multiples of this.
 
@@ -206,6 +216,7 @@ struct Kernels {
   void (*decode)(const uint8_t* packed, Shape, const Element&, Scaling, float* out, int);
   void (*residuals)(const float* x, Shape, const Element&, Scaling, const float* importance,
                     float* sums, int);
+  void (*search_grids)(const GridSearch&, const Element&, int);
   int64_t (*tiled_bytes)(Shape, const Element&, Part);
   void (*tile)(const uint8_t* packed, Shape, const Element&, Part, uint8_t* tiled, int);
   void (*untile)(const uint8_t* tiled, Shape, const Element&, Part, const int64_t* rows,

@@ -20,6 +20,7 @@ using namespace nb::literals;
 
 void define_elements(nb::module_&);
 void define_elementwise(nb::class_<Kernels>&);
+void define_grids(nb::class_<Kernels>&);
 void define_linear(nb::module_&, nb::class_<Kernels>&);
 void define_cache(nb::module_&, nb::class_<Kernels>&);
 void define_program(nb::module_&);

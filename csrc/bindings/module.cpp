@@ -13,6 +13,7 @@ NB_MODULE(_core, m) {
   nb::class_<Kernels> kernels(m, "Kernels");
   kernels.def_ro("name", &Kernels::name);
   define_elementwise(kernels);
+  define_grids(kernels);
   define_linear(m, kernels);
   define_cache(m, kernels);
   define_program(m);

@@ -3,6 +3,7 @@
 #include "kernels/adamw.h"
 #include "kernels/backward.h"
 #include "kernels/elementwise.h"
+#include "kernels/grids.h"
 #include "kernels/program.h"
 #include "kernels/tiles.h"
 
@@ -22,6 +23,7 @@ extern const Kernels kernels = {
     round_to_int32,
     decode,
     residuals,
+    search_grids,
     tiled_bytes,
     tile,
     untile,

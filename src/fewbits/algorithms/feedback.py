@@ -7,12 +7,11 @@ sum over columns j of the squared rounding error times the pivot L_jj^2.
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Self
 
 import torch
-from torch.linalg import solve_triangular
 
+from fewbits.algorithms.group_feedback import group_kept_together, round_groups, scales_to_fill
+from fewbits.algorithms.hessians import SLICE_ELEMENTS, HessianFactor
 from fewbits.algorithms.methods import choose_scales
 from fewbits.numeric.formats import Format
 from fewbits.tensors import round_to
@@ -24,69 +23,9 @@ from fewbits.tensors.core.weights import from_storage
 # The errors of this many columns reach all later columns in one matrix product, as in GPTQ's
 # "lazy batch updates".
 _BLOCK_COLUMNS = 128
-# Rows are independent, so they are rounded in slices, which keeps each work array to 32 MB.
-SLICE_ELEMENTS = 1 << 23
-# GPTQ's usual damping of 1%, which keeps the Cholesky factorization stable.
-_MIN_DAMPING = 0.01
-# The extra damping for a Hessian of one sample for each column, falling as samples are added. A
-# Hessian from few samples shows correlations that other inputs lack. The factor is empirical.
-_SAMPLE_DAMPING = 4.0
 
 # Takes a column and its index, and returns the values that the column has once it is quantized.
 _ColumnRounding = Callable[[torch.Tensor, int], torch.Tensor]
-
-
-@dataclass(frozen=True)
-class HessianFactor:
-    """The Cholesky factor L of a damped Hessian H whose columns are sorted by rising diagonal.
-
-    Rounding starts from the last column, so the inputs of most energy go first (GPTQ's act-order).
-    The methods take and return columns in their original order.
-    """
-
-    order: torch.Tensor
-    factor: torch.Tensor
-
-    @classmethod
-    def of(cls, hessian: torch.Tensor, samples: int) -> Self | None:
-        """Damps `hessian` in place and factors it. Returns None if it is all zero.
-
-        samples: the number of input rows that the Hessian was summed over.
-        """
-        diagonal = hessian.diagonal()
-        if not diagonal.any():
-            return None
-        order = diagonal.argsort(stable=True)
-        damping = _MIN_DAMPING + _SAMPLE_DAMPING * len(diagonal) / samples
-        # The median replaces GPTQ's mean, since a few inputs can be thousands of times the rest.
-        diagonal += damping * (diagonal + diagonal[diagonal > 0].median())
-        return cls(order, torch.linalg.cholesky(hessian[order[:, None], order]))
-
-    @property
-    def pivots(self) -> torch.Tensor:
-        """The cost of a unit of squared rounding error in each column."""
-        return self._unsorted(self.factor.diagonal().square())
-
-    def solve(self, rows: torch.Tensor) -> torch.Tensor:
-        """Returns rows @ inverse(H)."""
-        half = self._solve_transposed(rows)
-        return self._unsorted(solve_triangular(self.factor, half, upper=False, left=False))
-
-    def rounding_error_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
-        """Converts a gradient with respect to the weights into one with respect to rounding errors.
-
-        They differ because feedback spreads each column's rounding error over the later columns.
-        """
-        return self._unsorted(self._solve_transposed(gradient) * self.factor.diagonal())
-
-    def _solve_transposed(self, rows: torch.Tensor) -> torch.Tensor:
-        """Returns rows @ inverse(L^T), with its columns in sorted order."""
-        upper = self.factor.T
-        solved: torch.Tensor = solve_triangular(upper, rows[:, self.order], upper=True, left=False)
-        return solved
-
-    def _unsorted(self, values: torch.Tensor) -> torch.Tensor:
-        return values[..., self.order.argsort()]
 
 
 def uses_feedback(format: Format) -> bool:
@@ -104,14 +43,21 @@ def quantize_with_feedback(
 ) -> Tensor:
     """Quantizes the float32 `weight` by GPTQ, and overwrites it in doing so.
 
-    The scales are searched for first, with columns weighted by `importance`, and then stay fixed.
-    The rows form `parts` equal ranges, a convolution's groups, each with its own Hessian factor. A
-    range whose factor is None is rounded to nearest.
+    The rows form `parts` equal ranges, a convolution's groups, each with its own Hessian factor,
+    which keeps `group_kept_together(format)` columns together. A range whose factor is None gets no
+    feedback. Short groups get their scales as they are rounded. Other scales are searched for
+    first, with columns weighted by `importance`, and then stay fixed.
     """
     matrix, dtype, scales = weight.view(-1, weight.shape[-1]), format.dtype, None
+    height, step = len(matrix) // parts, max(1, SLICE_ELEMENTS // matrix.shape[1])
+    if (group := group_kept_together(format)) > 1:
+        scales = scales_to_fill(choose_scales(weight, format, "nearest", None)[1])
+        for part, factor in enumerate(hessian_factors):
+            own = range(part * height, (part + 1) * height)
+            round_groups(matrix, scales, [(own, factor or HessianFactor.identity(matrix, group))])
+        return from_storage(scales.encode(matrix), torch.float32)
     if format.is_scaled:
         _, scales = choose_scales(weight, format, "search", importance, outer_scale)
-    height, step = len(matrix) // parts, max(1, SLICE_ELEMENTS // matrix.shape[1])
     for part, hessian_factor in enumerate(hessian_factors):
         if hessian_factor is None:
             continue

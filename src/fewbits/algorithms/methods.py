@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
+from fewbits.algorithms.grids import search_stored_scales
 from fewbits.algorithms.search import search_scales
 from fewbits.errors import InputError, InputTypeError
 from fewbits.numeric.choices import as_method
@@ -113,7 +114,10 @@ def choose_scales(
     matrix, extents = measure(x, format)
     scales = nearest_scales(extents, outer_scale=outer_scale)
     if method == "search":
-        scales = search_scales(matrix, extents, scales, _column_weights(importance, matrix))
+        weights = _column_weights(importance, matrix)
+        if format.offset or format.has_super_blocks:
+            return matrix, search_stored_scales(matrix, scales, weights)
+        scales = search_scales(matrix, extents, scales, weights)
     return matrix, scales
 
 

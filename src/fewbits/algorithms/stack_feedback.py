@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from fewbits.algorithms.feedback import SLICE_ELEMENTS, HessianFactor
+from fewbits.algorithms.group_feedback import group_kept_together, round_groups, scales_to_fill
+from fewbits.algorithms.hessians import SLICE_ELEMENTS, HessianFactor
 from fewbits.algorithms.methods import choose_scales, stored_format
 from fewbits.numeric.dtypes import DType
 from fewbits.numeric.formats import Format
@@ -53,13 +54,16 @@ def quantize_stack_with_feedback(
         are searched for under each expert's own Hessian.
     """
     dtype, (_, rows, cols), whole = format.dtype, stack.shape, None
+    at_once = max(1, SLICE_ELEMENTS // (max(rows, cols) * cols))
+    if group_kept_together(format) > 1:
+        return _round_in_groups(stack, format, statistics, at_once)
     if format.is_scaled:  # The scales' dtype, and any outer scale, belong to the whole stack.
         _, whole = choose_scales(
             stack, format, "search" if has_one_scale(format) else "nearest", importance
         )
     experts = (_prepare(*each, whole) for each in zip(stack, statistics, strict=True))
     scales = []
-    while batch := [*islice(experts, max(1, SLICE_ELEMENTS // (max(rows, cols) * cols)))]:
+    while batch := [*islice(experts, at_once)]:
         _feed_back([expert for expert in batch if expert.factor], dtype)
         scales += [expert.scales for expert in batch if expert.scales]
         batch.clear()  # This frees the factors before the next are computed.
@@ -72,13 +76,39 @@ def quantize_stack_with_feedback(
     return from_storage(whole.encode(stack.view(-1, cols)), torch.float32)
 
 
+def _round_in_groups(
+    stack: torch.Tensor, format: Format, statistics: Iterable[ExpertStatistics], at_once: int
+) -> Tensor:
+    """Rounds a stack in a format whose scales are chosen inside the feedback."""
+    group, (count, rows, cols) = group_kept_together(format), stack.shape
+    whole = scales_to_fill(choose_scales(stack, format, "nearest", None)[1])
+    format, each = whole.blocks.format, iter(statistics)
+    for first in range(0, count, at_once):
+        batch, ranges = stack[first : first + at_once], []
+        for index, (matrix, (factor, corrected)) in enumerate(zip(batch, each, strict=False)):
+            _correct(matrix, corrected, format)
+            own = range(index * rows, (index + 1) * rows)
+            ranges.append((own, factor or HessianFactor.identity(matrix, group)))
+        # The super-blocks' scales must reach the corrected weights.
+        scales = scales_to_fill(choose_scales(batch, format, "nearest", None)[1])
+        if scales.blocks.format != format:  # These experts alone are too small for it.
+            scales = whole.of_rows(slice(first * rows, (first + len(batch)) * rows))
+        round_groups(batch.view(-1, cols), scales, ranges)
+        whole.of_rows(slice(first * rows, (first + len(batch)) * rows)).copy_from(scales)
+    return from_storage(whole.encode(stack.view(-1, cols)), torch.float32)
+
+
+def _correct(matrix: torch.Tensor, corrected: torch.Tensor | None, format: Format | None) -> None:
+    # If the correction widened the scales, the stack would exceed its planned size.
+    if corrected is not None and (format is None or stored_format(corrected, format) == format):
+        matrix.copy_(corrected)
+
+
 def _prepare(matrix: torch.Tensor, statistics: ExpertStatistics, whole: Scales | None) -> _Expert:
     """Corrects one expert's weights in place, and searches for its scales."""
     factor, corrected = statistics
     format = whole.blocks.format if whole else None
-    # If the correction widened the scales, the stack would exceed its planned size.
-    if corrected is not None and (format is None or stored_format(corrected, format) == format):
-        matrix.copy_(corrected)
+    _correct(matrix, corrected, format)
     if whole is None or format is None or has_one_scale(format):
         return _Expert(matrix, factor, whole)
     importance = factor.pivots if factor else None

@@ -9,7 +9,7 @@ from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import PLAIN, Arithmetic, as_arithmetic
 from fewbits.numeric.dtypes import DType, IntDType
-from fewbits.numeric.formats import Format
+from fewbits.numeric.formats import Format, require_quantizable
 from fewbits.numeric.names import did_you_mean
 from fewbits.numeric.recipes import Recipe, matches
 from fewbits.numeric.tensor_cores import TensorCore
@@ -65,6 +65,8 @@ def check_weights(model: nn.Module, recipe: Recipe) -> None:
     names = [name for ref in refs if ref.role for name in ref.names]
     if not names:
         raise InputError(f"{type(model).__name__} has no linear layer, convolution or embedding")
+    for format in filter(None, {ref.format_in(recipe) for ref in refs}):
+        require_quantizable(format)
     _check_arithmetic(recipe, {ref.format_in(recipe) for ref in refs if ref.is_multiplied})
     for pattern in recipe.overrides:
         if not any(matches(name, pattern) for name in names):

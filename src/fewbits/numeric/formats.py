@@ -170,6 +170,16 @@ def _cached_format(x: str | DType) -> Format:
     return Format(x)
 
 
+def require_quantizable(format: Format) -> Format:
+    """Returns `format`, or raises if fewbits can read it but cannot quantize to it."""
+    if format.offset and not (format.dtype.bits <= 8 and 1 < (format.block[1] or 0) <= 128):
+        raise InputError(
+            f"fewbits quantizes with offsets only up to 8 bits and in groups of 2 to 128, not to "
+            f"{format}; use :asym, or call dequantize() before changing such a tensor"
+        )
+    return format
+
+
 def unscaled(dtype: DType) -> Format:
     return Format(dtype, "none")
 

@@ -13,13 +13,15 @@ An expert is calibrated on the tokens that the quantized pass routes to it (`exp
 
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from torch import nn
 
-from fewbits.algorithms.feedback import HessianFactor, quantize_with_feedback, uses_feedback
+from fewbits.algorithms.feedback import quantize_with_feedback, uses_feedback
+from fewbits.algorithms.group_feedback import group_kept_together
+from fewbits.algorithms.hessians import HessianFactor
 from fewbits.algorithms.methods import stored_format
 from fewbits.algorithms.stack_feedback import has_one_scale, quantize_stack_with_feedback
 from fewbits.compat.introspection import version_of
@@ -112,8 +114,20 @@ class _InputStatistics:
 
     key: object
     calls: list[Call]  # These keep the tensors alive whose ids are in the key.
-    hessian_factor: HessianFactor | None
+    hessian: torch.Tensor | None  # None once it is factored, if no other layer is to share it
+    samples: int
+    is_shared: bool
+    factors: dict[int, HessianFactor | None] = field(default_factory=dict)  # by group size
     error_covariance: torch.Tensor | None = None  # (X - Q)^T Q
+
+    def factor(self, group: int) -> HessianFactor | None:
+        """Returns the factor whose order keeps groups of this size together."""
+        if group not in self.factors:
+            hessian, self.hessian = self.hessian, self.hessian if self.is_shared else None
+            assert hessian is not None
+            hessian = hessian.clone() if self.is_shared else hessian
+            self.factors[group] = HessianFactor.of(hessian, self.samples, group)
+        return self.factors[group]
 
 
 class _SequentialGptq:
@@ -187,18 +201,18 @@ class _SequentialGptq:
         rows = ExpertInputs(ref, place, calls, done)
         importance = pooled_importance(rows, stack, ranks) if has_one_scale(format) else None
         unreached: list[int] = []
-        statistics = expert_statistics(rows, stack, ranks, unreached)
+        statistics = expert_statistics(rows, stack, group_kept_together(format), ranks, unreached)
         packed = quantize_stack_with_feedback(stack, format, statistics, importance)
         self.unreached_experts += [f"{ref.name}[{expert}]" for expert in unreached]
         return packed
 
     def _round_matrix(self, inputs: _LayerInputs, weight: torch.Tensor, format: Format) -> Tensor:
-        ref = inputs.ref
+        ref, group = inputs.ref, group_kept_together(format)
         if ref.parts > 1:
-            importance, factors = self._statistics_by_part(inputs, weight)
+            importance, factors = self._statistics_by_part(inputs, weight, group)
         else:
             statistics = self._statistics(inputs, weight)
-            factor = statistics.hessian_factor
+            factor = self._noting_unreached(statistics.factor(group), ref.name)
             importance, factors = factor.pivots if factor else None, [factor]
             # A tied embedding is not corrected, since its lookups have used the weights already.
             if factor and ref.role == "weights":
@@ -211,7 +225,7 @@ class _SequentialGptq:
         return quantize_with_feedback(weight, format, importance, factors, ref.parts, outer_scale)
 
     def _statistics_by_part(
-        self, inputs: _LayerInputs, weight: torch.Tensor
+        self, inputs: _LayerInputs, weight: torch.Tensor, group: int
     ) -> tuple[torch.Tensor | None, Iterable[HessianFactor | None]]:
         """Returns the columns' importance, and a Hessian factor for each convolution group.
 
@@ -222,17 +236,20 @@ class _SequentialGptq:
         for q in (q for parts in batches for q in parts):
             importance += q.square().sum(0)
         require_finite(self._ranks.all_reduce(importance), "it")
+        hessians = (self._hessian((q[part] for q in batches), weight) for part in range(ref.parts))
         return importance, (
-            self._hessian_factor((parts[part] for parts in batches), weight, f"{ref.name}[{part}]")
-            for part in range(ref.parts)
+            self._noting_unreached(HessianFactor.of(*each, group), f"{ref.name}[{part}]")
+            for part, each in enumerate(hessians)
         )
 
-    def _hessian_factor(
-        self, rows: Iterator[torch.Tensor], weight: torch.Tensor, name: str
-    ) -> HessianFactor | None:
+    def _hessian(
+        self, rows: Iterator[torch.Tensor], weight: torch.Tensor
+    ) -> tuple[torch.Tensor, int]:
         hessian, samples = accumulate_hessian(rows, weight, self._ranks)
         require_finite(hessian.diagonal(), "it")  # `ParameterRef.naming` adds the weight's name.
-        factor = HessianFactor.of(hessian, samples)
+        return hessian, samples
+
+    def _noting_unreached(self, factor: HessianFactor | None, name: str) -> HessianFactor | None:
         if factor is None:
             self.unreached.append(name)
         return factor
@@ -246,9 +263,9 @@ class _SequentialGptq:
         if all(self._ranks.all_gather(is_hit)) and self._cached:
             return self._cached
         self._cached = None  # The old statistics may be large, so free them first.
-        factor = self._hessian_factor((q for (q,) in inputs.quantized()), weight, inputs.ref.name)
-        statistics = _InputStatistics(key, [*inputs.calls.values()], factor)
-        if factor and not _is_wide(weight):
+        hessian = self._hessian((q for (q,) in inputs.quantized()), weight)
+        statistics = _InputStatistics(key, [*inputs.calls.values()], *hessian, not _is_wide(weight))
+        if statistics.is_shared:
             self._cached = statistics
         return statistics
 

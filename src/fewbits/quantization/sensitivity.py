@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fewbits.algorithms.feedback import HessianFactor
+from fewbits.algorithms.hessians import HessianFactor
 from fewbits.execution.batches import main_output, run, subsample, text_config, unpadded_positions
 from fewbits.execution.capture import before_each_call, input_rows
 from fewbits.execution.distributed import Ranks

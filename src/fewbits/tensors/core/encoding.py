@@ -12,7 +12,7 @@ from fewbits.kernels.base.synchronization import all_true
 from fewbits.kernels.storage.blocks import Blocks
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric.dtypes import DType
-from fewbits.numeric.formats import Format, unscaled
+from fewbits.numeric.formats import Format, require_quantizable, unscaled
 from fewbits.numeric.parts import by_group, groups_in_super_block
 from fewbits.numeric.rounding import saturates_by_default
 from fewbits.tensors.core.scales import Extents, Scales, nearest_scales
@@ -24,7 +24,7 @@ def as_matrix(x: torch.Tensor, blocks: Blocks, dtype: torch.dtype = torch.float3
 
 def measure(x: torch.Tensor, format: Format) -> tuple[torch.Tensor, Extents]:
     """Returns `x` as a float32 matrix, and its extents. Refuses what `format` cannot hold."""
-    blocks = Blocks(format, tuple(x.shape))
+    blocks = Blocks(require_quantizable(format), tuple(x.shape))
     matrix = as_matrix(x, blocks)
     extents = Extents.of(matrix, blocks)
     if not all_true(extents.largest.isfinite()):

@@ -16,7 +16,7 @@ from fewbits.kernels.base.synchronization import all_true
 from fewbits.kernels.storage.blocks import Blocks
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric import dtypes
-from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType
+from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.parts import by_group, groups_in_super_block, parts_of
 
@@ -93,6 +93,20 @@ class Scales:
         """Rounds scales to those that the format can store."""
         return storable(wanted, self.blocks.format, self.unit, mode)
 
+    def of_rows(self, rows: slice) -> Self:
+        """Returns views of the scales of some rows. No block may span rows."""
+        parts = {name: part[rows] for name, part in self._matrices().items()}
+        blocks = Blocks(self.blocks.format, (len(parts["scale"]), self.blocks.cols))
+        return replace(self, blocks=blocks, **parts)
+
+    def copy_from(self, other: Self) -> None:
+        for name, part in self._matrices().items():
+            part.copy_(getattr(other, name))
+
+    def _matrices(self) -> dict[str, torch.Tensor]:
+        parts = vars(self).items()
+        return {name: x for name, x in parts if isinstance(x, torch.Tensor) and x.ndim == 2}
+
     def widened(self) -> Self:
         """Returns the same scales under a format that stores them in float32, in one level."""
         format = replace(self.blocks.format, scale_dtype=dtypes.float32, double_quant=False)
@@ -139,7 +153,11 @@ def storable(
     dtype = format.scale_dtype
     if dtype is None or dtype == dtypes.float32:
         return wanted
-    rounded = round_to(_in_units(wanted, unit), dtype, Rounding(mode))
+    steps = _in_units(wanted, unit)
+    if isinstance(dtype, IntDType) and mode == "nearest_even":  # This is faster than encoding.
+        rounded = steps.round().clamp_(dtype.min, dtype.max)
+    else:
+        rounded = round_to(steps.flatten(0, -2), dtype, Rounding(mode)).view(steps.shape)
     return rounded if unit is None else rounded * unit
 
 

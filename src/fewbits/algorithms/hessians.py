@@ -1,0 +1,88 @@
+"""A layer's Hessian, damped, sorted and factored for error feedback (see `feedback`)."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch.linalg import solve_triangular
+from torch.nn.functional import pad
+
+# Rows are independent, so they are rounded in slices, which keeps each work array to 32 MB.
+SLICE_ELEMENTS = 1 << 23
+# GPTQ's usual damping of 1%, which keeps the Cholesky factorization stable.
+_MIN_DAMPING = 0.01
+# The extra damping for a Hessian of one sample for each column, falling as samples are added. A
+# Hessian from few samples shows correlations that other inputs lack. The factor is empirical.
+_SAMPLE_DAMPING = 4.0
+
+
+@dataclass(frozen=True)
+class HessianFactor:
+    """The Cholesky factor L of a damped Hessian H, with columns sorted by rising diagonal.
+
+    Rounding starts from the last column, so the inputs of most energy go first (GPTQ's act-order).
+    The methods take and return columns in their original order.
+    """
+
+    order: torch.Tensor
+    factor: torch.Tensor
+
+    @classmethod
+    def of(cls, hessian: torch.Tensor, samples: int, group: int = 1) -> Self | None:
+        """Damps `hessian` in place and factors it. Returns None if it is all zero.
+
+        samples: the number of input rows that the Hessian was summed over.
+        group: this many consecutive columns stay together in the order.
+        """
+        diagonal = hessian.diagonal()
+        if not diagonal.any():
+            return None
+        order = _order_by_groups(diagonal, group)
+        damping = _MIN_DAMPING + _SAMPLE_DAMPING * len(diagonal) / samples
+        # The median replaces GPTQ's mean, since a few inputs can be thousands of times the rest.
+        diagonal += damping * (diagonal + diagonal[diagonal > 0].median())
+        return cls(order, torch.linalg.cholesky(hessian[order[:, None], order]))
+
+    @classmethod
+    def identity(cls, like: torch.Tensor, group: int) -> Self:
+        """Returns a factor under which no error is fed back, for rows as long as `like`'s."""
+        ones = like.new_ones(like.shape[-1])
+        return cls(_order_by_groups(ones, group), ones.diag())
+
+    @property
+    def pivots(self) -> torch.Tensor:
+        """The cost of a unit of squared rounding error in each column."""
+        return self._unsorted(self.factor.diagonal().square())
+
+    def solve(self, rows: torch.Tensor) -> torch.Tensor:
+        """Returns rows @ inverse(H)."""
+        half = self._solve_transposed(rows)
+        return self._unsorted(solve_triangular(self.factor, half, upper=False, left=False))
+
+    def rounding_error_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
+        """Converts a gradient with respect to the weights into one with respect to rounding errors.
+
+        They differ because feedback spreads each column's rounding error over the later columns.
+        """
+        return self._unsorted(self._solve_transposed(gradient) * self.factor.diagonal())
+
+    def _solve_transposed(self, rows: torch.Tensor) -> torch.Tensor:
+        """Returns rows @ inverse(L^T), with its columns in sorted order."""
+        upper = self.factor.T
+        solved: torch.Tensor = solve_triangular(upper, rows[:, self.order], upper=True, left=False)
+        return solved
+
+    def _unsorted(self, values: torch.Tensor) -> torch.Tensor:
+        return values[..., self.order.argsort()]
+
+
+def _order_by_groups(diagonal: torch.Tensor, group: int) -> torch.Tensor:
+    """Sorts the groups by their mean, and the columns within each. A short group comes first."""
+    cols = len(diagonal)
+    groups = pad(diagonal, (0, -cols % group)).view(-1, group)
+    keys = groups.mean(1)
+    if cols % group:
+        keys[-1] = -1
+    ranks = keys.argsort(stable=True).argsort().repeat_interleave(group)[:cols]
+    order = diagonal.argsort(stable=True)
+    return order[ranks[order].argsort(stable=True)]
