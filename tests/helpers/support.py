@@ -24,6 +24,7 @@ FORMATS = [
     "nf4:g64:dq", "iq4:g32", "e4m3:channel", "e4m3:tensor", "e4m3:g32", "e4m3:16x32", "e4m3:none",
     "e5m2:channel", "float8_e4m3fnuz:channel", "e3m2:g32", "fp4:g32", "mxfp4", "mxfp6", "mxfp8",
     "nvfp4", "int8:16x32:asym", "bf16", "fp16", "tf32", "codebook[-1,-0.25,0,0.5,1]:g32",
+    "q2_k", "q3_k", "q4_k", "iq4_xs", "q5_1",
 ]  # fmt: skip
 
 

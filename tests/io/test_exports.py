@@ -207,7 +207,7 @@ def test_one_tiny_scale_does_not_stop_a_gguf(quantize, tmp_path):
         ("quantize TINY --to gguf --kv-cache int8 -o out", "to its runtime"),
         ("quantize TINY --to compressed-tensors --weights iq4 -o out", "can is int4:g32"),
         ("quantize TINY --to float --size 1MB -o out", "takes no budget"),
-        ("quantize TINY --weights uint4:offset -o out", "does not quantize to it"),
+        ("quantize TINY --weights uint4:channel:offset -o out", "groups of 2 to 128"),
         ("quantize gpt2 --to gguf -o out", "only with scale_attn_weights=True"),
         ("quantize gpt2 --to compressed-tensors -o out", "Conv1D"),
         ("convert TINY --to fewbits -o out", "not quantized"),

@@ -10,7 +10,9 @@ from tiny import tiny_model, token_ids
 
 import fewbits as fb
 from fewbits.algorithms import stack_feedback
-from fewbits.algorithms.feedback import HessianFactor, quantize_with_feedback, uses_feedback
+from fewbits.algorithms.feedback import quantize_with_feedback, uses_feedback
+from fewbits.algorithms.group_feedback import group_kept_together
+from fewbits.algorithms.hessians import HessianFactor
 from fewbits.algorithms.stack_feedback import ExpertStatistics, quantize_stack_with_feedback
 from fewbits.execution.expert_inputs import ExpertInputs
 from fewbits.execution.layerwise import Call
@@ -18,17 +20,18 @@ from fewbits.modules.experts import one_expert_at_a_time
 from fewbits.modules.parameters import parameter_refs
 
 
-def factors(count, cols):
+def factors(count, cols, group):
     """Hessians that differ in which columns matter, and so in their order."""
     inputs = torch.randn(count, 300, cols) @ torch.randn(count, cols, cols)
-    return [HessianFactor.of(x.T @ x, 300) for x in inputs * torch.rand(count, 1, cols)]
+    return [HessianFactor.of(x.T @ x, 300, group) for x in inputs * torch.rand(count, 1, cols)]
 
 
 @pytest.mark.parametrize("elements", [1 << 23, 700])
 @pytest.mark.parametrize("name", [name for name in FORMATS if uses_feedback(fb.Format(name))])
 def test_a_stack_gets_the_codes_of_its_experts_alone(name, elements, monkeypatch):
     monkeypatch.setattr(stack_feedback, "SLICE_ELEMENTS", elements)
-    stack, format, hessians = torch.randn(3, 20, 70), fb.Format(name), [*factors(2, 70), None]
+    stack, format = torch.randn(3, 20, 70), fb.Format(name)
+    hessians = [*factors(2, 70, group_kept_together(format)), None]
     statistics = [ExpertStatistics(each, None) for each in hessians]
     ours = quantize_stack_with_feedback(stack.clone(), format, statistics)
     assert (ours.format, ours.nbytes) == (format, fb.quantize(stack, format).nbytes)

@@ -7,7 +7,9 @@ from tiny import logits, tiny_model, token_ids
 from torch import nn
 
 import fewbits as fb
-from fewbits.algorithms.feedback import HessianFactor, quantize_with_feedback
+from fewbits.algorithms.feedback import quantize_with_feedback
+from fewbits.algorithms.group_feedback import group_kept_together
+from fewbits.algorithms.hessians import HessianFactor
 from fewbits.execution.distributed import Ranks
 from fewbits.quantization.statistics import accumulate_hessian
 
@@ -29,17 +31,43 @@ def textbook_gptq(weight, hessian, order, rounded):
     return weight
 
 
-def test_the_codes_are_those_of_the_published_algorithm():
-    x, weight = correlated(600), torch.randn(12, 160)
-    hessian_factor = HessianFactor.of(damped := x.T @ x, len(x))
-    ours = quantize_with_feedback(weight.clone(), fb.Format("int4:g32"), None, [hessian_factor], 1)
-    scale = ours.scale.double()
+@pytest.mark.parametrize(
+    "name", ["int4:channel", "int4:g32:scale=bf16", "int4:g32", "q2_k", "q3_k", "q4_k", "q5_1"]
+)
+def test_the_codes_are_those_of_the_published_algorithm(name):
+    """Whenever the scales are chosen, the codes must be GPTQ's for those scales."""
+    x, weight, format = correlated(600, 280), torch.randn(12, 280), fb.Format(name)
+    hessian_factor = HessianFactor.of(damped := x.T @ x, len(x), group_kept_together(format))
+    ours = quantize_with_feedback(weight.clone(), format, None, [hessian_factor], 1)
+    scale, group = ours.scale.double(), format.block[1] or 280
+    offset = ours.offset.double() if format.offset else 0 * scale
 
     def rounded(column, j):
-        return (column / scale[:, j // 32]).round().clamp(-8, 7) * scale[:, j // 32]
+        step, start = scale[:, j // group], offset[:, j // group]
+        codes = ((column - start) / step).round().clamp(format.dtype.min, format.dtype.max)
+        return codes * step + start
 
     expected = textbook_gptq(weight, damped, hessian_factor.order.flip(0).tolist(), rounded)
     assert torch.isclose(ours.dequantize().double(), expected, atol=1e-4).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_k", "q6_k", "iq4_xs", "iq4:g32"])
+def test_scales_chosen_inside_the_feedback_beat_scales_chosen_before_it(name):
+    x, weight, format = correlated(2000, 256), torch.randn(48, 256), fb.Format(name)
+    hessian_factor = HessianFactor.of(damped := x.T @ x, len(x), format.block[1])
+    ours = quantize_with_feedback(weight.clone(), format, None, [hessian_factor], 1)
+    before = fb.quantize(weight, format, "search", importance=hessian_factor.pivots)
+    dtype = format.dtype
+    grid = torch.tensor(getattr(dtype, "values", None) or range(dtype.min, dtype.max + 1))
+    grids = before.scale[..., None] * grid + (before.offset[..., None] if format.offset else 0)
+
+    def rounded(column, j):
+        values = grids[:, j // format.block[1]].double()
+        return values.gather(1, (values - column[:, None]).abs().argmin(1, keepdim=True))[:, 0]
+
+    fixed = textbook_gptq(weight, damped, hessian_factor.order.flip(0).tolist(), rounded).float()
+    ours, fixed = (((q - weight) @ damped * (q - weight)).sum() for q in (ours.dequantize(), fixed))
+    assert ours < 0.97 * fixed
 
 
 def test_the_hessian_is_summed_by_panels():
@@ -128,9 +156,11 @@ def test_one_repeated_row_gives_sound_weights():
 def test_inputs_that_are_all_zero_are_reported():
     layer = nn.Linear(64, 8)
     expected = fb.quantize(layer.weight.detach(), "int4", "search")
+    before = layer.weight.detach().clone()
     with pytest.warns(UserWarning, match="never reached weight; .* without error feedback"):
         fb.quantize_model(layer, EXACT, "gptq", torch.zeros(4, 64))
-    assert torch.equal(layer.weight.dequantize(), expected.dequantize())
+    ours, searched = (relative_error(q.dequantize(), before) for q in (layer.weight, expected))
+    assert ours == pytest.approx(searched, rel=0.02)
 
 
 def test_an_expert_that_saw_no_token_is_reported():

@@ -25,7 +25,7 @@ KINDS = {
 # barely keeps a mean cosine of 0.995, and is only a tenth smaller.
 _OTHER_MODELS_WEIGHTS = "int8:g128"
 # This kind of file needs a group size that divides every layer's width.
-_OTHER_MODELS_WEIGHTS_BY_KIND = {"compressed-tensors": "int8:g32"}
+_OTHER_MODELS_WEIGHTS_BY_KIND = {"compressed-tensors": "int8:g32", "gguf": "int8:g32"}
 
 
 def _choice(metavar: str, text: str) -> object:

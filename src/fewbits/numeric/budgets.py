@@ -6,17 +6,20 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from fewbits.errors import InputError
+from fewbits.numeric.mixtures import MIXTURES, mixture_named
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.ASCII | re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Budget:
-    """The limit that mixed precision has to meet. Exactly one field is set."""
+    """The limit that mixed precision has to meet. Exactly one of the limits is set."""
 
     bytes: int | None = None  # the total size of the weight files
     bits: float | None = None  # the same size, in bits for each parameter
     max_kl: float | None = None  # the KL divergence from the original model, in nats
+    mixture: str | None = None  # one of llama.cpp's, such as Q4_K_M, whose size is the limit
+    is_default: bool = False  # whether the user named no budget
 
 
 def as_budget(size: str | None, bits: float | None, max_kl: float | None) -> Budget | None:
@@ -28,6 +31,8 @@ def as_budget(size: str | None, bits: float | None, max_kl: float | None) -> Bud
     for name, value in given.items():
         if not isinstance(value, str) and not 0 < value < math.inf:
             raise InputError(f"{name} must be a number above 0, not {value:g}")
+    if size is not None and (mixture := mixture_named(size)):
+        return Budget(mixture=mixture)
     return Budget(None if size is None else parse_size(size), bits, max_kl) if given else None
 
 
@@ -35,7 +40,10 @@ def parse_size(text: str) -> int:
     """Returns a size in bytes: 90MB is 90 million, and 90MiB is 90 times 2^20."""
     match = _SIZE.fullmatch(text.strip())
     if not match:
-        raise InputError(f"{text!r} is not a size; write it as 90MB, 1.5GB or a count of bytes")
+        raise InputError(
+            f"{text!r} is not a size; write it as 90MB, 1.5GB, a count of bytes, or one of "
+            f"llama.cpp's mixtures: {', '.join(MIXTURES)}"
+        )
     power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
     return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
 

@@ -1,6 +1,5 @@
 """Mixed precision: choosing each tensor's format, to meet a limit on size or on KL."""
 
-import json
 import math
 from collections.abc import Callable
 from typing import Protocol, TypeVar
@@ -9,22 +8,18 @@ import torch
 
 from fewbits.algorithms.allocation import Allocation, Option, ParetoFrontier, joint_options
 from fewbits.algorithms.methods import quantize, stored_format
-from fewbits.checkpoints.native import narrowest
 from fewbits.errors import InputError
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
-from fewbits.kernels.base.torch_types import TORCH_DTYPES
-from fewbits.kernels.storage.blocks import Blocks
-from fewbits.modules.meta_model import float32_names
 from fewbits.modules.parameters import ParameterRef
-from fewbits.modules.plan import activations_of
 from fewbits.numeric.budgets import Budget, format_size
 from fewbits.numeric.formats import Format, as_format
+from fewbits.numeric.parts import parts_of
 from fewbits.numeric.recipes import Recipe, has_override, summarize
+from fewbits.quantization.file_sizes import FileSizes
 from fewbits.quantization.packing import packed_formats
 from fewbits.quantization.sensitivity import Sample, measure_sensitivity
 from fewbits.quantization.statistics import Calibration
-from fewbits.tensors.core.serialization import part_layout
 
 _T = TypeVar("_T")
 # The backward pass is the costly step, so it takes only this many of the calibration tokens.
@@ -35,10 +30,6 @@ _UNCALIBRATED_ROWS = 64
 # about this many trials, or as soon as the KL is between this fraction of the limit and the limit.
 _MAX_TRIALS = 4
 _CLOSE_ENOUGH = 0.85
-# Upper bounds on the bytes of a safetensors header apart from its tensors, and on the metadata of a
-# packed tensor apart from its name and format. A budget is a promise, so sizes must err upward.
-_HEADER_BYTES = 200
-_METADATA_BYTES = 230
 
 
 class FormatLimits(Protocol):
@@ -69,8 +60,7 @@ class BudgetPlanner:
     """Chooses the formats that meet a budget. Call `predict_losses`, then `meet_budget`.
 
     The constructor raises if even the smallest formats exceed a size budget. The recipe's overrides
-    stay as they are, and so do its embeddings if `keeps_embeddings`. `extra_bytes` is the most that
-    the target's files take beyond those of fewbits' own format.
+    stay as they are, and so do its embeddings if `keeps_embeddings`.
     """
 
     def __init__(
@@ -80,7 +70,7 @@ class BudgetPlanner:
         budget: Budget,
         keeps_embeddings: bool,
         target: FormatLimits,
-        extra_bytes: int,
+        sizes: FileSizes,
     ) -> None:
         self._original, self._recipe, self._budget = original, recipe, budget
         self._target = target
@@ -90,8 +80,8 @@ class BudgetPlanner:
                 "the recipe sets every tensor's format, which leaves nothing to choose"
             )
         self._bytes: dict[str, dict[Format, int]] = {}  # each free weight's size in each format
-        self._fixed = self._measure_sizes() + extra_bytes
-        least = self._fixed + sum(min(sizes.values()) for sizes in self._bytes.values())
+        self._fixed = self._measure_sizes(sizes)
+        least = self._fixed + sum(min(each.values()) for each in self._bytes.values())
         count = sum(ref.parameter.numel() for ref in original.parameter_refs)
         self._limit = budget.bytes if budget.bits is None else int(budget.bits * count / 8)
         if self._limit is not None and self._limit < least:
@@ -101,40 +91,26 @@ class BudgetPlanner:
                 "bits a weight, and at that size little of it is left"
             )
 
-    def _measure_sizes(self) -> int:
+    def _measure_sizes(self, sizes: FileSizes) -> int:
         """Fills in `_bytes`, and returns the bytes of everything else in the files."""
-        original, recipe = self._original, self._recipe
-        formats = packed_formats(original.parameter_refs, recipe, original.device)
-        free = set(self._free)
-        activations = TORCH_DTYPES[activations_of(recipe, original.device)]
-        in_float32 = float32_names(original.model, activations)
-
-        def plain_bytes(name: str, values: torch.Tensor) -> int:
-            dtype = torch.float32 if name in in_float32 else activations
-            stored = narrowest(values.to(dtype)) if values.is_floating_point() else values
-            return stored.nbytes + _entry_bytes(name, stored.shape)
-
-        total = _HEADER_BYTES
+        original, free, total = self._original, set(self._free), sizes.of_the_rest()
+        formats = packed_formats(original.parameter_refs, self._recipe, original.device)
         for ref in original.parameter_refs:
             values = original.weight(ref)
-            name = max((place.name for place in ref.places), key=len)  # Any of them may be saved.
             if ref in free:
-                matrix = ref.as_matrix(values)
-                usable = self._usable_formats(matrix)
-                self._bytes[ref.name] = {f: _packed_bytes(name, matrix, f) for f in usable}
-            elif ref.name in formats:
-                total += _packed_bytes(name, ref.as_matrix(values), formats[ref.name])
+                usable = self._usable_formats(ref.as_matrix(values))
+                self._bytes[ref.name] = {f: sizes.of_weight(ref, values, f) for f in usable}
             else:
-                total += plain_bytes(name, values)
-        parameters = {place.name for ref in original.parameter_refs for place in ref.places}
-        state = original.model.state_dict().items()
-        return total + sum(plain_bytes(name, x) for name, x in state if name not in parameters)
+                total += sizes.of_weight(ref, values, formats.get(ref.name))
+        return total
 
     def _usable_formats(self, matrix: torch.Tensor) -> list[Format]:
         """Returns the candidates that the file can store `matrix` in, without overflow."""
         candidates, largest = map(as_format, self._target.candidates), matrix.abs().max()
         storable = (f for f in candidates if self._target.holds(f, matrix.shape[-1]))
-        return [f for f in storable if f.is_scaled or largest <= f.dtype.max]
+        in_range = (f for f in storable if f.is_scaled or largest <= f.dtype.max)
+        # Scales that had to be widened would make a K-quant far larger than it is meant to be.
+        return [f for f in in_range if not f.has_super_blocks or stored_format(matrix, f) == f]
 
     def predict_losses(
         self, calibration: Calibration | None, method: str, run_context: RunContext
@@ -158,7 +134,7 @@ class BudgetPlanner:
             sample = _uniform_sample(matrix) if samples is None else samples.get(ref.name)
             sizes = self._bytes[ref.name]
             if sample is None:
-                losses = {f: _unreached_loss(ref, f, size) for f, size in sizes.items()}
+                losses = {f: _unreached_loss(ref, f) for f in sizes}
             else:
                 losses = {f: _predicted_loss(matrix, sample, f, method) for f in sizes}
             options[ref.name] = [Option(f, sizes[f], losses[f]) for f in sizes]
@@ -222,7 +198,7 @@ class BudgetPlanner:
         return summarize(self._recipe, [*formats])
 
 
-def _unreached_loss(ref: ParameterRef, format: Format, size: int) -> float:
+def _unreached_loss(ref: ParameterRef, format: Format) -> float:
     """Returns a nominal loss for a weight that calibration did not reach, but other inputs may.
 
     A penalty keeps it at the bits of the usual format for its role, unless the budget is tight. A
@@ -230,12 +206,11 @@ def _unreached_loss(ref: ParameterRef, format: Format, size: int) -> float:
     """
     usual = as_format("int8:g32" if ref.role == "embeddings" else "iq4:g32")
     penalty = 1e-3 if _bits_per_weight(format) < _bits_per_weight(usual) else 0.0
-    return penalty + 1e-9 / size**2
+    return penalty + 1e-9 / (_bits_per_weight(format) * ref.parameter.numel() / 8) ** 2
 
 
 def _bits_per_weight(format: Format) -> float:
-    """Assumes a 16-bit scale for each group, or no scales, as in every candidate format."""
-    return format.dtype.bits + 16 / (format.block[1] or math.inf)
+    return sum(part.bits / (part.block[1] or math.inf) for part in parts_of(format).values())
 
 
 def _uniform_sample(matrix: torch.Tensor) -> Sample:
@@ -254,20 +229,3 @@ def _predicted_loss(matrix: torch.Tensor, sample: Sample, format: Format, method
     else:
         stored = quantize(values, format, "search", importance=costs.sum(0))
     return float((costs * (stored.dequantize() - values).square()).sum())
-
-
-def _entry_bytes(name: str, shape: tuple[int, ...]) -> int:
-    """Returns an upper bound on the bytes of a tensor's entry in a safetensors header."""
-    entry = {"dtype": "BF16", "shape": list(shape), "data_offsets": [10**11, 10**11]}
-    return len(json.dumps({name: entry}, separators=(",", ":")))
-
-
-def _packed_bytes(name: str, matrix: torch.Tensor, format: Format) -> int:
-    """Returns an upper bound on the bytes that `matrix` adds to the file when it is quantized."""
-    format = stored_format(matrix, format)
-    parts = part_layout(Blocks(format, tuple(matrix.shape)))
-    metadata = len(name) + len(str(format)) + _METADATA_BYTES
-    return metadata + sum(
-        math.prod(shape) * dtype.itemsize + _entry_bytes(f"{name}.{part}", shape)
-        for part, (shape, dtype) in parts.items()
-    )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fewbits.checkpoints.gguf.mixtures import mixture_bytes
 from fewbits.checkpoints.outputs import recipe_file
 from fewbits.checkpoints.sources import weight_bytes
 from fewbits.errors import InputError
@@ -19,7 +20,9 @@ from fewbits.evaluation.throughput import TimedRun
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, resumable
 from fewbits.inference.fused_forward import describe_path
-from fewbits.io.export.fitting import Fitted, fit_recipe
+from fewbits.io.export.fitting import Fitted, fit_recipe, use_runtime_arithmetic
+from fewbits.io.export.gguf import Gguf
+from fewbits.io.export.gguf_formats import GgufFormats
 from fewbits.io.export.target import Kept, Output, Target
 from fewbits.io.hf_quantizer import recipe_of
 from fewbits.kernels.base.memory import release_free_memory
@@ -84,6 +87,8 @@ class QuantizeJob:
         check_recipe(source_model.skeleton, recipe)
         target.check(source_model.skeleton, source_model.tokenizer)
         self._fit()
+        if budget and not isinstance(target, GgufFormats):
+            self._in_bytes(budget)  # This raises if the model has no GGUF to take a size from.
         self._trial = source_model.throughput_test()
         has_logits = (
             source_model.batches and source_model.skeleton.base_model is not source_model.skeleton
@@ -115,7 +120,8 @@ class QuantizeJob:
         with warnings.catch_warnings(action="ignore"):
             recipe, reasons = self._fit()
         kind = self._target.name
-        keeps_recipe = kind != "gguf" or self._budget  # It is a second file beside a GGUF.
+        # It is a second file beside a GGUF.
+        keeps_recipe = kind != "gguf" or (self._budget and not self._budget.is_default)
         with resumable(run_context, path) as kept:
             recipe, model, report = self._quantize(
                 original, recipe, kept.keyed_by(source_model.identity())
@@ -151,13 +157,22 @@ class QuantizeJob:
             self._target.kept,
         )
 
+    def _in_bytes(self, budget: Budget) -> Budget:
+        """Replaces the name of a mixture by the size of the file that llama.cpp would make."""
+        if budget.mixture is None:
+            return budget
+        gguf = self._target if isinstance(self._target, GgufFormats) else Gguf()
+        outline = gguf.outline(self._source_model.skeleton, self._source_model.tokenizer)
+        return Budget(bytes=mixture_bytes(budget.mixture, outline))
+
     def _quantize(self, original: FloatModel, recipe: Recipe, run_context: RunContext) -> _Attempt:
         """Quantizes by the recipe or within the budget, and measures the loss."""
         source_model, budget, method = self._source_model, self._budget, self._source_model.method
         target, planner = self._target, None
         if budget:
-            extra = target.extra_bytes(source_model.skeleton, source_model.tokenizer)
-            planner = BudgetPlanner(original, recipe, budget, self._keeps_embeddings, target, extra)
+            budget = self._in_bytes(budget)
+            sizes = target.sizes(original, recipe, source_model.tokenizer)
+            planner = BudgetPlanner(original, recipe, budget, self._keeps_embeddings, target, sizes)
         calibration = None
         if planner or needs_calibration(original, recipe, method):
             calibration = source_model.calibration(original, run_context, for_budget=bool(planner))
@@ -171,6 +186,8 @@ class QuantizeJob:
             def attempt(recipe: Recipe) -> _Attempt:
                 model = source_model.quantized(original, recipe, calibration, run_context)
                 target.settle(parameter_refs(model))
+                if recipe.compute == "auto":
+                    use_runtime_arithmetic(target, model)
                 if source_model.batches:
                     return _Attempt(recipe, model, evaluator.score(model).report())
                 return _Attempt(recipe, model, weight_report(model, original))

@@ -7,8 +7,10 @@ from typer import Context, Option
 from fewbits.cli import options, samples
 from fewbits.cli.render.terminal import complain, console, print_json, working
 from fewbits.errors import InputError
-from fewbits.numeric.budgets import as_budget
+from fewbits.numeric.budgets import Budget, as_budget
 from fewbits.numeric.choices import as_method
+
+_GGUF_SIZE = "Q4_K_M"  # the mixture that most people download
 
 
 def quantize(
@@ -22,7 +24,10 @@ def quantize(
     size: Annotated[
         str | None,
         Option(
-            "--size", metavar="SIZE", help="Choose the formats that lose least within, say, 90MB."
+            "--size",
+            metavar="SIZE",
+            help="Choose the formats that lose least within, say, 90MB, or within the size of one "
+            f"of llama.cpp's mixtures. With --to gguf, the default is {_GGUF_SIZE}.",
         ),
     ] = None,
     bits: Annotated[
@@ -101,6 +106,10 @@ def quantize(
         sampled = Samples(*given, context, max_tokens, calibration_tokens)
         source_model = SourceModel(model, sampled, method, device, stream)
         default_note = None
+        names_formats = not asked.keys().isdisjoint({"weights", "embeddings", "overrides"})
+        if kind == "gguf" and source_model.is_causal and not (budget or names_formats):
+            budget = Budget(mixture=_GGUF_SIZE, is_default=True)
+            default_note = f"chosen to fit the size of {_GGUF_SIZE}; --size sets another"
         if not budget and "weights" not in asked:
             recipe = options.with_default_weights(recipe, source_model.is_causal, kind)
             default_note = options.default_note(recipe, source_model.is_causal)

@@ -71,8 +71,8 @@ def _scaling(*formats: Format) -> str:
         return "none"
     sizes = sorted({cols for rows, cols in (each.block for each in formats) if cols and rows == 1})
     per = "/".join(map(str, sizes)) or format.granularity
-    zero_point = ", zero point" if format.asymmetric else ""
-    levels = ", 2 levels" if format.double_quant else ""
+    zero_point = ", zero point" if format.asymmetric else ", minimum" if format.offset else ""
+    levels = ", 2 levels" if format.double_quant or format.has_super_blocks else ""
     return f"{format.scale_dtype} per {per}{zero_point}{levels}"
 
 

@@ -31,6 +31,7 @@ def fit_recipe(target: Target, skeleton: Any, recipe: Recipe, free: set[str]) ->
     free: The names of the weights whose formats a budget will choose.
     """
     members = [ref for ref in parameter_refs(skeleton) if ref.role]
+    recipe = _with_substitutes(target, skeleton, recipe, free)
     formats = {ref: None if ref.name in free else ref.format_in(recipe) for ref in members}
     packed = {ref: f for ref, f in formats.items() if f and not is_wide_float(f)}
     reasons = _structural_reasons(target, skeleton, recipe, packed, free)
@@ -49,6 +50,27 @@ def fit_recipe(target: Target, skeleton: Any, recipe: Recipe, free: set[str]) ->
     _warn_if_mostly_floats(members, reasons)
     kept = {glob.escape(ref.names[0]): None for ref in members if ref.name in reasons}
     return Fitted(replace(recipe, overrides={**kept, **recipe.overrides}), reasons)
+
+
+def _with_substitutes(target: Target, skeleton: Any, recipe: Recipe, free: set[str]) -> Recipe:
+    """Adds an override for each weight whose rows the file holds only in a related format."""
+    changes, obstacles = {}, target.obstacles(skeleton)
+    for ref in parameter_refs(skeleton):
+        format = None if ref.name in free or ref.name in obstacles else ref.format_in(recipe)
+        is_unheld = format and not target.holds(format, input_width(ref))
+        if format and is_unheld and (other := target.substitute(format, input_width(ref))):
+            changes[ref] = format, other
+    if changes:
+        ref, (format, other) = next(iter(changes.items()))
+        more = f", and {len(changes) - 1} more weights likewise" if len(changes) > 1 else ""
+        warnings.warn(
+            f"{target.name} cannot hold the rows of {input_width(ref)} of {ref.name} in {format}, "
+            f"so it gets {other}{more}",
+            stacklevel=2,
+        )
+    added = {glob.escape(ref.names[0]): other for ref, (_, other) in changes.items()}
+    kept = {pattern: each for pattern, each in recipe.overrides.items() if pattern not in added}
+    return replace(recipe, overrides=kept | added)
 
 
 def _structural_reasons(
@@ -132,6 +154,15 @@ def _warn_if_mostly_floats(members: list[ParameterRef], reasons: dict[str, str])
             f"{largest.name}: {reasons[largest.name]}",
             stacklevel=2,
         )
+
+
+def use_runtime_arithmetic(target: Target, model: Any) -> None:
+    """Makes the model multiply as the target's runtime will, so that its loss is measured so."""
+    for ref in parameter_refs(model):
+        if isinstance(weight := ref.parameter, Tensor) and ref.kind != "convolution":
+            arithmetic = target.arithmetic(weight.format) or arithmetic_of(weight)
+            if arithmetic is not arithmetic_of(weight):
+                ref.set(as_weight(weight, weight.dtype, arithmetic))
 
 
 def _elements(members: list[ParameterRef]) -> int:

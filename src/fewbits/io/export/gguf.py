@@ -146,10 +146,6 @@ class Gguf(GgufFormats):
         shapes = {tensor.name: tensor.shape for tensor in tensors}
         return Outline(contents.values, tensors, len(header(writer, shapes, {})))
 
-    def extra_bytes(self, skeleton: Any, tokenizer: Any) -> int:
-        vectors = sum(2 * p.numel() for p in skeleton.parameters() if p.ndim == 1)
-        return int(self.outline(skeleton, tokenizer).header_bytes + vectors)
-
     def write(self, model: Any, output: Output) -> None:
         require_replaceable(output.path, self.name)
         contents = _Contents(model)

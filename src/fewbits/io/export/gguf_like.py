@@ -12,7 +12,6 @@ from fewbits.checkpoints.assembly import take_apart
 from fewbits.checkpoints.fields import Array, numpy_dtype
 from fewbits.checkpoints.gguf import blocks, rewrite
 from fewbits.checkpoints.gguf.file import GgufFile
-from fewbits.checkpoints.gguf.mixtures import padded_bytes
 from fewbits.checkpoints.gguf.outline import Outline, OutlinedTensor
 from fewbits.checkpoints.outputs import recipe_file, require_replaceable, require_unread
 from fewbits.execution.float_model import FloatModel
@@ -90,16 +89,6 @@ class GgufLike(GgufFormats):
                 tensors.append(OutlinedTensor(name, shape, kind, None))
         values = {key: value for key, value in self._file.values.items() if rewrite.is_copied(key)}
         return Outline(values, tensors, rewrite.header_bytes(self._file))
-
-    def extra_bytes(self, skeleton: Any, tokenizer: Any) -> int:
-        outline = self.outline(skeleton, tokenizer)
-        extra = outline.header_bytes + len(outline.tensors) * self._file.alignment
-        extra += sum(padded_bytes(t.shape, t.kind) for t in outline.tensors if not t.parameter)
-        # The rest is a second copy of a tied head, and the rows that pad a vocabulary.
-        packable = [t for t in outline.tensors if t.parameter]
-        names = {name for tensor in packable for name in self._plan.parameters(tensor.name)}
-        extra += sum(padded_bytes(tensor.shape, Type.F16) for tensor in packable)
-        return extra - sum(2 * int(skeleton.get_parameter(name).numel()) for name in names)
 
     def write(self, model: Any, output: Output) -> None:
         assert self._plan.runs

@@ -11,8 +11,10 @@ from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.io.save import write_folder
 from fewbits.modules.parameters import ParameterRef
+from fewbits.numeric.arithmetic import Arithmetic
 from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import Recipe
+from fewbits.quantization.file_sizes import FileSizes, SafetensorsSizes
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import storage_of
 
@@ -50,11 +52,11 @@ class Target:
 
     name = "fewbits"
     needs_packed_weights = True  # whether `convert` refuses a model that is not quantized
-    # A budget chooses among these. All have fast kernels, and iq4 is the best grid of 4 bits.
+    # A budget chooses among these. All of them have fast kernels.
     candidates: tuple[str, ...] = (
         "int2:g64", "int2:g32", "int3:g64", "int3:g32", "iq4:g128", "iq4:g64", "iq4:g32",
         "int5:g128", "int5:g64", "int5:g32", "int6:g128", "int6:g64", "int6:g32", "int7:g64",
-        "int8:g64", "int8:g32", "bf16", "fp16",
+        "int8:g64", "int8:g32", "q2_k", "q3_k", "iq4_xs", "q4_k", "q5_k", "q6_k", "bf16", "fp16",
     )  # fmt: skip
 
     joiner = "vLLM"  # what makes one tensor of a family's weights
@@ -81,6 +83,10 @@ class Target:
         """Returns the format to suggest in place of one that the file does not hold."""
         return format
 
+    def substitute(self, format: Format, cols: int) -> Format | None:
+        """Returns the format that stands in for one which suits other widths only, if any does."""
+        return None
+
     def family(self, ref: ParameterRef) -> str:
         """Returns a key that is shared by the weights which must be stored alike."""
         return ref.name
@@ -96,9 +102,13 @@ class Target:
         """Returns the reason why a family's exact values cannot be stored, if there is one."""
         return None
 
-    def extra_bytes(self, skeleton: Any, tokenizer: Any) -> int:
-        """Returns at most how many more bytes the weight files take than in fewbits' format."""
-        return 0
+    def sizes(self, original: FloatModel, recipe: Recipe, tokenizer: Any) -> FileSizes:
+        """Returns the sizes that a budget counts with."""
+        return SafetensorsSizes(original, recipe)
+
+    def arithmetic(self, format: Format) -> Arithmetic | None:
+        """Returns how the runtime multiplies by weights of this format, if not as fewbits would."""
+        return None
 
     def settle(self, weights: list[ParameterRef]) -> None:
         """Adjusts newly quantized weights whose scales came out in a type that the file lacks."""

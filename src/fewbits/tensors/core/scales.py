@@ -240,11 +240,12 @@ def _fits_float16(format: Format, scale: torch.Tensor, offset: torch.Tensor | No
     """Tells whether the largest scale and offset are within reach of the format's float16 level."""
     assert format.scale_dtype is not None
     top, half = format.scale_dtype.max if format.has_super_blocks else 1, dtypes.float16
-    largest = scale.amax() / top
-    is_resolved = (largest >= 4 * half.smallest_subnormal) | (largest == 0)
+    largest = scale.amax()
+    is_resolved = (largest >= 16 * half.smallest_subnormal) | (largest == 0)
     if offset is not None:
-        largest = torch.maximum(largest, offset.abs().amax() / top)
-    return is_resolved & (largest <= half.max / 2)  # Rounding the offsets can enlarge a scale.
+        largest = torch.maximum(largest, offset.abs().amax())
+    # The margin is there because rounding an offset can enlarge its group's scale.
+    return is_resolved & (largest <= top * half.max / 2)
 
 
 def _exact_scales(extents: Extents) -> tuple[torch.Tensor, tuple[torch.Tensor, float]]:
