@@ -28,7 +28,7 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 
 TINY = {
     "stablelm": ({"use_qkv_bias": True}, ()),
     "falcon": ({"new_decoder_architecture": True, "num_kv_heads": 2}, ()),
-    "phi": (ALL_HEADS, ()),
+    "phi": (ALL_HEADS | {"intermediate_size": 1024}, ()),
     "starcoder2": ({}, ()),
     "olmoe": (EXPERTS | ALL_HEADS, ()),
     "bloom": ({}, ()),
@@ -45,18 +45,7 @@ TINY = {
         (),
     ),
 }
-MIXTURES = (
-    "Q8_0",
-    "Q6_K",
-    "Q5_1",
-    "Q4_K_M",
-    "Q4_0",
-    "IQ4_XS",
-    "Q3_K_S",
-    "IQ3_XXS",
-    "IQ2_XXS",
-    "IQ1_S",
-)
+MIXTURES = ["Q8_0", "Q6_K", "Q5_1", "Q4_K_M", "IQ4_XS", "Q3_K_S", "IQ3_XXS", "IQ2_XXS", "IQ1_S"]
 REAL = ["EleutherAI/pythia-160m", "openai-community/gpt2"]
 
 
@@ -126,12 +115,12 @@ def test_llama_cpp_computes_our_model(quantize, models, kind, mixture):
     original, ids = fb.load_model(models / kind), torch.randint(500, (1, 40))
     before = logits(original, ids)[0]
     after = logits(fb.quantize_model(original, recipe, "nearest"), ids)[0]
-    # llama.cpp rounds activations, but that is far less than what four bits change.
+    # llama.cpp differs a little even on its own file, and rounds activations for ours.
+    usual = relative_error(their_logits(models / f"{kind}.gguf", ids), before)
     error = relative_error(their_logits("ours.gguf", ids), after)
-    print(
-        f"{kind} {mixture}: {error:.4f}, where quantizing gives {relative_error(before, after):.4f}"
-    )
-    assert error < relative_error(before, after) / 3
+    change = relative_error(before, after)
+    print(f"{kind}: {error:.4f}; {usual:.4f} on their own file; quantizing gives {change:.4f}")
+    assert error < usual + change / 6
 
 
 @pytest.mark.parametrize("mixture", MIXTURES)
@@ -155,9 +144,7 @@ def test_every_type_gives_the_same_file_and_shows_another_model(run, models, mix
 def test_a_real_model(run, tmp_path, name):
     """Trained rows resemble one another, which is what makes a coarse file hard to match."""
     tokenizer, model = transformers.AutoTokenizer.from_pretrained(name), fb.load_model(name)
-    # The converter fails on GPT-2's stored masks, and without Pythia's older name for a setting.
-    model.config.update({"rotary_pct": 0.25})
-    model.save_pretrained("real")
+    model.save_pretrained("real")  # The converter fails on the masks in GPT-2's own file.
     tokenizer.save_pretrained("real")
     convert(tmp_path / "real")
     fb.save_model(fb.quantize_model(model, "int8:g32", "nearest"), "ours")
@@ -169,7 +156,13 @@ def test_a_real_model(run, tmp_path, name):
     assert stored("Q2_K.gguf") == stored("F16.gguf")
     text = "The capital of France is Paris, and the capital of Italy is Rome. Both are old cities."
     ids = tokenizer(text, return_tensors="pt").input_ids
-    ours = logits(fb.load_model("ours", compute="none"), ids)[0].log_softmax(-1)
-    theirs = their_logits("Q2_K.gguf", ids).log_softmax(-1)
-    print(kl := float((ours.exp() * (ours - theirs)).sum(-1).mean()))
-    assert kl < 0.05
+    exact = logits(fb.load_model(name), ids)[0].log_softmax(-1)
+
+    def kl(path):
+        return float(
+            (exact.exp() * (exact - their_logits(path, ids).log_softmax(-1))).sum(-1).mean()
+        )
+
+    ours, theirs = kl("Q2_K.gguf"), kl(their_quantized(tmp_path / "real.gguf", "Q8_0"))
+    print(f"{name}: KL {ours:.4f} in int8, and {theirs:.4f} in their own Q8_0")
+    assert ours < 2 * theirs

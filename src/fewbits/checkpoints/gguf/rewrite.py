@@ -1,7 +1,6 @@
 """Writes a GGUF file that has another file's metadata, holding one tensor at a time."""
 
 import struct
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFValueType, LlamaF
 
 from fewbits.checkpoints.fields import Array
 from fewbits.checkpoints.gguf.file import GgufFile
+from fewbits.checkpoints.gguf.writer import file_type
 
 Type = GGMLQuantizationType
 _VERSION = 3
@@ -44,27 +44,22 @@ def rewrite(like: GgufFile, path: Path, data_of: Callable[[str], tuple[Type, Arr
 def _header(like: GgufFile, places: dict[str, tuple[Type, int]]) -> bytes:
     # gguf's writer would drop empty arrays, and mend tokens that are not UTF-8.
     entries = [data for key, data in like.entries().items() if is_copied(key)]
-    sizes, tensors = Counter[Type](), []
+    tensors = []
     for tensor in like.listing.tensors:
         (kind, offset), axes = places[tensor.name], len(tensor.shape)
         facts = struct.pack(f"<I{axes}QIQ", axes, *tensor.shape[::-1], kind, offset)
         tensors.append(_string(tensor.name) + facts)
-        sizes[kind] += tensor.elements
-    numbers = {_QUANTIZATION_VERSION: GGML_QUANT_VERSION, _FILE_TYPE: _file_type(sizes)}
+    shapes = {tensor.name: tensor.shape for tensor in like.listing.tensors}
+    label = LlamaFileType.GUESSED
+    if any("blk." in name and len(shape) > 1 for name, shape in shapes.items()):
+        label = file_type(shapes, {name: kind for name, (kind, _) in places.items()})
+    numbers = {_QUANTIZATION_VERSION: GGML_QUANT_VERSION, _FILE_TYPE: label}
     entries += [
         _string(k) + struct.pack("<II", GGUFValueType.UINT32, v) for k, v in numbers.items()
     ]
     counts = struct.pack("<4sIQQ", b"GGUF", _VERSION, len(tensors), len(entries))
     header = b"".join([counts, *entries, *tensors])
     return header + bytes(-len(header) % like.alignment)
-
-
-def _file_type(sizes: Counter[Type]) -> LlamaFileType:
-    """Returns llama.cpp's label for a file that is mostly of the commonest type."""
-    name = max(sizes, key=sizes.__getitem__, default=Type.F32).name
-    labels = f"ALL_{name}", f"MOSTLY_{name}", f"MOSTLY_{name}_M", f"MOSTLY_{name}_MOE"
-    known = LlamaFileType.__members__
-    return next((known[label] for label in labels if label in known), LlamaFileType.GUESSED)
 
 
 def _string(text: str) -> bytes:

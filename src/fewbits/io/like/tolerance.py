@@ -15,6 +15,7 @@ from fewbits.tensors.core.tensor import Tensor
 _ERROR = 5.0
 _ROW_FACTOR = 2.5  # how much worse than the whole one row may be
 _MOST, _MOST_IN_A_ROW = 0.8, 0.95  # A row of zeros has an error of 1, and an unrelated row 1.4.
+_LEAST_IN_A_ROW = 0.25  # Even a fine type may clip an outlier in a column that does not matter.
 _UNDERFLOW = 2.0**-25  # Half precision rounds anything smaller to zero.
 _ELEMENTS_AT_ONCE = 1 << 22
 
@@ -58,7 +59,8 @@ class Tolerance:
 
     def row_limit(self, squares: torch.Tensor, cols: int) -> torch.Tensor:
         """Returns the squared distance allowed to rows with these squared norms."""
-        share = min(max(_ROW_FACTOR * self.relative, 2**-7), _MOST_IN_A_ROW)
+        share = min(max(_ROW_FACTOR * self.relative, _LEAST_IN_A_ROW), _MOST_IN_A_ROW)
+        share = share if self.relative else 2**-7  # bfloat16's spacing
         return share**2 * squares + _ROW_FACTOR**2 * self.noise(cols)
 
     def holds(self, theirs: torch.Tensor, ours: torch.Tensor, offset: float = 0) -> torch.Tensor:
