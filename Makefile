@@ -43,7 +43,7 @@ instruction-sets:
 	$(MAKE) -C tests/instruction_sets
 
 llama-cpp: install $(VENV)/.benchmarks
-	$(BIN)/pytest tests/checks/check_llama_cpp.py
+	$(BIN)/pytest tests/checks/check_llama_cpp.py tests/checks/check_mixtures.py
 
 # Checks our exports and readers against the code of other programs, which it does not install.
 PEERS := vllm==0.35.0 gptqmodel==7.7.0 autoawq==0.2.9
@@ -89,6 +89,7 @@ benchmarks: install $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/architectures.py
 	$(BIN)/python benchmarks/encoders.py
 	$(BIN)/python benchmarks/quality.py
+	$(BIN)/python benchmarks/gguf_quality.py
 	$(BIN)/python benchmarks/experts.py
 	$(BIN)/python benchmarks/estimates.py
 	$(BIN)/python benchmarks/training.py
