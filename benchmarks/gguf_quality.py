@@ -128,11 +128,12 @@ class Folder:
 
     def ours(self, mixture: str, calibration: str, more: str, again: bool) -> tuple[Path, float]:
         """Runs `fewbits quantize`, and returns its file and the KL that it reports on prose."""
-        options = ["--size", mixture, "--text", wikitext_file("test"), *shlex.split(more)]
+        options = ["--size", mixture, "--text", wikitext_file("test")]
         options += "--max-tokens", self.windows["prose"] * texts.WINDOW
         if calibration == "text":
             options += "--calibration", wikitext_file("valid")
             options += "--calibration-tokens", CALIBRATION_WINDOWS * texts.WINDOW
+        options += shlex.split(more)
         name = f"ours/{mixture}-{calibration}-{_digest(more, self.windows['prose'])}"
         path = self.path / f"{name}.gguf"
         if again or not path.exists():

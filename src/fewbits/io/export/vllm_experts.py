@@ -55,7 +55,8 @@ def layouts(skeleton: Any) -> dict[str, Layout]:
         for names in spellings
         for name in names
     }
-    renamed = {id(x): key for key, x in revert_weight_conversion(skeleton, firsts).items()}
+    saved = revert_weight_conversion(skeleton, firsts)
+    renamed: dict[int, str] = {id(tensor): key for key, tensor in saved.items()}
     kind = skeleton.config.get_text_config().model_type
 
     def saved_as(module: str, name: str) -> str:
