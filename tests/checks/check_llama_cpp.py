@@ -1,87 +1,298 @@
-"""llama.cpp runs our GGUF files. `make llama-cpp` runs this, since llama.cpp is slow to build."""
+"""llama.cpp runs our GGUF files, and we run those of its converter and its quantizer.
 
+`make llama-cpp` runs this, since llama.cpp is slow to build. FEWBITS_LLAMA_CPP names the folder of
+its source.
+"""
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import llama_cpp
 import numpy as np
 import pytest
 import torch
 import transformers
-from llama_cpp import Llama
+from architectures import rope
+from gguf_models import IDS, NAMES, float_model, outputs, quantized_for_gguf, write
 from support import relative_error
-from tiny import TEXTS, logits, tiny_model, trained_tokenizer
+from tiny import TEXTS, byte_tokenizer, logits, tiny_model, trained_tokenizer
 
 import fewbits as fb
+from fewbits.checkpoints.tokenizers import find_tokenizer
+from fewbits.inference.fused_forward import describe_path
 
-REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-SHORT = {"original_max_position_embeddings": 32, "rope_theta": 1e4}
+SOURCE = Path(os.environ["FEWBITS_LLAMA_CPP"])
+CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MORE_TEXTS = [
+    "In 1969, 3 astronauts flew 384,400 km; 0.125 * 8 = 1.000 and 12345678901 is odd.",
+    "class A:\n    def f(self):\n        return {'a': [1, 2]}  # ok\r\n\n\nint main() { x->y++; }",
+    "Привет, мир! Γειά κόσμε. مرحبا بالعالم. こんにちは世界。",
+    "नमस्ते दुनिया। 안녕하세요",
+]
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.03}
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-@pytest.fixture
-def exported(run):
-    def exported(model, tokenizer):
-        fb.save_model(model, "ours", tokenizer=tokenizer)
-        assert run("convert", "ours", "--to", "gguf", "-o", "m.gguf")[0] == 0
-        return Llama("m.gguf", n_ctx=512, logits_all=True, verbose=False)
-
-    return exported
+def peer_of(path, **options):
+    threads = dict.fromkeys(("n_threads", "n_threads_batch"), torch.get_num_threads())
+    return llama_cpp.Llama(str(path), n_ctx=512, verbose=False, **threads | options)
 
 
-def their_logits(peer, ids):
-    peer.eval(ids)
-    return torch.tensor(np.array(peer.scores[: len(ids)]))
+def their_outputs(path, ids=IDS):
+    """Returns what `outputs` does, as llama.cpp computes it."""
+    kind, tokens = gguf.GGUFReader(path).fields["general.architecture"].contents(), ids[0].tolist()
+    if kind not in ("bert", "t5"):
+        peer = peer_of(path, logits_all=True)
+        peer.eval(tokens)
+        return torch.tensor(np.array(peer.scores[: len(tokens)]))
+    peer = peer_of(path, embedding=kind == "bert", pooling_type=llama_cpp.LLAMA_POOLING_TYPE_NONE)
+
+    def run(step, tokens):
+        peer._batch.set_batch(tokens, 0, logits_all=True)
+        assert step(peer.ctx, peer._batch.batch) == 0
+
+    run(llama_cpp.llama_encode, tokens)
+    if kind == "bert":
+        values, shape = llama_cpp.llama_get_embeddings(peer.ctx), (len(tokens), peer.n_embd())
+    else:
+        run(llama_cpp.llama_decode, tokens[:20])
+        values, shape = llama_cpp.llama_get_logits(peer.ctx), (20, peer.n_vocab())
+    return torch.tensor(np.ctypeslib.as_array(values, shape))
+
+
+def typical_error(actual, expected):
+    """The median over positions, since rounding may send a few tokens to other experts."""
+    return float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).median())
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_logits(tmp_path, name):
+    model = float_model(name)
+    # llama.cpp caches keys and values in float16, and rounds the inputs of Q8_0 to 8 bits.
+    assert relative_error(their_outputs(write(model, tmp_path / "a.gguf")), outputs(model)) < 0.005
+    path = write(quantized_for_gguf(model), tmp_path / "b.gguf")
+    assert typical_error(their_outputs(path), outputs(model)) < 0.06
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gpt_oss"])
+@pytest.mark.parametrize(
+    "format", ["int4", "int5", "iq4", "mxfp4", "bf16", "q2_k", "q3_k", "q4_k", "q6_k", "iq4_xs"]
+)
+def test_types(tmp_path, name, format):
+    model = quantized_for_gguf(float_model(name, **WIDE), format)
+    assert typical_error(their_outputs(write(model, tmp_path / "m.gguf")), outputs(model)) < 0.04
+
+
+# The converter wants a few settings under the names that published configs have.
+AS_PUBLISHED = {
+    "gpt2": {"n_ctx": 128},
+    "gpt_neox": {"rotary_pct": 0.25},
+    "deepseek_v3": {"scoring_func": "sigmoid"},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+}
+
+
+def converted(folder, models):
+    """Saves the models, and returns a function from a name to its file by llama.cpp's converter."""
+    for name, model in models.items():
+        model.save_pretrained(folder / name)
+        byte_tokenizer().save_pretrained(folder / name)
+        config = json.loads((path := folder / name / "config.json").read_text())
+        path.write_text(json.dumps(config | AS_PUBLISHED.get(config["model_type"], {})))
+    script = Path(__file__).with_name("convert_without_tokenizers.py")
+    command = [sys.executable, script, SOURCE, *(folder / name for name in models)]
+    subprocess.run(command, capture_output=True, check=True)
+
+    def file_of(name):
+        assert not (error := folder / f"{name}.error").exists(), error.read_text()
+        return folder / f"{name}.gguf"
+
+    return file_of
+
+
+# It also assumes what published models have, such as Gemma 3's five sliding layers in six.
+SIX = {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
+YARN = {"factor": 4.0, "original_max_position_embeddings": 32, "llama_4_scaling_beta": 0.3}
+CONVERTED = {name: {} for name in NAMES} | {
+    "gemma3": SIX,
+    "gemma4": {"final_logit_softcapping": 3.0},
+    "ministral3": rope("yarn", **YARN, mscale=1.0, mscale_all_dim=1.0),
+    "granite4 dense": {"position_embedding_type": None, "intermediate_size": 32},
+}
+# It takes none of these, or loses something of them.
+for each in "ministral", "xlm-roberta", "yarn with a gain", "gemma3 with vision":
+    del CONVERTED[each]
+
+
+@pytest.fixture(scope="module")
+def their_files(tmp_path_factory):
+    models = {name: float_model(name, **changes) for name, changes in CONVERTED.items()}
+    return converted(tmp_path_factory.mktemp("converted"), models)
+
+
+@pytest.mark.parametrize("name", CONVERTED)
+def test_we_read_the_converters_file(their_files, name):
+    ours, model = outputs(fb.load_model(their_files(name))), float_model(name, **CONVERTED[name])
+    if name == "t5":  # Their file lacks the scaling of the last hidden state.
+        assert relative_error(ours, outputs(model) * model.config.d_model**0.5) < 1e-4
+    else:
+        assert relative_error(ours, outputs(model)) < 1e-4
+
+
+LINEAR = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_value_heads": 4}
+QUANTIZED = {
+    "gpt2": WIDE, "gpt_neox": WIDE, "phi3": WIDE, "granitemoe": WIDE, "mixtral": WIDE,
+    "qwen3_next": WIDE | LINEAR, "qwen3_5": WIDE | LINEAR,
+}  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def their_wide_files(tmp_path_factory):
+    models = {name: float_model(name, **changes) for name, changes in QUANTIZED.items()}
+    return converted(tmp_path_factory.mktemp("wide"), models)
+
+
+@pytest.mark.parametrize("mixture", ["Q4_K_M", "Q3_K_M", "IQ4_XS"])
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_we_read_the_quantizers_file(their_wide_files, tmp_path, name, mixture):
+    def quantize(source, kind, path):
+        options = llama_cpp.llama_model_quantize_default_params()
+        options.ftype, options.nthread, options.allow_requantize = gguf.LlamaFileType[kind], 1, True
+        assert not llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options))
+        return path
+
+    narrow = quantize(their_wide_files(name), f"MOSTLY_{mixture}", tmp_path / "narrow.gguf")
+    decoded = fb.load_model(quantize(narrow, "ALL_F32", tmp_path / "decoded.gguf"))
+    model = fb.load_model(narrow)
+    for key, parameter in decoded.named_parameters():
+        torch.testing.assert_close(model.get_parameter(key) + 0, parameter + 0, rtol=0, atol=1e-7)
+    formats = [x.format for x in model.parameters() if isinstance(x, fb.Tensor)]
+    assert "float32" not in map(str, formats)
+    assert describe_path(model).startswith("fused")
+
+
+def written_vocabulary(tmp_path, tokenizer, name="llama"):
+    """Returns llama.cpp's tokenizer for a file that we wrote, and the file."""
+    model = float_model(name, vocab_size=len(tokenizer))
+    path = write(model, tmp_path / "m.gguf", tokenizer)
+    return peer_of(path, embedding=name == "bert"), path
+
+
+def assert_same_tokens(peer, tokenizer, texts):
+    for text in texts:
+        assert peer.tokenize(text.encode(), special=True) == tokenizer(text).input_ids
 
 
 @pytest.mark.parametrize(
-    ("kind", "format", "changes"),
+    "name",
+    ["gpt-2", "smollm", "llama-bpe", "qwen2", "gpt-4o", "tekken", "deepseek-v3", "sentencepiece"],
+)
+def test_small_tokenizers(tmp_path, name):
+    tokenizer = trained_tokenizer(name)
+    # After a special token, llama.cpp's SentencePiece adds a space that transformers' does not.
+    texts = TEXTS[: 3 if name == "sentencepiece" else None] + MORE_TEXTS
+    assert_same_tokens(written_vocabulary(tmp_path, tokenizer)[0], tokenizer, texts)
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
     [
-        *(
-            ("llama", format, {})
-            for format in ("int4", "int5", "int8", "iq4", "mxfp4", "int4:asym", "bf16")
-        ),
-        *((kind, "int8", {}) for kind in ("mistral", "qwen2")),
-        ("qwen3", "int8", {"head_dim": 32}),
-        ("smollm3", "int8", {"num_hidden_layers": 4}),
-        ("llama", "int8", {"attention_bias": True, "mlp_bias": True}),
-        ("llama", "int8", {"rope_parameters": LLAMA3 | SHORT}),
-        ("llama", "int8", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0} | SHORT}),
-        (
-            "llama",
-            "int8",
-            {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
-        ),
+        ("openai-community/gpt2", "llama"),
+        ("EleutherAI/pythia-160m", "llama"),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", "llama"),
+        ("sentence-transformers/all-MiniLM-L6-v2", "bert"),
+        ("google-bert/bert-base-cased", "bert"),
+        ("FacebookAI/roberta-base", "bert"),
+        ("FacebookAI/xlm-roberta-base", "bert"),
+        ("google-t5/t5-small", "t5"),
     ],
 )
-def test_logits(exported, kind, format, changes):
-    model = tiny_model(kind, vocab_size=600, **changes)
-    for vector in (p for p in model.parameters() if p.ndim == 1):
-        vector.data += torch.randn_like(vector) / 5
-    peer, ids = (
-        exported(fb.quantize_model(model, format), trained_tokenizer("gpt-2")),
-        torch.randint(500, (1, 60)),
-    )
-    assert relative_error(their_logits(peer, ids[0].tolist()), logits(model, ids)[0]) < 0.05
+def test_real_tokenizers(tmp_path, test_data, source, name):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    peer, path = written_vocabulary(tmp_path, tokenizer, name)
+    prose = (test_data / "wikitext-2/test.txt").read_text("utf-8")[:20_000].strip()
+    texts, again = [*TEXTS[:3], *MORE_TEXTS, prose], find_tokenizer(path)
+    assert [again(text).input_ids for text in texts] == tokenizer(texts).input_ids
+    if "MiniLM" in source:  # llama.cpp strips accents otherwise in Devanagari and Hangul.
+        texts.remove(MORE_TEXTS[-1])
+    assert_same_tokens(peer, tokenizer, texts)
+    assert peer.token_eos() == (tokenizer.sep_token_id or tokenizer.eos_token_id)
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "smollm", "llama-bpe", "qwen2", "sentencepiece"])
-def test_tokens(exported, name):
-    tokenizer = trained_tokenizer(name)
-    peer = exported(fb.quantize_model(tiny_model(vocab_size=600)), tokenizer)
-    # After a special token, llama.cpp's SentencePiece adds a space that transformers' does not.
-    for text in TEXTS[: 3 if name == "sentencepiece" else None]:
-        assert peer.tokenize(text.encode(), special=True) == tokenizer(text).input_ids
+@pytest.mark.parametrize(
+    "name",
+    ["llama-spm", "llama-bpe", "phi-3", "qwen2", "qwen35", "gemma-4", "refact", "bert-bge"],
+)
+def test_the_vocabularies_in_llama_cpps_source(tmp_path, name):
+    """Each comes with texts, and the ids that the model's own tokenizer gave for them."""
+    path = SOURCE / f"models/ggml-vocab-{name}.gguf"
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    lines = Path(f"{path}.out").read_text().split("\n")
+    cases = [(text, [*map(int, line.split())]) for text, line in zip(texts, lines, strict=False)]
+    tokenizer = find_tokenizer(path)
+    for text, ids in cases:
+        # transformers' SentencePiece does not add its space to a text that starts with one.
+        if not (text.startswith(" ") and name in ("llama-spm", "phi-3")):
+            assert tokenizer.encode(text, add_special_tokens=False) == ids
+    # Gemma 3 has the vocabulary of Gemma 4, as the other kind of tokenizer.
+    for model in {"gemma-4": ["gemma4 experts", "gemma3"], "bert-bge": ["bert"]}.get(
+        name, ["llama"]
+    ):
+        peer = written_vocabulary(tmp_path, tokenizer, model)[0]
+        for text, ids in cases:
+            assert peer.tokenize(text.encode(), add_bos=False) == ids
+    if name == "phi-3":
+        turn = b"<|user|>\nHello<|end|>\n<|assistant|>\n"
+        theirs = peer_of(path, vocab_only=True)
+        assert peer.tokenize(turn, special=True) == theirs.tokenize(turn, special=True)
 
 
-def test_a_real_model(exported, test_data):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(REAL)
-    model = fb.quantize_model(fb.load_model(REAL), "iq4", "search")
-    peer, prose = exported(model, tokenizer), (test_data / "wikitext-2/test.txt").read_text("utf-8")
+def test_the_same_tokens_end_a_reply(tmp_path):
+    tokenizer, model = trained_tokenizer("gpt-2"), tiny_model(vocab_size=600)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<stop>", "<halt>", "<go>"]})
+    ends = [tokenizer.eos_token_id, *tokenizer.convert_tokens_to_ids(["<stop>", "<halt>"])]
+    model.generation_config.eos_token_id = ends
+    peer = peer_of(path := write(model, tmp_path / "m.gguf", tokenizer))
+    vocabulary = llama_cpp.llama_model_get_vocab(peer.model)
+    assert [x for x in range(600) if llama_cpp.llama_vocab_is_eog(vocabulary, x)] == ends
+    assert sorted(fb.load_model(path).generation_config.eos_token_id) == ends
+
+
+def test_a_real_chat_model(tmp_path, test_data):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(CHAT)
+    model = fb.quantize_model(fb.load_model(CHAT), "iq4", "search")
+    peer = peer_of(path := write(model, tmp_path / "m.gguf", tokenizer))
+    prose = (test_data / "wikitext-2/test.txt").read_text("utf-8")
     turn = [{"role": "user", "content": "What is the capital of France?"}]
     chat = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
-    for text in *TEXTS, chat, prose:
-        assert peer.tokenize(text.encode(), special=True) == tokenizer(text).input_ids
+    assert_same_tokens(peer, tokenizer, [*TEXTS, *MORE_TEXTS, chat, prose])
     ids = torch.tensor([tokenizer(prose).input_ids[:256]])
-    exact = logits(fb.load_model("ours", compute="none"), ids)[0]
-    theirs = relative_error(their_logits(peer, ids[0].tolist()), exact)
+    exact = logits(fb.load_model(path), ids)[0]
+    theirs = relative_error(their_outputs(path, ids), exact)
     assert theirs < 2 * relative_error(logits(model, ids)[0], exact)
     reply = peer.create_chat_completion(turn, temperature=0, max_tokens=100)["choices"][0]
     assert "Paris" in reply["message"]["content"]
     assert reply["finish_reason"] == "stop"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "openai-community/gpt2",
+        "EleutherAI/pythia-160m",
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "google-t5/t5-small",
+    ],
+)
+def test_other_real_models(run, source):
+    assert run("convert", source, "--to", "gguf", "-o", "m.gguf")[0] == 0
+    text = "The capital of France is Paris, and the capital of Italy is Rome. " * 2
+    ids = find_tokenizer("m.gguf")(text, return_tensors="pt").input_ids
+    expected = outputs(fb.load_model(source), ids)
+    assert relative_error(outputs(fb.load_model("m.gguf"), ids), expected) < 1e-4
+    assert relative_error(their_outputs("m.gguf", ids), expected) < 0.01

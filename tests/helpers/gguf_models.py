@@ -79,7 +79,7 @@ VISION_MODELS = {
     **{kind: (kind, {}) for kind in ("llava", "qwen2_vl", "qwen2_5_vl")},
 }
 _WIDE = {"intermediate_size": 96}
-_T5 = {"d_model": 64, "d_ff": 96, "num_decoder_layers": 3}
+_T5 = {"d_model": 64, "d_ff": 96, "num_layers": 3, "num_decoder_layers": 2}
 OTHERS = {
     "bert": ("BertModel", ENCODERS["bert"][1] | _WIDE),
     "roberta": ("RobertaModel", ENCODERS["roberta"][1] | _WIDE),

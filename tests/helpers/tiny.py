@@ -138,6 +138,23 @@ TEXTS = [
 ]
 
 
+# As those families' tokenizer.json files have them.
+_LOWER = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+_UPPER = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+_ENDING, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+_SIGNS = r"| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES
+_PATTERNS = {
+    "tekken": [_LOWER + "|" + _UPPER + r"|\p{N}" + _SIGNS],
+    "gpt-4o": [_LOWER + _ENDING + "|" + _UPPER + _ENDING + r"|\p{N}{1,3}" + _SIGNS],
+    "deepseek-v3": [
+        r"\p{N}{1,3}",
+        "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+        r"[!\"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+        r"| ?[\p{P}\p{S}]+[\r\n]*" + _SPACES,
+    ],
+}
+
+
 def trained_tokenizer(name):
     """A small one with merges, built as that family's are."""
     corpus = [*TEXTS[:3], Path(__file__).read_text(encoding="utf-8")]
@@ -159,12 +176,10 @@ def trained_tokenizer(name):
         merges = [*map(tuple, spec["merges"])]
         tokenizer = transformers.LlamaTokenizer(vocabulary, merges, add_bos_token=True)
     else:
-        core = Tokenizer(models.BPE(ignore_merges=name == "llama-bpe"))
+        core = Tokenizer(models.BPE(ignore_merges=name in ("llama-bpe", "tekken")))
         qwen = transformers.models.qwen2.tokenization_qwen2.PRETOKENIZE_REGEX
-        patterns = {"qwen2": qwen, "llama-bpe": TikTokenConverter().pattern}
-        steps = (
-            [pre_tokenizers.Split(Regex(patterns[name]), "isolated")] if name in patterns else []
-        )
+        patterns = {"qwen2": [qwen], "llama-bpe": [TikTokenConverter().pattern]} | _PATTERNS
+        steps = [pre_tokenizers.Split(Regex(each), "isolated") for each in patterns.get(name, ())]
         steps += [pre_tokenizers.Digits(individual_digits=True)] * (name == "smollm")
         last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=name not in patterns)
         core.pre_tokenizer, core.decoder = (

@@ -1,4 +1,4 @@
-"""Reads and writes GGUF's two kinds of tokenizer, byte-level BPE and SentencePiece."""
+"""Reads and writes the tokenizer in a GGUF file's metadata."""
 
 import json
 import re
@@ -7,108 +7,69 @@ from typing import Any
 import gguf
 import transformers
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers.tokenization_utils_base import generate_merges
+from tokenizers import AddedToken, processors
 
+from fewbits.checkpoints.gguf.pre_tokenizers import IGNORE_MERGES, known_name
+from fewbits.checkpoints.gguf.tokenizer_kinds import KINDS, Keys, wordpiece_tokens
+from fewbits.checkpoints.gguf.writer import add_values
 from fewbits.errors import InputError
 from fewbits.utils.schemas import require_schema
 
 _KEY = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
-_SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_SPECIAL = {
+    "bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator",
+    "mask": "mask",
+}  # fmt: skip
+_FLAGS = "add_space_prefix", "normalizer.lowercase", "normalizer.strip_accents"
 _SCHEMA = (
-    {"model": str, "pre": str, "tokens": [str], "merges": [str], "scores": list}
-    | {"token_type": [int], _TEMPLATE: str, f"{_TEMPLATE}s": [str]}
+    {"model": str, "pre": str, "tokens": [str], "merges": [str], "scores": [float]}
+    | {"token_type": [int], "precompiled_charsmap": [int], _TEMPLATE: str, f"{_TEMPLATE}s": [str]}
     | {f"{name}_token_id": int for name in _SPECIAL.values()}
+    | dict.fromkeys(_FLAGS, bool)
 )
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-# These are the pre-tokenizers' patterns under llama.cpp's names. None stands for GPT-2's.
-_PATTERNS = {
-    "gpt-2": None,
-    "smollm": None,
-    "llama-bpe": _WORDS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES,
-    "smaug-bpe": _WORDS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES,
-    "qwen2": _WORDS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES,
-    "tekken": rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
-    + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*"
-    + _SPACES,
-}
-_ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "deepseek-r1-qwen": "qwen2"}
-# These tokenizers take a word that is in the vocabulary whole, before trying any merges.
-_IGNORE_MERGES = "llama-bpe", "tekken"
-# Any two of the patterns that differ split this text differently.
-_PROBE = (
-    "It's I'M 12345 a1 (camelCase) $x.y/z;\n/\n\n  two  3.14\t中文。e\u0301 ?!\r\n HTTPServer  "
-)
-
-
-def _pre_tokenizer(name: str) -> Any:
-    """Builds the pre-tokenizer that llama.cpp knows by this name."""
-    pattern = _PATTERNS[name]
-    first: list[Any] = [pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []
-    if name == "smollm":
-        first.append(pre_tokenizers.Digits(individual_digits=True))
-    last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)
-    return pre_tokenizers.Sequence([*first, last])
-
-
-def _pre_tokenizer_name(pre_tokenizer: Any, ignores_merges: bool) -> str:
-    """Returns llama.cpp's name for the pre-tokenizer that splits a probe text in the same way."""
-
-    def pieces(each: Any) -> list[str]:
-        return [piece for piece, _ in each.pre_tokenize_str(_PROBE)]
-
-    found = [
-        name
-        for name in _PATTERNS
-        if pre_tokenizer and pieces(_pre_tokenizer(name)) == pieces(pre_tokenizer)
-    ]
-    if not found:
-        raise InputError(
-            f"this tokenizer splits text in none of the ways that fewbits can name to llama.cpp "
-            f"({', '.join(_PATTERNS)})"
-        )
-    return min(found, key=lambda name: (name in _IGNORE_MERGES) != ignores_merges)
+# In a file named for Phi-3, llama.cpp drops the white space after every added token but these.
+_PHI3_UNSTRIPPED = "<unk>", "<s>", "<|endoftext|>"
 
 
 def write(writer: gguf.GGUFWriter, tokenizer: Any, size: int) -> None:
     """Adds a tokenizer to a GGUF file, and raises if llama.cpp would tokenize differently."""
     core = getattr(tokenizer, "backend_tokenizer", None)
-    spec: Any = json.loads(core.to_str())["model"] if core else {"type": type(tokenizer).__name__}
-    if core is None or spec["type"] != "BPE":
-        raise InputError(f"fewbits writes BPE tokenizers to GGUF, not {spec['type']}")
-    tokens, types = _vocabulary(tokenizer, size, spec["byte_fallback"])
-    if spec["byte_fallback"]:
-        # SentencePiece joins the pair that makes the best token, where BPE goes by the pair's rank.
-        ranks = {"".join(pair): rank for rank, pair in reversed([*enumerate(spec["merges"])])}
-        writer.add_tokenizer_model("llama")
-        writer.add_token_scores([-float(ranks.get(token, len(spec["merges"]))) for token in tokens])
-        writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("▁"))
-    else:
-        writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(_pre_tokenizer_name(core.pre_tokenizer, spec["ignore_merges"]))
-        # llama.cpp wants the key, and gguf writes no empty list; no text holds this pair.
-        writer.add_token_merges([*map(" ".join, spec["merges"])] or ["\ue000 \ue000"])
-    writer.add_token_list(tokens)
-    writer.add_token_types(types)
-    for ours, theirs in _SPECIAL.items():
-        if (index := getattr(tokenizer, f"{ours}_token_id")) is not None and index < len(tokens):
-            writer.add_uint32(f"{_KEY}{theirs}_token_id", index)
-    bare, whole = (tokenizer.encode("a", add_special_tokens=adds) for adds in (False, True))
-    writer.add_add_bos_token(whole[: len(bare)] != bare)
-    writer.add_add_eos_token(whole[-len(bare) :] != bare)
+    spec: Any = json.loads(core.to_str()) if core else {"model": {"type": type(tokenizer).__name__}}
+    kind = {"BPE": "gpt2", "WordPiece": "bert", "Unigram": "t5"}.get(spec["model"]["type"])
+    if kind is None:
+        raise InputError(
+            "fewbits writes BPE, WordPiece and Unigram tokenizers to GGUF, "
+            f"not {spec['model']['type']}"
+        )
+    if kind == "gpt2" and spec["model"]["byte_fallback"]:
+        kind = "gemma4" if writer.arch == "gemma4" else "llama"
+    keys = {"model": kind} | _vocabulary(tokenizer, size, kind) | _special_ids(tokenizer, size)
+    add_values(writer, keys | KINDS[kind].write(tokenizer, spec, keys), _KEY)
+    added = {token.content: token for token in tokenizer.added_tokens_decoder.values()}
+    if any(x.rstrip for x in added.values()) and {"</s>", *_PHI3_UNSTRIPPED} <= {*keys["tokens"]}:
+        writer.add_name("Phi3")
     if template := tokenizer.chat_template:
         if isinstance(template, dict):
             template = [{"name": name, "template": text} for name, text in template.items()]
         writer.add_chat_template(template)
 
 
-def _vocabulary(tokenizer: Any, size: int, has_bytes: bool) -> tuple[list[str], list[int]]:
+def _special_ids(tokenizer: Any, size: int) -> Keys:
+    ids = {theirs: getattr(tokenizer, f"{ours}_token_id") for ours, theirs in _SPECIAL.items()}
+    bare, whole = (tokenizer.encode("a", add_special_tokens=adds) for adds in (False, True))
+    adds = {"bos": whole[: len(bare)] != bare, "eos": whole[-len(bare) :] != bare}
+    # BERT calls the tokens around a text by other names.
+    ids |= {end: whole[at] for end, at in (("bos", 0), ("eos", -1)) if adds[end]}
+    keys: Keys = {f"{name}_token_id": x for name, x in ids.items() if x is not None and x < size}
+    return keys | {f"add_{end}_token": is_added for end, is_added in adds.items()}
+
+
+def _vocabulary(tokenizer: Any, size: int, kind: str) -> Keys:
     """Returns a token and its type for each of `size` embeddings, padding where there is none."""
     tokens, types = [f"[PAD{index}]" for index in range(size)], [TokenType.UNUSED] * size
     added, unknown = tokenizer.added_tokens_decoder, tokenizer.unk_token_id
+    has_bytes = kind in ("llama", "gemma4")
     for token, index in tokenizer.get_vocab().items():
         # An added token without an embedding, such as a pad token, never reaches the model.
         if index >= size and index in added:
@@ -118,53 +79,44 @@ def _vocabulary(tokenizer: Any, size: int, has_bytes: bool) -> tuple[list[str], 
         tokens[index], types[index] = token, TokenType.NORMAL
         if has_bytes and re.fullmatch("<0x[0-9A-F]{2}>", token):
             types[index] = TokenType.BYTE
-        elif index in added and not added[index].special:
-            types[index] = TokenType.USER_DEFINED
-        elif index in added:
-            is_unknown = has_bytes and index == unknown
+        elif index in added and added[index].special:
+            is_unknown = kind in ("llama", "t5") and index == unknown
             types[index] = TokenType.UNKNOWN if is_unknown else TokenType.CONTROL
-    return tokens, [*map(int, types)]
+        # llama.cpp prints such a token as it is, so Gemma's runs of spaces must not be one.
+        elif index in added and not (has_bytes and token.startswith("▁")):
+            types[index] = TokenType.USER_DEFINED
+    return {"tokens": tokens, "token_type": [*map(int, types)]}
 
 
 def read(values: dict[str, Any]) -> Any:
     """Builds the tokenizer that a GGUF file's metadata describes. Returns None without one."""
-    settings = {key.removeprefix(_KEY): value for key, value in values.items()}
-    require_schema(settings, _SCHEMA, "")
-    kind, tokens = settings.get("model"), settings.get("tokens")
+    keys = {key.removeprefix(_KEY): value for key, value in values.items()}
+    require_schema(keys, _SCHEMA, "")
+    name, tokens = keys.get("model"), keys.get("tokens")
     if not tokens:
         return None
-    if kind not in ("gpt2", "llama"):
-        raise InputError(f"its tokenizer is of the kind {kind}; fewbits reads gpt2 and llama")
-    vocabulary = {token: index for index, token in enumerate(tokens)}
-    special = {
-        f"{ours}_token": tokens[index]
+    if name not in KINDS:
+        raise InputError(f"its tokenizer is of the kind {name}; fewbits reads {', '.join(KINDS)}")
+    kind = KINDS[name]
+    keys["token_type"] = [*keys.get("token_type", ()), *[TokenType.NORMAL] * len(tokens)]
+    if name == "bert":  # llama.cpp ignores what such a file says of the tokens around a text.
+        tokens = keys["tokens"] = wordpiece_tokens(keys)
+        last = keys.get("seperator_token_id", kind.ids["seperator"])
+        keys |= {"eos_token_id": last, "add_bos_token": True, "add_eos_token": True}
+    ids = {
+        ours: index
         for ours, theirs in _SPECIAL.items()
-        if 0 <= (index := settings.get(f"{theirs}_token_id", len(tokens))) < len(tokens)
+        if 0 <= (index := keys.get(f"{theirs}_token_id", kind.ids.get(theirs, -1))) < len(tokens)
     }
-    name = _ALIASES.get(settings.get("pre", ""), settings.get("pre"))
-    if kind == "gpt2":
-        core = _byte_level(vocabulary, settings.get("merges", []), name)
-    else:
-        core = _sentencepiece(vocabulary, settings, special.get("unk_token"))
-    whole = TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED
-    roles = settings.get("token_type", ())
-    core.add_tokens([
-        AddedToken(token, special=role != TokenType.USER_DEFINED, normalized=False)
-        for token, role in zip(tokens, roles, strict=False) if role in whole
-    ])  # fmt: skip
-    usual = {"bos": kind == "llama" or name in _IGNORE_MERGES, "eos": False}
-    ends = {
-        end: special[f"{end}_token"]
-        for end, adds in usual.items()
-        if settings.get(f"add_{end}_token", adds) and f"{end}_token" in special
-    }
+    special = {f"{role}_token": tokens[index] for role, index in ids.items()}
+    core = kind.build(keys, special.get("unk_token"))
+    core.add_tokens(_added_tokens(keys))
+    usual = ("bos",) if name == "gpt2" and known_name(keys["pre"]) in IGNORE_MERGES else kind.adds
+    ends = [x for x in ("bos", "eos") if keys.get(f"add_{x}_token", x in usual) and x in ids]
     if ends:
         core.post_processor = processors.TemplateProcessing(
             single=[piece for piece in ("bos", "$A", "eos") if piece in ends or piece == "$A"],
-            special_tokens=[
-                {"id": end, "ids": [vocabulary[token]], "tokens": [token]}
-                for end, token in ends.items()
-            ],
+            special_tokens=[{"id": x, "ids": [ids[x]], "tokens": [tokens[ids[x]]]} for x in ends],
         )
     template = values.get(_TEMPLATE)
     if named := {key: values.get(f"{_TEMPLATE}.{key}") for key in values.get(f"{_TEMPLATE}s", ())}:
@@ -174,34 +126,17 @@ def read(values: dict[str, Any]) -> Any:
     )
 
 
-def _byte_level(vocabulary: dict[str, int], merges: list[str], name: str | None) -> Tokenizer:
-    if name is None or name not in _PATTERNS:
-        raise InputError(
-            f"its tokenizer splits text as {name or 'it does not say'}; "
-            f"fewbits knows {', '.join(_PATTERNS)}"
+def _added_tokens(keys: Keys) -> list[AddedToken]:
+    """Returns the tokens that are found in a text before the rest of it is split."""
+    whole = TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED
+    is_phi3 = bool(re.search("phi-?3", str(keys.get("general.name")).lower()))
+    return [
+        AddedToken(
+            token,
+            special=role != TokenType.USER_DEFINED,
+            normalized=False,
+            rstrip=is_phi3 and token not in _PHI3_UNSTRIPPED,
         )
-    pairs = (merge.partition(" ")[::2] for merge in merges)
-    usable = [(a, b) for a, b in pairs if all(each in vocabulary for each in (a, b, a + b))]
-    core = Tokenizer(models.BPE(vocabulary, usable, ignore_merges=name in _IGNORE_MERGES))
-    core.pre_tokenizer, core.decoder = _pre_tokenizer(name), decoders.ByteLevel()
-    return core
-
-
-def _sentencepiece(
-    vocabulary: dict[str, int], settings: dict[str, Any], unknown: str | None
-) -> Tokenizer:
-    if len(settings.get("scores", ())) != len(settings["tokens"]):
-        raise InputError("its tokenizer does not have a score for each token")
-    merges = generate_merges(
-        vocabulary, dict(zip(settings["tokens"], settings["scores"], strict=True))
-    )
-    core = Tokenizer(
-        models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-    )
-    has_prefix = bool(settings.get("add_space_prefix", True))
-    core.pre_tokenizer = pre_tokenizers.Metaspace(
-        prepend_scheme="first" if has_prefix else "never", split=False
-    )
-    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
-    core.decoder = decoders.Sequence([*steps, decoders.Strip(" ", int(has_prefix), 0)])
-    return core
+        for token, role in zip(keys["tokens"], keys["token_type"], strict=False)
+        if role in whole
+    ]

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import gguf
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, LlamaFileType
+from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType, LlamaFileType
 from gguf import GGMLQuantizationType as Type
 
 from fewbits.checkpoints.fields import Array
@@ -21,6 +22,16 @@ _MIXTURES = {
 }  # fmt: skip
 _NAMED_BY_TYPE = {Type.F32: "ALL_F32", Type.MXFP4: "MOSTLY_MXFP4_MOE"}
 _MOST = 0.8  # A file takes the name of a type that has this share of its layers' weights.
+_VALUE_TYPES = {
+    int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32, bool: GGUFValueType.BOOL,
+    str: GGUFValueType.STRING, list: GGUFValueType.ARRAY, bytes: GGUFValueType.ARRAY,
+}  # fmt: skip
+
+
+def add_values(writer: gguf.GGUFWriter, values: dict[str, Any], prefix: str = "") -> None:
+    """Adds keys to a file's metadata, each in the type that llama.cpp reads for such a value."""
+    for key, value in values.items():
+        writer.add_key_value(prefix + key, value, _VALUE_TYPES[type(value)])
 
 
 def header(writer: gguf.GGUFWriter, shapes: Shapes, kinds: Mapping[str, Type]) -> bytes:

@@ -29,6 +29,7 @@ def convert(
     from fewbits.checkpoints.outputs import require_unread
     from fewbits.checkpoints.sources import check_source, located, weight_bytes
     from fewbits.cli.render.listing import as_document, print_summary
+    from fewbits.cli.render.runtimes import print_commands
 
     if to is None and like is None:
         raise BadParameter(f"give the kind of file: {', '.join(options.KINDS)}", param_hint="--to")
@@ -61,14 +62,16 @@ def convert(
                 f"It grew from {format_size(before)}, since {kind} has fewer formats. "
                 f"`fewbits quantize --to {kind}` keeps to those, and takes --size."
             )
-    if not changes:
-        print("No other value changed." if target.kept else "No value changed.")
-        return
-    worst = max(changes, key=lambda change: change.error)
-    print(
-        printable(
-            f"{len(changes)} tensors were rounded again. {worst.name} changed most, by "
-            f"{worst.error:.1%}, from {worst.before} to {worst.after}; "
-            "`fewbits compare` gives the loss."
+    if changes:
+        worst = max(changes, key=lambda change: change.error)
+        print(
+            printable(
+                f"{len(changes)} tensors were rounded again. {worst.name} changed most, by "
+                f"{worst.error:.1%}, from {worst.before} to {worst.after}; "
+                "`fewbits compare` gives the loss."
+            )
         )
-    )
+    else:
+        print("No other value changed." if target.kept else "No value changed.")
+    if kind == "gguf":
+        print_commands(output)

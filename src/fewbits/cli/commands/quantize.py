@@ -96,6 +96,7 @@ def quantize(
         options.check_writable(recipe_beside(output), overwrite)
     check_source(model := located(model))
 
+    from fewbits.cli.render.runtimes import print_commands
     from fewbits.cli.render.summary import as_document, as_screen
     from fewbits.execution.run_context import journal_of
     from fewbits.io.export import target_for
@@ -122,3 +123,5 @@ def quantize(
         print_json(as_document(outcome))
     elif outcome:
         console().print(as_screen(outcome, samples.name_of(text, inputs), default_note))
+        if outcome.kind == "gguf":
+            print_commands(output)

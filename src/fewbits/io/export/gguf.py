@@ -3,23 +3,24 @@
 import warnings
 from collections.abc import Iterator
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import gguf as library
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
-from gguf import GGUFValueType
 
 from fewbits.checkpoints.assembly import take_apart
 from fewbits.checkpoints.companions import PROCESSOR, companion_files, is_among
 from fewbits.checkpoints.fields import Array
 from fewbits.checkpoints.gguf import blocks
+from fewbits.checkpoints.gguf.file import GgufFile
 from fewbits.checkpoints.gguf.outline import Outline, OutlinedTensor
 from fewbits.checkpoints.gguf.tokenizer import write as write_tokenizer
-from fewbits.checkpoints.gguf.writer import header, write_tensors
+from fewbits.checkpoints.gguf.writer import add_values, header, write_tensors
 from fewbits.checkpoints.outputs import recipe_file, require_replaceable
-from fewbits.checkpoints.sources import located
+from fewbits.checkpoints.sources import is_gguf, located
 from fewbits.errors import InputError
 from fewbits.evaluation.pooling import pooling_of
 from fewbits.io.export.gguf_formats import GgufFormats
@@ -27,13 +28,10 @@ from fewbits.io.export.target import Obstacle, Output, exact_values
 from fewbits.io.gguf import generation_config
 from fewbits.io.gguf.architecture import Placement, placements, text_config
 from fewbits.io.gguf.config import architecture_of_model, metadata_of
+from fewbits.io.gguf.settings import Metadata
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.utils.files import staged
 
-_VALUE_TYPES = {
-    int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32, bool: GGUFValueType.BOOL,
-    str: GGUFValueType.STRING, list: GGUFValueType.ARRAY,
-}  # fmt: skip
 _POOLING = {"mean": "MEAN", "cls": "CLS", "lasttoken": "LAST"}
 
 
@@ -70,8 +68,7 @@ class _Contents:
         if tokenizer is None:
             raise InputError("a GGUF file needs the model's tokenizer, and this model has none")
         writer = library.GGUFWriter(None, self.values["general.architecture"])
-        for key, value in [*self.values.items()][1:]:
-            writer.add_key_value(key, value, _VALUE_TYPES[type(value)])
+        add_values(writer, {k: x for k, x in self.values.items() if k != "general.architecture"})
         writer.add_quantization_version(library.GGML_QUANT_VERSION)
         write_tokenizer(writer, tokenizer, text_config(self._model).vocab_size)
         if self._model.can_generate():
@@ -80,6 +77,8 @@ class _Contents:
 
 
 def _pooling(model: Any) -> int:
+    if model.name_or_path and is_gguf(model.name_or_path):
+        return int(Metadata(GgufFile(Path(model.name_or_path))).get("pooling_type", int, 0))
     modes = pooling_of(model)
     if len(modes) > 1 or modes[0] not in _POOLING:
         raise InputError(f"llama.cpp pools by {', '.join(_POOLING)}, not {' and '.join(modes)}")

@@ -109,7 +109,8 @@ def placements(
 ) -> tuple[list[Placement], list[ParameterRef]]:
     """Returns the place of each tensor of a model's text body and head, and the other tensors."""
     config = text_config(model)
-    body = getattr(model.base_model, "language_model", model.base_model)
+    body = model.base_model
+    body = getattr(body, "language_model", getattr(body, "text_model", body))
     prefix = next(name for name, module in model.named_modules() if module is body)
     prefix += "." * bool(prefix)
     head = None if architecture.head == "none" else model.get_output_embeddings()
@@ -123,7 +124,7 @@ def placements(
             others.append(ref)
         elif architecture.head == "tied":
             raise InputError(
-                f"llama.cpp runs {config.model_type} only with a head that is tied to its embeddings"
+                f"llama.cpp runs {config.model_type} only with a head tied to its embeddings"
             )
         if is_head and (not inside or architecture.head == "required"):
             placed.append(Placement(ref, to(HEAD), config, "", ""))

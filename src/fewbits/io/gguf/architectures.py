@@ -7,6 +7,7 @@ compares the logits of the two.
 from dataclasses import replace
 from typing import Any
 
+from fewbits.errors import InputError
 from fewbits.io.gguf import tensor_names as tensors
 from fewbits.io.gguf.architecture import Architecture
 from fewbits.io.gguf.attention import Gemma4Layers, LatentHeads
@@ -136,6 +137,16 @@ def _lfm2_width(config: Any) -> int:
     return int(-(-int(config.block_ffn_dim_multiplier * width) // step) * step)
 
 
+def _smollm3_rotations(config: Any) -> list[int]:
+    return [int(index % 4 != 3) for index in range(config.num_hidden_layers)]
+
+
+def _t5_decoder_layers(config: Any) -> int:
+    if config.num_decoder_layers > config.num_layers:  # It sizes the KV cache by the encoder.
+        raise InputError("llama.cpp cannot run t5 with num_decoder_layers above num_layers")
+    return int(config.num_decoder_layers)
+
+
 def _never(file: Metadata) -> bool:
     return False
 
@@ -166,11 +177,7 @@ ARCHITECTURES = {
     "qwen3": Architecture("qwen3", _QWEN3, tensors.QWEN),
     "qwen3_moe": Architecture("qwen3moe", (*_QWEN3, *_QWEN_EXPERTS), tensors.QWEN),
     "smollm3": Architecture(
-        "smollm3",
-        (
-            *_QWEN3, Fixed("mlp_bias", False),
-            Fixed("no_rope_layers", lambda c: [int(i % 4 != 3) for i in range(c.num_hidden_layers)]),
-        ),
+        "smollm3", (*_QWEN3, Fixed("mlp_bias", False), Fixed("no_rope_layers", _smollm3_rotations)),
         tensors.LLAMA,
     ),
     "phi3": Architecture("phi3", (*_QWEN2, Rope(("longrope",), is_partial=True)), tensors.PHI3),
@@ -283,7 +290,8 @@ ARCHITECTURES = {
         (
             *_SIZES, replace(_MLP, get=_lfm2_width), replace(_RMS, field="norm_eps"),
             Derived("block_auto_adjust_ff_dim", lambda *_: False), Fixed("conv_bias", False),
-            Heads(fill_width=True, headless="conv"), Rope(), Key("shortconv.l_cache", "conv_L_cache"),
+            Heads(fill_width=True, headless="conv"), Rope(),
+            Key("shortconv.l_cache", "conv_L_cache"),
         ),
         tensors.LFM2,
         matches=lambda file: not file.get("attention.sliding_window", int, 0),
@@ -314,7 +322,8 @@ ARCHITECTURES = {
             Key("attention.head_count", "num_heads"), Key("attention.key_length", "d_kv"),
             Key("attention.value_length", None, get=lambda c: c.d_kv),
             Key("block_count", "num_layers"),
-            Key("decoder_block_count", "num_decoder_layers", default=None),
+            Key("decoder_block_count", "num_decoder_layers", default=None, get=_t5_decoder_layers),
+            Derived("pad_token_id", lambda f, _: f.get("tokenizer.ggml.padding_token_id", int, 0)),
             replace(_RMS, field="layer_norm_epsilon"),
             Key("attention.relative_buckets_count", "relative_attention_num_buckets"),
             Key("decoder_start_token_id", "decoder_start_token_id", default=0),

@@ -31,8 +31,8 @@ def architecture_of_model(model: Any) -> Architecture:
     if (architecture := ARCHITECTURES.get(entry_name(config))) is None:
         known = ", ".join(each.removesuffix("_text") for each in ARCHITECTURES if " " not in each)
         raise InputError(
-            f"fewbits cannot write {name} ({config.model_type}) as GGUF by itself; it knows {known}. "
-            "If llama.cpp runs this model, pass any GGUF file of it with --like"
+            f"fewbits cannot write {name} ({config.model_type}) as GGUF by itself; it knows "
+            f"{known}. If llama.cpp runs this model, pass any GGUF file of it with --like"
         )
     if architecture.head == "none":
         if model.base_model is not model and not name.endswith("ForMaskedLM"):

@@ -18,6 +18,7 @@ _NEEDLESS = (
     "_from_model_config", "transformers_version", "bos_token_id", "eos_token_id", "pad_token_id",
     "do_sample", "use_cache", "cache_implementation", "max_length", "max_new_tokens",
     "output_attentions", "output_hidden_states", "output_scores", "return_dict_in_generate",
+    "decoder_start_token_id",
 )  # fmt: skip
 
 

@@ -174,9 +174,12 @@ class Rope:
             raise InputError(f"fewbits does not read its yarn scaling with this {_LOG}")
         if all_dims:
             rope |= {"mscale": all_dims if self.scales_logits else 1.0, "mscale_all_dim": all_dims}
-        if gain != 1:
-            rope["attention_factor"] = gain * self._yarn_gain(factor, all_dims)
-        return rope
+        whole_gain = gain * self._yarn_gain(factor, all_dims)
+        # llama.cpp ignores this key, which deserves no warning if it says what is done anyway.
+        stated = file.unread.get(key := "rope.scaling.yarn_attn_factor")
+        if isinstance(stated, float) and math.isclose(stated, whole_gain, rel_tol=1e-5):
+            file.get(key, float)
+        return rope if gain == 1 else rope | {"attention_factor": whole_gain}
 
 
 def _not_run(config: Any, what: str) -> InputError:

@@ -1,0 +1,41 @@
+"""The shell commands that run a GGUF file in llama.cpp and in Ollama."""
+
+import re
+import shlex
+from pathlib import Path
+
+from fewbits.checkpoints.gguf.file import GgufFile
+from fewbits.cli.render.terminal import printable
+
+_TEXT = "A tensor is"
+_LONGEST_NAME = 80  # of a model in Ollama
+
+
+def commands(path: Path) -> dict[str, str]:
+    """Returns a command for each of the two programs that runs this kind of model."""
+    values = GgufFile(path).values
+    architecture = values["general.architecture"]
+    embeds = not values.get(f"{architecture}.attention.causal", True)
+    is_chat = "tokenizer.chat_template" in values and not embeds
+    program = "llama-cli" if is_chat else "llama-embedding" if embeds else "llama-completion"
+    text = [] if is_chat else [_TEXT]
+    length = [] if is_chat or embeds else ["-n", "64"]
+    # Without this, a name that starts with a hyphen would be taken for an option.
+    file = str(path) if path.is_absolute() else f"./{path}"
+    found = {"llama.cpp": shlex.join([program, "-m", file, *["-p"] * len(text), *text, *length])}
+    if architecture.startswith("t5"):  # Ollama runs no encoder with a decoder.
+        return found
+    name = re.sub(r"[^a-z0-9_.]+", "-", path.stem.lower()).strip("-.")[:_LONGEST_NAME] or "model"
+    modelfile, line = f"{file}.Modelfile", f'FROM "./{path.name}"'
+    steps = (
+        f"echo {shlex.quote(line)} > {shlex.quote(modelfile)}",
+        shlex.join(["ollama", "create", name, "-f", modelfile]),
+        shlex.join(["ollama", "run", name, *text * embeds]),
+    )
+    return found | {"Ollama": " && ".join(steps)}
+
+
+def print_commands(path: Path) -> None:
+    # rich would break a long line, which could then not be pasted.
+    for program, command in commands(path).items():
+        print(printable(f"In {program}: {command}"))
