@@ -18,7 +18,7 @@ if __name__ == "__main__":
     _spec.loader.exec_module(sys.modules[_spec.name])
 
 from architectures import DECODERS, HYBRIDS
-from support import FORMATS, on_backend, relative_error
+from support import FORMATS, on_backend, random_codes, relative_error
 from tiny import tiny_model
 
 import fewbits as fb
@@ -26,6 +26,10 @@ from fewbits.kernels import cpu
 from fewbits.numeric.rounding import ROUNDING_MODES
 
 DTYPES = [*{fb.Format(each).dtype.name: 0 for each in FORMATS}, "e8m0", "int16", "int32", "fp32"]
+SUPER_BLOCKS = [
+    "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs", "int7:g64:scale=int5",
+    "uint8:g128:offset:scale=uint7",
+]  # fmt: skip
 SOURCES = torch.float32, torch.float64, torch.bfloat16, torch.int8, torch.int32, torch.int64
 
 
@@ -49,8 +53,12 @@ def products(draw):
     w = fb.quantize(
         torch.randn(outputs, cols), draw.choice(FORMATS), draw.choice(["nearest", "search"])
     )
+    if draw.random() < 0.3:
+        cols = size(draw, 300)
+        w = random_codes(draw.choice(SUPER_BLOCKS), outputs, cols)
     x, g, bias = torch.randn(rows, cols), torch.randn(rows, outputs), torch.randn(outputs)
-    compute = draw.choice([None, "int8:g32", "int8:token", "bf16", "tf32"])
+    groups = "g16", "g32", "g48", "g256:scale=float32", "token"
+    compute = draw.choice([None, None, "bf16", "tf32", *(f"int8:{group}" for group in groups)])
     if draw.random() < 0.2:  # for the sanitizers alone
         fb.linear(x * draw.choice([math.nan, math.inf, 1e-42]), w, compute=compute)
 
@@ -98,7 +106,8 @@ def decoders(draw):
     model = tiny_model(kind, **changes)
     cache = draw.choice([None, "bf16", "fp8", "int8", "int4", "int3:g16"])
     cache = None if kind == "deepseek_v3" else cache
-    fb.quantize_model(model, fb.Recipe(draw.choice(FORMATS), kv_cache=cache), "nearest")
+    weights = draw.choice([*FORMATS, *SUPER_BLOCKS])
+    fb.quantize_model(model, fb.Recipe(weights, kv_cache=cache), "nearest")
     ids = torch.randint(256, (draw.randint(1, 3), draw.randint(1, 50)))
     mask = (torch.arange(ids.shape[1]) >= torch.randint(ids.shape[1], (len(ids), 1))).long()
     assert fb.generate(model, ids, 3, attention_mask=mask).shape[1] > ids.shape[1]

@@ -1,12 +1,13 @@
 """Checks the Triton kernels against the reference, on a GPU or else in Triton's interpreter."""
 
 import math
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FORMATS, assert_identical, assert_same_storage, on_backend, relative_error
+from support import FORMATS, assert_identical, assert_same_storage, on_backend, random_codes, relative_error
 from test_optimizer import STATES, parameters
 from tiny import logits, tiny_model, token_ids
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -150,6 +151,17 @@ def test_linear_and_its_backward_pass(format, launched):
         assert relative_error(*on_both(fb.linear, torch.randn(rows, 300), q, bias)) < 2e-6
     assert relative_error(*on_both(torch.matmul, torch.randn(7, 45), q)) < 2e-6
     assert launched == ["gemv", "gemm", "epilogue", "gemm_backward"]
+
+
+@pytest.mark.parametrize("format", ["q2_k", "q4_k", "q6_k", "iq4_xs", "int5:g128:scale=uint7"])
+def test_both_levels_of_scales_are_read(format, launched):
+    q = random_codes(format, 9, 530)
+    for rows, compute in (1, None), (3, None), (3, "int8:g32"):
+        x = torch.randn(rows, 530)
+        assert relative_error(*on_both(partial(fb.linear, compute=compute), x, q)) < 2e-6
+    assert relative_error(*on_both(torch.matmul, torch.randn(2, 9), q)) < 2e-6
+    assert {"gemv", "gemm", "gemm_backward"} <= {*launched}
+    assert ("gemm_codes" in launched) == (format in ("iq4_xs", "int5:g128:scale=uint7"))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

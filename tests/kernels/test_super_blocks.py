@@ -109,6 +109,19 @@ def test_the_integer_kernel_is_chosen(native_isa, format, compute):
     assert has_integer_kernel(q.format)
 
 
+@pytest.mark.parametrize("compute", [None, "int8:g32", "int8:g48"])
+@pytest.mark.parametrize("format", ["nvfp4", "int4:g16:asym", "uint5:g16:offset", "iq4:g48"])
+def test_groups_of_16_with_float_scales(native_isa, format, compute):
+    for rows, cols in (1, 48), (1, 300), (3, 40), (27, 300):
+        q = fb.quantize(torch.randn(70, cols), format)
+        assert_product(torch.randn(rows, cols), q, q.dequantize(), compute)
+
+
+def test_sums_of_codes_refuse_offsets():
+    with pytest.raises(ValueError, match="offsets"):
+        fb.linear(torch.ones(1, 256), random_codes("q4_k", 2, 256), None, "int8:g32", "int32")
+
+
 @pytest.mark.parametrize("bits", range(2, 9))
 @pytest.mark.parametrize("rows", [1, 4, 25])
 def test_sums_of_half_a_chunk_never_saturate(native_isa, bits, rows):
