@@ -54,7 +54,8 @@ struct UnpackedBytes {
 };
 
 template <class Reader>
-void unpack_strip(const Reader& reader, const uint8_t* codes, int64_t chunks, uint8_t* unpacked) {
+__attribute__((noinline)) void unpack_strip(const Reader reader, const uint8_t* codes,
+                                            int64_t chunks, uint8_t* unpacked) {
   auto* to = reinterpret_cast<typename Reader::Weights*>(unpacked);
   for (int64_t chunk = 0; chunk < chunks; ++chunk, codes += Reader::kChunkBytes) {
     FEWBITS_UNROLL for (int i = 0; i < kPanels * kQuads; ++i) {

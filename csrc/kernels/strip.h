@@ -132,9 +132,17 @@ class Strip {
 
   // Writes the outputs of one activation row: sums * gain + bias.
   FEWBITS_INLINE void write(const Linear& job, int64_t row, const F32* sums, float gain) const {
-    const int64_t rows = job.weight->shape.rows - first_row_;
-    float* out = job.out + row * job.out_stride + first_row_;
-    const float* bias = job.bias ? job.bias + first_row_ : nullptr;
+    write_outputs(job, row, first_row_, sums, gain);
+  }
+
+ private:
+  // Inlined, this would be most of each kernel's code, and of the time to compile it.
+  __attribute__((noinline)) static void write_outputs(const Linear& job, int64_t row,
+                                                      int64_t first_row, const F32* sums,
+                                                      float gain) {
+    const int64_t rows = job.weight->shape.rows - first_row;
+    float* out = job.out + row * job.out_stride + first_row;
+    const float* bias = job.bias ? job.bias + first_row : nullptr;
     if (rows >= kStripRows) return write_whole(job.epilogue, sums, gain, bias, out);
     float padded_bias[kStripRows] = {}, padded_out[kStripRows] = {};
     if (bias) __builtin_memcpy(padded_bias, bias, rows * sizeof(float));
@@ -144,7 +152,6 @@ class Strip {
     __builtin_memcpy(out, padded_out, rows * sizeof(float));
   }
 
- private:
   __attribute__((noinline)) static void write_whole(const Epilogue& e, const F32* sums, float gain,
                                                     const float* bias, float* out) {
     with_activation(e.activation, [&](const auto& f) FEWBITS_INLINE_LAMBDA {
