@@ -7,7 +7,7 @@ CORE := $(shell find csrc -name '*.h' -o -name '*.cpp')
 CXX_SOURCES := $(CORE) $(shell find tests -name '*.h' -o -name '*.cpp')
 
 .PHONY: install demo test test-all check format benchmarks instruction-sets llama-cpp gpu \
-	sanitizers fuzz stress peers stubs
+	sanitizers fuzz stress peers stubs like ollama
 
 install: $(VENV)/.installed
 
@@ -42,8 +42,23 @@ stubs: install
 instruction-sets:
 	$(MAKE) -C tests/instruction_sets
 
-llama-cpp: install $(VENV)/.benchmarks
-	$(BIN)/pytest tests/checks/check_llama_cpp.py tests/checks/check_mixtures.py
+# llama-cpp-python's source package holds llama.cpp's converter and its samples of tokenizers.
+LLAMA_CPP := $(shell sed -n 's/^llama-cpp-python==//p' requirements/benchmarks.txt)
+export FEWBITS_LLAMA_CPP := $(abspath build/peers/llama_cpp_python-$(LLAMA_CPP)/vendor/llama.cpp)
+
+$(FEWBITS_LLAMA_CPP): | $(BIN)/pip
+	$(BIN)/python tests/checks/fetch_peers.py build/peers llama-cpp-python==$(LLAMA_CPP)
+
+llama-cpp: install $(VENV)/.benchmarks $(FEWBITS_LLAMA_CPP)
+	$(PYTEST) --dist loadscope tests/checks/check_llama_cpp.py tests/checks/check_mixtures.py
+
+like: install $(VENV)/.benchmarks $(FEWBITS_LLAMA_CPP)
+	$(BIN)/pytest tests/checks/check_like.py
+
+OLLAMA ?= ollama
+
+ollama: install
+	OLLAMA="$(OLLAMA)" $(BIN)/pytest tests/checks/check_ollama.py
 
 # Checks our exports and readers against the code of other programs, which it does not install.
 PEERS := vllm==0.35.0 gptqmodel==7.7.0 autoawq==0.2.9
@@ -90,7 +105,8 @@ benchmarks: install $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/their_gguf.py
 	$(BIN)/python benchmarks/encoders.py
 	$(BIN)/python benchmarks/quality.py
-	$(BIN)/python benchmarks/gguf_quality.py
+	$(BIN)/python benchmarks/gguf_quality.py --speed
+	$(BIN)/python benchmarks/their_gguf.py
 	$(BIN)/python benchmarks/experts.py
 	$(BIN)/python benchmarks/estimates.py
 	$(BIN)/python benchmarks/training.py

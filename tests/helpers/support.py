@@ -35,7 +35,7 @@ def on_backend(name):
 
 
 def random_codes(format, *shape):
-    """Returns a tensor with super-blocks whose codes and integer scales take any of their values."""
+    """Returns a tensor with super-blocks whose codes and integer scales take any value."""
     format, parts = fb.Format(format), {}
     for name, spec in parts_of(format).items():
         if spec.holds_floats:

@@ -7,7 +7,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FORMATS, assert_identical, assert_same_storage, on_backend, random_codes, relative_error
+from support import (
+    FORMATS,
+    assert_identical,
+    assert_same_storage,
+    on_backend,
+    random_codes,
+    relative_error,
+)
 from test_optimizer import STATES, parameters
 from tiny import logits, tiny_model, token_ids
 from torch.utils._python_dispatch import TorchDispatchMode

@@ -47,8 +47,9 @@ def best_grids(
     low, high = x.aminmax(dim=1, keepdim=True)
     candidates = (_with_offsets if format.offset else _symmetric)(low, high, format, units)
     if first is not None:
-        pairs = zip(first, candidates, strict=True)
-        candidates = Grids(*(a if a is None else torch.cat([a, b], 1) for a, b in pairs))  # type: ignore[arg-type]
+        offsets = [each.offset for each in (first, candidates) if each.offset is not None]
+        scale = torch.cat([first.scale, candidates.scale], 1)
+        candidates = Grids(scale, torch.cat(offsets, 1) if offsets else None)
     return search_grids(x, format.dtype, candidates, costs, feedback)
 
 
@@ -108,7 +109,7 @@ def search_stored_scales(x: torch.Tensor, nearest: Scales, importance: torch.Ten
     size = groups_in_super_block(format)
     gain = pad(error - finer_error, (0, -error.shape[1] % size)).unflatten(1, (-1, size)).sum(-1)
     wins = {"super_scale": gain > 0, "super_offset": gain > 0}
-    wins |= dict.fromkeys(("scale", "offset"), best.per_group(gain > 0))  # type: ignore[arg-type]
+    wins |= dict.fromkeys(("scale", "offset"), best.per_group(gain > 0))
     parts = {
         name: getattr(finer, name).where(where, getattr(best, name))
         for name, where in wins.items()
@@ -127,10 +128,10 @@ def _search(
     scale, offset, error = x.new_zeros(3, blocks.rows, blocks.groups)
     for rows in (slice(start, start + step) for start in range(0, blocks.rows, step)):
         groups = pad(x[rows], padding, "replicate").T.reshape(*shape, -1).contiguous()
-        given = first and Grids(
-            first.scale[rows].T[:, None],
-            None if first.offset is None else first.offset[rows].T[:, None],
-        )
+        given = None
+        if first is not None:
+            offsets = None if first.offset is None else first.offset[rows].T[:, None]
+            given = Grids(first.scale[rows].T[:, None], offsets)
         rounded, best = best_grids(
             groups, blocks.format, units_of(levels, rows), costs, None, given
         )

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from fewbits.numeric.dtypes import FloatDType
 from fewbits.tensors.core.scales import Extents, Scales, end_steps
 
 # Each candidate scale maps a block's extreme value this many steps beyond the end of the grid.
@@ -71,7 +72,7 @@ def _targets(extents: Extents, end: float, step: float) -> list[float]:
     targets = [end + overshoot * step for overshoot in _OVERSHOOTS]
     if blocks.spans_rows or blocks.group > _LARGE_BLOCK:
         targets += [end * ratio for ratio in _CLIP_RATIOS]
-    if blocks.format.scale_dtype and not blocks.format.scale_dtype.mantissa_bits:
+    if isinstance(scale := blocks.format.scale_dtype, FloatDType) and not scale.mantissa_bits:
         targets = [end / 2, end, end * 2]  # The scale can only be a power of two.
     return targets
 

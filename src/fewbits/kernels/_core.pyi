@@ -229,6 +229,39 @@ class Kernels:
         ],
         threads: int,
     ) -> bool: ...
+    def search_grids(
+        self,
+        x: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None, None, None), "order": "C", "device": "cpu", "writable": False},
+        ],
+        element: Element,
+        costs: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ],
+        feedback: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None, None, None), "order": "C", "device": "cpu", "writable": False},
+        ]
+        | None,
+        scales: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None, None, None), "order": "C", "device": "cpu", "writable": False},
+        ],
+        offsets: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None, None, None), "order": "C", "device": "cpu", "writable": False},
+        ]
+        | None,
+        rounded: Annotated[
+            NDArray[numpy.float32], {"shape": (None, None, None), "order": "C", "device": "cpu"}
+        ],
+        best: Annotated[
+            NDArray[numpy.float32], {"shape": (None, None, None), "order": "C", "device": "cpu"}
+        ],
+        threads: int,
+    ) -> None: ...
     def tiled_bytes(self, rows: int, cols: int, element: Element, part: Part) -> int: ...
     def tile(
         self,

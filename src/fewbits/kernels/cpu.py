@@ -271,10 +271,11 @@ class TiledWeight:
     ) -> None:
         arrays: Any = [plane and _plane(plane) for plane in planes]
         self._rows, self._cols = shape
+        codes, scale, zero, super_scale, super_offset = arrays
         self.handle = _core.TiledWeight(
             backend.kernels,
             *shape,
-            *arrays,
+            *(codes, scale, zero, super_scale, super_offset),
             group=group,
             outer_scale=outer_scale,
             order=array_of(order),

@@ -23,8 +23,9 @@ from fewbits.inference.fused_forward import describe_path
 from fewbits.io.export.fitting import Fitted, fit_recipe, use_runtime_arithmetic
 from fewbits.io.export.gguf import Gguf
 from fewbits.io.export.gguf_formats import GgufFormats
-from fewbits.io.export.target import Kept, Output, Target
+from fewbits.io.export.target import Output, Target
 from fewbits.io.hf_quantizer import recipe_of
+from fewbits.io.like.plan import Kept
 from fewbits.kernels.base.memory import release_free_memory
 from fewbits.modules.parameters import parameter_refs
 from fewbits.numeric.budgets import Budget

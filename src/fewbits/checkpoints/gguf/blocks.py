@@ -113,7 +113,7 @@ def write(fields: Fields) -> tuple[Type, Array] | None:
     if fields.order is not None:
         return None
     exact = fields if holds(fields.format, fields.codes.shape[1]) else _in_blocks_of_32(fields)
-    return exact and (TYPES[exact.format], pack_blocks(exact))
+    return None if exact is None else (TYPES[exact.format], pack_blocks(exact))
 
 
 def _in_blocks_of_32(fields: Fields) -> Fields | None:

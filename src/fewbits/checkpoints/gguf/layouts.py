@@ -96,16 +96,18 @@ def unpack_blocks(kind: Type, stored: Array) -> Fields:
     blocks, parts = stored.reshape(-1, size), {}
     for name, spec in parts_of(format).items():
         places = [bits for bits in _TABLE[kind][1] if bits.part == name]
+        values: Array
         if spec.holds_floats:
             raw = blocks[:, places[0].at :][:, : spec.bits // 8].copy()
             values = raw.view(numpy_dtype(spec.dtype.name)).astype(np.float32)
             values = -values if name == _NEGATED else values
         else:
-            values = np.zeros((len(blocks), spec.row_length((cols,))), np.uint8)
+            codes = np.zeros((len(blocks), spec.row_length((cols,))), np.uint8)
             for bits in places:
-                for elements, at, shift in bits.runs(values.shape[1]):
+                for elements, at, shift in bits.runs(codes.shape[1]):
                     field = blocks[:, at] >> shift & (1 << bits.width) - 1
-                    values[:, elements] |= field << bits.low_bit
+                    codes[:, elements] |= field << bits.low_bit
+            values = codes
             if _is_offset_binary(spec):
                 values = to_signed(values, spec.bits)
             elif isinstance(spec.dtype, IntDType) and spec.dtype.signed:

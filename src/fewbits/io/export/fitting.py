@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from fewbits.algorithms.methods import quantize_with_outer_scale, shared_outer_scale
 from fewbits.errors import InputError
-from fewbits.io.export.target import Target, exact_values, input_width, is_wide_float, scaled_weight
+from fewbits.io.export.target import Target, input_width, is_wide_float, scaled_weight
 from fewbits.modules import meta_model
 from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.recipes import Recipe, has_override
 from fewbits.tensors.core.tensor import Tensor
-from fewbits.tensors.core.weights import arithmetic_of, as_weight
+from fewbits.tensors.core.weights import arithmetic_of, as_weight, exact_values
 
 
 class Fitted(NamedTuple):

@@ -7,9 +7,10 @@ import torch
 
 from fewbits.checkpoints.native import narrowest
 from fewbits.checkpoints.outputs import EXPORTED_BY, require_replaceable
-from fewbits.io.export.target import Output, Target, exact_values
+from fewbits.io.export.target import Output, Target
 from fewbits.io.save import write_files
 from fewbits.modules import meta_model
+from fewbits.tensors.core.weights import exact_values
 from fewbits.utils.files import staged
 from fewbits.utils.versions import RELEASE
 

@@ -24,12 +24,13 @@ from fewbits.checkpoints.sources import is_gguf, located
 from fewbits.errors import InputError
 from fewbits.evaluation.pooling import pooling_of
 from fewbits.io.export.gguf_formats import GgufFormats
-from fewbits.io.export.target import Obstacle, Output, exact_values
+from fewbits.io.export.target import Obstacle, Output
 from fewbits.io.gguf import generation_config
 from fewbits.io.gguf.architecture import Placement, placements, text_config
 from fewbits.io.gguf.config import architecture_of_model, metadata_of
 from fewbits.io.gguf.settings import Metadata
 from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.weights import exact_values
 from fewbits.utils.files import staged
 
 _POOLING = {"mean": "MEAN", "cls": "CLS", "lasttoken": "LAST"}
@@ -106,7 +107,7 @@ def _data(placement: Placement) -> Iterator[tuple[Type, Array]]:
         if not placement.is_float32:
             kind, data = blocks.write_floats(np.ascontiguousarray(data))
     for piece in placement.pieces():
-        yield kind, data.reshape(placement.units, -1)[piece.index]
+        yield kind, data.reshape(placement.units, -1)[piece.sources]
 
 
 class Gguf(GgufFormats):

@@ -19,7 +19,6 @@ from fewbits.execution.float_model import FloatModel
 from fewbits.io.export.target import (
     Target,
     describe_storage,
-    exact_values,
     input_width,
     is_wide_float,
     scaled_weight,
@@ -31,7 +30,7 @@ from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.file_sizes import FileSizes
 from fewbits.tensors.core.tensor import Tensor
-from fewbits.tensors.core.weights import arithmetic_of, as_weight, storage_of
+from fewbits.tensors.core.weights import arithmetic_of, as_weight, exact_values, storage_of
 
 # A K-quant needs rows of whole super-blocks. Other rows get the best type of about its size.
 _WITHOUT_SUPER_BLOCKS = {

@@ -17,12 +17,13 @@ from fewbits.checkpoints.outputs import recipe_file, require_replaceable, requir
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.io.export.gguf_formats import GgufFormats
-from fewbits.io.export.target import Obstacle, Output, exact_values, scaled_weight
+from fewbits.io.export.target import Obstacle, Output, scaled_weight
 from fewbits.io.like.pieces import Piece, View, joined, rebuild, stored_refs, viewed
 from fewbits.io.like.plan import ABSENT, Plan, check_shapes, make_plan
 from fewbits.modules.parameters import ParameterRef
 from fewbits.numeric.budgets import format_size
 from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.weights import exact_values
 from fewbits.utils.files import staged
 
 Type = GGMLQuantizationType

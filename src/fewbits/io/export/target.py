@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
+from fewbits.io.like.plan import Kept
 from fewbits.io.save import write_folder
 from fewbits.modules.parameters import ParameterRef
 from fewbits.numeric.arithmetic import Arithmetic
@@ -35,16 +34,6 @@ class Obstacle(NamedTuple):
     reason: str
     yields_to_override: bool = False
     covers_embeddings: bool = False  # whether a table stays a float too, and is not an error
-
-
-class Kept(NamedTuple):
-    """A tensor that is copied from another file, since it matches none of the model's."""
-
-    name: str
-    type: str
-    bytes: int
-    lossy: bool  # whether it is quantized, which the measured loss does not include
-    reason: str
 
 
 class Target:
@@ -129,16 +118,6 @@ def input_width(ref: ParameterRef) -> int:
 def scaled_weight(ref: ParameterRef) -> Tensor | None:
     weight = ref.parameter
     return weight if isinstance(weight, Tensor) and weight.format.is_scaled else None
-
-
-def exact_values(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns the values on the CPU, without rounding them to a packed tensor's 16-bit dtype."""
-    tensor = tensor.detach()
-    if isinstance(tensor, Tensor):
-        tensor = (
-            tensor.to(torch.float32).dequantize() if tensor.format.is_scaled else tensor.float()
-        )
-    return tensor.cpu()
 
 
 def is_wide_float(format: Format) -> bool:

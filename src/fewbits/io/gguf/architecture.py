@@ -42,7 +42,7 @@ class Piece(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
-    index: Array  # for each of its rows, or of its elements, the one of the model's that it holds
+    sources: Array  # for each of its rows or elements, the one of the model's that it holds
 
 
 @dataclass(frozen=True)

@@ -140,15 +140,15 @@ def _rows(whole: _Stored, rows: range, axis: int) -> Array:
 
 def _gathered(placement: Placement, pieces: list[Piece], arrays: Sequence[Array]) -> Array:
     """Puts each piece's rows, or its elements, where the model has them. It returns a matrix."""
-    parts = [x.reshape(len(piece.index), -1) for piece, x in zip(pieces, arrays, strict=True)]
-    if len(parts) == 1 and (np.diff(pieces[0].index) == 1).all():
+    parts = [x.reshape(len(piece.sources), -1) for piece, x in zip(pieces, arrays, strict=True)]
+    if len(parts) == 1 and (np.diff(pieces[0].sources) == 1).all():
         whole = parts[0]
     else:
         is_alike = all(part.dtype == parts[0].dtype for part in parts)
         dtype = parts[0].dtype if is_alike else np.float32
         whole = np.empty((placement.units, parts[0].shape[1]), dtype)
         for piece, part in zip(pieces, parts, strict=True):
-            whole[piece.index] = part
+            whole[piece.sources] = part
     return whole.reshape(math.prod(placement.shape[:-1]), -1)
 
 

@@ -1,6 +1,7 @@
 """Matches one tensor of a GGUF file to a model's parameters, and proves the match by value."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import gguf
@@ -12,10 +13,10 @@ from fewbits.checkpoints.gguf.file import GgufFile
 from fewbits.checkpoints.listing import Listed
 from fewbits.errors import InputError
 from fewbits.execution.float_model import FloatModel
-from fewbits.io.export.target import exact_values
 from fewbits.io.like.pieces import Candidates, Piece, Run, View, joined, layer_of, viewed
 from fewbits.io.like.rows import Found, RowFinder, are_near, nearest, probes_of
 from fewbits.io.like.tolerance import Tolerance, squares
+from fewbits.tensors.core.weights import exact_values
 
 _OFFSETS = 0.0, 1.0  # Gemma and others store a norm's weight less one.
 _RELATED = 0.8  # the cosine above which a row is taken for a changed copy of another
@@ -119,12 +120,15 @@ class Matcher:
         pieces, probes = self._fitting(pieces, view, theirs.shape[1]), probes_of(theirs)
         named = [p for p in pieces if p.name in self.candidates.named.get(tensor.name, ())]
         found, tried = Found(None, torch.arange(0)), [list[Piece]()]
-        for choose in (
-            lambda: named,
-            lambda: self._holding(tensor, theirs[probes], pieces, view),
-            lambda: pieces if len(tried) > 1 else [],
-        ):
-            if (pool := choose()) in tried:
+
+        def pools() -> Iterator[list[Piece]]:
+            yield named
+            yield self._holding(tensor, theirs[probes], pieces, view)
+            if len(tried) > 1:
+                yield pieces
+
+        for pool in pools():
+            if pool in tried:
                 continue
             tried.append(pool)
             matrices = [self.read(piece, view) for piece in pool]

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from gguf import GGMLQuantizationType
@@ -15,13 +15,22 @@ from fewbits.checkpoints.listing import Listed
 from fewbits.errors import InputError
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
-from fewbits.io.export.target import Kept
 from fewbits.io.like.matching import Matcher, Unmatched
 from fewbits.io.like.pieces import Candidates, Piece, Run, layer_of, rebuild, stack_of
 
 Type = GGMLQuantizationType
 _VOCABULARY = "token_embd.weight", "output.weight"
 ABSENT = "the file of --like has no tensor for it"
+
+
+class Kept(NamedTuple):
+    """A tensor that is copied from another file, since it matches none of the model's."""
+
+    name: str
+    type: str
+    bytes: int
+    lossy: bool  # whether it is quantized, which the measured loss does not include
+    reason: str
 
 
 @dataclass
@@ -64,8 +73,8 @@ def make_plan(original: FloatModel, file: GgufFile, run_context: RunContext) -> 
             plan.runs[tensor.name] = found
             continue
         if found.differs:
-            kind = file.kind(tensor.name).name
-            raise _another(file, f"its {tensor.name} {found.reason}, more than {kind} can lose")
+            name = file.kind(tensor.name).name
+            raise _another(file, f"its {tensor.name} {found.reason}, more than {name} can lose")
         unmatched[tensor] = found
         if _is_most([*unmatched], file):
             worst = max(unmatched, key=lambda tensor: tensor.elements)

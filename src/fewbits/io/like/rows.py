@@ -29,7 +29,8 @@ def probes_of(theirs: torch.Tensor) -> torch.Tensor:
     if len(rows) <= _PROBES:
         return rows
     places = torch.arange(_PROBES - 1).double() * (5**0.5 - 1) / 2 % 1 * len(rows)
-    return torch.cat([rows[places.long()], rows[-1:]]).unique()
+    probes: torch.Tensor = torch.cat([rows[places.long()], rows[-1:]]).unique()
+    return probes
 
 
 def nearest(rows: torch.Tensor, pool: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

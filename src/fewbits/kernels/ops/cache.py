@@ -12,7 +12,7 @@ from fewbits.kernels.backends import backend_for, round_to
 from fewbits.kernels.base.interface import NEAREST, Rounding, Scaling
 from fewbits.kernels.base.packing import grouped, row_bytes
 from fewbits.kernels.ops.steps import LONGEST_HEAD
-from fewbits.numeric.dtypes import FloatDType, IntDType
+from fewbits.numeric.dtypes import DType, FloatDType, IntDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.rounding import saturates_by_default
 
@@ -101,7 +101,7 @@ class CacheCodec:
             blocks = torch.cat([even + odd, even - odd], 1)
         return (blocks * (1 / math.sqrt(self.rotation))).view_as(rows)
 
-    def _scales(self, rows: torch.Tensor, scale_dtype: FloatDType) -> torch.Tensor:
+    def _scales(self, rows: torch.Tensor, scale_dtype: DType) -> torch.Tensor:
         """Returns each group's candidate scale that has the least squared error."""
         backend, groups = backend_for(rows), grouped(rows, self.group)
         extreme = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))[..., 0]

@@ -38,7 +38,7 @@ def search_grids(
     rounded, best = x.new_empty(x.shape), x.new_empty(2, len(x), x.shape[2])
     arrays = map(cpu.array_of, (costs, feedback, *candidates, rounded, best))
     element, threads = cpu.element_of(dtype), torch.get_num_threads()
-    backend.kernels.search_grids(cpu.array_of(x), element, *arrays, threads)  # type: ignore[call-arg, arg-type]
+    backend.kernels.search_grids(cpu.array_of(x), element, *arrays, threads)  # type: ignore[call-arg]
     return rounded, Grids(best[0], None if candidates.offset is None else best[1])
 
 

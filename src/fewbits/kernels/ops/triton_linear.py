@@ -77,7 +77,10 @@ class Weight:
             *(blocks.rows, blocks.cols, blocks.group, blocks.groups, self.format.block[0] or 0),
             element_of(self.format.dtype),
             element_of(self.format.scale_dtype or dtypes.float32),
-            *(part is not None for part in optional),
+            is_scaled="scale" in parts,
+            has_zero_point="zero_point" in parts,
+            has_offset="offset" in parts,
+            has_outer_scale="outer_scale" in parts,
             super_groups=groups_in_super_block(self.format) if self.format.has_super_blocks else 0,
         )
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch.nn.functional import pad
@@ -118,10 +118,9 @@ class Scales:
         backend, blocks = backend_for(x), self.blocks
         if self.offset is not None:
             x = x - blocks.by_column(self.offset)
-        values = vars(self) | {
+        values: dict[str, Any] = vars(self) | {
             "codes": x,
             "scale": _in_units(self.scale, self.unit),
-            "offset": self.offset,
         }
         if self.offset is not None:
             values["offset"] = _in_units(self.offset, self.per_group(self.super_offset))

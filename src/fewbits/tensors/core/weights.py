@@ -31,6 +31,16 @@ def storage_of(tensor: Tensor) -> Encoded:
     return tensor._cell.encoded
 
 
+def exact_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the values on the CPU, without rounding them to a packed tensor's 16-bit dtype."""
+    tensor = tensor.detach()
+    if isinstance(tensor, Tensor):
+        tensor = (
+            tensor.to(torch.float32).dequantize() if tensor.format.is_scaled else tensor.float()
+        )
+    return tensor.cpu()
+
+
 def is_whole(tensor: Tensor, is_transposed: bool = False) -> bool:
     """Tells whether the tensor, or else its transpose, is all of its storage as it is stored."""
     view = tensor._view.transposed() if is_transposed else tensor._view
