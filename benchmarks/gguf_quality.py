@@ -37,7 +37,6 @@ from fewbits.numeric.mixtures import MIXTURES
 from fewbits.utils.files import staged
 
 TEXTS = {"prose": 8, "code": 4, "chat": 4}  # with the usual number of windows
-CALIBRATION_WINDOWS = 32
 # For each way to calibrate, the most that our KL may be on each text, as a multiple of theirs.
 TARGETS = {"text": (0.5, 0.7, 0.7), "none": (0.7, 0.7, 0.7)}
 
@@ -51,8 +50,13 @@ class Score(NamedTuple):
 class Folder:
     """Makes each slow thing for one model when it is first needed, and keeps it in a file."""
 
-    def __init__(self, path: Path, model: str | None, windows: dict[str, int]) -> None:
+    def __init__(
+        self, path: Path, model: str | None, windows: dict[str, int], calibration_windows: int
+    ) -> None:
         self.path, self.windows = path, windows
+        self.calibration_windows = self._json("calibration-windows", lambda: calibration_windows)
+        if calibration_windows != self.calibration_windows:
+            raise SystemExit(f"{path} is calibrated on {self.calibration_windows} windows")
         self.model = self._json("model", lambda: model or "EleutherAI/pythia-160m")
         if model and model != self.model:
             raise SystemExit(f"{path} holds the files of {self.model}; give another folder")
@@ -112,7 +116,7 @@ class Folder:
             for window in range(count):
                 self._reference(text, window)
         wide = self._file("wide.gguf", self._write_wide)
-        windows = partial(texts.prose, split="valid", windows=CALIBRATION_WINDOWS)
+        windows = partial(texts.prose, split="valid", windows=self.calibration_windows)
         importance = self._torch(
             "importance", lambda: importance_matrix(self._original, windows(self._tokenizer))
         )
@@ -132,7 +136,7 @@ class Folder:
         options += "--max-tokens", self.windows["prose"] * texts.WINDOW
         if calibration == "text":
             options += "--calibration", wikitext_file("valid")
-            options += "--calibration-tokens", CALIBRATION_WINDOWS * texts.WINDOW
+            options += "--calibration-tokens", self.calibration_windows * texts.WINDOW
         options += shlex.split(more)
         name = f"ours/{mixture}-{calibration}-{_digest(more, self.windows['prose'])}"
         path = self.path / f"{name}.gguf"
@@ -212,6 +216,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--calibration", nargs="*", choices=TARGETS, default=[*TARGETS], help="empty: only theirs")
     for text, count in TEXTS.items():
         add(f"--{text}", type=int, default=count, metavar="N", help=f"windows; default: {count}")
+    add("--calibration-windows", type=int, default=16, metavar="N", help="for both sides")
     add("--options", default="", help="more options for fewbits quantize, as one string")
     add("--speed", action="store_true", help="also time our file against theirs")
     add("--keep", type=Path, metavar="FOLDER", help="keep all that is slow here, for later runs")
@@ -234,7 +239,8 @@ def main() -> None:
     describe_machine()
     with tempfile.TemporaryDirectory() as scratch:
         windows = {text: getattr(arguments, text) for text in TEXTS}
-        folder = Folder(arguments.keep or Path(scratch), arguments.model, windows)
+        path = arguments.keep or Path(scratch)
+        folder = Folder(path, arguments.model, windows, arguments.calibration_windows)
         mixtures = arguments.mixtures or ["Q4_K_M", "IQ4_XS", "Q3_K_M", "Q2_K"]
         prompt = folder.ids("prose", 0) if arguments.speed else None
         print(f"{folder.model}\n")

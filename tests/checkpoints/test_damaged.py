@@ -160,7 +160,7 @@ def test_other_types_are_refused_by_name(refused, tmp_path, settings, name):
 @pytest.mark.parametrize(
     ("kind", "keys", "cause"),
     [
-        (Type.Q3_K, {}, "is Q3_K"),
+        (Type.Q8_K, {}, "is Q8_K"),
         (Type.Q4_0, {"architecture": "mamba"}, "mamba"),
         (Type.Q4_0, {"block_count": 2**31}, "claims 2,147,483,648 layers"),
         (Type.Q4_0, {"feed_forward_length": 2**31}, "config calls for"),

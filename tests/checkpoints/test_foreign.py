@@ -552,16 +552,11 @@ def test_offsets_and_orders_behave_as_tensors(unusual, tmp_path):
     assert relative_error(x.grad[0], values.sum(0)) < 1e-5
 
 
-def test_a_write_takes_effect_or_raises(unusual):
+def test_a_write_takes_effect(unusual):
     _, weight, values = unusual
     weight = weight.clone()
-    if weight.format.offset:
-        with pytest.raises(ValueError, match="does not quantize to it"):
-            weight[0] = 0
-    else:
-        weight[0] = 0
-        values = torch.cat([values[:1] * 0, values[1:]])
-    assert torch.equal(weight.dequantize(), values)
+    weight[0] = 0
+    assert torch.equal(weight.dequantize(), torch.cat([values[:1] * 0, values[1:]]))
 
 
 def test_a_foreign_model_saves_as_ours(unusual, tmp_path):

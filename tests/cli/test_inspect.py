@@ -109,12 +109,12 @@ def test_ours_whole_and_in_shards(inspect, tmp_path):
 
 
 def test_gguf_of_types_that_cannot_be_loaded_too(inspect, tmp_path):
-    for kind, bits in (Type.Q4_K, 4.5), (Type.Q3_K, 3.4375):
+    for kind, bits in (Type.Q4_K, 4.5), (Type.Q8_K, 9.125):
         strangers.write_gguf(tmp_path / kind.name, kind)
         document, tensors = inspect(kind.name)
         assert tensors["blk.0.ffn_up.weight"]["bits_per_weight"] == bits
         assert kind.name in tensors["token_embd.weight"]["storage"]
-    assert document["notes"] == ["fewbits cannot load Q3_K."]
+    assert document["notes"] == ["fewbits cannot load Q8_K."]
 
 
 def test_indices_and_masks_are_shown_as_such(inspect, run):

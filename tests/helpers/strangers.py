@@ -191,7 +191,8 @@ def write_gguf(path, kind, extra=(), **keys):
         is_float = own in (Type.F32, Type.F16, Type.BF16)
         stored = gguf.quantize(floats, own) if is_float else random_blocks(own, *floats.shape)
         writer.add_tensor(names.get_name(name, [".weight", ".bias"]), stored, raw_dtype=own)
-        values[name] = torch.tensor(gguf.dequantize(stored, own))
+        if own != Type.Q8_K:  # The gguf package cannot decode it.
+            values[name] = torch.tensor(gguf.dequantize(stored, own))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -1,6 +1,7 @@
 """Choosing a GGUF file's types, and reading the types that are no format of ours."""
 
 import json
+import math
 from pathlib import Path
 
 import gguf
@@ -10,7 +11,8 @@ import torch
 from tiny import byte_tokenizer, tiny_model
 
 import fewbits as fb
-from fewbits.checkpoints.gguf.mixtures import mixture_bytes
+from fewbits.checkpoints.gguf.mixtures import mixture_bytes, mixture_types
+from fewbits.checkpoints.gguf.speeds import TIMES, multiplied_weights
 from fewbits.io.export import TARGETS
 from fewbits.modules.meta_model import skeleton_like
 
@@ -19,6 +21,9 @@ Type = gguf.GGMLQuantizationType
 
 def saved(folder, **changes):
     model = tiny_model(hidden_size=256, num_hidden_layers=1, initializer_range=0.03, **changes)
+    if not model.config.tie_word_embeddings:
+        model.lm_head.weight.data *= 5
+        model.model.embed_tokens.weight.data[:, 0] = 1  # All tokens then look nearly alike.
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder
@@ -41,7 +46,7 @@ def test_a_mixtures_name_is_its_size(quantize, wide, options, mixture):
     outline = TARGETS["gguf"].outline(skeleton_like(fb.load_model(wide)), byte_tokenizer())
     assert 0.97 < Path("m.gguf").stat().st_size / mixture_bytes(mixture, outline) <= 1
     assert len({*types_in("m.gguf").values()}) > 1
-    assert Path("m.gguf.recipe.toml").exists() == bool(options)
+    assert Path("m.recipe.toml").exists() == bool(options)
     assert "llama-cli -m ./m.gguf" in screen
     assert "ollama create m " in screen
 
@@ -88,3 +93,29 @@ def test_any_type_that_gguf_decodes_can_be_measured(run, wide, kind):
     status, out, err = run("compare", wide, "their.gguf", "--max-tokens", 64, "--json")
     assert status == 0, err
     assert json.loads(out)["rows"][-1]["kl"] > 0.001
+
+
+def test_a_mixtures_name_also_keeps_its_speed(quantize, tmp_path):
+    """Bytes taken from a table that is only looked up would slow every token elsewhere."""
+    changes = {"vocab_size": 4096, "intermediate_size": 512, "tie_word_embeddings": False}
+    source = saved(tmp_path / "untied", **changes)
+    outline = TARGETS["gguf"].outline(skeleton_like(fb.load_model(source)), byte_tokenizer())
+    sizes = {tensor.name: math.prod(tensor.shape) for tensor in outline.tensors}
+
+    def decode_time(types):
+        read = [name for name in types if name != "token_embd.weight" and "norm" not in name]
+        return sum(sizes[name] * TIMES[types[name]].decode for name in read)
+
+    theirs, ratios = decode_time(mixture_types("Q4_K_S", outline)), []
+    for index, size in enumerate(["Q4_K_S", mixture_bytes("Q4_K_S", outline)]):
+        options = "--to", "gguf", "--size", size, "--method", "search"
+        quantize(*options, output=f"{index}.gguf", source=source)
+        ratios.append(decode_time(types_in(f"{index}.gguf")) / theirs)
+    assert ratios[0] <= 1.03 < ratios[1]
+
+
+def test_a_token_is_multiplied_by_its_own_experts_and_by_the_head_only_in_decode():
+    model = tiny_model("mixtral", num_experts_per_tok=1, tie_word_embeddings=True)
+    counts = multiplied_weights(TARGETS["gguf"].outline(skeleton_like(model), byte_tokenizer()))
+    assert counts["blk.0.ffn_up_exps.weight"] == (96 * 64, 96 * 64)
+    assert counts["token_embd.weight"] == (0, 258 * 64)

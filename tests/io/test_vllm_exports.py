@@ -147,6 +147,7 @@ def test_a_model_that_stays_mostly_floats_gets_a_warning(run, tmp_path):
 @pytest.mark.parametrize("kind", ["gguf", "compressed-tensors"])
 def test_a_few_ragged_layers_stay_in_floats(quantize, tmp_path, kind):
     save(tiny_model(intermediate_size=72), tmp_path / "ragged")
-    document = quantize("--to", kind, "--json", "--method", "nearest", source="ragged")
+    options = "--to", kind, "--weights", "int4:g32", "--method", "nearest"
+    document = quantize(*options, "--json", source="ragged")
     (entry,) = (each for each in document["wide"] if "whole groups of 32" in each["reason"])
     assert (entry["example"], entry["tensors"]) == ("model.layers.0.mlp.down_proj.weight", 2)

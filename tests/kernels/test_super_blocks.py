@@ -119,7 +119,7 @@ def test_groups_of_16_with_float_scales(native_isa, format, compute):
 
 def test_sums_of_codes_refuse_offsets():
     with pytest.raises(ValueError, match="offsets"):
-        fb.linear(torch.ones(1, 256), random_codes("q4_k", 2, 256), None, "int8:g32", "int32")
+        fb.linear(torch.ones(1, 256), random_codes("q4_k", 2, 256), None, "int8:g32", "int16")
 
 
 @pytest.mark.parametrize("bits", range(2, 9))

@@ -43,7 +43,7 @@ def test_keywords_equal_the_string():
         ("int4:g32:g64", "clashes"),
         ("nf4:asym", "zero point"),
         ("int4:none:asym", "need a granularity"),
-        ("int4:scale=int8", "scales are"),
+        ("int4:scale=int16", "scales are"),
         ("fp32:g32", "cannot be scaled"),
         ("mxfp4:g64", "takes no options"),
         ("int4:tensor:dq", "more than one scale"),

@@ -84,7 +84,9 @@ def test_a_key_that_a_file_omits_means_what_the_omitted_option_means(quantize, t
     common = "--json", "--to", kind, "--method", "nearest"
     by_file = quantize(*common, "--recipe", "r.toml")["recipe"]
     assert by_file.pop("overrides") == {"*.down_proj": "int8:g32"}
-    assert by_file | {"overrides": {}} == quantize(*common, output="other")["recipe"]
+    # A GGUF for which nothing is named gets a budget.
+    named = ("--embeddings", "int8:g32") if kind == "gguf" else ()
+    assert by_file | {"overrides": {}} == quantize(*common, *named, output="other")["recipe"]
 
 
 def test_a_budget_keeps_the_embeddings_that_a_file_sets(quantize, tmp_path):

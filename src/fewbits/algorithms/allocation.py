@@ -6,9 +6,13 @@ This is the multiple-choice knapsack problem, solved greedily over each tensor's
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
+from operator import mul
 from typing import NamedTuple
 
 from fewbits.numeric.formats import Format
+
+# With these, a price can move by a factor of a million, and its last step is 2%.
+_PRICE_ROUNDS, _STEP_DECAY = 40, 0.9
 
 
 class Option(NamedTuple):
@@ -20,6 +24,16 @@ class Option(NamedTuple):
 
 
 Allocation = dict[str, Option]  # the option chosen for each tensor, by name
+
+
+class Limit(NamedTuple):
+    """A limit on a cost other than bytes, such as time, which adds up over the tensors."""
+
+    costs: Mapping[str, Mapping[Format, float]]  # by the tensor's name
+    most: float
+
+    def share_used(self, allocation: Allocation) -> float:
+        return sum(self.costs[name][each.format] for name, each in allocation.items()) / self.most
 
 
 def joint_options(members: Sequence[Sequence[Option]]) -> list[Option]:
@@ -69,6 +83,40 @@ class ParetoFrontier:
                 allocation = forced.allocation_at(bisect_right(forced.sizes, limit) - 1)
                 candidates.append(self._spend_spare_bytes(allocation, limit))
         return min(candidates, key=lambda each: sum(option.loss for option in each.values()))
+
+    def best_within_all(self, limit: int, others: Sequence[Limit]) -> Allocation:
+        """Does what `best_within` does, but also keeps to other limits as nearly as it can.
+
+        Each other cost is added to the loss at a price, its Lagrange multiplier. A price rises
+        while its limit is exceeded and falls otherwise, in steps that shrink.
+        """
+
+        def rank(allocation: Allocation) -> tuple[float, float]:
+            excess = max([1.0, *(other.share_used(allocation) for other in others)])
+            return excess, sum(option.loss for option in allocation.values())
+
+        best = self.best_within(limit)
+        excess, loss = rank(best)
+        prices, step = [(loss or 1.0) / other.most for other in others], 4.0
+        for _ in range(_PRICE_ROUNDS if excess > 1 else 0):
+            chosen = self._priced(others, prices).best_within(limit)
+            trial = {
+                name: next(o for o in self._options[name] if o.format == option.format)
+                for name, option in chosen.items()
+            }
+            best = min(best, trial, key=rank)
+            for index, other in enumerate(others):
+                prices[index] *= step if other.share_used(trial) > 1 else 1 / step
+            step **= _STEP_DECAY
+        return best
+
+    def _priced(self, others: Sequence[Limit], prices: Sequence[float]) -> "ParetoFrontier":
+        def priced(name: str, option: Option) -> Option:
+            costs = (other.costs[name][option.format] for other in others)
+            return option._replace(loss=option.loss + sum(map(mul, prices, costs)))
+
+        options = self._options.items()
+        return ParetoFrontier({name: [priced(name, o) for o in each] for name, each in options})
 
     def _spend_spare_bytes(self, allocation: Allocation, limit: int) -> Allocation:
         """Applies the best upgrade that still fits, on the hull or off it, until none does."""

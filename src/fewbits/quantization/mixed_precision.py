@@ -1,12 +1,12 @@
 """Mixed precision: choosing each tensor's format, to meet a limit on size or on KL."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
 import torch
 
-from fewbits.algorithms.allocation import Allocation, Option, ParetoFrontier, joint_options
+from fewbits.algorithms.allocation import Allocation, Limit, Option, ParetoFrontier, joint_options
 from fewbits.algorithms.methods import quantize, stored_format
 from fewbits.errors import InputError
 from fewbits.execution.float_model import FloatModel
@@ -44,6 +44,16 @@ class FormatLimits(Protocol):
         """Returns a name that is the same for all weights that must share a format."""
 
 
+class TimeLimit(Protocol):
+    """The time that a runtime may take over the weights, in one phase such as decode."""
+
+    def time(self, ref: ParameterRef, format: Format) -> float:
+        """Returns the time of a weight in this format."""
+
+    def allowance(self, ref: ParameterRef) -> float:
+        """Returns what a weight adds to the limit. Only the sum over the weights is kept to."""
+
+
 def free_weights(
     parameter_refs: list[ParameterRef], recipe: Recipe, keeps_embeddings: bool
 ) -> list[ParameterRef]:
@@ -71,9 +81,10 @@ class BudgetPlanner:
         keeps_embeddings: bool,
         target: FormatLimits,
         sizes: FileSizes,
+        time_limits: Sequence[TimeLimit] = (),
     ) -> None:
         self._original, self._recipe, self._budget = original, recipe, budget
-        self._target = target
+        self._target, self._time_limits = target, time_limits
         self._free = free_weights(original.parameter_refs, recipe, keeps_embeddings)
         if not self._free:
             raise InputError(
@@ -144,6 +155,15 @@ class BudgetPlanner:
             families.setdefault(self._target.family(ref), []).append(options[ref.name])
         joint = {name: joint_options(members) for name, members in families.items()}
         self._frontier = ParetoFrontier(joint)
+        limits = (self._by_family(limit, joint) for limit in self._time_limits)
+        self._other_limits = [limit for limit in limits if limit.most]
+
+    def _by_family(self, limit: TimeLimit, joint: dict[str, list[Option]]) -> Limit:
+        times = {name: {option.format: 0.0 for option in each} for name, each in joint.items()}
+        for ref in self._free:
+            for format in (family := times[self._target.family(ref)]):
+                family[format] += limit.time(ref, format)
+        return Limit(times, sum(map(limit.allowance, self._free)))
 
     def meet_budget(self, attempt: Callable[[Recipe], _T], kl_of: Callable[[_T], float]) -> _T:
         """Returns the result of `attempt` for a recipe that meets the budget.
@@ -152,7 +172,8 @@ class BudgetPlanner:
         for a KL limit, with `kl_of` giving the measured KL of each result.
         """
         if self._limit is not None:
-            return attempt(self._as_recipe(self._frontier.best_within(self._limit - self._fixed)))
+            best = self._frontier.best_within_all(self._limit - self._fixed, self._other_limits)
+            return attempt(self._as_recipe(best))
         assert self._budget.max_kl is not None
         return self._search_for_kl(self._budget.max_kl, attempt, kl_of)
 

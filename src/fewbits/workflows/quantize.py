@@ -58,7 +58,8 @@ class Outcome:
     is_streamed: bool
     threads: int
     sentences: int  # how many an embedding model's cosine was measured on, beside the windows
-    kept: Sequence[Kept] = ()  # the tensors that were copied from the file of --like
+    kept: Sequence[Kept]  # the tensors that were copied from the file of --like
+    has_runtime_arithmetic: bool  # whether the kind of file chose the compute types
 
     @property
     def bits_per_weight(self) -> float:
@@ -156,6 +157,7 @@ class QuantizeJob:
             torch.get_num_threads(),
             len(source_model.sentences),
             self._target.kept,
+            self._recipe.compute == "auto",
         )
 
     def _in_bytes(self, budget: Budget) -> Budget:
@@ -171,9 +173,11 @@ class QuantizeJob:
         source_model, budget, method = self._source_model, self._budget, self._source_model.method
         target, planner = self._target, None
         if budget:
+            tokenizer, mixture = source_model.tokenizer, budget.mixture
+            times = target.time_limits(source_model.skeleton, tokenizer, mixture) if mixture else ()
+            limits = target, target.sizes(original, recipe, tokenizer), times
             budget = self._in_bytes(budget)
-            sizes = target.sizes(original, recipe, source_model.tokenizer)
-            planner = BudgetPlanner(original, recipe, budget, self._keeps_embeddings, target, sizes)
+            planner = BudgetPlanner(original, recipe, budget, self._keeps_embeddings, *limits)
         calibration = None
         if planner or needs_calibration(original, recipe, method):
             calibration = source_model.calibration(original, run_context, for_budget=bool(planner))

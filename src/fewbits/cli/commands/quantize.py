@@ -110,7 +110,7 @@ def quantize(
         names_formats = not asked.keys().isdisjoint({"weights", "embeddings", "overrides"})
         if kind == "gguf" and source_model.is_causal and not (budget or names_formats):
             budget = Budget(mixture=_GGUF_SIZE, is_default=True)
-            default_note = f"chosen to fit the size of {_GGUF_SIZE}; --size sets another"
+            default_note = f"chosen for the size and speed of {_GGUF_SIZE}; --size sets another"
         if not budget and "weights" not in asked:
             recipe = options.with_default_weights(recipe, source_model.is_causal, kind)
             default_note = options.default_note(recipe, source_model.is_causal)

@@ -161,7 +161,9 @@ def _notes(outcome: Outcome, text_name: str, default_note: str | None) -> Table:
     if default_note:
         rows.add_row("Weights", default_note)
     rows.add_row("Method", outcome.method + saved)
-    if outcome.kind != "fewbits":
+    if outcome.kind == "gguf" and outcome.has_runtime_arithmetic:
+        rows.add_row("Saved as", "gguf. The loss is with llama.cpp's rounding; the speed is ours")
+    elif outcome.kind != "fewbits":
         rows.add_row(
             "Saved as",
             f"{outcome.kind}. Loss and speed are by fewbits' kernels; another runtime has its own",

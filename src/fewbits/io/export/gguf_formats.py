@@ -1,5 +1,7 @@
 """The formats that a GGUF file holds, whichever way its metadata is made."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +13,9 @@ from fewbits.algorithms.methods import quantize
 from fewbits.checkpoints.assembly import assemble, take_apart
 from fewbits.checkpoints.gguf import blocks
 from fewbits.checkpoints.gguf.layouts import TYPES
-from fewbits.checkpoints.gguf.mixtures import padded_bytes
+from fewbits.checkpoints.gguf.mixtures import mixture_types, padded_bytes
 from fewbits.checkpoints.gguf.outline import Outline
+from fewbits.checkpoints.gguf.speeds import TIMES, Times, multiplied_weights
 from fewbits.checkpoints.native import narrowest
 from fewbits.errors import InputError
 from fewbits.execution.float_model import FloatModel
@@ -29,6 +32,7 @@ from fewbits.numeric.arithmetic import Arithmetic, as_arithmetic
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.file_sizes import FileSizes
+from fewbits.quantization.mixed_precision import TimeLimit
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import arithmetic_of, as_weight, exact_values, storage_of
 
@@ -37,6 +41,8 @@ _WITHOUT_SUPER_BLOCKS = {
     "q2_k": "iq4:g32", "q3_k": "iq4:g32", "iq4_xs": "iq4:g32", "q4_k": "iq4:g32",
     "q5_k": "int5:g32", "q6_k": "int8:g32",
 }  # fmt: skip
+# A file of a mixture's size may take this many times as long as that mixture, by our estimate.
+_SLOWDOWN = 1.03
 
 
 class _GgufSizes:
@@ -60,6 +66,28 @@ class _GgufSizes:
     def of_the_rest(self) -> int:
         fixed = (tensor for tensor in self._outline.tensors if tensor.parameter is None)
         return self._outline.header_bytes + sum(padded_bytes(t.shape, t.kind) for t in fixed)
+
+
+class _MixtureTime:
+    """The time that llama.cpp takes over one of its own mixtures, as a limit for one phase."""
+
+    def __init__(self, outline: Outline, types: dict[str, Type], phase: int) -> None:
+        self._phase = phase
+        self._weights: dict[str | None, float] = defaultdict(float)
+        self._theirs: dict[str | None, float] = defaultdict(float)
+        counts = multiplied_weights(outline)
+        for name, _, _, parameter in outline.tensors:
+            # The IQ types of 3 bits or fewer have not been timed, and count as Q3_K.
+            times = TIMES.get(types[name], TIMES[Type.Q3_K])
+            self._weights[parameter] += counts[name][phase]
+            self._theirs[parameter] += counts[name][phase] * times[phase]
+
+    def time(self, ref: ParameterRef, format: Format) -> float:
+        kind = TYPES[format] if format.is_scaled else Type.F16
+        return self._weights[ref.name] * TIMES[kind][self._phase]
+
+    def allowance(self, ref: ParameterRef) -> float:
+        return self._theirs[ref.name] * _SLOWDOWN
 
 
 class GgufFormats(Target):
@@ -88,6 +116,11 @@ class GgufFormats(Target):
 
     def sizes(self, original: FloatModel, recipe: Recipe, tokenizer: Any) -> FileSizes:
         return _GgufSizes(self.outline(skeleton_like(original.model), tokenizer))
+
+    def time_limits(self, skeleton: Any, tokenizer: Any, mixture: str) -> Sequence[TimeLimit]:
+        outline = self.outline(skeleton, tokenizer)
+        types = mixture_types(mixture, outline)
+        return [_MixtureTime(outline, types, phase) for phase in range(len(Times._fields))]
 
     def arithmetic(self, format: Format) -> Arithmetic | None:
         """llama.cpp rounds activations to Q8_K, to Q8_0, or to the weights' own float type."""

@@ -14,6 +14,7 @@ from fewbits.numeric.arithmetic import Arithmetic
 from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.file_sizes import FileSizes, SafetensorsSizes
+from fewbits.quantization.mixed_precision import TimeLimit
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import storage_of
 
@@ -94,6 +95,10 @@ class Target:
     def sizes(self, original: FloatModel, recipe: Recipe, tokenizer: Any) -> FileSizes:
         """Returns the sizes that a budget counts with."""
         return SafetensorsSizes(original, recipe)
+
+    def time_limits(self, skeleton: Any, tokenizer: Any, mixture: str) -> Sequence[TimeLimit]:
+        """Returns the limits that keep the file about as fast as one of llama.cpp's mixtures."""
+        return ()
 
     def arithmetic(self, format: Format) -> Arithmetic | None:
         """Returns how the runtime multiplies by weights of this format, if not as fewbits would."""

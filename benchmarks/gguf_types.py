@@ -1,0 +1,49 @@
+"""Times llama.cpp on each of GGUF's types, for the table in checkpoints/gguf/speeds.py."""
+
+import copy
+import tempfile
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers
+from generation import PROMPT, divergence, time_peer
+from llama_peer import Peer, require_fast_build, write_gguf
+from timing import describe_machine, median_phase_times, print_header, print_row
+
+import fewbits as fb
+from fewbits.checkpoints.gguf.layouts import TYPES
+from fewbits.io.export.gguf_formats import GgufFormats
+
+# Even in Q2_K, its weights are too many for a processor's cache.
+CONFIG = transformers.LlamaConfig(
+    vocab_size=49152, hidden_size=2048, intermediate_size=8192, num_hidden_layers=1,
+    num_attention_heads=16, tie_word_embeddings=True,
+)  # fmt: skip
+
+
+def main() -> None:
+    require_fast_build()
+    torch.set_grad_enabled(False)
+    torch.manual_seed(0)
+    describe_machine()
+    original, ids = transformers.LlamaForCausalLM(CONFIG), torch.randint(49152, (1, PROMPT))
+    rivals = {}
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        for format in map(fb.Format, (*GgufFormats.candidates, "int4:g32")):
+            name = TYPES[format].name if format in TYPES else str(format)
+            model = fb.quantize_model(copy.deepcopy(original), fb.Recipe(format, format), "nearest")
+            write_gguf(model, path := Path(scratch, f"{name}.gguf"))
+            peer = stack.enter_context(Peer(path, 512, flash=False))
+            logits = peer.forward(ids[:, :8].tolist(), all_logits=True)
+            assert divergence(model(ids[:, :8]).logits[0], logits) < 0.01, name
+            rivals[name] = partial(time_peer, peer, ids)
+        times = median_phase_times(rivals, turns=5)
+    print_header("Type", "Prefill time / Q4_K's", "Decode time / Q4_K's")
+    for name, phases in times.items():
+        print_row(name, *(f"{a / b:.2f}" for a, b in zip(phases, times["Q4_K"], strict=True)))
+
+
+if __name__ == "__main__":
+    main()
