@@ -7,15 +7,16 @@ from typing import Annotated
 from typer import Option
 
 from fewbits.errors import InputError
-from fewbits.utils import limits
-from fewbits.utils.files import read_text
+from fewbits.workflows.corpus import Corpus, is_corpus, read_plain
+
+_COMPARED_CHARACTERS = 10_000
 
 Calibration = Annotated[
     Path | None,
     Option(
         metavar="FILE",
-        help="Text, or a .safetensors file of inputs, that guides the rounding. "
-        "Default: a language model writes some.",
+        help="What guides the rounding: text, JSONL or Parquet of text or chats, a folder of "
+        "those, or a .safetensors file of inputs. Default: a language model writes some.",
     ),
 ]
 CalibrationTokens = Annotated[
@@ -24,7 +25,10 @@ CalibrationTokens = Annotated[
 ]
 Text = Annotated[
     Path | None,
-    Option(metavar="FILE", help="Text to measure the loss on. Default: a short mixed text."),
+    Option(
+        metavar="FILE",
+        help="Text, JSONL, Parquet or a folder to measure the loss on. Default: a short text.",
+    ),
 ]
 Inputs = Annotated[
     Path | None,
@@ -46,37 +50,52 @@ Stream = Annotated[
 ]
 
 
+_Data = str | Corpus | Path
+
+
 def read_samples(
     text: Path | None, inputs: Path | None, calibration: Path | None
-) -> tuple[str | Path, bool, str | Path | None]:
+) -> tuple[_Data, bool, _Data | None]:
     """Returns the evaluation data, whether that is the built-in text, and the calibration data."""
     if text and inputs:
         raise InputError("--text and --inputs both say what to measure on; give only one")
     built_in = files("fewbits.cli") / "mixed_text.txt"
     evaluation = inputs or (_read(text) if text else built_in.read_text(encoding="utf-8"))
     calibration_data = _read(calibration) if calibration else None
-    if isinstance(calibration_data, str) and isinstance(evaluation, str):
-        are_same = calibration_data.startswith(evaluation.rstrip()) or evaluation.startswith(
-            calibration_data.rstrip()
-        )
-    else:
-        are_same = isinstance(calibration_data, Path) and isinstance(evaluation, Path)
-        are_same = are_same and calibration_data.samefile(evaluation)  # type: ignore[union-attr]
-    if are_same:
-        raise InputError(
-            "the calibration text is the evaluation text, which would flatter the result; "
-            "give another file"
-        )
+    if calibration_data is not None:
+        shared = _files(calibration_data, calibration) & _files(evaluation, text or inputs)
+        if shared or _start_alike(calibration_data, evaluation):
+            raise InputError(
+                "the calibration text is the evaluation text, which would flatter the result; "
+                "give another file"
+            )
     return evaluation, not (text or inputs), calibration_data
 
 
-def _read(path: Path) -> str | Path:
+def _files(data: _Data, path: Path | None) -> set[tuple[int, int]]:
+    """Identifies the files that the data came from, whatever their names."""
+    paths = data.files if isinstance(data, Corpus) else [path] if path else []
+    return {(status.st_dev, status.st_ino) for status in map(Path.stat, paths)}
+
+
+def _start_alike(*both: _Data) -> bool:
+    if any(isinstance(data, Path) for data in both):
+        return False
+    first, second = (
+        data.text(_COMPARED_CHARACTERS, repr) if isinstance(data, Corpus) else str(data)
+        for data in both
+    )
+    return first.startswith(second.rstrip()) or second.startswith(first.rstrip())
+
+
+def _read(path: Path) -> _Data:
     if path.suffix.lower() == ".safetensors":
         return path
-    text = read_text(path, limits.TEXT_CHARACTERS)
-    if not (end := len(text.rstrip())):
+    if is_corpus(path):
+        return Corpus(path)
+    if not (text := read_plain(path)):
         raise InputError(f"{path} is empty; give a file of text")
-    return text[: text.find("\n", end) + 1 or None]  # This drops blank lines at the end.
+    return text
 
 
 def name_of(text: Path | None, inputs: Path | None) -> str:

@@ -43,12 +43,13 @@ def require_language_model(config: Any, source: str) -> None:
 def _apply_template(tokenizer: Any, turns: list[dict[str, Any]], **options: object) -> Any:
     try:
         return tokenizer.apply_chat_template(turns, **options)
-    except (TemplateError, ValueError) as error:
-        raise InputError(f"the model's chat template fails on a user's turn: {error}") from None
+    except (TemplateError, ValueError, TypeError) as error:
+        what = "a user's turn" if len(turns) == 1 else "a conversation"
+        raise InputError(f"the model's chat template fails on {what}: {error}") from None
 
 
-def _user_turn(tokenizer: Any, text: str) -> list[dict[str, Any]]:
-    """Returns a conversation of one user message, in a form that the chat template keeps.
+def _kept_form(tokenizer: Any, turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Returns the messages with their text in a form that the chat template keeps.
 
     A vision-language model's template may read only a list of parts, and drop a bare string.
     """
@@ -57,8 +58,22 @@ def _user_turn(tokenizer: Any, text: str) -> list[dict[str, Any]]:
         turn = [{"role": "user", "content": content}]
         return _PLACEHOLDER in _apply_template(tokenizer, turn, tokenize=False)
 
-    needs_parts = not keeps(_PLACEHOLDER) and keeps([{"type": "text", "text": _PLACEHOLDER}])
-    return [{"role": "user", "content": [{"type": "text", "text": text}] if needs_parts else text}]
+    def parts(content: object) -> object:
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+    needs_parts = not keeps(_PLACEHOLDER) and keeps(parts(_PLACEHOLDER))
+    return [turn | {"content": parts(turn["content"])} for turn in turns] if needs_parts else turns
+
+
+def _user_turn(tokenizer: Any, text: str) -> list[dict[str, Any]]:
+    return _kept_form(tokenizer, [{"role": "user", "content": text}])
+
+
+def chat_text(tokenizer: Any, turns: list[dict[str, Any]]) -> str:
+    """Returns a whole conversation as the model would see it."""
+    if not tokenizer.chat_template:
+        raise InputError("this model has no chat template; give it plain text")
+    return str(_apply_template(tokenizer, _kept_form(tokenizer, turns), tokenize=False))
 
 
 def turn_opening(tokenizer: Any) -> str:

@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from fewbits.evaluation.throughput import ThroughputTest
 from fewbits.execution.batches import check_inputs, is_causal, longest_context, windows
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, digest
+from fewbits.inference.chat import chat_text
 from fewbits.io import load
 from fewbits.io.hf_quantizer import attach
 from fewbits.io.streaming import StreamedFloatModel
@@ -30,6 +32,7 @@ from fewbits.quantization.self_calibration import DEFAULT_TOKENS, self_calibrati
 from fewbits.quantization.statistics import Calibration
 from fewbits.tensors.core.devices import as_device
 from fewbits.utils.versions import RELEASE
+from fewbits.workflows.corpus import Corpus
 
 _DEFAULT_CONTEXT = 512
 _STREAMING_THRESHOLD = 2 * 10**9  # bytes of the original in float32
@@ -41,7 +44,7 @@ _EXAMPLES_AT_ONCE = 4
 _CHARACTERS_A_TOKEN = 32
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\n")
 
-SampleSource = str | Path | None  # text, or a safetensors file of the model's inputs
+SampleSource = str | Corpus | Path | None  # A path is a safetensors file of the model's inputs.
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,7 @@ class SourceModel:
         self.sentences: list[object] = []
         if gives_embeddings(self.skeleton):
             pooling_of(self.skeleton)  # A config that is to be refused should be before the work.
-            if self.batches and isinstance(samples.evaluation, str):
+            if self.batches and isinstance(samples.evaluation, str | Corpus):
                 self.sentences = self._read_sentences(samples.evaluation, samples.max_tokens)
         self._calibration_batches = self._read(samples.calibration, self._calibration_tokens(False))
         float32_bytes = 4 * self.skeleton.num_parameters()
@@ -123,8 +126,11 @@ class SourceModel:
                 f"{self.source} takes {self.skeleton.main_input_name}, not text; "
                 "give a .safetensors file that holds them"
             )
-        text = given[: _CHARACTERS_A_TOKEN * limit]
-        ids = self.tokenizer(text, add_special_tokens=self.is_causal, verbose=False)["input_ids"]
+        text, start = self._start_of(given, limit), self.tokenizer.bos_token
+        # A chat template may have written the start token already.
+        has_start = isinstance(given, Corpus) and start and text.startswith(start)
+        adds_start = self.is_causal and not has_start
+        ids = self.tokenizer(text, add_special_tokens=adds_start, verbose=False)["input_ids"]
         if len(ids) < 2:
             raise InputError(f"the text {text.strip()[:40]!r} is too short; give a longer one")
         if self.is_causal:
@@ -138,11 +144,18 @@ class SourceModel:
         pieces = self.tokenizer(text, **options)["input_ids"][: -(-limit // self.context)]
         return [torch.tensor([piece]) for piece in pieces]
 
-    def _read_sentences(self, text: str, limit: int) -> list[object]:
+    def _start_of(self, given: str | Corpus, tokens: int) -> str:
+        """Returns enough of the text for this many tokens."""
+        characters = _CHARACTERS_A_TOKEN * tokens
+        if isinstance(given, Corpus):
+            given = given.text(characters, partial(chat_text, self.tokenizer))
+        return given[:characters]
+
+    def _read_sentences(self, text: str | Corpus, limit: int) -> list[object]:
         """Returns a batch for each of the text's first sentences, up to about `limit` tokens."""
         assert self.tokenizer is not None
         batches: list[object] = []
-        for sentence in map(str.strip, _SENTENCE_END.split(text[: _CHARACTERS_A_TOKEN * limit])):
+        for sentence in map(str.strip, _SENTENCE_END.split(self._start_of(text, limit))):
             if sentence and limit > 0:
                 ids = self.tokenizer(sentence, truncation=True, max_length=self.context).input_ids
                 batches += [torch.tensor([ids])] if ids else []
