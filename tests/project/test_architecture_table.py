@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 from architectures import DECODERS, ENCODERS, EXACT, HYBRIDS, encoder, quantized
-from tiny import trained_tokenizer, vision_language_model
+from gguf_models import NAMES, float_model
+from tiny import byte_tokenizer, vision_language_model
 
 import fewbits as fb
 from fewbits.errors import InputError
@@ -45,21 +46,26 @@ def small_model(folder):
 def exports(model, kind):
     model.config.architectures = [type(model).__name__]
     try:
-        TARGETS[kind].check(skeleton_like(model), trained_tokenizer("gpt-2"))
+        TARGETS[kind].check(skeleton_like(model), byte_tokenizer())
     except InputError:
         return "No"
     return "Yes"
 
 
+def goes_to_gguf():
+    """Returns the architectures that export. `small_model` has settings that llama.cpp lacks."""
+    with warnings.catch_warnings(action="ignore"):
+        models = [model for model in map(float_model, NAMES) if exports(model, "gguf") == "Yes"]
+    return {type(model).__module__.split(".")[2] for model in models}
+
+
 def table():
-    rows = []
+    rows, in_gguf = [], goes_to_gguf()
     for folder in dict.fromkeys(folder for folder, _ in ARCHITECTURES):
         with warnings.catch_warnings(action="ignore"):
             model = small_model(folder)
-            path, kinds = (
-                describe_path(model),
-                [exports(model, k) for k in ("gguf", "compressed-tensors")],
-            )
+            path = describe_path(model)
+            kinds = "Yes" if folder in in_gguf else "No", exports(model, "compressed-tensors")
         assert path.startswith("fused")
         left = path.partition(": ")[2].removesuffix(" has no fused step")
         cells = f"`{folder}`", f"All but {left}" if left else "All layers", *kinds
