@@ -65,7 +65,8 @@ PEERS := vllm==0.35.0 gptqmodel==7.7.0 autoawq==0.2.9
 
 peers: install
 	$(BIN)/python tests/checks/fetch_peers.py build/peers $(PEERS)
-	FEWBITS_PEER_SOURCES=build/peers $(BIN)/pytest tests/checks/check_vllm.py tests/checks/check_writers.py
+	FEWBITS_PEER_SOURCES="$(abspath build/peers)" $(BIN)/pytest \
+		tests/checks/check_vllm.py tests/checks/check_writers.py
 
 # These two run for so many SECONDS: each parser's fuzzing, or the random calls.
 SECONDS ?= 120

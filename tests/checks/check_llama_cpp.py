@@ -76,7 +76,9 @@ def test_logits(tmp_path, name):
     # llama.cpp caches keys and values in float16, and rounds the inputs of Q8_0 to 8 bits.
     assert relative_error(their_outputs(write(model, tmp_path / "a.gguf")), outputs(model)) < 0.005
     path = write(quantized_for_gguf(model), tmp_path / "b.gguf")
-    assert typical_error(their_outputs(path), outputs(model)) < 0.06
+    # Some random models amplify that rounding, so the limit is what it costs in our own kernels.
+    rounding = typical_error(outputs(fb.load_model(path, compute="int8:g32")), outputs(model))
+    assert typical_error(their_outputs(path), outputs(model)) < 1.5 * rounding + 0.005
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gpt_oss"])
