@@ -3,6 +3,7 @@
 import json
 import math
 from pathlib import Path
+from unittest import mock
 
 import gguf
 import numpy as np
@@ -13,8 +14,10 @@ from tiny import byte_tokenizer, tiny_model
 import fewbits as fb
 from fewbits.checkpoints.gguf.mixtures import mixture_bytes, mixture_types
 from fewbits.checkpoints.gguf.speeds import TIMES, multiplied_weights
+from fewbits.inference import chat
 from fewbits.io.export import TARGETS
 from fewbits.modules.meta_model import skeleton_like
+from fewbits.tensors.products.plan import plan_of
 
 Type = gguf.GGMLQuantizationType
 
@@ -119,3 +122,18 @@ def test_a_token_is_multiplied_by_its_own_experts_and_by_the_head_only_in_decode
     counts = multiplied_weights(TARGETS["gguf"].outline(skeleton_like(model), byte_tokenizer()))
     assert counts["blk.0.ffn_up_exps.weight"] == (96 * 64, 96 * 64)
     assert counts["token_embd.weight"] == (0, 258 * 64)
+
+
+def test_a_file_is_run_by_the_integer_kernels_and_compared_as_llama_cpp_runs_it(
+    quantize, run, wide
+):
+    options = "--to", "gguf", "--weights", "q6_k", "--method", "nearest", "--json"
+    report = quantize(*options, output="m.gguf", source=wide)
+    (row,) = json.loads(run("compare", wide, "m.gguf", "--max-tokens", 200, "--json")[1])["rows"]
+    assert row["kl"] == pytest.approx(report["kl"], rel=0.01)
+    assert "quantized by" not in run("compare", wide, "m.gguf", "--max-tokens", 8)[1]
+
+    with mock.patch.object(chat, "reply", wraps=chat.reply) as reply:
+        assert run("generate", "m.gguf", "Hi", "--max-new-tokens", 2)[0] == 0
+    weight = reply.call_args.args[0].model.layers[0].mlp.up_proj.weight
+    assert plan_of(weight).forward.name.endswith("int8")

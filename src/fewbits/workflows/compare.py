@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fewbits.checkpoints.sources import is_gguf
 from fewbits.errors import InputError
 from fewbits.evaluation.loss import LossEvaluator, weight_report
 from fewbits.evaluation.loss_attribution import Change, Layer, changed_positions, lossy_layers
@@ -17,6 +18,8 @@ from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.inference.fused_forward import describe_path
 from fewbits.io import import_quantized, load
+from fewbits.io.export import TARGETS
+from fewbits.io.export.fitting import use_runtime_arithmetic
 from fewbits.kernels.base.memory import release_free_memory
 from fewbits.modules.meta_model import skeleton
 from fewbits.modules.parameters import parameter_refs
@@ -74,6 +77,7 @@ class Comparison:
     too_large: list[str]  # the candidates that would not fit in memory
     threads: int
     sentences: int  # how many an embedding model's cosine was measured on, beside the windows
+    has_recipes: bool  # whether any row was quantized here, and so by `method`
 
 
 def compare(
@@ -135,6 +139,7 @@ def compare(
         too_large,
         torch.get_num_threads(),
         len(source_model.sentences),
+        any(isinstance(each.source, Recipe) for each in candidates),
     )
 
 
@@ -182,9 +187,12 @@ def _model(
     calibration: Calibration | None,
     run_context: RunContext,
 ) -> Any:
-    if not isinstance(source, Recipe):
-        return load.load_as_stored(source, source_model.device)
-    return source_model.quantized(original, source, calibration, run_context)
+    if isinstance(source, Recipe):
+        return source_model.quantized(original, source, calibration, run_context)
+    model = load.load_as_stored(source, source_model.device)
+    if is_gguf(source):
+        use_runtime_arithmetic(TARGETS["gguf"], model)
+    return model
 
 
 def mark_beaten(rows: list[Row]) -> list[Row]:

@@ -50,7 +50,7 @@ def generate(
 
     A model that is not quantized runs as it is, unless an option gives a format.
     """
-    from fewbits.checkpoints.sources import check_source, located
+    from fewbits.checkpoints.sources import check_source, is_gguf, located
 
     storage = {"weights": weights, "embeddings": embeddings, "activations": activations}
     recipe = options.build_recipe(
@@ -89,6 +89,8 @@ def generate(
                 f"{model} is already quantized; only --compute and --kv-cache can change"
             )
         else:
+            # llama.cpp rounds activations to 8 bits too, so a GGUF file loses no more by it here.
+            compute = compute or ("auto" if is_gguf(model) else None)
             loaded = load.load_model(model, device, compute, kv_cache=kv_cache)
         on_text = None if as_json else lambda text: print(printable(text), end="", flush=True)
         reply = chat.reply(loaded, tokenizer, ids, max_new_tokens, on_text, **sampling)

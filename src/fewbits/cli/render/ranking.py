@@ -61,10 +61,11 @@ def notes(comparison: Comparison, text_name: str) -> list[str]:
     if any(row.run.tokens_per_second for row in rows):
         lines.append(
             f"Generating a reply and reading a prompt are in tokens a second, on "
-            f"{comparison.threads} threads."
+            f"{comparison.threads} thread{'s' * (comparison.threads > 1)}."
         )
-    lines.append(f"Formats and recipes were quantized by {comparison.method}.")
-    if comparison.method != "gptq":
+    if comparison.has_recipes:
+        lines.append(f"Formats and recipes were quantized by {comparison.method}.")
+    if comparison.has_recipes and comparison.method != "gptq":
         lines[-1] += " With --method gptq they lose less."
     if any(row.beaten_by for row in rows):
         lines.append("Beaten: the other is as good in size, loss and speed, and better in one.")
