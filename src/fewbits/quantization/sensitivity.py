@@ -23,7 +23,7 @@ from fewbits.execution.distributed import Ranks
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.layerwise import Call
 from fewbits.execution.run_context import RunContext, Tensors
-from fewbits.modules.experts import one_expert_at_a_time
+from fewbits.modules.experts import one_expert_at_a_time, with_one_gradient
 from fewbits.modules.parameters import ParameterRef, Place
 from fewbits.modules.stand_ins import replaced_forward, standing_in
 from fewbits.quantization.statistics import accumulate_hessian, require_finite
@@ -175,7 +175,8 @@ class _GradientSampler:
 
     def _observed(self, ref: ParameterRef, place: Place, weight: torch.Tensor) -> torch.Tensor:
         observe = partial(self._sample_rows, ref, place)
-        return _ObserveGradient.apply(self._anchor, weight.detach(), observe)  # type: ignore[no-any-return, no-untyped-call]
+        observed: torch.Tensor = _ObserveGradient.apply(self._anchor, weight.detach(), observe)  # type: ignore[no-untyped-call]
+        return with_one_gradient(observed) if ref.kind == "experts" else observed
 
     def _sample_rows(self, ref: ParameterRef, place: Place, gradient: torch.Tensor) -> None:
         gradient = ref.as_matrix(gradient).flatten(0, -2).float()
