@@ -10,7 +10,7 @@ from pathlib import Path
 import texts
 import torch
 import transformers
-from generation import PROMPT, decode_times, divergence
+from generation import PROMPT, decode_times
 from llama_peer import Peer, decode_gguf, quantize_gguf, require_fast_build
 from timing import against, describe_machine, print_header, print_row, smollm, wikitext_file
 
@@ -39,27 +39,6 @@ class Baseline:
     def row(self, case: str, ours: str, theirs: str, ratio: float | None, target: str) -> None:
         factor = f"{ratio:.2f}x" if ratio else ""
         print_row(self.size, self.kind, case, ours, theirs, factor, target)
-
-    def compare_gguf(self) -> None:
-        """Compares the GGUF file from fewbits with the baseline, running both in llama.cpp."""
-        path = self.path.with_name("ours.gguf")
-        quantize(self.name, "--to", "gguf", "-o", path, "--calibration", wikitext_file("valid"))
-        sizes = (f"{file.stat().st_size / 1e6:.2f}" for file in (path, self.path))
-        self.row("`--to gguf`: the file, MB", *sizes, None, "")
-        for name, ids in self.texts.items():
-            ours, theirs = (self._loss_in_peer(file, ids) for file in (path, self.path))
-            target = against(ours / theirs, 0.7 if name == "prose" else None, at_most=True)
-            case = f"KL on {name}, run by llama.cpp"
-            self.row(case, f"{ours:.4f}", f"{theirs:.4f}", ours / theirs, target)
-
-    def _loss_in_peer(self, path: Path, ids: torch.Tensor) -> float:
-        losses = []
-        with Peer(path, ids.shape[1]) as peer:
-            for window in ids.split(1):
-                peer.truncate_cache(0)
-                logits = peer.forward(window.tolist(), all_logits=True)
-                losses.append(divergence(self.original(window).logits[0], logits))
-        return sum(losses) / len(losses)
 
     def compare_size(
         self, size: object, prose_kl: float | None, kl_ratio: float | None, calibrated: bool = True
@@ -92,7 +71,7 @@ class Baseline:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", default=["90MB", "104MB", "360M", "gguf"])
+    parser.add_argument("--cases", nargs="+", default=["90MB", "104MB", "360M"])
     cases = parser.parse_args().cases
     require_fast_build()
     transformers.logging.disable_progress_bar()
@@ -109,8 +88,6 @@ def main() -> None:
         if "360M" in cases:
             baseline = Baseline("360M", "Q4_K_M", Path(scratch), ["prose"])
             baseline.compare_size(baseline.bytes, None, 0.6)
-        if "gguf" in cases:
-            Baseline("135M", "IQ4_NL", Path(scratch), ["prose", "code", "chat"]).compare_gguf()
 
 
 if __name__ == "__main__":

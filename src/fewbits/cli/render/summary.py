@@ -25,11 +25,13 @@ def report_figures(report: Report) -> dict[str, object]:
 def cosine_note(report: Report, sentences: int) -> str:
     """Says what an embedding model's cosine was measured on."""
     pooled = f"The cosine is between embeddings by {report.pooling} pooling"
+    return f"{pooled}, as {_cosine_mean(sentences)}."
+
+
+def _cosine_mean(sentences: int) -> str:
     if not sentences:
-        return f"{pooled}, as a mean over the inputs."
-    return (
-        f"{pooled}: the mean over {sentences:,} sentences or over whole windows, if that is lower."
-    )
+        return "a mean over the inputs"
+    return f"the mean over {sentences:,} sentences, or over whole windows if that is lower"
 
 
 def as_document(outcome: Outcome) -> dict[str, object]:
@@ -151,7 +153,7 @@ def _notes(outcome: Outcome, text_name: str, default_note: str | None) -> Table:
     measured = f"Measured on {report.tokens:,} {unit} of {printable(text_name)}."
     rows.add_row("Loss", f"{report.reading} {measured if report.tokens else 'See --inputs.'}")
     if report.cosine is not None:
-        rows.add_row("Cosine", cosine_note(report, outcome.sentences))
+        rows.add_row("Cosine", f"It is {_cosine_mean(outcome.sentences)}.")
     for label, run in ("Original", outcome.before), ("Quantized", outcome.after):
         if label == "Original" and outcome.prompt:
             rows.add_row("Prompt", outcome.prompt)
