@@ -103,7 +103,6 @@ benchmarks: install $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/generation.py
 	$(BIN)/python benchmarks/decode_limits.py
 	$(BIN)/python benchmarks/architectures.py
-	$(BIN)/python benchmarks/their_gguf.py
 	$(BIN)/python benchmarks/encoders.py
 	$(BIN)/python benchmarks/quality.py
 	$(BIN)/python benchmarks/gguf_quality.py --speed
