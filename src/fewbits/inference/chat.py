@@ -82,6 +82,12 @@ def turn_opening(tokenizer: Any) -> str:
     return str(turn.partition(_PLACEHOLDER)[0])
 
 
+def reply_opening(tokenizer: Any) -> str:
+    """Returns the text that the chat template puts between a user's words and the reply's."""
+    turns = [{"role": role, "content": _PLACEHOLDER} for role in ("user", "assistant")]
+    return chat_text(tokenizer, turns).partition(_PLACEHOLDER)[2].partition(_PLACEHOLDER)[0]
+
+
 def prompt_ids(tokenizer: Any, prompt: str, config: Any) -> list[int]:
     """Tokenizes a prompt, as a user's turn if the tokenizer has a chat template."""
     if tokenizer.chat_template:

@@ -28,6 +28,7 @@ from fewbits.kernels.backends import cpu_backend
 from fewbits.modules.meta_model import skeleton_like
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.apply import apply_recipe
+from fewbits.quantization.chat_windows import with_chat_turns
 from fewbits.quantization.self_calibration import DEFAULT_TOKENS, self_calibration_batches
 from fewbits.quantization.statistics import Calibration
 from fewbits.tensors.core.devices import as_device
@@ -107,6 +108,8 @@ class SourceModel:
             if self.batches and isinstance(samples.evaluation, str | Corpus):
                 self.sentences = self._read_sentences(samples.evaluation, samples.max_tokens)
         self._calibration_batches = self._read(samples.calibration, self._calibration_tokens(False))
+        if self.is_causal and isinstance(samples.calibration, str | Corpus):
+            self._calibration_batches = with_chat_turns(self._calibration_batches, self.tokenizer)
         float32_bytes = 4 * self.skeleton.num_parameters()
         is_large = float32_bytes > min(_STREAMING_THRESHOLD, physical_memory() // 4)
         self._stream = stream if stream is not None else is_large
