@@ -1,6 +1,7 @@
 """Run under torchrun by test_sharded_training.py. It saves what each case gave."""
 
 import math
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -90,9 +91,21 @@ def packed_facts(run):
     }
 
 
+def gloo_with_one_worker(store, rank, size, timeout):
+    """gloo's two workers write the last collective's name into one string, without a lock.
+
+    The name of DTensor's all-gather is long enough to be on the heap, which the race corrupts.
+    """
+    options = dist.ProcessGroupGloo._Options()
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    options._threads, options._timeout = 1, timeout
+    return dist.ProcessGroupGloo(store, rank, size, options)
+
+
 def main(folder):
     warnings.simplefilter("ignore")
-    dist.init_process_group("gloo")
+    dist.Backend.register_backend("serial_gloo", gloo_with_one_worker, devices=["cpu"])
+    dist.init_process_group("serial_gloo")
     results = {}
     for case in CASES:
         results[case, "ddp"] = Run(case, "ddp").train(range(4))
@@ -110,7 +123,10 @@ def main(folder):
     run.optimizer.step()
     results["skipped"] = torch.equal(run.train([]), before)
     torch.save(results, folder / f"{dist.get_rank()}.pt")
-    dist.destroy_process_group()
+    dist.barrier()
+    # FSDP's mesh keeps the group's worker alive, and it aborts the process if it frees a tensor
+    # while Python shuts down.
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -133,6 +133,21 @@ def test_two_ranks_run_the_command_as_one_does(quantize, tiny_folder, tmp_path):
 
 
 @pytest.mark.exhaustive
+def test_the_commands_process_group_is_gone_before_python_shuts_down(tmp_path):
+    """A worker of a group that is still alive then may abort the process."""
+    script = """if True:
+        import sys, torch.distributed as dist
+        from fewbits.execution.distributed import under_torchrun
+        with under_torchrun():
+            import torch.distributed.nn
+            group = dist.group.WORLD
+        sys.stdout.write(f"references: {sys.getrefcount(group) - 2};")
+    """
+    (tmp_path / "script.py").write_text(script)
+    assert under_two_ranks(tmp_path / "script.py").count("references: 0;") == 2
+
+
+@pytest.mark.exhaustive
 # An expert's rows are summed in float32, so their order breaks some ties between scales.
 @pytest.mark.parametrize(("kind", "difference"), [("llama", 0.02), ("mixtral", 0.15)])
 def test_two_ranks_share_the_samples_of_library_calls(tmp_path, kind, difference):
@@ -140,6 +155,7 @@ def test_two_ranks_share_the_samples_of_library_calls(tmp_path, kind, difference
         import sys, torch, torch.distributed as dist, fewbits as fb
         sys.path.insert(0, {str(Path(__file__).parents[1] / "helpers")!r})
         from tiny import tiny_model, token_ids
+        import torch.distributed.nn  # Imported later, it would keep the group alive.
         dist.init_process_group("gloo")
         guide, ids = token_ids(12, 64).split([9, 3])
         reference, seen = tiny_model({kind!r}), []

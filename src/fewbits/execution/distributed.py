@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib import import_module
 from typing import Any, Self, TypeVar
 
 import torch
@@ -94,6 +95,10 @@ def under_torchrun() -> Iterator[Ranks]:
         return
     if torch.cuda.is_available():  # This makes "cuda" mean this rank's own GPU.
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    # transformers imports this module, whose functions take the default group as a default
+    # argument. Imported later, it would keep the group's threads alive after the group is
+    # destroyed, and one that frees a tensor while Python shuts down aborts the process.
+    import_module("torch.distributed.nn")
     dist.init_process_group("gloo", timeout=_TIMEOUT)
     try:
         yield Ranks.current()
