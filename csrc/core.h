@@ -6,7 +6,7 @@
 
 namespace fewbits {
 
-enum class Kind { integer, floating, codebook };
+enum class Kind { integer, floating, codebook, trellis };
 enum class Rounding { nearest_even, nearest_away, toward_zero, up, down, stochastic };
 
 // The standard floats that the kernels convert with vector instructions. Any other float of 8 bits
@@ -27,7 +27,7 @@ struct Element {
   uint32_t max_code, overflow_code, nan_code;
   bool has_infinity, has_nan, has_zero, has_negative_zero;
 
-  // The value of each code, for types of 8 bits or fewer.
+  // The value of each code, for types of 8 bits or fewer. A trellis has its table of levels here.
   float values[256];
 
   // A codebook's values in ascending order, with their codes and the midpoints between them.
@@ -83,6 +83,9 @@ struct Weight {
   const int32_t* order = nullptr;
   // Integer scales and offsets are multiplied by these, which hold a float16 for each super-block.
   Plane super_scale = {}, super_offset = {};
+  // If this is not null, the stored columns are rotated (see kernels/rotation.h). These scales are
+  // in the order of the blocks.
+  const float* column_scale = nullptr;
 };
 
 // How int8 compute quantizes the activations.
@@ -196,6 +199,15 @@ struct GridSearch {
   float *rounded, *best_scale, *best_offset;
 };
 
+// The arrays of kernels/ops/trellis.py, which describes them. Each is [steps, rows], but for
+// `feedback`, which is [steps, steps] and may be null, and `costs`.
+struct TrellisSearch {
+  int64_t steps, rows;
+  const float *targets, *values, *costs, *feedback;
+  float* errors;
+  uint8_t* codes;
+};
+
 constexpr int kChunk = 32;              // the columns that a kernel takes in one step
 constexpr int kHalfChunk = kChunk / 2;  // Int8 compute takes groups that are multiples of this.
 
@@ -217,6 +229,7 @@ struct Kernels {
   void (*residuals)(const float* x, Shape, const Element&, Scaling, const float* importance,
                     float* sums, int);
   void (*search_grids)(const GridSearch&, const Element&, int);
+  void (*search_trellis)(const TrellisSearch&, const Element&, int);
   int64_t (*tiled_bytes)(Shape, const Element&, Part);
   void (*tile)(const uint8_t* packed, Shape, const Element&, Part, uint8_t* tiled, int);
   void (*untile)(const uint8_t* tiled, Shape, const Element&, Part, const int64_t* rows,

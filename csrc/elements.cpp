@@ -72,6 +72,17 @@ Element codebook_element(int bits, const std::vector<float>& values) {
   return e;
 }
 
+Element trellis_element(int bits, const std::vector<float>& table) {
+  require(bits >= 2 && bits <= 5 && table.size() == size_t{1} << bits, "no such trellis");
+  for (const float level : table) {
+    require(std::abs(level) <= 63 && level == std::round(level), "levels are integers of 7 bits");
+    require(std::count(table.begin(), table.end(), level) == 1, "levels differ from each other");
+  }
+  Element e = element_with_values(Kind::trellis, bits, table);
+  e.step = 1;
+  return e;
+}
+
 void set_integer_table(Element& e, const std::vector<int8_t>& integers, float step) {
   require(e.bits <= 4 && integers.size() <= 16 && step > 0, "bad integer table");
   std::copy(integers.begin(), integers.end(), e.integers);

@@ -19,6 +19,7 @@ Element float_element(int bits, int exponent_bits, int mantissa_bits, int bias, 
                       std::optional<uint32_t> infinity_code, std::optional<uint32_t> nan_code,
                       NativeFloat native, const std::vector<float>& values);
 Element codebook_element(int bits, const std::vector<float>& values);
+Element trellis_element(int bits, const std::vector<float>& table);
 void set_integer_table(Element& e, const std::vector<int8_t>& integers, float step);
 
 }  // namespace fewbits

@@ -22,6 +22,7 @@ void define_elements(nb::module_& m) {
       .def("set_integer_table", set_integer_table, "integers"_a, "step"_a);
   m.def("integer_element", integer_element, "bits"_a, "is_signed"_a);
   m.def("codebook_element", codebook_element, "bits"_a, "values"_a);
+  m.def("trellis_element", trellis_element, "bits"_a, "table"_a);
   m.def("float_element", float_element, "bits"_a, "exponent_bits"_a, "mantissa_bits"_a, "bias"_a,
         "padding"_a, "is_signed"_a, "has_negative_zero"_a, "max_code"_a, "infinity_code"_a.none(),
         "nan_code"_a.none(), "native"_a, "values"_a);

@@ -37,14 +37,16 @@ class TiledWeight {
   TiledWeight(const Kernels& k, int64_t rows, int64_t cols, OwnedPlane codes,
               std::optional<OwnedPlane> scale, std::optional<OwnedPlane> zero,
               std::optional<OwnedPlane> super_scale, std::optional<OwnedPlane> super_offset,
-              int64_t group, float outer_scale, std::optional<Vector<const int32_t>> order)
+              int64_t group, float outer_scale, std::optional<Vector<const int32_t>> order,
+              std::optional<Vector<const float>> column_scale)
       : kernels_(k),
         codes_(std::move(codes)),
         scale_(std::move(scale)),
         zero_(std::move(zero)),
         super_scale_(std::move(super_scale)),
         super_offset_(std::move(super_offset)),
-        order_(order) {
+        order_(order),
+        column_scale_(column_scale) {
     require(rows > 0 && cols > 0, "a tiled weight is not empty");
     require(scale_ || !zero_, "zero points need scales");
     require(super_scale_ ? bool(scale_) : !scale_ || scale_->second.kind == Kind::floating,
@@ -62,6 +64,10 @@ class TiledWeight {
     }
     require(!order || int64_t(order->size()) == cols, "the order does not match the columns");
     if (order) require_indices(order->data(), cols, cols);
+    require(!column_scale || (!order && int64_t(column_scale->size()) == cols),
+            "the column scales do not match the columns");
+    require(cols % kChunk == 0 || !(column_scale || codes_.second.kind == Kind::trellis),
+            "a rotation or a trellis takes whole chunks");
     group = scale_ ? checked_group(group, cols) : cols;
     const Shape shape{rows, cols}, per_group{rows, ceil_div(cols, group)};
     const bool divides = group == cols || (group >= kHalfChunk && kSuperBlock % group == 0);
@@ -85,14 +91,15 @@ class TiledWeight {
                outer_scale,
                order ? order->data() : nullptr,
                second_level(super_scale_),
-               second_level(super_offset_)};
+               second_level(super_offset_),
+               column_scale ? column_scale->data() : nullptr};
   }
   TiledWeight(const TiledWeight&) = delete;
 
   void linear_float(Rows<const float> x, std::optional<Vector<const float>> bias, Rows<float> out,
                     const Element* round_to, int threads) const {
     Projection p{};
-    p.rounding = rounding(round_to, /*x_is_rounded=*/true);
+    p.rounding = rounding(round_to, /*x_is_rounded=*/!column_scale_);
     run(p, x, bias, out, threads);
   }
 
@@ -137,7 +144,8 @@ class TiledWeight {
   bool is_like(const TiledWeight& other, const Kernels& k) const {
     const Element &a = codes_.second, &b = other.codes_.second;
     return &kernels_ == &k && weight_.group == other.weight_.group &&
-           weight_.order == other.weight_.order && bool(zero_) == bool(other.zero_) &&
+           weight_.order == other.weight_.order &&
+           weight_.column_scale == other.weight_.column_scale && bool(zero_) == bool(other.zero_) &&
            bool(super_scale_) == bool(other.super_scale_) &&
            bool(super_offset_) == bool(other.super_offset_) &&
            (!zero_ || zero_->second.kind == other.zero_->second.kind) && a.kind == b.kind &&
@@ -173,6 +181,7 @@ class TiledWeight {
   OwnedPlane codes_;
   std::optional<OwnedPlane> scale_, zero_, super_scale_, super_offset_;
   std::optional<Vector<const int32_t>> order_;
+  std::optional<Vector<const float>> column_scale_;
   Weight weight_;
 };
 

@@ -48,8 +48,9 @@ inline void linear_backward(const Weight& w, FloatRounding rounding, const float
   const int64_t depth = w.shape.rows, cols = w.shape.cols;
   const FloatKernel kernel(depth, rows, rounding);
   const int64_t band_sums = kernel.block_rows * kPanels;
-  const Workspace workspace{kernel.bytes(kernel.block_rows),
+  Workspace workspace{kernel.bytes(kernel.block_rows),
                             int64_t(kBands * (kBandVectors + band_sums) * sizeof(F32))};
+  workspace.include(0, cols * sizeof(float));
   threads = threads_for(rows * depth * cols, kLinearGrain, threads);
   run_with_workspace(workspace, threads, [&](Team& team, Memory memory) {
     const float* prepared = reinterpret_cast<float*>(memory.shared);
@@ -83,6 +84,8 @@ inline void linear_backward(const Weight& w, FloatRounding rounding, const float
           for (int i = 0; w.order && i < width; ++i) to[w.order[col + i]] = values[i];
         }
       });
+      if (!w.column_scale) continue;
+      team.share(count, [&](int64_t row) { undo_rotation(w, out + (first + row) * cols, reinterpret_cast<float*>(memory.own)); });
     }
   });
 }

@@ -6,6 +6,7 @@
 #include "kernels/grids.h"
 #include "kernels/program.h"
 #include "kernels/tiles.h"
+#include "kernels/viterbi.h"
 
 #define FEWBITS_QUOTE(name) #name
 #define FEWBITS_NAME(name) FEWBITS_QUOTE(name)
@@ -24,6 +25,7 @@ extern const Kernels kernels = {
     decode,
     residuals,
     search_grids,
+    search_trellis,
     tiled_bytes,
     tile,
     untile,

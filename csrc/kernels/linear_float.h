@@ -33,7 +33,7 @@ FEWBITS_INLINE void add_group(const Reader& reader, const Strip& strip, int64_t 
     FEWBITS_UNROLL for (int i = 0; i < kQuads / Parts; ++i) {
       const int quad = part * kQuads / Parts + i;
       begin_quad<Reader::kChunkBytes>(codes, quad);
-      reader.read(codes, quad, [&](int col, int p, F32 value) FEWBITS_INLINE_LAMBDA {
+      reader.read(codes, chunk, quad, [&](int col, int p, F32 value) FEWBITS_INLINE_LAMBDA {
         if (Reader::kHasZero) value -= zero[p];
         sums[p][col % 2] = fma(value, splat(x[chunk * kChunk + col]), sums[p][col % 2]);
       });
@@ -94,7 +94,8 @@ __attribute__((noinline)) void decode_slice(const Weight& w, const Reader reader
   const float gain = Reader::kGain * w.outer_scale;
   const bool aligned = whole_chunks(w.group, w.shape.cols);
   for (int at = 0; at < cols; at += kChunk) {
-    const uint8_t* codes = strip.codes() + (first + at) / kChunk * Reader::kChunkBytes;
+    const int64_t chunk = (first + at) / kChunk;
+    const uint8_t* codes = strip.codes() + chunk * Reader::kChunkBytes;
     const int64_t group = (first + at) / w.group;
     F32 scale[kPanels], zero[kPanels];
     FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
@@ -103,7 +104,7 @@ __attribute__((noinline)) void decode_slice(const Weight& w, const Reader reader
     }
     FEWBITS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
       begin_quad<Reader::kChunkBytes>(codes, quad);
-      reader.read(codes, quad, [&](int col, int p, F32 value) FEWBITS_INLINE_LAMBDA {
+      reader.read(codes, chunk, quad, [&](int col, int p, F32 value) FEWBITS_INLINE_LAMBDA {
         slice[(at + col) * kPanels + p] = (Reader::kHasZero ? value - zero[p] : value) * scale[p];
       });
     }

@@ -6,6 +6,7 @@
 #include "kernels/activations.h"
 #include "kernels/matrix_unit.h"
 #include "kernels/strip.h"
+#include "kernels/trellis.h"
 
 namespace fewbits::FEWBITS_ISA {
 
@@ -15,14 +16,16 @@ constexpr int64_t kMaxSpanChunks = 1024;         // 2^15 columns * 255 * 128 fit
 // From this many activation rows on, it pays to unpack a strip to bytes once for all of them.
 constexpr int kMinRowsToUnpack = 24;
 
-// A byte reader returns a quad of weights of at most kBits bits, in the form that `Dot` takes. Its
-// `chunk` argument points to one panel's part of a chunk.
+// A byte reader returns a quad of weights of at most kBits bits, in the form that `Dot` takes. It
+// reads from what `open` makes of the address of one panel's part of a chunk, and the chunk's
+// index.
 template <int CodeBits, int ValueBits>
 struct ByteTraits {
   static constexpr int kBits = ValueBits, kChunkBytes = CodeBits * kWordStride,
                        kPanelBytes = sizeof(U32);
   static constexpr bool kIsInCache = false;
   using Weights = typename Dot<ValueBits>::Weights;
+  static FEWBITS_INLINE const uint8_t* open(const uint8_t* chunk, int64_t) { return chunk; }
 };
 
 template <int Bits>
@@ -41,6 +44,19 @@ struct TableBytes : ByteTraits<Bits, ValueBits> {
   ByteTable table;
 };
 
+template <int Bits>
+struct TrellisBytes : ByteTraits<Bits, kLevelBits> {
+  using Chunk = typename TrellisDecoder<Bits>::Chunk;
+  explicit TrellisBytes(const Element& e) : decoder(e) {}
+  FEWBITS_INLINE Chunk open(const uint8_t* chunk, int64_t index) const {
+    return decoder.open(chunk, index);
+  }
+  FEWBITS_INLINE auto read(Chunk& chunk, int quad) const {
+    return typename Dot<kLevelBits>::Weights(decoder.read(chunk, quad));
+  }
+  TrellisDecoder<Bits> decoder;
+};
+
 // Reads a strip that has been unpacked once for many rows of activations.
 template <int Bits>
 struct UnpackedBytes {
@@ -48,6 +64,7 @@ struct UnpackedBytes {
   static constexpr int kBits = Bits, kPanelBytes = kQuads * sizeof(Weights),
                        kChunkBytes = kPanels * kPanelBytes;
   static constexpr bool kIsInCache = true;
+  static FEWBITS_INLINE const uint8_t* open(const uint8_t* chunk, int64_t) { return chunk; }
   FEWBITS_INLINE const Weights& read(const uint8_t* chunk, int quad) const {
     return reinterpret_cast<const Weights*>(chunk)[quad];
   }
@@ -58,8 +75,11 @@ __attribute__((noinline)) void unpack_strip(const Reader reader, const uint8_t* 
                                             int64_t chunks, uint8_t* unpacked) {
   auto* to = reinterpret_cast<typename Reader::Weights*>(unpacked);
   for (int64_t chunk = 0; chunk < chunks; ++chunk, codes += Reader::kChunkBytes) {
-    FEWBITS_UNROLL for (int i = 0; i < kPanels * kQuads; ++i) {
-      new (to++) auto(reader.read(codes + i / kQuads * Reader::kPanelBytes, i % kQuads));
+    FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
+      auto opened = reader.open(codes + p * Reader::kPanelBytes, chunk);
+      FEWBITS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+        new (to++) auto(reader.read(opened, quad));
+      }
     }
   }
 }
@@ -90,13 +110,18 @@ FEWBITS_INLINE void add_span(const Reader& reader, const Strip& strip, int first
   FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
     FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) sums[r][p] = splat(span[r].start);
   }
+  int64_t chunk = at.chunk;
   do {
     Products dots[Rows][Panels];
+    decltype(reader.open(codes, 0)) opened[Panels];
+    FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) {
+      opened[p] = reader.open(codes + p * Reader::kPanelBytes, chunk);
+    }
     FEWBITS_UNROLL for (int i = 0; i < quads; ++i) {
       const int quad = part * quads + i;
       begin_quad<Reader::kChunkBytes, !one_product_a_line && !Reader::kIsInCache>(codes, quad);
       FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) {
-        const auto& weights = reader.read(codes + p * Reader::kPanelBytes, quad);
+        const auto& weights = reader.read(opened[p], quad);
         FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
           // `Dot` completes its sum at a chunk's last quad, so each half counts as the second.
           dots[r][p].add(sums[r][p], weights, splat(load<int32_t>(x + r * kChunk + 4 * quad)),
@@ -104,7 +129,7 @@ FEWBITS_INLINE void add_span(const Reader& reader, const Strip& strip, int first
         }
       }
     }
-    codes += Reader::kChunkBytes;
+    codes += Reader::kChunkBytes, ++chunk;
   } while (Parts == 1 && (x += Rows * kChunk) < end);
   add_scaled(sums, span, 1, strip, group, first_panel, total);
 }
@@ -192,7 +217,9 @@ class IntegerKernel {
     block_rows = max<int64_t>(8, kIntegerBlockBytes / (chunks_ * kChunk * kRows)) * kRows;
     block_rows = min(rows, uses_matrix_unit(rows) ? padded_rows(block_rows) : block_rows);
     value_bits_ = e.bits, offset_ = e.is_signed ? 1 << (e.bits - 1) : 0;
-    if (e.kind != Kind::integer) {
+    if (e.kind == Kind::trellis) {
+      value_bits_ = kLevelBits, offset_ = kLevelOffset;
+    } else if (e.kind != Kind::integer) {
       bool is_small = true;
       for (const int8_t value : e.integers) is_small &= value >= -16 && value < 16;
       value_bits_ = is_small ? 5 : 8, offset_ = is_small ? 16 : 128;
@@ -230,6 +257,9 @@ class IntegerKernel {
     };
     if (e.kind == Kind::integer) {
       return with_constant<2, 8>(e.bits, [&](auto b) { run(IntegerBytes<b.value>{}, 1); });
+    }
+    if (e.kind == Kind::trellis) {
+      return with_constant<2, 5>(e.bits, [&](auto b) { run(TrellisBytes<b.value>(e), 1); });
     }
     uint8_t bytes[16];
     for (int i = 0; i < 16; ++i) bytes[i] = uint8_t(e.integers[i] + offset_);

@@ -4,6 +4,7 @@
 
 #include "kernels/linear_float.h"
 #include "kernels/linear_int8.h"
+#include "kernels/rotation.h"
 
 namespace fewbits::FEWBITS_ISA {
 
@@ -41,8 +42,7 @@ template <class Kernel>
 void project_with(const Kernel& kernel, Team& team, Memory memory, const Projection& p, InputRows x,
                   int64_t rows, float* out, int64_t out_stride) {
   const int64_t cols = p.outputs[0].weight->shape.cols;
-  const int32_t* order = p.outputs[0].weight->order;
-  float *normalized = reinterpret_cast<float*>(memory.own), *ordered = normalized + cols;
+  float *normalized = reinterpret_cast<float*>(memory.own), *buffer = normalized + cols;
   uint8_t* own_row = memory.own + pad_to_cache_lines(2 * cols * sizeof(float));
   uint8_t* work = own_row + pad_to_cache_lines(kernel.bytes(1));
   int64_t outputs = 0;
@@ -57,8 +57,7 @@ void project_with(const Kernel& kernel, Team& team, Memory memory, const Project
         const float* values = x.data + (x.chosen ? x.chosen[first + row] : first + row) * cols;
         if (p.norm.kind != Norm::Kind::none)
           normalize(values, cols, p.norm, normalized), values = normalized;
-        for (int64_t col = 0; order && col < cols; ++col) ordered[col] = values[order[col]];
-        kernel.prepare(order ? ordered : values, row, count, prepared);
+        kernel.prepare(transformed(*p.outputs[0].weight, values, buffer), row, count, prepared);
       }
     };
     count == 1 ? prepare(0) : team.share(ceil_div(count, Kernel::kRows), prepare);
@@ -120,7 +119,9 @@ inline void linear(const Projection& p, const float* x, int64_t rows, float* out
 // Dequantizes the chosen rows of a weight, as an embedding layer does.
 inline void look_up(const Weight& w, const int64_t* rows, int64_t count, float* out, int threads) {
   threads = threads_for(count * w.shape.cols, kElementwiseGrain, threads);
-  parallel_for(count, threads, [&](int64_t begin, int64_t end, int) {
+  const Scratch buffers(w.column_scale ? w.shape.cols * sizeof(float) : 0, threads);
+  parallel_for(count, threads, [&](int64_t begin, int64_t end, int thread) {
+    float* buffer = static_cast<float*>(buffers.slot(thread));
     F32 slice[kSliceCols * kPanels];
     for (int64_t i = begin; i < end; ++i) {
       const Strip strip(w, rows[i] / kStripRows);
@@ -134,6 +135,7 @@ inline void look_up(const Weight& w, const int64_t* rows, int64_t count, float* 
           out[i * w.shape.cols + (w.order ? w.order[col] : col)] = lane[(col - first) * kStripRows];
         }
       }
+      if (w.column_scale) undo_rotation(w, out + i * w.shape.cols, buffer);
     }
   });
 }

@@ -1,9 +1,10 @@
 // A reader converts four columns of a tiled chunk to floats, and calls use(column, panel, vector)
-// for each. There is one reader for each way of storing a value, whatever the dtype. The caller
-// subtracts the zero point and multiplies by kGain.
+// for each. It is given the chunk's address and its index in the row. There is one reader for each
+// way of storing a value, whatever the dtype. The caller subtracts the zero point and multiplies by
+// kGain.
 #pragma once
 
-#include "kernels/tiles.h"
+#include "kernels/trellis.h"
 
 namespace fewbits::FEWBITS_ISA {
 
@@ -20,7 +21,7 @@ struct QuadReader : ReaderTraits<Bits> {
   static constexpr bool kHasZero = HasZero;
   explicit QuadReader(Convert convert) : convert(convert) {}
   template <class Use>
-  FEWBITS_INLINE void read(const uint8_t* chunk, int quad, const Use& use) const {
+  FEWBITS_INLINE void read(const uint8_t* chunk, int64_t, int quad, const Use& use) const {
     FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
       F32 four[4];
       convert.look_up(read_quad<Bits>(chunk + p * sizeof(U32), quad), four);
@@ -45,13 +46,31 @@ struct LargeTable {
   const float* values;
 };
 
+template <int Bits>
+struct TrellisReader : ReaderTraits<Bits> {
+  explicit TrellisReader(const Element& e) : decoder(e) {}
+  template <class Use>
+  FEWBITS_INLINE void read(const uint8_t* chunk, int64_t index, int quad, const Use& use) const {
+    FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
+      auto opened = decoder.open(chunk + p * sizeof(U32), index);
+      if (quad % 2) decoder.read(opened, quad - 1);
+      F32 four[4];
+      Integers{}.look_up(decoder.read(opened, quad), four);
+      FEWBITS_UNROLL for (int i = 0; i < 4; ++i)
+          use(4 * quad + i, p, four[i] - float(kLevelOffset));
+      asm volatile("" ::: "memory");  // as in QuadReader
+    }
+  }
+  TrellisDecoder<Bits> decoder;
+};
+
 // Reads floats that are tiled by columns.
 template <int Bits, NativeFloat Type>
 struct ColumnReader : ReaderTraits<Bits> {
   static constexpr float kGain = Type == NativeFloat::e4m3 ? 256 : 1;
   explicit ColumnReader(const float* values) : values(values) {}
   template <class Use>
-  FEWBITS_INLINE void read(const uint8_t* chunk, int quad, const Use& use) const {
+  FEWBITS_INLINE void read(const uint8_t* chunk, int64_t, int quad, const Use& use) const {
     FEWBITS_UNROLL for (int col = 4 * quad; col < 4 * quad + 4; ++col) {
       const uint8_t* column = chunk + col * kStripRows * Bits / 8;
       F32 two[kPanels];
@@ -88,6 +107,8 @@ void with_reader(const Element& e, const Body& body) {
   }
   if (e.kind == Kind::integer) {
     with_constant<2, 8>(e.bits, [&](auto b) { body(QuadReader<b.value, Integers, true>({})); });
+  } else if (e.kind == Kind::trellis) {
+    with_constant<2, 5>(e.bits, [&](auto b) { body(TrellisReader<b.value>(e)); });
   } else if (e.bits <= 4) {
     with_constant<1, 4>(
         e.bits, [&](auto b) { body(QuadReader<b.value, FloatTable>(FloatTable(e.values))); });

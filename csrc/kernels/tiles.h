@@ -46,11 +46,13 @@ struct Tiling {
 };
 
 // The position of one bit field of one quad. Wider fields hold a code's lower bits and come first.
+// Two neighbouring quads have the same place in the two nibbles of a byte, so that a trellis is
+// decoded for both at once.
 struct Field {
   constexpr Field(int bits, int width, int quad)
       : low_bit(bits & ~(2 * width - 1)),
         word(low_bit + quad / (8 / width)),
-        shift(quad % (8 / width) * width),
+        shift(width == 8 ? 0 : quad % 2 * 4 + quad / 2 * width % 4),
         mask(0x01010101u * ((1 << width) - 1)) {}
   int low_bit, word, shift;
   uint32_t mask;

@@ -55,6 +55,10 @@ struct FloatTable {
   uint8x16x4_t bytes;
 };
 
+FEWBITS_INLINE U32 choose_bytes(U32 flags, U32 set, U32 clear) {
+  return U32(I8(flags) < 0 ? I8(set) : I8(clear));
+}
+
 struct ByteTable {
   explicit ByteTable(const uint8_t* sixteen) : values(vld1q_u8(sixteen)) {}
   FEWBITS_INLINE U32 look_up(U32 quad) const { return U32(vqtbl1q_u8(values, uint8x16_t(quad))); }

@@ -61,6 +61,10 @@ struct FloatTable {
   const float* values;
 };
 
+FEWBITS_INLINE U32 choose_bytes(U32 flags, U32 set, U32 clear) {
+  return U32(I8(flags) < 0 ? I8(set) : I8(clear));
+}
+
 struct ByteTable {
   explicit ByteTable(const uint8_t* sixteen) { __builtin_memcpy(values, sixteen, 16); }
   FEWBITS_INLINE U32 look_up(U32 quad) const {

@@ -6,6 +6,7 @@
 //   load_e4m3, load_e5m2   load two vectors; E4M3 values come out divided by 256
 //   FloatTable             looks up a quad of 4-bit codes as four vectors of floats
 //   ByteTable              looks up a quad of 4-bit codes as a quad of bytes
+//   choose_bytes           takes each byte from `set` or `clear`, by the top bit of that of `flags`
 //   Dot<Bits>              adds (unsigned weights - kWeightBias) times signed activations to each
 //                          lane's sum; the sum is complete only after a chunk's last quad,
 //                          and a new one may start at a chunk's middle
@@ -29,6 +30,7 @@ namespace fewbits::FEWBITS_ISA {
 using F32 = float __attribute__((vector_size(kLanes * 4)));
 using I32 = int32_t __attribute__((vector_size(kLanes * 4)));
 using U32 = uint32_t __attribute__((vector_size(kLanes * 4)));
+using I8 = int8_t __attribute__((vector_size(kLanes * 4)));
 using I16 = int16_t __attribute__((vector_size(kLanes * 4)));
 using U16 = uint16_t __attribute__((vector_size(kLanes * 4)));
 

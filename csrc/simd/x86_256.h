@@ -44,6 +44,10 @@ FEWBITS_INLINE F32 gather(const float* table, U32 index) {
   return _mm256_i32gather_ps(table, __m256i(index), 4);
 }
 
+FEWBITS_INLINE U32 choose_bytes(U32 flags, U32 set, U32 clear) {
+  return U32(_mm256_blendv_epi8(__m256i(clear), __m256i(set), __m256i(flags)));
+}
+
 struct ByteTable {
   ByteTable() = default;
   explicit ByteTable(const uint8_t* sixteen)

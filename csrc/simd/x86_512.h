@@ -63,6 +63,10 @@ struct FloatTable {
   F32 values;
 };
 
+FEWBITS_INLINE U32 choose_bytes(U32 flags, U32 set, U32 clear) {
+  return U32(I8(flags) < 0 ? I8(set) : I8(clear));
+}
+
 struct ByteTable {
   explicit ByteTable(const uint8_t* sixteen)
       : values(_mm512_broadcast_i32x4(load<__m128i>(sixteen))) {}

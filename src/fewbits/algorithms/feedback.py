@@ -11,13 +11,14 @@ from collections.abc import Callable, Iterable
 import torch
 
 from fewbits.algorithms.group_feedback import group_kept_together, round_groups, scales_to_fill
-from fewbits.algorithms.hessians import SLICE_ELEMENTS, HessianFactor
+from fewbits.algorithms.hessians import SLICE_ELEMENTS, Basis, HessianFactor
 from fewbits.algorithms.methods import choose_scales
 from fewbits.numeric.formats import Format
 from fewbits.tensors import round_to
 from fewbits.tensors.core.encoding import encode_unscaled
 from fewbits.tensors.core.scales import Scales
 from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.trellis import rotation_for
 from fewbits.tensors.core.weights import from_storage
 
 # The errors of this many columns reach all later columns in one matrix product, as in GPTQ's
@@ -31,6 +32,11 @@ _ColumnRounding = Callable[[torch.Tensor, int], torch.Tensor]
 def uses_feedback(format: Format) -> bool:
     """Returns False for an unscaled format of 16 bits or more, which has too little error."""
     return format.is_scaled or format.dtype.bits < 16
+
+
+def basis_for(weight: torch.Tensor, format: Format) -> Basis:
+    """Returns the basis in which the Hessians of this weight must be factored."""
+    return rotation_for(weight) if format.has_trellis else group_kept_together(format)
 
 
 def quantize_with_feedback(

@@ -1,12 +1,18 @@
 """A layer's Hessian, damped, sorted and factored for error feedback (see `feedback`)."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch.linalg import solve_triangular
 from torch.nn.functional import pad
 
+from fewbits.errors import InputError
+from fewbits.tensors import InputTransform, column_sequence
+
+# The number of consecutive columns that stay together in the order, or else a rotation.
+Basis = int | InputTransform
+_MOST_ATTEMPTS = 8
 # Rows are independent, so they are rounded in slices, which keeps each work array to 32 MB.
 SLICE_ELEMENTS = 1 << 23
 # GPTQ's usual damping of 1%, which keeps the Cholesky factorization stable.
@@ -21,27 +27,35 @@ class HessianFactor:
     """The Cholesky factor L of a damped Hessian H, with columns sorted by rising diagonal.
 
     Rounding starts from the last column, so the inputs of most energy go first (GPTQ's act-order).
-    The methods take and return columns in their original order.
+    The methods take and return columns in their original order. With a `rotation`, the factor is
+    that of the rotated columns, in the order that the trellis search needs.
     """
 
     order: torch.Tensor
     factor: torch.Tensor
+    rotation: InputTransform | None = None
 
     @classmethod
-    def of(cls, hessian: torch.Tensor, samples: int, group: int = 1) -> Self | None:
+    def of(cls, hessian: torch.Tensor, samples: int, basis: Basis = 1) -> Self | None:
         """Damps `hessian` in place and factors it. Returns None if it is all zero.
 
         samples: the number of input rows that the Hessian was summed over.
-        group: this many consecutive columns stay together in the order.
         """
         diagonal = hessian.diagonal()
         if not diagonal.any():
             return None
-        order = _order_by_groups(diagonal, group)
+        energies = diagonal.clone()
         damping = _MIN_DAMPING + _SAMPLE_DAMPING * len(diagonal) / samples
         # The median replaces GPTQ's mean, since a few inputs can be thousands of times the rest.
         diagonal += damping * (diagonal + diagonal[diagonal > 0].median())
-        return cls(order, torch.linalg.cholesky(hessian[order[:, None], order]))
+        if isinstance(basis, int):
+            order = _order_by_groups(energies, basis)
+            return cls(order, torch.linalg.cholesky(hessian[order[:, None], order]))
+        order = column_sequence(len(hessian), hessian.device).flip(0)
+        for matrix in hessian, hessian.T:
+            for rows in matrix.split(max(1, SLICE_ELEMENTS // len(matrix))):
+                rows.copy_(basis.apply(rows)[:, order])
+        return cls(order, _factor_rotated(hessian), basis)
 
     @classmethod
     def identity(cls, like: torch.Tensor, group: int) -> Self:
@@ -56,8 +70,9 @@ class HessianFactor:
 
     def solve(self, rows: torch.Tensor) -> torch.Tensor:
         """Returns rows @ inverse(H)."""
-        half = self._solve_transposed(rows)
-        return self._unsorted(solve_triangular(self.factor, half, upper=False, left=False))
+        half = self._solve_transposed(self.rotation.apply(rows) if self.rotation else rows)
+        solved = self._unsorted(solve_triangular(self.factor, half, upper=False, left=False))
+        return self.rotation.undo(solved) if self.rotation else solved
 
     def rounding_error_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
         """Converts a gradient with respect to the weights into one with respect to rounding errors.
@@ -74,6 +89,20 @@ class HessianFactor:
 
     def _unsorted(self, values: torch.Tensor) -> torch.Tensor:
         return values[..., self.order.argsort()]
+
+
+def _factor_rotated(hessian: torch.Tensor) -> torch.Tensor:
+    """Factors a rotated Hessian, with more damping if float32 needs it.
+
+    A rotation spreads a huge input over its block, whose rounding can then drown the other inputs.
+    """
+    extra = torch.finfo(torch.float32).eps * hessian.diagonal().max()
+    for _ in range(_MOST_ATTEMPTS):
+        factor, failure = torch.linalg.cholesky_ex(hessian)
+        if not failure:
+            return cast(torch.Tensor, factor)
+        hessian.diagonal().add_(extra.mul_(10))
+    raise InputError("its calibration inputs are too large to square in float32")
 
 
 def _order_by_groups(diagonal: torch.Tensor, group: int) -> torch.Tensor:

@@ -9,9 +9,9 @@ from fewbits.algorithms.search import search_scales
 from fewbits.errors import InputError, InputTypeError
 from fewbits.numeric.choices import as_method
 from fewbits.numeric.dtypes import FloatDType
-from fewbits.numeric.formats import Format, as_format
+from fewbits.numeric.formats import Format, as_format, require_width
 from fewbits.tensors import Encoded, is_traced, opaque_node, traceable
-from fewbits.tensors.core.encoding import encode_unscaled, measure
+from fewbits.tensors.core.encoding import encode_nearest, encode_unscaled, measure
 from fewbits.tensors.core.gradients import straight_through
 from fewbits.tensors.core.inputs import as_plain
 from fewbits.tensors.core.scales import Scales, given_scales, nearest_scales
@@ -51,6 +51,10 @@ def quantize(
         )
     if by_hand and (method != "nearest" or not format.is_scaled):
         raise InputError("scale= and zero_point= need a scaled format and method='nearest'")
+    if format.has_trellis:
+        require_width(format, x.shape[-1] if x.ndim else 1)
+        if by_hand or importance is not None:
+            raise InputError(f"{format} rotates the columns, and takes no scales or importance")
     if zero_point is not None:
         format = Format(format, asymmetric=True)
     if importance is not None and method != "search":
@@ -74,6 +78,8 @@ def _encode(
 ) -> Encoded:
     if not format.is_scaled:
         return _encode_without_overflow(x, format)
+    if format.has_trellis:
+        return encode_nearest(x, format)
     if scale is None and zero_point is None:
         matrix, scales = choose_scales(x, format, method, importance)
         return scales.encode(matrix)
@@ -98,7 +104,7 @@ def quantize_with_outer_scale(
 ) -> Tensor:
     """Quantizes `x` as `quantize` does, but under `outer_scale` unless that is None."""
     if outer_scale is None:
-        return quantize(x, format, method, importance=importance)
+        return quantize(x, format, method, importance=None if format.has_trellis else importance)
     matrix, scales = choose_scales(x, format, method, importance, outer_scale)
     return from_storage(scales.encode(matrix), x.dtype)
 
@@ -123,7 +129,9 @@ def choose_scales(
 
 def stored_format(x: torch.Tensor, format: Format) -> Format:
     """Returns the format that `x` gets: `format`, with wider scales if its own do not fit."""
-    return nearest_scales(measure(x, format)[1]).blocks.format if format.is_scaled else format
+    if not format.is_scaled or format.has_trellis:
+        return format
+    return nearest_scales(measure(x, format)[1]).blocks.format
 
 
 def _encode_without_overflow(x: torch.Tensor, format: Format) -> Encoded:

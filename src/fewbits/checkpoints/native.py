@@ -16,12 +16,14 @@ from safetensors.torch import save_file
 
 from fewbits.checkpoints.headers import descriptions_in, reading
 from fewbits.errors import InputError
+from fewbits.numeric.formats import as_format
+from fewbits.numeric.parts import version_for
 from fewbits.tensors.core.inputs import as_tensor
 from fewbits.tensors.core.serialization import describe, restore
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.utils import limits
 from fewbits.utils.files import staged
-from fewbits.utils.versions import TENSORS_KEY, VERSION, VERSION_KEY, part_name
+from fewbits.utils.versions import TENSORS_KEY, VERSION_KEY, part_name
 
 
 def flatten(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
@@ -40,7 +42,8 @@ def flatten(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor
                 raise InputError(f"{key!r} is the name of a part of {name!r}; rename one of them")
             plain[key] = values
     listed = json.dumps(descriptions, separators=(",", ":"))
-    return plain, {"format": "pt", VERSION_KEY: str(VERSION), TENSORS_KEY: listed}
+    version = version_for(as_format(each["format"]) for each in descriptions.values())
+    return plain, {"format": "pt", VERSION_KEY: str(version), TENSORS_KEY: listed}
 
 
 class Checkpoint:

@@ -29,12 +29,13 @@ from fewbits.modules import meta_model
 from fewbits.modules.adapters import support_adapters
 from fewbits.modules.parameters import parameter_refs
 from fewbits.numeric.choices import as_method
+from fewbits.numeric.parts import version_for
 from fewbits.numeric.recipes import Recipe, as_recipe
 from fewbits.quantization.api import fresh_weights, quantize_in_place
 from fewbits.quantization.checks import check_recipe
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import arithmetic_of, as_weight, storage_of
-from fewbits.utils.versions import VERSION, require_known_version
+from fewbits.utils.versions import require_known_version
 
 METHOD = "fewbits"
 IMPORTED = "imported"  # the `method` of a model that another program quantized
@@ -52,7 +53,7 @@ class FewbitsConfig(QuantizationConfigMixin):
         recipe: object = "int4:g32",
         method: str = "search",
         *,
-        format_version: int = VERSION,
+        format_version: int = 1,
         quant_method: str = METHOD,
         **unknown: object,
     ) -> None:
@@ -60,8 +61,9 @@ class FewbitsConfig(QuantizationConfigMixin):
         if unknown:
             raise InputError(f"unknown quantization settings: {', '.join(unknown)}")
         self.quant_method = METHOD  # type: ignore[assignment]
-        self.format_version = VERSION
-        settings = as_recipe(_parsed(recipe) if isinstance(recipe, dict) else recipe).to_dict()
+        parsed = as_recipe(_parsed(recipe) if isinstance(recipe, dict) else recipe)
+        formats = parsed.weights, parsed.embeddings, *parsed.overrides.values()
+        self.format_version, settings = version_for(formats), parsed.to_dict()
         # The overrides are a list of pairs, since their order matters and config.json sorts keys.
         overrides = [*map(list, settings["overrides"].items())]
         self.recipe: dict[str, Any] = settings | {"overrides": overrides}

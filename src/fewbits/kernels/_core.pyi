@@ -37,6 +37,7 @@ class Element:
 
 def integer_element(bits: int, is_signed: bool) -> Element: ...
 def codebook_element(bits: int, values: Sequence[float]) -> Element: ...
+def trellis_element(bits: int, table: Sequence[float]) -> Element: ...
 def float_element(
     bits: int,
     exponent_bits: int,
@@ -229,6 +230,34 @@ class Kernels:
         ],
         threads: int,
     ) -> bool: ...
+    def search_trellis(
+        self,
+        targets: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ],
+        values: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ],
+        element: Element,
+        costs: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+        ],
+        feedback: Annotated[
+            NDArray[numpy.float32],
+            {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+        ]
+        | None,
+        errors: Annotated[
+            NDArray[numpy.float32], {"shape": (None, None), "order": "C", "device": "cpu"}
+        ],
+        codes: Annotated[
+            NDArray[numpy.uint8], {"shape": (None, None), "order": "C", "device": "cpu"}
+        ],
+        threads: int,
+    ) -> None: ...
     def search_grids(
         self,
         x: Annotated[
@@ -424,6 +453,11 @@ class TiledWeight:
         outer_scale: float,
         order: Annotated[
             NDArray[numpy.int32],
+            {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+        ]
+        | None,
+        column_scale: Annotated[
+            NDArray[numpy.float32],
             {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
         ]
         | None,

@@ -11,9 +11,10 @@ from fewbits.kernels import _core
 from fewbits.kernels.base.interface import AdamStep, Product, Rounding, Scaling
 from fewbits.kernels.base.memory import allocate_weight_bytes, empty
 from fewbits.kernels.base.packing import reinterpret, row_bytes
+from fewbits.kernels.base.trellis import level_table
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import int8_table
-from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
+from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType, TrellisDType
 from fewbits.numeric.rounding import saturates_by_default
 from fewbits.numeric.tensor_cores import Issued
 
@@ -53,7 +54,7 @@ def has_int8_linear(dtype: DType) -> bool:
     if isinstance(dtype, FloatDType):  # such as FP4, whose values are small multiples of one step
         is_finite = dtype.nan_code is None and dtype.max <= 127 * dtype.smallest_subnormal
         return dtype.bits <= 4 and is_finite
-    return isinstance(dtype, CodebookDType) and dtype.bits <= 4
+    return isinstance(dtype, TrellisDType) or (isinstance(dtype, CodebookDType) and dtype.bits <= 4)
 
 
 def has_accumulator(accumulator: DType | Issued) -> bool:
@@ -67,6 +68,8 @@ def element_of(dtype: DType) -> _core.Element:
     """Returns the core's description of a dtype."""
     if isinstance(dtype, IntDType):
         return _core.integer_element(dtype.bits, dtype.signed)
+    if isinstance(dtype, TrellisDType):
+        return _core.trellis_element(dtype.bits, level_table(dtype))
     if isinstance(dtype, CodebookDType):
         element = _core.codebook_element(dtype.bits, dtype.values)
         if has_int8_linear(dtype):
@@ -268,6 +271,7 @@ class TiledWeight:
         group: int,
         outer_scale: float,
         order: torch.Tensor | None,
+        column_scale: torch.Tensor | None,
     ) -> None:
         arrays: Any = [plane and _plane(plane) for plane in planes]
         self._rows, self._cols = shape
@@ -279,6 +283,7 @@ class TiledWeight:
             group=group,
             outer_scale=outer_scale,
             order=array_of(order),
+            column_scale=array_of(column_scale),
         )
 
     def look_up(self, rows: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import PLAIN, Arithmetic, as_arithmetic
 from fewbits.numeric.dtypes import DType, IntDType
-from fewbits.numeric.formats import Format, require_quantizable
+from fewbits.numeric.formats import Format, require_quantizable, require_width
 from fewbits.numeric.names import did_you_mean
 from fewbits.numeric.recipes import Recipe, matches
 from fewbits.numeric.tensor_cores import TensorCore
@@ -33,7 +33,9 @@ def settle_arithmetic(recipe: Recipe, format: Format | None, device: torch.devic
     elif isinstance(compute, str):
         sums_integers = recipe.accumulate is None or isinstance(recipe.accumulate, IntDType)
         is_faster = sums_integers and device.type == "cpu" and format and has_integer_kernel(format)
-        compute = "int8:g32" if is_faster else None
+        # Rotated activations have no outliers, so longer groups cost them nothing.
+        int8 = "int8:g128" if format and format.has_trellis else "int8:g32"
+        compute = int8 if is_faster else None
     return as_arithmetic(compute, recipe.accumulate)
 
 
@@ -67,6 +69,10 @@ def check_weights(model: nn.Module, recipe: Recipe) -> None:
         raise InputError(f"{type(model).__name__} has no linear layer, convolution or embedding")
     for format in filter(None, {ref.format_in(recipe) for ref in refs}):
         require_quantizable(format)
+    for ref in refs:
+        if format := ref.format_in(recipe):
+            with ref.naming():
+                require_width(format, ref.as_matrix(ref.parameter.detach()).shape[-1])
     _check_arithmetic(recipe, {ref.format_in(recipe) for ref in refs if ref.is_multiplied})
     for pattern in recipe.overrides:
         if not any(matches(name, pattern) for name in names):

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 
 from fewbits.errors import InputError, InputTypeError
 from fewbits.numeric import dtypes
-from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
+from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType, TrellisDType
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.names import as_dtype, parse_dtype
 from fewbits.numeric.tensor_cores import TENSOR_CORES, Issued, TensorCore
@@ -74,7 +74,7 @@ def as_compute(compute: object) -> Format | None:
     if compute is None:
         return None
     format = as_format(compute)
-    if format.offset or format.has_super_blocks:
+    if format.offset or format.has_super_blocks or format.has_trellis:
         raise InputError(f"{format} stores weights, and is no compute type; try int8:g32")
     is_float = isinstance(format.dtype, FloatDType) and format.dtype.signed
     if not format.is_scaled and not is_float:
@@ -94,8 +94,8 @@ def as_accumulator(accumulate: object) -> Accumulator:
     if accumulate is None or isinstance(accumulate, TensorCore):
         return accumulate
     dtype = as_dtype(accumulate)
-    if dtype == dtypes.boolean:
-        raise InputError("products cannot be summed in bool; choose a float or an integer type")
+    if dtype == dtypes.boolean or isinstance(dtype, TrellisDType):
+        raise InputError(f"products cannot be summed in {dtype}; choose a float or an integer type")
     return None if dtype == dtypes.float32 else dtype
 
 
@@ -107,7 +107,7 @@ def is_rounded_to_int8(dtype: DType, compute: Format | None) -> bool:
 
 def code_type(format: Format, compute: Format | None) -> DType:
     """Returns the dtype in which a format's codes, less their zero point, are multiplied."""
-    if is_rounded_to_int8(format.dtype, compute):
+    if is_rounded_to_int8(format.dtype, compute) or format.has_trellis:
         return dtypes.int8
     return IntDType(format.dtype.bits + 1) if format.asymmetric else format.dtype
 

@@ -48,7 +48,7 @@ class DType(Frozen):
 
     @property
     def is_floating_point(self) -> bool:
-        return isinstance(self, FloatDType | CodebookDType)
+        return isinstance(self, FloatDType | CodebookDType | TrellisDType)
 
     @cached_property
     def storage_bits(self) -> int:
@@ -252,6 +252,33 @@ class CodebookDType(DType):
         return max(self.values)
 
 
+@dataclass(unsafe_hash=True, repr=False)
+class TrellisDType(DType):
+    """A trellis code, in which a code's value depends on the codes before it in its row.
+
+    A value is one of `levels` or its negation; `kernels/base/trellis.py` says which.
+    """
+
+    levels: tuple[int, ...]  # ascending
+    deviation: float  # the standard deviation of the Gaussian that the levels were trained on
+
+    @property
+    def name(self) -> str:
+        return f"tcq{self.bits}"
+
+    @property
+    def bits(self) -> int:
+        return (len(self.levels) - 1).bit_length()
+
+    @property
+    def min(self) -> float:
+        return self.levels[0]
+
+    @property
+    def max(self) -> float:
+        return -self.levels[0]
+
+
 def float_dtype(
     exponent_bits: int,
     mantissa_bits: int,
@@ -334,8 +361,17 @@ nf4 = codebook_dtype([  # QLoRA's NormalFloat, as bitsandbytes stores it
 iq4 = codebook_dtype([  # GGUF's IQ4_NL
     -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
 ])
+TRELLISES = {dtype.name: dtype for dtype in (
+    TrellisDType((-60, -19, 6, 34), 31.94),
+    TrellisDType((-60, -32, -18, -7, 2, 12, 24, 43), 24.15),
+    TrellisDType((-63, -43, -32, -24, -18, -13, -8, -3, 1, 6, 11, 16, 21, 28, 37, 51), 20.56),
+    TrellisDType((
+        -63, -48, -39, -33, -28, -24, -20, -17, -15, -13, -11, -9, -7, -5, -3, -1,
+        0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 22, 26, 30, 36, 43, 54,
+    ), 17.5),
+)}
 # fmt: on
 _CODEBOOK_NAMES = {nf4.values: "nf4", iq4.values: "iq4"}
 
-# Every dtype defined above, by name.
+# Every dtype defined above that can hold a value by itself, by name.
 BUILT_IN = {value.name: value for value in list(globals().values()) if isinstance(value, DType)}

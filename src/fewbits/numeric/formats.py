@@ -7,7 +7,7 @@ from typing import Any
 
 from fewbits.errors import InputError
 from fewbits.numeric import dtypes
-from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, Frozen, IntDType
+from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, Frozen, IntDType, TrellisDType
 from fewbits.numeric.names import as_dtype, parse_dtype
 
 PRESETS = {
@@ -24,6 +24,7 @@ PRESETS = {
     "q5_1": "uint5:g32:offset",
 }
 SUPER_BLOCK = 256  # the columns whose integer scales share one float16 scale, as in GGUF's K-quants
+TRELLIS_WIDTH = 32  # A row of trellis codes is a multiple of this long.
 _GRAMMAR = "DTYPE[:none|tensor|channel|gN|RxC][:asym|offset][:scale=DTYPE][:dq]"
 _GRANULARITY = re.compile(r"none|tensor|channel|token|g(\d{1,12})|(\d{1,12})x(\d{1,12})", re.ASCII)
 _FLAGS = {"asym": "asymmetric", "dq": "double_quant", "offset": "offset"}
@@ -79,6 +80,10 @@ class Format(Frozen):
         return isinstance(self.scale_dtype, IntDType)
 
     @cached_property
+    def has_trellis(self) -> bool:
+        return isinstance(self.dtype, TrellisDType)
+
+    @cached_property
     def block(self) -> tuple[int | None, int | None]:
         """The numbers of rows and of columns that share a scale. None means all of them."""
         if self.granularity[0] == "g":
@@ -92,6 +97,8 @@ class Format(Frozen):
         for name in PRESETS:
             if self == as_format(name):
                 return name
+        if self.has_trellis:
+            return self.dtype.name
         if not self.is_scaled and _default_granularity(self.dtype) == "none":
             return self.dtype.name
         options = [self.dtype.name, self.granularity]
@@ -111,6 +118,14 @@ class Format(Frozen):
     def _check(self) -> None:
         """Raises if the fields cannot be combined."""
         dtype, scale = self.dtype, self.scale_dtype
+        if self.has_trellis:
+            is_usual = (self.granularity, scale) == ("channel", dtypes.bfloat16)
+            if not is_usual or self.asymmetric or self.double_quant or self.offset:
+                raise InputError(
+                    f"{dtype} always has a bfloat16 scale for each row and column; "
+                    f"quantize to {dtype.name!r}, with no options"
+                )
+            return None
         if not self.is_scaled:
             if self.asymmetric or self.double_quant or self.offset or scale:
                 raise InputError("asym, offset, scale= and dq need a granularity other than 'none'")
@@ -180,6 +195,19 @@ def require_quantizable(format: Format) -> Format:
     return format
 
 
+def suits_width(format: Format, cols: int) -> bool:
+    """Tells whether the format can store rows of this length."""
+    return not format.has_trellis or (cols > 0 and cols % TRELLIS_WIDTH == 0)
+
+
+def require_width(format: Format, cols: int) -> None:
+    if not suits_width(format, cols):
+        raise InputError(
+            f"{format} takes rows whose length is a multiple of {TRELLIS_WIDTH}, not {cols}; "
+            f"use int{format.dtype.bits}:g32, which takes any"
+        )
+
+
 def unscaled(dtype: DType) -> Format:
     return Format(dtype, "none")
 
@@ -221,6 +249,8 @@ def _with_defaults(
         granularity = _default_granularity(dtype)
     granularity = _canonical_granularity(granularity)
     default_scale = _default_scale_dtype(granularity, double_quant)
+    if isinstance(dtype, TrellisDType):
+        default_scale = dtypes.bfloat16
     return {
         "dtype": dtype,
         "granularity": granularity,
@@ -248,7 +278,7 @@ def _default_granularity(dtype: DType) -> str:
         return "none"
     if isinstance(dtype, FloatDType) and dtype.exponent_bits >= 8:
         return "none"
-    if isinstance(dtype, FloatDType) and dtype.bits >= 8:
+    if isinstance(dtype, TrellisDType) or (isinstance(dtype, FloatDType) and dtype.bits >= 8):
         return "channel"
     return "g64" if dtype == dtypes.nf4 else "g32"
 

@@ -60,6 +60,8 @@ def parse_dtype(text: str, other_choices: Iterable[str] = ()) -> DType:
     name = ALIASES.get(name, name)
     if name in dtypes.BUILT_IN:
         return dtypes.BUILT_IN[name]
+    if name in dtypes.TRELLISES:
+        return dtypes.TRELLISES[name]
     # torch and NumPy have these. They are left out of BUILT_IN so that nothing promotes to them.
     if name in ("uint16", "uint32", "uint64"):
         return dtypes.IntDType(int(name.removeprefix("uint")), signed=False)
@@ -75,7 +77,7 @@ def parse_dtype(text: str, other_choices: Iterable[str] = ()) -> DType:
         return dtypes.codebook_dtype(values)
     if dtype := _parse_custom_float(name):
         return dtype
-    hint = did_you_mean(name, [*dtypes.BUILT_IN, *ALIASES, *other_choices])
+    hint = did_you_mean(name, [*dtypes.BUILT_IN, *dtypes.TRELLISES, *ALIASES, *other_choices])
     raise InputError(f"unknown dtype {text!r}{hint or '; try int8, int4, nf4, fp8 or bf16'}")
 
 

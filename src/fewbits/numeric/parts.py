@@ -6,7 +6,7 @@ that transform its input. Code that saves, sizes, slices, shards or moves a tens
 """
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -21,6 +21,7 @@ _Array = TypeVar("_Array", bound=Any)  # a torch tensor or a NumPy array
 # Files and pickles list a tensor's parts in this order.
 PART_NAMES = (
     "codes", "scale", "zero_point", "offset", "order", "outer_scale", "super_scale", "super_offset",
+    "column_scale",
 )  # fmt: skip
 _WHOLE_TENSOR = None, None
 
@@ -112,7 +113,9 @@ def _table(format: Format) -> tuple[PartSpec, ...]:
             )
     if format.asymmetric:
         parts.append(PartSpec("zero_point", format.dtype, format.block))
-    if format.is_scaled:
+    if format.has_trellis:
+        parts.append(PartSpec("column_scale", dtypes.bfloat16, (None, 1), "transform"))
+    elif format.is_scaled:
         parts.append(PartSpec("order", dtypes.int32, (None, 1), "transform", is_optional=True))
     return tuple(sorted(parts, key=lambda part: PART_NAMES.index(part.name)))
 
@@ -157,3 +160,8 @@ def block_rows(block: Block, shape: Shape) -> int:
         return min(1, math.prod(shape[:-1]))
     height = shape[-2] if len(shape) > 1 else 1
     return math.prod(shape[:-2]) * -(-height // block[0])
+
+
+def version_for(formats: Iterable[Format | None]) -> int:
+    """Returns the oldest version of the saved format that has all of these formats."""
+    return 2 if any(format and format.has_trellis for format in formats) else 1

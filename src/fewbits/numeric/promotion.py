@@ -63,7 +63,9 @@ def _category(dtype: DType) -> int:
 def _promote(given: frozenset[DType]) -> DType:
     """Returns a dtype that holds every operand of the highest category, preferring an operand's."""
     top = max(map(_category, given))
-    peers = {dtypes.float32 if isinstance(d, CodebookDType) else d for d in given}
+    peers = {
+        dtypes.float32 if isinstance(d, CodebookDType | dtypes.TrellisDType) else d for d in given
+    }
     peers = {dtype for dtype in peers if _category(dtype) == top}
     built_in = (
         dtype

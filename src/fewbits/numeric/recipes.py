@@ -212,6 +212,8 @@ def _parse_storage(value: object) -> Format:
 def as_cache_format(value: object) -> Format:
     """Parses a format, and raises if a KV cache cannot be stored in it."""
     format = _parse_storage(value)
+    if format.has_trellis:
+        raise InputError(f"{format} is too slow to write for a cache; try int4:g32")
     if format.is_scaled and format.block[0] != 1:
         raise InputError(
             f"each token of a cache has its own scales, so {format} will not do; try int8:g32"

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
-from fewbits.algorithms.hessians import HessianFactor
+from fewbits.algorithms.hessians import Basis, HessianFactor
 from fewbits.algorithms.stack_feedback import ExpertStatistics
 from fewbits.execution.distributed import Ranks
 from fewbits.execution.expert_inputs import ExpertInputs
@@ -24,7 +24,7 @@ _POOLED_SAMPLES = 4
 
 
 def expert_statistics(
-    inputs: ExpertInputs, stack: torch.Tensor, group: int, ranks: Ranks, unreached: list[int]
+    inputs: ExpertInputs, stack: torch.Tensor, basis: Basis, ranks: Ranks, unreached: list[int]
 ) -> Iterator[ExpertStatistics]:
     """Yields each expert's statistics, and adds to `unreached` the experts that get no input."""
     cols = stack.shape[-1]
@@ -46,7 +46,7 @@ def expert_statistics(
             hessian.add_(pooled, alpha=min(1.0, _POOLED_TOKENS * cols / pooled_samples))
             samples += min(pooled_samples, _POOLED_SAMPLES * cols)
         require_finite(hessian.diagonal(), "it")  # `ParameterRef.naming` adds the weight's name.
-        factor = HessianFactor.of(hessian, samples, group)
+        factor = HessianFactor.of(hessian, samples, basis)
         if factor is None or not inputs.packed:
             return ExpertStatistics(factor, None)
         # The whole correction is applied, since an expert's heavy damping already holds it back.

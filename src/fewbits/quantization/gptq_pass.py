@@ -19,11 +19,11 @@ from functools import partial
 import torch
 from torch import nn
 
-from fewbits.algorithms.feedback import quantize_with_feedback, uses_feedback
-from fewbits.algorithms.group_feedback import group_kept_together
-from fewbits.algorithms.hessians import HessianFactor
+from fewbits.algorithms.feedback import basis_for, quantize_with_feedback, uses_feedback
+from fewbits.algorithms.hessians import Basis, HessianFactor
 from fewbits.algorithms.methods import stored_format
 from fewbits.algorithms.stack_feedback import has_one_scale, quantize_stack_with_feedback
+from fewbits.algorithms.trellis_feedback import search_with_feedback
 from fewbits.compat.introspection import version_of
 from fewbits.execution.batches import run
 from fewbits.execution.capture import input_rows
@@ -120,14 +120,17 @@ class _InputStatistics:
     factors: dict[int, HessianFactor | None] = field(default_factory=dict)  # by group size
     error_covariance: torch.Tensor | None = None  # (X - Q)^T Q
 
-    def factor(self, group: int) -> HessianFactor | None:
-        """Returns the factor whose order keeps groups of this size together."""
-        if group not in self.factors:
-            hessian, self.hessian = self.hessian, self.hessian if self.is_shared else None
-            assert hessian is not None
-            hessian = hessian.clone() if self.is_shared else hessian
-            self.factors[group] = HessianFactor.of(hessian, self.samples, group)
-        return self.factors[group]
+    def factor(self, basis: Basis) -> HessianFactor | None:
+        if not isinstance(basis, int):  # A rotation belongs to one weight.
+            return self._factored(basis)
+        if basis not in self.factors:
+            self.factors[basis] = self._factored(basis)
+        return self.factors[basis]
+
+    def _factored(self, basis: Basis) -> HessianFactor | None:
+        hessian, self.hessian = self.hessian, self.hessian if self.is_shared else None
+        assert hessian is not None
+        return HessianFactor.of(hessian.clone() if self.is_shared else hessian, self.samples, basis)
 
 
 class _SequentialGptq:
@@ -201,18 +204,26 @@ class _SequentialGptq:
         rows = ExpertInputs(ref, place, calls, done)
         importance = pooled_importance(rows, stack, ranks) if has_one_scale(format) else None
         unreached: list[int] = []
-        statistics = expert_statistics(rows, stack, group_kept_together(format), ranks, unreached)
-        packed = quantize_stack_with_feedback(stack, format, statistics, importance)
+        basis = basis_for(stack, format)
+        statistics = expert_statistics(rows, stack, basis, ranks, unreached)
+        if isinstance(basis, int):
+            packed = quantize_stack_with_feedback(stack, format, statistics, importance)
+        else:
+            experts = (
+                (matrix if corrected is None else corrected, factor)
+                for matrix, (factor, corrected) in zip(stack, statistics, strict=True)
+            )
+            packed = search_with_feedback(experts, tuple(stack.shape), format, basis)
         self.unreached_experts += [f"{ref.name}[{expert}]" for expert in unreached]
         return packed
 
     def _round_matrix(self, inputs: _LayerInputs, weight: torch.Tensor, format: Format) -> Tensor:
-        ref, group = inputs.ref, group_kept_together(format)
+        ref, basis = inputs.ref, basis_for(weight, format)
         if ref.parts > 1:
-            importance, factors = self._statistics_by_part(inputs, weight, group)
+            importance, factors = self._statistics_by_part(inputs, weight, basis)
         else:
             statistics = self._statistics(inputs, weight)
-            factor = self._noting_unreached(statistics.factor(group), ref.name)
+            factor = self._noting_unreached(statistics.factor(basis), ref.name)
             importance, factors = factor.pivots if factor else None, [factor]
             # A tied embedding is not corrected, since its lookups have used the weights already.
             if factor and ref.role == "weights":
@@ -221,11 +232,14 @@ class _SequentialGptq:
                 # If the correction widened the scales, the weight would exceed its planned size.
                 if stored_format(corrected, format) == stored_format(weight, format):
                     weight = corrected
+        if not isinstance(basis, int):
+            ranges = zip(weight.chunk(ref.parts), factors, strict=True)
+            return search_with_feedback(ranges, tuple(weight.shape), format, basis)
         outer_scale = self._packer.outer_scale(ref)
         return quantize_with_feedback(weight, format, importance, factors, ref.parts, outer_scale)
 
     def _statistics_by_part(
-        self, inputs: _LayerInputs, weight: torch.Tensor, group: int
+        self, inputs: _LayerInputs, weight: torch.Tensor, basis: Basis
     ) -> tuple[torch.Tensor | None, Iterable[HessianFactor | None]]:
         """Returns the columns' importance, and a Hessian factor for each convolution group.
 
@@ -238,7 +252,7 @@ class _SequentialGptq:
         require_finite(self._ranks.all_reduce(importance), "it")
         hessians = (self._hessian((q[part] for q in batches), weight) for part in range(ref.parts))
         return importance, (
-            self._noting_unreached(HessianFactor.of(*each, group), f"{ref.name}[{part}]")
+            self._noting_unreached(HessianFactor.of(*each, basis), f"{ref.name}[{part}]")
             for part, each in enumerate(hessians)
         )
 

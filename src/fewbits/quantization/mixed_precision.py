@@ -8,6 +8,7 @@ import torch
 
 from fewbits.algorithms.allocation import Allocation, Limit, Option, ParetoFrontier, joint_options
 from fewbits.algorithms.methods import quantize, stored_format
+from fewbits.algorithms.trellis_feedback import error_variances
 from fewbits.errors import InputError
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
@@ -110,6 +111,8 @@ class BudgetPlanner:
             values = original.weight(ref)
             if ref in free:
                 usable = self._usable_formats(ref.as_matrix(values))
+                if ref.kind == "convolution":  # It is decoded in each call, and a trellis slowly.
+                    usable = [format for format in usable if not format.has_trellis]
                 self._bytes[ref.name] = {f: sizes.of_weight(ref, values, f) for f in usable}
             else:
                 total += sizes.of_weight(ref, values, formats.get(ref.name))
@@ -231,20 +234,24 @@ def _unreached_loss(ref: ParameterRef, format: Format) -> float:
 
 
 def _bits_per_weight(format: Format) -> float:
-    return sum(part.bits / (part.block[1] or math.inf) for part in parts_of(format).values())
+    parts = (part for part in parts_of(format).values() if part.kind != "transform")
+    return sum(part.bits / (part.block[1] or math.inf) for part in parts)
 
 
 def _uniform_sample(matrix: torch.Tensor) -> Sample:
     """Returns evenly spaced rows, with gradients that make the loss the matrix's squared error."""
     rows = torch.linspace(0, len(matrix) - 1, min(len(matrix), _UNCALIBRATED_ROWS)).long()
     weight = (len(matrix) / len(rows)) ** 0.5
-    return Sample(rows, torch.full((len(rows), matrix.shape[1]), weight))
+    return Sample(rows, torch.full((len(rows), matrix.shape[1]), weight), torch.ones(len(rows)))
 
 
 def _predicted_loss(matrix: torch.Tensor, sample: Sample, format: Format, method: str) -> float:
     """Quantizes the sampled rows and returns their loss, taking rounding errors as independent."""
     values = matrix[sample.rows.to(matrix.device)].float()
     costs = sample.gradient.to(values).square()
+    if format.has_trellis:
+        variances = error_variances(matrix, sample.rows.to(matrix.device), format)
+        return float((costs * variances).sum(1) @ sample.if_rotated.to(costs))
     if method == "nearest":
         stored = quantize(values, format)
     else:

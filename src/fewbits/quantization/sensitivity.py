@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fewbits.algorithms.hessians import HessianFactor
+from fewbits.algorithms.trellis_feedback import rotation_gain
 from fewbits.execution.batches import main_output, run, subsample, text_config, unpadded_positions
 from fewbits.execution.capture import before_each_call, input_rows
 from fewbits.execution.distributed import Ranks
@@ -40,10 +41,12 @@ class Sample(NamedTuple):
     """Some rows of a weight's gradient, weighted so that they stand for all of its rows.
 
     An error d in the weight adds about the sum over i of (gradient[i] · d[rows[i]])² to the loss.
+    If the columns are rotated, feedback cancels more, and term i is multiplied by `if_rotated[i]`.
     """
 
     rows: torch.Tensor
     gradient: torch.Tensor
+    if_rotated: torch.Tensor
 
 
 class _ObserveGradient(torch.autograd.Function):
@@ -93,12 +96,16 @@ def measure_sensitivity(
         for name in dict.fromkeys(name for _, samples in results for name in samples):
             each = [sample for _, samples in results for sample in samples.get(name, ())]
             tensors[f"{name}.rows"] = torch.cat([sample.rows for sample in each])
+            tensors[f"{name}.if_rotated"] = torch.cat([sample.if_rotated for sample in each])
             tensors[name] = torch.cat([sample.gradient for sample in each]) / normalizer**0.5
         return tensors
 
-    tensors = run_context.run_step(f"sensitivity-{tokens}-{with_feedback}", measure)
+    tensors = run_context.run_step(f"gradients-{tokens}-{with_feedback}", measure)
     names = (ref.name for ref in original.parameter_refs if ref.name in tensors)
-    return {name: Sample(tensors[f"{name}.rows"], tensors[name]) for name in names}
+    return {
+        name: Sample(tensors[f"{name}.rows"], tensors[name], tensors[f"{name}.if_rotated"])
+        for name in names
+    }
 
 
 class _GradientSampler:
@@ -194,9 +201,12 @@ class _GradientSampler:
         rows, counts = drawn.unique(return_counts=True)
         weights = (counts / (_SAMPLED_ROWS * shares[rows])).nan_to_num(0, 0).sqrt()
         sampled = gradient[rows.to(gradient.device)] * weights[:, None].to(gradient)
+        if_rotated = 1.0
         if inputs is not None and (factor := self._hessian_factor(inputs)):
             sampled = factor.rounding_error_gradient(sampled)
-        self._samples.setdefault(ref.name, []).append(Sample(rows, sampled.cpu().bfloat16()))
+            if_rotated = rotation_gain(ref.as_matrix(self._original.weight(ref)), factor)
+        sample = Sample(rows, sampled.cpu().bfloat16(), torch.full(rows.shape, if_rotated))
+        self._samples.setdefault(ref.name, []).append(sample)
 
     def _hessian_factor(self, inputs: torch.Tensor) -> HessianFactor | None:
         """Returns the factor for these inputs, reusing the last layer's if it had the same ones."""

@@ -5,10 +5,12 @@ from fewbits.kernels.backends import round_to as round_to
 from fewbits.kernels.base.tracing import is_traced as is_traced
 from fewbits.kernels.base.tracing import opaque_node as opaque_node
 from fewbits.kernels.base.tracing import traceable as traceable
+from fewbits.kernels.base.trellis import column_sequence as column_sequence
 from fewbits.kernels.ops.grids import MAX_GRID_COLUMNS as MAX_GRID_COLUMNS
 from fewbits.kernels.ops.grids import Grids as Grids
 from fewbits.kernels.ops.grids import search_grids as search_grids
 from fewbits.kernels.storage.encoded import Encoded as Encoded
+from fewbits.kernels.storage.transform import InputTransform as InputTransform
 
 # isort: split
 # Importing these completes the class with torch's hooks, its shortcuts, and pickling.

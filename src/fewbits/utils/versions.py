@@ -3,16 +3,16 @@
 from fewbits.errors import InputError
 
 RELEASE = "0.1.0"
-VERSION = 1  # the version of the saved format
+VERSION = 2  # the newest version of the saved format
 VERSION_KEY, TENSORS_KEY = "fewbits.version", "fewbits.tensors"
 
 
 def require_known_version(version: object) -> None:
     """Raises if a file was saved in a format version that this release cannot read."""
-    if str(version) != str(VERSION):
+    if str(version) not in map(str, range(1, VERSION + 1)):
         raise InputError(
             f"this was saved in fewbits' format version {version}, but this release reads "
-            f"version {VERSION}; upgrade fewbits"
+            f"versions 1 to {VERSION}; upgrade fewbits"
         )
 
 

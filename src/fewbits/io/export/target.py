@@ -11,7 +11,7 @@ from fewbits.io.like.plan import Kept
 from fewbits.io.save import write_folder
 from fewbits.modules.parameters import ParameterRef
 from fewbits.numeric.arithmetic import Arithmetic
-from fewbits.numeric.formats import Format
+from fewbits.numeric.formats import Format, suits_width
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.file_sizes import FileSizes, SafetensorsSizes
 from fewbits.quantization.mixed_precision import TimeLimit
@@ -47,6 +47,7 @@ class Target:
         "int2:g64", "int2:g32", "int3:g64", "int3:g32", "iq4:g128", "iq4:g64", "iq4:g32",
         "int5:g128", "int5:g64", "int5:g32", "int6:g128", "int6:g64", "int6:g32", "int7:g64",
         "int8:g64", "int8:g32", "q2_k", "q3_k", "iq4_xs", "q4_k", "q5_k", "q6_k", "bf16", "fp16",
+        "tcq2", "tcq3", "tcq4", "tcq5",
     )  # fmt: skip
 
     joiner = "vLLM"  # what makes one tensor of a family's weights
@@ -67,7 +68,7 @@ class Target:
 
     def holds(self, format: Format, cols: int) -> bool:
         """Tells whether the file can store a matrix of `cols` inputs in exactly this format."""
-        return True
+        return suits_width(format, cols)
 
     def nearest(self, format: Format, cols: int) -> Format:
         """Returns the format to suggest in place of one that the file does not hold."""

@@ -1,7 +1,7 @@
 """Tells which dtypes a device multiplies natively. All others are emulated."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 
 import torch
@@ -57,3 +57,9 @@ def tf32_products() -> Iterator[None]:
         yield
     finally:
         settings.fp32_precision = before
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """Turns autocast off, on any device that has it."""
+    has_autocast = torch.amp.autocast_mode.is_autocast_available(device.type)
+    return torch.autocast(device.type, enabled=False) if has_autocast else nullcontext()

@@ -18,7 +18,7 @@ import torch
 from fewbits.compat import torch_pytree as pytree
 from fewbits.compat.torch_compile import in_fake_mode, is_fake, nonstrict_trace
 from fewbits.errors import InputError
-from fewbits.numeric.dtypes import BoolDType, CodebookDType, FloatDType, IntDType
+from fewbits.numeric.dtypes import BoolDType, CodebookDType, FloatDType, IntDType, TrellisDType
 from fewbits.numeric.formats import Format
 
 _P = ParamSpec("_P")
@@ -29,7 +29,7 @@ _TENSOR, _SIZE = "<tensor>", "<size>"  # placeholders for the arguments that a g
 # leaves of its arguments.
 _NODES: dict[str, tuple[Callable[..., Any], Callable[..., Any], Any, list[Any]]] = {}
 
-for _constant in BoolDType, CodebookDType, FloatDType, IntDType, Format:
+for _constant in BoolDType, CodebookDType, FloatDType, IntDType, TrellisDType, Format:
     pytree.register_constant(_constant)
 
 

@@ -90,7 +90,11 @@ class Program:
 
     def _project(self, step: Project) -> None:
         def kind(linear: Linear) -> tuple[Any, ...]:
-            return linear.int8_options, linear.weight.format, id(linear.weight.order)
+            return (
+                linear.int8_options,
+                linear.weight.format,
+                *map(id, linear.weight.transform or ()),
+            )
 
         # Layers that are stored alike share one step, and so one quantization of their input.
         for (options, *_), alike in groupby(step.targets, lambda target: kind(target.linear)):

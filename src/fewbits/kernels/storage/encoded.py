@@ -14,9 +14,10 @@ from fewbits.kernels.base.interface import Scaling
 from fewbits.kernels.base.packing import row_bytes, unpack
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.kernels.base.tracing import is_traced, opaque_node
+from fewbits.kernels.base.trellis import levels_of
 from fewbits.kernels.storage.blocks import Blocks
-from fewbits.kernels.storage.transform import InputTransform
-from fewbits.numeric.dtypes import DType, IntDType
+from fewbits.kernels.storage.transform import InputTransform, in_blocks
+from fewbits.numeric.dtypes import DType, IntDType, TrellisDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.parts import PartSpec, multiply_out, parts_of, scale_levels
 
@@ -25,6 +26,8 @@ from fewbits.numeric.parts import PartSpec, multiply_out, parts_of, scale_levels
 def _specs_of(format: Format, *names: str) -> tuple[dict[str, PartSpec], bool]:
     """Returns the table's entries for these parts, and whether the names are in its order."""
     specs = parts_of(format, names)
+    # A tensor of the stored columns alone lacks its transform.
+    specs = {name: s for name, s in specs.items() if s.kind != "transform" or name in names}
     assert specs.keys() == set(names), f"{format} has the parts {[*specs]}, not {[*names]}"
     return specs, tuple(specs) == names
 
@@ -53,6 +56,7 @@ class Encoded:
     super_scale: torch.Tensor | None = field(init=False, default=None)
     super_offset: torch.Tensor | None = field(init=False, default=None)
     order: torch.Tensor | None = field(init=False, default=None)
+    column_scale: torch.Tensor | None = field(init=False, default=None)
 
     def __init__(
         self,
@@ -211,7 +215,10 @@ class Encoded:
         """Returns the tensor's values in float32."""
         is_scaled = self.format.is_scaled
         scaling = self.blocks.scaling(self.scales(), self.zero_points()) if is_scaled else None
-        values = self.values_of("codes", scaling)
+        if isinstance(dtype := self.format.dtype, TrellisDType):
+            values = levels_of(self.unpacked("codes"), dtype) * self.scales()
+        else:
+            values = self.values_of("codes", scaling)
         if self.offset is not None:
             values += self.blocks.by_column(self.offsets())
         return self.undo_transform(values).view(self.shape)
@@ -228,6 +235,11 @@ class Encoded:
         """Undoes the input transform, if there is one, on a matrix of stored columns."""
         transform = self.transform
         return stored_columns if transform is None else transform.undo(stored_columns)
+
+    def undo_order(self, per_column: torch.Tensor) -> torch.Tensor:
+        """Puts the codes or the scales of the stored columns in the tensor's order."""
+        transform = self.transform
+        return per_column if transform is None else transform.undo_order(per_column)
 
     @cached_property
     def without_transform(self) -> Self:
@@ -267,7 +279,8 @@ class Encoded:
         planes = cpu.Planes((self.codes, self.format.dtype), plane("scale"), shift, *supers)
         outer_scale = 1.0 if self.outer_scale is None else float(self.outer_scale)
         shape = blocks.rows, blocks.cols
-        return cpu.TiledWeight(backend, shape, planes, blocks.group, outer_scale, self.order)
+        columns = None if self.column_scale is None else in_blocks(self.column_scale.float())
+        return cpu.TiledWeight(backend, shape, planes, blocks.group, outer_scale, self.order, columns)
 
 
 def tiled_bytes(encoded: Encoded, backend: object) -> int:

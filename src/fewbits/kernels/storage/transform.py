@@ -1,29 +1,90 @@
 """The change of basis between a matrix's columns and the columns that it stores."""
 
+import math
 from typing import NamedTuple
 
 import torch
 
 from fewbits.errors import InputError
+from fewbits.kernels.base.hardware import without_autocast
+
+_MAX_ROTATION = 128
+
+
+def rotation_size(cols: int) -> int:
+    """Returns the number of columns that are rotated together."""
+    return math.gcd(cols, _MAX_ROTATION)
+
+
+def hadamard(x: torch.Tensor) -> torch.Tensor:
+    """Multiplies each block of the last axis by Sylvester's Hadamard matrix of 1 and -1."""
+    size = rotation_size(x.shape[-1])
+    bits = torch.arange(size, device=x.device)
+    bits = bits[:, None] & bits
+    for shift in 4, 2, 1:
+        bits = bits ^ bits >> shift
+    with without_autocast(x.device):
+        return (x.unflatten(-1, (-1, size)) @ (1 - 2 * (bits & 1)).to(x.dtype)).flatten(-2)
+
+
+def in_blocks(x: torch.Tensor) -> torch.Tensor:
+    """Deals the columns out to the blocks in turn, and returns them block after block.
+
+    Neighbouring columns are often alike, as those of one attention head are. Each block so gets
+    some of every kind, and a row's blocks can share its scale.
+    """
+    return x.unflatten(-1, (rotation_size(x.shape[-1]), -1)).mT.flatten(-2)
+
+
+def _from_blocks(x: torch.Tensor) -> torch.Tensor:
+    return x.unflatten(-1, (-1, rotation_size(x.shape[-1]))).mT.flatten(-2)
 
 
 class InputTransform(NamedTuple):
     """Relates a weight to its stored form: `x @ undo(stored).T == apply(x) @ stored.T`.
 
-    The fields are the parts of kind "transform" in `numeric/parts.py`, under the same names.
+    The fields are the parts of kind "transform" in `numeric/parts.py`, under the same names. Exactly
+    one is present. With `column_scale`, `in_blocks(weight / column_scale)` is `hadamard(stored)`.
     """
 
-    order: torch.Tensor  # the tensor's column that each stored column stands for, in int32
+    order: torch.Tensor | None = None  # the tensor's column that each stored one stands for, int32
+    column_scale: torch.Tensor | None = None
+
+    @property
+    def parts(self) -> dict[str, torch.Tensor]:
+        return {name: part for name, part in self._asdict().items() if part is not None}
 
     def apply(self, activations: torch.Tensor) -> torch.Tensor:
         """Returns the activations as the stored columns multiply them."""
-        return activations[..., self.order]
+        if self.column_scale is None:
+            return activations[..., self.order]
+        rotated = hadamard(in_blocks(activations * self.column_scale.float()))
+        # A GPU's kernels multiply in the activations' dtype, and a CPU's in float32.
+        keeps_dtype = activations.is_floating_point() and not activations.is_cpu
+        return rotated.to(activations.dtype) if keeps_dtype else rotated
+
+    def store(self, weight: torch.Tensor) -> torch.Tensor:
+        """Returns the stored columns that stand for a float32 weight."""
+        if self.column_scale is None:
+            return weight[..., self.order]
+        divisors = self.column_scale.float() * rotation_size(weight.shape[-1])
+        return hadamard(in_blocks(weight / divisors))
 
     def undo(self, stored: torch.Tensor) -> torch.Tensor:
         """Returns the weight that a matrix of stored columns stands for."""
-        return stored[:, self.order.argsort()]
+        if self.column_scale is None:
+            return self.undo_order(stored)
+        wide = stored.to(torch.promote_types(stored.dtype, torch.float32))
+        return (_from_blocks(hadamard(wide)) * self.column_scale).to(stored.dtype)
+
+    def undo_order(self, stored: torch.Tensor) -> torch.Tensor:
+        """Puts stored codes or scales in the tensor's order. Rotated ones have no other order."""
+        return stored if self.order is None else stored[:, self.order.argsort()]
 
     def require_valid(self) -> None:
         """Raises unless the transform can be undone, which one from a damaged file may not be."""
-        if not self.order.sort().values.equal(torch.arange(len(self.order)).to(self.order)):
-            raise InputError("its order does not name each column once")
+        if (order := self.order) is not None:
+            if not order.sort().values.equal(torch.arange(len(order)).to(order)):
+                raise InputError("its order does not name each column once")
+        elif self.column_scale is not None and not self.column_scale.all():
+            raise InputError("one of its column scales is zero")

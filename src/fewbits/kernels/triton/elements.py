@@ -5,9 +5,10 @@ from functools import cache, lru_cache
 
 import torch
 
+from fewbits.kernels.base.trellis import level_table
 from fewbits.kernels.reference import codebook_order
 from fewbits.numeric import dtypes
-from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
+from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType, TrellisDType
 
 _NATIVE = {
     dtypes.float16: "float16", dtypes.bfloat16: "bfloat16",
@@ -22,7 +23,7 @@ class Element:
     This is not a named tuple, because Triton 3.6 would unpack one into separate arguments.
     """
 
-    kind: str  # "integer", "codebook", "float", or "exponent" for a bare exponent such as E8M0
+    kind: str  # "integer", "codebook", "trellis", "float", or "exponent" for the likes of E8M0
     bits: int  # the width in storage
     min_value: int = 0  # the smallest value of an integer type
     codebook_size: int = 0
@@ -44,6 +45,8 @@ def element_of(dtype: DType) -> Element:
         return Element("integer", dtype.storage_bits, min_value=int(dtype.min))
     if isinstance(dtype, CodebookDType):
         return Element("codebook", dtype.bits, codebook_size=len(dtype.values))
+    if isinstance(dtype, TrellisDType):
+        return Element("trellis", dtype.bits)
     assert isinstance(dtype, FloatDType)
     return Element(
         "float" if dtype.signed else "exponent",
@@ -62,11 +65,14 @@ def element_of(dtype: DType) -> Element:
 
 @cache  # No table is ever evicted, because a captured CUDA graph may still read it.
 def table_of(dtype: DType, device: torch.device) -> torch.Tensor | None:
-    """Returns a codebook's lookup table on `device`, or None for any other dtype.
+    """Returns the lookup table of a codebook or a trellis on `device`, or None for any other dtype.
 
-    The table has three rows of 256 floats. They hold the value of each code, the midpoints between
+    A codebook's table has three rows of 256 floats. They hold the value of each code, the midpoints between
     the sorted values, and the code of each sorted value.
     """
+    if isinstance(dtype, TrellisDType):
+        with torch.inference_mode(False):
+            return torch.tensor(level_table(dtype), dtype=torch.float32, device=device)
     if not isinstance(dtype, CodebookDType):
         return None
     _, codes, midpoints = codebook_order(dtype, torch.float32)

@@ -85,12 +85,33 @@ def _codes(
 
 
 @triton.jit
+def _trellis_levels(
+    weight: tl.tuple, rows: tl.tensor, first: tl.tensor, W: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Decodes a tile of trellis codes, as kernels/base/trellis.py describes them."""
+    BITS: tl.constexpr = W.codes.bits
+    cols = (first + tl.arange(0, WIDTH))[None, :]
+    # A step of eight codes is BITS whole bytes, so earlier path bits are the same bit of a byte.
+    bit = cols * BITS + BITS - 1
+    own = weight[0] + rows * (W.cols * BITS // 8) + bit // 8
+    parity = tl.load(own - 2 * BITS, (cols >= 16) & (cols < W.cols), 0)
+    parity ^= tl.load(own - 5 * BITS, (cols >= 40) & (cols < W.cols), 0)
+    sign = tl.load(own - 3 * BITS, (cols >= 24) & (cols < W.cols), 0)
+    flip = (parity.to(tl.int32) >> bit % 8 & 1) << BITS - 1
+    levels = tl.load(weight[1] + (_codes(weight, rows, first, W, WIDTH) ^ flip))
+    return tl.where(sign.to(tl.int32) >> bit % 8 & 1 == 1, -levels, levels)
+
+
+@triton.jit
 def _unscaled(
     weight: tl.tuple, rows: tl.tensor, first: tl.tensor, W: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """Returns the decoded values of a tile of the weight, less their zero points."""
     CODES: tl.constexpr = W.codes
-    values = values_of(_codes(weight, rows, first, W, WIDTH), weight[1], CODES)
+    if CODES.kind == "trellis":
+        values = _trellis_levels(weight, rows, first, W, WIDTH)
+    else:
+        values = values_of(_codes(weight, rows, first, W, WIDTH), weight[1], CODES)
     if W.has_zero_point:
         values -= _per_group(weight[3], weight[3], rows, first, CODES, W, WIDTH)
     return values

@@ -11,11 +11,12 @@ from fewbits.kernels.base.packing import grouped
 from fewbits.kernels.base.synchronization import all_true
 from fewbits.kernels.storage.blocks import Blocks
 from fewbits.kernels.storage.encoded import Encoded
-from fewbits.numeric.dtypes import DType
-from fewbits.numeric.formats import Format, require_quantizable, unscaled
+from fewbits.numeric.dtypes import DType, TrellisDType
+from fewbits.numeric.formats import Format, require_quantizable, require_width, unscaled
 from fewbits.numeric.parts import by_group, groups_in_super_block
 from fewbits.numeric.rounding import saturates_by_default
 from fewbits.tensors.core.scales import Extents, Scales, nearest_scales
+from fewbits.tensors.core.trellis import encode_rows, rotation_for
 
 
 def as_matrix(x: torch.Tensor, blocks: Blocks, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -25,6 +26,7 @@ def as_matrix(x: torch.Tensor, blocks: Blocks, dtype: torch.dtype = torch.float3
 def measure(x: torch.Tensor, format: Format) -> tuple[torch.Tensor, Extents]:
     """Returns `x` as a float32 matrix, and its extents. Refuses what `format` cannot hold."""
     blocks = Blocks(require_quantizable(format), tuple(x.shape))
+    require_width(format, blocks.cols)
     matrix = as_matrix(x, blocks)
     extents = Extents.of(matrix, blocks)
     if not all_true(extents.largest.isfinite()):
@@ -64,6 +66,12 @@ def encode_nearest(x: torch.Tensor, format: Format) -> Encoded:
     if not format.is_scaled:
         return encode_unscaled(x, format.dtype)
     matrix, extents = measure(x, format)
+    if isinstance(format.dtype, TrellisDType):
+        if matrix.is_meta:
+            return Encoded.empty(format, tuple(x.shape), x.device)
+        rotation = rotation_for(matrix)
+        parts = encode_rows(matrix, format.dtype, rotation) | rotation.parts
+        return Encoded(format, tuple(x.shape), parts=parts)
     return nearest_scales(extents).encode(matrix)
 
 
@@ -71,10 +79,11 @@ def reencode(old: Encoded, before: torch.Tensor, after: torch.Tensor) -> Encoded
     """Stores `after` in the format of `old`. Blocks that still equal `before` keep their values."""
     if not old.format.is_scaled:
         return encode_unscaled(after, old.format.dtype)
+    if old.format.has_trellis:
+        return _reencode_trellis(old.packed(), before, after)
     if (transform := old.transform) is not None:
-        # A permutation takes a weight to its stored columns just as it takes activations.
-        stored = reencode(old.without_transform, transform.apply(before), transform.apply(after))
-        return stored.with_parts(transform._asdict(), None)
+        stored = reencode(old.without_transform, transform.store(before), transform.store(after))
+        return stored.with_parts(transform.parts, None)
     blocks = old.blocks
     matrix, extents = measure(after, old.format)
     fresh = nearest_scales(extents)
@@ -96,6 +105,19 @@ def reencode(old: Encoded, before: torch.Tensor, after: torch.Tensor) -> Encoded
     scale = old.scales().where(same, fresh.scale)
     offset = None if fresh.offset is None else old.offsets().where(same, fresh.offset)
     return replace(fresh, scale=scale, zero_point=zero_point, offset=offset).encode(matrix)
+
+
+def _reencode_trellis(old: Encoded, before: torch.Tensor, after: torch.Tensor) -> Encoded:
+    """Searches the changed rows again. The column scales stay, unless every row has changed."""
+    matrix, _ = measure(after, old.format)
+    is_changed = (before != after).reshape(matrix.shape).any(1)
+    if matrix.is_meta or is_changed.all():
+        return encode_nearest(after, old.format)
+    assert isinstance(old.format.dtype, TrellisDType)
+    assert old.transform is not None
+    fresh = encode_rows(matrix[is_changed], old.format.dtype, old.transform)
+    parts = {name: old.parts[name].index_put((is_changed,), new) for name, new in fresh.items()}
+    return old.with_parts(parts, None)
 
 
 def _reencode_super_blocks(

@@ -16,11 +16,11 @@ from fewbits.kernels.storage.blocks import Blocks
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric.arithmetic import as_arithmetic
 from fewbits.numeric.dtypes import DType
-from fewbits.numeric.formats import Format
-from fewbits.numeric.parts import parts_of
+from fewbits.numeric.formats import Format, require_width
+from fewbits.numeric.parts import parts_of, version_for
 from fewbits.tensors.core.tensor import Cell, Tensor, add_methods, whole_view, wrap
 from fewbits.tensors.core.views import View
-from fewbits.utils.versions import VERSION, require_known_version
+from fewbits.utils.versions import require_known_version
 
 
 def part_layout(
@@ -54,6 +54,7 @@ def _from_parts(description: Mapping[str, Any], parts: Mapping[str, torch.Tensor
     if not _is_shape(shape):
         raise InputError(f"{list(shape)} is not a shape")
     format = Format(description["format"])
+    require_width(format, Blocks(format, shape).cols)
     specs = parts_of(format, parts)
     if specs.keys() != parts.keys():
         raise InputError(f"{format} has the parts {[*specs]}, not {[*parts]}")
@@ -117,7 +118,8 @@ def _reduce(tensor: Tensor, protocol: Any) -> Any:
     saved = describe(tensor)
     if saved is None:
         return tensor.detach().dequantize().__reduce_ex__(protocol)
-    return _rebuild_tensor, (VERSION, *saved, tensor.requires_grad, tensor._attributes())
+    version = version_for([tensor.format])
+    return _rebuild_tensor, (version, *saved, tensor.requires_grad, tensor._attributes())
 
 
 def _rebuild_tensor(

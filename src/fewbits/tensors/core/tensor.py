@@ -79,7 +79,7 @@ class Tensor(torch.Tensor):
     def codes(self) -> torch.Tensor:
         """Returns each element's code: an integer's value, a codebook's index or a float's bits."""
         encoded, view = views.narrowed(self._cell.encoded, self._view)
-        return view.apply(encoded.undo_transform(encoded.unpacked("codes"))).contiguous()
+        return view.apply(encoded.undo_order(encoded.unpacked("codes"))).contiguous()
 
     @property
     def scale(self) -> torch.Tensor | None:
@@ -100,14 +100,14 @@ class Tensor(torch.Tensor):
 
     def _per_group(self, read: Callable[[Encoded], torch.Tensor]) -> torch.Tensor:
         """Arranges the per-block values that `read` gives in the shape of `scale`."""
-        if (found := self._standalone()) and found[0].transform is None:
+        if (found := self._standalone()) and found[0].order is None:
             encoded, transposed = found
             values = read(encoded).reshape(encoded.blocks.scale_shape)
             return values.mT if transposed and values.ndim else values
         encoded, view = views.narrowed(self._cell.encoded, self._view)
         blocks = encoded.blocks
         per_element = blocks.by_column(blocks.spread(read(encoded)))
-        return view.apply(encoded.undo_transform(per_element))
+        return view.apply(encoded.undo_order(per_element))
 
     def dequantize(self) -> torch.Tensor:
         """Returns the values as a plain tensor of this one's `dtype`."""

@@ -14,12 +14,13 @@ from fewbits.errors import InputError
 from fewbits.kernels.backends import backend_for
 from fewbits.kernels.base.exact import as_float64
 from fewbits.kernels.base.interface import NEAREST
+from fewbits.kernels.base.trellis import levels_of
 from fewbits.kernels.ops.linear import round_operand
 from fewbits.kernels.storage.blocks import Blocks
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import code_type, int8_table, is_rounded_to_int8, rounded_to_int8
-from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType
+from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, TrellisDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.names import as_dtype
 from fewbits.tensors.core import views
@@ -172,6 +173,9 @@ def _stored_codes(encoded: Encoded, compute: Format | None) -> Factored:
             "this accumulator sums codes, which offsets or reordered columns do not allow; "
             "accumulate in a float type"
         )
+    if isinstance(trellis := encoded.format.dtype, TrellisDType):
+        levels = levels_of(encoded.unpacked("codes"), trellis).view(encoded.shape)
+        return Factored(levels, encoded.scales().view(*encoded.shape[:-1], 1), encoded.blocks.cols)
     blocks, dtype, step = encoded.blocks, encoded.format.dtype, 1.0
     if isinstance(dtype, CodebookDType) and is_rounded_to_int8(dtype, compute):
         integers, step = int8_table(dtype)

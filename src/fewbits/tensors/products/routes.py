@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from fewbits.errors import InputError
 from fewbits.kernels.base.exact import as_float64
-from fewbits.kernels.base.hardware import multiplies_in, tf32_products
+from fewbits.kernels.base.hardware import multiplies_in, tf32_products, without_autocast
 from fewbits.kernels.base.interface import Product
 from fewbits.kernels.ops import linear as kernels
 from fewbits.kernels.ops.linear import Compute, Int8Options
@@ -53,10 +53,6 @@ def _as_float32(bias: Bias) -> Bias:
     return None if bias is None else bias.float()
 
 
-def _without_autocast(x: Operand) -> torch.autocast:
-    return torch.autocast(x.device.type, enabled=False)
-
-
 def cpu_int8(x: torch.Tensor, w: Stored, bias: Bias, *, options: Int8Options) -> torch.Tensor:
     """Runs the integer kernel on a tiled weight. It quantizes the activations itself."""
     return w.encoded.native.linear_int8(x.float(), _as_float32(bias), *options)
@@ -77,7 +73,7 @@ def cpu_emulating(x: Operand, w: Stored, bias: Bias, *, compute: Compute) -> tor
 def by_decoded_slabs(x: Operand, w: Stored, bias: Bias, *, compute: Compute) -> torch.Tensor:
     """Computes what `cpu_emulating` does, for a weight that no kernel reads."""
     weight, rounding = as_read_by(w.encoded.packed(), compute), kernels.rounding_of(compute)
-    with _without_autocast(x):
+    with without_autocast(x.device):
         rows = entering_values(x, compute).flatten(0, -2).float()
         out = kernels.linear_by_slabs(rows, weight, _as_float32(bias), rounding)
     return out.view(*x.shape[:-1], w.shape[0])
@@ -101,7 +97,7 @@ def dense(
         out = values @ entering_values(w, compute).to(sum_dtype).mT
         return out if bias is None else out + bias.to(sum_dtype)
 
-    with _without_autocast(x):
+    with without_autocast(x.device):
         values = entering_values(x, compute).to(sum_dtype)
         return _map_slabs(multiply, w, bias) if by_slabs else multiply(w, bias)
 
@@ -123,13 +119,13 @@ def input_gradient(
     if is_native:
         out = weight.native.linear_backward(rows, rounding)
     else:
-        with _without_autocast(gradient):
+        with without_autocast(gradient.device):
             out = kernels.linear_backward_by_slabs(rows, weight, rounding)
     return out.view(*gradient.shape[:-1], w.shape[1])
 
 
 def dense_input_gradient(gradient: torch.Tensor, w: Operand, *, compute: Compute) -> torch.Tensor:
-    with _without_autocast(gradient):
+    with without_autocast(gradient.device):
         return gradient @ entering_values(w, compute).to(gradient.dtype)
 
 
@@ -140,7 +136,7 @@ def training_product(
     keeps_dtype = not any(formats) and multiplies_in(x.device, as_dtype(x.dtype))
     dtype = x.dtype if keeps_dtype else torch.promote_types(x.dtype, torch.float32)
     is_tf32 = x.is_cuda and all(format and format.dtype == dtypes.tf32 for format in formats)
-    with _without_autocast(x), tf32_products() if is_tf32 else nullcontext():
+    with without_autocast(x.device), tf32_products() if is_tf32 else nullcontext():
         left, right = _rounded_matrix(x, formats[0]), _rounded_matrix(w, formats[1])
         bias = None if bias is None else bias.to(dtype)
         return F.linear(left.to(dtype), right.to(dtype), bias).to(x.dtype)

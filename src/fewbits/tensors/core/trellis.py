@@ -1,0 +1,88 @@
+"""Encodes a matrix in a trellis format: its columns are rotated, and its rows scaled and searched."""
+
+import torch
+
+from fewbits.kernels.backends import backend_for
+from fewbits.kernels.base.interface import NEAREST
+from fewbits.kernels.base.noise import mix
+from fewbits.kernels.base.trellis import STRIDE
+from fewbits.kernels.ops.trellis import search_trellis
+from fewbits.kernels.storage.transform import InputTransform, rotation_size
+from fewbits.numeric import dtypes
+from fewbits.numeric.dtypes import TrellisDType
+
+Parts = dict[str, torch.Tensor]
+_SLICE_ELEMENTS = 1 << 23  # Rows are independent, and slices keep each work array to 32 MB.
+# A column of nearly nothing is not blown up further than this, so that inputs stay in range.
+_LEAST_COLUMN_SCALE = 1 / 32
+
+
+def rotation_for(weight: torch.Tensor) -> InputTransform:
+    """Returns the transform under which the entries of each row are about Gaussian and alike.
+
+    Each column is divided by its root mean square. On real layers, that loses less under error
+    feedback than scaling by the Hessian's diagonal does. The signs are pseudo-random, so that no
+    pattern in the weights lines up with Hadamard's.
+    """
+    matrix, cols = weight.reshape(-1, weight.shape[-1]), weight.shape[-1]
+    sizes = _root_mean_squares(matrix.T)
+    whole = _root_mean_squares(sizes[None])
+    relative = (sizes / whole).where(whole > 0, 1).clamp(min=_LEAST_COLUMN_SCALE)
+    signs = 1 - 2 * (mix(torch.arange(1, cols + 1, device=weight.device)) & 1)
+    return InputTransform(column_scale=(relative * signs / rotation_size(cols) ** 0.5).bfloat16())
+
+
+def _root_mean_squares(matrix: torch.Tensor) -> torch.Tensor:
+    """Returns one for each row, without squares that overflow or underflow."""
+    if not matrix.numel():
+        return matrix.new_zeros(len(matrix))
+    results = []
+    for rows in matrix.split(max(1, _SLICE_ELEMENTS // matrix.shape[1])):
+        largest = rows.abs().amax(1, keepdim=True).float().clamp(min=dtypes.float32.smallest_normal)
+        results.append((rows / largest).square_().mean(1).sqrt() * largest[:, 0])
+    return torch.cat(results)
+
+
+def encode_rows(
+    matrix: torch.Tensor,
+    dtype: TrellisDType,
+    rotation: InputTransform,
+    feedback: torch.Tensor | None = None,
+    costs: torch.Tensor | None = None,
+) -> Parts:
+    """Returns the packed codes and scales of a float32 matrix.
+
+    feedback, costs: As `search_trellis` takes them, for all the columns in `column_sequence`.
+    """
+    slices = matrix.split(max(1, _SLICE_ELEMENTS // matrix.shape[1]))
+    each = [_encode_slice(rotation.store(rows), dtype, feedback, costs) for rows in slices]
+    return {name: torch.cat([parts[name] for parts in each]) for name in each[0]}
+
+
+def _encode_slice(
+    stored: torch.Tensor,
+    dtype: TrellisDType,
+    feedback: torch.Tensor | None,
+    costs: torch.Tensor | None,
+) -> Parts:
+    (rows, cols), backend = stored.shape, backend_for(stored)
+    steps = cols // STRIDE
+    scale = (_root_mean_squares(stored)[:, None] / dtype.deviation).bfloat16().float()
+    stored /= scale.where(scale > 0, torch.inf)
+    values = stored.view(rows, steps, STRIDE).permute(2, 1, 0).reshape(cols, rows)
+    codes, errors = torch.empty_like(values, dtype=torch.uint8), torch.empty_like(values)
+    costs = values.new_ones(cols) if costs is None else costs
+    for first in range(0, cols, steps):
+        own, targets = slice(first, first + steps), values[first : first + steps]
+        if feedback is not None:
+            targets = torch.addmm(targets, feedback[own, :first], errors[:first])
+        within = None if feedback is None else feedback[own, own]
+        codes[own], errors[own] = search_trellis(targets, values[own], dtype, costs[own], within)
+    in_order = codes.view(STRIDE, steps, rows).permute(2, 1, 0).reshape(rows, cols).float()
+    unsigned = dtypes.IntDType(dtype.bits, signed=False)
+    return {
+        "codes": backend.encode(in_order, unsigned, None, NEAREST)[0],
+        "scale": backend.encode(scale, dtypes.bfloat16, None, NEAREST)[0],
+    }
+
+
