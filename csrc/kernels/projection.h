@@ -123,19 +123,25 @@ inline void look_up(const Weight& w, const int64_t* rows, int64_t count, float* 
   parallel_for(count, threads, [&](int64_t begin, int64_t end, int thread) {
     float* buffer = static_cast<float*>(buffers.slot(thread));
     F32 slice[kSliceCols * kPanels];
-    for (int64_t i = begin; i < end; ++i) {
-      const Strip strip(w, rows[i] / kStripRows);
-      const float* lane = reinterpret_cast<float*>(slice) + rows[i] % kStripRows;
+    for (int64_t next = begin; next < end;) {
+      // Consecutive rows of one strip share its decoding.
+      const int64_t run = next, index = rows[run] / kStripRows;
+      while (next < end && rows[next] / kStripRows == index) ++next;
       for (int64_t first = 0; first < w.shape.cols; first += kSliceCols) {
         const int width = int(min<int64_t>(kSliceCols, w.shape.cols - first));
         with_reader(*w.codes.element, [&](const auto& reader) {
-          decode_slice(w, reader, strip, first, width, slice);
+          decode_slice(w, reader, Strip(w, index), first, width, slice);
         });
-        for (int64_t col = first; col < first + width; ++col) {
-          out[i * w.shape.cols + (w.order ? w.order[col] : col)] = lane[(col - first) * kStripRows];
+        for (int64_t i = run; i < next; ++i) {
+          const float* lane = reinterpret_cast<float*>(slice) + rows[i] % kStripRows;
+          float* to = out + i * w.shape.cols;
+          for (int c = 0; !w.order && c < width; ++c) to[first + c] = lane[c * kStripRows];
+          for (int c = 0; w.order && c < width; ++c) to[w.order[first + c]] = lane[c * kStripRows];
         }
       }
-      if (w.column_scale) undo_rotation(w, out + i * w.shape.cols, buffer);
+      for (int64_t i = run; w.column_scale && i < next; ++i) {
+        undo_rotation(w, out + i * w.shape.cols, buffer);
+      }
     }
   });
 }

@@ -14,6 +14,7 @@ from fewbits.io.export.target import Target
 from fewbits.kernels.ops.linear import suits_int8
 from fewbits.numeric.budgets import parse_size
 from fewbits.quantization.sensitivity import measure_sensitivity
+from fewbits.quantization.statistics import Calibration
 
 pytestmark = pytest.mark.exhaustive  # Each search quantizes a model many times over.
 
@@ -55,7 +56,7 @@ def test_the_choice_is_near_the_best_of_all(seed):
 @pytest.mark.parametrize("name", ["model.embed_tokens", "model.layers.0.mlp.down_proj", "lm_head"])
 def test_sensitivity_predicts_the_kl_of_noise(name):
     original, noisy, ids = tiny_model("qwen2"), tiny_model("qwen2"), token_ids(32, 64)
-    samples = measure_sensitivity(FloatModel(original), [*ids.split(1)], 2048, False, RunContext())
+    samples = measure_sensitivity(Calibration(FloatModel(original), [*ids.split(1)], RunContext()), False).samples
     noisy.get_submodule(name).weight.data += 0.003 * torch.randn_like(
         original.get_submodule(name).weight
     )

@@ -53,6 +53,6 @@ def test_the_commands_rewrite_calibration_but_never_what_they_measure_on(tmp_pat
     save_tiny_model(tmp_path)
     samples = Samples(PROSE, False, PROSE, 32, 256, 256)
     source = SourceModel(str(tmp_path), samples, "gptq", "cpu", False)
-    calibration = source.calibration(source.open(), RunContext())
+    calibration, _ = source.calibration(source.open(), RunContext())
     assert source.decode(calibration.batches[0][0]) == f"<s>{PROSE[:8]}</s><s>{PROSE[8:29]}"
     assert source.decode(source.batches[0][0]) == PROSE[:32]

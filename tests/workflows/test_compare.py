@@ -11,6 +11,7 @@ from fewbits.evaluation.throughput import TimedRun
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.quantization.sensitivity import measure_sensitivity
+from fewbits.quantization.statistics import Calibration
 from fewbits.workflows.compare import Row, mark_beaten
 
 SHORT = "--max-tokens", 200, "--calibration-tokens", 1024
@@ -67,7 +68,7 @@ def test_only_what_wins_in_nothing_is_marked():
 def test_the_layer_that_loses_most_is_found():
     original, name = FloatModel(tiny_model()), "model.layers.1.mlp.up_proj"
     model = fb.quantize_model(tiny_model(), fb.Recipe("int8", overrides={name: "int3"}))
-    samples = measure_sensitivity(original, [token_ids(4, 64)], 256, False, RunContext())
+    samples = measure_sensitivity(Calibration(original, [token_ids(4, 64)], RunContext()), False).samples
     worst = lossy_layers(model, original, samples)[0]
     assert (worst.name, worst.format) == (name, "int3:g32")
     assert worst.share > 0.9

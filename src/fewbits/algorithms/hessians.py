@@ -81,6 +81,12 @@ class HessianFactor:
         """
         return self._unsorted(self._solve_transposed(gradient) * self.factor.diagonal())
 
+    def whitened(self, gradient: torch.Tensor, count: int) -> torch.Tensor:
+        """Returns up to `count` combinations of a gradient's columns whose inputs are uncorrelated."""
+        upper, columns = self.factor[:count, :count].T, gradient[:, self.order[:count]]
+        solved: torch.Tensor = solve_triangular(upper, columns, upper=True, left=False)
+        return solved
+
     def _solve_transposed(self, rows: torch.Tensor) -> torch.Tensor:
         """Returns rows @ inverse(L^T), with its columns in sorted order."""
         upper = self.factor.T

@@ -6,6 +6,7 @@ from functools import lru_cache
 import torch
 
 from fewbits.algorithms.hessians import HessianFactor
+from fewbits.algorithms.row_feedback import RowFeedback
 from fewbits.numeric.dtypes import TrellisDType
 from fewbits.numeric.formats import Format
 from fewbits.tensors import Encoded, InputTransform
@@ -20,18 +21,20 @@ def search_with_feedback(
     shape: tuple[int, ...],
     format: Format,
     rotation: InputTransform,
+    by_rows: RowFeedback | None = None,
 ) -> Tensor:
     """Quantizes a weight that is given as ranges of rows, each with the factor of its own inputs.
 
     The factors must have been made for `rotation`. A range whose factor is None gets no feedback.
+    `by_rows` is for a weight of one range.
     """
-    each = [_search(rows, format, rotation, factor) for rows, factor in ranges]
+    each = [_search(rows, format, rotation, factor, by_rows) for rows, factor in ranges]
     parts = {name: torch.cat([found[name] for found in each]) for name in each[0]}
     return from_storage(Encoded(format, shape, parts=parts | rotation.parts), torch.float32)
 
 
 def _search(
-    rows: torch.Tensor, format: Format, rotation: InputTransform, hessian: HessianFactor | None
+    rows: torch.Tensor, format: Format, rotation: InputTransform, hessian: HessianFactor | None, by_rows: RowFeedback | None
 ) -> Parts:
     assert isinstance(format.dtype, TrellisDType)
     if hessian is None:
@@ -41,17 +44,33 @@ def _search(
     feedback = hessian.factor.T.flip(0, 1).contiguous()
     roots = feedback.diagonal().clone()
     feedback /= roots[:, None]
-    return encode_rows(rows, format.dtype, rotation, feedback, (roots / roots.max()).square())
+    costs = (roots / roots.max()).square()
+    if by_rows is None:
+        return encode_rows(rows, format.dtype, rotation, feedback, costs)
+    weights, done = rows[by_rows.rows], []
+    errors = torch.zeros_like(weights)
+    for turn in by_rows.turns:
+        targets = (weights[:, turn] + by_rows.shares[:, turn] @ errors).flatten(0, 1)
+        done.append(encode_rows(targets, format.dtype, rotation, feedback, costs))
+        rounded = Encoded(format, tuple(targets.shape), parts=done[-1] | rotation.parts).decode()
+        errors[:, turn] = weights[:, turn] - rounded.view_as(errors[:, turn])
+    places = torch.cat([by_rows.rows[:, turn].flatten() for turn in by_rows.turns]).argsort()
+    return {name: torch.cat([parts[name] for parts in done])[places] for name in done[0]}
 
 
-def rotation_gain(weight: torch.Tensor, unrotated: HessianFactor) -> float:
-    """Returns the factor by which rotating a weight's columns lowers the cost of rounding them.
+def rotation_gains(
+    weight: torch.Tensor, unrotated: HessianFactor, gradient: torch.Tensor
+) -> torch.Tensor:
+    """Returns the factor by which rotating a weight's columns changes each row's cost of rounding.
 
-    A rotation keeps the product of the pivots, and makes them about equal. Their arithmetic mean so
-    becomes their geometric one.
+    gradient: Some rows of the gradient with respect to the unrotated rounding errors.
+
+    A column's cost is its pivot times the row's sensitivity. A rotation keeps the product of the
+    pivots and makes them about equal, so each becomes their geometric mean.
     """
-    costs = unrotated.pivots.double() * _column_variances(weight)
-    return float(costs.log().mean().exp() / costs.mean())
+    pivots, variances, costs = unrotated.pivots, _column_variances(weight), gradient.square()
+    rotated = (costs / pivots).sum(1) * (pivots.log() + variances.log()).mean().exp()
+    return (rotated / (costs @ variances)).nan_to_num(1, 1)
 
 
 def error_variances(weight: torch.Tensor, rows: torch.Tensor, format: Format) -> torch.Tensor:

@@ -50,7 +50,7 @@ Weights = Annotated[
     str | None,
     _choice(
         "FORMAT",
-        "Linear layers: int4, int8, nf4, fp8, bf16 ... Default: iq4:g32 for a causal language "
+        "Linear layers: tcq4, int4, int8, nf4, fp8, bf16 ... Default: iq4:g32 for a causal language "
         f"model, {_OTHER_MODELS_WEIGHTS} for any other.",
     ),
 ]
@@ -78,7 +78,7 @@ RecipeFile = Annotated[
 Method = Annotated[str, Option(metavar="|".join(METHODS), help="How codes are chosen.")]
 BestMethod = Annotated[
     str | None,
-    _choice("|".join(METHODS), "How codes are chosen. Default: gptq where it can calibrate."),
+    _choice("|".join(METHODS), "How codes are chosen. Default: as --effort says."),
 ]
 Device = Annotated[str, Option(metavar="NAME", help="Where to run: cpu, cuda, cuda:0.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]

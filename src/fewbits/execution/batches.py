@@ -72,7 +72,7 @@ def bare_ids(batches: list[object]) -> list[Any]:
     return [batch for batch in batches if batch is token_ids(batch)]
 
 
-def _token_count(batch: object) -> int:
+def token_count(batch: object) -> int:
     if (ids := token_ids(batch)) is not None:
         return ids.numel()
     tensors = (leaf for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor) and leaf.ndim)
@@ -84,7 +84,7 @@ def chunks(batches: list[object], tokens: int = _CHUNK_TOKENS) -> list[list[obje
     result: list[list[object]] = []
     room = 0
     for batch in batches:
-        size = _token_count(batch)
+        size = token_count(batch)
         if size > room:
             result.append([])
             room = tokens
@@ -94,17 +94,19 @@ def chunks(batches: list[object], tokens: int = _CHUNK_TOKENS) -> list[list[obje
 
 
 def subsample(batches: list[object], tokens: int, batch_tokens: int) -> list[object]:
-    """Returns evenly spaced batches that have about `tokens` tokens in all.
+    """Returns evenly spaced batches that have about `tokens` tokens in all, `joined`."""
+    step = max(1, sum(map(token_count, batches)) // tokens)
+    return joined(batches[::step], batch_tokens)
 
-    Windows of ids of equal length are concatenated into batches of up to `batch_tokens`.
-    """
-    step = max(1, sum(map(_token_count, batches)) // tokens)
-    joined: list[object] = []
-    for chunk in chunks(batches[::step], batch_tokens):
+
+def joined(batches: list[object], batch_tokens: int) -> list[object]:
+    """Concatenates consecutive windows of ids of equal length, up to `batch_tokens` in a batch."""
+    result: list[object] = []
+    for chunk in chunks(batches, batch_tokens):
         ids = bare_ids(chunk)
         are_alike = len(ids) == len(chunk) and len({each.shape[1:] for each in ids}) == 1
-        joined += [torch.cat(ids)] if are_alike else chunk
-    return joined
+        result += [torch.cat(ids)] if are_alike else chunk
+    return result
 
 
 def text_config(model_or_config: Any) -> Any:

@@ -137,7 +137,8 @@ class FewbitsQuantizer(HfQuantizer):
             recipe = recipe_of(config)
             fresh = {glob.escape(ref.names[0]): None for ref in fresh_weights(model, recipe)}
             recipe = replace(recipe, overrides={**fresh, **recipe.overrides})
-            attach(model, *quantize_in_place(model, recipe, config.method, None, RunContext()))
+            applied = quantize_in_place(model, recipe, config.method, None, RunContext())
+            attach(model, applied.recipe, applied.method)
             return model
         for ref in parameter_refs(model):
             for weight in (self._loaded.pop(p.name) for p in ref.places if p.name in self._loaded):

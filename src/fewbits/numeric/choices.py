@@ -1,6 +1,7 @@
-"""Settings that take one of a few values: the method, the storage layout and optimizer state."""
+"""Settings that take one of a few values: the method, the effort, the storage layout and optimizer state."""
 
 import enum
+from typing import NamedTuple
 
 from fewbits.errors import InputError, UserError
 from fewbits.numeric import dtypes
@@ -19,6 +20,28 @@ def as_method(name: str) -> str:
             f"unknown method {name!r}; choose {', '.join(METHODS[:-1])} or {METHODS[-1]}"
         )
     return method
+
+
+class Effort(NamedTuple):
+    """The settings that an effort chooses, where no option sets them."""
+
+    method: str  # for a model that has calibration data or can write some
+    tokens: tuple[int, int]  # what GPTQ rounds on: of a file, and of text that the model writes
+    distills: bool
+    distillation_tokens: int  # all the tokens that are needed, if there is distillation
+
+
+EFFORTS = {
+    "quick": Effort("search", (4096, 2048), False, 8192),
+    "normal": Effort("gptq", (16384, 8192), False, 32768),
+    "best": Effort("gptq", (32768, 32768), True, 65536),
+}
+
+
+def as_effort(name: str) -> Effort:
+    if (effort := EFFORTS.get(name.strip().lower())) is None:
+        raise InputError(f"unknown effort {name!r}; choose {', '.join(EFFORTS)}")
+    return effort
 
 
 class StorageLayout(enum.Enum):

@@ -9,12 +9,13 @@ from fewbits.compat.transformers_loading import is_initialized
 from fewbits.errors import InputError
 from fewbits.execution.batches import as_batches, longest_context
 from fewbits.execution.float_model import FloatModel
-from fewbits.execution.run_context import RunContext
+from fewbits.execution.run_context import RunContext, digest
 from fewbits.modules.parameters import ParameterRef, parameter_refs
-from fewbits.numeric.choices import as_method
+from fewbits.numeric.choices import EFFORTS, as_method
 from fewbits.numeric.recipes import Recipe, as_recipe, has_override
 from fewbits.quantization.apply import Applied, apply_recipe, is_transformers_model
 from fewbits.quantization.checks import check_recipe
+from fewbits.quantization.distillation import DistillationData
 from fewbits.quantization.packing import needs_calibration
 from fewbits.quantization.statistics import Calibration
 from fewbits.training.precision import unprepared
@@ -31,14 +32,13 @@ def quantize_in_place(
     method: str | None,
     calibration: object,
     run_context: RunContext,
+    distill: bool = False,
 ) -> Applied:
     """Does the work of `quantize_model`, whose docstring describes the arguments."""
     with unprepared(model) as trained_for:
         usual = "gptq" if calibration is not None else "nearest" if trained_for else "search"
-        chosen = _choose_recipe(recipe, trained_for)
-        return _quantize(
-            model, chosen, as_method(method or usual), calibration, run_context, bool(trained_for)
-        )
+        chosen, method = _choose_recipe(recipe, trained_for), as_method(method or usual)
+        return _quantize(model, chosen, method, calibration, run_context, bool(trained_for), distill)
 
 
 def _choose_recipe(given: object, trained_for: Recipe | None) -> Recipe:
@@ -61,23 +61,30 @@ def _quantize(
     calibration: object,
     run_context: RunContext,
     is_trained: bool,
+    distill: bool,
 ) -> Applied:
     check_recipe(model, recipe)
-    if calibration is not None and method == "nearest":
+    if calibration is not None and method == "nearest" and not distill:
         raise InputError("method='nearest' uses no calibration; pass method='gptq' or 'search'")
     original = FloatModel(model)
     original.check_values()
     _warn_of_fresh(model, recipe)
-    calibration_data = None
+    batches, distillation = None, None
     if calibration is not None:
         context = min(CALIBRATION_CONTEXT, longest_context(model) or CALIBRATION_CONTEXT)
-        calibration_data = Calibration(original, as_batches(calibration, context), run_context)
-    elif method == "gptq" and needs_calibration(original, recipe, method):
+        batches = as_batches(calibration, context)
+    elif distill or (method == "gptq" and needs_calibration(original, recipe, method)):
         # This is imported late because it imports transformers.
         from fewbits.quantization.self_calibration import self_calibration_batches
 
-        batches = self_calibration_batches(original, None, run_context)
-        calibration_data = Calibration(original, batches, run_context)
+        usual = EFFORTS["normal"]
+        tokens = usual.distillation_tokens if distill else usual.tokens[1]
+        batches = self_calibration_batches(original, None, run_context, tokens)
+    if distill and batches:
+        run_context.ranks.require_same(lambda: digest(*batches or ()), "calibration inputs")
+        distillation = DistillationData.of(batches)
+        batches = distillation.training
+    calibration_data = None if batches is None else Calibration(original, batches, run_context)
     # Training rounded each weight under its own outer scale, and the result must be that model.
     return apply_recipe(
         model,
@@ -87,6 +94,7 @@ def _quantize(
         calibration_data,
         run_context,
         shares_outer_scales=not is_trained,
+        distillation=distillation,
     )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from fewbits.execution.float_model import FloatModel
-from fewbits.execution.run_context import RunContext
+from fewbits.execution.run_context import RunContext, Tensors
 from fewbits.kernels.base.memory import contiguous_allocations, release_free_memory
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.modules.adapters import support_adapters
@@ -16,9 +16,11 @@ from fewbits.modules.parameters import parameter_refs
 from fewbits.modules.plan import activations_of, settle_arithmetic
 from fewbits.numeric.choices import packed
 from fewbits.numeric.recipes import Recipe
+from fewbits.quantization.distillation import DistillationData, Distilled, distill
 from fewbits.quantization.gptq_pass import run_gptq
 from fewbits.quantization.packing import Packer
 from fewbits.quantization.statistics import Calibration, warn_of_unreached
+from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import arithmetic_of, as_weight
 
 
@@ -27,6 +29,7 @@ class Applied(NamedTuple):
 
     recipe: Recipe  # with "auto" and the defaults settled
     method: str
+    distilled: Distilled | None
 
 
 def apply_recipe(
@@ -37,6 +40,7 @@ def apply_recipe(
     calibration: Calibration | None,
     run_context: RunContext,
     shares_outer_scales: bool = True,
+    distillation: DistillationData | None = None,
 ) -> Applied:
     """Quantizes the original's weights, and installs them in `model`.
 
@@ -49,7 +53,22 @@ def apply_recipe(
         run_gptq(packer, calibration)
     else:
         _pack_each(packer, method, calibration)
-    return Applied(_install(model, packer), method)
+    distilled, tuned = _distill(packer, distillation) if distillation else (None, {})
+    return Applied(_install(model, packer, tuned), method, distilled)
+
+
+def _distill(packer: Packer, data: DistillationData) -> tuple[Distilled, Tensors]:
+    """Tunes the packer's weights in a copy of the model. Returns its plain parameters too."""
+    student = packer.original.copy()
+    _install(student, packer, {})
+    distilled = distill(student, packer.original, data, packer.run_context)
+    plain = {}
+    for ref in parameter_refs(student):
+        if isinstance(weight := ref.parameter.detach(), Tensor):
+            packer.done[ref.name] = weight
+        elif weight.is_floating_point():
+            plain[ref.name] = weight
+    return distilled, plain
 
 
 def _pack_each(packer: Packer, method: str, calibration: Calibration | None) -> None:
@@ -64,8 +83,11 @@ def _pack_each(packer: Packer, method: str, calibration: Calibration | None) -> 
         packer.pack(ref, method, importance.get(ref.name))
 
 
-def _install(model: Any, packer: Packer) -> Recipe:
-    """Installs the packed weights and casts the rest. Returns the recipe as it was settled."""
+def _install(model: Any, packer: Packer, tuned: Tensors) -> Recipe:
+    """Installs the packed and the `tuned` parameters, and casts the rest.
+
+    Returns the recipe as it was settled.
+    """
     original, recipe = packer.original, packer.recipe
     activations = activations_of(recipe, original.device)
     usual = TORCH_DTYPES[activations]
@@ -77,6 +99,8 @@ def _install(model: Any, packer: Packer) -> Recipe:
             if (weight := packer.done.pop(ref.name, None)) is not None:
                 ref.set(as_weight(weight.to(packed), dtype, arithmetic_of(weight)))  # type: ignore[arg-type]
                 release_free_memory(weight.nbytes)
+            elif ref.name in tuned:
+                ref.set(tuned[ref.name], ref.parameter.requires_grad)
             elif ref.parameter.is_meta:
                 ref.set(original.weight(source).to(dtype))
             elif ref.parameter.is_floating_point() and ref.parameter.dtype != dtype:

@@ -37,6 +37,7 @@ from fewbits.numeric.arithmetic import PLAIN
 from fewbits.numeric.formats import Format
 from fewbits.quantization.expert_statistics import expert_statistics, pooled_importance
 from fewbits.quantization.packing import Packer
+from fewbits.quantization.sensitivity import measure_sensitivity
 from fewbits.quantization.statistics import (
     Calibration,
     accumulate_hessian,
@@ -142,6 +143,10 @@ class _SequentialGptq:
         self._packer, self._original = packer, packer.original
         self._ranks = packer.run_context.ranks
         self._cached: _InputStatistics | None = None
+        # Only the trellis search feeds back between rows, and that needs a backward pass.
+        self._row_feedback = {}
+        if any(packer.formats[ref.name].has_trellis for ref in packer.pending()):
+            self._row_feedback = measure_sensitivity(calibration, True).row_feedback
         self._batches = self._ranks.shard(calibration.batches)
         self._uses: dict[nn.Module, list[tuple[ParameterRef, Place]]] = {}
         for ref in packer.chosen:
@@ -234,7 +239,8 @@ class _SequentialGptq:
                     weight = corrected
         if not isinstance(basis, int):
             ranges = zip(weight.chunk(ref.parts), factors, strict=True)
-            return search_with_feedback(ranges, tuple(weight.shape), format, basis)
+            by_rows = self._row_feedback.get(ref.name)
+            return search_with_feedback(ranges, tuple(weight.shape), format, basis, by_rows)
         outer_scale = self._packer.outer_scale(ref)
         return quantize_with_feedback(weight, format, importance, factors, ref.parts, outer_scale)
 

@@ -23,10 +23,11 @@ from fewbits.quantization.sensitivity import Sample, measure_sensitivity
 from fewbits.quantization.statistics import Calibration
 
 _T = TypeVar("_T")
-# The backward pass is the costly step, so it takes only this many of the calibration tokens.
-_SENSITIVITY_TOKENS = 4096
 # Without calibration, a weight's error in each format is estimated from this many of its rows.
 _UNCALIBRATED_ROWS = 64
+# With enough rows to share the column scales, the trellis formats lose less than any other of up to
+# this many bits, so the others are not tried.
+_TRELLIS_ROWS, _TRELLIS_BITS = 128, 5.5
 # A trial for a KL limit quantizes and evaluates the whole model, so the search for one stops after
 # about this many trials, or as soon as the KL is between this fraction of the limit and the limit.
 _MAX_TRIALS = 4
@@ -110,18 +111,20 @@ class BudgetPlanner:
         for ref in original.parameter_refs:
             values = original.weight(ref)
             if ref in free:
-                usable = self._usable_formats(ref.as_matrix(values))
-                if ref.kind == "convolution":  # It is decoded in each call, and a trellis slowly.
-                    usable = [format for format in usable if not format.has_trellis]
+                usable = self._usable_formats(ref, ref.as_matrix(values))
                 self._bytes[ref.name] = {f: sizes.of_weight(ref, values, f) for f in usable}
             else:
                 total += sizes.of_weight(ref, values, formats.get(ref.name))
         return total
 
-    def _usable_formats(self, matrix: torch.Tensor) -> list[Format]:
+    def _usable_formats(self, ref: ParameterRef, matrix: torch.Tensor) -> list[Format]:
         """Returns the candidates that the file can store `matrix` in, without overflow."""
         candidates, largest = map(as_format, self._target.candidates), matrix.abs().max()
-        storable = (f for f in candidates if self._target.holds(f, matrix.shape[-1]))
+        storable = [f for f in candidates if self._target.holds(f, matrix.shape[-1])]
+        if ref.kind == "convolution":  # It is decoded in each call, which is slow for a trellis.
+            storable = [f for f in storable if not f.has_trellis]
+        elif any(f.has_trellis for f in storable) and matrix.shape[-2] >= _TRELLIS_ROWS:
+            storable = [f for f in storable if f.has_trellis or _bits_per_weight(f) > _TRELLIS_BITS]
         in_range = (f for f in storable if f.is_scaled or largest <= f.dtype.max)
         # Scales that had to be widened would make a K-quant far larger than it is meant to be.
         return [f for f in in_range if not f.has_super_blocks or stored_format(matrix, f) == f]
@@ -135,13 +138,7 @@ class BudgetPlanner:
         """
         original, ranks, samples = self._original, run_context.ranks, None
         if calibration:
-            samples = measure_sensitivity(
-                original,
-                calibration.batches,
-                _SENSITIVITY_TOKENS,
-                method == "gptq",
-                calibration.run_context,
-            )
+            samples = measure_sensitivity(calibration, method == "gptq").samples
         options = {}
         for ref in run_context.track(ranks.shard(self._free), "Choosing"):
             matrix = ref.as_matrix(original.weight(ref)).flatten(0, -2)

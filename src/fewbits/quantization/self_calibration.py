@@ -22,24 +22,24 @@ from fewbits.numeric.formats import as_format
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.apply import apply_recipe
 
-DEFAULT_TOKENS = 8192  # More take longer to generate, and lower the loss only a little.
 _SEQUENCE_TOKENS = 256  # Short sequences give more variety for the same number of tokens.
-_BATCH_SIZE = 8  # A decode step reads the weights once for all the sequences of a batch.
+_BATCH_SIZE = 16  # A decode step reads the weights once for all the sequences of a batch.
+_CODE_OPENING = "```python\n"
 _TOP_K = 200  # It cuts off the unlikeliest tokens, but is wide enough to keep the text varied.
 
 
 def self_calibration_batches(
-    original: FloatModel, tokenizer: Any, run_context: RunContext, tokens: int = DEFAULT_TOKENS
+    original: FloatModel, tokenizer: Any, run_context: RunContext, tokens: int
 ) -> list[object]:
     """Returns about `tokens` tokens sampled from the model, as batches of one sequence each.
 
-    The seeds are fixed, so the text is the same every time. An int8 copy of the model generates it,
-    which is faster than the original, and takes a quarter of its memory.
+    The seeds are fixed, so the text is the same every time. A 6-bit copy of the model generates it,
+    which is faster than the original, and takes a fifth of its memory.
     """
     if not is_causal(original.model):
         raise InputError(
-            f"gptq needs sample inputs, and a {type(original.model).__name__} cannot write its "
-            "own; pass calibration=, or method='search'"
+            f"gptq and distillation need sample inputs, and a {type(original.model).__name__} "
+            "cannot write its own; pass calibration=, or method='search'"
         )
     sample = partial(_sample_text, original, tokenizer, run_context, tokens)
     ids = run_context.run_step(f"self-calibration-{tokens}", sample)["ids"]
@@ -47,14 +47,14 @@ def self_calibration_batches(
     return [*ids.split(1)]
 
 
-def _int8_copy(original: FloatModel, run_context: RunContext) -> Any:
-    """Returns an int8 copy of the model that is ready to generate, and never stops early."""
+def _narrow_copy(original: FloatModel, run_context: RunContext) -> Any:
+    """Returns a 6-bit copy of the model that is ready to generate, and never stops early."""
 
     def track(items: list[Any], _: str) -> Iterable[Any]:
         return run_context.track(items, "Copying") if original.is_streamed else items
 
     model = original.copy()
-    apply_recipe(model, original, Recipe("int8:g32"), "nearest", None, RunContext(track))
+    apply_recipe(model, original, Recipe("int6:g32"), "nearest", None, RunContext(track))
     prepare_for_inference(model, None)
     model.generation_config = type(model.generation_config)()  # The default has no stop tokens.
     with torch.no_grad():
@@ -67,13 +67,11 @@ def _int8_copy(original: FloatModel, run_context: RunContext) -> Any:
 def _sample_text(
     original: FloatModel, tokenizer: Any, run_context: RunContext, tokens: int
 ) -> Tensors:
-    model = _int8_copy(original, run_context)
+    model = _narrow_copy(original, run_context)
     length = min(_SEQUENCE_TOKENS, max(2, tokens), longest_context(model) or _SEQUENCE_TOKENS)
     count = -(-tokens // length)
     openings = [x for x in _openings(model, tokenizer) if len(x) < length // 2 or len(x) == 1]
-    # A batch spreads over many experts, so it takes more sequences to share each one's reading.
-    has_experts = any(ref.kind == "experts" for ref in original.parameter_refs)
-    size = 2 * _BATCH_SIZE if has_experts else _BATCH_SIZE
+    size = min(_BATCH_SIZE, -(-count // len(openings)))
     # The batches take turns among the openings. Each is seeded by the index of its first sequence,
     # so the text does not depend on the number of ranks.
     prompts = [
@@ -102,7 +100,7 @@ def _sample_text(
 
 
 def _openings(model: Any, tokenizer: Any) -> list[list[int]]:
-    """Returns prompts that start a document and, for a chat model, one that starts a user's turn.
+    """Returns prompts that start a document, a chat model's turn of the user, and a program.
 
     Without a tokenizer, the only prompt is the first valid BOS or EOS token of the config, or 0.
     """
@@ -115,6 +113,8 @@ def _openings(model: Any, tokenizer: Any) -> list[list[int]]:
     openings = [tokenizer("\n")["input_ids"][:2] or [start]]
     if tokenizer.chat_template:
         openings.append(tokenizer.encode(turn_opening(tokenizer), add_special_tokens=False))
+    # A model that knows no code goes on from this in prose.
+    openings.append(tokenizer(_CODE_OPENING)["input_ids"])
     if len(openings[0]) > 1:  # The shortest sequences have room for a prompt of one token only.
         openings.append([start])
     return [opening for opening in openings if opening]

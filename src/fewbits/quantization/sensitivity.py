@@ -17,18 +17,22 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fewbits.algorithms.hessians import HessianFactor
-from fewbits.algorithms.trellis_feedback import rotation_gain
+from fewbits.algorithms.row_feedback import RowFeedback, output_hessian
+from fewbits.algorithms.trellis_feedback import rotation_gains
 from fewbits.execution.batches import main_output, run, subsample, text_config, unpadded_positions
 from fewbits.execution.capture import before_each_call, input_rows
 from fewbits.execution.distributed import Ranks
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.layerwise import Call
-from fewbits.execution.run_context import RunContext, Tensors
+from fewbits.execution.run_context import Tensors
 from fewbits.modules.experts import one_expert_at_a_time, with_one_gradient
 from fewbits.modules.parameters import ParameterRef, Place
 from fewbits.modules.stand_ins import replaced_forward, standing_in
-from fewbits.quantization.statistics import accumulate_hessian, require_finite
+from fewbits.quantization.statistics import Calibration, accumulate_hessian, require_finite
 
+# The backward pass is costly, so it takes only this many of the calibration tokens.
+SENSITIVITY_TOKENS = 4096
+_HESSIAN_SAMPLES = 1024  # for the Hessian of a layer's outputs, from each batch
 # The gradient rows kept of each weight, for each batch. Every candidate format is tried on them.
 _SAMPLED_ROWS = 64
 # A batch has at most this many tokens, and this many logits, which take 512 MB in float32.
@@ -41,7 +45,7 @@ class Sample(NamedTuple):
     """Some rows of a weight's gradient, weighted so that they stand for all of its rows.
 
     An error d in the weight adds about the sum over i of (gradient[i] · d[rows[i]])² to the loss.
-    If the columns are rotated, feedback cancels more, and term i is multiplied by `if_rotated[i]`.
+    If the columns are rotated, feedback cancels more, so term i is multiplied by `if_rotated[i]`.
     """
 
     rows: torch.Tensor
@@ -67,45 +71,66 @@ class _ObserveGradient(torch.autograd.Function):
         return torch.zeros(()), None, None
 
 
-def measure_sensitivity(
-    original: FloatModel,
-    batches: list[object],
-    tokens: int,
-    with_feedback: bool,
-    run_context: RunContext,
-) -> dict[str, Sample]:
-    """Returns a gradient sample for each weight, by name, from about `tokens` of the batches.
+class Sensitivity(NamedTuple):
+    """What the backward pass found, by weight name. A weight that it did not reach is left out."""
 
-    A weight that the batches do not reach is left out. With `with_feedback`, the gradients are with
-    respect to GPTQ's rounding errors, and so allow for the error that feedback cancels.
+    samples: dict[str, Sample]
+    row_feedback: dict[str, RowFeedback]  # for the weights that gain from it
+
+
+def measure_sensitivity(calibration: Calibration, with_feedback: bool) -> Sensitivity:
+    """Runs a backward pass over some of the calibration batches, unless that has been done.
+
+    With `with_feedback`, the gradients are with respect to GPTQ's rounding errors, and so allow for
+    the error that feedback cancels.
     """
+    original, step = calibration.original, f"gradients-{with_feedback}"
+    if step not in calibration.results:
+        measure = partial(_measure, calibration, with_feedback)
+        calibration.results[step] = calibration.run_context.run_step(step, measure)
+    tensors, found = calibration.results[step], Sensitivity({}, {})
+    for name in (ref.name for ref in original.parameter_refs if ref.name in tensors):
+        found.samples[name] = Sample(*(tensors[name + key] for key in (".rows", "", ".if_rotated")))
+        if (gain := tensors.get(f"{name}.gain")) is not None:
+            plan = (tensors[f"{name}.{key}"].to(original.device) for key in ("order", "shares"))
+            found.row_feedback[name] = RowFeedback(next(plan), next(plan), float(gain))
+    return found
+
+
+def _measure(calibration: Calibration, with_feedback: bool) -> Tensors:
+    original, run_context = calibration.original, calibration.run_context
     vocabulary = getattr(text_config(original.model), "vocab_size", None) or 1
-    chosen = subsample(batches, tokens, min(_BATCH_TOKENS, _MOST_LOGITS // vocabulary))
+    batch_tokens = min(_BATCH_TOKENS, _MOST_LOGITS // vocabulary)
+    chosen = subsample(calibration.batches, SENSITIVITY_TOKENS, batch_tokens)
+    shard = run_context.ranks.shard([*enumerate(chosen)])
+    progress = iter(run_context.track([*range(len(shard) * len(original.blocks))], "Weighing"))
+    results = [
+        _GradientSampler(original, seed, with_feedback, progress).run(batch) for seed, batch in shard
+    ]
+    for _ in progress:  # This completes the progress bar.
+        pass
+    results = run_context.ranks.unshard(results)
+    normalizer, tensors = sum(result.normalizer for result in results), {}
+    for ref in original.parameter_refs:
+        name = ref.name
+        if not (each := [sample for result in results for sample in result.samples.get(name, ())]):
+            continue
+        tensors[f"{name}.rows"] = torch.cat([sample.rows for sample in each])
+        tensors[name] = torch.cat([sample.gradient for sample in each]) / normalizer**0.5
+        tensors[f"{name}.if_rotated"] = torch.cat([sample.if_rotated for sample in each])
+        hessians = [result.hessians[name] for result in results if name in result.hessians]
+        weight = ref.as_matrix(original.weight(ref)) if hessians else None
+        if weight is not None and (plan := RowFeedback.of(torch.stack(hessians).sum(0), weight)):
+            tensors[f"{name}.if_rotated"] *= plan.gain
+            tensors[f"{name}.order"], tensors[f"{name}.shares"] = plan.rows, plan.shares
+            tensors[f"{name}.gain"] = torch.tensor(plan.gain)
+    return tensors
 
-    def measure() -> Tensors:
-        shard = run_context.ranks.shard([*enumerate(chosen)])
-        progress = iter(run_context.track([*range(len(shard) * len(original.blocks))], "Weighing"))
-        results = [
-            _GradientSampler(original, seed, with_feedback, progress).run(batch)
-            for seed, batch in shard
-        ]
-        for _ in progress:  # This completes the progress bar.
-            pass
-        results = run_context.ranks.unshard(results)
-        normalizer, tensors = sum(normalizer for normalizer, _ in results), {}
-        for name in dict.fromkeys(name for _, samples in results for name in samples):
-            each = [sample for _, samples in results for sample in samples.get(name, ())]
-            tensors[f"{name}.rows"] = torch.cat([sample.rows for sample in each])
-            tensors[f"{name}.if_rotated"] = torch.cat([sample.if_rotated for sample in each])
-            tensors[name] = torch.cat([sample.gradient for sample in each]) / normalizer**0.5
-        return tensors
 
-    tensors = run_context.run_step(f"gradients-{tokens}-{with_feedback}", measure)
-    names = (ref.name for ref in original.parameter_refs if ref.name in tensors)
-    return {
-        name: Sample(tensors[f"{name}.rows"], tensors[name], tensors[f"{name}.if_rotated"])
-        for name in names
-    }
+class _BatchResult(NamedTuple):
+    normalizer: float  # of the squared gradients
+    samples: dict[str, list[Sample]]
+    hessians: Tensors  # of the outputs
 
 
 class _GradientSampler:
@@ -121,12 +146,12 @@ class _GradientSampler:
         self._generator = torch.Generator().manual_seed(seed)
         self._anchor = torch.zeros((), requires_grad=True)
         self._samples: dict[str, list[Sample]] = {}
+        self._hessians: Tensors = {}
         self._inputs: dict[str, torch.Tensor] = {}  # by place, until its gradient arrives
         self._cached_factor: tuple[torch.Tensor, HessianFactor | None] | None = None
         self._in_backward = False
 
-    def run(self, batch: object) -> tuple[float, dict[str, list[Sample]]]:
-        """Returns the normalizer of the squared gradients, and the samples by weight name."""
+    def run(self, batch: object) -> _BatchResult:
         original = self._original
         weights = [ref for ref in original.parameter_refs if ref.role]
         with ExitStack() as stack:
@@ -147,7 +172,7 @@ class _GradientSampler:
             self._in_backward = True
             if values.requires_grad:
                 torch.autograd.grad(values, self._anchor, gradient, allow_unused=True)
-        return normalizer, self._samples
+        return _BatchResult(normalizer, self._samples, self._hessians)
 
     def _run_block(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._in_backward:
@@ -201,11 +226,15 @@ class _GradientSampler:
         rows, counts = drawn.unique(return_counts=True)
         weights = (counts / (_SAMPLED_ROWS * shares[rows])).nan_to_num(0, 0).sqrt()
         sampled = gradient[rows.to(gradient.device)] * weights[:, None].to(gradient)
-        if_rotated = 1.0
+        if_rotated = torch.ones(len(rows))
         if inputs is not None and (factor := self._hessian_factor(inputs)):
             sampled = factor.rounding_error_gradient(sampled)
-            if_rotated = rotation_gain(ref.as_matrix(self._original.weight(ref)), factor)
-        sample = Sample(rows, sampled.cpu().bfloat16(), torch.full(rows.shape, if_rotated))
+            if_rotated = rotation_gains(ref.as_matrix(self._original.weight(ref)), factor, sampled)
+            # A layer that widens its input is no part of attention, and gains nothing.
+            if ref.role == "weights" and len(gradient) <= 2 * gradient.shape[1]:
+                hessian = output_hessian(factor.whitened(gradient, _HESSIAN_SAMPLES))
+                self._hessians |= {} if hessian is None else {ref.name: hessian.cpu()}
+        sample = Sample(rows, sampled.cpu().bfloat16(), if_rotated.cpu())
         self._samples.setdefault(ref.name, []).append(sample)
 
     def _hessian_factor(self, inputs: torch.Tensor) -> HessianFactor | None:

@@ -34,6 +34,7 @@ class Calibration:
         run_context.ranks.require_same(lambda: digest(*batches), "calibration inputs")
         self.original, self.batches = original, batches
         self.run_context = run_context.keyed_by(*batches)
+        self.results: dict[str, Tensors] = {}  # of the steps that several stages use
 
     @cached_property
     def importance(self) -> Tensors:

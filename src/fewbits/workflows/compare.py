@@ -96,7 +96,7 @@ def compare(
     recipes = (each.source for each in candidates if isinstance(each.source, Recipe))
     calibration = None
     if any(needs_calibration(original, recipe, source_model.method) for recipe in recipes):
-        calibration = source_model.calibration(original, run_context)
+        calibration, _ = source_model.calibration(original, run_context)
     if calibration and source_model.method == "search":
         calibration.importance  # noqa: B018 (It is computed here, under its own progress bar.)
     samples: dict[str, Sample] | None = None
@@ -188,7 +188,7 @@ def _model(
     run_context: RunContext,
 ) -> Any:
     if isinstance(source, Recipe):
-        return source_model.quantized(original, source, calibration, run_context)
+        return source_model.quantized(original, source, calibration, run_context)[0]
     model = load.load_as_stored(source, source_model.device)
     if is_gguf(source):
         use_runtime_arithmetic(TARGETS["gguf"], model)

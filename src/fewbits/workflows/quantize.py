@@ -31,6 +31,7 @@ from fewbits.modules.parameters import parameter_refs
 from fewbits.numeric.budgets import Budget
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.checks import check_recipe
+from fewbits.quantization.distillation import Distilled
 from fewbits.quantization.mixed_precision import BudgetPlanner, free_weights
 from fewbits.quantization.packing import needs_calibration
 from fewbits.workflows.source_model import SourceModel
@@ -46,6 +47,7 @@ class Outcome:
     recipe_file: Path | None
     recipe: Recipe  # with "auto" and the defaults settled
     method: str
+    distilled: Distilled | None
     packed: list[Packed]
     wide: list[Wide]
     original_bytes: int  # the original's parameters, as they were stored
@@ -71,6 +73,7 @@ class _Attempt(NamedTuple):
     recipe: Recipe
     model: Any
     report: Report
+    distilled: Distilled | None
 
 
 class QuantizeJob:
@@ -125,7 +128,7 @@ class QuantizeJob:
         # It is a second file beside a GGUF.
         keeps_recipe = kind != "gguf" or (self._budget and not self._budget.is_default)
         with resumable(run_context, path) as kept:
-            recipe, model, report = self._quantize(
+            recipe, model, report, distilled = self._quantize(
                 original, recipe, kept.keyed_by(source_model.identity())
             )
             originals = [] if original.is_streamed else [original.model]
@@ -145,6 +148,7 @@ class QuantizeJob:
             recipe_file(path, kind) if keeps_recipe else None,
             recipe_of(model.config.quantization_config),
             source_model.method,
+            distilled,
             *inventory(model, reasons),
             source_model.stored_bytes(),
             weight_bytes(path),
@@ -178,9 +182,9 @@ class QuantizeJob:
             limits = target, target.sizes(original, recipe, tokenizer), times
             budget = self._in_bytes(budget)
             planner = BudgetPlanner(original, recipe, budget, self._keeps_embeddings, *limits)
-        calibration = None
-        if planner or needs_calibration(original, recipe, method):
-            calibration = source_model.calibration(original, run_context, for_budget=bool(planner))
+        calibration, distillation = None, None
+        if planner or source_model.distills or needs_calibration(original, recipe, method):
+            calibration, distillation = source_model.calibration(original, run_context, bool(planner))
 
         with TemporaryDirectory(prefix="fewbits-") as scratch:
             kept = Path(scratch) if budget and budget.max_kl else None
@@ -189,13 +193,13 @@ class QuantizeJob:
             )
 
             def attempt(recipe: Recipe) -> _Attempt:
-                model = source_model.quantized(original, recipe, calibration, run_context)
+                model, distilled = source_model.quantized(original, recipe, calibration, run_context, distillation)
                 target.settle(parameter_refs(model))
                 if recipe.compute == "auto":
                     use_runtime_arithmetic(target, model)
                 if source_model.batches:
-                    return _Attempt(recipe, model, evaluator.score(model).report())
-                return _Attempt(recipe, model, weight_report(model, original))
+                    return _Attempt(recipe, model, evaluator.score(model).report(), distilled)
+                return _Attempt(recipe, model, weight_report(model, original), distilled)
 
             if not planner:
                 return attempt(recipe)

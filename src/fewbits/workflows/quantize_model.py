@@ -18,6 +18,7 @@ def quantize_model(
     recipe: object = None,
     method: str | None = None,
     calibration: object = None,
+    distill: bool = False,
     *,
     track: Track = untracked,
     distributed: bool = True,
@@ -32,15 +33,17 @@ def quantize_model(
         without.
     calibration: Inputs to the model, in any form that `evaluate` takes. Without them, "gptq" has a
         language model write its own.
+    distill: After rounding, tunes the scales, norms and biases to match the original's outputs. An
+        eighth of the calibration is held out, and the model is never made worse on that.
     track: Wraps each long loop as `track(items, label)`. rich's `track` and `tqdm` both fit.
     distributed: If torch.distributed is set up, all ranks make this call and share the samples.
     """
     if not isinstance(model, nn.Module):
         raise InputTypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
     run_context = RunContext(track, Ranks.current() if distributed else Ranks())
-    applied = quantize_in_place(model, recipe, method, calibration, run_context)
+    applied = quantize_in_place(model, recipe, method, calibration, run_context, distill)
     if is_transformers_model(model):
         from fewbits.io.hf_quantizer import attach  # This imports transformers.
 
-        attach(model, *applied)
+        attach(model, applied.recipe, applied.method)
     return model

@@ -17,7 +17,7 @@ from fewbits.checkpoints.tokenizers import load_tokenizer
 from fewbits.errors import InputError
 from fewbits.evaluation.pooling import gives_embeddings, pooling_of
 from fewbits.evaluation.throughput import ThroughputTest
-from fewbits.execution.batches import check_inputs, is_causal, longest_context, windows
+from fewbits.execution.batches import check_inputs, chunks, is_causal, longest_context, token_count, windows
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, digest
 from fewbits.inference.chat import chat_text
@@ -26,20 +26,22 @@ from fewbits.io.hf_quantizer import attach
 from fewbits.io.streaming import StreamedFloatModel
 from fewbits.kernels.backends import cpu_backend
 from fewbits.modules.meta_model import skeleton_like
+from fewbits.numeric.choices import EFFORTS, Effort
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.apply import apply_recipe
 from fewbits.quantization.chat_windows import with_chat_turns
-from fewbits.quantization.self_calibration import DEFAULT_TOKENS, self_calibration_batches
+from fewbits.quantization.distillation import DistillationData, Distilled
+from fewbits.quantization.self_calibration import self_calibration_batches
 from fewbits.quantization.statistics import Calibration
 from fewbits.tensors.core.devices import as_device
 from fewbits.utils.versions import RELEASE
 from fewbits.workflows.corpus import Corpus
+from fewbits.workflows.duration import Workload
 
 _DEFAULT_CONTEXT = 512
 _STREAMING_THRESHOLD = 2 * 10**9  # bytes of the original in float32
-# The default number of calibration tokens from a file, and for self-calibration. The scale search
-# gains nothing from more.
-_TOKENS = {"search": (4096, 1024), "gptq": (16384, DEFAULT_TOKENS)}
+# The scale search gains nothing from more tokens than these: of a file, and of self-calibration.
+_SEARCH_TOKENS = 4096, 1024
 _EXAMPLES_AT_ONCE = 4
 # No token is assumed to be longer, so that only the start of a large file is tokenized.
 _CHARACTERS_A_TOKEN = 32
@@ -58,6 +60,8 @@ class Samples:
     context: int | None
     max_tokens: int
     calibration_tokens: int | None
+    effort: Effort = EFFORTS["normal"]
+    distills: bool = False
 
 
 def physical_memory() -> int:
@@ -94,11 +98,17 @@ class SourceModel:
         if longest and self.context > longest:
             raise InputError(f"{source} takes {longest} tokens at once; lower --context")
         can_calibrate = self.is_causal or samples.calibration is not None
-        self.method = method or ("gptq" if can_calibrate else "search")
+        self.method = method or (samples.effort.method if can_calibrate else "search")
         if self.method == "gptq" and not can_calibrate:
             raise InputError(
                 f"gptq needs sample inputs, and {source} cannot write its own; "
                 "pass --calibration, or --method search"
+            )
+        self.distills = samples.distills
+        if self.distills and not can_calibrate:
+            raise InputError(
+                f"distillation needs sample inputs, and {source} cannot write its own; "
+                "pass --calibration, or --no-distill"
             )
         has_inputs = self._takes_text or not samples.is_built_in
         self.batches = self._read(samples.evaluation, samples.max_tokens) if has_inputs else []
@@ -107,16 +117,44 @@ class SourceModel:
             pooling_of(self.skeleton)  # A config that is to be refused should be before the work.
             if self.batches and isinstance(samples.evaluation, str | Corpus):
                 self.sentences = self._read_sentences(samples.evaluation, samples.max_tokens)
-        self._calibration_batches = self._read(samples.calibration, self._calibration_tokens(False))
+        self._calibration_batches = self._read(samples.calibration, self._wanted_tokens())
         if self.is_causal and isinstance(samples.calibration, str | Corpus):
             self._calibration_batches = with_chat_turns(self._calibration_batches, self.tokenizer)
+        if self.distills and self._calibration_batches:
+            DistillationData.of(self._calibration_batches)  # This raises if they are too few.
         float32_bytes = 4 * self.skeleton.num_parameters()
         is_large = float32_bytes > min(_STREAMING_THRESHOLD, physical_memory() // 4)
         self._stream = stream if stream is not None else is_large
 
-    def _calibration_tokens(self, is_self_calibration: bool) -> int:
-        usual = _TOKENS.get(self.method, _TOKENS["search"])[is_self_calibration]
-        return self._samples.calibration_tokens or usual
+    def _rounding_tokens(self, for_budget: bool = False) -> int:
+        samples = self._samples
+        is_written = samples.calibration is None
+        needs_many = self.method == "gptq" or (for_budget and is_written)
+        usual = (samples.effort.tokens if needs_many else _SEARCH_TOKENS)[is_written]
+        given = samples.calibration_tokens
+        return min(usual, given or usual) if self.distills else given or usual
+
+    def _wanted_tokens(self, for_budget: bool = False) -> int:
+        if self.distills:
+            return self._samples.calibration_tokens or self._samples.effort.distillation_tokens
+        return self._rounding_tokens(for_budget)
+
+    def workload(self, recipe: Recipe, has_budget: bool) -> Workload:
+        """Returns the number of tokens that each stage of `quantize` will take."""
+        calibrates = has_budget or self.distills or self.method != "nearest"
+        written = self._wanted_tokens(has_budget) if self.is_causal and calibrates else 0
+        given = sum(map(token_count, self._calibration_batches))
+        rounding = min(given or written, self._rounding_tokens(has_budget))
+        formats = recipe.weights, recipe.embeddings, *recipe.overrides.values()
+        has_trellis = any(format and format.has_trellis for format in formats)
+        return Workload(
+            written=0 if given else written,
+            by_gptq=rounding if self.method == "gptq" else 0,
+            by_search=rounding if self.method == "search" else 0,
+            weighed=rounding if has_budget or (has_trellis and self.method == "gptq") else 0,
+            distilled=given or written if self.distills else 0,
+            evaluated=sum(map(token_count, self.batches)),
+        )
 
     def _read(self, given: SampleSource, limit: int) -> list[object]:
         """Turns text or a file of tensors into batches of at most `limit` tokens in all."""
@@ -204,18 +242,19 @@ class SourceModel:
 
     def calibration(
         self, original: FloatModel, run_context: RunContext, for_budget: bool = False
-    ) -> Calibration | None:
+    ) -> tuple[Calibration | None, DistillationData | None]:
         """Returns the user's calibration data, or else text that a language model writes itself.
 
-        The result is None for any other model that was given no data.
+        It is divided between rounding and distillation. Any other model may have no data.
         """
         batches = self._calibration_batches
         if not batches and self.is_causal:
-            tokens = self._calibration_tokens(True)
-            if for_budget and not self._samples.calibration_tokens:
-                tokens = DEFAULT_TOKENS
+            tokens = self._wanted_tokens(for_budget)
             batches = self_calibration_batches(original, self.tokenizer, run_context, tokens)
-        return Calibration(original, batches, run_context) if batches else None
+        distillation = DistillationData.of(batches) if self.distills else None
+        if distillation:
+            batches = chunks(distillation.training, self._rounding_tokens(for_budget))[0]
+        return Calibration(original, batches, run_context) if batches else None, distillation
 
     def quantized(
         self,
@@ -223,11 +262,15 @@ class SourceModel:
         recipe: Recipe,
         calibration: Calibration | None,
         run_context: RunContext,
-    ) -> Any:
+        distillation: DistillationData | None = None,
+    ) -> tuple[Any, Distilled | None]:
         """Returns a quantized copy of the original, ready to run and to save."""
         model = original.copy()
-        attach(model, *apply_recipe(model, original, recipe, self.method, calibration, run_context))
-        return model
+        applied = apply_recipe(
+            model, original, recipe, self.method, calibration, run_context, distillation=distillation
+        )
+        attach(model, applied.recipe, applied.method)
+        return model, applied.distilled
 
     def throughput_test(self) -> ThroughputTest:
         return ThroughputTest(

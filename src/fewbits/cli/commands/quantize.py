@@ -8,7 +8,7 @@ from fewbits.cli import options, samples
 from fewbits.cli.render.terminal import complain, console, print_json, working
 from fewbits.errors import InputError
 from fewbits.numeric.budgets import Budget, as_budget
-from fewbits.numeric.choices import as_method
+from fewbits.numeric.choices import EFFORTS, as_effort, as_method
 
 _GGUF_SIZE = "Q4_K_M"  # the mixture that most people download
 
@@ -44,7 +44,23 @@ def quantize(
     activations: options.Activations = None,
     kv_cache: options.KvCache = None,
     recipe_file: options.RecipeFile = None,
+    effort: Annotated[
+        str,
+        Option(
+            metavar="|".join(EFFORTS),
+            help="Chooses the method, the calibration tokens and distillation together.",
+        ),
+    ] = "normal",
     method: options.BestMethod = None,
+    distill: Annotated[
+        bool | None,
+        Option(
+            "--distill/--no-distill",
+            help="After rounding, tune scales, norms and biases to match the original's outputs. "
+            "Default: with --effort best.",
+            show_default=False,
+        ),
+    ] = None,
     calibration: samples.Calibration = None,
     calibration_tokens: samples.CalibrationTokens = None,
     text: samples.Text = None,
@@ -88,7 +104,9 @@ def quantize(
             f"a {kind} model leaves sums and the KV cache to its runtime; drop those options"
         )
     method = None if method is None else as_method(method)
-    if calibration and method == "nearest" and not budget:
+    chosen_effort = as_effort(effort)
+    distill = chosen_effort.distills if distill is None else distill
+    if calibration and method == "nearest" and not (budget or distill):
         raise InputError("--method nearest uses no calibration; drop one of the two options")
     given = samples.read_samples(text, inputs, calibration)
     options.check_output(output, kind, overwrite, model)
@@ -100,11 +118,12 @@ def quantize(
     from fewbits.cli.render.summary import as_document, as_screen
     from fewbits.execution.run_context import journal_of
     from fewbits.io.export import target_for
+    from fewbits.workflows.duration import expected_seconds, in_words
     from fewbits.workflows.quantize import QuantizeJob
     from fewbits.workflows.source_model import Samples, SourceModel
 
     with working() as run_context:
-        sampled = Samples(*given, context, max_tokens, calibration_tokens)
+        sampled = Samples(*given, context, max_tokens, calibration_tokens, chosen_effort, distill)
         source_model = SourceModel(model, sampled, method, device, stream)
         default_note = None
         names_formats = not asked.keys().isdisjoint({"weights", "embeddings", "overrides"})
@@ -118,6 +137,10 @@ def quantize(
         job = QuantizeJob(source_model, recipe, budget, keeps_embeddings, target_for(kind, like))
         if run_context.ranks.is_first and journal_of(output).exists():
             complain(f"using what fits of the unfinished work in {journal_of(output)}", "resuming")
+        if run_context.ranks.is_first and source_model.device.type == "cpu":
+            seconds = expected_seconds(source_model.skeleton, source_model.workload(recipe, bool(budget)))
+            each = " for each trial of --max-kl" if max_kl else ""
+            complain(f"{in_words(seconds)}{each}; --effort trades time for loss", "expect")
         outcome = job.run(output, overwrite, run_context)
     if outcome and as_json:
         print_json(as_document(outcome))

@@ -13,7 +13,7 @@ from fewbits.cli.render.dtypes import as_document, as_screen, bit_pattern, overv
 from fewbits.cli.render.terminal import console, print_json
 from fewbits.errors import InputError
 from fewbits.numeric import dtypes
-from fewbits.numeric.dtypes import DType
+from fewbits.numeric.dtypes import DType, TrellisDType
 from fewbits.numeric.names import as_dtype
 from fewbits.numeric.rounding import nearest_code, value_of
 
@@ -21,7 +21,7 @@ from fewbits.numeric.rounding import nearest_code, value_of
 def show(
     dtype: Annotated[
         str | None,
-        Argument(metavar="[DTYPE]", help="Such as bf16, e4m3, int4 or nf4. Default: all of them."),
+        Argument(metavar="[DTYPE]", help="Such as bf16, e4m3, int4, nf4 or tcq4. Default: all of them."),
     ] = None,
     values: Annotated[
         list[str] | None,
@@ -39,6 +39,8 @@ def show(
         if text.startswith("--"):  # typer lets these through, as it does negative numbers
             raise InputError(f"no such option: {text}; see --help")
     chosen = None if dtype is None else as_dtype(dtype)
+    if isinstance(chosen, TrellisDType) and (values or plot):
+        raise InputError(f"{chosen} rounds whole rows, not single values; try fewbits show {chosen}")
     rounded = [_round(chosen, text) for text in values or ()] if chosen else []
     if plot:
         from fewbits.cli.render.plots import save_dtype_plot

@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from fewbits.cli.render import dtype_facts
 from fewbits.cli.render.terminal import printable, table
 from fewbits.numeric import dtypes
-from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType
+from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, TrellisDType
 from fewbits.numeric.names import ALIASES
 
 _FLOAT_FACTS = (
@@ -42,6 +42,8 @@ def as_document(dtype: DType) -> dict[str, Any]:
     if isinstance(dtype, FloatDType):
         found |= {name: getattr(dtype, name) for name in _FLOAT_FACTS}
         found |= {"infinity": dtype.infinity_code is not None, "nan": dtype.nan_code is not None}
+    if isinstance(dtype, TrellisDType):
+        found |= {"levels": dtype.levels, "deviation": dtype.deviation}
     return found | ({"codebook": dtype.values} if isinstance(dtype, CodebookDType) else {})
 
 
@@ -63,6 +65,14 @@ def _specials(dtype: DType) -> str:
 
 def _description(dtype: DType) -> list[tuple[str, str]]:
     span = "Range", f"{_number(dtype.min)} to {_number(dtype.max)}"
+    if isinstance(dtype, TrellisDType):
+        return [
+            ("Layout", f"a path bit of a trellis, and {dtype.bits - 1} to pick among its levels"),
+            ("Scaling", "rotated columns, with a bfloat16 scale for each row and each column"),
+            span,
+            ("Levels", f"{', '.join(map(str, dtype.levels))}, or their negations"),
+            ("Suits", f"Gaussian values with a standard deviation of {dtype.deviation}"),
+        ]
     if isinstance(dtype, CodebookDType):
         listed = ", ".join(f"{value:.4g}" for value in dtype.values)
         steps = [dtype_facts.spacing(dtype, value) for value in dtype.values]

@@ -40,6 +40,7 @@ def as_document(outcome: Outcome) -> dict[str, object]:
         "output": str(outcome.output),
         "kind": outcome.kind,
         "method": outcome.method,
+        "distillation": outcome.distilled and outcome.distilled._asdict(),
         "recipe": outcome.recipe.to_dict(),
         "bytes": outcome.bytes,
         "original_bytes": outcome.original_bytes,
@@ -71,6 +72,8 @@ def _scaling(*formats: Format) -> str:
     format = formats[0]
     if not format.is_scaled:
         return "none"
+    if format.has_trellis:
+        return f"{format.scale_dtype} per row and column"
     sizes = sorted({cols for rows, cols in (each.block for each in formats) if cols and rows == 1})
     per = "/".join(map(str, sizes)) or format.granularity
     zero_point = ", zero point" if format.asymmetric else ", minimum" if format.offset else ""
@@ -163,6 +166,11 @@ def _notes(outcome: Outcome, text_name: str, default_note: str | None) -> Table:
     if default_note:
         rows.add_row("Weights", default_note)
     rows.add_row("Method", outcome.method + saved)
+    if outcome.distilled:
+        before, after = outcome.distilled
+        loss = "KL" if report.kl is not None else "error"
+        change = f"from {before:.4f} to {after:.4f}" if after < before else "not at all, so it was undone"
+        rows.add_row("Distilled", f"It lowered the {loss} on held-out calibration data {change}")
     if outcome.kind == "gguf" and outcome.has_runtime_arithmetic:
         rows.add_row("Saved as", "gguf. The loss is with llama.cpp's rounding; the speed is ours")
     elif outcome.kind != "fewbits":

@@ -10,7 +10,7 @@ import torch
 from fewbits.compat.torch_tensors import register_pytree_node
 from fewbits.kernels import cpu
 from fewbits.kernels.backends import backend_for
-from fewbits.kernels.base.interface import Scaling
+from fewbits.kernels.base.interface import NEAREST, Scaling
 from fewbits.kernels.base.packing import row_bytes, unpack
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.kernels.base.tracing import is_traced, opaque_node
@@ -110,6 +110,20 @@ class Encoded:
     def with_parts(self, parts: dict[str, torch.Tensor], tiled_for: str | None) -> Self:
         """Returns a copy in which these parts are added or replaced."""
         return type(self)(self.format, self.shape, parts=self.parts | parts, tiled_for=tiled_for)
+
+    def with_values(self, values: dict[str, torch.Tensor]) -> Self:
+        """Returns a copy in which some float parts hold these values, rounded to their dtypes."""
+        parts = {}
+        for name, each in values.items():
+            spec = self.specs[name]
+            if spec.kind != "packed":
+                parts[name] = each.to(TORCH_DTYPES[spec.dtype])
+                continue
+            parts[name] = backend_for(each).encode(each, spec.dtype, None, NEAREST)[0]
+            if self.tiled_for and spec.runs_along_rows:
+                layout = *self.element(name), self.tiling(name)
+                parts[name] = cpu.BACKENDS[self.tiled_for].tile(parts[name], *layout)
+        return self.with_parts(parts, self.tiled_for)
 
     def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Self:
         """Returns a copy with `function` applied to each part."""
@@ -213,6 +227,8 @@ class Encoded:
 
     def decode(self) -> torch.Tensor:
         """Returns the tensor's values in float32."""
+        if self.format.has_trellis and self.tiled_for and not is_traced(self.codes):
+            return self.native.look_up(torch.arange(self.blocks.rows, device="cpu")).view(self.shape)
         is_scaled = self.format.is_scaled
         scaling = self.blocks.scaling(self.scales(), self.zero_points()) if is_scaled else None
         if isinstance(dtype := self.format.dtype, TrellisDType):

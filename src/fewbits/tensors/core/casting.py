@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fewbits.errors import InputTypeError
+from fewbits.errors import InputError, InputTypeError
 from fewbits.kernels.backends import backend_for
 from fewbits.kernels.base.exact import as_float64
 from fewbits.kernels.base.interface import Expressed, Rounding
@@ -44,6 +44,8 @@ def cast(
     generator: the source of stochastic rounding; by default torch's global one.
     """
     target, mode = as_dtype(dtype), as_rounding_mode(rounding)
+    if isinstance(target, dtypes.TrellisDType):
+        raise InputError(f"{target} has scales, and rounds whole rows; use quantize, not cast")
     if saturate not in (None, True, False):
         raise InputTypeError(f"saturate is True, False or None, not {saturate!r}")
     saturate = saturates_by_default(target) if saturate is None else bool(saturate)

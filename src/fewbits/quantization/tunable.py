@@ -1,0 +1,135 @@
+"""The continuous parts of a quantized model's parameters, as variables that distillation can tune.
+
+Every variable starts at zero and measures a relative change, so one learning rate suits them all.
+The forward pass uses the values as they would be saved, and gradients pass straight through that
+rounding. Nothing changes its size.
+"""
+
+from typing import Any, Protocol
+
+import torch
+
+from fewbits.checkpoints.native import narrowest
+from fewbits.kernels.base.packing import grouped
+from fewbits.kernels.storage.encoded import Encoded
+from fewbits.modules.experts import with_one_gradient
+from fewbits.modules.parameters import ParameterRef
+from fewbits.numeric.parts import group_size
+from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.weights import arithmetic_of, as_weight, from_storage, storage_of
+
+_SLAB_ELEMENTS = 1 << 18  # A product of this size stays in the cache while it is summed.
+_OFFSETS = "offset", "super_offset"
+
+
+class Tunable(Protocol):
+    variables: list[torch.Tensor]
+
+    def differentiable(self) -> torch.Tensor:
+        """Returns the parameter as a plain tensor that passes its gradient on to the variables."""
+
+    def stored(self) -> torch.Tensor:
+        """Returns the parameter with the variables' changes, as a model holds it."""
+
+
+def tunable(ref: ParameterRef) -> Tunable | None:
+    """Returns the variables of a packed weight's scales, a norm or a bias; else None."""
+    parameter = ref.parameter.detach()
+    if isinstance(parameter, Tensor):
+        scales = _Scales(ref, parameter)
+        return scales if scales.variables else None
+    is_vector = parameter.is_floating_point() and parameter.ndim == 1 and parameter.numel() > 0
+    return _Vector(parameter) if is_vector else None
+
+
+class _Vector:
+    def __init__(self, values: torch.Tensor) -> None:
+        self._values, self._saved_dtype = values, narrowest(values).dtype
+        sizes = values.float().abs()
+        self._unit = sizes.clamp(min=sizes.mean())
+        self.variables = [torch.zeros_like(sizes, requires_grad=True)]
+
+    def differentiable(self) -> torch.Tensor:
+        change = self.variables[0] * self._unit
+        return self.stored() + (change - change.detach()).to(self._values.dtype)
+
+    def stored(self) -> torch.Tensor:
+        changed = self._values + self.variables[0].detach() * self._unit
+        return changed.to(self._saved_dtype).to(self._values.dtype)
+
+
+class _Scales:
+    """Has the logarithm of a factor for each scale and offset of 16 bits or more.
+
+    Narrower scales move in steps that are too large. An outer scale stays too, since layers that
+    vLLM joins must share it.
+    """
+
+    def __init__(self, ref: ParameterRef, weight: Tensor) -> None:
+        self._ref, self._weight, self._start = ref, weight, storage_of(weight)
+        self._names = [
+            name
+            for name, spec in self._start.specs.items()
+            if spec.holds_floats and spec.bits >= 16 and spec.kind != "scalar"
+        ]
+        self.variables = [
+            torch.zeros_like(self._start.values_of(name), dtype=torch.float32, requires_grad=True)
+            for name in self._names
+        ]
+
+    def encoded(self) -> Encoded:
+        pairs = zip(self._names, self.variables, strict=True)
+        start = self._start
+        return start.with_values({n: start.values_of(n) * v.detach().exp() for n, v in pairs})
+
+    def differentiable(self) -> torch.Tensor:
+        matrix = _Decode.apply(self, *self.variables)  # type: ignore[no-untyped-call]
+        values = self._ref.from_matrix(matrix.to(self._weight.dtype))
+        return with_one_gradient(values) if self._ref.kind == "experts" else values
+
+    def stored(self) -> torch.Tensor:
+        weight = self._ref.from_matrix(from_storage(self.encoded(), self._weight.dtype))
+        assert isinstance(weight, Tensor)
+        return as_weight(weight, weight.dtype, arithmetic_of(self._weight))
+
+    def gradients(
+        self, encoded: Encoded, matrix: torch.Tensor, gradient: torch.Tensor
+    ) -> list[torch.Tensor]:
+        """Returns the variables' gradients: sums of the gradient times what each one multiplies."""
+        blocks, step = encoded.blocks, max(1, _SLAB_ELEMENTS // encoded.blocks.cols)
+        offsets = None if encoded.offset is None else encoded.offsets()
+        matrix, gradient = matrix.view(-1, blocks.cols), gradient.reshape(-1, blocks.cols)
+        sums: dict[str, list[torch.Tensor]] = {name: [] for name in self._names}
+        for rows in (slice(first, first + step) for first in range(0, blocks.rows, step)):
+            values, slope = matrix[rows], gradient[rows]
+            if encoded.order is not None:
+                values, slope = values[:, encoded.order], slope[:, encoded.order]
+            scaled, added = slope * values, None
+            if offsets is not None:
+                scaled -= (added := slope * blocks.by_column(offsets[rows]))
+            for name, parts in sums.items():
+                spec, terms = encoded.specs[name], added if name in _OFFSETS else scaled
+                assert terms is not None
+                if spec.kind == "transform":
+                    parts.append(terms.sum(0, keepdim=True))
+                else:
+                    parts.append(grouped(terms, group_size(spec.block, blocks.cols)).sum(-1))
+        return [
+            torch.cat(parts).sum(0)
+            if encoded.specs[name].kind == "transform"
+            else blocks.reduce(torch.cat(parts), "sum")
+            for name, parts in sums.items()
+        ]
+
+
+class _Decode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, scales: _Scales, *_: torch.Tensor) -> torch.Tensor:
+        ctx.scales, ctx.encoded = scales, scales.encoded()
+        matrix: torch.Tensor = ctx.encoded.decode()
+        ctx.save_for_backward(matrix)
+        return matrix
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *ctx.scales.gradients(ctx.encoded, *ctx.saved_tensors, gradient)
