@@ -105,6 +105,7 @@ benchmarks: install $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/architectures.py
 	$(BIN)/python benchmarks/encoders.py
 	$(BIN)/python benchmarks/quality.py
+	$(BIN)/python benchmarks/trellis.py
 	$(BIN)/python benchmarks/gguf_quality.py --speed
 	$(BIN)/python benchmarks/their_gguf.py
 	$(BIN)/python benchmarks/experts.py

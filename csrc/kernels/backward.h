@@ -49,7 +49,7 @@ inline void linear_backward(const Weight& w, FloatRounding rounding, const float
   const FloatKernel kernel(depth, rows, rounding);
   const int64_t band_sums = kernel.block_rows * kPanels;
   Workspace workspace{kernel.bytes(kernel.block_rows),
-                            int64_t(kBands * (kBandVectors + band_sums) * sizeof(F32))};
+                      int64_t(kBands * (kBandVectors + band_sums) * sizeof(F32))};
   workspace.include(0, cols * sizeof(float));
   threads = threads_for(rows * depth * cols, kLinearGrain, threads);
   run_with_workspace(workspace, threads, [&](Team& team, Memory memory) {
@@ -85,7 +85,9 @@ inline void linear_backward(const Weight& w, FloatRounding rounding, const float
         }
       });
       if (!w.column_scale) continue;
-      team.share(count, [&](int64_t row) { undo_rotation(w, out + (first + row) * cols, reinterpret_cast<float*>(memory.own)); });
+      team.share(count, [&](int64_t row) {
+        undo_rotation(w, out + (first + row) * cols, reinterpret_cast<float*>(memory.own));
+      });
     }
   });
 }

@@ -148,7 +148,8 @@ class Viterbi {
         Dot<kLevelBits> dot;
         I32 sum = {};
         FEWBITS_UNROLL for (int i = 0; i < kRingQuads; ++i) {
-          dot.add(sum, typename Dot<kLevelBits>::Weights(now[state].ring[i]), shares[i], kQuads - 1);
+          dot.add(sum, typename Dot<kLevelBits>::Weights(now[state].ring[i]), shares[i],
+                  kQuads - 1);
         }
         wanted[state] -= to_float(sum) * unit;
       }

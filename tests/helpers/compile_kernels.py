@@ -66,6 +66,7 @@ def cases():
         "int4, 1 row": product("int4", 1),
         "nf4, 1 row": product("nf4:dq", 1, dtype=torch.float16),
         "int4, 16 rows": product("int4", 16),
+        "tcq3, 1 row": product("tcq3", 1, dtype=torch.float32),
         "iq4, 16 rows": product("iq4", 16),
         "mxfp4, 16 rows": product("mxfp4", 16, dtype=torch.float16),
         "fp8, many rows": product("fp8:128x128", 512),

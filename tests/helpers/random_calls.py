@@ -56,9 +56,15 @@ def products(draw):
     if draw.random() < 0.3:
         cols = size(draw, 300)
         w = random_codes(draw.choice(SUPER_BLOCKS), outputs, cols)
+    elif draw.random() < 0.2:
+        cols = 32 * draw.randint(1, 20)
+        w = fb.quantize(torch.randn(outputs, cols), f"tcq{draw.randint(2, 5)}")
     x, g, bias = torch.randn(rows, cols), torch.randn(rows, outputs), torch.randn(outputs)
     groups = "g16", "g32", "g48", "g256:scale=float32", "token"
     compute = draw.choice([None, None, "bf16", "tf32", *(f"int8:{group}" for group in groups)])
+    if w.format.has_trellis:  # The back ends sum a rotation in other orders, and so round apart.
+        fb.linear(x, w, compute=compute)
+        compute = None
     if draw.random() < 0.2:  # for the sanitizers alone
         fb.linear(x * draw.choice([math.nan, math.inf, 1e-42]), w, compute=compute)
 

@@ -247,6 +247,45 @@ void check_linear(const Type& type, Scales scales) {
   });
 }
 
+void check_trellis(int bits) {
+  const Shape shape{43, 352};
+  Floats table(1 << bits);
+  for (size_t i = 0; i < table.size(); ++i) table[i] = int(i * 37 % 127) - 63;
+  const Element e = trellis_element(bits, table);
+  const std::string name = "tcq" + std::to_string(bits);
+  const Floats columns = noise(shape.cols, 1, 6);
+  for (const int rows : {1, 3, 27}) {
+    for (const bool is_integer : {false, true}) {
+      compare("linear on " + name, 1e-5, [&](const Kernels& k) {
+        const Type codes = integers(bits, false);
+        Layer layer(k, codes, shape, 5, {shape.cols});
+        layer.weight.codes.element = &e, layer.weight.column_scale = columns.data();
+        Floats out(rows * shape.rows);
+        k.linear({{}, is_integer, {128, true}, {}, {{&layer.weight, nullptr, 0, {}}}, 1},
+                 noise(rows * shape.cols, 1, 4).data(), rows, out.data(), 1);
+        return out;
+      });
+    }
+  }
+  constexpr int steps = 100, rows = 19;
+  const Floats costs(steps, 1);
+  // Short numbers make the feedback's products exact, so that fused multiply-adds change nothing.
+  Floats feedback = noise(steps * steps, 1, 2);
+  for (float& share : feedback) share = share < 0 ? -127 * 0x1p-12f : 127 * 0x1p-12f;
+  Floats whole = noise(steps * rows, 20, 1);
+  for (float& value : whole) value = std::round(value);
+  for (const float* shares : {static_cast<float*>(nullptr), feedback.data()}) {
+    compare("searching " + name, 0, [&](const Kernels& k) {
+      Floats errors(whole.size());
+      Bytes codes(whole.size());
+      k.search_trellis({steps, rows, whole.data(), whole.data(), costs.data(), shares,
+                        errors.data(), codes.data()},
+                       e, 1);
+      return codes;
+    });
+  }
+}
+
 struct MatrixCase {
   int64_t rows, cols, weight_group, activation_group;
   int threads = 1;
@@ -440,6 +479,7 @@ int main(int count, char** arguments) {
       check_codes(type), check_linear(type, {}), check_decoder(type);
     for (const Type& type : every_type()) check_linear(type, {16});
     for_each_scaling(check_linear);
+    for (int bits = 2; bits <= 5; ++bits) check_trellis(bits);
     check_accumulators();
     check_optimizer();
   }

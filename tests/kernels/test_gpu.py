@@ -403,3 +403,18 @@ def test_which_back_end_a_cuda_tensor_gets(monkeypatch):
     assert chosen((8, 0), True) == ("triton", None)
     assert chosen((7, 5), True) == (REFERENCE.name, "the GPU kernels need compute capability 8.0")
     assert chosen((9, 0), False) == (REFERENCE.name, "the GPU kernels need Triton 3.6 or later")
+
+
+@pytest.mark.parametrize("format", ["tcq2", "tcq3", "tcq4", "tcq5"])
+def test_trellis_codes(format, launched):
+    with on_backend(""):
+        q = fb.quantize(torch.randn(40, 160), format)
+        dense = q.dequantize().to(DEVICE)
+    q, x = q.to(DEVICE), torch.randn(5, 160, device=DEVICE)
+    gradient = torch.randn(5, 40, device=DEVICE)
+    assert relative_error(fb.linear(x[:1], q), x[:1] @ dense.T) < 1e-5
+    assert relative_error(fb.linear(x, q), x @ dense.T) < 1e-5
+    assert relative_error(fb.linear(x, q, compute="int8:g32"), x @ dense.T) < 0.01
+    assert relative_error(gradient @ q, gradient @ dense) < 1e-5
+    assert {"gemv", "gemm", "gemm_codes", "gemm_backward"} <= set(launched)
+    assert relative_error(fb.quantize(dense, "tcq5").dequantize(), dense) < 0.06

@@ -31,7 +31,7 @@ def test_tensors(folder):
     for name, tensor in loaded.items():
         assert torch.equal(tensor.dequantize(), expected[f"tensors/{name}"]), name
     pickled = torch.load(folder / "tensor.pt", weights_only=True)
-    assert torch.equal(pickled.dequantize(), expected["tensors/int4:g128:asym"])
+    assert torch.equal(pickled.dequantize(), expected[f"tensors/{pickled.format}"])
 
 
 def test_model(isa, folder):
@@ -40,14 +40,15 @@ def test_model(isa, folder):
     assert relative_error(logits(model, expected["ids"]), expected["logits"]) < 5e-3
 
 
-def test_recipe(folder):
+def test_recipe():
+    folder = FIXTURES / "version-1"
     assert fb.Recipe.load(folder / "recipe.toml").overrides["*.k_proj"] == fb.Format(
         "int4:g16:asym"
     )
 
 
-def test_optimizer_state(isa, folder):
-    saved = torch.load(folder / "optimizer.pt", weights_only=True)
+def test_optimizer_state(isa):
+    saved = torch.load(FIXTURES / "version-1" / "optimizer.pt", weights_only=True)
     parameters = [torch.nn.Parameter(torch.zeros_like(each)) for each in saved["after"]]
     optimizer = fb.training.AdamW([{"params": parameters[i : i + 2]} for i in range(0, 8, 2)])
     optimizer.load_state_dict(saved["optimizer"])

@@ -56,7 +56,9 @@ def test_the_choice_is_near_the_best_of_all(seed):
 @pytest.mark.parametrize("name", ["model.embed_tokens", "model.layers.0.mlp.down_proj", "lm_head"])
 def test_sensitivity_predicts_the_kl_of_noise(name):
     original, noisy, ids = tiny_model("qwen2"), tiny_model("qwen2"), token_ids(32, 64)
-    samples = measure_sensitivity(Calibration(FloatModel(original), [*ids.split(1)], RunContext()), False).samples
+    samples = measure_sensitivity(
+        Calibration(FloatModel(original), [*ids.split(1)], RunContext()), False
+    ).samples
     noisy.get_submodule(name).weight.data += 0.003 * torch.randn_like(
         original.get_submodule(name).weight
     )

@@ -68,7 +68,9 @@ def test_only_what_wins_in_nothing_is_marked():
 def test_the_layer_that_loses_most_is_found():
     original, name = FloatModel(tiny_model()), "model.layers.1.mlp.up_proj"
     model = fb.quantize_model(tiny_model(), fb.Recipe("int8", overrides={name: "int3"}))
-    samples = measure_sensitivity(Calibration(original, [token_ids(4, 64)], RunContext()), False).samples
+    samples = measure_sensitivity(
+        Calibration(original, [token_ids(4, 64)], RunContext()), False
+    ).samples
     worst = lossy_layers(model, original, samples)[0]
     assert (worst.name, worst.format) == (name, "int3:g32")
     assert worst.share > 0.9

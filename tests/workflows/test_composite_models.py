@@ -14,6 +14,7 @@ from fewbits.inference import chat
 from fewbits.inference.kv_cache import CACHE
 from fewbits.quantization import sensitivity
 from fewbits.quantization.self_calibration import _openings
+from fewbits.quantization.statistics import Calibration
 
 pytestmark = pytest.mark.filterwarnings("ignore:calibration never reached")
 KINDS = ["gemma3", "llava"]
@@ -68,9 +69,8 @@ def test_batches_are_sized_by_the_text_models_vocabulary(monkeypatch):
     model, shapes = vision_language_model().requires_grad_(False), []
     model.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
     monkeypatch.setattr(sensitivity, "_MOST_LOGITS", 16 * 258)
-    sensitivity.measure_sensitivity(
-        FloatModel(model), [*token_ids(4, 1, 8)], 32, False, RunContext()
-    )
+    calibration = Calibration(FloatModel(model), [*token_ids(4, 1, 8)], RunContext())
+    sensitivity.measure_sensitivity(calibration, False)
     assert shapes == [(2, 8)] * 2
 
 

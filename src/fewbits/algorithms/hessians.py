@@ -82,7 +82,7 @@ class HessianFactor:
         return self._unsorted(self._solve_transposed(gradient) * self.factor.diagonal())
 
     def whitened(self, gradient: torch.Tensor, count: int) -> torch.Tensor:
-        """Returns up to `count` combinations of a gradient's columns whose inputs are uncorrelated."""
+        """Returns up to `count` combinations of a gradient's columns, with uncorrelated inputs."""
         upper, columns = self.factor[:count, :count].T, gradient[:, self.order[:count]]
         solved: torch.Tensor = solve_triangular(upper, columns, upper=True, left=False)
         return solved

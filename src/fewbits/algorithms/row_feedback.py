@@ -51,7 +51,9 @@ class RowFeedback:
         shares, pivots = torch.zeros_like(hessian), torch.empty_like(costs)
         for turn in _turns(size):
             inverse, step = hessian[:, turn.start :, turn.start :].inverse(), size // _TURNS
-            shares[:, turn, : turn.start] = inverse[:, :step] @ hessian[:, turn.start :, : turn.start]
+            shares[:, turn, : turn.start] = (
+                inverse[:, :step] @ hessian[:, turn.start :, : turn.start]
+            )
             pivots[:, turn] = inverse[:, :step, :step].inverse().diagonal(dim1=1, dim2=2)
         gain = float((pivots * variances[blocks, order]).sum() / costs.sum())
         return cls(order + size * blocks, shares, gain) if gain < _WORTHWHILE else None

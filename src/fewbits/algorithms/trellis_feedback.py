@@ -34,7 +34,11 @@ def search_with_feedback(
 
 
 def _search(
-    rows: torch.Tensor, format: Format, rotation: InputTransform, hessian: HessianFactor | None, by_rows: RowFeedback | None
+    rows: torch.Tensor,
+    format: Format,
+    rotation: InputTransform,
+    hessian: HessianFactor | None,
+    by_rows: RowFeedback | None,
 ) -> Parts:
     assert isinstance(format.dtype, TrellisDType)
     if hessian is None:

@@ -50,7 +50,7 @@ Weights = Annotated[
     str | None,
     _choice(
         "FORMAT",
-        "Linear layers: tcq4, int4, int8, nf4, fp8, bf16 ... Default: iq4:g32 for a causal language "
+        "Linear layers: tcq4, int4, int8, nf4, fp8 ... Default: iq4:g32 for a causal language "
         f"model, {_OTHER_MODELS_WEIGHTS} for any other.",
     ),
 ]

@@ -44,7 +44,7 @@ class Change:
 def lossy_layers(
     model: nn.Module,
     original: FloatModel,
-    samples: Mapping[str, tuple[torch.Tensor, torch.Tensor]] | None,
+    samples: Mapping[str, tuple[torch.Tensor, ...]] | None,
 ) -> list[Layer]:
     """Returns the layers that cause the most loss, the worst first.
 
@@ -61,7 +61,7 @@ def lossy_layers(
     else:
         losses = {}
         for ref in (r for r in original.parameter_refs if r.name in packed and r.name in samples):
-            rows, gradient = (each.to(original.device) for each in samples[ref.name])
+            rows, gradient, *_ = (each.to(original.device) for each in samples[ref.name])
             exact = ref.as_matrix(original.weight(ref)).flatten(0, -2)[rows]
             error = storage_of(packed[ref.name]).take_rows(rows).decode() - exact
             losses[ref.name] = float((gradient.float() * error).sum(1).square().sum())

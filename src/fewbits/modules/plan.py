@@ -70,9 +70,9 @@ def check_weights(model: nn.Module, recipe: Recipe) -> None:
     for format in filter(None, {ref.format_in(recipe) for ref in refs}):
         require_quantizable(format)
     for ref in refs:
-        if format := ref.format_in(recipe):
+        if own := ref.format_in(recipe):
             with ref.naming():
-                require_width(format, ref.as_matrix(ref.parameter.detach()).shape[-1])
+                require_width(own, ref.as_matrix(ref.parameter.detach()).shape[-1])
     _check_arithmetic(recipe, {ref.format_in(recipe) for ref in refs if ref.is_multiplied})
     for pattern in recipe.overrides:
         if not any(matches(name, pattern) for name in names):

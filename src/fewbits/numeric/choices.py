@@ -1,4 +1,4 @@
-"""Settings that take one of a few values: the method, the effort, the storage layout and optimizer state."""
+"""Settings that take one of a few values: method, effort, storage layout and optimizer state."""
 
 import enum
 from typing import NamedTuple

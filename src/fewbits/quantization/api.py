@@ -38,7 +38,9 @@ def quantize_in_place(
     with unprepared(model) as trained_for:
         usual = "gptq" if calibration is not None else "nearest" if trained_for else "search"
         chosen, method = _choose_recipe(recipe, trained_for), as_method(method or usual)
-        return _quantize(model, chosen, method, calibration, run_context, bool(trained_for), distill)
+        return _quantize(
+            model, chosen, method, calibration, run_context, bool(trained_for), distill
+        )
 
 
 def _choose_recipe(given: object, trained_for: Recipe | None) -> Recipe:

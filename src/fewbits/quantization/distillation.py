@@ -1,8 +1,8 @@
-"""Distillation: tuning a quantized model's scales, norms and biases to match the original's outputs.
+"""Distillation: tuning scales, norms and biases so that a model's outputs match the original's.
 
 The codes stay as they are. Held-out batches are scored through the real kernels before the first
-step and several times later. The best of those states is kept, and only if it is clearly better than
-the first.
+step and several times later. The best of those states is kept, and only if it is clearly better
+than the first.
 """
 
 import math
@@ -21,7 +21,14 @@ from torch.utils.checkpoint import checkpoint
 from fewbits.errors import InputError
 from fewbits.evaluation.loss import LossEvaluator
 from fewbits.evaluation.teacher_outputs import TeacherOutputs
-from fewbits.execution.batches import chunks, inference, joined, main_output, run, unpadded_positions
+from fewbits.execution.batches import (
+    chunks,
+    inference,
+    joined,
+    main_output,
+    run,
+    unpadded_positions,
+)
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, Tensors
 from fewbits.modules.experts import one_expert_at_a_time
@@ -143,7 +150,9 @@ class _Tuner:
         for step, batch in enumerate(run_context.track(batches, "Distilling")):
             self._backward(batch, main_output(next(outputs))[0])
             if not all(v.grad is None or v.grad.isfinite().all() for v in variables):
-                raise InputError("distillation met gradients that are not finite; try float32 activations")
+                raise InputError(
+                    "distillation met gradients that are not finite; try float32 activations"
+                )
             warm_up = min(1, 10 * (step + 1) / count)
             optimizer.param_groups[0]["lr"] = rate * warm_up * (1 - step / count)
             optimizer.step()
@@ -169,7 +178,7 @@ class _Tuner:
             values, are_logits = main_output(run(model, batch))
             if values.requires_grad:
                 gradient = _loss_gradient(values.detach(), expected, are_logits, batch)
-                values.backward(gradient, inputs=[*self._variables.values()])  # type: ignore[no-untyped-call]
+                values.backward(gradient, inputs=[*self._variables.values()])
 
 
 def _loss_gradient(
@@ -177,7 +186,10 @@ def _loss_gradient(
 ) -> torch.Tensor:
     """Returns the gradient of the summed KL, or of half the squared error of other outputs."""
     gradient = torch.empty_like(values, memory_format=torch.contiguous_format)
-    flat = (x.reshape(-1, values.shape[-1]).split(_POSITIONS_AT_ONCE) for x in (gradient, values, expected))
+    flat = (
+        x.reshape(-1, values.shape[-1]).split(_POSITIONS_AT_ONCE)
+        for x in (gradient, values, expected)
+    )
     for out, ours, theirs in zip(*flat, strict=True):
         ours, theirs = ours.float(), theirs.to(values.device).float()
         out.copy_(ours.softmax(-1) - theirs.softmax(-1) if are_logits else ours - theirs)

@@ -25,9 +25,8 @@ from fewbits.quantization.statistics import Calibration
 _T = TypeVar("_T")
 # Without calibration, a weight's error in each format is estimated from this many of its rows.
 _UNCALIBRATED_ROWS = 64
-# With enough rows to share the column scales, the trellis formats lose less than any other of up to
-# this many bits, so the others are not tried.
-_TRELLIS_ROWS, _TRELLIS_BITS = 128, 5.5
+# In a matrix that suits them, the trellis formats beat all others of up to this many bits.
+_TRELLIS_BITS = 5.5
 # A trial for a KL limit quantizes and evaluates the whole model, so the search for one stops after
 # about this many trials, or as soon as the KL is between this fraction of the limit and the limit.
 _MAX_TRIALS = 4
@@ -123,7 +122,7 @@ class BudgetPlanner:
         storable = [f for f in candidates if self._target.holds(f, matrix.shape[-1])]
         if ref.kind == "convolution":  # It is decoded in each call, which is slow for a trellis.
             storable = [f for f in storable if not f.has_trellis]
-        elif any(f.has_trellis for f in storable) and matrix.shape[-2] >= _TRELLIS_ROWS:
+        elif any(f.has_trellis for f in storable) and _suits_trellis(matrix):
             storable = [f for f in storable if f.has_trellis or _bits_per_weight(f) > _TRELLIS_BITS]
         in_range = (f for f in storable if f.is_scaled or largest <= f.dtype.max)
         # Scales that had to be widened would make a K-quant far larger than it is meant to be.
@@ -217,6 +216,11 @@ class BudgetPlanner:
             for ref in self._free
         ]
         return summarize(self._recipe, [*formats])
+
+
+def _suits_trellis(matrix: torch.Tensor) -> bool:
+    """Tells whether enough rows share the column scales, and a trellis's start counts little."""
+    return matrix.shape[-2] >= 128 and matrix.shape[-1] >= 512
 
 
 def _unreached_loss(ref: ParameterRef, format: Format) -> float:

@@ -105,7 +105,8 @@ def _measure(calibration: Calibration, with_feedback: bool) -> Tensors:
     shard = run_context.ranks.shard([*enumerate(chosen)])
     progress = iter(run_context.track([*range(len(shard) * len(original.blocks))], "Weighing"))
     results = [
-        _GradientSampler(original, seed, with_feedback, progress).run(batch) for seed, batch in shard
+        _GradientSampler(original, seed, with_feedback, progress).run(batch)
+        for seed, batch in shard
     ]
     for _ in progress:  # This completes the progress bar.
         pass

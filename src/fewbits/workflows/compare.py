@@ -14,6 +14,7 @@ from fewbits.evaluation.loss_attribution import Change, Layer, changed_positions
 from fewbits.evaluation.report import Report
 from fewbits.evaluation.size_breakdown import held_bytes
 from fewbits.evaluation.throughput import TimedRun
+from fewbits.execution.batches import subsample
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.inference.fused_forward import describe_path
@@ -101,9 +102,8 @@ def compare(
         calibration.importance  # noqa: B018 (It is computed here, under its own progress bar.)
     samples: dict[str, Sample] | None = None
     if in_detail and source_model.batches:
-        samples = measure_sensitivity(
-            original, source_model.batches, _SENSITIVITY_TOKENS, False, run_context
-        )
+        some = subsample(source_model.batches, _SENSITIVITY_TOKENS, 0)
+        samples = measure_sensitivity(Calibration(original, some, run_context), False).samples
 
     quiet, rows = RunContext(ranks=run_context.ranks), []
     with TemporaryDirectory(prefix="fewbits-") as scratch:

@@ -22,9 +22,7 @@ class Workload(NamedTuple):
 
 
 # What a token costs in each stage, in float32 forward passes. These are fitted to whole commands.
-_PASSES = Workload(
-    written=2.5, by_gptq=4, by_search=1.2, weighed=9, distilled=6, evaluated=2.5
-)
+_PASSES = Workload(written=2.5, by_gptq=4, by_search=1.2, weighed=9, distilled=6, evaluated=2.5)
 _ROUNDING = 8000  # Rounding and saving a weight take as long as this many multiplications.
 
 

@@ -184,7 +184,9 @@ class QuantizeJob:
             planner = BudgetPlanner(original, recipe, budget, self._keeps_embeddings, *limits)
         calibration, distillation = None, None
         if planner or source_model.distills or needs_calibration(original, recipe, method):
-            calibration, distillation = source_model.calibration(original, run_context, bool(planner))
+            calibration, distillation = source_model.calibration(
+                original, run_context, bool(planner)
+            )
 
         with TemporaryDirectory(prefix="fewbits-") as scratch:
             kept = Path(scratch) if budget and budget.max_kl else None
@@ -193,7 +195,9 @@ class QuantizeJob:
             )
 
             def attempt(recipe: Recipe) -> _Attempt:
-                model, distilled = source_model.quantized(original, recipe, calibration, run_context, distillation)
+                model, distilled = source_model.quantized(
+                    original, recipe, calibration, run_context, distillation
+                )
                 target.settle(parameter_refs(model))
                 if recipe.compute == "auto":
                     use_runtime_arithmetic(target, model)

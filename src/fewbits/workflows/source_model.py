@@ -17,7 +17,14 @@ from fewbits.checkpoints.tokenizers import load_tokenizer
 from fewbits.errors import InputError
 from fewbits.evaluation.pooling import gives_embeddings, pooling_of
 from fewbits.evaluation.throughput import ThroughputTest
-from fewbits.execution.batches import check_inputs, chunks, is_causal, longest_context, token_count, windows
+from fewbits.execution.batches import (
+    check_inputs,
+    chunks,
+    is_causal,
+    longest_context,
+    token_count,
+    windows,
+)
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, digest
 from fewbits.inference.chat import chat_text
@@ -267,7 +274,13 @@ class SourceModel:
         """Returns a quantized copy of the original, ready to run and to save."""
         model = original.copy()
         applied = apply_recipe(
-            model, original, recipe, self.method, calibration, run_context, distillation=distillation
+            model,
+            original,
+            recipe,
+            self.method,
+            calibration,
+            run_context,
+            distillation=distillation,
         )
         attach(model, applied.recipe, applied.method)
         return model, applied.distilled

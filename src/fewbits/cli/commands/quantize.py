@@ -138,7 +138,9 @@ def quantize(
         if run_context.ranks.is_first and journal_of(output).exists():
             complain(f"using what fits of the unfinished work in {journal_of(output)}", "resuming")
         if run_context.ranks.is_first and source_model.device.type == "cpu":
-            seconds = expected_seconds(source_model.skeleton, source_model.workload(recipe, bool(budget)))
+            seconds = expected_seconds(
+                source_model.skeleton, source_model.workload(recipe, bool(budget))
+            )
             each = " for each trial of --max-kl" if max_kl else ""
             complain(f"{in_words(seconds)}{each}; --effort trades time for loss", "expect")
         outcome = job.run(output, overwrite, run_context)

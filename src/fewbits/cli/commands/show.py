@@ -21,7 +21,9 @@ from fewbits.numeric.rounding import nearest_code, value_of
 def show(
     dtype: Annotated[
         str | None,
-        Argument(metavar="[DTYPE]", help="Such as bf16, e4m3, int4, nf4 or tcq4. Default: all of them."),
+        Argument(
+            metavar="[DTYPE]", help="Such as bf16, e4m3, int4, nf4 or tcq4. Default: all of them."
+        ),
     ] = None,
     values: Annotated[
         list[str] | None,
@@ -40,7 +42,9 @@ def show(
             raise InputError(f"no such option: {text}; see --help")
     chosen = None if dtype is None else as_dtype(dtype)
     if isinstance(chosen, TrellisDType) and (values or plot):
-        raise InputError(f"{chosen} rounds whole rows, not single values; try fewbits show {chosen}")
+        raise InputError(
+            f"{chosen} rounds whole rows, not single values; try fewbits show {chosen}"
+        )
     rounded = [_round(chosen, text) for text in values or ()] if chosen else []
     if plot:
         from fewbits.cli.render.plots import save_dtype_plot

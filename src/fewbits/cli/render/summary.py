@@ -169,7 +169,11 @@ def _notes(outcome: Outcome, text_name: str, default_note: str | None) -> Table:
     if outcome.distilled:
         before, after = outcome.distilled
         loss = "KL" if report.kl is not None else "error"
-        change = f"from {before:.4f} to {after:.4f}" if after < before else "not at all, so it was undone"
+        change = (
+            f"from {before:.4f} to {after:.4f}"
+            if after < before
+            else "not at all, so it was undone"
+        )
         rows.add_row("Distilled", f"It lowered the {loss} on held-out calibration data {change}")
     if outcome.kind == "gguf" and outcome.has_runtime_arithmetic:
         rows.add_row("Saved as", "gguf. The loss is with llama.cpp's rounding; the speed is ours")

@@ -132,9 +132,8 @@ class GgufFormats(Target):
         (ref,) = family
         if not isinstance(weight := ref.parameter, Tensor):
             return None
-        if not weight.format.is_scaled or self.holds(weight.format, input_width(ref)):
-            is_exact = storage_of(weight).transform is None
-        else:
+        is_exact = storage_of(weight).transform is None
+        if is_exact and weight.format.is_scaled and not self.holds(weight.format, input_width(ref)):
             is_exact = blocks.write(take_apart(_matrix(ref))) is not None
         return None if is_exact else describe_storage(weight)
 

@@ -131,5 +131,5 @@ def is_wide_float(format: Format) -> bool:
 
 
 def describe_storage(weight: Tensor) -> str:
-    has_order = storage_of(weight).transform is not None
+    has_order = storage_of(weight).order is not None
     return f"{weight.format}, in an order of its own" if has_order else str(weight.format)

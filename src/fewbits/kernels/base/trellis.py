@@ -1,11 +1,12 @@
 """The trellis code of the tcq formats: Ungerboeck's code of 32 states, along each row.
 
 A code's top bit is its path bit, and the others pick a level within a subset. A row holds eight
-trellises: column j follows column j - 8, and path bits before the row's start count as 0. The subset
-is the parity of a code's own path bit and those of 2 and 5 steps before it. Subset 0 has the levels
-at even positions, and subset 1 those at odd ones. The path bit of 3 steps before negates the level.
+trellises: column j follows column j - 8, and path bits before the row's start count as 0. The
+subset is the parity of a code's own path bit and those of 2 and 5 steps before it. Subset 0 has the
+levels at even positions, and subset 1 those at odd ones. The path bit of 3 steps before negates the
+level.
 
-Decoding thus needs only earlier codes of the same row, so rows can be looked up, sliced and sharded.
+Decoding needs only earlier codes of the same row, so rows can be looked up, sliced and sharded.
 """
 
 import torch

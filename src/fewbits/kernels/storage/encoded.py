@@ -228,7 +228,9 @@ class Encoded:
     def decode(self) -> torch.Tensor:
         """Returns the tensor's values in float32."""
         if self.format.has_trellis and self.tiled_for and not is_traced(self.codes):
-            return self.native.look_up(torch.arange(self.blocks.rows, device="cpu")).view(self.shape)
+            return self.native.look_up(torch.arange(self.blocks.rows, device="cpu")).view(
+                self.shape
+            )
         is_scaled = self.format.is_scaled
         scaling = self.blocks.scaling(self.scales(), self.zero_points()) if is_scaled else None
         if isinstance(dtype := self.format.dtype, TrellisDType):
@@ -296,7 +298,9 @@ class Encoded:
         outer_scale = 1.0 if self.outer_scale is None else float(self.outer_scale)
         shape = blocks.rows, blocks.cols
         columns = None if self.column_scale is None else in_blocks(self.column_scale.float())
-        return cpu.TiledWeight(backend, shape, planes, blocks.group, outer_scale, self.order, columns)
+        return cpu.TiledWeight(
+            backend, shape, planes, blocks.group, outer_scale, self.order, columns
+        )
 
 
 def tiled_bytes(encoded: Encoded, backend: object) -> int:

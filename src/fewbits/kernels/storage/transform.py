@@ -24,7 +24,8 @@ def hadamard(x: torch.Tensor) -> torch.Tensor:
     for shift in 4, 2, 1:
         bits = bits ^ bits >> shift
     with without_autocast(x.device):
-        return (x.unflatten(-1, (-1, size)) @ (1 - 2 * (bits & 1)).to(x.dtype)).flatten(-2)
+        signs: torch.Tensor = 1 - 2 * (bits & 1)
+        return (torch.unflatten(x, -1, (-1, size)) @ signs.to(x.dtype)).flatten(-2)
 
 
 def in_blocks(x: torch.Tensor) -> torch.Tensor:
@@ -33,18 +34,18 @@ def in_blocks(x: torch.Tensor) -> torch.Tensor:
     Neighbouring columns are often alike, as those of one attention head are. Each block so gets
     some of every kind, and a row's blocks can share its scale.
     """
-    return x.unflatten(-1, (rotation_size(x.shape[-1]), -1)).mT.flatten(-2)
+    return torch.unflatten(x, -1, (rotation_size(x.shape[-1]), -1)).mT.flatten(-2)
 
 
 def _from_blocks(x: torch.Tensor) -> torch.Tensor:
-    return x.unflatten(-1, (-1, rotation_size(x.shape[-1]))).mT.flatten(-2)
+    return torch.unflatten(x, -1, (-1, rotation_size(x.shape[-1]))).mT.flatten(-2)
 
 
 class InputTransform(NamedTuple):
     """Relates a weight to its stored form: `x @ undo(stored).T == apply(x) @ stored.T`.
 
-    The fields are the parts of kind "transform" in `numeric/parts.py`, under the same names. Exactly
-    one is present. With `column_scale`, `in_blocks(weight / column_scale)` is `hadamard(stored)`.
+    The fields are the parts of kind "transform" in `numeric/parts.py`, under the same names.
+    Only one is present. With `column_scale`, `in_blocks(weight / column_scale)` is `hadamard(stored)`.
     """
 
     order: torch.Tensor | None = None  # the tensor's column that each stored one stands for, int32

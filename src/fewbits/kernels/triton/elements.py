@@ -65,10 +65,10 @@ def element_of(dtype: DType) -> Element:
 
 @cache  # No table is ever evicted, because a captured CUDA graph may still read it.
 def table_of(dtype: DType, device: torch.device) -> torch.Tensor | None:
-    """Returns the lookup table of a codebook or a trellis on `device`, or None for any other dtype.
+    """Returns the lookup table of a codebook or a trellis on `device`, or else None.
 
-    A codebook's table has three rows of 256 floats. They hold the value of each code, the midpoints between
-    the sorted values, and the code of each sorted value.
+    A codebook's table has three rows of 256 floats. They hold the value of each code, the
+    midpoints between the sorted values, and the code of each sorted value.
     """
     if isinstance(dtype, TrellisDType):
         with torch.inference_mode(False):

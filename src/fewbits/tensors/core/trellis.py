@@ -1,4 +1,4 @@
-"""Encodes a matrix in a trellis format: its columns are rotated, and its rows scaled and searched."""
+"""Encodes a matrix in a trellis format: rotates its columns, and scales and searches its rows."""
 
 import torch
 
@@ -84,5 +84,3 @@ def _encode_slice(
         "codes": backend.encode(in_order, unsigned, None, NEAREST)[0],
         "scale": backend.encode(scale, dtypes.bfloat16, None, NEAREST)[0],
     }
-
-
