@@ -1,7 +1,7 @@
 """The main job: quantize a model, measure what changed, and save it."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -34,7 +34,11 @@ from fewbits.quantization.checks import check_recipe
 from fewbits.quantization.distillation import Distilled
 from fewbits.quantization.mixed_precision import BudgetPlanner, free_weights
 from fewbits.quantization.packing import needs_calibration
+from fewbits.workflows.duration import expected_seconds
 from fewbits.workflows.source_model import SourceModel
+
+# Takes the seconds that a job expects to need on a CPU, once every check has passed.
+Announce = Callable[[float], None]
 
 
 @dataclass(frozen=True)
@@ -117,7 +121,9 @@ class QuantizeJob:
         }
         return Fitted(fitted.recipe, exempt | fitted.reasons)
 
-    def run(self, path: Path, overwrite: bool, run_context: RunContext) -> Outcome | None:
+    def run(
+        self, path: Path, overwrite: bool, run_context: RunContext, announce: Announce
+    ) -> Outcome | None:
         """Quantizes, evaluates, saves and times the model. Only the first rank gets a result."""
         source_model, original = self._source_model, self._source_model.open()
         self._target.check_weights(original, run_context)
@@ -129,7 +135,7 @@ class QuantizeJob:
         keeps_recipe = kind != "gguf" or (self._budget and not self._budget.is_default)
         with resumable(run_context, path) as kept:
             recipe, model, report, distilled = self._quantize(
-                original, recipe, kept.keyed_by(source_model.identity())
+                original, recipe, kept.keyed_by(source_model.identity()), announce
             )
             originals = [] if original.is_streamed else [original.model]
             del original
@@ -172,7 +178,9 @@ class QuantizeJob:
         outline = gguf.outline(self._source_model.skeleton, self._source_model.tokenizer)
         return Budget(bytes=mixture_bytes(budget.mixture, outline))
 
-    def _quantize(self, original: FloatModel, recipe: Recipe, run_context: RunContext) -> _Attempt:
+    def _quantize(
+        self, original: FloatModel, recipe: Recipe, run_context: RunContext, announce: Announce
+    ) -> _Attempt:
         """Quantizes by the recipe or within the budget, and measures the loss."""
         source_model, budget, method = self._source_model, self._budget, self._source_model.method
         target, planner = self._target, None
@@ -182,6 +190,9 @@ class QuantizeJob:
             limits = target, target.sizes(original, recipe, tokenizer), times
             budget = self._in_bytes(budget)
             planner = BudgetPlanner(original, recipe, budget, self._keeps_embeddings, *limits)
+        if run_context.ranks.is_first and original.device.type == "cpu":
+            workload = source_model.workload(recipe, bool(planner))
+            announce(expected_seconds(source_model.skeleton, workload))
         calibration, distillation = None, None
         if planner or source_model.distills or needs_calibration(original, recipe, method):
             calibration, distillation = source_model.calibration(

@@ -118,7 +118,7 @@ def quantize(
     from fewbits.cli.render.summary import as_document, as_screen
     from fewbits.execution.run_context import journal_of
     from fewbits.io.export import target_for
-    from fewbits.workflows.duration import expected_seconds, in_words
+    from fewbits.workflows.duration import in_words
     from fewbits.workflows.quantize import QuantizeJob
     from fewbits.workflows.source_model import Samples, SourceModel
 
@@ -137,13 +137,12 @@ def quantize(
         job = QuantizeJob(source_model, recipe, budget, keeps_embeddings, target_for(kind, like))
         if run_context.ranks.is_first and journal_of(output).exists():
             complain(f"using what fits of the unfinished work in {journal_of(output)}", "resuming")
-        if run_context.ranks.is_first and source_model.device.type == "cpu":
-            seconds = expected_seconds(
-                source_model.skeleton, source_model.workload(recipe, bool(budget))
-            )
+
+        def announce(seconds: float) -> None:
             each = " for each trial of --max-kl" if max_kl else ""
             complain(f"{in_words(seconds)}{each}; --effort trades time for loss", "expect")
-        outcome = job.run(output, overwrite, run_context)
+
+        outcome = job.run(output, overwrite, run_context, announce)
     if outcome and as_json:
         print_json(as_document(outcome))
     elif outcome:

@@ -45,7 +45,8 @@ class InputTransform(NamedTuple):
     """Relates a weight to its stored form: `x @ undo(stored).T == apply(x) @ stored.T`.
 
     The fields are the parts of kind "transform" in `numeric/parts.py`, under the same names.
-    Only one is present. With `column_scale`, `in_blocks(weight / column_scale)` is `hadamard(stored)`.
+    Only one is present. With `column_scale`,
+    `in_blocks(weight / column_scale)` is `hadamard(stored)`.
     """
 
     order: torch.Tensor | None = None  # the tensor's column that each stored one stands for, int32
