@@ -166,4 +166,4 @@ def test_mistakes_and_the_expected_time(run, tiny_folder, tmp_path):
 def test_a_model_is_prompted_for_prose_chat_and_code():
     tokenizer = byte_tokenizer()
     openings = [tokenizer.decode(ids) for ids in _openings(tiny_model(), tokenizer)]
-    assert openings == ["\n", "<s>", "```python\n"]
+    assert openings == ["\n", "<s>", "```python\n", "\n"]

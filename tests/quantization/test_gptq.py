@@ -21,6 +21,12 @@ def correlated(rows, cols=160):
     return torch.randn(rows, cols) * torch.logspace(0, -2, cols) @ mixing
 
 
+def damped_hessian(x, hessian_factor):
+    """Takes only the damped diagonal from the factor."""
+    diagonal = hessian_factor.factor.square().sum(1)[hessian_factor.order.argsort()]
+    return (x.T @ x).diagonal_scatter(diagonal)
+
+
 def textbook_gptq(weight, hessian, order, rounded):
     """Frantar et al., equation 2: one column at a time, eliminating it from the inverse."""
     weight, inverse = weight.double().clone(), hessian.double().inverse()
@@ -37,7 +43,8 @@ def textbook_gptq(weight, hessian, order, rounded):
 def test_the_codes_are_those_of_the_published_algorithm(name):
     """Whenever the scales are chosen, the codes must be GPTQ's for those scales."""
     x, weight, format = correlated(600, 280), torch.randn(12, 280), fb.Format(name)
-    hessian_factor = HessianFactor.of(damped := x.T @ x, len(x), group_kept_together(format))
+    hessian_factor = HessianFactor.of(x.T @ x, len(x), group_kept_together(format))
+    damped = damped_hessian(x, hessian_factor)
     ours = quantize_with_feedback(weight.clone(), format, None, [hessian_factor], 1)
     scale, group = ours.scale.double(), format.block[1] or 280
     offset = ours.offset.double() if format.offset else 0 * scale
@@ -54,7 +61,8 @@ def test_the_codes_are_those_of_the_published_algorithm(name):
 @pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_k", "q6_k", "iq4_xs", "iq4:g32"])
 def test_scales_chosen_inside_the_feedback_beat_scales_chosen_before_it(name):
     x, weight, format = correlated(2000, 256), torch.randn(48, 256), fb.Format(name)
-    hessian_factor = HessianFactor.of(damped := x.T @ x, len(x), format.block[1])
+    hessian_factor = HessianFactor.of(x.T @ x, len(x), format.block[1])
+    damped = damped_hessian(x, hessian_factor)
     ours = quantize_with_feedback(weight.clone(), format, None, [hessian_factor], 1)
     before = fb.quantize(weight, format, "search", importance=hessian_factor.pivots)
     dtype = format.dtype

@@ -37,7 +37,7 @@ class HessianFactor:
 
     @classmethod
     def of(cls, hessian: torch.Tensor, samples: int, basis: Basis = 1) -> Self | None:
-        """Damps `hessian` in place and factors it. Returns None if it is all zero.
+        """Damps and factors `hessian`, which it overwrites. Returns None if it is all zero.
 
         samples: the number of input rows that the Hessian was summed over.
         """
@@ -50,7 +50,12 @@ class HessianFactor:
         diagonal += damping * (diagonal + diagonal[diagonal > 0].median())
         if isinstance(basis, int):
             order = _order_by_groups(energies, basis)
-            return cls(order, torch.linalg.cholesky(hessian[order[:, None], order]))
+            step = max(1, SLICE_ELEMENTS // len(hessian))  # Slices spare a copy of the Hessian.
+            for rows in hessian.split(step):
+                rows.copy_(rows.gather(1, order.expand_as(rows)))
+            for columns in hessian.split(step, 1):
+                columns.copy_(columns[order])
+            return cls(order, torch.linalg.cholesky(hessian))
         order = column_sequence(len(hessian), hessian.device).flip(0)
         for matrix in hessian, hessian.T:
             for rows in matrix.split(max(1, SLICE_ELEMENTS // len(matrix))):

@@ -18,9 +18,11 @@ from functools import partial
 
 import torch
 from torch import nn
+from torch.nn.functional import linear
 
 from fewbits.algorithms.feedback import basis_for, quantize_with_feedback, uses_feedback
 from fewbits.algorithms.hessians import Basis, HessianFactor
+from fewbits.algorithms.int8_products import int8_matmul, int8_weight, suits_int8
 from fewbits.algorithms.methods import stored_format
 from fewbits.algorithms.stack_feedback import has_one_scale, quantize_stack_with_feedback
 from fewbits.algorithms.trellis_feedback import search_with_feedback
@@ -41,6 +43,7 @@ from fewbits.quantization.sensitivity import measure_sensitivity
 from fewbits.quantization.statistics import (
     Calibration,
     accumulate_hessian,
+    joined_rows,
     require_finite,
     warn_of_unreached,
 )
@@ -51,6 +54,9 @@ from fewbits.tensors.core.weights import arithmetic_of, as_weight
 # squares fit, which also fits the noise of a small calibration set. A half is a compromise between
 # them, and not a derived optimum.
 _CORRECTION_FRACTION = 0.5
+# The float pass multiplies in int8 by a weight that will get at most this many bits, since the
+# error of int8 is small beside that weight's own.
+_MOST_BITS_FOR_INT8 = 5
 
 
 def run_gptq(packer: Packer, calibration: Calibration) -> None:
@@ -120,6 +126,7 @@ class _InputStatistics:
     is_shared: bool
     factors: dict[int, HessianFactor | None] = field(default_factory=dict)  # by group size
     error_covariance: torch.Tensor | None = None  # (X - Q)^T Q
+    solved: tuple[HessianFactor, torch.Tensor] | None = None  # that times H^-1, by this factor
 
     def factor(self, basis: Basis) -> HessianFactor | None:
         if not isinstance(basis, int):  # A rotation belongs to one weight.
@@ -143,6 +150,7 @@ class _SequentialGptq:
         self._packer, self._original = packer, packer.original
         self._ranks = packer.run_context.ranks
         self._cached: _InputStatistics | None = None
+        self._in_int8: dict[ParameterRef, torch.Tensor | None] = {}  # of the current block
         # Only the trellis search feeds back between rows, and that needs a backward pass.
         self._row_feedback = {}
         if any(packer.formats[ref.name].has_trellis for ref in packer.pending()):
@@ -166,6 +174,15 @@ class _SequentialGptq:
             return weight
         return as_weight(weight, weight.dtype, PLAIN)  # Emulated sums would take hours.
 
+    def _unpacked(self, ref: ParameterRef) -> torch.Tensor | None:
+        """Returns the weight as the float pass multiplies by it, or None if that is as it is."""
+        is_narrow = self._packer.formats[ref.name].dtype.bits <= _MOST_BITS_FOR_INT8
+        if is_narrow and (ref.kind, ref.role) == ("matrix", "weights") and ref not in self._in_int8:
+            matrix = ref.as_matrix(self._original.weight(ref))
+            in_int8 = ref.from_matrix(int8_weight(matrix)) if suits_int8(matrix) else None
+            self._in_int8[ref] = in_int8
+        return self._in_int8.get(ref)
+
     def steps(self) -> Generator[ParameterRef]:
         """Quantizes one weight for each iteration, and yields it."""
         model, remaining = self._original.model, {m for m in self._uses if self._pending(m)}
@@ -175,7 +192,7 @@ class _SequentialGptq:
         runner = LayerwiseRunner(self._original, passes, remaining, self._ranks)
 
         def weight_for_pass(ref: ParameterRef, *_: object) -> torch.Tensor | None:
-            return self._packed(ref) if _is_quantized_pass(runner.current_pass) else None
+            return (self._packed if _is_quantized_pass(runner.current_pass) else self._unpacked)(ref)
 
         with ExitStack() as stack:
             stack.enter_context(one_expert_at_a_time(model))
@@ -183,7 +200,7 @@ class _SequentialGptq:
             for module, calls in stack.enter_context(runner.started()):
                 pending = self._pending(module)
                 if not pending:  # A new block begins, so free the inputs of the last one.
-                    self._cached = None
+                    self._cached, self._in_int8 = None, {}
                 for ref, place in pending:
                     with ref.naming():
                         self._quantize(_LayerInputs(ref, place, calls))
@@ -232,7 +249,7 @@ class _SequentialGptq:
             importance, factors = factor.pivots if factor else None, [factor]
             # A tied embedding is not corrected, since its lookups have used the weights already.
             if factor and ref.role == "weights":
-                correction = factor.solve(self._output_covariance(statistics, inputs, weight))
+                correction = self._correction(statistics, factor, inputs, weight)
                 corrected = correction.mul_(_CORRECTION_FRACTION).add_(weight)
                 # If the correction widened the scales, the weight would exceed its planned size.
                 if stored_format(corrected, format) == stored_format(weight, format):
@@ -289,21 +306,34 @@ class _SequentialGptq:
             self._cached = statistics
         return statistics
 
-    def _output_covariance(
-        self, statistics: _InputStatistics, inputs: _LayerInputs, weight: torch.Tensor
+    def _correction(
+        self,
+        statistics: _InputStatistics,
+        factor: HessianFactor,
+        inputs: _LayerInputs,
+        weight: torch.Tensor,
     ) -> torch.Tensor:
-        """Returns W (X - Q)^T Q, the covariance of the layer's output error with its inputs."""
+        """Returns W (X - Q)^T Q H^-1, with its products in the order that takes least work."""
+        if _is_wide(weight):
+            rounded = int8_weight(weight) if suits_int8(weight) else weight
+            return factor.solve(self._covariance(inputs, weight, rounded))
         if statistics.error_covariance is None:
-            is_wide, (outputs, cols) = _is_wide(weight), weight.shape
-            shape = outputs if is_wide else cols, cols
-            total = weight.new_zeros(shape, dtype=widest_float(weight.device))
-            for x, q in inputs.pairs():
-                total += ((x - q) @ weight.T if is_wide else x - q).T @ q
-            total = self._ranks.all_reduce(total).float()
-            if is_wide:  # The sum has W in it already.
-                return total
-            statistics.error_covariance = total
-        return weight @ statistics.error_covariance
+            statistics.error_covariance = self._covariance(inputs, weight, None)
+        if not statistics.solved or statistics.solved[0] is not factor:
+            statistics.solved = factor, factor.solve(statistics.error_covariance)
+        return int8_matmul(weight, statistics.solved[1])
+
+    def _covariance(
+        self, inputs: _LayerInputs, like: torch.Tensor, weight: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Returns (X - Q)^T Q, or W times that if a weight is given."""
+        cols = like.shape[1]
+        rows = cols if weight is None else len(weight)
+        total = like.new_zeros(rows, cols)
+        differences = joined_rows(x - q for x, q in inputs.pairs())
+        for error, q in zip(differences, joined_rows(q for _, q in inputs.pairs()), strict=True):
+            total += int8_matmul((error if weight is None else linear(error, weight)).T, q)
+        return self._ranks.all_reduce(total)
 
 
 def _is_wide(weight: torch.Tensor) -> bool:

@@ -115,6 +115,7 @@ def _openings(model: Any, tokenizer: Any) -> list[list[int]]:
         openings.append(tokenizer.encode(turn_opening(tokenizer), add_special_tokens=False))
     # A model that knows no code goes on from this in prose.
     openings.append(tokenizer(_CODE_OPENING)["input_ids"])
+    openings.append(openings[0])  # Prose varies most, and so takes a second turn.
     if len(openings[0]) > 1:  # The shortest sequences have room for a prompt of one token only.
         openings.append([start])
     return [opening for opening in openings if opening]

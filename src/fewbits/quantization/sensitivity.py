@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fewbits.algorithms.hessians import HessianFactor
+from fewbits.algorithms.int8_products import Int8Linears
 from fewbits.algorithms.row_feedback import RowFeedback, output_hessian
 from fewbits.algorithms.trellis_feedback import rotation_gains
 from fewbits.execution.batches import main_output, run, subsample, text_config, unpadded_positions
@@ -168,7 +169,8 @@ class _GradientSampler:
                 for place in ref.places:
                     if not isinstance(place.module, nn.Embedding):
                         stack.enter_context(before_each_call(ref, place, self._save_inputs))
-            values, are_logits = main_output(run(original.model, batch))
+            with Int8Linears():
+                values, are_logits = main_output(run(original.model, batch))
             gradient, normalizer = self._output_gradient(values.detach(), are_logits, batch)
             self._in_backward = True
             if values.requires_grad:
@@ -179,7 +181,8 @@ class _GradientSampler:
         if self._in_backward:
             next(self._progress, None)
         self._original.load_block(index)
-        return forward(*args, **kwargs)
+        with Int8Linears():  # The backward pass runs a block again, outside the first context.
+            return forward(*args, **kwargs)
 
     def _output_gradient(
         self, values: torch.Tensor, are_logits: bool, batch: object

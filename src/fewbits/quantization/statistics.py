@@ -1,12 +1,14 @@
 """Statistics of each layer's inputs over the calibration data: importance and Hessians."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import cached_property, partial
+from itertools import pairwise
 
 import torch
 
+from fewbits.algorithms.int8_products import contiguous, int8_matmul, suits_int8
 from fewbits.errors import InputError
 from fewbits.execution.batches import chunks, run
 from fewbits.execution.capture import before_each_call, input_rows
@@ -14,13 +16,14 @@ from fewbits.execution.distributed import Ranks
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.layerwise import Call, run_passes
 from fewbits.execution.run_context import RunContext, Tensors, digest
-from fewbits.kernels.base.hardware import widest_float
 from fewbits.modules.experts import one_expert_at_a_time
 from fewbits.modules.parameters import ParameterRef, Place
 
-# A Hessian is symmetric, so only its lower triangle is summed, in panels of this many rows. That
-# nearly halves the work and the float64 memory for a wide layer.
-_PANEL_ROWS = 512
+# A Hessian is symmetric, so only its lower triangle is summed, in up to so many panels of at
+# least so many rows. That nearly halves the work and the memory for a wide layer.
+_PANELS, _PANEL_ROWS = 8, 384
+# Each product is followed by a pass over the whole sum, so short batches are joined first.
+_JOINED_ROWS = 2048
 
 
 class Calibration:
@@ -81,24 +84,37 @@ def warn_of_unreached(names: list[str], fallback: str) -> None:
         warnings.warn(f"calibration never reached {names[0]}{more}; {fallback}", stacklevel=2)
 
 
+def joined_rows(matrices: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Joins consecutive matrices until they have enough rows for an efficient product."""
+    waiting: list[torch.Tensor] = []
+    for matrix in matrices:
+        waiting.append(matrix)
+        if sum(map(len, waiting)) >= _JOINED_ROWS:
+            yield matrix if len(waiting) == 1 else torch.cat(waiting)
+            waiting.clear()
+    if waiting:
+        yield torch.cat(waiting)
+
+
 def accumulate_hessian(
     inputs: Iterable[torch.Tensor], like: torch.Tensor, ranks: Ranks
 ) -> tuple[torch.Tensor, int]:
     """Returns the float32 sum of x^T x over the inputs of all ranks, and their number of rows.
 
-    `like` gives the width and the device, since a rank may have no inputs. The running sum is in
-    float64 where the device has it, so that the result hardly depends on the number of ranks.
+    `like` gives the width and the device, since a rank may have no inputs.
     """
-    cols, dtype = like.shape[-1], widest_float(like.device)
-    spans = [(start, min(cols, start + _PANEL_ROWS)) for start in range(0, cols, _PANEL_ROWS)]
-    panels = [like.new_zeros(end - start, end, dtype=dtype) for start, end in spans]
+    cols, dtype = like.shape[-1], torch.float32
+    count = max(1, min(_PANELS, cols // _PANEL_ROWS))
+    spans = [*pairwise(cols * i // count for i in range(count + 1))]
+    panels = [like.new_zeros(end, end - start, dtype=dtype) for start, end in spans]
     samples = 0
-    for x in inputs:
+    for x in joined_rows(inputs):
         samples += len(x)
+        columns = contiguous(x.T) if suits_int8(x) else x.T
         for panel, (start, end) in zip(panels, spans, strict=True):
-            panel += x[:, start:end].T @ x[:, :end]
+            panel += int8_matmul(columns[:end], columns[start:end].T)
     hessian = like.new_empty(cols, cols, dtype=torch.float32)
     for start, end in spans:
         panel = ranks.all_reduce(panels.pop(0))
-        hessian[:end, start:end], hessian[start:end, :end] = panel.T, panel
+        hessian[:end, start:end], hessian[start:end, :end] = panel, contiguous(panel.T)
     return hessian, sum(ranks.all_gather(samples))
