@@ -133,6 +133,8 @@ struct Projection {
   Output outputs[3];
   int count;
   bool uses_matrix_unit = false;  // as the table of kernels says; only int8 compute does
+  // Whether each row's result must be the one that it gets alone. Integer sums always are.
+  bool keeps_rows_apart = false;
 };
 
 struct CacheFormat;

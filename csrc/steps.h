@@ -136,6 +136,11 @@ struct ForwardPass {
   float* const* buffers;   // null for those that hold neither an input nor a result
   const CacheLayer* layers;
   const Context* contexts;
+  // If this is not null, the pass decodes: each "sequence" is one token, and gets the very result
+  // that it would get in a pass of its own. `layers` then holds several caches of one sequence, one
+  // after another, and this is the index of each token's first layer. A cache's tokens are in
+  // order.
+  const int64_t* first_layers = nullptr;
 };
 
 }  // namespace fewbits

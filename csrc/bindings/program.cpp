@@ -150,13 +150,19 @@ class OwnedProgram {
     add(Step::Kind::experts).experts = step;
   }
 
-  // `arrays` are the first buffers: the inputs and the results.
+  // `arrays` are the first buffers: the inputs and the results. `first_layers` may be empty.
   void run(int64_t sequences, int64_t tokens, int64_t first_sequence,
            const std::vector<Rows<float>>& arrays, const std::vector<const OwnedLayer*>& cache,
-           const std::vector<ContextArg>& given, int threads) const {
+           const std::vector<ContextArg>& given, int threads,
+           const std::vector<int64_t>& first_layers) const {
     require(sequences > 0 && tokens > 0 && first_sequence >= 0 && !arrays.empty() &&
                 double(sequences) * double(tokens) < 0x1p31 && sequences < 1 << 20,
             "bad batch");
+    require(first_layers.empty() ||
+                (int64_t(first_layers.size()) == sequences && tokens == 1 && first_sequence == 0),
+            "each token needs a cache");
+    for (const int64_t first : first_layers)
+      require(first >= 0 && size_t(first) < cache.size(), "a cache layer is missing");
     std::vector<float*> buffers(widths_.size());
     for (size_t i = 0; i < arrays.size(); ++i) {
       require(int64_t(arrays[i].size()) == sequences * tokens * width(int(i)),
@@ -170,14 +176,18 @@ class OwnedProgram {
     }
     std::vector<Context> contexts;
     for (const ContextArg& each : given) contexts.push_back(checked(each, sequences, tokens));
-    const ForwardPass pass{sequences,      tokens,        first_sequence,
-                           buffers.data(), layers.data(), contexts.data()};
+    const ForwardPass pass{sequences,
+                           tokens,
+                           first_sequence,
+                           buffers.data(),
+                           layers.data(),
+                           contexts.data(),
+                           first_layers.empty() ? nullptr : first_layers.data()};
     for (const Step& step : steps_) {
       if (step.kind != Step::Kind::attention) continue;
       const Attention& a = step.attention;
-      require(size_t(a.layer) < layers.size() && size_t(a.context) < contexts.size(),
-              "a cache layer or a context is missing");
-      require_fit(a, pass, std::get<3>(given[a.context]));
+      require(size_t(a.context) < contexts.size(), "a context is missing");
+      require_fit(a, pass, int64_t(layers.size()), std::get<3>(given[a.context]));
     }
     kernels_.run_program({steps_.data(), int(steps_.size()), widths_.data(), int(widths_.size())},
                          pass, threads);
@@ -256,20 +266,33 @@ class OwnedProgram {
     return c;
   }
 
-  static void require_fit(const Attention& a, const ForwardPass& pass,
+  static bool are_alike(const CacheFormat& a, const CacheFormat& b) {
+    const auto sizes = [](const CacheFormat& f) {
+      return std::tuple(f.element->bits, f.scale ? f.scale->bits : 0, f.group, f.rotation);
+    };
+    return sizes(a) == sizes(b);
+  }
+
+  static void require_fit(const Attention& a, const ForwardPass& pass, int64_t layers,
                           const std::optional<Strided<float, 4>>& bias) {
-    const CacheLayer& layer = pass.layers[a.layer];
+    const auto layer_of = [&](int64_t sequence) -> const CacheLayer& {
+      const int64_t index = (pass.first_layers ? pass.first_layers[sequence] : 0) + a.layer;
+      require(index < layers, "a cache layer is missing");
+      return pass.layers[index];
+    };
     const Context& c = pass.contexts[a.context];
-    require(a.kv_heads == layer.heads && a.dims == layer.format.dims &&
-                pass.first_sequence <= layer.sequences - pass.sequences &&
-                (a.heads == 0 || layer.format.group % 16 == 0),
-            "the cache does not match the model");
     require(!a.is_rotary || (c.rotary.cos && 2 * c.rotary.pairs <= a.dims),
             "the rotary table does not match the heads");
     require(!bias || a.heads == 0 || bias->shape(1) == 1 || int(bias->shape(1)) == a.heads,
             "the bias does not match the heads");
     const bool ends_in_queries = a.keys.buffer >= 0 || a.is_causal;
     for (int64_t i = 0; i < pass.sequences; ++i) {
+      const CacheLayer& layer = layer_of(i);
+      require(a.kv_heads == layer.heads && a.dims == layer.format.dims &&
+                  (pass.first_layers || pass.first_sequence <= layer.sequences - pass.sequences) &&
+                  (a.heads == 0 || layer.format.group % 16 == 0),
+              "the cache does not match the model");
+      require(are_alike(layer.format, layer_of(0).format), "the caches differ in their formats");
       const int64_t length = c.lengths[i];
       require(length >= (ends_in_queries ? pass.tokens : 1) && length < INT32_MAX, "bad length");
       int64_t seen = length;
@@ -328,7 +351,8 @@ void define_program(nb::module_& m) {
       .def("experts", &OwnedProgram::experts, "input"_a, "logits"_a, "output"_a, "routing"_a,
            "gate_up"_a, "down"_a, "activation"_a, "limit"_a, "alpha"_a, "adds"_a)
       .def("run", &OwnedProgram::run, "sequences"_a, "tokens"_a, "first_sequence"_a,
-           array_arg("arrays"), "cache"_a, array_arg("contexts"), "threads"_a, no_gil);
+           array_arg("arrays"), "cache"_a, array_arg("contexts"), "threads"_a,
+           "first_layers"_a = std::vector<int64_t>(), no_gil);
 }
 
 }  // namespace fewbits::bindings

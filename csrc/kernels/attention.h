@@ -19,9 +19,8 @@ class AttentionKernel {
       : a_(attention),
         pass_(pass),
         buffers_(buffers),
-        layer_(pass.layers[attention.layer]),
         context_(pass.contexts[attention.context]),
-        f_(layer_.format),
+        f_(layer(0).format),
         dims_(attention.dims),
         heads_per_kv_(attention.heads / attention.kv_heads),
         all_heads_(pass.sequences * attention.kv_heads) {}
@@ -37,8 +36,13 @@ class AttentionKernel {
   void run(Team& team, Memory memory) const {
     const bool attends = a_.queries.buffer >= 0;
     // If the heads do not divide evenly among the threads, each is split along its keys.
-    const int splits = all_heads_ % team.size == 0 || all_heads_ >= 4 * team.size ? 1 : team.size;
-    const bool is_one_phase = attends && pass_.tokens == 1 && splits == 1;
+    // Splits change the rounding, so tokens that are kept apart are split as one alone would be.
+    const int64_t heads = pass_.first_layers ? a_.kv_heads : all_heads_;
+    const bool is_even = heads % team.size == 0;
+    const int splits = is_even || heads >= 4 * team.size ? 1 : team.size;
+    // A token needs the keys of those before it in the pass, so one thread must take them all.
+    const bool is_one_phase =
+        attends && pass_.tokens == 1 && splits == 1 && (is_even || !pass_.first_layers);
     if (!is_one_phase) {
       // One token's heads are dealt out singly, so that every thread gets some.
       const int each = pass_.tokens == 1 ? 1 : a_.kv_heads, pieces = a_.kv_heads / each;
@@ -60,28 +64,37 @@ class AttentionKernel {
     }
     float* partials = reinterpret_cast<float*>(memory.shared);
     share_evenly(team, all_heads_ * splits, [&](int64_t piece) {
-      const int kv_head = int(piece % a_.kv_heads);
-      if (is_one_phase) prepare(piece / a_.kv_heads, 0, kv_head, kv_head + 1);
-      attend_decode(piece / splits, int(piece % splits), splits, work, partials);
-      if (is_one_phase) merge(piece, splits, partials);
+      // A KV head's tokens follow one another, so those of one cache find its keys in the L2 cache.
+      const auto count = uint32_t(pass_.sequences), part = uint32_t(piece) / count;
+      const int64_t sequence = uint32_t(piece) % count;
+      const int kv_head = int(part / splits);
+      const int64_t head = sequence * a_.kv_heads + kv_head;
+      if (is_one_phase) prepare(sequence, 0, kv_head, kv_head + 1);
+      attend_decode(head, int(part % splits), splits, work, partials);
+      if (is_one_phase) merge(head, splits, partials);
     });
     if (!is_one_phase)
       share_evenly(team, all_heads_, [&](int64_t head) { merge(head, splits, partials); });
   }
 
  private:
-  // Returns the cached keys or values of a head. `head` indexes the KV heads of the whole batch.
-  CacheRows rows(bool values, int64_t head) const {
-    const int64_t before = (values * layer_.sequences + pass_.first_sequence) * a_.kv_heads;
-    return {f_, layer_.codes, layer_.scales, (before + head) * layer_.capacity};
+  const CacheLayer& layer(int64_t sequence) const {
+    return pass_.layers[(pass_.first_layers ? pass_.first_layers[sequence] : 0) + a_.layer];
+  }
+  // Returns the cached keys or values of one of a sequence's KV heads.
+  CacheRows rows(bool values, int64_t sequence, int64_t kv_head) const {
+    const CacheLayer& l = layer(sequence);
+    const int64_t index = pass_.first_layers ? 0 : pass_.first_sequence + sequence;
+    const int64_t head = (values * l.sequences + index) * a_.kv_heads + kv_head;
+    return {f_, l.codes, l.scales, head * l.capacity};
   }
   // A 64-bit division takes older processors as long as a key's whole product.
-  int64_t cache_row(int64_t token) const {
-    return token < layer_.capacity ? token : uint32_t(token) % uint32_t(layer_.capacity);
+  static int64_t cache_row(int64_t token, int64_t capacity) {
+    return token < capacity ? token : uint32_t(token) % uint32_t(capacity);
   }
   // Returns how many keys from `first` on make a block. None crosses the end of the cache's rows.
-  int block_size(int64_t first, int64_t end, int64_t most) const {
-    return int(min(min(most, end - first), layer_.capacity - cache_row(first)));
+  static int block_size(int64_t first, int64_t end, int64_t most, int64_t capacity) {
+    return int(min(min(most, end - first), capacity - cache_row(first, capacity)));
   }
   // A query is prepared in the place that its result then takes.
   float* query(int64_t row, int64_t head) const {
@@ -127,14 +140,15 @@ class AttentionKernel {
         store(x + i, load<F32>(x + i) * a_.scale);
     }
     if (a_.keys.buffer < 0) return;
-    const int64_t index = cache_row(context_.lengths[sequence] - pass_.tokens + token);
+    const int64_t index =
+        cache_row(context_.lengths[sequence] - pass_.tokens + token, layer(sequence).capacity);
     alignas(64) float x[kRun];
     for (int h = first; h < end; ++h) {
       read_head(a_.keys, a_.key_norm, row, h, x);
       rotate(x, sequence, token);
-      write_row(f_, x, rows(false, sequence * a_.kv_heads + h), index);
+      write_row(f_, x, rows(false, sequence, h), index);
       read_head(a_.values, a_.value_norm, row, h, x);
-      write_row(f_, x, rows(true, sequence * a_.kv_heads + h), index);
+      write_row(f_, x, rows(true, sequence, h), index);
     }
   }
 
@@ -168,10 +182,11 @@ class AttentionKernel {
         results[h * stride + dims_] = max(kLowest, a_.sinks[first_head + h]), totals[h][0] = 1;
     }
 
-    const CacheRows keys = rows(false, head), values = rows(true, head);
+    const int64_t kv_head = head - sequence * a_.kv_heads, capacity = layer(sequence).capacity;
+    const CacheRows keys = rows(false, sequence, kv_head), values = rows(true, sequence, kv_head);
     for (int64_t first = begin; first < end;) {
-      const int count = block_size(first, end, kRowBlock);
-      const int64_t at = cache_row(first);
+      const int count = block_size(first, end, kRowBlock, capacity);
+      const int64_t at = cache_row(first, capacity);
       ReadAhead ahead{keys.codes, values.codes, (at + kRowBlock) * keys.code_bytes};
       with_row_block(f_, keys, at, count, work, [&](const auto& block) FEWBITS_INLINE_LAMBDA {
         for_each_head_set([&](int h, auto heads) FEWBITS_INLINE_LAMBDA {
@@ -402,10 +417,13 @@ class AttentionKernel {
       first = min(first, q.first), end = max(end, q.end);
     }
 
-    const CacheRows key_rows = rows(false, head), value_rows = rows(true, head);
+    const int64_t sequence = head / a_.kv_heads, capacity = layer(sequence).capacity;
+    const CacheRows key_rows = rows(false, sequence, head % a_.kv_heads),
+                    value_rows = rows(true, sequence, head % a_.kv_heads);
     while (first < end) {
-      const int height = block_size(first, end, kKeyBlock);
-      const int64_t at = cache_row(first);
+      // Blocks end at fixed keys, so that a query's rounding does not depend on its tile.
+      const int height = block_size(first, end, kKeyBlock - uint32_t(first) % kKeyBlock, capacity);
+      const int64_t at = cache_row(first, capacity);
       const float* keys = read_rows(f_, key_rows, at, height, work);
       const float* values = read_rows(f_, value_rows, at, height, work + kKeyBlock * dims);
       for (int s = 0; s < sets; ++s) {
@@ -422,7 +440,6 @@ class AttentionKernel {
   const Attention& a_;
   const ForwardPass& pass_;
   const Buffers& buffers_;
-  const CacheLayer& layer_;
   const Context& context_;
   const CacheFormat& f_;
   const int dims_, heads_per_kv_;

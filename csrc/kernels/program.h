@@ -22,11 +22,20 @@ inline void run_program(const Program& program, const ForwardPass& pass, int thr
 
   threads = max(threads, 1);
   const Step* const end = program.steps + program.count;
+  const auto for_pass = [&](Projection p) {
+    p.keeps_rows_apart = pass.first_layers != nullptr;
+    return p;
+  };
+  const auto experts_of = [&](const Step* step) {
+    Experts e = step->experts;
+    e.gate_up = for_pass(e.gate_up), e.down = for_pass(e.down);
+    return e;
+  };
   Workspace workspace;
   for (const Step* step = program.steps; step < end; ++step) {
     switch (step->kind) {
       case Step::Kind::project:
-        reserve(step->project.projection, rows, workspace);
+        reserve(for_pass(step->project.projection), rows, workspace);
         break;
       case Step::Kind::dense:
         break;
@@ -37,7 +46,7 @@ inline void run_program(const Program& program, const ForwardPass& pass, int thr
         AttentionKernel(step->attention, pass, buffers).reserve(threads, workspace);
         break;
       case Step::Kind::experts:
-        ExpertsKernel(step->experts, buffers).reserve(workspace);
+        ExpertsKernel(experts_of(step), buffers).reserve(workspace);
     }
   }
 
@@ -46,7 +55,7 @@ inline void run_program(const Program& program, const ForwardPass& pass, int thr
       const Project& p = step->project;
       switch (step->kind) {
         case Step::Kind::project:
-          project(team, memory, p.projection, {data[p.input]}, rows, data[p.output],
+          project(team, memory, for_pass(p.projection), {data[p.input]}, rows, data[p.output],
                   program.widths[p.output]);
           break;
         case Step::Kind::dense:
@@ -59,7 +68,7 @@ inline void run_program(const Program& program, const ForwardPass& pass, int thr
           AttentionKernel(step->attention, pass, buffers).run(team, memory);
           break;
         case Step::Kind::experts:
-          ExpertsKernel(step->experts, buffers).run(team, memory);
+          ExpertsKernel(experts_of(step), buffers).run(team, memory);
       }
     }
   });

@@ -68,7 +68,7 @@ class Int8Linears(TorchFunctionMode):
     ) -> Any:
         if func is not torch.nn.functional.linear or kwargs or not suits_int8(args[1]):
             return func(*args, **kwargs or {})
-        x, weight, bias = (*args, None)[:3]
+        x, weight, bias = args[0], args[1], args[2] if args[2:] else None
         out = _Int8Linear.apply(x.reshape(-1, x.shape[-1]), weight)  # type: ignore[no-untyped-call]
         return (out if bias is None else out + bias).view(*x.shape[:-1], len(weight))
 

@@ -756,6 +756,7 @@ class Program:
             ]
         ],
         threads: int,
+        first_layers: Sequence[int] = [],
     ) -> None: ...
 
 class Product:

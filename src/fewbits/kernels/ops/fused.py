@@ -61,15 +61,19 @@ class Program:
         layers: Sequence[CacheLayer] = (),
         contexts: Sequence[Context] = (),
         first_sequence: int = 0,
+        first_layers: Sequence[int] = (),
     ) -> None:
         """Runs every step. The lists are in the order of `given`, `layers` and `contexts`.
 
         An array that receives results must be contiguous.
+
+        first_layers: makes it a pass of tokens that are kept apart, as `csrc/steps.h` describes.
         """
         lent: list[Any] = [*map(array_of, arrays)]
         described = [*map(_context, contexts)]
         threads = torch.get_num_threads()
-        self._core.run(sequences, tokens, first_sequence, lent, layers, described, threads)
+        batch = sequences, tokens, first_sequence
+        self._core.run(*batch, lent, layers, described, threads, first_layers)
 
     def run_rows(self, rows: int, x: torch.Tensor, result: torch.Tensor) -> None:
         """Does what `run` does, in less time, for steps with one input and no attention."""
