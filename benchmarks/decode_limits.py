@@ -46,7 +46,7 @@ def bandwidth_rows(size: str, model: Any, ids: torch.Tensor, turns: int) -> list
     for threads in sorted({most, *(2**i for i in range(most.bit_length()))}):
         torch.set_num_threads(threads)
         rivals = {
-            "ours": partial(time_ours, partial(fb.generate, model), ids[:, :8]),
+            "ours": partial(time_ours, partial(fb.generate, model, draft=None), ids[:, :8]),
             "memory": partial(read_seconds, memory),
         }
         times = median_phase_times(rivals, turns)
@@ -75,7 +75,7 @@ def context_rows(
         for peer in peers.values():
             require_agreement(ours, peer.forward(ids[:, :longest].tolist()))
         for context in sorted(contexts, reverse=True):  # Each cache is cut back, and not refilled.
-            prompt, generate = ids[:, : context + 1], partial(fb.generate, model)
+            prompt, generate = ids[:, : context + 1], partial(fb.generate, model, draft=None)
             rivals = {name: partial(time_ours, generate, prompt, c) for name, c in caches.items()}
             rivals |= {name: partial(time_peer, p, prompt, context) for name, p in peers.items()}
             rates = {

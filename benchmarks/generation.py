@@ -85,7 +85,7 @@ def decode_times(
     With a `cache`, both must already have run the prompt up to its last token.
     """
     rivals = {
-        "ours": partial(time_ours, partial(fb.generate, model), ids, cache),
+        "ours": partial(time_ours, partial(fb.generate, model, draft=None), ids, cache),
         "peer": partial(time_peer, peer, ids, 0 if cache is None else ids.shape[1] - 1),
     }
     return [step for _, step in median_phase_times(rivals, turns).values()]
@@ -113,7 +113,7 @@ class Comparison:
         shared = copy.deepcopy(original, {id(p): p for p in original.parameters()})
         self.model = fb.quantize_model(shared, format, "nearest")
         assert describe_path(self.model) == "fused blocks"
-        self.generate = partial(fb.generate, self.model)
+        self.generate = partial(fb.generate, self.model, draft=None)
         write_gguf(self.model, path)
         self.bytes = sum(parameter.nbytes for parameter in self.model.parameters())
         assert abs(self.bytes / path.stat().st_size - 1) < 0.03

@@ -120,7 +120,9 @@ def plot(theirs: dict[str, Point], ours: dict[str, Point], weights: int, path: P
         for name, place in places.items() if points is theirs else ():
             axes.annotate(name, place, xytext=(6, 4), textcoords="offset points", color=colour)
     axes.set(xlim=(2, 6.3), yscale="log", title="SmolLM2-1.7B-Instruct on WikiText-2")
-    axes.set(xlabel="Bits a weight, with scales and embeddings", ylabel="KL from the original, nats")
+    axes.set(
+        xlabel="Bits a weight, with scales and embeddings", ylabel="KL from the original, nats"
+    )
     axes.yaxis.set_major_formatter("{x:g}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.2, which="both")

@@ -51,7 +51,9 @@ def compare(label: str, path: Path, turns: int) -> None:
         rivals = {}
         for prompt in ids, ids[:, :8]:
             tokens = prompt.shape[1]
-            rivals[tokens, "ours"] = partial(time_ours, partial(fb.generate, model), prompt)
+            rivals[tokens, "ours"] = partial(
+                time_ours, partial(fb.generate, model, draft=None), prompt
+            )
             rivals |= {(tokens, i): partial(time_peer, p, prompt) for i, p in enumerate(peers)}
         times = median_phase_times(rivals, turns)
 

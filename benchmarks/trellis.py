@@ -75,7 +75,7 @@ def phase_times(model: Any, ids: torch.Tensor) -> tuple[float, float]:
     times = []
     for prompt, steps in (_PROMPT, 1), (8, 1), (8, 1 + _STEPS):
         start = time.perf_counter()
-        assert fb.generate(model, ids[:, :prompt], steps).shape[1] == prompt + steps
+        assert fb.generate(model, ids[:, :prompt], steps, draft=None).shape[1] == prompt + steps
         times.append(time.perf_counter() - start)
     return times[0] / _PROMPT, (times[2] - times[1]) / _STEPS
 

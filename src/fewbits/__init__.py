@@ -55,6 +55,7 @@ if _typing.TYPE_CHECKING:
     from fewbits.algorithms.methods import quantize
     from fewbits.checkpoints.native import load_tensors, save_tensors
     from fewbits.evaluation.loss import evaluate
+    from fewbits.inference.engine import Engine
     from fewbits.inference.generate import generate
     from fewbits.inference.kv_cache import KVCache
     from fewbits.io.load import load_model
@@ -69,7 +70,7 @@ __version__ = _RELEASE
 bool = _boolean  # It is not in __all__, where it would hide Python's own.
 
 __all__ = [
-    "DType", "Format", "KVCache", "Recipe", "Tensor", "as_dtype", "bfloat16", "cast",
+    "DType", "Engine", "Format", "KVCache", "Recipe", "Tensor", "as_dtype", "bfloat16", "cast",
     "codebook_dtype", "evaluate", "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn",
     "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu",
     "float16", "float32", "float64", "float_dtype", "generate", "int2", "int3", "int4", "int5",
@@ -91,6 +92,7 @@ _LAZY = {
     "save_tensors": "checkpoints.native",
     "quantize_model": "workflows.quantize_model",
     "generate": "inference.generate",
+    "Engine": "inference.engine",
     "KVCache": "inference.kv_cache",
     "evaluate": "evaluation.loss",
     "load_model": "io.load",

@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny import TEXTS, trained_tokenizer
 
-from fewbits.inference import chat
+from fewbits.inference import chat, detokenizer
 
 
 def streamed(tokenizer, ids):
@@ -30,9 +30,9 @@ def test_a_streamed_reply_is_the_decoded_text(name):
 @pytest.mark.parametrize("name", ["qwen2", "smollm", "sentencepiece"])
 def test_any_tokens_stream_alike_with_and_without_decode_stream(name):
     tokenizer = trained_tokenizer(name)
-    assert chat._decodes_incrementally(tokenizer) == (name != "sentencepiece")
+    assert detokenizer._decodes_incrementally(tokenizer) == (name != "sentencepiece")
     for ids in torch.randint(len(tokenizer), (200, 20)).tolist():
         pieces, final = streamed(tokenizer, ids)
-        with mock.patch.object(chat, "_decodes_incrementally", return_value=False):
+        with mock.patch.object(detokenizer, "_decodes_incrementally", return_value=False):
             expected_pieces, expected = streamed(tokenizer, ids)
         assert ("".join(pieces), final) == ("".join(expected_pieces), expected)

@@ -14,7 +14,7 @@ import fewbits as fb
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.inference import chat, generate
-from fewbits.inference.decoding import forward_for
+from fewbits.inference.forwards import forward_for
 from fewbits.quantization.self_calibration import self_calibration_batches
 
 # Greedy generation writes the same with these as without.

@@ -53,12 +53,12 @@ def cosines(output: Any, expected: Any, batch: object, modes: list[str]) -> list
     found = []
     for *states, mask in zip(ours, theirs, unpadded_positions(theirs, batch), strict=True):
         if mask.any():
-            a, b = (torch.cat([_pooled(each[mask], mode) for mode in modes]) for each in states)
+            a, b = (torch.cat([pooled(each[mask], mode) for mode in modes]) for each in states)
             found.append(min(1.0, float(torch.cosine_similarity(a, b, 0))))
     return found
 
 
-def _pooled(states: torch.Tensor, mode: str) -> torch.Tensor:
+def pooled(states: torch.Tensor, mode: str) -> torch.Tensor:
     """Pools the hidden states of one input, which are [positions, width] without padding."""
     match mode:
         case "cls":

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -10,13 +11,13 @@ from typing import Any
 import torch
 import transformers
 from jinja2 import TemplateError
-from tokenizers.decoders import ByteLevel, DecodeStream
 
-from fewbits.compat.model_internals import decodes_by_backend_alone
 from fewbits.errors import InputError
-from fewbits.execution.batches import inference, is_causal, longest_context
+from fewbits.execution.batches import inference, is_causal, longest_context, text_config
+from fewbits.inference.detokenizer import Detokenizer
 from fewbits.inference.generate import continue_prompts, generate
 from fewbits.modules.meta_model import model_class, skeleton
+from fewbits.utils.limits import USUAL_CONTEXT
 
 _PLACEHOLDER = "\ue000"  # a character that no chat template holds
 
@@ -24,8 +25,8 @@ _PLACEHOLDER = "\ue000"  # a character that no chat template holds
 @dataclass(frozen=True)
 class Reply:
     text: str
-    tokens: int
-    tokens_per_second: float | None  # by the median decode step; None for a single token
+    ids: list[int]
+    tokens_per_second: float | None  # of decode; None for a single token
 
 
 def require_language_model(config: Any, source: str) -> None:
@@ -38,6 +39,17 @@ def require_language_model(config: Any, source: str) -> None:
         raise InputError(
             f"{source} is a {found.__name__}, and this command needs a causal language model"
         )
+
+
+def usable_context(config: Any, wanted: int | None) -> int:
+    """Returns the most tokens of a sequence whose cache is kept, after checking a wanted number."""
+    longest, rope = longest_context(config), getattr(text_config(config), "rope_parameters", None)
+    # Beyond its first limit, LongRoPE rotates every position anew, which voids a cache.
+    if rope and rope.get("rope_type") == "longrope":
+        longest = rope.get("original_max_position_embeddings", longest)
+    if wanted is not None and not 2 <= wanted <= (longest or wanted):
+        raise InputError(f"this model's context is from 2 to {longest} tokens, not {wanted}")
+    return wanted or min(USUAL_CONTEXT, longest or USUAL_CONTEXT)
 
 
 def _apply_template(tokenizer: Any, turns: list[dict[str, Any]], **options: object) -> Any:
@@ -76,6 +88,15 @@ def chat_text(tokenizer: Any, turns: list[dict[str, Any]]) -> str:
     return str(_apply_template(tokenizer, _kept_form(tokenizer, turns), tokenize=False))
 
 
+def conversation_ids(tokenizer: Any, turns: list[dict[str, Any]], **options: object) -> list[int]:
+    """Tokenizes a conversation, up to the start of the model's next reply."""
+    if not tokenizer.chat_template:
+        raise InputError("this model has no chat template, so it can only continue plain text")
+    options |= {"add_generation_prompt": True, "tokenize": False}
+    text = _apply_template(tokenizer, _kept_form(tokenizer, turns), **options)
+    return [*tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]]
+
+
 def turn_opening(tokenizer: Any) -> str:
     """Returns the text that the chat template puts before a user's first words."""
     turn = _apply_template(tokenizer, _user_turn(tokenizer, _PLACEHOLDER), tokenize=False)
@@ -91,63 +112,49 @@ def reply_opening(tokenizer: Any) -> str:
 def prompt_ids(tokenizer: Any, prompt: str, config: Any) -> list[int]:
     """Tokenizes a prompt, as a user's turn if the tokenizer has a chat template."""
     if tokenizer.chat_template:
-        turn = _user_turn(tokenizer, prompt)
-        encoded = _apply_template(tokenizer, turn, add_generation_prompt=True, return_dict=True)
+        ids = conversation_ids(tokenizer, [{"role": "user", "content": prompt}])
     else:
-        encoded = tokenizer(prompt)
-    ids, longest = list(encoded["input_ids"]), longest_context(config)
+        ids = [*tokenizer(prompt)["input_ids"]]
+    longest = longest_context(config)
     if longest and len(ids) >= longest:
         raise InputError(f"the prompt has {len(ids)} tokens, but this model takes {longest} in all")
     return ids
 
 
-def _decodes_incrementally(tokenizer: Any) -> bool:
-    """Tells whether `DecodeStream` gives the same text as decoding all the tokens again.
-
-    That holds for byte-level BPE. With SentencePiece's byte fallback, a later byte can change the
-    text before it, and `DecodeStream` then raises.
-    """
-    if not decodes_by_backend_alone(tokenizer):
-        return False
-    return isinstance(tokenizer.backend_tokenizer.decoder, ByteLevel)
+class _InterruptedError(Exception):
+    """Ends a reply between two tokens."""
 
 
 class _Stream:
     """A streamer for `generate`: it times each token, and passes on the new text."""
 
-    def __init__(self, tokenizer: Any, on_text: Callable[[str], None] | None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        on_text: Callable[[str], None] | None,
+        is_interrupted: Callable[[], bool] = lambda: False,
+    ) -> None:
         self.times: list[float] = []
         self.ids: list[int] = []
-        self.text = ""
-        self._tokenizer, self._on_text, self._prompt_seen = tokenizer, on_text, False
-        is_incremental = on_text is not None and _decodes_incrementally(tokenizer)
-        self._decoder = DecodeStream(skip_special_tokens=True) if is_incremental else None
+        self._detokenizer, self._on_text = Detokenizer(tokenizer), on_text or (lambda _: None)
+        self._is_interrupted, self._prompt_seen = is_interrupted, False
+
+    text = property(lambda self: self._detokenizer.text)
 
     def put(self, ids: torch.Tensor) -> None:
         if not self._prompt_seen:
             self._prompt_seen = True
             return
         self.times.append(time.perf_counter())
-        new = ids.flatten().tolist()
-        self.ids += new
-        if self._decoder is not None:
-            chunk = self._decoder.step(self._tokenizer.backend_tokenizer, new)
-            self._advance(self.text + (chunk or ""))
-        elif self._on_text:
-            # A character whose bytes span tokens is held back until it is complete.
-            self._advance(self._decoded().rstrip("\ufffd"))
+        for token in ids.flatten().tolist():
+            self.ids.append(token)
+            self._on_text(self._detokenizer.add(token))
+        if self._is_interrupted():
+            self.end()
+            raise _InterruptedError
 
     def end(self) -> None:
-        self._advance(self._decoded())
-
-    def _decoded(self) -> str:
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        return str(self._tokenizer.decode(self.ids, **options))
-
-    def _advance(self, text: str) -> None:
-        if self._on_text:
-            self._on_text(text[len(self.text) :])
-        self.text = max(self.text, text, key=len)
+        self._on_text(self._detokenizer.end())
 
 
 def reply(
@@ -156,13 +163,15 @@ def reply(
     prompt: list[int],
     max_new_tokens: int,
     on_text: Callable[[str], None] | None = None,
-    **sampling: Any,
+    is_interrupted: Callable[[], bool] = lambda: False,
+    draft: Any = None,
+    **options: Any,
 ) -> Reply:
     """Generates until the model stops or its context is full. `on_text` gets each new piece."""
     if longest := longest_context(model.config):
         max_new_tokens = min(max_new_tokens, longest - len(prompt))
-    stream = _Stream(tokenizer, on_text)
-    with inference(model):
+    stream = _Stream(tokenizer, on_text, is_interrupted)
+    with inference(model), suppress(_InterruptedError):
         continue_prompts(
             model,
             tokenizer,
@@ -170,10 +179,13 @@ def reply(
             max_new_tokens,
             attention_mask=[1] * len(prompt),
             streamer=stream,
-            **sampling,
+            draft=draft,
+            **options,
         )
     steps = [later - earlier for earlier, later in pairwise(stream.times)]
-    return Reply(stream.text, len(stream.ids), 1 / statistics.median(steps) if steps else None)
+    # With a draft, most tokens may take no pass of their own.
+    typical = statistics.median if draft is None else statistics.fmean
+    return Reply(stream.text, stream.ids, 1 / typical(steps) if steps else None)
 
 
 def prefill_speed(model: Any, ids: list[int]) -> float:

@@ -9,9 +9,12 @@ import transformers
 
 from fewbits.checkpoints.sources import located
 from fewbits.errors import InputError, InputTypeError
-from fewbits.inference.decoding import Stopping, decode_loop, forward_for
+from fewbits.inference.decoding import Stopping, decode_loop
+from fewbits.inference.drafts import LOOKUP, as_draft
+from fewbits.inference.forwards import cached_tokens, forward_for
 from fewbits.inference.kv_cache import CACHE, cache_format_of
 from fewbits.inference.sampling import Sampler
+from fewbits.inference.speculation import speculating, warn_of_unused_draft
 from fewbits.tensors.core.inputs import as_plain
 
 # The generation settings that our own loop follows, or that do not concern it.
@@ -64,6 +67,7 @@ def generate(
     pad_token_id: int | None = None,
     cache: Any = None,
     streamer: Any = None,
+    draft: Any = LOOKUP,
 ) -> torch.Tensor:
     """Returns the prompts with their continuations, as `model.generate` returns them.
 
@@ -72,6 +76,8 @@ def generate(
     generator: the source of sampling; by default torch's global one.
     cache: a KVCache to fill. If it holds the start of the prompts already, that is not run again.
     streamer: as in transformers, `put` gets the prompts and then each step's tokens.
+    draft: proposes tokens to check several in a pass: "lookup" from the text so far, a smaller
+        model with the same tokenizer, or None. It changes the speed, and never the tokens.
 
     A model with `stop_strings` needs its tokenizer, which is read from its `name_or_path`.
     """
@@ -91,6 +97,7 @@ def generate(
         pad_token_id=pad_token_id,
         cache=cache,
         streamer=streamer,
+        draft=draft,
     )
 
 
@@ -111,6 +118,7 @@ def continue_prompts(
     pad_token_id: int | None = None,
     cache: Any = None,
     streamer: Any = None,
+    draft: Any = LOOKUP,
 ) -> torch.Tensor:
     """Does what `generate` does, with the tokenizer for stop strings if the caller has one."""
     if not (hasattr(model, "generate") and hasattr(model, "generation_config")):
@@ -120,9 +128,9 @@ def continue_prompts(
     if not do_sample and (temperature, top_k, top_p) != (None, None, None):
         raise InputError("temperature, top_k and top_p need do_sample=True")
 
-    own = model.generation_config
+    own, draft = model.generation_config, as_draft(draft, model)
     sampler = Sampler.of(own, do_sample, temperature, top_k, top_p, generator)
-    ends, padding = _eos_and_padding(model, eos_token_id, pad_token_id)
+    ends, padding = eos_and_padding(model, eos_token_id, pad_token_id)
     ids, mask = _prompts(model, input_ids, attention_mask, None if padding in ends else padding)
     if cache is not None and cache.get_seq_length() >= ids.shape[1]:
         raise InputError(
@@ -145,12 +153,17 @@ def continue_prompts(
     with torch.no_grad():
         if _has_usual_settings(model, do_sample) and (forward := forward_for(model, cache)):
             with torch.inference_mode(forward.keeps_tensors_to_itself), torch.no_grad():
-                generated = decode_loop(model, forward, ids, mask, sampler, stopping, streamer)
+                past = cached_tokens(forward)
+                with speculating(forward, draft, ids, mask, max_new_tokens) as step:
+                    generated = decode_loop(
+                        model, step, past, ids, mask, sampler, stopping, streamer
+                    )
             return torch.cat([ids, torch.tensor(generated).T], 1)
+        warn_of_unused_draft(draft, "this model generates through transformers")
         return _through_transformers(model, ids, mask, cache, sampler, stopping, streamer)
 
 
-def _eos_and_padding(
+def eos_and_padding(
     model: Any, eos_token_id: int | list[int] | None, pad_token_id: int | None
 ) -> tuple[list[int], int | None]:
     """Returns the tokens that end a sequence, and the one that pads it from there on."""
@@ -170,14 +183,19 @@ def _configured_min_tokens(settings: Any, prompt_tokens: int) -> int:
     return max(0, int(settings.min_length or 0) - prompt_tokens)
 
 
-def _criteria(model: Any, tokenizer: Any) -> list[Any]:
-    """Returns stopping criteria for the model's stop strings and time limit."""
+def stop_strings_of(model: Any) -> list[str]:
     own = model.generation_config
     given = [own.stop_strings] if isinstance(own.stop_strings, str) else own.stop_strings or []
     if not isinstance(given, list | tuple) or not all(isinstance(each, str) for each in given):
         raise InputError(f"the model's stop_strings must be a list of strings, not {given!r}")
+    return [*filter(None, given)]
+
+
+def _criteria(model: Any, tokenizer: Any) -> list[Any]:
+    """Returns stopping criteria for the model's stop strings and time limit."""
+    own = model.generation_config
     criteria: list[Any] = []
-    if strings := [*filter(None, given)]:
+    if strings := stop_strings_of(model):
         tokenizer = _tokenizer_of(model) if tokenizer is None else tokenizer
         try:
             criteria.append(transformers.StopStringCriteria(tokenizer, strings))

@@ -63,6 +63,28 @@ def cache_layers(config: Any) -> list[Any]:
     return layers
 
 
+def croppable_cache(model: Any) -> KVCache | None:
+    """Returns an empty cache in the model's format that can be cut to any length, or None."""
+    format = cache_format_of(model) or model.dtype
+    try:
+        cache = KVCache(model.config, format)
+    except InputError:
+        return None
+    return cache if all(type(x) is PackedLayer for x in cache.layers) else None
+
+
+def bytes_a_token(cache: Any) -> int:
+    """Returns the bytes of keys and values that a cache of one sequence takes for each token."""
+
+    def parts(layer: Any) -> Any:
+        if isinstance(layer, PackedLayer):
+            return layer.stored or ()
+        return getattr(layer, "keys", None), getattr(layer, "values", None)
+
+    held = (x for layer in cache.layers for x in parts(layer) if x is not None and x.numel())
+    return sum(x.nbytes // x.shape[-2] for x in held)
+
+
 def _packed(layers: list[Any], format: Format) -> list[Any]:
     return [PackedLayer.replacing(x, format) if type(x) in ATTENTION_LAYERS else x for x in layers]
 

@@ -69,6 +69,7 @@ class PackedLayer(CacheLayerMixin):
         self._hold(self.stored)
 
     is_initialized = property(lambda self: self.stored is not None)
+    shape = property(lambda self: self._shape)
     is_sliding = property(lambda self: self.sliding_window is not None)
 
     @property
@@ -229,6 +230,15 @@ class PackedLayer(CacheLayerMixin):
             )
         self.length, self._first_kept = length, min(oldest, length)
         self.padding = tuple(min(each, length) for each in self.padding)
+
+    def copy_from(self, other: "PackedLayer", tokens: int) -> None:
+        """Takes the first tokens of a layer of the same format that has kept all of its own."""
+        assert other.stored is not None
+        assert other.shape is not None
+        self.reserve(other.shape, tokens, tokens, other.stored[0].device)
+        for ours, theirs in zip(self.stored or (), other.stored, strict=True):
+            ours[..., :tokens, :] = theirs[..., :tokens, :]
+        self.length = tokens
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self.stored is not None:

@@ -8,6 +8,12 @@ import torch
 from fewbits.errors import InputError
 
 
+def penalize_repetition(logits: torch.Tensor, seen: torch.Tensor, penalty: float) -> None:
+    """Lowers, in place, the logits of the tokens that each row has seen, as transformers does."""
+    used = logits.gather(1, seen)
+    logits.scatter_(1, seen, torch.where(used < 0, used * penalty, used / penalty))
+
+
 @dataclass(frozen=True)
 class Sampler:
     """Takes the likeliest token, or samples with a temperature, top-k and top-p."""
@@ -17,6 +23,7 @@ class Sampler:
     top_k: int  # 0 keeps all
     top_p: float
     generator: torch.Generator | None = None
+    min_p: float = 0  # A token needs this share of the likeliest one's probability.
 
     @classmethod
     def of(
@@ -73,6 +80,8 @@ class Sampler:
         probs = (scores / self.temperature).softmax(-1)
         if self.top_p < 1:
             probs = probs.masked_fill(probs.cumsum(-1) - probs >= self.top_p, 0)
+        if self.min_p:
+            probs = probs.masked_fill(probs < self.min_p * probs.amax(-1, keepdim=True), 0)
         device = "cpu" if self.generator is None else self.generator.device
         choice = torch.multinomial(probs.to(device), 1, generator=self.generator).cpu()
         return (choice if tokens is None else tokens.gather(1, choice))[:, 0].to(logits.device)

@@ -1,18 +1,26 @@
 """Reading text of a bounded size, and writing files and folders atomically."""
 
+import io
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from fewbits.errors import InputError
 
 
 def read_text(path: Path, most: int) -> str:
     """Reads a UTF-8 file, and raises if it has more than `most` characters."""
+    with path.open("rb") as file:
+        return read_stream(file, path, most)
+
+
+def read_stream(stream: BinaryIO, path: object, most: int) -> str:
+    """Does what `read_text` does, for an open file. `path` names it in errors."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with io.TextIOWrapper(stream, encoding="utf-8-sig") as file:
             text = file.read(most + 1)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None

@@ -3,6 +3,8 @@
 Each limit is far above real use, and is checked before the work that it bounds.
 """
 
+import os
+
 from fewbits.errors import InputError
 
 TENSORS = 1_000_000  # the tensors of one checkpoint
@@ -15,9 +17,16 @@ GGUF_ENTRIES = 100_000  # the tensors of a file, and separately its metadata key
 GGUF_ITEMS = 4_000_000  # the items of all metadata arrays together
 GGUF_TEXT_BYTES = 1 << 26
 
+# The defaults of a server, which options can change.
+USUAL_CONTEXT, MAX_BATCH, MAX_QUEUE = 4096, 16, 64
+
 
 def require_at_most(count: int, most: int, what: str) -> int:
     """Returns `count`, or raises if it is above `most`. `what` names the things counted."""
     if count > most:
         raise InputError(f"it claims {count:,} {what}, and fewbits reads at most {most:,}")
     return int(count)
+
+
+def physical_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

@@ -29,7 +29,8 @@ from fewbits.quantization.checks import check_recipe
 from fewbits.quantization.packing import needs_calibration
 from fewbits.quantization.sensitivity import Sample, measure_sensitivity
 from fewbits.quantization.statistics import Calibration
-from fewbits.workflows.source_model import SourceModel, physical_memory
+from fewbits.utils.limits import physical_memory
+from fewbits.workflows.source_model import SourceModel
 
 _SENSITIVITY_TOKENS = 2048
 # Differences smaller than these decide nothing. Timing is the noisiest.

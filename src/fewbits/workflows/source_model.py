@@ -1,6 +1,5 @@
 """The model that a command starts from, and the data that calibrates and evaluates it."""
 
-import os
 import re
 from dataclasses import dataclass
 from functools import partial
@@ -41,6 +40,7 @@ from fewbits.quantization.distillation import DistillationData, Distilled
 from fewbits.quantization.self_calibration import self_calibration_batches
 from fewbits.quantization.statistics import Calibration
 from fewbits.tensors.core.devices import as_device
+from fewbits.utils.limits import physical_memory
 from fewbits.utils.versions import RELEASE
 from fewbits.workflows.corpus import Corpus
 from fewbits.workflows.duration import Workload
@@ -69,10 +69,6 @@ class Samples:
     calibration_tokens: int | None
     effort: Effort = EFFORTS["normal"]
     distills: bool = False
-
-
-def physical_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 class SourceModel:

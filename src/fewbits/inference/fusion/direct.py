@@ -1,5 +1,6 @@
 """Runs a whole decoder in one call into the core, without any of transformers' code."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from fewbits.inference.kv_cache import CACHE, new_cache
 from fewbits.inference.packed_layer import FLOAT32
 from fewbits.kernels.cpu import CpuBackend
 from fewbits.kernels.ops.fused import Program, rotary_table
-from fewbits.kernels.ops.steps import Context, Rotary
+from fewbits.kernels.ops.steps import Context, Experts, Linear, Project, Rotary, Step
 
 _UNDERSTOOD = {
     "input_ids", "attention_mask", "position_ids", "cache", "past_key_values", "inputs_embeds",
@@ -31,6 +32,10 @@ class DirectDecoder:
         self.body, self.decoder, self._inputs = coverage.body, decoder, [*steps.inputs.values()]
         self._program = Program(backend, steps.main, [coverage.hidden, *steps.inputs])
         self._attention = [*self._program.layers.values()]
+        self.has_only_int8 = all(each.int8_options for each in _linears(steps.main))
+        kinds = getattr(self.body, decoder.rotary).rope_type if decoder.rotary else {}
+        kinds = kinds.values() if isinstance(kinds, dict) else [kinds]
+        self.has_fixed_rotary = not any(map(_depends_on_length, kinds))
 
     def takes(self, cache: Any) -> bool:
         """Tells whether the kernels can read and extend this cache. It packs an empty one."""
@@ -114,14 +119,7 @@ class DirectDecoder:
         at_once = min(tokens, max(1, ROWS_AT_ONCE // (1 if skips_padding else sequences)))
         for layer, step in zip(layers, self._attention, strict=True):
             layer.reserve((sequences, *step.heads[1:]), tokens, at_once, _CPU)
-        positions = positions.long()
-        keys: list[Any] = [*self._program.contexts]
-        rotaries = [self._rotary(key, embedded, positions) for key in keys]
-        call = {"position_ids": positions}
-        arrays = [
-            embedded.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        ]
-        arrays += [each.read(call).expand(sequences, -1, -1) for each in self._inputs]
+        arrays, rotaries = self._arrays(embedded, positions.long())
         natives, lengths = [layer.native for layer in layers], layers[0].lengths(sequences, tokens)
 
         visible = None if mask is None or mask.all() else mask.bool()[:, None]
@@ -142,6 +140,42 @@ class DirectDecoder:
         for layer in layers:
             layer.length += tokens
         return arrays[0]
+
+    def run_apart(self, tokens: list[list[int]], caches: list[Any]) -> torch.Tensor:
+        """Extends caches of one sequence each, and returns a row of hidden states for each token.
+
+        A row is the very one that `run` gives for that token alone, whatever else is in the pass.
+        """
+        natives: list[Any] = []
+        first_layers, lengths = [], []
+        for new, cache in zip(tokens, caches, strict=True):
+            first_layers += [len(natives)] * len(new)
+            lengths += [cache.layers[0].length + 1 + i for i in range(len(new))]
+            for layer, step in zip(cache.layers, self._attention, strict=False):
+                layer.reserve((1, *step.heads[1:]), len(new), 1, _CPU)
+                natives.append(layer.native)
+        ids = torch.tensor([[token] for new in tokens for token in new])
+        positions = torch.tensor([[length - 1] for length in lengths])
+        arrays, rotaries = self._arrays(self.embed(ids, positions), positions)
+        contexts = [Context(lengths, rotary=rotary) for rotary in rotaries]
+        self._program.run(len(lengths), 1, arrays, natives, contexts, 0, first_layers)
+        for new, cache in zip(tokens, caches, strict=True):
+            for layer in cache.layers[: len(self._attention)]:
+                layer.length += len(new)
+        return arrays[0][:, 0]
+
+    def _arrays(
+        self, embedded: torch.Tensor, positions: torch.Tensor
+    ) -> tuple[list[torch.Tensor], list[Rotary | None]]:
+        """Returns the program's inputs, and the rotary table of each of its contexts."""
+        keys: list[Any] = [*self._program.contexts]
+        rotaries = [self._rotary(key, embedded, positions) for key in keys]
+        call = {"position_ids": positions}
+        arrays = [
+            embedded.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        ]
+        arrays += [each.read(call).expand(len(embedded), -1, -1) for each in self._inputs]
+        return arrays, rotaries
 
     def _in_chunks(
         self,
@@ -185,13 +219,25 @@ class DirectDecoder:
         module = getattr(self.body, self.decoder.rotary)
         is_per_type = isinstance(module.rope_type, dict)
         kind = module.rope_type[key.layer_type] if is_per_type else module.rope_type
-        if "dynamic" in kind or kind == "longrope":  # These update their frequencies when called.
+        if _depends_on_length(kind):  # It updates its frequencies when called.
             module(hidden, positions, *[key.layer_type] * is_per_type)
         prefix = f"{key.layer_type}_" if is_per_type else ""
         frequencies, scale = (
             getattr(module, prefix + n) for n in ("inv_freq", "attention_scaling")
         )
         return rotary_table(positions, frequencies.float(), scale)
+
+
+def _depends_on_length(rope_type: str) -> bool:
+    return "dynamic" in rope_type or rope_type == "longrope"
+
+
+def _linears(steps: Iterable[Step]) -> Iterator[Linear]:
+    for step in steps:
+        if isinstance(step, Project):
+            yield from (target.linear for target in step.targets)
+        elif isinstance(step, Experts):
+            yield from (step.gate_up, step.down)
 
 
 def _of_tokens(context: Context, first: int, end: int, tokens: int) -> Context:

@@ -1,0 +1,124 @@
+"""What a request asks of an `Engine`, and what it gets back."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from threading import Event
+from typing import Literal, NamedTuple, Self
+
+from fewbits.errors import InputError
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class BusyError(RuntimeError):
+    """The queue is full. The same request may succeed later."""
+
+
+class TooLongError(InputError):
+    """A request needs more context or more cache memory than there is."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How a reply is generated. A setting that is None is the model's own, if it has one."""
+
+    max_new_tokens: int | None = None  # None is as many as fit.
+    temperature: float | None = 0
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None  # how many of the likeliest tokens to report at each position
+    scores_prompt: bool = False  # whether the prompt's tokens get log probabilities too
+    is_reply: bool = (
+        False  # whether the text starts a chat turn, and does not go on from the prompt
+    )
+
+    def __post_init__(self) -> None:
+        if isinstance(self.stop, str):
+            object.__setattr__(self, "stop", [self.stop])
+        if not all(self.stop):
+            raise InputError("a stop string cannot be empty")
+        for name in "max_new_tokens", "temperature", "logprobs":
+            if not 0 <= (value := getattr(self, name) or 0) < math.inf:
+                raise InputError(f"{name} must be 0 or more, not {value}")
+        if not 0 <= (self.min_p or 0) <= 1:
+            raise InputError(f"min_p must be from 0 to 1, not {self.min_p}")
+        if self.repetition_penalty is not None and not 0 < self.repetition_penalty < math.inf:
+            raise InputError(f"repetition_penalty must be above 0, not {self.repetition_penalty}")
+
+
+class Score(NamedTuple):
+    """A token's log probability, and those of the likeliest, before any sampling setting."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class Update(NamedTuple):
+    """The next part of a reply. The last one has a reason or an error."""
+
+    text: str = ""
+    score: Score | None = None
+    finish_reason: FinishReason | None = None
+    error: Exception | None = None
+
+    @property
+    def is_last(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
+
+
+class Job:
+    """A request that an engine has taken. Iterating over it gives the text as it is generated."""
+
+    def __init__(self, prompt: list[int], listener: Callable[[Update], object] | None) -> None:
+        self.prompt = prompt
+        self.text = ""
+        self.ids: list[int] = []  # with the token that ended the reply
+        self.scores: list[Score] = []
+        self.prompt_scores: list[Score] = []  # from the second token on
+        self.cached_tokens = 0  # those of the prompt that another request had prefilled
+        self.finish_reason: FinishReason | None = None
+        self.is_cancelled = False
+        self._error: Exception | None = None
+        self._listener, self._ended = listener, Event()
+        self._updates: SimpleQueue[Update] = SimpleQueue()
+
+    def cancel(self) -> None:
+        """Ends the reply before the engine's next pass. It does nothing to a finished one."""
+        self.is_cancelled = True
+
+    def result(self, timeout: float | None = None) -> Self:
+        """Waits for the end of the reply, and raises the error that ended it, if one did."""
+        if not self._ended.wait(timeout):
+            raise TimeoutError(f"the reply did not end within {timeout} seconds")
+        if self._error:
+            raise self._error
+        return self
+
+    def __iter__(self) -> Iterator[str]:
+        while not (self._ended.is_set() and self._updates.empty()):
+            if (update := self._updates.get()).text:
+                yield update.text
+            if update.is_last:
+                break
+        self.result()
+
+    def send(self, update: Update) -> None:
+        """Takes the next part from the engine's thread."""
+        self.text += update.text
+        self.scores += [update.score] if update.score else []
+        self.finish_reason, self._error = update.finish_reason, update.error
+        self._updates.put(update)
+        if update.is_last:
+            self._ended.set()
+        if self._listener:
+            self._listener(update)
