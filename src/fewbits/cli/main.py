@@ -7,7 +7,17 @@ from typing import Annotated
 import typer
 
 import fewbits
-from fewbits.cli.commands import compare, convert, estimate, generate, inspect, quantize, show
+from fewbits.cli.commands import (
+    chat,
+    compare,
+    convert,
+    estimate,
+    generate,
+    inspect,
+    quantize,
+    serve,
+    show,
+)
 from fewbits.cli.render.terminal import complain
 from fewbits.errors import UserError
 
@@ -15,6 +25,8 @@ _COMMANDS: dict[Callable[..., None], str] = {
     quantize.quantize: "Make a model smaller and faster, and say what was lost.",
     compare.compare: "Set the size, loss and speed of types side by side.",
     generate.generate: "Run a model, streaming.",
+    chat.chat: "Talk with a chat model.",
+    serve.serve: "Serve a model through OpenAI's HTTP interface.",
     inspect.inspect: "Say how a checkpoint is stored, scaled and multiplied.",
     estimate.estimate: "Say how much memory a model takes, by role.",
     convert.convert: "Save the same values as another kind of file.",

@@ -192,7 +192,9 @@ class _SequentialGptq:
         runner = LayerwiseRunner(self._original, passes, remaining, self._ranks)
 
         def weight_for_pass(ref: ParameterRef, *_: object) -> torch.Tensor | None:
-            return (self._packed if _is_quantized_pass(runner.current_pass) else self._unpacked)(ref)
+            return (self._packed if _is_quantized_pass(runner.current_pass) else self._unpacked)(
+                ref
+            )
 
         with ExitStack() as stack:
             stack.enter_context(one_expert_at_a_time(model))

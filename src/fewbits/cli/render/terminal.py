@@ -46,6 +46,11 @@ def complain(message: object, kind: str = "error") -> None:
     print(f"fewbits: {kind}: {' '.join(printable(message).split())}", file=sys.stderr)
 
 
+def print_piece(text: str) -> None:
+    """Prints the next piece of a model's reply at once."""
+    print(printable(text), end="", flush=True)
+
+
 def print_json(document: object) -> None:
     print(json.dumps(document, indent=2, allow_nan=False))
 

@@ -1,0 +1,130 @@
+"""`fewbits chat`: a conversation in the terminal."""
+
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from threading import Event
+from typing import Annotated
+
+from typer import Option
+
+from fewbits.cli import options, running
+from fewbits.cli.render.terminal import complain, print_piece, quiet_libraries
+from fewbits.errors import InputError
+
+_HELP = (
+    "Ctrl-C stops a reply. End a line with \\ to go on. /reset forgets the conversation, and /exit "
+    "or Ctrl-D leaves."
+)
+
+
+def chat(
+    model: running.Model,
+    system: Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")] = None,
+    context: running.Context = None,
+    max_new_tokens: running.MaxNewTokens = 1024,
+    temperature: running.Temperature = None,
+    top_k: running.TopK = None,
+    top_p: running.TopP = None,
+    seed: running.Seed = None,
+    draft: running.Draft = "lookup",
+    weights: options.Weights = None,
+    embeddings: options.Embeddings = None,
+    compute: options.Compute = None,
+    accumulate: options.Accumulate = None,
+    activations: options.Activations = None,
+    kv_cache: options.KvCache = None,
+    recipe_file: options.RecipeFile = None,
+    method: options.Method = "search",
+    device: options.Device = "cpu",
+) -> None:
+    """Talk with a chat model. It takes the likeliest token unless an option says to sample.
+
+    When the context fills, the oldest exchanges are forgotten, and the system prompt stays.
+    """
+    types = {"weights": weights, "embeddings": embeddings, "activations": activations}
+    types |= {"compute": compute, "accumulate": accumulate, "kv_cache": kv_cache}
+    runnable = running.Runnable(model, draft, recipe_file, method, device, **types)
+
+    from fewbits.inference.chat import require_language_model, usable_context
+    from fewbits.inference.conversation import Conversation, require_chat
+
+    settings = running.sampling_options(temperature, top_k, top_p, seed)
+    with quiet_libraries():
+        config, tokenizer = runnable.describe()
+        require_language_model(config, runnable.source)
+        context = usable_context(config, context)
+        require_chat(tokenizer, system, context)
+        conversation = Conversation(runnable.load(), tokenizer, system, context, max_new_tokens)
+        settings["draft"] = runnable.load_draft()
+        for message in _messages():
+            if (command := message.strip().lower()) in ("/exit", "/quit"):
+                return
+            if command == "/reset":
+                conversation.reset()
+                complain("the conversation is forgotten", "note")
+                continue
+            try:
+                with _noting_interrupts() as is_interrupted:
+                    cut = conversation.say(message, print_piece, _note, is_interrupted, **settings)
+            except InputError as error:
+                if not sys.stdin.isatty():
+                    raise
+                complain(error)
+                continue
+            print("\n", flush=True)
+            if cut:
+                _note(cut)
+
+
+def _note(text: str) -> None:
+    complain(text, "note")
+
+
+def _messages() -> Iterator[str]:
+    """Yields what the user types, or each line that is piped in."""
+    is_typed = sys.stdin.isatty()
+    lines: list[str] = []
+    if is_typed:
+        with suppress(ImportError):  # Some builds of Python lack it.
+            import readline  # noqa: F401  # Importing it gives `input` line editing and history.
+        print(_HELP, file=sys.stderr)
+    while True:
+        try:
+            line = input(("... " if lines else ">>> ") if is_typed else "")
+            line.encode()
+        except EOFError:
+            print(end="\n" * is_typed)
+            return
+        except UnicodeError:
+            raise InputError("the input is not UTF-8 text") from None
+        except KeyboardInterrupt:
+            if not is_typed:
+                raise
+            print("\n/exit or Ctrl-D leaves.")
+            lines = []
+            continue
+        line = line.removeprefix("\ufeff").removesuffix("\r")
+        lines.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            message, lines = "\n".join(lines), []
+            if message.strip():
+                yield message
+
+
+@contextmanager
+def _noting_interrupts() -> Iterator[Callable[[], bool]]:
+    """Makes the first Ctrl-C wait for the end of a pass, so that the cache stays whole."""
+    pressed = Event()
+
+    def note(*_: object) -> None:
+        if pressed.is_set():
+            raise KeyboardInterrupt
+        pressed.set()
+
+    before = signal.signal(signal.SIGINT, note)
+    try:
+        yield pressed.is_set
+    finally:
+        signal.signal(signal.SIGINT, before)

@@ -1,0 +1,104 @@
+"""`fewbits serve`: OpenAI's HTTP interface."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from fewbits.cli import options, running
+from fewbits.cli.render.terminal import complain, quiet_libraries
+from fewbits.errors import InputError
+from fewbits.numeric.budgets import format_size, parse_size
+from fewbits.utils.limits import MAX_BATCH, MAX_QUEUE
+
+
+def serve(
+    model: running.Model,
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help="Where to listen. 0.0.0.0 lets other machines in.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None,
+        Option(metavar="KEY", envvar="FEWBITS_API_KEY", help="The key that clients must send."),
+    ] = None,
+    name: Annotated[
+        str | None, Option(metavar="TEXT", help="The name that clients ask for. Default: MODEL.")
+    ] = None,
+    draft: running.Draft = "lookup",
+    context: running.Context = None,
+    max_batch: Annotated[
+        int, Option(min=1, metavar="N", help="The most replies that are generated at once.")
+    ] = MAX_BATCH,
+    max_queue: Annotated[
+        int, Option(min=0, metavar="N", help="The most that wait. Any more get status 429.")
+    ] = MAX_QUEUE,
+    cache_memory: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="The most for all KV caches. Default: half of the memory."),
+    ] = None,
+    max_body: Annotated[str, Option(metavar="SIZE", help="The largest request.")] = "4MB",
+    weights: options.Weights = None,
+    embeddings: options.Embeddings = None,
+    compute: options.Compute = None,
+    accumulate: options.Accumulate = None,
+    activations: options.Activations = None,
+    kv_cache: options.KvCache = None,
+    recipe_file: options.RecipeFile = None,
+    method: options.Method = "search",
+    device: options.Device = "cpu",
+) -> None:
+    """Serve a language model or an embedding model through OpenAI's HTTP interface.
+
+    Ctrl-C or SIGTERM lets the running replies end, and then stops.
+    """
+    if not all(map(find_spec, ("fastapi", "uvicorn"))):
+        raise InputError("serving needs FastAPI and uvicorn; pip install 'fewbits[serve]'")
+    if api_key is not None and not (api_key.isascii() and api_key.strip() == api_key != ""):
+        raise InputError("an API key is ASCII text, with no space at its ends")
+    body_bytes = parse_size(max_body)
+    cache_bytes = None if cache_memory is None else parse_size(cache_memory)
+    types = {"weights": weights, "embeddings": embeddings, "activations": activations}
+    types |= {"compute": compute, "accumulate": accumulate, "kv_cache": kv_cache}
+    runnable = running.Runnable(model, draft, recipe_file, method, device, **types)
+
+    from fewbits.server.listener import Listener
+
+    with Listener(host, port) as listener, quiet_libraries():
+        from fewbits.evaluation.pooling import gives_embeddings
+        from fewbits.inference.chat import require_language_model, usable_context
+        from fewbits.inference.fused_forward import describe_path
+        from fewbits.inference.scheduler import Limits, Scheduler
+        from fewbits.modules.meta_model import skeleton
+        from fewbits.server.app import Access, create_app
+        from fewbits.server.completions import TextService
+        from fewbits.server.embeddings import EmbeddingService
+        from fewbits.workflows.embedder import Embedder
+
+        config, tokenizer = runnable.describe()
+        service: TextService | EmbeddingService
+        if gives_embeddings(skeleton(config)):
+            if runnable.has_draft_model:
+                raise InputError(f"{model} gives embeddings, and so takes no draft")
+            loaded = runnable.load(is_causal=False)
+            service = EmbeddingService(Embedder(loaded, tokenizer, context), max_batch + max_queue)
+            room = ""
+        else:
+            require_language_model(config, runnable.source)
+            limits = Limits(usable_context(config, context), max_batch, max_queue, cache_bytes)
+            loaded = runnable.load()
+            scheduler = Scheduler(loaded, tokenizer, runnable.load_draft(), limits)
+            service = TextService(scheduler, tokenizer, config)
+            room = f", {max_batch} replies at once, {format_size(scheduler.cache_memory)} of cache"
+        names = [name] if name else [model, Path(model).absolute().name]
+        if not (api_key or listener.is_local):
+            complain(f"anyone who can reach {host} can use the model; set --api-key", "warning")
+        limited = f"a context of {service.context} tokens{room}; {describe_path(loaded)}"
+        try:
+            listener.run(
+                create_app(service, Access(names, api_key, body_bytes)),
+                lambda: complain(f"{names[0]} at {listener.url}/v1, with {limited}", "serving"),
+            )
+        finally:
+            service.close()

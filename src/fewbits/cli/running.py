@@ -1,0 +1,139 @@
+"""What `generate`, `chat` and `serve` share: their options, and loading a model with its draft."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from fewbits.checkpoints.sources import check_source, is_gguf, located
+from fewbits.cli import options
+from fewbits.cli.render.terminal import track
+from fewbits.errors import InputError
+from fewbits.numeric.choices import as_method
+from fewbits.numeric.recipes import Recipe
+
+# A draft that is not quantized gets this format, which needs no calibration to guess well.
+_DRAFT_FORMAT = "int6:g32"
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A hub id, a folder or a GGUF file.")]
+Draft = Annotated[
+    str,
+    Option(
+        metavar="MODEL|lookup|none",
+        help="What guesses tokens, so that one pass checks several: a smaller model with the same "
+        "tokenizer, or the text so far. It changes the speed, and never the reply.",
+    ),
+]
+Context = Annotated[
+    int | None,
+    Option(
+        min=2,
+        metavar="N",
+        help="The most tokens of a prompt and its reply. Default: the model's, up to 4096.",
+    ),
+]
+MaxNewTokens = Annotated[int, Option(min=1, metavar="N", help="The most tokens to write.")]
+Temperature = Annotated[
+    float | None, Option(min=0, metavar="T", help="Sample at this temperature; 0 does not sample.")
+]
+TopK = Annotated[int | None, Option(min=0, metavar="K", help="Sample from the K likeliest tokens.")]
+TopP = Annotated[
+    float | None,
+    Option(min=0, max=1, metavar="P", help="Sample from the likeliest tokens that add up to P."),
+]
+Seed = Annotated[int | None, Option(min=0, max=2**63, metavar="N", help="Makes sampling repeat.")]
+
+
+def sampling_options(
+    temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None
+) -> dict[str, Any]:
+    """Returns the arguments of `generate`, which samples if any but the seed is given."""
+    import torch
+
+    from fewbits.inference.sampling import Sampler
+
+    tuning = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    if temperature == 0 or all(value is None for value in tuning.values()):
+        return {}
+    Sampler(True, temperature or 1, top_k or 0, 1 if top_p is None else top_p)  # This checks them.
+    generator = None if seed is None else torch.Generator().manual_seed(seed)
+    return {"do_sample": True, "generator": generator, **tuning}
+
+
+class Runnable:
+    """A model to run. The constructor checks the options, and does not import torch."""
+
+    def __init__(
+        self,
+        source: str,
+        draft: str,
+        recipe_file: Path | None,
+        method: str,
+        device: str,
+        **types: str | None,
+    ) -> None:
+        self._recipe, self._method = options.build_recipe(recipe_file, **types), as_method(method)
+        self._device, self._compute, self._kv_cache = device, types["compute"], types["kv_cache"]
+        self._names_weights = "weights" in options.recipe_settings(recipe_file, **types)
+        others = (value for name, value in types.items() if name not in ("compute", "kv_cache"))
+        self._changes_more = any([recipe_file, *others])
+        self.source, self._draft = located(source), draft.strip().lower()
+        check_source(self.source)
+        if self.has_draft_model:
+            self._draft = located(draft)
+            check_source(self._draft)
+
+    @property
+    def has_draft_model(self) -> bool:
+        return self._draft not in ("lookup", "none")
+
+    def describe(self) -> tuple[Any, Any]:
+        """Returns the config and the tokenizer, after checking that the draft has that one too."""
+        from fewbits.checkpoints.tokenizers import load_tokenizer
+        from fewbits.inference.chat import require_language_model
+        from fewbits.io import load
+
+        config, tokenizer = load.load_config(self.source), load_tokenizer(self.source)
+        if load.is_quantized(config) and self._changes_more:
+            raise InputError(
+                f"{self.source} is already quantized; only --compute and --kv-cache can change"
+            )
+        if self.has_draft_model:
+            require_language_model(load.load_config(self._draft), self._draft)
+            if load_tokenizer(self._draft).get_vocab() != tokenizer.get_vocab():
+                raise InputError(
+                    f"{self._draft} has another tokenizer than {self.source}, and so cannot draft"
+                )
+        return config, tokenizer
+
+    def load(self, is_causal: bool = True) -> Any:
+        """Loads the model, and quantizes it in memory if an option gives a format."""
+        recipe = self._recipe
+        if not self._names_weights:
+            recipe = options.with_default_weights(recipe, is_causal)
+        wanted = recipe if self._changes_more or self._compute else None
+        return self._load(self.source, wanted, self._method, self._compute, self._kv_cache)
+
+    def load_draft(self) -> Any:
+        """Returns the `draft` argument of `generate`."""
+        if not self.has_draft_model:
+            return None if self._draft == "none" else self._draft
+        return self._load(self._draft, Recipe(_DRAFT_FORMAT, _DRAFT_FORMAT), "nearest", None, None)
+
+    def _load(
+        self,
+        source: str,
+        recipe: Recipe | None,
+        method: str,
+        compute: str | None,
+        kv_cache: str | None,
+    ) -> Any:
+        from fewbits.io import load
+        from fewbits.workflows.quantize_model import quantize_model
+
+        if load.is_quantized(load.load_config(source)):
+            # llama.cpp rounds activations to 8 bits too, so a GGUF file loses no more by it here.
+            compute = compute or ("auto" if is_gguf(source) else None)
+            return load.load_model(source, self._device, compute, kv_cache=kv_cache)
+        model = load.load_model(source, self._device, kv_cache=kv_cache)
+        return quantize_model(model, recipe, method, track=track) if recipe else model

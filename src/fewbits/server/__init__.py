@@ -1,0 +1,1 @@
+"""OpenAI's HTTP interface. Scheduling is in `inference`."""

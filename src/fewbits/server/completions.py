@@ -1,0 +1,182 @@
+"""/v1/chat/completions and /v1/completions: from a request to jobs, and on to a response."""
+
+import asyncio
+import json
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from starlette.requests import ClientDisconnect
+
+from fewbits.errors import InputError
+from fewbits.inference.chat import conversation_ids
+from fewbits.inference.requests import Job, Settings, Update
+from fewbits.inference.scheduler import Scheduler
+from fewbits.inference.tool_calls import ToolParser
+from fewbits.server import schemas
+from fewbits.server.app import Document, Handler
+from fewbits.server.choices import ChatChoice, Choice, TextChoice
+from fewbits.server.errors import ApiError, unsupported
+
+_COMPLETION_TOKENS = 16  # OpenAI's default, which chat does not have
+_Answer = Document | AsyncIterator[Document]
+
+
+def _settings(request: schemas.Generation, max_tokens: int | None, **more: Any) -> Settings:
+    return Settings(
+        max_tokens,
+        temperature=0 if request.top_p == 0 else request.temperature,
+        top_k=request.top_k and max(0, request.top_k),
+        top_p=request.top_p or None,
+        min_p=request.min_p,
+        seed=request.seed,
+        stop=request.stop,
+        repetition_penalty=request.repetition_penalty,
+        presence_penalty=request.presence_penalty,
+        frequency_penalty=request.frequency_penalty,
+        logit_bias={int(token): bias for token, bias in request.logit_bias.items()},
+        **more,
+    )
+
+
+def _as_turn(message: schemas.Message, index: int) -> Document:
+    """Returns a message as chat templates take it."""
+    turn, content = message.model_dump(exclude_unset=True), message.content
+    if content is None and not message.tool_calls:
+        raise ApiError(400, f"messages.{index} has no content", f"messages.{index}.content")
+    turn["role"] = "system" if message.role == "developer" else message.role
+    turn["content"] = (
+        content if isinstance(content, str) else "\n".join(p.text for p in content or ())
+    )
+    for call in turn.get("tool_calls", ()):
+        with suppress(ValueError, RecursionError):  # A model may have written something else.
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return turn
+
+
+class TextService:
+    def __init__(self, scheduler: Scheduler, tokenizer: Any, config: Any) -> None:
+        self._scheduler, self._tokenizer, self._config = scheduler, tokenizer, config
+        self.context = scheduler.context
+
+    @property
+    def handlers(self) -> Mapping[type[schemas.Request], Handler]:
+        return {schemas.Chat: self._chat, schemas.Completion: self._complete}
+
+    @property
+    def load(self) -> tuple[int, int]:
+        return self._scheduler.load
+
+    def close(self) -> None:
+        self._scheduler.close(cancel=True)
+
+    def _chat_prompt(self, request: schemas.Chat) -> tuple[list[int], ToolParser | None]:
+        turns = [_as_turn(message, index) for index, message in enumerate(request.messages)]
+        if not request.tools or request.tool_choice == "none":
+            return conversation_ids(self._tokenizer, turns), None
+        tools = [tool.model_dump(exclude_none=True) for tool in request.tools]
+        try:
+            parser = ToolParser(self._tokenizer, self._config, tools)
+        except InputError as error:
+            raise unsupported("tools", str(error)) from None
+        ids = conversation_ids(self._tokenizer, turns, tools=tools)
+        if ids == conversation_ids(self._tokenizer, turns):
+            raise unsupported("tools", "this model's chat template does not show them to it")
+        return ids, parser
+
+    async def _chat(self, request: schemas.Chat, name: str, gone: asyncio.Future[None]) -> _Answer:
+        if request.top_logprobs is not None and not request.logprobs:
+            raise unsupported("top_logprobs", "it needs logprobs to be true")
+        limits = {request.max_completion_tokens, request.max_tokens} - {None}
+        if len(limits) > 1:
+            raise unsupported("max_tokens", "it differs from max_completion_tokens")
+        count = (request.top_logprobs or 0) if request.logprobs else None
+        settings = _settings(request, next(iter(limits), None), logprobs=count, is_reply=True)
+        ids, tools = await asyncio.to_thread(self._chat_prompt, request)
+
+        def choice(job: Job, _: object) -> Choice:
+            return ChatChoice(job, self._tokenizer, request.logprobs, tools)
+
+        kind = "chat.completion.chunk" if request.stream else "chat.completion"
+        head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "object": kind, "model": name}
+        return await self._answer(request, [ids], settings, choice, head, gone)
+
+    async def _complete(
+        self, request: schemas.Completion, name: str, gone: asyncio.Future[None]
+    ) -> _Answer:
+        tokens = _COMPLETION_TOKENS if request.max_tokens is None else request.max_tokens
+        settings = _settings(request, tokens, logprobs=request.logprobs, scores_prompt=request.echo)
+
+        def choice(job: Job, prompt: object) -> Choice:
+            has_scores = request.logprobs is not None
+            return TextChoice(job, self._tokenizer, has_scores, prompt if request.echo else None)
+
+        head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion", "model": name}
+        prompts = schemas.as_list(request.prompt)
+        return await self._answer(request, prompts, settings, choice, head, gone)
+
+    async def _answer(
+        self,
+        request: schemas.Generation,
+        prompts: list[Any],
+        settings: Settings,
+        new_choice: Callable[[Job, object], Choice],
+        head: Document,
+        gone: asyncio.Future[None],
+    ) -> _Answer:
+        if request.stream_options and not request.stream:
+            raise unsupported("stream_options", "it needs stream to be true")
+        self._scheduler.require_room(len(prompts) * request.n)
+        seeds = [
+            settings.seed if settings.seed is None else settings.seed + i for i in range(request.n)
+        ]
+        requests = [(prompt, replace(settings, seed=seed)) for prompt in prompts for seed in seeds]
+        loop, queue = asyncio.get_running_loop(), asyncio.Queue[tuple[int, Update]]()
+
+        def listener(index: int, update: Update) -> None:
+            if request.stream or update.is_last:
+                with suppress(RuntimeError):  # The loop has closed, after a second Ctrl-C.
+                    loop.call_soon_threadsafe(queue.put_nowait, (index, update))
+
+        jobs = await asyncio.to_thread(self._scheduler.submit, requests, listener)
+        gone.add_done_callback(lambda _: [*map(Job.cancel, jobs)])
+        choices = [new_choice(job, prompt) for job, (prompt, _) in zip(jobs, requests, strict=True)]
+        head |= {"created": int(time.time())}
+
+        async def updates() -> AsyncIterator[tuple[int, Update]]:
+            left = len(jobs)
+            while left:
+                index, update = await queue.get()
+                if update.error:
+                    raise update.error
+                left -= update.is_last
+                if update.finish_reason == "cancelled":
+                    return
+                yield index, update
+
+        def usage() -> Document:
+            firsts, written = jobs[:: request.n], sum(len(job.ids) for job in jobs)
+            read = sum(len(job.prompt) for job in firsts)
+            counts = {"prompt_tokens": read, "completion_tokens": written}
+            details = {"cached_tokens": sum(job.cached_tokens for job in firsts)}
+            return counts | {"total_tokens": read + written, "prompt_tokens_details": details}
+
+        async def stream() -> AsyncIterator[Document]:
+            async for index, update in updates():
+                for chunk in choices[index].chunks(update):
+                    yield head | {"choices": [{"index": index} | chunk]}
+            if request.stream_options and request.stream_options.include_usage:
+                yield head | {"choices": [], "usage": usage()}
+
+        if request.stream:
+            return stream()
+        async for _ in updates():
+            pass
+        if gone.done():
+            raise ClientDisconnect
+        whole = await asyncio.to_thread(lambda: [choice.whole() for choice in choices])
+        listed = [{"index": index} | choice for index, choice in enumerate(whole)]
+        return head | {"choices": listed, "usage": usage()}

@@ -1,0 +1,64 @@
+"""Errors in OpenAI's shape, each with its HTTP status."""
+
+import traceback
+from typing import Any
+
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+
+from fewbits.errors import UserError
+from fewbits.inference.requests import BusyError, TooLongError
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self._param, self._code = status, param, code
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        return {
+            "error": {"message": str(self), "type": kind, "param": self._param, "code": self._code}
+        }
+
+
+def unsupported(field: str, reason: str = "fewbits does not support it") -> ApiError:
+    return ApiError(400, f"{field} is refused: {reason}", field, "unsupported_parameter")
+
+
+def as_api_error(error: Exception) -> ApiError:
+    """Decides whose fault an error is. A bug of ours is also printed, with its traceback."""
+    match error:
+        case ApiError():
+            return error
+        case ValidationError():
+            return _of_validation(error)
+        case HTTPException():
+            return ApiError(error.status_code, error.detail)
+        case TooLongError():
+            return ApiError(400, str(error), code="context_length_exceeded")
+        case BusyError():
+            return ApiError(429, str(error), code="queue_full")
+        case UserError():
+            return ApiError(400, str(error))
+    traceback.print_exception(error)
+    return ApiError(500, f"fewbits failed on this request, with a {type(error).__name__}")
+
+
+def _of_validation(error: ValidationError) -> ApiError:
+    # Of a union's errors, the deepest is that of the form which the client meant.
+    problem = max(error.errors(), key=lambda e: (e["type"] == "extra_forbidden", len(e["loc"])))
+    # A union's member appears in the path under its type, which means nothing to a client.
+    steps = (s for s in problem["loc"] if not (isinstance(s, str) and ("[" in s or s in _MEMBERS)))
+    field = ".".join(map(str, steps))
+    if problem["type"] == "extra_forbidden":
+        return unsupported(field)
+    return ApiError(400, f"{field or 'the body'}: {problem['msg']}", field or None)
+
+
+_MEMBERS = "str", "int", "bool", "constrained-int", "constrained-str"

@@ -1,0 +1,58 @@
+"""The server's socket, and the uvicorn that runs on it."""
+
+import ipaddress
+import signal
+import socket
+from collections.abc import Callable
+from typing import Any, Self
+
+import uvicorn
+
+from fewbits.errors import InputError
+
+_BACKLOG = 2048
+
+
+class Listener:
+    """Takes its port at once, so that a busy one is refused before a model loads."""
+
+    def __init__(self, host: str, port: int) -> None:
+        if not host.strip():
+            raise InputError("the host is empty; give an address such as 127.0.0.1")
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        # With the protocol named, asyncio turns off Nagle's algorithm, which would delay tokens.
+        self._socket = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            self._socket.bind((host, port))
+        except (OSError, TypeError) as error:
+            self._socket.close()
+            cause = getattr(error, "strerror", None) or error
+            raise InputError(
+                f"cannot listen on {host}, port {port}: {cause}; choose another --host or --port"
+            ) from None
+        address, port = self._socket.getsockname()[:2]
+        self.is_local = ipaddress.ip_address(address).is_loopback
+        self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._socket.close()
+
+    def run(self, app: Any, announce: Callable[[], None]) -> None:
+        """Serves until a signal comes, and then until the open requests have been answered."""
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
+        # uvicorn raises a signal again once it has stopped, but an orderly stop is a success.
+        before = {
+            number: signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+            for number in (signal.SIGINT, signal.SIGTERM)
+        }
+        try:
+            self._socket.listen(_BACKLOG)
+            announce()
+            server.run([self._socket])
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)

@@ -1,0 +1,71 @@
+import io
+import json
+import os
+import signal
+import sys
+from unittest import mock
+
+import pytest
+
+from fewbits.cli.commands import chat
+from fewbits.inference import chat as replies
+
+
+@pytest.fixture
+def stdin(monkeypatch):
+    def give(data):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data), "utf-8", newline=""))
+
+    return give
+
+
+def test_generate_reads_its_prompt_from_stdin(run, tiny_folder, stdin):
+    def text(*prompt):
+        status, out, err = run("generate", tiny_folder, *prompt, "--json", "--max-new-tokens", 9)
+        return json.loads(out)["text"] if status == 0 else err
+
+    expected = text("Two\nlines")
+    for data, prompt in (b"Two\nlines\n", ()), (b"\xef\xbb\xbfTwo\r\nlines\r\n\r\n", ("-",)):
+        stdin(data)
+        assert text(*prompt) == expected
+    for data, cause in (b" \n", "empty"), (b"\xff", "not UTF-8"):
+        stdin(data)
+        assert cause in text()
+
+
+def test_every_draft_gives_the_same_reply(run, tiny_folder):
+    options = "generate", tiny_folder, "Hi", "--weights", "int4", "--max-new-tokens", 30, "--draft"
+    results = [run(*options, draft)[:2] for draft in ("none", "LOOKUP", tiny_folder)]
+    assert results == [(0, results[0][1])] * 3
+
+
+def test_chat_remembers_until_it_is_reset(run, tiny_folder, stdin, monkeypatch):
+    stdin(b"\xef\xbb\xbfA \\\r\nb\r\n\r\nA \\\nb\n/RESET\nA \\\nb\n/exit\nnever\n")
+    pieces, prompts, reply = [], [], replies.reply
+    monkeypatch.setattr(replies, "reply", lambda *a, **k: prompts.append(a[2]) or reply(*a, **k))
+    monkeypatch.setattr(chat, "_note", lambda _: pieces.append("|"))
+    with mock.patch.object(chat, "print_piece", pieces.append):
+        assert run("chat", tiny_folder, "--max-new-tokens", 8)[0] == 0
+    first, _, third, _ = "".join(pieces).split("|")
+    alone = run("generate", tiny_folder, "A \nb", "--max-new-tokens", 8, "--json")[1]
+    assert first == third == json.loads(alone)["text"]
+    assert prompts[0] == prompts[2] == prompts[3] == prompts[1][: len(prompts[0])] != prompts[1]
+
+
+def test_ctrl_c_stops_only_the_reply(run, tiny_folder, stdin):
+    stdin(b"One\nTwo\n")
+    pieces = []
+
+    def pressing(text):
+        pieces.append(text)
+        if len(pieces) == 3:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    with mock.patch.object(chat, "print_piece", pressing):
+        status, _, err = run("chat", tiny_folder, "--max-new-tokens", 20, "--system", "Be brief")
+    assert (status, len(pieces)) == (0, 3 + 1 + 20 + 1)
+    assert err.index("was stopped") < err.index("cut at 20 tokens")
+
+
+def test_a_system_prompt_that_fills_the_context_is_refused(run, tiny_folder):
+    assert "too short" in run("chat", tiny_folder, "--system", "x" * 100)[2]

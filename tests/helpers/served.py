@@ -1,0 +1,49 @@
+"""Starts `fewbits serve` on a free port of this machine."""
+
+import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import httpx2
+import openai
+
+KEY = "secret"
+
+
+@contextmanager
+def served(model, *options):
+    command = [sys.executable, "-m", "fewbits", "serve", model, "--port", 0, "--api-key", KEY]
+    arguments = [*map(str, [*command, *options])]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            lines = []
+            while not (
+                found := re.search(r"serving: .* at (http://127.0.0.1:\d+)", "".join(lines))
+            ):
+                lines.append(process.stderr.readline())
+                assert lines[-1], "".join(lines)
+            headers = {"Authorization": f"Bearer {KEY}"}
+            with (
+                httpx2.Client(
+                    base_url=found[1], headers=headers, timeout=120, trust_env=False
+                ) as http,
+                openai.OpenAI(
+                    base_url=f"{found[1]}/v1",
+                    api_key=KEY,
+                    max_retries=0,
+                    http_client=openai.DefaultHttpxClient(trust_env=False),
+                ) as client,
+            ):
+                yield SimpleNamespace(process=process, http=http, client=client)
+        finally:
+            process.kill()
+
+
+def wait_until(condition):
+    end = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < end
+        time.sleep(0.01)
