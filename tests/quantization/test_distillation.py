@@ -43,6 +43,7 @@ def _short_steps(monkeypatch):
         "q4_k",
         "q3_k",
         "tcq3",
+        "codebook[-1,-0.3,0,0.2,0.5,1]:g32",
         "order",
     ],
 )
@@ -85,6 +86,15 @@ def test_it_lowers_the_kl_on_other_text_and_keeps_the_codes_and_the_size(kind, f
         fb.save_model(model, tmp_path / name)
     assert len({(tmp_path / name / "model.safetensors").stat().st_size for name in "ab"}) == 1
     assert torch.equal(logits(fb.load_model(tmp_path / "b")), logits(tuned))
+
+
+def test_the_levels_of_a_users_codebook_are_tuned_as_one_and_saved(tmp_path):
+    start, guide = fb.codebook_dtype([-1, -0.15, 0.15, 1]), token_ids(48, 64)
+    tuned = fb.quantize_model(tiny_model(), fb.Recipe(start), "nearest", guide, True)
+    (levels,) = {w.storage_dtype for n, w in tuned.named_parameters() if "proj" in n}
+    assert levels.values[2] / levels.values[3] > 0.15 * 1.001
+    fb.save_model(tuned, tmp_path / "model")
+    assert torch.equal(logits(fb.load_model(tmp_path / "model")), logits(tuned))
 
 
 def test_steps_that_do_harm_are_undone(monkeypatch):

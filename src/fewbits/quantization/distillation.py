@@ -1,4 +1,4 @@
-"""Distillation: tuning scales, norms and biases so that a model's outputs match the original's.
+"""Distillation: tuning scales, levels, norms and biases to match the original's outputs.
 
 The codes stay as they are. Held-out batches are scored through the real kernels before the first
 step and several times later. The best of those states is kept, and only if it is clearly better
@@ -34,7 +34,7 @@ from fewbits.execution.run_context import RunContext, Tensors
 from fewbits.modules.experts import one_expert_at_a_time
 from fewbits.modules.parameters import ParameterRef
 from fewbits.modules.stand_ins import replaced_forward, standing_in
-from fewbits.quantization.tunable import tunable
+from fewbits.quantization.tunable import Levels, tunable
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT_TOKENS = 8, 4096  # one batch in eight, up to so many tokens
 _STEP_TOKENS = 512
@@ -96,7 +96,8 @@ def distill(
 class _Tuner:
     def __init__(self, student: FloatModel, original: FloatModel) -> None:
         self._student, self._original = student, original
-        found = {ref: tunable(ref) for ref in student.parameter_refs}
+        levels: Levels = {}
+        found = {ref: tunable(ref, levels) for ref in student.parameter_refs}
         self._tunables = {ref: each for ref, each in found.items() if each}
         self._variables = {
             f"{ref.name}.{index}": variable
@@ -143,7 +144,7 @@ class _Tuner:
         """Takes one of Adam's steps on each batch, and yields whenever a check is due."""
         if not (count := len(batches)):
             return
-        variables = [*self._variables.values()]
+        variables = [*dict.fromkeys(self._variables.values())]  # Weights share their levels.
         outputs = iter(TeacherOutputs(self._original, batches, None))
         optimizer = torch.optim.Adam(variables, betas=(0.9, 0.99), eps=1e-12)
         checks = {math.ceil(count * (i + 1) / _CHECKS) for i in range(_CHECKS)}
@@ -178,7 +179,7 @@ class _Tuner:
             values, are_logits = main_output(run(model, batch))
             if values.requires_grad:
                 gradient = _loss_gradient(values.detach(), expected, are_logits, batch)
-                values.backward(gradient, inputs=[*self._variables.values()])
+                values.backward(gradient, inputs=[*dict.fromkeys(self._variables.values())])
 
 
 def _loss_gradient(

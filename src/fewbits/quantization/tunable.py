@@ -14,12 +14,15 @@ from fewbits.kernels.base.packing import grouped
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.modules.experts import with_one_gradient
 from fewbits.modules.parameters import ParameterRef
+from fewbits.numeric.dtypes import CodebookDType
+from fewbits.numeric.formats import Format
 from fewbits.numeric.parts import group_size
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import arithmetic_of, as_weight, from_storage, storage_of
 
 _SLAB_ELEMENTS = 1 << 18  # A product of this size stays in the cache while it is summed.
 _OFFSETS = "offset", "super_offset"
+Levels = dict[CodebookDType, torch.Tensor]
 
 
 class Tunable(Protocol):
@@ -32,11 +35,14 @@ class Tunable(Protocol):
         """Returns the parameter with the variables' changes, as a model holds it."""
 
 
-def tunable(ref: ParameterRef) -> Tunable | None:
-    """Returns the variables of a packed weight's scales, a norm or a bias; else None."""
+def tunable(ref: ParameterRef, levels: Levels | None = None) -> Tunable | None:
+    """Returns the variables of a packed weight's scales and levels, a norm or a bias; else None.
+
+    levels: gets the variable of each codebook, which all the weights that use it share.
+    """
     parameter = ref.parameter.detach()
     if isinstance(parameter, Tensor):
-        scales = _Scales(ref, parameter)
+        scales = _Scales(ref, parameter, {} if levels is None else levels)
         return scales if scales.variables else None
     is_vector = parameter.is_floating_point() and parameter.ndim == 1 and parameter.numel() > 0
     return _Vector(parameter) if is_vector else None
@@ -62,10 +68,10 @@ class _Scales:
     """Has the logarithm of a factor for each scale and offset of 16 bits or more.
 
     Narrower scales move in steps that are too large. An outer scale stays too, since layers that
-    vLLM joins must share it.
+    vLLM joins must share it. A codebook's levels have factors too, unless its name fixes them.
     """
 
-    def __init__(self, ref: ParameterRef, weight: Tensor) -> None:
+    def __init__(self, ref: ParameterRef, weight: Tensor, levels: Levels) -> None:
         self._ref, self._weight, self._start = ref, weight, storage_of(weight)
         self._names = [
             name
@@ -76,11 +82,25 @@ class _Scales:
             torch.zeros_like(self._start.values_of(name), dtype=torch.float32, requires_grad=True)
             for name in self._names
         ]
+        dtype, self._levels = weight.format.dtype, None
+        may_change = weight.format.is_scaled and dtype.name.startswith("codebook[")
+        if may_change and isinstance(dtype, CodebookDType):
+            self._start = self._start.packed()
+            self._levels = torch.tensor(dtype.values, dtype=torch.float32, device=weight.device)
+            fresh = torch.zeros_like(self._levels, requires_grad=True)
+            self.variables.append(levels.setdefault(dtype, fresh))
 
     def encoded(self) -> Encoded:
-        pairs = zip(self._names, self.variables, strict=True)
-        start = self._start
-        return start.with_values({n: start.values_of(n) * v.detach().exp() for n, v in pairs})
+        pairs, start = zip(self._names, self.variables, strict=False), self._start
+        tuned = start.with_values({n: start.values_of(n) * v.detach().exp() for n, v in pairs})
+        if self._levels is None:
+            return tuned
+        values, old = self._levels * self.variables[-1].detach().exp(), start.format
+        dtype = CodebookDType(tuple(values.tolist()))
+        format = Format(
+            dtype, old.granularity, scale_dtype=old.scale_dtype, double_quant=old.double_quant
+        )
+        return Encoded(format, tuned.shape, parts=tuned.parts)
 
     def differentiable(self) -> torch.Tensor:
         matrix = _Decode.apply(self, *self.variables)  # type: ignore[no-untyped-call]
@@ -114,12 +134,17 @@ class _Scales:
                     parts.append(terms.sum(0, keepdim=True))
                 else:
                     parts.append(grouped(terms, group_size(spec.block, blocks.cols)).sum(-1))
-        return [
+        found = [
             torch.cat(parts).sum(0)
             if encoded.specs[name].kind == "transform"
             else blocks.reduce(torch.cat(parts), "sum")
             for name, parts in sums.items()
         ]
+        if self._levels is not None:
+            codes = encoded.undo_order(encoded.unpacked("codes")).flatten().int()
+            terms = (matrix * gradient).flatten()
+            found.append(torch.zeros_like(self._levels).index_add_(0, codes, terms))
+        return found
 
 
 class _Decode(torch.autograd.Function):
