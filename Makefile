@@ -7,7 +7,7 @@ CORE := $(shell find csrc -name '*.h' -o -name '*.cpp')
 CXX_SOURCES := $(CORE) $(shell find tests -name '*.h' -o -name '*.cpp')
 
 .PHONY: install demo test test-all check format benchmarks instruction-sets llama-cpp gpu \
-	sanitizers fuzz stress peers stubs like ollama
+	sanitizers fuzz stress peers stubs like ollama lm-eval
 
 install: $(VENV)/.installed
 
@@ -60,6 +60,10 @@ OLLAMA ?= ollama
 ollama: install
 	OLLAMA="$(OLLAMA)" $(BIN)/pytest tests/checks/check_ollama.py
 
+lm-eval: install
+	$(BIN)/pip install --quiet "lm_eval[api]==0.4.13"
+	$(BIN)/pytest tests/checks/check_lm_eval.py
+
 # Checks our exports and readers against the code of other programs, which it does not install.
 PEERS := vllm==0.35.0 gptqmodel==7.7.0 autoawq==0.2.9
 
@@ -106,6 +110,7 @@ benchmarks: install $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/encoders.py
 	$(BIN)/python benchmarks/quality.py
 	$(BIN)/python benchmarks/trellis.py
+	$(BIN)/python benchmarks/loss_curve.py --plot docs/loss-curve.svg
 	$(BIN)/python benchmarks/gguf_quality.py --speed
 	$(BIN)/python benchmarks/their_gguf.py
 	$(BIN)/python benchmarks/experts.py
