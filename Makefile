@@ -105,6 +105,7 @@ benchmarks: install $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/accumulators.py
 	$(BIN)/python benchmarks/main_job.py
 	$(BIN)/python benchmarks/generation.py
+	$(BIN)/python benchmarks/speculation.py
 	$(BIN)/python benchmarks/decode_limits.py
 	$(BIN)/python benchmarks/architectures.py
 	$(BIN)/python benchmarks/encoders.py

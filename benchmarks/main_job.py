@@ -8,7 +8,15 @@ from pathlib import Path
 
 import transformers
 from processes import python
-from timing import against, describe_machine, print_header, print_row, smollm, wikitext
+from timing import (
+    against,
+    describe_machine,
+    print_header,
+    print_row,
+    smollm,
+    wikitext,
+    wikitext_file,
+)
 
 import fewbits as fb
 
@@ -69,7 +77,7 @@ def measure_search(folder: Path) -> None:
 
 
 def measure_default(folder: Path) -> None:
-    report("135M, no options: the whole command, s", quantize(SMALL, folder)[1], 240, 0)
+    report("135M, no options: the whole command, s", quantize(SMALL, folder)[1], 60, 0)
 
 
 def measure_long_text(folder: Path) -> None:
@@ -86,8 +94,9 @@ def measure_long_text(folder: Path) -> None:
 
 
 def measure_large(folder: Path) -> None:
-    result, seconds, peak = quantize(LARGE, folder, "--calibration-tokens", 1024)
-    report("1.7B, calibrated on 1,024 tokens: the whole command, s", seconds, None, 0)
+    options = "--calibration", wikitext_file("valid"), "--calibration-tokens", 8192
+    result, seconds, peak = quantize(LARGE, folder, *options)
+    report("1.7B, on 8,192 tokens of a file: the whole command, s", seconds, 900, 0)
     report("1.7B: its peak memory, GB", peak, 4, 2)
     report("1.7B: KL on the built-in text", result["kl"], None, 4)
     report("1.7B: weight file, MB", result["bytes"] / 1e6, None, 0)

@@ -55,7 +55,8 @@ class HessianFactor:
                 rows.copy_(rows.gather(1, order.expand_as(rows)))
             for columns in hessian.split(step, 1):
                 columns.copy_(columns[order])
-            return cls(order, torch.linalg.cholesky(hessian))
+            # LAPACK works on columns, so it can factor the transpose in place.
+            return cls(order, torch.linalg.cholesky(hessian.T, out=hessian.T))
         order = column_sequence(len(hessian), hessian.device).flip(0)
         for matrix in hessian, hessian.T:
             for rows in matrix.split(max(1, SLICE_ELEMENTS // len(matrix))):

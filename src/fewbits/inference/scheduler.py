@@ -193,7 +193,7 @@ class Scheduler:
                     break
                 self._running.append(_Running(self._waiting.popleft(), needed))
                 free -= needed
-            self._kept.shrink_to(free)
+                self._kept.shrink_to(free)
             return bool(self._running) or not self._is_closed
 
     def _leave(self, running: _Running) -> None:

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import torch
 
+from fewbits.algorithms.hessians import SLICE_ELEMENTS
 from fewbits.algorithms.int8_products import contiguous, int8_matmul, suits_int8
 from fewbits.errors import InputError
 from fewbits.execution.batches import chunks, run
@@ -89,9 +90,10 @@ def joined_rows(matrices: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
     waiting: list[torch.Tensor] = []
     for matrix in matrices:
         waiting.append(matrix)
-        if sum(map(len, waiting)) >= _JOINED_ROWS:
-            yield matrix if len(waiting) == 1 else torch.cat(waiting)
-            waiting.clear()
+        rows = sum(map(len, waiting))
+        if rows >= _JOINED_ROWS or rows * matrix.shape[1] >= SLICE_ELEMENTS:
+            joined, waiting = matrix if len(waiting) == 1 else torch.cat(waiting), []
+            yield joined
     if waiting:
         yield torch.cat(waiting)
 

@@ -1,10 +1,12 @@
 """Predicts how long `fewbits quantize` will take on this processor."""
 
 import time
+from operator import mul
 from typing import Any, NamedTuple
 
 import torch
 
+from fewbits.algorithms.int8_products import int8_weight
 from fewbits.execution.batches import text_config
 from fewbits.modules.parameters import parameter_refs
 from fewbits.quantization.sensitivity import SENSITIVITY_TOKENS
@@ -21,13 +23,14 @@ class Workload(NamedTuple):
     evaluated: float
 
 
-# What a token costs in each stage, in float32 forward passes. These are fitted to whole commands.
-_PASSES = Workload(written=2.5, by_gptq=4, by_search=1.2, weighed=9, distilled=6, evaluated=2.5)
-_ROUNDING = 8000  # Rounding and saving a weight take as long as this many multiplications.
+# What a token costs in each stage, in forward passes. These are fitted to whole commands.
+_INT8 = Workload(written=4, by_gptq=4, by_search=0, weighed=8, distilled=0, evaluated=1.5)
+_FLOAT32 = Workload(written=0, by_gptq=0.4, by_search=1.2, weighed=2, distilled=6, evaluated=1.5)
+_ROUNDING = 10_000  # Rounding and saving a weight take as long as this many multiplications.
 
 
 def expected_seconds(skeleton: Any, workload: Workload) -> float:
-    """Returns the time that these stages should take, from a short timing of torch's matmul."""
+    """Returns the time that these stages should take, from a short timing of two products."""
     refs = [ref for ref in parameter_refs(skeleton) if ref.role]
     routed = getattr(text_config(skeleton), "num_experts_per_tok", None) or 1
     a_token = sum(
@@ -36,16 +39,18 @@ def expected_seconds(skeleton: Any, workload: Workload) -> float:
         if ref.is_multiplied
     )
     tokens = workload._replace(weighed=min(workload.weighed, SENSITIVITY_TOKENS))
-    passes = sum(count * cost for count, cost in zip(tokens, _PASSES, strict=True))
-    weights = sum(ref.parameter.numel() for ref in refs)
-    return (a_token * passes + weights * _ROUNDING) / _multiplications_a_second()
+    in_int8, in_float32 = (a_token * sum(map(mul, tokens, costs)) for costs in (_INT8, _FLOAT32))
+    in_float32 += _ROUNDING * sum(ref.parameter.numel() for ref in refs)
+    x = torch.ones(768, 768, dtype=torch.float32, device="cpu")
+    return in_int8 / _rate(x, int8_weight(x)) + in_float32 / _rate(x, x)
 
 
-def _multiplications_a_second() -> float:
-    x, times = torch.ones(768, 768, dtype=torch.float32, device="cpu"), []
+def _rate(x: torch.Tensor, weight: torch.Tensor) -> float:
+    """Returns the multiplications a second in a product of two square matrices."""
+    times = []
     for _ in range(5):
         start = time.perf_counter()
-        torch.mm(x, x)
+        torch.nn.functional.linear(x, weight)
         times.append(time.perf_counter() - start)
     return len(x) ** 3 / min(times)
 

@@ -1,0 +1,90 @@
+"""Times greedy decode with each kind of draft, and checks that the tokens are the same."""
+
+import argparse
+import time
+from collections import defaultdict
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import transformers
+from prompts import PROMPTS
+from timing import against, describe_machine, print_header, print_row, smollm
+
+import fewbits as fb
+from fewbits.inference.chat import prompt_ids
+from fewbits.inference.forwards import crop_to, decode_together, forward_for
+
+# The least speed over that of plain decode, by draft and by kind of prompt.
+_TARGETS = {("135M", "all"): 1.4, ("lookup", "editing"): 2}
+_TARGETS |= {("lookup", kind): 0.97 for kind in ("chat", "code")}
+
+
+def decode(model: Any, ids: list[int], tokens: int, draft: Any) -> tuple[list[int], float]:
+    """Returns the new tokens, and the seconds from the first of them to the last."""
+    times: list[float] = []
+    clock = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=list)
+    out = fb.generate(
+        model, ids, tokens, attention_mask=[1] * len(ids), streamer=clock, draft=draft
+    )
+    return out[0, len(ids) :].tolist(), times[-1] - times[1]
+
+
+def measure_drafts(model: Any, tokenizer: Any, tokens: int) -> None:
+    small = fb.load_model(smollm("135M"))
+    drafts = {"none": None, "lookup": "lookup"}
+    drafts["135M"] = fb.quantize_model(small, fb.Recipe("int6:g32", "int6:g32"), "nearest")
+    steps, seconds = defaultdict(int), defaultdict(float)
+    for kind, prompts in PROMPTS.items():
+        for prompt in prompts:
+            ids = prompt_ids(tokenizer, prompt, model.config)
+            results = {name: decode(model, ids, tokens, each) for name, each in drafts.items()}
+            assert all(new == results["none"][0] for new, _ in results.values()), prompt
+            for group in kind, "all":
+                steps[group] += len(results["none"][0]) - 1
+                for name, (_, spent) in results.items():
+                    seconds[name, group] += spent
+    print_header("Prompts", "No draft", "`lookup`", "The 135M model")
+    for group in *PROMPTS, "all":
+        cells = [f"{steps[group] / seconds['none', group]:.1f}"]
+        for name in "lookup", "135M":
+            ratio = seconds["none", group] / seconds[name, group]
+            target = against(ratio, _TARGETS.get((name, group)))
+            cells.append(
+                f"{steps[group] / seconds[name, group]:.1f}: {ratio:.2f}x {target}".strip()
+            )
+        print_row(group, *cells)
+
+
+def measure_rows(model: Any) -> None:
+    """Prints the time of a pass over several tokens, after 128 of context."""
+    forward, times = forward_for(model, None), defaultdict(list)
+    forward.read([*range(100, 228)])
+    for rows in [1, 2, 3, 4, 6, 8, 12, 16] * 5:
+        start = time.perf_counter()
+        decode_together([forward], [[*range(rows)]])
+        times[rows].append(time.perf_counter() - start)
+        crop_to(forward, 128)
+    medians = {rows: sorted(each)[len(each) // 2] for rows, each in times.items()}
+    print_header("Rows", *map(str, medians))
+    print_row("ms", *(f"{1000 * each:.0f}" for each in medians.values()))
+    print()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", help="a quantized SmolLM2; default: the 1.7B in iq4:g32")
+    parser.add_argument("--tokens", type=int, default=128, help="the most of a reply")
+    arguments = parser.parse_args()
+    transformers.logging.disable_progress_bar()
+    torch.set_grad_enabled(False)
+    describe_machine()
+    model = fb.load_model(name := arguments.model or smollm("1.7B"))
+    if not arguments.model:
+        fb.quantize_model(model, "iq4:g32", "search")
+    measure_rows(model)
+    measure_drafts(model, transformers.AutoTokenizer.from_pretrained(name), arguments.tokens)
+
+
+if __name__ == "__main__":
+    main()
