@@ -150,7 +150,7 @@ def test_stop_strings_without_a_tokenizer(model, tmp_path):
     for model.name_or_path, cause in ("", "is empty"), (str(tmp_path), "has none"):
         with pytest.raises(ValueError, match=f"stop_strings need its tokenizer, but .* {cause}"):
             fb.generate(model, [1, 2], 4)
-    assert chat.reply(model, byte_tokenizer(), [1, 2], 4).tokens
+    assert chat.reply(model, byte_tokenizer(), [1, 2], 4).ids
     assert chat.prefill_speed(model, [1, 2]) > 0
 
 
