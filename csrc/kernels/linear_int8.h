@@ -89,17 +89,23 @@ struct SpanCursor {
   int64_t chunk, chunks;  // the span's first chunk, and its length in chunks
   const int8_t* x;
   const Span* span;
+  SharedPrefetch ahead;
 };
+
+// A tile of several rows makes this many shared prefetches in a chunk. An unpacked strip has so
+// many tiles that two reach every cache line.
+template <class Reader>
+constexpr int kPrefetches = Reader::kIsInCache ? 2 : (Reader::kChunkBytes + 63) / 64;
 
 // Adds one span's products to the totals of `Panels` panels from `first_panel` on. With two
 // `Parts`, the span is that `part` of one chunk.
 template <int Parts, int Rows, int Panels, class Reader>
 FEWBITS_INLINE void add_span(const Reader& reader, const Strip& strip, int first_panel,
-                             const SpanCursor& at, int part, int64_t group,
-                             F32 (&total)[Rows][Panels]) {
+                             SpanCursor& at, int part, int64_t group, F32 (&total)[Rows][Panels]) {
   using Products = Dot<Reader::kBits>;
   constexpr bool one_product_a_line = Rows * kQuads * kPanels * 64 <= Reader::kChunkBytes;
-  constexpr int quads = kQuads / Parts;
+  constexpr bool prefetches = !one_product_a_line && !Reader::kIsInCache;
+  constexpr int quads = kQuads / Parts, shared = Rows > 1 ? kPrefetches<Reader> : 0;
   const uint8_t* codes =
       strip.codes() + first_panel * Reader::kPanelBytes + at.chunk * Reader::kChunkBytes;
   const int8_t *x = at.x, *end = x + at.chunks * Rows * kChunk;
@@ -119,7 +125,10 @@ FEWBITS_INLINE void add_span(const Reader& reader, const Strip& strip, int first
     }
     FEWBITS_UNROLL for (int i = 0; i < quads; ++i) {
       const int quad = part * quads + i;
-      begin_quad<Reader::kChunkBytes, !one_product_a_line && !Reader::kIsInCache>(codes, quad);
+      begin_quad<Reader::kChunkBytes, prefetches, prefetches && Rows == 1>(codes, quad);
+      FEWBITS_UNROLL for (int k = quad * shared / kQuads; k < (quad + 1) * shared / kQuads; ++k) {
+        at.ahead.next();
+      }
       FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) {
         const auto& weights = reader.read(opened[p], quad);
         FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -141,7 +150,8 @@ template <int Rows, int Streams, int Parts, class Reader>
 __attribute__((noinline)) void multiply_tile(const Linear& job, const Reader reader,
                                              const Strip first_strip, int64_t stride,
                                              int64_t group_spans, const Activations a,
-                                             int64_t tile_row, float gain) {
+                                             int64_t tile_row, float gain,
+                                             SharedPrefetch ahead = {}) {
   constexpr int panels = Rows <= Dot<Reader::kBits>::kRowsWithTwoPanels ? kPanels : 1;
   const bool by_octets = Rows == 1 && !Reader::kIsInCache && first_strip.has_integer_scales();
   const int64_t run = by_octets ? ceil_div(kOctet * job.weight->group, kChunk) : a.chunks;
@@ -151,7 +161,8 @@ __attribute__((noinline)) void multiply_tile(const Linear& job, const Reader rea
     first_strip.prefetch_outputs(job, tile_row + r);
   for (int first = 0; first < kPanels; first += panels) {
     F32 total[Streams][Rows][panels] = {};
-    SpanCursor at{0, 0, a.codes + tile_row * a.chunks * kChunk, a.span_data + tile_row * a.spans};
+    SpanCursor at{0, 0, a.codes + tile_row * a.chunks * kChunk, a.span_data + tile_row * a.spans,
+                  ahead};
     int64_t group = 0, in_group = 0;
     do {
       if (by_octets) strips.multiply_out_scales(*job.weight, group / kOctet, scales);
@@ -302,16 +313,23 @@ class IntegerKernel {
     MatrixUnit unit;
     const bool uses_unit = uses_matrix_unit(job.rows);
     if (uses_unit) unit.acquire(span_);
+    const int64_t tiles = ceil_div(job.rows - 1, kRows);  // without a last one of a single row
+    const int64_t share = chunks_ * Reader::kChunkBytes / tiles;
+    const int64_t lead = share * (job.rows < kMinRowsToUnpack ? tiles - 1 : tiles);
     for (int64_t index = begin; index < end; ++index) {
       Strip strip(*job.weight, index);
       if (strip.has_integer_scales()) {
         F32* scales = reinterpret_cast<F32*>(work + unpacked_bytes());
         strip.multiply_out_scales(*job.weight, 0, octets_, scales);
       }
-      const auto multiply_tiles = [&](const auto& source) {
-        for (int64_t row = 0; row < job.rows; row += kRows) {
+      // The next strip after the last is another thread's.
+      const uint8_t* ahead = strip.codes() + kFarPrefetchBytes + (index + 1 < end ? lead : 0);
+      const auto multiply_tiles = [&](auto source) {
+        const int64_t step = ceil_div(Reader::kChunkBytes, tiles * kPrefetches<decltype(source)>);
+        for (int64_t row = 0; row < job.rows; row += kRows, ahead += share) {
           with_constant<1, kRows>(int(min<int64_t>(kRows, job.rows - row)), [&](auto rows) {
-            multiply_tile<rows.value, 1, Parts>(job, source, strip, 0, group_spans_, a, row, gain);
+            multiply_tile<rows.value, 1, Parts>(job, source, strip, 0, group_spans_, a, row, gain,
+                                                {ahead, step});
           });
         }
       };

@@ -63,8 +63,10 @@ void project_with(const Kernel& kernel, Team& team, Memory memory, const Project
     count == 1 ? prepare(0) : team.share(ceil_div(count, Kernel::kRows), prepare);
 
     // A task takes the same share of every weight, so that one output can gate on another.
+    // A few rows get long tasks, since the first strip of each is not prefetched.
+    const int64_t most = count > kIntegerRows && count < 4 * kMinRowsToUnpack ? 2 : 8;
     const int64_t each =
-        min<int64_t>(8, max<int64_t>(1, count * outputs * cols / (team.size * kTaskWork * 2)));
+        min<int64_t>(most, max<int64_t>(1, count * outputs * cols / (team.size * kTaskWork * 2)));
     const int64_t tasks = each * team.size;
     team.share(tasks, [&](int64_t task) {
       for (int i = 0; i < p.count; ++i) {

@@ -11,17 +11,24 @@ constexpr int64_t kLinearGrain = 1 << 16;
 
 // Prefetches this quad's share of the cache lines that lie some chunks ahead. A kernel that does
 // little with each line is faster without, since the processor then runs far enough ahead itself.
-template <int ChunkBytes, bool Prefetch = true>
+template <int ChunkBytes, bool Prefetch = true, bool Far = Prefetch>
 FEWBITS_INLINE void begin_quad(const uint8_t* chunk, int quad) {
   constexpr int lines = (ChunkBytes + 63) / 64;
   FEWBITS_UNROLL for (int line = quad * lines / kQuads; line < (quad + 1) * lines / kQuads;
                       ++line) {
     if (Prefetch) __builtin_prefetch(chunk + kPrefetchBytes + 64 * line);
-    if (Prefetch && kFarPrefetchBytes)
-      __builtin_prefetch(chunk + kFarPrefetchBytes + 64 * line, 0, 2);
+    if (Far && kFarPrefetchBytes) __builtin_prefetch(chunk + kFarPrefetchBytes + 64 * line, 0, 2);
     asm volatile("" ::: "memory");  // keeps the loads in order, which hardware prefetching needs
   }
 }
+
+// Only the first tile of activation rows reads a strip from memory, which would then idle during
+// the others. So each tile fetches its share of the bytes that come next into the L2 cache.
+struct SharedPrefetch {
+  FEWBITS_INLINE void next() { __builtin_prefetch(at, 0, 2), at += step; }
+  const uint8_t* at;
+  int64_t step;
+};
 
 // The products of some prepared rows of activations with one weight.
 struct Linear {
