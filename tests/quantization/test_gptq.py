@@ -11,6 +11,8 @@ from fewbits.algorithms.feedback import quantize_with_feedback
 from fewbits.algorithms.group_feedback import group_kept_together
 from fewbits.algorithms.hessians import HessianFactor
 from fewbits.execution.distributed import Ranks
+from fewbits.execution.layerwise import Call
+from fewbits.quantization import statistics
 from fewbits.quantization.statistics import accumulate_hessian
 
 EXACT = fb.Recipe(compute=None)
@@ -186,3 +188,28 @@ def test_a_failure_leaves_the_model_as_it_was(method):
     assert all(a is b for a, b in zip(before, model.parameters(), strict=True))
     assert model.training
     assert not any(module._forward_pre_hooks or module._forward_hooks for module in model.modules())
+
+
+def test_the_first_token_is_protected_at_little_cost_to_the_others(monkeypatch):
+    original, ids = tiny_model("llama", max_position_embeddings=512), token_ids(8, 512)
+    ids[:, 0] = 1
+
+    def errors():
+        model = fb.quantize_model(
+            copy.deepcopy(original), fb.Recipe("int3:g32", None, None), calibration=ids[:6]
+        )
+        with torch.no_grad():
+            squares = (model.model(ids[6:])[0] - original.model(ids[6:])[0]).square()
+        return squares[:, 0].mean(), squares[:, 1:].mean()
+
+    first, others = errors()
+    monkeypatch.setattr(statistics, "_FIRST_TOKEN_SHARE", 0)
+    first_unweighted, others_unweighted = errors()
+    assert first < 0.5 * first_unweighted and others < 1.1 * others_unweighted
+
+
+def test_a_first_row_that_is_massive_already_gets_no_more_weight():
+    x = torch.ones(3, 128, 4)
+    x[1, 0], x[2, 0] = 2, 1000
+    scaled = statistics.with_heavier_first_tokens(x.flatten(0, 1), Call((x,), {})).view_as(x)
+    assert scaled[:, 0, 0].tolist() == [4, 4, 1000] and torch.equal(scaled[:, 1:], x[:, 1:])

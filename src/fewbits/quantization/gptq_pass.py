@@ -27,7 +27,7 @@ from fewbits.algorithms.methods import stored_format
 from fewbits.algorithms.stack_feedback import has_one_scale, quantize_stack_with_feedback
 from fewbits.algorithms.trellis_feedback import search_with_feedback
 from fewbits.compat.introspection import version_of
-from fewbits.execution.batches import run
+from fewbits.execution.batches import is_causal, run
 from fewbits.execution.capture import input_rows
 from fewbits.execution.expert_inputs import ExpertInputs
 from fewbits.execution.layerwise import Call, LayerwiseRunner
@@ -46,6 +46,7 @@ from fewbits.quantization.statistics import (
     joined_rows,
     require_finite,
     warn_of_unreached,
+    with_heavier_first_tokens,
 )
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import arithmetic_of, as_weight
@@ -91,6 +92,13 @@ class _LayerInputs:
     def quantized(self) -> Iterator[list[torch.Tensor]]:
         """Yields Q for each batch, with a matrix for each of the weight's parts."""
         return (self._rows(index) for index in self.calls if _is_quantized_pass(index))
+
+    def for_hessian(self, has_sinks: bool) -> Iterator[torch.Tensor]:
+        """Yields Q for each batch, of a weight that has one part."""
+        has_sinks &= (self.ref.kind, self.ref.role) == ("matrix", "weights")
+        calls = (call for index, call in self.calls.items() if _is_quantized_pass(index))
+        for call, (q,) in zip(calls, self.quantized(), strict=True):
+            yield with_heavier_first_tokens(q, call) if has_sinks else q
 
     def pairs(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Yields X and Q for each batch, unless routing gave them different numbers of rows."""
@@ -302,7 +310,7 @@ class _SequentialGptq:
         if all(self._ranks.all_gather(is_hit)) and self._cached:
             return self._cached
         self._cached = None  # The old statistics may be large, so free them first.
-        hessian = self._hessian((q for (q,) in inputs.quantized()), weight)
+        hessian = self._hessian(inputs.for_hessian(is_causal(self._original.model)), weight)
         statistics = _InputStatistics(key, [*inputs.calls.values()], *hessian, not _is_wide(weight))
         if statistics.is_shared:
             self._cached = statistics

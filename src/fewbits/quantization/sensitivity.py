@@ -20,7 +20,14 @@ from fewbits.algorithms.hessians import HessianFactor
 from fewbits.algorithms.int8_products import Int8Linears
 from fewbits.algorithms.row_feedback import RowFeedback, output_hessian
 from fewbits.algorithms.trellis_feedback import rotation_gains
-from fewbits.execution.batches import main_output, run, subsample, text_config, unpadded_positions
+from fewbits.execution.batches import (
+    is_causal,
+    main_output,
+    run,
+    subsample,
+    text_config,
+    unpadded_positions,
+)
 from fewbits.execution.capture import before_each_call, input_rows
 from fewbits.execution.distributed import Ranks
 from fewbits.execution.float_model import FloatModel
@@ -197,6 +204,10 @@ class _GradientSampler:
         if not are_logits:
             signs = torch.randint(2, values.shape, generator=self._generator) * 2.0 - 1
             return signs.to(values) * mask, float((values * mask).square().sum()) or 1.0
+        if is_causal(self._original.model) and values.ndim == 3 and values.shape[1] > 1:
+            # The first token's logits can be so sensitive that they would drown all the others.
+            mask = mask.clone()
+            mask[:, 0] = False
         probabilities = values.softmax(-1)
         for rows in probabilities.view(-1, probabilities.shape[-1]).split(_LABELS_AT_ONCE):
             draw = torch.rand(len(rows), 1, generator=self._generator).to(rows)

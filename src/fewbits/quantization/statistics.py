@@ -25,6 +25,7 @@ from fewbits.modules.parameters import ParameterRef, Place
 _PANELS, _PANEL_ROWS = 8, 384
 # Each product is followed by a pass over the whole sum, so short batches are joined first.
 _JOINED_ROWS = 2048
+_FIRST_TOKEN_SHARE = 1 / 8  # In a Hessian, a first token counts as this share of its sequence.
 
 
 class Calibration:
@@ -83,6 +84,22 @@ def warn_of_unreached(names: list[str], fallback: str) -> None:
     if names:
         more = f" and {len(names) - 1} more" if len(names) > 1 else ""
         warnings.warn(f"calibration never reached {names[0]}{more}; {fallback}", stacklevel=2)
+
+
+def with_heavier_first_tokens(rows: torch.Tensor, call: Call) -> torch.Tensor:
+    """Scales up each sequence's first row among the inputs of a causal model's linear layer.
+
+    The first token is the attention sink. It carries massive activations that late layers must
+    cancel precisely, and every other token attends to it. Its inputs point much the same way in
+    every sequence, so feedback protects them at little cost. A row that is large already stays.
+    """
+    if not call.args or call.args[0].ndim != 3 or len(rows) < 2:
+        return rows
+    sequences = rows.reshape(call.args[0].shape)
+    norms, most = sequences.norm(dim=2), max(1, _FIRST_TOKEN_SHARE * sequences.shape[1]) ** 0.5
+    scaled = sequences.clone()
+    scaled[:, 0] *= (most * norms.median() / norms[:, :1]).nan_to_num(1).clamp(1, most)
+    return scaled.reshape(rows.shape)
 
 
 def joined_rows(matrices: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
