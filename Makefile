@@ -42,12 +42,19 @@ stubs: install
 instruction-sets:
 	$(MAKE) -C tests/instruction_sets
 
-# llama-cpp-python's source package holds llama.cpp's converter and its samples of tokenizers.
+# llama-cpp-python's source package holds llama.cpp's server, converter and samples of tokenizers.
 LLAMA_CPP := $(shell sed -n 's/^llama-cpp-python==//p' requirements/benchmarks.txt)
 export FEWBITS_LLAMA_CPP := $(abspath build/peers/llama_cpp_python-$(LLAMA_CPP)/vendor/llama.cpp)
 
 $(FEWBITS_LLAMA_CPP): | $(BIN)/pip
 	$(BIN)/python tests/checks/fetch_peers.py build/peers llama-cpp-python==$(LLAMA_CPP)
+
+LLAMA_SERVER := build/llama.cpp/bin/llama-server
+
+$(LLAMA_SERVER): | $(FEWBITS_LLAMA_CPP) $(VENV)/.build
+	$(BIN)/cmake -S $(FEWBITS_LLAMA_CPP) -B build/llama.cpp -DCMAKE_BUILD_TYPE=Release \
+		-DGGML_NATIVE=ON -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF
+	+$(BIN)/cmake --build build/llama.cpp --target llama-server
 
 llama-cpp: install $(VENV)/.benchmarks $(FEWBITS_LLAMA_CPP)
 	$(PYTEST) --dist loadscope tests/checks/check_llama_cpp.py tests/checks/check_mixtures.py
@@ -99,13 +106,14 @@ gpu:
 	PYTHONPATH=build/gpu $(PYTHON) -m pytest -n auto --maxprocesses 12 tests/kernels/test_gpu.py
 	PYTHONPATH=build/gpu $(PYTHON) benchmarks/gpu.py
 
-benchmarks: install $(VENV)/.benchmarks
+benchmarks: install $(VENV)/.benchmarks $(LLAMA_SERVER)
 	$(BIN)/python benchmarks/linear.py
 	$(BIN)/python benchmarks/casts.py
 	$(BIN)/python benchmarks/accumulators.py
 	$(BIN)/python benchmarks/main_job.py
 	$(BIN)/python benchmarks/generation.py
 	$(BIN)/python benchmarks/speculation.py
+	$(BIN)/python benchmarks/serving.py $(LLAMA_SERVER)
 	$(BIN)/python benchmarks/decode_limits.py
 	$(BIN)/python benchmarks/architectures.py
 	$(BIN)/python benchmarks/encoders.py

@@ -1,4 +1,4 @@
-"""Unpacks the Python files of some packages: fetch_peers.py FOLDER NAME==VERSION ...
+"""Unpacks some packages' Python files, and llama.cpp: fetch_peers.py FOLDER NAME==VERSION ...
 
 pip would build a source package just to download it, so this asks the package index itself.
 """
@@ -15,7 +15,7 @@ from urllib.parse import urljoin
 from urllib.request import urlopen
 
 INDEX = os.environ.get("PIP_INDEX_URL", "https://pypi.org/simple").rstrip("/")
-WANTED = re.compile(r"\.py$|/ggml-vocab-")  # The second are llama.cpp's samples of tokenizers.
+WANTED = re.compile(r"\.py$|/vendor/llama\.cpp/")
 
 
 def fetch(folder, name, version):

@@ -69,3 +69,10 @@ def test_ctrl_c_stops_only_the_reply(run, tiny_folder, stdin):
 
 def test_a_system_prompt_that_fills_the_context_is_refused(run, tiny_folder):
     assert "too short" in run("chat", tiny_folder, "--system", "x" * 100)[2]
+
+
+def test_help_is_not_sent_to_the_model(run, tiny_folder, stdin):
+    stdin(b"/Help\n")
+    status, out, err = run("chat", tiny_folder)
+    assert (status, out) == (0, "")
+    assert "/reset" in err

@@ -61,6 +61,9 @@ def chat(
         for message in _messages():
             if (command := message.strip().lower()) in ("/exit", "/quit"):
                 return
+            if command in ("/help", "/?"):
+                _note(_HELP)
+                continue
             if command == "/reset":
                 conversation.reset()
                 complain("the conversation is forgotten", "note")
