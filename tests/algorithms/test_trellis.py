@@ -17,6 +17,7 @@ from fewbits.algorithms.hessians import HessianFactor
 from fewbits.algorithms.row_feedback import RowFeedback, output_hessian
 from fewbits.algorithms.trellis_feedback import error_variances, search_with_feedback
 from fewbits.kernels.ops.trellis import search_trellis
+from fewbits.tensors.core.trellis import rotation_for
 from fewbits.tensors.products.plan import plan_of
 
 TRELLISES = ["tcq2", "tcq3", "tcq4", "tcq5"]
@@ -67,6 +68,16 @@ def test_the_error_on_a_gaussian_is_between_the_scalar_one_and_the_limit(format)
     x = torch.randn(64, 2048)
     decibels = -20 * math.log10(relative_error(fb.quantize(x, format).dequantize(), x))
     assert SCALAR[format] + 1.3 < decibels < 6.03 * fb.as_dtype(format).bits
+
+
+def test_a_huge_weight_is_not_clipped():
+    """SmolLM2-1.7B has one of 80 standard deviations in a down_proj, on which its logits depend."""
+    weight = torch.randn(2048, 8192, generator=torch.Generator().manual_seed(0))
+    weight[0, 5] = 80
+    rotation, format = rotation_for(weight), fb.Format("tcq4")
+    stored = search_with_feedback([(weight[:16], None)], (16, 8192), format, rotation).dequantize()
+    assert stored[0, 5] == pytest.approx(80, rel=0.02)
+    assert relative_error(stored[1:], weight[1:16]) < 0.085
 
 
 def test_outliers_and_uneven_rows_and_columns_cost_little():

@@ -15,6 +15,8 @@ Parts = dict[str, torch.Tensor]
 _SLICE_ELEMENTS = 1 << 23  # Rows are independent, and slices keep each work array to 32 MB.
 # A column of nearly nothing is not blown up further than this, so that inputs stay in range.
 _LEAST_COLUMN_SCALE = 1 / 32
+# The largest level is at least this multiple of each rotated block's root mean square.
+_HEADROOM = 1.5
 
 
 def rotation_for(weight: torch.Tensor) -> InputTransform:
@@ -43,6 +45,18 @@ def _root_mean_squares(matrix: torch.Tensor) -> torch.Tensor:
     return torch.cat(results)
 
 
+def _row_scales(stored: torch.Tensor, dtype: TrellisDType) -> torch.Tensor:
+    """Fits the levels to each row's variance, unless they would then clip one of its blocks.
+
+    The rotation spreads a huge weight over its own block only, and such weights matter most.
+    """
+    blocks = _root_mean_squares(stored.reshape(-1, rotation_size(stored.shape[1])))
+    blocks = blocks.view(len(stored), stored.shape[1] // rotation_size(stored.shape[1]))
+    return torch.maximum(
+        _root_mean_squares(blocks) / dtype.deviation, blocks.amax(1) * (_HEADROOM / dtype.max)
+    )
+
+
 def encode_rows(
     matrix: torch.Tensor,
     dtype: TrellisDType,
@@ -67,7 +81,7 @@ def _encode_slice(
 ) -> Parts:
     (rows, cols), backend = stored.shape, backend_for(stored)
     steps = cols // STRIDE
-    scale = (_root_mean_squares(stored)[:, None] / dtype.deviation).bfloat16().float()
+    scale = _row_scales(stored, dtype)[:, None].bfloat16().float()
     stored /= scale.where(scale > 0, torch.inf)
     values = stored.view(rows, steps, STRIDE).permute(2, 1, 0).reshape(cols, rows)
     codes, errors = torch.empty_like(values, dtype=torch.uint8), torch.empty_like(values)
