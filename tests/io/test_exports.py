@@ -195,7 +195,7 @@ def test_one_tiny_scale_does_not_stop_a_gguf(quantize, tmp_path):
     model.model.embed_tokens.weight.data[7] = 1e-20
     model.save_pretrained("faint")
     byte_tokenizer().save_pretrained("faint")
-    quantize("--to", "gguf", "--method", "nearest", source="faint")
+    quantize("--to", "gguf", "--method", "nearest", "--embeddings", "int8:g32", source="faint")
     assert fb.load_model("out").model.embed_tokens.weight.format == fb.Format("int8:g32")
 
 
