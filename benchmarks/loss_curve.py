@@ -18,7 +18,16 @@ from generation import divergence
 from gguf_quality import Folder
 from llama_peer import require_fast_build
 from matplotlib.figure import Figure
-from timing import against, describe_machine, print_header, print_row, smollm, wikitext
+from timing import (
+    against,
+    describe_machine,
+    median_phase_times,
+    print_header,
+    print_row,
+    smollm,
+    wikitext,
+)
+from trellis import phase_times
 
 import fewbits as fb
 from fewbits.execution.run_context import RunContext
@@ -109,6 +118,17 @@ def print_points(theirs: dict[str, Point], ours: dict[str, Point], weights: int)
         row(_label(case), point, cells)
 
 
+def print_speeds(curve: Curve, ours: dict[str, Point]) -> None:
+    """Times our saved models in turns, beside `iq4:g32`."""
+    ids, folder = curve.ids("prose", 0), curve.path / "ours"
+    runs = {case: partial(phase_times, fb.load_model(folder / case), ids) for case in ours}
+    times = median_phase_times(runs, turns=5)
+    print_header("Model", "Prefill, tokens/s", "Decode, tokens/s")
+    for case, own in times.items():
+        pairs = zip(own, times["iq4:g32"], strict=True)
+        print_row(_label(case), *(f"{1 / time:.1f}: {base / time:.2f}x" for time, base in pairs))
+
+
 def plot(theirs: dict[str, Point], ours: dict[str, Point], weights: int, path: Path) -> None:
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
@@ -150,6 +170,9 @@ def main() -> None:
         config = transformers.AutoConfig.from_pretrained(name)
         weights = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     print_points(theirs, ours, weights)
+    if "iq4:g32" in ours:
+        print()
+        print_speeds(curve, ours)
     if arguments.plot:
         plot(theirs, ours, weights, arguments.plot)
 
