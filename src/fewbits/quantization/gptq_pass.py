@@ -32,7 +32,6 @@ from fewbits.execution.capture import input_rows
 from fewbits.execution.expert_inputs import ExpertInputs
 from fewbits.execution.layerwise import Call, LayerwiseRunner
 from fewbits.kernels.base.hardware import widest_float
-from fewbits.kernels.base.memory import release_free_memory
 from fewbits.modules.experts import one_expert_at_a_time
 from fewbits.modules.parameters import ParameterRef, Place
 from fewbits.modules.stand_ins import standing_in
@@ -311,8 +310,6 @@ class _SequentialGptq:
         if all(self._ranks.all_gather(is_hit)) and self._cached:
             return self._cached
         self._cached = None  # The old statistics may be large, so free them first.
-        if _is_wide(weight):  # Memory peaks here, and the passes have just freed much of it.
-            release_free_memory(weight.nbytes)
         hessian = self._hessian(inputs.for_hessian(is_causal(self._original.model)), weight)
         statistics = _InputStatistics(key, [*inputs.calls.values()], *hessian, not _is_wide(weight))
         if statistics.is_shared:
