@@ -144,6 +144,7 @@ def plot(theirs: dict[str, Point], ours: dict[str, Point], weights: int, path: P
         xlabel="Bits a weight, with scales and embeddings", ylabel="KL from the original, nats"
     )
     axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:e}"[0] in "235" else "")
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.2, which="both")
     axes.legend(frameon=False)
