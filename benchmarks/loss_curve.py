@@ -27,7 +27,7 @@ from timing import (
     smollm,
     wikitext,
 )
-from trellis import phase_times
+from trellis import phase_times, speed_cells
 
 import fewbits as fb
 from fewbits.execution.run_context import RunContext
@@ -125,8 +125,7 @@ def print_speeds(curve: Curve, ours: dict[str, Point]) -> None:
     times = median_phase_times(runs, turns=5)
     print_header("Model", "Prefill, tokens/s", "Decode, tokens/s")
     for case, own in times.items():
-        pairs = zip(own, times["iq4:g32"], strict=True)
-        print_row(_label(case), *(f"{1 / time:.1f}: {base / time:.2f}x" for time, base in pairs))
+        print_row(_label(case), *speed_cells(own, times["iq4:g32"]))
 
 
 def plot(theirs: dict[str, Point], ours: dict[str, Point], weights: int, path: Path) -> None:
@@ -167,13 +166,13 @@ def main() -> None:
         curve = Curve(arguments.keep or Path(scratch), name, WINDOWS, CALIBRATION_WINDOWS)
         theirs = {mixture: curve.their_point(mixture) for mixture in arguments.theirs}
         ours = {case: curve.our_point(case) for case in arguments.ours}
+        if "iq4:g32" in ours:
+            print_speeds(curve, ours)
+            print()
     with torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(name)
         weights = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     print_points(theirs, ours, weights)
-    if "iq4:g32" in ours:
-        print()
-        print_speeds(curve, ours)
     if arguments.plot:
         plot(theirs, ours, weights, arguments.plot)
 

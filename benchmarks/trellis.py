@@ -80,6 +80,12 @@ def phase_times(model: Any, ids: torch.Tensor) -> tuple[float, float]:
     return times[0] / _PROMPT, (times[2] - times[1]) / _STEPS
 
 
+def speed_cells(times: list[float], baseline: list[float]) -> list[str]:
+    """Returns each phase's tokens a second, with its ratio to the baseline's."""
+    pairs = zip(times, baseline, strict=True)
+    return [f"{1 / ours:.1f}: {theirs / ours:.2f}x" for ours, theirs in pairs]
+
+
 def measure_speed(size: str, formats: list[str], turns: int) -> None:
     """Speed does not depend on calibration, so these models have none."""
     name = smollm(size)
@@ -93,8 +99,7 @@ def measure_speed(size: str, formats: list[str], turns: int) -> None:
     times = median_phase_times({f: partial(phase_times, m, ids) for f, m in models.items()}, turns)
     print_header("Model", "Weights and embeddings", "MB", "Prefill, tokens/s", "Decode, tokens/s")
     for format, model in models.items():
-        pairs = zip(times[format], times["iq4:g32"], strict=True)
-        cells = (f"{1 / ours:.1f}: {theirs / ours:.2f}x" for ours, theirs in pairs)
+        cells = speed_cells(times[format], times["iq4:g32"])
         print_row(
             size, f"`{format}`", f"{sum(p.nbytes for p in model.parameters()) / 1e6:.0f}", *cells
         )
