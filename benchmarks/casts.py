@@ -3,23 +3,16 @@
 Every library allocates its result.
 """
 
-import argparse
 from functools import partial
+from pathlib import Path
 
 import bitsandbytes.functional as bnb
 import ml_dtypes
 import numkong
 import numpy as np
 import torch
-from timing import (
-    Work,
-    against,
-    describe_machine,
-    print_header,
-    print_row,
-    require_close,
-    time_interleaved,
-)
+from tables import print_header, print_row, ratio
+from timing import Work, require_close, time_interleaved
 
 import fewbits as fb
 
@@ -45,12 +38,6 @@ _CASTS = [
     ("int32", "int8"),
     ("int64", "bfloat16"),
 ]
-# These casts must also beat the named peer by the given factor.
-_EXTRA_TARGETS = {
-    ("float8_e4m3fn", "float32"): ("torch", 2.5),
-    ("float32", "float4_e2m1fn"): ("ml_dtypes", 8),
-    ("float4_e2m1fn", "float32"): ("ml_dtypes", 8),
-}
 
 
 def numpy_type(name: str) -> type:
@@ -77,32 +64,16 @@ def peers(values: np.ndarray, source: str, target: str) -> dict[str, Work]:
     return found
 
 
-def compare(
-    name: str,
-    bytes_moved: int,
-    rivals: dict[str, Work],
-    seconds: float,
-    extra_target: tuple[str, float] | None,
-) -> None:
-    """Prints fewbits' speed against the fastest peer, and against the peer of `extra_target`.
-
-    The last column compares it with a copy into existing memory that reads and writes `bytes_moved`
-    bytes in all.
-    """
-    source, destination = torch.ones(2, COUNT)
-    times = time_interleaved(rivals | {"copy": partial(destination.copy_, source)}, seconds)
+def compare(name: str, rivals: dict[str, Work]) -> None:
+    """Prints fewbits' speed beside that of the fastest peer."""
+    times = time_interleaved(rivals, 1)
     ours = times.pop("fewbits")
-    copy = times.pop("copy") * bytes_moved / (2 * source.nbytes)
-    targets = {min(times, key=times.get): 0.95}
-    if extra_target:
-        targets.update([extra_target])
-    for peer, target in targets.items():
-        rates = f"{COUNT / ours / 1e9:.2f}", peer, f"{COUNT / times[peer] / 1e9:.2f}"
-        ratio = times[peer] / ours
-        print_row(name, *rates, f"{ratio:.2f}x", against(ratio, target), f"{copy / ours:.0%}")
+    peer = min(times, key=times.get)
+    rates = COUNT / ours / 1e9, COUNT / times[peer] / 1e9
+    print_row(name, f"{rates[0]:.2f}", peer, f"{rates[1]:.2f}", ratio(*rates))
 
 
-def compare_cast(source: str, target: str, normal: torch.Tensor, seconds: float) -> None:
+def compare_cast(source: str, target: str, normal: torch.Tensor) -> None:
     """Checks that all the libraries give the same values for one cast, and times them."""
     values = normal.abs() + 0.01 if "e8m0" in source + target else normal
     if "int" in source + target:
@@ -114,34 +85,20 @@ def compare_cast(source: str, target: str, normal: torch.Tensor, seconds: float)
     expected = as_floats(rivals["ml_dtypes"]())
     for name, work in rivals.items():
         np.testing.assert_array_equal(as_floats(work()), expected, f"{name} differs")
-    bytes_moved = x.nbytes + fb.cast(x, target).nbytes
-    compare(
-        f"{source} → {target}", bytes_moved, rivals, seconds, _EXTRA_TARGETS.get((source, target))
-    )
+    compare(f"{source} → {target}", rivals)
 
 
-def compare_nf4(x: torch.Tensor, seconds: float) -> None:
+def compare_nf4(x: torch.Tensor) -> None:
     ours = partial(fb.quantize, x, "nf4:g64")
     theirs = partial(bnb.quantize_4bit, x, blocksize=64, quant_type="nf4")
     require_close(ours().dequantize(), bnb.dequantize_4bit(*theirs()), 0.01, "NF4")
     rivals = {"fewbits": ours, "bitsandbytes": theirs}
-    compare("float32 → `nf4:g64`", x.nbytes + ours().nbytes, rivals, seconds, ("bitsandbytes", 15))
+    compare("float32 → `nf4:g64`", rivals)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=2, help="the time to spend on each row")
-    parser.add_argument("--only", default="", help="run only casts with this in a type's name")
-    arguments = parser.parse_args()
+def main(keep: Path) -> None:
     normal = torch.randn(SHAPE, generator=torch.Generator().manual_seed(0))
-    describe_machine()
-    print_header("Cast", "fewbits, G/s", "Peer", "Peer, G/s", "Speed", "Target", "Of copy speed")
+    print_header("Cast", "fewbits, G/s", "Fastest peer", "Its G/s", "Ratio")
     for source, target in _CASTS:
-        if arguments.only in source + target:
-            compare_cast(source, target, normal, arguments.seconds)
-    if arguments.only in "nf4":
-        compare_nf4(normal, arguments.seconds)
-
-
-if __name__ == "__main__":
-    main()
+        compare_cast(source, target, normal)
+    compare_nf4(normal)

@@ -1,7 +1,5 @@
 """Times MiniLM and Whisper against the int8 models of onnxruntime and CTranslate2."""
 
-import argparse
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
@@ -13,15 +11,9 @@ import numpy as np
 import torch
 import transformers
 from encoder_peers import END, MINILM, PROMPT, WHISPER
-from timing import (
-    against,
-    describe_machine,
-    in_sequence,
-    print_header,
-    print_row,
-    time_interleaved,
-    wikitext,
-)
+from tables import print_header, print_row, ratio
+from texts import wikitext
+from timing import in_sequence, time_interleaved
 from torch import Tensor
 
 import fewbits as fb
@@ -30,7 +22,6 @@ from fewbits.inference.kv_cache import CACHE
 
 RECIPES = "int8:g128/int8:g32", "int6:g128/int8:g128"  # the command's default, and a fast one
 PASSAGES, STEPS, SAMPLE_RATE = 32, 32, 16_000
-TARGET = 1.3
 WHISPER_LIMIT = 0.75  # onnxruntime's int8 encoder is off by over 0.5, and zeros would be by 1.
 LOGIT_GAP = 4  # On average, a side's tokens score less than this below float32's best.
 
@@ -185,7 +176,7 @@ def quantized(name: str, recipe: str) -> Any:
 def compare(
     case: Case, ours: dict[str, Any], onnx: dict[str, dict[str, Any]], ct2: Any, seconds: float
 ) -> None:
-    """Prints a row for each of our recipes. `onnx` has each graph's variants by their names."""
+    """Prints the case's row. `onnx` has each graph's variants by their names."""
     sides = ours | {"CTranslate2": ct2}
     errors = {name: case.error(side) for name, side in sides.items()}
     variants = []
@@ -202,62 +193,35 @@ def compare(
     variant = min(variants, key=times.__getitem__)
     peer = min(variant, "CTranslate2", key=times.__getitem__)
 
-    def figures(name: str) -> tuple[str, str]:
-        return f"{times[name] / case.repeats * 1e3:.2f}", f"{errors[name]:.2g}"
+    def figures(name: str) -> str:
+        return f"{times[name] / case.repeats * 1e3:.1f}, {errors[name]:.2g}"
 
-    for recipe in ours:
-        speed, loss = times[peer] / times[recipe], errors[recipe] / errors[peer]
-        print_row(
-            *(case.label, f"`{recipe}`", *figures(recipe)),
-            *(variant, *figures(variant), *figures("CTranslate2")),
-            *(f"{speed:.2f}x", against(speed, TARGET)),
-            *(f"{loss:.2f}x", against(loss, 1, at_most=True)),
-        )
+    print_row(
+        case.label,
+        *map(figures, ours),
+        f"{figures(variant)} ({variant})",
+        figures("CTranslate2"),
+        ", ".join(ratio(times[peer], times[recipe]) for recipe in ours),
+    )
 
 
-def benchmark(label: str, recipes: list[str], folder: Path, seconds: float) -> None:
+def benchmark(label: str, folder: Path) -> None:
     name, cases, torch_side, onnx_side, ct2_side = MODELS[label]
     onnx = {
         graph: {f"{graph}, {bits} bits": onnx_side(folder, graph, bits) for bits in peers.BITS}
         for graph in peers.GRAPHS
     }
     ct2, exact = ct2_side(folder), torch_side(fb.load_model(name))
-    ours = {recipe: torch_side(quantized(name, recipe)) for recipe in recipes}
+    ours = {recipe: torch_side(quantized(name, recipe)) for recipe in RECIPES}
     with torch.inference_mode():
         for case in cases(exact):
-            compare(case, ours, onnx, ct2, seconds)
+            compare(case, ours, onnx, ct2, seconds=4)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=[*MODELS], choices=MODELS)
-    parser.add_argument("--recipes", nargs="+", default=RECIPES, metavar="WEIGHTS/COMPUTE")
-    parser.add_argument("--seconds", type=float, default=5, help="the time to spend on each case")
-    parser.add_argument(
-        "--keep", type=Path, help="a folder in which to keep the peers' files for later runs"
-    )
-    arguments = parser.parse_args()
-    if any(recipe.count("/") != 1 for recipe in arguments.recipes):
-        parser.error(f"a recipe is WEIGHTS/COMPUTE, such as {RECIPES[0]}")
-    transformers.logging.disable_progress_bar()
+def main(keep: Path) -> None:
     transformers.logging.set_verbosity_error()
     peers.configure()
-    describe_machine()
-    print_header(
-        *("Case", "Weights/compute", "fewbits, ms", "Error"),
-        *("onnxruntime's best", "onnxruntime, ms", "Error", "CTranslate2, ms", "Error"),
-        *("Speed", "Target", "Error / peer's", "Target"),
-    )
-    with tempfile.TemporaryDirectory() as scratch:
-        for label in arguments.models:
-            folder = Path(arguments.keep or scratch, label)
-            benchmark(label, arguments.recipes, folder, arguments.seconds)
-    print(
-        "\nBoth ratios are against the faster peer. Errors are against float32: 1 - cosine of "
-        "MiniLM's embeddings, and the relative error of Whisper's encoder output or, with steps, "
-        "of its logits on forced tokens. onnxruntime's Whisper is exported here, with a KV cache."
-    )
-
-
-if __name__ == "__main__":
-    main()
+    ours = (f"`{recipe.partition('/')[0]}`" for recipe in RECIPES)
+    print_header("Case", *ours, "onnxruntime", "CTranslate2", "Speed of our two")
+    for label in MODELS:
+        benchmark(label, keep / label)

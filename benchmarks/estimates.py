@@ -1,6 +1,5 @@
 """Checks the activation memory from `fewbits estimate`, and times `fewbits inspect`."""
 
-import argparse
 import json
 import os
 import statistics
@@ -9,17 +8,16 @@ import tempfile
 import time
 from pathlib import Path
 
+from models import GPT2, HUB_IDS, SMALL
 from processes import python, python_without_memory_reuse
-from timing import against, describe_machine, print_header, print_row, smollm
+from tables import print_header, print_row
 
-SMALL, MEDIUM = smollm("135M"), smollm("360M")
 # Each case has a model, a context length, a batch size and options for `fewbits estimate`.
 CASES = [
     (SMALL, 4096, 1, "--kv-cache int8"),
     (SMALL, 512, 8, ""),
-    (MEDIUM, 2048, 1, ""),
     (SMALL, 2048, 1, "--weights none --embeddings none"),
-    ("openai-community/gpt2", 1024, 2, ""),
+    (GPT2, 1024, 2, ""),
     (SMALL, 512, 2, "--train"),
     (SMALL, 512, 2, "--lora 16"),
 ]
@@ -56,18 +54,18 @@ print(peak() - before - cache)
 
 
 def compare_activations() -> None:
-    print_header("Model", "Tokens", "Options", "Estimated, MB", "Measured, MB", "Off by", "Target")
-    for name, context, batch, options in CASES:
-        flags = options.split()
+    print_header("Model", "Tokens", "Options", "Estimated, MB", "Measured, MB", "Off by")
+    for label, context, batch, options in CASES:
+        name, flags = HUB_IDS[label], options.split()
         sizes = "--context", context, "--batch", batch
         output = python("-m", "fewbits", "estimate", name, *sizes, "--json", *flags)
         roles = json.loads(output)["roles"]
         estimated = next(role["bytes"] for role in roles if role["role"] == "activations")
         measured = int(python_without_memory_reuse("-c", _MEASURE, name, context, batch, *flags))
         error = estimated / measured - 1
-        cells = name.rpartition("/")[2], f"{batch} x {context}", f"`{options}`" if options else ""
+        cells = label, f"{batch} x {context}", f"`{options}`" if options else ""
         figures = f"{estimated / 1e6:.1f}", f"{measured / 1e6:.1f}", f"{error:+.0%}"
-        print_row(*cells, *figures, against(100 * abs(error), 20, at_most=True))
+        print_row(*cells, *figures)
 
 
 def time_inspect(path: Path) -> None:
@@ -87,22 +85,11 @@ def time_inspect(path: Path) -> None:
         listing = json.loads(python("-m", "fewbits", "inspect", path, "--json"))
         times.append(time.perf_counter() - start)
         assert listing["bytes"] == count * size
-    print_header("Figure", "Measured", "Target")
-    seconds = statistics.median(times)
-    print_row(
-        f"`inspect` of {count * size / 1e9:.0f} GB in {count:,} tensors, s",
-        f"{seconds:.2f}",
-        against(seconds, 1, at_most=True),
-    )
+    what = f"a file of {count * size / 1e9:.0f} GB in {count:,} tensors"
+    print(f"\n`fewbits inspect` takes {statistics.median(times):.2f} s on {what}.")
 
 
-def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    describe_machine()
+def main(keep: Path) -> None:
+    compare_activations()
     with tempfile.TemporaryDirectory() as scratch:
         time_inspect(Path(scratch, "large.safetensors"))
-    compare_activations()
-
-
-if __name__ == "__main__":
-    main()

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import torch
 import transformers
-from generation import PROMPT, divergence, time_peer
-from llama_peer import Peer, require_fast_build, write_gguf
-from timing import describe_machine, median_phase_times, print_header, print_row
+from llama_peer import Peer, write_gguf
+from speeds import SHORT, divergence, time_peer
+from tables import print_header, print_row
+from timing import median_phase_times
 
 import fewbits as fb
 from fewbits.checkpoints.gguf.layouts import TYPES
@@ -24,11 +25,9 @@ CONFIG = transformers.LlamaConfig(
 
 
 def main() -> None:
-    require_fast_build()
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
-    describe_machine()
-    original, ids = transformers.LlamaForCausalLM(CONFIG), torch.randint(49152, (1, PROMPT))
+    original, ids = transformers.LlamaForCausalLM(CONFIG), torch.randint(49152, (1, SHORT))
     rivals = {}
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         for format in map(fb.Format, (*GgufFormats.candidates, "int4:g32")):

@@ -13,7 +13,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 import transformers
-from timing import Work, against, in_sequence, print_header, print_row, require_close
+from tables import print_header, print_row
+from timing import Work, in_sequence, require_close
 
 import fewbits as fb
 
@@ -61,7 +62,8 @@ def rotating(call: Callable[..., object], *stored: torch.Tensor) -> list[Work]:
 def row(case: str, peer: str, ours: float, theirs: float, target: float | None) -> None:
     speed = theirs / ours
     times = f"{1e6 * ours:.1f}", peer, f"{1e6 * theirs:.1f}"
-    print_row(case, *times, f"{speed:.2f}x", against(speed, target))
+    goal = f"≥ {target:g}{' **missed**' * (speed < target)}" if target else ""
+    print_row(case, *times, f"{speed:.2f}x", goal)
 
 
 def torch_int4_calls(q: fb.Tensor, x: torch.Tensor) -> list[Work]:

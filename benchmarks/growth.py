@@ -1,7 +1,4 @@
-"""Measures how time and memory grow when a job is ten times its usual size.
-
-main_job.py does the same for the length of the evaluation text.
-"""
+"""Measures how time and memory grow when a job is ten times its usual size."""
 
 import json
 import sys
@@ -10,13 +7,17 @@ import time
 from pathlib import Path
 
 import torch
-from processes import peak, python_without_memory_reuse, reset_peak
-from timing import against, describe_machine, print_header, print_row, smollm
+from http_client import ask_all, started
+from model_files import ModelFiles
+from models import HUB_IDS, LARGE, SMALL
+from processes import peak, python_without_memory_reuse, reset_peak, timed_command
+from tables import print_header, print_row
+from texts import wikitext
 
 import fewbits as fb
 from fewbits.checkpoints.inspection import listing_of
 
-MODEL = smollm("135M")
+MODEL = HUB_IDS[SMALL]
 
 
 def one_tensor(scale: float, folder: Path):
@@ -45,11 +46,11 @@ def long_prompt(scale: float, folder: Path):
     return lambda: fb.generate(model, torch.randint(9, 999, (1, int(512 * scale))), 1)
 
 
-# Each case has a function that prepares the job at a scale, and a limit on how its time may grow.
+# Each of these prepares a job at a scale, and runs within one process.
 CASES = {
-    "A tensor of 4096 x 4096: search, save, load, multiply": (one_tensor, 15),
-    "1,000 tensors: save, load, inspect": (many_tensors, 15),
-    "A prompt of 512 tokens, whose attention grows as its square": (long_prompt, None),
+    "A tensor of 4096 x 4096: search, save, load, multiply": one_tensor,
+    "1,000 tensors: save, load, inspect": many_tensors,
+    "Prefill of 512 tokens": long_prompt,
 }
 
 
@@ -59,29 +60,52 @@ def measure(case: str) -> None:
     # The first run warms up, and is too small to leave memory that the others could reuse.
     for scale in 0.01, 1, 10:
         with tempfile.TemporaryDirectory() as scratch:
-            work = CASES[case][0](scale, Path(scratch))
+            work = CASES[case](scale, Path(scratch))
             before, start = reset_peak(), time.perf_counter()
             work()
             results.append((time.perf_counter() - start, peak() - before))
     print(json.dumps(results[1:]))
 
 
-def main() -> None:
-    describe_machine()
-    print_header("Usual job", "s", "Ten times it", "Target", "Peak added, MB", "At ten times")
-    for case, (_, target) in CASES.items():
-        (seconds, added), (large_seconds, large_added) = json.loads(
-            python_without_memory_reuse(__file__, case)
-        )
-        growth = (
-            f"{large_seconds / seconds:.1f}x",
-            against(large_seconds / seconds, target, at_most=True),
-        )
-        print_row(case, f"{seconds:.2f}", *growth, f"{added / 1e6:.1f}", f"{large_added / 1e6:.1f}")
+def larger_model(keep: Path) -> list[tuple[float, int]]:
+    reports = (ModelFiles(keep, name).command("") for name in (SMALL, LARGE))
+    return [(report["seconds"], report["peak"]) for report in reports]
+
+
+def longer_text(keep: Path) -> list[tuple[float, int]]:
+    (text := keep / "long.txt").write_text(2 * wikitext(), encoding="utf-8")
+    command = "quantize", MODEL, "-o", keep / "long", "--overwrite", "--method", "nearest"
+    results = []
+    for tokens in 4096, 40960:
+        report = timed_command(*command, "--text", text, "--max-tokens", tokens)
+        assert report["tokens"] > 0.99 * tokens
+        results.append((report["seconds"], report["peak"]))
+    return results
+
+
+def more_requests(keep: Path) -> list[tuple[float, int]]:
+    folder, results = ModelFiles(keep, SMALL).rounded("int4:g32")[0], []
+    for count in 40, 400:
+        prompts = [f"Write a story about the number {i}." for i in range(count)]
+        with started([sys.executable, "-m", "fewbits", "serve", str(folder)]) as (url, process):
+            run = ask_all(url, 8, prompts, 16)
+            assert all(reply.tokens == 16 for reply in run.replies)
+            results.append((run.seconds, peak(process)))
+    return results
+
+
+def main(keep: Path) -> None:
+    jobs = {
+        f"`quantize` on {SMALL}, then on {LARGE}": larger_model(keep),
+        "`quantize --method nearest`, measured on 4,096 tokens": longer_text(keep),
+        "`serve`: 40 requests from 8 clients": more_requests(keep),
+    }
+    jobs |= {case: json.loads(python_without_memory_reuse(__file__, case)) for case in CASES}
+    print_header("Usual job", "Seconds", "At ten times", "Peak, MB", "At ten times")
+    for job, ((seconds, memory), (large_seconds, large_memory)) in jobs.items():
+        times = f"{seconds:.3g}", f"{large_seconds / seconds:.1f}x"
+        print_row(job, *times, f"{memory / 1e6:.0f}", f"{large_memory / memory:.2f}x")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        measure(sys.argv[1])
-    else:
-        main()
+    measure(sys.argv[1])

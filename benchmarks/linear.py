@@ -1,28 +1,20 @@
 """Times a 4096 x 4096 linear layer against onnxruntime, bitsandbytes and memory bandwidth."""
 
-import argparse
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import bitsandbytes as bnb
 import numpy as np
 import onnxruntime
 import torch
 from onnx import TensorProto, helper, numpy_helper
-from timing import (
-    Work,
-    against,
-    describe_machine,
-    in_sequence,
-    print_header,
-    print_row,
-    require_close,
-    time_interleaved,
-)
+from tables import print_header, print_row, ratio
+from timing import Work, in_sequence, require_close, time_interleaved
 
 import fewbits as fb
 
-SIZE = 4096
+SIZE, SECONDS = 4096, 2
 ROTATION_BYTES = 300e6  # Each turn reads this many bytes of weights, more than any cache holds.
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
@@ -72,8 +64,8 @@ def read_all(memory: torch.Tensor) -> Work:
 class Case:
     """A quantized weight, in enough copies that each is read from memory and not from a cache."""
 
-    def __init__(self, format: str, seconds: float) -> None:
-        self.format, self.seconds = format, seconds
+    def __init__(self, format: str) -> None:
+        self.format = format
         self.weight = torch.randn(SIZE, SIZE) / 50
         self.q = fb.quantize(self.weight, format)
         self.copies = [self.q.clone() for _ in range(round(ROTATION_BYTES / self.q.nbytes))]
@@ -85,22 +77,21 @@ class Case:
         return in_sequence([partial(fb.linear, x, q, compute=compute) for q in self.copies])
 
     def compare(
-        self, compute: str | None, peer: str, layers: list[Layer], targets: dict[int, float | None]
+        self, compute: str | None, peer: str, layers: list[Layer], counts: tuple[int, ...]
     ) -> None:
-        """Times fewbits against a peer's layers. `targets` maps row counts to target speedups."""
-        for rows, target in targets.items():
+        """Times fewbits against a peer's layers, at each count of rows."""
+        for rows in counts:
             x = torch.randn(rows, SIZE)
             require_close(layers[0](x), x @ self.q.dequantize().T, 0.02, peer)
             theirs = in_sequence([partial(layer, x) for layer in layers])
-            times = time_interleaved({"ours": self._ours(x, compute), peer: theirs}, self.seconds)
+            times = time_interleaved({"ours": self._ours(x, compute), peer: theirs}, SECONDS)
             ours, rival = times["ours"] / len(self.copies), times[peer] / len(layers)
-            speed = f"{rival / ours:.2f}x", against(rival / ours, target)
-            figures = f"{ours * 1e3:.2f}", peer, f"{rival * 1e3:.2f}", *speed
+            figures = f"{ours * 1e3:.2f}", peer, f"{rival * 1e3:.2f}", ratio(rival, ours)
             print_row(f"`{self.format}`", compute or "float32", rows, *figures)
 
-    def compare_onnxruntime(self, compute: str | None, targets: dict[int, float | None]) -> None:
+    def compare_onnxruntime(self, compute: str | None) -> None:
         layers = [onnxruntime_layer(self.q, bool(compute)) for _ in self.copies]
-        self.compare(compute, "onnxruntime", layers, targets)
+        self.compare(compute, "onnxruntime", layers, (1, 8, 256))
 
     def compare_memory(self) -> None:
         """Times a product with one row against merely reading as many bytes."""
@@ -109,33 +100,20 @@ class Case:
             "ours": self._ours(torch.randn(1, SIZE), None),
             "read": in_sequence([*map(read_all, memory)]),
         }
-        ours, read = (t / len(memory) for t in time_interleaved(rivals, self.seconds).values())
+        ours, read = (t / len(memory) for t in time_interleaved(rivals, SECONDS).values())
         figures = f"{ours * 1e3:.2f}", f"{read * 1e3:.2f}", f"{self.q.nbytes / read / 1e9:.0f}"
-        ratio = f"{ours / read:.2f}x", against(ours / read, 1.5, at_most=True)
-        print_row(f"`{self.format}`", *figures, *ratio)
+        print_row(f"`{self.format}`", *figures, f"{ours / read:.2f}x")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=3, help="the time to spend on each row")
-    case = partial(Case, seconds=parser.parse_args().seconds)
+def main(keep: Path) -> None:
     torch.manual_seed(0)
-    torch.set_grad_enabled(False)
     onnxruntime.set_global_thread_pool_sizes(torch.get_num_threads(), 1)
-    describe_machine()
+    print_header("Weights", "Compute", "Rows", "fewbits, ms", "Peer", "Peer, ms", "Speed")
+    for format, compute in ("int4:g32", "int8:g32"), ("int8:g32", "int8:g32"), ("int4:g32", None):
+        Case(format).compare_onnxruntime(compute)
+    nf4 = Case("nf4:g64")
+    nf4.compare(None, "bitsandbytes", [bitsandbytes_layer(nf4.weight) for _ in range(8)], (1,))
 
-    print_header("Weights", "Compute", "Rows", "fewbits, ms", "Peer", "Peer, ms", "Speed", "Target")
-    case("int4:g32").compare_onnxruntime("int8:g32", {1: 1.6, 8: 1.6, 256: 1.5})
-    case("int8:g32").compare_onnxruntime("int8:g32", {1: 1.3, 8: 1.3, 256: 1.3})
-    case("int4:g32").compare_onnxruntime(None, {1: 1.3, 8: None, 256: 0.9})
-    nf4 = case("nf4:g64")
-    nf4.compare(None, "bitsandbytes", [bitsandbytes_layer(nf4.weight) for _ in range(8)], {1: 15})
-
-    print()
-    print_header("Weights", "1 row, ms", "Reading, ms", "Reading, GB/s", "Time", "Target")
+    print_header("Weights", "One row, ms", "Reading the bytes, ms", "GB/s", "Time")
     for format in "e4m3", "e5m2", "bf16", "fp16":
-        case(format).compare_memory()
-
-
-if __name__ == "__main__":
-    main()
+        Case(format).compare_memory()

@@ -1,6 +1,5 @@
 """Runs llama.cpp for comparison, on the exact codes and scales of our models or on its own."""
 
-import copy
 import ctypes
 from pathlib import Path
 
@@ -8,8 +7,7 @@ import gguf
 import llama_cpp
 import numpy as np
 import torch
-from peer_files import importance_matrix, quantize_file
-from timing import smollm
+from models import HUB_IDS, SMALL
 
 from fewbits.checkpoints.tokenizers import load_tokenizer
 from fewbits.io.export import TARGETS
@@ -19,7 +17,7 @@ _FLOAT_POINTER = ctypes.POINTER(ctypes.c_float)
 _SILENCE = llama_cpp.llama_log_callback(lambda *_: None)
 
 
-def require_fast_build() -> None:
+def _start() -> None:
     """Starts llama.cpp, and raises unless it was built with this processor's fast kernels."""
     llama_cpp.llama_log_set(_SILENCE, None)
     llama_cpp.llama_backend_init()
@@ -28,48 +26,24 @@ def require_fast_build() -> None:
         raise RuntimeError(f"this llama.cpp was not compiled for the processor: {features}")
 
 
-def _gguf_name(model: torch.nn.Module, name: str) -> str:
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
-    return names.get_name(name, try_suffixes=[".weight"])
+_start()
 
 
 def write_gguf(model: torch.nn.Module, path: Path) -> None:
     """Writes a float or quantized model. One with random weights borrows a tokenizer."""
-    tokenizer = load_tokenizer(model.name_or_path or smollm("135M"))
+    tokenizer = load_tokenizer(model.name_or_path or HUB_IDS[SMALL])
     TARGETS["gguf"].write(model, Output(path, True, tokenizer))
 
 
-def quantize_gguf(model: torch.nn.Module, kind: str, windows: torch.Tensor, path: Path) -> None:
-    """Writes llama.cpp's file of type `kind`, with an importance matrix from `windows`."""
-    write_gguf(model, wide := path.with_suffix(".wide"))
-    quantize_file(wide, path, kind, importance_matrix(model, windows))
-    wide.unlink()
-
-
-def decode_gguf(path: Path, like: torch.nn.Module) -> tuple[torch.nn.Module, int]:
-    """Returns a float32 copy of `like` with the file's weights, and the size of the tensors."""
-    model = copy.deepcopy(like)
-    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
-    for name, weight in model.named_parameters():
-        tensor = tensors[_gguf_name(model, name)]
-        rows = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
-        if "q_proj" in name or "k_proj" in name:  # GGUF interleaves the rotary pairs of each head.
-            rows = rows.view(-1, model.config.head_dim // 2, 2, rows.shape[1]).transpose(1, 2)
-        weight.data = rows.reshape(weight.shape)
-    return model, sum(int(tensor.n_bytes) for tensor in tensors.values())
-
-
 class Peer:
-    """A llama.cpp context that is run as `Llama.eval` runs it, or in batches."""
+    """A llama.cpp context that is run as `Llama.eval` runs it."""
 
-    def __init__(
-        self, path: Path, tokens: int, sequences: int = 1, cache: str = "F16", flash: bool = True
-    ) -> None:
+    def __init__(self, path: Path, tokens: int, cache: str = "F16", flash: bool = True) -> None:
         self._model = llama_cpp.llama_model_load_from_file(
             bytes(path), llama_cpp.llama_model_default_params()
         )
         options = llama_cpp.llama_context_default_params()
-        options.n_ctx, options.n_seq_max = tokens * sequences, sequences
+        options.n_ctx = tokens
         options.n_threads = options.n_threads_batch = torch.get_num_threads()
         options.flash_attn_type = (
             llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED

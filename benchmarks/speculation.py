@@ -1,23 +1,21 @@
 """Times greedy decode with each kind of draft, and checks that the tokens are the same."""
 
-import argparse
 import time
 from collections import defaultdict
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-import transformers
+from model_files import ModelFiles
+from models import HUB_IDS, LARGE, SMALL
 from prompts import PROMPTS
-from timing import against, describe_machine, print_header, print_row, smollm
+from tables import print_header, print_row
 
 import fewbits as fb
 from fewbits.inference.chat import prompt_ids
 from fewbits.inference.forwards import crop_to, decode_together, forward_for
 
-# The least speed over that of plain decode, by draft and by kind of prompt.
-_TARGETS = {("135M", "all"): 1.4, ("lookup", "editing"): 2}
-_TARGETS |= {("lookup", kind): 0.97 for kind in ("chat", "code")}
+REPLY_TOKENS = 128
 
 
 def decode(model: Any, ids: list[int], tokens: int, draft: Any) -> tuple[list[int], float]:
@@ -31,7 +29,7 @@ def decode(model: Any, ids: list[int], tokens: int, draft: Any) -> tuple[list[in
 
 
 def measure_drafts(model: Any, tokenizer: Any, tokens: int) -> None:
-    small = fb.load_model(smollm("135M"))
+    small = fb.load_model(HUB_IDS[SMALL])
     drafts = {"none": None, "lookup": "lookup"}
     drafts["135M"] = fb.quantize_model(small, fb.Recipe("int6:g32", "int6:g32"), "nearest")
     steps, seconds = defaultdict(int), defaultdict(float)
@@ -49,10 +47,7 @@ def measure_drafts(model: Any, tokenizer: Any, tokens: int) -> None:
         cells = [f"{steps[group] / seconds['none', group]:.1f}"]
         for name in "lookup", "135M":
             ratio = seconds["none", group] / seconds[name, group]
-            target = against(ratio, _TARGETS.get((name, group)))
-            cells.append(
-                f"{steps[group] / seconds[name, group]:.1f}: {ratio:.2f}x {target}".strip()
-            )
+            cells.append(f"{steps[group] / seconds[name, group]:.1f}: {ratio:.2f}x")
         print_row(group, *cells)
 
 
@@ -66,25 +61,12 @@ def measure_rows(model: Any) -> None:
         times[rows].append(time.perf_counter() - start)
         crop_to(forward, 128)
     medians = {rows: sorted(each)[len(each) // 2] for rows, each in times.items()}
-    print_header("Rows", *map(str, medians))
+    print_header("Rows in a pass", *map(str, medians))
     print_row("ms", *(f"{1000 * each:.0f}" for each in medians.values()))
-    print()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", help="a quantized SmolLM2; default: the 1.7B in iq4:g32")
-    parser.add_argument("--tokens", type=int, default=128, help="the most of a reply")
-    arguments = parser.parse_args()
-    transformers.logging.disable_progress_bar()
-    torch.set_grad_enabled(False)
-    describe_machine()
-    model = fb.load_model(name := arguments.model or smollm("1.7B"))
-    if not arguments.model:
-        fb.quantize_model(model, "iq4:g32", "search")
+def main(keep: Path) -> None:
+    files = ModelFiles(keep, LARGE)
+    model = fb.load_model(files.rounded("int4:g32")[0])
+    measure_drafts(model, files.tokenizer, REPLY_TOKENS)
     measure_rows(model)
-    measure_drafts(model, transformers.AutoTokenizer.from_pretrained(name), arguments.tokens)
-
-
-if __name__ == "__main__":
-    main()

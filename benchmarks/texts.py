@@ -2,10 +2,12 @@
 
 import importlib
 import inspect
+import os
+from pathlib import Path
 
 import torch
 import transformers
-from timing import smollm, wikitext
+from models import HUB_IDS, MEDIUM
 
 import fewbits as fb
 
@@ -13,7 +15,7 @@ WINDOW = 512
 _MODULES = [
     "argparse", "configparser", "difflib", "fractions", "heapq", "pickle", "shutil", "tarfile",
 ]  # fmt: skip
-_WRITER = smollm("360M")
+_WRITER = HUB_IDS[MEDIUM]
 _REQUESTS = [
     "How do I keep basil alive on a windowsill?",
     "Write a short letter asking my landlord to fix the heating.",
@@ -40,6 +42,16 @@ _REQUESTS = [
     "What are the rules of chess, in brief?",
     "How can I spend less on groceries?",
 ]
+
+
+def wikitext_file(split: str) -> Path:
+    if "FEWBITS_TEST_DATA" not in os.environ:
+        raise SystemExit("set FEWBITS_TEST_DATA; see docs/development.md")
+    return Path(os.environ["FEWBITS_TEST_DATA"], f"wikitext-2/{split}.txt")
+
+
+def wikitext(split: str = "test") -> str:
+    return wikitext_file(split).read_text(encoding="utf-8")
 
 
 def prose(tokenizer, split: str = "test", windows: int = 8) -> torch.Tensor:
@@ -69,9 +81,9 @@ def write_replies() -> list[str]:
     return writer_tokenizer.batch_decode(new_ids, skip_special_tokens=True)
 
 
-def chat(tokenizer, replies: list[str] | None = None) -> torch.Tensor:
+def chat(tokenizer, replies: list[str]) -> torch.Tensor:
     """Returns eight windows of requests and replies, in the chat template if there is one."""
-    pairs = [*zip(_REQUESTS, replies or write_replies(), strict=True)]
+    pairs = [*zip(_REQUESTS, replies, strict=True)]
     if tokenizer.chat_template:
         chats = [
             [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]

@@ -1,23 +1,13 @@
-"""Times competing implementations fairly on a noisy machine, and prints Markdown tables."""
+"""Times competing implementations fairly on a noisy machine."""
 
-import os
-import platform
 import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
 import torch
 
-from fewbits.kernels.backends import cpu_backend
-
 Work = Callable[[], object]
-
-
-def smollm(size: str) -> str:
-    """Returns the hub id of the SmolLM2 model of this size, such as "135M"."""
-    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
 
 def time_interleaved(rivals: Mapping[str, Work], seconds: float) -> dict[str, float]:
@@ -55,16 +45,6 @@ def median_phase_times(
     }
 
 
-def wikitext_file(split: str) -> Path:
-    if "FEWBITS_TEST_DATA" not in os.environ:
-        raise SystemExit("set FEWBITS_TEST_DATA; see docs/development.md")
-    return Path(os.environ["FEWBITS_TEST_DATA"], f"wikitext-2/{split}.txt")
-
-
-def wikitext(split: str = "test") -> str:
-    return wikitext_file(split).read_text(encoding="utf-8")
-
-
 def wait_until_idle() -> None:
     """Waits until the last rival's threads stop spinning, as they would slow the next one."""
     for _ in range(100):
@@ -80,36 +60,6 @@ def require_close(actual: torch.Tensor, expected: torch.Tensor, limit: float, wh
     error = float((actual.float() - expected.float()).norm() / expected.float().norm())
     if not error <= limit:
         raise AssertionError(f"{what} is wrong: its relative error is {error:.2g}")
-
-
-def describe_machine() -> None:
-    """Prints the processor, the kernels, the thread count and torch's version."""
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
-    print(
-        f"{next(names, platform.processor())}, {cpu_backend().name} kernels, "
-        f"{torch.get_num_threads()} threads, torch {torch.__version__}\n"
-    )
-
-
-def print_header(*columns: str) -> None:
-    print_row(*columns)
-    print_row(*["---"] * len(columns))
-
-
-def print_row(*cells: object) -> None:
-    """Prints one row of a Markdown table."""
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def against(value: float, target: float | None, at_most: bool = False) -> str:
-    """Formats a target for a table, and marks it if `value` misses it."""
-    if target is None:
-        return ""
-    is_met = value <= target if at_most else value >= target
-    bound = f"≤ {target:g}" if at_most else f"≥ {target:g}"
-    return bound if is_met else f"{bound} **missed**"
 
 
 def in_sequence(calls: Sequence[Work]) -> Work:
