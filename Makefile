@@ -7,7 +7,7 @@ CORE := $(shell find csrc -name '*.h' -o -name '*.cpp')
 CXX_SOURCES := $(CORE) $(shell find tests -name '*.h' -o -name '*.cpp')
 
 .PHONY: install demo test test-all check format benchmarks instruction-sets llama-cpp gpu \
-	sanitizers fuzz stress peers stubs like ollama lm-eval
+	sanitizers fuzz stress peers stubs like ollama lm-eval docs
 
 install: $(VENV)/.installed
 
@@ -17,7 +17,7 @@ demo: install
 
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8
 
-test: install check
+test: install check docs
 	$(PYTEST) --dist loadfile -m "not exhaustive and not slow"
 
 # These are few and long, so they are dealt out one by one.
@@ -30,6 +30,9 @@ check: $(VENV)/.test
 	$(BIN)/mypy
 	PYTHONPATH=src $(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+docs: $(VENV)/.docs
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/mkdocs build --strict
 
 format: $(VENV)/.test
 	$(BIN)/ruff check --fix-only .
@@ -107,25 +110,7 @@ gpu:
 	PYTHONPATH=build/gpu $(PYTHON) benchmarks/gpu.py
 
 benchmarks: install $(VENV)/.benchmarks $(LLAMA_SERVER)
-	$(BIN)/python benchmarks/linear.py
-	$(BIN)/python benchmarks/casts.py
-	$(BIN)/python benchmarks/accumulators.py
-	$(BIN)/python benchmarks/main_job.py
-	$(BIN)/python benchmarks/generation.py
-	$(BIN)/python benchmarks/speculation.py
-	$(BIN)/python benchmarks/serving.py $(LLAMA_SERVER)
-	$(BIN)/python benchmarks/decode_limits.py
-	$(BIN)/python benchmarks/architectures.py
-	$(BIN)/python benchmarks/encoders.py
-	$(BIN)/python benchmarks/quality.py
-	$(BIN)/python benchmarks/trellis.py
-	$(BIN)/python benchmarks/loss_curve.py --plot docs/loss-curve.svg
-	$(BIN)/python benchmarks/gguf_quality.py --speed
-	$(BIN)/python benchmarks/their_gguf.py
-	$(BIN)/python benchmarks/experts.py
-	$(BIN)/python benchmarks/estimates.py
-	$(BIN)/python benchmarks/training.py
-	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/run.py $(SECTIONS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -135,6 +120,8 @@ $(VENV)/.%: requirements/%.txt | $(BIN)/pip
 	touch $@
 
 $(VENV)/.test: $(VENV)/.build
+# These wait, so that two runs of pip never overlap.
+$(VENV)/.docs: $(VENV)/.installed
 $(VENV)/.benchmarks: $(VENV)/.installed
 
 # The core compiles while pip installs the rest.

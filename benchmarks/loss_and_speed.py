@@ -125,6 +125,6 @@ def smollm(keep: Path) -> None:
 
 def granite(keep: Path) -> None:
     files = ModelFiles(keep, GRANITE)
-    theirs, ours = measure(files, ["Q3_K_M", "Q4_0", "Q4_K_M"], ["--size Q3_K_M", ""])
+    theirs, ours = measure(files, ["Q3_K_M", "Q4_0", "Q4_K_M"], [""])
     print_pairs(theirs, ours)
     print_points(theirs, ours, files.weights)

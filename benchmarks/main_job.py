@@ -13,7 +13,6 @@ _CASES = [
     (SMALL, "", True),
     (SMALL, "--size 90MB", True),
     (GRANITE, "", True),
-    (GRANITE, "--size Q3_K_M", True),
     (LARGE, "", True),
 ]
 

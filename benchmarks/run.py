@@ -66,8 +66,9 @@ def measure(section: str, keep: Path) -> None:
     torch.set_grad_enabled(False)
     module, function = SECTIONS[section].split(".")
     getattr(importlib.import_module(module), function)(keep)
+    threads = torch.get_num_threads()
     print(
-        f"\n*Section `{section}`: {processor()}, {torch.get_num_threads()} threads, "
+        f"\n*Section `{section}`: {processor()}, {threads} thread{'s' * (threads > 1)}, "
         f"`{cpu_backend().name}` kernels, torch {version('torch')}.*"
     )
 

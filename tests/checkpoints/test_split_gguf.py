@@ -2,31 +2,16 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import gguf
 import pytest
 import strangers
 import torch
+from strangers import split
 from tiny import logits
 
 import fewbits as fb
 from fewbits.checkpoints.sources import weight_bytes
-
-
-def split(whole, stem, most=5, drop=0, **options):
-    reader = gguf.GGUFReader(whole)
-    writer = gguf.GGUFWriter(f"{stem}.gguf", "qwen2", split_max_tensors=most, **options)
-    for key, field in reader.fields.items():
-        if not key.startswith(("GGUF.", "general.architecture")):
-            writer.add_key_value(key, field.contents(), field.types[0])
-    for tensor in reader.tensors[drop:]:
-        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return sorted(Path().glob(f"{stem}-*.gguf"))
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from support import run_python
 from tiny import save_tiny_model
 
 import fewbits as fb
+from fewbits.evaluation.throughput import ThroughputTest, TimedRun
 
 TEXT = "The first line of a text.\nAnd the second, which is longer.\n" * 3
 
@@ -21,6 +22,35 @@ def test_the_screen_answers_every_question(quantize):
     ):  # fmt: skip
         assert fact in screen
     assert len(screen.splitlines()) <= 33
+
+
+def test_speed_is_compared_with_the_originals_faster_dtype(quantize, monkeypatch):
+    def timed(_, model):
+        weight = model.model.layers[0].mlp.up_proj.weight
+        rates = {torch.float32: (10, 400), torch.bfloat16: (50, 100)}[weight.dtype]
+        return TimedRun("", *((200, 600) if isinstance(weight, fb.Tensor) else rates))
+
+    monkeypatch.setattr(ThroughputTest, "run", timed)
+    screen = " ".join(quantize("--method", "nearest").split())
+    assert "Decode, tokens/s 50.0 200.0 4.00x the original's best, in bfloat16" in screen
+    assert "Prefill, tokens/s 400.0 600.0 1.50x the original's best, in float32" in screen
+    document = quantize("--method", "nearest", "--json", "--overwrite")
+    assert document["original"]["tokens_per_second"] == 10
+    assert document["original_bfloat16"]["tokens_per_second"] == 50
+
+
+def test_an_original_that_fails_in_bfloat16_is_timed_in_float32(run, tiny_folder, monkeypatch):
+    real = ThroughputTest.run
+
+    def timed(self, model):
+        if model.dtype == torch.bfloat16:
+            raise RuntimeError('"fft" not implemented for BFloat16')
+        return real(self, model)
+
+    monkeypatch.setattr(ThroughputTest, "run", timed)
+    status, out, err = run("quantize", tiny_folder, "-o", "out", "--method", "nearest")
+    assert (status, out.count("best, in float32")) == (0, 2)
+    assert "does not run in bfloat16" in err
 
 
 def test_json_agrees_with_the_saved_model(quantize, tiny_folder, tmp_path):
@@ -78,6 +108,12 @@ def test_the_cache_and_sampling(quantize, run):
     options = "--max-new-tokens", 20, "--kv-cache", "fp8", "--temperature", 2, "--seed"
     first, again, other = (run("generate", "out", "Hi", *options, seed)[1] for seed in (1, 1, 2))
     assert first == again != other
+
+
+def test_a_prompt_that_is_not_unicode_is_refused(run, tiny_folder):
+    status, _, err = run("generate", tiny_folder, b"caf\xe9".decode(errors="surrogateescape"))
+    assert (status, err.count("\n")) == (1, 1)
+    assert "not valid Unicode" in err
 
 
 def test_users_text_stays_text(quantize):

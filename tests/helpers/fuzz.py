@@ -1,9 +1,11 @@
 """Mutates what our parsers read. Each must take it, or refuse it with a message, and quickly.
 
-python tests/fuzz.py SECONDS [PARSER ...] runs each for so long, and prints what else happened.
+python tests/helpers/fuzz.py SECONDS [PARSER ...] runs each, and prints any other outcome.
 """
 
+import contextlib
 import copy
+import io
 import itertools
 import json
 import random
@@ -15,9 +17,13 @@ import tempfile
 import time
 import traceback
 import warnings
+from functools import partial
 from pathlib import Path
 
+import gguf
+import strangers
 import torch
+from starlette.testclient import TestClient
 from support import FORMATS
 from tiny import byte_tokenizer, tiny_model, trained_tokenizer
 
@@ -26,7 +32,13 @@ from fewbits.checkpoints.inspection import listing_of
 from fewbits.cli.main import main as command
 from fewbits.cli.render.listing import as_document
 from fewbits.errors import UserError
+from fewbits.inference.chat import chat_text
+from fewbits.inference.scheduler import Limits, Scheduler
+from fewbits.numeric.budgets import as_budget, format_size
 from fewbits.numeric.recipes import format_for
+from fewbits.server.app import Access, create_app
+from fewbits.server.completions import TextService
+from fewbits.workflows.corpus import Corpus
 
 WORDS = [
     *[
@@ -108,6 +120,15 @@ def mutated_json(draw, value):
     return mutated_text(draw, value) if is_text else draw.choice(VALUES)
 
 
+def mutated_gguf(draw, whole):
+    """Changes one byte near a key or a tensor's name."""
+    names = re.finditer(rb"(llama|qwen2|split|general|blk|tokenizer)\.[\w.]+", whole)
+    at = draw.choice([4, *(found.end() for found in names)]) + draw.randint(-4, 28)
+    data = bytearray(whole)
+    data[at] = draw.choice([0, 1, 8, 9, 127, 255, draw.randrange(256)])
+    return data
+
+
 def formats(_):
     def trial(draw):
         own = "float8_e3m4:g16:scale=e5m2:dq", "int4:g32:offset", fb.float_dtype(3, 2, bias=5).name
@@ -167,6 +188,13 @@ def tensors(folder):
     return trial
 
 
+def _inspect_or_run(draw, path):
+    if draw.random() < 0.4:
+        json.dumps(as_document(listing_of(str(path)), True))
+    else:
+        fb.load_model(path)(torch.tensor([[0, 1]]))
+
+
 def models(folder):
     model = tiny_model(num_hidden_layers=1, vocab_size=600)
     fb.quantize_model(model, fb.Recipe(embeddings="int8", overrides={"*.o_proj": "int8"}))
@@ -176,14 +204,11 @@ def models(folder):
         assert not command(
             ["convert", f"{folder}/fewbits", f"--to={kind}", f"--output={folder}/{kind}", "--json"]
         )
-    gguf = (folder / "gguf").read_bytes()
-    keys = [found.end() for found in re.finditer(rb"(llama|general|blk|tokenizer)\.[\w.]+", gguf)]
+    whole = (folder / "gguf").read_bytes()
 
     def trial(draw):
         if (kind := draw.choice(["fewbits", "compressed-tensors", "gguf"])) == "gguf":
-            at, data = draw.choice([4, *keys]) + draw.randint(-4, 28), bytearray(gguf)
-            data[at] = draw.choice([0, 1, 8, 9, 127, 255, draw.randrange(256)])
-            (path := folder / "x.gguf").write_bytes(data)
+            (path := folder / "x.gguf").write_bytes(mutated_gguf(draw, whole))
         else:
             path = shutil.copytree(folder / kind, folder / "x", dirs_exist_ok=True)
             config = json.loads((path / "config.json").read_text())
@@ -192,15 +217,151 @@ def models(folder):
                 _mutate_header(draw, path / "model.safetensors")
             else:
                 (path / "config.json").write_text(json.dumps(config))
-        if draw.random() < 0.4:
-            json.dumps(as_document(listing_of(str(path)), True))
-        else:
-            fb.load_model(path)(torch.tensor([[0, 1]]))
+        _inspect_or_run(draw, path)
 
     return trial
 
 
-PARSERS = {each.__name__: each for each in (formats, recipes, tensors, models)}
+def foreign(folder):
+    writers = {
+        "gptq": partial(strangers.write_gptq, shuffled=True),
+        "awq": strangers.write_awq,
+        "fp8": strangers.write_block_fp8,
+        "nf4": partial(strangers.write_bitsandbytes, nested=True),
+    }
+    for name, write in writers.items():
+        write(folder / name)
+
+    def trial(draw):
+        path = shutil.copytree(folder / draw.choice([*writers]), folder / "x", dirs_exist_ok=True)
+        if draw.random() < 0.5:
+            config = json.loads((path / "config.json").read_text())
+            config["quantization_config"] = mutated_json(draw, config["quantization_config"])
+            (path / "config.json").write_text(json.dumps(config))
+        else:
+            strangers.edit_tensors(path, partial(_one_tensor_changed, draw))
+        _inspect_or_run(draw, path)
+
+    return trial
+
+
+def _one_tensor_changed(draw, tensors):
+    x = tensors[name := draw.choice(sorted(key for key in tensors if "proj" in key))]
+    noise = torch.tensor([draw.randrange(256) for _ in range(x.nbytes)], dtype=torch.uint8)
+    shapes = x.flatten(), x[None], x.flatten()[:0], x.flatten()[:1].sum() if x.itemsize > 1 else x
+    others = x[:-1], x[..., :-1], x.double(), x.to(torch.int16), noise.view(x.dtype).view(x.shape)
+    return {name: draw.choice([None, *shapes, *others])}
+
+
+def split_files(folder):
+    strangers.write_gguf(folder / "whole.gguf", gguf.GGMLQuantizationType.Q4_0)
+    parts = {
+        path: path.read_bytes() for path in strangers.split(folder / "whole.gguf", folder / "m")
+    }
+
+    def trial(draw):
+        changed = draw.choice([*parts])
+        for path, data in parts.items():
+            path.write_bytes(mutated_gguf(draw, data) if path == changed else data)
+        _inspect_or_run(draw, draw.choice([*parts]))
+
+    return trial
+
+
+def templates(folder):
+    """Mutates the file that --like takes. The command raises only for a bug."""
+    tiny_model(num_hidden_layers=1, vocab_size=600).save_pretrained(folder / "model")
+    trained_tokenizer("gpt-2").save_pretrained(folder / "model")
+    convert = "convert", f"{folder}/model", "--overwrite", "--json"
+    assert not command([*convert, "--to=gguf", f"--output={folder}/seed.gguf"])
+    whole = (folder / "seed.gguf").read_bytes()
+
+    def trial(draw):
+        (folder / "x.gguf").write_bytes(mutated_gguf(draw, whole))
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            command([*convert, f"--like={folder}/x.gguf", f"--output={folder}/out.gguf"])
+
+    return trial
+
+
+def budgets(_):
+    def trial(draw):
+        size = mutated_text(draw, draw.choice(["90MB", "1.5 GiB", "q4_k_m", "1e9"]))
+        budget = as_budget(size, None, None)
+        assert budget.mixture or format_size(budget.bytes)
+
+    return trial
+
+
+_CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+    {"role": "assistant", "content": "", "tool_calls": [
+        {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    ]},
+    {"role": "tool", "content": "3", "tool_call_id": "1"},
+]  # fmt: skip
+
+
+def corpora(folder):
+    records = [
+        {"text": "A tensor."},
+        {"messages": _CHAT},
+        {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes?"}]},
+        {"prompt": _CHAT[:1], "completion": _CHAT[2:3]},
+        {"instruction": "Add.", "input": "1, 2", "output": "3"},
+    ]
+    tokenizer = byte_tokenizer()
+
+    def trial(draw):
+        text = json.dumps(mutated_json(draw, draw.choice(records)))
+        text = mutated_text(draw, text) if draw.random() < 0.2 else text
+        (path := folder / "x.jsonl").write_bytes(text.encode(errors="surrogatepass"))
+        tokenizer(Corpus(path).text(1000, partial(chat_text, tokenizer)))
+
+    return trial
+
+
+def requests(folder):
+    """Mutates a request to the server, which runs in this process and opens no port."""
+    model, tokenizer = fb.quantize_model(tiny_model(num_hidden_layers=1)), byte_tokenizer()
+    service = TextService(
+        Scheduler(model, tokenizer, "lookup", Limits(128, 4, 8, None)), tokenizer, model.config
+    )
+    client = TestClient(create_app(service, Access(["m"], None, 10**6)))
+    shared = {
+        "model": "m", "max_tokens": 3, "temperature": 0.7, "top_p": 0.9, "top_k": 5, "min_p": 0.1,
+        "seed": 1, "n": 2, "stop": ["ab", "c"], "logit_bias": {"65": 2}, "presence_penalty": 1,
+        "repetition_penalty": 1.2, "stream": False,
+    }  # fmt: skip
+    seeds = [
+        ("completions", shared | {"prompt": "A tensor", "echo": True, "logprobs": 2}),
+        ("completions", shared | {"prompt": [[1, 2], [3]], "stream": True}),
+        ("chat/completions", shared | {"messages": _CHAT, "logprobs": True, "top_logprobs": 2}),
+    ]
+
+    def trial(draw):
+        route, body = draw.choice(seeds)
+        response = client.post(f"/v1/{route}", content=json.dumps(mutated_json(draw, body)))
+        assert response.status_code < 500, response.text
+        assert "server_error" not in response.text, response.text
+
+    return trial
+
+
+_ALL = (
+    formats,
+    recipes,
+    budgets,
+    corpora,
+    requests,
+    tensors,
+    models,
+    foreign,
+    split_files,
+    templates,
+)
+PARSERS = {each.__name__: each for each in _ALL}
 
 
 def _give_up(*_):

@@ -1,6 +1,6 @@
 """Calls every kernel on random shapes and formats, for `make sanitizers`.
 
-python tests/random_calls.py SECONDS CORE runs them on that build of the core.
+python tests/helpers/random_calls.py SECONDS CORE runs them on that build of the core.
 """
 
 import importlib.util
@@ -11,6 +11,7 @@ import sys
 import time
 
 import torch
+import transformers
 
 if __name__ == "__main__":
     _spec = importlib.util.spec_from_file_location("fewbits.kernels._core", sys.argv[2])
@@ -86,6 +87,19 @@ def accumulators(draw):
     return lambda: fb.linear(x, w, None, *types)
 
 
+def caches(draw):
+    config = transformers.LlamaConfig(num_hidden_layers=1, head_dim=draw.choice([16, 48, 64]))
+    keys, values = torch.randn(2, draw.randint(1, 3), 2, size(draw, 10), config.head_dim)
+    cache = fb.KVCache(config, draw.choice(["bf16", "fp8", "int8", "int4:g16"]))
+    cache.update(keys, values, 0)
+    assert relative_error(cache.layers[0].keys, keys) < 0.2
+
+
+def wide_integers(draw):
+    x = torch.randn(size(draw)) * 10.0 ** draw.randint(0, 10)
+    return lambda: fb.cast(x, "int32")
+
+
 def steps(draw):
     shape = draw.choice([(size(draw),), (draw.randint(1, 5), size(draw))])
     dtype, state = draw.choice(SOURCES[:3:2]), draw.choice(["fp32", "bf16", "fp8", "int8"])
@@ -99,6 +113,15 @@ def steps(draw):
         return p.detach()
 
     return run
+
+
+def feedback(draw):
+    """Error feedback, with its searches for a group's scale and for a trellis's path."""
+    format = draw.choice([*FORMATS, *SUPER_BLOCKS, *(f"tcq{bits}" for bits in (2, 3, 4, 5))])
+    cols = 32 * draw.randint(1, 6) if "tcq" in format else size(draw, 70)
+    layer, x = torch.nn.Linear(cols, size(draw, 10)), torch.randn(draw.randint(1, 60), cols)
+    fb.quantize_model(model := torch.nn.Sequential(layer), format, "gptq", x)
+    assert model(x).isfinite().all()
 
 
 def decoders(draw):
@@ -131,7 +154,8 @@ def call_at_random(seed):
     """Compares with the reference, where there is a result to compare."""
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    kind = draw.choices([casts, products, accumulators, steps, decoders], [8, 8, 1, 3, 1])[0]
+    others = accumulators, caches, wide_integers, decoders
+    kind = draw.choices([casts, products, steps, feedback, *others], [8, 8, 3, 2, 1, 1, 1, 1])[0]
     with on_backend(draw.choice([*cpu.BACKENDS])):
         if not (run := kind(draw)):
             return

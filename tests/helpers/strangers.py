@@ -1,6 +1,7 @@
 """Checkpoints as other programs write them. Each writer returns the weights' values, by name."""
 
 import json
+from pathlib import Path
 
 import bitsandbytes as bnb
 import gguf
@@ -198,3 +199,18 @@ def write_gguf(path, kind, extra=(), **keys):
     writer.write_tensors_to_file()
     writer.close()
     return model, values
+
+
+def split(whole, stem, most=5, drop=0, **options):
+    reader = gguf.GGUFReader(whole)
+    writer = gguf.GGUFWriter(f"{stem}.gguf", "qwen2", split_max_tensors=most, **options)
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), field.types[0])
+    for tensor in reader.tensors[drop:]:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return sorted(Path(stem).parent.glob(f"{Path(stem).name}-*.gguf"))

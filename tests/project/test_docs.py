@@ -2,19 +2,25 @@
 
 import re
 import shlex
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from PIL import Image
-from tiny import other_model, tiny_model, trained_tokenizer
+from tiny import byte_tokenizer, other_model, tiny_model, trained_tokenizer
 
 import fewbits as fb
+import fewbits.hf
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(python|sh|toml)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+BLOCKS = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
 
@@ -22,22 +28,58 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeW
 def stand_ins(tmp_path_factory):
     text, vision = tmp_path_factory.mktemp("text"), tmp_path_factory.mktemp("vision")
     tiny_model(vocab_size=600, num_hidden_layers=1).save_pretrained(text)
-    trained_tokenizer("gpt-2").save_pretrained(text)
+    (tokenizer := trained_tokenizer("gpt-2")).chat_template = byte_tokenizer().chat_template
+    tokenizer.save_pretrained(text)
     other_model("ViTForImageClassification")[0].save_pretrained(vision)
     transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(vision)
+    encoder = tmp_path_factory.mktemp("encoder")
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=600, num_hidden_layers=1, **sizes)
+    transformers.BertModel(config).save_pretrained(encoder)
+    (tokenizer := trained_tokenizer("gpt-2")).pad_token = tokenizer.eos_token
+    tokenizer.save_pretrained(encoder)
     models = {"HuggingFaceTB/SmolLM2-135M-Instruct": text, "google/vit-base-patch16-224": vision}
+    models["sentence-transformers/all-MiniLM-L6-v2"] = encoder
     return models | {'"cuda"': '"cuda"' if torch.cuda.is_available() else '"cpu"'}
+
+
+@pytest.fixture
+def shell(run):
+    """Runs a line of shell. A server goes on in the background until the test ends."""
+
+    def shell(line):
+        program, *arguments = shlex.split(line, comments=True)
+        if program == "curl":
+            assert b'"choices"' in subprocess.check_output([program, "--fail", *arguments])
+        elif program == "fewbits" and arguments[0] == "serve":
+            server = servers.enter_context(
+                subprocess.Popen(
+                    [sys.executable, "-m", program, *arguments], stderr=subprocess.PIPE
+                )
+            )
+            servers.callback(server.kill)
+            assert any(b"serving:" in printed for printed in server.stderr)
+        elif program == "fewbits":
+            status, _, err = run(*arguments)
+            assert status == 0, err
+        else:
+            assert program in ("make", "pip", "torchrun"), f"{line} was not run"
+
+    with ExitStack() as servers:
+        yield shell
 
 
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
 )
-def test_the_examples_run(page, stand_ins, run):
+def test_the_examples_run(page, stand_ins, shell):
     text = page.read_text()
     if "smol-4bit" in text and "-o smol-4bit" not in text:
         model = fb.quantize_model(fb.load_model(next(iter(stand_ins.values()))))
         fb.save_model(model, "smol-4bit")
         fb.Recipe().save("smol-4bit/recipe.toml")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        text = re.sub(r"(?<=[: ])8000\b", str(free.getsockname()[1]), text)
     for real, small in stand_ins.items():
         text = text.replace(real, str(small))
     names = {"images": [Image.effect_noise((20, 20), 50).convert("RGB")] * 2}
@@ -47,9 +89,35 @@ def test_the_examples_run(page, stand_ins, run):
         elif language == "toml":
             Path("example.toml").write_text(code)
             fb.Recipe.load("example.toml")
-        for line in re.findall(r"^fewbits (.*)", code * (language == "sh"), re.MULTILINE):
-            status, _, err = run(*shlex.split(line, comments=True))
-            assert status == 0, err
+        else:
+            for line in code.splitlines():
+                shell(line)
+
+
+def test_the_api_reference_has_every_function_and_class():
+    modules = {"fewbits": fb, "fewbits.training": fb.training, "fewbits.hf": fewbits.hf}
+    public = {
+        f"{prefix}.{name}"
+        for prefix, module in modules.items()
+        for name in module.__all__
+        if callable(getattr(module, name))
+    }
+    assert set(re.findall(r"^::: (.*)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)) == public
+
+
+def test_the_readmes_ratios_are_those_of_the_benchmarks():
+    def ratios(page):
+        return set(re.findall(r"\d+\.\d\dx", BLOCKS.sub("", (ROOT / page).read_text())))
+
+    assert set() < ratios("README.md") <= ratios("docs/benchmarks.md")
+
+
+def test_every_benchmark_has_its_tables_and_its_processor():
+    script = (ROOT / "benchmarks/run.py").read_text()
+    sections = re.findall(r'^    "([a-z-]+)": "\w+\.\w+",$', script, re.MULTILINE)
+    page = (ROOT / "docs/benchmarks.md").read_text()
+    written = re.findall(r"\|\n\n(?:.+\n\n)?\*Section `(.+?)`: .*\n\n<!-- end of \1 -->", page)
+    assert sorted(written) == sorted(sections) != []
 
 
 def anchors(page):

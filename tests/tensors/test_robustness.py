@@ -23,7 +23,8 @@ from fewbits.utils import limits
 
 @pytest.mark.parametrize("parser", fuzz.PARSERS)
 def test_a_little_fuzzing(parser):
-    seeds = [*range(40), 785] if parser == "models" else range(600)  # 785 hits head counts.
+    is_quick = parser in ("formats", "recipes", "budgets", "corpora", "tensors")
+    seeds = range(600) if is_quick else [*range(40), 785]  # In "models", 785 hits head counts.
     assert fuzz.findings(parser, seeds) == {}
 
 

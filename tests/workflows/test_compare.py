@@ -47,7 +47,7 @@ def test_a_format_a_recipe_and_a_folder_agree_with_quantize(compare, quantize):
 
 def test_the_screen(compare):
     screen = compare("int4", "int8")
-    for fact in "Size", "KL", "Perplexity", "Top-1", "Generating", "Beaten by", "int4", "int8":
+    for fact in "Size", "KL", "Perplexity", "Top-1", "Decode", "Beaten by", "int4", "int8":
         assert fact in screen
 
 

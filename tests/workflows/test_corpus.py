@@ -88,6 +88,8 @@ def test_every_file_of_a_folder_is_in_its_start(tmp_path):
         ("a.jsonl", b"[" * 10**5, "line 1 of .* is not one JSON value"),
         ("a.jsonl", b'{"body": "a"}', "line 1 of .* has the fields 'body'; it needs text"),
         ("a.jsonl", b'{"messages": [{"role": "user"}]}', "without a role and a content"),
+        ("a.jsonl", rb'{"text": "cut \ud83d"}', r"line 1 of .* lone surrogate '\\ud83d'"),
+        ("a.jsonl", rb'[{"role": "user", "content": "\udc00"}]', "line 1 of .* lone surrogate"),
         ("a.jsonl", b"7", "neither text nor a list"),
         ("a.jsonl", b'{"text": ""}\n', "is empty"),
         ("a.parquet", b"PAR1 and no more", "not a sound Parquet file"),

@@ -23,13 +23,13 @@ from fewbits.errors import UserError
 
 _COMMANDS: dict[Callable[..., None], str] = {
     quantize.quantize: "Make a model smaller and faster, and say what was lost.",
-    compare.compare: "Set the size, loss and speed of types side by side.",
-    generate.generate: "Run a model, streaming.",
+    compare.compare: "Compare formats by size, loss and speed.",
+    generate.generate: "Stream a model's reply to a prompt.",
     chat.chat: "Talk with a chat model.",
-    serve.serve: "Serve a model through OpenAI's HTTP interface.",
-    inspect.inspect: "Say how a checkpoint is stored, scaled and multiplied.",
-    estimate.estimate: "Say how much memory a model takes, by role.",
-    convert.convert: "Save the same values as another kind of file.",
+    serve.serve: "Serve a model through an OpenAI-compatible API.",
+    inspect.inspect: "Show the formats and sizes in a checkpoint.",
+    estimate.estimate: "Estimate the memory that a model needs.",
+    convert.convert: "Convert a model to another kind of file.",
     show.show: "Show a dtype's bits and range, and how values round.",
 }
 

@@ -50,37 +50,46 @@ Weights = Annotated[
     str | None,
     _choice(
         "FORMAT",
-        "Linear layers: tcq4, int4, int8, nf4, fp8 ... Default: iq4:g32 for a causal language "
-        f"model, {_OTHER_MODELS_WEIGHTS} for any other.",
+        "The format of linear layers, such as tcq4, int4, int8, nf4 or fp8. Default: iq4:g32 for a "
+        f"causal language model, and {_OTHER_MODELS_WEIGHTS} for any other.",
     ),
 ]
 Embeddings = Annotated[
-    str | None, _choice("FORMAT", "Embeddings, and a head tied to them. Default: int8:g32.")
+    str | None, _choice("FORMAT", "The format of embeddings and a tied head. Default: int8:g32.")
 ]
 Compute = Annotated[
     str | None,
-    _choice("FORMAT", "What enters the multiply: auto (the default), fp32, int8:g32, bf16 ..."),
+    _choice(
+        "FORMAT",
+        "The type that operands are rounded to in matrix products, such as int8:g32, bf16 or "
+        "fp32. Default: auto, which is the fastest.",
+    ),
 ]
 Accumulate = Annotated[
     str | None,
-    _choice("DTYPE", "How products are summed: float32 (the default), fp16, a100, h100 ..."),
+    _choice(
+        "DTYPE",
+        "The type that products are summed in, such as fp16, or the tensor cores to emulate: a100 "
+        "or h100. Default: float32.",
+    ),
 ]
 Activations = Annotated[
-    str | None, _choice("DTYPE", "Between layers. Default: float32 on a CPU, bfloat16 on a GPU.")
+    str | None,
+    _choice("DTYPE", "The dtype of activations. Default: float32 on a CPU, and bfloat16 on a GPU."),
 ]
 KvCache = Annotated[
-    str | None, _choice("FORMAT", "Cached keys and values: bf16, fp16, fp8, int8 or int4.")
+    str | None, _choice("FORMAT", "The format of the KV cache: bf16, fp16, fp8, int8 or int4.")
 ]
 RecipeFile = Annotated[
     Path | None,
     Option("--recipe", metavar="FILE", help="A TOML recipe. The options above override it."),
 ]
-Method = Annotated[str, Option(metavar="|".join(METHODS), help="How codes are chosen.")]
+Method = Annotated[str, Option(metavar="|".join(METHODS), help="How weights are rounded.")]
 BestMethod = Annotated[
     str | None,
-    _choice("|".join(METHODS), "How codes are chosen. Default: as --effort says."),
+    _choice("|".join(METHODS), "How weights are rounded. Default: set by --effort."),
 ]
-Device = Annotated[str, Option(metavar="NAME", help="Where to run: cpu, cuda, cuda:0.")]
+Device = Annotated[str, Option(metavar="NAME", help="The device to run on, such as cpu or cuda:0.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 
 

@@ -20,8 +20,8 @@ Draft = Annotated[
     str,
     Option(
         metavar="MODEL|lookup|none",
-        help="What guesses tokens, so that one pass checks several: a smaller model with the same "
-        "tokenizer, or the text so far. It changes the speed, and never the reply.",
+        help="The draft for speculative decoding: a smaller model with the same tokenizer, or "
+        "lookup in the text so far. It changes the speed, and never the reply.",
     ),
 ]
 Context = Annotated[
@@ -32,16 +32,16 @@ Context = Annotated[
         help="The most tokens of a prompt and its reply. Default: the model's, up to 4096.",
     ),
 ]
-MaxNewTokens = Annotated[int, Option(min=1, metavar="N", help="The most tokens to write.")]
+MaxNewTokens = Annotated[int, Option(min=1, metavar="N", help="The most tokens to generate.")]
 Temperature = Annotated[
-    float | None, Option(min=0, metavar="T", help="Sample at this temperature; 0 does not sample.")
+    float | None, Option(min=0, metavar="T", help="Sample at this temperature. 0 is greedy.")
 ]
 TopK = Annotated[int | None, Option(min=0, metavar="K", help="Sample from the K likeliest tokens.")]
 TopP = Annotated[
     float | None,
     Option(min=0, max=1, metavar="P", help="Sample from the likeliest tokens that add up to P."),
 ]
-Seed = Annotated[int | None, Option(min=0, max=2**63, metavar="N", help="Makes sampling repeat.")]
+Seed = Annotated[int | None, Option(min=0, max=2**63, metavar="N", help="The seed for sampling.")]
 
 
 def sampling_options(

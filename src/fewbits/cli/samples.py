@@ -15,8 +15,8 @@ Calibration = Annotated[
     Path | None,
     Option(
         metavar="FILE",
-        help="What guides the rounding: text, JSONL or Parquet of text or chats, a folder of "
-        "those, or a .safetensors file of inputs. Default: a language model writes some.",
+        help="Calibration data: a text, JSONL or Parquet file, a folder of those, or a "
+        ".safetensors file of inputs. Default: text that the model writes itself.",
     ),
 ]
 CalibrationTokens = Annotated[
@@ -27,15 +27,16 @@ Text = Annotated[
     Path | None,
     Option(
         metavar="FILE",
-        help="Text, JSONL, Parquet or a folder to measure the loss on. Default: a short text.",
+        help="A text, JSONL or Parquet file, or a folder, to measure the loss on. Default: a "
+        "built-in text.",
     ),
 ]
 Inputs = Annotated[
     Path | None,
-    Option(metavar="FILE", help="Instead of text, a .safetensors file of the model's inputs."),
+    Option(metavar="FILE", help="A .safetensors file of inputs to measure the loss on."),
 ]
 Context = Annotated[
-    int | None, Option(min=2, metavar="N", help="Tokens in a window. Default: 512.")
+    int | None, Option(min=2, metavar="N", help="The tokens in each window of text. Default: 512.")
 ]
 MaxTokens = Annotated[
     int, Option(min=2, metavar="N", help="The most tokens to measure the loss on.")
@@ -44,7 +45,8 @@ Stream = Annotated[
     bool | None,
     Option(
         "--stream/--no-stream",
-        help="Read the original a block at a time. Default: if it takes over 2 GB in float32.",
+        help="Load the original one block at a time, to save memory. Default: on if it would take "
+        "over 2 GB in float32.",
         show_default=False,
     ),
 ]

@@ -5,20 +5,20 @@ from dataclasses import dataclass
 
 # Each verdict applies below its limit. The limits are rules of thumb, and affect only the wording.
 _KL_VERDICTS = (
-    (0.005, "Next to nothing was lost"),
+    (0.005, "Almost nothing was lost"),
     (0.05, "A little was lost: wording will drift, answers will seldom change"),
     (0.25, "The loss is noticeable: expect other wording and some worse answers"),
     (1.0, "Much was lost: expect clearly worse answers"),
     (math.inf, "The model is badly damaged"),
 )
 _OUTPUT_VERDICTS = (
-    (0.02, "Next to nothing was lost"),
+    (0.02, "Almost nothing was lost"),
     (0.1, "A little was lost"),
     (0.3, "The loss is noticeable"),
     (math.inf, "Much was lost"),
 )
 _COSINE_VERDICTS = (  # The limits are on 1 - cosine.
-    (0.001, "Next to nothing was lost"),
+    (0.001, "Almost nothing was lost"),
     (0.005, "A little was lost"),
     (0.05, "The loss is noticeable"),
     (math.inf, "Much was lost"),
@@ -61,7 +61,7 @@ class Report:
             return f"{verdict}. The outputs are off by {self.output_error:.1%} of their size."
         return (
             f"The weights are off by {self.weight_error:.1%} of their size. "
-            "What that does to the outputs takes inputs to tell."
+            "Measuring the effect on the outputs needs inputs."
         )
 
     def _rows(self) -> list[tuple[str, str]]:

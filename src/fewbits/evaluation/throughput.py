@@ -1,9 +1,13 @@
 """Timing a model's prefill and decode, or its forward pass if it does not generate text."""
 
+import copy
 import statistics
 import time
+import warnings
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from fewbits.execution.batches import inference, main_output, run, token_ids
 from fewbits.inference import chat
@@ -43,6 +47,21 @@ class ThroughputTest:
         ids: Any = token_ids(self._batches[0])
         prompt = ids[0, : min(_PREFILL_TOKENS, self._context - 1)].tolist()
         return TimedRun(reply.text, reply.tokens_per_second, chat.prefill_speed(model, prompt))
+
+    def run_in_bfloat16(self, original: Any) -> TimedRun:
+        """Times a bfloat16 copy of a float model. On many processors that is the faster way."""
+        narrow = {
+            id(p): torch.nn.Parameter(p.detach().bfloat16(), requires_grad=False)
+            for p in original.parameters()
+            if p.is_floating_point()
+        }
+        try:
+            return self.run(copy.deepcopy(original, narrow))
+        except RuntimeError as error:  # Some of torch's operators have no bfloat16 kernel.
+            reason = str(error).partition("\n")[0]
+            message = f"the original does not run in bfloat16, so it is timed in float32: {reason}"
+            warnings.warn(message, stacklevel=2)
+            return TimedRun()
 
 
 def _batch_rate(model: Any, batches: list[object]) -> float | None:

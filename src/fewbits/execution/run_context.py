@@ -13,6 +13,7 @@ import torch
 from fewbits.checkpoints.native import load_tensors, save_tensors
 from fewbits.compat.torch_pytree import tree_leaves
 from fewbits.execution.distributed import Ranks
+from fewbits.utils.files import remove_abandoned
 
 # Takes items and a label, and yields the items while it shows progress.
 Track = Callable[[list[Any], str], Iterable[Any]]
@@ -81,5 +82,7 @@ def resumable(run_context: RunContext, output: Path) -> Iterator[RunContext]:
     """Gives a context with a journal, which is removed on success and kept after an exception."""
     journal = journal_of(output)
     yield replace(run_context, journal=journal)
-    if run_context.ranks.is_first and journal.exists():
-        shutil.rmtree(journal)
+    if run_context.ranks.is_first:
+        remove_abandoned(output)
+        if journal.exists():
+            shutil.rmtree(journal)

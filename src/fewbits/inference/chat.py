@@ -17,6 +17,7 @@ from fewbits.execution.batches import inference, is_causal, longest_context, tex
 from fewbits.inference.detokenizer import Detokenizer
 from fewbits.inference.generate import continue_prompts, generate
 from fewbits.modules.meta_model import model_class, skeleton
+from fewbits.utils.files import require_unicode
 from fewbits.utils.limits import USUAL_CONTEXT
 
 _PLACEHOLDER = "\ue000"  # a character that no chat template holds
@@ -94,6 +95,7 @@ def conversation_ids(tokenizer: Any, turns: list[dict[str, Any]], **options: obj
         raise InputError("this model has no chat template, so it can only continue plain text")
     options |= {"add_generation_prompt": True, "tokenize": False}
     text = _apply_template(tokenizer, _kept_form(tokenizer, turns), **options)
+    require_unicode(text, "the conversation")
     return [*tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]]
 
 
@@ -114,7 +116,7 @@ def prompt_ids(tokenizer: Any, prompt: str, config: Any) -> list[int]:
     if tokenizer.chat_template:
         ids = conversation_ids(tokenizer, [{"role": "user", "content": prompt}])
     else:
-        ids = [*tokenizer(prompt)["input_ids"]]
+        ids = [*tokenizer(require_unicode(prompt, "the prompt"))["input_ids"]]
     longest = longest_context(config)
     if longest and len(ids) >= longest:
         raise InputError(f"the prompt has {len(ids)} tokens, but this model takes {longest} in all")

@@ -29,6 +29,7 @@ from fewbits.inference.requests import BusyError, Job, Settings, TooLongError, U
 from fewbits.inference.speculation import UNSHARED, Continuation, Speculator, warn_of_unused_draft
 from fewbits.kernels.base.memory import release_free_memory
 from fewbits.numeric.budgets import format_size
+from fewbits.utils.files import require_unicode
 from fewbits.utils.limits import physical_memory
 
 
@@ -152,7 +153,7 @@ class Scheduler:
 
     def _checked(self, prompt: Any, settings: Settings, listener: Any) -> ReplyState:
         if isinstance(prompt, str):
-            prompt = self._tokenizer(prompt, verbose=False).input_ids
+            prompt = self._tokenizer(require_unicode(prompt, "the prompt"), verbose=False).input_ids
         ids, wanted = [*map(int, prompt)], settings.max_new_tokens
         if not ids:
             raise InputError("the prompt is empty")

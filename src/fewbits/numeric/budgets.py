@@ -45,7 +45,9 @@ def parse_size(text: str) -> int:
             f"llama.cpp's mixtures: {', '.join(MIXTURES)}"
         )
     power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
-    return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
+    if (size := Decimal(match[1]) * (1024 if match[3] else 1000) ** power) >= 2**63:
+        raise InputError(f"{text:.40} is more bytes than any machine can address")
+    return int(size)
 
 
 def format_size(count: int, round_up: bool = False) -> str:

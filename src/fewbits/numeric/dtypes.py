@@ -30,10 +30,12 @@ class DType(Frozen):
 
     @property
     def name(self) -> str:
+        """The name, which `as_dtype` parses back."""
         raise NotImplementedError
 
     @property
     def bits(self) -> int:
+        """The width of one code."""
         raise NotImplementedError
 
     @property
@@ -48,6 +50,7 @@ class DType(Frozen):
 
     @property
     def is_floating_point(self) -> bool:
+        """Whether the dtype promotes as a float."""
         return isinstance(self, FloatDType | CodebookDType | TrellisDType)
 
     @cached_property
@@ -196,10 +199,12 @@ class FloatDType(DType):
 
     @property
     def smallest_normal(self) -> float:
+        """The least positive value that has full precision."""
         return math.ldexp(1, (1 if self.signed else 0) - self.bias)
 
     @property
     def smallest_subnormal(self) -> float:
+        """The least positive value."""
         return self.smallest_normal * self.eps
 
     def spacing(self, x: float) -> float:

@@ -73,14 +73,17 @@ class Format(Frozen):
 
     @cached_property
     def is_scaled(self) -> bool:
+        """Whether the codes are multiplied by scales."""
         return self.granularity != "none"
 
     @cached_property
     def has_super_blocks(self) -> bool:
+        """Whether the scales are small integers under a second level, as in a K-quant."""
         return isinstance(self.scale_dtype, IntDType)
 
     @cached_property
     def has_trellis(self) -> bool:
+        """Whether the codes are trellis codes."""
         return isinstance(self.dtype, TrellisDType)
 
     @cached_property

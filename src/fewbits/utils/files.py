@@ -1,5 +1,6 @@
 """Reading text of a bounded size, and writing files and folders atomically."""
 
+import glob
 import io
 import shutil
 import tempfile
@@ -15,6 +16,21 @@ def read_text(path: Path, most: int) -> str:
     """Reads a UTF-8 file, and raises if it has more than `most` characters."""
     with path.open("rb") as file:
         return read_stream(file, path, most)
+
+
+def require_unicode(text: str, what: str) -> str:
+    """Returns `text`, or raises if it has a lone surrogate, which no tokenizer takes.
+
+    JSON can escape one, and Python makes them of command-line bytes that are not UTF-8.
+    """
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        found = ascii(text[error.start])
+        raise InputError(
+            f"{what} is not valid Unicode: it has the lone surrogate {found}"
+        ) from None
+    return text
 
 
 def read_stream(stream: BinaryIO, path: object, most: int) -> str:
@@ -41,7 +57,7 @@ def staged(path: Path, overwrite: bool) -> Iterator[Path]:
     require_free(path, overwrite)
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix=f".{path.name}.", dir=path.parent))
+    staging = Path(tempfile.mkdtemp(prefix=_staging_prefix(path), dir=path.parent))
     new, old = staging / "new", staging / "old"
     try:
         yield new
@@ -53,6 +69,17 @@ def staged(path: Path, overwrite: bool) -> Iterator[Path]:
     finally:
         if old.exists() and not path.exists():
             old.rename(path)
+        shutil.rmtree(staging)
+
+
+def _staging_prefix(path: Path) -> str:
+    return f".{path.name}.fewbits-saving-"
+
+
+def remove_abandoned(path: Path) -> None:
+    """Removes what a killed process left half written for `path`."""
+    path = path.resolve()
+    for staging in path.parent.glob(f"{glob.escape(_staging_prefix(path))}*"):
         shutil.rmtree(staging)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from fewbits.errors import InputError
 from fewbits.utils import limits
-from fewbits.utils.files import read_text
+from fewbits.utils.files import read_text, require_unicode
 
 Chat = list[dict[str, Any]]  # messages, as a chat template takes them
 Document = str | Chat
@@ -81,6 +81,7 @@ def _documents(file: Path) -> Iterator[Document]:
             document = _as_document(record)
         except InputError as error:
             raise InputError(f"{place} of {file} {error}") from None
+        require_unicode(json.dumps(document, ensure_ascii=False, default=str), f"{place} of {file}")
         if document.strip() if isinstance(document, str) else document:
             yield document
 
@@ -106,7 +107,7 @@ def _parquet_records(file: Path) -> Iterator[tuple[str, object]]:
             batches = table.iter_batches(_RECORDS_AT_ONCE)
             for number, row in enumerate((row for b in batches for row in b.to_pylist()), 1):
                 yield f"row {number}", row
-    except pyarrow.ArrowException as error:
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise InputError(f"{file} is not a sound Parquet file: {error}") from None
 
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -58,7 +59,8 @@ class Outcome:
     bytes: int  # the saved weight files
     report: Report
     prompt: str | None  # what a language model was asked
-    before: TimedRun  # empty if the original was streamed
+    before: TimedRun  # in float32; empty if the original was streamed
+    before_in_bfloat16: TimedRun
     after: TimedRun
     path: str  # fused or general
     is_streamed: bool
@@ -146,7 +148,10 @@ class QuantizeJob:
             run_context.ranks.run_on_first(lambda: self._target.write(model, output))
         if not run_context.ranks.is_first:
             return None
-        *before, after = map(self._trial.run, run_context.track([*originals, model], "Timing"))
+        timings = [partial(self._trial.run, model)]
+        for each in originals:
+            timings += partial(self._trial.run, each), partial(self._trial.run_in_bfloat16, each)
+        after, *before = (timing() for timing in run_context.track(timings, "Timing"))
         return Outcome(
             source_model.source,
             path,
@@ -161,6 +166,7 @@ class QuantizeJob:
             report,
             self._trial.prompt,
             before[0] if before else TimedRun(),
+            before[1] if before else TimedRun(),
             after,
             describe_path(model),
             not before,

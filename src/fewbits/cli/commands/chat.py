@@ -39,7 +39,7 @@ def chat(
     method: options.Method = "search",
     device: options.Device = "cpu",
 ) -> None:
-    """Talk with a chat model. It takes the likeliest token unless an option says to sample.
+    """Talk with a chat model. Decoding is greedy unless an option asks for sampling.
 
     When the context fills, the oldest exchanges are forgotten, and the system prompt stays.
     """

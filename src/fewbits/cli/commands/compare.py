@@ -27,9 +27,7 @@ def compare(
             show_default=False,
         ),
     ] = None,
-    html: Annotated[
-        Path | None, Option(metavar="FILE", help="Also write one self-contained page.")
-    ] = None,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Also write an HTML report.")] = None,
     embeddings: options.Embeddings = None,
     compute: options.Compute = None,
     accumulate: options.Accumulate = None,
@@ -44,10 +42,10 @@ def compare(
     max_tokens: samples.MaxTokens = 4096,
     stream: samples.Stream = None,
     device: options.Device = "cpu",
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the page.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the report.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Set size, loss and speed side by side, and mark what is not worth choosing.
+    """Compare formats by size, loss and speed, and mark those that another one beats.
 
     The options that give types apply to formats and recipes; a saved model runs as it was saved.
     """

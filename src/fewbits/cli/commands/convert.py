@@ -15,16 +15,20 @@ _NOTABLE_GROWTH = 1.05
 def convert(
     source: Annotated[str, Argument(metavar="SOURCE", help="A hub id, a folder or a GGUF file.")],
     output: options.Output,
-    to: Annotated[str | None, Option(metavar="KIND", help=f"{', '.join(options.KINDS)}.")] = None,
+    to: Annotated[
+        str | None, Option(metavar="KIND", help=f"The kind of file: {', '.join(options.KINDS)}.")
+    ] = None,
     like: options.Like = None,
     requantize: Annotated[
         bool,
-        Option("--requantize", help="Round again what that kind cannot hold exactly."),
+        Option(
+            "--requantize", help="Round again any tensor that the new file cannot hold exactly."
+        ),
     ] = False,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Save a model for another runtime, or someone else's for fewbits, without changing a value."""
+    """Export a model for another runtime, or import one into fewbits, without changing a value."""
     from fewbits.checkpoints.inspection import listing_of
     from fewbits.checkpoints.outputs import require_unread
     from fewbits.checkpoints.sources import check_source, located, weight_bytes

@@ -22,13 +22,14 @@ def estimate(
     model: options.Model,
     context: Annotated[
         int | None,
-        Option(min=1, max=1 << 30, metavar="N", help="Tokens in a sequence. Default: 2048."),
+        Option(min=1, max=1 << 30, metavar="N", help="Tokens per sequence. Default: 2048."),
     ] = None,
-    batch: Annotated[int, Option(min=1, max=1 << 20, metavar="N", help="Sequences at once.")] = 1,
+    batch: Annotated[int, Option(min=1, max=1 << 20, metavar="N", help="The batch size.")] = 1,
     memory: Annotated[
-        str | None, Option(metavar="SIZE", help="Also find the longest context within, say, 16GB.")
+        str | None,
+        Option(metavar="SIZE", help="Also find the longest context that fits, as in 16GB."),
     ] = None,
-    train: Annotated[bool, Option("--train", help="For training with AdamW.")] = False,
+    train: Annotated[bool, Option("--train", help="Estimate for training with AdamW.")] = False,
     lora: Annotated[
         int | None,
         Option(
@@ -37,7 +38,7 @@ def estimate(
     ] = None,
     optimizer_state: Annotated[
         str | None,
-        Option(metavar="DTYPE", help="Of AdamW: float32 (the default), bf16, fp8 or int8."),
+        Option(metavar="DTYPE", help="AdamW's state: float32 (the default), bf16, fp8 or int8."),
     ] = None,
     weights: options.Weights = None,
     embeddings: options.Embeddings = None,
@@ -47,11 +48,11 @@ def estimate(
     kv_cache: options.KvCache = None,
     recipe_file: options.RecipeFile = None,
     device: Annotated[
-        str, Option(metavar="NAME", help="Where it would run; that need not be here.")
+        str, Option(metavar="NAME", help="The device to plan for. It need not be present.")
     ] = "cpu",
     as_json: options.Json = False,
 ) -> None:
-    """Say how much memory a model takes, by role, from its config alone."""
+    """Estimate the memory that a model needs, by role. It reads only the config."""
     from fewbits.checkpoints.sources import check_source, located
 
     train = train or lora is not None

@@ -18,8 +18,8 @@ def generate(
         str | None,
         Argument(
             metavar="[PROMPT]",
-            help="A chat model answers it; any other continues it. Without it, or with -, it is "
-            "read from stdin.",
+            help="A chat model answers it, and a base model continues it. Without it, or with "
+            "-, it is read from stdin.",
         ),
     ] = None,
     max_new_tokens: running.MaxNewTokens = 256,
@@ -39,7 +39,7 @@ def generate(
     device: options.Device = "cpu",
     as_json: options.Json = False,
 ) -> None:
-    """Run a model, streaming. It takes the likeliest token unless an option says to sample.
+    """Stream a model's reply to a prompt. Decoding is greedy unless an option asks for sampling.
 
     A model that is not quantized runs as it is, unless an option gives a format.
     """
@@ -69,6 +69,6 @@ def generate(
         print_json({"text": reply.text, "tokens": count, "tokens_per_second": rate, "path": path})
         return
     print()
-    speed = "" if rate is None else f", {rate:.1f} a second"
+    speed = "" if rate is None else f", {rate:.1f} per second"
     cut = "; --max-new-tokens allows more" if count == max_new_tokens else ""
     print(f"{count} tokens{speed} ({path}){cut}", file=sys.stderr)

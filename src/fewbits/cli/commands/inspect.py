@@ -15,7 +15,7 @@ def inspect(
     tensors: Annotated[bool, Option("--tensors", help="List each tensor too.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Say how a checkpoint is stored, scaled and multiplied, from its headers alone."""
+    """Show the formats, scaling and sizes in a checkpoint. It reads only the headers."""
     from fewbits.checkpoints.inspection import listing_of
     from fewbits.cli.render.listing import as_document, print_summary, print_tensors
 

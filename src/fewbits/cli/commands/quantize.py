@@ -26,16 +26,18 @@ def quantize(
         Option(
             "--size",
             metavar="SIZE",
-            help="Choose the formats that lose least within, say, 90MB, or within the size of one "
-            f"of llama.cpp's mixtures. With --to gguf, the default is {_GGUF_SIZE}.",
+            help="Choose the formats that lose least within this size, which is bytes such as 90MB "
+            f"or one of llama.cpp's names. With --to gguf, the default is {_GGUF_SIZE}.",
         ),
     ] = None,
     bits: Annotated[
-        float | None, Option(metavar="N", help="The same, within so many bits a weight.")
+        float | None, Option(metavar="N", help="Like --size, in bits per weight.")
     ] = None,
     max_kl: Annotated[
         float | None,
-        Option(metavar="KL", help="Choose the smallest model that loses no more than, say, 0.02."),
+        Option(
+            metavar="KL", help="Make the smallest model whose KL is at most this, such as 0.02."
+        ),
     ] = None,
     weights: options.Weights = None,
     embeddings: options.Embeddings = None,
@@ -48,7 +50,7 @@ def quantize(
         str,
         Option(
             metavar="|".join(EFFORTS),
-            help="Chooses the method, the calibration tokens and distillation together.",
+            help="Trade time for loss. It sets the method, calibration tokens and distillation.",
         ),
     ] = "normal",
     method: options.BestMethod = None,
@@ -74,7 +76,7 @@ def quantize(
 ) -> None:
     """Make a model smaller and faster, save it, and say what was lost.
 
-    If it is cut short, the same command carries on from the last finished block.
+    After an interruption, the same command resumes from the last finished block.
     """
     from fewbits.checkpoints.outputs import recipe_file as recipe_beside
     from fewbits.checkpoints.sources import check_source, located

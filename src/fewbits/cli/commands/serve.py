@@ -18,7 +18,9 @@ def serve(
     host: Annotated[
         str, Option(metavar="ADDRESS", help="Where to listen. 0.0.0.0 lets other machines in.")
     ] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
+    port: Annotated[
+        int, Option(min=0, max=65535, metavar="N", help="The port. 0 takes a free one.")
+    ] = 8000,
     api_key: Annotated[
         str | None,
         Option(metavar="KEY", envvar="FEWBITS_API_KEY", help="The key that clients must send."),
@@ -32,13 +34,13 @@ def serve(
         int, Option(min=1, metavar="N", help="The most replies that are generated at once.")
     ] = MAX_BATCH,
     max_queue: Annotated[
-        int, Option(min=0, metavar="N", help="The most that wait. Any more get status 429.")
+        int, Option(min=0, metavar="N", help="The most requests that wait. More get status 429.")
     ] = MAX_QUEUE,
     cache_memory: Annotated[
         str | None,
-        Option(metavar="SIZE", help="The most for all KV caches. Default: half of the memory."),
+        Option(metavar="SIZE", help="The memory for all KV caches. Default: half of RAM."),
     ] = None,
-    max_body: Annotated[str, Option(metavar="SIZE", help="The largest request.")] = "4MB",
+    max_body: Annotated[str, Option(metavar="SIZE", help="The largest request body.")] = "4MB",
     weights: options.Weights = None,
     embeddings: options.Embeddings = None,
     compute: options.Compute = None,
@@ -49,7 +51,7 @@ def serve(
     method: options.Method = "search",
     device: options.Device = "cpu",
 ) -> None:
-    """Serve a language model or an embedding model through OpenAI's HTTP interface.
+    """Serve a language model or an embedding model through an OpenAI-compatible API.
 
     Ctrl-C or SIGTERM lets the running replies end, and then stops.
     """

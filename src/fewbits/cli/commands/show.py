@@ -36,7 +36,7 @@ def show(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the plot's file.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Bits, range and spacing of a dtype, and what a value rounds to."""
+    """Show a dtype's bits, range and spacing, and what each value rounds to."""
     for text in dtype or "", *(values or ()):
         if text.startswith("--"):  # typer lets these through, as it does negative numbers
             raise InputError(f"no such option: {text}; see --help")

@@ -23,14 +23,16 @@ def print_estimate(facts: dict[str, Any], longest: int | None, default_note: str
             facts["training"]
         ]
         title += f", {doing} on {facts['batch']:,} x {facts['context']:,} tokens"
-        notes = [f"{facts['flops_per_token'] / 1e9:.3g} GFLOP a token, at the end of the context."]
+        notes = [
+            f"{facts['flops_per_token'] / 1e9:.3g} GFLOP per token, at the end of the context."
+        ]
     if default_note:
         notes.append(f"The weights are {default_note}.")
     notes.append(f"It runs through the {facts['path']}.")
-    notes.append("Python and torch themselves take some hundreds of MB more.")
+    notes.append("Python and torch need a few hundred MB more.")
     if facts["memory"] is not None:
         within, found = f"Within {format_size(facts['memory'])}", facts["longest_context"]
-        limit = ", which is all that the model takes" if found == longest else ""
+        limit = ", which is the model's limit" if found == longest else ""
         notes.append(
             f"{within}, the longest context is {found:,} tokens{limit}."
             if found

@@ -40,7 +40,7 @@ def as_page(comparison: Comparison, text_name: str) -> str:
         notes=ranking.notes(comparison, text_name),
         chart=_chart(rows, loss),
         fastest=max(row.speed or 0 for row in rows),
-        speed_unit="tokens generated" if rows[0].run.text is not None else "batches",
+        speed_unit="decoded tokens" if rows[0].run.text is not None else "batches",
         has_inputs=report.weight_error is None,
     )
 

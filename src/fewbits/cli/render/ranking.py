@@ -29,8 +29,8 @@ _COLUMNS: tuple[tuple[str, Callable[[Row], float | None], Callable[[float], str]
         "{:.2%}".format,
     ),
     ("Weight error", lambda row: row.report.weight_error, "{:.2%}".format),
-    ("Generating", lambda row: row.run.tokens_per_second, "{:.1f}".format),
-    ("Reading", lambda row: row.run.prompt_tokens_per_second, "{:.0f}".format),
+    ("Decode", lambda row: row.run.tokens_per_second, "{:.1f}".format),
+    ("Prefill", lambda row: row.run.prompt_tokens_per_second, "{:.0f}".format),
     ("Batches/s", lambda row: row.run.batches_per_second, "{:.2f}".format),
 )
 
@@ -60,7 +60,7 @@ def notes(comparison: Comparison, text_name: str) -> list[str]:
         lines.append(cosine_note(report, comparison.sentences))
     if any(row.run.tokens_per_second for row in rows):
         lines.append(
-            f"Generating a reply and reading a prompt are in tokens a second, on "
+            f"Decode and prefill are in tokens per second, on "
             f"{comparison.threads} thread{'s' * (comparison.threads > 1)}."
         )
     if comparison.has_recipes:
@@ -68,12 +68,14 @@ def notes(comparison: Comparison, text_name: str) -> list[str]:
     if comparison.has_recipes and comparison.method != "gptq":
         lines[-1] += " With --method gptq they lose less."
     if any(row.beaten_by for row in rows):
-        lines.append("Beaten: the other is as good in size, loss and speed, and better in one.")
+        lines.append(
+            "A row is beaten by one that is as good in size, loss and speed, and better in one."
+        )
     general = [row.name for row in rows if row.path != "fused blocks"]
     if general and len(general) < len(rows):
-        lines.append(f"Not wholly fused: {', '.join(general)}.")
+        lines.append(f"These are not fused in every layer: {', '.join(general)}.")
     if comparison.too_large:
-        lines.append(f"Left out, as too large for memory: {', '.join(comparison.too_large)}.")
+        lines.append(f"These would not fit in memory: {', '.join(comparison.too_large)}.")
     return lines
 
 

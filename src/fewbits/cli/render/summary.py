@@ -53,6 +53,7 @@ def as_document(outcome: Outcome) -> dict[str, object]:
         "kept": [entry._asdict() for entry in outcome.kept],
         "streamed": outcome.is_streamed,
         "original": vars(outcome.before),
+        "original_bfloat16": vars(outcome.before_in_bfloat16),
         "quantized": vars(outcome.after),
     }
 
@@ -110,19 +111,21 @@ def _comparison(outcome: Outcome) -> Table:
     rows, report = table("", "Original", "Quantized", "", right=(1, 2)), outcome.report
     ratio = outcome.original_bytes / outcome.bytes
     change = f"{ratio:.2f}x smaller" if ratio >= 1 else f"{1 / ratio:.2f}x larger"
-    bits = f"{change}, {outcome.bits_per_weight:.2f} bits a weight"
+    bits = f"{change}, {outcome.bits_per_weight:.2f} bits per weight"
     rows.add_row("Size", format_size(outcome.original_bytes), format_size(outcome.bytes), bits)
     for label, field in (
-        ("Generating, tokens/s", "tokens_per_second"),
-        ("Reading, tokens/s", "prompt_tokens_per_second"),
-        ("Running, batches/s", "batches_per_second"),
+        ("Decode, tokens/s", "tokens_per_second"),
+        ("Prefill, tokens/s", "prompt_tokens_per_second"),
+        ("Forward, batches/s", "batches_per_second"),
     ):
-        before, after = (getattr(run, field) for run in (outcome.before, outcome.after))
+        originals = {"float32": outcome.before, "bfloat16": outcome.before_in_bfloat16}
+        before, dtype = max((getattr(run, field) or 0, name) for name, run in originals.items())
+        after = getattr(outcome.after, field)
         if before and after:
-            speed = f"{after / before:.2f}x the speed of float32"
+            speed = f"{after / before:.2f}x the original's best, in {dtype}"
             rows.add_row(label, f"{before:.1f}", f"{after:.1f}", speed)
         elif after:
-            remark = "the original was streamed" if outcome.is_streamed else ""
+            remark = "the original was streamed, and so not timed" if outcome.is_streamed else ""
             rows.add_row(label, "-", f"{after:.1f}", remark)
     if report.perplexity and report.reference_perplexity:
         change = f"{report.perplexity / report.reference_perplexity - 1:+.1%}"
@@ -170,17 +173,19 @@ def _notes(outcome: Outcome, text_name: str, default_note: str | None) -> Table:
         before, after = outcome.distilled
         loss = "KL" if report.kl is not None else "error"
         change = (
-            f"from {before:.4f} to {after:.4f}"
+            f"fell from {before:.4f} to {after:.4f}"
             if after < before
-            else "not at all, so it was undone"
+            else "did not fall, so the tuning was undone"
         )
-        rows.add_row("Distilled", f"It lowered the {loss} on held-out calibration data {change}")
+        rows.add_row("Distilled", f"On held-out calibration data, the {loss} {change}")
     if outcome.kind == "gguf" and outcome.has_runtime_arithmetic:
-        rows.add_row("Saved as", "gguf. The loss is with llama.cpp's rounding; the speed is ours")
+        rows.add_row(
+            "Saved as", "gguf. The loss is what llama.cpp will give; the speed is in fewbits"
+        )
     elif outcome.kind != "fewbits":
         rows.add_row(
             "Saved as",
-            f"{outcome.kind}. Loss and speed are by fewbits' kernels; another runtime has its own",
+            f"{outcome.kind}. Loss and speed were measured in fewbits, and will differ elsewhere",
         )
     kernels = dict.fromkeys(entry.kernel for entry in outcome.packed if entry.kernel)
     rows.add_row(
@@ -189,5 +194,5 @@ def _notes(outcome: Outcome, text_name: str, default_note: str | None) -> Table:
     for index, entry in enumerate(outcome.wide):
         others = f" and {entry.tensors - 1} more" if entry.tensors > 1 else ""
         line = f"{printable(entry.example)}{others}, {format_size(entry.bytes)}: {entry.reason}"
-        rows.add_row("" if index else "Left wide", line)
+        rows.add_row("" if index else "Unquantized", line)
     return rows

@@ -59,14 +59,17 @@ class Tensor(torch.Tensor):
 
     @property
     def format(self) -> Format:
+        """The storage dtype with its scaling."""
         return self._cell.encoded.format
 
     @property
     def storage_dtype(self) -> DType:
+        """The dtype of the stored codes."""
         return self.format.dtype
 
     @property
     def storage_layout(self) -> StorageLayout:
+        """`packed`, which is portable, or `tiled`, which this machine's kernel reads."""
         return choices.packed if self._cell.encoded.tiled_for is None else choices.tiled
 
     @property

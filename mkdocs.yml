@@ -1,0 +1,76 @@
+site_name: fewbits
+site_dir: build/site
+strict: true
+use_directory_urls: false  # The pages then also open from disk.
+
+nav:
+  - index.md
+  - install.md
+  - Tasks:
+      - tasks/shrink.md
+      - tasks/ollama.md
+      - tasks/vllm.md
+      - tasks/serve.md
+      - tasks/embeddings.md
+      - tasks/qlora.md
+      - tasks/fp8.md
+  - benchmarks.md
+  - Reference:
+      - choosing.md
+      - commands.md
+      - api.md
+      - models.md
+      - budgets.md
+      - large-models.md
+      - generation.md
+      - serving.md
+      - architectures.md
+      - training.md
+      - gguf.md
+      - gguf-like.md
+      - checkpoints.md
+      - gpu.md
+      - formats.md
+      - tensors.md
+      - matmul.md
+      - saved-format.md
+  - Project:
+      - Changelog: changelog.md
+      - architecture.md
+      - development.md
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+
+markdown_extensions:
+  - pymdownx.superfences
+  - pymdownx.snippets:
+      check_paths: true
+  - toc:
+      permalink: true
+      # Anchors are made as GitHub makes them, so that a link works in both places.
+      slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            filters: ["!^_"]
+            heading_level: 3
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
