@@ -10,7 +10,7 @@ from tiny import tiny_model, trained_tokenizer
 
 import fewbits as fb
 
-pytestmark = pytest.mark.exhaustive
+pytestmark = pytest.mark.slow
 
 # Runs the command, and kills it halfway through the stage that the first argument names.
 _KILLED = """
