@@ -17,6 +17,8 @@ from processes import timed_command
 from speeds import divergence
 
 import fewbits as fb
+from fewbits.io.export import TARGETS
+from fewbits.io.export.fitting import fit_recipe
 from fewbits.utils.files import staged
 
 TEXTS = {"prose": 4, "code": 2, "chat": 2}  # The small models get twice these numbers of windows.
@@ -114,7 +116,9 @@ class ModelFiles:
         """Returns a folder and a GGUF file with the same codes and scales, found by `search`."""
 
         def save(path: Path) -> None:
-            model = fb.quantize_model(fb.load_model(self.hub_id), format, "search")
+            model = fb.load_model(self.hub_id)
+            recipe = fit_recipe(TARGETS["gguf"], model, fb.Recipe(format), set()).recipe
+            fb.quantize_model(model, recipe, "search")
             fb.save_model(model, path, tokenizer=self.tokenizer, overwrite=True)
 
         folder = self._file(f"rounded/{format}", save)

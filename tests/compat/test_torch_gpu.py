@@ -13,6 +13,7 @@ def test_torch_int_mm_sums_in_int32():
     assert torch.equal(sums, a.int() @ b.int().T)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="on a CPU it takes only one scale")
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_torch_scaled_mm_takes_row_and_column_scales_a_bias_and_an_output(has_bias):
     a = torch.randn(32, 64).to(torch.float8_e4m3fn)

@@ -1,5 +1,7 @@
 """The part of transformers' own server that knows how each family of models writes a tool call."""
 
+import inspect
+from types import SimpleNamespace
 from typing import Any
 
 
@@ -7,6 +9,7 @@ def response_template(tokenizer: Any, config: Any) -> dict[str, Any] | None:
     """Returns the tokenizer's template for parsing replies, or else that of the model's family."""
     from transformers.cli.serving import utils  # This import is slow.
 
-    # Older releases of transformers know no families.
-    of_family = getattr(utils, "get_response_template", lambda *_: None)
-    return getattr(tokenizer, "response_template", None) or of_family(tokenizer, config)
+    # In transformers 5.17 it takes a model, of which it reads only the config.
+    takes_model = "model" in inspect.signature(utils.get_response_template).parameters
+    given: Any = SimpleNamespace(config=config) if takes_model else config
+    return utils.get_response_template(tokenizer, given)
