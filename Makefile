@@ -12,7 +12,7 @@ CXX_SOURCES := $(CORE) $(shell find tests -name '*.h' -o -name '*.cpp')
 install: $(VENV)/.installed
 
 demo: install
-	$(BIN)/fewbits quantize HuggingFaceTB/SmolLM2-135M-Instruct -o smol-4bit --overwrite
+	$(BIN)/fewbits quantize HuggingFaceTB/SmolLM2-135M-Instruct -o smol-4bit --overwrite --effort quick
 	$(BIN)/fewbits generate smol-4bit "What is a tensor?"
 
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8

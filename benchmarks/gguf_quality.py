@@ -18,7 +18,7 @@ def compare(files: ModelFiles, mixture: str, calibrations: list[bool]) -> None:
     options = f"--to gguf --size {mixture}"
     ours = {each: files.ours(options, each) for each in calibrations}
     theirs = files.score(path := files.theirs(mixture))
-    speeds = short_context({}, ours | {"theirs": path}, files.ids("prose", 0)[:, :SHORT], turns=5)
+    speeds = short_context({}, ours | {"theirs": path}, files.ids("prose", 0)[:, :SHORT], turns=3)
     losses = (f"{loss:.4f}" for loss in theirs.losses)
     print_row(files.name, mixture, "llama.cpp's", f"{theirs.bytes / 1e6:.1f}", *losses, "", "", "")
     for is_calibrated, path in ours.items():

@@ -3,15 +3,13 @@
 import copy
 import tempfile
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 
 import torch
 import transformers
 from llama_peer import Peer, write_gguf
-from speeds import SHORT, divergence, time_peer
+from speeds import SHORT, divergence, peer_rival, token_times
 from tables import print_header, print_row
-from timing import median_phase_times
 
 import fewbits as fb
 from fewbits.checkpoints.gguf.layouts import TYPES
@@ -37,8 +35,8 @@ def main() -> None:
             peer = stack.enter_context(Peer(path, 512, flash=False))
             logits = peer.forward(ids[:, :8].tolist(), all_logits=True)
             assert divergence(model(ids[:, :8]).logits[0], logits) < 0.01, name
-            rivals[name] = partial(time_peer, peer, ids)
-        times = median_phase_times(rivals, turns=5)
+            rivals[name] = peer_rival(peer, ids)
+        times = token_times(rivals, turns=5)
     print_header("Type", "Prefill time / Q4_K's", "Decode time / Q4_K's")
     for name, phases in times.items():
         print_row(name, *(f"{a / b:.2f}" for a, b in zip(phases, times["Q4_K"], strict=True)))

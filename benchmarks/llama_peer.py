@@ -1,6 +1,7 @@
 """Runs llama.cpp for comparison, on the exact codes and scales of our models or on its own."""
 
 import ctypes
+import weakref
 from pathlib import Path
 
 import gguf
@@ -35,12 +36,28 @@ def write_gguf(model: torch.nn.Module, path: Path) -> None:
     TARGETS["gguf"].write(model, Output(path, True, tokenizer))
 
 
-class Peer:
-    """A llama.cpp context that is run as `Llama.eval` runs it."""
+class _Weights:
+    """A loaded file. It is not mapped, since the system could then evict it between two turns."""
 
-    def __init__(self, path: Path, tokens: int, cache: str = "F16", flash: bool = True) -> None:
-        self._model = llama_cpp.llama_model_load_from_file(
-            bytes(path), llama_cpp.llama_model_default_params()
+    def __init__(self, path: Path, repack: bool) -> None:
+        options = llama_cpp.llama_model_default_params()
+        options.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
+        options.use_extra_bufts = repack
+        self.model = llama_cpp.llama_model_load_from_file(bytes(path), options)
+        weakref.finalize(self, llama_cpp.llama_model_free, self.model)
+
+
+_LOADED: weakref.WeakValueDictionary[tuple[Path, bool], _Weights] = weakref.WeakValueDictionary()
+
+
+class Peer:
+    """A llama.cpp context that is run as `Llama.eval` runs it. Those of one file share weights."""
+
+    def __init__(
+        self, path: Path, tokens: int, cache: str = "F16", flash: bool = True, repack: bool = True
+    ) -> None:
+        self._weights = _LOADED[path, repack] = _LOADED.get((path, repack)) or _Weights(
+            path, repack
         )
         options = llama_cpp.llama_context_default_params()
         options.n_ctx = tokens
@@ -52,9 +69,9 @@ class Peer:
         )
         options.type_k = options.type_v = gguf.GGMLQuantizationType[cache]
         options.n_batch = options.n_ctx
-        self._context = llama_cpp.llama_init_from_model(self._model, options)
+        self._context = llama_cpp.llama_init_from_model(self._weights.model, options)
         self._batch = llama_cpp.llama_batch_init(options.n_batch, 0, 1)
-        vocabulary = llama_cpp.llama_model_get_vocab(self._model)
+        vocabulary = llama_cpp.llama_model_get_vocab(self._weights.model)
         self._vocab_size = llama_cpp.llama_vocab_n_tokens(vocabulary)
         self._length = 0
 
@@ -64,7 +81,7 @@ class Peer:
     def __exit__(self, *_: object) -> None:
         llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_free(self._context)
-        llama_cpp.llama_model_free(self._model)
+        del self._weights
 
     def truncate_cache(self, tokens: int) -> None:
         """Drops everything after the first `tokens` tokens from the KV cache."""

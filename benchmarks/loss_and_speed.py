@@ -51,7 +51,7 @@ def _label(options: str) -> str:
 
 def print_points(theirs: Points, ours: Points, weights: int) -> None:
     losses = (f"KL, {text}" for text in TEXTS)
-    print_header("Model", "MB", "Bits a weight", *losses, "Prefill", "Decode")
+    print_header("Model", "MB", "Bits per weight", *losses, "Prefill", "Decode")
     named = {f"llama.cpp, {name}": point for name, point in theirs.items()}
     named |= {f"fewbits, {_label(name)}": point for name, point in ours.items()}
     for name, (score, speed, settings) in named.items():

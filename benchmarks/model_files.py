@@ -19,6 +19,7 @@ from speeds import divergence
 import fewbits as fb
 from fewbits.io.export import TARGETS
 from fewbits.io.export.fitting import fit_recipe
+from fewbits.modules.parameters import parameter_refs
 from fewbits.utils.files import staged
 
 TEXTS = {"prose": 4, "code": 2, "chat": 2}  # The small models get twice these numbers of windows.
@@ -118,7 +119,7 @@ class ModelFiles:
         def save(path: Path) -> None:
             model = fb.load_model(self.hub_id)
             recipe = fit_recipe(TARGETS["gguf"], model, fb.Recipe(format), set()).recipe
-            fb.quantize_model(model, recipe, "search")
+            TARGETS["gguf"].settle(parameter_refs(fb.quantize_model(model, recipe, "search")))
             fb.save_model(model, path, tokenizer=self.tokenizer, overwrite=True)
 
         folder = self._file(f"rounded/{format}", save)

@@ -47,7 +47,7 @@ def _require_same_model(model: Any, path: Path, ids: torch.Tensor) -> None:
 
 
 def _prompt(files: ModelFiles, tokens: int) -> torch.Tensor:
-    return texts.prose(files.tokenizer, windows=9).view(1, -1)[:, :tokens]
+    return texts.prose(files.tokenizer, windows=5).view(1, -1)[:, :tokens]
 
 
 def _print_sweep(
@@ -66,14 +66,17 @@ def large_models(keep: Path) -> None:
         model, ids = fb.load_model(folder), _prompt(files, LONG + 1)
         _require_same_model(model, path, ids)
         ours, theirs = {"fb": plain_decode(model)}, {_THEIRS: path}
-        few = short_context(ours, theirs, ids[:, :FEW], turns=5)
+        few = short_context(ours, theirs, ids[:, :FEW], turns=3)
         short = short_context(ours | {"hf": model.generate}, theirs, ids[:, :SHORT], turns=3)
-        long = long_context(model, ("fp32", "int8:g32"), _THEIRS, path, ids, turns=3)
+        # With a quantized cache, Granite's graph outgrows llama.cpp's table of nodes, which aborts.
+        settings = ["flash", "no flash", *["Q8_0 cache"] * (name != GRANITE)]
+        long = long_context(model, _THEIRS, path, settings, ids, turns=3)
         for row in (
             (f"Decode after {FEW}", few, "fb", "decode"),
             (f"Decode after {SHORT}", short, "fb", "decode"),
             ("The same by `model.generate`", short, "hf", "decode"),
             (f"Decode after {LONG:,}", long, "fp32", "decode"),
+            ("The same with `--kv-cache fp16`", long, "fp16", "decode"),
             ("The same with `--kv-cache int8`", long, "int8:g32", "decode"),
             (f"Prefill of {SHORT}", short, "fb", "prefill"),
             (f"Prefill of {LONG:,}", long, "fp32", "prefill"),

@@ -6,17 +6,27 @@ from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 import torch
+from greenlet import greenlet
 from llama_peer import Peer
-from timing import median_phase_times, wait_until_idle
+from timing import wait_until_idle
 
 import fewbits as fb
 
-FEW, SHORT, LONG, STEPS = 8, 256, 4096, 32
-# llama.cpp's cache type and whether flash attention is on. A quantized cache needs it on.
-SETTINGS = {"flash": ("F16", True), "no flash": ("F16", False), "Q8_0 cache": ("Q8_0", True)}
+FEW, SHORT, LONG, STEPS = 8, 256, 2048, 24
+# llama.cpp's cache type, and whether flash attention and the repacking of weights are on. A
+# quantized cache needs flash attention. Without repacking, some K-quants prefill faster.
+SETTINGS = {
+    "flash": ("F16", True, True),
+    "no flash": ("F16", False, True),
+    "no repack": ("F16", True, False),
+    "Q8_0 cache": ("Q8_0", True, True),
+}
+_CACHES = "fp32", "fp16", "int8:g32"
+_BURST = 4
 _CHUNK = 512  # llama.cpp's own batch for prefill
 
 
@@ -27,20 +37,51 @@ class Speed(NamedTuple):
     decode: float
 
 
-class _Clock:
-    """A transformers streamer that records when each token arrives."""
+Rival = Callable[[Any], object]  # It generates STEPS + 1 tokens, and gives each to a streamer.
 
-    def __init__(self) -> None:
-        self.start = time.perf_counter()
-        self.times = []
+
+class _Paused:
+    """Runs a rival in a greenlet. As its streamer, it pauses the rival after each token."""
+
+    def __init__(self, rival: Rival) -> None:
+        self._greenlet, self._has_prompt = greenlet(partial(rival, self)), False
 
     def put(self, _: object = None) -> None:
-        self.times.append(time.perf_counter())
+        if self._has_prompt:  # A streamer's first call has the prompt.
+            self._greenlet.parent.switch()
+        self._has_prompt = True
 
-    def end(self) -> tuple[float, float]:
-        """Returns the seconds until the first token, and for each later one."""
-        first_token = self.times[-STEPS - 1]
-        return first_token - self.start, (self.times[-1] - first_token) / STEPS
+    def end(self) -> None:
+        pass
+
+    def next_token_seconds(self) -> float:
+        start = time.perf_counter()
+        self._greenlet.switch()
+        assert not self._greenlet.dead
+        return time.perf_counter() - start
+
+    def finish(self) -> None:
+        self._greenlet.switch()
+        assert self._greenlet.dead
+
+
+def token_times(rivals: Mapping[Hashable, Rival], turns: int) -> dict[Hashable, list[float]]:
+    """Returns each rival's median seconds until its first token, and for a later one.
+
+    The rivals alternate every few tokens, because a shared machine's memory can change its speed
+    within a second.
+    """
+    first, later = defaultdict(list), defaultdict(list)
+    for _ in range(turns):
+        running = {name: _Paused(rival) for name, rival in rivals.items()}
+        for name, each in running.items():
+            first[name].append(each.next_token_seconds())
+        for _ in range(STEPS // _BURST):
+            for name, each in running.items():
+                later[name] += [each.next_token_seconds() for _ in range(_BURST)]
+        for each in reversed(running.values()):  # They leave torch's modes as they entered them.
+            each.finish()
+    return {name: [median(first[name]), median(later[name])] for name in rivals}
 
 
 def plain_decode(model: Any) -> Callable[..., object]:
@@ -48,28 +89,31 @@ def plain_decode(model: Any) -> Callable[..., object]:
     return partial(fb.generate, model, draft=None)
 
 
-def time_ours(
+def our_rival(
     generate: Callable[..., object], ids: torch.Tensor, cache: fb.KVCache | None = None
-) -> tuple[float, float]:
-    """Times `generate`. A `cache` that holds the prompt is first cut back to before its last id."""
-    if cache is not None:
-        cache.crop(ids.shape[1] - 1 - cache.get_seq_length())
+) -> Rival:
+    """A `cache` that holds the prompt is cut back to before the last id, and reused."""
     options = {"max_new_tokens": STEPS + 1, "min_new_tokens": STEPS + 1}
-    options |= {} if cache is None else {"cache": cache}
-    clock = _Clock()
-    generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **options)
-    return clock.end()
+
+    def run(streamer: Any) -> None:
+        if cache is not None:
+            cache.crop(ids.shape[1] - 1 - cache.get_seq_length())
+            options["cache"] = cache
+        generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer, **options)
+
+    return run
 
 
-def time_peer(peer: Peer, ids: torch.Tensor, kept: int = 0) -> tuple[float, float]:
-    """Times greedy generation in llama.cpp, reusing the first `kept` tokens of its KV cache."""
-    peer.truncate_cache(kept)
-    tokens = ids[:, kept:].tolist()
-    clock = _Clock()
-    for _ in range(STEPS + 1):
-        tokens = peer.forward(tokens).argmax(-1)[:, None].tolist()
-        clock.put()
-    return clock.end()
+def peer_rival(peer: Peer, ids: torch.Tensor, kept: int = 0) -> Rival:
+    """Decodes greedily in llama.cpp, reusing the first `kept` tokens of its KV cache."""
+
+    def run(streamer: Any) -> None:
+        peer.truncate_cache(kept)
+        streamer.put(tokens := ids[:, kept:].tolist())
+        for _ in range(STEPS + 1):
+            streamer.put(tokens := peer.forward(tokens).argmax(-1)[:, None].tolist())
+
+    return run
 
 
 def divergence(reference: object, other: object) -> float:
@@ -91,13 +135,13 @@ def short_context(
     turns: int,
 ) -> dict[Hashable, Speed]:
     """Times a prompt and the steps after it. llama.cpp's keys are a file's name and a setting."""
-    rivals = {name: partial(time_ours, generate, ids) for name, generate in ours.items()}
+    rivals = {name: our_rival(generate, ids) for name, generate in ours.items()}
     with ExitStack() as stack:
         for name, path in theirs.items():
-            for setting in "flash", "no flash":
+            for setting in "flash", "no flash", "no repack":
                 peer = stack.enter_context(Peer(path, 2 * SHORT, *SETTINGS[setting]))
-                rivals[name, setting] = partial(time_peer, peer, ids)
-        times = median_phase_times(rivals, turns)
+                rivals[name, setting] = peer_rival(peer, ids)
+        times = token_times(rivals, turns)
     return {name: Speed(ids.shape[1] / first, 1 / step) for name, (first, step) in times.items()}
 
 
@@ -108,7 +152,7 @@ def fastest(speeds: Mapping[Hashable, Speed], name: str, phase: str) -> tuple[fl
 
 
 def long_context(
-    model: Any, caches: tuple[str, ...], name: str, path: Path, ids: torch.Tensor, turns: int
+    model: Any, name: str, path: Path, settings: list[str], ids: torch.Tensor, turns: int
 ) -> dict[Hashable, Speed]:
     """Times a long prompt and the steps after it, with each of our caches and their settings.
 
@@ -116,10 +160,10 @@ def long_context(
     """
     length = ids.shape[1] - 1
     with ExitStack() as stack:
-        ours = {format: fb.KVCache(model.config, format) for format in caches}
+        ours = {format: fb.KVCache(model.config, format) for format in _CACHES}
         peers = {
-            (name, setting): stack.enter_context(Peer(path, length + SHORT, *options))
-            for setting, options in SETTINGS.items()
+            (name, setting): stack.enter_context(Peer(path, length + SHORT, *SETTINGS[setting]))
+            for setting in settings
         }
         seconds, logits = defaultdict(float), {}
         for chunk in ids[:, :length].split(_CHUNK, 1):
@@ -132,8 +176,8 @@ def long_context(
                     logits[key] = peers[key].forward(chunk.tolist()).copy()
                 seconds[key] += time.perf_counter() - start
         for each in logits.values():
-            require_agreement(logits[caches[0]], each)
-        rivals = {key: partial(time_ours, plain_decode(model), ids, c) for key, c in ours.items()}
-        rivals |= {key: partial(time_peer, peer, ids, length) for key, peer in peers.items()}
-        times = median_phase_times(rivals, turns)
+            require_agreement(logits[_CACHES[0]], each)
+        rivals = {key: our_rival(plain_decode(model), ids, c) for key, c in ours.items()}
+        rivals |= {key: peer_rival(peer, ids, length) for key, peer in peers.items()}
+        times = token_times(rivals, turns)
     return {key: Speed(length / seconds[key], 1 / step) for key, (_, step) in times.items()}

@@ -31,20 +31,6 @@ def time_interleaved(rivals: Mapping[str, Work], seconds: float) -> dict[str, fl
     return {name: statistics.median(each) for name, each in times.items()}
 
 
-def median_phase_times(
-    rivals: Mapping[str, Callable[[], Sequence[float]]], turns: int
-) -> dict[str, list[float]]:
-    """Runs rivals that time their own phases in turn, and returns the median of each phase."""
-    results: dict[str, list[Sequence[float]]] = {name: [] for name in rivals}
-    for _ in range(turns):
-        for name, work in rivals.items():
-            wait_until_idle()
-            results[name].append(work())
-    return {
-        name: [*map(statistics.median, zip(*each, strict=True))] for name, each in results.items()
-    }
-
-
 def wait_until_idle() -> None:
     """Waits until the last rival's threads stop spinning, as they would slow the next one."""
     for _ in range(100):
