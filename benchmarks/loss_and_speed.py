@@ -108,7 +108,7 @@ def plot(theirs: Points, ours: Points, files: ModelFiles, path: Path) -> None:
         axes.set_xlim(left=0)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.2, which="both")
-    by_size.legend(frameon=False, loc="lower left")
+    by_size.legend(loc="lower left", framealpha=1)
     figure.supxlabel(f"{files.name}-Instruct on {processor()}", fontsize=9, color="#5f6368")
     figure.savefig(path, facecolor="white", metadata={"Date": None})
 

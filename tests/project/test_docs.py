@@ -116,7 +116,7 @@ def test_every_benchmark_has_its_tables_and_its_processor():
     script = (ROOT / "benchmarks/run.py").read_text()
     sections = re.findall(r'^    "([a-z-]+)": "\w+\.\w+",$', script, re.MULTILINE)
     page = (ROOT / "docs/benchmarks.md").read_text()
-    written = re.findall(r"\|\n\n(?:.+\n\n)?\*Section `(.+?)`: .*\n\n<!-- end of \1 -->", page)
+    written = re.findall(r"^\*Section `(.+?)`: .*\n\n<!-- end of \1 -->", page, re.MULTILINE)
     assert sorted(written) == sorted(sections) != []
 
 

@@ -205,8 +205,7 @@ def test_the_longest_context_fits_and_no_longer_one(estimate, run):
     assert fits <= 5e6 < exceeds
     assert "not even one token fits" in run("estimate", "config", "--memory", "1kB")[1]
     assert (
-        "the model's limit"
-        in run("estimate", "config", "--memory", "1TB", "--device", "cuda")[1]
+        "the model's limit" in run("estimate", "config", "--memory", "1TB", "--device", "cuda")[1]
     )
 
 
