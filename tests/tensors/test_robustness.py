@@ -24,7 +24,8 @@ from fewbits.utils import limits
 @pytest.mark.parametrize("parser", fuzz.PARSERS)
 def test_a_little_fuzzing(parser):
     is_quick = parser in ("formats", "recipes", "budgets", "corpora", "tensors")
-    seeds = range(600) if is_quick else [*range(40), 785]  # In "models", 785 hits head counts.
+    # In "foreign", 496 makes a dtype an empty object. In "models", 785 hits head counts.
+    seeds = range(600) if is_quick else [*range(40), 496, 785]
     assert fuzz.findings(parser, seeds) == {}
 
 

@@ -67,7 +67,7 @@ def _four_bits(header: Header, settings: Settings, name: str, kind: str) -> List
         header.taken_bytes(),
         f"g{block}",
         tuple(parts),
-        settings.get("bnb_4bit_compute_dtype") and str(settings["bnb_4bit_compute_dtype"]),
+        str(settings.get("bnb_4bit_compute_dtype") or "") or None,
         read=partial(_read_four_bits, name, state, is_nested),
     )
 
