@@ -17,6 +17,7 @@ from processes import timed_command
 from speeds import divergence
 
 import fewbits as fb
+from fewbits.checkpoints.sources import weight_bytes
 from fewbits.io.export import TARGETS
 from fewbits.io.export.fitting import fit_recipe
 from fewbits.modules.parameters import parameter_refs
@@ -162,8 +163,8 @@ class ModelFiles:
 
     def _score_folder(self, path: Path) -> Score:
         model = fb.load_model(path)
-        size = sum(file.stat().st_size for file in path.glob("*.safetensors"))
-        return Score(size, self._losses(lambda ids: model(ids, use_cache=False).logits[0]))
+        losses = self._losses(lambda ids: model(ids, use_cache=False).logits[0])
+        return Score(weight_bytes(path), losses)
 
     def _score_gguf(self, path: Path) -> Score:
         with Peer(path, texts.WINDOW) as peer:
