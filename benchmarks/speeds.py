@@ -124,7 +124,7 @@ def divergence(reference: object, other: object) -> float:
 
 def require_agreement(ours: torch.Tensor, theirs: object) -> None:
     """Raises unless the two engines give nearly the same logits."""
-    if not (kl := divergence(ours, theirs)) < 0.05:
+    if not (kl := divergence(ours, theirs)) < 0.03:
         raise AssertionError(f"the two disagree on the same weights: KL {kl:.3f}")
 
 
