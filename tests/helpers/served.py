@@ -14,10 +14,10 @@ KEY = "secret"
 
 
 @contextmanager
-def served(model, *options):
-    command = [sys.executable, "-m", "fewbits", "serve", model, "--port", 0, "--api-key", KEY]
-    arguments = [*map(str, [*command, *options])]
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+def started(*arguments):
+    """Gives the process and its address, once it is ready."""
+    command = [sys.executable, "-m", "fewbits", "serve", *map(str, arguments)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             lines = []
             while not (
@@ -25,21 +25,25 @@ def served(model, *options):
             ):
                 lines.append(process.stderr.readline())
                 assert lines[-1], "".join(lines)
-            headers = {"Authorization": f"Bearer {KEY}"}
-            with (
-                httpx2.Client(
-                    base_url=found[1], headers=headers, timeout=120, trust_env=False
-                ) as http,
-                openai.OpenAI(
-                    base_url=f"{found[1]}/v1",
-                    api_key=KEY,
-                    max_retries=0,
-                    http_client=openai.DefaultHttpxClient(trust_env=False),
-                ) as client,
-            ):
-                yield SimpleNamespace(process=process, http=http, client=client)
+            yield process, found[1]
         finally:
             process.kill()
+
+
+@contextmanager
+def served(model, *options):
+    headers = {"Authorization": f"Bearer {KEY}"}
+    with (
+        started(model, "--port", 0, "--api-key", KEY, *options) as (process, url),
+        httpx2.Client(base_url=url, headers=headers, timeout=120, trust_env=False) as http,
+        openai.OpenAI(
+            base_url=f"{url}/v1",
+            api_key=KEY,
+            max_retries=0,
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        ) as client,
+    ):
+        yield SimpleNamespace(process=process, http=http, client=client)
 
 
 def wait_until(condition):

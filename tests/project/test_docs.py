@@ -4,7 +4,6 @@ import re
 import shlex
 import socket
 import subprocess
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from served import started
 from tiny import byte_tokenizer, other_model, tiny_model, trained_tokenizer
 
 import fewbits as fb
@@ -52,13 +52,7 @@ def shell(run):
         if program == "curl":
             assert b'"choices"' in subprocess.check_output([program, "--fail", *arguments])
         elif program == "fewbits" and arguments[0] == "serve":
-            server = servers.enter_context(
-                subprocess.Popen(
-                    [sys.executable, "-m", program, *arguments], stderr=subprocess.PIPE
-                )
-            )
-            servers.callback(server.kill)
-            assert any(b"serving:" in printed for printed in server.stderr)
+            servers.enter_context(started(*arguments[1:]))
         elif program == "fewbits":
             status, _, err = run(*arguments)
             assert status == 0, err

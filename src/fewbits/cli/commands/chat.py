@@ -96,11 +96,10 @@ def _messages() -> Iterator[str]:
     while True:
         try:
             line = input(("... " if lines else ">>> ") if is_typed else "")
-            line.encode()
         except EOFError:
             print(end="\n" * is_typed)
             return
-        except UnicodeError:
+        except UnicodeDecodeError:
             raise InputError("the input is not UTF-8 text") from None
         except KeyboardInterrupt:
             if not is_typed:

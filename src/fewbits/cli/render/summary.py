@@ -180,7 +180,7 @@ def _notes(outcome: Outcome, text_name: str, default_note: str | None) -> Table:
         rows.add_row("Distilled", f"On held-out calibration data, the {loss} {change}")
     if outcome.kind == "gguf" and outcome.has_runtime_arithmetic:
         rows.add_row(
-            "Saved as", "gguf. The loss is what llama.cpp will give; the speed is in fewbits"
+            "Saved as", "gguf. The loss predicts llama.cpp's. The speed was measured in fewbits"
         )
     elif outcome.kind != "fewbits":
         rows.add_row(
