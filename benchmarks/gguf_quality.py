@@ -20,13 +20,14 @@ def compare(files: ModelFiles, mixture: str, calibrations: list[bool]) -> None:
     theirs = files.score(path := files.theirs(mixture))
     speeds = short_context({}, ours | {"theirs": path}, files.ids("prose", 0)[:, :SHORT], turns=3)
     losses = (f"{loss:.4f}" for loss in theirs.losses)
-    print_row(files.name, mixture, "llama.cpp's", f"{theirs.bytes / 1e6:.1f}", *losses, "", "", "")
+    print_row(files.name, mixture, "llama.cpp's", f"{theirs.bytes / 1e6:.1f}", *losses, *[""] * 4)
     for is_calibrated, path in ours.items():
         score = files.score(path)
         pairs = zip(score.losses, theirs.losses, strict=True)
         print_row(
             *("", "", "ours" if is_calibrated else "ours, no text", f"{score.bytes / 1e6:.1f}"),
             *(f"{a:.4f}: {ratio(a, b, lower_is_better=True)}" for a, b in pairs),
+            ratio(speeds[is_calibrated, "flash"].prefill, speeds["theirs", "flash"].prefill),
             *(
                 ratio(fastest(speeds, is_calibrated, p)[0], fastest(speeds, "theirs", p)[0])
                 for p in Speed._fields
@@ -37,7 +38,8 @@ def compare(files: ModelFiles, mixture: str, calibrations: list[bool]) -> None:
 
 def main(keep: Path) -> None:
     losses = (f"KL, {text}" for text in TEXTS)
-    print_header("Model", "Size", "File", "MB", *losses, "Prefill", "Decode", "Report's KL")
+    speeds = "Prefill, default settings", "Prefill", "Decode"
+    print_header("Model", "Size", "File", "MB", *losses, *speeds, "Report's KL")
     for name, mixtures in _CASES.items():
         for mixture, calibrations in mixtures.items():
             compare(ModelFiles(keep, name), mixture, calibrations)

@@ -33,7 +33,7 @@ def main() -> None:
             model = fb.quantize_model(copy.deepcopy(original), fb.Recipe(format, format), "nearest")
             write_gguf(model, path := Path(scratch, f"{name}.gguf"))
             peer = stack.enter_context(Peer(path, 512, flash=False))
-            logits = peer.forward(ids[:, :8].tolist(), all_logits=True)
+            logits = peer.forward(ids[0, :8].tolist(), all_logits=True)
             assert divergence(model(ids[:, :8]).logits[0], logits) < 0.01, name
             rivals[name] = peer_rival(peer, ids)
         times = token_times(rivals, turns=5)

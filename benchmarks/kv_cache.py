@@ -27,6 +27,7 @@ def main(keep: Path) -> None:
                 cache = fb.KVCache(model.config, format)
                 ours.append(divergence(expected, model(ids, cache=cache).logits[0]))
                 peer.truncate_cache(0)
-                theirs.append(divergence(expected, peer.forward(ids.tolist(), all_logits=True)))
+                logits = peer.forward(ids[0].tolist(), all_logits=True)
+                theirs.append(divergence(expected, logits))
         means = fmean(ours), fmean(theirs)
         print_row(f"`{format}`, {name}", *(f"{x:.5f}" for x in means), ratio(*means, True))

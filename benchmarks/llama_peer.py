@@ -88,18 +88,16 @@ class Peer:
         llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), -1, tokens, -1)
         self._length = tokens
 
-    def forward(self, ids: list[list[int]], all_logits: bool = False) -> np.ndarray:
-        """Appends tokens to each sequence, and returns the logits of the last or of all of them."""
-        batch, count = self._batch, 0
-        for sequence, tokens in enumerate(ids):
-            for index, token in enumerate(tokens):
-                batch.token[count], batch.pos[count] = token, self._length + index
-                batch.n_seq_id[count], batch.seq_id[count][0] = 1, sequence
-                batch.logits[count] = all_logits or index == len(tokens) - 1
-                count += 1
+    def forward(self, tokens: list[int], all_logits: bool = False) -> np.ndarray:
+        """Appends tokens to the sequence, and returns the logits of the last or of all of them."""
+        batch, count = self._batch, len(tokens)
+        for index, token in enumerate(tokens):
+            batch.token[index], batch.pos[index] = token, self._length + index
+            batch.n_seq_id[index], batch.seq_id[index][0] = 1, 0
+            batch.logits[index] = all_logits or index == count - 1
         batch.n_tokens = count
         if llama_cpp.llama_decode(self._context, batch):
             raise RuntimeError("llama_decode failed")
-        self._length += len(ids[0])
+        self._length += count
         logits = ctypes.cast(llama_cpp.llama_get_logits(self._context), _FLOAT_POINTER)
-        return np.ctypeslib.as_array(logits, (count if all_logits else len(ids), self._vocab_size))
+        return np.ctypeslib.as_array(logits, (count if all_logits else 1, self._vocab_size))

@@ -14,7 +14,7 @@ from llama_peer import Peer, write_gguf
 from models import GRANITE, HUB_IDS, LARGE
 from peer_files import importance_matrix, quantize_file, tensor_bytes
 from processes import timed_command
-from speeds import divergence
+from speeds import after_first, divergence
 
 import fewbits as fb
 from fewbits.checkpoints.sources import weight_bytes
@@ -96,7 +96,7 @@ class ModelFiles:
         def write(path: Path) -> None:
             write_gguf(self.original, path)
             with Peer(path, texts.WINDOW) as peer:
-                logits = peer.forward(self.ids("prose", 0)[:, :64].tolist(), all_logits=True)
+                logits = peer.forward(self.ids("prose", 0)[0, :64].tolist(), all_logits=True)
                 if not (kl := divergence(self.reference("prose", 0)[:64], logits)) < 0.05:
                     raise AssertionError(f"the float file is not the same model: KL {kl:.3f}")
 
@@ -157,7 +157,8 @@ class ModelFiles:
 
     def _losses(self, logits_of: Callable[[torch.Tensor], object]) -> list[float]:
         def loss(text: str, window: int) -> float:
-            return divergence(self.reference(text, window), logits_of(self.ids(text, window)))
+            pair = self.reference(text, window), logits_of(self.ids(text, window))
+            return divergence(*map(after_first, pair))
 
         return [sum(loss(text, i) for i in range(n)) / n for text, n in self.windows.items()]
 
@@ -171,7 +172,7 @@ class ModelFiles:
 
             def logits_of(ids: torch.Tensor) -> object:
                 peer.truncate_cache(0)
-                return peer.forward(ids.tolist(), all_logits=True)
+                return peer.forward(ids[0].tolist(), all_logits=True)
 
             return Score(tensor_bytes(path), self._losses(logits_of))
 

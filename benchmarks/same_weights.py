@@ -17,6 +17,7 @@ from speeds import (
     SETTINGS,
     SHORT,
     Speed,
+    after_first,
     fastest,
     long_context,
     plain_decode,
@@ -42,8 +43,8 @@ def _require_same_model(model: Any, path: Path, ids: torch.Tensor) -> None:
     assert describe_path(model) == "fused blocks"
     assert abs(sum(p.nbytes for p in model.parameters()) / tensor_bytes(path) - 1) < 0.03
     with Peer(path, 2 * SHORT) as peer:
-        theirs = peer.forward(ids[:, :64].tolist(), all_logits=True)
-        require_agreement(model(ids[:, :64]).logits[0], theirs)
+        theirs = peer.forward(ids[0, :64].tolist(), all_logits=True)
+        require_agreement(after_first(model(ids[:, :64]).logits[0]), after_first(theirs))
 
 
 def _prompt(files: ModelFiles, tokens: int) -> torch.Tensor:

@@ -109,9 +109,9 @@ def peer_rival(peer: Peer, ids: torch.Tensor, kept: int = 0) -> Rival:
 
     def run(streamer: Any) -> None:
         peer.truncate_cache(kept)
-        streamer.put(tokens := ids[:, kept:].tolist())
+        streamer.put(tokens := ids[0, kept:].tolist())
         for _ in range(STEPS + 1):
-            streamer.put(tokens := peer.forward(tokens).argmax(-1)[:, None].tolist())
+            streamer.put(tokens := peer.forward(tokens).argmax(-1).tolist())
 
     return run
 
@@ -120,6 +120,14 @@ def divergence(reference: object, other: object) -> float:
     """Returns the mean KL divergence between two arrays of logits, in nats."""
     p, q = (torch.as_tensor(logits).log_softmax(-1) for logits in (reference, other))
     return float((p.exp() * (p - q)).sum(-1).mean())
+
+
+def after_first(logits: Any) -> Any:
+    """Drops the logits of a window's first token, from which no real prompt is continued.
+
+    They are so sensitive to rounding in some models that they would swamp a mean.
+    """
+    return logits[1:]
 
 
 def require_agreement(ours: torch.Tensor, theirs: object) -> None:
@@ -173,7 +181,7 @@ def long_context(
                 if key in ours:
                     logits[key] = model(chunk, cache=ours[key], logits_to_keep=1).logits[0]
                 else:
-                    logits[key] = peers[key].forward(chunk.tolist()).copy()
+                    logits[key] = peers[key].forward(chunk[0].tolist()).copy()
                 seconds[key] += time.perf_counter() - start
         for each in logits.values():
             require_agreement(logits[_CACHES[0]], each)
