@@ -124,10 +124,10 @@ $(VENV)/.test: $(VENV)/.build
 $(VENV)/.docs: $(VENV)/.installed
 $(VENV)/.benchmarks: $(VENV)/.installed
 
-# The core compiles while pip installs the rest.
+# The core compiles while pip installs the rest. Ninja reports an error if it sees make's flags.
 $(VENV)/.built: $(VENV)/.build $(CORE) CMakeLists.txt pyproject.toml
 	rm -rf build/editable
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -c \
+	MAKEFLAGS= PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -c \
 		"from scikit_build_core.build import build_editable; build_editable('build/editable')"
 	touch $@
 
