@@ -4,7 +4,7 @@ strict: true
 use_directory_urls: false  # The pages then also open from disk.
 
 nav:
-  - index.md
+  - Overview: index.md
   - install.md
   - Tasks:
       - tasks/shrink.md
@@ -50,6 +50,8 @@ theme:
   font: false
   features: [content.code.copy, navigation.sections]
 
+extra_css: [style.css]
+
 markdown_extensions:
   - pymdownx.superfences
   - pymdownx.snippets:
@@ -66,6 +68,7 @@ plugins:
         python:
           paths: [src]
           options:
+            docstring_section_style: list
             filters: ["!^_"]
             heading_level: 3
             merge_init_into_class: true

@@ -35,10 +35,13 @@ def quantize(
 ) -> Tensor:
     """Stores the floats `x` in `format`, with groups along the last axis.
 
-    method: "nearest" takes each scale from its group's largest magnitude. "search" looks for the
-        scale with the least squared error; it may clip, and may choose a negative scale.
-    scale, zero_point: fix them by hand, as one value or one for each group.
-    importance: for "search", how much the error in each column counts. By default all count alike.
+    Args:
+        method: "nearest" takes each scale from its group's largest magnitude. "search" looks for
+            the scale with the least squared error. It may clip, and may choose a negative scale.
+        scale: Sets the scale, as one value or one for each group.
+        zero_point: Sets the zero point in the same way.
+        importance: How much the error in each column counts in "search". By default all count
+            alike.
     """
     format, method, x = as_format(format), as_method(method), as_plain(x)
     by_hand = scale is not None or zero_point is not None

@@ -90,10 +90,12 @@ def evaluate(
 
     Keys and values pass through the model's KV cache, so its loss counts too.
 
-    inputs: one sequence of token ids, which is cut into windows of `context`; a matrix with a
-        window in each row; a mapping such as a tokenizer returns, whose padding is left out;
-        floats, for a model that takes them; or a list of any of these. None compares the weights.
-    distributed: where torch.distributed is set up, all ranks make this call and share the inputs.
+    Args:
+        inputs: What both models run on. One sequence of token ids is cut into windows of `context`,
+            and a matrix has a window in each row. A tokenizer's mapping works too, and its padding
+            is left out. So do floats, for a model that takes them, and a list of any of these. None
+            compares the weights.
+        distributed: If torch.distributed is set up, all ranks make this call and share the inputs.
     """
     if context < 1:
         raise InputError(f"context must be at least 1, not {context}")

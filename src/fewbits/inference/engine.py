@@ -14,10 +14,13 @@ class Engine:
 
     Use it as a context manager, or call `close`. Any thread may submit.
 
-    draft: as in `generate`.
-    context: the most tokens of a prompt and its reply. By default the model's, up to 4,096.
-    max_batch, max_queue: the most requests that run, and that wait.
-    cache_memory: the most bytes of all KV caches. By default half of the machine's memory.
+    Args:
+        draft: What guesses tokens for speculative decoding, as in `generate`.
+        context: The most tokens in a prompt and its reply. The default is the model's own limit, up
+            to 4,096.
+        max_batch: The most requests that run at once.
+        max_queue: The most requests that wait.
+        cache_memory: The most bytes in all KV caches. The default is half of the machine's memory.
     """
 
     def __init__(
@@ -39,8 +42,9 @@ class Engine:
     ) -> Job:
         """Queues a prompt of text or token ids, and returns at once. It is greedy by default.
 
-        settings: temperature, top_k, top_p, min_p, seed, stop, repetition_penalty,
-            presence_penalty, frequency_penalty, logit_bias, logprobs and scores_prompt.
+        Args:
+            **settings: Any of temperature, top_k, top_p, min_p, seed, stop, repetition_penalty,
+                presence_penalty, frequency_penalty, logit_bias, logprobs and scores_prompt.
         """
         return self._scheduler.submit([(prompt, Settings(max_new_tokens, **settings))])[0]
 

@@ -71,13 +71,16 @@ def generate(
 ) -> torch.Tensor:
     """Returns the prompts with their continuations, as `model.generate` returns them.
 
-    input_ids: a row for each prompt, padded on the left, with `attention_mask` 0 at the padding.
-    temperature, top_k, top_p, eos_token_id, pad_token_id: by default the model's own.
-    generator: the source of sampling; by default torch's global one.
-    cache: a KVCache to fill. If it holds the start of the prompts already, that is not run again.
-    streamer: as in transformers, `put` gets the prompts and then each step's tokens.
-    draft: proposes tokens to check several in a pass: "lookup" from the text so far, a smaller
-        model with the same tokenizer, or None. It changes the speed, and never the tokens.
+    Args:
+        input_ids: A row for each prompt, padded on the left. `attention_mask` is 0 at the padding.
+        temperature: The default is the model's own. So are those of `top_k`, `top_p`,
+            `eos_token_id` and `pad_token_id`.
+        generator: The random generator for sampling. The default is torch's global one.
+        cache: A KVCache to fill. If it already holds the start of the prompts, that part is not run
+            again.
+        streamer: As in transformers, its `put` gets the prompts and then each step's tokens.
+        draft: What guesses tokens for speculative decoding: "lookup" in the text so far, a smaller
+            model with the same tokenizer, or None. It changes the speed, and never the tokens.
 
     A model with `stop_strings` needs its tokenizer, which is read from its `name_or_path`.
     """

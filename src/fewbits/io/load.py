@@ -38,9 +38,10 @@ def load_model(
     A model that is not quantized loads as it is, in float32 on a CPU. A model that another program
     quantized keeps its codes and scales, and multiplies in float32 unless `compute` is given.
 
-    compute: Replaces the saved choice. "auto" chooses again for `device`, and "none" rounds
-        nothing.
-    kv_cache: Replaces the saved format of the KV cache. "none" is the activations' dtype.
+    Args:
+        compute: Replaces the saved choice. "auto" chooses again for `device`, and "none" rounds
+            nothing.
+        kv_cache: Replaces the saved format of the KV cache. "none" is the activations' dtype.
     """
     target = as_device(device or "cpu")
     recipe = None if compute is None else Recipe(compute=compute)

@@ -27,8 +27,9 @@ def save_model(
 ) -> None:
     """Writes the config, the tokenizer and the weights. The folder appears whole or not at all.
 
-    tokenizer: Defaults to the tokenizer that came with the model, if there was one.
-    overwrite: Replaces a model that fewbits saved before. No other folder is ever replaced.
+    Args:
+        tokenizer: Defaults to the tokenizer that came with the model, if there was one.
+        overwrite: Replaces a model that fewbits saved before. No other folder is ever replaced.
     """
     write_folder(model, folder, tokenizer, overwrite, None)
 

@@ -30,12 +30,16 @@ _ACTIVATIONS = dtypes.float32, dtypes.bfloat16, dtypes.float16
 class Recipe:
     """The types of a model's tensors, by role.
 
-    weights, embeddings: storage formats. None leaves those tensors as they are.
-    compute: what enters the multiply. "auto" is the fastest that suits each weight and the device.
-    accumulate: how products are summed: a dtype, "a100" or "h100".
-    activations: the dtype between layers; by default float32 on a CPU and bfloat16 on a GPU.
-    kv_cache: the format of cached keys and values. None keeps the activations' dtype.
-    overrides: formats by module name, with `*` and `?` as wildcards. The last match wins.
+    Args:
+        weights: The storage format of the weights. None leaves them as they are.
+        embeddings: The storage format of the embeddings. None leaves them as they are.
+        compute: What a product's operands are rounded to. "auto" is the fastest that suits each
+            weight and the device.
+        accumulate: How products are summed: in a dtype, or as an "a100" or an "h100" does.
+        activations: The dtype between layers. The default is float32 on a CPU and bfloat16 on a
+            GPU.
+        kv_cache: The format of cached keys and values. None keeps the activations' dtype.
+        overrides: Formats by module name, with `*` and `?` as wildcards. The last match wins.
     """
 
     weights: Format | None

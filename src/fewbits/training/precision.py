@@ -42,11 +42,14 @@ def prepare(
 ) -> Model:
     """Sets the types that a model trains in. It changes the model in place, and returns it.
 
-    compute: what enters the products of linear layers, forward and backward: "tf32", "bf16",
-        "fp16" (use torch.amp.GradScaler), "fp8" (e4m3, and e5m2 for gradients) or any other format.
-    gradients: the format of gradients, where they enter a product and where they reach a parameter.
-    saved_activations: the format that activations are packed in until the backward pass.
-    weights: a format or a Recipe to train for. `quantize_model(model)` then makes that model.
+    Args:
+        compute: What the operands of linear layers are rounded to, forward and backward. It can be
+            "tf32", "bf16", "fp16" or any other format. "fp16" needs torch.amp.GradScaler. "fp8"
+            means e4m3, with e5m2 for gradients.
+        gradients: The format of gradients, where they enter a product and where they reach a
+            parameter.
+        saved_activations: The format that activations are packed in until the backward pass.
+        weights: A format or a Recipe to train for. `quantize_model(model)` then makes that model.
 
     With `compute` or `weights`, parameters become float32 master weights. A second call replaces
     the first, so `prepare(model)` undoes it.

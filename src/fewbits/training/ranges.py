@@ -148,8 +148,10 @@ def range_report(
 ) -> Iterator[RangeReport]:
     """Records each layer's activations and gradients, and how much of them each format would lose.
 
-    formats: by default fp16, e4m3, e5m2 and e4m3:channel. A bare dtype is unscaled here.
-    loss_scale: judges gradients as if the loss were multiplied by this.
+    Args:
+        *formats: The formats to judge. The default is fp16, e4m3, e5m2 and e4m3:channel. A bare
+            dtype is unscaled here.
+        loss_scale: Judges gradients as if the loss were multiplied by this.
     """
     if not 0 < loss_scale < math.inf:
         raise InputError(f"loss_scale must be positive and finite, not {loss_scale}")

@@ -27,16 +27,17 @@ def quantize_model(
 
     The model is changed in place and returned. If anything fails, it is left as it was.
 
-    recipe: A Recipe, or just the weights' format. The default is int4:g32, or the recipe that
-        `training.prepare` trained the model for.
-    method: "nearest", "search" or "gptq". The default is "gptq" with calibration and "search"
-        without.
-    calibration: Inputs to the model, in any form that `evaluate` takes. Without them, "gptq" has a
-        language model write its own.
-    distill: After rounding, tunes the scales, norms and biases to match the original's outputs. An
-        eighth of the calibration is held out, and the model is never made worse on that.
-    track: Wraps each long loop as `track(items, label)`. rich's `track` and `tqdm` both fit.
-    distributed: If torch.distributed is set up, all ranks make this call and share the samples.
+    Args:
+        recipe: A Recipe, or just the weights' format. The default is int4:g32, or the recipe that
+            `training.prepare` trained the model for.
+        method: "nearest", "search" or "gptq". The default is "gptq" with calibration and "search"
+            without.
+        calibration: Inputs to the model, in any form that `evaluate` takes. Without them, "gptq"
+            has a language model write its own.
+        distill: After rounding, tunes the scales, norms and biases to match the original's outputs.
+            An eighth of the calibration is held out, and the model is never made worse on that.
+        track: Wraps each long loop as `track(items, label)`. rich's `track` and `tqdm` both fit.
+        distributed: If torch.distributed is set up, all ranks make this call and share the samples.
     """
     if not isinstance(model, nn.Module):
         raise InputTypeError(f"expected a torch.nn.Module, not {type(model).__name__}")

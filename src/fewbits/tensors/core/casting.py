@@ -38,10 +38,12 @@ def cast(
 ) -> torch.Tensor:
     """Rounds each value once to `dtype`. The result is plain if torch computes in that dtype.
 
-    rounding: nearest_even, nearest_away, toward_zero, up, down or stochastic.
-    saturate: whether a value past the range takes the largest finite one. By default it does,
-        unless the dtype has an infinity. If not, it becomes infinity, or else NaN, or is an error.
-    generator: the source of stochastic rounding; by default torch's global one.
+    Args:
+        rounding: One of nearest_even, nearest_away, toward_zero, up, down and stochastic.
+        saturate: Whether a value past the range becomes the largest finite one. By default it does,
+            unless the dtype has an infinity. Without saturation it becomes infinity, or NaN if the
+            dtype has no infinity. If the dtype has neither, it is an error.
+        generator: The random generator for stochastic rounding. The default is torch's global one.
     """
     target, mode = as_dtype(dtype), as_rounding_mode(rounding)
     if isinstance(target, dtypes.TrellisDType):

@@ -16,12 +16,15 @@ from fewbits.tensors.products.product import product, with_gradients
 def matmul(a: object, b: object, compute: object = None, accumulate: object = None) -> torch.Tensor:
     """Returns a @ b, batched and broadcasting as torch's is.
 
-    compute: what enters the multiply. A float such as "bf16" rounds both operands. A scaled format
-        such as "int8:g32" quantizes each plain one along the summed axis. None rounds nothing.
-    accumulate: how products are summed. None is float32, in any order. With another dtype, the sum
-        is rounded after each exact product, in index order. "a100" and "h100" are tensor cores.
+    Args:
+        compute: What the operands are rounded to. A float such as "bf16" rounds both. A scaled
+            format such as "int8:g32" quantizes each plain one along the summed axis. None rounds
+            nothing.
+        accumulate: How products are summed. None is float32, in any order. With another dtype, the
+            sum is rounded after each exact product, in index order. "a100" and "h100" sum as those
+            GPUs' tensor cores do.
 
-    The result has the promoted dtype of the operands; int32 for integers of up to 8 bits.
+    The result has the promoted dtype of the operands, but is int32 for integers of up to 8 bits.
     """
     arithmetic, a, b = as_arithmetic(compute, accumulate), as_tensor(a), as_tensor(b)
     with without_override():
