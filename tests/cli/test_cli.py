@@ -32,8 +32,8 @@ def test_speed_is_compared_with_the_originals_faster_dtype(quantize, monkeypatch
 
     monkeypatch.setattr(ThroughputTest, "run", timed)
     screen = " ".join(quantize("--method", "nearest").split())
-    assert "Decode, tokens/s 50.0 200.0 4.00x the original's best, in bfloat16" in screen
-    assert "Prefill, tokens/s 400.0 600.0 1.50x the original's best, in float32" in screen
+    assert "Decode, tokens/s 50.0 200.0 4.00x the bfloat16 original" in screen
+    assert "Prefill, tokens/s 400.0 600.0 1.50x the float32 original" in screen
     document = quantize("--method", "nearest", "--json", "--overwrite")
     assert document["original"]["tokens_per_second"] == 10
     assert document["original_bfloat16"]["tokens_per_second"] == 50

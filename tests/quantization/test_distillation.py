@@ -167,7 +167,7 @@ def test_mistakes_and_the_expected_time(run, tiny_folder, tmp_path):
     status, _, err = run("quantize", "vit", "-o", "a", "--effort", "best")
     assert (status, "--no-distill" in err) == (1, True)
     _, out, err = run("quantize", tiny_folder, "-o", "a", "--effort", "quick", "--json")
-    assert err.startswith("fewbits: expect: under a minute")
+    assert err.startswith("fewbits: estimated time: under a minute")
     assert json.loads(out)["method"] == "search"
     words = [in_words(60 * minutes) for minutes in (1, 4.4, 32, 200)]
     assert words == ["about a minute", "about 4 minutes", "about 30 minutes", "about 3 hours"]

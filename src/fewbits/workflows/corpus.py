@@ -101,7 +101,7 @@ def _parquet_records(file: Path) -> Iterator[tuple[str, object]]:
         import pyarrow
         from pyarrow.parquet import ParquetFile
     except ImportError:
-        raise InputError(f"reading {file} needs pyarrow; install fewbits[parquet]") from None
+        raise InputError(f"reading {file} needs pyarrow: pip install pyarrow") from None
     try:
         with ParquetFile(file) as table:
             batches = table.iter_batches(_RECORDS_AT_ONCE)

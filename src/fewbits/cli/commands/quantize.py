@@ -142,7 +142,7 @@ def quantize(
 
         def announce(seconds: float) -> None:
             each = " for each trial of --max-kl" if max_kl else ""
-            complain(f"{in_words(seconds)}{each}; --effort trades time for loss", "expect")
+            complain(f"{in_words(seconds)}{each}; --effort trades time for loss", "estimated time")
 
         outcome = job.run(output, overwrite, run_context, announce)
     if outcome and as_json:

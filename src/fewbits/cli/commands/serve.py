@@ -56,7 +56,7 @@ def serve(
     Ctrl-C or SIGTERM lets the running replies end, and then stops.
     """
     if not all(map(find_spec, ("fastapi", "uvicorn"))):
-        raise InputError("serving needs FastAPI and uvicorn; pip install 'fewbits[serve]'")
+        raise InputError("serving needs FastAPI and uvicorn: pip install fastapi uvicorn")
     if api_key is not None and not (api_key.isascii() and api_key.strip() == api_key != ""):
         raise InputError("an API key is ASCII text, with no space at its ends")
     body_bytes = parse_size(max_body)

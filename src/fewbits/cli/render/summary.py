@@ -31,7 +31,7 @@ def cosine_note(report: Report, sentences: int) -> str:
 def _cosine_mean(sentences: int) -> str:
     if not sentences:
         return "a mean over the inputs"
-    return f"the mean over {sentences:,} sentences, or over whole windows if that is lower"
+    return f"the lower of two means, over {sentences:,} sentences and over longer passages"
 
 
 def as_document(outcome: Outcome) -> dict[str, object]:
@@ -122,11 +122,11 @@ def _comparison(outcome: Outcome) -> Table:
         before, dtype = max((getattr(run, field) or 0, name) for name, run in originals.items())
         after = getattr(outcome.after, field)
         if before and after:
-            speed = f"{after / before:.2f}x the original's best, in {dtype}"
-            rows.add_row(label, f"{before:.1f}", f"{after:.1f}", speed)
+            speed = f"{after / before:.2f}x the {dtype} original"
+            rows.add_row(label, _rate(before), _rate(after), speed)
         elif after:
             remark = "the original was streamed, and so not timed" if outcome.is_streamed else ""
-            rows.add_row(label, "-", f"{after:.1f}", remark)
+            rows.add_row(label, "-", _rate(after), remark)
     if report.perplexity and report.reference_perplexity:
         change = f"{report.perplexity / report.reference_perplexity - 1:+.1%}"
         perplexities = f"{report.reference_perplexity:.2f}", f"{report.perplexity:.2f}"
@@ -139,13 +139,17 @@ def _comparison(outcome: Outcome) -> Table:
         rows.add_row(
             "Cosine", "", f"{report.cosine:.4f}", f"of embeddings, {report.pooling} pooling"
         )
-    for label, share in (
-        ("Output error", report.output_error),
-        ("Weight error", report.weight_error),
+    for label, share, whole in (
+        ("Output error", report.output_error, "outputs"),
+        ("Weight error", report.weight_error, "weights"),
     ):
         if share is not None and not report.perplexity:
-            rows.add_row(label, "", f"{share:.2%}")
+            rows.add_row(label, "", f"{share:.2%}", f"of the norm of the original's {whole}")
     return rows
+
+
+def _rate(per_second: float) -> str:
+    return f"{per_second:.{2 if per_second < 10 else 1}f}"
 
 
 def _quoted(run: TimedRun) -> str:
