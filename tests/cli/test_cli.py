@@ -32,11 +32,18 @@ def test_speed_is_compared_with_the_originals_faster_dtype(quantize, monkeypatch
 
     monkeypatch.setattr(ThroughputTest, "run", timed)
     screen = " ".join(quantize("--method", "nearest").split())
-    assert "Decode, tokens/s 50.0 200.0 4.00x the bfloat16 original" in screen
-    assert "Prefill, tokens/s 400.0 600.0 1.50x the float32 original" in screen
+    assert "Decode, tokens/s 50.0 200.0 4.00x the original in bfloat16" in screen
+    assert "Prefill, tokens/s 400.0 600.0 1.50x the original in float32" in screen
+    assert "the faster is shown" in screen
+    assert "no faster" not in screen
     document = quantize("--method", "nearest", "--json", "--overwrite")
     assert document["original"]["tokens_per_second"] == 10
     assert document["original_bfloat16"]["tokens_per_second"] == 50
+
+
+def test_a_result_that_is_no_faster_says_so(quantize, monkeypatch):
+    monkeypatch.setattr(ThroughputTest, "run", lambda *_: TimedRun("", 10, 400))
+    assert "The result is no faster here" in " ".join(quantize("--method", "nearest").split())
 
 
 def test_an_original_that_fails_in_bfloat16_is_timed_in_float32(run, tiny_folder, monkeypatch):
@@ -49,7 +56,7 @@ def test_an_original_that_fails_in_bfloat16_is_timed_in_float32(run, tiny_folder
 
     monkeypatch.setattr(ThroughputTest, "run", timed)
     status, out, err = run("quantize", tiny_folder, "-o", "out", "--method", "nearest")
-    assert (status, out.count("best, in float32")) == (0, 2)
+    assert (status, out.count("the original in float32"), "the faster" in out) == (0, 2, False)
     assert "does not run in bfloat16" in err
 
 

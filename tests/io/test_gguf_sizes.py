@@ -50,6 +50,13 @@ def test_a_mixtures_name_is_its_size(quantize, wide, options, mixture):
     assert 0.97 < Path("m.gguf").stat().st_size / mixture_bytes(mixture, outline) <= 1
     assert len({*types_in("m.gguf").values()}) > 1
     assert Path("m.recipe.toml").exists() == bool(options)
+    assert f"the size and speed of {mixture}" in screen
+    stored = {
+        line.split()[1]
+        for line in screen.splitlines()
+        if line.startswith(("weights", "embeddings"))
+    }
+    assert stored == {kind.name for kind in types_in("m.gguf").values()}
     assert "llama-cli -m ./m.gguf" in screen
     assert "ollama create m " in screen
 
@@ -131,7 +138,7 @@ def test_a_file_is_run_by_the_integer_kernels_and_compared_as_llama_cpp_runs_it(
     report = quantize(*options, output="m.gguf", source=wide)
     (row,) = json.loads(run("compare", wide, "m.gguf", "--max-tokens", 200, "--json")[1])["rows"]
     assert row["kl"] == pytest.approx(report["kl"], rel=0.01)
-    assert "quantized by" not in run("compare", wide, "m.gguf", "--max-tokens", 8)[1]
+    assert "rounded with" not in run("compare", wide, "m.gguf", "--max-tokens", 8)[1]
 
     with mock.patch.object(chat, "reply", wraps=chat.reply) as reply:
         assert run("generate", "m.gguf", "Hi", "--max-new-tokens", 2)[0] == 0

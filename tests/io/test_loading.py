@@ -226,6 +226,11 @@ def test_an_adapter_beside_the_weights_is_not_dropped_in_silence(run, tmp_path):
     assert "merge_and_unload" in run("quantize", "odd", "-o", "out", "--stream")[2]
 
 
+def test_an_adapter_alone_is_named_as_one(run, tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert "only a PEFT adapter" in run("generate", tmp_path, "hi")[2]
+
+
 def test_the_config_may_name_the_weight_file(tmp_path):
     model = tiny_model()
     tiny_model(initializer_range=0.5).save_pretrained(tmp_path / "other")

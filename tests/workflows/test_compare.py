@@ -47,8 +47,9 @@ def test_a_format_a_recipe_and_a_folder_agree_with_quantize(compare, quantize):
 
 def test_the_screen(compare):
     screen = compare("int4", "int8")
-    for fact in "Size", "KL", "Perplexity", "Top-1", "Decode", "Beaten by", "int4", "int8":
+    for fact in "Size", "KL", "Perplexity", "Top-1", "Decode", "int4", "int8", "--method search":
         assert fact in screen
+    assert "Beaten by" not in compare("int4")
 
 
 def test_only_what_wins_in_nothing_is_marked():

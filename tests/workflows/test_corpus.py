@@ -106,7 +106,7 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, name, content, cause):
 def test_parquet_without_pyarrow(tmp_path, monkeypatch):
     path = parquet(tmp_path / "a.parquet", [{"text": "a"}])
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(InputError, match=r"fewbits\[parquet\]"):
+    with pytest.raises(InputError, match="pip install pyarrow"):
         Corpus(path)
 
 

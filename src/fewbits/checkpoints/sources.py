@@ -56,6 +56,11 @@ def check_source(source: Source) -> None:
     if is_gguf(path):
         return
     if path.is_dir() and not (path / "config.json").is_file():
+        if (path / "adapter_config.json").is_file():
+            raise FileNotFoundError(
+                f"{source} has no config.json, only a PEFT adapter; merge it into its base model "
+                "with merge_and_unload, and save the result"
+            )
         found = min(path.glob("*.gguf"), default=None)
         raise FileNotFoundError(f"{source} has no config.json; give {found or 'a model folder'}")
     if path.is_file():

@@ -106,7 +106,7 @@ def _source(name: str, types: dict[str, str | None]) -> Recipe | str:
     try:
         format = as_format(name)
     except InputError as error:
-        raise InputError(f"{error}; nor is there a recipe or a folder of that name") from None
+        raise InputError(f"{error}; nor is there a file or a folder of that name") from None
     own: dict[str, str | None] = {"weights": name}
     if not format.is_scaled and format.dtype.bits >= 16:
         own["embeddings"] = name

@@ -131,7 +131,8 @@ def quantize(
         names_formats = not asked.keys().isdisjoint({"weights", "embeddings", "overrides"})
         if kind == "gguf" and source_model.is_causal and not (budget or names_formats):
             budget = Budget(mixture=_GGUF_SIZE, is_default=True)
-            default_note = f"chosen for the size and speed of {_GGUF_SIZE}; --size sets another"
+        if kind == "gguf" and budget and budget.mixture:
+            default_note = f"chosen for the size and speed of {budget.mixture}; --size sets another"
         if not budget and "weights" not in asked:
             recipe = options.with_default_weights(recipe, source_model.is_causal, kind)
             default_note = options.default_note(recipe, source_model.is_causal)

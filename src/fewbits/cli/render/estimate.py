@@ -29,7 +29,7 @@ def print_estimate(facts: dict[str, Any], longest: int | None, default_note: str
     if default_note:
         notes.append(f"The weights are {default_note}.")
     notes.append(f"It runs through the {facts['path']}.")
-    notes.append("Python and torch need a few hundred MB more.")
+    notes.append("Python and torch need about 500 MB more. Quantizing the model is not counted.")
     if facts["memory"] is not None:
         within, found = f"Within {format_size(facts['memory'])}", facts["longest_context"]
         limit = ", which is the model's limit" if found == longest else ""

@@ -104,7 +104,7 @@ def print_summary(title: str, listing: Listing) -> None:
     screen.print(_roles(groups), end="\n")
     if any(group.role in _MULTIPLIED for group in groups):
         screen.print("", _arithmetic(groups), sep="\n")
-    total = f"{format_size(sum(group.bytes for group in groups))} in all."
+    total = f"The tensors take {format_size(sum(group.bytes for group in groups))}."
     if values:
         total += f" {values:,} weights take {8 * size / values:.2f} bits each, with any scales."
     screen.print(printable("\n".join(["", total, *_notes(listing)])))

@@ -63,17 +63,19 @@ def notes(comparison: Comparison, text_name: str) -> list[str]:
             f"Decode and prefill are in tokens per second, on "
             f"{comparison.threads} thread{'s' * (comparison.threads > 1)}."
         )
+    if any(row.run.batches_per_second for row in rows):
+        lines.append("Batches/s times a forward pass over the first batch of those inputs.")
     if comparison.has_recipes:
-        lines.append(f"Formats and recipes were quantized by {comparison.method}.")
+        lines.append(f"The weights were rounded with --method {comparison.method}.")
     if comparison.has_recipes and comparison.method != "gptq":
-        lines[-1] += " With --method gptq they lose less."
+        lines[-1] += " They lose less with gptq."
     if any(row.beaten_by for row in rows):
         lines.append(
             "A row is beaten by one that is as good in size, loss and speed, and better in one."
         )
     general = [row.name for row in rows if row.path != "fused blocks"]
     if general and len(general) < len(rows):
-        lines.append(f"These are not fused in every layer: {', '.join(general)}.")
+        lines.append(f"These run without some of fewbits' fused blocks: {', '.join(general)}.")
     if comparison.too_large:
         lines.append(f"These would not fit in memory: {', '.join(comparison.too_large)}.")
     return lines
@@ -81,7 +83,8 @@ def notes(comparison: Comparison, text_name: str) -> list[str]:
 
 def as_screen(comparison: Comparison, text_name: str) -> RenderableType:
     headers, texts = cells(comparison)
-    rows = table("", *headers, "Beaten by", right=tuple(range(1, len(headers) + 1)))
+    beaten = "Beaten by" if any(row.beaten_by for row in comparison.rows) else ""
+    rows = table("", *headers, beaten, right=tuple(range(1, len(headers) + 1)))
     for column in rows.columns[1:-1]:
         column.no_wrap = True
     for row, figures in zip(comparison.rows, texts, strict=True):

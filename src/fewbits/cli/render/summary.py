@@ -3,12 +3,15 @@
 import math
 import re
 import shlex
+from collections.abc import Iterator
 from dataclasses import asdict
+from typing import NamedTuple
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from fewbits.checkpoints.gguf.layouts import TYPES
 from fewbits.cli.render.terminal import printable, short_types, table
 from fewbits.evaluation.report import Report
 from fewbits.evaluation.size_breakdown import Packed
@@ -18,20 +21,27 @@ from fewbits.numeric.formats import Format
 from fewbits.workflows.quantize import Outcome
 
 
+class _Speed(NamedTuple):
+    label: str
+    before: float  # the original's best, or 0 if it was not timed
+    dtype: str  # in which the original reached that
+    after: float
+
+
 def report_figures(report: Report) -> dict[str, object]:
     return {name: None if value == math.inf else value for name, value in asdict(report).items()}
 
 
 def cosine_note(report: Report, sentences: int) -> str:
     """Says what an embedding model's cosine was measured on."""
-    pooled = f"The cosine is between embeddings by {report.pooling} pooling"
-    return f"{pooled}, as {_cosine_mean(sentences)}."
+    pooled = f"The cosine compares embeddings, with {report.pooling} pooling"
+    return f"{pooled}. {_cosine_mean(sentences)}"
 
 
 def _cosine_mean(sentences: int) -> str:
     if not sentences:
-        return "a mean over the inputs"
-    return f"the lower of two means, over {sentences:,} sentences and over longer passages"
+        return "It is the mean over the inputs."
+    return f"It is the mean over {sentences:,} sentences, or over long passages if that is lower."
 
 
 def as_document(outcome: Outcome) -> dict[str, object]:
@@ -60,12 +70,12 @@ def as_document(outcome: Outcome) -> dict[str, object]:
 
 def as_screen(outcome: Outcome, text_name: str, default_note: str | None) -> RenderableType:
     title = Text(printable(f"{outcome.source} → {outcome.output}"), style="bold")
-    command = f"fewbits generate {shlex.quote(str(outcome.output))} {shlex.quote(QUESTION)}"
+    hint = f"Try it: fewbits generate {shlex.quote(str(outcome.output))} {shlex.quote(QUESTION)}"
     if outcome.prompt is None:
-        command = f"fewbits.load_model({str(outcome.output)!r})"
+        hint = f"Load it in Python: fewbits.load_model({str(outcome.output)!r})"
     parts = title, _roles(outcome), _comparison(outcome), _notes(outcome, text_name, default_note)
     spaced = (line for part in parts for line in (part, ""))
-    return Group(*spaced, Text(printable(f"Try it: {command}"), overflow="fold"))
+    return Group(*spaced, Text(printable(hint), overflow="fold"))
 
 
 def _scaling(*formats: Format) -> str:
@@ -82,19 +92,25 @@ def _scaling(*formats: Format) -> str:
     return f"{format.scale_dtype} per {per}{zero_point}{levels}"
 
 
+def _storage(format: Format, kind: str) -> str:
+    """Names the stored type. A GGUF file's users know it by llama.cpp's name."""
+    return TYPES[format].name if kind == "gguf" and format in TYPES else str(format.dtype)
+
+
 def _roles(outcome: Outcome) -> Table:
     rows = table("Role", "Storage", "Scaling", "Compute", "Accumulation", "Size", right=(5,))
     # A budget mixes many group sizes, which would not fit the screen with a row each.
     alike: dict[tuple[str, ...], list[Packed]] = {}
     for entry in outcome.packed:
-        compute = (entry.compute or "lookup").replace("channel", "token")
+        compute = (entry.compute or "lookup").replace("channel", "token").partition(":scale=")[0]
         ungrouped = re.sub(r":g\d+", ":g", str(entry.format))
-        facts = entry.role, ungrouped, compute, entry.accumulate or "-"
+        storage = _storage(entry.format, outcome.kind)
+        facts = entry.role, ungrouped, storage, compute, entry.accumulate or "-"
         alike.setdefault(facts, []).append(entry)
-    for (role, _, *arithmetic), entries in alike.items():
-        storage = str(entries[0].format.dtype), _scaling(*(entry.format for entry in entries))
+    for (role, _, storage, *arithmetic), entries in alike.items():
+        scaling = _scaling(*(entry.format for entry in entries))
         size = format_size(sum(entry.bytes for entry in entries))
-        rows.add_row(role, *map(short_types, (*storage, *arithmetic)), size)
+        rows.add_row(role, *map(short_types, (storage, scaling, *arithmetic)), size)
     wide = str(outcome.recipe.activations)
     rows.add_row("activations", wide, "none", wide, "float32", "-")
     cache = outcome.recipe.kv_cache
@@ -107,24 +123,39 @@ def _roles(outcome: Outcome) -> Table:
     return rows
 
 
+def _speeds(outcome: Outcome) -> Iterator[_Speed]:
+    originals = {"float32": outcome.before, "bfloat16": outcome.before_in_bfloat16}
+    for label, field in (
+        ("Decode, tokens/s", "tokens_per_second"),
+        ("Prefill, tokens/s", "prompt_tokens_per_second"),
+        ("Forward, batches/s", "batches_per_second"),
+    ):
+        if after := getattr(outcome.after, field):
+            fastest = max((getattr(run, field) or 0, name) for name, run in originals.items())
+            yield _Speed(label, *fastest, after)
+
+
+def _speed_note(outcome: Outcome) -> str:
+    sentences = []
+    if outcome.before_in_bfloat16 != TimedRun():
+        sentences.append("The original ran in both float32 and bfloat16, and the faster is shown.")
+    timed = [speed for speed in _speeds(outcome) if speed.before]
+    if timed and outcome.kind == "fewbits" and all(s.after <= s.before for s in timed):
+        sentences.append("The result is no faster here; `fewbits compare` times other formats.")
+    return " ".join(sentences)
+
+
 def _comparison(outcome: Outcome) -> Table:
     rows, report = table("", "Original", "Quantized", "", right=(1, 2)), outcome.report
     ratio = outcome.original_bytes / outcome.bytes
     change = f"{ratio:.2f}x smaller" if ratio >= 1 else f"{1 / ratio:.2f}x larger"
     bits = f"{change}, {outcome.bits_per_weight:.2f} bits per weight"
     rows.add_row("Size", format_size(outcome.original_bytes), format_size(outcome.bytes), bits)
-    for label, field in (
-        ("Decode, tokens/s", "tokens_per_second"),
-        ("Prefill, tokens/s", "prompt_tokens_per_second"),
-        ("Forward, batches/s", "batches_per_second"),
-    ):
-        originals = {"float32": outcome.before, "bfloat16": outcome.before_in_bfloat16}
-        before, dtype = max((getattr(run, field) or 0, name) for name, run in originals.items())
-        after = getattr(outcome.after, field)
-        if before and after:
-            speed = f"{after / before:.2f}x the {dtype} original"
+    for label, before, dtype, after in _speeds(outcome):
+        if before:
+            speed = f"{after / before:.2f}x the original in {dtype}"
             rows.add_row(label, _rate(before), _rate(after), speed)
-        elif after:
+        else:
             remark = "the original was streamed, and so not timed" if outcome.is_streamed else ""
             rows.add_row(label, "-", _rate(after), remark)
     if report.perplexity and report.reference_perplexity:
@@ -163,7 +194,9 @@ def _notes(outcome: Outcome, text_name: str, default_note: str | None) -> Table:
     measured = f"Measured on {report.tokens:,} {unit} of {printable(text_name)}."
     rows.add_row("Loss", f"{report.reading} {measured if report.tokens else 'See --inputs.'}")
     if report.cosine is not None:
-        rows.add_row("Cosine", f"It is {_cosine_mean(outcome.sentences)}.")
+        rows.add_row("Cosine", _cosine_mean(outcome.sentences))
+    if speed := _speed_note(outcome):
+        rows.add_row("Speed", speed)
     for label, run in ("Original", outcome.before), ("Quantized", outcome.after):
         if label == "Original" and outcome.prompt:
             rows.add_row("Prompt", outcome.prompt)
