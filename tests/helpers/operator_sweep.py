@@ -58,6 +58,7 @@ ROUNDED = {
     "add", "sub", "rsub", "mul", "div", "true_divide", "neg", "abs", "bitwise_not", "__radd__",
     "__rsub__", "__rmul__", "__rdiv__",
 }  # fmt: skip
+ATTENTION = "nn.functional.scaled_dot_product_attention"
 # Their results hold whatever was in memory.
 UNINITIALIZED = {"empty_like", "new_empty", "new_empty_strided", "empty", "empty_permuted"}
 # All that may raise though torch has an answer, besides a write of what the format cannot hold.
@@ -78,7 +79,7 @@ class Case(NamedTuple):
 
 
 def cases_of(op, kind):
-    if (op.name, kind) == ("nn.functional.scaled_dot_product_attention", "bfloat16"):
+    if (op.name, kind) == (ATTENTION, "bfloat16"):
         return []  # torch widens the operands, and softmax magnifies the rounding that this skips
     variants = ["function"]
     variants += ["method"] * bool(op.method_variant) + ["in place"] * bool(op.inplace_variant)
@@ -137,7 +138,7 @@ def call(function, leaves, spec, **more):
     return function(*args, **kwargs | more)
 
 
-def assert_close(actual, expected, source=torch.float32):
+def assert_close(actual, expected, source=torch.float32, relative=1e-5):
     actual, expected = decoded(actual), decoded(expected)
     if not isinstance(expected, torch.Tensor):
         assert actual == expected or (actual != actual and expected != expected)
@@ -145,7 +146,7 @@ def assert_close(actual, expected, source=torch.float32):
     tolerance = {}
     if (expected.is_floating_point() or expected.is_complex()) and expected.numel():
         # Sums may be taken in another order, and a scaled tensor is widened without rounding.
-        relative = 2e-2 if 2 in (expected.itemsize, source.itemsize) else 1e-5
+        relative = 2e-2 if 2 in (expected.itemsize, source.itemsize) else relative
         largest = float(expected.to(torch.complex128).abs().nan_to_num(0, 0, 0).max())
         tolerance = {"rtol": relative, "atol": relative * largest}
     torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance)
@@ -234,8 +235,10 @@ def check(op, sample, case):
         b = kind.round(b.detach()) if is_rounded and isinstance(a, fb.Tensor) else b
         assert_close(a, b, kind.dtype)
     if case.mode == "gradient":
+        # The gradient of softmax cancels, so torch's own is up to 4e-5 away from float64's.
+        relative = 1e-4 if op.name == ATTENTION else 1e-5
         for a, b in zip(gradients(actual, ours), expected_gradients, strict=True):
-            assert_close(a, b, kind.dtype)
+            assert_close(a, b, kind.dtype, relative)
     return "compared"
 
 

@@ -71,17 +71,15 @@ def test_forked_dataloader_workers(two_threads):
 
 
 _SAVING = """if True:
-    import os, resource, signal, sys, transformers, fewbits as fb
+    import os, resource, shutil, signal, sys
     from fewbits.cli.main import main
 
     how, source, *outputs = sys.argv[1:]
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     if how == "full":  # a write past this size fails, as on a full disk
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-    else:
-        save = transformers.PreTrainedTokenizerBase.save_pretrained
-        transformers.PreTrainedTokenizerBase.save_pretrained = lambda *a, **k: (
-            os.kill(os.getpid(), getattr(signal, how)), save(*a, **k))
+    else:  # The tokenizer's files are copied after the weights are written.
+        shutil.copyfile = lambda *_: os.kill(os.getpid(), getattr(signal, how))
     for kind, output in (each.split("=") for each in outputs):
         print(main(["convert", source, "--to", kind, "-o", output, "--overwrite"]), flush=True)
 """

@@ -293,6 +293,14 @@ def test_views_that_strides_do_not_describe_are_refused(q):
 
 
 @pytest.mark.filterwarnings("ignore:An output with")
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_a_refused_call_writes_to_none_of_its_outputs():
+    fitting, too_long = fb.cast(torch.zeros(2), "e4m3"), fb.cast(torch.zeros(3), "e4m3")
+    with pytest.raises(RuntimeError, match="cannot resize"):
+        torch.aminmax(torch.ones(2, 4), dim=1, out=(fitting, too_long))
+    assert fitting.tolist() == [0, 0]
+
+
 def test_out_is_never_resized(q):
     for function in torch.sum, lambda t, _, out: torch.add(fb.cast(1, "e4m3"), 1, out=out):
         with pytest.raises(RuntimeError, match="cannot resize"):

@@ -32,7 +32,6 @@ def _plain_copy(tensor: Tensor) -> torch.Tensor:
 
 
 def _write_back(target: Tensor, values: torch.Tensor) -> None:
-    require_same_shape(target, values)
     target.copy_(wrap_around(values, target.storage_dtype) if target.itemsize == 1 else values)
 
 
@@ -69,6 +68,8 @@ def _on_copies(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     result = function(*args, **kwargs)
     # All are compared before any is written, since two may be views of one storage.
     changed = [key for key, t in packed.items() if key in targets or _differs(t, copies[key])]
+    for key in changed:  # A call that is refused must write nothing.
+        require_same_shape(packed[key], copies[key])
     for key in changed:
         _write_back(packed[key], copies[key])
     originals = {id(copies[key]): tensor for key, tensor in packed.items()}
