@@ -293,7 +293,6 @@ def test_views_that_strides_do_not_describe_are_refused(q):
 
 
 @pytest.mark.filterwarnings("ignore:An output with")
-@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
 def test_a_refused_call_writes_to_none_of_its_outputs():
     fitting, too_long = fb.cast(torch.zeros(2), "e4m3"), fb.cast(torch.zeros(3), "e4m3")
     with pytest.raises(RuntimeError, match="cannot resize"):
@@ -301,6 +300,7 @@ def test_a_refused_call_writes_to_none_of_its_outputs():
     assert fitting.tolist() == [0, 0]
 
 
+@pytest.mark.filterwarnings("ignore:An output with")
 def test_out_is_never_resized(q):
     for function in torch.sum, lambda t, _, out: torch.add(fb.cast(1, "e4m3"), 1, out=out):
         with pytest.raises(RuntimeError, match="cannot resize"):

@@ -7,7 +7,7 @@ from tiny import save_tiny_model, tiny_model, token_ids
 import fewbits as fb
 from fewbits.evaluation.loss_attribution import lossy_layers
 from fewbits.evaluation.report import Report
-from fewbits.evaluation.throughput import TimedRun
+from fewbits.evaluation.throughput import ThroughputTest, TimedRun
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.quantization.sensitivity import measure_sensitivity
@@ -49,6 +49,12 @@ def test_the_screen(compare):
     screen = compare("int4", "int8")
     for fact in "Size", "KL", "Perplexity", "Top-1", "Decode", "int4", "int8", "--method search":
         assert fact in screen
+
+
+def test_the_screen_says_beaten_by_only_if_a_row_is(compare, monkeypatch):
+    monkeypatch.setattr(ThroughputTest, "run", lambda *_: TimedRun("", 10, 400))
+    # The model is stored in bfloat16, so float32 is larger and no closer.
+    assert "Beaten by" in compare("bf16", "float32")
     assert "Beaten by" not in compare("int4")
 
 
