@@ -10,6 +10,7 @@ from torch import nn
 from fewbits.compat.transformers_converters import meta_device_safe_creation_ops, no_tie_weights
 from fewbits.compat.transformers_loading import build_from_config
 from fewbits.errors import InputError
+from fewbits.modules.carried import carried_of, set_carried
 from fewbits.modules.parameters import kept_in_float32
 
 
@@ -53,11 +54,12 @@ def untied_skeleton(config: Any) -> Any:
 
 
 def skeleton_like(model: Any) -> Any:
-    """Builds a skeleton with the ties that `model` really has."""
+    """Builds a skeleton with the ties that `model` really has, and with its carried tensors."""
     made = untied_skeleton(model.config)
     made.all_tied_weights_keys = real_ties(model)
     made.tie_weights(recompute_mapping=False)
     made.generation_config = getattr(model, "generation_config", None)
+    set_carried(made, carried_of(model))
     return made
 
 

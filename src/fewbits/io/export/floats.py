@@ -18,6 +18,7 @@ from fewbits.utils.versions import RELEASE
 class Float(Target):
     name = "float"
     needs_packed_weights = False
+    packs_carried = False
 
     def write(self, model: Any, output: Output) -> None:
         state = self._state(model)

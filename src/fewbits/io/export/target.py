@@ -42,6 +42,7 @@ class Target:
 
     name = "fewbits"
     needs_packed_weights = True  # whether `convert` refuses a model that is not quantized
+    packs_carried = True  # whether `quantize` rounds the tensors that the model only carries
     # A budget chooses among these. All of them have fast kernels.
     candidates: tuple[str, ...] = (
         "int2:g64", "int2:g32", "int3:g64", "int3:g32", "iq4:g128", "iq4:g64", "iq4:g32",

@@ -1,0 +1,68 @@
+"""Carried tensors: those of a checkpoint that its class in transformers does not use.
+
+Most are prediction heads, such as Qwen's `mtp.*` and DeepSeek's last layer. A model holds them
+beside its parameters, on the CPU and under the checkpoint's names, so that they are saved with it.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Self
+
+import torch
+from torch import nn
+
+from fewbits.algorithms.methods import quantize
+from fewbits.numeric.formats import as_format
+from fewbits.numeric.recipes import Recipe
+from fewbits.tensors.core.tensor import Tensor
+
+# Nothing runs these tensors, so they can be neither calibrated nor measured. This format loses
+# next to nothing without either, and is GGUF's Q8_0.
+CARRIED_FORMAT = as_format("int8:g32")
+_ATTRIBUTE = "fewbits_carried"
+_ROUTER = re.compile(r"(^|\.)(gate|router)\.")
+
+
+class _Shared(dict[str, torch.Tensor]):
+    """Tensors that are never changed, so that copies of a model can share them."""
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+def carried_of(model: nn.Module) -> Mapping[str, torch.Tensor]:
+    """Returns a model's carried tensors. Each is packed, or plain in the dtype that it came in."""
+    found: Mapping[str, torch.Tensor] = vars(model).get(_ATTRIBUTE, {})
+    return found
+
+
+def knows_carried(model: nn.Module) -> bool:
+    """Tells whether fewbits has looked for such tensors, which transformers alone does not."""
+    return _ATTRIBUTE in vars(model)
+
+
+def set_carried(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:
+    vars(model)[_ATTRIBUTE] = _Shared(sorted(tensors.items()))
+
+
+def pack_carried(model: nn.Module, recipe: Recipe) -> None:
+    """Rounds the carried matrices to 8 bits, unless the recipe gives the model's weights more."""
+    if recipe.weights is None or recipe.weights.dtype.bits > 8:
+        return
+    tensors = {
+        name: quantize(values, CARRIED_FORMAT, "search") if _is_packable(name, values) else values
+        for name, values in carried_of(model).items()
+    }
+    set_carried(model, tensors)
+
+
+def _is_packable(name: str, values: torch.Tensor) -> bool:
+    """Tells a float matrix or stack of experts, in whole groups, from all that stays as it is."""
+    if isinstance(values, Tensor) or not values.is_floating_point() or values.itemsize < 2:
+        return False
+    is_matrix = values.ndim == 2 and name.endswith(".weight") and not _ROUTER.search(name)
+    is_stack = values.ndim == 3 and "expert" in name
+    if not (is_matrix or is_stack) or values.shape[-2] < 2 or not values.numel():
+        return False
+    is_finite = bool(torch.stack(values.aminmax()).isfinite().all())
+    return is_finite and values.shape[-1] % CARRIED_FORMAT.block[1] == 0
