@@ -1,0 +1,321 @@
+"""sentence-transformers' files: modules.json, a folder for each module, and two configs."""
+
+import glob
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fewbits.checkpoints.pipeline import (
+    MODULES,
+    POOLING_MODES,
+    Dense,
+    LayerNorm,
+    Module,
+    Normalize,
+    Pipeline,
+    Step,
+    listed_modules,
+    transformer_folder,
+)
+from fewbits.checkpoints.sources import PICKLES, Source, located, read_json
+from fewbits.errors import InputError
+from fewbits.utils.schemas import require_schema
+
+_MODEL_CONFIG, _TRANSFORMER_CONFIGS = "config_sentence_transformers.json", "sentence_*_config.json"
+_WEIGHTS = "model.safetensors"
+_PACKAGE = "sentence_transformers.models."  # Every release loads these names.
+_ACTIVATIONS = (
+    "Identity", "Tanh", "ReLU", "ReLU6", "GELU", "SiLU", "Sigmoid", "Mish", "ELU", "SELU", "CELU",
+    "LeakyReLU", "Softplus", "Softsign", "Hardtanh", "Hardswish", "Hardsigmoid",
+)  # fmt: skip
+_MODEL_SCHEMA = {
+    "prompts": {str: (str, None)},
+    "default_prompt_name": (str, None),
+    "truncate_dim": (int, None),
+}
+_TRANSFORMER_SCHEMA = {
+    "max_seq_length": (int, None),
+    "do_lower_case": (bool, None),
+    "modality_config": {str: dict},
+    "processing_kwargs": {str: dict},
+    **dict.fromkeys(("tokenizer_args", "processor_kwargs"), {"model_max_length": int}),  # noqa: RUF024
+    **dict.fromkeys(("config_args", "config_kwargs"), dict),
+}
+_POOLING_SCHEMA = {"pooling_mode": (str, [str], None), "include_prompt": bool}
+_HIDDEN_STATES = {"method": "forward", "method_output_name": "last_hidden_state"}
+
+
+class _Files:
+    """The files of a source. `modules` is empty if sentence-transformers did not save it."""
+
+    def __init__(self, source: Source) -> None:
+        self.root = root = _local_folder(source)
+        self.is_listed = (root / MODULES).is_file()
+        self.modules = listed_modules(root) if self.is_listed else _numbered_modules(root)
+        self.settings = _config(root / _MODEL_CONFIG, _MODEL_SCHEMA) if self.modules else {}
+
+    @property
+    def is_embedder(self) -> bool:
+        return bool(self.modules) and self.settings.get("model_type") != "CrossEncoder"
+
+
+def _local_folder(source: Source) -> Path:
+    """Returns the folder that would hold modules.json. A hub model's modules are downloaded."""
+    folder = Path(source := located(source))
+    if folder.exists():
+        whole = folder.absolute()
+        is_module = not (folder / MODULES).exists() and transformer_folder(whole.parent) == whole
+        return whole.parent if is_module else folder
+    import huggingface_hub as hub  # It is slow to import.
+    from huggingface_hub import errors
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    try:
+        # A model that was built in memory may have any name, so only a loaded one is looked up.
+        if not isinstance(hub.try_to_load_from_cache(source, "config.json"), str):
+            return folder
+        with disable_progress_bars():
+            folder = Path(hub.hf_hub_download(source, MODULES)).parent
+    except (errors.HFValidationError, errors.EntryNotFoundError):
+        return folder
+    wanted = [f"{glob.escape(each.path)}/*" for each in listed_modules(folder) if each.path]
+    with disable_progress_bars():
+        hub.snapshot_download(
+            source,
+            allow_patterns=[_MODEL_CONFIG, _TRANSFORMER_CONFIGS, *wanted],
+            ignore_patterns=[f"*{ending}" for ending in PICKLES],
+        )
+    return folder
+
+
+def _numbered_modules(root: Path) -> list[Module]:
+    """Lists the modules of a folder that has lost its modules.json, by their usual names."""
+    if not (root / "1_Pooling").is_dir():
+        return []
+    names = sorted(path.name for path in root.glob("[1-9]_*") if path.is_dir())
+    found = [Module(_PACKAGE + name[2:], name) for name in names]
+    return [Module(_PACKAGE + "Transformer", ""), *found]
+
+
+def _config(path: Path, schema: dict[Any, Any], *, is_required: bool = False) -> dict[str, Any]:
+    if not path.is_file():
+        if is_required:
+            raise FileNotFoundError(f"{MODULES} calls for {path}, which is missing")
+        return {}
+    require_schema(config := read_json(path), schema, str(path))
+    return config
+
+
+def describes_embedder(source: Source) -> bool:
+    return _Files(source).is_embedder
+
+
+def read(source: Source) -> Pipeline | None:
+    """Returns a folder's or a hub model's description, or None if it is not an embedder's."""
+    files = _Files(source)
+    if not files.is_embedder:
+        return None
+    modules = [each for each in files.modules if each.kind != "Dropout"]
+    for index, module in enumerate(modules):
+        allowed = [("Transformer",), ("Pooling",), ("Dense", "LayerNorm", "Normalize")]
+        if module.kind not in allowed[min(index, 2)]:
+            raise InputError(
+                f"fewbits cannot apply the module {module.kind:.80} ({module.path or '.':.80}) of "
+                f"{source}; it applies a Transformer, Pooling, and then Dense, LayerNorm and "
+                "Normalize"
+            )
+    if len(modules) < 2:
+        raise InputError(f"the {MODULES} of {source} has no Pooling, which fewbits needs")
+    transformer, pooling, *later = (files.root / each.path for each in modules)
+    steps = [_step(module.kind, path) for module, path in zip(modules[2:], later, strict=True)]
+    if not files.is_listed:
+        steps.append(Normalize())
+    fields = _prompts(files) | _transformer_fields(transformer) | _pooling_fields(pooling)
+    fields["truncate_dim"] = files.settings.get("truncate_dim")
+    for key in "truncate_dim", "max_seq_length":
+        if fields[key] is not None and fields[key] < 1:
+            raise InputError(f"the {key} of {source} cannot be {fields[key]}")
+    return Pipeline(steps=tuple(steps), **fields)
+
+
+def _prompts(files: _Files) -> dict[str, Any]:
+    prompts = {name: text or "" for name, text in files.settings.get("prompts", {}).items()}
+    name = files.settings.get("default_prompt_name")
+    if name in ("query", "document"):  # sentence-transformers always has these two.
+        prompts.setdefault(name, "")
+    if name is not None and name not in prompts:
+        raise InputError(f"{files.root / _MODEL_CONFIG} lacks its default prompt {name!r:.40}")
+    return {"prompts": prompts, "default_prompt_name": name}
+
+
+def _transformer_fields(folder: Path) -> dict[str, Any]:
+    first = folder / "sentence_bert_config.json"
+    path = first if first.is_file() else min(folder.glob(_TRANSFORMER_CONFIGS), default=first)
+    config = _config(path, _TRANSFORMER_SCHEMA)
+    tokenizer = config.get("tokenizer_args", {}) | config.get("processor_kwargs", {})
+    processing, modalities = config.get("processing_kwargs", {}), config.get("modality_config", {})
+    text = processing.get("text", {}) | processing.get("common", {})
+    used = modalities.get("message") or modalities.get("text") or _HIDDEN_STATES
+    changes = {
+        "transformer_task": config.get("transformer_task") not in (None, "feature-extraction"),
+        "modality_config": any(used.get(key) != value for key, value in _HIDDEN_STATES.items()),
+        "tokenizer_name_or_path": config.get("tokenizer_name_or_path"),
+        **{key: config.get(key) for key in ("config_args", "config_kwargs")},
+        **{key: key not in ("model_max_length", "padding_side") for key in tokenizer},
+        **{key: key != "max_length" for key in text},
+    }
+    if setting := next((key for key, is_set in changes.items() if is_set), None):
+        raise InputError(f"fewbits cannot apply the setting {setting:.40} of {path}")
+    lengths = [text.get("max_length"), tokenizer.get("model_max_length")]
+    length = next((each for each in lengths if each is not None), config.get("max_seq_length"))
+    require_schema(length, (int, None), f"the max_length of {path}")
+    return {
+        "max_seq_length": length,
+        "do_lower_case": bool(config.get("do_lower_case")),
+        "chat_template": processing.get("chat_template", {}) if "message" in modalities else None,
+    }
+
+
+def _pooling_fields(folder: Path) -> dict[str, Any]:
+    config = _config(path := folder / "config.json", _POOLING_SCHEMA, is_required=True)
+    flagged = [mode for mode, flag in POOLING_MODES.items() if config.get(flag)]
+    named = config.get("pooling_mode") or flagged or "mean"
+    modes = (named,) if isinstance(named, str) else tuple(named)
+    if unknown := [mode for mode in modes if mode not in POOLING_MODES]:
+        known = ", ".join(POOLING_MODES)
+        raise InputError(f"{path} pools by {unknown[0]!r:.40}; fewbits knows {known}")
+    return {"pooling": modes, "include_prompt": config.get("include_prompt", True)}
+
+
+def _step(kind: str, folder: Path) -> Step:
+    schema = {"activation_function": str, "bias": bool, "use_residual": bool}
+    config = _config(folder / "config.json", schema, is_required=kind != "Normalize")
+    for key in "module_input_name", "module_output_name":
+        if config.get(key) not in (None, "sentence_embedding"):
+            raise InputError(f"fewbits cannot apply {folder}, whose {key} is {config[key]!r:.40}")
+    if kind == "Normalize":
+        return Normalize()
+    if kind == "LayerNorm":
+        shape = [config.get("dimension")]
+        return LayerNorm(*_tensors(folder, {"norm.weight": shape, "norm.bias": shape}))
+    activation = config.get("activation_function", "torch.nn.Tanh")
+    if not activation.startswith("torch.") or activation.rpartition(".")[2] not in _ACTIVATIONS:
+        raise InputError(f"fewbits cannot apply the activation {activation:.80} of {folder}")
+    shape = [config.get("out_features"), config.get("in_features")]
+    adds, is_square = config.get("use_residual"), shape[0] == shape[1]
+    shapes = {
+        "linear.weight": shape,
+        "linear.bias": shape[:1] if config.get("bias", True) else None,
+        "residual.weight": shape if adds and not is_square else None,
+    }
+    weight, bias, residual = _tensors(folder, shapes)
+    if adds and is_square:
+        residual = weight.new_ones(len(weight)).diag()
+    return Dense(weight, bias, activation.rpartition(".")[2], residual)
+
+
+def _tensors(folder: Path, shapes: dict[str, Any]) -> Iterator[Any]:
+    """Yields a module's tensors in float32, and None for each that has no shape."""
+    from safetensors import SafetensorError
+    from safetensors.torch import load  # It imports torch.
+
+    _require_weights(folder)
+    try:
+        stored = load((path := folder / _WEIGHTS).read_bytes())
+    except SafetensorError as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+    for name, shape in shapes.items():
+        if shape != ([*stored[name].shape] if name in stored else None):
+            raise InputError(f"the {name} of {path} is not as the config beside it says")
+        yield shape and stored[name].float()
+
+
+def _require_weights(folder: Path) -> None:
+    if not (folder / _WEIGHTS).is_file():
+        raise FileNotFoundError(
+            f"{folder} has no {_WEIGHTS}, and fewbits never opens pickled weights; "
+            "save the model again with sentence-transformers"
+        )
+
+
+def copy(source: Source, folder: Path) -> None:
+    """Copies a source's files to a folder that holds its transformer at the top."""
+    files = _Files(source)
+    if not files.modules:
+        return
+    transformer = transformer_folder(files.root)
+    for path in *files.root.glob(_MODEL_CONFIG), *transformer.glob(_TRANSFORMER_CONFIGS):
+        shutil.copyfile(path, folder / path.name)
+    for module in files.modules:
+        if (origin := files.root / module.path) in (transformer, files.root):
+            continue
+        if module.kind in ("Dense", "LayerNorm"):
+            _require_weights(origin)
+        for path in origin.rglob("*"):
+            if path.is_file() and not path.name.endswith(PICKLES):
+                copied = folder / path.relative_to(files.root)
+                copied.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, copied)
+    if transformer != files.root:
+        _write_modules(folder, [files.modules[0]._replace(path=""), *files.modules[1:]])
+    elif files.is_listed:
+        shutil.copyfile(files.root / MODULES, folder / MODULES)
+
+
+def write(pipeline: Pipeline, folder: Path, width: int) -> None:
+    """Writes a description beside a transformer whose hidden states have `width` values."""
+    from safetensors.torch import save_file  # It imports torch.
+
+    transformer: dict[str, Any] = {
+        "max_seq_length": pipeline.max_seq_length,
+        "do_lower_case": pipeline.do_lower_case,
+    }
+    if pipeline.chat_template is not None:
+        transformer |= {
+            "modality_config": dict.fromkeys(("text", "message"), _HIDDEN_STATES),
+            "module_output_name": "token_embeddings",
+            "processing_kwargs": {"chat_template": dict(pipeline.chat_template)},
+        }
+    _write_json(folder / "sentence_bert_config.json", transformer)
+    settings = {key: getattr(pipeline, key) for key in _MODEL_SCHEMA}
+    _write_json(folder / _MODEL_CONFIG, settings | {"prompts": dict(pipeline.prompts)})
+    # Older releases, vLLM and llama.cpp's converter read the flags, which have a fixed order.
+    pooling: dict[str, Any] = {flag: x in pipeline.pooling for x, flag in POOLING_MODES.items()}
+    if pipeline.pooling != tuple(mode for mode in POOLING_MODES if mode in pipeline.pooling):
+        pooling = {"pooling_mode": pipeline.pooling}
+    pooling |= {"word_embedding_dimension": width, "include_prompt": pipeline.include_prompt}
+    _write_json(folder / "1_Pooling" / "config.json", pooling)
+    modules = [Module(_PACKAGE + "Transformer", ""), Module(_PACKAGE + "Pooling", "1_Pooling")]
+    for step in pipeline.steps:
+        kind = type(step).__name__
+        modules.append(Module(_PACKAGE + kind, f"{len(modules)}_{kind}"))
+        if not isinstance(step, Normalize):
+            config, tensors = _stored(step)
+            _write_json(folder / modules[-1].path / "config.json", config)
+            kept = {name: x.contiguous() for name, x in tensors.items() if x is not None}
+            save_file(kept, folder / modules[-1].path / _WEIGHTS)
+    _write_modules(folder, modules)
+
+
+def _stored(step: Dense | LayerNorm) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns a module's config and its tensors."""
+    if isinstance(step, LayerNorm):
+        return {"dimension": len(step.weight)}, {"norm.weight": step.weight, "norm.bias": step.bias}
+    rows, columns = step.weight.shape
+    config = {"in_features": columns, "out_features": rows, "bias": step.bias is not None}
+    config |= {"use_residual": True} if step.residual is not None else {}
+    tensors = {"linear.weight": step.weight, "linear.bias": step.bias}
+    tensors["residual.weight"] = None if rows == columns else step.residual
+    return config | {"activation_function": f"torch.nn.{step.activation}"}, tensors
+
+
+def _write_modules(folder: Path, modules: list[Module]) -> None:
+    entries = [{"idx": i, "name": str(i), **each._asdict()} for i, each in enumerate(modules)]
+    _write_json(folder / MODULES, entries)
+
+
+def _write_json(path: Path, document: object) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
