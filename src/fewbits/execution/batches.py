@@ -122,8 +122,18 @@ def text_config(model_or_config: Any) -> Any:
 
 def longest_context(model_or_config: Any) -> int | None:
     """Returns the most tokens that the model takes at once, or None if it states no limit."""
-    longest: int | None = getattr(text_config(model_or_config), "max_position_embeddings", None)
-    return longest
+    config = text_config(model_or_config)
+    longest: int | None = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    # Where each kind of layer has its own settings, the stated limit is the scaled one already.
+    by_layer = [each for each in rope.values() if isinstance(each, dict)]
+    kinds = ("yarn",) if by_layer else ("yarn", "linear", "dynamic")
+    scaled = [
+        int((each.get("original_max_position_embeddings") or longest) * each["factor"])
+        for each in by_layer or [rope]
+        if longest and each.get("rope_type") in kinds and each.get("factor")
+    ]
+    return longest and max([longest, *scaled])
 
 
 def is_causal(model: Any) -> bool:
