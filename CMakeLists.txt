@@ -12,7 +12,13 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-find_package(OpenMP COMPONENTS CXX)
+# On Linux the core and torch name the same libgomp, so a process loads one copy. On macOS and
+# Windows, torch loads a runtime of its own by its path, and a second one, such as Homebrew's libomp,
+# aborts the process. Clang's libomp on Linux would be a second one too. There the core uses its own
+# pool of threads.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  find_package(OpenMP COMPONENTS CXX)
+endif()
 
 option(FEWBITS_SANITIZE "Build with AddressSanitizer and UBSan, for `make sanitizers`" OFF)
 set(optimization -O3)

@@ -3,8 +3,6 @@
 Each limit is far above real use, and is checked before the work that it bounds.
 """
 
-import os
-
 from fewbits.errors import InputError
 
 TENSORS = 1_000_000  # the tensors of one checkpoint
@@ -16,6 +14,8 @@ TEXT_CHARACTERS = 500_000_000
 GGUF_ENTRIES = 100_000  # the tensors of a file, and separately its metadata keys
 GGUF_ITEMS = 4_000_000  # the items of all metadata arrays together
 GGUF_TEXT_BYTES = 1 << 26
+REQUEST_CONTAINERS = 100_000  # the arrays and objects in the JSON of a request to the server
+REQUEST_MESSAGES, REQUEST_TOOLS, REQUEST_INPUTS = 10_000, 2048, 2048
 
 # The defaults of a server, which options can change.
 USUAL_CONTEXT, MAX_BATCH, MAX_QUEUE = 4096, 16, 64
@@ -28,5 +28,15 @@ def require_at_most(count: int, most: int, what: str) -> int:
     return int(count)
 
 
-def physical_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+def memory_limit() -> int:
+    """Returns the bytes that this process may use: the machine's, or its container's if fewer."""
+    import proclimits
+
+    budget, machine = proclimits.get_memory_budget(), proclimits.get_machine_memory_bytes()
+    # A job object on Windows limits committed memory, which may exceed the machine's.
+    if not (known := [size for size in (budget and budget.limit, machine) if size]):
+        raise OSError("this system does not say how much memory it has")
+    return min(known)
+
+
+physical_memory = memory_limit
