@@ -1,8 +1,9 @@
 """What a request asks of an `Engine`, and what it gets back."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from queue import SimpleQueue
 from threading import Event
 from typing import Literal, NamedTuple, Self
@@ -10,6 +11,7 @@ from typing import Literal, NamedTuple, Self
 from fewbits.errors import InputError
 
 FinishReason = Literal["stop", "length", "cancelled"]
+_LARGEST_SHIFT = 1e30  # of a logit. Much more would overflow float32.
 
 
 class BusyError(RuntimeError):
@@ -37,15 +39,23 @@ class Settings:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # how many of the likeliest tokens to report at each position
     scores_prompt: bool = False  # whether the prompt's tokens get log probabilities too
-    is_reply: bool = (
-        False  # whether the text starts a chat turn, and does not go on from the prompt
-    )
+    is_reply: bool = False  # whether the text starts a chat turn, or else goes on from the prompt
+    clamps_to_context: bool = False  # whether a max_new_tokens that cannot fit is lowered
+    cache_scope: Hashable = None  # Only requests of one scope share their prompts' prefixes.
 
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):
             object.__setattr__(self, "stop", [self.stop])
-        if not all(self.stop):
-            raise InputError("a stop string cannot be empty")
+        if not all(isinstance(stop, str) and stop for stop in self.stop):
+            raise InputError("each stop must be a string that is not empty")
+        for name in "max_new_tokens", "top_k", "seed", "logprobs":
+            if not isinstance(value := getattr(self, name), Integral | None):
+                raise InputError(f"{name} must be an integer, not {value!r}")
+        for name in "presence_penalty", "frequency_penalty":
+            if not abs(value := getattr(self, name) or 0) <= _LARGEST_SHIFT:
+                raise InputError(f"{name} must be within ±{_LARGEST_SHIFT:g}, not {value}")
+        if not all(-math.inf <= bias <= _LARGEST_SHIFT for bias in self.logit_bias.values()):
+            raise InputError(f"each logit_bias must be from -inf to {_LARGEST_SHIFT:g}")
         for name in "max_new_tokens", "temperature", "logprobs":
             if not 0 <= (value := getattr(self, name) or 0) < math.inf:
                 raise InputError(f"{name} must be 0 or more, not {value}")

@@ -1,17 +1,36 @@
 """Chooses the next token from logits."""
 
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from fewbits.errors import InputError
 
 
+def _in_float32(setting: float) -> float:
+    """Keeps a positive setting from becoming 0 or infinity. Beyond this, it has its full effect."""
+    return min(max(setting, 1e-30), 1e30)
+
+
 def penalize_repetition(logits: torch.Tensor, seen: torch.Tensor, penalty: float) -> None:
     """Lowers, in place, the logits of the tokens that each row has seen, as transformers does."""
-    used = logits.gather(1, seen)
+    used, penalty = logits.gather(1, seen), _in_float32(penalty)
     logits.scatter_(1, seen, torch.where(used < 0, used * penalty, used / penalty))
+
+
+def _likeliest(scores: torch.Tensor, probs: torch.Tensor, mass: float) -> torch.Tensor:
+    """Returns, in order, enough of the likeliest tokens to hold this mass, without a full sort."""
+    values = probs.numpy()
+    # The tokens below the last floor hold less than the rest of the mass, however many they are.
+    for floor in 1e-4, 1e-5, 1e-6, (1 - mass) / values.shape[1]:
+        tokens = np.flatnonzero((values >= floor).any(0))
+        kept = values.take(tokens, 1)
+        if kept.sum(1, where=kept >= floor, dtype=np.float64).min() >= mass:
+            break
+    return torch.from_numpy(tokens[np.argsort(-scores.numpy().take(tokens, 1))])
 
 
 @dataclass(frozen=True)
@@ -56,11 +75,11 @@ class Sampler:
     def __post_init__(self) -> None:
         if self.do_sample and not 0 < self.temperature < torch.inf:
             raise InputError(
-                f"the temperature must be above 0, not {self.temperature}; without sampling, the "
-                "likeliest token is taken"
+                f"the temperature must be finite and above 0, not {self.temperature}; without "
+                "sampling, the likeliest token is taken"
             )
-        if self.top_k < 0:
-            raise InputError(f"top-k must be 0, for all tokens, or more; not {self.top_k}")
+        if not isinstance(self.top_k, Integral) or self.top_k < 0:
+            raise InputError(f"top-k must be a count of tokens, or 0 for all; not {self.top_k}")
         if not 0 < self.top_p <= 1:
             raise InputError(f"top-p must be above 0 and at most 1, not {self.top_p}")
 
@@ -69,17 +88,22 @@ class Sampler:
         # NumPy's argmax is ten times as fast, and finds a NaN too.
         values = logits.float().cpu().numpy()
         likeliest = values.argmax(-1)
-        largest = (row[token] for row, token in zip(values, likeliest, strict=True))
+        largest = [row[token] for row, token in zip(values, likeliest, strict=True)]
         if not all(abs(logit) < torch.inf for logit in largest):
             raise InputError("the model's logits are not finite; try wider activations or compute")
         if not self.do_sample:
             return torch.from_numpy(likeliest).to(logits.device)
         scores, tokens = torch.from_numpy(values), None
-        if self.top_k or self.top_p < 1:
-            scores, tokens = scores.topk(min(self.top_k or values.shape[-1], values.shape[-1]))
-        probs = (scores / self.temperature).softmax(-1)
+        if self.top_k:
+            scores, tokens = scores.topk(min(self.top_k, values.shape[-1]))
+        # With the largest at 0, no temperature can make it overflow.
+        shifted = scores - torch.from_numpy(np.array(largest))[:, None]
+        probs = shifted.div_(_in_float32(self.temperature)).softmax(-1)
         if self.top_p < 1:
-            probs = probs.masked_fill(probs.cumsum(-1) - probs >= self.top_p, 0)
+            if tokens is None:
+                tokens = _likeliest(scores, probs, self.top_p)
+                probs = probs.gather(1, tokens)
+            probs = probs.masked_fill(probs.cumsum(-1) - probs >= _in_float32(self.top_p), 0)
         if self.min_p:
             probs = probs.masked_fill(probs < self.min_p * probs.amax(-1, keepdim=True), 0)
         device = "cpu" if self.generator is None else self.generator.device
