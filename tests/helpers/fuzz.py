@@ -36,7 +36,8 @@ from fewbits.inference.chat import chat_text
 from fewbits.inference.scheduler import Limits, Scheduler
 from fewbits.numeric.budgets import as_budget, format_size
 from fewbits.numeric.recipes import format_for
-from fewbits.server.app import Access, create_app
+from fewbits.server.access import Access
+from fewbits.server.app import create_app
 from fewbits.server.completions import TextService
 from fewbits.workflows.corpus import Corpus
 
@@ -328,22 +329,29 @@ def requests(folder):
     service = TextService(
         Scheduler(model, tokenizer, "lookup", Limits(128, 4, 8, None)), tokenizer, model.config
     )
-    client = TestClient(create_app(service, Access(["m"], None, 10**6)))
+    app = create_app(service, Access(["m"], None, 10**6))
+    client = TestClient(app, "http://localhost", headers={"Content-Type": "application/json"})
     shared = {
         "model": "m", "max_tokens": 3, "temperature": 0.7, "top_p": 0.9, "top_k": 5, "min_p": 0.1,
         "seed": 1, "n": 2, "stop": ["ab", "c"], "logit_bias": {"65": 2}, "presence_penalty": 1,
         "repetition_penalty": 1.2, "stream": False,
     }  # fmt: skip
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    sent_back = [
+        {"role": "assistant", "reasoning_content": "Hm", "tool_calls": [call], "annotations": []},
+        {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "42"}]},
+    ]
     seeds = [
         ("completions", shared | {"prompt": "A tensor", "echo": True, "logprobs": 2}),
         ("completions", shared | {"prompt": [[1, 2], [3]], "stream": True}),
         ("chat/completions", shared | {"messages": _CHAT, "logprobs": True, "top_logprobs": 2}),
+        ("chat/completions", shared | {"messages": sent_back, "reasoning_effort": "none"}),
     ]
 
     def trial(draw):
         route, body = draw.choice(seeds)
         response = client.post(f"/v1/{route}", content=json.dumps(mutated_json(draw, body)))
-        assert response.status_code < 500, response.text
+        assert response.status_code in (200, 400, 404, 413), response.text
         assert "server_error" not in response.text, response.text
 
     return trial

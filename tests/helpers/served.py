@@ -1,14 +1,20 @@
-"""Starts `fewbits serve` on a free port of this machine."""
+"""Starts `fewbits serve` on a free port of this machine, or its app in this process."""
 
 import re
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 import httpx2
 import openai
+from starlette.testclient import TestClient
+
+from fewbits.inference.scheduler import Limits, Scheduler
+from fewbits.server.access import Access
+from fewbits.server.app import create_app
+from fewbits.server.completions import TextService
 
 KEY = "secret"
 
@@ -44,6 +50,19 @@ def served(model, *options):
         ) as client,
     ):
         yield SimpleNamespace(process=process, http=http, client=client)
+
+
+@contextmanager
+def text_service(model, tokenizer, context=256):
+    scheduler = Scheduler(model, tokenizer, None, Limits(context, 4, 8, None))
+    with closing(TextService(scheduler, tokenizer, model.config)) as service:
+        yield service
+
+
+def app_client(service, key=None, **access):
+    """Returns an HTTP client of the service's app, in which the model's name is "m"."""
+    app = create_app(service, Access(["m"], key, 4_000_000, **access))
+    return TestClient(app, "http://localhost:8000")
 
 
 def wait_until(condition):

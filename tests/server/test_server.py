@@ -1,8 +1,10 @@
 import json
 import random
+import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 
 import openai
@@ -11,9 +13,11 @@ import pytest
 import torch
 import transformers
 from served import served, wait_until
+from starlette.testclient import TestClient
 from tiny import byte_tokenizer, other_model, tiny_model
 
 import fewbits as fb
+from fewbits.server.listener import Listener
 
 # The client marks plain completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -127,7 +131,7 @@ TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "ob
         ({"stop": [""]}, 400, "stop.0"),
         ({"logit_bias": {"258": 1}}, 400, "from 0 to 257"),
         ({"n": 21}, 400, "holds 20 in all"),
-        ({"max_tokens": CONTEXT}, 400, f"context holds {CONTEXT}"),
+        ({"messages": [{"role": "user", "content": "x" * CONTEXT}]}, 400, "--context"),
         ({"model": "gpt-4"}, 404, "not 'gpt-4'"),
         ({"user": "x" * 100_000}, 413, "100,000 bytes"),
     ],
@@ -189,7 +193,7 @@ def test_200_mixed_requests_from_16_clients(server):
                 return next(stream) and None
         if kind == "bad":
             with pytest.raises(openai.BadRequestError):
-                server.complete(prompt=text, max_tokens=CONTEXT)
+                server.complete(prompt=text, logit_bias={"258": 1})
             return None
         if kind == "sampled":
             return server.complete(prompt=text, max_tokens=count) and None
@@ -265,6 +269,21 @@ def test_tool_calls_and_then_sigterm_lets_a_running_reply_end(caller):
         assert server.process.wait(60) == 0
 
 
+@pytest.mark.exhaustive
+def test_sigterm_is_not_held_up_by_clients_that_stall(folder):
+    body = json.dumps({"prompt": "x", "stream": True, "n": 4} | ENDLESS)
+    head = "POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer secret\r\n"
+    whole = f"{head}Content-Length: {len(body)}\r\n\r\n{body}"
+    with served(folder, "--context", CONTEXT) as server, ExitStack() as stack:
+        for sent in "", head, whole[:-9], whole:
+            address = "127.0.0.1", server.http.base_url.port
+            stack.enter_context(socket.create_connection(address)).sendall(sent.encode())
+        wait_until(lambda: server.http.get("/health").json()["running"] == 4)
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in server.process.stderr.read()
+
+
 def test_embeddings(tmp_path):
     model, tokenizer = other_model("BertModel")[0], byte_tokenizer()
     model.save_pretrained(tmp_path)
@@ -277,14 +296,27 @@ def test_embeddings(tmp_path):
             for text, entry in zip(texts, answer.data, strict=True):
                 mean = model(torch.tensor([tokenizer(text).input_ids]))[0][0].mean(0)
                 assert torch.allclose(torch.tensor(entry.embedding), mean / mean.norm(), atol=1e-5)
-        for fields, cause in (
-            ({"input": "x" * 513}, "holds 512"),
-            ({"input": "x", "dimensions": 8}, "dimensions"),
-        ):
-            with pytest.raises(openai.BadRequestError, match=cause):
-                embed(**fields)
+        with pytest.raises(openai.BadRequestError, match="512"):
+            embed(input=[5] * 513)
         with pytest.raises(openai.BadRequestError, match="only /v1/embeddings"):
             server.client.completions.create(model="bert", prompt="x")
+
+
+@pytest.mark.parametrize(
+    ("options", "has_key"),
+    [((), False), (("--host", "0.0.0.0"), True), (("--host", "0.0.0.0", "--no-api-key"), False)],
+)
+def test_a_port_that_others_can_reach_gets_a_key(run, folder, monkeypatch, options, has_key):
+    apps = []
+    monkeypatch.delenv("FEWBITS_API_KEY", raising=False)
+    monkeypatch.setattr(Listener, "run", lambda _, app, announce: apps.append(app))
+    origin = "--allow-origin", "HTTPS://App.Example:443/", "--allow-host", "Proxy.Example:80"
+    status, _, err = run("serve", folder, "--port", 0, *origin, *options)
+    keys = re.findall(r"API key: (\w{32,})", err)
+    assert (status, len(keys)) == (0, has_key)
+    client = TestClient(apps[0], "http://proxy.example", headers={"Origin": "https://app.example"})
+    assert client.get("/v1/models").status_code == (401 if has_key else 200)
+    assert client.get("/v1/models", headers={"Authorization": f"Bearer {''.join(keys)}"}).is_success
 
 
 def test_mistakes_in_the_command_are_refused_before_loading(run, folder, tmp_path):
@@ -298,6 +330,9 @@ def test_mistakes_in_the_command_are_refused_before_loading(run, folder, tmp_pat
             ("--port", 0, "--context", 10**6): f"from 2 to {CONTEXT}",
             ("--port", 0, "--draft", other): "another tokenizer",
             ("--port", 0, "--api-key", ""): "API key",
+            ("--port", 0, "--api-key", "k", "--no-api-key"): "contradicts",
+            ("--port", 0, "--allow-origin", "localhost:3000"): "not an origin",
+            ("--port", 0, "--allow-host", "https://llm.example"): "not a host",
             ("--port", 0, "--max-body", "big"): "not a size",
         }
         for options, cause in cases.items():

@@ -1,20 +1,22 @@
-"""The routes, with the checks that every request passes: its key, its size and its model's name."""
+"""The routes, and the order of the checks that every request passes."""
 
 import asyncio
-import hmac
 import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
-from pydantic_core import from_json
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fewbits.server import schemas
+from fewbits.server.access import Access
+from fewbits.server.bodies import BodyReader
 from fewbits.server.errors import ApiError, as_api_error
 
 Document = dict[str, Any]
@@ -42,43 +44,8 @@ class Service(Protocol):
         """The numbers of requests that are running, and that are waiting."""
 
 
-@dataclass(frozen=True)
-class Access:
-    names: list[str]  # by which a client may ask for the model. The first is its own.
-    api_key: str | None
-    max_body: int
-
-    def check_key(self, request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if self.api_key is None:
-            return
-        is_right = hmac.compare_digest(key.strip().encode(), self.api_key.encode())
-        if not (is_right and scheme.lower() == "bearer"):
-            message = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
-            raise ApiError(401, message, code="invalid_api_key")
-
-    def check_name(self, name: str | None) -> None:
-        if name is not None and name not in self.names:
-            message = f"this server has the model {self.names[0]!r}, not {name!r:.200}"
-            raise ApiError(404, message, "model", "model_not_found")
-
-    async def read_json(self, request: Request) -> object:
-        body, size = bytearray(), int(request.headers.get("content-length", 0))
-        pieces = request.stream()
-        while size <= self.max_body and (piece := await anext(pieces, None)) is not None:
-            body += piece
-            size = max(size, len(body))
-        if size > self.max_body:
-            message = f"the body is over {self.max_body:,} bytes, the most that this server takes"
-            raise ApiError(413, message, code="request_too_large")
-        try:
-            return from_json(bytes(body).removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
-        except ValueError as error:
-            raise ApiError(400, f"the body is not JSON: {error}") from None
-
-
-def create_app(service: Service, access: Access) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+def create_app(service: Service, access: Access) -> ASGIApp:
+    app, bodies = FastAPI(openapi_url=None), BodyReader(access.max_body)
     card = {"id": access.names[0], "object": "model", "created": int(time.time())}
     card |= {"owned_by": "fewbits", "max_model_len": service.context}
     watchers: set[asyncio.Task[None]] = set()  # The event loop does not keep its tasks alive.
@@ -94,12 +61,12 @@ def create_app(service: Service, access: Access) -> FastAPI:
 
     @app.get("/v1/models")
     async def models(request: Request) -> Document:
-        access.check_key(request)
+        access.check_key(request.headers)
         return {"object": "list", "data": [card]}
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> Document:
-        access.check_key(request)
+        access.check_key(request.headers)
         access.check_name(name)
         return card
 
@@ -107,9 +74,11 @@ def create_app(service: Service, access: Access) -> FastAPI:
         @app.post(path)
         async def answer(request: Request) -> Response:
             try:
-                access.check_key(request)
-                fields = schema.model_validate(await access.read_json(request))
+                access.check_key(request.headers)
+                access.check_content_type(request.headers)
+                fields = await bodies.read(request, schema)
                 access.check_name(fields.model)
+                fields.user = _identity(request, fields.user)
                 if schema not in service.handlers:
                     served = (each for each, kind in _ROUTES.items() if kind in service.handlers)
                     raise ApiError(400, f"this model serves only {' and '.join(served)}")
@@ -127,7 +96,36 @@ def create_app(service: Service, access: Access) -> FastAPI:
 
     for route in _ROUTES.items():
         add_route(*route)
-    return app
+    return _guarded(app, access)
+
+
+def _guarded(app: ASGIApp, access: Access) -> ASGIApp:
+    """Lets in only the web pages that are allowed, on any path, and answers their preflights."""
+    shared = CORSMiddleware(
+        app,
+        access.origins,
+        allow_methods=("GET", "POST"),
+        allow_headers=("*",),
+        allow_private_network=True,
+        expose_headers=("Retry-After",),
+    )
+
+    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
+        answer: ASGIApp = shared
+        try:
+            if scope["type"] == "http":
+                access.check_sender(Headers(scope=scope))
+        except ApiError as error:
+            answer = _error_response(error)
+        await answer(scope, receive, send)
+
+    return guard
+
+
+def _identity(request: Request, user: str | None) -> str:
+    """Tells clients apart by their address and key, as well as by the user that they name."""
+    address = request.client and request.client.host
+    return json.dumps([address, request.headers.get("authorization"), user])
 
 
 async def _until_gone(request: Request) -> None:

@@ -21,15 +21,15 @@ class ChatChoice:
     """With tools, nothing is streamed until the reply has ended and its calls are known."""
 
     def __init__(
-        self, job: Job, tokenizer: Any, has_scores: bool, tools: ToolParser | None
+        self,
+        job: Job,
+        tokenizer: Any,
+        has_scores: bool,
+        tools: ToolParser | None,
+        most_calls: int | None,
     ) -> None:
-        self._job, self._tokenizer, self._has_scores, self._tools = (
-            job,
-            tokenizer,
-            has_scores,
-            tools,
-        )
-        self._has_begun = False
+        self._job, self._tokenizer, self._has_scores = job, tokenizer, has_scores
+        self._tools, self._most_calls, self._has_begun = tools, most_calls, False
 
     def whole(self) -> Document:
         job = self._job
@@ -40,7 +40,7 @@ class ChatChoice:
             message["content"], reason = content, "length" if reason == "length" else "tool_calls"
             message["tool_calls"] = [
                 {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": c._asdict()}
-                for c in calls
+                for c in calls[: self._most_calls]
             ]
         return {"message": message, "logprobs": self._logprobs(job.scores), "finish_reason": reason}
 

@@ -1,7 +1,6 @@
 """/v1/chat/completions and /v1/completions: from a request to jobs, and on to a response."""
 
 import asyncio
-import json
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -12,7 +11,8 @@ from typing import Any
 from starlette.requests import ClientDisconnect
 
 from fewbits.errors import InputError
-from fewbits.inference.chat import conversation_ids
+from fewbits.inference.chat_template import ChatTemplate, UnshownToolsError
+from fewbits.inference.detokenizer import decoded
 from fewbits.inference.requests import Job, Settings, Update
 from fewbits.inference.scheduler import Scheduler
 from fewbits.inference.tool_calls import ToolParser
@@ -22,6 +22,7 @@ from fewbits.server.choices import ChatChoice, Choice, TextChoice
 from fewbits.server.errors import ApiError, unsupported
 
 _COMPLETION_TOKENS = 16  # OpenAI's default, which chat does not have
+_THINK = "<think>"
 _Answer = Document | AsyncIterator[Document]
 
 
@@ -38,29 +39,28 @@ def _settings(request: schemas.Generation, max_tokens: int | None, **more: Any) 
         presence_penalty=request.presence_penalty,
         frequency_penalty=request.frequency_penalty,
         logit_bias={int(token): bias for token, bias in request.logit_bias.items()},
+        clamps_to_context=True,
+        cache_scope=(request.user, request.safety_identifier),
         **more,
     )
 
 
-def _as_turn(message: schemas.Message, index: int) -> Document:
-    """Returns a message as chat templates take it."""
-    turn, content = message.model_dump(exclude_unset=True), message.content
-    if content is None and not message.tool_calls:
+def _as_message(message: schemas.Message, index: int) -> Document:
+    """Returns a message with one name for each of its fields."""
+    fields = message.model_dump(exclude_none=True, exclude={"refusal", "reasoning"})
+    if message.refusal and not message.content:
+        fields["content"] = message.refusal
+    if message.reasoning is not None:
+        fields.setdefault("reasoning_content", message.reasoning)
+    if not (message.tool_calls or {"content", "reasoning_content"} & fields.keys()):
         raise ApiError(400, f"messages.{index} has no content", f"messages.{index}.content")
-    turn["role"] = "system" if message.role == "developer" else message.role
-    turn["content"] = (
-        content if isinstance(content, str) else "\n".join(p.text for p in content or ())
-    )
-    for call in turn.get("tool_calls", ()):
-        with suppress(ValueError, RecursionError):  # A model may have written something else.
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    return turn
+    return fields
 
 
 class TextService:
     def __init__(self, scheduler: Scheduler, tokenizer: Any, config: Any) -> None:
         self._scheduler, self._tokenizer, self._config = scheduler, tokenizer, config
-        self.context = scheduler.context
+        self.context, self._template = scheduler.context, ChatTemplate(tokenizer)
 
     @property
     def handlers(self) -> Mapping[type[schemas.Request], Handler]:
@@ -74,21 +74,32 @@ class TextService:
         self._scheduler.close(cancel=True)
 
     def _chat_prompt(self, request: schemas.Chat) -> tuple[list[int], ToolParser | None]:
-        turns = [_as_turn(message, index) for index, message in enumerate(request.messages)]
-        if not request.tools or request.tool_choice == "none":
-            return conversation_ids(self._tokenizer, turns), None
-        tools = [tool.model_dump(exclude_none=True) for tool in request.tools]
+        messages = [_as_message(message, index) for index, message in enumerate(request.messages)]
+        offered = [] if request.tool_choice == "none" else request.tools
+        for index, tool in enumerate(offered):
+            if tool.function.strict:
+                reason = "fewbits cannot hold a call to its schema, so it must be false"
+                raise unsupported(f"tools.{index}.function.strict", reason)
+        tools = [tool.model_dump(exclude_none=True) for tool in offered]
         try:
-            parser = ToolParser(self._tokenizer, self._config, tools)
+            parser = ToolParser(self._tokenizer, self._config, tools) if tools else None
         except InputError as error:
             raise unsupported("tools", str(error)) from None
-        ids = conversation_ids(self._tokenizer, turns, tools=tools)
-        if ids == conversation_ids(self._tokenizer, turns):
-            raise unsupported("tools", "this model's chat template does not show them to it")
+        # Templates have one of these two switches, or neither if the model does not reason.
+        effort = request.reasoning_effort
+        switches: dict[str, Any] = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        try:
+            ids = self._template.ids(
+                messages, tools, limit=self.context, **(switches if effort else {})
+            )
+        except UnshownToolsError as error:
+            raise unsupported("tools", str(error)) from None
+        if effort == "none" and decoded(self._tokenizer, ids[-8:], False).rstrip().endswith(_THINK):
+            raise unsupported("reasoning_effort", "this model's chat template always has it reason")
         return ids, parser
 
     async def _chat(self, request: schemas.Chat, name: str, gone: asyncio.Future[None]) -> _Answer:
-        if request.top_logprobs is not None and not request.logprobs:
+        if request.top_logprobs and not request.logprobs:
             raise unsupported("top_logprobs", "it needs logprobs to be true")
         limits = {request.max_completion_tokens, request.max_tokens} - {None}
         if len(limits) > 1:
@@ -98,7 +109,8 @@ class TextService:
         ids, tools = await asyncio.to_thread(self._chat_prompt, request)
 
         def choice(job: Job, _: object) -> Choice:
-            return ChatChoice(job, self._tokenizer, request.logprobs, tools)
+            most_calls = None if request.parallel_tool_calls else 1
+            return ChatChoice(job, self._tokenizer, request.logprobs, tools, most_calls)
 
         kind = "chat.completion.chunk" if request.stream else "chat.completion"
         head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "object": kind, "model": name}
@@ -107,6 +119,8 @@ class TextService:
     async def _complete(
         self, request: schemas.Completion, name: str, gone: asyncio.Future[None]
     ) -> _Answer:
+        if request.best_of not in (None, 1, request.n):
+            raise unsupported("best_of", "fewbits does not rank choices, so it must equal n")
         tokens = _COMPLETION_TOKENS if request.max_tokens is None else request.max_tokens
         settings = _settings(request, tokens, logprobs=request.logprobs, scores_prompt=request.echo)
 

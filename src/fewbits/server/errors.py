@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 
 from fewbits.errors import UserError
 from fewbits.inference.requests import BusyError, TooLongError
+from fewbits.server.schemas import TAGS
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 
@@ -51,14 +52,16 @@ def as_api_error(error: Exception) -> ApiError:
 
 
 def _of_validation(error: ValidationError) -> ApiError:
-    # Of a union's errors, the deepest is that of the form which the client meant.
-    problem = max(error.errors(), key=lambda e: (e["type"] == "extra_forbidden", len(e["loc"])))
-    # A union's member appears in the path under its type, which means nothing to a client.
-    steps = (s for s in problem["loc"] if not (isinstance(s, str) and ("[" in s or s in _MEMBERS)))
-    field = ".".join(map(str, steps))
-    if problem["type"] == "extra_forbidden":
-        return unsupported(field)
-    return ApiError(400, f"{field or 'the body'}: {problem['msg']}", field or None)
-
-
-_MEMBERS = "str", "int", "bool", "constrained-int", "constrained-str"
+    # An unknown field is the likely cause of the errors beside it, such as a missing one.
+    problem = max(error.errors(), key=lambda each: each["type"] == "extra_forbidden")
+    field = ".".join(f"{step!s:.200}" for step in problem["loc"] if step not in (*TAGS, "[key]"))
+    match problem["type"]:
+        case "extra_forbidden":
+            return unsupported(field)
+        case "literal_error":
+            return unsupported(field, f"fewbits supports only {problem['ctx']['expected']}")
+        case "model_type":  # Its message names a class of ours.
+            cause = "Input should be an object"
+        case _:
+            cause = problem["msg"].removeprefix("Value error, ").replace(" after validation", "")
+    return ApiError(400, f"{field or 'the body'}: {cause}", field or None)

@@ -1,6 +1,8 @@
 """The server's socket, and the uvicorn that runs on it."""
 
+import gc
 import ipaddress
+import os
 import signal
 import socket
 from collections.abc import Callable
@@ -9,6 +11,7 @@ from typing import Any, Self
 import uvicorn
 
 from fewbits.errors import InputError
+from fewbits.server.connection import Connection
 
 _BACKLOG = 2048
 
@@ -22,7 +25,8 @@ class Listener:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         # With the protocol named, asyncio turns off Nagle's algorithm, which would delay tokens.
         self._socket = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if os.name == "posix":  # On Windows, this would take a port that is in use.
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             self._socket.bind((host, port))
         except (OSError, TypeError) as error:
@@ -32,7 +36,7 @@ class Listener:
                 f"cannot listen on {host}, port {port}: {cause}; choose another --host or --port"
             ) from None
         address, port = self._socket.getsockname()[:2]
-        self.is_local = ipaddress.ip_address(address).is_loopback
+        self.is_loopback = ipaddress.ip_address(address).is_loopback
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
 
     def __enter__(self) -> Self:
@@ -43,7 +47,12 @@ class Listener:
 
     def run(self, app: Any, announce: Callable[[], None]) -> None:
         """Serves until a signal comes, and then until the open requests have been answered."""
-        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
+        config = uvicorn.Config(
+            app, http=Connection, ws="none", lifespan="off", log_level="warning"
+        )
+        server = uvicorn.Server(config)
+        # A full collection would walk all of torch's and transformers' objects, and stop the loop.
+        gc.freeze()
         # uvicorn raises a signal again once it has stopped, but an orderly stop is a success.
         before = {
             number: signal.signal(number, lambda *_: setattr(server, "should_exit", True))

@@ -1,5 +1,7 @@
 """`fewbits serve`: OpenAI's HTTP interface."""
 
+import re
+import secrets
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -23,7 +25,29 @@ def serve(
     ] = 8000,
     api_key: Annotated[
         str | None,
-        Option(metavar="KEY", envvar="FEWBITS_API_KEY", help="The key that clients must send."),
+        Option(
+            metavar="KEY",
+            envvar="FEWBITS_API_KEY",
+            help="The key that clients must send. Default: none, or a new one if --host lets other "
+            "machines in.",
+        ),
+    ] = None,
+    no_api_key: Annotated[
+        bool, Option("--no-api-key", help="Let other machines in without a key.")
+    ] = False,
+    allow_origin: Annotated[
+        list[str] | None,
+        Option(
+            metavar="URL",
+            help="An origin whose web pages may call the server, or * for any. It may be repeated.",
+        ),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help="A name under which a proxy reaches a server that has no key. It may be repeated.",
+        ),
     ] = None,
     name: Annotated[
         str | None, Option(metavar="TEXT", help="The name that clients ask for. Default: MODEL.")
@@ -38,7 +62,10 @@ def serve(
     ] = MAX_QUEUE,
     cache_memory: Annotated[
         str | None,
-        Option(metavar="SIZE", help="The memory for all KV caches. Default: half of RAM."),
+        Option(
+            metavar="SIZE",
+            help="The memory for all KV caches. Default: half of what the weights leave.",
+        ),
     ] = None,
     max_body: Annotated[str, Option(metavar="SIZE", help="The largest request body.")] = "4MB",
     weights: options.Weights = None,
@@ -53,34 +80,39 @@ def serve(
 ) -> None:
     """Serve a language model or an embedding model through an OpenAI-compatible API.
 
+    A model that is not quantized runs as it is, unless an option such as --weights gives a format.
     Ctrl-C or SIGTERM lets the running replies end, and then stops.
     """
     if not all(map(find_spec, ("fastapi", "uvicorn"))):
         raise InputError("serving needs FastAPI and uvicorn: pip install fastapi uvicorn")
-    if api_key is not None and not (api_key.isascii() and api_key.strip() == api_key != ""):
-        raise InputError("an API key is ASCII text, with no space at its ends")
+    if api_key is not None and not re.fullmatch("[!-~]([ -~]*[!-~])?", api_key):
+        raise InputError("an API key is printable ASCII text, with no space at its ends")
+    if api_key and no_api_key:
+        raise InputError("--no-api-key contradicts --api-key or FEWBITS_API_KEY; drop one of them")
     body_bytes = parse_size(max_body)
     cache_bytes = None if cache_memory is None else parse_size(cache_memory)
     types = {"weights": weights, "embeddings": embeddings, "activations": activations}
     types |= {"compute": compute, "accumulate": accumulate, "kv_cache": kv_cache}
     runnable = running.Runnable(model, draft, recipe_file, method, device, **types)
 
+    from fewbits.server.access import Access, as_host, as_origin
     from fewbits.server.listener import Listener
 
+    origins, hosts = {*map(as_origin, allow_origin or ())}, {*map(as_host, allow_host or ())}
     with Listener(host, port) as listener, quiet_libraries():
-        from fewbits.evaluation.pooling import gives_embeddings
+        from fewbits.checkpoints.embedding import pipeline_of
         from fewbits.inference.chat import require_language_model, usable_context
         from fewbits.inference.fused_forward import describe_path
         from fewbits.inference.scheduler import Limits, Scheduler
         from fewbits.modules.meta_model import skeleton
-        from fewbits.server.app import Access, create_app
+        from fewbits.server.app import create_app
         from fewbits.server.completions import TextService
         from fewbits.server.embeddings import EmbeddingService
         from fewbits.workflows.embedder import Embedder
 
         config, tokenizer = runnable.describe()
         service: TextService | EmbeddingService
-        if gives_embeddings(skeleton(config)):
+        if pipeline_of(skeleton(config)) is not None:
             if runnable.has_draft_model:
                 raise InputError(f"{model} gives embeddings, and so takes no draft")
             loaded = runnable.load(is_causal=False)
@@ -94,12 +126,21 @@ def serve(
             service = TextService(scheduler, tokenizer, config)
             room = f", {max_batch} replies at once, {format_size(scheduler.cache_memory)} of cache"
         names = [name] if name else [model, Path(model).absolute().name]
-        if not (api_key or listener.is_local):
-            complain(f"anyone who can reach {host} can use the model; set --api-key", "warning")
+        if not (api_key or no_api_key or listener.is_loopback):
+            api_key = secrets.token_hex(24)
+            complain(
+                f"other machines can reach {host}, so clients must send the API key below; "
+                "--api-key sets your own, and --no-api-key runs without one",
+                "note",
+            )
+            complain(api_key, "API key")
+        access = Access(
+            names, api_key, body_bytes, origins, {*hosts, host.lower()}, listener.is_loopback
+        )
         limited = f"a context of {service.context} tokens{room}; {describe_path(loaded)}"
         try:
             listener.run(
-                create_app(service, Access(names, api_key, body_bytes)),
+                create_app(service, access),
                 lambda: complain(f"{names[0]} at {listener.url}/v1, with {limited}", "serving"),
             )
         finally:
