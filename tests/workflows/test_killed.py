@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 # Runs the command, and kills it halfway through the stage that the first argument names.
 _KILLED = """
 import os, signal, sys
+from fewbits.checkpoints import outputs
 from fewbits.cli.main import main
 from fewbits.cli.render import terminal
 from fewbits.utils import files
@@ -28,10 +29,11 @@ def track(items, label):
             kill()
         yield item
 
-def before_renaming(written, probe, real=files._apply_default_mode):
-    (kill if sys.argv[1] == "Saving" and "-partial" not in str(written) else real)(written, probe)
+def before_renaming(folder, replaces, real=files.finish_files):
+    (kill if sys.argv[1] == "Saving" and "-partial" not in str(folder) else real)(folder, replaces)
 
-terminal.track, files._apply_default_mode = track, before_renaming
+terminal.track = track
+files.finish_files = outputs.finish_files = before_renaming
 main(sys.argv[2:])
 """
 _SHORT = "--max-tokens", 200, "--calibration-tokens", 1024, "--context", 64

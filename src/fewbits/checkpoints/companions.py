@@ -3,7 +3,9 @@
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from fewbits.checkpoints.sources import PICKLES, Source
+from fewbits.checkpoints.integrity import MANIFEST, check_folder
+from fewbits.checkpoints.sources import PICKLES, Source, local_folder
+from fewbits.utils.files import BACKUP
 
 # These are shell patterns for paths within the model's folder.
 TOKENIZER = (
@@ -18,10 +20,7 @@ PROCESSOR = (
     "*processing_*.py", "speaker_embeddings_path.json", "speaker_embeddings/*.npy",
     "language_model/*", "alphabet.json",
 )  # fmt: skip
-_SENTENCE_TRANSFORMERS = (
-    "modules.json", "sentence_*_config.json", "config_sentence_transformers.json", "[0-9]_*/*",
-)  # fmt: skip
-_ALL = *TOKENIZER, *PROCESSOR, *_SENTENCE_TRANSFORMERS
+_ALL = *TOKENIZER, *PROCESSOR
 _OTHER_RUNTIMES = "original/*", "onnx/*", "openvino/*", "coreml/*"
 
 
@@ -35,8 +34,16 @@ def companion_files(source: Source | None) -> dict[str, Path]:
     return {
         name: path
         for name, path in found.items()
-        if is_among(name, _ALL) and path.is_file() and not _is_pickle(name)
+        if is_among(name, _ALL)
+        and path.is_file()
+        and not (_is_pickle(name) or name.endswith(BACKUP))
     }
+
+
+def check_companions(source: Source) -> None:
+    """Raises if any but the weights are damaged, among the files of a model that fewbits saved."""
+    if folder := _folder_of(source):
+        check_folder(folder)
 
 
 def is_among(name: str, patterns: tuple[str, ...]) -> bool:
@@ -54,17 +61,12 @@ def _is_pickle(name: str) -> bool:
 
 def _folder_of(source: Source) -> Path | None:
     """Returns the local folder with a model's companion files, or None if there is none."""
-    if Path(source).exists() or not isinstance(source, str):
-        return Path(source) if Path(source).is_dir() else None
+    if (folder := local_folder(source)) is None or Path(source).exists():
+        return folder
     import huggingface_hub as hub  # It is slow to import.
-    from huggingface_hub.errors import HFValidationError
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    try:
-        if not isinstance(hub.try_to_load_from_cache(source, "config.json"), str):
-            return None
-    except HFValidationError:
-        return None
+    wanted = [*_ALL, MANIFEST, "generation_config.json"]
     unwanted = [*_OTHER_RUNTIMES, *(f"[!l]*{ending}" for ending in PICKLES), "checkpoint-*"]
     with disable_progress_bars():
-        return Path(hub.snapshot_download(source, allow_patterns=[*_ALL], ignore_patterns=unwanted))
+        return Path(hub.snapshot_download(source, allow_patterns=wanted, ignore_patterns=unwanted))

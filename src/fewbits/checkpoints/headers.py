@@ -68,6 +68,7 @@ _DESCRIPTION = {
 }
 # A tensor that only describes another, such as its shape, takes a few hundred bytes at most.
 _MAX_PEEKED_BYTES = 1 << 16
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def _entry(code: str, shape: Sequence[int]) -> Entry:
@@ -112,6 +113,7 @@ def list_files(paths: Sequence[Path], settings: Settings) -> Listing:
     with ExitStack() as stack:
         for path in paths:
             with reading(path):
+                _require_fetched(path)
                 file = stack.enter_context(safe_open(path, "numpy"))
                 metadata.append(file.metadata() or {})
                 names = file.keys()
@@ -123,6 +125,12 @@ def list_files(paths: Sequence[Path], settings: Settings) -> Listing:
                     files[name], entries[name] = file, _entry(part.get_dtype(), part.get_shape())
         with reading(paths[0] if len(paths) == 1 else paths[0].parent):
             return _listing(Header(entries, peek), metadata, settings)
+
+
+def _require_fetched(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise InputError("it is only a pointer of Git LFS; run `git lfs pull` in its folder")
 
 
 def list_hub(repository: str, settings: Settings) -> Listing:

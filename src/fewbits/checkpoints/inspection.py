@@ -1,10 +1,11 @@
 """Tells each tensor's role, types and scaling, for any checkpoint."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from fewbits.checkpoints import headers, sources
+from fewbits.checkpoints import headers, integrity, sources
 from fewbits.checkpoints.listing import Listed, Listing
 from fewbits.errors import InputError
 
@@ -21,6 +22,10 @@ _BY_NAME = {
 }
 _EMBEDDING = re.compile(r"embed|embd|(^|\.)(wte|wpe|shared)\.")
 _MASK = re.compile(r"(^|[._])masks?($|\.)|attn\.(masked_)?bias$")
+LAYER = re.compile(r"(?:.*?\.)?(?:layers|blk)\.(\d+)\.")
+# A prediction head is a module of such a name, or a whole layer that has one of these parts.
+_HEAD = re.compile(r"(?:.*?\.)?(?:mtp|nextn)(?:_\w+)?\.")
+_HEAD_PART = re.compile(r"(nextn|eh_proj|enorm|hnorm|shared_head)\.")
 
 
 @dataclass
@@ -49,6 +54,35 @@ def listing_of(source: str) -> Listing:
         return headers.list_files(sources.weight_files(source), sources.quantization_of(path))
     sources.check_source(source)
     return headers.list_hub(source, sources.quantization_of(source))
+
+
+def require_intact(source: str) -> None:
+    """Raises if a file or a folder that fewbits saved is damaged. It reads all of the weights."""
+    path = Path(sources.located(source))
+    if sources.is_gguf(path):
+        from fewbits.checkpoints.gguf.file import GgufFile
+
+        GgufFile(path).verify()
+    elif path.exists():
+        integrity.check_folder(path)
+        with integrity.checking(sources.weight_files(path) if path.is_dir() else [path]):
+            pass
+
+
+def head_prefixes(names: Iterable[str]) -> list[str]:
+    """Returns the starts of the names that belong to heads for multi-token prediction."""
+    prefixes = set()
+    for name in names:
+        layer, head = LAYER.match(name), _HEAD.match(name)
+        if (
+            layer
+            and _HEAD_PART.match(name, layer.end())
+            and not (head and head.end() < layer.end())
+        ):
+            prefixes.add(layer[0])
+        elif head:
+            prefixes.add(head[0])
+    return sorted(prefixes)
 
 
 def role_of(tensor: Listed) -> str:

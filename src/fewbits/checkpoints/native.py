@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from fewbits.checkpoints.headers import descriptions_in, reading
+from fewbits.checkpoints.integrity import UNSEALED, checking, seal
 from fewbits.errors import InputError
 from fewbits.numeric.formats import as_format
 from fewbits.numeric.parts import version_for
@@ -43,7 +44,7 @@ def flatten(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor
             plain[key] = values
     listed = json.dumps(descriptions, separators=(",", ":"))
     version = version_for(as_format(each["format"]) for each in descriptions.values())
-    return plain, {"format": "pt", VERSION_KEY: str(version), TENSORS_KEY: listed}
+    return plain, {"format": "pt", VERSION_KEY: str(version), TENSORS_KEY: listed, **UNSEALED}
 
 
 class Checkpoint:
@@ -109,19 +110,7 @@ def save_tensors(
             save_file(plain, temporary, metadata)
         except SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from None
-        sort_metadata(temporary)
-
-
-def sort_metadata(path: Path) -> None:
-    """Sorts a file's metadata, which safetensors shuffles, so equal tensors give equal files."""
-    with path.open("r+b") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(length))
-        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
-        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
-        assert len(text) <= length
-        file.seek(8)
-        file.write(text.ljust(length))
+        seal(temporary)
 
 
 def _storable(value: object) -> torch.Tensor:
@@ -133,10 +122,13 @@ def _storable(value: object) -> torch.Tensor:
 
 
 def load_tensors(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
-    """Reads a safetensors file onto the CPU, with its packed tensors as they were saved."""
+    """Reads a safetensors file onto the CPU, with its packed tensors as they were saved.
+
+    It raises if the file has changed since `save_tensors` wrote it.
+    """
     if not Path(path).is_file():
         raise FileNotFoundError(f"no such file: {path}")
-    with open_checkpoint([Path(path)]) as checkpoint:
+    with checking([Path(path)]), open_checkpoint([Path(path)]) as checkpoint:
         return {name: checkpoint.read(name) for name in checkpoint.names}
 
 

@@ -1,11 +1,47 @@
-"""Decides where a model may be saved. This module loads neither torch nor weights."""
+"""Decides where a model may be saved, and what it replaces there. It loads no torch."""
 
+import filecmp
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fewbits.checkpoints.sources import is_gguf, parts_of, quantization_of, read_json
+from fewbits.checkpoints import replacing
+from fewbits.checkpoints.integrity import (
+    MANIFEST,
+    Saved,
+    describe_files,
+    is_weight_file,
+    read_manifest,
+    write_manifest,
+)
+from fewbits.checkpoints.pipeline import MODULES, listed_modules
+from fewbits.checkpoints.replacing import CONFIG, INDEX, Earlier
+from fewbits.checkpoints.sources import is_gguf, parts_of, quantization_of, read_json, shard_names
 from fewbits.errors import InputError
+from fewbits.utils.digests import file_digest
+from fewbits.utils.files import (
+    WORKING,
+    beside,
+    finish_files,
+    is_taken,
+    remove_abandoned,
+    require_free,
+    scratch_folder,
+)
 
 EXPORTED_BY = "fewbits_version"  # the config key that marks an exported folder
+_WHOLE = "model.safetensors"
+# These are for a folder without a manifest. fewbits wrote the settings itself, at most this long
+# after the weights. Libraries would take the companions for those of any model beside them.
+_SETTINGS, _SAVING_SECONDS = (CONFIG, "generation_config.json", "recipe.toml"), 60
+_COMPANIONS = (
+    "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model", "tekken.json",
+    "sentencepiece.bpe.model", "vocab.json", "vocab.txt", "merges.txt", "added_tokens.json",
+    "special_tokens_map.json", "chat_template.jinja", "chat_template.json",
+    "additional_chat_templates/*.jinja", "processor_config.json", "preprocessor_config.json",
+    "video_preprocessor_config.json", MODULES, "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+)  # fmt: skip
 
 
 def recipe_file(output: Path, kind: str = "gguf") -> Path:
@@ -19,8 +55,8 @@ def require_replaceable(path: Path, kind: str = "fewbits") -> None:
         if path.exists() and not is_gguf(path):
             raise FileExistsError(f"{path} is not a GGUF file, so it will not be replaced")
         return
-    is_taken = path.exists() and (not path.is_dir() or any(path.iterdir()))
-    if is_taken and not _is_ours(path, kind):
+    replacing.finish_saving(path)
+    if is_taken(path) and not _is_ours(path, kind):
         raise FileExistsError(f"{path} is not a fewbits model, so it will not be replaced")
 
 
@@ -37,5 +73,89 @@ def _is_ours(folder: Path, kind: str) -> bool:
     try:
         is_exported = kind != "fewbits" and EXPORTED_BY in read_json(folder / "config.json")
         return is_exported or quantization_of(folder).get("quant_method") == "fewbits"
-    except (OSError, InputError):
-        return False
+    except (OSError, InputError):  # Saving again is the remedy for a damaged config.
+        return (folder / MANIFEST).is_file()
+
+
+@contextmanager
+def saving(path: Path, kind: str | None, overwrite: bool = True) -> Iterator[Path]:
+    """Yields an empty folder to write a model in, and then makes that the model at `path`.
+
+    Only the files of an earlier model are replaced, and a kill leaves one model or the other.
+
+    kind: None saves as transformers does: into any folder, and beside what is there already.
+    """
+    path = path.resolve()
+    if kind:
+        replacing.finish_saving(path)
+        require_free(path, overwrite)
+        require_replaceable(path, kind)
+    # An existing folder may be a mount point, and a rename cannot cross that.
+    outside, inside = beside(path, "saving-"), path / f"{WORKING}saving-"
+    remove_abandoned(outside)
+    with scratch_folder(inside if path.is_dir() else outside) as staging:
+        save = staging / "save"
+        (new := save / replacing.NEW).mkdir(parents=True)
+        yield new
+        write_manifest(new, files := describe_files(new))
+        finish_files(new, replaces=path.exists())
+        if not path.exists():
+            with suppress(OSError):  # Another save may have come first.
+                new.rename(path)
+                return
+        path.mkdir(exist_ok=True)
+        with replacing.exclusively(path):
+            require_free(path, overwrite)
+            earlier = _earlier_files(path)
+            if kind is None:
+                files = {k: x for k, x in _manifest(path).items() if not _is_weights(k)} | files
+                earlier = {k: x for k, x in earlier.items() if _is_weights(k) or (new / k).exists()}
+            else:
+                files = {
+                    k: x for k, x in files.items() if k in earlier or not _is_kept(new, path, k)
+                }
+            write_manifest(new, files)
+            replacing.commit(save, path, earlier)
+
+
+def _is_kept(new: Path, folder: Path, name: str) -> bool:
+    """Tells whether a folder has a file already. Saving a model in place copies the user's too."""
+    return (folder / name).is_file() and filecmp.cmp(new / name, folder / name, shallow=False)
+
+
+def _is_weights(name: str) -> bool:
+    return is_weight_file(name) or name == INDEX
+
+
+def _manifest(folder: Path) -> dict[str, Saved]:
+    try:
+        return read_manifest(folder)
+    except InputError:
+        return {}
+
+
+def _earlier_files(folder: Path) -> Earlier:
+    """Returns the files of the model that is in a folder."""
+    if not (manifest := _manifest(folder)):
+        return _unlisted_files(folder)
+    listed = {k: None if is_weight_file(k) else [x.xxh3] for k, x in manifest.items()}
+    # Either of the first two would hide the new weights, even if it is the user's.
+    return {_WHOLE: [], INDEX: [], MANIFEST: None, **listed}
+
+
+def _unlisted_files(folder: Path) -> Earlier:
+    """Finds a model's files by their names. Only the weights and the settings are surely ours."""
+    weights, patterns = [_WHOLE, INDEX], [*_COMPANIONS, *_SETTINGS]
+    with suppress(OSError, InputError):
+        weights += shard_names(folder / INDEX)
+    paths = [path for pattern in patterns for path in folder.glob(pattern)]
+    with suppress(InputError):
+        modules = (folder / each.path for each in listed_modules(folder) if each.path)
+        paths += [module / name for module in modules for name in (CONFIG, _WHOLE)]
+    earlier: dict[str, list[str] | None] = {p.relative_to(folder).as_posix(): [] for p in paths}
+    times = [path.stat().st_mtime for name in weights if (path := folder / name).is_file()]
+    for name in _SETTINGS:
+        if times and (path := folder / name).is_file():
+            is_edited = path.stat().st_mtime > max(times) + _SAVING_SECONDS
+            earlier[name] = [] if is_edited else [file_digest(path)]
+    return earlier | dict.fromkeys(weights)

@@ -2,17 +2,20 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
+from fewbits.checkpoints.pipeline import MODULES, transformer_folder
+from fewbits.checkpoints.replacing import INDEX, finish_saving
 from fewbits.errors import InputError
 from fewbits.utils import limits
-from fewbits.utils.files import read_text
+from fewbits.utils.files import is_inner_path, read_text
 
 Source = str | os.PathLike[str]
 PICKLES = ".bin", ".pt", ".pth", ".ckpt"
-_INDEX = "model.safetensors.index.json"
+_SNAPSHOT = re.compile(r"(?:^|/)models--([^/]+)/snapshots/[^/]+$")  # in the hub's cache
 _KEY_ALIASES = {
     "method": "quant_method",
     "w_bit": "bits",
@@ -30,24 +33,45 @@ def is_gguf(source: Source) -> bool:
 
 
 def located(source: Source) -> str:
-    """Returns `source`, or the folder that caches a hub model if the hub cannot be reached.
+    """Returns where a model is to be read from, after completing any save that a kill interrupted.
 
-    The hub's client would otherwise try for half a minute at each file that a model might have.
+    For a hub model, that is its folder in the cache if the hub cannot be reached. The hub's client
+    would otherwise try for half a minute at each file that a model might have.
     """
-    if not isinstance(source, str) or Path(source).exists():
+    if (path := Path(source)).is_dir():
+        finish_saving(path)
+        inner = path if (path / "config.json").exists() else transformer_folder(path)
+        return os.fspath(source if inner == path else inner)
+    if not isinstance(source, str) or path.exists() or (cached := local_folder(source)) is None:
         return os.fspath(source)
     import huggingface_hub as hub  # It is slow to import.
-    from huggingface_hub import errors
+    from huggingface_hub.errors import HfHubHTTPError
 
-    cached = None
     try:
-        if isinstance(cached := hub.try_to_load_from_cache(source, "config.json"), str):
-            hub.get_hf_file_metadata(hub.hf_hub_url(source, "config.json"))
-    except (errors.HFValidationError, errors.HfHubHTTPError):
-        return source
+        hub.get_hf_file_metadata(hub.hf_hub_url(source, "config.json"))
+    except HfHubHTTPError as error:
+        return str(cached) if _is_outage(error) else source
     except Exception:  # The HTTP library, and so the error's class, depends on the version.
-        return str(Path(cached).parent) if isinstance(cached, str) else source
+        return str(cached)
     return source
+
+
+def _is_outage(error: Any) -> bool:
+    return bool(error.response.status_code == 429 or error.response.status_code >= 500)
+
+
+def local_folder(source: Source, commit: str | None = None) -> Path | None:
+    """Returns a model's folder, or its folder in the hub's cache, without using the network."""
+    if not source or Path(source).exists() or not isinstance(source, str):
+        return Path(source) if source and Path(source).is_dir() else None
+    import huggingface_hub as hub  # It is slow to import.
+    from huggingface_hub.errors import HFValidationError
+
+    try:
+        cached = hub.try_to_load_from_cache(source, "config.json", revision=commit)
+    except HFValidationError:
+        return None
+    return Path(cached).parent if isinstance(cached, str) else None
 
 
 def check_source(source: Source) -> None:
@@ -76,32 +100,75 @@ def _config_file(source: Source) -> Path:
     """Returns the path of a model's config.json, downloading it if need be."""
     if Path(source).is_dir():
         return Path(source, "config.json")
-    from huggingface_hub import errors, hf_hub_download  # It is slow to import.
+    from huggingface_hub import errors  # It is slow to import.
 
     no_folder = f"there is no folder {source}"
     if not isinstance(source, str):
         raise FileNotFoundError(no_folder)
     try:
-        return Path(hf_hub_download(source, "config.json"))
+        path = _download(source, "config.json")
     except errors.HFValidationError:
         raise FileNotFoundError(f"{no_folder}; give a folder or a hub id") from None
-    except errors.GatedRepoError:
-        raise PermissionError(
-            f"{source} is gated; accept its terms on the hub, then run `hf auth login`"
-        ) from None
-    except errors.LocalEntryNotFoundError:
+    except ConnectionError:
         raise FileNotFoundError(
             f"{no_folder}, and the hub did not serve a model of that name; "
             "check the name and the connection"
         ) from None
-    except errors.EntryNotFoundError:
+    if path is None and _file_of(source, MODULES):
+        raise FileNotFoundError(
+            f"{source} keeps its config.json in a subfolder; download it and give the folder"
+        )
+    if path is None:
         raise FileNotFoundError(
             f"{source} has no config.json; if it holds GGUF files, download one and give its path"
+        )
+    return path
+
+
+def _download(repository: str, name: str) -> Path | None:
+    """Returns the path of a hub model's file, or None if the hub says that it has no such file."""
+    from huggingface_hub import errors, hf_hub_download  # It is slow to import.
+
+    try:
+        return Path(hf_hub_download(repository, name))
+    except errors.GatedRepoError:
+        raise PermissionError(
+            f"{repository} is gated; accept its terms on the hub, then run `hf auth login`"
         ) from None
-    except errors.HfHubHTTPError:
+    except errors.LocalEntryNotFoundError:
+        raise _not_downloaded(repository, name) from None
+    except errors.EntryNotFoundError:
+        return None
+    except errors.HfHubHTTPError as error:
+        if _is_outage(error):
+            raise _not_downloaded(repository, name) from None
         raise FileNotFoundError(
-            f"{no_folder}, and the hub has no such model; check the name, or log in"
+            f"there is no folder {repository}, and the hub has no such model; "
+            "check the name, or log in"
         ) from None
+
+
+def _not_downloaded(repository: str, name: str) -> ConnectionError:
+    return ConnectionError(
+        f"{name} of {repository} is not in the cache, and could not be downloaded from the hub; "
+        "check the network connection, and that HF_HUB_OFFLINE is not set"
+    )
+
+
+def require_reachable(source: Source, *names: str) -> None:
+    """Raises if a hub model may have one of these files, but it could not be downloaded.
+
+    Call it before saying that a model lacks them.
+    """
+    folder = Path(source)
+    for name in names:
+        if not folder.exists():
+            _download(str(source), name)
+        elif cached := _SNAPSHOT.search(folder.as_posix()):
+            # The cache notes each file that the hub has said it lacks.
+            is_absent = (folder.parents[1] / ".no_exist" / folder.name / name).exists()
+            if not (is_absent or (folder / name).exists()):
+                raise _not_downloaded(cached[1].replace("--", "/"), name)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -176,13 +243,17 @@ def weight_files(source: Source) -> list[Path]:
     config = _file_of(source, "config.json")
     if config and (chosen := read_json(config).get("transformers_weights")):
         name = _checked_shard_name(config, str(chosen).removesuffix(".index.json"))
-        names = [name] if name == chosen else _shard_names(_shard(source, str(chosen)))
+        names = [name] if name == chosen else shard_names(_shard(source, str(chosen)))
         return [_shard(source, name) for name in names]
     if whole := _file_of(source, "model.safetensors"):
         return [whole]
-    if index := _file_of(source, _INDEX):
-        return [_shard(source, name) for name in _shard_names(index)]
-    if found := sorted(Path(source).glob("*.safetensors")):
+    if index := _file_of(source, INDEX):
+        return [_shard(source, name) for name in shard_names(index)]
+    found = sorted(Path(source).glob("*.safetensors"))
+    if found and not any(re.search(r"-\d+-of-\d+\.", path.name) for path in found):
+        return found
+    require_reachable(source, *([INDEX] if found else ["model.safetensors", INDEX]))
+    if found:
         return found
     if found := sorted(Path(source).glob("*.gguf")):
         raise FileNotFoundError(f"{source} has no safetensors; give {found[0]}")
@@ -192,7 +263,7 @@ def weight_files(source: Source) -> list[Path]:
     )
 
 
-def _shard_names(index: Path) -> list[str]:
+def shard_names(index: Path) -> list[str]:
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise InputError(f"{index} has no weight_map")
@@ -201,10 +272,9 @@ def _shard_names(index: Path) -> list[str]:
 
 def _checked_shard_name(listing: Path, name: str) -> str:
     """Returns a shard's name from the file `listing`, and raises unless it is safe to open."""
-    path = PurePosixPath(name.replace("\\", "/"))
-    if path.is_absolute() or ".." in path.parts or ":" in name:
+    if not is_inner_path(name):
         raise InputError(f"{listing} names the shard {name!r}, which is outside its folder")
-    if path.suffix != ".safetensors":
+    if not name.endswith(".safetensors"):
         raise InputError(f"{listing} names the shard {name!r}, which is not safetensors")
     return name
 
@@ -212,6 +282,7 @@ def _checked_shard_name(listing: Path, name: str) -> str:
 def _shard(source: Source, name: str) -> Path:
     if found := _file_of(source, name):
         return found
+    require_reachable(source, name)
     raise FileNotFoundError(f"{source} lacks its shard {name}; download it again")
 
 
@@ -221,14 +292,12 @@ def extra_weight_files(source: Source, names: Iterable[str]) -> list[Path]:
 
 
 def _file_of(source: Source, name: str) -> Path | None:
-    """Returns the path of one of a model's files, or None if the model lacks it."""
+    """Returns the path of one of a model's files, or None if it is not to be had."""
     if Path(source).is_dir():
         return Path(source, name) if Path(source, name).is_file() else None
-    from huggingface_hub import errors, hf_hub_download
-
     try:
-        return Path(hf_hub_download(str(source), name))
-    except errors.EntryNotFoundError:
+        return _download(str(source), name)
+    except ConnectionError:  # The cache may hold all that is needed.
         return None
 
 

@@ -40,10 +40,24 @@ def finalize_loading(model: Any, settings: Any, report: Any) -> None:
     model._finalize_model_loading(model, settings, report)
 
 
+def ignored_stored_keys(model: Any) -> set[str]:
+    """Returns the patterns of the stored tensors that the model's class expects to leave out."""
+    return {*(model._keys_to_ignore_on_load_unexpected or ())}
+
+
 def ignore_stored_keys(model: Any, patterns: Iterable[str]) -> None:
     """Keeps `from_pretrained` from reporting these stored tensors as unexpected."""
-    known = model._keys_to_ignore_on_load_unexpected or ()
-    model._keys_to_ignore_on_load_unexpected = {*known, *patterns}
+    model._keys_to_ignore_on_load_unexpected = {*ignored_stored_keys(model), *patterns}
+
+
+def commit_of(config: Any) -> str | None:
+    """Returns the commit of the hub's repository that a config was read from, if it was."""
+    return getattr(config, "_commit_hash", None)
+
+
+def saves_adapter(model: Any) -> bool:
+    """Tells whether `save_pretrained` would write a PEFT adapter in place of the model."""
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
 def legacy_generation_config(source: str) -> Any:

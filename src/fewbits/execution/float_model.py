@@ -27,6 +27,8 @@ class FloatModel:
     def __init__(self, model: nn.Module) -> None:
         self.model: Any = model
         self.parameter_refs = parameter_refs(model)
+        # By name, the weights whose groups are to run along this order of their columns.
+        self.column_orders: dict[str, torch.Tensor] = {}
 
     @cached_property
     def blocks(self) -> list[nn.Module]:

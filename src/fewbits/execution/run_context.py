@@ -3,7 +3,7 @@
 import hashlib
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -12,8 +12,9 @@ import torch
 
 from fewbits.checkpoints.native import load_tensors, save_tensors
 from fewbits.compat.torch_pytree import tree_leaves
+from fewbits.errors import InputError
 from fewbits.execution.distributed import Ranks
-from fewbits.utils.files import remove_abandoned
+from fewbits.utils.files import beside, remove_abandoned, scratch_folder
 
 # Takes items and a label, and yields the items while it shows progress.
 Track = Callable[[list[Any], str], Iterable[Any]]
@@ -53,11 +54,11 @@ class RunContext:
         return replace(self, journal=self.journal and self.journal / digest(*facts))
 
     def load_step(self, step: str) -> Tensors | None:
-        """Returns the saved result of a step, or None if the journal has none."""
+        """Returns the saved result of a step, or None if the journal has none that is whole."""
         if self.journal is None:
             return None
         file = self.journal / f"{step}.safetensors"
-        return self.ranks.run_on_first(lambda: load_tensors(file) if file.exists() else None)
+        return self.ranks.run_on_first(lambda: _read_step(file))
 
     def save_step(self, step: str, result: Mapping[str, torch.Tensor]) -> None:
         if self.journal and self.ranks.is_first:
@@ -71,18 +72,26 @@ class RunContext:
         return result
 
 
+def _read_step(file: Path) -> Tensors | None:
+    try:
+        return load_tensors(file) or None
+    except (FileNotFoundError, InputError):  # A damaged step is only work to be done again.
+        return None
+
+
 def journal_of(output: Path) -> Path:
     """Returns the journal folder of the job that writes `output`, which is hidden beside it."""
-    output = output.resolve()
-    return output.with_name(f".{output.name}.fewbits-partial")
+    return beside(output, "partial")
 
 
 @contextmanager
 def resumable(run_context: RunContext, output: Path) -> Iterator[RunContext]:
-    """Gives a context with a journal, which is removed on success and kept after an exception."""
-    journal = journal_of(output)
-    yield replace(run_context, journal=journal)
-    if run_context.ranks.is_first:
-        remove_abandoned(output)
-        if journal.exists():
-            shutil.rmtree(journal)
+    """Gives a context with a journal, which is kept after an exception.
+
+    Jobs with the same output share the journal, and the last of them to succeed removes it.
+    """
+    journal, running = journal_of(output), beside(output, "running-")
+    with scratch_folder(running) if run_context.ranks.is_first else nullcontext():
+        yield replace(run_context, journal=journal)
+    if run_context.ranks.is_first and remove_abandoned(running):
+        shutil.rmtree(journal, ignore_errors=True)

@@ -12,6 +12,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from fewbits.checkpoints.integrity import check_folder, checking
 from fewbits.checkpoints.native import flatten, narrowest, open_checkpoint
 from fewbits.compat.transformers_loading import (
     allow_casts_and_plain_saving,
@@ -22,11 +23,14 @@ from fewbits.errors import InputError
 from fewbits.execution.run_context import RunContext
 from fewbits.inference.kv_cache import set_cache_format
 from fewbits.inference.prepare import prepare_for_inference
+from fewbits.io.carrying import recover, recover_from_origin
 from fewbits.io.loader import wrong_shape
+from fewbits.io.save_pretrained import save_through_fewbits
 from fewbits.kernels.base.memory import contiguous_allocations
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.modules import meta_model
 from fewbits.modules.adapters import support_adapters
+from fewbits.modules.carried import carried_of, knows_carried, pack_carried
 from fewbits.modules.parameters import parameter_refs
 from fewbits.numeric.choices import as_method
 from fewbits.numeric.parts import version_for
@@ -39,6 +43,8 @@ from fewbits.utils.versions import require_known_version
 
 METHOD = "fewbits"
 IMPORTED = "imported"  # the `method` of a model that another program quantized
+
+save_through_fewbits(METHOD)
 
 
 @register_quantization_config(METHOD)
@@ -107,15 +113,20 @@ class FewbitsQuantizer(HfQuantizer):
         if not self.pre_quantized:
             check_recipe(model, recipe_of(self.quantization_config))
             return
+        paths = [Path(file) for file in kwargs["checkpoint_files"]]
+        check_folder(paths[0].parent)
+        with torch.device("cpu"), checking(paths):
+            recover(model, paths)
+            self._read_packed(model, paths)
+
+    def _read_packed(self, model: Any, paths: list[Path]) -> None:
         dtype = torch.get_default_dtype()  # transformers has set it to the model's dtype.
         kept, self._loaded = meta_model.float32_names(model, dtype), {}
-        paths = [Path(file) for file in kwargs["checkpoint_files"]]
-        with torch.device("cpu"), contiguous_allocations(), open_checkpoint(paths) as checkpoint:
+        with contiguous_allocations(), open_checkpoint(paths) as checkpoint:
             for saved_name in checkpoint.descriptions:
-                weight = checkpoint.read(saved_name)
-                assert isinstance(weight, Tensor)
-                name = _name_in(model, saved_name)
-                if name is not None:
+                if (name := _name_in(model, saved_name)) is not None:
+                    weight = checkpoint.read(saved_name)
+                    assert isinstance(weight, Tensor)
                     _hold_place(model, name, weight)
                     own = torch.float32 if name in kept else dtype
                     self._loaded[name] = as_weight(weight, own, arithmetic_of(weight))
@@ -125,10 +136,9 @@ class FewbitsQuantizer(HfQuantizer):
                 if stored.issuperset(pair) and self._loaded.keys() & pair:
                     del model.all_tied_weights_keys[pair[0]]
             # transformers sees the scales and other parts as tensors that it has no place for.
-            parts = (
-                name.removeprefix(f"{model.base_model_prefix}.") for name in checkpoint.part_names
-            )
-            ignore_stored_keys(model, [f"{re.escape(name)}$" for name in parts])
+            placeless = *checkpoint.part_names, *carried_of(model)
+            names = (name.removeprefix(f"{model.base_model_prefix}.") for name in placeless)
+            ignore_stored_keys(model, [f"{re.escape(name)}$" for name in names])
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         config = self.quantization_config
@@ -138,7 +148,7 @@ class FewbitsQuantizer(HfQuantizer):
             fresh = {glob.escape(ref.names[0]): None for ref in fresh_weights(model, recipe)}
             recipe = replace(recipe, overrides={**fresh, **recipe.overrides})
             applied = quantize_in_place(model, recipe, config.method, None, RunContext())
-            attach(model, applied.recipe, applied.method)
+            adopt(model, applied.recipe, applied.method)
             return model
         for ref in parameter_refs(model):
             for weight in (self._loaded.pop(p.name) for p in ref.places if p.name in self._loaded):
@@ -161,7 +171,7 @@ class FewbitsQuantizer(HfQuantizer):
                 seen.add(id(tensor))
             elif isinstance(tensor, torch.Tensor):
                 state[name] = narrow.setdefault(id(tensor), narrowest(tensor.detach().cpu()))
-        return flatten(state)
+        return flatten(state | {name: _stored_form(x) for name, x in carried_of(model).items()})
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
         for ref in parameter_refs(model):
@@ -173,6 +183,10 @@ class FewbitsQuantizer(HfQuantizer):
             if tensor.is_floating_point():
                 tensor.data = tensor.data.to(torch.float32 if name in kept else dtype)
         return model
+
+
+def _stored_form(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if isinstance(tensor, Tensor) else narrowest(tensor)
 
 
 def _name_in(model: Any, saved: str) -> str | None:
@@ -204,6 +218,14 @@ def _make_ready(model: Any) -> None:
     prepare_for_inference(model, recipe_of(model.hf_quantizer.quantization_config).kv_cache)
     support_adapters(model)
     allow_casts_and_plain_saving(model)
+
+
+def adopt(model: Any, recipe: Recipe, method: str) -> None:
+    """Does what `attach` does, for a user's model whose carried tensors are still to be packed."""
+    if not knows_carried(model):
+        recover_from_origin(model)
+    pack_carried(model, recipe)
+    attach(model, recipe, method)
 
 
 def attach(model: Any, recipe: Recipe, method: str) -> None:

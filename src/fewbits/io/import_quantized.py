@@ -16,13 +16,15 @@ from fewbits.checkpoints import headers, sources
 from fewbits.checkpoints.assembly import assemble, to_numpy, to_torch
 from fewbits.checkpoints.fields import Fields
 from fewbits.checkpoints.gguf.file import GgufFile
+from fewbits.checkpoints.integrity import checking
 from fewbits.checkpoints.listing import Fetch, Listed, Listing
 from fewbits.checkpoints.native import open_checkpoint
 from fewbits.compat.transformers_converters import Concatenate, MergeModulelist
 from fewbits.errors import InputError
+from fewbits.io.carrying import carry, check_listing
 from fewbits.io.gguf.reading import transformers_listing
 from fewbits.io.hf_quantizer import IMPORTED, attach
-from fewbits.io.loader import Destination, Loader, check_listing, wrong_shape
+from fewbits.io.loader import Destination, Loader, wrong_shape
 from fewbits.kernels.base.memory import contiguous_allocations, release_free_memory
 from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.numeric.arithmetic import as_arithmetic
@@ -44,23 +46,25 @@ def _opened(source: sources.Source, config: Any) -> Iterator[tuple[Listing, Fetc
             yield transformers_listing(file, config)
         return
     paths = sources.weight_files(source)
-    listing = headers.list_files(paths, sources.quantization_of(source))
-    with open_checkpoint(paths) as checkpoint:
-        yield listing, lambda name: to_numpy(checkpoint.read(name))
+    with checking(paths):
+        listing = headers.list_files(paths, sources.quantization_of(source))
+        with open_checkpoint(paths) as checkpoint:
+            yield listing, lambda name: to_numpy(checkpoint.read(name))
 
 
 def check(source: sources.Source, config: Any) -> Listing:
     """Returns the checkpoint's listing, or raises if its headers show that it cannot be loaded."""
     with _opened(source, config) as (listing, _):
-        return _checked(listing, source, config)
+        _checked(listing, source, config)
+        return listing
 
 
-def _checked(listing: Listing, source: sources.Source, config: Any) -> Listing:
+def _checked(listing: Listing, source: sources.Source, config: Any) -> list[Listed]:
+    """Returns the tensors to carry."""
     for tensor in listing.tensors:
         if tensor.refusal:
             raise InputError(f"{tensor.name} {tensor.refusal}")
-    check_listing(listing, config, source)
-    return listing
+    return check_listing(listing, config, source)
 
 
 def load(source: sources.Source, config: Any, rounds_inputs: bool) -> tuple[Any, Listing]:
@@ -69,7 +73,8 @@ def load(source: sources.Source, config: Any, rounds_inputs: bool) -> tuple[Any,
     rounds_inputs: Also quantizes the activations, where the checkpoint says how.
     """
     with _opened(source, config) as (listing, fetch), contiguous_allocations():
-        tensors = {tensor.name: tensor for tensor in _checked(listing, source, config).tensors}
+        carried = _checked(listing, source, config)
+        tensors = {tensor.name: tensor for tensor in listing.tensors}
         loader, keys = Loader(source, config, tensors, _CPU), defaultdict(list)
         for key, destination in loader.destinations.items():
             keys[destination.names[0]].append(key)
@@ -95,6 +100,7 @@ def load(source: sources.Source, config: Any, rounds_inputs: bool) -> tuple[Any,
         for name, parameter in model.named_parameters():
             if not isinstance(parameter, Tensor) and not parameter.isfinite().all():
                 raise InputError(f"{name} holds NaN or infinity")
+        carry(model, carried, lambda name: to_torch(fetch(name)), fetch)
     attach(model, _recipe(model), IMPORTED)
     return model, listing
 

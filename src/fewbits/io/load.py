@@ -2,6 +2,8 @@
 
 import copy
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,16 +12,21 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig
 
-from fewbits.checkpoints import headers, sources
+from fewbits.checkpoints import embedding, headers, sources
+from fewbits.checkpoints.companions import check_companions
 from fewbits.checkpoints.gguf.file import GgufFile
+from fewbits.checkpoints.integrity import checking
+from fewbits.checkpoints.listing import Listed
+from fewbits.checkpoints.outputs import EXPORTED_BY
 from fewbits.checkpoints.sources import Source
 from fewbits.checkpoints.tokenizers import find_file
 from fewbits.errors import InputError
 from fewbits.inference.kv_cache import set_cache_format
 from fewbits.io import import_quantized
+from fewbits.io.carrying import carry_from, check_listing
 from fewbits.io.gguf.config import config_of
 from fewbits.io.hf_quantizer import METHOD, FewbitsConfig, recipe_of
-from fewbits.io.loader import check_listing, load_generation_config, require_all, wrong_shape
+from fewbits.io.loader import load_generation_config, require_all, wrong_shape
 from fewbits.modules import meta_model
 from fewbits.modules.parameters import parameter_refs
 from fewbits.modules.plan import arithmetic_for, settle_arithmetic
@@ -99,22 +106,38 @@ def load_skeleton(source: Source, config: Any) -> Any:
     return skeleton
 
 
-def checked_files(source: Source, config: Any) -> list[Path]:
-    """Returns a model's safetensors files, after checking their headers against the config."""
+@contextmanager
+def opened_files(source: Source, config: Any) -> Iterator[tuple[list[Path], list[Listed]]]:
+    """Yields a model's safetensors files and the tensors to carry, if the headers fit the config.
+
+    Their digests are checked while the block runs.
+    """
     extra = sources.extra_weight_files(source, getattr(type(config), "extra_files", ()))
     paths = [*dict.fromkeys(sources.weight_files(source) + extra)]
-    listing = headers.list_files(paths, sources.quantization_of(source))
-    if listing.kind not in ("safetensors", quant_method(config)):
-        raise InputError(
-            f"the weights of {source} are {listing.kind}'s, which its config does not say"
-        )
-    check_listing(listing, config, source)
-    return paths
+    with checking(paths):
+        listing = headers.list_files(paths, sources.quantization_of(source))
+        if listing.kind not in ("safetensors", quant_method(config)):
+            raise InputError(
+                f"the weights of {source} are {listing.kind}'s, which its config does not say"
+            )
+        yield paths, check_listing(listing, config, source)
+
+
+def checked_files(source: Source, config: Any) -> list[Path]:
+    """Returns a model's safetensors files, or raises if they are damaged or not the config's."""
+    with opened_files(source, config) as (paths, _):
+        return paths
 
 
 def _load(source: Source, config: Any, dtype: object) -> Any:
+    with opened_files(source, config) as (paths, carried):
+        model = _from_pretrained(source, config, dtype)
+        carry_from(model, carried, paths)
+    return model
+
+
+def _from_pretrained(source: Source, config: Any, dtype: object) -> Any:
     """Calls `from_pretrained`, and turns what it would only log into errors."""
-    checked_files(source, config)
     try:
         model, report = meta_model.model_class(config).from_pretrained(
             source,
@@ -177,6 +200,9 @@ def load_config(source: Source) -> Any:
         raise InputError(f"cannot use the config of {source}: {cause}") from None
     if settings:
         config.quantization_config = settings
+    if method == METHOD or hasattr(config, EXPORTED_BY):
+        check_companions(source)
+    embedding.drop_head(config, source)
     return config
 
 

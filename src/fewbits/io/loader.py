@@ -4,10 +4,9 @@ Streaming reads most weights later, and a foreign checkpoint has packed ones. Re
 tying and computing buffers are all left to transformers' own code, so that the models agree.
 """
 
-import re
-import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +14,8 @@ import transformers
 from transformers.utils import logging
 
 from fewbits.checkpoints.foreign import vllm
+from fewbits.checkpoints.gguf.file import GgufFile
+from fewbits.checkpoints.headers import reading
 from fewbits.checkpoints.listing import Listing
 from fewbits.checkpoints.sources import Source, is_gguf
 from fewbits.compat import transformers_converters as transforms
@@ -24,11 +25,8 @@ from fewbits.compat.transformers_loading import (
     mark_initialized,
 )
 from fewbits.errors import InputError
-from fewbits.modules.meta_model import skeleton, untied_skeleton
-
-# Older checkpoints store these buffers, which a model computes for itself.
-_COMPUTED = re.compile(r"(^|\.)(inv_freq|position_ids|masked_bias|(attn|attention)\.bias)$")
-_MOST_NAMED = 5
+from fewbits.io.gguf import generation_config as gguf_generation
+from fewbits.modules.meta_model import untied_skeleton
 
 
 class Destination(NamedTuple):
@@ -82,34 +80,9 @@ def _conversions(model: Any, keys: Collection[str]) -> list[Any]:
     return conversions
 
 
-def check_listing(listing: Listing, config: Any, source: Source) -> None:
-    """Raises if the files are far too small for the config, and names what the model leaves out."""
-    require_enough(model := skeleton(config), listing, source)
-    names = {tensor.name for tensor in listing.tensors}
-    used = destinations(model, _conversions(model, names), names)
-    owner, unused = type(model).__name__, []
-    for tensor in listing.tensors:
-        is_order = (
-            tensor.name.endswith("g_idx")
-            and re.sub(r"(weight_)?g_idx$", "weight", tensor.name) in used
-        )
-        if tensor.name in used or is_order or _COMPUTED.search(tensor.name):
-            continue
-        if tensor.read:
-            raise InputError(f"{owner} has no place for {tensor.name}")
-        unused.append(tensor.name)
-    if unused:
-        warnings.warn(
-            f"{owner} does not use these tensors of {source}: {_abridged(unused)}", stacklevel=2
-        )
-
-
-def _abridged(names: list[str]) -> str:
-    """Lists the first few names, preferring different modules to one module in many layers."""
-    firsts = {re.sub(r"\d+", "", name): name for name in reversed(names)}
-    shown = [*dict.fromkeys([*sorted(firsts.values(), key=names.index), *names])][:_MOST_NAMED]
-    more = len(names) - len(shown)
-    return ", ".join(shown) + (f" and {more} more" if more else "")
+def placed(model: Any, keys: Collection[str]) -> set[str]:
+    """Returns the stored names that the model has a place for."""
+    return {*destinations(model, _conversions(model, keys), keys)}
 
 
 class Loader:
@@ -152,7 +125,11 @@ class Loader:
 
 def load_generation_config(model: Any, source: Source) -> None:
     """Gives the model the generation config that `from_pretrained` would give it."""
-    if not model.can_generate() or is_gguf(source):
+    if not model.can_generate():
+        return
+    if is_gguf(source):
+        with reading(source):
+            gguf_generation.restore(model.generation_config, GgufFile(Path(source)).values)
         return
     try:
         model.generation_config = transformers.GenerationConfig.from_pretrained(str(source))

@@ -8,10 +8,9 @@ from typing import Any
 from safetensors import SafetensorError
 from transformers import GenerationConfig, PreTrainedModel
 
-from fewbits.checkpoints import sources
+from fewbits.checkpoints import embedding, sources
 from fewbits.checkpoints.companions import TOKENIZER, companion_files, is_among
-from fewbits.checkpoints.native import sort_metadata
-from fewbits.checkpoints.outputs import require_replaceable
+from fewbits.checkpoints.outputs import saving
 from fewbits.checkpoints.sources import Source
 from fewbits.checkpoints.tokenizers import find_tokenizer
 from fewbits.errors import InputError, InputTypeError
@@ -19,17 +18,16 @@ from fewbits.io.hf_quantizer import METHOD
 from fewbits.io.load import quant_method
 from fewbits.numeric.recipes import Recipe
 from fewbits.tensors.core.tensor import Tensor
-from fewbits.utils.files import require_free, staged
 
 
 def save_model(
     model: Any, folder: Source, *, tokenizer: Any = None, overwrite: bool = False
 ) -> None:
-    """Writes the config, the tokenizer and the weights. The folder appears whole or not at all.
+    """Writes the config, the tokenizer and the weights. A kill at any moment leaves a whole model.
 
     Args:
         tokenizer: Defaults to the tokenizer that came with the model, if there was one.
-        overwrite: Replaces a model that fewbits saved before. No other folder is ever replaced.
+        overwrite: Replaces a model that fewbits saved before, and keeps the folder's other files.
     """
     write_folder(model, folder, tokenizer, overwrite, None)
 
@@ -45,22 +43,16 @@ def write_folder(
         )
     if quant_method(model.config) != METHOD:
         raise InputError("this model is not quantized; call quantize_model first")
-    path = Path(folder)
-    require_free(path, overwrite)
-    require_replaceable(path)
-    with staged(path, overwrite) as temporary:
+    with saving(Path(folder), METHOD, overwrite) as temporary:
         write_files(temporary, model, tokenizer, recipe)
 
 
-def write_files(
-    folder: Path, model: Any, tokenizer: Any, recipe: Recipe | None, state: Any = None
-) -> None:
+def write_files(folder: Path, model: Any, tokenizer: Any, recipe: Recipe | None) -> None:
     """Writes the model into a temporary folder, and copies the files that came with it.
 
     tokenizer: Replaces the tokenizer that came with the model.
-    state: Replaces the model's own tensors.
     """
-    _save_pretrained(model, folder, state)
+    _save_pretrained(model, folder)
     origin = sources.located(model.name_or_path) if model.name_or_path else None
     if tokenizer is None and origin and sources.is_gguf(origin):
         tokenizer = find_tokenizer(origin)
@@ -68,20 +60,23 @@ def write_files(
         if tokenizer is None or not is_among(name, TOKENIZER):
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, folder / name)
+    if origin:
+        width = getattr(model.config.get_text_config(), "hidden_size", 0)
+        embedding.save_pipeline(origin, folder, width)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
     if recipe is not None:
         recipe.save(folder / "recipe.toml")
 
 
-def _save_pretrained(model: Any, folder: Path, state: Any) -> None:
+def _save_pretrained(model: Any, folder: Path) -> None:
     # transformers loads generation settings that it then refuses to save, such as a temperature
     # without do_sample. Many published models have those.
     settings = model.generation_config if model.can_generate() else None
     try:
         if settings is not None:
             model.generation_config = GenerationConfig()
-        model.save_pretrained(folder, state_dict=state)
+        model.save_pretrained(folder, save_original_format=False)
     except SafetensorError as error:
         raise OSError(f"cannot write the weights: {error}") from None
     finally:
@@ -94,5 +89,3 @@ def _save_pretrained(model: Any, folder: Path, state: Any) -> None:
     if len(dtypes) > 1 or (dtypes and model.dtype not in dtypes):
         model.config.dtype = dtypes.most_common(1)[0][0]
         model.config.save_pretrained(folder)
-    for file in folder.glob("*.safetensors"):
-        sort_metadata(file)

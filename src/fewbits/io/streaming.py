@@ -10,7 +10,8 @@ import torch
 
 from fewbits.checkpoints.native import open_checkpoint
 from fewbits.execution.float_model import FloatModel
-from fewbits.io.load import checked_files
+from fewbits.io.carrying import carry_from
+from fewbits.io.load import opened_files
 from fewbits.io.loader import Loader
 from fewbits.kernels.base.memory import release_free_memory
 from fewbits.modules.parameters import parameter_refs
@@ -25,15 +26,17 @@ class StreamedFloatModel(FloatModel):
     is_streamed = True
 
     def __init__(self, source: str, config: Any, device: torch.device) -> None:
-        self._files, self._device = checked_files(source, config), device
+        self._device = device
         self._held: int | None = None
-        with open_checkpoint(self._files) as checkpoint:
-            self._loader = Loader(source, config, checkpoint.names, device)
-        super().__init__(self._loader.model)
         self._keys: dict[int | None, list[str]] = defaultdict(list)
         self._block_by_name: dict[str, int] = {}
-        self._divide_keys()
-        self._loader.finish(self._read(None), self._block_by_name)
+        with opened_files(source, config) as (self._files, carried):
+            with open_checkpoint(self._files) as checkpoint:
+                self._loader = Loader(source, config, checkpoint.names, device)
+            super().__init__(self._loader.model)
+            self._divide_keys()
+            self._loader.finish(self._read(None), self._block_by_name)
+            carry_from(self.model, carried, self._files)
         self.parameter_refs = parameter_refs(self.model)
 
     @property

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from fewbits.algorithms.methods import quantize
-from fewbits.numeric.formats import as_format
+from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.recipes import Recipe
 from fewbits.tensors.core.tensor import Tensor
 
@@ -45,14 +45,19 @@ def set_carried(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:
     vars(model)[_ATTRIBUTE] = _Shared(sorted(tensors.items()))
 
 
-def pack_carried(model: nn.Module, recipe: Recipe) -> None:
-    """Rounds the carried matrices to 8 bits, unless the recipe gives the model's weights more."""
+def pack_carried(
+    model: nn.Module, recipe: Recipe, formats: Mapping[str, Format] | None = None
+) -> None:
+    """Rounds the carried matrices to 8 bits, unless the recipe gives the model's weights more.
+
+    formats: Gives other formats to some of them, by name.
+    """
     if recipe.weights is None or recipe.weights.dtype.bits > 8:
         return
-    tensors = {
-        name: quantize(values, CARRIED_FORMAT, "search") if _is_packable(name, values) else values
-        for name, values in carried_of(model).items()
-    }
+    tensors = dict(carried_of(model))
+    for name, values in carried_of(model).items():
+        if _is_packable(name, values):
+            tensors[name] = quantize(values, (formats or {}).get(name, CARRIED_FORMAT), "search")
     set_carried(model, tensors)
 
 

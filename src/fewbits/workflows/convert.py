@@ -4,8 +4,8 @@ from pathlib import Path
 
 import torch
 
-from fewbits.checkpoints.gguf.file import GgufFile
-from fewbits.checkpoints.sources import is_gguf
+from fewbits.checkpoints.embedding import pipeline_of
+from fewbits.checkpoints.sources import require_reachable
 from fewbits.checkpoints.tokenizers import find_tokenizer
 from fewbits.errors import InputError
 from fewbits.execution.float_model import FloatModel
@@ -13,7 +13,6 @@ from fewbits.execution.run_context import RunContext
 from fewbits.io import load
 from fewbits.io.export.fitting import Requantized, make_exact
 from fewbits.io.export.target import Output, Target
-from fewbits.io.gguf import generation_config
 
 
 def convert(
@@ -23,10 +22,12 @@ def convert(
     config, tokenizer = load.load_config(source), find_tokenizer(source)
     if target.needs_packed_weights and not load.is_quantized(config):
         raise InputError(f"{source} is not quantized; use `fewbits quantize --to {target.name}`")
-    target.check(load.load_skeleton(source, config), tokenizer)
+    skeleton = load.load_skeleton(source, config)
+    if tokenizer is None and skeleton.main_input_name == "input_ids":
+        require_reachable(source, "tokenizer_config.json")
+    pipeline_of(skeleton)  # It raises if an embedder has a module that fewbits cannot apply.
+    target.check(skeleton, tokenizer)
     model = load.load_as_stored(source, torch.device("cpu"))
-    if is_gguf(source):
-        generation_config.restore(model.generation_config, GgufFile(Path(source)).values)
     target.check_weights(FloatModel(model), RunContext())
     changes = make_exact(target, model, may_requantize)
     target.write(model, Output(path, overwrite, tokenizer))

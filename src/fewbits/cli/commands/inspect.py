@@ -15,11 +15,12 @@ def inspect(
     tensors: Annotated[bool, Option("--tensors", help="List each tensor too.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show the formats, scaling and sizes in a checkpoint. It reads only the headers."""
-    from fewbits.checkpoints.inspection import listing_of
+    """Show the formats, scaling and sizes in a checkpoint. Damage is an error."""
+    from fewbits.checkpoints.inspection import listing_of, require_intact
     from fewbits.cli.render.listing import as_document, print_summary, print_tensors
 
     listing = listing_of(path)
+    require_intact(path)
     if as_json:
         print_json({"path": path} | as_document(listing, tensors))
         return

@@ -2,14 +2,13 @@
 
 from rich.table import Table
 
-from fewbits.checkpoints.inspection import Group, by_role, role_of
+from fewbits.checkpoints.inspection import Group, by_role, head_prefixes, role_of
 from fewbits.checkpoints.listing import Listed, Listing
 from fewbits.cli.render.terminal import console, printable, short_types, table
 from fewbits.numeric.budgets import format_size
 
 _MULTIPLIED = "weights", "embeddings"
-
-
+_MOST_NAMED = 4
 _RUNTIME = "the runtime chooses"
 
 
@@ -58,12 +57,19 @@ def as_document(listing: Listing, with_tensors: bool) -> dict[str, object]:
 
 
 def _notes(listing: Listing) -> list[str]:
-    if not (refused := [tensor for tensor in listing.tensors if tensor.refusal]):
-        return listing.notes
-    types = ", ".join(dict.fromkeys(tensor.storage for tensor in refused))
-    # In GGUF, the type itself is the cause.
-    cause = "" if listing.kind == "gguf" else f": {refused[0].name} {refused[0].refusal}"
-    return [*listing.notes, f"fewbits cannot load {types}{cause}."]
+    notes = [*listing.notes]
+    if prefixes := tuple(head_prefixes(tensor.name for tensor in listing.tensors)):
+        size = format_size(sum(t.bytes for t in listing.tensors if t.name.startswith(prefixes)))
+        names = ", ".join(f"{prefix}*" for prefix in prefixes[:_MOST_NAMED])
+        notes.append(
+            f"Prediction heads ({names}) take {size} of the total; fewbits only keeps them."
+        )
+    if refused := [tensor for tensor in listing.tensors if tensor.refusal]:
+        types = ", ".join(dict.fromkeys(tensor.storage for tensor in refused))
+        # In GGUF, the type itself is the cause.
+        cause = "" if listing.kind == "gguf" else f": {refused[0].name} {refused[0].refusal}"
+        notes.append(f"fewbits cannot load {types}{cause}.")
+    return notes
 
 
 def _granularity(tensor: Listed) -> str:

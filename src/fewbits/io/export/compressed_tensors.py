@@ -3,6 +3,7 @@
 Linear layers and experts are packed. checkpoints/foreign/vllm.py states the rules for both.
 """
 
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from torch import nn
 from fewbits.checkpoints.assembly import take_apart, to_torch
 from fewbits.checkpoints.foreign import compressed_tensors_writer as writer
 from fewbits.checkpoints.foreign import vllm
+from fewbits.checkpoints.inspection import head_prefixes
 from fewbits.compat.transformers_converters import revert_weight_conversion
 from fewbits.errors import InputError
 from fewbits.io.export import vllm_experts as experts
@@ -26,6 +28,7 @@ from fewbits.io.export.target import (
     scaled_weight,
 )
 from fewbits.modules import meta_model
+from fewbits.modules.carried import carried_of
 from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.numeric.formats import Format
 from fewbits.tensors.core.weights import arithmetic_of, storage_of
@@ -164,6 +167,7 @@ class CompressedTensors(Float):
                 f"load this model in vLLM or fewbits: transformers misreads {trouble}", stacklevel=1
             )
         config.quantization_config = _settings(skeleton, schemes, layouts)
+        config.quantization_config["ignore"] += _carried_layers(model)
         self._save(model, config, self._state(model, replaced) | packed, output)
 
 
@@ -198,6 +202,14 @@ def _settings(
         [spelling for name in floats for spelling in spellings(name)],
         may_target_class=floats == head and not layouts,  # In vLLM, a router may be a "Linear".
     )
+
+
+def _carried_layers(model: Any) -> list[str]:
+    """Names the carried layers, which stay floats, for a runtime that builds them."""
+    matrices = [name for name, tensor in carried_of(model).items() if tensor.ndim > 1]
+    heads = tuple(head_prefixes(matrices))
+    others = (name.removesuffix(".weight") for name in matrices if not name.startswith(heads))
+    return [*(f"re:^{re.escape(prefix)}.*" for prefix in heads), *others]
 
 
 def _text_modules(model: Any) -> set[nn.Module]:

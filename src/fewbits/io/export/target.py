@@ -1,14 +1,17 @@
 """The interface of a kind of file: which formats it holds, and how a model is written to it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
 
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.io.like.plan import Kept
 from fewbits.io.save import write_folder
+from fewbits.modules.carried import pack_carried
 from fewbits.modules.parameters import ParameterRef
 from fewbits.numeric.arithmetic import Arithmetic
 from fewbits.numeric.formats import Format, suits_width
@@ -35,6 +38,14 @@ class Obstacle(NamedTuple):
     reason: str
     yields_to_override: bool = False
     covers_embeddings: bool = False  # whether a table stays a float too, and is not an error
+
+
+class Rearranged(NamedTuple):
+    """A weight whose rows are not the file's, so that it must be rounded with that in mind."""
+
+    is_exact: Callable[[Tensor], bool]  # tells whether the file's blocks hold a packed matrix
+    order: torch.Tensor | None = None  # the order of columns along which its groups must run
+    format: Format | None = None  # or else the one format whose groups survive
 
 
 class Target:
@@ -66,6 +77,18 @@ class Target:
     def obstacles(self, skeleton: Any) -> dict[str, Obstacle]:
         """Returns, by name, the weights that this kind does not pack in any format."""
         return {}
+
+    def rearranged(self, skeleton: Any) -> dict[str, Rearranged]:
+        """Returns, by name, the weights whose columns the file reorders or makes into rows."""
+        return {}
+
+    def column_orders(self, skeleton: Any) -> dict[str, torch.Tensor]:
+        return {k: x.order for k, x in self.rearranged(skeleton).items() if x.order is not None}
+
+    def pack_carried(self, model: Any, recipe: Recipe, tokenizer: Any, mixture: str | None) -> None:
+        """Rounds the tensors that a float model only carries, for a file of `mixture`'s size."""
+        if self.packs_carried:
+            pack_carried(model, recipe)
 
     def holds(self, format: Format, cols: int) -> bool:
         """Tells whether the file can store a matrix of `cols` inputs in exactly this format."""
@@ -112,8 +135,8 @@ class Target:
     def write(self, model: Any, output: Output) -> None:
         """Saves the model at `output.path`, and any `output.recipe` at its `recipe_file`.
 
-        It must call `require_replaceable` first, and write through `staged`. `--overwrite` replaces
-        only a GGUF file, or a folder whose config.json has the key `EXPORTED_BY`.
+        A folder is written through `saving`, and its config.json needs the key `EXPORTED_BY`. A
+        single file is written through `staged`, after `require_replaceable`.
         """
         write_folder(model, output.path, None, output.overwrite, output.recipe)
 
