@@ -24,7 +24,11 @@ def save_encoder(folder, pooling=None):
     if pooling is not None:
         (folder / "1_Pooling").mkdir()
         (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
-        (folder / "modules.json").write_text('[{"path": ""}, {"path": "1_Pooling"}]')
+        paths = {"Transformer": "", "Pooling": "1_Pooling"}
+        entries = [
+            {"path": x, "type": f"sentence_transformers.models.{k}"} for k, x in paths.items()
+        ]
+        (folder / "modules.json").write_text(json.dumps(entries))
     return folder
 
 

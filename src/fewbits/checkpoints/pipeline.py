@@ -59,18 +59,31 @@ class Pipeline:
     pooling: tuple[str, ...] = ("mean",)  # The vectors of several modes are concatenated.
     steps: tuple[Step, ...] = (Normalize(),)  # what follows pooling, in order
     truncate_dim: int | None = None  # the values that are kept of the last step's vector
-    max_seq_length: int | None = None  # None leaves the limit to the tokenizer and the config.
+    max_seq_length: int | None = None  # the tokens that a longer input is cut to, if any is cut
     do_lower_case: bool = False
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt_name: str | None = None
     include_prompt: bool = True  # whether the prompt's tokens are pooled
-    # If it is not None, a text enters the chat template, which gets these arguments.
+    # If it is not None, a text enters the chat template, which gets these arguments. A "format" of
+    # "structured" among them makes each message's content a list of parts.
     chat_template: Mapping[str, Any] | None = None
 
     @property
     def prompt(self) -> str:
         """The text that goes before every input, unless a request names another prompt."""
         return "" if self.default_prompt_name is None else self.prompts[self.default_prompt_name]
+
+
+@dataclass(frozen=True)
+class CrossEncoder:
+    """A model that takes a pair of texts, such as a reranker.
+
+    Its score is the end of the pipeline if that pools, and otherwise comes from its own logits.
+    """
+
+    pipeline: Pipeline = Pipeline(pooling=(), steps=())
+    # A language model's score is the logit of its token for yes, less that of any token for no.
+    token_ids: tuple[int, ...] = ()
 
 
 class Module(NamedTuple):

@@ -4,12 +4,16 @@ import glob
 import json
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from fewbits.checkpoints.pipeline import (
     MODULES,
     POOLING_MODES,
+    CrossEncoder,
     Dense,
     LayerNorm,
     Module,
@@ -40,14 +44,15 @@ _TRANSFORMER_SCHEMA = {
     "do_lower_case": (bool, None),
     "modality_config": {str: dict},
     "processing_kwargs": {str: dict},
-    **dict.fromkeys(("tokenizer_args", "processor_kwargs"), {"model_max_length": int}),  # noqa: RUF024
-    **dict.fromkeys(("config_args", "config_kwargs"), dict),
+    "tokenizer_args": dict,
+    "processor_kwargs": dict,
 }
 _POOLING_SCHEMA = {"pooling_mode": (str, [str], None), "include_prompt": bool}
+_UNAPPLIED = "tokenizer_name_or_path", "config_args", "config_kwargs"
 _HIDDEN_STATES = {"method": "forward", "method_output_name": "last_hidden_state"}
 
 
-class _Files:
+class Files:
     """The files of a source. `modules` is empty if sentence-transformers did not save it."""
 
     def __init__(self, source: Source) -> None:
@@ -56,38 +61,43 @@ class _Files:
         self.modules = listed_modules(root) if self.is_listed else _numbered_modules(root)
         self.settings = _config(root / _MODEL_CONFIG, _MODEL_SCHEMA) if self.modules else {}
 
-    @property
-    def is_embedder(self) -> bool:
-        return bool(self.modules) and self.settings.get("model_type") != "CrossEncoder"
+        self.is_cross_encoder = self.settings.get("model_type") == "CrossEncoder"
+        self.is_embedder = bool(self.modules) and not self.is_cross_encoder
 
 
 def _local_folder(source: Source) -> Path:
-    """Returns the folder that would hold modules.json. A hub model's modules are downloaded."""
-    folder = Path(source := located(source))
-    if folder.exists():
-        whole = folder.absolute()
-        is_module = not (folder / MODULES).exists() and transformer_folder(whole.parent) == whole
-        return whole.parent if is_module else folder
-    import huggingface_hub as hub  # It is slow to import.
-    from huggingface_hub import errors
+    """Returns the folder that would hold modules.json."""
+    if not (folder := Path(source)).exists() and isinstance(source, str):
+        import huggingface_hub as hub  # It is slow to import.
+        from huggingface_hub.errors import HFValidationError
+
+        # A model that was built in memory may have any name, so only a loaded one is looked up.
+        with suppress(HFValidationError):
+            if isinstance(config := hub.try_to_load_from_cache(source, "config.json"), str):
+                return _downloaded(source, Path(config).parent)
+    whole = folder.absolute()
+    is_module = not (folder / MODULES).exists() and transformer_folder(whole.parent) == whole
+    return whole.parent if is_module else folder
+
+
+@cache
+def _downloaded(name: str, snapshot: Path) -> Path:
+    """Adds a hub model's modules to the snapshot that holds its config, and returns that."""
+    import huggingface_hub as hub
+    from huggingface_hub.errors import EntryNotFoundError
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    try:
-        # A model that was built in memory may have any name, so only a loaded one is looked up.
-        if not isinstance(hub.try_to_load_from_cache(source, "config.json"), str):
-            return folder
-        with disable_progress_bars():
-            folder = Path(hub.hf_hub_download(source, MODULES)).parent
-    except (errors.HFValidationError, errors.EntryNotFoundError):
-        return folder
-    wanted = [f"{glob.escape(each.path)}/*" for each in listed_modules(folder) if each.path]
-    with disable_progress_bars():
+    if located(name) != name:
+        return snapshot
+    with disable_progress_bars(), suppress(EntryNotFoundError):
+        snapshot = Path(hub.hf_hub_download(name, MODULES)).parent
+        wanted = [f"{glob.escape(each.path)}/*" for each in listed_modules(snapshot) if each.path]
         hub.snapshot_download(
-            source,
-            allow_patterns=[_MODEL_CONFIG, _TRANSFORMER_CONFIGS, *wanted],
+            name,
+            allow_patterns=[_MODEL_CONFIG, _TRANSFORMER_CONFIGS, "tokenizer_config.json", *wanted],
             ignore_patterns=[f"*{ending}" for ending in PICKLES],
         )
-    return folder
+    return snapshot
 
 
 def _numbered_modules(root: Path) -> list[Module]:
@@ -108,15 +118,30 @@ def _config(path: Path, schema: dict[Any, Any], *, is_required: bool = False) ->
     return config
 
 
-def describes_embedder(source: Source) -> bool:
-    return _Files(source).is_embedder
-
-
 def read(source: Source) -> Pipeline | None:
     """Returns a folder's or a hub model's description, or None if it is not an embedder's."""
-    files = _Files(source)
-    if not files.is_embedder:
+    files = Files(source)
+    return _pooling_pipeline(files, source) if files.is_embedder else None
+
+
+def read_cross_encoder(source: Source) -> CrossEncoder | None:
+    """Returns a folder's or a hub model's description, or None if it is not a cross-encoder's."""
+    files = Files(source)
+    if not files.is_cross_encoder:
         return None
+    kinds = [each.kind for each in files.modules]
+    if kinds not in (["Transformer"], ["Transformer", "LogitScore"]):
+        return CrossEncoder(_pooling_pipeline(files, source))
+    schema, tokens = {"true_token_id!": int, "false_token_id": (int, None)}, []
+    for module in files.modules[1:]:
+        config = _config(files.root / module.path / "config.json", schema, is_required=True)
+        tokens = [config["true_token_id"], config.get("false_token_id")]
+    fields = _prompts(files) | _transformer_fields(transformer_folder(files.root), pools=False)
+    pipeline = replace(CrossEncoder().pipeline, **fields)
+    return CrossEncoder(pipeline, tuple(each for each in tokens if each is not None))
+
+
+def _pooling_pipeline(files: Files, source: Source) -> Pipeline:
     modules = [each for each in files.modules if each.kind != "Dropout"]
     for index, module in enumerate(modules):
         allowed = [("Transformer",), ("Pooling",), ("Dense", "LayerNorm", "Normalize")]
@@ -132,7 +157,9 @@ def read(source: Source) -> Pipeline | None:
     steps = [_step(module.kind, path) for module, path in zip(modules[2:], later, strict=True)]
     if not files.is_listed:
         steps.append(Normalize())
-    fields = _prompts(files) | _transformer_fields(transformer) | _pooling_fields(pooling)
+    fields = (
+        _prompts(files) | _transformer_fields(transformer, pools=True) | _pooling_fields(pooling)
+    )
     fields["truncate_dim"] = files.settings.get("truncate_dim")
     for key in "truncate_dim", "max_seq_length":
         if fields[key] is not None and fields[key] < 1:
@@ -140,7 +167,7 @@ def read(source: Source) -> Pipeline | None:
     return Pipeline(steps=tuple(steps), **fields)
 
 
-def _prompts(files: _Files) -> dict[str, Any]:
+def _prompts(files: Files) -> dict[str, Any]:
     prompts = {name: text or "" for name, text in files.settings.get("prompts", {}).items()}
     name = files.settings.get("default_prompt_name")
     if name in ("query", "document"):  # sentence-transformers always has these two.
@@ -150,7 +177,7 @@ def _prompts(files: _Files) -> dict[str, Any]:
     return {"prompts": prompts, "default_prompt_name": name}
 
 
-def _transformer_fields(folder: Path) -> dict[str, Any]:
+def _transformer_fields(folder: Path, *, pools: bool) -> dict[str, Any]:
     first = folder / "sentence_bert_config.json"
     path = first if first.is_file() else min(folder.glob(_TRANSFORMER_CONFIGS), default=first)
     config = _config(path, _TRANSFORMER_SCHEMA)
@@ -158,24 +185,40 @@ def _transformer_fields(folder: Path) -> dict[str, Any]:
     processing, modalities = config.get("processing_kwargs", {}), config.get("modality_config", {})
     text = processing.get("text", {}) | processing.get("common", {})
     used = modalities.get("message") or modalities.get("text") or _HIDDEN_STATES
+    chat = processing.get("chat_template", {})
+    task = config.get("transformer_task", "feature-extraction")
     changes = {
-        "transformer_task": config.get("transformer_task") not in (None, "feature-extraction"),
-        "modality_config": any(used.get(key) != value for key, value in _HIDDEN_STATES.items()),
-        "tokenizer_name_or_path": config.get("tokenizer_name_or_path"),
-        **{key: config.get(key) for key in ("config_args", "config_kwargs")},
+        "transformer_task": pools and task != "feature-extraction",
+        "modality_config": pools and any(used.get(k) != x for k, x in _HIDDEN_STATES.items()),
+        **{key: config.get(key) for key in _UNAPPLIED},
         **{key: key not in ("model_max_length", "padding_side") for key in tokenizer},
-        **{key: key != "max_length" for key in text},
+        **{key: key not in ("max_length", "padding") for key in text},
+        **{key: key in ("max_length", "truncation", "restore_suffix") for key in chat},
     }
     if setting := next((key for key, is_set in changes.items() if is_set), None):
         raise InputError(f"fewbits cannot apply the setting {setting:.40} of {path}")
-    lengths = [text.get("max_length"), tokenizer.get("model_max_length")]
-    length = next((each for each in lengths if each is not None), config.get("max_seq_length"))
+    lengths = (
+        text.get("max_length"),
+        tokenizer.get("model_max_length"),
+        config.get("max_seq_length"),
+    )
+    length = next((each for each in lengths if each is not None), None)
     require_schema(length, (int, None), f"the max_length of {path}")
+    chat |= {"format": "structured"} if used.get("format") == "structured" else {}
     return {
-        "max_seq_length": length,
+        "max_seq_length": _own_length(folder) if length is None else length,
         "do_lower_case": bool(config.get("do_lower_case")),
-        "chat_template": processing.get("chat_template", {}) if "message" in modalities else None,
+        "chat_template": chat if "message" in modalities else None,
     }
+
+
+def _own_length(folder: Path) -> int | None:
+    """Returns the limit of the tokenizer and the transformer, where newer releases keep it."""
+    limits = (
+        _config(folder / "tokenizer_config.json", {}).get("model_max_length"),
+        _config(folder / "config.json", {}).get("max_position_embeddings"),
+    )
+    return min((each for each in limits if type(each) is int and 0 < each < 1 << 31), default=None)
 
 
 def _pooling_fields(folder: Path) -> dict[str, Any]:
@@ -193,7 +236,7 @@ def _step(kind: str, folder: Path) -> Step:
     schema = {"activation_function": str, "bias": bool, "use_residual": bool}
     config = _config(folder / "config.json", schema, is_required=kind != "Normalize")
     for key in "module_input_name", "module_output_name":
-        if config.get(key) not in (None, "sentence_embedding"):
+        if config.get(key) not in (None, "sentence_embedding", "scores"):
             raise InputError(f"fewbits cannot apply {folder}, whose {key} is {config[key]!r:.40}")
     if kind == "Normalize":
         return Normalize()
@@ -242,7 +285,7 @@ def _require_weights(folder: Path) -> None:
 
 def copy(source: Source, folder: Path) -> None:
     """Copies a source's files to a folder that holds its transformer at the top."""
-    files = _Files(source)
+    files = Files(source)
     if not files.modules:
         return
     transformer = transformer_folder(files.root)
@@ -273,10 +316,12 @@ def write(pipeline: Pipeline, folder: Path, width: int) -> None:
         "do_lower_case": pipeline.do_lower_case,
     }
     if pipeline.chat_template is not None:
+        chat = dict(pipeline.chat_template)
+        message = _HIDDEN_STATES | {"format": chat.pop("format", "flat")}
         transformer |= {
-            "modality_config": dict.fromkeys(("text", "message"), _HIDDEN_STATES),
+            "modality_config": {"text": _HIDDEN_STATES, "message": message},
             "module_output_name": "token_embeddings",
-            "processing_kwargs": {"chat_template": dict(pipeline.chat_template)},
+            "processing_kwargs": {"chat_template": chat},
         }
     _write_json(folder / "sentence_bert_config.json", transformer)
     settings = {key: getattr(pipeline, key) for key in _MODEL_SCHEMA}

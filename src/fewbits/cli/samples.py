@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from fewbits.errors import InputError
-from fewbits.workflows.corpus import Corpus, is_corpus, read_plain
+from fewbits.workflows.corpus import Corpus
 
 _COMPARED_CHARACTERS = 10_000
 
@@ -15,8 +15,9 @@ Calibration = Annotated[
     Path | None,
     Option(
         metavar="FILE",
-        help="Calibration data: a text, JSONL or Parquet file, a folder of those, or a "
-        ".safetensors file of inputs. Default: text that the model writes itself.",
+        help="Calibration data: a text, JSON, JSONL, CSV or Parquet file, perhaps compressed, a "
+        "folder of those, or a .safetensors file of inputs. Default: text that the model writes "
+        "itself.",
     ),
 ]
 CalibrationTokens = Annotated[
@@ -27,7 +28,7 @@ Text = Annotated[
     Path | None,
     Option(
         metavar="FILE",
-        help="A text, JSONL or Parquet file, or a folder, to measure the loss on. Default: a "
+        help="A file or a folder, as for --calibration, to measure the loss on. Default: a "
         "built-in text.",
     ),
 ]
@@ -91,16 +92,10 @@ def _start_alike(*both: _Data) -> bool:
 
 
 def _read(path: Path) -> _Data:
-    if path.suffix.lower() == ".safetensors":
-        return path
-    if is_corpus(path):
-        return Corpus(path)
-    if not (text := read_plain(path)):
-        raise InputError(f"{path} is empty; give a file of text")
-    return text
+    return path if path.suffix.lower() == ".safetensors" else Corpus(path)
 
 
-def name_of(text: Path | None, inputs: Path | None) -> str:
-    """Returns the name by which a report refers to the evaluation data."""
+def name_of(text: Path | None, inputs: Path | None) -> str | None:
+    """Returns the name by which a report refers to the user's evaluation data, if there is any."""
     given = text or inputs
-    return given.name if given else "the built-in text"
+    return given.name if given else None

@@ -2,17 +2,19 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from fewbits.checkpoints.embedding import cross_encoder_of, pipeline_of
+from fewbits.checkpoints.pipeline import CrossEncoder
 from fewbits.errors import InputError
-from fewbits.evaluation.pooling import cosines, gives_embeddings, pooling_of
+from fewbits.evaluation.pooling import transformer_of
 from fewbits.evaluation.report import Report
+from fewbits.evaluation.tasks import Embedding, Ranking, Results, Task
 from fewbits.evaluation.teacher_outputs import TeacherOutputs
 from fewbits.execution.batches import (
     as_batches,
@@ -23,6 +25,7 @@ from fewbits.execution.batches import (
     token_ids,
     unpadded_positions,
 )
+from fewbits.execution.coverage import WeightRecorder, outermost, unused
 from fewbits.execution.distributed import Ranks
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, Track, digest, untracked
@@ -38,7 +41,7 @@ _VECTORS = 9  # the fields of `Scores` that have an entry for each position
 
 
 class Scores(NamedTuple):
-    """Float64 vectors with an entry for each position that was compared, and the mean cosine.
+    """Float64 vectors with an entry for each position that was compared, and other figures.
 
     If the outputs are not logits, all but `error` and `norm` are NaN.
     """
@@ -52,16 +55,13 @@ class Scores(NamedTuple):
     reference_top1_probability: torch.Tensor
     nll: torch.Tensor  # the next token's negative log-likelihood, or NaN if there is no next token
     reference_nll: torch.Tensor
-    cosine: float | None  # This and `pooling` are as in `Report`.
-    pooling: str | None
+    figures: Mapping[str, Any]  # the fields of `Report` that are no averages over positions
 
     def report(self) -> Report:
         """Returns the averages over all positions."""
         count, error = len(self.error), _relative_error(self.error.sum(), self.norm.sum())
         if self.kl.isnan().any():
-            return Report(
-                tokens=count, output_error=error, cosine=self.cosine, pooling=self.pooling
-            )
+            return Report(tokens=count, output_error=error, **self.figures)
 
         def perplexity(nll: torch.Tensor) -> float | None:
             return None if nll.isnan().all() else float(nll.nanmean().exp())
@@ -74,6 +74,7 @@ class Scores(NamedTuple):
             reference_perplexity=perplexity(self.reference_nll),
             tokens=count,
             output_error=error,
+            **self.figures,
         )
 
 
@@ -88,7 +89,8 @@ def evaluate(
 ) -> Report:
     """Compares the outputs of `model`, through its own kernels, with a float32 `reference`'s.
 
-    Keys and values pass through the model's KV cache, so its loss counts too.
+    Keys and values pass through the model's KV cache, so its loss counts too. An embedder is
+    compared by the vectors of its whole pipeline, and a reranker by its scores and their order.
 
     Args:
         inputs: What both models run on. One sequence of token ids is cut into windows of `context`,
@@ -105,17 +107,27 @@ def evaluate(
     check_inputs(reference, batches)
     run_context = RunContext(track, Ranks.current() if distributed else Ranks())
     run_context.ranks.require_same(lambda: digest(*batches), "inputs")
-    evaluator = LossEvaluator(FloatModel(_in_float32(reference)), batches, run_context)
-    return evaluator.score(model).report()
+    encoder = cross_encoder_of(reference)
+    task: Task = Ranking(encoder or CrossEncoder())
+    if not encoder and (pipeline := pipeline_of(reference)):
+        task, reference = Embedding(pipeline), transformer_of(reference)
+    original = FloatModel(_in_float32(reference))
+    return LossEvaluator(original, batches, run_context, None, task).score(model).report()
+
+
+def gives_probabilities(model: Any) -> bool:
+    """Tells whether a softmax of the model's logits means anything, as far as its config says."""
+    config = getattr(model, "config", None)
+    if not type(model).__name__.endswith("Classification") or config is None:
+        return True
+    kind = getattr(config, "problem_type", None)
+    return kind in (None, "single_label_classification") and getattr(config, "num_labels", 2) > 1
 
 
 class LossEvaluator:
     """Compares models with one original on the same batches.
 
     With a `folder`, the original's hidden states are cached there, so its layers run only once.
-
-    sentences: Short inputs on which an embedding model's cosine is measured too. The lower of the
-        two means is reported, since a few long windows would count for little among them.
     """
 
     def __init__(
@@ -124,47 +136,68 @@ class LossEvaluator:
         batches: list[object],
         run_context: RunContext,
         folder: Path | None = None,
-        sentences: Sequence[object] = (),
+        task: Task | None = None,
     ) -> None:
-        self._run_context = run_context
-        self._reference = TeacherOutputs(original, run_context.ranks.shard(batches), folder)
-        self._sentences = TeacherOutputs(original, run_context.ranks.shard(sentences), None)
-        self._pooling = pooling_of(original.model) if gives_embeddings(original.model) else []
+        self._original, self._run_context, self._task = original, run_context, task
+        shard = run_context.ranks.shard
+        self._reference = TeacherOutputs(original, shard(batches), folder)
+        self._sentences = TeacherOutputs(original, shard(task.sentences if task else ()), None)
+        self._recorder = WeightRecorder(original)
 
     def score(self, model: Any) -> Scores:
         """Runs `model` on every batch, through its quantized KV cache if it has one."""
-        config = getattr(model, "config", None)
+        config, own_task = getattr(model, "config", None), self._task and self._task.of(model)
+        if isinstance(own_task, Embedding):
+            model = transformer_of(model)
         recipe = getattr(getattr(config, "quantization_config", None), "recipe", {})
         options = {} if recipe.get("kv_cache", "none") == "none" else {"use_cache": True}
         generates = hasattr(model, "can_generate") and model.can_generate()
         predicts_next = config is None or (generates and not config.is_encoder_decoder)
-        reference_outputs, scores, batch_cosines = iter(self._reference), [], []
+        has_kl = gives_probabilities(model)
+        reference_outputs, scores, results = iter(self._reference), [], []
         for batch in self._run_context.track(self._reference.batches, "Evaluating"):
-            expected = next(reference_outputs)
+            with self._recorder:
+                expected = next(reference_outputs)
             with inference(model):
                 output = run(model, batch, **options)
-                scores.append(_score(output, expected, batch, predicts_next))
-            if self._pooling:
-                batch_cosines.append(cosines(output, expected, batch, self._pooling))
+                scores.append(_score(output, expected, batch, predicts_next, has_kl))
+            results.append(self._results(own_task, output, expected, batch))
             del output, expected  # Logits are large, so free these before the next are computed.
         scores = self._run_context.ranks.unshard(scores)
         if not sum(score.shape[1] for score in scores):
             raise InputError("there are no inputs to evaluate on")
-        means = self._mean(batch_cosines), self._mean([*self._sentence_cosines(model)])
-        cosine = min((mean for mean in means if mean is not None), default=None)
-        pooling = None if cosine is None else " and ".join(self._pooling)
-        return Scores._make([*torch.cat(scores, 1), cosine, pooling])
-
-    def _sentence_cosines(self, model: Any) -> Iterator[list[float]]:
+        short = []
         for batch, expected in zip(self._sentences.batches, self._sentences, strict=True):
             with inference(model):
-                output = run(model, batch)
-            yield cosines(output, expected, batch, self._pooling)
+                short.append(self._results(own_task, run(model, batch), expected, batch))
+        joined = [each for each in map(self._joined, (results, short)) if each]
+        figures = self._task.figures(joined) if self._task and joined else {}
+        return Scores._make([*torch.cat(scores, 1), figures | self._coverage(model)])
 
-    def _mean(self, by_batch: list[list[float]]) -> float | None:
-        """Returns the mean over the batches of all ranks, or None if there are no values."""
-        values = [value for each in self._run_context.ranks.unshard(by_batch) for value in each]
-        return fmean(values) if values else None
+    def _results(
+        self, own: Task | None, output: Any, expected: Any, batch: object
+    ) -> list[Results]:
+        if not (own and self._task):
+            return []
+        return [*map(Results, own.read(output, batch), self._task.read(expected, batch))]
+
+    def _joined(self, by_batch: list[list[Results]]) -> Results | None:
+        """Stacks the results of all ranks, if there are any."""
+        rows = [row for each in self._run_context.ranks.unshard(by_batch) for row in each]
+        return Results(*map(torch.stack, map(list, zip(*rows, strict=True)))) if rows else None
+
+    def _coverage(self, model: nn.Module) -> dict[str, Any]:
+        """Returns the share of the packed weights that the inputs ran, and where the rest are."""
+        packed = {ref.name for ref in parameter_refs(model) if isinstance(ref.parameter, Tensor)}
+        refs = [ref for ref in self._original.parameter_refs if ref.name in packed]
+        used = {
+            name
+            for each in self._run_context.ranks.all_gather(self._recorder.used)
+            for name in each
+        }
+        missed = unused(refs, used)
+        unrun, total = (sum(ref.parameter.numel() for ref in each) for each in (missed, refs))
+        return {"coverage": 1 - unrun / (total or 1), "unmeasured": tuple(outermost(missed, refs))}
 
 
 def weight_errors(model: nn.Module, original: FloatModel) -> dict[str, tuple[float, float]]:
@@ -206,7 +239,9 @@ def _in_float32(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model).to(torch.float32)
 
 
-def _score(output: Any, expected: Any, batch: object, predicts_next: bool) -> torch.Tensor:
+def _score(
+    output: Any, expected: Any, batch: object, predicts_next: bool, has_kl: bool
+) -> torch.Tensor:
     """Compares one batch's outputs, and returns the vectors of `Scores` as the rows of a matrix."""
     (values, are_logits), (reference, _) = main_output(output), main_output(expected)
     if values.shape != reference.shape:
@@ -231,7 +266,7 @@ def _score(output: Any, expected: Any, batch: object, predicts_next: bool) -> to
         if not rows[0].isfinite().all():
             which = "model" if rows[1].isfinite().all() else "reference"
             raise InputError(f"the {which} gives outputs that are not finite")
-        if are_logits:
+        if are_logits and has_kl:
             rows += _compare_logits(ours, theirs, labels.flatten()[positions])
         rows += [torch.full_like(rows[0], math.nan)] * (_VECTORS - len(rows))
         columns.append(torch.stack([row.cpu().double() for row in rows]))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from fewbits.checkpoints.native import narrowest
+from fewbits.modules.carried import carried_of
 from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.numeric.formats import Format
 from fewbits.numeric.names import as_dtype
@@ -13,6 +14,9 @@ from fewbits.tensors.core.serialization import saved_bytes
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import storage_of
 from fewbits.tensors.products.plan import plan_of
+
+CARRIED = "carried"  # the role of the tensors that the model's class does not use
+_CARRIED_REASON = "carried from the checkpoint, and never run"
 
 
 @dataclass
@@ -43,22 +47,26 @@ class Wide:
 def inventory(
     model: nn.Module, reasons: Mapping[str, str] | None = None
 ) -> tuple[list[Packed], list[Wide]]:
-    """Totals a model's packed and its plain parameters, in groups that a report shows as rows.
+    """Totals a model's packed and its plain tensors, in groups that a report shows as rows.
 
     reasons: why some weights were left plain, by parameter name.
     """
     packed: dict[object, Packed] = {}
     wide: dict[str, Wide] = {}
-    for ref in parameter_refs(model):
-        tensor = ref.parameter
+    refs = {ref.name: ref for ref in parameter_refs(model)}
+    tensors = {name: ref.parameter for name, ref in refs.items()} | dict(carried_of(model))
+    for name, tensor in tensors.items():
         entry: Packed | Wide
+        ref = refs.get(name)
         if isinstance(tensor, Tensor):
-            facts = ref.role or "weights", tensor.format, *_describe_product(ref, tensor)
+            role = (ref.role or "weights") if ref else CARRIED
+            facts = role, tensor.format, *_describe_product(ref, tensor)
             entry = packed.setdefault(facts, Packed(*facts))
             entry.bytes += saved_bytes(storage_of(tensor))
         else:
-            reason = ref.obstacle or (reasons or {}).get(ref.name) or "the recipe keeps them"
-            entry = wide.setdefault(reason, Wide(reason, ref.name))
+            reason = ref.obstacle or (reasons or {}).get(name) if ref else _CARRIED_REASON
+            reason = reason or "the recipe keeps them"
+            entry = wide.setdefault(reason, Wide(reason, name))
             entry.bytes += narrowest(tensor.detach()).nbytes
         entry.tensors += 1
         entry.elements += tensor.numel()
@@ -66,15 +74,20 @@ def inventory(
 
 
 def _describe_product(
-    ref: ParameterRef, weight: Tensor
+    ref: ParameterRef | None, weight: Tensor
 ) -> tuple[str | None, str | None, str | None]:
     """Returns the names of a weight's compute type, its accumulation type and its kernel."""
-    if not ref.is_multiplied:
+    if not (ref and ref.is_multiplied):
         return None, None, None
     if ref.kind == "convolution":
         return str(as_dtype(weight.dtype)), "float32", "convolutions are decoded for torch's own"
     plan = plan_of(weight)
     return str(plan.arithmetic.compute or "float32"), plan.forward.sums, plan.forward.name
+
+
+def element_count(model: nn.Module) -> int:
+    """Returns the number of values in a model's parameters and its carried tensors."""
+    return sum(each.numel() for each in (*model.parameters(), *carried_of(model).values()))
 
 
 def held_bytes(model: nn.Module) -> int:

@@ -136,6 +136,14 @@ def longest_context(model_or_config: Any) -> int | None:
     return longest and max([longest, *scaled])
 
 
+def longest_input(model: Any) -> int | None:
+    """Is `longest_context`, less the positions that RoBERTa and its relatives skip."""
+    skipped = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
+    is_table = isinstance(getattr(model.base_model, "embeddings", None), nn.Embedding)
+    longest = longest_context(model)
+    return longest and longest - (0 if skipped is None or is_table else int(skipped) + 1)
+
+
 def is_causal(model: Any) -> bool:
     """Returns whether `model` is a decoder-only transformers model that generates text."""
     generates = hasattr(model, "can_generate") and model.can_generate()
@@ -227,6 +235,8 @@ def main_output(output: Any) -> tuple[torch.Tensor, bool]:
     A bare tensor is taken for logits unless it has the shape of an image or a single value.
     """
     logits = getattr(output, "logits", None)
+    if getattr(output, "start_logits", None) is not None:  # Each is a choice among the tokens.
+        logits = torch.stack([output.start_logits, output.end_logits], 1)
     leaves = tree_leaves(dict(output) if isinstance(output, Mapping) else output)
     floats = (
         leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
@@ -237,7 +247,7 @@ def main_output(output: Any) -> tuple[torch.Tensor, bool]:
             f"the model returns a {type(output).__name__} with no floats to compare"
         )
     are_logits = (logits is not None or values is output) and values.ndim <= 3
-    values = torch.atleast_2d(values)
+    values = values.reshape(-1, 1) if values.ndim < 2 else values
     return values, are_logits and values.shape[-1] > 1
 
 

@@ -77,7 +77,7 @@ def _pack_each(packer: Packer, method: str, calibration: Calibration | None) -> 
     if calibration and method == "search":
         importance = calibration.importance
         missed = [s.name for s in packer.chosen if s.role == "weights" and s.name not in importance]
-        warn_of_unreached(missed, "all columns count alike in the search")
+        warn_of_unreached(packer.narrow(missed), "all columns count alike in the search")
     method = "nearest" if method == "nearest" else "search"
     for ref in packer.run_context.track(packer.pending(), "Quantizing"):
         packer.pack(ref, method, importance.get(ref.name))

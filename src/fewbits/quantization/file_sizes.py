@@ -11,12 +11,14 @@ from fewbits.checkpoints.native import narrowest
 from fewbits.execution.float_model import FloatModel
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.kernels.storage.blocks import Blocks
+from fewbits.modules.carried import carried_of
 from fewbits.modules.meta_model import float32_names
 from fewbits.modules.parameters import ParameterRef
 from fewbits.modules.plan import activations_of
 from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import Recipe
 from fewbits.tensors.core.serialization import part_layout
+from fewbits.tensors.core.tensor import Tensor
 
 # Upper bounds on the bytes of a safetensors header apart from its tensors, and on the metadata of a
 # packed tensor apart from its name and format. A budget is a promise, so sizes must err upward.
@@ -47,24 +49,34 @@ class SafetensorsSizes:
         if format is None:
             return self._plain_bytes(name, values)
         matrix = ref.as_matrix(values)
-        format = stored_format(matrix, format)
-        parts = part_layout(Blocks(format, tuple(matrix.shape)))
-        metadata = len(name) + len(str(format)) + _METADATA_BYTES
-        return metadata + sum(
-            math.prod(shape) * dtype.itemsize + _entry_bytes(f"{name}.{part}", shape)
-            for part, (shape, dtype) in parts.items()
-        )
+        return _packed_bytes(name, stored_format(matrix, format), matrix.shape)
 
     def of_the_rest(self) -> int:
         original = self._original
         parameters = {place.name for ref in original.parameter_refs for place in ref.places}
         buffers = ((k, x) for k, x in original.model.state_dict().items() if k not in parameters)
-        return _HEADER_BYTES + sum(self._plain_bytes(name, x) for name, x in buffers)
+        carried = sum(_carried_bytes(*each) for each in carried_of(original.model).items())
+        return _HEADER_BYTES + carried + sum(self._plain_bytes(name, x) for name, x in buffers)
 
     def _plain_bytes(self, name: str, values: torch.Tensor) -> int:
         dtype = torch.float32 if name in self._in_float32 else self._activations
         stored = narrowest(values.to(dtype)) if values.is_floating_point() else values
         return stored.nbytes + _entry_bytes(name, stored.shape)
+
+
+def _packed_bytes(name: str, format: Format, shape: tuple[int, ...]) -> int:
+    parts = part_layout(Blocks(format, tuple(shape)))
+    metadata = len(name) + len(str(format)) + _METADATA_BYTES
+    return metadata + sum(
+        math.prod(size) * dtype.itemsize + _entry_bytes(f"{name}.{part}", size)
+        for part, (size, dtype) in parts.items()
+    )
+
+
+def _carried_bytes(name: str, values: torch.Tensor) -> int:
+    if isinstance(values, Tensor):
+        return _packed_bytes(name, values.format, values.shape)
+    return narrowest(values).nbytes + _entry_bytes(name, values.shape)
 
 
 def _entry_bytes(name: str, shape: tuple[int, ...]) -> int:

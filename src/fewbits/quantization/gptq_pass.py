@@ -69,8 +69,8 @@ def run_gptq(packer: Packer, calibration: Calibration) -> None:
     with closing(gptq.steps()) as steps:
         for _ in packer.run_context.track(packer.pending(), "Quantizing"):
             next(steps, None)
+    gptq.unreached += packer.narrow([ref.name for ref in packer.pending()])
     for ref in packer.pending():
-        gptq.unreached.append(ref.name)
         packer.pack(ref, "search")
     warn_of_unreached(gptq.unreached, "they are quantized by search, without error feedback")
     warn_of_unreached(gptq.unreached_experts, "they are rounded without statistics of their own")
@@ -88,6 +88,7 @@ class _LayerInputs:
     ref: ParameterRef
     place: Place
     calls: Mapping[int, Call]
+    order: torch.Tensor | None  # the order in which the weight's columns are quantized
 
     def quantized(self) -> Iterator[list[torch.Tensor]]:
         """Yields Q for each batch, with a matrix for each of the weight's parts."""
@@ -109,7 +110,8 @@ class _LayerInputs:
                     yield x, q
 
     def _rows(self, index: int) -> list[torch.Tensor]:
-        return input_rows(self.ref, self.place, self.calls[index])
+        rows = input_rows(self.ref, self.place, self.calls[index])
+        return rows if self.order is None else [each[:, self.order] for each in rows]
 
     def cache_key(self) -> list[tuple[int, int]] | None:
         """Returns a key that linear layers share if they get the very same tensors, or else None.
@@ -118,7 +120,7 @@ class _LayerInputs:
         """
         tensors = [call.args[0] for call in self.calls.values() if call.args]
         is_linear = self.ref.kind == "matrix" and self.ref.role == "weights"
-        if not is_linear or len(tensors) < len(self.calls):
+        if not is_linear or self.order is not None or len(tensors) < len(self.calls):
             return None
         return [(id(x), version_of(x)) for x in tensors]
 
@@ -213,7 +215,7 @@ class _SequentialGptq:
                     self._cached, self._in_int8 = None, {}
                 for ref, place in pending:
                     with ref.naming():
-                        self._quantize(_LayerInputs(ref, place, calls))
+                        self._quantize(_LayerInputs(ref, place, calls, self._packer.order(ref)))
                     remaining -= {p.module for p in ref.places if not self._pending(p.module)}
                     yield ref
                 if not remaining:
@@ -221,7 +223,7 @@ class _SequentialGptq:
 
     def _quantize(self, inputs: _LayerInputs) -> None:
         ref, format = inputs.ref, self._packer.formats[inputs.ref.name]
-        matrix = ref.as_matrix(self._original.weight(ref))
+        matrix = self._packer.matrix(ref)
         weight = matrix.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         is_stack = ref.kind == "experts"
         packed = (self._round_stack if is_stack else self._round_matrix)(inputs, weight, format)

@@ -10,6 +10,7 @@ from fewbits.algorithms.allocation import Allocation, Limit, Option, ParetoFront
 from fewbits.algorithms.methods import quantize, stored_format
 from fewbits.algorithms.trellis_feedback import error_variances
 from fewbits.errors import InputError
+from fewbits.evaluation.size_breakdown import element_count
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.modules.parameters import ParameterRef
@@ -94,7 +95,7 @@ class BudgetPlanner:
         self._bytes: dict[str, dict[Format, int]] = {}  # each free weight's size in each format
         self._fixed = self._measure_sizes(sizes)
         least = self._fixed + sum(min(each.values()) for each in self._bytes.values())
-        count = sum(ref.parameter.numel() for ref in original.parameter_refs)
+        count = element_count(original.model)
         self._limit = budget.bytes if budget.bits is None else int(budget.bits * count / 8)
         if self._limit is not None and self._limit < least:
             raise InputError(
@@ -224,13 +225,12 @@ def _suits_trellis(matrix: torch.Tensor) -> bool:
 
 
 def _unreached_loss(ref: ParameterRef, format: Format) -> float:
-    """Returns a nominal loss for a weight that calibration did not reach, but other inputs may.
+    """Returns a nominal loss for a weight that the compared outputs did not depend on.
 
-    A penalty keeps it at the bits of the usual format for its role, unless the budget is tight. A
-    far smaller term, which falls with size, lets it take any bytes that no other weight can use.
+    Other inputs or outputs may, so a penalty keeps it at 8 bits unless the budget is tight. A far
+    smaller term, which falls with size, lets it take any bytes that no other weight can use.
     """
-    usual = as_format("int8:g32" if ref.role == "embeddings" else "iq4:g32")
-    penalty = 1e-3 if _bits_per_weight(format) < _bits_per_weight(usual) else 0.0
+    penalty = 1e-3 * max(0, 8 - format.dtype.bits) ** 2
     return penalty + 1e-9 / (_bits_per_weight(format) * ref.parameter.numel() / 8) ** 2
 
 

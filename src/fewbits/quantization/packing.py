@@ -13,7 +13,7 @@ from fewbits.numeric.arithmetic import PLAIN
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.recipes import Recipe
 from fewbits.tensors.core.tensor import Tensor
-from fewbits.tensors.core.weights import as_weight
+from fewbits.tensors.core.weights import as_weight, from_storage, storage_of
 
 
 class Packer:
@@ -59,9 +59,27 @@ class Packer:
         """Returns the weights that are still to be quantized."""
         return [ref for ref in self.chosen if ref.name not in self.done]
 
+    def order(self, ref: ParameterRef) -> torch.Tensor | None:
+        """Returns the order of columns along which the weight's groups run, if not their own."""
+        order = self.original.column_orders.get(ref.name)
+        if order is None or not self.formats[ref.name].is_scaled:
+            return None
+        return order.to(self.original.device)
+
+    def matrix(self, ref: ParameterRef) -> torch.Tensor:
+        """Returns the weight as the matrix to quantize, with its columns in that order."""
+        matrix = ref.as_matrix(self.original.weight(ref))
+        return matrix if (order := self.order(ref)) is None else matrix[:, order]
+
+    def narrow(self, names: list[str]) -> list[str]:
+        """Returns those of these weights that get under 8 bits, and so depend on calibration."""
+        return [name for name in names if self.formats[name].dtype.bits < 8]
+
     def pack(self, ref: ParameterRef, method: str, importance: torch.Tensor | None = None) -> None:
         """Quantizes one weight by "nearest" or "search", and adds the result."""
-        matrix = ref.as_matrix(self.original.weight(ref))
+        matrix = self.matrix(ref)
+        if importance is not None and (order := self.order(ref)) is not None:
+            importance = importance[order]
         with ref.naming():
             format, outer_scale = self.formats[ref.name], self.outer_scale(ref)
             self.add(
@@ -80,8 +98,9 @@ class Packer:
         return self._outer_scales[name]
 
     def add(self, ref: ParameterRef, matrix: torch.Tensor) -> None:
-        """Adds a quantized weight, given as a matrix, and saves its step if that completes it."""
-        self._store(ref, ref.from_matrix(matrix))
+        """Adds a weight's quantized `matrix`, and saves its step if that completes it."""
+        assert isinstance(matrix, Tensor)
+        self._store(ref, ref.from_matrix(with_order(matrix, self.order(ref))))
         step = self._step_of(ref)
         names = [member.name for member in self._steps[step]]
         if all(name in self.done for name in names):
@@ -91,6 +110,14 @@ class Packer:
         assert isinstance(weight, Tensor)
         arithmetic = arithmetic_for(ref, self.recipe, weight.format, self.original.device)
         self.done[ref.name] = as_weight(weight, ref.parameter.dtype, arithmetic)
+
+
+def with_order(matrix: Tensor, order: torch.Tensor | None) -> Tensor:
+    """Returns the matrix `x`, given a packed `x[:, order]`."""
+    if order is None:
+        return matrix
+    stored = storage_of(matrix).packed().with_parts({"order": order.int()}, None)
+    return from_storage(stored, matrix.dtype)
 
 
 def packed_formats(

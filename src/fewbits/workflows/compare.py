@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fewbits.checkpoints.embedding import gives_embeddings, read_pipeline
 from fewbits.checkpoints.sources import is_gguf
 from fewbits.errors import InputError
 from fewbits.evaluation.loss import LossEvaluator, weight_report
 from fewbits.evaluation.loss_attribution import Change, Layer, changed_positions, lossy_layers
+from fewbits.evaluation.pooling import transformer_of
 from fewbits.evaluation.report import Report
-from fewbits.evaluation.size_breakdown import held_bytes
+from fewbits.evaluation.size_breakdown import element_count, held_bytes
 from fewbits.evaluation.throughput import TimedRun
 from fewbits.execution.batches import subsample
 from fewbits.execution.float_model import FloatModel
@@ -22,14 +24,16 @@ from fewbits.io import import_quantized, load
 from fewbits.io.export import TARGETS
 from fewbits.io.export.fitting import use_runtime_arithmetic
 from fewbits.kernels.base.memory import release_free_memory
+from fewbits.modules.carried import pack_carried
 from fewbits.modules.meta_model import skeleton
-from fewbits.modules.parameters import parameter_refs
+from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.checks import check_recipe
 from fewbits.quantization.packing import needs_calibration
 from fewbits.quantization.sensitivity import Sample, measure_sensitivity
 from fewbits.quantization.statistics import Calibration
-from fewbits.utils.limits import physical_memory
+from fewbits.quantization.unmeasured import at_risk, with_safe_format
+from fewbits.utils.limits import memory_limit
 from fewbits.workflows.source_model import SourceModel
 
 _SENSITIVITY_TOKENS = 2048
@@ -61,10 +65,20 @@ class Row:
 
     @property
     def loss(self) -> float:
+        return self.named_loss[1]
+
+    @property
+    def named_loss(self) -> tuple[str, float]:
+        """The figure that says most of what this kind of model lost, with its name."""
         report = self.report
-        return next(
-            x for x in (report.kl, report.output_error, report.weight_error) if x is not None
-        )
+        figures = {
+            "1 - cosine": None if report.cosine is None else 1 - report.cosine,
+            "Score error": report.score_error,
+            "KL from the original, nats": report.kl,
+            "Output error": report.output_error,
+            "Weight error": report.weight_error,
+        }
+        return next((name, value) for name, value in figures.items() if value is not None)
 
     @property
     def speed(self) -> float | None:
@@ -79,6 +93,7 @@ class Comparison:
     too_large: list[str]  # the candidates that would not fit in memory
     threads: int
     sentences: int  # how many an embedding model's cosine was measured on, beside the windows
+    takes_pairs: bool
     has_recipes: bool  # whether any row was quantized here, and so by `method`
 
 
@@ -107,18 +122,19 @@ def compare(
         samples = measure_sensitivity(Calibration(original, some, run_context), False).samples
 
     quiet, rows = RunContext(ranks=run_context.ranks), []
+    unrun = source_model.never_run(original)
     with TemporaryDirectory(prefix="fewbits-") as scratch:
         evaluator = LossEvaluator(
-            original, source_model.batches, quiet, Path(scratch), source_model.sentences
+            original, source_model.batches, quiet, Path(scratch), source_model.task
         )
         for name, source in run_context.track(candidates, "Comparing"):
-            model = _model(source_model, original, source, calibration, quiet)
+            model = _model(source_model, original, source, unrun, calibration, quiet)
             scores = evaluator.score(model) if source_model.batches else None
             size = file_sizes[name] or held_bytes(model)
             row = Row(
                 name,
                 size,
-                8 * size / source_model.skeleton.num_parameters(),
+                8 * size / element_count(model),
                 scores.report() if scores else weight_report(model, original),
                 trial.run(model) if run_context.ranks.is_first else TimedRun(),
                 describe_path(model),
@@ -139,7 +155,8 @@ def compare(
         mark_beaten(rows),
         too_large,
         torch.get_num_threads(),
-        len(source_model.sentences),
+        len(source_model.task.sentences),
+        source_model.takes_pairs,
         any(isinstance(each.source, Recipe) for each in candidates),
     )
 
@@ -151,7 +168,8 @@ def _check(source_model: SourceModel, candidate: Candidate) -> int | None:
     """
 
     def shapes(model: Any) -> dict[str, object]:
-        return {name: p.shape for name, p in model.named_parameters(remove_duplicate=False)}
+        run = transformer_of(model) if gives_embeddings(source_model.skeleton) else model
+        return {name: p.shape for name, p in run.named_parameters(remove_duplicate=False)}
 
     if isinstance(candidate.source, Recipe):
         try:
@@ -160,6 +178,7 @@ def _check(source_model: SourceModel, candidate: Candidate) -> int | None:
             raise InputError(f"{candidate.name}: {error}") from None
         return None
     config = load.load_config(candidate.source)
+    read_pipeline(candidate.source)  # This raises if fewbits cannot apply one of its modules.
     if shapes(skeleton(config)) != shapes(source_model.skeleton):
         raise InputError(f"{candidate.name} has other layers than {source_model.source}")
     if load.is_foreign(config):
@@ -178,18 +197,22 @@ def _fits(source_model: SourceModel, candidate: Candidate) -> bool:
     for ref in parameter_refs(source_model.skeleton):
         format = ref.format_in(candidate.source)
         bits += ref.parameter.numel() * (format.dtype.storage_bits if format else 32)
-    return bits / 8 < 0.7 * physical_memory()
+    return bits / 8 < 0.7 * memory_limit()
 
 
 def _model(
     source_model: SourceModel,
     original: FloatModel,
     source: Recipe | str,
+    unrun: list[ParameterRef],
     calibration: Calibration | None,
     run_context: RunContext,
 ) -> Any:
     if isinstance(source, Recipe):
-        return source_model.quantized(original, source, calibration, run_context)[0]
+        recipe = with_safe_format(source, at_risk(unrun, source), original.parameter_refs)
+        model, _ = source_model.quantized(original, recipe, calibration, run_context)
+        pack_carried(model, recipe)
+        return model
     model = load.load_as_stored(source, source_model.device)
     if is_gguf(source):
         use_runtime_arithmetic(TARGETS["gguf"], model)

@@ -1,47 +1,75 @@
-"""Turns texts into embeddings with an encoder, as its sentence-transformers config says to."""
+"""Turns texts into embeddings, as the model's description says to."""
 
 from typing import Any
 
 import torch
 
-from fewbits.checkpoints.companions import companion_files
-from fewbits.checkpoints.sources import located
+from fewbits.checkpoints.embedding import pipeline_of
 from fewbits.errors import InputError
-from fewbits.evaluation.pooling import pooled, pooling_of
-from fewbits.execution.batches import check_inputs, longest_context, run
+from fewbits.evaluation.pooling import embedding, transformer_of
+from fewbits.execution.batches import check_inputs, longest_input, run
+from fewbits.execution.text_encoder import TextEncoder
 from fewbits.inference.requests import TooLongError
+from fewbits.utils.files import require_unicode
+from fewbits.utils.limits import USUAL_CONTEXT
 
 
 class Embedder:
-    def __init__(self, model: Any, tokenizer: Any, context: int | None) -> None:
-        files = companion_files(located(model.name_or_path)) if model.name_or_path else {}
-        if dense := next((name for name in files if "_Dense/" in name), None):
-            raise InputError(f"fewbits cannot apply this model's {dense.partition('/')[0]} layer")
-        longest = min(
-            longest_context(model) or tokenizer.model_max_length, tokenizer.model_max_length
-        )
-        if context and context > longest:
-            raise InputError(f"this model takes {longest} tokens at once; lower the context")
-        self._model, self._tokenizer, self.context = model.eval(), tokenizer, context or longest
-        self._pooling = pooling_of(model)
+    """A long input is cut where the model's description cuts it, and is otherwise refused.
 
-    def token_ids(self, given: str | list[int]) -> list[int]:
-        """Returns an input's checked ids. One that is too long is refused, never cut."""
+    context: Replaces the description's limit if it is higher. A lower one cuts nothing.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any, context: int | None) -> None:
+        if (pipeline := pipeline_of(model)) is None:
+            raise InputError(f"{type(model).__name__} gives no embeddings")
+        self._model, self._pipeline = transformer_of(model.eval()), pipeline
+        self._encoder = TextEncoder(tokenizer, pipeline)
+        longest, described = longest_input(model), pipeline.max_seq_length
+        if context and longest and context > longest:
+            raise InputError(f"this model takes {longest} tokens at once; lower the context")
+        stated = described or tokenizer.model_max_length
+        # A tokenizer with no limit states a huge one.
+        limit = min(stated, longest or described or USUAL_CONTEXT)
+        self.context: int = context or limit
+        self._cuts = described is not None and self.context >= limit
+
+    def prompt(self, name: str | None) -> str:
+        """Returns the prompt of this name, or the default one."""
+        prompts = self._pipeline.prompts
+        if name is not None and name not in prompts:
+            known = ", ".join(prompts) or "none"
+            raise InputError(f"there is no prompt {name!r:.40}; this model has {known}")
+        return self._pipeline.prompt if name is None else prompts[name]
+
+    def token_ids(self, given: str | list[int], prompt: str) -> list[int]:
+        """Returns an input's checked ids. Ids are the whole input, and so get no prompt."""
         if not given:
             raise InputError("an input is empty")
-        ids = self._tokenizer(given, verbose=False).input_ids if isinstance(given, str) else given
-        if len(ids) > self.context:
-            raise TooLongError(
-                f"an input has {len(ids)} tokens, but the context holds {self.context}"
+        if isinstance(given, str):
+            require_unicode(given, "an input")
+            ids = self._encoder.encode(given, prompt, self.context)
+        elif flaw := self._encoder.flaw(ids := given, self.context):
+            raise InputError(
+                f"these token ids are not from this model's tokenizer: {flaw}. Send text instead; "
+                "in LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False"
             )
+        if not ids:
+            raise InputError("an input has no tokens")
+        if len(ids) > self.context and not self._cuts:
+            raise TooLongError(f"an input is too long for the context, which holds {self.context}")
+        ids = self._encoder.cut(ids, self.context)
         check_inputs(self._model, [torch.tensor([ids])])
-        return [*ids]
+        return ids
 
-    def embed(self, ids: list[int]) -> torch.Tensor:
-        """Returns a float32 vector of length 1. Each input runs alone, so no other affects it."""
+    def embed(self, ids: list[int], prompt: str) -> torch.Tensor:
+        """Returns a float32 vector. Each input runs alone, so no other affects it."""
         with torch.no_grad():
-            states = run(self._model, torch.tensor([ids])).last_hidden_state[0].float().cpu()
-        vector = torch.cat([pooled(states, mode) for mode in self._pooling])
+            states = run(self._model, torch.tensor([ids])).last_hidden_state[0]
+        unpooled = self._encoder.unpooled(prompt)
+        if unpooled and ids[: len(start := self._encoder.frame(prompt).before)] != start:
+            unpooled = 0  # These ids came without the prompt.
+        vector = embedding(states, self._pipeline, unpooled).float()
         if not vector.isfinite().all():
             raise InputError("the model's outputs are not finite; try wider activations or compute")
-        return torch.nn.functional.normalize(vector, dim=0)
+        return vector

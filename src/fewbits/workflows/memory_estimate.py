@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fewbits.checkpoints.embedding import cross_encoder_of, pipeline_of
 from fewbits.checkpoints.native import open_checkpoint
 from fewbits.errors import InputError
 from fewbits.execution.batches import is_causal, longest_context, text_config
@@ -31,6 +32,7 @@ from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.checks import check_recipe
 from fewbits.quantization.packing import packed_formats
+from fewbits.quantization.unmeasured import at_risk, with_safe_format
 from fewbits.tensors.products.operands import OperandType
 from fewbits.tensors.products.plan import LinearPlan, has_integer_kernel, plan_linear
 
@@ -105,6 +107,14 @@ def as_quantized(saved: Recipe, source: str) -> Recipe:
     return automatic
 
 
+def as_quantize_would(skeleton: Any, recipe: Recipe) -> Recipe:
+    """Returns the recipe with 8 bits for the parts of a language model that text does not run."""
+    every = parameter_refs(skeleton)
+    text = set(_text_refs(skeleton, every) if is_causal(skeleton) else every)
+    unrun = [ref for ref in every if ref not in text]
+    return with_safe_format(recipe, at_risk(unrun, recipe), every)
+
+
 class Estimator:
     """Estimates memory and FLOPs for a model on the meta device, under a recipe.
 
@@ -130,7 +140,7 @@ class Estimator:
         if self.is_decoder:
             self._text_refs = _text_refs(skeleton, self._refs)
             self._read_sizes()
-        self._fixed = self._weight_shares() + self._training_shares()
+        self._fixed = self._weight_shares() + _pipeline_shares(skeleton) + self._training_shares()
 
     def _read_sizes(self) -> None:
         config = self._config
@@ -279,6 +289,15 @@ class Estimator:
             return sum(share.bytes for share in self.shares(context, batch))
 
         return bisect_right(range(1, (self.longest or _MOST_CONTEXT) + 1), memory, key=total)
+
+
+def _pipeline_shares(skeleton: Any) -> list[Share]:
+    """Returns the memory of the modules that follow an embedder's pooling, if they take any."""
+    encoder = cross_encoder_of(skeleton)
+    pipeline = encoder.pipeline if encoder else pipeline_of(skeleton)
+    parts = (part for step in (pipeline.steps if pipeline else ()) for part in vars(step).values())
+    size = sum(part.nbytes for part in parts if isinstance(part, torch.Tensor))
+    return [Share("modules after pooling", "float32", size)] if size else []
 
 
 def _text_refs(skeleton: Any, every: list[ParameterRef]) -> list[ParameterRef]:

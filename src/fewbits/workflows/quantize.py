@@ -18,23 +18,26 @@ from fewbits.evaluation.loss import LossEvaluator, weight_report
 from fewbits.evaluation.report import Report
 from fewbits.evaluation.size_breakdown import Packed, Wide, inventory
 from fewbits.evaluation.throughput import TimedRun
+from fewbits.execution.coverage import outermost
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, resumable
 from fewbits.inference.fused_forward import describe_path
 from fewbits.io.export.fitting import Fitted, fit_recipe, use_runtime_arithmetic
 from fewbits.io.export.gguf import Gguf
 from fewbits.io.export.gguf_formats import GgufFormats
-from fewbits.io.export.target import Output, Target
+from fewbits.io.export.target import Output, Target, input_width
 from fewbits.io.hf_quantizer import recipe_of
 from fewbits.io.like.plan import Kept
 from fewbits.kernels.base.memory import release_free_memory
+from fewbits.modules.carried import carried_of, set_carried
 from fewbits.modules.parameters import parameter_refs
 from fewbits.numeric.budgets import Budget
-from fewbits.numeric.recipes import Recipe
+from fewbits.numeric.recipes import Recipe, has_override
 from fewbits.quantization.checks import check_recipe
 from fewbits.quantization.distillation import Distilled
 from fewbits.quantization.mixed_precision import BudgetPlanner, free_weights
 from fewbits.quantization.packing import needs_calibration
+from fewbits.quantization.unmeasured import SAFE_FORMAT, at_risk, with_safe_format
 from fewbits.workflows.duration import expected_seconds
 from fewbits.workflows.source_model import SourceModel
 
@@ -66,6 +69,9 @@ class Outcome:
     is_streamed: bool
     threads: int
     sentences: int  # how many an embedding model's cosine was measured on, beside the windows
+    takes_pairs: bool
+    at_8_bits: list[str]  # the modules that keep 8 bits because the inputs never ran them
+    carried: list[str]  # the checkpoint's tensors that were saved, but that the model never runs
     kept: Sequence[Kept]  # the tensors that were copied from the file of --like
     has_runtime_arithmetic: bool  # whether the kind of file chose the compute types
 
@@ -97,31 +103,48 @@ class QuantizeJob:
         self._keeps_embeddings, self._target = keeps_embeddings, target
         check_recipe(source_model.skeleton, recipe)
         target.check(source_model.skeleton, source_model.tokenizer)
-        self._fit()
+        self._fit(recipe)
         if budget and not isinstance(target, GgufFormats):
             self._in_bytes(budget)  # This raises if the model has no GGUF to take a size from.
         self._trial = source_model.throughput_test()
-        has_logits = (
-            source_model.batches and source_model.skeleton.base_model is not source_model.skeleton
-        )
-        if budget and budget.max_kl and not has_logits:
+        if budget and budget.max_kl and not source_model.has_kl:
             raise InputError(
-                "--max-kl needs a model with a head, and inputs for it; use --size or --bits"
+                "--max-kl needs a model with a head that gives probabilities, and inputs for it; "
+                "use --size or --bits"
             )
 
-    def _fit(self) -> Fitted:
+    def _free(self, recipe: Recipe) -> set[str]:
+        """Returns the names of the weights whose formats a budget will choose."""
+        refs = parameter_refs(self._source_model.skeleton) if self._budget else []
+        return {ref.name for ref in free_weights(refs, recipe, self._keeps_embeddings)}
+
+    def _fit(self, recipe: Recipe) -> Fitted:
         """Fits the recipe to the kind of file, and gathers the reasons why weights stay floats."""
-        skeleton, recipe = self._source_model.skeleton, self._recipe
-        free = (
-            free_weights(parameter_refs(skeleton), recipe, self._keeps_embeddings)
-            if self._budget
-            else []
-        )
-        fitted = fit_recipe(self._target, skeleton, recipe, {ref.name for ref in free})
+        skeleton = self._source_model.skeleton
+        fitted = fit_recipe(self._target, skeleton, recipe, self._free(recipe))
         exempt = {
             ref.name: why for ref in parameter_refs(skeleton) if (why := ref.exemption(recipe))
         }
         return Fitted(fitted.recipe, exempt | fitted.reasons)
+
+    def _fit_to_weights(self, original: FloatModel) -> tuple[Fitted, list[str]]:
+        """Fits the recipe again, and returns the modules that keep 8 bits since nothing runs them.
+
+        The stored weights may break a tie, and only running them shows what the inputs reach.
+        """
+        recipe, every = self._recipe, original.parameter_refs
+        unrun, floats = self._source_model.never_run(original), self._fit(recipe).reasons
+        risky = [
+            ref for ref in at_risk(unrun, recipe, self._free(recipe)) if ref.name not in floats
+        ]
+        safe = [ref for ref in risky if self._target.holds(SAFE_FORMAT, input_width(ref))]
+        unheld = [ref for ref in risky if ref not in safe]
+        recipe = with_safe_format(with_safe_format(recipe, safe, every), unheld, every, None)
+        recipe, reasons = self._fit(recipe)
+        why = f"the inputs never ran them, and {self._target.name} cannot hold them in 8 bits"
+        never = set(unrun) - {ref for ref in unrun if has_override(self._recipe, ref.names)}
+        modules = outermost(safe, [ref for ref in every if ref not in never])
+        return Fitted(recipe, reasons | {ref.name: why for ref in unheld}), modules
 
     def run(
         self, path: Path, overwrite: bool, run_context: RunContext, announce: Announce
@@ -129,9 +152,12 @@ class QuantizeJob:
         """Quantizes, evaluates, saves and times the model. Only the first rank gets a result."""
         source_model, original = self._source_model, self._source_model.open()
         self._target.check_weights(original, run_context)
-        # The stored weights may break a tie, so the recipe is fitted again. Its warnings are known.
-        with warnings.catch_warnings(action="ignore"):
-            recipe, reasons = self._fit()
+        mixture = self._budget.mixture if self._budget else None
+        self._target.pack_carried(original.model, self._recipe, source_model.tokenizer, mixture)
+        set_carried(source_model.skeleton, carried_of(original.model))
+        original.column_orders = self._target.column_orders(source_model.skeleton)
+        with warnings.catch_warnings(action="ignore"):  # The constructor has given them.
+            (recipe, reasons), at_8_bits = self._fit_to_weights(original)
         kind = self._target.name
         # It is a second file beside a GGUF.
         keeps_recipe = kind != "gguf" or (self._budget and not self._budget.is_default)
@@ -171,7 +197,10 @@ class QuantizeJob:
             describe_path(model),
             not before,
             torch.get_num_threads(),
-            len(source_model.sentences),
+            len(source_model.task.sentences),
+            source_model.takes_pairs,
+            at_8_bits,
+            [*carried_of(model)],
             self._target.kept,
             self._recipe.compute == "auto",
         )
@@ -208,7 +237,7 @@ class QuantizeJob:
         with TemporaryDirectory(prefix="fewbits-") as scratch:
             kept = Path(scratch) if budget and budget.max_kl else None
             evaluator = LossEvaluator(
-                original, source_model.batches, run_context, kept, source_model.sentences
+                original, source_model.batches, run_context, kept, source_model.task
             )
 
             def attempt(recipe: Recipe) -> _Attempt:

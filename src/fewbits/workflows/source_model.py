@@ -1,37 +1,25 @@
 """The model that a command starts from, and the data that calibrates and evaluates it."""
 
-import re
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from typing import Any
-
-import torch
 
 from fewbits.checkpoints.companions import companion_files
 from fewbits.checkpoints.headers import list_files
-from fewbits.checkpoints.native import load_tensors
 from fewbits.checkpoints.sources import weight_files
-from fewbits.checkpoints.tokenizers import load_tokenizer
 from fewbits.errors import InputError
-from fewbits.evaluation.pooling import gives_embeddings, pooling_of
+from fewbits.evaluation.loss import gives_probabilities
+from fewbits.evaluation.size_breakdown import element_count
 from fewbits.evaluation.throughput import ThroughputTest
-from fewbits.execution.batches import (
-    check_inputs,
-    chunks,
-    is_causal,
-    longest_context,
-    token_count,
-    windows,
-)
+from fewbits.execution.batches import chunks, token_count
+from fewbits.execution.coverage import never_run
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, digest
-from fewbits.inference.chat import chat_text
 from fewbits.io import load
 from fewbits.io.hf_quantizer import attach
 from fewbits.io.streaming import StreamedFloatModel
 from fewbits.kernels.backends import cpu_backend
 from fewbits.modules.meta_model import skeleton_like
+from fewbits.modules.parameters import ParameterRef
 from fewbits.numeric.choices import EFFORTS, Effort
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.apply import apply_recipe
@@ -39,22 +27,17 @@ from fewbits.quantization.chat_windows import with_chat_turns
 from fewbits.quantization.distillation import DistillationData, Distilled
 from fewbits.quantization.self_calibration import self_calibration_batches
 from fewbits.quantization.statistics import Calibration
+from fewbits.quantization.unmeasured import calibration_or_text
 from fewbits.tensors.core.devices import as_device
-from fewbits.utils.limits import physical_memory
+from fewbits.utils.limits import memory_limit
 from fewbits.utils.versions import RELEASE
 from fewbits.workflows.corpus import Corpus
 from fewbits.workflows.duration import Workload
+from fewbits.workflows.model_inputs import ModelInputs, SampleSource
 
-_DEFAULT_CONTEXT = 512
 _STREAMING_THRESHOLD = 2 * 10**9  # bytes of the original in float32
 # The scale search gains nothing from more tokens than these: of a file, and of self-calibration.
 _SEARCH_TOKENS = 4096, 1024
-_EXAMPLES_AT_ONCE = 4
-# No token is assumed to be longer, so that only the start of a large file is tokenized.
-_CHARACTERS_A_TOKEN = 32
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\n")
-
-SampleSource = str | Corpus | Path | None  # A path is a safetensors file of the model's inputs.
 
 
 @dataclass(frozen=True)
@@ -92,15 +75,10 @@ class SourceModel:
             )
         companion_files(source)  # A download that is to fail should fail before the work.
         self.skeleton = load.load_skeleton(source, self.config)
-        self.is_causal = is_causal(self.skeleton)
-        self._takes_text = self.skeleton.main_input_name == "input_ids"
-        self.tokenizer = load_tokenizer(source) if self._takes_text else None
-
-        longest = longest_context(self.config) if self._takes_text else None
-        self.context = samples.context or min(_DEFAULT_CONTEXT, longest or _DEFAULT_CONTEXT)
-        if longest and self.context > longest:
-            raise InputError(f"{source} takes {longest} tokens at once; lower --context")
-        can_calibrate = self.is_causal or samples.calibration is not None
+        inputs = ModelInputs(source, self.skeleton, samples.context)
+        self.is_causal, self.tokenizer = inputs.is_causal, inputs.tokenizer
+        self.context, self.takes_pairs = inputs.context, bool(inputs.cross_encoder)
+        can_calibrate = self.is_causal or self.takes_pairs or samples.calibration is not None
         self.method = method or (samples.effort.method if can_calibrate else "search")
         if self.method == "gptq" and not can_calibrate:
             raise InputError(
@@ -113,25 +91,20 @@ class SourceModel:
                 f"distillation needs sample inputs, and {source} cannot write its own; "
                 "pass --calibration, or --no-distill"
             )
-        has_inputs = self._takes_text or not samples.is_built_in
-        self.batches = self._read(samples.evaluation, samples.max_tokens) if has_inputs else []
-        self.sentences: list[object] = []
-        if gives_embeddings(self.skeleton):
-            pooling_of(self.skeleton)  # A config that is to be refused should be before the work.
-            if self.batches and isinstance(samples.evaluation, str | Corpus):
-                self.sentences = self._read_sentences(samples.evaluation, samples.max_tokens)
-        self._calibration_batches = self._read(samples.calibration, self._wanted_tokens())
+        evaluation = inputs.evaluation(samples.evaluation, samples.is_built_in, samples.max_tokens)
+        self.batches, self.task = evaluation
+        self._calibration_batches = inputs.calibration(samples.calibration, self._wanted_tokens())
         if self.is_causal and isinstance(samples.calibration, str | Corpus):
             self._calibration_batches = with_chat_turns(self._calibration_batches, self.tokenizer)
         if self.distills and self._calibration_batches:
             DistillationData.of(self._calibration_batches)  # This raises if they are too few.
         float32_bytes = 4 * self.skeleton.num_parameters()
-        is_large = float32_bytes > min(_STREAMING_THRESHOLD, physical_memory() // 4)
+        is_large = float32_bytes > min(_STREAMING_THRESHOLD, memory_limit() // 4)
         self._stream = stream if stream is not None else is_large
 
     def _rounding_tokens(self, for_budget: bool = False) -> int:
         samples = self._samples
-        is_written = samples.calibration is None
+        is_written = samples.calibration is None and self.is_causal
         needs_many = self.method == "gptq" or (for_budget and is_written)
         usual = (samples.effort.tokens if needs_many else _SEARCH_TOKENS)[is_written]
         given = samples.calibration_tokens
@@ -159,65 +132,16 @@ class SourceModel:
             evaluated=sum(map(token_count, self.batches)),
         )
 
-    def _read(self, given: SampleSource, limit: int) -> list[object]:
-        """Turns text or a file of tensors into batches of at most `limit` tokens in all."""
-        if given is None:
-            return []
-        if isinstance(given, Path):
-            return self._read_tensors(given)
-        if self.tokenizer is None:
-            raise InputError(
-                f"{self.source} takes {self.skeleton.main_input_name}, not text; "
-                "give a .safetensors file that holds them"
-            )
-        text, start = self._start_of(given, limit), self.tokenizer.bos_token
-        # A chat template may have written the start token already.
-        has_start = isinstance(given, Corpus) and start and text.startswith(start)
-        adds_start = self.is_causal and not has_start
-        ids = self.tokenizer(text, add_special_tokens=adds_start, verbose=False)["input_ids"]
-        if len(ids) < 2:
-            raise InputError(f"the text {text.strip()[:40]!r} is too short; give a longer one")
-        if self.is_causal:
-            return windows(torch.tensor(ids[:limit]), self.context)
-        # An encoder expects its special tokens around each window.
-        options = {
-            "truncation": True,
-            "max_length": self.context,
-            "return_overflowing_tokens": True,
-        }
-        pieces = self.tokenizer(text, **options)["input_ids"][: -(-limit // self.context)]
-        return [torch.tensor([piece]) for piece in pieces]
+    @property
+    def has_kl(self) -> bool:
+        """Whether there are inputs, and a head that makes probabilities of them."""
+        has_head = self.skeleton.base_model is not self.skeleton
+        return bool(self.batches) and has_head and gives_probabilities(self.skeleton)
 
-    def _start_of(self, given: str | Corpus, tokens: int) -> str:
-        """Returns enough of the text for this many tokens."""
-        characters = _CHARACTERS_A_TOKEN * tokens
-        if isinstance(given, Corpus):
-            given = given.text(characters, partial(chat_text, self.tokenizer))
-        return given[:characters]
-
-    def _read_sentences(self, text: str | Corpus, limit: int) -> list[object]:
-        """Returns a batch for each of the text's first sentences, up to about `limit` tokens."""
-        assert self.tokenizer is not None
-        batches: list[object] = []
-        for sentence in map(str.strip, _SENTENCE_END.split(self._start_of(text, limit))):
-            if sentence and limit > 0:
-                ids = self.tokenizer(sentence, truncation=True, max_length=self.context).input_ids
-                batches += [torch.tensor([ids])] if ids else []
-                limit -= len(ids)
-        return batches
-
-    def _read_tensors(self, path: Path) -> list[object]:
-        tensors, main = load_tensors(path), self.skeleton.main_input_name
-        if main not in tensors:
-            raise InputError(f"{path} has no tensor {main!r}, which {self.source} takes")
-        if len({values.shape[:1] for values in tensors.values()}) > 1 or tensors[main].ndim < 2:
-            raise InputError(f"each tensor of {path} must have one entry for each example, first")
-        if not tensors[main].numel() or not all(t.isfinite().all() for t in tensors.values()):
-            raise InputError(f"{path} is empty, or holds NaN or infinity")
-        pieces = zip(*(values.split(_EXAMPLES_AT_ONCE) for values in tensors.values()), strict=True)
-        batches: list[object] = [dict(zip(tensors, piece, strict=True)) for piece in pieces]
-        check_inputs(self.skeleton, batches)
-        return batches
+    def never_run(self, original: FloatModel) -> list[ParameterRef]:
+        """Returns the weights that the calibration or the evaluation inputs do not run."""
+        calibration = calibration_or_text(original, self._calibration_batches)
+        return never_run(original, self.batches, calibration)
 
     def open(self) -> FloatModel:
         """Reads the weights. Afterwards `skeleton` has the ties that they really have."""
@@ -241,7 +165,7 @@ class SourceModel:
             t for t in list_files(weight_files(self.source), {}).tensors if "float" in t.storage
         ]
         itemsize = sum(t.bytes for t in stored) / sum(t.elements for t in stored)
-        return round(int(self.skeleton.num_parameters()) * itemsize)
+        return round(element_count(self.skeleton) * itemsize)
 
     def calibration(
         self, original: FloatModel, run_context: RunContext, for_budget: bool = False

@@ -73,10 +73,15 @@ def estimate(
 
     import torch
 
-    from fewbits.execution.batches import is_causal
     from fewbits.io import load
     from fewbits.modules import meta_model
-    from fewbits.workflows.memory_estimate import Estimator, Training, as_quantized
+    from fewbits.workflows.memory_estimate import (
+        Estimator,
+        Training,
+        as_quantize_would,
+        as_quantized,
+    )
+    from fewbits.workflows.model_inputs import writes_text
 
     try:
         where = torch.device(device.lower())
@@ -85,13 +90,17 @@ def estimate(
     with quiet_libraries():
         config = load.load_config(model)
         skeleton, default_note = meta_model.skeleton(config), None
-        if load.is_quantized(config) and not (recipe_file or weights or (train and not lora)):
+        is_saved = load.is_quantized(config) and not (
+            recipe_file or weights or (train and not lora)
+        )
+        if is_saved:
             saved = as_quantized(load.saved_recipe(model, config), model)
             recipe = options.with_types(saved, **types)
         elif "weights" not in options.recipe_settings(recipe_file, weights=weights):
-            recipe = options.with_default_weights(recipe, is_causal(skeleton))
+            recipe = options.with_default_weights(recipe, writes_text(skeleton))
             if lora or not train:  # Full training packs no weights.
-                default_note = options.default_note(recipe, is_causal(skeleton))
+                default_note = options.default_note(recipe, writes_text(skeleton))
+        recipe = recipe if is_saved else as_quantize_would(skeleton, recipe)
         estimator = Estimator(skeleton, recipe, where, Training(lora, state) if train else None)
     if not estimator.is_decoder and (context or memory):
         raise InputError("--context and --memory need a causal language model")

@@ -21,7 +21,7 @@ _LEAST_LOSS = 1e-5
 _LABEL_OFFSETS = [(x, y) for y in (3, -11, 14, -22, 25, 36, 47) for x in (7, -7)]
 
 
-def as_page(comparison: Comparison, text_name: str) -> str:
+def as_page(comparison: Comparison, text_name: str | None) -> str:
     environment = Environment(
         autoescape=True,
         undefined=StrictUndefined,
@@ -30,15 +30,13 @@ def as_page(comparison: Comparison, text_name: str) -> str:
     template = (files("fewbits.cli.render") / "page.html").read_text(encoding="utf-8")
     headers, cells = ranking.cells(comparison)
     report, rows = comparison.rows[0].report, comparison.rows
-    loss = "Weight error" if report.output_error is None else "Output error"
-    loss = loss if report.kl is None else "KL from the original, nats"
     return environment.from_string(template).render(
         source=comparison.source,
         rows=rows,
         headers=headers,
         cells=cells,
         notes=ranking.notes(comparison, text_name),
-        chart=_chart(rows, loss),
+        chart=_chart(rows, rows[0].named_loss[0]),
         fastest=max(row.speed or 0 for row in rows),
         speed_unit="decoded tokens" if rows[0].run.text is not None else "batches",
         has_inputs=report.weight_error is None,

@@ -6,8 +6,9 @@ from dataclasses import asdict
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from fewbits.cli.render.summary import cosine_note, report_figures
+from fewbits.cli.render.summary import cosine_note, measured_on, report_figures
 from fewbits.cli.render.terminal import printable, table
+from fewbits.evaluation.report import abridged
 from fewbits.numeric.budgets import format_size
 from fewbits.workflows.compare import Comparison, Row
 
@@ -23,6 +24,8 @@ _COLUMNS: tuple[tuple[str, Callable[[Row], float | None], Callable[[float], str]
     ("Perplexity", lambda row: row.report.perplexity, "{:.2f}".format),
     ("Top-1", lambda row: row.report.top1, "{:.1%}".format),
     ("Cosine", lambda row: row.report.cosine, "{:.4f}".format),
+    ("Score error", lambda row: row.report.score_error, "{:.3g}".format),
+    ("Order", lambda row: row.report.order, "{:.1%}".format),
     (
         "Output error",
         lambda row: None if row.report.perplexity else row.report.output_error,
@@ -46,18 +49,23 @@ def cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
     return [header for header, _, _ in columns], texts
 
 
-def notes(comparison: Comparison, text_name: str) -> list[str]:
+def notes(comparison: Comparison, text_name: str | None) -> list[str]:
     rows, report = comparison.rows, comparison.rows[0].report
     lines = []
     if report.weight_error is not None:
         lines.append("There were no inputs, so only the weights are compared; see --inputs.")
     else:
-        unit = "tokens" if report.perplexity else "positions"
-        lines.append(f"Loss is against float32, on {report.tokens:,} {unit} of {text_name}.")
+        data = measured_on(report, comparison.takes_pairs, text_name)
+        lines.append(f"Loss is against float32, on {data}.")
     if report.reference_perplexity:
         lines[-1] += f" The original's perplexity is {report.reference_perplexity:.2f}."
     if report.cosine is not None:
         lines.append(cosine_note(report, comparison.sentences))
+    if report.order is not None:
+        lines.append("Order is how often two scores for one query keep the original's order.")
+    if unmeasured := [*dict.fromkeys(name for row in rows for name in row.report.unmeasured)]:
+        kept = " A format under 8 bits leaves them at 8." * comparison.has_recipes
+        lines.append(f"The inputs never ran {abridged(unmeasured)}, so the loss omits them.{kept}")
     if any(row.run.tokens_per_second for row in rows):
         lines.append(
             f"Decode and prefill are in tokens per second, on "
@@ -81,7 +89,7 @@ def notes(comparison: Comparison, text_name: str) -> list[str]:
     return lines
 
 
-def as_screen(comparison: Comparison, text_name: str) -> RenderableType:
+def as_screen(comparison: Comparison, text_name: str | None) -> RenderableType:
     headers, texts = cells(comparison)
     beaten = "Beaten by" if any(row.beaten_by for row in comparison.rows) else ""
     rows = table("", *headers, beaten, right=tuple(range(1, len(headers) + 1)))

@@ -4,6 +4,7 @@ import re
 import shlex
 from pathlib import Path
 
+from fewbits.checkpoints.embedding import is_embedder
 from fewbits.checkpoints.gguf.file import GgufFile
 from fewbits.cli.render.terminal import printable
 
@@ -15,7 +16,7 @@ def commands(path: Path) -> dict[str, str]:
     """Returns a command for each of the two programs that runs this kind of model."""
     values = GgufFile(path).values
     architecture = values["general.architecture"]
-    embeds = not values.get(f"{architecture}.attention.causal", True)
+    embeds = is_embedder(path) or not values.get(f"{architecture}.attention.causal", True)
     is_chat = "tokenizer.chat_template" in values and not embeds
     program = "llama-cli" if is_chat else "llama-embedding" if embeds else "llama-completion"
     text = [] if is_chat else [_TEXT]

@@ -13,8 +13,8 @@ from rich.text import Text
 
 from fewbits.checkpoints.gguf.layouts import TYPES
 from fewbits.cli.render.terminal import printable, short_types, table
-from fewbits.evaluation.report import Report
-from fewbits.evaluation.size_breakdown import Packed
+from fewbits.evaluation.report import Report, abridged
+from fewbits.evaluation.size_breakdown import CARRIED, Packed
 from fewbits.evaluation.throughput import QUESTION, TimedRun
 from fewbits.numeric.budgets import format_size
 from fewbits.numeric.formats import Format
@@ -30,6 +30,15 @@ class _Speed(NamedTuple):
 
 def report_figures(report: Report) -> dict[str, object]:
     return {name: None if value == math.inf else value for name, value in asdict(report).items()}
+
+
+def measured_on(report: Report, takes_pairs: bool, text_name: str | None) -> str:
+    """Says how much data the loss was measured on. No `text_name` means fewbits' own."""
+    if takes_pairs and report.inputs:
+        source = f" from {text_name}" if text_name else ", which are built in"
+        return f"{report.inputs:,} pairs of a query and a passage{source}"
+    data = text_name or f"the built-in {'pairs' if takes_pairs else 'text'}"
+    return f"{report.tokens:,} {'tokens' if report.perplexity else 'positions'} of {data}"
 
 
 def cosine_note(report: Report, sentences: int) -> str:
@@ -60,6 +69,8 @@ def as_document(outcome: Outcome) -> dict[str, object]:
         "roles": [vars(entry) | {"format": str(entry.format)} for entry in outcome.packed],
         "path": outcome.path,
         "wide": [vars(entry) for entry in outcome.wide],
+        "at_8_bits": outcome.at_8_bits,
+        "carried": outcome.carried,
         "kept": [entry._asdict() for entry in outcome.kept],
         "streamed": outcome.is_streamed,
         "original": vars(outcome.before),
@@ -68,7 +79,7 @@ def as_document(outcome: Outcome) -> dict[str, object]:
     }
 
 
-def as_screen(outcome: Outcome, text_name: str, default_note: str | None) -> RenderableType:
+def as_screen(outcome: Outcome, text_name: str | None, default_note: str | None) -> RenderableType:
     title = Text(printable(f"{outcome.source} → {outcome.output}"), style="bold")
     hint = f"Try it: fewbits generate {shlex.quote(str(outcome.output))} {shlex.quote(QUESTION)}"
     if outcome.prompt is None:
@@ -102,7 +113,10 @@ def _roles(outcome: Outcome) -> Table:
     # A budget mixes many group sizes, which would not fit the screen with a row each.
     alike: dict[tuple[str, ...], list[Packed]] = {}
     for entry in outcome.packed:
-        compute = (entry.compute or "lookup").replace("channel", "token").partition(":scale=")[0]
+        unmultiplied = "-" if entry.role == CARRIED else "lookup"
+        compute = (
+            (entry.compute or unmultiplied).replace("channel", "token").partition(":scale=")[0]
+        )
         ungrouped = re.sub(r":g\d+", ":g", str(entry.format))
         storage = _storage(entry.format, outcome.kind)
         facts = entry.role, ungrouped, storage, compute, entry.accumulate or "-"
@@ -170,6 +184,15 @@ def _comparison(outcome: Outcome) -> Table:
         rows.add_row(
             "Cosine", "", f"{report.cosine:.4f}", f"of embeddings, {report.pooling} pooling"
         )
+    if report.score_error is not None:
+        spread = f"; their spread is {report.score_spread:.3g}" if report.score_spread else ""
+        rows.add_row("Score error", "", f"{report.score_error:.3g}", f"root mean square{spread}")
+    for label, share, remark in (
+        ("Same order", report.order, "of any two scores" + " for a query" * outcome.takes_pairs),
+        ("Same best", report.same_best, "of the queries keep their best passage"),
+    ):
+        if share is not None:
+            rows.add_row(label, "", f"{share:.1%}", remark)
     for label, share, whole in (
         ("Output error", report.output_error, "outputs"),
         ("Weight error", report.weight_error, "weights"),
@@ -187,12 +210,26 @@ def _quoted(run: TimedRun) -> str:
     return " ".join(printable(run.text or "").split()) or "(nothing)"
 
 
-def _notes(outcome: Outcome, text_name: str, default_note: str | None) -> Table:
+def _notes(outcome: Outcome, text_name: str | None, default_note: str | None) -> Table:
     rows = table("", "")
     rows.columns[0].style, rows.columns[0].no_wrap = "bold", True
-    report, unit = outcome.report, "tokens" if outcome.prompt else "positions"
-    measured = f"Measured on {report.tokens:,} {unit} of {printable(text_name)}."
-    rows.add_row("Loss", f"{report.reading} {measured if report.tokens else 'See --inputs.'}")
+    report = outcome.report
+    measured = f"Measured on {measured_on(report, outcome.takes_pairs, text_name)}."
+    rows.add_row(
+        "Loss", printable(f"{report.reading} {measured if report.tokens else 'See --inputs.'}")
+    )
+    if outcome.at_8_bits:
+        rows.add_row(
+            "At 8 bits",
+            f"{printable(abridged(outcome.at_8_bits))}, which the calibration or the measurement "
+            "never ran; an override in --recipe sets another format",
+        )
+    if outcome.carried:
+        rows.add_row(
+            "Carried",
+            f"{printable(abridged(outcome.carried))}, which the model does not use; they are saved "
+            "and counted in the size, but not measured",
+        )
     if report.cosine is not None:
         rows.add_row("Cosine", _cosine_mean(outcome.sentences))
     if speed := _speed_note(outcome):

@@ -1,0 +1,162 @@
+"""Turning texts into an embedder's or a cross-encoder's tokens, as sentence-transformers does."""
+
+import copy
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from fewbits.checkpoints.pipeline import Pipeline
+from fewbits.errors import InputError
+
+# Cutting a text changes no more than its last tokens. WordPiece's words have up to 100.
+_SPARE_TOKENS = 128
+_CHARACTERS_A_TOKEN = 8  # the first guess at how much of a long text is needed
+_CHARACTER_BYTES = 4
+
+
+class Frame(NamedTuple):
+    """The tokens that go before and after every text."""
+
+    before: list[int]
+    after: list[int]
+
+    def __call__(self, ids: list[int]) -> list[int]:
+        return [*self.before, *ids, *self.after]
+
+    @property
+    def size(self) -> int:
+        return len(self.before) + len(self.after)
+
+
+class TextEncoder:
+    """Applies a description's prompts, case and chat template, and cuts what is too long."""
+
+    def __init__(self, tokenizer: Any, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._lowers = pipeline.do_lower_case and not tokenizer.is_fast
+        is_normalized = pipeline.do_lower_case and tokenizer.is_fast
+        self._tokenizer = _lower_casing(tokenizer) if is_normalized else tokenizer
+        self._cuts_start = tokenizer.truncation_side == "left"
+        self._special = self.frame("")
+
+    def _bare(self, text: str) -> list[int]:
+        return [*self._tokenize(text, add_special_tokens=False)["input_ids"]]
+
+    def _tokenize(self, *texts: str, **options: object) -> Any:
+        cased = (text.lower() if self._lowers else text for text in texts)
+        return self._tokenizer(*cased, verbose=False, **options)
+
+    def _whole(self, text: str, prompt: str) -> list[int]:
+        if self._pipeline.chat_template is not None:
+            return self._chat(prompt, user=text)
+        return [*self._tokenize(prompt + text)["input_ids"]]
+
+    def _chat(self, prompt: str, **texts: str) -> list[int]:
+        options = dict(self._pipeline.chat_template or {})
+        in_parts = options.pop("format", None) == "structured"
+        messages = [
+            {"role": role, "content": [{"type": "text", "text": text}] if in_parts else text}
+            for role, text in (({"system": prompt} if prompt else {}) | texts).items()
+        ]
+        if not self._tokenizer.chat_template:
+            raise InputError("this model's texts go through a chat template, which it lacks")
+        return self._bare(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
+
+    def frame(self, prompt: str) -> Frame:
+        return _frame(self._whole("", prompt), self._whole("a b", prompt))
+
+    def unframed(self, text: str, prompt: str) -> list[int]:
+        """Returns the tokens that a text has within its frame."""
+        (before, after), ids = self.frame(prompt), self._whole(text, prompt)
+        return ids[len(before) : len(ids) - len(after)]
+
+    def encode(self, text: str, prompt: str, most: int) -> list[int]:
+        """Returns a text's tokens. Those of a long text are only enough to be `cut` to `most`."""
+        characters = _CHARACTERS_A_TOKEN * (most + _SPARE_TOKENS)
+        while True:
+            ids = self._whole(text[-characters:] if self._cuts_start else text[:characters], prompt)
+            needed = most + _SPARE_TOKENS + (self.frame(prompt).size if len(ids) > most else 0)
+            if characters >= len(text) or len(ids) > needed:
+                return ids
+            characters *= 4
+
+    def cut(self, ids: list[int], most: int, frame: Frame | None = None) -> list[int]:
+        """Returns at most this many tokens, which keep the special ones at their ends."""
+        if len(ids) <= most:
+            return ids
+        before, after = frame or self._special
+        if most <= len(before) + len(after):
+            raise InputError(f"{most} tokens leave no room for a text; raise the context")
+        if self._cuts_start:
+            return before + ids[len(before) - most :]
+        return ids[: most - len(after)] + after
+
+    def pair(self, query: str, passage: str, most: int) -> dict[str, list[int]]:
+        """Returns a cross-encoder's inputs."""
+        prompt = self._pipeline.prompt
+        if self._pipeline.chat_template is None:
+            return dict(self._tokenize(prompt + query, passage, truncation=True, max_length=most))
+        empty, ids = (self._chat(prompt, query=query, document=each) for each in ("", passage))
+        return {"input_ids": self.cut(ids, most, Frame([], _frame(empty, ids).after))}
+
+    def unpooled(self, prompt: str) -> int:
+        """Returns how many tokens at the start of an input are left out of the pooling."""
+        if self._pipeline.include_prompt or self._pipeline.chat_template is not None or not prompt:
+            return 0
+        ids = self._whole("", prompt)
+        return len(ids) - (bool(ids) and ids[-1] in self._tokenizer.all_special_ids)
+
+    def flaw(self, ids: list[int], most: int) -> str | None:
+        """Returns the reason why this tokenizer cannot have made these ids, if there is one.
+
+        Only the first `most` are decoded.
+        """
+        if max(ids) >= (size := len(self._tokenizer)):
+            return f"its ids end at {size - 1}"
+        before, after = special = self._special
+        if self._pipeline.chat_template is not None:  # A template's start depends on the prompt.
+            before = []
+        end = len(ids) - len(after)
+        if ids[: len(before)] != before or ids[end:] != after:
+            return f"it makes every input {special(['...'])}".replace("'", "")  # type: ignore[list-item]
+        # No other tokenizer's ids have both ends right by chance.
+        if (before and after) or self._can_make(ids[len(before) : end][:most]):
+            return None
+        return "it would not split their text in this way"
+
+    def _can_make(self, ids: list[int]) -> bool:
+        """Tells whether the text of these ids has these ids, allowing for a cut at either end."""
+        if self._tokenizer.unk_token_id in ids:  # The text is lost.
+            return True
+
+        def text_of(some: list[int]) -> str:
+            return str(self._tokenizer.decode(some, clean_up_tokenization_spaces=False))
+
+        # A cut may fall within a character, or within spaces that are split by what follows them.
+        for _ in range(_CHARACTER_BYTES):
+            text = text_of(ids)
+            ids = ids[text.startswith("\ufffd") :]
+            ids = ids[:-1] if text.endswith("\ufffd") or text[-1:].isspace() else ids
+        # SentencePiece drops a space at the start.
+        return not ids or any(self._bare(start + text_of(ids)) == ids for start in ("", " "))
+
+
+def _frame(empty: list[int], full: list[int]) -> Frame:
+    """Finds the frame from the tokens of an empty text and of another."""
+    start = _shared(empty, full)
+    end = _shared(empty[start:][::-1], full[start:][::-1])
+    return Frame(empty[:start], empty[len(empty) - end :])
+
+
+def _shared(first: Sequence[int], second: Sequence[int]) -> int:
+    return len([*takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))])
+
+
+def _lower_casing(tokenizer: Any) -> Any:
+    """Returns a copy that lowers the case of all but its special tokens."""
+    from tokenizers import normalizers
+
+    core = (tokenizer := copy.deepcopy(tokenizer)).backend_tokenizer
+    others = [] if core.normalizer is None else [core.normalizer]
+    core.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
+    return tokenizer

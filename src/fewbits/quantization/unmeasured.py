@@ -1,0 +1,65 @@
+"""Keeping 8 bits in the weights that no input calibrates or measures."""
+
+import glob
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+
+from fewbits.execution.batches import is_causal
+from fewbits.execution.coverage import never_run, outermost
+from fewbits.execution.float_model import FloatModel
+from fewbits.modules.parameters import ParameterRef
+from fewbits.numeric.formats import Format, as_format
+from fewbits.numeric.recipes import Recipe, has_override
+
+# It loses next to nothing without calibration, and every kind of file holds it.
+SAFE_FORMAT = as_format("int8:g32")
+
+
+def at_risk(
+    unrun: list[ParameterRef], recipe: Recipe, free: Collection[str] = ()
+) -> list[ParameterRef]:
+    """Returns those that would get under 8 bits though no override names them.
+
+    free: The names of the weights whose formats a budget will choose.
+    """
+
+    def is_narrow(format: Format | None) -> bool:
+        return format is not None and format.dtype.bits < 8
+
+    return [
+        ref
+        for ref in unrun
+        if not has_override(recipe, ref.names)
+        and (ref.name in free or is_narrow(ref.format_in(recipe)))
+    ]
+
+
+def with_safe_format(
+    recipe: Recipe,
+    weights: list[ParameterRef],
+    every: list[ParameterRef],
+    format: Format | None = SAFE_FORMAT,
+) -> Recipe:
+    """Adds overrides for `weights`, with one pattern for a module that holds no others."""
+    own = {ref.name: ref.names[0] for ref in weights}
+    leaves = {ref.names[0] for ref in weights}
+    patterns = (
+        glob.escape(own.get(path, path)) + ("" if path in own or path in leaves else ".*")
+        for path in outermost(weights, every)
+    )
+    return replace(recipe, overrides=dict.fromkeys(patterns, format) | dict(recipe.overrides))
+
+
+def calibration_or_text(original: FloatModel, batches: list[object] | None) -> list[object]:
+    """Returns the batches, or else tokens that stand for the text that a language model writes."""
+    return batches or ([torch.tensor([[0, 0]])] if is_causal(original.model) else [])
+
+
+def with_unrun_protected(
+    recipe: Recipe, original: FloatModel, batches: list[object] | None
+) -> Recipe:
+    """Returns the recipe with 8 bits for the weights that calibration does not run."""
+    risky = at_risk(never_run(original, calibration_or_text(original, batches)), recipe)
+    return with_safe_format(recipe, risky, original.parameter_refs)
