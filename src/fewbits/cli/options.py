@@ -12,6 +12,7 @@ from fewbits.checkpoints.sources import is_gguf
 from fewbits.errors import InputError
 from fewbits.numeric.choices import METHODS
 from fewbits.numeric.recipes import Recipe, read_settings
+from fewbits.utils.files import is_taken
 
 # The kinds of file that can be written, and the best recipe that each holds.
 KINDS = {
@@ -20,7 +21,7 @@ KINDS = {
     "compressed-tensors": Recipe("int4:g32", embeddings=None, compute=None),
     "float": Recipe("iq4:g32", compute=None),
 }
-# The weights of a model that is not a causal language model. Such a model has no text of its own to
+# The weights of a model that is not used as a causal language model. Such a model has no text of its own to
 # calibrate on, and an embedding must stay close to those already in an index. At 6 bits, MiniLM
 # barely keeps a mean cosine of 0.995, and is only a tenth smaller.
 _OTHER_MODELS_WEIGHTS = "int8:g128"
@@ -37,7 +38,7 @@ Output = Annotated[
     Path, Option("--output", "-o", metavar="OUT", help="The new folder, or GGUF file, to save to.")
 ]
 Overwrite = Annotated[
-    bool, Option("--overwrite", help="Replace a model that was saved there before.")
+    bool, Option("--overwrite", help="Replace the files of a model that was saved there before.")
 ]
 Like = Annotated[
     Path | None,
@@ -148,18 +149,15 @@ def check_output(output: Path, kind: str, overwrite: bool, source: str) -> None:
     """Raises if writing a model to `output` would fail or would destroy something."""
     if output.suffix.lower() == ".gguf" and kind != "gguf":
         raise InputError(f"{output} would be a {kind} folder; for a GGUF file, pass --to gguf")
-    if (
-        Path(source).exists()
-        and Path(source).resolve().is_relative_to(output.resolve())
-        and overwrite
-    ):
+    if overwrite and output.exists() and Path(source).exists() and output.samefile(source):
         raise InputError(f"{output} holds the model that is being read; choose another name")
     check_writable(output, overwrite)
     require_replaceable(output, kind)
 
 
 def check_writable(output: Path, overwrite: bool) -> None:
-    if os.path.lexists(output) and not overwrite:
+    is_dangling = output.is_symlink() and not output.exists()
+    if (is_taken(output) or is_dangling) and not overwrite:
         raise FileExistsError(f"{output} exists; choose another name, or pass --overwrite")
     parent = next(folder for folder in output.absolute().parents if folder.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):

@@ -13,6 +13,7 @@ from fewbits.execution.float_model import FloatModel
 from fewbits.modules.parameters import ParameterRef
 
 _PROBE_TOKENS = 16
+_DETACH = torch.Tensor.detach
 _EXPERT_NUMBER = re.compile(r"(?<=expert)(s\.|_)\d+")
 
 
@@ -30,7 +31,8 @@ class WeightRecorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor) or type(result) is tuple:  # not a dtype or a shape
+        # Reading a dtype is no use of a weight, nor is `state_dict`, which streaming calls.
+        if (isinstance(result, torch.Tensor) or type(result) is tuple) and func is not _DETACH:
             for given in *args, *(kwargs or {}).values():
                 for value in given if type(given) in (list, tuple) else [given]:
                     if isinstance(value, nn.Parameter):

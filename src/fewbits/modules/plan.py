@@ -11,7 +11,7 @@ from fewbits.numeric.arithmetic import PLAIN, Arithmetic, as_arithmetic
 from fewbits.numeric.dtypes import DType, IntDType
 from fewbits.numeric.formats import Format, require_quantizable, require_width
 from fewbits.numeric.names import did_you_mean
-from fewbits.numeric.recipes import Recipe, matches
+from fewbits.numeric.recipes import Recipe, dead_overrides
 from fewbits.numeric.tensor_cores import TensorCore
 from fewbits.tensors.products.operands import OperandType
 from fewbits.tensors.products.plan import has_integer_kernel, plan_linear
@@ -74,11 +74,10 @@ def check_weights(model: nn.Module, recipe: Recipe) -> None:
             with ref.naming():
                 require_width(own, ref.as_matrix(ref.parameter.detach()).shape[-1])
     _check_arithmetic(recipe, {ref.format_in(recipe) for ref in refs if ref.is_multiplied})
-    for pattern in recipe.overrides:
-        if not any(matches(name, pattern) for name in names):
-            endings = {f"*.{name.rpartition('.')[2]}" for name in names if "." in name}
-            hint = did_you_mean(pattern, {*names, *endings}, cutoff=0.5)
-            raise InputError(
-                f"the override {pattern!r} matches no module that is quantized"
-                + (hint or f"; their names are like {names[len(names) // 2]!r}")
-            )
+    for pattern in dead_overrides(recipe, names):
+        endings = {f"*.{name.rpartition('.')[2]}" for name in names if "." in name}
+        hint = did_you_mean(pattern, {*names, *endings}, cutoff=0.5)
+        raise InputError(
+            f"the override {pattern!r} matches no module that is quantized"
+            + (hint or f"; their names are like {names[len(names) // 2]!r}")
+        )
