@@ -28,6 +28,8 @@ _COMPUTED = re.compile(
     r"(^|\.)(\w*inv_freq|position_ids|masked_bias|causal_mask|(attn|attention)\.bias|(cos|sin)_cached"
     r"|relative_position_index|num_batches_tracked|\w*g_idx)$"
 )
+# An embedder loads without the head of the language model that it was made from.
+_LANGUAGE_HEAD = r"^(lm_head|cls|vocab_(transform|layer_norm|projector))\."
 _OUTDATED = "activation scales", "KV cache scales"  # They suit only the checkpoint's own formats.
 _MOST_NAMED = 5
 
@@ -61,8 +63,7 @@ def find_unused(listing: Listing, model: Any) -> Unused:
     text, heads = model.config.get_text_config(), tuple(head_prefixes(names))
     first = getattr(text, "num_hidden_layers", 0)
     count = getattr(text, "num_nextn_predict_layers", None) or getattr(text, "num_mtp_layers", 0)
-    # An embedder that is built on a decoder loads without the decoder's head.
-    known = re.compile("|".join([r"^lm_head\.", *ignored_stored_keys(model)]))
+    known = re.compile("|".join([_LANGUAGE_HEAD, *ignored_stored_keys(model)]))
     repeated, modules = placed(model, names), {*map(_kind_of_module, used)}
     for tensor in left:
         layer = LAYER.match(tensor.name)

@@ -42,6 +42,7 @@ def _opened(source: sources.Source, config: Any) -> Iterator[tuple[Listing, Fetc
     """Yields the checkpoint's listing, and a function that reads a stored tensor by name."""
     if sources.is_gguf(source):
         file = GgufFile(Path(source))
+        file.verify()
         with headers.reading(source):
             yield transformers_listing(file, config)
         return

@@ -157,7 +157,7 @@ def _from_pretrained(source: Source, config: Any, dtype: object) -> Any:
         ) from None
     for mismatch in sorted(report["mismatched_keys"]):
         raise wrong_shape(*mismatch)
-    require_all(report["missing_keys"], source)
+    require_all(model, report["missing_keys"], source)
     return model
 
 

@@ -13,6 +13,7 @@ import torch
 import transformers
 from transformers.utils import logging
 
+from fewbits.checkpoints.embedding import is_embedder
 from fewbits.checkpoints.foreign import vllm
 from fewbits.checkpoints.gguf.file import GgufFile
 from fewbits.checkpoints.headers import reading
@@ -118,7 +119,7 @@ class Loader:
             report.missing_keys.discard(name)
         report.unexpected_keys.clear()
         finalize_loading(model, self._settings, report)
-        require_all(report.missing_keys, self._source)
+        require_all(model, report.missing_keys, self._source)
         load_generation_config(model, self._source)
         return model.eval().requires_grad_(False)
 
@@ -139,7 +140,13 @@ def load_generation_config(model: Any, source: Source) -> None:
         raise InputError(f"cannot use the generation_config.json of {source}: {error}") from None
 
 
-def require_all(missing: Collection[str], source: Source) -> None:
+def require_all(model: Any, missing: Collection[str], source: Source) -> None:
+    """Raises if tensors are missing. An embedder never uses a pooler, so it gets zeros for one."""
+    pooler = {name for name in missing if name.startswith("pooler.")}
+    if pooler and is_embedder(source):
+        for name in pooler:
+            model.get_parameter(name).detach().zero_()
+        missing = {*missing} - pooler
     if missing:
         others = f", and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise InputError(f"{source} lacks its tensor {min(missing)}{others}")

@@ -5,7 +5,7 @@ beside its parameters, on the CPU and under the checkpoint's names, so that they
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 import torch
@@ -18,7 +18,8 @@ from fewbits.tensors.core.tensor import Tensor
 
 # Nothing runs these tensors, so they can be neither calibrated nor measured. This format loses
 # next to nothing without either, and is GGUF's Q8_0.
-CARRIED_FORMAT = as_format("int8:g32")
+_GROUP = 32
+CARRIED_FORMAT = as_format(f"int8:g{_GROUP}")
 _ATTRIBUTE = "fewbits_carried"
 _ROUTER = re.compile(r"(^|\.)(gate|router)\.")
 
@@ -52,22 +53,28 @@ def pack_carried(
 
     formats: Gives other formats to some of them, by name.
     """
-    if recipe.weights is None or recipe.weights.dtype.bits > 8:
-        return
     tensors = dict(carried_of(model))
     for name, values in carried_of(model).items():
-        if _is_packable(name, values):
-            tensors[name] = quantize(values, (formats or {}).get(name, CARRIED_FORMAT), "search")
+        if (format := carried_format(name, values.shape, recipe)) and _is_wide_float(values):
+            tensors[name] = quantize(values, (formats or {}).get(name, format), "search")
     set_carried(model, tensors)
 
 
-def _is_packable(name: str, values: torch.Tensor) -> bool:
-    """Tells a float matrix or stack of experts, in whole groups, from all that stays as it is."""
+def carried_format(name: str, shape: Sequence[int], recipe: Recipe) -> Format | None:
+    """Returns the format for a carried float tensor, or None if it stays as it is.
+
+    Only matrices and stacks of experts are packed, and only in whole groups.
+    """
+    if recipe.weights is None or recipe.weights.dtype.bits > 8:
+        return None
+    is_matrix = len(shape) == 2 and name.endswith(".weight") and not _ROUTER.search(name)
+    is_stack = len(shape) == 3 and "expert" in name
+    fits = (is_matrix or is_stack) and min(shape) > 1 and shape[-1] % _GROUP == 0
+    return CARRIED_FORMAT if fits else None
+
+
+def _is_wide_float(values: torch.Tensor) -> bool:
+    """Tells whether a tensor can be rounded. One with NaN harms nothing, so it is kept as it is."""
     if isinstance(values, Tensor) or not values.is_floating_point() or values.itemsize < 2:
         return False
-    is_matrix = values.ndim == 2 and name.endswith(".weight") and not _ROUTER.search(name)
-    is_stack = values.ndim == 3 and "expert" in name
-    if not (is_matrix or is_stack) or values.shape[-2] < 2 or not values.numel():
-        return False
-    is_finite = bool(torch.stack(values.aminmax()).isfinite().all())
-    return is_finite and values.shape[-1] % CARRIED_FORMAT.block[1] == 0
+    return bool(torch.stack(values.aminmax()).isfinite().all())
