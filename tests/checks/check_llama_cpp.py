@@ -18,11 +18,26 @@ import pytest
 import torch
 import transformers
 from architectures import rope
-from gguf_models import IDS, NAMES, float_model, outputs, quantized_for_gguf, write
+from gguf_embedders import EMBEDDERS, embedder, vectors
+from gguf_embedders import TEXTS as EMBEDDED
+from gguf_models import (
+    IDS,
+    NAMES,
+    float_model,
+    outputs,
+    quantized_for_gguf,
+    saved,
+    saved_with_head,
+    tensors_in,
+    values_in,
+    write,
+)
 from support import relative_error
 from tiny import TEXTS, byte_tokenizer, logits, tiny_model, trained_tokenizer
 
 import fewbits as fb
+from fewbits.checkpoints.gguf.ends import ends_in
+from fewbits.checkpoints.gguf.file import GgufFile
 from fewbits.checkpoints.tokenizers import find_tokenizer
 from fewbits.inference.fused_forward import describe_path
 
@@ -100,10 +115,13 @@ AS_PUBLISHED = {
 
 
 def converted(folder, models):
-    """Saves the models, and returns a function from a name to its file by llama.cpp's converter."""
+    """Saves the models, and returns a function from a name to its file by llama.cpp's converter.
+
+    A model that is None has been saved already.
+    """
     for name, model in models.items():
-        model.save_pretrained(folder / name)
-        byte_tokenizer().save_pretrained(folder / name)
+        if model:
+            saved(model, folder / name)
         config = json.loads((path := folder / name / "config.json").read_text())
         path.write_text(json.dumps(config | AS_PUBLISHED.get(config["model_type"], {})))
     script = Path(__file__).with_name("convert_without_tokenizers.py")
@@ -159,23 +177,116 @@ def their_wide_files(tmp_path_factory):
     return converted(tmp_path_factory.mktemp("wide"), models)
 
 
+def requantized(source, kind, path):
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype, options.nthread, options.allow_requantize = gguf.LlamaFileType[kind], 1, True
+    assert not llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options))
+    return path
+
+
 @pytest.mark.parametrize("mixture", ["Q4_K_M", "Q3_K_M", "IQ4_XS"])
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_we_read_the_quantizers_file(their_wide_files, tmp_path, name, mixture):
-    def quantize(source, kind, path):
-        options = llama_cpp.llama_model_quantize_default_params()
-        options.ftype, options.nthread, options.allow_requantize = gguf.LlamaFileType[kind], 1, True
-        assert not llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options))
-        return path
-
-    narrow = quantize(their_wide_files(name), f"MOSTLY_{mixture}", tmp_path / "narrow.gguf")
-    decoded = fb.load_model(quantize(narrow, "ALL_F32", tmp_path / "decoded.gguf"))
+    narrow = requantized(their_wide_files(name), f"MOSTLY_{mixture}", tmp_path / "narrow.gguf")
+    decoded = fb.load_model(requantized(narrow, "ALL_F32", tmp_path / "decoded.gguf"))
     model = fb.load_model(narrow)
     for key, parameter in decoded.named_parameters():
         torch.testing.assert_close(model.get_parameter(key) + 0, parameter + 0, rtol=0, atol=1e-7)
     formats = [x.format for x in model.parameters() if isinstance(x, fb.Tensor)]
     assert "float32" not in map(str, formats)
     assert describe_path(model).startswith("fused")
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "deepseek_v3 in whole blocks"])
+def test_no_tensor_stays_wide_that_llama_cpp_quantizes(run, quantize, tmp_path, name):
+    source = saved(float_model(name, **WIDE | (LINEAR if name == "qwen3_5" else {})), "source")
+    assert run("convert", source, "--to", "gguf", "-o", "wide.gguf")[0] == 0
+    quantize("--to", "gguf", "--weights", "q4_k", source=source, output="m.gguf")
+    theirs = requantized(tmp_path / "wide.gguf", "MOSTLY_Q4_K_M", tmp_path / "theirs.gguf")
+    ours, theirs = (
+        {key for key, (kind, _) in tensors_in(path).items() if "Q" not in kind}
+        for path in ("m.gguf", theirs)
+    )
+    assert ours <= theirs
+    assert typical_error(their_outputs("m.gguf"), outputs(fb.load_model("m.gguf"))) < 0.04
+
+
+def test_what_the_quantizer_makes_of_our_file_is_not_called_damaged(tmp_path):
+    model = fb.quantize_model(float_model("llama"), fb.Recipe("int8", "int8"), "search")
+    wide = requantized(Path(write(model, tmp_path / "a.gguf")), "ALL_F32", tmp_path / "b.gguf")
+    for path in wide, requantized(wide, "MOSTLY_Q8_0", tmp_path / "c.gguf"):
+        assert relative_error(outputs(fb.load_model(path)), outputs(model)) < 0.05
+
+
+def loads_with_its_head(path):
+    options = llama_cpp.llama_model_default_params()
+    options.load_mtp = True
+    if model := llama_cpp.llama_model_load_from_file(str(path).encode(), options):
+        llama_cpp.llama_model_free(model)
+    return bool(model)
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3_next", "qwen3_5", "qwen3_5_moe", "deepseek_v3 in whole blocks"]
+)
+def test_prediction_heads(run, quantize, tmp_path, name):
+    saved_with_head(name, source := f"{name} with a head")
+    quantize("--to", "gguf", "--method", "nearest", source=source, output="m.gguf")
+    assert run("convert", source, "--to", "gguf", "-o", "wide.gguf")[0] == 0
+    assert loads_with_its_head("m.gguf")
+    assert typical_error(their_outputs("wide.gguf"), outputs(fb.load_model(source))) < 0.01
+    if name.startswith("deepseek"):  # Their converter leaves its head out.
+        return
+    file = converted(tmp_path, {source: None})(source)
+    assert run("convert", file, "--to", "float", "-o", "back")[0] == 0
+    assert run("convert", source, "--like", file, "-o", "like.gguf")[0] == 0
+    byte_tokenizer().save_pretrained("back")
+    assert run("convert", "back", "--to", "gguf", "-o", "again.gguf")[0] == 0
+    block = f"blk.{fb.load_model(source).config.num_hidden_layers}."
+    theirs, *ours = (
+        {key: x.flatten() for key, (_, x) in tensors_in(path).items() if key.startswith(block)}
+        for path in (file, "wide.gguf", "like.gguf", "again.gguf")
+    )
+    assert f"{block}nextn.eh_proj.weight" in theirs
+    for each in ours:
+        torch.testing.assert_close(each, theirs)
+
+
+@pytest.mark.parametrize("name", EMBEDDERS)
+def test_embeddings(run, name):
+    assert (
+        run("convert", source := embedder(name, "source"), "--to", "gguf", "-o", "m.gguf")[0] == 0
+    )
+    peer, values = peer_of("m.gguf", embedding=True), values_in("m.gguf")
+    longest = values[f"{values['general.architecture']}.context_length"]
+    for text, expected in zip(EMBEDDED, vectors(source), strict=True):
+        *tokens, last = peer.tokenize(text.encode())
+        peer._batch.set_batch([*tokens[: longest - 1], last], 0, logits_all=True)
+        peer._ctx.kv_cache_clear()
+        peer._ctx.decode(peer._batch)
+        pointer = llama_cpp.llama_get_embeddings_seq(peer.ctx, 0)
+        assert llama_cpp.llama_model_n_embd_out(peer.model) == len(expected)
+        actual = torch.tensor(np.ctypeslib.as_array(pointer, expected.shape))
+        assert torch.cosine_similarity(actual, expected, 0) > 0.9999
+
+
+@pytest.mark.parametrize("name", ["gemma-4", "phi-3", "qwen2", "qwen35", "llama-bpe", "refact"])
+def test_we_end_a_reply_where_llama_cpp_does(name):
+    peer = peer_of(path := SOURCE / f"models/ggml-vocab-{name}.gguf", vocab_only=True)
+    vocabulary = llama_cpp.llama_model_get_vocab(peer.model)
+    theirs = [x for x in range(peer.n_vocab()) if llama_cpp.llama_vocab_is_eog(vocabulary, x)]
+    assert sorted(ends_in(GgufFile(path).values)) == theirs
+
+
+@pytest.mark.parametrize(
+    ("name", "model"), [("gemma-4", "gemma4 experts"), ("qwen35", "qwen3"), ("llama-bpe", "llama")]
+)
+def test_token_types_are_the_converters(tmp_path, name, model):
+    theirs = SOURCE / f"models/ggml-vocab-{name}.gguf"
+    ours = written_vocabulary(tmp_path, find_tokenizer(theirs), model)[1]
+    ours, theirs = (GgufFile(Path(x)).values["tokenizer.ggml.token_type"] for x in (ours, theirs))
+    pairs = enumerate(zip(ours, theirs, strict=False))
+    assert [(index, a, b) for index, (a, b) in pairs if a != b and b != gguf.TokenType.UNUSED] == []
 
 
 def written_vocabulary(tmp_path, tokenizer, name="llama"):

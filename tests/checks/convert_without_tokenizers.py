@@ -36,7 +36,7 @@ def without_vocabulary(model, vocab_only):
 TextModel.prepare_metadata, ModelBase.load_hparams = without_vocabulary, staticmethod(as_published)
 for folder in folders:
     sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", f"{folder}.gguf"]
-    if Path(folder).name.startswith(("qwen3_next", "qwen3_5")):
+    if Path(folder).name.startswith(("qwen3_next", "qwen3_5")) and not folder.endswith("head"):
         sys.argv.append("--no-mtp")  # transformers does not save the layers for speculation.
     try:
         runpy.run_path(f"{source}/convert_hf_to_gguf.py", run_name="__main__")

@@ -1,16 +1,19 @@
 """A small random model of each architecture that GGUF holds, in settings that llama.cpp runs."""
 
+import json
 import warnings
 from pathlib import Path
 
+import gguf
 import torch
 import transformers
 from architectures import DECODERS, ENCODERS, HYBRIDS, perturbed, rope
+from safetensors.torch import load_file, save_file
 from tiny import byte_tokenizer, tiny_model, vision_language_model
 
 import fewbits as fb
 from fewbits.io.export import TARGETS
-from fewbits.io.export.fitting import fit_recipe
+from fewbits.io.export.fitting import fit_recipe, make_exact
 from fewbits.io.export.target import Output
 from fewbits.modules.meta_model import skeleton_like
 
@@ -68,6 +71,9 @@ LANGUAGE_MODELS = {
     "deepseek_v3 in one group": _like(
         "deepseek_v3", _LATENT, {"q_lora_rank": None, "n_group": 1, "topk_group": 1}
     ),
+    "deepseek_v3 in whole blocks": _like(
+        "deepseek_v3", _LATENT, {"qk_nope_head_dim": 32, "v_head_dim": 32}
+    ),
     "qwen3_next": _like("qwen3_next", _DELTA_NET, _SHARED),
     "qwen3_5": _like("qwen3_5", _DELTA_NET, _MROPE),
     "qwen3_5_moe": _like("qwen3_5_moe", _DELTA_NET, _MROPE, _SHARED, {"linear_num_key_heads": 6}),
@@ -111,13 +117,55 @@ def float_model(name, **changes):
 def quantized_for_gguf(model, format="int8:g32"):
     recipe = fb.Recipe(format, format, compute=None)
     fitted = fit_recipe(TARGETS["gguf"], skeleton_like(model), recipe, set()).recipe
-    return fb.quantize_model(model, fitted, "nearest")
+    make_exact(TARGETS["gguf"], fb.quantize_model(model, fitted, "nearest"), may_requantize=True)
+    return model
 
 
 def write(model, path, tokenizer=None):
     with warnings.catch_warnings(action="ignore"):
         TARGETS["gguf"].write(model, Output(Path(path), True, tokenizer or byte_tokenizer()))
     return str(path)
+
+
+def tensors_in(path):
+    """Returns each tensor's type and values, as the gguf package reads them."""
+    return {
+        x.name: (x.tensor_type.name, torch.tensor(gguf.dequantize(x.data, x.tensor_type)))
+        for x in gguf.GGUFReader(path).tensors
+    }
+
+
+def values_in(path):
+    return {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items()}
+
+
+def saved(model, folder, tokenizer=None):
+    model.save_pretrained(folder)
+    (tokenizer or byte_tokenizer()).save_pretrained(folder)
+    return Path(folder)
+
+
+def saved_with_head(name, folder, **changes):
+    """Saves a model in bfloat16 with a prediction head as its makers name it. Returns the head."""
+    model = float_model(name, **changes).bfloat16()
+    folder, config = saved(model, folder), model.config
+    stored, width = load_file(folder / "model.safetensors"), config.hidden_size
+    kinds = getattr(config, "layer_types", None)
+    like = f".layers.{kinds.index('full_attention') if kinds else config.num_hidden_layers - 1}."
+    if name.startswith("deepseek"):
+        layer = f"model.layers.{config.num_hidden_layers}"
+        own = [f"{layer}.{x}" for x in ("eh_proj", "enorm", "hnorm", "shared_head.norm")]
+        settings = {"num_nextn_predict_layers": 1}
+    else:
+        layer, settings = "mtp.layers.0", {"mtp_num_hidden_layers": 1}
+        own = ["mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
+    shapes = {f"{layer}.{k.partition(like)[2]}": x.shape for k, x in stored.items() if like in k}
+    shapes |= {f"{x}.weight": (width,) if i else (width, 2 * width) for i, x in enumerate(own)}
+    head = {key: (torch.randn(shape) / 10).bfloat16() for key, shape in shapes.items()}
+    save_file(stored | head, folder / "model.safetensors", {"format": "pt"})
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    return head
 
 
 def outputs(model, ids=IDS):

@@ -1,8 +1,10 @@
 """Reads and writes GGUF's tensors, whose blocks each hold 32 or 256 columns of a row."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import gguf
 import numpy as np
@@ -20,6 +22,9 @@ PLAIN = {
     Type.F32: "float32", Type.F16: "float16", Type.BF16: "bfloat16", Type.F64: "float64",
     Type.I8: "int8", Type.I16: "int16", Type.I32: "int32", Type.I64: "int64",
 }  # fmt: skip
+# One scale serves a square of weights, so these are Q8_0's blocks along either axis.
+SQUARES = as_format("int8:32x32:scale=float16")
+HELD = TYPES | {SQUARES: Type.Q8_0}
 
 
 def listed(tensor: ReaderTensor) -> Listed:
@@ -91,7 +96,7 @@ def _type_for(format: Format) -> Type | None:
 
 def holds(format: Format, cols: int) -> bool:
     """Tells whether a GGUF type stores exactly this format, in rows of `cols` elements."""
-    return format in TYPES and cols % GGML_QUANT_SIZES[TYPES[format]][0] == 0
+    return format in HELD and cols % GGML_QUANT_SIZES[HELD[format]][0] == 0
 
 
 def nearest(format: Format, cols: int) -> Format:
@@ -108,12 +113,34 @@ def nearest(format: Format, cols: int) -> Format:
     return as_format("int8:g32")
 
 
-def write(fields: Fields) -> tuple[Type, Array] | None:
-    """Returns a GGUF type and rows of blocks with exactly these values, or None if no type can."""
-    if fields.order is not None:
+def write(fields: Fields | None, order: Array | None = None) -> tuple[Type, Array] | None:
+    """Returns a GGUF type and rows of blocks with exactly these values, or None if no type can.
+
+    order: The matrix's column that each of the file's is, if they differ.
+    """
+    if fields is not None and order is not None:
+        is_so = fields.order is not None and np.array_equal(fields.order, order)
+        fields = replace(fields, order=None) if is_so else moved(fields, lambda x: x[:, order])
+    if fields is None or fields.order is not None:
         return None
-    exact = fields if holds(fields.format, fields.codes.shape[1]) else _in_blocks_of_32(fields)
+    is_ready = fields.format in TYPES and holds(fields.format, fields.codes.shape[1])
+    exact = fields if is_ready else _in_blocks_of_32(fields)
     return None if exact is None else (TYPES[exact.format], pack_blocks(exact))
+
+
+def moved(fields: Fields, move: Callable[[Array], Array]) -> Fields | None:
+    """Rearranges a matrix's elements, or returns None if that would mix scales in a block of 32."""
+    exact = _in_blocks_of_32(fields) if fields.order is None else None
+    if exact is None or (codes := move(exact.codes)).shape[-1] % 32:
+        return None
+    parts: dict[str, Any] = {"codes": codes.reshape(-1, codes.shape[-1])}
+    for name in "scale", "offset":
+        if (values := getattr(exact, name)) is not None:
+            spread = move(values.repeat(32, 1)).reshape(len(parts["codes"]), -1, 32)
+            if (spread != spread[..., :1]).any():
+                return None
+            parts[name] = spread[..., 0]
+    return replace(exact, **parts)
 
 
 def _in_blocks_of_32(fields: Fields) -> Fields | None:

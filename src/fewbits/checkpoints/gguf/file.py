@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gguf import GGMLQuantizationType, ReaderTensor
 
 from fewbits.checkpoints.fields import Array, numpy_dtype
-from fewbits.checkpoints.gguf import blocks
+from fewbits.checkpoints.gguf import blocks, digests
 from fewbits.checkpoints.listing import Listing
 from fewbits.compat.gguf_reader import CheckedReader, value_of
 from fewbits.errors import InputError
@@ -47,6 +47,14 @@ class GgufFile:
 
     def kind(self, name: str) -> GGMLQuantizationType:
         return self._tensors[name].tensor_type
+
+    def verify(self) -> None:
+        """Reads all the tensors of a file that fewbits wrote, and raises if they have changed."""
+        if digests.is_damaged(self.values, {x: self.kind(x) for x in self._tensors}, self.fetch):
+            raise InputError(
+                f"{self.path} is damaged: its tensors are not those that fewbits wrote. Copy or "
+                f"write it again; if you changed them on purpose, remove its key {digests.DATA}"
+            )
 
     def entries(self) -> dict[str, bytes]:
         """Returns each key of `values` with its entry's very bytes: the key, type and value."""

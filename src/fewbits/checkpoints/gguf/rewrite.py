@@ -1,65 +1,53 @@
-"""Writes a GGUF file that has another file's metadata, holding one tensor at a time."""
+"""The header of a GGUF file that has another file's metadata and tensor names."""
 
 import struct
-from collections.abc import Callable
-from pathlib import Path
 
-import numpy as np
 from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFValueType, LlamaFileType
 
-from fewbits.checkpoints.fields import Array
 from fewbits.checkpoints.gguf.file import GgufFile
-from fewbits.checkpoints.gguf.writer import file_type
+from fewbits.checkpoints.gguf.writer import UNWRITTEN, Written, file_type, tensor_bytes
 
 Type = GGMLQuantizationType
 _VERSION = 3
 _FILE_TYPE, _QUANTIZATION_VERSION = "general.file_type", "general.quantization_version"
-# Keys that start so tell how the other file was quantized.
-_OUTDATED = "quantize.", "general.quantized_by", _FILE_TYPE, _QUANTIZATION_VERSION
+# Keys that start so tell how the other file was made.
+_OUTDATED = "quantize.", "general.quantized_by", _FILE_TYPE, _QUANTIZATION_VERSION, "fewbits."
 
 
 def is_copied(key: str) -> bool:
     return not key.startswith(_OUTDATED)
 
 
-def header_bytes(like: GgufFile) -> int:
-    """Returns the size of all that precedes the first tensor, which no choice of types changes."""
-    return len(_header(like, {tensor.name: (Type.F32, 0) for tensor in like.listing.tensors}))
+def header(like: GgufFile, texts: dict[str, str], written: Written = UNWRITTEN) -> bytes:
+    """Returns all that precedes the first tensor. Its length does not depend on `written`.
 
-
-def rewrite(like: GgufFile, path: Path, data_of: Callable[[str], tuple[Type, Array]]) -> None:
-    """Writes the tensors of `like`, each with the type and the data that `data_of` gives."""
-    start, places = header_bytes(like), {}
-    with path.open("wb") as file:
-        file.seek(start)  # The header has the tensors' types, so it is written last.
-        for tensor in like.listing.tensors:
-            kind, data = data_of(tensor.name)
-            places[tensor.name] = kind, file.tell() - start
-            file.write(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data)
-            file.write(bytes(-file.tell() % like.alignment))
-        file.seek(0)
-        file.write(_header(like, places))
-
-
-def _header(like: GgufFile, places: dict[str, tuple[Type, int]]) -> bytes:
+    texts: Keys of our own, to be added.
+    """
     # gguf's writer would drop empty arrays, and mend tokens that are not UTF-8.
     entries = [data for key, data in like.entries().items() if is_copied(key)]
-    tensors = []
-    for tensor in like.listing.tensors:
-        (kind, offset), axes = places[tensor.name], len(tensor.shape)
-        facts = struct.pack(f"<I{axes}QIQ", axes, *tensor.shape[::-1], kind, offset)
-        tensors.append(_string(tensor.name) + facts)
     shapes = {tensor.name: tensor.shape for tensor in like.listing.tensors}
+    tensors, offset = [], 0
+    for name, shape in shapes.items():
+        kind, axes = written.kinds.get(name, Type.F32), len(shape)
+        tensors.append(
+            _string(name) + struct.pack(f"<I{axes}QIQ", axes, *shape[::-1], kind, offset)
+        )
+        offset += tensor_bytes(shape, kind)
+        offset += -offset % like.alignment
     label = LlamaFileType.GUESSED
     if any("blk." in name and len(shape) > 1 for name, shape in shapes.items()):
-        label = file_type(shapes, {name: kind for name, (kind, _) in places.items()})
+        label = file_type(shapes, written.kinds)
     numbers = {_QUANTIZATION_VERSION: GGML_QUANT_VERSION, _FILE_TYPE: label}
     entries += [
         _string(k) + struct.pack("<II", GGUFValueType.UINT32, v) for k, v in numbers.items()
     ]
+    entries += [
+        _string(key) + struct.pack("<I", GGUFValueType.STRING) + _string(text)
+        for key, text in (texts | written.digests).items()
+    ]
     counts = struct.pack("<4sIQQ", b"GGUF", _VERSION, len(tensors), len(entries))
-    header = b"".join([counts, *entries, *tensors])
-    return header + bytes(-len(header) % like.alignment)
+    whole = b"".join([counts, *entries, *tensors])
+    return whole + bytes(-len(whole) % like.alignment)
 
 
 def _string(text: str) -> bytes:

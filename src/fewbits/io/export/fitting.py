@@ -2,6 +2,7 @@
 
 import glob
 import math
+import re
 import warnings
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -9,11 +10,13 @@ from typing import Any, NamedTuple
 
 from fewbits.algorithms.methods import quantize_with_outer_scale, shared_outer_scale
 from fewbits.errors import InputError
-from fewbits.io.export.target import Target, input_width, is_wide_float, scaled_weight
+from fewbits.io.export.target import Rearranged, Target, input_width, is_wide_float, scaled_weight
+from fewbits.io.like.pieces import carried_refs, keep_carried
 from fewbits.modules import meta_model
 from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.recipes import Recipe, has_override
+from fewbits.quantization.packing import with_order
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import arithmetic_of, as_weight, exact_values
 
@@ -31,6 +34,7 @@ def fit_recipe(target: Target, skeleton: Any, recipe: Recipe, free: set[str]) ->
     free: The names of the weights whose formats a budget will choose.
     """
     members = [ref for ref in parameter_refs(skeleton) if ref.role]
+    recipe, free = _with_rearranged(target, skeleton, recipe, free)
     recipe = _with_substitutes(target, skeleton, recipe, free)
     formats = {ref: None if ref.name in free else ref.format_in(recipe) for ref in members}
     packed = {ref: f for ref, f in formats.items() if f and not is_wide_float(f)}
@@ -50,6 +54,20 @@ def fit_recipe(target: Target, skeleton: Any, recipe: Recipe, free: set[str]) ->
     _warn_if_mostly_floats(members, reasons)
     kept = {glob.escape(ref.names[0]): None for ref in members if ref.name in reasons}
     return Fitted(replace(recipe, overrides={**kept, **recipe.overrides}), reasons)
+
+
+def _with_rearranged(
+    target: Target, skeleton: Any, recipe: Recipe, free: set[str]
+) -> tuple[Recipe, set[str]]:
+    """Adds an override for each weight that the file packs in one format alone, and fixes it."""
+    rearranged, added = target.rearranged(skeleton), {}
+    for ref in parameter_refs(skeleton):
+        only, asked = ref.name in rearranged and rearranged[ref.name].format, ref.format_in(recipe)
+        if only and (ref.name in free or (asked and asked.is_scaled and asked != only)):
+            if has_override(recipe, ref.names):
+                raise _not_held(target, ref, str(asked), only)
+            added[glob.escape(ref.names[0])], free = only, free - {ref.name}
+    return replace(recipe, overrides={**added, **recipe.overrides}), free
 
 
 def _with_substitutes(target: Target, skeleton: Any, recipe: Recipe, free: set[str]) -> Recipe:
@@ -192,28 +210,54 @@ def make_exact(target: Target, model: Any, may_requantize: bool) -> list[Requant
     Weights that the target does not pack are dequantized, which is exact. Others are quantized
     again if that is allowed, and those are returned.
     """
-    obstacles, changes = target.obstacles(meta_model.skeleton_like(model)), []
+    skeleton, changes = meta_model.skeleton_like(model), []
+    obstacles, rearranged = target.obstacles(skeleton), target.rearranged(skeleton)
     for family in _families(target, [ref for ref in parameter_refs(model) if ref.role]):
         is_mixed = len({scaled_weight(ref) is None for ref in family}) > 1
         if is_mixed or any(ref.name in obstacles for ref in family):
             for ref in filter(lambda ref: scaled_weight(ref) is not None, family):
                 ref.set(exact_values(ref.parameter))
+        elif family[0].name in rearranged:
+            changes += _rearrange(target, family[0], rearranged[family[0].name], may_requantize)
         elif flaw := target.flaw(family):
             changes += _requantize(target, family, flaw, may_requantize)
+    if may_requantize and target.packs_carried:  # Otherwise the file holds them as floats.
+        for ref in (carried := carried_refs(model)):
+            changes += _requantize(target, [ref], why, True) if (why := target.flaw([ref])) else []
+        keep_carried(model, carried)
     names = {change.name for change in changes}
-    target.settle([ref for ref in parameter_refs(model) if ref.name in names])
+    carried = [ref for ref in carried_refs(model) if ref.name in names]
+    target.settle([ref for ref in parameter_refs(model) if ref.name in names] + carried)
+    keep_carried(model, carried)
     packed = (ref for ref in parameter_refs(model) if isinstance(ref.parameter, Tensor))
     target.review({ref: ref.parameter.format for ref in packed}, None)  # type: ignore[attr-defined]
     return changes
 
 
+def _rearrange(target: Target, ref: ParameterRef, how: Rearranged, may: bool) -> list[Requantized]:
+    """Rounds a weight again if the file would break up its groups, or else leaves it to floats."""
+    weight = scaled_weight(ref)
+    if weight is None or how.is_exact(ref.as_matrix(weight.detach())):  # type: ignore[arg-type]
+        return []
+    if may:
+        return _requantize(target, [ref], "", may, how)
+    warnings.warn(
+        f"{target.name} breaks up the groups of {re.sub(r'[0-9]+', '*', ref.name)}, so it holds "
+        "their values as floats; --requantize packs them",
+        stacklevel=1,
+    )
+    ref.set(exact_values(weight))
+    return []
+
+
 def _requantize(
-    target: Target, family: list[ParameterRef], flaw: str, may: bool
+    target: Target, family: list[ParameterRef], flaw: str, may: bool, how: Rearranged | None = None
 ) -> list[Requantized]:
     weights = {ref: w for ref in family if isinstance(w := ref.parameter, Tensor)}
     widest = max((weight.format for weight in weights.values()), key=lambda f: f.dtype.bits)
     cols = math.gcd(*map(input_width, family))
     format = widest if target.holds(widest, cols) else target.nearest(widest, cols)
+    format, order = (how.format or format, how.order) if how else (format, None)
     if not may:
         raise InputError(
             f"{target.name} cannot hold the values of {family[0].name} ({flaw}); "
@@ -223,7 +267,8 @@ def _requantize(
     values = {ref: ref.as_matrix(exact_values(weight)) for ref, weight in weights.items()}
     outer_scale, changes = shared_outer_scale(values.values(), format), []
     for ref, weight in weights.items():
-        again = quantize_with_outer_scale(outer_scale, values[ref], format, "search")
+        matrix = values[ref] if order is None else values[ref][:, order]
+        again = with_order(quantize_with_outer_scale(outer_scale, matrix, format, "search"), order)
         error = (again.dequantize() - values[ref]).norm() / values[ref].norm().clamp(min=1e-30)
         changes.append(Requantized(ref.name, weight.format, format, float(error)))
         ref.set(ref.from_matrix(as_weight(again, weight.dtype, arithmetic_of(weight))))

@@ -1,8 +1,11 @@
 """The formats that a GGUF file holds, whichever way its metadata is made."""
 
+import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,21 +14,28 @@ from gguf import GGMLQuantizationType as Type
 
 from fewbits.algorithms.methods import quantize
 from fewbits.checkpoints.assembly import assemble, take_apart
-from fewbits.checkpoints.gguf import blocks
-from fewbits.checkpoints.gguf.layouts import TYPES
+from fewbits.checkpoints.fields import Array
+from fewbits.checkpoints.gguf import blocks, digests
+from fewbits.checkpoints.gguf.file import GgufFile
+from fewbits.checkpoints.gguf.layouts import FORMATS
 from fewbits.checkpoints.gguf.mixtures import mixture_types, padded_bytes
 from fewbits.checkpoints.gguf.outline import Outline
 from fewbits.checkpoints.gguf.speeds import TIMES, Times, multiplied_weights
 from fewbits.checkpoints.native import narrowest
+from fewbits.checkpoints.outputs import recipe_file, require_replaceable
 from fewbits.errors import InputError
+from fewbits.evaluation.report import abridged
 from fewbits.execution.float_model import FloatModel
 from fewbits.io.export.target import (
+    Output,
     Target,
     describe_storage,
     input_width,
     is_wide_float,
     scaled_weight,
 )
+from fewbits.io.like.pieces import carried_refs, keep_carried
+from fewbits.modules.carried import carried_of, pack_carried, set_carried
 from fewbits.modules.meta_model import skeleton_like
 from fewbits.modules.parameters import ParameterRef
 from fewbits.numeric.arithmetic import Arithmetic, as_arithmetic
@@ -35,6 +45,8 @@ from fewbits.quantization.file_sizes import FileSizes
 from fewbits.quantization.mixed_precision import TimeLimit
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import arithmetic_of, as_weight, exact_values, storage_of
+from fewbits.utils.digests import file_digest
+from fewbits.utils.files import set_aside, staged
 
 # A K-quant needs rows of whole super-blocks. Other rows get the best type of about its size.
 _WITHOUT_SUPER_BLOCKS = {
@@ -60,7 +72,7 @@ class _GgufSizes:
             bits = 8 * narrowest(values).itemsize if format is None else format.dtype.bits
             kind = Type.F16 if bits <= 16 else Type.F32
         else:
-            kind = TYPES[format]
+            kind = blocks.HELD[format]
         return sum(padded_bytes(tensor.shape, kind) for tensor in own)
 
     def of_the_rest(self) -> int:
@@ -83,7 +95,7 @@ class _MixtureTime:
             self._theirs[parameter] += counts[name][phase] * times[phase]
 
     def time(self, ref: ParameterRef, format: Format) -> float:
-        kind = TYPES[format] if format.is_scaled else Type.F16
+        kind = blocks.HELD[format] if format.is_scaled else Type.F16
         return self._weights[ref.name] * TIMES[kind][self._phase]
 
     def allowance(self, ref: ParameterRef) -> float:
@@ -91,7 +103,7 @@ class _MixtureTime:
 
 
 class GgufFormats(Target):
-    """The base of the targets that write GGUF. A subclass adds `check`, `outline` and `write`."""
+    """The base of the GGUF targets. A subclass adds `check` and the methods that raise."""
 
     name = "gguf"
     needs_packed_weights = False
@@ -103,6 +115,43 @@ class GgufFormats(Target):
     def outline(self, skeleton: Any, tokenizer: Any) -> Outline:
         """Describes the file that `write` makes of this model."""
         raise NotImplementedError
+
+    def carried_names(self, model: Any) -> dict[str, str]:
+        """Returns GGUF's name for a tensor that holds each carried one."""
+        raise NotImplementedError
+
+    def write_file(self, model: Any, output: Output, path: Path, recipe: bytes) -> None:
+        """Writes the file at a temporary path, with the digest of the recipe beside it."""
+        raise NotImplementedError
+
+    def write(self, model: Any, output: Output) -> None:
+        require_replaceable(output.path, self.name)
+        beside = recipe_file(output.path)
+        with ExitStack() as stack:  # Neither file is replaced until both are whole.
+            recipe = b""
+            if output.recipe is not None:
+                output.recipe.save(new := stack.enter_context(staged(beside, output.overwrite)))
+                recipe = new.read_bytes()
+            path = stack.enter_context(staged(output.path, output.overwrite))
+            self.write_file(model, output, path, recipe)
+            is_replaced = recipe and beside.is_file() and beside.read_bytes() != recipe
+            if is_replaced and not _came_with(beside, output.path):
+                set_aside(beside, by_copying=True)
+
+    def pack_carried(self, model: Any, recipe: Recipe, tokenizer: Any, mixture: str | None) -> None:
+        """Gives them llama.cpp's own types in a mixture, whose size leaves no room for more."""
+        if not (before := carried_of(model)):
+            return
+        skeleton, names, formats = skeleton_like(model), self.carried_names(model), {}
+        if mixture:
+            types = mixture_types(mixture, self.outline(skeleton, tokenizer))
+            # Only the IQ types of 3 bits or fewer are not ours to write.
+            formats = {k: FORMATS.get(types[x], FORMATS[Type.Q2_K]) for k, x in names.items()}
+        formats |= {k: x.format for k, x in self.rearranged(skeleton).items() if x.format}
+        pack_carried(model, recipe, formats)
+        packed = [x for x in carried_refs(model) if not isinstance(before[x.name], Tensor)]
+        self.settle(packed)
+        keep_carried(model, packed)
 
     def holds(self, format: Format, cols: int) -> bool:
         return blocks.holds(format, cols) or is_wide_float(format)
@@ -154,6 +203,38 @@ class GgufFormats(Target):
                     assemble(narrow, (*matrix.shape,)), weight.dtype, arithmetic_of(weight)
                 )
                 ref.set(ref.from_matrix(again))
+
+
+def _came_with(recipe: Path, path: Path) -> bool:
+    """Tells whether a recipe file is still as fewbits wrote it beside this GGUF file."""
+    with suppress(OSError, InputError):
+        return GgufFile(path).values.get(digests.RECIPE) == file_digest(recipe)
+    return False
+
+
+def leave_out(model: Any, held: Container[str], cause: str) -> None:
+    """Takes from a model the carried tensors that the file will not hold, and names them."""
+    carried = carried_of(model)
+    if lost := [name for name in carried if name not in held]:
+        warnings.warn(
+            f"{cause} these tensors, so the GGUF file leaves them out: {abridged(lost)}",
+            stacklevel=1,
+        )
+        set_carried(model, {name: values for name, values in carried.items() if name in held})
+
+
+def blocks_of(matrix: torch.Tensor, order: Array | None = None) -> tuple[Type, Array] | None:
+    """Returns the type and the rows of blocks that hold exactly a matrix's values, if any do."""
+    is_scaled = isinstance(matrix, Tensor) and matrix.format.is_scaled
+    return blocks.write(take_apart(matrix), order) if is_scaled else None  # type: ignore[arg-type]
+
+
+def expected_type(values: torch.Tensor) -> Type:
+    """Returns the type that a carried matrix is written in, or else one that is no smaller."""
+    if isinstance(values, Tensor) and values.format.is_scaled:
+        return blocks.HELD.get(values.format, Type.F32)
+    narrow = {torch.float16: Type.F16, torch.bfloat16: Type.BF16}
+    return narrow.get(narrowest(exact_values(values)).dtype, Type.F32)
 
 
 def _matrix(ref: ParameterRef) -> Tensor:

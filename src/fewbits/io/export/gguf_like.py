@@ -9,25 +9,31 @@ import torch
 from gguf import GGMLQuantizationType
 
 from fewbits.checkpoints.assembly import take_apart
+from fewbits.checkpoints.embedding import read_pipeline
 from fewbits.checkpoints.fields import Array, numpy_dtype
 from fewbits.checkpoints.gguf import blocks, rewrite
+from fewbits.checkpoints.gguf.embedding import own_values
 from fewbits.checkpoints.gguf.file import GgufFile
 from fewbits.checkpoints.gguf.outline import Outline, OutlinedTensor
-from fewbits.checkpoints.outputs import recipe_file, require_replaceable, require_unread
+from fewbits.checkpoints.gguf.writer import write_file
+from fewbits.checkpoints.outputs import require_unread
+from fewbits.errors import InputError
+from fewbits.evaluation.report import abridged
+from fewbits.execution.batches import longest_context
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
-from fewbits.io.export.gguf_formats import GgufFormats
-from fewbits.io.export.target import Obstacle, Output, scaled_weight
+from fewbits.io.export.gguf_formats import GgufFormats, blocks_of, expected_type, leave_out
+from fewbits.io.export.target import Obstacle, Output, Rearranged
+from fewbits.io.gguf import embedding
 from fewbits.io.like.pieces import Piece, View, joined, rebuild, stored_refs, viewed
-from fewbits.io.like.plan import ABSENT, Plan, check_shapes, make_plan
-from fewbits.modules.parameters import ParameterRef
+from fewbits.io.like.plan import ABSENT, UNPACKED, Plan, check_shapes, make_plan
+from fewbits.modules.carried import carried_of
+from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.numeric.budgets import format_size
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import exact_values
-from fewbits.utils.files import staged
 
 Type = GGMLQuantizationType
-_MOST_NAMES = 4  # in one warning
 
 
 class GgufLike(GgufFormats):
@@ -41,27 +47,68 @@ class GgufLike(GgufFormats):
     def __init__(self, like: Path) -> None:
         self._file, self._plan = GgufFile(like), Plan()
         self._shapes = {tensor.name: tensor.shape for tensor in self._file.listing.tensors}
+        self._own_values: dict[str, str] = {}
 
     def check(self, skeleton: Any, tokenizer: Any) -> None:
         check_shapes(skeleton, self._file)
+        if _is_reranker(skeleton) and getattr(skeleton.config, "type_vocab_size", 1) > 1:
+            raise InputError(
+                "llama.cpp gives both texts of a pair the first token type, so this reranker's "
+                "scores would be wrong; choose another kind of file"
+            )
+        if pipeline := skeleton.name_or_path and read_pipeline(skeleton.name_or_path):
+            embedding.require_same(
+                pipeline, self._file, skeleton.config.get_text_config().hidden_size
+            )
+            context = longest_context(skeleton) or 1 << 31
+            self._own_values = own_values(embedding.with_length(pipeline, tokenizer, context))
 
     def check_weights(self, original: FloatModel, run_context: RunContext) -> None:
+        self._file.verify()
         self._plan = make_plan(original, self._file, run_context)
         self.kept, like = self._plan.kept, self._file.path.name
         for reason, is_lossy in dict.fromkeys((each.reason, each.lossy) for each in self.kept):
             alike = [each for each in self.kept if (each.reason, each.lossy) == (reason, is_lossy)]
-            names = _some([f"{each.name} ({each.type})" for each in alike])
+            names = abridged([f"{each.name} ({each.type})" for each in alike])
             size = format_size(sum(each.bytes for each in alike))
             loss = f". What {like} lost there is in no figure of fewbits'" if is_lossy else ""
             warnings.warn(f"kept from {like}, {size}: {names}: {reason}{loss}", stacklevel=1)
-        if absent := [name for name, reason in self._plan.obstacles.items() if reason == ABSENT]:
+        carried = carried_of(original.model)
+        leave_out(original.model, self.carried_names(original.model), f"nothing in {like} matches")
+        absent = [
+            x for x, why in self._plan.obstacles.items() if why == ABSENT and x not in carried
+        ]
+        if absent and _is_reranker(original.model):
+            raise InputError(
+                f"{self._file.path} lacks {absent[0]}, which this reranker's scores need"
+            )
+        if absent:
             warnings.warn(
-                f"not written, as nothing in {like} matches: {_some(absent)}", stacklevel=1
+                f"not written, as nothing in {like} matches: {abridged(absent)}", stacklevel=1
             )
 
     def obstacles(self, skeleton: Any) -> dict[str, Obstacle]:
-        reasons = self._plan.obstacles
+        # These are known before the plan is, for the first check of a recipe.
+        convolutions = (ref.name for ref in parameter_refs(skeleton) if ref.kind == "convolution")
+        reasons = dict.fromkeys(convolutions, UNPACKED) | self._plan.obstacles
         return {name: Obstacle(why, covers_embeddings=True) for name, why in reasons.items()}
+
+    def carried_names(self, model: Any) -> dict[str, str]:
+        carried, plan = carried_of(model), self._plan
+        return {x: name for name in plan.runs for x in plan.parameters(name) if x in carried}
+
+    def rearranged(self, skeleton: Any) -> dict[str, Rearranged]:
+        return {
+            name: Rearranged(
+                partial(self._is_exact, name), order, blocks.SQUARES if order is None else None
+            )
+            for name, order in self._plan.rearranged.items()
+            if name not in self._plan.obstacles
+        }
+
+    def _is_exact(self, parameter: str, matrix: Tensor) -> bool:
+        names = (name for name in self._plan.runs if parameter in self._plan.parameters(name))
+        return all(self._in_blocks(name, {parameter: matrix}) for name in names)
 
     def family(self, ref: ParameterRef) -> str:
         return self._plan.families.get(ref.name, ref.name)
@@ -71,50 +118,73 @@ class GgufLike(GgufFormats):
             if flaw := super().flaw([ref]):
                 return flaw
         is_mixed = (
-            len(family) > 1
-            and len({_blocks_of(ref)[0] for ref in family if scaled_weight(ref) is not None}) > 1
+            len(family) > 1 and len({x[0] for ref in family if (x := blocks_of(_matrix(ref)))}) > 1
         )
         return "it shares a tensor with weights of another type" if is_mixed else None
 
     def outline(self, skeleton: Any, tokenizer: Any) -> Outline:
         """Describes the file. A tensor that joins several parameters names the first."""
         assert self._plan.runs
-        tensors = []
+        tensors, carried = [], carried_of(skeleton)
         for name, shape in self._shapes.items():
             if name in self._plan.runs and name not in self._plan.float_types:
-                tensors.append(
-                    OutlinedTensor(name, shape, Type.F16, self._plan.parameters(name)[0])
+                first = self._plan.parameters(name)[0]
+                facts = (
+                    (expected_type(carried[first]), None) if first in carried else (Type.F16, first)
                 )
+                tensors.append(OutlinedTensor(name, shape, *facts))
             else:
                 kind = self._plan.float_types.get(name, self._file.kind(name))
                 tensors.append(OutlinedTensor(name, shape, kind, None))
         values = {key: value for key, value in self._file.values.items() if rewrite.is_copied(key)}
-        return Outline(values, tensors, rewrite.header_bytes(self._file))
+        return Outline(values, tensors, len(rewrite.header(self._file, self._own_values)))
 
-    def write(self, model: Any, output: Output) -> None:
+    def write_file(self, model: Any, output: Output, path: Path, recipe: bytes) -> None:
         assert self._plan.runs
-        require_replaceable(output.path, self.name)
         require_unread(output.path, self._file.path)
-        with staged(output.path, output.overwrite) as temporary:
-            rewrite.rewrite(self._file, temporary, partial(self._data, stored_refs(model)))
-        if output.recipe is not None:
-            output.recipe.save(recipe_file(output.path), overwrite=output.overwrite)
+        header = partial(rewrite.header, self._file, self._own_values)
+        tensors = map(partial(self._data, stored_refs(model)), self._shapes)
+        write_file(path, header, self._shapes, tensors, recipe, self._file.alignment)
+
+    def _in_blocks(self, name: str, matrices: dict[str, torch.Tensor]) -> tuple[Type, Array] | None:
+        """Returns a tensor as blocks, or None if none hold exactly its parameters' values."""
+        runs, first = self._plan.runs[name], next(iter(matrices.values()))
+        if name in self._plan.float_types or not (
+            isinstance(first, Tensor) and first.format.is_scaled
+        ):
+            return None
+        if runs[0].view == "columns":
+            return blocks_of(first, runs[0].order.numpy())
+        if runs[0].view == "transposed":
+            shape = self._shapes[name]
+
+            def turn(x: Array) -> Array:
+                return rebuild(runs, shape, lambda *_: torch.from_numpy(x)).numpy()
+
+            return blocks.write(blocks.moved(take_apart(first), turn))
+        written = {key: found for key, each in matrices.items() if (found := blocks_of(each))}
+        if len(written) < len(matrices) or len(kinds := {x[0] for x in written.values()}) > 1:
+            return None
+
+        def rows_of(piece: Piece) -> torch.Tensor:
+            rows = torch.from_numpy(written[piece.name][1])
+            return rows.reshape(-1, matrices[piece.name].shape[-2], rows.shape[-1])[
+                piece.expert or 0
+            ]
+
+        # Every type decodes a block of zero bytes as zeros, which is how rows are padded.
+        return kinds.pop(), joined(
+            [run.arrange([*map(rows_of, run.pieces)]) for run in runs]
+        ).numpy()
 
     def _data(self, refs: dict[str, ParameterRef], name: str) -> tuple[Type, Array]:
         """Returns the type and the data of one of the file's tensors."""
         if (runs := self._plan.runs.get(name)) is None:
             return self._file.kind(name), self._file.fetch(name)
-        names = self._plan.parameters(name)
-        if any(scaled_weight(refs[each]) is not None for each in names):
-            assert name not in self._plan.float_types
-            packed = {each: _blocks_of(refs[each]) for each in names}
-            (kind,) = {kind for kind, _ in packed.values()}
-            # Every type decodes a block of zero bytes as zeros, which is how rows are padded.
-            parts = [
-                run.arrange([packed[piece.name][1][piece.expert or 0] for piece in run.pieces])
-                for run in runs
-            ]
-            return kind, joined(parts).numpy()
+        if packed := self._in_blocks(
+            name, {x: _matrix(refs[x]) for x in self._plan.parameters(name)}
+        ):
+            return packed
         values_of = cache(lambda each: exact_values(refs[each].parameter).float())
 
         def read(piece: Piece, view: View) -> torch.Tensor:
@@ -126,16 +196,9 @@ class GgufLike(GgufFormats):
         return fixed, values.astype(numpy_dtype(blocks.PLAIN[fixed]), copy=False)
 
 
-def _blocks_of(ref: ParameterRef) -> tuple[Type, torch.Tensor]:
-    """Returns a packed weight's type, and its blocks as [experts or 1, rows, bytes]."""
-    matrix = ref.as_matrix(ref.parameter.detach())
-    assert isinstance(matrix, Tensor)
-    written = blocks.write(take_apart(matrix))
-    assert written is not None
-    kind, rows = written
-    return kind, torch.from_numpy(rows).reshape(ref.parts, -1, rows.shape[-1])
+def _matrix(ref: ParameterRef) -> torch.Tensor:
+    return ref.as_matrix(ref.parameter.detach()) if ref.kind else ref.parameter
 
 
-def _some(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+def _is_reranker(model: Any) -> bool:
+    return type(model).__name__.endswith("ForSequenceClassification")

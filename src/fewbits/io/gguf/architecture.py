@@ -11,12 +11,20 @@ import torch
 
 from fewbits.checkpoints.fields import Array
 from fewbits.errors import InputError
-from fewbits.io.gguf.rules import Rearrange, Rule, to
+from fewbits.io.gguf.rules import Rule, to
 from fewbits.io.gguf.settings import Metadata, Setting
 from fewbits.modules.parameters import ParameterRef, Place, parameter_refs
 
 HEAD = "output.weight"
 _LAYER = re.compile(r"\.(\d+)\.")
+
+
+class Predictors(NamedTuple):
+    """How checkpoints name prediction heads. {index} counts the heads, and {number} all layers."""
+
+    count: str  # the config's field for their number
+    layer: str  # what precedes the names within a head
+    names: Mapping[str, str]  # the modules that are named otherwise, by llama.cpp's names
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,8 @@ class Architecture:
     optional: str | None = None  # a pattern for the tensors that are zero if a file lacks them
     unused: str | None = None  # a pattern for the tensors that a file may have to no effect
     model: str | None = None  # the class of a model that is not a causal language model
+    projection: str | None = None  # the linear layer that llama.cpp applies to an embedding
+    predictors: Predictors | None = None
 
 
 class Piece(NamedTuple):
@@ -76,8 +86,14 @@ class Placement:
         return self.ref.parameter.ndim == 1 or self.ref.name.endswith("bias")
 
     @property
-    def moves_columns(self) -> bool:
-        return self.rule.moves_columns(self.config)
+    def columns(self) -> Array | None:
+        """The model's column that each of the file's is, or None if they are alike."""
+        return None if self._is_vector else self.rule.columns(self.config)
+
+    @property
+    def names(self) -> list[str]:
+        """GGUF's names for its pieces."""
+        return [name.replace("*", self.layer) + self.ending for name in self.rule.pieces]
 
     @property
     def is_float32(self) -> bool:
@@ -86,16 +102,15 @@ class Placement:
     @property
     def units(self) -> int:
         """The number of things that move whole: its rows, or else its elements."""
-        return math.prod(self.shape if self.moves_columns else self.shape[:-1])
+        return math.prod(self.shape if self.rule.is_turned else self.shape[:-1])
 
-    def pieces(self, rearrangements: Mapping[str, Rearrange] | None = None) -> list[Piece]:
-        """Lists its tensors in the file, by the rule's rearrangements unless others are given."""
+    def pieces(self) -> list[Piece]:
+        """Lists its tensors in the file."""
         *outer, cols = self.shape
         indices, pieces = np.arange(self.units).reshape(*outer, -1), []
-        for name, rearrange in (rearrangements or self.rule.pieces).items():
+        for name, rearrange in zip(self.names, self.rule.pieces.values(), strict=True):
             index = rearrange(self.config, indices)
-            shape = index.shape if self.moves_columns else (*index.shape[:-1], cols)
-            name = name.replace("*", self.layer) + self.ending
+            shape = index.shape if self.rule.is_turned else (*index.shape[:-1], cols)
             pieces.append(Piece(name, shape[:-1] if self._is_vector else shape, index.reshape(-1)))
         return pieces
 
@@ -115,11 +130,11 @@ def placements(
     prefix += "." * bool(prefix)
     head = None if architecture.head == "none" else model.get_output_embeddings()
     placed, others = [], []
-    for ref in parameter_refs(model) + _saved_buffers(model):
+    for ref in saved_refs(model):
         is_head = head is not None and ref.parameter is head.weight
         inside = [p.name for p in ref.places if p.name.startswith(prefix) and p.module is not head]
         if inside:
-            placed.append(_placement(ref, inside[0].removeprefix(prefix), architecture, config))
+            placed.append(placement_of(ref, inside[0].removeprefix(prefix), architecture, config))
         elif not is_head:
             others.append(ref)
         elif architecture.head == "tied":
@@ -131,9 +146,10 @@ def placements(
     return placed, others
 
 
-def _saved_buffers(model: Any) -> list[ParameterRef]:
+def saved_refs(model: Any) -> list[ParameterRef]:
+    """Returns a module's parameters, and then the buffers that are saved with them."""
     saved = model.state_dict(keep_vars=True)
-    return [
+    return parameter_refs(model) + [
         ParameterRef(buffer, (place,))
         for module_name, module in model.named_modules()
         for name, buffer in module.named_buffers(recurse=False)
@@ -141,7 +157,10 @@ def _saved_buffers(model: Any) -> list[ParameterRef]:
     ]
 
 
-def _placement(ref: ParameterRef, name: str, architecture: Architecture, config: Any) -> Placement:
+def placement_of(
+    ref: ParameterRef, name: str, architecture: Architecture, config: Any
+) -> Placement:
+    """Returns the place of the tensor that has `name` within the model's body."""
     layer, pattern = _LAYER.search(name), _LAYER.sub(".*.", name, 1)
     module, _, attribute = pattern.rpartition(".")
     rule, ending = architecture.tensors.get(pattern), ""

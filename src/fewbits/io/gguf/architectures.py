@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from fewbits.errors import InputError
+from fewbits.execution.batches import longest_context
 from fewbits.io.gguf import tensor_names as tensors
 from fewbits.io.gguf.architecture import Architecture
 from fewbits.io.gguf.attention import Gemma4Layers, LatentHeads
@@ -32,7 +33,7 @@ _TANH_GELUS = "gelu_pytorch_tanh", "gelu_new", "gelu_fast"
 _BIASES = r"\.bias$"
 
 _SIZES: Settings = (
-    Key("context_length", "max_position_embeddings"),
+    Key("context_length", "max_position_embeddings", get=longest_context),
     Key("embedding_length", "hidden_size"),
     Key("attention.head_count", "num_attention_heads"),
 )
@@ -174,7 +175,7 @@ ARCHITECTURES = {
     "qwen2": Architecture("qwen2", (*_QWEN2, Rope()), tensors.QWEN, optional=_BIASES),
     "qwen2_vl_text": _qwen2_vl,
     "qwen2_5_vl_text": _qwen2_vl,
-    "qwen3": Architecture("qwen3", _QWEN3, tensors.QWEN),
+    "qwen3": Architecture("qwen3", _QWEN3, tensors.QWEN, projection="dense_2"),
     "qwen3_moe": Architecture("qwen3moe", (*_QWEN3, *_QWEN_EXPERTS), tensors.QWEN),
     "smollm3": Architecture(
         "smollm3", (*_QWEN3, Fixed("mlp_bias", False), Fixed("no_rope_layers", _smollm3_rotations)),
@@ -210,6 +211,16 @@ ARCHITECTURES = {
             _query_scalar(62), _FINAL_CAP,
         ),
         tensors.GEMMA2,
+    ),
+    "gemma3_text bidirectional": Architecture(
+        "gemma-embedding",
+        (
+            *_SIZES, _RMS, _NO_BIAS, Fixed("use_bidirectional_attention", True), _MLP, _GEMMA_GELU,
+            Heads(), Rope(sliding_base=1e4), Window(6, sides=2),
+            Fixed("query_pre_attn_scalar", lambda c: c.head_dim),
+            Key("attention.causal", None, bool, get=lambda c: False),
+        ),
+        tensors.GEMMA2, "none", model="Gemma3TextModel", projection="dense_2",
     ),
     "gemma4_text": Architecture(
         "gemma4",
@@ -276,14 +287,19 @@ ARCHITECTURES = {
         tensors.DEEPSEEK,
         matches=lambda file: file.get("expert_gating_func", int, 0) == 2,
         optional=r"exp_probs_b\.bias$",
+        predictors=tensors.DEEPSEEK_PREDICTORS,
     ),
     "qwen3_next": Architecture(
         "qwen3next", (*_DELTA_NET, _MLP, Rope(is_partial=True), *_QWEN_EXPERTS, _SHARED_EXPERT),
-        tensors.QWEN3_NEXT,
+        tensors.QWEN3_NEXT, predictors=tensors.QWEN_PREDICTORS,
     ),
-    "qwen3_5_text": Architecture("qwen35", (*_QWEN3_5, _MLP), tensors.QWEN3_5),
+    "qwen3_5_text": Architecture(
+        "qwen35", (*_QWEN3_5, _MLP), tensors.QWEN3_5, projection="cls.output",
+        predictors=tensors.QWEN_PREDICTORS,
+    ),
     "qwen3_5_moe_text": Architecture(
-        "qwen35moe", (*_QWEN3_5, *_QWEN_EXPERTS[:2], _SHARED_EXPERT), tensors.QWEN3_5
+        "qwen35moe", (*_QWEN3_5, *_QWEN_EXPERTS[:2], _SHARED_EXPERT), tensors.QWEN3_5,
+        predictors=tensors.QWEN_PREDICTORS,
     ),
     "lfm2": Architecture(
         "lfm2",
@@ -295,6 +311,7 @@ ARCHITECTURES = {
         ),
         tensors.LFM2,
         matches=lambda file: not file.get("attention.sliding_window", int, 0),
+        projection="dense_2",
     ),
     "granitemoehybrid": Architecture(
         "granitehybrid",
@@ -338,10 +355,13 @@ ARCHITECTURES = {
     ),
 }  # fmt: skip
 # A file of these decoders is read as a model of text alone, whose positions have one axis.
-READ_AS = {"qwen2_vl_text": "qwen2", "granitemoehybrid dense": "granitemoehybrid"}
+READ_AS = {"qwen2_vl_text": "qwen2"}
 
 
 def entry_name(config: Any) -> str:
     """Returns the table's name for a text model's config."""
-    is_dense = config.model_type == "granitemoehybrid" and not config.num_local_experts
-    return f"{config.model_type} dense" if is_dense else str(config.model_type)
+    if config.model_type == "granitemoehybrid" and not config.num_local_experts:
+        return "granitemoehybrid dense"
+    if config.model_type == "gemma3_text" and config.use_bidirectional_attention is True:
+        return "gemma3_text bidirectional"
+    return str(config.model_type)

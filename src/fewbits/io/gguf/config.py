@@ -4,11 +4,15 @@ import warnings
 from typing import Any
 
 import transformers
+from gguf import PoolingType
 
+from fewbits.checkpoints.gguf import embedding
+from fewbits.checkpoints.gguf.ends import ends_in
 from fewbits.checkpoints.gguf.file import GgufFile
 from fewbits.errors import InputError
 from fewbits.io.gguf.architecture import HEAD, Architecture, text_config
 from fewbits.io.gguf.architectures import ARCHITECTURES, READ_AS, entry_name
+from fewbits.io.gguf.predictors import COUNT
 from fewbits.io.gguf.settings import Metadata, Values
 
 # llama.cpp reads these for some architectures alone. Each is given with the value that it assumes.
@@ -21,7 +25,8 @@ _UNREAD = {
     "rope.scaling.yarn_beta_slow": 1,
     "rope.scaling.yarn_log_multiplier": 0,
 }
-_SAMPLING = "temp", "top_k", "top_p", "min_p", "penalty_repeat"
+# Keys that start so mark layers which llama.cpp runs only from left to right.
+_ONE_WAY = "attention.sliding_window", "ssm.", "shortconv."
 _LANGUAGE_MODELS = "ForCausalLM", "LMHeadModel", "ForConditionalGeneration"
 
 
@@ -34,9 +39,18 @@ def architecture_of_model(model: Any) -> Architecture:
             f"fewbits cannot write {name} ({config.model_type}) as GGUF by itself; it knows "
             f"{known}. If llama.cpp runs this model, pass any GGUF file of it with --like"
         )
+    is_bare = model.base_model is model and not config.is_encoder_decoder
+    if name.endswith("ForSequenceClassification"):
+        raise InputError(
+            f"fewbits writes no reranker or classifier to GGUF, and so not {name} with its head; "
+            "choose another kind of file"
+        )
     if architecture.head == "none":
-        if model.base_model is not model and not name.endswith("ForMaskedLM"):
+        if not is_bare and not name.endswith("ForMaskedLM"):
             raise InputError(f"fewbits writes encoders to GGUF without a head, so not {name}")
+    elif is_bare and not architecture.model:
+        if architecture.head == "required":
+            raise InputError(f"llama.cpp's {architecture.name} needs a head, which {name} lacks")
     elif not name.endswith(_LANGUAGE_MODELS):
         raise InputError(
             f"fewbits writes {config.model_type} to GGUF as a language model, not {name}"
@@ -49,6 +63,10 @@ def metadata_of(config: Any, architecture: Architecture) -> Values:
     values: Values = {"block_count": config.num_hidden_layers, "vocab_size": config.vocab_size}
     for setting in architecture.settings:
         values |= setting.write(config)
+    if not getattr(config, "is_causal", True) and architecture.head != "none":
+        if any(key.startswith(_ONE_WAY) for key in values):
+            raise InputError(f"llama.cpp cannot run {config.model_type} with is_causal=False")
+        values["attention.causal"] = False
     return {key: value for key, value in values.items() if value is not None}
 
 
@@ -62,7 +80,7 @@ def entry_of_file(file: Metadata) -> tuple[str, Architecture]:
         )
     for key, architecture in named.items():
         if architecture.matches(file):
-            return READ_AS.get(key, key), architecture
+            return READ_AS.get(key, key.partition(" ")[0]), architecture
     raise InputError(f"it is another kind of {file.architecture} than {', '.join(named)}")
 
 
@@ -70,27 +88,38 @@ def config_of(gguf: GgufFile) -> Any:
     """Builds a transformers config from a file's metadata, or raises if none would be faithful."""
     file = Metadata(gguf)
     model_type, architecture = entry_of_file(file)
-    if file.get("attention.causal", bool, True) != (architecture.head != "none"):
-        wanted = "not causal" if architecture.head != "none" else "causal"
+    if embedding.pooling_in(gguf) == PoolingType.RANK:
+        raise InputError("it is a reranker (pooling_type RANK), which fewbits does not read")
+    is_embedder, is_encoder = embedding.is_embedder(gguf), architecture.head == "none"
+    is_causal = file.get("attention.causal", bool, architecture.name != "gemma-embedding")
+    is_one_way = not is_embedder or any(key.startswith(_ONE_WAY) for key in file.unread)
+    if is_causal if is_encoder else not is_causal and is_one_way:
+        wanted = "causal" if is_causal else "not causal"
         raise InputError(f"its attention is {wanted}, which fewbits does not run in {model_type}")
     if file.get("expert_count", int, 0) and not any("ffn_gate_inp" in x for x in file.shapes):
         raise InputError("it is a mixture of experts, but has no router")
     if "token_embd.weight" not in file.shapes:
         raise InputError("it lacks token_embd.weight")
-    # The last blocks may predict further tokens, for speculation. transformers has no such layers.
-    layers = file.get("block_count", int) - file.get("nextn_predict_layers", int, 0)
-    for count in layers, file.get("decoder_block_count", int, 1):
+    predictors = file.get(COUNT, int, 0)
+    layers = file.get("block_count", int) - predictors
+    for count in layers, layers + predictors, file.get("decoder_block_count", int, 1):
         if not 0 < count <= len(file.shapes):
             raise InputError(f"it claims {count:,} layers of {len(file.shapes)} tensors")
-    fields = _tokens(file) | {
+    ends = ends_in(gguf.values)[: 1 if is_encoder or is_embedder else None]
+    fields = {
+        "bos_token_id": file.get("tokenizer.ggml.bos_token_id", (int,), None),
+        "eos_token_id": ends if len(ends) > 1 else next(iter(ends), None),
+        "pad_token_id": None,
         "num_hidden_layers": layers,
         "vocab_size": file.shapes["token_embd.weight"][0],
         "tie_word_embeddings": HEAD not in file.shapes,
     }
     for setting in architecture.settings:
         fields |= setting.read(file, fields)
-    for key in _SAMPLING:
-        file.get(f"general.sampling.{key}", float, None)
+    if predictors and architecture.predictors:
+        fields[architecture.predictors.count] = predictors
+    if not is_causal and not is_encoder:
+        fields["is_causal"] = False
     if unread := [key for key, usual in _UNREAD.items() if file.unread.get(key, usual) != usual]:
         warnings.warn(
             f"like llama.cpp, fewbits runs {file.architecture} without this file's "
@@ -101,16 +130,10 @@ def config_of(gguf: GgufFile) -> Any:
         config = transformers.AutoConfig.for_model(model_type, **fields)
     except (ValueError, TypeError, ArithmeticError) as error:
         raise InputError(f"its metadata makes no {model_type} config: {error}") from None
-    causal: Any = architecture.model or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    config.architectures = [architecture.model or causal.__name__]
+    classes = (
+        transformers.MODEL_MAPPING if is_embedder else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    kind: Any = architecture.model or classes[type(config)]
+    config.architectures = [architecture.model or kind.__name__]
     config.name_or_path, config.quantization_config = str(gguf.path), {"quant_method": "gguf"}
     return config
-
-
-def _tokens(file: Metadata) -> Values:
-    def token(name: str) -> Any:
-        return file.get(f"tokenizer.ggml.{name}_token_id", (int,), None)
-
-    ends = [*dict.fromkeys(end for end in map(token, ("eos", "eom", "eot")) if end is not None)]
-    eos = ends if len(ends) > 1 else next(iter(ends), None)
-    return {"bos_token_id": token("bos"), "eos_token_id": eos, "pad_token_id": None}

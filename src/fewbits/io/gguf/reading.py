@@ -3,25 +3,28 @@
 import math
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fewbits.checkpoints.assembly import assemble, to_numpy
 from fewbits.checkpoints.fields import Array, Fields
+from fewbits.checkpoints.gguf import blocks, embedding
 from fewbits.checkpoints.gguf.file import GgufFile
 from fewbits.checkpoints.listing import Fetch, Listed, Listing
 from fewbits.errors import InputError
-from fewbits.io.gguf import rope
-from fewbits.io.gguf.architecture import Architecture, Piece, Placement, placements
+from fewbits.io.gguf import predictors, rope
+from fewbits.io.gguf.architecture import HEAD, Architecture, Piece, Placement, placements
 from fewbits.io.gguf.config import entry_of_file
 from fewbits.io.gguf.rules import Rule
 from fewbits.io.gguf.settings import Metadata
 from fewbits.io.loader import require_enough, wrong_shape
 from fewbits.modules.meta_model import skeleton
+from fewbits.modules.parameters import ParameterRef
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import IntDType
 from fewbits.numeric.formats import Format, as_format
@@ -54,11 +57,13 @@ def transformers_listing(file: GgufFile, config: Any) -> tuple[Listing, Fetch]:
     """Lists the file's tensors with transformers' names, and reads them in its arrangement."""
     architecture, model = entry_of_file(Metadata(file))[1], skeleton(config)
     require_enough(model, file.listing, file.path)
-    placed = {each.ref.name: each for each in reversed(placements(model, architecture)[0])}
+    every = placements(model, architecture)[0] + _predictors(file, config, architecture)
+    placed = {each.ref.name: each for each in reversed(every)}
+    own = {name for name, _ in model.named_parameters()}
     stored = {
         each.name: _Stored(each, partial(file.fetch, each.name)) for each in file.listing.tensors
     }
-    _separate(stored, [*placed.values()])
+    _separate(stored, every)
     tensors, plain = [], {}
     for name, placement in reversed(placed.items()):
         pieces = placement.pieces()
@@ -66,6 +71,11 @@ def transformers_listing(file: GgufFile, config: Any) -> tuple[Listing, Fetch]:
             placement = replace(placement, rule=Rule(placement.rule.older))
             pieces = placement.pieces()
         found = [_take(stored, piece, architecture) for piece in pieces]
+        if placement.ref.kind == "experts" and name not in own:
+            for expert, each in _one_by_one(placement.ref, found):
+                tensors.append(expert)
+                plain[expert.name] = each.values
+            continue
         first, shape = found[0].listed, tuple(placement.ref.parameter.shape)
         plain[name] = partial(_plain, placement, pieces, found)
         is_packed = placement.ref.role and any(each.listed.read for each in found)
@@ -74,17 +84,42 @@ def transformers_listing(file: GgufFile, config: Any) -> tuple[Listing, Fetch]:
         read = partial(_packed, placement, pieces, found) if is_packed else None
         size = sum(each.listed.bytes for each in found)
         tensors.append(Listed(name, shape, first.storage if read else storage, size, read=read))
+    # A tensor that several blocks share, or a head that repeats the embeddings, is read once.
+    spare = {*rope.TENSORS, *(name for each in every for name in each.names)}
+    spare |= {HEAD, *embedding.TENSORS} if embedding.is_embedder(file) else set()
     for name in stored:
-        layer = re.match(r"blk\.(\d+)\.", name)
-        is_unused = architecture.unused and re.search(architecture.unused, name)
-        predicts = layer and int(layer[1]) >= config.num_hidden_layers and _has_predictors(file)
-        if not (name in rope.TENSORS or is_unused or predicts):
+        if name not in spare and not (architecture.unused and re.search(architecture.unused, name)):
             raise InputError(f"a {config.model_type} model has no place for {name}")
     return Listing("gguf", tensors), lambda name: plain[name]()
 
 
-def _has_predictors(file: GgufFile) -> bool:
-    return bool(Metadata(file).get("nextn_predict_layers", int, 0))
+def _predictors(file: GgufFile, config: Any, architecture: Architecture) -> list[Placement]:
+    """Returns the places of the prediction heads. A file may count some that it leaves out."""
+    metadata = Metadata(file)
+    count = metadata.get(predictors.COUNT, int, 0) if architecture.predictors else 0
+    return [
+        each
+        for index in range(count)
+        if f"blk.{config.num_hidden_layers + index}.nextn.eh_proj.weight" in metadata.shapes
+        for each in predictors.block_placements(config, architecture, index)
+        if each.names[0] in metadata.shapes or not predictors.is_optional(each)
+    ]
+
+
+def _one_by_one(ref: ParameterRef, found: list[_Stored]) -> Iterator[tuple[Listed, _Stored]]:
+    """Yields the matrices of a prediction head's experts, as checkpoints store them."""
+    experts = len(ref.parameter)
+    for name, (index, whole) in zip(
+        predictors.expert_names(ref), product(range(experts), found), strict=True
+    ):
+        shape, size = whole.listed.shape[-2:], whole.listed.bytes // experts
+        one = whole._replace(fetch=partial(_rows, whole, index, 0))
+        read = partial(_fields, one) if whole.listed.read else None
+        yield Listed(name, shape, whole.listed.storage, size, read=read), one
+
+
+def _fields(stored: _Stored, _: Fetch) -> Fields:
+    return stored.fields()
 
 
 def _take(stored: dict[str, _Stored], piece: Piece, architecture: Architecture) -> _Stored:
@@ -134,7 +169,7 @@ def _separate(stored: dict[str, _Stored], placed: list[Placement]) -> None:
             stored[part] = _Stored(listed, partial(_rows, whole, rows, axis))
 
 
-def _rows(whole: _Stored, rows: range, axis: int) -> Array:
+def _rows(whole: _Stored, rows: range | int, axis: int) -> Array:
     return whole.fetch().take(rows, axis)
 
 
@@ -155,6 +190,8 @@ def _gathered(placement: Placement, pieces: list[Piece], arrays: Sequence[Array]
 def _plain(placement: Placement, pieces: list[Piece], found: list[_Stored]) -> Array:
     """Returns a tensor's values in the shape that the model has them."""
     values = _gathered(placement, pieces, [each.values() for each in found])
+    if (order := placement.columns) is not None:
+        values = values[:, order.argsort()]
     if change := placement.rule.change:
         with np.errstate(all="ignore"):  # The loader refuses what is not finite.
             values = change.read(placement.config, values.astype(np.float32))
@@ -165,8 +202,14 @@ def _plain(placement: Placement, pieces: list[Piece], found: list[_Stored]) -> A
 
 def _packed(placement: Placement, pieces: list[Piece], found: list[_Stored], _: Fetch) -> Fields:
     """Returns a weight's exact values, in the narrowest format that holds all of its pieces."""
-    first = found[0]
-    if not placement.moves_columns and len({each.listed.storage for each in found}) == 1:
+    first, order = found[0], placement.columns
+    if order is not None:
+        stored = first.fields()
+        if not stored.format.is_scaled:
+            return replace(stored, codes=stored.codes[:, order.argsort()])
+        in_place = blocks.moved(stored, lambda x: x[:, order.argsort()])
+        return in_place or replace(stored, order=order.astype(np.int32))
+    if not placement.rule.is_turned and len({each.listed.storage for each in found}) == 1:
         rows = _gathered(placement, pieces, [each.fetch() for each in found])
         return first._replace(fetch=lambda: rows).fields()
     if all(each.listed.read for each in found):
@@ -190,7 +233,7 @@ def _in_one_format(placement: Placement, pieces: list[Piece], every: list[Fields
     group, table = min(sizes), np.array(dtypes.iq4.values, np.int8)
 
     def by_group(arrays: list[Array]) -> Array | None:
-        step = 1 if placement.moves_columns else group
+        step = 1 if placement.rule.is_turned else group
         spread = [x.repeat(size // step, 1) for x, size in zip(arrays, sizes, strict=True)]
         whole = _gathered(placement, pieces, spread)
         firsts = whole[:, :: group // step]

@@ -12,6 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from fewbits.checkpoints.fields import Array
 from fewbits.errors import InputError
+from fewbits.execution.batches import longest_context
 from fewbits.io.gguf.settings import Metadata, Values, head_size
 
 DIVISORS = "rope_freqs.weight"
@@ -49,12 +50,23 @@ class Rope:
             values |= {"attention.temperature_scale": float(beta), _ORIGINAL_KEY: rope[_ORIGINAL]}
         if kind == "default":
             return values
+        if kind == "dynamic":  # It changes nothing within the stated length.
+            longest = config.max_position_embeddings
+            warnings.warn(
+                f"llama.cpp has no dynamic scaling of positions, so the file's context is "
+                f"{longest} tokens",
+                stacklevel=1,
+            )
+            return values | {"context_length": longest}
         if kind not in ("linear", "yarn", *self.scalings):
             raise _not_run(config, f"{kind} scaling of positions")
         if kind == "llama3":
             return values | {DIVISORS: _divisors(rope, size)}
         values["rope.scaling.type"] = kind
         if kind == "linear":
+            # This shows a reader that the file's context is the scaled one.
+            if longest_context(config) != config.max_position_embeddings:
+                values[_ORIGINAL_KEY] = rope.get(_ORIGINAL) or config.max_position_embeddings
             return values | {"rope.scaling.factor": float(rope["factor"])}
         layer_type = "full_attention" if "full_attention" in config.rope_parameters else None
         gain = float(ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)[1])
@@ -117,6 +129,11 @@ class Rope:
         rope: Values = {"rope_type": "default", "rope_theta": base}
         original = file.get(_ORIGINAL_KEY, int, fields["max_position_embeddings"])
         rope |= self._read_scaling(file, rope, size, original)
+        # Phi-3 has the original context as a field of its own, which transformers prefers.
+        more = {_ORIGINAL: original} if "long_factor" in rope else {}
+        is_linear = rope["rope_type"] == "linear" and self.sliding_base is None
+        if is_linear and original * rope["factor"] >= fields["max_position_embeddings"]:
+            more["max_position_embeddings"] = original  # A config states it before scaling.
         if self.is_partial:  # transformers rounds the product down.
             share = size / whole
             rope["partial_rotary_factor"] = share if int(share * whole) == size else share + 1e-9
@@ -132,8 +149,7 @@ class Rope:
                 "rope_theta": sliding if self.sliding_base else base,
             }
             rope = {"full_attention": rope, "sliding_attention": unscaled}
-        # Phi-3 has the original context as a field of its own, which transformers prefers.
-        return {"rope_parameters": rope} | ({_ORIGINAL: original} if "long_factor" in rope else {})
+        return {"rope_parameters": rope} | more
 
     def _read_scaling(self, file: Metadata, rope: Values, size: int, original: int) -> Values:
         """Returns the parameters that give the same frequencies as llama.cpp uses."""

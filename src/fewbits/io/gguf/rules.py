@@ -35,7 +35,9 @@ class Rule:
     pieces: dict[str, Rearrange]  # by GGUF's names, in which * stands for the layer's number
     change: Change | None = None
     is_float32: bool = False  # whether llama.cpp needs a matrix in float32
-    moves_columns: Callable[[Any], bool] = lambda config: False
+    is_turned: bool = False  # whether a piece is transposed, so that single elements move
+    # From a config, the model's column that each of the file's is, or None if they are alike.
+    columns: Callable[[Any], Array | None] = lambda config: None
     older: dict[str, Rearrange] | None = None  # the pieces that older files have instead
 
 
@@ -90,9 +92,14 @@ def gather_qkv(config: Any, x: Array) -> Array:
     return _swapped(x, config.num_attention_heads, 3, -1)
 
 
+def used_positions(config: Any, x: Array) -> Array:
+    """Drops the position embeddings past the file's context, which an embedder's limit may cut."""
+    return x[: config.max_position_embeddings]
+
+
 def skip_padding(config: Any, x: Array) -> Array:
     """Drops the position embeddings that RoBERTa keeps before its first position."""
-    return x[config.pad_token_id + 1 :]
+    return used_positions(config, x)[config.pad_token_id + 1 :]
 
 
 def latent_keys(config: Any, x: Array) -> Array:
@@ -119,10 +126,6 @@ def linear_gate(config: Any, x: Array) -> Array:
     return _qkvz(config, x)[3]
 
 
-def shares_keys(config: Any) -> bool:
-    return bool(config.linear_num_value_heads != config.linear_num_key_heads)
-
-
 def cycle_heads(config: Any, x: Array) -> Array:
     """Orders value heads to cycle through the key heads, where Qwen3.5 groups them by key head."""
     keys = config.linear_num_key_heads
@@ -135,8 +138,11 @@ def cycle_last_heads(config: Any, x: Array) -> Array:
     return np.vstack([x[:start], cycle_heads(config, x[start:])])
 
 
-def cycle_columns(config: Any, x: Array) -> Array:
-    return cycle_heads(config, x.T).T if shares_keys(config) else x
+def cycled_columns(config: Any) -> Array | None:
+    """Returns the columns of the layer that takes those value heads, in their new order."""
+    if (heads := config.linear_num_value_heads) == config.linear_num_key_heads:
+        return None
+    return cycle_heads(config, np.arange(heads * config.linear_value_head_dim)[:, None])[:, 0]
 
 
 def as_column(config: Any, x: Array) -> Array:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from fewbits.checkpoints.gguf.file import GgufFile
 from fewbits.checkpoints.listing import positive
 from fewbits.errors import InputError
+from fewbits.execution.batches import longest_context
 from fewbits.utils.schemas import require_schema
 
 Values = dict[str, Any]
@@ -185,12 +186,14 @@ class Window:
 
     period: int | None  # Unless the file lists them, all but the last of so many layers slide.
     default: Any = REQUIRED
+    sides: int = 1  # A config gives the length of one side, and a file that of all.
 
     def write(self, config: Any) -> Values:
+        size = config.sliding_window or longest_context(config)
         slides = [kind == "sliding_attention" for kind in config.layer_types]
         is_usual = self.period and slides == _all_but_last(self.period, len(slides))
         return {
-            "attention.sliding_window": config.sliding_window or config.max_position_embeddings,
+            "attention.sliding_window": self.sides * size,
             "attention.sliding_window_pattern": None if is_usual else slides,
         }
 
@@ -218,7 +221,7 @@ class NoWindow:
         kinds = getattr(config, "layer_types", None)
         # Some configs carry the field although their models never read it.
         slides = "sliding_attention" in kinds if kinds else hasattr(type(config), "sliding_window")
-        if not (slides and window and window < config.max_position_embeddings):
+        if not (slides and window and window < (longest_context(config) or math.inf)):
             return {}
         warnings.warn(
             f"llama.cpp has no sliding window for {config.model_type}, "

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from fewbits.io.gguf import rules
+from fewbits.io.gguf.architecture import Predictors
 from fewbits.io.gguf.rules import DECAY, PLUS_ONE, Rule, float32, gate_and_up, to
 
 Tensors = dict[str, str | Rule]
@@ -42,7 +43,18 @@ def _experts(module: str, are_interleaved: bool = False) -> Tensors:
     }
 
 
-_ROUTER = float32("ffn_gate_inp")
+_ROUTER, _POSITIONS = float32("ffn_gate_inp"), float32("position_embd", rules.used_positions)
+# What a prediction head has beside the tensors of a layer.
+_NEXTN = _layers({name: f"nextn.{name}" for name in (
+    "eh_proj", "enorm", "hnorm", "shared_head_norm", "shared_head_head", "embed_tokens",
+)})  # fmt: skip
+QWEN_PREDICTORS = Predictors("mtp_num_hidden_layers", "mtp.layers.{index}", {
+    "eh_proj": "mtp.fc", "enorm": "mtp.pre_fc_norm_embedding", "hnorm": "mtp.pre_fc_norm_hidden",
+    "shared_head_norm": "mtp.norm", "embed_tokens": "mtp.embed_tokens",
+})  # fmt: skip
+DEEPSEEK_PREDICTORS = Predictors("num_nextn_predict_layers", "model.layers.{number}", {
+    f"shared_head_{x}": f"model.layers.{{number}}.shared_head.{x}" for x in ("norm", "head")
+})  # fmt: skip
 _LLAMA_LAYER: Tensors = _mlp("mlp") | {
     "input_layernorm": "attn_norm",
     "post_attention_layernorm": "ffn_norm",
@@ -79,7 +91,7 @@ GEMMA4 = _FOUR_NORMS | {
     }),
 }  # fmt: skip
 GPT2: Tensors = {
-    "wte": "token_embd", "wpe": float32("position_embd"), "ln_f": "output_norm",
+    "wte": "token_embd", "wpe": _POSITIONS, "ln_f": "output_norm",
     **_layers({
         "ln_1": "attn_norm", "attn.c_attn": "attn_qkv", "attn.c_proj": "attn_output",
         "ln_2": "ffn_norm", "mlp.c_fc": "ffn_up", "mlp.c_proj": "ffn_down",
@@ -100,7 +112,7 @@ GPT_OSS = QWEN | _POST_NORM | _layers(_experts("mlp.experts", are_interleaved=Tr
     "mlp.experts.gate_up_proj_bias": gate_and_up("ffn_{}_exps.bias", are_interleaved=True),
     "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
 })  # fmt: skip
-DEEPSEEK = QWEN | _layers(_mlp("mlp.shared_experts", "_shexp") | {
+DEEPSEEK = QWEN | _NEXTN | _layers(_mlp("mlp.shared_experts", "_shexp") | {
     "self_attn.q_a_proj": "attn_q_a",
     "self_attn.q_a_layernorm": "attn_q_a_norm",
     "self_attn.q_b_proj": "attn_q_b",
@@ -108,7 +120,7 @@ DEEPSEEK = QWEN | _layers(_mlp("mlp.shared_experts", "_shexp") | {
     "self_attn.kv_a_layernorm": "attn_kv_a_norm",
     "self_attn.kv_b_proj": Rule(
         {"attn_k_b": rules.latent_keys, "attn_v_b": rules.latent_values},
-        moves_columns=lambda config: True,
+        is_turned=True,
         older={"attn_kv_b": rules.unchanged},
     ),
     "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
@@ -132,7 +144,8 @@ GRANITE_HYBRID, GRANITE_HYBRID_MOE = (
     })
     for ending in ("", "_shexp")
 )  # fmt: skip
-QWEN3_NEXT = _plus_one(QWEN | _POST_NORM) | _layers(_mlp("mlp.shared_expert", "_shexp") | {
+QWEN3_NEXT = _plus_one(QWEN | _POST_NORM | _NEXTN) | _layers({
+    **_mlp("mlp.shared_expert", "_shexp"),
     "mlp.shared_expert_gate": float32("ffn_gate_inp_shexp"),
     "linear_attn.in_proj_qkvz": Rule(
         {"attn_qkv": rules.linear_qkv, "attn_gate": rules.linear_gate},
@@ -153,7 +166,7 @@ QWEN3_5 = QWEN3_NEXT | _layers({
     "linear_attn.conv1d": float32("ssm_conv1d", rules.cycle_last_heads),
     "linear_attn.dt_bias": to("ssm_dt.bias", rules.cycle_heads),
     "linear_attn.A_log": to("ssm_a", rules.cycle_heads, DECAY),
-    "linear_attn.out_proj": Rule({"ssm_out": rules.cycle_columns}, moves_columns=rules.shares_keys),
+    "linear_attn.out_proj": replace(to("ssm_out"), columns=rules.cycled_columns),
 })  # fmt: skip
 LFM2 = QWEN | {"embedding_norm": "token_embd_norm"} | _layers({
     "operator_norm": "attn_norm", "ffn_norm": "ffn_norm", "self_attn.out_proj": "attn_output",
@@ -164,7 +177,7 @@ LFM2 = QWEN | {"embedding_norm": "token_embd_norm"} | _layers({
 })  # fmt: skip
 BERT: Tensors = {
     "embeddings.word_embeddings": "token_embd",
-    "embeddings.position_embeddings": float32("position_embd"),
+    "embeddings.position_embeddings": _POSITIONS,
     "embeddings.token_type_embeddings": float32("token_types"),
     "embeddings.LayerNorm": "token_embd_norm",
     "pooler.dense": "cls",

@@ -7,10 +7,13 @@ from typing import Any, Literal, NamedTuple
 
 import gguf
 import torch
+from torch import nn
 
 from fewbits.checkpoints.gguf.file import GgufFile
+from fewbits.io.gguf.architecture import saved_refs
 from fewbits.io.like.tolerance import gather
-from fewbits.modules.parameters import ParameterRef, Place, parameter_refs
+from fewbits.modules.carried import carried_of, set_carried
+from fewbits.modules.parameters import ParameterRef, Place
 
 # What the file's tensor is made of. Only "rows" can be packed, since blocks run along a row.
 #   rows:       its rows are rows of ours
@@ -20,6 +23,7 @@ from fewbits.modules.parameters import ParameterRef, Place, parameter_refs
 View = Literal["rows", "transposed", "columns", "elements"]
 _NUMBER = re.compile(r"(.*?)(?:^|\.)(\d+)\.")
 _EXPERT = re.compile(r"experts?[._](\d+)\.")
+_PREDICTOR = re.compile(r"(?:^|\.)mtp\.(?:layers\.(\d+)\.)?(.*)")
 
 
 class Piece(NamedTuple):
@@ -70,13 +74,26 @@ def rebuild(
 
 
 def stored_refs(model: Any) -> dict[str, ParameterRef]:
-    """Returns a model's parameters and its saved float buffers, by name."""
-    refs, saved = parameter_refs(model), model.state_dict(keep_vars=True)
-    for name, buffer in model.named_buffers():
-        if name in saved:
-            path, _, attribute = name.rpartition(".")
-            refs.append(ParameterRef(buffer, (Place(path, model.get_submodule(path), attribute),)))
+    """Returns a model's float parameters, saved buffers and carried tensors, by name."""
+    refs = saved_refs(model) + carried_refs(model)
     return {ref.name: ref for ref in refs if ref.parameter.is_floating_point()}
+
+
+def carried_refs(model: Any) -> list[ParameterRef]:
+    """Presents each carried tensor as the parameter of a module of its own."""
+    refs = []
+    for name, values in carried_of(model).items():
+        path, _, attribute = name.rpartition(".")
+        module = nn.Linear(1, 1, False, "meta") if attribute == "weight" else nn.Module()
+        setattr(module, attribute, nn.Parameter(values, requires_grad=False))
+        refs.append(ParameterRef(values, (Place(path, module, attribute),)))
+    return refs
+
+
+def keep_carried(model: Any, refs: list[ParameterRef]) -> None:
+    """Makes the model carry the values that were set in some of its `carried_refs`."""
+    if refs:
+        set_carried(model, {**carried_of(model), **{x.name: x.current.detach() for x in refs}})
 
 
 def layer_of(name: str) -> int | None:
@@ -97,8 +114,11 @@ class Candidates:
         self.layers: dict[int | None, list[str]] = defaultdict(list)
         self.named: dict[str, list[str]] = defaultdict(list)  # ours, by GGUF's names for them
         self._pieces: dict[tuple[int | None, int | None], list[Piece]] = defaultdict(list)
+        self.carried = {*carried_of(model)}
+        # llama.cpp counts prediction heads as further layers.
+        self._layers = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
         for name, ref in self.refs.items():
-            self.layers[layer := layer_of(name)].append(name)
+            self.layers[layer := layer_of(self._as_layer(name))].append(name)
             if ref.kind == "experts":
                 for expert in range(len(ref.parameter)):
                     self._pieces[layer, expert].append(Piece(name, expert))
@@ -111,10 +131,15 @@ class Candidates:
             layers = max(filter(None, self.layers), default=0) + 1
             self._add_names(gguf.get_tensor_name_map(kind, layers))
 
+    def _as_layer(self, name: str) -> str:
+        if name not in self.carried or not (found := _PREDICTOR.search(name)):
+            return name
+        return f"model.layers.{self._layers + int(found[1] or 0)}.{found[2]}"
+
     def _add_names(self, names: gguf.TensorNameMap) -> None:
         for name, ref in self.refs.items():
             for place in ref.places:
-                bare = place.name.replace("language_model.", "")
+                bare = self._as_layer(place.name).replace("language_model.", "")
                 for spelling in bare, bare.partition(".")[2], f"model.{bare}":
                     if theirs := names.get_name(spelling, (".weight", ".bias")):
                         self.named[theirs].append(name)

@@ -21,6 +21,7 @@ from fewbits.io.like.pieces import Candidates, Piece, Run, layer_of, rebuild, st
 Type = GGMLQuantizationType
 _VOCABULARY = "token_embd.weight", "output.weight"
 ABSENT = "the file of --like has no tensor for it"
+UNPACKED = "fewbits does not pack this kind of layer for GGUF"
 
 
 class Kept(NamedTuple):
@@ -40,6 +41,8 @@ class Plan:
     float_types: dict[str, Type] = field(default_factory=dict)  # of tensors that are never packed
     obstacles: dict[str, str] = field(default_factory=dict)  # why a parameter stays a float
     families: dict[str, str] = field(default_factory=dict)  # one name for all that share a tensor
+    # The order in which the file has a parameter's columns, or None if it transposes its rows.
+    rearranged: dict[str, torch.Tensor | None] = field(default_factory=dict)
 
     def parameters(self, tensor: str) -> list[str]:
         runs = self.runs.get(tensor, ())
@@ -123,7 +126,8 @@ def _require_same_layers(plan: Plan, file: GgufFile, candidates: Candidates) -> 
     stacks = {stack for stack, layer in written if layer is not None}
     for name, ref in candidates.refs.items():
         place = stack_of(name), layer_of(name)
-        if ref.role and place[0] in stacks and place[1] is not None and place not in written:
+        is_needed = ref.role and name not in candidates.carried
+        if is_needed and place[0] in stacks and place[1] is not None and place not in written:
             raise _another(file, f"it lacks the layer of {name}")
 
 
@@ -153,11 +157,27 @@ def _find_unwritten(
     partly = {name for name, _ in orders} - whole
     incomplete = {layer_of(tensor.name) for tensor in unmatched if len(tensor.shape) > 1}
     for name, ref in candidates.refs.items():
-        if name in partly and layer_of(name) not in incomplete:
+        if name in partly - candidates.carried and layer_of(name) not in incomplete:
             raise _another(file, f"it holds only a part of {name}")
         if ref.role and name not in whole:
             reason = "a part of it is kept from the file of --like" if name in partly else ABSENT
             plan.obstacles.setdefault(name, reason)
+
+
+def _keeps_blocks(run: Run, tensor: Listed, candidates: Candidates) -> bool:
+    """Tells whether a tensor is one matrix with its columns reordered, or squares of it turned."""
+    piece, *others = run.pieces
+    ref = candidates.refs[piece.name]
+    if others or ref.kind != "matrix" or not ref.role or tensor.shape[-1] % 32:
+        return False
+    rows, cols = candidates.shape(piece, run.view)
+    if run.view == "columns":
+        is_whole = len(tensor.shape) == 2 and run.order.sort().values.equal(torch.arange(rows))
+        return is_whole and piece.name not in candidates.carried
+    if run.view != "transposed" or cols % 32:
+        return False
+    squares = run.order.reshape(-1, 32) // 32
+    return bool((squares == squares[:, :1]).all() and squares.min() >= 0)
 
 
 def _find_floats(plan: Plan, file: GgufFile, matcher: Matcher, tensors: list[Listed]) -> None:
@@ -177,9 +197,13 @@ def _find_floats(plan: Plan, file: GgufFile, matcher: Matcher, tensors: list[Lis
             needed.add(tensor.name)
             reason = "llama.cpp keeps it in floats"
         elif any(run.view != "rows" for run in plan.runs[tensor.name]):
-            reason = "the file's rows are not its rows, so its blocks would not fit"
+            run, *others = plan.runs[tensor.name]
+            if others or not _keeps_blocks(run, tensor, matcher.candidates):
+                reason = "the file's rows are not its rows, so its blocks would not fit"
+            else:
+                plan.rearranged[names[0]] = run.order if run.view == "columns" else None
         elif any(refs[name].kind == "convolution" or not refs[name].role for name in names):
-            reason = "fewbits does not pack this kind of layer for GGUF"
+            reason = UNPACKED
         if reason:
             plan.obstacles |= {name: reason for name in names if name not in plan.obstacles}
         family = [*dict.fromkeys(each for name in names for each in members.get(name, [name]))]
