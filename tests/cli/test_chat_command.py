@@ -76,3 +76,20 @@ def test_help_is_not_sent_to_the_model(run, tiny_folder, stdin):
     status, out, err = run("chat", tiny_folder)
     assert (status, out) == (0, "")
     assert "/reset" in err
+
+
+def test_an_unknown_command_is_not_sent_to_the_model(run, tiny_folder, stdin):
+    stdin(b"/set x\n/reset now\n//set x\n/etc/hosts\n")
+    with mock.patch.object(replies, "reply", wraps=replies.reply) as reply:
+        status, _, err = run("chat", tiny_folder, "--max-new-tokens", 1)
+    assert (status, err.count("unknown command")) == (0, 2)
+    _, tokenizer, ids = reply.call_args.args[:3]
+    assert reply.call_count == 2
+    assert tokenizer.decode(ids).startswith("<s>/set x</s>")
+    assert "<s>/etc/hosts</s>" in tokenizer.decode(ids)
+
+
+def test_a_float_model_says_how_to_quantize_it(run, tiny_folder):
+    arguments = "generate", tiny_folder, "Hi", "--max-new-tokens", 1
+    assert "is not quantized, and runs as it is" in run(*arguments)[2]
+    assert "fewbits quantize" not in run(*arguments, "--weights", "int8")[2]

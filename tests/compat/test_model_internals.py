@@ -2,7 +2,7 @@
 
 import torch
 import transformers
-from tiny import byte_tokenizer, tiny_model, token_ids
+from tiny import tiny_model, token_ids
 from torch import nn
 from torch.nn.modules import module as torch_module
 
@@ -107,16 +107,3 @@ def test_transformers_config_attn_implementation():
     for name in "eager", "sdpa":
         model.set_attn_implementation(name)
         assert internals.attention_implementation(model.config) == name
-
-
-def test_transformers_tokenizer_decode():
-    class Shouting(transformers.PreTrainedTokenizerFast):
-        def _decode(self, *args, **kwargs):
-            return super()._decode(*args, **kwargs).upper()
-
-    plain = byte_tokenizer()
-    shouting, ids = Shouting(tokenizer_object=plain.backend_tokenizer), plain("a , b").input_ids
-    assert internals.decodes_by_backend_alone(plain)
-    assert plain.decode(ids) == plain.backend_tokenizer.decode(ids)
-    assert not internals.decodes_by_backend_alone(shouting)
-    assert shouting.decode(ids) == plain.decode(ids).upper()

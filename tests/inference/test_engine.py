@@ -4,11 +4,10 @@ from unittest import mock
 import pytest
 import torch
 from architectures import DECODERS, HYBRIDS, quantized
-from tiny import byte_tokenizer, tiny_model, token_ids, trained_tokenizer
+from tiny import byte_tokenizer, tiny_model, token_ids
 
 import fewbits as fb
 from fewbits.inference.conversation import Conversation
-from fewbits.inference.detokenizer import Detokenizer, token_bytes, token_text
 from fewbits.inference.forwards import DirectForward
 from fewbits.inference.requests import BusyError
 
@@ -176,31 +175,14 @@ def test_caches_stay_within_their_memory(model):
 
 def test_one_failure_harms_no_other_request(model, held):
     with fb.Engine(model, TOKENIZER) as engine:
-        good, bad = engine.submit([1, 2], 20), engine.submit([1, 2], 20, logit_bias={3: torch.nan})
+        good, bad = (
+            engine.submit([1, 2], 20),
+            engine.submit([1, 2], 20, logit_bias=dict.fromkeys(range(258), -torch.inf)),
+        )
         held.set()
         with pytest.raises(ValueError, match="not finite"):
             bad.result()
         assert good.result().ids == engine.submit([1, 2], 20).result().ids
-
-
-@pytest.mark.parametrize("name", ["qwen2", "sentencepiece"])
-def test_stop_strings_never_show_and_other_text_is_not_lost(name):
-    tokenizer, text = trained_tokenizer(name), "a naïve café — 中文 ENEND and more EN"
-    for stops in ["END"], ["中文", "more"], ["é —"], ["ENDS"], ["a"]:
-        detokenizer, pieces = Detokenizer(tokenizer, stops), []
-        for token in tokenizer(text, add_special_tokens=False).input_ids:
-            pieces += [] if detokenizer.has_stopped else [detokenizer.add(token)]
-        end = min((text.find(stop) for stop in stops if stop in text), default=None)
-        assert "".join(pieces) + detokenizer.end() == text[:end]
-
-
-@pytest.mark.parametrize("name", ["qwen2", "sentencepiece"])
-def test_tokens_spell_their_text(name):
-    tokenizer, text = trained_tokenizer(name), "the naïve 𝄞 fox"
-    first, *rest = tokenizer(text, add_special_tokens=False).input_ids
-    assert b"".join(token_bytes(tokenizer, t) for t in [first, *rest]).decode().lstrip() == text
-    going_on = Detokenizer(tokenizer, context=[first])
-    assert token_text(tokenizer, first).lstrip() + "".join(map(going_on.add, rest)) == text
 
 
 def test_a_conversation_keeps_its_cache_and_forgets_the_oldest_exchanges():

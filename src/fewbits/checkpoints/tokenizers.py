@@ -30,18 +30,32 @@ def find_tokenizer(source: Source | None) -> Any:
         file = GgufFile(Path(source))
         with headers.reading(source):
             return tokenizer.read(file.values)
-    if source and any(find_file(str(source), name) for name in _TOKENIZER_FILES):
+    if source and (names := [x for x in _TOKENIZER_FILES if find_file(str(source), x)]):
+        if names == ["tokenizer_config.json"]:  # From that alone, transformers makes an empty one.
+            sources.require_reachable(source, "tokenizer.json")
         try:
-            return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+            found = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         except Exception as error:  # The tokenizers library raises the base class itself.
             raise InputError(
                 f"transformers cannot load the tokenizer of {source}: {error}"
             ) from None
+        found.chat_template = found.chat_template or _processor_template(str(source))
+        return found
+    return None
+
+
+def _processor_template(source: str) -> Any:
+    """Returns the chat template that only a processor would find, or None."""
+    for name in "processor_config.json", "chat_template.json":
+        path = find_file(source, name)
+        if template := path and sources.read_json(Path(path)).get("chat_template"):
+            return template
     return None
 
 
 def load_tokenizer(source: Source) -> Any:
     if (tokenizer := find_tokenizer(source)) is None:
+        sources.require_reachable(source, "tokenizer_config.json")
         raise FileNotFoundError(f"{source} has no tokenizer; save one there with save_pretrained")
     return tokenizer
 

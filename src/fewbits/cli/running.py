@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from fewbits.checkpoints.sources import check_source, is_gguf, located
 from fewbits.cli import options
-from fewbits.cli.render.terminal import track
+from fewbits.cli.render.terminal import complain, track
 from fewbits.errors import InputError
 from fewbits.numeric.choices import as_method
 from fewbits.numeric.recipes import Recipe
@@ -16,6 +16,29 @@ from fewbits.numeric.recipes import Recipe
 _DRAFT_FORMAT = "int6:g32"
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A hub id, a folder or a GGUF file.")]
+Weights = Annotated[
+    str | None,
+    Option(
+        metavar="FORMAT",
+        help="Quantize a float model in memory first, to a format such as iq4 or int8. Default: "
+        "the model runs as it is stored.",
+    ),
+]
+Embeddings = Annotated[
+    str | None,
+    Option(
+        metavar="FORMAT",
+        help="The format of embeddings and a tied head. Default: int8:g32 with --weights.",
+    ),
+]
+Compute = Annotated[
+    str | None,
+    Option(
+        metavar="FORMAT",
+        help="The type that quantized layers multiply in, such as int8:g32 or fp32. Default: the "
+        "saved one, or else the fastest.",
+    ),
+]
 Draft = Annotated[
     str,
     Option(
@@ -29,7 +52,8 @@ Context = Annotated[
     Option(
         min=2,
         metavar="N",
-        help="The most tokens of a prompt and its reply. Default: the model's, up to 4096.",
+        help="The most tokens of a prompt and its reply. Default: the model's, up to 4096. "
+        "The model's own limit counts its RoPE scaling.",
     ),
 ]
 MaxNewTokens = Annotated[int, Option(min=1, metavar="N", help="The most tokens to generate.")]
@@ -136,4 +160,11 @@ class Runnable:
             compute = compute or ("auto" if is_gguf(source) else None)
             return load.load_model(source, self._device, compute, kv_cache=kv_cache)
         model = load.load_model(source, self._device, kv_cache=kv_cache)
-        return quantize_model(model, recipe, method, track=track) if recipe else model
+        if recipe:
+            return quantize_model(model, recipe, method, track=track)
+        complain(
+            f"{source} is not quantized, and runs as it is; for speed add --weights int8, or save "
+            f"a smaller one with `fewbits quantize {source} -o FOLDER`",
+            "note",
+        )
+        return model

@@ -95,9 +95,3 @@ def attention_implementation(config: Any) -> str | None:
     """Returns the name of the attention function that a model with this config calls."""
     name: str | None = config._attn_implementation
     return name
-
-
-def decodes_by_backend_alone(tokenizer: object) -> bool:
-    """Tells whether a tokenizer's `decode` adds nothing to that of its `backend_tokenizer`."""
-    base, kind = transformers.PreTrainedTokenizerFast, type(tokenizer)
-    return issubclass(kind, base) and kind.decode is base.decode and kind._decode is base._decode

@@ -5,7 +5,7 @@ from typing import Any
 
 from fewbits.errors import InputError
 from fewbits.inference import chat
-from fewbits.inference.generate import eos_and_padding
+from fewbits.inference.chat_template import ChatTemplate
 from fewbits.inference.kv_cache import croppable_cache
 from fewbits.inference.prefixes import common_length
 
@@ -16,10 +16,10 @@ def _opening(system: str | None) -> list[dict[str, Any]]:
 
 def require_chat(tokenizer: Any, system: str | None, context: int) -> None:
     """Raises unless the chat template takes this system prompt, and that leaves room to talk."""
-    ids = chat.conversation_ids(tokenizer, [*_opening(system), {"role": "user", "content": "Hi"}])
+    ids = ChatTemplate(tokenizer).ids([*_opening(system), {"role": "user", "content": "Hi"}])
     if len(ids) > context - context // 4:
         raise InputError(
-            f"a context of {context} is too short, since {len(ids)} tokens start the conversation"
+            f"--context {context} is too short, since {len(ids)} tokens start the conversation"
         )
 
 
@@ -34,7 +34,7 @@ class Conversation:
     def __init__(
         self, model: Any, tokenizer: Any, system: str | None, context: int, max_new_tokens: int
     ) -> None:
-        self._model, self._tokenizer = model, tokenizer
+        self._model, self._tokenizer, self._template = model, tokenizer, ChatTemplate(tokenizer)
         self._context, self._max_new_tokens = context, max_new_tokens
         self._system = _opening(system)
         self._messages: list[dict[str, Any]] = []
@@ -45,7 +45,7 @@ class Conversation:
         self._messages = []
 
     def _ids(self, messages: list[dict[str, Any]]) -> list[int]:
-        return chat.conversation_ids(self._tokenizer, self._system + messages)
+        return self._template.ids(self._system + messages)
 
     def say(
         self,
@@ -63,7 +63,8 @@ class Conversation:
         most = self._context - max(1, min(self._max_new_tokens, self._context // 4))
         if (alone := len(self._ids(messages[-1:]))) > most:
             raise InputError(
-                f"that makes a prompt of {alone} tokens, and the context has room for {most}"
+                f"that makes a prompt of {alone} tokens, and the context has room for {most}; "
+                "shorten it, or raise --context if the model takes more"
             )
         ids, dropped = self._ids(messages), 0
         if len(ids) > most:
@@ -84,7 +85,7 @@ class Conversation:
         self._cached = ids + reply.ids
         if is_interrupted():
             return "the reply was stopped"
-        if len(reply.ids) < count or reply.ids[-1] in eos_and_padding(model, None, None)[0]:
+        if reply.has_ended:
             return None
-        limit = "--max-new-tokens" if count == self._max_new_tokens else "the context"
+        limit = "--max-new-tokens" if count == self._max_new_tokens else "--context"
         return f"the reply was cut at {count} tokens, by {limit}"

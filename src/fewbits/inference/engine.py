@@ -20,7 +20,8 @@ class Engine:
             to 4,096.
         max_batch: The most requests that run at once.
         max_queue: The most requests that wait.
-        cache_memory: The most bytes in all KV caches. The default is half of the machine's memory.
+        cache_memory: The most bytes in all KV caches. The default is half of the memory that the
+            weights leave.
     """
 
     def __init__(

@@ -144,7 +144,7 @@ def forward_for(model: Any, cache: Any) -> Forward | None:
 def through_model(model: Any, cache: Any) -> Forward | None:
     """Returns a forward that calls the model, if that takes the usual arguments."""
     names = {*inspect.signature(model.forward).parameters}
-    is_usual = {"input_ids", "attention_mask", CACHE, "use_cache"} <= names
+    is_usual = {"input_ids", "attention_mask", CACHE} <= names
     return ModelForward(model, cache, names) if is_usual else None
 
 

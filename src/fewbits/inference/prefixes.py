@@ -5,10 +5,11 @@ decode rounds attention differently. With int8 products, a token's keys do not d
 that it was in. With others they may, so then only whole chunks are shared.
 """
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from fewbits.inference.forwards import DirectForward, Forward, cached_tokens, shares_passes
+from fewbits.inference.generating_forward import GeneratingForward
 from fewbits.inference.kv_cache import KVCache
 
 CHUNK = 128  # Running replies wait for one chunk between their tokens.
@@ -20,6 +21,7 @@ class Prefix(NamedTuple):
 
     tokens: list[int]
     cache: Any
+    scope: Hashable = None  # Only requests of the same scope may use it.
 
 
 def common_length(a: list[int], b: list[int]) -> int:
@@ -34,6 +36,8 @@ def _takes_any_chunks(forward: Forward) -> bool:
 
 def next_chunk(forward: Forward, prompt: list[int]) -> list[int]:
     """Returns the tokens to prefill next."""
+    if isinstance(forward, GeneratingForward):
+        return prompt
     first = cached_tokens(forward)
     # A chunk of one token would take the kernels of decode.
     is_one_left = len(prompt) == first + CHUNK + 1 and _takes_any_chunks(forward)
@@ -72,7 +76,11 @@ class KeptPrefixes:
 
     def add(self, new: Prefix) -> None:
         if isinstance(new.cache, KVCache) and new.tokens:
-            others = (p for p in self.prefixes if p.tokens != new.tokens[: len(p.tokens)])
+            others = (
+                p
+                for p in self.prefixes
+                if p.scope != new.scope or p.tokens != new.tokens[: len(p.tokens)]
+            )
             self.prefixes = [*others, new][-_MOST_KEPT:]
 
     def shrink_to(self, nbytes: int) -> None:

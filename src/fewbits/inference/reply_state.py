@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fewbits.inference.detokenizer import Detokenizer
-from fewbits.inference.generate import eos_and_padding, stop_strings_of
+from fewbits.inference.generate import stop_strings_of
 from fewbits.inference.requests import Job, Score, Settings, Update
 from fewbits.inference.sampling import Sampler, penalize_repetition
 
@@ -42,14 +42,21 @@ class ReplyState:
     """Everything about a request that does not depend on how its logits are computed."""
 
     def __init__(
-        self, model: Any, tokenizer: Any, job: Job, settings: Settings, max_new_tokens: int
+        self,
+        model: Any,
+        tokenizer: Any,
+        ends: list[int],
+        job: Job,
+        settings: Settings,
+        max_new_tokens: int,
     ) -> None:
         self.job, self.settings, self.max_new_tokens = job, settings, max_new_tokens
         own = model.generation_config
-        self._sampler, self._ends = _sampler(own, settings), eos_and_padding(model, None, None)[0]
+        self._sampler, self._ends = _sampler(own, settings), ends
         self._penalty = settings.repetition_penalty or own.repetition_penalty or 1
         stops = [*settings.stop, *stop_strings_of(model)]
-        self._text = Detokenizer(tokenizer, stops, () if settings.is_reply else job.prompt)
+        is_new_text = settings.is_reply or model.config.is_encoder_decoder
+        self._text = Detokenizer(tokenizer, stops, () if is_new_text else job.prompt)
 
     def choose(self, logits: torch.Tensor) -> int | None:
         """Sends the job its next token. Returns that token, or None if the reply has ended."""

@@ -54,7 +54,8 @@ class Settings:
         for name in "presence_penalty", "frequency_penalty":
             if not abs(value := getattr(self, name) or 0) <= _LARGEST_SHIFT:
                 raise InputError(f"{name} must be within ±{_LARGEST_SHIFT:g}, not {value}")
-        if not all(-math.inf <= bias <= _LARGEST_SHIFT for bias in self.logit_bias.values()):
+        biases = self.logit_bias.values()
+        if max(biases, default=0) > _LARGEST_SHIFT or math.isnan(sum(biases)):
             raise InputError(f"each logit_bias must be from -inf to {_LARGEST_SHIFT:g}")
         for name in "max_new_tokens", "temperature", "logprobs":
             if not 0 <= (value := getattr(self, name) or 0) < math.inf:

@@ -4,15 +4,15 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from threading import Condition, Thread
 from typing import Any, NamedTuple
 
 import torch
 
 from fewbits.errors import InputError, InputTypeError
-from fewbits.execution.batches import is_causal
-from fewbits.inference.chat import usable_context
+from fewbits.execution.batches import text_config
+from fewbits.inference.chat import generates_text, usable_context
 from fewbits.inference.drafts import LOOKUP, as_draft
 from fewbits.inference.forwards import (
     Forward,
@@ -21,16 +21,20 @@ from fewbits.inference.forwards import (
     shares_passes,
     through_model,
 )
+from fewbits.inference.generating_forward import GeneratingForward
 from fewbits.inference.kv_cache import bytes_a_token, croppable_cache
 from fewbits.inference.packed_layer import FLOAT32, capacity
 from fewbits.inference.prefixes import KeptPrefixes, Prefix, copy_shared_prefix, next_chunk
+from fewbits.inference.prompts import encode, too_long
 from fewbits.inference.reply_state import ReplyState, scores_of
 from fewbits.inference.requests import BusyError, Job, Settings, TooLongError, Update
 from fewbits.inference.speculation import UNSHARED, Continuation, Speculator, warn_of_unused_draft
+from fewbits.inference.turns import turn_ends
 from fewbits.kernels.base.memory import release_free_memory
 from fewbits.numeric.budgets import format_size
-from fewbits.utils.files import require_unicode
-from fewbits.utils.limits import physical_memory
+from fewbits.utils.limits import memory_limit
+
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 class Limits(NamedTuple):
@@ -46,44 +50,58 @@ class Limits(NamedTuple):
 class _Running:
     reply: ReplyState
     reserved: int  # the bytes that its caches may grow to
-    forward: Forward | None = None  # None until its prefill starts
+    forward: Any = None  # None until its prefill starts
     sequence: Continuation | None = None  # None until its prefill ends
 
     @property
     def prefix(self) -> Prefix:
         if self.forward is None:
             return Prefix([], None)
-        return Prefix(self.reply.job.prompt[: cached_tokens(self.forward)], self.forward.cache)
+        tokens = self.reply.job.prompt[: cached_tokens(self.forward)]
+        return Prefix(tokens, self.forward.cache, self.reply.settings.cache_scope)
 
 
-def _new_forward(model: Any) -> Forward:
-    cache = croppable_cache(model)
-    forward = forward_for(model, cache) or through_model(model, cache)
-    if forward is None:
-        raise InputError(f"a {model.config.model_type} model has no KV cache for fewbits to batch")
-    return forward
+def _new_forward(model: Any, most_tokens: int) -> Forward | GeneratingForward:
+    rope = getattr(text_config(model), "rope_parameters", None) or {}
+    # Beyond its first limit, LongRoPE rotates every position anew, which voids a cache.
+    is_past_limit = rope.get("rope_type") == "longrope" and most_tokens > rope[_ORIGINAL_LENGTH]
+    if is_past_limit or model.config.is_encoder_decoder:
+        return GeneratingForward(model, most_tokens)
+    empty = croppable_cache(model)
+    forward = forward_for(model, empty) or through_model(model, empty)
+    return forward or GeneratingForward(model, most_tokens)
+
+
+def _default_cache_memory(models: Sequence[Any]) -> int:
+    """Returns half of the memory that the weights leave."""
+    device = models[0].device
+    limit = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else memory_limit()
+    return max(0, limit - sum(int(x.nbytes) for model in models for x in model.parameters())) // 2
 
 
 class Scheduler:
     """Alternates between one chunk of prefill and one pass of decode for all the replies."""
 
     def __init__(self, model: Any, tokenizer: Any, draft: Any, limits: Limits) -> None:
-        if not is_causal(model):
+        if not generates_text(model):
             raise InputTypeError(f"{type(model).__name__} is not a model that continues text")
         context, self._max_batch, self._max_queue, memory = limits
         if self._max_batch < 1 or self._max_queue < 0:
             raise InputError("max_batch is at least 1, and max_queue at least 0")
         self.context, draft = usable_context(model.config, context), as_draft(draft, model)
-        self.cache_memory = physical_memory() // 2 if memory is None else memory
+        models = (draft.eval(), model) if draft not in (None, LOOKUP) else (model,)
+        self.cache_memory = _default_cache_memory(models) if memory is None else memory
+        self._ends = turn_ends(tokenizer, model.generation_config)
         self._model, self._tokenizer = model.eval(), tokenizer
         self._token_bytes = 0
         with torch.no_grad():
-            for each in (draft.eval(), model) if draft not in (None, LOOKUP) else (model,):
-                forward = _new_forward(each)
+            for each in models:
+                forward: Any = _new_forward(each, 2)
                 self._vocabulary = forward.read([0, 0]).shape[1]
-                self._token_bytes += bytes_a_token(forward.cache)
-        if not shares_passes(forward):
-            warn_of_unused_draft(draft, UNSHARED)
+                self._token_bytes += 0 if forward.cache is None else bytes_a_token(forward.cache)
+            if not shares_passes(forward):
+                warn_of_unused_draft(draft, UNSHARED)
+            del forward  # A paused `generate` restores the gradient mode when it is dropped.
         self._most_tokens = self._tokens_that_fit()
         self._speculator, self._kept = Speculator(draft), KeptPrefixes()
         self._waiting: deque[ReplyState] = deque()
@@ -100,7 +118,10 @@ class Scheduler:
         if most := next((n for n in lengths if self._bytes_for(n) <= self.cache_memory), None):
             return most
         least = format_size(self._bytes_for(2), round_up=True)
-        raise InputError(f"the cache memory holds no request; it must be at least {least}")
+        raise InputError(
+            f"the cache memory, which is by default half of what the weights leave, holds no "
+            f"request; --cache-memory must be at least {least}"
+        )
 
     def close(self, cancel: bool = False) -> None:
         """Takes no more requests, and waits for those that it has, unless they are cancelled."""
@@ -139,8 +160,13 @@ class Scheduler:
 
         listener: is called on the engine's thread with a request's index and each of its updates.
         """
+        ids_of = cache(partial(encode, self._tokenizer, limit=self.context))
         replies = [
-            self._checked(prompt, settings, listener and partial(listener, index))
+            self._checked(
+                ids_of(prompt) if isinstance(prompt, str) else prompt,
+                settings,
+                listener and partial(listener, index),
+            )
             for index, (prompt, settings) in enumerate(requests)
         ]
         with self._changed:
@@ -152,22 +178,24 @@ class Scheduler:
         return [reply.job for reply in replies]
 
     def _checked(self, prompt: Any, settings: Settings, listener: Any) -> ReplyState:
-        if isinstance(prompt, str):
-            prompt = self._tokenizer(require_unicode(prompt, "the prompt"), verbose=False).input_ids
-        ids, wanted = [*map(int, prompt)], settings.max_new_tokens
-        if not ids:
+        if settings.scores_prompt and self._model.config.is_encoder_decoder:
+            raise InputError("an encoder-decoder gives its prompt's tokens no probabilities")
+        wanted = settings.max_new_tokens
+        least = 1 if wanted is None else min(1, wanted) if settings.clamps_to_context else wanted
+        if len(prompt) + least > self.context:
+            raise too_long(len(prompt), self.context, least if least > 1 else None)
+        if len(prompt) + least > self._most_tokens:
+            raise TooLongError(
+                f"the prompt and its reply need {len(prompt) + least} tokens, but the cache memory "
+                f"holds {self._most_tokens} in all; raise --cache-memory"
+            )
+        if not (ids := [*map(int, prompt)]):
             raise InputError("the prompt is empty")
         if not all(0 <= token < self._vocabulary for token in (*ids, *settings.logit_bias)):
             raise InputError(f"token ids must be from 0 to {self._vocabulary - 1}")
-        if (needed := len(ids) + (1 if wanted is None else wanted)) > self._most_tokens:
-            limit = "context" if needed > self.context else "cache memory"
-            most = self.context if needed > self.context else self._most_tokens
-            reply = f" and the reply up to {wanted}" if wanted else ""
-            raise TooLongError(
-                f"the prompt has {len(ids)} tokens{reply}, but the {limit} holds {most} in all"
-            )
-        count = self._most_tokens - len(ids) if wanted is None else wanted
-        return ReplyState(self._model, self._tokenizer, Job(ids, listener), settings, count)
+        room = self._most_tokens - len(ids)
+        count, job = room if wanted is None else min(room, wanted), Job(ids, listener)
+        return ReplyState(self._model, self._tokenizer, self._ends, job, settings, count)
 
     def _work(self) -> None:
         with torch.no_grad():
@@ -224,7 +252,8 @@ class Scheduler:
         with self._failing(running):
             if running.forward is None:
                 known = [*self._kept.prefixes, *(each.prefix for each in self._running)]
-                running.forward = _new_forward(self._model)
+                known = [each for each in known if each.scope == reply.settings.cache_scope]
+                running.forward = _new_forward(self._model, len(job.prompt) + reply.max_new_tokens)
                 if count is None:
                     job.cached_tokens = copy_shared_prefix(running.forward, job.prompt, known)
             first, chunk = cached_tokens(running.forward), next_chunk(running.forward, job.prompt)

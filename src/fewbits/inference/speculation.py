@@ -80,8 +80,8 @@ class Speculator:
             times = _TIMES.setdefault(first.decoder, times)
             guesses, spent = self._propose(texts, times)
             counts = worth_checking([*map(self._acceptance.chances, guesses)], times, spent)
-        for each in sequences:
-            crop_to(each.forward, len(each.text.tokens) - 1)
+            for each in sequences:
+                crop_to(each.forward, len(each.text.tokens) - 1)
         tokens = [
             [text.tokens[-1], *(guess.token for guess in each[:count])]
             for text, each, count in zip(texts, guesses, counts, strict=True)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fewbits.errors import InputError
-from fewbits.inference.chat import chat_text, reply_opening
+from fewbits.inference.chat_template import ChatTemplate
 
 _PERIOD = 8  # The first of every so many windows is rewritten.
 _CHAT_TOKENS = 192  # of the text, in each chat; a quarter are the user's
@@ -24,7 +24,7 @@ def with_chat_turns(windows: list[Any], tokenizer: Any) -> list[Any]:
     if not tokenizer.chat_template or len(windows) < _PERIOD:
         return windows
     try:
-        opening = reply_opening(tokenizer).strip()
+        opening = ChatTemplate(tokenizer).text_around(2)[1].strip()
         if any(opening in tokenizer.decode(window[0]) for window in windows):
             return windows
         return [
@@ -38,11 +38,10 @@ def with_chat_turns(windows: list[Any], tokenizer: Any) -> list[Any]:
 
 def _as_chats(window: torch.Tensor, tokenizer: Any) -> torch.Tensor:
     """Returns a window of at most the same length, whose text is dealt out among chats."""
-    text = ""
+    template, chats = ChatTemplate(tokenizer), []
     for ids in window[0].split(_CHAT_TOKENS):
         parts = ids.tensor_split([len(ids) // 4])
         request, reply = (tokenizer.decode(part, skip_special_tokens=True) for part in parts)
         turns = [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]
-        text += chat_text(tokenizer, turns)
-    ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    return torch.tensor([ids[: window.shape[1]]])
+        chats += template.ids(turns, opens_reply=False)
+    return torch.tensor([chats[: window.shape[1]]])

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from fewbits.checkpoints.embedding import gives_embeddings
 from fewbits.errors import InputError
 from fewbits.execution.batches import inference, is_causal, longest_context, text_config
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, Tensors
-from fewbits.inference.chat import turn_opening
+from fewbits.inference.chat_template import ChatTemplate
 from fewbits.inference.fused_forward import Fused, fused_steps
 from fewbits.inference.generate import generate
 from fewbits.inference.kv_cache import set_cache_format
@@ -36,7 +37,7 @@ def self_calibration_batches(
     The seeds are fixed, so the text is the same every time. A 6-bit copy of the model generates it,
     which is faster than the original, and takes a fifth of its memory.
     """
-    if not is_causal(original.model):
+    if not is_causal(original.model) or gives_embeddings(original.model):
         raise InputError(
             f"gptq and distillation need sample inputs, and a {type(original.model).__name__} "
             "cannot write its own; pass calibration=, or method='search'"
@@ -112,7 +113,8 @@ def _openings(model: Any, tokenizer: Any) -> list[list[int]]:
         return [[start]]
     openings = [tokenizer("\n")["input_ids"][:2] or [start]]
     if tokenizer.chat_template:
-        openings.append(tokenizer.encode(turn_opening(tokenizer), add_special_tokens=False))
+        opening = ChatTemplate(tokenizer).text_around(1)[0]
+        openings.append(tokenizer.encode(opening, add_special_tokens=False))
     # A model that knows no code goes on from this in prose.
     openings.append(tokenizer(_CODE_OPENING)["input_ids"])
     openings.append(openings[0])  # Prose varies most, and so takes a second turn.

@@ -1,62 +1,115 @@
-"""Reading documents and chats from text, JSONL and Parquet files, or from a folder of them."""
+"""Reads documents and chats from the start of a data file, or of a folder of them."""
 
 import json
+import re
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fewbits.errors import InputError
-from fewbits.utils import limits
-from fewbits.utils.files import read_text, require_unicode
+from fewbits.inference.chat_template import ChatTemplate, Message, UnshownToolsError
+from fewbits.utils.files import require_unicode
+from fewbits.workflows.records import READERS, kind_of, opened_text, start_of
 
-Chat = list[dict[str, Any]]  # messages, as a chat template takes them
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    tools: list[Message] | None = None
+
+
 Document = str | Chat
 
 # A folder's files take turns, each giving about a window of tokens. Only the start of a corpus is
 # used, and that would otherwise all come from its first file.
 _TURN_CHARACTERS = 2000
-_RECORDS_AT_ONCE = 256
-_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
-_WHOLE_FIELDS = "messages", "conversations", "conversation", "text", "content"
+_LONGEST_LINE = 4_000_000  # A plain text's longer lines are broken.
+_CHARACTERS_A_TOKEN = 32  # No token is assumed to be longer.
+_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}  # ShareGPT's names
+_CHAT_FIELDS = "messages", "conversations", "conversation"
+_WHOLE_FIELDS = *_CHAT_FIELDS, "text", "content"
 _PAIRED_FIELDS = ("prompt", "completion"), ("prompt", "response"), ("instruction", "output")
+_QUERY_FIELDS = "query", "question", "sentence1"
+_PASSAGE_FIELDS = (
+    "passage", "passages", "document", "documents", "positive", "negative", "pos", "neg", "answer",
+    "sentence2", "text",
+)  # fmt: skip
+_JSON_START = re.compile(r'[\[\s]*\{\s*"')
+_OBJECTS_IN_ARRAY = re.compile(r"\[\s*\{")
 
 
-def is_corpus(path: Path) -> bool:
-    return path.is_dir() or path.suffix.lower() in _READERS
-
-
-def read_plain(path: Path) -> str:
-    """Reads a text file, without the blank lines at its end."""
-    text = read_text(path, limits.TEXT_CHARACTERS)
-    end = len(text.rstrip())
-    return text[: text.find("\n", end) + 1 or None] if end else ""
+def _refuse(_: Chat) -> str:
+    raise InputError("this model has no chat template, so it takes only plain text")
 
 
 class Corpus:
-    """A file of records, or a folder. The constructor raises unless it starts with a document."""
+    """A file of text or records, or a folder. The constructor raises unless it has a document."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.files = path, _files_in(path) if path.is_dir() else [path]
-        if not any(next(_documents(file), None) for file in self.files):
+        if not any(next(self._documents(file), None) for file in self.files):
             raise InputError(f"{path} is empty; give a file of text")
 
-    def text(self, characters: int, render: Callable[[Chat], str]) -> str:
+    def text(self, characters: int, render: Callable[[Chat], str] = _refuse) -> str:
         """Returns at least this many characters from the start, or all that there are."""
-        pieces, total = [], 0
-        readers = deque((file, _documents(file)) for file in self.files)
+        return _joined([*self._pieces(characters, render)])
+
+    def ids(self, tokenizer: Any, count: int) -> list[int]:
+        """Returns the first tokens for a language model. A chat has those that a server gives."""
+        template = ChatTemplate(tokenizer)
+
+        def render(chat: Chat) -> list[int]:
+            with suppress(UnshownToolsError):  # The model never sees tools, so they do not matter.
+                return template.ids(*chat, opens_reply=False)
+            return template.ids(chat.messages, opens_reply=False)
+
+        ids: list[int] = []
+        for kind, pieces in groupby(self._pieces(_CHARACTERS_A_TOKEN * count, render), type):
+            if kind is str:
+                text = _joined([*pieces])[: _CHARACTERS_A_TOKEN * count]
+                pieces = iter([tokenizer.encode(text, add_special_tokens=not ids, verbose=False)])
+            for piece in pieces:
+                ids += piece
+                if len(ids) >= count:
+                    return ids[:count]
+        return ids
+
+    def _pieces(self, characters: int, render: Callable[[Chat], Any]) -> Iterator[Any]:
+        total, readers = 0, deque((file, self._documents(file)) for file in self.files)
         while readers and total < characters:
             (file, reader), turn_end = readers.popleft(), total + _TURN_CHARACTERS
             for document in reader:
                 try:
-                    piece = document if isinstance(document, str) else render(document)
+                    yield document if isinstance(document, str) else render(document)
                 except InputError as error:
                     raise InputError(f"{file} holds chats, but {error}") from None
-                pieces.append(piece if piece.endswith("\n") else piece + "\n\n")
-                if (total := total + len(piece)) >= turn_end:
+                if (total := total + _length(document)) >= turn_end:
                     readers.append((file, reader))
                     break
-        return "".join(pieces)
+
+    def _documents(self, file: Path) -> Iterator[Document]:
+        kind = kind_of(file)
+        if kind in READERS and (kind != ".json" or file == self.path):
+            return _records(file, kind)
+        # Records may have any name, and a folder of code has JSON files that hold no records.
+        if _JSON_START.match(start := start_of(file)):
+            with suppress(InputError):
+                next(_records(file, ".json"), None)
+                return _records(file, ".json")
+        is_data = kind == ".json" and (start.startswith("[") or _OBJECTS_IN_ARRAY.search(start))
+        return _records(file, kind) if is_data else _passages(file)
+
+
+def _length(document: Document) -> int:
+    if isinstance(document, str):
+        return len(document)
+    return sum(len(str(value)) for message in document.messages for value in message.values())
+
+
+def _joined(pieces: list[str]) -> str:
+    return "".join([*(x if x.endswith("\n") else x + "\n\n" for x in pieces[:-1]), *pieces[-1:]])
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -68,78 +121,91 @@ def _files_in(folder: Path) -> list[Path]:
     return found
 
 
-def _documents(file: Path) -> Iterator[Document]:
-    if (read := _READERS.get(file.suffix.lower())) is None:
-        text, start = read_plain(file), 0
-        while start < len(text):
-            end = text.find("\n", start + _TURN_CHARACTERS) + 1 or len(text)
-            yield text[start:end]
-            start = end
-        return
-    for place, record in read(file):
+def _passages(file: Path) -> Iterator[str]:
+    """Yields a plain text in pieces of whole lines, without the blank lines at its end."""
+    with opened_text(file) as stream:
+        blank = ""
+        while piece := stream.read(_TURN_CHARACTERS) + stream.readline(_LONGEST_LINE):
+            text = blank[-_TURN_CHARACTERS:] + piece
+            end = len(text.rstrip())
+            end = (text.find("\n", end) + 1 or len(text)) if end else 0
+            blank = text[end:]
+            if end:
+                yield text[:end]
+
+
+def _records(file: Path, kind: str) -> Iterator[Document]:
+    for place, record in READERS[kind](file):
         try:
             document = _as_document(record)
         except InputError as error:
             raise InputError(f"{place} of {file} {error}") from None
         require_unicode(json.dumps(document, ensure_ascii=False, default=str), f"{place} of {file}")
-        if document.strip() if isinstance(document, str) else document:
+        if document.strip() if isinstance(document, str) else document.messages:
             yield document
 
 
-def _jsonl_records(file: Path) -> Iterator[tuple[str, object]]:
-    # `splitlines` would also split at U+2028, which a JSON string may hold.
-    for number, line in enumerate(read_text(file, limits.TEXT_CHARACTERS).split("\n"), 1):
-        try:
-            if line.strip():
-                yield f"line {number}", json.loads(line)
-        except (ValueError, RecursionError):
-            raise InputError(f"line {number} of {file} is not one JSON value") from None
+def _parsed(value: object) -> object:
+    """Returns the list that a table's cell holds as JSON, or else the value itself."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(value, str) and _OBJECTS_IN_ARRAY.match(value):
+            return json.loads(value)
+    return value
 
 
-def _parquet_records(file: Path) -> Iterator[tuple[str, object]]:
-    try:
-        import pyarrow
-        from pyarrow.parquet import ParquetFile
-    except ImportError:
-        raise InputError(f"reading {file} needs pyarrow: pip install pyarrow") from None
-    try:
-        with ParquetFile(file) as table:
-            batches = table.iter_batches(_RECORDS_AT_ONCE)
-            for number, row in enumerate((row for b in batches for row in b.to_pylist()), 1):
-                yield f"row {number}", row
-    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-        raise InputError(f"{file} is not a sound Parquet file: {error}") from None
-
-
-_READERS = {".jsonl": _jsonl_records, ".ndjson": _jsonl_records, ".parquet": _parquet_records}
+def _as_chat(messages: list[Any], fields: dict[str, Any]) -> Chat:
+    turns, tools = [*map(_as_message, messages)], _parsed(fields.get("tools")) or None
+    if not (tools is None or (isinstance(tools, list) and all(type(x) is dict for x in tools))):
+        raise InputError("has tools that are not a list of objects")
+    system = fields.get("system")
+    if system and isinstance(system, str) and turns and turns[0]["role"] != "system":
+        turns.insert(0, {"role": "system", "content": system})
+    return Chat(turns, tools)
 
 
 def _as_document(record: object) -> Document:
     if isinstance(record, str):
         return record
     if isinstance(record, list):
-        return [*map(_as_message, record)]
+        return _as_chat(record, {})
     if not isinstance(record, dict):
         raise InputError("is neither text nor a list of messages")
     fields = _lower_keys(record)
+    has_chat = any(fields.get(name) for name in _CHAT_FIELDS)
+    if not has_chat and (line := _query_line(fields)):
+        return line
     for name in _WHOLE_FIELDS:
-        if isinstance(fields.get(name), str | list):
-            return _as_document(fields[name])
+        value = _parsed(fields.get(name)) if name in _CHAT_FIELDS else fields.get(name)
+        if isinstance(value, str | list):
+            return value if isinstance(value, str) else _as_chat(value, fields)
     for names in _PAIRED_FIELDS:
         first, second = map(fields.get, names)
-        if isinstance(first, list) and isinstance(second, list):
-            return _as_document(first + second)
+        asked, answered = _parsed(first), _parsed(second)
+        if isinstance(asked, list) and isinstance(answered, list):
+            return _as_chat(asked + answered, fields)
         if isinstance(first, str) and isinstance(second, str):
             if names[1] == "completion":  # Such a prompt has its own formatting already.
                 return first + second
             request = f"{first}\n\n{fields.get('input') or ''}".strip()
-            return [{"role": "user", "content": request}, {"role": "assistant", "content": second}]
+            turns = [{"role": "user", "content": request}, {"role": "assistant", "content": second}]
+            return _as_chat(turns, fields)
     if any(name in fields and fields[name] is None for name in _WHOLE_FIELDS):
         return ""
     raise InputError(
         f"has the fields {', '.join(map(repr, record)) or 'none'}; it needs text, messages, "
-        "prompt and completion, or instruction and output"
+        "prompt and completion, instruction and output, or query and passage"
     )
+
+
+def _query_line(fields: dict[str, Any]) -> str:
+    """Returns a query and its passages with tabs between, as a reranker's text has them."""
+    query = next((fields[x] for x in _QUERY_FIELDS if isinstance(fields.get(x), str)), None)
+    values = (fields.get(name) for name in _PASSAGE_FIELDS)
+    listed = (each for value in values for each in (value if type(value) is list else [value]))
+    passages = [each for each in listed if isinstance(each, str)]
+    if not (query and passages):
+        return ""
+    return "\t".join(" ".join(part.split()) for part in (query, *passages)) + "\n"
 
 
 def _as_message(message: object) -> dict[str, Any]:
@@ -150,9 +216,7 @@ def _as_message(message: object) -> dict[str, Any]:
         isinstance(role, str) and (isinstance(content, str | list) or fields.get("tool_calls"))
     ):
         raise InputError("has a message without a role and a content")
-    # Parquet gives every message the keys of all, and templates ask whether a key is there.
-    others = {key: value for key, value in fields.items() if value is not None}
-    return others | {"role": _ROLES.get(role.lower(), role.lower()), "content": content or ""}
+    return fields | {"role": _ROLES.get(role.lower(), role.lower()), "content": content or ""}
 
 
 def _lower_keys(record: dict[str, Any]) -> dict[str, Any]:

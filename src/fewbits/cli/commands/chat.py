@@ -1,5 +1,6 @@
 """`fewbits chat`: a conversation in the terminal."""
 
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -15,8 +16,9 @@ from fewbits.errors import InputError
 
 _HELP = (
     "Ctrl-C stops a reply. End a line with \\ to go on. /reset forgets the conversation, and /exit "
-    "or Ctrl-D leaves."
+    "or Ctrl-D leaves. // starts a message with a slash."
 )
+_COMMAND = re.compile(r"/(\?|[a-z][\w-]*)(?=\s|$)")  # A path, such as /etc/hosts, is no command.
 
 
 def chat(
@@ -29,9 +31,9 @@ def chat(
     top_p: running.TopP = None,
     seed: running.Seed = None,
     draft: running.Draft = "lookup",
-    weights: options.Weights = None,
-    embeddings: options.Embeddings = None,
-    compute: options.Compute = None,
+    weights: running.Weights = None,
+    embeddings: running.Embeddings = None,
+    compute: running.Compute = None,
     accumulate: options.Accumulate = None,
     activations: options.Activations = None,
     kv_cache: options.KvCache = None,
@@ -41,7 +43,8 @@ def chat(
 ) -> None:
     """Talk with a chat model. Decoding is greedy unless an option asks for sampling.
 
-    When the context fills, the oldest exchanges are forgotten, and the system prompt stays.
+    When the context fills, the oldest exchanges are forgotten, and the system prompt stays. A
+    model that is not quantized runs as it is, unless an option gives a format.
     """
     types = {"weights": weights, "embeddings": embeddings, "activations": activations}
     types |= {"compute": compute, "accumulate": accumulate, "kv_cache": kv_cache}
@@ -68,6 +71,14 @@ def chat(
                 conversation.reset()
                 complain("the conversation is forgotten", "note")
                 continue
+            if unknown := _COMMAND.match(command):
+                complain(
+                    f"{command:.40} is an unknown command; there are /reset, /help and /exit. To "
+                    f"send it to the model, start it with /{unknown[0]}"
+                )
+                continue
+            if message.startswith("//") and _COMMAND.match(command, 1):
+                message = message[1:]
             try:
                 with _noting_interrupts() as is_interrupted:
                     cut = conversation.say(message, print_piece, _note, is_interrupted, **settings)

@@ -28,9 +28,9 @@ def generate(
     top_p: running.TopP = None,
     seed: running.Seed = None,
     draft: running.Draft = "lookup",
-    weights: options.Weights = None,
-    embeddings: options.Embeddings = None,
-    compute: options.Compute = None,
+    weights: running.Weights = None,
+    embeddings: running.Embeddings = None,
+    compute: running.Compute = None,
     accumulate: options.Accumulate = None,
     activations: options.Activations = None,
     kv_cache: options.KvCache = None,
@@ -70,5 +70,7 @@ def generate(
         return
     print()
     speed = "" if rate is None else f", {rate:.1f} per second"
-    cut = "; --max-new-tokens allows more" if count == max_new_tokens else ""
+    cut = (
+        "; --max-new-tokens allows more" if count == max_new_tokens and not reply.has_ended else ""
+    )
     print(f"{count} tokens{speed} ({path}){cut}", file=sys.stderr)
