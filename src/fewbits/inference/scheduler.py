@@ -21,6 +21,7 @@ from fewbits.inference.forwards import (
     shares_passes,
     through_model,
 )
+from fewbits.inference.fusion.architectures import architecture_of
 from fewbits.inference.generating_forward import GeneratingForward
 from fewbits.inference.kv_cache import bytes_a_token, croppable_cache
 from fewbits.inference.packed_layer import FLOAT32, capacity
@@ -65,9 +66,11 @@ def _new_forward(model: Any, most_tokens: int) -> Forward | GeneratingForward:
     rope = getattr(text_config(model), "rope_parameters", None) or {}
     # Beyond its first limit, LongRoPE rotates every position anew, which voids a cache.
     is_past_limit = rope.get("rope_type") == "longrope" and most_tokens > rope[_ORIGINAL_LENGTH]
-    if is_past_limit or model.config.is_encoder_decoder:
-        return GeneratingForward(model, most_tokens)
     empty = croppable_cache(model)
+    # Each recurrent model outside the table has rules of its own for masks and for chunks.
+    is_known = empty is not None or any(map(architecture_of, model.modules()))
+    if is_past_limit or model.config.is_encoder_decoder or not is_known:
+        return GeneratingForward(model, most_tokens)
     forward = forward_for(model, empty) or through_model(model, empty)
     return forward or GeneratingForward(model, most_tokens)
 
