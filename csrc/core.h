@@ -101,7 +101,7 @@ struct Norm {
   float epsilon, offset;
 };
 
-enum class Activation { none, silu, gelu, gelu_tanh, quick_gelu, relu, relu_squared, sigmoid };
+enum class Activation { none, silu, gelu, gelu_tanh, quick_gelu, relu, relu_squared, sigmoid, tanh };
 
 // How a product y is written: out = activation(y), out += scale * y, or out = activation(out) * y.
 struct Epilogue {
@@ -124,6 +124,10 @@ struct FloatRounding {
   bool is_all_bfloat16;    // both the rounded weights and the activations are bfloat16
 };
 
+// Float products have one kernel for a single row and one for tiles of rows, which round
+// differently. Naming one makes a row's result independent of the other rows.
+enum class FloatRows { fastest, single, tiled };
+
 // Up to three linear layers that share their input and their weight format.
 struct Projection {
   Norm norm;
@@ -133,8 +137,7 @@ struct Projection {
   Output outputs[3];
   int count;
   bool uses_matrix_unit = false;  // as the table of kernels says; only int8 compute does
-  // Whether each row's result must be the one that it gets alone. Integer sums always are.
-  bool keeps_rows_apart = false;
+  FloatRows float_rows = FloatRows::fastest;
 };
 
 struct CacheFormat;

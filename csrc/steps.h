@@ -17,12 +17,20 @@ struct CacheFormat {
   int divisor_count;
 };
 
-// One layer of a KV cache, as rows indexed by [key or value][sequence][head][capacity]. Token t is
-// in row t % capacity, so a layer with a sliding window overwrites the tokens that have left it.
-struct CacheLayer {
+// Cached keys and values, as rows indexed by [key or value][slot][head][token]. The engine's slots
+// are layers, and those of a transformers cache are sequences.
+struct Page {
   CacheFormat format;
   uint8_t *codes, *scales;
-  int64_t sequences, heads, capacity;
+  int64_t slots, heads, tokens;
+};
+
+// One sequence's pages. Token t is in row t % tokens of page t / tokens - first. A ring is a single
+// page, whose new tokens overwrite those that have left a sliding window.
+struct PageTable {
+  const Page* const* pages;
+  int64_t first;
+  bool is_ring;
 };
 
 // Pieces of a buffer's row, such as heads. Piece i starts at column + i * stride.
@@ -37,10 +45,15 @@ struct Project {
   Projection projection;
 };
 
-// A narrow linear layer whose weight is plain float32, such as a router.
+// A linear layer whose weight is plain float32, such as a router or half of a LoRA. It writes
+// scale * (x . weight^T + bias) to `outputs` values of a row, or adds that.
 struct Dense {
-  int input, output;
+  int input;
+  Operand out;
+  int64_t outputs;
   const float *weight, *bias;
+  float scale;
+  bool adds;
 };
 
 // out = scale * activation(norm(x)) * factor, or out += that, for each of `count` pieces of a row.
@@ -93,13 +106,14 @@ struct Experts {
   bool adds;
 };
 
+// Each kind of step has a `reserve` and a `run` in kernels/steps, and a binding that checks it.
+#define FEWBITS_STEPS(X) X(Project) X(Dense) X(Elementwise) X(Attention) X(Experts)
+
 struct Step {
-  enum class Kind { project, dense, elementwise, attention, experts } kind;
-  Project project;
-  Dense dense;
-  Elementwise elementwise;
-  Attention attention;
-  Experts experts;
+#define FEWBITS_KIND(name) name,
+  enum class Kind { FEWBITS_STEPS(FEWBITS_KIND) } kind;
+#undef FEWBITS_KIND
+  const void* fields;  // the struct of that kind
 };
 
 struct Program {
@@ -110,37 +124,47 @@ struct Program {
 };
 
 // What attention needs to know about the tokens of one pass. Layers of one kind share a context.
-// The last column of a mask or a bias belongs to each sequence's last key.
+// The last column of a mask or a bias belongs to each span's last key.
 struct Context {
-  const int64_t* lengths;  // the keys of each sequence, the new ones included
+  const int64_t* lengths;  // the keys of each span, the new ones included
   struct {
     const uint8_t* data;  // 1 shows a key, and 0 hides it; may be null
-    int64_t sequence_stride, token_stride, width;
+    int64_t span_stride, token_stride, width;
     bool is_complete;  // whether it replaces the causal mask and the window, or only adds to them
   } mask;
   struct {
     const float* data;  // added to the scores; may be null
-    int64_t sequence_stride, head_stride, token_stride, width;
+    int64_t span_stride, head_stride, token_stride, width;
   } bias;
   struct {
     const float *cos, *sin;
-    int64_t sequence_stride, token_stride;
+    int64_t rows, stride;  // A pass of more rows goes through the table again.
     int pairs;  // dimension i turns with dimension i + pairs, and any later ones stay as they are
   } rotary;
 };
 
-// One forward pass over the new tokens of a batch. A buffer has a row for each of them.
+// Consecutive new tokens of one sequence, each of which has a row in every buffer.
+struct Span {
+  int64_t first_row, tokens;
+  int64_t first_table, slot;  // These are added to those of a layer's place.
+};
+
+// Where a cache layer's keys and values are.
+struct Place {
+  int64_t table, slot;
+};
+
+// One forward pass over a ragged batch. The spans that decode come first. Their rows take the
+// kernels for single tokens, and the other rows those for prompts.
 struct ForwardPass {
-  int64_t sequences, tokens;
-  int64_t first_sequence;  // the cache's index of the batch's first sequence
-  float* const* buffers;   // null for those that hold neither an input nor a result
-  const CacheLayer* layers;
+  const Span* spans;
+  const int32_t* span_of_row;
+  int64_t span_count, rows, decode_spans, decode_rows;
+  bool is_batch_invariant;  // whether a row's result must not depend on the other rows
+  float* const* buffers;    // null for those that the caller does not need
+  const PageTable* tables;
+  const Place* places;  // of each cache layer
   const Context* contexts;
-  // If this is not null, the pass decodes: each "sequence" is one token, and gets the very result
-  // that it would get in a pass of its own. `layers` then holds several caches of one sequence, one
-  // after another, and this is the index of each token's first layer. A cache's tokens are in
-  // order.
-  const int64_t* first_layers = nullptr;
 };
 
 }  // namespace fewbits

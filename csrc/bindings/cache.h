@@ -1,4 +1,4 @@
-// A KV cache's format and layers, as Python holds them between calls.
+// A KV cache's format and pages, as Python holds them between calls.
 #pragma once
 
 #include "bindings/boundary.h"
@@ -43,19 +43,18 @@ class OwnedFormat {
   std::optional<Element> scale_;
 };
 
-// Keeps a layer's codes and scales alive. Both have the shape [2, sequences, heads, capacity,
-// bytes].
-struct OwnedLayer {
-  OwnedLayer(const OwnedFormat& format, Bytes codes, Bytes scales) : codes(codes), scales(scales) {
+// Keeps a page's codes and scales alive. Both have the shape [2, slots, heads, tokens, bytes].
+struct OwnedPage {
+  OwnedPage(const OwnedFormat& format, Bytes codes, Bytes scales) : codes(codes), scales(scales) {
     require(codes.ndim() == 5 && codes.size() > 0 && codes.shape(3) < INT32_MAX,
-            "a cache layer has five axes");
-    layer = {format.format,           codes.data(),
-             scales.data(),           int64_t(codes.shape(1)),
-             int64_t(codes.shape(2)), int64_t(codes.shape(3))};
-    format.require_rows(2 * layer.sequences * layer.heads * layer.capacity, codes, scales);
+            "a page has five axes");
+    page = {format.format,           codes.data(),
+            scales.data(),           int64_t(codes.shape(1)),
+            int64_t(codes.shape(2)), int64_t(codes.shape(3))};
+    format.require_rows(2 * page.slots * page.heads * page.tokens, codes, scales);
   }
   Bytes codes, scales;
-  CacheLayer layer;
+  Page page;
 };
 
 }  // namespace fewbits::bindings

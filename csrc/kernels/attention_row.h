@@ -62,7 +62,7 @@ FEWBITS_INLINE void with_row_block(const CacheFormat& f, const CacheRows& rows, 
   body(RowBlock<Lanes::float32>{values, f.dims * 4, nullptr, count, f.dims, f.dims, 1});
 }
 
-// Prefetches the next block of keys and of values, a few cache lines at a time.
+// Prefetches a later block of keys and of values, a few cache lines at a time.
 struct ReadAhead {
   FEWBITS_INLINE void step(int64_t bytes) {
     for (const int64_t end = done + bytes; done < end; done += 64) {

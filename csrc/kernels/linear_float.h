@@ -192,10 +192,11 @@ class FloatKernel {
         round_to_(rounding.weights),
         in_pairs_(rounding.is_all_bfloat16 && has_pair_products()) {}
   FloatKernel(const Projection& p, int64_t rows)
-      : FloatKernel(p.outputs[0].weight->shape.cols, p.keeps_rows_apart ? 1 : rows, p.rounding) {
+      : FloatKernel(p.outputs[0].weight->shape.cols, p.float_rows == FloatRows::single ? 1 : rows, p.rounding) {
     const Weight& w = *p.outputs[0].weight;
     has_group_offsets_ = Strip::has_group_offsets(w);
     in_halves_ = w.group == kHalfChunk && cols_ > kHalfChunk;
+    is_tiled_ = p.float_rows == FloatRows::tiled;
   }
 
   int64_t bytes(int64_t rows) const {
@@ -242,7 +243,7 @@ class FloatKernel {
         });
       };
       using Reader = std::decay_t<decltype(reader)>;
-      if (job.rows == 1 && !round_to_) {
+      if (job.rows == 1 && !round_to_ && !is_tiled_) {
         if (whole_chunks(w.group, cols_)) return one_row(Constant<1>{});
         // Wider floats are seldom in groups of 16, and are not worth the time to compile.
         if constexpr (Reader::kHasZero || Reader::kChunkBytes <= 4 * kWordStride) {
@@ -289,7 +290,7 @@ class FloatKernel {
 
   int64_t cols_;
   const Element* round_to_;
-  bool in_pairs_, has_group_offsets_ = false, in_halves_ = false;
+  bool in_pairs_, has_group_offsets_ = false, in_halves_ = false, is_tiled_ = false;
 };
 
 }  // namespace fewbits::FEWBITS_ISA

@@ -56,6 +56,7 @@ FEWBITS_INLINE void with_activation(Activation activation, const Body& body) {
     FEWBITS_CASE(relu, max(F32{}, x));
     FEWBITS_CASE(relu_squared, max(F32{}, x) * max(F32{}, x));
     FEWBITS_CASE(sigmoid, sigmoid(x));
+    FEWBITS_CASE(tanh, tanh(x));
   }
 #undef FEWBITS_CASE
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/routing.h"
-#include "kernels/rows.h"
+#include "kernels/steps/pass.h"
 
 namespace fewbits::FEWBITS_ISA {
 
@@ -28,7 +28,7 @@ inline Weight matrix_of(const Weight& stack, int index, int count) {
 
 class ExpertsKernel {
  public:
-  ExpertsKernel(const Experts& experts, const Buffers& buffers)
+  ExpertsKernel(const Experts& experts, const Buffers& buffers, FloatRows float_rows)
       : e_(experts),
         buffers_(buffers),
         count_(experts.routing.experts),
@@ -37,6 +37,7 @@ class ExpertsKernel {
         inner_(experts.down.outputs[0].weight->shape.cols),
         routed_rows_(min(buffers.rows, kRoutedRows)),
         expert_rows_(min(buffers.rows, kExpertRows)) {
+    e_.gate_up.float_rows = e_.down.float_rows = float_rows;
     FEWBITS_ISA::reserve(e_.gate_up, expert_rows_, products_);
     FEWBITS_ISA::reserve(e_.down, expert_rows_, products_);
     products_.include(0, 3 * count_ * sizeof(float));
@@ -174,11 +175,23 @@ class ExpertsKernel {
     }
   }
 
-  const Experts& e_;
+  Experts e_;
   const Buffers& buffers_;
   const int count_, top_k_;
   const int64_t width_, inner_, routed_rows_, expert_rows_;
   Workspace products_;
 };
+
+inline void reserve(const Experts& e, const Pass& pass, Workspace& workspace) {
+  pass.for_each_part(e.gate_up.is_integer && e.down.is_integer, [&](Buffers part, FloatRows rows) {
+    ExpertsKernel(e, part, rows).reserve(workspace);
+  });
+}
+
+inline void run(const Experts& e, const Pass& pass, Team& team, Memory memory) {
+  pass.for_each_part(e.gate_up.is_integer && e.down.is_integer, [&](Buffers part, FloatRows rows) {
+    ExpertsKernel(e, part, rows).run(team, memory);
+  });
+}
 
 }  // namespace fewbits::FEWBITS_ISA

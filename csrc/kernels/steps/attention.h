@@ -3,7 +3,8 @@
 #pragma once
 
 #include "kernels/attention_row.h"
-#include "kernels/rows.h"
+#include "kernels/panels.h"
+#include "kernels/steps/pass.h"
 #include "kernels/visibility.h"
 
 namespace fewbits::FEWBITS_ISA {
@@ -13,98 +14,126 @@ constexpr int kQueryLanes = kPanels * kLanes;  // the queries that lie side by s
 constexpr int kQueryTile = 64;                 // the queries that share one dequantization
 constexpr float kMasked = -__builtin_inff();
 
+// One KV head's keys and values in a sequence's pages.
+class PagedHead {
+ public:
+  struct Block {
+    CacheRows keys, values;
+    int64_t row;  // of its first token
+    int count;
+  };
+
+  PagedHead(const PageTable& table, int64_t slot, int64_t kv_head)
+      : table_(table), page_(*table.pages[0]), head_(slot * page_.heads + kv_head) {}
+
+  // Returns tokens from `first` on, up to `end`. A block ends at a multiple of `Size`, so that
+  // rounding does not depend on where a query's work began, and it never leaves a page.
+  template <int Size>
+  FEWBITS_INLINE Block block(int64_t first, int64_t end) const {
+    // A 64-bit division takes older processors as long as a key's whole product.
+    const auto index = uint32_t(first) / uint32_t(page_.tokens);
+    const int64_t row = first - index * page_.tokens;
+    const Page& page = table_.is_ring ? page_ : *table_.pages[index - table_.first];
+    const auto rows = [&](int64_t head) {
+      return CacheRows(page_.format, page.codes, page.scales, head * page_.tokens);
+    };
+    const int64_t count = min(min<int64_t>(Size - uint32_t(first) % Size, end - first), page_.tokens - row);
+    return {rows(head_), rows(head_ + page_.slots * page_.heads), row, int(count)};
+  }
+
+ private:
+  const PageTable& table_;
+  const Page& page_;
+  const int64_t head_;
+};
+
 class AttentionKernel {
  public:
-  AttentionKernel(const Attention& attention, const ForwardPass& pass, const Buffers& buffers)
+  AttentionKernel(const Attention& attention, const Pass& pass)
       : a_(attention),
-        pass_(pass),
-        buffers_(buffers),
-        context_(pass.contexts[attention.context]),
-        f_(layer(0).format),
+        pass_(pass.batch),
+        buffers_(pass.buffers),
+        context_(pass_.contexts[attention.context]),
+        f_(table(0).pages[0]->format),
         dims_(attention.dims),
-        heads_per_kv_(attention.heads / attention.kv_heads),
-        all_heads_(pass.sequences * attention.kv_heads) {}
+        heads_per_kv_(attention.heads / attention.kv_heads) {}
 
   void reserve(int threads, Workspace& workspace) const {
     const int64_t decode_size = heads_per_kv_ * (kRowBlock + kLanes + 1),
                   prefill_size = (2 * dims_ + 3) * kQueryTile + kKeyBlock * kQueryLanes;
-    workspace.include(
-        pass_.sequences * a_.heads * threads * (dims_ + 2) * sizeof(float),
-        (kKeyBlock * 2 * dims_ + (pass_.tokens == 1 ? decode_size : prefill_size)) * sizeof(float));
+    const int64_t own = max(decode_size, pass_.decode_rows < pass_.rows ? prefill_size : 0);
+    workspace.include(pass_.decode_rows * a_.heads * threads * (dims_ + 2) * sizeof(float),
+                      (kKeyBlock * 2 * dims_ + own) * sizeof(float));
   }
 
   void run(Team& team, Memory memory) const {
-    const bool attends = a_.queries.buffer >= 0;
-    // If the heads do not divide evenly among the threads, each is split along its keys.
-    // Splits change the rounding, so tokens that are kept apart are split as one alone would be.
-    const int64_t heads = pass_.first_layers ? a_.kv_heads : all_heads_;
-    const bool is_even = heads % team.size == 0;
-    const int splits = is_even || heads >= 4 * team.size ? 1 : team.size;
-    // A token needs the keys of those before it in the pass, so one thread must take them all.
-    const bool is_one_phase =
-        attends && pass_.tokens == 1 && splits == 1 && (is_even || !pass_.first_layers);
+    const bool attends = a_.queries.buffer >= 0, has_prompts = pass_.decode_rows < pass_.rows;
+    // If the heads do not divide evenly among the threads, each is split along its keys. Splits
+    // change the rounding, so an invariant pass splits every token as one alone would be.
+    const int64_t heads = a_.kv_heads * (pass_.is_batch_invariant ? 1 : pass_.decode_rows);
+    const int splits = heads % team.size == 0 || heads >= 4 * team.size ? 1 : team.size;
+    // A token needs the keys of those before it in its span, so one thread must take them all.
+    const bool is_in_order = pass_.rows == pass_.span_count || a_.kv_heads % team.size == 0;
+    const bool is_one_phase = attends && !has_prompts && splits == 1 && is_in_order;
     if (!is_one_phase) {
-      // One token's heads are dealt out singly, so that every thread gets some.
-      const int each = pass_.tokens == 1 ? 1 : a_.kv_heads, pieces = a_.kv_heads / each;
-      share_evenly(team, buffers_.rows * pieces, [&](int64_t i) {
-        const auto row = uint32_t(i) / pieces, tokens = uint32_t(pass_.tokens);
+      // In decode, heads are dealt out singly, so that every thread gets some.
+      const int each = has_prompts ? a_.kv_heads : 1, pieces = a_.kv_heads / each;
+      share_evenly(team, pass_.rows * pieces, [&](int64_t i) {
         const int first = int(uint32_t(i) % pieces);
-        prepare(row / tokens, row % tokens, first, first + each);
+        prepare(uint32_t(i) / pieces, first, first + each);
       });
     }
-    if (!attends) return;
-    float* work = reinterpret_cast<float*>(memory.own);
-    if (pass_.tokens > 1) {
-      const int64_t tiles = ceil_div(pass_.tokens * heads_per_kv_, kQueryTile);
-      team.share(all_heads_ * tiles, [&](int64_t task) {
-        // A head's tiles follow one another, so its keys stay in the cache. The longest go first.
-        attend_prefill(task / tiles, (tiles - 1 - task % tiles) * kQueryTile, work);
-      });
-      return;
-    }
-    float* partials = reinterpret_cast<float*>(memory.shared);
-    share_evenly(team, all_heads_ * splits, [&](int64_t piece) {
-      // A KV head's tokens follow one another, so those of one cache find its keys in the L2 cache.
-      const auto count = uint32_t(pass_.sequences), part = uint32_t(piece) / count;
-      const int64_t sequence = uint32_t(piece) % count;
-      const int kv_head = int(part / splits);
-      const int64_t head = sequence * a_.kv_heads + kv_head;
-      if (is_one_phase) prepare(sequence, 0, kv_head, kv_head + 1);
-      attend_decode(head, int(part % splits), splits, work, partials);
-      if (is_one_phase) merge(head, splits, partials);
-    });
-    if (!is_one_phase)
-      share_evenly(team, all_heads_, [&](int64_t head) { merge(head, splits, partials); });
+    if (attends && has_prompts) attend_prompts(team, reinterpret_cast<float*>(memory.own));
+    if (attends && pass_.decode_rows > 0) attend_tokens(team, memory, splits, is_one_phase);
   }
 
  private:
-  const CacheLayer& layer(int64_t sequence) const {
-    return pass_.layers[(pass_.first_layers ? pass_.first_layers[sequence] : 0) + a_.layer];
+  void attend_prompts(Team& team, float* work) const {
+    const auto tiles_of = [&](int64_t span) {
+      return ceil_div(pass_.spans[span].tokens * heads_per_kv_, kQueryTile);
+    };
+    int64_t tasks = 0, span = pass_.decode_spans, before = 0;
+    for (int64_t i = span; i < pass_.span_count; ++i) tasks += a_.kv_heads * tiles_of(i);
+    team.share(tasks, [&](int64_t task) {
+      // A thread's tasks only ever rise.
+      while (task - before >= a_.kv_heads * tiles_of(span)) before += a_.kv_heads * tiles_of(span++);
+      // A head's tiles follow one another, so its keys stay in the cache. The longest go first.
+      const int64_t tiles = tiles_of(span), own = task - before;
+      attend_prefill(span, int(own / tiles), (tiles - 1 - own % tiles) * kQueryTile, work);
+    });
   }
-  // Returns the cached keys or values of one of a sequence's KV heads.
-  CacheRows rows(bool values, int64_t sequence, int64_t kv_head) const {
-    const CacheLayer& l = layer(sequence);
-    const int64_t index = pass_.first_layers ? 0 : pass_.first_sequence + sequence;
-    const int64_t head = (values * l.sequences + index) * a_.kv_heads + kv_head;
-    return {f_, l.codes, l.scales, head * l.capacity};
+
+  void attend_tokens(Team& team, Memory memory, int splits, bool is_one_phase) const {
+    float *work = reinterpret_cast<float*>(memory.own), *partials = reinterpret_cast<float*>(memory.shared);
+    const int64_t all_heads = pass_.decode_rows * a_.kv_heads;
+    share_evenly(team, all_heads * splits, [&](int64_t piece) {
+      // A KV head's tokens follow one another, so those of one span find its keys in the L2 cache.
+      const auto count = uint32_t(pass_.decode_rows), part = uint32_t(piece) / count;
+      const int64_t row = uint32_t(piece) % count;
+      const int kv_head = int(part / splits);
+      if (is_one_phase) prepare(row, kv_head, kv_head + 1);
+      attend_decode(row, kv_head, int(part % splits), splits, work, partials);
+      if (is_one_phase) merge(row * a_.kv_heads + kv_head, splits, partials);
+    });
+    if (!is_one_phase)
+      share_evenly(team, all_heads, [&](int64_t head) { merge(head, splits, partials); });
   }
-  // A 64-bit division takes older processors as long as a key's whole product.
-  static int64_t cache_row(int64_t token, int64_t capacity) {
-    return token < capacity ? token : uint32_t(token) % uint32_t(capacity);
+
+  const PageTable& table(int64_t span) const {
+    return pass_.tables[pass_.spans[span].first_table + pass_.places[a_.layer].table];
   }
-  // Returns how many keys from `first` on make a block. None crosses the end of the cache's rows.
-  static int block_size(int64_t first, int64_t end, int64_t most, int64_t capacity) {
-    return int(min(min(most, end - first), capacity - cache_row(first, capacity)));
+  PagedHead cached(int64_t span, int kv_head) const {
+    return {table(span), pass_.spans[span].slot + pass_.places[a_.layer].slot, kv_head};
   }
   // A query is prepared in the place that its result then takes.
   float* query(int64_t row, int64_t head) const {
     return buffers_.row(a_.output, row) + head * dims_;
   }
   // Returns the bias of a query's score with one of its visible keys, which the later keys' follow.
-  const float* bias(int64_t sequence, int64_t head, int64_t token, int64_t key) const {
+  const float* bias(int64_t span, int64_t head, int64_t token, int64_t key) const {
     const auto& b = context_.bias;
-    return b.data + sequence * b.sequence_stride + head * b.head_stride + token * b.token_stride +
-           (b.width - context_.lengths[sequence] + key);
+    return b.data + span * b.span_stride + head * b.head_stride + token * b.token_stride +
+           (b.width - context_.lengths[span] + key);
   }
   FEWBITS_INLINE F32 capped(F32 scores) const {
     return a_.soft_cap * tanh(scores * (1 / a_.soft_cap));
@@ -116,10 +145,10 @@ class AttentionKernel {
     for (int i = 0, dims = dims_; i < dims; i += kLanes) store(to + i, load<F32>(x + i));
   }
 
-  void rotate(float* __restrict x, int64_t sequence, int64_t token) const {
+  void rotate(float* __restrict x, int64_t row) const {
     if (!a_.is_rotary) return;
     const auto& r = context_.rotary;
-    const int64_t at = sequence * r.sequence_stride + token * r.token_stride;
+    const int64_t at = uint32_t(row) % uint32_t(r.rows) * r.stride;
     const float* __restrict cos = r.cos + at, * __restrict sin = r.sin + at;
     for (int i = 0, half = r.pairs; i < half; ++i) {
       const float first = x[i], second = x[half + i];
@@ -129,26 +158,27 @@ class AttentionKernel {
 
   // Stores one token's keys and values for some KV heads in the cache, and gives the queries that
   // share them the same rotary embedding and Hadamard rotation.
-  void prepare(int64_t sequence, int64_t token, int first, int end) const {
-    const int64_t row = sequence * pass_.tokens + token;
+  void prepare(int64_t row, int first, int end) const {
     for (int h = first * heads_per_kv_; h < end * heads_per_kv_; ++h) {
       float* x = query(row, h);
       read_head(a_.queries, a_.query_norm, row, h, x);
-      rotate(x, sequence, token);
+      rotate(x, row);
       hadamard(x, dims_, f_.rotation);
       for (int i = 0, dims = dims_; i < dims; i += kLanes)
         store(x + i, load<F32>(x + i) * a_.scale);
     }
     if (a_.keys.buffer < 0) return;
-    const int64_t index =
-        cache_row(context_.lengths[sequence] - pass_.tokens + token, layer(sequence).capacity);
+    const int64_t span = pass_.span_of_row[row];
+    const Span& s = pass_.spans[span];
+    const int64_t token = context_.lengths[span] - s.tokens + row - s.first_row;
     alignas(64) float x[kRun];
     for (int h = first; h < end; ++h) {
+      const PagedHead::Block place = cached(span, h).block<1>(token, token + 1);
       read_head(a_.keys, a_.key_norm, row, h, x);
-      rotate(x, sequence, token);
-      write_row(f_, x, rows(false, sequence, h), index);
+      rotate(x, row);
+      write_row(f_, x, place.keys, place.row);
       read_head(a_.values, a_.value_norm, row, h, x);
-      write_row(f_, x, rows(true, sequence, h), index);
+      write_row(f_, x, place.values, place.row);
     }
   }
 
@@ -165,13 +195,15 @@ class AttentionKernel {
 
   // Attends from one new token to one split of the keys. For each query head, it writes the
   // weighted sum of values, the maximum score and the sum of weights to `partials`.
-  void attend_decode(int64_t head, int split, int splits, float* work, float* partials) const {
-    const int64_t sequence = head / a_.kv_heads, first_head = head % a_.kv_heads * heads_per_kv_;
-    const VisibleKeys seen(a_, context_, sequence, 0, 1);
+  void attend_decode(int64_t row, int kv_head, int split, int splits, float* work,
+                     float* partials) const {
+    const int64_t span = pass_.span_of_row[row], token = row - pass_.spans[span].first_row;
+    const int64_t first_head = kv_head * heads_per_kv_, stride = splits * (dims_ + 2);
+    const VisibleKeys seen(a_, context_, span, token, pass_.spans[span].tokens);
     const int64_t count = seen.end - seen.first, begin = seen.first + count * split / splits,
-                  end = seen.first + count * (split + 1) / splits, stride = splits * (dims_ + 2);
-    const float* queries = query(sequence, first_head);
-    float* results = partials + head * heads_per_kv_ * stride + split * (dims_ + 2);
+                  end = seen.first + count * (split + 1) / splits;
+    const float* queries = query(row, first_head);
+    float* results = partials + (row * a_.heads + first_head) * stride + split * (dims_ + 2);
     auto* scores = reinterpret_cast<float (*)[kRowBlock]>(work + kRowBlock * dims_);
     F32* totals = reinterpret_cast<F32*>(scores + heads_per_kv_);
     float* rescale = reinterpret_cast<float*>(totals + heads_per_kv_);
@@ -182,12 +214,14 @@ class AttentionKernel {
         results[h * stride + dims_] = max(kLowest, a_.sinks[first_head + h]), totals[h][0] = 1;
     }
 
-    const int64_t kv_head = head - sequence * a_.kv_heads, capacity = layer(sequence).capacity;
-    const CacheRows keys = rows(false, sequence, kv_head), values = rows(true, sequence, kv_head);
+    const PagedHead head = cached(span, kv_head);
     for (int64_t first = begin; first < end;) {
-      const int count = block_size(first, end, kRowBlock, capacity);
-      const int64_t at = cache_row(first, capacity);
-      ReadAhead ahead{keys.codes, values.codes, (at + kRowBlock) * keys.code_bytes};
+      const PagedHead::Block now = head.block<kRowBlock>(first, end);
+      const PagedHead::Block next = head.block<kRowBlock>(min(first + now.count, end - 1), end);
+      const CacheRows &keys = now.keys, &values = now.values;
+      const int count = now.count;
+      const int64_t at = now.row;
+      ReadAhead ahead{next.keys.codes, next.values.codes, next.row * keys.code_bytes};
       with_row_block(f_, keys, at, count, work, [&](const auto& block) FEWBITS_INLINE_LAMBDA {
         for_each_head_set([&](int h, auto heads) FEWBITS_INLINE_LAMBDA {
           score_rows<heads.value>(block, queries + h * dims_, scores + h, ahead,
@@ -199,7 +233,7 @@ class AttentionKernel {
         for (int i = 0; a_.soft_cap != 0 && i < count; i += kLanes)
           store(row + i, capped(load<F32>(row + i)));
         if (context_.bias.data) {
-          const float* added = bias(sequence, first_head + h, 0, first);
+          const float* added = bias(span, first_head + h, token, first);
           for (int i = 0; i < count; ++i) row[i] += added[i];
         }
         for (int i = count; i < kRowBlock; ++i) row[i] = kMasked;
@@ -262,34 +296,6 @@ class AttentionKernel {
     hadamard(result, dims_, f_.rotation);
   }
 
-  // sums[row][panel] = sums * rescale + the sum over steps of scalars[row, step] *
-  // lanes[step][panel]
-  static FEWBITS_INLINE void multiply(const float* scalars, int rows, int row_stride, int steps,
-                                      int step_stride, const F32* lanes, const F32* rescale,
-                                      F32* sums) {
-    for (int first = 0; first < rows; first += kFloatRows) {
-      with_constant<1, kFloatRows>(
-          min(kFloatRows, rows - first), [&](auto height) FEWBITS_INLINE_LAMBDA {
-            F32 partial[height.value][kPanels] = {};
-            const float* at = scalars + first * row_stride;
-            _Pragma("GCC unroll 2") for (int step = 0; step < steps; ++step, at += step_stride) {
-              FEWBITS_UNROLL for (int r = 0; r < height.value; ++r) {
-                FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
-                  partial[r][p] =
-                      fma(splat(at[r * row_stride]), lanes[step * kPanels + p], partial[r][p]);
-                }
-              }
-            }
-            FEWBITS_UNROLL for (int r = 0; r < height.value; ++r) {
-              FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
-                F32& sum = sums[(first + r) * kPanels + p];
-                sum = rescale ? fma(sum, rescale[p], partial[r][p]) : partial[r][p];
-              }
-            }
-          });
-    }
-  }
-
   // The online softmax of kQueryLanes queries.
   struct Queries {
     F32 *lanes, *sums;  // [dimension][panel]
@@ -299,7 +305,7 @@ class AttentionKernel {
     // Some query sees keys from `first` up to `end`, and all see those of the common range.
     int64_t first, end, common_first, common_end;
     bool has_gaps;
-    int64_t sequence;
+    int64_t span;
     int32_t head[kQueryLanes], token[kQueryLanes];
   };
 
@@ -311,7 +317,7 @@ class AttentionKernel {
       const int64_t begin = max(first, seen.first), end = min(first + count, seen.end);
       if (begin >= end) continue;
       const float* added =
-          context_.bias.data ? bias(q.sequence, q.head[lane], q.token[lane], begin) : nullptr;
+          context_.bias.data ? bias(q.span, q.head[lane], q.token[lane], begin) : nullptr;
       for (int64_t key = begin; key < end; ++key) {
         float& score = reinterpret_cast<float*>(scores)[(key - first) * kQueryLanes + lane];
         score = seen.is_in_gap(key) ? kMasked : added ? score + added[key - begin] : score;
@@ -328,7 +334,7 @@ class AttentionKernel {
 
   __attribute__((noinline)) void add_block(Queries& q, int64_t first, int count, const float* keys,
                                            const float* values, F32* scores) const {
-    multiply(keys, count, dims_, dims_, 1, q.lanes, nullptr, scores);
+    multiply_panels(keys, count, dims_, dims_, 1, q.lanes, nullptr, scores);
     adjust(q, first, count, scores);
     F32 rescale[kPanels], max_score[kPanels], total[kPanels] = {};
     FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) max_score[p] = q.max_score[p];
@@ -346,13 +352,13 @@ class AttentionKernel {
       rescale[p] = exp(q.max_score[p] - max_score[p]);
       q.max_score[p] = max_score[p], q.total[p] = fma(q.total[p], rescale[p], total[p]);
     }
-    multiply(values, dims_, 1, count, dims_, scores, rescale, q.sums);
+    multiply_panels(values, dims_, 1, count, dims_, scores, rescale, q.sums);
   }
 
   // Puts `count` queries of a KV head in the lanes. The last one fills any lanes that are left.
-  void load_queries(Queries& q, int64_t head, int64_t first_query, int count) const {
-    const int32_t first_head = int32_t(head % a_.kv_heads) * heads_per_kv_;
-    q.sequence = head / a_.kv_heads, q.has_gaps = false;
+  void load_queries(Queries& q, int64_t span, int kv_head, int64_t first_query, int count) const {
+    const int32_t first_head = kv_head * heads_per_kv_;
+    q.span = span, q.has_gaps = false;
     q.first = q.common_end = INT64_MAX, q.end = q.common_first = 0;
     for (int lane = 0; lane < kQueryLanes; ++lane) {
       const int32_t index = int32_t(first_query + min(lane, count - 1));
@@ -361,7 +367,7 @@ class AttentionKernel {
       const VisibleKeys& seen = q.seen[lane] =
           lane > 0 && token == q.token[lane - 1]
               ? q.seen[lane - 1]
-              : VisibleKeys(a_, context_, q.sequence, token, pass_.tokens);
+              : VisibleKeys(a_, context_, span, token, pass_.spans[span].tokens);
       const int p = lane / kLanes, l = lane % kLanes;
       q.max_score[p][l] = a_.sinks ? max(kLowest, a_.sinks[q.head[lane]]) : kLowest;
       q.total[p][l] = a_.sinks ? 1 : 0;
@@ -385,7 +391,7 @@ class AttentionKernel {
   }
 
   float* query_in(const Queries& q, int lane) const {
-    return query(q.sequence * pass_.tokens + q.token[lane], q.head[lane]);
+    return query(pass_.spans[q.span].first_row + q.token[lane], q.head[lane]);
   }
 
   void store_results(const Queries& q, int count) const {
@@ -403,8 +409,8 @@ class AttentionKernel {
   }
 
   // Attends from a tile of the queries that share one KV head. Each vector lane holds one query.
-  void attend_prefill(int64_t head, int64_t first_query, float* work) const {
-    const int count = int(min<int64_t>(kQueryTile, pass_.tokens * heads_per_kv_ - first_query));
+  void attend_prefill(int64_t span, int kv_head, int64_t first_query, float* work) const {
+    const int count = int(min<int64_t>(kQueryTile, pass_.spans[span].tokens * heads_per_kv_ - first_query));
     const int sets = int(ceil_div(count, kQueryLanes)), dims = dims_;
     const auto size_of = [&](int set) { return min(kQueryLanes, count - set * kQueryLanes); };
     F32* scores = reinterpret_cast<F32*>(work + 2 * kKeyBlock * dims);
@@ -413,19 +419,16 @@ class AttentionKernel {
     for (int s = 0; s < sets; ++s) {
       Queries& q = queries[s];
       q.lanes = scores + (kKeyBlock + 2 * s * dims) * kPanels, q.sums = q.lanes + dims * kPanels;
-      load_queries(q, head, first_query + s * kQueryLanes, size_of(s));
+      load_queries(q, span, kv_head, first_query + s * kQueryLanes, size_of(s));
       first = min(first, q.first), end = max(end, q.end);
     }
 
-    const int64_t sequence = head / a_.kv_heads, capacity = layer(sequence).capacity;
-    const CacheRows key_rows = rows(false, sequence, head % a_.kv_heads),
-                    value_rows = rows(true, sequence, head % a_.kv_heads);
+    const PagedHead head = cached(span, kv_head);
     while (first < end) {
-      // Blocks end at fixed keys, so that a query's rounding does not depend on its tile.
-      const int height = block_size(first, end, kKeyBlock - uint32_t(first) % kKeyBlock, capacity);
-      const int64_t at = cache_row(first, capacity);
-      const float* keys = read_rows(f_, key_rows, at, height, work);
-      const float* values = read_rows(f_, value_rows, at, height, work + kKeyBlock * dims);
+      const PagedHead::Block block = head.block<kKeyBlock>(first, end);
+      const int height = block.count;
+      const float* keys = read_rows(f_, block.keys, block.row, height, work);
+      const float* values = read_rows(f_, block.values, block.row, height, work + kKeyBlock * dims);
       for (int s = 0; s < sets; ++s) {
         Queries& q = queries[s];
         if (first >= q.end || first + height <= q.first) continue;
@@ -443,7 +446,14 @@ class AttentionKernel {
   const Context& context_;
   const CacheFormat& f_;
   const int dims_, heads_per_kv_;
-  const int64_t all_heads_;
 };
+
+inline void reserve(const Attention& a, const Pass& pass, Workspace& workspace) {
+  AttentionKernel(a, pass).reserve(pass.threads, workspace);
+}
+
+inline void run(const Attention& a, const Pass& pass, Team& team, Memory memory) {
+  AttentionKernel(a, pass).run(team, memory);
+}
 
 }  // namespace fewbits::FEWBITS_ISA
