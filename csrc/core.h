@@ -101,7 +101,17 @@ struct Norm {
   float epsilon, offset;
 };
 
-enum class Activation { none, silu, gelu, gelu_tanh, quick_gelu, relu, relu_squared, sigmoid, tanh };
+enum class Activation {
+  none,
+  silu,
+  gelu,
+  gelu_tanh,
+  quick_gelu,
+  relu,
+  relu_squared,
+  sigmoid,
+  tanh
+};
 
 // How a product y is written: out = activation(y), out += scale * y, or out = activation(out) * y.
 struct Epilogue {

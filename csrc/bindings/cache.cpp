@@ -31,9 +31,9 @@ void define_cache(nb::module_& m, nb::class_<Kernels>& kernels) {
       .def(nb::init<const Element&, std::optional<Element>, int, int, int,
                     const std::vector<float>&>(),
            "element"_a, "scale"_a.none(), "dims"_a, "group"_a, "rotation"_a, "divisors"_a);
-  nb::class_<OwnedPage>(m, "Page")
-      .def(nb::init<const OwnedFormat&, Bytes, Bytes>(), "format"_a, array_arg("codes"),
-           array_arg("scales"), nb::keep_alive<1, 2>());
+  nb::class_<OwnedPage>(m, "Page").def(nb::init<const OwnedFormat&, Bytes, Bytes>(), "format"_a,
+                                       array_arg("codes"), array_arg("scales"),
+                                       nb::keep_alive<1, 2>());
   kernels.def("write_cache", write_cache, "format"_a, array_arg("x"), array_arg("codes"),
               array_arg("scales"), "threads"_a, no_gil);
   m.def("rotary_table", rotary_table, array_arg("positions"), array_arg("frequencies"), "scale"_a,

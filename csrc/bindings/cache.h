@@ -48,8 +48,7 @@ struct OwnedPage {
   OwnedPage(const OwnedFormat& format, Bytes codes, Bytes scales) : codes(codes), scales(scales) {
     require(codes.ndim() == 5 && codes.size() > 0 && codes.shape(3) < INT32_MAX,
             "a page has five axes");
-    page = {format.format,           codes.data(),
-            scales.data(),           int64_t(codes.shape(1)),
+    page = {format.format,           codes.data(),           scales.data(), int64_t(codes.shape(1)),
             int64_t(codes.shape(2)), int64_t(codes.shape(3))};
     format.require_rows(2 * page.slots * page.heads * page.tokens, codes, scales);
   }

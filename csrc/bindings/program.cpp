@@ -14,8 +14,9 @@ using SpanArg = std::tuple<int64_t, bool, int64_t, int64_t>;
 // The index of its first page, or nothing for a ring; and the pages.
 using TableArg = std::pair<std::optional<int64_t>, std::vector<const OwnedPage*>>;
 // Lengths, a mask, whether it is complete, a bias, and a rotary table's cosines, sines and pairs.
-using ContextArg = std::tuple<std::vector<int64_t>, std::optional<Strided<bool, 3>>, bool,
-                              std::optional<Strided<float, 4>>, std::optional<std::tuple<Floats, Floats, int>>>;
+using ContextArg =
+    std::tuple<std::vector<int64_t>, std::optional<Strided<bool, 3>>, bool,
+               std::optional<Strided<float, 4>>, std::optional<std::tuple<Floats, Floats, int>>>;
 
 // Returns the stride of an axis that has `size` entries or is broadcast.
 template <class A>
@@ -39,7 +40,8 @@ bool are_alike(const CacheFormat& a, const CacheFormat& b) {
 class Batch {
  public:
   Batch(const std::vector<SpanArg>& spans, const std::vector<TableArg>& tables,
-        const std::vector<std::pair<int64_t, int64_t>>& places, const std::vector<ContextArg>& contexts)
+        const std::vector<std::pair<int64_t, int64_t>>& places,
+        const std::vector<ContextArg>& contexts)
       : given_(contexts) {
     require(!spans.empty() && spans.size() < 1 << 20, "bad batch");
     for (const SpanArg& each : spans) add_span(each);
@@ -47,7 +49,8 @@ class Batch {
     for (const TableArg& each : tables) add_table(each);
     for (const auto& [table, slot] : places) places_.push_back({table, slot});
     for (const ContextArg& each : contexts) add_context(each);
-    pass.spans = spans_.data(), pass.span_of_row = span_of_row_.data(), pass.tables = tables_.data();
+    pass.spans = spans_.data(), pass.span_of_row = span_of_row_.data(),
+    pass.tables = tables_.data();
     pass.places = places_.data(), pass.contexts = contexts_.data();
   }
 
@@ -68,8 +71,8 @@ class Batch {
       const PageTable& table = tables_[index];
       const Page& page = *table.pages[0];
       if (i == 0) first_page = &page;
-      require(a.kv_heads == page.heads && a.dims == page.format.dims && slot >= 0 && slot < page.slots &&
-                  (a.heads == 0 || page.format.group % 16 == 0),
+      require(a.kv_heads == page.heads && a.dims == page.format.dims && slot >= 0 &&
+                  slot < page.slots && (a.heads == 0 || page.format.group % 16 == 0),
               "the cache does not match the model");
       require(are_alike(page.format, first_page->format), "the caches differ in their formats");
 
@@ -85,7 +88,8 @@ class Batch {
       require(!bias || seen <= c.bias.width, "the bias does not match the keys");
       require(!c.mask.data || seen <= c.mask.width, "the mask does not match the keys");
       const int64_t used = std::max(a.heads ? seen : 0, appends ? tokens : 0);
-      const int64_t begin = table.first * page.tokens, held = int64_t(pages_[index].size()) * page.tokens;
+      const int64_t begin = table.first * page.tokens,
+                    held = int64_t(pages_[index].size()) * page.tokens;
       require(table.is_ring ? used <= held : begin <= length - used && length <= begin + held,
               "the cache lacks tokens that are needed");
     }
@@ -105,7 +109,8 @@ class Batch {
 
   void add_table(const TableArg& given) {
     const auto& [first, pages] = given;
-    require(first ? !pages.empty() && *first >= 0 && *first < INT32_MAX : pages.size() == 1, "bad page table");
+    require(first ? !pages.empty() && *first >= 0 && *first < INT32_MAX : pages.size() == 1,
+            "bad page table");
     std::vector<const Page*>& own = pages_.emplace_back();
     for (const OwnedPage* owned : pages) {
       require(owned, "a page is missing");
@@ -153,10 +158,11 @@ class Batch {
 };
 
 // Runs the steps from `first` up to `end`. `arrays` are the first buffers.
-void run(const OwnedProgram& program, size_t first, size_t end, const std::vector<Rows<float>>& arrays,
-         const std::vector<SpanArg>& spans, const std::vector<TableArg>& tables,
-         const std::vector<std::pair<int64_t, int64_t>>& places, const std::vector<ContextArg>& contexts,
-         bool is_batch_invariant, int threads) {
+void run(const OwnedProgram& program, size_t first, size_t end,
+         const std::vector<Rows<float>>& arrays, const std::vector<SpanArg>& spans,
+         const std::vector<TableArg>& tables,
+         const std::vector<std::pair<int64_t, int64_t>>& places,
+         const std::vector<ContextArg>& contexts, bool is_batch_invariant, int threads) {
   require(first <= end && end <= program.steps.size(), "no such steps");
   Batch batch(spans, tables, places, contexts);
   std::vector<float*> buffers(program.widths.size());
@@ -168,9 +174,11 @@ void run(const OwnedProgram& program, size_t first, size_t end, const std::vecto
   batch.pass.buffers = buffers.data(), batch.pass.is_batch_invariant = is_batch_invariant;
   for (size_t i = first; i < end; ++i) {
     const Step& step = program.steps[i];
-    if (step.kind == Step::Kind::Attention) batch.require_fit(*static_cast<const Attention*>(step.fields));
+    if (step.kind == Step::Kind::Attention)
+      batch.require_fit(*static_cast<const Attention*>(step.fields));
   }
-  const Program steps{program.steps.data() + first, int(end - first), program.widths.data(), int(program.widths.size())};
+  const Program steps{program.steps.data() + first, int(end - first), program.widths.data(),
+                      int(program.widths.size())};
   program.kernels.run_program(steps, batch.pass, threads);
 }
 

@@ -19,10 +19,10 @@ using OperandArg = std::optional<std::tuple<int, int64_t, int64_t>>;
 struct OwnedProgram {
   explicit OwnedProgram(const Kernels& k) : kernels(k) {}
 
-#define FEWBITS_ADD(name)                                       \
-  void add(const name& step) {                                  \
-    fields.push_back(std::make_shared<name>(step));             \
-    steps.push_back({Step::Kind::name, fields.back().get()});   \
+#define FEWBITS_ADD(name)                                     \
+  void add(const name& step) {                                \
+    fields.push_back(std::make_shared<name>(step));           \
+    steps.push_back({Step::Kind::name, fields.back().get()}); \
   }
   FEWBITS_STEPS(FEWBITS_ADD)
 #undef FEWBITS_ADD

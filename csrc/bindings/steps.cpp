@@ -25,10 +25,12 @@ void project(OwnedProgram& to, int input, int output, NormArg norm,
   Projection p = projection_of(first, int8);
   p.norm = to.keep(norm, to.width(input));
   for (const auto& [tiled, bias, column, kind, activation, scale] : targets) {
-    require(tiled && tiled->is_like(*first, to.kernels), "the weights of one projection are stored alike");
+    require(tiled && tiled->is_like(*first, to.kernels),
+            "the weights of one projection are stored alike");
     const Weight& w = tiled->weight();
-    require(w.shape.cols == to.width(input) && column >= 0 && column + w.shape.rows <= to.width(output),
-            "a weight does not match its buffers");
+    require(
+        w.shape.cols == to.width(input) && column >= 0 && column + w.shape.rows <= to.width(output),
+        "a weight does not match its buffers");
     require(kind != Epilogue::Kind::gate || w.shape.rows == first->weight().shape.rows,
             "a gate matches what it gates");
     p.outputs[p.count++] = {&w, to.keep(bias, w.shape.rows), column, {kind, activation, scale}};
@@ -36,37 +38,41 @@ void project(OwnedProgram& to, int input, int output, NormArg norm,
   to.add(Project{input, output, p});
 }
 
-void dense(OwnedProgram& to, int input, OperandArg out, Floats weight, MaybeFloats bias, float scale, bool adds) {
+void dense(OwnedProgram& to, int input, OperandArg out, Floats weight, MaybeFloats bias,
+           float scale, bool adds) {
   const int64_t outputs = weight.size() / to.width(input);
-  require(out && input != std::get<0>(*out) && outputs > 0 && has_rows(weight, outputs, to.width(input)),
+  require(out && input != std::get<0>(*out) && outputs > 0 &&
+              has_rows(weight, outputs, to.width(input)),
           "a weight does not match its buffers");
   to.add(Dense{input, to.checked(out, 1, outputs), outputs, to.keep(weight, weight.size()),
                to.keep(bias, outputs), scale, adds});
 }
 
-void elementwise(OwnedProgram& to, OperandArg x, OperandArg factor, OperandArg out, int64_t count, int64_t size,
-                 bool is_x_scalar, NormArg norm, Activation activation, float scale,
+void elementwise(OwnedProgram& to, OperandArg x, OperandArg factor, OperandArg out, int64_t count,
+                 int64_t size, bool is_x_scalar, NormArg norm, Activation activation, float scale,
                  MaybeFloats learned_scale, bool adds) {
   require(x && out && count > 0 && size > 0, "bad elementwise step");
   const int64_t values = is_x_scalar ? 1 : size;
-  to.add(Elementwise{to.checked(x, count, values), to.checked(factor, count, size), to.checked(out, count, size),
-                     count, size, is_x_scalar, to.keep(norm, values), activation, scale,
-                     to.keep(learned_scale, 1), adds});
+  to.add(Elementwise{to.checked(x, count, values), to.checked(factor, count, size),
+                     to.checked(out, count, size), count, size, is_x_scalar, to.keep(norm, values),
+                     activation, scale, to.keep(learned_scale, 1), adds});
 }
 
-void attention(OwnedProgram& to, OperandArg queries, OperandArg keys, OperandArg values, int output, int layer,
-               int context, int heads, int kv_heads, int dims, float scale, NormArg query_norm,
-               NormArg key_norm, NormArg value_norm, bool is_rotary, bool is_causal,
-               int64_t window, float soft_cap, MaybeFloats sinks) {
+void attention(OwnedProgram& to, OperandArg queries, OperandArg keys, OperandArg values, int output,
+               int layer, int context, int heads, int kv_heads, int dims, float scale,
+               NormArg query_norm, NormArg key_norm, NormArg value_norm, bool is_rotary,
+               bool is_causal, int64_t window, float soft_cap, MaybeFloats sinks) {
   require(layer >= 0 && context >= 0 && kv_heads > 0 && heads >= 0 && heads % kv_heads == 0 &&
               dims > 0 && dims % 16 == 0 && window > 0 && bool(queries) == (heads > 0) &&
               bool(keys) == bool(values),
           "bad attention");
-  require(!queries || to.width(output) == int64_t{heads} * dims, "the heads do not match their buffers");
+  require(!queries || to.width(output) == int64_t{heads} * dims,
+          "the heads do not match their buffers");
   to.add(Attention{to.checked(queries, heads, dims), to.checked(keys, kv_heads, dims),
-                   to.checked(values, kv_heads, dims), output, layer, context, heads, kv_heads, dims, scale,
-                   to.keep(query_norm, dims), to.keep(key_norm, dims), to.keep(value_norm, dims),
-                   is_rotary, is_causal, window, soft_cap, to.keep(sinks, heads)});
+                   to.checked(values, kv_heads, dims), output, layer, context, heads, kv_heads,
+                   dims, scale, to.keep(query_norm, dims), to.keep(key_norm, dims),
+                   to.keep(value_norm, dims), is_rotary, is_causal, window, soft_cap,
+                   to.keep(sinks, heads)});
 }
 
 Projection stack(OwnedProgram& to, const StackArg& given, int count, Shape each) {
@@ -93,10 +99,18 @@ void experts(OwnedProgram& to, int input, int logits, int output, const RoutingA
               top_k > 0 && top_k <= count / groups * top_groups && std::get<0>(down),
           "bad routing");
   const int64_t inner = std::get<0>(down)->weight().shape.cols;
-  const Routing checked{count, top_k, scores, normalizes, to.keep(bias, count), groups, top_groups,
-                        scale, to.keep(scales, count)};
-  to.add(Experts{input, logits, output, checked, stack(to, gate_up, count, {2 * inner, to.width(input)}),
-                 stack(to, down, count, {to.width(output), inner}), activation, limit, alpha, adds});
+  const Routing checked{count,
+                        top_k,
+                        scores,
+                        normalizes,
+                        to.keep(bias, count),
+                        groups,
+                        top_groups,
+                        scale,
+                        to.keep(scales, count)};
+  to.add(Experts{
+      input, logits, output, checked, stack(to, gate_up, count, {2 * inner, to.width(input)}),
+      stack(to, down, count, {to.width(output), inner}), activation, limit, alpha, adds});
 }
 
 }  // namespace
@@ -122,16 +136,17 @@ void define_steps(nb::module_& m, nb::class_<OwnedProgram>& program) {
       .value("given", Routing::Scores::given);
   program
       .def("project", project, "input"_a, "output"_a, "norm"_a.none(), "targets"_a, "int8"_a.none())
-      .def("dense", dense, "input"_a, "out"_a, array_arg("weight"), array_arg("bias").none(), "scale"_a, "adds"_a)
-      .def("elementwise", elementwise, "x"_a, "factor"_a.none(), "out"_a, "count"_a,
-           "size"_a, "is_x_scalar"_a, "norm"_a.none(), "activation"_a, "scale"_a,
-           "learned_scale"_a.none(), "adds"_a)
-      .def("attention", attention, "queries"_a.none(), "keys"_a.none(),
-           "values"_a.none(), "output"_a, "layer"_a, "context"_a, "heads"_a, "kv_heads"_a, "dims"_a,
-           "scale"_a, "query_norm"_a.none(), "key_norm"_a.none(), "value_norm"_a.none(),
-           "is_rotary"_a, "is_causal"_a, "window"_a, "soft_cap"_a, "sinks"_a.none())
-      .def("experts", experts, "input"_a, "logits"_a, "output"_a, "routing"_a,
-           "gate_up"_a, "down"_a, "activation"_a, "limit"_a, "alpha"_a, "adds"_a);
+      .def("dense", dense, "input"_a, "out"_a, array_arg("weight"), array_arg("bias").none(),
+           "scale"_a, "adds"_a)
+      .def("elementwise", elementwise, "x"_a, "factor"_a.none(), "out"_a, "count"_a, "size"_a,
+           "is_x_scalar"_a, "norm"_a.none(), "activation"_a, "scale"_a, "learned_scale"_a.none(),
+           "adds"_a)
+      .def("attention", attention, "queries"_a.none(), "keys"_a.none(), "values"_a.none(),
+           "output"_a, "layer"_a, "context"_a, "heads"_a, "kv_heads"_a, "dims"_a, "scale"_a,
+           "query_norm"_a.none(), "key_norm"_a.none(), "value_norm"_a.none(), "is_rotary"_a,
+           "is_causal"_a, "window"_a, "soft_cap"_a, "sinks"_a.none())
+      .def("experts", experts, "input"_a, "logits"_a, "output"_a, "routing"_a, "gate_up"_a,
+           "down"_a, "activation"_a, "limit"_a, "alpha"_a, "adds"_a);
 }
 
 }  // namespace fewbits::bindings

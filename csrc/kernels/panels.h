@@ -8,7 +8,8 @@ namespace fewbits::FEWBITS_ISA {
 // sums[row][panel] = sums * rescale + the sum over steps of scalars[row, step] *
 // lanes[step][panel]. Without `rescale`, the earlier sums are dropped.
 FEWBITS_INLINE void multiply_panels(const float* scalars, int rows, int64_t row_stride, int steps,
-                                    int step_stride, const F32* lanes, const F32* rescale, F32* sums) {
+                                    int step_stride, const F32* lanes, const F32* rescale,
+                                    F32* sums) {
   for (int first = 0; first < rows; first += kFloatRows) {
     with_constant<1, kFloatRows>(
         min(kFloatRows, rows - first), [&](auto height) FEWBITS_INLINE_LAMBDA {

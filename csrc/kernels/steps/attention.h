@@ -37,7 +37,8 @@ class PagedHead {
     const auto rows = [&](int64_t head) {
       return CacheRows(page_.format, page.codes, page.scales, head * page_.tokens);
     };
-    const int64_t count = min(min<int64_t>(Size - uint32_t(first) % Size, end - first), page_.tokens - row);
+    const int64_t count =
+        min(min<int64_t>(Size - uint32_t(first) % Size, end - first), page_.tokens - row);
     return {rows(head_), rows(head_ + page_.slots * page_.heads), row, int(count)};
   }
 
@@ -96,7 +97,8 @@ class AttentionKernel {
     for (int64_t i = span; i < pass_.span_count; ++i) tasks += a_.kv_heads * tiles_of(i);
     team.share(tasks, [&](int64_t task) {
       // A thread's tasks only ever rise.
-      while (task - before >= a_.kv_heads * tiles_of(span)) before += a_.kv_heads * tiles_of(span++);
+      while (task - before >= a_.kv_heads * tiles_of(span))
+        before += a_.kv_heads * tiles_of(span++);
       // A head's tiles follow one another, so its keys stay in the cache. The longest go first.
       const int64_t tiles = tiles_of(span), own = task - before;
       attend_prefill(span, int(own / tiles), (tiles - 1 - own % tiles) * kQueryTile, work);
@@ -104,7 +106,8 @@ class AttentionKernel {
   }
 
   void attend_tokens(Team& team, Memory memory, int splits, bool is_one_phase) const {
-    float *work = reinterpret_cast<float*>(memory.own), *partials = reinterpret_cast<float*>(memory.shared);
+    float *work = reinterpret_cast<float*>(memory.own),
+          *partials = reinterpret_cast<float*>(memory.shared);
     const int64_t all_heads = pass_.decode_rows * a_.kv_heads;
     share_evenly(team, all_heads * splits, [&](int64_t piece) {
       // A KV head's tokens follow one another, so those of one span find its keys in the L2 cache.
@@ -169,7 +172,7 @@ class AttentionKernel {
     }
     if (a_.keys.buffer < 0) return;
     const int64_t span = pass_.span_of_row[row];
-    const Span& s = pass_.spans[span];
+    const auto& s = pass_.spans[span];
     const int64_t token = context_.lengths[span] - s.tokens + row - s.first_row;
     alignas(64) float x[kRun];
     for (int h = first; h < end; ++h) {
@@ -410,7 +413,8 @@ class AttentionKernel {
 
   // Attends from a tile of the queries that share one KV head. Each vector lane holds one query.
   void attend_prefill(int64_t span, int kv_head, int64_t first_query, float* work) const {
-    const int count = int(min<int64_t>(kQueryTile, pass_.spans[span].tokens * heads_per_kv_ - first_query));
+    const int count =
+        int(min<int64_t>(kQueryTile, pass_.spans[span].tokens * heads_per_kv_ - first_query));
     const int sets = int(ceil_div(count, kQueryLanes)), dims = dims_;
     const auto size_of = [&](int set) { return min(kQueryLanes, count - set * kQueryLanes); };
     F32* scores = reinterpret_cast<F32*>(work + 2 * kKeyBlock * dims);

@@ -6,9 +6,9 @@
 
 namespace fewbits::FEWBITS_ISA {
 
-constexpr int kDenseRows = 192;     // the rows that share one transposition of the weight
-constexpr int kDenseCols = 128;     // the columns that are transposed at once
-constexpr int kLeastDotCols = 64;   // In a shorter dot product, adding up the lanes dominates.
+constexpr int kDenseRows = 192;    // the rows that share one transposition of the weight
+constexpr int kDenseCols = 128;    // the columns that are transposed at once
+constexpr int kLeastDotCols = 64;  // In a shorter dot product, adding up the lanes dominates.
 
 FEWBITS_INLINE void write_dense(const Dense& d, int64_t output, float sum, float* out) {
   const float value = (d.bias ? sum + d.bias[output] : sum) * d.scale;
@@ -29,20 +29,25 @@ inline void dense_by_dots(const Dense& d, Buffers b, Team& team) {
 inline void dense_by_tiles(const Dense& d, Buffers b, Team& team, Memory memory) {
   const int64_t cols = b.widths[d.input], strips = ceil_div(d.outputs, kStripRows);
   // A narrow layer has too few strips to go round, so its rows are dealt out too.
-  const int64_t blocks = max(ceil_div(b.rows, kDenseRows), min<int64_t>(b.rows, team.size / strips));
-  F32 *lanes = reinterpret_cast<F32*>(memory.own), *sums = lanes + kDenseCols * kPanels, ones[kPanels];
+  const int64_t blocks =
+      max(ceil_div(b.rows, kDenseRows), min<int64_t>(b.rows, team.size / strips));
+  F32 *lanes = reinterpret_cast<F32*>(memory.own), *sums = lanes + kDenseCols * kPanels,
+      ones[kPanels];
   for (F32& one : ones) one = splat(1.f);
   share_evenly(team, blocks * strips, [&](int64_t task) {
-    const int64_t block = task / strips, first_row = b.rows * block / blocks, first = task % strips * kStripRows;
+    const int64_t block = task / strips, first_row = b.rows * block / blocks,
+                  first = task % strips * kStripRows;
     const int rows = int(b.rows * (block + 1) / blocks - first_row);
     const int outputs = int(min<int64_t>(kStripRows, d.outputs - first));
     for (int64_t col = 0; col < cols; col += kDenseCols) {
       const int width = int(min<int64_t>(kDenseCols, cols - col));
       for (int lane = 0; lane < kStripRows; ++lane) {
         const float* from = d.weight + (first + min(lane, outputs - 1)) * cols + col;
-        for (int c = 0; c < width; ++c) reinterpret_cast<float*>(lanes)[c * kStripRows + lane] = from[c];
+        for (int c = 0; c < width; ++c)
+          reinterpret_cast<float*>(lanes)[c * kStripRows + lane] = from[c];
       }
-      multiply_panels(b.row(d.input, first_row) + col, rows, cols, width, 1, lanes, col ? ones : nullptr, sums);
+      multiply_panels(b.row(d.input, first_row) + col, rows, cols, width, 1, lanes,
+                      col ? ones : nullptr, sums);
     }
     for (int row = 0; row < rows; ++row) {
       const float* __restrict from = reinterpret_cast<float*>(sums + row * kPanels);
@@ -59,7 +64,8 @@ inline void reserve(const Dense&, const Pass&, Workspace& workspace) {
 
 inline void run(const Dense& d, const Pass& pass, Team& team, Memory memory) {
   pass.for_each_part(false, [&](Buffers part, FloatRows rows) {
-    const bool are_few = rows == FloatRows::single || (rows == FloatRows::fastest && part.rows < 16);
+    const bool are_few =
+        rows == FloatRows::single || (rows == FloatRows::fastest && part.rows < 16);
     if (are_few && part.widths[d.input] >= kLeastDotCols) return dense_by_dots(d, part, team);
     dense_by_tiles(d, part, team, memory);
   });

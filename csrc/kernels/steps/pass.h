@@ -29,7 +29,8 @@ struct Pass {
     if (is_integer || !batch.is_batch_invariant) return body(buffers, FloatRows::fastest);
     const int64_t cut = batch.decode_rows;
     if (cut > 0) body({buffers.data, buffers.widths, 0, cut}, FloatRows::single);
-    if (cut < batch.rows) body({buffers.data, buffers.widths, cut, batch.rows - cut}, FloatRows::tiled);
+    if (cut < batch.rows)
+      body({buffers.data, buffers.widths, cut, batch.rows - cut}, FloatRows::tiled);
   }
   const ForwardPass& batch;
   Buffers buffers;

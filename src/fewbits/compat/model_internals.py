@@ -4,7 +4,6 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-import transformers
 from torch import nn
 from torch.nn.modules import module as torch_module
 from transformers.utils import output_capturing
@@ -79,16 +78,9 @@ def is_recording_outputs() -> bool:
     return bool(output_capturing._active_collector.get())
 
 
-def has_usual_generation(model: Any) -> bool:
-    """Tells whether `generate` would only pass the model ids, a mask, positions and its cache."""
-    base = transformers.GenerationMixin
-    kind: Any = type(model)
-    if not isinstance(model, base) or vars(model).keys() & GENERATION_STEPS:
-        return False
-    is_inherited = all(
-        getattr(kind, name, 0) is getattr(base, name, 0) for name in GENERATION_STEPS
-    )
-    return is_inherited and bool(kind._supports_default_dynamic_cache())
+def has_default_cache(model: Any) -> bool:
+    """Tells whether `generate` would give the model a `DynamicCache`."""
+    return bool(model._supports_default_dynamic_cache())
 
 
 def attention_implementation(config: Any) -> str | None:

@@ -1,12 +1,62 @@
 """`Engine`: the server's batching, for use from Python."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, Self
 
-from fewbits.inference.drafts import LOOKUP
-from fewbits.inference.requests import Job, Settings
-from fewbits.inference.scheduler import Limits, Scheduler
-from fewbits.utils.limits import MAX_BATCH, MAX_QUEUE
+import torch
+
+from fewbits.errors import InputError, InputTypeError
+from fewbits.inference.chat import generates_text, usable_context
+from fewbits.inference.model_runners import ForwardRunner, GenerateRunner
+from fewbits.inference.runners import LOOKUP, as_draft, drafter_for, graph_runner, without_peft
+from fewbits.inference.settings import read_settings
+from fewbits.inference.turns import turn_ends
+from fewbits.runtime.engine import EngineThread
+from fewbits.runtime.requests import Job, Settings
+from fewbits.runtime.runner import Runner
+from fewbits.runtime.scheduler import Scheduler
+from fewbits.runtime.store import Store
+from fewbits.utils.limits import MAX_BATCH, MAX_QUEUE, memory_limit
+
+_DRAFTS_SHARE = 0.25  # of the cache memory
+
+
+class Limits(NamedTuple):
+    """These are as `Engine` takes them."""
+
+    context: int | None = None
+    max_batch: int = 1
+    max_queue: int = 0
+    cache_memory: int | None = None
+
+
+def start_engine(model: Any, tokenizer: Any, draft: Any, limits: Limits) -> EngineThread:
+    if not generates_text(model):
+        raise InputTypeError(f"{type(model).__name__} is not a model that continues text")
+    context, max_batch, max_queue, memory = limits
+    if max_batch < 1 or max_queue < 0:
+        raise InputError("max_batch is at least 1, and max_queue at least 0")
+    context, draft = usable_context(model.config, context), as_draft(draft, model.eval())
+    models = [model] if draft in (None, LOOKUP) else [model, draft.eval()]
+    memory = _default_cache_memory(models) if memory is None else memory
+    for_draft = memory * _DRAFTS_SHARE * (len(models) - 1)
+
+    @lru_cache(maxsize=1)
+    def scheduler(fused: Runner | None) -> Scheduler:
+        runner = fused or ForwardRunner.of(without_peft(model)) or GenerateRunner(model)
+        drafter = drafter_for(runner, draft, for_draft, True)
+        return Scheduler(runner, Store(runner, memory - for_draft, True), drafter, max_batch)
+
+    own = partial(read_settings, model, turn_ends(tokenizer, model.generation_config))
+    return EngineThread(lambda: scheduler(graph_runner(model)), tokenizer, own, context, max_batch + max_queue)
+
+
+def _default_cache_memory(models: Sequence[Any]) -> int:
+    """Returns half of the memory that the weights leave."""
+    device = models[0].device
+    limit = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else memory_limit()
+    return max(0, limit - sum(int(x.nbytes) for model in models for x in model.parameters())) // 2
 
 
 class Engine:
@@ -16,8 +66,7 @@ class Engine:
 
     Args:
         draft: What guesses tokens for speculative decoding, as in `generate`.
-        context: The most tokens in a prompt and its reply. The default is the model's own limit, up
-            to 4,096.
+        context: The most tokens in a prompt and its reply. The default is the model's own limit.
         max_batch: The most requests that run at once.
         max_queue: The most requests that wait.
         cache_memory: The most bytes in all KV caches. The default is half of the memory that the
@@ -36,7 +85,7 @@ class Engine:
         cache_memory: int | None = None,
     ) -> None:
         limits = Limits(context, max_batch, max_queue, cache_memory)
-        self._scheduler = Scheduler(model, tokenizer, draft, limits)
+        self._engine = start_engine(model, tokenizer, draft, limits)
 
     def submit(
         self, prompt: str | Sequence[int], max_new_tokens: int | None = None, **settings: Any
@@ -44,14 +93,15 @@ class Engine:
         """Queues a prompt of text or token ids, and returns at once. It is greedy by default.
 
         Args:
-            **settings: Any of temperature, top_k, top_p, min_p, seed, stop, repetition_penalty,
-                presence_penalty, frequency_penalty, logit_bias, logprobs and scores_prompt.
+            **settings: Any of min_new_tokens, temperature, top_k, top_p, min_p, seed, stop,
+                repetition_penalty, presence_penalty, frequency_penalty, logit_bias, logprobs and
+                scores_prompt.
         """
-        return self._scheduler.submit([(prompt, Settings(max_new_tokens, **settings))])[0]
+        return self._engine.submit([(prompt, Settings(max_new_tokens, **settings))])[0]
 
     def close(self, cancel: bool = False) -> None:
         """Takes no more requests, and waits for those that it has, unless it cancels them."""
-        self._scheduler.close(cancel)
+        self._engine.close(cancel)
 
     def __enter__(self) -> Self:
         return self

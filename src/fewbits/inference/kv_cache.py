@@ -5,20 +5,20 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from fewbits.compat.model_internals import pre_hook_table, remove_pre_hooks
 from fewbits.errors import InputError
 from fewbits.execution.batches import text_config
-from fewbits.inference.packed_layer import FLOAT32, PackedLayer
-from fewbits.kernels.ops.steps import HEAD_STEP, LONGEST_HEAD
+from fewbits.inference.packed_layer import ATTENTION_LAYERS, FLOAT32, PackedLayer
+from fewbits.kernels.ops.cache import LONGEST_HEAD
+from fewbits.runtime.steps import HEAD_STEP
 from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import as_cache_format
 
 # transformers is renaming this argument, and takes both names meanwhile.
 CACHE = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
-ATTENTION_LAYERS = DynamicLayer, DynamicSlidingWindowLayer
 
 
 class KVCache(DynamicCache):
@@ -71,18 +71,6 @@ def croppable_cache(model: Any) -> KVCache | None:
     except InputError:
         return None
     return cache if all(type(x) is PackedLayer for x in cache.layers) else None
-
-
-def bytes_a_token(cache: Any) -> int:
-    """Returns the bytes of keys and values that a cache of one sequence takes for each token."""
-
-    def parts(layer: Any) -> Any:
-        if isinstance(layer, PackedLayer):
-            return layer.stored or ()
-        return getattr(layer, "keys", None), getattr(layer, "values", None)
-
-    held = (x for layer in cache.layers for x in parts(layer) if x is not None and x.numel())
-    return sum(x.nbytes // x.shape[-2] for x in held)
 
 
 def _packed(layers: list[Any], format: Format) -> list[Any]:

@@ -17,8 +17,9 @@ from fewbits.compat.torch_pytree import tree_map_only
 from fewbits.compat.torch_tensors import make_wrapper_subclass, no_torch_function
 from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.cpu import BACKENDS, CpuBackend
-from fewbits.kernels.ops.fused import Program
-from fewbits.kernels.ops.steps import HEAD_STEP, Attend, Buffer, Context, Heads, Operand
+from fewbits.runtime.batch import Batch, Context, Span
+from fewbits.runtime.program import Core, Program
+from fewbits.runtime.steps import HEAD_STEP, Attend, Buffer, Heads, Operand
 from fewbits.numeric.formats import Format
 
 # A model's attention uses its keys at once. Any other caller may keep them, and gets real tensors.
@@ -42,6 +43,10 @@ class Undecoded(torch.Tensor):
         return func(*args, **kwargs)
 
 
+def core_of(backend: CpuBackend) -> Core:
+    return Core(backend.kernels, torch.get_num_threads)
+
+
 def is_readable(format: Format) -> bool:
     """Tells whether the attention kernel reads a cache of this format."""
     return (format.block[1] or 0) % HEAD_STEP == 0
@@ -63,7 +68,14 @@ def _is_plain(x: torch.Tensor) -> bool:
 
 
 def _by_token(heads: torch.Tensor) -> torch.Tensor:
-    return heads if heads.shape[2] == 1 else heads.transpose(1, 2)
+    return heads.transpose(1, 2).contiguous()
+
+
+def _run(program: Program, x: torch.Tensor, y: torch.Tensor, layer: Any, context: Context) -> None:
+    """Runs one attention step on two tensors, which are [sequences, tokens, heads, dims]."""
+    sequences, tokens = x.shape[:2]
+    spans = [Span(tokens, tokens == 1, 0, index) for index in range(sequences)]
+    program.run([x.numpy(), y.numpy()], Batch(spans, [(None, [layer.native])], {0: (0, 0)}, {0: context}))
 
 
 def append(
@@ -72,13 +84,8 @@ def append(
     """Appends to a layer that has room, and returns its last `count` keys and values."""
     _register()
     sequences, heads, tokens, dims = keys.shape
-    context, arrays = (
-        Context(layer.lengths(sequences, tokens)),
-        [_by_token(keys), _by_token(values)],
-    )
-    _appending(cpu_backend().name, heads, dims).run(
-        sequences, tokens, arrays, [layer.native], [context]
-    )
+    program, context = _appending(cpu_backend().name, heads, dims), Context([layer.length + tokens] * sequences)
+    _run(program, _by_token(keys), _by_token(values), layer, context)
     layer.length += tokens
 
     def undecoded(which: int) -> torch.Tensor:
@@ -94,7 +101,7 @@ def append(
 def _appending(isa: str, heads: int, dims: int) -> Program:
     keys, values = (Operand(Buffer(name, heads * dims), 0, dims) for name in ("keys", "values"))
     step = Attend(Heads(0, heads, dims), None, keys, values, None)
-    return Program(BACKENDS[isa], [step], [keys.buffer, values.buffer])
+    return Program(core_of(BACKENDS[isa]), [step], [keys.buffer, values.buffer])
 
 
 @lru_cache(maxsize=256)
@@ -102,7 +109,7 @@ def _attending(isa: str, heads: Heads, scale: float, is_causal: bool) -> Program
     queries, result = (Buffer(name, heads.queries * heads.dims) for name in ("queries", "result"))
     step = Attend(heads, Operand(queries, 0, heads.dims), None, None, result)
     return Program(
-        BACKENDS[isa], [step._replace(scale=scale, is_causal=is_causal)], [queries, result]
+        core_of(BACKENDS[isa]), [step._replace(scale=scale, is_causal=is_causal)], [queries, result]
     )
 
 
@@ -125,7 +132,12 @@ def context_of(lengths: list[int], mask: torch.Tensor | None) -> Context:
     visible, bias = split_mask(mask)
     if bias is not None:
         visible = bias.new_ones(1, 1, bias.shape[-1], dtype=torch.bool)
-    return Context(lengths, visible, True, bias)
+    return Context(lengths, strided(visible), True, strided(bias))
+
+
+def strided(x: torch.Tensor | None) -> Any:
+    """Exports a tensor without copying the axes along which it is broadcast."""
+    return None if x is None else (x if x.stride(-1) == 1 else x.contiguous()).detach().numpy()
 
 
 def _is_given(value: object) -> bool:
@@ -155,11 +167,8 @@ def _attend(
     program = _attending(
         cpu_backend().name, Heads(count, key.shape[1], dims), scale, bool(is_causal)
     )
-    result, context = (
-        query.new_empty(sequences, tokens, count, dims),
-        context_of(layer.lengths(sequences), mask),
-    )
-    program.run(sequences, tokens, [_by_token(query), result], [layer.native], [context])
+    result = query.new_empty(sequences, tokens, count, dims)
+    _run(program, _by_token(query), result, layer, context_of([layer.length] * sequences, mask))
     return result, None
 
 

@@ -3,16 +3,18 @@
 from typing import Any, NoReturn
 
 import torch
-from transformers.cache_utils import CacheLayerMixin, DynamicLayer
+from transformers.cache_utils import CacheLayerMixin, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from fewbits.errors import InputError
 from fewbits.inference import packed_attention
+from fewbits.kernels import _core
 from fewbits.kernels.ops.cache import CacheCodec, cache_codec
-from fewbits.kernels.ops.fused import CacheLayer
+from fewbits.runtime.steps import Attend
 from fewbits.numeric import dtypes
 from fewbits.numeric.formats import Format, as_format
 from fewbits.tensors.core.gradients import straight_through
 
+ATTENTION_LAYERS = DynamicLayer, DynamicSlidingWindowLayer
 FLOAT32 = as_format(dtypes.float32)
 REWIND = 64  # A layer keeps this many tokens from before its window, so that it can be cropped.
 Shape = tuple[int, int, int]  # sequences, heads, and the dimensions of a head
@@ -33,26 +35,18 @@ class PackedLayer(CacheLayerMixin):
     """Encoded keys and values, as [keys or values, sequence, head, capacity, bytes].
 
     A sequence's token t is in row t % capacity, so a layer with a sliding window overwrites the
-    tokens that have left it. Sequences may differ in length. transformers then sees the shorter
-    ones as padded on the left.
+    tokens that have left it.
     """
 
     is_croppable = True
     codec: CacheCodec
-    # Layers that an earlier release pickled lack these, and so they are defaults of the class.
-    sliding_window: int | None = None
-    record_past = False  # whether it keeps every token in spite of its window
-    padding: tuple[int, ...] = ()  # how many tokens each sequence lacks; empty if none does
-    _first_kept = (
-        0  # Tokens before this one were dropped, as may be any that the rows lack room for.
-    )
-    _shape: Shape | None = None
-    _capacity = 0
-    _native: CacheLayer | None = None
 
     def __init__(self, format: Format, sliding_window: int | None = None) -> None:
-        self.format, self.sliding_window, self.length = format, sliding_window, 0
-        self.stored: Stored | None = None
+        self.format, self.sliding_window = format, sliding_window
+        self.record_past = False  # whether it keeps every token in spite of its window
+        # Tokens before the first kept were dropped, as may be any that the rows lack room for.
+        self.length = self._first_kept = 0
+        self._hold(None)
 
     @classmethod
     def replacing(cls, layer: Any, format: Format) -> "PackedLayer":
@@ -64,10 +58,6 @@ class PackedLayer(CacheLayerMixin):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_native": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._hold(self.stored)
-
     is_initialized = property(lambda self: self.stored is not None)
     shape = property(lambda self: self._shape)
     is_sliding = property(lambda self: self.sliding_window is not None)
@@ -75,7 +65,7 @@ class PackedLayer(CacheLayerMixin):
     @property
     def _is_plain(self) -> bool:
         """Whether it holds just what transformers' own layer would, and so can be edited alike."""
-        return self.format == FLOAT32 and not self.padding and not self.is_sliding
+        return self.format == FLOAT32 and not self.is_sliding
 
     def _get(self, which: int) -> torch.Tensor | None:
         if self.stored is None:
@@ -100,19 +90,16 @@ class PackedLayer(CacheLayerMixin):
     keys = property(lambda self: self._get(0), lambda self, x: self._set("keys", x))
     values = property(lambda self: self._get(1), lambda self, x: self._set("values", x))
 
-    def lengths(self, sequences: int, added: int = 0) -> list[int]:
-        """Returns the number of tokens in each sequence, once `added` more are appended."""
-        length = self.length + added
-        return [length - each for each in self.padding] if self.padding else [length] * sequences
-
     def _hold(self, stored: Stored | None) -> None:
-        self.stored, self._native, self._shape, self._capacity = stored, None, None, 0
+        self.stored, self._capacity = stored, 0
+        self._native: _core.Page | None = None
+        self._shape: Shape | None = None
         if stored is not None:
             _, sequences, heads, self._capacity, _ = stored[0].shape
             self._shape = sequences, heads, self.codec.dims
 
     @property
-    def native(self) -> CacheLayer:
+    def native(self) -> _core.Page:
         """The layer's memory, as the core takes it."""
         if self._native is None:
             assert self.stored is not None
@@ -125,13 +112,9 @@ class PackedLayer(CacheLayerMixin):
 
     def _rows(self, part: torch.Tensor, first: int, end: int) -> Any:
         """Returns the index of some tokens' rows in stored codes or scales."""
-        _, sequences, heads, room, _ = part.shape
-        if not self.padding and end <= room:
-            return ..., slice(first, end), slice(None)
-        tokens, padding = torch.arange(first, end), torch.tensor(self.padding or (0,))
-        rows = (tokens - padding[:, None, None]) % room
-        index = torch.arange(sequences)[:, None, None], torch.arange(heads)[:, None], rows
-        return slice(None), *(each.to(part.device) for each in index)
+        room = part.shape[3]
+        rows = slice(first, end) if end <= room else torch.arange(first, end, device=part.device) % room
+        return ..., rows, slice(None)
 
     def decode(self, which: int, count: int) -> torch.Tensor:
         """Returns the last `count` keys (0) or values (1). Any that it does not hold are zeros."""
@@ -139,10 +122,8 @@ class PackedLayer(CacheLayerMixin):
         first, end = self.length - count, self.length
         parts = (part[which : which + 1][self._rows(part, first, end)][0] for part in self.stored)
         values = self.codec.decode(*parts)
-        if self.padding or first < self._oldest:
-            oldest = torch.tensor(self.padding or (0,)).clamp(min=self._oldest)
-            is_missing = torch.arange(first, end)[:, None] < oldest[:, None, None, None]
-            return values.masked_fill(is_missing.to(values.device), 0)
+        if first < self._oldest:
+            values[:, :, : self._oldest - first] = 0
         return values
 
     def reserve(self, shape: Shape, tokens: int, at_once: int, device: torch.device) -> None:
@@ -216,7 +197,7 @@ class PackedLayer(CacheLayerMixin):
         self.record_past = True
 
     def reset(self) -> None:
-        self.length, self.padding, self._first_kept = 0, (), 0
+        self.length = self._first_kept = 0
         self._hold(None)
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -229,16 +210,6 @@ class PackedLayer(CacheLayerMixin):
                 "to crop that far, pass the model a fewbits.KVCache, which keeps every token"
             )
         self.length, self._first_kept = length, min(oldest, length)
-        self.padding = tuple(min(each, length) for each in self.padding)
-
-    def copy_from(self, other: "PackedLayer", tokens: int) -> None:
-        """Takes the first tokens of a layer of the same format that has kept all of its own."""
-        assert other.stored is not None
-        assert other.shape is not None
-        self.reserve(other.shape, tokens, tokens, other.stored[0].device)
-        for ours, theirs in zip(self.stored or (), other.stored, strict=True):
-            ours[..., :tokens, :] = theirs[..., :tokens, :]
-        self.length = tokens
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self.stored is not None:
@@ -246,8 +217,6 @@ class PackedLayer(CacheLayerMixin):
                 chosen = torch.as_tensor(indices, device=self.stored[0].device)
                 codes, scales = (part[:, chosen].contiguous() for part in self.stored)
                 self._hold((codes, scales))
-            if self.padding:
-                self.padding = tuple(torch.tensor(self.padding)[chosen.cpu()].tolist())
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -259,3 +228,23 @@ class PackedLayer(CacheLayerMixin):
 
     def offload(self) -> NoReturn:
         raise NotImplementedError("a fewbits cache cannot be offloaded")
+
+
+def attach(cache: Any, index: int, step: Attend) -> PackedLayer | None:
+    """Returns a cache's layer, packing it first if it is empty; or None if no kernel reads it."""
+    if not isinstance(cache, DynamicCache) or cache.offloading:
+        return None
+    layers: list[Any] = cache.layers
+    while len(layers) <= index and cache.layer_class_to_replicate:
+        layers.append(cache.layer_class_to_replicate())
+    layer: Any = layers[index] if index < len(layers) else None
+    if type(layer) in ATTENTION_LAYERS and not layer.get_seq_length():
+        layer = layers[index] = PackedLayer.replacing(layer, FLOAT32)
+    if type(layer) is not PackedLayer or not packed_attention.is_readable(layer.format):
+        return None
+    if layer.sliding_window not in (None, step.window):
+        # A config can name a window that its architecture ignores.
+        if layer.length:
+            return None
+        layer.sliding_window = None
+    return layer

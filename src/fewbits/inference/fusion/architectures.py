@@ -8,11 +8,11 @@ import torch
 
 from fewbits.inference.fusion.attention import Attention
 from fewbits.inference.fusion.mixtures import Mixture, NormedMixture
-from fewbits.inference.fusion.parts import Noise
-from fewbits.inference.fusion.reader import Call
+from fewbits.inference.fusion.host import Call
 from fewbits.inference.fusion.sublayers import (
     GatedInput,
     If,
+    LayerEmbeddings,
     Mlp,
     Normed,
     Parallel,
@@ -23,17 +23,21 @@ from fewbits.inference.fusion.sublayers import (
     Unfused,
 )
 
+Noise = Callable[..., torch.Tensor]  # makes random values of a shape
+
 
 @dataclass(frozen=True)
 class Decoder:
-    """What a decoder does around its layers. With this, none of transformers' code has to run."""
+    """What a decoder does around its layers. With this, the engine runs it as a graph."""
 
     embeddings: str = "embed_tokens"
     embedding_scale: str | None = None
     positions: str | None = None  # learned position embeddings
     rotary: str | None = "rotary_emb"
     norm: str = "norm"
-    logits: Callable[[Any, torch.Tensor], torch.Tensor] = lambda config, logits: logits
+    inputs: Sublayer | None = None  # makes the layers' other inputs, from the embeddings
+    logit_divisor: str | None = None  # This and the soft cap are settings of the config.
+    soft_cap: str | None = None
 
 
 @dataclass(frozen=True)
@@ -70,11 +74,11 @@ def _llama(attention: Attention, mlp: Sublayer | None = None) -> Architecture:
     return Architecture(_pre_norm(attention, mlp or Mlp()), Decoder())
 
 
-def _grows_with_position(config: Any, call: Call) -> torch.Tensor:
+def _grows_with_position(config: Any) -> tuple[torch.Tensor, int]:
     rope = config.rope_parameters
-    turns = (call["position_ids"] / rope["original_max_position_embeddings"]).floor()
-    scale: torch.Tensor = 1 + rope["llama_4_scaling_beta"] * (1 + turns).log()
-    return scale[..., None]
+    period = rope["original_max_position_embeddings"]
+    turns = torch.arange(config.max_position_embeddings // period + 1024, device="cpu").float()
+    return 1 + rope["llama_4_scaling_beta"] * turns[:, None].log1p(), period
 
 
 _LLAMA = _llama(Attention())
@@ -92,19 +96,13 @@ _OLMO = Architecture(
 )
 _GRANITE = Architecture(
     _LLAMA.layer,
-    Decoder(
-        embedding_scale="embedding_multiplier",
-        logits=lambda config, logits: logits / config.logits_scaling,
-    ),
+    Decoder(embedding_scale="embedding_multiplier", logit_divisor="logits_scaling"),
     residual_scale="residual_multiplier",
 )
 
 # Gemma.
 
-
-def _soft_capped(config: Any, logits: torch.Tensor) -> torch.Tensor:
-    cap = config.final_logit_softcapping
-    return logits if cap is None else (logits / cap).tanh() * cap
+_CAPPED = Decoder(soft_cap="final_logit_softcapping")
 
 
 def _gemma(attention: Attention) -> Architecture:
@@ -112,7 +110,7 @@ def _gemma(attention: Attention) -> Architecture:
         Normed(attention, "input_layernorm", "post_attention_layernorm"),
         Normed(Mlp(), "pre_feedforward_layernorm", "post_feedforward_layernorm"),
     )
-    return Architecture(layer, Decoder(logits=_soft_capped), norm_offset=1)
+    return Architecture(layer, _CAPPED, norm_offset=1)
 
 
 _GEMMA4_MLP_AND_EXPERTS = Parallel(
@@ -145,7 +143,8 @@ _GEMMA4 = Architecture(
             Normed(_GEMMA4_EMBEDDING, after="post_per_layer_input_norm"),
         ),
         Scale("layer_scalar"),
-    )
+    ),
+    replace(_CAPPED, inputs=If("hidden_size_per_layer_input", LayerEmbeddings())),
 )
 
 # GPT-2 and GPT-NeoX.
@@ -177,31 +176,34 @@ def _where_routed(mixture: Mixture) -> If:
 
 _GRANITE_MIXTURE = Mixture("block_sparse_moe", "router")
 _GPT_OSS = replace(
-    _llama(Attention(), Mixture("mlp", "router", returns=lambda result: (result, None))),
+    _llama(Attention(), Mixture("mlp", "router")),
     repeats_rotary=False,
 )
 _DEEPSEEK = Architecture(
     _pre_norm(
-        Unfused("latent attention"),
+        Unfused("latent attention", "self_attn"),
         _where_routed(Mixture(scores="sigmoid", shared=Mlp("shared_experts"))),
-    )
+    ),
+    Decoder(),
 )
 
 # Hybrids.
 
 _QWEN_HYBRID = Architecture(
     _pre_norm(
-        If("self_attn", replace(_QK_NORMS, is_gated=True), Unfused("linear attention")),
+        If("self_attn", replace(_QK_NORMS, is_gated=True), Unfused("linear attention", "linear_attn")),
         _where_routed(Mixture(shared=Mlp("shared_expert"), shared_gate="shared_expert_gate")),
     ),
+    Decoder(),
     norm_offset=1,
 )
 _LFM2_ATTENTION = Attention(output="out_proj", norms=("q_layernorm", "k_layernorm"))
 _LFM2 = Architecture(
     Series(
-        Normed(If("self_attn", _LFM2_ATTENTION, Unfused("a convolution")), "operator_norm"),
+        Normed(If("self_attn", _LFM2_ATTENTION, Unfused("a convolution", "conv")), "operator_norm"),
         Normed(Mlp("feed_forward", "w1", "w3", "w2", None), "ffn_norm"),
-    )
+    ),
+    Decoder(norm="embedding_norm"),
 )
 _GRANITE4_MLP = Mlp("shared_mlp", "input_linear", "input_linear", "output_linear", "activation")
 _GRANITE4_ATTENTION = Attention(
@@ -209,9 +211,10 @@ _GRANITE4_ATTENTION = Attention(
 )
 _GRANITE4 = Architecture(
     _pre_norm(
-        If("self_attn", _GRANITE4_ATTENTION, Unfused("a Mamba mixer")),
+        If("self_attn", _GRANITE4_ATTENTION, Unfused("a Mamba mixer", "mamba")),
         If("has_experts", Parallel(_GRANITE_MIXTURE, _GRANITE4_MLP), _GRANITE4_MLP),
     ),
+    _GRANITE.decoder,
     residual_scale="residual_multiplier",
 )
 
@@ -320,8 +323,8 @@ ARCHITECTURES = {
     ),
     ("gpt_oss", "GptOssModel"): _GPT_OSS,
     ("deepseek_v3", "DeepseekV3Model"): _DEEPSEEK,
-    ("qwen2_vl", "Qwen2VLTextModel"): replace(_LLAMA, decoder=None),
-    ("qwen2_5_vl", "Qwen2_5_VLTextModel"): replace(_LLAMA, decoder=None),
+    ("qwen2_vl", "Qwen2VLTextModel"): _LLAMA,
+    ("qwen2_5_vl", "Qwen2_5_VLTextModel"): _LLAMA,
     ("qwen3_next", "Qwen3NextModel"): _QWEN_HYBRID,
     ("qwen3_5", "Qwen3_5TextModel"): _QWEN_HYBRID,
     ("qwen3_5_moe", "Qwen3_5MoeTextModel"): _QWEN_HYBRID,

@@ -2,27 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
 import torch
 
-from fewbits.inference.fusion.reader import Call, Input, NotCoveredError, Reader
-from fewbits.inference.fusion.sublayers import Sink, Source, Sublayer, project, write
-from fewbits.kernels.ops.steps import (
-    HEAD_STEP,
-    LONGEST_HEAD,
-    Attend,
-    Buffer,
-    Elementwise,
-    Heads,
-    Linear,
-    Norm,
-    Operand,
-    Project,
-    Target,
-)
+from fewbits.inference.fusion.reader import AnyLinear, NotCoveredError, Reader
+from fewbits.inference.fusion.sublayers import Child, Sink, Source, project, write
+from fewbits.kernels.ops.cache import LONGEST_HEAD
+from fewbits.runtime.steps import HEAD_STEP, Attend, Buffer, Elementwise, Heads, Linear, Lookup, Norm, Operand, Project, Target
 
 _Operands = tuple[Operand, Operand | None, Operand | None]  # queries, keys and values
 
@@ -46,10 +34,11 @@ def encoder_states(width: int) -> Buffer:
 
 
 @dataclass(frozen=True)
-class Attention(Sublayer):
-    """Attention with its projections. Its other paths start at its module's."""
+class Attention(Child):
+    """Attention with its projections."""
 
     path: str = "self_attn"
+    is_stateful = True
     # One path is a fused layer, with all queries first, or with each head's three together.
     qkv: tuple[str, ...] = "q_proj", "k_proj", "v_proj"
     fused_by: Literal["kind", "head"] = "kind"
@@ -62,10 +51,10 @@ class Attention(Sublayer):
     is_cross: bool = False
     soft_cap: str | None = None  # the attribute that holds the scores' cap
     always_slides: bool = False  # whether the config's window applies even without layer types
-    query_scale: Callable[[Any, Call], torch.Tensor] | None = None  # from the config and the call
+    # From the config, it makes a table of scales, and the number of positions that share each.
+    query_scale: Callable[[Any], tuple[torch.Tensor, int]] | None = None
 
-    def emit(self, reader: Reader, layer: Any, source: Source, sink: Sink) -> None:
-        module = reader.get(layer, self.path)
+    def emit_module(self, reader: Reader, module: Any, source: Source, sink: Sink) -> None:
         own, output = reader.get(module, self.settings), reader.linear(module, self.output)
         dims = reader.get(own, self.dims)
         if dims % HEAD_STEP or dims > LONGEST_HEAD:
@@ -76,10 +65,8 @@ class Attention(Sublayer):
         heads, (queries, keys, values) = self._project(reader, module, source, key, output, dims)
         norms = self._head_norms(reader, module, heads, (queries, keys, values))
         if self.query_scale:
-            scale = Buffer("query scale", 1)
-            reader.steps.inputs[scale] = Input(
-                reader.index, partial(self.query_scale, reader.config)
-            )
+            scale, (table, period) = Buffer("query scale", 1), self.query_scale(reader.config)
+            reader.add(Lookup(table, scale, period))
             reader.add(Elementwise(Operand(scale), queries, dims, heads.queries, factor=queries))
 
         attended = Buffer("attended", output.inputs)
@@ -121,7 +108,7 @@ class Attention(Sublayer):
         return lenders[-1]
 
     def _project(
-        self, reader: Reader, module: Any, source: Source, key: CacheKey, output: Linear, dims: int
+        self, reader: Reader, module: Any, source: Source, key: CacheKey, output: AnyLinear, dims: int
     ) -> tuple[Heads, _Operands]:
         """Adds the projections of the queries, keys and values, and says where each head lands."""
         count, width = output.inputs // dims, output.inputs
@@ -136,7 +123,10 @@ class Attention(Sublayer):
         columns = [0, *accumulate(linear.outputs for linear in linears)]
         buffer, targets = Buffer("heads", columns.pop()), tuple(map(Target, linears, columns))
         if self.is_cross:
-            step = Project(encoder_states(linears[0].inputs), None, buffer, targets)
+            packed = tuple(Target(x, column) for x, column, *_ in targets if isinstance(x, Linear))
+            if len(packed) < len(targets):
+                raise NotCoveredError("cross-attention's keys or values are not simply packed")
+            step = Project(encoder_states(linears[0].inputs), None, buffer, packed)
             reader.steps.on_encoder_states.append(step)
             keys, values = (Operand(buffer, column, dims) for column in columns)
             return Heads(count, linears[0].outputs // dims, dims), (queries, keys, values)

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from fewbits.inference.fusion.reader import NotCoveredError, Reader
-from fewbits.inference.fusion.sublayers import FeedForward, Mlp, Sink, Source, copy, project, stable
-from fewbits.kernels.ops.steps import (
+from fewbits.inference.fusion.sublayers import Child, Mlp, Sink, Source, copy, project, stable
+from fewbits.runtime.steps import (
     Buffer,
-    Dense,
     Elementwise,
     Experts,
     Linear,
@@ -20,7 +19,7 @@ _STRIP_ROWS = 32  # An expert must be whole strips of its stack, on every instru
 
 
 @dataclass(frozen=True)
-class Mixture(FeedForward):
+class Mixture(Child):
     """A router, a stack of gated MLPs, and maybe a shared MLP that every token takes.
 
     The router's attributes give the rest: whether it normalizes, its groups, biases and scales.
@@ -31,8 +30,7 @@ class Mixture(FeedForward):
     shared: Mlp | None = None
     shared_gate: str | None = None  # a linear layer whose sigmoid weighs the shared MLP
 
-    def emit(self, reader: Reader, layer: Any, source: Source, sink: Sink) -> None:
-        module = reader.get(layer, self.path)
+    def emit_module(self, reader: Reader, module: Any, source: Source, sink: Sink) -> None:
         router, experts = reader.get(module, self.router), reader.get(module, "experts")
         x = stable(reader, source, sink, "routed")
         logits, x = self._inputs(reader, module, x)
@@ -87,31 +85,17 @@ class NormedMixture(Mixture):
         return logits, normed
 
 
-def given_routing(reader: Reader, experts: Any) -> Experts:
-    """Returns the step of experts whose weights for each token come from elsewhere."""
-    gate_up, down = _stack(reader, experts, "gate_up_proj"), _stack(reader, experts, "down_proj")
-    x, result = Buffer("x", gate_up.inputs), Buffer("result", down.outputs)
-    scores = Buffer("scores", len(reader.get(experts, "down_proj")))
-    routing = Routing(1, "given", False, None, 1, 1, 1, None)
-    f = reader.activation(experts, "act_fn")
-    return Experts(x, scores, result, routing, gate_up, down, f, 0, 0, False)
-
-
 def _logits(reader: Reader, module: Any, x: Buffer) -> Buffer:
     """Adds a narrow linear layer, whether its weight is packed or plain."""
     weight, bias = reader.get(module, "weight"), reader.get(module, "bias", None)
     logits = Buffer("logits", len(weight))
-    if reader.storage.plan(weight, False):
-        project(reader, Source(x), logits, Target(reader.packed(weight, bias, False)))
-    else:
-        reader.floats(weight)
-        reader.add(Dense(x, logits, weight, reader.floats(bias)))
+    project(reader, Source(x), logits, Target(reader.matrix(weight, bias)))
     return logits
 
 
 def _stack(reader: Reader, experts: Any, name: str) -> Linear:
     weight, bias = reader.get(experts, name), reader.get(experts, f"{name}_bias", None)
     stack = reader.packed(weight, bias, reader.get(experts, "is_transposed", False))
-    if stack.outputs % _STRIP_ROWS:
+    if stack.outputs % _STRIP_ROWS and reader.storage.is_for_core:
         raise NotCoveredError(f"experts with {stack.outputs} outputs have no kernel")
     return stack

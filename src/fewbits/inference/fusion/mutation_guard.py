@@ -4,7 +4,6 @@ Fused steps hold pointers to a model's weights, and must be rebuilt when one is 
 not announce such changes, so the guard compares a snapshot before every call.
 """
 
-from collections.abc import Iterable
 from copy import deepcopy
 from operator import is_
 from typing import Any
@@ -18,6 +17,7 @@ from fewbits.compat.model_internals import (
     parameter_table,
     submodule_table,
 )
+from fewbits.inference.fusion.reader import Watched
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import fingerprint
 
@@ -25,14 +25,12 @@ _PLAIN_VALUES = bool, int, float, str, type(None), list, tuple, dict
 
 
 class MutationGuard:
-    """Remembers a body's submodules, hooks, parameters, stored bytes and config.
+    """Remembers a body's submodules, hooks, parameters and stored bytes, and a config."""
 
-    settings: further entries of modules' dictionaries to watch, each with its key.
-    """
-
-    def __init__(self, body: Any, settings: Iterable[tuple[dict[str, Any], str]]) -> None:
-        entries = [*settings]
-        self._sized: list[dict[Any, Any]] = [vars(body.config)]
+    def __init__(self, body: Any, config: Any, watched: Watched) -> None:
+        entries, self._functions = [*watched.attributes.values()], watched.functions
+        self._results = [function() for function in self._functions]
+        self._sized: list[dict[Any, Any]] = [vars(config)]
         tensors: list[torch.Tensor] = [*body.parameters()]
         for module in body.modules():
             tables = [submodule_table(module), parameter_table(module)]
@@ -50,7 +48,7 @@ class MutationGuard:
         self._packed = [each for each in tensors if isinstance(each, Tensor)]
         self._plain = [each for each in tensors if type(each) in (torch.Tensor, nn.Parameter)]
         self._objects, self._numbers = self._snapshot()
-        self._config = vars(body.config)
+        self._config = vars(config)
         plain = {k: v for k, v in self._config.items() if isinstance(v, _PLAIN_VALUES)}
         plain.pop("quantization_config", None)
         self._names, self._values = [*plain], deepcopy([*plain.values()])
@@ -67,5 +65,7 @@ class MutationGuard:
             return True
         objects, numbers = self._snapshot()
         if numbers != self._numbers or not all(map(is_, objects, self._objects)):
+            return True
+        if [function() for function in self._functions] != self._results:
             return True
         return [*map(self._config.get, self._names)] != self._values

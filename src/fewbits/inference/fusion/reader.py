@@ -1,6 +1,7 @@
-"""Reads the weights and settings of transformers' modules, and refuses those without a kernel."""
+"""Reads the weights and settings of transformers' modules, and finds those without a kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,15 +10,12 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from fewbits.compat.model_internals import hook_tables, is_output_recorder
-from fewbits.kernels.ops.steps import Activation, Buffer, Linear, Norm, Step
-from fewbits.kernels.storage.encoded import Encoded
+from fewbits.inference.fusion.host import HostModule
+from fewbits.runtime.steps import Activation, Buffer, Dense, Host, Linear, Norm, Operand, Step, Weight
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import is_whole, tile_in_place
 from fewbits.tensors.products.plan import LinearPlan, plan_of
 
-Call = dict[str, Any]  # the arguments with which a model calls one of its layers
-# The attributes that were read, each with its module's dictionary. A change makes the steps stale.
-Settings = dict[tuple[int, str], tuple[dict[str, Any], str]]
 STOCK_PACKAGES = "transformers.", "torch.nn.modules."
 _REQUIRED: Any = object()
 _ACTIVATIONS: dict[str, Activation] = {
@@ -28,11 +26,14 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 class NotCoveredError(Exception):
-    """Says why some modules take the general path."""
+    """Says why some modules have no kernel."""
 
 
 class Storage:
     """Says how a model holds its parameters. A subclass answers for one not yet quantized."""
+
+    def __init__(self, is_for_core: bool = True) -> None:
+        self.is_for_core = is_for_core  # The interpreter takes any device, dtype and arithmetic.
 
     def device(self, parameter: torch.Tensor) -> torch.device:
         return parameter.device
@@ -47,15 +48,40 @@ class Storage:
             return None
         return plan_of(weight)
 
-    def tiled(self, weight: Any) -> Encoded:
-        return tile_in_place(weight)
+    def weight(self, weight: Any, is_transposed: bool) -> Weight:
+        if not self.is_for_core:
+            return Weight(None, None, weight.mT if is_transposed else weight)
+        encoded = tile_in_place(weight)
+        return Weight(encoded.native.handle, (encoded.format, *map(id, encoded.transform or ())), None)
+
+
+@dataclass
+class Watched:
+    """What was read, beside modules and parameters. A change to it makes the steps stale."""
+
+    # Each attribute is here with its module's dictionary.
+    attributes: dict[tuple[int, str], tuple[dict[str, Any], str]] = field(default_factory=dict)
+    functions: list[Callable[[], object]] = field(default_factory=list)
 
 
 class Input(NamedTuple):
-    """A buffer that is filled from the arguments of a layer's call."""
+    """An argument of a layer, and where the steps expect it."""
 
     layer: int
-    read: Callable[[Call], torch.Tensor]
+    name: str
+    out: Operand
+
+
+class Composite(NamedTuple):
+    """A linear layer that is more than a packed weight, or has none."""
+
+    base: Linear | None
+    steps: Callable[[Buffer, Operand], list[Step]]  # These write the rest, or add it to the base's.
+    outputs: int
+    inputs: int
+
+
+AnyLinear = Linear | Composite
 
 
 @dataclass
@@ -64,21 +90,28 @@ class Steps:
 
     main: list[Step] = field(default_factory=list)
     on_encoder_states: list[Step] = field(default_factory=list)  # These fill the cross cache.
-    inputs: dict[Buffer, Input] = field(default_factory=dict)
+    inputs: list[Input] = field(default_factory=list)
 
     def __add__(self, other: "Steps") -> "Steps":
         both = self.main + other.main, self.on_encoder_states + other.on_encoder_states
-        return Steps(*both, other.inputs | self.inputs)
+        return Steps(*both, self.inputs + other.inputs)
+
+    @property
+    def hosts(self) -> list[HostModule]:
+        return [step.module for step in self.main if isinstance(step, Host)]
 
 
 class Reader:
-    """Reads one body's modules. It needs no values, so it works on the meta device too."""
+    """Reads one body's modules. It needs no values, so it works on the meta device too.
+
+    is_decoder: whether a host step may stand for a module that needs the cache.
+    """
 
     def __init__(
-        self, config: Any, storage: Storage, norm_offset: float, settings: Settings
+        self, body: Any, storage: Storage, norm_offset: float, is_decoder: bool, watched: Watched
     ) -> None:
-        self.config, self.storage = config, storage
-        self._norm_offset, self._settings = norm_offset, settings
+        self.body, self.config, self.storage, self.is_decoder = body, body.config, storage, is_decoder
+        self._norm_offset, self._watched, self._adapters = norm_offset, watched, set[nn.Module]()
         self.index, self.steps = 0, Steps()  # the layer that is being read, and its steps so far
 
     def add(self, step: Step) -> None:
@@ -92,7 +125,7 @@ class Reader:
         """Returns the attribute at a dotted path. The empty path is the module itself."""
         for name in filter(None, path.split(".")):
             if isinstance(module, nn.Module) and name in vars(module):
-                self._settings[id(module), name] = vars(module), name
+                self._watched.attributes[id(module), name] = vars(module), name
             if hasattr(module, name):
                 module = getattr(module, name)
             elif default is _REQUIRED:
@@ -102,8 +135,11 @@ class Reader:
         return module
 
     def require_stock(self, root: nn.Module) -> None:
-        """Raises unless calling these modules would run only transformers' and torch's own code."""
-        for module in root.modules():
+        """Raises unless calling these modules would run only transformers' and torch's own code.
+
+        It skips the modules that the steps so far call, or hold as adapters.
+        """
+        for module in _modules(root, self._adapters | {x.module for x in self.steps.hosts}):
             kind = type(module)
             homes = kind.__module__, getattr(kind.forward, "__module__", "")
             if not all(home.startswith(STOCK_PACKAGES) for home in homes):
@@ -117,13 +153,21 @@ class Reader:
             if any(self.get(module, name) for name in rates) and self.get(module, "training"):
                 raise NotCoveredError("dropout is on")
 
+    def host(self, module: Any, reason: str, is_stateful: bool = False) -> HostModule:
+        before, self.steps, is_stock = self.steps, Steps(), False
+        with suppress(NotCoveredError):
+            self.require_stock(module)
+            is_stock = True
+        self.steps = before
+        return HostModule(module, reason, self.index, is_stock, self.body if is_stateful else None)
+
     def floats(self, parameter: torch.Tensor | None) -> torch.Tensor | None:
-        """Returns a plain parameter, if the core can read it in place."""
-        if parameter is not None:
+        """Returns a plain parameter, if the steps can read it in place."""
+        if parameter is not None and self.storage.is_for_core:
             self._require_cpu(parameter)
             if not self.storage.is_float32(parameter):
                 raise NotCoveredError("the activations are not float32")
-        return parameter
+        return None if parameter is None else parameter.detach()
 
     def norm(self, parent: nn.Module, path: str) -> Norm:
         module = self.get(parent, path)
@@ -142,36 +186,93 @@ class Reader:
             raise NotCoveredError(f"the activation {name} has no kernel")
         return _ACTIVATIONS[name]
 
-    def linear(self, parent: nn.Module, path: str) -> Linear:
+    def linear(self, parent: nn.Module, path: str) -> AnyLinear:
         module = self.get(parent, path)
+        try:
+            return self._adapted(module) if _is_lora(module) else self._plain(module)
+        except NotCoveredError as error:
+            shape = self.get(module, "weight").shape[:: -1 if isinstance(module, Conv1D) else 1]
+            outputs = self.get(module, "out_features", shape[0])
+            host = self.host(module, str(error))
+            inputs = self.get(module, "in_features", shape[-1])
+            return Composite(None, lambda x, out: [Host(host, x, out, outputs)], outputs, inputs)
+
+    def _plain(self, module: Any) -> AnyLinear:
+        self.require_stock(module)
         if type(module) not in (nn.Linear, Conv1D):
-            raise NotCoveredError("a linear layer is adapted or replaced")
-        return self.packed(module.weight, module.bias, type(module) is Conv1D)
+            raise NotCoveredError(f"a {type(module).__name__} stands in for a linear layer")
+        return self.matrix(module.weight, module.bias, type(module) is Conv1D)
+
+    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool = False) -> AnyLinear:
+        if is_transposed or self.storage.plan(weight, False):
+            return self.packed(weight, bias, is_transposed)
+        arrays = self.floats(weight), self.floats(bias)
+        return Composite(None, lambda x, out: [Dense(x, out, *arrays)], *weight.shape)
+
+    def _adapted(self, module: Any) -> AnyLinear:
+        """Reads one of PEFT's LoRA layers."""
+
+        def state() -> tuple[Any, ...]:
+            flags = module.disable_adapters, module.merged, len(module.lora_variant)
+            return *flags, *module.active_adapters, *module.scaling.values()
+
+        self._watched.functions.append(state)
+        is_on = not (module.disable_adapters or module.merged)
+        names = [name for name in module.active_adapters if is_on and name in module.lora_A]
+        if has_hooks(module) or "forward" in vars(module):
+            raise NotCoveredError("a module has a hook")
+        if (module.disable_adapters and module.merged) or any(x in module.lora_variant for x in names):
+            raise NotCoveredError("an adapter is not a plain LoRA")
+        for name in names:
+            for table in module.lora_A, module.lora_B, module.lora_dropout:
+                self.require_stock(table[name])
+        base = self._plain(module.base_layer)
+        parts = [
+            (*map(self.floats, (module.lora_A[x].weight, module.lora_B[x].weight, module.lora_B[x].bias)), module.scaling[x])
+            for x in names
+        ]
+
+        def steps(x: Buffer, out: Operand) -> list[Step]:
+            found = [] if isinstance(base, Linear) else base.steps(x, out)
+            for a, b, bias, scale in parts:
+                narrow = Buffer("adapter", len(a))
+                found += Dense(x, Operand(narrow), a, None), Dense(narrow, out, b, bias, scale, True)
+            return found
+
+        self._adapters.add(module)
+        packed = base if isinstance(base, Linear) else None
+        return Composite(packed, steps, base.outputs, base.inputs) if parts else base
 
     def packed(
         self, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool
     ) -> Linear:
         """Returns a packed matrix, or a stack of them, with its bias."""
-        self._require_cpu(weight)
         if (plan := self.storage.plan(weight, is_transposed)) is None:
             raise NotCoveredError("a layer's weight is not quantized")
-        if plan.dtype != torch.float32:
-            raise NotCoveredError("the activations are not float32")
-        if plan.fusion_obstacle:
-            raise NotCoveredError(plan.fusion_obstacle)
+        if self.storage.is_for_core:
+            self._require_cpu(weight)
+            if plan.dtype != torch.float32:
+                raise NotCoveredError("the activations are not float32")
+            if plan.fusion_obstacle:
+                raise NotCoveredError(plan.fusion_obstacle)
         outputs, inputs = weight.shape[-2:][:: -1 if is_transposed else 1]
-        options = plan.forward.int8_options
-        return Linear(self.storage.tiled(weight), self.floats(bias), options, outputs, inputs)
+        held = self.storage.weight(weight, is_transposed)
+        return Linear(held, self.floats(bias), plan.forward.int8_options, outputs, inputs)
 
     def _require_cpu(self, parameter: torch.Tensor) -> None:
         if (device := self.storage.device(parameter)).type != "cpu":
             raise NotCoveredError(f"the model is on {device.type}")
 
 
-def may_be_copied(module: nn.Module) -> bool:
-    """Tells whether a shallow copy can be called in its place. A hook would get the copy."""
-    is_stock = type(module).__module__.startswith(STOCK_PACKAGES)
-    return is_stock and not has_hooks(module) and "forward" not in vars(module)
+def _modules(root: nn.Module, skipped: set[Any]) -> Iterator[nn.Module]:
+    if root not in skipped:
+        yield root
+        for child in root.children():
+            yield from _modules(child, skipped)
+
+
+def _is_lora(module: nn.Module) -> bool:
+    return (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear")
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -3,22 +3,13 @@
 A sublayer names a layer's modules by their dotted paths, and turns them into fused steps.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import KW_ONLY, dataclass
-from operator import itemgetter
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fewbits.inference.fusion.reader import Input, NotCoveredError, Reader
-from fewbits.kernels.ops.steps import (
-    Activation,
-    Buffer,
-    Elementwise,
-    Linear,
-    Norm,
-    Operand,
-    Project,
-    Target,
-)
+from torch import nn
+
+from fewbits.inference.fusion.reader import AnyLinear, Composite, Input, NotCoveredError, Reader
+from fewbits.runtime.steps import Activation, Buffer, Elementwise, Host, Linear, Lookup, Norm, Operand, Project, Target
 
 
 class Source(NamedTuple):
@@ -41,24 +32,70 @@ class Sublayer:
         """Adds this sublayer's steps to the reader's, or raises `NotCoveredError`."""
         raise NotImplementedError
 
-    def feed_forwards(self, reader: Reader, layer: Any) -> Iterator["FeedForward"]:
-        """Yields the parts that can be fused by themselves, where the whole layer cannot be."""
-        return iter(())
+
+def project(reader: Reader, source: Source, output: Buffer, *targets: Target[AnyLinear]) -> None:
+    if any(target.linear.inputs != source.buffer.width for target in targets):
+        raise NotCoveredError("a linear layer has an unusual shape")
+    packed = [Target(x, *rest) for x, *rest in targets if isinstance(x, Linear)]  # type: ignore[arg-type]
+    if len(packed) == len(targets):
+        reader.add(Project(*source, output, tuple(packed)))
+        return
+    if len(targets) == 1 and targets[0][2:4] == ("store", "none"):
+        (linear, column, *_), x = targets[0], stable(reader, source, Sink(output), "product input")
+        assert isinstance(linear, Composite)
+        reader.steps.main += [Project(x, None, output, (Target(linear.base, column),))] if linear.base else []
+        reader.steps.main += linear.steps(x, Operand(output, column))
+        return
+    # The products are completed in a buffer of their own, and then written as the targets say.
+    products = Buffer("products", sum(target.linear.outputs for target in targets))
+    x, column, bases, rest = stable(reader, source, Sink(products), "product input"), 0, [], []
+    for linear, to, epilogue, f, scale in targets:
+        y, out, size = Operand(products, column), Operand(output, to), linear.outputs
+        if base := linear.base if isinstance(linear, Composite) else linear:
+            bases.append(Target(base, column))
+        rest += linear.steps(x, y) if isinstance(linear, Composite) else []
+        if epilogue == "gate":
+            rest.append(Elementwise(out, out, size, activation=f, factor=y))
+        else:
+            rest.append(Elementwise(y, out, size, activation=f, scale=scale if epilogue == "add" else 1, adds=epilogue == "add"))
+        column += size
+    reader.steps.main += [Project(x, None, products, tuple(bases))] * bool(bases) + rest
 
 
-def project(reader: Reader, source: Source, output: Buffer, *targets: Target) -> None:
-    for target in targets:
-        if target.linear.inputs != source.buffer.width:
-            raise NotCoveredError("a linear layer has an unusual shape")
-    reader.add(Project(*source, output, targets))
-
-
-def write(reader: Reader, source: Buffer, linear: Linear, sink: Sink) -> None:
+def write(reader: Reader, source: Buffer, linear: AnyLinear, sink: Sink) -> None:
     """Adds a sublayer's last linear layer."""
     if linear.outputs != sink.buffer.width:
         raise NotCoveredError("a linear layer has an unusual shape")
     target = Target(linear, epilogue="add" if sink.adds else "store", scale=sink.scale)
     project(reader, Source(source), sink.buffer, target)
+
+
+def in_torch(
+    reader: Reader, module: Any, reason: str, source: Source, sink: Sink, is_stateful: bool = False
+) -> None:
+    """Adds a host step, which calls a module that has no kernel."""
+    result = Buffer("host result", sink.buffer.width)
+    x, host = stable(reader, source, Sink(result), "host input"), reader.host(module, reason, is_stateful)
+    reader.add(Host(host, x, Operand(result), result.width, is_stateful))
+    copy(reader, Source(result), sink)
+
+
+def look_up(reader: Reader, module: Any, output: Buffer, period: int | None = None) -> None:
+    """Adds an embedding layer, of the tokens or else of their positions."""
+    try:
+        reader.require_stock(module)
+        is_plain = type(module) is nn.Embedding or type(module).__name__.endswith("ScaledWordEmbedding")
+        if not is_plain or module.max_norm is not None:
+            raise NotCoveredError(f"a {type(module).__name__} stands in for the embeddings")
+        weight, scale = module.weight, reader.floats(reader.get(module, "embed_scale", None))
+        is_packed = reader.storage.plan(weight, False)
+        reader.add(Lookup(reader.packed(weight, None, False).weight if is_packed else reader.floats(weight), output, period))
+        if scale is not None:
+            copy(reader, Source(output), Sink(output), learned_scale=scale)
+    except NotCoveredError as error:
+        if period:
+            raise
+        reader.add(Host(reader.host(module, str(error)), None, Operand(output), output.width))
 
 
 def copy(reader: Reader, source: Source, sink: Sink, **options: Any) -> None:
@@ -95,9 +132,6 @@ class Normed(Sublayer):
         self.inner.emit(reader, layer, source, Sink(result))
         return copy(reader, Source(result, reader.norm(layer, self.after)), sink)
 
-    def feed_forwards(self, reader: Reader, layer: Any) -> Iterator["FeedForward"]:
-        return self.inner.feed_forwards(reader, layer)
-
 
 @dataclass(frozen=True)
 class PostNorm(Sublayer):
@@ -130,9 +164,6 @@ class Series(Sublayer):
         for member in self.members:
             member.emit(reader, layer, source, sink)
 
-    def feed_forwards(self, reader: Reader, layer: Any) -> Iterator["FeedForward"]:
-        return (each for member in self.members for each in member.feed_forwards(reader, layer))
-
 
 class Parallel(Series):
     """Gives several sublayers the same input, and sums their results."""
@@ -158,35 +189,49 @@ class If(Sublayer):
     def emit(self, reader: Reader, layer: Any, source: Source, sink: Sink) -> None:
         self._chosen(reader, layer).emit(reader, layer, source, sink)
 
-    def feed_forwards(self, reader: Reader, layer: Any) -> Iterator["FeedForward"]:
-        return self._chosen(reader, layer).feed_forwards(reader, layer)
-
 
 @dataclass(frozen=True)
 class Unfused(Sublayer):
-    """Stands for a sublayer that only transformers' code can run."""
+    """A sublayer that only transformers' code can run. Without a path, so is its whole layer."""
 
     name: str
+    path: str | None = None
 
     def emit(self, reader: Reader, layer: Any, source: Source, sink: Sink) -> None:
-        raise NotCoveredError(f"{self.name} has no fused step")
+        reason = f"{self.name} has no fused step"
+        if self.path is None:
+            raise NotCoveredError(reason)
+        in_torch(reader, reader.get(layer, self.path), reason, source, sink, True)
 
 
 @dataclass(frozen=True)
-class FeedForward(Sublayer):
-    """A sublayer that treats each token by itself. Its other paths start at its module's."""
+class Child(Sublayer):
+    """A sublayer that is one module, which torch runs if it has no kernel.
+
+    Its other paths start at that module. With an empty path, it is a part of the layer itself.
+    """
 
     path: str = "mlp"
-    _: KW_ONLY
-    returns: Callable[[Any], Any] | None = None  # makes the module's return value from its result
+    is_stateful = False
 
-    def feed_forwards(self, reader: Reader, layer: Any) -> Iterator["FeedForward"]:
-        if self.path.isidentifier():
-            yield self
+    def emit(self, reader: Reader, layer: Any, source: Source, sink: Sink) -> None:
+        module, count = reader.get(layer, self.path), len(reader.steps.main)
+        try:
+            self.emit_module(reader, module, source, sink)
+            if self.path:
+                reader.require_stock(module)
+        except NotCoveredError as error:
+            if not self.path or (self.is_stateful and not reader.is_decoder):
+                raise
+            del reader.steps.main[count:]
+            in_torch(reader, module, str(error), source, sink, self.is_stateful)
+
+    def emit_module(self, reader: Reader, module: Any, source: Source, sink: Sink) -> None:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class Mlp(FeedForward):
+class Mlp(Child):
     """down(activation(up(x))), or with a gate, down(activation(gate(x)) * up(x)).
 
     A gate with the same path as `up` is the first half of that layer's outputs.
@@ -197,8 +242,7 @@ class Mlp(FeedForward):
     down: str = "down_proj"
     activation: str | None = "act_fn"  # None for a SiLU that is no module
 
-    def emit(self, reader: Reader, layer: Any, source: Source, sink: Sink) -> None:
-        module = reader.get(layer, self.path)
+    def emit_module(self, reader: Reader, module: Any, source: Source, sink: Sink) -> None:
         up, down = reader.linear(module, self.up), reader.linear(module, self.down)
         f: Activation = reader.activation(module, self.activation) if self.activation else "silu"
         inner = Buffer("inner", down.inputs)
@@ -229,8 +273,27 @@ class GatedInput(Sublayer):
     def emit(self, reader: Reader, layer: Any, source: Source, sink: Sink) -> None:
         gate = reader.linear(layer, self.gate)
         size, f = gate.outputs, reader.activation(layer, self.activation)
-        inner, given = Buffer("inner", size), Buffer((self.argument, reader.index), size)
-        reader.steps.inputs[given] = Input(reader.index, itemgetter(self.argument))
+        inner, given = Buffer("inner", size), Operand(_layer_inputs(reader, size), reader.index * size)
+        reader.steps.inputs.append(Input(reader.index, self.argument, given))
         project(reader, source, inner, Target(gate, activation=f))
-        reader.add(Elementwise(Operand(inner), Operand(inner), size, factor=Operand(given)))
+        reader.add(Elementwise(Operand(inner), Operand(inner), size, factor=given))
         write(reader, inner, reader.linear(layer, self.down), sink)
+
+
+def _layer_inputs(reader: Reader, size: int) -> Buffer:
+    return Buffer("layer inputs", reader.config.num_hidden_layers * size)
+
+
+class LayerEmbeddings(Sublayer):
+    """Makes each layer's `GatedInput` from the tokens and their embeddings, as Gemma 4 does."""
+
+    def emit(self, reader: Reader, layer: Any, source: Source, sink: Sink) -> None:
+        size = reader.get(layer, "hidden_size_per_layer_input")
+        inputs, count = _layer_inputs(reader, size), reader.config.num_hidden_layers
+        own, norm = Buffer("own inputs", inputs.width), reader.norm(layer, "per_layer_projection_norm")
+        write(reader, source.buffer, reader.linear(layer, "per_layer_model_projection"), Sink(inputs))
+        copy(reader, Source(inputs), Sink(inputs), scale=reader.get(layer, "per_layer_model_projection_scale"))
+        pieces, scale = Operand(inputs, 0, size), reader.get(layer, "per_layer_input_scale")
+        reader.add(Elementwise(pieces, pieces, size, count, norm, scale=scale))
+        look_up(reader, reader.get(layer, "embed_tokens_per_layer"), own)
+        copy(reader, Source(own), Sink(inputs, True, scale))

@@ -11,10 +11,11 @@ from fewbits.kernels import _core, cpu
 from fewbits.kernels.backends import backend_for, round_to
 from fewbits.kernels.base.interface import NEAREST, Rounding, Scaling
 from fewbits.kernels.base.packing import grouped, row_bytes
-from fewbits.kernels.ops.steps import LONGEST_HEAD
 from fewbits.numeric.dtypes import DType, FloatDType, IntDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.rounding import saturates_by_default
+
+LONGEST_HEAD = 512  # The core refuses heads with more dimensions.
 
 
 @dataclass(frozen=True)
@@ -49,29 +50,37 @@ class CacheCodec:
             dtype.min - overshoot for overshoot in overshoots if -dtype.min + overshoot > 0
         )
 
+    @property
+    def row_bytes(self) -> tuple[int, int]:
+        """The bytes of a row's codes, and of its scales."""
+        scale = self.format.scale_dtype
+        scale_bytes = row_bytes(self.groups, scale.bits) if scale else 0
+        return row_bytes(self.dims, self.format.dtype.storage_bits), scale_bytes
+
+    @property
+    def native(self) -> _core.CacheFormat:
+        return _native_format(self)
+
     def empty(
         self, shape: tuple[int, ...], device: torch.device
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Allocates the codes and the scales for rows in this shape."""
-        scale = self.format.scale_dtype
-        code_bytes = row_bytes(self.dims, self.format.dtype.storage_bits)
-        scale_bytes = row_bytes(self.groups, scale.bits) if scale else 0
         codes, scales = (
             torch.empty(*shape, size, dtype=torch.uint8, device=device)
-            for size in (code_bytes, scale_bytes)
+            for size in self.row_bytes
         )
         return codes, scales
 
-    def lend(self, codes: torch.Tensor, scales: torch.Tensor) -> _core.CacheLayer:
+    def lend(self, codes: torch.Tensor, scales: torch.Tensor) -> _core.Page:
         """Gives the core a layer's codes and scales, without copying them."""
-        return _core.CacheLayer(_native_format(self), cpu.array_of(codes), cpu.array_of(scales))
+        return _core.Page(self.native, cpu.array_of(codes), cpu.array_of(scales))
 
     def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         rows, backend = x.detach().reshape(-1, self.dims).float().contiguous(), backend_for(x)
         codes, scales = self.empty(tuple(x.shape[:-1]), x.device)
         if isinstance(backend, cpu.CpuBackend):
             arrays = cpu.array_of(rows), cpu.array_of(codes), cpu.array_of(scales)
-            backend.kernels.write_cache(_native_format(self), *arrays, torch.get_num_threads())
+            backend.kernels.write_cache(self.native, *arrays, torch.get_num_threads())
             return codes, scales
         rows, dtype, scaling = self._rotated(rows), self.format.dtype, None
         rounding = Rounding(saturate=saturates_by_default(dtype))

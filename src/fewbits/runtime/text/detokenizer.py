@@ -6,9 +6,10 @@ from itertools import islice
 from os.path import commonprefix
 from typing import Any
 
-from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-_BYTES = {letter: byte for byte, letter in bytes_to_unicode().items()}  # of byte-level BPE
+# Byte-level BPE writes a byte as its Latin-1 letter or, if that is invisible, as the next free one.
+_VISIBLE = *range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)
+_BYTES = {chr(byte): byte for byte in _VISIBLE}
+_BYTES |= {chr(0x100 + i): byte for i, byte in enumerate(sorted({*range(0x100)} - {*_VISIBLE}))}
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")  # of SentencePiece's byte fallback
 _REPLACEMENT = "\ufffd"
 _CONTEXT_TOKENS = 4  # enough for the bytes of one character

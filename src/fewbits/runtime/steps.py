@@ -1,17 +1,14 @@
-"""The steps of a fused forward pass, as plain values. csrc/steps.h defines what each computes."""
+"""The steps of a forward pass, as plain data. csrc/steps.h defines what the core's compute."""
 
 from collections.abc import Hashable
-from typing import Literal, NamedTuple
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-import torch
+from fewbits.kernels import _core
 
-from fewbits.kernels.ops.linear import Int8Options
-from fewbits.kernels.storage.encoded import Encoded
-
-LONGEST_HEAD = 512  # The core refuses heads with more dimensions.
+Array = Any  # NumPy's, or any other that supports DLPack
 HEAD_STEP = 16  # Heads and the cache's groups must be whole vectors on every instruction set.
 Activation = Literal[
-    "none", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu_squared", "sigmoid"
+    "none", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu_squared", "sigmoid", "tanh"
 ]
 
 
@@ -34,26 +31,37 @@ class Norm(NamedTuple):
     """An RMS norm, or a layer norm if it is centered. It multiplies by `offset + weight`."""
 
     is_centered: bool
-    weight: torch.Tensor | None
-    bias: torch.Tensor | None
+    weight: Array | None
+    bias: Array | None
     epsilon: float
     offset: float = 0
 
 
-class Linear(NamedTuple):
-    """A linear layer whose weight is tiled, or a stack of such layers."""
+class Weight(NamedTuple):
+    """A packed matrix, or a stack of them."""
 
-    weight: Encoded
-    bias: torch.Tensor | None
-    int8_options: Int8Options | None  # None for float32 compute
+    tiled: _core.TiledWeight | None  # for the core
+    kind: Hashable  # Weights of one kind can share the quantization of their input.
+    tensor: Any  # for the interpreter, with its outputs before its inputs
+
+
+class Linear(NamedTuple):
+    """A linear layer whose weight is packed, or a stack of such layers."""
+
+    weight: Weight
+    bias: Array | None
+    int8_options: tuple[int, bool] | None  # the group, and if scales are float16; None for floats
     outputs: int
     inputs: int
 
 
-class Target(NamedTuple):
+L = TypeVar("L", covariant=True)
+
+
+class Target(NamedTuple, Generic[L]):
     """Where a product y goes: out = f(y), out += scale * y, or out = f(out) * y."""
 
-    linear: Linear
+    linear: L
     column: int = 0
     epilogue: Literal["store", "add", "gate"] = "store"
     activation: Activation = "none"
@@ -66,16 +74,18 @@ class Project(NamedTuple):
     source: Buffer
     norm: Norm | None
     output: Buffer
-    targets: tuple[Target, ...]
+    targets: tuple[Target[Linear], ...]
 
 
 class Dense(NamedTuple):
-    """A narrow linear layer whose weight is plain float32."""
+    """A linear layer whose weight is a plain array. Its result is multiplied by `scale`."""
 
     source: Buffer
-    output: Buffer
-    weight: torch.Tensor
-    bias: torch.Tensor | None
+    out: Operand
+    weight: Array
+    bias: Array | None
+    scale: float = 1
+    adds: bool = False
 
 
 class Elementwise(NamedTuple):
@@ -89,7 +99,7 @@ class Elementwise(NamedTuple):
     activation: Activation = "none"
     factor: Operand | None = None
     scale: float = 1
-    learned_scale: torch.Tensor | None = None
+    learned_scale: Array | None = None
     adds: bool = False
 
 
@@ -117,20 +127,20 @@ class Attend(NamedTuple):
     is_causal: bool = False
     window: int | None = None
     soft_cap: float | None = None
-    sinks: torch.Tensor | None = None
+    sinks: Array | None = None
 
 
 class Routing(NamedTuple):
     """How a token's experts and their weights follow from the router's logits."""
 
     top_k: int
-    scores: Literal["softmax", "sigmoid", "given"]
+    scores: Literal["softmax", "sigmoid"]
     normalizes: bool
-    choice_bias: torch.Tensor | None
+    choice_bias: Array | None
     groups: int
     top_groups: int
     scale: float
-    expert_scales: torch.Tensor | None
+    expert_scales: Array | None
 
 
 class Experts(NamedTuple):
@@ -148,35 +158,25 @@ class Experts(NamedTuple):
     adds: bool
 
 
-Step = Project | Dense | Elementwise | Attend | Experts
+class Lookup(NamedTuple):
+    """Copies a row of a table for each token: that of its id, or of its position // `period`."""
+
+    table: Weight | Array
+    output: Buffer
+    period: int | None = None
 
 
-class Rotary(NamedTuple):
-    """Cosines and sines, as [sequences or 1, tokens, at least `pairs`]."""
+class Host(NamedTuple):
+    """Runs a module that has no kernel, as `module(rows, positions, state)`.
 
-    cos: torch.Tensor
-    sin: torch.Tensor
-    pairs: int
-
-
-class Context(NamedTuple):
-    """What attention needs to know about the tokens of one pass. An axis of size 1 is broadcast.
-
-    The last column of the mask and of the bias belongs to each sequence's last key.
+    The rows are those of one sequence. They are its token ids if there is no source.
     """
 
-    lengths: list[int]  # the keys of each sequence, the new ones included
-    mask: torch.Tensor | None = None  # booleans, [sequences, tokens, keys]
-    is_mask_complete: bool = False  # whether it replaces the causal mask and the window
-    bias: torch.Tensor | None = None  # [sequences, heads, tokens, keys]
-    rotary: Rotary | None = None
+    module: Any
+    source: Buffer | None
+    out: Operand
+    size: int
+    is_stateful: bool = False  # whether a token's result depends on the earlier tokens
 
-    def of_sequences(self, chosen: slice) -> "Context":
-        def cut(x: torch.Tensor) -> torch.Tensor:
-            return x if len(x) == 1 else x[chosen]
 
-        mask, bias = (None if x is None else cut(x) for x in (self.mask, self.bias))
-        rotary = self.rotary and Rotary(
-            cut(self.rotary.cos), cut(self.rotary.sin), self.rotary.pairs
-        )
-        return Context(self.lengths[chosen], mask, self.is_mask_complete, bias, rotary)
+Step = Project | Dense | Elementwise | Attend | Experts | Lookup | Host

@@ -9,8 +9,11 @@ from threading import Event
 from typing import Literal, NamedTuple, Self
 
 from fewbits.errors import InputError
+from fewbits.runtime.steps import Array
 
 FinishReason = Literal["stop", "length", "cancelled"]
+# Takes the reply's tokens so far and the next one's logits, and returns other logits.
+Processor = Callable[[list[int], Array], Array]
 _LARGEST_SHIFT = 1e30  # of a logit. Much more would overflow float32.
 
 
@@ -27,6 +30,7 @@ class Settings:
     """How a reply is generated. A setting that is None is the model's own, if it has one."""
 
     max_new_tokens: int | None = None  # None is as many as fit.
+    min_new_tokens: int = field(default=0, kw_only=True)
     temperature: float | None = 0
     top_k: int | None = None
     top_p: float | None = None
@@ -57,13 +61,36 @@ class Settings:
         biases = self.logit_bias.values()
         if max(biases, default=0) > _LARGEST_SHIFT or math.isnan(sum(biases)):
             raise InputError(f"each logit_bias must be from -inf to {_LARGEST_SHIFT:g}")
-        for name in "max_new_tokens", "temperature", "logprobs":
+        for name in "max_new_tokens", "min_new_tokens", "temperature", "logprobs":
             if not 0 <= (value := getattr(self, name) or 0) < math.inf:
                 raise InputError(f"{name} must be 0 or more, not {value}")
+        if (self.top_k or 0) < 0:
+            raise InputError(f"top-k must be a count of tokens, or 0 for all; not {self.top_k}")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise InputError(f"top-p must be above 0 and at most 1, not {self.top_p}")
         if not 0 <= (self.min_p or 0) <= 1:
             raise InputError(f"min_p must be from 0 to 1, not {self.min_p}")
         if self.repetition_penalty is not None and not 0 < self.repetition_penalty < math.inf:
             raise InputError(f"repetition_penalty must be above 0, not {self.repetition_penalty}")
+
+
+class ModelSettings(NamedTuple):
+    """What a model's files say about generating."""
+
+    ends: Sequence[int] = ()  # the tokens that end a reply
+    stop: Sequence[str] = ()
+    temperature: float = 1
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    repetition_penalty: float = 1
+    min_new_tokens: int = 0
+    min_length: int = 0  # of the prompt and its reply
+    max_time: float = math.inf  # in seconds
+    # Makes what applies all other settings, from a prompt, its reply's most tokens, and whether
+    # they are sampled.
+    processor: Callable[[list[int], int, bool], Processor] | None = None
+    continues_prompt: bool = True  # An encoder-decoder does not.
 
 
 class Score(NamedTuple):
@@ -103,6 +130,10 @@ class Job:
         self._listener, self._ended = listener, Event()
         self._updates: SimpleQueue[Update] = SimpleQueue()
 
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.is_set()
+
     def cancel(self) -> None:
         """Ends the reply before the engine's next pass. It does nothing to a finished one."""
         self.is_cancelled = True
@@ -116,7 +147,7 @@ class Job:
         return self
 
     def __iter__(self) -> Iterator[str]:
-        while not (self._ended.is_set() and self._updates.empty()):
+        while not (self.has_ended and self._updates.empty()):
             if (update := self._updates.get()).text:
                 yield update.text
             if update.is_last:

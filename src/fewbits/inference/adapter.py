@@ -1,8 +1,7 @@
-"""Runs a model's bodies as fused steps, whenever they give what transformers' code would."""
+"""The bridge from `model(...)` to fused steps, which it takes whenever they give the same result."""
 
 import inspect
 import warnings
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,27 +9,18 @@ import torch
 from fewbits.compat.model_internals import global_hook_tables, is_recording_outputs
 from fewbits.compat.torch_pytree import tree_leaves
 from fewbits.inference.fusion.architectures import architecture_of
-from fewbits.inference.fusion.coverage import FUSED, OUTPUT_FLAGS, Coverage, general_path
-from fewbits.inference.fusion.direct import DirectDecoder
-from fewbits.inference.fusion.hosted import HostedLayers, fused_parts
+from fewbits.inference.fusion.coverage import FUSED, OUTPUT_FLAGS, Coverage, unfused
+from fewbits.inference.fusion.layer_runs import FusedLayers
 from fewbits.inference.fusion.mutation_guard import MutationGuard
-from fewbits.inference.fusion.reader import (
-    STOCK_PACKAGES,
-    NotCoveredError,
-    Reader,
-    Settings,
-    Storage,
-    may_be_copied,
-)
-from fewbits.inference.fusion.self_check import require_agreement
-from fewbits.inference.fusion.shortcuts import Replacements, Shortcuts, replaced
+from fewbits.inference.fusion.reader import STOCK_PACKAGES, NotCoveredError, Storage, Watched
+from fewbits.inference.fusion.self_check import DiffersError, check_layers, classes_in
 from fewbits.inference.kv_cache import cache_format_of
-from fewbits.inference.packed_attention import IN_MODEL, is_readable
+from fewbits.inference.packed_attention import IN_MODEL, core_of, is_readable
 from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.cpu import CpuBackend
-from fewbits.kernels.ops.steps import HEAD_STEP
 from fewbits.modules.stand_ins import Forward
 from fewbits.numeric.formats import Format
+from fewbits.runtime.steps import HEAD_STEP
 
 # A body passes on any argument that it does not name. Only these leave its layers as they are.
 _HARMLESS = {
@@ -40,39 +30,10 @@ _HARMLESS = {
 _NOT_IN_TABLE = "its architecture has no fused steps"
 
 
-class Fused:
-    """A body's steps, which hold until its modules change."""
-
-    def __init__(self, coverage: Coverage, backend: CpuBackend, output_class: Any) -> None:
-        self.coverage, self._backend, self.output_class = coverage, backend, output_class
-        self.agreeing_heads: dict[type, bool] = {}  # by the class of a model around the body
-        shortcuts, parts = Shortcuts(coverage.reader, backend), fused_parts(coverage, backend)
-        unfused = {i: coverage.layers[i] for i in coverage.reasons}
-        self.replacements = {
-            index: shortcuts.within(layer, parts.get(index))
-            for index, layer in unfused.items()
-            if may_be_copied(layer)
-        }
-
-    @cached_property
-    def direct(self) -> DirectDecoder | None:
-        return DirectDecoder(self.coverage, self._backend) if self.coverage.whole_body else None
-
-    @cached_property
-    def _hosted(self) -> HostedLayers:
-        return HostedLayers(self.coverage, self._backend)
-
-    def run_hosted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        layers = [*self.coverage.layers]
-        for index, replacements in self.replacements.items():
-            layers[index] = replaced(layers[index], replacements)
-        return self._hosted.forward(layers, args, kwargs)
-
-
 class FusedBody(Forward):
-    """Stands in for the `forward` of a model's body. The modules themselves stay as they are.
+    """Replaces the `forward` of a model's body. The modules themselves stay as they are.
 
-    A decoder outside the table gets one too, for its shortcuts and its packed attention.
+    A decoder outside the table gets one too, so that its attention reads a packed cache.
     """
 
     def __init__(self, body: Any) -> None:
@@ -81,11 +42,9 @@ class FusedBody(Forward):
         self._names = [*inspect.signature(type(body).forward).parameters][1:]
         self._guard: MutationGuard | None = None
         self._built_for: tuple[Any, ...] = ()
-        self._fused: Fused | str = _NOT_IN_TABLE  # A string says why there are no steps.
-        self._replacements: Replacements = {}  # for a body that has no steps
+        self._fused: FusedLayers | str = _NOT_IN_TABLE  # A string says why there are no steps.
         self._parameters: list[torch.Tensor] = []
-        self._checked: set[object] = set()  # the kinds of layer that agreed with transformers
-        self._output_class: Any = None
+        self._checked: object = None  # the classes that agreed with transformers
 
     def __getstate__(self) -> tuple[Any]:
         return (self.module,)
@@ -105,17 +64,9 @@ class FusedBody(Forward):
             IN_MODEL.reset(token)
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._refresh():
+        if isinstance(fused := self.current(), str):
             return self.own(*args, **kwargs)
-        if isinstance(fused := self._fused, str):
-            body = replaced(self.module, self._replacements) if self._replacements else self.module
-            return type(body).forward(body, *args, **kwargs)
-        inputs = dict(zip(self._names, args, strict=False)) | kwargs
-        if fused.direct and (fields := fused.direct.forward(inputs)):
-            output, as_object = fused.output_class(**fields), kwargs.get("return_dict")
-            as_object = self.module.config.return_dict if as_object is None else as_object
-            return output if as_object else output.to_tuple()
-        return fused.run_hosted(args, kwargs)
+        return fused.forward(dict(zip(self._names, args, strict=False)) | kwargs)
 
     def _asks_for_more(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Tells whether a call asks for something that fused layers do not provide."""
@@ -131,7 +82,7 @@ class FusedBody(Forward):
                 return True
         return is_recording_outputs()
 
-    def current(self) -> Fused | str:
+    def current(self) -> FusedLayers | str:
         """Returns the steps, or why none can run now."""
         return self._refresh() or self._fused
 
@@ -155,40 +106,28 @@ class FusedBody(Forward):
         return None
 
     def _rebuild(self) -> None:
-        body, backend, settings = self.module, cpu_backend(), Settings()
+        body, backend, watched = self.module, cpu_backend(), Watched()
         try:
             if self._architecture is None:
                 raise NotCoveredError(_NOT_IN_TABLE)
-            coverage = Coverage(body, self._architecture, Storage(), settings)
+            coverage = _coverage(body, Storage(), watched)
             assert isinstance(backend, CpuBackend)
-            self._check(coverage, backend)
-            self._fused, self._replacements = Fused(coverage, backend, self._output_class), {}
+            if self._checked != (classes := classes_in(body)):
+                check_layers(coverage, core_of(backend))
+            self._fused, self._checked = FusedLayers(coverage, core_of(backend)), classes
         except NotCoveredError as error:
-            self._fused, self._replacements = str(error), {}
-            # transformers would add its recording hooks anew for each copy of the body.
-            records = any(getattr(body.config, name, False) for name in OUTPUT_FLAGS)
-            if isinstance(backend, CpuBackend) and not records:
-                reader = Reader(body.config, Storage(), 0, settings)
-                self._replacements = Shortcuts(reader, backend).within(body)
-        self._guard = MutationGuard(body, settings.values())
+            if isinstance(error, DiffersError):
+                warnings.warn(f"{error}, so {type(body).__name__} runs unfused", stacklevel=2)
+            self._fused = str(error)
+        self._guard = MutationGuard(body, body.config, watched)
         self._parameters = [*body.parameters()]
 
-    def _check(self, coverage: Coverage, backend: CpuBackend) -> None:
-        """Compares with transformers, unless these very classes have been compared before."""
-        kinds: set[object] = {"whole body"} if coverage.whole_body else set()
-        for index in *coverage.fused, *coverage.parts:
-            classes = tuple(map(type, coverage.layers[index].modules()))
-            kinds.add((index, index in coverage.fused, classes))
-        if kinds <= self._checked:
-            return
-        try:
-            output_class = require_agreement(coverage, backend)
-        except NotCoveredError as error:
-            warnings.warn(f"{error}, so {type(self.module).__name__} runs unfused", stacklevel=2)
-            raise
-        self._checked |= kinds
-        if coverage.whole_body:
-            self._output_class = output_class
+
+def _coverage(body: Any, storage: Storage, watched: Watched) -> Coverage:
+    if not isinstance(cpu_backend(), CpuBackend):
+        raise NotCoveredError("the reference back end is in use")
+    architecture: Any = architecture_of(body)
+    return Coverage(body, architecture, storage, watched)
 
 
 def _bodies(model: Any) -> list[Any]:
@@ -208,7 +147,7 @@ def fuse(model: Any) -> None:
             FusedBody(body).install()
 
 
-def fused_steps(body: Any) -> Fused | str:
+def fused_layers(body: Any) -> FusedLayers | str:
     """Returns a body's steps, or why none can run now."""
     if isinstance(forward := vars(body).get("forward"), FusedBody):
         return forward.current()
@@ -220,9 +159,9 @@ def predict_path(model: Any, storage: Storage, cache_format: Format | None) -> s
 
     def describe(body: Any) -> str:
         try:
-            return Coverage(body, architecture_of(body), storage, {}).describe()  # type: ignore[arg-type]
+            return _coverage(body, storage, Watched()).describe()
         except NotCoveredError as error:
-            return general_path(str(error))
+            return unfused(str(error))
 
     return _summary([*map(describe, _bodies(model))], cache_format)
 
@@ -230,12 +169,12 @@ def predict_path(model: Any, storage: Storage, cache_format: Format | None) -> s
 def describe_path(model: Any) -> str:
     """Says whether a model runs fused when no gradients are recorded, and if not, why."""
     with torch.no_grad():
-        each = [*map(fused_steps, _bodies(model))]
-    paths = [general_path(f) if isinstance(f, str) else f.coverage.describe() for f in each]
+        each = [*map(fused_layers, _bodies(model))]
+    paths = [unfused(f) if isinstance(f, str) else f.coverage.describe() for f in each]
     return _summary(paths, cache_format_of(model))
 
 
 def _summary(paths: list[str], cache_format: Format | None) -> str:
     if paths and cache_format and not is_readable(cache_format) and paths[0].startswith(FUSED):
-        return general_path(f"the cache's groups are no multiple of {HEAD_STEP}")
-    return "; ".join(dict.fromkeys(paths)) or general_path(_NOT_IN_TABLE)
+        return unfused(f"the cache's groups are no multiple of {HEAD_STEP}")
+    return "; ".join(dict.fromkeys(paths)) or unfused(_NOT_IN_TABLE)

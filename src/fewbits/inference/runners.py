@@ -1,0 +1,153 @@
+"""Chooses what runs a model and its draft."""
+
+import warnings
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+
+from fewbits.compat.model_internals import GENERATION_STEPS, global_hook_tables, hook_tables
+from fewbits.errors import InputError, InputTypeError
+from fewbits.execution.batches import is_causal, longest_context
+from fewbits.inference.adapter import FusedBody
+from fewbits.inference.fusion.architectures import architecture_of
+from fewbits.inference.fusion.coverage import Coverage
+from fewbits.inference.fusion.graphs import graph_of
+from fewbits.inference.fusion.mutation_guard import MutationGuard
+from fewbits.inference.fusion.reader import NotCoveredError, Storage, Watched
+from fewbits.inference.fusion.self_check import DiffersError, check_graph, classes_in
+from fewbits.inference.interpreter import Interpreter
+from fewbits.inference.kv_cache import CacheHook, cache_format_of
+from fewbits.inference.model_runners import ForwardRunner, vocabulary_of
+from fewbits.inference.packed_attention import core_of
+from fewbits.kernels.backends import cpu_backend
+from fewbits.kernels.cpu import CpuBackend
+from fewbits.runtime.drafts import Drafter, DraftModel
+from fewbits.runtime.pages import PAGE
+from fewbits.runtime.runner import GraphRunner, Runner
+from fewbits.runtime.store import Store
+
+LOOKUP = "lookup"
+# Models that share a tokenizer pad their vocabularies differently, by far less than this share.
+_MOST_PADDING = 0.01
+
+
+class _Described(NamedTuple):
+    runner: GraphRunner | None
+    guard: MutationGuard
+    built_for: tuple[Any, ...]
+    checked: object  # the classes that agreed with transformers
+
+
+_DESCRIBED: WeakKeyDictionary[Any, _Described] = WeakKeyDictionary()
+
+
+def without_peft(model: Any) -> Any:
+    """Returns the model inside PEFT's wrapper, if a LoRA is all that the wrapper adds."""
+    config = getattr(model, "active_peft_config", None)
+    is_lora = getattr(config, "peft_type", None) == "LORA"
+    is_plain = is_lora and not getattr(config, "alora_invocation_tokens", None)
+    return model.get_base_model() if is_plain and hasattr(model, "get_base_model") else model
+
+
+def graph_runner(model: Any) -> GraphRunner | None:
+    """Returns the runner of a quantized decoder in the table. It lasts until the model changes."""
+    model, backend = without_peft(model), cpu_backend()
+    if (body := _decoder_in(model)) is None:
+        return None
+    built_for = backend, id(body.config), cache_format_of(model)
+    known = _DESCRIBED.get(model)
+    if known and known.built_for == built_for and not known.guard.sees_a_change():
+        return known.runner
+    is_for_core = isinstance(backend, CpuBackend) and body.device.type == "cpu"
+
+    def described(model: Any, body: Any, format: Any, watched: Watched) -> GraphRunner:
+        architecture: Any = architecture_of(body)
+        graph = graph_of(model, Coverage(body, architecture, Storage(is_for_core), watched), format)
+        if isinstance(backend, CpuBackend) and is_for_core:
+            return GraphRunner(graph, core_of(backend))
+        return GraphRunner(graph, Interpreter(body.device, body.dtype), 2 * PAGE)
+
+    runner, watched, checked = None, Watched(), known and known.checked
+    try:
+        made = described(model, body, cache_format_of(model), watched)
+        if checked != (classes := classes_in(model)):
+            check_graph(model, body, lambda *copies: described(*copies, None, Watched()))
+        runner, checked = made, classes
+    except DiffersError as error:
+        warnings.warn(f"{error}, so {type(model).__name__} generates through it", stacklevel=2)
+    except NotCoveredError:
+        pass
+    _DESCRIBED[model] = _Described(runner, MutationGuard(model, body.config, watched), built_for, checked)
+    return runner
+
+
+def _decoder_in(model: Any) -> Any:
+    """Returns the fused body, unless something around it would act on a call that skips it."""
+    is_stock = all(
+        str(getattr(getattr(model, name, model), "__module__", "")).startswith("transformers.")
+        for name in GENERATION_STEPS & {*dir(type(model))}
+    )
+    if not is_stock or not is_causal(model) or any(global_hook_tables()) or torch.is_autocast_enabled("cpu"):
+        return None
+    body = model.get_decoder()
+    if not (architecture_of(body) and isinstance(vars(body).get("forward"), FusedBody)):
+        return None
+    for module in _ancestors(model, body):
+        is_replaced = module is not body and "forward" in vars(module)
+        hooks = (hook for table in hook_tables(module) for hook in table.values())
+        if is_replaced or not type(module).forward.__module__.startswith("transformers."):
+            return None
+        if not all(isinstance(hook, CacheHook) for hook in hooks):
+            return None
+    return body
+
+
+def _ancestors(root: Any, module: Any) -> list[Any]:
+    """Returns the modules from `module` up to `root`. The search goes only a few levels deep."""
+    paths = [[root]]
+    for path in paths:
+        if path[0] is module:
+            return path
+        paths += ([child, *path] for child in path[0].children())
+    return []
+
+
+def as_draft(draft: Any, model: Any) -> Any:
+    """Returns None, `LOOKUP` or a model, after checking that it can draft for `model`."""
+    if draft is None:
+        return None
+    if isinstance(draft, str):
+        if (name := draft.strip().lower()) not in (LOOKUP, "none"):
+            raise InputError(f'a draft is a loaded model, "lookup" or None, not {draft!r}')
+        return LOOKUP if name == LOOKUP else None
+    if not is_causal(draft):
+        raise InputTypeError(f"a {type(draft).__name__} continues no text, and so cannot draft")
+    ours, theirs = vocabulary_of(model), vocabulary_of(draft)
+    if abs(ours - theirs) > _MOST_PADDING * ours:
+        raise InputError(
+            f"the draft has {theirs} tokens and the model {ours}; they need the same tokenizer"
+        )
+    _draft_runner(draft)
+    return draft
+
+
+def _draft_runner(draft: Any) -> Runner:
+    runner = graph_runner(draft)
+    if found := runner if runner and runner.pass_time else ForwardRunner.of(draft):
+        return found
+    raise InputError(f"a {draft.config.model_type} model cannot take tokens back, and so cannot draft")
+
+
+def drafter_for(runner: Runner, draft: Any, memory: float, shares: bool) -> Drafter | None:
+    """draft: as `as_draft` returns it. A draft model's keys and values get `memory` bytes."""
+    is_model = draft not in (None, LOOKUP)
+    if is_model and not runner.pass_time:
+        reason = "only a quantized decoder in the table, without recurrent state, checks guesses"
+        warnings.warn(f"the draft is not used: {reason}", stacklevel=3)
+    if draft is None or not runner.pass_time:
+        return None
+    if not is_model:
+        return Drafter(runner, None)
+    own = _draft_runner(draft)
+    return Drafter(runner, DraftModel(own, Store(own, memory, shares), longest_context(draft) or torch.inf))

@@ -1,0 +1,147 @@
+"""Checks requests from any thread, and runs the scheduler on a thread of its own."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from threading import Condition, Thread
+from typing import Any
+
+from fewbits.errors import InputError
+from fewbits.kernels import _core
+from fewbits.numeric.budgets import format_size
+from fewbits.runtime.replies import Reply
+from fewbits.runtime.requests import BusyError, Job, ModelSettings, Settings, TooLongError, Update
+from fewbits.runtime.scheduler import Scheduler
+from fewbits.runtime.text.prompts import encode, too_long
+
+
+class EngineThread:
+    """Holds at most `room` replies, running or waiting.
+
+    scheduler: Returns the scheduler. It is asked again after each rest, when the model may have
+        changed.
+    """
+
+    def __init__(
+        self,
+        scheduler: Callable[[], Scheduler],
+        tokenizer: Any,
+        own: Callable[[], ModelSettings],
+        context: int,
+        room: int,
+    ) -> None:
+        self._current, self._tokenizer, self._own = scheduler, tokenizer, own
+        self.scheduler, self.context, self._room = scheduler(), context, room
+        store = self.scheduler.store
+        self.cache_memory = int(store.limit)
+        self.most_tokens = bisect_right(range(1, context + 1), store.limit, key=store.bytes_for)
+        if self.most_tokens < 2:
+            least = format_size(store.bytes_for(2), round_up=True)
+            raise InputError(
+                "the cache memory, which is by default half of what the weights leave, holds no "
+                f"request; --cache-memory must leave the model at least {least}"
+            )
+        self._arrived: list[list[Reply]] = []
+        self._jobs: list[list[Job]] = []
+        self._changed, self._is_closed = Condition(), False
+        self._thread = Thread(target=self._work, name="fewbits engine", daemon=True)
+        self._thread.start()
+
+    def close(self, cancel: bool = False) -> None:
+        """Takes no more requests, and waits for those that it has, unless they are cancelled."""
+        with self._changed:
+            self._is_closed = True
+            for job in (job for jobs in self._jobs for job in jobs if cancel):
+                job.cancel()
+            self._changed.notify()
+        self._thread.join()
+
+    @property
+    def load(self) -> tuple[int, int]:
+        """The numbers of replies that are running, and that are waiting."""
+        with self._changed:
+            waiting = len(self.scheduler.waiting) + sum(map(len, self._arrived))
+            return len(self.scheduler.running), waiting
+
+    def require_room(self, count: int) -> None:
+        """Raises unless a request for so many replies can be queued now."""
+        if count > self._room:
+            raise InputError(f"that is {count} replies, and the queue holds {self._room} in all")
+        with self._changed:
+            left = ([x for x in jobs if not (x.is_cancelled or x.has_ended)] for jobs in self._jobs)
+            self._jobs = [*filter(None, left)]
+            counts = [*map(len, self._jobs)]
+        # One request counts for half of the queue at most, so that it cannot shut the others out.
+        if sum(min(each, max(1, self._room // 2)) for each in (*counts, count)) > self._room:
+            raise BusyError(f"the queue is full, with {sum(counts)} requests; try again soon")
+
+    def submit(
+        self,
+        requests: Sequence[tuple[str | Sequence[int], Settings]],
+        listener: Callable[[int, Update], object] | None = None,
+    ) -> list[Job]:
+        """Queues all of the replies of one request, or else none.
+
+        listener: is called on the engine's thread with a reply's index and each of its updates.
+        """
+        ids_of = cache(partial(encode, self._tokenizer, limit=self.context))
+        own, replies = self._own(), []
+        for index, (prompt, settings) in enumerate(requests):
+            ids = ids_of(prompt) if isinstance(prompt, str) else prompt
+            count = self._checked(ids, settings, own)
+            job = Job([*map(int, ids)], listener and partial(listener, index))
+            replies.append(Reply(job, settings, own, count, self._tokenizer))
+        with self._changed:
+            if self._is_closed:
+                raise RuntimeError("the engine is closed")
+            self.require_room(len(replies))
+            self._arrived.append(replies)
+            self._jobs.append([reply.job for reply in replies])
+            self._changed.notify()
+        return [reply.job for reply in replies]
+
+    def _checked(self, prompt: Sequence[int], settings: Settings, own: ModelSettings) -> int:
+        """Returns the most tokens of the reply."""
+        if settings.scores_prompt and not own.continues_prompt:
+            raise InputError("an encoder-decoder gives its prompt's tokens no probabilities")
+        wanted, size = settings.max_new_tokens, self.scheduler.runner.vocabulary
+        least = 1 if wanted is None else min(1, wanted) if settings.clamps_to_context else wanted
+        if len(prompt) + least > self.context:
+            raise too_long(len(prompt), self.context, least if least > 1 else None)
+        if len(prompt) + least > self.most_tokens:
+            raise TooLongError(
+                f"the prompt and its reply need {len(prompt) + least} tokens, but the cache memory "
+                f"holds {self.most_tokens} in all; raise --cache-memory"
+            )
+        if not len(prompt):
+            raise InputError("the prompt is empty")
+        if not all(0 <= token < size for token in (*prompt, *settings.logit_bias)):
+            raise InputError(f"token ids must be from 0 to {size - 1}")
+        room = self.most_tokens - len(prompt)
+        return room if wanted is None else min(room, wanted)
+
+    def _work(self) -> None:
+        while True:
+            if not (self.scheduler.running or self.scheduler.waiting) and not self._rest():
+                self.scheduler.store.clear()
+                return
+            with self._changed:
+                while self._arrived:
+                    self.scheduler.add(self._arrived.pop(0))
+            self.scheduler.step()
+
+    def _rest(self) -> bool:
+        """Waits for a request. Returns False if the engine closes first."""
+        _core.release_freed_memory()
+        with self._changed:
+            self._changed.wait_for(lambda: self._arrived or self._is_closed)
+            if not self._arrived:
+                return False
+        try:
+            self.scheduler = self._current()
+        except Exception as error:
+            with self._changed:
+                failed, self._arrived = self._arrived, []
+            for reply in (reply for replies in failed for reply in replies):
+                reply.job.send(Update(error=error))
+        return True

@@ -1,0 +1,198 @@
+"""Runs steps in the C++ core. Each stretch between two host steps takes one call."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import groupby
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fewbits.kernels import _core
+from fewbits.runtime.batch import Batch
+from fewbits.runtime.steps import (
+    Array,
+    Attend,
+    Buffer,
+    Dense,
+    Elementwise,
+    Experts,
+    Host,
+    Linear,
+    Lookup,
+    Operand,
+    Project,
+    Step,
+    Weight,
+)
+
+_CACHE_LINE = 64
+
+
+class Core(NamedTuple):
+    """The kernels of one instruction set, as the device on which a graph runs."""
+
+    kernels: _core.Kernels
+    threads: Callable[[], int]
+
+    def compile(self, steps: Iterable[Step], given: Sequence[Buffer]) -> "Program":
+        return Program(self, steps, given)
+
+    def empty(self, shape: tuple[int, ...], is_bytes: bool = False) -> Array:
+        """NumPy aligns to 16 bytes, so that every load of a wide vector would cross two lines."""
+        size = prod(shape) * (1 if is_bytes else 4)
+        memory = np.empty(size + _CACHE_LINE, np.uint8)
+        start = -memory.__array_interface__["data"][0] % _CACHE_LINE
+        return np.ndarray(shape, np.uint8 if is_bytes else np.float32, memory, start)
+
+    def page(self, format: Any, codes: Array, scales: Array) -> _core.Page:
+        return _core.Page(format.native, codes, scales)
+
+    def numpy(self, values: Array) -> Array:
+        return values
+
+
+class Program:
+    """Steps that are ready to run. It reads plain parameters in place, and so sees them change.
+
+    given: the buffers that the caller passes to `run`, as inputs or for results.
+    """
+
+    def __init__(self, core: Core, steps: Iterable[Step], given: Sequence[Buffer]) -> None:
+        self._core, self._native, self._steps = core, _core.Program(core.kernels), [*steps]
+        self._layers: dict[Hashable, int] = {}
+        self._contexts: dict[Hashable, int] = {}
+        self._buffers: dict[Buffer, int] = {}
+        # The steps that Python runs, each after so many of the core's.
+        self._breaks: list[tuple[int, Lookup | Host]] = []
+        for buffer in given:
+            self._buffer(buffer)
+        for step in self._steps:
+            getattr(self, f"_add_{type(step).__name__.lower()}")(step)
+        # The core's own buffers last for one call, so those that span two are made here.
+        is_one_call = all(count in (0, len(self._native)) for count, _ in self._breaks)
+        used = [self._buffers[buffer] for _, step in self._breaks for buffer in _buffers_of(step)]
+        shared = max(used, default=-1) + 1 if is_one_call else len(self._buffers)
+        self._widths = [buffer.width for buffer in self._buffers][len(given) : shared]
+
+    def run(self, arrays: Sequence[Array], batch: Batch) -> None:
+        """Runs every step. The arrays are contiguous, in the order of `given`."""
+        threads = self._core.threads()
+        if self._widths:
+            rows = sum(span.tokens for span in batch.spans)
+            arrays = [*arrays, *(self._core.empty((rows, width)) for width in self._widths)]
+        places = [batch.places[layer] for layer in self._layers]
+        contexts: list[Any] = [batch.contexts[context] for context in self._contexts]
+        tables = batch.tables if places else ()
+        common = arrays, batch.spans, tables, places, contexts, batch.is_invariant, threads
+        done = 0
+        for count, step in self._breaks:
+            if done < count:
+                self._native.run(done, done := count, *common)
+            self._run_in_python(step, arrays, batch, threads)
+        if done < len(self._native):
+            self._native.run(done, len(self._native), *common)
+
+    def _run_in_python(
+        self, step: Lookup | Host, arrays: Sequence[Array], batch: Batch, threads: int
+    ) -> None:
+        def rows(buffer: Buffer) -> Array:
+            return arrays[self._buffers[buffer]].reshape(-1, buffer.width)
+
+        if isinstance(step, Host):
+            assert batch.run_host is not None
+            out = rows(step.out.buffer)[:, step.out.column : step.out.column + step.size]
+            batch.run_host(step, rows(step.source) if step.source else batch.tokens, out)
+            return
+        index = batch.positions // step.period if step.period else batch.tokens
+        if isinstance(step.table, Weight) and step.table.tiled:
+            step.table.tiled.look_up(index, rows(step.output), threads)
+        else:
+            np.from_dlpack(step.table).take(index, 0, rows(step.output))
+
+    def _buffer(self, buffer: Buffer) -> int:
+        if buffer not in self._buffers:
+            self._buffers[buffer] = self._native.add_buffer(buffer.width)
+        return self._buffers[buffer]
+
+    def _operand(self, operand: Operand | None) -> Any:
+        return operand and (self._buffer(operand.buffer), operand.column, operand.stride)
+
+    def _add_host(self, step: Lookup | Host) -> None:
+        self._breaks.append((len(self._native), step))
+        for buffer in _buffers_of(step):
+            self._buffer(buffer)
+
+    _add_lookup = _add_host
+
+    def _add_project(self, step: Project) -> None:
+        def kind(linear: Linear) -> tuple[Any, Any]:
+            return linear.int8_options, linear.weight.kind
+
+        # Layers that are stored alike share one step, and so one quantization of their input.
+        for (options, _), alike in groupby(step.targets, lambda target: kind(target.linear)):
+            targets: list[Any] = [
+                (x.weight.tiled, x.bias, column, _core.Epilogue[how], _core.Activation[f], scale)
+                for x, column, how, f, scale in alike
+            ]
+            buffers = self._buffer(step.source), self._buffer(step.output)
+            self._native.project(*buffers, step.norm, targets, options)
+
+    def _add_dense(self, step: Dense) -> None:
+        self._native.dense(self._buffer(step.source), self._operand(step.out), *step[2:])
+
+    def _add_elementwise(self, step: Elementwise) -> None:
+        self._native.elementwise(
+            self._operand(step.x),
+            self._operand(step.factor),
+            self._operand(step.out),
+            step.pieces,
+            step.size,
+            step.x.buffer.width == 1,
+            step.norm,
+            _core.Activation[step.activation],
+            step.scale,
+            step.learned_scale,
+            step.adds,
+        )
+
+    def _add_attend(self, step: Attend) -> None:
+        self._native.attention(
+            self._operand(step.queries),
+            self._operand(step.keys),
+            self._operand(step.values),
+            -1 if step.output is None else self._buffer(step.output),
+            self._layers.setdefault(step.layer, len(self._layers)),
+            self._contexts.setdefault(step.context, len(self._contexts)),
+            step.heads.queries if step.queries else 0,
+            step.heads.keys,
+            step.heads.dims,
+            step.scale,
+            *step.norms,
+            step.is_rotary,
+            step.is_causal,
+            step.window or 2**62,
+            step.soft_cap or 0,
+            step.sinks,
+        )
+
+    def _add_experts(self, step: Experts) -> None:
+        routing: Any = step.routing.top_k, _core.Scores[step.routing.scores], *step.routing[2:]
+        stacks: Any = [(x.weight.tiled, x.bias, x.int8_options) for x in (step.gate_up, step.down)]
+        self._native.experts(
+            self._buffer(step.source),
+            self._buffer(step.logits),
+            self._buffer(step.output),
+            routing,
+            stacks[0],
+            stacks[1],
+            _core.Activation[step.activation],
+            step.limit,
+            step.alpha,
+            step.adds,
+        )
+
+
+def _buffers_of(step: Lookup | Host) -> list[Buffer]:
+    if isinstance(step, Lookup):
+        return [step.output]
+    return [step.out.buffer, *filter(None, [step.source])]

@@ -1,0 +1,238 @@
+"""The one loop that generates. Requests join and leave a running batch between its passes."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fewbits.runtime.drafts import Drafter, Guesses
+from fewbits.runtime.pages import PAGE, CachedSequence
+from fewbits.runtime.replies import Reply
+from fewbits.runtime.requests import TooLongError, Update
+from fewbits.runtime.runner import Chunk, Runner
+from fewbits.runtime.steps import Array
+from fewbits.runtime.store import MOST_ROWS, Store
+
+_ROWS_BESIDE_DECODE = 256  # Running replies wait for these rows of prompts between their tokens.
+_SCORED_ROWS = 128  # Each of them takes a whole row of logits.
+_WORTH_WAITING = 32  # tokens that a prompt has in common with one that is being prefilled
+
+
+@dataclass(eq=False)
+class _Request:
+    reply: Reply
+    sequence: CachedSequence
+    guesses: Guesses
+    group: object  # The replies that were submitted together share their places.
+    is_open: bool = False  # whether it holds memory
+
+    @property
+    def pending(self) -> int:
+        """The tokens that are left to compute, of the prompt or else of the reply."""
+        sequence = self.sequence
+        is_prompt = sequence.computed < sequence.prompt_length
+        return (sequence.prompt_length if is_prompt else len(sequence.tokens)) - sequence.computed
+
+    @property
+    def is_decode(self) -> bool:
+        return self.sequence.computed >= self.sequence.prompt_length
+
+
+class Scheduler:
+    """Each `step` runs one pass. It has no thread, and no lock.
+
+    interleaves: whether replies go on while a prompt is prefilled.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        store: Store,
+        drafter: Drafter | None,
+        max_batch: int,
+        interleaves: bool = True,
+    ) -> None:
+        self.runner, self.store, self._drafter = runner, store, drafter
+        self._max_batch, self._interleaves = max_batch, interleaves
+        self.waiting: list[_Request] = []
+        self.running: list[_Request] = []  # the oldest first
+        self._is_full = False  # whether memory has run out since a reply last ended
+
+    def add(self, replies: Sequence[Reply]) -> None:
+        group = object()
+        for row, reply in enumerate(replies):
+            prompt, scope = reply.job.prompt, reply.settings.cache_scope
+            sequence = CachedSequence([*prompt], len(prompt), scope, row)
+            self.waiting.append(_Request(reply, sequence, Guesses(sequence), group))
+
+    def step(self) -> None:
+        for request in *self.waiting, *self.running:
+            if request.reply.job.is_cancelled:
+                self._leave(request)
+                request.reply.end("cancelled")
+        self._admit()
+        planned = [*self.running]
+        try:
+            if batch := self._with_memory(self._plan()):
+                planned = [*batch]
+                self._run(batch)
+        except Exception as error:
+            for request in planned:
+                self._fail(request, error)
+
+    def _admit(self) -> None:
+        """Fills the places, and shares them evenly among the groups."""
+        while self.waiting and not (self._is_full and self.running):
+            counts = Counter(request.group for request in self.running)
+            request = min(self.waiting, key=lambda each: counts[each.group])
+            if len(self.running) >= self._max_batch:
+                group, most = counts.most_common(1)[0]
+                if most - counts[request.group] < 2:
+                    return
+                self._preempt(next(x for x in reversed(self.running) if x.group is group))
+            self.waiting.remove(request)
+            self.running.append(request)
+
+    def _plan(self) -> dict[_Request, Chunk]:
+        """Chooses the tokens of the next pass. It looks up every new prompt before any eviction."""
+        for index, request in enumerate(self.running):
+            if not request.is_open and not self._follows(request, self.running[:index]):
+                self._open(request)
+        ready = [request for request in self.running if request.is_open]
+        decoding = [request for request in ready if request.is_decode and request.pending == 1]
+        filling = [request for request in ready if request not in decoding]
+        if filling and not self._interleaves:
+            decoding = []
+        rows = _ROWS_BESIDE_DECODE if decoding else MOST_ROWS
+        plan = {x: self._chunk(x, count) for x, count in self._share(filling, rows).items() if count}
+        guesses: list[list[int]] = [[] for _ in decoding]
+        if self._drafter and decoding:
+            for request in decoding:
+                request.guesses.most = self._most_tokens(request)
+            guesses = self._drafter.propose([request.guesses for request in decoding])
+        for request, own in zip(decoding, guesses, strict=True):
+            tokens = [request.sequence.tokens[-1], *own]
+            plan[request] = Chunk(request.sequence, tokens, len(tokens), True)
+        return plan
+
+    def _follows(self, request: _Request, earlier: list[_Request]) -> bool:
+        """Tells whether an earlier prompt is about to compute tokens that this one can share."""
+        ours = request.sequence
+        for other in earlier if self.store.shares and not request.reply.unscored else ():
+            theirs = other.sequence
+            end = min(theirs.computed + _WORTH_WAITING, ours.prompt_length)
+            is_ahead = theirs.computed < end <= theirs.prompt_length
+            if is_ahead and ours.scope == theirs.scope and ours.tokens[:end] == theirs.tokens[:end]:
+                return True
+        return False
+
+    def _open(self, request: _Request) -> None:
+        sequence, job = request.sequence, request.reply.job
+        # The last token is computed even if it is cached, because its logits are wanted.
+        self.store.open(sequence, len(sequence.tokens) - 1 - request.reply.unscored)
+        if len(sequence.tokens) == len(job.prompt):
+            job.cached_tokens = sequence.computed
+        request.is_open = True
+
+    def _share(self, filling: list[_Request], rows: int) -> dict[_Request, int]:
+        """Deals rows to the shortest prompts first, though the oldest always gets a page."""
+        alignment = self.runner.alignment
+        if alignment is None:
+            return {request: request.pending for request in filling}
+        counts = {request: min(request.pending, max(PAGE, alignment)) for request in filling[:1]}
+        rows -= sum(counts.values())
+        for request in sorted(filling, key=lambda each: each.pending):
+            given, most = counts.get(request, 0), request.pending
+            if alignment > 1:  # One whole piece at a time, even if it overdraws the rows.
+                counts[request] = min(most, alignment) if given or rows > 0 else 0
+            else:
+                counts[request] = min(most, given + rows, _SCORED_ROWS if request.reply.unscored else most)
+            rows -= counts[request] - given
+        return counts
+
+    def _chunk(self, request: _Request, count: int) -> Chunk:
+        sequence = request.sequence
+        end = sequence.computed + count
+        wanted = end - (len(sequence.tokens) - 1 - request.reply.unscored)
+        tokens = sequence.tokens[sequence.computed : end]
+        return Chunk(sequence, tokens, max(0, wanted), request.is_decode)
+
+    def _most_tokens(self, request: _Request) -> float:
+        """Returns the length that guesses may reach. The last token needs no logits."""
+        most, restart = len(request.reply.job.prompt) + request.reply.max_new_tokens - 1, self.runner.restart_length
+        return min(most, restart) if request.sequence.prompt_length <= restart else most
+
+    def _with_memory(self, plan: dict[_Request, Chunk]) -> dict[_Request, Chunk]:
+        """Returns the chunks that there is memory for. The newest requests give theirs up."""
+        for request in [each for each in self.running if each in plan]:
+            sequence, tokens = request.sequence, len(plan[request].tokens)
+            while request.is_open and not self.store.reserve(sequence, tokens):
+                if len(self.running) > 1:
+                    self._preempt(self.running[-1])
+                    self._is_full = True
+                elif request.reply.job.ids:
+                    self._leave(request)
+                    request.reply.end("length")
+                else:
+                    message = "the prompt does not fit the cache memory; raise --cache-memory"
+                    self._fail(request, TooLongError(message))
+        kept = sorted((each for each in plan if each.is_open), key=lambda x: not plan[x].is_decode)
+        return {request: plan[request] for request in kept}
+
+    def _run(self, batch: dict[_Request, Chunk]) -> None:
+        chunks, start = [*batch.values()], time.perf_counter()
+        logits = self.runner.run(chunks, self.store.places)
+        if self.runner.pass_time and len(logits) == sum(x.logits for x in chunks if x.is_decode) == sum(len(x.tokens) for x in chunks):
+            self.runner.pass_time.record(len(logits), time.perf_counter() - start)
+        first = 0
+        for request, chunk in batch.items():
+            try:
+                self._advance(request, chunk, logits[first : (first := first + chunk.logits)])
+            except Exception as error:  # It must harm no other request.
+                self._fail(request, error)
+
+    def _advance(self, request: _Request, chunk: Chunk, logits: Array) -> None:
+        """Chooses a token from each row, for as long as the guess before the row was right."""
+        sequence, reply = request.sequence, request.reply
+        end, token = sequence.computed + len(chunk.tokens), None
+        for row in logits:
+            if reply.unscored:
+                reply.score_prompt(row)
+            elif (token := reply.choose(row)) is None:
+                break
+            else:
+                sequence.tokens.append(token)
+                if not (self._drafter and self._drafter.accepts(request.guesses, token)):
+                    break
+        self.store.commit(sequence, min(end, len(sequence.tokens) - (token is not None)))
+        if reply.job.finish_reason:
+            self._leave(request)
+        elif sequence.prompt_length <= self.runner.restart_length < len(sequence.tokens):
+            self._close(request)
+            sequence.prompt_length = len(sequence.tokens)
+
+    def _close(self, request: _Request) -> None:
+        if request.is_open:
+            request.is_open = False
+            self.store.close(request.sequence)
+        if self._drafter:
+            self._drafter.close(request.guesses)
+
+    def _preempt(self, request: _Request) -> None:
+        self._close(request)
+        self.running.remove(request)
+        self.waiting.insert(0, request)
+
+    def _leave(self, request: _Request) -> None:
+        self._close(request)
+        self.running = [each for each in self.running if each is not request]
+        # The rest of its group goes to the back of the queue, so that every group gets its turn.
+        others = (each for each in self.waiting if each is not request)
+        self.waiting = sorted(others, key=lambda each: each.group is request.group)
+        self._is_full = False
+
+    def _fail(self, request: _Request, error: Exception) -> None:
+        request.sequence.state = None  # It may be half written.
+        self._leave(request)
+        if not request.reply.job.has_ended:
+            request.reply.job.send(Update(error=error))
