@@ -30,7 +30,8 @@ class Forward:
     @property
     def own(self) -> Callable[..., Any]:
         """The `forward` that the module had before."""
-        return self.displaced or type(self.module).forward.__get__(self.module)
+        # Not a bound method: torch.compile would look that up again by its name, and find `self`.
+        return self.displaced or partial(type(self.module).forward, self.module)
 
     @property
     def __signature__(self) -> inspect.Signature:

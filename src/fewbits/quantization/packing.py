@@ -44,10 +44,14 @@ class Packer:
             self._steps.setdefault(self._step_of(ref), []).append(ref)
             if shares_outer_scales and ref.kind == "matrix" and self.formats[ref.name] == NVFP4:
                 self._fused.setdefault(fused_family(ref.names[0]), []).append(ref)
+        saved = {step: run_context.load_step(step) for step in self._steps}
+        lacks_block = any(step.startswith("block-") and not saved[step] for step in saved)
         for step, members in self._steps.items():
-            if saved := run_context.load_step(step):
+            # A tied head comes last, and a block that is redone must see the embeddings unrounded.
+            is_too_early = lacks_block and members[0].role == "embeddings"
+            if (tensors := saved.pop(step)) and not is_too_early:
                 for ref in members:
-                    self._store(ref, saved.pop(ref.name).to(original.device))
+                    self._store(ref, tensors.pop(ref.name).to(original.device))
 
     def _step_of(self, ref: ParameterRef) -> str:
         """Returns the name of the journal step: the weight's block, or itself if it is in none."""
