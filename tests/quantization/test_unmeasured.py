@@ -2,10 +2,11 @@
 
 import copy
 import json
+import shutil
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tiny import byte_tokenizer, tiny_model, token_ids, vision_language_model
 from torch import nn
 
@@ -95,3 +96,20 @@ def test_text_covers_all_of_a_language_model(kind):
     report = fb.evaluate(model, tiny_model(kind), token_ids(2))
     assert (report.coverage, report.unmeasured) == (1, ())
     assert not model.config.quantization_config.recipe["overrides"]
+
+
+def test_carried_tensors_are_counted_and_listed(quantize, run, tiny_folder, tmp_path):
+    source = shutil.copytree(tiny_folder, tmp_path / "model")
+    heads = {"mtp.fc.weight": torch.randn(256, 256), "mtp.norm.weight": torch.ones(64)}
+    tensors = load_file(file := source / "model.safetensors")
+    save_file(tensors | {k: x.bfloat16() for k, x in heads.items()}, file, {"format": "pt"})
+    options = "--method", "nearest", "--calibration-tokens", 32, "--json"
+    document = quantize("--bits", 8.5, *options, source=source)
+    count = sum(each.numel() for each in (tensors | heads).values())
+    assert (document["carried"], document["original_bytes"]) == ([*heads], 2 * count)
+    assert 8 < document["bits_per_weight"] == 8 * document["bytes"] / count <= 8.5
+    (row,) = (each for each in document["roles"] if each["role"] == "carried")
+    assert row["bytes"] == 256 * 256 * 8.5 / 8
+    for model in source, "out":
+        shares = json.loads(run("estimate", model, "--json")[1])["roles"]
+        assert sum(x["bytes"] for x in shares if x["role"] == "carried") == row["bytes"] + 128

@@ -11,6 +11,7 @@ from fewbits.execution import batches
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.inference import chat
+from fewbits.inference.chat_template import ChatTemplate
 from fewbits.inference.kv_cache import CACHE
 from fewbits.quantization import sensitivity
 from fewbits.quantization.self_calibration import _openings
@@ -97,4 +98,4 @@ def test_a_template_that_reads_only_parts_gets_the_prompt():
         "{% endfor %}.{% endfor %}"
     )
     assert tokenizer.decode(chat.prompt_ids(tokenizer, "Hi", None)) == "USER: Hi."
-    assert chat.turn_opening(tokenizer) == "USER: "
+    assert ChatTemplate(tokenizer).text_around(1)[0] == "USER: "

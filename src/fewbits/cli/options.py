@@ -21,9 +21,9 @@ KINDS = {
     "compressed-tensors": Recipe("int4:g32", embeddings=None, compute=None),
     "float": Recipe("iq4:g32", compute=None),
 }
-# The weights of a model that is not used as a causal language model. Such a model has no text of its own to
-# calibrate on, and an embedding must stay close to those already in an index. At 6 bits, MiniLM
-# barely keeps a mean cosine of 0.995, and is only a tenth smaller.
+# The weights of a model that writes no text. Such a model has none of its own to calibrate on, and
+# an embedding must stay close to those already in an index. At 6 bits, MiniLM barely keeps a mean
+# cosine of 0.995, and is only a tenth smaller.
 _OTHER_MODELS_WEIGHTS = "int8:g128"
 # This kind of file needs a group size that divides every layer's width.
 _OTHER_MODELS_WEIGHTS_BY_KIND = {"compressed-tensors": "int8:g32", "gguf": "int8:g32"}

@@ -11,9 +11,17 @@ from fewbits.errors import InputError
 
 def transformer_of(model: Any) -> Any:
     """Returns the part of an embedder that gives its hidden states, without any head."""
+    if not hasattr(model, "base_model"):
+        return model
     if model.config.is_encoder_decoder:
         return model.get_encoder()
     return model if "EncoderModel" in type(model).__name__ else model.base_model
+
+
+def require_fitting(pipeline: Pipeline, config: Any) -> None:
+    """Raises if a module after pooling takes another number of values than it would get."""
+    if pipeline.pooling and (width := getattr(config, "hidden_size", None)):
+        embedding(torch.zeros(1, width), pipeline)
 
 
 def embedding(states: torch.Tensor, pipeline: Pipeline, unpooled: int = 0) -> torch.Tensor:
@@ -59,9 +67,3 @@ def _applied(step: Step, vector: torch.Tensor) -> torch.Tensor:
         nn.functional.linear(x, step.weight, step.bias)
     )
     return (y if step.residual is None else y + step.residual @ x).double()
-
-
-def pooling_of(model: Any) -> list[str]:  # TEMPORARY, until io/export/gguf.py has moved
-    from fewbits.checkpoints.embedding import pipeline_of
-
-    return [*(pipeline_of(model) or Pipeline()).pooling]

@@ -66,12 +66,11 @@ def never_run(original: FloatModel, *inputs: list[object]) -> list[ParameterRef]
     for batches in filter(None, inputs):
         by_kind = {_arguments(batch): batch for batch in reversed(batches)}
         for kind in by_kind.keys() - recorded.keys():
-            batch: Any = by_kind[kind]
+            batch = by_kind[kind]
+            if (ids := token_ids(batch)) is not None and ids is batch:
+                batch = ids[:1, :_PROBE_TOKENS]
             with original.running(), WeightRecorder(original) as recorder:
-                run(
-                    original.model,
-                    batch[:1, :_PROBE_TOKENS] if batch is token_ids(batch) else batch,
-                )
+                run(original.model, batch)
             recorded[kind] = recorder.used
         used = {name for kind in by_kind for name in recorded[kind]}
         missed.update(unused(original.parameter_refs, used))

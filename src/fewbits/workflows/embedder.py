@@ -6,7 +6,7 @@ import torch
 
 from fewbits.checkpoints.embedding import pipeline_of
 from fewbits.errors import InputError
-from fewbits.evaluation.pooling import embedding, transformer_of
+from fewbits.evaluation.pooling import embedding, require_fitting, transformer_of
 from fewbits.execution.batches import check_inputs, longest_input, run
 from fewbits.execution.text_encoder import TextEncoder
 from fewbits.inference.requests import TooLongError
@@ -23,6 +23,7 @@ class Embedder:
     def __init__(self, model: Any, tokenizer: Any, context: int | None) -> None:
         if (pipeline := pipeline_of(model)) is None:
             raise InputError(f"{type(model).__name__} gives no embeddings")
+        require_fitting(pipeline, model.config)
         self._model, self._pipeline = transformer_of(model.eval()), pipeline
         self._encoder = TextEncoder(tokenizer, pipeline)
         longest, described = longest_input(model), pipeline.max_seq_length

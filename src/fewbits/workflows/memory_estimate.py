@@ -1,7 +1,9 @@
-"""Estimates the memory that a model takes, by role, from its config alone."""
+"""Estimates the memory that a model takes, by role, without reading its weights."""
 
 import math
 from bisect import bisect_right
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,8 +12,10 @@ from typing import Any
 import torch
 
 from fewbits.checkpoints.embedding import cross_encoder_of, pipeline_of
+from fewbits.checkpoints.inspection import listing_of
 from fewbits.checkpoints.native import open_checkpoint
 from fewbits.errors import InputError
+from fewbits.evaluation.size_breakdown import CARRIED
 from fewbits.execution.batches import is_causal, longest_context, text_config
 from fewbits.inference.fused_forward import predict_path
 from fewbits.inference.fusion.coverage import FUSED, general_path
@@ -19,11 +23,13 @@ from fewbits.inference.fusion.parts import ROWS_AT_ONCE
 from fewbits.inference.fusion.reader import Storage
 from fewbits.inference.kv_cache import ATTENTION_LAYERS, cache_layers
 from fewbits.inference.packed_layer import capacity
+from fewbits.io.carrying import find_unused
 from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.base.adamw import moment_layout
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.kernels.ops.cache import cache_codec
 from fewbits.kernels.storage.encoded import Encoded, tiled_bytes
+from fewbits.modules.carried import carried_format
 from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.modules.plan import activations_of, settle_arithmetic
 from fewbits.numeric import dtypes
@@ -115,6 +121,22 @@ def as_quantize_would(skeleton: Any, recipe: Recipe) -> Recipe:
     return with_safe_format(recipe, at_risk(unrun, recipe), every)
 
 
+def carried_shares(source: str, skeleton: Any, recipe: Recipe) -> list[Share]:
+    """Returns the memory of the tensors that the model only carries, if the headers are at hand."""
+    try:
+        carried = find_unused(listing_of(source), skeleton).carried
+    except (OSError, InputError):  # The estimate needs only the config.
+        return []
+    totals: Counter[str] = Counter()
+    for tensor in carried:
+        is_wide = not tensor.parts and tensor.bytes >= 2 * tensor.elements
+        if is_wide and (format := carried_format(tensor.name, tensor.shape, recipe)):
+            totals[str(format)] += Encoded.empty(format, tensor.shape, _META).nbytes
+        else:
+            totals[tensor.storage] += tensor.bytes
+    return [Share(CARRIED, *each) for each in totals.items()]
+
+
 class Estimator:
     """Estimates memory and FLOPs for a model on the meta device, under a recipe.
 
@@ -122,7 +144,12 @@ class Estimator:
     """
 
     def __init__(
-        self, skeleton: Any, recipe: Recipe, device: torch.device, training: Training | None
+        self,
+        skeleton: Any,
+        recipe: Recipe,
+        device: torch.device,
+        training: Training | None,
+        carried: Sequence[Share] = (),
     ) -> None:
         check_recipe(skeleton, recipe)
         self._recipe, self._device, self._training = recipe, device, training
@@ -140,7 +167,12 @@ class Estimator:
         if self.is_decoder:
             self._text_refs = _text_refs(skeleton, self._refs)
             self._read_sizes()
-        self._fixed = self._weight_shares() + _pipeline_shares(skeleton) + self._training_shares()
+        self._fixed = [
+            *self._weight_shares(),
+            *_pipeline_shares(skeleton),
+            *carried,
+            *self._training_shares(),
+        ]
 
     def _read_sizes(self) -> None:
         config = self._config

@@ -12,7 +12,7 @@ from fewbits.checkpoints.native import load_tensors
 from fewbits.checkpoints.pipeline import CrossEncoder
 from fewbits.checkpoints.tokenizers import load_tokenizer
 from fewbits.errors import InputError
-from fewbits.evaluation.pooling import embedding
+from fewbits.evaluation.pooling import require_fitting
 from fewbits.evaluation.tasks import Embedding, Ranking, Task
 from fewbits.execution.batches import check_inputs, is_causal, longest_input, token_count, windows
 from fewbits.execution.text_encoder import TextEncoder
@@ -45,10 +45,7 @@ class ModelInputs:
         self.is_causal, self.cross_encoder = writes_text(skeleton), cross_encoder_of(skeleton)
         self._embeds = None if self.cross_encoder else pipeline_of(skeleton)
         self._pipeline = self._embeds or (self.cross_encoder or CrossEncoder()).pipeline
-        if self._pipeline.pooling and (width := getattr(skeleton.config, "hidden_size", None)):
-            embedding(
-                torch.zeros(1, width), self._pipeline
-            )  # This raises if a module does not fit.
+        require_fitting(self._pipeline, skeleton.config)
         self.takes_text = skeleton.main_input_name == "input_ids"
         self.tokenizer: Any = load_tokenizer(source) if self.takes_text else None
         longest = longest_input(skeleton) if self.takes_text else None

@@ -52,7 +52,7 @@ def estimate(
     ] = "cpu",
     as_json: options.Json = False,
 ) -> None:
-    """Estimate the memory that a model needs, by role. It reads only the config."""
+    """Estimate the memory that a model needs, by role. It reads no weights."""
     from fewbits.checkpoints.sources import check_source, located
 
     train = train or lora is not None
@@ -80,6 +80,7 @@ def estimate(
         Training,
         as_quantize_would,
         as_quantized,
+        carried_shares,
     )
     from fewbits.workflows.model_inputs import writes_text
 
@@ -101,7 +102,9 @@ def estimate(
             if lora or not train:  # Full training packs no weights.
                 default_note = options.default_note(recipe, writes_text(skeleton))
         recipe = recipe if is_saved else as_quantize_would(skeleton, recipe)
-        estimator = Estimator(skeleton, recipe, where, Training(lora, state) if train else None)
+        training = Training(lora, state) if train else None
+        carried = carried_shares(model, skeleton, recipe)
+        estimator = Estimator(skeleton, recipe, where, training, carried)
     if not estimator.is_decoder and (context or memory):
         raise InputError("--context and --memory need a causal language model")
     longest = estimator.longest
