@@ -254,9 +254,8 @@ def test_prediction_heads(run, quantize, tmp_path, name):
 
 @pytest.mark.parametrize("name", EMBEDDERS)
 def test_embeddings(run, name):
-    assert (
-        run("convert", source := embedder(name, "source"), "--to", "gguf", "-o", "m.gguf")[0] == 0
-    )
+    source = embedder(name, "source")
+    assert run("convert", source, "--to", "gguf", "-o", "m.gguf")[0] == 0
     peer, values = peer_of("m.gguf", embedding=True), values_in("m.gguf")
     longest = values[f"{values['general.architecture']}.context_length"]
     for text, expected in zip(EMBEDDED, vectors(source), strict=True):

@@ -20,6 +20,7 @@ import pytest
 import torch
 import transformers
 from gguf_models import outputs
+from sentence_transformers import SentenceTransformer
 
 import fewbits as fb
 
@@ -127,3 +128,8 @@ def test_embeddings(ollama, run):
     ids = transformers.AutoTokenizer.from_pretrained(source)("A tensor is", return_tensors="pt")
     ours = outputs(fb.load_model(source), ids.input_ids).mean(0)
     assert torch.cosine_similarity(theirs, ours, 0) > 0.999
+    # sentence-transformers cuts this model's texts at 256 tokens, and so must Ollama.
+    text = "Paris is in France. " * 51 + "A tensor is an array of numbers. " * 24
+    theirs = torch.tensor(ollama.ask("embed", model="mini", input=text)["embeddings"][0])
+    expected = SentenceTransformer(source, device="cpu").encode(text, convert_to_tensor=True)
+    assert torch.cosine_similarity(theirs, expected, 0) > 0.99

@@ -3,13 +3,14 @@
 import gguf
 import pytest
 from architectures import rope
-from gguf_models import float_model, values_in, write
+from gguf_models import float_model, saved, values_in, write
 from tiny import byte_tokenizer, tiny_model, trained_tokenizer
+from tokenizers import normalizers
 
 import fewbits as fb
+from fewbits.checkpoints.gguf.sampling import restore
 from fewbits.checkpoints.tokenizers import find_tokenizer
 from fewbits.execution.batches import longest_context
-from fewbits.io.gguf import generation_config
 
 Token = gguf.TokenType
 
@@ -68,6 +69,25 @@ def test_the_end_that_only_the_template_shows_gets_a_key(tmp_path):
     assert values["tokenizer.ggml.eos_token_ids"] == [257, 258]
 
 
+def test_a_file_like_the_base_models_gains_the_fine_tunes_end(run):
+    tokenizer, model = (
+        with_tokens(byte_tokenizer(), ["<over>"]),
+        float_model("llama", vocab_size=259),
+    )
+    write(model, "base.gguf", tokenizer)
+    tokenizer.eos_token = "<over>"
+    assert (
+        run("convert", saved(model, "tuned", tokenizer), "--like", "base.gguf", "-o", "m")[0] == 0
+    )
+    assert values_in("m")["tokenizer.ggml.eot_token_id"] == 258
+
+
+def test_a_normalizer_that_llama_cpp_lacks_is_refused(tmp_path):
+    (tokenizer := byte_tokenizer()).backend_tokenizer.normalizer = normalizers.Lowercase()
+    with pytest.raises(ValueError, match="would not normalize"):
+        write(tiny_model(), tmp_path / "m.gguf", tokenizer)
+
+
 def test_loading_takes_the_files_sampling_settings(tmp_path):
     settings = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.9, "min_p": 0.05}
     settings |= {"repetition_penalty": 1.1, "suppress_tokens": [3, 4]}
@@ -78,11 +98,11 @@ def test_loading_takes_the_files_sampling_settings(tmp_path):
 
 def test_settings_mean_what_they_do_in_llama_cpp():
     greedy, unfiltered = (tiny_model().generation_config for _ in range(2))
-    generation_config.restore(greedy, {"general.sampling.temp": 0.0, "general.sampling.top_k": 5})
-    generation_config.restore(unfiltered, {"general.sampling.top_k": -1})
+    restore(greedy, {"general.sampling.temp": 0.0, "general.sampling.top_k": 5})
+    restore(unfiltered, {"general.sampling.top_k": -1})
     assert (bool(greedy.do_sample), unfiltered.do_sample, unfiltered.top_k) == (False, True, 0)
     with pytest.raises(ValueError, match="penalty_repeat cannot be 0"):
-        generation_config.restore(greedy, {"general.sampling.penalty_repeat": 0.0})
+        restore(greedy, {"general.sampling.penalty_repeat": 0.0})
 
 
 def test_named_templates_come_back_under_their_names(tmp_path):

@@ -4,11 +4,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from gguf_models import float_model, outputs, saved, saved_with_head, tensors_in, values_in
+from gguf_models import (
+    float_model,
+    outputs,
+    quantized_for_gguf,
+    saved,
+    saved_with_head,
+    tensors_in,
+    values_in,
+)
 from safetensors.torch import load_file, save_file
 from support import relative_error
 
 import fewbits as fb
+from fewbits.modules.carried import carried_of, set_carried
 
 # Its heads are narrower than a K-quant's blocks, as Qwen3.5's are.
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 16}
@@ -33,18 +42,22 @@ def assert_same_tensors(actual, expected):
         torch.testing.assert_close(actual[name][1], values, atol=0, rtol=1e-6 * ("ssm_a" in name))
 
 
-@pytest.mark.parametrize("method", ["search", "gptq"])
+@pytest.mark.parametrize(
+    "method",
+    ["search", "gptq", pytest.param("gptq --stream --distill", marks=pytest.mark.exhaustive)],
+)
 def test_reordered_columns_are_quantized_in_the_files_order(run, quantize, method):
     source = saved(float_model("qwen3_5", **WIDE), "source")
     converts(run, source, "--to", "gguf", "-o", "wide.gguf")
-    options = "--weights", "q4_k", "--method", method
+    options = "--weights", "q4_k", "--method", *method.split()
     quantize("--to", "gguf", *options, source=source, output="m.gguf")
     name = "blk.0.ssm_out.weight"
     (kind, values), exact = tensors_in("m.gguf")[name], tensors_in("wide.gguf")[name][1]
     assert (kind, relative_error(values, exact) < 0.25) == ("Q4_K", True)
     if method == "search":
         quantize("--like", "wide.gguf", *options, source=source, output="like.gguf")
-        assert torch.equal(tensors_in("like.gguf")[name][1], values)
+        kind, values = tensors_in("like.gguf")[name]
+        assert (kind, relative_error(values, exact) < 0.08) == ("Q4_K", True)
         converts(run, "m.gguf", "--to", "fewbits", "-o", "folder")
         converts(run, "folder", "--to", "gguf", "-o", "again.gguf")
         assert_same_tensors("again.gguf", "m.gguf")
@@ -121,6 +134,22 @@ def test_a_size_counts_the_head(quantize):
     size = first["bytes"] + 20_000
     quantize("--to", "gguf", "--size", size, *NEAREST, source="source", output="b.gguf")
     assert size - 3000 < Path("b.gguf").stat().st_size <= size
+
+
+def test_a_head_in_a_format_that_gguf_lacks_is_rounded_only_when_asked(run):
+    saved_with_head("qwen3_5", "source")
+    model = quantized_for_gguf(fb.load_model("source"))
+    carried = dict(carried_of(model))
+    carried["mtp.fc.weight"] = fb.quantize(torch.randn(64, 128), "fp8:128x128")
+    set_carried(model, carried)
+    fb.save_model(model, "fp8")
+    converts(run, "fp8", "--to", "gguf", "-o", "exact.gguf")
+    converts(run, "fp8", "--to", "gguf", "-o", "small.gguf", "--requantize")
+    exact, small = (
+        tensors_in(x)["blk.2.nextn.eh_proj.weight"] for x in ("exact.gguf", "small.gguf")
+    )
+    assert torch.equal(exact[1], carried["mtp.fc.weight"].dequantize())
+    assert (small[0], relative_error(small[1], exact[1]) < 0.01) == ("Q8_0", True)
 
 
 def test_tensors_without_a_place_are_named(run):

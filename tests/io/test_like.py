@@ -217,13 +217,15 @@ def test_what_matches_nothing_is_kept_and_its_parameter_is_not_packed(run):
     assert kept == {"blk.0.ffn_up.weight": ("Q4_0", True), "rope_freqs.weight": ("F32", False)}
     assert all(name in err for name in kept)
     assert err.count("is in no figure") == 1
-    floats = {name.removeprefix("model.layers.") for name in report["recipe"]["overrides"]}
-    assert floats == {"0.mlp.up_proj", "0.mlp.gate_proj", "0.self_attn.o_proj", "1.mlp.up_proj"}
-    theirs = read("like.gguf")[0]
+    overrides = {name.removeprefix("model.layers.") for name in report["recipe"]["overrides"]}
+    assert overrides == {"0.mlp.up_proj", "0.mlp.gate_proj", "1.mlp.up_proj"}
+    copied = {name: values for name, values in read("like.gguf")[0].items() if name in kept}
+    # A weight with reordered columns is rounded as the file has it.
+    rolled = fb.quantize(convert(model)["blk.0.attn_output.weight"], "int4:g32").dequantize()
     kinds = assert_holds(
-        convert(as_reported(model, report)) | {name: theirs[name] for name in kept}
+        convert(as_reported(model, report)) | copied | {"blk.0.attn_output.weight": rolled}
     )
-    assert kinds["blk.1.ffn_up.weight"] == Type.F32
+    assert (kinds["blk.1.ffn_up.weight"], kinds["blk.0.ffn_gate.weight"]) == (Type.F32, Type.Q8_0)
 
 
 def test_a_tower_that_the_file_lacks_is_not_packed(like):

@@ -1,6 +1,7 @@
 """The header of a GGUF file that has another file's metadata and tensor names."""
 
 import struct
+from typing import Any
 
 from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFValueType, LlamaFileType
 
@@ -18,10 +19,10 @@ def is_copied(key: str) -> bool:
     return not key.startswith(_OUTDATED)
 
 
-def header(like: GgufFile, texts: dict[str, str], written: Written = UNWRITTEN) -> bytes:
+def header(like: GgufFile, added: dict[str, Any], written: Written = UNWRITTEN) -> bytes:
     """Returns all that precedes the first tensor. Its length does not depend on `written`.
 
-    texts: Keys of our own, to be added.
+    added: More keys, each with a string or a whole number.
     """
     # gguf's writer would drop empty arrays, and mend tokens that are not UTF-8.
     entries = [data for key, data in like.entries().items() if is_copied(key)]
@@ -38,16 +39,16 @@ def header(like: GgufFile, texts: dict[str, str], written: Written = UNWRITTEN) 
     if any("blk." in name and len(shape) > 1 for name, shape in shapes.items()):
         label = file_type(shapes, written.kinds)
     numbers = {_QUANTIZATION_VERSION: GGML_QUANT_VERSION, _FILE_TYPE: label}
-    entries += [
-        _string(k) + struct.pack("<II", GGUFValueType.UINT32, v) for k, v in numbers.items()
-    ]
-    entries += [
-        _string(key) + struct.pack("<I", GGUFValueType.STRING) + _string(text)
-        for key, text in (texts | written.digests).items()
-    ]
+    entries += [_entry(*each) for each in (numbers | added | written.digests).items()]
     counts = struct.pack("<4sIQQ", b"GGUF", _VERSION, len(tensors), len(entries))
     whole = b"".join([counts, *entries, *tensors])
     return whole + bytes(-len(whole) % like.alignment)
+
+
+def _entry(key: str, value: str | int) -> bytes:
+    if isinstance(value, str):
+        return _string(key) + struct.pack("<I", GGUFValueType.STRING) + _string(value)
+    return _string(key) + struct.pack("<II", GGUFValueType.UINT32, value)
 
 
 def _string(text: str) -> bytes:

@@ -2,7 +2,6 @@
 
 import base64
 import unicodedata
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -62,7 +61,10 @@ def _write_byte_level(tokenizer: Any, spec: dict[str, Any], keys: Keys) -> Keys:
     if normal == unicodedata.normalize("NFC", _UNNORMALIZED):
         return more | {"normalizer.nfc": True}
     if normal != _UNNORMALIZED:
-        warnings.warn("llama.cpp will not normalize text as this tokenizer does", stacklevel=1)
+        raise InputError(
+            "llama.cpp would not normalize text as this tokenizer does, since it has only NFC for "
+            "byte-level BPE; choose another kind of file"
+        )
     return more
 
 

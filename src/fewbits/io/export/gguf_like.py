@@ -25,6 +25,7 @@ from fewbits.execution.run_context import RunContext
 from fewbits.io.export.gguf_formats import GgufFormats, blocks_of, expected_type, leave_out
 from fewbits.io.export.target import Obstacle, Output, Rearranged
 from fewbits.io.gguf import embedding
+from fewbits.io.gguf.generation_config import missing_ends
 from fewbits.io.like.pieces import Piece, View, joined, rebuild, stored_refs, viewed
 from fewbits.io.like.plan import ABSENT, UNPACKED, Plan, check_shapes, make_plan
 from fewbits.modules.carried import carried_of
@@ -47,7 +48,7 @@ class GgufLike(GgufFormats):
     def __init__(self, like: Path) -> None:
         self._file, self._plan = GgufFile(like), Plan()
         self._shapes = {tensor.name: tensor.shape for tensor in self._file.listing.tensors}
-        self._own_values: dict[str, str] = {}
+        self._added: dict[str, Any] = {}  # the keys that the file lacks
 
     def check(self, skeleton: Any, tokenizer: Any) -> None:
         check_shapes(skeleton, self._file)
@@ -61,7 +62,9 @@ class GgufLike(GgufFormats):
                 pipeline, self._file, skeleton.config.get_text_config().hidden_size
             )
             context = longest_context(skeleton) or 1 << 31
-            self._own_values = own_values(embedding.with_length(pipeline, tokenizer, context))
+            self._added = own_values(embedding.with_length(pipeline, tokenizer, context))
+        elif tokenizer is not None and skeleton.can_generate():
+            self._added = missing_ends(self._file.values, skeleton.generation_config, tokenizer)
 
     def check_weights(self, original: FloatModel, run_context: RunContext) -> None:
         self._file.verify()
@@ -137,12 +140,12 @@ class GgufLike(GgufFormats):
                 kind = self._plan.float_types.get(name, self._file.kind(name))
                 tensors.append(OutlinedTensor(name, shape, kind, None))
         values = {key: value for key, value in self._file.values.items() if rewrite.is_copied(key)}
-        return Outline(values, tensors, len(rewrite.header(self._file, self._own_values)))
+        return Outline(values, tensors, len(rewrite.header(self._file, self._added)))
 
     def write_file(self, model: Any, output: Output, path: Path, recipe: bytes) -> None:
         assert self._plan.runs
         require_unread(output.path, self._file.path)
-        header = partial(rewrite.header, self._file, self._own_values)
+        header = partial(rewrite.header, self._file, self._added)
         tensors = map(partial(self._data, stored_refs(model)), self._shapes)
         write_file(path, header, self._shapes, tensors, recipe, self._file.alignment)
 

@@ -22,7 +22,7 @@ _LAYER = re.compile(r"\.(\d+)\.")
 class Predictors(NamedTuple):
     """How checkpoints name prediction heads. {index} counts the heads, and {number} all layers."""
 
-    count: str  # the config's field for their number
+    field: str  # the config's field for their number
     layer: str  # what precedes the names within a head
     names: Mapping[str, str]  # the modules that are named otherwise, by llama.cpp's names
 

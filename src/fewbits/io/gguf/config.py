@@ -117,7 +117,7 @@ def config_of(gguf: GgufFile) -> Any:
     for setting in architecture.settings:
         fields |= setting.read(file, fields)
     if predictors and architecture.predictors:
-        fields[architecture.predictors.count] = predictors
+        fields[architecture.predictors.field] = predictors
     if not is_causal and not is_encoder:
         fields["is_causal"] = False
     if unread := [key for key, usual in _UNREAD.items() if file.unread.get(key, usual) != usual]:

@@ -1,24 +1,15 @@
-"""Translating sampling settings and end-of-turn tokens to and from GGUF."""
+"""Writing sampling settings and end-of-turn tokens to GGUF."""
 
+import warnings
 from typing import Any
 
 import gguf
 
-from fewbits.checkpoints.gguf.ends import OLLAMA_KEY, named_ends
-from fewbits.errors import InputError
+from fewbits.checkpoints.gguf.ends import OLLAMA_KEY, ends_in, named_ends
+from fewbits.checkpoints.gguf.sampling import SAMPLING, SUPPRESSED
+from fewbits.checkpoints.gguf.sampling import restore as restore
 from fewbits.inference.turns import configured_ends, turn_ends
-from fewbits.utils.schemas import require_schema
 
-# transformers' name for each setting that llama.cpp takes from the file, and the key's last part.
-_SAMPLING = {
-    "temperature": "temp",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "penalty_repeat",
-}
-_SUPPRESSED = "tokenizer.ggml.suppress_tokens"
-_SCHEMA = {f"general.sampling.{key}": float for key in _SAMPLING.values()} | {_SUPPRESSED: [int]}
 _END_KEYS = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom")]
 # These change no token that is written, or are each request's to choose.
 _NEEDLESS = (
@@ -31,13 +22,13 @@ _NEEDLESS = (
 
 def write(writer: gguf.GGUFWriter, settings: Any, tokenizer: Any) -> list[str]:
     """Writes what GGUF has keys for, after the tokenizer, and returns the names of the rest."""
-    for name, key in _SAMPLING.items():
+    for name, key in SAMPLING.items():
         is_used = settings.do_sample or name == "repetition_penalty"
         if is_used and (value := getattr(settings, name)) is not None:
             getattr(writer, f"add_sampling_{key}")(value)
     if settings.suppress_tokens:
-        writer.add_array(_SUPPRESSED, [*settings.suppress_tokens])
-    held = *_SAMPLING, "suppress_tokens", *_NEEDLESS
+        writer.add_array(SUPPRESSED, [*settings.suppress_tokens])
+    held = *SAMPLING, "suppress_tokens", *_NEEDLESS
     names = [name for name in settings.to_diff_dict() if name not in held]
     return names + [f"the end token {end}" for end in _write_ends(writer, settings, tokenizer)]
 
@@ -60,20 +51,11 @@ def _write_ends(writer: gguf.GGUFWriter, settings: Any, tokenizer: Any) -> list[
     return lost
 
 
-def restore(settings: Any, values: dict[str, Any]) -> None:
-    """Sets a generation config's sampling settings from a file's metadata."""
-    require_schema(values, _SCHEMA, "")
-    keys = {name: f"general.sampling.{key}" for name, key in _SAMPLING.items()}
-    found = {name: round(values[key], 6) for name, key in keys.items() if key in values}  # float32
-    if (penalty := found.pop("repetition_penalty", None)) is not None:
-        if penalty <= 0:
-            raise InputError(f"its {keys['repetition_penalty']} cannot be {penalty}")
-        settings.repetition_penalty = float(penalty)
-    if suppressed := values.get(_SUPPRESSED):
-        settings.suppress_tokens = suppressed
-    # llama.cpp is greedy at a temperature of 0 or less, and takes a filter past its range as off.
-    if found and found.get("temperature", 1) > 0:
-        settings.do_sample = True
-        for name, value in found.items():
-            value = max(value, 0) if name in ("temperature", "top_k") else min(max(value, 0), 1)
-            setattr(settings, name, int(value) if name == "top_k" else float(value))
+def missing_ends(values: dict[str, Any], settings: Any, tokenizer: Any) -> dict[str, int]:
+    """Returns keys for the ends that another file's metadata lacks, as a base model's may."""
+    size, known = len(values.get("tokenizer.ggml.tokens", ())), ends_in(values)
+    ends = [end for end in turn_ends(tokenizer, settings) if 0 <= end < size and end not in known]
+    added = dict(zip((key for key in _END_KEYS if key not in values), reversed(ends), strict=False))
+    for end in (end for end in ends if end not in added.values()):
+        warnings.warn(f"GGUF has no place for the end token {end}", stacklevel=1)
+    return added

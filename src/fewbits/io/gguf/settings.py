@@ -189,7 +189,7 @@ class Window:
     sides: int = 1  # A config gives the length of one side, and a file that of all.
 
     def write(self, config: Any) -> Values:
-        size = config.sliding_window or longest_context(config)
+        size = config.sliding_window or longest_context(config) or 0
         slides = [kind == "sliding_attention" for kind in config.layer_types]
         is_usual = self.period and slides == _all_but_last(self.period, len(slides))
         return {

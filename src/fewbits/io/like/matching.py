@@ -100,15 +100,24 @@ class Matcher:
             if found.is_ambiguous:
                 return Unmatched("its type is too coarse to tell its rows apart", (*named,))
             failed = found.failed
+        # A match of single elements cannot be packed, so it is the last to try for whole blocks.
+        has_blocks = is_matrix and theirs.shape[-1] % 32 == 0
+        if has_blocks and (run := self._by_columns(tensor, theirs, pieces)):
+            return run
         if expert is None and (run := self._by_elements(tensor, theirs.reshape(-1, 1))):
             return run
         if not is_matrix:
             return self._as_bias(tensor, theirs) or self._explain_vector(tensor, theirs.flatten())
+        if not has_blocks and (run := self._by_columns(tensor, theirs, pieces)):
+            return run
+        return self._explain_matrix(tensor, rows, failed, pieces)
+
+    def _by_columns(self, tensor: Listed, theirs: torch.Tensor, pieces: list[Piece]) -> Run | None:
         columns = theirs.mT.flatten(0, -2)
         for view in "transposed", "columns":
             if isinstance(found := self._by_rows(tensor, columns, pieces, view), Run):
                 return found
-        return self._explain_matrix(tensor, rows, failed, pieces)
+        return None
 
     def _fitting(self, pieces: list[Piece], view: View, cols: int) -> list[Piece]:
         return [piece for piece in pieces if self.candidates.shape(piece, view)[1] == cols]
