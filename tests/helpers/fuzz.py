@@ -32,7 +32,6 @@ from fewbits.checkpoints.inspection import listing_of
 from fewbits.cli.main import main as command
 from fewbits.cli.render.listing import as_document
 from fewbits.errors import UserError
-from fewbits.inference.chat import chat_text
 from fewbits.inference.scheduler import Limits, Scheduler
 from fewbits.numeric.budgets import as_budget, format_size
 from fewbits.numeric.recipes import format_for
@@ -318,7 +317,7 @@ def corpora(folder):
         text = json.dumps(mutated_json(draw, draw.choice(records)))
         text = mutated_text(draw, text) if draw.random() < 0.2 else text
         (path := folder / "x.jsonl").write_bytes(text.encode(errors="surrogatepass"))
-        tokenizer(Corpus(path).text(1000, partial(chat_text, tokenizer)))
+        Corpus(path).ids(tokenizer, 1000)
 
     return trial
 

@@ -22,6 +22,7 @@ CONTEXT = 256
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
 STRICT = {"type": "function", "function": {"name": "f", "strict": True}}
+NESTED = {"id": "1", "function": {"name": "f", "arguments": "[" * 100_001}}
 TWO_CALLS = "".join(f'<call>{{"name": "{name}", "arguments": {{}}}}</call>' for name in "fg")
 CALLING = {"tools": [TOOL], "logit_bias": {"258": 100}, "max_tokens": 1}
 TEMPLATE = (
@@ -113,7 +114,7 @@ UNSUPPORTED = {
     [
         (chat_params.CompletionCreateParamsStreaming, schemas.Chat, UNSUPPORTED),
         (completion_create_params.CompletionCreateParamsStreaming, schemas.Completion, ()),
-        (embedding_create_params.EmbeddingCreateParams, schemas.Embeddings, ()),
+        (embedding_create_params.EmbeddingCreateParams, schemas.Embeddings, ["dimensions"]),
     ],
 )
 def test_every_field_of_the_openai_client_is_classified(theirs, ours, refused):
@@ -212,6 +213,7 @@ def saying(content):
         ({"messages": HELLO * 10_001}, "messages: List should have at most 10000 items"),
         ({"metadata": [[]] * 100_000}, "arrays and objects; send 100,000 at most"),
         ({"metadata": json.loads("[" * 300 + "]" * 300)}, "nested more than 200 levels"),
+        ({"messages": [{"role": "assistant", "tool_calls": [NESTED]}]}, "open 100,001 brackets"),
         ({"x" * 100_000: 1}, "x" * 200 + " is refused"),
     ],
     ids=lambda value: value[:40] if isinstance(value, str) else "",

@@ -296,8 +296,12 @@ def test_embeddings(tmp_path):
             for text, entry in zip(texts, answer.data, strict=True):
                 mean = model(torch.tensor([tokenizer(text).input_ids]))[0][0].mean(0)
                 assert torch.allclose(torch.tensor(entry.embedding), mean / mean.norm(), atol=1e-5)
-        with pytest.raises(openai.BadRequestError, match="512"):
-            embed(input=[5] * 513)
+        for fields, cause in (
+            ({"input": "x" * 513}, "holds 512"),
+            ({"input": "x", "dimensions": 8}, "dimensions"),
+        ):
+            with pytest.raises(openai.BadRequestError, match=cause):
+                embed(**fields)
         with pytest.raises(openai.BadRequestError, match="only /v1/embeddings"):
             server.client.completions.create(model="bert", prompt="x")
 

@@ -1,6 +1,8 @@
 """The `fewbits` command: its subcommands, and how mistakes and bugs are reported."""
 
+import io
 import os
+import sys
 from collections.abc import Callable
 from typing import Annotated
 
@@ -59,6 +61,9 @@ def overview(
 
 def main(arguments: list[str] | None = None) -> int:
     """Runs the command and returns its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A pipe on Windows has a code page, which lacks most characters that a model writes.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return int(app(arguments, prog_name="fewbits", standalone_mode=False) or 0)
     except typer.Abort:

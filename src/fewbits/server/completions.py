@@ -6,6 +6,7 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import cycle
 from typing import Any
 
 from starlette.requests import ClientDisconnect
@@ -20,6 +21,7 @@ from fewbits.server import schemas
 from fewbits.server.app import Document, Handler
 from fewbits.server.choices import ChatChoice, Choice, TextChoice
 from fewbits.server.errors import ApiError, unsupported
+from fewbits.utils.limits import REQUEST_CONTAINERS
 
 _COMPLETION_TOKENS = 16  # OpenAI's default, which chat does not have
 _THINK = "<think>"
@@ -57,6 +59,14 @@ def _as_message(message: schemas.Message, index: int) -> Document:
     return fields
 
 
+def _check_arguments(messages: list[schemas.Message]) -> None:
+    """Bounds the JSON inside strings, which a chat template parses, as the body itself is."""
+    texts = (call.function.arguments for message in messages for call in message.tool_calls)
+    if (count := sum(text.count("[") + text.count("{") for text in texts)) > REQUEST_CONTAINERS:
+        message = f"the tool calls open {count:,} brackets; send {REQUEST_CONTAINERS:,} at most"
+        raise ApiError(400, message, "messages")
+
+
 class TextService:
     def __init__(self, scheduler: Scheduler, tokenizer: Any, config: Any) -> None:
         self._scheduler, self._tokenizer, self._config = scheduler, tokenizer, config
@@ -74,6 +84,7 @@ class TextService:
         self._scheduler.close(cancel=True)
 
     def _chat_prompt(self, request: schemas.Chat) -> tuple[list[int], ToolParser | None]:
+        _check_arguments(request.messages)
         messages = [_as_message(message, index) for index, message in enumerate(request.messages)]
         offered = [] if request.tool_choice == "none" else request.tools
         for index, tool in enumerate(offered):
@@ -144,10 +155,6 @@ class TextService:
         if request.stream_options and not request.stream:
             raise unsupported("stream_options", "it needs stream to be true")
         self._scheduler.require_room(len(prompts) * request.n)
-        seeds = [
-            settings.seed if settings.seed is None else settings.seed + i for i in range(request.n)
-        ]
-        requests = [(prompt, replace(settings, seed=seed)) for prompt in prompts for seed in seeds]
         loop, queue = asyncio.get_running_loop(), asyncio.Queue[tuple[int, Update]]()
 
         def listener(index: int, update: Update) -> None:
@@ -155,9 +162,17 @@ class TextService:
                 with suppress(RuntimeError):  # The loop has closed, after a second Ctrl-C.
                     loop.call_soon_threadsafe(queue.put_nowait, (index, update))
 
-        jobs = await asyncio.to_thread(self._scheduler.submit, requests, listener)
+        asked = [prompt for prompt in prompts for _ in range(request.n)]
+
+        def submit() -> list[Job]:
+            seeded = [settings] * request.n
+            if (seed := settings.seed) is not None:
+                seeded = [replace(settings, seed=seed + i) for i in range(request.n)]
+            return self._scheduler.submit([*zip(asked, cycle(seeded))], listener)
+
+        jobs = await asyncio.to_thread(submit)
         gone.add_done_callback(lambda _: [*map(Job.cancel, jobs)])
-        choices = [new_choice(job, prompt) for job, (prompt, _) in zip(jobs, requests, strict=True)]
+        choices = [new_choice(job, prompt) for job, prompt in zip(jobs, asked, strict=True)]
         head |= {"created": int(time.time())}
 
         async def updates() -> AsyncIterator[tuple[int, Update]]:

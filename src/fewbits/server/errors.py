@@ -62,6 +62,8 @@ def _of_validation(error: ValidationError) -> ApiError:
             return unsupported(field, f"fewbits supports only {problem['ctx']['expected']}")
         case "model_type":  # Its message names a class of ours.
             cause = "Input should be an object"
+        case "string_pattern_mismatch":  # Only logit_bias has a pattern.
+            cause = "Each key should be a token id"
         case _:
-            cause = problem["msg"].removeprefix("Value error, ").replace(" after validation", "")
+            cause = problem["msg"].replace(" after validation", "")
     return ApiError(400, f"{field or 'the body'}: {cause}", field or None)

@@ -5,12 +5,10 @@ other is refused by name, and a null counts as no field. Validation stops at the
 list or mapping, since collecting a million errors takes gigabytes.
 """
 
-import re
 from itertools import islice
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
-    AfterValidator,
     AliasChoices,
     BaseModel,
     ConfigDict,
@@ -27,13 +25,14 @@ _List = Annotated[list[_T], Field(fail_fast=True)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Count = Annotated[int, Field(ge=0, le=20)]
 _Ids = _List[Annotated[int, Field(ge=0, lt=2**31)]]
+_Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 # The tags of the unions' members. They appear in an error's path, and mean nothing to a client.
 TAGS = _TEXT, _TEXTS, _IDS, _LISTS = "<text>", "<texts>", "<ids>", "<lists>"
 
 
 def _form_of_texts(given: object) -> str | None:
-    return {str: _TEXT, list: _TEXTS}.get(type(given))
+    return _TEXT if isinstance(given, str) else _TEXTS if isinstance(given, list) else None
 
 
 def _form_of_inputs(given: object) -> str | None:
@@ -48,12 +47,6 @@ def _by_form(form: Any, expected: str) -> Discriminator:
     return Discriminator(form, custom_error_type="wrong_form", custom_error_message=message)
 
 
-def _token_id(key: str) -> str:
-    if not re.fullmatch("[0-9]{1,9}", key):
-        raise ValueError("Each key should be a token id")
-    return key
-
-
 _Inputs = Annotated[
     Annotated[str, Tag(_TEXT)]
     | Annotated[_Ids, Tag(_IDS)]
@@ -65,9 +58,9 @@ _Stops = Annotated[
     Annotated[_Stop, Tag(_TEXT)] | Annotated[_List[_Stop], Field(max_length=64), Tag(_TEXTS)],
     _by_form(_form_of_texts, "a string or a list of strings"),
 ]
+_BiasedId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 _Biases = Annotated[
-    dict[Annotated[str, AfterValidator(_token_id)], Annotated[float, Field(ge=-100, le=100)]],
-    Field(fail_fast=True),
+    dict[_BiasedId, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)
 ]
 
 
@@ -205,9 +198,7 @@ class Chat(Generation):
     tools: Annotated[_List[Tool], Field(max_length=REQUEST_TOOLS)] = []
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
+    reasoning_effort: _Effort | None = None
     # These take only the values that ask for nothing.
     response_format: ResponseFormat | None = None
     modalities: _List[Literal["text"]] = ["text"]
@@ -218,5 +209,4 @@ class Chat(Generation):
 class Embeddings(Request):
     input: _Inputs
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: Annotated[int, Field(ge=1)] | None = None
     prompt_name: str | None = None

@@ -37,6 +37,3 @@ def memory_limit() -> int:
     if not (known := [size for size in (budget and budget.limit, machine) if size]):
         raise OSError("this system does not say how much memory it has")
     return min(known)
-
-
-physical_memory = memory_limit
