@@ -169,14 +169,15 @@ struct TensorCore {
 };
 
 enum class Moments { float32, bfloat16, e4m3, int8 };
-// These three repeat constants of kernels/base/adamw.py, which gives the reasons for them.
+// These repeat constants of kernels/base/adamw.py, which gives the reasons for them.
 constexpr int kMomentBlock = 256;
-constexpr int32_t kMinMomentScale = 127 - 44;
+constexpr int32_t kLeastRootShift = 17, kMostRootShift = 21, kLeastMeanScale = 127 - 7;
+constexpr float kMeanLimit = 248;
 constexpr float kGradientLimit = 0x1p62f;
 
 // kernels/base/interface.py explains the fields of AdamRates and AdamStep.
 struct AdamRates {
-  float beta1, rest1, beta2, rest2, decay, step_size, root_gain, epsilon;
+  float beta1, rest1, beta2, rest2, decay, step_size, root_gain, epsilon, least_root;
 };
 struct AdamStep {
   Shape shape;
@@ -188,7 +189,7 @@ struct AdamStep {
   uint8_t *mean_scale, *square_scale;
   AdamRates rates;
   int64_t first_index;
-  uint32_t moment_key, parameter_key;
+  uint32_t mean_key, parameter_key, phase;
 };
 
 constexpr int kMaxGridColumns = 128;

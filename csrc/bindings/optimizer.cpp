@@ -15,8 +15,8 @@ bool gradients_in_range(const Kernels& k, Vector<const uint8_t> gradients, bool 
 void adamw(const Kernels& k, Bytes parameters, Matrix<const uint8_t> gradients,
            bool has_bfloat16_parameters, Moments moments, Bytes mean, Bytes square,
            std::optional<Bytes> mean_scale, std::optional<Bytes> square_scale,
-           const std::vector<float>& rates, int64_t first_index, uint32_t moment_key,
-           uint32_t parameter_key, int threads) {
+           const std::vector<float>& rates, int64_t first_index, uint32_t mean_key,
+           uint32_t parameter_key, uint32_t phase, int threads) {
   const int size = has_bfloat16_parameters ? 2 : 4;
   const int code_size = moments == Moments::float32 ? 4 : moments == Moments::bfloat16 ? 2 : 1;
   const Shape shape{shape_of(parameters).rows, shape_of(parameters).cols / size};
@@ -31,20 +31,22 @@ void adamw(const Kernels& k, Bytes parameters, Matrix<const uint8_t> gradients,
   }
   require(rates.size() * sizeof(float) == sizeof(AdamRates), "the rates do not match");
   if (shape.rows * shape.cols == 0) return;
-  k.adamw({shape,
-           parameters.data(),
-           gradients.data(),
-           has_bfloat16_parameters,
-           moments,
-           mean.data(),
-           square.data(),
-           mean_scale ? mean_scale->data() : nullptr,
-           square_scale ? square_scale->data() : nullptr,
-           {rates[0], rates[1], rates[2], rates[3], rates[4], rates[5], rates[6], rates[7]},
-           first_index,
-           moment_key,
-           parameter_key},
-          threads);
+  k.adamw(
+      {shape,
+       parameters.data(),
+       gradients.data(),
+       has_bfloat16_parameters,
+       moments,
+       mean.data(),
+       square.data(),
+       mean_scale ? mean_scale->data() : nullptr,
+       square_scale ? square_scale->data() : nullptr,
+       {rates[0], rates[1], rates[2], rates[3], rates[4], rates[5], rates[6], rates[7], rates[8]},
+       first_index,
+       mean_key,
+       parameter_key,
+       phase},
+      threads);
 }
 
 }  // namespace
@@ -60,7 +62,7 @@ void define_optimizer(nb::module_& m, nb::class_<Kernels>& kernels) {
   kernels.def("adamw", adamw, array_arg("parameters"), array_arg("gradients"),
               "has_bfloat16_parameters"_a, "moments"_a, array_arg("mean"), array_arg("square"),
               array_arg("mean_scale").none(), array_arg("square_scale").none(), "rates"_a,
-              "first_index"_a, "moment_key"_a, "parameter_key"_a, "threads"_a, no_gil);
+              "first_index"_a, "mean_key"_a, "parameter_key"_a, "phase"_a, "threads"_a, no_gil);
 }
 
 }  // namespace fewbits::bindings

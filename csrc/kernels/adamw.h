@@ -5,8 +5,9 @@
 
 namespace fewbits::FEWBITS_ISA {
 
-constexpr int32_t kOneBits = 127 << 23;
+constexpr int32_t kOneBits = 127 << 23, kFloatExponent = 255 << 23;
 constexpr uint32_t kNoiseStep = 0x9E3779B9;  // 2^32 / the golden ratio, which spreads noise evenly
+constexpr uint32_t kNoiseStride = kLanes * kNoiseStep;
 
 FEWBITS_INLINE F32 sqrt(F32 x) {
   FEWBITS_UNROLL for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
@@ -59,26 +60,51 @@ struct E4m3Codes {
 
 // An int8 code stands for about its own square. Doubling a float's bits squares it exactly at
 // powers of two, and interpolates linearly between them.
-template <bool Signed>
 struct SquaredCodes {
   using Code = uint8_t;
-  static constexpr int kMaxExponent = Signed ? 14 : 16;
+  static constexpr int kMaxExponent = 14;
   static FEWBITS_INLINE F32 decode(const Code* codes) {
-    const U32 code = U32(to_float(Signed ? load_signed_bytes(codes) : I32(load_bytes(codes))));
-    const I32 size = max(I32((code << 1) - kOneBits), I32{});
-    return F32(Signed ? size | (I32(code) & INT32_MIN) : size);
+    const U32 code = U32(to_float(load_signed_bytes(codes)));
+    return F32(max(I32((code << 1) - kOneBits), I32{}) | (I32(code) & INT32_MIN));
   }
   static FEWBITS_INLINE I32 encode(F32 x, I32 noise) {
-    const I32 size = Signed ? magnitude_bits(x) : I32(x);
+    const I32 size = magnitude_bits(x);
     const I32 root = min(size, (size >> 1) + kOneBits / 2);  // linear from 0 to 1
     const I32 code = (truncated(F32(root + (16 << 23))) + noise) >> 16;
-    return Signed ? (x < 0 ? -code : code) : code;
+    return x < 0 ? -code : code;
   }
 };
 
+// The codes of one block's roots. Code 255 is the power of two whose bits are `top`, each lower
+// code takes 2^shift from those bits, and code 0 is zero. Roots come and go as float32's bits.
+struct RootCodes {
+  int32_t top, shift;
+
+  static FEWBITS_INLINE RootCodes spanning(int32_t least, int32_t largest) {
+    RootCodes codes{(largest + (1 << 23) - 1) & kFloatExponent, kLeastRootShift};
+    for (int shift = kLeastRootShift; shift < kMostRootShift; ++shift) {
+      codes.shift += codes.top - least > 254 << shift;
+    }
+    return codes;
+  }
+  FEWBITS_INLINE I32 decode(I32 code) const {
+    return ((code << shift) + (top - (255 << shift))) & (code > 0);
+  }
+  // Returns the distance of each root's code from 255.
+  FEWBITS_INLINE I32 below_top(I32 root, U32 noise) const {
+    return min((top - root + I32(noise >> (32 - shift))) >> shift, splat(254));
+  }
+};
+
+// Divides each mean by the power of two under its root, and multiplies it by 2^exponent.
+FEWBITS_INLINE F32 relative(F32 mean, I32 root, int exponent = 0) {
+  return mean * F32((U32{} + 2 * kOneBits + exponent * (1 << 23)) - U32(root & kFloatExponent));
+}
+
 // Returns the E8M0 code of a power of two that is at least a 64th above the largest magnitude.
 FEWBITS_INLINE int32_t scale_above(I32 magnitudes) {
-  return max(((greatest_lane(magnitudes) + (1 << 18)) >> 23) + 1, kMinMomentScale);
+  const int32_t largest = min(greatest_lane(magnitudes), bit_cast<int32_t>(kMeanLimit));
+  return max(((largest + (1 << 18)) >> 23) + 1, kLeastMeanScale);
 }
 
 template <class Code>
@@ -93,7 +119,7 @@ FEWBITS_INLINE void narrow_codes(const I32* wide, int count, Code* __restrict co
 }
 
 // Points to one block of parameters, with their gradients and moments.
-template <class Parameters, class Mean, class Square>
+template <class Parameters, class Mean>
 struct AdamBlock {
   typename Parameters::Code* parameters;
   const typename Parameters::Code* gradients;
@@ -106,40 +132,42 @@ struct AdamBlock {
     constexpr int kVectors = kMomentBlock / kLanes, kAhead = 2 * kMomentBlock;
     const AdamBlock pointers = *this;
     const AdamRates r = s.rates;
-    const auto unit = [&](const uint8_t* scales, int max_exponent) FEWBITS_INLINE_LAMBDA {
-      return kIsScaled ? power_of_two<float>(max(scales[block] - max_exponent, 0) - 127) : 1;
-    };
-    const float mean_gain = unit(s.mean_scale, Mean::kMaxExponent) * r.beta1;
-    const float root_unit = unit(s.square_scale, Square::kMaxExponent);
     const auto first_noise = [&](uint32_t key) FEWBITS_INLINE_LAMBDA {
       return U32(lane_numbers()) * kNoiseStep + mix(uint32_t(s.first_index + first) + key);
     };
-    U32 parameter_noise = first_noise(s.parameter_key), noise = first_noise(s.moment_key);
+    U32 parameter_noise = first_noise(s.parameter_key), mean_noise = first_noise(s.mean_key);
+    U32 square_noise = first_noise(0) + s.phase;
+    RootCodes root_codes{};
+    float mean_unit = 1;
+    if constexpr (kIsScaled) {
+      const int32_t nibbles = s.mean_scale[block];
+      root_codes = {s.square_scale[block] << 23, kLeastRootShift + (nibbles >> 4)};
+      mean_unit = power_of_two<float>((nibbles & 15) + kLeastMeanScale - Mean::kMaxExponent - 127);
+    }
 
     F32 means[kVectors], squares[kVectors], roots[kVectors];
-    I32 codes[3][kVectors], largest_mean = {}, largest_root = {};
+    I32 codes[3][kVectors];
     // The square root and the division are in separate loops, as shorter chains overlap better.
     for (int i = 0, col = 0; col < count; ++i, col += kLanes) {
       __builtin_prefetch(pointers.gradients + col + kAhead),
           __builtin_prefetch(pointers.mean + col + kAhead);
       const F32 gradient = Parameters::decode(pointers.gradients + col);
-      const F32 previous = Square::decode(pointers.square + col) * root_unit;
-      const F32 v =
-          (kIsScaled ? previous * previous : previous) * r.beta2 + gradient * gradient * r.rest2;
-      means[i] = Mean::decode(pointers.mean + col) * mean_gain + gradient * r.rest1;
-      roots[i] = sqrt(v);
-      if (!kIsScaled) squares[i] = v;
-      largest_mean = max(largest_mean, magnitude_bits(means[i]));
-      largest_root = max(largest_root, I32(roots[i]));
+      F32 mean = Mean::decode(pointers.mean + col), square;
+      if constexpr (kIsScaled) {
+        const I32 root = root_codes.decode(I32(load_bytes(pointers.square + col)));
+        mean = mean * mean_unit * F32(root & kFloatExponent), square = F32(root) * F32(root);
+      } else {
+        square = Mean::decode(pointers.square + col);
+      }
+      square = square * r.beta2 + gradient * gradient * r.rest2;
+      means[i] = mean * r.beta1 + gradient * r.rest1;
+      roots[i] = sqrt(square);
+      if (!kIsScaled) squares[i] = square;
     }
 
-    float gains[2] = {1, 1};
-    if constexpr (kIsScaled) {
-      const int32_t scales[] = {scale_above(largest_mean), scale_above(largest_root)};
-      s.mean_scale[block] = scales[0], s.square_scale[block] = scales[1];
-      gains[0] = power_of_two<float>(127 + Mean::kMaxExponent - scales[0]);
-      gains[1] = power_of_two<float>(127 + Square::kMaxExponent - scales[1]);
-    }
+    const I32 least_root = I32(splat(r.least_root));
+    I32 largest_mean = {}, largest_root = least_root;
+    U32 under_least = U32(splat(kFloatExponent));
     for (int i = 0, col = 0; col < count; ++i, col += kLanes) {
       __builtin_prefetch(pointers.parameters + col + kAhead),
           __builtin_prefetch(pointers.square + col + kAhead);
@@ -148,12 +176,35 @@ struct AdamBlock {
       const I32 parameter_code = Parameters::encode(updated, I32(parameter_noise >> 16));
       kIsWide ? store(pointers.parameters + col, parameter_code)
               : store(&codes[2][i], parameter_code);
-      codes[0][i] = Mean::encode(means[i] * gains[0], I32(noise >> 16));
-      const I32 code =
-          Square::encode((kIsScaled ? roots : squares)[i] * gains[1], I32(noise & 0xFFFF));
-      // A root that became zero would let the next step divide by epsilon alone.
-      codes[1][i] = kIsScaled ? max(code, min(I32(roots[i]), splat(1))) : code;
-      noise += kLanes * kNoiseStep, parameter_noise += kLanes * kNoiseStep;
+      parameter_noise += kNoiseStride;
+      if constexpr (kIsScaled) {
+        // A weight that has had no gradient keeps the code 0, and does not widen its block's range.
+        const I32 root = I32(roots[i]), size = magnitude_bits(means[i]);
+        const I32 kept = max(root, least_root) & ((root | size) > 0);
+        roots[i] = F32(kept);
+        largest_root = max(largest_root, kept);
+        under_least = min(under_least, U32(kept) - 1);  // Zero wraps around, and is not counted.
+        largest_mean = max(largest_mean, I32(relative(F32(size), kept)));
+      } else {
+        codes[0][i] = Mean::encode(means[i], I32(mean_noise >> 16));
+        codes[1][i] = Mean::encode(squares[i], I32(square_noise >> 16));
+        mean_noise += kNoiseStride, square_noise += kNoiseStride;
+      }
+    }
+    if constexpr (kIsScaled) {
+      const int32_t least = -greatest_lane(~I32(under_least)), scale = scale_above(largest_mean);
+      const RootCodes next = RootCodes::spanning(least, greatest_lane(largest_root));
+      s.square_scale[block] = next.top >> 23;
+      s.mean_scale[block] = (next.shift - kLeastRootShift) << 4 | (scale - kLeastMeanScale);
+      const int gain = 127 + Mean::kMaxExponent - scale;
+      const F32 limit = splat(kMeanLimit * power_of_two<float>(gain));
+      for (int i = 0; i * kLanes < count; ++i) {
+        const I32 root = I32(roots[i]), below_top = next.below_top(root, square_noise);
+        const F32 mean = relative(means[i], next.top - (below_top << next.shift), gain);
+        codes[0][i] = Mean::encode(max(min(mean, limit), -limit), I32(mean_noise >> 16));
+        codes[1][i] = (255 - below_top) & (root > 0);
+        mean_noise += kNoiseStride, square_noise += kNoiseStride;
+      }
     }
     if (!kIsWide) narrow_codes(codes[2], count, pointers.parameters);
     narrow_codes(codes[0], count, pointers.mean), narrow_codes(codes[1], count, pointers.square);
@@ -174,7 +225,7 @@ struct AdamBlock {
   }
 };
 
-template <class Parameters, class Mean, class Square = Mean>
+template <class Parameters, class Mean>
 void step_blocks(const AdamStep& s, int threads) {
   using Value = typename Parameters::Code;
   using Code = typename Mean::Code;
@@ -184,7 +235,7 @@ void step_blocks(const AdamStep& s, int threads) {
     for (int64_t row = block / blocks, col = block % blocks * kMomentBlock; block < end; ++block) {
       const int64_t first = row * cols + col;
       const int count = int(min<int64_t>(kMomentBlock, cols - col));
-      const AdamBlock<Parameters, Mean, Square> pointers{
+      const AdamBlock<Parameters, Mean> pointers{
           static_cast<Value*>(s.parameters) + first, static_cast<const Value*>(s.gradients) + first,
           static_cast<Code*>(s.mean) + first, static_cast<Code*>(s.square) + first};
       count % kLanes ? pointers.step_padded(s, first, count, block)
@@ -224,7 +275,7 @@ inline void adamw(const AdamStep& s, int threads) {
       case Moments::e4m3:
         return step_blocks<P, E4m3Codes>(s, threads);
       case Moments::int8:
-        return step_blocks<P, SquaredCodes<true>, SquaredCodes<false>>(s, threads);
+        return step_blocks<P, SquaredCodes>(s, threads);
     }
   };
   s.has_bfloat16_parameters ? with(Bfloat16Codes{}) : with(Float32Codes{});

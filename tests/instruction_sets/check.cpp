@@ -457,10 +457,11 @@ void check_optimizer() {
                  square.data(),
                  mean_scale.data(),
                  square_scale.data(),
-                 {0.9f, 0.1f, 0.99f, 0.01f, 0.999f, 0.1f, 3, 1e-8f},
+                 {0.9f, 0.1f, 0.99f, 0.01f, 0.999f, 0.1f, 3, 1e-8f, 1e-10f},
                  0,
                  step << 20,
-                 0},
+                 0,
+                 step << 30},
                 1);
       }
       return parameters;

@@ -15,7 +15,7 @@ from support import (
     random_codes,
     relative_error,
 )
-from test_optimizer import STATES, parameters
+from test_optimizer import STATES, extreme_sizes, parameters
 from tiny import logits, tiny_model, token_ids
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -281,12 +281,12 @@ def test_the_optimizers_step(state, dtype, launched):
         for step in range(3):
             for p in params:
                 draw = torch.randn(p.shape, generator=torch.Generator().manual_seed(step))
-                p.grad = (draw**3).to(p)
+                p.grad = (draw * extreme_sizes(step) if p.shape == (6, 300) else draw**3).to(p)
             optimizer.step()
         moments = (t for p in params for name, t in optimizer.state[p].items() if name != "step")
         return torch.cat([t.detach().float().flatten() for t in (*params, *moments)])
 
-    assert torch.equal(*on_both(trained, *parameters(dtype)[:-1]))
+    assert torch.equal(*on_both(trained, *parameters(dtype)[:-1], torch.ones(6, 300, dtype=dtype)))
     assert "_adamw_step" in launched
 
 

@@ -1,6 +1,8 @@
 import copy
 import io
 import math
+import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +10,6 @@ from support import on_backend, relative_error
 from torch import nn
 
 import fewbits as fb
-from fewbits.kernels.base.adamw import decode_moment
 from fewbits.training import AdamW
 
 STATES = ["float32", "bf16", "fp8", "int8"]
@@ -64,10 +65,12 @@ def test_the_second_moment_decays_though_each_change_is_under_a_code(state):
     p.grad[:, 1:], p.grad[:, 0] = 0, 0.03  # the first column holds each block's scale still
     for _ in range(1000):
         optimizer.step()
-    held = optimizer.state[p]
-    stored = decode_moment(fb.as_dtype(state), held["exp_avg_sq"], held.get("exp_avg_sq_scale"))
-    square = stored if state == "bf16" else stored**2
-    assert float(square[:, 1:].mean()) == pytest.approx(1e-3 * 0.999**1000, rel=0.06)
+    # A gradient that is too small to change the second moment then reveals it, through the step.
+    p.data.zero_()
+    p.grad[:, 1:] = 1e-3
+    optimizer.step()
+    square = (1e-3 * 1e-4 / p.detach()[:, 1:]) ** 2 * (1 - 0.999**1002)
+    assert float(square.mean()) == pytest.approx(1e-3 * 0.999**1001, rel=0.06)
 
 
 @pytest.mark.parametrize("state", ["fp8", "int8"])
@@ -78,7 +81,88 @@ def test_a_tiny_gradient_beside_a_huge_one_takes_no_huge_step(state):
         p.grad = torch.logspace(-9, 3, 128).repeat(50, 1) * (step < 10)
         before = p.detach().clone()
         optimizer.step()
-        assert (p - before).abs().max() < 20
+        assert (p - before).abs().max() < 1.5
+
+
+def beside_one(size):
+    return lambda step, draw: torch.full((8, 256), size).index_fill(1, torch.tensor(0), 1)
+
+
+SIZES = torch.logspace(-7, 0, 256).expand(8, -1)
+GRADIENTS = {
+    "constant, 1e-4": beside_one(1e-4),
+    "constant, 1e-6": beside_one(1e-6),
+    "under epsilon": beside_one(1e-11),
+    "noisy": lambda step, draw: (torch.randn(8, 256, generator=draw) + 0.5) * SIZES,
+    "heavy-tailed": lambda step, draw: torch.empty(8, 256).log_normal_(-9, 3, generator=draw),
+    "sparse": lambda step, draw: SIZES * (torch.rand(8, 256, generator=draw) < 0.02),
+    "periodic": lambda step, draw: SIZES * (step % 34 == 0),
+    "jumping": lambda step, draw: SIZES * 1000.0 ** (step // 100),
+}
+
+
+@pytest.mark.parametrize("state", ["bf16", "fp8", "int8"])
+@pytest.mark.parametrize("gradient", GRADIENTS.values(), ids=GRADIENTS)
+def test_each_weight_moves_as_in_torch_whatever_its_neighbours_do(gradient, state):
+    moves = []
+    for make in torch.optim.AdamW, lambda *args, **kwargs: AdamW(*args, **kwargs, state=state):
+        p, draw = nn.Parameter(torch.zeros(8, 256)), torch.Generator().manual_seed(0)
+        optimizer, places = make([p], weight_decay=0), [p.detach().clone()]
+        for step in range(300):
+            p.grad = gradient(step, draw)
+            optimizer.step()
+            places.append(p.detach().clone())
+        moves.append((torch.stack(places).diff(dim=0).abs().max(), places[-1]))
+    (their_step, theirs), (our_step, ours) = moves
+    assert our_step < 1.5 * their_step
+    for columns in torch.arange(1, 256).chunk(8):
+        assert ours[:, columns].sum() / theirs[:, columns].sum() == pytest.approx(1, abs=0.05)
+        assert relative_error(ours[:, columns], theirs[:, columns]) < 0.15
+
+
+@pytest.mark.parametrize("settings", [{}, {"betas": (0.9, 0), "eps": 1e-30}], ids=str)
+@pytest.mark.parametrize("state", ["fp8", "int8"])
+def test_back_ends_agree_at_the_ends_of_the_range(native_isa, state, settings):
+    def trained():
+        p, draw = nn.Parameter(torch.zeros(6, 300)), torch.Generator().manual_seed(0)
+        optimizer = AdamW([p], state=state, **settings)
+        for step in range(4):
+            p.grad = torch.randn(6, 300, generator=draw) * extreme_sizes(step)
+            optimizer.step()
+        return [p.detach(), *optimizer.state[p].values()]
+
+    actual = trained()
+    with on_backend("reference"):
+        torch.testing.assert_close(actual, trained(), rtol=0, atol=0)
+
+
+def extreme_sizes(step):
+    ones = torch.ones(300)
+    rows = ones * 0, ones * 1e-25, ones * (step == 0), torch.arange(300) % 3 == step
+    return torch.stack([torch.logspace(-30, 17, 300), torch.logspace(-6, 0, 300), *rows])
+
+
+@pytest.mark.parametrize("duplicate", [lambda o: o, lambda o: pickle.loads(pickle.dumps(o))])
+def test_released_moments_go_on_in_todays_codes(duplicate):
+    """Without gradients, each step is the one before it times a factor that the betas fix."""
+    file = Path(__file__).parents[1] / "fixtures/version-1/optimizer.pt"
+    saved = torch.load(file, weights_only=True)
+    params = [nn.Parameter(torch.zeros_like(each)) for each in saved["after"]]
+    optimizer = AdamW([{"params": params[i : i + 2]} for i in range(0, 8, 2)])
+    optimizer.load_state_dict(saved["optimizer"])
+    optimizer, steps = duplicate(optimizer), []
+    params = [p for group in optimizer.param_groups for p in group["params"]]
+    for _ in range(2):
+        for p in params:
+            p.data, p.grad = torch.zeros_like(p), torch.zeros_like(p)
+        optimizer.step()
+        steps.append([p.detach().clone() for p in params])
+        optimizer.load_state_dict(optimizer.state_dict())
+    torch.testing.assert_close(steps[0], saved["after"], rtol=1e-5, atol=0)
+    count = int(optimizer.state[params[0]]["step"])
+    factor = 0.9 * (1 - 0.9 ** (count - 1)) / (1 - 0.9**count)
+    factor *= math.sqrt((1 - 0.999**count) / (1 - 0.999 ** (count - 1)) / 0.999)
+    assert all(relative_error(b, a * factor) < 0.1 for a, b in zip(*steps, strict=True))
 
 
 def test_bfloat16_parameters_take_steps_that_are_under_their_spacing():

@@ -392,8 +392,9 @@ class Kernels:
         | None,
         rates: Sequence[float],
         first_index: int,
-        moment_key: int,
+        mean_key: int,
         parameter_key: int,
+        phase: int,
         threads: int,
     ) -> None: ...
 

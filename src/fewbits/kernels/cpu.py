@@ -200,8 +200,9 @@ class CpuBackend:
             _bytes_of(step.square_scale),
             step.rates,
             step.first_index,
-            step.moment_key,
+            step.mean_key,
             step.parameter_key,
+            step.phase,
             torch.get_num_threads(),
         )
 

@@ -60,7 +60,7 @@ class ReferenceBackend:
         return bool(get_total_norm(gradients, math.inf) < adamw.GRADIENT_LIMIT)
 
     def adamw(self, step: AdamStep) -> None:
-        adamw.take_step(step)
+        adamw.take_step(step, *adamw.load_moments(step))
 
 
 def _per_element(scaling: Scaling, cols: int) -> tuple[torch.Tensor, torch.Tensor | int]:

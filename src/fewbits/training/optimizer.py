@@ -11,12 +11,13 @@ from torch.optim.optimizer import ParamsT
 
 from fewbits.errors import InputError
 from fewbits.kernels.backends import backend_for
-from fewbits.kernels.base.adamw import MOMENTS, matrix_shape, moment_layout
+from fewbits.kernels.base.adamw import LEAST_ROOT, MOMENTS, NOISE_STEP, matrix_shape, moment_layout
 from fewbits.kernels.base.interface import AdamRates, AdamStep
 from fewbits.kernels.base.noise import WORD, mix
 from fewbits.numeric.choices import as_state
 from fewbits.numeric.dtypes import DType
 from fewbits.tensors.core.tensor import Tensor
+from fewbits.training import released_moments
 from fewbits.training.sharding import ParameterShard, local, true_on_all_ranks
 
 
@@ -48,6 +49,19 @@ class AdamW(torch.optim.Optimizer):
     ) -> None:
         settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, settings | {"state": as_state(state).name})
+        self._note_released_moments()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._note_released_moments()
+
+    def _note_released_moments(self) -> None:
+        """Finds the moments that are in the codes of fewbits 0.2, so that no step has to look."""
+        self._released = {
+            parameter
+            for parameter, moments in self.state.items()
+            if MOMENTS[2] in moments and released_moments.is_released(local(moments[MOMENTS[2]]))
+        }
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -98,6 +112,7 @@ class AdamW(torch.optim.Optimizer):
         count = int(moments["step"].add_(1))
         # The noise depends only on the step and the position, so replicas and resumed runs agree.
         key = mix(mix(count & WORD) + position & WORD)
+        phase = mix(position) + count * NOISE_STEP & WORD
         values = shard.read(parameter)
         gradient = shard.read(parameter.grad).to(values.dtype)
         if values.numel():
@@ -108,9 +123,13 @@ class AdamW(torch.optim.Optimizer):
             )
             step = AdamStep(
                 values.view(shape), gradient.view(shape), state, mean, square, mean_scale,
-                square_scale, _rates(group, count), shard.first_index, key, mix(key ^ WORD),
+                square_scale, _rates(group, count), shard.first_index, key, mix(key ^ WORD), phase,
             )  # fmt: skip
-            backend_for(values).adamw(step)
+            if parameter in self._released and mean_scale is not None:
+                released_moments.take_step(step)
+                self._released.remove(parameter)
+            else:
+                backend_for(values).adamw(step)
         shard.write(values)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -127,11 +146,13 @@ class AdamW(torch.optim.Optimizer):
         # torch would convert every saved tensor to its parameter's dtype.
         super().load_state_dict({"state": {}, "param_groups": groups})
         self.state.update(restored)
+        self._note_released_moments()
 
 
 def _rates(group: dict[str, Any], count: int) -> AdamRates:
     """Returns the coefficients of step number `count`, with Adam's bias correction."""
     rate, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
+    correction = math.sqrt(1 - beta2**count)
     return AdamRates(
         beta1,
         1 - beta1,
@@ -139,8 +160,10 @@ def _rates(group: dict[str, Any], count: int) -> AdamRates:
         1 - beta2,
         decay=1 - rate * group["weight_decay"],
         step_size=rate / (1 - beta1**count),
-        root_gain=1 / math.sqrt(1 - beta2**count),
+        root_gain=1 / correction,
         epsilon=group["eps"],
+        # Beside epsilon, so small a root changes a step by under 2%.
+        least_root=max(group["eps"] * correction / 64, LEAST_ROOT),
     )
 
 
@@ -175,7 +198,7 @@ def _check_parameter(parameter: torch.Tensor) -> None:
     if parameter.dtype not in (torch.float32, torch.bfloat16):
         raise InputError(
             f"AdamW trains float32 or bfloat16 parameters, not {parameter.dtype}; "
-            "for float16, use prepare(model, compute='fp16')"
+            "call model.float(), or prepare(model, compute='fp16') to multiply in float16"
         )
 
 

@@ -53,6 +53,7 @@ class AdamRates(NamedTuple):
     step_size: float
     root_gain: float
     epsilon: float
+    least_root: float  # a smaller root of the mean square may be stored as this
 
 
 class AdamStep(NamedTuple):
@@ -68,8 +69,9 @@ class AdamStep(NamedTuple):
     rates: AdamRates
     first_index: int  # this shard's offset in the whole parameter
     # Each element's rounding noise is a hash of its index and one of these keys.
-    moment_key: int
+    mean_key: int
     parameter_key: int
+    phase: int  # The second moment's noise is a hash of the index alone, plus this.
 
 
 class Backend(Protocol):
