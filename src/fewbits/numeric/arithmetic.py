@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from fewbits.errors import InputError, InputTypeError
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType, TrellisDType
-from fewbits.numeric.formats import Format, as_format
+from fewbits.numeric.formats import Format, as_format, is_unsigned, unsigned_error
 from fewbits.numeric.names import as_dtype, parse_dtype
 from fewbits.numeric.tensor_cores import TENSOR_CORES, Issued, TensorCore
 
@@ -81,8 +81,8 @@ def as_compute(compute: object) -> Format | None:
         raise InputError(
             f"compute is a float such as bf16 or a scaled format such as int8:g32, not {format}"
         )
-    if format.dtype.min >= 0 and not format.asymmetric:
-        raise InputError(f"compute in {format} cannot hold negative activations; add :asym")
+    if is_unsigned(format):
+        raise unsigned_error(format)
     return format
 
 

@@ -135,7 +135,7 @@ class Format(Frozen):
             return None
         has_float32_range = isinstance(dtype, FloatDType) and dtype.exponent_bits >= 8
         if has_float32_range or dtype.bits > 16 or dtype == dtypes.boolean or dtype.max <= 0:
-            raise InputError(f"{dtype} cannot be scaled; leave the granularity out")
+            raise InputError(f"{dtype} cannot be scaled; write {dtype}:none")
         if self.asymmetric and not isinstance(dtype, IntDType):
             raise InputError(f"a zero point is an integer code, and {dtype} is no integer type")
         is_float = isinstance(scale, FloatDType) and (scale in _WIDE_SCALES or scale.bits == 8)
@@ -171,7 +171,9 @@ class Format(Frozen):
         if self.granularity not in ("g16", "g32", "g64", "g128"):
             raise InputError("integer scales are for groups of 16, 32, 64 or 128")
         if self.asymmetric or self.double_quant:
-            raise InputError("integer scales take neither asym nor dq; offset adds a minimum")
+            raise InputError(
+                "integer scales take neither asym nor dq; unsigned codes can have offset"
+            )
         if self.offset and dtype.min < 0:
             raise InputError(f"under integer scales, offset is for unsigned codes, not {dtype}")
 
@@ -193,9 +195,23 @@ def require_quantizable(format: Format) -> Format:
     if format.offset and not (format.dtype.bits <= 8 and 1 < (format.block[1] or 0) <= 128):
         raise InputError(
             f"fewbits quantizes with offsets only up to 8 bits and in groups of 2 to 128, not to "
-            f"{format}; use :asym, or call dequantize() before changing such a tensor"
+            f"{format}; write asym in place of offset, or dequantize() such a tensor to change it"
         )
     return format
+
+
+def is_unsigned(format: Format) -> bool:
+    """Tells whether the format holds no negative values."""
+    return format.dtype.min >= 0 and not (format.asymmetric or format.offset)
+
+
+def unsigned_error(format: Format, allows_zero_point: bool = True) -> InputError:
+    """Returns the error for negative values in a format that holds none."""
+    advice = f"use a signed type, such as int{min(max(format.dtype.bits, 2), 8)}:g32"
+    is_plain_integer = isinstance(format.dtype, IntDType) and not format.has_super_blocks
+    if allows_zero_point and is_plain_integer and format.is_scaled:
+        advice += ", or add :asym"
+    return InputError(f"{format} holds no negative values; {advice}")
 
 
 def suits_width(format: Format, cols: int) -> bool:

@@ -1,8 +1,10 @@
 """Finding the dtype that a name, a foreign dtype or a tensor stands for."""
 
 import difflib
+import heapq
 import re
 from collections.abc import Iterable
+from itertools import pairwise
 
 from fewbits.errors import InputError, InputTypeError
 from fewbits.numeric import dtypes
@@ -25,12 +27,20 @@ ALIASES = {
     "fp4": "float4_e2m1fn",
     "e2m1": "float4_e2m1fn",
 }
+_MOST_CHOICES = 200
 _FLOAT_NAME = re.compile(r"float\d{1,2}_e(\d)m(\d{1,2})(?:b(\d{1,3}))?([a-z]*)", re.ASCII)
 
 
 def did_you_mean(typed: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """Returns a clause for an error message that suggests the closest choices, if any is close."""
-    near = difflib.get_close_matches(typed, list(choices), n=3, cutoff=cutoff)
+    # difflib takes a millisecond for a long name, so only the likeliest of many choices go to it.
+    pairs = set(pairwise(typed))
+    likely = heapq.nlargest(
+        _MOST_CHOICES,
+        choices,
+        key=lambda each: len(pairs.intersection(pairwise(each))) / (len(each) + len(typed) + 1),
+    )
+    near = difflib.get_close_matches(typed, likely, n=3, cutoff=cutoff)
     return f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
 
 

@@ -7,7 +7,6 @@ import tomllib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
@@ -17,8 +16,9 @@ from fewbits.errors import InputError, InputTypeError, UserError
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import Accumulator, as_accumulator, as_compute
 from fewbits.numeric.dtypes import DType
-from fewbits.numeric.formats import Format, as_format
+from fewbits.numeric.formats import Format, as_format, is_unsigned, unsigned_error
 from fewbits.numeric.names import as_dtype, did_you_mean
+from fewbits.numeric.patterns import Patterns, require_few_wildcards
 from fewbits.utils import limits
 from fewbits.utils.files import read_text, staged
 
@@ -65,6 +65,7 @@ class Recipe:
                 "overrides maps module names to formats, as in {'*.down_proj': 'int8'}"
             )
         limits.require_at_most(len(overrides or ()), limits.OVERRIDES, "overrides")
+        require_few_wildcards(overrides or ())
         self.__dict__.update(
             weights=read_setting("weights", _parse_storage, weights),
             embeddings=read_setting("embeddings", _parse_storage, embeddings),
@@ -149,16 +150,27 @@ def as_recipe(recipe: object) -> Recipe:
 
 def format_for(recipe: Recipe, modules: Iterable[str], is_embedding: bool) -> Format | None:
     """Returns the format that the recipe gives a weight shared by the modules of these names."""
-    names = list(modules)
-    for pattern, format in reversed(list(recipe.overrides.items())):
-        if any(matches(name, pattern) for name in names):
-            return format
+    if (pattern := _patterns_of(recipe).last_match(modules)) is not None:
+        return recipe.overrides[pattern]
     return recipe.embeddings if is_embedding else recipe.weights
 
 
 def has_override(recipe: Recipe, modules: Iterable[str]) -> bool:
     """Returns whether an override matches any of these module names."""
-    return any(matches(name, pattern) for name in modules for pattern in recipe.overrides)
+    return _patterns_of(recipe).last_match(modules) is not None
+
+
+def dead_overrides(recipe: Recipe, modules: Iterable[str]) -> list[str]:
+    """Returns the patterns of the overrides that match none of these module names."""
+    return _patterns_of(recipe).unmatched(modules)
+
+
+def _patterns_of(recipe: Recipe) -> Patterns:
+    """Compiles a recipe's patterns on their first use. A pickled recipe may come without them."""
+    if "_patterns" not in vars(recipe):
+        vars(recipe)["_patterns"] = Patterns(recipe.overrides)
+    patterns: Patterns = vars(recipe)["_patterns"]
+    return patterns
 
 
 def summarize(base: Recipe, formats: list[tuple[str, str, Format | None]]) -> Recipe:
@@ -172,11 +184,6 @@ def summarize(base: Recipe, formats: list[tuple[str, str, Format | None]]) -> Re
         defaults[role] = counts.most_common(1)[0][0] if counts else defaults[role]
     others = {glob.escape(name): each for name, role, each in formats if each != defaults[role]}
     return replace(base, **defaults, overrides=others | dict(base.overrides))  # type: ignore[arg-type]
-
-
-def matches(module: str, pattern: str) -> bool:
-    """Returns whether a module's name matches the pattern of an override."""
-    return fnmatchcase(module, pattern)
 
 
 def _is_word(value: object, word: str) -> bool:
@@ -199,7 +206,7 @@ def _parse_compute(value: object) -> Format | str | None:
     return "auto" if _is_word(value, "auto") else as_compute(value)
 
 
-def _parse_storage(value: object) -> Format:
+def _parse_storage(value: object, allows_zero_point: bool = True) -> Format:
     """Parses a format, and raises if it cannot store a model's values."""
     if isinstance(value, Mapping):
         raise InputTypeError(
@@ -208,14 +215,14 @@ def _parse_storage(value: object) -> Format:
     format = as_format(value)
     if not format.is_scaled and (not format.dtype.is_floating_point or format.dtype.bits > 32):
         raise InputError(f"{format} cannot hold a model's values; try int8:g32 or bf16")
-    if format.dtype.min >= 0 and not (format.asymmetric or format.offset):
-        raise InputError(f"{format} holds no negative values; use a signed type, or add :asym")
+    if is_unsigned(format):
+        raise unsigned_error(format, allows_zero_point)
     return format
 
 
 def as_cache_format(value: object) -> Format:
     """Parses a format, and raises if a KV cache cannot be stored in it."""
-    format = _parse_storage(value)
+    format = _parse_storage(value, allows_zero_point=False)
     if format.has_trellis:
         raise InputError(f"{format} is too slow to write for a cache; try int4:g32")
     if format.is_scaled and format.block[0] != 1:
@@ -223,7 +230,7 @@ def as_cache_format(value: object) -> Format:
             f"each token of a cache has its own scales, so {format} will not do; try int8:g32"
         )
     if format.is_scaled and format.dtype.bits > 8:
-        raise InputError(f"a cache in {format.dtype} needs no scales; leave the granularity out")
+        raise InputError(f"a cache of over 8 bits has no scales, unlike {format}; try bf16")
     if format.asymmetric or format.offset or (format.scale_dtype and format.scale_dtype.bits < 16):
         raise InputError(
             f"a cache has wide scales and no zero points, unlike {format}; try int4:g32"
