@@ -55,10 +55,7 @@ def main() -> None:
     print(f"Held-out loss after: {held_out_loss(model):.3f}")
     model.save_pretrained(options.output / "adapters")
 
-    # Merging into packed weights would round most of the change away, so dequantize them first.
-    float_base = fb.load_model(options.output / "base").dequantize()
-    adapted = peft.PeftModel.from_pretrained(float_base, options.output / "adapters")
-    merged = adapted.merge_and_unload()
+    merged = model.merge_and_unload().dequantize()
     for part in merged, tokenizer:
         part.save_pretrained(options.output / "merged")
     print(f"Held-out loss, merged: {held_out_loss(merged):.3f}")

@@ -58,6 +58,13 @@ ROUNDED = {
     "add", "sub", "rsub", "mul", "div", "true_divide", "neg", "abs", "bitwise_not", "__radd__",
     "__rsub__", "__rmul__", "__rdiv__",
 }  # fmt: skip
+# These sum narrow integers in int32, where torch's int8 wraps around.
+WIDENED = {
+    "matmul", "__rmatmul__", "mm", "bmm", "mv", "dot", "vdot", "inner", "outer", "kron", "cross",
+    "linalg.cross", "tensordot", "addmm", "addbmm", "baddbmm", "addmv", "addr", "addcmul",
+    "linalg.multi_dot", "nn.functional.linear", "nn.functional.bilinear", "index_add",
+    "scatter_add", "scatter_reduce", "einsum",
+}  # fmt: skip
 ATTENTION = "nn.functional.scaled_dot_product_attention"
 # Their results hold whatever was in memory.
 UNINITIALIZED = {"empty_like", "new_empty", "new_empty_strided", "empty", "empty_permuted"}
@@ -83,6 +90,9 @@ def cases_of(op, kind):
         return []  # torch widens the operands, and softmax magnifies the rounding that this skips
     variants = ["function"]
     variants += ["method"] * bool(op.method_variant) + ["in place"] * bool(op.inplace_variant)
+    if op.name in WIDENED and not KINDS[kind].dtype.is_floating_point:
+        # tests/tensors/test_integer_sums.py has the other variants.
+        return [Case(kind, "in place", place, "usual") for place in PLACES if op.inplace_variant]
     variants += ["out", "packed out", "empty packed out"] * op.supports_out
     cases = []
     for variant, place in product(variants, PLACES):
@@ -255,10 +265,18 @@ def outputs(like, kind, variant):
     return plain, plain.clone()
 
 
+def loses_most(target, expected, kind):
+    """Whether rounding would leave the values further from `expected` than half of the change."""
+    before, after = decoded(target).float(), decoded(kind.pack(expected.detach())).float()
+    return (after - expected).norm() > (before - expected).norm() / 2
+
+
 def may_refuse(op, case, written, message):
     targets = [(a, b) for a, b, _ in written if isinstance(a, fb.Tensor)]
     if "non-finite" in message:
         return any(not b.isfinite().all() for _, b in targets)
+    if "would lose most" in message:
+        return any(loses_most(a, b, KINDS[case.kind]) for a, b in targets)
     if "cannot resize" in message:
         return any(a.shape != b.shape for a, b in targets)
     return any(reason in message and op.name in names for reason, names in REFUSED.items())

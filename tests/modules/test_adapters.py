@@ -110,12 +110,12 @@ def test_a_weight_that_cannot_be_unpacked_says_so():
     assert isinstance(view, fb.Tensor)
 
 
-def test_a_parameter_that_is_made_packed_stays_so_and_warns_of_steps():
+def test_a_parameter_that_is_made_packed_stays_so_until_it_changes():
     weight = torch.nn.Parameter(fb.quantize(torch.randn(4, 32), "int4"))
     for each in weight.requires_grad_(), copy.deepcopy(weight), pickle.loads(pickle.dumps(weight)):
         assert (type(each), each.requires_grad) == (fb.Tensor, True)
     weight.sum().backward()
-    with pytest.warns(UserWarning, match="rounded away"):
+    with pytest.warns(UserWarning, match="is now stored in float32"):
         torch.optim.SGD([weight], 1e-3).step()
 
 
@@ -125,3 +125,53 @@ def test_quantizing_leaves_adapters_trainable():
     fb.quantize_model(model)
     assert {name for name, p in model.named_parameters() if p.requires_grad} == trained
     assert isinstance(model.get_input_embeddings().weight, fb.Tensor)
+
+
+MERGES = {
+    "merge_and_unload": lambda m: m.merge_and_unload(),
+    "safe_merge": lambda m: m.merge_and_unload(safe_merge=True),
+    "merge_adapter": lambda m: m.merge_adapter() or m,
+}
+
+
+def with_small_adapters(recipe, kind="llama", config=None):
+    """The adapted model, its logits, and how far those are from the base model's."""
+    base = fb.quantize_model(tiny_model(kind), recipe)
+    before = logits(base)
+    model = peft.get_peft_model(base, config or peft.LoraConfig(target_modules="all-linear")).eval()
+    for parameter in filter(lambda p: p.requires_grad, model.parameters()):
+        parameter.data += 0.005 * torch.randn_like(parameter)
+    return model, logits(model), relative_error(before, logits(model))
+
+
+@pytest.mark.parametrize("merge", MERGES.values(), ids=MERGES)
+@pytest.mark.parametrize(
+    ("format", "kind", "config"),
+    [
+        ("nf4", "llama", None),
+        ("int8", "gpt2", None),
+        ("e4m3:none", "llama", None),
+        ("int4", "llama", peft.LoraConfig(target_modules="all-linear", use_dora=True)),
+        ("int4", "qwen2", peft.LoraConfig(target_modules=["embed_tokens", "lm_head"])),
+        ("int4", "llama", peft.IA3Config()),
+    ],
+    ids=["nf4", "gpt2", "unscaled", "dora", "tables", "ia3"],
+)
+def test_a_merged_model_gives_the_adapters_outputs(merge, format, kind, config):
+    recipe = fb.Recipe(format, compute=None)
+    model, expected, change = with_small_adapters(recipe, kind, copy.deepcopy(config))
+    assert relative_error(logits(merge(model)), expected) < change / 100
+
+
+def test_a_merged_model_is_unmerged_saved_and_quantized_again(tmp_path):
+    model, expected, change = with_small_adapters(fb.Recipe("nf4", compute=None))
+    with pytest.warns(UserWarning, match=r"quantize_model\(model.dequantize\(\)\)"):
+        model.merge_adapter()
+    model.unmerge_adapter()
+    merged = model.merge_and_unload()
+    assert relative_error(logits(merged), expected) < change / 100
+    fb.save_model(merged, tmp_path / "merged")
+    assert torch.equal(logits(fb.load_model(tmp_path / "merged")), logits(merged))
+    again = fb.quantize_model(merged.dequantize(), fb.Recipe("int8", compute=None))
+    assert again.model.layers[0].mlp.up_proj.weight.format == fb.Format("int8")
+    assert relative_error(logits(again), expected) < change

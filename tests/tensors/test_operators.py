@@ -101,12 +101,45 @@ def test_comparisons(op):
         np.append(finite_values(fb.float8_e5m2), np.nan),
     )
     np.testing.assert_array_equal(op(fb.cast(x, "e4m3"), fb.cast(y, "e5m2")), op(x, y))
-    # A number is rounded to the tensor's dtype, as torch does for bfloat16, but never saturates.
     t = fb.cast([0.1, 448], "e4m3")
-    assert op(t, 0.1).tolist() == op(torch.tensor([0.1, 448]).bfloat16(), 0.1).tolist()
     assert op(t, 1000).tolist() == [op(0, 1)] * 2
     assert op(fb.cast([7], "int4"), 263).item() == op(7, 263)
     assert op(fb.cast([6], "fp4"), math.nan).item() == op(6, math.nan)
+
+
+NUMBERS = [
+    0.4, 0.5, 1e-4, 1e-300, 0.5 + 2**-50, 7, 263, -249, True, 2**60, 2**60 + 1, 2**60 - 1, 10**400,
+    -(10**30), math.inf, math.nan,
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("op", COMPARISONS)
+@pytest.mark.parametrize("name", ["e2m1", "e4m3", "e5m2", "e8m0", "tf32", "int4", "uint4", "nf4"])
+def test_a_number_is_compared_exactly_in_every_form(op, name):
+    """Python compares floats and integers exactly."""
+    t, function = fb.cast([0, 0.5, 7, 2.0**60, math.inf], name), getattr(torch, op.__name__)
+    for number in NUMBERS:
+        expected, forms = [op(value, number) for value in t.tolist()], [number]
+        if isinstance(number, float) or abs(number) < 2**63:
+            array = np.array(number)
+            forms += [array[()], torch.from_numpy(array), torch.from_numpy(array)[None]]
+        for other in forms:
+            assert op(t, other).tolist() == function(t, other=other).tolist() == expected
+            assert op(other, t).tolist() == [op(number, value) for value in t.tolist()]
+            assert op(t[1], other).item() == expected[1]
+
+
+def test_other_comparisons_are_exact_too():
+    t, n, near = fb.cast([0.5, 1.0], "e2m1"), fb.cast([7], "int4"), 0.5 + 2**-40
+    wide = torch.tensor([near, 1.0], dtype=torch.float64)
+    assert (0.5 in t, 0.4 in t, near in t, 263 in n) == (True, False, False, False)
+    assert torch.isin(t, wide).tolist() == torch.isclose(t, wide, 0, 0).tolist() == [False, True]
+    assert torch.isin(t, near).tolist() == [False, False]
+    assert (torch.isin(near, t).item(), torch.isin(263, n).item()) == (False, False)
+    assert (torch.allclose(t, wide), t.allclose(wide, rtol=0, atol=0)) == (True, False)
+    assert (t.equal(wide), t.equal(t.half())) == (False, True)
+    assert torch.searchsorted(t, near).item() == torch.bucketize(near, t).item() == 1
+    assert (t.clone().less_(near).tolist(), n.eq_(263).tolist()) == ([1, 0], [0])
 
 
 def test_in_place_operators_round_once_and_wrap():

@@ -7,6 +7,7 @@ import torch
 from fewbits.algorithms.grids import search_stored_scales
 from fewbits.algorithms.search import search_scales
 from fewbits.errors import InputError, InputTypeError
+from fewbits.numeric import dtypes
 from fewbits.numeric.choices import as_method
 from fewbits.numeric.dtypes import FloatDType
 from fewbits.numeric.formats import Format, as_format, require_width
@@ -14,7 +15,7 @@ from fewbits.tensors import Encoded, is_traced, opaque_node, traceable
 from fewbits.tensors.core.encoding import encode_nearest, encode_unscaled, measure
 from fewbits.tensors.core.gradients import straight_through
 from fewbits.tensors.core.inputs import as_plain
-from fewbits.tensors.core.scales import Scales, given_scales, nearest_scales
+from fewbits.tensors.core.scales import Scales, given_scales, nearest_scales, with_scale_gradients
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import from_storage
 
@@ -38,7 +39,7 @@ def quantize(
     Args:
         method: "nearest" takes each scale from its group's largest magnitude. "search" looks for
             the scale with the least squared error. It may clip, and may choose a negative scale.
-        scale: Sets the scale, as one value or one for each group.
+        scale: Sets the scale, as one value or one for each group. It can be learned, as in LSQ.
         zero_point: Sets the zero point in the same way.
         importance: How much the error in each column counts in "search". By default all count
             alike.
@@ -65,9 +66,15 @@ def quantize(
 
     if by_hand and is_traced(x):  # A traced graph cannot branch on whether the given scales fit.
         format = Format(format, scale_dtype="float32", double_quant=False)
-    given = [None if v is None else as_plain(v).detach() for v in (scale, zero_point, importance)]
+    given = [None if v is None else as_plain(v) for v in (scale, zero_point, importance)]
+    encoded = _encode(x.detach(), format, method, *(v if v is None else v.detach() for v in given))
     dtype = x.dtype if format.is_scaled else None
-    return straight_through(x, lambda x: from_storage(_encode(x, format, method, *given), dtype))
+    if torch.is_grad_enabled():
+        if given[0] is not None and any(v is not None and v.requires_grad for v in given[:2]):
+            x = with_scale_gradients(x, encoded, given[0], given[1])
+        if x.requires_grad:  # Autograd follows only floats, so integers then stand for those.
+            dtype = dtype or torch.float32
+    return straight_through(x, lambda _: from_storage(encoded, dtype))
 
 
 @opaque_node(lambda x, format, *_: Encoded.empty(format, tuple(x.shape), x.device))
@@ -146,9 +153,12 @@ def _encode_without_overflow(x: torch.Tensor, format: Format) -> Encoded:
     if isinstance(dtype, FloatDType) and dtype.infinity_code is not None and not x.is_meta:
         largest = float(extents.largest.sum())  # There is one block, or none if `x` is empty.
         if largest >= dtype.max + dtype.spacing(dtype.max) / 2:
+            advice = "use bf16" if largest <= dtypes.bfloat16.max else "use fp32"
+            if dtype.exponent_bits < 8:
+                advice += f", or scale it: {dtype}:channel"
             raise InputError(
                 f"a magnitude of {largest:g} would overflow {dtype}, which ends at {dtype.max:g}; "
-                f"use bf16, or scale it: {dtype}:channel"
+                f"{advice}"
             )
     return encode_unscaled(x, dtype)
 

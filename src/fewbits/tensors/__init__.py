@@ -15,8 +15,10 @@ from fewbits.kernels.storage.transform import InputTransform as InputTransform
 # isort: split
 # Importing these completes the class with torch's hooks, its shortcuts, and pickling.
 from fewbits.tensors.core import serialization as serialization
+from fewbits.tensors.torch_ops import comparisons as comparisons
 from fewbits.tensors.torch_ops import composites as composites
 from fewbits.tensors.torch_ops import dispatch as dispatch
+from fewbits.tensors.torch_ops import integer_sums as integer_sums
 from fewbits.tensors.torch_ops import memory as memory
 from fewbits.tensors.torch_ops import operators as operators
 from fewbits.tensors.torch_ops import unfreezing as unfreezing

@@ -38,6 +38,9 @@ def cast(
 ) -> torch.Tensor:
     """Rounds each value once to `dtype`. The result is plain if torch computes in that dtype.
 
+    Gradients pass straight through. Integers that need one are always packed, with a `dtype` of
+    float32.
+
     Args:
         rounding: One of nearest_even, nearest_away, toward_zero, up, down and stochastic.
         saturate: Whether a value past the range becomes the largest finite one. By default it does,
@@ -56,26 +59,47 @@ def cast(
         device = "cpu" if generator is None else generator.device
         seed = torch.randint(2**63 - 1, (), generator=generator, device=device)
 
+    # Autograd follows only floats, so integers that need a gradient must stand for floats.
+    with without_override():
+        as_floats = (
+            source.requires_grad and torch.is_grad_enabled() and not target.is_floating_point
+        )
+    if as_floats and (target.bits > 16 or target == dtypes.boolean):
+        raise InputError(
+            f"a result in {target} cannot carry a gradient; call detach() first, or float() to "
+            "compute with the gradient"
+        )
+
     def rounded(source: torch.Tensor) -> torch.Tensor:
-        result = _cast(stored(source), target, mode, saturate, seed)
-        return wrap(Cell(result)) if isinstance(result, Encoded) else result
+        result = _cast(stored(source), target, mode, saturate, seed, as_floats)
+        if not isinstance(result, Encoded):
+            return result
+        return wrap(Cell(result), torch.float32 if as_floats else None)
 
     with without_override():
         return straight_through(source, rounded)
 
 
-def _empty_result(x: Stored | torch.Tensor, dtype: DType, *_: object) -> Encoded | torch.Tensor:
-    if dtype in TORCH_DTYPES:
+def _empty_result(
+    x: Stored | torch.Tensor, dtype: DType, *options: object
+) -> Encoded | torch.Tensor:
+    *_, stays_packed = options
+    if dtype in TORCH_DTYPES and not stays_packed:
         return torch.empty(x.shape, dtype=TORCH_DTYPES[dtype], device=x.device)
     return Encoded.empty(unscaled(dtype), tuple(x.shape), x.device)
 
 
 @opaque_node(_empty_result)
 def _cast(
-    x: Stored | torch.Tensor, dtype: DType, mode: str, saturate: bool, seed: torch.Tensor | None
+    x: Stored | torch.Tensor,
+    dtype: DType,
+    mode: str,
+    saturate: bool,
+    seed: torch.Tensor | None,
+    stays_packed: bool,
 ) -> Encoded | torch.Tensor:
     rounding = Rounding(mode, saturate, 0 if seed is None else int(seed))
-    if isinstance(x, torch.Tensor) and wide.torch_agrees(x, dtype, rounding):
+    if isinstance(x, torch.Tensor) and not stays_packed and wide.torch_agrees(x, dtype, rounding):
         return wide.converted(x, dtype)
     expressed: Expressed
     if wide.is_wide(dtype):
@@ -86,7 +110,7 @@ def _cast(
         raise inexpressible(_values(x), dtype)
     if wide.is_wide(dtype):
         return result
-    if dtype in TORCH_DTYPES:
+    if dtype in TORCH_DTYPES and not stays_packed:
         return reinterpret(result, TORCH_DTYPES[dtype], tuple(x.shape))
     return Encoded(unscaled(dtype), tuple(x.shape), result)
 

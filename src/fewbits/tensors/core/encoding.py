@@ -12,7 +12,14 @@ from fewbits.kernels.base.synchronization import all_true
 from fewbits.kernels.storage.blocks import Blocks
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric.dtypes import DType, TrellisDType
-from fewbits.numeric.formats import Format, require_quantizable, require_width, unscaled
+from fewbits.numeric.formats import (
+    Format,
+    is_unsigned,
+    require_quantizable,
+    require_width,
+    unscaled,
+    unsigned_error,
+)
 from fewbits.numeric.parts import by_group, groups_in_super_block
 from fewbits.numeric.rounding import saturates_by_default
 from fewbits.tensors.core.scales import Extents, Scales, nearest_scales
@@ -35,9 +42,8 @@ def measure(x: torch.Tensor, format: Format) -> tuple[torch.Tensor, Extents]:
             f"cannot quantize non-finite values: {count} of {matrix.numel()} are NaN or "
             "infinite in float32"
         )
-    is_shifted = format.asymmetric or format.offset
-    if format.dtype.min >= 0 and not is_shifted and not all_true(extents.low >= 0):
-        raise InputError(f"{format} holds no negative values; use a signed type, or add :asym")
+    if is_unsigned(format) and not all_true(extents.low >= 0):
+        raise unsigned_error(format)
     return matrix, extents
 
 

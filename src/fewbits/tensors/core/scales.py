@@ -278,20 +278,25 @@ def _mx_scales(largest: torch.Tensor, dtype: FloatDType) -> torch.Tensor:
     return scale.where(largest.isfinite(), math.nan)
 
 
-def given_scales(extents: Extents, scale: object, zero_point: object) -> Scales:
+def given_scales(
+    extents: Extents, scale: torch.Tensor | None, zero_point: torch.Tensor | None
+) -> Scales:
     """Checks the user's own scales. They are never rounded, and stay float32 if they have to."""
-    blocks = extents.blocks
+    blocks, device = extents.blocks, extents.low.device
     if scale is None:
         raise InputError("zero_point= needs scale= too")
     if blocks.format.offset or blocks.format.has_super_blocks:
         raise InputError(f"the scales of {blocks.format} cannot be set by hand; try int4:g32:asym")
-    values = _per_block("scale", scale, extents)
+    values = per_block("scale", scale, blocks, device)
     if not values.isfinite().all() or ((values == 0) & (extents.largest != 0)).any():
         raise InputError("scale= must be finite, and zero only for values that are all zero")
     if zero_point is None:
         zero_points = extents.zero_points(values)
     else:
-        zero_points, dtype = _per_block("zero_point", zero_point, extents), blocks.format.dtype
+        zero_points, dtype = (
+            per_block("zero_point", zero_point, blocks, device),
+            blocks.format.dtype,
+        )
         if not zero_points.equal(zero_points.round().clamp(dtype.min, dtype.max)):
             raise InputError(f"zero_point= must be whole numbers from {dtype.min} to {dtype.max}")
     scales = Scales(blocks, values, zero_points)
@@ -299,16 +304,42 @@ def given_scales(extents: Extents, scale: object, zero_point: object) -> Scales:
     return scales if is_held else scales.widened()
 
 
-def _per_block(name: str, given: object, extents: Extents) -> torch.Tensor:
+def per_block(name: str, given: torch.Tensor, blocks: Blocks, device: torch.device) -> torch.Tensor:
     """Broadcasts the argument called `name` to one value for each block."""
-    blocks, device = extents.blocks, extents.low.device
-    values = torch.as_tensor(given, dtype=torch.float32, device=device).detach()
-    if values.ndim <= 1 and values.numel() == extents.low.numel():
-        return values.reshape(extents.low.shape)
+    values, shape = given.to(device, torch.float32), (blocks.block_rows, blocks.groups)
+    if values.ndim <= 1 and values.numel() == math.prod(shape):
+        return values.reshape(shape)
     try:
-        return values.broadcast_to(blocks.scale_shape).reshape(extents.low.shape)
+        return values.broadcast_to(blocks.scale_shape).reshape(shape)
     except RuntimeError:
         raise InputError(
             f"{name}= has shape {tuple(values.shape)}, but {blocks.format} on shape "
             f"{blocks.shape} needs one value or shape {blocks.scale_shape}"
         ) from None
+
+
+def with_scale_gradients(
+    x: torch.Tensor, encoded: Encoded, scale: torch.Tensor, zero_point: torch.Tensor | None
+) -> torch.Tensor:
+    """Returns `x` plus terms that are zero, and give gradients to the scales and zero points.
+
+    These are the gradients of learned step size quantization (LSQ): rounding counts as identity,
+    and a clipped value does not follow `x`.
+    """
+    blocks, dtype = encoded.blocks, encoded.format.dtype
+
+    def per_element(values: torch.Tensor) -> torch.Tensor:
+        return blocks.by_column(blocks.spread(values)).reshape(x.shape)
+
+    step = per_element(per_block("scale", scale, blocks, x.device))
+    divisor = step.detach().where(step != 0, math.inf)
+    exact, rounded = x.detach().float() / divisor, encoded.decode() / divisor
+    zero_points = encoded.zero_points()
+    shifted = exact if zero_points is None else exact + per_element(zero_points)
+    low_step, high_step = end_steps(dtype)
+    is_clipped = (shifted < dtype.min - low_step / 2) | (shifted >= dtype.max + high_step / 2)
+    change = (step - step.detach()) * rounded.where(is_clipped, rounded - exact)
+    if zero_point is not None:
+        zero = per_element(per_block("zero_point", zero_point, blocks, x.device))
+        change = change - (zero - zero.detach()) * step.detach() * is_clipped
+    return x + change

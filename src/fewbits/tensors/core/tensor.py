@@ -6,6 +6,7 @@ The methods that need other modules are added by them, through `add_methods`: pi
 
 import copy
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 
 from fewbits.compat import torch_tensors
 from fewbits.compat.torch_tensors import without_override as without_override
-from fewbits.errors import InputTypeError
+from fewbits.errors import InputError, InputTypeError
 from fewbits.kernels.base.tracing import is_traced
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.kernels.storage.numpy_types import numpy_dtype
@@ -23,7 +24,7 @@ from fewbits.numeric.choices import StorageLayout
 from fewbits.numeric.dtypes import DType, IntDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.parts import PART_NAMES
-from fewbits.tensors.core import views
+from fewbits.tensors.core import views, writes
 from fewbits.tensors.core.devices import as_device
 from fewbits.tensors.core.encoding import encode_nearest, reencode
 from fewbits.tensors.core.gradients import straight_through
@@ -40,6 +41,7 @@ class Cell:
     __slots__ = ("encoded",)
     # This is False where FSDP2 frees and refills the bytes, so that no tiled copy may be kept.
     is_own = True
+    is_sharded = False  # FSDP2 has sized its buffers for the format, which must therefore stay.
 
     def __init__(self, encoded: Encoded) -> None:
         self.encoded = encoded
@@ -53,6 +55,8 @@ class Tensor(torch.Tensor):
     _dtype: torch.dtype  # `dtype`, without a trip through __torch_function__
     _arithmetic: Arithmetic  # how torch's own linear and matmul multiply by this tensor
     _codes: torch.Tensor  # the packed codes of the whole storage
+    # It has no annotation, so that it is among the `_attributes` that copies and pickles keep.
+    _comes_from_weight = False
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         raise InputTypeError("make a fewbits.Tensor with fewbits.cast or fewbits.quantize")
@@ -78,6 +82,12 @@ class Tensor(torch.Tensor):
         encoded = self._cell.encoded
         stored_elements = max(1, encoded.blocks.rows * encoded.blocks.cols)
         return -(-encoded.nbytes * self.numel() // stored_elements)
+
+    @property
+    def _is_weight(self) -> bool:
+        """Whether it is a model's weight, or a view or copy of one. Those take writes in full."""
+        is_parameter = torch_tensors.PARAMETER_MARK in self.__dict__
+        return self._comes_from_weight or (is_parameter and self.format.is_scaled)
 
     def codes(self) -> torch.Tensor:
         """Returns each element's code: an integer's value, a codebook's index or a float's bits."""
@@ -148,15 +158,25 @@ class Tensor(torch.Tensor):
         self, encoded: Encoded, view: View | None = None, dtype: torch.dtype | None = None
     ) -> "Tensor":
         """Wraps other storage with this tensor's arithmetic and, by default, its dtype."""
-        return wrap(Cell(encoded), dtype or self._dtype, view, self._arithmetic)
+        return self._over(Cell(encoded), view, dtype)
+
+    def _over(self, cell: Cell, view: View | None, dtype: torch.dtype | None = None) -> "Tensor":
+        """Does the same for storage that other tensors may share."""
+        tensor = wrap(cell, dtype or self._dtype, view, self._arithmetic)
+        if self._is_weight:
+            tensor._comes_from_weight = True
+        return tensor
 
     def _decode_storage(self) -> torch.Tensor:
         """Decodes the whole storage that this tensor is a view of."""
         encoded = self._cell.encoded
         return Stored(encoded, View.contiguous(encoded.shape), self._dtype).values()
 
-    def _assign_storage(self, values: torch.Tensor) -> None:
-        """Replaces the whole storage. Only the groups that changed are quantized again."""
+    def _written(self, values: torch.Tensor, is_update: bool) -> Encoded:
+        """Returns storage for new values of all elements. Unchanged groups are not rounded again.
+
+        `is_update` says that the values are the old ones plus a change, as after `add_`.
+        """
         old = self._cell.encoded
         if is_traced(old.codes):
             raise RuntimeError("torch.compile cannot write to a fewbits tensor; make a new one")
@@ -166,7 +186,23 @@ class Tensor(torch.Tensor):
             # A value that was only rounded to the tensor's dtype does not count as changed.
             is_same = values == views.narrow_decoded(before, self._dtype, old.format)
             after = before.where(is_same, after)
-        self._cell.encoded = reencode(old, before, after)
+        if self._is_weight:
+            return writes.in_full(old.format, values, lambda: reencode(old, before, after), old)
+        new = reencode(old, before, after)
+        if is_update and old.format.is_scaled:
+            writes.require_kept(old, new, values)
+        return new
+
+    def _announce(self, new: Format) -> None:
+        """Warns before a weight changes to another kind of format, and raises if it cannot."""
+        if not self._is_weight or writes.are_alike(self.format, new):
+            return
+        if self._cell.is_sharded:
+            raise InputError(
+                f"a sharded weight in {self.format} cannot hold these values, which need {new}; "
+                "change it before sharding"
+            )
+        writes.warn_of_change(self.format, new)
 
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Works as torch's `to` does, and also takes a fewbits dtype or a storage layout."""
@@ -231,6 +267,7 @@ class Tensor(torch.Tensor):
         # torch's own setter would swap the sizes and strides but keep the old storage.
         if not isinstance(value, Tensor):
             value = self._quantize_alike(value)
+            self._announce(value.format)
         with without_override():
             torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self._cell, self._view, self._dtype = value._cell, value._view, value._dtype
@@ -238,13 +275,22 @@ class Tensor(torch.Tensor):
     def _quantize_alike(self, values: torch.Tensor) -> "Tensor":
         """Stores plain values in this tensor's format, with groups along the same axis."""
         old = self._cell.encoded
-        if self._view.folds(old) and values.ndim > 2:
-            encoded = encode_nearest(values.flatten(1), self.format)
-            view = View.contiguous(tuple(values.shape))
+        is_folded = self._view.folds(old) and values.ndim > 2
+        is_transposed = not self._view.is_all_of(old) and values.ndim == len(old.shape) > 1
+        matrix = values.flatten(1) if is_folded else values.mT if is_transposed else values
+        encode = partial(encode_nearest, matrix, self.format)
+        if self._is_weight and values.is_floating_point():
+            same_shape = (old.shape, old.codes.device) == (matrix.shape, matrix.device)
+            encoded = writes.in_full(
+                self.format, matrix.detach(), encode, old if same_shape else None
+            )
         else:
-            transposed = not self._view.is_all_of(old) and values.ndim == len(old.shape) > 1
-            encoded = encode_nearest(values.mT if transposed else values, self.format)
-            view = whole_view(encoded, transposed)
+            encoded = encode()
+        view = (
+            View.contiguous(tuple(values.shape))
+            if is_folded
+            else whole_view(encoded, is_transposed)
+        )
         are_floats = values.is_floating_point() and self._dtype.is_floating_point
         return self._like(encoded, view, values.dtype if are_floats else self._dtype)
 

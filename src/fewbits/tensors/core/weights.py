@@ -18,7 +18,9 @@ def as_weight(tensor: Tensor, dtype: torch.dtype, arithmetic: Arithmetic) -> Ten
     # A convolution's weight is decoded for torch's kernel, so tiling it would gain nothing.
     is_convolution = len(tensor._view.size) > len(encoded.shape)
     held = encoded if is_convolution else encoded.tiled()
-    return wrap(Cell(held), dtype, tensor._view, arithmetic)
+    weight = wrap(Cell(held), dtype, tensor._view, arithmetic)
+    weight._comes_from_weight = True
+    return weight
 
 
 def from_storage(encoded: Encoded, dtype: torch.dtype | None = None) -> Tensor:

@@ -76,6 +76,12 @@ def _on_copies(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     return tree_map_only(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
 
+def _matrix_power(input: Tensor, n: int) -> torch.Tensor:
+    """Raises a plain copy to a power. Narrow integers give int32, as in any other product."""
+    values = input.dequantize()
+    return torch.linalg.matrix_power(values if values.is_floating_point() else values.int(), n)  # type: ignore[no-any-return]
+
+
 def _differs(tensor: Tensor, values: torch.Tensor) -> bool:
     return not torch.allclose(values.detach(), tensor._decode(), rtol=0, atol=0, equal_nan=True)
 
@@ -84,6 +90,7 @@ def _differs(tensor: Tensor, values: torch.Tensor) -> bool:
 for _function in (
     F.alpha_dropout, F.feature_alpha_dropout, F.dropout1d, F.dropout3d, F.gaussian_nll_loss,
     F.instance_norm, torch.instance_norm, torch.alpha_dropout_, torch.feature_alpha_dropout_,
-    torch.linalg.matrix_power, torch.matrix_power, torch.Tensor.matrix_power,
 ):  # fmt: skip
     SHORTCUTS[_function] = partial(_on_copies, _function)
+for _function in torch.linalg.matrix_power, torch.matrix_power, torch.Tensor.matrix_power:
+    SHORTCUTS[_function] = _matrix_power

@@ -5,6 +5,7 @@ bytes. All others decode their operands first.
 """
 
 import math
+import re
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -22,9 +23,9 @@ from fewbits.compat.torch_tensors import (
 from fewbits.kernels.base.torch_types import FLOATS
 from fewbits.kernels.base.tracing import is_traced
 from fewbits.numeric.dtypes import DType
-from fewbits.tensors.core import views
+from fewbits.tensors.core import views, writes
 from fewbits.tensors.core.casting import cast, wrap_around
-from fewbits.tensors.core.tensor import SHORTCUTS, Tensor, add_methods, wrap
+from fewbits.tensors.core.tensor import SHORTCUTS, Tensor, add_methods
 from fewbits.tensors.core.views import View
 from fewbits.tensors.torch_ops import layers, shards
 from fewbits.tensors.torch_ops.composites import require_same_shape, with_out
@@ -35,6 +36,8 @@ _SELECTIONS = {
     aten.flip, aten.gather, aten.index, aten.index_select, aten.masked_select, aten.repeat,
     aten.roll, aten.take,
 }  # fmt: skip
+# The names of the operators that change values, where the others replace them.
+_UPDATES = re.compile("add|sub|mul_|div|lerp|fused")
 _STATISTICS = {"running_mean", "running_var"}
 
 
@@ -132,7 +135,7 @@ def _select(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
 def _share(source: Tensor, view: View) -> Tensor:
     # torch wants a view to be an inference tensor exactly when its base is one.
     with torch.inference_mode(source.is_inference()):
-        return wrap(source._cell, source._dtype, view, source._arithmetic)
+        return source._over(source._cell, view)
 
 
 def _view(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
@@ -167,14 +170,19 @@ def _written_arguments(operator: Operator, args: Arguments, kwargs: dict[str, An
     return written
 
 
+def _is_trained_unscaled(tensor: Tensor) -> bool:
+    is_narrow = not tensor.format.is_scaled and tensor.storage_dtype.bits < 8 * tensor.itemsize
+    return is_narrow and not tensor._is_weight and tensor.is_leaf and tensor.grad is not None
+
+
 def _write(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
     """Runs an operator on decoded copies of the tensors that it writes, and encodes them again."""
     written = _written_arguments(operator, args, kwargs)
     targets = {id(t): t for t in tree_leaves(written) if isinstance(t, Tensor)}
-    if any(target.is_leaf and target.grad is not None for target in targets.values()):
+    if any(_is_trained_unscaled(target) for target in targets.values()):
         warnings.warn(
-            "a packed weight is rounded to its format after each step, so small updates are "
-            "rounded away; train its dequantize(), or use fewbits.training.prepare",
+            "a parameter from `cast` is rounded to its dtype after each step, so small updates are "
+            "rounded away; to keep them, train its dequantize(), and cast that in each pass",
             stacklevel=1,
         )
     # Views of one storage are decoded together, or the last one's write would undo the others'.
@@ -189,11 +197,14 @@ def _write(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
     result = operator(*args, **kwargs)
     for key, target in targets.items():
         require_same_shape(target, copies[key])
+    is_update, encoded = bool(_UPDATES.search(operator.name())), {}
     for cell, owner in owners.items():
         values = storages[cell]
-        owner._assign_storage(
-            wrap_around(values, owner.storage_dtype) if values.itemsize == 1 else values
-        )
+        values = wrap_around(values, owner.storage_dtype) if values.itemsize == 1 else values
+        encoded[cell] = owner._written(values, is_update)
+        owner._announce(encoded[cell].format)
+    for cell in owners:  # A call that is refused must write nothing.
+        cell.encoded = encoded[cell]
     for tensors in written:
         # torch leaves it to the kernel to mark the tensors of a list as changed.
         if isinstance(tensors, list):
@@ -248,7 +259,7 @@ def _to_copy(
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> Any:
-    """Copies the codes as they are, if both tensors have the same format."""
+    """Copies the codes as they are. A weight or a scaled tensor takes the source's format too."""
     if not (isinstance(target, Tensor) and isinstance(source, Tensor)) or is_traced(target._codes):
         return NotImplemented
     if shards.copy_rows(target, source):
@@ -260,13 +271,12 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
         return NotImplemented
     new, transposed = found
     view = target._view.transposed() if transposed else target._view
-    # The scales' type may differ: one tensor's may have been too large or small for the usual one.
-    kinds = {
-        (f.dtype, f.block, f.is_scaled, f.asymmetric, f.offset, f.has_super_blocks)
-        for f in (old.format, new.format)
-    }
-    if len(kinds) > 1 or not (are_folded or view.is_all_of(old)):
+    are_scaled = old.format.is_scaled and new.format.is_scaled
+    takes_any_format = are_scaled or (target._is_weight and source.is_floating_point())
+    takes_format = takes_any_format or writes.are_alike(old.format, new.format)
+    if not takes_format or not (are_folded or view.is_all_of(old)):
         return NotImplemented
+    target._announce(new.format)
     target._cell.encoded = new.packed().map(lambda part: part.to(target.device, copy=True))
     return target
 

@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons and `cat` where an operand is an unscaled tensor.
+"""Arithmetic and `cat` where an operand is an unscaled tensor.
 
 Such a tensor is its storage dtype: results follow promotion, and are rounded once.
 """
@@ -38,11 +38,16 @@ def _is_unscaled(x: object) -> bool:
     return isinstance(x, Tensor) and not x.format.is_scaled
 
 
-def _operands(given: Sequence[Any]) -> list[Any] | None:
+def _rounds_writes(x: Any) -> bool:
+    """Tells whether a write rounds to the storage dtype. A model's weight takes it in full."""
+    return _is_unscaled(x) and not x._is_weight
+
+
+def as_operands(given: Sequence[Any]) -> list[Any] | None:
     """Returns the operands as tensors and numbers, or None if torch should handle the call."""
     if not any(map(_is_unscaled, given)):
         return None
-    operands = [x.item() if isinstance(x, np.number | np.bool_) else x for x in given]
+    operands = [x.item() if isinstance(x, np.generic) else x for x in given]
     for x in operands:
         is_real_tensor = isinstance(x, torch.Tensor) and not x.is_complex()
         if not is_real_tensor and not isinstance(x, int | float):
@@ -50,37 +55,56 @@ def _operands(given: Sequence[Any]) -> list[Any] | None:
     return [as_tensor(x) if isinstance(x, torch.Tensor) else x for x in operands]
 
 
-def _as(x: Operand, dtype: torch.dtype) -> torch.Tensor:
+def as_values(x: Operand, dtype: torch.dtype) -> torch.Tensor:
     """Returns an operand as a plain tensor of `dtype`."""
     if not isinstance(x, torch.Tensor):
         return torch.scalar_tensor(x, dtype=dtype, device="cpu")
     return as_float64(as_plain(x)) if dtype == torch.float64 else as_plain(x).to(dtype)
 
 
-def _fits(x: Operand, dtype: DType) -> bool:
+def fits(x: Operand, dtype: DType) -> bool:
     """Tells whether `dtype` holds a number exactly, or every value of a tensor's dtype."""
     if not isinstance(x, torch.Tensor):
         return can_express(dtype, x)
     return holds(dtype, as_dtype(x if _is_unscaled(x) else x.dtype))
 
 
+def _needs_gradient(*operands: object) -> bool:
+    tensors = (x for x in operands if isinstance(x, torch.Tensor))
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+
+def _require_gradient_kept(target: Tensor, value: object) -> None:
+    if _needs_gradient(value) and not target.is_floating_point():
+        raise RuntimeError(
+            f"writing to a tensor of {target.storage_dtype} would drop the value's gradient; cast "
+            "the value to a new tensor, or detach() it"
+        )
+
+
 def _arithmetic(name: str, a: Operand, b: Operand, alpha: Any, dtype: DType) -> torch.Tensor:
     """Computes `a` with `alpha * b` under the named operator, rounded once to `dtype`."""
     if not dtype.is_floating_point:
-        whole = getattr(torch, name)(_as(a, torch.int64), _as(b, torch.int64) * alpha)
-        if dtype in TORCH_DTYPES:
-            return whole.to(TORCH_DTYPES[dtype])  # type: ignore[no-any-return]
-        return cast(wrap_around(whole, dtype), dtype)
+        whole = getattr(torch, name)(as_values(a, torch.int64), as_values(b, torch.int64) * alpha)
+        whole = (
+            whole.to(TORCH_DTYPES[dtype]) if dtype in TORCH_DTYPES else wrap_around(whole, dtype)
+        )
+        if _needs_gradient(a, b):
+            unwrapped = _PLAIN[name](
+                as_values(a, torch.float32), as_values(b, torch.float32) * alpha
+            )
+            return cast(straight_through(unwrapped, lambda _: whole.float()), dtype)
+        return _as_result(whole, dtype)
     if dtype in (dtypes.float32, dtypes.float64):
-        a, b = (_as(x, TORCH_DTYPES[dtype]) for x in (a, b))
+        a, b = (as_values(x, TORCH_DTYPES[dtype]) for x in (a, b))
         return _PLAIN[name](a, b if alpha == 1 else b * alpha)  # type: ignore[no-any-return]
-    if alpha == 1 and isinstance(dtype, FloatDType) and _fits(a, dtype) and _fits(b, dtype):
+    if alpha == 1 and isinstance(dtype, FloatDType) and fits(a, dtype) and fits(b, dtype):
         # Rounding first to over twice the precision changes no result of these four operators.
         # The limits on range keep every product and quotient within float32's.
         is_small = dtype.mantissa_bits <= 10 and dtype.max < 2**60 and dtype.bias < 50
         wide = torch.float32 if is_small else torch.float64
-        return cast(_PLAIN[name](_as(a, wide), _as(b, wide)), dtype)
-    a, b = _as(a, torch.float64), _as(b, torch.float64) * alpha
+        return cast(_PLAIN[name](as_values(a, wide), as_values(b, wide)), dtype)
+    a, b = as_values(a, torch.float64), as_values(b, torch.float64) * alpha
     odd = _rounded_to_odd(a.detach(), b.detach(), name)
     return cast(straight_through(_PLAIN[name](a, b), lambda _: odd), dtype)
 
@@ -95,8 +119,8 @@ def _binary(
     name: str, input: Any, other: Any, *, alpha: Any = 1, in_place: bool = False, **options: Any
 ) -> Any:
     """Runs `+`, `-`, `*` or `/` in the promoted dtype, or in place in the input's own."""
-    operands = _operands((input, other))
-    if operands is None or options.get("rounding_mode") or (in_place and not _is_unscaled(input)):
+    operands = as_operands((input, other))
+    if operands is None or options.get("rounding_mode") or (in_place and not _rounds_writes(input)):
         return NotImplemented
     dtype = result_type(*operands)
     if name == "div" and not dtype.is_floating_point:
@@ -107,6 +131,7 @@ def _binary(
         return _arithmetic(name, *operands, alpha, dtype)  # type: ignore[call-arg]
     if dtype.is_floating_point and not input.storage_dtype.is_floating_point:
         raise RuntimeError(f"a result of type {dtype} cannot be written to {input.storage_dtype}")
+    _require_gradient_kept(input, other)
     return input.copy_(_arithmetic(name, *operands, alpha, input.storage_dtype))  # type: ignore[call-arg]
 
 
@@ -114,43 +139,25 @@ def _reflected(name: str, input: Any, other: Any, **options: Any) -> Any:
     return _binary(name, other, input, **options)
 
 
-def _compared(x: Operand, dtype: DType) -> torch.Tensor:
-    """Rounds an operand to `dtype`, as torch does, but leaves values past its range unchanged."""
-    if not dtype.is_floating_point:
-        return _as(x, torch.int64)
-    values = _as(x, torch.float64 if not _fits(x, dtypes.float32) else torch.float32).detach()
-    if _fits(x, dtype):
-        return values
-    rounded = as_plain(cast(values.nan_to_num(0), dtype)).to(values.dtype)
-    return rounded.where((values >= dtype.min) & (values <= dtype.max), values)
-
-
-def _comparison(function: Callable[..., Any], input: Any, other: Any, **options: Any) -> Any:
-    operands = _operands((input, other))
-    if operands is None:
-        return NotImplemented
-    a, b = (_compared(x, result_type(*operands)) for x in operands)
-    common = torch.promote_types(a.dtype, b.dtype)
-    return function(a.to(common), b.to(common), **options)
-
-
 def _common(operands: list[Any], dtype: DType) -> list[torch.Tensor]:
     """Rounds the operands to `dtype`, and returns them as plain tensors of one torch dtype."""
     carrier = TORCH_DTYPES.get(dtype, torch.float32 if dtype.is_floating_point else torch.int16)
+    if not dtype.is_floating_point and _needs_gradient(*operands):
+        carrier = torch.float32
     scalars_as_tensors = (
         x if isinstance(x, torch.Tensor) else as_tensor(x, torch.float64) for x in operands
     )
-    held = (x if _fits(x, dtype) else cast(x, dtype) for x in scalars_as_tensors)
+    held = (x if fits(x, dtype) else cast(x, dtype) for x in scalars_as_tensors)
     return [as_plain(x).to(carrier) for x in held]
 
 
 def _as_result(values: torch.Tensor, dtype: DType) -> torch.Tensor:
-    return values if dtype in TORCH_DTYPES else cast(values, dtype)
+    return values if values.dtype == TORCH_DTYPES.get(dtype) else cast(values, dtype)
 
 
 def _join(function: Callable[..., Any], tensors: Any, *args: Any, **options: Any) -> Any:
     """Runs `cat` or one of its relatives in the promoted dtype."""
-    operands = _operands(tensors)
+    operands = as_operands(tensors)
     if operands is None:
         return NotImplemented
     dtype = result_type(*(x if _is_unscaled(x) and x.ndim else _dtype_of(x) for x in operands))
@@ -163,7 +170,7 @@ def _dtype_of(x: torch.Tensor) -> DType:
 
 def _choose(function: Callable[..., Any], *given: Any, **options: Any) -> Any:
     """Runs an operator that chooses between its last two arguments, in their promoted dtype."""
-    operands = _operands(given[-2:]) if len(given) >= 2 and not options else None
+    operands = as_operands(given[-2:]) if len(given) >= 2 and not options else None
     if operands is None:
         return NotImplemented
     dtype = result_type(*operands)
@@ -189,17 +196,18 @@ def _unary(function: Callable[..., Any], input: Any, **options: Any) -> Any:
 
 def _assign(function: Callable[..., Any], target: Any, *given: Any, **options: Any) -> Any:
     """Casts the written value straight to the target's storage dtype, to round it only once."""
-    operands = _operands((target, given[-1])) if given and _is_unscaled(target) else None
+    operands = as_operands((target, given[-1])) if given and _rounds_writes(target) else None
     ends_in_non_blocking = function is torch.Tensor.copy_ and len(given) > 1
     if operands is None or ends_in_non_blocking:
         return NotImplemented
+    _require_gradient_kept(target, given[-1])
     if _is_unscaled(given[-1]) and given[-1].format == target.format:
         return NotImplemented
     value = as_plain(cast(operands[1], target.storage_dtype)).to(target.dtype)
     return function(target, *given[:-1], value, **options)
 
 
-def _register(names: str, shortcut: Callable[..., Any]) -> None:
+def register(names: str, shortcut: Callable[..., Any]) -> None:
     """Makes `shortcut` answer the torch functions and methods that have any of these names."""
     for name in names.split():
         for owner in torch, torch.Tensor:
@@ -211,22 +219,17 @@ for _name, _aliases in {
     "add": "add", "sub": "sub subtract", "mul": "mul multiply", "div": "div divide true_divide",
 }.items():  # fmt: skip
     _dunder = _name.replace("div", "truediv")
-    _register(f"{_aliases} __{_dunder}__", partial(_binary, _name))
-    _register(f"r{_name} __r{_name}__ __r{_dunder}__", partial(_reflected, _name))
+    register(f"{_aliases} __{_dunder}__", partial(_binary, _name))
+    register(f"r{_name} __r{_name}__ __r{_dunder}__", partial(_reflected, _name))
     _in_place = " ".join([*(f"{alias}_" for alias in _aliases.split()), f"__i{_dunder}__"])
-    _register(_in_place, partial(_binary, _name, in_place=True))
-for _name, _alias in {
-    "eq": "", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater",
-    "ge": "greater_equal",
-}.items():  # fmt: skip
-    _register(f"{_name} __{_name}__ {_alias}", partial(_comparison, getattr(torch, _name)))
+    register(_in_place, partial(_binary, _name, in_place=True))
 for _name in "cat", "concat", "concatenate", "stack", "hstack", "vstack":
-    _register(_name, partial(_join, getattr(torch, _name)))
+    register(_name, partial(_join, getattr(torch, _name)))
 for _name in "maximum", "minimum":
-    _register(_name, partial(_choose, getattr(torch, _name)))
+    register(_name, partial(_choose, getattr(torch, _name)))
 SHORTCUTS[torch.where] = _where
-_register("neg negative __neg__", partial(_unary, torch.neg))
-_register("abs absolute __abs__", partial(_unary, torch.abs))
-_register("bitwise_not __invert__", partial(_unary, torch.bitwise_not))
+register("neg negative __neg__", partial(_unary, torch.neg))
+register("abs absolute __abs__", partial(_unary, torch.abs))
+register("bitwise_not __invert__", partial(_unary, torch.bitwise_not))
 for _name in "__setitem__", "copy_", "fill_":
     SHORTCUTS[getattr(torch.Tensor, _name)] = partial(_assign, getattr(torch.Tensor, _name))

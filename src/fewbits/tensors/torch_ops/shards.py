@@ -9,7 +9,7 @@ from fewbits.compat.torch_tensors import is_called_by_fsdp
 from fewbits.errors import InputError
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.tensors.core import views
-from fewbits.tensors.core.tensor import Cell, Tensor, add_methods, wrap
+from fewbits.tensors.core.tensor import Cell, Tensor, add_methods
 from fewbits.tensors.core.views import View
 
 
@@ -18,13 +18,14 @@ class _ShardCell(Cell):
 
     __slots__ = ("whole",)
     whole: tuple[int, ...]  # the shape of the weight
+    is_sharded = True
 
 
 class _GatheredCell(Cell):
     """Holds the whole weight in FSDP2's buffers, which it frees after each use."""
 
     __slots__ = ()
-    is_own = False
+    is_own, is_sharded = False, True
 
 
 def _stored_shape(size: tuple[int, ...], like: Encoded) -> tuple[int, ...]:
@@ -41,7 +42,7 @@ def _allocate_shard(weight: Tensor, size: tuple[int, ...]) -> Tensor:
     rows = torch.zeros(shape[:-1], dtype=torch.long, device=weight.device)
     shard = _ShardCell(cell.encoded.take_rows(rows))
     shard.whole = cell.whole if isinstance(cell, _ShardCell) else tuple(weight.shape)
-    return wrap(shard, weight._dtype, View.contiguous(size), weight._arithmetic)
+    return weight._over(shard, View.contiguous(size))
 
 
 def _row_range(tensor: Tensor) -> range | None:
@@ -81,7 +82,7 @@ def _from_gathered(shard: Tensor, gathered: tuple[torch.Tensor, ...], dtype: tor
     rows = math.prod(shape[:-1])
     parts = {name: part[:rows] for name, part in zip(own.row_parts, gathered, strict=True)}
     whole = Encoded(own.format, shape, parts=own.parts | parts)
-    return wrap(_GatheredCell(whole), dtype, View.contiguous(cell.whole), shard._arithmetic)
+    return shard._over(_GatheredCell(whole), View.contiguous(cell.whole), dtype)
 
 
 def _new_zeros(weight: Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -1,7 +1,6 @@
 """Dequantizes a parameter that is about to be trained.
 
-An optimizer's step is far smaller than the distance between two codes, so a packed weight would
-round nearly every update away.
+The first step would widen a packed weight anyway, and optimizers and PEFT expect a plain one.
 """
 
 import warnings
@@ -19,13 +18,14 @@ def unpack(parameter: Tensor, cause: str) -> None:
     facts = f"a weight of shape {tuple(parameter.shape)} in {parameter.format}"
     plain = nn.Parameter(parameter.detach().dequantize(), parameter.requires_grad)
     vars(plain).update(parameter._attributes())
-    vars(plain).pop(PARAMETER_MARK, None)
+    for mark in PARAMETER_MARK, "_comes_from_weight":
+        vars(plain).pop(mark, None)
     try:
         torch.utils.swap_tensors(parameter, plain)
     except RuntimeError:
+        parameter._comes_from_weight = True
         warnings.warn(
-            f"{cause}, but {facts} stays packed, since a view or a graph still uses it; "
-            "small changes to it are rounded away",
+            f"{cause}, but {facts} stays packed until it changes, since a view or a graph uses it",
             stacklevel=4,
         )
     else:
