@@ -164,3 +164,34 @@ def test_a_model_with_unscaled_weights_can_change_its_dtype():
 def test_calibration_is_cut_to_the_models_context():
     model = fb.quantize_model(tiny_model("gpt2"), calibration=token_ids(300))
     assert logits(model).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [fb.quantize_model, lambda m: fb.training.prepare(m, weights="int4")],
+    ids=["now", "later"],
+)
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        (lambda: nn.LSTM(64, 64), r"9\d% .*0.weight_ih_l0, 0.weight_hh_l0 \(131,072 bytes.*LSTM"),
+        (lambda: nn.GRUCell(64, 64), r"9\d% .*GRUCell"),
+        (lambda: nn.MultiheadAttention(64, 2), r"7\d% .*in_proj_weight.*MultiheadAttention"),
+        (lambda: nn.ConvTranspose2d(32, 32, 3), r"9\d% .*0.weight .*ConvTranspose2d"),
+        (lambda: nn.Bilinear(16, 16, 16), "Bilinear"),
+        (lambda: nn.EmbeddingBag(99, 32), "EmbeddingBag"),
+        (lambda: nn.Embedding(99, 32, max_norm=1), "max_norm"),
+        (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(64, 64)), "weight.original1"),
+    ],
+)
+def test_layers_that_stay_wide_are_named_with_their_share(call, layer, message):
+    with pytest.warns(UserWarning, match=message) as caught:
+        call(nn.Sequential(layer(), nn.Linear(32, 4)))
+    assert [each.filename for each in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral"])
+def test_norms_routers_and_overrides_to_none_bring_no_warning(kind):
+    model = fb.quantize_model(tiny_model(kind), fb.Recipe(overrides={"*.0.*": None}), "nearest")
+    assert formats(model)

@@ -148,15 +148,36 @@ def test_gradient_checkpointing_recomputes_in_the_same_types():
     torch.testing.assert_close(gradients(model), expected)
 
 
-def test_a_prepared_model_is_copied_pickled_and_compiled():
+def test_a_prepared_model_is_copied_and_pickled():
     model = prepare(tiny_model(num_hidden_layers=1), compute="fp8", weights="int4")
     for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         assert torch.equal(gradients(twin), gradients(model))
         twin.model.layers[0].mlp.up_proj.weight.data.zero_()
         assert not torch.equal(logits(twin), logits(model))
     assert model.state_dict().keys() == tiny_model(num_hidden_layers=1).state_dict().keys()
-    block, x = prepare(nn.Sequential(nn.Linear(8, 8), nn.GELU()), compute="fp8"), torch.randn(2, 8)
-    assert torch.equal(torch.compile(block, backend="aot_eager")(x), block(x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
+@pytest.mark.parametrize(
+    "types",
+    [
+        {"weights": "int4"},
+        {"compute": "bf16"},
+        {"compute": "fp8"},
+        {"gradients": "e5m2"},
+        {"saved_activations": "int8"},
+        {"weights": fb.Recipe("nf4", compute="int8"), "saved_activations": "fp8"},
+    ],
+    ids=str,
+)
+def test_a_compiled_model_gives_the_eager_results(types):
+    torch.compiler.reset()
+    model = prepare(nn.Sequential(nn.Linear(64, 32), nn.GELU(), nn.Linear(32, 4)), **types)
+    x, results = torch.randn(16, 64), []
+    for run in model, torch.compile(model, backend="aot_eager"):
+        out = run(x)
+        results.append((out, torch.autograd.grad(out.square().sum(), [*model.parameters()])))
+    torch.testing.assert_close(*results)
 
 
 def test_an_interrupt_leaves_the_parameters_in_place(monkeypatch):

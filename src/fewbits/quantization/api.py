@@ -11,13 +11,15 @@ from fewbits.execution.batches import as_batches, longest_context
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, digest
 from fewbits.modules.parameters import ParameterRef, parameter_refs
+from fewbits.modules.unquantized import warn_of_wide_layers
 from fewbits.numeric.choices import EFFORTS, as_method
 from fewbits.numeric.recipes import Recipe, as_recipe, has_override
 from fewbits.quantization.apply import Applied, apply_recipe, is_transformers_model
 from fewbits.quantization.checks import check_recipe
 from fewbits.quantization.distillation import DistillationData
 from fewbits.quantization.packing import needs_calibration
-from fewbits.quantization.statistics import Calibration
+from fewbits.quantization.statistics import Calibration, warn_of_unreached
+from fewbits.quantization.unmeasured import SAFE_FORMAT, with_unrun_protected
 from fewbits.training.precision import unprepared
 
 CALIBRATION_CONTEXT = 512
@@ -38,8 +40,9 @@ def quantize_in_place(
     with unprepared(model) as trained_for:
         usual = "gptq" if calibration is not None else "nearest" if trained_for else "search"
         chosen, method = _choose_recipe(recipe, trained_for), as_method(method or usual)
+        is_default = recipe is None and trained_for is None
         return _quantize(
-            model, chosen, method, calibration, run_context, bool(trained_for), distill
+            model, chosen, method, calibration, run_context, bool(trained_for), is_default, distill
         )
 
 
@@ -63,6 +66,7 @@ def _quantize(
     calibration: object,
     run_context: RunContext,
     is_trained: bool,
+    is_default: bool,
     distill: bool,
 ) -> Applied:
     check_recipe(model, recipe)
@@ -71,6 +75,7 @@ def _quantize(
     original = FloatModel(model)
     original.check_values()
     _warn_of_fresh(model, recipe)
+    warn_of_wide_layers(model, recipe, stacklevel=4)
     batches, distillation = None, None
     if calibration is not None:
         context = min(CALIBRATION_CONTEXT, longest_context(model) or CALIBRATION_CONTEXT)
@@ -86,6 +91,11 @@ def _quantize(
         run_context.ranks.require_same(lambda: digest(*batches or ()), "calibration inputs")
         distillation = DistillationData.of(batches)
         batches = distillation.training
+    if is_default:
+        recipe = with_unrun_protected(recipe, original, batches)
+        unrun = [ref.name for ref in original.parameter_refs if has_override(recipe, ref.names)]
+        if calibration is not None:
+            warn_of_unreached(unrun, f"they keep {SAFE_FORMAT}")
     calibration_data = None if batches is None else Calibration(original, batches, run_context)
     # Training rounded each weight under its own outer scale, and the result must be that model.
     return apply_recipe(

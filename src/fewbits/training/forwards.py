@@ -90,12 +90,17 @@ class ModelForward(Prepared):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         device = next(self.module.parameters()).device.type
-        with (
-            torch.autocast(device, self._autocast) if self._autocast else nullcontext(),
-            PackingSaved(self._saved) if self._saved else nullcontext(),
-        ):
-            out = self.own(*args, **kwargs)
+        with torch.autocast(device, self._autocast) if self._autocast else nullcontext():
+            out = (self._packing_saved if self._saved else self.own)(*args, **kwargs)
         return tree_map_only(torch.Tensor, self._to_float32, out) if self._autocast else out
+
+    # A compiled graph would save tensors of its own choice, which could not be told from masks and
+    # parameters, and so would stay unpacked.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _packing_saved(self, *args: Any, **kwargs: Any) -> Any:
+        assert self._saved
+        with PackingSaved(self._saved):
+            return self.own(*args, **kwargs)
 
     def _to_float32(self, out: torch.Tensor) -> torch.Tensor:
         """Casts an output of autocast to float32, so that the loss is computed in float32."""

@@ -15,6 +15,7 @@ from fewbits.kernels.base.hardware import multiplies_in
 from fewbits.modules.experts import run_experts_in_turn
 from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.modules.plan import arithmetic_for, check_weights
+from fewbits.modules.unquantized import warn_of_wide_layers
 from fewbits.numeric.arithmetic import as_compute
 from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import Recipe, as_recipe, read_setting
@@ -69,6 +70,8 @@ def prepare(
     _remove_forwards(model)
     if precision.compute or recipe:
         nn.Module.float(model)
+    if recipe:
+        warn_of_wide_layers(model, recipe, stacklevel=2)
     if precision.compute or precision.gradients or recipe:
         run_experts_in_turn(model)
         _warn_about_compute(model, refs, precision)
@@ -135,7 +138,7 @@ def _warn_about_compute(model: nn.Module, refs: list[ParameterRef], precision: P
     if compute and device.type != "meta" and not multiplies_in(device, compute.dtype):
         message = f"{device} has no {compute.dtype} products, so they are emulated exactly"
         warnings.warn(f"{message}, which gains no speed", stacklevel=3)
-    kinds = nn.MultiheadAttention, Convolution, nn.RNNBase
+    kinds = nn.MultiheadAttention, Convolution, nn.RNNBase, nn.RNNCellBase, nn.Bilinear
     others = sorted({type(m).__name__ for m in model.modules() if isinstance(m, kinds)})
     if precision.operands and others:
         message = f"{' and '.join(others)} layers still multiply in float32, not {compute}"

@@ -77,6 +77,7 @@ class PackingSaved(torch.autograd.graph.saved_tensors_hooks):
         # Several operations often save one tensor, or views of it.
         self._known: WeakValueDictionary[object, _Stored] = WeakValueDictionary()
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _pack(self, x: torch.Tensor) -> _Saved:
         is_plain = type(x) is torch.Tensor and x.layout == torch.strided and x.is_floating_point()
         if not is_plain or x.numel() < _MIN_ELEMENTS or 0 in x.stride():
@@ -108,6 +109,7 @@ class PackingSaved(torch.autograd.graph.saved_tensors_hooks):
             return None
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _unpack(saved: _Saved) -> torch.Tensor:
     stored, view = saved
     values = stored.values()
