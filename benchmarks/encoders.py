@@ -17,7 +17,7 @@ from timing import in_sequence, time_interleaved
 from torch import Tensor
 
 import fewbits as fb
-from fewbits.inference.fused_forward import describe_path
+from fewbits.inference.adapter import describe_path
 from fewbits.inference.kv_cache import CACHE
 
 RECIPES = "int8:g128/int8:g32", "int6:g128/int8:g128"  # the command's default, and a fast one

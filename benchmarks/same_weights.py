@@ -27,7 +27,7 @@ from speeds import (
 from tables import print_header, print_row, rate, ratio
 
 import fewbits as fb
-from fewbits.inference.fused_forward import describe_path
+from fewbits.inference.adapter import describe_path
 
 _GGUF_TYPES = {"int4:g32": "Q4_0", "iq4:g32": "IQ4_NL", "int8:g32": "Q8_0"}
 _GEMMA3_1B = {

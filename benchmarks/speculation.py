@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from fewbits.inference.forwards import crop_to, decode_together, forward_for
 from model_files import ModelFiles
 from models import HUB_IDS, LARGE, SMALL
 from prompts import PROMPTS
@@ -13,7 +14,6 @@ from tables import print_header, print_row
 
 import fewbits as fb
 from fewbits.inference.chat import prompt_ids
-from fewbits.inference.forwards import crop_to, decode_together, forward_for
 
 REPLY_TOKENS = 128
 

@@ -1,5 +1,6 @@
 import json
 import os
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -14,9 +15,9 @@ if not torch.cuda.is_available():
 from tiny import save_tiny_model
 
 from fewbits.cli.main import main
-from fewbits.inference import fused_forward
+from fewbits.inference import adapter, runners
 from fewbits.kernels import cpu
-from fewbits.kernels.ops.fused import Program
+from fewbits.runtime.program import Program
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
@@ -43,19 +44,20 @@ def native_isa(request, monkeypatch):
 @pytest.fixture
 def runs(monkeypatch):
     """Counts the calls that run fused layers in the core, but for those of the first check."""
-    counter, run, check = mock.Mock(), Program.run, fused_forward.require_agreement
+    counter, run = mock.Mock(), Program.run
 
-    def counted(program, *args, **kwargs):
-        if 0 not in program.layers:  # Attention on the general path names its cache layer 0.
+    def counted(program, arrays, batch):
+        if 0 not in batch.places:  # Attention in an unfused layer names its cache layer 0.
             counter()
-        run(program, *args, **kwargs)
+        run(program, arrays, batch)
 
-    def uncounted(*args):
+    def uncounted(check, *args):
         with mock.patch.object(Program, "run", run):
             return check(*args)
 
     monkeypatch.setattr(Program, "run", counted)
-    monkeypatch.setattr(fused_forward, "require_agreement", uncounted)
+    for module, name in (adapter, "check_layers"), (runners, "check_graph"):
+        monkeypatch.setattr(module, name, partial(uncounted, getattr(module, name)))
     return counter
 
 

@@ -17,7 +17,7 @@ from tiny import logits, tiny_model
 import fewbits as fb
 from fewbits.checkpoints import headers, sources
 from fewbits.checkpoints.assembly import assemble, to_numpy
-from fewbits.inference.fused_forward import describe_path
+from fewbits.inference.adapter import describe_path
 
 GGUF_TYPES = [
     "Q8_0",

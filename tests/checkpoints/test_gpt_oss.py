@@ -11,7 +11,7 @@ from tiny import byte_tokenizer, logits, tiny_model
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import fewbits as fb
-from fewbits.inference.fused_forward import describe_path
+from fewbits.inference.adapter import describe_path
 
 SETTINGS = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}
 DOWN = "model.layers.0.mlp.experts.down_proj"

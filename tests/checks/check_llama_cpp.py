@@ -39,7 +39,7 @@ import fewbits as fb
 from fewbits.checkpoints.gguf.ends import ends_in
 from fewbits.checkpoints.gguf.file import GgufFile
 from fewbits.checkpoints.tokenizers import find_tokenizer
-from fewbits.inference.fused_forward import describe_path
+from fewbits.inference.adapter import describe_path
 
 SOURCE = Path(os.environ["FEWBITS_LLAMA_CPP"])
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"

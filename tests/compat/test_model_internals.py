@@ -57,8 +57,8 @@ def test_transformers_output_capturing_active_collector():
 
 def test_transformers_steps_of_generation():
     assert all(hasattr(transformers.GenerationMixin, name) for name in internals.GENERATION_STEPS)
-    assert internals.has_usual_generation(tiny_model())
-    assert not internals.has_usual_generation(tiny_model("phi3"))
+    assert internals.has_default_cache(tiny_model())
+    assert not internals.has_default_cache(tiny_model("rwkv"))
 
 
 def test_torch_module_forward_pre_hooks_and_forward_hooks():

@@ -40,6 +40,8 @@ def _scaled_rope(kind, **more):
     return rope(kind, factor=4.0, original_max_position_embeddings=32, **more)
 
 
+_FACTORS = {"short_factor": [1.0] * 8, "long_factor": [*map(float, range(2, 10))]}
+LONGROPE = rope("longrope", **_FACTORS) | {"original_max_position_embeddings": 32}
 # The decoders whose every layer is fused.
 DECODERS = {
     "llama": ("llama", {}),
@@ -59,6 +61,7 @@ DECODERS = {
     "qwen3": ("qwen3", SLIDING | {"use_sliding_window": True, "head_dim": 32}),
     "smollm3": ("smollm3", SLIDING | {"use_sliding_window": True, "no_rope_layers": [1, 0]}),
     "phi3": ("phi3", rope("default", partial_rotary_factor=0.75) | {"sliding_window": 20}),
+    "longrope": ("phi3", LONGROPE),
     "olmo2": ("olmo2", {}),
     "olmo3": ("olmo3", SLIDING),
     "granite": ("granite", _GRANITE),

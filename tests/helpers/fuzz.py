@@ -32,7 +32,7 @@ from fewbits.checkpoints.inspection import listing_of
 from fewbits.cli.main import main as command
 from fewbits.cli.render.listing import as_document
 from fewbits.errors import UserError
-from fewbits.inference.scheduler import Limits, Scheduler
+from fewbits.inference.engine import Limits, engine_for
 from fewbits.numeric.budgets import as_budget, format_size
 from fewbits.numeric.recipes import format_for
 from fewbits.server.access import Access
@@ -326,7 +326,7 @@ def requests(folder):
     """Mutates a request to the server, which runs in this process and opens no port."""
     model, tokenizer = fb.quantize_model(tiny_model(num_hidden_layers=1)), byte_tokenizer()
     service = TextService(
-        Scheduler(model, tokenizer, "lookup", Limits(128, 4, 8, None)), tokenizer, model.config
+        engine_for(model, tokenizer, "lookup", Limits(128, 4, 8)).start(), tokenizer, model.config
     )
     app = create_app(service, Access(["m"], None, 10**6))
     client = TestClient(app, "http://localhost", headers={"Content-Type": "application/json"})

@@ -19,11 +19,12 @@ if __name__ == "__main__":
     _spec.loader.exec_module(sys.modules[_spec.name])
 
 from architectures import DECODERS, HYBRIDS
+from passes import logits_in_passes
 from support import FORMATS, on_backend, random_codes, relative_error
 from tiny import tiny_model
 
 import fewbits as fb
-from fewbits.inference.forwards import decode_together, forward_for, shares_passes
+from fewbits.inference.runners import graph_runner
 from fewbits.kernels import cpu
 from fewbits.numeric.rounding import ROUNDING_MODES
 
@@ -141,13 +142,12 @@ def decoders(draw):
     ids = torch.randint(256, (draw.randint(1, 3), draw.randint(1, 50)))
     mask = (torch.arange(ids.shape[1]) >= torch.randint(ids.shape[1], (len(ids), 1))).long()
     assert fb.generate(model, ids, 3, attention_mask=mask).shape[1] > ids.shape[1]
-    forwards = [forward_for(model, None) for _ in ids]
-    if shares_passes(forwards[0]):
-        with torch.no_grad():
-            for forward, row in zip(forwards, ids.tolist(), strict=True):
-                forward.read(row[: draw.randint(1, len(row))])
-            new = [row[: draw.randint(1, 16)] for row in ids.tolist()]
-            assert [*map(len, decode_together(forwards, new))] == [*map(len, new)]
+    if runner := graph_runner(model):
+        lengths = [draw.randint(1, 200) for _ in ids]
+        texts = [[draw.randrange(256) for _ in range(length + 16)] for length in lengths]
+        passes = [lengths[0], *[0] * (len(ids) - 1)], [draw.randint(1, 16), *lengths[1:]]
+        if kind != "gpt2":  # It has no positions beyond 128.
+            assert all(x.isfinite().all() for x in logits_in_passes(runner, texts, lengths, passes))
 
 
 def call_at_random(seed):

@@ -11,7 +11,7 @@ import httpx2
 import openai
 from starlette.testclient import TestClient
 
-from fewbits.inference.scheduler import Limits, Scheduler
+from fewbits.inference.engine import Limits, engine_for
 from fewbits.server.access import Access
 from fewbits.server.app import create_app
 from fewbits.server.completions import TextService
@@ -54,8 +54,8 @@ def served(model, *options):
 
 @contextmanager
 def text_service(model, tokenizer, context=256):
-    scheduler = Scheduler(model, tokenizer, None, Limits(context, 4, 8, None))
-    with closing(TextService(scheduler, tokenizer, model.config)) as service:
+    engine = engine_for(model, tokenizer, None, Limits(context, 4, 8)).start()
+    with closing(TextService(engine, tokenizer, model.config)) as service:
         yield service
 
 

@@ -16,13 +16,13 @@ from architectures import (
     quantized,
     unfused,
 )
+from fewbits.inference.fusion.direct import DirectDecoder
 from support import relative_error
 from tiny import logits, token_ids, vision_language_model
 
 import fewbits as fb
-from fewbits.inference.fused_forward import describe_path, fused_steps
+from fewbits.inference.adapter import describe_path, fused_steps
 from fewbits.inference.fusion.architectures import ARCHITECTURES
-from fewbits.inference.fusion.direct import DirectDecoder
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs unfused")
 CAUSAL = DECODERS | HYBRIDS

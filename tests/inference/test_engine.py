@@ -4,12 +4,14 @@ from unittest import mock
 import pytest
 import torch
 from architectures import DECODERS, HYBRIDS, quantized
+from passes import prefilled, recorded_passes
 from tiny import byte_tokenizer, tiny_model, token_ids
 
 import fewbits as fb
 from fewbits.inference.conversation import Conversation
-from fewbits.inference.forwards import DirectForward
-from fewbits.inference.requests import BusyError
+from fewbits.inference.engine import Limits, engine_for
+from fewbits.runtime.requests import BusyError, Settings
+from fewbits.runtime.runner import GraphRunner
 
 INT8, LONG = fb.Recipe("int4:g32"), {"max_position_embeddings": 512}
 TOKENIZER = byte_tokenizer()
@@ -25,13 +27,13 @@ def model():
 @pytest.fixture
 def held():
     """An event, until which the engine's prefill waits."""
-    go, read = threading.Event(), DirectForward.read
+    go, run = threading.Event(), GraphRunner.run
 
-    def waiting(self, tokens, every=False):
-        assert tokens == [0, 0] or go.wait(60)
-        return read(self, tokens, every)
+    def waiting(self, chunks, places, *position):
+        assert position or go.wait(60)
+        return run(self, chunks, places, *position)
 
-    with mock.patch.object(DirectForward, "read", waiting):
+    with mock.patch.object(GraphRunner, "run", waiting):
         yield go
         go.set()
 
@@ -63,7 +65,7 @@ def test_a_reply_is_the_same_to_the_bit_alone_and_in_a_crowd(name):
     with fb.Engine(model, TOKENIZER, max_batch=5) as engine:
         jobs = [engine.submit(prompt, 12, **settings) for prompt in prompts() * 2]
     assert [job.scores for job in jobs] == [job.scores for job in alone] * 2
-    assert (sum(job.cached_tokens for job in jobs) > 1000) == (name != "hybrid")
+    assert sum(job.cached_tokens for job in jobs) > 900
 
 
 def test_greedy_replies_are_those_of_generate(model):
@@ -75,21 +77,6 @@ def test_greedy_replies_are_those_of_generate(model):
         assert job.prompt + job.ids == expected
         assert job.text == "".join(job) == TOKENIZER.decode(job.ids, skip_special_tokens=True)
         assert job.finish_reason == "length"
-
-
-def test_requests_share_passes_and_prompts_are_read_between_them(model, held):
-    events, read = [], DirectForward.read
-    with (
-        fb.Engine(model, TOKENIZER, None) as engine,
-        mock.patch.object(DirectForward, "read", lambda *a: events.append(-len(a[1])) or read(*a)),
-    ):
-        run = engine._scheduler._speculator.run
-        engine._scheduler._speculator.run = lambda each: events.append(len(each)) or run(each)
-        long = token_ids(300).tolist()
-        jobs = [engine.submit(prompt, 8) for prompt in ([300 % 258] * 3, long, [*long, 7, 7, 7])]
-        held.set()
-        [job.result() for job in jobs]
-    assert events[:10] == [-3, 1, -128, 1, -128, 1, -44, 2, -3, 3]
 
 
 def test_log_probabilities_are_the_models():
@@ -153,22 +140,11 @@ def test_limits(model, held):
         engine.submit([1])
 
 
-def test_caches_stay_within_their_memory(model):
-    limit, peaks = 150_000, []  # A token takes 512 bytes.
-    with fb.Engine(model, TOKENIZER, cache_memory=limit) as engine:
-        with pytest.raises(ValueError, match="cache memory holds"):
-            engine.submit([1] * 200, 1)
-        scheduler = engine._scheduler
-        run = scheduler._speculator.run
-
-        def measured(sequences):
-            run(sequences)
-            peaks.append(scheduler._kept.nbytes + sum(s.forward.cache.nbytes for s in sequences))
-
-        scheduler._speculator.run = measured
-        jobs = [engine.submit([token] * 20, 30) for token in range(12)]
-    assert all(len(job.ids) == 30 for job in jobs)
-    assert limit / 2 < max(peaks) <= limit
+def test_a_request_must_fit_the_cache_memory(model):
+    with fb.Engine(model, TOKENIZER, cache_memory=100_000) as engine:  # A token takes 512 bytes.
+        with pytest.raises(ValueError, match="cache memory holds 192"):
+            engine.submit([1] * 192, 1)
+        assert len(engine.submit([1] * 150, logit_bias={257: -100}).result().ids) == 42
     with pytest.raises(ValueError, match="holds no request"):
         fb.Engine(model, TOKENIZER, cache_memory=1000)
 
@@ -187,19 +163,18 @@ def test_one_failure_harms_no_other_request(model, held):
 
 def test_a_conversation_keeps_its_cache_and_forgets_the_oldest_exchanges():
     model = quantized(**LONG)
-    conversation, notes, inputs = Conversation(model, TOKENIZER, "S", 120, 10), [], []
-    embeddings = DirectForward.__call__
-    with mock.patch.object(
-        DirectForward, "__call__", lambda *a: inputs.append(a[1].shape[1]) or embeddings(*a)
-    ):
+    engine, notes = engine_for(model, TOKENIZER, "lookup", Limits(120)), []
+    conversation = Conversation(engine, TOKENIZER, "S", Settings(10))
+    with recorded_passes() as passes:
         for turn in range(8):
             pieces = []
-            conversation.say(f"Question {turn}", pieces.append, notes.append, draft="lookup")
+            passes.clear()
+            conversation.say(f"Question {turn}", pieces.append, notes.append)
             *before, reply = conversation._system + conversation._messages
             ids = TOKENIZER.apply_chat_template(before, add_generation_prompt=True).input_ids
             assert len(ids) <= 110
             assert before[0]["content"] == "S"
-            assert turn == 0 or notes or inputs[-1] < len(ids) - 12
+            assert turn == 0 or notes or prefilled(passes) < len(ids) - 12
             expected = fb.generate(model, ids, 10, attention_mask=[1] * len(ids))[0, len(ids) :]
             assert "".join(pieces) == reply["content"]
             assert reply["content"] == TOKENIZER.decode(expected, skip_special_tokens=True)

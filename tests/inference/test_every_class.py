@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 import transformers
-from architectures import DECODERS, ENCODERS, HYBRIDS, perturbed, rope
+from architectures import DECODERS, ENCODERS, HYBRIDS, LONGROPE, perturbed
 from tiny import byte_tokenizer, tiny_model, token_ids, vision_language_model
 
 import fewbits as fb
@@ -14,8 +14,7 @@ from fewbits.inference.fusion.architectures import ARCHITECTURES, architecture_o
 
 LONG = {"max_position_embeddings": 512}
 TEXT = {name: (kind, LONG | more) for name, (kind, more) in (DECODERS | HYBRIDS).items()}
-_FACTORS = {"short_factor": [1.0] * 8, "long_factor": [*map(float, range(2, 10))]}
-_LONGROPE = rope("longrope", **_FACTORS) | LONG
+_LONGROPE = LONGROPE | LONG
 TEXT |= {
     # The first is past LongRoPE's limit in its longer prompt, and the second passes it in a reply.
     "phi3 longrope": ("phi3", _LONGROPE | {"original_max_position_embeddings": 135}),

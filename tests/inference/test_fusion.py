@@ -14,7 +14,7 @@ from support import relative_error
 from tiny import logits, token_ids
 
 import fewbits as fb
-from fewbits.inference.fused_forward import describe_path
+from fewbits.inference.adapter import describe_path
 from fewbits.inference.fusion.reader import Reader
 from fewbits.inference.kv_cache import CACHE
 from fewbits.kernels.ops.cache import CacheCodec

@@ -3,12 +3,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import transformers
 from architectures import quantized, unfused
 from tiny import tiny_model, token_ids
 
 import fewbits as fb
-from fewbits.inference.sampling import Sampler
 
 
 def padded_prompts():
@@ -65,22 +63,10 @@ def test_streaming_and_seeds(kind):
     assert torch.equal(sample(3, top_k=1), fb.generate(model, ids, 9))
 
 
-@pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p"), [(1, 0, 1), (0.5, 5, 1), (2, 0, 0.7), (0.8, 9, 0.9)]
-)
-def test_the_distribution_is_that_of_transformers(temperature, top_k, top_p):
-    logits = torch.randn(1, 12) * 2
-    scores = transformers.TopKLogitsWarper(top_k or 12)(None, logits / temperature)
-    expected = transformers.TopPLogitsWarper(top_p)(None, scores).softmax(-1)[0]
-    drawn = Sampler(True, temperature, top_k, top_p)(logits.expand(20_000, -1))
-    shares = drawn.bincount(minlength=12) / len(drawn)
-    torch.testing.assert_close(shares, expected, rtol=0, atol=0.012)
-    assert not shares[expected == 0].any()
-
-
+@pytest.mark.parametrize("rows", [1, 2])
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_a_cache_carries_on(kind):
-    model, ids = quantized(kind), token_ids(2, 5)
+def test_a_cache_carries_on(kind, rows):
+    model, ids = quantized(kind), token_ids(rows, 5)
     cache = fb.KVCache(model.config, "fp32")
     first = fb.generate(model, ids, 4, cache=cache)
     assert cache.get_seq_length() == 8

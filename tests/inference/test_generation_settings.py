@@ -13,8 +13,7 @@ from tiny import byte_tokenizer, tiny_model, token_ids
 import fewbits as fb
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
-from fewbits.inference import chat, generate
-from fewbits.inference.forwards import forward_for
+from fewbits.inference.settings import read_settings
 from fewbits.quantization.self_calibration import self_calibration_batches
 
 # Greedy generation writes the same with these as without.
@@ -58,14 +57,14 @@ FOLLOWED = [
 ]
 
 
-@pytest.fixture(scope="module", params=["llama", "phi3"])
+@pytest.fixture(scope="module", params=["llama", "stablelm"])
 def shared_model(request):
     return quantized(request.param, pad_token_id=257)
 
 
 @pytest.fixture
 def model(shared_model, monkeypatch):
-    """One for the lean loop, and one for transformers'."""
+    """One has a graph, and one runs through transformers."""
     plain = transformers.GenerationConfig(eos_token_id=257, pad_token_id=257)
     monkeypatch.setattr(shared_model, "generation_config", plain)
     monkeypatch.setattr(shared_model, "name_or_path", "")
@@ -88,8 +87,7 @@ def test_settings_that_change_nothing(model, settings):
     expected = fb.generate(model, ids, 6, attention_mask=mask, pad_token_id=0)
     configure(model, **settings)
     assert torch.equal(fb.generate(model, ids, 6, attention_mask=mask, pad_token_id=0), expected)
-    assert generate._has_usual_settings(model, False)
-    assert bool(forward_for(model, None)) == (model.config.model_type == "llama")
+    assert not read_settings(model).processor or "typical_p" in settings
 
     options = {"attention_mask": mask, "cache": fb.KVCache(model.config, "fp32")}
     fb.generate(model, ids[:, :-2], 1, **options | {"attention_mask": mask[:, :-2]})
@@ -106,6 +104,9 @@ def test_settings_that_are_followed(model, settings):
     written = fb.generate(model, ids, 10, attention_mask=mask)
     assert torch.equal(written, in_transformers(model, ids, mask))
     assert not torch.equal(written, plain)
+    with fb.Engine(model, byte_tokenizer()) as engine:
+        job = engine.submit(ids[1].tolist(), 10).result()
+    assert job.ids == written[1, 8 : 8 + len(job.ids)].tolist()
 
 
 def test_values_that_only_transformers_refuses(model):
@@ -141,8 +142,9 @@ def test_stop_strings_equal_transformers(model, tiny_folder, ends):
     for strings in [row[-1] for row in letters if row], next(filter(None, letters))[0]:
         configure(model, stop_strings=strings)
         written = fb.generate(model, ids, 10, attention_mask=mask)
-        assert torch.equal(written, in_transformers(model, ids, mask, tokenizer=tokenizer))
-    assert ends is None or not torch.equal(written, plain)
+        expected = in_transformers(model, ids, mask, tokenizer=tokenizer, eos_token_id=ends or 999)
+        assert torch.equal(written, expected)
+    assert not torch.equal(written, plain)
 
 
 def test_stop_strings_without_a_tokenizer(model, tmp_path):
@@ -150,8 +152,8 @@ def test_stop_strings_without_a_tokenizer(model, tmp_path):
     for model.name_or_path, cause in ("", "is empty"), (str(tmp_path), "has none"):
         with pytest.raises(ValueError, match=f"stop_strings need its tokenizer, but .* {cause}"):
             fb.generate(model, [1, 2], 4)
-    assert chat.reply(model, byte_tokenizer(), [1, 2], 4).ids
-    assert chat.prefill_speed(model, [1, 2]) > 0
+    with fb.Engine(model, byte_tokenizer()) as engine:
+        assert engine.submit([1, 2], 4).result().ids
 
 
 def test_calibration_text_ignores_the_settings():
@@ -179,7 +181,7 @@ def test_the_commands_stop_at_the_strings(run, quantize, tiny_folder, tmp_path):
     end = next(i for i in range(4, len(whole)) if whole[i - 2 : i].isascii())
     settings["stop_strings"] = ["never written", whole[end - 2 : end]]
     (folder / "generation_config.json").write_text(json.dumps(settings))
-    assert text(folder) == whole[:end]
+    assert text(folder) == whole[: end - 2]
 
     quantize("--method", "nearest", source=folder)
     assert fb.generate(fb.load_model("out"), [1, 2], 3).shape[1] > 2

@@ -1,4 +1,4 @@
-"""Caches that keep only a sliding window, and caches whose sequences differ in length."""
+"""Caches that keep only a sliding window."""
 
 import copy
 
@@ -9,7 +9,6 @@ from architectures import DECODERS, quantized, unfused
 from tiny import logits, token_ids
 
 import fewbits as fb
-from fewbits.inference.fused_forward import fused_steps
 from fewbits.inference.kv_cache import CACHE, new_cache
 from fewbits.inference.packed_layer import REWIND
 
@@ -26,11 +25,11 @@ def feed(model, ids, cache, cuts):
         return torch.cat([model(piece, **{CACHE: cache}).logits for piece in pieces], 1)
 
 
-@pytest.mark.parametrize("path", ["direct", "hosted", "general", "decoded"])
+@pytest.mark.parametrize("path", ["fused", "half fused", "unfused", "decoded"])
 def test_a_window_is_all_that_is_kept(path):
     model, ids = mistral(), token_ids(2, 800)
     expected = logits(unfused(model), ids)
-    for layer in model.model.layers[: {"hosted": 1, "general": 2}.get(path, 0)]:
+    for layer in model.model.layers[: {"half fused": 1, "unfused": 2}.get(path, 0)]:
         layer.self_attn.register_forward_hook(lambda *_: None)
     cache = new_cache(model.config, "fp32")
     cuts = [3, 600, *range(601, 690), 790, 799]
@@ -70,28 +69,3 @@ def test_a_cache_can_keep_every_token(how):
     expected = feed(model, ids, cache, [290, 291])
     cache.crop(-280)
     torch.testing.assert_close(feed(model, ids[:, 20:30], cache, []), expected[:, 20:30])
-
-
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
-@torch.no_grad()
-def test_each_sequence_has_a_length_of_its_own(kind):
-    model = mistral() if kind == "mistral" else quantized(max_position_embeddings=1024)
-    ids, padding = token_ids(3, 604), torch.tensor([[590], [0], [33]])
-    mask = (torch.arange(604) >= padding).long()
-    positions = (mask.cumsum(1) - 1).clamp(min=0)
-    expected = unfused(model)(ids, mask, positions).logits
-
-    decoder, cache = fused_steps(model.model).direct, new_cache(model.config, "fp32")
-    embedded = decoder.embed(ids[:, :600], positions[:, :600])
-    hidden = decoder.run(embedded, cache, positions[:, :600], mask[:, :600], skips_padding=True)
-    assert cache.layers[0].lengths(3) == [10, 600, 567]
-    torch.testing.assert_close(model.lm_head(hidden[:, -1]), expected[:, 599], rtol=1e-4, atol=1e-4)
-
-    order = torch.tensor([2, 0, 0])
-    cache.reorder_cache(order)
-    for each, first, end in (model, 600, 601), (unfused(model), 601, 603), (model, 603, 604):
-        inputs = ids[order, first:end], mask[order, :end], positions[order, first:end], cache
-        torch.testing.assert_close(
-            each(*inputs).logits, expected[order, first:end], rtol=1e-4, atol=1e-4
-        )
-    assert cache.layers[0].lengths(3) == [571, 14, 14]

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <list>
 #include <random>
+#include <list>
 #include <string>
 #include <type_traits>
 
@@ -372,18 +373,18 @@ void check_decoder(const Type& type) {
     const Layer gate_up(k, int8, {experts * 2 * 48, width}, 6),
         stack(k, int8, {experts * width, 48}, 7);
     std::vector<Step> steps;
-    const auto add = [&](Step::Kind kind) -> Step& {
-      return steps.emplace_back(Step{kind, {}, {}, {}, {}, {}});
-    };
+    std::list<Project> projections;
     const auto product = [](const Layer& layer, Norm n, Epilogue epilogue) {
       return Projection{n, false, {}, {}, {{&layer.weight, nullptr, 0, epilogue}}, 1, false};
     };
     const auto project = [&](int from, int to, Norm n, const Layer& layer, Epilogue epilogue) {
-      add(Step::Kind::project).project = {from, to, product(layer, n, epilogue)};
+      projections.push_back({from, to, product(layer, n, epilogue)});
+      steps.push_back({Step::Kind::Project, &projections.back()});
     };
     const Epilogue added{Epilogue::Kind::add, Activation::none, 0.5f};
     project(0, 1, norm, qkv, {});
-    Attention& a = add(Step::Kind::attention).attention;
+    Attention a{};
+    steps.push_back({Step::Kind::Attention, &a});
     a.queries = {1, 0, dims}, a.keys = {1, heads * dims, dims};
     a.values = {1, (heads + kv_heads) * dims, dims}, a.output = 2;
     a.heads = heads, a.kv_heads = kv_heads, a.dims = dims, a.scale = 0.15f;
@@ -393,19 +394,23 @@ void check_decoder(const Type& type) {
     project(0, 3, layer_norm, gate, {Epilogue::Kind::store, Activation::gelu, 1});
     project(0, 3, norm, up, {Epilogue::Kind::gate, Activation::silu, 1});
     project(3, 0, {}, down, added);
-    add(Step::Kind::elementwise).elementwise = {
+    const Elementwise gelu{
         {0}, {}, {4}, 1, width, false, layer_norm, Activation::gelu_tanh, 1, nullptr, false};
-    add(Step::Kind::dense).dense = {4, 5, router.data(), nullptr};
+    const Dense logits{4, {5}, experts, router.data(), nullptr, 1, false};
     // Every expert is chosen, so that a rounding error cannot change the choice.
     const Routing routing{experts, experts, Routing::Scores::softmax, true, nullptr, 1, 1,
                           1,       nullptr};
-    add(Step::Kind::experts).experts = {
+    const Experts mixture{
         4, 5, 0,   routing, product(gate_up, {}, {}), product(stack, {}, {}), Activation::silu,
         0, 0, true};
+    steps.insert(steps.end(), {{Step::Kind::Elementwise, &gelu}, {Step::Kind::Dense, &logits}, {Step::Kind::Experts, &mixture}});
 
     Bytes codes(2 * kv_heads * capacity * dims * 4), scales(codes.size()), mask(capacity, 1);
     mask[0] = mask[40] = 0;
-    const CacheLayer layer{format, codes.data(), scales.data(), 1, kv_heads, capacity};
+    const Page page{format, codes.data(), scales.data(), 1, kv_heads, capacity}, *pages = &page;
+    const PageTable table{&pages, 0, true};
+    const Place place{0, 0};
+    const std::vector<int32_t> span_of_row(capacity);
     Floats hidden = noise(capacity * width, 1, 8);
     const int64_t widths[] = {width, qkv.weight.shape.rows, heads * dims, inner, width, experts};
     for (const auto& [past, tokens] : {std::pair(0, capacity - 1), std::pair(capacity - 1, 1)}) {
@@ -413,10 +418,12 @@ void check_decoder(const Type& type) {
       const Context context{&length,
                             {mask.data(), 0, 0, length, false},
                             {},
-                            {&turns[past], &turns[past + 1], 0, 1, 20}};
+                            {&turns[past], &turns[past + 1], tokens, 1, 20}};
+      const Span span{0, tokens, 0, 0};
+      const int decodes = tokens == 1;
       float* const buffers[6] = {&hidden[past * width]};
       k.run_program({steps.data(), int(steps.size()), widths, 6},
-                    {1, tokens, 0, buffers, &layer, &context}, 1);
+                    {&span, span_of_row.data(), 1, tokens, decodes, decodes, true, buffers, &table, &place, &context}, 1);
     }
     return hidden;
   });

@@ -7,7 +7,7 @@ from support import relative_error
 from tiny import byte_tokenizer
 
 import fewbits as fb
-from fewbits.inference.fused_forward import describe_path
+from fewbits.inference.adapter import describe_path
 from fewbits.io.export import TARGETS
 from fewbits.modules.meta_model import skeleton_like
 

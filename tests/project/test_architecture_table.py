@@ -13,7 +13,7 @@ from tiny import byte_tokenizer, vision_language_model
 
 import fewbits as fb
 from fewbits.errors import InputError
-from fewbits.inference.fused_forward import describe_path
+from fewbits.inference.adapter import describe_path
 from fewbits.inference.fusion.architectures import ARCHITECTURES
 from fewbits.io.export import TARGETS
 from fewbits.modules.meta_model import skeleton_like

@@ -73,9 +73,7 @@ def chat(client):
 @pytest.fixture
 def prompt_of(chat, service, tokenizer):
     def prompt_of(**fields):
-        with mock.patch.object(
-            service._scheduler, "submit", wraps=service._scheduler.submit
-        ) as spy:
+        with mock.patch.object(service._engine, "submit", wraps=service._engine.submit) as spy:
             chat(**fields)
         return tokenizer.decode(spy.call_args.args[0][0][0])
 

@@ -47,7 +47,7 @@ def test_the_cache_gets_half_of_what_the_weights_leave(set_limit):
     weights = sum(weight.nbytes for weight in model.parameters())
     set_limit(weights + 2_000_000)
     with fb.Engine(model, byte_tokenizer()) as engine:
-        assert engine._scheduler.cache_memory == 1_000_000
+        assert engine._engine.cache_memory == 1_000_000
     set_limit(weights)
     with pytest.raises(ValueError, match="what the weights leave"):
         fb.Engine(model, byte_tokenizer())

@@ -11,10 +11,10 @@ from tiny import tiny_model, token_ids, vision_language_model
 from torch.utils.flop_counter import FlopCounterMode
 
 import fewbits as fb
-from fewbits.inference.fused_forward import describe_path
+from fewbits.inference.adapter import describe_path
 from fewbits.inference.kv_cache import CACHE
-from fewbits.kernels.ops.fused import Program
 from fewbits.modules.meta_model import skeleton
+from fewbits.runtime.program import Program
 from fewbits.workflows.memory_estimate import Estimator
 
 ODD_CONFIGS = [
@@ -109,8 +109,8 @@ def assert_the_path_is_foreseen(kind, changes, types):
         with mock.patch.object(Program, "run", autospec=True, side_effect=Program.run) as run:
             with torch.no_grad():
                 call(token_ids(1, 3))
-            # Attention on the general path names its cache layer 0.
-            is_fused = any(0 not in each.args[0].layers for each in run.call_args_list)
+            # Attention in an unfused layer names its cache layer 0.
+            is_fused = any(0 not in each.args[2].places for each in run.call_args_list)
             assert is_fused == estimator.path.startswith("fused blocks")
 
 
@@ -143,9 +143,9 @@ def test_the_path_is_shown(estimate, run):
     assert estimate(tiny_model(), "--device", "cuda")[0]["path"].endswith("is on cuda")
     assert estimate(tiny_model(), "--lora", 4)[0]["path"].endswith("gradients are recorded")
     document, roles = estimate(tiny_model(hidden_act="mish"), "--context", 100)
-    assert document["path"].startswith("general path: the activation Mish")
+    assert document["path"].startswith("fused blocks, with 2 modules in torch: the activation Mish")
     assert roles["KV cache"] == 2 * 2 * 100 * 32 * 4
-    assert "general path" in run("estimate", "config")[1]
+    assert "in torch" in run("estimate", "config")[1]
 
 
 @pytest.mark.parametrize("compute", ["auto", "int8:g32"])

@@ -7,7 +7,7 @@ import transformers
 
 import fewbits as fb
 from fewbits.checkpoints.sources import check_source
-from fewbits.inference.fused_forward import describe_path
+from fewbits.inference.adapter import describe_path
 
 pytestmark = pytest.mark.exhaustive
 

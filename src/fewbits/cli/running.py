@@ -11,6 +11,7 @@ from fewbits.cli.render.terminal import complain, track
 from fewbits.errors import InputError
 from fewbits.numeric.choices import as_method
 from fewbits.numeric.recipes import Recipe
+from fewbits.runtime.requests import Settings
 
 # A draft that is not quantized gets this format, which needs no calibration to guess well.
 _DRAFT_FORMAT = "int6:g32"
@@ -52,8 +53,8 @@ Context = Annotated[
     Option(
         min=2,
         metavar="N",
-        help="The most tokens of a prompt and its reply. Default: the model's, up to 4096. "
-        "The model's own limit counts its RoPE scaling.",
+        help="The most tokens of a prompt and its reply. Default: the model's own, with its RoPE "
+        "scaling.",
     ),
 ]
 MaxNewTokens = Annotated[int, Option(min=1, metavar="N", help="The most tokens to generate.")]
@@ -68,20 +69,16 @@ TopP = Annotated[
 Seed = Annotated[int | None, Option(min=0, max=2**63, metavar="N", help="The seed for sampling.")]
 
 
-def sampling_options(
-    temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None
-) -> dict[str, Any]:
-    """Returns the arguments of `generate`, which samples if any but the seed is given."""
-    import torch
-
-    from fewbits.inference.sampling import Sampler
-
-    tuning = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    if temperature == 0 or all(value is None for value in tuning.values()):
-        return {}
-    Sampler(True, temperature or 1, top_k or 0, 1 if top_p is None else top_p)  # This checks them.
-    generator = None if seed is None else torch.Generator().manual_seed(seed)
-    return {"do_sample": True, "generator": generator, **tuning}
+def settings_of(
+    max_new_tokens: int,
+    temperature: float | None,
+    top_k: int | None,
+    top_p: float | None,
+    seed: int | None,
+) -> Settings:
+    """Returns the settings of a reply, which is sampled if any of the three is given."""
+    is_greedy = (temperature, top_k, top_p) == (None, None, None)
+    return Settings(max_new_tokens, 0 if is_greedy else temperature, top_k, top_p, seed=seed)
 
 
 class Runnable:

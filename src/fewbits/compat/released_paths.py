@@ -13,7 +13,7 @@ _PACKAGES = "fewbits.models", "fewbits.structure"
 _MODULES = {
     "fewbits.kernels.blocks": "fewbits.kernels.storage.blocks",
     "fewbits.kernels.cache": "fewbits.kernels.ops.cache",
-    "fewbits.models.fusion": "fewbits.inference.fused_forward",
+    "fewbits.models.fusion": "fewbits.inference.adapter",
     "fewbits.models.kv_cache": "fewbits.inference.kv_cache",
     "fewbits.models.plugin": "fewbits.io.hf_quantizer",
     "fewbits.models.report": "fewbits.evaluation.report",

@@ -10,13 +10,18 @@ from typing import Any
 import torch
 
 from fewbits.execution.batches import inference, main_output, run, token_ids
-from fewbits.inference import chat
+from fewbits.inference.chat import prompt_ids
+from fewbits.inference.engine import Limits, engine_for
+from fewbits.inference.generate import generate
+from fewbits.inference.timed_reply import reply
+from fewbits.runtime.requests import Settings
 
 QUESTION = "What is a tensor?"  # the prompt for a chat model
 _OPENING = "The best way to learn a language is"  # the prompt for a base model
 # Both lengths are short, because every quantize and compare command times each of its models.
 _REPLY_TOKENS = 24
 _PREFILL_TOKENS = 256
+_ANY_MEMORY = 2**62  # So short a reply needs no limit.
 _REPEATS = 3  # the fewest whose median ignores a slow first call
 
 
@@ -38,15 +43,21 @@ class ThroughputTest:
         self.prompt = None
         if tokenizer is not None:
             self.prompt = QUESTION if tokenizer.chat_template else _OPENING
-            self._prompt_ids = chat.prompt_ids(tokenizer, self.prompt, config)
+            self._prompt_ids = prompt_ids(tokenizer, self.prompt, config)
 
     def run(self, model: Any) -> TimedRun:
         if self._tokenizer is None:
             return TimedRun(batches_per_second=_batch_rate(model, self._batches[:1]))
-        reply = chat.reply(model, self._tokenizer, self._prompt_ids, _REPLY_TOKENS)
         ids: Any = token_ids(self._batches[0])
-        prompt = ids[0, : min(_PREFILL_TOKENS, self._context - 1)].tolist()
-        return TimedRun(reply.text, reply.tokens_per_second, chat.prefill_speed(model, prompt))
+        prompt = ids[:1, : min(_PREFILL_TOKENS, self._context - 1)]
+        with inference(model):
+            engine = engine_for(model, self._tokenizer, None, Limits(cache_memory=_ANY_MEMORY))
+            settings = Settings(_REPLY_TOKENS, is_reply=bool(self._tokenizer.chat_template))
+            job, steps = reply(engine, self._prompt_ids, settings)
+            start = time.perf_counter()
+            generate(model, prompt, 1, attention_mask=torch.ones_like(prompt), draft=None)
+            prefill = prompt.shape[1] / (time.perf_counter() - start)
+        return TimedRun(job.text, 1 / statistics.median(steps) if steps else None, prefill)
 
     def run_in_bfloat16(self, original: Any) -> TimedRun:
         """Times a bfloat16 copy of a float model. On many processors that is the faster way."""

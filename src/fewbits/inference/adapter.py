@@ -1,4 +1,4 @@
-"""The bridge from `model(...)` to fused steps, which it takes whenever they give the same result."""
+"""The bridge from `model(...)` to fused steps, taken whenever they give the same result."""
 
 import inspect
 import warnings

@@ -27,7 +27,9 @@ class CacheStore(Store):
         steps: list[Any] = [x for x in runner.graph.body if isinstance(x, Attend) and x.keys]
         if runner.graph.new_state or not runner.is_on_core:
             return None
-        layers = [(step, layer) for step in steps if (layer := attach(cache, step.layer.layer, step))]
+        layers = [
+            (step, layer) for step in steps if (layer := attach(cache, step.layer.layer, step))
+        ]
         is_usable = len(layers) == len(steps) and len({layer.length for _, layer in layers}) == 1
         return cls(runner, layers) if is_usable else None
 

@@ -1,13 +1,14 @@
-"""A conversation with a chat model, whose cache is kept from turn to turn."""
+"""A conversation with a chat model, whose earlier turns the engine has cached."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from fewbits.errors import InputError
-from fewbits.inference import chat
-from fewbits.inference.chat_template import ChatTemplate
-from fewbits.inference.kv_cache import croppable_cache
-from fewbits.inference.prefixes import common_length
+from fewbits.inference.timed_reply import reply
+from fewbits.runtime.engine import EngineLoop
+from fewbits.runtime.requests import Settings
+from fewbits.runtime.text.chat_template import ChatTemplate
 
 
 def _opening(system: str | None) -> list[dict[str, Any]]:
@@ -32,14 +33,13 @@ class Conversation:
     """
 
     def __init__(
-        self, model: Any, tokenizer: Any, system: str | None, context: int, max_new_tokens: int
+        self, engine: EngineLoop, tokenizer: Any, system: str | None, settings: Settings
     ) -> None:
-        self._model, self._tokenizer, self._template = model, tokenizer, ChatTemplate(tokenizer)
-        self._context, self._max_new_tokens = context, max_new_tokens
+        self._engine, self._template = engine, ChatTemplate(tokenizer)
+        self._settings, self._context = replace(settings, is_reply=True), engine.most_tokens
+        self._max_new_tokens = settings.max_new_tokens or self._context
         self._system = _opening(system)
         self._messages: list[dict[str, Any]] = []
-        self._cache = croppable_cache(model)
-        self._cached: list[int] = []
 
     def reset(self) -> None:
         self._messages = []
@@ -53,12 +53,8 @@ class Conversation:
         on_text: Callable[[str], None],
         on_note: Callable[[str], None],
         is_interrupted: Callable[[], bool] = lambda: False,
-        **options: Any,
     ) -> str | None:
-        """Adds the user's message and the model's reply. Returns what cut that short, if anything.
-
-        options: those of `generate`.
-        """
+        """Adds the user's message and the reply. Returns what cut the reply short, if anything."""
         messages = [*self._messages, {"role": "user", "content": text}]
         most = self._context - max(1, min(self._max_new_tokens, self._context // 4))
         if (alone := len(self._ids(messages[-1:]))) > most:
@@ -72,20 +68,11 @@ class Conversation:
                 messages, dropped = messages[2:], dropped + 1
                 ids = self._ids(messages)
             on_note(f"the context is full, so the oldest exchanges are forgotten: {dropped}")
-        if self._cache is not None:
-            held = self._cache.get_seq_length()
-            kept = min(common_length(self._cached, ids), held, len(ids) - 1)
-            if kept < held:
-                self._cache.crop(kept - held)
-        count = min(self._max_new_tokens, self._context - len(ids))
-        model, tokenizer, self._cached = self._model, self._tokenizer, []
-        options |= {"cache": self._cache, "is_interrupted": is_interrupted}
-        reply = chat.reply(model, tokenizer, ids, count, on_text, **options)
-        self._messages = [*messages, {"role": "assistant", "content": reply.text}]
-        self._cached = ids + reply.ids
-        if is_interrupted():
-            return "the reply was stopped"
-        if reply.has_ended:
-            return None
-        limit = "--max-new-tokens" if count == self._max_new_tokens else "--context"
-        return f"the reply was cut at {count} tokens, by {limit}"
+        job, _ = reply(self._engine, ids, self._settings, on_text, is_interrupted)
+        if (seed := self._settings.seed) is not None:  # Each reply gets other random numbers.
+            self._settings = replace(self._settings, seed=seed + 1)
+        self._messages = [*messages, {"role": "assistant", "content": job.text}]
+        if job.finish_reason != "length":
+            return "the reply was stopped" if job.finish_reason == "cancelled" else None
+        limit = "--max-new-tokens" if len(job.ids) == self._max_new_tokens else "--context"
+        return f"the reply was cut at {len(job.ids)} tokens, by {limit}"

@@ -12,7 +12,7 @@ from fewbits.inference.model_runners import ForwardRunner, GenerateRunner
 from fewbits.inference.runners import LOOKUP, as_draft, drafter_for, graph_runner, without_peft
 from fewbits.inference.settings import read_settings
 from fewbits.inference.turns import turn_ends
-from fewbits.runtime.engine import EngineThread
+from fewbits.runtime.engine import EngineLoop
 from fewbits.runtime.requests import Job, Settings
 from fewbits.runtime.runner import Runner
 from fewbits.runtime.scheduler import Scheduler
@@ -31,7 +31,7 @@ class Limits(NamedTuple):
     cache_memory: int | None = None
 
 
-def start_engine(model: Any, tokenizer: Any, draft: Any, limits: Limits) -> EngineThread:
+def engine_for(model: Any, tokenizer: Any, draft: Any, limits: Limits) -> EngineLoop:
     if not generates_text(model):
         raise InputTypeError(f"{type(model).__name__} is not a model that continues text")
     context, max_batch, max_queue, memory = limits
@@ -49,7 +49,9 @@ def start_engine(model: Any, tokenizer: Any, draft: Any, limits: Limits) -> Engi
         return Scheduler(runner, Store(runner, memory - for_draft, True), drafter, max_batch)
 
     own = partial(read_settings, model, turn_ends(tokenizer, model.generation_config))
-    return EngineThread(lambda: scheduler(graph_runner(model)), tokenizer, own, context, max_batch + max_queue)
+    return EngineLoop(
+        lambda: scheduler(graph_runner(model)), tokenizer, own, context, max_batch + max_queue
+    )
 
 
 def _default_cache_memory(models: Sequence[Any]) -> int:
@@ -85,7 +87,7 @@ class Engine:
         cache_memory: int | None = None,
     ) -> None:
         limits = Limits(context, max_batch, max_queue, cache_memory)
-        self._engine = start_engine(model, tokenizer, draft, limits)
+        self._engine = engine_for(model, tokenizer, draft, limits).start()
 
     def submit(
         self, prompt: str | Sequence[int], max_new_tokens: int | None = None, **settings: Any

@@ -80,20 +80,40 @@ def generate(
         )
 
     # As in transformers, min_length counts padding, and not an encoder's tokens.
-    least = min_new_tokens or own.min_new_tokens or own.min_length - (ids.shape[1] if own.continues_prompt else 1)
+    least = (
+        min_new_tokens
+        or own.min_new_tokens
+        or own.min_length - (ids.shape[1] if own.continues_prompt else 1)
+    )
     tokenizer = _tokenizer_of(model) if own.stop and max_new_tokens > 1 else None
     replies, device = [], "cpu" if generator is None else generator.device
-    seeds = torch.randint(2**62, [len(ids) * do_sample], generator=generator, device=device).tolist()
+    seeds = torch.randint(
+        2**62, [len(ids) * do_sample], generator=generator, device=device
+    ).tolist()
     for row, (prompt, is_real) in enumerate(zip(ids.cpu(), mask.cpu().bool(), strict=True)):
-        sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seeds[row]} if do_sample else {}
+        sampling = (
+            {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seeds[row]}
+            if do_sample
+            else {}
+        )
         settings = Settings(max_new_tokens, min_new_tokens=max(0, least), **sampling)
-        replies.append(Reply(Job(prompt[is_real].tolist(), None), settings, own._replace(min_length=0), max_new_tokens, tokenizer))
+        replies.append(
+            Reply(
+                Job(prompt[is_real].tolist(), None),
+                settings,
+                own._replace(min_length=0),
+                max_new_tokens,
+                tokenizer,
+            )
+        )
 
     start = ids if own.continues_prompt else ids.new_full((len(ids), 1), _decoder_start(model))
     steps = []
     if streamer is not None:
         streamer.put(start.cpu())
-    for tokens in _steps(scheduler_for(model, ids, mask, cache, draft, padding or 0), replies, padding or 0):
+    for tokens in _steps(
+        scheduler_for(model, ids, mask, cache, draft, padding or 0), replies, padding or 0
+    ):
         steps.append(tokens)
         if streamer is not None:
             streamer.put(torch.tensor(tokens))
@@ -102,7 +122,9 @@ def generate(
     return torch.cat([start, start.new_tensor(steps).T], 1)
 
 
-def scheduler_for(model: Any, ids: torch.Tensor, mask: torch.Tensor, cache: Any, draft: Any, padding: int) -> Scheduler:
+def scheduler_for(
+    model: Any, ids: torch.Tensor, mask: torch.Tensor, cache: Any, draft: Any, padding: int
+) -> Scheduler:
     store: Store | None = None
     # A module in torch takes a padded batch at once, where the engine gives it one sequence at a
     # time. A cache has to end up with the padding in it.
@@ -131,12 +153,16 @@ def _padding(model: Any, own: ModelSettings) -> int | None:
     size = model.get_input_embeddings().weight.shape[0]
     # Padding is fed back to the model, and some models name a token that they lack, such as -1.
     named = model.generation_config.pad_token_id, *own.ends
-    return next((each for each in named if each is not None and 0 <= each < size), 0 if own.ends else None)
+    return next(
+        (each for each in named if each is not None and 0 <= each < size), 0 if own.ends else None
+    )
 
 
 def _decoder_start(model: Any) -> int:
     own = model.generation_config
-    return int(own.bos_token_id if own.decoder_start_token_id is None else own.decoder_start_token_id)
+    return int(
+        own.bos_token_id if own.decoder_start_token_id is None else own.decoder_start_token_id
+    )
 
 
 def _tokenizer_of(model: Any) -> Any:

@@ -94,14 +94,18 @@ class _Pass:
     def _product(self, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
         blocks = x[: self._decode_rows].split(_DECODE_ROWS) if self._decode_rows else ()
         padded = [(F.pad(each, (0, 0, 0, _DECODE_ROWS - len(each))), len(each)) for each in blocks]
-        prompts = (x[rows] for _, rows in pieces(self._batch.spans) if rows.start >= self._decode_rows)
+        prompts = (
+            x[rows] for _, rows in pieces(self._batch.spans) if rows.start >= self._decode_rows
+        )
         parts = *padded, *((each, len(each)) for each in prompts)
         return torch.cat([F.linear(each, weight, bias)[:count] for each, count in parts])
 
     def lookup(self, step: Lookup) -> None:
         index = self._batch.positions // step.period if step.period else self._batch.tokens
         table = step.table.tensor if isinstance(step.table, Weight) else step.table
-        self._rows(step.output).copy_(F.embedding(torch.as_tensor(index, device=table.device), table))
+        self._rows(step.output).copy_(
+            F.embedding(torch.as_tensor(index, device=table.device), table)
+        )
 
     def host(self, step: Host) -> None:
         assert self._batch.run_host is not None
@@ -113,7 +117,13 @@ class _Pass:
         for linear, column, epilogue, activation, scale in step.targets:
             y, f = self._product(x, linear.weight.tensor, linear.bias), _ACTIVATIONS[activation]
             out = self._rows(step.output)[:, column : column + linear.outputs]
-            out.copy_(f(y) if epilogue == "store" else out + scale * y if epilogue == "add" else f(out) * y)
+            out.copy_(
+                f(y)
+                if epilogue == "store"
+                else out + scale * y
+                if epilogue == "add"
+                else f(out) * y
+            )
 
     def dense(self, step: Dense) -> None:
         y = self._product(self._rows(step.source).to(step.weight.dtype), step.weight, step.bias)
@@ -137,7 +147,9 @@ class _Pass:
         if which == 2 or not (step.is_rotary and rotary):
             return x
         if step.context not in self._tables:
-            self._tables[step.context] = [torch.as_tensor(each, device=x.device)[:, None] for each in rotary[:2]]
+            self._tables[step.context] = [
+                torch.as_tensor(each, device=x.device)[:, None] for each in rotary[:2]
+            ]
         (cos, sin), pairs = self._tables[step.context], rotary[2]
         a, b, rest = x.tensor_split([pairs, 2 * pairs], -1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
@@ -156,10 +168,14 @@ class _Pass:
             if new is not None:
                 for which, part in enumerate(pages[0][0].encode(new[:, rows].transpose(1, 2))):
                     places = held(which, first, end)
-                    for to, values in zip(places, part.split([x.shape[2] for x in places], 2), strict=True):
+                    for to, values in zip(
+                        places, part.split([x.shape[2] for x in places], 2), strict=True
+                    ):
                         to.copy_(values)
             begin = max(0, first + 1 - step.window) if step.window else 0
-            keys, values = pages[0][0].decode(*(torch.cat(held(which, begin, end), 2) for which in (0, 1)))
+            keys, values = pages[0][0].decode(
+                *(torch.cat(held(which, begin, end), 2) for which in (0, 1))
+            )
             out[rows] = _attention(step, queries[rows], keys, values).to(out.dtype)
 
     def experts(self, step: Experts) -> None:
@@ -177,7 +193,11 @@ class _Pass:
                 both = linear(step.gate_up, expert, x[piece][rows])
                 if step.limit:
                     gate = both[:, ::2].clamp(max=step.limit)
-                    inner = gate * (step.alpha * gate).sigmoid() * (both[:, 1::2].clamp(-step.limit, step.limit) + 1)
+                    inner = (
+                        gate
+                        * (step.alpha * gate).sigmoid()
+                        * (both[:, 1::2].clamp(-step.limit, step.limit) + 1)
+                    )
                 else:
                     gate, values = both.chunk(2, -1)
                     inner = _ACTIVATIONS[step.activation](gate) * values
@@ -195,15 +215,21 @@ def _normed(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
     return (y if norm.bias is None else y + norm.bias).to(x.dtype)
 
 
-def _held(pages: Sequence[Any], first_page: int, slot: int, which: int, first: int, end: int) -> list[torch.Tensor]:
+def _held(
+    pages: Sequence[Any], first_page: int, slot: int, which: int, first: int, end: int
+) -> list[torch.Tensor]:
     """Returns views of some tokens' codes (0) or scales (1), as [2, heads, tokens, bytes]."""
     return [
-        pages[page - first_page][1][which][:, slot, :, max(0, first - page * PAGE) : end - page * PAGE]
+        pages[page - first_page][1][which][
+            :, slot, :, max(0, first - page * PAGE) : end - page * PAGE
+        ]
         for page in range(first // PAGE, -(-end // PAGE))
     ]
 
 
-def _attention(step: Attend, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+def _attention(
+    step: Attend, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
+) -> torch.Tensor:
     """The queries are [tokens, heads, dims], and are those of the last keys."""
     tokens, count = len(queries), keys.shape[1]
     scores = torch.einsum("tkgd,knd->kgtn", queries.unflatten(1, (len(keys), -1)), keys)

@@ -13,9 +13,9 @@ from fewbits.errors import InputError
 from fewbits.execution.batches import text_config
 from fewbits.inference.packed_layer import ATTENTION_LAYERS, FLOAT32, PackedLayer
 from fewbits.kernels.ops.cache import LONGEST_HEAD
-from fewbits.runtime.steps import HEAD_STEP
 from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import as_cache_format
+from fewbits.runtime.steps import HEAD_STEP
 
 # transformers is renaming this argument, and takes both names meanwhile.
 CACHE = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"

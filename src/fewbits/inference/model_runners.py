@@ -42,7 +42,9 @@ class ForwardRunner(Runner):
     @classmethod
     def of(cls, model: Any) -> Self | None:
         runner = cls(model)
-        is_usual = {"input_ids", "attention_mask", CACHE} <= runner._names and has_default_cache(model)
+        is_usual = {"input_ids", "attention_mask", CACHE} <= runner._names and has_default_cache(
+            model
+        )
         can_cut = croppable_cache(model) is not None and not has_changing_rotary(text_config(model))
         return runner if is_usual and can_cut else None
 
@@ -54,13 +56,24 @@ class ForwardRunner(Runner):
         found = []
         for sequence, tokens, wanted, is_decode in chunks:
             assert sequence.state is not None
-            ids, past, logits = torch.tensor([tokens], device=self._model.device), sequence.computed, []
+            ids, past, logits = (
+                torch.tensor([tokens], device=self._model.device),
+                sequence.computed,
+                [],
+            )
             for piece in ids.split(1 if is_decode else len(tokens), 1):
                 where = torch.arange(past, past := past + piece.shape[1], device=ids.device)[None]
                 optional = {"position_ids": where, "logits_to_keep": max(1, wanted)}
                 inputs = {name: x for name, x in optional.items() if name in self._names}
-                inputs |= {CACHE: sequence.state.handle.cache, "attention_mask": ids.new_ones(1, past)}
-                logits.append(self._model(input_ids=piece, use_cache=True, return_dict=True, **inputs).logits[0])
+                inputs |= {
+                    CACHE: sequence.state.handle.cache,
+                    "attention_mask": ids.new_ones(1, past),
+                }
+                logits.append(
+                    self._model(input_ids=piece, use_cache=True, return_dict=True, **inputs).logits[
+                        0
+                    ]
+                )
             rows = torch.cat(logits)
             found.append(rows[len(rows) - wanted :])
         return _as_rows(found)
@@ -144,7 +157,9 @@ class PaddedRunner(Runner):
 
     alignment = None
 
-    def __init__(self, model: Any, ids: torch.Tensor, mask: torch.Tensor, cache: Any, padding: int) -> None:
+    def __init__(
+        self, model: Any, ids: torch.Tensor, mask: torch.Tensor, cache: Any, padding: int
+    ) -> None:
         self._paused, self._inputs = _Paused(model), (ids, mask, cache)
         self.vocabulary, self._padding = vocabulary_of(model), padding
 

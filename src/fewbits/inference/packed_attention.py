@@ -17,10 +17,10 @@ from fewbits.compat.torch_pytree import tree_map_only
 from fewbits.compat.torch_tensors import make_wrapper_subclass, no_torch_function
 from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.cpu import BACKENDS, CpuBackend
+from fewbits.numeric.formats import Format
 from fewbits.runtime.batch import Batch, Context, Span
 from fewbits.runtime.program import Core, Program
 from fewbits.runtime.steps import HEAD_STEP, Attend, Buffer, Heads, Operand
-from fewbits.numeric.formats import Format
 
 # A model's attention uses its keys at once. Any other caller may keep them, and gets real tensors.
 IN_MODEL = ContextVar("in_model", default=False)
@@ -75,7 +75,9 @@ def _run(program: Program, x: torch.Tensor, y: torch.Tensor, layer: Any, context
     """Runs one attention step on two tensors, which are [sequences, tokens, heads, dims]."""
     sequences, tokens = x.shape[:2]
     spans = [Span(tokens, tokens == 1, 0, index) for index in range(sequences)]
-    program.run([x.numpy(), y.numpy()], Batch(spans, [(None, [layer.native])], {0: (0, 0)}, {0: context}))
+    program.run(
+        [x.numpy(), y.numpy()], Batch(spans, [(None, [layer.native])], {0: (0, 0)}, {0: context})
+    )
 
 
 def append(
@@ -84,7 +86,10 @@ def append(
     """Appends to a layer that has room, and returns its last `count` keys and values."""
     _register()
     sequences, heads, tokens, dims = keys.shape
-    program, context = _appending(cpu_backend().name, heads, dims), Context([layer.length + tokens] * sequences)
+    program, context = (
+        _appending(cpu_backend().name, heads, dims),
+        Context([layer.length + tokens] * sequences),
+    )
     _run(program, _by_token(keys), _by_token(values), layer, context)
     layer.length += tokens
 

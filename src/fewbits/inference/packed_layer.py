@@ -3,15 +3,20 @@
 from typing import Any, NoReturn
 
 import torch
-from transformers.cache_utils import CacheLayerMixin, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import (
+    CacheLayerMixin,
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+)
 
 from fewbits.errors import InputError
 from fewbits.inference import packed_attention
 from fewbits.kernels import _core
 from fewbits.kernels.ops.cache import CacheCodec, cache_codec
-from fewbits.runtime.steps import Attend
 from fewbits.numeric import dtypes
 from fewbits.numeric.formats import Format, as_format
+from fewbits.runtime.steps import Attend
 from fewbits.tensors.core.gradients import straight_through
 
 ATTENTION_LAYERS = DynamicLayer, DynamicSlidingWindowLayer
@@ -113,7 +118,11 @@ class PackedLayer(CacheLayerMixin):
     def _rows(self, part: torch.Tensor, first: int, end: int) -> Any:
         """Returns the index of some tokens' rows in stored codes or scales."""
         room = part.shape[3]
-        rows = slice(first, end) if end <= room else torch.arange(first, end, device=part.device) % room
+        rows = (
+            slice(first, end)
+            if end <= room
+            else torch.arange(first, end, device=part.device) % room
+        )
         return ..., rows, slice(None)
 
     def decode(self, which: int, count: int) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fewbits.inference.fused_forward import fuse
+from fewbits.inference.adapter import fuse
 from fewbits.inference.kv_cache import set_cache_format
 from fewbits.modules.experts import run_experts_in_turn
 from fewbits.modules.parameters import parameter_refs

@@ -78,7 +78,9 @@ def graph_runner(model: Any) -> GraphRunner | None:
         warnings.warn(f"{error}, so {type(model).__name__} generates through it", stacklevel=2)
     except NotCoveredError:
         pass
-    _DESCRIBED[model] = _Described(runner, MutationGuard(model, body.config, watched), built_for, checked)
+    _DESCRIBED[model] = _Described(
+        runner, MutationGuard(model, body.config, watched), built_for, checked
+    )
     return runner
 
 
@@ -88,7 +90,12 @@ def _decoder_in(model: Any) -> Any:
         str(getattr(getattr(model, name, model), "__module__", "")).startswith("transformers.")
         for name in GENERATION_STEPS & {*dir(type(model))}
     )
-    if not is_stock or not is_causal(model) or any(global_hook_tables()) or torch.is_autocast_enabled("cpu"):
+    if (
+        not is_stock
+        or not is_causal(model)
+        or any(global_hook_tables())
+        or torch.is_autocast_enabled("cpu")
+    ):
         return None
     body = model.get_decoder()
     if not (architecture_of(body) and isinstance(vars(body).get("forward"), FusedBody)):
@@ -136,7 +143,9 @@ def _draft_runner(draft: Any) -> Runner:
     runner = graph_runner(draft)
     if found := runner if runner and runner.pass_time else ForwardRunner.of(draft):
         return found
-    raise InputError(f"a {draft.config.model_type} model cannot take tokens back, and so cannot draft")
+    raise InputError(
+        f"a {draft.config.model_type} model cannot take tokens back, and so cannot draft"
+    )
 
 
 def drafter_for(runner: Runner, draft: Any, memory: float, shares: bool) -> Drafter | None:
@@ -150,4 +159,6 @@ def drafter_for(runner: Runner, draft: Any, memory: float, shares: bool) -> Draf
     if not is_model:
         return Drafter(runner, None)
     own = _draft_runner(draft)
-    return Drafter(runner, DraftModel(own, Store(own, memory, shares), longest_context(draft) or torch.inf))
+    return Drafter(
+        runner, DraftModel(own, Store(own, memory, shares), longest_context(draft) or torch.inf)
+    )

@@ -72,11 +72,18 @@ def _processed(model: Any) -> set[str]:
 
 def overrides(model: Any, max_new_tokens: int) -> dict[str, Any]:
     """Returns the arguments with which `model.generate` ignores all of the model's settings."""
-    given = (name for name in _KNOWN - _TOKENS if getattr(model.generation_config, name) is not None)
-    return {name: _TURNED_OFF.get(name) for name in given} | {"max_new_tokens": max_new_tokens, "do_sample": False}
+    given = (
+        name for name in _KNOWN - _TOKENS if getattr(model.generation_config, name) is not None
+    )
+    return {name: _TURNED_OFF.get(name) for name in given} | {
+        "max_new_tokens": max_new_tokens,
+        "do_sample": False,
+    }
 
 
-def _processor(model: Any, ends: list[int], prompt: list[int], count: int, samples: bool) -> Processor:
+def _processor(
+    model: Any, ends: list[int], prompt: list[int], count: int, samples: bool
+) -> Processor:
     own, ids = model.generation_config, torch.tensor([prompt], device=model.device)
     kept = _processed(model) - _WARPERS.keys()
     options = {k: v for k, v in overrides(model, count).items() if k not in kept}
@@ -84,7 +91,10 @@ def _processor(model: Any, ends: list[int], prompt: list[int], count: int, sampl
     start, processors = model.generate(
         input_ids=ids,
         attention_mask=torch.ones_like(ids),
-        custom_generate=lambda model, input_ids, logits_processor, **_: (input_ids, logits_processor),
+        custom_generate=lambda model, input_ids, logits_processor, **_: (
+            input_ids,
+            logits_processor,
+        ),
         **options | {"eos_token_id": ends or None},
     )
     values = ((kind, getattr(own, name, None)) for name, kind in _WARPERS.items())

@@ -1,38 +1,36 @@
-"""Streams one reply from the engine, and times it."""
+"""Streams one reply on the caller's thread, and times it."""
 
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
-from fewbits.runtime.engine import EngineThread
-from fewbits.runtime.requests import Job, Settings
+from fewbits.runtime.engine import EngineLoop
+from fewbits.runtime.requests import Job, Settings, Update
 
 
 class TimedReply(NamedTuple):
     job: Job
-    tokens_per_second: float | None  # of decode; None for a single token
+    steps: list[float]  # the seconds between its tokens
 
 
 def reply(
-    engine: EngineThread,
+    engine: EngineLoop,
     prompt: list[int],
     settings: Settings,
     on_text: Callable[[str], None] | None = None,
     is_interrupted: Callable[[], bool] = lambda: False,
 ) -> TimedReply:
     """Generates until the model stops or its context is full. `on_text` gets each new piece."""
-    times: list[float] = []
-
-    def note(*_: object) -> None:
-        times.append(time.perf_counter())
+    updates, times = list[Update](), list[float]()
+    request = prompt, replace(settings, clamps_to_context=True)
+    (job,) = engine.submit([request], lambda _, update: updates.append(update))
+    while not job.has_ended:
         if is_interrupted():
-            jobs[0].cancel()
-
-    jobs: list[Job] = []
-    jobs += engine.submit([(prompt, replace(settings, clamps_to_context=True))], note)
-    for piece in jobs[0]:
-        if on_text:
-            on_text(piece)
-    count = len(jobs[0].ids)
-    return TimedReply(jobs[0], (count - 1) / (times[count - 1] - times[0]) if count > 1 else None)
+            job.cancel()
+        engine.step()
+        times += [time.perf_counter()] * (len(job.ids) - len(times))
+        while updates and on_text:
+            on_text(updates.pop(0).text)
+    return TimedReply(job.result(), [later - earlier for earlier, later in pairwise(times)])

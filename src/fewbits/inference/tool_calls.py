@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fewbits.compat.transformers_serving import response_template
 from fewbits.errors import InputError
-from fewbits.inference.detokenizer import decoded
+from fewbits.runtime.text.detokenizer import decoded
 
 
 class ToolCall(NamedTuple):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fewbits.checkpoints.gguf.ends import named_ends
-from fewbits.inference.chat_template import ChatTemplate
+from fewbits.runtime.text.chat_template import ChatTemplate
 
 
 def configured_ends(generation_config: Any) -> list[int]:

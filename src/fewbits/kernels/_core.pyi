@@ -521,7 +521,7 @@ class CacheFormat:
         divisors: Sequence[float],
     ) -> None: ...
 
-class CacheLayer:
+class Page:
     def __init__(
         self,
         format: CacheFormat,
@@ -539,40 +539,47 @@ def rotary_table(
     sin: Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu"}],
 ) -> None: ...
 
-class Epilogue(enum.Enum):
-    store = 0
-
-    add = 1
-
-    gate = 2
-
-class Activation(enum.Enum):
-    none = 0
-
-    silu = 1
-
-    gelu = 2
-
-    gelu_tanh = 3
-
-    quick_gelu = 4
-
-    relu = 5
-
-    relu_squared = 6
-
-    sigmoid = 7
-
-class Scores(enum.Enum):
-    softmax = 0
-
-    sigmoid = 1
-
-    given = 2
-
 class Program:
     def __init__(self, kernels: Kernels) -> None: ...
+    def __len__(self) -> int: ...
     def add_buffer(self, width: int) -> int: ...
+    def run(
+        self,
+        first: int,
+        end: int,
+        arrays: Sequence[Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu"}]],
+        spans: Sequence[tuple[int, bool, int, int]],
+        tables: Sequence[tuple[int | None, Sequence[Page]]],
+        places: Sequence[tuple[int, int]],
+        contexts: Sequence[
+            tuple[
+                Sequence[int],
+                Annotated[
+                    NDArray[numpy.bool_],
+                    {"shape": (None, None, None), "device": "cpu", "writable": False},
+                ]
+                | None,
+                bool,
+                Annotated[
+                    NDArray[numpy.float32],
+                    {"shape": (None, None, None, None), "device": "cpu", "writable": False},
+                ]
+                | None,
+                tuple[
+                    Annotated[
+                        NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}
+                    ],
+                    Annotated[
+                        NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}
+                    ],
+                    int,
+                ]
+                | None,
+            ]
+        ],
+        is_batch_invariant: bool,
+        threads: int,
+    ) -> None: ...
     def project(
         self,
         input: int,
@@ -605,12 +612,14 @@ class Program:
     def dense(
         self,
         input: int,
-        output: int,
+        out: tuple[int, int, int] | None,
         weight: Annotated[
             NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}
         ],
         bias: Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
         | None,
+        scale: float,
+        adds: bool,
     ) -> None: ...
     def elementwise(
         self,
@@ -721,44 +730,37 @@ class Program:
         alpha: float,
         adds: bool,
     ) -> None: ...
-    def run(
-        self,
-        sequences: int,
-        tokens: int,
-        first_sequence: int,
-        arrays: Sequence[Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu"}]],
-        cache: Sequence[CacheLayer],
-        contexts: Sequence[
-            tuple[
-                Sequence[int],
-                Annotated[
-                    NDArray[numpy.bool_],
-                    {"shape": (None, None, None), "device": "cpu", "writable": False},
-                ]
-                | None,
-                bool,
-                Annotated[
-                    NDArray[numpy.float32],
-                    {"shape": (None, None, None, None), "device": "cpu", "writable": False},
-                ]
-                | None,
-                tuple[
-                    Annotated[
-                        NDArray[numpy.float32],
-                        {"shape": (None, None, None), "device": "cpu", "writable": False},
-                    ],
-                    Annotated[
-                        NDArray[numpy.float32],
-                        {"shape": (None, None, None), "device": "cpu", "writable": False},
-                    ],
-                    int,
-                ]
-                | None,
-            ]
-        ],
-        threads: int,
-        first_layers: Sequence[int] = [],
-    ) -> None: ...
+
+class Epilogue(enum.Enum):
+    store = 0
+
+    add = 1
+
+    gate = 2
+
+class Activation(enum.Enum):
+    none = 0
+
+    silu = 1
+
+    gelu = 2
+
+    gelu_tanh = 3
+
+    quick_gelu = 4
+
+    relu = 5
+
+    relu_squared = 6
+
+    sigmoid = 7
+
+    tanh = 8
+
+class Scores(enum.Enum):
+    softmax = 0
+
+    sigmoid = 1
 
 class Product:
     def __init__(

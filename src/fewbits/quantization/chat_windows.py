@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fewbits.errors import InputError
-from fewbits.inference.chat_template import ChatTemplate
+from fewbits.runtime.text.chat_template import ChatTemplate
 
 _PERIOD = 8  # The first of every so many windows is rewritten.
 _CHAT_TOKENS = 192  # of the text, in each chat; a quarter are the user's

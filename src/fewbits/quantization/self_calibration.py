@@ -13,15 +13,15 @@ from fewbits.errors import InputError
 from fewbits.execution.batches import inference, is_causal, longest_context, text_config
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, Tensors
-from fewbits.inference.chat_template import ChatTemplate
-from fewbits.inference.fused_forward import Fused, fused_steps
 from fewbits.inference.generate import generate
 from fewbits.inference.kv_cache import set_cache_format
 from fewbits.inference.prepare import prepare_for_inference
+from fewbits.inference.runners import graph_runner
 from fewbits.kernels.base.memory import release_free_memory
 from fewbits.numeric.formats import as_format
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.apply import apply_recipe
+from fewbits.runtime.text.chat_template import ChatTemplate
 
 _SEQUENCE_TOKENS = 256  # Short sequences give more variety for the same number of tokens.
 _BATCH_SIZE = 16  # A decode step reads the weights once for all the sequences of a batch.
@@ -58,9 +58,7 @@ def _narrow_copy(original: FloatModel, run_context: RunContext) -> Any:
     apply_recipe(model, original, Recipe("int6:g32"), "nearest", None, RunContext(track))
     prepare_for_inference(model, None)
     model.generation_config = type(model.generation_config)()  # The default has no stop tokens.
-    with torch.no_grad():
-        fused = fused_steps(model.base_model)
-    if isinstance(fused, Fused) and fused.direct:
+    if (runner := graph_runner(model)) and not runner.graph.new_state:
         set_cache_format(model, as_format("int8:g32"))
     return model
 
@@ -93,6 +91,7 @@ def _sample_text(
                 top_k=_TOP_K,
                 generator=torch.Generator().manual_seed(seed),
                 streamer=streamer,
+                draft=None,
             ).cpu()
             for seed, prompt in prompts
         ]

@@ -114,7 +114,10 @@ class DraftModel:
         """Drops the draft's wrong guesses, and tells whether it is now near the end of the text."""
         draft = text.draft or CachedSequence([], len(text.tokens), text.scope)
         right = max(0, len(draft.tokens) - MOST_GUESSES - 1)
-        while right < min(draft.computed, len(text.tokens) - 1) and draft.tokens[right] == text.tokens[right]:
+        while (
+            right < min(draft.computed, len(text.tokens) - 1)
+            and draft.tokens[right] == text.tokens[right]
+        ):
             right += 1
         # Models that share a tokenizer may pad their vocabularies differently.
         draft.tokens[right:] = (min(x, self._runner.vocabulary - 1) for x in text.tokens[right:])

@@ -1,10 +1,10 @@
-"""Checks requests from any thread, and runs the scheduler on a thread of its own."""
+"""Checks requests from any thread, and hands them to the scheduler."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from threading import Condition, Thread
-from typing import Any
+from typing import Any, Self
 
 from fewbits.errors import InputError
 from fewbits.kernels import _core
@@ -15,11 +15,11 @@ from fewbits.runtime.scheduler import Scheduler
 from fewbits.runtime.text.prompts import encode, too_long
 
 
-class EngineThread:
-    """Holds at most `room` replies, running or waiting.
+class EngineLoop:
+    """Holds at most `room` replies, running or waiting. Call `step`, or else `start` once.
 
-    scheduler: Returns the scheduler. It is asked again after each rest, when the model may have
-        changed.
+    scheduler: Returns the scheduler. It is asked again whenever work begins, since the model
+        may have changed.
     """
 
     def __init__(
@@ -45,7 +45,11 @@ class EngineThread:
         self._jobs: list[list[Job]] = []
         self._changed, self._is_closed = Condition(), False
         self._thread = Thread(target=self._work, name="fewbits engine", daemon=True)
+
+    def start(self) -> Self:
+        """Runs the loop on a thread of its own."""
         self._thread.start()
+        return self
 
     def close(self, cancel: bool = False) -> None:
         """Takes no more requests, and waits for those that it has, unless they are cancelled."""
@@ -55,6 +59,7 @@ class EngineThread:
                 job.cancel()
             self._changed.notify()
         self._thread.join()
+        self.scheduler.store.clear()
 
     @property
     def load(self) -> tuple[int, int]:
@@ -120,28 +125,31 @@ class EngineThread:
         room = self.most_tokens - len(prompt)
         return room if wanted is None else min(room, wanted)
 
+    @property
+    def _is_busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def step(self) -> None:
+        """Takes the requests that have arrived, and runs one pass."""
+        failure = None
+        try:
+            self.scheduler = self.scheduler if self._is_busy else self._current()
+        except Exception as error:
+            failure = error
+        with self._changed:
+            while self._arrived:
+                replies = self._arrived.pop(0)
+                self.scheduler.add([] if failure else replies)
+                for reply in replies if failure else ():
+                    reply.job.send(Update(error=failure))
+        self.scheduler.step()
+
     def _work(self) -> None:
         while True:
-            if not (self.scheduler.running or self.scheduler.waiting) and not self._rest():
-                self.scheduler.store.clear()
-                return
-            with self._changed:
-                while self._arrived:
-                    self.scheduler.add(self._arrived.pop(0))
-            self.scheduler.step()
-
-    def _rest(self) -> bool:
-        """Waits for a request. Returns False if the engine closes first."""
-        _core.release_freed_memory()
-        with self._changed:
-            self._changed.wait_for(lambda: self._arrived or self._is_closed)
-            if not self._arrived:
-                return False
-        try:
-            self.scheduler = self._current()
-        except Exception as error:
-            with self._changed:
-                failed, self._arrived = self._arrived, []
-            for reply in (reply for replies in failed for reply in replies):
-                reply.job.send(Update(error=error))
-        return True
+            if not self._is_busy:
+                _core.release_freed_memory()
+                with self._changed:
+                    self._changed.wait_for(lambda: self._arrived or self._is_closed)
+                    if not self._arrived:
+                        return
+            self.step()

@@ -37,7 +37,9 @@ class Rotary(NamedTuple):
             _core.rotary_table(positions, self.frequencies, self.scale, cos, sin)
         for row in range(len(positions) * (self.limit < math.inf)):
             frequencies = self.at_length(max(prompt_lengths[row], int(positions[row]) + 1))
-            _core.rotary_table(positions[row : row + 1], frequencies, self.scale, cos[row], sin[row])
+            _core.rotary_table(
+                positions[row : row + 1], frequencies, self.scale, cos[row], sin[row]
+            )
         return cos, sin, len(self.frequencies)
 
 

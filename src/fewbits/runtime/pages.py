@@ -43,7 +43,9 @@ class Usage:
 class Block:
     """A page or a state. Its bytes count as used for as long as anything refers to it."""
 
-    def __init__(self, usage: Usage, nbytes: int, handle: Any, arrays: Sequence[Array] = ()) -> None:
+    def __init__(
+        self, usage: Usage, nbytes: int, handle: Any, arrays: Sequence[Array] = ()
+    ) -> None:
         self.handle, self.arrays, self._usage, self._nbytes = handle, arrays, usage, 0
         self.resize(nbytes)
 

@@ -6,14 +6,13 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from queue import SimpleQueue
 from threading import Event
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from fewbits.errors import InputError
-from fewbits.runtime.steps import Array
 
 FinishReason = Literal["stop", "length", "cancelled"]
 # Takes the reply's tokens so far and the next one's logits, and returns other logits.
-Processor = Callable[[list[int], Array], Array]
+Processor = Callable[[list[int], Any], Any]
 _LARGEST_SHIFT = 1e30  # of a logit. Much more would overflow float32.
 
 

@@ -141,7 +141,13 @@ class GraphRunner(Runner):
         return Batch(spans, tables, places, contexts, True, ids, where, run_host)
 
     def _run_host(
-        self, chunks: list[Chunk], spans: list[Span], positions: Array, step: Host, x: Array, out: Array
+        self,
+        chunks: list[Chunk],
+        spans: list[Span],
+        positions: Array,
+        step: Host,
+        x: Array,
+        out: Array,
     ) -> None:
         for index, rows in pieces(spans):
             state = chunks[index].sequence.state

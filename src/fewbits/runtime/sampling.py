@@ -43,10 +43,10 @@ class Sampler(NamedTuple):
         mass = self.top_p * float(weights.sum()) if self.top_p < 1 else None
         if self.min_p:
             weights *= weights >= self.min_p
-        choice = self._draw(weights) if mass is None else self._draw_within(weights, mass)
+        choice = self._draw(weights) if mass is None else self._draw_within(logits, weights, mass)
         return choice if tokens is None else int(tokens[choice])
 
-    def _draw_within(self, weights: Array, mass: float) -> int:
+    def _draw_within(self, logits: Array, weights: Array, mass: float) -> int:
         """Draws from the likeliest tokens that hold this mass, without sorting them.
 
         A token is one of them if those that are likelier hold less. If a drawn one is not, then
@@ -54,8 +54,8 @@ class Sampler(NamedTuple):
         """
         while True:
             choice = self._draw(weights)
-            is_likelier = weights > weights[choice]
-            np.greater_equal(weights[:choice], weights[choice], out=is_likelier[:choice])
+            is_likelier = logits > logits[choice]
+            np.greater_equal(logits[:choice], logits[choice], out=is_likelier[:choice])
             weights *= is_likelier
             if not (above := float(weights.sum())) or above < mass:
                 return choice

@@ -104,7 +104,9 @@ class Scheduler:
         if filling and not self._interleaves:
             decoding = []
         rows = _ROWS_BESIDE_DECODE if decoding else MOST_ROWS
-        plan = {x: self._chunk(x, count) for x, count in self._share(filling, rows).items() if count}
+        plan = {
+            x: self._chunk(x, count) for x, count in self._share(filling, rows).items() if count
+        }
         guesses: list[list[int]] = [[] for _ in decoding]
         if self._drafter and decoding:
             for request in decoding:
@@ -146,7 +148,9 @@ class Scheduler:
             if alignment > 1:  # One whole piece at a time, even if it overdraws the rows.
                 counts[request] = min(most, alignment) if given or rows > 0 else 0
             else:
-                counts[request] = min(most, given + rows, _SCORED_ROWS if request.reply.unscored else most)
+                counts[request] = min(
+                    most, given + rows, _SCORED_ROWS if request.reply.unscored else most
+                )
             rows -= counts[request] - given
         return counts
 
@@ -159,7 +163,10 @@ class Scheduler:
 
     def _most_tokens(self, request: _Request) -> float:
         """Returns the length that guesses may reach. The last token needs no logits."""
-        most, restart = len(request.reply.job.prompt) + request.reply.max_new_tokens - 1, self.runner.restart_length
+        most, restart = (
+            len(request.reply.job.prompt) + request.reply.max_new_tokens - 1,
+            self.runner.restart_length,
+        )
         return min(most, restart) if request.sequence.prompt_length <= restart else most
 
     def _with_memory(self, plan: dict[_Request, Chunk]) -> dict[_Request, Chunk]:
@@ -182,7 +189,9 @@ class Scheduler:
     def _run(self, batch: dict[_Request, Chunk]) -> None:
         chunks, start = [*batch.values()], time.perf_counter()
         logits = self.runner.run(chunks, self.store.places)
-        if self.runner.pass_time and len(logits) == sum(x.logits for x in chunks if x.is_decode) == sum(len(x.tokens) for x in chunks):
+        if self.runner.pass_time and len(logits) == sum(
+            x.logits for x in chunks if x.is_decode
+        ) == sum(len(x.tokens) for x in chunks):
             self.runner.pass_time.record(len(logits), time.perf_counter() - start)
         first = 0
         for request, chunk in batch.items():

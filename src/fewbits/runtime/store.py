@@ -107,8 +107,13 @@ class Store:
                 state.resize(state.handle.nbytes)
         if self.shares and is_prompt:
             self._publish(sequence)
-            if state and length == (sequence.prompt_length - 1) // self._alignment * self._alignment:
-                self._keep_state(sequence, Block(self.usage, state.handle.nbytes, state.handle.copy()))
+            if (
+                state
+                and length == (sequence.prompt_length - 1) // self._alignment * self._alignment
+            ):
+                self._keep_state(
+                    sequence, Block(self.usage, state.handle.nbytes, state.handle.copy())
+                )
 
     def close(self, sequence: CachedSequence) -> None:
         """Takes back a sequence's memory. What it has computed stays cached."""

@@ -3,9 +3,9 @@
 import uuid
 from typing import Any, Protocol
 
-from fewbits.inference.detokenizer import decoded, token_bytes, token_text
-from fewbits.inference.requests import Job, Score, Update
 from fewbits.inference.tool_calls import ToolParser
+from fewbits.runtime.requests import Job, Score, Update
+from fewbits.runtime.text.detokenizer import decoded, token_bytes, token_text
 from fewbits.server.app import Document
 
 

@@ -12,11 +12,11 @@ from typing import Any
 from starlette.requests import ClientDisconnect
 
 from fewbits.errors import InputError
-from fewbits.inference.chat_template import ChatTemplate, UnshownToolsError
-from fewbits.inference.detokenizer import decoded
-from fewbits.inference.requests import Job, Settings, Update
-from fewbits.inference.scheduler import Scheduler
 from fewbits.inference.tool_calls import ToolParser
+from fewbits.runtime.engine import EngineLoop
+from fewbits.runtime.requests import Job, Settings, Update
+from fewbits.runtime.text.chat_template import ChatTemplate, UnshownToolsError
+from fewbits.runtime.text.detokenizer import decoded
 from fewbits.server import schemas
 from fewbits.server.app import Document, Handler
 from fewbits.server.choices import ChatChoice, Choice, TextChoice
@@ -68,9 +68,9 @@ def _check_arguments(messages: list[schemas.Message]) -> None:
 
 
 class TextService:
-    def __init__(self, scheduler: Scheduler, tokenizer: Any, config: Any) -> None:
-        self._scheduler, self._tokenizer, self._config = scheduler, tokenizer, config
-        self.context, self._template = scheduler.context, ChatTemplate(tokenizer)
+    def __init__(self, engine: EngineLoop, tokenizer: Any, config: Any) -> None:
+        self._engine, self._tokenizer, self._config = engine, tokenizer, config
+        self.context, self._template = engine.most_tokens, ChatTemplate(tokenizer)
 
     @property
     def handlers(self) -> Mapping[type[schemas.Request], Handler]:
@@ -78,10 +78,10 @@ class TextService:
 
     @property
     def load(self) -> tuple[int, int]:
-        return self._scheduler.load
+        return self._engine.load
 
     def close(self) -> None:
-        self._scheduler.close(cancel=True)
+        self._engine.close(cancel=True)
 
     def _chat_prompt(self, request: schemas.Chat) -> tuple[list[int], ToolParser | None]:
         _check_arguments(request.messages)
@@ -154,7 +154,7 @@ class TextService:
     ) -> _Answer:
         if request.stream_options and not request.stream:
             raise unsupported("stream_options", "it needs stream to be true")
-        self._scheduler.require_room(len(prompts) * request.n)
+        self._engine.require_room(len(prompts) * request.n)
         loop, queue = asyncio.get_running_loop(), asyncio.Queue[tuple[int, Update]]()
 
         def listener(index: int, update: Update) -> None:
@@ -168,7 +168,7 @@ class TextService:
             seeded = [settings] * request.n
             if (seed := settings.seed) is not None:
                 seeded = [replace(settings, seed=seed + i) for i in range(request.n)]
-            return self._scheduler.submit([*zip(asked, cycle(seeded))], listener)
+            return self._engine.submit([*zip(asked, cycle(seeded))], listener)
 
         jobs = await asyncio.to_thread(submit)
         gone.add_done_callback(lambda _: [*map(Job.cancel, jobs)])

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from starlette.requests import ClientDisconnect
 
-from fewbits.inference.requests import BusyError
+from fewbits.runtime.requests import BusyError
 from fewbits.server import schemas
 from fewbits.server.app import Document, Handler
 from fewbits.server.errors import ApiError, unsupported

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from fewbits.errors import UserError
-from fewbits.inference.requests import BusyError, TooLongError
+from fewbits.runtime.requests import BusyError, TooLongError
 from fewbits.server.schemas import TAGS
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}

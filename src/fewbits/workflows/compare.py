@@ -19,7 +19,7 @@ from fewbits.evaluation.throughput import TimedRun
 from fewbits.execution.batches import subsample
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
-from fewbits.inference.fused_forward import describe_path
+from fewbits.inference.adapter import describe_path
 from fewbits.io import import_quantized, load
 from fewbits.io.export import TARGETS
 from fewbits.io.export.fitting import use_runtime_arithmetic

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fewbits.errors import InputError
-from fewbits.inference.chat_template import ChatTemplate, Message, UnshownToolsError
+from fewbits.runtime.text.chat_template import ChatTemplate, Message, UnshownToolsError
 from fewbits.utils.files import require_unicode
 from fewbits.workflows.records import READERS, kind_of, opened_text, start_of
 

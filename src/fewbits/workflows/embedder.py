@@ -9,7 +9,7 @@ from fewbits.errors import InputError
 from fewbits.evaluation.pooling import embedding, require_fitting, transformer_of
 from fewbits.execution.batches import check_inputs, longest_input, run
 from fewbits.execution.text_encoder import TextEncoder
-from fewbits.inference.requests import TooLongError
+from fewbits.runtime.requests import TooLongError
 from fewbits.utils.files import require_unicode
 from fewbits.utils.limits import USUAL_CONTEXT
 

@@ -17,12 +17,11 @@ from fewbits.checkpoints.native import open_checkpoint
 from fewbits.errors import InputError
 from fewbits.evaluation.size_breakdown import CARRIED
 from fewbits.execution.batches import is_causal, longest_context, text_config
-from fewbits.inference.fused_forward import predict_path
-from fewbits.inference.fusion.coverage import FUSED, general_path
-from fewbits.inference.fusion.parts import ROWS_AT_ONCE
+from fewbits.inference.adapter import predict_path
+from fewbits.inference.fusion.coverage import FUSED, unfused
 from fewbits.inference.fusion.reader import Storage
-from fewbits.inference.kv_cache import ATTENTION_LAYERS, cache_layers
-from fewbits.inference.packed_layer import capacity
+from fewbits.inference.kv_cache import cache_layers
+from fewbits.inference.packed_layer import ATTENTION_LAYERS, capacity
 from fewbits.io.carrying import find_unused
 from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.base.adamw import moment_layout
@@ -39,6 +38,8 @@ from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.checks import check_recipe
 from fewbits.quantization.packing import packed_formats
 from fewbits.quantization.unmeasured import at_risk, with_safe_format
+from fewbits.runtime.steps import Weight
+from fewbits.runtime.store import MOST_ROWS
 from fewbits.tensors.products.operands import OperandType
 from fewbits.tensors.products.plan import LinearPlan, has_integer_kernel, plan_linear
 
@@ -73,6 +74,7 @@ class _PlannedStorage(Storage):
         recipe: Recipe,
         device: torch.device,
     ) -> None:
+        super().__init__()
         self._formats = {id(ref.parameter): formats.get(ref.name) for ref in parameter_refs}
         self._recipe, self._device = recipe, device
 
@@ -82,8 +84,8 @@ class _PlannedStorage(Storage):
     def is_float32(self, parameter: torch.Tensor) -> bool:
         return activations_of(self._recipe, self._device) == dtypes.float32
 
-    def tiled(self, weight: Any) -> Any:
-        return None  # Planned steps never run.
+    def weight(self, weight: Any, is_transposed: bool) -> Weight:
+        return Weight(None, None, None)  # Planned steps never run.
 
     def plan(self, weight: torch.Tensor, is_transposed: bool) -> LinearPlan | None:
         if (format := self._formats.get(id(weight))) is None:
@@ -162,7 +164,7 @@ class Estimator:
         planned = _PlannedStorage(self._refs, self._formats, recipe, device)
         self.path = predict_path(skeleton.eval(), planned, recipe.kv_cache)
         if training and self.path.startswith("fused"):
-            self.path = general_path("gradients are recorded")
+            self.path = unfused("gradients are recorded")
         self.is_fused = self.path == FUSED
         if self.is_decoder:
             self._text_refs = _text_refs(skeleton, self._refs)
@@ -269,7 +271,7 @@ class Estimator:
         row = sum(part.nbytes for part in cache_codec(format, self._dims).empty((), _META))
         # transformers' own cache keeps a view of the whole prompt, even under a sliding window.
         is_ours = self._recipe.kv_cache or self.is_fused
-        at_once = min(context, max(1, ROWS_AT_ONCE // batch)) if self.is_fused else context
+        at_once = min(context, MOST_ROWS) if self.is_fused else context
         rooms = (capacity(format, context, window, at_once) for window in self._sliding_windows)
         tokens = sum(rooms) if is_ours else self._layers * context
         return Share("KV cache", str(format), 2 * batch * self._kv_heads * tokens * row)
@@ -279,7 +281,7 @@ class Estimator:
         hidden, inner, queries = self._hidden, self._inner, self._heads * self._dims
         tokens, logits = context * batch, 4 * batch * self._vocabulary
         if self.is_fused:
-            at_once = batch * min(context, max(1, ROWS_AT_ONCE // batch))
+            at_once = min(tokens, MOST_ROWS)
             scratch = at_once * (2 * queries + 2 * self._kv_heads * self._dims + inner + self._dims)
             if top_k := getattr(self._config, "num_experts_per_tok", None):
                 scratch += at_once * (top_k + 1) * hidden  # each expert's results, and their input

@@ -21,7 +21,7 @@ from fewbits.evaluation.throughput import TimedRun
 from fewbits.execution.coverage import outermost
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, resumable
-from fewbits.inference.fused_forward import describe_path
+from fewbits.inference.adapter import describe_path
 from fewbits.io.export.fitting import Fitted, fit_recipe, use_runtime_arithmetic
 from fewbits.io.export.gguf import Gguf
 from fewbits.io.export.gguf_formats import GgufFormats

@@ -50,17 +50,19 @@ def chat(
     types |= {"compute": compute, "accumulate": accumulate, "kv_cache": kv_cache}
     runnable = running.Runnable(model, draft, recipe_file, method, device, **types)
 
+    settings = running.settings_of(max_new_tokens, temperature, top_k, top_p, seed)
+
     from fewbits.inference.chat import require_language_model, usable_context
     from fewbits.inference.conversation import Conversation, require_chat
+    from fewbits.inference.engine import Limits, engine_for
 
-    settings = running.sampling_options(temperature, top_k, top_p, seed)
     with quiet_libraries():
         config, tokenizer = runnable.describe()
         require_language_model(config, runnable.source)
         context = usable_context(config, context)
         require_chat(tokenizer, system, context)
-        conversation = Conversation(runnable.load(), tokenizer, system, context, max_new_tokens)
-        settings["draft"] = runnable.load_draft()
+        engine = engine_for(runnable.load(), tokenizer, runnable.load_draft(), Limits(context))
+        conversation = Conversation(engine, tokenizer, system, settings)
         for message in _messages():
             if (command := message.strip().lower()) in ("/exit", "/quit"):
                 return
@@ -81,7 +83,7 @@ def chat(
                 message = message[1:]
             try:
                 with _noting_interrupts() as is_interrupted:
-                    cut = conversation.say(message, print_piece, _note, is_interrupted, **settings)
+                    cut = conversation.say(message, print_piece, _note, is_interrupted)
             except InputError as error:
                 if not sys.stdin.isatty():
                     raise

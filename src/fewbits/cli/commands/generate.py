@@ -1,6 +1,7 @@
 """`fewbits generate`: run a model, streaming."""
 
 import sys
+from dataclasses import replace
 from typing import Annotated
 
 from typer import Argument
@@ -53,24 +54,33 @@ def generate(
     types |= {"compute": compute, "accumulate": accumulate, "kv_cache": kv_cache}
     runnable = running.Runnable(model, draft, recipe_file, method, device, **types)
 
-    from fewbits.inference import chat
-    from fewbits.inference.fused_forward import describe_path
+    settings = running.settings_of(max_new_tokens, temperature, top_k, top_p, seed)
 
-    settings = running.sampling_options(temperature, top_k, top_p, seed)
+    from fewbits.inference import chat
+    from fewbits.inference.adapter import describe_path
+    from fewbits.inference.engine import Limits, engine_for
+    from fewbits.inference.timed_reply import reply
+
     with quiet_libraries():
         config, tokenizer = runnable.describe()
         chat.require_language_model(config, runnable.source)
         ids = chat.prompt_ids(tokenizer, prompt, config)
-        loaded, settings["draft"] = runnable.load(), runnable.load_draft()
-        on_text = None if as_json else print_piece
-        reply = chat.reply(loaded, tokenizer, ids, max_new_tokens, on_text, **settings)
-    count, rate, path = len(reply.ids), reply.tokens_per_second, describe_path(loaded)
+        engine = engine_for(loaded := runnable.load(), tokenizer, runnable.load_draft(), Limits())
+        settings = replace(settings, is_reply=bool(tokenizer.chat_template))
+        job, steps = reply(engine, ids, settings, None if as_json else print_piece)
+        count, rate, path = (
+            len(job.ids),
+            len(steps) / sum(steps) if sum(steps) else None,
+            describe_path(loaded),
+        )
     if as_json:
-        print_json({"text": reply.text, "tokens": count, "tokens_per_second": rate, "path": path})
+        print_json({"text": job.text, "tokens": count, "tokens_per_second": rate, "path": path})
         return
     print()
     speed = "" if rate is None else f", {rate:.1f} per second"
     cut = (
-        "; --max-new-tokens allows more" if count == max_new_tokens and not reply.has_ended else ""
+        "; --max-new-tokens allows more"
+        if count == max_new_tokens and job.finish_reason == "length"
+        else ""
     )
     print(f"{count} tokens{speed} ({path}){cut}", file=sys.stderr)

@@ -101,9 +101,9 @@ def serve(
     origins, hosts = {*map(as_origin, allow_origin or ())}, {*map(as_host, allow_host or ())}
     with Listener(host, port) as listener, quiet_libraries():
         from fewbits.checkpoints.embedding import pipeline_of
+        from fewbits.inference.adapter import describe_path
         from fewbits.inference.chat import require_language_model, usable_context
-        from fewbits.inference.fused_forward import describe_path
-        from fewbits.inference.scheduler import Limits, Scheduler
+        from fewbits.inference.engine import Limits, engine_for
         from fewbits.modules.meta_model import skeleton
         from fewbits.server.app import create_app
         from fewbits.server.completions import TextService
@@ -122,9 +122,9 @@ def serve(
             require_language_model(config, runnable.source)
             limits = Limits(usable_context(config, context), max_batch, max_queue, cache_bytes)
             loaded = runnable.load()
-            scheduler = Scheduler(loaded, tokenizer, runnable.load_draft(), limits)
-            service = TextService(scheduler, tokenizer, config)
-            room = f", {max_batch} replies at once, {format_size(scheduler.cache_memory)} of cache"
+            engine = engine_for(loaded, tokenizer, runnable.load_draft(), limits).start()
+            service = TextService(engine, tokenizer, config)
+            room = f", {max_batch} replies at once, {format_size(engine.cache_memory)} of cache"
         names = [name] if name else [model, Path(model).absolute().name]
         if not (api_key or no_api_key or listener.is_loopback):
             api_key = secrets.token_hex(24)

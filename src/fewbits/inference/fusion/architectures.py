@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from fewbits.inference.fusion.attention import Attention
-from fewbits.inference.fusion.mixtures import Mixture, NormedMixture
 from fewbits.inference.fusion.host import Call
+from fewbits.inference.fusion.mixtures import Mixture, NormedMixture
 from fewbits.inference.fusion.sublayers import (
     GatedInput,
     If,
@@ -191,7 +191,11 @@ _DEEPSEEK = Architecture(
 
 _QWEN_HYBRID = Architecture(
     _pre_norm(
-        If("self_attn", replace(_QK_NORMS, is_gated=True), Unfused("linear attention", "linear_attn")),
+        If(
+            "self_attn",
+            replace(_QK_NORMS, is_gated=True),
+            Unfused("linear attention", "linear_attn"),
+        ),
         _where_routed(Mixture(shared=Mlp("shared_expert"), shared_gate="shared_expert_gate")),
     ),
     Decoder(),

@@ -10,7 +10,19 @@ import torch
 from fewbits.inference.fusion.reader import AnyLinear, NotCoveredError, Reader
 from fewbits.inference.fusion.sublayers import Child, Sink, Source, project, write
 from fewbits.kernels.ops.cache import LONGEST_HEAD
-from fewbits.runtime.steps import HEAD_STEP, Attend, Buffer, Elementwise, Heads, Linear, Lookup, Norm, Operand, Project, Target
+from fewbits.runtime.steps import (
+    HEAD_STEP,
+    Attend,
+    Buffer,
+    Elementwise,
+    Heads,
+    Linear,
+    Lookup,
+    Norm,
+    Operand,
+    Project,
+    Target,
+)
 
 _Operands = tuple[Operand, Operand | None, Operand | None]  # queries, keys and values
 
@@ -108,7 +120,13 @@ class Attention(Child):
         return lenders[-1]
 
     def _project(
-        self, reader: Reader, module: Any, source: Source, key: CacheKey, output: AnyLinear, dims: int
+        self,
+        reader: Reader,
+        module: Any,
+        source: Source,
+        key: CacheKey,
+        output: AnyLinear,
+        dims: int,
     ) -> tuple[Heads, _Operands]:
         """Adds the projections of the queries, keys and values, and says where each head lands."""
         count, width = output.inputs // dims, output.inputs

@@ -22,7 +22,9 @@ class Coverage:
     watched: gets the attributes on which the outcome depends, even if it raises.
     """
 
-    def __init__(self, body: Any, architecture: Architecture, storage: Storage, watched: Watched) -> None:
+    def __init__(
+        self, body: Any, architecture: Architecture, storage: Storage, watched: Watched
+    ) -> None:
         self.body, self.architecture, decoder = body, architecture, architecture.decoder
         is_decoder = decoder is not None and decoder.inputs is None
         self.reader = reader = Reader(body, storage, architecture.norm_offset, is_decoder, watched)

@@ -21,7 +21,11 @@ from fewbits.runtime.steps import HEAD_STEP, Attend, Buffer, Host
 def graph_of(model: Any, coverage: Coverage, cache_format: Format | None) -> Graph:
     """Raises `NotCoveredError` if the model is not a decoder with a head."""
     body, reader, hidden = coverage.body, coverage.reader, coverage.hidden
-    decoder, config, head = coverage.architecture.decoder, body.config, model.get_output_embeddings()
+    decoder, config, head = (
+        coverage.architecture.decoder,
+        body.config,
+        model.get_output_embeddings(),
+    )
     if decoder is None or head is None:
         raise NotCoveredError("it is not a decoder with a head")
     if decoder.inputs and coverage.reasons:  # Its layers take arguments that only its body makes.
@@ -32,7 +36,12 @@ def graph_of(model: Any, coverage: Coverage, cache_format: Format | None) -> Gra
     if decoder.embedding_scale:
         copy(reader, Source(hidden), Sink(hidden), scale=reader.get(body, decoder.embedding_scale))
     if decoder.positions:
-        look_up(reader, reader.get(body, decoder.positions), added := Buffer("positions", hidden.width), 1)
+        look_up(
+            reader,
+            reader.get(body, decoder.positions),
+            added := Buffer("positions", hidden.width),
+            1,
+        )
         copy(reader, Source(added), Sink(hidden, True))
     if decoder.inputs:
         decoder.inputs.emit(reader, body, Source(hidden), Sink(hidden))
@@ -61,15 +70,27 @@ def graph_of(model: Any, coverage: Coverage, cache_format: Format | None) -> Gra
     rotaries = {key: module and _rotary(module, key.layer_type) for key in keys}
     is_stateful = any(isinstance(step, Host) and step.is_stateful for step in steps)
     if is_stateful and has_changing_rotary(config):
-        raise NotCoveredError("a layer in torch has a rotary embedding that changes with the length")
+        raise NotCoveredError(
+            "a layer in torch has a rotary embedding that changes with the length"
+        )
 
     def new_state() -> CacheState:
-        return CacheState(new_cache(config, cache_format) if cache_format else DynamicCache(config=config))
+        return CacheState(
+            new_cache(config, cache_format) if cache_format else DynamicCache(config=config)
+        )
 
     codecs = {step.heads.dims: cache_codec(format, step.heads.dims) for step in attention}
     formats = {dims: RowFormat(*x.row_bytes, x.native, x) for dims, x in codecs.items()}
     inputs = {each.out.buffer for each in reader.steps.inputs}
-    return Graph(steps[:cut], steps[cut:], [hidden, *inputs], logits, rotaries, formats, new_state if is_stateful else None)
+    return Graph(
+        steps[:cut],
+        steps[cut:],
+        [hidden, *inputs],
+        logits,
+        rotaries,
+        formats,
+        new_state if is_stateful else None,
+    )
 
 
 def _emit_head(reader: Reader, body: Any, coverage: Coverage, head: Any) -> Buffer:
@@ -84,7 +105,12 @@ def _emit_head(reader: Reader, body: Any, coverage: Coverage, head: Any) -> Buff
     logits = Buffer("head", linear.outputs)
     write(reader, hidden, linear, Sink(logits))
     if decoder.logit_divisor:
-        copy(reader, Source(logits), Sink(logits), scale=1 / reader.get(config, decoder.logit_divisor))
+        copy(
+            reader,
+            Source(logits),
+            Sink(logits),
+            scale=1 / reader.get(config, decoder.logit_divisor),
+        )
     if cap := decoder.soft_cap and reader.get(config, decoder.soft_cap):
         copy(reader, Source(logits), Sink(logits), scale=1 / cap)
         copy(reader, Source(logits), Sink(logits), scale=cap, activation="tanh")
@@ -111,7 +137,11 @@ def _rotary(module: Any, layer_type: str) -> Rotary:
         return Rotary(floats(getattr(module, f"{prefix}inv_freq")), scale)
     short = floats(getattr(module, f"{prefix}original_inv_freq"))
     if settings["rope_type"] == "dynamic":
-        limit, factor, base = config.max_position_embeddings, settings["factor"], settings["rope_theta"]
+        limit, factor, base = (
+            config.max_position_embeddings,
+            settings["factor"],
+            settings["rope_theta"],
+        )
         return Rotary(short, scale, limit, None, factor, base)
     limit = settings["original_max_position_embeddings"]
     long, _ = ROPE_INIT_FUNCTIONS["longrope"](config, seq_len=limit + 1, **options)

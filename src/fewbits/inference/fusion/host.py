@@ -42,7 +42,9 @@ class HostModule:
     body: the module with the rotary embedding, if this one needs more than its own rows.
     """
 
-    def __init__(self, module: Any, reason: str, layer: int, is_stock: bool, body: Any = None) -> None:
+    def __init__(
+        self, module: Any, reason: str, layer: int, is_stock: bool, body: Any = None
+    ) -> None:
         self.module, self.reason, self.layer, self.is_stock = module, reason, layer, is_stock
         self._body = body
         self._names = [*inspect.signature(type(module).forward).parameters][2:] if body else []
@@ -64,7 +66,9 @@ class HostModule:
             where = torch.as_tensor(positions, device=x.device)[None]
             call = {"cache": state.cache, "position_ids": where, "use_cache": True}
             call["attention_mask"] = self._mask(x, state.cache.layers[self.layer])
-            if "position_embeddings" in self._names and (rotary := getattr(self._body, "rotary_emb", None)):
+            if "position_embeddings" in self._names and (
+                rotary := getattr(self._body, "rotary_emb", None)
+            ):
                 is_by_type = isinstance(rotary.rope_type, dict)
                 kind = [self._body.config.layer_types[self.layer]] if is_by_type else []
                 call["position_embeddings"] = rotary(x, where, *kind)

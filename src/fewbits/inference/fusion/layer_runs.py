@@ -131,27 +131,41 @@ class Run:
         for layer, attention in appended.items():
             layer.reserve((held, *attention.heads[1:]), tokens, at_once, _CPU)
 
-        arrays = [hidden.numpy(), *(np.empty((sequences, tokens, x.width), np.float32) for x in self._given[1:])]
+        arrays = [
+            hidden.numpy(),
+            *(np.empty((sequences, tokens, x.width), np.float32) for x in self._given[1:]),
+        ]
         for index, name, out in self._inputs:
             values = calls[index - self.indices[0]][name].detach().numpy()
-            arrays[self._given.index(out.buffer)][..., out.column : out.column + values.shape[-1]] = values
+            arrays[self._given.index(out.buffer)][
+                ..., out.column : out.column + values.shape[-1]
+            ] = values
         contexts = {}
         for key, (attention, position) in self._contexts.items():
             layer = layers[attention.layer]  # type: ignore[index]
             lengths = [layer.length + tokens * (layer in appended)] * sequences
             contexts[key] = self._context(key, calls[position], lengths, padding)
-        whole = _batch(layers, contexts, sequences, tokens, partial(self._run_host, calls, sequences))
+        whole = _batch(
+            layers, contexts, sequences, tokens, partial(self._run_host, calls, sequences)
+        )
         if self._needs_positions:
-            whole = whole._replace(positions=calls[0]["position_ids"].expand(sequences, -1).long().numpy())
+            whole = whole._replace(
+                positions=calls[0]["position_ids"].expand(sequences, -1).long().numpy()
+            )
         for first in range(0, sequences, together):
             for start in range(0, tokens, at_once):
-                rows = slice(first, min(sequences, first + together)), slice(start, min(tokens, start + at_once))
+                rows = (
+                    slice(first, min(sequences, first + together)),
+                    slice(start, min(tokens, start + at_once)),
+                )
                 self._program.run([x[rows] for x in arrays], _part(whole, *rows, held == sequences))
         for layer in appended if is_kept else ():
             layer.length += tokens
         return hidden
 
-    def _run_host(self, calls: list[Call], sequences: int, step: Host, x: Array, out: Array) -> None:
+    def _run_host(
+        self, calls: list[Call], sequences: int, step: Host, x: Array, out: Array
+    ) -> None:
         given = torch.from_numpy(x).unflatten(0, (sequences, -1))
         result = step.module.within(given, calls[step.module.layer - self.indices[0]])
         torch.from_numpy(out).copy_(result.detach().flatten(0, -2))
@@ -172,12 +186,20 @@ class Run:
         if cache is not None:
             cache.is_updated.update({key.layer: True for key in crossed})
 
-    def _context(self, key: ContextKey, call: Call, lengths: list[int], padding: Padding | None) -> Context:
+    def _context(
+        self, key: ContextKey, call: Call, lengths: list[int], padding: Padding | None
+    ) -> Context:
         if key.is_cross:
             return context_of(lengths, call.get("encoder_attention_mask"))
-        context = Context(lengths, padding.visible) if padding else context_of(lengths, call.get("attention_mask"))
+        context = (
+            Context(lengths, padding.visible)
+            if padding
+            else context_of(lengths, call.get("attention_mask"))
+        )
         if (bias := strided(call.get("position_bias"))) is not None:
-            context = context._replace(bias=bias if context.bias is None else np.ascontiguousarray(bias + context.bias))
+            context = context._replace(
+                bias=bias if context.bias is None else np.ascontiguousarray(bias + context.bias)
+            )
         if (table := call.get("position_embeddings")) is not None:
             cos, sin = (each.detach().float().contiguous().numpy() for each in table)
             pairs = cos.shape[-1] // (2 if self._architecture.repeats_rotary else 1)
@@ -186,10 +208,12 @@ class Run:
 
 
 def _batch(layers: Layers, contexts: Any, sequences: int, tokens: int, run_host: Any) -> Batch:
-    """Describes a rectangle of tokens, whose every cache layer is a ring with a slot for each row."""
+    """Describes a rectangle of tokens, whose cache layers are rings with a slot for each row."""
     spans = [Span(tokens, tokens == 1, 0, slot) for slot in range(sequences)]
     places: Any = {key: (index, 0) for index, key in enumerate(layers)}
-    return Batch(spans, [(None, [x.native]) for x in layers.values()], places, contexts, run_host=run_host)
+    return Batch(
+        spans, [(None, [x.native]) for x in layers.values()], places, contexts, run_host=run_host
+    )
 
 
 def _part(whole: Batch, rows: slice, tokens: slice, has_own_slots: bool) -> Batch:
@@ -204,8 +228,14 @@ def _part(whole: Batch, rows: slice, tokens: slice, has_own_slots: bool) -> Batc
 
     def context(of: Context) -> Context:
         mask = cut(of.mask)[..., :-later] if later and of.mask is not None else cut(of.mask)
-        rotary = of.rotary and (cut(of.rotary[0])[:, tokens], cut(of.rotary[1])[:, tokens], of.rotary[2])
-        return Context([n - later for n in of.lengths[rows]], mask, of.is_mask_complete, cut(of.bias), rotary)
+        rotary = of.rotary and (
+            cut(of.rotary[0])[:, tokens],
+            cut(of.rotary[1])[:, tokens],
+            of.rotary[2],
+        )
+        return Context(
+            [n - later for n in of.lengths[rows]], mask, of.is_mask_complete, cut(of.bias), rotary
+        )
 
     spans = whole.spans[rows if has_own_slots else slice(count)]
     return whole._replace(
@@ -249,9 +279,13 @@ class FusedLayers:
     def __init__(self, coverage: Coverage, core: Core) -> None:
         self.coverage, self._runs = coverage, [Run(coverage, core, x) for x in _runs(coverage)]
         is_whole = sum(len(run.indices) for run in self._runs) == len(coverage.layers)
-        hosts = (step for each in coverage.fused.values() for step in each.main if isinstance(step, Host))
+        hosts = (
+            step for each in coverage.fused.values() for step in each.main if isinstance(step, Host)
+        )
         is_decoder = coverage.architecture.decoder and all(run.is_causal for run in self._runs)
-        self._needs_no_masks = is_whole and is_decoder and not any(step.is_stateful for step in hosts)
+        self._needs_no_masks = (
+            is_whole and is_decoder and not any(step.is_stateful for step in hosts)
+        )
         self._no_mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=_CPU)
 
     def forward(self, inputs: Call) -> Any:
@@ -288,7 +322,9 @@ def _runs(coverage: Coverage) -> Iterator[list[int]]:
     others = {i for i, each in coverage.fused.items() if not all(x.is_stock for x in each.hosts)}
     left = coverage.with_sharing(others | coverage.reasons.keys())
     # A body may drop tokens before its first layer that has no keys of its own.
-    for (is_left, _), run in groupby(range(count), lambda i: (i in left, i < coverage.first_sharing)):
+    for (is_left, _), run in groupby(
+        range(count), lambda i: (i in left, i < coverage.first_sharing)
+    ):
         if not is_left:
             yield [*run]
 

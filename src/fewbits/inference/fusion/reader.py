@@ -11,7 +11,17 @@ from transformers.pytorch_utils import Conv1D
 
 from fewbits.compat.model_internals import hook_tables, is_output_recorder
 from fewbits.inference.fusion.host import HostModule
-from fewbits.runtime.steps import Activation, Buffer, Dense, Host, Linear, Norm, Operand, Step, Weight
+from fewbits.runtime.steps import (
+    Activation,
+    Buffer,
+    Dense,
+    Host,
+    Linear,
+    Norm,
+    Operand,
+    Step,
+    Weight,
+)
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import is_whole, tile_in_place
 from fewbits.tensors.products.plan import LinearPlan, plan_of
@@ -52,7 +62,9 @@ class Storage:
         if not self.is_for_core:
             return Weight(None, None, weight.mT if is_transposed else weight)
         encoded = tile_in_place(weight)
-        return Weight(encoded.native.handle, (encoded.format, *map(id, encoded.transform or ())), None)
+        return Weight(
+            encoded.native.handle, (encoded.format, *map(id, encoded.transform or ())), None
+        )
 
 
 @dataclass
@@ -110,7 +122,12 @@ class Reader:
     def __init__(
         self, body: Any, storage: Storage, norm_offset: float, is_decoder: bool, watched: Watched
     ) -> None:
-        self.body, self.config, self.storage, self.is_decoder = body, body.config, storage, is_decoder
+        self.body, self.config, self.storage, self.is_decoder = (
+            body,
+            body.config,
+            storage,
+            is_decoder,
+        )
         self._norm_offset, self._watched, self._adapters = norm_offset, watched, set[nn.Module]()
         self.index, self.steps = 0, Steps()  # the layer that is being read, and its steps so far
 
@@ -203,7 +220,9 @@ class Reader:
             raise NotCoveredError(f"a {type(module).__name__} stands in for a linear layer")
         return self.matrix(module.weight, module.bias, type(module) is Conv1D)
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool = False) -> AnyLinear:
+    def matrix(
+        self, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool = False
+    ) -> AnyLinear:
         if is_transposed or self.storage.plan(weight, False):
             return self.packed(weight, bias, is_transposed)
         arrays = self.floats(weight), self.floats(bias)
@@ -221,14 +240,22 @@ class Reader:
         names = [name for name in module.active_adapters if is_on and name in module.lora_A]
         if has_hooks(module) or "forward" in vars(module):
             raise NotCoveredError("a module has a hook")
-        if (module.disable_adapters and module.merged) or any(x in module.lora_variant for x in names):
+        if (module.disable_adapters and module.merged) or any(
+            x in module.lora_variant for x in names
+        ):
             raise NotCoveredError("an adapter is not a plain LoRA")
         for name in names:
             for table in module.lora_A, module.lora_B, module.lora_dropout:
                 self.require_stock(table[name])
         base = self._plain(module.base_layer)
         parts = [
-            (*map(self.floats, (module.lora_A[x].weight, module.lora_B[x].weight, module.lora_B[x].bias)), module.scaling[x])
+            (
+                *map(
+                    self.floats,
+                    (module.lora_A[x].weight, module.lora_B[x].weight, module.lora_B[x].bias),
+                ),
+                module.scaling[x],
+            )
             for x in names
         ]
 
@@ -236,7 +263,10 @@ class Reader:
             found = [] if isinstance(base, Linear) else base.steps(x, out)
             for a, b, bias, scale in parts:
                 narrow = Buffer("adapter", len(a))
-                found += Dense(x, Operand(narrow), a, None), Dense(narrow, out, b, bias, scale, True)
+                found += (
+                    Dense(x, Operand(narrow), a, None),
+                    Dense(narrow, out, b, bias, scale, True),
+                )
             return found
 
         self._adapters.add(module)

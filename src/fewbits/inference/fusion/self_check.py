@@ -51,7 +51,9 @@ def _plain_copy(module: nn.Module, configs: dict[int, Any], copies: dict[Any, An
     if config := configs.get(id(vars(module).get("config"))):
         other.config = config
     children, parameters = submodule_table(other), parameter_table(other)
-    children.update({n: _plain_copy(m, configs, copies) for n, m in children.items() if m is not None})
+    children.update(
+        {n: _plain_copy(m, configs, copies) for n, m in children.items() if m is not None}
+    )
     for name, weight in parameters.items():
         if isinstance(weight, Tensor):
             parameters[name] = as_weight(weight, weight.dtype, PLAIN)
@@ -60,12 +62,18 @@ def _plain_copy(module: nn.Module, configs: dict[int, Any], copies: dict[Any, An
 
 def _copies(model: Any, body: Any) -> tuple[Any, Any]:
     """Returns plain copies of a model and of the body in it."""
-    inner, outer, architecture = copy.copy(body.config), copy.copy(model.config), architecture_of(body)
+    inner, outer, architecture = (
+        copy.copy(body.config),
+        copy.copy(model.config),
+        architecture_of(body),
+    )
     if architecture and architecture.decoder and getattr(inner, "sliding_window", None):
         inner.sliding_window = _WINDOW
     vars(outer).update({name: inner for name, x in vars(outer).items() if x is body.config})
     copies: dict[Any, Any] = {}
-    return _plain_copy(model, {id(model.config): outer, id(body.config): inner}, copies), copies[body]
+    return _plain_copy(model, {id(model.config): outer, id(body.config): inner}, copies), copies[
+        body
+    ]
 
 
 def _require_agreement(results: Callable[[], tuple[torch.Tensor, torch.Tensor]]) -> None:
@@ -78,7 +86,9 @@ def _require_agreement(results: Callable[[], tuple[torch.Tensor, torch.Tensor]])
     expected = expected.cpu().float()
     difference = float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
     if difference > tolerance:  # A NaN of the model's own is reported where it shows.
-        raise DiffersError(f"the fused layers differ from this release of transformers by {difference:.1e}")
+        raise DiffersError(
+            f"the fused layers differ from this release of transformers by {difference:.1e}"
+        )
 
 
 def check_layers(coverage: Coverage, core: Core) -> None:

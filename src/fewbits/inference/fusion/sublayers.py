@@ -9,7 +9,18 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fewbits.inference.fusion.reader import AnyLinear, Composite, Input, NotCoveredError, Reader
-from fewbits.runtime.steps import Activation, Buffer, Elementwise, Host, Linear, Lookup, Norm, Operand, Project, Target
+from fewbits.runtime.steps import (
+    Activation,
+    Buffer,
+    Elementwise,
+    Host,
+    Linear,
+    Lookup,
+    Norm,
+    Operand,
+    Project,
+    Target,
+)
 
 
 class Source(NamedTuple):
@@ -43,7 +54,9 @@ def project(reader: Reader, source: Source, output: Buffer, *targets: Target[Any
     if len(targets) == 1 and targets[0][2:4] == ("store", "none"):
         (linear, column, *_), x = targets[0], stable(reader, source, Sink(output), "product input")
         assert isinstance(linear, Composite)
-        reader.steps.main += [Project(x, None, output, (Target(linear.base, column),))] if linear.base else []
+        reader.steps.main += (
+            [Project(x, None, output, (Target(linear.base, column),))] if linear.base else []
+        )
         reader.steps.main += linear.steps(x, Operand(output, column))
         return
     # The products are completed in a buffer of their own, and then written as the targets say.
@@ -57,7 +70,16 @@ def project(reader: Reader, source: Source, output: Buffer, *targets: Target[Any
         if epilogue == "gate":
             rest.append(Elementwise(out, out, size, activation=f, factor=y))
         else:
-            rest.append(Elementwise(y, out, size, activation=f, scale=scale if epilogue == "add" else 1, adds=epilogue == "add"))
+            rest.append(
+                Elementwise(
+                    y,
+                    out,
+                    size,
+                    activation=f,
+                    scale=scale if epilogue == "add" else 1,
+                    adds=epilogue == "add",
+                )
+            )
         column += size
     reader.steps.main += [Project(x, None, products, tuple(bases))] * bool(bases) + rest
 
@@ -75,7 +97,10 @@ def in_torch(
 ) -> None:
     """Adds a host step, which calls a module that has no kernel."""
     result = Buffer("host result", sink.buffer.width)
-    x, host = stable(reader, source, Sink(result), "host input"), reader.host(module, reason, is_stateful)
+    x, host = (
+        stable(reader, source, Sink(result), "host input"),
+        reader.host(module, reason, is_stateful),
+    )
     reader.add(Host(host, x, Operand(result), result.width, is_stateful))
     copy(reader, Source(result), sink)
 
@@ -84,12 +109,20 @@ def look_up(reader: Reader, module: Any, output: Buffer, period: int | None = No
     """Adds an embedding layer, of the tokens or else of their positions."""
     try:
         reader.require_stock(module)
-        is_plain = type(module) is nn.Embedding or type(module).__name__.endswith("ScaledWordEmbedding")
+        is_plain = type(module) is nn.Embedding or type(module).__name__.endswith(
+            "ScaledWordEmbedding"
+        )
         if not is_plain or module.max_norm is not None:
             raise NotCoveredError(f"a {type(module).__name__} stands in for the embeddings")
         weight, scale = module.weight, reader.floats(reader.get(module, "embed_scale", None))
         is_packed = reader.storage.plan(weight, False)
-        reader.add(Lookup(reader.packed(weight, None, False).weight if is_packed else reader.floats(weight), output, period))
+        reader.add(
+            Lookup(
+                reader.packed(weight, None, False).weight if is_packed else reader.floats(weight),
+                output,
+                period,
+            )
+        )
         if scale is not None:
             copy(reader, Source(output), Sink(output), learned_scale=scale)
     except NotCoveredError as error:
@@ -273,7 +306,10 @@ class GatedInput(Sublayer):
     def emit(self, reader: Reader, layer: Any, source: Source, sink: Sink) -> None:
         gate = reader.linear(layer, self.gate)
         size, f = gate.outputs, reader.activation(layer, self.activation)
-        inner, given = Buffer("inner", size), Operand(_layer_inputs(reader, size), reader.index * size)
+        inner, given = (
+            Buffer("inner", size),
+            Operand(_layer_inputs(reader, size), reader.index * size),
+        )
         reader.steps.inputs.append(Input(reader.index, self.argument, given))
         project(reader, source, inner, Target(gate, activation=f))
         reader.add(Elementwise(Operand(inner), Operand(inner), size, factor=given))
@@ -290,9 +326,19 @@ class LayerEmbeddings(Sublayer):
     def emit(self, reader: Reader, layer: Any, source: Source, sink: Sink) -> None:
         size = reader.get(layer, "hidden_size_per_layer_input")
         inputs, count = _layer_inputs(reader, size), reader.config.num_hidden_layers
-        own, norm = Buffer("own inputs", inputs.width), reader.norm(layer, "per_layer_projection_norm")
-        write(reader, source.buffer, reader.linear(layer, "per_layer_model_projection"), Sink(inputs))
-        copy(reader, Source(inputs), Sink(inputs), scale=reader.get(layer, "per_layer_model_projection_scale"))
+        own, norm = (
+            Buffer("own inputs", inputs.width),
+            reader.norm(layer, "per_layer_projection_norm"),
+        )
+        write(
+            reader, source.buffer, reader.linear(layer, "per_layer_model_projection"), Sink(inputs)
+        )
+        copy(
+            reader,
+            Source(inputs),
+            Sink(inputs),
+            scale=reader.get(layer, "per_layer_model_projection_scale"),
+        )
         pieces, scale = Operand(inputs, 0, size), reader.get(layer, "per_layer_input_scale")
         reader.add(Elementwise(pieces, pieces, size, count, norm, scale=scale))
         look_up(reader, reader.get(layer, "embed_tokens_per_layer"), own)

@@ -66,8 +66,7 @@ class CacheCodec:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Allocates the codes and the scales for rows in this shape."""
         codes, scales = (
-            torch.empty(*shape, size, dtype=torch.uint8, device=device)
-            for size in self.row_bytes
+            torch.empty(*shape, size, dtype=torch.uint8, device=device) for size in self.row_bytes
         )
         return codes, scales
 

@@ -10,8 +10,8 @@ from typing import Any
 from jinja2 import TemplateError
 
 from fewbits.errors import InputError
-from fewbits.inference.escapes import AddedTokens
-from fewbits.inference.prompts import encode
+from fewbits.runtime.text.escapes import AddedTokens
+from fewbits.runtime.text.prompts import encode
 
 Message = dict[str, Any]  # in the form of OpenAI's chat completions
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fewbits.inference.requests import TooLongError
+from fewbits.runtime.requests import TooLongError
 from fewbits.utils.files import require_unicode
 
 _CHARACTERS_A_TOKEN = 6  # Most texts have fewer, and so are tokenized only once.

@@ -6,12 +6,12 @@ import pytest
 import torch
 import transformers
 from architectures import EXACT, HYBRIDS, in_steps, quantized, unfused
+from fewbits.inference.fusion.parts import FusedExperts, FusedPart
 from support import relative_error
 from tiny import logits, token_ids
 
 import fewbits as fb
-from fewbits.inference.fused_forward import describe_path
-from fewbits.inference.fusion.parts import FusedExperts, FusedPart
+from fewbits.inference.adapter import describe_path
 from fewbits.inference.kv_cache import CACHE, new_cache
 from fewbits.kernels.cpu import TiledWeight
 from fewbits.kernels.ops.cache import CacheCodec

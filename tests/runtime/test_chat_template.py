@@ -14,9 +14,9 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 import fewbits as fb
 from fewbits.checkpoints.tokenizers import load_tokenizer
 from fewbits.errors import InputError
-from fewbits.inference.chat_template import ChatTemplate, UnshownToolsError
-from fewbits.inference.prompts import encode
 from fewbits.inference.turns import turn_ends
+from fewbits.runtime.text.chat_template import ChatTemplate, UnshownToolsError
+from fewbits.runtime.text.prompts import encode
 
 START, END = "<|im_start|>", "<|im_end|>"
 CHATML = (

@@ -1,5 +1,6 @@
 import copy
 import itertools
+import sys
 from collections import Counter
 from unittest import mock
 
@@ -9,10 +10,12 @@ from architectures import DECODERS, HYBRIDS, quantized
 from tiny import tiny_model, token_ids
 
 import fewbits as fb
-from fewbits.inference import drafts, speculation
-from fewbits.inference.draft_length import Acceptance, Guess, PassTime, worth_checking
-from fewbits.inference.drafts import Text
-from fewbits.inference.forwards import decode_together, forward_for, shares_passes
+from fewbits.inference.model_runners import ForwardRunner
+from fewbits.runtime import drafts, scheduler
+from fewbits.runtime.draft_length import Acceptance, Guess, PassTime, worth_checking
+from fewbits.runtime.pages import CachedSequence
+from fewbits.runtime.runner import GraphRunner
+from fewbits.runtime.sampling import Sampler
 
 INT8 = fb.Recipe("int4:g32")
 PROMPT = token_ids(1, 10).repeat(1, 2)
@@ -24,72 +27,28 @@ def clock(monkeypatch):
     now = [0.0]
     state = mock.Mock(target=[], draft=[], row=0.05, draft_pass=0.05)
 
-    def timed(passes, cost):
-        def run(forwards, tokens):
-            passes.append(rows := sum(map(len, tokens)))
-            now[0] += cost(rows)
-            return decode_together(forwards, tokens)
+    def timed(run):
+        def timed_run(self, chunks, *arguments):
+            rows, is_draft = (
+                sum(len(x.tokens) for x in chunks),
+                sys._getframe(1).f_globals is vars(drafts),
+            )
+            if chunks[0].is_decode:
+                (state.draft if is_draft else state.target).append(rows)
+                now[0] += state.draft_pass if is_draft else 1 + state.row * (rows - 1)
+            return run(self, chunks, *arguments)
 
-        return run
+        return timed_run
 
-    target = timed(state.target, lambda rows: 1 + state.row * (rows - 1))
-    monkeypatch.setattr(speculation, "decode_together", target)
-    monkeypatch.setattr(drafts, "decode_together", timed(state.draft, lambda _: state.draft_pass))
-    for module in speculation, drafts:
+    for kind in GraphRunner, ForwardRunner:
+        monkeypatch.setattr(kind, "run", timed(kind.run))
+    for module in scheduler, drafts:
         monkeypatch.setattr(module, "time", mock.Mock(perf_counter=lambda: now[0]))
     return state
 
 
 def generate(model, count=60, ids=PROMPT, **options):
     return fb.generate(model, ids, count, min_new_tokens=count, **options)
-
-
-def assert_rows_are_independent(model, cache=None):
-    """Three sequences share passes of up to 16 tokens each, beside each token alone."""
-    lengths, steps = (3, 40, 17), [(1, 1, 1), (16, 2, 5), (3, 7, 1), (4, 4, 4)]
-    texts = token_ids(3, 70).tolist()
-
-    def prefilled():
-        forwards = [forward_for(model, cache and fb.KVCache(model.config, cache)) for _ in texts]
-        for forward, text, length in zip(forwards, texts, lengths, strict=True):
-            forward.read(text[:length])
-        return forwards
-
-    with torch.no_grad():
-        together, alone, done = prefilled(), prefilled(), lengths
-        for counts in steps:
-            new = [text[at : at + n] for text, at, n in zip(texts, done, counts, strict=True)]
-            for one, tokens, logits in zip(alone, new, decode_together(together, new), strict=True):
-                assert torch.equal(logits, torch.cat([one.read([token]) for token in tokens]))
-            done = [at + n for at, n in zip(done, counts, strict=True)]
-
-
-@pytest.mark.parametrize("name", DECODERS)
-def test_a_row_does_not_depend_on_the_pass_in_any_architecture(name):
-    kind, changes = DECODERS[name]
-    model = quantized(kind, INT8, **changes)
-    with torch.no_grad():
-        shares = shares_passes(forward_for(model, None))
-    assert shares == (name not in ("dynamic rope", "phi3", "gemma4", "gemma4 experts"))
-    if shares:
-        assert_rows_are_independent(model)
-
-
-@pytest.mark.parametrize("format", ["int4:g32", "iq4:g32", "q4_k", "q6_k", "tcq3", "nf4", "bf16"])
-def test_a_row_does_not_depend_on_the_pass_in_any_format(format, native_isa):
-    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
-    assert_rows_are_independent(quantized("llama", fb.Recipe(format, format), **sizes))
-
-
-@pytest.mark.parametrize("threads", [1, 2, 3])
-@pytest.mark.parametrize("cache", [None, "int8", "fp16"])
-def test_a_row_does_not_depend_on_the_pass_on_any_threads(threads, cache):
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        assert_rows_are_independent(quantized("mixtral", fb.Recipe("int8", None, None)), cache)
-    finally:
-        torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3", "mixtral", "gpt2"])
@@ -103,7 +62,7 @@ def test_a_draft_changes_no_token(name, sampled, clock):
         return generate(model, 100, draft=draft, **options if sampled else {})
 
     expected = tokens(None)
-    assert not clock.target
+    assert clock.target == [1] * 99
     for draft in "lookup", similar, model, tiny_model("qwen2"):
         assert torch.equal(tokens(draft), expected)
     assert max(clock.target) > 2
@@ -162,24 +121,19 @@ def test_samples_have_the_models_distribution_unless_the_rule_is_wrong(clock):
     assert sum(rows > 1 for rows in clock.target) > 250
 
     # The wrong rule accepts a guess whenever the model could have sampled it.
-    init, sample = speculation.Continuation.__init__, fb.inference.sampling.Sampler.__call__
-    current = []
+    propose, sample, current = drafts.Drafter.propose, Sampler.__call__, []
 
-    def noting(self, *arguments):
-        init(self, *arguments)
-        current[:] = [self]
+    def noting(self, texts):
+        current[:] = texts
+        return propose(self, texts)
 
     def lenient(self, logits):
-        guess = current[0].ahead[0][0].token if current[0].ahead else None
-        return (
-            torch.tensor([guess])
-            if guess in logits.topk(2)[1].tolist()[0]
-            else sample(self, logits)
-        )
+        guess = current[0].ahead[0].token if current and current[0].ahead else None
+        return guess if guess in logits.argsort()[-2:] else sample(self, logits)
 
     with (
-        mock.patch.object(speculation.Continuation, "__init__", noting),
-        mock.patch.object(fb.inference.sampling.Sampler, "__call__", lenient),
+        mock.patch.object(drafts.Drafter, "propose", noting),
+        mock.patch.object(Sampler, "__call__", lenient),
     ):
         assert chi_squared_of_two_tokens(model, model, 150) > 5
 
@@ -218,7 +172,9 @@ def test_no_guess_goes_beyond_either_models_positions(clock):
     ],
 )
 def test_lookup(tokens, expected):
-    assert [guess.token for guess in Text(tokens, len(tokens) + 4).look_up()] == expected
+    text = drafts.Guesses(CachedSequence(tokens, len(tokens)))
+    text.most = len(tokens) + 3
+    assert [guess.token for guess in text.look_up()] == expected
 
 
 def test_the_counts_are_the_best_there_are():
@@ -259,11 +215,15 @@ def test_a_bad_draft_is_refused(draft, cause):
 
 
 def test_a_draft_that_cannot_be_used_is_named():
-    plain, fused = tiny_model(), quantized()
-    for model, ids, cause in (
-        (plain, PROMPT, "fused as a whole"),
-        (fused, token_ids(2, 5), "one prompt"),
-    ):
-        with pytest.warns(UserWarning, match=cause):
-            out = generate(model, 8, ids, draft=fused)
-        assert torch.equal(out, generate(model, 8, ids, draft=None))
+    model = tiny_model()
+    with pytest.warns(UserWarning, match="only a quantized decoder"):
+        out = generate(model, 8, draft=quantized())
+    assert torch.equal(out, generate(model, 8, draft=None))
+
+
+def test_a_padded_batch_speculates(clock):
+    model, ids = quantized("llama", INT8), token_ids(3, 12)
+    mask = (torch.arange(12) >= torch.tensor([[5], [0], [11]])).long()
+    expected = generate(model, 40, ids, attention_mask=mask, draft=None)
+    assert torch.equal(generate(model, 40, ids, attention_mask=mask, draft=model), expected)
+    assert len(clock.target) < 39 + 20

@@ -9,7 +9,7 @@ import transformers
 from tiny import trained_tokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from fewbits.inference.detokenizer import Detokenizer, token_bytes, token_text
+from fewbits.runtime.text.detokenizer import Detokenizer, token_bytes, token_text
 
 SCRIPTS = [
     "It isn't Bob's , is it ? We've no ' idea ' .",
