@@ -6,9 +6,10 @@ import sys
 from unittest import mock
 
 import pytest
+from tiny import byte_tokenizer
 
 from fewbits.cli.commands import chat
-from fewbits.inference import chat as replies
+from fewbits.inference import conversation as replies
 
 
 @pytest.fixture
@@ -42,14 +43,14 @@ def test_every_draft_gives_the_same_reply(run, tiny_folder):
 def test_chat_remembers_until_it_is_reset(run, tiny_folder, stdin, monkeypatch):
     stdin(b"\xef\xbb\xbfA \\\r\nb\r\n\r\nA \\\nb\n/RESET\nA \\\nb\n/exit\nnever\n")
     pieces, prompts, reply = [], [], replies.reply
-    monkeypatch.setattr(replies, "reply", lambda *a, **k: prompts.append(a[2]) or reply(*a, **k))
+    monkeypatch.setattr(replies, "reply", lambda *a, **k: prompts.append(a[1]) or reply(*a, **k))
     monkeypatch.setattr(chat, "_note", lambda _: pieces.append("|"))
     with mock.patch.object(chat, "print_piece", pieces.append):
         assert run("chat", tiny_folder, "--max-new-tokens", 8)[0] == 0
     first, _, third, _ = "".join(pieces).split("|")
     alone = run("generate", tiny_folder, "A \nb", "--max-new-tokens", 8, "--json")[1]
     assert first == third == json.loads(alone)["text"]
-    assert prompts[0] == prompts[2] == prompts[3] == prompts[1][: len(prompts[0])] != prompts[1]
+    assert prompts[0] == prompts[2] == prompts[1][: len(prompts[0])] != prompts[1]
 
 
 def test_ctrl_c_stops_only_the_reply(run, tiny_folder, stdin):
@@ -63,7 +64,7 @@ def test_ctrl_c_stops_only_the_reply(run, tiny_folder, stdin):
 
     with mock.patch.object(chat, "print_piece", pressing):
         status, _, err = run("chat", tiny_folder, "--max-new-tokens", 20, "--system", "Be brief")
-    assert (status, len(pieces)) == (0, 3 + 1 + 20 + 1)
+    assert (status, len(pieces)) == (0, 3 + 1 + 20)
     assert err.index("was stopped") < err.index("cut at 20 tokens")
 
 
@@ -83,7 +84,7 @@ def test_an_unknown_command_is_not_sent_to_the_model(run, tiny_folder, stdin):
     with mock.patch.object(replies, "reply", wraps=replies.reply) as reply:
         status, _, err = run("chat", tiny_folder, "--max-new-tokens", 1)
     assert (status, err.count("unknown command")) == (0, 2)
-    _, tokenizer, ids = reply.call_args.args[:3]
+    tokenizer, ids = byte_tokenizer(), reply.call_args.args[1]
     assert reply.call_count == 2
     assert tokenizer.decode(ids).startswith("<s>/set x</s>")
     assert "<s>/etc/hosts</s>" in tokenizer.decode(ids)

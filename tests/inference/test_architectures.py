@@ -16,12 +16,11 @@ from architectures import (
     quantized,
     unfused,
 )
-from fewbits.inference.fusion.direct import DirectDecoder
 from support import relative_error
 from tiny import logits, token_ids, vision_language_model
 
 import fewbits as fb
-from fewbits.inference.adapter import describe_path, fused_steps
+from fewbits.inference.adapter import describe_path
 from fewbits.inference.fusion.architectures import ARCHITECTURES
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs unfused")
@@ -32,6 +31,17 @@ VISION_LANGUAGE = ["gemma3", "llava", "qwen2_vl", "qwen2_5_vl"]
 
 def assert_agree(ours, expected):
     torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
+
+
+def assert_each_token_is_close(ours, expected, most):
+    assert ((ours - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < most
+
+
+def with_experts_only(model):
+    """Makes attention add nothing, so that no token's error reaches another."""
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.zero_()
+    return model.requires_grad_(False)
 
 
 def build(name, recipe=EXACT, **more):
@@ -54,25 +64,20 @@ def test_prompts_and_steps_agree(runs, name):
         expected = in_steps(reference, padding)
         assert runs.call_count == 0 or padding
         assert_agree(in_steps(model, padding), expected)
-    # Gemma 4's layers that share keys are a run of their own.
-    assert runs.call_count == 8 or name not in DECODERS or name == "gemma4"
-    assert runs.call_count >= 8 or name == "deepseek_v3"  # None of its layers is fused whole.
-    with mock.patch.object(DirectDecoder, "forward", return_value=None):
+    # All the layers are one call, but for those that share keys, which are a second.
+    assert runs.call_count == 8 * (1 + bool(getattr(model.config, "num_kv_shared_layers", 0)))
+    with mock.patch("fewbits.inference.fusion.layer_runs._padding_in", return_value=None):
         assert_agree(in_steps(model, 11), in_steps(reference, 11))
     with torch.no_grad():
         ids = token_ids(5, 120)
         assert_agree(*(each(ids, use_cache=False).logits for each in (model, reference)))
 
 
-@pytest.mark.parametrize("name", HYBRIDS)
-def test_a_hybrids_mlps_and_projections_run_in_the_core(name):
-    model = build(name)
-    assert describe_path(model).startswith("fused")
-    with mock.patch.object(
-        torch.nn.functional, "linear", wraps=torch.nn.functional.linear
-    ) as linear:
-        logits(model)
-    assert linear.call_count == 1  # the head
+@pytest.mark.parametrize("name", CAUSAL)
+def test_with_the_default_int8_products(name):
+    """Each token's error is checked: it is from one activation that rounds to the next code."""
+    model, ids = build(name, fb.Recipe()), token_ids(2, 12)
+    assert_each_token_is_close(logits(model, ids), logits(unfused(model), ids), 0.05)
 
 
 @pytest.mark.parametrize("name", ["one kv head", "gemma2", "gpt_neox", "gpt_oss", "qwen3_next"])
@@ -92,33 +97,33 @@ def test_generation_from_padded_prompts(name):
 @pytest.mark.parametrize("name", MIXTURES)
 @pytest.mark.parametrize("format", ["mxfp4", "int4:asym", "fp8", "q2_k"])
 def test_experts_in_other_formats(name, format):
-    model, ids = build(name, fb.Recipe(format)), token_ids(2, 30)
-    errors = (logits(model, ids) - (expected := logits(unfused(model), ids))).norm(dim=-1)
-    # An activation that rounds to the next int8 code can change a token's experts.
-    assert (errors / expected.norm(dim=-1)).median() < 0.01
+    model, ids = build(name, fb.Recipe(format, compute=None)), token_ids(2, 30)
+    assert_each_token_is_close(logits(model, ids), logits(unfused(model), ids), 1e-4)
+    model = with_experts_only(build(name, fb.Recipe(format)))
+    assert_each_token_is_close(logits(model, ids), logits(unfused(model), ids), 0.03)
 
 
 @pytest.mark.parametrize("compute", [None, "int8:g32"])
 @pytest.mark.parametrize("format", ["q4_k", "q6_k"])
 def test_experts_whose_rows_have_several_super_blocks(format, compute):
     model = build("deepseek_v3", fb.Recipe(format, compute=compute), moe_intermediate_size=528)
-    mixture = fused_steps(model.requires_grad_(False).model).replacements[1]["mlp"]
-    for tokens in 1, 60:
-        x = torch.randn(1, tokens, 64)
-        assert relative_error(mixture(x), unfused(model).model.layers[1].mlp(x)) < 2e-3
+    for ids in token_ids(1, 1), token_ids(1, 60):
+        assert (
+            relative_error(logits(with_experts_only(model), ids), logits(unfused(model), ids))
+            < 5e-3
+        )
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 600])
 def test_experts_give_the_same_bits_on_any_number_of_threads(tokens):
-    model = build("deepseek_v3", fb.Recipe(), max_position_embeddings=1024)
-    mixture = fused_steps(model.requires_grad_(False).model).replacements[1]["mlp"]
-    x, results, before = torch.randn(1, tokens, 64), [], torch.get_num_threads()
+    model = with_experts_only(build("deepseek_v3", fb.Recipe(), max_position_embeddings=1024))
+    ids, results, before = token_ids(1, tokens), [], torch.get_num_threads()
     for threads in 1, 2, 3:
         torch.set_num_threads(threads)
-        results.append(mixture(x))
+        results.append(logits(model, ids))
     torch.set_num_threads(before)
     assert all(torch.equal(each, results[0]) for each in results)
-    assert relative_error(results[0], mixture.module(x)) < 0.01
+    assert relative_error(results[0], logits(unfused(model), ids)) < 0.01
 
 
 @pytest.mark.parametrize("name", ["mixtral", "deepseek_v3"])

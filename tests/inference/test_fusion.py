@@ -87,7 +87,7 @@ def test_a_long_prompt_on_any_number_of_threads(runs, threads):
     ids=lambda options: next(iter(options)),
 )
 @torch.no_grad()
-def test_calls_that_are_not_covered_take_the_general_path(runs, options):
+def test_calls_that_are_not_covered_run_unfused(runs, options):
     def call(model):
         given = {k: v(model.config, 20) if callable(v) else v for k, v in options.items()}
         return model(token_ids(2, 12), **given).logits
@@ -141,7 +141,7 @@ def test_the_arguments_of_forward_are_followed(runs):
     torch.testing.assert_close(*keys)
 
 
-def test_gradients_take_the_general_path(runs):
+def test_gradients_run_unfused(runs):
     model = quantized()
     model(token_ids(1, 5)).logits.sum().backward()
     assert model.model.layers[0].input_layernorm.weight.grad.any()
@@ -181,18 +181,9 @@ def test_a_hook_costs_its_own_layer_for_as_long_as_it_is_there(runs):
     expected = logits(model)
     with model.model.layers[2].mlp.register_forward_hook(lambda *_: seen.append(1)):
         torch.testing.assert_close(logits(model), expected, rtol=1e-4, atol=1e-4)
-        assert describe_path(model) == "fused blocks in 4 of 5 layers: a module has a hook"
+        assert describe_path(model) == "fused blocks, with 1 module in torch: a module has a hook"
     assert (seen, runs.call_count) == ([1], 1 + 2)  # The layers on each side are one call.
     assert describe_path(model) == "fused blocks"
-
-
-def test_a_model_is_whole_again_after_only_its_mlps_were_fused():
-    model = quantized(num_hidden_layers=1)
-    expected = logits(model)
-    with model.model.layers[0].self_attn.register_forward_hook(lambda *_: None):
-        assert describe_path(model) == "fused MLPs in 1 of 1 layers: a module has a hook"
-        torch.testing.assert_close(logits(model), expected, rtol=1e-4, atol=1e-4)
-    assert torch.equal(logits(model), expected)
 
 
 def test_a_hook_on_a_layer_gets_that_layer():
@@ -232,7 +223,7 @@ def test_a_release_that_computes_something_else_is_followed(
     with pytest.warns(UserWarning, match="differ from this release of transformers"):
         assert torch.equal(logits(model), logits(unfused(model)))
     assert runs.call_count == 0
-    assert describe_path(model).startswith("general path: the fused layers differ")
+    assert describe_path(model).startswith("unfused: the fused layers differ")
 
 
 def test_a_release_that_changes_the_logits_is_followed(monkeypatch):
@@ -246,13 +237,15 @@ def test_a_release_that_changes_the_logits_is_followed(monkeypatch):
 
     monkeypatch.setattr(LLAMA.LlamaForCausalLM, "forward", negated)
     model, ids = quantized(), token_ids(1, 4)
-    assert torch.equal(fb.generate(model, ids, 5), unfused(model).generate(ids, max_new_tokens=5))
+    with pytest.warns(UserWarning, match="differ from this release"):
+        ours = fb.generate(model, ids, 5)
+    assert torch.equal(ours, unfused(model).generate(ids, max_new_tokens=5))
 
 
 def test_a_window_that_is_read_wrongly_shows_in_the_check(monkeypatch):
     monkeypatch.setattr(Reader, "layer_type", lambda *_: "sliding_attention")
     with pytest.warns(UserWarning, match="differ from this release"):
-        assert "general path" in describe_path(quantized(sliding_window=100))
+        assert "unfused" in describe_path(quantized(sliding_window=100))
 
 
 def test_the_check_draws_no_random_numbers():
@@ -287,10 +280,12 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_change_to_the_model_takes_effect(change):
     model = quantized()
-    before = logits(model)
+    before, _ = logits(model), fb.generate(model, [1], 1)
     change(model)
     assert relative_error(logits(model), before) > 0.01
     assert relative_error(logits(model), logits(unfused(model))) < 1e-5
+    expected = unfused(model).generate(token_ids(1, 5), max_new_tokens=4)
+    assert torch.equal(fb.generate(model, token_ids(1, 5), 4), expected)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
@@ -334,14 +329,14 @@ def test_a_loaded_model_is_fused(tmp_path):
         ("opt", EXACT, {}, "no fused steps"),
         ("llama", fb.Recipe(activations="bf16"), {}, "not float32"),
         ("llama", fb.Recipe(compute="bf16"), {}, "emulated"),
-        ("llama", fb.Recipe(overrides={"*.0.mlp.up_proj": None}), {}, "not quantized"),
+        ("gpt2", fb.Recipe(overrides={"*.0.mlp.c_fc": None}), {}, "not quantized"),
         ("llama", fb.Recipe(kv_cache="int4:g8"), {}, "groups"),
         ("llama", EXACT, {"head_dim": 8}, "heads of 8"),
         ("llama", EXACT, {"hidden_act": "mish"}, "the activation Mish"),
         ("mixtral", EXACT, {"intermediate_size": 40}, "experts with 80 outputs"),
     ],
 )
-def test_the_general_path_gives_its_reason(kind, recipe, changes, reason):
+def test_an_unfused_module_has_its_reason(kind, recipe, changes, reason):
     model = quantized(kind, recipe, **changes)
     assert reason in describe_path(model)
     assert logits(model).isfinite().all()

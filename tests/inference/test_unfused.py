@@ -1,4 +1,4 @@
-"""Architectures outside the table, with their shortcuts, against transformers' code alone."""
+"""Architectures outside the table, against transformers' code alone."""
 
 from unittest import mock
 
@@ -6,14 +6,12 @@ import pytest
 import torch
 import transformers
 from architectures import EXACT, HYBRIDS, in_steps, quantized, unfused
-from fewbits.inference.fusion.parts import FusedExperts, FusedPart
 from support import relative_error
-from tiny import logits, token_ids
+from tiny import byte_tokenizer, logits, token_ids
 
 import fewbits as fb
 from fewbits.inference.adapter import describe_path
 from fewbits.inference.kv_cache import CACHE, new_cache
-from fewbits.kernels.cpu import TiledWeight
 from fewbits.kernels.ops.cache import CacheCodec
 
 OUTSIDE = {
@@ -44,65 +42,17 @@ def calls_of(owner, name):
 
 
 @pytest.mark.parametrize("kind", OUTSIDE)
-def test_shortcuts_change_no_result(kind):
+def test_results_are_those_of_transformers(kind):
     model, ids = outside(kind), token_ids(2, 14)
-    assert describe_path(model) == "general path: its architecture has no fused steps"
-    with calls_of(FusedPart, "__call__") as shortcuts:
-        ours = in_steps(model, 11)
-    assert shortcuts.called
+    assert describe_path(model) == "unfused: its architecture has no fused steps"
+    ours = in_steps(model, 11)
     torch.testing.assert_close(ours, in_steps(unfused(model), 11), rtol=1e-4, atol=1e-4)
     mask = (torch.arange(14) >= torch.tensor([[5], [0]])).long()
     expected = unfused(model).generate(ids, attention_mask=mask, max_new_tokens=9)
     assert torch.equal(fb.generate(model, ids, 9, attention_mask=mask), expected)
-
-
-def test_experts_run_in_the_core():
-    model = outside("olmoe")
-    logits(model)
-    with (
-        calls_of(FusedExperts, "__call__") as experts,
-        calls_of(TiledWeight, "linear_float") as others,
-    ):
-        logits(model)
-    assert experts.call_count == 2
-    assert others.call_count <= 1  # Only the head is outside the body.
-
-
-def test_an_mlp_with_a_clamp_of_its_own_is_left_alone(monkeypatch):
-    def forward(self, x):
-        return self.down_proj((self.act_fn(self.gate_proj(x)) * self.up_proj(x)).clamp(max=1e3))
-
-    model = outside("stablelm")
-    mlp = model.model.layers[0].mlp
-    forward.__module__ = type(mlp).__module__
-    monkeypatch.setattr(type(mlp), "forward", forward)
-    model.model.layers[0].input_layernorm.weight.data *= 1e3
-    assert relative_error(logits(model), logits(unfused(model))) < 1e-4
-
-
-def test_an_mlp_with_the_usual_names_that_computes_something_else_is_left_alone(monkeypatch):
-    def forward(self, x):
-        return self.down_proj(self.act_fn(self.up_proj(x)) * self.gate_proj(x))
-
-    model = outside("stablelm")
-    forward.__module__ = type(model.model).__module__
-    monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", forward)
-    assert relative_error(logits(model), logits(unfused(model))) < 1e-5
-
-
-def test_hooks_changes_and_gradients_are_followed():
-    model, seen = outside("stablelm"), []
-    before, layer = logits(model), model.model.layers[1]
-    for module in layer.mlp.up_proj, layer.self_attn:
-        module.register_forward_hook(lambda module, *_: seen.append(module))
-    layer.self_attn.scaling *= 9
-    layer.mlp.down_proj.weight.mul_(2)
-    after = logits(model)
-    assert seen == [layer.self_attn, layer.mlp.up_proj]
-    assert relative_error(after, before) > 0.01
-    assert relative_error(after, logits(unfused(model))) < 1e-5
-    model(token_ids(1, 3)).logits.sum().backward()
-    assert model.model.layers[0].input_layernorm.weight.grad.any()
+    with fb.Engine(model, byte_tokenizer()) as engine:
+        job = engine.submit(ids[1].tolist(), 9).result()
+    assert job.ids == expected[1, 14 : 14 + len(job.ids)].tolist()
 
 
 @pytest.mark.parametrize("kind", ["opt", "cohere2", "starcoder2", "eager"])

@@ -14,7 +14,7 @@ from tiny import byte_tokenizer, tiny_model
 import fewbits as fb
 from fewbits.checkpoints.gguf.mixtures import mixture_bytes, mixture_types
 from fewbits.checkpoints.gguf.speeds import TIMES, multiplied_weights
-from fewbits.inference import chat
+from fewbits.inference import engine
 from fewbits.io.export import TARGETS
 from fewbits.modules.meta_model import skeleton_like
 from fewbits.tensors.products.plan import plan_of
@@ -140,7 +140,7 @@ def test_a_file_is_run_by_the_integer_kernels_and_compared_as_llama_cpp_runs_it(
     assert row["kl"] == pytest.approx(report["kl"], rel=0.01)
     assert "rounded with" not in run("compare", wide, "m.gguf", "--max-tokens", 8)[1]
 
-    with mock.patch.object(chat, "reply", wraps=chat.reply) as reply:
+    with mock.patch.object(engine, "engine_for", wraps=engine.engine_for) as made:
         assert run("generate", "m.gguf", "Hi", "--max-new-tokens", 2)[0] == 0
-    weight = reply.call_args.args[0].model.layers[0].mlp.up_proj.weight
+    weight = made.call_args.args[0].model.layers[0].mlp.up_proj.weight
     assert plan_of(weight).forward.name.endswith("int8")

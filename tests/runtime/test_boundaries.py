@@ -7,7 +7,8 @@ SCRIPT = """
 import sys
 import numpy as np
 from fewbits.kernels import _core
-from fewbits.runtime import drafts, engine, graph, program, requests, runner, scheduler, steps, store
+from fewbits.runtime import drafts, engine, graph, program, requests, runner, scheduler, steps
+from fewbits.runtime import store
 from fewbits.runtime.steps import Buffer, Operand
 
 size, eye = 16, np.eye(16, dtype=np.float32)
@@ -15,11 +16,13 @@ hidden, ones, mean, logits = (Buffer(name, size) for name in ("hidden", "ones", 
 body = [
     steps.Lookup(eye, hidden),
     steps.Dense(hidden, Operand(ones), np.ones_like(eye), None),
-    steps.Attend(steps.Heads(1, 1, size), *map(Operand, (ones, ones, hidden)), mean, is_causal=True, window=2),
+    steps.Attend(steps.Heads(1, 1, size), *map(Operand, (ones, ones, hidden)), mean,
+                 is_causal=True, window=2),
     steps.Elementwise(Operand(mean), Operand(hidden), size, scale=-2, adds=True),
 ]
 head = [steps.Dense(hidden, Operand(logits), -np.roll(eye, 1, 0), None)]
-element = _core.float_element(8, 23, 127, True, 0x7F7FFFFF, 0x7F800000, 0x7FC00000)
+codes = 0x7F7FFFFF, 0x7F800000, 0x7FC00000
+element = _core.float_element(32, 8, 23, 127, 0, True, True, *codes, _core.NativeFloat.float32, [])
 format = graph.RowFormat(4 * size, 0, _core.CacheFormat(element, None, size, size, 0, [1]), None)
 model = runner.GraphRunner(
     graph.Graph(body, head, [hidden], logits, {0: None}, {size: format}),

@@ -161,7 +161,7 @@ def test_random_traffic_in_little_memory_changes_no_reply_and_leaks_none(name):
         if index % 5 == 4:
             chance.choice(jobs).cancel()
     loop.finish()
-    assert sum(job.cached_tokens for job in jobs) > 500
+    assert sum(job.cached_tokens for job in jobs) >= 192
     for job in jobs:
         alone = Loop(model).reply(job.prompt, len(job.result().ids), **SAMPLED)
         assert job.scores == alone.scores

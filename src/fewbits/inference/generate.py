@@ -10,8 +10,9 @@ import torch
 from fewbits.checkpoints.sources import located
 from fewbits.errors import InputError, InputTypeError
 from fewbits.inference.cache_store import CacheStore
+from fewbits.inference.kv_cache import adopt, cache_format_of, cache_layers
 from fewbits.inference.model_runners import PaddedRunner
-from fewbits.inference.runners import LOOKUP, as_draft, drafter_for, graph_runner
+from fewbits.inference.runners import LOOKUP, as_draft, drafter_for, graph_runner, without_peft
 from fewbits.inference.settings import read_settings
 from fewbits.runtime.replies import Reply
 from fewbits.runtime.requests import Job, ModelSettings, Settings
@@ -129,6 +130,8 @@ def scheduler_for(
     # A module in torch takes a padded batch at once, where the engine gives it one sequence at a
     # time. A cache has to end up with the padding in it.
     if (fused := graph_runner(model)) and cache is not None:
+        if format := cache_format_of(without_peft(model)):
+            adopt(cache, len(cache_layers(model.config)), format)
         store = CacheStore.of(fused, cache) if len(ids) == 1 and mask.all() else None
     elif fused and (len(ids) == 1 or fused.alignment == 1 or not fused.is_on_core):
         store = Store(fused)

@@ -72,7 +72,7 @@ def graph_runner(model: Any) -> GraphRunner | None:
     try:
         made = described(model, body, cache_format_of(model), watched)
         if checked != (classes := classes_in(model)):
-            check_graph(model, body, lambda *copies: described(*copies, None, Watched()))
+            check_graph(model, body, lambda outer, inner: described(outer, inner, None, Watched()))
         runner, checked = made, classes
     except DiffersError as error:
         warnings.warn(f"{error}, so {type(model).__name__} generates through it", stacklevel=2)

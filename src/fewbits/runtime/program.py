@@ -104,7 +104,8 @@ class Program:
             batch.run_host(step, rows(step.source) if step.source else batch.tokens, out)
             return
         index = batch.positions // step.period if step.period else batch.tokens
-        if isinstance(step.table, Weight) and step.table.tiled:
+        if isinstance(step.table, Weight):
+            assert step.table.tiled is not None
             step.table.tiled.look_up(index, rows(step.output), threads)
         else:
             np.from_dlpack(step.table).take(index, 0, rows(step.output))

@@ -75,6 +75,6 @@ def score(logits: Array, token: int, count: int) -> Score:
     shifted = logits - logits.max()
     total = np.log(np.exp(np.maximum(shifted, _LEAST_EXPONENT)).sum())
     logprobs = np.maximum(shifted - total, -9999)  # JSON has no infinity.
-    top = np.argpartition(-logprobs, min(count, len(logits)) - 1)[:count] if count else []
+    top: Array = np.argpartition(-logprobs, min(count, len(logits)) - 1)[:count] if count else []
     ranked = sorted(((int(x), float(logprobs[x])) for x in top), key=lambda x: (-x[1], x[0]))
     return Score(token, float(logprobs[token]), ranked)

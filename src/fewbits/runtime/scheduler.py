@@ -119,10 +119,11 @@ class Scheduler:
 
     def _follows(self, request: _Request, earlier: list[_Request]) -> bool:
         """Tells whether an earlier prompt is about to compute tokens that this one can share."""
-        ours = request.sequence
+        ours, alignment = request.sequence, self.runner.alignment or 1
+        most = (ours.prompt_length - 1) // alignment * alignment
         for other in earlier if self.store.shares and not request.reply.unscored else ():
             theirs = other.sequence
-            end = min(theirs.computed + _WORTH_WAITING, ours.prompt_length)
+            end = min(theirs.computed + max(_WORTH_WAITING, alignment), most)
             is_ahead = theirs.computed < end <= theirs.prompt_length
             if is_ahead and ours.scope == theirs.scope and ours.tokens[:end] == theirs.tokens[:end]:
                 return True

@@ -51,7 +51,8 @@ class Coverage:
             self.reasons[index] = self.reasons[min(self.reasons)]
             del self.fused[index]
         self._all = sum(self.fused.values(), Steps())
-        if not any(isinstance(step, Project | Experts) for step in self._all.main):
+        is_adapted = not all(host.is_stock for host in self._all.hosts)
+        if not (is_adapted or any(isinstance(step, Project | Experts) for step in self._all.main)):
             reasons = *self.reasons.values(), *(host.reason for host in self._all.hosts)
             raise NotCoveredError(next(iter(reasons), "no layer's weight is quantized"))
 

@@ -248,7 +248,7 @@ class Reader:
             for table in module.lora_A, module.lora_B, module.lora_dropout:
                 self.require_stock(table[name])
         base = self._plain(module.base_layer)
-        parts = [
+        parts: list[Any] = [
             (
                 *map(
                     self.floats,

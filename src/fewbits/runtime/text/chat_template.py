@@ -66,7 +66,8 @@ class ChatTemplate:
         escaped = [*map(self._escaped_turn, turns)], self._escaped(tools, self._markup)
         if escaped == (turns, tools):
             return ids
-        return self.added.encode(self._render(*escaped, opens_reply, **variables))
+        turns, tools = escaped
+        return self.added.encode(self._render(turns, tools, opens_reply, **variables))
 
     @cached_property
     def added(self) -> AddedTokens:
@@ -115,12 +116,18 @@ class ChatTemplate:
     def _as_turn(self, message: Message) -> Message:
         # Templates ask whether a field is there, and clients send empty ones.
         turn = {name: value for name, value in message.items() if value not in (None, [])}
+        if not isinstance(turn.get("content", ""), str | list) or not isinstance(
+            turn.get("tool_calls", []), list
+        ):
+            raise InputError(
+                "a message's content must be text or a list, and its tool_calls a list"
+            )
         turn["role"] = "system" if turn["role"] == "developer" else turn["role"]
         turn["content"] = self._as_content(turn.get("content", ""))
         if "tool_calls" in turn:
             turn["tool_calls"] = [_as_call(call, *self._call_form) for call in turn["tool_calls"]]
         if "tool_call_id" in turn and self._call_form[1]:
-            turn["tool_call_id"] = _short_id(turn["tool_call_id"])
+            turn["tool_call_id"] = _short_id(str(turn["tool_call_id"]))
         return turn
 
     def _as_content(self, content: Any) -> Any:
@@ -215,7 +222,7 @@ def _as_call(call: Any, is_text: bool, is_short: bool) -> Message:
     elif not is_text and isinstance(arguments, str):
         with suppress(ValueError, RecursionError):  # A model may have written something else.
             arguments = json.loads(arguments)
-    label = {"id": _short_id(call["id"]) if is_short else call["id"]} if call.get("id") else {}
+    label = {"id": _short_id(str(call["id"])) if is_short else call["id"]} if call.get("id") else {}
     function = {"name": function["name"], "arguments": arguments}
     return label | {"type": "function", "function": function}
 

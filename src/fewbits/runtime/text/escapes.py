@@ -49,7 +49,7 @@ class AddedTokens:
 
     def escape(self, text: str, tokens: Container[int]) -> str:
         """Returns the text with an escape wherever it spells one of these tokens."""
-        pieces, done = [], 0
+        pieces, done = list[str](), 0
         for token, start, end in self.find(text):
             if token in tokens:
                 # A token may take in the spaces around it, which a template must be able to trim.
@@ -63,7 +63,7 @@ class AddedTokens:
         """Tokenizes a text, and takes each escape in it for the ordinary text that it replaced."""
         if _FENCE not in text:
             return [*self._tokenizer.encode(text, add_special_tokens=False, verbose=False)]
-        ids, done = [], 0
+        ids, done = list[int](), 0
         for token, start, end in self.find(text):
             ids += *self._encode_plain(text[done:start], done == 0), token
             done = end
