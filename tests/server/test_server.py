@@ -267,6 +267,7 @@ def test_tool_calls_and_then_sigterm_lets_a_running_reply_end(caller):
         server.process.send_signal(signal.SIGTERM)
         assert len("".join(chunk.choices[0].text for chunk in [*chunks, *stream])) == 3000
         assert server.process.wait(60) == 0
+        assert server.process.stderr.read() == ""
 
 
 @pytest.mark.exhaustive

@@ -28,7 +28,9 @@ _THINK = "<think>"
 _Answer = Document | AsyncIterator[Document]
 
 
-def _settings(request: schemas.Generation, max_tokens: int | None, **more: Any) -> Settings:
+async def _settings(request: schemas.Generation, max_tokens: int | None, **more: Any) -> Settings:
+    """Reads the biases on a thread, since a logit_bias may list a whole vocabulary."""
+    biases = await asyncio.to_thread(lambda: {int(k): v for k, v in request.logit_bias.items()})
     return Settings(
         max_tokens,
         temperature=0 if request.top_p == 0 else request.temperature,
@@ -40,7 +42,7 @@ def _settings(request: schemas.Generation, max_tokens: int | None, **more: Any) 
         repetition_penalty=request.repetition_penalty,
         presence_penalty=request.presence_penalty,
         frequency_penalty=request.frequency_penalty,
-        logit_bias={int(token): bias for token, bias in request.logit_bias.items()},
+        logit_bias=biases,
         clamps_to_context=True,
         cache_scope=(request.user, request.safety_identifier),
         **more,
@@ -116,7 +118,7 @@ class TextService:
         if len(limits) > 1:
             raise unsupported("max_tokens", "it differs from max_completion_tokens")
         count = (request.top_logprobs or 0) if request.logprobs else None
-        settings = _settings(request, next(iter(limits), None), logprobs=count, is_reply=True)
+        settings = await _settings(request, next(iter(limits), None), logprobs=count, is_reply=True)
         ids, tools = await asyncio.to_thread(self._chat_prompt, request)
 
         def choice(job: Job, _: object) -> Choice:
@@ -133,7 +135,9 @@ class TextService:
         if request.best_of not in (None, 1, request.n):
             raise unsupported("best_of", "fewbits does not rank choices, so it must equal n")
         tokens = _COMPLETION_TOKENS if request.max_tokens is None else request.max_tokens
-        settings = _settings(request, tokens, logprobs=request.logprobs, scores_prompt=request.echo)
+        settings = await _settings(
+            request, tokens, logprobs=request.logprobs, scores_prompt=request.echo
+        )
 
         def choice(job: Job, prompt: object) -> Choice:
             has_scores = request.logprobs is not None

@@ -63,5 +63,6 @@ class Listener:
             announce()
             server.run([self._socket])
         finally:
+            gc.unfreeze()
             for number, handler in before.items():
                 signal.signal(number, handler)
