@@ -36,6 +36,20 @@ def test_is_hf_initialized(tiny_folder):
     assert [*map(torch.equal, before, after)] == [True, True, False]
 
 
+def test_weight_conversions_mark_a_pretrained_model(tiny_folder):
+    assert loading.is_pretrained(transformers.AutoModel.from_pretrained(tiny_folder))
+    assert not loading.is_pretrained(tiny_model())
+
+
+def test_hf_peft_config_loaded():
+    from peft import LoraConfig
+
+    model = tiny_model()
+    assert not loading.saves_adapter(model)
+    model.add_adapter(LoraConfig())
+    assert loading.saves_adapter(model)
+
+
 def test_keep_in_fp32_modules():
     model = other_model("T5ForConditionalGeneration")[0]
     assert [loading.float32_patterns(model, each) for each in (False, True)] == [[], ["wo"]]

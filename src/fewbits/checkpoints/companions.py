@@ -69,4 +69,6 @@ def _folder_of(source: Source) -> Path | None:
     wanted = [*_ALL, MANIFEST, "generation_config.json"]
     unwanted = [*_OTHER_RUNTIMES, *(f"[!l]*{ending}" for ending in PICKLES), "checkpoint-*"]
     with disable_progress_bars():
-        return Path(hub.snapshot_download(source, allow_patterns=wanted, ignore_patterns=unwanted))
+        return Path(
+            hub.snapshot_download(str(source), allow_patterns=wanted, ignore_patterns=unwanted)
+        )

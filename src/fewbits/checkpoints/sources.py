@@ -60,7 +60,7 @@ def _is_outage(error: Any) -> bool:
     return bool(error.response.status_code == 429 or error.response.status_code >= 500)
 
 
-def local_folder(source: Source, commit: str | None = None) -> Path | None:
+def local_folder(source: Source) -> Path | None:
     """Returns a model's folder, or its folder in the hub's cache, without using the network."""
     if not source or Path(source).exists() or not isinstance(source, str):
         return Path(source) if source and Path(source).is_dir() else None
@@ -68,7 +68,7 @@ def local_folder(source: Source, commit: str | None = None) -> Path | None:
     from huggingface_hub.errors import HFValidationError
 
     try:
-        cached = hub.try_to_load_from_cache(source, "config.json", revision=commit)
+        cached = hub.try_to_load_from_cache(source, "config.json")
     except HFValidationError:
         return None
     return Path(cached).parent if isinstance(cached, str) else None

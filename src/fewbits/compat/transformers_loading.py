@@ -50,9 +50,9 @@ def ignore_stored_keys(model: Any, patterns: Iterable[str]) -> None:
     model._keys_to_ignore_on_load_unexpected = {*ignored_stored_keys(model), *patterns}
 
 
-def commit_of(config: Any) -> str | None:
-    """Returns the commit of the hub's repository that a config was read from, if it was."""
-    return getattr(config, "_commit_hash", None)
+def is_pretrained(model: Any) -> bool:
+    """Tells whether a model, or the one that it is a copy of, came from a checkpoint."""
+    return getattr(model, "_weight_conversions", None) is not None
 
 
 def saves_adapter(model: Any) -> bool:

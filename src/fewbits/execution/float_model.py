@@ -74,7 +74,8 @@ class FloatModel:
             values = self.weight(ref)
             if isinstance(values, Tensor):
                 raise InputError(
-                    f"{ref.name} is already quantized, to {values.format}; start from the original"
+                    f"{ref.name} is already quantized, to {values.format}; "
+                    "start from the original, or from a transformers model's dequantize()"
                 )
             if values.is_meta:
                 raise InputError(

@@ -17,7 +17,7 @@ from fewbits.checkpoints.inspection import LAYER, head_prefixes, role_of
 from fewbits.checkpoints.listing import Fetch, Listed, Listing
 from fewbits.checkpoints.native import open_checkpoint
 from fewbits.checkpoints.sources import Source
-from fewbits.compat.transformers_loading import commit_of, ignored_stored_keys, is_initialized
+from fewbits.compat.transformers_loading import ignored_stored_keys, is_pretrained
 from fewbits.errors import InputError
 from fewbits.io.loader import placed, require_enough
 from fewbits.modules.carried import carried_of, set_carried
@@ -31,6 +31,7 @@ _COMPUTED = re.compile(
 # An embedder loads without the head of the language model that it was made from.
 _LANGUAGE_HEAD = r"^(lm_head|cls|vocab_(transform|layer_norm|projector))\."
 _OUTDATED = "activation scales", "KV cache scales"  # They suit only the checkpoint's own formats.
+_HEAD_LAYERS = "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"
 _MOST_NAMED = 5
 
 
@@ -60,16 +61,15 @@ def find_unused(listing: Listing, model: Any) -> Unused:
     unused, names = Unused([], [], [], [], []), [tensor.name for tensor in left]
     if not left:
         return unused
-    text, heads = model.config.get_text_config(), tuple(head_prefixes(names))
-    first = getattr(text, "num_hidden_layers", 0)
-    count = getattr(text, "num_nextn_predict_layers", None) or getattr(text, "num_mtp_layers", 0)
+    heads, count = tuple(head_prefixes(names)), _head_layers(model.config)
+    first = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
     known = re.compile("|".join([_LANGUAGE_HEAD, *ignored_stored_keys(model)]))
     repeated, modules = placed(model, names), {*map(_kind_of_module, used)}
     for tensor in left:
         layer = LAYER.match(tensor.name)
         if tensor.name in repeated:
             unused.repeated.append(tensor)
-        elif tensor.name.startswith(heads) or (layer and 0 <= int(layer[1]) - first < (count or 0)):
+        elif tensor.name.startswith(heads) or (layer and 0 <= int(layer[1]) - first < count):
             unused.heads.append(tensor)
         elif known.search(tensor.name):
             unused.expected.append(tensor)
@@ -78,6 +78,12 @@ def find_unused(listing: Listing, model: Any) -> Unused:
         else:
             unused.strange.append(tensor)
     return unused
+
+
+def _head_layers(config: Any) -> int:
+    """Returns the number of layers that a config declares for its prediction head."""
+    counts = (getattr(config.get_text_config(), key, None) for key in _HEAD_LAYERS)
+    return next((count for count in counts if type(count) is int), 0)
 
 
 def _kind_of_module(name: str) -> str:
@@ -154,16 +160,17 @@ def recover(model: Any, paths: Sequence[Path]) -> None:
 
 
 def recover_from_origin(model: Any) -> None:
-    """Calls `recover` with the files that the model came from, if they are on this machine."""
-    folder = sources.local_folder(model.name_or_path, commit_of(model.config))
-    if folder is None or not any(map(is_initialized, model.parameters())):
+    """Calls `recover` with the files that the model came from, and downloads nothing."""
+    if not is_pretrained(model):
         return
     try:
+        if (folder := sources.local_folder(model.name_or_path)) is None:
+            raise FileNotFoundError("its files are not in a folder or in the hub's usual cache")
         recover(model, sources.weight_files(folder))
-    except FileNotFoundError:  # It came from pickles.
-        return
-    except InputError as error:
-        warnings.warn(
-            f"any prediction head of {model.name_or_path} is left out: {error}",
-            stacklevel=2,
-        )
+    except (OSError, InputError) as error:
+        if _head_layers(model.config):
+            warnings.warn(
+                f"the prediction head of {model.name_or_path} is left out: {error}; "
+                "to keep it, load the model with load_model",
+                stacklevel=4,
+            )

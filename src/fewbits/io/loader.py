@@ -15,6 +15,7 @@ from transformers.utils import logging
 
 from fewbits.checkpoints.embedding import is_embedder
 from fewbits.checkpoints.foreign import vllm
+from fewbits.checkpoints.gguf import sampling
 from fewbits.checkpoints.gguf.file import GgufFile
 from fewbits.checkpoints.headers import reading
 from fewbits.checkpoints.listing import Listing
@@ -26,7 +27,6 @@ from fewbits.compat.transformers_loading import (
     mark_initialized,
 )
 from fewbits.errors import InputError
-from fewbits.io.gguf import generation_config as gguf_generation
 from fewbits.modules.meta_model import untied_skeleton
 
 
@@ -130,7 +130,7 @@ def load_generation_config(model: Any, source: Source) -> None:
         return
     if is_gguf(source):
         with reading(source):
-            gguf_generation.restore(model.generation_config, GgufFile(Path(source)).values)
+            sampling.restore(model.generation_config, GgufFile(Path(source)).values)
         return
     try:
         model.generation_config = transformers.GenerationConfig.from_pretrained(str(source))

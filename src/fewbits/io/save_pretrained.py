@@ -23,14 +23,15 @@ def save_through_fewbits(method: str) -> None:
     signature = inspect.signature(save)
 
     @wraps(save)
-    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
+    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
         settings = getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
         if getattr(settings, "quant_method", None) != method or saves_adapter(model):
             return save(model, *args, **kwargs)
         _, *given = signature.bind(model, *args, **kwargs).arguments.items()
         options = dict(given)
         options |= options.pop("kwargs", {})
-        return _save(save, model, Path(options.pop("save_directory")), options)
+        _save(save, model, Path(options.pop("save_directory")), options)
+        return None
 
     PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign,assignment]
 
