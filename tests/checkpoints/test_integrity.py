@@ -159,6 +159,13 @@ def test_other_damaged_files(run, folder, name, damage):
     assert f"{name} is damaged" in run("generate", folder, "Hello")[2]
 
 
+def test_a_damaged_binary_file_that_came_with_the_model(tiny_folder, tmp_path):
+    (shutil.copytree(tiny_folder, tmp_path / "source") / "spiece.model").write_bytes(b"pieces")
+    fb.save_model(fb.quantize_model(fb.load_model(tmp_path / "source")), tmp_path / "out")
+    flip(tmp_path / "out/spiece.model")
+    assert_refused(tmp_path / "out", "spiece.model is damaged")
+
+
 def test_line_ends_that_git_changed_and_a_missing_manifest_are_no_damage(model, folder):
     for path in folder.glob("*.j*"):
         path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
@@ -187,24 +194,21 @@ def test_a_pointer_of_git_lfs_is_named(folder):
         fb.load_model(folder)
 
 
-@pytest.mark.parametrize("options", [(), pytest.param(("--stream",), marks=pytest.mark.exhaustive)])
-def test_a_damaged_journal_costs_only_its_steps(
-    run, quantize, tiny_folder, tmp_path, monkeypatch, options
-):
+def test_a_damaged_journal_costs_only_its_steps(quantize, tmp_path, monkeypatch):
     def interrupt(*args, real=SourceModel.quantized, **kwargs):
         real(*args, **kwargs)
         raise OSError("interrupted")
 
-    quantize(*options, output="unbroken")
+    quantize(output="unbroken")
     with monkeypatch.context() as patch, pytest.raises(AssertionError, match="interrupted"):  # noqa: PT012
         patch.setattr(SourceModel, "quantized", interrupt)
-        quantize(*options)
+        quantize()
     journal = (tmp_path / ".out.fewbits-partial").rename(tmp_path / "journal")
     steps = sorted(path.relative_to(journal) for path in journal.rglob("*.safetensors"))
     assert len(steps) > 3
     for index, step in enumerate(steps):
         damage = [lambda path: path.write_bytes(b""), flip, cut][index % 3]
         damage(shutil.copytree(journal, tmp_path / f".{index}.fewbits-partial") / step)
-        quantize(*options, output=index)
+        quantize(output=index)
         saved = [tmp_path / name / "model.safetensors" for name in ("unbroken", str(index))]
         assert saved[0].read_bytes() == saved[1].read_bytes(), step

@@ -9,7 +9,7 @@ import strangers
 import torch
 import transformers
 from architectures import HYBRIDS
-from odd_models import ROUTED, edit_json, edit_weights, save, vision_model
+from odd_models import ROUTED, TEXT, edit_json, edit_weights, save, vision_model
 from safetensors.torch import load_file
 from support import relative_error
 from tiny import logits, tiny_model, token_ids
@@ -151,6 +151,29 @@ def test_an_fp8_head_keeps_its_codes(run, tmp_path):
         assert status == 0, err
         assert_equal(stored(tmp_path / kind), expected)
     assert stored(tmp_path / "fewbits")[UP].storage_dtype == fb.float8_e4m3fn
+
+
+def test_an_fp8_mixture_in_its_vision_language_class(run, tmp_path):
+    text = TEXT | HYBRIDS["qwen3_5_moe"][1]
+    text["rope_parameters"] = {"rope_type": "default", "mrope_section": [2, 1, 1]}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        "qwen3_5_moe", text_config=text, vision_config=vision | {"out_hidden_size": 64}
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    strangers.write_block_fp8(tmp_path / "fp8", model)
+
+    def head(tensors):
+        layer = "model.language_model.layers.1."
+        names = (name for name in tensors if name.startswith(layer))
+        return {name.replace(layer, "mtp.layers.0."): tensors[name].clone() for name in names}
+
+    strangers.edit_tensors(tmp_path / "fp8", head)
+    for kind, source in ("fewbits", "fp8"), ("float", "fewbits"):
+        status, _, err = run("convert", source, "--to", kind, "-o", kind)
+        assert status == 0, err
+    assert_equal(stored(tmp_path / "float"), head(load_file("float/model.safetensors")))
+    assert run("generate", "fewbits", "Hello", "--max-new-tokens", 2)[0] == 0
 
 
 @pytest.mark.parametrize("kind", ["fewbits", "compressed-tensors"])
