@@ -50,6 +50,7 @@ def test_the_context_is_the_embedders_limit(run):
         ("bert", {"prompts": {"q": "Find: "}, "default_prompt_name": "q"}, "default prompt"),
         ("bert", {"prompts": {"q": "Find: "}, "include_prompt": False}, "include_prompt"),
         ("qwen3", {"do_lower_case": True}, "do_lower_case"),
+        ("t5", {}, "t5"),
     ],
 )
 def test_what_llama_cpp_would_not_apply_is_refused(run, tmp_path, name, settings, cause):

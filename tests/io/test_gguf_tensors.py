@@ -127,6 +127,7 @@ def test_a_prediction_head_survives(run, quantize, name):
     assert_same_tensors("again.gguf", "m.gguf")
 
 
+@pytest.mark.exhaustive
 def test_a_size_counts_the_head(quantize):
     saved_with_head("qwen3_5", "source")
     first = quantize("--to", "gguf", *NEAREST, "--json", source="source", output="a.gguf")

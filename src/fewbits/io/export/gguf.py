@@ -52,6 +52,8 @@ class _Contents:
         heads = predictors_of(self._carried, config, architecture)
         self._predicting, values = [*chain(*heads)], with_predictors(values, len(heads))
         self._pipeline = pipeline_of(model) or (Pipeline() if architecture.head == "none" else None)
+        if self._pipeline and config.is_encoder_decoder:
+            raise InputError(f"fewbits writes no embedding model of {config.model_type} to GGUF")
         if self._pipeline:
             context = values["context_length"]
             pipeline = embedding.with_length(self._pipeline, tokenizer, context)

@@ -58,9 +58,8 @@ class GgufLike(GgufFormats):
                 "scores would be wrong; choose another kind of file"
             )
         if pipeline := skeleton.name_or_path and read_pipeline(skeleton.name_or_path):
-            embedding.require_same(
-                pipeline, self._file, skeleton.config.get_text_config().hidden_size
-            )
+            width = skeleton.config.get_text_config().hidden_size
+            embedding.require_same(pipeline, self._file, width)
             context = longest_context(skeleton) or 1 << 31
             self._added = own_values(embedding.with_length(pipeline, tokenizer, context))
         elif tokenizer is not None and skeleton.can_generate():
@@ -132,10 +131,10 @@ class GgufLike(GgufFormats):
         for name, shape in self._shapes.items():
             if name in self._plan.runs and name not in self._plan.float_types:
                 first = self._plan.parameters(name)[0]
-                facts = (
-                    (expected_type(carried[first]), None) if first in carried else (Type.F16, first)
+                kind = expected_type(carried[first]) if first in carried else Type.F16
+                tensors.append(
+                    OutlinedTensor(name, shape, kind, None if first in carried else first)
                 )
-                tensors.append(OutlinedTensor(name, shape, *facts))
             else:
                 kind = self._plan.float_types.get(name, self._file.kind(name))
                 tensors.append(OutlinedTensor(name, shape, kind, None))
@@ -170,23 +169,20 @@ class GgufLike(GgufFormats):
             return None
 
         def rows_of(piece: Piece) -> torch.Tensor:
-            rows = torch.from_numpy(written[piece.name][1])
-            return rows.reshape(-1, matrices[piece.name].shape[-2], rows.shape[-1])[
-                piece.expert or 0
-            ]
+            stack = matrices[piece.name].shape[:-1]
+            rows = torch.from_numpy(written[piece.name][1]).reshape(*stack, -1)
+            return rows.flatten(0, -2) if piece.expert is None else rows[piece.expert]
 
         # Every type decodes a block of zero bytes as zeros, which is how rows are padded.
-        return kinds.pop(), joined(
-            [run.arrange([*map(rows_of, run.pieces)]) for run in runs]
-        ).numpy()
+        parts = [run.arrange([*map(rows_of, run.pieces)]) for run in runs]
+        return kinds.pop(), joined(parts).numpy()
 
     def _data(self, refs: dict[str, ParameterRef], name: str) -> tuple[Type, Array]:
         """Returns the type and the data of one of the file's tensors."""
         if (runs := self._plan.runs.get(name)) is None:
             return self._file.kind(name), self._file.fetch(name)
-        if packed := self._in_blocks(
-            name, {x: _matrix(refs[x]) for x in self._plan.parameters(name)}
-        ):
+        matrices = {each: _matrix(refs[each]) for each in self._plan.parameters(name)}
+        if packed := self._in_blocks(name, matrices):
             return packed
         values_of = cache(lambda each: exact_values(refs[each].parameter).float())
 

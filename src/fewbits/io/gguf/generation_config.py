@@ -7,7 +7,6 @@ import gguf
 
 from fewbits.checkpoints.gguf.ends import OLLAMA_KEY, ends_in, named_ends
 from fewbits.checkpoints.gguf.sampling import SAMPLING, SUPPRESSED
-from fewbits.checkpoints.gguf.sampling import restore as restore
 from fewbits.inference.turns import configured_ends, turn_ends
 
 _END_KEYS = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom")]
