@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import fewbits as fb
 
 INDEX = torch.zeros(8, dtype=torch.long)
-DTYPES = torch.int8, torch.uint8, torch.int32, torch.int64, torch.float32
+DTYPES = torch.int8, torch.uint8, torch.int32, torch.int64, torch.float32, torch.float64
 SUMS = {
     "@": lambda u: u @ u.T,
     "reflected @": lambda u: u.T.__rmatmul__(u),
@@ -61,8 +61,9 @@ def test_the_sum_is_exact(function, name):
     assert actual.tolist() == function(values).tolist()
 
 
-def test_at_is_matmul_for_any_other_operand():
-    u = fb.cast([[7] * 8], "int4")
+@pytest.mark.parametrize("name", ["int4", "e4m3"])
+def test_at_is_matmul_for_any_other_operand(name):
+    u = fb.cast([[7] * 8], name)
     assert (u @ u.T).tolist() == [[392]]
     for other in fb.cast([[15]] * 8, "uint4"), *(torch.full((8, 1), 100).to(d) for d in DTYPES):
         for actual, expected in (

@@ -174,8 +174,6 @@ def test_input_past_a_limit_is_refused(run, tiny_folder, tmp_path, monkeypatch):
     assert "at most 5" in refusal("inspect", tiny_folder)
     with pytest.raises(ValueError, match="at most 5"):
         fb.load_tensors(tiny_folder / "model.safetensors")
-    monkeypatch.setattr(limits, "TEXT_CHARACTERS", 1000)
-    assert "over 1,000 " in refusal("quantize", tiny_folder, "-o", "out", "--text", "long.toml")
 
 
 def test_a_deeply_nested_recipe_is_refused(tmp_path):

@@ -80,8 +80,7 @@ def are_alike(a: Format, b: Format) -> bool:
 
 def warn_of_change(old: Format, new: Format) -> None:
     """Says that a weight is stored in another format than before."""
-    advice = "" if new.is_scaled else "; quantize_model(model.dequantize()) makes it small again"
-    warnings.warn(
-        f"a weight in {old} is now stored in {new}, so that its new values are not rounded{advice}",
-        stacklevel=1,
-    )
+    message = f"a weight in {old} is now stored in {new}, so that its new values are not rounded"
+    if not new.is_scaled and new.dtype.bits >= 16:
+        message += "; quantize_model(model.dequantize()) makes a transformers model small again"
+    warnings.warn(message, stacklevel=1)

@@ -92,5 +92,5 @@ for _function in (
     F.instance_norm, torch.instance_norm, torch.alpha_dropout_, torch.feature_alpha_dropout_,
 ):  # fmt: skip
     SHORTCUTS[_function] = partial(_on_copies, _function)
-for _function in torch.linalg.matrix_power, torch.matrix_power, torch.Tensor.matrix_power:
-    SHORTCUTS[_function] = _matrix_power
+for _owner in torch.linalg, torch, torch.Tensor:
+    SHORTCUTS[_owner.matrix_power] = _matrix_power

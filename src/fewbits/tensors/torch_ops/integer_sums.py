@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 
 from fewbits.compat.torch_pytree import tree_leaves, tree_map_only
-from fewbits.numeric.dtypes import IntDType
 from fewbits.tensors.core.inputs import as_plain
 from fewbits.tensors.core.tensor import SHORTCUTS, Tensor
 from fewbits.tensors.torch_ops import layers as layers  # whose shortcuts come first
@@ -26,12 +25,14 @@ _SCATTERS = "index_add scatter_add scatter_reduce"
 
 
 def _tensors_to_sum(args: Any, kwargs: Any) -> list[torch.Tensor]:
-    """Returns a call's tensors if one of them is a packed integer, and else none."""
+    """Returns a call's tensors if they need another dtype, and else none.
+
+    They do if an unscaled one holds integers, or has another dtype than the rest.
+    """
     tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
-    formats = (t.format for t in tensors if isinstance(t, Tensor))
-    return (
-        tensors if any(not f.is_scaled and isinstance(f.dtype, IntDType) for f in formats) else []
-    )
+    unscaled = [t for t in tensors if isinstance(t, Tensor) and not t.format.is_scaled]
+    are_mixed = len({t.dtype for t in tensors}) > 1
+    return tensors if any(are_mixed or not t.is_floating_point() for t in unscaled) else []
 
 
 def _call_in(dtype: torch.dtype, function: Function, args: Any, kwargs: Any) -> Any:
@@ -51,9 +52,10 @@ def _product(function: Function, args: Any, kwargs: Any, tensors: list[torch.Ten
 
 
 def _scatter(function: Function, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
-    """Does the same for a call that has indices, which are int64 and stay so."""
-    values = (t.dtype for t in tensors if t.dtype != torch.int64 or t is tensors[0])
-    dtype = reduce(torch.promote_types, values, torch.int32)
+    """Does the same for a call that has indices, which stay as they are."""
+    if any(t.is_floating_point() for t in tensors):
+        return NotImplemented
+    dtype = torch.promote_types(tensors[0].dtype, torch.int32)
 
     def widened(tensor: torch.Tensor) -> torch.Tensor:
         return tensor if tensor.dtype == torch.int64 else as_plain(tensor).to(dtype)
