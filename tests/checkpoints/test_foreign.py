@@ -473,9 +473,9 @@ def test_gguf_that_would_run_as_another_model_is_refused(tmp_path, keys, cause):
         fb.load_model(tmp_path / "m.gguf")
 
 
-def test_a_causal_gguf_that_pools_is_still_a_language_model(tmp_path):
-    original, values = strangers.write_gguf(tmp_path / "m.gguf", Type.Q8_0, pooling_type=3)
-    assert_holds(tmp_path / "m.gguf", values, original)
+def test_a_causal_gguf_that_pools_is_an_embedder(tmp_path):
+    strangers.write_gguf(tmp_path / "m.gguf", Type.Q8_0, pooling_type=3)
+    assert type(fb.load_model(tmp_path / "m.gguf")).__name__ == "Qwen2Model"
 
 
 def test_a_llama_gguf_with_some_biases_and_a_window(tmp_path):
