@@ -85,7 +85,8 @@ struct Attention {
 // How a token's experts and their weights follow from the router's logits.
 struct Routing {
   int experts, top_k;
-  enum class Scores { softmax, sigmoid } scores;
+  // Given scores are the weights themselves, and 0 for the experts that a token does not take.
+  enum class Scores { softmax, sigmoid, given } scores;
   bool normalizes;           // whether the chosen scores are divided by their sum
   const float* choice_bias;  // changes which experts are chosen, but not their weights; may be null
   // Only the best `top_groups` groups of experts are eligible, ranked by their two best scores.

@@ -132,7 +132,8 @@ void define_steps(nb::module_& m, nb::class_<OwnedProgram>& program) {
       .value("tanh", Activation::tanh);
   nb::enum_<Routing::Scores>(m, "Scores")
       .value("softmax", Routing::Scores::softmax)
-      .value("sigmoid", Routing::Scores::sigmoid);
+      .value("sigmoid", Routing::Scores::sigmoid)
+      .value("given", Routing::Scores::given);
   program
       .def("project", project, "input"_a, "output"_a, "norm"_a.none(), "targets"_a, "int8"_a.none())
       .def("dense", dense, "input"_a, "out"_a, array_arg("weight"), array_arg("bias").none(),

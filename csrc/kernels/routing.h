@@ -41,14 +41,16 @@ inline void keep_best_groups(const Routing& r, float* ranks, float* merits) {
 inline void route(const Routing& r, const float* logits, float* work, int32_t* chosen,
                   float* weights) {
   float *scores = work, *ranks = scores + r.experts;
+  const bool are_given = r.scores == Routing::Scores::given;
   if (r.scores == Routing::Scores::softmax) {
     softmax(logits, r.experts, scores);
   } else {
-    activate(Activation::sigmoid, logits, r.experts, scores);
+    activate(are_given ? Activation::none : Activation::sigmoid, logits, r.experts, scores);
   }
   for (int i = 0; i < r.experts; ++i) {
     // Probabilities that underflow would tie, where their logits do not.
-    const float rank = r.choice_bias ? scores[i] + r.choice_bias[i] : logits[i];
+    float rank = r.choice_bias ? scores[i] + r.choice_bias[i] : logits[i];
+    if (are_given) rank = __builtin_fabsf(rank);
     // A NaN ranks first, as in torch, so that it shows in the result.
     ranks[i] = rank == rank ? max(rank, -__FLT_MAX__) : __FLT_MAX__;
   }

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as torch_module
+from transformers import GenerationMixin
+from transformers.integrations import moe
 from transformers.utils import output_capturing
 
 HookTable = dict[int, Callable[..., Any]]
@@ -81,6 +83,20 @@ def is_recording_outputs() -> bool:
 def has_default_cache(model: Any) -> bool:
     """Tells whether `generate` would give the model a `DynamicCache`."""
     return bool(model._supports_default_dynamic_cache())
+
+
+def has_gated_experts(module: Any) -> bool:
+    """Tells whether transformers declares these experts to be plain gated MLPs."""
+    is_plain = getattr(type(module), "_apply_gate", None) is moe._default_apply_gate
+    layout = map(vars(module).get, ("has_gate", "is_concatenated", "has_post_expert_norm"))
+    return is_plain and [*map(bool, layout)] == [True, True, False]
+
+
+def has_usual_generation(model: Any) -> bool:
+    """Tells whether `generate` would only pass the model ids, a mask, positions and its cache."""
+    kind, base = type(model), GenerationMixin
+    is_inherited = all(getattr(kind, name, 0) is getattr(base, name) for name in GENERATION_STEPS)
+    return is_inherited and not vars(model).keys() & GENERATION_STEPS and has_default_cache(model)
 
 
 def attention_implementation(config: Any) -> str | None:

@@ -6,11 +6,16 @@ from typing import Any
 
 import torch
 
-from fewbits.compat.model_internals import global_hook_tables, is_recording_outputs
+from fewbits.compat.model_internals import (
+    global_hook_tables,
+    has_gated_experts,
+    is_recording_outputs,
+)
 from fewbits.compat.torch_pytree import tree_leaves
 from fewbits.inference.fusion.architectures import architecture_of
 from fewbits.inference.fusion.coverage import FUSED, OUTPUT_FLAGS, Coverage, unfused
 from fewbits.inference.fusion.layer_runs import FusedLayers
+from fewbits.inference.fusion.lone_experts import FusedExperts
 from fewbits.inference.fusion.mutation_guard import MutationGuard
 from fewbits.inference.fusion.reader import STOCK_PACKAGES, NotCoveredError, Storage, Watched
 from fewbits.inference.fusion.self_check import DiffersError, check_layers, classes_in
@@ -137,6 +142,9 @@ def _bodies(model: Any) -> list[Any]:
 def fuse(model: Any) -> None:
     """Installs a `FusedBody` on each of the model's bodies whose `forward` is not replaced."""
     bodies = _bodies(model)
+    for module in () if bodies else model.modules():
+        if has_gated_experts(module) and "forward" not in vars(module):
+            FusedExperts(module).install()
     if not bodies and model.can_generate() and (decoder := model.get_decoder()) is not model:
         is_stock = type(decoder).__module__.startswith(STOCK_PACKAGES) and hasattr(
             decoder, "config"

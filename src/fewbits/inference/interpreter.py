@@ -245,6 +245,9 @@ def _attention(
 
 
 def _route(routing: Routing, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    if routing.scores == "given":
+        chosen = logits.abs().topk(routing.top_k).indices
+        return chosen, logits.gather(1, chosen)
     scores = logits.softmax(-1) if routing.scores == "softmax" else logits.sigmoid()
     ranks = logits if routing.choice_bias is None else scores + routing.choice_bias
     if routing.top_groups < routing.groups:

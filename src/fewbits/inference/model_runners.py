@@ -5,10 +5,15 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from greenlet import getcurrent, greenlet
 from transformers import DynamicCache
 
-from fewbits.compat.model_internals import attention_implementation, has_default_cache
+from fewbits.compat.model_internals import (
+    attention_implementation,
+    has_default_cache,
+    has_usual_generation,
+)
 from fewbits.execution.batches import text_config
 from fewbits.inference.fusion.graphs import has_changing_rotary
 from fewbits.inference.fusion.host import CacheState
@@ -30,21 +35,54 @@ def _as_rows(logits: list[torch.Tensor]) -> Any:
     return torch.cat(logits).float().cpu().numpy()
 
 
+class _Calls:
+    """Calls a model as its `generate` would, if that passes it nothing unusual."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._names = model, {*inspect.signature(model.forward).parameters}
+        self.is_possible = {"input_ids", "attention_mask", CACHE} <= self._names
+
+    def logits(self, ids: torch.Tensor, mask: torch.Tensor, cache: Any, kept: int) -> torch.Tensor:
+        where = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        optional = {"position_ids": where, "logits_to_keep": kept}
+        inputs = {name: x for name, x in optional.items() if name in self._names}
+        inputs |= {"input_ids": ids, "attention_mask": mask, CACHE: cache}
+        logits: torch.Tensor = self._model(use_cache=True, return_dict=True, **inputs).logits
+        return logits
+
+    def start(self, ids: torch.Tensor, mask: torch.Tensor, cache: Any = None) -> torch.Tensor:
+        self._mask, self._cache = (
+            mask,
+            DynamicCache(config=self._model.config) if cache is None else cache,
+        )
+        logits = self.logits(ids[:, self._cache.get_seq_length() :], mask, self._cache, 1)
+        if cache is None:
+            _pack(self._model, self._cache)
+        return logits[:, -1]
+
+    def resume(self, tokens: list[int]) -> torch.Tensor:
+        self._mask = F.pad(self._mask, (0, 1), value=1)
+        return self.logits(self._mask.new_tensor(tokens)[:, None], self._mask, self._cache, 1)[:, 0]
+
+
+def _pack(model: Any, cache: Any) -> None:
+    """Lets the core's attention read a cache that transformers has filled."""
+    if model.device.type == "cpu" and model.is_backend_compatible():
+        repack(cache, attention_implementation(model.config))
+
+
 class ForwardRunner(Runner):
     """Calls a model with ordinary attention on each sequence, and so shares no pass."""
 
     alignment = PAGE
 
     def __init__(self, model: Any) -> None:
-        self._model, self.vocabulary = model, vocabulary_of(model)
-        self._names = {*inspect.signature(model.forward).parameters}
+        self._model, self._calls, self.vocabulary = model, _Calls(model), vocabulary_of(model)
 
     @classmethod
     def of(cls, model: Any) -> Self | None:
         runner = cls(model)
-        is_usual = {"input_ids", "attention_mask", CACHE} <= runner._names and has_default_cache(
-            model
-        )
+        is_usual = runner._calls.is_possible and has_default_cache(model)
         can_cut = croppable_cache(model) is not None and not has_changing_rotary(text_config(model))
         return runner if is_usual and can_cut else None
 
@@ -56,24 +94,14 @@ class ForwardRunner(Runner):
         found = []
         for sequence, tokens, wanted, is_decode in chunks:
             assert sequence.state is not None
-            ids, past, logits = (
+            ids, cache = (
                 torch.tensor([tokens], device=self._model.device),
-                sequence.computed,
-                [],
+                sequence.state.handle.cache,
             )
+            past, logits = sequence.computed, []
             for piece in ids.split(1 if is_decode else len(tokens), 1):
-                where = torch.arange(past, past := past + piece.shape[1], device=ids.device)[None]
-                optional = {"position_ids": where, "logits_to_keep": max(1, wanted)}
-                inputs = {name: x for name, x in optional.items() if name in self._names}
-                inputs |= {
-                    CACHE: sequence.state.handle.cache,
-                    "attention_mask": ids.new_ones(1, past),
-                }
-                logits.append(
-                    self._model(input_ids=piece, use_cache=True, return_dict=True, **inputs).logits[
-                        0
-                    ]
-                )
+                mask = ids.new_ones(1, past := past + piece.shape[1])
+                logits.append(self._calls.logits(piece, mask, cache, max(1, wanted))[0])
             rows = torch.cat(logits)
             found.append(rows[len(rows) - wanted :])
         return _as_rows(found)
@@ -95,8 +123,8 @@ class _Paused:
         inputs = {"input_ids": ids, "attention_mask": mask, "logits_processor": [_hand_over]}
         inputs |= {} if cache is None else {CACHE: cache}
         logits: torch.Tensor = self._running.switch(**overrides(model, _ENDLESS) | inputs)
-        if is_own and ids.is_cpu and model.is_backend_compatible():
-            repack(cache, attention_implementation(model.config))
+        if is_own:
+            _pack(model, cache)
         return logits
 
     def resume(self, tokens: list[int]) -> torch.Tensor:
@@ -153,14 +181,16 @@ class GenerateRunner(Runner):
 
 
 class PaddedRunner(Runner):
-    """Runs one padded batch, through one call of the model's `generate`."""
+    """Runs one padded batch, through the model's `generate` if calling the model will not do."""
 
     alignment = None
 
     def __init__(
         self, model: Any, ids: torch.Tensor, mask: torch.Tensor, cache: Any, padding: int
     ) -> None:
-        self._paused, self._inputs = _Paused(model), (ids, mask, cache)
+        calls, self._inputs = _Calls(model), (ids, mask, cache)
+        is_usual = calls.is_possible and has_usual_generation(model)
+        self._paused = calls if is_usual and not model.config.is_encoder_decoder else _Paused(model)
         self.vocabulary, self._padding = vocabulary_of(model), padding
 
     @torch.no_grad()

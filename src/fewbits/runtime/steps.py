@@ -134,7 +134,7 @@ class Routing(NamedTuple):
     """How a token's experts and their weights follow from the router's logits."""
 
     top_k: int
-    scores: Literal["softmax", "sigmoid"]
+    scores: Literal["softmax", "sigmoid", "given"]
     normalizes: bool
     choice_bias: Array | None
     groups: int

@@ -44,7 +44,7 @@ class _NeedsMasksError(Exception):
     """Some layers have to run in transformers after all."""
 
 
-def _is_readable(x: Any) -> bool:
+def is_readable(x: Any) -> bool:
     """Tells whether the core can read these activations, and no gradient has to pass them."""
     if type(x) is not torch.Tensor or x.dtype is not torch.float32 or not x.is_cpu:
         return False
@@ -82,10 +82,10 @@ class Run:
     def cache_layers(self, call: Call, scratch: Scratch) -> Layers | None:
         """Returns the layers that the run reads, or None if it cannot take the call."""
         hidden = call["hidden_states"]
-        if not _is_readable(hidden) or hidden.ndim != 3:
+        if not is_readable(hidden) or hidden.ndim != 3:
             return None
         states: Any = call.get("encoder_hidden_states")
-        if self._cross and not (_is_readable(states) and len(states) == len(hidden)):
+        if self._cross and not (is_readable(states) and len(states) == len(hidden)):
             return None
         cache, layers = cache_in(call), {}
         for key, step in self._attention.items():

@@ -85,6 +85,17 @@ class NormedMixture(Mixture):
         return logits, normed
 
 
+def given_routing(reader: Reader, experts: Any, top_k: int) -> Experts:
+    """Returns the step of experts whose weights for each token come from elsewhere."""
+    gate_up, down = _stack(reader, experts, "gate_up_proj"), _stack(reader, experts, "down_proj")
+    x, result = Buffer("x", gate_up.inputs), Buffer("result", down.outputs)
+    scores = Buffer("scores", len(experts.down_proj))
+    reader.require_stock(reader.get(experts, "act_fn"))
+    routing = Routing(top_k, "given", False, None, 1, 1, 1, None)
+    f = reader.activation(experts, "act_fn")
+    return Experts(x, scores, result, routing, gate_up, down, f, 0, 0, False)
+
+
 def _logits(reader: Reader, module: Any, x: Buffer) -> Buffer:
     """Adds a narrow linear layer, whether its weight is packed or plain."""
     weight, bias = reader.get(module, "weight"), reader.get(module, "bias", None)
