@@ -60,7 +60,7 @@ $(LLAMA_SERVER): | $(FEWBITS_LLAMA_CPP) $(VENV)/.build
 	+$(BIN)/cmake --build build/llama.cpp --target llama-server
 
 llama-cpp: install $(VENV)/.benchmarks $(FEWBITS_LLAMA_CPP)
-	$(PYTEST) --dist loadscope tests/checks/check_llama_cpp.py tests/checks/check_mixtures.py
+	$(PYTEST) --dist loadscope tests/checks/check_llama_cpp.py tests/checks/check_file_types.py
 
 like: install $(VENV)/.benchmarks $(FEWBITS_LLAMA_CPP)
 	$(BIN)/pytest tests/checks/check_like.py

@@ -1,4 +1,4 @@
-"""Times llama.cpp on each of GGUF's types, for the table in checkpoints/gguf/speeds.py."""
+"""Times llama.cpp on each of GGUF's types, for the table in gguf/file/speeds.py."""
 
 import copy
 import tempfile
@@ -12,8 +12,8 @@ from speeds import SHORT, divergence, peer_rival, token_times
 from tables import print_header, print_row
 
 import fewbits as fb
-from fewbits.checkpoints.gguf.layouts import TYPES
-from fewbits.io.export.gguf_formats import GgufFormats
+from fewbits.gguf.export.formats import GgufFormats
+from fewbits.gguf.file.layouts import TYPES
 
 # Even in Q2_K, its weights are too many for a processor's cache.
 CONFIG = transformers.LlamaConfig(

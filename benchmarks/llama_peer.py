@@ -11,8 +11,8 @@ import torch
 from models import HUB_IDS, SMALL
 
 from fewbits.checkpoints.tokenizers import load_tokenizer
-from fewbits.io.export import TARGETS
-from fewbits.io.export.target import Output
+from fewbits.models.export.target import Output
+from fewbits.workflows.targets import TARGETS
 
 _FLOAT_POINTER = ctypes.POINTER(ctypes.c_float)
 _SILENCE = llama_cpp.llama_log_callback(lambda *_: None)

@@ -18,10 +18,10 @@ from speeds import after_first, divergence
 
 import fewbits as fb
 from fewbits.checkpoints.sources import weight_bytes
-from fewbits.io.export import TARGETS
-from fewbits.io.export.fitting import fit_recipe
+from fewbits.models.export.fitting import fit_recipe
 from fewbits.modules.parameters import parameter_refs
 from fewbits.utils.files import staged
+from fewbits.workflows.targets import TARGETS
 
 TEXTS = {"prose": 4, "code": 2, "chat": 2}  # The small models get twice these numbers of windows.
 CALIBRATION_WINDOWS = 16

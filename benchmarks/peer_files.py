@@ -10,8 +10,8 @@ import llama_cpp
 import torch
 
 from fewbits.execution.capture import before_each_call, input_rows
-from fewbits.io.gguf.architecture import placements
-from fewbits.io.gguf.config import architecture_of_model
+from fewbits.gguf.model.architecture import placements
+from fewbits.gguf.model.config import architecture_of_model
 from fewbits.modules.experts import one_expert_at_a_time
 from fewbits.modules.parameters import ParameterRef, parameter_refs
 

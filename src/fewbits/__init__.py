@@ -58,8 +58,8 @@ if _typing.TYPE_CHECKING:
     from fewbits.inference.engine import Engine
     from fewbits.inference.generate import generate
     from fewbits.inference.kv_cache import KVCache
-    from fewbits.io.load import load_model
-    from fewbits.io.save import save_model
+    from fewbits.models.load import load_model
+    from fewbits.models.save import save_model
     from fewbits.tensors.core.casting import cast
     from fewbits.tensors.core.tensor import Tensor
     from fewbits.tensors.products.matmul import linear, matmul
@@ -95,8 +95,8 @@ _LAZY = {
     "Engine": "inference.engine",
     "KVCache": "inference.kv_cache",
     "evaluate": "evaluation.loss",
-    "load_model": "io.load",
-    "save_model": "io.save",
+    "load_model": "models.load",
+    "save_model": "models.save",
 }
 
 if not _typing.TYPE_CHECKING:

@@ -36,9 +36,9 @@ from support import relative_error
 from tiny import TEXTS, byte_tokenizer, logits, tiny_model, trained_tokenizer
 
 import fewbits as fb
-from fewbits.checkpoints.gguf.ends import ends_in
-from fewbits.checkpoints.gguf.file import GgufFile
 from fewbits.checkpoints.tokenizers import find_tokenizer
+from fewbits.gguf.file.ends import ends_in
+from fewbits.gguf.file.reader import GgufFile
 from fewbits.inference.fused_forward import describe_path
 
 SOURCE = Path(os.environ["FEWBITS_LLAMA_CPP"])

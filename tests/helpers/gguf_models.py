@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 from tiny import byte_tokenizer, tiny_model, vision_language_model
 
 import fewbits as fb
-from fewbits.io.export import TARGETS
-from fewbits.io.export.fitting import fit_recipe, make_exact
-from fewbits.io.export.target import Output
+from fewbits.models.export.fitting import fit_recipe, make_exact
+from fewbits.models.export.target import Output
 from fewbits.modules.meta_model import skeleton_like
+from fewbits.workflows.targets import TARGETS
 
 _KNOWN = DECODERS | HYBRIDS
 _FULL = {"sliding_window": 128}  # llama.cpp has no window for these.

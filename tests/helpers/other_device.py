@@ -102,7 +102,7 @@ def main(scratch):
     import fewbits as fb
     from fewbits.cli.main import main as command
     from fewbits.evaluation import throughput
-    from fewbits.io.export.target import Target
+    from fewbits.models.export.target import Target
 
     source, here = f"{scratch}/original", ["--device=other", "--json"]
     tiny_model(num_hidden_layers=1).save_pretrained(source)

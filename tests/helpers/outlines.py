@@ -2,7 +2,7 @@
 
 from gguf import GGMLQuantizationType
 
-from fewbits.checkpoints.gguf.outline import Outline, OutlinedTensor
+from fewbits.gguf.file.outline import Outline, OutlinedTensor
 
 
 def outline(

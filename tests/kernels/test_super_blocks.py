@@ -9,7 +9,7 @@ from support import on_backend, random_codes, relative_error
 
 import fewbits as fb
 from fewbits.checkpoints.assembly import assemble
-from fewbits.checkpoints.gguf.layouts import unpack_blocks
+from fewbits.gguf.file.layouts import unpack_blocks
 from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.storage.encoded import tiled_bytes
 from fewbits.numeric.arithmetic import as_arithmetic

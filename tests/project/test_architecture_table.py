@@ -15,8 +15,8 @@ import fewbits as fb
 from fewbits.errors import InputError
 from fewbits.inference.fused_forward import describe_path
 from fewbits.inference.fusion.architectures import ARCHITECTURES
-from fewbits.io.export import TARGETS
 from fewbits.modules.meta_model import skeleton_like
+from fewbits.workflows.targets import TARGETS
 
 PAGE = Path(__file__).parents[2] / "docs/architectures.md"
 HEADER = (

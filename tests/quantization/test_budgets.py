@@ -10,8 +10,8 @@ import fewbits as fb
 from fewbits.algorithms.allocation import Option, ParetoFrontier
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
-from fewbits.io.export.target import Target
 from fewbits.kernels.ops.linear import suits_int8
+from fewbits.models.export.target import Target
 from fewbits.numeric.budgets import parse_size
 from fewbits.quantization.sensitivity import measure_sensitivity
 from fewbits.quantization.statistics import Calibration

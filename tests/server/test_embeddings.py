@@ -12,7 +12,7 @@ from served import served
 from tiny import TEXTS as MIXED_TEXTS
 from tiny import trained_tokenizer
 
-from fewbits.checkpoints.pipeline import Pipeline
+from fewbits.contents.pipeline import Pipeline
 from fewbits.execution.text_encoder import TextEncoder
 
 # "The quick brown fox jumps over the lazy dog" in cl100k_base, which LangChain sends

@@ -13,8 +13,8 @@ import fewbits as fb
 from fewbits.evaluation.loss import LossEvaluator
 from fewbits.evaluation.teacher_outputs import TeacherOutputs
 from fewbits.execution.run_context import RunContext
-from fewbits.io import load
-from fewbits.io.streaming import StreamedFloatModel
+from fewbits.models import load
+from fewbits.models.streaming import StreamedFloatModel
 from fewbits.quantization import gptq_pass
 
 

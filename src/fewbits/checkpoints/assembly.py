@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fewbits.checkpoints.fields import Array, Fields, is_exact_in, numpy_dtype
+from fewbits.contents.fields import Array, Fields, is_exact_in, numpy_dtype
 from fewbits.errors import InputError
 from fewbits.kernels.backends import backend_for
 from fewbits.kernels.base.interface import NEAREST

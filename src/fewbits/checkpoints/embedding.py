@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from fewbits.checkpoints import sentence_transformers
-from fewbits.checkpoints.pipeline import CrossEncoder, Pipeline
 from fewbits.checkpoints.sources import Source, is_gguf
+from fewbits.contents.pipeline import CrossEncoder, Pipeline
 from fewbits.errors import InputError
 
 
@@ -21,8 +21,8 @@ def read_pipeline(source: Source) -> Pipeline | None:
     """Returns a source's description, if it has one. Raises if fewbits cannot apply all of it."""
     if not is_gguf(source):
         return sentence_transformers.read(source)
-    from fewbits.checkpoints.gguf import embedding  # It is slow to import.
-    from fewbits.checkpoints.gguf.file import GgufFile
+    from fewbits.gguf.file import embedding  # It is slow to import.
+    from fewbits.gguf.file.reader import GgufFile
 
     return embedding.read(GgufFile(Path(source)))
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from fewbits.checkpoints.fields import Array
 from fewbits.checkpoints.foreign import (
     awq,
     bitsandbytes,
@@ -18,7 +17,8 @@ from fewbits.checkpoints.foreign import (
     gpt_oss,
     gptq,
 )
-from fewbits.checkpoints.listing import Entry, Header, Listed, Listing, Part, Settings
+from fewbits.contents.fields import Array
+from fewbits.contents.listing import Entry, Header, Listed, Listing, Part, Settings
 from fewbits.errors import InputError, UserError
 from fewbits.numeric.dtypes import CodebookDType
 from fewbits.numeric.formats import Format

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fewbits.checkpoints import headers, integrity, sources
-from fewbits.checkpoints.listing import Listed, Listing
+from fewbits.contents.listing import Listed, Listing
 from fewbits.errors import InputError
 
 ROLES = (
@@ -43,7 +43,7 @@ def listing_of(source: str) -> Listing:
     """Lists the tensors of a file, a folder or a hub model, without reading their values."""
     path = Path(source := sources.located(source))
     if sources.is_gguf(path):
-        from fewbits.checkpoints.gguf.file import GgufFile
+        from fewbits.gguf.file.reader import GgufFile
 
         return GgufFile(path).listing
     if path.is_file():
@@ -60,7 +60,7 @@ def require_intact(source: str) -> None:
     """Raises if a file or a folder that fewbits saved is damaged. It reads all of the weights."""
     path = Path(sources.located(source))
     if sources.is_gguf(path):
-        from fewbits.checkpoints.gguf.file import GgufFile
+        from fewbits.gguf.file.reader import GgufFile
 
         GgufFile(path).verify()
     elif path.exists():

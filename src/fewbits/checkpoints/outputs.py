@@ -14,9 +14,9 @@ from fewbits.checkpoints.integrity import (
     read_manifest,
     write_manifest,
 )
-from fewbits.checkpoints.pipeline import MODULES, listed_modules
 from fewbits.checkpoints.replacing import CONFIG, INDEX, Earlier
 from fewbits.checkpoints.sources import is_gguf, parts_of, quantization_of, read_json, shard_names
+from fewbits.contents.pipeline import MODULES, listed_modules
 from fewbits.errors import InputError
 from fewbits.utils.digests import file_digest
 from fewbits.utils.files import (

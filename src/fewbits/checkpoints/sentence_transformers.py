@@ -10,7 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from fewbits.checkpoints.pipeline import (
+from fewbits.checkpoints.sources import PICKLES, Source, located, read_json
+from fewbits.contents.pipeline import (
     MODULES,
     POOLING_MODES,
     CrossEncoder,
@@ -23,7 +24,6 @@ from fewbits.checkpoints.pipeline import (
     listed_modules,
     transformer_folder,
 )
-from fewbits.checkpoints.sources import PICKLES, Source, located, read_json
 from fewbits.errors import InputError
 from fewbits.utils.schemas import require_schema
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from fewbits.checkpoints.pipeline import MODULES, transformer_folder
 from fewbits.checkpoints.replacing import INDEX, finish_saving
+from fewbits.contents.pipeline import MODULES, transformer_folder
 from fewbits.errors import InputError
 from fewbits.utils import limits
 from fewbits.utils.files import is_inner_path, read_text
@@ -305,7 +305,7 @@ def parts_of(file: Source) -> list[Path]:
     """Returns all the parts of a split GGUF file, or else the file itself."""
     if not is_gguf(file):
         return [Path(file)]
-    from fewbits.checkpoints.gguf.file import GgufFile  # It is slow to import.
+    from fewbits.gguf.file.reader import GgufFile  # It is slow to import.
 
     return GgufFile(Path(file)).paths
 

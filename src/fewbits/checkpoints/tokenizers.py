@@ -8,10 +8,10 @@ from transformers import AutoTokenizer
 from transformers.utils.hub import cached_file
 
 from fewbits.checkpoints import headers, sources
-from fewbits.checkpoints.gguf import tokenizer
-from fewbits.checkpoints.gguf.file import GgufFile
 from fewbits.checkpoints.sources import Source
 from fewbits.errors import InputError
+from fewbits.gguf.file import tokenizer
+from fewbits.gguf.file.reader import GgufFile
 
 _TOKENIZER_FILES = (
     "tokenizer.json",

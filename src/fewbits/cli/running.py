@@ -115,7 +115,7 @@ class Runnable:
         """Returns the config and the tokenizer, after checking that the draft has that one too."""
         from fewbits.checkpoints.tokenizers import load_tokenizer
         from fewbits.inference.chat import require_language_model
-        from fewbits.io import load
+        from fewbits.models import load
 
         config, tokenizer = load.load_config(self.source), load_tokenizer(self.source)
         if load.is_quantized(config) and self._changes_more:
@@ -152,7 +152,7 @@ class Runnable:
         compute: str | None,
         kv_cache: str | None,
     ) -> Any:
-        from fewbits.io import load
+        from fewbits.models import load
         from fewbits.workflows.quantize_model import quantize_model
 
         if load.is_quantized(load.load_config(source)):

@@ -15,7 +15,7 @@ _MODULES = {
     "fewbits.kernels.cache": "fewbits.kernels.ops.cache",
     "fewbits.models.fusion": "fewbits.inference.fused_forward",
     "fewbits.models.kv_cache": "fewbits.inference.kv_cache",
-    "fewbits.models.plugin": "fewbits.io.hf_quantizer",
+    "fewbits.models.plugin": "fewbits.models.hf_quantizer",
     "fewbits.models.report": "fewbits.evaluation.report",
     "fewbits.numeric.layouts": "fewbits.numeric.choices",
     "fewbits.structure.slots": "fewbits.modules.parameters",

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fewbits.checkpoints.embedding import cross_encoder_of, pipeline_of
-from fewbits.checkpoints.pipeline import CrossEncoder
+from fewbits.contents.pipeline import CrossEncoder
 from fewbits.errors import InputError
 from fewbits.evaluation.pooling import transformer_of
 from fewbits.evaluation.report import Report

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fewbits.checkpoints.pipeline import Dense, LayerNorm, Pipeline, Step
+from fewbits.contents.pipeline import Dense, LayerNorm, Pipeline, Step
 from fewbits.errors import InputError
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from fewbits.checkpoints.embedding import read_pipeline
-from fewbits.checkpoints.pipeline import CrossEncoder, Pipeline
+from fewbits.contents.pipeline import CrossEncoder, Pipeline
 from fewbits.errors import InputError
 from fewbits.evaluation.pooling import embedding
 from fewbits.execution.batches import main_output, unpadded_positions

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from fewbits.checkpoints.pipeline import Pipeline
+from fewbits.contents.pipeline import Pipeline
 from fewbits.errors import InputError
 
 # Cutting a text changes no more than its last tokens. WordPiece's words have up to 100.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fewbits.checkpoints.gguf.ends import named_ends
+from fewbits.gguf.file.ends import named_ends
 from fewbits.inference.chat_template import ChatTemplate
 
 

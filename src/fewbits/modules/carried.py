@@ -6,12 +6,13 @@ beside its parameters, on the CPU and under the checkpoint's names, so that they
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import nn
 
 from fewbits.algorithms.methods import quantize
+from fewbits.modules.parameters import ParameterRef, Place
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.recipes import Recipe
 from fewbits.tensors.core.tensor import Tensor
@@ -78,3 +79,20 @@ def _is_wide_float(values: torch.Tensor) -> bool:
     if isinstance(values, Tensor) or not values.is_floating_point() or values.itemsize < 2:
         return False
     return bool(torch.stack(values.aminmax()).isfinite().all())
+
+
+def carried_refs(model: Any) -> list[ParameterRef]:
+    """Presents each carried tensor as the parameter of a module of its own."""
+    refs = []
+    for name, values in carried_of(model).items():
+        path, _, attribute = name.rpartition(".")
+        module = nn.Linear(1, 1, False, "meta") if attribute == "weight" else nn.Module()
+        setattr(module, attribute, nn.Parameter(values, requires_grad=False))
+        refs.append(ParameterRef(values, (Place(path, module, attribute),)))
+    return refs
+
+
+def keep_carried(model: Any, refs: list[ParameterRef]) -> None:
+    """Makes the model carry the values that were set in some of its `carried_refs`."""
+    if refs:
+        set_carried(model, {**carried_of(model), **{x.name: x.current.detach() for x in refs}})

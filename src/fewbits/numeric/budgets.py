@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from fewbits.errors import InputError
-from fewbits.numeric.mixtures import MIXTURES, mixture_named
+from fewbits.numeric.file_types import MIXTURES, mixture_named
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.ASCII | re.IGNORECASE)
 

@@ -20,10 +20,9 @@ from fewbits.execution.batches import subsample
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.inference.fused_forward import describe_path
-from fewbits.io import import_quantized, load
-from fewbits.io.export import TARGETS
-from fewbits.io.export.fitting import use_runtime_arithmetic
 from fewbits.kernels.base.memory import release_free_memory
+from fewbits.models import import_quantized, load
+from fewbits.models.export.fitting import use_runtime_arithmetic
 from fewbits.modules.carried import pack_carried
 from fewbits.modules.meta_model import skeleton
 from fewbits.modules.parameters import ParameterRef, parameter_refs
@@ -35,6 +34,7 @@ from fewbits.quantization.statistics import Calibration
 from fewbits.quantization.unmeasured import at_risk, with_safe_format
 from fewbits.utils.limits import memory_limit
 from fewbits.workflows.source_model import SourceModel
+from fewbits.workflows.targets import TARGETS
 
 _SENSITIVITY_TOKENS = 2048
 # Differences smaller than these decide nothing. Timing is the noisiest.

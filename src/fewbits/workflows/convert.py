@@ -10,9 +10,9 @@ from fewbits.checkpoints.tokenizers import find_tokenizer
 from fewbits.errors import InputError
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
-from fewbits.io import load
-from fewbits.io.export.fitting import Requantized, make_exact
-from fewbits.io.export.target import Output, Target
+from fewbits.models import load
+from fewbits.models.export.fitting import Requantized, make_exact
+from fewbits.models.export.target import Output, Target
 
 
 def convert(

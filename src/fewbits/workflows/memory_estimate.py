@@ -23,12 +23,12 @@ from fewbits.inference.fusion.parts import ROWS_AT_ONCE
 from fewbits.inference.fusion.reader import Storage
 from fewbits.inference.kv_cache import ATTENTION_LAYERS, cache_layers
 from fewbits.inference.packed_layer import capacity
-from fewbits.io.carrying import find_unused
 from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.base.adamw import moment_layout
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.kernels.ops.cache import cache_codec
 from fewbits.kernels.storage.encoded import Encoded, tiled_bytes
+from fewbits.models.carrying import find_unused
 from fewbits.modules.carried import carried_format
 from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.modules.plan import activations_of, settle_arithmetic

@@ -9,8 +9,8 @@ import torch
 
 from fewbits.checkpoints.embedding import cross_encoder_of, pipeline_of
 from fewbits.checkpoints.native import load_tensors
-from fewbits.checkpoints.pipeline import CrossEncoder
 from fewbits.checkpoints.tokenizers import load_tokenizer
+from fewbits.contents.pipeline import CrossEncoder
 from fewbits.errors import InputError
 from fewbits.evaluation.pooling import require_fitting
 from fewbits.evaluation.tasks import Embedding, Ranking, Task

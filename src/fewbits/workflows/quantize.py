@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fewbits.checkpoints.gguf.mixtures import mixture_bytes
 from fewbits.checkpoints.outputs import recipe_file
 from fewbits.checkpoints.sources import weight_bytes
 from fewbits.errors import InputError
@@ -21,14 +20,14 @@ from fewbits.evaluation.throughput import TimedRun
 from fewbits.execution.coverage import outermost
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, resumable
+from fewbits.gguf.export.formats import GgufFormats
+from fewbits.gguf.export.target import Gguf
+from fewbits.gguf.file.file_types import mixture_bytes
 from fewbits.inference.fused_forward import describe_path
-from fewbits.io.export.fitting import Fitted, fit_recipe, use_runtime_arithmetic
-from fewbits.io.export.gguf import Gguf
-from fewbits.io.export.gguf_formats import GgufFormats
-from fewbits.io.export.target import Output, Target, input_width
-from fewbits.io.hf_quantizer import recipe_of
-from fewbits.io.like.plan import Kept
 from fewbits.kernels.base.memory import release_free_memory
+from fewbits.models.export.fitting import Fitted, fit_recipe, use_runtime_arithmetic
+from fewbits.models.export.target import Kept, Output, Target, input_width
+from fewbits.models.hf_quantizer import recipe_of
 from fewbits.modules.carried import carried_of, set_carried
 from fewbits.modules.parameters import parameter_refs
 from fewbits.numeric.budgets import Budget

@@ -44,7 +44,7 @@ def quantize_model(
     run_context = RunContext(track, Ranks.current() if distributed else Ranks())
     applied = quantize_in_place(model, recipe, method, calibration, run_context, distill)
     if is_transformers_model(model):
-        from fewbits.io.hf_quantizer import adopt  # This imports transformers.
+        from fewbits.models.hf_quantizer import adopt  # This imports transformers.
 
         adopt(model, applied.recipe, applied.method)
     return model

@@ -14,10 +14,10 @@ from fewbits.execution.batches import chunks, token_count
 from fewbits.execution.coverage import never_run
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, digest
-from fewbits.io import load
-from fewbits.io.hf_quantizer import attach
-from fewbits.io.streaming import StreamedFloatModel
 from fewbits.kernels.backends import cpu_backend
+from fewbits.models import load
+from fewbits.models.hf_quantizer import attach
+from fewbits.models.streaming import StreamedFloatModel
 from fewbits.modules.meta_model import skeleton_like
 from fewbits.modules.parameters import ParameterRef
 from fewbits.numeric.choices import EFFORTS, Effort

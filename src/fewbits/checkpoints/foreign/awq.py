@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from fewbits.checkpoints.fields import Array, Fields, unpack_stream
 from fewbits.checkpoints.foreign import gptq
-from fewbits.checkpoints.listing import (
+from fewbits.contents.fields import Array, Fields, unpack_stream
+from fewbits.contents.listing import (
     FLOATS,
     Fetch,
     Header,

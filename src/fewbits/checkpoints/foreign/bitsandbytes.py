@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fewbits.checkpoints.fields import Array, Fields, numpy_dtype, split_bytes
-from fewbits.checkpoints.listing import (
+from fewbits.contents.fields import Array, Fields, numpy_dtype, split_bytes
+from fewbits.contents.listing import (
     FLOATS,
     Fetch,
     Header,

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fewbits.checkpoints.fields import Array, Fields, numpy_dtype
-from fewbits.checkpoints.listing import (
+from fewbits.contents.fields import Array, Fields, numpy_dtype
+from fewbits.contents.listing import (
     FLOATS,
     Entry,
     Fetch,

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fewbits.checkpoints.fields import Array, Fields, numpy_dtype, to_signed, unpack_stream
 from fewbits.checkpoints.foreign.gptq import column_order
-from fewbits.checkpoints.listing import (
+from fewbits.contents.fields import Array, Fields, numpy_dtype, to_signed, unpack_stream
+from fewbits.contents.listing import (
     FLOATS,
     Entry,
     Fetch,

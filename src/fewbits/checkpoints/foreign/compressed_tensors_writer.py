@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fewbits.checkpoints.fields import Array, Fields, numpy_dtype, pack_stream, to_unsigned
 from fewbits.checkpoints.foreign import vllm
 from fewbits.checkpoints.foreign.compressed_tensors import METHOD, PRESET_LAYOUTS
+from fewbits.contents.fields import Array, Fields, numpy_dtype, pack_stream, to_unsigned
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import IntDType
 from fewbits.numeric.formats import Format

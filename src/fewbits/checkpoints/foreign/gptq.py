@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fewbits.checkpoints.fields import Array, Fields, unpack_stream
-from fewbits.checkpoints.listing import (
+from fewbits.contents.fields import Array, Fields, unpack_stream
+from fewbits.contents.listing import (
     FLOATS,
     Entry,
     Fetch,

@@ -42,8 +42,8 @@ def convert(
     check_source(source := located(source))
     require_unread(output, Path(source))
 
-    from fewbits.io.export import target_for
     from fewbits.workflows import convert as workflow
+    from fewbits.workflows.targets import target_for
 
     with quiet_libraries():
         target = target_for(kind, like)

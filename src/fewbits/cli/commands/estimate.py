@@ -73,7 +73,7 @@ def estimate(
 
     import torch
 
-    from fewbits.io import load
+    from fewbits.models import load
     from fewbits.modules import meta_model
     from fewbits.workflows.memory_estimate import (
         Estimator,

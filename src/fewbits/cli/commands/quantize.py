@@ -119,10 +119,10 @@ def quantize(
     from fewbits.cli.render.runtimes import print_commands
     from fewbits.cli.render.summary import as_document, as_screen
     from fewbits.execution.run_context import journal_of
-    from fewbits.io.export import target_for
     from fewbits.workflows.duration import in_words
     from fewbits.workflows.quantize import QuantizeJob
     from fewbits.workflows.source_model import Samples, SourceModel
+    from fewbits.workflows.targets import target_for
 
     with working() as run_context:
         sampled = Samples(*given, context, max_tokens, calibration_tokens, chosen_effort, distill)

@@ -3,8 +3,8 @@
 from rich.table import Table
 
 from fewbits.checkpoints.inspection import Group, by_role, head_prefixes, role_of
-from fewbits.checkpoints.listing import Listed, Listing
 from fewbits.cli.render.terminal import console, printable, short_types, table
+from fewbits.contents.listing import Listed, Listing
 from fewbits.numeric.budgets import format_size
 
 _MULTIPLIED = "weights", "embeddings"

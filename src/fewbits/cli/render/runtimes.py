@@ -5,8 +5,8 @@ import shlex
 from pathlib import Path
 
 from fewbits.checkpoints.embedding import is_embedder
-from fewbits.checkpoints.gguf.file import GgufFile
 from fewbits.cli.render.terminal import printable
+from fewbits.gguf.file.reader import GgufFile
 
 _TEXT = "A tensor is"
 _LONGEST_NAME = 80  # of a model in Ollama

@@ -11,11 +11,11 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from fewbits.checkpoints.gguf.layouts import TYPES
 from fewbits.cli.render.terminal import printable, short_types, table
 from fewbits.evaluation.report import Report, abridged
 from fewbits.evaluation.size_breakdown import CARRIED, Packed
 from fewbits.evaluation.throughput import QUESTION, TimedRun
+from fewbits.gguf.file.layouts import TYPES
 from fewbits.numeric.budgets import format_size
 from fewbits.numeric.formats import Format
 from fewbits.workflows.quantize import Outcome

@@ -1,0 +1,1 @@
+"""GGUF, the format of llama.cpp and Ollama. Each subpackage is a layer of its own."""

@@ -1,0 +1,1 @@
+"""Exporting a whole model to GGUF, by the table of architectures or like another file."""

@@ -1,0 +1,249 @@
+"""The formats that a GGUF file holds, whichever way its metadata is made."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from fewbits.algorithms.methods import quantize
+from fewbits.checkpoints.assembly import assemble, take_apart
+from fewbits.checkpoints.native import narrowest
+from fewbits.checkpoints.outputs import recipe_file, require_replaceable
+from fewbits.contents.fields import Array
+from fewbits.errors import InputError
+from fewbits.evaluation.report import abridged
+from fewbits.execution.float_model import FloatModel
+from fewbits.gguf.file import blocks, digests
+from fewbits.gguf.file.file_types import mixture_types, padded_bytes
+from fewbits.gguf.file.layouts import FORMATS
+from fewbits.gguf.file.outline import Outline
+from fewbits.gguf.file.reader import GgufFile
+from fewbits.gguf.file.speeds import TIMES, Times, multiplied_weights
+from fewbits.models.export.target import (
+    Output,
+    Target,
+    describe_storage,
+    input_width,
+    is_wide_float,
+    scaled_weight,
+)
+from fewbits.modules.carried import (
+    carried_of,
+    carried_refs,
+    keep_carried,
+    pack_carried,
+    set_carried,
+)
+from fewbits.modules.meta_model import skeleton_like
+from fewbits.modules.parameters import ParameterRef
+from fewbits.numeric.arithmetic import Arithmetic, as_arithmetic
+from fewbits.numeric.formats import Format, as_format
+from fewbits.numeric.recipes import Recipe
+from fewbits.quantization.file_sizes import FileSizes
+from fewbits.quantization.mixed_precision import TimeLimit
+from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.weights import arithmetic_of, as_weight, exact_values, storage_of
+from fewbits.utils.digests import file_digest
+from fewbits.utils.files import set_aside, staged
+
+# A K-quant needs rows of whole super-blocks. Other rows get the best type of about its size.
+_WITHOUT_SUPER_BLOCKS = {
+    "q2_k": "iq4:g32", "q3_k": "iq4:g32", "iq4_xs": "iq4:g32", "q4_k": "iq4:g32",
+    "q5_k": "int5:g32", "q6_k": "int8:g32",
+}  # fmt: skip
+# A file of a mixture's size may take this many times as long as that mixture, by our estimate.
+_SLOWDOWN = 1.03
+
+
+class _GgufSizes:
+    """The exact sizes of a GGUF file's parts."""
+
+    def __init__(self, outline: Outline) -> None:
+        self._outline = outline
+
+    def of_weight(self, ref: ParameterRef, values: torch.Tensor, format: Format | None) -> int:
+        own = [tensor for tensor in self._outline.tensors if tensor.parameter == ref.name]
+        if not own:
+            return 0
+        if format is None or not format.is_scaled:
+            # A float is written in the narrowest type that holds it exactly.
+            bits = 8 * narrowest(values).itemsize if format is None else format.dtype.bits
+            kind = Type.F16 if bits <= 16 else Type.F32
+        else:
+            kind = blocks.HELD[format]
+        return sum(padded_bytes(tensor.shape, kind) for tensor in own)
+
+    def of_the_rest(self) -> int:
+        fixed = (tensor for tensor in self._outline.tensors if tensor.parameter is None)
+        return self._outline.header_bytes + sum(padded_bytes(t.shape, t.kind) for t in fixed)
+
+
+class _MixtureTime:
+    """The time that llama.cpp takes over one of its own mixtures, as a limit for one phase."""
+
+    def __init__(self, outline: Outline, types: dict[str, Type], phase: int) -> None:
+        self._phase = phase
+        self._weights: dict[str | None, float] = defaultdict(float)
+        self._theirs: dict[str | None, float] = defaultdict(float)
+        counts = multiplied_weights(outline)
+        for name, _, _, parameter in outline.tensors:
+            # The IQ types of 3 bits or fewer have not been timed, and count as Q3_K.
+            times = TIMES.get(types[name], TIMES[Type.Q3_K])
+            self._weights[parameter] += counts[name][phase]
+            self._theirs[parameter] += counts[name][phase] * times[phase]
+
+    def time(self, ref: ParameterRef, format: Format) -> float:
+        kind = blocks.HELD[format] if format.is_scaled else Type.F16
+        return self._weights[ref.name] * TIMES[kind][self._phase]
+
+    def allowance(self, ref: ParameterRef) -> float:
+        return self._theirs[ref.name] * _SLOWDOWN
+
+
+class GgufFormats(Target):
+    """The base of the GGUF targets. A subclass adds `check` and the methods that raise."""
+
+    name = "gguf"
+    needs_packed_weights = False
+    candidates = (
+        "q2_k", "q3_k", "iq4_xs", "q4_k", "q5_k", "q6_k",
+        "iq4:g32", "uint4:g32:offset", "int5:g32", "q5_1", "int8:g32", "bf16", "fp16",
+    )  # fmt: skip
+
+    def outline(self, skeleton: Any, tokenizer: Any) -> Outline:
+        """Describes the file that `write` makes of this model."""
+        raise NotImplementedError
+
+    def carried_names(self, model: Any) -> dict[str, str]:
+        """Returns GGUF's name for a tensor that holds each carried one."""
+        raise NotImplementedError
+
+    def write_file(self, model: Any, output: Output, path: Path, recipe: bytes) -> None:
+        """Writes the file at a temporary path, with the digest of the recipe beside it."""
+        raise NotImplementedError
+
+    def write(self, model: Any, output: Output) -> None:
+        require_replaceable(output.path, self.name)
+        beside = recipe_file(output.path)
+        with ExitStack() as stack:  # Neither file is replaced until both are whole.
+            recipe = b""
+            if output.recipe is not None:
+                output.recipe.save(new := stack.enter_context(staged(beside, output.overwrite)))
+                recipe = new.read_bytes()
+            path = stack.enter_context(staged(output.path, output.overwrite))
+            self.write_file(model, output, path, recipe)
+            is_replaced = recipe and beside.is_file() and beside.read_bytes() != recipe
+            if is_replaced and not _came_with(beside, output.path):
+                set_aside(beside, by_copying=True)
+
+    def pack_carried(self, model: Any, recipe: Recipe, tokenizer: Any, mixture: str | None) -> None:
+        """Gives them llama.cpp's own types in a mixture, whose size leaves no room for more."""
+        if not (before := carried_of(model)):
+            return
+        skeleton, names, formats = skeleton_like(model), self.carried_names(model), {}
+        if mixture:
+            types = mixture_types(mixture, self.outline(skeleton, tokenizer))
+            # Only the IQ types of 3 bits or fewer are not ours to write.
+            formats = {k: FORMATS.get(types[x], FORMATS[Type.Q2_K]) for k, x in names.items()}
+        formats |= {k: x.format for k, x in self.rearranged(skeleton).items() if x.format}
+        pack_carried(model, recipe, formats)
+        packed = [x for x in carried_refs(model) if not isinstance(before[x.name], Tensor)]
+        self.settle(packed)
+        keep_carried(model, packed)
+
+    def holds(self, format: Format, cols: int) -> bool:
+        return blocks.holds(format, cols) or is_wide_float(format)
+
+    def nearest(self, format: Format, cols: int) -> Format:
+        return blocks.nearest(format, cols)
+
+    def substitute(self, format: Format, cols: int) -> Format | None:
+        name = _WITHOUT_SUPER_BLOCKS.get(str(format))
+        return as_format(name) if name and cols % 32 == 0 else None
+
+    def sizes(self, original: FloatModel, recipe: Recipe, tokenizer: Any) -> FileSizes:
+        return _GgufSizes(self.outline(skeleton_like(original.model), tokenizer))
+
+    def time_limits(self, skeleton: Any, tokenizer: Any, mixture: str) -> Sequence[TimeLimit]:
+        outline = self.outline(skeleton, tokenizer)
+        types = mixture_types(mixture, outline)
+        return [_MixtureTime(outline, types, phase) for phase in range(len(Times._fields))]
+
+    def arithmetic(self, format: Format) -> Arithmetic | None:
+        """llama.cpp rounds activations to Q8_K, to Q8_0, or to the weights' own float type."""
+        if format.has_super_blocks:
+            return as_arithmetic("int8:g256:scale=float32")
+        return as_arithmetic("int8:g32" if format.is_scaled else format)
+
+    def flaw(self, family: list[ParameterRef]) -> str | None:
+        (ref,) = family
+        if not isinstance(weight := ref.parameter, Tensor):
+            return None
+        is_exact = storage_of(weight).transform is None
+        if is_exact and weight.format.is_scaled and not self.holds(weight.format, input_width(ref)):
+            is_exact = blocks.write(take_apart(_matrix(ref))) is not None
+        return None if is_exact else describe_storage(weight)
+
+    def settle(self, weights: list[ParameterRef]) -> None:
+        """Rounds scales to GGUF's float16, where one tiny scale had widened a whole tensor's."""
+        for ref in weights:
+            weight = scaled_weight(ref)
+            if weight is not None and not self.holds(weight.format, input_width(ref)):
+                matrix = _matrix(ref)
+                if weight.format.offset or weight.format.block[1] != 32:  # It was a K-quant.
+                    matrix = quantize(exact_values(matrix), "int8:g32")
+                fields = take_apart(matrix)
+                if np.abs(fields.scale).max() > np.finfo(np.float16).max:
+                    raise InputError(f"{ref.name} is too large for GGUF's float16 scales")
+                format = Format(fields.format, scale_dtype="float16")
+                narrow = replace(fields, format=format, scale=fields.scale.astype(np.float16))
+                again = as_weight(
+                    assemble(narrow, (*matrix.shape,)), weight.dtype, arithmetic_of(weight)
+                )
+                ref.set(ref.from_matrix(again))
+
+
+def _came_with(recipe: Path, path: Path) -> bool:
+    """Tells whether a recipe file is still as fewbits wrote it beside this GGUF file."""
+    with suppress(OSError, InputError):
+        return GgufFile(path).values.get(digests.RECIPE) == file_digest(recipe)
+    return False
+
+
+def leave_out(model: Any, held: Container[str], cause: str) -> None:
+    """Takes from a model the carried tensors that the file will not hold, and names them."""
+    carried = carried_of(model)
+    if lost := [name for name in carried if name not in held]:
+        warnings.warn(
+            f"{cause} these tensors, so the GGUF file leaves them out: {abridged(lost)}",
+            stacklevel=1,
+        )
+        set_carried(model, {name: values for name, values in carried.items() if name in held})
+
+
+def blocks_of(matrix: torch.Tensor, order: Array | None = None) -> tuple[Type, Array] | None:
+    """Returns the type and the rows of blocks that hold exactly a matrix's values, if any do."""
+    is_scaled = isinstance(matrix, Tensor) and matrix.format.is_scaled
+    return blocks.write(take_apart(matrix), order) if is_scaled else None  # type: ignore[arg-type]
+
+
+def expected_type(values: torch.Tensor) -> Type:
+    """Returns the type that a carried matrix is written in, or else one that is no smaller."""
+    if isinstance(values, Tensor) and values.format.is_scaled:
+        return blocks.HELD.get(values.format, Type.F32)
+    narrow = {torch.float16: Type.F16, torch.bfloat16: Type.BF16}
+    return narrow.get(narrowest(exact_values(values)).dtype, Type.F32)
+
+
+def _matrix(ref: ParameterRef) -> Tensor:
+    """Returns a packed weight as it is stored, which for some layers is its transpose."""
+    matrix = ref.as_matrix(ref.parameter.detach())
+    assert isinstance(matrix, Tensor)
+    return matrix

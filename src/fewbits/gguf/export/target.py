@@ -1,0 +1,221 @@
+"""Exporting to GGUF, which llama.cpp and Ollama load."""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import gguf as library
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from fewbits.checkpoints.assembly import take_apart
+from fewbits.checkpoints.companions import PROCESSOR, companion_files, is_among
+from fewbits.checkpoints.embedding import pipeline_of
+from fewbits.checkpoints.sources import located
+from fewbits.contents.fields import Array
+from fewbits.contents.pipeline import Pipeline
+from fewbits.errors import InputError
+from fewbits.execution.float_model import FloatModel
+from fewbits.execution.run_context import RunContext
+from fewbits.gguf.export.formats import GgufFormats, blocks_of, expected_type, leave_out
+from fewbits.gguf.export.like.pieces import joined
+from fewbits.gguf.file import blocks
+from fewbits.gguf.file.outline import Outline, OutlinedTensor
+from fewbits.gguf.file.tokenizer import write as write_tokenizer
+from fewbits.gguf.file.writer import add_values, header, write_file
+from fewbits.gguf.model import embedding, generation_config
+from fewbits.gguf.model.architecture import Placement, placements, text_config
+from fewbits.gguf.model.config import architecture_of_model, metadata_of
+from fewbits.gguf.model.predictors import Predicting, predictors_of, with_predictors
+from fewbits.models.export.target import Obstacle, Output, Rearranged
+from fewbits.modules.carried import carried_of
+from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.weights import exact_values
+
+_WITHOUT_PREFIX = "general.", "tokenizer.", "fewbits."
+
+
+class _Contents:
+    """What the file of a model holds. The constructor raises if llama.cpp could not run it."""
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self._model, self._tokenizer, self._carried = model, tokenizer, carried_of(model)
+        architecture, config = architecture_of_model(model), text_config(model)
+        values = {"general.architecture": architecture.name} | metadata_of(config, architecture)
+        self._placed, self.left_out = placements(model, architecture)
+        heads = predictors_of(self._carried, config, architecture)
+        self._predicting, values = [*chain(*heads)], with_predictors(values, len(heads))
+        self._pipeline = pipeline_of(model) or (Pipeline() if architecture.head == "none" else None)
+        if self._pipeline and config.is_encoder_decoder:
+            raise InputError(f"fewbits writes no embedding model of {config.model_type} to GGUF")
+        if self._pipeline:
+            context = values["context_length"]
+            pipeline = embedding.with_length(self._pipeline, tokenizer, context)
+            values |= embedding.metadata_for(pipeline, architecture, config.hidden_size)
+            shorter = copy.copy(config)  # A table of positions must be as long as the context.
+            shorter.max_position_embeddings -= context - values["context_length"]
+            self._placed = [replace(each, config=shorter) for each in self._placed]
+        self._computed = {k: x for k, x in values.items() if isinstance(x, np.ndarray)}
+        self.values = {
+            key if key.startswith(_WITHOUT_PREFIX) else f"{architecture.name}.{key}": value
+            for key, value in values.items()
+            if key not in self._computed
+        }
+        self.lost: list[str] = []  # the generation settings that `writer` found no key for
+
+    def tensors(self) -> list[OutlinedTensor]:
+        tensors = [OutlinedTensor(k, x.shape, Type.F32, None) for k, x in self._computed.items()]
+        dtype = self._model.config.dtype
+        for each in self._placed:
+            is_packable = each.ref.role and not _obstacle(each)
+            kind = Type.BF16 if dtype == torch.bfloat16 else Type.F16
+            if each.is_float32 or not (is_packable or dtype in (torch.bfloat16, torch.float16)):
+                kind = Type.F32
+            parameter = each.ref.name if is_packable else None
+            tensors += [OutlinedTensor(x.name, x.shape, kind, parameter) for x in each.pieces()]
+        for each, names in self._predicting:
+            kinds = {expected_type(self._carried[name]) for name in names}
+            is_broken = _obstacle(each) and kinds.isdisjoint(blocks.PLAIN)
+            kind = Type.F32 if each.is_float32 or is_broken or len(kinds) > 1 else kinds.pop()
+            tensors += [OutlinedTensor(x.name, x.shape, kind, None) for x in each.pieces()]
+        return tensors
+
+    def data(self) -> Iterator[tuple[Type, Array]]:
+        """Yields the type and the data of each of `tensors`."""
+        yield from ((Type.F32, values) for values in self._computed.values())
+        for each in self._placed:
+            yield from _data(each, [each.as_matrix(each.ref.parameter.detach())])
+        for each, names in self._predicting:
+            yield from _data(each, [self._carried[name] for name in names])
+
+    def writer(self) -> library.GGUFWriter:
+        """Returns a writer that holds the metadata."""
+        model, tokenizer, pipeline = self._model, self._tokenizer, self._pipeline
+        if tokenizer is None:
+            raise InputError("a GGUF file needs the model's tokenizer, and this model has none")
+        writer = library.GGUFWriter(None, self.values["general.architecture"])
+        add_values(writer, {k: x for k, x in self.values.items() if k != "general.architecture"})
+        writer.add_quantization_version(library.GGML_QUANT_VERSION)
+        lowers = bool(pipeline and pipeline.do_lower_case)
+        write_tokenizer(writer, tokenizer, text_config(model).vocab_size, lowers)
+        if model.can_generate() and not pipeline:
+            self.lost = generation_config.write(writer, model.generation_config, tokenizer)
+        return writer
+
+
+def _obstacle(placement: Placement) -> str | None:
+    if placement.is_float32:
+        return "llama.cpp keeps these in float32"
+    is_turned = placement.rule.is_turned
+    if is_turned and any(size % 32 for each in placement.pieces() for size in each.shape[-2:]):
+        return "llama.cpp transposes a part of them, which is not whole blocks"
+    return None
+
+
+def _in_blocks(
+    placement: Placement, matrices: list[torch.Tensor]
+) -> list[tuple[Type, Array]] | None:
+    """Returns each piece as blocks, or None if none hold exactly the matrices' values."""
+    first = matrices[0]
+    if _obstacle(placement) or not (isinstance(first, Tensor) and first.format.is_scaled):
+        return None
+    if placement.rule.is_turned:
+        moves = (partial(move, placement.config) for move in placement.rule.pieces.values())
+        pieces = [blocks.write(blocks.moved(take_apart(first), move)) for move in moves]
+        return [*filter(None, pieces)] if all(pieces) else None
+    written = [*filter(None, (blocks_of(each, placement.columns) for each in matrices))]
+    if len(written) < len(matrices) or len(kinds := {kind for kind, _ in written}) > 1:
+        return None
+    kind, rows = kinds.pop(), np.vstack([data for _, data in written])
+    return [(kind, rows[piece.sources]) for piece in placement.pieces()]
+
+
+def _data(placement: Placement, matrices: list[torch.Tensor]) -> Iterator[tuple[Type, Array]]:
+    """Yields the type and the data of each piece of the tensor that has these matrices' rows."""
+    if packed := _in_blocks(placement, matrices):
+        yield from packed
+        return
+    kind, data = Type.F32, joined([exact_values(each).float() for each in matrices]).numpy()
+    if (order := placement.columns) is not None:
+        data = data[:, order]
+    if change := placement.rule.change:
+        data = change.write(placement.config, data)
+    if not placement.is_float32:
+        kind, data = blocks.write_floats(np.ascontiguousarray(data))
+    for piece in placement.pieces():
+        yield kind, data.reshape(placement.units, -1)[piece.sources]
+
+
+def _predicting(model: Any) -> list[Predicting]:
+    heads = predictors_of(carried_of(model), text_config(model), architecture_of_model(model))
+    return [*chain(*heads)]
+
+
+def _is_exact(placement: Placement, matrix: Tensor) -> bool:
+    return _in_blocks(placement, [matrix]) is not None
+
+
+class Gguf(GgufFormats):
+    """GGUF whose metadata and tensor names come from the table of architectures."""
+
+    def check(self, skeleton: Any, tokenizer: Any) -> None:
+        with warnings.catch_warnings(action="ignore"):  # `write` gives these warnings.
+            contents = _Contents(skeleton, tokenizer)
+            contents.writer()
+        files = companion_files(located(skeleton.name_or_path))
+        lost = [x for x in files if is_among(x, PROCESSOR) and x != "chat_template.json"]
+        if lost := lost + contents.lost:
+            warnings.warn(f"GGUF has no place for {', '.join(lost)}", stacklevel=1)
+        if contents.left_out:
+            names = (ref.name.removeprefix("model.").split(".")[0] for ref in contents.left_out)
+            is_encoder = architecture_of_model(skeleton).head == "none"
+            warnings.warn(
+                f"the GGUF file holds the {'encoder' if is_encoder else 'text decoder'} alone, "
+                f"and leaves out the {'head' if is_encoder else 'vision tower'} "
+                f"({', '.join(dict.fromkeys(names))})",
+                stacklevel=1,
+            )
+
+    def check_weights(self, original: FloatModel, run_context: RunContext) -> None:
+        leave_out(original.model, self.carried_names(original.model), "llama.cpp has no place for")
+
+    def carried_names(self, model: Any) -> dict[str, str]:
+        return {name: each.names[0] for each, names in _predicting(model) for name in names}
+
+    def rearranged(self, skeleton: Any) -> dict[str, Rearranged]:
+        placed = [
+            (x, [x.ref.name]) for x in placements(skeleton, architecture_of_model(skeleton))[0]
+        ]
+        found = {}
+        for each, names in [*placed, *_predicting(skeleton)]:
+            if (order := each.columns) is not None:
+                found[names[0]] = Rearranged(partial(_is_exact, each), torch.from_numpy(order))
+            elif each.rule.is_turned and not _obstacle(each):
+                found[names[0]] = Rearranged(partial(_is_exact, each), format=blocks.SQUARES)
+        return found
+
+    def obstacles(self, skeleton: Any) -> dict[str, Obstacle]:
+        placed, left_out = placements(skeleton, architecture_of_model(skeleton))
+        reasons = {each.ref.name: _obstacle(each) for each in placed if each.ref.role}
+        reasons |= {ref.name: "the GGUF file leaves these out" for ref in left_out if ref.role}
+        return {name: Obstacle(why, covers_embeddings=True) for name, why in reasons.items() if why}
+
+    def outline(self, skeleton: Any, tokenizer: Any) -> Outline:
+        with warnings.catch_warnings(action="ignore"):
+            contents = _Contents(skeleton, tokenizer)
+            tensors, writer = contents.tensors(), contents.writer()
+        shapes = {tensor.name: tensor.shape for tensor in tensors}
+        return Outline(contents.values, tensors, len(header(writer, shapes)))
+
+    def write_file(self, model: Any, output: Output, path: Path, recipe: bytes) -> None:
+        contents = _Contents(model, output.tokenizer)
+        shapes = {tensor.name: tensor.shape for tensor in contents.tensors()}
+        write_file(
+            path, lambda x: header(contents.writer(), shapes, x), shapes, contents.data(), recipe
+        )

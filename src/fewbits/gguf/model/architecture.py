@@ -1,0 +1,172 @@
+"""An architecture in GGUF's terms, and the place that it gives each of a model's tensors."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from fewbits.contents.fields import Array
+from fewbits.errors import InputError
+from fewbits.gguf.model.rules import Rule, to
+from fewbits.gguf.model.settings import Metadata, Setting
+from fewbits.modules.parameters import ParameterRef, Place, parameter_refs
+
+HEAD = "output.weight"
+_LAYER = re.compile(r"\.(\d+)\.")
+
+
+class Predictors(NamedTuple):
+    """How checkpoints name prediction heads. {index} counts the heads, and {number} all layers."""
+
+    field: str  # the config's field for their number
+    layer: str  # what precedes the names within a head
+    names: Mapping[str, str]  # the modules that are named otherwise, by llama.cpp's names
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """An entry of the table in `architectures.py`."""
+
+    name: str  # GGUF's
+    settings: tuple[Setting, ...]  # Of two that write one key or read one field, the later wins.
+    # By the name within the model's body, in which * stands for the layer's number. A string is
+    # GGUF's name for a tensor that is not changed.
+    tensors: Mapping[str, str | Rule]
+    # Whether llama.cpp takes a head beside the embeddings, always needs one, or never reads one.
+    head: Literal["optional", "required", "tied", "none"] = "optional"
+    # Tells whether a file of that name is read as this entry's model type. The first match wins.
+    matches: Callable[[Metadata], bool] = lambda file: True
+    optional: str | None = None  # a pattern for the tensors that are zero if a file lacks them
+    unused: str | None = None  # a pattern for the tensors that a file may have to no effect
+    model: str | None = None  # the class of a model that is not a causal language model
+    projection: str | None = None  # the linear layer that llama.cpp applies to an embedding
+    predictors: Predictors | None = None
+
+
+class Piece(NamedTuple):
+    """One of GGUF's tensors, which holds all or a part of one of the model's."""
+
+    name: str
+    shape: tuple[int, ...]
+    sources: Array  # for each of its rows or elements, the one of the model's that it holds
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One of the model's tensors, and what it becomes in the file."""
+
+    ref: ParameterRef
+    rule: Rule
+    config: Any
+    layer: str
+    ending: str  # ".weight" or ".bias", if the rule is that of a module
+
+    def as_matrix(self, values: torch.Tensor) -> torch.Tensor:
+        """Views a weight's values as [outputs, inputs], and leaves any other tensor's alone."""
+        return self.ref.as_matrix(values) if self.ref.kind else values
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape that rearrangements see: [..., rows, columns]."""
+        shape = tuple(self.as_matrix(self.ref.parameter.detach()).shape)
+        return (*shape, 1) if self._is_vector else shape
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether the model holds it as [inputs, outputs]."""
+        probe = torch.empty(2, 3, device="meta")
+        return self.ref.kind != "convolution" and self.as_matrix(probe).shape != probe.shape
+
+    @property
+    def _is_vector(self) -> bool:
+        return self.ref.parameter.ndim == 1 or self.ref.name.endswith("bias")
+
+    @property
+    def columns(self) -> Array | None:
+        """The model's column that each of the file's is, or None if they are alike."""
+        return None if self._is_vector else self.rule.columns(self.config)
+
+    @property
+    def names(self) -> list[str]:
+        """GGUF's names for its pieces."""
+        return [name.replace("*", self.layer) + self.ending for name in self.rule.pieces]
+
+    @property
+    def is_float32(self) -> bool:
+        return self.rule.is_float32 or self._is_vector
+
+    @property
+    def units(self) -> int:
+        """The number of things that move whole: its rows, or else its elements."""
+        return math.prod(self.shape if self.rule.is_turned else self.shape[:-1])
+
+    def pieces(self) -> list[Piece]:
+        """Lists its tensors in the file."""
+        *outer, cols = self.shape
+        indices, pieces = np.arange(self.units).reshape(*outer, -1), []
+        for name, rearrange in zip(self.names, self.rule.pieces.values(), strict=True):
+            index = rearrange(self.config, indices)
+            shape = index.shape if self.rule.is_turned else (*index.shape[:-1], cols)
+            pieces.append(Piece(name, shape[:-1] if self._is_vector else shape, index.reshape(-1)))
+        return pieces
+
+
+def text_config(model: Any) -> Any:
+    return model.config if model.config.is_encoder_decoder else model.config.get_text_config()
+
+
+def placements(
+    model: Any, architecture: Architecture
+) -> tuple[list[Placement], list[ParameterRef]]:
+    """Returns the place of each tensor of a model's text body and head, and the other tensors."""
+    config = text_config(model)
+    body = model.base_model
+    body = getattr(body, "language_model", getattr(body, "text_model", body))
+    prefix = next(name for name, module in model.named_modules() if module is body)
+    prefix += "." * bool(prefix)
+    head = None if architecture.head == "none" else model.get_output_embeddings()
+    placed, others = [], []
+    for ref in saved_refs(model):
+        is_head = head is not None and ref.parameter is head.weight
+        inside = [p.name for p in ref.places if p.name.startswith(prefix) and p.module is not head]
+        if inside:
+            placed.append(placement_of(ref, inside[0].removeprefix(prefix), architecture, config))
+        elif not is_head:
+            others.append(ref)
+        elif architecture.head == "tied":
+            raise InputError(
+                f"llama.cpp runs {config.model_type} only with a head tied to its embeddings"
+            )
+        if is_head and (not inside or architecture.head == "required"):
+            placed.append(Placement(ref, to(HEAD), config, "", ""))
+    return placed, others
+
+
+def saved_refs(model: Any) -> list[ParameterRef]:
+    """Returns a module's parameters, and then the buffers that are saved with them."""
+    saved = model.state_dict(keep_vars=True)
+    return parameter_refs(model) + [
+        ParameterRef(buffer, (place,))
+        for module_name, module in model.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if (place := Place(module_name, module, name)).name in saved
+    ]
+
+
+def placement_of(
+    ref: ParameterRef, name: str, architecture: Architecture, config: Any
+) -> Placement:
+    """Returns the place of the tensor that has `name` within the model's body."""
+    layer, pattern = _LAYER.search(name), _LAYER.sub(".*.", name, 1)
+    module, _, attribute = pattern.rpartition(".")
+    rule, ending = architecture.tensors.get(pattern), ""
+    if rule is None and attribute in ("weight", "bias"):
+        rule, ending = architecture.tensors.get(module), f".{attribute}"
+    if rule is None:
+        raise InputError(f"llama.cpp's {architecture.name} has no place for {ref.name}")
+    rule = to(rule) if isinstance(rule, str) else rule
+    return Placement(ref, rule, config, layer[1] if layer else "", ending)

@@ -1,0 +1,230 @@
+"""Loading a transformers model from a folder, a GGUF file or the hub."""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from transformers import AutoConfig
+
+from fewbits.checkpoints import embedding, headers, sources
+from fewbits.checkpoints.companions import check_companions
+from fewbits.checkpoints.integrity import checking
+from fewbits.checkpoints.outputs import EXPORTED_BY
+from fewbits.checkpoints.sources import Source
+from fewbits.checkpoints.tokenizers import find_file
+from fewbits.contents.listing import Listed, wrong_shape
+from fewbits.errors import InputError
+from fewbits.gguf.file.reader import GgufFile
+from fewbits.gguf.model.config import config_of
+from fewbits.inference.kv_cache import set_cache_format
+from fewbits.models import import_quantized
+from fewbits.models.carrying import carry_from, check_listing
+from fewbits.models.hf_quantizer import METHOD, FewbitsConfig, recipe_of
+from fewbits.models.loader import load_generation_config, require_all
+from fewbits.modules import meta_model
+from fewbits.modules.parameters import parameter_refs
+from fewbits.modules.plan import arithmetic_for, settle_arithmetic
+from fewbits.numeric.recipes import Recipe
+from fewbits.quantization.checks import require_cache
+from fewbits.tensors.core.devices import as_device
+from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.weights import set_arithmetic
+
+
+def load_model(
+    source: Source, device: object = None, compute: object = None, *, kv_cache: object = None
+) -> Any:
+    """Loads an ordinary transformers model from a folder, a hub id or a GGUF file.
+
+    A model that is not quantized loads as it is, in float32 on a CPU. A model that another program
+    quantized keeps its codes and scales, and multiplies in float32 unless `compute` is given.
+
+    Args:
+        compute: Replaces the saved choice. "auto" chooses again for `device`, and "none" rounds
+            nothing.
+        kv_cache: Replaces the saved format of the KV cache. "none" is the activations' dtype.
+    """
+    target = as_device(device or "cpu")
+    recipe = None if compute is None else Recipe(compute=compute)
+    cache_format = Recipe(kv_cache=kv_cache).kv_cache
+    config = load_config(source := sources.located(source))
+    if recipe and not is_quantized(config):
+        raise InputError(f"{source} is not quantized, so it has no compute to change")
+    if is_foreign(config):
+        model, listing = import_quantized.load(source, config, rounds_inputs=False)
+        intended = next((each.activations for each in listing.tensors if each.activations), None)
+        if intended and not recipe:
+            warnings.warn(
+                f"{source} is meant to quantize its activations too; "
+                f"for that, set compute to {intended}",
+                stacklevel=2,
+            )
+    else:
+        is_as_saved = is_quantized(config) or target.type != "cpu"
+        model = _load(source, config, "auto" if is_as_saved else torch.float32)
+    if recipe:
+        _change_compute(model, recipe, target)
+    if kv_cache is not None:
+        require_cache(model)
+        set_cache_format(model, cache_format)
+        if is_quantized(config):
+            saved = model.config.quantization_config
+            saved.recipe = FewbitsConfig(replace(recipe_of(saved), kv_cache=cache_format)).recipe
+    return model if target.type == "cpu" else model.to(target)
+
+
+def load_original(source: Source, config: Any, device: torch.device) -> Any:
+    """Loads a float model in float32, with gradients off."""
+    return _load(source, copy.deepcopy(config), torch.float32).to(device).requires_grad_(False)
+
+
+def load_as_stored(source: Source, device: torch.device) -> Any:
+    """Loads like `load_model`, but also quantizes activations if a foreign checkpoint says to."""
+    config = load_config(source)
+    if not is_foreign(config):
+        return load_model(source, device)
+    model, _ = import_quantized.load(source, config, rounds_inputs=True)
+    return model if device.type == "cpu" else model.to(device)
+
+
+def load_skeleton(source: Source, config: Any) -> Any:
+    """Returns the model without its weights, so that a command can check its plan beforehand."""
+    # transformers would load an adapter beside the weights, but streaming would leave it out.
+    if find_file(str(source), "adapter_config.json"):
+        raise InputError(
+            f"{source} holds a PEFT adapter beside its weights; merge the two with "
+            "merge_and_unload and save the result, or move adapter_config.json away"
+        )
+    skeleton = meta_model.skeleton(config)
+    load_generation_config(skeleton, source)
+    return skeleton
+
+
+@contextmanager
+def opened_files(source: Source, config: Any) -> Iterator[tuple[list[Path], list[Listed]]]:
+    """Yields a model's safetensors files and the tensors to carry, if the headers fit the config.
+
+    Their digests are checked while the block runs.
+    """
+    extra = sources.extra_weight_files(source, getattr(type(config), "extra_files", ()))
+    paths = [*dict.fromkeys(sources.weight_files(source) + extra)]
+    with checking(paths):
+        listing = headers.list_files(paths, sources.quantization_of(source))
+        if listing.kind not in ("safetensors", quant_method(config)):
+            raise InputError(
+                f"the weights of {source} are {listing.kind}'s, which its config does not say"
+            )
+        yield paths, check_listing(listing, config, source)
+
+
+def checked_files(source: Source, config: Any) -> list[Path]:
+    """Returns a model's safetensors files, or raises if they are damaged or not the config's."""
+    with opened_files(source, config) as (paths, _):
+        return paths
+
+
+def _load(source: Source, config: Any, dtype: object) -> Any:
+    with opened_files(source, config) as (paths, carried):
+        model = _from_pretrained(source, config, dtype)
+        carry_from(model, carried, paths)
+    return model
+
+
+def _from_pretrained(source: Source, config: Any, dtype: object) -> Any:
+    """Calls `from_pretrained`, and turns what it would only log into errors."""
+    try:
+        model, report = meta_model.model_class(config).from_pretrained(
+            source,
+            config=config,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # Mismatches get a clearer error below.
+        )
+    except RuntimeError as error:
+        if "conversion of the weights" not in str(error):
+            raise
+        raise InputError(
+            f"some tensors of {source} that transformers joins into one, such as a layer's "
+            "experts, are missing or of the wrong shapes"
+        ) from None
+    for mismatch in sorted(report["mismatched_keys"]):
+        raise wrong_shape(*mismatch)
+    require_all(model, report["missing_keys"], source)
+    return model
+
+
+def _change_compute(model: Any, wanted: Recipe, device: torch.device) -> None:
+    saved = model.config.quantization_config
+    recipe = replace(recipe_of(saved), compute=wanted.compute)
+    for ref in parameter_refs(model):
+        if isinstance(weight := ref.parameter, Tensor):
+            set_arithmetic(weight, arithmetic_for(ref, recipe, weight.format, device))
+    settled = replace(recipe, compute=settle_arithmetic(recipe, recipe.weights, device).compute)
+    saved.recipe = FewbitsConfig(settled).recipe
+
+
+def load_config(source: Source) -> Any:
+    """Reads a model's config, and refuses a quantization method that fewbits cannot read."""
+    sources.check_source(source)
+    if sources.is_gguf(source):
+        file = GgufFile(Path(source))
+        try:
+            with headers.reading(source):
+                return config_of(file)
+        except StrictDataclassError as error:
+            raise InputError(f"cannot use the config of {source}: {error}") from None
+    settings = sources.quantization_of(source)
+    method = settings.get("quant_method")
+    if method not in (None, METHOD, *headers.FINDERS):
+        raise InputError(
+            f"{source} is quantized with {method}; "
+            f"fewbits reads {', '.join(headers.FINDERS)} and GGUF"
+        )
+    with headers.reading(f"the config of {source}"):
+        headers.require_known_settings(settings)
+        if method == METHOD:
+            FewbitsConfig(**settings)
+    try:
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    except (ValueError, TypeError, ArithmeticError, StrictDataclassError) as error:
+        is_own_code = "trust_remote_code" in str(error)
+        cause = "it needs code of its own, which fewbits never runs" if is_own_code else error
+        raise InputError(f"cannot use the config of {source}: {cause}") from None
+    if settings:
+        config.quantization_config = settings
+    if method == METHOD or hasattr(config, EXPORTED_BY):
+        check_companions(source)
+    embedding.drop_head(config, source)
+    return config
+
+
+def saved_recipe(source: Source, config: Any) -> Recipe:
+    """Returns the recipe that fewbits quantized this model with."""
+    if is_foreign(config):
+        raise InputError(
+            f"the config of {source} holds no fewbits recipe; give --weights, or see its size with "
+            "`fewbits inspect`"
+        )
+    return recipe_of(FewbitsConfig(**config.quantization_config))
+
+
+def is_quantized(config: Any) -> bool:
+    return quant_method(config) is not None
+
+
+def is_foreign(config: Any) -> bool:
+    """Tells whether another program quantized the model."""
+    return quant_method(config) not in (None, METHOD)
+
+
+def quant_method(config: Any) -> str | None:
+    settings = getattr(config, "quantization_config", None)
+    return None if settings is None else str(dict(settings).get("quant_method"))
