@@ -1,4 +1,4 @@
-"""Sets our models beside llama.cpp's mixtures in size, loss and speed, and plots the result.
+"""Sets our models beside llama.cpp's file types in size, loss and speed, and plots the result.
 
 Each side runs its own kernels, and both calibrate on the same windows of WikiText-2.
 """
@@ -30,16 +30,16 @@ class Point(NamedTuple):
 Points = dict[str, Point]
 
 
-def measure(files: ModelFiles, mixtures: list[str], options: list[str]) -> tuple[Points, Points]:
-    """Returns llama.cpp's points by their mixtures, and ours by the options of `quantize`."""
-    paths = {mixture: files.theirs(mixture) for mixture in mixtures}
+def measure(files: ModelFiles, file_types: list[str], options: list[str]) -> tuple[Points, Points]:
+    """Returns llama.cpp's points by their file types, and ours by the options of `quantize`."""
+    paths = {file_type: files.theirs(file_type) for file_type in file_types}
     folders = {each: files.ours(each) for each in options}
     scores = {name: files.score(path) for name, path in (paths | folders).items()}
     files.free_original()
     models = {name: plain_decode(fb.load_model(folder)) for name, folder in folders.items()}
     speeds = short_context(models, paths, files.ids("prose", 0)[:, :SHORT], turns=3)
     theirs = {}
-    for name in mixtures:
+    for name in file_types:
         rates, settings = zip(*(fastest(speeds, name, p) for p in Speed._fields), strict=True)
         theirs[name] = Point(scores[name], Speed(*rates), settings)
     return theirs, {name: Point(scores[name], speeds[name]) for name in options}
@@ -66,16 +66,16 @@ def print_points(theirs: Points, ours: Points, weights: int) -> None:
 
 
 def print_pairs(theirs: Points, ours: Points) -> None:
-    """Pairs each mixture with our model of its size, and with our smallest that loses no more."""
+    """Pairs each file type with our model of its size, and with our smallest that loses no more."""
     print_header("At equal", "llama.cpp", "fewbits", "Size", "Mean KL", "Prefill", "Decode")
     pairs = [("size", name, f"--size {name}") for name in theirs if f"--size {name}" in ours]
     for name, their in theirs.items():
         if as_good := [each for each, point in ours.items() if point.loss <= their.loss]:
             pairs.append(("loss", name, min(as_good, key=lambda each: ours[each].score.bytes)))
-    for equal, mixture, options in pairs:
-        our, their = ours[options], theirs[mixture]
+    for equal, file_type, options in pairs:
+        our, their = ours[options], theirs[file_type]
         print_row(
-            *(equal, mixture, _label(options)),
+            *(equal, file_type, _label(options)),
             ratio(our.score.bytes, their.score.bytes, lower_is_better=True),
             ratio(our.loss, their.loss, lower_is_better=True),
             *map(ratio, our.speed, their.speed),
@@ -115,9 +115,9 @@ def plot(theirs: Points, ours: Points, files: ModelFiles, path: Path) -> None:
 
 def smollm(keep: Path) -> None:
     files = ModelFiles(keep, LARGE)
-    mixtures = ["Q2_K", "Q3_K_M", "IQ4_XS", "Q4_0", "Q4_K_M", "Q5_K_M"]
-    sizes = [f"--size {mixture}" for mixture in mixtures[:3]]
-    theirs, ours = measure(files, mixtures, ["--bits 2.5", *sizes, "--weights tcq4", ""])
+    file_types = ["Q2_K", "Q3_K_M", "IQ4_XS", "Q4_0", "Q4_K_M", "Q5_K_M"]
+    sizes = [f"--size {file_type}" for file_type in file_types[:3]]
+    theirs, ours = measure(files, file_types, ["--bits 2.5", *sizes, "--weights tcq4", ""])
     print_pairs(theirs, ours)
     print_points(theirs, ours, files.weights)
     plot(theirs, ours, files, PAGE.with_name("loss-and-speed.svg"))

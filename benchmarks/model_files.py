@@ -102,7 +102,7 @@ class ModelFiles:
 
         return self._file("wide.gguf", write)
 
-    def theirs(self, mixture: str) -> Path:
+    def theirs(self, file_type: str) -> Path:
         """Returns the file that llama.cpp's quantizer makes, with an importance matrix."""
 
         def importance() -> dict[str, torch.Tensor]:
@@ -110,9 +110,9 @@ class ModelFiles:
             return importance_matrix(self.original, windows)
 
         def write(path: Path) -> None:
-            quantize_file(self.wide(), path, mixture, self._torch("importance", importance))
+            quantize_file(self.wide(), path, file_type, self._torch("importance", importance))
 
-        return self._file(f"theirs/{mixture}.gguf", write)
+        return self._file(f"theirs/{file_type}.gguf", write)
 
     def rounded(self, format: str) -> tuple[Path, Path]:
         """Returns a folder and a GGUF file with the same codes and scales, found by `search`."""

@@ -1,6 +1,6 @@
 """llama.cpp's own quantizer picks the types that we predict. `make llama-cpp` runs this.
 
-Run as a script, this prints its answers for tests/checkpoints/mixture_bytes.json.
+Run as a script, this prints its answers for tests/gguf/file_type_bytes.json.
 """
 
 import ctypes
@@ -17,10 +17,10 @@ import numpy as np
 import pytest
 from outlines import REAL_SHAPES, outline
 
-from fewbits.gguf.file.file_types import mixture_bytes, mixture_types
-from fewbits.numeric.file_types import MIXTURES
+from fewbits.gguf.file.file_types import file_bytes, tensor_types
+from fewbits.numeric.file_types import FILE_TYPES
 
-RECORDED = Path(__file__).parents[1] / "checkpoints/mixture_bytes.json"
+RECORDED = Path(__file__).parents[1] / "gguf/file_type_bytes.json"
 ODD_NAMES = [
     *("attn_kv_b", "attn_qkv_gate", "attn_q_a", "attn_gate", "attn_k_norm", "attn_rel_b", "hc_x"),
     *("ssm_in", "ssm_conv1d", "shortconv.conv", "altup_router", "laurel_l", "indexer.k_proj"),
@@ -64,7 +64,7 @@ def write_zeros(outlined, path):
     return outlined._replace(header_bytes=header)
 
 
-def quantize(outlined, mixture, wide, path=None):
+def quantize(outlined, file_type, wide, path=None):
     """Runs the quantizer with an importance matrix of ones. Without a `path` it is a dry run."""
     sizes = {t.name: math.prod(t.shape[:-2]) * t.shape[-1] if path else 1 for t in outlined.tensors}
     ones = np.ones(max(sizes.values()), np.float32)
@@ -72,7 +72,7 @@ def quantize(outlined, mixture, wide, path=None):
     entries = [(name.encode(), pointer, size) for name, size in sizes.items()]
     options = llama_cpp.llama_model_quantize_default_params()
     options.imatrix = (llama_cpp.llama_model_imatrix_data * (len(entries) + 1))(*entries)
-    options.ftype = gguf.LlamaFileType[f"MOSTLY_{mixture}"]
+    options.ftype = gguf.LlamaFileType[f"MOSTLY_{file_type}"]
     options.nthread, options.dry_run = 1, path is None
     LOG.clear()
     llama_cpp.llama_log_set(keep_log, None)
@@ -80,8 +80,8 @@ def quantize(outlined, mixture, wide, path=None):
     assert not failed, "".join(LOG[-5:])
 
 
-def their_types(outlined, mixture, wide):
-    quantize(outlined, mixture, wide)
+def their_types(outlined, file_type, wide):
+    quantize(outlined, file_type, wide)
     lines = re.findall(r"\] (\S+) +- \[.*type = +(\w+), .*?(?:\((\w+)\))?$", "".join(LOG), re.M)
     return {name: gguf.GGMLQuantizationType[(new or old).upper()] for name, old, new in lines}
 
@@ -113,30 +113,32 @@ def made_up(seed):
 def test_types(tmp_path, case):
     outlined = REAL_SHAPES[case] if case in REAL_SHAPES else made_up(case)
     write_zeros(outlined, wide := tmp_path / "wide.gguf")
-    for mixture in MIXTURES:
-        assert mixture_types(mixture, outlined) == their_types(outlined, mixture, wide), mixture
+    for file_type in FILE_TYPES:
+        assert tensor_types(file_type, outlined) == their_types(outlined, file_type, wide), (
+            file_type
+        )
     wide.unlink()
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_the_size_of_the_file(tmp_path, seed):
     outlined = write_zeros(made_up(seed), wide := tmp_path / "wide.gguf")
-    for mixture in MIXTURES:
-        quantize(outlined, mixture, wide, tmp_path / "file")
-        assert mixture_bytes(mixture, outlined) == (tmp_path / "file.out").stat().st_size, mixture
+    for file_type in FILE_TYPES:
+        quantize(outlined, file_type, wide, tmp_path / "file")
+        assert file_bytes(file_type, outlined) == (tmp_path / "file.out").stat().st_size, file_type
 
 
 def their_answers():
-    """Returns the bytes of each real model's tensors, with their padding, in each mixture."""
+    """Returns the bytes of each real model's tensors, with their padding, in each file type."""
     answers = {}
     for model, outlined in REAL_SHAPES.items():
         with tempfile.TemporaryDirectory() as scratch:
             write_zeros(outlined, wide := Path(scratch, "wide.gguf"))
-            for mixture in MIXTURES:
-                types = their_types(outlined, mixture, wide)
+            for file_type in FILE_TYPES:
+                types = their_types(outlined, file_type, wide)
                 sizes = (stored_bytes(each.shape, types[each.name]) for each in outlined.tensors)
                 total = sum(gguf.GGUFWriter.ggml_pad(size, 32) for size in sizes)
-                answers.setdefault(model, {})[mixture] = total
+                answers.setdefault(model, {})[file_type] = total
     return answers
 
 

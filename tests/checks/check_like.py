@@ -45,7 +45,7 @@ TINY = {
         (),
     ),
 }
-MIXTURES = ["Q8_0", "Q6_K", "Q5_1", "Q4_K_M", "IQ4_XS", "Q3_K_S", "IQ3_XXS", "IQ2_XXS", "IQ1_S"]
+FILE_TYPES = ["Q8_0", "Q6_K", "Q5_1", "Q4_K_M", "IQ4_XS", "Q3_K_S", "IQ3_XXS", "IQ2_XXS", "IQ1_S"]
 REAL = ["EleutherAI/pythia-160m", "openai-community/gpt2"]
 
 
@@ -70,11 +70,11 @@ def models(tmp_path_factory):
     return folder
 
 
-def their_quantized(wide, mixture):
+def their_quantized(wide, file_type):
     """Runs llama.cpp's quantizer, with an uneven importance matrix, which the IQ types need."""
-    if mixture == "F16":
+    if file_type == "F16":
         return wide
-    path, random = wide.with_suffix(f".{mixture}.gguf"), np.random.default_rng(0)
+    path, random = wide.with_suffix(f".{file_type}.gguf"), np.random.default_rng(0)
     importance = {
         t.name.encode(): random.lognormal(0, 2, int(t.shape[0] * t.shape[2:].prod())).astype("f")
         for t in gguf.GGUFReader(wide).tensors
@@ -84,7 +84,7 @@ def their_quantized(wide, mixture):
     entries = [(name, x.ctypes.data_as(floats), len(x)) for name, x in importance.items()]
     options = llama_cpp.llama_model_quantize_default_params()
     options.imatrix = (llama_cpp.llama_model_imatrix_data * (len(entries) + 1))(*entries)
-    options.ftype, options.nthread = gguf.LlamaFileType[f"MOSTLY_{mixture}"], 1
+    options.ftype, options.nthread = gguf.LlamaFileType[f"MOSTLY_{file_type}"], 1
     assert not llama_cpp.llama_model_quantize(bytes(wide), bytes(path), ctypes.byref(options))
     return path
 
@@ -100,10 +100,10 @@ def stored(path):
     return {t.name: (t.tensor_type, t.data.tobytes()) for t in gguf.GGUFReader(path).tensors}
 
 
-@pytest.mark.parametrize("mixture", ["F16", "Q2_K"])
+@pytest.mark.parametrize("file_type", ["F16", "Q2_K"])
 @pytest.mark.parametrize("kind", TINY)
-def test_llama_cpp_computes_our_model(quantize, models, kind, mixture):
-    like = their_quantized(models / f"{kind}.gguf", mixture)
+def test_llama_cpp_computes_our_model(quantize, models, kind, file_type):
+    like = their_quantized(models / f"{kind}.gguf", file_type)
     options = "--weights", "int4:g32", "--method", "nearest", "--json", "--context", 64
     report = quantize("--like", like, *options, source=models / kind, output="ours.gguf")
     assert {each["name"].split(".")[-1] for each in report["kept"]} == {*TINY[kind][1]}
@@ -123,10 +123,10 @@ def test_llama_cpp_computes_our_model(quantize, models, kind, mixture):
     assert error < usual + change / 6
 
 
-@pytest.mark.parametrize("mixture", MIXTURES)
-def test_every_type_gives_the_same_file_and_shows_another_model(run, models, mixture):
+@pytest.mark.parametrize("file_type", FILE_TYPES)
+def test_every_type_gives_the_same_file_and_shows_another_model(run, models, file_type):
     wide = models / "falcon.gguf"
-    like = their_quantized(wide, mixture)
+    like = their_quantized(wide, file_type)
     for name, each in ("wide.gguf", wide), ("narrow.gguf", like):
         assert run("convert", models / "falcon", "--like", each, "-o", name)[0] == 0
     assert stored("narrow.gguf") == stored("wide.gguf")
@@ -148,9 +148,11 @@ def test_a_real_model(run, tmp_path, name):
     tokenizer.save_pretrained("real")
     convert(tmp_path / "real")
     fb.save_model(fb.quantize_model(model, "int8:g32", "nearest"), "ours")
-    for mixture in "F16", "Q2_K":
-        like = their_quantized(tmp_path / "real.gguf", mixture)
-        status, out, err = run("convert", "ours", "--like", like, "-o", f"{mixture}.gguf", "--json")
+    for file_type in "F16", "Q2_K":
+        like = their_quantized(tmp_path / "real.gguf", file_type)
+        status, out, err = run(
+            "convert", "ours", "--like", like, "-o", f"{file_type}.gguf", "--json"
+        )
         assert status == 0, err
         assert json.loads(out)["kept"] == []
     assert stored("Q2_K.gguf") == stored("F16.gguf")

@@ -184,10 +184,10 @@ def requantized(source, kind, path):
     return path
 
 
-@pytest.mark.parametrize("mixture", ["Q4_K_M", "Q3_K_M", "IQ4_XS"])
+@pytest.mark.parametrize("file_type", ["Q4_K_M", "Q3_K_M", "IQ4_XS"])
 @pytest.mark.parametrize("name", QUANTIZED)
-def test_we_read_the_quantizers_file(their_wide_files, tmp_path, name, mixture):
-    narrow = requantized(their_wide_files(name), f"MOSTLY_{mixture}", tmp_path / "narrow.gguf")
+def test_we_read_the_quantizers_file(their_wide_files, tmp_path, name, file_type):
+    narrow = requantized(their_wide_files(name), f"MOSTLY_{file_type}", tmp_path / "narrow.gguf")
     decoded = fb.load_model(requantized(narrow, "ALL_F32", tmp_path / "decoded.gguf"))
     model = fb.load_model(narrow)
     for key, parameter in decoded.named_parameters():

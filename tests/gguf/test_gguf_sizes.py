@@ -12,7 +12,7 @@ import torch
 from tiny import byte_tokenizer, tiny_model
 
 import fewbits as fb
-from fewbits.gguf.file.file_types import mixture_bytes, mixture_types
+from fewbits.gguf.file.file_types import file_bytes, tensor_types
 from fewbits.gguf.file.speeds import TIMES, multiplied_weights
 from fewbits.inference import chat
 from fewbits.modules.meta_model import skeleton_like
@@ -43,14 +43,16 @@ def types_in(path):
     return {each.name: each.tensor_type for each in tensors if len(each.shape) > 1}
 
 
-@pytest.mark.parametrize(("options", "mixture"), [((), "Q4_K_M"), (("--size", "q3_k_m"), "Q3_K_M")])
-def test_a_mixtures_name_is_its_size(quantize, wide, options, mixture):
+@pytest.mark.parametrize(
+    ("options", "file_type"), [((), "Q4_K_M"), (("--size", "q3_k_m"), "Q3_K_M")]
+)
+def test_a_file_types_name_is_its_size(quantize, wide, options, file_type):
     screen = quantize("--to", "gguf", *options, output="m.gguf", source=wide)
     outline = TARGETS["gguf"].outline(skeleton_like(fb.load_model(wide)), byte_tokenizer())
-    assert 0.97 < Path("m.gguf").stat().st_size / mixture_bytes(mixture, outline) <= 1
+    assert 0.97 < Path("m.gguf").stat().st_size / file_bytes(file_type, outline) <= 1
     assert len({*types_in("m.gguf").values()}) > 1
     assert Path("m.recipe.toml").exists() == bool(options)
-    assert f"the size and speed of {mixture}" in screen
+    assert f"the size and speed of {file_type}" in screen
     stored = {
         line.split()[1]
         for line in screen.splitlines()
@@ -105,7 +107,7 @@ def test_any_type_that_gguf_decodes_can_be_measured(run, wide, kind):
     assert json.loads(out)["rows"][-1]["kl"] > 0.001
 
 
-def test_a_mixtures_name_also_keeps_its_speed(quantize, tmp_path):
+def test_a_file_types_name_also_keeps_its_speed(quantize, tmp_path):
     """Bytes taken from a table that is only looked up would slow every token elsewhere."""
     changes = {"vocab_size": 4096, "intermediate_size": 512, "tie_word_embeddings": False}
     source = saved(tmp_path / "untied", **changes)
@@ -116,8 +118,8 @@ def test_a_mixtures_name_also_keeps_its_speed(quantize, tmp_path):
         read = [name for name in types if name != "token_embd.weight" and "norm" not in name]
         return sum(sizes[name] * TIMES[types[name]].decode for name in read)
 
-    theirs, ratios = decode_time(mixture_types("Q4_K_S", outline)), []
-    for index, size in enumerate(["Q4_K_S", mixture_bytes("Q4_K_S", outline)]):
+    theirs, ratios = decode_time(tensor_types("Q4_K_S", outline)), []
+    for index, size in enumerate(["Q4_K_S", file_bytes("Q4_K_S", outline)]):
         options = "--to", "gguf", "--size", size, "--method", "search"
         quantize(*options, output=f"{index}.gguf", source=source)
         ratios.append(decode_time(types_in(f"{index}.gguf")) / theirs)

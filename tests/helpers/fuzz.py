@@ -288,7 +288,7 @@ def budgets(_):
     def trial(draw):
         size = mutated_text(draw, draw.choice(["90MB", "1.5 GiB", "q4_k_m", "1e9"]))
         budget = as_budget(size, None, None)
-        assert budget.mixture or format_size(budget.bytes)
+        assert budget.file_type or format_size(budget.bytes)
 
     return trial
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from fewbits.errors import InputError
-from fewbits.numeric.file_types import MIXTURES, mixture_named
+from fewbits.numeric.file_types import FILE_TYPES, file_type_named
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.ASCII | re.IGNORECASE)
 
@@ -18,7 +18,7 @@ class Budget:
     bytes: int | None = None  # the total size of the weight files
     bits: float | None = None  # the same size, in bits for each parameter
     max_kl: float | None = None  # the KL divergence from the original model, in nats
-    mixture: str | None = None  # one of llama.cpp's, such as Q4_K_M, whose size is the limit
+    file_type: str | None = None  # llama.cpp's, such as Q4_K_M, whose size is the limit
     is_default: bool = False  # whether the user named no budget
 
 
@@ -31,8 +31,8 @@ def as_budget(size: str | None, bits: float | None, max_kl: float | None) -> Bud
     for name, value in given.items():
         if not isinstance(value, str) and not 0 < value < math.inf:
             raise InputError(f"{name} must be a number above 0, not {value:g}")
-    if size is not None and (mixture := mixture_named(size)):
-        return Budget(mixture=mixture)
+    if size is not None and (file_type := file_type_named(size)):
+        return Budget(file_type=file_type)
     return Budget(None if size is None else parse_size(size), bits, max_kl) if given else None
 
 
@@ -42,7 +42,7 @@ def parse_size(text: str) -> int:
     if not match:
         raise InputError(
             f"{text!r} is not a size; write it as 90MB, 1.5GB, a count of bytes, or one of "
-            f"llama.cpp's mixtures: {', '.join(MIXTURES)}"
+            f"llama.cpp's file types: {', '.join(FILE_TYPES)}"
         )
     power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
     if (size := Decimal(match[1]) * (1024 if match[3] else 1000) ** power) >= 2**63:

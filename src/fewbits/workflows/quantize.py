@@ -22,7 +22,7 @@ from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, resumable
 from fewbits.gguf.export.formats import GgufFormats
 from fewbits.gguf.export.target import Gguf
-from fewbits.gguf.file.file_types import mixture_bytes
+from fewbits.gguf.file.file_types import file_bytes
 from fewbits.inference.fused_forward import describe_path
 from fewbits.kernels.base.memory import release_free_memory
 from fewbits.models.export.fitting import Fitted, fit_recipe, use_runtime_arithmetic
@@ -151,8 +151,8 @@ class QuantizeJob:
         """Quantizes, evaluates, saves and times the model. Only the first rank gets a result."""
         source_model, original = self._source_model, self._source_model.open()
         self._target.check_weights(original, run_context)
-        mixture = self._budget.mixture if self._budget else None
-        self._target.pack_carried(original.model, self._recipe, source_model.tokenizer, mixture)
+        file_type = self._budget.file_type if self._budget else None
+        self._target.pack_carried(original.model, self._recipe, source_model.tokenizer, file_type)
         set_carried(source_model.skeleton, carried_of(original.model))
         original.column_orders = self._target.column_orders(source_model.skeleton)
         with warnings.catch_warnings(action="ignore"):  # The constructor has given them.
@@ -205,12 +205,12 @@ class QuantizeJob:
         )
 
     def _in_bytes(self, budget: Budget) -> Budget:
-        """Replaces the name of a mixture by the size of the file that llama.cpp would make."""
-        if budget.mixture is None:
+        """Replaces the name of a file type by the size of the file that llama.cpp would make."""
+        if budget.file_type is None:
             return budget
         gguf = self._target if isinstance(self._target, GgufFormats) else Gguf()
         outline = gguf.outline(self._source_model.skeleton, self._source_model.tokenizer)
-        return Budget(bytes=mixture_bytes(budget.mixture, outline))
+        return Budget(bytes=file_bytes(budget.file_type, outline))
 
     def _quantize(
         self, original: FloatModel, recipe: Recipe, run_context: RunContext, announce: Announce
@@ -219,8 +219,10 @@ class QuantizeJob:
         source_model, budget, method = self._source_model, self._budget, self._source_model.method
         target, planner = self._target, None
         if budget:
-            tokenizer, mixture = source_model.tokenizer, budget.mixture
-            times = target.time_limits(source_model.skeleton, tokenizer, mixture) if mixture else ()
+            tokenizer, file_type = source_model.tokenizer, budget.file_type
+            times = (
+                target.time_limits(source_model.skeleton, tokenizer, file_type) if file_type else ()
+            )
             limits = target, target.sizes(original, recipe, tokenizer), times
             budget = self._in_bytes(budget)
             planner = BudgetPlanner(original, recipe, budget, self._keeps_embeddings, *limits)

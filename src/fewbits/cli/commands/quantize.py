@@ -10,7 +10,7 @@ from fewbits.errors import InputError
 from fewbits.numeric.budgets import Budget, as_budget
 from fewbits.numeric.choices import EFFORTS, as_effort, as_method
 
-_GGUF_SIZE = "Q4_K_M"  # the mixture that most people download
+_GGUF_SIZE = "Q4_K_M"  # the file type that most people download
 
 
 def quantize(
@@ -130,9 +130,11 @@ def quantize(
         default_note = None
         names_formats = not asked.keys().isdisjoint({"weights", "embeddings", "overrides"})
         if kind == "gguf" and source_model.is_causal and not (budget or names_formats):
-            budget = Budget(mixture=_GGUF_SIZE, is_default=True)
-        if kind == "gguf" and budget and budget.mixture:
-            default_note = f"chosen for the size and speed of {budget.mixture}; --size sets another"
+            budget = Budget(file_type=_GGUF_SIZE, is_default=True)
+        if kind == "gguf" and budget and budget.file_type:
+            default_note = (
+                f"chosen for the size and speed of {budget.file_type}; --size sets another"
+            )
         if not budget and "weights" not in asked:
             recipe = options.with_default_weights(recipe, source_model.is_causal, kind)
             default_note = options.default_note(recipe, source_model.is_causal)

@@ -21,7 +21,7 @@ from fewbits.errors import InputError
 from fewbits.evaluation.report import abridged
 from fewbits.execution.float_model import FloatModel
 from fewbits.gguf.file import blocks, digests
-from fewbits.gguf.file.file_types import mixture_types, padded_bytes
+from fewbits.gguf.file.file_types import padded_bytes, tensor_types
 from fewbits.gguf.file.layouts import FORMATS
 from fewbits.gguf.file.outline import Outline
 from fewbits.gguf.file.reader import GgufFile
@@ -58,7 +58,7 @@ _WITHOUT_SUPER_BLOCKS = {
     "q2_k": "iq4:g32", "q3_k": "iq4:g32", "iq4_xs": "iq4:g32", "q4_k": "iq4:g32",
     "q5_k": "int5:g32", "q6_k": "int8:g32",
 }  # fmt: skip
-# A file of a mixture's size may take this many times as long as that mixture, by our estimate.
+# A file of a file type's size may take this many times as long as that file type, by our estimate.
 _SLOWDOWN = 1.03
 
 
@@ -85,8 +85,8 @@ class _GgufSizes:
         return self._outline.header_bytes + sum(padded_bytes(t.shape, t.kind) for t in fixed)
 
 
-class _MixtureTime:
-    """The time that llama.cpp takes over one of its own mixtures, as a limit for one phase."""
+class _FileTypeTime:
+    """The time that llama.cpp takes over one of its own file types, as a limit for one phase."""
 
     def __init__(self, outline: Outline, types: dict[str, Type], phase: int) -> None:
         self._phase = phase
@@ -143,13 +143,15 @@ class GgufFormats(Target):
             if is_replaced and not _came_with(beside, output.path):
                 set_aside(beside, by_copying=True)
 
-    def pack_carried(self, model: Any, recipe: Recipe, tokenizer: Any, mixture: str | None) -> None:
-        """Gives them llama.cpp's own types in a mixture, whose size leaves no room for more."""
+    def pack_carried(
+        self, model: Any, recipe: Recipe, tokenizer: Any, file_type: str | None
+    ) -> None:
+        """Gives them llama.cpp's own types in a file type, whose size leaves no room for more."""
         if not (before := carried_of(model)):
             return
         skeleton, names, formats = skeleton_like(model), self.carried_names(model), {}
-        if mixture:
-            types = mixture_types(mixture, self.outline(skeleton, tokenizer))
+        if file_type:
+            types = tensor_types(file_type, self.outline(skeleton, tokenizer))
             # Only the IQ types of 3 bits or fewer are not ours to write.
             formats = {k: FORMATS.get(types[x], FORMATS[Type.Q2_K]) for k, x in names.items()}
         formats |= {k: x.format for k, x in self.rearranged(skeleton).items() if x.format}
@@ -171,10 +173,10 @@ class GgufFormats(Target):
     def sizes(self, original: FloatModel, recipe: Recipe, tokenizer: Any) -> FileSizes:
         return _GgufSizes(self.outline(skeleton_like(original.model), tokenizer))
 
-    def time_limits(self, skeleton: Any, tokenizer: Any, mixture: str) -> Sequence[TimeLimit]:
+    def time_limits(self, skeleton: Any, tokenizer: Any, file_type: str) -> Sequence[TimeLimit]:
         outline = self.outline(skeleton, tokenizer)
-        types = mixture_types(mixture, outline)
-        return [_MixtureTime(outline, types, phase) for phase in range(len(Times._fields))]
+        types = tensor_types(file_type, outline)
+        return [_FileTypeTime(outline, types, phase) for phase in range(len(Times._fields))]
 
     def arithmetic(self, format: Format) -> Arithmetic | None:
         """llama.cpp rounds activations to Q8_K, to Q8_0, or to the weights' own float type."""

@@ -1,4 +1,4 @@
-"""The types and the file size that llama.cpp's own quantizer gives a model, for each mixture.
+"""The types and the file size that llama.cpp's own quantizer gives a model, for each file type.
 
 These are its choices when it has an importance matrix. tests/checks/check_file_types.py compares
 them with the quantizer itself.
@@ -14,7 +14,7 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType
 
 from fewbits.errors import InputError
 from fewbits.gguf.file.outline import Outline, OutlinedTensor
-from fewbits.numeric.file_types import MIXTURES, mixture_named
+from fewbits.numeric.file_types import FILE_TYPES, file_type_named
 
 # Patterns of the matrices that llama.cpp leaves as they are, in any architecture.
 _KEPT = (
@@ -100,7 +100,7 @@ def _grouped_or_experts(place: _Place) -> bool:
 
 
 def _tiny(usual: str, wider: str, output: str) -> dict[str, _Choices]:
-    """Returns the rules of a mixture of one or two bits, which all have the same form."""
+    """Returns the rules of a file type of one or two bits, which all have the same form."""
     return {
         "usual": usual,
         "head": "Q5_K",
@@ -120,7 +120,7 @@ _TINY = {
     "IQ2_M": _tiny("IQ2_S", "IQ3_S", "IQ3_S"),
 }
 _FIRST_EIGHTH = _first_part(8)
-# Each mixture's usual type, and the roles that may get another. The head is Q6_K unless given.
+# Each file type's usual type, and the roles that may get another. The head is Q6_K unless given.
 _RULES: dict[str, dict[str, _Choices]] = _TINY | {
     "Q2_K_S": {"usual": "Q2_K", "value": [(_grouped, "Q4_K")], "down": [(_FIRST_EIGHTH, "Q4_K")]},
     "Q2_K": {
@@ -188,7 +188,7 @@ _FALCON_RULES: dict[str, dict[str, _Choices]] = {
     "Q4_K_S": {"down": []},
     "Q4_K_M": {"down": [(_first_part(16), "Q6_K"), (_ends_and_thirds, "Q5_K")]},
 }
-# With eight experts, these mixtures have attention's output in Q5_K. The rest have the usual type.
+# With eight experts, these have attention's output in Q5_K. The rest have their usual type there.
 _WIDER_OUTPUT_WITH_EIGHT_EXPERTS = {
     *_TINY,
     *("Q2_K", "IQ3_XXS", "IQ3_XS", "Q3_K_S", "IQ3_S", "IQ3_M", "Q3_K_M"),
@@ -206,12 +206,12 @@ def is_quantized_by_llama_cpp(tensor: OutlinedTensor, architecture: str = "") ->
     return not any(pattern and re.search(pattern, tensor.name) for pattern in patterns)
 
 
-def mixture_types(name: str, outline: Outline) -> dict[str, GGMLQuantizationType]:
-    """Returns the type of every tensor in the mixture `name`, such as "Q4_K_M"."""
-    if (mixture := mixture_named(name)) is None:
-        raise InputError(f"llama.cpp has no mixture {name!r}; use one of {', '.join(MIXTURES)}")
+def tensor_types(name: str, outline: Outline) -> dict[str, GGMLQuantizationType]:
+    """Returns the type of every tensor in the file type `name`, such as "Q4_K_M"."""
+    if (file_type := file_type_named(name)) is None:
+        raise InputError(f"llama.cpp has no file type {name!r}; use one of {', '.join(FILE_TYPES)}")
     model = _Model.of(outline.values)
-    rules = _rules(mixture, model)
+    rules = _rules(file_type, model)
     roles = {tensor.name: _role(tensor.name) for tensor in outline.tensors}
     if "head" not in roles.values():
         roles = {name: "head" if role == "embedding" else role for name, role in roles.items()}
@@ -222,7 +222,7 @@ def mixture_types(name: str, outline: Outline) -> dict[str, GGMLQuantizationType
             continue
         role, width = roles[tensor.name], tensor.shape[-1]
         # Shared experts give a layer two of each projection, so there the layer's number is used.
-        is_by_layer = role != "value" and model.experts > 1 and mixture not in _TINY
+        is_by_layer = role != "value" and model.experts > 1 and file_type not in _TINY
         place = _Place(
             _layer(tensor.name) if is_by_layer else seen[role],
             values if role == "value" else model.layers,
@@ -232,7 +232,7 @@ def mixture_types(name: str, outline: Outline) -> dict[str, GGMLQuantizationType
         seen[role] += 1
         usual = _choose(rules["usual"], place, "")
         kind = _choose(rules.get(role, usual), place, usual)
-        if role == "value" and model.is_70b and kind in ("Q3_K", "Q4_K") and mixture not in _TINY:
+        if role == "value" and model.is_70b and kind in ("Q3_K", "Q4_K") and file_type not in _TINY:
             kind = "Q5_K"
         eight_bits = _ALWAYS_Q8_0.get(model.architecture)
         if (role == "head" and width % _block(usual)) or (
@@ -243,9 +243,9 @@ def mixture_types(name: str, outline: Outline) -> dict[str, GGMLQuantizationType
     return types
 
 
-def mixture_bytes(name: str, outline: Outline) -> int:
-    """Returns the size of the file of the mixture `name`, with the outline's own header."""
-    types = mixture_types(name, outline)
+def file_bytes(name: str, outline: Outline) -> int:
+    """Returns the size of the file of the file type `name`, with the outline's own header."""
+    types = tensor_types(name, outline)
     return outline.header_bytes + sum(
         padded_bytes(tensor.shape, types[tensor.name]) for tensor in outline.tensors
     )
@@ -275,7 +275,7 @@ class _Model(NamedTuple):
 
         layers, experts = number("block_count"), number("expert_count")
         if not layers:
-            raise InputError("the metadata gives no number of layers, which a mixture depends on")
+            raise InputError("the metadata gives no number of layers, which a file type depends on")
         heads = number("attention.head_count")
         keys = number("attention.head_count_kv", heads)
         is_70b = layers - number("nextn_predict_layers") == _LAYERS_OF_70B.get(architecture)
@@ -284,18 +284,18 @@ class _Model(NamedTuple):
         return cls(architecture, layers, experts, heads // keys if keys else 0, is_70b)
 
 
-def _rules(mixture: str, model: _Model) -> dict[str, _Choices]:
-    """Returns a mixture's rules, with the changes for Falcon and for models of eight experts."""
-    rules: dict[str, _Choices] = {"head": "Q6_K", **_RULES[mixture]}
+def _rules(file_type: str, model: _Model) -> dict[str, _Choices]:
+    """Returns a file type's rules, with the changes for Falcon and for models of eight experts."""
+    rules: dict[str, _Choices] = {"head": "Q6_K", **_RULES[file_type]}
     if model.experts == 8:
-        rules["output"] = "Q5_K" if mixture in _WIDER_OUTPUT_WITH_EIGHT_EXPERTS else []
-        rules["key"] = rules["value"] = "Q4_K" if mixture in _TINY else "Q8_0"
-        if mixture == "IQ3_M":
+        rules["output"] = "Q5_K" if file_type in _WIDER_OUTPUT_WITH_EIGHT_EXPERTS else []
+        rules["key"] = rules["value"] = "Q4_K" if file_type in _TINY else "Q8_0"
+        if file_type == "IQ3_M":
             rules["down"] = [(_ends_and_thirds, "Q4_K")]
     if model.architecture == "falcon":
         rules["head"] = "Q8_0"
-        if mixture not in _TINY:
-            rules |= {"output": [], **_FALCON_RULES.get(mixture, {})}
+        if file_type not in _TINY:
+            rules |= {"output": [], **_FALCON_RULES.get(file_type, {})}
     return rules
 
 

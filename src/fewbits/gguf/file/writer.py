@@ -17,8 +17,8 @@ from fewbits.gguf.file import digests
 from fewbits.utils.digests import digest_of
 
 Shapes = Mapping[str, tuple[int, ...]]  # by GGUF's names, in the order of the file
-# About how many bits a weight each of llama.cpp's mixtures takes in a model's layers.
-_MIXTURES = {
+# About how many bits a weight each of llama.cpp's file types takes in a model's layers.
+_BITS = {
     "Q2_K": 2.9, "Q3_K_S": 3.44, "Q3_K_M": 3.8, "Q3_K_L": 4.1, "IQ4_XS": 4.27, "Q4_K_S": 4.53,
     "Q4_K_M": 4.8, "Q5_K_S": 5.5, "Q5_K_M": 5.65, "Q6_K": 6.56, "Q8_0": 8.5,
 }  # fmt: skip
@@ -93,7 +93,7 @@ def write_file(
 
 
 def file_type(shapes: Shapes, kinds: Mapping[str, Type]) -> LlamaFileType:
-    """Returns the mixture of llama.cpp's that is nearest to these types, for programs to show."""
+    """Returns the file type of llama.cpp's that is nearest to these types, for programs to show."""
     sizes = Counter[Type]()
     for name, shape in shapes.items():
         if "blk." in name and len(shape) > 1:
@@ -101,10 +101,10 @@ def file_type(shapes: Shapes, kinds: Mapping[str, Type]) -> LlamaFileType:
     commonest, most = sizes.most_common(1)[0]
     name = _NAMED_BY_TYPE.get(commonest, f"MOSTLY_{commonest.name}")
     bits = 8 * sum(tensor_bytes((count,), kind) for kind, count in sizes.items()) / sizes.total()
-    is_mixture = any(GGML_QUANT_SIZES[kind][0] > 32 for kind in sizes)
-    if name in LlamaFileType.__members__ and (not is_mixture or most > _MOST * sizes.total()):
+    is_mixed = any(GGML_QUANT_SIZES[kind][0] > 32 for kind in sizes)
+    if name in LlamaFileType.__members__ and (not is_mixed or most > _MOST * sizes.total()):
         return LlamaFileType[name]
-    return LlamaFileType["MOSTLY_" + min(_MIXTURES, key=lambda each: abs(_MIXTURES[each] - bits))]
+    return LlamaFileType["MOSTLY_" + min(_BITS, key=lambda each: abs(_BITS[each] - bits))]
 
 
 def tensor_bytes(shape: tuple[int, ...], kind: Type) -> int:

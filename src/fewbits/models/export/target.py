@@ -94,8 +94,10 @@ class Target:
     def column_orders(self, skeleton: Any) -> dict[str, torch.Tensor]:
         return {k: x.order for k, x in self.rearranged(skeleton).items() if x.order is not None}
 
-    def pack_carried(self, model: Any, recipe: Recipe, tokenizer: Any, mixture: str | None) -> None:
-        """Rounds the tensors that a float model only carries, for a file of `mixture`'s size."""
+    def pack_carried(
+        self, model: Any, recipe: Recipe, tokenizer: Any, file_type: str | None
+    ) -> None:
+        """Rounds the tensors that a float model only carries, for a file of `file_type`'s size."""
         if self.packs_carried:
             pack_carried(model, recipe)
 
@@ -130,8 +132,8 @@ class Target:
         """Returns the sizes that a budget counts with."""
         return SafetensorsSizes(original, recipe)
 
-    def time_limits(self, skeleton: Any, tokenizer: Any, mixture: str) -> Sequence[TimeLimit]:
-        """Returns the limits that keep the file about as fast as one of llama.cpp's mixtures."""
+    def time_limits(self, skeleton: Any, tokenizer: Any, file_type: str) -> Sequence[TimeLimit]:
+        """Returns the limits that keep the file about as fast as one of llama.cpp's file types."""
         return ()
 
     def arithmetic(self, format: Format) -> Arithmetic | None:
