@@ -4,7 +4,8 @@ import importlib as _importlib
 import sys as _sys
 import typing as _typing
 
-from fewbits.compat import released_paths as _released_paths
+from fewbits.evaluation import report as _report
+from fewbits.numeric import choices as _choices
 from fewbits.numeric.choices import packed, tiled
 from fewbits.numeric.dtypes import (
     DType,
@@ -126,8 +127,7 @@ def __dir__() -> list[str]:
     return sorted([*__all__, "bool", "training"])
 
 
-_released_paths.install()
-if "torch" in _sys.modules:
-    _importlib.import_module(
-        "fewbits.tensors"
-    )  # This lets torch.load(weights_only=True) read ours.
+# The layouts and reports that 0.1.0 pickled name these modules.
+_sys.modules.update({"fewbits.numeric.layouts": _choices, "fewbits.models.report": _report})
+if "torch" in _sys.modules:  # This lets torch.load(weights_only=True) read our tensors.
+    _importlib.import_module("fewbits.tensors")

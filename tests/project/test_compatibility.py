@@ -2,16 +2,20 @@
 
 import hashlib
 import json
+import pickle
+import subprocess
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file
 from support import relative_error
 from tiny import logits
 
 import fewbits as fb
+from fewbits.numeric.recipes import has_override
 from fewbits.utils.versions import VERSION
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -58,46 +62,88 @@ def test_optimizer_state(isa):
     torch.testing.assert_close([p.detach() for p in parameters], saved["after"], rtol=1e-5, atol=0)
 
 
-def assert_is_the_recorded_model(model, name):
+def assert_has_the_recorded_weights(model, name):
     """The digests are the start of the SHA-256 of each parameter's float32 values."""
     values = {key: (p.detach().float() + 0).contiguous() for key, p in model.named_parameters()}
     digests = {
         key: hashlib.sha256(v.numpy().tobytes()).hexdigest()[:16] for key, v in values.items()
     }
     assert digests == DIGESTS[name]
-    expected = load_file(MORE / "expected.safetensors")
-    assert relative_error(logits(model, expected["ids"]), expected[name]) < 1e-2
 
 
 @pytest.mark.parametrize("name", sorted(DIGESTS.keys() - {"whole.pt"}))
 def test_shards_experts_column_orders_and_exports(name):
-    assert_is_the_recorded_model(fb.load_model(MORE / name), name)
+    model, expected = fb.load_model(MORE / name), load_file(MORE / "expected.safetensors")
+    assert_has_the_recorded_weights(model, name)
+    assert relative_error(logits(model, expected["ids"]), expected[name]) < 1e-2
 
 
-@pytest.mark.skipif(
-    tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27),
-    reason="the pickle holds modules of transformers 5.27, which older releases cannot run",
-)
-def test_a_pickle_of_a_whole_model(tmp_path):
-    model = torch.load(MORE / "whole.pt", weights_only=False)
-    assert_is_the_recorded_model(model, "whole.pt")
-    assert fb.generate(model, [[1, 2]], 3, min_new_tokens=3).shape == (1, 5)
-    fb.save_model(model, tmp_path)
-    assert_is_the_recorded_model(fb.load_model(tmp_path), "whole.pt")
+class Stub:
+    """Takes the place of a private class."""
+
+    def __init__(self, *arguments):
+        pass
+
+    def __setstate__(self, state):
+        pass
 
 
-def test_pickles_of_modules_caches_reports_and_values():
-    saved = torch.load(MORE / "objects.pt", weights_only=False)
+class ValueUnpickler(pickle.Unpickler):
+    """Opens the values of a pickle that also has whole modules or caches, which do not last."""
+
+    def find_class(self, module, name):
+        is_value = module == "fewbits" or module.startswith("fewbits.numeric") or "Report" in name
+        if is_value or not module.startswith("fewbits"):
+            return super().find_class(module, name)
+        return Stub
+
+
+def values_in(file):
+    module = SimpleNamespace(__name__="pickle", Unpickler=ValueUnpickler)
+    return torch.load(file, weights_only=False, pickle_module=module)
+
+
+def test_the_tensors_in_a_pickle_of_a_whole_model():
+    assert_has_the_recorded_weights(values_in(MORE / "whole.pt"), "whole.pt")
+
+
+def test_values_that_the_first_release_pickled():
+    saved = values_in(MORE / "objects.pt")
     expected = load_file(MORE / "expected.safetensors")
-    for name in "module", "prepared":
-        assert relative_error(saved[name](expected["x"]).detach(), expected[name]) < 1e-2
-    saved["prepared"](expected["x"]).sum().backward()
-    saved["optimizer"].step()
-    assert fb.quantize_model(saved["prepared"])[0].weight.format == fb.Format("int4")
-    assert torch.equal(saved["cache"].layers[0].keys, expected["keys"])
+    assert relative_error(saved["module"](expected["x"]).detach(), expected["module"]) < 1e-2
     assert saved["report"].tokens == 4
+    assert saved["report"].reading in str(saved["report"])
     assert saved["ranges"].is_safe("fp16")
     overrides = {"*.a": "int8", "*": None}
     assert saved["recipe"] == fb.Recipe("nf4:dq", "int8", "bf16", "h100", overrides=overrides)
     values = [fb.int4, fb.bool, fb.nf4, fb.float8_e4m3fn, fb.Format("nvfp4"), fb.tiled]
     assert saved["values"] == values
+
+
+def test_values_that_the_second_release_pickled():
+    saved = torch.load(FIXTURES / "version-2" / "values.pt", weights_only=False)
+    model = fb.quantize_model(torch.nn.Sequential(torch.nn.Linear(32, 4)), "q4_k", "nearest")
+    model.load_state_dict(saved["state_dict"])
+    assert torch.equal(model[0].weight.dequantize(), saved["weight"])
+    assert saved["report"].tokens == 4
+    assert saved["report"].reading in str(saved["report"])
+    assert saved["ranges"].is_safe("fp16")
+    overrides = {"*.a": "q4_k", "*": None}
+    assert saved["recipe"] == fb.Recipe("tcq3", "int8", "bf16", "h100", overrides=overrides)
+    assert has_override(saved["recipe"], ["x.a"])
+    floats = [fb.nf4, fb.float8_e4m3fn, fb.float_dtype(3, 2), fb.as_dtype("tcq2")]
+    assert saved["values"] == [fb.int4, fb.bool, *floats, fb.Format("q4_k"), fb.tiled]
+
+
+@pytest.mark.parametrize("path", ["numeric.layouts\nStorageLayout", "models.report\nReport"])
+def test_a_moved_class_is_found_before_fewbits_is_imported(path):
+    pickled = f"cfewbits.{path}\n.".encode()
+    subprocess.run([sys.executable, "-c", f"import pickle; pickle.loads({pickled})"], check=True)
+
+
+def test_using_a_recipe_adds_nothing_to_its_pickle():
+    recipe = fb.Recipe(accumulate="h100", kv_cache="int8", overrides={"*.a": None, "b": "int8"})
+    before = pickle.dumps(recipe)
+    assert has_override(recipe, ["x.a"])
+    assert pickle.dumps(recipe) == before
+    assert pickle.loads(before) == recipe

@@ -1,4 +1,4 @@
-"""Every private name of another library that fewbits rests on, and our own released paths.
+"""Every private name of another library that fewbits rests on.
 
 tests/compat has a test for each, which names it when a new release of that library changes it.
 """

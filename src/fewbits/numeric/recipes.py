@@ -105,6 +105,10 @@ class Recipe:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Recipe) and self._identity() == other._identity()
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # A pickle is saved data, and so must not hold the private index of the patterns.
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))
+
     def __hash__(self) -> int:
         return hash(self._identity())
 
@@ -166,7 +170,7 @@ def dead_overrides(recipe: Recipe, modules: Iterable[str]) -> list[str]:
 
 
 def _patterns_of(recipe: Recipe) -> Patterns:
-    """Compiles a recipe's patterns on their first use. A pickled recipe may come without them."""
+    """Compiles a recipe's patterns on their first use."""
     if "_patterns" not in vars(recipe):
         vars(recipe)["_patterns"] = Patterns(recipe.overrides)
     patterns: Patterns = vars(recipe)["_patterns"]
