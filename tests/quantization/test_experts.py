@@ -9,7 +9,7 @@ from support import FORMATS, relative_error
 from tiny import tiny_model, token_ids
 
 import fewbits as fb
-from fewbits.algorithms import stack_feedback
+from fewbits.algorithms import feedback, stack_feedback
 from fewbits.algorithms.feedback import quantize_with_feedback, uses_feedback
 from fewbits.algorithms.group_feedback import group_kept_together
 from fewbits.algorithms.hessians import HessianFactor
@@ -29,7 +29,8 @@ def factors(count, cols, group):
 @pytest.mark.parametrize("elements", [1 << 23, 700])
 @pytest.mark.parametrize("name", [name for name in FORMATS if uses_feedback(fb.Format(name))])
 def test_a_stack_gets_the_codes_of_its_experts_alone(name, elements, monkeypatch):
-    monkeypatch.setattr(stack_feedback, "SLICE_ELEMENTS", elements)
+    for module in feedback, stack_feedback:
+        monkeypatch.setattr(module, "SLICE_ELEMENTS", elements)
     stack, format = torch.randn(3, 20, 70), fb.Format(name)
     hessians = [*factors(2, 70, group_kept_together(format)), None]
     statistics = [ExpertStatistics(each, None) for each in hessians]

@@ -93,20 +93,6 @@ class Scales:
         """Rounds scales to those that the format can store."""
         return storable(wanted, self.blocks.format, self.unit, mode)
 
-    def of_rows(self, rows: slice) -> Self:
-        """Returns views of the scales of some rows. No block may span rows."""
-        parts = {name: part[rows] for name, part in self._matrices().items()}
-        blocks = Blocks(self.blocks.format, (len(parts["scale"]), self.blocks.cols))
-        return replace(self, blocks=blocks, **parts)
-
-    def copy_from(self, other: Self) -> None:
-        for name, part in self._matrices().items():
-            part.copy_(getattr(other, name))
-
-    def _matrices(self) -> dict[str, torch.Tensor]:
-        parts = vars(self).items()
-        return {name: x for name, x in parts if isinstance(x, torch.Tensor) and x.ndim == 2}
-
     def widened(self) -> Self:
         """Returns the same scales under a format that stores them in float32, in one level."""
         format = replace(self.blocks.format, scale_dtype=dtypes.float32, double_quant=False)
