@@ -8,6 +8,7 @@ from torch import distributed, nn
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
 from fewbits.compat import torch_training as compat
+from fewbits.compat.introspection import version_of
 
 
 class Identity(torch.autograd.Function):
@@ -22,9 +23,9 @@ def from_parameter(x):
 
 def test_tensor_version_counts_changes_through_views():
     x = torch.ones(4)
-    before = compat.version_of(x)
+    before = version_of(x)
     x[:2].zero_()
-    assert compat.version_of(x.detach()) > before
+    assert version_of(x.detach()) > before
 
 
 def test_storage_weak_ref_identifies_memory_without_keeping_it():

@@ -9,7 +9,7 @@ from tiny import other_model, tiny_model
 
 from fewbits.compat import transformers_converters as converters
 from fewbits.compat import transformers_loading as loading
-from fewbits.compat.torch_parameters import parameter_table
+from fewbits.compat.introspection import parameter_table
 from fewbits.modules.experts import one_expert_at_a_time
 
 

@@ -1,5 +1,7 @@
 """Facts about tensors and layers that torch gives only under private names."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -7,6 +9,11 @@ from torch import nn
 def version_of(tensor: torch.Tensor) -> int:
     """Returns a counter that rises whenever the tensor, or a view of it, is changed in place."""
     return tensor._version
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """Returns the module's own parameters by name. Unlike `setattr`, the table takes any tensor."""
+    return module._parameters
 
 
 def conv_padding(conv: nn.Conv1d | nn.Conv2d | nn.Conv3d) -> list[int]:

@@ -12,11 +12,6 @@ _CAST_NODE = "ToCopyBackward0"
 _LOG_SOFTMAX_NODE = "LogSoftmaxBackward"
 
 
-def version_of(x: torch.Tensor) -> int:
-    """Returns a counter that every in-place change to `x` or to a view of it increases."""
-    return x._version
-
-
 def storage_key(x: torch.Tensor) -> Hashable:
     """Returns a key that is equal for tensors that share memory, and does not keep it alive."""
     return StorageWeakRef(x.untyped_storage())

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fewbits.compat.torch_parameters import parameter_table
+from fewbits.compat.introspection import parameter_table
 from fewbits.modules.parameters import ParameterRef, Place
 
 StandIn = Callable[[ParameterRef, Place, torch.Tensor], torch.Tensor | None]
