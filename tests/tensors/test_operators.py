@@ -218,3 +218,11 @@ def test_elements_make_a_tensor():
     t, n = fb.cast([1.5, -2.0], "e4m3"), fb.cast([7, -8], "int4")
     assert torch.tensor([t[1], t[0]]).tolist() == [-2, 1.5]
     assert torch.tensor([n[1], n[0]]).tolist() == [-8, 7]
+
+
+def test_numpy_does_not_sum_a_product_of_narrow_integers_in_8_bits():
+    a, b = fb.cast([[7] * 8], "int4"), fb.cast([[7]] * 8, "int4")
+    for result in np.matmul(a, b), np.matmul(a, b.numpy()), np.matmul(a[0], b[:, 0]):
+        assert (result.dtype, result.item()) == (np.int32, 392)
+    assert np.matmul(a, np.full((8, 1), 0.5)).item() == 28
+    assert np.add(a, a).itemsize == 1

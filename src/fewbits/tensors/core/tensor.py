@@ -125,7 +125,8 @@ class Tensor(torch.Tensor):
     def dequantize(self) -> torch.Tensor:
         """Returns the values as a plain tensor of this one's `dtype`."""
         if torch.is_grad_enabled() and self.requires_grad:
-            return _Decode.apply(self)  # type: ignore[no-any-return, no-untyped-call]
+            layout = torch.contiguous_format
+            return straight_through(self, lambda _: self._decode().clone(memory_format=layout))
         return self._decode().contiguous()
 
     def _decode(self) -> torch.Tensor:
@@ -305,7 +306,11 @@ class Tensor(torch.Tensor):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         return np.asarray(self.numpy(), dtype=dtype)
 
-    def __array_wrap__(self, array: Any, *args: object) -> Any:
+    def __array_wrap__(self, array: Any, context: Any = None, *args: object) -> Any:
+        # NumPy has summed a product of narrow integers in 8 bits, where `matmul` takes 32.
+        if context and context[0].signature and array.dtype.kind in "iu" and array.itemsize < 4:
+            product, operands, _ = context
+            return product(*(np.asarray(x, np.int32) for x in operands[: product.nin]))
         return array
 
     def tolist(self) -> Any:
@@ -412,18 +417,6 @@ def stored(tensor: torch.Tensor) -> Stored | torch.Tensor:
     if isinstance(tensor, Tensor):
         return Stored(tensor._cell.encoded, tensor._view, tensor._dtype)
     return tensor.detach()
-
-
-class _Decode(torch.autograd.Function):
-    """Dequantizes a tensor, and passes its gradient through unchanged."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> torch.Tensor:
-        return tensor._decode().clone(memory_format=torch.contiguous_format)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
-        return gradient
 
 
 Tensor.__module__ = "fewbits"

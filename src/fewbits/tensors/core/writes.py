@@ -7,6 +7,7 @@ Any other tensor keeps its format, and refuses an update that it would mostly lo
 
 import warnings
 from collections.abc import Callable
+from operator import attrgetter
 
 import torch
 
@@ -20,6 +21,7 @@ from fewbits.tensors.core.views import narrow_decoded
 
 _NEGLIGIBLE = 1e-3  # the share of a change that a weight may lose, and stay in its format
 _MOST_LOST = 0.5  # the share of an update that any other tensor may lose
+_KIND = attrgetter("dtype", "block", "is_scaled", "asymmetric", "offset", "has_super_blocks")
 
 
 def _errors(encoded: Encoded, values: torch.Tensor) -> torch.Tensor:
@@ -67,15 +69,7 @@ def are_alike(a: Format, b: Format) -> bool:
 
     One tensor's scales may have been too large or too small for the usual one.
     """
-    return (
-        len(
-            {
-                (f.dtype, f.block, f.is_scaled, f.asymmetric, f.offset, f.has_super_blocks)
-                for f in (a, b)
-            }
-        )
-        == 1
-    )
+    return bool(_KIND(a) == _KIND(b))
 
 
 def warn_of_change(old: Format, new: Format) -> None:
