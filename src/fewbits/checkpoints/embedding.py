@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fewbits.checkpoints import sentence_transformers
-from fewbits.checkpoints.sources import Source, is_gguf
+from fewbits.checkpoints.sources import Source, gguf_file, is_gguf
 from fewbits.contents.pipeline import CrossEncoder, Pipeline
 from fewbits.errors import InputError
 
@@ -19,12 +19,11 @@ def is_embedder(source: Source) -> bool:
 
 def read_pipeline(source: Source) -> Pipeline | None:
     """Returns a source's description, if it has one. Raises if fewbits cannot apply all of it."""
-    if not is_gguf(source):
+    if (file := gguf_file(source)) is None:
         return sentence_transformers.read(source)
     from fewbits.gguf.file import embedding  # It is slow to import.
-    from fewbits.gguf.file.reader import GgufFile
 
-    return embedding.read(GgufFile(Path(source)))
+    return embedding.read(file)
 
 
 def gives_embeddings(model: Any) -> bool:

@@ -5,10 +5,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NotRequired, TypedDict
 
 from safetensors import SafetensorError, safe_open
 
+from fewbits.checkpoints.claims import Entry, Header, Settings
 from fewbits.checkpoints.foreign import (
     awq,
     bitsandbytes,
@@ -18,15 +19,31 @@ from fewbits.checkpoints.foreign import (
     gptq,
 )
 from fewbits.contents.fields import Array
-from fewbits.contents.listing import Entry, Header, Listed, Listing, Part, Settings
+from fewbits.contents.listing import Listed, Listing, Part
 from fewbits.errors import InputError, UserError
 from fewbits.numeric.dtypes import CodebookDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.names import parse_dtype
 from fewbits.numeric.parts import parts_of
 from fewbits.utils import limits
-from fewbits.utils.schemas import parse_json, require_schema
+from fewbits.utils.schemas import check_keys, parse_json
 from fewbits.utils.versions import TENSORS_KEY, VERSION_KEY, part_name, require_known_version
+
+
+class _Recipe(TypedDict, total=False):
+    overrides: list[tuple[str, str | None]] | dict[str, str | None]
+
+
+class _Description(TypedDict):
+    format: str
+    shape: list[int]
+    parts: list[str]
+    dtype: Literal["float32", "bfloat16", "float16", "float64", "int8", "uint8"]
+    transposed: bool
+    folded: NotRequired[list[int]]
+    compute: NotRequired[str | None]
+    accumulate: NotRequired[str | None]
+
 
 _Finder = Callable[[Header, Settings], Iterator[Listed]]
 # The keys are values of quant_method. Where a config has none, each is tried in this order.
@@ -39,8 +56,8 @@ FINDERS: dict[str, tuple[_Finder, ...]] = {
     "mxfp8": (block_fp8.find,),
     "mxfp4": (gpt_oss.find,),
 }
-_SETTINGS: dict[str, dict[Any, Any]] = {
-    "fewbits": {"recipe": ({"overrides": ([[str, (str, None)]], {str: (str, None)})}, str)},
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "fewbits": {"recipe": _Recipe | str},
     "awq": gptq.SETTINGS,
     "gptq": gptq.SETTINGS,
     "compressed-tensors": compressed_tensors.SETTINGS,
@@ -56,16 +73,6 @@ _DTYPES = {
     f"{kind[0].upper()}{bits}": f"{kind}{bits}"
     for kind in ("float", "int", "uint") for bits in (8, 16, 32, 64)
 }  # fmt: skip
-_DESCRIPTION = {
-    "format!": str,
-    "shape!": [int],
-    "parts!": [str],
-    "dtype!": ("float32", "bfloat16", "float16", "float64", "int8", "uint8"),
-    "transposed!": bool,
-    "folded": [int],
-    "compute": (str, None),
-    "accumulate": (str, None),
-}
 # A tensor that only describes another, such as its shape, takes a few hundred bytes at most.
 _MAX_PEEKED_BYTES = 1 << 16
 _LFS_POINTER = b"version https://git-lfs"
@@ -94,7 +101,8 @@ def descriptions_in(metadata: Iterable[Mapping[str, str]]) -> dict[str, Any]:
     for each in metadata:
         if VERSION_KEY in each:
             require_known_version(each[VERSION_KEY])
-            descriptions |= parse_json(each.get(TENSORS_KEY, ""), {str: _DESCRIPTION}, TENSORS_KEY)
+            descriptions |= parse_json(each.get(TENSORS_KEY, ""), dict, TENSORS_KEY)
+    check_keys(descriptions, dict.fromkeys(descriptions, _Description))
     return descriptions
 
 
@@ -149,10 +157,8 @@ def list_hub(repository: str, settings: Settings) -> Listing:
 
 def require_known_settings(settings: Settings) -> None:
     """Raises unless the keys of a quantization_config that its reader uses have the right types."""
-    schema = _SETTINGS.get(settings.get("quant_method", ""), {})
-    require_schema(
-        dict(settings), {"kv_cache_scheme": (dict, None)} | schema, "quantization_config"
-    )
+    kinds = _SETTINGS.get(settings.get("quant_method", ""), {})
+    check_keys(settings, {"kv_cache_scheme": dict | None} | kinds, "quantization_config.")
 
 
 def _listing(header: Header, metadata: list[Mapping[str, str]], settings: Settings) -> Listing:

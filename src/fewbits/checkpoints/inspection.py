@@ -42,10 +42,8 @@ class Group:
 def listing_of(source: str) -> Listing:
     """Lists the tensors of a file, a folder or a hub model, without reading their values."""
     path = Path(source := sources.located(source))
-    if sources.is_gguf(path):
-        from fewbits.gguf.file.reader import GgufFile
-
-        return GgufFile(path).listing
+    if file := sources.gguf_file(path):
+        return file.listing
     if path.is_file():
         if path.suffix.lower() in sources.PICKLES:
             raise InputError(f"{source} is a pickle, which fewbits never opens")
@@ -59,10 +57,8 @@ def listing_of(source: str) -> Listing:
 def require_intact(source: str) -> None:
     """Raises if a file or a folder that fewbits saved is damaged. It reads all of the weights."""
     path = Path(sources.located(source))
-    if sources.is_gguf(path):
-        from fewbits.gguf.file.reader import GgufFile
-
-        GgufFile(path).verify()
+    if file := sources.gguf_file(path):
+        file.verify()
     elif path.exists():
         integrity.check_folder(path)
         with integrity.checking(sources.weight_files(path) if path.is_dir() else [path]):

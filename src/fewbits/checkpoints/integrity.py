@@ -9,33 +9,38 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypedDict
 
 from fewbits.errors import InputError, UserError
 from fewbits.utils import limits
 from fewbits.utils.digests import DIGEST_LENGTH, digest_of, file_digest
 from fewbits.utils.files import is_inner_path, read_text
-from fewbits.utils.schemas import parse_json
+from fewbits.utils.schemas import read_json, write_json
 from fewbits.utils.versions import DIGEST_KEY
 
 MANIFEST = "fewbits-files.json"
 _BLANK = "0" * DIGEST_LENGTH
 UNSEALED = {DIGEST_KEY: _BLANK}  # metadata that keeps room in a header for `seal`
 _DIGEST = re.compile(rf'"{re.escape(DIGEST_KEY)}":"(.{{{DIGEST_LENGTH}}})"'.encode(), re.DOTALL)
-_SCHEMA = {"files!": {str: {"bytes!": int, "xxh3!": str}}}
 _TEXT = ".json", ".jinja", ".txt", ".toml", ".md", ".py", ".codes", ".tiktoken"
 _VOCABULARY = re.compile(r"(^|/)(tokenizer\.json|tekken\.json|[^/]*vocab[^/]*|merges\.txt)$")
 _under_check: ContextVar[frozenset[Path]] = ContextVar("under_check", default=frozenset())
 
 
-class Saved(NamedTuple):
+@dataclass(frozen=True)
+class Saved:
     """A file as it was saved."""
 
     bytes: int
     xxh3: str
+
+
+class _Manifest(TypedDict):
+    files: dict[str, Saved]
 
 
 def is_weight_file(name: str) -> bool:
@@ -96,21 +101,18 @@ def _own_digest(path: Path) -> str | None:
 
 
 def write_manifest(folder: Path, files: Mapping[str, Saved]) -> None:
-    document = {"files": {name: files[name]._asdict() for name in sorted(files)}}
-    (folder / MANIFEST).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+    write_json(folder / MANIFEST, {"files": {name: asdict(files[name]) for name in sorted(files)}})
 
 
 def read_manifest(folder: Path) -> dict[str, Saved]:
     """Returns the files that fewbits saved in a folder, or none if it has no manifest."""
     if not (path := folder / MANIFEST).is_file():
         return {}
-    try:
-        files = parse_json(read_text(path, limits.JSON_CHARACTERS), _SCHEMA, "it")["files"]
-    except InputError:
-        files = None
-    if files is None or not all(map(is_inner_path, files)):
-        raise InputError(f"{path} is damaged; copy or download it again, or delete it")
-    return {name: Saved(entry["bytes"], entry["xxh3"]) for name, entry in files.items()}
+    with suppress(InputError):
+        manifest: _Manifest = read_json(path, _Manifest)
+        if all(map(is_inner_path, manifest["files"])):
+            return manifest["files"]
+    raise InputError(f"{path} is damaged; copy or download it again, or delete it")
 
 
 def has_digest(path: Path, digests: Sequence[str]) -> bool:

@@ -50,10 +50,11 @@ def flatten(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor
 class Checkpoint:
     """Reads the tensors of one safetensors file, or of a model's shards."""
 
-    def __init__(self, files: Mapping[Path, Any]) -> None:
-        self._files = {key: file for file in files.values() for key in file.keys()}  # noqa: SIM118
+    def __init__(self, files: Sequence[Any], where: Path) -> None:
+        self._where = where
+        self._files = {key: file for file in files for key in file.keys()}  # noqa: SIM118
         limits.require_at_most(len(self._files), limits.TENSORS, "tensors")
-        self.descriptions = descriptions_in(file.metadata() or {} for file in files.values())
+        self.descriptions = descriptions_in(file.metadata() or {} for file in files)
 
     @property
     def part_names(self) -> set[str]:
@@ -67,8 +68,10 @@ class Checkpoint:
         return sorted((self._files.keys() | self.descriptions.keys()) - self.part_names)
 
     def read(self, name: str) -> torch.Tensor:
-        if name not in self.descriptions:
-            return self._stored(name)
+        with reading(self._where):
+            return self._packed(name) if name in self.descriptions else self._stored(name)
+
+    def _packed(self, name: str) -> torch.Tensor:
         description = self.descriptions[name]
         try:
             parts = {part: self._stored(part_name(name, part)) for part in description["parts"]}
@@ -87,9 +90,11 @@ class Checkpoint:
 def open_checkpoint(paths: Sequence[Path]) -> Iterator[Checkpoint]:
     """Opens safetensors files unmapped, since a mapped weight would count twice once tiled."""
     where = paths[0] if len(paths) == 1 else paths[0].parent
-    with reading(where), ExitStack() as stack:
-        opened = {p: stack.enter_context(safe_open(p, "pt", backend="pread")) for p in paths}
-        yield Checkpoint(opened)
+    with ExitStack() as stack:
+        with reading(where):
+            files = [stack.enter_context(safe_open(path, "pt", backend="pread")) for path in paths]
+            checkpoint = Checkpoint(files, where)
+        yield checkpoint
 
 
 def save_tensors(

@@ -15,7 +15,7 @@ from fewbits.checkpoints.integrity import (
     write_manifest,
 )
 from fewbits.checkpoints.replacing import CONFIG, INDEX, Earlier
-from fewbits.checkpoints.sources import is_gguf, parts_of, quantization_of, read_json, shard_names
+from fewbits.checkpoints.sources import is_gguf, parts_of, quantization_of, shard_names
 from fewbits.contents.pipeline import MODULES, listed_modules
 from fewbits.errors import InputError
 from fewbits.utils.digests import file_digest
@@ -28,6 +28,7 @@ from fewbits.utils.files import (
     require_free,
     scratch_folder,
 )
+from fewbits.utils.schemas import read_json
 
 EXPORTED_BY = "fewbits_version"  # the config key that marks an exported folder
 _WHOLE = "model.safetensors"

@@ -6,18 +6,17 @@ can carry on from any step. This module loads neither torch nor weights.
 """
 
 import filecmp
-import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypedDict
 
 from fewbits.checkpoints.integrity import has_digest, is_weight_file
-from fewbits.utils import limits
 from fewbits.utils.digests import file_digest
-from fewbits.utils.files import WORKING, is_inner_path, locked, read_text, set_aside
-from fewbits.utils.schemas import parse_json
+from fewbits.utils.files import WORKING, is_inner_path, locked, set_aside
+from fewbits.utils.schemas import read_json, write_json
 
 # For each file of the earlier model, the digests that show it to be as fewbits wrote it. None is
 # for a file that goes whatever it holds.
@@ -26,8 +25,13 @@ CONFIG, INDEX = "config.json", "model.safetensors.index.json"
 _PENDING, _LOCK = f"{WORKING}pending", f"{WORKING}lock"
 # What a pending save holds:
 NEW = "new"  # the files that are still to be moved; the config goes last
-_PLAN = "plan.json"  # the earlier files, and which of them the new model lacks
+_PLAN = "plan.json"
 _INTERIM, _WEIGHTS = "interim.json", "weights"  # a config, and the links to weights that it names
+
+
+class _Plan(TypedDict):
+    earlier: Earlier
+    stale: list[str]  # those of them that the new model lacks
 
 
 def finish_saving(folder: Path) -> None:
@@ -51,7 +55,7 @@ def commit(save: Path, folder: Path, earlier: Earlier) -> None:
     if (folder / CONFIG).exists():
         known = earlier.get(CONFIG) or []
         earlier = {**earlier, CONFIG: [*known, file_digest(_write_interim(save))]}
-    _write_json(save / _PLAN, {"earlier": earlier, "stale": stale})
+    write_json(save / _PLAN, {"earlier": earlier, "stale": stale})
     save.rename(folder / _PENDING)
     _finish(folder)
 
@@ -71,19 +75,12 @@ def _write_interim(save: Path) -> Path:
                 shutil.copyfile(path, save / _WEIGHTS / path.name)
     entry = "model.safetensors"
     if (new / INDEX).exists():
-        entry, index = INDEX, json.loads((new / INDEX).read_bytes())
+        entry, index = INDEX, read_json(new / INDEX)
         index["weight_map"] = {key: f"{where}/{name}" for key, name in index["weight_map"].items()}
-        _write_json(save / _WEIGHTS / INDEX, index)
-    config = json.loads((new / CONFIG).read_bytes())
-    _write_json(save / _INTERIM, config | {"transformers_weights": f"{where}/{entry}"})
+        write_json(save / _WEIGHTS / INDEX, index)
+    config = read_json(new / CONFIG)
+    write_json(save / _INTERIM, config | {"transformers_weights": f"{where}/{entry}"})
     return save / _INTERIM
-
-
-def _write_json(path: Path, document: object) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        json.dump(document, file)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def _finish(folder: Path) -> None:
@@ -91,9 +88,7 @@ def _finish(folder: Path) -> None:
     pending = folder / _PENDING
     new = pending / NEW
     if not _is_linked(folder, f"{_PENDING}/{NEW}/{CONFIG}") and (new / CONFIG).exists():
-        schema = {"earlier!": {str: ([str], None)}, "stale!": [str]}
-        text = read_text(pending / _PLAN, limits.JSON_CHARACTERS)
-        plan = parse_json(text, schema, str(pending / _PLAN))
+        plan: _Plan = read_json(pending / _PLAN, _Plan)
         earlier = plan["earlier"]
         if (pending / _INTERIM).exists():
             _place(pending / _INTERIM, folder, CONFIG, earlier)

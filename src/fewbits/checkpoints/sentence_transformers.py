@@ -1,7 +1,6 @@
 """sentence-transformers' files: modules.json, a folder for each module, and two configs."""
 
 import glob
-import json
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from fewbits.checkpoints.sources import PICKLES, Source, located, read_json
+from fewbits.checkpoints.sources import PICKLES, Source, local_folder, located
 from fewbits.contents.pipeline import (
     MODULES,
     POOLING_MODES,
@@ -25,7 +24,7 @@ from fewbits.contents.pipeline import (
     transformer_folder,
 )
 from fewbits.errors import InputError
-from fewbits.utils.schemas import require_schema
+from fewbits.utils.schemas import check_keys, checked, read_json, write_json
 
 _MODEL_CONFIG, _TRANSFORMER_CONFIGS = "config_sentence_transformers.json", "sentence_*_config.json"
 _WEIGHTS = "model.safetensors"
@@ -35,19 +34,19 @@ _ACTIVATIONS = (
     "LeakyReLU", "Softplus", "Softsign", "Hardtanh", "Hardswish", "Hardsigmoid",
 )  # fmt: skip
 _MODEL_SCHEMA = {
-    "prompts": {str: (str, None)},
-    "default_prompt_name": (str, None),
-    "truncate_dim": (int, None),
+    "prompts": dict[str, str | None],
+    "default_prompt_name": str | None,
+    "truncate_dim": int | None,
 }
 _TRANSFORMER_SCHEMA = {
-    "max_seq_length": (int, None),
-    "do_lower_case": (bool, None),
-    "modality_config": {str: dict},
-    "processing_kwargs": {str: dict},
+    "max_seq_length": int | None,
+    "do_lower_case": bool | None,
+    "modality_config": dict[str, dict[str, Any]],
+    "processing_kwargs": dict[str, dict[str, Any]],
     "tokenizer_args": dict,
     "processor_kwargs": dict,
 }
-_POOLING_SCHEMA = {"pooling_mode": (str, [str], None), "include_prompt": bool}
+_POOLING_SCHEMA = {"pooling_mode": str | list[str] | None, "include_prompt": bool}
 _UNAPPLIED = "tokenizer_name_or_path", "config_args", "config_kwargs"
 _HIDDEN_STATES = {"method": "forward", "method_output_name": "last_hidden_state"}
 
@@ -67,14 +66,9 @@ class Files:
 
 def _local_folder(source: Source) -> Path:
     """Returns the folder that would hold modules.json."""
-    if not (folder := Path(source)).exists() and isinstance(source, str):
-        import huggingface_hub as hub  # It is slow to import.
-        from huggingface_hub.errors import HFValidationError
-
-        # A model that was built in memory may have any name, so only a loaded one is looked up.
-        with suppress(HFValidationError):
-            if isinstance(config := hub.try_to_load_from_cache(source, "config.json"), str):
-                return _downloaded(source, Path(config).parent)
+    # A model that was built in memory may have any name, so only a loaded one is looked up.
+    if not (folder := Path(source)).exists() and (cached := local_folder(source)):
+        return _downloaded(str(source), cached)
     whole = folder.absolute()
     is_module = not (folder / MODULES).exists() and transformer_folder(whole.parent) == whole
     return whole.parent if is_module else folder
@@ -109,12 +103,13 @@ def _numbered_modules(root: Path) -> list[Module]:
     return [Module(_PACKAGE + "Transformer", ""), *found]
 
 
-def _config(path: Path, schema: dict[Any, Any], *, is_required: bool = False) -> dict[str, Any]:
+def _config(path: Path, schema: dict[str, Any], *, is_required: bool = False) -> dict[str, Any]:
     if not path.is_file():
         if is_required:
             raise FileNotFoundError(f"{MODULES} calls for {path}, which is missing")
         return {}
-    require_schema(config := read_json(path), schema, str(path))
+    config: dict[str, Any] = read_json(path)
+    check_keys(config, schema, f"{path}: ")
     return config
 
 
@@ -132,10 +127,11 @@ def read_cross_encoder(source: Source) -> CrossEncoder | None:
     kinds = [each.kind for each in files.modules]
     if kinds not in (["Transformer"], ["Transformer", "LogitScore"]):
         return CrossEncoder(_pooling_pipeline(files, source))
-    schema, tokens = {"true_token_id!": int, "false_token_id": (int, None)}, []
+    tokens = []
     for module in files.modules[1:]:
-        config = _config(files.root / module.path / "config.json", schema, is_required=True)
-        tokens = [config["true_token_id"], config.get("false_token_id")]
+        config = _config(path := files.root / module.path / "config.json", {}, is_required=True)
+        for key, kind in ("true_token_id", int), ("false_token_id", int | None):
+            tokens.append(checked(config.get(key), kind, f"{path}: {key}"))
     fields = _prompts(files) | _transformer_fields(transformer_folder(files.root), pools=False)
     pipeline = replace(CrossEncoder().pipeline, **fields)
     return CrossEncoder(pipeline, tuple(each for each in tokens if each is not None))
@@ -203,7 +199,7 @@ def _transformer_fields(folder: Path, *, pools: bool) -> dict[str, Any]:
         config.get("max_seq_length"),
     )
     length = next((each for each in lengths if each is not None), None)
-    require_schema(length, (int, None), f"the max_length of {path}")
+    checked(length, int | None, f"the max_length of {path}")
     chat |= {"format": "structured"} if used.get("format") == "structured" else {}
     return {
         "max_seq_length": _own_length(folder) if length is None else length,
@@ -302,7 +298,7 @@ def copy(source: Source, folder: Path) -> None:
                 copied.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, copied)
     if transformer != files.root:
-        _write_modules(folder, [files.modules[0]._replace(path=""), *files.modules[1:]])
+        _write_modules(folder, [replace(files.modules[0], path=""), *files.modules[1:]])
     elif files.is_listed:
         shutil.copyfile(files.root / MODULES, folder / MODULES)
 
@@ -323,22 +319,22 @@ def write(pipeline: Pipeline, folder: Path, width: int) -> None:
             "module_output_name": "token_embeddings",
             "processing_kwargs": {"chat_template": chat},
         }
-    _write_json(folder / "sentence_bert_config.json", transformer)
+    write_json(folder / "sentence_bert_config.json", transformer)
     settings = {key: getattr(pipeline, key) for key in _MODEL_SCHEMA}
-    _write_json(folder / _MODEL_CONFIG, settings | {"prompts": dict(pipeline.prompts)})
+    write_json(folder / _MODEL_CONFIG, settings | {"prompts": dict(pipeline.prompts)})
     # Older releases, vLLM and llama.cpp's converter read the flags, which have a fixed order.
     pooling: dict[str, Any] = {flag: x in pipeline.pooling for x, flag in POOLING_MODES.items()}
     if pipeline.pooling != tuple(mode for mode in POOLING_MODES if mode in pipeline.pooling):
         pooling = {"pooling_mode": pipeline.pooling}
     pooling |= {"word_embedding_dimension": width, "include_prompt": pipeline.include_prompt}
-    _write_json(folder / "1_Pooling" / "config.json", pooling)
+    write_json(folder / "1_Pooling" / "config.json", pooling)
     modules = [Module(_PACKAGE + "Transformer", ""), Module(_PACKAGE + "Pooling", "1_Pooling")]
     for step in pipeline.steps:
         kind = type(step).__name__
         modules.append(Module(_PACKAGE + kind, f"{len(modules)}_{kind}"))
         if not isinstance(step, Normalize):
             config, tensors = _stored(step)
-            _write_json(folder / modules[-1].path / "config.json", config)
+            write_json(folder / modules[-1].path / "config.json", config)
             kept = {name: x.contiguous() for name, x in tensors.items() if x is not None}
             save_file(kept, folder / modules[-1].path / _WEIGHTS)
     _write_modules(folder, modules)
@@ -357,10 +353,5 @@ def _stored(step: Dense | LayerNorm) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _write_modules(folder: Path, modules: list[Module]) -> None:
-    entries = [{"idx": i, "name": str(i), **each._asdict()} for i, each in enumerate(modules)]
-    _write_json(folder / MODULES, entries)
-
-
-def _write_json(path: Path, document: object) -> None:
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+    entries = [{"idx": i, "name": str(i), **vars(each)} for i, each in enumerate(modules)]
+    write_json(folder / MODULES, entries)

@@ -1,17 +1,19 @@
 """Finds a model in a folder, a file or the hub. This module loads neither torch nor weights."""
 
-import json
 import os
 import re
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fewbits.checkpoints.replacing import INDEX, finish_saving
 from fewbits.contents.pipeline import MODULES, transformer_folder
 from fewbits.errors import InputError
 from fewbits.utils import limits
-from fewbits.utils.files import is_inner_path, read_text
+from fewbits.utils.files import is_inner_path
+from fewbits.utils.schemas import read_json
+
+if TYPE_CHECKING:
+    from fewbits.gguf.file.reader import GgufFile
 
 Source = str | os.PathLike[str]
 PICKLES = ".bin", ".pt", ".pth", ".ckpt"
@@ -30,6 +32,15 @@ def is_gguf(source: Source) -> bool:
         return False
     with path.open("rb") as file:
         return file.read(4) == b"GGUF" or path.suffix.lower() == ".gguf"
+
+
+def gguf_file(source: Source) -> "GgufFile | None":
+    """Opens a source if it is a GGUF file."""
+    if not is_gguf(source):
+        return None
+    from fewbits.gguf.file.reader import GgufFile  # It is slow to import.
+
+    return GgufFile(source)
 
 
 def located(source: Source) -> str:
@@ -114,7 +125,7 @@ def _config_file(source: Source) -> Path:
             f"{no_folder}, and the hub did not serve a model of that name; "
             "check the name and the connection"
         ) from None
-    if path is None and _file_of(source, MODULES):
+    if path is None and file_of(source, MODULES):
         raise FileNotFoundError(
             f"{source} keeps its config.json in a subfolder; download it and give the folder"
         )
@@ -171,18 +182,6 @@ def require_reachable(source: Source, *names: str) -> None:
                 raise _not_downloaded(cached[1].replace("--", "/"), name)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Reads a JSON object from a file of limited size."""
-    text = read_text(path, limits.JSON_CHARACTERS)
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not JSON: {error}") from None
-    if not isinstance(document, dict):
-        raise InputError(f"{path} is not a JSON object")
-    return document
-
-
 def _check_counts(config: dict[str, Any], source: Source) -> None:
     """Raises if a config claims more layers than any real model has."""
     for key, value in config.items():
@@ -223,7 +222,7 @@ def _settings_in_config(config: dict[str, Any]) -> Any:
 def _settings_in_own_file(source: Source) -> dict[str, Any]:
     """Returns the settings that GPTQ's and AWQ's tools write to a file beside the config."""
     for name in "quantize_config.json", "quant_config.json":
-        if path := _file_of(source, name):
+        if path := file_of(source, name):
             settings = read_json(path)
             if settings.keys() & {"quant_method", "method", "bits", "w_bit", "wbits"}:
                 return _normalize_keys(settings, "awq" if "w_bit" in settings else "gptq")
@@ -240,14 +239,14 @@ def _normalize_keys(settings: dict[str, Any], method: str) -> dict[str, Any]:
 
 def weight_files(source: Source) -> list[Path]:
     """Returns the paths of a model's safetensors, downloading them if need be."""
-    config = _file_of(source, "config.json")
+    config = file_of(source, "config.json")
     if config and (chosen := read_json(config).get("transformers_weights")):
         name = _checked_shard_name(config, str(chosen).removesuffix(".index.json"))
         names = [name] if name == chosen else shard_names(_shard(source, str(chosen)))
         return [_shard(source, name) for name in names]
-    if whole := _file_of(source, "model.safetensors"):
+    if whole := file_of(source, "model.safetensors"):
         return [whole]
-    if index := _file_of(source, INDEX):
+    if index := file_of(source, INDEX):
         return [_shard(source, name) for name in shard_names(index)]
     found = sorted(Path(source).glob("*.safetensors"))
     if found and not any(re.search(r"-\d+-of-\d+\.", path.name) for path in found):
@@ -280,18 +279,13 @@ def _checked_shard_name(listing: Path, name: str) -> str:
 
 
 def _shard(source: Source, name: str) -> Path:
-    if found := _file_of(source, name):
+    if found := file_of(source, name):
         return found
     require_reachable(source, name)
     raise FileNotFoundError(f"{source} lacks its shard {name}; download it again")
 
 
-def extra_weight_files(source: Source, names: Iterable[str]) -> list[Path]:
-    """Returns those of the named files that exist. Some kinds of model keep a head in one."""
-    return [path for name in names if (path := _file_of(source, name))]
-
-
-def _file_of(source: Source, name: str) -> Path | None:
+def file_of(source: Source, name: str) -> Path | None:
     """Returns the path of one of a model's files, or None if it is not to be had."""
     if Path(source).is_dir():
         return Path(source, name) if Path(source, name).is_file() else None
@@ -303,11 +297,7 @@ def _file_of(source: Source, name: str) -> Path | None:
 
 def parts_of(file: Source) -> list[Path]:
     """Returns all the parts of a split GGUF file, or else the file itself."""
-    if not is_gguf(file):
-        return [Path(file)]
-    from fewbits.gguf.file.reader import GgufFile  # It is slow to import.
-
-    return GgufFile(Path(file)).paths
+    return whole.paths if (whole := gguf_file(file)) else [Path(file)]
 
 
 def weight_bytes(source: Source) -> int:

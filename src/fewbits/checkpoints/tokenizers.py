@@ -11,7 +11,7 @@ from fewbits.checkpoints import headers, sources
 from fewbits.checkpoints.sources import Source
 from fewbits.errors import InputError
 from fewbits.gguf.file import tokenizer
-from fewbits.gguf.file.reader import GgufFile
+from fewbits.utils.schemas import read_json
 
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -26,8 +26,7 @@ _TOKENIZER_FILES = (
 
 def find_tokenizer(source: Source | None) -> Any:
     """Returns the model's tokenizer, or None where transformers would make up an empty one."""
-    if source and sources.is_gguf(source):
-        file = GgufFile(Path(source))
+    if source and (file := sources.gguf_file(source)):
         with headers.reading(source):
             return tokenizer.read(file.values)
     if source and (names := [x for x in _TOKENIZER_FILES if find_file(str(source), x)]):
@@ -48,7 +47,7 @@ def _processor_template(source: str) -> Any:
     """Returns the chat template that only a processor would find, or None."""
     for name in "processor_config.json", "chat_template.json":
         path = find_file(source, name)
-        if template := path and sources.read_json(Path(path)).get("chat_template"):
+        if template := path and read_json(Path(path)).get("chat_template"):
             return template
     return None
 

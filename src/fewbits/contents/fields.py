@@ -31,10 +31,31 @@ class Fields:
     super_scale: Array | None = None  # [rows, super-blocks], as `super_offset` is
     super_offset: Array | None = None
 
+    @classmethod
+    def of_floats(cls, values: Array) -> Self:
+        """Holds a float32 matrix, which no packed format can."""
+        return cls(Format("float32"), values.view(np.int32), np.empty((len(values), 0)))
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        """The parts that have rows, by name."""
+        return {k: x for k, x in vars(self).items() if isinstance(x, np.ndarray) and x.ndim > 1}
+
     def scales(self) -> Array:
         """Returns each block's scale in float32, with all levels multiplied out."""
         levels = (getattr(self, level.scale) for level in scale_levels(self.format))
         return multiply_out(self.format, [np.asarray(values, np.float32) for values in levels])
+
+    def by_rows(self) -> Self:
+        """Returns the same values with separate scales for each row, so that rows can be moved."""
+        if self.outer_scale is not None:
+            format = Format(self.format, scale_dtype="float32", double_quant=False)
+            return replace(self, format=format, scale=self.scales(), outer_scale=None).by_rows()
+        (height, group), rows = self.format.block, len(self.codes)
+        index = np.arange(rows) // (height or rows)
+        spread: Any = {name: part[index] for name, part in self.arrays.items() if name != "codes"}
+        format = replace(self.format, granularity=f"g{group}" if group else "channel")
+        return replace(self, format=format, **spread)
 
     def signed(self) -> Self:
         """Returns the same values in signed codes, without zero points if those are then all 0."""

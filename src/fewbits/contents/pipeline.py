@@ -5,13 +5,12 @@ The names are those of sentence-transformers. `embedding.py` finds a source's de
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any, NamedTuple
+from pathlib import Path, PureWindowsPath
+from typing import TYPE_CHECKING, Any
 
 from fewbits.errors import InputError
-from fewbits.utils import limits
-from fewbits.utils.files import read_text
-from fewbits.utils.schemas import parse_json
+from fewbits.utils.files import is_inner_path
+from fewbits.utils.schemas import read_json
 
 if TYPE_CHECKING:
     import torch
@@ -86,7 +85,8 @@ class CrossEncoder:
     token_ids: tuple[int, ...] = ()
 
 
-class Module(NamedTuple):
+@dataclass(frozen=True)
+class Module:
     """An entry of modules.json."""
 
     type: str
@@ -103,13 +103,11 @@ def listed_modules(folder: Path) -> list[Module]:
     """Returns the entries of a folder's modules.json, or none if it has no such file."""
     if not (file := folder / MODULES).is_file():
         return []
-    text = read_text(file, limits.JSON_CHARACTERS)
     modules = []
-    for entry in parse_json(text, [{"type!": str, "path!": str}], str(file)):
-        path = PurePosixPath(entry["path"].replace("\\", "/"))
-        if path.is_absolute() or ".." in path.parts or ":" in entry["path"]:
-            raise InputError(f"{file} names {entry['path']!r:.80}, which is outside its folder")
-        modules.append(Module(entry["type"], "/".join(path.parts)))
+    for module in read_json(file, list[Module]):
+        if not is_inner_path(module.path):
+            raise InputError(f"{file} names {module.path!r:.80}, which is outside its folder")
+        modules.append(Module(module.type, "/".join(PureWindowsPath(module.path).parts)))
     return modules
 
 

@@ -17,12 +17,13 @@ from fewbits.checkpoints.inspection import LAYER, head_prefixes, role_of
 from fewbits.checkpoints.native import open_checkpoint
 from fewbits.checkpoints.sources import Source
 from fewbits.compat.transformers_loading import ignored_stored_keys, is_pretrained
-from fewbits.contents.listing import Fetch, Listed, Listing, require_enough
+from fewbits.contents.listing import Listed, Listing, require_enough
 from fewbits.errors import InputError
-from fewbits.models.loader import placed
+from fewbits.models.placing import placed
 from fewbits.modules.carried import carried_of, set_carried
 from fewbits.modules.meta_model import skeleton
 
+Read = Callable[[str], torch.Tensor]  # reads a stored tensor that is plain, or that fewbits packed
 # Older checkpoints store these buffers, which a model computes for itself.
 _COMPUTED = re.compile(
     r"(^|\.)(\w*inv_freq|position_ids|masked_bias|causal_mask|(attn|attention)\.bias|(cos|sin)_cached"
@@ -114,32 +115,20 @@ def _abridged(names: list[str]) -> str:
     return ", ".join(shown) + (f" and {more} more" if more else "")
 
 
-def carry(
-    model: Any, tensors: Iterable[Listed], read: Callable[[str], torch.Tensor], fetch: Fetch
-) -> None:
-    """Reads those of the tensors that the model does not carry yet, and changes no value.
-
-    read: Reads a tensor that is plain, or that fewbits packed.
-    fetch: Reads the parts of one that another program packed.
-    """
+def carry(model: Any, tensors: Iterable[Listed], read: Read) -> None:
+    """Reads those of the tensors that the model does not carry yet, and changes no value."""
     carried = dict(carried_of(model))
     for tensor in (each for each in tensors if each.name not in carried):
         if tensor.read is None:
             carried[tensor.name] = read(tensor.name)
             continue
         try:
-            fields = tensor.read(fetch)
+            fields = tensor.read(lambda name: to_numpy(read(name)))
             has_shape = tensor.shape[-1:] == fields.codes.shape[-1:]
             carried[tensor.name] = assemble(fields, tensor.shape if has_shape else None)
         except InputError as error:
             raise InputError(f"{tensor.name}: {error}") from None
     set_carried(model, carried)
-
-
-def carry_from(model: Any, tensors: Iterable[Listed], paths: Sequence[Path]) -> None:
-    """Does what `carry` does, from safetensors files."""
-    with open_checkpoint(paths) as checkpoint:
-        carry(model, tensors, checkpoint.read, lambda name: to_numpy(checkpoint.read(name)))
 
 
 def recover(model: Any, paths: Sequence[Path]) -> None:
@@ -156,7 +145,8 @@ def recover(model: Any, paths: Sequence[Path]) -> None:
     # A config names no class if it is only the text part of the checkpoint's.
     others = [*unused.expected, *unused.strange] if model.config.architectures else []
     wanted = (each for each in (*unused.heads, *others) if each.name not in used)
-    carry_from(model, wanted if used else [], paths)
+    with open_checkpoint(paths) as checkpoint:
+        carry(model, wanted if used else [], checkpoint.read)
 
 
 def recover_from_origin(model: Any) -> None:

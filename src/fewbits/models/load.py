@@ -2,10 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,19 +11,19 @@ from transformers import AutoConfig
 
 from fewbits.checkpoints import embedding, headers, sources
 from fewbits.checkpoints.companions import check_companions
-from fewbits.checkpoints.integrity import checking
 from fewbits.checkpoints.outputs import EXPORTED_BY
 from fewbits.checkpoints.sources import Source
 from fewbits.checkpoints.tokenizers import find_file
-from fewbits.contents.listing import Listed, wrong_shape
+from fewbits.contents.listing import Listing, wrong_shape
 from fewbits.errors import InputError
-from fewbits.gguf.file.reader import GgufFile
 from fewbits.gguf.model.config import config_of
 from fewbits.inference.kv_cache import set_cache_format
-from fewbits.models import import_quantized
-from fewbits.models.carrying import carry_from, check_listing
+from fewbits.kernels.base.memory import contiguous_allocations
+from fewbits.models import foreign
+from fewbits.models.carrying import carry
 from fewbits.models.hf_quantizer import METHOD, FewbitsConfig, recipe_of
-from fewbits.models.loader import load_generation_config, require_all
+from fewbits.models.placing import load_generation_config, require_all
+from fewbits.models.stored import opened, quant_method
 from fewbits.modules import meta_model
 from fewbits.modules.parameters import parameter_refs
 from fewbits.modules.plan import arithmetic_for, settle_arithmetic
@@ -56,18 +53,15 @@ def load_model(
     config = load_config(source := sources.located(source))
     if recipe and not is_quantized(config):
         raise InputError(f"{source} is not quantized, so it has no compute to change")
-    if is_foreign(config):
-        model, listing = import_quantized.load(source, config, rounds_inputs=False)
-        intended = next((each.activations for each in listing.tensors if each.activations), None)
-        if intended and not recipe:
-            warnings.warn(
-                f"{source} is meant to quantize its activations too; "
-                f"for that, set compute to {intended}",
-                stacklevel=2,
-            )
-    else:
-        is_as_saved = is_quantized(config) or target.type != "cpu"
-        model = _load(source, config, "auto" if is_as_saved else torch.float32)
+    is_as_saved = is_quantized(config) or target.type != "cpu"
+    model, listing = _load(source, config, "auto" if is_as_saved else torch.float32)
+    intended = next((each.activations for each in listing.tensors if each.activations), None)
+    if intended and not recipe:
+        warnings.warn(
+            f"{source} is meant to quantize its activations too; "
+            f"for that, set compute to {intended}",
+            stacklevel=2,
+        )
     if recipe:
         _change_compute(model, recipe, target)
     if kv_cache is not None:
@@ -81,7 +75,7 @@ def load_model(
 
 def load_original(source: Source, config: Any, device: torch.device) -> Any:
     """Loads a float model in float32, with gradients off."""
-    return _load(source, copy.deepcopy(config), torch.float32).to(device).requires_grad_(False)
+    return _load(source, copy.deepcopy(config), torch.float32)[0].to(device).requires_grad_(False)
 
 
 def load_as_stored(source: Source, device: torch.device) -> Any:
@@ -89,7 +83,7 @@ def load_as_stored(source: Source, device: torch.device) -> Any:
     config = load_config(source)
     if not is_foreign(config):
         return load_model(source, device)
-    model, _ = import_quantized.load(source, config, rounds_inputs=True)
+    model, _ = _load(source, config, torch.float32, rounds_inputs=True)
     return model if device.type == "cpu" else model.to(device)
 
 
@@ -106,34 +100,18 @@ def load_skeleton(source: Source, config: Any) -> Any:
     return skeleton
 
 
-@contextmanager
-def opened_files(source: Source, config: Any) -> Iterator[tuple[list[Path], list[Listed]]]:
-    """Yields a model's safetensors files and the tensors to carry, if the headers fit the config.
-
-    Their digests are checked while the block runs.
-    """
-    extra = sources.extra_weight_files(source, getattr(type(config), "extra_files", ()))
-    paths = [*dict.fromkeys(sources.weight_files(source) + extra)]
-    with checking(paths):
-        listing = headers.list_files(paths, sources.quantization_of(source))
-        if listing.kind not in ("safetensors", quant_method(config)):
-            raise InputError(
-                f"the weights of {source} are {listing.kind}'s, which its config does not say"
-            )
-        yield paths, check_listing(listing, config, source)
-
-
-def checked_files(source: Source, config: Any) -> list[Path]:
-    """Returns a model's safetensors files, or raises if they are damaged or not the config's."""
-    with opened_files(source, config) as (paths, _):
-        return paths
-
-
-def _load(source: Source, config: Any, dtype: object) -> Any:
-    with opened_files(source, config) as (paths, carried):
-        model = _from_pretrained(source, config, dtype)
-        carry_from(model, carried, paths)
-    return model
+def _load(
+    source: Source, config: Any, dtype: object, rounds_inputs: bool = False
+) -> tuple[Any, Listing]:
+    """Loads any kind of checkpoint onto the CPU. Another program's is always in float32."""
+    with opened(source, config) as stored:
+        if is_foreign(config):
+            with headers.reading(source), contiguous_allocations():
+                model = foreign.assembled(source, config, stored, rounds_inputs)
+        else:
+            model = _from_pretrained(source, config, dtype)
+        carry(model, stored.carried, stored.read)
+    return model, stored.listing
 
 
 def _from_pretrained(source: Source, config: Any, dtype: object) -> Any:
@@ -174,8 +152,7 @@ def _change_compute(model: Any, wanted: Recipe, device: torch.device) -> None:
 def load_config(source: Source) -> Any:
     """Reads a model's config, and refuses a quantization method that fewbits cannot read."""
     sources.check_source(source)
-    if sources.is_gguf(source):
-        file = GgufFile(Path(source))
+    if file := sources.gguf_file(source):
         try:
             with headers.reading(source):
                 return config_of(file)
@@ -223,8 +200,3 @@ def is_quantized(config: Any) -> bool:
 def is_foreign(config: Any) -> bool:
     """Tells whether another program quantized the model."""
     return quant_method(config) not in (None, METHOD)
-
-
-def quant_method(config: Any) -> str | None:
-    settings = getattr(config, "quantization_config", None)
-    return None if settings is None else str(dict(settings).get("quant_method"))

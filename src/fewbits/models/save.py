@@ -15,7 +15,7 @@ from fewbits.checkpoints.sources import Source
 from fewbits.checkpoints.tokenizers import find_tokenizer
 from fewbits.errors import InputError, InputTypeError
 from fewbits.models.hf_quantizer import METHOD
-from fewbits.models.load import quant_method
+from fewbits.models.stored import quant_method
 from fewbits.numeric.recipes import Recipe
 from fewbits.tensors.core.tensor import Tensor
 

@@ -11,9 +11,9 @@ import torch
 from fewbits.checkpoints.native import open_checkpoint
 from fewbits.execution.float_model import FloatModel
 from fewbits.kernels.base.memory import release_free_memory
-from fewbits.models.carrying import carry_from
-from fewbits.models.load import opened_files
-from fewbits.models.loader import Loader
+from fewbits.models.carrying import carry
+from fewbits.models.placing import Placer
+from fewbits.models.stored import opened
 from fewbits.modules.parameters import parameter_refs
 
 
@@ -30,13 +30,13 @@ class StreamedFloatModel(FloatModel):
         self._held: int | None = None
         self._keys: dict[int | None, list[str]] = defaultdict(list)
         self._block_by_name: dict[str, int] = {}
-        with opened_files(source, config) as (self._files, carried):
-            with open_checkpoint(self._files) as checkpoint:
-                self._loader = Loader(source, config, checkpoint.names, device)
-            super().__init__(self._loader.model)
+        with opened(source, config) as stored:
+            self._files, names = stored.paths, [tensor.name for tensor in stored.listing.tensors]
+            self._placer = Placer(source, config, names, device)
+            super().__init__(self._placer.model)
             self._divide_keys()
-            self._loader.finish(self._read(None), self._block_by_name)
-            carry_from(self.model, carried, self._files)
+            self._placer.finish(self._read(None), self._block_by_name)
+            carry(self.model, stored.carried, stored.read)
         self.parameter_refs = parameter_refs(self.model)
 
     @property
@@ -51,7 +51,7 @@ class StreamedFloatModel(FloatModel):
             for ref in self.parameter_refs
             if ref.parameter.ndim > 1 and len(ref.places) == 1
         } | dict.fromkeys([*ties, *ties.values()])
-        for key, destination in self._loader.destinations.items():
+        for key, destination in self._placer.destinations.items():
             found = {blocks.get(name) for name in destination.names}
             block = found.pop() if len(found) == 1 else None
             self._keys[block].append(key)
@@ -71,7 +71,7 @@ class StreamedFloatModel(FloatModel):
         self._held = block
         release_free_memory()
         if block is not None:
-            self._loader.load(self._read(block))
+            self._placer.place(self._read(block))
             self.blocks[block].requires_grad_(False)
 
     @contextmanager

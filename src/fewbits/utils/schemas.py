@@ -1,62 +1,50 @@
-"""Checking the structure of a file's metadata before any code relies on it.
-
-A schema is one of these:
-
-    int, float, str, bool, list, dict   a value of that type; an integer also counts as a float
-    None, "text"                        exactly that value
-    (a, b)                              either schema
-    [a]                                 a list of values that fit `a`; [a, b] is a pair
-    {"key": a, "other!": b, str: c}     an object; `other` is required, and other keys fit `c`
-"""
+"""Metadata in files: reading and writing JSON, and checking types before code relies on them."""
 
 import json
-import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from fewbits.errors import InputError
+from fewbits.utils import limits
+from fewbits.utils.files import read_text
 
 
-def parse_json(text: str | bytes, schema: Any, name: str) -> Any:
-    """Parses JSON and checks it against `schema`. Errors call the document `name`."""
+def checked(value: object, kind: Any, name: str) -> Any:
+    """Returns `value` as the type `kind`, or raises if it is not one. Errors call it `name`."""
+    import msgspec  # `fewbits --help` has no use for it.
+
+    try:
+        return msgspec.convert(value, kind)
+    except ValueError as error:
+        found = "" if isinstance(value, dict | list) else f" cannot be {value!r:.60}"
+        raise InputError(f"its metadata is damaged: {name}{found}: {error}") from None
+
+
+def check_keys(values: Mapping[str, Any], kinds: Mapping[str, Any], prefix: str = "") -> None:
+    """Raises unless each of the keys of `kinds` is absent from `values`, or has its type there."""
+    for key in (key for key in kinds if key in values):
+        checked(values[key], kinds[key], prefix + key)
+
+
+def parse_json(text: str | bytes, kind: Any, name: str) -> Any:
+    """Does what `checked` does, for a document in JSON."""
     try:
         document = json.loads(text)
-    except (ValueError, RecursionError):
-        raise InputError(f"its metadata is damaged: {name} is not JSON") from None
-    require_schema(document, schema, name)
-    return document
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not JSON: {error}") from None
+    return checked(document, kind, name)
 
 
-def require_schema(value: object, schema: Any, name: str) -> None:
-    """Raises if `value` does not fit `schema`. Errors call the value `name`."""
-    if mismatch := _mismatch(value, schema, name):
-        raise InputError(f"its metadata is damaged: {mismatch}")
+def read_json(path: Path, kind: Any = dict) -> Any:
+    """Reads a JSON file of limited size, as the type `kind`."""
+    return parse_json(read_text(path, limits.JSON_CHARACTERS), kind, str(path))
 
 
-def _mismatch(value: object, schema: Any, name: str) -> str | None:
-    """Describes the first place where `value` does not fit `schema`, or returns None."""
-    if isinstance(schema, tuple):
-        mismatches = [_mismatch(value, each, name) for each in schema]
-        return mismatches[0] if all(mismatches) else None
-    if isinstance(schema, dict) and isinstance(value, dict):
-        return _mismatch_in_object(value, schema, name)
-    if isinstance(schema, list) and isinstance(value, list) and len(schema) in (1, len(value)):
-        found = (_mismatch(x, schema[i % len(schema)], f"{name}[{i}]") for i, x in enumerate(value))
-        return next(filter(None, found), None)
-    return None if _fits_leaf(value, schema) else f"{name} cannot be {value!r:.60}"
-
-
-def _fits_leaf(value: object, schema: Any) -> bool:
-    if schema is float:
-        return type(value) is int or (type(value) is float and math.isfinite(value))
-    return type(value) is schema if isinstance(schema, type) else bool(value == schema)
-
-
-def _mismatch_in_object(value: dict[str, Any], schema: dict[Any, Any], name: str) -> str | None:
-    for key in schema:
-        if isinstance(key, str) and key.endswith("!") and key[:-1] not in value:
-            return f"{name} lacks {key[:-1]}"
-    for key, item in value.items():
-        known = next((each for each in (key, f"{key}!", str) if each in schema), None)
-        if known and (mismatch := _mismatch(item, schema[known], f"{name}.{key}".lstrip("."))):
-            return mismatch
-    return None
+def write_json(path: Path, document: object) -> None:
+    """Writes a JSON file, and flushes it to the disk."""
+    path.parent.mkdir(exist_ok=True)
+    with path.open("w", encoding="utf-8") as file:
+        print(json.dumps(document, indent=2), file=file, flush=True)
+        os.fsync(file.fileno())

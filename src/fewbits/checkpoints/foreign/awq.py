@@ -2,18 +2,10 @@
 
 from collections.abc import Iterator
 
+from fewbits.checkpoints.claims import FLOATS, Header, Settings, ceil_div, grouped
 from fewbits.checkpoints.foreign import gptq
 from fewbits.contents.fields import Array, Fields, unpack_stream
-from fewbits.contents.listing import (
-    FLOATS,
-    Fetch,
-    Header,
-    Listed,
-    Part,
-    Settings,
-    ceil_div,
-    grouped,
-)
+from fewbits.contents.listing import Fetch, Listed, Part
 from fewbits.errors import InputError
 from fewbits.numeric.formats import Format
 

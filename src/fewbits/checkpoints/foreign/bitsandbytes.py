@@ -3,28 +3,30 @@
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Literal
 
 import numpy as np
+from msgspec import Struct
 
+from fewbits.checkpoints.claims import FLOATS, Header, Settings, ceil_div
 from fewbits.contents.fields import Array, Fields, numpy_dtype, split_bytes
-from fewbits.contents.listing import (
-    FLOATS,
-    Fetch,
-    Header,
-    Listed,
-    Part,
-    Settings,
-    ceil_div,
-    positive,
-)
+from fewbits.contents.listing import Fetch, Finite, Listed, Part, positive
 from fewbits.errors import InputError
 from fewbits.numeric import dtypes
 from fewbits.numeric.formats import Format
-from fewbits.utils.schemas import parse_json, require_schema
+from fewbits.utils.schemas import checked, parse_json
 
 _STATE = ".quant_state.bitsandbytes__"
-_STATE_SCHEMA = {"shape!": list, "blocksize!": int}
+
+
+class _State(Struct):
+    """A weight's quant_state. Only double quantization has the nested keys."""
+
+    shape: list[int]
+    blocksize: int
+    nested_blocksize: int | None = None
+    nested_offset: Finite | None = None
+    nested_dtype: Literal["float16", "bfloat16", "float32"] = "float32"
 
 
 def find(header: Header, settings: Settings) -> Iterator[Listed]:
@@ -59,7 +61,8 @@ def _four_bits(header: Header, settings: Settings, name: str, kind: str) -> List
     shape: tuple[int, ...] = (count,)
     block = 1 << (ceil_div(count, scale.shape[0]) - 1).bit_length()
     if header.peek:
-        shape, block, _ = _read_state(header.peek, state, count, scale.shape[0])
+        stated = _read_state(header.peek, state, count, scale.shape[0])
+        shape, block = tuple(stated.shape), stated.blocksize
     return Listed(
         name,
         shape,
@@ -72,27 +75,25 @@ def _four_bits(header: Header, settings: Settings, name: str, kind: str) -> List
     )
 
 
-def _read_state(
-    fetch: Fetch, key: str, codes: int, scales: int
-) -> tuple[tuple[int, ...], int, dict[str, Any]]:
-    """Returns a weight's shape, block size and quant_state, checked against the stored counts."""
-    state = parse_json(fetch(key).tobytes(), _STATE_SCHEMA, key)
-    shape = tuple(positive(size, f"a size in {key}") for size in state["shape"])
-    count, block = math.prod(shape), positive(state["blocksize"], f"the block size in {key}")
+def _read_state(fetch: Fetch, key: str, codes: int, scales: int) -> _State:
+    """Returns a weight's quant_state, checked against the stored counts."""
+    state: _State = parse_json(fetch(key).tobytes(), _State, key)
+    shape = tuple(positive(size, f"a size in {key}") for size in state.shape)
+    count, block = math.prod(shape), positive(state.blocksize, f"the block size in {key}")
     if (count + count % 2, ceil_div(count, block)) != (codes, scales):
         raise InputError(
             f"{key} says {list(shape)} in blocks of {block}, but there are {codes} codes and "
             f"{scales} scales"
         )
-    return shape, block, state
+    return state
 
 
 def _read_four_bits(name: str, state_key: str, is_nested: bool, fetch: Fetch) -> Fields:
     packed, scale = fetch(name).reshape(-1).view(np.uint8), fetch(f"{name}.absmax")
-    shape, block, state = _read_state(fetch, state_key, 2 * len(packed), len(scale))
+    state = _read_state(fetch, state_key, 2 * len(packed), len(scale))
     if is_nested:
         scale = _nested_scales(name, scale, state, fetch)
-    count, cols = math.prod(shape), shape[-1]
+    count, cols, block = math.prod(state.shape), state.shape[-1], state.blocksize
     codes = split_bytes(packed, 4, -1)[:, ::-1].reshape(-1)[:count].reshape(-1, cols)
     # Blocks run on from one row into the next, so smaller groups may have to repeat their scales.
     group = math.gcd(block, cols)
@@ -103,22 +104,20 @@ def _read_four_bits(name: str, state_key: str, is_nested: bool, fetch: Fetch) ->
     return Fields(Format(dtype, f"g{group}", scale_dtype="float32"), codes, scale)
 
 
-def _nested_scales(name: str, codes: Array, state: dict[str, Any], fetch: Fetch) -> Array:
+def _nested_scales(name: str, codes: Array, state: _State, fetch: Fetch) -> Array:
     """Decodes the 8-bit scales of double quantization to float32."""
-    require_schema(state, {"nested_blocksize!": int, "nested_offset!": float}, "its quant_state")
+    offset = checked(state.nested_offset, float, "the nested_offset of its quant_state")
     outer = fetch(f"{name}.nested_absmax")
-    span = positive(state["nested_blocksize"], "the nested block size")
+    span = positive(state.nested_blocksize, "the nested block size")
     if len(outer) != ceil_div(len(codes), span):
         raise InputError(f"{len(outer)} nested scales do not fit {len(codes)} scales")
-    if (dtype := state.get("nested_dtype", "float32")) not in FLOATS:
-        raise InputError(f"its nested scales cannot be {dtype!r}")
 
     def rounded(values: Array) -> Array:
         """Rounds as bitsandbytes does: a model saved after it ran on a CPU decodes in 16 bits."""
-        return values.astype(numpy_dtype(dtype)).astype(np.float32)
+        return values.astype(numpy_dtype(state.nested_dtype)).astype(np.float32)
 
     centered = fetch(f"{name}.nested_quant_map")[codes] * outer[np.arange(len(codes)) // span]
-    return rounded(rounded(centered) + np.float32(state["nested_offset"]))
+    return rounded(rounded(centered) + np.float32(offset))
 
 
 def _eight_bits(header: Header, module: str) -> Listed:

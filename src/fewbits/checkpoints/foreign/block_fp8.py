@@ -5,21 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fewbits.checkpoints.claims import FLOATS, Entry, Header, Settings, ceil_div
 from fewbits.contents.fields import Array, Fields, numpy_dtype
-from fewbits.contents.listing import (
-    FLOATS,
-    Entry,
-    Fetch,
-    Header,
-    Listed,
-    Part,
-    Settings,
-    ceil_div,
-    positive,
-)
+from fewbits.contents.listing import Fetch, Listed, Part, positive
 from fewbits.numeric.formats import Format
 
-SETTINGS = {"weight_block_size": ([int, int], None)}
+SETTINGS = {"weight_block_size": tuple[int, int] | None}
 _CODES = "float8_e4m3fn", "float8_e5m2"
 _SCALE = "_scale_inv"  # Despite the name, values are multiplied by it.
 

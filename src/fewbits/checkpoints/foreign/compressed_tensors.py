@@ -4,24 +4,14 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Required, TypedDict
 
 import numpy as np
 
+from fewbits.checkpoints.claims import FLOATS, Entry, Header, Settings, ceil_div, grouped
 from fewbits.checkpoints.foreign.gptq import column_order
 from fewbits.contents.fields import Array, Fields, numpy_dtype, to_signed, unpack_stream
-from fewbits.contents.listing import (
-    FLOATS,
-    Entry,
-    Fetch,
-    Header,
-    Listed,
-    Part,
-    Settings,
-    ceil_div,
-    grouped,
-    positive,
-)
+from fewbits.contents.listing import Fetch, Listed, Part, positive
 from fewbits.errors import InputError
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import IntDType
@@ -37,21 +27,29 @@ _LAYOUTS = {
     *PRESET_LAYOUTS.values(), "pack-quantized", "int-quantized", "float-quantized",
     "naive-quantized", "mixed-precision", "dense",
 }  # fmt: skip
-_ARGUMENTS = {
-    "num_bits": int,
-    "group_size": (int, None),
-    "strategy": (str, None),
-    "block_structure": ([int, int], str, None),
-}
-_SCHEME = {"targets!": [str], "format": (str, None)} | dict.fromkeys(
-    ("weights", "input_activations", "output_activations"), (_ARGUMENTS, None)
-)
-SETTINGS: dict[Any, Any] = {
-    "format": (str, None),
-    "sparsity_config": (dict, None),
-    "config_groups": ({str: _SCHEME}, None),
-}
 _SCALES = *FLOATS, "float8_e4m3fn", "uint8"  # A uint8 scale is an E8M0 exponent.
+
+
+class _Arguments(TypedDict, total=False):
+    num_bits: int
+    group_size: int | None
+    strategy: str | None
+    block_structure: tuple[int, int] | str | None
+
+
+class _Scheme(TypedDict, total=False):
+    targets: Required[list[str]]
+    format: str | None
+    weights: _Arguments | None
+    input_activations: _Arguments | None
+    output_activations: _Arguments | None
+
+
+SETTINGS = {
+    "format": str | None,
+    "sparsity_config": dict | None,
+    "config_groups": dict[str, _Scheme] | None,
+}
 
 
 def find(header: Header, settings: Settings) -> Iterator[Listed]:

@@ -38,7 +38,7 @@ def write(fields: Fields, compute: Format | None) -> tuple[dict[str, Array], dic
     # layers that it fuses, to the largest of their scales.
     needs_row_scales = compute or not fields.format.dtype.is_floating_point
     if fields.format.granularity == "tensor" and needs_row_scales:
-        fields = _by_channel(fields)
+        fields = fields.by_rows()
     format, bits = fields.format, fields.format.dtype.bits
     assert format.scale_dtype is not None
     scale = fields.scale.astype(numpy_dtype(format.scale_dtype.name))
@@ -74,10 +74,9 @@ def write(fields: Fields, compute: Format | None) -> tuple[dict[str, Array], dic
 def split_rows(fields: Fields, count: int) -> list[Fields]:
     """Cuts a matrix into `count` of equal height, such as a stack of experts into their layers."""
     if fields.format.granularity == "tensor":
-        fields = _by_channel(fields)
-    arrays = {name: x for name, x in vars(fields).items() if isinstance(x, np.ndarray)}
-    pieces = zip(*(np.split(values, count) for values in arrays.values()), strict=True)
-    return [replace(fields, **dict(zip(arrays, each, strict=True))) for each in pieces]
+        fields = fields.by_rows()
+    pieces = zip(*(np.split(values, count) for values in fields.arrays.values()), strict=True)
+    return [replace(fields, **dict(zip(fields.arrays, each, strict=True))) for each in pieces]
 
 
 def carries(format: Format, compute: Format) -> bool:
@@ -85,12 +84,6 @@ def carries(format: Format, compute: Format) -> bool:
     wanted = vllm.input_format(format)
     is_wide = compute.scale_dtype is not None and compute.scale_dtype.bits >= 16
     return bool(wanted and is_wide and replace(compute, scale_dtype=wanted.scale_dtype) == wanted)
-
-
-def _by_channel(fields: Fields) -> Fields:
-    """Returns the same values, with the tensor's one scale repeated for each row."""
-    scale = fields.scale.repeat(len(fields.codes), 0)
-    return replace(fields, format=replace(fields.format, granularity="channel"), scale=scale)
 
 
 def arguments(format: Format) -> dict[str, Any]:

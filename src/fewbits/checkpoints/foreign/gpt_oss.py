@@ -6,8 +6,9 @@ in each byte, the low one first. NAME_scales is [experts, outputs, groups], in E
 
 from collections.abc import Iterator
 
+from fewbits.checkpoints.claims import Header, Settings
 from fewbits.contents.fields import Fields, numpy_dtype, unpack_stream
-from fewbits.contents.listing import Fetch, Header, Listed, Part, Settings
+from fewbits.contents.listing import Fetch, Listed, Part
 from fewbits.numeric.formats import as_format
 
 _FORMAT = as_format("mxfp4")

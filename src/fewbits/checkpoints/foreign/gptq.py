@@ -3,30 +3,23 @@
 import re
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, TypedDict
 
 import numpy as np
 
+from fewbits.checkpoints.claims import FLOATS, Entry, Header, Settings, ceil_div, grouped
 from fewbits.contents.fields import Array, Fields, unpack_stream
-from fewbits.contents.listing import (
-    FLOATS,
-    Entry,
-    Fetch,
-    Header,
-    Listed,
-    Part,
-    Settings,
-    ceil_div,
-    grouped,
-    positive,
-)
+from fewbits.contents.listing import Fetch, Listed, Part, positive
 from fewbits.errors import InputError
 from fewbits.numeric.formats import Format
 
-_LAYER_SETTINGS = {"bits": int, "group_size": int}
-SETTINGS: dict[Any, Any] = _LAYER_SETTINGS | {
-    "dynamic": ({str: (_LAYER_SETTINGS, None, False)}, None)
-}
+
+class _Layer(TypedDict, total=False):
+    bits: int
+    group_size: int
+
+
+SETTINGS = _Layer.__annotations__ | {"dynamic": dict[str, _Layer | Literal[False] | None] | None}
 _WORDS = "int32", "int16", "int8", "int64"
 _LAYOUTS = "gptq", "gptq_v2", "gptq_p"
 # GPTQModel's earlier releases subtract these from every three words of 3-bit zero points. They

@@ -190,7 +190,7 @@ class GgufFormats(Target):
             return None
         is_exact = storage_of(weight).transform is None
         if is_exact and weight.format.is_scaled and not self.holds(weight.format, input_width(ref)):
-            is_exact = blocks.write(take_apart(_matrix(ref))) is not None
+            is_exact = blocks.write(take_apart(matrix_of(ref))) is not None
         return None if is_exact else describe_storage(weight)
 
     def settle(self, weights: list[ParameterRef]) -> None:
@@ -198,7 +198,7 @@ class GgufFormats(Target):
         for ref in weights:
             weight = scaled_weight(ref)
             if weight is not None and not self.holds(weight.format, input_width(ref)):
-                matrix = _matrix(ref)
+                matrix = matrix_of(ref)
                 if weight.format.offset or weight.format.block[1] != 32:  # It was a K-quant.
                     matrix = quantize(exact_values(matrix), "int8:g32")
                 fields = take_apart(matrix)
@@ -244,8 +244,6 @@ def expected_type(values: torch.Tensor) -> Type:
     return narrow.get(narrowest(exact_values(values)).dtype, Type.F32)
 
 
-def _matrix(ref: ParameterRef) -> Tensor:
-    """Returns a packed weight as it is stored, which for some layers is its transpose."""
-    matrix = ref.as_matrix(ref.parameter.detach())
-    assert isinstance(matrix, Tensor)
-    return matrix
+def matrix_of(ref: ParameterRef) -> Any:
+    """Returns a tensor as it is stored, which for some layers' weights is their transpose."""
+    return ref.as_matrix(ref.parameter.detach()) if ref.kind else ref.parameter.detach()

@@ -9,7 +9,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import gguf as library
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
@@ -23,12 +22,13 @@ from fewbits.contents.pipeline import Pipeline
 from fewbits.errors import InputError
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
-from fewbits.gguf.export.formats import GgufFormats, blocks_of, expected_type, leave_out
+from fewbits.gguf.export.formats import GgufFormats, blocks_of, expected_type, leave_out, matrix_of
 from fewbits.gguf.export.like.pieces import joined
 from fewbits.gguf.file import blocks
+from fewbits.gguf.file.header import entries_for
 from fewbits.gguf.file.outline import Outline, OutlinedTensor
 from fewbits.gguf.file.tokenizer import write as write_tokenizer
-from fewbits.gguf.file.writer import add_values, header, write_file
+from fewbits.gguf.file.writer import VERSION, Writer
 from fewbits.gguf.model import embedding, generation_config
 from fewbits.gguf.model.architecture import Placement, placements, text_config
 from fewbits.gguf.model.config import architecture_of_model, metadata_of
@@ -45,18 +45,18 @@ class _Contents:
     """What the file of a model holds. The constructor raises if llama.cpp could not run it."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        self._model, self._tokenizer, self._carried = model, tokenizer, carried_of(model)
+        self._dtype, self._carried = model.config.dtype, carried_of(model)
         architecture, config = architecture_of_model(model), text_config(model)
         values = {"general.architecture": architecture.name} | metadata_of(config, architecture)
         self._placed, self.left_out = placements(model, architecture)
         heads = predictors_of(self._carried, config, architecture)
         self._predicting, values = [*chain(*heads)], with_predictors(values, len(heads))
-        self._pipeline = pipeline_of(model) or (Pipeline() if architecture.head == "none" else None)
-        if self._pipeline and config.is_encoder_decoder:
+        pipeline = pipeline_of(model) or (Pipeline() if architecture.head == "none" else None)
+        if pipeline and config.is_encoder_decoder:
             raise InputError(f"fewbits writes no embedding model of {config.model_type} to GGUF")
-        if self._pipeline:
+        if pipeline:
             context = values["context_length"]
-            pipeline = embedding.with_length(self._pipeline, tokenizer, context)
+            pipeline = embedding.with_length(pipeline, tokenizer, context)
             values |= embedding.metadata_for(pipeline, architecture, config.hidden_size)
             shorter = copy.copy(config)  # A table of positions must be as long as the context.
             shorter.max_position_embeddings -= context - values["context_length"]
@@ -67,11 +67,18 @@ class _Contents:
             for key, value in values.items()
             if key not in self._computed
         }
-        self.lost: list[str] = []  # the generation settings that `writer` found no key for
+        if tokenizer is None:
+            raise InputError("a GGUF file needs the model's tokenizer, and this model has none")
+        lowers = bool(pipeline and pipeline.do_lower_case)
+        self.values |= VERSION
+        self.values |= write_tokenizer(tokenizer, architecture.name, config.vocab_size, lowers)
+        self.lost: list[str] = []  # the generation settings that have no key
+        if model.can_generate() and not pipeline:
+            self.lost = generation_config.write(self.values, model.generation_config, tokenizer)
 
     def tensors(self) -> list[OutlinedTensor]:
         tensors = [OutlinedTensor(k, x.shape, Type.F32, None) for k, x in self._computed.items()]
-        dtype = self._model.config.dtype
+        dtype = self._dtype
         for each in self._placed:
             is_packable = each.ref.role and not _obstacle(each)
             kind = Type.BF16 if dtype == torch.bfloat16 else Type.F16
@@ -90,23 +97,12 @@ class _Contents:
         """Yields the type and the data of each of `tensors`."""
         yield from ((Type.F32, values) for values in self._computed.values())
         for each in self._placed:
-            yield from _data(each, [each.as_matrix(each.ref.parameter.detach())])
+            yield from _data(each, [matrix_of(each.ref)])
         for each, names in self._predicting:
             yield from _data(each, [self._carried[name] for name in names])
 
-    def writer(self) -> library.GGUFWriter:
-        """Returns a writer that holds the metadata."""
-        model, tokenizer, pipeline = self._model, self._tokenizer, self._pipeline
-        if tokenizer is None:
-            raise InputError("a GGUF file needs the model's tokenizer, and this model has none")
-        writer = library.GGUFWriter(None, self.values["general.architecture"])
-        add_values(writer, {k: x for k, x in self.values.items() if k != "general.architecture"})
-        writer.add_quantization_version(library.GGML_QUANT_VERSION)
-        lowers = bool(pipeline and pipeline.do_lower_case)
-        write_tokenizer(writer, tokenizer, text_config(model).vocab_size, lowers)
-        if model.can_generate() and not pipeline:
-            self.lost = generation_config.write(writer, model.generation_config, tokenizer)
-        return writer
+    def writer(self) -> Writer:
+        return Writer(entries_for(self.values), {x.name: x.shape for x in self.tensors()})
 
 
 def _obstacle(placement: Placement) -> str | None:
@@ -167,7 +163,6 @@ class Gguf(GgufFormats):
     def check(self, skeleton: Any, tokenizer: Any) -> None:
         with warnings.catch_warnings(action="ignore"):  # `write` gives these warnings.
             contents = _Contents(skeleton, tokenizer)
-            contents.writer()
         files = companion_files(located(skeleton.name_or_path))
         lost = [x for x in files if is_among(x, PROCESSOR) and x != "chat_template.json"]
         if lost := lost + contents.lost:
@@ -209,13 +204,8 @@ class Gguf(GgufFormats):
     def outline(self, skeleton: Any, tokenizer: Any) -> Outline:
         with warnings.catch_warnings(action="ignore"):
             contents = _Contents(skeleton, tokenizer)
-            tensors, writer = contents.tensors(), contents.writer()
-        shapes = {tensor.name: tensor.shape for tensor in tensors}
-        return Outline(contents.values, tensors, len(header(writer, shapes)))
+        return Outline(contents.values, contents.tensors(), contents.writer().header_size)
 
     def write_file(self, model: Any, output: Output, path: Path, recipe: bytes) -> None:
         contents = _Contents(model, output.tokenizer)
-        shapes = {tensor.name: tensor.shape for tensor in contents.tensors()}
-        write_file(
-            path, lambda x: header(contents.writer(), shapes, x), shapes, contents.data(), recipe
-        )
+        contents.writer().write(path, contents.data(), recipe)

@@ -8,16 +8,17 @@ from typing import Any
 
 import gguf
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, ReaderTensor
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
 
 from fewbits.contents.fields import Array, Fields, is_exact_in, numpy_dtype
 from fewbits.contents.listing import Fetch, Listed, Part
+from fewbits.gguf.file.header import TensorInfo, tensor_bytes
 from fewbits.gguf.file.layouts import FORMATS, TYPES, pack_blocks, unpack_blocks
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import IntDType
 from fewbits.numeric.formats import SUPER_BLOCK, Format, as_format
 
-Type = GGMLQuantizationType
 PLAIN = {
     Type.F32: "float32", Type.F16: "float16", Type.BF16: "bfloat16", Type.F64: "float64",
     Type.I8: "int8", Type.I16: "int16", Type.I32: "int32", Type.I64: "int64",
@@ -27,19 +28,19 @@ SQUARES = as_format("int8:32x32:scale=float16")
 HELD = TYPES | {SQUARES: Type.Q8_0}
 
 
-def listed(tensor: ReaderTensor) -> Listed:
+def listed(tensor: TensorInfo) -> Listed:
     """Describes a GGUF tensor, with a reader for it or the reason why there is none."""
-    kind, shape = tensor.tensor_type, tuple(reversed(tensor.shape.tolist()))
-    facts = tensor.name, shape
+    name, shape, kind, _ = tensor
+    size = tensor_bytes(shape, kind)
     if kind in PLAIN:
-        return Listed(*facts, PLAIN[kind], tensor.n_bytes)
+        return Listed(name, shape, PLAIN[kind], size)
     block, inside = GGML_QUANT_SIZES[kind][0], "each block"
     if kind not in FORMATS:
         other = Listed(
-            *facts, kind.name, tensor.n_bytes, f"g{block}", (Part("scale", "its own", inside),)
+            name, shape, kind.name, size, f"g{block}", (Part("scale", "its own", inside),)
         )
         if _has_decoder(kind):
-            return replace(other, read=partial(_decode, tensor.name, kind))
+            return replace(other, read=partial(_decode, name, kind))
         return replace(other, refusal=f"is {kind.name}, which the gguf package cannot decode")
     format = FORMATS[kind]
     parts = [Part("scale", str(format.scale_dtype), inside)]
@@ -49,8 +50,8 @@ def listed(tensor: ReaderTensor) -> Listed:
         parts.append(Part("scale of scales", "float16", f"each block of {block}"))
     if format.dtype == dtypes.iq4:
         parts.append(Part("codebook", "int8", "the runtime"))
-    storage, read = f"{format.dtype} ({kind.name})", partial(_read, tensor.name, kind)
-    return Listed(*facts, storage, tensor.n_bytes, format.granularity, (*parts,), read=read)
+    storage, read = f"{format.dtype} ({kind.name})", partial(_read, name, kind)
+    return Listed(name, shape, storage, size, format.granularity, (*parts,), read=read)
 
 
 def _read(name: str, kind: Type, fetch: Fetch) -> Fields:
@@ -71,9 +72,13 @@ def _decode(name: str, kind: Type, fetch: Fetch) -> Fields:
         f"fewbits has no kernel for {kind.name}, so it holds those tensors in float32", stacklevel=1
     )
     stored = fetch(name)
-    with np.errstate(all="ignore"):  # `assemble` refuses what is not finite.
-        values = gguf.dequantize(stored.reshape(-1, stored.shape[-1]), kind).astype(np.float32)
-    return Fields(as_format("float32"), values.view(np.int32), np.empty((len(values), 0)))
+    return Fields.of_floats(as_floats(stored.reshape(-1, stored.shape[-1]), kind))
+
+
+def as_floats(stored: Array, kind: Type) -> Array:
+    """Returns a tensor's values, which may not be finite, as a new float32 array."""
+    with np.errstate(all="ignore"):
+        return stored.astype(np.float32) if kind in PLAIN else gguf.dequantize(stored, kind)
 
 
 def _type_for(format: Format) -> Type | None:

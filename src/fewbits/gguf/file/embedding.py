@@ -7,7 +7,6 @@ One key of our own holds what is left to the caller there, such as prompts and n
 import json
 from typing import TYPE_CHECKING, Any
 
-import gguf
 import numpy as np
 from gguf import PoolingType
 
@@ -16,7 +15,7 @@ from fewbits.contents.pipeline import Dense, Normalize, Pipeline, Step
 from fewbits.errors import InputError
 from fewbits.gguf.file import blocks
 from fewbits.gguf.file.reader import GgufFile
-from fewbits.utils.schemas import parse_json, require_schema
+from fewbits.utils.schemas import check_keys, checked, parse_json
 
 if TYPE_CHECKING:
     import torch
@@ -26,13 +25,12 @@ POOLING = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": Poolin
 # In the order in which llama.cpp applies them. Qwen3.5 has the first, which precedes pooling.
 _LAYERS = "cls.output", "dense_2", "dense_3"
 TENSORS = tuple(f"{layer}.{part}" for layer in _LAYERS for part in ("weight", "bias"))
-_FIELDS = {"prompts": {str: str}, "include_prompt": bool, "max_seq_length": (int, None)}
+_FIELDS = {"prompts": dict[str, str], "include_prompt": bool, "max_seq_length": int | None}
 
 
 def pooling_in(file: GgufFile) -> int:
-    key = f"{file.values.get('general.architecture')}.pooling_type"
-    require_schema(kind := file.values.get(key, 0), tuple(map(int, PoolingType)), key)
-    return int(kind)
+    key = f"{file.architecture}.pooling_type"
+    return int(checked(file.values.get(key, 0), PoolingType, key))
 
 
 def is_embedder(file: GgufFile) -> bool:
@@ -49,12 +47,13 @@ def read(file: GgufFile) -> Pipeline | None:
 
 
 def _described(file: GgufFile, mode: str) -> Pipeline:
-    own = parse_json(str(file.values.get(KEY, "{}")), _FIELDS | {"normalize": bool}, KEY)
+    own = parse_json(str(file.values.get(KEY, "{}")), dict, KEY)
+    check_keys(own, _FIELDS | {"normalize": bool}, f"{KEY}.")
     fields = {name: own[name] for name in _FIELDS if name in own}
     if (length := fields.get("max_seq_length")) is not None and length < 1:
         raise InputError(f"the max_seq_length in its {KEY} cannot be {length}")
     steps: list[Step] = []
-    width = file.values.get(f"{file.values.get('general.architecture')}.embedding_length")
+    width = file.values.get(f"{file.architecture}.embedding_length")
     for layer in _LAYERS:
         weight, bias = (_values(file, f"{layer}.{part}") for part in ("weight", "bias"))
         if weight is None and bias is None:
@@ -75,10 +74,7 @@ def _values(file: GgufFile, name: str) -> "torch.Tensor | None":
 
     if listed.refusal:
         raise InputError(f"{name} {listed.refusal}")
-    stored, kind = file.fetch(name), file.kind(name)
-    with np.errstate(all="ignore"):
-        values = stored if kind in blocks.PLAIN else gguf.dequantize(stored, kind)
-    if not np.isfinite(values := values.astype(np.float32)).all():
+    if not np.isfinite(values := blocks.as_floats(file.fetch(name), file.kinds[name])).all():
         raise InputError(f"{name} holds NaN or infinity")
     return torch.from_numpy(values)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fewbits.utils.schemas import require_schema
+from fewbits.utils.schemas import check_keys
 
 # llama.cpp ends a reply at a token with any of these names, whatever the model's files say.
 _NAMES = (
@@ -25,7 +25,7 @@ _KEYS = [
 ]
 OLLAMA_KEY = "tokenizer.ggml.eos_token_ids"  # Ollama's own engine reads a list instead.
 _TOKENS = "tokenizer.ggml.tokens"
-_SCHEMA = dict.fromkeys(_KEYS, int) | {OLLAMA_KEY: [int], _TOKENS: [str]}
+_SCHEMA = dict.fromkeys(_KEYS, int) | {OLLAMA_KEY: list[int], _TOKENS: list[str]}
 
 
 def named_ends(vocabulary: Mapping[str, int]) -> list[int]:
@@ -38,7 +38,7 @@ def named_ends(vocabulary: Mapping[str, int]) -> list[int]:
 
 def ends_in(values: dict[str, Any]) -> list[int]:
     """Returns the tokens that end a reply by a file's metadata, with its end of sequence first."""
-    require_schema(values, _SCHEMA, "")
+    check_keys(values, _SCHEMA)
     tokens = values.get(_TOKENS, ())
     keyed = [*(values[key] for key in _KEYS if key in values), *values.get(OLLAMA_KEY, ())]
     valid = (end for end in keyed if end >= 0 and (not tokens or end < len(tokens)))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType
 
 from fewbits.errors import InputError
+from fewbits.gguf.file.header import tensor_bytes
 from fewbits.gguf.file.outline import Outline, OutlinedTensor
 from fewbits.numeric.file_types import FILE_TYPES, file_type_named
 
@@ -253,9 +254,7 @@ def file_bytes(name: str, outline: Outline) -> int:
 
 def padded_bytes(shape: tuple[int, ...], kind: GGMLQuantizationType) -> int:
     """Returns the bytes that a tensor takes in a file, with the padding that follows it."""
-    block, block_bytes = GGML_QUANT_SIZES[kind]
-    size = math.prod(shape) // block * block_bytes
-    return size + -size % GGUF_DEFAULT_ALIGNMENT
+    return tensor_bytes(shape, kind, GGUF_DEFAULT_ALIGNMENT)
 
 
 class _Model(NamedTuple):

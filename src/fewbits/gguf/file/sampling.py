@@ -2,29 +2,29 @@
 
 from typing import Any
 
+from fewbits.contents.listing import Finite
 from fewbits.errors import InputError
-from fewbits.utils.schemas import require_schema
+from fewbits.utils.schemas import check_keys
 
-# transformers' name for each setting that llama.cpp takes from the file, and the key's last part.
+# transformers' name for each setting that llama.cpp takes from the file, and its key.
 SAMPLING = {
-    "temperature": "temp",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "penalty_repeat",
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
 }
 SUPPRESSED = "tokenizer.ggml.suppress_tokens"
-_SCHEMA = {f"general.sampling.{key}": float for key in SAMPLING.values()} | {SUPPRESSED: [int]}
 
 
 def restore(settings: Any, values: dict[str, Any]) -> None:
     """Sets a generation config's sampling settings from a file's metadata."""
-    require_schema(values, _SCHEMA, "")
-    keys = {name: f"general.sampling.{key}" for name, key in SAMPLING.items()}
-    found = {name: round(values[key], 6) for name, key in keys.items() if key in values}  # float32
+    check_keys(values, dict.fromkeys(SAMPLING.values(), Finite) | {SUPPRESSED: list[int]})
+    # Rounding gives back the decimals that float32 has changed.
+    found = {name: round(values[key], 6) for name, key in SAMPLING.items() if key in values}
     if (penalty := found.pop("repetition_penalty", None)) is not None:
         if penalty <= 0:
-            raise InputError(f"its {keys['repetition_penalty']} cannot be {penalty}")
+            raise InputError(f"its {SAMPLING['repetition_penalty']} cannot be {penalty}")
         settings.repetition_penalty = float(penalty)
     if suppressed := values.get(SUPPRESSED):
         settings.suppress_tokens = suppressed

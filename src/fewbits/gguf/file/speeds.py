@@ -3,11 +3,9 @@
 import math
 from typing import NamedTuple
 
-from gguf import GGMLQuantizationType
+from gguf import GGMLQuantizationType as Type
 
 from fewbits.gguf.file.outline import Outline
-
-Type = GGMLQuantizationType
 
 
 class Times(NamedTuple):

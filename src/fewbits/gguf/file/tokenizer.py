@@ -4,17 +4,16 @@ import json
 import re
 from typing import Any
 
-import gguf
 import transformers
 from gguf import TokenType
 from tokenizers import AddedToken, processors
 
+from fewbits.contents.listing import Finite
 from fewbits.errors import InputError
 from fewbits.gguf.file.ends import named_ends
 from fewbits.gguf.file.pre_tokenizers import IGNORE_MERGES, known_name
 from fewbits.gguf.file.tokenizer_kinds import KINDS, Keys, wordpiece_tokens
-from fewbits.gguf.file.writer import add_values
-from fewbits.utils.schemas import require_schema
+from fewbits.utils.schemas import check_keys
 
 _KEY = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
@@ -24,8 +23,8 @@ _SPECIAL = {
 }  # fmt: skip
 _FLAGS = "add_space_prefix", "normalizer.lowercase", "normalizer.strip_accents"
 _SCHEMA = (
-    {"model": str, "pre": str, "tokens": [str], "merges": [str], "scores": [float]}
-    | {"token_type": [int], "precompiled_charsmap": [int], _TEMPLATE: str}
+    {"model": str, "pre": str, "tokens": list[str], "merges": list[str], _TEMPLATE: str}
+    | {"scores": list[Finite], "token_type": list[int], "precompiled_charsmap": list[int]}
     | {f"{name}_token_id": int for name in _SPECIAL.values()}
     | dict.fromkeys(_FLAGS, bool)
 )
@@ -41,8 +40,8 @@ _LOOKS_SPECIAL = re.compile(r"<(pad|mask|2mass|\|.*\||\uff5c.*\uff5c|unused.*)>|
 _AS_MARKED = "gemma4", "phi3", "t5"
 
 
-def write(writer: gguf.GGUFWriter, tokenizer: Any, size: int, lowers: bool = False) -> None:
-    """Adds a tokenizer to a GGUF file, and raises if llama.cpp would tokenize differently.
+def write(tokenizer: Any, architecture: str, size: int, lowers: bool) -> dict[str, Any]:
+    """Returns a tokenizer's metadata, or raises if llama.cpp would tokenize differently.
 
     lowers: Whether a text is to be put in lower case, whatever the tokenizer does.
     """
@@ -55,23 +54,23 @@ def write(writer: gguf.GGUFWriter, tokenizer: Any, size: int, lowers: bool = Fal
             f"not {spec['model']['type']}"
         )
     if kind == "gpt2" and spec["model"]["byte_fallback"]:
-        kind = "gemma4" if writer.arch == "gemma4" else "llama"
-    keys = {"model": kind} | _vocabulary(tokenizer, size, kind, writer.arch)
+        kind = "gemma4" if architecture == "gemma4" else "llama"
+    keys = {"model": kind} | _vocabulary(tokenizer, size, kind, architecture)
     keys |= _special_ids(tokenizer, size)
     more = KINDS[kind].write(tokenizer, spec, keys)
     if lowers and kind != "bert":
         raise InputError(
             "llama.cpp applies do_lower_case only with WordPiece; choose another kind of file"
         )
-    add_values(writer, keys | more | ({"normalizer.lowercase": True} if lowers else {}), _KEY)
+    more |= {"normalizer.lowercase": True} if lowers else {}
+    values = {_KEY + key: value for key, value in (keys | more).items()}
     added = {token.content: token for token in tokenizer.added_tokens_decoder.values()}
     if any(x.rstrip for x in added.values()) and {"</s>", *_PHI3_UNSTRIPPED} <= {*keys["tokens"]}:
-        writer.add_name("Phi3")
-    add_values(writer, _templates(tokenizer.chat_template))
+        values["general.name"] = "Phi3"
+    return values | _templates(tokenizer.chat_template)
 
 
 def _templates(template: str | dict[str, str] | None) -> Keys:
-    # gguf's writer would respell the names, and list them in another order in each process.
     named = dict(template) if isinstance(template, dict) else {"default": template or ""}
     keys: Keys = {_TEMPLATE: named.pop("default", ""), f"{_TEMPLATE}s": sorted(named)}
     keys |= {f"{_TEMPLATE}.{name}": text for name, text in sorted(named.items())}
@@ -121,7 +120,7 @@ def _vocabulary(tokenizer: Any, size: int, kind: str, architecture: str) -> Keys
 def read(values: dict[str, Any]) -> Any:
     """Builds the tokenizer that a GGUF file's metadata describes. Returns None without one."""
     keys = {key.removeprefix(_KEY): value for key, value in values.items()}
-    require_schema(keys, _SCHEMA, "")
+    check_keys(keys, _SCHEMA)
     name, tokens = keys.get("model"), keys.get("tokens")
     if not tokens:
         return None
@@ -151,7 +150,7 @@ def read(values: dict[str, Any]) -> Any:
     template = values.get(_TEMPLATE)
     prefix = f"{_TEMPLATE}."
     if named := {k.removeprefix(prefix): x for k, x in values.items() if k.startswith(prefix)}:
-        require_schema(named, {str: str}, _TEMPLATE)
+        check_keys(named, dict.fromkeys(named, str), prefix)
         template = {key: text for key, text in ({"default": template} | named).items() if text}
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, chat_template=template, **special

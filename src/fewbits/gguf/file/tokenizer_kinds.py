@@ -44,13 +44,13 @@ def _scores(keys: Keys) -> list[float]:
 
 
 def _written_merges(spec: dict[str, Any]) -> list[str]:
-    # llama.cpp wants the key, and gguf writes no empty list; no text holds this pair.
+    # llama.cpp wants the key, and the gguf package copies no empty list; no text holds this pair.
     return [*map(" ".join, spec["model"]["merges"])] or ["\ue000 \ue000"]
 
 
 def _merges(keys: Keys, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     pairs = (merge.partition(" ")[::2] for merge in keys.get("merges", ()))
-    return [(a, b) for a, b in pairs if all(each in vocabulary for each in (a, b, a + b))]
+    return [(a, b) for a, b in pairs if a in vocabulary and b in vocabulary and a + b in vocabulary]
 
 
 def _write_byte_level(tokenizer: Any, spec: dict[str, Any], keys: Keys) -> Keys:

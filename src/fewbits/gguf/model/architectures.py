@@ -22,9 +22,9 @@ from fewbits.gguf.model.settings import (
     LinearLayers,
     Metadata,
     NoWindow,
-    Present,
     Setting,
     Window,
+    present,
 )
 
 Settings = tuple[Setting, ...]
@@ -43,10 +43,10 @@ _NORM = Key("attention.layer_norm_epsilon", "layer_norm_eps", float)
 _SILU = Fixed("hidden_act", "silu", "swish")
 _GELU = Fixed("hidden_act", "gelu", *_TANH_GELUS)
 _NO_BIAS = Fixed("attention_bias", False)
-_ATTENTION_BIAS = Present(
+_ATTENTION_BIAS = present(
     "attention_bias", tuple(f"attn_{name}.bias" for name in ("q", "k", "v", "qkv", "output"))
 )
-_MLP_BIAS = Present("mlp_bias", ("ffn_gate.bias", "ffn_up.bias", "ffn_down.bias"))
+_MLP_BIAS = present("mlp_bias", ("ffn_gate.bias", "ffn_up.bias", "ffn_down.bias"))
 _ANY_ROPE = Rope(("llama3", "longrope"))
 
 _DENSE: Settings = (*_SIZES, _MLP, _RMS, _SILU)
@@ -98,7 +98,7 @@ _MAMBA: Settings = (
     Fixed("mamba_expand", 2),
     Fixed("mamba_proj_bias", False),
     Fixed("time_step_limit", (0.0, float("inf")), [0.0, float("inf")], None),
-    Present("mamba_conv_bias", ("ssm_conv1d.bias",)),
+    present("mamba_conv_bias", ("ssm_conv1d.bias",)),
     Key("rope.scaling.finetuned", None, bool, get=lambda c: c.position_embedding_type == "rope"),
     Derived(
         "position_embedding_type",
@@ -234,7 +234,7 @@ ARCHITECTURES = {
             Derived("vocab_size_per_layer_input", lambda _, c: c.vocab_size),
             Experts("num_experts", "top_k_experts", is_optional=True),
             Key("expert_feed_forward_length", "moe_intermediate_size", default=0),
-            Present("enable_moe_block", ("ffn_gate_inp.weight",)),
+            present("enable_moe_block", ("ffn_gate_inp.weight",)),
         ),
         tensors.GEMMA4,
         unused=r"\.attn_(k|v|k_norm)\.weight$",  # of the layers that share another's
@@ -346,7 +346,7 @@ ARCHITECTURES = {
             Key("decoder_start_token_id", "decoder_start_token_id", default=0),
             Fixed("relative_attention_max_distance", 128),
             Fixed("feed_forward_proj", "relu", "gated-gelu"),
-            Present("is_gated_act", ("ffn_gate.weight",)),
+            present("is_gated_act", ("ffn_gate.weight",)),
             Derived("feed_forward_proj", lambda _, c: "gated-gelu" if c.is_gated_act else "relu"),
         ),
         tensors.T5,

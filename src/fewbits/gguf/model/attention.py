@@ -7,14 +7,14 @@ import numpy as np
 from fewbits.contents.listing import positive
 from fewbits.errors import InputError
 from fewbits.gguf.model.rope import DIVISORS, divisors_in
-from fewbits.gguf.model.settings import Metadata, Values
+from fewbits.gguf.model.settings import Metadata, Setting, Values
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _ENDINGS = {_FULL: "", _SLIDING: "_swa"}
 _UNROTATED = 1e30  # a divisor that stops a frequency
 
 
-class LatentHeads:
+class LatentHeads(Setting):
     """DeepSeek's latent attention, which llama.cpp caches as one head of the latent's size."""
 
     def write(self, config: Any) -> Values:
@@ -52,7 +52,7 @@ class LatentHeads:
         }
 
 
-class Gemma4Layers:
+class Gemma4Layers(Setting):
     """Gemma 4's heads, positions and MLPs, which differ between layers."""
 
     def write(self, config: Any) -> Values:

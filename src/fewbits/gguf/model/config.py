@@ -107,7 +107,7 @@ def config_of(gguf: GgufFile) -> Any:
             raise InputError(f"it claims {count:,} layers of {len(file.shapes)} tensors")
     ends = ends_in(gguf.values)[: 1 if is_encoder or is_embedder else None]
     fields = {
-        "bos_token_id": file.get("tokenizer.ggml.bos_token_id", (int,), None),
+        "bos_token_id": file.get("tokenizer.ggml.bos_token_id", int | None, None),
         "eos_token_id": ends if len(ends) > 1 else next(iter(ends), None),
         "pad_token_id": None,
         "num_hidden_layers": layers,

@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-import gguf
+import numpy as np
 
 from fewbits.gguf.file.ends import OLLAMA_KEY, ends_in, named_ends
 from fewbits.gguf.file.sampling import SAMPLING, SUPPRESSED
@@ -19,34 +19,33 @@ _NEEDLESS = (
 )  # fmt: skip
 
 
-def write(writer: gguf.GGUFWriter, settings: Any, tokenizer: Any) -> list[str]:
-    """Writes what GGUF has keys for, after the tokenizer, and returns the names of the rest."""
+def write(values: dict[str, Any], settings: Any, tokenizer: Any) -> list[str]:
+    """Adds what GGUF has keys for to a tokenizer's metadata, and returns the names of the rest."""
     for name, key in SAMPLING.items():
         is_used = settings.do_sample or name == "repetition_penalty"
         if is_used and (value := getattr(settings, name)) is not None:
-            getattr(writer, f"add_sampling_{key}")(value)
+            values[key] = np.int32(value) if name == "top_k" else float(value)
     if settings.suppress_tokens:
-        writer.add_array(SUPPRESSED, [*settings.suppress_tokens])
+        values[SUPPRESSED] = [*settings.suppress_tokens]
     held = *SAMPLING, "suppress_tokens", *_NEEDLESS
     names = [name for name in settings.to_diff_dict() if name not in held]
-    return names + [f"the end token {end}" for end in _write_ends(writer, settings, tokenizer)]
+    return names + [f"the end token {end}" for end in _write_ends(values, settings, tokenizer)]
 
 
-def _write_ends(writer: gguf.GGUFWriter, settings: Any, tokenizer: Any) -> list[int]:
+def _write_ends(values: dict[str, Any], settings: Any, tokenizer: Any) -> list[int]:
     """Makes llama.cpp end a reply where fewbits would. Returns the ends that find no key."""
-    written = {key: entry.value for key, entry in writer.kv_data[0].items()}
-    size, named = len(written["tokenizer.ggml.tokens"]), named_ends(tokenizer.get_vocab())
+    size, named = len(values["tokenizer.ggml.tokens"]), named_ends(tokenizer.get_vocab())
     ends = [end for end in turn_ends(tokenizer, settings) if 0 <= end < size]
     # Those that llama.cpp knows by name get a key only if one is left, for its older releases.
     waiting = [end for end in configured_ends(settings) if end in named and end in ends]
     waiting += [end for end in ends if end not in named]
-    waiting = [end for end in waiting if end != written.get(_END_KEYS[0])]
+    waiting = [end for end in waiting if end != values.get(_END_KEYS[0])]
     for key in _END_KEYS:
-        if key not in written and waiting:
-            writer.add_uint32(key, waiting.pop())
+        if key not in values and waiting:
+            values[key] = waiting.pop()
     lost = [end for end in waiting if end not in named]
     if len(kept := [end for end in ends if end not in lost]) > 1:
-        writer.add_array(OLLAMA_KEY, kept)
+        values[OLLAMA_KEY] = kept
     return lost
 
 

@@ -26,7 +26,7 @@ from fewbits.modules.meta_model import skeleton
 from fewbits.modules.parameters import ParameterRef
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import IntDType
-from fewbits.numeric.formats import Format, as_format
+from fewbits.numeric.formats import Format
 from fewbits.numeric.parts import multiply_out
 
 # llama.cpp's converter may store these tensors as one, with the rows of each in turn.
@@ -221,7 +221,7 @@ def _packed(placement: Placement, pieces: list[Piece], found: list[_Stored], _: 
         stacklevel=1,
     )
     values = _gathered(placement, pieces, [each.values().astype(np.float32) for each in found])
-    return Fields(as_format("float32"), values.view(np.int32), np.empty((len(values), 0)))
+    return Fields.of_floats(values)
 
 
 def _in_one_format(placement: Placement, pieces: list[Piece], every: list[Fields]) -> Fields | None:

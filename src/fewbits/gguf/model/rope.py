@@ -13,7 +13,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from fewbits.contents.fields import Array
 from fewbits.errors import InputError
 from fewbits.execution.batches import longest_context
-from fewbits.gguf.model.settings import Metadata, Values, head_size
+from fewbits.gguf.model.settings import Metadata, Setting, Values, head_size
 
 DIVISORS = "rope_freqs.weight"
 _LONGROPE = {f"{each}_factor": f"rope_factors_{each}.weight" for each in ("long", "short")}
@@ -24,7 +24,7 @@ _BETAS = {"beta_fast": 32.0, "beta_slow": 1.0}
 
 
 @dataclass(frozen=True)
-class Rope:
+class Rope(Setting):
     """Rotary positions. The fields say what llama.cpp does for this architecture."""
 
     scalings: tuple[str, ...] = ()  # those that it runs beside linear and YaRN
@@ -138,7 +138,7 @@ class Rope:
             share = size / whole
             rope["partial_rotary_factor"] = share if int(share * whole) == size else share + 1e-9
         if self.sections and self.is_partial:
-            sections = file.get("rope.dimension_sections", [int])
+            sections = file.get("rope.dimension_sections", list[int])
             rope |= {"mrope_section": sections[:3], "mrope_interleaved": True}
         if self.tunes_yarn:
             beta = file.get("attention.temperature_scale", float, 0.0)

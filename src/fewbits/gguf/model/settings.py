@@ -5,13 +5,13 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any
 
-from fewbits.contents.listing import positive
+from fewbits.contents.listing import Finite, positive
 from fewbits.errors import InputError
 from fewbits.execution.batches import longest_context
 from fewbits.gguf.file.reader import GgufFile
-from fewbits.utils.schemas import require_schema
+from fewbits.utils.schemas import checked
 
 Values = dict[str, Any]
 REQUIRED: Any = object()
@@ -21,34 +21,33 @@ class Metadata:
     """A file's metadata, by keys without the architecture's name. It checks each value read."""
 
     def __init__(self, file: GgufFile) -> None:
-        self.architecture, self.fetch = str(file.values.get("general.architecture")), file.fetch
+        self.architecture, self.shapes, self.fetch = file.architecture, file.shapes, file.fetch
         prefix = f"{self.architecture}."
         self.unread = {key.removeprefix(prefix): value for key, value in file.values.items()}
         self._values = dict(self.unread)
-        self.shapes = {tensor.name: tensor.shape for tensor in file.listing.tensors}
 
-    def get(self, key: str, schema: Any, default: Any = REQUIRED) -> Any:
-        """Returns a value that fits the schema. An integer is positive unless its default is 0."""
+    def get(self, key: str, kind: Any, default: Any = REQUIRED) -> Any:
+        """Returns a value of this type. An integer is positive unless its default is 0."""
         self.unread.pop(key, None)
         if key not in self._values:
             if default is REQUIRED:
                 raise InputError(f"its metadata lacks {self.architecture}.{key}")
             return default
-        require_schema(value := self._values[key], schema, key)
-        if schema is int and (value or default != 0):
+        checked(value := self._values[key], Finite if kind is float else kind, key)
+        if kind is int and (value or default != 0):
             positive(value, f"{self.architecture}.{key}")
         return value
 
-    def for_each_layer(self, key: str, schema: Any, layers: int, default: Any = REQUIRED) -> Any:
+    def for_each_layer(self, key: str, kind: Any, layers: int, default: Any = REQUIRED) -> Any:
         """Returns a list, whether the file has a value for each layer or one for all."""
-        value = self.get(key, (schema, [schema]), default)
+        value = self.get(key, kind | list[kind], default)
         values = value if isinstance(value, list) else [value] * layers
         if len(values) < layers:
             raise InputError(f"its {key} has {len(values)} values for {layers} layers")
         return values[:layers]
 
 
-class Setting(Protocol):
+class Setting:
     """Translates some of a config's fields."""
 
     def write(self, config: Any) -> Values:
@@ -56,13 +55,15 @@ class Setting(Protocol):
 
         A NumPy array is a tensor of that name, and None is left out.
         """
+        return {}
 
     def read(self, file: Metadata, fields: Values) -> Values:
         """Returns the config's fields, given those that earlier settings have read."""
+        return {}
 
 
 @dataclass(frozen=True)
-class Key:
+class Key(Setting):
     """One key that holds one field."""
 
     key: str
@@ -85,7 +86,7 @@ class Key:
         return {self.field: float(f"{value:.8g}") if isinstance(value, float) else value}
 
 
-class Fixed:
+class Fixed(Setting):
     """A field that has no key, since llama.cpp assumes its value.
 
     Reading gives it the first of `values`. Each may be a function of the config.
@@ -111,31 +112,19 @@ class Fixed:
 
 
 @dataclass(frozen=True)
-class Present:
-    """A flag that is true if the file has a tensor whose name has one of these endings."""
-
-    field: str
-    endings: tuple[str, ...]
-
-    def write(self, config: Any) -> Values:
-        return {}
-
-    def read(self, file: Metadata, fields: Values) -> Values:
-        return {self.field: any(name.endswith(self.endings) for name in file.shapes)}
-
-
-@dataclass(frozen=True)
-class Derived:
+class Derived(Setting):
     """A field that no key holds, but that follows from the file."""
 
     field: str
     get: Callable[[Metadata, Any], Any]
 
-    def write(self, config: Any) -> Values:
-        return {}
-
     def read(self, file: Metadata, fields: Values) -> Values:
         return {self.field: self.get(file, SimpleNamespace(**fields))}
+
+
+def present(field: str, endings: tuple[str, ...]) -> Setting:
+    """A flag that is true if the file has a tensor whose name has one of these endings."""
+    return Derived(field, lambda file, _: any(name.endswith(endings) for name in file.shapes))
 
 
 def head_size(config: Any) -> int:
@@ -144,7 +133,7 @@ def head_size(config: Any) -> int:
 
 
 @dataclass(frozen=True)
-class Heads:
+class Heads(Setting):
     """The size of the attention heads, and how many of them have keys and values."""
 
     fill_width: bool = False  # whether llama.cpp needs them to add up to the hidden size
@@ -181,7 +170,7 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class Window:
+class Window(Setting):
     """A sliding window, and the layers that have it."""
 
     period: int | None  # Unless the file lists them, all but the last of so many layers slide.
@@ -200,9 +189,9 @@ class Window:
     def read(self, file: Metadata, fields: Values) -> Values:
         key, layers = "attention.sliding_window_pattern", fields["num_hidden_layers"]
         size = file.get("attention.sliding_window", int, self.default)
-        pattern = file.get(key, (int, [(bool, int)]), self.period or REQUIRED)
+        pattern = file.get(key, int | list[bool | int], self.period or REQUIRED)
         if isinstance(pattern, list):
-            slides = file.for_each_layer(key, (bool, int), layers)
+            slides = file.for_each_layer(key, bool | int, layers)
         else:
             slides = _all_but_last(pattern or math.inf, layers)
         kinds = ["sliding_attention" if size and each else "full_attention" for each in slides]
@@ -213,7 +202,7 @@ def _all_but_last(period: float, layers: int) -> list[bool]:
     return [(index + 1) % period != 0 for index in range(layers)]
 
 
-class NoWindow:
+class NoWindow(Setting):
     """Shortens the context to any sliding window, where llama.cpp would ignore that."""
 
     def write(self, config: Any) -> Values:
@@ -230,12 +219,9 @@ class NoWindow:
         )
         return {"context_length": window}
 
-    def read(self, file: Metadata, fields: Values) -> Values:
-        return {}
-
 
 @dataclass(frozen=True)
-class Experts:
+class Experts(Setting):
     """The number of experts, and how many of them each token takes."""
 
     count: str = "num_local_experts"
@@ -256,8 +242,7 @@ class Experts:
         return {self.count: count, self.used: used}
 
 
-@dataclass(frozen=True)
-class LinearLayers:
+class LinearLayers(Setting):
     """The layers of Qwen's hybrids that have linear attention."""
 
     def write(self, config: Any) -> Values:
@@ -272,5 +257,5 @@ class LinearLayers:
     def read(self, file: Metadata, fields: Values) -> Values:
         layers = fields["num_hidden_layers"]
         usual = _all_but_last(file.get("full_attention_interval", int, 4), layers)
-        linear = file.for_each_layer("attention.recurrent_layers", (bool, int), layers, usual)
+        linear = file.for_each_layer("attention.recurrent_layers", bool | int, layers, usual)
         return {"layer_types": ["linear_attention" if x else "full_attention" for x in linear]}

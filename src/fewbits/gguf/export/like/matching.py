@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import gguf
-import numpy as np
 import torch
 
 from fewbits.contents.listing import Listed
@@ -58,12 +56,12 @@ class Matcher:
 
     def _tolerance(self, tensor: Listed, pieces: list[Piece]) -> Tolerance:
         ours = max((self._load(piece.name)[1] for piece in pieces), key=lambda t: t.relative)
-        return Tolerance.of_type(self._file.kind(tensor.name)) + ours
+        return Tolerance.of_type(self._file.kinds[tensor.name]) + ours
 
     def match(self, tensor: Listed) -> list[Run] | Unmatched:
         """Returns a run for the tensor, or for each expert in it. A bias must follow its weight."""
         self.turn_to(layer := layer_of(tensor.name))
-        stored, kind = self._file.fetch(tensor.name), self._file.kind(tensor.name)
+        stored, kind = self._file.fetch(tensor.name), self._file.kinds[tensor.name]
         if kind in blocks.PLAIN and "float" not in blocks.PLAIN[kind]:
             return Unmatched("it holds integers")
         is_stack = (
@@ -72,10 +70,9 @@ class Matcher:
         runs = []
         for expert, part in enumerate(stored) if is_stack else [(None, stored)]:
             try:
-                values = part if kind in blocks.PLAIN else gguf.dequantize(part, kind)
+                theirs = torch.from_numpy(blocks.as_floats(part, kind))
             except NotImplementedError:
                 return Unmatched(f"the gguf package cannot decode {kind.name}")
-            theirs = torch.from_numpy(values.astype(np.float32, copy=kind in blocks.PLAIN))
             if not torch.stack(theirs.aminmax()).isfinite().all():
                 raise InputError(
                     f"{tensor.name} of {self._file.path} holds NaN or infinity; download it again"
@@ -171,7 +168,7 @@ class Matcher:
 
     def _by_elements(self, tensor: Listed, theirs: torch.Tensor) -> Run | None:
         """Matches a small float tensor, which may be reshaped, reordered or offset."""
-        if self._file.kind(tensor.name) not in blocks.PLAIN:
+        if self._file.kinds[tensor.name] not in blocks.PLAIN:
             return None
         pieces = self._of_size(self.candidates.named.get(tensor.name, []), len(theirs))
         # A constant could equal another parameter by chance, and so hide that its own differs.

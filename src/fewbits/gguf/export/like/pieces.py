@@ -109,7 +109,7 @@ class Candidates:
                 self._pieces[layer, int(own[1]) if own else None].append(Piece(name))
         kinds = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
         # The gguf package may be older than the file. Shapes and layers are then the only guides.
-        if (kind := kinds.get(str(file.values.get("general.architecture")))) is not None:
+        if (kind := kinds.get(file.architecture)) is not None:
             layers = max(filter(None, self.layers), default=0) + 1
             self._add_names(gguf.get_tensor_name_map(kind, layers))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from gguf import GGMLQuantizationType
+from gguf import GGMLQuantizationType as Type
 
 from fewbits.contents.listing import Listed
 from fewbits.errors import InputError
@@ -19,7 +19,6 @@ from fewbits.gguf.file.outline import OutlinedTensor
 from fewbits.gguf.file.reader import GgufFile
 from fewbits.models.export.target import Kept
 
-Type = GGMLQuantizationType
 _VOCABULARY = "token_embd.weight", "output.weight"
 ABSENT = "the file of --like has no tensor for it"
 UNPACKED = "fewbits does not pack this kind of layer for GGUF"
@@ -67,7 +66,7 @@ def make_plan(original: FloatModel, file: GgufFile, run_context: RunContext) -> 
             plan.runs[tensor.name] = found
             continue
         if found.differs:
-            name = file.kind(tensor.name).name
+            name = file.kinds[tensor.name].name
             raise _another(file, f"its {tensor.name} {found.reason}, more than {name} can lose")
         unmatched[tensor] = found
         if _is_most([*unmatched], file):
@@ -76,7 +75,7 @@ def make_plan(original: FloatModel, file: GgufFile, run_context: RunContext) -> 
             raise _another(file, cause)
     _require_same_layers(plan, file, matcher.candidates)
     for tensor, found in unmatched.items():
-        kind = file.kind(tensor.name)
+        kind = file.kinds[tensor.name]
         is_lossy = kind not in blocks.PLAIN
         plan.kept.append(Kept(tensor.name, kind.name, tensor.bytes, is_lossy, found.reason))
         plan.obstacles |= dict.fromkeys(found.related, f"{tensor.name} is kept from the file")
@@ -173,12 +172,12 @@ def _keeps_blocks(run: Run, tensor: Listed, candidates: Candidates) -> bool:
 
 def _find_floats(plan: Plan, file: GgufFile, matcher: Matcher, tensors: list[Listed]) -> None:
     """Finds the tensors that cannot hold blocks, and the parameters that share a tensor."""
-    refs, architecture = matcher.candidates.refs, str(file.values.get("general.architecture"))
+    refs, architecture = matcher.candidates.refs, file.architecture
     # In a file that is all F32, that type says nothing of what llama.cpp needs.
-    is_narrowed = any(file.kind(name) != Type.F32 for name in plan.runs)
+    is_narrowed = any(file.kinds[name] != Type.F32 for name in plan.runs)
     needed, members = set(), dict[str, list[str]]()
     for tensor in (each for each in tensors if each.name in plan.runs):
-        names, kind = plan.parameters(tensor.name), file.kind(tensor.name)
+        names, kind = plan.parameters(tensor.name), file.kinds[tensor.name]
         outlined = OutlinedTensor(tensor.name, tensor.shape, kind, None)
         is_wide = kind == Type.F32 and is_narrowed and tensor.name not in _VOCABULARY
         reason = None
@@ -205,7 +204,7 @@ def _find_floats(plan: Plan, file: GgufFile, matcher: Matcher, tensors: list[Lis
             plan.obstacles.setdefault(name, plan.obstacles[blocked])
     for tensor in tensors:
         if tensor.name in needed:
-            plan.float_types[tensor.name] = file.kind(tensor.name)
+            plan.float_types[tensor.name] = file.kinds[tensor.name]
         elif tensor.name in plan.runs and plan.parameters(tensor.name)[0] in plan.obstacles:
             matcher.turn_to(layer_of(tensor.name))
             values = rebuild(plan.runs[tensor.name], tensor.shape, matcher.read)

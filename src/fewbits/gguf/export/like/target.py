@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from gguf import GGMLQuantizationType
+from gguf import GGMLQuantizationType as Type
 
 from fewbits.checkpoints.assembly import take_apart
 from fewbits.checkpoints.embedding import read_pipeline
@@ -17,14 +17,15 @@ from fewbits.evaluation.report import abridged
 from fewbits.execution.batches import longest_context
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
-from fewbits.gguf.export.formats import GgufFormats, blocks_of, expected_type, leave_out
+from fewbits.gguf.export.formats import GgufFormats, blocks_of, expected_type, leave_out, matrix_of
 from fewbits.gguf.export.like.pieces import Piece, View, joined, rebuild, stored_refs, viewed
 from fewbits.gguf.export.like.plan import ABSENT, UNPACKED, Plan, check_shapes, make_plan
-from fewbits.gguf.file import blocks, rewrite
+from fewbits.gguf.file import blocks
 from fewbits.gguf.file.embedding import own_values
+from fewbits.gguf.file.header import entries_for
 from fewbits.gguf.file.outline import Outline, OutlinedTensor
 from fewbits.gguf.file.reader import GgufFile
-from fewbits.gguf.file.writer import write_file
+from fewbits.gguf.file.writer import FILE_TYPE, VERSION, Writer
 from fewbits.gguf.model import embedding
 from fewbits.gguf.model.generation_config import missing_ends
 from fewbits.models.export.target import Obstacle, Output, Rearranged
@@ -34,7 +35,8 @@ from fewbits.numeric.budgets import format_size
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import exact_values
 
-Type = GGMLQuantizationType
+# Keys that start so tell how the other file was made.
+_OUTDATED = "quantize.", "general.quantized_by", "fewbits.", FILE_TYPE, *VERSION
 
 
 class GgufLike(GgufFormats):
@@ -47,7 +49,6 @@ class GgufLike(GgufFormats):
 
     def __init__(self, like: Path) -> None:
         self._file, self._plan = GgufFile(like), Plan()
-        self._shapes = {tensor.name: tensor.shape for tensor in self._file.listing.tensors}
         self._added: dict[str, Any] = {}  # the keys that the file lacks
 
     def check(self, skeleton: Any, tokenizer: Any) -> None:
@@ -120,7 +121,8 @@ class GgufLike(GgufFormats):
             if flaw := super().flaw([ref]):
                 return flaw
         is_mixed = (
-            len(family) > 1 and len({x[0] for ref in family if (x := blocks_of(_matrix(ref)))}) > 1
+            len(family) > 1
+            and len({x[0] for ref in family if (x := blocks_of(matrix_of(ref)))}) > 1
         )
         return "it shares a tensor with weights of another type" if is_mixed else None
 
@@ -128,7 +130,7 @@ class GgufLike(GgufFormats):
         """Describes the file. A tensor that joins several parameters names the first."""
         assert self._plan.runs
         tensors, carried = [], carried_of(skeleton)
-        for name, shape in self._shapes.items():
+        for name, shape in self._file.shapes.items():
             if name in self._plan.runs and name not in self._plan.float_types:
                 first = self._plan.parameters(name)[0]
                 kind = expected_type(carried[first]) if first in carried else Type.F16
@@ -136,17 +138,20 @@ class GgufLike(GgufFormats):
                     OutlinedTensor(name, shape, kind, None if first in carried else first)
                 )
             else:
-                kind = self._plan.float_types.get(name, self._file.kind(name))
+                kind = self._plan.float_types.get(name, self._file.kinds[name])
                 tensors.append(OutlinedTensor(name, shape, kind, None))
-        values = {key: value for key, value in self._file.values.items() if rewrite.is_copied(key)}
-        return Outline(values, tensors, len(rewrite.header(self._file, self._added)))
+        return Outline(self._file.values, tensors, self._writer().header_size)
 
     def write_file(self, model: Any, output: Output, path: Path, recipe: bytes) -> None:
         assert self._plan.runs
         require_unread(output.path, self._file.path)
-        header = partial(rewrite.header, self._file, self._added)
-        tensors = map(partial(self._data, stored_refs(model)), self._shapes)
-        write_file(path, header, self._shapes, tensors, recipe, self._file.alignment)
+        tensors = map(partial(self._data, stored_refs(model)), self._file.shapes)
+        self._writer().write(path, tensors, recipe)
+
+    def _writer(self) -> Writer:
+        copied = {k: x for k, x in self._file.entries.items() if not k.startswith(_OUTDATED)}
+        own = entries_for(VERSION | {FILE_TYPE: 0} | self._added)  # The writer sets the file type.
+        return Writer(copied | own, self._file.shapes, self._file.alignment)
 
     def _in_blocks(self, name: str, matrices: dict[str, torch.Tensor]) -> tuple[Type, Array] | None:
         """Returns a tensor as blocks, or None if none hold exactly its parameters' values."""
@@ -158,7 +163,7 @@ class GgufLike(GgufFormats):
         if runs[0].view == "columns":
             return blocks_of(first, runs[0].order.numpy())
         if runs[0].view == "transposed":
-            shape = self._shapes[name]
+            shape = self._file.shapes[name]
 
             def turn(x: Array) -> Array:
                 return rebuild(runs, shape, lambda *_: torch.from_numpy(x)).numpy()
@@ -180,8 +185,8 @@ class GgufLike(GgufFormats):
     def _data(self, refs: dict[str, ParameterRef], name: str) -> tuple[Type, Array]:
         """Returns the type and the data of one of the file's tensors."""
         if (runs := self._plan.runs.get(name)) is None:
-            return self._file.kind(name), self._file.fetch(name)
-        matrices = {each: _matrix(refs[each]) for each in self._plan.parameters(name)}
+            return self._file.kinds[name], self._file.fetch(name)
+        matrices = {each: matrix_of(refs[each]) for each in self._plan.parameters(name)}
         if packed := self._in_blocks(name, matrices):
             return packed
         values_of = cache(lambda each: exact_values(refs[each].parameter).float())
@@ -189,14 +194,10 @@ class GgufLike(GgufFormats):
         def read(piece: Piece, view: View) -> torch.Tensor:
             return viewed(refs[piece.name], values_of(piece.name), piece, view)
 
-        values = rebuild(runs, self._shapes[name], read).numpy()
+        values = rebuild(runs, self._file.shapes[name], read).numpy()
         if (fixed := self._plan.float_types.get(name)) is None:
             return blocks.write_floats(values)
         return fixed, values.astype(numpy_dtype(blocks.PLAIN[fixed]), copy=False)
-
-
-def _matrix(ref: ParameterRef) -> torch.Tensor:
-    return ref.as_matrix(ref.parameter.detach()) if ref.kind else ref.parameter
 
 
 def _is_reranker(model: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Building the model that `from_pretrained` would build, with some weights supplied separately.
+"""Placing stored tensors in a skeleton, for the weights that `from_pretrained` cannot read itself.
 
 Streaming reads most weights later, and a foreign checkpoint has packed ones. Renaming, fusing,
 tying and computing buffers are all left to transformers' own code, so that the models agree.
@@ -6,7 +6,6 @@ tying and computing buffers are all left to transformers' own code, so that the 
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ from transformers.utils import logging
 from fewbits.checkpoints.embedding import is_embedder
 from fewbits.checkpoints.foreign import vllm
 from fewbits.checkpoints.headers import reading
-from fewbits.checkpoints.sources import Source, is_gguf
+from fewbits.checkpoints.sources import Source, gguf_file
 from fewbits.compat import transformers_converters as transforms
 from fewbits.compat.transformers_loading import (
     finalize_loading,
@@ -26,7 +25,6 @@ from fewbits.compat.transformers_loading import (
 from fewbits.contents.listing import wrong_shape
 from fewbits.errors import InputError
 from fewbits.gguf.file import sampling
-from fewbits.gguf.file.reader import GgufFile
 from fewbits.modules.meta_model import untied_skeleton
 
 
@@ -79,7 +77,7 @@ def placed(model: Any, keys: Collection[str]) -> set[str]:
     return {*destinations(model, _conversions(model, keys), keys)}
 
 
-class Loader:
+class Placer:
     """Fills a skeleton from stored tensors. Its `model` can run once `finish` has been called."""
 
     def __init__(self, source: Source, config: Any, keys: Iterable[str], device: torch.device):
@@ -92,7 +90,7 @@ class Loader:
             str(source), device_map={"": device}, dtype=torch.float32, weight_mapping=conversions
         )
 
-    def load(self, stored: Mapping[str, torch.Tensor]) -> Any:
+    def place(self, stored: Mapping[str, torch.Tensor]) -> Any:
         """Puts these tensors in their places, in float32, and returns transformers' report."""
         with _no_progress_bars():
             report, _ = transforms.convert_and_load_state_dict_in_model(
@@ -105,8 +103,8 @@ class Loader:
         return report
 
     def finish(self, stored: Mapping[str, torch.Tensor], supplied: Collection[str]) -> Any:
-        """Loads `stored`, which is everything but the parameters that the caller has `supplied`."""
-        model, report = self.model, self.load(stored)
+        """Places `stored`, which is all but the parameters that the caller has `supplied`."""
+        model, report = self.model, self.place(stored)
         for name in supplied:
             mark_initialized(model.get_parameter(name))
             report.missing_keys.discard(name)
@@ -121,9 +119,9 @@ def load_generation_config(model: Any, source: Source) -> None:
     """Gives the model the generation config that `from_pretrained` would give it."""
     if not model.can_generate():
         return
-    if is_gguf(source):
+    if file := gguf_file(source):
         with reading(source):
-            sampling.restore(model.generation_config, GgufFile(Path(source)).values)
+            sampling.restore(model.generation_config, file.values)
         return
     try:
         model.generation_config = transformers.GenerationConfig.from_pretrained(str(source))
