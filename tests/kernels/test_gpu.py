@@ -114,7 +114,8 @@ def test_every_code_converts(source, few_programs):
     dtype = fb.as_dtype(source)
     codes = torch.arange(1 << 16, dtype=torch.int32).short().view(torch.uint8)[None]
     codes = codes if dtype.bits > 8 else codes[:, :640:2].contiguous()
-    x = wrap(Cell(Encoded(fb.Format(dtype, "none"), (1, codes.numel() * 8 // dtype.bits), codes)))
+    shape = 1, codes.numel() * 8 // dtype.bits
+    x = wrap(Cell(Encoded(fb.Format(dtype, "none"), shape, {"codes": codes})))
     for target in "fp32", "e5m2":
         assert_identical(*on_both(lambda x, target=target: fb.cast(x, target).float(), x))
 
@@ -261,7 +262,7 @@ def test_views_experts_offsets_and_reordered_columns():
     stack, x = quantized(torch.randn(3, 10, 64), "int4"), torch.randn(5, 64)
     plain = quantized(torch.randn(10, 64), "int4")._cell.encoded
     parts = plain.parts | {"offset": plain.scale.flip(0), "order": torch.randperm(64).int()}
-    foreign = wrap(Cell(Encoded(fb.Format("int4:g32:offset"), plain.shape, **parts)), torch.float32)
+    foreign = wrap(Cell(Encoded(fb.Format("int4:g32:offset"), plain.shape, parts)), torch.float32)
     for product, w in (
         (lambda x, w: F.linear(x, w[1]), stack),
         (lambda x, w: F.linear(x[:, 32:], w[2, 3:9, 32:]), stack),

@@ -70,11 +70,6 @@ def backend_for(tensor: torch.Tensor) -> Backend:
     return _triton() or REFERENCE
 
 
-def is_on_gpu(tensor: torch.Tensor) -> bool:
-    """Tells whether the Triton kernels handle a tensor, on a GPU or in Triton's interpreter."""
-    return backend_for(tensor).name == TRITON
-
-
 def round_to(x: torch.Tensor, dtype: DType, rounding: Rounding = NEAREST) -> torch.Tensor:
     """Rounds the matrix `x` to `dtype`, and returns the result as float32."""
     backend = backend_for(x)

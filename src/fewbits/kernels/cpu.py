@@ -1,8 +1,9 @@
 """The CPU back end, which passes tensors to the compiled core in csrc/."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch  # must load before the core, so that the core shares torch's OpenMP runtime
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
@@ -115,9 +116,8 @@ def _rounding(rounding: Rounding) -> tuple[_core.Rounding, bool, int]:
     return _core.Rounding[rounding.mode], rounding.saturate, rounding.seed
 
 
-def _plane(plane: Plane) -> tuple[Array, _core.Element]:
-    tiled, dtype = plane
-    return array_of(tiled), element_of(dtype)
+def _plane(plane: Plane | None) -> Any:
+    return plane and (array_of(plane[0]), element_of(plane[1]))
 
 
 class CpuBackend:
@@ -251,32 +251,24 @@ class CpuBackend:
         return packed
 
 
-class Planes(NamedTuple):
-    """The parts of a tiled weight."""
-
-    codes: Plane
-    scale: Plane | None
-    zero: Plane | None  # zero points or offsets
-    super_scale: Plane | None
-    super_offset: Plane | None
-
-
 class TiledWeight:
-    """A tiled weight with its linear kernels. Activations, biases and results are float32."""
+    """A tiled weight with its linear kernels. Activations, biases and results are float32.
+
+    planes: The codes, the scales, the zero points or offsets, and the two super-block parts.
+    """
 
     def __init__(
         self,
         backend: CpuBackend,
         shape: tuple[int, int],
-        planes: Planes,
+        planes: Iterable[Plane | None],
         group: int,
         outer_scale: float,
         order: torch.Tensor | None,
         column_scale: torch.Tensor | None,
     ) -> None:
-        arrays: Any = [plane and _plane(plane) for plane in planes]
+        codes, scale, zero, super_scale, super_offset = map(_plane, planes)
         self._rows, self._cols = shape
-        codes, scale, zero, super_scale, super_offset = arrays
         self.handle = _core.TiledWeight(
             backend.kernels,
             *shape,

@@ -62,17 +62,9 @@ class Encoded:
         self,
         format: Format,
         shape: tuple[int, ...],
-        codes: torch.Tensor | None = None,
-        scale: torch.Tensor | None = None,
-        *,
-        parts: dict[str, torch.Tensor] | None = None,
+        parts: dict[str, torch.Tensor],
         tiled_for: str | None = None,
-        **named: torch.Tensor | None,
     ) -> None:
-        """Takes the parts either as one dictionary, or each as an argument of its own."""
-        if parts is None:
-            given = {"codes": codes, "scale": scale, **named}
-            parts = {name: part for name, part in given.items() if part is not None}
         specs, is_in_order = _specs_of(format, *parts)
         if not is_in_order:
             # torch.compile and FSDP2 match parts by position.
@@ -292,9 +284,8 @@ class Encoded:
                 blocks.spread(self.parts[part]), cols, dtype, self.tiling(part)
             ), dtype
 
-        shift = plane("zero_point") or plane("offset")
-        supers = plane("super_scale"), plane("super_offset")
-        planes = cpu.Planes((self.codes, self.format.dtype), plane("scale"), shift, *supers)
+        shift = "zero_point" if self.format.asymmetric else "offset"
+        planes = map(plane, ("codes", "scale", shift, "super_scale", "super_offset"))
         outer_scale = 1.0 if self.outer_scale is None else float(self.outer_scale)
         shape = blocks.rows, blocks.cols
         columns = None if self.column_scale is None else in_blocks(self.column_scale.float())
@@ -316,15 +307,12 @@ def tiled_bytes(encoded: Encoded, backend: object) -> int:
     )
 
 
-register_pytree_node(
-    Encoded,
-    lambda encoded: ([encoded.shape, encoded.parts], (encoded.format, encoded.tiled_for)),
-    lambda held, context: _rebuild(*context, *held),
-)
+def _rebuild(held: Any, context: Any) -> Encoded:
+    (shape, parts), (format, tiled_for) = held, context
+    return Encoded(format, shape, parts, tiled_for)
 
 
-def _rebuild(format: Format, tiled_for: str | None, shape: Any, parts: Any) -> Encoded:
-    return Encoded(format, shape, parts=parts, tiled_for=tiled_for)
+register_pytree_node(Encoded, lambda e: ([e.shape, e.parts], (e.format, e.tiled_for)), _rebuild)
 
 
 def _empty_rows(

@@ -112,7 +112,7 @@ def _cast(
         return result
     if dtype in TORCH_DTYPES and not stays_packed:
         return reinterpret(result, TORCH_DTYPES[dtype], tuple(x.shape))
-    return Encoded(unscaled(dtype), tuple(x.shape), result)
+    return Encoded(unscaled(dtype), tuple(x.shape), {"codes": result})
 
 
 def _values(x: Stored | torch.Tensor) -> torch.Tensor:

@@ -55,7 +55,7 @@ def encode_unscaled(x: torch.Tensor, dtype: DType) -> Encoded:
     codes, expressed = backend_for(matrix).encode(matrix, dtype, None, rounding)
     if not all_true(expressed):
         raise inexpressible(matrix, dtype)
-    return Encoded(blocks.format, blocks.shape, codes)
+    return Encoded(blocks.format, blocks.shape, {"codes": codes})
 
 
 def inexpressible(x: torch.Tensor, dtype: DType) -> InputError:

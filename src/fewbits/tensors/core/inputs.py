@@ -49,10 +49,10 @@ def _from_bytes(x: torch.Tensor) -> Tensor:
     """Wraps one of torch's narrow floats without a copy. A packed tensor never writes to it."""
     shape, rows = tuple(x.shape), x.shape[:-1].numel()
     codes = reinterpret(x, torch.uint8, (rows, shape[-1] if shape else 1))
-    if x.dtype == torch.float4_e2m1fn_x2:
-        pairs = (*shape[:-1], 2 * codes.shape[1])
-        return wrap(Cell(Encoded(unscaled(dtypes.float4_e2m1fn), pairs, codes)))
-    return wrap(Cell(Encoded(unscaled(as_dtype(x.dtype)), shape, codes)))
+    if is_pairs := x.dtype == torch.float4_e2m1fn_x2:
+        shape = *shape[:-1], 2 * codes.shape[1]
+    dtype = dtypes.float4_e2m1fn if is_pairs else as_dtype(x.dtype)
+    return wrap(Cell(Encoded(unscaled(dtype), shape, {"codes": codes})))
 
 
 def _from_numpy(array: np.ndarray[tuple[int, ...], np.dtype[np.generic]]) -> torch.Tensor:

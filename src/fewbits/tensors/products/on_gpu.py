@@ -68,7 +68,7 @@ def of_plain(
     granularity = "channel" if w_format.block[0] is None else w_format.granularity
     format = replace(w_format, granularity=granularity, scale_dtype=dtypes.float32)
     scale_bytes = reinterpret(scales, torch.uint8, (len(scales), 4 * scales.shape[1]))
-    weight = Encoded(format, tuple(w.shape), codes, scale_bytes)
+    weight = Encoded(format, tuple(w.shape), {"codes": codes, "scale": scale_bytes})
     bias = None if bias is None else bias.contiguous()
     out: torch.Tensor = kernels().linear_quantized(x.flatten(0, -2), weight, bias, x_format, dtype)
     return out.view(*x.shape[:-1], w.shape[0])
