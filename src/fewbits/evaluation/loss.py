@@ -3,18 +3,17 @@
 import copy
 import math
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from fewbits.checkpoints.embedding import cross_encoder_of, pipeline_of
-from fewbits.contents.pipeline import CrossEncoder
 from fewbits.errors import InputError
 from fewbits.evaluation.pooling import transformer_of
 from fewbits.evaluation.report import Report
-from fewbits.evaluation.tasks import Embedding, Ranking, Results, Task
+from fewbits.evaluation.tasks import Embedding, Ranking, task_of
 from fewbits.evaluation.teacher_outputs import TeacherOutputs
 from fewbits.execution.batches import (
     as_batches,
@@ -107,10 +106,8 @@ def evaluate(
     check_inputs(reference, batches)
     run_context = RunContext(track, Ranks.current() if distributed else Ranks())
     run_context.ranks.require_same(lambda: digest(*batches), "inputs")
-    encoder = cross_encoder_of(reference)
-    task: Task = Ranking(encoder or CrossEncoder())
-    if not encoder and (pipeline := pipeline_of(reference)):
-        task, reference = Embedding(pipeline), transformer_of(reference)
+    if isinstance(task := task_of(reference), Embedding):
+        reference = transformer_of(reference)
     original = FloatModel(_in_float32(reference))
     return LossEvaluator(original, batches, run_context, None, task).score(model).report()
 
@@ -136,19 +133,24 @@ class LossEvaluator:
         batches: list[object],
         run_context: RunContext,
         folder: Path | None = None,
-        task: Task | None = None,
+        task: Embedding | Ranking | None = None,
     ) -> None:
-        self._original, self._run_context, self._task = original, run_context, task
+        self._original, self._run_context, self._task = original, run_context, task or Ranking()
         shard = run_context.ranks.shard
         self._reference = TeacherOutputs(original, shard(batches), folder)
-        self._sentences = TeacherOutputs(original, shard(task.sentences if task else ()), None)
+        self._sentences = TeacherOutputs(original, shard(self._task.sentences), None)
         self._recorder = WeightRecorder(original)
 
     def score(self, model: Any) -> Scores:
         """Runs `model` on every batch, through its quantized KV cache if it has one."""
-        config, own_task = getattr(model, "config", None), self._task and self._task.of(model)
+        config, own_task = getattr(model, "config", None), self._task
         if isinstance(own_task, Embedding):
-            model = transformer_of(model)
+            own_task, model = own_task.of(model), transformer_of(model)
+
+        def read(output: Any, expected: Any, batch: object) -> list[tuple[torch.Tensor, ...]]:
+            ours, theirs = own_task.read(output, batch), self._task.read(expected, batch)
+            return [*zip(ours, theirs, strict=False)]
+
         recipe = getattr(getattr(config, "quantization_config", None), "recipe", {})
         options = {} if recipe.get("kv_cache", "none") == "none" else {"use_cache": True}
         generates = hasattr(model, "can_generate") and model.can_generate()
@@ -161,7 +163,7 @@ class LossEvaluator:
             with inference(model):
                 output = run(model, batch, **options)
                 scores.append(_score(output, expected, batch, predicts_next, has_kl))
-            results.append(self._results(own_task, output, expected, batch))
+            results.append(read(output, expected, batch))
             del output, expected  # Logits are large, so free these before the next are computed.
         scores = self._run_context.ranks.unshard(scores)
         if not sum(score.shape[1] for score in scores):
@@ -169,32 +171,17 @@ class LossEvaluator:
         short = []
         for batch, expected in zip(self._sentences.batches, self._sentences, strict=True):
             with inference(model):
-                short.append(self._results(own_task, run(model, batch), expected, batch))
-        joined = [each for each in map(self._joined, (results, short)) if each]
-        figures = self._task.figures(joined) if self._task and joined else {}
+                short.append(read(run(model, batch), expected, batch))
+        rows = (chain(*self._run_context.ranks.unshard(each)) for each in (results, short))
+        stacked = [tuple(map(torch.stack, zip(*each, strict=True))) for each in rows]
+        figures = self._task.figures([*filter(None, stacked)]) if any(stacked) else {}
         return Scores._make([*torch.cat(scores, 1), figures | self._coverage(model)])
-
-    def _results(
-        self, own: Task | None, output: Any, expected: Any, batch: object
-    ) -> list[Results]:
-        if not (own and self._task):
-            return []
-        return [*map(Results, own.read(output, batch), self._task.read(expected, batch))]
-
-    def _joined(self, by_batch: list[list[Results]]) -> Results | None:
-        """Stacks the results of all ranks, if there are any."""
-        rows = [row for each in self._run_context.ranks.unshard(by_batch) for row in each]
-        return Results(*map(torch.stack, map(list, zip(*rows, strict=True)))) if rows else None
 
     def _coverage(self, model: nn.Module) -> dict[str, Any]:
         """Returns the share of the packed weights that the inputs ran, and where the rest are."""
         packed = {ref.name for ref in parameter_refs(model) if isinstance(ref.parameter, Tensor)}
         refs = [ref for ref in self._original.parameter_refs if ref.name in packed]
-        used = {
-            name
-            for each in self._run_context.ranks.all_gather(self._recorder.used)
-            for name in each
-        }
+        used = set(chain(*self._run_context.ranks.all_gather(self._recorder.used)))
         missed = unused(refs, used)
         unrun, total = (sum(ref.parameter.numel() for ref in each) for each in (missed, refs))
         return {"coverage": 1 - unrun / (total or 1), "unmeasured": tuple(outermost(missed, refs))}

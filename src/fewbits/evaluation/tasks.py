@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
 
-from fewbits.checkpoints.embedding import read_pipeline
+from fewbits.checkpoints.embedding import cross_encoder_of, pipeline_of, read_pipeline
 from fewbits.contents.pipeline import CrossEncoder, Pipeline
 from fewbits.errors import InputError
 from fewbits.evaluation.pooling import embedding
@@ -14,27 +14,7 @@ from fewbits.execution.batches import main_output, unpadded_positions
 
 _RANKED_AT_ONCE = 1024  # Comparing each score with each other takes the square of their number.
 
-
-class Results(NamedTuple):
-    """A row for each input, of the model and of the reference."""
-
-    ours: torch.Tensor
-    theirs: torch.Tensor
-
-
-class Task(Protocol):
-    @property
-    def sentences(self) -> Sequence[object]:
-        """More batches, on which only the task is measured."""
-
-    def of(self, model: Any) -> "Task":
-        """Returns the task as this model's own files define it."""
-
-    def read(self, output: Any, batch: object) -> list[torch.Tensor]:
-        """Returns the result of each input of a batch, or none if the output has no such thing."""
-
-    def figures(self, results: list[Results]) -> dict[str, Any]:
-        """Returns fields of `Report`, from the results of the batches and of any sentences."""
+Results = tuple[torch.Tensor, ...]  # the model's and the reference's, with a row for each input
 
 
 @dataclass(frozen=True)
@@ -46,14 +26,16 @@ class Embedding:
     """
 
     pipeline: Pipeline
-    sentences: Sequence[object] = ()
+    sentences: Sequence[object] = ()  # more batches, on which only the cosine is measured
     unpooled: int = 0  # the tokens of a prompt that is not pooled
 
     def of(self, model: Any) -> "Embedding":
+        """Returns the task as this model's own files define it."""
         own = read_pipeline(model.name_or_path) if getattr(model, "name_or_path", "") else None
         return replace(self, pipeline=own or self.pipeline)
 
     def read(self, output: Any, batch: object) -> list[torch.Tensor]:
+        """Returns the vector of each input of a batch, or none if the output has no states."""
         states = output.get("last_hidden_state") if isinstance(output, Mapping) else None
         if states is None or states.ndim != 3:
             return []
@@ -61,10 +43,11 @@ class Embedding:
         return [embedding(x[mask], self.pipeline, self.unpooled) for x, mask in rows if mask.any()]
 
     def figures(self, results: list[Results]) -> dict[str, Any]:
+        """Returns fields of `Report`, from the results of the batches and of any sentences."""
         ours, theirs = (len(each[0]) for each in results[0])
         if ours != theirs:
             raise InputError(f"the embeddings have {ours} values, and the original's {theirs}")
-        cosines = [torch.cosine_similarity(*each, eps=1e-30).clamp(max=1) for each in results]
+        cosines = [torch.cosine_similarity(a, b, eps=1e-30).clamp(max=1) for a, b in results]
         return {
             "cosine": min(float(each.mean()) for each in cosines),
             "pooling": " and ".join(self.pipeline.pooling),
@@ -83,12 +66,14 @@ class Ranking:
     groups: Sequence[int] = ()  # each query's number of passages; without them, all are one group
     sentences: Sequence[object] = ()
 
-    def of(self, model: Any) -> "Ranking":
-        return self
+    @property
+    def pipeline(self) -> Pipeline:
+        return self.encoder.pipeline
 
     def read(self, output: Any, batch: object) -> list[torch.Tensor]:
-        if self.encoder.pipeline.pooling:
-            scores = Embedding(self.encoder.pipeline).read(output, batch)
+        """Returns the score of each input of a batch, or none if the output is no score."""
+        if self.pipeline.pooling:
+            scores = Embedding(self.pipeline).read(output, batch)
         elif tokens := self.encoder.token_ids:
             rows = zip(output.logits, unpadded_positions(output.logits, batch), strict=True)
             logits = [row[mask][-1, [*tokens]] for row, mask in rows]
@@ -115,3 +100,10 @@ class Ranking:
         if ordered and self.groups:
             figures["same_best"] = sum(same_first) / len(same_first)
         return figures
+
+
+def task_of(model: Any) -> Embedding | Ranking:
+    """Returns what to measure besides the outputs. A model with no score has nothing to rank."""
+    encoder = cross_encoder_of(model)
+    pipeline = None if encoder else pipeline_of(model)
+    return Embedding(pipeline) if pipeline else Ranking(encoder or CrossEncoder())

@@ -19,12 +19,10 @@ from fewbits.quantization.checks import check_recipe
 from fewbits.quantization.distillation import DistillationData
 from fewbits.quantization.packing import needs_calibration
 from fewbits.quantization.statistics import Calibration, warn_of_unreached
-from fewbits.quantization.unmeasured import SAFE_FORMAT, with_unrun_protected
+from fewbits.quantization.unmeasured import SAFE_FORMAT, at_risk, unrun_weights, with_safe_format
 from fewbits.training.precision import unprepared
 
 CALIBRATION_CONTEXT = 512
-
-
 _TRAINED = "weights", "embeddings", "overrides"
 
 
@@ -40,9 +38,38 @@ def quantize_in_place(
     with unprepared(model) as trained_for:
         usual = "gptq" if calibration is not None else "nearest" if trained_for else "search"
         chosen, method = _choose_recipe(recipe, trained_for), as_method(method or usual)
-        is_default = recipe is None and trained_for is None
-        return _quantize(
-            model, chosen, method, calibration, run_context, bool(trained_for), is_default, distill
+        check_recipe(model, chosen)
+        if calibration is not None and method == "nearest" and not distill:
+            raise InputError("method='nearest' uses no calibration; pass method='gptq' or 'search'")
+        original = FloatModel(model)
+        original.check_values()
+        _warn_of_fresh(model, chosen)
+        warn_of_wide_layers(model, chosen, stacklevel=3)
+        batches, distillation = None, None
+        if calibration is not None:
+            context = min(CALIBRATION_CONTEXT, longest_context(model) or CALIBRATION_CONTEXT)
+            batches = as_batches(calibration, context)
+        elif distill or (method == "gptq" and needs_calibration(original, chosen, method)):
+            # This is imported late because it imports transformers.
+            from fewbits.quantization.self_calibration import self_calibration_batches
+
+            effort = EFFORTS["normal"]
+            tokens = effort.distillation_tokens if distill else effort.tokens[1]
+            batches = self_calibration_batches(original, None, run_context, tokens)
+        if distill and batches:
+            run_context.ranks.require_same(lambda: digest(*batches or ()), "calibration inputs")
+            distillation = DistillationData.of(batches)
+            batches = distillation.training
+        if recipe is None and trained_for is None:
+            unrun = at_risk(unrun_weights(original, batches), chosen)
+            chosen = with_safe_format(chosen, unrun, original.parameter_refs)
+            if calibration is not None:
+                warn_of_unreached([ref.name for ref in unrun], f"they keep {SAFE_FORMAT}")
+        data = None if batches is None else Calibration(original, batches, run_context)
+        # Training rounded each weight under its own outer scale, and the result must be that model.
+        shares_outer_scales = trained_for is None
+        return apply_recipe(
+            model, original, chosen, method, data, run_context, shares_outer_scales, distillation
         )
 
 
@@ -59,57 +86,6 @@ def _choose_recipe(given: object, trained_for: Recipe | None) -> Recipe:
     return recipe
 
 
-def _quantize(
-    model: nn.Module,
-    recipe: Recipe,
-    method: str,
-    calibration: object,
-    run_context: RunContext,
-    is_trained: bool,
-    is_default: bool,
-    distill: bool,
-) -> Applied:
-    check_recipe(model, recipe)
-    if calibration is not None and method == "nearest" and not distill:
-        raise InputError("method='nearest' uses no calibration; pass method='gptq' or 'search'")
-    original = FloatModel(model)
-    original.check_values()
-    _warn_of_fresh(model, recipe)
-    warn_of_wide_layers(model, recipe, stacklevel=4)
-    batches, distillation = None, None
-    if calibration is not None:
-        context = min(CALIBRATION_CONTEXT, longest_context(model) or CALIBRATION_CONTEXT)
-        batches = as_batches(calibration, context)
-    elif distill or (method == "gptq" and needs_calibration(original, recipe, method)):
-        # This is imported late because it imports transformers.
-        from fewbits.quantization.self_calibration import self_calibration_batches
-
-        usual = EFFORTS["normal"]
-        tokens = usual.distillation_tokens if distill else usual.tokens[1]
-        batches = self_calibration_batches(original, None, run_context, tokens)
-    if distill and batches:
-        run_context.ranks.require_same(lambda: digest(*batches or ()), "calibration inputs")
-        distillation = DistillationData.of(batches)
-        batches = distillation.training
-    if is_default:
-        recipe = with_unrun_protected(recipe, original, batches)
-        unrun = [ref.name for ref in original.parameter_refs if has_override(recipe, ref.names)]
-        if calibration is not None:
-            warn_of_unreached(unrun, f"they keep {SAFE_FORMAT}")
-    calibration_data = None if batches is None else Calibration(original, batches, run_context)
-    # Training rounded each weight under its own outer scale, and the result must be that model.
-    return apply_recipe(
-        model,
-        original,
-        recipe,
-        method,
-        calibration_data,
-        run_context,
-        shares_outer_scales=not is_trained,
-        distillation=distillation,
-    )
-
-
 def fresh_weights(model: nn.Module, recipe: Recipe) -> list[ParameterRef]:
     """Returns the weights that the recipe packs by default, but that no checkpoint supplied."""
     members = parameter_refs(model)
@@ -124,5 +100,5 @@ def _warn_of_fresh(model: nn.Module, recipe: Recipe) -> None:
         warnings.warn(
             f"{fresh[0].name} did not come from the checkpoint, and is now packed and frozen; if "
             f"it is still to be trained, add the override {{{fresh[0].names[0]!r}: None}}",
-            stacklevel=5,
+            stacklevel=4,
         )

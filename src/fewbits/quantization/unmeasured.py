@@ -52,14 +52,10 @@ def with_safe_format(
     return replace(recipe, overrides=dict.fromkeys(patterns, format) | dict(recipe.overrides))
 
 
-def calibration_or_text(original: FloatModel, batches: list[object] | None) -> list[object]:
-    """Returns the batches, or else tokens that stand for the text that a language model writes."""
-    return batches or ([torch.tensor([[0, 0]])] if is_causal(original.model) else [])
-
-
-def with_unrun_protected(
-    recipe: Recipe, original: FloatModel, batches: list[object] | None
-) -> Recipe:
-    """Returns the recipe with 8 bits for the weights that calibration does not run."""
-    risky = at_risk(never_run(original, calibration_or_text(original, batches)), recipe)
-    return with_safe_format(recipe, risky, original.parameter_refs)
+def unrun_weights(
+    original: FloatModel, calibration: list[object] | None, *others: list[object]
+) -> list[ParameterRef]:
+    """Returns the weights that the calibration batches, or any of the others, do not run."""
+    if not calibration and is_causal(original.model):  # These stand for the text that it writes.
+        calibration = [torch.tensor([[0, 0]])]
+    return never_run(original, *others, calibration or [])

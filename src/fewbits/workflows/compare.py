@@ -21,8 +21,9 @@ from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.inference.fused_forward import describe_path
 from fewbits.kernels.base.memory import release_free_memory
-from fewbits.models import import_quantized, load
+from fewbits.models import load
 from fewbits.models.export.fitting import use_runtime_arithmetic
+from fewbits.models.stored import opened
 from fewbits.modules.carried import pack_carried
 from fewbits.modules.meta_model import skeleton
 from fewbits.modules.parameters import ParameterRef, parameter_refs
@@ -87,14 +88,11 @@ class Row:
 
 @dataclass(frozen=True)
 class Comparison:
-    source: str
-    method: str
+    source_model: SourceModel
     rows: list[Row]
     too_large: list[str]  # the candidates that would not fit in memory
     threads: int
-    sentences: int  # how many an embedding model's cosine was measured on, beside the windows
-    takes_pairs: bool
-    has_recipes: bool  # whether any row was quantized here, and so by `method`
+    has_recipes: bool  # whether any row was quantized here, and so by its method
 
 
 def compare(
@@ -149,16 +147,9 @@ def compare(
             rows.append(row)
             del model
             release_free_memory()
-    return Comparison(
-        source_model.source,
-        source_model.method,
-        mark_beaten(rows),
-        too_large,
-        torch.get_num_threads(),
-        len(source_model.task.sentences),
-        source_model.takes_pairs,
-        any(isinstance(each.source, Recipe) for each in candidates),
-    )
+    has_recipes = any(isinstance(each.source, Recipe) for each in candidates)
+    threads = torch.get_num_threads()
+    return Comparison(source_model, mark_beaten(rows), too_large, threads, has_recipes)
 
 
 def _check(source_model: SourceModel, candidate: Candidate) -> int | None:
@@ -181,12 +172,9 @@ def _check(source_model: SourceModel, candidate: Candidate) -> int | None:
     read_pipeline(candidate.source)  # This raises if fewbits cannot apply one of its modules.
     if shapes(skeleton(config)) != shapes(source_model.skeleton):
         raise InputError(f"{candidate.name} has other layers than {source_model.source}")
-    if load.is_foreign(config):
-        return sum(
-            tensor.bytes for tensor in import_quantized.check(candidate.source, config).tensors
-        )
-    load.checked_files(candidate.source, config)
-    return None
+    with opened(candidate.source, config) as stored:
+        sizes = [tensor.bytes for tensor in stored.listing.tensors]
+    return sum(sizes) if load.is_foreign(config) else None
 
 
 def _fits(source_model: SourceModel, candidate: Candidate) -> bool:

@@ -1,19 +1,19 @@
 """Turning the text or tensors that a user gives into batches, as each kind of model takes them."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from fewbits.checkpoints.embedding import cross_encoder_of, pipeline_of
+from fewbits.checkpoints.embedding import cross_encoder_of
 from fewbits.checkpoints.native import load_tensors
 from fewbits.checkpoints.tokenizers import load_tokenizer
-from fewbits.contents.pipeline import CrossEncoder
 from fewbits.errors import InputError
 from fewbits.evaluation.pooling import require_fitting
-from fewbits.evaluation.tasks import Embedding, Ranking, Task
+from fewbits.evaluation.tasks import Embedding, Ranking, task_of
 from fewbits.execution.batches import check_inputs, is_causal, longest_input, token_count, windows
 from fewbits.execution.text_encoder import TextEncoder
 from fewbits.workflows.corpus import Corpus
@@ -27,11 +27,6 @@ _CHARACTERS_A_TOKEN = 32
 SampleSource = str | Corpus | Path | None  # A path is a safetensors file of the model's inputs.
 
 
-class Evaluation(NamedTuple):
-    batches: list[object]
-    task: Task
-
-
 def writes_text(skeleton: Any) -> bool:
     """Tells whether a model is a causal language model, and is not put to use as a reranker."""
     return is_causal(skeleton) and not cross_encoder_of(skeleton)
@@ -43,8 +38,8 @@ class ModelInputs:
     def __init__(self, source: str, skeleton: Any, context: int | None) -> None:
         self._source, self._skeleton = source, skeleton
         self.is_causal, self.cross_encoder = writes_text(skeleton), cross_encoder_of(skeleton)
-        self._embeds = None if self.cross_encoder else pipeline_of(skeleton)
-        self._pipeline = self._embeds or (self.cross_encoder or CrossEncoder()).pipeline
+        self._task = task_of(skeleton)
+        self._pipeline = self._task.pipeline
         require_fitting(self._pipeline, skeleton.config)
         self.takes_text = skeleton.main_input_name == "input_ids"
         self.tokenizer: Any = load_tokenizer(source) if self.takes_text else None
@@ -54,29 +49,27 @@ class ModelInputs:
         if longest and self.context > longest:
             raise InputError(f"{source} takes {longest} tokens at once; lower --context")
 
-    def evaluation(self, given: SampleSource, is_built_in: bool, limit: int) -> Evaluation:
+    def evaluation(
+        self, given: SampleSource, is_built_in: bool, limit: int
+    ) -> tuple[list[object], Embedding | Ranking]:
         """Returns batches of about `limit` tokens in all, and what to measure besides outputs."""
-        if is_built_in and not self.takes_text:
-            given = None
-        is_text = isinstance(given, str | Corpus)
-        if self.cross_encoder and isinstance(given, str | Corpus):
+        given, task = None if is_built_in and not self.takes_text else given, self._task
+        if not isinstance(given, str | Corpus):
+            return self.batches(given, limit), task
+        if self.cross_encoder:
             text = self._start_of(given, limit)
             queries = built_in_queries("evaluation") if is_built_in else queries_in(text)
             groups = self._pairs(queries, limit)
             batches = [batch for group in groups for batch in group]
-            return Evaluation(batches, Ranking(self.cross_encoder, [*map(len, groups)]))
+            return batches, Ranking(self.cross_encoder, [*map(len, groups)])
         batches = self.batches(given, limit)
-        if self._embeds and is_text:
-            unpooled = self._encoder.unpooled(self._embeds.prompt)
-            return Evaluation(
-                batches, Embedding(self._embeds, self._sentences(given, limit), unpooled)
-            )
-        if self._embeds:
-            return Evaluation(batches, Embedding(self._embeds))
+        if isinstance(task, Embedding):
+            unpooled = self._encoder.unpooled(task.pipeline.prompt)
+            task = replace(task, sentences=self._sentences(given, limit), unpooled=unpooled)
         # A classifier gives one result for a whole window, and a few of those would show nothing.
-        if is_text and type(self._skeleton).__name__.endswith("ForSequenceClassification"):
+        elif type(self._skeleton).__name__.endswith("ForSequenceClassification"):
             batches += self._sentences(given, limit)
-        return Evaluation(batches, Ranking(self.cross_encoder or CrossEncoder()))
+        return batches, task
 
     def calibration(self, given: SampleSource, limit: int) -> list[object]:
         """Is `batches`, but a cross-encoder gets pairs, and fewbits' own if there is no text."""

@@ -48,12 +48,11 @@ Announce = Callable[[float], None]
 class Outcome:
     """Everything that `fewbits quantize` reports."""
 
-    source: str
+    source_model: SourceModel
     output: Path
     kind: str  # the kind of file
     recipe_file: Path | None
     recipe: Recipe  # with "auto" and the defaults settled
-    method: str
     distilled: Distilled | None
     packed: list[Packed]
     wide: list[Wide]
@@ -67,8 +66,6 @@ class Outcome:
     path: str  # fused or general
     is_streamed: bool
     threads: int
-    sentences: int  # how many an embedding model's cosine was measured on, beside the windows
-    takes_pairs: bool
     at_8_bits: list[str]  # the modules that keep 8 bits because the inputs never ran them
     carried: list[str]  # the checkpoint's tensors that were saved, but that the model never runs
     kept: Sequence[Kept]  # the tensors that were copied from the file of --like
@@ -178,12 +175,11 @@ class QuantizeJob:
             timings += partial(self._trial.run, each), partial(self._trial.run_in_bfloat16, each)
         after, *before = (timing() for timing in run_context.track(timings, "Timing"))
         return Outcome(
-            source_model.source,
+            source_model,
             path,
             kind,
             recipe_file(path, kind) if keeps_recipe else None,
             recipe_of(model.config.quantization_config),
-            source_model.method,
             distilled,
             *inventory(model, reasons),
             source_model.stored_bytes(),
@@ -196,8 +192,6 @@ class QuantizeJob:
             describe_path(model),
             not before,
             torch.get_num_threads(),
-            len(source_model.task.sentences),
-            source_model.takes_pairs,
             at_8_bits,
             [*carried_of(model)],
             self._target.kept,

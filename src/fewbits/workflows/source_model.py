@@ -11,7 +11,6 @@ from fewbits.evaluation.loss import gives_probabilities
 from fewbits.evaluation.size_breakdown import element_count
 from fewbits.evaluation.throughput import ThroughputTest
 from fewbits.execution.batches import chunks, token_count
-from fewbits.execution.coverage import never_run
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, digest
 from fewbits.kernels.backends import cpu_backend
@@ -27,7 +26,7 @@ from fewbits.quantization.chat_windows import with_chat_turns
 from fewbits.quantization.distillation import DistillationData, Distilled
 from fewbits.quantization.self_calibration import self_calibration_batches
 from fewbits.quantization.statistics import Calibration
-from fewbits.quantization.unmeasured import calibration_or_text
+from fewbits.quantization.unmeasured import unrun_weights
 from fewbits.tensors.core.devices import as_device
 from fewbits.utils.limits import memory_limit
 from fewbits.utils.versions import RELEASE
@@ -140,8 +139,7 @@ class SourceModel:
 
     def never_run(self, original: FloatModel) -> list[ParameterRef]:
         """Returns the weights that the calibration or the evaluation inputs do not run."""
-        calibration = calibration_or_text(original, self._calibration_batches)
-        return never_run(original, self.batches, calibration)
+        return unrun_weights(original, self._calibration_batches, self.batches)
 
     def open(self) -> FloatModel:
         """Reads the weights. Afterwards `skeleton` has the ties that they really have."""

@@ -31,7 +31,7 @@ def as_page(comparison: Comparison, text_name: str | None) -> str:
     headers, cells = ranking.cells(comparison)
     report, rows = comparison.rows[0].report, comparison.rows
     return environment.from_string(template).render(
-        source=comparison.source,
+        source=comparison.source_model.source,
         rows=rows,
         headers=headers,
         cells=cells,

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from fewbits.cli.render.summary import cosine_note, measured_on, report_figures
+from fewbits.cli.render.summary import cosine_mean, measured_on, report_figures
 from fewbits.cli.render.terminal import printable, table
 from fewbits.evaluation.report import abridged
 from fewbits.numeric.budgets import format_size
@@ -51,16 +51,17 @@ def cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
 
 def notes(comparison: Comparison, text_name: str | None) -> list[str]:
     rows, report = comparison.rows, comparison.rows[0].report
-    lines = []
+    source_model, lines = comparison.source_model, []
     if report.weight_error is not None:
         lines.append("There were no inputs, so only the weights are compared; see --inputs.")
     else:
-        data = measured_on(report, comparison.takes_pairs, text_name)
+        data = measured_on(report, source_model, text_name)
         lines.append(f"Loss is against float32, on {data}.")
     if report.reference_perplexity:
         lines[-1] += f" The original's perplexity is {report.reference_perplexity:.2f}."
     if report.cosine is not None:
-        lines.append(cosine_note(report, comparison.sentences))
+        pooled = f"The cosine compares embeddings, with {report.pooling} pooling"
+        lines.append(f"{pooled}. {cosine_mean(source_model)}")
     if report.order is not None:
         lines.append("Order is how often two scores for one query keep the original's order.")
     if unmeasured := [*dict.fromkeys(name for row in rows for name in row.report.unmeasured)]:
@@ -74,8 +75,8 @@ def notes(comparison: Comparison, text_name: str | None) -> list[str]:
     if any(row.run.batches_per_second for row in rows):
         lines.append("Batches/s times a forward pass over the first batch of those inputs.")
     if comparison.has_recipes:
-        lines.append(f"The weights were rounded with --method {comparison.method}.")
-    if comparison.has_recipes and comparison.method != "gptq":
+        lines.append(f"The weights were rounded with --method {source_model.method}.")
+    if comparison.has_recipes and source_model.method != "gptq":
         lines[-1] += " They lose less with gptq."
     if any(row.beaten_by for row in rows):
         lines.append(
@@ -98,7 +99,7 @@ def as_screen(comparison: Comparison, text_name: str | None) -> RenderableType:
     for row, figures in zip(comparison.rows, texts, strict=True):
         names = printable(row.name), printable(row.beaten_by or "")
         rows.add_row(names[0], *figures, names[1], style="dim" if row.beaten_by else None)
-    title = Text(printable(comparison.source), style="bold")
+    title = Text(printable(comparison.source_model.source), style="bold")
     return Group(title, "", rows, "", *(Text(printable(n)) for n in notes(comparison, text_name)))
 
 
@@ -115,5 +116,5 @@ def as_document(comparison: Comparison) -> dict[str, object]:
         }
         for row in comparison.rows
     ]
-    facts = {"model": comparison.source, "method": comparison.method}
+    facts = {"model": comparison.source_model.source, "method": comparison.source_model.method}
     return facts | {"rows": rows, "too_large": comparison.too_large}

@@ -19,6 +19,7 @@ from fewbits.gguf.file.layouts import TYPES
 from fewbits.numeric.budgets import format_size
 from fewbits.numeric.formats import Format
 from fewbits.workflows.quantize import Outcome
+from fewbits.workflows.source_model import SourceModel
 
 
 class _Speed(NamedTuple):
@@ -32,33 +33,28 @@ def report_figures(report: Report) -> dict[str, object]:
     return {name: None if value == math.inf else value for name, value in asdict(report).items()}
 
 
-def measured_on(report: Report, takes_pairs: bool, text_name: str | None) -> str:
+def measured_on(report: Report, source_model: SourceModel, text_name: str | None) -> str:
     """Says how much data the loss was measured on. No `text_name` means fewbits' own."""
-    if takes_pairs and report.inputs:
+    if source_model.takes_pairs and report.inputs:
         source = f" from {text_name}" if text_name else ", which are built in"
         return f"{report.inputs:,} pairs of a query and a passage{source}"
-    data = text_name or f"the built-in {'pairs' if takes_pairs else 'text'}"
+    data = text_name or f"the built-in {'pairs' if source_model.takes_pairs else 'text'}"
     return f"{report.tokens:,} {'tokens' if report.perplexity else 'positions'} of {data}"
 
 
-def cosine_note(report: Report, sentences: int) -> str:
+def cosine_mean(source_model: SourceModel) -> str:
     """Says what an embedding model's cosine was measured on."""
-    pooled = f"The cosine compares embeddings, with {report.pooling} pooling"
-    return f"{pooled}. {_cosine_mean(sentences)}"
-
-
-def _cosine_mean(sentences: int) -> str:
-    if not sentences:
+    if not (sentences := len(source_model.task.sentences)):
         return "It is the mean over the inputs."
     return f"It is the mean over {sentences:,} sentences, or over long passages if that is lower."
 
 
 def as_document(outcome: Outcome) -> dict[str, object]:
     return {
-        "model": outcome.source,
+        "model": outcome.source_model.source,
         "output": str(outcome.output),
         "kind": outcome.kind,
-        "method": outcome.method,
+        "method": outcome.source_model.method,
         "distillation": outcome.distilled and outcome.distilled._asdict(),
         "recipe": outcome.recipe.to_dict(),
         "bytes": outcome.bytes,
@@ -80,7 +76,7 @@ def as_document(outcome: Outcome) -> dict[str, object]:
 
 
 def as_screen(outcome: Outcome, text_name: str | None, default_note: str | None) -> RenderableType:
-    title = Text(printable(f"{outcome.source} → {outcome.output}"), style="bold")
+    title = Text(printable(f"{outcome.source_model.source} → {outcome.output}"), style="bold")
     hint = f"Try it: fewbits generate {shlex.quote(str(outcome.output))} {shlex.quote(QUESTION)}"
     if outcome.prompt is None:
         hint = f"Load it in Python: fewbits.load_model({str(outcome.output)!r})"
@@ -187,12 +183,11 @@ def _comparison(outcome: Outcome) -> Table:
     if report.score_error is not None:
         spread = f"; their spread is {report.score_spread:.3g}" if report.score_spread else ""
         rows.add_row("Score error", "", f"{report.score_error:.3g}", f"root mean square{spread}")
-    for label, share, remark in (
-        ("Same order", report.order, "of any two scores" + " for a query" * outcome.takes_pairs),
-        ("Same best", report.same_best, "of the queries keep their best passage"),
-    ):
-        if share is not None:
-            rows.add_row(label, "", f"{share:.1%}", remark)
+    if report.order is not None:
+        remark = "of any two scores" + " for a query" * outcome.source_model.takes_pairs
+        rows.add_row("Same order", "", f"{report.order:.1%}", remark)
+    if (share := report.same_best) is not None:
+        rows.add_row("Same best", "", f"{share:.1%}", "of the queries keep their best passage")
     for label, share, whole in (
         ("Output error", report.output_error, "outputs"),
         ("Weight error", report.weight_error, "weights"),
@@ -214,7 +209,7 @@ def _notes(outcome: Outcome, text_name: str | None, default_note: str | None) ->
     rows = table("", "")
     rows.columns[0].style, rows.columns[0].no_wrap = "bold", True
     report = outcome.report
-    measured = f"Measured on {measured_on(report, outcome.takes_pairs, text_name)}."
+    measured = f"Measured on {measured_on(report, outcome.source_model, text_name)}."
     rows.add_row(
         "Loss", printable(f"{report.reading} {measured if report.tokens else 'See --inputs.'}")
     )
@@ -231,7 +226,7 @@ def _notes(outcome: Outcome, text_name: str | None, default_note: str | None) ->
             "and counted in the size, but not measured",
         )
     if report.cosine is not None:
-        rows.add_row("Cosine", _cosine_mean(outcome.sentences))
+        rows.add_row("Cosine", cosine_mean(outcome.source_model))
     if speed := _speed_note(outcome):
         rows.add_row("Speed", speed)
     for label, run in ("Original", outcome.before), ("Quantized", outcome.after):
@@ -242,7 +237,7 @@ def _notes(outcome: Outcome, text_name: str | None, default_note: str | None) ->
     saved = f"; the formats are in {printable(outcome.recipe_file)}" if outcome.recipe_file else ""
     if default_note:
         rows.add_row("Weights", default_note)
-    rows.add_row("Method", outcome.method + saved)
+    rows.add_row("Method", outcome.source_model.method + saved)
     if outcome.distilled:
         before, after = outcome.distilled
         loss = "KL" if report.kl is not None else "error"
