@@ -14,6 +14,8 @@ from torch import nn
 from torch.profiler import profile
 
 import fewbits as fb
+from fewbits.execution.run_context import RunContext
+from fewbits.quantization.api import quantize_in_place
 from fewbits.training import AdamW, prepare, range_report
 
 pytestmark = pytest.mark.filterwarnings(
@@ -244,11 +246,17 @@ def test_training_for_a_format_gives_that_model(kind, weights, tmp_path):
         gradients(model)
         optimizer.step()
     assert gradients(model).norm() != start
-    expected = logits(model)
+    expected, unfused = logits(model), copy.deepcopy(model)
+    quantize_in_place(unfused, None, None, None, RunContext())
+    assert relative_error(logits(unfused), expected) < 1e-5
     fb.save_model(fb.quantize_model(model), tmp_path / "trained")
     loaded = fb.load_model(tmp_path / "trained")
     assert isinstance(loaded.get_input_embeddings().weight, fb.Tensor)
-    assert relative_error(logits(loaded), expected) < (1e-5 if isinstance(weights, str) else 5e-3)
+    for name, weight in loaded.named_parameters():
+        assert torch.equal(weight.float(), unfused.get_parameter(name).float()), name
+    # Fused steps may round an activation to the neighbouring int8 code, which later layers spread.
+    expected = expected if isinstance(weights, str) else logits(model)
+    assert relative_error(logits(loaded), expected) < 1e-5
 
 
 def test_training_for_a_format_covers_convolutions_and_torchs_attention():
