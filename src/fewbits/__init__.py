@@ -4,7 +4,8 @@ import importlib as _importlib
 import sys as _sys
 import typing as _typing
 
-from fewbits.compat import released_paths as _released_paths
+from fewbits.evaluation import report as _report
+from fewbits.numeric import choices as _choices
 from fewbits.numeric.choices import packed, tiled
 from fewbits.numeric.dtypes import (
     DType,
@@ -58,8 +59,8 @@ if _typing.TYPE_CHECKING:
     from fewbits.inference.engine import Engine
     from fewbits.inference.generate import generate
     from fewbits.inference.kv_cache import KVCache
-    from fewbits.io.load import load_model
-    from fewbits.io.save import save_model
+    from fewbits.models.load import load_model
+    from fewbits.models.save import save_model
     from fewbits.tensors.core.casting import cast
     from fewbits.tensors.core.tensor import Tensor
     from fewbits.tensors.products.matmul import linear, matmul
@@ -95,8 +96,8 @@ _LAZY = {
     "Engine": "inference.engine",
     "KVCache": "inference.kv_cache",
     "evaluate": "evaluation.loss",
-    "load_model": "io.load",
-    "save_model": "io.save",
+    "load_model": "models.load",
+    "save_model": "models.save",
 }
 
 if not _typing.TYPE_CHECKING:
@@ -126,8 +127,7 @@ def __dir__() -> list[str]:
     return sorted([*__all__, "bool", "training"])
 
 
-_released_paths.install()
-if "torch" in _sys.modules:
-    _importlib.import_module(
-        "fewbits.tensors"
-    )  # This lets torch.load(weights_only=True) read ours.
+# The layouts and reports that 0.1.0 pickled name these modules.
+_sys.modules.update({"fewbits.numeric.layouts": _choices, "fewbits.models.report": _report})
+if "torch" in _sys.modules:  # This lets torch.load(weights_only=True) read our tensors.
+    _importlib.import_module("fewbits.tensors")

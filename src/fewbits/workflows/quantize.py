@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fewbits.checkpoints.gguf.mixtures import mixture_bytes
 from fewbits.checkpoints.outputs import recipe_file
 from fewbits.checkpoints.sources import weight_bytes
 from fewbits.errors import InputError
@@ -21,14 +20,14 @@ from fewbits.evaluation.throughput import TimedRun
 from fewbits.execution.coverage import outermost
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, resumable
+from fewbits.gguf.export.formats import GgufFormats
+from fewbits.gguf.export.target import Gguf
+from fewbits.gguf.file.file_types import file_bytes
 from fewbits.inference.adapter import describe_path
-from fewbits.io.export.fitting import Fitted, fit_recipe, use_runtime_arithmetic
-from fewbits.io.export.gguf import Gguf
-from fewbits.io.export.gguf_formats import GgufFormats
-from fewbits.io.export.target import Output, Target, input_width
-from fewbits.io.hf_quantizer import recipe_of
-from fewbits.io.like.plan import Kept
 from fewbits.kernels.base.memory import release_free_memory
+from fewbits.models.export.fitting import Fitted, fit_recipe, use_runtime_arithmetic
+from fewbits.models.export.target import Kept, Output, Target, input_width
+from fewbits.models.hf_quantizer import recipe_of
 from fewbits.modules.carried import carried_of, set_carried
 from fewbits.modules.parameters import parameter_refs
 from fewbits.numeric.budgets import Budget
@@ -49,12 +48,11 @@ Announce = Callable[[float], None]
 class Outcome:
     """Everything that `fewbits quantize` reports."""
 
-    source: str
+    source_model: SourceModel
     output: Path
     kind: str  # the kind of file
     recipe_file: Path | None
     recipe: Recipe  # with "auto" and the defaults settled
-    method: str
     distilled: Distilled | None
     packed: list[Packed]
     wide: list[Wide]
@@ -68,8 +66,6 @@ class Outcome:
     path: str  # fused or general
     is_streamed: bool
     threads: int
-    sentences: int  # how many an embedding model's cosine was measured on, beside the windows
-    takes_pairs: bool
     at_8_bits: list[str]  # the modules that keep 8 bits because the inputs never ran them
     carried: list[str]  # the checkpoint's tensors that were saved, but that the model never runs
     kept: Sequence[Kept]  # the tensors that were copied from the file of --like
@@ -152,8 +148,8 @@ class QuantizeJob:
         """Quantizes, evaluates, saves and times the model. Only the first rank gets a result."""
         source_model, original = self._source_model, self._source_model.open()
         self._target.check_weights(original, run_context)
-        mixture = self._budget.mixture if self._budget else None
-        self._target.pack_carried(original.model, self._recipe, source_model.tokenizer, mixture)
+        file_type = self._budget.file_type if self._budget else None
+        self._target.pack_carried(original.model, self._recipe, source_model.tokenizer, file_type)
         set_carried(source_model.skeleton, carried_of(original.model))
         original.column_orders = self._target.column_orders(source_model.skeleton)
         with warnings.catch_warnings(action="ignore"):  # The constructor has given them.
@@ -179,12 +175,11 @@ class QuantizeJob:
             timings += partial(self._trial.run, each), partial(self._trial.run_in_bfloat16, each)
         after, *before = (timing() for timing in run_context.track(timings, "Timing"))
         return Outcome(
-            source_model.source,
+            source_model,
             path,
             kind,
             recipe_file(path, kind) if keeps_recipe else None,
             recipe_of(model.config.quantization_config),
-            source_model.method,
             distilled,
             *inventory(model, reasons),
             source_model.stored_bytes(),
@@ -197,8 +192,6 @@ class QuantizeJob:
             describe_path(model),
             not before,
             torch.get_num_threads(),
-            len(source_model.task.sentences),
-            source_model.takes_pairs,
             at_8_bits,
             [*carried_of(model)],
             self._target.kept,
@@ -206,12 +199,12 @@ class QuantizeJob:
         )
 
     def _in_bytes(self, budget: Budget) -> Budget:
-        """Replaces the name of a mixture by the size of the file that llama.cpp would make."""
-        if budget.mixture is None:
+        """Replaces the name of a file type by the size of the file that llama.cpp would make."""
+        if budget.file_type is None:
             return budget
         gguf = self._target if isinstance(self._target, GgufFormats) else Gguf()
         outline = gguf.outline(self._source_model.skeleton, self._source_model.tokenizer)
-        return Budget(bytes=mixture_bytes(budget.mixture, outline))
+        return Budget(bytes=file_bytes(budget.file_type, outline))
 
     def _quantize(
         self, original: FloatModel, recipe: Recipe, run_context: RunContext, announce: Announce
@@ -220,8 +213,10 @@ class QuantizeJob:
         source_model, budget, method = self._source_model, self._budget, self._source_model.method
         target, planner = self._target, None
         if budget:
-            tokenizer, mixture = source_model.tokenizer, budget.mixture
-            times = target.time_limits(source_model.skeleton, tokenizer, mixture) if mixture else ()
+            tokenizer, file_type = source_model.tokenizer, budget.file_type
+            times = (
+                target.time_limits(source_model.skeleton, tokenizer, file_type) if file_type else ()
+            )
             limits = target, target.sizes(original, recipe, tokenizer), times
             budget = self._in_bytes(budget)
             planner = BudgetPlanner(original, recipe, budget, self._keeps_embeddings, *limits)
