@@ -1,11 +1,10 @@
 """Finding an embedding model's description, in sentence-transformers' files or a GGUF's keys."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 from fewbits.checkpoints import sentence_transformers
-from fewbits.checkpoints.sources import Source, gguf_file, is_gguf
+from fewbits.checkpoints.sources import Source, gguf_file, is_gguf, located, origin_of
 from fewbits.contents.pipeline import CrossEncoder, Pipeline
 from fewbits.errors import InputError
 
@@ -26,21 +25,24 @@ def read_pipeline(source: Source) -> Pipeline | None:
     return embedding.read(file)
 
 
+def is_bare(model: Any) -> bool:
+    """Tells whether a model ends at its hidden states."""
+    has_no_head = model.base_model is model or "EncoderModel" in type(model).__name__
+    return has_no_head and not model.config.is_encoder_decoder
+
+
 def gives_embeddings(model: Any) -> bool:
     """Tells whether a model or a skeleton is an embedder, by its files or by its lack of a head."""
     if not hasattr(model, "base_model") or not hasattr(model, "config"):
         return False
-    is_bare = model.base_model is model or "EncoderModel" in type(model).__name__
-    if is_bare and not model.config.is_encoder_decoder:
-        return True
-    return bool(model.name_or_path) and is_embedder(model.name_or_path)
+    return is_bare(model) or (bool(source := origin_of(model)) and is_embedder(source))
 
 
 def pipeline_of(model: Any) -> Pipeline | None:
     """Returns the description of a model or a skeleton, or None if it is not an embedder."""
     if not gives_embeddings(model):
         return None
-    if not (source := model.name_or_path):
+    if not (source := origin_of(model)):
         return Pipeline()
     if sentence_transformers.Files(source).is_cross_encoder:
         raise InputError(f"{source} is a cross-encoder, which scores pairs and gives no embeddings")
@@ -51,7 +53,7 @@ def cross_encoder_of(model: Any) -> CrossEncoder | None:
     """Returns the description of a model that takes pairs of texts, or None for any other."""
     if not hasattr(model, "base_model") or getattr(model, "main_input_name", "") != "input_ids":
         return None
-    source, config, name = model.name_or_path, model.config, type(model).__name__
+    source, config, name = origin_of(model), model.config, type(model).__name__
     if source and (described := sentence_transformers.read_cross_encoder(source)):
         return described
     takes_pairs = name.endswith("ForSequenceClassification") and (
@@ -73,22 +75,20 @@ def drop_head(config: Any, source: Source) -> None:
     settings = getattr(config, "quantization_config", None) or {}
     if dict(settings).get("quant_method") == "fewbits":
         return
-    files, has_decoder = sentence_transformers.Files(source), config.is_encoder_decoder
+    files = sentence_transformers.Files(source)
     if not (files.is_embedder and any(each.kind == "Pooling" for each in files.modules)):
         return
-    bare = (
-        transformers.MODEL_FOR_TEXT_ENCODING_MAPPING if has_decoder else transformers.MODEL_MAPPING
-    )
-    if isinstance(kind := bare.get(type(config), None), type):
+    kind = transformers.MODEL_FOR_TEXT_ENCODING_MAPPING.get(type(config), None)
+    # T5's encoder alone saves a config that no longer calls itself an encoder-decoder.
+    if not (config.is_encoder_decoder or getattr(kind, "__name__", "").endswith("EncoderModel")):
+        kind = transformers.MODEL_MAPPING.get(type(config), None)
+    if isinstance(kind, type):
         config.architectures = [kind.__name__]
 
 
-def save_pipeline(source: Source, folder: Path, width: int) -> None:
-    """Writes sentence-transformers' files for `source` beside a transformer saved in `folder`.
-
-    width: The size of the transformer's hidden states.
-    """
-    if not is_gguf(source):
-        sentence_transformers.copy(os.fspath(source), folder)
-    elif pipeline := read_pipeline(source):
-        sentence_transformers.write(pipeline, folder, width)
+def save_pipeline(model: Any, folder: Path) -> None:
+    """Writes the sentence-transformers files that came with a model which is saved in `folder`."""
+    if (source := origin_of(model)) and not is_gguf(source):
+        sentence_transformers.copy(located(source), folder)
+    elif pipeline := source and read_pipeline(source):
+        sentence_transformers.write(pipeline, folder, model.config.get_text_config().hidden_size)

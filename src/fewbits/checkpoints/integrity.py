@@ -89,14 +89,14 @@ def describe_files(folder: Path) -> dict[str, Saved]:
     for path in filter(Path.is_file, sorted(folder.rglob("*"))):
         if (name := path.relative_to(folder).as_posix()) == MANIFEST:
             continue
-        if is_weight_file(name) and not _own_digest(path):
+        if is_weight_file(name) and not own_digest(path):
             seal(path)
-        digest = _own_digest(path) if is_weight_file(name) else None
+        digest = own_digest(path) if is_weight_file(name) else None
         files[name] = Saved(path.stat().st_size, digest or file_digest(path))
     return files
 
 
-def _own_digest(path: Path) -> str | None:
+def own_digest(path: Path) -> str | None:
     return _split_digest(_header(path))[0]
 
 
@@ -128,17 +128,22 @@ def has_digest(path: Path, digests: Sequence[str]) -> bool:
 def check_folder(folder: Path) -> None:
     """Raises if a file of the manifest is damaged. The weights are left to `checking`.
 
-    Users edit settings and templates, and add tokens, so a text file may differ while it is still
-    sound. A vocabulary that differs at the same size has more likely had a bit flipped.
+    Users edit settings and templates, and add tokens, so a text file that is still sound gets only
+    a warning. A vocabulary that differs at the same size has more likely had a bit flipped.
     """
     for name, saved in read_manifest(folder).items():
         path = folder / name
-        if is_weight_file(name) or not path.is_file() or has_digest(path, [saved.xxh3]):
+        if is_weight_file(name) or name == "recipe.toml" or has_digest(path, [saved.xxh3]):
             continue
-        if not _is_sound_text(path):
+        if not path.is_file():
+            if folder.parent.name != "snapshots":  # The hub's cache holds only what was asked for.
+                _warn(path, "has been removed")
+        elif not _is_sound_text(path):
             raise _changed(path)
-        if _VOCABULARY.search(name):
+        elif _VOCABULARY.search(name):
             _allow_if_rewritten(path, saved)
+        else:
+            _warn(path)
 
 
 def _is_sound_text(path: Path) -> bool:
@@ -158,8 +163,12 @@ def _is_sound_text(path: Path) -> bool:
 def _allow_if_rewritten(path: Path, saved: Saved) -> None:
     if path.stat().st_size == saved.bytes:
         raise _changed(path)
+    _warn(path)
+
+
+def _warn(path: Path, change: str = "has changed") -> None:
     warnings.warn(
-        f"{path} has changed since fewbits saved it; if that was meant, remove it from {MANIFEST}",
+        f"{path} {change} since fewbits saved it; if that was meant, remove it from {MANIFEST}",
         stacklevel=1,
     )
 
@@ -177,9 +186,11 @@ def _check_belonging(paths: Sequence[Path]) -> None:
     for path in paths:
         if not is_weight_file(path.name) or (saved := manifest.get(path.name)) is None:
             continue
-        if (digest := _own_digest(path)) is None:
+        if (digest := own_digest(path)) is None:
             _allow_if_rewritten(path, saved)
-        elif digest != saved.xxh3 and len(paths) > 1:
+        elif digest != saved.xxh3 and len(paths) == 1:
+            _warn(path)
+        elif digest != saved.xxh3:
             raise InputError(
                 f"{path} is damaged, or is a shard of another model; copy or download it again"
             )

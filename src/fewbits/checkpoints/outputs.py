@@ -11,6 +11,7 @@ from fewbits.checkpoints.integrity import (
     Saved,
     describe_files,
     is_weight_file,
+    own_digest,
     read_manifest,
     write_manifest,
 )
@@ -140,6 +141,7 @@ def _earlier_files(folder: Path) -> Earlier:
     if not (manifest := _manifest(folder)):
         return _unlisted_files(folder)
     listed = {k: None if is_weight_file(k) else [x.xxh3] for k, x in manifest.items()}
+    listed |= {k: [] for k in manifest if is_weight_file(k) and _is_foreign_weights(folder / k)}
     # Either of the first two would hide the new weights, even if it is the user's.
     return {_WHOLE: [], INDEX: [], MANIFEST: None, **listed}
 
@@ -159,4 +161,14 @@ def _unlisted_files(folder: Path) -> Earlier:
         if times and (path := folder / name).is_file():
             is_edited = path.stat().st_mtime > max(times) + _SAVING_SECONDS
             earlier[name] = [] if is_edited else [file_digest(path)]
-    return earlier | dict.fromkeys(weights)
+    are_foreign = any(_is_foreign_weights(folder / name) for name in weights if name != INDEX)
+    return earlier | {name: [] if are_foreign else None for name in weights}
+
+
+def _is_foreign_weights(path: Path) -> bool:
+    """Tells whether another program may have written a file, as for a fine-tune of an export."""
+    with suppress(OSError, InputError):
+        return (
+            not own_digest(path) and quantization_of(path.parent).get("quant_method") != "fewbits"
+        )
+    return False

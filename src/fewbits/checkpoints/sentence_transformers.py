@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from fewbits.checkpoints.integrity import read_manifest
 from fewbits.checkpoints.sources import PICKLES, Source, local_folder, located
 from fewbits.contents.pipeline import (
     MODULES,
@@ -57,6 +58,8 @@ class Files:
     def __init__(self, source: Source) -> None:
         self.root = root = _local_folder(source)
         self.is_listed = (root / MODULES).is_file()
+        if not self.is_listed and MODULES in read_manifest(root):
+            raise FileNotFoundError(f"{root} has lost its {MODULES}; copy or download it again")
         self.modules = listed_modules(root) if self.is_listed else _numbered_modules(root)
         self.settings = _config(root / _MODEL_CONFIG, _MODEL_SCHEMA) if self.modules else {}
 

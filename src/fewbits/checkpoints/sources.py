@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fewbits.gguf.file.reader import GgufFile
 
 Source = str | os.PathLike[str]
+_ORIGIN = "fewbits_origin"
 PICKLES = ".bin", ".pt", ".pth", ".ckpt"
 _SNAPSHOT = re.compile(r"(?:^|/)models--([^/]+)/snapshots/[^/]+$")  # in the hub's cache
 _KEY_ALIASES = {
@@ -41,6 +42,19 @@ def gguf_file(source: Source) -> "GgufFile | None":
     from fewbits.gguf.file.reader import GgufFile  # It is slow to import.
 
     return GgufFile(source)
+
+
+def remember_origin(model: Any) -> None:
+    """Notes where a model's files are, since `name_or_path` may depend on the working directory."""
+    if (name := origin_of(model)) == model.name_or_path and name and Path(name).exists():
+        vars(model)[_ORIGIN] = name, Path(name).absolute()
+
+
+def origin_of(model: Any) -> str:
+    """Returns the source that a model came from, which is empty if it has none."""
+    name = getattr(model, "name_or_path", "") or ""
+    known, path = vars(model).get(_ORIGIN, (None, None))
+    return str(path if known == name else name)
 
 
 def located(source: Source) -> str:

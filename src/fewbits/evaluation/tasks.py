@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fewbits.checkpoints.embedding import cross_encoder_of, pipeline_of, read_pipeline
+from fewbits.checkpoints.sources import origin_of
 from fewbits.contents.pipeline import CrossEncoder, Pipeline
 from fewbits.errors import InputError
 from fewbits.evaluation.pooling import embedding
@@ -31,7 +32,7 @@ class Embedding:
 
     def of(self, model: Any) -> "Embedding":
         """Returns the task as this model's own files define it."""
-        own = read_pipeline(model.name_or_path) if getattr(model, "name_or_path", "") else None
+        own = read_pipeline(source) if (source := origin_of(model)) else None
         return replace(self, pipeline=own or self.pipeline)
 
     def read(self, output: Any, batch: object) -> list[torch.Tensor]:

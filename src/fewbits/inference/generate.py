@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from fewbits.checkpoints.sources import located
+from fewbits.checkpoints.sources import located, origin_of
 from fewbits.errors import InputError, InputTypeError
 from fewbits.inference.cache_store import CacheStore
 from fewbits.inference.kv_cache import adopt, cache_format_of, cache_layers
@@ -171,7 +171,7 @@ def _decoder_start(model: Any) -> int:
 def _tokenizer_of(model: Any) -> Any:
     from fewbits.checkpoints.tokenizers import find_tokenizer  # This import is slow.
 
-    source = str(model.name_or_path or "")
+    source = origin_of(model)
     known, tokenizer = _TOKENIZERS.get(model, (None, None))
     if known != source:
         tokenizer = find_tokenizer(located(source)) if source else None

@@ -154,7 +154,7 @@ def recover_from_origin(model: Any) -> None:
     if not is_pretrained(model):
         return
     try:
-        if (folder := sources.local_folder(model.name_or_path)) is None:
+        if (folder := sources.local_folder(sources.origin_of(model))) is None:
             raise FileNotFoundError("its files are not in a folder or in the hub's usual cache")
         recover(model, sources.weight_files(folder))
     except (OSError, InputError) as error:

@@ -14,6 +14,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fewbits.checkpoints.integrity import check_folder, checking
 from fewbits.checkpoints.native import flatten, narrowest, open_checkpoint
+from fewbits.checkpoints.sources import remember_origin
 from fewbits.compat.transformers_loading import (
     allow_casts_and_plain_saving,
     ignore_stored_keys,
@@ -21,6 +22,7 @@ from fewbits.compat.transformers_loading import (
 )
 from fewbits.contents.listing import wrong_shape
 from fewbits.errors import InputError
+from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.inference.kv_cache import set_cache_format
 from fewbits.inference.prepare import prepare_for_inference
@@ -37,11 +39,13 @@ from fewbits.numeric.parts import version_for
 from fewbits.numeric.recipes import Recipe, as_recipe
 from fewbits.quantization.api import fresh_weights, quantize_in_place
 from fewbits.quantization.checks import check_recipe
+from fewbits.quantization.unmeasured import at_risk, unrun_weights, with_safe_format
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import arithmetic_of, as_weight, storage_of
 from fewbits.utils.versions import require_known_version
 
 METHOD = "fewbits"
+_DEFAULT = "int4:g32"
 IMPORTED = "imported"  # the `method` of a model that another program quantized
 
 save_through_fewbits(METHOD)
@@ -56,7 +60,7 @@ class FewbitsConfig(QuantizationConfigMixin):
 
     def __init__(
         self,
-        recipe: object = "int4:g32",
+        recipe: object = _DEFAULT,
         method: str = "search",
         *,
         format_version: int = 1,
@@ -147,6 +151,10 @@ class FewbitsQuantizer(HfQuantizer):
             recipe = recipe_of(config)
             fresh = {glob.escape(ref.names[0]): None for ref in fresh_weights(model, recipe)}
             recipe = replace(recipe, overrides={**fresh, **recipe.overrides})
+            if recipe_of(config) == as_recipe(_DEFAULT):
+                original = FloatModel(model)
+                unrun = at_risk(unrun_weights(original, None), recipe)
+                recipe = with_safe_format(recipe, unrun, original.parameter_refs)
             applied = quantize_in_place(model, recipe, config.method, None, RunContext())
             adopt(model, applied.recipe, applied.method)
             return model
@@ -178,6 +186,7 @@ class FewbitsQuantizer(HfQuantizer):
             if isinstance(ref.parameter, Tensor):
                 ref.set(ref.parameter.detach().dequantize(), requires_grad=True)
         set_cache_format(model, None)
+        dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype  # Saving leaves a name.
         kept = meta_model.float32_names(model, dtype)
         for name, tensor in model.state_dict(keep_vars=True).items():
             if tensor.is_floating_point():
@@ -217,6 +226,7 @@ def _hold_place(model: nn.Module, name: str, weight: Tensor) -> None:
 def _make_ready(model: Any) -> None:
     prepare_for_inference(model, recipe_of(model.hf_quantizer.quantization_config).kv_cache)
     support_adapters(model)
+    remember_origin(model)
     allow_casts_and_plain_saving(model)
 
 

@@ -111,6 +111,7 @@ def _load(
         else:
             model = _from_pretrained(source, config, dtype)
         carry(model, stored.carried, stored.read)
+    sources.remember_origin(model)
     return model, stored.listing
 
 

@@ -1,6 +1,7 @@
 """Saving a transformers model to a folder."""
 
 import shutil
+import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from fewbits.models.hf_quantizer import METHOD
 from fewbits.models.stored import quant_method
 from fewbits.numeric.recipes import Recipe
 from fewbits.tensors.core.tensor import Tensor
+from fewbits.utils.files import is_taken
 
 
 def save_model(
@@ -43,6 +45,16 @@ def write_folder(
         )
     if quant_method(model.config) != METHOD:
         raise InputError("this model is not quantized; call quantize_model first")
+    if (origin := Path(sources.origin_of(model))).is_absolute() and not origin.exists():
+        cause = (
+            f"{origin} is gone, with the tokenizer and the other files that came with this model"
+        )
+        if overwrite and is_taken(Path(folder)):
+            raise InputError(
+                f"{cause}, so {folder} would lose its own; set model.name_or_path to their new "
+                'place, or to "" to save without them'
+            )
+        warnings.warn(f"{cause}, so they are not saved", stacklevel=3)
     with saving(Path(folder), METHOD, overwrite) as temporary:
         write_files(temporary, model, tokenizer, recipe)
 
@@ -53,16 +65,14 @@ def write_files(folder: Path, model: Any, tokenizer: Any, recipe: Recipe | None)
     tokenizer: Replaces the tokenizer that came with the model.
     """
     _save_pretrained(model, folder)
-    origin = sources.located(model.name_or_path) if model.name_or_path else None
+    origin = sources.located(name) if (name := sources.origin_of(model)) else None
     if tokenizer is None and origin and sources.is_gguf(origin):
         tokenizer = find_tokenizer(origin)
     for name, path in companion_files(origin).items():
         if tokenizer is None or not is_among(name, TOKENIZER):
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, folder / name)
-    if origin:
-        width = getattr(model.config.get_text_config(), "hidden_size", 0)
-        embedding.save_pipeline(origin, folder, width)
+    embedding.save_pipeline(model, folder)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
     if recipe is not None:

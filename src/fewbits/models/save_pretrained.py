@@ -7,14 +7,18 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from fewbits.checkpoints.embedding import is_bare, save_pipeline
 from fewbits.checkpoints.integrity import seal
+from fewbits.checkpoints.native import narrowest
 from fewbits.checkpoints.outputs import saving
 from fewbits.compat.transformers_loading import saves_adapter
 from fewbits.execution.distributed import Ranks
+from fewbits.modules.carried import carried_of
+from fewbits.tensors.core.weights import exact_values
 
 
 def save_through_fewbits(method: str) -> None:
-    """Wraps `save_pretrained`, for the models of this quantization method alone.
+    """Wraps `save_pretrained`, for models of this quantization method or with carried tensors.
 
     transformers has no hook that runs after saving. A wrapper on each model would make a cycle of
     references, and so keep the model's memory until the next garbage collection.
@@ -25,11 +29,16 @@ def save_through_fewbits(method: str) -> None:
     @wraps(save)
     def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
         settings = getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
-        if getattr(settings, "quant_method", None) != method or saves_adapter(model):
+        is_ours = getattr(settings, "quant_method", None) == method
+        if saves_adapter(model) or not (is_ours or (settings is None and carried_of(model))):
             return save(model, *args, **kwargs)
         _, *given = signature.bind(model, *args, **kwargs).arguments.items()
         options = dict(given)
         options |= options.pop("kwargs", {})
+        if not is_ours:
+            state = options.get("state_dict") or model.state_dict()
+            carried = {name: narrowest(exact_values(x)) for name, x in carried_of(model).items()}
+            return save(model, **options | {"state_dict": {**state, **carried}})
         _save(save, model, Path(options.pop("save_directory")), options)
         return None
 
@@ -51,6 +60,8 @@ def _save(save: Any, model: Any, folder: Path, options: dict[str, Any]) -> None:
     else:
         with saving(folder, None) as temporary:
             save(model, temporary, **options)
+            if is_bare(model):
+                save_pipeline(model, temporary)
     if pushes:  # transformers would upload the files before they had their digests.
         known = inspect.signature(model.push_to_hub).parameters
         passed = {key: value for key, value in options.items() if key in known}

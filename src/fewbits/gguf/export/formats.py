@@ -153,7 +153,8 @@ class GgufFormats(Target):
         if file_type:
             types = tensor_types(file_type, self.outline(skeleton, tokenizer))
             # Only the IQ types of 3 bits or fewer are not ours to write.
-            formats = {k: FORMATS.get(types[x], FORMATS[Type.Q2_K]) for k, x in names.items()}
+            kinds = {k: types[x] for k, x in names.items() if types[x] not in blocks.PLAIN}
+            formats = {k: FORMATS.get(kind, FORMATS[Type.Q2_K]) for k, kind in kinds.items()}
         formats |= {k: x.format for k, x in self.rearranged(skeleton).items() if x.format}
         pack_carried(model, recipe, formats)
         packed = [x for x in carried_refs(model) if not isinstance(before[x.name], Tensor)]

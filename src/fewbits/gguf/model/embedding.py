@@ -18,6 +18,8 @@ _SAME_LAYERS = 0.995  # the least cosine between two Dense layers that only roun
 
 def with_length(pipeline: Pipeline, tokenizer: Any, context: int) -> Pipeline:
     """Returns the pipeline with the length at which sentence-transformers cuts a text."""
+    if getattr(tokenizer, "truncation_side", "") == "left":
+        raise embedding.refusal("truncation_side, as a long text would lose its end")
     stated = pipeline.max_seq_length or getattr(tokenizer, "model_max_length", context)
     return replace(pipeline, max_seq_length=int(min(stated, context)))
 

@@ -22,8 +22,7 @@ _NEEDLESS = (
 def write(values: dict[str, Any], settings: Any, tokenizer: Any) -> list[str]:
     """Adds what GGUF has keys for to a tokenizer's metadata, and returns the names of the rest."""
     for name, key in SAMPLING.items():
-        is_used = settings.do_sample or name == "repetition_penalty"
-        if is_used and (value := getattr(settings, name)) is not None:
+        if (value := getattr(settings, name)) is not None:
             values[key] = np.int32(value) if name == "top_k" else float(value)
     if settings.suppress_tokens:
         values[SUPPRESSED] = [*settings.suppress_tokens]

@@ -9,6 +9,7 @@ from transformers.quantizers.base import HfQuantizer
 from fewbits.checkpoints.integrity import UNSEALED
 from fewbits.checkpoints.native import narrowest
 from fewbits.checkpoints.outputs import EXPORTED_BY, saving
+from fewbits.checkpoints.sources import origin_of
 from fewbits.compat.transformers_converters import revert_weight_conversion
 from fewbits.models.export.target import Output, Target
 from fewbits.models.save import write_files
@@ -59,7 +60,7 @@ class Float(Target):
         meta_model.declare_real_ties(model, config)
         shell = meta_model.skeleton(config).to(config.dtype)
         shell.config, shell.generation_config = config, getattr(model, "generation_config", None)
-        shell.name_or_path = model.name_or_path
+        shell.name_or_path = origin_of(model)
         stored = {k: x.contiguous() for k, x in revert_weight_conversion(shell, state).items()}
         state.clear()  # transformers copies the pieces of a tensor that was split, one by one.
         # The carried tensors have their stored names already.

@@ -63,6 +63,10 @@ class ChatTemplate:
         ids = encode(self._tokenizer, text, limit, add_special_tokens=False)
         if tools and not self._shows_tools:
             raise UnshownToolsError("this model's chat template does not show it tools")
+        if limit is not None:  # Text that the template drops has not been counted yet.
+            self.added.require_few(
+                json.dumps([turns, tools], ensure_ascii=False, default=str), limit
+            )
         escaped = [*map(self._escaped_turn, turns)], self._escaped(tools, self._markup)
         if escaped == (turns, tools):
             return ids

@@ -11,10 +11,13 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, models
 
+from fewbits.errors import InputError
+
 # It is random so that no text can forge an escape. It never reaches the model.
 _FENCE = f"9{secrets.randbelow(10**30):030}9"
 _ESCAPE = re.compile(f"{_FENCE}([0-9]*?){_FENCE}")
 _DIGITS = 7  # of a code point
+_MOST_SPELLED = 50_000
 
 
 def _unescaped(match: re.Match[str]) -> str:
@@ -46,6 +49,14 @@ class AddedTokens:
         for own, (start, end) in zip(found.ids, found.offsets, strict=True):
             if own:
                 yield self._ids[own], start, end
+
+    def require_few(self, text: str, context: int) -> None:
+        """Raises early if a text spells so many added tokens that escaping them would be slow."""
+        most, count = max(context, _MOST_SPELLED), 0
+        for start in range(0, len(text) if len(text) > most else 0, _MOST_SPELLED):
+            piece = text[start : start + _MOST_SPELLED].encode(errors="replace").decode()
+            if (count := count + sum(map(bool, self._finder.encode(piece).ids))) > most:
+                raise InputError(f"the messages spell more than {most:,} special tokens")
 
     def escape(self, text: str, tokens: Container[int]) -> str:
         """Returns the text with an escape wherever it spells one of these tokens."""

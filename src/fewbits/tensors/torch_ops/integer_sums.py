@@ -21,7 +21,7 @@ _PRODUCTS = """
     addmm addbmm baddbmm addmv addr addcmul chain_matmul multi_dot linear bilinear conv1d
     conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution conv_tbc
 """
-_SCATTERS = "index_add scatter_add scatter_reduce"
+_SCATTERS = "index_add scatter_add scatter_reduce index_put put"
 
 
 def _tensors_to_sum(args: Any, kwargs: Any) -> list[torch.Tensor]:
@@ -53,12 +53,13 @@ def _product(function: Function, args: Any, kwargs: Any, tensors: list[torch.Ten
 
 def _scatter(function: Function, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
     """Does the same for a call that has indices, which stay as they are."""
-    if any(t.is_floating_point() for t in tensors):
+    only_writes = "put" in str(function) and not kwargs.get("accumulate", args[-1] is True)
+    if only_writes or any(t.is_floating_point() for t in tensors):
         return NotImplemented
     dtype = torch.promote_types(tensors[0].dtype, torch.int32)
 
     def widened(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if tensor.dtype == torch.int64 else as_plain(tensor).to(dtype)
+        return tensor if tensor.dtype in (torch.int64, torch.bool) else as_plain(tensor).to(dtype)
 
     args, kwargs = tree_map_only(torch.Tensor, widened, (args, kwargs))
     return function(*args, **kwargs)
