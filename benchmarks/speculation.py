@@ -6,7 +6,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from fewbits.inference.forwards import crop_to, decode_together, forward_for
 from model_files import ModelFiles
 from models import HUB_IDS, LARGE, SMALL
 from prompts import PROMPTS
@@ -14,6 +13,10 @@ from tables import print_header, print_row
 
 import fewbits as fb
 from fewbits.inference.chat import prompt_ids
+from fewbits.inference.runners import graph_runner
+from fewbits.runtime.pages import CachedSequence
+from fewbits.runtime.runner import Chunk
+from fewbits.runtime.store import Store
 
 REPLY_TOKENS = 128
 
@@ -53,13 +56,16 @@ def measure_drafts(model: Any, tokenizer: Any, tokens: int) -> None:
 
 def measure_rows(model: Any) -> None:
     """Prints the time of a pass over several tokens, after 128 of context."""
-    forward, times = forward_for(model, None), defaultdict(list)
-    forward.read([*range(100, 228)])
+    runner, times = graph_runner(model), defaultdict(list)
+    store, sequence = Store(runner), CachedSequence([*range(100, 228)], 128, None, 0)
+    store.open(sequence, 0)
+    store.reserve(sequence, 128 + 16)
+    runner.run([Chunk(sequence, sequence.tokens, 0, False)], store.places)
+    store.commit(sequence, 128)
     for rows in [1, 2, 3, 4, 6, 8, 12, 16] * 5:
         start = time.perf_counter()
-        decode_together([forward], [[*range(rows)]])
+        runner.run([Chunk(sequence, [*range(rows)], rows, True)], store.places)
         times[rows].append(time.perf_counter() - start)
-        crop_to(forward, 128)
     medians = {rows: sorted(each)[len(each) // 2] for rows, each in times.items()}
     print_header("Rows in a pass", *map(str, medians))
     print_row("ms", *(f"{1000 * each:.0f}" for each in medians.values()))

@@ -96,6 +96,11 @@ def test_loading_takes_the_files_sampling_settings(tmp_path):
     assert {name: getattr(again, name) for name in settings} == settings
 
 
+def test_sampling_settings_are_written_without_do_sample(tmp_path):
+    (model := tiny_model()).generation_config.temperature = 0.5
+    assert values_in(write(model, tmp_path / "m.gguf"))["general.sampling.temp"] == 0.5
+
+
 def test_settings_mean_what_they_do_in_llama_cpp():
     greedy, unfiltered = (tiny_model().generation_config for _ in range(2))
     restore(greedy, {"general.sampling.temp": 0.0, "general.sampling.top_k": 5})

@@ -166,3 +166,13 @@ def test_tensors_without_a_place_are_named(run):
     assert not any("nextn" in name for name in [*tensors_in("b"), *values_in("b")])
     save_file(stored, path, {"format": "pt"})
     assert "leaves them out: mtp." in converts(run, "source", "--like", "b", "-o", "c")
+
+
+def test_a_heads_matrix_that_llama_cpp_keeps_in_floats_is_not_rounded_to_two_bits(run, quantize):
+    head = saved_with_head("deepseek_v3", "source")
+    quantize("--to", "gguf", *NEAREST, source="source", output="m.gguf")
+    converts(run, "m.gguf", "--to", "float", "-o", "back")
+    name = "model.layers.2.self_attn.kv_b_proj.weight"
+    assert (
+        relative_error(load_file("back/model.safetensors")[name].float(), head[name].float()) < 0.01
+    )

@@ -175,7 +175,7 @@ def unfused(model):
     """Returns a copy that runs transformers' own code on the same packed weights."""
     other = copy.deepcopy(model)
     for module in other.modules():
-        if type(vars(module).get("forward")).__name__ == "FusedBody":
+        if type(vars(module).get("forward")).__name__ in ("FusedBody", "FusedExperts"):
             del module.forward
     return other
 

@@ -99,3 +99,15 @@ def test_a_hybrid_takes_a_narrow_cache(kind):
     with torch.no_grad():
         assert str(model(token_ids(1, 5))[CACHE].layers[1].format) == "int8:g32"
     assert relative_error(in_steps(model), in_steps(unfused(model))) < 1e-3
+
+
+@pytest.mark.parametrize("kind", ["olmoe", "qwen2_moe"])
+def test_experts_run_in_one_call_and_follow_their_weights(kind, native_isa):
+    model = quantized(kind, **OUTSIDE[kind] | {"intermediate_size": 64})
+    experts = model.model.layers[0].mlp.experts
+    for _ in range(2):
+        with calls_of(type(experts), "forward") as loop:
+            ours = logits(model)
+        assert not loop.called
+        torch.testing.assert_close(ours, logits(unfused(model)), rtol=1e-4, atol=1e-4)
+        experts.down_proj = model.model.layers[1].mlp.experts.down_proj

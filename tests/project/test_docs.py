@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeW
 
 
 @pytest.fixture(scope="module")
-def stand_ins(tmp_path_factory):
+def replacements(tmp_path_factory):
     text, vision = tmp_path_factory.mktemp("text"), tmp_path_factory.mktemp("vision")
     tiny_model(vocab_size=600, num_hidden_layers=1).save_pretrained(text)
     (tokenizer := trained_tokenizer("gpt-2")).chat_template = byte_tokenizer().chat_template
@@ -66,15 +66,15 @@ def shell(run):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
 )
-def test_the_examples_run(page, stand_ins, shell):
+def test_the_examples_run(page, replacements, shell):
     text = page.read_text()
     if "smol-4bit" in text and "-o smol-4bit" not in text:
-        model = fb.quantize_model(fb.load_model(next(iter(stand_ins.values()))))
+        model = fb.quantize_model(fb.load_model(next(iter(replacements.values()))))
         fb.save_model(model, "smol-4bit")
         fb.Recipe().save("smol-4bit/recipe.toml")
     with socket.create_server(("127.0.0.1", 0)) as free:
         text = re.sub(r"(?<=[: ])8000\b", str(free.getsockname()[1]), text)
-    for real, small in stand_ins.items():
+    for real, small in replacements.items():
         text = text.replace(real, str(small))
     names = {"images": [Image.effect_noise((20, 20), 50).convert("RGB")] * 2}
     for language, code in BLOCK.findall(text):

@@ -232,3 +232,10 @@ def test_a_special_token_as_a_stop_string():
     with fb.Engine(reciting(tokenizer, "Hi.<mode>user"), tokenizer) as engine:
         assert engine.submit("Say\n", 8).result().text == "Hi.user"
         assert engine.submit("Say\n", 8, stop="<mode>").result().text == "Hi."
+
+
+def test_a_flood_of_special_tokens_in_a_dropped_field_is_refused():
+    template, message = ChatTemplate(chatml()), {"role": "user", "content": "Hi"}
+    assert template.ids([message | {"name": END * 100}], limit=99) == template.ids([message])
+    with pytest.raises(InputError, match="more than 50,000 special tokens"):
+        template.ids([message | {"name": END * 60_000}], limit=99)

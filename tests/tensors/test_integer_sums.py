@@ -40,6 +40,7 @@ SUMS = {
     "conv2d": lambda u: F.conv2d(u[None, None], u[None, None], padding=1),
     "conv_transpose2d": lambda u: F.conv_transpose2d(u[None, None], u[None, None]),
     "index_add": lambda u: u.index_add(0, INDEX, u),
+    "index_put": lambda u: u.index_put((INDEX,), u, accumulate=True),
     "scatter_add": lambda u: u.scatter_add(0, INDEX.expand(8, 8), u),
     "scatter_reduce": lambda u: u.scatter_reduce(0, INDEX.expand(8, 8), u, "sum"),
     "sum": lambda u: u.sum(),

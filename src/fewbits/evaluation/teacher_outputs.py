@@ -12,7 +12,7 @@ from torch import nn
 from fewbits.execution.batches import chunks, inference, run
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.layerwise import run_passes
-from fewbits.modules.stand_ins import replaced_forward
+from fewbits.modules.replacements import replaced_forward
 
 # An output, and whether it is the decoder's hidden states, to which the head is yet to be applied.
 _Output = tuple[Any, bool]

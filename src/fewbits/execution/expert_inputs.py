@@ -10,7 +10,7 @@ import torch
 from fewbits.execution.capture import first_expert_input, input_rows
 from fewbits.execution.layerwise import Call
 from fewbits.modules.parameters import ParameterRef, Place
-from fewbits.modules.stand_ins import replaced_weight
+from fewbits.modules.replacements import replaced_weight
 
 _TOKENS_AT_ONCE = 4096  # This bounds the activations of an expert that gets most of the tokens.
 

@@ -23,7 +23,7 @@ from fewbits.inference.kv_cache import cache_format_of
 from fewbits.inference.packed_attention import IN_MODEL, core_of, is_readable
 from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.cpu import CpuBackend
-from fewbits.modules.stand_ins import Forward
+from fewbits.modules.replacements import Forward
 from fewbits.numeric.formats import Format
 from fewbits.runtime.steps import HEAD_STEP
 

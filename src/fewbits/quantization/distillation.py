@@ -33,7 +33,7 @@ from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, Tensors
 from fewbits.modules.experts import one_expert_at_a_time
 from fewbits.modules.parameters import ParameterRef
-from fewbits.modules.stand_ins import replaced_forward, standing_in
+from fewbits.modules.replacements import replaced_forward, replacing_weights
 from fewbits.quantization.tunable import Levels, tunable
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT_TOKENS = 8, 4096  # one batch in eight, up to so many tokens
@@ -171,7 +171,7 @@ class _Tuner:
             stack.enter_context(inference(model))
             stack.enter_context(torch.enable_grad())
             stack.enter_context(one_expert_at_a_time(model))
-            stack.enter_context(standing_in(self._tunables, differentiable))
+            stack.enter_context(replacing_weights(self._tunables, differentiable))
             # With checkpoints, only one block's decoded weights and activations are in memory.
             for block in self._student.blocks if self._original.is_streamed else ():
                 forward = partial(checkpoint, block.forward, use_reentrant=False, early_stop=False)

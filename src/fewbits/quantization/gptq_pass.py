@@ -34,7 +34,7 @@ from fewbits.execution.layerwise import Call, LayerwiseRunner
 from fewbits.kernels.base.hardware import widest_float
 from fewbits.modules.experts import one_expert_at_a_time
 from fewbits.modules.parameters import ParameterRef, Place
-from fewbits.modules.stand_ins import standing_in
+from fewbits.modules.replacements import replacing_weights
 from fewbits.numeric.arithmetic import PLAIN
 from fewbits.numeric.formats import Format
 from fewbits.quantization.expert_statistics import expert_statistics, pooled_importance
@@ -208,7 +208,7 @@ class _SequentialGptq:
 
         with ExitStack() as stack:
             stack.enter_context(one_expert_at_a_time(model))
-            stack.enter_context(standing_in(self._packer.chosen, weight_for_pass))
+            stack.enter_context(replacing_weights(self._packer.chosen, weight_for_pass))
             for module, calls in stack.enter_context(runner.started()):
                 pending = self._pending(module)
                 if not pending:  # A new block begins, so free the inputs of the last one.

@@ -35,7 +35,7 @@ from fewbits.execution.layerwise import Call
 from fewbits.execution.run_context import Tensors
 from fewbits.modules.experts import one_expert_at_a_time, with_one_gradient
 from fewbits.modules.parameters import ParameterRef, Place
-from fewbits.modules.stand_ins import replaced_forward, standing_in
+from fewbits.modules.replacements import replaced_forward, replacing_weights
 from fewbits.quantization.statistics import Calibration, accumulate_hessian, require_finite
 
 # The backward pass is costly, so it takes only this many of the calibration tokens.
@@ -166,7 +166,7 @@ class _GradientSampler:
         with ExitStack() as stack:
             stack.enter_context(original.running())
             stack.enter_context(one_expert_at_a_time(original.model))
-            stack.enter_context(standing_in(weights, self._observed))
+            stack.enter_context(replacing_weights(weights, self._observed))
             stack.enter_context(torch.enable_grad())
             for index, block in enumerate(original.blocks):
                 forward = partial(self._run_block, index, block.forward)

@@ -10,7 +10,7 @@ from torch import nn
 from fewbits.algorithms.methods import quantize
 from fewbits.compat.torch_pytree import tree_map_only
 from fewbits.modules.parameters import ParameterRef
-from fewbits.modules.stand_ins import Forward, replaced_weight
+from fewbits.modules.replacements import Forward, replaced_weight
 from fewbits.numeric.arithmetic import Arithmetic
 from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import Recipe

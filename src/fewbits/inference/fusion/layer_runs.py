@@ -23,7 +23,7 @@ from fewbits.inference.fusion.reader import Steps
 from fewbits.inference.kv_cache import CACHE, new_cache
 from fewbits.inference.packed_attention import context_of, strided
 from fewbits.inference.packed_layer import FLOAT32, PackedLayer, attach
-from fewbits.modules.stand_ins import with_attributes
+from fewbits.modules.replacements import with_attributes
 from fewbits.runtime.batch import Batch, Context, Span
 from fewbits.runtime.program import Core
 from fewbits.runtime.steps import Array, Attend, Host, Lookup, Project

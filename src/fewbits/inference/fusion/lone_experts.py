@@ -13,7 +13,7 @@ from fewbits.inference.fusion.reader import NotCoveredError, Reader, Storage, Wa
 from fewbits.inference.packed_attention import core_of
 from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.cpu import CpuBackend
-from fewbits.modules.stand_ins import Forward
+from fewbits.modules.replacements import Forward
 from fewbits.runtime.batch import Batch, Span
 from fewbits.runtime.program import Program
 from fewbits.runtime.store import MOST_ROWS

@@ -12,7 +12,7 @@ from torch import nn
 from fewbits.compat.introspection import parameter_table
 from fewbits.modules.parameters import ParameterRef, Place
 
-StandIn = Callable[[ParameterRef, Place, torch.Tensor], torch.Tensor | None]
+Replacement = Callable[[ParameterRef, Place, torch.Tensor], torch.Tensor | None]
 
 
 class Forward:
@@ -79,7 +79,9 @@ def replaced_weight(module: nn.Module, name: str, weight: object) -> AbstractCon
 
 
 @contextmanager
-def standing_in(parameter_refs: Iterable[ParameterRef], choose: StandIn) -> Iterator[None]:
+def replacing_weights(
+    parameter_refs: Iterable[ParameterRef], choose: Replacement
+) -> Iterator[None]:
     """Makes each call of these parameters' modules use the weight that `choose` returns, if any."""
 
     def enter(call: ExitStack, ref: ParameterRef, place: Place, *_: object) -> None:
