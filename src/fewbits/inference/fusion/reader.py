@@ -190,7 +190,7 @@ class Reader:
         module = self.get(parent, path)
         name, is_centered = type(module).__name__, type(module) is nn.LayerNorm
         if not (is_centered or name.endswith(("RMSNorm", "T5LayerNorm"))):
-            raise NotCoveredError(f"a {name} stands in for a norm")
+            raise NotCoveredError(f"a {name} replaces a norm")
         weight, bias = (self.floats(self.get(module, each, None)) for each in ("weight", "bias"))
         epsilon = self.get(
             module, "variance_epsilon" if hasattr(module, "variance_epsilon") else "eps"
@@ -217,7 +217,7 @@ class Reader:
     def _plain(self, module: Any) -> AnyLinear:
         self.require_stock(module)
         if type(module) not in (nn.Linear, Conv1D):
-            raise NotCoveredError(f"a {type(module).__name__} stands in for a linear layer")
+            raise NotCoveredError(f"a {type(module).__name__} replaces a linear layer")
         return self.matrix(module.weight, module.bias, type(module) is Conv1D)
 
     def matrix(

@@ -113,7 +113,7 @@ def look_up(reader: Reader, module: Any, output: Buffer, period: int | None = No
             "ScaledWordEmbedding"
         )
         if not is_plain or module.max_norm is not None:
-            raise NotCoveredError(f"a {type(module).__name__} stands in for the embeddings")
+            raise NotCoveredError(f"a {type(module).__name__} replaces the embeddings")
         weight, scale = module.weight, reader.floats(reader.get(module, "embed_scale", None))
         is_packed = reader.storage.plan(weight, False)
         reader.add(
