@@ -51,10 +51,8 @@ class _Calls:
         return logits
 
     def start(self, ids: torch.Tensor, mask: torch.Tensor, cache: Any = None) -> torch.Tensor:
-        self._mask, self._cache = (
-            mask,
-            DynamicCache(config=self._model.config) if cache is None else cache,
-        )
+        self._mask = mask
+        self._cache = DynamicCache(config=self._model.config) if cache is None else cache
         logits = self.logits(ids[:, self._cache.get_seq_length() :], mask, self._cache, 1)
         if cache is None:
             _pack(self._model, self._cache)
@@ -94,10 +92,8 @@ class ForwardRunner(Runner):
         found = []
         for sequence, tokens, wanted, is_decode in chunks:
             assert sequence.state is not None
-            ids, cache = (
-                torch.tensor([tokens], device=self._model.device),
-                sequence.state.handle.cache,
-            )
+            ids = torch.tensor([tokens], device=self._model.device)
+            cache = sequence.state.handle.cache
             past, logits = sequence.computed, []
             for piece in ids.split(1 if is_decode else len(tokens), 1):
                 mask = ids.new_ones(1, past := past + piece.shape[1])

@@ -86,10 +86,8 @@ def append(
     """Appends to a layer that has room, and returns its last `count` keys and values."""
     _register()
     sequences, heads, tokens, dims = keys.shape
-    program, context = (
-        _appending(cpu_backend().name, heads, dims),
-        Context([layer.length + tokens] * sequences),
-    )
+    program = _appending(cpu_backend().name, heads, dims)
+    context = Context([layer.length + tokens] * sequences)
     _run(program, _by_token(keys), _by_token(values), layer, context)
     layer.length += tokens
 

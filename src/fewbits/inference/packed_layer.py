@@ -150,10 +150,8 @@ class PackedLayer(CacheLayerMixin):
                 "this cache holds {} sequences with {} heads of {}, not {} with {} of {}; "
                 "use a new one".format(*self._shape, *shape)
             )
-        self.codec, room = (
-            cache_codec(self.format, shape[2]),
-            capacity(self.format, needed, window, at_once),
-        )
+        self.codec = cache_codec(self.format, shape[2])
+        room = capacity(self.format, needed, window, at_once)
         first = self._first_kept = max(self._oldest, self.length - room)
         # A tensor made in inference mode could not be written to outside it.
         with torch.inference_mode(False):

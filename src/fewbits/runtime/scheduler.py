@@ -164,10 +164,8 @@ class Scheduler:
 
     def _most_tokens(self, request: _Request) -> float:
         """Returns the length that guesses may reach. The last token needs no logits."""
-        most, restart = (
-            len(request.reply.job.prompt) + request.reply.max_new_tokens - 1,
-            self.runner.restart_length,
-        )
+        most = len(request.reply.job.prompt) + request.reply.max_new_tokens - 1
+        restart = self.runner.restart_length
         return min(most, restart) if request.sequence.prompt_length <= restart else most
 
     def _with_memory(self, plan: dict[_Request, Chunk]) -> dict[_Request, Chunk]:

@@ -18,7 +18,7 @@ REQUEST_CONTAINERS = 100_000  # the arrays and objects in the JSON of a request 
 REQUEST_MESSAGES, REQUEST_TOOLS, REQUEST_INPUTS = 10_000, 2048, 2048
 
 # The defaults of a server, which options can change.
-USUAL_CONTEXT, MAX_BATCH, MAX_QUEUE = 4096, 16, 64
+MAX_BATCH, MAX_QUEUE = 16, 64
 
 
 def require_at_most(count: int, most: int, what: str) -> int:

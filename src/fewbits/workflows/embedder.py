@@ -11,7 +11,8 @@ from fewbits.execution.batches import check_inputs, longest_input, run
 from fewbits.execution.text_encoder import TextEncoder
 from fewbits.runtime.requests import TooLongError
 from fewbits.utils.files import require_unicode
-from fewbits.utils.limits import USUAL_CONTEXT
+
+_UNSTATED_LENGTH = 4096  # the most tokens of an input, for a model that states no limit
 
 
 class Embedder:
@@ -31,7 +32,7 @@ class Embedder:
             raise InputError(f"this model takes {longest} tokens at once; lower the context")
         stated = described or tokenizer.model_max_length
         # A tokenizer with no limit states a huge one.
-        limit = min(stated, longest or described or USUAL_CONTEXT)
+        limit = min(stated, longest or described or _UNSTATED_LENGTH)
         self.context: int = context or limit
         self._cuts = described is not None and self.context >= limit
 

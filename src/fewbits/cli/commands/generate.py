@@ -68,11 +68,9 @@ def generate(
         engine = engine_for(loaded := runnable.load(), tokenizer, runnable.load_draft(), Limits())
         settings = replace(settings, is_reply=bool(tokenizer.chat_template))
         job, steps = reply(engine, ids, settings, None if as_json else print_piece)
-        count, rate, path = (
-            len(job.ids),
-            len(steps) / sum(steps) if sum(steps) else None,
-            describe_path(loaded),
-        )
+        count = len(job.ids)
+        rate = len(steps) / sum(steps) if sum(steps) else None
+        path = describe_path(loaded)
     if as_json:
         print_json({"text": job.text, "tokens": count, "tokens_per_second": rate, "path": path})
         return

@@ -72,10 +72,8 @@ def _draw_tradeoff(axes: Any, chosen: DType | None) -> None:
 def _draw_precision(axes: Any, chosen: DType | None) -> None:
     shown = dict.fromkeys(filter(None, [*(dtypes.BUILT_IN[name] for name in _CURVES), chosen]))
     for dtype in shown:
-        low, high = (
-            math.log2(dtype_facts.smallest(dtype)),
-            math.log2(max(dtype.max, dtype_facts.smallest(dtype))),
-        )
+        low = math.log2(dtype_facts.smallest(dtype))
+        high = math.log2(max(dtype.max, dtype_facts.smallest(dtype)))
         powers = [*range(math.ceil(low), min(math.ceil(high), 1024))] or [low]
         bits = [dtype_facts.precision(dtype, 2.0**power) for power in powers]
         style: dict[str, object] = (

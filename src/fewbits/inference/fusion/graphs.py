@@ -21,11 +21,9 @@ from fewbits.runtime.steps import HEAD_STEP, Attend, Buffer, Host
 def graph_of(model: Any, coverage: Coverage, cache_format: Format | None) -> Graph:
     """Raises `NotCoveredError` if the model is not a decoder with a head."""
     body, reader, hidden = coverage.body, coverage.reader, coverage.hidden
-    decoder, config, head = (
-        coverage.architecture.decoder,
-        body.config,
-        model.get_output_embeddings(),
-    )
+    decoder = coverage.architecture.decoder
+    config = body.config
+    head = model.get_output_embeddings()
     if decoder is None or head is None:
         raise NotCoveredError("it is not a decoder with a head")
     if decoder.inputs and coverage.reasons:  # Its layers take arguments that only its body makes.
@@ -137,11 +135,9 @@ def _rotary(module: Any, layer_type: str) -> Rotary:
         return Rotary(floats(getattr(module, f"{prefix}inv_freq")), scale)
     short = floats(getattr(module, f"{prefix}original_inv_freq"))
     if settings["rope_type"] == "dynamic":
-        limit, factor, base = (
-            config.max_position_embeddings,
-            settings["factor"],
-            settings["rope_theta"],
-        )
+        limit = config.max_position_embeddings
+        factor = settings["factor"]
+        base = settings["rope_theta"]
         return Rotary(short, scale, limit, None, factor, base)
     limit = settings["original_max_position_embeddings"]
     long, _ = ROPE_INIT_FUNCTIONS["longrope"](config, seq_len=limit + 1, **options)

@@ -34,10 +34,8 @@ class Mixture(Child):
         router, experts = reader.get(module, self.router), reader.get(module, "experts")
         x = stable(reader, source, sink, "routed")
         logits, x = self._inputs(reader, module, x)
-        gate_up, down = (
-            _stack(reader, experts, "gate_up_proj"),
-            _stack(reader, experts, "down_proj"),
-        )
+        gate_up = _stack(reader, experts, "gate_up_proj")
+        down = _stack(reader, experts, "down_proj")
         routing = Routing(
             reader.get(router, "top_k", None) or reader.get(router, "config.top_k_experts"),
             self.scores,

@@ -122,12 +122,10 @@ class Reader:
     def __init__(
         self, body: Any, storage: Storage, norm_offset: float, is_decoder: bool, watched: Watched
     ) -> None:
-        self.body, self.config, self.storage, self.is_decoder = (
-            body,
-            body.config,
-            storage,
-            is_decoder,
-        )
+        self.body = body
+        self.config = body.config
+        self.storage = storage
+        self.is_decoder = is_decoder
         self._norm_offset, self._watched, self._adapters = norm_offset, watched, set[nn.Module]()
         self.index, self.steps = 0, Steps()  # the layer that is being read, and its steps so far
 

@@ -62,11 +62,9 @@ def _plain_copy(module: nn.Module, configs: dict[int, Any], copies: dict[Any, An
 
 def _copies(model: Any, body: Any) -> tuple[Any, Any]:
     """Returns plain copies of a model and of the body in it."""
-    inner, outer, architecture = (
-        copy.copy(body.config),
-        copy.copy(model.config),
-        architecture_of(body),
-    )
+    inner = copy.copy(body.config)
+    outer = copy.copy(model.config)
+    architecture = architecture_of(body)
     if architecture and architecture.decoder and getattr(inner, "sliding_window", None):
         inner.sliding_window = _WINDOW
     vars(outer).update({name: inner for name, x in vars(outer).items() if x is body.config})

@@ -97,10 +97,8 @@ def in_torch(
 ) -> None:
     """Adds a host step, which calls a module that has no kernel."""
     result = Buffer("host result", sink.buffer.width)
-    x, host = (
-        stable(reader, source, Sink(result), "host input"),
-        reader.host(module, reason, is_stateful),
-    )
+    x = stable(reader, source, Sink(result), "host input")
+    host = reader.host(module, reason, is_stateful)
     reader.add(Host(host, x, Operand(result), result.width, is_stateful))
     copy(reader, Source(result), sink)
 
@@ -306,10 +304,8 @@ class GatedInput(Sublayer):
     def emit(self, reader: Reader, layer: Any, source: Source, sink: Sink) -> None:
         gate = reader.linear(layer, self.gate)
         size, f = gate.outputs, reader.activation(layer, self.activation)
-        inner, given = (
-            Buffer("inner", size),
-            Operand(_layer_inputs(reader, size), reader.index * size),
-        )
+        inner = Buffer("inner", size)
+        given = Operand(_layer_inputs(reader, size), reader.index * size)
         reader.steps.inputs.append(Input(reader.index, self.argument, given))
         project(reader, source, inner, Target(gate, activation=f))
         reader.add(Elementwise(Operand(inner), Operand(inner), size, factor=given))
@@ -326,10 +322,8 @@ class LayerEmbeddings(Sublayer):
     def emit(self, reader: Reader, layer: Any, source: Source, sink: Sink) -> None:
         size = reader.get(layer, "hidden_size_per_layer_input")
         inputs, count = _layer_inputs(reader, size), reader.config.num_hidden_layers
-        own, norm = (
-            Buffer("own inputs", inputs.width),
-            reader.norm(layer, "per_layer_projection_norm"),
-        )
+        own = Buffer("own inputs", inputs.width)
+        norm = reader.norm(layer, "per_layer_projection_norm")
         write(
             reader, source.buffer, reader.linear(layer, "per_layer_model_projection"), Sink(inputs)
         )

@@ -36,10 +36,8 @@ def search_trellis(
     backend = backend_for(targets)
     if not isinstance(backend, cpu.CpuBackend):
         return _Viterbi(values, dtype).run(targets, costs, feedback)
-    codes, errors = (
-        values.new_empty(values.shape, dtype=torch.uint8),
-        values.new_empty(values.shape),
-    )
+    codes = values.new_empty(values.shape, dtype=torch.uint8)
+    errors = values.new_empty(values.shape)
     given = map(cpu.array_of, (targets, values))
     others = map(cpu.array_of, (costs, feedback, errors, codes))
     backend.kernels.search_trellis(*given, cpu.element_of(dtype), *others, torch.get_num_threads())  # type: ignore[call-arg]

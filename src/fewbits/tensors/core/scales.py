@@ -279,10 +279,8 @@ def given_scales(
     if zero_point is None:
         zero_points = extents.zero_points(values)
     else:
-        zero_points, dtype = (
-            per_block("zero_point", zero_point, blocks, device),
-            blocks.format.dtype,
-        )
+        zero_points = per_block("zero_point", zero_point, blocks, device)
+        dtype = blocks.format.dtype
         if not zero_points.equal(zero_points.round().clamp(dtype.min, dtype.max)):
             raise InputError(f"zero_point= must be whole numbers from {dtype.min} to {dtype.max}")
     scales = Scales(blocks, values, zero_points)

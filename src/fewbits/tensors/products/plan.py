@@ -272,10 +272,8 @@ class LinearPlan:
             and self.x.dtype == self.w.dtype == self.dtype
         )
         if is_gradient:
-            dtype, kernel = (
-                self.dtype,
-                replace(self, w=self.w._replace(view=ViewKind.MATRIX)).backward,
-            )
+            dtype = self.dtype
+            kernel = replace(self, w=self.w._replace(view=ViewKind.MATRIX)).backward
         else:
             dtype, kernel = self._sum_dtype, self._cpu_backward(self._sum_dtype)
         return kernel._replace(run=partial(routes.transposed, multiply=kernel.run, dtype=dtype))
