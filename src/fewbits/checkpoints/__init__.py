@@ -1,1 +1,1 @@
-"""Reads and writes tensors in files: fewbits' own format, GGUF, and other programs' layouts."""
+"""Tensors in files: finding a checkpoint, and fewbits' own and other programs' safetensors."""

@@ -1,1 +1,1 @@
-"""The GGUF container, its block types and its tokenizers."""
+"""The GGUF container, its block types and its tokenizers, with no knowledge of models."""

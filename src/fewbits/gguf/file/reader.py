@@ -29,7 +29,7 @@ class GgufFile:
     """An open GGUF file, with its metadata in `values` and its tensors in `listing`.
 
     Any part of a split file opens the whole, whose parts are `paths`. `values` lacks the keys
-    that describe the split.
+    that describe the split, and `entries` has the same keys with their very bytes.
     """
 
     def __init__(self, path: str | PathLike[str]) -> None:
