@@ -38,7 +38,8 @@ def build(name, recipe=EXACT):
 
 
 def in_passes(model, passes=MIXED):
-    return logits_in_passes(graph_runner(model), TEXTS, PROMPTS, passes)
+    assert (runner := graph_runner(model)), "there is no graph; a warning may say why"
+    return logits_in_passes(runner, TEXTS, PROMPTS, passes)
 
 
 def assert_rows_are_independent(model):

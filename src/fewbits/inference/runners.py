@@ -15,7 +15,7 @@ from fewbits.inference.fusion.coverage import Coverage
 from fewbits.inference.fusion.graphs import graph_of
 from fewbits.inference.fusion.mutation_guard import MutationGuard
 from fewbits.inference.fusion.reader import NotCoveredError, Storage, Watched
-from fewbits.inference.fusion.self_check import DiffersError, check_graph, classes_in
+from fewbits.inference.fusion.self_check import check_graph, classes_in
 from fewbits.inference.interpreter import Interpreter
 from fewbits.inference.kv_cache import CacheHook, cache_format_of
 from fewbits.inference.model_runners import ForwardRunner, vocabulary_of
@@ -61,23 +61,26 @@ def graph_runner(model: Any) -> GraphRunner | None:
         return known.runner
     is_for_core = isinstance(backend, CpuBackend) and body.device.type == "cpu"
 
-    def described(model: Any, body: Any, format: Any, watched: Watched) -> GraphRunner:
+    def covered(body: Any, watched: Watched) -> Coverage:
         architecture: Any = architecture_of(body)
-        graph = graph_of(model, Coverage(body, architecture, Storage(is_for_core), watched), format)
+        return Coverage(body, architecture, Storage(is_for_core), watched)
+
+    def described(model: Any, coverage: Coverage, format: Any = None) -> GraphRunner:
+        graph = graph_of(model, coverage, format)
         if isinstance(backend, CpuBackend) and is_for_core:
             return GraphRunner(graph, core_of(backend))
         return GraphRunner(graph, Interpreter(body.device, body.dtype), 2 * PAGE)
 
-    runner, watched, checked = None, Watched(), known and known.checked
+    runner, coverage, watched, checked = None, None, Watched(), known and known.checked
     try:
-        made = described(model, body, cache_format_of(model), watched)
+        made = described(model, coverage := covered(body, watched), cache_format_of(model))
         if checked != (classes := classes_in(model)):
-            check_graph(model, body, lambda outer, inner: described(outer, inner, None, Watched()))
+            check_graph(model, body, lambda x, inner: described(x, covered(inner, Watched())))
         runner, checked = made, classes
-    except DiffersError as error:
-        warnings.warn(f"{error}, so {type(model).__name__} generates through it", stacklevel=2)
-    except NotCoveredError:
-        pass
+    except NotCoveredError as error:
+        if coverage:  # Otherwise `describe_path` gives the reason.
+            name = type(model).__name__
+            warnings.warn(f"{error}, so {name} generates through transformers", stacklevel=2)
     _DESCRIBED[model] = _Described(
         runner, MutationGuard(model, body.config, watched), built_for, checked
     )

@@ -762,6 +762,8 @@ class Scores(enum.Enum):
 
     sigmoid = 1
 
+    given = 2
+
 class Product:
     def __init__(
         self,
