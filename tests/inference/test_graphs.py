@@ -38,7 +38,8 @@ def build(name, recipe=EXACT):
 
 
 def in_passes(model, passes=MIXED):
-    assert (runner := graph_runner(model)), "there is no graph; a warning may say why"
+    runner = graph_runner(model)
+    assert runner, "there is no graph; a warning may say why"
     return logits_in_passes(runner, TEXTS, PROMPTS, passes)
 
 
