@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 from fewbits.compat import model_internals as internals
+from fewbits.compat.introspection import parameter_table
 
 
 class Hook:
@@ -23,7 +24,7 @@ def test_torch_module_modules():
 
 def test_torch_module_parameters():
     layer = nn.Linear(2, 2)
-    table = internals.parameter_table(layer)
+    table = parameter_table(layer)
     layer.weight = nn.Parameter(torch.ones(2, 2))
     assert dict.get(table, "weight") is layer.weight
 

@@ -60,7 +60,3 @@ class Header:
 def grouped(group: int, cols: int) -> str:
     """Returns the granularity for groups of this size in rows of `cols` elements."""
     return "channel" if group >= cols else f"g{group}"
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)

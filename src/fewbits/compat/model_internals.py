@@ -24,11 +24,6 @@ def submodule_table(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def parameter_table(module: nn.Module) -> dict[str, Any]:
-    """Returns the live dictionary of a module's own parameters."""
-    return module._parameters
-
-
 def buffer_table(module: nn.Module) -> dict[str, Any]:
     """Returns the live dictionary of a module's own buffers."""
     return module._buffers

@@ -79,6 +79,5 @@ def allow_casts_and_plain_saving(model: Any) -> None:
 
 def experts_setting(config: Any) -> tuple[object, Callable[[object], None]]:
     """Returns a config's experts implementation and a setter, which are public only on models."""
-    return config._experts_implementation, partial(
-        setattr, config, "_experts_implementation_internal"
-    )
+    setter = partial(setattr, config, "_experts_implementation_internal")
+    return config._experts_implementation, setter

@@ -149,6 +149,10 @@ def by_group(format: Format, per_super_block: _Array, groups: int) -> _Array:
     return repeated
 
 
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
 def group_size(block: Block, cols: int) -> int:
     """Returns the columns in each block of a row but the last, which may have fewer."""
     return max(1, min(block[1] or cols, cols))

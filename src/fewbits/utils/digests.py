@@ -1,12 +1,12 @@
 """Digests that reveal damage. XXH3 runs as fast as memory, and is no defence against forgery."""
 
+import hashlib
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 DIGEST_LENGTH = 16  # hexadecimal digits
-_CHUNK_BYTES = 1 << 20
 
 
 def digest_of(data: Any) -> str:
@@ -16,9 +16,6 @@ def digest_of(data: Any) -> str:
 
 def file_digest(path: Path, start: bytes = b"") -> str:
     """Returns the digest of a file, as if its first bytes were `start`."""
-    hashed, chunk = xxhash.xxh3_64(start), memoryview(bytearray(_CHUNK_BYTES))
     with path.open("rb", buffering=0) as file:
         file.seek(len(start))
-        while count := file.readinto(chunk):
-            hashed.update(chunk[:count])
-    return hashed.hexdigest()
+        return hashlib.file_digest(file, lambda: xxhash.xxh3_64(start)).hexdigest()  # type: ignore[arg-type, return-value]

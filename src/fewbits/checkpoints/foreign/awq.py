@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from fewbits.checkpoints.claims import FLOATS, Header, Settings, ceil_div, grouped
+from fewbits.checkpoints.claims import FLOATS, Header, Settings, grouped
 from fewbits.checkpoints.foreign import gptq
 from fewbits.contents.fields import Array, Fields, unpack_stream
 from fewbits.contents.listing import Fetch, Listed, Part
 from fewbits.errors import InputError
 from fewbits.numeric.formats import Format
+from fewbits.numeric.parts import ceil_div
 
 _NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's eight outputs
 

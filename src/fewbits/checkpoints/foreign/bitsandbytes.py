@@ -8,12 +8,13 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
-from fewbits.checkpoints.claims import FLOATS, Header, Settings, ceil_div
+from fewbits.checkpoints.claims import FLOATS, Header, Settings
 from fewbits.contents.fields import Array, Fields, numpy_dtype, split_bytes
 from fewbits.contents.listing import Fetch, Finite, Listed, Part, positive
 from fewbits.errors import InputError
 from fewbits.numeric import dtypes
 from fewbits.numeric.formats import Format
+from fewbits.numeric.parts import ceil_div
 from fewbits.utils.schemas import checked, parse_json
 
 _STATE = ".quant_state.bitsandbytes__"

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fewbits.checkpoints.claims import FLOATS, Entry, Header, Settings, ceil_div
+from fewbits.checkpoints.claims import FLOATS, Entry, Header, Settings
 from fewbits.contents.fields import Array, Fields, numpy_dtype
 from fewbits.contents.listing import Fetch, Listed, Part, positive
 from fewbits.numeric.formats import Format
+from fewbits.numeric.parts import ceil_div
 
 SETTINGS = {"weight_block_size": tuple[int, int] | None}
 _CODES = "float8_e4m3fn", "float8_e5m2"

@@ -8,7 +8,7 @@ from typing import Required, TypedDict
 
 import numpy as np
 
-from fewbits.checkpoints.claims import FLOATS, Entry, Header, Settings, ceil_div, grouped
+from fewbits.checkpoints.claims import FLOATS, Entry, Header, Settings, grouped
 from fewbits.checkpoints.foreign.gptq import column_order
 from fewbits.contents.fields import Array, Fields, numpy_dtype, to_signed, unpack_stream
 from fewbits.contents.listing import Fetch, Listed, Part, positive
@@ -16,6 +16,7 @@ from fewbits.errors import InputError
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import IntDType
 from fewbits.numeric.formats import Format, as_format
+from fewbits.numeric.parts import ceil_div
 
 METHOD = "compressed-tensors"
 PRESET_LAYOUTS = {

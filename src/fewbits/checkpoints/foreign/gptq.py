@@ -7,11 +7,12 @@ from typing import Literal, NamedTuple, TypedDict
 
 import numpy as np
 
-from fewbits.checkpoints.claims import FLOATS, Entry, Header, Settings, ceil_div, grouped
+from fewbits.checkpoints.claims import FLOATS, Entry, Header, Settings, grouped
 from fewbits.contents.fields import Array, Fields, unpack_stream
 from fewbits.contents.listing import Fetch, Listed, Part, positive
 from fewbits.errors import InputError
 from fewbits.numeric.formats import Format
+from fewbits.numeric.parts import ceil_div
 
 
 class _Layer(TypedDict, total=False):

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from fewbits.compat.introspection import parameter_table
 from fewbits.compat.model_internals import (
     buffer_table,
     hook_tables,
-    parameter_table,
     submodule_table,
 )
 from fewbits.inference.fusion.reader import Watched

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fewbits.compat.model_internals import detached_copy, parameter_table, submodule_table
+from fewbits.compat.introspection import parameter_table
+from fewbits.compat.model_internals import detached_copy, submodule_table
 from fewbits.inference.fusion.architectures import Noise, architecture_of
 from fewbits.inference.fusion.coverage import Coverage
 from fewbits.inference.fusion.host import Call

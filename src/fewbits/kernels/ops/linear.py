@@ -1,4 +1,4 @@
-"""What the CPU's linear kernels accept, and plain torch products for all other weights."""
+"""What the CPU's linear kernels accept, and how all other weights are decoded for torch."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -74,27 +74,9 @@ def slabs(weight: Encoded) -> Iterator[tuple[slice, Encoded]]:
         yield slice(first, first + step), weight.take_rows(chosen)
 
 
-def _decoded(slab: Encoded, round_weight: FloatDType | None, dtype: torch.dtype) -> torch.Tensor:
-    values = slab.decode()
-    return (values if round_weight is None else round_operand(values, round_weight)).to(dtype)
-
-
-def linear_by_slabs(
-    x: torch.Tensor, weight: Encoded, bias: torch.Tensor | None, round_weight: FloatDType | None
-) -> torch.Tensor:
-    """Returns x @ weight.T + bias in the dtype of x, with the decoded weight rounded if asked."""
-    out = x.new_empty(len(x), weight.blocks.rows)
+def decoded_slabs(
+    weight: Encoded, rounding: FloatDType | None
+) -> Iterator[tuple[slice, torch.Tensor]]:
+    """Yields the float32 values of each slab, rounded to `rounding` if that is given."""
     for rows, slab in slabs(weight):
-        out[:, rows] = x @ _decoded(slab, round_weight, x.dtype).T
-    return out if bias is None else out.add_(bias)
-
-
-def linear_backward_by_slabs(
-    x: torch.Tensor, weight: Encoded, round_weight: FloatDType | None
-) -> torch.Tensor:
-    """Returns x @ weight in float32 or float64, which is the product of a backward pass."""
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
-    out = x.new_zeros(len(x), weight.blocks.cols)
-    for rows, slab in slabs(weight):
-        out.addmm_(x[:, rows], _decoded(slab, round_weight, x.dtype))
-    return out
+        yield rows, slab.decode() if rounding is None else round_operand(slab.decode(), rounding)

@@ -72,10 +72,8 @@ class _Viterbi:
             if feedback is not None:
                 shares = feedback[step]
                 decided = shares[:first] @ (values[:first] - self._decided[:first, :, 0])
-                pending = (values[first:step].T[:, None] - self._pending[..., 0]) @ shares[
-                    first:step
-                ]
-                wanted = wanted + decided[:, None] + pending
+                pending = values[first:step].T[:, None] - self._pending[..., 0]
+                wanted = wanted + decided[:, None] + pending @ shares[first:step]
             self._advance(wanted[:, self._source] + _OFFSET, costs[step])
         self._decide(first, len(targets) - first)
         return self._decided[..., 1].to(torch.uint8), values - self._decided[..., 0]

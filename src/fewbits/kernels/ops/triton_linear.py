@@ -18,25 +18,16 @@ from fewbits.kernels.storage.encoded import Encoded
 from fewbits.kernels.triton import elementwise, products
 from fewbits.kernels.triton.backend import group_grid
 from fewbits.kernels.triton.elements import Element, element_of, table_of
-from fewbits.kernels.triton.launch import (
-    aligned,
-    capability,
-    ceil_div,
-    launch,
-    power_of_two,
-    sm_count,
-)
+from fewbits.kernels.triton.launch import aligned, capability, launch, power_of_two, sm_count
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import code_type, int8_table
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
 from fewbits.numeric.formats import Format
-from fewbits.numeric.parts import groups_in_super_block
+from fewbits.numeric.names import as_dtype
+from fewbits.numeric.parts import ceil_div, groups_in_super_block
 from fewbits.numeric.promotion import holds
 
-_FP8: dict[DType, torch.dtype] = {
-    dtypes.float8_e4m3fn: torch.float8_e4m3fn,
-    dtypes.float8_e5m2: torch.float8_e5m2,
-}
+_FP8 = {as_dtype(each): each for each in (torch.float8_e4m3fn, torch.float8_e5m2)}
 _MANY_ROWS = 256  # From here on a product is compute-bound, and torch's tuned kernels take it.
 _MIN_DEPTH = 32  # Tensor cores take 8-bit operands at least 32 columns at a time.
 _MAX_INT8_COLS = 1 << 17  # A sum of this many int8 products could overflow int32.

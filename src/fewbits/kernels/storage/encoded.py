@@ -220,9 +220,8 @@ class Encoded:
     def decode(self) -> torch.Tensor:
         """Returns the tensor's values in float32."""
         if self.format.has_trellis and self.tiled_for and not is_traced(self.codes):
-            return self.native.look_up(torch.arange(self.blocks.rows, device="cpu")).view(
-                self.shape
-            )
+            every_row = torch.arange(self.blocks.rows, device="cpu")
+            return self.native.look_up(every_row).view(self.shape)
         is_scaled = self.format.is_scaled
         scaling = self.blocks.scaling(self.scales(), self.zero_points()) if is_scaled else None
         if isinstance(dtype := self.format.dtype, TrellisDType):
@@ -277,12 +276,10 @@ class Encoded:
         def plane(part: str) -> cpu.Plane | None:
             if part not in self.parts:
                 return None
-            cols, dtype = self.element(part)
-            if part in self.row_parts:
-                return self.parts[part], dtype
-            return backend.tile(
-                blocks.spread(self.parts[part]), cols, dtype, self.tiling(part)
-            ), dtype
+            data, (cols, dtype) = self.parts[part], self.element(part)
+            if part not in self.row_parts:
+                data = backend.tile(blocks.spread(data), cols, dtype, self.tiling(part))
+            return data, dtype
 
         shift = "zero_point" if self.format.asymmetric else "offset"
         planes = map(plane, ("codes", "scale", shift, "super_scale", "super_offset"))
@@ -322,12 +319,5 @@ def _empty_rows(
 
 
 @opaque_node(_empty_rows)
-def _untile(
-    tiled: torch.Tensor,
-    rows: torch.Tensor,
-    isa: str,
-    dtype: DType,
-    shape: tuple[int, int],
-    tiling: cpu.Tiling,
-) -> torch.Tensor:
-    return cpu.BACKENDS[isa].untile((tiled, dtype), shape, tiling, rows)
+def _untile(tiled: torch.Tensor, rows: torch.Tensor, isa: str, *layout: Any) -> torch.Tensor:
+    return cpu.BACKENDS[isa].untile(tiled, rows, *layout)

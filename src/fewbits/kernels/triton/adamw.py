@@ -7,7 +7,8 @@ from fewbits.kernels.base import adamw
 from fewbits.kernels.base.interface import AdamStep
 from fewbits.kernels.triton.codec import bits_of, float_of, mix, values_of, widen
 from fewbits.kernels.triton.elements import element_of
-from fewbits.kernels.triton.launch import ceil_div, launch
+from fewbits.kernels.triton.launch import launch
+from fewbits.numeric.parts import ceil_div
 
 _BLOCK = tl.constexpr(adamw.BLOCK)
 _LEAST_SHIFT, _MOST_SHIFT = tl.constexpr(adamw.LEAST_SHIFT), tl.constexpr(adamw.MOST_SHIFT)

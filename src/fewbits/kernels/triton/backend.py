@@ -9,9 +9,10 @@ from fewbits.kernels.base.packing import reinterpret, row_bytes
 from fewbits.kernels.reference import ReferenceBackend
 from fewbits.kernels.triton import adamw, elementwise
 from fewbits.kernels.triton.elements import element_of, table_of
-from fewbits.kernels.triton.launch import aligned, ceil_div, launch, power_of_two
+from fewbits.kernels.triton.launch import aligned, launch, power_of_two
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import CodebookDType, DType
+from fewbits.numeric.parts import ceil_div
 
 _TILE = 2048  # the elements of one program, which is 16 for each of its 128 threads
 # A fused multiply-add rounds once, so its results would differ from those of the other back ends.

@@ -41,10 +41,6 @@ def sm_count(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def power_of_two(value: int, low: int, high: int) -> int:
     """Rounds `value` up to a power of two, and clamps it between `low` and `high`."""
     return max(low, min(high, 1 << (value - 1).bit_length()))

@@ -75,8 +75,10 @@ def by_decoded_slabs(x: Operand, w: Stored, bias: Bias, *, compute: Compute) -> 
     weight, rounding = as_read_by(w.encoded.packed(), compute), kernels.rounding_of(compute)
     with without_autocast(x.device):
         rows = entering_values(x, compute).flatten(0, -2).float()
-        out = kernels.linear_by_slabs(rows, weight, _as_float32(bias), rounding)
-    return out.view(*x.shape[:-1], w.shape[0])
+        out = rows.new_empty(len(rows), w.shape[0])
+        for outputs, values in kernels.decoded_slabs(weight, rounding):
+            out[:, outputs] = rows @ values.T
+    return (out if bias is None else out.add_(bias.float())).view(*x.shape[:-1], w.shape[0])
 
 
 def quantize_weight(
@@ -119,8 +121,11 @@ def input_gradient(
     if is_native:
         out = weight.native.linear_backward(rows, rounding)
     else:
+        rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        out = rows.new_zeros(len(rows), w.shape[1])
         with without_autocast(gradient.device):
-            out = kernels.linear_backward_by_slabs(rows, weight, rounding)
+            for outputs, values in kernels.decoded_slabs(weight, rounding):
+                out.addmm_(rows[:, outputs], values.to(rows.dtype))
     return out.view(*gradient.shape[:-1], w.shape[1])
 
 
