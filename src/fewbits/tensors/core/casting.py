@@ -61,9 +61,8 @@ def cast(
 
     # Autograd follows only floats, so integers that need a gradient must stand for floats.
     with without_override():
-        as_floats = (
-            source.requires_grad and torch.is_grad_enabled() and not target.is_floating_point
-        )
+        needs_gradient = source.requires_grad and torch.is_grad_enabled()
+    as_floats = needs_gradient and not target.is_floating_point
     if as_floats and (target.bits > 16 or target == dtypes.boolean):
         raise InputError(
             f"a result in {target} cannot carry a gradient; call detach() first, or float() to "
@@ -101,14 +100,13 @@ def _cast(
     rounding = Rounding(mode, saturate, 0 if seed is None else int(seed))
     if isinstance(x, torch.Tensor) and not stays_packed and wide.torch_agrees(x, dtype, rounding):
         return wide.converted(x, dtype)
-    expressed: Expressed
-    if wide.is_wide(dtype):
-        result, expressed = wide.cast_wide(_values(x), dtype, rounding)
-    else:
-        result, expressed = _encode(x, dtype, rounding)
+    is_wide = wide.is_wide(dtype)
+    result, expressed = (
+        wide.cast_wide(_values(x), dtype, rounding) if is_wide else _encode(x, dtype, rounding)
+    )
     if not all_true(expressed):
         raise inexpressible(_values(x), dtype)
-    if wide.is_wide(dtype):
+    if is_wide:
         return result
     if dtype in TORCH_DTYPES and not stays_packed:
         return reinterpret(result, TORCH_DTYPES[dtype], tuple(x.shape))
@@ -148,16 +146,11 @@ def wrap_around(x: torch.Tensor, dtype: DType) -> torch.Tensor:
 
 def convert(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Handles a torch call that was given a fewbits dtype. Only `x.to(dtype)` is allowed."""
-    if function is not torch.Tensor.to:
-        name = getattr(function, "__name__", "")
-        if name == "_parse_to":
-            raise InputTypeError(
-                "a module cannot move to a fewbits dtype; use fewbits.quantize_model"
-            )
-        raise InputTypeError(
-            f"torch's {name} takes no fewbits dtype; use fewbits.cast on its result"
-        )
-    return _to(*args, **kwargs)
+    if function is torch.Tensor.to:
+        return _to(*args, **kwargs)
+    if (name := getattr(function, "__name__", "")) == "_parse_to":
+        raise InputTypeError("a module cannot move to a fewbits dtype; use fewbits.quantize_model")
+    raise InputTypeError(f"torch's {name} takes no fewbits dtype; use fewbits.cast on its result")
 
 
 @traceable

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch.nn.functional import pad
@@ -102,13 +102,9 @@ class Scales:
     def encode(self, x: torch.Tensor) -> Encoded:
         """Stores the float32 matrix `x` under these scales."""
         backend, blocks = backend_for(x), self.blocks
+        values = vars(self) | {"codes": x, "scale": _in_units(self.scale, self.unit)}
         if self.offset is not None:
-            x = x - blocks.by_column(self.offset)
-        values: dict[str, Any] = vars(self) | {
-            "codes": x,
-            "scale": _in_units(self.scale, self.unit),
-        }
-        if self.offset is not None:
+            values["codes"] = x - blocks.by_column(self.offset)
             values["offset"] = _in_units(self.offset, self.per_group(self.super_offset))
         parts = {}
         for name, spec in parts_of(blocks.format).items():

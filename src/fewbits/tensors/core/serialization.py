@@ -39,16 +39,6 @@ def saved_bytes(encoded: Encoded) -> int:
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
 
 
-def _to_parts(encoded: Encoded) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    stored = encoded.packed().parts
-    parts = {
-        name: reinterpret(stored[name], dtype, shape)
-        for name, (shape, dtype) in part_layout(encoded.blocks, stored).items()
-    }
-    description = {"format": str(encoded.format), "shape": list(encoded.shape), "parts": [*parts]}
-    return description, parts
-
-
 def _from_parts(description: Mapping[str, Any], parts: Mapping[str, torch.Tensor]) -> Encoded:
     shape = tuple(description["shape"])
     if not _is_shape(shape):
@@ -90,7 +80,12 @@ def describe(tensor: Tensor) -> tuple[dict[str, Any], dict[str, torch.Tensor]] |
     if found is None:
         return None
     encoded, transposed = found
-    description, plain = _to_parts(encoded)
+    stored = encoded.packed().parts
+    plain = {
+        name: reinterpret(stored[name], dtype, shape)
+        for name, (shape, dtype) in part_layout(encoded.blocks, stored).items()
+    }
+    description = {"format": str(encoded.format), "shape": list(encoded.shape), "parts": [*plain]}
     description |= {"dtype": str(tensor._dtype).removeprefix("torch."), "transposed": transposed}
     if is_folded:
         description["folded"] = list(tensor._view.size)
@@ -106,12 +101,8 @@ def restore(description: Mapping[str, Any], plain: Mapping[str, torch.Tensor]) -
         view = View.contiguous(tuple(description["folded"]))
         if not (_is_shape(view.size) and view.folds(encoded)):
             raise InputError(f"{list(encoded.shape)} does not fold into {list(view.size)}")
-    return wrap(
-        Cell(encoded),
-        dtypes[description["dtype"]],
-        view,
-        as_arithmetic(description.get("compute"), description.get("accumulate")),
-    )
+    arithmetic = as_arithmetic(description.get("compute"), description.get("accumulate"))
+    return wrap(Cell(encoded), dtypes[description["dtype"]], view, arithmetic)
 
 
 def _reduce(tensor: Tensor, protocol: Any) -> Any:

@@ -170,8 +170,7 @@ class Tensor(torch.Tensor):
 
     def _decode_storage(self) -> torch.Tensor:
         """Decodes the whole storage that this tensor is a view of."""
-        encoded = self._cell.encoded
-        return Stored(encoded, View.contiguous(encoded.shape), self._dtype).values()
+        return views.narrow_decoded(self._cell.encoded.decode(), self._dtype, self.format)
 
     def _written(self, values: torch.Tensor, is_update: bool) -> Encoded:
         """Returns storage for new values of all elements. Unchanged groups are not rounded again.
@@ -281,17 +280,12 @@ class Tensor(torch.Tensor):
         matrix = values.flatten(1) if is_folded else values.mT if is_transposed else values
         encode = partial(encode_nearest, matrix, self.format)
         if self._is_weight and values.is_floating_point():
-            same_shape = (old.shape, old.codes.device) == (matrix.shape, matrix.device)
-            encoded = writes.in_full(
-                self.format, matrix.detach(), encode, old if same_shape else None
-            )
+            kept = old if (old.shape, old.codes.device) == (matrix.shape, matrix.device) else None
+            encoded = writes.in_full(self.format, matrix.detach(), encode, kept)
         else:
             encoded = encode()
-        view = (
-            View.contiguous(tuple(values.shape))
-            if is_folded
-            else whole_view(encoded, is_transposed)
-        )
+        shape = tuple(values.shape)
+        view = View.contiguous(shape) if is_folded else whole_view(encoded, is_transposed)
         are_floats = values.is_floating_point() and self._dtype.is_floating_point
         return self._like(encoded, view, values.dtype if are_floats else self._dtype)
 

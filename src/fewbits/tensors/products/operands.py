@@ -112,10 +112,6 @@ class Factored(NamedTuple):
         return self.scale[..., firsts // self.group]
 
 
-def _is_quantized_by(x: Operand, compute: Format) -> bool:
-    return compute.is_scaled and isinstance(x, torch.Tensor) and x.is_floating_point()
-
-
 def as_read_by(encoded: Encoded, compute: Format | None) -> Encoded:
     """Returns the same bytes with their codebook rounded to int8, if `compute` is an integer."""
     codebook = encoded.format.dtype
@@ -133,7 +129,7 @@ def entering_values(x: Operand, compute: Format | None) -> torch.Tensor:
     if isinstance(x, Stored):
         x = x._replace(encoded=as_read_by(x.encoded, compute))
         values = views.decode(x.encoded, x.view) if compute else x.values()
-    elif compute and _is_quantized_by(x, compute):
+    elif compute and compute.is_scaled and x.is_floating_point():
         return _quantized(x, compute, apply_scales=True).codes
     else:
         values = x
@@ -148,7 +144,7 @@ def entering_values(x: Operand, compute: Format | None) -> torch.Tensor:
 
 def entering_codes(x: Operand, compute: Format | None) -> Factored:
     """Returns the codes and scales that an operand has under `compute`."""
-    if compute and isinstance(x, torch.Tensor) and _is_quantized_by(x, compute):
+    if compute and isinstance(x, torch.Tensor) and compute.is_scaled and x.is_floating_point():
         return _quantized(x, compute, apply_scales=False)
     if isinstance(x, torch.Tensor) or (compute and not compute.is_scaled):
         return Factored(entering_values(x, compute))

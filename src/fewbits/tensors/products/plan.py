@@ -63,22 +63,18 @@ class LinearPlan:
     def run(self, x: Operand, w: Operand, bias: Bias) -> torch.Tensor:
         """Returns x @ w.mT + bias for operands of the planned types, without recording a graph."""
         kernel = self.forward
-        if (
-            kernel.reads_tiles
-            and isinstance(w, Stored)
-            and w.encoded.tiled_for != self.backend.name
-        ):
-            w = w._replace(encoded=w.encoded.tiled())
-        if (
-            isinstance(w, Stored)
-            and (transform := w.encoded.transform) is not None
-            and isinstance(x, torch.Tensor)
-            and not kernel.is_direct
-            and self.w.view not in _SLICES
-            and w.view.is_all_of(w.encoded)
-        ):
-            # Groups of activations follow the stored columns, as they do inside the C++ core.
-            x, w = transform.apply(x), w._replace(encoded=w.encoded.without_transform)
+        if isinstance(w, Stored):
+            if kernel.reads_tiles and w.encoded.tiled_for != self.backend.name:
+                w = w._replace(encoded=w.encoded.tiled())
+            if (
+                (transform := w.encoded.transform) is not None
+                and isinstance(x, torch.Tensor)
+                and not kernel.is_direct
+                and self.w.view not in _SLICES
+                and w.view.is_all_of(w.encoded)
+            ):
+                # Groups of activations follow the stored columns, as they do inside the C++ core.
+                x, w = transform.apply(x), w._replace(encoded=w.encoded.without_transform)
         out = kernel.run(x, w, bias)
         return out if out.dtype is self.dtype else routes.as_result(out, self.dtype)
 
@@ -207,11 +203,8 @@ class LinearPlan:
     def _of_plain_weight(self) -> Kernel:
         compute = self.arithmetic.compute
         dense = Kernel("torch's matmul", self._dense_route, _name_of(self._sum_dtype))
-        if (
-            compute is None
-            or self.w.view is not ViewKind.MATRIX
-            or self._sum_dtype != torch.float32
-        ):
+        is_matrix = self.w.view is ViewKind.MATRIX
+        if compute is None or not is_matrix or self._sum_dtype != torch.float32:
             return dense
         if kernel := self._triton_plain(compute, compute):
             return kernel
@@ -258,10 +251,8 @@ class LinearPlan:
         run = partial(routes.input_gradient, compute=self.arithmetic.compute, is_native=is_native)
         if is_native:
             return Kernel(f"{self.w.tiled_for} float32", run)
-        is_float64 = dtype == torch.float64
-        return self._decoding(
-            run, "no kernel takes float64" if is_float64 else "the weight is not tiled"
-        )
+        reason = "no kernel takes float64" if dtype == torch.float64 else "the weight is not tiled"
+        return self._decoding(run, reason)
 
     def _transposed(self) -> Kernel:
         """Chooses the kernel for x @ matrix, which has the form of an input's gradient."""
@@ -281,7 +272,9 @@ class LinearPlan:
     def _triton_packed(self, format: Format) -> Kernel:
         compute = self.arithmetic.compute
         is_scaled = compute is not None and compute.is_scaled
-        unit = self._tensor_core_type(format, compute) if is_scaled else None
+        unit = None
+        if is_scaled:
+            unit = on_gpu.kernels().mma_type_for(format, compute, self.w.cols, self.device)
         run = partial(
             on_gpu.of_packed, compute=compute, multiplies_codes=bool(unit), dtype=self.dtype
         )
@@ -293,19 +286,14 @@ class LinearPlan:
         return Kernel(TRITON if compute is None else f"triton {compute}", run)
 
     def _triton_plain(self, x_format: Compute, w_format: Compute) -> Kernel | None:
-        if not (
-            x_format and w_format and self._triton_takes(self.x) and self._triton_takes(self.w)
-        ):
+        are_taken = self._triton_takes(self.x) and self._triton_takes(self.w)
+        if not (x_format and w_format and are_taken):
             return None
         if not on_gpu.kernels().can_quantize_operand(w_format):
             return None
-        unit = self._tensor_core_type(w_format, x_format)
+        unit = on_gpu.kernels().mma_type_for(w_format, x_format, self.w.cols, self.device)
         run = partial(on_gpu.of_plain, formats=(x_format, w_format), dtype=self.dtype)
         return _triton_coded(unit, x_format, run) if unit else None
-
-    def _tensor_core_type(self, format: Format, compute: Compute) -> str | None:
-        unit: str | None = on_gpu.kernels().mma_type_for(format, compute, self.w.cols, self.device)
-        return unit
 
 
 def _name_of(dtype: torch.dtype) -> str:
@@ -346,9 +334,9 @@ def plan_linear(
     return _cached_plan(x, weight, dtype or x.dtype, arithmetic, device, backend, has_bias, formats)
 
 
-def plan_of(weight: Tensor, dtype: torch.dtype | None = None) -> LinearPlan:
-    """Returns the plan of a layer with this packed weight, run in `dtype` or else in its own."""
-    stored = OperandType.of_matrix(storage_of(weight), dtype or weight.dtype)
+def plan_of(weight: Tensor) -> LinearPlan:
+    """Returns the plan of a layer with this packed weight."""
+    stored = OperandType.of_matrix(storage_of(weight), weight.dtype)
     return plan_linear(stored, arithmetic_of(weight), weight.device)
 
 

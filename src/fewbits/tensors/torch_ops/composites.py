@@ -26,15 +26,6 @@ def require_same_shape(target: Tensor, values: torch.Tensor) -> None:
         )
 
 
-def _plain_copy(tensor: Tensor) -> torch.Tensor:
-    # The strides are kept, since they decide which element gets which random number.
-    return torch.empty_like(tensor).copy_(tensor.dequantize())
-
-
-def _write_back(target: Tensor, values: torch.Tensor) -> None:
-    target.copy_(wrap_around(values, target.storage_dtype) if target.itemsize == 1 else values)
-
-
 def with_out(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     """Computes what a call would return without `out=`, and writes that to `out` once."""
     out, rest = kwargs["out"], {name: value for name, value in kwargs.items() if name != "out"}
@@ -63,7 +54,8 @@ def _on_copies(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     written = args[0] if kwargs.get("inplace") else kwargs.get("out")
     targets = {id(t) for t in tree_leaves(written)}
-    copies = {key: _plain_copy(tensor) for key, tensor in packed.items()}
+    # The strides are kept, since they decide which element gets which random number.
+    copies = {key: torch.empty_like(t).copy_(t.dequantize()) for key, t in packed.items()}
     args, kwargs = tree_map_only(Tensor, lambda t: copies[id(t)], (args, kwargs))
     result = function(*args, **kwargs)
     # All are compared before any is written, since two may be views of one storage.
@@ -71,7 +63,8 @@ def _on_copies(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     for key in changed:  # A call that is refused must write nothing.
         require_same_shape(packed[key], copies[key])
     for key in changed:
-        _write_back(packed[key], copies[key])
+        target, values = packed[key], copies[key]
+        target.copy_(wrap_around(values, target.storage_dtype) if target.itemsize == 1 else values)
     originals = {id(copies[key]): tensor for key, tensor in packed.items()}
     return tree_map_only(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 

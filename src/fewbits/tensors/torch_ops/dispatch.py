@@ -15,11 +15,7 @@ import torch
 
 from fewbits.compat import torch_tensors
 from fewbits.compat.torch_pytree import tree_leaves, tree_map_only
-from fewbits.compat.torch_tensors import (
-    Operator,
-    schema_of,
-    without_override,
-)
+from fewbits.compat.torch_tensors import Operator, schema_of, without_override
 from fewbits.kernels.base.torch_types import FLOATS
 from fewbits.kernels.base.tracing import is_traced
 from fewbits.numeric.dtypes import DType

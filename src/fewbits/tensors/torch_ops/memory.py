@@ -3,6 +3,7 @@
 Some torch functions take a tensor's storage without asking its class, and would crash the process.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,14 +55,9 @@ def _data_ptr(tensor: Tensor) -> int:
     return 0
 
 
-def _forward_to_override(name: str) -> None:
+def _call_override(name: str, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Makes `torch.Tensor.name(packed)` call the packed tensor's own method."""
-
-    def call(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        is_packed = isinstance(tensor, Tensor)
-        return getattr(tensor, name)(*args, **kwargs) if is_packed else NotImplemented
-
-    SHORTCUTS[getattr(torch.Tensor, name)] = call
+    return getattr(tensor, name)(*args, **kwargs) if isinstance(tensor, Tensor) else NotImplemented
 
 
 def _decode_first(name: str) -> None:
@@ -79,6 +75,6 @@ SHORTCUTS[torch_tensors.can_share_storage] = _can_share_storage
 for _name in torch_tensors.STORAGE_TAKING_OPERATORS:
     torch_tensors.check_before(_name, _refuse_packed_source)
 for _name in "share_memory_", "apply_", "untyped_storage":
-    _forward_to_override(_name)
+    SHORTCUTS[getattr(torch.Tensor, _name)] = partial(_call_override, _name)
 for _name in "__float__", "__int__", "__index__", "__bool__", "__complex__":
     _decode_first(_name)

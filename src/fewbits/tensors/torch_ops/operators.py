@@ -66,7 +66,7 @@ def fits(x: Operand, dtype: DType) -> bool:
     """Tells whether `dtype` holds a number exactly, or every value of a tensor's dtype."""
     if not isinstance(x, torch.Tensor):
         return can_express(dtype, x)
-    return holds(dtype, as_dtype(x if _is_unscaled(x) else x.dtype))
+    return holds(dtype, _dtype_of(x))
 
 
 def _needs_gradient(*operands: object) -> bool:
@@ -86,15 +86,12 @@ def _arithmetic(name: str, a: Operand, b: Operand, alpha: Any, dtype: DType) -> 
     """Computes `a` with `alpha * b` under the named operator, rounded once to `dtype`."""
     if not dtype.is_floating_point:
         whole = getattr(torch, name)(as_values(a, torch.int64), as_values(b, torch.int64) * alpha)
-        whole = (
-            whole.to(TORCH_DTYPES[dtype]) if dtype in TORCH_DTYPES else wrap_around(whole, dtype)
-        )
-        if _needs_gradient(a, b):
-            unwrapped = _PLAIN[name](
-                as_values(a, torch.float32), as_values(b, torch.float32) * alpha
-            )
-            return cast(straight_through(unwrapped, lambda _: whole.float()), dtype)
-        return _as_result(whole, dtype)
+        plain = TORCH_DTYPES.get(dtype)
+        whole = whole.to(plain) if plain else wrap_around(whole, dtype)
+        if not _needs_gradient(a, b):
+            return _as_result(whole, dtype)
+        a, b = as_values(a, torch.float32), as_values(b, torch.float32) * alpha
+        return cast(straight_through(_PLAIN[name](a, b), lambda _: whole.float()), dtype)
     if dtype in (dtypes.float32, dtypes.float64):
         a, b = (as_values(x, TORCH_DTYPES[dtype]) for x in (a, b))
         return _PLAIN[name](a, b if alpha == 1 else b * alpha)  # type: ignore[no-any-return]

@@ -1,6 +1,7 @@
 """Lets FSDP2 shard a packed weight. Each rank holds some of its rows, which travel as bytes."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -73,18 +74,6 @@ def copy_rows(target: Tensor, source: Tensor) -> bool:
     return True
 
 
-def _from_gathered(shard: Tensor, gathered: tuple[torch.Tensor, ...], dtype: torch.dtype) -> Tensor:
-    """Wraps FSDP2's gathered buffers as the whole weight, without copying them."""
-    cell, own = shard._cell, shard._cell.encoded
-    if not isinstance(cell, _ShardCell):
-        raise RuntimeError("a sharded packed weight was moved or replaced; do that before sharding")
-    shape = _stored_shape(cell.whole, own)
-    rows = math.prod(shape[:-1])
-    parts = {name: part[:rows] for name, part in zip(own.row_parts, gathered, strict=True)}
-    whole = Encoded(own.format, shape, parts=own.parts | parts)
-    return shard._over(_GatheredCell(whole), View.contiguous(cell.whole), dtype)
-
-
 def _new_zeros(weight: Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     # FSDP2 allocates a shard with this method. Every other caller expects a plain tensor.
     if is_called_by_fsdp():
@@ -98,14 +87,19 @@ def _before_gathering(shard: Tensor, mesh: object) -> tuple[list[torch.Tensor], 
 
 
 def _after_gathering(
-    shard: Tensor,
-    gathered: tuple[torch.Tensor, ...],
-    _: None,
-    dtype: torch.dtype,
-    *,
-    out: object = None,
+    shard: Tensor, gathered: Sequence[torch.Tensor], _: None, dtype: torch.dtype, *, out: Any = None
 ) -> tuple[Tensor, list[torch.Tensor]] | None:
-    return None if out is not None else (_from_gathered(shard, gathered, dtype), [])
+    """Wraps FSDP2's gathered buffers as the whole weight, without copying them."""
+    if out is not None:
+        return None
+    cell, own = shard._cell, shard._cell.encoded
+    if not isinstance(cell, _ShardCell):
+        raise RuntimeError("a sharded packed weight was moved or replaced; do that before sharding")
+    shape = _stored_shape(cell.whole, own)
+    rows = math.prod(shape[:-1])
+    parts = {name: part[:rows] for name, part in zip(own.row_parts, gathered, strict=True)}
+    whole = Encoded(own.format, shape, parts=own.parts | parts)
+    return shard._over(_GatheredCell(whole), View.contiguous(cell.whole), dtype), []
 
 
 add_methods({
