@@ -95,11 +95,16 @@ class ParetoFrontier:
             excess = max([1.0, *(other.share_used(allocation) for other in others)])
             return excess, sum(option.loss for option in allocation.values())
 
+        def priced(name: str, option: Option) -> Option:
+            costs = (other.costs[name][option.format] for other in others)
+            return option._replace(loss=option.loss + sum(map(mul, prices, costs)))
+
         best = self.best_within(limit)
         excess, loss = rank(best)
         prices, step = [(loss or 1.0) / other.most for other in others], 4.0
         for _ in range(_PRICE_ROUNDS if excess > 1 else 0):
-            chosen = self._priced(others, prices).best_within(limit)
+            options = {name: [priced(name, o) for o in own] for name, own in self._options.items()}
+            chosen = ParetoFrontier(options).best_within(limit)
             trial = {
                 name: next(o for o in self._options[name] if o.format == option.format)
                 for name, option in chosen.items()
@@ -109,14 +114,6 @@ class ParetoFrontier:
                 prices[index] *= step if other.share_used(trial) > 1 else 1 / step
             step **= _STEP_DECAY
         return best
-
-    def _priced(self, others: Sequence[Limit], prices: Sequence[float]) -> "ParetoFrontier":
-        def priced(name: str, option: Option) -> Option:
-            costs = (other.costs[name][option.format] for other in others)
-            return option._replace(loss=option.loss + sum(map(mul, prices, costs)))
-
-        options = self._options.items()
-        return ParetoFrontier({name: [priced(name, o) for o in each] for name, each in options})
 
     def _spend_spare_bytes(self, allocation: Allocation, limit: int) -> Allocation:
         """Applies the best upgrade that still fits, on the hull or off it, until none does."""

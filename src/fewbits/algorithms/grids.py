@@ -81,13 +81,6 @@ def _with_offsets(low: torch.Tensor, high: torch.Tensor, format: Format, units: 
     return Grids(scale, storable(offset.flatten(1, 2), format, units.offset))
 
 
-def units_of(scales: Scales, rows: slice) -> Units:
-    """Returns the second level of every group of these rows."""
-    levels = scales.super_scale, scales.super_offset
-    each = (scales.per_group(None if level is None else level[rows]) for level in levels)
-    return Units(*(None if unit is None else unit.T[:, None] for unit in each))
-
-
 def with_super_scales(scales: Scales, scale: torch.Tensor, offset: torch.Tensor | None) -> Scales:
     """Returns `scales` with a second level that just reaches these scales and offsets."""
     format = scales.blocks.format
@@ -122,7 +115,7 @@ def _search(
     x: torch.Tensor, levels: Scales, importance: torch.Tensor, first: Scales | None = None
 ) -> tuple[Scales, torch.Tensor]:
     """Returns the best scales under the second level of `levels`, and each group's error."""
-    blocks = levels.blocks
+    blocks, second = levels.blocks, (levels.super_scale, levels.super_offset)
     padding, shape = (0, -blocks.cols % blocks.group), (blocks.groups, blocks.group)
     costs, step = pad(importance, padding).view(shape), max(1, _SLICE_ELEMENTS // blocks.cols)
     scale, offset, error = x.new_zeros(3, blocks.rows, blocks.groups)
@@ -132,9 +125,9 @@ def _search(
         if first is not None:
             offsets = None if first.offset is None else first.offset[rows].T[:, None]
             given = Grids(first.scale[rows].T[:, None], offsets)
-        rounded, best = best_grids(
-            groups, blocks.format, units_of(levels, rows), costs, None, given
-        )
+        each = (levels.per_group(None if level is None else level[rows]) for level in second)
+        units = Units(*(None if unit is None else unit.T[:, None] for unit in each))
+        rounded, best = best_grids(groups, blocks.format, units, costs, None, given)
         scale[rows] = best.scale.T
         if best.offset is not None:
             offset[rows] = best.offset.T

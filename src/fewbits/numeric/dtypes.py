@@ -146,9 +146,8 @@ class FloatDType(DType):
     @property
     def name(self) -> str:
         fields = self.exponent_bits, self.mantissa_bits
-        bias = (
-            "" if self.bias == _default_bias(self.exponent_bits, self.specials) else f"b{self.bias}"
-        )
+        usual_bias = _default_bias(self.exponent_bits, self.specials)
+        bias = "" if self.bias == usual_bias else f"b{self.bias}"
         suffix = bias + name_suffix(self.specials, self.bits) + ("" if self.signed else "u")
         if not suffix and fields in _STANDARD_NAMES:
             return _STANDARD_NAMES[fields]

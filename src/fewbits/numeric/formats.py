@@ -100,9 +100,7 @@ class Format(Frozen):
         for name in PRESETS:
             if self == as_format(name):
                 return name
-        if self.has_trellis:
-            return self.dtype.name
-        if not self.is_scaled and _default_granularity(self.dtype) == "none":
+        if self.has_trellis or (not self.is_scaled and _default_granularity(self.dtype) == "none"):
             return self.dtype.name
         options = [self.dtype.name, self.granularity]
         if self.asymmetric:
@@ -185,9 +183,7 @@ def as_format(x: object) -> Format:
     return _cached_format(x) if isinstance(x, str | DType) else Format(x)
 
 
-@lru_cache(maxsize=256)
-def _cached_format(x: str | DType) -> Format:
-    return Format(x)
+_cached_format = lru_cache(maxsize=256)(Format)
 
 
 def require_quantizable(format: Format) -> Format:

@@ -106,11 +106,9 @@ def scale_levels(format: Format) -> tuple[ScaleLevel, ...]:
 def _table(format: Format) -> tuple[PartSpec, ...]:
     parts = [PartSpec("codes", format.dtype, (1, 1))]
     for depth, level in enumerate(scale_levels(format)):
-        is_scalar = depth > 0 and level.block == _WHOLE_TENSOR
+        kind: Any = "scalar" if depth > 0 and level.block == _WHOLE_TENSOR else "packed"
         for name in filter(None, (level.scale, level.minimum)):
-            parts.append(
-                PartSpec(name, level.dtype, level.block, "scalar" if is_scalar else "packed")
-            )
+            parts.append(PartSpec(name, level.dtype, level.block, kind))
     if format.asymmetric:
         parts.append(PartSpec("zero_point", format.dtype, format.block))
     if format.has_trellis:

@@ -63,10 +63,8 @@ def _category(dtype: DType) -> int:
 def _promote(given: frozenset[DType]) -> DType:
     """Returns a dtype that holds every operand of the highest category, preferring an operand's."""
     top = max(map(_category, given))
-    peers = {
-        dtypes.float32 if isinstance(d, CodebookDType | dtypes.TrellisDType) else d for d in given
-    }
-    peers = {dtype for dtype in peers if _category(dtype) == top}
+    coded = CodebookDType, dtypes.TrellisDType
+    peers = {dtypes.float32 if isinstance(d, coded) else d for d in given if _category(d) == top}
     built_in = (
         dtype
         for dtype in dtypes.BUILT_IN.values()

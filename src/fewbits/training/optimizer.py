@@ -4,7 +4,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -19,15 +19,6 @@ from fewbits.numeric.dtypes import DType
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.training import released_moments
 from fewbits.training.sharding import ParameterShard, local, true_on_all_ranks
-
-
-class _Update(NamedTuple):
-    """A parameter that the current step changes."""
-
-    parameter: torch.Tensor
-    position: int  # among the parameters of all groups
-    group: dict[str, Any]
-    state: DType
 
 
 class AdamW(torch.optim.Optimizer):
@@ -77,17 +68,17 @@ class AdamW(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         updates = self._checked_updates()
-        parameters = [update.parameter for update in updates]
+        parameters = [parameter for parameter, *_ in updates]
         if not true_on_all_ranks(_gradients_in_range(parameters), parameters):
             message = "a gradient is NaN, infinite or too large to square, so this step is skipped"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
             return loss
         for update in updates:
-            self._apply(update)
+            self._apply(*update)
         return loss
 
-    def _checked_updates(self) -> list[_Update]:
-        """Lists the parameters that have gradients. It checks them all before any is changed."""
+    def _checked_updates(self) -> list[tuple[torch.Tensor, int, dict[str, Any], DType]]:
+        """Returns `_apply`'s arguments for each parameter with a gradient, after checking all."""
         updates = []
         positions = itertools.count()
         for group in self.param_groups:
@@ -100,11 +91,11 @@ class AdamW(torch.optim.Optimizer):
                     raise InputError("AdamW takes no sparse gradients; leave sparse=True out")
                 if moments := self.state.get(parameter):
                     _check_moments(moments, parameter, state)
-                updates.append(_Update(parameter, position, group, state))
+                updates.append((parameter, position, group, state))
         return updates
 
-    def _apply(self, update: _Update) -> None:
-        parameter, position, group, state = update
+    def _apply(self, parameter: Any, position: int, group: dict[str, Any], state: DType) -> None:
+        """Updates a parameter, whose `position` is among the parameters of all groups."""
         moments = self.state[parameter]
         shard = ParameterShard(parameter, state)
         if not moments:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from fewbits.tensors.products.operands import entering_values
 
 _ROLES = "activations", "gradients", "weight gradients"
 _UNSAFE_LOSS = 0.01  # the fraction of a tensor's norm that underflow may take
+_SEVERITY = attrgetter("overflow", "lost", "largest")
 _WORST_SHOWN = 5  # the layers that are printed for each role, so that a report fits a screen
 
 
@@ -109,16 +111,12 @@ class RangeReport:
             lines[0] += f" Its gradients would bear a loss scale of up to 2^{power}."
         lines.append(f"  {'Role':<17}Overflow  Underflow  Norm lost   Largest  Layer")
         for role in _ROLES:
-            ranked = sorted((r for r in rows if r.role == role), key=_severity, reverse=True)
+            ranked = sorted((r for r in rows if r.role == role), key=_SEVERITY, reverse=True)
             worst = [row for row in ranked if _is_unsafe(row)][:_WORST_SHOWN]
             for row in worst or ranked[:1]:
                 shares = f"{row.overflow:>8.3%}  {row.underflow:>9.3%}  {row.lost:>9.3%}"
                 lines.append(f"  {role:<17}{shares}  {row.largest:>8.3g}  {row.layer!a}")
         return "\n".join(lines)
-
-
-def _severity(row: Range) -> tuple[float, float, float]:
-    return row.overflow, row.lost, row.largest
 
 
 def _is_unsafe(row: Range) -> bool:

@@ -38,6 +38,5 @@ def _decode(
     step: AdamStep, codes: torch.Tensor, scale: torch.Tensor | None, top: int
 ) -> torch.Tensor:
     assert scale is not None
-    return adamw.decode_codes(step.moments, codes).ldexp(
-        adamw.per_element(scale, codes) - 127 - top
-    )
+    exponents = adamw.per_element(scale, codes) - 127 - top
+    return adamw.decode_codes(step.moments, codes).ldexp(exponents)
