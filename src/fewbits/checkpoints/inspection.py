@@ -70,11 +70,8 @@ def head_prefixes(names: Iterable[str]) -> list[str]:
     prefixes = set()
     for name in names:
         layer, head = LAYER.match(name), _HEAD.match(name)
-        if (
-            layer
-            and _HEAD_PART.match(name, layer.end())
-            and not (head and head.end() < layer.end())
-        ):
+        is_within_head = layer and head and head.end() < layer.end()
+        if layer and _HEAD_PART.match(name, layer.end()) and not is_within_head:
             prefixes.add(layer[0])
         elif head:
             prefixes.add(head[0])

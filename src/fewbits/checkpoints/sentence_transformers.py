@@ -156,10 +156,8 @@ def _pooling_pipeline(files: Files, source: Source) -> Pipeline:
     steps = [_step(module.kind, path) for module, path in zip(modules[2:], later, strict=True)]
     if not files.is_listed:
         steps.append(Normalize())
-    fields = (
-        _prompts(files) | _transformer_fields(transformer, pools=True) | _pooling_fields(pooling)
-    )
-    fields["truncate_dim"] = files.settings.get("truncate_dim")
+    fields = _prompts(files) | _transformer_fields(transformer, pools=True)
+    fields |= _pooling_fields(pooling) | {"truncate_dim": files.settings.get("truncate_dim")}
     for key in "truncate_dim", "max_seq_length":
         if fields[key] is not None and fields[key] < 1:
             raise InputError(f"the {key} of {source} cannot be {fields[key]}")
@@ -196,12 +194,8 @@ def _transformer_fields(folder: Path, *, pools: bool) -> dict[str, Any]:
     }
     if setting := next((key for key, is_set in changes.items() if is_set), None):
         raise InputError(f"fewbits cannot apply the setting {setting:.40} of {path}")
-    lengths = (
-        text.get("max_length"),
-        tokenizer.get("model_max_length"),
-        config.get("max_seq_length"),
-    )
-    length = next((each for each in lengths if each is not None), None)
+    stated = text.get("max_length"), tokenizer.get("model_max_length"), config.get("max_seq_length")
+    length = next((each for each in stated if each is not None), None)
     checked(length, int | None, f"the max_length of {path}")
     chat |= {"format": "structured"} if used.get("format") == "structured" else {}
     return {

@@ -245,9 +245,8 @@ def _settings_in_own_file(source: Source) -> dict[str, Any]:
 
 def _normalize_keys(settings: dict[str, Any], method: str) -> dict[str, Any]:
     """Adds the usual name of each aliased key. `method` is the default for quant_method."""
-    settings = {
-        new: settings[old] for old, new in _KEY_ALIASES.items() if old in settings
-    } | settings
+    aliased = {new: settings[old] for old, new in _KEY_ALIASES.items() if old in settings}
+    settings = aliased | settings
     return settings | {"quant_method": str(settings.get("quant_method", method)).lower()}
 
 

@@ -29,18 +29,16 @@ def find_tokenizer(source: Source | None) -> Any:
     if source and (file := sources.gguf_file(source)):
         with headers.reading(source):
             return tokenizer.read(file.values)
-    if source and (names := [x for x in _TOKENIZER_FILES if find_file(str(source), x)]):
-        if names == ["tokenizer_config.json"]:  # From that alone, transformers makes an empty one.
-            sources.require_reachable(source, "tokenizer.json")
-        try:
-            found = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        except Exception as error:  # The tokenizers library raises the base class itself.
-            raise InputError(
-                f"transformers cannot load the tokenizer of {source}: {error}"
-            ) from None
-        found.chat_template = found.chat_template or _processor_template(str(source))
-        return found
-    return None
+    if not source or not (names := [x for x in _TOKENIZER_FILES if find_file(str(source), x)]):
+        return None
+    if names == ["tokenizer_config.json"]:  # From that alone, transformers makes an empty one.
+        sources.require_reachable(source, "tokenizer.json")
+    try:
+        found = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:  # The tokenizers library raises the base class itself.
+        raise InputError(f"transformers cannot load the tokenizer of {source}: {error}") from None
+    found.chat_template = found.chat_template or _processor_template(str(source))
+    return found
 
 
 def _processor_template(source: str) -> Any:

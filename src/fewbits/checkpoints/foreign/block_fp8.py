@@ -1,12 +1,11 @@
 """FP8 with a scale for each block of rows and columns, as DeepSeek and transformers write it."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from fewbits.checkpoints.claims import FLOATS, Entry, Header, Settings
-from fewbits.contents.fields import Array, Fields, numpy_dtype
+from fewbits.contents.fields import Fields, numpy_dtype
 from fewbits.contents.listing import Fetch, Listed, Part, positive
 from fewbits.numeric.formats import Format
 from fewbits.numeric.parts import ceil_div
@@ -14,12 +13,6 @@ from fewbits.numeric.parts import ceil_div
 SETTINGS = {"weight_block_size": tuple[int, int] | None}
 _CODES = "float8_e4m3fn", "float8_e5m2"
 _SCALE = "_scale_inv"  # Despite the name, values are multiplied by it.
-
-
-class _Blocks(NamedTuple):
-    grid: tuple[int, ...]  # the shape that the stored scales should have
-    weights: str  # the granularity of the weight
-    inputs: str  # the granularity of the activations
 
 
 def find(header: Header, settings: Settings) -> Iterator[Listed]:
@@ -34,27 +27,30 @@ def find(header: Header, settings: Settings) -> Iterator[Listed]:
 
 def _layer(header: Header, settings: Settings, name: str, scale_key: str) -> Listed:
     weight = header.take(name, _CODES, (None, None))
-    blocks = _blocks(settings, weight, header.left[scale_key])
-    scale = header.take(scale_key, (*FLOATS, "float8_e8m0fnu", "uint8"), blocks.grid)
+    grid, granularity, input_granularity = _blocks(settings, weight, header.left[scale_key])
+    scale = header.take(scale_key, (*FLOATS, "float8_e8m0fnu", "uint8"), grid)
     scale_dtype = "float8_e8m0fnu" if scale.dtype == "uint8" else scale.dtype
     # GPTQModel writes this key, and stores divisors under the name that others give to scales.
     divides = "weight_scale_semantics" in settings
-    format = Format(weight.dtype, blocks.weights, scale_dtype="float32" if divides else scale_dtype)
+    format = Format(weight.dtype, granularity, scale_dtype="float32" if divides else scale_dtype)
 
     def read(fetch: Fetch) -> Fields:
-        scales = _as_matrix(fetch(scale_key)).view(numpy_dtype(scale_dtype))
-        scales = _reciprocal(scales) if divides else scales
+        stored = fetch(scale_key).view(numpy_dtype(scale_dtype))
+        scales = stored if stored.ndim == 2 else stored.reshape(-1, 1)
+        if divides:  # A divisor of 0 gives infinity, which `assemble` refuses.
+            with np.errstate(divide="ignore", over="ignore"):
+                scales = np.reciprocal(scales.astype(np.float32))
         return Fields(format, fetch(name).view(np.uint8), scales)
 
     ending = "." + scale_key.rpartition(".")[2]
     scheme = str(settings.get("activation_scheme") or "").lower()
-    inputs = Format(weight.dtype, blocks.inputs, scale_dtype="float32")
+    inputs = Format(weight.dtype, input_granularity, scale_dtype="float32")
     return Listed(
         name,
         weight.shape,
         weight.dtype,
         header.taken_bytes(),
-        blocks.weights,
+        granularity,
         (Part("divisor" if divides else "scale", scale_dtype, ending),),
         weight.dtype if scheme else None,
         activations=inputs if scheme == "dynamic" else None,
@@ -62,30 +58,20 @@ def _layer(header: Header, settings: Settings, name: str, scale_key: str) -> Lis
     )
 
 
-def _blocks(settings: Settings, weight: Entry, scale: Entry) -> _Blocks:
-    """Returns a layer's block size, from the config if it has one.
+def _blocks(settings: Settings, weight: Entry, scale: Entry) -> tuple[tuple[int, ...], str, str]:
+    """Returns the shape that the scales should have, and the granularity of weights and inputs.
 
-    The shapes alone cannot tell the size, because the blocks at the edges may be partial.
+    The config gives the block size if it can: the shapes cannot, as the edges may be partial.
     """
     (rows, cols), configured = weight.shape, settings.get("weight_block_size")
     usual = (1, 32) if settings.get("quant_method") == "mxfp8" else (128, 128)
     height, width = (positive(size, "a block size") for size in configured or usual)
     grid = ceil_div(rows, height), ceil_div(cols, width)
     if scale.shape in ((), (1,)):
-        return _Blocks(scale.shape, "tensor", "token")
+        return scale.shape, "tensor", "token"
     if not configured and scale.shape != grid:
         if scale.shape == (1, 1):
-            return _Blocks(scale.shape, "tensor", "token")
+            return scale.shape, "tensor", "token"
         if scale.shape in ((rows,), (rows, 1)):
-            return _Blocks(scale.shape, "channel", "token")
-    return _Blocks(grid, f"g{width}" if height == 1 else f"{height}x{width}", f"g{width}")
-
-
-def _as_matrix(scales: Array) -> Array:
-    return scales if scales.ndim == 2 else scales.reshape(-1, 1)
-
-
-def _reciprocal(divisors: Array) -> Array:
-    """Turns divisors into scales. A divisor of 0 gives infinity, which `assemble` refuses."""
-    with np.errstate(divide="ignore", over="ignore"):
-        return np.reciprocal(divisors.astype(np.float32))
+            return scale.shape, "channel", "token"
+    return grid, f"g{width}" if height == 1 else f"{height}x{width}", f"g{width}"

@@ -80,10 +80,8 @@ def _require_nothing_unapplied(settings: Settings, groups: Mapping[str, Settings
             raise InputError(f"fewbits does not apply compressed-tensors' {key}")
     for name, group in groups.items():
         # fewbits quantizes activations only as the inputs of a quantized weight.
-        keys = ["output_activations"]
-        if not group.get("weights"):
-            keys.append("input_activations")
-        for key in keys:
+        inputs = () if group.get("weights") else ("input_activations",)
+        for key in "output_activations", *inputs:
             # Static scales are stored tensors, which loading reports as unused.
             if (group.get(key) or {}).get("dynamic") is True:
                 raise InputError(f"fewbits does not quantize the {key} of its {name}")

@@ -64,11 +64,10 @@ def find(header: Header, settings: Settings) -> Iterator[Listed]:
 
 def _layout(settings: Settings) -> str:
     """Returns the name of the checkpoint's layout, and raises if fewbits does not read it."""
+    keys = "format", "checkpoint_format"
+    named = {str(settings[key]).lower() for key in keys if settings.get(key)}
     if settings.get("is_marlin_format"):
         named = {"marlin"}
-    else:
-        keys = "format", "checkpoint_format"
-        named = {str(settings[key]).lower() for key in keys if settings.get(key)}
     if named == {"gptq", "gptq_v2"} and settings.get("sym"):
         return "gptq"  # `_zero_points` tells the two apart by a symmetric layer's values.
     if len(named) > 1:

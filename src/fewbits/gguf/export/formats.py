@@ -207,10 +207,8 @@ class GgufFormats(Target):
                     raise InputError(f"{ref.name} is too large for GGUF's float16 scales")
                 format = Format(fields.format, scale_dtype="float16")
                 narrow = replace(fields, format=format, scale=fields.scale.astype(np.float16))
-                again = as_weight(
-                    assemble(narrow, (*matrix.shape,)), weight.dtype, arithmetic_of(weight)
-                )
-                ref.set(ref.from_matrix(again))
+                again = assemble(narrow, (*matrix.shape,))
+                ref.set(ref.from_matrix(as_weight(again, weight.dtype, arithmetic_of(weight))))
 
 
 def _came_with(recipe: Path, path: Path) -> bool:

@@ -8,6 +8,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType
@@ -92,21 +93,13 @@ def _ends_and_thirds(place: _Place) -> bool:
     return not _middle(place) or (place.position - place.total // 8) % 3 == 2
 
 
-def _grouped(place: _Place) -> bool:
-    return place.is_grouped
-
-
-def _grouped_or_experts(place: _Place) -> bool:
-    return place.is_grouped or place.experts >= 4
-
-
 def _tiny(usual: str, wider: str, output: str) -> dict[str, _Choices]:
     """Returns the rules of a file type of one or two bits, which all have the same form."""
     return {
         "usual": usual,
         "head": "Q5_K",
         "embedding": wider,
-        "value": [(_grouped_or_experts, "Q4_K"), wider],
+        "value": [(lambda place: place.is_grouped or place.experts >= 4, "Q4_K"), wider],
         "output": output,
         "down": [(_first_part(8), wider)],
     }
@@ -120,13 +113,15 @@ _TINY = {
     "IQ2_S": _tiny("IQ2_XS", "IQ3_S", "IQ3_S"),
     "IQ2_M": _tiny("IQ2_S", "IQ3_S", "IQ3_S"),
 }
+_GROUPED = attrgetter("is_grouped")
 _FIRST_EIGHTH = _first_part(8)
+_SOME_Q6_K: _Choices = [(_ends_and_thirds, "Q6_K")]
 # Each file type's usual type, and the roles that may get another. The head is Q6_K unless given.
 _RULES: dict[str, dict[str, _Choices]] = _TINY | {
-    "Q2_K_S": {"usual": "Q2_K", "value": [(_grouped, "Q4_K")], "down": [(_FIRST_EIGHTH, "Q4_K")]},
+    "Q2_K_S": {"usual": "Q2_K", "value": [(_GROUPED, "Q4_K")], "down": [(_FIRST_EIGHTH, "Q4_K")]},
     "Q2_K": {
         "usual": "Q2_K",
-        "value": [(_grouped, "Q4_K"), "Q3_K"],
+        "value": [(_GROUPED, "Q4_K"), "Q3_K"],
         "output": "Q3_K",
         "down": "Q3_K",
     },
@@ -136,19 +131,19 @@ _RULES: dict[str, dict[str, _Choices]] = _TINY | {
         "embedding": "IQ3_S",
         "query": "IQ2_S",
         "key": "IQ2_S",
-        "value": [(_grouped, "Q4_K")],
+        "value": [(_GROUPED, "Q4_K")],
         "output": "IQ3_S",
     },
     "IQ3_XS": {
         "usual": "IQ3_S",
         "query": "IQ3_XXS",
         "key": "IQ3_XXS",
-        "value": [(_grouped, "Q4_K")],
+        "value": [(_GROUPED, "Q4_K")],
         "gate": [(_middle, "IQ3_XXS")],
         "up": [(_middle, "IQ3_XXS")],
     },
     "Q3_K_S": {"usual": "Q3_K"},
-    "IQ3_S": {"usual": "IQ3_S", "value": [(_grouped, "Q4_K")]},
+    "IQ3_S": {"usual": "IQ3_S", "value": [(_GROUPED, "Q4_K")]},
     "IQ3_M": {
         "usual": "IQ3_S",
         "value": "Q4_K",
@@ -162,23 +157,15 @@ _RULES: dict[str, dict[str, _Choices]] = _TINY | {
         "down": [(_first_part(16), "Q5_K"), "Q4_K"],
     },
     "Q3_K_L": {"usual": "Q3_K", "value": "Q5_K", "output": "Q5_K", "down": "Q5_K"},
-    "IQ4_XS": {"usual": "IQ4_XS", "value": [(_grouped, "Q5_K")]},
+    "IQ4_XS": {"usual": "IQ4_XS", "value": [(_GROUPED, "Q5_K")]},
     "Q4_0": {"usual": "Q4_0", "down": [(_FIRST_EIGHTH, "Q4_1")]},
-    "IQ4_NL": {"usual": "IQ4_NL", "value": [(_grouped, "Q5_K")]},
+    "IQ4_NL": {"usual": "IQ4_NL", "value": [(_GROUPED, "Q5_K")]},
     "Q4_K_S": {"usual": "Q4_K", "value": [(_first(4), "Q5_K")], "down": [(_FIRST_EIGHTH, "Q5_K")]},
-    "Q4_K_M": {
-        "usual": "Q4_K",
-        "value": [(_ends_and_thirds, "Q6_K")],
-        "down": [(_ends_and_thirds, "Q6_K")],
-    },
+    "Q4_K_M": {"usual": "Q4_K", "value": _SOME_Q6_K, "down": _SOME_Q6_K},
     "Q4_1": {"usual": "Q4_1"},
     "Q5_K_S": {"usual": "Q5_K"},
     "Q5_0": {"usual": "Q5_0", "down": [(_FIRST_EIGHTH, "Q5_1")]},
-    "Q5_K_M": {
-        "usual": "Q5_K",
-        "value": [(_ends_and_thirds, "Q6_K")],
-        "down": [(_ends_and_thirds, "Q6_K")],
-    },
+    "Q5_K_M": {"usual": "Q5_K", "value": _SOME_Q6_K, "down": _SOME_Q6_K},
     "Q5_1": {"usual": "Q5_1"},
     "Q6_K": {"usual": "Q6_K"},
     "Q8_0": {"usual": "Q8_0", "head": "Q8_0"},

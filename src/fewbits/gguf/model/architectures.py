@@ -148,15 +148,13 @@ def _t5_decoder_layers(config: Any) -> int:
     return int(config.num_decoder_layers)
 
 
-def _never(file: Metadata) -> bool:
-    return False
-
-
 _llama = Architecture("llama", _LLAMA, tensors.LLAMA, optional=_BIASES)
 _qwen2_vl = Architecture(
     "qwen2vl", (*_QWEN2, Rope(sections=(16, 24, 24))), tensors.QWEN, optional=_BIASES
 )
-_roberta = Architecture("bert", (*_BERT, _POSITIONS), tensors.ROBERTA, "none", _never, model="")
+_roberta = Architecture(
+    "bert", (*_BERT, _POSITIONS), tensors.ROBERTA, "none", matches=lambda file: False, model=""
+)
 
 # By transformers' model type. For a vision-language model, it is that of the text decoder.
 ARCHITECTURES = {

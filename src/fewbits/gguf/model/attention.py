@@ -82,10 +82,9 @@ class Gemma4Layers(Setting):
             for key in "attention.key_length", "attention.value_length", "rope.dimension_count":
                 values[key + ending] = size
             values[f"rope.freq_base{ending}"] = float(rope["rope_theta"])
-            if rope["rope_type"] == "proportional" or kind == _FULL:
-                share = (
-                    rope.get("partial_rotary_factor", 1) if rope["rope_type"] != "default" else 1
-                )
+            if kind == _FULL:
+                is_partial = rope["rope_type"] != "default"
+                share = rope.get("partial_rotary_factor", 1) if is_partial else 1
                 rotates = np.arange(size // 2) < int(share * size // 2)
                 values[DIVISORS] = np.where(rotates, 1, _UNROTATED).astype(np.float32)
         return values
@@ -95,13 +94,8 @@ class Gemma4Layers(Setting):
         counts = file.for_each_layer("attention.head_count_kv", int, len(kinds), heads)
         widths = file.for_each_layer("feed_forward_length", int, len(kinds))
         sizes = {k: file.get(f"attention.key_length{end}", int) for k, end in _ENDINGS.items()}
-        ropes: dict[str, Values] = {
-            kind: {
-                "rope_type": "default",
-                "rope_theta": file.get(f"rope.freq_base{end}", float, 1e4),
-            }
-            for kind, end in _ENDINGS.items()
-        }
+        bases = {k: file.get(f"rope.freq_base{end}", float, 1e4) for k, end in _ENDINGS.items()}
+        ropes = {kind: {"rope_type": "default", "rope_theta": x} for kind, x in bases.items()}
         divisors = divisors_in(file, DIVISORS, sizes[_FULL])
         rotated = int((divisors == 1).sum())
         if (divisors[rotated:] < _UNROTATED / 2).any():

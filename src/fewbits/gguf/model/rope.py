@@ -144,10 +144,8 @@ class Rope(Setting):
             beta = file.get("attention.temperature_scale", float, 0.0)
             rope |= {"llama_4_scaling_beta": beta, _ORIGINAL: original}
         if self.sliding_base is not None:
-            unscaled = {
-                "rope_type": "default",
-                "rope_theta": sliding if self.sliding_base else base,
-            }
+            theta = sliding if self.sliding_base else base
+            unscaled = {"rope_type": "default", "rope_theta": theta}
             rope = {"full_attention": rope, "sliding_attention": unscaled}
         return {"rope_parameters": rope} | more
 

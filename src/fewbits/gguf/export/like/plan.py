@@ -41,15 +41,14 @@ class Plan:
 
 def check_shapes(skeleton: Any, file: GgufFile) -> None:
     """Raises if the shapes alone show that the file is of another model."""
-    candidates, strays = Candidates(skeleton, file), []
+    candidates = Candidates(skeleton, file)
     sizes = {
         layer: {size for name in names for size in candidates.refs[name].parameter.shape}
         for layer, names in candidates.layers.items()
     }
-    for tensor in file.listing.tensors:
-        if sizes.get(layer_of(tensor.name), set()).isdisjoint(tensor.shape[-2:]):
-            strays.append(tensor)
-    if not file.listing.tensors:
+    tensors = file.listing.tensors
+    strays = [t for t in tensors if sizes.get(layer_of(t.name), set()).isdisjoint(t.shape[-2:])]
+    if not tensors:
         raise InputError(f"{file.path} holds no tensors; give a GGUF file with the model's weights")
     if _is_most(strays, file):
         worst = max(strays, key=lambda tensor: tensor.elements)

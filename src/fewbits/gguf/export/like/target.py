@@ -134,12 +134,10 @@ class GgufLike(GgufFormats):
             if name in self._plan.runs and name not in self._plan.float_types:
                 first = self._plan.parameters(name)[0]
                 kind = expected_type(carried[first]) if first in carried else Type.F16
-                tensors.append(
-                    OutlinedTensor(name, shape, kind, None if first in carried else first)
-                )
+                parameter = None if first in carried else first
             else:
-                kind = self._plan.float_types.get(name, self._file.kinds[name])
-                tensors.append(OutlinedTensor(name, shape, kind, None))
+                kind, parameter = self._plan.float_types.get(name, self._file.kinds[name]), None
+            tensors.append(OutlinedTensor(name, shape, kind, parameter))
         return Outline(self._file.values, tensors, self._writer().header_size)
 
     def write_file(self, model: Any, output: Output, path: Path, recipe: bytes) -> None:
