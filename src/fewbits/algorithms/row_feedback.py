@@ -50,10 +50,9 @@ class RowFeedback:
         hessian = hessian[blocks[..., None], order[..., None], order[:, None]]
         shares, pivots = torch.zeros_like(hessian), torch.empty_like(costs)
         for turn in _turns(size):
-            inverse, step = hessian[:, turn.start :, turn.start :].inverse(), size // _TURNS
-            shares[:, turn, : turn.start] = (
-                inverse[:, :step] @ hessian[:, turn.start :, : turn.start]
-            )
+            later, step = hessian[:, turn.start :], size // _TURNS
+            inverse = later[..., turn.start :].inverse()
+            shares[:, turn, : turn.start] = inverse[:, :step] @ later[..., : turn.start]
             pivots[:, turn] = inverse[:, :step, :step].inverse().diagonal(dim1=1, dim2=2)
         gain = float((pivots * variances[blocks, order]).sum() / costs.sum())
         return cls(order + size * blocks, shares, gain) if gain < _WORTHWHILE else None

@@ -168,7 +168,6 @@ def _unlisted_files(folder: Path) -> Earlier:
 def _is_foreign_weights(path: Path) -> bool:
     """Tells whether another program may have written a file, as for a fine-tune of an export."""
     with suppress(OSError, InputError):
-        return (
-            not own_digest(path) and quantization_of(path.parent).get("quant_method") != "fewbits"
-        )
+        if not own_digest(path):
+            return quantization_of(path.parent).get("quant_method") != "fewbits"
     return False

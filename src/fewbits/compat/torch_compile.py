@@ -11,6 +11,9 @@ __all__ = ["assert_async", "in_fake_mode", "is_fake", "nonstrict_trace"]
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
+# Asserts a boolean scalar on its own device, without waiting for that device.
+assert_async = torch._assert_async
+
 
 def in_fake_mode() -> bool:
     """Tells whether new tensors are fake, as they are while torch.compile traces."""
@@ -20,8 +23,3 @@ def in_fake_mode() -> bool:
 def nonstrict_trace(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Makes Dynamo trace a function by running it on fake tensors, not by reading its bytecode."""
     return torch._dynamo.nonstrict_trace(function)
-
-
-def assert_async(condition: torch.Tensor) -> None:
-    """Asserts a boolean scalar on its own device, without waiting for that device."""
-    torch._assert_async(condition)

@@ -132,9 +132,8 @@ class CpuBackend:
 
     def extents(self, x: torch.Tensor, group: int) -> tuple[torch.Tensor, torch.Tensor]:
         low, high = empty(2, len(x), -(-x.shape[1] // group))
-        self.kernels.extents(
-            array_of(x), group, array_of(low), array_of(high), torch.get_num_threads()
-        )
+        arguments = array_of(x), group, array_of(low), array_of(high)
+        self.kernels.extents(*arguments, torch.get_num_threads())
         return low, high
 
     def encode(

@@ -50,9 +50,9 @@ class TensorCore:
                 f"the {self.name} has no 8-bit float instruction; use h100, or set compute to fp16"
             )
         for instruction in self.instructions:
-            a, b = (_input_for(instruction, operand) for operand in (x, w))
+            a, b = ([each for each in instruction.inputs if holds(each, dtype)] for dtype in (x, w))
             if a and b:
-                return Issued(instruction, a, b)
+                return Issued(instruction, a[0], b[0])
         raise InputError(
             f"no instruction of the {self.name} takes {x} and {w} exactly; "
             "set compute to tf32, bf16 or fp16"
@@ -60,10 +60,6 @@ class TensorCore:
 
     def __repr__(self) -> str:
         return self.name
-
-
-def _input_for(instruction: Instruction, operand: DType) -> FloatDType | None:
-    return next((dtype for dtype in instruction.inputs if holds(dtype, operand)), None)
 
 
 _A100 = (

@@ -65,9 +65,8 @@ class PackingSaved(torch.autograd.graph.saved_tensors_hooks):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _pack(self, x: torch.Tensor) -> _Saved:
         is_plain = type(x) is torch.Tensor and x.layout == torch.strided and x.is_floating_point()
-        if not is_plain or x.numel() < _MIN_ELEMENTS or 0 in x.stride():
-            return _kept(x), None
-        if comes_from_parameter(x, through=RoundGradient):
+        is_worthwhile = is_plain and x.numel() >= _MIN_ELEMENTS and 0 not in x.stride()
+        if not is_worthwhile or comes_from_parameter(x, through=RoundGradient):
             return _kept(x), None
         # With the axes in memory order, all transposes of a tensor share one quantized copy.
         values = x.detach().permute(sorted(range(x.ndim), key=x.stride, reverse=True))

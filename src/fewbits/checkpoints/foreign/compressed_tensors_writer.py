@@ -25,9 +25,8 @@ def holds(format: Format, cols: int) -> bool:
         holds_negatives = format.dtype.signed or format.asymmetric
         fits = format.dtype.bits <= 8 and holds_negatives and not (is_shared or format.offset)
         return fits and has_wide_scales
-    return str(format) in PRESET_LAYOUTS or (
-        format.dtype == dtypes.float8_e4m3fn and has_wide_scales
-    )
+    is_fp8 = format.dtype == dtypes.float8_e4m3fn and has_wide_scales
+    return is_fp8 or str(format) in PRESET_LAYOUTS
 
 
 def write(fields: Fields, compute: Format | None) -> tuple[dict[str, Array], dict[str, Any]]:

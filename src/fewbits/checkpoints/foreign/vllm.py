@@ -73,9 +73,8 @@ def has_kernel(format: Format) -> bool:
     rows, group = format.block
     if isinstance(format.dtype, IntDType):
         return group is None or group in _INTEGER_GROUPS
-    return (
-        group is None or (rows, group) == (BLOCK, BLOCK) or str(format) in (*_MICROSCALED, "nvfp4")
-    )
+    is_block = (rows, group) == (BLOCK, BLOCK)
+    return group is None or is_block or str(format) in (*_MICROSCALED, "nvfp4")
 
 
 def experts_need(format: Format, rounds_inputs: bool, hidden: int, inner: int) -> str | None:

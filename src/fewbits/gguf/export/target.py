@@ -184,11 +184,9 @@ class Gguf(GgufFormats):
         return {name: each.names[0] for each, names in _predicting(model) for name in names}
 
     def rearranged(self, skeleton: Any) -> dict[str, Rearranged]:
-        placed = [
-            (x, [x.ref.name]) for x in placements(skeleton, architecture_of_model(skeleton))[0]
-        ]
+        placed, _ = placements(skeleton, architecture_of_model(skeleton))
         found = {}
-        for each, names in [*placed, *_predicting(skeleton)]:
+        for each, names in [*((x, [x.ref.name]) for x in placed), *_predicting(skeleton)]:
             if (order := each.columns) is not None:
                 found[names[0]] = Rearranged(partial(_is_exact, each), torch.from_numpy(order))
             elif each.rule.is_turned and not _obstacle(each):

@@ -68,8 +68,7 @@ class _Place(NamedTuple):
 
     position: int  # among the tensors of its role, or else the number of its layer
     total: int  # of such positions
-    experts: int
-    is_grouped: bool  # whether four query heads or more share each key and value head
+    model: "_Model"
 
 
 _Condition = Callable[[_Place], bool]
@@ -99,7 +98,10 @@ def _tiny(usual: str, wider: str, output: str) -> dict[str, _Choices]:
         "usual": usual,
         "head": "Q5_K",
         "embedding": wider,
-        "value": [(lambda place: place.is_grouped or place.experts >= 4, "Q4_K"), wider],
+        "value": [
+            (lambda place: place.model.is_grouped or place.model.experts >= 4, "Q4_K"),
+            wider,
+        ],
         "output": output,
         "down": [(_first_part(8), wider)],
     }
@@ -113,7 +115,7 @@ _TINY = {
     "IQ2_S": _tiny("IQ2_XS", "IQ3_S", "IQ3_S"),
     "IQ2_M": _tiny("IQ2_S", "IQ3_S", "IQ3_S"),
 }
-_GROUPED = attrgetter("is_grouped")
+_GROUPED = attrgetter("model.is_grouped")
 _FIRST_EIGHTH = _first_part(8)
 _SOME_Q6_K: _Choices = [(_ends_and_thirds, "Q6_K")]
 # Each file type's usual type, and the roles that may get another. The head is Q6_K unless given.
@@ -211,12 +213,8 @@ def tensor_types(name: str, outline: Outline) -> dict[str, GGMLQuantizationType]
         role, width = roles[tensor.name], tensor.shape[-1]
         # Shared experts give a layer two of each projection, so there the layer's number is used.
         is_by_layer = role != "value" and model.experts > 1 and file_type not in _TINY
-        place = _Place(
-            _layer(tensor.name) if is_by_layer else seen[role],
-            values if role == "value" else model.layers,
-            model.experts,
-            model.heads_per_key >= 4,
-        )
+        position = _layer(tensor.name) if is_by_layer else seen[role]
+        place = _Place(position, values if role == "value" else model.layers, model)
         seen[role] += 1
         usual = _choose(rules["usual"], place, "")
         kind = _choose(rules.get(role, usual), place, usual)
@@ -248,7 +246,7 @@ class _Model(NamedTuple):
     architecture: str
     layers: int
     experts: int
-    heads_per_key: int  # in the first layer
+    is_grouped: bool  # whether four query heads or more share each key and value head in layer 0
     is_70b: bool
 
     @classmethod
@@ -267,7 +265,7 @@ class _Model(NamedTuple):
         is_70b = layers - number("nextn_predict_layers") == _LAYERS_OF_70B.get(architecture)
         if architecture.startswith("llama") and (heads == keys or experts == 8):
             is_70b = False  # Those are the first LLaMA's 65B, and Mixtral.
-        return cls(architecture, layers, experts, heads // keys if keys else 0, is_70b)
+        return cls(architecture, layers, experts, keys != 0 and heads // keys >= 4, is_70b)
 
 
 def _rules(file_type: str, model: _Model) -> dict[str, _Choices]:

@@ -3,8 +3,8 @@
 import warnings
 from typing import Any
 
-import transformers
 from gguf import PoolingType
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING, AutoConfig
 
 from fewbits.errors import InputError
 from fewbits.gguf.file import embedding
@@ -127,13 +127,10 @@ def config_of(gguf: GgufFile) -> Any:
             stacklevel=1,
         )
     try:
-        config = transformers.AutoConfig.for_model(model_type, **fields)
+        config = AutoConfig.for_model(model_type, **fields)
     except (ValueError, TypeError, ArithmeticError) as error:
         raise InputError(f"its metadata makes no {model_type} config: {error}") from None
-    classes = (
-        transformers.MODEL_MAPPING if is_embedder else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    )
-    kind: Any = architecture.model or classes[type(config)]
-    config.architectures = [architecture.model or kind.__name__]
+    classes: Any = MODEL_MAPPING if is_embedder else MODEL_FOR_CAUSAL_LM_MAPPING
+    config.architectures = [architecture.model or classes[type(config)].__name__]
     config.name_or_path, config.quantization_config = str(gguf.path), {"quant_method": "gguf"}
     return config

@@ -55,9 +55,8 @@ def require_same(pipeline: Pipeline, file: GgufFile, width: int) -> None:
     if theirs is None or theirs.pooling != pipeline.pooling:
         raise _unlike(file, f"pooling by {pipeline.pooling[0]}")
     lowers = file.values.get("tokenizer.ggml.normalizer.lowercase", True)
-    if pipeline.do_lower_case and not (
-        file.values.get("tokenizer.ggml.model") == "bert" and lowers
-    ):
+    is_wordpiece = file.values.get("tokenizer.ggml.model") == "bert"
+    if pipeline.do_lower_case and not (is_wordpiece and lowers):
         raise _unlike(file, "do_lower_case")
     layers = [embedding.folded(each, width) for each in (pipeline, theirs)]
     a, b = (torch.from_numpy(np.column_stack(x)) if x else torch.ones(1) for x in layers)

@@ -144,9 +144,8 @@ class Heads(Setting):
         size, heads = head_size(config), config.num_attention_heads
         if self.fill_width and size * heads != config.hidden_size:
             Fixed("head_dim", config.hidden_size / heads).write(config)
-        count: Any = (
-            config.num_key_value_heads if hasattr(type(config), "num_key_value_heads") else heads
-        )
+        is_grouped = hasattr(type(config), "num_key_value_heads")
+        count: Any = config.num_key_value_heads if is_grouped else heads
         if self.headless:
             count = [0 if kind == self.headless else count for kind in config.layer_types]
         sizes = dict.fromkeys(("attention.key_length", "attention.value_length"), size)

@@ -101,11 +101,9 @@ def _replay(is_real: bool) -> Callable[..., list[torch.Tensor]]:
         given: dict[str, Any] = {_TENSOR: iter(tensors), _SIZE: iter(sizes)}
         leaves = [next(given[x]) if isinstance(x, str) and x in given else x for x in constants]
         arguments = pytree.tree_unflatten(leaves, structure)
+        result = (function if is_real else empty_result)(*arguments)
         if is_real:
-            result = function(*arguments)
             _require_same_format(result, empty_result(*arguments))
-        else:
-            result = empty_result(*arguments)
         return [x.contiguous() for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor)]
 
     return run

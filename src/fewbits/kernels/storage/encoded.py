@@ -235,20 +235,17 @@ class Encoded:
     @cached_property
     def transform(self) -> InputTransform | None:
         """The transform of the input, or None if the stored columns are the tensor's own."""
-        parts = {
-            name: self.parts[name] for name, spec in self.specs.items() if spec.kind == "transform"
-        }
-        return InputTransform(**parts) if parts else None
+        if self.order is None and self.column_scale is None:
+            return None
+        return InputTransform(self.order, self.column_scale)
 
     def undo_transform(self, stored_columns: torch.Tensor) -> torch.Tensor:
         """Undoes the input transform, if there is one, on a matrix of stored columns."""
-        transform = self.transform
-        return stored_columns if transform is None else transform.undo(stored_columns)
+        return stored_columns if self.transform is None else self.transform.undo(stored_columns)
 
     def undo_order(self, per_column: torch.Tensor) -> torch.Tensor:
-        """Puts the codes or the scales of the stored columns in the tensor's order."""
-        transform = self.transform
-        return per_column if transform is None else transform.undo_order(per_column)
+        """Puts stored codes or scales in the tensor's order. Rotated ones have no other order."""
+        return per_column if self.order is None else per_column[:, self.order.argsort()]
 
     @cached_property
     def without_transform(self) -> Self:
@@ -284,11 +281,9 @@ class Encoded:
         shift = "zero_point" if self.format.asymmetric else "offset"
         planes = map(plane, ("codes", "scale", shift, "super_scale", "super_offset"))
         outer_scale = 1.0 if self.outer_scale is None else float(self.outer_scale)
-        shape = blocks.rows, blocks.cols
+        shape, group = (blocks.rows, blocks.cols), blocks.group
         columns = None if self.column_scale is None else in_blocks(self.column_scale.float())
-        return cpu.TiledWeight(
-            backend, shape, planes, blocks.group, outer_scale, self.order, columns
-        )
+        return cpu.TiledWeight(backend, shape, planes, group, outer_scale, self.order, columns)
 
 
 def tiled_bytes(encoded: Encoded, backend: object) -> int:

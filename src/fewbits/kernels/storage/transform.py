@@ -37,10 +37,6 @@ def in_blocks(x: torch.Tensor) -> torch.Tensor:
     return torch.unflatten(x, -1, (rotation_size(x.shape[-1]), -1)).mT.flatten(-2)
 
 
-def _from_blocks(x: torch.Tensor) -> torch.Tensor:
-    return torch.unflatten(x, -1, (-1, rotation_size(x.shape[-1]))).mT.flatten(-2)
-
-
 class InputTransform(NamedTuple):
     """Relates a weight to its stored form: `x @ undo(stored).T == apply(x) @ stored.T`.
 
@@ -74,14 +70,12 @@ class InputTransform(NamedTuple):
 
     def undo(self, stored: torch.Tensor) -> torch.Tensor:
         """Returns the weight that a matrix of stored columns stands for."""
-        if self.column_scale is None:
-            return self.undo_order(stored)
+        if self.order is not None:
+            return stored[:, self.order.argsort()]
+        assert self.column_scale is not None
         wide = stored.to(torch.promote_types(stored.dtype, torch.float32))
-        return (_from_blocks(hadamard(wide)) * self.column_scale).to(stored.dtype)
-
-    def undo_order(self, stored: torch.Tensor) -> torch.Tensor:
-        """Puts stored codes or scales in the tensor's order. Rotated ones have no other order."""
-        return stored if self.order is None else stored[:, self.order.argsort()]
+        blocks = torch.unflatten(hadamard(wide), -1, (-1, rotation_size(wide.shape[-1])))
+        return (blocks.mT.flatten(-2) * self.column_scale).to(stored.dtype)
 
     def require_valid(self) -> None:
         """Raises unless the transform can be undone, which one from a damaged file may not be."""

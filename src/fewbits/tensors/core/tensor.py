@@ -137,11 +137,8 @@ class Tensor(torch.Tensor):
 
         Returns None for a view that cuts through groups.
         """
-        encoded, view = self._cell.encoded, self._view
-        if view.is_all_of(encoded):
-            return encoded, False
-        flipped = view.transposed()
-        if flipped.is_all_of(encoded):
+        encoded, view, flipped = self._cell.encoded, self._view, self._view.transposed()
+        if not view.is_all_of(encoded) and flipped.is_all_of(encoded):
             return encoded, True
         if upright := views.standalone(encoded, view):
             return upright, False
@@ -314,10 +311,9 @@ class Tensor(torch.Tensor):
         prefix = "fewbits.Tensor("
         with without_override():
             has_values = not self.is_meta and not is_traced(self._codes)
-            shown = (
-                torch_tensors.format_values(self._decode(), len(prefix)) if has_values else "..."
-            )
-            facts = [shown, f"format={str(self.format)!r}"]
+            facts = ["...", f"format={str(self.format)!r}"]
+            if has_values:
+                facts[0] = torch_tensors.format_values(self._decode(), len(prefix))
             if not has_values or self.numel() == 0:
                 facts.append(f"size={tuple(self.shape)}")
             if self.format.is_scaled and self._dtype != torch.float32:

@@ -36,11 +36,9 @@ def storage_of(tensor: Tensor) -> Encoded:
 def exact_values(tensor: torch.Tensor) -> torch.Tensor:
     """Returns the values on the CPU, without rounding them to a packed tensor's 16-bit dtype."""
     tensor = tensor.detach()
-    if isinstance(tensor, Tensor):
-        tensor = (
-            tensor.to(torch.float32).dequantize() if tensor.format.is_scaled else tensor.float()
-        )
-    return tensor.cpu()
+    # A scaled tensor stays packed under `float`.
+    wide = tensor.float() if isinstance(tensor, Tensor) else tensor
+    return (wide.dequantize() if isinstance(wide, Tensor) else wide).cpu()
 
 
 def is_whole(tensor: Tensor, is_transposed: bool = False) -> bool:

@@ -24,15 +24,12 @@ _MOST_LOST = 0.5  # the share of an update that any other tensor may lose
 _KIND = attrgetter("dtype", "block", "is_scaled", "asymmetric", "offset", "has_super_blocks")
 
 
-def _errors(encoded: Encoded, values: torch.Tensor) -> torch.Tensor:
-    """Returns how far the stored values are from `values`, in the latter's dtype."""
+def _distance(encoded: Encoded, values: torch.Tensor) -> float:
+    """Returns how far the stored values are from `values`, once rounded to the latter's dtype."""
     held = narrow_decoded(encoded.decode(), values.dtype, encoded.format)
     is_same = (held == values) | held.isnan() & values.isnan()
-    return (held.float() - values.float()).masked_fill_(is_same, 0)
-
-
-def _distance(encoded: Encoded, values: torch.Tensor) -> float:
-    return float(torch.linalg.vector_norm(_errors(encoded, values), dtype=torch.float64))
+    errors = (held.float() - values.float()).masked_fill_(is_same, 0)
+    return float(torch.linalg.vector_norm(errors, dtype=torch.float64))
 
 
 def in_full(

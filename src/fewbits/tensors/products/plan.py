@@ -219,9 +219,8 @@ class LinearPlan:
         compute, isa = self.arithmetic.compute, self.backend.name
         if not self._tiles_weight:
             run = partial(routes.by_decoded_slabs, compute=compute)
-            cause = (
-                "" if cpu.has_linear(format.dtype) else ": none reads such a type of over 8 bits"
-            )
+            is_read = cpu.has_linear(format.dtype)
+            cause = "" if is_read else ": none reads such a type of over 8 bits"
             return self._decoding(run, f"the {isa} back end has no kernel for {format}{cause}")
 
         is_plain_float = self.x.format is None and self.x.dtype.is_floating_point

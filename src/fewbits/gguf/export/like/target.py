@@ -120,10 +120,8 @@ class GgufLike(GgufFormats):
         for ref in family:
             if flaw := super().flaw([ref]):
                 return flaw
-        is_mixed = (
-            len(family) > 1
-            and len({x[0] for ref in family if (x := blocks_of(matrix_of(ref)))}) > 1
-        )
+        written = (blocks_of(matrix_of(ref)) for ref in family)
+        is_mixed = len(family) > 1 and len({each[0] for each in written if each}) > 1
         return "it shares a tensor with weights of another type" if is_mixed else None
 
     def outline(self, skeleton: Any, tokenizer: Any) -> Outline:
@@ -154,9 +152,8 @@ class GgufLike(GgufFormats):
     def _in_blocks(self, name: str, matrices: dict[str, torch.Tensor]) -> tuple[Type, Array] | None:
         """Returns a tensor as blocks, or None if none hold exactly its parameters' values."""
         runs, first = self._plan.runs[name], next(iter(matrices.values()))
-        if name in self._plan.float_types or not (
-            isinstance(first, Tensor) and first.format.is_scaled
-        ):
+        is_float = name in self._plan.float_types
+        if is_float or not (isinstance(first, Tensor) and first.format.is_scaled):
             return None
         if runs[0].view == "columns":
             return blocks_of(first, runs[0].order.numpy())
