@@ -16,8 +16,6 @@ from fewbits.tensors.core.tensor import Tensor
 
 
 class ExpertStatistics(NamedTuple):
-    """What calibration found for one expert."""
-
     factor: HessianFactor | None  # None rounds the expert to nearest.
     corrected: torch.Tensor | None  # weights to round in place of its own
 

@@ -26,7 +26,6 @@ def to_numpy(tensor: torch.Tensor) -> Array:
 
 
 def to_torch(array: Array) -> torch.Tensor:
-    """Copies an array into a tensor of the same dtype."""
     raw = torch.from_numpy(np.array(array, order="C").reshape(-1).view(np.uint8))
     return reinterpret(raw, getattr(torch, array.dtype.name), array.shape)
 

@@ -107,7 +107,6 @@ def descriptions_in(metadata: Iterable[Mapping[str, str]]) -> dict[str, Any]:
 
 
 def list_files(paths: Sequence[Path], settings: Settings) -> Listing:
-    """Lists the tensors of local safetensors files."""
     entries: dict[str, Entry] = {}
     files: dict[str, Any] = {}
     metadata: list[Mapping[str, str]] = []

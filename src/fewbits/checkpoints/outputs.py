@@ -137,7 +137,6 @@ def _manifest(folder: Path) -> dict[str, Saved]:
 
 
 def _earlier_files(folder: Path) -> Earlier:
-    """Returns the files of the model that is in a folder."""
     if not (manifest := _manifest(folder)):
         return _unlisted_files(folder)
     listed = {k: None if is_weight_file(k) else [x.xxh3] for k, x in manifest.items()}

@@ -36,7 +36,6 @@ def is_gguf(source: Source) -> bool:
 
 
 def gguf_file(source: Source) -> "GgufFile | None":
-    """Opens a source if it is a GGUF file."""
     if not is_gguf(source):
         return None
     from fewbits.gguf.file.reader import GgufFile  # It is slow to import.

@@ -74,7 +74,6 @@ def to_signed(fields: Array, bits: int) -> Array:
 
 
 def to_unsigned(values: Array, bits: int) -> Array:
-    """Converts signed values to offset binary."""
     return values.astype(np.int8).view(np.uint8) + np.uint8(1 << bits - 1)
 
 
@@ -100,6 +99,5 @@ def pack_stream(fields: Array, bits: int) -> Array:
 
 
 def is_exact_in(values: Array, dtype: str) -> bool:
-    """Tells whether the dtype of that name holds every value exactly."""
     with np.errstate(over="ignore"):
         return bool((values.astype(numpy_dtype(dtype)).astype(values.dtype) == values).all())

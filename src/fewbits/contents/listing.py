@@ -47,8 +47,6 @@ class Listed:
 
 @dataclass(frozen=True)
 class Listing:
-    """Holds a checkpoint's kind, its tensors, and remarks for the user."""
-
     kind: str  # "safetensors", "fewbits", "gptq", "gguf" ...
     tensors: list[Listed]
     notes: list[str] = field(default_factory=list)

@@ -60,7 +60,6 @@ def has_int8_linear(dtype: DType) -> bool:
 
 
 def has_accumulator(accumulator: DType | Issued) -> bool:
-    """Tells whether the core can emulate this accumulator."""
     has_fraction = isinstance(accumulator, FloatDType) and accumulator.mantissa_bits > 0
     return has_fraction or isinstance(accumulator, IntDType | Issued)
 
@@ -232,7 +231,6 @@ class CpuBackend:
         return self.kernels.tiled_bytes(rows, cols, element_of(dtype), _core.Part[tiling])
 
     def tile(self, packed: torch.Tensor, cols: int, dtype: DType, tiling: Tiling) -> torch.Tensor:
-        """Converts packed rows to the tiled layout."""
         layout = cols, element_of(dtype), _core.Part[tiling]
         tiled = allocate_weight_bytes(self.tiled_bytes(len(packed), cols, dtype, tiling))
         self.kernels.tile(array_of(packed), *layout, array_of(tiled), torch.get_num_threads())

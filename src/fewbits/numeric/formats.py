@@ -197,7 +197,6 @@ def require_quantizable(format: Format) -> Format:
 
 
 def is_unsigned(format: Format) -> bool:
-    """Tells whether the format holds no negative values."""
     return format.dtype.min >= 0 and not (format.asymmetric or format.offset)
 
 
@@ -211,7 +210,6 @@ def unsigned_error(format: Format, allows_zero_point: bool = True) -> InputError
 
 
 def suits_width(format: Format, cols: int) -> bool:
-    """Tells whether the format can store rows of this length."""
     return not format.has_trellis or (cols > 0 and cols % TRELLIS_WIDTH == 0)
 
 

@@ -58,6 +58,5 @@ class Patterns:
         return max(found, key=self._places.__getitem__, default=None)
 
     def unmatched(self, names: Iterable[str]) -> list[str]:
-        """Returns the patterns that match none of the names."""
         matched = {pattern for name in names for pattern in self._matching(name)}
         return [pattern for pattern in self._places if pattern not in matched]

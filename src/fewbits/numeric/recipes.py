@@ -160,7 +160,6 @@ def format_for(recipe: Recipe, modules: Iterable[str], is_embedding: bool) -> Fo
 
 
 def has_override(recipe: Recipe, modules: Iterable[str]) -> bool:
-    """Returns whether an override matches any of these module names."""
     return _patterns_of(recipe).last_match(modules) is not None
 
 
@@ -170,7 +169,6 @@ def dead_overrides(recipe: Recipe, modules: Iterable[str]) -> list[str]:
 
 
 def _patterns_of(recipe: Recipe) -> Patterns:
-    """Compiles a recipe's patterns on their first use."""
     if "_patterns" not in vars(recipe):
         vars(recipe)["_patterns"] = Patterns(recipe.overrides)
     patterns: Patterns = vars(recipe)["_patterns"]

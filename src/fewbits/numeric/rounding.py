@@ -41,7 +41,6 @@ def nearest_code(dtype: DType, x: Fraction | float) -> int | None:
 
 
 def value_of(dtype: DType, code: int) -> float:
-    """Returns the value that a code of `dtype` stands for."""
     if isinstance(dtype, FloatDType):
         return dtype.value_of(code)
     if isinstance(dtype, CodebookDType):

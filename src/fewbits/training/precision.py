@@ -103,7 +103,6 @@ def _read_recipe(weights: object, model: nn.Module, precision: Precision) -> Rec
 def _layer_forwards(
     model: nn.Module, precision: Precision, recipe: Recipe | None
 ) -> list[Prepared]:
-    """Returns a new `forward` for each module that needs one."""
     # torch's attention reads the weight of `out_proj` itself, and never calls that layer.
     callers = {m.out_proj: m for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
     layers: dict[nn.Module, LayerForward] = {}

@@ -20,7 +20,6 @@ _Restore = Callable[[], torch.Tensor]  # gives a saved tensor's values back
 
 
 def _kept(x: torch.Tensor) -> _Restore:
-    """Saves a tensor as it is."""
     x, version = x.detach(), version_of(x)
 
     def restore() -> torch.Tensor:

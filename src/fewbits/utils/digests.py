@@ -10,7 +10,6 @@ DIGEST_LENGTH = 16  # hexadecimal digits
 
 
 def digest_of(data: Any) -> str:
-    """Returns the digest of bytes, or of any other contiguous buffer."""
     return xxhash.xxh3_64_hexdigest(data)
 
 

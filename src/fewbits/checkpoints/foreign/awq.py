@@ -14,7 +14,6 @@ _NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's ei
 
 
 def find(header: Header, settings: Settings) -> Iterator[Listed]:
-    """Claims and lists the AWQ layers of a checkpoint."""
     gptq.require_weights_alone(header, settings)
     named = (settings.get(key) for key in ("version", "format", "checkpoint_format"))
     layout = str(next(filter(None, named), "gemm")).lower()

@@ -16,7 +16,6 @@ _SCALE = "_scale_inv"  # Despite the name, values are multiplied by it.
 
 
 def find(header: Header, settings: Settings) -> Iterator[Listed]:
-    """Claims and lists the FP8 layers of a checkpoint."""
     for name in header.stems(_SCALE):
         yield _layer(header, settings, name, name + _SCALE)
     for ending in ".scale", ".qscale_weight":  # DeepSeek and Mistral also use these names.

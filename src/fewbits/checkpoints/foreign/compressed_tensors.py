@@ -242,7 +242,6 @@ def _granularity(
 
 
 def _codes(stored: Array, bits: int, count: int) -> Array:
-    """Unpacks `count` codes from each stored row."""
     if stored.dtype == np.uint8:
         return unpack_stream(stored, bits, count)
     if stored.dtype != np.int32:

@@ -17,7 +17,6 @@ _SCALE_DTYPE = "float8_e8m0fnu"
 
 
 def find(header: Header, settings: Settings) -> Iterator[Listed]:
-    """Claims and lists the MXFP4 stacks of a checkpoint."""
     for name in header.stems("_blocks"):
         # The ending is a common word, so without a config it is not evidence enough.
         is_packed = header.left[f"{name}_blocks"].dtype == "uint8"

@@ -36,8 +36,6 @@ _NOT_APPLIED = {
 
 
 class _Packing(NamedTuple):
-    """Describes how one layer is stored."""
-
     layout: str
     bits: int
     rows: int
@@ -55,7 +53,6 @@ class _Packing(NamedTuple):
 
 
 def find(header: Header, settings: Settings) -> Iterator[Listed]:
-    """Claims and lists the GPTQ layers of a checkpoint."""
     require_weights_alone(header, settings)
     layout = _layout(settings)
     for module in header.stems(".qweight"):

@@ -63,8 +63,6 @@ _SLOWDOWN = 1.03
 
 
 class _GgufSizes:
-    """The exact sizes of a GGUF file's parts."""
-
     def __init__(self, outline: Outline) -> None:
         self._outline = outline
 

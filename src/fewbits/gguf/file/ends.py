@@ -29,7 +29,6 @@ _SCHEMA = dict.fromkeys(_KEYS, int) | {OLLAMA_KEY: list[int], _TOKENS: list[str]
 
 
 def named_ends(vocabulary: Mapping[str, int]) -> list[int]:
-    """Returns the tokens that end a reply because of their names."""
     known = vocabulary.keys()
     others = {"<|end|>"} if any(pair <= known for pair in _CHANNEL_ENDS) else set()
     others |= set() if known.isdisjoint(_WITH_HTML) else {"</s>"}

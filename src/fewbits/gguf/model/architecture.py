@@ -105,7 +105,6 @@ class Placement:
         return math.prod(self.shape if self.rule.is_turned else self.shape[:-1])
 
     def pieces(self) -> list[Piece]:
-        """Lists its tensors in the file."""
         *outer, cols = self.shape
         indices, pieces = np.arange(self.units).reshape(*outer, -1), []
         for name, rearrange in zip(self.names, self.rule.pieces.values(), strict=True):

@@ -357,7 +357,6 @@ READ_AS = {"qwen2_vl_text": "qwen2"}
 
 
 def entry_name(config: Any) -> str:
-    """Returns the table's name for a text model's config."""
     if config.model_type == "granitemoehybrid" and not config.num_local_experts:
         return "granitemoehybrid dense"
     if config.model_type == "gemma3_text" and config.use_bidirectional_attention is True:

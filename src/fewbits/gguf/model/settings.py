@@ -221,8 +221,6 @@ class NoWindow(Setting):
 
 @dataclass(frozen=True)
 class Experts(Setting):
-    """The number of experts, and how many of them each token takes."""
-
     count: str = "num_local_experts"
     used: str = "num_experts_per_tok"
     is_optional: bool = False

@@ -27,7 +27,6 @@ def _layers(
 
 
 def _plus_one(tensors: Tensors) -> Tensors:
-    """Adds one to the weights of every norm."""
     rules = {name: to(each) if isinstance(each, str) else each for name, each in tensors.items()}
     return {k: replace(x, change=PLUS_ONE) if k.endswith("norm") else x for k, x in rules.items()}
 

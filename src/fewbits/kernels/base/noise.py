@@ -16,7 +16,6 @@ def mix(x: _Words) -> _Words:
 
 
 def indices_like(like: torch.Tensor) -> torch.Tensor:
-    """Returns the flat index of each element, in the shape of `like`."""
     return torch.arange(like.numel(), device=like.device).view(like.shape)
 
 

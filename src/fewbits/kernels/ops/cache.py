@@ -64,7 +64,6 @@ class CacheCodec:
     def empty(
         self, shape: tuple[int, ...], device: torch.device
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Allocates the codes and the scales for rows in this shape."""
         codes, scales = (
             torch.empty(*shape, size, dtype=torch.uint8, device=device) for size in self.row_bytes
         )

@@ -188,7 +188,6 @@ def linear_backward(x: torch.Tensor, encoded: Encoded, rounding: FloatDType | No
 
 
 def can_quantize_operand(format: Format) -> bool:
-    """Tells whether `quantize_operand` supports this format."""
     return (
         format.dtype in (dtypes.int8, *_FP8)
         and format.scale_dtype in (dtypes.float16, dtypes.float32)

@@ -27,7 +27,6 @@ _TORCH_ROUNDINGS: dict[str, Callable[..., torch.Tensor]] = {
 
 
 def is_wide(dtype: DType) -> bool:
-    """Tells whether casts to this dtype belong to `cast_wide`."""
     is_wide_integer = isinstance(dtype, IntDType) and dtype.bits > 16
     return is_wide_integer or dtype in (dtypes.float64, dtypes.boolean)
 

@@ -118,7 +118,6 @@ class Encoded:
         return self.with_parts(parts, self.tiled_for)
 
     def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Self:
-        """Returns a copy with `function` applied to each part."""
         parts = {name: function(part) for name, part in self.parts.items()}
         return self.with_parts(parts, self.tiled_for)
 
@@ -128,7 +127,6 @@ class Encoded:
         return spec.row_length(self.shape), spec.dtype
 
     def tiling(self, part: str) -> cpu.Tiling:
-        """Returns the way in which the CPU's kernels tile this part."""
         if part in ("scale", "offset") and self.format.has_super_blocks:
             return "integer_scales"
         return "codes" if part == "codes" else "per_group"

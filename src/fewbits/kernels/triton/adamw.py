@@ -189,7 +189,6 @@ def _adamw_step(
 
 
 def take_step(step: AdamStep) -> None:
-    """Runs one AdamW step in place."""
     rows, cols = step.parameters.shape
     count = rows * ceil_div(cols, adamw.BLOCK)
     # The kernel reads no scales for unscaled moments, so any pointer can stand in for them.

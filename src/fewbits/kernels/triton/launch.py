@@ -35,7 +35,6 @@ def capability(device: torch.device) -> tuple[int, int]:
 
 @cache
 def sm_count(device: torch.device) -> int:
-    """Returns the number of streaming multiprocessors on the device."""
     if device.type != "cuda":
         return 2  # The interpreter needs a count that lets small tests take the split-K path.
     return int(torch.cuda.get_device_properties(device).multi_processor_count)

@@ -166,7 +166,6 @@ class Tensor(torch.Tensor):
         return tensor
 
     def _decode_storage(self) -> torch.Tensor:
-        """Decodes the whole storage that this tensor is a view of."""
         return views.narrow_decoded(self._cell.encoded.decode(), self._dtype, self.format)
 
     def _written(self, values: torch.Tensor, is_update: bool) -> Encoded:

@@ -70,7 +70,6 @@ def are_alike(a: Format, b: Format) -> bool:
 
 
 def warn_of_change(old: Format, new: Format) -> None:
-    """Says that a weight is stored in another format than before."""
     message = f"a weight in {old} is now stored in {new}, so that its new values are not rounded"
     if not new.is_scaled and new.dtype.bits >= 16:
         message += "; quantize_model(model.dequantize()) makes a transformers model small again"

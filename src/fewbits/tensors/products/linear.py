@@ -104,5 +104,4 @@ def _remembered_plan(x: torch.Tensor, matrix: Stored, arithmetic: Arithmetic) ->
 
 
 def is_bias(bias: object, size: int) -> bool:
-    """Tells whether `bias` is a plain vector of this size."""
     return isinstance(bias, torch.Tensor) and not isinstance(bias, Tensor) and bias.shape == (size,)

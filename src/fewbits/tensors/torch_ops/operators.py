@@ -56,7 +56,6 @@ def as_operands(given: Sequence[Any]) -> list[Any] | None:
 
 
 def as_values(x: Operand, dtype: torch.dtype) -> torch.Tensor:
-    """Returns an operand as a plain tensor of `dtype`."""
     if not isinstance(x, torch.Tensor):
         return torch.scalar_tensor(x, dtype=dtype, device="cpu")
     return as_float64(as_plain(x)) if dtype == torch.float64 else as_plain(x).to(dtype)

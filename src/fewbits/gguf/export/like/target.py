@@ -178,7 +178,6 @@ class GgufLike(GgufFormats):
         return kinds.pop(), joined(parts).numpy()
 
     def _data(self, refs: dict[str, ParameterRef], name: str) -> tuple[Type, Array]:
-        """Returns the type and the data of one of the file's tensors."""
         if (runs := self._plan.runs.get(name)) is None:
             return self._file.kinds[name], self._file.fetch(name)
         matrices = {each: matrix_of(refs[each]) for each in self._plan.parameters(name)}
