@@ -16,7 +16,6 @@ from fewbits.kernels.base.trellis import level_table
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import int8_table
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType, TrellisDType
-from fewbits.numeric.parts import Shape
 from fewbits.numeric.rounding import saturates_by_default
 from fewbits.numeric.tensor_cores import Issued
 
@@ -139,13 +138,14 @@ class CpuBackend:
         self, x: torch.Tensor, dtype: DType, scaling: Scaling | None, rounding: Rounding
     ) -> tuple[torch.Tensor, bool]:
         packed = empty(len(x), row_bytes(x.shape[1], dtype.storage_bits), dtype=torch.uint8)
-        source = array_of(x), element_of(dtype)
+        values, element = array_of(x), element_of(dtype)
         output = *_rounding(rounding), array_of(packed), torch.get_num_threads()
         if not x.is_floating_point():
-            return packed, self.kernels.encode_from_integers(*source, *output)
+            return packed, self.kernels.encode_from_integers(values, element, *output)
         is_double = x.dtype == torch.float64
         kernel = self.kernels.encode_double if is_double else self.kernels.encode_float
-        return packed, kernel(*source, *_scaling(scaling), *output)
+        arguments = values, element, *_scaling(scaling), *output
+        return packed, kernel(*arguments)
 
     def convert(
         self, packed: torch.Tensor, cols: int, source: DType, dtype: DType, rounding: Rounding
@@ -237,9 +237,10 @@ class CpuBackend:
         return tiled
 
     def untile(
-        self, tiled: torch.Tensor, rows: torch.Tensor, dtype: DType, shape: Shape, tiling: Tiling
+        self, plane: Plane, shape: tuple[int, int], tiling: Tiling, rows: torch.Tensor
     ) -> torch.Tensor:
         """Returns the chosen rows of a tiled matrix in the packed layout."""
+        tiled, dtype = plane
         packed = empty(len(rows), row_bytes(shape[1], dtype.storage_bits), dtype=torch.uint8)
         arguments = array_of(tiled), *shape, element_of(dtype), _core.Part[tiling], array_of(rows)
         self.kernels.untile(*arguments, array_of(packed), torch.get_num_threads())

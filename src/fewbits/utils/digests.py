@@ -17,4 +17,4 @@ def file_digest(path: Path, start: bytes = b"") -> str:
     """Returns the digest of a file, as if its first bytes were `start`."""
     with path.open("rb", buffering=0) as file:
         file.seek(len(start))
-        return hashlib.file_digest(file, lambda: xxhash.xxh3_64(start)).hexdigest()  # type: ignore[arg-type, return-value]
+        return hashlib.file_digest(file, lambda: xxhash.xxh3_64(start)).hexdigest()

@@ -313,4 +313,5 @@ def _empty_rows(
 
 @opaque_node(_empty_rows)
 def _untile(tiled: torch.Tensor, rows: torch.Tensor, isa: str, *layout: Any) -> torch.Tensor:
-    return cpu.BACKENDS[isa].untile(tiled, rows, *layout)
+    dtype, shape, tiling = layout
+    return cpu.BACKENDS[isa].untile((tiled, dtype), shape, tiling, rows)

@@ -85,8 +85,13 @@ def describe(tensor: Tensor) -> tuple[dict[str, Any], dict[str, torch.Tensor]] |
         name: reinterpret(stored[name], dtype, shape)
         for name, (shape, dtype) in part_layout(encoded.blocks, stored).items()
     }
-    description = {"format": str(encoded.format), "shape": list(encoded.shape), "parts": [*plain]}
-    description |= {"dtype": str(tensor._dtype).removeprefix("torch."), "transposed": transposed}
+    description = {
+        "format": str(encoded.format),
+        "shape": list(encoded.shape),
+        "parts": [*plain],
+        "dtype": str(tensor._dtype).removeprefix("torch."),
+        "transposed": transposed,
+    }
     if is_folded:
         description["folded"] = list(tensor._view.size)
     return description | tensor._arithmetic.names, plain

@@ -137,8 +137,11 @@ class Tensor(torch.Tensor):
 
         Returns None for a view that cuts through groups.
         """
-        encoded, view, flipped = self._cell.encoded, self._view, self._view.transposed()
-        if not view.is_all_of(encoded) and flipped.is_all_of(encoded):
+        encoded, view = self._cell.encoded, self._view
+        if view.is_all_of(encoded):
+            return encoded, False
+        flipped = view.transposed()
+        if flipped.is_all_of(encoded):
             return encoded, True
         if upright := views.standalone(encoded, view):
             return upright, False
