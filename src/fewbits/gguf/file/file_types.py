@@ -92,16 +92,17 @@ def _ends_and_thirds(place: _Place) -> bool:
     return not _middle(place) or (place.position - place.total // 8) % 3 == 2
 
 
+def _grouped_or_experts(place: _Place) -> bool:
+    return place.model.is_grouped or place.model.experts >= 4
+
+
 def _tiny(usual: str, wider: str, output: str) -> dict[str, _Choices]:
     """Returns the rules of a file type of one or two bits, which all have the same form."""
     return {
         "usual": usual,
         "head": "Q5_K",
         "embedding": wider,
-        "value": [
-            (lambda place: place.model.is_grouped or place.model.experts >= 4, "Q4_K"),
-            wider,
-        ],
+        "value": [(_grouped_or_experts, "Q4_K"), wider],
         "output": output,
         "down": [(_first_part(8), wider)],
     }
