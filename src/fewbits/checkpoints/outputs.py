@@ -137,7 +137,6 @@ def _manifest(folder: Path) -> dict[str, Saved]:
 
 
 def _earlier_files(folder: Path) -> Earlier:
-    """Returns the files of the model that is in a folder."""
     if not (manifest := _manifest(folder)):
         return _unlisted_files(folder)
     listed = {k: None if is_weight_file(k) else [x.xxh3] for k, x in manifest.items()}
@@ -168,7 +167,6 @@ def _unlisted_files(folder: Path) -> Earlier:
 def _is_foreign_weights(path: Path) -> bool:
     """Tells whether another program may have written a file, as for a fine-tune of an export."""
     with suppress(OSError, InputError):
-        return (
-            not own_digest(path) and quantization_of(path.parent).get("quant_method") != "fewbits"
-        )
+        if not own_digest(path):
+            return quantization_of(path.parent).get("quant_method") != "fewbits"
     return False

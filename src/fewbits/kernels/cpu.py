@@ -59,7 +59,6 @@ def has_int8_linear(dtype: DType) -> bool:
 
 
 def has_accumulator(accumulator: DType | Issued) -> bool:
-    """Tells whether the core can emulate this accumulator."""
     has_fraction = isinstance(accumulator, FloatDType) and accumulator.mantissa_bits > 0
     return has_fraction or isinstance(accumulator, IntDType | Issued)
 
@@ -131,23 +130,21 @@ class CpuBackend:
 
     def extents(self, x: torch.Tensor, group: int) -> tuple[torch.Tensor, torch.Tensor]:
         low, high = empty(2, len(x), -(-x.shape[1] // group))
-        self.kernels.extents(
-            array_of(x), group, array_of(low), array_of(high), torch.get_num_threads()
-        )
+        arguments = array_of(x), group, array_of(low), array_of(high)
+        self.kernels.extents(*arguments, torch.get_num_threads())
         return low, high
 
     def encode(
         self, x: torch.Tensor, dtype: DType, scaling: Scaling | None, rounding: Rounding
     ) -> tuple[torch.Tensor, bool]:
         packed = empty(len(x), row_bytes(x.shape[1], dtype.storage_bits), dtype=torch.uint8)
+        values, element = array_of(x), element_of(dtype)
         output = *_rounding(rounding), array_of(packed), torch.get_num_threads()
         if not x.is_floating_point():
-            return packed, self.kernels.encode_from_integers(
-                array_of(x), element_of(dtype), *output
-            )
+            return packed, self.kernels.encode_from_integers(values, element, *output)
         is_double = x.dtype == torch.float64
         kernel = self.kernels.encode_double if is_double else self.kernels.encode_float
-        arguments = array_of(x), element_of(dtype), *_scaling(scaling), *output
+        arguments = values, element, *_scaling(scaling), *output
         return packed, kernel(*arguments)
 
     def convert(
@@ -234,7 +231,6 @@ class CpuBackend:
         return self.kernels.tiled_bytes(rows, cols, element_of(dtype), _core.Part[tiling])
 
     def tile(self, packed: torch.Tensor, cols: int, dtype: DType, tiling: Tiling) -> torch.Tensor:
-        """Converts packed rows to the tiled layout."""
         layout = cols, element_of(dtype), _core.Part[tiling]
         tiled = allocate_weight_bytes(self.tiled_bytes(len(packed), cols, dtype, tiling))
         self.kernels.tile(array_of(packed), *layout, array_of(tiled), torch.get_num_threads())
@@ -311,14 +307,8 @@ class TiledWeight:
     ) -> torch.Tensor:
         """Returns x @ weight.T + bias, with `x` quantized to int8 in groups of `group`."""
         out = x.new_empty((*x.shape[:-1], self._rows))
-        self.handle.linear_int8(
-            array_of(x),
-            array_of(bias),
-            to_dlpack(out),
-            group,
-            float16_scales,
-            torch.get_num_threads(),
-        )
+        arrays = array_of(x), array_of(bias), to_dlpack(out)
+        self.handle.linear_int8(*arrays, group, float16_scales, torch.get_num_threads())
         return out
 
 

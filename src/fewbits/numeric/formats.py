@@ -100,9 +100,7 @@ class Format(Frozen):
         for name in PRESETS:
             if self == as_format(name):
                 return name
-        if self.has_trellis:
-            return self.dtype.name
-        if not self.is_scaled and _default_granularity(self.dtype) == "none":
+        if self.has_trellis or (not self.is_scaled and _default_granularity(self.dtype) == "none"):
             return self.dtype.name
         options = [self.dtype.name, self.granularity]
         if self.asymmetric:
@@ -185,9 +183,7 @@ def as_format(x: object) -> Format:
     return _cached_format(x) if isinstance(x, str | DType) else Format(x)
 
 
-@lru_cache(maxsize=256)
-def _cached_format(x: str | DType) -> Format:
-    return Format(x)
+_cached_format = lru_cache(maxsize=256)(Format)
 
 
 def require_quantizable(format: Format) -> Format:
@@ -201,7 +197,6 @@ def require_quantizable(format: Format) -> Format:
 
 
 def is_unsigned(format: Format) -> bool:
-    """Tells whether the format holds no negative values."""
     return format.dtype.min >= 0 and not (format.asymmetric or format.offset)
 
 
@@ -215,7 +210,6 @@ def unsigned_error(format: Format, allows_zero_point: bool = True) -> InputError
 
 
 def suits_width(format: Format, cols: int) -> bool:
-    """Tells whether the format can store rows of this length."""
     return not format.has_trellis or (cols > 0 and cols % TRELLIS_WIDTH == 0)
 
 

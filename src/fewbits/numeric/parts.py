@@ -106,11 +106,9 @@ def scale_levels(format: Format) -> tuple[ScaleLevel, ...]:
 def _table(format: Format) -> tuple[PartSpec, ...]:
     parts = [PartSpec("codes", format.dtype, (1, 1))]
     for depth, level in enumerate(scale_levels(format)):
-        is_scalar = depth > 0 and level.block == _WHOLE_TENSOR
+        kind: Any = "scalar" if depth > 0 and level.block == _WHOLE_TENSOR else "packed"
         for name in filter(None, (level.scale, level.minimum)):
-            parts.append(
-                PartSpec(name, level.dtype, level.block, "scalar" if is_scalar else "packed")
-            )
+            parts.append(PartSpec(name, level.dtype, level.block, kind))
     if format.asymmetric:
         parts.append(PartSpec("zero_point", format.dtype, format.block))
     if format.has_trellis:
@@ -147,6 +145,10 @@ def by_group(format: Format, per_super_block: _Array, groups: int) -> _Array:
     size = groups_in_super_block(format)
     repeated: _Array = per_super_block[..., [group // size for group in range(groups)]]
     return repeated
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
 
 
 def group_size(block: Block, cols: int) -> int:

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 
-from fewbits.checkpoints.claims import FLOATS, Header, Settings, ceil_div, grouped
+from fewbits.checkpoints.claims import FLOATS, Header, Settings, grouped
 from fewbits.checkpoints.foreign import gptq
 from fewbits.contents.fields import Array, Fields, unpack_stream
 from fewbits.contents.listing import Fetch, Listed, Part
 from fewbits.errors import InputError
 from fewbits.numeric.formats import Format
+from fewbits.numeric.parts import ceil_div
 
 _NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's eight outputs
 
 
 def find(header: Header, settings: Settings) -> Iterator[Listed]:
-    """Claims and lists the AWQ layers of a checkpoint."""
     gptq.require_weights_alone(header, settings)
     named = (settings.get(key) for key in ("version", "format", "checkpoint_format"))
     layout = str(next(filter(None, named), "gemm")).lower()

@@ -8,7 +8,7 @@ from typing import Required, TypedDict
 
 import numpy as np
 
-from fewbits.checkpoints.claims import FLOATS, Entry, Header, Settings, ceil_div, grouped
+from fewbits.checkpoints.claims import FLOATS, Entry, Header, Settings, grouped
 from fewbits.checkpoints.foreign.gptq import column_order
 from fewbits.contents.fields import Array, Fields, numpy_dtype, to_signed, unpack_stream
 from fewbits.contents.listing import Fetch, Listed, Part, positive
@@ -16,6 +16,7 @@ from fewbits.errors import InputError
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import IntDType
 from fewbits.numeric.formats import Format, as_format
+from fewbits.numeric.parts import ceil_div
 
 METHOD = "compressed-tensors"
 PRESET_LAYOUTS = {
@@ -79,10 +80,8 @@ def _require_nothing_unapplied(settings: Settings, groups: Mapping[str, Settings
             raise InputError(f"fewbits does not apply compressed-tensors' {key}")
     for name, group in groups.items():
         # fewbits quantizes activations only as the inputs of a quantized weight.
-        keys = ["output_activations"]
-        if not group.get("weights"):
-            keys.append("input_activations")
-        for key in keys:
+        inputs = () if group.get("weights") else ("input_activations",)
+        for key in "output_activations", *inputs:
             # Static scales are stored tensors, which loading reports as unused.
             if (group.get(key) or {}).get("dynamic") is True:
                 raise InputError(f"fewbits does not quantize the {key} of its {name}")
@@ -243,7 +242,6 @@ def _granularity(
 
 
 def _codes(stored: Array, bits: int, count: int) -> Array:
-    """Unpacks `count` codes from each stored row."""
     if stored.dtype == np.uint8:
         return unpack_stream(stored, bits, count)
     if stored.dtype != np.int32:

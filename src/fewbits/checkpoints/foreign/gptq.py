@@ -7,11 +7,12 @@ from typing import Literal, NamedTuple, TypedDict
 
 import numpy as np
 
-from fewbits.checkpoints.claims import FLOATS, Entry, Header, Settings, ceil_div, grouped
+from fewbits.checkpoints.claims import FLOATS, Entry, Header, Settings, grouped
 from fewbits.contents.fields import Array, Fields, unpack_stream
 from fewbits.contents.listing import Fetch, Listed, Part, positive
 from fewbits.errors import InputError
 from fewbits.numeric.formats import Format
+from fewbits.numeric.parts import ceil_div
 
 
 class _Layer(TypedDict, total=False):
@@ -35,8 +36,6 @@ _NOT_APPLIED = {
 
 
 class _Packing(NamedTuple):
-    """Describes how one layer is stored."""
-
     layout: str
     bits: int
     rows: int
@@ -54,7 +53,6 @@ class _Packing(NamedTuple):
 
 
 def find(header: Header, settings: Settings) -> Iterator[Listed]:
-    """Claims and lists the GPTQ layers of a checkpoint."""
     require_weights_alone(header, settings)
     layout = _layout(settings)
     for module in header.stems(".qweight"):
@@ -63,11 +61,10 @@ def find(header: Header, settings: Settings) -> Iterator[Listed]:
 
 def _layout(settings: Settings) -> str:
     """Returns the name of the checkpoint's layout, and raises if fewbits does not read it."""
+    keys = "format", "checkpoint_format"
+    named = {str(settings[key]).lower() for key in keys if settings.get(key)}
     if settings.get("is_marlin_format"):
         named = {"marlin"}
-    else:
-        keys = "format", "checkpoint_format"
-        named = {str(settings[key]).lower() for key in keys if settings.get(key)}
     if named == {"gptq", "gptq_v2"} and settings.get("sym"):
         return "gptq"  # `_zero_points` tells the two apart by a symmetric layer's values.
     if len(named) > 1:

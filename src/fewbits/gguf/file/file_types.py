@@ -8,6 +8,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType
@@ -67,8 +68,7 @@ class _Place(NamedTuple):
 
     position: int  # among the tensors of its role, or else the number of its layer
     total: int  # of such positions
-    experts: int
-    is_grouped: bool  # whether four query heads or more share each key and value head
+    model: "_Model"
 
 
 _Condition = Callable[[_Place], bool]
@@ -92,12 +92,8 @@ def _ends_and_thirds(place: _Place) -> bool:
     return not _middle(place) or (place.position - place.total // 8) % 3 == 2
 
 
-def _grouped(place: _Place) -> bool:
-    return place.is_grouped
-
-
 def _grouped_or_experts(place: _Place) -> bool:
-    return place.is_grouped or place.experts >= 4
+    return place.model.is_grouped or place.model.experts >= 4
 
 
 def _tiny(usual: str, wider: str, output: str) -> dict[str, _Choices]:
@@ -120,13 +116,15 @@ _TINY = {
     "IQ2_S": _tiny("IQ2_XS", "IQ3_S", "IQ3_S"),
     "IQ2_M": _tiny("IQ2_S", "IQ3_S", "IQ3_S"),
 }
+_GROUPED = attrgetter("model.is_grouped")
 _FIRST_EIGHTH = _first_part(8)
+_SOME_Q6_K: _Choices = [(_ends_and_thirds, "Q6_K")]
 # Each file type's usual type, and the roles that may get another. The head is Q6_K unless given.
 _RULES: dict[str, dict[str, _Choices]] = _TINY | {
-    "Q2_K_S": {"usual": "Q2_K", "value": [(_grouped, "Q4_K")], "down": [(_FIRST_EIGHTH, "Q4_K")]},
+    "Q2_K_S": {"usual": "Q2_K", "value": [(_GROUPED, "Q4_K")], "down": [(_FIRST_EIGHTH, "Q4_K")]},
     "Q2_K": {
         "usual": "Q2_K",
-        "value": [(_grouped, "Q4_K"), "Q3_K"],
+        "value": [(_GROUPED, "Q4_K"), "Q3_K"],
         "output": "Q3_K",
         "down": "Q3_K",
     },
@@ -136,19 +134,19 @@ _RULES: dict[str, dict[str, _Choices]] = _TINY | {
         "embedding": "IQ3_S",
         "query": "IQ2_S",
         "key": "IQ2_S",
-        "value": [(_grouped, "Q4_K")],
+        "value": [(_GROUPED, "Q4_K")],
         "output": "IQ3_S",
     },
     "IQ3_XS": {
         "usual": "IQ3_S",
         "query": "IQ3_XXS",
         "key": "IQ3_XXS",
-        "value": [(_grouped, "Q4_K")],
+        "value": [(_GROUPED, "Q4_K")],
         "gate": [(_middle, "IQ3_XXS")],
         "up": [(_middle, "IQ3_XXS")],
     },
     "Q3_K_S": {"usual": "Q3_K"},
-    "IQ3_S": {"usual": "IQ3_S", "value": [(_grouped, "Q4_K")]},
+    "IQ3_S": {"usual": "IQ3_S", "value": [(_GROUPED, "Q4_K")]},
     "IQ3_M": {
         "usual": "IQ3_S",
         "value": "Q4_K",
@@ -162,23 +160,15 @@ _RULES: dict[str, dict[str, _Choices]] = _TINY | {
         "down": [(_first_part(16), "Q5_K"), "Q4_K"],
     },
     "Q3_K_L": {"usual": "Q3_K", "value": "Q5_K", "output": "Q5_K", "down": "Q5_K"},
-    "IQ4_XS": {"usual": "IQ4_XS", "value": [(_grouped, "Q5_K")]},
+    "IQ4_XS": {"usual": "IQ4_XS", "value": [(_GROUPED, "Q5_K")]},
     "Q4_0": {"usual": "Q4_0", "down": [(_FIRST_EIGHTH, "Q4_1")]},
-    "IQ4_NL": {"usual": "IQ4_NL", "value": [(_grouped, "Q5_K")]},
+    "IQ4_NL": {"usual": "IQ4_NL", "value": [(_GROUPED, "Q5_K")]},
     "Q4_K_S": {"usual": "Q4_K", "value": [(_first(4), "Q5_K")], "down": [(_FIRST_EIGHTH, "Q5_K")]},
-    "Q4_K_M": {
-        "usual": "Q4_K",
-        "value": [(_ends_and_thirds, "Q6_K")],
-        "down": [(_ends_and_thirds, "Q6_K")],
-    },
+    "Q4_K_M": {"usual": "Q4_K", "value": _SOME_Q6_K, "down": _SOME_Q6_K},
     "Q4_1": {"usual": "Q4_1"},
     "Q5_K_S": {"usual": "Q5_K"},
     "Q5_0": {"usual": "Q5_0", "down": [(_FIRST_EIGHTH, "Q5_1")]},
-    "Q5_K_M": {
-        "usual": "Q5_K",
-        "value": [(_ends_and_thirds, "Q6_K")],
-        "down": [(_ends_and_thirds, "Q6_K")],
-    },
+    "Q5_K_M": {"usual": "Q5_K", "value": _SOME_Q6_K, "down": _SOME_Q6_K},
     "Q5_1": {"usual": "Q5_1"},
     "Q6_K": {"usual": "Q6_K"},
     "Q8_0": {"usual": "Q8_0", "head": "Q8_0"},
@@ -224,12 +214,8 @@ def tensor_types(name: str, outline: Outline) -> dict[str, GGMLQuantizationType]
         role, width = roles[tensor.name], tensor.shape[-1]
         # Shared experts give a layer two of each projection, so there the layer's number is used.
         is_by_layer = role != "value" and model.experts > 1 and file_type not in _TINY
-        place = _Place(
-            _layer(tensor.name) if is_by_layer else seen[role],
-            values if role == "value" else model.layers,
-            model.experts,
-            model.heads_per_key >= 4,
-        )
+        position = _layer(tensor.name) if is_by_layer else seen[role]
+        place = _Place(position, values if role == "value" else model.layers, model)
         seen[role] += 1
         usual = _choose(rules["usual"], place, "")
         kind = _choose(rules.get(role, usual), place, usual)
@@ -261,7 +247,7 @@ class _Model(NamedTuple):
     architecture: str
     layers: int
     experts: int
-    heads_per_key: int  # in the first layer
+    is_grouped: bool  # whether four query heads or more share each key and value head in layer 0
     is_70b: bool
 
     @classmethod
@@ -280,7 +266,7 @@ class _Model(NamedTuple):
         is_70b = layers - number("nextn_predict_layers") == _LAYERS_OF_70B.get(architecture)
         if architecture.startswith("llama") and (heads == keys or experts == 8):
             is_70b = False  # Those are the first LLaMA's 65B, and Mixtral.
-        return cls(architecture, layers, experts, heads // keys if keys else 0, is_70b)
+        return cls(architecture, layers, experts, keys != 0 and heads // keys >= 4, is_70b)
 
 
 def _rules(file_type: str, model: _Model) -> dict[str, _Choices]:

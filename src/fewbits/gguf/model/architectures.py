@@ -148,15 +148,13 @@ def _t5_decoder_layers(config: Any) -> int:
     return int(config.num_decoder_layers)
 
 
-def _never(file: Metadata) -> bool:
-    return False
-
-
 _llama = Architecture("llama", _LLAMA, tensors.LLAMA, optional=_BIASES)
 _qwen2_vl = Architecture(
     "qwen2vl", (*_QWEN2, Rope(sections=(16, 24, 24))), tensors.QWEN, optional=_BIASES
 )
-_roberta = Architecture("bert", (*_BERT, _POSITIONS), tensors.ROBERTA, "none", _never, model="")
+_roberta = Architecture(
+    "bert", (*_BERT, _POSITIONS), tensors.ROBERTA, "none", matches=lambda file: False, model=""
+)
 
 # By transformers' model type. For a vision-language model, it is that of the text decoder.
 ARCHITECTURES = {
@@ -359,7 +357,6 @@ READ_AS = {"qwen2_vl_text": "qwen2"}
 
 
 def entry_name(config: Any) -> str:
-    """Returns the table's name for a text model's config."""
     if config.model_type == "granitemoehybrid" and not config.num_local_experts:
         return "granitemoehybrid dense"
     if config.model_type == "gemma3_text" and config.use_bidirectional_attention is True:

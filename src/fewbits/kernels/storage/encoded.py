@@ -118,7 +118,6 @@ class Encoded:
         return self.with_parts(parts, self.tiled_for)
 
     def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Self:
-        """Returns a copy with `function` applied to each part."""
         parts = {name: function(part) for name, part in self.parts.items()}
         return self.with_parts(parts, self.tiled_for)
 
@@ -128,7 +127,6 @@ class Encoded:
         return spec.row_length(self.shape), spec.dtype
 
     def tiling(self, part: str) -> cpu.Tiling:
-        """Returns the way in which the CPU's kernels tile this part."""
         if part in ("scale", "offset") and self.format.has_super_blocks:
             return "integer_scales"
         return "codes" if part == "codes" else "per_group"
@@ -220,9 +218,8 @@ class Encoded:
     def decode(self) -> torch.Tensor:
         """Returns the tensor's values in float32."""
         if self.format.has_trellis and self.tiled_for and not is_traced(self.codes):
-            return self.native.look_up(torch.arange(self.blocks.rows, device="cpu")).view(
-                self.shape
-            )
+            every_row = torch.arange(self.blocks.rows, device="cpu")
+            return self.native.look_up(every_row).view(self.shape)
         is_scaled = self.format.is_scaled
         scaling = self.blocks.scaling(self.scales(), self.zero_points()) if is_scaled else None
         if isinstance(dtype := self.format.dtype, TrellisDType):
@@ -236,20 +233,17 @@ class Encoded:
     @cached_property
     def transform(self) -> InputTransform | None:
         """The transform of the input, or None if the stored columns are the tensor's own."""
-        parts = {
-            name: self.parts[name] for name, spec in self.specs.items() if spec.kind == "transform"
-        }
-        return InputTransform(**parts) if parts else None
+        if self.order is None and self.column_scale is None:
+            return None
+        return InputTransform(self.order, self.column_scale)
 
     def undo_transform(self, stored_columns: torch.Tensor) -> torch.Tensor:
         """Undoes the input transform, if there is one, on a matrix of stored columns."""
-        transform = self.transform
-        return stored_columns if transform is None else transform.undo(stored_columns)
+        return stored_columns if self.transform is None else self.transform.undo(stored_columns)
 
     def undo_order(self, per_column: torch.Tensor) -> torch.Tensor:
-        """Puts the codes or the scales of the stored columns in the tensor's order."""
-        transform = self.transform
-        return per_column if transform is None else transform.undo_order(per_column)
+        """Puts stored codes or scales in the tensor's order. Rotated ones have no other order."""
+        return per_column if self.order is None else per_column[:, self.order.argsort()]
 
     @cached_property
     def without_transform(self) -> Self:
@@ -277,21 +271,17 @@ class Encoded:
         def plane(part: str) -> cpu.Plane | None:
             if part not in self.parts:
                 return None
-            cols, dtype = self.element(part)
-            if part in self.row_parts:
-                return self.parts[part], dtype
-            return backend.tile(
-                blocks.spread(self.parts[part]), cols, dtype, self.tiling(part)
-            ), dtype
+            data, (cols, dtype) = self.parts[part], self.element(part)
+            if part not in self.row_parts:
+                data = backend.tile(blocks.spread(data), cols, dtype, self.tiling(part))
+            return data, dtype
 
         shift = "zero_point" if self.format.asymmetric else "offset"
         planes = map(plane, ("codes", "scale", shift, "super_scale", "super_offset"))
         outer_scale = 1.0 if self.outer_scale is None else float(self.outer_scale)
-        shape = blocks.rows, blocks.cols
+        shape, group = (blocks.rows, blocks.cols), blocks.group
         columns = None if self.column_scale is None else in_blocks(self.column_scale.float())
-        return cpu.TiledWeight(
-            backend, shape, planes, blocks.group, outer_scale, self.order, columns
-        )
+        return cpu.TiledWeight(backend, shape, planes, group, outer_scale, self.order, columns)
 
 
 def tiled_bytes(encoded: Encoded, backend: object) -> int:
@@ -322,12 +312,6 @@ def _empty_rows(
 
 
 @opaque_node(_empty_rows)
-def _untile(
-    tiled: torch.Tensor,
-    rows: torch.Tensor,
-    isa: str,
-    dtype: DType,
-    shape: tuple[int, int],
-    tiling: cpu.Tiling,
-) -> torch.Tensor:
+def _untile(tiled: torch.Tensor, rows: torch.Tensor, isa: str, *layout: Any) -> torch.Tensor:
+    dtype, shape, tiling = layout
     return cpu.BACKENDS[isa].untile((tiled, dtype), shape, tiling, rows)

@@ -120,10 +120,8 @@ class GgufLike(GgufFormats):
         for ref in family:
             if flaw := super().flaw([ref]):
                 return flaw
-        is_mixed = (
-            len(family) > 1
-            and len({x[0] for ref in family if (x := blocks_of(matrix_of(ref)))}) > 1
-        )
+        written = (blocks_of(matrix_of(ref)) for ref in family)
+        is_mixed = len(family) > 1 and len({each[0] for each in written if each}) > 1
         return "it shares a tensor with weights of another type" if is_mixed else None
 
     def outline(self, skeleton: Any, tokenizer: Any) -> Outline:
@@ -134,12 +132,10 @@ class GgufLike(GgufFormats):
             if name in self._plan.runs and name not in self._plan.float_types:
                 first = self._plan.parameters(name)[0]
                 kind = expected_type(carried[first]) if first in carried else Type.F16
-                tensors.append(
-                    OutlinedTensor(name, shape, kind, None if first in carried else first)
-                )
+                parameter = None if first in carried else first
             else:
-                kind = self._plan.float_types.get(name, self._file.kinds[name])
-                tensors.append(OutlinedTensor(name, shape, kind, None))
+                kind, parameter = self._plan.float_types.get(name, self._file.kinds[name]), None
+            tensors.append(OutlinedTensor(name, shape, kind, parameter))
         return Outline(self._file.values, tensors, self._writer().header_size)
 
     def write_file(self, model: Any, output: Output, path: Path, recipe: bytes) -> None:
@@ -156,9 +152,8 @@ class GgufLike(GgufFormats):
     def _in_blocks(self, name: str, matrices: dict[str, torch.Tensor]) -> tuple[Type, Array] | None:
         """Returns a tensor as blocks, or None if none hold exactly its parameters' values."""
         runs, first = self._plan.runs[name], next(iter(matrices.values()))
-        if name in self._plan.float_types or not (
-            isinstance(first, Tensor) and first.format.is_scaled
-        ):
+        is_float = name in self._plan.float_types
+        if is_float or not (isinstance(first, Tensor) and first.format.is_scaled):
             return None
         if runs[0].view == "columns":
             return blocks_of(first, runs[0].order.numpy())
@@ -183,7 +178,6 @@ class GgufLike(GgufFormats):
         return kinds.pop(), joined(parts).numpy()
 
     def _data(self, refs: dict[str, ParameterRef], name: str) -> tuple[Type, Array]:
-        """Returns the type and the data of one of the file's tensors."""
         if (runs := self._plan.runs.get(name)) is None:
             return self._file.kinds[name], self._file.fetch(name)
         matrices = {each: matrix_of(refs[each]) for each in self._plan.parameters(name)}
