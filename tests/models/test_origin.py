@@ -62,6 +62,13 @@ def test_an_embedder_that_has_lost_its_modules_is_refused(embedder):
         fb.save_model(fb.load_model(embedder), embedder.with_name("other"))
 
 
+def test_a_flipped_bit_in_a_config_is_named(embedder):
+    path = embedder / "config.json"
+    path.write_text(path.read_text().replace("1e-12", "1e-02"))
+    with pytest.warns(UserWarning, match="config.json has changed"):
+        fb.load_model(embedder)
+
+
 def test_an_embedder_on_t5s_encoder_loads_as_that(tmp_path):
     tokenizer = embedders.word_pieces()
     sizes = {"d_model": 64, "d_ff": 64, "num_layers": 1, "num_heads": 2}

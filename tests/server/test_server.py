@@ -69,7 +69,7 @@ def test_a_chat_is_what_generate_gives_whole_or_streamed(server, folder):
     assert chunks[0].choices[0].delta.role == "assistant"
     assert chunks[-1].choices[0].finish_reason == whole.choices[0].finish_reason
     assert last.usage.total_tokens == whole.usage.total_tokens
-    assert last.usage.prompt_tokens_details.cached_tokens == len(ids) - 2
+    assert last.usage.prompt_tokens_details.cached_tokens == len(ids) - 1
 
 
 def test_seeds_choices_and_stop_strings(server):

@@ -128,8 +128,8 @@ def has_digest(path: Path, digests: Sequence[str]) -> bool:
 def check_folder(folder: Path) -> None:
     """Raises if a file of the manifest is damaged. The weights are left to `checking`.
 
-    Users edit settings and templates, and add tokens, so a text file that is still sound gets only
-    a warning. A vocabulary that differs at the same size has more likely had a bit flipped.
+    Users edit settings and templates, and add tokens, so a text file may differ while it is still
+    sound. One that differs at the same size has more likely had a bit flipped.
     """
     for name, saved in read_manifest(folder).items():
         path = folder / name
@@ -142,7 +142,7 @@ def check_folder(folder: Path) -> None:
             raise _changed(path)
         elif _VOCABULARY.search(name):
             _allow_if_rewritten(path, saved)
-        else:
+        elif path.stat().st_size in (0, saved.bytes):
             _warn(path)
 
 
