@@ -38,7 +38,8 @@ def save_through_fewbits(method: str) -> None:
         if not is_ours:
             state = options.get("state_dict") or model.state_dict()
             carried = {name: narrowest(exact_values(x)) for name, x in carried_of(model).items()}
-            return save(model, **options | {"state_dict": {**state, **carried}})
+            options["state_dict"] = {**state, **carried}
+            return save(model, **options)
         _save(save, model, Path(options.pop("save_directory")), options)
         return None
 
