@@ -100,7 +100,7 @@ def test_edits_load_and_outlive_overwriting(old, new, tmp_path):
     fb.save_model(old, tmp_path, tokenizer=tokenizer("old"))
     edit_json(tmp_path / "config.json", max_position_embeddings=999)
     edit_json(tmp_path / "generation_config.json", max_new_tokens=7)
-    add(tmp_path, {"chat_template.jinja": b"new", "config.json.bak": b"earlier"})
+    add(tmp_path, {"chat_template.jinja": b"newer", "config.json.bak": b"earlier"})
     with warnings.catch_warnings(action="error"):
         assert fb.load_model(tmp_path).generation_config.max_new_tokens == 7
     before = contents(tmp_path)
