@@ -6,7 +6,8 @@ from tiny import byte_tokenizer, save_tiny_model
 
 from fewbits.execution.run_context import RunContext
 from fewbits.quantization.chat_windows import with_chat_turns
-from fewbits.workflows.source_model import Samples, SourceModel
+from fewbits.workflows.corpus import Samples
+from fewbits.workflows.source_model import SourceModel
 
 PROSE = "".join(f"Line {index} says {index**3}. " for index in range(400))
 

@@ -13,8 +13,8 @@ import pytest
 from tiny import byte_tokenizer, tiny_model
 
 from fewbits.errors import InputError
-from fewbits.workflows.corpus import Corpus
-from fewbits.workflows.source_model import Samples, SourceModel
+from fewbits.workflows.corpus import Corpus, Samples
+from fewbits.workflows.source_model import SourceModel
 
 CHAT = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}]
 RENDERED = "user: Why? assistant: Because.\n\n"

@@ -20,6 +20,7 @@ from fewbits.cli.commands import (
     serve,
     show,
 )
+from fewbits.cli.options import with_groups
 from fewbits.cli.render.terminal import complain
 from fewbits.errors import UserError
 
@@ -45,7 +46,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 for _command, _summary in _COMMANDS.items():
     # `show` takes negative numbers, which look like options.
     _settings = {"ignore_unknown_options": _command is show.show}
-    app.command(short_help=_summary, context_settings=_settings)(_command)
+    app.command(short_help=_summary, context_settings=_settings)(with_groups(_command))
 
 
 @app.callback(invoke_without_command=True)
@@ -80,13 +81,9 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _is_a_mistake(error: Exception) -> bool:
-    return isinstance(error, UserError | OSError | MemoryError) or _is_out_of_memory(error)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    """Recognizes torch's allocation failures, which are plain RuntimeErrors on a CPU."""
-    phrases = "out of memory", "can't allocate memory"
-    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+    phrases = "out of memory", "can't allocate memory"  # On a CPU, torch has no class for these.
+    is_out_of_memory = isinstance(error, RuntimeError) and any(x in str(error) for x in phrases)
+    return is_out_of_memory or isinstance(error, UserError | OSError | MemoryError)
 
 
 def _describe(error: Exception) -> str:

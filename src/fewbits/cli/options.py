@@ -1,7 +1,10 @@
 """The options that several commands share. Checking them does not import torch."""
 
 import os
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cached_property, wraps
+from inspect import Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +14,7 @@ from fewbits.checkpoints.outputs import require_replaceable, require_unread
 from fewbits.checkpoints.sources import is_gguf
 from fewbits.errors import InputError
 from fewbits.numeric.choices import METHODS
+from fewbits.numeric.formats import as_format
 from fewbits.numeric.recipes import Recipe, read_settings
 from fewbits.utils.files import is_taken
 
@@ -28,11 +32,6 @@ _OTHER_MODELS_WEIGHTS = "int8:g128"
 # This kind of file needs a group size that divides every layer's width.
 _OTHER_MODELS_WEIGHTS_BY_KIND = {"compressed-tensors": "int8:g32", "gguf": "int8:g32"}
 
-
-def _choice(metavar: str, text: str) -> object:
-    return Option(metavar=metavar, help=text, show_default=False)
-
-
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face hub id, or a folder.")]
 Output = Annotated[
     Path, Option("--output", "-o", metavar="OUT", help="The new folder, or GGUF file, to save to.")
@@ -47,63 +46,104 @@ Like = Annotated[
         help="Write a GGUF of any architecture, with the metadata of this GGUF of the same model.",
     ),
 ]
-Weights = Annotated[
-    str | None,
-    _choice(
-        "FORMAT",
-        "The format of linear layers, such as tcq4, int4, int8, nf4 or fp8. Default: iq4:g32 for a "
-        f"causal language model, and {_OTHER_MODELS_WEIGHTS} for any other.",
-    ),
-]
 Embeddings = Annotated[
-    str | None, _choice("FORMAT", "The format of embeddings and a tied head. Default: int8:g32.")
+    str | None,
+    Option(metavar="FORMAT", help="The format of embeddings and a tied head. Default: int8:g32."),
 ]
 Compute = Annotated[
     str | None,
-    _choice(
-        "FORMAT",
-        "The type that operands are rounded to in matrix products, such as int8:g32, bf16 or "
+    Option(
+        metavar="FORMAT",
+        help="The type that operands are rounded to in matrix products, such as int8:g32, bf16 or "
         "fp32. Default: auto, which is the fastest.",
     ),
 ]
 Accumulate = Annotated[
     str | None,
-    _choice(
-        "DTYPE",
-        "The type that products are summed in, such as fp16, or the tensor cores to emulate: a100 "
-        "or h100. Default: float32.",
+    Option(
+        metavar="DTYPE",
+        help="The type that products are summed in, such as fp16, or the tensor cores to emulate: "
+        "a100 or h100. Default: float32.",
     ),
 ]
 Activations = Annotated[
     str | None,
-    _choice("DTYPE", "The dtype of activations. Default: float32 on a CPU, and bfloat16 on a GPU."),
+    Option(
+        metavar="DTYPE",
+        help="The dtype of activations. Default: float32 on a CPU, and bfloat16 on a GPU.",
+    ),
 ]
 KvCache = Annotated[
-    str | None, _choice("FORMAT", "The format of the KV cache: bf16, fp16, fp8, int8 or int4.")
-]
-RecipeFile = Annotated[
-    Path | None,
-    Option("--recipe", metavar="FILE", help="A TOML recipe. The options above override it."),
+    str | None,
+    Option(metavar="FORMAT", help="The format of the KV cache: bf16, fp16, fp8, int8 or int4."),
 ]
 Method = Annotated[str, Option(metavar="|".join(METHODS), help="How weights are rounded.")]
 BestMethod = Annotated[
     str | None,
-    _choice("|".join(METHODS), "How weights are rounded. Default: set by --effort."),
+    Option(metavar="|".join(METHODS), help="How weights are rounded. Default: set by --effort."),
 ]
 Device = Annotated[str, Option(metavar="NAME", help="The device to run on, such as cpu or cuda:0.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 
 
-def as_kind(name: str) -> str:
-    kind = name.strip().lower().replace("_", "-")
-    if kind not in KINDS:
-        raise InputError(f"--to takes {', '.join(KINDS)}; not {name!r}")
-    return kind
+@dataclass(frozen=True)
+class RecipeOptions:
+    weights: Annotated[
+        str | None,
+        Option(
+            metavar="FORMAT",
+            help="The format of linear layers, such as tcq4, int4, int8, nf4 or fp8. Default: "
+            f"iq4:g32 for a causal language model, and {_OTHER_MODELS_WEIGHTS} for any other.",
+        ),
+    ] = None
+    embeddings: Embeddings = None
+    compute: Compute = None
+    accumulate: Accumulate = None
+    activations: Activations = None
+    kv_cache: KvCache = None
+    recipe_file: Annotated[
+        Path | None,
+        Option("--recipe", metavar="FILE", help="A TOML recipe. The options above override it."),
+    ] = None
+
+    @property
+    def types(self) -> dict[str, Any]:
+        """The recipe's fields that were given as options."""
+        names = "weights", "embeddings", "compute", "accumulate", "activations", "kv_cache"
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """What the user set in the recipe file and by options. The options take precedence."""
+        return (read_settings(self.recipe_file) if self.recipe_file else {}) | self.types
+
+    def recipe(self, kind: str = "fewbits") -> Recipe:
+        """Fills in the command's defaults for whatever neither the file nor an option sets."""
+        return replace(KINDS[kind], **self.settings)
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Lets a command take a dataclass of options as one parameter, which typer cannot do."""
+    own = signature(command).parameters.values()
+    groups: dict[str, Any] = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
+        command(**given)
+
+    lists = (signature(p.annotation).parameters.values() if p.name in groups else [p] for p in own)
+    flat = [p.replace(kind=p.KEYWORD_ONLY) for each in lists for p in each]
+    run.__signature__ = Signature(flat)  # type: ignore[attr-defined]
+    return run
 
 
 def output_kind(to: str | None, like: Path | None, output: Path) -> str:
     """Returns the kind of file that --to and --like ask for, after checking the file of --like."""
-    kind = as_kind(to if to is not None else "gguf" if like else "fewbits")
+    name = to if to is not None else "gguf" if like else "fewbits"
+    if (kind := name.strip().lower().replace("_", "-")) not in KINDS:
+        raise InputError(f"--to takes {', '.join(KINDS)}; not {name!r}")
     if like:
         if kind != "gguf":
             raise InputError(f"--like makes a GGUF file; leave --to {kind} out")
@@ -115,21 +155,10 @@ def output_kind(to: str | None, like: Path | None, output: Path) -> str:
     return kind
 
 
-def recipe_settings(file: Path | None, **given: str | None) -> dict[str, Any]:
-    """Returns what the user set in a recipe file and by options. The options take precedence."""
-    options = {name: value for name, value in given.items() if value is not None}
-    return (read_settings(file) if file else {}) | options
-
-
-def build_recipe(file: Path | None, kind: str = "fewbits", /, **given: str | None) -> Recipe:
-    """Fills in the command's defaults for whatever neither the file nor an option sets."""
-    return replace(KINDS[kind], **recipe_settings(file, **given))
-
-
 def with_default_weights(recipe: Recipe, is_causal: bool, kind: str = "fewbits") -> Recipe:
     """Returns the recipe with the weights that the commands give this kind of model."""
     other = _OTHER_MODELS_WEIGHTS_BY_KIND.get(kind, _OTHER_MODELS_WEIGHTS)
-    return with_types(recipe, weights=str(KINDS[kind].weights) if is_causal else other)
+    return replace(recipe, weights=KINDS[kind].weights if is_causal else as_format(other))
 
 
 def default_note(recipe: Recipe, is_causal: bool) -> str:
@@ -138,11 +167,6 @@ def default_note(recipe: Recipe, is_causal: bool) -> str:
         "a causal language model" if is_causal else "a model that is not a causal language model"
     )
     return f"{recipe.weights}, the default for {model}; --weights sets another"
-
-
-def with_types(recipe: Recipe, **given: str | None) -> Recipe:
-    """Returns the recipe with the options that were given applied to it."""
-    return replace(recipe, **{k: v for k, v in given.items() if v is not None})  # type: ignore[arg-type]
 
 
 def check_output(output: Path, kind: str, overwrite: bool, source: str) -> None:

@@ -1,6 +1,6 @@
 """What `generate`, `chat` and `serve` share: their options, and loading a model with its draft."""
 
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -17,29 +17,6 @@ from fewbits.runtime.requests import Settings
 _DRAFT_FORMAT = "int6:g32"
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A hub id, a folder or a GGUF file.")]
-Weights = Annotated[
-    str | None,
-    Option(
-        metavar="FORMAT",
-        help="Quantize a float model in memory first, to a format such as iq4 or int8. Default: "
-        "the model runs as it is stored.",
-    ),
-]
-Embeddings = Annotated[
-    str | None,
-    Option(
-        metavar="FORMAT",
-        help="The format of embeddings and a tied head. Default: int8:g32 with --weights.",
-    ),
-]
-Compute = Annotated[
-    str | None,
-    Option(
-        metavar="FORMAT",
-        help="The type that quantized layers multiply in, such as int8:g32 or fp32. Default: the "
-        "saved one, or else the fastest.",
-    ),
-]
 Draft = Annotated[
     str,
     Option(
@@ -58,46 +35,69 @@ Context = Annotated[
     ),
 ]
 MaxNewTokens = Annotated[int, Option(min=1, metavar="N", help="The most tokens to generate.")]
-Temperature = Annotated[
-    float | None, Option(min=0, metavar="T", help="Sample at this temperature. 0 is greedy.")
-]
-TopK = Annotated[int | None, Option(min=0, metavar="K", help="Sample from the K likeliest tokens.")]
-TopP = Annotated[
+_TopP = Annotated[
     float | None,
     Option(min=0, max=1, metavar="P", help="Sample from the likeliest tokens that add up to P."),
 ]
-Seed = Annotated[int | None, Option(min=0, max=2**63, metavar="N", help="The seed for sampling.")]
 
 
-def settings_of(
-    max_new_tokens: int,
-    temperature: float | None,
-    top_k: int | None,
-    top_p: float | None,
-    seed: int | None,
-) -> Settings:
-    """Returns the settings of a reply, which is sampled if any of the three is given."""
-    is_greedy = (temperature, top_k, top_p) == (None, None, None)
-    return Settings(max_new_tokens, 0 if is_greedy else temperature, top_k, top_p, seed=seed)
+@dataclass(frozen=True)
+class Sampling:
+    temperature: Annotated[
+        float | None, Option(min=0, metavar="T", help="Sample at this temperature. 0 is greedy.")
+    ] = None
+    top_k: Annotated[
+        int | None, Option(min=0, metavar="K", help="Sample from the K likeliest tokens.")
+    ] = None
+    top_p: _TopP = None
+    seed: Annotated[
+        int | None, Option(min=0, max=2**63, metavar="N", help="The seed for sampling.")
+    ] = None
+
+    def settings(self, max_new_tokens: int) -> Settings:
+        """Returns the settings of a reply, which is sampled if any of the first three is given."""
+        is_greedy = (self.temperature, self.top_k, self.top_p) == (None, None, None)
+        temperature = 0 if is_greedy else self.temperature
+        return Settings(max_new_tokens, temperature, self.top_k, self.top_p, seed=self.seed)
+
+
+@dataclass(frozen=True)
+class Loading(options.RecipeOptions):
+    weights: Annotated[
+        str | None,
+        Option(
+            metavar="FORMAT",
+            help="Quantize a float model in memory first, to a format such as iq4 or int8. "
+            "Default: the model runs as it is stored.",
+        ),
+    ] = None
+    embeddings: Annotated[
+        str | None,
+        Option(
+            metavar="FORMAT",
+            help="The format of embeddings and a tied head. Default: int8:g32 with --weights.",
+        ),
+    ] = None
+    compute: Annotated[
+        str | None,
+        Option(
+            metavar="FORMAT",
+            help="The type that quantized layers multiply in, such as int8:g32 or fp32. Default: "
+            "the saved one, or else the fastest.",
+        ),
+    ] = None
+    method: options.Method = "search"
+    device: options.Device = "cpu"
 
 
 class Runnable:
     """A model to run. The constructor checks the options, and does not import torch."""
 
-    def __init__(
-        self,
-        source: str,
-        draft: str,
-        recipe_file: Path | None,
-        method: str,
-        device: str,
-        **types: str | None,
-    ) -> None:
-        self._recipe, self._method = options.build_recipe(recipe_file, **types), as_method(method)
-        self._device, self._compute, self._kv_cache = device, types["compute"], types["kv_cache"]
-        self._names_weights = "weights" in options.recipe_settings(recipe_file, **types)
-        others = (value for name, value in types.items() if name not in ("compute", "kv_cache"))
-        self._changes_more = any([recipe_file, *others])
+    def __init__(self, source: str, draft: str, loading: Loading) -> None:
+        self._loading, self._recipe = loading, loading.recipe()
+        as_method(loading.method)  # This raises if there is no such method.
+        others = loading.types.keys() - {"compute", "kv_cache"}
+        self._changes_more = bool(loading.recipe_file) or any(map(loading.types.get, others))
         self.source, self._draft = located(source), draft.strip().lower()
         check_source(self.source)
         if self.has_draft_model:
@@ -129,39 +129,34 @@ class Runnable:
 
     def load(self, is_causal: bool = True) -> Any:
         """Loads the model, and quantizes it in memory if an option gives a format."""
-        recipe = self._recipe
-        if not self._names_weights:
+        recipe, loading = self._recipe, self._loading
+        if "weights" not in loading.settings:
             recipe = options.with_default_weights(recipe, is_causal)
-        wanted = recipe if self._changes_more or self._compute else None
-        return self._load(self.source, wanted, self._method, self._compute, self._kv_cache)
+        wanted = recipe if self._changes_more or loading.compute else None
+        return _load(self.source, wanted, loading)
 
     def load_draft(self) -> Any:
         """Returns the `draft` argument of `generate`."""
         if not self.has_draft_model:
             return None if self._draft == "none" else self._draft
-        return self._load(self._draft, Recipe(_DRAFT_FORMAT, _DRAFT_FORMAT), "nearest", None, None)
+        loading = Loading(method="nearest", device=self._loading.device)
+        return _load(self._draft, Recipe(_DRAFT_FORMAT, _DRAFT_FORMAT), loading)
 
-    def _load(
-        self,
-        source: str,
-        recipe: Recipe | None,
-        method: str,
-        compute: str | None,
-        kv_cache: str | None,
-    ) -> Any:
-        from fewbits.models import load
-        from fewbits.workflows.quantize_model import quantize_model
 
-        if load.is_quantized(load.load_config(source)):
-            # llama.cpp rounds activations to 8 bits too, so a GGUF file loses no more by it here.
-            compute = compute or ("auto" if is_gguf(source) else None)
-            return load.load_model(source, self._device, compute, kv_cache=kv_cache)
-        model = load.load_model(source, self._device, kv_cache=kv_cache)
-        if recipe:
-            return quantize_model(model, recipe, method, track=track)
-        complain(
-            f"{source} is not quantized, and runs as it is; for speed add --weights int8, or save "
-            f"a smaller one with `fewbits quantize {source} -o FOLDER`",
-            "note",
-        )
-        return model
+def _load(source: str, recipe: Recipe | None, loading: Loading) -> Any:
+    from fewbits.models import load
+    from fewbits.workflows.quantize_model import quantize_model
+
+    if load.is_quantized(load.load_config(source)):
+        # llama.cpp rounds activations to 8 bits too, so a GGUF file loses no more by it here.
+        compute = loading.compute or ("auto" if is_gguf(source) else None)
+        return load.load_model(source, loading.device, compute, kv_cache=loading.kv_cache)
+    model = load.load_model(source, loading.device, kv_cache=loading.kv_cache)
+    if recipe:
+        return quantize_model(model, recipe, loading.method, track=track)
+    complain(
+        f"{source} is not quantized, and runs as it is; for speed add --weights int8, or save "
+        f"a smaller one with `fewbits quantize {source} -o FOLDER`",
+        "note",
+    )
+    return model

@@ -6,7 +6,7 @@ import os
 import signal
 import socket
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import uvicorn
 
@@ -39,10 +39,7 @@ class Listener:
         self.is_loopback = ipaddress.ip_address(address).is_loopback
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._socket.close()
 
     def run(self, app: Any, announce: Callable[[], None]) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -17,7 +17,6 @@ from fewbits.evaluation.report import Report
 from fewbits.evaluation.size_breakdown import element_count, held_bytes
 from fewbits.evaluation.throughput import TimedRun
 from fewbits.execution.batches import subsample
-from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.inference.adapter import describe_path
 from fewbits.kernels.base.memory import release_free_memory
@@ -26,7 +25,7 @@ from fewbits.models.export.fitting import use_runtime_arithmetic
 from fewbits.models.stored import opened
 from fewbits.modules.carried import pack_carried
 from fewbits.modules.meta_model import skeleton
-from fewbits.modules.parameters import ParameterRef, parameter_refs
+from fewbits.modules.parameters import parameter_refs
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.checks import check_recipe
 from fewbits.quantization.packing import needs_calibration
@@ -41,13 +40,7 @@ _SENSITIVITY_TOKENS = 2048
 # Differences smaller than these decide nothing. Timing is the noisiest.
 _SAME_SIZE, _SAME_LOSS, _SAME_SPEED = 1.01, 1.05, 1.2
 _NO_LOSS = 1e-5
-
-
-class Candidate(NamedTuple):
-    """A recipe or a saved model, under the name that the user gave."""
-
-    name: str
-    source: Recipe | str  # a recipe, or the path of a saved model
+Candidates = dict[str, Recipe | str]  # recipes and paths of saved models, by the user's names
 
 
 @dataclass(frozen=True)
@@ -96,38 +89,48 @@ class Comparison:
 
 
 def compare(
-    source_model: SourceModel, candidates: list[Candidate], in_detail: bool, run_context: RunContext
+    source_model: SourceModel, candidates: Candidates, in_detail: bool, run_context: RunContext
 ) -> Comparison:
     """Quantizes or loads each candidate in turn, and measures it against the original.
 
     in_detail: Also finds the layers that lose most and the positions that change most.
     """
-    file_sizes = {candidate.name: _check(source_model, candidate) for candidate in candidates}
-    too_large = [each.name for each in candidates if not _fits(source_model, each)]
-    candidates = [each for each in candidates if each.name not in too_large]
+    file_sizes = {name: _check(source_model, name, each) for name, each in candidates.items()}
+    too_large = [name for name, each in candidates.items() if not _fits(source_model, each)]
+    candidates = {name: each for name, each in candidates.items() if name not in too_large}
     if not candidates:
         raise InputError("none of these would fit in memory; name some narrower formats")
     trial, original = source_model.throughput_test(), source_model.open()
-    recipes = (each.source for each in candidates if isinstance(each.source, Recipe))
-    calibration = None
+    recipes = [each for each in candidates.values() if isinstance(each, Recipe)]
+    batches, calibration = source_model.batches, None
     if any(needs_calibration(original, recipe, source_model.method) for recipe in recipes):
         calibration, _ = source_model.calibration(original, run_context)
     if calibration and source_model.method == "search":
         calibration.importance  # noqa: B018 (It is computed here, under its own progress bar.)
     samples: dict[str, Sample] | None = None
-    if in_detail and source_model.batches:
-        some = subsample(source_model.batches, _SENSITIVITY_TOKENS, 0)
+    if in_detail and batches:
+        some = subsample(batches, _SENSITIVITY_TOKENS, 0)
         samples = measure_sensitivity(Calibration(original, some, run_context), False).samples
 
     quiet, rows = RunContext(ranks=run_context.ranks), []
     unrun = source_model.never_run(original)
+
+    def model_of(source: Recipe | str) -> Any:
+        if isinstance(source, Recipe):
+            recipe = with_safe_format(source, at_risk(unrun, source), original.parameter_refs)
+            model, _ = source_model.quantized(original, recipe, calibration, quiet)
+            pack_carried(model, recipe)
+            return model
+        model = load.load_as_stored(source, source_model.device)
+        if is_gguf(source):
+            use_runtime_arithmetic(TARGETS["gguf"], model)
+        return model
+
     with TemporaryDirectory(prefix="fewbits-") as scratch:
-        evaluator = LossEvaluator(
-            original, source_model.batches, quiet, Path(scratch), source_model.task
-        )
-        for name, source in run_context.track(candidates, "Comparing"):
-            model = _model(source_model, original, source, unrun, calibration, quiet)
-            scores = evaluator.score(model) if source_model.batches else None
+        evaluator = LossEvaluator(original, batches, quiet, Path(scratch), source_model.task)
+        for name, source in run_context.track([*candidates.items()], "Comparing"):
+            model = model_of(source)
+            scores = evaluator.score(model) if batches else None
             size = file_sizes[name] or held_bytes(model)
             row = Row(
                 name,
@@ -138,21 +141,16 @@ def compare(
                 describe_path(model),
             )
             if in_detail and row.loss > _NO_LOSS:
-                changes = (
-                    changed_positions(source_model.batches, source_model.decode, scores)
-                    if scores
-                    else []
-                )
+                changes = changed_positions(batches, source_model.decode, scores) if scores else []
                 row = replace(row, layers=lossy_layers(model, original, samples), changes=changes)
             rows.append(row)
             del model
             release_free_memory()
-    has_recipes = any(isinstance(each.source, Recipe) for each in candidates)
     threads = torch.get_num_threads()
-    return Comparison(source_model, mark_beaten(rows), too_large, threads, has_recipes)
+    return Comparison(source_model, mark_beaten(rows), too_large, threads, bool(recipes))
 
 
-def _check(source_model: SourceModel, candidate: Candidate) -> int | None:
+def _check(source_model: SourceModel, name: str, source: Recipe | str) -> int | None:
     """Raises if a candidate does not suit the model. Returns a foreign checkpoint's size.
 
     Its size in memory would mislead, since fewbits widens some foreign scales.
@@ -162,49 +160,30 @@ def _check(source_model: SourceModel, candidate: Candidate) -> int | None:
         run = transformer_of(model) if gives_embeddings(source_model.skeleton) else model
         return {name: p.shape for name, p in run.named_parameters(remove_duplicate=False)}
 
-    if isinstance(candidate.source, Recipe):
+    if isinstance(source, Recipe):
         try:
-            check_recipe(source_model.skeleton, candidate.source)
+            check_recipe(source_model.skeleton, source)
         except InputError as error:
-            raise InputError(f"{candidate.name}: {error}") from None
+            raise InputError(f"{name}: {error}") from None
         return None
-    config = load.load_config(candidate.source)
-    read_pipeline(candidate.source)  # This raises if fewbits cannot apply one of its modules.
+    config = load.load_config(source)
+    read_pipeline(source)  # This raises if fewbits cannot apply one of its modules.
     if shapes(skeleton(config)) != shapes(source_model.skeleton):
-        raise InputError(f"{candidate.name} has other layers than {source_model.source}")
-    with opened(candidate.source, config) as stored:
+        raise InputError(f"{name} has other layers than {source_model.source}")
+    with opened(source, config) as stored:
         sizes = [tensor.bytes for tensor in stored.listing.tensors]
     return sum(sizes) if load.is_foreign(config) else None
 
 
-def _fits(source_model: SourceModel, candidate: Candidate) -> bool:
+def _fits(source_model: SourceModel, source: Recipe | str) -> bool:
     """Tells whether the candidate would leave enough memory to evaluate it."""
-    if not isinstance(candidate.source, Recipe) or source_model.device.type != "cpu":
+    if not isinstance(source, Recipe) or source_model.device.type != "cpu":
         return True
     bits = 0
     for ref in parameter_refs(source_model.skeleton):
-        format = ref.format_in(candidate.source)
+        format = ref.format_in(source)
         bits += ref.parameter.numel() * (format.dtype.storage_bits if format else 32)
     return bits / 8 < 0.7 * memory_limit()
-
-
-def _model(
-    source_model: SourceModel,
-    original: FloatModel,
-    source: Recipe | str,
-    unrun: list[ParameterRef],
-    calibration: Calibration | None,
-    run_context: RunContext,
-) -> Any:
-    if isinstance(source, Recipe):
-        recipe = with_safe_format(source, at_risk(unrun, source), original.parameter_refs)
-        model, _ = source_model.quantized(original, recipe, calibration, run_context)
-        pack_carried(model, recipe)
-        return model
-    model = load.load_as_stored(source, source_model.device)
-    if is_gguf(source):
-        use_runtime_arithmetic(TARGETS["gguf"], model)
-    return model
 
 
 def mark_beaten(rows: list[Row]) -> list[Row]:

@@ -5,11 +5,13 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fewbits.errors import InputError
+from fewbits.numeric.choices import EFFORTS, Effort
 from fewbits.runtime.text.chat_template import ChatTemplate, Message, UnshownToolsError
 from fewbits.utils.files import require_unicode
 from fewbits.workflows.records import READERS, kind_of, opened_text, start_of
@@ -26,7 +28,7 @@ Document = str | Chat
 # used, and that would otherwise all come from its first file.
 _TURN_CHARACTERS = 2000
 _LONGEST_LINE = 4_000_000  # A plain text's longer lines are broken.
-_CHARACTERS_A_TOKEN = 32  # No token is assumed to be longer.
+CHARACTERS_A_TOKEN = 32  # No token is assumed to be longer, so only a text's start is tokenized.
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}  # ShareGPT's names
 _CHAT_FIELDS = "messages", "conversations", "conversation"
 _WHOLE_FIELDS = *_CHAT_FIELDS, "text", "content"
@@ -66,9 +68,9 @@ class Corpus:
             return template.ids(chat.messages, opens_reply=False)
 
         ids: list[int] = []
-        for kind, pieces in groupby(self._pieces(_CHARACTERS_A_TOKEN * count, render), type):
+        for kind, pieces in groupby(self._pieces(CHARACTERS_A_TOKEN * count, render), type):
             if kind is str:
-                text = _joined([*pieces])[: _CHARACTERS_A_TOKEN * count]
+                text = _joined([*pieces])[: CHARACTERS_A_TOKEN * count]
                 pieces = iter([tokenizer.encode(text, add_special_tokens=not ids, verbose=False)])
             for piece in pieces:
                 ids += piece
@@ -100,6 +102,23 @@ class Corpus:
                 return _records(file, ".json")
         is_data = kind == ".json" and (start.startswith("[") or _OBJECTS_IN_ARRAY.search(start))
         return _records(file, kind) if is_data else _passages(file)
+
+
+SampleSource = str | Corpus | Path | None  # A path is a safetensors file of the model's inputs.
+
+
+@dataclass(frozen=True)
+class Samples:
+    """What the user gave to calibrate and to evaluate on."""
+
+    evaluation: SampleSource
+    is_built_in: bool  # whether `evaluation` is fewbits' own text, which not every model takes
+    calibration: SampleSource
+    context: int | None
+    max_tokens: int
+    calibration_tokens: int | None
+    effort: Effort = EFFORTS["normal"]
+    distills: bool = False
 
 
 def _length(document: Document) -> int:

@@ -16,15 +16,11 @@ from fewbits.evaluation.pooling import require_fitting
 from fewbits.evaluation.tasks import Embedding, Ranking, task_of
 from fewbits.execution.batches import check_inputs, is_causal, longest_input, token_count, windows
 from fewbits.execution.text_encoder import TextEncoder
-from fewbits.workflows.corpus import Corpus
+from fewbits.workflows.corpus import CHARACTERS_A_TOKEN, Corpus, SampleSource
 from fewbits.workflows.pairs import Query, built_in_queries, queries_in, sentences_of
 
 _DEFAULT_CONTEXT = 512
 _EXAMPLES_AT_ONCE = 4
-# No token is assumed to be longer, so that only the start of a large file is tokenized.
-_CHARACTERS_A_TOKEN = 32
-
-SampleSource = str | Corpus | Path | None  # A path is a safetensors file of the model's inputs.
 
 
 def writes_text(skeleton: Any) -> bool:
@@ -114,7 +110,7 @@ class ModelInputs:
 
     def _start_of(self, given: Any, tokens: int) -> str:
         """Returns enough of a text or a corpus for this many tokens."""
-        characters = _CHARACTERS_A_TOKEN * tokens
+        characters = CHARACTERS_A_TOKEN * tokens
         text: str = given.text(characters) if isinstance(given, Corpus) else given
         return text[:characters]
 

@@ -1,6 +1,5 @@
 """The model that a command starts from, and the data that calibrates and evaluates it."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from fewbits.checkpoints.companions import companion_files
@@ -19,7 +18,6 @@ from fewbits.models.hf_quantizer import attach
 from fewbits.models.streaming import StreamedFloatModel
 from fewbits.modules.meta_model import skeleton_like
 from fewbits.modules.parameters import ParameterRef
-from fewbits.numeric.choices import EFFORTS, Effort
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.apply import apply_recipe
 from fewbits.quantization.chat_windows import with_chat_turns
@@ -30,27 +28,13 @@ from fewbits.quantization.unmeasured import unrun_weights
 from fewbits.tensors.core.devices import as_device
 from fewbits.utils.limits import memory_limit
 from fewbits.utils.versions import RELEASE
-from fewbits.workflows.corpus import Corpus
+from fewbits.workflows.corpus import Corpus, Samples
 from fewbits.workflows.duration import Workload
-from fewbits.workflows.model_inputs import ModelInputs, SampleSource
+from fewbits.workflows.model_inputs import ModelInputs
 
 _STREAMING_THRESHOLD = 2 * 10**9  # bytes of the original in float32
 # The scale search gains nothing from more tokens than these: of a file, and of self-calibration.
 _SEARCH_TOKENS = 4096, 1024
-
-
-@dataclass(frozen=True)
-class Samples:
-    """What the user gave to calibrate and to evaluate on."""
-
-    evaluation: SampleSource
-    is_built_in: bool  # whether `evaluation` is fewbits' own text, which not every model takes
-    calibration: SampleSource
-    context: int | None
-    max_tokens: int
-    calibration_tokens: int | None
-    effort: Effort = EFFORTS["normal"]
-    distills: bool = False
 
 
 class SourceModel:

@@ -10,7 +10,7 @@ from typing import Annotated
 
 from typer import Option
 
-from fewbits.cli import options, running
+from fewbits.cli import running
 from fewbits.cli.render.terminal import complain, print_piece, quiet_libraries
 from fewbits.errors import InputError
 
@@ -26,31 +26,18 @@ def chat(
     system: Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")] = None,
     context: running.Context = None,
     max_new_tokens: running.MaxNewTokens = 1024,
-    temperature: running.Temperature = None,
-    top_k: running.TopK = None,
-    top_p: running.TopP = None,
-    seed: running.Seed = None,
+    *,
+    sampling: running.Sampling,
     draft: running.Draft = "lookup",
-    weights: running.Weights = None,
-    embeddings: running.Embeddings = None,
-    compute: running.Compute = None,
-    accumulate: options.Accumulate = None,
-    activations: options.Activations = None,
-    kv_cache: options.KvCache = None,
-    recipe_file: options.RecipeFile = None,
-    method: options.Method = "search",
-    device: options.Device = "cpu",
+    loading: running.Loading,
 ) -> None:
     """Talk with a chat model. Decoding is greedy unless an option asks for sampling.
 
     When the context fills, the oldest exchanges are forgotten, and the system prompt stays. A
     model that is not quantized runs as it is, unless an option gives a format.
     """
-    types = {"weights": weights, "embeddings": embeddings, "activations": activations}
-    types |= {"compute": compute, "accumulate": accumulate, "kv_cache": kv_cache}
-    runnable = running.Runnable(model, draft, recipe_file, method, device, **types)
-
-    settings = running.settings_of(max_new_tokens, temperature, top_k, top_p, seed)
+    runnable = running.Runnable(model, draft, loading)
+    settings = sampling.settings(max_new_tokens)
 
     from fewbits.inference.chat import require_language_model, usable_context
     from fewbits.inference.conversation import Conversation, require_chat

@@ -1,12 +1,14 @@
 """`fewbits compare`: size, loss and speed of several formats, side by side."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from fewbits.cli import options, samples
+from fewbits.cli import options
 from fewbits.cli.render.terminal import console, print_json, working
+from fewbits.cli.samples import SampleOptions
 from fewbits.errors import InputError
 from fewbits.numeric import dtypes
 from fewbits.numeric.choices import as_method
@@ -34,13 +36,8 @@ def compare(
     activations: options.Activations = None,
     kv_cache: options.KvCache = None,
     method: options.Method = "search",
-    calibration: samples.Calibration = None,
-    calibration_tokens: samples.CalibrationTokens = None,
-    text: samples.Text = None,
-    inputs: samples.Inputs = None,
-    context: samples.Context = None,
-    max_tokens: samples.MaxTokens = 4096,
-    stream: samples.Stream = None,
+    *,
+    data: SampleOptions,
     device: options.Device = "cpu",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the report.")] = False,
     as_json: options.Json = False,
@@ -51,13 +48,12 @@ def compare(
     """
     from fewbits.checkpoints.sources import check_source, located
 
-    types = {"embeddings": embeddings, "compute": compute, "accumulate": accumulate}
-    types |= {"activations": activations, "kv_cache": kv_cache}
-    sources = {name: _source(name, types) for name in candidates or USUAL}
+    given = options.RecipeOptions(None, embeddings, compute, accumulate, activations, kv_cache)
+    sources = {name: _source(name, given) for name in candidates or USUAL}
     method = as_method(method)
-    if calibration and method == "nearest":
+    if data.calibration and method == "nearest":
         raise InputError("--method nearest uses no calibration; drop one of the two options")
-    given = samples.read_samples(text, inputs, calibration)
+    samples = data.read()
     if html:
         if html.is_dir():
             raise IsADirectoryError(f"{html} is a folder; give the page a file name")
@@ -67,30 +63,27 @@ def compare(
     from fewbits.cli.render import ranking
     from fewbits.cli.render.page import as_page
     from fewbits.workflows import compare
-    from fewbits.workflows.source_model import Samples, SourceModel
+    from fewbits.workflows.source_model import SourceModel
 
     with working() as run_context:
-        sampled = Samples(*given, context, max_tokens, calibration_tokens)
-        source_model = SourceModel(model, sampled, method, device, stream)
+        source_model = SourceModel(model, samples, method, device, data.stream)
         for name, source in sources.items():
             is_file = Path(name).is_file()
             if isinstance(source, Recipe) and is_file and "weights" not in read_settings(name):
                 sources[name] = options.with_default_weights(source, source_model.is_causal)
-        chosen = [compare.Candidate(*each) for each in sources.items()]
-        result = compare.compare(source_model, chosen, html is not None, run_context)
+        result = compare.compare(source_model, sources, html is not None, run_context)
     if not run_context.ranks.is_first:
         return
-    text_name = samples.name_of(text, inputs)
     if as_json:
         print_json(ranking.as_document(result))
     else:
-        console().print(ranking.as_screen(result, text_name))
+        console().print(ranking.as_screen(result, data.name))
     if html:
         with staged(html, overwrite) as temporary:
-            temporary.write_text(as_page(result, text_name), encoding="utf-8")
+            temporary.write_text(as_page(result, data.name), encoding="utf-8")
 
 
-def _source(name: str, types: dict[str, str | None]) -> Recipe | str:
+def _source(name: str, given: options.RecipeOptions) -> Recipe | str:
     """Interprets a candidate as a saved model or a recipe file if one exists or else a format."""
     from fewbits.checkpoints.sources import check_source, is_gguf, located
 
@@ -99,7 +92,7 @@ def _source(name: str, types: dict[str, str | None]) -> Recipe | str:
         check_source(name)
         return name
     if path.suffix.lower() == ".toml" or path.is_file():
-        return options.build_recipe(path, **types)
+        return replace(given, recipe_file=path).recipe()
     if path.is_dir() or "/" in name:
         check_source(name := located(name))
         return name
@@ -107,9 +100,9 @@ def _source(name: str, types: dict[str, str | None]) -> Recipe | str:
         format = as_format(name)
     except InputError as error:
         raise InputError(f"{error}; nor is there a file or a folder of that name") from None
-    own: dict[str, str | None] = {"weights": name}
+    own = {"weights": name}
     if not format.is_scaled and format.dtype.bits >= 16:
         own["embeddings"] = name
     if format.dtype == dtypes.tf32:  # People mean its arithmetic, not its storage.
         own["compute"] = name
-    return options.build_recipe(None, **own | {k: v for k, v in types.items() if v is not None})
+    return options.RecipeOptions(**own | given.types).recipe()

@@ -1,16 +1,13 @@
 """`fewbits estimate`: the memory that a model would take, by role."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated
 
 from typer import Option
 
 from fewbits.cli import options
 from fewbits.cli.render.estimate import print_estimate
-from fewbits.cli.render.terminal import (
-    print_json,
-    quiet_libraries,
-)
+from fewbits.cli.render.terminal import print_json, quiet_libraries
 from fewbits.errors import InputError
 from fewbits.numeric.budgets import parse_size
 from fewbits.numeric.choices import as_state
@@ -40,13 +37,8 @@ def estimate(
         str | None,
         Option(metavar="DTYPE", help="AdamW's state: float32 (the default), bf16, fp8 or int8."),
     ] = None,
-    weights: options.Weights = None,
-    embeddings: options.Embeddings = None,
-    compute: options.Compute = None,
-    accumulate: options.Accumulate = None,
-    activations: options.Activations = None,
-    kv_cache: options.KvCache = None,
-    recipe_file: options.RecipeFile = None,
+    *,
+    given: options.RecipeOptions,
     device: Annotated[
         str, Option(metavar="NAME", help="The device to plan for. It need not be present.")
     ] = "cpu",
@@ -58,15 +50,13 @@ def estimate(
     train = train or lora is not None
     if optimizer_state and not train:
         raise InputError("--optimizer-state is for training; add --train")
-    if train and kv_cache:
+    if train and given.kv_cache:
         raise InputError("training keeps no KV cache; leave --kv-cache out")
-    if train and not lora and (weights or embeddings or recipe_file):
+    if train and not lora and (given.weights or given.embeddings or given.recipe_file):
         raise InputError(
             "full training keeps float32 master weights; to freeze packed ones, add --lora 16"
         )
-    types = {"weights": weights, "embeddings": embeddings, "compute": compute}
-    types |= {"accumulate": accumulate, "activations": activations, "kv_cache": kv_cache}
-    recipe = options.build_recipe(recipe_file, **types)
+    recipe = given.recipe()
     state = as_state(optimizer_state or "float32")
     limit = None if memory is None else parse_size(memory)
     check_source(model := located(model))
@@ -75,13 +65,7 @@ def estimate(
 
     from fewbits.models import load
     from fewbits.modules import meta_model
-    from fewbits.workflows.memory_estimate import (
-        Estimator,
-        Training,
-        as_quantize_would,
-        as_quantized,
-        carried_shares,
-    )
+    from fewbits.workflows import memory_estimate
     from fewbits.workflows.model_inputs import writes_text
 
     try:
@@ -91,20 +75,19 @@ def estimate(
     with quiet_libraries():
         config = load.load_config(model)
         skeleton, default_note = meta_model.skeleton(config), None
-        is_saved = load.is_quantized(config) and not (
-            recipe_file or weights or (train and not lora)
-        )
-        if is_saved:
-            saved = as_quantized(load.saved_recipe(model, config), model)
-            recipe = options.with_types(saved, **types)
-        elif "weights" not in options.recipe_settings(recipe_file, weights=weights):
-            recipe = options.with_default_weights(recipe, writes_text(skeleton))
-            if lora or not train:  # Full training packs no weights.
-                default_note = options.default_note(recipe, writes_text(skeleton))
-        recipe = recipe if is_saved else as_quantize_would(skeleton, recipe)
-        training = Training(lora, state) if train else None
-        carried = carried_shares(model, skeleton, recipe)
-        estimator = Estimator(skeleton, recipe, where, training, carried)
+        has_new_weights = given.recipe_file or given.weights or (train and not lora)
+        if load.is_quantized(config) and not has_new_weights:
+            saved = memory_estimate.as_quantized(load.saved_recipe(model, config), model)
+            recipe = replace(saved, **given.types)
+        else:
+            if "weights" not in given.settings:
+                recipe = options.with_default_weights(recipe, writes_text(skeleton))
+                if lora or not train:  # Full training packs no weights.
+                    default_note = options.default_note(recipe, writes_text(skeleton))
+            recipe = memory_estimate.as_quantize_would(skeleton, recipe)
+        training = memory_estimate.Training(lora, state) if train else None
+        carried = memory_estimate.carried_shares(model, skeleton, recipe)
+        estimator = memory_estimate.Estimator(skeleton, recipe, where, training, carried)
     if not estimator.is_decoder and (context or memory):
         raise InputError("--context and --memory need a causal language model")
     longest = estimator.longest

@@ -24,20 +24,10 @@ def generate(
         ),
     ] = None,
     max_new_tokens: running.MaxNewTokens = 256,
-    temperature: running.Temperature = None,
-    top_k: running.TopK = None,
-    top_p: running.TopP = None,
-    seed: running.Seed = None,
+    *,
+    sampling: running.Sampling,
     draft: running.Draft = "lookup",
-    weights: running.Weights = None,
-    embeddings: running.Embeddings = None,
-    compute: running.Compute = None,
-    accumulate: options.Accumulate = None,
-    activations: options.Activations = None,
-    kv_cache: options.KvCache = None,
-    recipe_file: options.RecipeFile = None,
-    method: options.Method = "search",
-    device: options.Device = "cpu",
+    loading: running.Loading,
     as_json: options.Json = False,
 ) -> None:
     """Stream a model's reply to a prompt. Decoding is greedy unless an option asks for sampling.
@@ -50,11 +40,8 @@ def generate(
         prompt = read_stream(sys.stdin.buffer, "stdin", TEXT_CHARACTERS).rstrip("\n")
     if not prompt.strip():
         raise InputError("the prompt is empty; give some text")
-    types = {"weights": weights, "embeddings": embeddings, "activations": activations}
-    types |= {"compute": compute, "accumulate": accumulate, "kv_cache": kv_cache}
-    runnable = running.Runnable(model, draft, recipe_file, method, device, **types)
-
-    settings = running.settings_of(max_new_tokens, temperature, top_k, top_p, seed)
+    runnable = running.Runnable(model, draft, loading)
+    settings = sampling.settings(max_new_tokens)
 
     from fewbits.inference import chat
     from fewbits.inference.adapter import describe_path
@@ -76,9 +63,6 @@ def generate(
         return
     print()
     speed = "" if rate is None else f", {rate:.1f} per second"
-    cut = (
-        "; --max-new-tokens allows more"
-        if count == max_new_tokens and job.finish_reason == "length"
-        else ""
-    )
+    is_cut = count == max_new_tokens and job.finish_reason == "length"
+    cut = "; --max-new-tokens allows more" if is_cut else ""
     print(f"{count} tokens{speed} ({path}){cut}", file=sys.stderr)

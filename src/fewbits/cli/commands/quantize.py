@@ -1,11 +1,13 @@
 """`fewbits quantize`: the main job."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from typer import Context, Option
 
-from fewbits.cli import options, samples
+from fewbits.cli import options
 from fewbits.cli.render.terminal import complain, console, print_json, working
+from fewbits.cli.samples import SampleOptions
 from fewbits.errors import InputError
 from fewbits.numeric.budgets import Budget, as_budget
 from fewbits.numeric.choices import EFFORTS, as_effort, as_method
@@ -39,13 +41,8 @@ def quantize(
             metavar="KL", help="Make the smallest model whose KL is at most this, such as 0.02."
         ),
     ] = None,
-    weights: options.Weights = None,
-    embeddings: options.Embeddings = None,
-    compute: options.Compute = None,
-    accumulate: options.Accumulate = None,
-    activations: options.Activations = None,
-    kv_cache: options.KvCache = None,
-    recipe_file: options.RecipeFile = None,
+    *,
+    given: options.RecipeOptions,
     effort: Annotated[
         str,
         Option(
@@ -60,16 +57,9 @@ def quantize(
             "--distill/--no-distill",
             help="After rounding, tune scales, norms and biases to match the original's outputs. "
             "Default: with --effort best.",
-            show_default=False,
         ),
     ] = None,
-    calibration: samples.Calibration = None,
-    calibration_tokens: samples.CalibrationTokens = None,
-    text: samples.Text = None,
-    inputs: samples.Inputs = None,
-    context: samples.Context = None,
-    max_tokens: samples.MaxTokens = 4096,
-    stream: samples.Stream = None,
+    data: SampleOptions,
     device: options.Device = "cpu",
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
@@ -78,7 +68,7 @@ def quantize(
 
     After an interruption, the same command resumes from the last finished block.
     """
-    from fewbits.checkpoints.outputs import recipe_file as recipe_beside
+    from fewbits.checkpoints.outputs import recipe_file
     from fewbits.checkpoints.sources import check_source, located
 
     is_default = getattr(command.get_parameter_source("to"), "name", None) == "DEFAULT"
@@ -86,21 +76,11 @@ def quantize(
     kind = options.output_kind(None if is_default else to, like, output)
     if budget and kind == "float":
         raise InputError("floats have one size, so --to float takes no budget")
-    if budget and weights:
+    if budget and given.weights:
         raise InputError("a budget chooses the weights' formats; leave --weights out")
-    recipe = options.build_recipe(
-        recipe_file,
-        kind,
-        weights=weights,
-        embeddings=embeddings,
-        compute=compute,
-        accumulate=accumulate,
-        activations=activations,
-        kv_cache=kv_cache,
-    )
-    asked = options.recipe_settings(recipe_file, weights=weights, embeddings=embeddings)
+    recipe, asked = given.recipe(kind), given.settings
     if budget and "weights" in asked:
-        complain(f"the budget chooses the weights' formats, not {recipe_file}", "warning")
+        complain(f"the budget chooses the weights' formats, not {given.recipe_file}", "warning")
     if kind != "fewbits" and (recipe.accumulate or recipe.kv_cache):
         raise InputError(
             f"a {kind} model leaves sums and the KV cache to its runtime; drop those options"
@@ -108,12 +88,12 @@ def quantize(
     method = None if method is None else as_method(method)
     chosen_effort = as_effort(effort)
     distill = chosen_effort.distills if distill is None else distill
-    if calibration and method == "nearest" and not (budget or distill):
+    if data.calibration and method == "nearest" and not (budget or distill):
         raise InputError("--method nearest uses no calibration; drop one of the two options")
-    given = samples.read_samples(text, inputs, calibration)
+    samples = replace(data.read(), effort=chosen_effort, distills=distill)
     options.check_output(output, kind, overwrite, model)
     if budget and kind == "gguf":
-        options.check_writable(recipe_beside(output), overwrite)
+        options.check_writable(recipe_file(output), overwrite)
     check_source(model := located(model))
 
     from fewbits.cli.render.runtimes import print_commands
@@ -121,12 +101,11 @@ def quantize(
     from fewbits.execution.run_context import journal_of
     from fewbits.workflows.duration import in_words
     from fewbits.workflows.quantize import QuantizeJob
-    from fewbits.workflows.source_model import Samples, SourceModel
+    from fewbits.workflows.source_model import SourceModel
     from fewbits.workflows.targets import target_for
 
     with working() as run_context:
-        sampled = Samples(*given, context, max_tokens, calibration_tokens, chosen_effort, distill)
-        source_model = SourceModel(model, sampled, method, device, stream)
+        source_model = SourceModel(model, samples, method, device, data.stream)
         default_note = None
         names_formats = not asked.keys().isdisjoint({"weights", "embeddings", "overrides"})
         if kind == "gguf" and source_model.is_causal and not (budget or names_formats):
@@ -151,6 +130,6 @@ def quantize(
     if outcome and as_json:
         print_json(as_document(outcome))
     elif outcome:
-        console().print(as_screen(outcome, samples.name_of(text, inputs), default_note))
+        console().print(as_screen(outcome, data.name, default_note))
         if outcome.kind == "gguf":
             print_commands(output)

@@ -2,13 +2,14 @@
 
 import re
 import secrets
+from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from fewbits.cli import options, running
+from fewbits.cli import running
 from fewbits.cli.render.terminal import complain, quiet_libraries
 from fewbits.errors import InputError
 from fewbits.numeric.budgets import format_size, parse_size
@@ -68,15 +69,8 @@ def serve(
         ),
     ] = None,
     max_body: Annotated[str, Option(metavar="SIZE", help="The largest request body.")] = "4MB",
-    weights: running.Weights = None,
-    embeddings: running.Embeddings = None,
-    compute: running.Compute = None,
-    accumulate: options.Accumulate = None,
-    activations: options.Activations = None,
-    kv_cache: options.KvCache = None,
-    recipe_file: options.RecipeFile = None,
-    method: options.Method = "search",
-    device: options.Device = "cpu",
+    *,
+    loading: running.Loading,
 ) -> None:
     """Serve a language model or an embedding model through an OpenAI-compatible API.
 
@@ -91,15 +85,13 @@ def serve(
         raise InputError("--no-api-key contradicts --api-key or FEWBITS_API_KEY; drop one of them")
     body_bytes = parse_size(max_body)
     cache_bytes = None if cache_memory is None else parse_size(cache_memory)
-    types = {"weights": weights, "embeddings": embeddings, "activations": activations}
-    types |= {"compute": compute, "accumulate": accumulate, "kv_cache": kv_cache}
-    runnable = running.Runnable(model, draft, recipe_file, method, device, **types)
+    runnable = running.Runnable(model, draft, loading)
 
     from fewbits.server.access import Access, as_host, as_origin
     from fewbits.server.listener import Listener
 
     origins, hosts = {*map(as_origin, allow_origin or ())}, {*map(as_host, allow_host or ())}
-    with Listener(host, port) as listener, quiet_libraries():
+    with closing(Listener(host, port)) as listener, quiet_libraries():
         from fewbits.checkpoints.embedding import pipeline_of
         from fewbits.inference.adapter import describe_path
         from fewbits.inference.chat import require_language_model, usable_context
