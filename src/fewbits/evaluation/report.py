@@ -66,7 +66,8 @@ class Report:
             )
         levels, finding = self._findings()
         level, count = max(levels, default=0), self.inputs or self.tokens
-        verdict = _VERDICTS[level] + _EFFECTS_ON_TEXT[level] * self._is_of_text
+        is_of_text = self.perplexity is not None and self.score_error is None
+        verdict = _VERDICTS[level] + _EFFECTS_ON_TEXT[level] * is_of_text
         if level < _SMALL_LOSSES and count < _FEWEST:
             unit = "input" if self.inputs else "position"
             verdict = f"A verdict needs {_FEWEST} {unit}s, and this rests on {count}"
@@ -78,10 +79,6 @@ class Report:
             f"{verdict}. {finding}. This covers {math.floor(100 * (self.coverage or 0))}% of the "
             f"quantized weights: the inputs never ran {abridged(self.unmeasured)}."
         )
-
-    @property
-    def _is_of_text(self) -> bool:
-        return self.perplexity is not None and self.score_error is None
 
     def _findings(self) -> tuple[list[int], str]:
         """Returns the verdict's index by each figure that bears on it, and those in words."""

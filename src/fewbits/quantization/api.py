@@ -69,7 +69,7 @@ def quantize_in_place(
         # Training rounded each weight under its own outer scale, and the result must be that model.
         shares_outer_scales = trained_for is None
         return apply_recipe(
-            model, original, chosen, method, data, run_context, shares_outer_scales, distillation
+            model, original, chosen, method, data, run_context, distillation, shares_outer_scales
         )
 
 

@@ -39,8 +39,8 @@ def apply_recipe(
     method: str,
     calibration: Calibration | None,
     run_context: RunContext,
-    shares_outer_scales: bool = True,
     distillation: DistillationData | None = None,
+    shares_outer_scales: bool = True,
 ) -> Applied:
     """Quantizes the original's weights, and installs them in `model`.
 

@@ -90,27 +90,28 @@ class _LayerInputs:
     calls: Mapping[int, Call]
     order: torch.Tensor | None  # the order in which the weight's columns are quantized
 
-    def quantized(self) -> Iterator[list[torch.Tensor]]:
-        """Yields Q for each batch, with a matrix for each of the weight's parts."""
-        return (self._rows(index) for index in self.calls if _is_quantized_pass(index))
+    @property
+    def quantized_calls(self) -> list[Call]:
+        return [call for index, call in self.calls.items() if _is_quantized_pass(index)]
 
     def for_hessian(self, has_sinks: bool) -> Iterator[torch.Tensor]:
         """Yields Q for each batch, of a weight that has one part."""
         has_sinks &= (self.ref.kind, self.ref.role) == ("matrix", "weights")
-        calls = (call for index, call in self.calls.items() if _is_quantized_pass(index))
-        for call, (q,) in zip(calls, self.quantized(), strict=True):
+        for call in self.quantized_calls:
+            (q,) = self.rows(call)
             yield with_heavier_first_tokens(q, call) if has_sinks else q
 
     def pairs(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Yields X and Q for each batch, unless routing gave them different numbers of rows."""
         for index in self.calls:
             if _is_quantized_pass(index) and index - 1 in self.calls:
-                (x,), (q,) = self._rows(index - 1), self._rows(index)
+                (x,), (q,) = self.rows(self.calls[index - 1]), self.rows(self.calls[index])
                 if x.shape == q.shape:
                     yield x, q
 
-    def _rows(self, index: int) -> list[torch.Tensor]:
-        rows = input_rows(self.ref, self.place, self.calls[index])
+    def rows(self, call: Call) -> list[torch.Tensor]:
+        """Returns a call's inputs, with a matrix for each of the weight's parts."""
+        rows = input_rows(self.ref, self.place, call)
         return rows if self.order is None else [each[:, self.order] for each in rows]
 
     def cache_key(self) -> list[tuple[int, int]] | None:
@@ -202,9 +203,8 @@ class _SequentialGptq:
         runner = LayerwiseRunner(self._original, passes, remaining, self._ranks)
 
         def weight_for_pass(ref: ParameterRef, *_: object) -> torch.Tensor | None:
-            return (self._packed if _is_quantized_pass(runner.current_pass) else self._unpacked)(
-                ref
-            )
+            is_quantized = _is_quantized_pass(runner.current_pass)
+            return self._packed(ref) if is_quantized else self._unpacked(ref)
 
         with ExitStack() as stack:
             stack.enter_context(one_expert_at_a_time(model))
@@ -234,8 +234,7 @@ class _SequentialGptq:
         ref, place, ranks = inputs.ref, inputs.place, self._ranks
         weights = {at.attribute: self._packed(each) for each, at in self._uses[place.module]}
         done = {attribute: weight for attribute, weight in weights.items() if weight is not None}
-        calls = [call for index, call in inputs.calls.items() if _is_quantized_pass(index)]
-        rows = ExpertInputs(ref, place, calls, done)
+        rows = ExpertInputs(ref, place, inputs.quantized_calls, done)
         importance = pooled_importance(rows, stack, ranks) if has_one_scale(format) else None
         unreached: list[int] = []
         basis = basis_for(stack, format)
@@ -280,7 +279,7 @@ class _SequentialGptq:
 
         The factors are computed as they are iterated over, so that they need not all be in memory.
         """
-        batches, ref = [*inputs.quantized()], inputs.ref
+        batches, ref = [*map(inputs.rows, inputs.quantized_calls)], inputs.ref
         importance = weight.new_zeros(weight.shape[-1], dtype=widest_float(weight.device))
         for q in (q for parts in batches for q in parts):
             importance += q.square().sum(0)

@@ -31,7 +31,7 @@ class Packer:
         original: FloatModel,
         recipe: Recipe,
         run_context: RunContext,
-        shares_outer_scales: bool = True,
+        shares_outer_scales: bool,
     ) -> None:
         self.original, self.recipe, self.run_context = original, recipe, run_context
         self.formats = packed_formats(original.parameter_refs, recipe, original.device)

@@ -5,7 +5,7 @@ The forward pass uses the values as they would be saved, and gradients pass stra
 rounding. Nothing changes its size.
 """
 
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -25,18 +25,11 @@ _OFFSETS = "offset", "super_offset"
 Levels = dict[CodebookDType, torch.Tensor]
 
 
-class Tunable(Protocol):
-    variables: list[torch.Tensor]
-
-    def differentiable(self) -> torch.Tensor:
-        """Returns the parameter as a plain tensor that passes its gradient on to the variables."""
-
-    def stored(self) -> torch.Tensor:
-        """Returns the parameter with the variables' changes, as a model holds it."""
-
-
-def tunable(ref: ParameterRef, levels: Levels | None = None) -> Tunable | None:
+def tunable(ref: ParameterRef, levels: Levels | None = None) -> "_Scales | _Vector | None":
     """Returns the variables of a packed weight's scales and levels, a norm or a bias; else None.
+
+    Its `differentiable` gives the parameter as a plain tensor that passes its gradient on to the
+    `variables`, and its `stored` gives it with their changes, as a model holds it.
 
     levels: gets the variable of each codebook, which all the weights that use it share.
     """

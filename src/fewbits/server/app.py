@@ -24,6 +24,7 @@ Document = dict[str, Any]
 Handler = Callable[
     [Any, str, "asyncio.Future[None]"], Awaitable[Document | AsyncIterator[Document]]
 ]
+Handlers = Mapping[type[schemas.Request], Handler]
 
 _ROUTES: dict[str, type[schemas.Request]] = {
     "/v1/chat/completions": schemas.Chat,
@@ -35,9 +36,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 class Service(Protocol):
     context: int
-
-    @property
-    def handlers(self) -> Mapping[type[schemas.Request], Handler]: ...
+    handlers: Handlers
 
     @property
     def load(self) -> tuple[int, int]:

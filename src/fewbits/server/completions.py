@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import cycle
@@ -18,8 +18,8 @@ from fewbits.runtime.requests import Job, Settings, Update
 from fewbits.runtime.text.chat_template import ChatTemplate, UnshownToolsError
 from fewbits.runtime.text.detokenizer import decoded
 from fewbits.server import schemas
-from fewbits.server.app import Document, Handler
-from fewbits.server.choices import ChatChoice, Choice, TextChoice
+from fewbits.server.app import Document, Handlers
+from fewbits.server.choices import ChatChoice, TextChoice
 from fewbits.server.errors import ApiError, unsupported
 from fewbits.utils.limits import REQUEST_CONTAINERS
 
@@ -73,10 +73,7 @@ class TextService:
     def __init__(self, engine: EngineLoop, tokenizer: Any, config: Any) -> None:
         self._engine, self._tokenizer, self._config = engine, tokenizer, config
         self.context, self._template = engine.most_tokens, ChatTemplate(tokenizer)
-
-    @property
-    def handlers(self) -> Mapping[type[schemas.Request], Handler]:
-        return {schemas.Chat: self._chat, schemas.Completion: self._complete}
+        self.handlers: Handlers = {schemas.Chat: self._chat, schemas.Completion: self._complete}
 
     @property
     def load(self) -> tuple[int, int]:
@@ -121,7 +118,7 @@ class TextService:
         settings = await _settings(request, next(iter(limits), None), logprobs=count, is_reply=True)
         ids, tools = await asyncio.to_thread(self._chat_prompt, request)
 
-        def choice(job: Job, _: object) -> Choice:
+        def choice(job: Job, _: object) -> ChatChoice:
             most_calls = None if request.parallel_tool_calls else 1
             return ChatChoice(job, self._tokenizer, request.logprobs, tools, most_calls)
 
@@ -139,7 +136,7 @@ class TextService:
             request, tokens, logprobs=request.logprobs, scores_prompt=request.echo
         )
 
-        def choice(job: Job, prompt: object) -> Choice:
+        def choice(job: Job, prompt: object) -> TextChoice:
             has_scores = request.logprobs is not None
             return TextChoice(job, self._tokenizer, has_scores, prompt if request.echo else None)
 
@@ -152,7 +149,7 @@ class TextService:
         request: schemas.Generation,
         prompts: list[Any],
         settings: Settings,
-        new_choice: Callable[[Job, object], Choice],
+        new_choice: Callable[[Job, object], ChatChoice | TextChoice],
         head: Document,
         gone: asyncio.Future[None],
     ) -> _Answer:

@@ -2,7 +2,7 @@
 
 import asyncio
 import base64
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 
 from fewbits.runtime.requests import BusyError
 from fewbits.server import schemas
-from fewbits.server.app import Document, Handler
+from fewbits.server.app import Document, Handlers
 from fewbits.server.errors import ApiError, unsupported
 from fewbits.workflows.embedder import Embedder
 
@@ -24,10 +24,7 @@ class EmbeddingService:
     def __init__(self, embedder: Embedder, most_requests: int) -> None:
         self._embedder, self._most_requests, self._requests = embedder, most_requests, 0
         self._thread, self.context = ThreadPoolExecutor(1), embedder.context
-
-    @property
-    def handlers(self) -> Mapping[type[schemas.Request], Handler]:
-        return {schemas.Embeddings: self._embed}
+        self.handlers: Handlers = {schemas.Embeddings: self._embed}
 
     @property
     def load(self) -> tuple[int, int]:

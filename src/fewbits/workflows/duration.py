@@ -1,6 +1,6 @@
 """Predicts how long `fewbits quantize` will take on this processor."""
 
-import time
+import timeit
 from operator import mul
 from typing import Any, NamedTuple
 
@@ -47,11 +47,7 @@ def expected_seconds(skeleton: Any, workload: Workload) -> float:
 
 def _rate(x: torch.Tensor, weight: torch.Tensor) -> float:
     """Returns the multiplications a second in a product of two square matrices."""
-    times = []
-    for _ in range(5):
-        start = time.perf_counter()
-        torch.nn.functional.linear(x, weight)
-        times.append(time.perf_counter() - start)
+    times = timeit.repeat(lambda: torch.nn.functional.linear(x, weight), number=1, repeat=5)
     return len(x) ** 3 / min(times)
 
 

@@ -67,15 +67,10 @@ class Share:
 class _PlannedStorage(Storage):
     """Says how a meta model's parameters will be held once the recipe has been applied."""
 
-    def __init__(
-        self,
-        parameter_refs: list[ParameterRef],
-        formats: dict[str, Format],
-        recipe: Recipe,
-        device: torch.device,
-    ) -> None:
+    def __init__(self, refs: list[ParameterRef], recipe: Recipe, device: torch.device) -> None:
         super().__init__()
-        self._formats = {id(ref.parameter): formats.get(ref.name) for ref in parameter_refs}
+        formats = packed_formats(refs, recipe, device)
+        self._formats = {id(ref.parameter): formats.get(ref.name) for ref in refs}
         self._recipe, self._device = recipe, device
 
     def device(self, parameter: torch.Tensor) -> torch.device:
@@ -161,7 +156,7 @@ class Estimator:
         self.parameters = sum(ref.parameter.numel() for ref in self._refs)
         self.longest = longest_context(skeleton)
         self.is_decoder = is_causal(skeleton)
-        planned = _PlannedStorage(self._refs, self._formats, recipe, device)
+        planned = _PlannedStorage(self._refs, recipe, device)
         self.path = predict_path(skeleton.eval(), planned, recipe.kv_cache)
         if training and self.path.startswith("fused"):
             self.path = unfused("gradients are recorded")
@@ -212,13 +207,10 @@ class Estimator:
     def _weight_shares(self) -> list[Share]:
         if self._training and not self._training.lora_rank:
             return []
-        totals: dict[tuple[str, str], int] = {}
+        totals: Counter[tuple[str, str]] = Counter()
         for ref in self._refs:
-            key = (
-                ref.role or "norms and biases",
-                str(self._formats.get(ref.name, self._activations)),
-            )
-            totals[key] = totals.get(key, 0) + self._stored_bytes(ref)
+            stored = self._formats.get(ref.name, self._activations)
+            totals[ref.role or "norms and biases", str(stored)] += self._stored_bytes(ref)
         order = "weights", "embeddings", "norms and biases"
         return [Share(*key, totals[key]) for key in sorted(totals, key=lambda k: order.index(k[0]))]
 
@@ -234,11 +226,8 @@ class Estimator:
         rank, state = self._training.lora_rank, self._training.state
         shapes = [tuple(ref.parameter.shape) for ref in self._refs]
         if rank:
-            shapes = [
-                shape
-                for out, inner in self._lora_shapes(self._refs)
-                for shape in ((rank, inner), (out, rank))
-            ]
+            adapted = self._lora_shapes(self._refs)
+            shapes = [shape for out, inner in adapted for shape in ((rank, inner), (out, rank))]
         floats = 4 * sum(map(math.prod, shapes))
         parts = (part for shape in shapes for part in moment_layout(state, shape).values())
         moments = sum(math.prod(shape) * dtype.itemsize for shape, dtype in parts)
@@ -252,19 +241,11 @@ class Estimator:
         """Returns the memory of each role, for `batch` sequences of `context` tokens."""
         if not self.is_decoder:
             return self._fixed
+        dtype = self._activations.name
         if self._training:
-            return [
-                *self._fixed,
-                Share("activations", self._activations.name, self._saved_bytes(context * batch)),
-            ]
-        activations = Share(
-            "activations", self._activations.name, self._prefill_bytes(context, batch)
-        )
+            return [*self._fixed, Share("activations", dtype, self._saved_bytes(context * batch))]
+        activations = Share("activations", dtype, self._prefill_bytes(context, batch))
         return [*self._fixed, self._cache_share(context, batch), activations]
-
-    def _windows(self, context: int) -> list[int]:
-        """Returns the number of tokens that each layer attends to."""
-        return [min(context, window or context) for window in self._sliding_windows]
 
     def _cache_share(self, context: int, batch: int) -> Share:
         format = self._recipe.kv_cache or as_format(self._activations)
@@ -308,7 +289,8 @@ class Estimator:
             if ref.kind == "experts":
                 count = count // ref.parts * getattr(self._config, "num_experts_per_tok", ref.parts)
             weights += 2 * count
-        attention = 4 * self._heads * self._dims * sum(self._windows(context))
+        attended = sum(min(context, window or context) for window in self._sliding_windows)
+        attention = 4 * self._heads * self._dims * attended
         if not self._training:
             return weights + attention
         if rank := self._training.lora_rank:  # Frozen weights pass gradients on, but get none.

@@ -3,7 +3,7 @@
 import re
 import tomllib
 from importlib.resources import files
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from fewbits.errors import InputError
 
@@ -11,10 +11,7 @@ _PASSAGES = 8  # for each query, unless the user's file says which they are
 _QUERY_WORDS = 6
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\n")
 
-
-class Query(NamedTuple):
-    text: str
-    passages: list[str]
+Query = tuple[str, list[str]]  # its text, and its passages
 
 
 def sentences_of(text: str) -> list[str]:
@@ -25,7 +22,7 @@ def built_in_queries(use: Literal["evaluation", "calibration"]) -> list[Query]:
     """Returns one of two sets that share no text. A query also gets the next ones' passages."""
     table = tomllib.loads((files(__package__) / "pairs.toml").read_text(encoding="utf-8"))[use]
     passages = [passage for own in table.values() for passage in own]
-    return [Query(text, _from(passages, passages.index(own[0]))) for text, own in table.items()]
+    return [(text, _from(passages, passages.index(own[0]))) for text, own in table.items()]
 
 
 def queries_in(text: str) -> list[Query]:
@@ -38,14 +35,14 @@ def queries_in(text: str) -> list[Query]:
         grouped: dict[str, list[str]] = {}
         for query, *passages in rows:
             grouped.setdefault(query, []).extend(passages)
-        return [Query(*each) for each in grouped.items()]
+        return [*grouped.items()]
     if len(sentences := sentences_of(text)) < 2:
         raise InputError(
             "this model takes pairs of texts; give several sentences, or on each line a query, "
             "a tab and a passage"
         )
     return [
-        Query(" ".join(sentences[start].split()[:_QUERY_WORDS]), _from(sentences, start))
+        (" ".join(sentences[start].split()[:_QUERY_WORDS]), _from(sentences, start))
         for start in range(0, len(sentences), _PASSAGES // 2)
     ]
 

@@ -212,17 +212,16 @@ class QuantizeJob:
         """Quantizes by the recipe or within the budget, and measures the loss."""
         source_model, budget, method = self._source_model, self._budget, self._source_model.method
         target, planner = self._target, None
+        skeleton, batches = source_model.skeleton, source_model.batches
         if budget:
             tokenizer, file_type = source_model.tokenizer, budget.file_type
-            times = (
-                target.time_limits(source_model.skeleton, tokenizer, file_type) if file_type else ()
-            )
+            times = target.time_limits(skeleton, tokenizer, file_type) if file_type else ()
             limits = target, target.sizes(original, recipe, tokenizer), times
             budget = self._in_bytes(budget)
             planner = BudgetPlanner(original, recipe, budget, self._keeps_embeddings, *limits)
         if run_context.ranks.is_first and original.device.type == "cpu":
             workload = source_model.workload(recipe, bool(planner))
-            announce(expected_seconds(source_model.skeleton, workload))
+            announce(expected_seconds(skeleton, workload))
         calibration, distillation = None, None
         if planner or source_model.distills or needs_calibration(original, recipe, method):
             calibration, distillation = source_model.calibration(
@@ -231,9 +230,7 @@ class QuantizeJob:
 
         with TemporaryDirectory(prefix="fewbits-") as scratch:
             kept = Path(scratch) if budget and budget.max_kl else None
-            evaluator = LossEvaluator(
-                original, source_model.batches, run_context, kept, source_model.task
-            )
+            evaluator = LossEvaluator(original, batches, run_context, kept, source_model.task)
 
             def attempt(recipe: Recipe) -> _Attempt:
                 model, distilled = source_model.quantized(
@@ -242,7 +239,7 @@ class QuantizeJob:
                 target.settle(parameter_refs(model))
                 if recipe.compute == "auto":
                     use_runtime_arithmetic(target, model)
-                if source_model.batches:
+                if batches:
                     return _Attempt(recipe, model, evaluator.score(model).report(), distilled)
                 return _Attempt(recipe, model, weight_report(model, original), distilled)
 

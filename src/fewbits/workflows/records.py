@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any
 
 from fewbits.errors import InputError
@@ -75,24 +76,15 @@ def _jsonl(file: Path) -> Records:
             ) from None
 
 
-class _Utf8:
-    """Gives a text to a parser that takes bytes."""
-
-    def __init__(self, text: IO[str]) -> None:
-        self._text = text
-
-    def read(self, size: int) -> bytes:
-        return self._text.read(size).encode()
-
-
 def _json(file: Path) -> Records:
     """Yields the items of an array, or else each value. JSONL is often named .json too."""
     import ijson
 
     def values(prefix: str) -> Iterator[object]:
         with opened_text(file) as text:
+            utf8 = SimpleNamespace(read=lambda size: text.read(size).encode())  # ijson takes bytes.
             try:
-                yield from ijson.items(_Utf8(text), prefix, multiple_values=True, use_float=True)
+                yield from ijson.items(utf8, prefix, multiple_values=True, use_float=True)
             except ijson.JSONError as error:
                 cause = str(error).partition("\n")[0]
                 raise InputError(f"{file} is not sound JSON: {cause}") from None

@@ -176,13 +176,7 @@ class SourceModel:
         """Returns a quantized copy of the original, ready to run and to save."""
         model = original.copy()
         applied = apply_recipe(
-            model,
-            original,
-            recipe,
-            self.method,
-            calibration,
-            run_context,
-            distillation=distillation,
+            model, original, recipe, self.method, calibration, run_context, distillation
         )
         attach(model, applied.recipe, applied.method)
         return model, applied.distilled
@@ -193,5 +187,4 @@ class SourceModel:
         )
 
     def decode(self, ids: Any) -> str:
-        assert self.tokenizer is not None
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))

@@ -11,15 +11,6 @@ from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, TrellisDType
 from fewbits.numeric.names import ALIASES
 
-_FLOAT_FACTS = (
-    "exponent_bits",
-    "mantissa_bits",
-    "bias",
-    "eps",
-    "smallest_normal",
-    "smallest_subnormal",
-)
-
 
 def _split_fields(dtype: FloatDType, text: str) -> str:
     """Puts spaces between the sign, exponent and mantissa in a text with one character a bit."""
@@ -40,7 +31,9 @@ def as_document(dtype: DType) -> dict[str, Any]:
     names = "name", "bits", "is_floating_point", "min", "max"
     found = {name: getattr(dtype, name) for name in names} | {"aliases": _aliases(dtype)}
     if isinstance(dtype, FloatDType):
-        found |= {name: getattr(dtype, name) for name in _FLOAT_FACTS}
+        layout = "exponent_bits", "mantissa_bits", "bias"
+        limits = "eps", "smallest_normal", "smallest_subnormal"
+        found |= {name: getattr(dtype, name) for name in layout + limits}
         found |= {"infinity": dtype.infinity_code is not None, "nan": dtype.nan_code is not None}
     if isinstance(dtype, TrellisDType):
         found |= {"levels": dtype.levels, "deviation": dtype.deviation}
@@ -54,13 +47,6 @@ def _number(x: float) -> str:
 def _with_power(x: float) -> str:
     fraction, exponent = math.frexp(x)
     return f"{_number(x)} (2^{exponent - 1})" if fraction == 0.5 and x != 1 else _number(x)
-
-
-def _specials(dtype: DType) -> str:
-    if not isinstance(dtype, FloatDType):
-        return ""
-    present = {"inf": dtype.infinity_code, "NaN": dtype.nan_code}
-    return ", ".join(name for name, code in present.items() if code is not None)
 
 
 def _description(dtype: DType) -> list[tuple[str, str]]:
@@ -82,7 +68,7 @@ def _description(dtype: DType) -> list[tuple[str, str]]:
     if not isinstance(dtype, FloatDType):
         kind = "two's complement" if dtype.min < 0 else "unsigned"
         return [("Layout", f"{dtype.bits} bits, {kind}"), span, ("Spacing", "1")]
-    e, m = dtype.exponent_bits, dtype.mantissa_bits
+    e, m, infinity = dtype.exponent_bits, dtype.mantissa_bits, dtype.infinity_code
     letters = _split_fields(dtype, "s" * dtype.signed + "e" * e + "m" * m)
     counts = f"{int(dtype.signed)} sign, {e} exponent (bias {dtype.bias}), {m} mantissa"
     least = f"{_with_power(dtype.smallest_normal)} normal"
@@ -95,12 +81,7 @@ def _description(dtype: DType) -> list[tuple[str, str]]:
         span,
         ("Smallest", least),
         ("Spacing", "{} above 1, {} at the top".format(*steps_at)),
-        (
-            "Infinity",
-            bit_pattern(dtype, dtype.infinity_code)
-            if dtype.infinity_code
-            else "none: casts saturate",
-        ),
+        ("Infinity", bit_pattern(dtype, infinity) if infinity else "none: casts saturate"),
         ("NaN", "none" if dtype.nan_code is None else bit_pattern(dtype, dtype.nan_code)),
     ]
 
@@ -132,9 +113,11 @@ def overview_screen() -> RenderableType:
     headers = "Name", "Also", "Bits", "S/E/M", "Largest", "Smallest", "Step at 1", "Has"
     overview = table(*headers, right=(2, 4, 5, 6))
     for dtype in dtypes.BUILT_IN.values():
-        fields = ""
+        fields = specials = ""
         if isinstance(dtype, FloatDType):
             fields = f"{int(dtype.signed)}/{dtype.exponent_bits}/{dtype.mantissa_bits}"
+            codes = {"inf": dtype.infinity_code, "NaN": dtype.nan_code}
+            specials = ", ".join(name for name, code in codes.items() if code is not None)
         figures = dtype.max, dtype_facts.smallest(dtype), dtype_facts.spacing(dtype, 1)
         overview.add_row(
             dtype.name,
@@ -142,6 +125,6 @@ def overview_screen() -> RenderableType:
             str(dtype.bits),
             fields,
             *(f"{x:.0f}" if 1 <= x < 1e5 and x % 1 == 0 else f"{x:.3g}" for x in figures),
-            _specials(dtype),
+            specials,
         )
     return overview

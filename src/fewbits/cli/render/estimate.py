@@ -2,12 +2,7 @@
 
 from typing import Any
 
-from fewbits.cli.render.terminal import (
-    console,
-    printable,
-    short_types,
-    table,
-)
+from fewbits.cli.render.terminal import console, printable, short_types, table
 from fewbits.numeric.budgets import format_size
 
 
@@ -19,13 +14,10 @@ def print_estimate(facts: dict[str, Any], longest: int | None, default_note: str
     title = f"{facts['model']}: {facts['parameters']:,} parameters"
     notes = ["The cache and the activations are estimated only for causal language models."]
     if facts["context"]:
-        doing = {None: "running", "full": "training", "lora": "training adapters"}[
-            facts["training"]
-        ]
-        title += f", {doing} on {facts['batch']:,} x {facts['context']:,} tokens"
-        notes = [
-            f"{facts['flops_per_token'] / 1e9:.3g} GFLOP per token, at the end of the context."
-        ]
+        doing = {None: "running", "full": "training", "lora": "training adapters"}
+        title += f", {doing[facts['training']]} on {facts['batch']:,} x {facts['context']:,} tokens"
+        gigaflops = facts["flops_per_token"] / 1e9
+        notes = [f"{gigaflops:.3g} GFLOP per token, at the end of the context."]
     if default_note:
         notes.append(f"The weights are {default_note}.")
     notes.append(f"It runs through the {facts['path']}.")

@@ -36,11 +36,8 @@ def _facts(tensor: Listed, role: str) -> dict[str, object]:
 
 def as_document(listing: Listing, with_tensors: bool) -> dict[str, object]:
     def sizes(size: int, elements: int) -> dict[str, object]:
-        return {
-            "elements": elements,
-            "bytes": size,
-            "bits_per_weight": _bits_per_value(size, elements),
-        }
+        bits = _bits_per_value(size, elements)
+        return {"elements": elements, "bytes": size, "bits_per_weight": bits}
 
     groups = by_role(listing)
     roles = [
@@ -122,16 +119,7 @@ def print_tensors(listing: Listing) -> None:
     for t in listing.tensors:
         shape, bits = "x".join(map(str, t.shape)) or "-", _bits_per_value(t.bytes, t.elements)
         name = printable(t.name).replace("\n", r"\n")
-        rows.append(
-            (
-                name,
-                role_of(t),
-                shape,
-                short_types(t.storage),
-                _granularity(t),
-                f"{bits or 0:.2f}",
-                str(t.bytes),
-            )
-        )
+        cells = name, role_of(t), shape, short_types(t.storage), _granularity(t)
+        rows.append((*cells, f"{bits or 0:.2f}", str(t.bytes)))
     widths = [min(100, max(map(len, column))) for column in zip(*rows, strict=True)]
     print("", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), sep="\n")

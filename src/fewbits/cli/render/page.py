@@ -49,9 +49,7 @@ def _chart(rows: list[Row], loss: str) -> str:
     FigureCanvasAgg(figure)
     axes: Any = figure.subplots()
     floor = min([1.0, *(row.loss for row in rows if row.loss >= _LEAST_LOSS)])
-    floor = 10 ** math.floor(
-        math.log10(floor / 2)
-    )  # A logarithmic axis cannot show a loss of zero.
+    floor = 10 ** math.floor(math.log10(floor / 2))  # A logarithmic axis cannot show zero.
     points = {row.name: (row.bytes / 1e6, max(row.loss, floor)) for row in rows}
     worth = sorted(points[row.name] for row in rows if not row.beaten_by)
     frontier = [p for i, p in enumerate(worth) if all(p[1] < other[1] for other in worth[:i])]
@@ -72,11 +70,10 @@ def _chart(rows: list[Row], loss: str) -> str:
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 4, 5, 7)))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_major_formatter(FuncFormatter(loss_label))
-    for axis, values in zip(
-        (axes.xaxis, axes.yaxis), zip(*points.values(), strict=True), strict=True
-    ):
+    sizes, losses = zip(*points.values(), strict=True)
+    for axis, values, least_ratio in (axes.xaxis, sizes, 2), (axes.yaxis, losses, 10):
         axis.set_minor_formatter(NullFormatter())
-        if max(values) < (2 if axis is axes.xaxis else 10) * min(values):
+        if max(values) < least_ratio * min(values):
             axis.set_major_locator(MaxNLocator(6))
             axis.set_minor_locator(NullLocator())
     axes.spines[["top", "right"]].set_visible(False)

@@ -16,7 +16,7 @@ _LANDMARKS = (
     "float32", "tf32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu",
     "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn", "int4", "int8", "int16", "nf4", "float64",
 )  # fmt: skip
-_CURVES = "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8"
+_CURVES = {"float16": 0, "bfloat16": 1, "float8_e4m3fn": 2, "float8_e5m2": 4, "int8": 7}  # colours
 
 
 def save_dtype_plot(chosen: DType | None, path: Path, overwrite: bool) -> None:
@@ -50,9 +50,8 @@ def _draw_tradeoff(axes: Any, chosen: DType | None) -> None:
     shown = dict.fromkeys(filter(None, [*(dtypes.BUILT_IN[name] for name in _LANDMARKS), chosen]))
     at_point = defaultdict(list)
     for dtype in shown:
-        at_point[
-            max(1, dtype_facts.binades(dtype)), max(1, dtype_facts.best_precision(dtype))
-        ].append(dtype)
+        point = max(1, dtype_facts.binades(dtype)), max(1, dtype_facts.best_precision(dtype))
+        at_point[point].append(dtype)
     for point, here in at_point.items():
         colour = (
             "tab:red" if chosen in here else "tab:blue" if here[0].is_floating_point else "grey"
@@ -76,20 +75,14 @@ def _draw_precision(axes: Any, chosen: DType | None) -> None:
         high = math.log2(max(dtype.max, dtype_facts.smallest(dtype)))
         powers = [*range(math.ceil(low), min(math.ceil(high), 1024))] or [low]
         bits = [dtype_facts.precision(dtype, 2.0**power) for power in powers]
-        style: dict[str, object] = (
-            {"color": "tab:red", "linewidth": 3}
-            if dtype == chosen
-            else {"alpha": 0.5 if chosen else 1}
-        )
+        style = {"color": "tab:red", "linewidth": 3}
         if dtype != chosen:
-            style["color"] = f"C{(0, 1, 2, 4, 7)[_CURVES.index(dtype.name)]}"
+            style = {"color": f"C{_CURVES[dtype.name]}", "alpha": 0.5 if chosen else 1}
         outline = [low, *powers, high, high], [0, *bits, bits[-1], 0]
         axes.step(*outline, where="post", label=_label(dtype), **style)
-    limit = (
-        max(30, math.log2(chosen.max), -math.log2(dtype_facts.smallest(chosen)))
-        if chosen and chosen.max > 0
-        else 30
-    )
+    limit = 30.0
+    if chosen and chosen.max > 0:
+        limit = max(limit, math.log2(chosen.max), -math.log2(dtype_facts.smallest(chosen)))
     axes.set(title="Precision at each magnitude", xlabel="Magnitude", ylabel="Significant bits")
     axes.set(xlim=(-1.05 * limit, 1.05 * limit), ylim=(0, None))
     axes.xaxis.set_major_formatter("$2^{{{x:g}}}$")

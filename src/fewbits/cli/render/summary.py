@@ -201,10 +201,6 @@ def _rate(per_second: float) -> str:
     return f"{per_second:.{2 if per_second < 10 else 1}f}"
 
 
-def _quoted(run: TimedRun) -> str:
-    return " ".join(printable(run.text or "").split()) or "(nothing)"
-
-
 def _notes(outcome: Outcome, text_name: str | None, default_note: str | None) -> Table:
     rows = table("", "")
     rows.columns[0].style, rows.columns[0].no_wrap = "bold", True
@@ -229,11 +225,11 @@ def _notes(outcome: Outcome, text_name: str | None, default_note: str | None) ->
         rows.add_row("Cosine", cosine_mean(outcome.source_model))
     if speed := _speed_note(outcome):
         rows.add_row("Speed", speed)
+    if outcome.prompt:
+        rows.add_row("Prompt", outcome.prompt)
     for label, run in ("Original", outcome.before), ("Quantized", outcome.after):
-        if label == "Original" and outcome.prompt:
-            rows.add_row("Prompt", outcome.prompt)
         if run.text is not None:
-            rows.add_row(label, _quoted(run))
+            rows.add_row(label, " ".join(printable(run.text).split()) or "(nothing)")
     saved = f"; the formats are in {printable(outcome.recipe_file)}" if outcome.recipe_file else ""
     if default_note:
         rows.add_row("Weights", default_note)
@@ -241,11 +237,8 @@ def _notes(outcome: Outcome, text_name: str | None, default_note: str | None) ->
     if outcome.distilled:
         before, after = outcome.distilled
         loss = "KL" if report.kl is not None else "error"
-        change = (
-            f"fell from {before:.4f} to {after:.4f}"
-            if after < before
-            else "did not fall, so the tuning was undone"
-        )
+        fell = f"fell from {before:.4f} to {after:.4f}"
+        change = fell if after < before else "did not fall, so the tuning was undone"
         rows.add_row("Distilled", f"On held-out calibration data, the {loss} {change}")
     if outcome.kind == "gguf" and outcome.has_runtime_arithmetic:
         rows.add_row(

@@ -76,7 +76,8 @@ def quiet_libraries() -> Iterator[None]:
 
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
-    hook = logging.set_tqdm_hook(_only_downloads)
+    # The hub draws its own bars for downloads.
+    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: complain(message, "warning")
@@ -96,7 +97,3 @@ def working() -> Iterator["RunContext"]:
         if not ranks.is_first:
             warnings.simplefilter("ignore")
         yield RunContext(track if ranks.is_first else untracked, ranks)
-
-
-def _only_downloads(make_bar: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return make_bar(*args, **kwargs | {"disable": True})  # The hub draws its own bars.
