@@ -100,13 +100,10 @@ class Runnable:
         self._changes_more = bool(loading.recipe_file) or any(map(loading.types.get, others))
         self.source, self._draft = located(source), draft.strip().lower()
         check_source(self.source)
+        self.has_draft_model = self._draft not in ("lookup", "none")
         if self.has_draft_model:
             self._draft = located(draft)
             check_source(self._draft)
-
-    @property
-    def has_draft_model(self) -> bool:
-        return self._draft not in ("lookup", "none")
 
     def describe(self) -> tuple[Any, Any]:
         """Returns the config and the tokenizer, after checking that the draft has that one too."""

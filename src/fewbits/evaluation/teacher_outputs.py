@@ -1,7 +1,7 @@
 """The original model's outputs, to compare a quantized model with, in bounded memory."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -58,7 +58,7 @@ class TeacherOutputs:
             except _ReachedHeadError as reached:
                 outputs[position] = reached.args[0], True
 
-        with _stopping_after(self._decoder):
+        with nullcontext() if self._decoder is None else self._decoder.register_forward_hook(_stop):
             run_passes(self.original, [partial(forward, i) for i in range(len(chunk))])
         if self._folder and all(needs_head for _, needs_head in outputs):
             self._cached_types[index] = [type(output) for output, _ in outputs]
@@ -82,11 +82,6 @@ class TeacherOutputs:
             return run(model, batch)
 
 
-def _stopping_after(decoder: nn.Module | None) -> AbstractContextManager[object]:
-    """Returns a context in which a forward pass raises `_ReachedHeadError` after `decoder`."""
-
-    def stop(module: nn.Module, args: object, output: object) -> None:
-        if isinstance(output, Mapping) and "last_hidden_state" in output:
-            raise _ReachedHeadError(output)
-
-    return nullcontext() if decoder is None else decoder.register_forward_hook(stop)
+def _stop(decoder: nn.Module, args: object, output: object) -> None:
+    if isinstance(output, Mapping) and "last_hidden_state" in output:
+        raise _ReachedHeadError(output)

@@ -173,12 +173,11 @@ def check_inputs(model: nn.Module, batches: list[object]) -> None:
 
 
 @contextmanager
-def inference(*models: nn.Module) -> Iterator[None]:
-    """Puts the models in eval mode without gradients, and restores each module's mode on exit."""
-    modes = {module: module.training for model in models for module in model.modules()}
+def inference(model: nn.Module) -> Iterator[None]:
+    """Puts the model in eval mode without gradients, and restores each module's mode on exit."""
+    modes = {module: module.training for module in model.modules()}
     try:
-        for model in models:
-            model.eval()
+        model.eval()
         with torch.no_grad():
             yield
     finally:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -97,5 +98,4 @@ def outermost(chosen: Collection[ParameterRef], every: Iterable[ParameterRef]) -
 
 def _paths(name: str) -> list[str]:
     """Returns the names of a parameter's modules from the outermost, and then its own."""
-    parts = name.split(".")
-    return [".".join(parts[: count + 1]) for count in range(len(parts))]
+    return [*accumulate(name.split("."), "{}.{}".format)]

@@ -36,8 +36,6 @@ from fewbits.execution.float_model import FloatModel
 
 
 class Call(NamedTuple):
-    """The arguments of one call of a module."""
-
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -128,10 +129,7 @@ class TextEncoder:
         """Tells whether the text of these ids has these ids, allowing for a cut at either end."""
         if self._tokenizer.unk_token_id in ids:  # The text is lost.
             return True
-
-        def text_of(some: list[int]) -> str:
-            return str(self._tokenizer.decode(some, clean_up_tokenization_spaces=False))
-
+        text_of = partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
         # A cut may fall within a character, or within spaces that are split by what follows them.
         for _ in range(_CHARACTER_BYTES):
             text = text_of(ids)

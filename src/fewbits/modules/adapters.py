@@ -4,6 +4,7 @@ PEFT writes whole layers beside its adapters: those in `modules_to_save`, and em
 an adapter or were resized. It hands them straight to safetensors, which takes only plain tensors.
 """
 
+import re
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from fewbits.tensors.torch_ops.unfreezing import unpack
 
 _HAS_HOOKS = "has_fewbits_adapter_hooks"
 _TRAINED_COPY = "modules_to_save."
-_WRAPPED = "base_layer.", "original_module."
+_PEFT_PREFIX = re.compile(r"^base_model\.|modules_to_save\.|(base_layer|original_module)\.$")
 
 
 def support_adapters(model: Any) -> None:
@@ -29,13 +30,10 @@ def support_adapters(model: Any) -> None:
             module.register_load_state_dict_pre_hook(_load)
 
 
-def _packed(module: nn.Module, prefix: str) -> dict[str, Tensor]:
-    parameters = module.named_parameters(recurse=False)
+def _under_peft(module: nn.Module, prefix: str) -> dict[str, Tensor]:
+    """Returns the module's packed weights by key, or none unless the prefix is one of PEFT's."""
+    parameters = module.named_parameters(recurse=False) if _PEFT_PREFIX.search(prefix) else ()
     return {prefix + name: each for name, each in parameters if isinstance(each, Tensor)}
-
-
-def _is_under_peft(prefix: str) -> bool:
-    return prefix.startswith("base_model.") or _TRAINED_COPY in prefix or prefix.endswith(_WRAPPED)
 
 
 def _save_copy(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
@@ -46,13 +44,12 @@ def _save_copy(module: nn.Module, state: dict[str, Any], prefix: str, _: object)
 
 def _save_table(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
     """Dequantizes the embeddings or the head in the state dict of a PEFT model."""
-    if _is_under_peft(prefix):
-        state |= {key: w.detach().dequantize() for key, w in _packed(module, prefix).items()}
+    state |= {key: w.detach().dequantize() for key, w in _under_peft(module, prefix).items()}
 
 
 def _load(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     """Loads trained values exactly, by unpacking the weight that would round them."""
-    for key, weight in _packed(module, prefix).items() if _is_under_peft(prefix) else ():
+    for key, weight in _under_peft(module, prefix).items():
         given = state.get(key)
         if given is None or isinstance(given, Tensor) or given.shape != weight.shape:
             continue

@@ -104,6 +104,7 @@ class _Tuner:
             for ref, each in self._tunables.items()
             for index, variable in enumerate(each.variables)
         }
+        self._distinct = [*dict.fromkeys(self._variables.values())]  # Weights share their levels.
 
     def tune(self, data: DistillationData, run_context: RunContext) -> Tensors:
         """Returns the variables that do best on the held-out batches, and "losses"."""
@@ -144,13 +145,12 @@ class _Tuner:
         """Takes one of Adam's steps on each batch, and yields whenever a check is due."""
         if not (count := len(batches)):
             return
-        variables = [*dict.fromkeys(self._variables.values())]  # Weights share their levels.
         outputs = iter(TeacherOutputs(self._original, batches, None))
-        optimizer = torch.optim.Adam(variables, betas=(0.9, 0.99), eps=1e-12)
+        optimizer = torch.optim.Adam(self._distinct, betas=(0.9, 0.99), eps=1e-12)
         checks = {math.ceil(count * (i + 1) / _CHECKS) for i in range(_CHECKS)}
         for step, batch in enumerate(run_context.track(batches, "Distilling")):
             self._backward(batch, main_output(next(outputs))[0])
-            if not all(v.grad is None or v.grad.isfinite().all() for v in variables):
+            if not all(v.grad is None or v.grad.isfinite().all() for v in self._distinct):
                 raise InputError(
                     "distillation met gradients that are not finite; try float32 activations"
                 )
@@ -179,7 +179,7 @@ class _Tuner:
             values, are_logits = main_output(run(model, batch))
             if values.requires_grad:
                 gradient = _loss_gradient(values.detach(), expected, are_logits, batch)
-                values.backward(gradient, inputs=[*dict.fromkeys(self._variables.values())])
+                values.backward(gradient, inputs=self._distinct)
 
 
 def _loss_gradient(

@@ -60,7 +60,6 @@ class Packer:
         return f"weight-{self.original.parameter_refs.index(ref)}"
 
     def pending(self) -> list[ParameterRef]:
-        """Returns the weights that are still to be quantized."""
         return [ref for ref in self.chosen if ref.name not in self.done]
 
     def order(self, ref: ParameterRef) -> torch.Tensor | None:

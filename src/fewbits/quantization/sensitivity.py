@@ -118,28 +118,22 @@ def _measure(calibration: Calibration, with_feedback: bool) -> Tensors:
     ]
     for _ in progress:  # This completes the progress bar.
         pass
-    results = run_context.ranks.unshard(results)
-    normalizer, tensors = sum(result.normalizer for result in results), {}
+    normalizers, samples, by_batch = zip(*run_context.ranks.unshard(results), strict=True)
+    normalizer, tensors = sum(normalizers), {}
     for ref in original.parameter_refs:
         name = ref.name
-        if not (each := [sample for result in results for sample in result.samples.get(name, ())]):
+        if not (each := [sample for found in samples for sample in found.get(name, ())]):
             continue
         tensors[f"{name}.rows"] = torch.cat([sample.rows for sample in each])
         tensors[name] = torch.cat([sample.gradient for sample in each]) / normalizer**0.5
         tensors[f"{name}.if_rotated"] = torch.cat([sample.if_rotated for sample in each])
-        hessians = [result.hessians[name] for result in results if name in result.hessians]
+        hessians = [found[name] for found in by_batch if name in found]
         weight = ref.as_matrix(original.weight(ref)) if hessians else None
         if weight is not None and (plan := RowFeedback.of(torch.stack(hessians).sum(0), weight)):
             tensors[f"{name}.if_rotated"] *= plan.gain
             tensors[f"{name}.order"], tensors[f"{name}.shares"] = plan.rows, plan.shares
             tensors[f"{name}.gain"] = torch.tensor(plan.gain)
     return tensors
-
-
-class _BatchResult(NamedTuple):
-    normalizer: float  # of the squared gradients
-    samples: dict[str, list[Sample]]
-    hessians: Tensors  # of the outputs
 
 
 class _GradientSampler:
@@ -160,7 +154,8 @@ class _GradientSampler:
         self._cached_factor: tuple[torch.Tensor, HessianFactor | None] | None = None
         self._in_backward = False
 
-    def run(self, batch: object) -> _BatchResult:
+    def run(self, batch: object) -> tuple[float, dict[str, list[Sample]], Tensors]:
+        """Returns the squared gradients' normalizer, the samples, and the outputs' Hessians."""
         original = self._original
         weights = [ref for ref in original.parameter_refs if ref.role]
         with ExitStack() as stack:
@@ -182,7 +177,7 @@ class _GradientSampler:
             self._in_backward = True
             if values.requires_grad:
                 torch.autograd.grad(values, self._anchor, gradient, allow_unused=True)
-        return _BatchResult(normalizer, self._samples, self._hessians)
+        return normalizer, self._samples, self._hessians
 
     def _run_block(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._in_backward:

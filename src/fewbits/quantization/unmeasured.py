@@ -25,15 +25,11 @@ def at_risk(
     free: The names of the weights whose formats a budget will choose.
     """
 
-    def is_narrow(format: Format | None) -> bool:
-        return format is not None and format.dtype.bits < 8
+    def may_be_narrow(ref: ParameterRef) -> bool:
+        format = ref.format_in(recipe)
+        return ref.name in free or (format is not None and format.dtype.bits < 8)
 
-    return [
-        ref
-        for ref in unrun
-        if not has_override(recipe, ref.names)
-        and (ref.name in free or is_narrow(ref.format_in(recipe)))
-    ]
+    return [ref for ref in unrun if not has_override(recipe, ref.names) and may_be_narrow(ref)]
 
 
 def with_safe_format(

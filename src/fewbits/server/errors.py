@@ -1,7 +1,6 @@
 """Errors in OpenAI's shape, each with its HTTP status."""
 
 import traceback
-from typing import Any
 
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
@@ -18,14 +17,8 @@ class ApiError(Exception):
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status, self._param, self._code = status, param, code
-
-    @property
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error")
-        return {
-            "error": {"message": str(self), "type": kind, "param": self._param, "code": self._code}
-        }
+        self.status, kind = status, _TYPES.get(status, "invalid_request_error")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 def unsupported(field: str, reason: str = "fewbits does not support it") -> ApiError:

@@ -45,8 +45,6 @@ Candidates = dict[str, Recipe | str]  # recipes and paths of saved models, by th
 
 @dataclass(frozen=True)
 class Row:
-    """One candidate's results."""
-
     name: str
     bytes: int
     bits_per_weight: float
@@ -102,7 +100,7 @@ def compare(
         raise InputError("none of these would fit in memory; name some narrower formats")
     trial, original = source_model.throughput_test(), source_model.open()
     recipes = [each for each in candidates.values() if isinstance(each, Recipe)]
-    batches, calibration = source_model.batches, None
+    batches, tokenizer, calibration = source_model.batches, source_model.tokenizer, None
     if any(needs_calibration(original, recipe, source_model.method) for recipe in recipes):
         calibration, _ = source_model.calibration(original, run_context)
     if calibration and source_model.method == "search":
@@ -141,7 +139,7 @@ def compare(
                 describe_path(model),
             )
             if in_detail and row.loss > _NO_LOSS:
-                changes = changed_positions(batches, source_model.decode, scores) if scores else []
+                changes = changed_positions(batches, tokenizer, scores) if scores else []
                 row = replace(row, layers=lossy_layers(model, original, samples), changes=changes)
             rows.append(row)
             del model

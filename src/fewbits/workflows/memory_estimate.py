@@ -48,14 +48,6 @@ _MOST_CONTEXT = 1 << 24  # for a model that states no limit
 
 
 @dataclass(frozen=True)
-class Training:
-    """The settings of a training run that affect its memory."""
-
-    lora_rank: int | None  # None when every weight is trained
-    state: DType  # the dtype of AdamW's two moments
-
-
-@dataclass(frozen=True)
 class Share:
     """One row of an estimate."""
 
@@ -69,8 +61,8 @@ class _PlannedStorage(Storage):
 
     def __init__(self, refs: list[ParameterRef], recipe: Recipe, device: torch.device) -> None:
         super().__init__()
-        formats = packed_formats(refs, recipe, device)
-        self._formats = {id(ref.parameter): formats.get(ref.name) for ref in refs}
+        self.formats = packed_formats(refs, recipe, device)
+        self._by_id = {id(ref.parameter): self.formats.get(ref.name) for ref in refs}
         self._recipe, self._device = recipe, device
 
     def device(self, parameter: torch.Tensor) -> torch.device:
@@ -83,7 +75,7 @@ class _PlannedStorage(Storage):
         return Weight(None, None, None)  # Planned steps never run.
 
     def plan(self, weight: torch.Tensor, is_transposed: bool) -> LinearPlan | None:
-        if (format := self._formats.get(id(weight))) is None:
+        if (format := self._by_id.get(id(weight))) is None:
             return None
         arithmetic = settle_arithmetic(self._recipe, format, self._device)
         dtype = TORCH_DTYPES[activations_of(self._recipe, self._device)]
@@ -138,6 +130,7 @@ class Estimator:
     """Estimates memory and FLOPs for a model on the meta device, under a recipe.
 
     `device` need not be present. It only decides the defaults, and whether blocks are fused.
+    `state` is the dtype of AdamW's two moments, or None if the model is not trained.
     """
 
     def __init__(
@@ -145,31 +138,28 @@ class Estimator:
         skeleton: Any,
         recipe: Recipe,
         device: torch.device,
-        training: Training | None,
+        state: DType | None,
+        lora_rank: int | None = None,
         carried: Sequence[Share] = (),
     ) -> None:
         check_recipe(skeleton, recipe)
-        self._recipe, self._device, self._training = recipe, device, training
+        self._recipe, self._device, self._state, self._rank = recipe, device, state, lora_rank
         self._config, self._activations = text_config(skeleton), activations_of(recipe, device)
         self._refs = parameter_refs(skeleton)
-        self._formats = packed_formats(self._refs, recipe, device)
+        planned = _PlannedStorage(self._refs, recipe, device)
+        self._formats = planned.formats
         self.parameters = sum(ref.parameter.numel() for ref in self._refs)
         self.longest = longest_context(skeleton)
         self.is_decoder = is_causal(skeleton)
-        planned = _PlannedStorage(self._refs, recipe, device)
         self.path = predict_path(skeleton.eval(), planned, recipe.kv_cache)
-        if training and self.path.startswith("fused"):
+        if state and self.path.startswith("fused"):
             self.path = unfused("gradients are recorded")
         self.is_fused = self.path == FUSED
         if self.is_decoder:
             self._text_refs = _text_refs(skeleton, self._refs)
             self._read_sizes()
-        self._fixed = [
-            *self._weight_shares(),
-            *_pipeline_shares(skeleton),
-            *carried,
-            *self._training_shares(),
-        ]
+        held = *self._weight_shares(), *_pipeline_shares(skeleton), *carried
+        self._fixed = [*held, *self._training_shares()]
 
     def _read_sizes(self) -> None:
         config = self._config
@@ -205,7 +195,7 @@ class Estimator:
         return tiled_bytes(encoded, cpu_backend()) if is_tiled else encoded.nbytes
 
     def _weight_shares(self) -> list[Share]:
-        if self._training and not self._training.lora_rank:
+        if self._state and not self._rank:
             return []
         totals: Counter[tuple[str, str]] = Counter()
         for ref in self._refs:
@@ -221,9 +211,9 @@ class Estimator:
         return [tuple(ref.as_matrix(ref.parameter).shape) for ref in adapted]
 
     def _training_shares(self) -> list[Share]:
-        if not self._training:
+        rank, state = self._rank, self._state
+        if not state:
             return []
-        rank, state = self._training.lora_rank, self._training.state
         shapes = [tuple(ref.parameter.shape) for ref in self._refs]
         if rank:
             adapted = self._lora_shapes(self._refs)
@@ -242,7 +232,7 @@ class Estimator:
         if not self.is_decoder:
             return self._fixed
         dtype = self._activations.name
-        if self._training:
+        if self._state:
             return [*self._fixed, Share("activations", dtype, self._saved_bytes(context * batch))]
         activations = Share("activations", dtype, self._prefill_bytes(context, batch))
         return [*self._fixed, self._cache_share(context, batch), activations]
@@ -273,10 +263,9 @@ class Estimator:
 
     def _saved_bytes(self, tokens: int) -> int:
         """Returns the bytes saved for the backward pass, plus the loss's float32 tensors."""
-        assert self._training is not None
         hidden, keys = self._hidden, self._kv_heads * self._dims
         inner = self._inner * (getattr(self._config, "num_experts_per_tok", None) or 1)
-        norms = 2 * hidden * (2 if self._training.lora_rank else 3)
+        norms = 2 * hidden * (2 if self._rank else 3)
         attention = 2 * self._heads * self._dims + 2 * keys
         layer = norms + attention + (4 if self._is_gated else 5) * inner
         return tokens * (self._layers * layer * self._activations.bits // 8 + 12 * self._vocabulary)
@@ -291,9 +280,9 @@ class Estimator:
             weights += 2 * count
         attended = sum(min(context, window or context) for window in self._sliding_windows)
         attention = 4 * self._heads * self._dims * attended
-        if not self._training:
+        if not self._state:
             return weights + attention
-        if rank := self._training.lora_rank:  # Frozen weights pass gradients on, but get none.
+        if rank := self._rank:  # Frozen weights pass gradients on, but get none.
             adapted = sum(map(sum, self._lora_shapes(self._text_refs)))
             return 2 * weights + 3 * attention + 6 * rank * adapted
         return 3 * (weights + attention)

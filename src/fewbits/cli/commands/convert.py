@@ -68,13 +68,12 @@ def convert(
             )
     if changes:
         worst = max(changes, key=lambda change: change.error)
-        print(
-            printable(
-                f"{len(changes)} tensors were rounded again. {worst.name} changed most, by "
-                f"{worst.error:.1%}, from {worst.before} to {worst.after}; "
-                "`fewbits compare` gives the loss."
-            )
+        note = (
+            f"{len(changes)} tensors were rounded again. {worst.name} changed most, by "
+            f"{worst.error:.1%}, from {worst.before} to {worst.after}; "
+            "`fewbits compare` gives the loss."
         )
+        print(printable(note))
     else:
         print("No other value changed." if target.kept else "No value changed.")
     if kind == "gguf":

@@ -57,7 +57,7 @@ def estimate(
             "full training keeps float32 master weights; to freeze packed ones, add --lora 16"
         )
     recipe = given.recipe()
-    state = as_state(optimizer_state or "float32")
+    state = as_state(optimizer_state or "float32") if train else None
     limit = None if memory is None else parse_size(memory)
     check_source(model := located(model))
 
@@ -85,9 +85,8 @@ def estimate(
                 if lora or not train:  # Full training packs no weights.
                     default_note = options.default_note(recipe, writes_text(skeleton))
             recipe = memory_estimate.as_quantize_would(skeleton, recipe)
-        training = memory_estimate.Training(lora, state) if train else None
         carried = memory_estimate.carried_shares(model, skeleton, recipe)
-        estimator = memory_estimate.Estimator(skeleton, recipe, where, training, carried)
+        estimator = memory_estimate.Estimator(skeleton, recipe, where, state, lora, carried)
     if not estimator.is_decoder and (context or memory):
         raise InputError("--context and --memory need a causal language model")
     longest = estimator.longest

@@ -78,14 +78,13 @@ def _round(dtype: DType, text: str) -> dict[str, Any]:
     nearest = value_of(dtype, code)
     is_finite = math.isfinite(nearest) and max(x, -x) <= dtypes.float64.max
     error = Fraction(nearest) - Fraction(x) if is_finite else None
+    relative = abs(error / Fraction(x)) if error is not None and max(x, -x) > 1e-250 else None
     return {
         "value": text,
         "bits": bit_pattern(dtype, code),
         "nearest": nearest,
         "error": None if error is None else float(error),
-        "relative_error": float(abs(error / Fraction(x)))
-        if error is not None and max(x, -x) > 1e-250
-        else None,
+        "relative_error": None if relative is None else float(relative),
         "spacing": dtype_facts.spacing(dtype, nearest) if math.isfinite(nearest) else None,
         "in_range": x != x or dtype.min <= x <= dtype.max or nearest == x,
     }

@@ -68,16 +68,13 @@ def notes(comparison: Comparison, text_name: str | None) -> list[str]:
         kept = " A format under 8 bits leaves them at 8." * comparison.has_recipes
         lines.append(f"The inputs never ran {abridged(unmeasured)}, so the loss omits them.{kept}")
     if any(row.run.tokens_per_second for row in rows):
-        lines.append(
-            f"Decode and prefill are in tokens per second, on "
-            f"{comparison.threads} thread{'s' * (comparison.threads > 1)}."
-        )
+        threads = f"{comparison.threads} thread{'s' * (comparison.threads > 1)}"
+        lines.append(f"Decode and prefill are in tokens per second, on {threads}.")
     if any(row.run.batches_per_second for row in rows):
         lines.append("Batches/s times a forward pass over the first batch of those inputs.")
     if comparison.has_recipes:
-        lines.append(f"The weights were rounded with --method {source_model.method}.")
-    if comparison.has_recipes and source_model.method != "gptq":
-        lines[-1] += " They lose less with gptq."
+        hint = "" if source_model.method == "gptq" else " They lose less with gptq."
+        lines.append(f"The weights were rounded with --method {source_model.method}.{hint}")
     if any(row.beaten_by for row in rows):
         lines.append(
             "A row is beaten by one that is as good in size, loss and speed, and better in one."

@@ -5,7 +5,6 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import NamedTuple
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -20,13 +19,6 @@ from fewbits.numeric.budgets import format_size
 from fewbits.numeric.formats import Format
 from fewbits.workflows.quantize import Outcome
 from fewbits.workflows.source_model import SourceModel
-
-
-class _Speed(NamedTuple):
-    label: str
-    before: float  # the original's best, or 0 if it was not timed
-    dtype: str  # in which the original reached that
-    after: float
 
 
 def report_figures(report: Report) -> dict[str, object]:
@@ -124,16 +116,15 @@ def _roles(outcome: Outcome) -> Table:
     wide = str(outcome.recipe.activations)
     rows.add_row("activations", wide, "none", wide, "float32", "-")
     cache = outcome.recipe.kv_cache
-    cached = (
-        (str(cache.dtype), _scaling(cache).replace("channel", "token")) if cache else (wide, "none")
-    )
     if outcome.prompt:
-        rows.add_row("KV cache", *cached, wide, "float32", "-")
+        scaling = _scaling(cache).replace("channel", "token") if cache else "none"
+        rows.add_row("KV cache", str(cache.dtype) if cache else wide, scaling, wide, "float32", "-")
         rows.add_row("token ids", "int64", "none", "-", "-", "-")
     return rows
 
 
-def _speeds(outcome: Outcome) -> Iterator[_Speed]:
+def _speeds(outcome: Outcome) -> Iterator[tuple[str, float, str, float]]:
+    """Yields a label, the original's best speed or 0, the dtype of that, and the new speed."""
     originals = {"float32": outcome.before, "bfloat16": outcome.before_in_bfloat16}
     for label, field in (
         ("Decode, tokens/s", "tokens_per_second"),
@@ -142,15 +133,15 @@ def _speeds(outcome: Outcome) -> Iterator[_Speed]:
     ):
         if after := getattr(outcome.after, field):
             fastest = max((getattr(run, field) or 0, name) for name, run in originals.items())
-            yield _Speed(label, *fastest, after)
+            yield label, *fastest, after
 
 
 def _speed_note(outcome: Outcome) -> str:
     sentences = []
     if outcome.before_in_bfloat16 != TimedRun():
         sentences.append("The original ran in both float32 and bfloat16, and the faster is shown.")
-    timed = [speed for speed in _speeds(outcome) if speed.before]
-    if timed and outcome.kind == "fewbits" and all(s.after <= s.before for s in timed):
+    gains = [after > before for _, before, _, after in _speeds(outcome) if before]
+    if gains and not any(gains) and outcome.kind == "fewbits":
         sentences.append("The result is no faster here; `fewbits compare` times other formats.")
     return " ".join(sentences)
 
@@ -240,15 +231,11 @@ def _notes(outcome: Outcome, text_name: str | None, default_note: str | None) ->
         fell = f"fell from {before:.4f} to {after:.4f}"
         change = fell if after < before else "did not fall, so the tuning was undone"
         rows.add_row("Distilled", f"On held-out calibration data, the {loss} {change}")
-    if outcome.kind == "gguf" and outcome.has_runtime_arithmetic:
-        rows.add_row(
-            "Saved as", "gguf. The loss predicts llama.cpp's. The speed was measured in fewbits"
-        )
-    elif outcome.kind != "fewbits":
-        rows.add_row(
-            "Saved as",
-            f"{outcome.kind}. Loss and speed were measured in fewbits, and will differ elsewhere",
-        )
+    if outcome.kind != "fewbits":
+        remark = "Loss and speed were measured in fewbits, and will differ elsewhere"
+        if outcome.kind == "gguf" and outcome.has_runtime_arithmetic:
+            remark = "The loss predicts llama.cpp's. The speed was measured in fewbits"
+        rows.add_row("Saved as", f"{outcome.kind}. {remark}")
     kernels = dict.fromkeys(entry.kernel for entry in outcome.packed if entry.kernel)
     rows.add_row(
         "Kernel", f"{'; '.join(kernels) or 'torch'}; {outcome.path}; threads: {outcome.threads}"
