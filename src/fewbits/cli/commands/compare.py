@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -100,7 +100,7 @@ def _source(name: str, given: options.RecipeOptions) -> Recipe | str:
         format = as_format(name)
     except InputError as error:
         raise InputError(f"{error}; nor is there a file or a folder of that name") from None
-    own = {"weights": name}
+    own: dict[str, Any] = {"weights": name}
     if not format.is_scaled and format.dtype.bits >= 16:
         own["embeddings"] = name
     if format.dtype == dtypes.tf32:  # People mean its arithmetic, not its storage.
