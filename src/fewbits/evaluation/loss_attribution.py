@@ -1,6 +1,6 @@
 """Where a quantized model loses most: in which layers, and at which places in the text."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,7 +73,9 @@ def lossy_layers(
     ]
 
 
-def changed_positions(batches: list[object], tokenizer: Any, scores: Scores) -> list[Change]:
+def changed_positions(
+    batches: list[object], decode: Callable[[Any], str], scores: Scores
+) -> list[Change]:
     """Returns the positions with the most loss, or none unless there is one for each token."""
     windows = bare_ids(batches)
     if len(scores.kl) != sum(window.numel() for window in windows):
@@ -82,9 +84,6 @@ def changed_positions(batches: list[object], tokenizer: Any, scores: Scores) -> 
     losses = scores.kl if has_logits else (scores.error / scores.norm).nan_to_num(0).sqrt()
     ids = torch.cat([window[0] for window in windows])
     offsets = torch.cat([torch.arange(window.numel()) for window in windows])
-
-    def decode(tokens: Any) -> str:
-        return str(tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     def top1(tokens: torch.Tensor, probability: torch.Tensor, at: int) -> tuple[str, float] | None:
         return (decode([int(tokens[at])]), float(probability[at])) if has_logits else None

@@ -100,7 +100,7 @@ def compare(
         raise InputError("none of these would fit in memory; name some narrower formats")
     trial, original = source_model.throughput_test(), source_model.open()
     recipes = [each for each in candidates.values() if isinstance(each, Recipe)]
-    batches, tokenizer, calibration = source_model.batches, source_model.tokenizer, None
+    batches, calibration = source_model.batches, None
     if any(needs_calibration(original, recipe, source_model.method) for recipe in recipes):
         calibration, _ = source_model.calibration(original, run_context)
     if calibration and source_model.method == "search":
@@ -139,7 +139,7 @@ def compare(
                 describe_path(model),
             )
             if in_detail and row.loss > _NO_LOSS:
-                changes = changed_positions(batches, tokenizer, scores) if scores else []
+                changes = changed_positions(batches, source_model.decode, scores) if scores else []
                 row = replace(row, layers=lossy_layers(model, original, samples), changes=changes)
             rows.append(row)
             del model

@@ -185,3 +185,6 @@ class SourceModel:
         return ThroughputTest(
             self.batches, self.tokenizer if self.is_causal else None, self.config, self.context
         )
+
+    def decode(self, ids: Any) -> str:
+        return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
