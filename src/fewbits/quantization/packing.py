@@ -31,7 +31,7 @@ class Packer:
         original: FloatModel,
         recipe: Recipe,
         run_context: RunContext,
-        shares_outer_scales: bool = True,
+        shares_outer_scales: bool,
     ) -> None:
         self.original, self.recipe, self.run_context = original, recipe, run_context
         self.formats = packed_formats(original.parameter_refs, recipe, original.device)
@@ -60,7 +60,6 @@ class Packer:
         return f"weight-{self.original.parameter_refs.index(ref)}"
 
     def pending(self) -> list[ParameterRef]:
-        """Returns the weights that are still to be quantized."""
         return [ref for ref in self.chosen if ref.name not in self.done]
 
     def order(self, ref: ParameterRef) -> torch.Tensor | None:

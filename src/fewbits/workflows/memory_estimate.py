@@ -48,14 +48,6 @@ _MOST_CONTEXT = 1 << 24  # for a model that states no limit
 
 
 @dataclass(frozen=True)
-class Training:
-    """The settings of a training run that affect its memory."""
-
-    lora_rank: int | None  # None when every weight is trained
-    state: DType  # the dtype of AdamW's two moments
-
-
-@dataclass(frozen=True)
 class Share:
     """One row of an estimate."""
 
@@ -67,15 +59,10 @@ class Share:
 class _PlannedStorage(Storage):
     """Says how a meta model's parameters will be held once the recipe has been applied."""
 
-    def __init__(
-        self,
-        parameter_refs: list[ParameterRef],
-        formats: dict[str, Format],
-        recipe: Recipe,
-        device: torch.device,
-    ) -> None:
+    def __init__(self, refs: list[ParameterRef], recipe: Recipe, device: torch.device) -> None:
         super().__init__()
-        self._formats = {id(ref.parameter): formats.get(ref.name) for ref in parameter_refs}
+        self.formats = packed_formats(refs, recipe, device)
+        self._by_id = {id(ref.parameter): self.formats.get(ref.name) for ref in refs}
         self._recipe, self._device = recipe, device
 
     def device(self, parameter: torch.Tensor) -> torch.device:
@@ -88,7 +75,7 @@ class _PlannedStorage(Storage):
         return Weight(None, None, None)  # Planned steps never run.
 
     def plan(self, weight: torch.Tensor, is_transposed: bool) -> LinearPlan | None:
-        if (format := self._formats.get(id(weight))) is None:
+        if (format := self._by_id.get(id(weight))) is None:
             return None
         arithmetic = settle_arithmetic(self._recipe, format, self._device)
         dtype = TORCH_DTYPES[activations_of(self._recipe, self._device)]
@@ -143,6 +130,7 @@ class Estimator:
     """Estimates memory and FLOPs for a model on the meta device, under a recipe.
 
     `device` need not be present. It only decides the defaults, and whether blocks are fused.
+    `state` is the dtype of AdamW's two moments, or None if the model is not trained.
     """
 
     def __init__(
@@ -150,31 +138,28 @@ class Estimator:
         skeleton: Any,
         recipe: Recipe,
         device: torch.device,
-        training: Training | None,
+        state: DType | None,
+        lora_rank: int | None = None,
         carried: Sequence[Share] = (),
     ) -> None:
         check_recipe(skeleton, recipe)
-        self._recipe, self._device, self._training = recipe, device, training
+        self._recipe, self._device, self._state, self._rank = recipe, device, state, lora_rank
         self._config, self._activations = text_config(skeleton), activations_of(recipe, device)
         self._refs = parameter_refs(skeleton)
-        self._formats = packed_formats(self._refs, recipe, device)
+        planned = _PlannedStorage(self._refs, recipe, device)
+        self._formats = planned.formats
         self.parameters = sum(ref.parameter.numel() for ref in self._refs)
         self.longest = longest_context(skeleton)
         self.is_decoder = is_causal(skeleton)
-        planned = _PlannedStorage(self._refs, self._formats, recipe, device)
         self.path = predict_path(skeleton.eval(), planned, recipe.kv_cache)
-        if training and self.path.startswith("fused"):
+        if state and self.path.startswith("fused"):
             self.path = unfused("gradients are recorded")
         self.is_fused = self.path == FUSED
         if self.is_decoder:
             self._text_refs = _text_refs(skeleton, self._refs)
             self._read_sizes()
-        self._fixed = [
-            *self._weight_shares(),
-            *_pipeline_shares(skeleton),
-            *carried,
-            *self._training_shares(),
-        ]
+        held = *self._weight_shares(), *_pipeline_shares(skeleton), *carried
+        self._fixed = [*held, *self._training_shares()]
 
     def _read_sizes(self) -> None:
         config = self._config
@@ -210,15 +195,12 @@ class Estimator:
         return tiled_bytes(encoded, cpu_backend()) if is_tiled else encoded.nbytes
 
     def _weight_shares(self) -> list[Share]:
-        if self._training and not self._training.lora_rank:
+        if self._state and not self._rank:
             return []
-        totals: dict[tuple[str, str], int] = {}
+        totals: Counter[tuple[str, str]] = Counter()
         for ref in self._refs:
-            key = (
-                ref.role or "norms and biases",
-                str(self._formats.get(ref.name, self._activations)),
-            )
-            totals[key] = totals.get(key, 0) + self._stored_bytes(ref)
+            stored = self._formats.get(ref.name, self._activations)
+            totals[ref.role or "norms and biases", str(stored)] += self._stored_bytes(ref)
         order = "weights", "embeddings", "norms and biases"
         return [Share(*key, totals[key]) for key in sorted(totals, key=lambda k: order.index(k[0]))]
 
@@ -229,16 +211,13 @@ class Estimator:
         return [tuple(ref.as_matrix(ref.parameter).shape) for ref in adapted]
 
     def _training_shares(self) -> list[Share]:
-        if not self._training:
+        rank, state = self._rank, self._state
+        if not state:
             return []
-        rank, state = self._training.lora_rank, self._training.state
         shapes = [tuple(ref.parameter.shape) for ref in self._refs]
         if rank:
-            shapes = [
-                shape
-                for out, inner in self._lora_shapes(self._refs)
-                for shape in ((rank, inner), (out, rank))
-            ]
+            adapted = self._lora_shapes(self._refs)
+            shapes = [shape for out, inner in adapted for shape in ((rank, inner), (out, rank))]
         floats = 4 * sum(map(math.prod, shapes))
         parts = (part for shape in shapes for part in moment_layout(state, shape).values())
         moments = sum(math.prod(shape) * dtype.itemsize for shape, dtype in parts)
@@ -252,19 +231,11 @@ class Estimator:
         """Returns the memory of each role, for `batch` sequences of `context` tokens."""
         if not self.is_decoder:
             return self._fixed
-        if self._training:
-            return [
-                *self._fixed,
-                Share("activations", self._activations.name, self._saved_bytes(context * batch)),
-            ]
-        activations = Share(
-            "activations", self._activations.name, self._prefill_bytes(context, batch)
-        )
+        dtype = self._activations.name
+        if self._state:
+            return [*self._fixed, Share("activations", dtype, self._saved_bytes(context * batch))]
+        activations = Share("activations", dtype, self._prefill_bytes(context, batch))
         return [*self._fixed, self._cache_share(context, batch), activations]
-
-    def _windows(self, context: int) -> list[int]:
-        """Returns the number of tokens that each layer attends to."""
-        return [min(context, window or context) for window in self._sliding_windows]
 
     def _cache_share(self, context: int, batch: int) -> Share:
         format = self._recipe.kv_cache or as_format(self._activations)
@@ -292,10 +263,9 @@ class Estimator:
 
     def _saved_bytes(self, tokens: int) -> int:
         """Returns the bytes saved for the backward pass, plus the loss's float32 tensors."""
-        assert self._training is not None
         hidden, keys = self._hidden, self._kv_heads * self._dims
         inner = self._inner * (getattr(self._config, "num_experts_per_tok", None) or 1)
-        norms = 2 * hidden * (2 if self._training.lora_rank else 3)
+        norms = 2 * hidden * (2 if self._rank else 3)
         attention = 2 * self._heads * self._dims + 2 * keys
         layer = norms + attention + (4 if self._is_gated else 5) * inner
         return tokens * (self._layers * layer * self._activations.bits // 8 + 12 * self._vocabulary)
@@ -308,10 +278,11 @@ class Estimator:
             if ref.kind == "experts":
                 count = count // ref.parts * getattr(self._config, "num_experts_per_tok", ref.parts)
             weights += 2 * count
-        attention = 4 * self._heads * self._dims * sum(self._windows(context))
-        if not self._training:
+        attended = sum(min(context, window or context) for window in self._sliding_windows)
+        attention = 4 * self._heads * self._dims * attended
+        if not self._state:
             return weights + attention
-        if rank := self._training.lora_rank:  # Frozen weights pass gradients on, but get none.
+        if rank := self._rank:  # Frozen weights pass gradients on, but get none.
             adapted = sum(map(sum, self._lora_shapes(self._text_refs)))
             return 2 * weights + 3 * attention + 6 * rank * adapted
         return 3 * (weights + attention)
