@@ -100,7 +100,7 @@ def test_edits_load_and_outlive_overwriting(old, new, tmp_path):
     fb.save_model(old, tmp_path, tokenizer=tokenizer("old"))
     edit_json(tmp_path / "config.json", max_position_embeddings=999)
     edit_json(tmp_path / "generation_config.json", max_new_tokens=7)
-    add(tmp_path, {"chat_template.jinja": b"newer", "config.json.bak": b"earlier"})
+    add(tmp_path, {"chat_template.jinja": b"mine", "config.json.bak": b"earlier"})
     with warnings.catch_warnings(action="error"):
         assert fb.load_model(tmp_path).generation_config.max_new_tokens == 7
     before = contents(tmp_path)
@@ -110,7 +110,7 @@ def test_edits_load_and_outlive_overwriting(old, new, tmp_path):
         "config.json.bak": b"earlier",
         "config.json.2.bak": before["config.json"],
         "generation_config.json.bak": before["generation_config.json"],
-        "chat_template.jinja.bak": b"new",
+        "chat_template.jinja.bak": b"mine",
     }
     assert len(caught) == 3
     assert is_same(tmp_path, new)
