@@ -6,7 +6,6 @@
 #include <cstring>
 #include <list>
 #include <random>
-#include <list>
 #include <string>
 #include <type_traits>
 
@@ -394,8 +393,8 @@ void check_decoder(const Type& type) {
     project(0, 3, layer_norm, gate, {Epilogue::Kind::store, Activation::gelu, 1});
     project(0, 3, norm, up, {Epilogue::Kind::gate, Activation::silu, 1});
     project(3, 0, {}, down, added);
-    const Elementwise gelu{
-        {0}, {}, {4}, 1, width, false, layer_norm, Activation::gelu_tanh, 1, nullptr, false};
+    const Elementwise gelu{{0}, {},      {4},  1, width, false, layer_norm, Activation::gelu_tanh,
+                           1,   nullptr, false};
     const Dense logits{4, {5}, experts, router.data(), nullptr, 1, false};
     // Every expert is chosen, so that a rounding error cannot change the choice.
     const Routing routing{experts, experts, Routing::Scores::softmax, true, nullptr, 1, 1,
@@ -403,7 +402,9 @@ void check_decoder(const Type& type) {
     const Experts mixture{
         4, 5, 0,   routing, product(gate_up, {}, {}), product(stack, {}, {}), Activation::silu,
         0, 0, true};
-    steps.insert(steps.end(), {{Step::Kind::Elementwise, &gelu}, {Step::Kind::Dense, &logits}, {Step::Kind::Experts, &mixture}});
+    steps.insert(steps.end(), {{Step::Kind::Elementwise, &gelu},
+                               {Step::Kind::Dense, &logits},
+                               {Step::Kind::Experts, &mixture}});
 
     Bytes codes(2 * kv_heads * capacity * dims * 4), scales(codes.size()), mask(capacity, 1);
     mask[0] = mask[40] = 0;
@@ -423,7 +424,9 @@ void check_decoder(const Type& type) {
       const int decodes = tokens == 1;
       float* const buffers[6] = {&hidden[past * width]};
       k.run_program({steps.data(), int(steps.size()), widths, 6},
-                    {&span, span_of_row.data(), 1, tokens, decodes, decodes, true, buffers, &table, &place, &context}, 1);
+                    {&span, span_of_row.data(), 1, tokens, decodes, decodes, true, buffers, &table,
+                     &place, &context},
+                    1);
     }
     return hidden;
   });

@@ -73,6 +73,9 @@ class Run:
                     self._attention.setdefault(step.layer, step)
                     self._contexts.setdefault(step.context, (step, position))
         self.is_causal = all(step.is_causal for step in self._attention.values())
+        # The layers whose arguments it reads. Later ones get the same masks and rotary tables.
+        last = max(position for _, position in self._contexts.values()) if self._contexts else 0
+        self.calls_read = len(indices) if steps.inputs or steps.hosts else last + 1
         self._cross = None
         if steps.on_encoder_states:
             first = steps.on_encoder_states[0]
@@ -248,9 +251,10 @@ def _part(whole: Batch, rows: slice, tokens: slice, has_own_slots: bool) -> Batc
 class _RunInProgress:
     """What one forward pass knows so far of the calls to a run's layers."""
 
-    def __init__(self, run: Run, scratch: Scratch, padding: Padding | None) -> None:
+    def __init__(self, run: Run, count: int, scratch: Scratch, padding: Padding | None) -> None:
         self.run, self.calls, self._scratch, self._padding = run, list[Call](), scratch, padding
         self._layers: Layers | None = None
+        self._count = count  # of the calls that will come
 
     def call(self, position: int, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         run, call = self.run, dict(zip(self.run.argument_names, args, strict=False)) | kwargs
@@ -262,7 +266,7 @@ class _RunInProgress:
             return layer(*args, **kwargs)
         self.calls.append(call)
         passed_on = run.returned(call["hidden_states"], call)
-        if len(self.calls) < len(run.indices):
+        if len(self.calls) < self._count:
             return passed_on
         calls, self.calls = self.calls, []
         return run.returned(run.run(calls, self._layers, self._padding), call)
@@ -302,9 +306,14 @@ class FusedLayers:
 
     def _forward(self, inputs: Call, padding: Padding | None) -> Any:
         scratch, layers = Scratch(), [*self.coverage.layers]
-        passes = [_RunInProgress(run, scratch, padding) for run in self._runs]
+        if padding and len(self._runs) == 1:  # No layer can fall back, so the body may stop early.
+            del layers[self._runs[0].calls_read :]
+        passes = [
+            _RunInProgress(run, min(len(run.indices), len(layers)), scratch, padding)
+            for run in self._runs
+        ]
         for each in passes:
-            for position, index in enumerate(each.run.indices):
+            for position, index in enumerate(each.run.indices[: len(layers)]):
                 layers[index] = _Proxy(each.call, position, layers[index])
         body = with_attributes(self.coverage.body, {self.coverage.architecture.layers: layers})
         output = type(body).forward(body, **inputs)
