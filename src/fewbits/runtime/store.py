@@ -29,7 +29,8 @@ class Store:
             sliding = (kind.window + MOST_ROWS) // PAGE + 3 if kind.window else math.inf
             return int(min(sliding, -(-tokens // PAGE)))
 
-        return sum(kind.nbytes * pages(kind) for kind in self._kinds)
+        # A runner without pages keeps a state, whose size is known only once it has run.
+        return sum(kind.nbytes * pages(kind) for kind in self._kinds) or tokens
 
     def open(self, sequence: CachedSequence, most: int) -> None:
         """Starts a sequence with its longest cached prefix of up to `most` tokens."""
