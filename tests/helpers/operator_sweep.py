@@ -63,7 +63,7 @@ WIDENED = {
     "matmul", "__rmatmul__", "mm", "bmm", "mv", "dot", "vdot", "inner", "outer", "kron", "cross",
     "linalg.cross", "tensordot", "addmm", "addbmm", "baddbmm", "addmv", "addr", "addcmul",
     "linalg.multi_dot", "nn.functional.linear", "nn.functional.bilinear", "index_add",
-    "scatter_add", "scatter_reduce", "einsum",
+    "scatter_add", "scatter_reduce", "einsum", "put", "index_put",
 }  # fmt: skip
 ATTENTION = "nn.functional.scaled_dot_product_attention"
 # Their results hold whatever was in memory.

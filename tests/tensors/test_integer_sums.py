@@ -41,6 +41,7 @@ SUMS = {
     "conv_transpose2d": lambda u: F.conv_transpose2d(u[None, None], u[None, None]),
     "index_add": lambda u: u.index_add(0, INDEX, u),
     "index_put": lambda u: u.index_put((INDEX,), u, accumulate=True),
+    "put": lambda u: u.put(INDEX, u[0], True),
     "scatter_add": lambda u: u.scatter_add(0, INDEX.expand(8, 8), u),
     "scatter_reduce": lambda u: u.scatter_reduce(0, INDEX.expand(8, 8), u, "sum"),
     "sum": lambda u: u.sum(),
@@ -79,3 +80,9 @@ def test_out_and_factors():
     assert torch.mm(u, u.T, out=torch.empty(0, dtype=torch.int32)).tolist() == [[392]]
     with pytest.raises(RuntimeError, match="must be an integer"):
         torch.addmm(u[:, :1], u, u.T, alpha=0.5)
+
+
+def test_putting_without_a_sum_keeps_the_narrow_dtype():
+    values, index = fb.cast([1, 2, 3], "int4"), torch.tensor([2])
+    for result in values.put(index, values[:1]), values.index_put((index,), values[:1]):
+        assert (result.dtype, result.tolist()) == (torch.int8, [1, 2, 1])
