@@ -56,7 +56,8 @@ def test_each_expert_gets_the_rows_that_it_multiplies():
 @pytest.mark.parametrize(("conv", "shape"), CONVOLUTIONS)
 def test_a_convolution_is_packed_saved_and_gains_from_feedback(conv, shape, tmp_path):
     x = torch.randn(shape).cumsum(-1).cumsum(-2)
-    nearest = fb.quantize_model(copy.deepcopy(conv), "int4", "nearest")
+    recipe = fb.Recipe(overrides={"*": "int4"})  # A depthwise one is packed only if it is named.
+    nearest = fb.quantize_model(copy.deepcopy(conv), recipe, "nearest")
     expected = fb.quantize(conv.weight.detach().flatten(1), "int4").dequantize()
     assert torch.equal(nearest.weight.dequantize(), expected.view_as(conv.weight))
     fb.save_tensors(nearest.state_dict(), tmp_path / "saved.safetensors")
@@ -66,7 +67,7 @@ def test_a_convolution_is_packed_saved_and_gains_from_feedback(conv, shape, tmp_
     ):
         assert (weight.shape, weight.nbytes) == (conv.weight.shape, nearest.weight.nbytes)
         assert torch.equal(weight.dequantize(), nearest.weight.dequantize())
-    by_gptq = fb.quantize_model(copy.deepcopy(conv), "int4", "gptq", x)
+    by_gptq = fb.quantize_model(copy.deepcopy(conv), recipe, "gptq", x)
     assert fb.evaluate(by_gptq, conv, x).output_error < fb.evaluate(nearest, conv, x).output_error
 
 

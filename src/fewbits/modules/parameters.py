@@ -137,6 +137,8 @@ class ParameterRef:
             reason = "transformers keeps them in float32"
         elif _ADAPTER.search(self.name):
             reason = "adapters are trained as floats"
+        elif self.kind == "convolution" and self.parts > 1 and self.parameter.shape[1] == 1:
+            reason = "a depthwise convolution has only a few values for each channel"
         return None if reason is None or has_override(recipe, self.names) else reason
 
     @contextmanager
