@@ -5,6 +5,8 @@
 
 namespace fewbits {
 
+constexpr int kLongestHead = 576;  // DeepSeek's latent, with the part of a key that is rotated
+
 // The format of a KV cache. One token of one head is a packed row; its scales are stored apart.
 struct CacheFormat {
   const Element* element;
@@ -23,6 +25,7 @@ struct Page {
   CacheFormat format;
   uint8_t *codes, *scales;
   int64_t slots, heads, tokens;
+  bool has_values;  // In latent attention, the keys are the values too.
 };
 
 // One sequence's pages. Token t is in row t % tokens of page t / tokens - first. A ring is a single
@@ -42,6 +45,14 @@ struct Operand {
 // Linear layers, from one buffer to another.
 struct Project {
   int input, output;
+  Projection projection;
+};
+
+// Multiplies each of `heads` pieces of a row by its own matrix. The projection has one output,
+// which is a stack of those.
+struct ProjectHeads {
+  Operand x, out;
+  int heads;
   Projection projection;
 };
 
@@ -68,9 +79,13 @@ struct Elementwise {
   bool adds;
 };
 
+// Which two dimensions of a head turn together: i and i + pairs, or 2i and 2i + 1. The third kind
+// reads neighbours, and writes them to the two halves.
+enum class Pairing { halves, neighbours, neighbours_to_halves };
+
 // Appends keys and values to a cache layer, and attends over it. A step without keys reads what
 // another one appended, and a step without queries only appends.
-struct Attention {
+struct Attend {
   Operand queries, keys, values;
   int output, layer, context;  // indices of a buffer, a cache layer and a context
   int heads, kv_heads, dims;
@@ -80,6 +95,31 @@ struct Attention {
   int64_t window;      // the most keys that a causal query sees, its own included
   float soft_cap;      // scores become soft_cap * tanh(score / soft_cap); 0 for none
   const float* sinks;  // for each head, the score of one more key, whose value is 0; may be null
+  Pairing pairing;
+  int64_t first_key;  // No query sees an earlier one.
+};
+
+// A causal convolution with its own taps for each channel. Its state is its last `taps` inputs, as
+// [token][channel], and an entry of its log is one input.
+struct Convolve {
+  Operand x, out;
+  int64_t channels;
+  int taps, layer;             // The layer is an index among the recurrent ones.
+  const float *weight, *bias;  // [channel][tap]; the bias may be null
+  Activation activation;
+};
+
+// A recurrence over a state S[head][key dimension][value dimension]. For each token,
+//   step = clamp(softplus(time step + time_bias)),  S *= exp(-exp(log_rate) * step),
+//   S += key * change^T,  output = S^T query + skip * value.
+// In Mamba-2, change = step * value. With strengths it is the gated delta rule: keys have unit
+// length, queries that over sqrt(key_dims), and change = sigmoid(strength) * (value - S^T key).
+struct Scan {
+  Operand queries, keys, values, time_steps, strengths;
+  int output, layer;
+  int heads, key_heads, key_dims, value_dims;  // Neighbouring heads share their queries and keys.
+  const float *log_rates, *time_bias, *skips;  // one for each head; the skips may be null
+  float least_step, most_step;
 };
 
 // How a token's experts and their weights follow from the router's logits.
@@ -95,7 +135,7 @@ struct Routing {
   const float* expert_scales;  // may be null
 };
 
-// A mixture of gated MLPs. Each projection has one output: a stack with a matrix for each expert.
+// A mixture of MLPs. Each projection has one output: a stack with a matrix for each expert.
 struct Experts {
   int input, logits, output;
   Routing routing;
@@ -104,11 +144,12 @@ struct Experts {
   // With a limit, the gate is gpt-oss's: gates and values alternate, both are clamped, and the
   // result is gate * sigmoid(alpha * gate) * (value + 1).
   float limit, alpha;
-  bool adds;
+  bool adds, is_gated;
 };
 
 // Each kind of step has a `reserve` and a `run` in kernels/steps, and a binding that checks it.
-#define FEWBITS_STEPS(X) X(Project) X(Dense) X(Elementwise) X(Attention) X(Experts)
+#define FEWBITS_STEPS(X) \
+  X(Project) X(ProjectHeads) X(Dense) X(Elementwise) X(Attend) X(Convolve) X(Scan) X(Experts)
 
 struct Step {
 #define FEWBITS_KIND(name) name,
@@ -140,14 +181,24 @@ struct Context {
   struct {
     const float *cos, *sin;
     int64_t rows, stride;  // A pass of more rows goes through the table again.
-    int pairs;  // dimension i turns with dimension i + pairs, and any later ones stay as they are
+    int pairs;             // Any later dimensions stay as they are.
   } rotary;
+  // For each row, the keys after its own that it sees, as within an image; may be null.
+  const int64_t* later_keys;
 };
 
 // Consecutive new tokens of one sequence, each of which has a row in every buffer.
 struct Span {
   int64_t first_row, tokens;
   int64_t first_table, slot;  // These are added to those of a layer's place.
+};
+
+// What one span's sequence keeps for each recurrent layer. A state cannot be taken back, so tokens
+// that may be are kept out of it, and their updates wait in a log. A pass first applies `replayed`
+// entries of the log, and then its own tokens. It leaves the last `logged` of all those in the log.
+struct Recurrence {
+  float *const *states, *const *logs;  // A null state starts as zeros, and is not kept.
+  int64_t replayed, logged;
 };
 
 // Where a cache layer's keys and values are.
@@ -166,6 +217,7 @@ struct ForwardPass {
   const PageTable* tables;
   const Place* places;  // of each cache layer
   const Context* contexts;
+  const Recurrence* recurrences;  // of each span
 };
 
 }  // namespace fewbits

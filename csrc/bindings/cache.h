@@ -14,7 +14,8 @@ class OwnedFormat {
   OwnedFormat(const Element& element, std::optional<Element> scale, int dims, int group,
               int rotation, const std::vector<float>& divisors)
       : element_(element), scale_(scale) {
-    require(dims > 0 && dims <= 512 && group > 0, "a head has 1 to 512 dimensions");
+    require(dims > 0 && dims <= kLongestHead && group > 0 && ceil_div(dims, group) <= 512,
+            "a head has too many dimensions or groups");
     require(
         rotation == 0 || ((rotation & (rotation - 1)) == 0 && rotation > 0 && dims % rotation == 0),
         "bad rotation");
@@ -43,14 +44,18 @@ class OwnedFormat {
   std::optional<Element> scale_;
 };
 
-// Keeps a page's codes and scales alive. Both have the shape [2, slots, heads, tokens, bytes].
+// Keeps a page's codes and scales alive. Both have the shape [parts, slots, heads, tokens, bytes],
+// where the parts are the keys and any values.
 struct OwnedPage {
   OwnedPage(const OwnedFormat& format, Bytes codes, Bytes scales) : codes(codes), scales(scales) {
-    require(codes.ndim() == 5 && codes.size() > 0 && codes.shape(3) < INT32_MAX,
-            "a page has five axes");
-    page = {format.format,           codes.data(),           scales.data(), int64_t(codes.shape(1)),
-            int64_t(codes.shape(2)), int64_t(codes.shape(3))};
-    format.require_rows(2 * page.slots * page.heads * page.tokens, codes, scales);
+    require(
+        codes.ndim() == 5 && codes.size() > 0 && codes.shape(0) <= 2 && codes.shape(3) < INT32_MAX,
+        "a page has five axes");
+    page = {format.format,           codes.data(),
+            scales.data(),           int64_t(codes.shape(1)),
+            int64_t(codes.shape(2)), int64_t(codes.shape(3)),
+            codes.shape(0) == 2};
+    format.require_rows(codes.shape(0) * page.slots * page.heads * page.tokens, codes, scales);
   }
   Bytes codes, scales;
   Page page;

@@ -13,10 +13,16 @@ using Strided = nb::ndarray<const T, nb::ndim<Dimensions>, nb::device::cpu>;
 using SpanArg = std::tuple<int64_t, bool, int64_t, int64_t>;
 // The index of its first page, or nothing for a ring; and the pages.
 using TableArg = std::pair<std::optional<int64_t>, std::vector<const OwnedPage*>>;
-// Lengths, a mask, whether it is complete, a bias, and a rotary table's cosines, sines and pairs.
+// Lengths, a mask, whether it is complete, a bias, a rotary table's cosines, sines and pairs, and
+// each row's later keys.
 using ContextArg =
     std::tuple<std::vector<int64_t>, std::optional<Strided<bool, 3>>, bool,
-               std::optional<Strided<float, 4>>, std::optional<std::tuple<Floats, Floats, int>>>;
+               std::optional<Strided<float, 4>>, std::optional<std::tuple<Floats, Floats, int>>,
+               std::optional<Vector<const int64_t>>>;
+// The states and the logs, each for all recurrent layers or none; and the entries to replay and
+// log.
+using RecurrenceArg =
+    std::tuple<std::vector<Rows<float>>, std::vector<Rows<float>>, int64_t, int64_t>;
 
 // Returns the stride of an axis that has `size` entries or is broadcast.
 template <class A>
@@ -41,8 +47,8 @@ class Batch {
  public:
   Batch(const std::vector<SpanArg>& spans, const std::vector<TableArg>& tables,
         const std::vector<std::pair<int64_t, int64_t>>& places,
-        const std::vector<ContextArg>& contexts)
-      : given_(contexts) {
+        const std::vector<ContextArg>& contexts, const std::vector<RecurrenceArg>& recurrences)
+      : given_(contexts), given_recurrences_(recurrences) {
     require(!spans.empty() && spans.size() < 1 << 20, "bad batch");
     for (const SpanArg& each : spans) add_span(each);
     pages_.reserve(tables.size());
@@ -54,7 +60,17 @@ class Batch {
     pass.places = places_.data(), pass.contexts = contexts_.data();
   }
 
-  void require_fit(const Attention& a) const {
+  template <class Stateless>
+  void require_fit(const Stateless&) const {}
+
+  void require_fit(const Convolve& c) { add_layer(c.layer, c.taps * c.channels, c.channels); }
+
+  void require_fit(const Scan& s) {
+    add_layer(s.layer, int64_t{s.heads} * s.key_dims * s.value_dims,
+              int64_t{s.heads} * (s.key_dims + s.value_dims + 1));
+  }
+
+  void require_fit(const Attend& a) const {
     require(size_t(a.context) < contexts_.size() && size_t(a.layer) < places_.size(),
             "a context or a cache layer is missing");
     const Context& c = contexts_[a.context];
@@ -74,6 +90,8 @@ class Batch {
       require(a.kv_heads == page.heads && a.dims == page.format.dims && slot >= 0 &&
                   slot < page.slots && (a.heads == 0 || page.format.group % 16 == 0),
               "the cache does not match the model");
+      require(a.keys.buffer < 0 || page.has_values == (a.values.buffer >= 0),
+              "the cache does not match the values");
       require(are_alike(page.format, first_page->format), "the caches differ in their formats");
 
       const int64_t length = c.lengths[i], tokens = spans_[i].tokens;
@@ -98,6 +116,29 @@ class Batch {
   ForwardPass pass{};
 
  private:
+  // Checks each span's state and log of a recurrent layer, and lists them for the kernel.
+  void add_layer(size_t layer, int64_t state_size, int64_t entry_size) {
+    require(given_recurrences_.size() == spans_.size(), "each span needs its recurrent states");
+    layers_.resize(2 * spans_.size()), recurrences_.resize(spans_.size());
+    for (size_t i = 0; i < spans_.size(); ++i) {
+      const auto& [states, logs, replayed, logged] = given_recurrences_[i];
+      const int64_t entries = std::max(replayed, logged);
+      require(
+          states.empty() || (layer < states.size() && int64_t(states[layer].size()) == state_size),
+          "a recurrent state does not match the model");
+      require(replayed >= 0 && logged >= 0 && logged - spans_[i].tokens <= replayed &&
+                  (entries == 0 || (!states.empty() && layer < logs.size() &&
+                                    entries <= int64_t(logs[layer].size()) / entry_size)),
+              "a log does not match its entries");
+      std::vector<float*>&own_states = layers_[2 * i], &own_logs = layers_[2 * i + 1];
+      if (own_states.size() <= layer) own_states.resize(layer + 1), own_logs.resize(layer + 1);
+      own_states[layer] = states.empty() ? nullptr : states[layer].data();
+      own_logs[layer] = entries ? logs[layer].data() : nullptr;
+      recurrences_[i] = {own_states.data(), own_logs.data(), replayed, logged};
+    }
+    pass.recurrences = recurrences_.data();
+  }
+
   void add_span(const SpanArg& given) {
     const auto [tokens, is_decode, first_table, slot] = given;
     require(tokens > 0 && tokens < INT32_MAX - pass.rows, "bad span");
@@ -116,7 +157,8 @@ class Batch {
       require(owned, "a page is missing");
       const Page &page = owned->page, &model = pages[0]->page;
       require(are_alike(page.format, model.format) && page.slots == model.slots &&
-                  page.heads == model.heads && page.tokens == model.tokens,
+                  page.heads == model.heads && page.tokens == model.tokens &&
+                  page.has_values == model.has_values,
               "the pages of a table differ");
       own.push_back(&page);
     }
@@ -124,12 +166,20 @@ class Batch {
   }
 
   void add_context(const ContextArg& given) {
-    const auto& [lengths, mask, is_complete, bias, rotary] = given;
+    const auto& [lengths, mask, is_complete, bias, rotary, later_keys] = given;
     const int64_t count = pass.span_count, tokens = spans_[0].tokens;
     require(int64_t(lengths.size()) == count, "each span needs a length");
     for (const Span& span : spans_)
       require(span.tokens == tokens || !(mask || bias), "a mask or a bias needs spans of one size");
-    Context& c = contexts_.emplace_back(Context{lengths.data(), {}, {}, {}});
+    Context& c = contexts_.emplace_back(Context{lengths.data(), {}, {}, {}, nullptr});
+    if (later_keys) {
+      c.later_keys = later_keys->data();
+      const auto is_count = [](int64_t count) { return count >= 0 && count < INT32_MAX; };
+      require(int64_t(later_keys->size()) == pass.rows &&
+                  std::all_of(c.later_keys, c.later_keys + pass.rows, is_count) &&
+                  std::count(c.later_keys, c.later_keys + pass.decode_rows, 0) == pass.decode_rows,
+              "the later keys do not match the tokens");
+    }
     if (mask) {
       c.mask = {reinterpret_cast<const uint8_t*>(mask->data()), stride_of(*mask, 0, count),
                 stride_of(*mask, 1, tokens), int64_t(mask->shape(2)), is_complete};
@@ -149,6 +199,9 @@ class Batch {
   }
 
   const std::vector<ContextArg>& given_;
+  const std::vector<RecurrenceArg>& given_recurrences_;
+  std::vector<Recurrence> recurrences_;
+  std::vector<std::vector<float*>> layers_;  // each span's states, and then its logs
   std::vector<Span> spans_;
   std::vector<int32_t> span_of_row_;
   std::vector<std::vector<const Page*>> pages_;
@@ -162,9 +215,10 @@ void run(const OwnedProgram& program, size_t first, size_t end,
          const std::vector<Rows<float>>& arrays, const std::vector<SpanArg>& spans,
          const std::vector<TableArg>& tables,
          const std::vector<std::pair<int64_t, int64_t>>& places,
-         const std::vector<ContextArg>& contexts, bool is_batch_invariant, int threads) {
+         const std::vector<ContextArg>& contexts, const std::vector<RecurrenceArg>& recurrences,
+         bool is_batch_invariant, int threads) {
   require(first <= end && end <= program.steps.size(), "no such steps");
-  Batch batch(spans, tables, places, contexts);
+  Batch batch(spans, tables, places, contexts, recurrences);
   std::vector<float*> buffers(program.widths.size());
   for (size_t i = 0; i < arrays.size(); ++i) {
     require(int64_t(arrays[i].size()) == batch.pass.rows * program.width(int(i)),
@@ -174,8 +228,10 @@ void run(const OwnedProgram& program, size_t first, size_t end,
   batch.pass.buffers = buffers.data(), batch.pass.is_batch_invariant = is_batch_invariant;
   for (size_t i = first; i < end; ++i) {
     const Step& step = program.steps[i];
-    if (step.kind == Step::Kind::Attention)
-      batch.require_fit(*static_cast<const Attention*>(step.fields));
+#define FEWBITS_CASE(name) \
+  if (step.kind == Step::Kind::name) batch.require_fit(*static_cast<const name*>(step.fields));
+    FEWBITS_STEPS(FEWBITS_CASE)
+#undef FEWBITS_CASE
   }
   const Program steps{program.steps.data() + first, int(end - first), program.widths.data(),
                       int(program.widths.size())};
@@ -196,7 +252,8 @@ void define_program(nb::module_& m) {
       .def("__len__", [](const OwnedProgram& self) { return self.steps.size(); })
       .def("add_buffer", add_buffer, "width"_a)
       .def("run", run, "first"_a, "end"_a, array_arg("arrays"), "spans"_a, "tables"_a, "places"_a,
-           array_arg("contexts"), "is_batch_invariant"_a, "threads"_a, no_gil);
+           array_arg("contexts"), array_arg("recurrences"), "is_batch_invariant"_a, "threads"_a,
+           no_gil);
   define_steps(m, program);
 }
 

@@ -58,21 +58,64 @@ void elementwise(OwnedProgram& to, OperandArg x, OperandArg factor, OperandArg o
                      activation, scale, to.keep(learned_scale, 1), adds});
 }
 
-void attention(OwnedProgram& to, OperandArg queries, OperandArg keys, OperandArg values, int output,
-               int layer, int context, int heads, int kv_heads, int dims, float scale,
-               NormArg query_norm, NormArg key_norm, NormArg value_norm, bool is_rotary,
-               bool is_causal, int64_t window, float soft_cap, MaybeFloats sinks) {
+void attend(OwnedProgram& to, OperandArg queries, OperandArg keys, OperandArg values, int output,
+            int layer, int context, int heads, int kv_heads, int dims, float scale,
+            NormArg query_norm, NormArg key_norm, NormArg value_norm, bool is_rotary,
+            bool is_causal, int64_t window, float soft_cap, MaybeFloats sinks, Pairing pairing,
+            int64_t first_key) {
   require(layer >= 0 && context >= 0 && kv_heads > 0 && heads >= 0 && heads % kv_heads == 0 &&
               dims > 0 && dims % 16 == 0 && window > 0 && bool(queries) == (heads > 0) &&
-              bool(keys) == bool(values),
+              (keys || !values) && first_key >= 0,
           "bad attention");
   require(!queries || to.width(output) == int64_t{heads} * dims,
           "the heads do not match their buffers");
-  to.add(Attention{to.checked(queries, heads, dims), to.checked(keys, kv_heads, dims),
-                   to.checked(values, kv_heads, dims), output, layer, context, heads, kv_heads,
-                   dims, scale, to.keep(query_norm, dims), to.keep(key_norm, dims),
-                   to.keep(value_norm, dims), is_rotary, is_causal, window, soft_cap,
-                   to.keep(sinks, heads)});
+  to.add(Attend{to.checked(queries, heads, dims),
+                to.checked(keys, kv_heads, dims),
+                to.checked(values, kv_heads, dims),
+                output,
+                layer,
+                context,
+                heads,
+                kv_heads,
+                dims,
+                scale,
+                to.keep(query_norm, dims),
+                to.keep(key_norm, dims),
+                to.keep(value_norm, dims),
+                is_rotary,
+                is_causal,
+                window,
+                soft_cap,
+                to.keep(sinks, heads),
+                pairing,
+                first_key});
+}
+
+void convolve(OwnedProgram& to, OperandArg x, OperandArg out, int layer, Floats weight,
+              MaybeFloats bias, Activation activation) {
+  require(x && out && std::get<0>(*x) != std::get<0>(*out) && layer >= 0 && weight.ndim() == 2 &&
+              weight.size() > 0 && weight.size() < INT32_MAX && weight.shape(0) % 16 == 0,
+          "bad convolution");
+  const int64_t channels = weight.shape(0);
+  to.add(Convolve{to.checked(x, 1, channels), to.checked(out, 1, channels), channels,
+                  int(weight.shape(1)), layer, to.keep(weight, weight.size()),
+                  to.keep(bias, channels), activation});
+}
+
+void scan(OwnedProgram& to, OperandArg queries, OperandArg keys, OperandArg values,
+          OperandArg time_steps, OperandArg strengths, int output, int layer, int heads,
+          int key_heads, int key_dims, int value_dims, Floats log_rates, Floats time_bias,
+          MaybeFloats skips, float least_step, float most_step) {
+  require(queries && keys && values && time_steps && layer >= 0 && heads > 0 && key_heads > 0 &&
+              heads % key_heads == 0 && key_dims > 0 && key_dims < 1 << 15 && value_dims > 0 &&
+              value_dims < 1 << 15 && value_dims % 16 == 0 &&
+              to.width(output) == int64_t{heads} * value_dims,
+          "bad scan");
+  to.add(Scan{to.checked(queries, key_heads, key_dims), to.checked(keys, key_heads, key_dims),
+              to.checked(values, heads, value_dims), to.checked(time_steps, heads, 1),
+              to.checked(strengths, heads, 1), output, layer, heads, key_heads, key_dims,
+              value_dims, to.keep(log_rates, heads), to.keep(time_bias, heads),
+              to.keep(skips, heads), least_step, most_step});
 }
 
 Projection stack(OwnedProgram& to, const StackArg& given, int count, Shape each) {
@@ -85,18 +128,28 @@ Projection stack(OwnedProgram& to, const StackArg& given, int count, Shape each)
   const bool is_whole_strips = bytes(each.rows) < bytes(each.rows + 1);
   require(tiled->is_like(*tiled, to.kernels) && is_whole_strips &&
               w.shape.rows == count * each.rows && w.shape.cols == each.cols,
-          "the experts do not match their buffers");
+          "a stack does not match its buffers");
   p.outputs[p.count++] = {&w, to.keep(bias, w.shape.rows), 0, {}};
   return p;
 }
 
+void project_heads(OwnedProgram& to, OperandArg x, OperandArg out, int heads,
+                   const StackArg& matrices) {
+  require(x && out && std::get<0>(*x) != std::get<0>(*out) && heads > 0 && std::get<0>(matrices),
+          "bad projection");
+  const Shape all = std::get<0>(matrices)->weight().shape, each{all.rows / heads, all.cols};
+  to.add(ProjectHeads{to.checked(x, heads, each.cols), to.checked(out, heads, each.rows), heads,
+                      stack(to, matrices, heads, each)});
+}
+
 void experts(OwnedProgram& to, int input, int logits, int output, const RoutingArg& routing,
              const StackArg& gate_up, const StackArg& down, Activation activation, float limit,
-             float alpha, bool adds) {
+             float alpha, bool adds, bool is_gated) {
   const auto& [top_k, scores, normalizes, bias, groups, top_groups, scale, scales] = routing;
   const int count = int(to.width(logits));
   require(groups > 0 && count % groups == 0 && top_groups > 0 && top_groups <= groups &&
-              top_k > 0 && top_k <= count / groups * top_groups && std::get<0>(down),
+              top_k > 0 && top_k <= count / groups * top_groups && std::get<0>(down) &&
+              (is_gated || limit == 0),
           "bad routing");
   const int64_t inner = std::get<0>(down)->weight().shape.cols;
   const Routing checked{count,
@@ -108,9 +161,10 @@ void experts(OwnedProgram& to, int input, int logits, int output, const RoutingA
                         top_groups,
                         scale,
                         to.keep(scales, count)};
-  to.add(Experts{
-      input, logits, output, checked, stack(to, gate_up, count, {2 * inner, to.width(input)}),
-      stack(to, down, count, {to.width(output), inner}), activation, limit, alpha, adds});
+  to.add(Experts{input, logits, output, checked,
+                 stack(to, gate_up, count, {(1 + is_gated) * inner, to.width(input)}),
+                 stack(to, down, count, {to.width(output), inner}), activation, limit, alpha, adds,
+                 is_gated});
 }
 
 }  // namespace
@@ -130,6 +184,10 @@ void define_steps(nb::module_& m, nb::class_<OwnedProgram>& program) {
       .value("relu_squared", Activation::relu_squared)
       .value("sigmoid", Activation::sigmoid)
       .value("tanh", Activation::tanh);
+  nb::enum_<Pairing>(m, "Pairing")
+      .value("halves", Pairing::halves)
+      .value("neighbours", Pairing::neighbours)
+      .value("neighbours_to_halves", Pairing::neighbours_to_halves);
   nb::enum_<Routing::Scores>(m, "Scores")
       .value("softmax", Routing::Scores::softmax)
       .value("sigmoid", Routing::Scores::sigmoid)
@@ -141,12 +199,19 @@ void define_steps(nb::module_& m, nb::class_<OwnedProgram>& program) {
       .def("elementwise", elementwise, "x"_a, "factor"_a.none(), "out"_a, "count"_a, "size"_a,
            "is_x_scalar"_a, "norm"_a.none(), "activation"_a, "scale"_a, "learned_scale"_a.none(),
            "adds"_a)
-      .def("attention", attention, "queries"_a.none(), "keys"_a.none(), "values"_a.none(),
-           "output"_a, "layer"_a, "context"_a, "heads"_a, "kv_heads"_a, "dims"_a, "scale"_a,
+      .def("attend", attend, "queries"_a.none(), "keys"_a.none(), "values"_a.none(), "output"_a,
+           "layer"_a, "context"_a, "heads"_a, "kv_heads"_a, "dims"_a, "scale"_a,
            "query_norm"_a.none(), "key_norm"_a.none(), "value_norm"_a.none(), "is_rotary"_a,
-           "is_causal"_a, "window"_a, "soft_cap"_a, "sinks"_a.none())
+           "is_causal"_a, "window"_a, "soft_cap"_a, "sinks"_a.none(), "pairing"_a, "first_key"_a)
+      .def("project_heads", project_heads, "x"_a, "out"_a, "heads"_a, "matrices"_a)
+      .def("convolve", convolve, "x"_a, "out"_a, "layer"_a, array_arg("weight"),
+           array_arg("bias").none(), "activation"_a)
+      .def("scan", scan, "queries"_a, "keys"_a, "values"_a, "time_steps"_a, "strengths"_a.none(),
+           "output"_a, "layer"_a, "heads"_a, "key_heads"_a, "key_dims"_a, "value_dims"_a,
+           array_arg("log_rates"), array_arg("time_bias"), array_arg("skips").none(),
+           "least_step"_a, "most_step"_a)
       .def("experts", experts, "input"_a, "logits"_a, "output"_a, "routing"_a, "gate_up"_a,
-           "down"_a, "activation"_a, "limit"_a, "alpha"_a, "adds"_a);
+           "down"_a, "activation"_a, "limit"_a, "alpha"_a, "adds"_a, "is_gated"_a);
 }
 
 }  // namespace fewbits::bindings

@@ -28,10 +28,17 @@ inline void scale_row(const CacheFormat& f, const float* x, const float* scales,
   });
 }
 
+// Calls body(first, count) on runs that cover `size` values, since a head may be longer than one.
+template <class Body>
+FEWBITS_INLINE void in_runs(int size, const Body& body) {
+  for (int first = 0; first < size; first += kRun) body(first, min(kRun, size - first));
+}
+
 // Chooses each group's scale, rounded as it will be stored. A value that is not finite makes its
 // group's scale NaN.
 inline void choose_scales(const CacheFormat& f, const float* x, float* best) {
-  alignas(64) float extremes[kRun], trial[kRun], least_error[kRun], scaled[kRun], grid[kRun];
+  alignas(64) float extremes[kRun], trial[kRun], least_error[kRun], scaled[kLongestHead],
+      grid[kLongestHead];
   alignas(64) uint32_t codes[kRun];
   for_each_group(f.group, 0, f.dims, [&](int64_t g, int begin, int end) {
     uint32_t largest = 0;  // with the sign moved to the lowest bit
@@ -49,8 +56,10 @@ inline void choose_scales(const CacheFormat& f, const float* x, float* best) {
     if (f.divisor_count == 1) return;
     const float* scales = r == 0 ? best : trial;
     scale_row(f, x, scales, scaled);
-    encode_run(Run<float>{scaled, nullptr, f.dims, 0}, *f.element, kNearest, codes);
-    decode_run(codes, f.dims, *f.element, grid);
+    in_runs(f.dims, [&](int first, int count) {
+      encode_run(Run<float>{scaled + first, nullptr, count, 0}, *f.element, kNearest, codes);
+      decode_run(codes, count, *f.element, grid + first);
+    });
     for_each_group(f.group, 0, f.dims, [&](int64_t g, int begin, int end) {
       F32 squares = {};
       int i = begin;
@@ -67,7 +76,7 @@ inline void choose_scales(const CacheFormat& f, const float* x, float* best) {
 
 // Quantizes one row into the cache. It overwrites `x` with its Hadamard rotation.
 inline void write_row(const CacheFormat& f, float* x, const CacheRows& rows, int64_t index) {
-  alignas(64) float scales[kRun], scaled[kRun];
+  alignas(64) float scales[kRun], scaled[kLongestHead];
   hadamard(x, f.dims, f.rotation);
   if (!f.scale && f.element->native == NativeFloat::float32 && !f.element->padding) {
     __builtin_memcpy(rows.codes + index * rows.code_bytes, x, rows.code_bytes);
@@ -80,8 +89,10 @@ inline void write_row(const CacheFormat& f, float* x, const CacheRows& rows, int
     scale_row(f, x, scales, scaled);
   }
   const RoundingRule rule{Rounding::nearest_even, f.scale || !f.element->has_infinity, 0};
-  write_run(Run<float>{f.scale ? scaled : x, nullptr, f.dims, 0}, *f.element, rule,
-            rows.codes + index * rows.code_bytes);
+  in_runs(f.dims, [&](int first, int count) {
+    write_run(Run<float>{(f.scale ? scaled : x) + first, nullptr, count, 0}, *f.element, rule,
+              rows.codes + index * rows.code_bytes + first * f.element->bits / 8);
+  });
 }
 
 inline void write_rows(const CacheFormat& f, const float* x, int64_t count, uint8_t* codes,
@@ -89,7 +100,7 @@ inline void write_rows(const CacheFormat& f, const float* x, int64_t count, uint
   const CacheRows rows(f, codes, scales, 0);
   threads = threads_for(count * f.dims * f.divisor_count, kElementwiseGrain, threads);
   parallel_for(count, threads, [&](int64_t begin, int64_t end, int) {
-    alignas(64) float row[kRun];
+    alignas(64) float row[kLongestHead];
     for (int64_t i = begin; i < end; ++i) {
       __builtin_memcpy(row, x + i * f.dims, f.dims * sizeof(float));
       write_row(f, row, rows, i);
@@ -108,7 +119,9 @@ inline const float* read_rows(const CacheFormat& f, const CacheRows& rows, int64
     const int height = min(step, count - row);
     float* __restrict values = buffer + row * f.dims;
     for (int at = 0; at < height * rows.code_bytes; at += 64) __builtin_prefetch(codes + at + 2048);
-    read_run(codes, height * f.dims, *f.element, values);
+    in_runs(height * f.dims, [&](int at, int size) {
+      read_run(codes + at * f.element->bits / 8, size, *f.element, values + at);
+    });
     if (!f.scale) continue;
     alignas(64) float scales[kRun];
     read_run(rows.scales + (first + row) * rows.scale_bytes, height * f.groups, *f.scale, scales);

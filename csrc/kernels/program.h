@@ -2,10 +2,13 @@
 #pragma once
 
 #include "kernels/steps/attention.h"
+#include "kernels/steps/convolve.h"
 #include "kernels/steps/dense.h"
 #include "kernels/steps/elementwise.h"
 #include "kernels/steps/experts.h"
 #include "kernels/steps/project.h"
+#include "kernels/steps/project_heads.h"
+#include "kernels/steps/scan.h"
 
 namespace fewbits::FEWBITS_ISA {
 

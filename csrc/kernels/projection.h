@@ -26,6 +26,7 @@ struct Memory {
 struct InputRows {
   const float* data;
   const int32_t* chosen = nullptr;  // their indices; null if they are simply the first ones
+  int64_t stride = 0;               // 0 if they lie end to end
 };
 
 FEWBITS_INLINE int64_t pad_to_cache_lines(int64_t bytes) { return ceil_div(bytes, 64) * 64; }
@@ -54,7 +55,8 @@ void project_with(const Kernel& kernel, Team& team, Memory memory, const Project
     const auto prepare = [&](int64_t tile) {
       for (int64_t row = tile * Kernel::kRows; row < min(count, (tile + 1) * Kernel::kRows);
            ++row) {
-        const float* values = x.data + (x.chosen ? x.chosen[first + row] : first + row) * cols;
+        const int64_t index = x.chosen ? x.chosen[first + row] : first + row;
+        const float* values = x.data + index * (x.stride ? x.stride : cols);
         if (p.norm.kind != Norm::Kind::none)
           normalize(values, cols, p.norm, normalized), values = normalized;
         kernel.prepare(transformed(*p.outputs[0].weight, values, buffer), row, count, prepared);

@@ -9,11 +9,14 @@ namespace fewbits::FEWBITS_ISA {
 // Nearly every mask shows a query one run of keys, which the kernels handle in whole vectors.
 struct VisibleKeys {
   VisibleKeys() = default;
-  VisibleKeys(const Attention& a, const Context& c, int64_t span, int64_t token, int64_t tokens) {
+  VisibleKeys(const Attend& a, const Context& c, int64_t span, const fewbits::Span& s,
+              int64_t token) {
     const int64_t length = c.lengths[span];
     first = 0, end = length, mask = nullptr;
     if (a.is_causal && !(c.mask.data && c.mask.is_complete))
-      end = length - tokens + token + 1, first = max<int64_t>(0, end - a.window);
+      end = length - s.tokens + token + 1, first = max<int64_t>(0, end - a.window);
+    if (c.later_keys) end = min(length, end + c.later_keys[s.first_row + token]);
+    first = min(end, max(first, a.first_key));
     if (!c.mask.data) return;
 
     const uint8_t* row = c.mask.data + span * c.mask.span_stride + token * c.mask.token_stride;

@@ -22,8 +22,8 @@ _GEMMA4 = {
     "layer_types": _KINDS * 2, "vocab_size_per_layer_input": 258,
 }  # fmt: skip
 _DELTA_NET = {
-    "layer_types": ["linear_attention", "full_attention"], "head_dim": 32, "linear_key_head_dim": 8,
-    "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2,
+    "layer_types": ["linear_attention", "full_attention"], "head_dim": 32, "linear_key_head_dim": 24,
+    "linear_value_head_dim": 48, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
 }  # fmt: skip
 _SHARED = _QWEN_EXPERTS | {"shared_expert_intermediate_size": 40}
 _MAMBA = _GRANITE | {
@@ -42,7 +42,6 @@ def _scaled_rope(kind, **more):
 
 _FACTORS = {"short_factor": [1.0] * 8, "long_factor": [*map(float, range(2, 10))]}
 LONGROPE = rope("longrope", **_FACTORS) | {"original_max_position_embeddings": 32}
-# The decoders whose every layer is fused.
 DECODERS = {
     "llama": ("llama", {}),
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 75}),
@@ -87,25 +86,46 @@ DECODERS = {
     "granitemoe": ("granitemoe", _GRANITE | _EXPERTS),
     "gpt_oss": ("gpt_oss", SLIDING | _EXPERTS | {"head_dim": 16, "swiglu_limit": 1.0}),
 }  # fmt: skip
-# Those with layers of which only the MLP or the experts are fused.
-HYBRIDS = {
-    "deepseek_v3": (
-        "deepseek_v3",
-        {
-            "num_key_value_heads": 4, "n_routed_experts": 12, "n_group": 4, "topk_group": 2,
-            "num_experts_per_tok": 3, "moe_intermediate_size": 48, "first_k_dense_replace": 1,
-            "kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8,
-            "v_head_dim": 8,
-        },
+_DEEPSEEK_EXPERTS = {
+    "n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3,
+    "moe_intermediate_size": 48, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5,
+}  # fmt: skip
+_LATENT = _DEEPSEEK_EXPERTS | {
+    "num_key_value_heads": 4, "kv_lora_rank": 64, "q_lora_rank": 24, "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 24, "v_head_dim": 32,
+}  # fmt: skip
+_NEMOTRON = _DEEPSEEK_EXPERTS | {
+    "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"], "head_dim": 16,
+    "num_hidden_layers": 4, "mamba_num_heads": 6, "mamba_head_dim": 16, "ssm_state_size": 24,
+    "n_groups": 2, "chunk_size": 16, "moe_intermediate_size": 64,
+    "moe_shared_expert_intermediate_size": 40,
+}  # fmt: skip
+DECODERS |= {
+    "gemma4 unified": ("gemma4_unified_text", _GEMMA4 | {"num_kv_shared_layers": 2}),
+    "deepseek_v2": ("deepseek_v2", _LATENT | {"q_lora_rank": None}),
+    "deepseek_v3": ("deepseek_v3", _LATENT | _scaled_rope("yarn", mscale=1.0, mscale_all_dim=1.0)),
+    "glm4_moe": ("glm4_moe", _DEEPSEEK_EXPERTS | {"use_qk_norm": True, "head_dim": 32}),
+    "glm4_moe_lite": (
+        "glm4_moe_lite",
+        _LATENT | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "rope_interleave": False},
     ),
+}
+# Those with recurrent layers.
+HYBRIDS = {
     "qwen3_next": ("qwen3_next", _DELTA_NET | _SHARED),
-    "qwen3_5": ("qwen3_5_text", _DELTA_NET),
+    "qwen3_5": ("qwen3_5_text", _DELTA_NET | {"linear_value_head_dim": 112}),
     "qwen3_5_moe": ("qwen3_5_moe_text", _DELTA_NET | _SHARED),
-    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "conv_bias": True}),
+    "lfm2_moe": (
+        "lfm2_moe", _QWEN_EXPERTS | {"layer_types": ["full_attention", "conv"], "num_dense_layers": 1}
+    ),
     "granite4": ("granitemoehybrid", _MAMBA | _EXPERTS),
     "granite4 dense": (
-        "granitemoehybrid", _MAMBA | {"num_local_experts": 0, "position_embedding_type": "rope"}
+        "granitemoehybrid",
+        _MAMBA | {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 2},
     ),
+    "nemotron_h": ("nemotron_h", _NEMOTRON),
+    "nemotron_h latent": ("nemotron_h", _NEMOTRON | {"moe_latent_size": 32}),
 }  # fmt: skip
 _SIZES = {
     "hidden_size": 64,
@@ -131,6 +151,10 @@ ENCODERS = {
     "bert as a decoder": ("BertLMHeadModel", _TEXT | {"is_decoder": True}),
     "roberta": ("RobertaForSequenceClassification", _TEXT),
     "xlm-roberta": ("XLMRobertaForMaskedLM", _TEXT),
+    "modernbert": (
+        "ModernBertForMaskedLM",
+        _TEXT | {"num_hidden_layers": 3, "local_attention": 16, "pad_token_id": 257},
+    ),
     "vit": ("ViTForImageClassification", _SIZES | {"image_size": 32, "patch_size": 4}),
     "whisper": ("WhisperForConditionalGeneration", _WHISPER),
     "t5": ("T5ForConditionalGeneration", _T5),

@@ -18,6 +18,7 @@ from architectures import (
 )
 from support import relative_error
 from tiny import logits, token_ids, vision_language_model
+from vision_models import KINDS
 
 import fewbits as fb
 from fewbits.inference.adapter import describe_path
@@ -50,7 +51,7 @@ def build(name, recipe=EXACT, **more):
 
 
 def test_every_entry_of_the_table_is_tested():
-    kinds = {kind.removesuffix("_text") for kind, _ in CAUSAL.values()} | {*VISION_LANGUAGE}
+    kinds = {kind.removesuffix("_text") for kind, _ in CAUSAL.values()} | {*VISION_LANGUAGE, *KINDS}
     kinds |= {getattr(transformers, name).__module__.split(".")[2] for name, _ in ENCODERS.values()}
     assert {folder for folder, _ in ARCHITECTURES} <= kinds
 
@@ -58,7 +59,7 @@ def test_every_entry_of_the_table_is_tested():
 @pytest.mark.parametrize("name", CAUSAL)
 def test_prompts_and_steps_agree(runs, name):
     model = build(name)
-    assert (describe_path(model) == "fused blocks") == (name in DECODERS)
+    assert describe_path(model) == "fused blocks"
     reference = unfused(model)
     for padding in 0, 11:
         expected = in_steps(reference, padding)
@@ -76,11 +77,17 @@ def test_prompts_and_steps_agree(runs, name):
 @pytest.mark.parametrize("name", CAUSAL)
 def test_with_the_default_int8_products(name):
     """Each token's error is checked: it is from one activation that rounds to the next code."""
-    model, ids = build(name, fb.Recipe()), token_ids(2, 12)
+    # Latent attention rounds other operands than transformers does, which could change a routing.
+    every_expert = {"num_experts_per_tok": 12, "topk_group": 4}
+    model = build(name, fb.Recipe(), **every_expert if "kv_lora_rank" in CAUSAL[name][1] else {})
+    ids = token_ids(2, 12)
     assert_each_token_is_close(logits(model, ids), logits(unfused(model), ids), 0.05)
 
 
-@pytest.mark.parametrize("name", ["one kv head", "gemma2", "gpt_neox", "gpt_oss", "qwen3_next"])
+@pytest.mark.parametrize(
+    "name",
+    ["one kv head", "gemma2", "gpt_neox", "gpt_oss", "qwen3_next", "nemotron_h", "glm4_moe_lite"],
+)
 def test_on_each_instruction_set(native_isa, name):
     model = build(name)
     assert_agree(in_steps(model, 11), in_steps(unfused(model), 11))
@@ -160,10 +167,12 @@ def test_encoders_agree(runs, name, attention):
     model, inputs = encoder(name)
     model.set_attn_implementation(attention)
     assert describe_path(model) == "fused blocks"
-    assert_agree(model(**inputs)[0], unfused(model)(**inputs)[0])
+    # Padding that lies beyond every real token's window sees no key, which has no one result.
+    is_real = inputs["attention_mask"] == 1 if name == "modernbert" else ...
+    assert_agree(model(**inputs)[0][is_real], unfused(model)(**inputs)[0][is_real])
     assert runs.call_count > 0
     hidden = model(**inputs, output_hidden_states=True)
-    assert len(hidden.get("hidden_states") or hidden.encoder_hidden_states) == 3
+    assert len(hidden.get("hidden_states") or hidden.encoder_hidden_states) >= 3
 
 
 @pytest.mark.parametrize("name", ["t5", "flan-t5", "whisper"])

@@ -1,6 +1,7 @@
 """The engine's graphs: against transformers, against the interpreter, and against themselves."""
 
 import copy
+from functools import partial
 
 import peft
 import pytest
@@ -32,9 +33,9 @@ ALONE = [
 ]
 
 
-def build(name, recipe=EXACT):
+def build(name, recipe=EXACT, **more):
     kind, changes = CAUSAL[name]
-    return quantized(kind, recipe, **changes | LONG)
+    return quantized(kind, recipe, **changes | LONG | more)
 
 
 def in_passes(model, passes=MIXED):
@@ -61,10 +62,14 @@ def test_the_core_and_the_interpreter_give_transformers_logits(name, monkeypatch
     torch.testing.assert_close(in_passes(model), expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["gemma3", "glm4_moe_lite"])
 @pytest.mark.parametrize("cache", ["fp16", "int8", "int4"])
-def test_the_core_reads_a_narrow_cache_as_the_interpreter_does(native_isa, cache, monkeypatch):
-    model = build("gemma3", fb.Recipe("int8", compute=None, kv_cache=cache))
-    ours, wide = torch.cat(in_passes(model)), torch.cat(in_passes(build("gemma3")))
+def test_the_core_reads_a_narrow_cache_as_the_interpreter_does(
+    native_isa, name, cache, monkeypatch
+):
+    dense = {"mlp_layer_types": ["dense"] * 2} if name != "gemma3" else {}
+    model = build(name, fb.Recipe("int8", compute=None, kv_cache=cache), **dense)
+    ours, wide = torch.cat(in_passes(model)), torch.cat(in_passes(build(name, **dense)))
     monkeypatch.setenv("FEWBITS_ISA", "reference")
     assert relative_error(ours, torch.cat(in_passes(model))) < relative_error(ours, wide) / 3
 
@@ -109,9 +114,9 @@ def with_lora(recipe, **options):
     return peft.get_peft_model(build("llama", recipe), config).eval()
 
 
-def with_hook(path):
+def with_hook(path, name="mistral", **more):
     def make(recipe):
-        model = build("mistral", recipe)
+        model = build(name, recipe, **more)
         halve = lambda _, __, y: (y[0] / 2, *y[1:]) if isinstance(y, tuple) else y / 2  # noqa: E731
         model.get_submodule(path).register_forward_hook(halve)
         return model
@@ -134,6 +139,7 @@ def vision_language(kind):
 SPECULATING = {
     "longrope": lambda recipe: quantized("phi3", recipe, **LONGROPE | LONG),
     "gemma4": lambda recipe: build("gemma4", recipe),
+    **{name: partial(build, name) for name in (*HYBRIDS, "deepseek_v3")},
     "gemma3 with vision": vision_language("gemma3"),
     "qwen2_vl": vision_language("qwen2_vl"),
     "lora": with_lora,
@@ -154,6 +160,12 @@ SPECULATING = {
     },
 }
 STATEFUL = {f"a hook on {x}": with_hook(x) for x in ("model.layers.0", "model.layers.1.self_attn")}
+STATEFUL["a hook on a mixer"] = with_hook(
+    "model.layers.0.conv",
+    "lfm2",
+    num_hidden_layers=3,
+    layer_types=["conv", "full_attention", "conv"],
+)
 STATEFUL["heads of 8"] = lambda recipe: quantized("llama", recipe, head_dim=8, **LONG)
 
 

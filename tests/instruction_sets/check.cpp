@@ -382,8 +382,8 @@ void check_decoder(const Type& type) {
     };
     const Epilogue added{Epilogue::Kind::add, Activation::none, 0.5f};
     project(0, 1, norm, qkv, {});
-    Attention a{};
-    steps.push_back({Step::Kind::Attention, &a});
+    Attend a{};
+    steps.push_back({Step::Kind::Attend, &a});
     a.queries = {1, 0, dims}, a.keys = {1, heads * dims, dims};
     a.values = {1, (heads + kv_heads) * dims, dims}, a.output = 2;
     a.heads = heads, a.kv_heads = kv_heads, a.dims = dims, a.scale = 0.15f;

@@ -39,7 +39,8 @@ class PagedHead {
     };
     const int64_t count =
         min(min<int64_t>(Size - uint32_t(first) % Size, end - first), page_.tokens - row);
-    return {rows(head_), rows(head_ + page_.slots * page_.heads), row, int(count)};
+    return {rows(head_), rows(head_ + page_.has_values * page_.slots * page_.heads), row,
+            int(count)};
   }
 
  private:
@@ -50,7 +51,7 @@ class PagedHead {
 
 class AttentionKernel {
  public:
-  AttentionKernel(const Attention& attention, const Pass& pass)
+  AttentionKernel(const Attend& attention, const Pass& pass)
       : a_(attention),
         pass_(pass.batch),
         buffers_(pass.buffers),
@@ -153,10 +154,19 @@ class AttentionKernel {
     const auto& r = context_.rotary;
     const int64_t at = uint32_t(row) % uint32_t(r.rows) * r.stride;
     const float* __restrict cos = r.cos + at, * __restrict sin = r.sin + at;
-    for (int i = 0, half = r.pairs; i < half; ++i) {
+    const int half = r.pairs;
+    float copy[kLongestHead];
+    if (a_.pairing != Pairing::halves) {
+      __builtin_memcpy(copy, x, 2 * half * sizeof(float));
+      for (int i = 0; i < half; ++i) x[i] = copy[2 * i], x[half + i] = copy[2 * i + 1];
+    }
+    for (int i = 0; i < half; ++i) {
       const float first = x[i], second = x[half + i];
       x[i] = first * cos[i] - second * sin[i], x[half + i] = second * cos[i] + first * sin[i];
     }
+    if (a_.pairing != Pairing::neighbours) return;
+    __builtin_memcpy(copy, x, 2 * half * sizeof(float));
+    for (int i = 0; i < half; ++i) x[2 * i] = copy[i], x[2 * i + 1] = copy[half + i];
   }
 
   // Stores one token's keys and values for some KV heads in the cache, and gives the queries that
@@ -174,12 +184,13 @@ class AttentionKernel {
     const int64_t span = pass_.span_of_row[row];
     const auto& s = pass_.spans[span];
     const int64_t token = context_.lengths[span] - s.tokens + row - s.first_row;
-    alignas(64) float x[kRun];
+    alignas(64) float x[kLongestHead];
     for (int h = first; h < end; ++h) {
       const PagedHead::Block place = cached(span, h).block<1>(token, token + 1);
       read_head(a_.keys, a_.key_norm, row, h, x);
       rotate(x, row);
       write_row(f_, x, place.keys, place.row);
+      if (a_.values.buffer < 0) continue;
       read_head(a_.values, a_.value_norm, row, h, x);
       write_row(f_, x, place.values, place.row);
     }
@@ -202,7 +213,7 @@ class AttentionKernel {
                      float* partials) const {
     const int64_t span = pass_.span_of_row[row], token = row - pass_.spans[span].first_row;
     const int64_t first_head = kv_head * heads_per_kv_, stride = splits * (dims_ + 2);
-    const VisibleKeys seen(a_, context_, span, token, pass_.spans[span].tokens);
+    const VisibleKeys seen(a_, context_, span, pass_.spans[span], token);
     const int64_t count = seen.end - seen.first, begin = seen.first + count * split / splits,
                   end = seen.first + count * (split + 1) / splits;
     const float* queries = query(row, first_head);
@@ -370,7 +381,7 @@ class AttentionKernel {
       const VisibleKeys& seen = q.seen[lane] =
           lane > 0 && token == q.token[lane - 1]
               ? q.seen[lane - 1]
-              : VisibleKeys(a_, context_, span, token, pass_.spans[span].tokens);
+              : VisibleKeys(a_, context_, span, pass_.spans[span], token);
       const int p = lane / kLanes, l = lane % kLanes;
       q.max_score[p][l] = a_.sinks ? max(kLowest, a_.sinks[q.head[lane]]) : kLowest;
       q.total[p][l] = a_.sinks ? 1 : 0;
@@ -432,7 +443,10 @@ class AttentionKernel {
       const PagedHead::Block block = head.block<kKeyBlock>(first, end);
       const int height = block.count;
       const float* keys = read_rows(f_, block.keys, block.row, height, work);
-      const float* values = read_rows(f_, block.values, block.row, height, work + kKeyBlock * dims);
+      const float* values =
+          block.values.codes == block.keys.codes
+              ? keys
+              : read_rows(f_, block.values, block.row, height, work + kKeyBlock * dims);
       for (int s = 0; s < sets; ++s) {
         Queries& q = queries[s];
         if (first >= q.end || first + height <= q.first) continue;
@@ -444,7 +458,7 @@ class AttentionKernel {
   }
 
   static constexpr float kLowest = -__FLT_MAX__;
-  const Attention& a_;
+  const Attend& a_;
   const ForwardPass& pass_;
   const Buffers& buffers_;
   const Context& context_;
@@ -452,11 +466,11 @@ class AttentionKernel {
   const int dims_, heads_per_kv_;
 };
 
-inline void reserve(const Attention& a, const Pass& pass, Workspace& workspace) {
+inline void reserve(const Attend& a, const Pass& pass, Workspace& workspace) {
   AttentionKernel(a, pass).reserve(pass.threads, workspace);
 }
 
-inline void run(const Attention& a, const Pass& pass, Team& team, Memory memory) {
+inline void run(const Attend& a, const Pass& pass, Team& team, Memory memory) {
   AttentionKernel(a, pass).run(team, memory);
 }
 

@@ -3,28 +3,13 @@
 #pragma once
 
 #include "kernels/routing.h"
+#include "kernels/stacks.h"
 #include "kernels/steps/pass.h"
 
 namespace fewbits::FEWBITS_ISA {
 
 constexpr int64_t kRoutedRows = 512;  // the tokens routed at once, which bounds the memory
 constexpr int64_t kExpertRows = 96;   // the tokens that share one reading of an expert
-
-// Returns one matrix of a stack. Each is a whole number of strips.
-inline Weight matrix_of(const Weight& stack, int index, int count) {
-  Weight w = stack;
-  w.shape.rows /= count;
-  const Shape before{index * w.shape.rows, w.shape.cols}, groups{before.rows, w.groups};
-  w.codes.data += tiled_bytes(before, *w.codes.element, Part::codes);
-  const Shape supers{before.rows, ceil_div(before.cols, kSuperBlock)};
-  const auto skip = [&](Plane& first_level, Plane& second) {
-    const Part part = second.data ? Part::integer_scales : Part::per_group;
-    if (first_level.data) first_level.data += tiled_bytes(groups, *first_level.element, part);
-    if (second.data) second.data += tiled_bytes(supers, *second.element, Part::per_group);
-  };
-  skip(w.scale, w.super_scale), skip(w.zero, w.super_offset);
-  return w;
-}
 
 class ExpertsKernel {
  public:
@@ -137,26 +122,23 @@ class ExpertsKernel {
   }
 
   void run_task(Team& team, Memory memory, const Tables& t, Task task, const float* x) const {
-    const auto multiply = [&](Projection p, InputRows from, float* out) {
-      const Weight w = matrix_of(*p.outputs[0].weight, task.expert, count_);
-      p.outputs[0].weight = &w;
-      if (p.outputs[0].bias) p.outputs[0].bias += task.expert * w.shape.rows;
-      project(team, memory, p, from, task.rows, out, w.shape.rows);
+    const auto multiply = [&](const Projection& p, InputRows from, float* out, int64_t width) {
+      project_by_one(team, memory, p, task.expert, count_, from, task.rows, out, width);
     };
     float* gated =
         reinterpret_cast<float*>(memory.shared + pad_to_cache_lines(products_.shared_bytes));
     float* both = gated + expert_rows_ * inner_;
-    multiply(e_.gate_up, {x, t.sorted_rows + task.first}, both);
+    multiply(e_.gate_up, {x, t.sorted_rows + task.first}, both, 2 * inner_);
     share_evenly(team, task.rows,
                  [&](int64_t row) { gate(both + 2 * row * inner_, gated + row * inner_); });
-    multiply(e_.down, {gated}, t.results + task.first * width_);
+    multiply(e_.down, {gated}, t.results + task.first * width_, width_);
   }
 
   void gate(const float* __restrict both, float* __restrict out) const {
     const int64_t inner = inner_;
     if (e_.limit == 0) {
       activate(e_.activation, both, inner, out);
-      for (int64_t i = 0; i < inner; ++i) out[i] *= both[inner + i];
+      for (int64_t i = 0; e_.is_gated && i < inner; ++i) out[i] *= both[inner + i];
       return;
     }
     const float limit = e_.limit, alpha = e_.alpha;

@@ -9,7 +9,7 @@ from fewbits.checkpoints.sources import check_source, is_gguf, located
 from fewbits.cli import options
 from fewbits.cli.render.terminal import complain, track
 from fewbits.errors import InputError
-from fewbits.numeric.choices import as_method
+from fewbits.numeric.choices import DRAFT_NAMES, as_method
 from fewbits.numeric.recipes import Recipe
 from fewbits.runtime.requests import Settings
 
@@ -20,9 +20,10 @@ Model = Annotated[str, Argument(metavar="MODEL", help="A hub id, a folder or a G
 Draft = Annotated[
     str,
     Option(
-        metavar="MODEL|lookup|none",
-        help="The draft for speculative decoding: a smaller model with the same tokenizer, or "
-        "lookup in the text so far. It changes the speed, and never the reply.",
+        metavar="MODEL|auto|lookup|mtp|none",
+        help="The draft for speculative decoding: a smaller model with the same tokenizer, lookup "
+        "in the text so far, or mtp for the model's own prediction head, which auto takes if there "
+        "is one. It changes the speed, and never the reply.",
     ),
 ]
 Context = Annotated[
@@ -100,7 +101,7 @@ class Runnable:
         self._changes_more = bool(loading.recipe_file) or any(map(loading.types.get, others))
         self.source, self._draft = located(source), draft.strip().lower()
         check_source(self.source)
-        self.has_draft_model = self._draft not in ("lookup", "none")
+        self.has_draft_model = self._draft not in DRAFT_NAMES
         if self.has_draft_model:
             self._draft = located(draft)
             check_source(self._draft)
@@ -124,6 +125,15 @@ class Runnable:
                 )
         return config, tokenizer
 
+    def processor(self, config: Any) -> Any:
+        """Returns what prepares images, or raises if the model can be shown none."""
+        from fewbits.checkpoints.images import load_processor
+        from fewbits.inference.images import require_images
+
+        processor = load_processor(self.source)
+        require_images(config)
+        return processor
+
     def load(self, is_causal: bool = True) -> Any:
         """Loads the model, and quantizes it in memory if an option gives a format."""
         recipe, loading = self._recipe, self._loading
@@ -135,7 +145,7 @@ class Runnable:
     def load_draft(self) -> Any:
         """Returns the `draft` argument of `generate`."""
         if not self.has_draft_model:
-            return None if self._draft == "none" else self._draft
+            return self._draft
         loading = Loading(method="nearest", device=self._loading.device)
         return _load(self._draft, Recipe(_DRAFT_FORMAT, _DRAFT_FORMAT), loading)
 

@@ -20,7 +20,7 @@ from fewbits.inference.fusion.mutation_guard import MutationGuard
 from fewbits.inference.fusion.reader import STOCK_PACKAGES, NotCoveredError, Storage, Watched
 from fewbits.inference.fusion.self_check import DiffersError, check_layers, classes_in
 from fewbits.inference.kv_cache import cache_format_of
-from fewbits.inference.packed_attention import IN_MODEL, core_of, is_readable
+from fewbits.inference.packed_attention import IN_MODEL, core_of, has_kernel
 from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.cpu import CpuBackend
 from fewbits.modules.replacements import Forward
@@ -132,7 +132,8 @@ def _coverage(body: Any, storage: Storage, watched: Watched) -> Coverage:
     if not isinstance(cpu_backend(), CpuBackend):
         raise NotCoveredError("the reference back end is in use")
     architecture: Any = architecture_of(body)
-    return Coverage(body, architecture, storage, watched)
+    (coverage := Coverage(body, architecture, storage, watched)).require_packed()
+    return coverage
 
 
 def _bodies(model: Any) -> list[Any]:
@@ -183,6 +184,6 @@ def describe_path(model: Any) -> str:
 
 
 def _summary(paths: list[str], cache_format: Format | None) -> str:
-    if paths and cache_format and not is_readable(cache_format) and paths[0].startswith(FUSED):
+    if paths and cache_format and not has_kernel(cache_format) and paths[0].startswith(FUSED):
         return unfused(f"the cache's groups are no multiple of {HEAD_STEP}")
     return "; ".join(dict.fromkeys(paths)) or unfused(_NOT_IN_TABLE)

@@ -25,11 +25,9 @@ class CacheStore(Store):
     def of(cls, runner: GraphRunner, cache: Any) -> Self | None:
         """Returns None unless the core can read and extend this cache."""
         steps: list[Any] = [x for x in runner.graph.body if isinstance(x, Attend) and x.keys]
-        if runner.graph.new_state or not runner.is_on_core:
+        if runner.new_state() or not runner.is_on_core:
             return None
-        layers = [
-            (step, layer) for step in steps if (layer := attach(cache, step.layer.layer, step))
-        ]
+        layers = [(step, layer) for step in steps if (layer := attach(cache, step))]
         is_usable = len(layers) == len(steps) and len({layer.length for _, layer in layers}) == 1
         return cls(runner, layers) if is_usable else None
 

@@ -5,10 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from fewbits.errors import InputError
+from fewbits.inference.chat import user_turn
+from fewbits.inference.images import Shown, with_images
 from fewbits.inference.timed_reply import reply
 from fewbits.runtime.engine import EngineLoop
+from fewbits.runtime.images import Prompt
 from fewbits.runtime.requests import Settings
-from fewbits.runtime.text.chat_template import ChatTemplate
+from fewbits.runtime.text.chat_template import ChatTemplate, Message
+
+_Turn = tuple[Message, list[Shown]]
 
 
 def _opening(system: str | None) -> list[dict[str, Any]]:
@@ -39,13 +44,16 @@ class Conversation:
         self._settings, self._context = replace(settings, is_reply=True), engine.most_tokens
         self._max_new_tokens = settings.max_new_tokens or self._context
         self._system = _opening(system)
-        self._messages: list[dict[str, Any]] = []
+        self._messages: list[_Turn] = []
+        self.images: list[Shown] = []  # These go with the next message.
 
     def reset(self) -> None:
-        self._messages = []
+        self._messages, self.images = [], []
 
-    def _ids(self, messages: list[dict[str, Any]]) -> list[int]:
-        return self._template.ids(self._system + messages)
+    def _prompt(self, messages: list[_Turn]) -> Prompt:
+        images = [image for _, own in messages for image in own]
+        turns = self._system + [turn for turn, _ in messages]
+        return with_images(self._template.ids(turns, images=[x[:2] for x in images]), images)
 
     def say(
         self,
@@ -55,23 +63,24 @@ class Conversation:
         is_interrupted: Callable[[], bool] = lambda: False,
     ) -> str | None:
         """Adds the user's message and the reply. Returns what cut the reply short, if anything."""
-        messages = [*self._messages, {"role": "user", "content": text}]
+        messages = [*self._messages, (user_turn(text, self.images), self.images)]
+        self.images = []
         most = self._context - max(1, min(self._max_new_tokens, self._context // 4))
-        if (alone := len(self._ids(messages[-1:]))) > most:
+        if (alone := len(self._prompt(messages[-1:]).ids)) > most:
             raise InputError(
                 f"that makes a prompt of {alone} tokens, and the context has room for {most}; "
                 "shorten it, or raise --context if the model takes more"
             )
-        ids, dropped = self._ids(messages), 0
-        if len(ids) > most:
-            while len(ids) > self._context // 2 and len(messages) > 1:
+        prompt, dropped = self._prompt(messages), 0
+        if len(prompt.ids) > most:
+            while len(prompt.ids) > self._context // 2 and len(messages) > 1:
                 messages, dropped = messages[2:], dropped + 1
-                ids = self._ids(messages)
+                prompt = self._prompt(messages)
             on_note(f"the context is full, so the oldest exchanges are forgotten: {dropped}")
-        job, _ = reply(self._engine, ids, self._settings, on_text, is_interrupted)
+        job, _ = reply(self._engine, prompt, self._settings, on_text, is_interrupted)
         if (seed := self._settings.seed) is not None:  # Each reply gets other random numbers.
             self._settings = replace(self._settings, seed=seed + 1)
-        self._messages = [*messages, {"role": "assistant", "content": job.text}]
+        self._messages = [*messages, ({"role": "assistant", "content": job.text}, [])]
         if job.finish_reason != "length":
             return "the reply was stopped" if job.finish_reason == "cancelled" else None
         limit = "--max-new-tokens" if len(job.ids) == self._max_new_tokens else "--context"

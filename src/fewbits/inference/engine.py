@@ -1,6 +1,6 @@
 """`Engine`: the server's batching, for use from Python."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, Self
 
@@ -8,8 +8,16 @@ import torch
 
 from fewbits.errors import InputError, InputTypeError
 from fewbits.inference.chat import generates_text, usable_context
+from fewbits.inference.images import RecentPrompts
 from fewbits.inference.model_runners import ForwardRunner, GenerateRunner
-from fewbits.inference.runners import LOOKUP, as_draft, drafter_for, graph_runner, without_peft
+from fewbits.inference.runners import (
+    AUTO,
+    as_draft,
+    drafter_for,
+    graph_runner,
+    has_own_memory,
+    without_peft,
+)
 from fewbits.inference.settings import read_settings
 from fewbits.inference.turns import turn_ends
 from fewbits.runtime.engine import EngineLoop
@@ -38,19 +46,23 @@ def engine_for(model: Any, tokenizer: Any, draft: Any, limits: Limits) -> Engine
     if max_batch < 1 or max_queue < 0:
         raise InputError("max_batch is at least 1, and max_queue at least 0")
     context, draft = usable_context(model.config, context), as_draft(draft, model.eval())
-    models = [model] if draft in (None, LOOKUP) else [model, draft.eval()]
+    models = [model] if draft is None or isinstance(draft, str) else [model, draft.eval()]
     memory = _default_cache_memory(models) if memory is None else memory
-    for_draft = memory * _DRAFTS_SHARE * (len(models) - 1)
+    for_draft = memory * _DRAFTS_SHARE * has_own_memory(draft)
 
     @lru_cache(maxsize=1)
     def scheduler(fused: Runner | None) -> Scheduler:
         runner = fused or ForwardRunner.of(without_peft(model)) or GenerateRunner(model)
-        drafter = drafter_for(runner, draft, for_draft, True)
-        return Scheduler(runner, Store(runner, memory - for_draft, True), drafter, max_batch)
+        store = Store(runner, memory - for_draft, True)
+        return Scheduler(runner, store, drafter_for(runner, store, draft, for_draft), max_batch)
 
     own = partial(read_settings, model, turn_ends(tokenizer, model.generation_config))
     return EngineLoop(
-        lambda: scheduler(graph_runner(model)), tokenizer, own, context, max_batch + max_queue
+        lambda: scheduler(graph_runner(model, draft)),
+        tokenizer,
+        own,
+        context,
+        max_batch + max_queue,
     )
 
 
@@ -79,7 +91,7 @@ class Engine:
         self,
         model: Any,
         tokenizer: Any,
-        draft: Any = LOOKUP,
+        draft: Any = AUTO,
         *,
         context: int | None = None,
         max_batch: int = MAX_BATCH,
@@ -88,18 +100,25 @@ class Engine:
     ) -> None:
         limits = Limits(context, max_batch, max_queue, cache_memory)
         self._engine = engine_for(model, tokenizer, draft, limits).start()
+        self._prompts = RecentPrompts(model)
 
     def submit(
-        self, prompt: str | Sequence[int], max_new_tokens: int | None = None, **settings: Any
+        self,
+        prompt: str | Sequence[int] | Mapping[str, Any],
+        max_new_tokens: int | None = None,
+        **settings: Any,
     ) -> Job:
-        """Queues a prompt of text or token ids, and returns at once. It is greedy by default.
+        """Queues a prompt, and returns without waiting for the reply. It is greedy by default.
 
         Args:
+            prompt: Text, token ids, or what a processor makes of one text and its images. The
+                vision tower runs in this call.
             **settings: Any of min_new_tokens, temperature, top_k, top_p, min_p, seed, stop,
                 repetition_penalty, presence_penalty, frequency_penalty, logit_bias, logprobs and
                 scores_prompt.
         """
-        return self._engine.submit([(prompt, Settings(max_new_tokens, **settings))])[0]
+        given = self._prompts.of(prompt) if isinstance(prompt, Mapping) else prompt
+        return self._engine.submit([(given, Settings(max_new_tokens, **settings))])[0]
 
     def close(self, cancel: bool = False) -> None:
         """Takes no more requests, and waits for those that it has, unless it cancels them."""

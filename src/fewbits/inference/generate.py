@@ -1,7 +1,8 @@
 """`generate`: runs the engine's loop on the caller's thread, until a batch of prompts is done."""
 
+import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,10 +11,12 @@ import torch
 from fewbits.checkpoints.sources import located, origin_of
 from fewbits.errors import InputError, InputTypeError
 from fewbits.inference.cache_store import CacheStore
+from fewbits.inference.images import beside_text, prompts_of, require_images
 from fewbits.inference.kv_cache import adopt, cache_format_of, cache_layers
 from fewbits.inference.model_runners import PaddedRunner
-from fewbits.inference.runners import LOOKUP, as_draft, drafter_for, graph_runner, without_peft
+from fewbits.inference.runners import AUTO, as_draft, drafter_for, graph_runner, without_peft
 from fewbits.inference.settings import read_settings
+from fewbits.runtime.images import IMAGES_NEED_A_GRAPH, Prompt
 from fewbits.runtime.replies import Reply
 from fewbits.runtime.requests import Job, ModelSettings, Settings
 from fewbits.runtime.scheduler import Scheduler
@@ -40,7 +43,8 @@ def generate(
     pad_token_id: int | None = None,
     cache: Any = None,
     streamer: Any = None,
-    draft: Any = LOOKUP,
+    draft: Any = AUTO,
+    **inputs: Any,
 ) -> torch.Tensor:
     """Returns the prompts with their continuations, as `model.generate` returns them.
 
@@ -52,13 +56,26 @@ def generate(
         cache: A KVCache to fill. If it already holds the start of the prompts, that part is not run
             again.
         streamer: As in transformers, its `put` gets the prompts and then each step's tokens.
-        draft: What guesses tokens for speculative decoding: "lookup" in the text so far, a smaller
-            model with the same tokenizer, or None. It changes the speed, and never the tokens.
+        draft: What guesses tokens for speculative decoding: "lookup" in the text so far, "mtp" for
+            the model's own prediction head, a smaller model with the same tokenizer, or None.
+            "auto" takes the head if there is one. It changes the speed, and never the tokens.
+        **inputs: The rest of a processor's outputs, such as `pixel_values`. `input_ids` may also be
+            the whole of those outputs.
 
     A model with `stop_strings` needs its tokenizer, which is read from its `name_or_path`.
     """
     if not (hasattr(model, "generate") and hasattr(model, "generation_config")):
         raise InputTypeError(f"{type(model).__name__} is not a model that generates text")
+    if isinstance(input_ids, Mapping):
+        inputs = {"attention_mask": attention_mask, **input_ids, **inputs}
+        input_ids, attention_mask = inputs.pop("input_ids", ()), inputs.pop("attention_mask")
+    if (
+        unknown := beside_text(inputs).keys()
+        - inspect.signature(without_peft(model).forward).parameters.keys()
+    ):
+        raise InputTypeError(
+            f"generate and {type(model).__name__} take no {', '.join(sorted(unknown))}"
+        )
     if max_new_tokens < 1 or not 0 <= min_new_tokens <= max_new_tokens:
         raise InputError("max_new_tokens is at least 1, and min_new_tokens from 0 to that")
     if not do_sample and (temperature, top_k, top_p) != (None, None, None):
@@ -80,6 +97,15 @@ def generate(
             "least one more; or use a new cache"
         )
 
+    scheduler = scheduler_for(
+        model, ids, mask, cache, draft, padding or 0, bool(beside_text(inputs))
+    )
+    prompts = [
+        Prompt(x[is_real].tolist()) for x, is_real in zip(ids.cpu(), mask.cpu().bool(), strict=True)
+    ]
+    if beside_text(inputs):
+        prompts = prompts_of(model, inputs | {"input_ids": ids, "attention_mask": mask})
+
     # As in transformers, min_length counts padding, and not an encoder's tokens.
     least = (
         min_new_tokens
@@ -91,7 +117,7 @@ def generate(
     seeds = torch.randint(
         2**62, [len(ids) * do_sample], generator=generator, device=device
     ).tolist()
-    for row, (prompt, is_real) in enumerate(zip(ids.cpu(), mask.cpu().bool(), strict=True)):
+    for row, (prompt, images) in enumerate(prompts):
         sampling = (
             {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seeds[row]}
             if do_sample
@@ -100,11 +126,12 @@ def generate(
         settings = Settings(max_new_tokens, min_new_tokens=max(0, least), **sampling)
         replies.append(
             Reply(
-                Job(prompt[is_real].tolist(), None),
+                Job([*prompt], None),
                 settings,
                 own._replace(min_length=0),
                 max_new_tokens,
                 tokenizer,
+                images,
             )
         )
 
@@ -112,9 +139,7 @@ def generate(
     steps = []
     if streamer is not None:
         streamer.put(start.cpu())
-    for tokens in _steps(
-        scheduler_for(model, ids, mask, cache, draft, padding or 0), replies, padding or 0
-    ):
+    for tokens in _steps(scheduler, replies, padding or 0):
         steps.append(tokens)
         if streamer is not None:
             streamer.put(torch.tensor(tokens))
@@ -124,20 +149,35 @@ def generate(
 
 
 def scheduler_for(
-    model: Any, ids: torch.Tensor, mask: torch.Tensor, cache: Any, draft: Any, padding: int
+    model: Any,
+    ids: torch.Tensor,
+    mask: torch.Tensor,
+    cache: Any,
+    draft: Any,
+    padding: int,
+    has_images: bool = False,
 ) -> Scheduler:
     store: Store | None = None
     # A module in torch takes a padded batch at once, where the engine gives it one sequence at a
     # time. A cache has to end up with the padding in it.
-    if (fused := graph_runner(model)) and cache is not None:
+    fused = graph_runner(model, draft if cache is None else None)
+    if has_images:
+        require_images(model.config)
+        if cache is not None:
+            raise InputError("generate fills no cache with images; an Engine reuses their keys")
+        if not (fused and fused.takes_images):
+            raise InputError(IMAGES_NEED_A_GRAPH)
+        store = Store(fused)
+    elif fused and cache is not None:
         if format := cache_format_of(without_peft(model)):
             adopt(cache, len(cache_layers(model.config)), format)
         store = CacheStore.of(fused, cache) if len(ids) == 1 and mask.all() else None
     elif fused and (len(ids) == 1 or fused.alignment == 1 or not fused.is_on_core):
         store = Store(fused)
     runner = fused if fused and store else PaddedRunner(model, ids, mask, cache, padding)
-    drafter = drafter_for(runner, draft, math.inf, False)
-    return Scheduler(runner, store or Store(runner), drafter, len(ids), interleaves=False)
+    store = store or Store(runner)
+    drafter = drafter_for(runner, store, draft, math.inf)
+    return Scheduler(runner, store, drafter, len(ids), interleaves=False)
 
 
 def _steps(scheduler: Scheduler, replies: list[Reply], padding: int) -> Iterator[list[int]]:

@@ -1,6 +1,6 @@
 """Runs steps in torch. It is how the engine runs on a GPU, and the oracle of the core's steps."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from fewbits.runtime.steps import (
     Activation,
     Attend,
     Buffer,
+    Convolve,
     Dense,
     Elementwise,
     Experts,
@@ -21,8 +22,11 @@ from fewbits.runtime.steps import (
     Lookup,
     Norm,
     Operand,
+    PlaceImages,
     Project,
+    ProjectHeads,
     Routing,
+    Scan,
     Step,
     Weight,
 )
@@ -51,8 +55,9 @@ class Interpreter(NamedTuple):
     def compile(self, steps: Iterable[Step], given: Sequence[Buffer]) -> "_Program":
         return _Program(self, [*steps], given)
 
-    def empty(self, shape: tuple[int, ...], is_bytes: bool = False) -> torch.Tensor:
-        return torch.empty(shape, dtype=torch.uint8 if is_bytes else self.dtype, device=self.device)
+    def empty(self, shape: tuple[int, ...], dtype: str | None = None) -> torch.Tensor:
+        kind = getattr(torch, dtype) if dtype else self.dtype
+        return torch.empty(shape, dtype=kind, device=self.device)
 
     def page(self, format: Any, codes: torch.Tensor, scales: torch.Tensor) -> Any:
         return format.codec, (codes, scales)
@@ -107,6 +112,12 @@ class _Pass:
             F.embedding(torch.as_tensor(index, device=table.device), table)
         )
 
+    def placeimages(self, step: PlaceImages) -> None:
+        out = self._rows(step.output)
+        for rows, levels in self._batch.images:
+            given = torch.as_tensor(levels[step.level]).to(out)
+            out[rows] = out[rows] + given if step.level else given
+
     def host(self, step: Host) -> None:
         assert self._batch.run_host is not None
         x = self._rows(step.source) if step.source else self._batch.tokens
@@ -124,6 +135,12 @@ class _Pass:
                 if epilogue == "add"
                 else f(out) * y
             )
+
+    def projectheads(self, step: ProjectHeads) -> None:
+        x = self._pieces(step.x, step.heads, step.stack.inputs)
+        out = self._pieces(step.out, step.heads, step.stack.outputs)
+        for _, rows in pieces(self._batch.spans):
+            out[rows] = torch.einsum("thi,hoi->tho", x[rows], step.stack.weight.tensor)
 
     def dense(self, step: Dense) -> None:
         y = self._product(self._rows(step.source).to(step.weight.dtype), step.weight, step.bias)
@@ -151,14 +168,22 @@ class _Pass:
                 torch.as_tensor(each, device=x.device)[:, None] for each in rotary[:2]
             ]
         (cos, sin), pairs = self._tables[step.context], rotary[2]
-        a, b, rest = x.tensor_split([pairs, 2 * pairs], -1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
+        turning, rest = x.tensor_split([2 * pairs], -1)
+        a, b = (
+            turning.chunk(2, -1)
+            if step.pairing == "halves"
+            else (turning[..., i::2] for i in (0, 1))
+        )
+        axis = -1 if step.pairing == "neighbours" else -2
+        turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
+        return torch.cat([turned, rest], -1)
 
     def attend(self, step: Attend) -> None:
-        assert step.output is not None
         batch, (index, slot) = self._batch, self._batch.places[step.layer]
-        queries, out = self._heads(step, 0) * step.scale, self._rows(step.output)
-        new = torch.stack([self._heads(step, 1), self._heads(step, 2)]) if step.keys else None
+        queries = self._heads(step, 0) * step.scale if step.queries else None
+        appended = [self._heads(step, i) for i in range(1, 2 + bool(step.values)) if step.keys]
+        new = torch.stack(appended) if appended else None
+        later_keys = batch.contexts[step.context].later_keys
         for span, rows in pieces(batch.spans):
             first_page, pages = batch.tables[batch.spans[span].first_table + index]
             last_row = sum(each.tokens for each in batch.spans[: span + 1])
@@ -172,11 +197,77 @@ class _Pass:
                         places, part.split([x.shape[2] for x in places], 2), strict=True
                     ):
                         to.copy_(values)
+            if queries is None or step.output is None:
+                continue
             begin = max(0, first + 1 - step.window) if step.window else 0
-            keys, values = pages[0][0].decode(
-                *(torch.cat(held(which, begin, end), 2) for which in (0, 1))
+            parts = pages[0][0].decode(*(torch.cat(held(which, begin, end), 2) for which in (0, 1)))
+            keys = torch.arange(begin, end, device=queries.device)
+            own = last = keys[first - begin :, None]
+            if later_keys is not None:
+                last = own + torch.as_tensor(later_keys[rows], device=own.device)[:, None]
+            seen = (keys <= last) & (keys > own - (step.window or end)) & (keys >= step.first_key)
+            out = self._rows(step.output)
+            out[rows] = _attention(step, queries[rows], parts[0], parts[-1], seen).to(out.dtype)
+
+    def _recurrences(self, layer: object) -> Iterator[tuple[slice, Any, Any, int, int]]:
+        """Yields each span's rows, state and log, and the entries to replay and to commit."""
+        end = 0
+        for span, each in zip(self._batch.spans, self._batch.recurrences, strict=True):
+            rows, committed = (
+                slice(end, end := end + span.tokens),
+                each.replayed + span.tokens - each.logged,
             )
-            out[rows] = _attention(step, queries[rows], keys, values).to(out.dtype)
+            yield rows, each.states[layer], each.logs[layer], each.replayed, committed
+
+    def convolve(self, step: Convolve) -> None:
+        channels, taps = step.weight.shape
+        x, out = (self._pieces(each, 1, channels)[:, 0] for each in (step.x, step.out))
+        for rows, state, log, replayed, committed in self._recurrences(step.layer):
+            inputs, count = torch.cat([state, log[:replayed], x[rows].float()]), len(x[rows])
+            sums: Any = 0 if step.bias is None else step.bias
+            for tap in range(taps):
+                sums = sums + step.weight[:, tap] * inputs[replayed + 1 + tap :][:count]
+            out[rows] = _ACTIVATIONS[step.activation](sums).to(out.dtype)
+            state[:], later = inputs[committed : committed + taps], inputs[committed + taps :]
+            log[: len(later)] = later
+
+    def scan(self, step: Scan) -> None:
+        queries, keys = (
+            self._pieces(each, step.key_heads, step.key_dims).float() for each in step[:2]
+        )
+        if step.strengths:
+            queries, keys = (x * (x.square().sum(-1, True) + 1e-6).rsqrt() for x in (queries, keys))
+            queries = queries * step.key_dims**-0.5
+        queries, keys = (
+            x.repeat_interleave(step.heads // step.key_heads, 1) for x in (queries, keys)
+        )
+        values = self._pieces(step.values, step.heads, step.value_dims).float()
+        times = self._pieces(step.time_steps, step.heads, 1).float() + step.time_bias[:, None]
+        times = F.softplus(times).clamp(step.least_step, step.most_step)
+        decays = (-step.log_rates.float().exp()[:, None] * times).exp()
+        gains = (
+            self._pieces(step.strengths, step.heads, 1).float().sigmoid()
+            if step.strengths
+            else times
+        )
+        out = self._rows(step.output).unflatten(1, (step.heads, -1))
+        for rows, state, log, replayed, committed in self._recurrences(step.layer):
+            now = state.clone()
+            for index, row in enumerate(range(rows.start - replayed, rows.stop)):
+                if index < replayed:
+                    key, change, decay = log[index].split([step.key_dims, step.value_dims, 1], 1)
+                else:
+                    key, change, decay = keys[row], values[row], decays[row]
+                    known = decay * (now * key[..., None]).sum(1) if step.strengths else 0
+                    change = gains[row] * (change - known)
+                now = decay[..., None] * now + key[..., None] * change[:, None]
+                if index + 1 == committed:
+                    state[:] = now
+                elif index >= committed:
+                    log[index - committed] = torch.cat([key, change, decay], 1)
+                if index >= replayed:
+                    skipped = 0 if step.skips is None else step.skips[:, None] * values[row]
+                    out[row] = (now * queries[row, ..., None]).sum(1) + skipped
 
     def experts(self, step: Experts) -> None:
         x, out = self._rows(step.source), self._rows(step.output)
@@ -199,8 +290,8 @@ class _Pass:
                         * (both[:, 1::2].clamp(-step.limit, step.limit) + 1)
                     )
                 else:
-                    gate, values = both.chunk(2, -1)
-                    inner = _ACTIVATIONS[step.activation](gate) * values
+                    gate, *values = both.split(step.down.inputs, -1)
+                    inner = _ACTIVATIONS[step.activation](gate) * (values[0] if values else 1)
                 weighed = linear(step.down, expert, inner) * weights[piece][rows, ranks, None]
                 result[piece].index_add_(0, rows, weighed)
         out.copy_(out + result if step.adds else result)
@@ -218,7 +309,7 @@ def _normed(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
 def _held(
     pages: Sequence[Any], first_page: int, slot: int, which: int, first: int, end: int
 ) -> list[torch.Tensor]:
-    """Returns views of some tokens' codes (0) or scales (1), as [2, heads, tokens, bytes]."""
+    """Returns views of some tokens' codes (0) or scales (1), as [parts, heads, tokens, bytes]."""
     return [
         pages[page - first_page][1][which][
             :, slot, :, max(0, first - page * PAGE) : end - page * PAGE
@@ -228,15 +319,17 @@ def _held(
 
 
 def _attention(
-    step: Attend, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
+    step: Attend,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    seen: torch.Tensor,
 ) -> torch.Tensor:
-    """The queries are [tokens, heads, dims], and are those of the last keys."""
+    """The queries are [tokens, heads, dims], and `seen` is [tokens, keys]."""
     tokens, count = len(queries), keys.shape[1]
     scores = torch.einsum("tkgd,knd->kgtn", queries.unflatten(1, (len(keys), -1)), keys)
     if step.soft_cap:
         scores = step.soft_cap * (scores / step.soft_cap).tanh()
-    seen = scores.new_ones(tokens, count, dtype=torch.bool).tril(count - tokens)
-    seen = seen.triu(count - tokens - step.window + 1) if step.window else seen
     scores = scores.masked_fill(~seen, -torch.inf)
     if step.sinks is not None:
         sinks = step.sinks.float().view(len(keys), -1, 1, 1).expand(-1, -1, tokens, -1)

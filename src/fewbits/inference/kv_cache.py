@@ -48,15 +48,14 @@ def new_cache(config: Any, format: object) -> KVCache:
     """Returns the cache that a model makes for itself, whose sliding layers keep only a window."""
     cache = object.__new__(KVCache)
     cache.format = as_cache_format(format)
-    Cache.__init__(cache, layers=_packed(cache_layers(config), cache.format))
+    Cache.__init__(cache, layers=_packed(DynamicCache(config=config).layers, cache.format))
     return cache
 
 
 def cache_layers(config: Any) -> list[Any]:
     """Returns the layers of transformers' own cache. Raises unless some can be packed."""
     layers: list[Any] = DynamicCache(config=config).layers
-    is_latent = getattr(config.get_text_config(), "kv_lora_rank", None)
-    if config.is_encoder_decoder or is_latent or not {*map(type, layers)} & {*ATTENTION_LAYERS}:
+    if config.is_encoder_decoder or not {*map(type, layers)} & {*ATTENTION_LAYERS}:
         raise InputError(
             f"a fewbits cache suits decoders with ordinary attention, not {config.model_type}"
         )

@@ -85,12 +85,12 @@ class ForwardRunner(Runner):
         return runner if is_usual and can_cut else None
 
     def new_state(self) -> CacheState:
-        return CacheState(croppable_cache(self._model), True)
+        return CacheState(croppable_cache(self._model))
 
     @torch.no_grad()
     def run(self, chunks: list[Chunk], places: Places) -> Any:
         found = []
-        for sequence, tokens, wanted, is_decode in chunks:
+        for sequence, tokens, wanted, is_decode, _ in chunks:
             assert sequence.state is not None
             ids = torch.tensor([tokens], device=self._model.device)
             cache = sequence.state.handle.cache
@@ -106,7 +106,7 @@ class ForwardRunner(Runner):
 class _Paused:
     """A call of the model's `generate`, which pauses wherever tokens are to be chosen."""
 
-    can_truncate = False
+    earliest = _ENDLESS
 
     def __init__(self, model: Any) -> None:
         self._model, self._running = model, greenlet(model.generate)
@@ -164,7 +164,7 @@ class GenerateRunner(Runner):
     @torch.no_grad()
     def run(self, chunks: list[Chunk], places: Places) -> Any:
         found = []
-        for sequence, tokens, wanted, is_decode in chunks:
+        for sequence, tokens, wanted, is_decode, _ in chunks:
             assert sequence.state is not None
             if is_decode:
                 found.append([sequence.state.handle.resume([token]) for token in tokens][-1])

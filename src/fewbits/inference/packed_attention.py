@@ -47,7 +47,7 @@ def core_of(backend: CpuBackend) -> Core:
     return Core(backend.kernels, torch.get_num_threads)
 
 
-def is_readable(format: Format) -> bool:
+def has_kernel(format: Format) -> bool:
     """Tells whether the attention kernel reads a cache of this format."""
     return (format.block[1] or 0) % HEAD_STEP == 0
 
@@ -58,7 +58,7 @@ def reads_in_place(layer: Any, keys: torch.Tensor, values: torch.Tensor) -> bool
         return False
     if torch.is_grad_enabled():  # A backward pass would decode them after the cache has changed.
         return False
-    is_usual = _is_plain(keys) and _is_plain(values) and is_readable(layer.format)
+    is_usual = _is_plain(keys) and _is_plain(values) and has_kernel(layer.format)
     return is_usual and isinstance(cpu_backend(), CpuBackend)
 
 

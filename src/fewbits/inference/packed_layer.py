@@ -41,10 +41,14 @@ class PackedLayer(CacheLayerMixin):
 
     A sequence's token t is in row t % capacity, so a layer with a sliding window overwrites the
     tokens that have left it.
+
+    Latent attention gives it keys and values of different sizes. A layer then has one part, whose
+    rows hold the `joined` dimensions of the values and then those of the keys.
     """
 
     is_croppable = True
     codec: CacheCodec
+    joined = 0
 
     def __init__(self, format: Format, sliding_window: int | None = None) -> None:
         self.format, self.sliding_window = format, sliding_window
@@ -75,7 +79,7 @@ class PackedLayer(CacheLayerMixin):
     def _get(self, which: int) -> torch.Tensor | None:
         if self.stored is None:
             return None
-        if self._is_plain:
+        if self._is_plain and not self.joined:
             return self.stored[0][which, :, :, : self.length].view(torch.float32)
         return self.decode(which, self.length)
 
@@ -129,11 +133,12 @@ class PackedLayer(CacheLayerMixin):
         """Returns the last `count` keys (0) or values (1). Any that it does not hold are zeros."""
         assert self.stored is not None
         first, end = self.length - count, self.length
-        parts = (part[which : which + 1][self._rows(part, first, end)][0] for part in self.stored)
+        at = 0 if self.joined else which
+        parts = (part[at : at + 1][self._rows(part, first, end)][0] for part in self.stored)
         values = self.codec.decode(*parts)
         if first < self._oldest:
             values[:, :, : self._oldest - first] = 0
-        return values
+        return values.tensor_split([self.joined], -1)[1 - which] if self.joined else values
 
     def reserve(self, shape: Shape, tokens: int, at_once: int, device: torch.device) -> None:
         """Makes room for `tokens` more tokens in each sequence, which come `at_once` at a time."""
@@ -155,16 +160,18 @@ class PackedLayer(CacheLayerMixin):
         first = self._first_kept = max(self._oldest, self.length - room)
         # A tensor made in inference mode could not be written to outside it.
         with torch.inference_mode(False):
-            grown = self.codec.empty((2, *shape[:2], room), device)
+            grown = self.codec.empty((1 if self.joined else 2, *shape[:2], room), device)
             for new, old in zip(grown, self.stored or (), strict=False):
                 new[self._rows(new, first, self.length)] = old[self._rows(old, first, self.length)]
         self._hold(grown)
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         sequences, heads, tokens, dims = key_states.shape
-        if value_states.shape != key_states.shape:
-            raise InputError("a fewbits cache needs keys and values of the same shape")
-        self.reserve((sequences, heads, dims), tokens, tokens, key_states.device)
+        if value_states.shape[:3] != key_states.shape[:3]:
+            raise InputError("a fewbits cache needs a value for each key")
+        if self.joined or value_states.shape[3] != dims:
+            self.joined = value_states.shape[3]
+        self.reserve((sequences, heads, dims + self.joined), tokens, tokens, key_states.device)
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
@@ -173,10 +180,12 @@ class PackedLayer(CacheLayerMixin):
         assert self.stored is not None
         tokens = key_states.shape[2]
         count = self.get_mask_sizes(tokens)[0]
-        if packed_attention.reads_in_place(self, key_states, value_states):
+        if not self.joined and packed_attention.reads_in_place(self, key_states, value_states):
             return packed_attention.append(self, key_states, value_states, count)
 
-        encoded = self.codec.encode(torch.stack([key_states, value_states]))
+        both = key_states, value_states
+        rows = torch.cat(both[::-1], -1)[None] if self.joined else torch.stack(both)
+        encoded = self.codec.encode(rows)
         for part, new in zip(self.stored, encoded, strict=True):
             part[self._rows(part, self.length, self.length + tokens)] = new
         self.length += tokens
@@ -237,18 +246,23 @@ class PackedLayer(CacheLayerMixin):
         raise NotImplementedError("a fewbits cache cannot be offloaded")
 
 
-def attach(cache: Any, index: int, step: Attend) -> PackedLayer | None:
+def attach(cache: Any, step: Attend) -> PackedLayer | None:
     """Returns a cache's layer, packing it first if it is empty; or None if no kernel reads it."""
     if not isinstance(cache, DynamicCache) or cache.offloading:
         return None
     layers: list[Any] = cache.layers
+    index, _, rotated = step.layer  # type: ignore[misc]
     while len(layers) <= index and cache.layer_class_to_replicate:
         layers.append(cache.layer_class_to_replicate())
     layer: Any = layers[index] if index < len(layers) else None
     if type(layer) in ATTENTION_LAYERS and not layer.get_seq_length():
         layer = layers[index] = PackedLayer.replacing(layer, FLOAT32)
-    if type(layer) is not PackedLayer or not packed_attention.is_readable(layer.format):
+    if type(layer) is not PackedLayer or not packed_attention.has_kernel(layer.format):
         return None
+    if layer.joined != rotated:
+        if layer.is_initialized:
+            return None
+        layer.joined = rotated
     if layer.sliding_window not in (None, step.window):
         # A config can name a window that its architecture ignores.
         if layer.length:

@@ -14,29 +14,43 @@ from fewbits.inference.fusion.architectures import architecture_of
 from fewbits.inference.fusion.coverage import Coverage
 from fewbits.inference.fusion.graphs import graph_of
 from fewbits.inference.fusion.mutation_guard import MutationGuard
+from fewbits.inference.fusion.predictors import (
+    assistant_predictor,
+    has_head,
+    is_assistant,
+    own_predictor,
+)
 from fewbits.inference.fusion.reader import NotCoveredError, Storage, Watched
 from fewbits.inference.fusion.self_check import check_graph, classes_in
+from fewbits.inference.fusion.vision import vision_of
 from fewbits.inference.interpreter import Interpreter
 from fewbits.inference.kv_cache import CacheHook, cache_format_of
 from fewbits.inference.model_runners import ForwardRunner, vocabulary_of
 from fewbits.inference.packed_attention import core_of
 from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.cpu import CpuBackend
-from fewbits.runtime.drafts import Drafter, DraftModel
+from fewbits.modules.prediction_heads import LAYOUTS
+from fewbits.numeric.choices import DRAFT_NAMES
+from fewbits.runtime.draft_models import PredictionHead, SmallerModel
+from fewbits.runtime.drafts import Drafter
 from fewbits.runtime.pages import PAGE
+from fewbits.runtime.prediction import PredictingRunner
 from fewbits.runtime.runner import GraphRunner, Runner
 from fewbits.runtime.store import Store
 
-LOOKUP = "lookup"
+AUTO, LOOKUP, MTP = DRAFT_NAMES[:3]
 # Models that share a tokenizer pad their vocabularies differently, by far less than this share.
 _MOST_PADDING = 0.01
 
 
 class _Described(NamedTuple):
     runner: GraphRunner | None
+    coverage: Coverage | None
     guard: MutationGuard
     built_for: tuple[Any, ...]
     checked: object  # the classes that agreed with transformers
+    # The runners with a prediction head: the model's own, or an assistant. None has no kernels.
+    predicting: dict[Any, PredictingRunner | None]
 
 
 _DESCRIBED: WeakKeyDictionary[Any, _Described] = WeakKeyDictionary()
@@ -50,20 +64,58 @@ def without_peft(model: Any) -> Any:
     return model.get_base_model() if is_plain and hasattr(model, "get_base_model") else model
 
 
-def graph_runner(model: Any) -> GraphRunner | None:
-    """Returns the runner of a quantized decoder in the table. It lasts until the model changes."""
-    model, backend = without_peft(model), cpu_backend()
+def graph_runner(model: Any, draft: Any = None) -> GraphRunner | None:
+    """Returns the runner of a decoder in the table. It lasts until the model changes.
+
+    A float model has one only if it takes images.
+
+    draft: as `as_draft` returns it. The runner of a prediction head runs that too.
+    """
+    model = without_peft(model)
+    if (known := _described(model)) is None or not (known.runner and known.coverage):
+        return None
+    draft, plain = MTP if draft == AUTO else draft, known.runner
+    if (draft == MTP or is_assistant(draft)) and plain.pass_time:
+        if draft not in known.predicting:
+            known.predicting[draft] = _predicting(model, draft, known.coverage, plain)
+        return known.predicting[draft] or plain
+    return plain
+
+
+def _predicting(
+    model: Any, draft: Any, coverage: Coverage, plain: GraphRunner
+) -> PredictingRunner | None:
+    try:
+        if draft != MTP:
+            predictor = assistant_predictor(draft, coverage)
+        elif has_head(model):
+            predictor = own_predictor(model, coverage, plain.graph)
+        else:
+            return None
+    except NotCoveredError as error:
+        if draft != MTP:
+            raise InputError(f"the draft cannot run: {error}") from None
+        warnings.warn(f"the prediction head is not used: {error}", stacklevel=2)
+        return None
+    return PredictingRunner(plain.graph, plain.device, plain.alignment or 1, predictor)
+
+
+def _described(model: Any) -> _Described | None:
     if (body := _decoder_in(model)) is None:
         return None
-    built_for = backend, id(body.config), cache_format_of(model)
+    built_for = (backend := cpu_backend()), id(body.config), cache_format_of(model)
     known = _DESCRIBED.get(model)
     if known and known.built_for == built_for and not known.guard.sees_a_change():
-        return known.runner
-    is_for_core = isinstance(backend, CpuBackend) and body.device.type == "cpu"
+        return known
+    is_float = "forward" not in vars(body)
+    is_for_core = isinstance(backend, CpuBackend) and body.device.type == "cpu" and not is_float
 
     def covered(body: Any, watched: Watched) -> Coverage:
         architecture: Any = architecture_of(body)
-        return Coverage(body, architecture, Storage(is_for_core), watched)
+        coverage = Coverage(body, architecture, Storage(is_for_core), watched, False)
+        if not vision_of(model.config):
+            coverage.require_packed()
+        return coverage
 
     def described(model: Any, coverage: Coverage, format: Any = None) -> GraphRunner:
         graph = graph_of(model, coverage, format)
@@ -80,11 +132,10 @@ def graph_runner(model: Any) -> GraphRunner | None:
     except NotCoveredError as error:
         if coverage:  # Otherwise `describe_path` gives the reason.
             name = type(model).__name__
-            warnings.warn(f"{error}, so {name} generates through transformers", stacklevel=2)
-    _DESCRIBED[model] = _Described(
-        runner, MutationGuard(model, body.config, watched), built_for, checked
-    )
-    return runner
+            warnings.warn(f"{error}, so {name} generates through transformers", stacklevel=3)
+    guard = MutationGuard(model, body.config, watched)
+    known = _DESCRIBED[model] = _Described(runner, coverage, guard, built_for, checked, {})
+    return known
 
 
 def _decoder_in(model: Any) -> Any:
@@ -101,9 +152,11 @@ def _decoder_in(model: Any) -> Any:
     ):
         return None
     body = model.get_decoder()
-    if not (architecture_of(body) and isinstance(vars(body).get("forward"), FusedBody)):
+    forward = vars(body).get("forward")
+    is_float = forward is None and vision_of(model.config)
+    if not (architecture_of(body) and (is_float or isinstance(forward, FusedBody))):
         return None
-    for module in _ancestors(model, body):
+    for module in ancestors(model, body):
         is_replaced = module is not body and "forward" in vars(module)
         hooks = (hook for table in hook_tables(module) for hook in table.values())
         if is_replaced or not type(module).forward.__module__.startswith("transformers."):
@@ -113,7 +166,7 @@ def _decoder_in(model: Any) -> Any:
     return body
 
 
-def _ancestors(root: Any, module: Any) -> list[Any]:
+def ancestors(root: Any, module: Any) -> list[Any]:
     """Returns the modules from `module` up to `root`. The search goes only a few levels deep."""
     paths = [[root]]
     for path in paths:
@@ -124,13 +177,20 @@ def _ancestors(root: Any, module: Any) -> list[Any]:
 
 
 def as_draft(draft: Any, model: Any) -> Any:
-    """Returns None, `LOOKUP` or a model, after checking that it can draft for `model`."""
+    """Returns None, a draft's name or a model, after checking that it can draft for `model`."""
     if draft is None:
         return None
     if isinstance(draft, str):
-        if (name := draft.strip().lower()) not in (LOOKUP, "none"):
-            raise InputError(f'a draft is a loaded model, "lookup" or None, not {draft!r}')
-        return LOOKUP if name == LOOKUP else None
+        if (name := draft.strip().lower()) not in DRAFT_NAMES:
+            raise InputError(
+                f'a draft is a loaded model, "auto", "lookup", "mtp" or None, not {draft!r}'
+            )
+        if name == MTP and not has_head(without_peft(model)):
+            raise InputError(
+                "this model carries no whole prediction head that fewbits can run; it runs those "
+                f"of {', '.join(x.removesuffix('_text') for x in LAYOUTS)}"
+            )
+        return None if name == "none" else name
     if not is_causal(draft):
         raise InputTypeError(f"a {type(draft).__name__} continues no text, and so cannot draft")
     ours, theirs = vocabulary_of(model), vocabulary_of(draft)
@@ -138,8 +198,12 @@ def as_draft(draft: Any, model: Any) -> Any:
         raise InputError(
             f"the draft has {theirs} tokens and the model {ours}; they need the same tokenizer"
         )
-    _draft_runner(draft)
+    graph_runner(model, draft) if is_assistant(draft) else _draft_runner(draft)
     return draft
+
+
+def has_own_memory(draft: Any) -> bool:
+    return not (draft is None or isinstance(draft, str) or is_assistant(draft))
 
 
 def _draft_runner(draft: Any) -> Runner:
@@ -147,21 +211,25 @@ def _draft_runner(draft: Any) -> Runner:
     if found := runner if runner and runner.pass_time else ForwardRunner.of(draft):
         return found
     raise InputError(
-        f"a {draft.config.model_type} model cannot take tokens back, and so cannot draft"
+        f"this {draft.config.model_type} model cannot take tokens back, and so cannot draft; "
+        "quantize it first"
     )
 
 
-def drafter_for(runner: Runner, draft: Any, memory: float, shares: bool) -> Drafter | None:
-    """draft: as `as_draft` returns it. A draft model's keys and values get `memory` bytes."""
-    is_model = draft not in (None, LOOKUP)
-    if is_model and not runner.pass_time:
-        reason = "only a quantized decoder in the table, without recurrent state, checks guesses"
+def drafter_for(runner: Runner, store: Store, draft: Any, memory: float) -> Drafter | None:
+    """draft: as `as_draft` returns it. A smaller model's keys and values get `memory` bytes."""
+    if isinstance(runner, PredictingRunner):
+        return Drafter(runner, PredictionHead(runner, store))
+    if draft not in (None, AUTO, LOOKUP) and not (runner.pass_time and has_own_memory(draft)):
+        reason = (
+            "a prediction head needs its kernels, and no cache of the caller's"
+            if runner.pass_time
+            else "only a quantized decoder in the table, with no layer in torch, checks guesses"
+        )
         warnings.warn(f"the draft is not used: {reason}", stacklevel=3)
     if draft is None or not runner.pass_time:
         return None
-    if not is_model:
+    if not has_own_memory(draft):
         return Drafter(runner, None)
-    own = _draft_runner(draft)
-    return Drafter(
-        runner, DraftModel(own, Store(own, memory, shares), longest_context(draft) or torch.inf)
-    )
+    own, context = _draft_runner(draft), longest_context(draft) or torch.inf
+    return Drafter(runner, SmallerModel(own, Store(own, memory, store.shares), context))

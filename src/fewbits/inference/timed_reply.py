@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from fewbits.runtime.engine import EngineLoop
+from fewbits.runtime.images import Prompt
 from fewbits.runtime.requests import Job, Settings, Update
 
 
@@ -17,7 +18,7 @@ class TimedReply(NamedTuple):
 
 def reply(
     engine: EngineLoop,
-    prompt: list[int],
+    prompt: list[int] | Prompt,
     settings: Settings,
     on_text: Callable[[str], None] | None = None,
     is_interrupted: Callable[[], bool] = lambda: False,

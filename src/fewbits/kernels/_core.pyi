@@ -575,6 +575,19 @@ class Program:
                     int,
                 ]
                 | None,
+                Annotated[
+                    NDArray[numpy.int64],
+                    {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+                ]
+                | None,
+            ]
+        ],
+        recurrences: Sequence[
+            tuple[
+                Sequence[Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu"}]],
+                Sequence[Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu"}]],
+                int,
+                int,
             ]
         ],
         is_batch_invariant: bool,
@@ -647,7 +660,7 @@ class Program:
         | None,
         adds: bool,
     ) -> None: ...
-    def attention(
+    def attend(
         self,
         queries: tuple[int, int, int] | None,
         keys: tuple[int, int, int] | None,
@@ -695,6 +708,56 @@ class Program:
         soft_cap: float,
         sinks: Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
         | None,
+        pairing: Pairing,
+        first_key: int,
+    ) -> None: ...
+    def project_heads(
+        self,
+        x: tuple[int, int, int] | None,
+        out: tuple[int, int, int] | None,
+        heads: int,
+        matrices: tuple[
+            TiledWeight,
+            Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
+            | None,
+            tuple[int, bool] | None,
+        ],
+    ) -> None: ...
+    def convolve(
+        self,
+        x: tuple[int, int, int] | None,
+        out: tuple[int, int, int] | None,
+        layer: int,
+        weight: Annotated[
+            NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}
+        ],
+        bias: Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
+        | None,
+        activation: Activation,
+    ) -> None: ...
+    def scan(
+        self,
+        queries: tuple[int, int, int] | None,
+        keys: tuple[int, int, int] | None,
+        values: tuple[int, int, int] | None,
+        time_steps: tuple[int, int, int] | None,
+        strengths: tuple[int, int, int] | None,
+        output: int,
+        layer: int,
+        heads: int,
+        key_heads: int,
+        key_dims: int,
+        value_dims: int,
+        log_rates: Annotated[
+            NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}
+        ],
+        time_bias: Annotated[
+            NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}
+        ],
+        skips: Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
+        | None,
+        least_step: float,
+        most_step: float,
     ) -> None: ...
     def experts(
         self,
@@ -729,6 +792,7 @@ class Program:
         limit: float,
         alpha: float,
         adds: bool,
+        is_gated: bool,
     ) -> None: ...
 
 class Epilogue(enum.Enum):
@@ -756,6 +820,13 @@ class Activation(enum.Enum):
     sigmoid = 7
 
     tanh = 8
+
+class Pairing(enum.Enum):
+    halves = 0
+
+    neighbours = 1
+
+    neighbours_to_halves = 2
 
 class Scores(enum.Enum):
     softmax = 0

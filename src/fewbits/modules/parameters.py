@@ -193,3 +193,14 @@ def kept_in_float32(model: nn.Module, names: Collection[str], is_float16: bool) 
     globs = float32_patterns(model, is_float16)
     pattern = "|".join(glob.replace("*", ".*") for glob in globs)
     return {name for name in names if re.search(pattern, name)} if globs else set()
+
+
+def saved_refs(model: nn.Module) -> list[ParameterRef]:
+    """Returns a module's parameters, and then the buffers that are saved with them."""
+    saved = model.state_dict(keep_vars=True)
+    return parameter_refs(model) + [
+        ParameterRef(buffer, (place,))
+        for module_name, module in model.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if (place := Place(module_name, module, name)).name in saved
+    ]

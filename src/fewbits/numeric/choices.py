@@ -8,6 +8,7 @@ from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType
 from fewbits.numeric.names import as_dtype
 
+DRAFT_NAMES = "auto", "lookup", "mtp", "none"
 METHODS = "nearest", "search", "gptq"
 _STATE_DTYPES = dtypes.float32, dtypes.bfloat16, dtypes.float8_e4m3fn, dtypes.int8
 

@@ -58,7 +58,7 @@ def _narrow_copy(original: FloatModel, run_context: RunContext) -> Any:
     apply_recipe(model, original, Recipe("int6:g32"), "nearest", None, RunContext(track))
     prepare_for_inference(model, None)
     model.generation_config = type(model.generation_config)()  # The default has no stop tokens.
-    if (runner := graph_runner(model)) and not runner.graph.new_state:
+    if (runner := graph_runner(model)) and not runner.graph.new_host_state:
         set_cache_format(model, as_format("int8:g32"))
     return model
 

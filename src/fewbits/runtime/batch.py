@@ -31,6 +31,19 @@ class Context(NamedTuple):
     bias: Array | None = None  # [spans, heads, tokens, keys]
     # Cosines and sines for each row, or for the rows of any one span; and how many pairs turn.
     rotary: tuple[Array, Array, int] | None = None
+    later_keys: Array | None = None  # for each row, how many after its own it sees
+
+
+class Recurrence(NamedTuple):
+    """One span's part in the recurrent layers, which csrc/steps.h explains.
+
+    Without states, the span starts from zeros and keeps nothing.
+    """
+
+    states: Mapping[Hashable, Array]
+    logs: Mapping[Hashable, Array]
+    replayed: int = 0
+    logged: int = 0
 
 
 class Batch(NamedTuple):
@@ -45,3 +58,5 @@ class Batch(NamedTuple):
     positions: Array = None
     # Fills a host step's result, from its source or else the tokens.
     run_host: Callable[[Host, Array, Array], None] | None = None
+    recurrences: Sequence[Recurrence] = ()  # one for each span
+    images: Sequence[tuple[slice, Array]] = ()  # rows, with their values at each level

@@ -1,4 +1,4 @@
-"""Speculative decoding: guesses from the text so far, or from a smaller model.
+"""Speculative decoding: guesses from the text so far, or from a draft model.
 
 Tokens are still chosen one at a time, by the usual sampler, from the model's own logits. A guess is
 accepted if it is the token that was chosen, and then the logits after it are there already. So the
@@ -14,8 +14,8 @@ import numpy as np
 
 from fewbits.runtime.draft_length import Acceptance, Guess, PassTime, worth_checking
 from fewbits.runtime.pages import MOST_GUESSES, CachedSequence
-from fewbits.runtime.runner import Chunk, Runner
-from fewbits.runtime.store import MOST_ROWS, Store
+from fewbits.runtime.runner import Runner
+from fewbits.runtime.steps import Array
 
 # For each length of a match, how often the token after it comes again.
 _MATCHES = {1: 0.2, 2: 0.35, 3: 0.5, 4: 0.6, 6: 0.7, 8: 0.8, 12: 0.88, 20: 0.95}
@@ -30,10 +30,11 @@ class Guesses:
     """What the drafts keep about one sequence."""
 
     def __init__(self, sequence: CachedSequence) -> None:
-        self.tokens, self.scope = sequence.tokens, sequence.scope
+        self.sequence, self.tokens = sequence, sequence.tokens
         self.most = 0.0  # the length that the tokens and the guesses may reach
         self._characters = ""  # one for each token, since Python searches strings fastest
         self.draft: CachedSequence | None = None  # the draft model's, which may end in guesses
+        self.chain: tuple[list[int], Array] = [], None  # a head's guesses, and its hidden state
         # A guess that was not worth a row has no logits, but its outcome is still counted.
         self.ahead: deque[Guess] = deque()
 
@@ -43,7 +44,7 @@ class Guesses:
 
     def look_up(self) -> list[Guess]:
         """Proposes what followed the latest of the longest matches of the text's end."""
-        self._characters += "".join(map(chr, self.tokens[len(self._characters) :]))
+        self._characters += "".join(chr(max(0, x)) for x in self.tokens[len(self._characters) :])
         text, matched, after = self._characters, 0, len(self._characters) - 1
         for length in _MATCHES:
             if (start := text.rfind(text[-length:], 0, after)) < 0:
@@ -51,16 +52,15 @@ class Guesses:
             matched, after = length, start + length
         if not matched or self.room <= 0:
             return []
-        tokens = islice(cycle(self.tokens[after : after + self.room]), self.room)
+        tokens = islice(cycle(map(ord, text[after : after + self.room])), self.room)
         kinds = _MATCH_OF[matched:]
         return [Guess(token, n, _MATCHES[n]) for token, n in zip(tokens, kinds, strict=False)]
 
 
 class DraftModel:
-    """Proposes a smaller model's likeliest tokens, for as long as one more is expected to pay."""
+    """Proposes a model's likeliest tokens, for as long as one more is expected to pay."""
 
-    def __init__(self, runner: Runner, store: Store, context: float) -> None:
-        self._runner, self.store, self._context = runner, store, context
+    def __init__(self) -> None:
         self.acceptance, self._time = Acceptance(), PassTime()
         self._rest = self._resting = 0
 
@@ -96,9 +96,6 @@ class DraftModel:
             chances = {index: chances[index] for index in chosen}
             rows, tokens = rows + len(chosen), tokens + sum(chances.values())
 
-    def _has_room(self, text: Guesses, guesses: int) -> bool:
-        return guesses < text.room and len(text.tokens) + guesses <= self._context
-
     def _is_due(self, pays: bool) -> bool:
         """Tells whether to draft now. A draft that does not pay is tried ever more seldom."""
         if pays:
@@ -110,45 +107,31 @@ class DraftModel:
             self._rest = self._resting = min(2 * self._rest + 1, _LONGEST_REST)
         return True
 
+    def _has_room(self, text: Guesses, guesses: int) -> bool:
+        return guesses < text.room
+
     def _catch_up(self, text: Guesses) -> bool:
-        """Drops the draft's wrong guesses, and tells whether it is now near the end of the text."""
-        draft = text.draft or CachedSequence([], len(text.tokens), text.scope)
-        right = max(0, len(draft.tokens) - MOST_GUESSES - 1)
-        while (
-            right < min(draft.computed, len(text.tokens) - 1)
-            and draft.tokens[right] == text.tokens[right]
-        ):
-            right += 1
-        # Models that share a tokenizer may pad their vocabularies differently.
-        draft.tokens[right:] = (min(x, self._runner.vocabulary - 1) for x in text.tokens[right:])
-        if text.draft is None:
-            self.store.open(draft, len(draft.tokens) - 1)
-        elif right < draft.computed:
-            self.store.commit(draft, right)
-        text.draft, unread = draft, draft.tokens[draft.computed : -1]
-        if len(unread) > 1:
-            chunk = Chunk(draft, unread[:MOST_ROWS], 0, False)  # No other reply stalls for long.
-            if self.store.reserve(draft, len(chunk.tokens)):
-                self._runner.run([chunk], self.store.places)
-                self.store.commit(draft, draft.computed + len(chunk.tokens))
-        return len(draft.tokens) - draft.computed <= 2
+        """Drops the wrong guesses, and tells whether the draft is now ready for this text."""
+        raise NotImplementedError
 
     def _has_memory(self, text: Guesses) -> bool:
-        assert text.draft is not None
-        return self.store.reserve(text.draft, len(text.draft.tokens) - text.draft.computed)
+        raise NotImplementedError
 
     def _guess(self, texts: list[Guesses], vocabulary: int) -> list[Guess]:
         """Runs the draft for one step on each text, which goes on with its guesses so far."""
-        drafts = [text.draft for text in texts if text.draft]
-        chunks = [Chunk(draft, draft.tokens[draft.computed :], 1, True) for draft in drafts]
-        found = []
-        for draft, logits in zip(drafts, self._runner.run(chunks, self.store.places), strict=True):
-            self.store.commit(draft, len(draft.tokens))
-            draft.tokens.append(token := int(logits[:vocabulary].argmax()))
-            total = np.exp(np.maximum(logits - logits[token], -80)).sum()
-            step = round(_CONFIDENCE_STEPS / total) if total >= 1 else 0
-            found.append(Guess(token, ("model", step), 0.2 + 0.75 * step / _CONFIDENCE_STEPS))
-        return found
+        raise NotImplementedError
+
+    def close(self, text: Guesses) -> None:
+        """Takes back the memory that the draft holds for a text."""
+
+
+def likeliest(logits: Array, tokens: Array | None = None) -> Guess:
+    """Returns a draft's guess, whose kind is how sure the draft is of it."""
+    best = int(logits.argmax())
+    total = np.exp(np.maximum(logits - logits[best], -80)).sum()
+    step = round(_CONFIDENCE_STEPS / total) if total >= 1 else 0
+    token = best if tokens is None else int(tokens[best])
+    return Guess(token, ("model", step), 0.2 + 0.75 * step / _CONFIDENCE_STEPS)
 
 
 class Drafter:
@@ -182,6 +165,6 @@ class Drafter:
         return guess.token == token
 
     def close(self, text: Guesses) -> None:
-        if self._model and text.draft:
-            self._model.store.close(text.draft)
+        if self._model:
+            self._model.close(text)
         text.draft, text.ahead = None, deque()

@@ -9,6 +9,7 @@ from typing import Any, Self
 from fewbits.errors import InputError
 from fewbits.kernels import _core
 from fewbits.numeric.budgets import format_size
+from fewbits.runtime.images import IMAGES_NEED_A_GRAPH, Prompt
 from fewbits.runtime.replies import Reply
 from fewbits.runtime.requests import BusyError, Job, ModelSettings, Settings, TooLongError, Update
 from fewbits.runtime.scheduler import Scheduler
@@ -82,7 +83,7 @@ class EngineLoop:
 
     def submit(
         self,
-        requests: Sequence[tuple[str | Sequence[int], Settings]],
+        requests: Sequence[tuple[str | Sequence[int] | Prompt, Settings]],
         listener: Callable[[int, Update], object] | None = None,
     ) -> list[Job]:
         """Queues all of the replies of one request, or else none.
@@ -92,10 +93,13 @@ class EngineLoop:
         ids_of = cache(partial(encode, self._tokenizer, limit=self.context))
         own, replies = self._own(), []
         for index, (prompt, settings) in enumerate(requests):
-            ids = ids_of(prompt) if isinstance(prompt, str) else prompt
+            given = ids_of(prompt) if isinstance(prompt, str) else prompt
+            ids, images = given if isinstance(given, Prompt) else Prompt(given)
+            if images and not self.scheduler.runner.takes_images:
+                raise InputError(IMAGES_NEED_A_GRAPH)
             count = self._checked(ids, settings, own)
             job = Job([*map(int, ids)], listener and partial(listener, index))
-            replies.append(Reply(job, settings, own, count, self._tokenizer))
+            replies.append(Reply(job, settings, own, count, self._tokenizer, images))
         with self._changed:
             if self._is_closed:
                 raise RuntimeError("the engine is closed")

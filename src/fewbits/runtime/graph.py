@@ -1,7 +1,7 @@
 """A decoder from its embeddings to its head, as plain data."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ class Rotary(NamedTuple):
     long_frequencies: Array | None = None  # LongRoPE's
     factor: float = 1  # dynamic NTK's
     base: float = 1
+    axes: Array | None = None  # where positions have several, the one that each frequency takes
 
     def at_length(self, length: int) -> Array:
         if length <= self.limit:
@@ -32,6 +33,10 @@ class Rotary(NamedTuple):
 
     def table(self, positions: Array, prompt_lengths: list[int]) -> tuple[Array, Array, int]:
         """Returns each row's cosines and sines. As in transformers, a prompt counts as a whole."""
+        if positions.ndim > 1:
+            each = [self.table(axis, prompt_lengths) for axis in positions]
+            cos, sin = (np.choose(self.axes, [table[i] for table in each]) for i in range(2))
+            return cos, sin, len(self.frequencies)
         cos, sin = np.empty((2, len(positions), len(self.frequencies)), np.float32)
         if self.limit == math.inf:
             _core.rotary_table(positions, self.frequencies, self.scale, cos, sin)
@@ -61,4 +66,6 @@ class Graph(NamedTuple):
     logits: Buffer
     rotaries: Mapping[Hashable, Rotary | None]  # for each context of the attention steps
     formats: Mapping[int, RowFormat]  # for each size of head
-    new_state: Callable[[], Any] | None = None  # makes what stateful host steps keep for a sequence
+    new_host_state: Callable[[], Any] | None = None  # makes what stateful host steps keep
+    bidirectional: Collection[Hashable] = ()  # the contexts in which an image's tokens may be so
+    image_token: int = 0  # what a lookup takes for an image's tokens

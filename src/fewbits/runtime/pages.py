@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self
 
+from fewbits.runtime.images import Image
 from fewbits.runtime.steps import Array
 
 PAGE = 96  # tokens. Attention takes keys in blocks of 32 and of 48, which must not cross a page.
@@ -18,6 +19,7 @@ class PageKind(NamedTuple):
     heads: int
     dims: int
     nbytes: int  # of a page
+    parts: int = 2  # keys and values, or in latent attention only keys
 
     def first_needed(self, length: int) -> int:
         """Returns the first page that the tokens after `length` may see."""
@@ -27,7 +29,9 @@ class PageKind(NamedTuple):
 class State(Protocol):
     """What a sequence keeps outside pages, such as the state of recurrent layers."""
 
-    can_truncate: bool
+    @property
+    def earliest(self) -> int:
+        """The least length to which it can be truncated."""
 
     @property
     def nbytes(self) -> int: ...
@@ -46,12 +50,12 @@ class Block:
     def __init__(
         self, usage: Usage, nbytes: int, handle: Any, arrays: Sequence[Array] = ()
     ) -> None:
-        self.handle, self.arrays, self._usage, self._nbytes = handle, arrays, usage, 0
+        self.handle, self.arrays, self._usage, self.nbytes = handle, arrays, usage, 0
         self.resize(nbytes)
 
     def resize(self, nbytes: int) -> None:
-        self._usage.nbytes += nbytes - self._nbytes
-        self._nbytes = nbytes
+        self._usage.nbytes += nbytes - self.nbytes
+        self.nbytes = nbytes
 
     def __del__(self) -> None:
         self.resize(0)
@@ -73,8 +77,14 @@ class CachedSequence:
     prompt_length: int
     scope: Hashable = None  # Only sequences of one scope share memory.
     row: int = 0  # its index among the prompts of its request
+    images: Sequence[Image] = ()  # Their keys stand in `tokens`.
     computed: int = 0
     tables: list[PageTable] = field(default_factory=list)
     state: Block | None = None
     shares_last_page: bool = False  # whether it must copy that page before it writes
     path: list[Any] = field(default_factory=list)  # its root and whole pages in the prefix tree
+    marks: set[int] = field(default_factory=set)  # the lengths at which its state is to be copied
+    last_snapshot: int = 0  # the length of the latest such copy, or of the one that it resumed from
+    hidden: tuple[int, Array] | None = (
+        None  # for a prediction head: a position, and rows from it on
+    )

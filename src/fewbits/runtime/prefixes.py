@@ -1,7 +1,7 @@
 """A tree of cached prefixes, with a node for each page of tokens."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,6 @@ class Node:
     key: Any
     siblings: dict[Any, "Node"]
     pages: list[Block | None]  # one of each kind, unless it has left a sliding window
-    state: Block | None = None  # after these tokens or, if it can be truncated, after later ones
     children: dict[Any, "Node"] = field(default_factory=dict)
     users: int = 0
 
@@ -47,7 +46,7 @@ class PrefixTree:
             if len(key) < PAGE or key not in parent.children:
                 break
             nodes.append(parent := parent.children[key])
-        counts = {node: _common_length(node.key, key) for node in parent.children.values()}
+        counts = {node: common_length(node.key, key) for node in parent.children.values()}
         if count := max(counts.values(), default=0):
             nodes.append(max(counts, key=counts.__getitem__))
         return nodes, length + count
@@ -82,13 +81,13 @@ class PrefixTree:
 
     def _remove(self, node: Node) -> None:
         del node.siblings[node.key], self._unused[node]
-        node.pages, node.state = [], None
+        node.pages = []
 
     def clear(self) -> None:
         while self.evict():
             pass
 
 
-def _common_length(a: tuple[int, ...], b: tuple[int, ...]) -> int:
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
     differing = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
     return next(differing, min(len(a), len(b)))

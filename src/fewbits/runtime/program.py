@@ -13,14 +13,18 @@ from fewbits.runtime.steps import (
     Array,
     Attend,
     Buffer,
+    Convolve,
     Dense,
     Elementwise,
     Experts,
     Host,
     Linear,
-    Lookup,
     Operand,
+    PlaceImages,
     Project,
+    ProjectHeads,
+    PythonStep,
+    Scan,
     Step,
     Weight,
 )
@@ -37,12 +41,12 @@ class Core(NamedTuple):
     def compile(self, steps: Iterable[Step], given: Sequence[Buffer]) -> "Program":
         return Program(self, steps, given)
 
-    def empty(self, shape: tuple[int, ...], is_bytes: bool = False) -> Array:
+    def empty(self, shape: tuple[int, ...], dtype: str | None = None) -> Array:
         """NumPy aligns to 16 bytes, so that every load of a wide vector would cross two lines."""
-        size = prod(shape) * (1 if is_bytes else 4)
-        memory = np.empty(size + _CACHE_LINE, np.uint8)
+        kind = np.dtype(dtype or "float32")
+        memory = np.empty(prod(shape) * kind.itemsize + _CACHE_LINE, np.uint8)
         start = -memory.__array_interface__["data"][0] % _CACHE_LINE
-        return np.ndarray(shape, np.uint8 if is_bytes else np.float32, memory, start)
+        return np.ndarray(shape, kind, memory, start)
 
     def page(self, format: Any, codes: Array, scales: Array) -> _core.Page:
         return _core.Page(format.native, codes, scales)
@@ -61,9 +65,10 @@ class Program:
         self._core, self._native, self._steps = core, _core.Program(core.kernels), [*steps]
         self._layers: dict[Hashable, int] = {}
         self._contexts: dict[Hashable, int] = {}
+        self._recurrent: dict[Hashable, int] = {}
         self._buffers: dict[Buffer, int] = {}
         # The steps that Python runs, each after so many of the core's.
-        self._breaks: list[tuple[int, Lookup | Host]] = []
+        self._breaks: list[tuple[int, PythonStep]] = []
         for buffer in given:
             self._buffer(buffer)
         for step in self._steps:
@@ -83,9 +88,16 @@ class Program:
         places = [batch.places[layer] for layer in self._layers]
         contexts: list[Any] = [batch.contexts[context] for context in self._contexts]
         tables = batch.tables if places else ()
-        common = arrays, batch.spans, tables, places, contexts, batch.is_invariant, threads
+        recurrences: list[Any] = [
+            (*([x[layer] for layer in self._recurrent if x] for x in each[:2]), *each[2:])
+            for each in (batch.recurrences if self._recurrent else ())
+        ]
+        layout = batch.spans, tables, places, contexts, recurrences
+        common = arrays, *layout, batch.is_invariant, threads
         done = 0
         for count, step in self._breaks:
+            if isinstance(step, PlaceImages) and not batch.images:
+                continue
             if done < count:
                 self._native.run(done, done := count, *common)
             self._run_in_python(step, arrays, batch, threads)
@@ -93,7 +105,7 @@ class Program:
             self._native.run(done, len(self._native), *common)
 
     def _run_in_python(
-        self, step: Lookup | Host, arrays: Sequence[Array], batch: Batch, threads: int
+        self, step: PythonStep, arrays: Sequence[Array], batch: Batch, threads: int
     ) -> None:
         def rows(buffer: Buffer) -> Array:
             return arrays[self._buffers[buffer]].reshape(-1, buffer.width)
@@ -102,6 +114,11 @@ class Program:
             assert batch.run_host is not None
             out = rows(step.out.buffer)[:, step.out.column : step.out.column + step.size]
             batch.run_host(step, rows(step.source) if step.source else batch.tokens, out)
+            return
+        if isinstance(step, PlaceImages):
+            out = rows(step.output)
+            for where, levels in batch.images:
+                out[where] = levels[step.level] + (out[where] if step.level else 0)
             return
         index = batch.positions // step.period if step.period else batch.tokens
         if isinstance(step.table, Weight):
@@ -118,12 +135,12 @@ class Program:
     def _operand(self, operand: Operand | None) -> Any:
         return operand and (self._buffer(operand.buffer), operand.column, operand.stride)
 
-    def _add_host(self, step: Lookup | Host) -> None:
+    def _add_host(self, step: PythonStep) -> None:
         self._breaks.append((len(self._native), step))
         for buffer in _buffers_of(step):
             self._buffer(buffer)
 
-    _add_lookup = _add_host
+    _add_lookup = _add_placeimages = _add_host
 
     def _add_project(self, step: Project) -> None:
         def kind(linear: Linear) -> tuple[Any, Any]:
@@ -137,6 +154,10 @@ class Program:
             ]
             buffers = self._buffer(step.source), self._buffer(step.output)
             self._native.project(*buffers, step.norm, targets, options)
+
+    def _add_projectheads(self, step: ProjectHeads) -> None:
+        operands = self._operand(step.x), self._operand(step.out)
+        self._native.project_heads(*operands, step.heads, _stack(step.stack))
 
     def _add_dense(self, step: Dense) -> None:
         self._native.dense(self._buffer(step.source), self._operand(step.out), *step[2:])
@@ -157,7 +178,7 @@ class Program:
         )
 
     def _add_attend(self, step: Attend) -> None:
-        self._native.attention(
+        self._native.attend(
             self._operand(step.queries),
             self._operand(step.keys),
             self._operand(step.values),
@@ -174,26 +195,47 @@ class Program:
             step.window or 2**62,
             step.soft_cap or 0,
             step.sinks,
+            _core.Pairing[step.pairing],
+            step.first_key,
         )
+
+    def _add_convolve(self, step: Convolve) -> None:
+        self._native.convolve(
+            self._operand(step.x),
+            self._operand(step.out),
+            self._recurrent.setdefault(step.layer, len(self._recurrent)),
+            step.weight,
+            step.bias,
+            _core.Activation[step.activation],
+        )
+
+    def _add_scan(self, step: Scan) -> None:
+        operands: Any = map(self._operand, step[:5])
+        layer = self._recurrent.setdefault(step.layer, len(self._recurrent))
+        self._native.scan(*operands, self._buffer(step.output), layer, *step[7:])
 
     def _add_experts(self, step: Experts) -> None:
         routing: Any = step.routing.top_k, _core.Scores[step.routing.scores], *step.routing[2:]
-        stacks: Any = [(x.weight.tiled, x.bias, x.int8_options) for x in (step.gate_up, step.down)]
         self._native.experts(
             self._buffer(step.source),
             self._buffer(step.logits),
             self._buffer(step.output),
             routing,
-            stacks[0],
-            stacks[1],
+            _stack(step.gate_up),
+            _stack(step.down),
             _core.Activation[step.activation],
             step.limit,
             step.alpha,
             step.adds,
+            step.gate_up.outputs > step.down.inputs,
         )
 
 
-def _buffers_of(step: Lookup | Host) -> list[Buffer]:
-    if isinstance(step, Lookup):
+def _stack(stack: Linear) -> Any:
+    return stack.weight.tiled, stack.bias, stack.int8_options
+
+
+def _buffers_of(step: PythonStep) -> list[Buffer]:
+    if not isinstance(step, Host):
         return [step.output]
     return [step.out.buffer, *filter(None, [step.source])]

@@ -2,10 +2,12 @@
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from fewbits.runtime.images import Image
 from fewbits.runtime.requests import FinishReason, Job, ModelSettings, Processor, Settings, Update
 from fewbits.runtime.sampling import Sampler, in_float32, score
 from fewbits.runtime.steps import Array
@@ -19,12 +21,19 @@ class Reply:
     """
 
     def __init__(
-        self, job: Job, settings: Settings, own: ModelSettings, max_new_tokens: int, tokenizer: Any
+        self,
+        job: Job,
+        settings: Settings,
+        own: ModelSettings,
+        max_new_tokens: int,
+        tokenizer: Any,
+        images: Sequence[Image] = (),
     ) -> None:
         def chosen(name: str) -> Any:
             return getattr(own, name) if (given := getattr(settings, name)) is None else given
 
         self.job, self.settings, self.max_new_tokens, self._own = job, settings, max_new_tokens, own
+        self.images, self.ends = images, own.ends
         random = np.random.default_rng(None if settings.seed is None else settings.seed % 2**64)
         self._sampler = Sampler._make([*map(chosen, Sampler._fields[:-1]), random])
         self._penalty = in_float32(chosen("repetition_penalty"))

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
@@ -11,10 +11,12 @@ import numpy as np
 
 from fewbits.runtime.batch import Batch, Context, Place, Places, Span
 from fewbits.runtime.draft_length import PassTime
-from fewbits.runtime.graph import Graph
+from fewbits.runtime.graph import Graph, Rotary
+from fewbits.runtime.images import AXES, overlaps, positions_of
 from fewbits.runtime.pages import PAGE, CachedSequence, PageKind, State
 from fewbits.runtime.program import Core
-from fewbits.runtime.steps import Array, Attend, Buffer, Host, Step
+from fewbits.runtime.states import GraphState
+from fewbits.runtime.steps import Array, Attend, Buffer, Host, Recurrent, Step
 
 
 class Chunk(NamedTuple):
@@ -24,6 +26,7 @@ class Chunk(NamedTuple):
     tokens: list[int]
     logits: int  # the number of its last tokens whose logits are wanted
     is_decode: bool  # Such chunks come first in a pass.
+    revocable: int = 0  # how many of the sequence's last tokens may then be taken back
 
 
 class Runner:
@@ -37,6 +40,8 @@ class Runner:
     alignment: int | None = 1
     # Once a sequence grows past this length, its keys are void, and it is all computed again.
     restart_length: float = math.inf
+    takes_images = False
+    state_bytes = 0  # what a sequence's state takes from the start
     pass_time: PassTime | None = None  # None if guesses cannot be checked
 
     def run(self, chunks: list[Chunk], places: Places) -> Array:
@@ -63,37 +68,47 @@ class Device(Protocol):
     """The C++ core, or the interpreter on one of torch's devices."""
 
     def compile(self, steps: Iterable[Step], given: Sequence[Buffer]) -> Program: ...
-    def empty(self, shape: tuple[int, ...], is_bytes: bool = False) -> Array: ...
+    def empty(self, shape: tuple[int, ...], dtype: str | None = None) -> Array: ...
     def page(self, format: Any, codes: Array, scales: Array) -> Any: ...
     def numpy(self, values: Array) -> Array: ...
 
 
 class GraphRunner(Runner):
-    """Runs a graph. A row's result depends neither on the other rows nor on the chunks."""
+    """Runs a graph. A row's result depends neither on the other rows nor on the chunks.
 
-    def __init__(self, graph: Graph, device: Device, alignment: int = 1) -> None:
-        self.graph, self._device, self.vocabulary = graph, device, graph.logits.width
+    others: more steps, whose keys the pages hold too.
+    """
+
+    def __init__(
+        self, graph: Graph, device: Device, alignment: int = 1, others: Sequence[Step] = ()
+    ) -> None:
+        self.graph, self.device, self.vocabulary = graph, device, graph.logits.width
         self.is_on_core = isinstance(device, Core)
         self._body = device.compile(graph.body, graph.passed)
         self._head = device.compile(graph.head, [*graph.passed, graph.logits])
         steps = graph.body + graph.head
-        self.page_kinds, self.places = _lay_out(graph, [x for x in steps if isinstance(x, Attend)])
-        self._head_attends = any(isinstance(step, Attend) for step in graph.head)
+        self.page_kinds, self.places = _lay_out(graph, [*steps, *others])
+        self._head_rotaries = graph.rotaries if Attend in map(type, graph.head) else {}
+        self._recurrent = [step for step in steps if isinstance(step, Recurrent)]
+        self.state_bytes = GraphState(self._recurrent, device.empty, None).nbytes
         # Two pages are a multiple of the 64 tokens that transformers' recurrent layers take.
         has_hosts = any(isinstance(step, Host) for step in steps)
         self.alignment = 2 * PAGE if has_hosts else alignment
-        self.pass_time = None if graph.new_state else PassTime()
+        self.takes_images = not graph.new_host_state
+        self.pass_time = None if graph.new_host_state else PassTime()
         self._rotaries = [*filter(None, graph.rotaries.values())]
         restarts = (x.limit for x in self._rotaries if x.long_frequencies is not None)
         self.restart_length = min(restarts, default=math.inf)
 
     def new_page(self, kind: PageKind) -> tuple[Sequence[Array], Any]:
-        format, shape = self.graph.formats[kind.dims], (2, kind.layers, kind.heads, PAGE)
-        codes, scales = (self._device.empty((*shape, size), True) for size in format[:2])
-        return (codes, scales), self._device.page(format, codes, scales)
+        format, shape = self.graph.formats[kind.dims], (kind.parts, kind.layers, kind.heads, PAGE)
+        codes, scales = (self.device.empty((*shape, size), "uint8") for size in format[:2])
+        return (codes, scales), self.device.page(format, codes, scales)
 
     def new_state(self) -> State | None:
-        return self.graph.new_state() if self.graph.new_state else None
+        host = self.graph.new_host_state() if self.graph.new_host_state else None
+        floats = partial(self.device.empty, dtype="float32")
+        return GraphState(self._recurrent, floats, host) if host or self._recurrent else None
 
     def variant(self, prompt_length: int) -> Hashable:
         return tuple(
@@ -102,11 +117,17 @@ class GraphRunner(Runner):
         )
 
     def run(self, chunks: list[Chunk], places: Places, first_position: int = 0) -> Array:
-        empty, sizes = self._device.empty, [len(chunk.tokens) for chunk in chunks]
+        empty, sizes = self.device.empty, [len(chunk.tokens) for chunk in chunks]
         rows, wanted = sum(sizes), sum(chunk.logits for chunk in chunks)
         arrays = [empty((rows, buffer.width)) for buffer in self.graph.passed]
-        batch = self._batch(chunks, sizes, places, first_position, True)
-        self._body.run(arrays, batch)
+        batch = self._batch(chunks, sizes, places, first_position, self.graph.rotaries)
+        recurrences = [
+            sequence.state.handle.advance(len(tokens), revocable)
+            for sequence, tokens, *_, revocable in chunks
+            if sequence.state
+        ]
+        self._body.run(arrays, batch._replace(recurrences=recurrences))
+        self._see(chunks, arrays[0], batch, True)
         if not wanted:
             return np.empty((0, self.vocabulary), np.float32)
         if wanted < rows:
@@ -114,18 +135,28 @@ class GraphRunner(Runner):
             chosen = [row for end, chunk in ends for row in range(end - chunk.logits, end)]
             arrays, chunks = [x[chosen] for x in arrays], [x for x in chunks if x.logits]
             sizes = [chunk.logits for chunk in chunks]
-            batch = self._batch(chunks, sizes, places, first_position, self._head_attends)
+            batch = self._batch(chunks, sizes, places, first_position, self._head_rotaries)
         logits = empty((wanted, self.vocabulary))
         self._head.run([*arrays, logits], batch)
-        return self._device.numpy(logits)
+        if self._head_rotaries:
+            self._see(chunks, arrays[0], batch, False)
+        return self.device.numpy(logits)
+
+    def _see(self, chunks: list[Chunk], hidden: Array, batch: Batch, is_whole: bool) -> None:
+        """Gets the hidden states after the body, and again after any layers of the head."""
 
     def _batch(
-        self, chunks: list[Chunk], sizes: list[int], places: Places, first: int, attends: bool
+        self,
+        chunks: list[Chunk],
+        sizes: list[int],
+        places: Places,
+        first: int,
+        rotaries: Mapping[Hashable, Rotary | None],
     ) -> Batch:
         """Describes the last `sizes` tokens of the chunks."""
         spans, tables, lengths = list[Span](), list[Any](), list[int]()
         tokens, positions, prompt_lengths = list[int](), list[int](), list[int]()
-        for (sequence, new, _, is_decode), size in zip(chunks, sizes, strict=True):
+        for (sequence, new, _, is_decode, _), size in zip(chunks, sizes, strict=True):
             spans.append(Span(size, is_decode, len(tables)))
             tables += [(x.first, [page.handle for page in x.pages]) for x in sequence.tables]
             lengths.append(length := sequence.computed + len(new))
@@ -133,12 +164,20 @@ class GraphRunner(Runner):
             positions += range(first + length - size, first + length)
             prompt_lengths += [sequence.prompt_length] * size
         ids, where = np.array([tokens, positions], np.int64)
+        images, on_axes, later_keys = list[tuple[slice, Array]](), where, None
+        if any(chunk.sequence.images for chunk in chunks):
+            ids[ids < 0] = self.graph.image_token
+            images, on_axes, later_keys = _with_images(chunks, sizes, lengths)
         contexts = {
-            key: Context(lengths, rotary=rotary and rotary.table(where, prompt_lengths))
-            for key, rotary in (self.graph.rotaries.items() if attends else ())
+            key: Context(
+                lengths,
+                rotary=x and x.table(where if x.axes is None else on_axes, prompt_lengths),
+                later_keys=later_keys if key in self.graph.bidirectional else None,
+            )
+            for key, x in rotaries.items()
         }
         run_host = partial(self._run_host, chunks, spans, where)
-        return Batch(spans, tables, places, contexts, True, ids, where, run_host)
+        return Batch(spans, tables, places, contexts, True, ids, where, run_host, (), images)
 
     def _run_host(
         self,
@@ -151,7 +190,23 @@ class GraphRunner(Runner):
     ) -> None:
         for index, rows in pieces(spans):
             state = chunks[index].sequence.state
-            out[rows] = step.module(x[rows], positions[rows], state and state.handle)
+            out[rows] = step.module(x[rows], positions[rows], state and state.handle.host)
+
+
+def _with_images(
+    chunks: list[Chunk], sizes: list[int], lengths: list[int]
+) -> tuple[list[tuple[slice, Array]], Array, Array]:
+    """Returns the rows of images, and each row's positions and later keys."""
+    images, row = [], 0
+    positions, later_keys = np.empty((AXES, sum(sizes)), np.int64), np.zeros(sum(sizes), np.int64)
+    for (sequence, *_), size, end in zip(chunks, sizes, lengths, strict=True):
+        positions[:, row : row + size] = positions_of(sequence.images, end - size, end)
+        for image, own, among in overlaps(sequence.images, end - size, end):
+            images.append((rows := slice(row + among.start, row + among.stop), image.rows[:, own]))
+            if image.is_bidirectional:
+                later_keys[rows] = np.arange(image.end - image.start)[::-1][own]
+        row += size
+    return images, positions, later_keys
 
 
 def pieces(spans: list[Span]) -> Iterator[tuple[int, slice]]:
@@ -163,15 +218,17 @@ def pieces(spans: list[Span]) -> Iterator[tuple[int, slice]]:
             yield index, slice(row, row + size)
 
 
-def _lay_out(graph: Graph, steps: list[Attend]) -> tuple[list[PageKind], Places]:
+def _lay_out(graph: Graph, steps: list[Step]) -> tuple[list[PageKind], Places]:
     """Puts the cache layers that are alike into one kind of page."""
     alike, places = defaultdict(list), dict[Hashable, Place]()
     for step in steps:
-        if step.keys is not None:
-            alike[step.window, step.heads.keys, step.heads.dims].append(step.layer)
+        if isinstance(step, Attend) and step.keys is not None:
+            alike[step.window, step.heads.keys, step.heads.dims, 1 + bool(step.values)].append(
+                step.layer
+            )
     kinds = list[PageKind]()
-    for (window, heads, dims), layers in alike.items():
+    for (window, heads, dims, parts), layers in alike.items():
         places |= {layer: (len(kinds), slot) for slot, layer in enumerate(layers)}
-        nbytes = 2 * len(layers) * heads * PAGE * sum(graph.formats[dims][:2])
-        kinds.append(PageKind(window, len(layers), heads, dims, nbytes))
+        nbytes = parts * len(layers) * heads * PAGE * sum(graph.formats[dims][:2])
+        kinds.append(PageKind(window, len(layers), heads, dims, nbytes, parts))
     return kinds, places

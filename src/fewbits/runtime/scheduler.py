@@ -6,16 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fewbits.runtime.drafts import Drafter, Guesses
+from fewbits.runtime.images import Prompt
 from fewbits.runtime.pages import PAGE, CachedSequence
+from fewbits.runtime.prefixes import common_length
 from fewbits.runtime.replies import Reply
 from fewbits.runtime.requests import TooLongError, Update
 from fewbits.runtime.runner import Chunk, Runner
 from fewbits.runtime.steps import Array
-from fewbits.runtime.store import MOST_ROWS, Store
+from fewbits.runtime.store import MOST_ROWS, WORTH_SHARING, Store
 
 _ROWS_BESIDE_DECODE = 256  # Running replies wait for these rows of prompts between their tokens.
 _SCORED_ROWS = 128  # Each of them takes a whole row of logits.
-_WORTH_WAITING = 32  # tokens that a prompt has in common with one that is being prefilled
 
 
 @dataclass(eq=False)
@@ -61,8 +62,8 @@ class Scheduler:
     def add(self, replies: Sequence[Reply]) -> None:
         group = object()
         for row, reply in enumerate(replies):
-            prompt, scope = reply.job.prompt, reply.settings.cache_scope
-            sequence = CachedSequence([*prompt], len(prompt), scope, row)
+            keys, scope = Prompt(reply.job.prompt, reply.images).keys(), reply.settings.cache_scope
+            sequence = CachedSequence(keys, len(keys), scope, row, reply.images)
             self.waiting.append(_Request(reply, sequence, Guesses(sequence), group))
 
     def step(self) -> None:
@@ -114,7 +115,7 @@ class Scheduler:
             guesses = self._drafter.propose([request.guesses for request in decoding])
         for request, own in zip(decoding, guesses, strict=True):
             tokens = [request.sequence.tokens[-1], *own]
-            plan[request] = Chunk(request.sequence, tokens, len(tokens), True)
+            plan[request] = Chunk(request.sequence, tokens, len(tokens), True, len(own))
         return plan
 
     def _follows(self, request: _Request, earlier: list[_Request]) -> bool:
@@ -123,16 +124,22 @@ class Scheduler:
         most = (ours.prompt_length - 1) // alignment * alignment
         for other in earlier if self.store.shares and not request.reply.unscored else ():
             theirs = other.sequence
-            end = min(theirs.computed + max(_WORTH_WAITING, alignment), most)
-            is_ahead = theirs.computed < end <= theirs.prompt_length
-            if is_ahead and ours.scope == theirs.scope and ours.tokens[:end] == theirs.tokens[:end]:
+            if ours.scope != theirs.scope or other.is_decode:
+                continue
+            common = min(common_length(ours.tokens, theirs.tokens), theirs.prompt_length, most)
+            is_long = common >= WORTH_SHARING
+            # A state is of use only once it has been copied, however few tokens are left until then.
+            is_near = common < min(theirs.computed + WORTH_SHARING, most) and not theirs.state
+            if is_long and not is_near and theirs.computed < self.store.mark(theirs, common):
                 return True
         return False
 
     def _open(self, request: _Request) -> None:
         sequence, job = request.sequence, request.reply.job
         # The last token is computed even if it is cached, because its logits are wanted.
-        self.store.open(sequence, len(sequence.tokens) - 1 - request.reply.unscored)
+        self.store.open(
+            sequence, len(sequence.tokens) - 1 - request.reply.unscored, request.reply.ends
+        )
         if len(sequence.tokens) == len(job.prompt):
             job.cached_tokens = sequence.computed
         request.is_open = True
@@ -147,7 +154,8 @@ class Scheduler:
         for request in sorted(filling, key=lambda each: each.pending):
             given, most = counts.get(request, 0), request.pending
             if alignment > 1:  # One whole piece at a time, even if it overdraws the rows.
-                counts[request] = min(most, alignment) if given or rows > 0 else 0
+                piece = alignment - request.sequence.computed % alignment
+                counts[request] = min(most, piece) if given or rows > 0 else 0
             else:
                 counts[request] = min(
                     most, given + rows, _SCORED_ROWS if request.reply.unscored else most
@@ -157,10 +165,14 @@ class Scheduler:
 
     def _chunk(self, request: _Request, count: int) -> Chunk:
         sequence = request.sequence
-        end = sequence.computed + count
+        marks = (x for x in sequence.marks if x > sequence.computed and sequence.state)
+        end = min([sequence.computed + count, *marks])
+        for image in sequence.images:
+            end = image.end if image.is_bidirectional and image.start < end < image.end else end
         wanted = end - (len(sequence.tokens) - 1 - request.reply.unscored)
         tokens = sequence.tokens[sequence.computed : end]
-        return Chunk(sequence, tokens, max(0, wanted), request.is_decode)
+        revocable = self.store.revocable(sequence, end)
+        return Chunk(sequence, tokens, max(0, wanted), request.is_decode, revocable)
 
     def _most_tokens(self, request: _Request) -> float:
         """Returns the length that guesses may reach. The last token needs no logits."""

@@ -1,5 +1,6 @@
 """The steps of a forward pass, as plain data. csrc/steps.h defines what the core's compute."""
 
+import math
 from collections.abc import Hashable
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
@@ -10,6 +11,7 @@ HEAD_STEP = 16  # Heads and the cache's groups must be whole vectors on every in
 Activation = Literal[
     "none", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu_squared", "sigmoid", "tanh"
 ]
+Pairing = Literal["halves", "neighbours", "neighbours_to_halves"]  # of rotated dimensions
 
 
 class Buffer(NamedTuple):
@@ -77,6 +79,15 @@ class Project(NamedTuple):
     targets: tuple[Target[Linear], ...]
 
 
+class ProjectHeads(NamedTuple):
+    """Multiplies each of `heads` pieces of a row by its own matrix of a stack."""
+
+    x: Operand
+    out: Operand
+    heads: int
+    stack: Linear
+
+
 class Dense(NamedTuple):
     """A linear layer whose weight is a plain array. Its result is multiplied by `scale`."""
 
@@ -117,7 +128,7 @@ class Attend(NamedTuple):
     heads: Heads
     queries: Operand | None  # None only appends.
     keys: Operand | None  # None only attends.
-    values: Operand | None
+    values: Operand | None  # None beside keys makes those the values too.
     output: Buffer | None
     layer: Hashable = 0  # names a cache layer
     context: Hashable = 0  # names a `Context`
@@ -128,6 +139,56 @@ class Attend(NamedTuple):
     window: int | None = None
     soft_cap: float | None = None
     sinks: Array | None = None
+    pairing: Pairing = "halves"
+    first_key: int = 0  # No query sees an earlier one.
+
+
+class Convolve(NamedTuple):
+    """A short causal convolution, whose weight is [channels, taps]."""
+
+    x: Operand
+    out: Operand
+    layer: Hashable  # names a recurrent state
+    weight: Array
+    bias: Array | None
+    activation: Activation
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return self.weight.shape[1], self.weight.shape[0]
+
+    @property
+    def entry_shape(self) -> tuple[int, ...]:
+        return (self.weight.shape[0],)
+
+
+class Scan(NamedTuple):
+    """Mamba-2's recurrence or, with strengths, the gated delta rule."""
+
+    queries: Operand
+    keys: Operand
+    values: Operand
+    time_steps: Operand
+    strengths: Operand | None
+    output: Buffer
+    layer: Hashable
+    heads: int
+    key_heads: int
+    key_dims: int
+    value_dims: int
+    log_rates: Array
+    time_bias: Array
+    skips: Array | None = None
+    least_step: float = 0
+    most_step: float = math.inf
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return self.heads, self.key_dims, self.value_dims
+
+    @property
+    def entry_shape(self) -> tuple[int, ...]:
+        return self.heads, self.key_dims + self.value_dims + 1
 
 
 class Routing(NamedTuple):
@@ -150,7 +211,7 @@ class Experts(NamedTuple):
     logits: Buffer
     output: Buffer
     routing: Routing
-    gate_up: Linear
+    gate_up: Linear  # It has no gates if it is only as wide as the inputs of `down`.
     down: Linear
     activation: Activation
     limit: float
@@ -166,6 +227,13 @@ class Lookup(NamedTuple):
     period: int | None = None
 
 
+class PlaceImages(NamedTuple):
+    """Writes the images' embeddings over their tokens' rows, or adds a later level to those."""
+
+    output: Buffer
+    level: int = 0
+
+
 class Host(NamedTuple):
     """Runs a module that has no kernel, as `module(rows, positions, state)`.
 
@@ -179,4 +247,6 @@ class Host(NamedTuple):
     is_stateful: bool = False  # whether a token's result depends on the earlier tokens
 
 
-Step = Project | Dense | Elementwise | Attend | Experts | Lookup | Host
+Recurrent = Convolve | Scan
+PythonStep = Lookup | PlaceImages | Host  # The core has no kernel for these.
+Step = Project | ProjectHeads | Dense | Elementwise | Attend | Recurrent | Experts | PythonStep

@@ -1,16 +1,28 @@
 """Gives sequences memory as their tokens come, and shares that of a common prefix."""
 
 import math
+from collections.abc import Collection
 
-from fewbits.runtime.pages import PAGE, Block, CachedSequence, PageKind, PageTable, Usage
+from fewbits.runtime.pages import (
+    MOST_GUESSES,
+    PAGE,
+    Block,
+    CachedSequence,
+    PageKind,
+    PageTable,
+    Usage,
+)
 from fewbits.runtime.prefixes import Node, PrefixTree
 from fewbits.runtime.runner import Runner
+from fewbits.runtime.snapshots import Snapshot, Snapshots
 
 MOST_ROWS = 512  # of prompts in one pass, which bounds its memory
 _MOST_BRANCHES = 32  # of finished sequences. More would only fill a large machine's memory.
 # Pages that have left a sliding window stay cached only this near to the end of their prompt, since
 # that is where the next prompt is likely to differ.
 _BRANCHING_TOKENS = 1024
+WORTH_SHARING = 32  # tokens. A shorter prefix is not worth a wait, or a copy of a state.
+_BETWEEN_SNAPSHOTS = 1024  # tokens, at the ends of a prompt's later messages
 
 
 class Store:
@@ -20,47 +32,96 @@ class Store:
         self.limit, self.usage, self.places = limit, Usage(), runner.places
         self._runner, self._kinds = runner, runner.page_kinds
         self.shares, self._alignment = shares and bool(runner.alignment), runner.alignment or 1
-        self._tree = PrefixTree(len(self._kinds))
+        self._tree, self._snapshots = PrefixTree(len(self._kinds)), Snapshots(limit / 2)
 
     def bytes_for(self, tokens: int) -> int:
-        """Returns the most bytes of pages that a sequence of this length holds at any time."""
+        """Returns the most bytes that a sequence of this length holds at any time."""
 
         def pages(kind: PageKind) -> int:
             sliding = (kind.window + MOST_ROWS) // PAGE + 3 if kind.window else math.inf
             return int(min(sliding, -(-tokens // PAGE)))
 
-        # A runner without pages keeps a state, whose size is known only once it has run.
-        return sum(kind.nbytes * pages(kind) for kind in self._kinds) or tokens
+        # The size of one of transformers' caches is known only once it has been filled.
+        state = self._runner.state_bytes
+        return state + sum(kind.nbytes * pages(kind) for kind in self._kinds) or tokens
 
-    def open(self, sequence: CachedSequence, most: int) -> None:
-        """Starts a sequence with its longest cached prefix of up to `most` tokens."""
-        nodes, length = list[Node](), 0
+    def open(self, sequence: CachedSequence, most: int, ends: Collection[int] = ()) -> None:
+        """Starts a sequence with its longest cached prefix of up to `most` tokens.
+
+        ends: the tokens that end a message, after which another prompt may differ.
+        """
+        nodes, known, state = list[Node](), 0, self._runner.new_state()
         if self.shares:
-            root = self._tree.root((sequence.scope, self._runner.variant(sequence.prompt_length)))
-            nodes, length = self._tree.match(root, sequence.tokens[:most])
-        state = self._runner.new_state()
-        while length and not self._can_resume(nodes, length, state is not None):
-            length = (length - 1) // PAGE * PAGE
+            root = self._tree.root(self._scope(sequence))
+            nodes, known = self._tree.match(root, sequence.tokens[:most])
+        length = self._resumable(nodes, 0, known) if state is None else 0
+        if state and known:
+            usable = {
+                each: self._resumable(nodes, each.state.handle.earliest, common)
+                for each, common in self._snapshots.matches(root.key, sequence.tokens[:known])
+            }
+            if length := max(usable.values(), default=0):
+                self._snapshots.use(best := max(usable, key=usable.__getitem__))
+                state = best.state.handle.copy()
+                state.truncate(length)
         nodes = nodes[: -(-length // PAGE)]
         if self.shares:
             sequence.path = [*map(self._tree.use, [root, *nodes[: length // PAGE]])]
         sequence.computed, sequence.shares_last_page = length, length % PAGE > 0
-        sequence.tables = []
+        sequence.tables, sequence.last_snapshot = [], length
         for index, kind in enumerate(self._kinds):
             first = kind.first_needed(length)
             pages = (node.pages[index] for node in nodes[first:])
             sequence.tables.append(PageTable(first, [*filter(None, pages)]))
-        if nodes and (kept := nodes[-1].state):
-            state = kept.handle.copy()
-            state.truncate(length)
         sequence.state = None if state is None else Block(self.usage, state.nbytes, state)
+        if state and self.shares:
+            self._mark_branches(sequence, known, ends)
 
-    def _can_resume(self, nodes: list[Node], length: int, has_state: bool) -> bool:
-        nodes = nodes[: -(-length // PAGE)]
-        if length % self._alignment or (has_state and not nodes[-1].state):
-            return False
-        firsts = (kind.first_needed(length) for kind in self._kinds)
-        return all(node.pages[i] for i, first in enumerate(firsts) for node in nodes[first:])
+    def _scope(self, sequence: CachedSequence) -> object:
+        return sequence.scope, self._runner.variant(sequence.prompt_length)
+
+    def _resumable(self, nodes: list[Node], least: int, length: int) -> int:
+        """Returns the longest length from `least` to `length` whose pages are all there, or 0."""
+        while length >= max(1, least):
+            held, firsts = (
+                nodes[: -(-length // PAGE)],
+                (x.first_needed(length) for x in self._kinds),
+            )
+            if length % self._alignment == 0 and all(
+                node.pages[i] for i, first in enumerate(firsts) for node in held[first:]
+            ):
+                return length
+            length = (length - 1) // PAGE * PAGE
+        return 0
+
+    def _mark_branches(self, sequence: CachedSequence, known: int, ends: Collection[int]) -> None:
+        """Marks where later prompts are likely to part from this one."""
+        self.mark(sequence, sequence.prompt_length - 1)
+        if known >= sequence.computed + WORTH_SHARING:  # An earlier prompt parted there.
+            self.mark(sequence, known)
+        least = sequence.computed + _BETWEEN_SNAPSHOTS if sequence.computed else WORTH_SHARING
+        for length, token in enumerate(
+            sequence.tokens[: sequence.prompt_length - WORTH_SHARING], 1
+        ):
+            if length >= least and token in ends:
+                least = self.mark(sequence, length) + _BETWEEN_SNAPSHOTS
+
+    def mark(self, sequence: CachedSequence, length: int) -> int:
+        """Lets other prompts resume at `length`. Returns how far this one must get before that."""
+        length -= length % self._alignment
+        if self._alignment == 1 and length >= sequence.prompt_length - MOST_GUESSES:
+            length = sequence.prompt_length
+        sequence.marks.add(length)
+        return length
+
+    def revocable(self, sequence: CachedSequence, length: int) -> int:
+        """Returns how many of a prompt's tokens before `length` should stay out of its state.
+
+        A snapshot at its end then serves a prompt that differs in those. That is the usual case,
+        since templates open a reply in one way, and show it in the history in another.
+        """
+        is_near = self.shares and length <= sequence.prompt_length
+        return is_near * max(0, length + MOST_GUESSES - sequence.prompt_length)
 
     def reserve(self, sequence: CachedSequence, tokens: int) -> bool:
         """Makes room for more tokens, by evicting prefixes if need be. Tells whether it could."""
@@ -91,11 +152,11 @@ class Store:
 
     def _make_room(self, nbytes: int) -> bool:
         while self.usage.nbytes + nbytes > self.limit:
-            if not self._tree.evict():
+            if not (self._tree.evict() or self._snapshots.evict()):
                 # The running sequences hold what they need themselves, so only the rest is freed.
                 for node in self._tree.used:
                     kept = zip(self._kinds, node.pages, strict=True)
-                    node.pages, node.state = [None if x.window else page for x, page in kept], None
+                    node.pages = [None if x.window else page for x, page in kept]
                 return self.usage.nbytes + nbytes <= self.limit
         return True
 
@@ -108,26 +169,24 @@ class Store:
                 state.resize(state.handle.nbytes)
         if self.shares and is_prompt:
             self._publish(sequence)
-            if (
-                state
-                and length == (sequence.prompt_length - 1) // self._alignment * self._alignment
-            ):
-                self._keep_state(
-                    sequence, Block(self.usage, state.handle.nbytes, state.handle.copy())
-                )
+            if state and length in sequence.marks:
+                self._keep(sequence, Block(self.usage, state.nbytes, state.handle.copy()))
 
     def close(self, sequence: CachedSequence) -> None:
         """Takes back a sequence's memory. What it has computed stays cached."""
         if sequence.path:
             self._publish(sequence)
-            if sequence.state and sequence.state.handle.can_truncate:
-                self._keep_state(sequence, sequence.state)
+            if state := sequence.state:
+                self._keep(sequence, state)
             self._tree.release(sequence.path)
             self._tree.keep_branches(_MOST_BRANCHES)
         sequence.tables, sequence.state, sequence.path, sequence.computed = [], None, [], 0
+        sequence.marks.clear()
 
     def clear(self) -> None:
         self._tree.clear()
+        while self._snapshots.evict():
+            pass
 
     def _publish(self, sequence: CachedSequence) -> None:
         """Adds the sequence's new pages to the tree."""
@@ -142,6 +201,9 @@ class Store:
             if len(tokens) == PAGE:
                 path.append(self._tree.use(node))
 
-    def _keep_state(self, sequence: CachedSequence, state: Block) -> None:
-        for node in sequence.path[1 if state.handle.can_truncate else -1 :]:
-            node.state = state
+    def _keep(self, sequence: CachedSequence, state: Block) -> None:
+        length = sequence.computed // self._alignment * self._alignment
+        if length >= max(state.handle.earliest, sequence.last_snapshot + 1):
+            saving, sequence.last_snapshot = length - sequence.last_snapshot, length
+            tokens = sequence.tokens[:length]
+            self._snapshots.add(Snapshot(sequence.path[0].key, tokens, state, saving))

@@ -1,10 +1,14 @@
 """`fewbits chat`: a conversation in the terminal."""
 
+import os
 import re
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache, partial
+from pathlib import Path
 from threading import Event
 from typing import Annotated
 
@@ -15,8 +19,9 @@ from fewbits.cli.render.terminal import complain, print_piece, quiet_libraries
 from fewbits.errors import InputError
 
 _HELP = (
-    "Ctrl-C stops a reply. End a line with \\ to go on. /reset forgets the conversation, and /exit "
-    "or Ctrl-D leaves. // starts a message with a slash."
+    "Ctrl-C stops a reply. End a line with \\ to go on. /image FILE shows an image with the next "
+    "message. /reset forgets the conversation, and /exit or Ctrl-D leaves. // starts a message with "
+    "a slash."
 )
 _COMMAND = re.compile(r"/(\?|[a-z][\w-]*)(?=\s|$)")  # A path, such as /etc/hosts, is no command.
 
@@ -28,7 +33,7 @@ def chat(
     max_new_tokens: running.MaxNewTokens = 1024,
     *,
     sampling: running.Sampling,
-    draft: running.Draft = "lookup",
+    draft: running.Draft = "auto",
     loading: running.Loading,
 ) -> None:
     """Talk with a chat model. Decoding is greedy unless an option asks for sampling.
@@ -39,16 +44,19 @@ def chat(
     runnable = running.Runnable(model, draft, loading)
     settings = sampling.settings(max_new_tokens)
 
+    from fewbits.checkpoints.images import read_image
     from fewbits.inference.chat import require_language_model, usable_context
     from fewbits.inference.conversation import Conversation, require_chat
     from fewbits.inference.engine import Limits, engine_for
+    from fewbits.inference.images import show
 
     with quiet_libraries():
         config, tokenizer = runnable.describe()
         require_language_model(config, runnable.source)
         context = usable_context(config, context)
         require_chat(tokenizer, system, context)
-        engine = engine_for(runnable.load(), tokenizer, runnable.load_draft(), Limits(context))
+        loaded, processor = runnable.load(), cache(partial(runnable.processor, config))
+        engine = engine_for(loaded, tokenizer, runnable.load_draft(), Limits(context))
         conversation = Conversation(engine, tokenizer, system, settings)
         for message in _messages():
             if (command := message.strip().lower()) in ("/exit", "/quit"):
@@ -60,25 +68,47 @@ def chat(
                 conversation.reset()
                 complain("the conversation is forgotten", "note")
                 continue
-            if unknown := _COMMAND.match(command):
+            if (unknown := _COMMAND.match(command)) and unknown[0] == "/image":
+                with _going_on_after_mistakes():
+                    picture = read_image(path := _path_in(message.strip()[unknown.end() :]))
+                    conversation.images.append(show(loaded, processor(), picture))
+                    _note(f"{path.name} goes with your next message")
+                continue
+            if unknown:
                 complain(
-                    f"{command:.40} is an unknown command; there are /reset, /help and /exit. To "
-                    f"send it to the model, start it with /{unknown[0]}"
+                    f"{command:.40} is an unknown command; there are /image, /reset, /help and "
+                    f"/exit. To send it to the model, start it with /{unknown[0]}"
                 )
                 continue
             if message.startswith("//") and _COMMAND.match(command, 1):
                 message = message[1:]
-            try:
+            with _going_on_after_mistakes():
                 with _noting_interrupts() as is_interrupted:
                     cut = conversation.say(message, print_piece, _note, is_interrupted)
-            except InputError as error:
-                if not sys.stdin.isatty():
-                    raise
-                complain(error)
-                continue
-            print("\n", flush=True)
-            if cut:
-                _note(cut)
+                print("\n", flush=True)
+                if cut:
+                    _note(cut)
+
+
+def _path_in(text: str) -> Path:
+    """Reads a path as it is typed, or as a terminal quotes one that is dragged into it."""
+    if not (text := text.strip()):
+        raise InputError("/image needs a file, as in /image photo.jpg")
+    with suppress(ValueError):  # A name may hold a lone quote.
+        if not os.path.exists(text) and len(words := shlex.split(text)) == 1:
+            text = words[0]
+    return Path(os.path.expanduser(text))
+
+
+@contextmanager
+def _going_on_after_mistakes() -> Iterator[None]:
+    """A user at a terminal can try again, but piped messages depend on those before them."""
+    try:
+        yield
+    except InputError as error:
+        if not sys.stdin.isatty():
+            raise
+        complain(error)
 
 
 def _note(text: str) -> None:

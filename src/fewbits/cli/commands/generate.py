@@ -2,9 +2,10 @@
 
 import sys
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from fewbits.cli import options, running
 from fewbits.cli.render.terminal import print_json, print_piece, quiet_libraries
@@ -25,8 +26,14 @@ def generate(
     ] = None,
     max_new_tokens: running.MaxNewTokens = 256,
     *,
+    image: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="FILE", help="An image to show a vision-language model. It can be repeated."
+        ),
+    ] = None,
     sampling: running.Sampling,
-    draft: running.Draft = "lookup",
+    draft: running.Draft = "auto",
     loading: running.Loading,
     as_json: options.Json = False,
 ) -> None:
@@ -43,18 +50,28 @@ def generate(
     runnable = running.Runnable(model, draft, loading)
     settings = sampling.settings(max_new_tokens)
 
+    from fewbits.checkpoints.images import read_image
+
+    pictures = [*map(read_image, image or ())]
+
     from fewbits.inference import chat
     from fewbits.inference.adapter import describe_path
     from fewbits.inference.engine import Limits, engine_for
+    from fewbits.inference.images import show, with_images
     from fewbits.inference.timed_reply import reply
 
     with quiet_libraries():
         config, tokenizer = runnable.describe()
         chat.require_language_model(config, runnable.source)
         ids = chat.prompt_ids(tokenizer, prompt, config)
+        processor = runnable.processor(config) if pictures else None
         engine = engine_for(loaded := runnable.load(), tokenizer, runnable.load_draft(), Limits())
+        if shown := [show(loaded, processor, each) for each in pictures]:
+            ids = chat.prompt_ids(tokenizer, prompt, config, shown)
         settings = replace(settings, is_reply=bool(tokenizer.chat_template))
-        job, steps = reply(engine, ids, settings, None if as_json else print_piece)
+        job, steps = reply(
+            engine, with_images(ids, shown), settings, None if as_json else print_piece
+        )
         count = len(job.ids)
         rate = len(steps) / sum(steps) if sum(steps) else None
         path = describe_path(loaded)

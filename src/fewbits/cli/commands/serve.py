@@ -53,7 +53,7 @@ def serve(
     name: Annotated[
         str | None, Option(metavar="TEXT", help="The name that clients ask for. Default: MODEL.")
     ] = None,
-    draft: running.Draft = "lookup",
+    draft: running.Draft = "auto",
     context: running.Context = None,
     max_batch: Annotated[
         int, Option(min=1, metavar="N", help="The most replies that are generated at once.")

@@ -8,8 +8,11 @@ import torch
 
 from fewbits.inference.fusion.attention import Attention
 from fewbits.inference.fusion.host import Call
+from fewbits.inference.fusion.latent_attention import LatentAttention
 from fewbits.inference.fusion.mixtures import Mixture, NormedMixture
+from fewbits.inference.fusion.recurrent import DeltaNet, Mamba, ShortConvolution
 from fewbits.inference.fusion.sublayers import (
+    ByType,
     GatedInput,
     If,
     LayerEmbeddings,
@@ -70,7 +73,7 @@ _QK_NORMS = Attention(norms=("q_norm", "k_norm"))
 _SLIDING = Attention(always_slides=True)
 
 
-def _llama(attention: Attention, mlp: Sublayer | None = None) -> Architecture:
+def _llama(attention: Sublayer, mlp: Sublayer | None = None) -> Architecture:
     return Architecture(_pre_norm(attention, mlp or Mlp()), Decoder())
 
 
@@ -179,12 +182,11 @@ _GPT_OSS = replace(
     _llama(Attention(), Mixture("mlp", "router")),
     repeats_rotary=False,
 )
-_DEEPSEEK = Architecture(
-    _pre_norm(
-        Unfused("latent attention", "self_attn"),
-        _where_routed(Mixture(scores="sigmoid", shared=Mlp("shared_experts"))),
-    ),
-    Decoder(),
+_DEEPSEEK_MLP = _where_routed(Mixture(scores="sigmoid", shared=Mlp("shared_experts")))
+_DEEPSEEK = _llama(LatentAttention(), _DEEPSEEK_MLP)
+_DEEPSEEK_V2 = _llama(
+    LatentAttention(pairing="neighbours"),
+    _where_routed(Mixture(shared=Mlp("shared_experts"), normalizes=False)),
 )
 
 # Hybrids.
@@ -194,7 +196,7 @@ _QWEN_HYBRID = Architecture(
         If(
             "self_attn",
             replace(_QK_NORMS, is_gated=True),
-            Unfused("linear attention", "linear_attn"),
+            DeltaNet("linear_attn"),
         ),
         _where_routed(Mixture(shared=Mlp("shared_expert"), shared_gate="shared_expert_gate")),
     ),
@@ -202,10 +204,15 @@ _QWEN_HYBRID = Architecture(
     norm_offset=1,
 )
 _LFM2_ATTENTION = Attention(output="out_proj", norms=("q_layernorm", "k_layernorm"))
+_LFM2_MLP = If(
+    "feed_forward.experts",
+    Mixture("feed_forward", scores="sigmoid"),
+    Mlp("feed_forward", "w1", "w3", "w2", None),
+)
 _LFM2 = Architecture(
     Series(
-        Normed(If("self_attn", _LFM2_ATTENTION, Unfused("a convolution", "conv")), "operator_norm"),
-        Normed(Mlp("feed_forward", "w1", "w3", "w2", None), "ffn_norm"),
+        Normed(If("self_attn", _LFM2_ATTENTION, ShortConvolution("conv")), "operator_norm"),
+        Normed(_LFM2_MLP, "ffn_norm"),
     ),
     Decoder(norm="embedding_norm"),
 )
@@ -215,11 +222,27 @@ _GRANITE4_ATTENTION = Attention(
 )
 _GRANITE4 = Architecture(
     _pre_norm(
-        If("self_attn", _GRANITE4_ATTENTION, Unfused("a Mamba mixer", "mamba")),
+        If("self_attn", _GRANITE4_ATTENTION, Mamba("mamba")),
         If("has_experts", Parallel(_GRANITE_MIXTURE, _GRANITE4_MLP), _GRANITE4_MLP),
     ),
     _GRANITE.decoder,
     residual_scale="residual_multiplier",
+)
+_NEMOTRON_MIXTURE = Mixture(
+    "mixer",
+    scores="sigmoid",
+    shared=Mlp("shared_experts", None),
+    up="up_proj",
+    latent=("fc1_latent_proj", "fc2_latent_proj"),
+)
+_NEMOTRON_MIXER = ByType(
+    linear_attention=Mamba("mixer"),
+    full_attention=Attention("mixer", is_rotary=_never),
+    mlp=Mlp("mixer", None),
+    moe=_NEMOTRON_MIXTURE,
+)
+_NEMOTRON_H = Architecture(
+    Normed(_NEMOTRON_MIXER, "norm"), Decoder("embeddings", rotary=None, norm="norm_f")
 )
 
 # Encoders, and the decoders that attend to them.
@@ -240,6 +263,13 @@ _BERT = Architecture(
         PostNorm("output.LayerNorm"),
     ),
     layers="layer",
+)
+
+_MODERNBERT = Architecture(
+    Series(
+        Normed(Attention("attn", ("Wqkv",), output="Wo"), "attn_norm"),
+        Normed(Mlp("mlp", "Wi", "Wi", "Wo", "act"), "mlp_norm"),
+    )
 )
 
 
@@ -316,6 +346,7 @@ ARCHITECTURES = {
     ("gemma2", "Gemma2Model"): _gemma(Attention(soft_cap="attn_logit_softcapping")),
     ("gemma3", "Gemma3TextModel"): _gemma(_QK_NORMS),
     ("gemma4", "Gemma4TextModel"): _GEMMA4,
+    ("gemma4_unified", "Gemma4UnifiedTextModel"): _GEMMA4,
     ("gpt2", "GPT2Model"): _GPT2,
     ("gpt_neox", "GPTNeoXModel"): _NEOX,
     ("mixtral", "MixtralModel"): _llama(_SLIDING, Mixture()),
@@ -326,17 +357,27 @@ ARCHITECTURES = {
         _GRANITE, layer=_pre_norm(Attention(), _GRANITE_MIXTURE)
     ),
     ("gpt_oss", "GptOssModel"): _GPT_OSS,
+    ("deepseek_v2", "DeepseekV2Model"): _DEEPSEEK_V2,
     ("deepseek_v3", "DeepseekV3Model"): _DEEPSEEK,
+    ("glm4_moe", "Glm4MoeModel"): _llama(
+        If("self_attn.use_qk_norm", _QK_NORMS, Attention()), _DEEPSEEK_MLP
+    ),
+    ("glm4_moe_lite", "Glm4MoeLiteModel"): _DEEPSEEK,
     ("qwen2_vl", "Qwen2VLTextModel"): _LLAMA,
     ("qwen2_5_vl", "Qwen2_5_VLTextModel"): _LLAMA,
+    ("qwen3_vl", "Qwen3VLTextModel"): _llama(_QK_NORMS),
+    ("qwen3_vl_moe", "Qwen3VLMoeTextModel"): _llama(_QK_NORMS, _where_routed(Mixture())),
     ("qwen3_next", "Qwen3NextModel"): _QWEN_HYBRID,
     ("qwen3_5", "Qwen3_5TextModel"): _QWEN_HYBRID,
     ("qwen3_5_moe", "Qwen3_5MoeTextModel"): _QWEN_HYBRID,
     ("lfm2", "Lfm2Model"): _LFM2,
+    ("lfm2_moe", "Lfm2MoeModel"): _LFM2,
     ("granitemoehybrid", "GraniteMoeHybridModel"): _GRANITE4,
+    ("nemotron_h", "NemotronHModel"): _NEMOTRON_H,
     ("bert", "BertEncoder"): _BERT,
     ("roberta", "RobertaEncoder"): _BERT,
     ("xlm_roberta", "XLMRobertaEncoder"): _BERT,
+    ("modernbert", "ModernBertModel"): _MODERNBERT,
     ("vit", "ViTModel"): _VIT,
     ("whisper", "WhisperEncoder"): Architecture(_WHISPER, sample=_few_frames),
     ("whisper", "WhisperDecoder"): Architecture(_WHISPER),

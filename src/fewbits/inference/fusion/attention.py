@@ -32,6 +32,7 @@ class CacheKey(NamedTuple):
 
     layer: int
     is_cross: bool
+    rotated: int = 0  # in latent attention, the dimensions that transformers caches as values
 
 
 class ContextKey(NamedTuple):
@@ -71,10 +72,9 @@ class Attention(Child):
         dims = reader.get(own, self.dims)
         if dims % HEAD_STEP or dims > LONGEST_HEAD:
             raise NotCoveredError(f"heads of {dims} dimensions have no kernel")
-        if reader.get(own, "layer_idx", None) not in (None, reader.index):
-            raise NotCoveredError("a layer has been moved from its place")
+        reader.require_in_place(own)
         key = CacheKey(self._key_layer(reader, own), self.is_cross)
-        heads, (queries, keys, values) = self._project(reader, module, source, key, output, dims)
+        heads, (queries, keys, values) = self._project(reader, module, source, output, dims)
         norms = self._head_norms(reader, module, heads, (queries, keys, values))
         if self.query_scale:
             scale, (table, period) = Buffer("query scale", 1), self.query_scale(reader.config)
@@ -83,7 +83,8 @@ class Attention(Child):
 
         attended = Buffer("attended", output.inputs)
         layer_type = reader.layer_type(reader.index)
-        slides = self.always_slides or layer_type == "sliding_attention"
+        is_causal = reader.get(own, "is_causal") and not self.is_cross
+        slides = is_causal and (self.always_slides or layer_type == "sliding_attention")
         step = Attend(
             heads,
             queries,
@@ -92,10 +93,10 @@ class Attention(Child):
             attended,
             key,
             ContextKey(layer_type, self.is_cross),
-            reader.get(own, "scaling"),
+            reader.get(own, "scaling", dims**-0.5),
             norms,
             self.is_rotary(reader, own),
-            reader.get(own, "is_causal") and not self.is_cross,
+            is_causal,
             reader.get(reader.config, "sliding_window") if slides else None,
             reader.get(own, self.soft_cap) if self.soft_cap else None,
             reader.floats(reader.get(own, "sinks", None)),
@@ -113,24 +114,21 @@ class Attention(Child):
         """Returns the layer whose keys these queries see, which may be an earlier one."""
         if not reader.get(module, "is_kv_shared_layer", False):
             return reader.index
-        config, layer_type = reader.config, reader.layer_type(reader.index)
-        with_keys = range(config.num_hidden_layers - reader.get(config, "num_kv_shared_layers"))
-        if not (lenders := [i for i in with_keys if reader.layer_type(i) == layer_type]):
+        if (lender := reader.lenders.get(reader.layer_type(reader.index))) is None:
             raise NotCoveredError("a layer takes its keys from another model")
-        return lenders[-1]
+        return lender
 
     def _project(
         self,
         reader: Reader,
         module: Any,
         source: Source,
-        key: CacheKey,
         output: AnyLinear,
         dims: int,
     ) -> tuple[Heads, _Operands]:
         """Adds the projections of the queries, keys and values, and says where each head lands."""
         count, width = output.inputs // dims, output.inputs
-        has_keys = key.layer == reader.index
+        has_keys = not reader.get(module, "is_kv_shared_layer", False)
         # Where the values' layer is None, they share the keys' layer.
         paths = [path for path in self.qkv[: 3 if has_keys else 1] if reader.get(module, path)]
         linears = [reader.linear(module, path) for path in paths]

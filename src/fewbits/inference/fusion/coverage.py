@@ -17,13 +17,20 @@ def unfused(reason: str) -> str:
 
 
 class Coverage:
-    """The steps of each layer that can be fused. Raises if none can be.
+    """The steps of each layer that can be fused.
 
     watched: gets the attributes on which the outcome depends, even if it raises.
+    lenders: for each type of layer, the one of another model whose keys it takes.
     """
 
     def __init__(
-        self, body: Any, architecture: Architecture, storage: Storage, watched: Watched
+        self,
+        body: Any,
+        architecture: Architecture,
+        storage: Storage,
+        watched: Watched,
+        has_padding: bool = True,
+        lenders: dict[str, int] | None = None,
     ) -> None:
         self.body, self.architecture, decoder = body, architecture, architecture.decoder
         is_decoder = decoder is not None and decoder.inputs is None
@@ -33,6 +40,11 @@ class Coverage:
         if not self.layers:
             raise NotCoveredError("the model has no layers")
         self.hidden = Buffer("hidden", reader.get(body.config, "hidden_size"))
+
+        # From this layer on, each takes the keys and values of an earlier one.
+        self.first_sharing = len(self.layers) - getattr(body.config, "num_kv_shared_layers", 0)
+        reader.lenders = lenders or {reader.layer_type(i): i for i in range(self.first_sharing)}
+        reader.has_padding = has_padding
 
         self.fused: dict[int, Steps] = {}
         self.reasons: dict[int, str] = {}  # of the layers that torch runs whole
@@ -45,12 +57,13 @@ class Coverage:
                 self.fused[index] = reader.steps
             except NotCoveredError as error:
                 self.reasons[index] = str(error)
-        # From this layer on, each takes the keys and values of an earlier one.
-        self.first_sharing = len(self.layers) - getattr(body.config, "num_kv_shared_layers", 0)
         for index in self.with_sharing({*self.reasons}) - self.reasons.keys():
             self.reasons[index] = self.reasons[min(self.reasons)]
-            del self.fused[index]
+            self.fused.pop(index, None)
         self._all = sum(self.fused.values(), Steps())
+
+    def require_packed(self) -> None:
+        """Raises unless a fused layer has a packed weight."""
         is_adapted = not all(host.is_stock for host in self._all.hosts)
         if not (is_adapted or any(isinstance(step, Project | Experts) for step in self._all.main)):
             reasons = *self.reasons.values(), *(host.reason for host in self._all.hosts)
@@ -61,9 +74,8 @@ class Coverage:
 
         Fused layers pass keys on through the cache, and transformers' layers by themselves.
         """
-        lenders = {self.reader.layer_type(index): index for index in range(self.first_sharing)}
         borrowers = {*range(self.first_sharing, len(self.layers))}
-        sharing = borrowers | {*lenders.values()} if borrowers else set()
+        sharing = borrowers | {*self.reader.lenders.values()} if borrowers else set()
         return layers | sharing if layers & sharing else layers
 
     def describe(self) -> str:

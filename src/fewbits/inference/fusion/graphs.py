@@ -1,5 +1,6 @@
 """Describes a whole decoder as a graph, from its embeddings to its head."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -10,12 +11,14 @@ from fewbits.inference.fusion.coverage import Coverage
 from fewbits.inference.fusion.host import CacheState
 from fewbits.inference.fusion.reader import NotCoveredError, Reader, Steps
 from fewbits.inference.fusion.sublayers import Sink, Source, copy, in_torch, look_up, write
+from fewbits.inference.fusion.vision import vision_of
 from fewbits.inference.kv_cache import new_cache
-from fewbits.inference.packed_attention import is_readable
+from fewbits.inference.packed_attention import has_kernel
 from fewbits.kernels.ops.cache import cache_codec
 from fewbits.numeric.formats import Format, as_format
 from fewbits.runtime.graph import Graph, Rotary, RowFormat
-from fewbits.runtime.steps import HEAD_STEP, Attend, Buffer, Host
+from fewbits.runtime.images import AXES
+from fewbits.runtime.steps import HEAD_STEP, Attend, Buffer, Host, PlaceImages, Step
 
 
 def graph_of(model: Any, coverage: Coverage, cache_format: Format | None) -> Graph:
@@ -29,30 +32,35 @@ def graph_of(model: Any, coverage: Coverage, cache_format: Format | None) -> Gra
     if decoder.inputs and coverage.reasons:  # Its layers take arguments that only its body makes.
         raise NotCoveredError(next(iter(coverage.reasons.values())))
 
+    vision = vision_of(model.config)
+    levels = (
+        model.config.vision_config.deepstack_visual_indexes
+        if vision and vision.has_deepstack
+        else ()
+    )
     reader.steps = Steps()
-    look_up(reader, reader.get(body, decoder.embeddings), hidden)
-    if decoder.embedding_scale:
-        copy(reader, Source(hidden), Sink(hidden), scale=reader.get(body, decoder.embedding_scale))
+    emit_embeddings(coverage, hidden, bool(vision))
     if decoder.positions:
-        look_up(
-            reader,
-            reader.get(body, decoder.positions),
-            added := Buffer("positions", hidden.width),
-            1,
-        )
+        added = Buffer("positions", hidden.width)
+        look_up(reader, reader.get(body, decoder.positions), added, 1)
         copy(reader, Source(added), Sink(hidden, True))
     if decoder.inputs:
         decoder.inputs.emit(reader, body, Source(hidden), Sink(hidden))
-    cut = 0
+    cut = None
     for index, layer in enumerate(coverage.layers[: config.num_hidden_layers]):
-        reader.index = index
+        # The layers after the last one with keys of its own are needed only for logits.
+        reader.index, cut = (
+            index,
+            len(reader.steps.main) if index == coverage.first_sharing else cut,
+        )
         if index in coverage.fused:
             reader.steps += coverage.fused[index]
         else:
             in_torch(reader, layer, coverage.reasons[index], Source(hidden), Sink(hidden), True)
-        # The layers after the last one with keys of its own are needed only for logits.
-        cut = len(reader.steps.main) if index < coverage.first_sharing else cut
-    logits = _emit_head(reader, body, coverage, head)
+        reader.steps.main += [PlaceImages(hidden, index + 1)] * (index < len(levels))
+    _emit_last_norm(reader, reader.get(body, decoder.norm), hidden)
+    cut = cut or len(reader.steps.main)
+    logits = _emit_head(coverage, head)
     for child in body.children():
         if child is not reader.get(body, coverage.architecture.layers):
             reader.require_stock(child)
@@ -61,11 +69,9 @@ def graph_of(model: Any, coverage: Coverage, cache_format: Format | None) -> Gra
     attention = [step for step in steps if isinstance(step, Attend)]
     if not all(step.is_causal for step in attention):
         raise NotCoveredError("its attention is not causal")
-    if reader.storage.is_for_core and not is_readable(format):
+    if reader.storage.is_for_core and not has_kernel(format):
         raise NotCoveredError(f"the cache's groups are no multiple of {HEAD_STEP}")
-    module = reader.get(body, decoder.rotary) if decoder.rotary else None
-    keys: set[Any] = {step.context for step in attention}
-    rotaries = {key: module and _rotary(module, key.layer_type) for key in keys}
+    rotaries: dict[Any, Any] = rotaries_of(coverage, steps, bool(vision))
     is_stateful = any(isinstance(step, Host) and step.is_stateful for step in steps)
     if is_stateful and has_changing_rotary(config):
         raise NotCoveredError(
@@ -88,31 +94,58 @@ def graph_of(model: Any, coverage: Coverage, cache_format: Format | None) -> Gra
         rotaries,
         formats,
         new_state if is_stateful else None,
+        {key for key in rotaries if vision and key.layer_type in vision.bidirectional},
+        max(0, getattr(config, "pad_token_id", None) or 0),
     )
 
 
-def _emit_head(reader: Reader, body: Any, coverage: Coverage, head: Any) -> Buffer:
-    decoder, hidden, config = coverage.architecture.decoder, coverage.hidden, body.config
+def emit_embeddings(coverage: Coverage, out: Buffer, has_images: bool) -> None:
+    reader, body, decoder = coverage.reader, coverage.body, coverage.architecture.decoder
     assert decoder is not None
+    look_up(reader, reader.get(body, decoder.embeddings), out)
+    reader.steps.main += [PlaceImages(out)] * has_images
+    if decoder.embedding_scale:
+        copy(reader, Source(out), Sink(out), scale=reader.get(body, decoder.embedding_scale))
+
+
+def _emit_last_norm(reader: Reader, module: Any, hidden: Buffer) -> None:
     try:
-        reader.require_stock(reader.get(body, decoder.norm))
-        copy(reader, Source(hidden, reader.norm(body, decoder.norm)), Sink(hidden))
+        reader.require_stock(module)
+        copy(reader, Source(hidden, reader.norm(module, "")), Sink(hidden))
     except NotCoveredError as error:
-        in_torch(reader, reader.get(body, decoder.norm), str(error), Source(hidden), Sink(hidden))
+        in_torch(reader, module, str(error), Source(hidden), Sink(hidden))
+
+
+def _emit_head(coverage: Coverage, head: Any) -> Buffer:
+    reader, decoder = coverage.reader, coverage.architecture.decoder
+    assert decoder is not None
     linear = reader.linear(head, "")
-    logits = Buffer("head", linear.outputs)
-    write(reader, hidden, linear, Sink(logits))
+    write(reader, coverage.hidden, linear, Sink(logits := Buffer("head", linear.outputs)))
     if decoder.logit_divisor:
-        copy(
-            reader,
-            Source(logits),
-            Sink(logits),
-            scale=1 / reader.get(config, decoder.logit_divisor),
-        )
-    if cap := decoder.soft_cap and reader.get(config, decoder.soft_cap):
+        scale = 1 / reader.get(reader.config, decoder.logit_divisor)
+        copy(reader, Source(logits), Sink(logits), scale=scale)
+    if cap := decoder.soft_cap and reader.get(reader.config, decoder.soft_cap):
         copy(reader, Source(logits), Sink(logits), scale=1 / cap)
         copy(reader, Source(logits), Sink(logits), scale=cap, activation="tanh")
     return logits
+
+
+def rotaries_of(
+    coverage: Coverage, steps: list[Step], has_images: bool
+) -> dict[Hashable, Rotary | None]:
+    """Returns the rotary embedding of each context that the steps attend in."""
+    decoder: Any = coverage.architecture.decoder
+    module = coverage.reader.get(coverage.body, decoder.rotary) if decoder.rotary else None
+    keys: set[Any] = {step.context for step in steps if isinstance(step, Attend)}
+    axes = _axes(module) if has_images and hasattr(module, "mrope_section") else None
+    return {key: module and _rotary(module, key.layer_type)._replace(axes=axes) for key in keys}
+
+
+def _axes(module: Any) -> Any:
+    """Finds the axis that each frequency follows, by moving along one at a time."""
+    device = module.inv_freq.device
+    _, sin = module(torch.zeros(1, device=device), torch.eye(AXES, device=device).long()[:, None])
+    return sin[0, :, : len(module.inv_freq)].abs().argmax(0).cpu().numpy()
 
 
 def has_changing_rotary(config: Any) -> bool:

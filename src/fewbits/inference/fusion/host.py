@@ -20,8 +20,8 @@ def cache_in(call: Call) -> Any:
 class CacheState:
     """A transformers cache, as the state of one sequence."""
 
-    def __init__(self, cache: Any, can_truncate: bool = False) -> None:
-        self.cache, self.can_truncate = cache, can_truncate
+    def __init__(self, cache: Any) -> None:
+        self.cache, self.earliest = cache, 0
 
     @property
     def nbytes(self) -> int:
@@ -32,7 +32,7 @@ class CacheState:
         return copy.deepcopy(self)
 
     def truncate(self, length: int) -> None:
-        if self.can_truncate and (excess := self.cache.get_seq_length() - length) > 0:
+        if (excess := self.cache.get_seq_length() - length) > 0:
             self.cache.crop(-excess)
 
 

@@ -8,7 +8,7 @@ pass the hidden states on unchanged, and the last one runs the whole run in the 
 import inspect
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -20,18 +20,21 @@ from fewbits.inference.fusion.attention import CacheKey, ContextKey
 from fewbits.inference.fusion.coverage import Coverage
 from fewbits.inference.fusion.host import Call, cache_in
 from fewbits.inference.fusion.reader import Steps
+from fewbits.inference.fusion.recurrent import IS_REAL
 from fewbits.inference.kv_cache import CACHE, new_cache
 from fewbits.inference.packed_attention import context_of, strided
 from fewbits.inference.packed_layer import FLOAT32, PackedLayer, attach
+from fewbits.inference.recurrent_cache import attach_state, note_tokens
 from fewbits.modules.replacements import with_attributes
-from fewbits.runtime.batch import Batch, Context, Span
+from fewbits.runtime.batch import Batch, Context, Recurrence, Span
 from fewbits.runtime.program import Core
-from fewbits.runtime.steps import Array, Attend, Host, Lookup, Project
+from fewbits.runtime.steps import Array, Attend, Host, Lookup, Project, Recurrent
 from fewbits.runtime.store import MOST_ROWS
 
 _CPU = torch.device("cpu")
 Scratch = dict[object, PackedLayer]  # the layers that hold the keys of a call without a cache
 Layers = dict[CacheKey, PackedLayer]
+States = dict[Any, torch.Tensor]  # of the recurrent steps, for all sequences
 
 
 class Padding(NamedTuple):
@@ -63,6 +66,8 @@ class Run:
         self._inputs, self._has_hosts = steps.inputs, bool(steps.hosts)
         self._needs_positions = any(isinstance(step, Lookup) for step in steps.main)
         self._given = [coverage.hidden, *{each.out.buffer for each in steps.inputs}]
+        self._recurrent = [step for step in steps.main if isinstance(step, Recurrent)]
+        self._given += [IS_REAL] * bool(self._recurrent)
         self._program = core.compile(steps.main, self._given)
         # The first step that uses each cache layer, and each context with its layer's position.
         self._attention: dict[Any, Attend] = {}
@@ -82,8 +87,8 @@ class Run:
             assert isinstance(first, Project)
             self._cross = core.compile(steps.on_encoder_states, [first.source])
 
-    def cache_layers(self, call: Call, scratch: Scratch) -> Layers | None:
-        """Returns the layers that the run reads, or None if it cannot take the call."""
+    def cache_layers(self, call: Call, scratch: Scratch) -> tuple[Layers, States] | None:
+        """Returns the layers and states that the run reads, or None if it cannot take the call."""
         hidden = call["hidden_states"]
         if not is_readable(hidden) or hidden.ndim != 3:
             return None
@@ -96,16 +101,18 @@ class Run:
                 # A layer's keys are needed no longer than it runs, so most can share their memory.
                 name = key if self._shares_keys or key.is_cross else step.heads
                 layer: PackedLayer | None = scratch.get(name) or PackedLayer(FLOAT32)
-                scratch[name] = layer  # type: ignore[assignment]
+                scratch[name], layer.joined = layer, key.rotated  # type: ignore[assignment, union-attr]
             elif isinstance(cache, EncoderDecoderCache):
                 own = cache.cross_attention_cache if key.is_cross else cache.self_attention_cache
-                layer = attach(own, key.layer, step)
+                layer = attach(own, step)
             else:
-                layer = None if key.is_cross else attach(cache, key.layer, step)
+                layer = None if key.is_cross else attach(cache, step)
             if layer is None:
                 return None
             layers[key] = layer
-        return layers
+        recurrent = () if cache is None else self._recurrent
+        found: Any = {step.layer: attach_state(cache, step, len(hidden)) for step in recurrent}
+        return None if any(x is None for x in found.values()) else (layers, found)
 
     def returned(self, hidden: torch.Tensor, call: Call) -> Any:
         """Returns the hidden states in the form that a layer returns them."""
@@ -118,7 +125,9 @@ class Run:
             call["position_bias"] = attention.compute_bias(tokens, past + tokens, _CPU, past)
         return hidden, call.get("position_bias"), call.get("encoder_decoder_position_bias")
 
-    def run(self, calls: list[Call], layers: Layers, padding: Padding | None) -> torch.Tensor:
+    def run(
+        self, calls: list[Call], layers: Layers, states: States, padding: Padding | None
+    ) -> torch.Tensor:
         given: torch.Tensor = calls[0]["hidden_states"]
         hidden = given.detach().clone(memory_format=torch.contiguous_format)
         sequences, tokens, _ = hidden.shape
@@ -143,6 +152,8 @@ class Run:
             arrays[self._given.index(out.buffer)][
                 ..., out.column : out.column + values.shape[-1]
             ] = values
+        if self._recurrent:
+            arrays[-1][..., 0] = self._is_real(calls, tokens, padding)
         contexts = {}
         for key, (attention, position) in self._contexts.items():
             layer = layers[attention.layer]  # type: ignore[index]
@@ -151,6 +162,9 @@ class Run:
         whole = _batch(
             layers, contexts, sequences, tokens, partial(self._run_host, calls, sequences)
         )
+        held_states = {key: state.numpy() for key, state in states.items()}
+        by_sequence = ({key: x[i] for key, x in held_states.items()} for i in range(sequences))
+        whole = whole._replace(recurrences=[Recurrence(each, {}) for each in by_sequence])
         if self._needs_positions:
             whole = whole._replace(
                 positions=calls[0]["position_ids"].expand(sequences, -1).long().numpy()
@@ -164,7 +178,17 @@ class Run:
                 self._program.run([x[rows] for x in arrays], _part(whole, *rows, held == sequences))
         for layer in appended if is_kept else ():
             layer.length += tokens
+        for step in self._recurrent if states else ():
+            note_tokens(cache_in(calls[0]), step, tokens)
         return hidden
+
+    def _is_real(self, calls: list[Call], tokens: int, padding: Padding | None) -> Any:
+        """Returns the mask of the recurrent layers. As in transformers, a single token has none."""
+        if padding:
+            return 1 if padding.visible is None or tokens == 1 else padding.visible[:, 0, -tokens:]
+        key: Any = self._recurrent[0].layer
+        mask = calls[key.layer - self.indices[0]].get("attention_mask")
+        return 1 if mask is None else mask.numpy()
 
     def _run_host(
         self, calls: list[Call], sequences: int, step: Host, x: Array, out: Array
@@ -204,8 +228,12 @@ class Run:
                 bias=bias if context.bias is None else np.ascontiguousarray(bias + context.bias)
             )
         if (table := call.get("position_embeddings")) is not None:
-            cos, sin = (each.detach().float().contiguous().numpy() for each in table)
-            pairs = cos.shape[-1] // (2 if self._architecture.repeats_rotary else 1)
+            is_complex = isinstance(table, torch.Tensor)
+            parts = (table.real, table.imag) if is_complex else table
+            cos, sin = (each.detach().float().contiguous().numpy() for each in parts)
+            pairs = cos.shape[-1] // (
+                2 if self._architecture.repeats_rotary and not is_complex else 1
+            )
             context = context._replace(rotary=(cos, sin, pairs))
         return context
 
@@ -245,6 +273,7 @@ def _part(whole: Batch, rows: slice, tokens: slice, has_own_slots: bool) -> Batc
         spans=[span._replace(tokens=tokens.stop - tokens.start) for span in spans],
         contexts={key: context(each) for key, each in whole.contexts.items()},
         positions=positions,
+        recurrences=whole.recurrences[rows],
     )
 
 
@@ -253,7 +282,7 @@ class _RunInProgress:
 
     def __init__(self, run: Run, count: int, scratch: Scratch, padding: Padding | None) -> None:
         self.run, self.calls, self._scratch, self._padding = run, list[Call](), scratch, padding
-        self._layers: Layers | None = None
+        self._layers: tuple[Layers, States] | None = None
         self._count = count  # of the calls that will come
 
     def call(self, position: int, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -269,7 +298,7 @@ class _RunInProgress:
         if len(self.calls) < self._count:
             return passed_on
         calls, self.calls = self.calls, []
-        return run.returned(run.run(calls, self._layers, self._padding), call)
+        return run.returned(run.run(calls, *self._layers, self._padding), call)
 
 
 class _Proxy(partial[Any]):
@@ -281,12 +310,16 @@ class FusedLayers:
     """A body whose fused layers run inside transformers' own forward pass."""
 
     def __init__(self, coverage: Coverage, core: Core) -> None:
-        self.coverage, self._runs = coverage, [Run(coverage, core, x) for x in _runs(coverage)]
-        is_whole = sum(len(run.indices) for run in self._runs) == len(coverage.layers)
+        self.coverage = coverage
+        self._runs_after = lru_cache(
+            lambda cuts: [Run(coverage, core, x) for x in _runs(coverage, cuts)]
+        )
+        runs = self._runs_after(0)
+        is_whole = sum(len(run.indices) for run in runs) == len(coverage.layers)
         hosts = (
             step for each in coverage.fused.values() for step in each.main if isinstance(step, Host)
         )
-        is_decoder = coverage.architecture.decoder and all(run.is_causal for run in self._runs)
+        is_decoder = coverage.architecture.decoder and all(run.is_causal for run in runs)
         self._needs_no_masks = (
             is_whole and is_decoder and not any(step.is_stateful for step in hosts)
         )
@@ -306,11 +339,12 @@ class FusedLayers:
 
     def _forward(self, inputs: Call, padding: Padding | None) -> Any:
         scratch, layers = Scratch(), [*self.coverage.layers]
-        if padding and len(self._runs) == 1:  # No layer can fall back, so the body may stop early.
-            del layers[self._runs[0].calls_read :]
+        runs = self._runs_after(len(inputs.get("deepstack_visual_embeds") or ()))
+        if padding and len(runs) == 1:  # No layer can fall back, so the body may stop early.
+            del layers[runs[0].calls_read :]
         passes = [
             _RunInProgress(run, min(len(run.indices), len(layers)), scratch, padding)
-            for run in self._runs
+            for run in runs
         ]
         for each in passes:
             for position, index in enumerate(each.run.indices[: len(layers)]):
@@ -322,8 +356,11 @@ class FusedLayers:
         return output
 
 
-def _runs(coverage: Coverage) -> Iterator[list[int]]:
-    """Yields each run of neighbouring layers that one call into the core can take."""
+def _runs(coverage: Coverage, cuts: int) -> Iterator[list[int]]:
+    """Yields each run of neighbouring layers that one call into the core can take.
+
+    cuts: the number of first layers to whose results the body adds something.
+    """
     config, count = coverage.body.config, len(coverage.layers)
     if not config.is_encoder_decoder:  # An assistant lowers this setting to exit early.
         count = min(count, config.num_hidden_layers)
@@ -331,8 +368,8 @@ def _runs(coverage: Coverage) -> Iterator[list[int]]:
     others = {i for i, each in coverage.fused.items() if not all(x.is_stock for x in each.hosts)}
     left = coverage.with_sharing(others | coverage.reasons.keys())
     # A body may drop tokens before its first layer that has no keys of its own.
-    for (is_left, _), run in groupby(
-        range(count), lambda i: (i in left, i < coverage.first_sharing)
+    for (is_left, *_), run in groupby(
+        range(count), lambda i: (i in left, i < coverage.first_sharing, min(i, cuts))
     ):
         if not is_left:
             yield [*run]
@@ -348,7 +385,7 @@ def _padding_in(inputs: Call) -> Padding | None:
     if mask is None:
         is_packed = positions is not None and tokens > 1 and bool((positions.diff() != 1).any())
         return None if is_packed else Padding(None)
-    keys = tokens + (0 if cache is None else cache.get_seq_length())
+    keys = tokens + (0 if cache is None else int(cache.get_seq_length()))
     if not isinstance(mask, torch.Tensor) or mask.shape != (sequences, keys) or not mask.is_cpu:
         return None
     visible = mask.numpy() if mask.dtype in (torch.bool, torch.long) else mask.bool().numpy()

@@ -3,8 +3,19 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from torch import nn
+
 from fewbits.inference.fusion.reader import NotCoveredError, Reader
-from fewbits.inference.fusion.sublayers import Child, Mlp, Sink, Source, copy, project, stable
+from fewbits.inference.fusion.sublayers import (
+    Child,
+    Mlp,
+    Sink,
+    Source,
+    copy,
+    project,
+    stable,
+    write,
+)
 from fewbits.runtime.steps import (
     Buffer,
     Elementwise,
@@ -15,12 +26,10 @@ from fewbits.runtime.steps import (
     Target,
 )
 
-_STRIP_ROWS = 32  # An expert must be whole strips of its stack, on every instruction set.
-
 
 @dataclass(frozen=True)
 class Mixture(Child):
-    """A router, a stack of gated MLPs, and maybe a shared MLP that every token takes.
+    """A router, a stack of MLPs, and maybe a shared MLP that every token takes.
 
     The router's attributes give the rest: whether it normalizes, its groups, biases and scales.
     """
@@ -29,28 +38,29 @@ class Mixture(Child):
     scores: Literal["softmax", "sigmoid"] = "softmax"
     shared: Mlp | None = None
     shared_gate: str | None = None  # a linear layer whose sigmoid weighs the shared MLP
+    up: str = "gate_up_proj"
+    normalizes: bool = True  # unless the router says
+    latent: tuple[str, str] | None = None  # linear layers to the experts' width, and back
 
     def emit_module(self, reader: Reader, module: Any, source: Source, sink: Sink) -> None:
-        router, experts = reader.get(module, self.router), reader.get(module, "experts")
-        x = stable(reader, source, sink, "routed")
-        logits, x = self._inputs(reader, module, x)
-        gate_up = _stack(reader, experts, "gate_up_proj")
-        down = _stack(reader, experts, "down_proj")
-        routing = Routing(
-            reader.get(router, "top_k", None) or reader.get(router, "config.top_k_experts"),
-            self.scores,
-            bool(reader.get(router, "norm_topk_prob", True)),
-            reader.floats(reader.get(router, "e_score_correction_bias", None)),
-            reader.get(router, "num_group", 1),
-            reader.get(router, "topk_group", 1),
-            reader.get(router, "routed_scaling_factor", 1) * sink.scale,
-            reader.floats(reader.get(router, "per_expert_scale", None)),
-        )
+        experts = reader.get(module, "experts")
+        logits, x = self._inputs(reader, module, stable(reader, source, sink, "routed"))
+        stacks = _stack(reader, experts, self.up), _stack(reader, experts, "down_proj")
         limit, alpha = reader.get(experts, "limit", 0), reader.get(experts, "alpha", 0)
         f = "none" if limit else reader.activation(experts, "act_fn")
-        reader.add(
-            Experts(x, logits, sink.buffer, routing, gate_up, down, f, limit, alpha, sink.adds)
-        )
+
+        def run_experts(x: Buffer, to: Sink) -> None:
+            routing = self._routing(reader, module, to.scale)
+            reader.add(Experts(x, logits, to.buffer, routing, *stacks, f, limit, alpha, to.adds))
+
+        if self.latent and type(reader.get(module, self.latent[0])) is not nn.Identity:
+            into, back = (reader.linear(module, path) for path in self.latent)
+            narrow, mixed = (Buffer(name, into.outputs) for name in ("latent", "mixed latent"))
+            write(reader, x, into, Sink(narrow))
+            run_experts(narrow, Sink(mixed))
+            write(reader, mixed, back, sink)
+        else:
+            run_experts(x, sink)
         if self.shared and not self.shared_gate:
             self.shared.emit(reader, module, Source(x), sink._replace(adds=True))
         elif self.shared and self.shared_gate:
@@ -60,6 +70,26 @@ class Mixture(Child):
             operands = Operand(gate), Operand(sink.buffer), result.width
             weighed = Elementwise(*operands, activation="sigmoid", factor=Operand(result))
             reader.add(weighed._replace(scale=sink.scale, adds=True))
+
+    def _routing(self, reader: Reader, module: Any, scale: float) -> Routing:
+        router = reader.get(module, self.router)
+        method = reader.get(router, "topk_method", None)
+        if method == "group_limited_greedy":
+            raise NotCoveredError("ranking groups by their best expert has no kernel")
+        groups = (1 if method else reader.get(router, x, 1) for x in ("num_group", "topk_group"))
+        bias = reader.get(
+            router, "e_score_correction_bias", reader.get(module, "expert_bias", None)
+        )
+        return Routing(
+            reader.get(router, "top_k", None) or reader.get(router, "config.top_k_experts"),
+            self.scores,
+            bool(reader.get(router, "norm_topk_prob", self.normalizes)),
+            reader.floats(bias),
+            next(groups),
+            next(groups),
+            reader.get(router, "routed_scaling_factor", 1) * scale,
+            reader.floats(reader.get(router, "per_expert_scale", None)),
+        )
 
     def _inputs(self, reader: Reader, module: Any, x: Buffer) -> tuple[Buffer, Buffer]:
         """Returns the router's logits and the experts' input."""
@@ -104,7 +134,4 @@ def _logits(reader: Reader, module: Any, x: Buffer) -> Buffer:
 
 def _stack(reader: Reader, experts: Any, name: str) -> Linear:
     weight, bias = reader.get(experts, name), reader.get(experts, f"{name}_bias", None)
-    stack = reader.packed(weight, bias, reader.get(experts, "is_transposed", False))
-    if stack.outputs % _STRIP_ROWS and reader.storage.is_for_core:
-        raise NotCoveredError(f"experts with {stack.outputs} outputs have no kernel")
-    return stack
+    return reader.stack(weight, bias, reader.get(experts, "is_transposed", False))

@@ -9,8 +9,10 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from fewbits.algorithms.methods import quantize
 from fewbits.compat.model_internals import hook_tables, is_output_recorder
 from fewbits.inference.fusion.host import HostModule
+from fewbits.numeric.arithmetic import as_arithmetic
 from fewbits.runtime.steps import (
     Activation,
     Buffer,
@@ -23,10 +25,11 @@ from fewbits.runtime.steps import (
     Weight,
 )
 from fewbits.tensors.core.tensor import Tensor
-from fewbits.tensors.core.weights import is_whole, tile_in_place
+from fewbits.tensors.core.weights import as_weight, is_whole, tile_in_place
 from fewbits.tensors.products.plan import LinearPlan, plan_of
 
 STOCK_PACKAGES = "transformers.", "torch.nn.modules."
+_STRIP_ROWS = 32  # A matrix must be whole strips of its stack, on every instruction set.
 _REQUIRED: Any = object()
 _ACTIVATIONS: dict[str, Activation] = {
     "SiLU": "silu", "SiLUActivation": "silu", "GELUActivation": "gelu", "GELUTanh": "gelu_tanh",
@@ -119,6 +122,8 @@ class Reader:
     is_decoder: whether a host step may stand for a module that needs the cache.
     """
 
+    has_padding = True  # The engine's batches have none.
+
     def __init__(
         self, body: Any, storage: Storage, norm_offset: float, is_decoder: bool, watched: Watched
     ) -> None:
@@ -128,13 +133,14 @@ class Reader:
         self.is_decoder = is_decoder
         self._norm_offset, self._watched, self._adapters = norm_offset, watched, set[nn.Module]()
         self.index, self.steps = 0, Steps()  # the layer that is being read, and its steps so far
+        self.lenders: dict[str, int] = {}  # for each type, the last layer with keys of its own
 
     def add(self, step: Step) -> None:
         self.steps.main.append(step)
 
     def layer_type(self, index: int) -> str:
         kinds = getattr(self.config, "layer_types", None)
-        return str(kinds[index]) if kinds else ""
+        return str(kinds[index]) if kinds and index < len(kinds) else ""
 
     def get(self, module: Any, path: str, default: Any = _REQUIRED) -> Any:
         """Returns the attribute at a dotted path. The empty path is the module itself."""
@@ -168,6 +174,10 @@ class Reader:
             if any(self.get(module, name) for name in rates) and self.get(module, "training"):
                 raise NotCoveredError("dropout is on")
 
+    def require_in_place(self, module: Any) -> None:
+        if self.get(module, "layer_idx", None) not in (None, self.index):
+            raise NotCoveredError("a layer has been moved from its place")
+
     def host(self, module: Any, reason: str, is_stateful: bool = False) -> HostModule:
         before, self.steps, is_stock = self.steps, Steps(), False
         with suppress(NotCoveredError):
@@ -196,7 +206,8 @@ class Reader:
         return Norm(is_centered, weight, bias, epsilon, self._norm_offset)
 
     def activation(self, parent: nn.Module, path: str) -> Activation:
-        name = type(self.get(parent, path)).__name__
+        function = self.get(parent, path)
+        name = "SiLU" if function is nn.functional.silu else type(function).__name__
         if name not in _ACTIVATIONS:
             raise NotCoveredError(f"the activation {name} has no kernel")
         return _ACTIVATIONS[name]
@@ -286,6 +297,31 @@ class Reader:
         outputs, inputs = weight.shape[-2:][:: -1 if is_transposed else 1]
         held = self.storage.weight(weight, is_transposed)
         return Linear(held, self.floats(bias), plan.forward.int8_options, outputs, inputs)
+
+    def stack(self, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool) -> Linear:
+        """Returns a packed stack of matrices, of which a kernel takes one at a time."""
+        if not (self.storage.is_for_core or isinstance(weight, Tensor)):
+            held = self.storage.weight(weight, is_transposed)
+            return Linear(held, bias, None, *held.tensor.shape[-2:])
+        return self._in_strips(self.packed(weight, bias, is_transposed))
+
+    def derived(self, stack: torch.Tensor, source: torch.Tensor, is_int8: bool) -> Linear:
+        """Returns a stack that was rearranged from a weight's values, so that no codes fit it.
+
+        It is rounded to int8 only where the products round their operands to that anyway.
+        """
+        if not self.storage.is_for_core or stack.is_meta:
+            held = Weight(None, None, stack.to(source.device, source.dtype))
+            return self._in_strips(Linear(held, None, None, *stack.shape[1:]))
+        self._require_cpu(source)
+        packed = quantize(stack.float(), "int8:g32" if is_int8 else "fp32")
+        arithmetic = as_arithmetic("int8:g32" if is_int8 else None, None)
+        return self.stack(as_weight(packed, torch.float32, arithmetic), None, False)
+
+    def _in_strips(self, stack: Linear) -> Linear:
+        if stack.outputs % _STRIP_ROWS and self.storage.is_for_core:
+            raise NotCoveredError(f"a stack of matrices with {stack.outputs} outputs has no kernel")
+        return stack
 
     def _require_cpu(self, parameter: torch.Tensor) -> None:
         if (device := self.storage.device(parameter)).type != "cpu":

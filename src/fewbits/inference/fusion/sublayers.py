@@ -154,7 +154,7 @@ class Normed(Sublayer):
     after: str | None = None
 
     def emit(self, reader: Reader, layer: Any, source: Source, sink: Sink) -> None:
-        if self.before:
+        if self.before and type(reader.get(layer, self.before)) is not nn.Identity:
             assert source.norm is None
             source = Source(source.buffer, reader.norm(layer, self.before))
         if not self.after:
@@ -221,18 +221,25 @@ class If(Sublayer):
         self._chosen(reader, layer).emit(reader, layer, source, sink)
 
 
-@dataclass(frozen=True)
-class Unfused(Sublayer):
-    """A sublayer that only transformers' code can run. Without a path, so is its whole layer."""
+class ByType(Sublayer):
+    """Picks a sublayer by the config's type of the layer."""
 
-    name: str
-    path: str | None = None
+    def __init__(self, **choices: Sublayer) -> None:
+        self.choices = choices
 
     def emit(self, reader: Reader, layer: Any, source: Source, sink: Sink) -> None:
-        reason = f"{self.name} has no fused step"
-        if self.path is None:
-            raise NotCoveredError(reason)
-        in_torch(reader, reader.get(layer, self.path), reason, source, sink, True)
+        kind = reader.layer_type(reader.index)
+        self.choices.get(kind, Unfused(f"a {kind} layer")).emit(reader, layer, source, sink)
+
+
+@dataclass(frozen=True)
+class Unfused(Sublayer):
+    """A sublayer that only transformers' code can run, which then runs its whole layer."""
+
+    name: str
+
+    def emit(self, reader: Reader, layer: Any, source: Source, sink: Sink) -> None:
+        raise NotCoveredError(f"{self.name} has no fused step")
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from fewbits.numeric.dtypes import DType, FloatDType, IntDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.rounding import saturates_by_default
 
-LONGEST_HEAD = 512  # The core refuses heads with more dimensions.
+LONGEST_HEAD = 576  # The core refuses heads with more dimensions.
 
 
 @dataclass(frozen=True)

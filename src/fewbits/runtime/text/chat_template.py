@@ -49,17 +49,19 @@ class ChatTemplate:
         *,
         limit: int | None = None,
         opens_reply: bool = True,
+        images: Sequence[tuple[str, str]] = (),
         **variables: object,
     ) -> list[int]:
         """Tokenizes a conversation, by default up to the start of the model's next reply.
 
         limit: A conversation that has far more tokens is refused before it is all tokenized.
+        images: For each image, the token that the template writes, and the text that replaces it.
         variables: These go to the template, as `enable_thinking` does.
         """
         if not self._tokenizer.chat_template:
             raise InputError("this model has no chat template, so it takes only plain text")
         turns, tools = [*map(self._as_turn, messages)], [*tools] if tools else None
-        text = self._render(turns, tools, opens_reply, **variables)
+        text = _expanded(self._render(turns, tools, opens_reply, **variables), images)
         ids = encode(self._tokenizer, text, limit, add_special_tokens=False)
         if tools and not self._shows_tools:
             raise UnshownToolsError("this model's chat template does not show it tools")
@@ -71,7 +73,8 @@ class ChatTemplate:
         if escaped == (turns, tools):
             return ids
         turns, tools = escaped
-        return self.added.encode(self._render(turns, tools, opens_reply, **variables))
+        text = self._render(turns, tools, opens_reply, **variables)
+        return self.added.encode(_expanded(text, images))
 
     @cached_property
     def added(self) -> AddedTokens:
@@ -204,6 +207,16 @@ class ChatTemplate:
 
     def _escaped(self, value: Any, tokens: set[int]) -> Any:
         return _map_strings(lambda text: self.added.escape(text, tokens), value)
+
+
+def _expanded(text: str, images: Sequence[tuple[str, str]]) -> str:
+    done = list[str]()
+    for token, expansion in images:
+        before, found, text = text.partition(token)
+        if not found:
+            raise InputError("this model's chat template leaves images out of the prompt")
+        done += before, expansion
+    return "".join([*done, text])
 
 
 def _map_strings(change: Callable[[str], str], value: Any) -> Any:

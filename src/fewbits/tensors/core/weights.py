@@ -33,6 +33,22 @@ def storage_of(tensor: Tensor) -> Encoded:
     return tensor._cell.encoded
 
 
+def stacked(matrices: Sequence[torch.Tensor], shape: Sequence[int]) -> torch.Tensor:
+    """Puts the rows of matrices one after another. Packed ones stay so, if they are alike."""
+    if len(matrices) == 1:
+        return matrices[0]
+    stored = [storage_of(x).packed() for x in matrices if isinstance(x, Tensor)]
+    first = stored[0] if len(stored) == len(matrices) else None
+    if (
+        not first
+        or {x.format for x in stored} != {first.format}
+        or first.row_parts != [*first.parts]
+    ):
+        return torch.cat([*map(exact_values, matrices)]).view(shape)
+    parts = {name: torch.cat([x.parts[name] for x in stored]) for name in first.parts}
+    return from_storage(Encoded(first.format, tuple(shape), parts))
+
+
 def exact_values(tensor: torch.Tensor) -> torch.Tensor:
     """Returns the values on the CPU, without rounding them to a packed tensor's 16-bit dtype."""
     tensor = tensor.detach()

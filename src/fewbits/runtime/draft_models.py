@@ -1,0 +1,86 @@
+"""The two kinds of draft model: a smaller model, and a model's own prediction head."""
+
+from fewbits.runtime.draft_length import Guess
+from fewbits.runtime.drafts import DraftModel, Guesses, likeliest
+from fewbits.runtime.pages import MOST_GUESSES, CachedSequence
+from fewbits.runtime.prediction import PredictingRunner
+from fewbits.runtime.runner import Chunk, Runner
+from fewbits.runtime.store import MOST_ROWS, Store
+
+
+class SmallerModel(DraftModel):
+    """Has its own memory, in which it follows each text."""
+
+    def __init__(self, runner: Runner, store: Store, context: float) -> None:
+        super().__init__()
+        self._runner, self.store, self._context = runner, store, context
+
+    def _has_room(self, text: Guesses, guesses: int) -> bool:
+        return guesses < text.room and len(text.tokens) + guesses <= self._context
+
+    def _catch_up(self, text: Guesses) -> bool:
+        draft = text.draft or CachedSequence([], len(text.tokens), text.sequence.scope)
+        right = max(0, len(draft.tokens) - MOST_GUESSES - 1)
+        while (
+            right < min(draft.computed, len(text.tokens) - 1)
+            and draft.tokens[right] == text.tokens[right]
+        ):
+            right += 1
+        # Models that share a tokenizer may pad their vocabularies differently, and a draft sees
+        # no image.
+        last = self._runner.vocabulary - 1
+        draft.tokens[right:] = (min(max(0, x), last) for x in text.tokens[right:])
+        if text.draft is None:
+            self.store.open(draft, len(draft.tokens) - 1)
+        elif right < draft.computed:
+            self.store.commit(draft, right)
+        text.draft, unread = draft, draft.tokens[draft.computed : -1]
+        if len(unread) > 1:
+            chunk = Chunk(draft, unread[:MOST_ROWS], 0, False)  # No other reply stalls for long.
+            if self.store.reserve(draft, len(chunk.tokens)):
+                self._runner.run([chunk], self.store.places)
+                self.store.commit(draft, draft.computed + len(chunk.tokens))
+        return len(draft.tokens) - draft.computed <= 2
+
+    def _has_memory(self, text: Guesses) -> bool:
+        assert text.draft is not None
+        return self.store.reserve(text.draft, len(text.draft.tokens) - text.draft.computed)
+
+    def _guess(self, texts: list[Guesses], vocabulary: int) -> list[Guess]:
+        chunks = [
+            Chunk(x, x.tokens[x.computed :], 1, True, len(x.tokens) - len(text.tokens) + 1)
+            for text in texts
+            if (x := text.draft)
+        ]
+        found = [likeliest(x[:vocabulary]) for x in self._runner.run(chunks, self.store.places)]
+        for (draft, *_), guess in zip(chunks, found, strict=True):
+            self.store.commit(draft, len(draft.tokens))
+            draft.tokens.append(guess.token)
+        return found
+
+    def close(self, text: Guesses) -> None:
+        if text.draft:
+            self.store.close(text.draft)
+
+
+class PredictionHead(DraftModel):
+    """Runs in the memory of the model that it guesses for."""
+
+    def __init__(self, runner: PredictingRunner, store: Store) -> None:
+        super().__init__()
+        self._runner, self._store = runner, store
+
+    def _catch_up(self, text: Guesses) -> bool:
+        text.chain = [], self._runner.hidden_before(text.sequence)
+        return True
+
+    def _has_memory(self, text: Guesses) -> bool:
+        return self._store.reserve(text.sequence, len(text.chain[0]) + 1)
+
+    def _guess(self, texts: list[Guesses], vocabulary: int) -> list[Guess]:
+        asked = [(text.sequence, *text.chain) for text in texts]
+        logits, tokens, states = self._runner.guess(asked, self._store.places)
+        found = [likeliest(row, tokens) for row in logits]
+        for text, guess, state in zip(texts, found, states, strict=True):
+            text.chain = [*text.chain[0], guess.token], state
+        return found
