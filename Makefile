@@ -4,7 +4,7 @@ MAKEFLAGS += -j2
 VENV := .venv
 BIN := $(VENV)/bin
 CORE := $(shell find csrc -name '*.h' -o -name '*.cpp')
-CXX_SOURCES := $(CORE) $(shell find tests -name '*.h' -o -name '*.cpp')
+CXX_SOURCES := $(CORE) $(shell find tests benchmarks -name '*.h' -o -name '*.cpp')
 
 .PHONY: install demo test test-all check format benchmarks instruction-sets llama-cpp gpu \
 	sanitizers fuzz stress peers stubs like ollama lm-eval docs

@@ -3,12 +3,17 @@ import json
 import os
 import signal
 import sys
+from contextlib import redirect_stdout
 from unittest import mock
 
 import pytest
 from tiny import byte_tokenizer
+from vision_models import asked, picture, save_tiny_vlm
 
+import fewbits as fb
+from fewbits.checkpoints.images import load_processor
 from fewbits.cli.commands import chat
+from fewbits.cli.render.terminal import print_piece
 from fewbits.inference import conversation as replies
 
 
@@ -94,3 +99,32 @@ def test_a_float_model_says_how_to_quantize_it(run, tiny_folder):
     arguments = "generate", tiny_folder, "Hi", "--max-new-tokens", 1
     assert "is not quantized, and runs as it is" in run(*arguments)[2]
     assert "fewbits quantize" not in run(*arguments, "--weights", "int8")[2]
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "gemma3", "qwen3_5"])
+@pytest.mark.parametrize("weights", [(), ("--weights", "int8", "--compute", "fp32")])
+def test_both_commands_show_images(run, stdin, kind, weights):
+    model = save_tiny_vlm("vlm", kind)
+    for seed, name in enumerate(["a photo.PNG", "b.png"]):
+        picture(seed).save(name)
+    options = *weights, "--max-new-tokens", 8
+    _, out, _ = run("generate", "vlm", "What?", "--image", "a photo.PNG", "--image", "b.png", *options)
+    processor = load_processor("vlm")
+    inputs = asked(processor, picture(0), picture(1), question="What?")
+    model = fb.quantize_model(model, fb.Recipe("int8", compute=None)) if weights else model
+    ids = model.generate(**inputs, max_new_tokens=8)[0, inputs["input_ids"].shape[1] :]
+    with redirect_stdout(expected := io.StringIO()):
+        print_piece(processor.tokenizer.decode(ids, skip_special_tokens=True))
+    assert out == expected.getvalue() + "\n"
+    stdin(b"/image 'a photo.PNG'\r\n/IMAGE b.png\nWhat?\n")
+    assert run("chat", "vlm", *options)[:2] == (0, out + "\n")
+
+
+def test_an_image_that_cannot_be_shown_is_named(run, stdin, tiny_folder):
+    picture().save("a.png")
+    for image, cause in ("none.png", "no file none.png"), ("a.png", "has no vision tower"):
+        status, _, err = run("generate", tiny_folder, "Hi", "--image", image)
+        assert (status != 0, cause in err) == (True, True)
+        stdin(f"/image {image}\nHi\n".encode())
+        status, _, err = run("chat", tiny_folder)
+        assert (status != 0, cause in err) == (True, True)

@@ -400,15 +400,16 @@ void check_decoder(const Type& type) {
     const Routing routing{experts, experts, Routing::Scores::softmax, true, nullptr, 1, 1,
                           1,       nullptr};
     const Experts mixture{
-        4, 5, 0,   routing, product(gate_up, {}, {}), product(stack, {}, {}), Activation::silu,
-        0, 0, true};
+        4, 5, 0,    routing, product(gate_up, {}, {}), product(stack, {}, {}), Activation::silu,
+        0, 0, true, true};
     steps.insert(steps.end(), {{Step::Kind::Elementwise, &gelu},
                                {Step::Kind::Dense, &logits},
                                {Step::Kind::Experts, &mixture}});
 
     Bytes codes(2 * kv_heads * capacity * dims * 4), scales(codes.size()), mask(capacity, 1);
     mask[0] = mask[40] = 0;
-    const Page page{format, codes.data(), scales.data(), 1, kv_heads, capacity}, *pages = &page;
+    const Page page{format, codes.data(), scales.data(), 1, kv_heads, capacity, true},
+        *pages = &page;
     const PageTable table{&pages, 0, true};
     const Place place{0, 0};
     const std::vector<int32_t> span_of_row(capacity);
@@ -419,16 +420,61 @@ void check_decoder(const Type& type) {
       const Context context{&length,
                             {mask.data(), 0, 0, length, false},
                             {},
-                            {&turns[past], &turns[past + 1], tokens, 1, 20}};
+                            {&turns[past], &turns[past + 1], tokens, 1, 20},
+                            nullptr};
       const Span span{0, tokens, 0, 0};
       const int decodes = tokens == 1;
       float* const buffers[6] = {&hidden[past * width]};
       k.run_program({steps.data(), int(steps.size()), widths, 6},
                     {&span, span_of_row.data(), 1, tokens, decodes, decodes, true, buffers, &table,
-                     &place, &context},
+                     &place, &context, nullptr},
                     1);
     }
     return hidden;
+  });
+}
+
+// Checks a convolution and a scan: a prompt that ends in three guesses, and a pass that keeps two.
+void check_recurrence(bool is_delta) {
+  constexpr int heads = 4, key_dims = 24, dims = 112, taps = 4, tokens = 21;
+  constexpr int keys = 2 * key_dims, width = 2 * keys + heads * dims;
+  const Floats weight = noise(width * taps, 0.5f, 1), rates = noise(3 * heads, 1, 2);
+  const Convolve convolve{{0}, {1}, width, taps, 0, weight.data(), weight.data(), Activation::silu};
+  const Scan scan{{1, 0, key_dims},
+                  {1, keys, key_dims},
+                  {1, 2 * keys, dims},
+                  {0, 0, 1},
+                  is_delta ? Operand{0, heads, 1} : Operand{},
+                  2,
+                  1,
+                  heads,
+                  2,
+                  key_dims,
+                  dims,
+                  &rates[0],
+                  &rates[heads],
+                  is_delta ? nullptr : &rates[2 * heads],
+                  0,
+                  2};
+  const Step steps[] = {{Step::Kind::Convolve, &convolve}, {Step::Kind::Scan, &scan}};
+  compare(is_delta ? "the gated delta rule" : "Mamba-2", 1e-4, [&](const Kernels& k) {
+    Floats x = noise(tokens * width, 1, 3), out(tokens * heads * dims), inputs(taps * width),
+           state(heads * key_dims * dims), input_log(3 * width),
+           log(3 * heads * (key_dims + dims + 1));
+    float *const states[] = {inputs.data(), state.data()}, *const logs[] = {input_log.data(),
+                                                                            log.data()};
+    const int64_t widths[] = {width, width, heads * dims};
+    const std::vector<int32_t> span_of_row(tokens);
+    for (const int first : {0, tokens - 1}) {
+      const Span span{0, first ? 1 : tokens - 1, 0, 0};
+      const Recurrence recurrence{states, logs, first ? 2 : 0, first ? 0 : 3};
+      float* const buffers[] = {&x[first * width], nullptr, &out[first * heads * dims]};
+      k.run_program({steps, 2, widths, 3},
+                    {&span, span_of_row.data(), 1, span.tokens, 0, 0, true, buffers, nullptr,
+                     nullptr, nullptr, &recurrence},
+                    1);
+    }
+    return out;
   });
 }
 
@@ -491,6 +537,7 @@ int main(int count, char** arguments) {
     for (const Type& type : every_type()) check_linear(type, {16});
     for_each_scaling(check_linear);
     for (int bits = 2; bits <= 5; ++bits) check_trellis(bits);
+    check_recurrence(false), check_recurrence(true);
     check_accumulators();
     check_optimizer();
   }

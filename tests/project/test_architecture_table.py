@@ -10,6 +10,7 @@ import pytest
 from architectures import DECODERS, ENCODERS, EXACT, HYBRIDS, encoder, quantized
 from gguf_models import NAMES, float_model
 from tiny import byte_tokenizer, vision_language_model
+from vision_models import KINDS, tiny_vlm
 
 import fewbits as fb
 from fewbits.errors import InputError
@@ -20,15 +21,16 @@ from fewbits.workflows.targets import TARGETS
 
 PAGE = Path(__file__).parents[2] / "docs/architectures.md"
 HEADER = (
-    "| Architecture | Fused | To GGUF | To compressed-tensors | Tried on |\n|---|---|---|---|---|\n"
+    "| Architecture | To GGUF | To compressed-tensors | Tried on |\n|---|---|---|---|\n"
 )
 # The trained models that benchmarks/ or the tests run.
 REAL = {
-    "llama": "SmolLM2",
+    "llama": "SmolLM2, SmolVLM-256M",
     "gpt2": "GPT-2",
     "gpt_neox": "pythia-160m",
     "granitemoe": "Granite 3.1 1b-a400m",
     "bert": "all-MiniLM-L6-v2",
+    "modernbert": "ModernBERT-base",
     "whisper": "Whisper tiny",
     "t5": "t5-small",
 }
@@ -40,7 +42,8 @@ def small_model(folder):
             return quantized(kind, **changes | {"vocab_size": 600})
     if (name := folder.replace("_", "-")) in ENCODERS:
         return encoder(name)[0]
-    return fb.quantize_model(vision_language_model(folder), EXACT, "nearest")
+    model = tiny_vlm(folder)[0] if folder in KINDS else vision_language_model(folder)
+    return fb.quantize_model(model, EXACT, "nearest")
 
 
 def exports(model, kind):
@@ -66,9 +69,8 @@ def table():
             model = small_model(folder)
             path = describe_path(model)
             kinds = "Yes" if folder in in_gguf else "No", exports(model, "compressed-tensors")
-        assert path.startswith("fused")
-        left = path.partition(": ")[2].removesuffix(" has no fused step")
-        cells = f"`{folder}`", f"All but {left}" if left else "All layers", *kinds
+        assert path == "fused blocks"
+        cells = f"`{folder}`", *kinds
         rows.append(f"| {' | '.join(cells)} | {REAL.get(folder, 'Random weights')} |\n")
     return HEADER + "".join(rows)
 

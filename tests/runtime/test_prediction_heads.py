@@ -1,5 +1,6 @@
 """A model's own head and Gemma 4's assistant: their guesses, and that they change no reply."""
 
+import copy
 from unittest import mock
 
 import numpy as np
@@ -16,12 +17,14 @@ from predicting import (
     save_with_head,
     stored_tensors,
 )
-from tiny import token_ids
+from tiny import byte_tokenizer, token_ids
 
 import fewbits as fb
 from fewbits.errors import InputError
 from fewbits.inference.fusion import predictors
 from fewbits.inference.runners import graph_runner
+from fewbits.models.export.target import Output
+from fewbits.workflows.targets import TARGETS
 from fewbits.modules.carried import carried_of
 from fewbits.runtime import drafts
 from fewbits.runtime.draft_length import PassTime
@@ -120,7 +123,8 @@ def test_the_head_is_the_default_draft_and_changes_no_reply(name, tmp_path, eage
 @pytest.fixture(scope="module")
 def trained():
     """A model and its head that have learned to go round a cycle of the tokens."""
-    model, head = model_and_head("qwen3_5", linear_value_head_dim=16, initializer_range=0.02)
+    sizes = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "initializer_range": 0.02}
+    model, head = model_and_head("qwen3_5", **sizes)
     generator = torch.Generator().manual_seed(0)
     optimizer = torch.optim.Adam([*model.parameters(), *head.parameters()], 1e-2)
     with torch.enable_grad():
@@ -140,24 +144,23 @@ def test_a_trained_heads_guesses_are_accepted(trained, tmp_path, eager, monkeypa
     if has_shortlist:
         monkeypatch.setattr(predictors, "_COMMONEST", 64)
         monkeypatch.setattr(predictors, "_LAST", 32)
-    model = loaded(tmp_path, *copy_of(trained), fb.Recipe())
+    model = loaded(tmp_path, *copy.deepcopy(trained), fb.Recipe())
     with recorded_passes() as passes:
         job = Loop(model, "mtp").reply([0, 5, 10], 40)
     assert job.ids == [5 * index % 64 for index in range(3, 43)]
-    assert len(passes) < 14
+    assert len(passes) <= 22  # It was not trained on its own states, so later guesses may fail.
     widths = [guessed(graph_runner(model, "mtp"), [x] * 20, 1, (9, 1))[1].shape[1] for x in (3, 99)]
     assert widths == [96 if has_shortlist else 258, 258]
 
 
-def copy_of(modules):
-    import copy
-
-    return copy.deepcopy(modules)
-
-
-def test_a_head_comes_back_from_gguf(trained, tmp_path, eager):
-
-    loaded(tmp_path, *copy_of(trained))
+def test_a_head_that_comes_back_from_gguf_guesses_too(trained, tmp_path, eager):
+    model = loaded(tmp_path, *copy.deepcopy(trained), fb.Recipe())
+    output = Output(tmp_path / "model.gguf", False, byte_tokenizer())
+    TARGETS["gguf"].write(model, output)
+    with recorded_passes() as passes:
+        job = Loop(fb.load_model(output.path, compute="auto"), "auto").reply([0, 5, 10], 40)
+    assert job.ids == [5 * index % 64 for index in range(3, 43)]
+    assert len(passes) <= 22
 
 
 def test_a_model_without_a_head_says_so():

@@ -31,7 +31,7 @@ def model():
     return build("qwen3_5")
 
 
-def assert_guesses_leave_no_trace(runner):
+def assert_guesses_leave_no_trace(runner, tolerance=0):
     def decoded(plan):
         store, found = Store(runner), []
         store.open(sequence := CachedSequence(TEXT, 5), 0)
@@ -41,7 +41,7 @@ def assert_guesses_leave_no_trace(runner):
             chunk = Chunk(sequence, tokens, len(tokens), sequence.computed > 0, revocable)
             found += runner.run([chunk], store.places)[:right].tolist()
             store.commit(sequence, sequence.computed + right)
-        return found
+        return torch.tensor(found)
 
     # The last three passes add to the log without committing, as a draft's do.
     plan = [
@@ -54,7 +54,7 @@ def assert_guesses_leave_no_trace(runner):
         (2, 2, 6),
         (1, 0, 0),
     ]
-    assert decoded(plan) == decoded([(1, 0, 0)] * 27)
+    torch.testing.assert_close(decoded(plan), decoded([(1, 0, 0)] * 27), rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize("name", MIXERS)
@@ -66,7 +66,7 @@ def test_guesses_that_are_taken_back_leave_no_trace(name, native_isa):
 def test_they_leave_none_in_the_interpreter(name, monkeypatch):
     model = build(name, EXACT)
     monkeypatch.setenv("FEWBITS_ISA", "reference")
-    assert_guesses_leave_no_trace(graph_runner(model))
+    assert_guesses_leave_no_trace(graph_runner(model), 1e-5)
 
 
 @pytest.mark.parametrize("name", MIXERS)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from architectures import DECODERS, HYBRIDS
 from tiny import tiny_model, token_ids, vision_language_model
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -24,7 +25,9 @@ ODD_CONFIGS = [
     ("qwen2", {"hidden_act": "swish"}),
     ("mistral", {"hidden_act": "relu"}),
     ("llama", {"head_dim": 24}),
-    ("llama", {"head_dim": 528}),
+    ("llama", {"head_dim": 592}),
+    DECODERS["deepseek_v3"],
+    HYBRIDS["qwen3_next"],
     ("llama", {"mlp_bias": True, "intermediate_size": 75}),
     ("llama", {"is_causal": False}),
     ("llama", {"output_hidden_states": True}),
@@ -98,6 +101,21 @@ def test_weights_and_cache_are_those_of_a_real_run(estimate, kind, types):
     assert roles.pop("KV cache") == sum(part.nbytes for layer in parts for part in layer)
     assert roles.pop("activations") > 0
     assert sum(roles.values()) == sum(parameter.nbytes for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h", "lfm2", "glm4_moe_lite", "gemma4"])
+def test_states_and_latent_caches_are_those_of_a_real_run(estimate, name):
+    kind, changes = (DECODERS | HYBRIDS)[name]
+    model = tiny_model(kind, **changes)
+    _, roles = estimate(model, "--context", 100, "--batch", 3, "--kv-cache", "int8")
+    fb.quantize_model(model, fb.Recipe(kv_cache="int8"))
+    with torch.no_grad():
+        layers = model(token_ids(3, 100))[CACHE].layers
+    packed = (part for layer in layers for part in getattr(layer, "stored", None) or ())
+    assert roles["KV cache"] == sum(part.nbytes for part in packed)
+    tables = (getattr(x, name, {}) for x in layers for name in ("conv_states", "recurrent_states"))
+    states = (state for table in tables for state in table.values() if state is not None)
+    assert roles.get("recurrent state", 0) == sum(state.nbytes for state in states)
 
 
 def assert_the_path_is_foreseen(kind, changes, types):

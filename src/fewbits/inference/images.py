@@ -140,7 +140,7 @@ class RecentPrompts:
         digest = xxhash.xxh3_64()
         for name, value in others.items():
             values = torch.as_tensor(value).cpu().contiguous()
-            digest.update(repr((name, values.shape, values.dtype)))
+            digest.update(repr((name, values.shape, values.dtype)).encode())
             digest.update(values.flatten().view(torch.uint8).numpy())
         # The runner is replaced whenever the model changes.
         wanted = graph_runner(self._model), digest.intdigest()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from fewbits.inference.block_scan import BLOCK, scan_block, updated
 from fewbits.runtime.batch import Batch
 from fewbits.runtime.pages import PAGE
 from fewbits.runtime.runner import pieces
@@ -232,42 +233,30 @@ class _Pass:
             log[: len(later)] = later
 
     def scan(self, step: Scan) -> None:
-        queries, keys = (
-            self._pieces(each, step.key_heads, step.key_dims).float() for each in step[:2]
-        )
-        if step.strengths:
-            queries, keys = (x * (x.square().sum(-1, True) + 1e-6).rsqrt() for x in (queries, keys))
-            queries = queries * step.key_dims**-0.5
-        queries, keys = (
-            x.repeat_interleave(step.heads // step.key_heads, 1) for x in (queries, keys)
-        )
-        values = self._pieces(step.values, step.heads, step.value_dims).float()
-        times = self._pieces(step.time_steps, step.heads, 1).float() + step.time_bias[:, None]
-        times = F.softplus(times).clamp(step.least_step, step.most_step)
-        decays = (-step.log_rates.float().exp()[:, None] * times).exp()
-        gains = (
-            self._pieces(step.strengths, step.heads, 1).float().sigmoid()
-            if step.strengths
-            else times
+        operands = (
+            *(self._pieces(each, step.key_heads, step.key_dims) for each in step[:2]),
+            self._pieces(step.values, step.heads, step.value_dims),
+            *(self._pieces(each, step.heads, 1) for each in step[3:5] if each),
         )
         out = self._rows(step.output).unflatten(1, (step.heads, -1))
+        sizes = [step.key_dims, step.value_dims, 1]
         for rows, state, log, replayed, committed in self._recurrences(step.layer):
-            now = state.clone()
-            for index, row in enumerate(range(rows.start - replayed, rows.stop)):
-                if index < replayed:
-                    key, change, decay = log[index].split([step.key_dims, step.value_dims, 1], 1)
+            now, done = state.clone(), 0
+            while done < replayed + rows.stop - rows.start:
+                row, count = rows.start + done - replayed, 1
+                if done < replayed:
+                    update = log[done, :, None].split(sizes, -1)
                 else:
-                    key, change, decay = keys[row], values[row], decays[row]
-                    known = decay * (now * key[..., None]).sum(1) if step.strengths else 0
-                    change = gains[row] * (change - known)
-                now = decay[..., None] * now + key[..., None] * change[:, None]
-                if index + 1 == committed:
+                    if row >= self._decode_rows:
+                        count = max(1, min(BLOCK, committed - done))
+                    block = (x[row : row + count].transpose(0, 1).float() for x in operands)
+                    result, update = scan_block(step, now, *block)
+                    out[row : row + count] = result.transpose(0, 1)
+                now = updated(now, *update)
+                if (done := done + count) == committed:
                     state[:] = now
-                elif index >= committed:
-                    log[index - committed] = torch.cat([key, change, decay], 1)
-                if index >= replayed:
-                    skipped = 0 if step.skips is None else step.skips[:, None] * values[row]
-                    out[row] = (now * queries[row, ..., None]).sum(1) + skipped
+                elif done > committed:
+                    log[done - 1 - committed] = torch.cat(update, -1)[:, 0]
 
     def experts(self, step: Experts) -> None:
         x, out = self._rows(step.source), self._rows(step.output)

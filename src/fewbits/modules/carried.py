@@ -17,8 +17,8 @@ from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.recipes import Recipe
 from fewbits.tensors.core.tensor import Tensor
 
-# Nothing runs these tensors, so they can be neither calibrated nor measured. This format loses
-# next to nothing without either, and is GGUF's Q8_0.
+# These tensors are neither calibrated nor measured. This format loses next to nothing without
+# either, and is GGUF's Q8_0.
 _GROUP = 32
 CARRIED_FORMAT = as_format(f"int8:g{_GROUP}")
 _ATTRIBUTE = "fewbits_carried"

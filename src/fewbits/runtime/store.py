@@ -120,7 +120,7 @@ class Store:
         A snapshot at its end then serves a prompt that differs in those. That is the usual case,
         since templates open a reply in one way, and show it in the history in another.
         """
-        is_near = self.shares and length <= sequence.prompt_length
+        is_near = self.shares and self._alignment == 1 and length <= sequence.prompt_length
         return is_near * max(0, length + MOST_GUESSES - sequence.prompt_length)
 
     def reserve(self, sequence: CachedSequence, tokens: int) -> bool:

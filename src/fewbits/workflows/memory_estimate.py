@@ -18,8 +18,9 @@ from fewbits.errors import InputError
 from fewbits.evaluation.size_breakdown import CARRIED
 from fewbits.execution.batches import is_causal, longest_context, text_config
 from fewbits.inference.adapter import predict_path
-from fewbits.inference.fusion.coverage import FUSED, unfused
-from fewbits.inference.fusion.reader import Storage
+from fewbits.inference.fusion.architectures import architecture_of
+from fewbits.inference.fusion.coverage import FUSED, Coverage, unfused
+from fewbits.inference.fusion.reader import NotCoveredError, Storage, Watched
 from fewbits.inference.kv_cache import cache_layers
 from fewbits.inference.packed_layer import ATTENTION_LAYERS, capacity
 from fewbits.kernels.backends import cpu_backend
@@ -38,7 +39,7 @@ from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.checks import check_recipe
 from fewbits.quantization.packing import packed_formats
 from fewbits.quantization.unmeasured import at_risk, with_safe_format
-from fewbits.runtime.steps import Weight
+from fewbits.runtime.steps import Attend, Buffer, Heads, Host, Operand, Recurrent, Scan, Step, Weight
 from fewbits.runtime.store import MOST_ROWS
 from fewbits.tensors.products.operands import OperandType
 from fewbits.tensors.products.plan import LinearPlan, has_integer_kernel, plan_linear
@@ -157,21 +158,13 @@ class Estimator:
         self.is_fused = self.path == FUSED
         if self.is_decoder:
             self._text_refs = _text_refs(skeleton, self._refs)
-            self._read_sizes()
+            self._read_sizes(_steps_of(skeleton))
         held = *self._weight_shares(), *_pipeline_shares(skeleton), *carried
         self._fixed = [*held, *self._training_shares()]
 
-    def _read_sizes(self) -> None:
+    def _read_sizes(self, steps: list[Step]) -> None:
         config = self._config
-        if getattr(config, "kv_lora_rank", None):
-            raise InputError(f"fewbits cannot estimate the latent attention of {config.model_type}")
-        layers = cache_layers(config)
-        if any(type(layer) not in ATTENTION_LAYERS for layer in layers):
-            raise InputError(
-                f"fewbits estimates decoders with keys in every layer, not {config.model_type}"
-            )
-        self._layers = len(layers)
-        self._sliding_windows = [getattr(layer, "sliding_window", None) for layer in layers]
+        self._layers: int = config.num_hidden_layers
         self._hidden: int = config.hidden_size
         self._heads: int = config.num_attention_heads
         self._vocabulary: int = config.vocab_size
@@ -184,6 +177,26 @@ class Estimator:
         sizes = (getattr(config, name, None) for name in names)
         self._inner: int = next(filter(None, sizes), 4 * self._hidden)
         self._is_gated = any("gate" in ref.name for ref in self._text_refs)
+        self._attention = [x for x in steps if isinstance(x, Attend)] if steps else self._guessed()
+        recurrent = [step for step in steps if isinstance(step, Recurrent)]
+        self._recurrent_values = sum(math.prod(step.state_shape) for step in recurrent)
+        self._scanned_values = sum(math.prod(x.state_shape) for x in steps if isinstance(x, Scan))
+        if self._state and (recurrent or getattr(config, "kv_lora_rank", None)):
+            raise InputError(f"fewbits estimates only inference for {config.model_type}")
+
+    def _guessed(self) -> list[Attend]:
+        """Returns the attention of a model that is not in the table of architectures."""
+        config, layers = self._config, cache_layers(self._config)
+        if getattr(config, "kv_lora_rank", None):
+            raise InputError(f"fewbits cannot estimate the latent attention of {config.model_type}")
+        if any(type(layer) not in ATTENTION_LAYERS for layer in layers):
+            raise InputError(
+                f"fewbits estimates listed decoders, and those with keys in every layer; not "
+                f"{config.model_type}"
+            )
+        some, heads = Operand(Buffer("", 0)), Heads(self._heads, self._kv_heads, self._dims)
+        windows = (getattr(layer, "sliding_window", None) for layer in layers)
+        return [Attend(heads, some, some, some, None, window=window) for window in windows]
 
     def _stored_bytes(self, ref: ParameterRef) -> int:
         format = self._formats.get(ref.name)
@@ -235,17 +248,21 @@ class Estimator:
         if self._state:
             return [*self._fixed, Share("activations", dtype, self._saved_bytes(context * batch))]
         activations = Share("activations", dtype, self._prefill_bytes(context, batch))
-        return [*self._fixed, self._cache_share(context, batch), activations]
+        states = [Share("recurrent state", "float32", 4 * batch * self._recurrent_values)]
+        cache = self._cache_share(context, batch), *(states if self._recurrent_values else ())
+        return [*self._fixed, *cache, activations]
 
     def _cache_share(self, context: int, batch: int) -> Share:
         format = self._recipe.kv_cache or as_format(self._activations)
-        row = sum(part.nbytes for part in cache_codec(format, self._dims).empty((), _META))
         # transformers' own cache keeps a view of the whole prompt, even under a sliding window.
         is_ours = self._recipe.kv_cache or self.is_fused
         at_once = min(context, MOST_ROWS) if self.is_fused else context
-        rooms = (capacity(format, context, window, at_once) for window in self._sliding_windows)
-        tokens = sum(rooms) if is_ours else self._layers * context
-        return Share("KV cache", str(format), 2 * batch * self._kv_heads * tokens * row)
+        total = 0
+        for step in self._attention:
+            tokens = capacity(format, context, step.window, at_once) if is_ours else context
+            row = sum(cache_codec(format, step.heads.dims).row_bytes)
+            total += (bool(step.keys) + bool(step.values)) * step.heads.keys * tokens * row
+        return Share("KV cache", str(format), batch * total)
 
     def _prefill_bytes(self, context: int, batch: int) -> int:
         """Returns the peak of the activations during the prefill of a whole context."""
@@ -278,8 +295,10 @@ class Estimator:
             if ref.kind == "experts":
                 count = count // ref.parts * getattr(self._config, "num_experts_per_tok", ref.parts)
             weights += 2 * count
-        attended = sum(min(context, window or context) for window in self._sliding_windows)
-        attention = 4 * self._heads * self._dims * attended
+        attention = 6 * self._scanned_values + sum(
+            4 * x.heads.queries * x.heads.dims * min(context, x.window or context)
+            for x in self._attention
+        )
         if not self._state:
             return weights + attention
         if rank := self._rank:  # Frozen weights pass gradients on, but get none.
@@ -294,6 +313,18 @@ class Estimator:
             return sum(share.bytes for share in self.shares(context, batch))
 
         return bisect_right(range(1, (self.longest or _MOST_CONTEXT) + 1), memory, key=total)
+
+
+def _steps_of(skeleton: Any) -> list[Step]:
+    """Returns the steps of a listed decoder, if they show all that it keeps for a sequence."""
+    if not (architecture := architecture_of(body := skeleton.get_decoder())):
+        return []
+    with suppress(NotCoveredError):
+        coverage = Coverage(body, architecture, Storage(False), Watched())
+        steps = [step for each in coverage.fused.values() for step in each.main]
+        if not (coverage.reasons or any(isinstance(x, Host) and x.is_stateful for x in steps)):
+            return steps
+    return []
 
 
 def _pipeline_shares(skeleton: Any) -> list[Share]:
