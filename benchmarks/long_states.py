@@ -33,7 +33,9 @@ def _decoded(model: object, tokens: list[int]) -> torch.Tensor:
 def _with_decoded_weights(original: torch.nn.Module, model: torch.nn.Module) -> torch.nn.Module:
     plain, values = copy.deepcopy(original), dict(model.named_parameters())
     for name, weight in plain.named_parameters():
-        weight.copy_(values[name].dequantize() if isinstance(values[name], fb.Tensor) else values[name])
+        weight.copy_(
+            values[name].dequantize() if isinstance(values[name], fb.Tensor) else values[name]
+        )
     return plain
 
 
@@ -47,7 +49,10 @@ def main(keep: Path) -> None:
     print_header("Model", "Perplexity", "Engine in float32", "Engine in int8", "Quantizing in all")
     for name in CONFIGS:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder := trained(keep, name))
-        ids, original = texts.prose(tokenizer, windows=8).view(1, -1)[:, :_TOKENS], fb.load_model(folder)
+        ids, original = (
+            texts.prose(tokenizer, windows=8).view(1, -1)[:, :_TOKENS],
+            fb.load_model(folder),
+        )
         before = original(ids, labels=ids, use_cache=False)
         calibration, cells = texts.prose(tokenizer, "valid", 8), []
         for compute in None, "auto":

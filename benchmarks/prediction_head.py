@@ -27,7 +27,10 @@ class _Steps:
 
     def __init__(self, model: object, guesses: int) -> None:
         self._runner, self._guesses = graph_runner(model, "mtp" if guesses else None), guesses
-        self._store, self._sequence = Store(self._runner), CachedSequence([*range(_PROMPT)], _PROMPT)
+        self._store, self._sequence = (
+            Store(self._runner),
+            CachedSequence([*range(_PROMPT)], _PROMPT),
+        )
         self._store.open(self._sequence, 0)
         self._run(self._sequence.tokens[:-1], False)
 
@@ -44,7 +47,9 @@ class _Steps:
             guesses, hidden = [], self._guesses and runner.hidden_before(sequence)
             for _ in range(self._guesses):
                 store.reserve(sequence, len(guesses) + 1)
-                (logits,), tokens, (hidden,) = runner.guess([(sequence, guesses, hidden)], store.places)
+                (logits,), tokens, (hidden,) = runner.guess(
+                    [(sequence, guesses, hidden)], store.places
+                )
                 guesses.append(likeliest(logits, tokens).token)
             self._run([sequence.tokens[-1], *guesses], True)
 
@@ -68,7 +73,10 @@ def _acceptance(keep: Path) -> None:
         return accepts(drafter, text, token)
 
     prompts = windows(windows=16)[:, :64]
-    with mock.patch.object(Drafter, "accepts", counted), mock.patch.object(Guesses, "look_up", return_value=[]):
+    with (
+        mock.patch.object(Drafter, "accepts", counted),
+        mock.patch.object(Guesses, "look_up", return_value=[]),
+    ):
         drafted = [fb.generate(model, prompt, 64, draft="mtp") for prompt in prompts]
     assert all(map(torch.equal, drafted, (fb.generate(model, x, 64, draft=None) for x in prompts)))
     print(f"\nThe small trained head was right in {sum(outcomes)} of its {len(outcomes)} guesses.")

@@ -40,7 +40,9 @@ def _row(keep: Path, name: str) -> list[str]:
 
     with ExitStack() as stack:
         for setting in "flash", "no flash", "no repack":
-            enter((_THEIRS, setting), stack.enter_context(Peer(path, 2 * SHORT, *SETTINGS[setting])))
+            enter(
+                (_THEIRS, setting), stack.enter_context(Peer(path, 2 * SHORT, *SETTINGS[setting]))
+            )
         for setting in ("repack", "no repack") if ik_peer.CHECKOUT else ():
             try:
                 peer = ik_peer.IkPeer(path, 2 * SHORT, setting == "repack")
@@ -50,7 +52,9 @@ def _row(keep: Path, name: str) -> list[str]:
         times = token_times(rivals, _TURNS)
     cells, best = [], {}
     for engine in "fewbits", _THEIRS, _FORK:
-        own = [(SHORT / first, 1 / step) for key, (first, step) in times.items() if key[0] == engine]
+        own = [
+            (SHORT / first, 1 / step) for key, (first, step) in times.items() if key[0] == engine
+        ]
         best[engine] = [*map(max, zip(*own, strict=True))] or [0, 0]
         cells.append(" / ".join(map(rate, best[engine])) if own else absence)
     better = map(max, best[_THEIRS], best[_FORK])

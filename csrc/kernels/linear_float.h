@@ -184,6 +184,7 @@ __attribute__((noinline)) void multiply_tiles(const F32* slice, int cols, const 
 
 class FloatKernel {
  public:
+  static constexpr bool kIsInteger = false;
   static constexpr int kRows = kFloatRows;
 
   FloatKernel(int64_t cols, int64_t rows, FloatRounding rounding)

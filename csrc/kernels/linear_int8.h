@@ -15,6 +15,8 @@ constexpr int64_t kMaxSpanChunks = 1024;         // 2^15 columns * 255 * 128 fit
 
 // From this many activation rows on, it pays to unpack a strip to bytes once for all of them.
 constexpr int kMinRowsToUnpack = 24;
+// It pays sooner for codes that take long to decode, as when an expert gets only a few rows.
+constexpr int kMinRowsToUnpackSlowCodes = 9;
 
 // A byte reader returns a quad of weights of at most kBits bits, in the form that `Dot` takes. It
 // reads from what `open` makes of the address of one panel's part of a chunk, and the chunk's
@@ -25,6 +27,8 @@ struct ByteTraits {
                        kPanelBytes = sizeof(U32);
   static constexpr bool kIsInCache = false;
   using Weights = typename Dot<ValueBits>::Weights;
+  // Without VNNI, a byte has to be split in two.
+  static constexpr bool kIsSlow = sizeof(Weights) > sizeof(U32);
   static FEWBITS_INLINE const uint8_t* open(const uint8_t* chunk, int64_t) { return chunk; }
 };
 
@@ -47,6 +51,7 @@ struct TableBytes : ByteTraits<Bits, ValueBits> {
 template <int Bits>
 struct TrellisBytes : ByteTraits<Bits, kLevelBits> {
   using Chunk = typename TrellisDecoder<Bits>::Chunk;
+  static constexpr bool kIsSlow = true;
   explicit TrellisBytes(const Element& e) : decoder(e) {}
   FEWBITS_INLINE Chunk open(const uint8_t* chunk, int64_t index) const {
     return decoder.open(chunk, index);
@@ -213,6 +218,7 @@ inline int64_t span_chunks(int64_t group_a, int64_t group_b, int64_t cols) {
 class IntegerKernel {
  public:
   static constexpr int kRows = kIntegerRows;
+  static constexpr bool kIsInteger = true;
 
   IntegerKernel(const Projection& p, int64_t rows)
       : scaling_(p.scaling), may_use_matrix_unit_(p.uses_matrix_unit) {
@@ -251,9 +257,21 @@ class IntegerKernel {
     }
     quantize_row<MatrixUnit::kPiece>(x, cols_, scaling_, offset, span_,
                                      place_for_matrix_unit(a, row));
-    if (row < rows - 1) return;
-    // The padding's sums are scaled too, which would be slow if its scales were subnormal.
-    for (int64_t i = rows * spans_; i < stored_rows(rows) * spans_; ++i) a.span_data[i] = {};
+    if (row == rows - 1) clear_padding(a, rows);
+  }
+
+  // Is `prepare` for a row that has been prepared alone already, in whole cache lines.
+  void place(uint8_t* alone, int64_t row, int64_t rows, uint8_t* prepared) const {
+    const Activations from = activations(alone, 1), a = activations(prepared, rows);
+    const auto copy = [&](const RowPlace& to, auto piece) {
+      for (int64_t i = 0; i < ceil_div(chunks_ * kChunk, piece.value); ++i)
+        __builtin_memcpy(to.codes + i * to.piece_stride, from.codes + i * piece.value, piece.value);
+      for (int64_t i = 0; i < spans_; ++i) to.spans[i * to.span_stride] = from.span_data[i];
+    };
+    if (!uses_matrix_unit(rows))
+      return copy(place_for_dot_products(a, row, rows), Constant<kChunk>{});
+    copy(place_for_matrix_unit(a, row), Constant<MatrixUnit::kPiece>{});
+    if (row == rows - 1) clear_padding(a, rows);
   }
 
   // Multiplies the prepared activations with the weight's strips from `begin` to `end`.
@@ -287,6 +305,10 @@ class IntegerKernel {
   bool uses_matrix_unit(int64_t rows) const {
     return kMayHaveMatrixUnit && may_use_matrix_unit_ && !in_halves_ && rows >= kMinRowsToUnpack;
   }
+  // The padding's sums are scaled too, which would be slow if its scales were subnormal.
+  void clear_padding(const Activations& a, int64_t rows) const {
+    for (int64_t i = rows * spans_; i < stored_rows(rows) * spans_; ++i) a.span_data[i] = {};
+  }
   int64_t unpacked_bytes() const { return padded_chunks(chunks_) * UnpackedBytes<8>::kChunkBytes; }
   int64_t stored_rows(int64_t rows) const {
     return uses_matrix_unit(rows) ? padded_rows(rows) : rows;
@@ -315,7 +337,9 @@ class IntegerKernel {
     if (uses_unit) unit.acquire(span_);
     const int64_t tiles = ceil_div(job.rows - 1, kRows);  // without a last one of a single row
     const int64_t share = chunks_ * Reader::kChunkBytes / tiles;
-    const int64_t lead = share * (job.rows < kMinRowsToUnpack ? tiles - 1 : tiles);
+    const bool unpacks =
+        job.rows >= (Reader::kIsSlow ? kMinRowsToUnpackSlowCodes : kMinRowsToUnpack);
+    const int64_t lead = share * (unpacks ? tiles : tiles - 1);
     for (int64_t index = begin; index < end; ++index) {
       Strip strip(*job.weight, index);
       if (strip.has_integer_scales()) {
@@ -333,7 +357,7 @@ class IntegerKernel {
           });
         }
       };
-      if (job.rows < kMinRowsToUnpack) {
+      if (!unpacks) {
         multiply_tiles(reader);
         continue;
       }

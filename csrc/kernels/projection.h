@@ -27,6 +27,7 @@ struct InputRows {
   const float* data;
   const int32_t* chosen = nullptr;  // their indices; null if they are simply the first ones
   int64_t stride = 0;               // 0 if they lie end to end
+  uint8_t* prepared = nullptr;      // what `prepare_alone` made of each, if anything
 };
 
 FEWBITS_INLINE int64_t pad_to_cache_lines(int64_t bytes) { return ceil_div(bytes, 64) * 64; }
@@ -56,6 +57,12 @@ void project_with(const Kernel& kernel, Team& team, Memory memory, const Project
       for (int64_t row = tile * Kernel::kRows; row < min(count, (tile + 1) * Kernel::kRows);
            ++row) {
         const int64_t index = x.chosen ? x.chosen[first + row] : first + row;
+        if constexpr (Kernel::kIsInteger) {
+          if (uint8_t* alone = x.prepared) {
+            kernel.place(alone + index * pad_to_cache_lines(kernel.bytes(1)), row, count, prepared);
+            continue;
+          }
+        }
         const float* values = x.data + index * (x.stride ? x.stride : cols);
         if (p.norm.kind != Norm::Kind::none)
           normalize(values, cols, p.norm, normalized), values = normalized;
@@ -98,6 +105,16 @@ inline void project(Team& team, Memory memory, const Projection& p, InputRows x,
   with_kernel(p, rows, [&](const auto& kernel) {
     project_with(kernel, team, memory, p, x, rows, out, out_stride);
   });
+}
+
+// Returns the bytes of a row that is prepared once for many integer products, such as its experts'.
+inline int64_t prepared_bytes(const Projection& p) {
+  return p.is_integer ? pad_to_cache_lines(IntegerKernel(p, 1).bytes(1)) : 0;
+}
+
+// The projection has no norm, and `buffer` has room for a row.
+inline void prepare_alone(const Projection& p, const float* x, float* buffer, uint8_t* prepared) {
+  IntegerKernel(p, 1).prepare(transformed(*p.outputs[0].weight, x, buffer), 0, 1, prepared);
 }
 
 // Calls body(team, memory) on each thread.

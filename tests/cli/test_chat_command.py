@@ -48,7 +48,9 @@ def test_every_draft_gives_the_same_reply(run, tiny_folder):
 def test_chat_remembers_until_it_is_reset(run, tiny_folder, stdin, monkeypatch):
     stdin(b"\xef\xbb\xbfA \\\r\nb\r\n\r\nA \\\nb\n/RESET\nA \\\nb\n/exit\nnever\n")
     pieces, prompts, reply = [], [], replies.reply
-    monkeypatch.setattr(replies, "reply", lambda *a, **k: prompts.append(a[1]) or reply(*a, **k))
+    monkeypatch.setattr(
+        replies, "reply", lambda *a, **k: prompts.append(a[1].ids) or reply(*a, **k)
+    )
     monkeypatch.setattr(chat, "_note", lambda _: pieces.append("|"))
     with mock.patch.object(chat, "print_piece", pieces.append):
         assert run("chat", tiny_folder, "--max-new-tokens", 8)[0] == 0
@@ -89,7 +91,7 @@ def test_an_unknown_command_is_not_sent_to_the_model(run, tiny_folder, stdin):
     with mock.patch.object(replies, "reply", wraps=replies.reply) as reply:
         status, _, err = run("chat", tiny_folder, "--max-new-tokens", 1)
     assert (status, err.count("unknown command")) == (0, 2)
-    tokenizer, ids = byte_tokenizer(), reply.call_args.args[1]
+    tokenizer, ids = byte_tokenizer(), reply.call_args.args[1].ids
     assert reply.call_count == 2
     assert tokenizer.decode(ids).startswith("<s>/set x</s>")
     assert "<s>/etc/hosts</s>" in tokenizer.decode(ids)
@@ -108,7 +110,9 @@ def test_both_commands_show_images(run, stdin, kind, weights):
     for seed, name in enumerate(["a photo.PNG", "b.png"]):
         picture(seed).save(name)
     options = *weights, "--max-new-tokens", 8
-    _, out, _ = run("generate", "vlm", "What?", "--image", "a photo.PNG", "--image", "b.png", *options)
+    _, out, _ = run(
+        "generate", "vlm", "What?", "--image", "a photo.PNG", "--image", "b.png", *options
+    )
     processor = load_processor("vlm")
     inputs = asked(processor, picture(0), picture(1), question="What?")
     model = fb.quantize_model(model, fb.Recipe("int8", compute=None)) if weights else model

@@ -170,7 +170,7 @@ def test_a_conversation_keeps_its_cache_and_forgets_the_oldest_exchanges():
             pieces = []
             passes.clear()
             conversation.say(f"Question {turn}", pieces.append, notes.append)
-            *before, reply = conversation._system + conversation._messages
+            *before, reply = conversation._system + [turn for turn, _ in conversation._messages]
             ids = TOKENIZER.apply_chat_template(before, add_generation_prompt=True).input_ids
             assert len(ids) <= 110
             assert before[0]["content"] == "S"
@@ -179,6 +179,6 @@ def test_a_conversation_keeps_its_cache_and_forgets_the_oldest_exchanges():
             assert "".join(pieces) == reply["content"]
             assert reply["content"] == TOKENIZER.decode(expected, skip_special_tokens=True)
     assert "context is full" in notes[0]
-    assert conversation._messages[0]["content"] != "Question 0"
+    assert before[1]["content"] != "Question 0"
     with pytest.raises(ValueError, match="room for 110"):
         conversation.say("x" * 120, print, print)

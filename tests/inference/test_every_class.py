@@ -8,6 +8,7 @@ import torch
 import transformers
 from architectures import DECODERS, ENCODERS, HYBRIDS, LONGROPE, perturbed
 from tiny import byte_tokenizer, tiny_model, token_ids, vision_language_model
+from vision_models import tiny_vlm
 
 import fewbits as fb
 from fewbits.inference.fusion.architectures import ARCHITECTURES, architecture_of
@@ -28,6 +29,7 @@ WRAPPERS = {
     "llava": "llama", "idefics3": "llama", "smolvlm": "llama", "mistral3": "ministral3",
     "gemma3": "gemma3", "paligemma": "gemma", "gemma4": "gemma4", "qwen2_vl": None,
     "qwen2_5_vl": None, "qwen3_5": "qwen3_5", "qwen3_5_moe": "qwen3_5_moe", "lfm2_vl": "lfm2",
+    "qwen3_vl": None, "qwen3_vl_moe": None,
 }  # fmt: skip
 _VISION = {
     "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2,
@@ -62,6 +64,8 @@ def built(name):
         kind = getattr(transformers, ENCODERS[name][0])
         return kind(kind.config_class(**ENCODERS[name][1] | {"eos_token_id": 257})).eval()
     kind = name.removesuffix(" with vision")
+    if kind.startswith("qwen3_vl"):
+        return tiny_vlm(kind)[0]
     if WRAPPERS[kind] is None:
         return vision_language_model(kind, **LONG)
     text = built(WRAPPERS[kind]).config
@@ -120,4 +124,4 @@ def test_each_architecture_that_generates_from_text_is_tried():
         }
     untried = {folder for folder, name in ARCHITECTURES if name not in tried}
     # tests/inference/test_architectures.py compares these, which take no text or write none.
-    assert untried == {"bert", "roberta", "xlm_roberta", "vit", "whisper"}
+    assert untried == {"bert", "roberta", "xlm_roberta", "modernbert", "vit", "whisper"}

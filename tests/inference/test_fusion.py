@@ -333,7 +333,7 @@ def test_a_loaded_model_is_fused(tmp_path):
         ("llama", fb.Recipe(kv_cache="int4:g8"), {}, "groups"),
         ("llama", EXACT, {"head_dim": 8}, "heads of 8"),
         ("llama", EXACT, {"hidden_act": "mish"}, "the activation Mish"),
-        ("mixtral", EXACT, {"intermediate_size": 40}, "experts with 80 outputs"),
+        ("mixtral", EXACT, {"intermediate_size": 40}, "matrices with 80 outputs"),
     ],
 )
 def test_an_unfused_module_has_its_reason(kind, recipe, changes, reason):

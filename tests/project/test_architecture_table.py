@@ -20,9 +20,7 @@ from fewbits.modules.meta_model import skeleton_like
 from fewbits.workflows.targets import TARGETS
 
 PAGE = Path(__file__).parents[2] / "docs/architectures.md"
-HEADER = (
-    "| Architecture | To GGUF | To compressed-tensors | Tried on |\n|---|---|---|---|\n"
-)
+HEADER = "| Architecture | To GGUF | To compressed-tensors | Tried on |\n|---|---|---|---|\n"
 # The trained models that benchmarks/ or the tests run.
 REAL = {
     "llama": "SmolLM2, SmolVLM-256M",

@@ -24,7 +24,6 @@ from fewbits.errors import InputError
 from fewbits.inference.fusion import predictors
 from fewbits.inference.runners import graph_runner
 from fewbits.models.export.target import Output
-from fewbits.workflows.targets import TARGETS
 from fewbits.modules.carried import carried_of
 from fewbits.runtime import drafts
 from fewbits.runtime.draft_length import PassTime
@@ -32,6 +31,7 @@ from fewbits.runtime.pages import CachedSequence
 from fewbits.runtime.prediction import PredictingRunner
 from fewbits.runtime.runner import Chunk
 from fewbits.runtime.store import Store
+from fewbits.workflows.targets import TARGETS
 
 pytestmark = pytest.mark.filterwarnings("error:.*(is not used|through transformers)")
 TEXT = token_ids(300).tolist()

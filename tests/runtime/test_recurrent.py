@@ -118,6 +118,7 @@ def test_choices_share_one_prefill(model):
         loop.submit(TEXT[:700], 3, n=4)
         loop.finish()
     assert prefilled(passes) == 700 + 3
+    assert passes[2] == [1, -1, -1, -1]
 
 
 def test_snapshots_stay_within_the_cache_memory(model):

@@ -11,7 +11,7 @@ from tiny import tiny_model, token_ids
 
 import fewbits as fb
 from fewbits.inference.model_runners import ForwardRunner
-from fewbits.runtime import drafts, scheduler
+from fewbits.runtime import draft_models, drafts, scheduler
 from fewbits.runtime.draft_length import Acceptance, Guess, PassTime, worth_checking
 from fewbits.runtime.pages import CachedSequence
 from fewbits.runtime.runner import GraphRunner
@@ -31,7 +31,7 @@ def clock(monkeypatch):
         def timed_run(self, chunks, *arguments):
             rows, is_draft = (
                 sum(len(x.tokens) for x in chunks),
-                sys._getframe(1).f_globals is vars(drafts),
+                sys._getframe(1).f_globals is vars(draft_models),
             )
             if chunks[0].is_decode:
                 (state.draft if is_draft else state.target).append(rows)

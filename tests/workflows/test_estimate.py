@@ -5,9 +5,9 @@ from unittest import mock
 import peft
 import pytest
 import torch
+from architectures import DECODERS, HYBRIDS
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from architectures import DECODERS, HYBRIDS
 from tiny import tiny_model, token_ids, vision_language_model
 from torch.utils.flop_counter import FlopCounterMode
 

@@ -21,7 +21,8 @@ class ExpertsKernel {
         width_(buffers.widths[experts.output]),
         inner_(experts.down.outputs[0].weight->shape.cols),
         routed_rows_(min(buffers.rows, kRoutedRows)),
-        expert_rows_(min(buffers.rows, kExpertRows)) {
+        expert_rows_(min(buffers.rows, kExpertRows)),
+        prepared_bytes_(prepared_bytes(experts.gate_up)) {
     e_.gate_up.float_rows = e_.down.float_rows = float_rows;
     FEWBITS_ISA::reserve(e_.gate_up, expert_rows_, products_);
     FEWBITS_ISA::reserve(e_.down, expert_rows_, products_);
@@ -44,6 +45,9 @@ class ExpertsKernel {
         route(e_.routing, buffers_.row(e_.logits, first + row),
               reinterpret_cast<float*>(memory.own), t.chosen + row * top_k_,
               t.weights + row * top_k_);
+        if (!prepared_bytes_) return;
+        prepare_alone(e_.gate_up, buffers_.row(e_.input, first + row),
+                      reinterpret_cast<float*>(memory.own), t.prepared + row * prepared_bytes_);
       };
       if (rows > 1) share_evenly(team, rows, route_row);
       team.share(1, [&](int64_t) {
@@ -78,6 +82,7 @@ class ExpertsKernel {
     int32_t *chosen, *sorted_index, *sorted_rows, *next, *task_count;
     Task* tasks;
     float *weights, *results;
+    uint8_t* prepared;  // each token's input in int8, which all of its experts take
   };
   // Hands out memory in whole cache lines. Without a base, it only counts the bytes.
   struct Arena {
@@ -93,10 +98,15 @@ class ExpertsKernel {
 
   Tables tables(Arena& arena) const {
     const int64_t assignments = routed_rows_ * top_k_;
-    return {arena.take<int32_t>(assignments), arena.take<int32_t>(assignments),
-            arena.take<int32_t>(assignments), arena.take<int32_t>(count_),
-            arena.take<int32_t>(1),           arena.take<Task>(count_ + assignments / expert_rows_),
-            arena.take<float>(assignments),   arena.take<float>(assignments * width_)};
+    return {arena.take<int32_t>(assignments),
+            arena.take<int32_t>(assignments),
+            arena.take<int32_t>(assignments),
+            arena.take<int32_t>(count_),
+            arena.take<int32_t>(1),
+            arena.take<Task>(count_ + assignments / expert_rows_),
+            arena.take<float>(assignments),
+            arena.take<float>(assignments * width_),
+            arena.take<uint8_t>(routed_rows_ * prepared_bytes_)};
   }
 
   // The memory that the threads on one task share.
@@ -128,7 +138,9 @@ class ExpertsKernel {
     float* gated =
         reinterpret_cast<float*>(memory.shared + pad_to_cache_lines(products_.shared_bytes));
     float* both = gated + expert_rows_ * inner_;
-    multiply(e_.gate_up, {x, t.sorted_rows + task.first}, both, 2 * inner_);
+    const InputRows chosen{x, t.sorted_rows + task.first, 0,
+                           prepared_bytes_ ? t.prepared : nullptr};
+    multiply(e_.gate_up, chosen, both, 2 * inner_);
     share_evenly(team, task.rows,
                  [&](int64_t row) { gate(both + 2 * row * inner_, gated + row * inner_); });
     multiply(e_.down, {gated}, t.results + task.first * width_, width_);
@@ -160,7 +172,7 @@ class ExpertsKernel {
   Experts e_;
   const Buffers& buffers_;
   const int count_, top_k_;
-  const int64_t width_, inner_, routed_rows_, expert_rows_;
+  const int64_t width_, inner_, routed_rows_, expert_rows_, prepared_bytes_;
   Workspace products_;
 };
 

@@ -1,5 +1,6 @@
 """Lets the engine generate into a user's `KVCache`."""
 
+from collections.abc import Collection
 from typing import Any, Self
 
 import torch
@@ -31,7 +32,7 @@ class CacheStore(Store):
         is_usable = len(layers) == len(steps) and len({layer.length for _, layer in layers}) == 1
         return cls(runner, layers) if is_usable else None
 
-    def open(self, sequence: CachedSequence, most: int) -> None:
+    def open(self, sequence: CachedSequence, most: int, ends: Collection[int] = ()) -> None:
         held = self._layers[0][1].length
         if held <= self._restart < sequence.prompt_length:
             held = 0

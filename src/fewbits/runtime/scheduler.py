@@ -127,10 +127,15 @@ class Scheduler:
             if ours.scope != theirs.scope or other.is_decode:
                 continue
             common = min(common_length(ours.tokens, theirs.tokens), theirs.prompt_length, most)
-            is_long = common >= WORTH_SHARING
-            # A state is of use only once it has been copied, however few tokens are left until then.
-            is_near = common < min(theirs.computed + WORTH_SHARING, most) and not theirs.state
-            if is_long and not is_near and theirs.computed < self.store.mark(theirs, common):
+            if (common := common - common % alignment) < WORTH_SHARING:
+                continue
+            if not theirs.state:
+                if theirs.computed < common >= min(theirs.computed + WORTH_SHARING, most):
+                    return True
+            # A state is of no use until it is copied, however few tokens are left before that.
+            elif theirs.last_snapshot < common and theirs.computed < self.store.mark(
+                theirs, common
+            ):
                 return True
         return False
 

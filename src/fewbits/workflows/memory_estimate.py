@@ -39,7 +39,17 @@ from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.checks import check_recipe
 from fewbits.quantization.packing import packed_formats
 from fewbits.quantization.unmeasured import at_risk, with_safe_format
-from fewbits.runtime.steps import Attend, Buffer, Heads, Host, Operand, Recurrent, Scan, Step, Weight
+from fewbits.runtime.steps import (
+    Attend,
+    Buffer,
+    Heads,
+    Host,
+    Operand,
+    Recurrent,
+    Scan,
+    Step,
+    Weight,
+)
 from fewbits.runtime.store import MOST_ROWS
 from fewbits.tensors.products.operands import OperandType
 from fewbits.tensors.products.plan import LinearPlan, has_integer_kernel, plan_linear

@@ -7,7 +7,9 @@ has no hooks, and multiplies in floats, so that a difference cannot hide in int8
 
 import copy
 import inspect
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -75,9 +77,20 @@ def _copies(model: Any, body: Any) -> tuple[Any, Any]:
     ]
 
 
+@contextmanager
+def _without_advice() -> Iterator[None]:
+    """transformers would tell the user to install kernels for layers that only this check runs."""
+    logger = logging.getLogger("transformers.integrations.hub_kernels")
+    logger.addFilter(errors_only := lambda record: record.levelno >= logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.removeFilter(errors_only)
+
+
 def _require_agreement(results: Callable[[], tuple[torch.Tensor, torch.Tensor]]) -> None:
     try:
-        with torch.no_grad():
+        with torch.no_grad(), _without_advice():
             expected, actual = results()
     except Exception as error:  # A new release may have changed any argument.
         raise DiffersError(f"the fused layers could not be checked: {error!r}") from error
