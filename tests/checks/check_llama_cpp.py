@@ -23,7 +23,10 @@ from gguf_embedders import TEXTS as EMBEDDED
 from gguf_models import (
     IDS,
     NAMES,
+    assistant,
+    drafted,
     float_model,
+    is_fused,
     outputs,
     quantized_for_gguf,
     saved,
@@ -61,18 +64,19 @@ def peer_of(path, **options):
 def their_outputs(path, ids=IDS):
     """Returns what `outputs` does, as llama.cpp computes it."""
     kind, tokens = gguf.GGUFReader(path).fields["general.architecture"].contents(), ids[0].tolist()
-    if kind not in ("bert", "t5"):
+    is_bert = kind in ("bert", "modern-bert")
+    if not is_bert and kind != "t5":
         peer = peer_of(path, logits_all=True)
         peer.eval(tokens)
         return torch.tensor(np.array(peer.scores[: len(tokens)]))
-    peer = peer_of(path, embedding=kind == "bert", pooling_type=llama_cpp.LLAMA_POOLING_TYPE_NONE)
+    peer = peer_of(path, embedding=is_bert, pooling_type=llama_cpp.LLAMA_POOLING_TYPE_NONE)
 
     def run(step, tokens):
         peer._batch.set_batch(tokens, 0, logits_all=True)
         assert step(peer.ctx, peer._batch.batch) == 0
 
     run(llama_cpp.llama_encode, tokens)
-    if kind == "bert":
+    if is_bert:
         values, shape = llama_cpp.llama_get_embeddings(peer.ctx), (len(tokens), peer.n_embd())
     else:
         run(llama_cpp.llama_decode, tokens[:20])
@@ -110,8 +114,16 @@ AS_PUBLISHED = {
     "gpt2": {"n_ctx": 128},
     "gpt_neox": {"rotary_pct": 0.25},
     "deepseek_v3": {"scoring_func": "sigmoid"},
+    # llama.cpp knows the published model's gating function by its sizes.
+    "glm4_moe_lite": {"scoring_func": "sigmoid", "first_k_dense_replace": 1},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
 }
+
+
+def nemotron_as_published(config):
+    marks = {"linear_attention": "M", "full_attention": "*", "mlp": "-", "moe": "E"}
+    pattern = "".join(marks[kind] for kind in config.pop("layers_block_type"))
+    return config | {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
 
 
 def converted(folder, models):
@@ -123,6 +135,8 @@ def converted(folder, models):
         if model:
             saved(model, folder / name)
         config = json.loads((path := folder / name / "config.json").read_text())
+        if config["model_type"] == "nemotron_h":
+            config = nemotron_as_published(config)
         path.write_text(json.dumps(config | AS_PUBLISHED.get(config["model_type"], {})))
     script = Path(__file__).with_name("convert_without_tokenizers.py")
     command = [sys.executable, script, SOURCE, *(folder / name for name in models)]
@@ -168,6 +182,8 @@ LINEAR = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_va
 QUANTIZED = {
     "gpt2": WIDE, "gpt_neox": WIDE, "phi3": WIDE, "granitemoe": WIDE, "mixtral": WIDE,
     "qwen3_next": WIDE | LINEAR, "qwen3_5": WIDE | LINEAR,
+    **dict.fromkeys(("glm4_moe", "lfm2_moe", "nemotron_h latent experts", "modernbert"), WIDE),
+    **dict.fromkeys(("glm4_moe_lite", "deepseek_v2"), WIDE | {"kv_lora_rank": 256}),
 }  # fmt: skip
 
 
@@ -192,12 +208,23 @@ def test_we_read_the_quantizers_file(their_wide_files, tmp_path, name, file_type
     model = fb.load_model(narrow)
     for key, parameter in decoded.named_parameters():
         torch.testing.assert_close(model.get_parameter(key) + 0, parameter + 0, rtol=0, atol=1e-7)
-    formats = [x.format for x in model.parameters() if isinstance(x, fb.Tensor)]
-    assert "float32" not in map(str, formats)
-    assert describe_path(model).startswith("fused")
+    formats = {k: str(x.format) for k, x in model.named_parameters() if isinstance(x, fb.Tensor)}
+    # No packed format holds blocks that run along both axes of one matrix.
+    assert [k for k, x in formats.items() if x == "float32" and "kv_b_proj" not in k] == []
+    assert describe_path(model).startswith("fused") or not is_fused(model)
+    assert typical_error(their_outputs(narrow), outputs(model)) < 0.05
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "deepseek_v3 in whole blocks"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3_5",
+        "deepseek_v3 in whole blocks",
+        "glm4_moe_lite",
+        "deepseek_v2",
+        "nemotron_h latent experts",
+    ],
+)
 def test_no_tensor_stays_wide_that_llama_cpp_quantizes(run, quantize, tmp_path, name):
     source = saved(float_model(name, **WIDE | (LINEAR if name == "qwen3_5" else {})), "source")
     assert run("convert", source, "--to", "gguf", "-o", "wide.gguf")[0] == 0
@@ -227,7 +254,16 @@ def loads_with_its_head(path):
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3_next", "qwen3_5", "qwen3_5_moe", "deepseek_v3 in whole blocks"]
+    "name",
+    [
+        "qwen3_next",
+        "qwen3_5",
+        "qwen3_5_moe",
+        "deepseek_v3 in whole blocks",
+        "glm4_moe",
+        "glm4_moe_lite",
+        "nemotron_h latent experts",
+    ],
 )
 def test_prediction_heads(run, quantize, tmp_path, name):
     saved_with_head(name, source := f"{name} with a head")
@@ -250,6 +286,45 @@ def test_prediction_heads(run, quantize, tmp_path, name):
     assert f"{block}nextn.eh_proj.weight" in theirs
     for each in ours:
         torch.testing.assert_close(each, theirs)
+
+
+def their_draft(target, draft, length=6):
+    """Returns what `drafted` does, as llama.cpp computes it from the target's own cache."""
+    peer, tokens = peer_of(target), IDS[0, : length + 1].tolist()
+    peer.eval(tokens[:-1])
+    with torch.no_grad():
+        state = fb.load_model(target).model(IDS[:, :length]).last_hidden_state[0, -1].numpy()
+    loading, options = llama_cpp.llama_model_default_params(), peer.context_params
+    loading.load_mtp = True
+    options.ctx_other, options.ctx_type = peer.ctx, llama_cpp.LLAMA_CONTEXT_TYPE_MTP
+    model = llama_cpp.llama_model_load_from_file(str(draft).encode(), loading)
+    context = llama_cpp.llama_init_from_model(model, options)
+    batch = llama_cpp.llama_batch_ext_init(context)
+    row = llama_cpp.llama_embd(state.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), 1, len(state))
+    assert llama_cpp.llama_batch_ext_add_token(batch, 0, tokens[-1]) == 0
+    assert llama_cpp.llama_batch_ext_set_embd_state(batch, 0, row)
+    assert llama_cpp.llama_batch_ext_set_pos(batch, 0, ctypes.byref(ctypes.c_int32(length)))
+    assert llama_cpp.llama_batch_ext_set_output_logits(batch, 0, True)
+    assert llama_cpp.llama_process(context, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch) == 0
+    found = llama_cpp.llama_get_logits(context)
+    found = torch.tensor(np.ctypeslib.as_array(found, (1, peer.n_vocab())))
+    llama_cpp.llama_batch_ext_free(batch)
+    llama_cpp.llama_free(context)
+    llama_cpp.llama_model_free(model)
+    return found
+
+
+@pytest.mark.parametrize("is_ordered", [False, True])
+def test_gemma_4s_assistant(tmp_path, is_ordered):
+    target = write(float_model("gemma4 experts"), tmp_path / "target.gguf")
+    model = assistant(use_ordered_embeddings=is_ordered)
+    draft, theirs = (
+        write(model, tmp_path / "m.gguf"),
+        converted(tmp_path, {"draft": model})("draft"),
+    )
+    model.config.use_ordered_embeddings = False  # llama.cpp computes every token's logit.
+    assert relative_error(their_draft(target, draft), drafted(model)) < 0.005
+    assert relative_error(drafted(fb.load_model(theirs)), drafted(model)) < 1e-4
 
 
 @pytest.mark.parametrize("name", EMBEDDERS)
@@ -292,7 +367,7 @@ def written_vocabulary(tmp_path, tokenizer, name="llama"):
     """Returns llama.cpp's tokenizer for a file that we wrote, and the file."""
     model = float_model(name, vocab_size=len(tokenizer))
     path = write(model, tmp_path / "m.gguf", tokenizer)
-    return peer_of(path, embedding=name == "bert"), path
+    return peer_of(path, embedding="bert" in name), path
 
 
 def assert_same_tokens(peer, tokenizer, texts):
@@ -322,6 +397,8 @@ def test_small_tokenizers(tmp_path, name):
         ("FacebookAI/roberta-base", "bert"),
         ("FacebookAI/xlm-roberta-base", "bert"),
         ("google-t5/t5-small", "t5"),
+        ("answerdotai/ModernBERT-base", "modernbert"),
+        ("HuggingFaceTB/SmolLM3-3B", "smollm3"),
     ],
 )
 def test_real_tokenizers(tmp_path, test_data, source, name):
@@ -338,7 +415,17 @@ def test_real_tokenizers(tmp_path, test_data, source, name):
 
 @pytest.mark.parametrize(
     "name",
-    ["llama-spm", "llama-bpe", "phi-3", "qwen2", "qwen35", "gemma-4", "refact", "bert-bge"],
+    [
+        "llama-spm",
+        "llama-bpe",
+        "phi-3",
+        "qwen2",
+        "qwen35",
+        "gemma-4",
+        "refact",
+        "bert-bge",
+        "deepseek-llm",
+    ],
 )
 def test_the_vocabularies_in_llama_cpps_source(tmp_path, name):
     """Each comes with texts, and the ids that the model's own tokenizer gave for them."""
@@ -399,6 +486,8 @@ def test_a_real_chat_model(tmp_path, test_data):
         "EleutherAI/pythia-160m",
         "sentence-transformers/all-MiniLM-L6-v2",
         "google-t5/t5-small",
+        "answerdotai/ModernBERT-base",
+        "HuggingFaceTB/SmolVLM-256M-Instruct",
     ],
 )
 def test_other_real_models(run, source):

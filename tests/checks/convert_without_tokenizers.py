@@ -21,7 +21,10 @@ prepare_metadata, load_hparams = TextModel.prepare_metadata, ModelBase.load_hpar
 def as_published(folder, *args, **kwargs):
     """Keeps the older names in config.json that the converter reads, and transformers renames."""
     stored = json.loads((folder / "config.json").read_text())
-    return load_hparams(folder, *args, **kwargs) | stored
+    hparams = load_hparams(folder, *args, **kwargs) | stored
+    if "E" not in hparams.get("hybrid_override_pattern", "E"):
+        del hparams["num_experts_per_tok"]  # The converter takes it for a sign of experts.
+    return hparams
 
 
 def without_vocabulary(model, vocab_only):

@@ -98,7 +98,11 @@ def test_a_transposed_weight_takes_8_bits(run, quantize):
     [
         "qwen3_5",
         LATENT,
-        *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("qwen3_next", "qwen3_5_moe")),
+        "glm4_moe_lite",
+        *(
+            pytest.param(x, marks=pytest.mark.exhaustive)
+            for x in ("qwen3_next", "qwen3_5_moe", "glm4_moe", "nemotron_h latent experts")
+        ),
     ],
 )
 def test_a_prediction_head_survives(run, quantize, name):
@@ -110,6 +114,7 @@ def test_a_prediction_head_survives(run, quantize, name):
         1,
         layers + 1,
     )
+    assert carried_of(fb.load_model("wide.gguf")).keys() == head.keys()
     converts(run, "wide.gguf", "--to", "float", "-o", "back")
     back = load_file("back/model.safetensors")
     for key, expected in head.items():

@@ -17,11 +17,13 @@ _GEMMA = {"use_bidirectional_attention": True, "sliding_window": 16}
 EMBEDDERS = {
     "cased bert": ("bert", {}, {"max_seq_length": 24, "do_lower_case": True}),
     "roberta": ("roberta", {}, {"pooling": "cls", "max_seq_length": 30}),
+    "modernbert": ("modernbert with silu", {}, {"max_seq_length": 40}),
     "qwen3": ("qwen3", {}, {"pooling": "lasttoken", "prompts": {"query": "Find: "}}),
     "llama": ("llama", {}, {"max_seq_length": 40}),
     "bidirectional qwen3": ("qwen3", {"is_causal": False}, {"dense": [(48, True), (32, True)]}),
     "truncated qwen3": ("qwen3", {}, {"pooling": "lasttoken", "truncate_dim": 16}),
     "lfm2": ("lfm2", {}, {"dense": [(32, True)]}),
+    "lfm2_moe": ("lfm2_moe", {}, {"dense": [(32, True)]}),
     "qwen3_5": ("qwen3_5", {}, {"dense": [(32, True)]}),
     "gemma": ("gemma3", _GEMMA, {"dense": [(96, False), (64, False)]}),
 }

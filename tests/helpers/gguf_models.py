@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from tiny import byte_tokenizer, tiny_model, vision_language_model
 
 import fewbits as fb
+from fewbits.inference.fusion.architectures import ARCHITECTURES
 from fewbits.models.export.fitting import fit_recipe, make_exact
 from fewbits.models.export.target import Output
 from fewbits.modules.meta_model import skeleton_like
@@ -31,6 +32,17 @@ _LONGROPE = rope(
     "longrope", original_max_position_embeddings=32, partial_rotary_factor=0.75,
     short_factor=[1.0, 1.1, 1.2, 1.3, 1.4, 1.5], long_factor=[1.0, 2.0, 3.0, 4.0, 5.0, 6.0],
 )  # fmt: skip
+_ROUTED = _EXPERTS | {"n_routed_experts": 12, "num_experts_per_tok": 3}
+_ROUTED |= {"routed_scaling_factor": 1.5}
+_GROUPS = {"n_group": 4, "topk_group": 2}
+_BLOCKS = _LATENT | {"qk_nope_head_dim": 32, "v_head_dim": 32, "qk_rope_head_dim": 8}
+_BLOCKS |= {"num_key_value_heads": 4}
+_NEMOTRON = {
+    "head_dim": 32, "mamba_num_heads": 6, "mamba_head_dim": 16, "n_groups": 3, "chunk_size": 16,
+    "ssm_state_size": 16, "num_hidden_layers": 4,
+}  # fmt: skip
+_NEMOTRON_MOE = _NEMOTRON | _ROUTED | {"moe_shared_expert_intermediate_size": 32}
+_NEMOTRON_MOE |= {"layers_block_type": ["linear_attention", "moe", "full_attention", "moe"]}
 
 
 def _by_layer(full, sliding_base):
@@ -74,22 +86,58 @@ LANGUAGE_MODELS = {
     "deepseek_v3 in whole blocks": _like(
         "deepseek_v3", _LATENT, {"qk_nope_head_dim": 32, "v_head_dim": 32}
     ),
+    "deepseek_v2": (
+        "deepseek_v2",
+        _BLOCKS | _ROUTED | {"q_lora_rank": None, "first_k_dense_replace": 1}
+        | rope("yarn", **_YARN, mscale=0.707, mscale_all_dim=0.707),
+    ),
+    "glm4_moe_lite": ("glm4_moe_lite", _BLOCKS | _ROUTED | {"v_head_dim": 64}),
+    "glm4_moe": ("glm4_moe", _ROUTED | {"head_dim": 32, "attention_bias": True}),
+    "glm4_moe with norms": (
+        "glm4_moe",
+        _ROUTED | _GROUPS | {"use_qk_norm": True, "norm_topk_prob": False, "n_shared_experts": 2}
+        | {"partial_rotary_factor": 1.0},
+    ),
+    "lfm2_moe": (
+        "lfm2_moe",
+        _EXPERTS | {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3}
+        | {"num_dense_layers": 1, "num_experts": 6, "num_experts_per_tok": 2},
+    ),
+    "nemotron_h": (
+        "nemotron_h",
+        _NEMOTRON | {"layers_block_type": ["linear_attention", "mlp", "full_attention", "mlp"]}
+        | {"mlp_bias": True},
+    ),
+    "nemotron_h experts": ("nemotron_h", _NEMOTRON_MOE | _GROUPS),
+    "nemotron_h latent experts": ("nemotron_h", _NEMOTRON_MOE | {"moe_latent_size": 32}),
     "qwen3_next": _like("qwen3_next", _DELTA_NET, _SHARED),
     "qwen3_5": _like("qwen3_5", _DELTA_NET, _MROPE),
     "qwen3_5_moe": _like("qwen3_5_moe", _DELTA_NET, _MROPE, _SHARED, {"linear_num_key_heads": 6}),
     "granite4": _like("granite4", _MAMBA),
+    "granite4 in groups": _like("granite4", _MAMBA, {"mamba_n_groups": 2}),
     "granite4 dense": _like("granite4 dense", _MAMBA),
 }  # fmt: skip
 VISION_MODELS = {
     "gemma3 with vision": ("gemma3", {"query_pre_attn_scalar": 16}),
     **{kind: (kind, {}) for kind in ("llava", "qwen2_vl", "qwen2_5_vl")},
+    "qwen3_vl": ("qwen3_vl", {}),
+    "qwen3_vl_moe": ("qwen3_vl_moe", _EXPERTS | {"num_experts": 6, "moe_intermediate_size": 96}),
 }
 _WIDE = {"intermediate_size": 96}
 _T5 = {"d_model": 64, "d_ff": 96, "num_layers": 3, "num_decoder_layers": 2}
+_MODERN = ENCODERS["bert"][1] | _WIDE | _FOUR | {"local_attention": 16}
+_MODERN |= {f"{x}_token_id": 257 for x in ("pad", "bos", "eos", "cls", "sep")}
 OTHERS = {
     "bert": ("BertModel", ENCODERS["bert"][1] | _WIDE),
     "roberta": ("RobertaModel", ENCODERS["roberta"][1] | _WIDE),
     "xlm-roberta": ("XLMRobertaForMaskedLM", ENCODERS["xlm-roberta"][1] | _WIDE),
+    "modernbert": ("ModernBertForMaskedLM", _MODERN),
+    "modernbert with silu": (
+        "ModernBertModel",
+        _MODERN
+        | _by_layer({"rope_type": "default"}, 30.0)
+        | {"hidden_activation": "silu", "global_attn_every_n_layers": 2},
+    ),
     "t5": ("T5ForConditionalGeneration", ENCODERS["t5"][1] | _T5),
     "flan-t5": (
         "T5ForConditionalGeneration",
@@ -112,6 +160,43 @@ def float_model(name, **changes):
         model = make(kind, **settings | changes)
     model.config.architectures = [type(model).__name__]
     return perturbed(model)
+
+
+def assistant(**changes):
+    """A draft for the model "gemma4 experts"."""
+    text = LANGUAGE_MODELS["gemma4 experts"][1] | {"enable_moe_block": False}
+    text |= {"vocab_size": 258, "hidden_size": 32, "intermediate_size": 64}
+    text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size_per_layer_input": 0}
+    settings = {"backbone_hidden_size": 64, "num_centroids": 6, "centroid_intermediate_top_k": 2}
+    config = transformers.Gemma4AssistantConfig(
+        text_config=text | {"initializer_range": 0.1}, **settings | changes
+    )
+    config.architectures = ["Gemma4AssistantForCausalLM"]
+    with torch.random.fork_rng([]):
+        torch.manual_seed(1)
+        model = transformers.Gemma4AssistantForCausalLM(config).eval()
+        if config.use_ordered_embeddings:
+            model.masked_embedding.token_ordering.copy_(torch.randperm(258))
+    return perturbed(model)
+
+
+def drafted(model, length=6):
+    """Returns an assistant's logits for the token that follows `length` of its target's."""
+    target, ids = float_model("gemma4 experts"), IDS[:, : length + 1]
+    with torch.no_grad():
+        seen = target.model(ids[:, :-1], return_shared_kv_states=True)
+        state = seen.last_hidden_state[:, -1:]
+        inputs = torch.cat([target.model.embed_tokens(ids[:, -1:]), state], -1)
+        return model(
+            inputs_embeds=inputs,
+            position_ids=torch.tensor([[length]]),
+            shared_kv_states=seen.shared_kv_states,
+        ).logits[0]
+
+
+def is_fused(model):
+    """Tells whether a model's architecture is among those that run as fused steps."""
+    return type(model).__module__.split(".")[2] in {folder for folder, _ in ARCHITECTURES}
 
 
 def quantized_for_gguf(model, format="int8:g32"):
@@ -152,7 +237,13 @@ def saved_with_head(name, folder, **changes):
     stored, width = load_file(folder / "model.safetensors"), config.hidden_size
     kinds = getattr(config, "layer_types", None)
     like = f".layers.{kinds.index('full_attention') if kinds else config.num_hidden_layers - 1}."
-    if name.startswith("deepseek"):
+    more = {}
+    if name.startswith("nemotron"):  # Its head is a layer of attention and then one of experts.
+        layer, settings = "mtp.layers.0", {"num_nextn_predict_layers": 1}
+        own = [f"{layer}.{x}" for x in ("eh_proj", "enorm", "hnorm")]
+        own.append("mtp.layers.1.final_layernorm")
+        more = {f"mtp{k[k.index('.') :]}": x.shape for k, x in stored.items() if ".layers.1." in k}
+    elif name.startswith(("deepseek", "glm")):
         layer = f"model.layers.{config.num_hidden_layers}"
         own = [f"{layer}.{x}" for x in ("eh_proj", "enorm", "hnorm", "shared_head.norm")]
         settings = {"num_nextn_predict_layers": 1}
@@ -161,6 +252,10 @@ def saved_with_head(name, folder, **changes):
         own = ["mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
     shapes = {f"{layer}.{k.partition(like)[2]}": x.shape for k, x in stored.items() if like in k}
     shapes |= {f"{x}.weight": (width,) if i else (width, 2 * width) for i, x in enumerate(own)}
+    shapes |= more
+    if name.startswith("glm"):  # Its head repeats the embeddings and the model's own head.
+        repeated = "embed_tokens", "shared_head.head"
+        shapes |= {f"{layer}.{x}.weight": (config.vocab_size, width) for x in repeated}
     head = {key: (torch.randn(shape) / 10).bfloat16() for key, shape in shapes.items()}
     save_file(stored | head, folder / "model.safetensors", {"format": "pt"})
     path = folder / "config.json"

@@ -47,7 +47,7 @@ class _Contents:
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self._dtype, self._carried = model.config.dtype, carried_of(model)
         architecture, config = architecture_of_model(model), text_config(model)
-        values = {"general.architecture": architecture.name} | metadata_of(config, architecture)
+        values = {"general.architecture": architecture.name} | metadata_of(model, architecture)
         self._placed, self.left_out = placements(model, architecture)
         heads = predictors_of(self._carried, config, architecture)
         self._predicting, values = [*chain(*heads)], with_predictors(values, len(heads))

@@ -19,12 +19,18 @@ def _any_of(*patterns: str) -> str:
 
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+# DeepSeek's first tokenizer lists the letters that have a case, and leaves out these.
+_LISTED_LETTERS = (
+    r"[\p{Lu}\p{Ll}\p{Lt}&&[^\x{560}-\x{588}\x{10c7}-\x{10ff}\x{1c80}-\x{1c8f}\x{2d00}-\x{2d2d}"
+    r"\x{a790}-\x{ab68}\x{10570}-\x{105bc}\x{10d00}-\x{10dff}\x{16e40}-\x{1dfff}]]"
+)
 # Each has the patterns that split the text in turn.
 _PATTERNS = {
     "gpt-2": [_GPT2],
     "smollm": [_DIGIT, _GPT2],
     "llama-bpe": [_any_of(*_WORDS, _DIGITS, _SIGNS)],
     "smaug-bpe": [_any_of(*_WORDS, _DIGITS, _SIGNS)],
+    "glm4": [_any_of(*_WORDS, _DIGITS, _SIGNS)],
     "qwen2": [_any_of(*_WORDS, _DIGIT, _SIGNS)],
     "qwen35": [
         _any_of(_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", _DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")
@@ -32,6 +38,14 @@ _PATTERNS = {
     "tekken": [_any_of(*_CASED_WORDS, _DIGIT, _SIGNS_AND_SLASHES)],
     "gpt-4o": [
         _any_of(*(f"{word}{_CONTRACTION}?" for word in _CASED_WORDS), _DIGITS, _SIGNS_AND_SLASHES)
+    ],
+    "deepseek-llm": [
+        r"[\r\n]",
+        rf"\s?{_LISTED_LETTERS}+",
+        "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+        r"\s+$",
+        "[\u0800-\u9fa5\uac00-\ud7ff]+",
+        _DIGIT,
     ],
     "deepseek-v3": [
         _DIGITS,
@@ -45,7 +59,7 @@ _PATTERNS = {
 }
 # llama.cpp has a name for each model's tokenizer, though many split alike.
 _ALIASES = {
-    "gpt-2": ("olmo", "mpt", "phi-2", "roberta-bpe"),
+    "gpt-2": ("olmo", "mpt", "phi-2", "roberta-bpe", "modern-bert"),
     "smollm": ("refact", "starcoder", "command-r"),
     "llama-bpe": ("llama3", "llama-v3", "lfm2", "falcon3"),
     "smaug-bpe": ("dbrx",),
@@ -53,9 +67,9 @@ _ALIASES = {
     "tekken": ("pixtral",),
     "gpt-4o": ("llama4",),
 }
-# These take a word that is in the vocabulary whole, before trying any merges. They also start
-# with a BOS unless the file says otherwise.
-IGNORE_MERGES = "llama-bpe", "tekken"
+START_WITH_BOS = "llama-bpe", "tekken"  # unless the file says otherwise
+# These take a word that is in the vocabulary whole, before trying any merges.
+IGNORE_MERGES = *START_WITH_BOS, "glm4"
 # Any two of the patterns that differ split this text differently.
 _PROBE = (
     "It's I'M 12345 a1 (camelCase) $x.y/z;\n/\n\n  two  3.14\t中文。e\u0301 ?!\r\n HTTPServer  "

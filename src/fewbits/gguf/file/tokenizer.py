@@ -11,7 +11,7 @@ from tokenizers import AddedToken, processors
 from fewbits.contents.listing import Finite
 from fewbits.errors import InputError
 from fewbits.gguf.file.ends import named_ends
-from fewbits.gguf.file.pre_tokenizers import IGNORE_MERGES, known_name
+from fewbits.gguf.file.pre_tokenizers import START_WITH_BOS, known_name
 from fewbits.gguf.file.tokenizer_kinds import KINDS, Keys, wordpiece_tokens
 from fewbits.utils.schemas import check_keys
 
@@ -30,6 +30,8 @@ _SCHEMA = (
 )
 # In a file named for Phi-3, llama.cpp drops the white space after every added token but these.
 _PHI3_UNSTRIPPED = "<unk>", "<s>", "<|endoftext|>"
+# In a file named for ModernBERT, it drops the white space before this one.
+_MODERN_BERT, _MASK = "modern-bert", "[MASK]"
 # llama.cpp prints no control token, and its chat parser must read these special ones of Gemma 4.
 _PRINTED = (
     "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>",
@@ -67,6 +69,8 @@ def write(tokenizer: Any, architecture: str, size: int, lowers: bool) -> dict[st
     added = {token.content: token for token in tokenizer.added_tokens_decoder.values()}
     if any(x.rstrip for x in added.values()) and {"</s>", *_PHI3_UNSTRIPPED} <= {*keys["tokens"]}:
         values["general.name"] = "Phi3"
+    elif _MASK in added and added[_MASK].lstrip:
+        values["general.name"] = _MODERN_BERT
     return values | _templates(tokenizer.chat_template)
 
 
@@ -140,7 +144,7 @@ def read(values: dict[str, Any]) -> Any:
     special = {f"{role}_token": tokens[index] for role, index in ids.items()}
     core = kind.build(keys, special.get("unk_token"))
     core.add_tokens(_added_tokens(keys))
-    usual = ("bos",) if name == "gpt2" and known_name(keys["pre"]) in IGNORE_MERGES else kind.adds
+    usual = ("bos",) if name == "gpt2" and known_name(keys["pre"]) in START_WITH_BOS else kind.adds
     ends = [x for x in ("bos", "eos") if keys.get(f"add_{x}_token", x in usual) and x in ids]
     if ends:
         core.post_processor = processors.TemplateProcessing(
@@ -160,7 +164,8 @@ def read(values: dict[str, Any]) -> Any:
 def _added_tokens(keys: Keys) -> list[AddedToken]:
     """Returns the tokens that are found in a text before the rest of it is split."""
     whole = TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED
-    is_phi3 = bool(re.search("phi-?3", str(keys.get("general.name")).lower()))
+    name = str(keys.get("general.name")).lower()
+    is_phi3 = bool(re.search("phi-?3", name))
     tokens, types, template = keys["tokens"], keys["token_type"], keys.get(_TEMPLATE, "")
     # Like llama.cpp, this mends an end of turn that an older converter did not mark.
     ends = [tokens[end] for end in named_ends({token: i for i, token in enumerate(tokens)})]
@@ -171,6 +176,7 @@ def _added_tokens(keys: Keys) -> list[AddedToken]:
             token,
             special=role != TokenType.USER_DEFINED or token in special,
             normalized=False,
+            lstrip=token == _MASK and _MODERN_BERT in name,
             rstrip=is_phi3 and token not in _PHI3_UNSTRIPPED,
         )
         for token, role in zip(tokens, types, strict=False)

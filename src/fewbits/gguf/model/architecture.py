@@ -25,6 +25,8 @@ class Predictors(NamedTuple):
     field: str  # the config's field for their number
     layer: str  # what precedes the names within a head
     names: Mapping[str, str]  # the modules that are named otherwise, by llama.cpp's names
+    # The types of the model's layers that make up a head. A second one is the module "second".
+    kinds: tuple[str, ...] = ("full_attention",)
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,8 @@ class Architecture:
 
     name: str  # GGUF's
     settings: tuple[Setting, ...]  # Of two that write one key or read one field, the later wins.
-    # By the name within the model's body, in which * stands for the layer's number. A string is
-    # GGUF's name for a tensor that is not changed.
+    # By the name within the model's body, or beside it, in which * stands for the layer's number.
+    # A string is GGUF's name for a tensor that is not changed.
     tensors: Mapping[str, str | Rule]
     # Whether llama.cpp takes a head beside the embeddings, always needs one, or never reads one.
     head: Literal["optional", "required", "tied", "none"] = "optional"
@@ -45,6 +47,8 @@ class Architecture:
     model: str | None = None  # the class of a model that is not a causal language model
     projection: str | None = None  # the linear layer that llama.cpp applies to an embedding
     predictors: Predictors | None = None
+    outer: tuple[Setting, ...] = ()  # the settings of a config that holds the text model's
+    is_draft: bool = False  # whether llama.cpp counts all of its layers as prediction heads
 
 
 class Piece(NamedTuple):
@@ -132,6 +136,8 @@ def placements(
     for ref in saved_refs(model):
         is_head = head is not None and ref.parameter is head.weight
         inside = [p.name for p in ref.places if p.name.startswith(prefix) and p.module is not head]
+        if not inside and not architecture.tensors.keys().isdisjoint([ref.name, *ref.names]):
+            inside = [ref.name]
         if inside:
             placed.append(placement_of(ref, inside[0].removeprefix(prefix), architecture, config))
         elif not is_head:

@@ -9,18 +9,19 @@ from typing import Any
 
 from fewbits.errors import InputError
 from fewbits.execution.batches import longest_context
+from fewbits.gguf.model import experts
 from fewbits.gguf.model import tensor_names as tensors
-from fewbits.gguf.model.architecture import Architecture
+from fewbits.gguf.model.architecture import Architecture, text_config
 from fewbits.gguf.model.attention import Gemma4Layers, LatentHeads
+from fewbits.gguf.model.experts import Experts, has_experts, is_sigmoid
+from fewbits.gguf.model.hybrids import LinearLayers, Mamba2, NemotronLayers
+from fewbits.gguf.model.predictors import COUNT
 from fewbits.gguf.model.rope import Rope
 from fewbits.gguf.model.settings import (
     Derived,
-    Experts,
     Fixed,
     Heads,
     Key,
-    LinearLayers,
-    Metadata,
     NoWindow,
     Setting,
     Window,
@@ -53,6 +54,7 @@ _DENSE: Settings = (*_SIZES, _MLP, _RMS, _SILU)
 _LLAMA: Settings = (*_DENSE, Heads(), _ANY_ROPE, NoWindow(), _ATTENTION_BIAS, _MLP_BIAS)
 _QWEN2: Settings = (*_DENSE, Heads(fill_width=True), NoWindow())
 _QWEN3: Settings = (*_DENSE, Heads(), Rope(), NoWindow(), _NO_BIAS)
+_QWEN3_VL: Settings = (*_DENSE, Heads(), Rope(interleaves=True), _NO_BIAS)
 _OLMO: Settings = (*_DENSE, Heads(fill_width=True), _NO_BIAS)
 _MULTIPLIERS: Settings = (
     Key("logit_scale", "logits_scaling", float, 1.0),
@@ -66,10 +68,13 @@ _GEMMA: Settings = (
     *_SIZES, _RMS, _NO_BIAS, Fixed("use_bidirectional_attention", False, None, "vision"),
 )  # fmt: skip
 _GEMMA_GELU = Fixed("hidden_activation", *_TANH_GELUS, "gelu")
+_GEMMA4: Settings = (
+    *_GEMMA, Fixed("use_bidirectional_attention", None, "vision"), _GEMMA_GELU, Window(None),
+)  # fmt: skip
 _FINAL_CAP = Key("final_logit_softcapping", "final_logit_softcapping", float, None)
 _QWEN_EXPERTS: Settings = (
     Experts("num_experts"),
-    Key("expert_feed_forward_length", "moe_intermediate_size"),
+    experts.WIDTH,
     Fixed("norm_topk_prob", True),
     Fixed("mlp_only_layers", [], None),
     Fixed("decoder_sparse_step", 1),
@@ -84,30 +89,38 @@ _DELTA_NET: Settings = (
     Key("ssm.inner_size", None, get=lambda c: c.linear_num_value_heads * c.linear_value_head_dim),
     Fixed("linear_value_head_dim", lambda c: c.linear_key_head_dim),
 )  # fmt: skip
-_QWEN3_5: Settings = (*_DELTA_NET, Rope(is_partial=True, sections=(11, 11, 10)))
+_QWEN3_5: Settings = (*_DELTA_NET, Rope(is_partial=True, interleaves=True))
 _MAMBA: Settings = (
     *_DENSE, Heads(headless="linear_attention"), Rope(("llama3",)), _ATTENTION_BIAS, *_MULTIPLIERS,
     Experts(is_optional=True),
-    Key("ssm.conv_kernel", "mamba_d_conv"),
-    Key("ssm.state_size", "mamba_d_state"),
-    Key("ssm.time_step_rank", "mamba_n_heads"),
-    Key("ssm.group_count", None, get=lambda c: c.mamba_n_groups),
-    Key("ssm.inner_size", None, get=lambda c: 2 * c.hidden_size),
-    # llama.cpp normalizes each group apart, and transformers all of them together.
-    Fixed("mamba_n_groups", 1),
-    Fixed("mamba_expand", 2),
-    Fixed("mamba_proj_bias", False),
-    Fixed("time_step_limit", (0.0, float("inf")), [0.0, float("inf")], None),
-    present("mamba_conv_bias", ("ssm_conv1d.bias",)),
+    Mamba2("mamba_d_conv", "mamba_d_state", "mamba_n_groups", "mamba_n_heads", "mamba_d_head"),
+    Fixed("mamba_expand", 2), Fixed("mamba_proj_bias", False), Fixed("mamba_conv_bias", True),
     Key("rope.scaling.finetuned", None, bool, get=lambda c: c.position_embedding_type == "rope"),
     Derived(
         "position_embedding_type",
         lambda file, _: "rope" if file.get("rope.scaling.finetuned", bool, True) else "nope",
     ),
 )  # fmt: skip
+_NEMOTRON: Settings = (
+    *_SIZES, Heads(headless="linear_attention"), NemotronLayers(),
+    replace(_NORM, field=None, get=lambda c: c.layer_norm_epsilon),  # for a prediction head
+    replace(_RMS, field="layer_norm_epsilon"),
+    Mamba2("conv_kernel", "ssm_state_size", "n_groups", "mamba_num_heads", "mamba_head_dim"),
+    Fixed("use_bias", False), Fixed("use_conv_bias", True),
+    Fixed("mamba_hidden_act", "silu", "swish"), Fixed("mlp_hidden_act", "relu2"),
+)  # fmt: skip
+_LATENT: Settings = (
+    *_DENSE, _NO_BIAS, LatentHeads(), Rope(log_unit=0.1, scales_logits=True), experts.SHARED,
+)  # fmt: skip
+_DEEPSEEK: Settings = (*_LATENT, Fixed("rope_interleave", True), *experts.BIASED_ROUTER)
+_LFM2: Settings = (
+    *_SIZES, replace(_RMS, field="norm_eps"), Fixed("conv_bias", False),
+    Heads(fill_width=True, headless="conv"), Rope(), Key("shortconv.l_cache", "conv_L_cache"),
+)  # fmt: skip
+_BOTH_WAYS = Key("attention.causal", None, bool, get=lambda c: False)
+_GATES = "gelu", *_TANH_GELUS, "silu", "swish"  # ModernBERT's
 _BERT: Settings = (
-    *_SIZES, _MLP, _NORM, _GELU, Fixed("is_decoder", False),
-    Key("attention.causal", None, bool, get=lambda c: False),
+    *_SIZES, _MLP, _NORM, _GELU, Fixed("is_decoder", False), _BOTH_WAYS,
     Key("tokenizer.ggml.token_type_count", "type_vocab_size"),
 )  # fmt: skip
 _POSITIONS = Key(
@@ -125,8 +138,14 @@ def _query_scalar(layers: int) -> Fixed:
     )
 
 
-def _has_experts(file: Metadata) -> bool:
-    return bool(file.get("expert_count", int, 0))
+def _deepstack_layers(config: Any) -> int:
+    return len(getattr(getattr(config, "vision_config", None), "deepstack_visual_indexes", ()))
+
+
+def _target_width(config: Any) -> int:
+    if config.backbone_hidden_size == config.text_config.hidden_size:
+        raise InputError("llama.cpp cannot run a gemma4_assistant as wide as its target model")
+    return int(config.backbone_hidden_size)
 
 
 def _lfm2_width(config: Any) -> int:
@@ -152,6 +171,12 @@ _llama = Architecture("llama", _LLAMA, tensors.LLAMA, optional=_BIASES)
 _qwen2_vl = Architecture(
     "qwen2vl", (*_QWEN2, Rope(sections=(16, 24, 24))), tensors.QWEN, optional=_BIASES
 )
+# llama.cpp needs this to take images from a vision tower in another file.
+_DEEPSTACK = (Key("n_deepstack_layers", None, get=_deepstack_layers),)
+_deepseek = Architecture(
+    "deepseek2", (*_DEEPSEEK, experts.LEADING), tensors.DEEPSEEK, matches=is_sigmoid,
+    optional=r"exp_probs_b\.bias$", predictors=tensors.DEEPSEEK_PREDICTORS,
+)  # fmt: skip
 _roberta = Architecture(
     "bert", (*_BERT, _POSITIONS), tensors.ROBERTA, "none", matches=lambda file: False, model=""
 )
@@ -160,7 +185,7 @@ _roberta = Architecture(
 ARCHITECTURES = {
     "mixtral": Architecture(
         "llama", (*_DENSE, Heads(), _ANY_ROPE, NoWindow(), Experts()), tensors.LLAMA,
-        matches=_has_experts,
+        matches=has_experts,
     ),
     "llama": _llama,
     "mistral": _llama,
@@ -175,6 +200,10 @@ ARCHITECTURES = {
     "qwen2_5_vl_text": _qwen2_vl,
     "qwen3": Architecture("qwen3", _QWEN3, tensors.QWEN, projection="dense_2"),
     "qwen3_moe": Architecture("qwen3moe", (*_QWEN3, *_QWEN_EXPERTS), tensors.QWEN),
+    "qwen3_vl_text": Architecture("qwen3vl", _QWEN3_VL, tensors.QWEN, outer=_DEEPSTACK),
+    "qwen3_vl_moe_text": Architecture(
+        "qwen3vlmoe", (*_QWEN3_VL, *_QWEN_EXPERTS), tensors.QWEN, outer=_DEEPSTACK
+    ),
     "smollm3": Architecture(
         "smollm3", (*_QWEN3, Fixed("mlp_bias", False), Fixed("no_rope_layers", _smollm3_rotations)),
         tensors.LLAMA,
@@ -215,27 +244,40 @@ ARCHITECTURES = {
         (
             *_SIZES, _RMS, _NO_BIAS, Fixed("use_bidirectional_attention", True), _MLP, _GEMMA_GELU,
             Heads(), Rope(sliding_base=1e4), Window(6, sides=2),
-            Fixed("query_pre_attn_scalar", lambda c: c.head_dim),
-            Key("attention.causal", None, bool, get=lambda c: False),
+            Fixed("query_pre_attn_scalar", lambda c: c.head_dim), _BOTH_WAYS,
         ),
         tensors.GEMMA2, "none", model="Gemma3TextModel", projection="dense_2",
     ),
     "gemma4_text": Architecture(
         "gemma4",
         (
-            *_GEMMA, Fixed("use_bidirectional_attention", None, "vision"),
-            _GEMMA_GELU, Window(None), Gemma4Layers(),
+            *_GEMMA4, Gemma4Layers(),
             # llama.cpp caps at 30 unless the key is there.
             replace(_FINAL_CAP, default=30.0, get=lambda c: c.final_logit_softcapping or 0),
             Derived("final_logit_softcapping", lambda _, c: c.final_logit_softcapping or None),
             Key("embedding_length_per_layer_input", "hidden_size_per_layer_input", default=0),
             Derived("vocab_size_per_layer_input", lambda _, c: c.vocab_size),
             Experts("num_experts", "top_k_experts", is_optional=True),
-            Key("expert_feed_forward_length", "moe_intermediate_size", default=0),
+            replace(experts.WIDTH, default=0),
             present("enable_moe_block", ("ffn_gate_inp.weight",)),
         ),
         tensors.GEMMA4,
         unused=r"\.attn_(k|v|k_norm)\.weight$",  # of the layers that share another's
+    ),
+    "gemma4_assistant": Architecture(
+        "gemma4-assistant",
+        (
+            *_GEMMA4, Gemma4Layers(is_draft=True),
+            Key(COUNT, None, get=lambda c: c.num_hidden_layers),
+            Fixed("hidden_size_per_layer_input", 0), Fixed("vocab_size_per_layer_input", 0),
+        ),
+        tensors.GEMMA4_ASSISTANT, "tied", model="Gemma4AssistantForCausalLM", is_draft=True,
+        outer=(
+            Key("embedding_length_out", "backbone_hidden_size", get=_target_width),
+            present("use_ordered_embeddings", ("masked_embd_ordering",)),
+            Key("fewbits.centroid_count", "num_centroids", default=2048),
+            Key("fewbits.centroid_used_count", "centroid_intermediate_top_k", default=32),
+        ),
     ),
     "gpt2": Architecture(
         "gpt2",
@@ -265,26 +307,30 @@ ARCHITECTURES = {
         ),
         tensors.GPT_OSS, "required",
     ),
-    "deepseek_v3": Architecture(
+    "glm4_moe_lite": replace(
+        _deepseek, matches=experts.is_glm,
+        settings=(
+            *_DEEPSEEK, experts.ListedLayers(),
+            Key("fewbits.model_type", None, str, get=lambda c: c.model_type),
+        ),
+    ),
+    "deepseek_v3": _deepseek,
+    "deepseek_v2": Architecture(
         "deepseek2",
         (
-            *_DENSE, _NO_BIAS, LatentHeads(), Rope(log_unit=0.1, scales_logits=True),
-            Fixed("rope_interleave", True), Experts("n_routed_experts"),
-            Key("leading_dense_block_count", "first_k_dense_replace", default=0),
-            Key("expert_feed_forward_length", "moe_intermediate_size"),
-            Key("expert_shared_count", "n_shared_experts"),
-            Key("expert_weights_scale", "routed_scaling_factor", float, 1.0),
-            Key("expert_weights_norm", "norm_topk_prob", bool, False),
-            Key("expert_gating_func", None, get=lambda c: 2),  # a sigmoid
-            # llama.cpp wants no groups where all of them are used.
-            Key("expert_group_count", "n_group", default=1,
-                get=lambda c: c.n_group if c.topk_group < c.n_group else 1),
-            Key("expert_group_used_count", "topk_group", default=1,
-                get=lambda c: c.topk_group if c.topk_group < c.n_group else 1),
+            *_LATENT, Fixed("mlp_bias", False), Experts("n_routed_experts"), experts.WIDTH,
+            experts.SCALE, experts.LEADING, experts.SoftmaxRouter(),
         ),
         tensors.DEEPSEEK,
-        matches=lambda file: file.get("expert_gating_func", int, 0) == 2,
-        optional=r"exp_probs_b\.bias$",
+    ),
+    "glm4_moe": Architecture(
+        "glm4moe",
+        (
+            *_DENSE, Heads(), Rope(is_partial=True), _ATTENTION_BIAS, *experts.BIASED_ROUTER,
+            experts.SHARED, experts.LEADING, present("use_qk_norm", ("attn_q_norm.weight",)),
+        ),
+        tensors.GLM4_MOE,
+        matches=lambda file: is_sigmoid(file, default=True),
         predictors=tensors.DEEPSEEK_PREDICTORS,
     ),
     "qwen3_next": Architecture(
@@ -302,20 +348,40 @@ ARCHITECTURES = {
     "lfm2": Architecture(
         "lfm2",
         (
-            *_SIZES, replace(_MLP, get=_lfm2_width), replace(_RMS, field="norm_eps"),
-            Derived("block_auto_adjust_ff_dim", lambda *_: False), Fixed("conv_bias", False),
-            Heads(fill_width=True, headless="conv"), Rope(),
-            Key("shortconv.l_cache", "conv_L_cache"),
+            *_LFM2, replace(_MLP, get=_lfm2_width),
+            Derived("block_auto_adjust_ff_dim", lambda *_: False),
         ),
         tensors.LFM2,
         matches=lambda file: not file.get("attention.sliding_window", int, 0),
         projection="dense_2",
     ),
+    "lfm2_moe": Architecture(
+        "lfm2moe",
+        (
+            *_LFM2, _MLP, Experts("num_experts"), experts.WIDTH, experts.SIGMOID,
+            replace(experts.LEADING, field="num_dense_layers"), Fixed("use_expert_bias", True),
+            Fixed("norm_topk_prob", True), Fixed("routed_scaling_factor", 1.0),
+        ),
+        tensors.LFM2, matches=is_sigmoid, projection="dense_2",
+    ),
+    "nemotron_h": Architecture(
+        "nemotron_h", (*_NEMOTRON, _MLP_BIAS), tensors.NEMOTRON_H,
+        matches=lambda file: not has_experts(file),
+    ),
+    "nemotron_h experts": Architecture(
+        "nemotron_h_moe",
+        (
+            *_NEMOTRON, Fixed("mlp_bias", False), *experts.BIASED_ROUTER,
+            replace(_SHARED_EXPERT, field="moe_shared_expert_intermediate_size"),
+            Key("moe_latent_size", "moe_latent_size", default=None),
+        ),
+        tensors.NEMOTRON_H, predictors=tensors.NEMOTRON_PREDICTORS,
+    ),
     "granitemoehybrid": Architecture(
         "granitehybrid",
         (*_MAMBA, Key("expert_shared_feed_forward_length", "shared_intermediate_size")),
         tensors.GRANITE_HYBRID_MOE,
-        matches=_has_experts,
+        matches=has_experts,
         optional=_BIASES,
     ),
     # Without experts, the shared MLP is llama.cpp's ordinary one.
@@ -329,6 +395,21 @@ ARCHITECTURES = {
     ),
     "roberta": _roberta,
     "xlm-roberta": _roberta,
+    "modernbert": Architecture(
+        "modern-bert",
+        (
+            *_SIZES, _MLP, replace(_NORM, field="norm_eps"), _BOTH_WAYS, Heads(fill_width=True),
+            Window(3, 0, sides=2, field="local_attention", starts_full=True),
+            Rope(sliding_base=1e4), _NO_BIAS, Fixed("mlp_bias", False), Fixed("norm_bias", False),
+            Fixed("hidden_activation", *_GATES),
+            Key("hidden_activation", "hidden_activation", str, "gelu"),
+            Derived("cls_token_id", lambda _, c: c.bos_token_id),
+            Derived("sep_token_id", lambda _, c: c.eos_token_id),
+        ),
+        tensors.MODERNBERT, "none", model="ModernBertModel",
+        matches=lambda file: file.get("hidden_activation", str, "gelu") in _GATES,
+        unused=r"^cls\.(norm\.)?weight$",  # a part of a masked language model's head
+    ),
     "t5": Architecture(
         "t5",
         (
@@ -353,10 +434,15 @@ ARCHITECTURES = {
     ),
 }  # fmt: skip
 # A file of these decoders is read as a model of text alone, whose positions have one axis.
-READ_AS = {"qwen2_vl_text": "qwen2"}
+READ_AS = {"qwen2_vl_text": "qwen2", "qwen3_vl_text": "qwen3", "qwen3_vl_moe_text": "qwen3_moe"}
 
 
-def entry_name(config: Any) -> str:
+def entry_name(model: Any) -> str:
+    if model.config.model_type == "gemma4_assistant":
+        return "gemma4_assistant"
+    config = text_config(model)
+    if config.model_type == "nemotron_h" and "moe" in config.layer_types:
+        return "nemotron_h experts"
     if config.model_type == "granitemoehybrid" and not config.num_local_experts:
         return "granitemoehybrid dense"
     if config.model_type == "gemma3_text" and config.use_bidirectional_attention is True:

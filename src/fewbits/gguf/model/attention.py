@@ -1,5 +1,6 @@
 """The settings of two kinds of attention whose heads are not all alike."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -52,13 +53,16 @@ class LatentHeads(Setting):
         }
 
 
+@dataclass(frozen=True)
 class Gemma4Layers(Setting):
     """Gemma 4's heads, positions and MLPs, which differ between layers."""
+
+    is_draft: bool = False  # whether all of its layers read another model's keys and values
 
     def write(self, config: Any) -> Values:
         kinds, shared = config.layer_types, config.num_kv_shared_layers
         own = len(kinds) - shared
-        if shared and kinds[max(own - 2, 0) : own] != [_SLIDING, _FULL]:
+        if shared and not self.is_draft and kinds[max(own - 2, 0) : own] != [_SLIDING, _FULL]:
             raise InputError(
                 "llama.cpp needs a sliding and then a full layer just before num_kv_shared_layers"
             )
@@ -102,8 +106,9 @@ class Gemma4Layers(Setting):
             raise InputError(f"its {DIVISORS} does more than leave a part of each head unrotated")
         share = rotated / len(divisors)
         ropes[_FULL] |= {"rope_type": "proportional", "partial_rotary_factor": share}
-        shared = file.get("attention.shared_kv_layers", int, 0)
-        if kinds[-1] != _FULL or {*kinds[: max(len(kinds) - shared, 0)]} != {*kinds}:
+        shared = len(kinds) if self.is_draft else file.get("attention.shared_kv_layers", int, 0)
+        has_keys = self.is_draft or {*kinds[: max(len(kinds) - shared, 0)]} == {*kinds}
+        if kinds[-1] != _FULL or not has_keys:
             raise InputError("its sliding and shared layers are not laid out as Gemma 4's are")
         for count in counts:
             positive(count, "attention.head_count_kv")

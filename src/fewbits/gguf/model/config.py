@@ -33,7 +33,7 @@ _LANGUAGE_MODELS = "ForCausalLM", "LMHeadModel", "ForConditionalGeneration"
 def architecture_of_model(model: Any) -> Architecture:
     """Returns the model's entry in the table, or raises if it has none."""
     config, name = text_config(model), type(model).__name__
-    if (architecture := ARCHITECTURES.get(entry_name(config))) is None:
+    if (architecture := ARCHITECTURES.get(entry_name(model))) is None:
         known = ", ".join(each.removesuffix("_text") for each in ARCHITECTURES if " " not in each)
         raise InputError(
             f"fewbits cannot write {name} ({config.model_type}) as GGUF by itself; it knows "
@@ -58,11 +58,14 @@ def architecture_of_model(model: Any) -> Architecture:
     return architecture
 
 
-def metadata_of(config: Any, architecture: Architecture) -> Values:
-    """Returns the keys and the computed tensors that describe a text model's config."""
+def metadata_of(model: Any, architecture: Architecture) -> Values:
+    """Returns the keys and the computed tensors that describe a model's config."""
+    config = text_config(model)
     values: Values = {"block_count": config.num_hidden_layers, "vocab_size": config.vocab_size}
     for setting in architecture.settings:
         values |= setting.write(config)
+    for setting in architecture.outer:
+        values |= setting.write(model.config)
     if not getattr(config, "is_causal", True) and architecture.head != "none":
         if any(key.startswith(_ONE_WAY) for key in values):
             raise InputError(f"llama.cpp cannot run {config.model_type} with is_causal=False")
@@ -100,7 +103,7 @@ def config_of(gguf: GgufFile) -> Any:
         raise InputError("it is a mixture of experts, but has no router")
     if "token_embd.weight" not in file.shapes:
         raise InputError("it lacks token_embd.weight")
-    predictors = file.get(COUNT, int, 0)
+    predictors = 0 if architecture.is_draft else file.get(COUNT, int, 0)
     layers = file.get("block_count", int) - predictors
     for count in layers, layers + predictors, file.get("decoder_block_count", int, 1):
         if not 0 < count <= len(file.shapes):
@@ -116,10 +119,12 @@ def config_of(gguf: GgufFile) -> Any:
     }
     for setting in architecture.settings:
         fields |= setting.read(file, fields)
-    if predictors and architecture.predictors:
+    if architecture.predictors:
         fields[architecture.predictors.field] = predictors
     if not is_causal and not is_encoder:
         fields["is_causal"] = False
+    if outer := {k: x for each in architecture.outer for k, x in each.read(file, fields).items()}:
+        fields = outer | {"text_config": fields}
     if unread := [key for key, usual in _UNREAD.items() if file.unread.get(key, usual) != usual]:
         warnings.warn(
             f"like llama.cpp, fewbits runs {file.architecture} without this file's "

@@ -20,7 +20,13 @@ from fewbits.modules.parameters import ParameterRef, Place
 COUNT = "nextn_predict_layers"
 # llama.cpp uses the model's own where a block lacks one of these.
 _OPTIONAL = re.compile(r"nextn\.(embed_tokens|shared_head_\w+)\.weight$")
-_STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), **{x: (x,) for x in ("up_proj", "down_proj")}}
+# The keys that may have a value for each layer, and which of those values a head takes.
+_BY_LAYER = {
+    "attention.recurrent_layers": lambda values: False,
+    "attention.head_count_kv": max,
+    "feed_forward_length": max,
+}
 # Some checkpoints have the heads within the model, and vLLM takes either.
 _WITHIN = re.compile(r"^model\.(language_model\.)?(?=mtp\.)")
 
@@ -41,8 +47,10 @@ def block_placements(config: Any, architecture: Architecture, index: int) -> lis
     naming = architecture.predictors
     assert naming
     number, width, one = config.num_hidden_layers + index, config.hidden_size, copy.deepcopy(config)
-    one.num_hidden_layers, one.layer_types, one.first_k_dense_replace = 1, ["full_attention"], 0
-    layer = skeleton(one, kind=transformers.MODEL_MAPPING[type(one)]).layers[0]
+    one.num_hidden_layers, one.layer_types = len(naming.kinds), [*naming.kinds]
+    one.first_k_dense_replace, one.mlp_layer_types = 0, ["sparse"] * len(naming.kinds)
+    layer, *more = skeleton(one, kind=transformers.MODEL_MAPPING[type(one)]).layers
+    layer.second = next(iter(more), None)
     with torch.device("meta"):
         layer.eh_proj = nn.Linear(2 * width, width, bias=False)
         for name in "enorm", "hnorm", "shared_head_norm":
@@ -52,7 +60,9 @@ def block_placements(config: Any, architecture: Architecture, index: int) -> lis
     placed = []
     for ref in saved_refs(layer):
         path, module, attribute = vars(ref.places[0]).values()
-        theirs = naming.names.get(path, f"{naming.layer}.{path}").format(index=index, number=number)
+        first, dot, rest = path.partition(".")
+        theirs = naming.names.get(first, f"{naming.layer}.{first}") + dot + rest
+        theirs = theirs.format(index=index, number=number)
         renamed = ParameterRef(ref.parameter, (Place(theirs, module, attribute),))
         placed.append(placement_of(renamed, f"layers.{number}.{ref.name}", architecture, config))
     return placed
@@ -89,8 +99,9 @@ def predictors_of(
 
 
 def with_predictors(values: Values, count: int) -> Values:
-    """Returns a model's metadata with `count` more blocks, which have full attention."""
+    """Returns a model's metadata with `count` more blocks, which have attention and an MLP."""
     more: Values = {"block_count": values["block_count"] + count, COUNT: count}
-    if linear := values.get("attention.recurrent_layers"):
-        more["attention.recurrent_layers"] = [*linear, *[False] * count]
+    for key, pick in _BY_LAYER.items():
+        if isinstance(each := values.get(key), list):
+            more[key] = each + [pick(each)] * count
     return values | more if count else values

@@ -32,6 +32,7 @@ class Rope(Setting):
     # Where sliding layers are never scaled: their default base, or 0 if they share the others'.
     sliding_base: float | None = None
     sections: tuple[int, ...] | None = None  # the default of M-RoPE's, where it wants those
+    interleaves: bool = False  # whether M-RoPE's three axes instead take the frequencies in turn
     log_unit: float | None = None  # what it stores for an `mscale_all_dim` of 1, if it reads that
     tunes_yarn: bool = False  # whether it reads YaRN's betas, and a scale that grows with position
     scales_logits: bool = False  # whether YaRN's gain goes to whole heads, as in DeepSeek
@@ -46,6 +47,10 @@ class Rope(Setting):
         values |= {"rope.freq_base": float(rope["rope_theta"]), "rope.dimension_count": size}
         if self.sections:
             values["rope.dimension_sections"] = [*rope.get("mrope_section", self.sections), 0][:4]
+        if self.interleaves:
+            # transformers gives time the frequencies after an axis's section. llama.cpp would not
+            # rotate those, so the sections go on to the end, which for text is the same.
+            values["rope.dimension_sections"] = [(size // 2 + x) // 3 for x in (2, 1, 0)] + [0]
         if self.tunes_yarn and (beta := rope.get("llama_4_scaling_beta")):
             values |= {"attention.temperature_scale": float(beta), _ORIGINAL_KEY: rope[_ORIGINAL]}
         if kind == "default":
@@ -137,7 +142,7 @@ class Rope(Setting):
         if self.is_partial:  # transformers rounds the product down.
             share = size / whole
             rope["partial_rotary_factor"] = share if int(share * whole) == size else share + 1e-9
-        if self.sections and self.is_partial:
+        if self.interleaves and self.is_partial:
             sections = file.get("rope.dimension_sections", list[int])
             rope |= {"mrope_section": sections[:3], "mrope_interleaved": True}
         if self.tunes_yarn:

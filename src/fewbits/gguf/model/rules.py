@@ -149,5 +149,6 @@ def as_column(config: Any, x: Array) -> Array:
     return x[:, None]
 
 
-def by_mamba_group(config: Any, x: Array) -> Array:
-    return x.reshape(config.mamba_n_groups, -1, 1)
+def by_group(field: str) -> Rearrange:
+    """Gives a vector a row for each of the groups that this field of the config counts."""
+    return lambda config, x: x.reshape(getattr(config, field), -1, 1)

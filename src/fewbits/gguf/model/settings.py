@@ -147,7 +147,9 @@ class Heads(Setting):
         is_grouped = hasattr(type(config), "num_key_value_heads")
         count: Any = config.num_key_value_heads if is_grouped else heads
         if self.headless:
-            count = [0 if kind == self.headless else count for kind in config.layer_types]
+            if "full_attention" not in config.layer_types:  # A file could not say how many.
+                raise InputError(f"fewbits writes no {config.model_type} without attention to GGUF")
+            count = [count * (kind == "full_attention") for kind in config.layer_types]
         sizes = dict.fromkeys(("attention.key_length", "attention.value_length"), size)
         return sizes | {"attention.head_count_kv": count}
 
@@ -175,11 +177,18 @@ class Window(Setting):
     period: int | None  # Unless the file lists them, all but the last of so many layers slide.
     default: Any = REQUIRED
     sides: int = 1  # A config gives the length of one side, and a file that of all.
+    field: str = "sliding_window"  # the one that takes the file's length
+    starts_full: bool = False  # whether it is the first of each period that does not slide
+
+    def _slides(self, period: float, layers: int) -> list[bool]:
+        if self.starts_full:
+            return [period == math.inf or index % period != 0 for index in range(layers)]
+        return all_but_last(period, layers)
 
     def write(self, config: Any) -> Values:
         size = config.sliding_window or longest_context(config) or 0
         slides = [kind == "sliding_attention" for kind in config.layer_types]
-        is_usual = self.period and slides == _all_but_last(self.period, len(slides))
+        is_usual = self.period and slides == self._slides(self.period, len(slides))
         return {
             "attention.sliding_window": self.sides * size,
             "attention.sliding_window_pattern": None if is_usual else slides,
@@ -192,12 +201,12 @@ class Window(Setting):
         if isinstance(pattern, list):
             slides = file.for_each_layer(key, bool | int, layers)
         else:
-            slides = _all_but_last(pattern or math.inf, layers)
+            slides = self._slides(pattern or math.inf, layers)
         kinds = ["sliding_attention" if size and each else "full_attention" for each in slides]
-        return {"sliding_window": size or fields["max_position_embeddings"], "layer_types": kinds}
+        return {self.field: size or fields["max_position_embeddings"], "layer_types": kinds}
 
 
-def _all_but_last(period: float, layers: int) -> list[bool]:
+def all_but_last(period: float, layers: int) -> list[bool]:
     return [(index + 1) % period != 0 for index in range(layers)]
 
 
@@ -217,42 +226,3 @@ class NoWindow(Setting):
             stacklevel=1,
         )
         return {"context_length": window}
-
-
-@dataclass(frozen=True)
-class Experts(Setting):
-    count: str = "num_local_experts"
-    used: str = "num_experts_per_tok"
-    is_optional: bool = False
-
-    def write(self, config: Any) -> Values:
-        if not getattr(config, "enable_moe_block", True) or not getattr(config, self.count):
-            return {}
-        count, used = getattr(config, self.count), getattr(config, self.used)
-        return {"expert_count": count, "expert_used_count": used}
-
-    def read(self, file: Metadata, fields: Values) -> Values:
-        count = file.get("expert_count", int, 0 if self.is_optional else REQUIRED)
-        used = file.get("expert_used_count", int) if count else 0
-        if used > count:
-            raise InputError(f"a token cannot take {used} of its {count} experts")
-        return {self.count: count, self.used: used}
-
-
-class LinearLayers(Setting):
-    """The layers of Qwen's hybrids that have linear attention."""
-
-    def write(self, config: Any) -> Values:
-        linear = [kind == "linear_attention" for kind in config.layer_types]
-        interval = [*linear, False].index(False) + 1
-        is_regular = linear == _all_but_last(interval, len(linear))
-        return {
-            "full_attention_interval": interval,
-            "attention.recurrent_layers": None if is_regular else linear,
-        }
-
-    def read(self, file: Metadata, fields: Values) -> Values:
-        layers = fields["num_hidden_layers"]
-        usual = _all_but_last(file.get("full_attention_interval", int, 4), layers)
-        linear = file.for_each_layer("attention.recurrent_layers", bool | int, layers, usual)
-        return {"layer_types": ["linear_attention" if x else "full_attention" for x in linear]}

@@ -42,6 +42,29 @@ def _experts(module: str, are_interleaved: bool = False) -> Tensors:
     }
 
 
+def _mamba(module: str, groups: str) -> Tensors:
+    return {
+        f"{module}.in_proj": "ssm_in",
+        f"{module}.conv1d": float32("ssm_conv1d"),
+        f"{module}.dt_bias": "ssm_dt.bias",
+        f"{module}.A_log": to("ssm_a", rules.as_column, DECAY),
+        f"{module}.D": to("ssm_d", rules.as_column),
+        f"{module}.norm": to("ssm_norm", rules.by_group(groups)),
+        f"{module}.out_proj": "ssm_out",
+    }
+
+
+def _nemotron_experts(module: str) -> Tensors:
+    return {
+        f"{module}.gate": _ROUTER,
+        f"{module}.gate.e_score_correction_bias": "exp_probs_b.bias",
+        f"{module}.fc1_latent_proj": "ffn_latent_down",
+        f"{module}.fc2_latent_proj": "ffn_latent_up",
+        **{f"{module}.experts.{x}_proj": f"ffn_{x}_exps.weight" for x in ("up", "down")},
+        **_mlp(f"{module}.shared_experts", "_shexp"),
+    }
+
+
 _ROUTER, _POSITIONS = float32("ffn_gate_inp"), float32("position_embd", rules.used_positions)
 # What a prediction head has beside the tensors of a layer.
 _NEXTN = _layers({name: f"nextn.{name}" for name in (
@@ -54,6 +77,9 @@ QWEN_PREDICTORS = Predictors("mtp_num_hidden_layers", "mtp.layers.{index}", {
 DEEPSEEK_PREDICTORS = Predictors("num_nextn_predict_layers", "model.layers.{number}", {
     f"shared_head_{x}": f"model.layers.{{number}}.shared_head.{x}" for x in ("norm", "head")
 })  # fmt: skip
+NEMOTRON_PREDICTORS = Predictors("num_nextn_predict_layers", "mtp.layers.{index}", {
+    "second": "mtp.layers.1", "shared_head_norm": "mtp.layers.1.final_layernorm",
+}, ("full_attention", "moe"))  # fmt: skip
 _LLAMA_LAYER: Tensors = _mlp("mlp") | {
     "input_layernorm": "attn_norm",
     "post_attention_layernorm": "ffn_norm",
@@ -89,6 +115,13 @@ GEMMA4 = _FOUR_NORMS | {
         "post_feedforward_layernorm_2": "post_ffw_norm_2",
     }),
 }  # fmt: skip
+GEMMA4_ASSISTANT = GEMMA4 | {
+    "pre_projection": "nextn.pre_projection",
+    "post_projection": "nextn.post_projection",
+    # llama.cpp skips these two, and computes every token's logit.
+    "masked_embedding.centroids": "masked_embd_centroids",
+    "masked_embedding.token_ordering": "masked_embd_ordering",
+}
 GPT2: Tensors = {
     "wte": "token_embd", "wpe": _POSITIONS, "ln_f": "output_norm",
     **_layers({
@@ -124,18 +157,11 @@ DEEPSEEK = QWEN | _NEXTN | _layers(_mlp("mlp.shared_experts", "_shexp") | {
     ),
     "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
 })  # fmt: skip
+GLM4_MOE = DEEPSEEK | _POST_NORM
 GRANITE = LLAMA | _layers(
     _experts("block_sparse_moe.experts") | {"block_sparse_moe.router": _ROUTER}
 )
-_MAMBA = GRANITE | _layers({
-    "mamba.in_proj": "ssm_in",
-    "mamba.conv1d": float32("ssm_conv1d"),
-    "mamba.dt_bias": "ssm_dt.bias",
-    "mamba.A_log": to("ssm_a", rules.as_column, DECAY),
-    "mamba.D": to("ssm_d", rules.as_column),
-    "mamba.norm": to("ssm_norm", rules.by_mamba_group),
-    "mamba.out_proj": "ssm_out",
-})  # fmt: skip
+_MAMBA = GRANITE | _layers(_mamba("mamba", "mamba_n_groups"))
 GRANITE_HYBRID, GRANITE_HYBRID_MOE = (
     _MAMBA | _layers({
         "shared_mlp.input_linear": gate_and_up("ffn_{}" + ending),
@@ -143,6 +169,13 @@ GRANITE_HYBRID, GRANITE_HYBRID_MOE = (
     })
     for ending in ("", "_shexp")
 )  # fmt: skip
+NEMOTRON_H = _NEXTN | {"embeddings": "token_embd", "norm_f": "output_norm"} | _layers({
+    "norm": "attn_norm", "mixer.v_proj": "attn_v", "mixer.o_proj": "attn_output",
+    # Nothing is rotated, but llama.cpp's converter orders these rows as Llama's.
+    **{f"mixer.{name}_proj": to(f"attn_{name}", rules.pair_neighbours) for name in "qk"},
+    **_mamba("mixer", "n_groups"), **_mlp("mixer"), **_nemotron_experts("mixer"),
+    "second.norm": "post_attention_norm", **_nemotron_experts("second.mixer"),
+})  # fmt: skip
 QWEN3_NEXT = _plus_one(QWEN | _POST_NORM | _NEXTN) | _layers({
     **_mlp("mlp.shared_expert", "_shexp"),
     "mlp.shared_expert_gate": float32("ffn_gate_inp_shexp"),
@@ -173,6 +206,8 @@ LFM2 = QWEN | {"embedding_norm": "token_embd_norm"} | _layers({
     "feed_forward.w1": "ffn_gate", "feed_forward.w3": "ffn_up", "feed_forward.w2": "ffn_down",
     "conv.in_proj": "shortconv.in_proj", "conv.out_proj": "shortconv.out_proj",
     "conv.conv": float32("shortconv.conv"),
+    "feed_forward.gate": _ROUTER, "feed_forward.expert_bias": "exp_probs_b.bias",
+    **_experts("feed_forward.experts"),
 })  # fmt: skip
 BERT: Tensors = {
     "embeddings.word_embeddings": "token_embd",
@@ -188,6 +223,14 @@ BERT: Tensors = {
     }, "encoder.layer"),
 }  # fmt: skip
 ROBERTA = BERT | {"embeddings.position_embeddings": float32("position_embd", rules.skip_padding)}
+MODERNBERT: Tensors = {
+    "embeddings.tok_embeddings": "token_embd", "embeddings.norm": "token_embd_norm",
+    "final_norm": "output_norm",
+    **_layers({
+        "attn_norm": "attn_norm", "attn.Wqkv": "attn_qkv", "attn.Wo": "attn_output",
+        "mlp_norm": "ffn_norm", "mlp.Wi": "ffn_up", "mlp.Wo": "ffn_down",
+    }),
+}  # fmt: skip
 
 
 def _t5_attention(index: int, module: str, name: str) -> Tensors:
