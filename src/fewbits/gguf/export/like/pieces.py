@@ -99,6 +99,9 @@ class Candidates:
         self.carried = {*carried_of(model)}
         # llama.cpp counts prediction heads as further layers.
         self._layers = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
+        # Nemotron's head is several layers, of which the first has this tensor.
+        firsts = (_PREDICTOR.search(x) for x in self.carried if x.endswith(".eh_proj.weight"))
+        self._starts = [int(found[1] or 0) for found in firsts if found]
         for name, ref in self.refs.items():
             self.layers[layer := layer_of(self._as_layer(name))].append(name)
             if ref.kind == "experts":
@@ -116,7 +119,10 @@ class Candidates:
     def _as_layer(self, name: str) -> str:
         if name not in self.carried or not (found := _PREDICTOR.search(name)):
             return name
-        return f"model.layers.{self._layers + int(found[1] or 0)}.{found[2]}"
+        index = int(found[1] or 0)
+        if self._starts:
+            index = sum(start <= index for start in self._starts) - 1
+        return f"model.layers.{self._layers + index}.{found[2]}"
 
     def _add_names(self, names: gguf.TensorNameMap) -> None:
         for name, ref in self.refs.items():
