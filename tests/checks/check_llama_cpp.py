@@ -35,6 +35,7 @@ from gguf_models import (
     values_in,
     write,
 )
+from safetensors.torch import load_file, save_file
 from support import relative_error
 from tiny import TEXTS, byte_tokenizer, logits, tiny_model, trained_tokenizer
 
@@ -116,6 +117,7 @@ AS_PUBLISHED = {
     "deepseek_v3": {"scoring_func": "sigmoid"},
     # llama.cpp knows the published model's gating function by its sizes.
     "glm4_moe_lite": {"scoring_func": "sigmoid", "first_k_dense_replace": 1},
+    "modernbert": {"layer_norm_eps": 1e-5},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
 }
 
@@ -137,6 +139,10 @@ def converted(folder, models):
         config = json.loads((path := folder / name / "config.json").read_text())
         if config["model_type"] == "nemotron_h":
             config = nemotron_as_published(config)
+        if config["model_type"] == "qwen3_vl_moe":  # Published experts are [inputs, outputs].
+            stored = load_file(weights := folder / name / "model.safetensors")
+            turned = {k: x.mT.contiguous() for k, x in stored.items() if ".experts." in k}
+            save_file(stored | turned, weights)
         path.write_text(json.dumps(config | AS_PUBLISHED.get(config["model_type"], {})))
     script = Path(__file__).with_name("convert_without_tokenizers.py")
     command = [sys.executable, script, SOURCE, *(folder / name for name in models)]
@@ -159,7 +165,7 @@ CONVERTED = {name: {} for name in NAMES} | {
     "granite4 dense": {"position_embedding_type": None, "intermediate_size": 32},
 }
 # It takes none of these, or loses something of them.
-for each in "ministral", "xlm-roberta", "yarn with a gain", "gemma3 with vision":
+for each in "ministral", "xlm-roberta", "yarn with a gain", "gemma3 with vision", "modernbert":
     del CONVERTED[each]
 
 
@@ -172,6 +178,11 @@ def their_files(tmp_path_factory):
 @pytest.mark.parametrize("name", CONVERTED)
 def test_we_read_the_converters_file(their_files, name):
     ours, model = outputs(fb.load_model(their_files(name))), float_model(name, **CONVERTED[name])
+    if name.startswith("nemotron"):  # Without RoPE, the logits do not show the rows' order.
+        key = "model.layers.2.mixer.q_proj.weight"
+        assert torch.equal(
+            *(x.get_parameter(key) for x in (fb.load_model(their_files(name)), model))
+        )
     if name == "t5":  # Their file lacks the scaling of the last hidden state.
         assert relative_error(ours, outputs(model) * model.config.d_model**0.5) < 1e-4
     else:
@@ -182,7 +193,8 @@ LINEAR = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_va
 QUANTIZED = {
     "gpt2": WIDE, "gpt_neox": WIDE, "phi3": WIDE, "granitemoe": WIDE, "mixtral": WIDE,
     "qwen3_next": WIDE | LINEAR, "qwen3_5": WIDE | LINEAR,
-    **dict.fromkeys(("glm4_moe", "lfm2_moe", "nemotron_h latent experts", "modernbert"), WIDE),
+    **dict.fromkeys(("glm4_moe", "lfm2_moe", "nemotron_h latent experts"), WIDE),
+    "modernbert with silu": WIDE,
     **dict.fromkeys(("glm4_moe_lite", "deepseek_v2"), WIDE | {"kv_lora_rank": 256}),
 }  # fmt: skip
 

@@ -23,7 +23,9 @@ def as_published(folder, *args, **kwargs):
     stored = json.loads((folder / "config.json").read_text())
     hparams = load_hparams(folder, *args, **kwargs) | stored
     if "E" not in hparams.get("hybrid_override_pattern", "E"):
-        del hparams["num_experts_per_tok"]  # The converter takes it for a sign of experts.
+        # transformers gives a dense Nemotron these, which the converter takes for experts.
+        for key in "num_experts_per_tok", "n_routed_experts", "n_group", "topk_group":
+            del hparams[key]
     return hparams
 
 

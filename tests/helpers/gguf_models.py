@@ -38,7 +38,7 @@ _GROUPS = {"n_group": 4, "topk_group": 2}
 _BLOCKS = _LATENT | {"qk_nope_head_dim": 32, "v_head_dim": 32, "qk_rope_head_dim": 8}
 _BLOCKS |= {"num_key_value_heads": 4}
 _NEMOTRON = {
-    "head_dim": 32, "mamba_num_heads": 6, "mamba_head_dim": 16, "n_groups": 3, "chunk_size": 16,
+    "head_dim": 32, "mamba_num_heads": 6, "mamba_head_dim": 32, "n_groups": 3, "chunk_size": 16,
     "ssm_state_size": 16, "num_hidden_layers": 4,
 }  # fmt: skip
 _NEMOTRON_MOE = _NEMOTRON | _ROUTED | {"moe_shared_expert_intermediate_size": 32}

@@ -103,8 +103,10 @@ _MAMBA: Settings = (
 )  # fmt: skip
 _NEMOTRON: Settings = (
     *_SIZES, Heads(headless="linear_attention"), NemotronLayers(),
-    replace(_NORM, field=None, get=lambda c: c.layer_norm_epsilon),  # for a prediction head
-    replace(_RMS, field="layer_norm_epsilon"),
+    # llama.cpp needs the first of these, and prefers the second.
+    replace(_NORM, field="layer_norm_epsilon", default=None),
+    Derived("layer_norm_epsilon", lambda f, c: f.get(_RMS.key, float, c.layer_norm_epsilon)),
+    replace(_RMS, field=None, get=lambda c: c.layer_norm_epsilon),
     Mamba2("conv_kernel", "ssm_state_size", "n_groups", "mamba_num_heads", "mamba_head_dim"),
     Fixed("use_bias", False), Fixed("use_conv_bias", True),
     Fixed("mamba_hidden_act", "silu", "swish"), Fixed("mlp_hidden_act", "relu2"),
@@ -408,7 +410,6 @@ ARCHITECTURES = {
         ),
         tensors.MODERNBERT, "none", model="ModernBertModel",
         matches=lambda file: file.get("hidden_activation", str, "gelu") in _GATES,
-        unused=r"^cls\.(norm\.)?weight$",  # a part of a masked language model's head
     ),
     "t5": Architecture(
         "t5",
