@@ -190,12 +190,13 @@ def test_we_read_the_converters_file(their_files, name):
 
 
 LINEAR = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_value_heads": 4}
+LATENT = {"kv_lora_rank": 256, "q_lora_rank": 32}
 QUANTIZED = {
     "gpt2": WIDE, "gpt_neox": WIDE, "phi3": WIDE, "granitemoe": WIDE, "mixtral": WIDE,
     "qwen3_next": WIDE | LINEAR, "qwen3_5": WIDE | LINEAR,
     **dict.fromkeys(("glm4_moe", "lfm2_moe", "nemotron_h latent experts"), WIDE),
     "modernbert with silu": WIDE,
-    **dict.fromkeys(("glm4_moe_lite", "deepseek_v2"), WIDE | {"kv_lora_rank": 256}),
+    **dict.fromkeys(("glm4_moe_lite", "deepseek_v2"), WIDE | LATENT),
 }  # fmt: skip
 
 
@@ -224,7 +225,8 @@ def test_we_read_the_quantizers_file(their_wide_files, tmp_path, name, file_type
     # No packed format holds blocks that run along both axes of one matrix.
     assert [k for k, x in formats.items() if x == "float32" and "kv_b_proj" not in k] == []
     assert describe_path(model).startswith("fused") or not is_fused(model)
-    assert typical_error(their_outputs(narrow), outputs(model)) < 0.05
+    if any(key.endswith(".vocab_size") for key in values_in(narrow)):  # It has no tokenizer.
+        assert typical_error(their_outputs(narrow), outputs(model)) < 0.05
 
 
 @pytest.mark.parametrize(
@@ -303,14 +305,16 @@ def test_prediction_heads(run, quantize, tmp_path, name):
 def their_draft(target, draft, length=6):
     """Returns what `drafted` does, as llama.cpp computes it from the target's own cache."""
     peer, tokens = peer_of(target), IDS[0, : length + 1].tolist()
-    peer.eval(tokens[:-1])
     with torch.no_grad():
         state = fb.load_model(target).model(IDS[:, :length]).last_hidden_state[0, -1].numpy()
     loading, options = llama_cpp.llama_model_default_params(), peer.context_params
     loading.load_mtp = True
     options.ctx_other, options.ctx_type = peer.ctx, llama_cpp.LLAMA_CONTEXT_TYPE_MTP
     model = llama_cpp.llama_model_load_from_file(str(draft).encode(), loading)
+    assert model
     context = llama_cpp.llama_init_from_model(model, options)
+    assert context
+    peer.eval(tokens[:-1])  # Making the draft's context empties the cache that they share.
     batch = llama_cpp.llama_batch_ext_init(context)
     row = llama_cpp.llama_embd(state.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), 1, len(state))
     assert llama_cpp.llama_batch_ext_add_token(batch, 0, tokens[-1]) == 0
@@ -330,10 +334,8 @@ def their_draft(target, draft, length=6):
 def test_gemma_4s_assistant(tmp_path, is_ordered):
     target = write(float_model("gemma4 experts"), tmp_path / "target.gguf")
     model = assistant(use_ordered_embeddings=is_ordered)
-    draft, theirs = (
-        write(model, tmp_path / "m.gguf"),
-        converted(tmp_path, {"draft": model})("draft"),
-    )
+    draft = write(model, tmp_path / "m.gguf")
+    theirs = converted(tmp_path, {"draft": model})("draft")
     model.config.use_ordered_embeddings = False  # llama.cpp computes every token's logit.
     assert relative_error(their_draft(target, draft), drafted(model)) < 0.005
     assert relative_error(drafted(fb.load_model(theirs)), drafted(model)) < 1e-4

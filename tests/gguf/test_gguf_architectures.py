@@ -71,7 +71,9 @@ def test_qwen3_vl_is_ready_for_a_vision_tower_and_rotates_every_frequency(tmp_pa
 @pytest.mark.parametrize("is_ordered", [False, True])
 def test_gemma_4s_assistant_comes_back_from_its_file(run, is_ordered):
     model = assistant(use_ordered_embeddings=is_ordered)
-    assert run("convert", saved(model, "source"), "--to", "gguf", "-o", "wide.gguf")[0] == 0
+    status, _, err = run("convert", saved(model, "source"), "--to", "gguf", "-o", "wide.gguf")
+    assert (status, "leaves out the centroids" in err) == (0, is_ordered)
+    model.config.use_ordered_embeddings = False
     again = fb.load_model("wide.gguf")
     assert type(again) is type(model)
     assert relative_error(drafted(again), drafted(model)) < 1e-5

@@ -5,11 +5,12 @@ import pytest
 from architectures import rope
 from gguf_models import float_model, saved, values_in, write
 from tiny import byte_tokenizer, tiny_model, trained_tokenizer
-from tokenizers import normalizers
+from tokenizers import AddedToken, normalizers
 
 import fewbits as fb
 from fewbits.checkpoints.tokenizers import find_tokenizer
 from fewbits.execution.batches import longest_context
+from fewbits.gguf.file import tokenizer as stored_tokenizer
 from fewbits.gguf.file.sampling import restore
 
 Token = gguf.TokenType
@@ -86,6 +87,19 @@ def test_a_normalizer_that_llama_cpp_lacks_is_refused(tmp_path):
     (tokenizer := byte_tokenizer()).backend_tokenizer.normalizer = normalizers.Lowercase()
     with pytest.raises(ValueError, match="would not normalize"):
         write(tiny_model(), tmp_path / "m.gguf", tokenizer)
+
+
+def test_a_mask_token_keeps_taking_the_space_before_it(tmp_path):
+    tokenizer = with_tokens(byte_tokenizer(), [AddedToken("[MASK]", lstrip=True)])
+    path = write(float_model("modernbert", vocab_size=259), tmp_path / "m.gguf", tokenizer)
+    assert find_tokenizer(path)("a [MASK] b").input_ids == tokenizer("a[MASK] b").input_ids
+
+
+@pytest.mark.parametrize(("name", "starts"), [("llama-bpe", True), ("glm4", False)])
+def test_a_bos_is_added_where_llama_cpp_does_by_default(name, starts):
+    keys = {"model": "gpt2", "pre": name, "tokens": ["<s>", "a"], "bos_token_id": 0}
+    tokenizer = stored_tokenizer.read({f"tokenizer.ggml.{k}": x for k, x in keys.items()})
+    assert tokenizer("a").input_ids == [0] * starts + [1]
 
 
 def test_loading_takes_the_files_sampling_settings(tmp_path):

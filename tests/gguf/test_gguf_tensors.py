@@ -78,14 +78,23 @@ def test_convert_moves_whole_groups_and_rounds_others_only_when_asked(run, quant
     assert (kinds_of("b.gguf", "ssm_out"), kinds_of("c.gguf", "ssm_out")) == ({"F32"}, {"Q4_K"})
 
 
-def test_a_transposed_weight_takes_8_bits(run, quantize):
-    source = saved(float_model(LATENT), "source")
+@pytest.mark.parametrize(
+    "model",
+    [
+        LATENT,
+        *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("deepseek_v2", "glm4_moe_lite")),
+    ],
+)
+def test_a_transposed_weight_takes_8_bits(run, quantize, model):
+    source = saved(float_model(model), "source")
     converts(run, source, "--to", "gguf", "-o", "wide.gguf")
     quantize("--to", "gguf", "--weights", "int4", source=source, output="m.gguf")
     quantize(
         "--like", "wide.gguf", "--weights", "int4", *NEAREST, source=source, output="like.gguf"
     )
     converts(run, "m.gguf", "--to", "gguf", "-o", "again.gguf")
+    weight = fb.load_model("m.gguf").model.layers[0].self_attn.kv_b_proj.weight
+    assert weight.storage_dtype == fb.int8
     for path in "m.gguf", "like.gguf", "again.gguf":
         for name in "blk.0.attn_k_b.weight", "blk.0.attn_v_b.weight":
             kind, values = tensors_in(path)[name]

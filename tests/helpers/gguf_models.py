@@ -164,7 +164,7 @@ def float_model(name, **changes):
 
 def assistant(**changes):
     """A draft for the model "gemma4 experts"."""
-    text = LANGUAGE_MODELS["gemma4 experts"][1] | {"enable_moe_block": False}
+    text = LANGUAGE_MODELS["gemma4 experts"][1] | {"enable_moe_block": False, "num_experts": None}
     text |= {"vocab_size": 258, "hidden_size": 32, "intermediate_size": 64}
     text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size_per_layer_input": 0}
     settings = {"backbone_hidden_size": 64, "num_centroids": 6, "centroid_intermediate_top_k": 2}

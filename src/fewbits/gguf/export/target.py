@@ -169,10 +169,17 @@ class Gguf(GgufFormats):
             warnings.warn(f"GGUF has no place for {', '.join(lost)}", stacklevel=1)
         if contents.left_out:
             names = (ref.name.removeprefix("model.").split(".")[0] for ref in contents.left_out)
-            is_encoder = architecture_of_model(skeleton).head == "none"
+            architecture, kept, rest = (
+                architecture_of_model(skeleton),
+                "text decoder",
+                "vision tower",
+            )
+            if architecture.head == "none":
+                kept, rest = "encoder", "head"
+            elif architecture.is_draft:
+                rest = "centroids that narrow its head"
             warnings.warn(
-                f"the GGUF file holds the {'encoder' if is_encoder else 'text decoder'} alone, "
-                f"and leaves out the {'head' if is_encoder else 'vision tower'} "
+                f"the GGUF file holds the {kept} alone, and leaves out the {rest} "
                 f"({', '.join(dict.fromkeys(names))})",
                 stacklevel=1,
             )

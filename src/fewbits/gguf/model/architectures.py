@@ -274,12 +274,8 @@ ARCHITECTURES = {
             Fixed("hidden_size_per_layer_input", 0), Fixed("vocab_size_per_layer_input", 0),
         ),
         tensors.GEMMA4_ASSISTANT, "tied", model="Gemma4AssistantForCausalLM", is_draft=True,
-        outer=(
-            Key("embedding_length_out", "backbone_hidden_size", get=_target_width),
-            present("use_ordered_embeddings", ("masked_embd_ordering",)),
-            Key("fewbits.centroid_count", "num_centroids", default=2048),
-            Key("fewbits.centroid_used_count", "centroid_intermediate_top_k", default=32),
-        ),
+        outer=(Key("embedding_length_out", "backbone_hidden_size", get=_target_width),),
+        unused="^masked_embd_",
     ),
     "gpt2": Architecture(
         "gpt2",

@@ -118,9 +118,6 @@ GEMMA4 = _FOUR_NORMS | {
 GEMMA4_ASSISTANT = GEMMA4 | {
     "pre_projection": "nextn.pre_projection",
     "post_projection": "nextn.post_projection",
-    # llama.cpp skips these two, and computes every token's logit.
-    "masked_embedding.centroids": "masked_embd_centroids",
-    "masked_embedding.token_ordering": "masked_embd_ordering",
 }
 GPT2: Tensors = {
     "wte": "token_embd", "wpe": _POSITIONS, "ln_f": "output_norm",
