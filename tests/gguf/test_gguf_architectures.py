@@ -1,5 +1,7 @@
 """Each architecture through GGUF and back. tests/checks/check_llama_cpp.py runs the same files."""
 
+from types import SimpleNamespace
+
 import gguf
 import pytest
 from gguf_models import (
@@ -19,6 +21,9 @@ from tiny import byte_tokenizer
 
 import fewbits as fb
 from fewbits.errors import InputError
+from fewbits.gguf.model.config import entry_of_file
+from fewbits.gguf.model.experts import SoftmaxRouter
+from fewbits.gguf.model.settings import Metadata
 from fewbits.inference.adapter import describe_path
 from fewbits.modules.meta_model import skeleton_like
 from fewbits.workflows.targets import TARGETS
@@ -58,6 +63,32 @@ def test_a_model_comes_back_from_its_file(tmp_path, name):
 )
 def test_a_file_is_read_as_the_right_class(tmp_path, name, kind):
     assert fb.load_model(write(float_model(name), tmp_path / "m.gguf")).config.model_type == kind
+
+
+def deepseek2(values):
+    values = {"block_count": 27} | values
+    return Metadata(SimpleNamespace(architecture="deepseek2", shapes={}, fetch=None, values=values))
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        ({}, "deepseek_v2"),
+        ({"expert_gating_func": 2}, "deepseek_v3"),
+        ({"expert_gating_func": 2, "tokenizer.ggml.pre": "glm4"}, "glm4_moe_lite"),
+        ({"block_count": 48, "nextn_predict_layers": 1, "vocab_size": 154880}, "glm4_moe_lite"),
+    ],
+)
+def test_another_programs_deepseek2_is_told_apart(values, kind):
+    assert entry_of_file(deepseek2(values))[0] == kind
+
+
+def test_a_softmax_router_unlike_llama_cpps_is_not_read_silently():
+    with pytest.warns(UserWarning, match="by their best two"):
+        file = deepseek2({"expert_group_count": 8, "expert_group_used_count": 3})
+        assert SoftmaxRouter().read(file, {})["topk_method"] == "group_limited_greedy"
+    with pytest.raises(InputError, match="its router is neither"):
+        SoftmaxRouter().read(deepseek2({"expert_weights_norm": True}), {})
 
 
 def test_qwen3_vl_is_ready_for_a_vision_tower_and_rotates_every_frequency(tmp_path):

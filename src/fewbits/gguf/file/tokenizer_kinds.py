@@ -62,8 +62,8 @@ def _write_byte_level(tokenizer: Any, spec: dict[str, Any], keys: Keys) -> Keys:
         return more | {"normalizer.nfc": True}
     if normal != _UNNORMALIZED:
         raise InputError(
-            "llama.cpp would not normalize text as this tokenizer does, since it has only NFC for "
-            "byte-level BPE; choose another kind of file"
+            "llama.cpp would not normalize text as this tokenizer does, since it has no normalizer "
+            "for byte-level BPE; choose another kind of file"
         )
     return more
 
