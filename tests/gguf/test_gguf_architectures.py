@@ -84,8 +84,8 @@ def test_another_programs_deepseek2_is_told_apart(values, kind):
 
 
 def test_a_softmax_router_unlike_llama_cpps_is_not_read_silently():
+    file = deepseek2({"expert_group_count": 8, "expert_group_used_count": 3})
     with pytest.warns(UserWarning, match="by their best two"):
-        file = deepseek2({"expert_group_count": 8, "expert_group_used_count": 3})
         assert SoftmaxRouter().read(file, {})["topk_method"] == "group_limited_greedy"
     with pytest.raises(InputError, match="its router is neither"):
         SoftmaxRouter().read(deepseek2({"expert_weights_norm": True}), {})

@@ -5,7 +5,7 @@ transformers has no such layers, so a model only carries their tensors (`modules
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ COUNT = "nextn_predict_layers"
 _OPTIONAL = re.compile(r"nextn\.(embed_tokens|shared_head_\w+)\.weight$")
 _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), **{x: (x,) for x in ("up_proj", "down_proj")}}
 # The keys that may have a value for each layer, and which of those values a head takes.
-_BY_LAYER = {
+_BY_LAYER: dict[str, Callable[[list[int]], int]] = {
     "attention.recurrent_layers": lambda values: False,
     "attention.head_count_kv": max,
     "feed_forward_length": max,
