@@ -47,7 +47,7 @@ class _Contents:
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self._dtype, self._carried = model.config.dtype, carried_of(model)
         architecture, config = architecture_of_model(model), text_config(model)
-        values = {"general.architecture": architecture.name} | metadata_of(config, architecture)
+        values = {"general.architecture": architecture.name} | metadata_of(model, architecture)
         self._placed, self.left_out = placements(model, architecture)
         heads = predictors_of(self._carried, config, architecture)
         self._predicting, values = [*chain(*heads)], with_predictors(values, len(heads))
@@ -169,10 +169,17 @@ class Gguf(GgufFormats):
             warnings.warn(f"GGUF has no place for {', '.join(lost)}", stacklevel=1)
         if contents.left_out:
             names = (ref.name.removeprefix("model.").split(".")[0] for ref in contents.left_out)
-            is_encoder = architecture_of_model(skeleton).head == "none"
+            architecture, kept, rest = (
+                architecture_of_model(skeleton),
+                "text decoder",
+                "vision tower",
+            )
+            if architecture.head == "none":
+                kept, rest = "encoder", "head"
+            elif architecture.is_draft:
+                rest = "centroids that narrow its head"
             warnings.warn(
-                f"the GGUF file holds the {'encoder' if is_encoder else 'text decoder'} alone, "
-                f"and leaves out the {'head' if is_encoder else 'vision tower'} "
+                f"the GGUF file holds the {kept} alone, and leaves out the {rest} "
                 f"({', '.join(dict.fromkeys(names))})",
                 stacklevel=1,
             )
