@@ -30,9 +30,9 @@ def _start() -> None:
 _start()
 
 
-def write_gguf(model: torch.nn.Module, path: Path) -> None:
+def write_gguf(model: torch.nn.Module, path: Path, tokenizer: object = None) -> None:
     """Writes a float or quantized model. One with random weights borrows a tokenizer."""
-    tokenizer = load_tokenizer(model.name_or_path or HUB_IDS[SMALL])
+    tokenizer = tokenizer or load_tokenizer(model.name_or_path or HUB_IDS[SMALL])
     TARGETS["gguf"].write(model, Output(path, True, tokenizer))
 
 

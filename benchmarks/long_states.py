@@ -20,7 +20,7 @@ _TOKENS, _PART = 4000, 500
 
 
 def _decoded(model: object, tokens: list[int]) -> torch.Tensor:
-    """Returns the engine's logits, one token at a time, with a wrong guess taken back after each."""
+    """Returns the engine's logits a token at a time, with a wrong guess taken back after each."""
     store, rows = Store(runner := graph_runner(model)), []
     store.open(sequence := CachedSequence(tokens, 0), 0)
     for token in tokens:

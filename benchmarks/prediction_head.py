@@ -1,4 +1,4 @@
-"""Measures what a prediction head's guesses cost on a real shape, and how many a trained one gets."""
+"""Measures a prediction head's cost on a real shape, and how often a trained one is right."""
 
 from functools import partial
 from pathlib import Path

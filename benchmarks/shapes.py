@@ -1,4 +1,4 @@
-"""Models with the sizes of popular ones and random weights, whose speed is that of the real ones."""
+"""Models with random weights, in the sizes of popular ones."""
 
 from pathlib import Path
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 from llama_peer import write_gguf
+from models import GPT2, HUB_IDS
 
 import fewbits as fb
 from fewbits.compat.transformers_loading import mark_initialized
@@ -32,8 +33,9 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
         "num_attention_heads": 8, "linear_num_value_heads": 16, "tie_word_embeddings": True,
     }),
     LFM2: ("lfm2", {
-        "vocab_size": 65536, "hidden_size": 1024, "intermediate_size": 6656, "num_hidden_layers": 16,
-        "num_attention_heads": 16, "num_key_value_heads": 8, "full_attn_idxs": [2, 5, 8, 10, 12, 14],
+        "vocab_size": 65536, "hidden_size": 1024, "intermediate_size": 6656,
+        "num_hidden_layers": 16, "num_attention_heads": 16, "num_key_value_heads": 8,
+        "full_attn_idxs": [2, 5, 8, 10, 12, 14],
     }),
     GRANITE: ("granitemoehybrid", {
         "vocab_size": 100352, "hidden_size": 768, "shared_intermediate_size": 2048,
@@ -43,7 +45,8 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
         "tie_word_embeddings": True, "attention_multiplier": 1 / 64, "residual_multiplier": 0.25,
     }),
     "GLM-4.7-Flash, 4 of 47 layers": ("deepseek_v3", {
-        "vocab_size": 13184, "hidden_size": 2048, "num_hidden_layers": 4, "first_k_dense_replace": 0,
+        "vocab_size": 13184, "hidden_size": 2048, "num_hidden_layers": 4,
+        "first_k_dense_replace": 0,
         "num_attention_heads": 20, "num_key_value_heads": 20, "q_lora_rank": 768,
         "kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256,
         "n_routed_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 1536,
@@ -84,6 +87,8 @@ def random_model(name: str, has_head: bool = False) -> Any:
             _fill(weight.data, noise)
             mark_initialized(weight)
     model.initialize_weights()
+    for weight in model.parameters():
+        mark_initialized(weight)
     carried = {}
     for _, stored in head_tensors(head_skeleton(config), config, 0) if has_head else ():
         if len(stored.parameter) != config.vocab_size:
@@ -93,6 +98,13 @@ def random_model(name: str, has_head: bool = False) -> Any:
     return fb.quantize_model(model, recipe, "nearest")
 
 
+def _tokenizer() -> Any:
+    """A GGUF file needs one, and it must fit the smallest vocabulary."""
+    return transformers.AutoTokenizer.from_pretrained(HUB_IDS[GPT2]).train_new_from_iterator(
+        SHAPES, 300
+    )
+
+
 def files_of(keep: Path, name: str) -> tuple[Path, Path]:
     """Returns a folder and a GGUF file with the same codes and scales, and keeps both."""
     folder = keep / "shapes" / name.partition(",")[0]
@@ -100,5 +112,5 @@ def files_of(keep: Path, name: str) -> tuple[Path, Path]:
         folder.parent.mkdir(parents=True, exist_ok=True)
         fb.save_model(model := random_model(name), folder, overwrite=True)
         with staged(path, overwrite=True) as temporary:
-            write_gguf(model, temporary)
+            write_gguf(model, temporary, _tokenizer())
     return folder, path

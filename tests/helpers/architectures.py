@@ -22,8 +22,9 @@ _GEMMA4 = {
     "layer_types": _KINDS * 2, "vocab_size_per_layer_input": 258,
 }  # fmt: skip
 _DELTA_NET = {
-    "layer_types": ["linear_attention", "full_attention"], "head_dim": 32, "linear_key_head_dim": 24,
-    "linear_value_head_dim": 48, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    "layer_types": ["linear_attention", "full_attention"], "head_dim": 32,
+    "linear_key_head_dim": 24, "linear_value_head_dim": 48, "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
 }  # fmt: skip
 _SHARED = _QWEN_EXPERTS | {"shared_expert_intermediate_size": 40}
 _MAMBA = _GRANITE | {
@@ -117,7 +118,8 @@ HYBRIDS = {
     "qwen3_5_moe": ("qwen3_5_moe_text", _DELTA_NET | _SHARED),
     "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "conv_bias": True}),
     "lfm2_moe": (
-        "lfm2_moe", _QWEN_EXPERTS | {"layer_types": ["full_attention", "conv"], "num_dense_layers": 1}
+        "lfm2_moe",
+        _QWEN_EXPERTS | {"layer_types": ["full_attention", "conv"], "num_dense_layers": 1},
     ),
     "granite4": ("granitemoehybrid", _MAMBA | _EXPERTS),
     "granite4 dense": (

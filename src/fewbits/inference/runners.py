@@ -15,6 +15,7 @@ from fewbits.inference.fusion.coverage import Coverage
 from fewbits.inference.fusion.graphs import graph_of
 from fewbits.inference.fusion.mutation_guard import MutationGuard
 from fewbits.inference.fusion.predictors import (
+    RUNNING_HEADS,
     assistant_predictor,
     has_head,
     is_assistant,
@@ -29,7 +30,6 @@ from fewbits.inference.model_runners import ForwardRunner, vocabulary_of
 from fewbits.inference.packed_attention import core_of
 from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.cpu import CpuBackend
-from fewbits.modules.prediction_heads import LAYOUTS
 from fewbits.numeric.choices import DRAFT_NAMES
 from fewbits.runtime.draft_models import PredictionHead, SmallerModel
 from fewbits.runtime.drafts import Drafter
@@ -188,7 +188,7 @@ def as_draft(draft: Any, model: Any) -> Any:
         if name == MTP and not has_head(without_peft(model)):
             raise InputError(
                 "this model carries no whole prediction head that fewbits can run; it runs those "
-                f"of {', '.join(x.removesuffix('_text') for x in LAYOUTS)}"
+                f"of {', '.join(x.removesuffix('_text') for x in RUNNING_HEADS)}"
             )
         return None if name == "none" else name
     if not is_causal(draft):

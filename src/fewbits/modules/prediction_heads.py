@@ -13,8 +13,8 @@ from fewbits.modules.meta_model import skeleton
 from fewbits.modules.parameters import ParameterRef, Place, saved_refs
 
 # A model's own stand in for these, where a head lacks them.
-OPTIONAL = "embed_tokens", "shared_head_head", "shared_head_norm"
-_STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_OPTIONAL = "embed_tokens", "shared_head_head", "shared_head_norm"
+_STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), **{x: (x,) for x in ("up_proj", "down_proj")}}
 # Some checkpoints have the heads within the model, and vLLM takes either.
 _WITHIN = re.compile(r"^model\.(language_model\.)?(?=mtp\.)")
 
@@ -25,6 +25,8 @@ class Layout(NamedTuple):
     field: str  # the config's field for their number
     layer: str  # what precedes the names within a head
     names: Mapping[str, str]  # the modules that are named otherwise, by llama.cpp's names
+    # The types of the model's layers that make up a head. A second one is the module "second".
+    kinds: tuple[str, ...] = ("full_attention",)
 
 
 _QWEN = Layout("mtp_num_hidden_layers", "mtp.layers.{index}", {
@@ -34,10 +36,14 @@ _QWEN = Layout("mtp_num_hidden_layers", "mtp.layers.{index}", {
 _DEEPSEEK = Layout("num_nextn_predict_layers", "model.layers.{number}", {
     f"shared_head_{x}": f"model.layers.{{number}}.shared_head.{x}" for x in ("norm", "head")
 })  # fmt: skip
+_NEMOTRON = Layout("num_nextn_predict_layers", "mtp.layers.{index}", {
+    "second": "mtp.layers.1", "shared_head_norm": "mtp.layers.1.final_layernorm",
+}, ("full_attention", "moe"))  # fmt: skip
 # By the model type of the text decoder.
 LAYOUTS = {
     **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), _QWEN),
     **dict.fromkeys(("deepseek_v3", "glm4_moe", "glm4_moe_lite"), _DEEPSEEK),
+    "nemotron_h": _NEMOTRON,
 }
 
 
@@ -47,22 +53,24 @@ class HeadTensor(NamedTuple):
 
     @property
     def is_optional(self) -> bool:
-        return self.ref.places[0].module_name in OPTIONAL
+        return self.ref.places[0].module_name in _OPTIONAL
 
 
 def head_skeleton(config: Any) -> Any:
-    """Returns a body on the meta device, whose one layer also has a head's other modules."""
-    one, width = copy.deepcopy(config), config.hidden_size
-    one.num_hidden_layers, one.first_k_dense_replace = 1, 0
-    for name, kind in ("layer_types", "full_attention"), ("mlp_layer_types", "sparse"):
+    """Returns a body on the meta device, whose first layer also has a head's other modules."""
+    one, width, kinds = copy.deepcopy(config), config.hidden_size, LAYOUTS[config.model_type].kinds
+    one.num_hidden_layers, one.first_k_dense_replace = len(kinds), 0
+    for name, values in ("layer_types", [*kinds]), ("mlp_layer_types", ["sparse"]):
         if getattr(one, name, None):
-            setattr(one, name, [kind])
+            setattr(one, name, values)
     body = skeleton(one, kind=transformers.MODEL_MAPPING[type(one)]).eval()
-    layer = body.layers[0]
+    layer, *more = body.layers
+    layer.second = next(iter(more), None)
+    norm = next(x for x in body.children() if type(x).__name__.endswith("Norm"))
     with torch.device("meta"):
         layer.eh_proj = nn.Linear(2 * width, width, bias=False)
         for name in "enorm", "hnorm", "shared_head_norm":
-            layer.add_module(name, copy.deepcopy(body.norm))
+            layer.add_module(name, copy.deepcopy(norm))
         for name in "embed_tokens", "shared_head_head":
             layer.add_module(name, nn.Linear(width, config.vocab_size, bias=False))
     return body
@@ -73,7 +81,9 @@ def head_tensors(body: Any, config: Any, index: int) -> Iterator[HeadTensor]:
     layout, number = LAYOUTS[config.model_type], config.num_hidden_layers + index
     for ref in saved_refs(body.layers[0]):
         path, module, attribute = vars(ref.places[0]).values()
-        name = layout.names.get(path, f"{layout.layer}.{path}").format(index=index, number=number)
+        first, dot, rest = path.partition(".")
+        name = layout.names.get(first, f"{layout.layer}.{first}") + dot + rest
+        name = name.format(index=index, number=number)
         yield HeadTensor(ref, ParameterRef(ref.parameter, (Place(name, module, attribute),)))
 
 

@@ -1,7 +1,7 @@
 """What a sequence keeps for a graph's recurrent steps, and for its stateful host steps."""
 
 import copy
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from math import prod
 from typing import Self
 
@@ -21,8 +21,8 @@ class GraphState:
         self._shapes = {step.layer: step.state_shape for step in steps}
         self._log_shapes = {step.layer: (MOST_GUESSES, *step.entry_shape) for step in steps}
         self._empty, self.host = empty, host
-        self._states: dict[Hashable, Array] = {}
-        self._logs: dict[Hashable, Array] = {}
+        self.states: dict[Hashable, Array] = {}
+        self.logs: dict[Hashable, Array] = {}
         self.earliest = self._length = 0
 
     @property
@@ -32,15 +32,15 @@ class GraphState:
 
     def advance(self, tokens: int, revocable: int) -> Recurrence:
         """Plans a pass over more tokens, after which the last `revocable` can be taken back."""
-        if not self._states:
-            self._allocate()
-            for state in self._states.values():
+        if not self.states:
+            self.states, self.logs = self._allocated()
+            for state in self.states.values():
                 state[...] = 0
         replayed = self._length - self.earliest
         logged = 0 if self.host else min(revocable, replayed + tokens)
         self._length += tokens
         self.earliest = self._length - logged
-        return Recurrence(self._states, self._logs, replayed, logged)
+        return Recurrence(self.states, self.logs, replayed, logged)
 
     def truncate(self, length: int) -> None:
         assert self.earliest <= length <= self._length
@@ -49,14 +49,14 @@ class GraphState:
     def copy(self) -> Self:
         other, entries = copy.copy(self), self._length - self.earliest
         other.host = self.host and self.host.copy()
-        other._allocate()
-        for layer, state in self._states.items():
-            other._states[layer][...] = state
-            other._logs[layer][:entries] = self._logs[layer][:entries]
+        other.states, other.logs = self._allocated()
+        for layer, state in self.states.items():
+            other.states[layer][...] = state
+            other.logs[layer][:entries] = self.logs[layer][:entries]
         return other
 
-    def _allocate(self) -> None:
-        self._states, self._logs = map(self._arrays, (self._shapes, self._log_shapes))
+    def _allocated(self) -> Iterator[dict[Hashable, Array]]:
+        return map(self._arrays, (self._shapes, self._log_shapes))
 
     def _arrays(self, shapes: Shapes) -> dict[Hashable, Array]:
         """They are parts of one array, which is large enough to get huge pages."""

@@ -1,6 +1,5 @@
 """`fewbits chat`: a conversation in the terminal."""
 
-import os
 import re
 import shlex
 import signal
@@ -20,8 +19,8 @@ from fewbits.errors import InputError
 
 _HELP = (
     "Ctrl-C stops a reply. End a line with \\ to go on. /image FILE shows an image with the next "
-    "message. /reset forgets the conversation, and /exit or Ctrl-D leaves. // starts a message with "
-    "a slash."
+    "message. /reset forgets the conversation, and /exit or Ctrl-D leaves. // starts a message "
+    "with a slash."
 )
 _COMMAND = re.compile(r"/(\?|[a-z][\w-]*)(?=\s|$)")  # A path, such as /etc/hosts, is no command.
 
@@ -95,9 +94,9 @@ def _path_in(text: str) -> Path:
     if not (text := text.strip()):
         raise InputError("/image needs a file, as in /image photo.jpg")
     with suppress(ValueError):  # A name may hold a lone quote.
-        if not os.path.exists(text) and len(words := shlex.split(text)) == 1:
+        if not Path(text).exists() and len(words := shlex.split(text)) == 1:
             text = words[0]
-    return Path(os.path.expanduser(text))
+    return Path.home() / text[2:] if text.startswith("~/") else Path(text)
 
 
 @contextmanager

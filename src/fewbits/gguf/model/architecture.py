@@ -13,20 +13,10 @@ from fewbits.contents.fields import Array
 from fewbits.errors import InputError
 from fewbits.gguf.model.rules import Rule, to
 from fewbits.gguf.model.settings import Metadata, Setting
-from fewbits.modules.parameters import ParameterRef, Place, parameter_refs
+from fewbits.modules.parameters import ParameterRef, saved_refs
 
 HEAD = "output.weight"
 _LAYER = re.compile(r"\.(\d+)\.")
-
-
-class Predictors(NamedTuple):
-    """How checkpoints name prediction heads. {index} counts the heads, and {number} all layers."""
-
-    field: str  # the config's field for their number
-    layer: str  # what precedes the names within a head
-    names: Mapping[str, str]  # the modules that are named otherwise, by llama.cpp's names
-    # The types of the model's layers that make up a head. A second one is the module "second".
-    kinds: tuple[str, ...] = ("full_attention",)
 
 
 @dataclass(frozen=True)
@@ -46,7 +36,6 @@ class Architecture:
     unused: str | None = None  # a pattern for the tensors that a file may have to no effect
     model: str | None = None  # the class of a model that is not a causal language model
     projection: str | None = None  # the linear layer that llama.cpp applies to an embedding
-    predictors: Predictors | None = None
     outer: tuple[Setting, ...] = ()  # the settings of a config that holds the text model's
     is_draft: bool = False  # whether llama.cpp counts all of its layers as prediction heads
 
@@ -149,17 +138,6 @@ def placements(
         if is_head and (not inside or architecture.head == "required"):
             placed.append(Placement(ref, to(HEAD), config, "", ""))
     return placed, others
-
-
-def saved_refs(model: Any) -> list[ParameterRef]:
-    """Returns a module's parameters, and then the buffers that are saved with them."""
-    saved = model.state_dict(keep_vars=True)
-    return parameter_refs(model) + [
-        ParameterRef(buffer, (place,))
-        for module_name, module in model.named_modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if (place := Place(module_name, module, name)).name in saved
-    ]
 
 
 def placement_of(

@@ -177,7 +177,7 @@ _qwen2_vl = Architecture(
 _DEEPSTACK = (Key("n_deepstack_layers", None, get=_deepstack_layers),)
 _deepseek = Architecture(
     "deepseek2", (*_DEEPSEEK, experts.LEADING), tensors.DEEPSEEK, matches=is_sigmoid,
-    optional=r"exp_probs_b\.bias$", predictors=tensors.DEEPSEEK_PREDICTORS,
+    optional=r"exp_probs_b\.bias$",
 )  # fmt: skip
 _roberta = Architecture(
     "bert", (*_BERT, _POSITIONS), tensors.ROBERTA, "none", matches=lambda file: False, model=""
@@ -329,19 +329,16 @@ ARCHITECTURES = {
         ),
         tensors.GLM4_MOE,
         matches=lambda file: is_sigmoid(file, default=True),
-        predictors=tensors.DEEPSEEK_PREDICTORS,
     ),
     "qwen3_next": Architecture(
         "qwen3next", (*_DELTA_NET, _MLP, Rope(is_partial=True), *_QWEN_EXPERTS, _SHARED_EXPERT),
-        tensors.QWEN3_NEXT, predictors=tensors.QWEN_PREDICTORS,
+        tensors.QWEN3_NEXT,
     ),
     "qwen3_5_text": Architecture(
         "qwen35", (*_QWEN3_5, _MLP), tensors.QWEN3_5, projection="cls.output",
-        predictors=tensors.QWEN_PREDICTORS,
     ),
     "qwen3_5_moe_text": Architecture(
         "qwen35moe", (*_QWEN3_5, *_QWEN_EXPERTS[:2], _SHARED_EXPERT), tensors.QWEN3_5,
-        predictors=tensors.QWEN_PREDICTORS,
     ),
     "lfm2": Architecture(
         "lfm2",
@@ -373,7 +370,7 @@ ARCHITECTURES = {
             replace(_SHARED_EXPERT, field="moe_shared_expert_intermediate_size"),
             Key("moe_latent_size", "moe_latent_size", default=None),
         ),
-        tensors.NEMOTRON_H, predictors=tensors.NEMOTRON_PREDICTORS,
+        tensors.NEMOTRON_H,
     ),
     "granitemoehybrid": Architecture(
         "granitehybrid",

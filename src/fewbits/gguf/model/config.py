@@ -14,6 +14,7 @@ from fewbits.gguf.model.architecture import HEAD, Architecture, text_config
 from fewbits.gguf.model.architectures import ARCHITECTURES, READ_AS, entry_name
 from fewbits.gguf.model.predictors import COUNT
 from fewbits.gguf.model.settings import Metadata, Values
+from fewbits.modules.prediction_heads import LAYOUTS
 
 # llama.cpp reads these for some architectures alone. Each is given with the value that it assumes.
 _UNREAD = {
@@ -119,8 +120,8 @@ def config_of(gguf: GgufFile) -> Any:
     }
     for setting in architecture.settings:
         fields |= setting.read(file, fields)
-    if architecture.predictors:
-        fields[architecture.predictors.field] = predictors
+    if layout := LAYOUTS.get(model_type):
+        fields[layout.field] = predictors
     if not is_causal and not is_encoder:
         fields["is_causal"] = False
     if outer := {k: x for each in architecture.outer for k, x in each.read(file, fields).items()}:

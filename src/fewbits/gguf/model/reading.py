@@ -24,6 +24,7 @@ from fewbits.gguf.model.rules import Rule
 from fewbits.gguf.model.settings import Metadata
 from fewbits.modules.meta_model import skeleton
 from fewbits.modules.parameters import ParameterRef
+from fewbits.modules.prediction_heads import LAYOUTS, expert_names, head_skeleton, head_tensors
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import IntDType
 from fewbits.numeric.formats import Format
@@ -95,22 +96,20 @@ def transformers_listing(file: GgufFile, config: Any) -> tuple[Listing, Fetch]:
 def _predictors(file: GgufFile, config: Any, architecture: Architecture) -> list[Placement]:
     """Returns the places of the prediction heads. A file may count some that it leaves out."""
     metadata = Metadata(file)
-    count = metadata.get(predictors.COUNT, int, 0) if architecture.predictors else 0
-    return [
-        each
+    count = metadata.get(predictors.COUNT, int, 0) if config.model_type in LAYOUTS else 0
+    placed = (
+        (tensor, predictors.place(tensor, config, architecture, index))
         for index in range(count)
         if f"blk.{config.num_hidden_layers + index}.nextn.eh_proj.weight" in metadata.shapes
-        for each in predictors.block_placements(config, architecture, index)
-        if each.names[0] in metadata.shapes or not predictors.is_optional(each)
-    ]
+        for tensor in head_tensors(head_skeleton(config), config, index)
+    )
+    return [x for tensor, x in placed if x.names[0] in metadata.shapes or not tensor.is_optional]
 
 
 def _one_by_one(ref: ParameterRef, found: list[_Stored]) -> Iterator[tuple[Listed, _Stored]]:
     """Yields the matrices of a prediction head's experts, as checkpoints store them."""
     experts = len(ref.parameter)
-    for name, (index, whole) in zip(
-        predictors.expert_names(ref), product(range(experts), found), strict=True
-    ):
+    for name, (index, whole) in zip(expert_names(ref), product(range(experts), found), strict=True):
         shape, size = whole.listed.shape[-2:], whole.listed.bytes // experts
         one = whole._replace(fetch=partial(_rows, whole, index, 0))
         read = partial(_fields, one) if whole.listed.read else None

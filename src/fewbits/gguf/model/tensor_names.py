@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from fewbits.gguf.model import rules
-from fewbits.gguf.model.architecture import Predictors
 from fewbits.gguf.model.rules import DECAY, PLUS_ONE, Rule, float32, gate_and_up, to
 
 Tensors = dict[str, str | Rule]
@@ -70,16 +69,6 @@ _ROUTER, _POSITIONS = float32("ffn_gate_inp"), float32("position_embd", rules.us
 _NEXTN = _layers({name: f"nextn.{name}" for name in (
     "eh_proj", "enorm", "hnorm", "shared_head_norm", "shared_head_head", "embed_tokens",
 )})  # fmt: skip
-QWEN_PREDICTORS = Predictors("mtp_num_hidden_layers", "mtp.layers.{index}", {
-    "eh_proj": "mtp.fc", "enorm": "mtp.pre_fc_norm_embedding", "hnorm": "mtp.pre_fc_norm_hidden",
-    "shared_head_norm": "mtp.norm", "embed_tokens": "mtp.embed_tokens",
-})  # fmt: skip
-DEEPSEEK_PREDICTORS = Predictors("num_nextn_predict_layers", "model.layers.{number}", {
-    f"shared_head_{x}": f"model.layers.{{number}}.shared_head.{x}" for x in ("norm", "head")
-})  # fmt: skip
-NEMOTRON_PREDICTORS = Predictors("num_nextn_predict_layers", "mtp.layers.{index}", {
-    "second": "mtp.layers.1", "shared_head_norm": "mtp.layers.1.final_layernorm",
-}, ("full_attention", "moe"))  # fmt: skip
 _LLAMA_LAYER: Tensors = _mlp("mlp") | {
     "input_layernorm": "attn_norm",
     "post_attention_layernorm": "ffn_norm",

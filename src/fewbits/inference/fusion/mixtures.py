@@ -118,7 +118,8 @@ def given_routing(reader: Reader, experts: Any, top_k: int) -> Experts:
     gate_up, down = _stack(reader, experts, "gate_up_proj"), _stack(reader, experts, "down_proj")
     x, result = Buffer("x", gate_up.inputs), Buffer("result", down.outputs)
     scores = Buffer("scores", len(experts.down_proj))
-    reader.require_stock(reader.get(experts, "act_fn"))
+    for child in experts.children():
+        reader.require_stock(child)
     routing = Routing(top_k, "given", False, None, 1, 1, 1, None)
     f = reader.activation(experts, "act_fn")
     return Experts(x, scores, result, routing, gate_up, down, f, 0, 0, False)

@@ -29,6 +29,7 @@ from fewbits.tensors.core.weights import as_weight, exact_values, stacked
 _COMMONEST, _LAST = 32768 - 1024, 1024
 _SHORTLIST_FORMAT = "int4:g32"
 _OWN_KEYS = "prediction head"
+RUNNING_HEADS = [name for name, layout in LAYOUTS.items() if len(layout.kinds) == 1]
 
 
 def is_assistant(draft: Any) -> bool:
@@ -38,7 +39,7 @@ def is_assistant(draft: Any) -> bool:
 
 def has_head(model: Any) -> bool:
     config = model.config.get_text_config()
-    if not (carried_of(model) and config.model_type in LAYOUTS):
+    if not (carried_of(model) and config.model_type in RUNNING_HEADS):
         return False
     return bool(whole_head(carried_of(model), head_skeleton(config), config, 0))
 

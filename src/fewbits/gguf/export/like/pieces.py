@@ -10,9 +10,8 @@ import torch
 
 from fewbits.gguf.export.like.tolerance import gather
 from fewbits.gguf.file.reader import GgufFile
-from fewbits.gguf.model.architecture import saved_refs
 from fewbits.modules.carried import carried_of, carried_refs
-from fewbits.modules.parameters import ParameterRef
+from fewbits.modules.parameters import ParameterRef, saved_refs
 
 # What the file's tensor is made of. Only "rows" can be packed, since blocks run along a row.
 #   rows:       its rows are rows of ours
