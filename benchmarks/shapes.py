@@ -100,9 +100,8 @@ def random_model(name: str, has_head: bool = False) -> Any:
 
 def _tokenizer() -> Any:
     """A GGUF file needs one, and it must fit the smallest vocabulary."""
-    return transformers.AutoTokenizer.from_pretrained(HUB_IDS[GPT2]).train_new_from_iterator(
-        SHAPES, 300
-    )
+    like = transformers.AutoTokenizer.from_pretrained(HUB_IDS[GPT2])
+    return like.train_new_from_iterator(SHAPES, 300)
 
 
 def files_of(keep: Path, name: str) -> tuple[Path, Path]:

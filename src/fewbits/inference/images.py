@@ -141,7 +141,7 @@ class RecentPrompts:
         for name, value in others.items():
             values = torch.as_tensor(value).cpu().contiguous()
             digest.update(repr((name, values.shape, values.dtype)).encode())
-            digest.update(values.flatten().view(torch.uint8).numpy())
+            digest.update(values.flatten().view(torch.uint8).numpy().data)
         # The runner is replaced whenever the model changes.
         wanted = graph_runner(self._model), digest.intdigest()
         with self._lock:  # Two towers at once would only take turns on the same cores.

@@ -251,7 +251,8 @@ def attach(cache: Any, step: Attend) -> PackedLayer | None:
     if not isinstance(cache, DynamicCache) or cache.offloading:
         return None
     layers: list[Any] = cache.layers
-    index, _, rotated = step.layer  # type: ignore[misc]
+    key: Any = step.layer
+    index, rotated = key.layer, key.rotated
     while len(layers) <= index and cache.layer_class_to_replicate:
         layers.append(cache.layer_class_to_replicate())
     layer: Any = layers[index] if index < len(layers) else None

@@ -20,7 +20,7 @@ def attach_state(cache: Any, step: Recurrent, sequences: int) -> torch.Tensor | 
         return None
     if getattr(layer, "record_past", True) or not hasattr(layer, "cumulative_length_linear"):
         return None
-    table = layer.conv_states if key.is_convolution else layer.recurrent_states
+    table: Any = layer.conv_states if key.is_convolution else layer.recurrent_states
     # A tensor made in inference mode could not be written to outside it.
     with torch.inference_mode(False):
         if not layer.has_previous_state[0]:

@@ -33,7 +33,7 @@ class Rotary(NamedTuple):
 
     def table(self, positions: Array, prompt_lengths: list[int]) -> tuple[Array, Array, int]:
         """Returns each row's cosines and sines. As in transformers, a prompt counts as a whole."""
-        if positions.ndim > 1:
+        if self.axes is not None and positions.ndim > 1:
             each = [self.table(axis, prompt_lengths) for axis in positions]
             cos, sin = (np.choose(self.axes, [table[i] for table in each]) for i in range(2))
             return cos, sin, len(self.frequencies)

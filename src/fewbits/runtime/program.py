@@ -212,7 +212,8 @@ class Program:
     def _add_scan(self, step: Scan) -> None:
         operands: Any = map(self._operand, step[:5])
         layer = self._recurrent.setdefault(step.layer, len(self._recurrent))
-        self._native.scan(*operands, self._buffer(step.output), layer, *step[7:])
+        arguments: Any = *operands, self._buffer(step.output), layer, *step[7:]
+        self._native.scan(*arguments)
 
     def _add_experts(self, step: Experts) -> None:
         routing: Any = step.routing.top_k, _core.Scores[step.routing.scores], *step.routing[2:]

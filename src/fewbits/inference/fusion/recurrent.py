@@ -1,6 +1,7 @@
 """The descriptions of recurrent sublayers: a short convolution, a delta net and Mamba-2."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -100,11 +101,9 @@ class DeltaNet(_Mixer):
         _require_kernel(reader, module, dims)
         keys, values = key_heads * key_dims, heads * dims
         wide, narrow = Buffer("mixer parts", 2 * (keys + values)), Buffer("gates", 2 * heads)
-        for buffer, parts in (
-            (wide, {"qkv": (keys, keys, values), "z": (values,)}),
-            (narrow, {"b": (heads,), "a": (heads,)}),
-        ):
-            self._project(reader, module, source, buffer, parts, key_heads)
+        project_parts = partial(self._project, reader, module, source, key_heads)
+        project_parts(wide, {"qkv": (keys, keys, values), "z": (values,)})
+        project_parts(narrow, {"b": (heads,), "a": (heads,)})
         x = _convolve(reader, reader.get(module, "conv1d"), Operand(wide), "silu")
         out, gates = Buffer("mixed", values), Operand(wide, x.width, dims)
         operands = (
@@ -113,7 +112,8 @@ class DeltaNet(_Mixer):
             *(Operand(narrow, column, 1) for column in (heads, 0)),
         )
         rates = [reader.floats(reader.get(module, name)) for name in ("A_log", "dt_bias")]
-        reader.add(Scan(*operands, out, StateKey(reader.index, False, False), *sizes, *rates))  # type: ignore[arg-type]
+        fields: Any = *operands, out, StateKey(reader.index, False, False), *sizes, *rates
+        reader.add(Scan(*fields))
         by_head = Operand(out, 0, dims)
         reader.add(Elementwise(by_head, by_head, dims, heads, _gated_norm(reader, module)))
         reader.add(Elementwise(gates, by_head, values, activation="silu", factor=by_head))
@@ -124,9 +124,9 @@ class DeltaNet(_Mixer):
         reader: Reader,
         module: Any,
         source: Source,
+        key_heads: int,
         out: Buffer,
         parts: dict[str, tuple[int, ...]],
-        key_heads: int,
     ) -> None:
         """Puts the outputs of some layers side by side. `parts` has the widths within each."""
         if not reader.get(module, joined := "in_proj_" + "".join(parts), None):
@@ -162,7 +162,8 @@ class Mamba(_Mixer):
         out, key = Buffer("mixed", values), StateKey(reader.index, False, True)
         rates = [reader.floats(reader.get(module, name)) for name in ("A_log", "dt_bias", "D")]
         limits = reader.get(module, "time_step_limit")
-        reader.add(Scan(*operands, None, out, key, *sizes, *rates, *limits))  # type: ignore[arg-type]
+        fields: Any = *operands, None, out, key, *sizes, *rates, *limits
+        reader.add(Scan(*fields))
         whole, norm = Operand(out), _gated_norm(reader, module)
         reader.add(Elementwise(Operand(parts), whole, values, activation="silu", factor=whole))
         size = reader.get(module, "norm.group_size", values)
