@@ -1,7 +1,7 @@
 """Trains small models with recurrent layers on WikiText-2, as ordinary transformers folders.
 
-They stand in for the real models, whose weights are not needed to see how errors move through a
-recurrent state. Each learns from the validation split, so that the test split is left to measure on.
+They show how errors move through a recurrent state, without the weights of a large model. Each
+learns from the validation split, so that the test split is left to measure on.
 """
 
 import argparse
