@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,11 +23,11 @@ from fewbits.execution.batches import (
     main_output,
     run,
     token_ids,
-    unpadded_positions,
 )
 from fewbits.execution.coverage import WeightRecorder, outermost, unused
 from fewbits.execution.distributed import Ranks
 from fewbits.execution.float_model import FloatModel
+from fewbits.execution.multimodal import compared_positions, has_images, image_vectors
 from fewbits.execution.run_context import RunContext, Track, digest, untracked
 from fewbits.modules.parameters import parameter_refs
 from fewbits.tensors.core.inputs import as_plain
@@ -36,7 +37,7 @@ from fewbits.tensors.core.tensor import Tensor
 _WIDE_OUTPUT, _WIDE_POSITIONS_AT_ONCE = 1024, 32
 # Other outputs, and weights, are compared this many rows at a time, to bound their float32 copies.
 _ROWS_AT_ONCE = 4096
-_VECTORS = 9  # the fields of `Scores` that have an entry for each position
+_VECTORS = 9  # the fields of `Scores` that come from comparing a position's outputs
 
 
 class Scores(NamedTuple):
@@ -54,23 +55,38 @@ class Scores(NamedTuple):
     reference_top1_probability: torch.Tensor
     nll: torch.Tensor  # the next token's negative log-likelihood, or NaN if there is no next token
     reference_nll: torch.Tensor
+    has_image: torch.Tensor  # 1 if the position's batch has images, and else 0
     figures: Mapping[str, Any]  # the fields of `Report` that are no averages over positions
 
     def report(self) -> Report:
-        """Returns the averages over all positions."""
-        count, error = len(self.error), _relative_error(self.error.sum(), self.norm.sum())
-        if self.kl.isnan().any():
+        """Returns the averages over the positions. Those of text leave images out, if they can."""
+        seen = self.has_image.bool()
+        if not seen.any() or self.kl.isnan().any():
+            return self._averages(slice(None))
+        of_images = self._averages(seen)
+        return replace(
+            of_images if seen.all() else self._averages(~seen),
+            image_kl=of_images.kl,
+            image_kl_standard_error=of_images.kl_standard_error,
+            image_top1=of_images.top1,
+            image_tokens=of_images.tokens,
+        )
+
+    def _averages(self, at: torch.Tensor | slice) -> Report:
+        kl, error = self.kl[at], _relative_error(self.error[at].sum(), self.norm[at].sum())
+        count = len(kl)
+        if kl.isnan().any():
             return Report(tokens=count, output_error=error, **self.figures)
 
         def perplexity(nll: torch.Tensor) -> float | None:
             return None if nll.isnan().all() else float(nll.nanmean().exp())
 
         return Report(
-            kl=max(0.0, float(self.kl.mean())),
-            kl_standard_error=float(self.kl.std() / math.sqrt(count)) if count > 1 else math.inf,
-            top1=float((self.top1 == self.reference_top1).double().mean()),
-            perplexity=perplexity(self.nll),
-            reference_perplexity=perplexity(self.reference_nll),
+            kl=max(0.0, float(kl.mean())),
+            kl_standard_error=float(kl.std() / math.sqrt(count)) if count > 1 else math.inf,
+            top1=float((self.top1 == self.reference_top1)[at].double().mean()),
+            perplexity=perplexity(self.nll[at]),
+            reference_perplexity=perplexity(self.reference_nll[at]),
             tokens=count,
             output_error=error,
             **self.figures,
@@ -90,12 +106,13 @@ def evaluate(
 
     Keys and values pass through the model's KV cache, so its loss counts too. An embedder is
     compared by the vectors of its whole pipeline, and a reranker by its scores and their order.
+    Inputs with images get figures of their own, which leave out the images' placeholder tokens.
 
     Args:
         inputs: What both models run on. One sequence of token ids is cut into windows of `context`,
-            and a matrix has a window in each row. A tokenizer's mapping works too, and its padding
-            is left out. So do floats, for a model that takes them, and a list of any of these. None
-            compares the weights.
+            and a matrix has a window in each row. A tokenizer's or a processor's mapping works too,
+            and its padding is left out. So do floats, for a model that takes them, and a list of
+            any of these. None compares the weights.
         distributed: If torch.distributed is set up, all ranks make this call and share the inputs.
     """
     if context < 1:
@@ -157,12 +174,15 @@ class LossEvaluator:
         predicts_next = config is None or (generates and not config.is_encoder_decoder)
         has_kl = gives_probabilities(model)
         reference_outputs, scores, results = iter(self._reference), [], []
+        towers = []  # the squared error and the squared norm of each batch's image vectors
         for batch in self._run_context.track(self._reference.batches, "Evaluating"):
             with self._recorder:
                 expected = next(reference_outputs)
-            with inference(model):
+            with inference(model), image_vectors(model, batch) as vectors:
                 output = run(model, batch, **options)
-                scores.append(_score(output, expected, batch, predicts_next, has_kl))
+                scores.append(_score(model, output, expected, batch, predicts_next, has_kl))
+            for ours, theirs in zip(vectors, self._reference.image_vectors[id(batch)], strict=True):
+                towers.append([float(x.square().sum()) for x in (ours - theirs, theirs)])
             results.append(read(output, expected, batch))
             del output, expected  # Logits are large, so free these before the next are computed.
         scores = self._run_context.ranks.unshard(scores)
@@ -175,6 +195,8 @@ class LossEvaluator:
         rows = (chain(*self._run_context.ranks.unshard(each)) for each in (results, short))
         stacked = [tuple(map(torch.stack, zip(*each, strict=True))) for each in rows]
         figures = self._task.figures([*filter(None, stacked)]) if any(stacked) else {}
+        if towers := [*chain(*self._run_context.ranks.all_gather(towers))]:
+            figures["tower_error"] = _relative_error(*map(sum, zip(*towers, strict=True)))
         return Scores._make([*torch.cat(scores, 1), figures | self._coverage(model)])
 
     def _coverage(self, model: nn.Module) -> dict[str, Any]:
@@ -227,7 +249,7 @@ def _in_float32(model: nn.Module) -> nn.Module:
 
 
 def _score(
-    output: Any, expected: Any, batch: object, predicts_next: bool, has_kl: bool
+    model: Any, output: Any, expected: Any, batch: object, predicts_next: bool, has_kl: bool
 ) -> torch.Tensor:
     """Compares one batch's outputs, and returns the vectors of `Scores` as the rows of a matrix."""
     (values, are_logits), (reference, _) = main_output(output), main_output(expected)
@@ -235,7 +257,7 @@ def _score(
         raise InputError(
             f"the models' outputs have shapes {list(values.shape)} and {list(reference.shape)}"
         )
-    mask = unpadded_positions(values, batch)
+    mask = compared_positions(model, values, batch)
     ids = token_ids(batch) if predicts_next else None
     labels = torch.full_like(mask, -1, dtype=torch.long)  # -1 marks a position with no next token.
     if ids is not None and ids.shape == mask.shape and ids.max() < values.shape[-1]:
@@ -257,7 +279,7 @@ def _score(
             rows += _compare_logits(ours, theirs, labels.flatten()[positions])
         rows += [torch.full_like(rows[0], math.nan)] * (_VECTORS - len(rows))
         columns.append(torch.stack([row.cpu().double() for row in rows]))
-    return torch.cat(columns, 1)
+    return torch.nn.functional.pad(torch.cat(columns, 1), (0, 0, 0, 1), value=has_images(batch))
 
 
 def _compare_logits(

@@ -78,7 +78,8 @@ def changed_positions(
 ) -> list[Change]:
     """Returns the positions with the most loss, or none unless there is one for each token."""
     windows = bare_ids(batches)
-    if len(scores.kl) != sum(window.numel() for window in windows):
+    count = sum(window.numel() for window in windows)
+    if not count or int((scores.has_image == 0).sum()) != count:  # Any images follow the text.
         return []
     has_logits = not scores.kl.isnan().any()
     losses = scores.kl if has_logits else (scores.error / scores.norm).nan_to_num(0).sqrt()
@@ -95,5 +96,5 @@ def changed_positions(
             top1(scores.reference_top1, scores.reference_top1_probability, at),
             top1(scores.top1, scores.top1_probability, at),
         )
-        for at in losses.topk(min(_SHOWN, len(losses))).indices.tolist()
+        for at in losses[:count].topk(min(_SHOWN, count)).indices.tolist()
     ]

@@ -55,6 +55,13 @@ class Report:
     same_best: float | None = None  # the share of queries whose best passage is the same
     coverage: float | None = None  # the share of the packed weights that the inputs ran
     unmeasured: tuple[str, ...] = ()  # the modules that hold the others
+    # `kl` and its companions for the inputs that have images. Those above then cover the other
+    # inputs, if there are any.
+    image_kl: float | None = None
+    image_kl_standard_error: float | None = None
+    image_top1: float | None = None
+    image_tokens: int = 0
+    tower_error: float | None = None  # `output_error` of the vectors that stand for the images
 
     @property
     def reading(self) -> str:
@@ -101,8 +108,10 @@ class Report:
             return [error], f"The outputs are off by {self.output_error:.1%} of their size"
         choice, changed = "token" if self.perplexity else "choice", round(100 * (1 - self.top1))
         finding = f"The likeliest {choice} differs at {changed} of 100 positions"
+        if self.image_kl is not None and self.image_top1 is not None and self.image_kl != self.kl:
+            finding += f" in text, and at {round(100 * (1 - self.image_top1))} with images"
         if self.perplexity:
-            return [_level("kl", self.kl)], finding
+            return [_level("kl", max(self.kl, self.image_kl or 0))], finding
         # The KL of outputs that are small, or that saturate a softmax, is small whatever changed.
         levels = [_level("kl", self.kl), error, _level("disagreement", 1 - self.top1)]
         return levels, f"{finding}, and the outputs are off by {self.output_error:.1%}"
@@ -118,6 +127,11 @@ class Report:
             rows.append(("Perplexity", f"{self.reference_perplexity:.2f} → {self.perplexity:.2f}"))
         if self.top1 is not None:
             rows.append(("Top-1 agreement", f"{self.top1:.1%}"))
+        if self.image_kl is not None and self.image_kl != self.kl:
+            kl = f"{self.image_kl:.4f} ± {self.image_kl_standard_error:.4f} nats"
+            rows += ("KL, images", kl), ("Top-1, images", f"{self.image_top1:.1%}")
+        if self.tower_error is not None:
+            rows.append(("Tower error", f"{self.tower_error:.2%}"))
         if self.output_error is not None and self.perplexity is None:
             rows.append(("Output error", f"{self.output_error:.2%}"))
         if self.cosine is not None:

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from fewbits.execution.batches import chunks, inference, run
+from fewbits.execution.batches import chunks, inference, run, token_ids
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.layerwise import run_passes
+from fewbits.execution.multimodal import has_images, image_vectors
 from fewbits.modules.replacements import replaced_forward
 
 # An output, and whether it is the decoder's hidden states, to which the head is yet to be applied.
@@ -32,6 +33,8 @@ class TeacherOutputs:
 
     def __init__(self, original: FloatModel, batches: list[object], folder: Path | None) -> None:
         self.original, self.batches, self._folder = original, batches, folder
+        # By the id of each batch that has been run: what the tower made of its images, if any.
+        self.image_vectors: dict[int, list[torch.Tensor]] = {}
         model = original.model
         decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
         has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
@@ -53,8 +56,10 @@ class TeacherOutputs:
         outputs: list[_Output] = [(None, False)] * len(chunk)
 
         def forward(position: int) -> None:
+            model, batch = self.original.model, chunk[position]
             try:
-                outputs[position] = run(self.original.model, chunk[position]), False
+                with image_vectors(model, batch) as self.image_vectors[id(batch)]:
+                    outputs[position] = run(model, batch), False
             except _ReachedHeadError as reached:
                 outputs[position] = reached.args[0], True
 
@@ -79,7 +84,8 @@ class TeacherOutputs:
         assert self._decoder is not None
         model = self.original.model
         with inference(model), replaced_forward(self._decoder, lambda *_, **__: output):
-            return run(model, batch)
+            # Given the images, the model would run its tower again.
+            return run(model, {"input_ids": token_ids(batch)} if has_images(batch) else batch)
 
 
 def _stop(decoder: nn.Module, args: object, output: object) -> None:

@@ -33,6 +33,7 @@ from torch import nn
 
 from fewbits.execution.distributed import Ranks
 from fewbits.execution.float_model import FloatModel
+from fewbits.execution.multimodal import tower_modules
 
 
 class Call(NamedTuple):
@@ -58,7 +59,9 @@ class LayerwiseRunner:
     ) -> None:
         self._original, self._pause_before, self._ranks = original, pause_before, ranks
         self._greenlets = [greenlet(each) for each in passes]
-        self._modules = [*original.model.modules()]
+        # Text must wait at the decoder for the images, wherever the model defines its towers.
+        towers = tower_modules(original.model)
+        self._modules = sorted(original.model.modules(), key=lambda module: module not in towers)
         self._paused: dict[int, tuple[int, Call]] = {}  # by pass: a position in _modules, a call
         self.current_pass = 0  # the index of the pass that is running
 

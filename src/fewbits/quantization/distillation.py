@@ -21,15 +21,9 @@ from torch.utils.checkpoint import checkpoint
 from fewbits.errors import InputError
 from fewbits.evaluation.loss import LossEvaluator
 from fewbits.evaluation.teacher_outputs import TeacherOutputs
-from fewbits.execution.batches import (
-    chunks,
-    inference,
-    joined,
-    main_output,
-    run,
-    unpadded_positions,
-)
+from fewbits.execution.batches import chunks, inference, joined, main_output, run
 from fewbits.execution.float_model import FloatModel
+from fewbits.execution.multimodal import compared_positions
 from fewbits.execution.run_context import RunContext, Tensors
 from fewbits.modules.experts import one_expert_at_a_time
 from fewbits.modules.parameters import ParameterRef
@@ -138,7 +132,8 @@ class _Tuner:
         scores = evaluator.score(self._student.model)
         report = scores.report()
         if report.kl is not None:
-            return _HeldOut(report.kl, report.kl**0.5, scores.kl)
+            kl = max(0.0, float(scores.kl.mean()))  # over text and images together
+            return _HeldOut(kl, kl**0.5, scores.kl)
         return _HeldOut(report.output_error or 0.0, report.output_error or 0.0, scores.error)
 
     def _steps(self, batches: list[object], rate: float, run_context: RunContext) -> Iterator[None]:
@@ -178,13 +173,12 @@ class _Tuner:
                 stack.enter_context(replaced_forward(block, forward))
             values, are_logits = main_output(run(model, batch))
             if values.requires_grad:
-                gradient = _loss_gradient(values.detach(), expected, are_logits, batch)
+                gradient = _loss_gradient(values.detach(), expected, are_logits)
+                gradient *= compared_positions(model, values, batch)[..., None]
                 values.backward(gradient, inputs=self._distinct)
 
 
-def _loss_gradient(
-    values: torch.Tensor, expected: torch.Tensor, are_logits: bool, batch: object
-) -> torch.Tensor:
+def _loss_gradient(values: torch.Tensor, expected: torch.Tensor, are_logits: bool) -> torch.Tensor:
     """Returns the gradient of the summed KL, or of half the squared error of other outputs."""
     gradient = torch.empty_like(values, memory_format=torch.contiguous_format)
     flat = (
@@ -194,4 +188,4 @@ def _loss_gradient(
     for out, ours, theirs in zip(*flat, strict=True):
         ours, theirs = ours.float(), theirs.to(values.device).float()
         out.copy_(ours.softmax(-1) - theirs.softmax(-1) if are_logits else ours - theirs)
-    return gradient.mul_(unpadded_positions(values, batch)[..., None])
+    return gradient

@@ -31,6 +31,7 @@ from fewbits.execution.batches import is_causal, run
 from fewbits.execution.capture import input_rows
 from fewbits.execution.expert_inputs import ExpertInputs
 from fewbits.execution.layerwise import Call, LayerwiseRunner
+from fewbits.execution.multimodal import tower_modules
 from fewbits.kernels.base.hardware import widest_float
 from fewbits.modules.experts import one_expert_at_a_time
 from fewbits.modules.parameters import ParameterRef, Place
@@ -167,6 +168,7 @@ class _SequentialGptq:
         if any(packer.formats[ref.name].has_trellis for ref in packer.pending()):
             self._row_feedback = measure_sensitivity(calibration, True).row_feedback
         self._batches = self._ranks.shard(calibration.batches)
+        self._towers = tower_modules(self._original.model)
         self._uses: dict[nn.Module, list[tuple[ParameterRef, Place]]] = {}
         for ref in packer.chosen:
             for place in ref.places:
@@ -311,7 +313,8 @@ class _SequentialGptq:
         if all(self._ranks.all_gather(is_hit)) and self._cached:
             return self._cached
         self._cached = None  # The old statistics may be large, so free them first.
-        hessian = self._hessian(inputs.for_hessian(is_causal(self._original.model)), weight)
+        has_sinks = is_causal(self._original.model) and inputs.place.module not in self._towers
+        hessian = self._hessian(inputs.for_hessian(has_sinks), weight)
         statistics = _InputStatistics(key, [*inputs.calls.values()], *hessian, not _is_wide(weight))
         if statistics.is_shared:
             self._cached = statistics

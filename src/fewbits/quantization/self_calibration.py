@@ -48,7 +48,7 @@ def self_calibration_batches(
     return [*ids.split(1)]
 
 
-def _narrow_copy(original: FloatModel, run_context: RunContext) -> Any:
+def narrow_copy(original: FloatModel, run_context: RunContext) -> Any:
     """Returns a 6-bit copy of the model that is ready to generate, and never stops early."""
 
     def track(items: list[Any], _: str) -> Iterable[Any]:
@@ -66,7 +66,7 @@ def _narrow_copy(original: FloatModel, run_context: RunContext) -> Any:
 def _sample_text(
     original: FloatModel, tokenizer: Any, run_context: RunContext, tokens: int
 ) -> Tensors:
-    model = _narrow_copy(original, run_context)
+    model = narrow_copy(original, run_context)
     length = min(_SEQUENCE_TOKENS, max(2, tokens), longest_context(model) or _SEQUENCE_TOKENS)
     count = -(-tokens // length)
     openings = [x for x in _openings(model, tokenizer) if len(x) < length // 2 or len(x) == 1]

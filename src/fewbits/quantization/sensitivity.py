@@ -7,6 +7,7 @@ and the same square estimates the outputs' squared error. Only a sample of each 
 kept, since all of them would be as large as the model.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -26,12 +27,12 @@ from fewbits.execution.batches import (
     run,
     subsample,
     text_config,
-    unpadded_positions,
 )
 from fewbits.execution.capture import before_each_call, input_rows
 from fewbits.execution.distributed import Ranks
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.layerwise import Call
+from fewbits.execution.multimodal import by_kind, compared_positions, has_images
 from fewbits.execution.run_context import Tensors
 from fewbits.modules.experts import one_expert_at_a_time, with_one_gradient
 from fewbits.modules.parameters import ParameterRef, Place
@@ -40,6 +41,7 @@ from fewbits.quantization.statistics import Calibration, accumulate_hessian, req
 
 # The backward pass is costly, so it takes only this many of the calibration tokens.
 SENSITIVITY_TOKENS = 4096
+SENSITIVITY_IMAGES = 6
 _HESSIAN_SAMPLES = 1024  # for the Hessian of a layer's outputs, from each batch
 # The gradient rows kept of each weight, for each batch. Every candidate format is tried on them.
 _SAMPLED_ROWS = 64
@@ -109,7 +111,9 @@ def _measure(calibration: Calibration, with_feedback: bool) -> Tensors:
     original, run_context = calibration.original, calibration.run_context
     vocabulary = getattr(text_config(original.model), "vocab_size", None) or 1
     batch_tokens = min(_BATCH_TOKENS, _MOST_LOGITS // vocabulary)
-    chosen = subsample(calibration.batches, SENSITIVITY_TOKENS, batch_tokens)
+    text, images = by_kind(calibration.batches)
+    chosen = subsample(text, SENSITIVITY_TOKENS, batch_tokens)
+    chosen += images[:: 1 + (len(images) - 1) // SENSITIVITY_IMAGES or 1]
     shard = run_context.ranks.shard([*enumerate(chosen)])
     progress = iter(run_context.track([*range(len(shard) * len(original.blocks))], "Weighing"))
     results = [
@@ -119,13 +123,22 @@ def _measure(calibration: Calibration, with_feedback: bool) -> Tensors:
     for _ in progress:  # This completes the progress bar.
         pass
     normalizers, samples, by_batch = zip(*run_context.ranks.unshard(results), strict=True)
-    normalizer, tensors = sum(normalizers), {}
+    # The loss is the mean of that on text and that on images, however few tokens the replies have.
+    kinds, totals, tensors = [*map(has_images, chosen)], defaultdict[bool, float](float), {}
+    for kind, normalizer in zip(kinds, normalizers, strict=True):
+        totals[kind] += normalizer
+    divisors = [(len(totals) * totals[kind]) ** 0.5 for kind in kinds]
     for ref in original.parameter_refs:
         name = ref.name
-        if not (each := [sample for found in samples for sample in found.get(name, ())]):
+        each = [
+            sample._replace(gradient=sample.gradient / divisor)
+            for found, divisor in zip(samples, divisors, strict=True)
+            for sample in found.get(name, ())
+        ]
+        if not each:
             continue
         tensors[f"{name}.rows"] = torch.cat([sample.rows for sample in each])
-        tensors[name] = torch.cat([sample.gradient for sample in each]) / normalizer**0.5
+        tensors[name] = torch.cat([sample.gradient for sample in each])
         tensors[f"{name}.if_rotated"] = torch.cat([sample.if_rotated for sample in each])
         hessians = [found[name] for found in by_batch if name in found]
         weight = ref.as_matrix(original.weight(ref)) if hessians else None
@@ -195,7 +208,7 @@ class _GradientSampler:
         normalizer gives the mean KL. Otherwise it is random signs, and the normalizer gives the
         relative squared error.
         """
-        mask = unpadded_positions(values, batch)[..., None]
+        mask = compared_positions(self._original.model, values, batch)[..., None]
         if not are_logits:
             signs = torch.randint(2, values.shape, generator=self._generator) * 2.0 - 1
             return signs.to(values) * mask, float((values * mask).square().sum()) or 1.0

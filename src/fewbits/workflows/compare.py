@@ -17,6 +17,7 @@ from fewbits.evaluation.report import Report
 from fewbits.evaluation.size_breakdown import element_count, held_bytes
 from fewbits.evaluation.throughput import TimedRun
 from fewbits.execution.batches import subsample
+from fewbits.execution.multimodal import by_kind
 from fewbits.execution.run_context import RunContext
 from fewbits.inference.adapter import describe_path
 from fewbits.kernels.base.memory import release_free_memory
@@ -66,6 +67,9 @@ class Row:
         figures = {
             "1 - cosine": None if report.cosine is None else 1 - report.cosine,
             "Score error": report.score_error,
+            "KL on text or on images, whichever is higher, nats": (
+                None if report.image_kl is None else max(report.image_kl, report.kl or 0)
+            ),
             "KL from the original, nats": report.kl,
             "Output error": report.output_error,
             "Weight error": report.weight_error,
@@ -100,14 +104,15 @@ def compare(
         raise InputError("none of these would fit in memory; name some narrower formats")
     trial, original = source_model.throughput_test(), source_model.open()
     recipes = [each for each in candidates.values() if isinstance(each, Recipe)]
-    batches, calibration = source_model.batches, None
+    batches, calibration = source_model.evaluation(original, run_context), None
     if any(needs_calibration(original, recipe, source_model.method) for recipe in recipes):
         calibration, _ = source_model.calibration(original, run_context)
     if calibration and source_model.method == "search":
         calibration.importance  # noqa: B018 (It is computed here, under its own progress bar.)
     samples: dict[str, Sample] | None = None
     if in_detail and batches:
-        some = subsample(batches, _SENSITIVITY_TOKENS, 0)
+        text, images = by_kind(batches)
+        some = subsample(text, _SENSITIVITY_TOKENS, 0) + images
         samples = measure_sensitivity(Calibration(original, some, run_context), False).samples
 
     quiet, rows = RunContext(ranks=run_context.ranks), []

@@ -5,7 +5,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from fewbits.errors import InputError
 from fewbits.numeric.choices import EFFORTS, Effort
 from fewbits.runtime.text.chat_template import ChatTemplate, Message, UnshownToolsError
 from fewbits.utils.files import require_unicode
+from fewbits.workflows.pictures import Picture
 from fewbits.workflows.records import READERS, kind_of, opened_text, start_of
 
 
@@ -38,6 +39,7 @@ _PASSAGE_FIELDS = (
     "passage", "passages", "document", "documents", "positive", "negative", "pos", "neg", "answer",
     "sentence2", "text",
 )  # fmt: skip
+_SYSTEM_FILES = "thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir"
 _JSON_START = re.compile(r'[\[\s]*\{\s*"')
 _OBJECTS_IN_ARRAY = re.compile(r"\[\s*\{")
 
@@ -49,10 +51,10 @@ def _refuse(_: Chat) -> str:
 class Corpus:
     """A file of text or records, or a folder. The constructor raises unless it has a document."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.files = path, _files_in(path) if path.is_dir() else [path]
+    def __init__(self, path: Path, files: list[Path] | None = None) -> None:
+        self.path, self.files = path, files_at(path) if files is None else files
         if not any(next(self._documents(file), None) for file in self.files):
-            raise InputError(f"{path} is empty; give a file of text")
+            raise InputError(f"{path} is empty; give a file of text, or images")
 
     def text(self, characters: int, render: Callable[[Chat], str] = _refuse) -> str:
         """Returns at least this many characters from the start, or all that there are."""
@@ -119,6 +121,8 @@ class Samples:
     calibration_tokens: int | None
     effort: Effort = EFFORTS["normal"]
     distills: bool = False
+    calibration_images: list[Picture] = field(default_factory=list)
+    evaluation_images: list[Picture] = field(default_factory=list)
 
 
 def _length(document: Document) -> int:
@@ -131,12 +135,15 @@ def _joined(pieces: list[str]) -> str:
     return "".join([*(x if x.endswith("\n") else x + "\n\n" for x in pieces[:-1]), *pieces[-1:]])
 
 
-def _files_in(folder: Path) -> list[Path]:
+def files_at(place: Path) -> list[Path]:
+    """Returns a file itself, or the files under a folder, but for those that a system put there."""
+    if not place.is_dir():
+        return [place]
     found = []
-    for path in sorted(folder.iterdir()):
-        if not path.name.startswith("."):
+    for path in sorted(place.iterdir()):
+        if not path.name.startswith(".") and path.name.lower() not in _SYSTEM_FILES:
             is_folder = path.is_dir() and not path.is_symlink()
-            found += _files_in(path) if is_folder else [path] * path.is_file()
+            found += files_at(path) if is_folder else [path] * path.is_file()
     return found
 
 

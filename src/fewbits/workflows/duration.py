@@ -8,8 +8,8 @@ import torch
 
 from fewbits.algorithms.int8_products import int8_weight
 from fewbits.execution.batches import text_config
+from fewbits.execution.multimodal import tower_modules
 from fewbits.modules.parameters import parameter_refs
-from fewbits.quantization.sensitivity import SENSITIVITY_TOKENS
 
 
 class Workload(NamedTuple):
@@ -26,20 +26,34 @@ class Workload(NamedTuple):
 # What a token costs in each stage, in forward passes. These are fitted to whole commands.
 _INT8 = Workload(written=4, by_gptq=4, by_search=0, weighed=8, distilled=0, evaluated=1.5)
 _FLOAT32 = Workload(written=0, by_gptq=0.4, by_search=1.2, weighed=2, distilled=6, evaluated=1.5)
+_ATTENTION = Workload(written=4, by_gptq=2, by_search=1, weighed=4, distilled=4, evaluated=2)
 _ROUNDING = 10_000  # Rounding and saving a weight take as long as this many multiplications.
 
 
-def expected_seconds(skeleton: Any, workload: Workload) -> float:
-    """Returns the time that these stages should take, from a short timing of two products."""
-    refs = [ref for ref in parameter_refs(skeleton) if ref.role]
+def expected_seconds(skeleton: Any, tokens: Workload, patches: Workload, an_image: float) -> float:
+    """Returns the time that these stages should take, from a short timing of two products.
+
+    patches: What a vision tower takes in each stage, with `an_image` of them to an image.
+    """
+    refs, towers = [ref for ref in parameter_refs(skeleton) if ref.role], tower_modules(skeleton)
     routed = getattr(text_config(skeleton), "num_experts_per_tok", None) or 1
     a_token = sum(
         ref.parameter.numel() * (min(1, routed / ref.parts) if ref.kind == "experts" else 1)
         for ref in refs
-        if ref.is_multiplied
+        if ref.is_multiplied and ref.places[0].module not in towers
     )
-    tokens = workload._replace(weighed=min(workload.weighed, SENSITIVITY_TOKENS))
     in_int8, in_float32 = (a_token * sum(map(mul, tokens, costs)) for costs in (_INT8, _FLOAT32))
+    if an_image:
+        a_patch = sum(each.numel() for each in skeleton.get_encoder("image").parameters())
+        patches = patches._replace(
+            written=patches.written / _INT8.written
+        )  # An image is a prefill.
+        in_int8 += a_patch * sum(map(mul, patches, _INT8))
+        in_float32 += a_patch * sum(map(mul, patches, _FLOAT32))
+        # Each patch attends to all of its image's, in float32.
+        config = skeleton.config.vision_config
+        width = getattr(config, "hidden_size", 0) * getattr(config, "num_hidden_layers", 0)
+        in_float32 += 2 * width * an_image * sum(map(mul, patches, _ATTENTION))
     in_float32 += _ROUNDING * sum(ref.parameter.numel() for ref in refs)
     x = torch.ones(768, 768, dtype=torch.float32, device="cpu")
     return in_int8 / _rate(x, int8_weight(x)) + in_float32 / _rate(x, x)

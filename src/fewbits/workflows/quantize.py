@@ -212,7 +212,7 @@ class QuantizeJob:
         """Quantizes by the recipe or within the budget, and measures the loss."""
         source_model, budget, method = self._source_model, self._budget, self._source_model.method
         target, planner = self._target, None
-        skeleton, batches = source_model.skeleton, source_model.batches
+        skeleton = source_model.skeleton
         if budget:
             tokenizer, file_type = source_model.tokenizer, budget.file_type
             times = target.time_limits(skeleton, tokenizer, file_type) if file_type else ()
@@ -221,12 +221,13 @@ class QuantizeJob:
             planner = BudgetPlanner(original, recipe, budget, self._keeps_embeddings, *limits)
         if run_context.ranks.is_first and original.device.type == "cpu":
             workload = source_model.workload(recipe, bool(planner))
-            announce(expected_seconds(skeleton, workload))
+            announce(expected_seconds(skeleton, *workload))
         calibration, distillation = None, None
         if planner or source_model.distills or needs_calibration(original, recipe, method):
             calibration, distillation = source_model.calibration(
                 original, run_context, bool(planner)
             )
+        batches = source_model.evaluation(original, run_context)
 
         with TemporaryDirectory(prefix="fewbits-") as scratch:
             kept = Path(scratch) if budget and budget.max_kl else None
@@ -257,4 +258,4 @@ class QuantizeJob:
 def _kl(attempt: _Attempt) -> float:
     if attempt.report.kl is None:
         raise InputError("this model gives no logits, and so has no KL; use --size or --bits")
-    return attempt.report.kl
+    return max(attempt.report.kl, attempt.report.image_kl or 0)

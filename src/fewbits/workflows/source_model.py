@@ -1,5 +1,8 @@
 """The model that a command starts from, and the data that calibrates and evaluates it."""
 
+import warnings
+from itertools import chain
+from operator import mul
 from typing import Any
 
 from fewbits.checkpoints.companions import companion_files
@@ -11,6 +14,7 @@ from fewbits.evaluation.size_breakdown import element_count
 from fewbits.evaluation.throughput import ThroughputTest
 from fewbits.execution.batches import chunks, token_count
 from fewbits.execution.float_model import FloatModel
+from fewbits.execution.multimodal import by_kind
 from fewbits.execution.run_context import RunContext, digest
 from fewbits.kernels.backends import cpu_backend
 from fewbits.models import load
@@ -22,7 +26,9 @@ from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.apply import apply_recipe
 from fewbits.quantization.chat_windows import with_chat_turns
 from fewbits.quantization.distillation import DistillationData, Distilled
+from fewbits.quantization.image_replies import REPLY_TOKENS, Question, answered
 from fewbits.quantization.self_calibration import self_calibration_batches
+from fewbits.quantization.sensitivity import SENSITIVITY_IMAGES, SENSITIVITY_TOKENS
 from fewbits.quantization.statistics import Calibration
 from fewbits.quantization.unmeasured import unrun_weights
 from fewbits.tensors.core.devices import as_device
@@ -30,6 +36,7 @@ from fewbits.utils.limits import memory_limit
 from fewbits.utils.versions import RELEASE
 from fewbits.workflows.corpus import Corpus, Samples
 from fewbits.workflows.duration import Workload
+from fewbits.workflows.image_inputs import ImageInputs
 from fewbits.workflows.model_inputs import ModelInputs
 
 _STREAMING_THRESHOLD = 2 * 10**9  # bytes of the original in float32
@@ -61,7 +68,8 @@ class SourceModel:
         inputs = ModelInputs(source, self.skeleton, samples.context)
         self.is_causal, self.tokenizer = inputs.is_causal, inputs.tokenizer
         self.context, self.takes_pairs = inputs.context, bool(inputs.cross_encoder)
-        can_calibrate = self.is_causal or self.takes_pairs or samples.calibration is not None
+        is_given = samples.calibration is not None or bool(samples.calibration_images)
+        can_calibrate = self.is_causal or self.takes_pairs or is_given
         self.method = method or (samples.effort.method if can_calibrate else "search")
         if self.method == "gptq" and not can_calibrate:
             raise InputError(
@@ -75,11 +83,22 @@ class SourceModel:
                 "pass --calibration, or --no-distill"
             )
         evaluation = inputs.evaluation(samples.evaluation, samples.is_built_in, samples.max_tokens)
-        self.batches, self.task = evaluation
-        self._calibration_batches = inputs.calibration(samples.calibration, self._wanted_tokens())
+        (self.batches, self.task), self.has_built_in_text = evaluation, samples.is_built_in
+        self.images, given = ImageInputs(source, self.skeleton, samples), samples.calibration
+        if samples.calibration_images and not inputs.takes_text and isinstance(given, Corpus):
+            message = f"{source} takes no text, so {given.files[0]} and any other is left out"
+            warnings.warn(message, stacklevel=2)
+            given = None
+        self._calibration_batches = inputs.calibration(given, self._wanted_tokens())
+        # A language model's images await its replies. Any other model's are batches as they are.
+        self._questions = self.images.calibration * self.is_causal
+        self._evaluation_questions = self.images.evaluation * self.is_causal
+        if not self.is_causal:
+            self._calibration_batches += _prompts(self.images.calibration)
+            self.batches += _prompts(self.images.evaluation)
         if self.is_causal and isinstance(samples.calibration, str | Corpus):
             self._calibration_batches = with_chat_turns(self._calibration_batches, self.tokenizer)
-        if self.distills and self._calibration_batches:
+        if self.distills and self._calibration_batches and not self._questions:
             DistillationData.of(self._calibration_batches)  # This raises if they are too few.
         float32_bytes = 4 * self.skeleton.num_parameters()
         is_large = float32_bytes > min(_STREAMING_THRESHOLD, memory_limit() // 4)
@@ -98,21 +117,37 @@ class SourceModel:
             return self._samples.calibration_tokens or self._samples.effort.distillation_tokens
         return self._rounding_tokens(for_budget)
 
-    def workload(self, recipe: Recipe, has_budget: bool) -> Workload:
-        """Returns the number of tokens that each stage of `quantize` will take."""
-        calibrates = has_budget or self.distills or self.method != "nearest"
-        written = self._wanted_tokens(has_budget) if self.is_causal and calibrates else 0
+    def _written_tokens(self, for_budget: bool) -> int:
+        """Returns how much calibration text the model is to write."""
         given = sum(map(token_count, self._calibration_batches))
-        rounding = min(given or written, self._rounding_tokens(has_budget))
+        wanted = self._wanted_tokens(for_budget) if self.is_causal else 0
+        if given and self._questions:  # The text beside images may be no more than a README.
+            return max(0, min(wanted, self._samples.effort.tokens[1]) - given)
+        return 0 if given else wanted
+
+    def workload(self, recipe: Recipe, has_budget: bool) -> tuple[Workload, Workload, float]:
+        """Returns the tokens of each stage of `quantize`, its patches, and those of one image."""
+        calibrates = has_budget or self.distills or self.method != "nearest"
+        written = self._written_tokens(has_budget) * calibrates
+        text = written + sum(map(token_count, self._calibration_batches))
+        rounding = min(text, self._rounding_tokens(has_budget))
         formats = recipe.weights, recipe.embeddings, *recipe.overrides.values()
         has_trellis = any(format and format.has_trellis for format in formats)
-        return Workload(
-            written=0 if given else written,
-            by_gptq=rounding if self.method == "gptq" else 0,
-            by_search=rounding if self.method == "search" else 0,
-            weighed=rounding if has_budget or (has_trellis and self.method == "gptq") else 0,
-            distilled=given or written if self.distills else 0,
-            evaluated=sum(map(token_count, self.batches)),
+        weighs = has_budget or (has_trellis and self.method == "gptq")
+        is_used = True, self.method == "gptq", self.method == "search", weighs, self.distills, True
+        weighed, evaluated = min(rounding, SENSITIVITY_TOKENS), sum(map(token_count, self.batches))
+        of_text = written, rounding, rounding, weighed, text, evaluated
+        shown, measured = self._questions * calibrates, self._evaluation_questions
+        asked = [question for question in shown + measured if question.caption is None]
+        of_images = asked, shown, shown, shown[:SENSITIVITY_IMAGES], shown, measured
+        tokens = (
+            count + sum(token_count(question.prompt) + REPLY_TOKENS for question in questions)
+            for count, questions in zip(of_text, of_images, strict=True)
+        )
+        return (
+            Workload._make(map(mul, is_used, tokens)),
+            Workload._make(map(mul, is_used, map(self.images.patches, of_images))),
+            self.images.patches(shown + measured) / (len(shown + measured) or 1),
         )
 
     @property
@@ -123,7 +158,13 @@ class SourceModel:
 
     def never_run(self, original: FloatModel) -> list[ParameterRef]:
         """Returns the weights that the calibration or the evaluation inputs do not run."""
-        return unrun_weights(original, self._calibration_batches, self.batches)
+        calibration = self._calibration_batches + _prompts(self._questions)
+        evaluation = self.batches + _prompts(self._evaluation_questions)
+        return unrun_weights(original, calibration, evaluation)
+
+    def evaluation(self, original: FloatModel, run_context: RunContext) -> list[object]:
+        """Returns `batches`, followed by a language model's exchanges about the images."""
+        return self.batches + answered(self._evaluation_questions, original, run_context)
 
     def open(self) -> FloatModel:
         """Reads the weights. Afterwards `skeleton` has the ties that they really have."""
@@ -157,12 +198,15 @@ class SourceModel:
         It is divided between rounding and distillation. Any other model may have no data.
         """
         batches = self._calibration_batches
-        if not batches and self.is_causal:
-            tokens = self._wanted_tokens(for_budget)
-            batches = self_calibration_batches(original, self.tokenizer, run_context, tokens)
+        if tokens := self._written_tokens(for_budget):
+            written = self_calibration_batches(original, self.tokenizer, run_context, tokens)
+            batches = batches + written
+        batches = batches + answered(self._questions, original, run_context)
         distillation = DistillationData.of(batches) if self.distills else None
         if distillation:
-            batches = chunks(distillation.training, self._rounding_tokens(for_budget))[0]
+            training = distillation.training
+            text, images = by_kind(training) if self._questions else (training, [])
+            batches = [*chain(*chunks(text, self._rounding_tokens(for_budget))[:1]), *images]
         return Calibration(original, batches, run_context) if batches else None, distillation
 
     def quantized(
@@ -188,3 +232,7 @@ class SourceModel:
 
     def decode(self, ids: Any) -> str:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+
+def _prompts(questions: list[Question]) -> list[object]:
+    return [question.prompt for question in questions]

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from fewbits.cli.render.summary import cosine_mean, measured_on, report_figures
+from fewbits.cli.render.summary import cosine_mean, image_hint, measured_on, report_figures
 from fewbits.cli.render.terminal import printable, table
 from fewbits.evaluation.report import abridged
 from fewbits.numeric.budgets import format_size
@@ -23,6 +23,8 @@ _COLUMNS: tuple[tuple[str, Callable[[Row], float | None], Callable[[float], str]
     ("KL", lambda row: row.report.kl, _kl),
     ("Perplexity", lambda row: row.report.perplexity, "{:.2f}".format),
     ("Top-1", lambda row: row.report.top1, "{:.1%}".format),
+    ("Image KL", lambda row: row.report.image_kl, _kl),
+    ("Tower error", lambda row: row.report.tower_error, "{:.1%}".format),
     ("Cosine", lambda row: row.report.cosine, "{:.4f}".format),
     ("Score error", lambda row: row.report.score_error, "{:.3g}".format),
     ("Order", lambda row: row.report.order, "{:.1%}".format),
@@ -53,7 +55,9 @@ def notes(comparison: Comparison, text_name: str | None) -> list[str]:
     rows, report = comparison.rows, comparison.rows[0].report
     source_model, lines = comparison.source_model, []
     if report.weight_error is not None:
-        lines.append("There were no inputs, so only the weights are compared; see --inputs.")
+        lines.append(
+            "There were no inputs, so only the weights are compared; see --inputs and --images."
+        )
     else:
         data = measured_on(report, source_model, text_name)
         lines.append(f"Loss is against float32, on {data}.")
@@ -62,11 +66,16 @@ def notes(comparison: Comparison, text_name: str | None) -> list[str]:
     if report.cosine is not None:
         pooled = f"The cosine compares embeddings, with {report.pooling} pooling"
         lines.append(f"{pooled}. {cosine_mean(source_model)}")
+    if report.tower_error is not None:
+        lines.append("Tower error is the relative error of the vectors that stand for an image.")
     if report.order is not None:
         lines.append("Order is how often two scores for one query keep the original's order.")
     if unmeasured := [*dict.fromkeys(name for row in rows for name in row.report.unmeasured)]:
         kept = " A format under 8 bits leaves them at 8." * comparison.has_recipes
+        kept += image_hint(source_model)
         lines.append(f"The inputs never ran {abridged(unmeasured)}, so the loss omits them.{kept}")
+    elif report.image_kl is not None and comparison.has_recipes and image_hint(source_model):
+        lines.append(f"A format under 8 bits leaves the tower at 8.{image_hint(source_model)}")
     if any(row.run.tokens_per_second for row in rows):
         threads = f"{comparison.threads} thread{'s' * (comparison.threads > 1)}"
         lines.append(f"Decode and prefill are in tokens per second, on {threads}.")

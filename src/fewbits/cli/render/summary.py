@@ -30,8 +30,24 @@ def measured_on(report: Report, source_model: SourceModel, text_name: str | None
     if source_model.takes_pairs and report.inputs:
         source = f" from {text_name}" if text_name else ", which are built in"
         return f"{report.inputs:,} pairs of a query and a passage{source}"
+    count, is_held_out = len(source_model.images.evaluation), source_model.images.is_held_out
+    images = f"{count} image{'s' * (count > 1)}" + " held out from calibration" * is_held_out
+    if count and not source_model.is_causal:
+        return images + f" and {text_name}" * (len(source_model.batches) > count)
+    text_name = None if source_model.has_built_in_text else text_name
     data = text_name or f"the built-in {'pairs' if source_model.takes_pairs else 'text'}"
-    return f"{report.tokens:,} {'tokens' if report.perplexity else 'positions'} of {data}"
+    data = f"{report.tokens:,} {'tokens' if report.perplexity else 'positions'} of {data}"
+    return data + f", and {report.image_tokens:,} of replies about {images}" * bool(count)
+
+
+def image_hint(source_model: SourceModel) -> str:
+    """Says how to have a vision tower calibrated and measured, if there is one and it was not."""
+    images = source_model.images
+    if not source_model.is_causal or not getattr(source_model.config, "vision_config", None):
+        return ""
+    if not images.calibration:
+        return " To calibrate and measure the vision tower, give --calibration a folder of images."
+    return "" if images.evaluation else " To measure the vision tower, give --images."
 
 
 def cosine_mean(source_model: SourceModel) -> str:
@@ -48,6 +64,8 @@ def as_document(outcome: Outcome) -> dict[str, object]:
         "kind": outcome.kind,
         "method": outcome.source_model.method,
         "distillation": outcome.distilled and outcome.distilled._asdict(),
+        "calibration_images": len(outcome.source_model.images.calibration),
+        "evaluation_images": len(outcome.source_model.images.evaluation),
         "recipe": outcome.recipe.to_dict(),
         "bytes": outcome.bytes,
         "original_bytes": outcome.original_bytes,
@@ -167,6 +185,14 @@ def _comparison(outcome: Outcome) -> Table:
         error = f"± {report.kl_standard_error:.4f} standard error"
         rows.add_row("KL, nats", "", f"{report.kl:.4f}", error)
         rows.add_row("Top-1 agreement", "", f"{report.top1:.1%}")
+    if report.image_kl is not None:
+        error = f"± {report.image_kl_standard_error:.4f} standard error"
+        rows.add_row("KL on images, nats", "", f"{report.image_kl:.4f}", error)
+        rows.add_row("Top-1 on images", "", f"{report.image_top1:.1%}")
+    if (share := report.tower_error) is not None:
+        rows.add_row(
+            "Tower error", "", f"{share:.2%}", "of the norm of the original's image vectors"
+        )
     if report.cosine is not None:
         rows.add_row(
             "Cosine", "", f"{report.cosine:.4f}", f"of embeddings, {report.pooling} pooling"
@@ -197,14 +223,14 @@ def _notes(outcome: Outcome, text_name: str | None, default_note: str | None) ->
     rows.columns[0].style, rows.columns[0].no_wrap = "bold", True
     report = outcome.report
     measured = f"Measured on {measured_on(report, outcome.source_model, text_name)}."
-    rows.add_row(
-        "Loss", printable(f"{report.reading} {measured if report.tokens else 'See --inputs.'}")
-    )
+    advice = measured if report.tokens else "See --inputs and --images."
+    rows.add_row("Loss", printable(f"{report.reading} {advice}"))
     if outcome.at_8_bits:
         rows.add_row(
             "At 8 bits",
             f"{printable(abridged(outcome.at_8_bits))}, which the calibration or the measurement "
-            "never ran; an override in --recipe sets another format",
+            "never ran; an override in --recipe sets another format."
+            + image_hint(outcome.source_model),
         )
     if outcome.carried:
         rows.add_row(
@@ -224,7 +250,9 @@ def _notes(outcome: Outcome, text_name: str | None, default_note: str | None) ->
     saved = f"; the formats are in {printable(outcome.recipe_file)}" if outcome.recipe_file else ""
     if default_note:
         rows.add_row("Weights", default_note)
-    rows.add_row("Method", outcome.source_model.method + saved)
+    count = len(outcome.source_model.images.calibration)
+    images = f", with {count} image{'s' * (count > 1)}" if count else ""
+    rows.add_row("Method", outcome.source_model.method + images + saved)
     if outcome.distilled:
         before, after = outcome.distilled
         loss = "KL" if report.kl is not None else "error"
