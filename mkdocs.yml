@@ -12,6 +12,7 @@ nav:
       - tasks/vllm.md
       - tasks/serve.md
       - tasks/embeddings.md
+      - tasks/images.md
       - tasks/qlora.md
       - tasks/fp8.md
   - benchmarks.md

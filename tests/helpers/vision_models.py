@@ -71,7 +71,7 @@ def _gemma(kind):
     if kind == "gemma3":
         tokenizer = _tokenizer("<turn>", **named)
         config = {f"{name}_index": getattr(tokenizer, f"{name}_id") for name in named}
-        config |= {"text_config": text, "mm_tokens_per_image": 4}
+        config |= {"text_config": text | {"query_pre_attn_scalar": 16}, "mm_tokens_per_image": 4}
         config |= {"vision_config": _TOWER | _LAYERS | {"image_size": 16, "vision_use_head": False}}
         template = _template("<s>", role, "<start_of_image>", "</s>\n", "<turn>model\\n")
         images = {"size": {"height": 16, "width": 16}}

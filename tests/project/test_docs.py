@@ -13,6 +13,7 @@ import transformers
 from PIL import Image
 from served import started
 from tiny import byte_tokenizer, other_model, tiny_model, trained_tokenizer
+from vision_models import picture, save_tiny_vlm
 
 import fewbits as fb
 import fewbits.hf
@@ -40,6 +41,12 @@ def replacements(tmp_path_factory):
     tokenizer.save_pretrained(encoder)
     models = {"HuggingFaceTB/SmolLM2-135M-Instruct": text, "google/vit-base-patch16-224": vision}
     models["sentence-transformers/all-MiniLM-L6-v2"] = encoder
+    save_tiny_vlm(vlm := tmp_path_factory.mktemp("vlm"))
+    models["HuggingFaceTB/SmolVLM-256M-Instruct"] = vlm
+    for name, seeds in ("my-photos", range(3)), ("other-photos", [3]):
+        models[name] = tmp_path_factory.mktemp("pictures")
+        for seed in seeds:
+            picture(seed).save(models[name] / f"{seed}.jpg")
     return models | {'"cuda"': '"cuda"' if torch.cuda.is_available() else '"cpu"'}
 
 

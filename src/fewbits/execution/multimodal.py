@@ -74,7 +74,7 @@ def image_vectors(model: Any, batch: object) -> Iterator[list[torch.Tensor]]:
     mask, own_pass = _placeholders(model, batch), getcurrent()
 
     def note(_: nn.Module, __: object, arguments: dict[str, Any]) -> None:
-        embeddings = arguments.get("inputs_embeds")
+        embeddings: Any = arguments.get("inputs_embeds")
         # A streamed model runs several passes in turn, and each has such a hook.
         is_own = getcurrent() is own_pass and embeddings is not None
         if is_own and mask is not None and embeddings.shape[:2] == mask.shape:

@@ -86,7 +86,7 @@ class SourceModel:
         (self.batches, self.task), self.has_built_in_text = evaluation, samples.is_built_in
         self.images, given = ImageInputs(source, self.skeleton, samples), samples.calibration
         if samples.calibration_images and not inputs.takes_text and isinstance(given, Corpus):
-            message = f"{source} takes no text, so {given.files[0]} and any other is left out"
+            message = f"{source} takes no text, so the text in {given.path} is left out"
             warnings.warn(message, stacklevel=2)
             given = None
         self._calibration_batches = inputs.calibration(given, self._wanted_tokens())
