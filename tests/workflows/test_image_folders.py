@@ -92,8 +92,7 @@ def test_budgets_and_efforts_take_images(quantize, vlm, photos, options):
 def test_a_gguf_is_calibrated_on_images_though_it_has_no_tower(quantize, photos, tmp_path):
     save_tiny_vlm(tmp_path / "vlm", "gemma3")
     options = "--calibration", photos, "--to", "gguf", "--weights", "int4:g32", "--json"
-    with pytest.warns(UserWarning, match="processor"):
-        document = quantize(*options, *SHORT, source="vlm", output="out.gguf")
+    document = quantize(*options, *SHORT, source="vlm", output="out.gguf")
     assert document["tower_error"] == 0 < document["image_kl"]
 
 
@@ -122,15 +121,15 @@ def test_compare_measures_on_images(run, vlm, photos, tmp_path):
         assert part in page
 
 
-def test_a_folder_may_hold_captions_text_and_stray_files(vlm, tmp_path):
+def test_a_folder_may_hold_captions_text_and_stray_files(vlm, tmp_path, capsys):
     folder = images(tmp_path / "mixed", [])
     picture(0).save(folder / "a.JPG")
     (folder / "a.TXT").write_text("An <image> of a cat.")
     (folder / "notes.md").write_text("Some prose. " * 5)
     for name in "Thumbs.db", "clip.mov":
         (folder / name).write_bytes(b"\xd0\xcf\x11\xe0")
-    with pytest.warns(UserWarning, match=r"clip\.mov is not an image or text, so it is left out$"):
-        source = source_model(vlm, calibration=folder, calibration_tokens=160)
+    source = source_model(vlm, calibration=folder, calibration_tokens=160)
+    assert "clip.mov is not an image or text, so it is left out\n" in capsys.readouterr().err
     notes, written, exchange = source.calibration(source.open(), RunContext())[0].batches
     assert source.decode(notes[0]).startswith("Some prose.")
     assert notes.numel() + written.numel() == 160

@@ -1,6 +1,5 @@
 """The options that give calibration and evaluation data. Reading them does not import torch."""
 
-import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ from typing import Annotated
 
 from typer import Option
 
+from fewbits.cli.render.terminal import complain
 from fewbits.errors import InputError
 from fewbits.workflows.corpus import Corpus, Samples, SampleSource, files_at
 from fewbits.workflows.pictures import Picture, pictures_among
@@ -151,4 +151,4 @@ def _images_at(path: Path) -> list[Picture]:
 def _warn_of_unused(unused: list[Path], wanted: str) -> None:
     if unused:
         more = f", and {len(unused) - 1} more files likewise" if len(unused) > 1 else ""
-        warnings.warn(f"{unused[0]} is not {wanted}, so it is left out{more}", stacklevel=2)
+        complain(f"{unused[0]} is not {wanted}, so it is left out{more}", "warning")
