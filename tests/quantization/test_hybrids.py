@@ -107,6 +107,37 @@ def test_the_report_says_why_a_depthwise_convolution_stays_a_float(quantize, tmp
     assert torch.equal(loaded.get_parameter(name), original.get_parameter(name))
 
 
+_WIDE = {
+    "qwen3_5": {"in_proj_a", "in_proj_b", "out_proj"},
+    "qwen3_next": {"in_proj_ba", "out_proj"},
+    "lfm2": {"conv.out_proj"},
+    "granite4": {"out_proj"},
+    "nemotron_h": {"out_proj"},
+    "deepseek_v3": set(),
+}
+
+
+def _wide_layers(model):
+    names = (name for name, format in packed(model).items() if format == "int8:g32")
+    within = (name.split(".", 3)[3].removesuffix(".weight") for name in names if ".layers." in name)
+    return {
+        name if name.startswith(("conv", "self_attn")) else name.split(".")[1] for name in within
+    }
+
+
+@pytest.mark.parametrize("name", _WIDE)
+def test_the_default_keeps_the_output_and_gates_of_a_recurrent_layer_at_8_bits(name):
+    assert _wide_layers(fb.quantize_model(hybrid(name))) == _WIDE[name]
+    assert not _wide_layers(fb.quantize_model(hybrid(name), "int4"))
+
+
+@pytest.mark.parametrize(("options", "is_wide"), [("", True), ("--weights iq4", False)])
+def test_the_command_does_too_unless_the_weights_are_named(quantize, tmp_path, options, is_wide):
+    source = saved("qwen3_5", tmp_path / "in")
+    quantize("--json", "--method", "search", *options.split(), source=source, output="out")
+    assert _wide_layers(fb.load_model("out")) == (_WIDE["qwen3_5"] if is_wide else set())
+
+
 def test_only_an_override_packs_a_depthwise_convolution():
     model = nn.Sequential(
         nn.Conv2d(1, 8, 3), nn.Conv2d(8, 16, 3, groups=8), nn.Conv2d(16, 8, 3, groups=2)

@@ -155,10 +155,17 @@ def output_kind(to: str | None, like: Path | None, output: Path) -> str:
     return kind
 
 
-def with_default_weights(recipe: Recipe, is_causal: bool, kind: str = "fewbits") -> Recipe:
-    """Returns the recipe with the weights that the commands give this kind of model."""
+def with_default_weights(
+    recipe: Recipe, skeleton: Any, is_causal: bool, kind: str = "fewbits"
+) -> Recipe:
+    """Returns the recipe with the weights that the commands give this model."""
+    from fewbits.quantization.recurrent_layers import with_sensitive_projections_wide
+
+    if is_causal:
+        recipe = replace(recipe, weights=KINDS[kind].weights)
+        return with_sensitive_projections_wide(recipe, skeleton)
     other = _OTHER_MODELS_WEIGHTS_BY_KIND.get(kind, _OTHER_MODELS_WEIGHTS)
-    return replace(recipe, weights=KINDS[kind].weights if is_causal else as_format(other))
+    return replace(recipe, weights=as_format(other))
 
 
 def default_note(recipe: Recipe, is_causal: bool) -> str:

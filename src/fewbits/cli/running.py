@@ -136,11 +136,15 @@ class Runnable:
 
     def load(self, is_causal: bool = True) -> Any:
         """Loads the model, and quantizes it in memory if an option gives a format."""
+        from fewbits.models import load, meta_model
+
         recipe, loading = self._recipe, self._loading
+        if not (self._changes_more or loading.compute):
+            return _load(self.source, None, loading)
         if "weights" not in loading.settings:
-            recipe = options.with_default_weights(recipe, is_causal)
-        wanted = recipe if self._changes_more or loading.compute else None
-        return _load(self.source, wanted, loading)
+            skeleton = meta_model.skeleton(load.load_config(self.source))
+            recipe = options.with_default_weights(recipe, skeleton, is_causal)
+        return _load(self.source, recipe, loading)
 
     def load_draft(self) -> Any:
         """Returns the `draft` argument of `generate`."""

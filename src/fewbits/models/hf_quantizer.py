@@ -39,6 +39,7 @@ from fewbits.numeric.parts import version_for
 from fewbits.numeric.recipes import Recipe, as_recipe
 from fewbits.quantization.api import fresh_weights, quantize_in_place
 from fewbits.quantization.checks import check_recipe
+from fewbits.quantization.recurrent_layers import with_sensitive_projections_wide
 from fewbits.quantization.unmeasured import at_risk, unrun_weights, with_safe_format
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import arithmetic_of, as_weight, storage_of
@@ -155,6 +156,7 @@ class FewbitsQuantizer(HfQuantizer):
                 original = FloatModel(model)
                 unrun = at_risk(unrun_weights(original, None), recipe)
                 recipe = with_safe_format(recipe, unrun, original.parameter_refs)
+                recipe = with_sensitive_projections_wide(recipe, model)
             applied = quantize_in_place(model, recipe, config.method, None, RunContext())
             adopt(model, applied.recipe, applied.method)
             return model

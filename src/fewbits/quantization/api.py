@@ -18,6 +18,7 @@ from fewbits.quantization.apply import Applied, apply_recipe, is_transformers_mo
 from fewbits.quantization.checks import check_recipe
 from fewbits.quantization.distillation import DistillationData
 from fewbits.quantization.packing import needs_calibration
+from fewbits.quantization.recurrent_layers import with_sensitive_projections_wide
 from fewbits.quantization.statistics import Calibration, warn_of_unreached
 from fewbits.quantization.unmeasured import SAFE_FORMAT, at_risk, unrun_weights, with_safe_format
 from fewbits.training.precision import unprepared
@@ -37,7 +38,7 @@ def quantize_in_place(
     """Does the work of `quantize_model`, whose docstring describes the arguments."""
     with unprepared(model) as trained_for:
         usual = "gptq" if calibration is not None else "nearest" if trained_for else "search"
-        chosen, method = _choose_recipe(recipe, trained_for), as_method(method or usual)
+        chosen, method = _choose_recipe(model, recipe, trained_for), as_method(method or usual)
         check_recipe(model, chosen)
         if calibration is not None and method == "nearest" and not distill:
             raise InputError("method='nearest' uses no calibration; pass method='gptq' or 'search'")
@@ -73,10 +74,12 @@ def quantize_in_place(
         )
 
 
-def _choose_recipe(given: object, trained_for: Recipe | None) -> Recipe:
+def _choose_recipe(model: nn.Module, given: object, trained_for: Recipe | None) -> Recipe:
     """Reconciles the caller's recipe with the one that the model was trained for, if any."""
     if trained_for is None:
-        return Recipe() if given is None else as_recipe(given)
+        return (
+            with_sensitive_projections_wide(Recipe(), model) if given is None else as_recipe(given)
+        )
     recipe = trained_for if given is None else as_recipe(given)
     if not isinstance(given, Recipe) and recipe.weights == trained_for.weights:
         return trained_for

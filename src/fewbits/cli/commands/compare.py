@@ -70,7 +70,9 @@ def compare(
         for name, source in sources.items():
             is_file = Path(name).is_file()
             if isinstance(source, Recipe) and is_file and "weights" not in read_settings(name):
-                sources[name] = options.with_default_weights(source, source_model.is_causal)
+                sources[name] = options.with_default_weights(
+                    source, source_model.skeleton, source_model.is_causal
+                )
         result = compare.compare(source_model, sources, html is not None, run_context)
     if not run_context.ranks.is_first:
         return

@@ -81,7 +81,7 @@ def estimate(
             recipe = replace(saved, **given.types)
         else:
             if "weights" not in given.settings:
-                recipe = options.with_default_weights(recipe, writes_text(skeleton))
+                recipe = options.with_default_weights(recipe, skeleton, writes_text(skeleton))
                 if lora or not train:  # Full training packs no weights.
                     default_note = options.default_note(recipe, writes_text(skeleton))
             recipe = memory_estimate.as_quantize_would(skeleton, recipe)

@@ -115,7 +115,9 @@ def quantize(
                 f"chosen for the size and speed of {budget.file_type}; --size sets another"
             )
         if not budget and "weights" not in asked:
-            recipe = options.with_default_weights(recipe, source_model.is_causal, kind)
+            recipe = options.with_default_weights(
+                recipe, source_model.skeleton, source_model.is_causal, kind
+            )
             default_note = options.default_note(recipe, source_model.is_causal)
         keeps_embeddings = "embeddings" in asked or kind == "compressed-tensors"
         job = QuantizeJob(source_model, recipe, budget, keeps_embeddings, target_for(kind, like))
