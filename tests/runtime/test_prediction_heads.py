@@ -17,7 +17,7 @@ from predicting import (
     save_with_head,
     stored_tensors,
 )
-from tiny import byte_tokenizer, token_ids
+from tiny import byte_tokenizer, tiny_model, token_ids
 
 import fewbits as fb
 from fewbits.errors import InputError
@@ -212,3 +212,20 @@ def test_an_assistant_for_another_model_is_refused():
     ):
         with pytest.raises(InputError, match=cause):
             fb.generate(quantized(kind, **changes | other), [1, 2], 2, draft=assistant)
+
+
+def test_an_assistant_drafts_for_the_command_and_does_not_run_alone(run):
+    kind, changes = DECODERS["gemma4"]
+    (assistant := gemma4_assistant(tiny_model(kind, **changes))).save_pretrained("assistant")
+    fb.save_model(quantized(kind, **changes), "gemma")
+    for folder in "gemma", "assistant":
+        byte_tokenizer().save_pretrained(folder)
+    command = "generate", "gemma", "Hello", "--max-new-tokens", 8, "--draft"
+    plain, drafted = run(*command, "none"), run(*command, "assistant")
+    assert plain[0] == 0, plain
+    assert drafted[:2] == plain[:2], drafted
+    for command in ("quantize", "assistant", "-o", "out"), ("generate", "assistant", "Hello"):
+        status, _, err = run(*command)
+        assert status != 0
+        assert "cannot run alone" in " ".join(err.split())
+    assert isinstance(fb.quantize_model(assistant).pre_projection.weight, fb.Tensor)

@@ -136,7 +136,8 @@ class Runnable:
 
     def load(self, is_causal: bool = True) -> Any:
         """Loads the model, and quantizes it in memory if an option gives a format."""
-        from fewbits.models import load, meta_model
+        from fewbits.models import load
+        from fewbits.modules import meta_model
 
         recipe, loading = self._recipe, self._loading
         if not (self._changes_more or loading.compute):

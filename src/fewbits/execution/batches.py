@@ -152,6 +152,19 @@ def is_causal(model: Any) -> bool:
     )
 
 
+def is_assistant(model: Any) -> bool:
+    """Tells whether a model is one of Gemma 4's drafts, which need another's keys and state."""
+    return hasattr(getattr(model, "config", None), "backbone_hidden_size")
+
+
+def require_standalone(model: Any) -> None:
+    if is_assistant(model):
+        raise InputError(
+            f"a {type(model).__name__} guesses from a Gemma 4's state, and cannot run alone; give "
+            "it to that model as its draft, where the commands quantize it as it loads"
+        )
+
+
 def check_inputs(model: nn.Module, batches: list[object]) -> None:
     """Raises if a token id is outside the vocabulary, or a sequence is too long for the model."""
     config, longest = getattr(model, "config", None), longest_context(model)

@@ -8,7 +8,7 @@ import torch
 
 from fewbits.compat.model_internals import GENERATION_STEPS, global_hook_tables, hook_tables
 from fewbits.errors import InputError, InputTypeError
-from fewbits.execution.batches import is_causal, longest_context
+from fewbits.execution.batches import is_assistant, is_causal, longest_context, require_standalone
 from fewbits.inference.adapter import FusedBody
 from fewbits.inference.fusion.architectures import architecture_of
 from fewbits.inference.fusion.coverage import Coverage
@@ -18,7 +18,6 @@ from fewbits.inference.fusion.predictors import (
     RUNNING_HEADS,
     assistant_predictor,
     has_head,
-    is_assistant,
     own_predictor,
 )
 from fewbits.inference.fusion.reader import NotCoveredError, Storage, Watched
@@ -178,6 +177,7 @@ def ancestors(root: Any, module: Any) -> list[Any]:
 
 def as_draft(draft: Any, model: Any) -> Any:
     """Returns None, a draft's name or a model, after checking that it can draft for `model`."""
+    require_standalone(model)
     if draft is None:
         return None
     if isinstance(draft, str):

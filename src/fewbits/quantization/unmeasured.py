@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from fewbits.execution.batches import is_causal
+from fewbits.execution.batches import is_assistant, is_causal
 from fewbits.execution.coverage import never_run, outermost
 from fewbits.execution.float_model import FloatModel
 from fewbits.modules.parameters import ParameterRef
@@ -52,6 +52,6 @@ def unrun_weights(
     original: FloatModel, calibration: list[object] | None, *others: list[object]
 ) -> list[ParameterRef]:
     """Returns the weights that the calibration batches, or any of the others, do not run."""
-    if not calibration and is_causal(original.model):  # These stand for the text that it writes.
-        calibration = [torch.tensor([[0, 0]])]
+    if not calibration and is_causal(original.model) and not is_assistant(original.model):
+        calibration = [torch.tensor([[0, 0]])]  # These stand for the text that it writes.
     return never_run(original, *others, calibration or [])

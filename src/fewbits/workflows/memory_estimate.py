@@ -176,18 +176,14 @@ class Estimator:
         config = self._config
         self._layers: int = config.num_hidden_layers
         self._hidden: int = config.hidden_size
-        self._heads: int = config.num_attention_heads
         self._vocabulary: int = config.vocab_size
-        self._kv_heads: int = getattr(config, "num_key_value_heads", None) or self._heads
-        is_multi_query = getattr(config, "multi_query", False)
-        if is_multi_query and not getattr(config, "new_decoder_architecture", False):
-            self._kv_heads = 1
-        self._dims: int = getattr(config, "head_dim", None) or self._hidden // self._heads
         names = "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim"
         sizes = (getattr(config, name, None) for name in names)
         self._inner: int = next(filter(None, sizes), 4 * self._hidden)
         self._is_gated = any("gate" in ref.name for ref in self._text_refs)
         self._attention = [x for x in steps if isinstance(x, Attend)] if steps else self._guessed()
+        heads = (step.heads for step in self._attention)
+        self._heads = max(heads, key=lambda x: x.queries * x.dims, default=Heads(0, 0, 0))
         recurrent = [step for step in steps if isinstance(step, Recurrent)]
         self._recurrent_values = sum(math.prod(step.state_shape) for step in recurrent)
         self._scanned_values = sum(math.prod(x.state_shape) for x in steps if isinstance(x, Scan))
@@ -204,7 +200,13 @@ class Estimator:
                 f"fewbits estimates listed decoders, and those with keys in every layer; not "
                 f"{config.model_type}"
             )
-        some, heads = Operand(Buffer("", 0)), Heads(self._heads, self._kv_heads, self._dims)
+        queries = config.num_attention_heads
+        keys = getattr(config, "num_key_value_heads", None) or queries
+        is_multi_query = getattr(config, "multi_query", False)
+        if is_multi_query and not getattr(config, "new_decoder_architecture", False):
+            keys = 1
+        dims = getattr(config, "head_dim", None) or self._hidden // queries
+        some, heads = Operand(Buffer("", 0)), Heads(queries, keys, dims)
         windows = (getattr(layer, "sliding_window", None) for layer in layers)
         return [Attend(heads, some, some, some, None, window=window) for window in windows]
 
@@ -276,11 +278,11 @@ class Estimator:
 
     def _prefill_bytes(self, context: int, batch: int) -> int:
         """Returns the peak of the activations during the prefill of a whole context."""
-        hidden, inner, queries = self._hidden, self._inner, self._heads * self._dims
+        hidden, inner, heads = self._hidden, self._inner, self._heads
         tokens, logits = context * batch, 4 * batch * self._vocabulary
         if self.is_fused:
             at_once = min(tokens, MOST_ROWS)
-            scratch = at_once * (2 * queries + 2 * self._kv_heads * self._dims + inner + self._dims)
+            scratch = at_once * ((2 * heads.queries + 2 * heads.keys + 1) * heads.dims + inner)
             if top_k := getattr(self._config, "num_experts_per_tok", None):
                 scratch += at_once * (top_k + 1) * hidden  # each expert's results, and their input
             return 4 * (2 * tokens * hidden + scratch) + logits
@@ -290,10 +292,10 @@ class Estimator:
 
     def _saved_bytes(self, tokens: int) -> int:
         """Returns the bytes saved for the backward pass, plus the loss's float32 tensors."""
-        hidden, keys = self._hidden, self._kv_heads * self._dims
+        hidden, heads = self._hidden, self._heads
         inner = self._inner * (getattr(self._config, "num_experts_per_tok", None) or 1)
         norms = 2 * hidden * (2 if self._rank else 3)
-        attention = 2 * self._heads * self._dims + 2 * keys
+        attention = 2 * (heads.queries + heads.keys) * heads.dims
         layer = norms + attention + (4 if self._is_gated else 5) * inner
         return tokens * (self._layers * layer * self._activations.bits // 8 + 12 * self._vocabulary)
 

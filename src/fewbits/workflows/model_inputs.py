@@ -14,7 +14,14 @@ from fewbits.checkpoints.tokenizers import load_tokenizer
 from fewbits.errors import InputError
 from fewbits.evaluation.pooling import require_fitting
 from fewbits.evaluation.tasks import Embedding, Ranking, task_of
-from fewbits.execution.batches import check_inputs, is_causal, longest_input, token_count, windows
+from fewbits.execution.batches import (
+    check_inputs,
+    is_causal,
+    longest_input,
+    require_standalone,
+    token_count,
+    windows,
+)
 from fewbits.execution.text_encoder import TextEncoder
 from fewbits.workflows.corpus import CHARACTERS_A_TOKEN, Corpus, SampleSource
 from fewbits.workflows.pairs import Query, built_in_queries, queries_in, sentences_of
@@ -32,6 +39,7 @@ class ModelInputs:
     """Reads samples for a model. The constructor raises if fewbits cannot apply all its modules."""
 
     def __init__(self, source: str, skeleton: Any, context: int | None) -> None:
+        require_standalone(skeleton)
         self._source, self._skeleton = source, skeleton
         self.is_causal, self.cross_encoder = writes_text(skeleton), cross_encoder_of(skeleton)
         self._task = task_of(skeleton)

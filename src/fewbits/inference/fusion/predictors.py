@@ -32,11 +32,6 @@ _OWN_KEYS = "prediction head"
 RUNNING_HEADS = [name for name, layout in LAYOUTS.items() if len(layout.kinds) == 1]
 
 
-def is_assistant(draft: Any) -> bool:
-    """Tells whether a model is one of Gemma 4's, which guess from another's keys and state."""
-    return hasattr(getattr(draft, "config", None), "backbone_hidden_size")
-
-
 def has_head(model: Any) -> bool:
     config = model.config.get_text_config()
     if not (carried_of(model) and config.model_type in RUNNING_HEADS):
