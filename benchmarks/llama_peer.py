@@ -85,7 +85,9 @@ class Peer:
 
     def truncate_cache(self, tokens: int) -> None:
         """Drops everything after the first `tokens` tokens from the KV cache."""
-        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), -1, tokens, -1)
+        memory = llama_cpp.llama_get_memory(self._context)
+        if not llama_cpp.llama_memory_seq_rm(memory, 0, tokens, -1):
+            raise RuntimeError("llama.cpp cannot take these tokens back")
         self._length = tokens
 
     def forward(self, tokens: list[int], all_logits: bool = False) -> np.ndarray:

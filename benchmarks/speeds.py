@@ -130,9 +130,9 @@ def after_first(logits: Any) -> Any:
     return logits[1:]
 
 
-def require_agreement(ours: torch.Tensor, theirs: object) -> None:
+def require_agreement(ours: torch.Tensor, theirs: object, most: float = 0.03) -> None:
     """Raises unless the two engines give nearly the same logits."""
-    if not (kl := divergence(ours, theirs)) < 0.03:
+    if not (kl := divergence(ours, theirs)) < most:
         raise AssertionError(f"the two disagree on the same weights: KL {kl:.3f}")
 
 

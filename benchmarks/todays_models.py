@@ -24,6 +24,9 @@ from fewbits.inference.adapter import describe_path
 
 _THEIRS, _FORK = "llama.cpp", "ik_llama.cpp"
 _TURNS = 5
+# A random router has near ties, which rounded activations break in other ways. With 256 experts,
+# that alone puts each of the three programs about 0.05 from float32 arithmetic.
+_MOST_KL = 0.1
 
 
 def _row(keep: Path, name: str) -> list[str]:
@@ -35,7 +38,8 @@ def _row(keep: Path, name: str) -> list[str]:
     rivals, absence = {("fewbits", ""): our_rival(plain_decode(model), ids)}, "no build given"
 
     def enter(key: tuple[str, str], peer: Peer | ik_peer.IkPeer) -> None:
-        require_agreement(ours, after_first(peer.forward(ids[0, :64].tolist(), all_logits=True)))
+        theirs = after_first(peer.forward(ids[0, :64].tolist(), all_logits=True))
+        require_agreement(ours, theirs, _MOST_KL)
         rivals[key] = peer_rival(peer, ids)
 
     with ExitStack() as stack:
@@ -47,7 +51,7 @@ def _row(keep: Path, name: str) -> list[str]:
             try:
                 peer = ik_peer.IkPeer(path, 2 * SHORT, setting == "repack")
                 enter((_FORK, setting), stack.enter_context(peer))
-            except (ValueError, AssertionError) as error:
+            except ValueError as error:
                 absence = str(error)
         times = token_times(rivals, _TURNS)
     cells, best = [], {}

@@ -65,7 +65,8 @@ def built(name):
         return kind(kind.config_class(**ENCODERS[name][1] | {"eos_token_id": 257})).eval()
     kind = name.removesuffix(" with vision")
     if kind.startswith("qwen3_vl"):
-        return tiny_vlm(kind)[0]
+        with torch.device("cpu"):  # It is saved, and so needs values.
+            return tiny_vlm(kind)[0]
     if WRAPPERS[kind] is None:
         return vision_language_model(kind, **LONG)
     text = built(WRAPPERS[kind]).config
