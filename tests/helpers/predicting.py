@@ -83,12 +83,13 @@ def gemma4_assistant(model, **settings):
     }  # fmt: skip
     for name in "per_layer_config", "kv_sharing_modes":
         text.pop(name, None)
-    config = transformers.Gemma4AssistantConfig(
-        text_config=text, backbone_hidden_size=64, **settings
+    kind = text["model_type"].replace("_text", "_assistant")
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=text, backbone_hidden_size=64, **settings
     )
     with torch.random.fork_rng([]):
         torch.manual_seed(4)
-        assistant = perturbed(transformers.Gemma4AssistantForCausalLM(config).eval())
+        assistant = perturbed(transformers.AutoModelForCausalLM.from_config(config).eval())
         if assistant.masked_embedding:
             assistant.masked_embedding.token_ordering.copy_(torch.randperm(text["vocab_size"]))
     return assistant

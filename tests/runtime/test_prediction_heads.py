@@ -214,8 +214,9 @@ def test_an_assistant_for_another_model_is_refused():
             fb.generate(quantized(kind, **changes | other), [1, 2], 2, draft=assistant)
 
 
-def test_an_assistant_drafts_for_the_command_and_does_not_run_alone(run):
-    kind, changes = DECODERS["gemma4"]
+@pytest.mark.parametrize("name", ["gemma4", "gemma4 unified"])
+def test_an_assistant_drafts_for_the_command_and_does_not_run_alone(run, name):
+    kind, changes = DECODERS[name]
     (assistant := gemma4_assistant(tiny_model(kind, **changes))).save_pretrained("assistant")
     fb.save_model(quantized(kind, **changes), "gemma")
     for folder in "gemma", "assistant":
@@ -224,6 +225,8 @@ def test_an_assistant_drafts_for_the_command_and_does_not_run_alone(run):
     plain, drafted = run(*command, "none"), run(*command, "assistant")
     assert plain[0] == 0, plain
     assert drafted[:2] == plain[:2], drafted
+    assert run("convert", "assistant", "--to", "gguf", "-o", "assistant.gguf")[0] == 0
+    assert run(*command, "assistant.gguf")[:2] == plain[:2]
     for command in ("quantize", "assistant", "-o", "out"), ("generate", "assistant", "Hello"):
         status, _, err = run(*command)
         assert status != 0

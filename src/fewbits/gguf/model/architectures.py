@@ -72,6 +72,8 @@ _GEMMA4: Settings = (
     *_GEMMA, Fixed("use_bidirectional_attention", None, "vision"), _GEMMA_GELU, Window(None),
 )  # fmt: skip
 _FINAL_CAP = Key("final_logit_softcapping", "final_logit_softcapping", float, None)
+# llama.cpp caps at 30 unless the key is there.
+_GEMMA4_CAP = replace(_FINAL_CAP, default=30.0, get=lambda c: c.final_logit_softcapping or 0)
 _QWEN_EXPERTS: Settings = (
     Experts("num_experts"),
     experts.WIDTH,
@@ -253,9 +255,7 @@ ARCHITECTURES = {
     "gemma4_text": Architecture(
         "gemma4",
         (
-            *_GEMMA4, Gemma4Layers(),
-            # llama.cpp caps at 30 unless the key is there.
-            replace(_FINAL_CAP, default=30.0, get=lambda c: c.final_logit_softcapping or 0),
+            *_GEMMA4, Gemma4Layers(), _GEMMA4_CAP,
             Derived("final_logit_softcapping", lambda _, c: c.final_logit_softcapping or None),
             Key("embedding_length_per_layer_input", "hidden_size_per_layer_input", default=0),
             Derived("vocab_size_per_layer_input", lambda _, c: c.vocab_size),
@@ -265,6 +265,15 @@ ARCHITECTURES = {
         ),
         tensors.GEMMA4,
         unused=r"\.attn_(k|v|k_norm)\.weight$",  # of the layers that share another's
+    ),
+    # Its decoder is a dense Gemma 4's, so a file is read by the entry above.
+    "gemma4_unified_text": Architecture(
+        "gemma4",
+        (
+            *_GEMMA4, Gemma4Layers(), _GEMMA4_CAP,
+            Key("embedding_length_per_layer_input", None, get=lambda _: 0),
+        ),
+        tensors.GEMMA4,
     ),
     "gemma4_assistant": Architecture(
         "gemma4-assistant",
@@ -432,7 +441,7 @@ READ_AS = {"qwen2_vl_text": "qwen2", "qwen3_vl_text": "qwen3", "qwen3_vl_moe_tex
 
 
 def entry_name(model: Any) -> str:
-    if model.config.model_type == "gemma4_assistant":
+    if model.config.model_type in ("gemma4_assistant", "gemma4_unified_assistant"):
         return "gemma4_assistant"
     config = text_config(model)
     if config.model_type == "nemotron_h" and "moe" in config.layer_types:
