@@ -167,6 +167,7 @@ CONVERTED = {name: {} for name in NAMES} | {
 # It takes none of these, or loses something of them.
 for each in "ministral", "xlm-roberta", "yarn with a gain", "gemma3 with vision", "modernbert":
     del CONVERTED[each]
+del CONVERTED["gemma4 unified"]  # It takes that decoder only within the whole model.
 
 
 @pytest.fixture(scope="module")

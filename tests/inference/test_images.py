@@ -12,7 +12,7 @@ from vision_models import KINDS, asked, picture, tiny_vlm
 import fewbits as fb
 from fewbits.errors import InputError, InputTypeError
 from fewbits.inference import images
-from fewbits.inference.chat import prompt_ids
+from fewbits.inference.chat import prompt_ids, user_turn
 from fewbits.inference.conversation import Conversation
 from fewbits.inference.engine import Limits, engine_for
 from fewbits.inference.images import prompts_of, show, with_images
@@ -135,6 +135,67 @@ def test_a_conversation_prefills_an_image_once(kind):
     with recorded_passes() as passes:
         talk.say("Why?", print, print)
     assert prefilled(passes) < 32
+
+
+def conversation(kind, system=None, context=None):
+    model, processor = build(kind)
+    engine = engine_for(model, processor.tokenizer, None, Limits(context))
+    talk = Conversation(engine, processor.tokenizer, system, Settings(2))
+    return talk, show(model, processor, picture())
+
+
+def test_a_refused_message_keeps_its_images_unless_they_are_the_cause():
+    talk, shown = conversation("idefics3", context=128)
+    talk.images.append(shown)
+    with pytest.raises(InputError, match="shorten it"):
+        talk.say("Why? " * 200, print, print)
+    assert len(talk.images) == 1
+    talk.images *= 50
+    with pytest.raises(InputError, match="images are dropped"):
+        talk.say("Why?", print, print)
+    assert not talk.images
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "gemma3", "qwen3_5"])
+def test_a_reply_that_spells_an_images_token_does_not_take_the_image(kind):
+    talk, shown = conversation(kind)
+    starts = []
+    for reply in "x", shown.token:
+        said = [
+            ({"role": "user", "content": "Hi"}, []),
+            ({"role": "assistant", "content": reply}, []),
+        ]
+        prompt = talk._prompt([*said, (user_turn("Why?", [shown]), [shown])])
+        starts.append(prompt.images[0].start - len(prompt.ids))
+    assert starts[0] == starts[1]
+
+
+def test_a_hybrid_drafts_after_an_image_and_a_short_question():
+    model, processor = build("qwen3_5")
+    inputs = asked(processor, picture(), question="?")
+    drafted = fb.generate(model, inputs, draft=build("qwen3_5")[0], **EIGHT)
+    assert torch.equal(drafted, fb.generate(model, inputs, draft=None, **EIGHT))
+
+
+def test_one_prompt_needs_no_batch_axis_but_qwens_pixels_need_their_grid():
+    model, processor = build("qwen3_5")
+    inputs = dict(asked(processor, picture()))
+    flat = {k: x[0] if x.shape == inputs["input_ids"].shape else x for k, x in inputs.items()}
+    assert torch.equal(fb.generate(model, flat, 2), fb.generate(model, inputs, 2))
+    with pytest.raises(InputError, match="need their image_grid_thw"):
+        fb.generate(model, {k: x for k, x in inputs.items() if k != "image_grid_thw"}, 2)
+    with pytest.raises(InputTypeError, match="take no use_cache"):
+        fb.generate(model, inputs, 2, use_cache=True)
+
+
+def test_an_engine_keeps_only_so_many_bytes_of_images(monkeypatch):
+    model, processor = build("idefics3")
+    monkeypatch.setattr(images, "_KEPT_BYTES", 1)
+    recent = images.RecentPrompts(model)
+    with mock.patch.object(images, "prompts_of", wraps=prompts_of) as tower:
+        for seed in 0, 0, 1, 0:
+            recent.of(asked(processor, picture(seed)))
+    assert tower.call_count == 3
 
 
 def test_mistakes_are_named():

@@ -132,6 +132,18 @@ def test_snapshots_stay_within_the_cache_memory(model):
     assert loop.store.usage.nbytes == 0
 
 
+def test_a_snapshot_whose_pages_are_gone_makes_room_before_any_page(model):
+    loop = Loop(model)
+    for first in 0, 500:
+        loop.reply(TEXT[first:][:100], 2)
+    while loop.store._tree.evict():
+        pass
+    loop.reply(TEXT[1000:1100], 2)
+    loop.store.limit = loop.store.usage.nbytes
+    assert loop.store._make_room(graph_runner(model).state_bytes)
+    assert loop.reply(TEXT[1000:1101], 2).cached_tokens == 100
+
+
 @pytest.mark.parametrize("name", MIXERS)
 @torch.no_grad()
 def test_the_core_and_transformers_take_turns_on_one_cache(name):

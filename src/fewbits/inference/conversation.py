@@ -64,14 +64,16 @@ class Conversation:
     ) -> str | None:
         """Adds the user's message and the reply. Returns what cut the reply short, if anything."""
         messages = [*self._messages, (user_turn(text, self.images), self.images)]
-        self.images = []
         most = self._context - max(1, min(self._max_new_tokens, self._context // 4))
         if (alone := len(self._prompt(messages[-1:]).ids)) > most:
+            advice = "shorten it"
+            if len(self._prompt([(user_turn("?", self.images), self.images)]).ids) > most:
+                self.images, advice = [], "its images are dropped, so show fewer"
             raise InputError(
                 f"that makes a prompt of {alone} tokens, and the context has room for {most}; "
-                "shorten it, or raise --context if the model takes more"
+                f"{advice}, or raise --context if the model takes more"
             )
-        prompt, dropped = self._prompt(messages), 0
+        prompt, dropped, self.images = self._prompt(messages), 0, []
         if len(prompt.ids) > most:
             while len(prompt.ids) > self._context // 2 and len(messages) > 1:
                 messages, dropped = messages[2:], dropped + 1

@@ -123,6 +123,7 @@ class Engine:
     def close(self, cancel: bool = False) -> None:
         """Takes no more requests, and waits for those that it has, unless it cancels them."""
         self._engine.close(cancel)
+        self._prompts.clear()
 
     def __enter__(self) -> Self:
         return self

@@ -1,6 +1,5 @@
 """`generate`: runs the engine's loop on the caller's thread, until a batch of prompts is done."""
 
-import inspect
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from fewbits.checkpoints.sources import located, origin_of
 from fewbits.errors import InputError, InputTypeError
 from fewbits.inference.cache_store import CacheStore
-from fewbits.inference.images import beside_text, prompts_of, require_images
+from fewbits.inference.images import beside_text, prompts_of, require_images, require_known
 from fewbits.inference.kv_cache import adopt, cache_format_of, cache_layers
 from fewbits.inference.model_runners import PaddedRunner
 from fewbits.inference.runners import AUTO, as_draft, drafter_for, graph_runner, without_peft
@@ -69,13 +68,7 @@ def generate(
     if isinstance(input_ids, Mapping):
         inputs = {"attention_mask": attention_mask, **input_ids, **inputs}
         input_ids, attention_mask = inputs.pop("input_ids", ()), inputs.pop("attention_mask")
-    if (
-        unknown := beside_text(inputs).keys()
-        - inspect.signature(without_peft(model).forward).parameters.keys()
-    ):
-        raise InputTypeError(
-            f"generate and {type(model).__name__} take no {', '.join(sorted(unknown))}"
-        )
+    require_known(model, inputs)
     if max_new_tokens < 1 or not 0 <= min_new_tokens <= max_new_tokens:
         raise InputError("max_new_tokens is at least 1, and min_new_tokens from 0 to that")
     if not do_sample and (temperature, top_k, top_p) != (None, None, None):

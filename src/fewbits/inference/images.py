@@ -1,5 +1,7 @@
 """Runs a vision-language model's tower, and gives the engine the rows that it makes."""
 
+import inspect
+import re
 from collections import deque
 from collections.abc import Mapping, Sequence
 from itertools import groupby
@@ -10,13 +12,15 @@ import numpy as np
 import torch
 import xxhash
 
-from fewbits.errors import InputError
+from fewbits.errors import InputError, InputTypeError
 from fewbits.inference.fusion.vision import VISION_MODELS, vision_of
 from fewbits.inference.runners import ancestors, graph_runner, without_peft
 from fewbits.modules.replacements import with_attributes
 from fewbits.runtime.images import AXES, Image, Prompt
 
 _TEXT_INPUTS = "input_ids", "attention_mask"
+_MEDIA = re.compile("pixel|image|video|audio|input_features|per_grid")
+_KEPT_PROMPTS, _KEPT_BYTES = 8, 2**28
 
 
 def require_images(config: Any) -> None:
@@ -35,6 +39,15 @@ def beside_text(inputs: Mapping[str, Any]) -> dict[str, Any]:
     """Returns those of a processor's outputs that are not about the tokens, such as the pixels."""
     others = {k: x for k, x in inputs.items() if x is not None and k not in _TEXT_INPUTS}
     return {k: x for k, x in others.items() if not k.endswith("token_type_ids")}
+
+
+def require_known(model: Any, inputs: Mapping[str, Any]) -> None:
+    """Raises unless each input is one that a processor makes for this model."""
+    taken = inspect.signature(without_peft(model).forward).parameters
+    if unknown := [x for x in beside_text(inputs) if x not in taken or not _MEDIA.search(x)]:
+        raise InputTypeError(
+            f"generate and {type(model).__name__} take no {', '.join(sorted(unknown))}"
+        )
 
 
 class _ReachedError(Exception):
@@ -75,6 +88,11 @@ def prompts_of(model: Any, inputs: Mapping[str, Any]) -> list[Prompt]:
         for name, x in inputs.items()
     }
     given = {k: x.to(model.dtype) if _is_float(x) else x for k, x in given.items()}
+    by_token = (x for x in given if x in _TEXT_INPUTS or x.endswith("token_type_ids"))
+    given |= {x: torch.atleast_2d(given[x]) for x in by_token if given[x] is not None}
+    takes_grid = "image_grid_thw" in inspect.signature(model.forward).parameters
+    if takes_grid and "pixel_values" in given and "image_grid_thw" not in given:
+        raise InputError("pixel_values need their image_grid_thw; pass all the processor's outputs")
     ids = given["input_ids"]
     is_real = given.get("attention_mask", torch.ones_like(ids)).bool()
     if vision.bidirectional:  # The model would make masks that are quadratic in the length.
@@ -123,7 +141,19 @@ class RecentPrompts:
     """Keeps the rows of the latest images, since each turn of a conversation sends them again."""
 
     def __init__(self, model: Any) -> None:
-        self._model, self._lock, self._kept = model, Lock(), deque[tuple[object, Prompt]](maxlen=8)
+        self._model, self._lock, self._kept = model, Lock(), deque[tuple[object, Prompt]]()
+
+    def clear(self) -> None:
+        with self._lock:
+            self._kept.clear()
+
+    def _keep(self, key: object, prompt: Prompt) -> None:
+        def nbytes() -> int:
+            return sum(image.rows.nbytes for _, each in kept for image in each.images)
+
+        (kept := self._kept).append((key, prompt))
+        while len(kept) > _KEPT_PROMPTS or (len(kept) > 1 and nbytes() > _KEPT_BYTES):
+            kept.popleft()
 
     def of(self, inputs: Mapping[str, Any]) -> Prompt:
         if "input_ids" not in inputs:
@@ -151,7 +181,7 @@ class RecentPrompts:
                 if key == wanted and is_same:
                     return Prompt(tokens, images)
             (prompt,) = prompts_of(self._model, inputs)
-            self._kept.append((wanted, prompt))
+            self._keep(wanted, prompt)
             return prompt
 
 

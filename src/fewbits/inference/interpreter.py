@@ -33,7 +33,9 @@ from fewbits.runtime.steps import (
 )
 
 Function = Callable[[torch.Tensor], torch.Tensor]
-_DECODE_ROWS = 16  # They are padded to blocks of so many, so that the batch cannot change a kernel.
+# Decode rows are padded to blocks of one size, so that the batch cannot change a kernel. A CPU
+# would pay for each row of padding, and so takes them one by one.
+_GPU_DECODE_ROWS = 16
 _ACTIVATIONS: dict[Activation, Function] = {
     "none": lambda x: x,
     "silu": F.silu,
@@ -98,8 +100,9 @@ class _Pass:
         return x.as_strided((len(x), count, size), (x.stride(0), operand.stride, 1))
 
     def _product(self, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
-        blocks = x[: self._decode_rows].split(_DECODE_ROWS) if self._decode_rows else ()
-        padded = [(F.pad(each, (0, 0, 0, _DECODE_ROWS - len(each))), len(each)) for each in blocks]
+        size = 1 if x.is_cpu else _GPU_DECODE_ROWS
+        blocks = x[: self._decode_rows].split(size) if self._decode_rows else ()
+        padded = [(F.pad(each, (0, 0, 0, size - len(each))), len(each)) for each in blocks]
         prompts = (
             x[rows] for _, rows in pieces(self._batch.spans) if rows.start >= self._decode_rows
         )

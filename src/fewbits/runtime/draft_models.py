@@ -4,6 +4,7 @@ from fewbits.runtime.draft_length import Guess
 from fewbits.runtime.drafts import DraftModel, Guesses, likeliest
 from fewbits.runtime.pages import MOST_GUESSES, CachedSequence
 from fewbits.runtime.prediction import PredictingRunner
+from fewbits.runtime.prefixes import common_length
 from fewbits.runtime.runner import Chunk, Runner
 from fewbits.runtime.store import MOST_ROWS, Store
 
@@ -21,15 +22,11 @@ class SmallerModel(DraftModel):
     def _catch_up(self, text: Guesses) -> bool:
         draft = text.draft or CachedSequence([], len(text.tokens), text.sequence.scope)
         right = max(0, len(draft.tokens) - MOST_GUESSES - 1)
-        while (
-            right < min(draft.computed, len(text.tokens) - 1)
-            and draft.tokens[right] == text.tokens[right]
-        ):
-            right += 1
         # Models that share a tokenizer may pad their vocabularies differently, and a draft sees
         # no image.
-        last = self._runner.vocabulary - 1
-        draft.tokens[right:] = (min(max(0, x), last) for x in text.tokens[right:])
+        seen = [min(max(0, x), self._runner.vocabulary - 1) for x in text.tokens[right:]]
+        draft.tokens[right:], known = seen, draft.tokens[right : draft.computed]
+        right += common_length(known, seen[:-1])
         if text.draft is None:
             self.store.open(draft, len(draft.tokens) - 1)
         elif right < draft.computed:

@@ -1,8 +1,9 @@
 """Copies of sequences' states, from which a later prompt can resume."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from itertools import filterfalse
 
 from fewbits.runtime.pages import Block
 from fewbits.runtime.prefixes import common_length
@@ -47,6 +48,11 @@ class Snapshots:
             sum(each.state.nbytes for each in self._kept[:-1]) > self._limit
         ):
             self.evict(spares_newest=True)
+
+    def drop(self, is_useless: Callable[[Snapshot], bool]) -> bool:
+        """Tells whether there was any to drop."""
+        count, self._kept = len(self._kept), [*filterfalse(is_useless, self._kept)]
+        return len(self._kept) < count
 
     def evict(self, spares_newest: bool = False) -> bool:
         """Drops one, and tells whether there was one."""

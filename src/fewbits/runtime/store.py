@@ -150,9 +150,14 @@ class Store:
             for ours, theirs in zip(table.pages[-1].arrays, shared.arrays, strict=True):
                 ours[..., :rows, :] = theirs[..., :rows, :]
 
+    def _lacks_pages(self, snapshot: Snapshot) -> bool:
+        known = self._tree.match(self._tree.root(snapshot.scope), snapshot.tokens)[1]
+        return bool(known < max(1, snapshot.state.handle.earliest))
+
     def _make_room(self, nbytes: int) -> bool:
         while self.usage.nbytes + nbytes > self.limit:
-            if not (self._tree.evict() or self._snapshots.evict()):
+            snapshots = self._snapshots
+            if not (snapshots.drop(self._lacks_pages) or self._tree.evict() or snapshots.evict()):
                 # The running sequences hold what they need themselves, so only the rest is freed.
                 for node in self._tree.used:
                     kept = zip(self._kinds, node.pages, strict=True)

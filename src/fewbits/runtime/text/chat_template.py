@@ -69,7 +69,11 @@ class ChatTemplate:
             self.added.require_few(
                 json.dumps([turns, tools], ensure_ascii=False, default=str), limit
             )
-        escaped = [*map(self._escaped_turn, turns)], self._escaped(tools, self._markup)
+        # In any turn, an image's token would take the place that the template has given the image.
+        held = {
+            i for texts in images for i, _, _ in self.added.find("".join(texts))
+        } & self._special
+        escaped = [self._escaped_turn(x, held) for x in turns], self._escaped(tools, self._markup)
         if escaped == (turns, tools):
             return ids
         turns, tools = escaped
@@ -196,10 +200,10 @@ class ChatTemplate:
         written = {i for i, token in tokens if token.content.strip() and token.content in source}
         return self._special | written
 
-    def _escaped_turn(self, turn: Message) -> Message:
+    def _escaped_turn(self, turn: Message, also: set[int]) -> Message:
         # A system prompt or an earlier reply may need a token such as Gemma 4's <|think|>.
         by_role = dict.fromkeys(("system", "assistant"), self._turn_marks) | {"user": self._special}
-        tokens = by_role.get(turn["role"], self._markup)
+        tokens = by_role.get(turn["role"], self._markup) | also
         return {
             name: self._escaped(value, self._markup if name == "tool_calls" else tokens)
             for name, value in turn.items()
