@@ -172,7 +172,8 @@ def test_a_reply_that_spells_an_images_token_does_not_take_the_image(kind):
 
 def test_a_hybrid_drafts_after_an_image_and_a_short_question():
     model, processor = build("qwen3_5")
-    inputs = asked(processor, picture(), question="?")
+    text = "Hello there<|vision_start|><|image_pad|><|vision_end|>What?"
+    inputs = processor(text=text, images=[picture()], return_tensors="pt")
     drafted = fb.generate(model, inputs, draft=build("qwen3_5")[0], **EIGHT)
     assert torch.equal(drafted, fb.generate(model, inputs, draft=None, **EIGHT))
 
