@@ -16,7 +16,7 @@ from fewbits.tensors.core.weights import storage_of
 from fewbits.tensors.products.plan import plan_of
 
 CARRIED = "carried"  # the role of the tensors that the model's class does not use
-_CARRIED_REASON = "carried from the checkpoint, and never run"
+_CARRIED_REASON = "carried from the checkpoint as it was"
 
 
 @dataclass

@@ -67,7 +67,7 @@ class Outcome:
     is_streamed: bool
     threads: int
     at_8_bits: list[str]  # the modules that keep 8 bits because the inputs never ran them
-    carried: list[str]  # the checkpoint's tensors that were saved, but that the model never runs
+    carried: list[str]  # the checkpoint's tensors that were saved, but that change no output
     kept: Sequence[Kept]  # the tensors that were copied from the file of --like
     has_runtime_arithmetic: bool  # whether the kind of file chose the compute types
 

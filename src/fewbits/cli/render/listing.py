@@ -59,7 +59,7 @@ def _notes(listing: Listing) -> list[str]:
         size = format_size(sum(t.bytes for t in listing.tensors if t.name.startswith(prefixes)))
         names = ", ".join(f"{prefix}*" for prefix in prefixes[:_MOST_NAMED])
         notes.append(
-            f"Prediction heads ({names}) take {size} of the total; fewbits only keeps them."
+            f"Prediction heads ({names}) take {size} of the total, and serve only as drafts."
         )
     if refused := [tensor for tensor in listing.tensors if tensor.refusal]:
         types = ", ".join(dict.fromkeys(tensor.storage for tensor in refused))

@@ -235,8 +235,8 @@ def _notes(outcome: Outcome, text_name: str | None, default_note: str | None) ->
     if outcome.carried:
         rows.add_row(
             "Carried",
-            f"{printable(abridged(outcome.carried))}, which the model does not use; they are saved "
-            "and counted in the size, but not measured",
+            f"{printable(abridged(outcome.carried))}, which change no output, though a "
+            "prediction head speeds up generating; they are saved and counted in the size",
         )
     if report.cosine is not None:
         rows.add_row("Cosine", cosine_mean(outcome.source_model))
