@@ -11,11 +11,13 @@ from vision_models import KINDS, asked, picture, tiny_vlm
 
 import fewbits as fb
 from fewbits.errors import InputError, InputTypeError
+from fewbits.evaluation.throughput import ThroughputTest
 from fewbits.inference import images
 from fewbits.inference.chat import prompt_ids, user_turn
 from fewbits.inference.conversation import Conversation
 from fewbits.inference.engine import Limits, engine_for
 from fewbits.inference.images import prompts_of, show, with_images
+from fewbits.inference.interpreter import _Program
 from fewbits.runtime.requests import Settings
 
 pytestmark = pytest.mark.filterwarnings("error:.*(fused layers|through transformers)")
@@ -212,3 +214,13 @@ def test_mistakes_are_named():
         fb.generate(model, inputs, 2, num_beams=2)
     with pytest.raises(InputError, match="no vision tower"):
         prompts_of(tiny_model(), inputs)
+
+
+def test_the_report_times_a_float_model_in_transformers_own_code():
+    model, processor = build("idefics3", None)
+    trial = ThroughputTest([token_ids(1, 8)], processor.tokenizer, model.config, 64)
+    with mock.patch.object(_Program, "run", autospec=True, side_effect=_Program.run) as steps:
+        assert trial.run(model).tokens_per_second
+        assert not steps.called
+        fb.generate(model, [1, 2], 1)
+        assert steps.called

@@ -88,6 +88,7 @@ class _Pass:
         self._on, self._buffers, self._batch = on, buffers, batch
         self._decode_rows = sum(span.tokens for span in batch.spans if span.is_decode)
         self._tables: dict[object, list[torch.Tensor]] = {}
+        self._views: dict[object, torch.Tensor] = {}  # Every layer asks for the same ones.
 
     def _rows(self, buffer: Buffer) -> torch.Tensor:
         if buffer not in self._buffers:
@@ -96,10 +97,14 @@ class _Pass:
 
     def _pieces(self, operand: Operand, count: int, size: int) -> torch.Tensor:
         """Returns a view, as [rows, pieces, size]."""
-        x = self._rows(operand.buffer)[:, operand.column :]
-        return x.as_strided((len(x), count, size), (x.stride(0), operand.stride, 1))
+        if (key := (operand, count, size)) not in self._views:
+            x = self._rows(operand.buffer)[:, operand.column :]
+            self._views[key] = x.as_strided((len(x), count, size), (x.stride(0), operand.stride, 1))
+        return self._views[key]
 
     def _product(self, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
+        if x.is_cpu and len(self._batch.tokens) == 1:
+            return F.linear(x, weight, bias)
         size = 1 if x.is_cpu else _GPU_DECODE_ROWS
         blocks = x[: self._decode_rows].split(size) if self._decode_rows else ()
         padded = [(F.pad(each, (0, 0, 0, size - len(each))), len(each)) for each in blocks]
@@ -148,16 +153,14 @@ class _Pass:
 
     def dense(self, step: Dense) -> None:
         y = self._product(self._rows(step.source).to(step.weight.dtype), step.weight, step.bias)
-        out = self._pieces(step.out, 1, len(step.weight))[:, 0]
-        out.copy_(out + step.scale * y if step.adds else step.scale * y)
+        _write(self._pieces(step.out, 1, y.shape[1]), y[:, None], step.scale, step.adds)
 
     def elementwise(self, step: Elementwise) -> None:
         x = self._pieces(step.x, step.pieces, min(step.size, step.x.buffer.width))
         y = _ACTIVATIONS[step.activation](_normed(x, step.norm))
         y = y * self._pieces(step.factor, step.pieces, step.size) if step.factor else y
-        y = y * (step.scale if step.learned_scale is None else step.scale * step.learned_scale)
-        out = self._pieces(step.out, step.pieces, step.size)
-        out.copy_(out + y if step.adds else y)
+        y = y if step.learned_scale is None else y * step.learned_scale
+        _write(self._pieces(step.out, step.pieces, step.size), y, step.scale, step.adds)
 
     def _heads(self, step: Attend, which: int) -> torch.Tensor:
         """Returns the queries (0), keys (1) or values (2), normed and rotated."""
@@ -289,12 +292,18 @@ class _Pass:
         out.copy_(out + result if step.adds else result)
 
 
+def _write(out: torch.Tensor, y: torch.Tensor, scale: float, adds: bool) -> None:
+    y = y if scale == 1 else scale * y
+    out.add_(y) if adds else out.copy_(y)
+
+
 def _normed(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
     if norm is None:
         return x
     y = x.float() - x.float().mean(-1, keepdim=True) if norm.is_centered else x.float()
-    y = y * (y.square().mean(-1, keepdim=True) + norm.epsilon).rsqrt()
-    y = y if norm.weight is None else y * (norm.offset + norm.weight.float())
+    y = y * y.square().mean(-1, keepdim=True).add_(norm.epsilon).rsqrt_()
+    if norm.weight is not None:
+        y *= norm.offset + norm.weight.float() if norm.offset else norm.weight
     return (y if norm.bias is None else y + norm.bias).to(x.dtype)
 
 
