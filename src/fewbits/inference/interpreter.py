@@ -103,7 +103,7 @@ class _Pass:
         return self._views[key]
 
     def _product(self, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
-        if x.is_cpu and len(self._batch.tokens) == 1:
+        if x.is_cpu and len(x) == 1:
             return F.linear(x, weight, bias)
         size = 1 if x.is_cpu else _GPU_DECODE_ROWS
         blocks = x[: self._decode_rows].split(size) if self._decode_rows else ()
