@@ -183,7 +183,7 @@ def test_tensors_without_a_place_are_named(run):
 
 
 def test_a_heads_matrix_that_llama_cpp_keeps_in_floats_is_not_rounded_to_two_bits(run, quantize):
-    head = saved_with_head("deepseek_v3", "source")
+    head = saved_with_head("deepseek_v3", "source", v_head_dim=8, qk_rope_head_dim=8)
     quantize("--to", "gguf", *NEAREST, source="source", output="m.gguf")
     converts(run, "m.gguf", "--to", "float", "-o", "back")
     name = "model.layers.2.self_attn.kv_b_proj.weight"
