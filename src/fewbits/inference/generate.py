@@ -90,14 +90,13 @@ def generate(
             "least one more; or use a new cache"
         )
 
-    scheduler = scheduler_for(
-        model, ids, mask, cache, draft, padding or 0, bool(beside_text(inputs))
-    )
-    prompts = [
-        Prompt(x[is_real].tolist()) for x, is_real in zip(ids.cpu(), mask.cpu().bool(), strict=True)
-    ]
-    if beside_text(inputs):
+    has_images = bool(beside_text(inputs))
+    scheduler = scheduler_for(model, ids, mask, cache, draft, padding or 0, has_images)
+    if has_images:
         prompts = prompts_of(model, inputs | {"input_ids": ids, "attention_mask": mask})
+    else:
+        rows = zip(ids.cpu(), mask.cpu().bool(), strict=True)
+        prompts = [Prompt(x[is_real].tolist()) for x, is_real in rows]
 
     # As in transformers, min_length counts padding, and not an encoder's tokens.
     least = (
