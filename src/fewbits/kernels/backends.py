@@ -7,9 +7,10 @@ from importlib import import_module
 import torch
 
 from fewbits.errors import InputError
-from fewbits.kernels import _core, cpu
+from fewbits.kernels import cpu
 from fewbits.kernels.base.interface import NEAREST, Backend, Rounding
 from fewbits.kernels.base.tracing import is_traced
+from fewbits.kernels.native import chosen_isa
 from fewbits.kernels.reference import ReferenceBackend
 from fewbits.numeric.dtypes import DType
 
@@ -17,18 +18,11 @@ REFERENCE = ReferenceBackend()
 TRITON = "triton"
 _OLDEST_TRITON = 3, 6
 _ON_CPU: dict[str, Backend] = {**cpu.BACKENDS, REFERENCE.name: REFERENCE}
-_FASTEST = next(iter(_ON_CPU.values()))
-
-
-def _requested_name() -> str:
-    return _core.requested_isa().strip().lower()
 
 
 def cpu_backend() -> Backend:
     """Returns the back end that FEWBITS_ISA names, or else the fastest for this processor."""
-    if not (name := _requested_name()):
-        return _FASTEST
-    if backend := _ON_CPU.get(name):
+    if backend := _ON_CPU.get(name := chosen_isa()):
         return backend
     if name == TRITON and os.environ.get("TRITON_INTERPRET") == "1" and (backend := _triton()):
         return backend
@@ -65,7 +59,7 @@ def backend_for(tensor: torch.Tensor) -> Backend:
         return REFERENCE
     if tensor.is_cpu:
         return cpu_backend()
-    if _requested_name() == REFERENCE.name or why_no_triton(tensor.device):
+    if chosen_isa() == REFERENCE.name or why_no_triton(tensor.device):
         return REFERENCE
     return _triton() or REFERENCE
 

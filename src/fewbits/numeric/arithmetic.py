@@ -126,3 +126,8 @@ def rounded_to_int8(dtype: CodebookDType) -> CodebookDType:
     """Returns the codebook whose values are the ones that integer compute uses for `dtype`."""
     integers, step = int8_table(dtype)
     return CodebookDType(tuple(integer * step for integer in integers))
+
+
+def level_table(dtype: TrellisDType) -> tuple[int, ...]:
+    """Returns the level of each code, once the subset has replaced its path bit."""
+    return dtype.levels[::2] + dtype.levels[1::2]

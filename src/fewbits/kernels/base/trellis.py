@@ -12,15 +12,11 @@ Decoding needs only earlier codes of the same row, so rows can be looked up, sli
 import torch
 from torch.nn.functional import pad
 
+from fewbits.numeric.arithmetic import level_table
 from fewbits.numeric.dtypes import TrellisDType
 
 STRIDE = 8
 SUBSET_DELAYS, SIGN_DELAY = (2, 5), 3
-
-
-def level_table(dtype: TrellisDType) -> tuple[int, ...]:
-    """Returns the level of each code, once the subset has replaced its path bit."""
-    return dtype.levels[::2] + dtype.levels[1::2]
 
 
 def levels_of(codes: torch.Tensor, dtype: TrellisDType) -> torch.Tensor:

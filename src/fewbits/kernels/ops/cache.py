@@ -1,8 +1,7 @@
 """Quantizes a KV cache. Each token's keys and values are encoded once, independently of others."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import torch
 
@@ -10,56 +9,17 @@ from fewbits.errors import InputError
 from fewbits.kernels import _core, cpu
 from fewbits.kernels.backends import backend_for, round_to
 from fewbits.kernels.base.interface import NEAREST, Rounding, Scaling
-from fewbits.kernels.base.packing import grouped, row_bytes
-from fewbits.numeric.dtypes import DType, FloatDType, IntDType
+from fewbits.kernels.base.packing import grouped
+from fewbits.kernels.cache_rows import CacheRows
+from fewbits.numeric.dtypes import DType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.rounding import saturates_by_default
 
 LONGEST_HEAD = 576  # The core refuses heads with more dimensions.
 
 
-@dataclass(frozen=True)
-class CacheCodec:
+class CacheCodec(CacheRows):
     """Encodes and decodes rows that each hold one head's key or value for one token."""
-
-    format: Format
-    dims: int  # the size of a head
-
-    @cached_property
-    def group(self) -> int:
-        return min(self.format.block[1] or self.dims, self.dims)
-
-    @cached_property
-    def groups(self) -> int:
-        return -(-self.dims // self.group)
-
-    @cached_property
-    def rotation(self) -> int:
-        """The size of the Hadamard blocks that spread a row's outliers. Floats need none."""
-        return 0 if isinstance(self.format.dtype, FloatDType) else self.dims & -self.dims
-
-    @cached_property
-    def extreme_codes(self) -> tuple[float, ...]:
-        """The code values that a group's extreme is mapped to, one for each candidate scale."""
-        dtype = self.format.dtype
-        if not isinstance(dtype, IntDType):
-            return (max(dtype.max, dtype.min, key=abs),)
-        # A coarse grid gains more from a search, and from clipping, than a fine one does.
-        overshoots = (0, -0.5, -1) if dtype.bits > 5 else (0, 0.3, -0.3, 0.6, -0.6, 1, -1, -1.4)
-        return tuple(
-            dtype.min - overshoot for overshoot in overshoots if -dtype.min + overshoot > 0
-        )
-
-    @property
-    def row_bytes(self) -> tuple[int, int]:
-        """The bytes of a row's codes, and of its scales."""
-        scale = self.format.scale_dtype
-        scale_bytes = row_bytes(self.groups, scale.bits) if scale else 0
-        return row_bytes(self.dims, self.format.dtype.storage_bits), scale_bytes
-
-    @property
-    def native(self) -> _core.CacheFormat:
-        return _native_format(self)
 
     def empty(
         self, shape: tuple[int, ...], device: torch.device
@@ -121,14 +81,6 @@ class CacheCodec:
         ]
         best = (torch.stack(errors) * trials.square()).argmin(0, keepdim=True)
         return trials.gather(0, best)[0]
-
-
-@lru_cache(maxsize=64)
-def _native_format(codec: CacheCodec) -> _core.CacheFormat:
-    format = codec.format
-    scale = cpu.element_of(format.scale_dtype) if format.scale_dtype else None
-    sizes = codec.dims, codec.group, codec.rotation
-    return _core.CacheFormat(cpu.element_of(format.dtype), scale, *sizes, codec.extreme_codes)
 
 
 @lru_cache(maxsize=64)

@@ -6,6 +6,7 @@ import torch
 
 from fewbits.kernels import cpu
 from fewbits.kernels.backends import backend_for, round_to
+from fewbits.kernels.native import element_of
 from fewbits.numeric.dtypes import DType
 
 MAX_GRID_COLUMNS = 128  # The core's limit on a group.
@@ -37,7 +38,7 @@ def search_grids(
         return _search_in_torch(x, dtype, candidates, costs, feedback)
     rounded, best = x.new_empty(x.shape), x.new_empty(2, len(x), x.shape[2])
     arrays = map(cpu.array_of, (costs, feedback, *candidates, rounded, best))
-    element, threads = cpu.element_of(dtype), torch.get_num_threads()
+    element, threads = element_of(dtype), torch.get_num_threads()
     backend.kernels.search_grids(cpu.array_of(x), element, *arrays, threads)  # type: ignore[call-arg]
     return rounded, Grids(best[0], None if candidates.offset is None else best[1])
 

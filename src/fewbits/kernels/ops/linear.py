@@ -9,6 +9,7 @@ from fewbits.kernels import cpu
 from fewbits.kernels.backends import round_to
 from fewbits.kernels.base.hardware import multiplies_in
 from fewbits.kernels.base.interface import Rounding
+from fewbits.kernels.native import has_int8_linear
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import FloatDType
@@ -31,7 +32,7 @@ def suits_int8(format: Format, cols: int | None = None) -> bool:
     """Tells whether the integer kernel reads rows of this format, of `cols` or of any length."""
     group = format.block[1]
     fits = group is None or group % cpu.HALF_CHUNK == 0 or (cols is not None and group >= cols)
-    return fits and cpu.has_int8_linear(format.dtype)
+    return fits and has_int8_linear(format.dtype)
 
 
 def int8_options(format: Format, compute: Compute, cols: int) -> Int8Options | None:

@@ -10,7 +10,9 @@ import torch
 
 from fewbits.kernels import cpu
 from fewbits.kernels.backends import backend_for
-from fewbits.kernels.base.trellis import SIGN_DELAY, SUBSET_DELAYS, level_table
+from fewbits.kernels.base.trellis import SIGN_DELAY, SUBSET_DELAYS
+from fewbits.kernels.native import element_of
+from fewbits.numeric.arithmetic import level_table
 from fewbits.numeric.dtypes import TrellisDType
 
 _STATES = 1 << max(SUBSET_DELAYS)
@@ -40,7 +42,7 @@ def search_trellis(
     errors = values.new_empty(values.shape)
     given = map(cpu.array_of, (targets, values))
     others = map(cpu.array_of, (costs, feedback, errors, codes))
-    backend.kernels.search_trellis(*given, cpu.element_of(dtype), *others, torch.get_num_threads())  # type: ignore[call-arg]
+    backend.kernels.search_trellis(*given, element_of(dtype), *others, torch.get_num_threads())  # type: ignore[call-arg]
     return codes, errors
 
 

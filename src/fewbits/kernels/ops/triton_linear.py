@@ -12,7 +12,7 @@ import torch
 
 from fewbits.compat import torch_gpu
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
-from fewbits.kernels.cpu import has_int8_linear
+from fewbits.kernels.native import has_int8_linear
 from fewbits.kernels.ops.linear import round_operand
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.kernels.triton import elementwise, products

@@ -15,6 +15,7 @@ from fewbits.kernels.base.packing import row_bytes, unpack
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.kernels.base.tracing import is_traced, opaque_node
 from fewbits.kernels.base.trellis import levels_of
+from fewbits.kernels.native import has_linear
 from fewbits.kernels.storage.blocks import Blocks
 from fewbits.kernels.storage.transform import InputTransform, in_blocks
 from fewbits.numeric.dtypes import DType, IntDType, TrellisDType
@@ -155,7 +156,7 @@ class Encoded:
         if self.tiled_for == backend.name or is_traced(self.codes):
             return self
         source = self.packed()
-        is_readable = cpu.has_linear(self.format.dtype) and self.codes.numel() > 0
+        is_readable = has_linear(self.format.dtype) and self.codes.numel() > 0
         if not isinstance(backend, cpu.CpuBackend) or not is_readable:
             return source
         tiles = {
@@ -286,7 +287,7 @@ class Encoded:
 
 def tiled_bytes(encoded: Encoded, backend: object) -> int:
     """Returns the size of a tensor once tiled, with padding. It may be on the meta device."""
-    if not isinstance(backend, cpu.CpuBackend) or not cpu.has_linear(encoded.format.dtype):
+    if not isinstance(backend, cpu.CpuBackend) or not has_linear(encoded.format.dtype):
         return encoded.nbytes
     rows = encoded.blocks.rows
     return sum(

@@ -5,9 +5,9 @@ from functools import cache, lru_cache
 
 import torch
 
-from fewbits.kernels.base.trellis import level_table
 from fewbits.kernels.reference import codebook_order
 from fewbits.numeric import dtypes
+from fewbits.numeric.arithmetic import level_table
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType, TrellisDType
 
 _NATIVE = {

@@ -14,6 +14,7 @@ import torch
 from fewbits.kernels import cpu
 from fewbits.kernels.backends import TRITON, backend_for, cpu_backend, why_no_triton
 from fewbits.kernels.base.interface import Backend
+from fewbits.kernels.native import has_linear
 from fewbits.kernels.ops import accumulators
 from fewbits.kernels.ops.linear import Compute, Int8Options, int8_options
 from fewbits.kernels.storage.encoded import Encoded
@@ -155,7 +156,7 @@ class LinearPlan:
     @property
     def _tiles_weight(self) -> bool:
         format = self.w.format
-        is_readable = format is not None and cpu.has_linear(format.dtype) and not self.w.is_empty
+        is_readable = format is not None and has_linear(format.dtype) and not self.w.is_empty
         return is_readable and isinstance(self.backend, cpu.CpuBackend)
 
     def _triton_takes(self, operand: OperandType) -> bool:
@@ -219,7 +220,7 @@ class LinearPlan:
         compute, isa = self.arithmetic.compute, self.backend.name
         if not self._tiles_weight:
             run = partial(routes.by_decoded_slabs, compute=compute)
-            is_read = cpu.has_linear(format.dtype)
+            is_read = has_linear(format.dtype)
             cause = "" if is_read else ": none reads such a type of over 8 bits"
             return self._decoding(run, f"the {isa} back end has no kernel for {format}{cause}")
 
