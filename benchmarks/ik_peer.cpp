@@ -3,12 +3,13 @@
 
 extern "C" {
 
-llama_context* open_peer(const char* path, int tokens, int threads, bool repacks) {
+llama_context* open_peer(const char* path, int tokens, int threads, bool repacks, ggml_type cache) {
   llama_log_set([](ggml_log_level, const char*, void*) {}, nullptr);
   llama_backend_init();
   llama_context_params options = llama_context_default_params();
   options.n_ctx = options.n_batch = tokens;
   options.n_threads = options.n_threads_batch = threads;
+  options.type_k = options.type_v = cache;
   options.only_active_experts = true;
   llama_model_params loading = llama_model_default_params();
   loading.use_mmap = false, loading.mla = options.mla_attn;
@@ -23,7 +24,10 @@ void close_peer(llama_context* context) {
   llama_free_model(model);
 }
 
-void clear_peer(llama_context* context) { llama_kv_cache_clear(context); }
+void truncate_peer(llama_context* context, int tokens) {
+  if (tokens == 0) return llama_kv_cache_clear(context);
+  llama_kv_cache_seq_rm(context, 0, tokens, -1);
+}
 
 int vocabulary_of(llama_context* context) { return llama_n_vocab(llama_get_model(context)); }
 

@@ -7,6 +7,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import gguf
 import numpy as np
 import torch
 
@@ -25,14 +26,19 @@ def _library() -> ctypes.CDLL:
         library = ctypes.CDLL(output[-1], os.RTLD_LOCAL | os.RTLD_DEEPBIND)
     library.open_peer.restype = ctypes.c_void_p
     library.run_peer.restype = ctypes.POINTER(ctypes.c_float)
+    library.llama_state_seq_get_size.restype = ctypes.c_size_t
+    library.llama_state_seq_set_data.restype = ctypes.c_size_t
     return library
 
 
 class IkPeer:
     """Has the methods of `llama_peer.Peer`. Raises ValueError if it cannot load the file."""
 
-    def __init__(self, path: Path, tokens: int, repack: bool) -> None:
-        context = _library().open_peer(bytes(path), tokens, torch.get_num_threads(), repack)
+    STATE_WORDS = 0, 2, 2
+
+    def __init__(self, path: Path, tokens: int, repack: bool, cache: str = "F16") -> None:
+        options = tokens, torch.get_num_threads(), repack, int(gguf.GGMLQuantizationType[cache])
+        context = _library().open_peer(bytes(path), *options)
         if not context:
             raise ValueError("it does not load")
         self._context, self._length = ctypes.c_void_p(context), 0
@@ -44,9 +50,23 @@ class IkPeer:
         _library().close_peer(self._context)
 
     def truncate_cache(self, tokens: int) -> None:
-        assert tokens == 0
-        _library().clear_peer(self._context)
-        self._length = 0
+        _library().truncate_peer(self._context, tokens)
+        self._length = tokens
+
+    def state(self) -> bytes:
+        buffer = ctypes.create_string_buffer(
+            _library().llama_state_seq_get_size(self._context, 0, 0)
+        )
+        _library().llama_state_seq_get_data(
+            self._context, buffer, ctypes.c_size_t(len(buffer)), 0, 0
+        )
+        return buffer.raw
+
+    def restore(self, state: bytes, tokens: int) -> None:
+        size = ctypes.c_size_t(len(state))
+        if _library().llama_state_seq_set_data(self._context, state, size, 0, 0) != len(state):
+            raise RuntimeError("ik_llama.cpp does not take this state")
+        self._length = tokens
 
     def forward(self, tokens: list[int], all_logits: bool = False) -> np.ndarray:
         ids = (ctypes.c_int * (count := len(tokens)))(*tokens)

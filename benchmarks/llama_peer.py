@@ -53,6 +53,8 @@ _LOADED: weakref.WeakValueDictionary[tuple[Path, bool], _Weights] = weakref.Weak
 class Peer:
     """A llama.cpp context that is run as `Llama.eval` runs it. Those of one file share weights."""
 
+    STATE_WORDS = 3, 3, 4
+
     def __init__(
         self, path: Path, tokens: int, cache: str = "F16", flash: bool = True, repack: bool = True
     ) -> None:
@@ -88,6 +90,17 @@ class Peer:
         memory = llama_cpp.llama_get_memory(self._context)
         if not llama_cpp.llama_memory_seq_rm(memory, 0, tokens, -1):
             raise RuntimeError("llama.cpp cannot take these tokens back")
+        self._length = tokens
+
+    def state(self) -> bytes:
+        buffer = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size(self._context, 0))()
+        llama_cpp.llama_state_seq_get_data(self._context, buffer, len(buffer), 0)
+        return bytes(buffer)
+
+    def restore(self, state: bytes, tokens: int) -> None:
+        start = ctypes.cast(state, ctypes.POINTER(ctypes.c_uint8))
+        if llama_cpp.llama_state_seq_set_data(self._context, start, len(state), 0) != len(state):
+            raise RuntimeError("llama.cpp does not take this state")
         self._length = tokens
 
     def forward(self, tokens: list[int], all_logits: bool = False) -> np.ndarray:

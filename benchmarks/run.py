@@ -21,6 +21,7 @@ PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
 # Each section's function takes the folder of kept files, and prints its tables.
 SECTIONS = {
     "same-weights": "same_weights.large_models",
+    "long-context": "long_context.main",
     "smollm": "loss_and_speed.smollm",
     "granite": "loss_and_speed.granite",
     "other-models": "same_weights.other_models",

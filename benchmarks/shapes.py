@@ -63,6 +63,14 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
         "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
     }),
 }  # fmt: skip
+LONG_CONTEXT = "Qwen3-0.6B"
+_OTHER_SHAPES = {
+    LONG_CONTEXT: ("qwen3", {
+        "vocab_size": 151936, "hidden_size": 1024, "intermediate_size": 3072, "head_dim": 128,
+        "num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8,
+        "max_position_embeddings": 40960, "tie_word_embeddings": True,
+    }),
+}  # fmt: skip
 _SEEDED_VALUES = 2**24 + 1
 
 
@@ -75,7 +83,7 @@ def _fill(weight: torch.Tensor, noise: torch.Tensor) -> None:
 
 def random_model(name: str, has_head: bool = False) -> Any:
     """Returns a model in Q4_0, with embeddings in Q8_0."""
-    kind, sizes = SHAPES[name]
+    kind, sizes = (SHAPES | _OTHER_SHAPES)[name]
     config = transformers.AutoConfig.for_model(kind, **sizes)
     torch.manual_seed(0)
     with torch.device("meta"):

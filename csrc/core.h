@@ -92,6 +92,7 @@ struct Weight {
 struct ActivationScaling {
   int64_t group;
   bool float16_scales;
+  bool may_fold = false;  // whether prompts may take the arithmetic of kernels/folding.h
 };
 
 // out = x / its RMS * (offset + weight) + bias. A layer norm subtracts the mean from x first.
@@ -134,9 +135,9 @@ struct FloatRounding {
   bool is_all_bfloat16;    // both the rounded weights and the activations are bfloat16
 };
 
-// Float products have one kernel for a single row and one for tiles of rows, which round
-// differently. Naming one makes a row's result independent of the other rows.
-enum class FloatRows { fastest, single, tiled };
+// Float products and those that may fold have one kernel for single tokens and one for prompts,
+// which round differently. Naming one makes a row's result independent of the other rows.
+enum class RowKind { any, tokens, prompts };
 
 // Up to three linear layers that share their input and their weight format.
 struct Projection {
@@ -147,7 +148,7 @@ struct Projection {
   Output outputs[3];
   int count;
   bool uses_matrix_unit = false;  // as the table of kernels says; only int8 compute does
-  FloatRows float_rows = FloatRows::fastest;
+  RowKind row_kind = RowKind::any;
 };
 
 struct CacheFormat;

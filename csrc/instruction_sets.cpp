@@ -91,12 +91,11 @@ const Kernels* const* supported_kernels() {
     std::vector<const Kernels*> found;
 #ifdef FEWBITS_HAS_avx512
     if (has_avx512() && __builtin_cpu_supports("avx512vnni")) {
-      found.push_back(&avx512::kernels);
 #ifdef FEWBITS_HAS_amx
-      // It has run only in an emulation, so it comes second, and must be asked for by name.
       static const Kernels amx = with_matrix_unit(avx512::kernels, "amx");
       if (enable_amx()) found.push_back(&amx);
 #endif
+      found.push_back(&avx512::kernels);
     }
 #endif
 #ifdef FEWBITS_HAS_avxvnni

@@ -17,6 +17,12 @@ struct CacheFormat {
   // least squared error.
   float divisors[8];
   int divisor_count;
+
+  // Tells whether a row is int8 under one float32 scale, which is never negative.
+  __attribute__((always_inline)) bool is_plain_int8() const {
+    return element->kind == Kind::integer && element->bits == 8 && groups == 1 && scale &&
+           scale->bits == 32 && divisor_count == 1;
+  }
 };
 
 // Cached keys and values, as rows indexed by [key or value][slot][head][token]. The engine's slots

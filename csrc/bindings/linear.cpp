@@ -51,7 +51,7 @@ void define_linear(nb::module_& m, nb::class_<Kernels>& kernels) {
       .def("look_up", &TiledWeight::look_up, array_arg("rows"), array_arg("out"), "threads"_a,
            no_gil)
       .def("linear_int8", &TiledWeight::linear_int8, array_arg("x"), array_arg("bias").none(),
-           array_arg("out"), "group"_a, "float16_scales"_a, "threads"_a, no_gil);
+           array_arg("out"), "group"_a, "float16_scales"_a, "may_fold"_a, "threads"_a, no_gil);
 
   m.attr("CHUNK") = kChunk;
 }

@@ -5,8 +5,8 @@
 namespace fewbits::bindings {
 namespace {
 
-// The activations' group and whether their scales are float16, or nothing for float compute.
-using Int8Arg = std::optional<std::pair<int64_t, bool>>;
+// The fields of ActivationScaling, or nothing for float compute.
+using Int8Arg = std::optional<std::tuple<int64_t, bool, bool>>;
 using TargetArg =
     std::tuple<const TiledWeight*, MaybeFloats, int64_t, Epilogue::Kind, Activation, float>;
 using StackArg = std::tuple<const TiledWeight*, MaybeFloats, Int8Arg>;
@@ -15,7 +15,9 @@ using RoutingArg =
 
 Projection projection_of(const TiledWeight* weight, Int8Arg int8) {
   require(weight, "a weight is missing");
-  return int8 ? weight->integer_projection(int8->first, int8->second) : Projection{};
+  if (!int8) return {};
+  const auto [group, float16_scales, may_fold] = *int8;
+  return weight->integer_projection({group, float16_scales, may_fold});
 }
 
 void project(OwnedProgram& to, int input, int output, NormArg norm,
@@ -121,6 +123,7 @@ void scan(OwnedProgram& to, OperandArg queries, OperandArg keys, OperandArg valu
 Projection stack(OwnedProgram& to, const StackArg& given, int count, Shape each) {
   const auto& [tiled, bias, int8] = given;
   Projection p = projection_of(tiled, int8);
+  p.scaling.may_fold = false;  // Each matrix gets too few rows to repay it.
   const Weight& w = tiled->weight();
   const auto bytes = [&](int64_t rows) {
     return to.kernels.tiled_bytes({rows, 1}, *w.codes.element, Part::codes);

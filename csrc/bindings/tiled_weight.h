@@ -104,8 +104,8 @@ class TiledWeight {
   }
 
   void linear_int8(Rows<const float> x, std::optional<Vector<const float>> bias, Rows<float> out,
-                   int64_t group, bool float16_scales, int threads) const {
-    run(integer_projection(group, float16_scales), x, bias, out, threads);
+                   int64_t group, bool float16_scales, bool may_fold, int threads) const {
+    run(integer_projection({group, float16_scales, may_fold}), x, bias, out, threads);
   }
 
   void linear_backward(Matrix<const float> x, Matrix<float> out, const Element* round_to,
@@ -125,17 +125,17 @@ class TiledWeight {
   }
 
   // Returns a projection with int8 compute, to which the caller adds the outputs.
-  Projection integer_projection(int64_t group, bool float16_scales) const {
+  Projection integer_projection(ActivationScaling scaling) const {
     const int64_t cols = weight_.shape.cols;
-    group = checked_group(group, cols);
-    for (const int64_t size : {group, weight_.group}) {
+    scaling.group = checked_group(scaling.group, cols);
+    for (const int64_t size : {scaling.group, weight_.group}) {
       require(size % kHalfChunk == 0 || size == cols, "int8 compute needs groups of half chunks");
     }
     require(codes_.second.kind == Kind::integer || codes_.second.step > 0,
             "int8 compute needs integer weights or an integer table");
     Projection p{};
     p.is_integer = true;
-    p.scaling = {group, float16_scales};
+    p.scaling = scaling;
     p.uses_matrix_unit = kernels_.uses_matrix_unit;
     return p;
   }

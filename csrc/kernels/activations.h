@@ -39,9 +39,12 @@ inline RowPlace place_for_dot_products(const Activations& a, int64_t row, int64_
 }
 
 // Returns the scale that `quantize` gives a group of int8 codes. A scale that float16 cannot hold
-// stays float32.
-FEWBITS_INLINE float int8_scale(float largest, bool float16) {
-  const float exact = largest / 127;
+// stays float32, and a value that is not finite makes it NaN.
+FEWBITS_INLINE float int8_scale(const float* x, int64_t count, bool float16) {
+  int32_t top = 0;
+  for (int64_t i = 0; i < count; ++i) top = max(top, load<int32_t>(x + i) & 0x7FFFFFFF);
+  if (top >= kInfinityBits) return __builtin_nanf("");
+  const float largest = bit_cast<float>(top), exact = largest / 127;
   if (!float16 || !(exact >= 0x1p-22f && exact <= 65504)) return exact;
   if (exact >= 0x1p-14f) {
     const uint32_t bits = bit_cast<uint32_t>(exact);
@@ -82,19 +85,14 @@ FEWBITS_INLINE int32_t quantize_chunk_into(const RowPlace& to, uint64_t col, con
   }
 }
 
-// Quantizes one row, `Cols` columns at a time. A value that is not finite makes its group's scale
-// NaN.
+// Quantizes one row, `Cols` columns at a time.
 template <int Piece, int Cols = kChunk>
 void quantize_row(const float* x, int64_t cols, ActivationScaling scaling, int32_t weight_offset,
                   int64_t span_chunks, const RowPlace to) {
   Span* span = to.spans;
   for (int64_t first = 0; first < cols; first += scaling.group) {
     const int64_t end = min(cols, first + scaling.group);
-    int32_t largest = 0;
-    for (int64_t i = first; i < end; ++i) largest = max(largest, load<int32_t>(x + i) & 0x7FFFFFFF);
-    const float scale = largest >= kInfinityBits
-                            ? __builtin_nanf("")
-                            : int8_scale(bit_cast<float>(largest), scaling.float16_scales);
+    const float scale = int8_scale(x + first, end - first, scaling.float16_scales);
     for (int64_t col = first; col < end; span += to.span_stride) {
       int32_t sum = 0;
       for (int64_t left = span_chunks; left > 0 && col < end; --left, col += Cols) {

@@ -1,8 +1,8 @@
 // Quantizes rows into a KV cache, and dequantizes them.
 #pragma once
 
-#include "kernels/elementwise.h"
-#include "kernels/math.h"
+#include "kernels/activations.h"
+#include "kernels/rotation.h"
 #include "steps.h"
 
 namespace fewbits::FEWBITS_ISA {
@@ -47,7 +47,8 @@ inline void choose_scales(const CacheFormat& f, const float* x, float* best) {
       largest = max(largest, bits << 1 | bits >> 31);
     }
     const bool is_finite = largest >> 1 < uint32_t{kInfinityBits};
-    extremes[g] = is_finite ? bit_cast<float>(largest >> 1 | largest << 31) : __builtin_nanf("");
+    const uint32_t sign = f.is_plain_int8() ? 0 : largest << 31;
+    extremes[g] = is_finite ? bit_cast<float>(largest >> 1 | sign) : __builtin_nanf("");
   });
   for (int r = 0; r < f.divisor_count; ++r) {
     for (int g = 0; g < f.groups; ++g) trial[g] = extremes[g] / f.divisors[r];
@@ -74,13 +75,28 @@ inline void choose_scales(const CacheFormat& f, const float* x, float* best) {
   }
 }
 
+// Applies the format's orthonormal Hadamard transform, which is its own inverse, to a row.
+inline void spread_outliers(const CacheFormat& f, float* x) {
+  if (f.rotation < 2) return;
+  hadamard(x, f.dims, f.rotation);
+  const float gain = 1 / __builtin_sqrtf(float(f.rotation));
+  for (int i = 0, dims = f.dims; i < dims; ++i) x[i] *= gain;
+}
+
 // Quantizes one row into the cache. It overwrites `x` with its Hadamard rotation.
 inline void write_row(const CacheFormat& f, float* x, const CacheRows& rows, int64_t index) {
   alignas(64) float scales[kRun], scaled[kLongestHead];
-  hadamard(x, f.dims, f.rotation);
+  spread_outliers(f, x);
   if (!f.scale && f.element->native == NativeFloat::float32 && !f.element->padding) {
     __builtin_memcpy(rows.codes + index * rows.code_bytes, x, rows.code_bytes);
     return;
+  }
+  if (f.is_plain_int8() && f.dims % kHalfChunk == 0) {
+    const float scale = int8_scale(x, f.dims, false);
+    auto* codes = reinterpret_cast<int8_t*>(rows.codes + index * f.dims);
+    for (int i = 0; i < f.dims; i += kHalfChunk)
+      quantize_chunk<kHalfChunk>(x + i, scale, codes + i);
+    return store(rows.scales + index * sizeof scale, scale);
   }
   if (f.scale) {
     choose_scales(f, x, scales);
@@ -114,6 +130,12 @@ inline const float* read_rows(const CacheFormat& f, const CacheRows& rows, int64
                               float* buffer) {
   const uint8_t* codes = rows.codes + first * rows.code_bytes;
   if (f.element->native == NativeFloat::float32) return reinterpret_cast<const float*>(codes);
+  for (int row = 0; f.is_plain_int8() && row < count; ++row) {
+    const float scale = load<float>(rows.scales + (first + row) * sizeof scale);
+    for (int i = row * f.dims, end = i + f.dims; i < end; i += kLanes)
+      store(buffer + i, to_float(load_signed_bytes(codes + i)) * scale);
+  }
+  if (f.is_plain_int8()) return buffer;
   const int step = max(1, kRun / f.dims);
   for (int row = 0; row < count; row += step, codes += step * rows.code_bytes) {
     const int height = min(step, count - row);

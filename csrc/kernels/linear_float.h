@@ -193,12 +193,12 @@ class FloatKernel {
         round_to_(rounding.weights),
         in_pairs_(rounding.is_all_bfloat16 && has_pair_products()) {}
   FloatKernel(const Projection& p, int64_t rows)
-      : FloatKernel(p.outputs[0].weight->shape.cols, p.float_rows == FloatRows::single ? 1 : rows,
+      : FloatKernel(p.outputs[0].weight->shape.cols, p.row_kind == RowKind::tokens ? 1 : rows,
                     p.rounding) {
     const Weight& w = *p.outputs[0].weight;
     has_group_offsets_ = Strip::has_group_offsets(w);
     in_halves_ = w.group == kHalfChunk && cols_ > kHalfChunk;
-    is_tiled_ = p.float_rows == FloatRows::tiled;
+    is_tiled_ = p.row_kind == RowKind::prompts;
   }
 
   int64_t bytes(int64_t rows) const {

@@ -1,12 +1,10 @@
 // Linear layers with int8 activations: integer sums within a span, float32 across spans.
 #pragma once
 
-#include <new>
-
 #include "kernels/activations.h"
+#include "kernels/byte_readers.h"
+#include "kernels/folding.h"
 #include "kernels/matrix_unit.h"
-#include "kernels/strip.h"
-#include "kernels/trellis.h"
 
 namespace fewbits::FEWBITS_ISA {
 
@@ -17,77 +15,6 @@ constexpr int64_t kMaxSpanChunks = 1024;         // 2^15 columns * 255 * 128 fit
 constexpr int kMinRowsToUnpack = 24;
 // It pays sooner for codes that take long to decode, as when an expert gets only a few rows.
 constexpr int kMinRowsToUnpackSlowCodes = 9;
-
-// A byte reader returns a quad of weights of at most kBits bits, in the form that `Dot` takes. It
-// reads from what `open` makes of the address of one panel's part of a chunk, and the chunk's
-// index.
-template <int CodeBits, int ValueBits>
-struct ByteTraits {
-  static constexpr int kBits = ValueBits, kChunkBytes = CodeBits * kWordStride,
-                       kPanelBytes = sizeof(U32);
-  static constexpr bool kIsInCache = false;
-  using Weights = typename Dot<ValueBits>::Weights;
-  // Without VNNI, a byte has to be split in two.
-  static constexpr bool kIsSlow = sizeof(Weights) > sizeof(U32);
-  static FEWBITS_INLINE const uint8_t* open(const uint8_t* chunk, int64_t) { return chunk; }
-};
-
-template <int Bits>
-struct IntegerBytes : ByteTraits<Bits, Bits> {
-  FEWBITS_INLINE auto read(const uint8_t* chunk, int quad) const {
-    return typename Dot<Bits>::Weights(read_quad<Bits>(chunk, quad));
-  }
-};
-
-template <int Bits, int ValueBits>
-struct TableBytes : ByteTraits<Bits, ValueBits> {
-  explicit TableBytes(const uint8_t* sixteen) : table(sixteen) {}
-  FEWBITS_INLINE auto read(const uint8_t* chunk, int quad) const {
-    return typename Dot<ValueBits>::Weights(table.look_up(read_quad<Bits>(chunk, quad)));
-  }
-  ByteTable table;
-};
-
-template <int Bits>
-struct TrellisBytes : ByteTraits<Bits, kLevelBits> {
-  using Chunk = typename TrellisDecoder<Bits>::Chunk;
-  static constexpr bool kIsSlow = true;
-  explicit TrellisBytes(const Element& e) : decoder(e) {}
-  FEWBITS_INLINE Chunk open(const uint8_t* chunk, int64_t index) const {
-    return decoder.open(chunk, index);
-  }
-  FEWBITS_INLINE auto read(Chunk& chunk, int quad) const {
-    return typename Dot<kLevelBits>::Weights(decoder.read(chunk, quad));
-  }
-  TrellisDecoder<Bits> decoder;
-};
-
-// Reads a strip that has been unpacked once for many rows of activations.
-template <int Bits>
-struct UnpackedBytes {
-  using Weights = typename Dot<Bits>::Weights;
-  static constexpr int kBits = Bits, kPanelBytes = kQuads * sizeof(Weights),
-                       kChunkBytes = kPanels * kPanelBytes;
-  static constexpr bool kIsInCache = true;
-  static FEWBITS_INLINE const uint8_t* open(const uint8_t* chunk, int64_t) { return chunk; }
-  FEWBITS_INLINE const Weights& read(const uint8_t* chunk, int quad) const {
-    return reinterpret_cast<const Weights*>(chunk)[quad];
-  }
-};
-
-template <class Reader>
-__attribute__((noinline)) void unpack_strip(const Reader reader, const uint8_t* codes,
-                                            int64_t chunks, uint8_t* unpacked) {
-  auto* to = reinterpret_cast<typename Reader::Weights*>(unpacked);
-  for (int64_t chunk = 0; chunk < chunks; ++chunk, codes += Reader::kChunkBytes) {
-    FEWBITS_UNROLL for (int p = 0; p < kPanels; ++p) {
-      auto opened = reader.open(codes + p * Reader::kPanelBytes, chunk);
-      FEWBITS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-        new (to++) auto(reader.read(opened, quad));
-      }
-    }
-  }
-}
 
 // A kernel's position along the columns.
 struct SpanCursor {
@@ -135,7 +62,7 @@ FEWBITS_INLINE void add_span(const Reader& reader, const Strip& strip, int first
         at.ahead.next();
       }
       FEWBITS_UNROLL for (int p = 0; p < Panels; ++p) {
-        const auto& weights = reader.read(opened[p], quad);
+        const typename Reader::Weights weights(reader.read(opened[p], quad));
         FEWBITS_UNROLL for (int r = 0; r < Rows; ++r) {
           // `Dot` completes its sum at a chunk's last quad, so each half counts as the second.
           dots[r][p].add(sums[r][p], weights, splat(load<int32_t>(x + r * kChunk + 4 * quad)),
@@ -225,14 +152,6 @@ class IntegerKernel {
     const Weight& w = *p.outputs[0].weight;
     const Element& e = *w.codes.element;
     cols_ = w.shape.cols, chunks_ = ceil_div(cols_, kChunk);
-    in_halves_ = !whole_chunks(w.group, cols_) || !whole_chunks(scaling_.group, cols_);
-    span_ = in_halves_ ? 1 : span_chunks(w.group, scaling_.group, cols_);
-    const int64_t span_cols = in_halves_ ? kHalfChunk : span_ * kChunk;
-    spans_ = ceil_div(cols_, span_cols);
-    group_spans_ = w.group < cols_ ? w.group / span_cols : spans_;
-    octets_ = w.super_scale.data ? ceil_div(w.groups, kOctet) : 0;
-    block_rows = max<int64_t>(8, kIntegerBlockBytes / (chunks_ * kChunk * kRows)) * kRows;
-    block_rows = min(rows, uses_matrix_unit(rows) ? padded_rows(block_rows) : block_rows);
     value_bits_ = e.bits, offset_ = e.is_signed ? 1 << (e.bits - 1) : 0;
     if (e.kind == Kind::trellis) {
       value_bits_ = kLevelBits, offset_ = kLevelOffset;
@@ -241,22 +160,52 @@ class IntegerKernel {
       for (const int8_t value : e.integers) is_small &= value >= -16 && value < 16;
       value_bits_ = is_small ? 5 : 8, offset_ = is_small ? 16 : 128;
     }
+    const bool are_prompts =
+        p.row_kind == RowKind::prompts || (p.row_kind == RowKind::any && rows >= kMinRowsToUnpack);
+    folds_ = are_prompts && can_fold(p);
+    in_halves_ = !whole_chunks(w.group, cols_) || !whole_chunks(scaling_.group, cols_);
+    span_ = in_halves_ ? 1 : span_chunks(w.group, scaling_.group, cols_);
+    const int64_t span_cols = in_halves_ ? kHalfChunk : span_ * kChunk;
+    spans_ = ceil_div(cols_, span_cols);
+    group_spans_ = w.group < cols_ ? w.group / span_cols : spans_;
+    if (folds_) {
+      in_halves_ = false, span_ = kFoldedChunks, spans_ = ceil_div(cols_, kFoldedSpan);
+      group_spans_ = 1, chunks_ = spans_ * span_;
+    }
+    octets_ = w.super_scale.data ? ceil_div(w.groups, kOctet) : 0;
+    // Each block folds the weights anew, which takes as long as multiplying about 24 rows.
+    block_rows = max<int64_t>(8, kIntegerBlockBytes / (chunks_ * kChunk * kRows)) * kRows << folds_;
+    block_rows = min(rows, uses_matrix_unit(rows) ? padded_rows(block_rows) : block_rows);
+  }
+
+  // Tells whether prompts' rows meet folded weights. Those are bytes, so folding pays only where
+  // bytes multiply as fast as narrower codes.
+  static bool can_fold(const Projection& p) {
+    const Weight& w = *p.outputs[0].weight;
+    return Dot<8>::kTakesBytes && p.scaling.may_fold && w.groups > 1 && w.group < kFoldedSpan &&
+           kFoldedSpan % w.group == 0 && w.codes.element->kind != Kind::trellis;
   }
 
   int64_t bytes(int64_t rows) const {
     return code_bytes(rows) + stored_rows(rows) * spans_ * sizeof(Span);
   }
-  int64_t work_bytes() const { return unpacked_bytes() + octets_ * kOctetVectors * sizeof(F32); }
+  int64_t work_bytes() const {
+    return unpacked_bytes() + (octets_ * kOctetVectors + folds_ * spans_ * kPanels) * sizeof(F32);
+  }
 
   void prepare(const float* x, int64_t row, int64_t rows, uint8_t* prepared) const {
-    const int32_t offset = offset_ - (value_bits_ == 8 ? Dot<8>::kWeightBias : 0);
+    const int32_t offset =
+        (folds_ ? kFoldedOffset : offset_) - (folds_ || value_bits_ == 8 ? Dot<8>::kWeightBias : 0);
     const Activations a = activations(prepared, rows);
     if (!uses_matrix_unit(rows)) {
+      const RowPlace to = place_for_dot_products(a, row, rows);
+      if (folds_) return quantize_mixed_row<kChunk>(x, cols_, offset, to);
       const auto quantize = in_halves_ ? quantize_row<kChunk, kHalfChunk> : quantize_row<kChunk>;
-      return quantize(x, cols_, scaling_, offset, span_, place_for_dot_products(a, row, rows));
+      return quantize(x, cols_, scaling_, offset, span_, to);
     }
-    quantize_row<MatrixUnit::kPiece>(x, cols_, scaling_, offset, span_,
-                                     place_for_matrix_unit(a, row));
+    const RowPlace to = place_for_matrix_unit(a, row);
+    folds_ ? quantize_mixed_row<MatrixUnit::kPiece>(x, cols_, offset, to)
+           : quantize_row<MatrixUnit::kPiece>(x, cols_, scaling_, offset, span_, to);
     if (row == rows - 1) clear_padding(a, rows);
   }
 
@@ -301,9 +250,9 @@ class IntegerKernel {
   int64_t block_rows;
 
  private:
-  // A matrix unit multiplies whole chunks, so groups of 16 take the dot products.
   bool uses_matrix_unit(int64_t rows) const {
-    return kMayHaveMatrixUnit && may_use_matrix_unit_ && !in_halves_ && rows >= kMinRowsToUnpack;
+    return kMayHaveMatrixUnit && may_use_matrix_unit_ && !in_halves_ &&
+           span_ >= MatrixUnit::kLeastSpanChunks && rows >= kMinRowsToUnpack;
   }
   // The padding's sums are scaled too, which would be slow if its scales were subnormal.
   void clear_padding(const Activations& a, int64_t rows) const {
@@ -325,7 +274,7 @@ class IntegerKernel {
   template <int Parts, class Reader>
   void multiply_strips(const Linear& job, const Reader& reader, const Activations& a, int64_t begin,
                        int64_t end, float gain, uint8_t* work) const {
-    if (job.rows == 1) {
+    if (job.rows == 1 && !folds_) {
       return for_each_strip_set(*job.weight, begin, end,
                                 [&](const Strip& strip, int64_t stride, auto streams) {
                                   multiply_tile<1, streams.value, Parts>(job, reader, strip, stride,
@@ -335,17 +284,15 @@ class IntegerKernel {
     MatrixUnit unit;
     const bool uses_unit = uses_matrix_unit(job.rows);
     if (uses_unit) unit.acquire(span_);
-    const int64_t tiles = ceil_div(job.rows - 1, kRows);  // without a last one of a single row
+    const int64_t tiles = max<int64_t>(1, ceil_div(job.rows - 1, kRows));  // but a last single row
     const int64_t share = chunks_ * Reader::kChunkBytes / tiles;
     const bool unpacks =
-        job.rows >= (Reader::kIsSlow ? kMinRowsToUnpackSlowCodes : kMinRowsToUnpack);
+        folds_ || job.rows >= (Reader::kIsSlow ? kMinRowsToUnpackSlowCodes : kMinRowsToUnpack);
     const int64_t lead = share * (unpacks ? tiles : tiles - 1);
     for (int64_t index = begin; index < end; ++index) {
       Strip strip(*job.weight, index);
-      if (strip.has_integer_scales()) {
-        F32* scales = reinterpret_cast<F32*>(work + unpacked_bytes());
-        strip.multiply_out_scales(*job.weight, 0, octets_, scales);
-      }
+      F32* scales = reinterpret_cast<F32*>(work + unpacked_bytes());
+      if (strip.has_integer_scales()) strip.multiply_out_scales(*job.weight, 0, octets_, scales);
       // The next strip after the last is another thread's.
       const uint8_t* ahead = strip.codes() + kFarPrefetchBytes + (index + 1 < end ? lead : 0);
       const auto multiply_tiles = [&](auto source) {
@@ -361,19 +308,28 @@ class IntegerKernel {
         multiply_tiles(reader);
         continue;
       }
-      unpack_strip(reader, strip.codes(), chunks_, work);
-      if (uses_unit) {
-        multiply_on_matrix_unit(unit, job, strip, work, group_spans_, a, gain);
-      } else {
+      const auto multiply_unpacked = [&](auto source) {
         strip.read_codes_from(work);
-        multiply_tiles(UnpackedBytes<Reader::kBits>{});
+        if (!uses_unit) return multiply_tiles(source);
+        multiply_on_matrix_unit(unit, job, strip, work, group_spans_, a, gain);
+      };
+      if constexpr (Dot<8>::kTakesBytes && Parts == 1 && Reader::kCanFold) {
+        if (folds_) {
+          scales += octets_ * kOctetVectors;
+          fold_strip(reader, strip, *job.weight, offset_, work, scales);
+          strip.read_scales_from(scales);
+          multiply_unpacked(UnpackedBytes<8>{});
+          continue;
+        }
       }
+      unpack_strip(reader, strip.codes(), chunks_, work);
+      multiply_unpacked(UnpackedBytes<Reader::kBits>{});
     }
     if (uses_unit) unit.release();
   }
 
   ActivationScaling scaling_;
-  bool may_use_matrix_unit_, in_halves_;
+  bool may_use_matrix_unit_, folds_, in_halves_;
   int64_t cols_, chunks_, span_, spans_, group_spans_, octets_;
   int value_bits_, offset_;  // of the unsigned bytes that the weights are read as
 };

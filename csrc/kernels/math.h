@@ -127,23 +127,4 @@ FEWBITS_INLINE void transpose(F32 (&rows)[kLanes]) {
   }
 }
 
-// Applies an orthonormal Hadamard transform, which is its own inverse, to each `size` values.
-inline void hadamard(float* x, int count, int size) {
-  if (size < 2) return;
-  const float gain = 1 / __builtin_sqrtf(float(size));
-  // Every pass combines neighbours and writes sums and differences to separate halves, so all
-  // passes vectorize alike.
-  alignas(64) float next[kRun];
-  for (float* block = x; block < x + count; block += size) {
-    for (int pass = 1; pass < size; pass *= 2) {
-      for (int i = 0; i < size / 2; ++i) {
-        next[i] = block[2 * i] + block[2 * i + 1];
-        next[size / 2 + i] = block[2 * i] - block[2 * i + 1];
-      }
-      const float factor = 2 * pass == size ? gain : 1;
-      for (int i = 0; i < size; ++i) block[i] = next[i] * factor;
-    }
-  }
-}
-
 }  // namespace fewbits::FEWBITS_ISA

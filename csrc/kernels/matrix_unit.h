@@ -6,6 +6,7 @@
 //   kRows             the activation rows in a tile
 //   kPiece            the columns of a row that lie together: [tile][piece][row of tile][kPiece]
 //   kSpansAhead       how many more spans are multiplied before one span's sums are scaled
+//   kLeastSpanChunks  the shortest span on which the unit beats the dot products
 //   acquire, release  enclose one thread's use of the unit
 //   arrange           reorders an unpacked strip in place, for `multiply`
 //   multiply          gives a tile's sums over a range of chunks; it may read on to a piece's end
@@ -23,7 +24,7 @@ constexpr bool kMayHaveMatrixUnit = true;
 #define FEWBITS_MATRIX_TARGET
 constexpr bool kMayHaveMatrixUnit = false;
 struct MatrixUnit {
-  static constexpr int kRows = 1, kPiece = kChunk, kSpansAhead = 0;
+  static constexpr int kRows = 1, kPiece = kChunk, kSpansAhead = 0, kLeastSpanChunks = 1;
   void acquire(int64_t) {}
   void release() const {}
   static void arrange(U32*, int64_t) {}

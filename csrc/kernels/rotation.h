@@ -1,4 +1,5 @@
-// The rotation of a weight's columns, which kernels/storage/transform.py describes.
+// Hadamard's transform, and the rotation of a weight's columns, which kernels/storage/transform.py
+// describes.
 #pragma once
 
 #include "kernels/elementwise.h"
@@ -10,10 +11,10 @@ constexpr int64_t kMaxRotation = 128;
 // Returns the number of columns that are rotated together. `cols` is a multiple of kChunk.
 inline int64_t rotation_size(int64_t cols) { return min(kMaxRotation, cols & -cols); }
 
-// Multiplies each block of a row by Hadamard's matrix.
-inline void hadamard(float* x, int64_t cols) {
-  const int64_t block = rotation_size(cols);
-  for (int64_t col = 0; col < cols; col += kLanes) {
+// Multiplies each `block` values of a row by Hadamard's matrix.
+inline void hadamard(float* x, int64_t cols, int64_t block) {
+  const bool has_vectors = block >= kLanes;
+  for (int64_t col = 0; has_vectors && col < cols; col += kLanes) {
     F32 values = load<F32>(x + col);
     FEWBITS_UNROLL for (int width = 1; width < kLanes; width *= 2) {
       const I32 lane = lane_numbers(), sign = ((lane & width) != 0) & INT32_MIN;
@@ -21,14 +22,16 @@ inline void hadamard(float* x, int64_t cols) {
     }
     store(x + col, values);
   }
-  for (int64_t width = kLanes; width < block; width *= 2) {
+  const auto combine = [&](auto value, int64_t width) FEWBITS_INLINE_LAMBDA {
     for (float* pair = x; pair < x + cols; pair += 2 * width) {
-      for (float* low = pair; low < pair + width; low += kLanes) {
-        const F32 a = load<F32>(low), b = load<F32>(low + width);
+      for (float* low = pair; low < pair + width; low += sizeof value / sizeof(float)) {
+        const auto a = load<decltype(value)>(low), b = load<decltype(value)>(low + width);
         store(low, a + b), store(low + width, a - b);
       }
     }
-  }
+  };
+  for (int64_t width = has_vectors ? kLanes : 1; width < block; width *= 2)
+    has_vectors ? combine(F32{}, width) : combine(0.f, width);
 }
 
 // Returns a row of activations as the weight's stored columns multiply it, in `buffer` if need be.
@@ -48,14 +51,14 @@ inline const float* transformed(const Weight& w, const float* x, float* __restri
     }
     for (int64_t i = 0; i < size; ++i) to[i] *= scale[block * size + i];
   }
-  hadamard(buffer, cols);
+  hadamard(buffer, cols, size);
   return buffer;
 }
 
 // Converts a row of rotated columns to the weight's own. `buffer` has room for a row.
 inline void undo_rotation(const Weight& w, float* __restrict row, float* __restrict buffer) {
   const int64_t cols = w.shape.cols, size = rotation_size(cols), blocks = cols / size;
-  hadamard(row, cols);
+  hadamard(row, cols, size);
   for (int64_t col = 0; col < cols; ++col) buffer[col] = row[col] * w.column_scale[col];
   for (int64_t i = 0; i < size; ++i) {
     for (int64_t block = 0; block < blocks; ++block) *row++ = buffer[block * size + i];

@@ -74,6 +74,11 @@ class Strip {
 
   const uint8_t* codes() const { return codes_; }
   void read_codes_from(const uint8_t* copy) { codes_ = copy; }
+  // Takes scales[group][panel], which have no shifts. The strip must not advance afterwards.
+  void read_scales_from(const F32* scales) {
+    scales_ = reinterpret_cast<const uint8_t*>(scales), zeros_ = nullptr;
+    scale_type_ = NativeFloat::float32;
+  }
 
   // Integer scales and offsets cannot be read until `multiply_out_scales` has been called.
   bool has_integer_scales() const { return has_integer_scales_; }

@@ -16,6 +16,8 @@ class MatrixUnit {
  public:
   // Sums come back through memory, so they are read only once the next span is under way.
   static constexpr int kRows = 16, kPiece = 2 * kChunk, kSpansAhead = 1;
+  // With shorter spans, scaling the sums takes all the time.
+  static constexpr int kLeastSpanChunks = 4;
 
   // The configuration belongs to the thread, and torch's own kernels set theirs on the same
   // threads. So it is loaded for every call, and `release` puts back what was there.

@@ -21,6 +21,7 @@ FEWBITS_INLINE F32 add_pairs(F32 a, F32 b, F32 sum) {
 
 template <int Bits>
 struct Dot {
+  static constexpr bool kTakesBytes = true;
   static constexpr int kRowsWithTwoPanels = 4, kWeightBias = 0;
   using Weights = U32;
   FEWBITS_INLINE void add(I32& sum, Weights weights, I32 activations, int) {

@@ -7,6 +7,7 @@ namespace fewbits::FEWBITS_ISA {
 
 template <int Bits>
 struct Dot {
+  static constexpr bool kTakesBytes = true;
   static constexpr int kRowsWithTwoPanels = 4, kWeightBias = 0;
   using Weights = U32;
   FEWBITS_INLINE void add(I32& sum, Weights weights, I32 activations, int) {

@@ -18,7 +18,7 @@ namespace fewbits::FEWBITS_ISA {
 class MatrixUnit {
  public:
   // With four rows, the integer sums and the float totals all stay in registers.
-  static constexpr int kRows = 4, kPiece = 8, kSpansAhead = 0;
+  static constexpr int kRows = 4, kPiece = 8, kSpansAhead = 0, kLeastSpanChunks = 1;
 
   void acquire(int64_t) {}
   void release() const {}

@@ -17,6 +17,10 @@ FEWBITS_INLINE F32 fma(F32 a, F32 b, F32 c) {
   return F32(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
 }
 
+FEWBITS_INLINE I16 multiply_fractions(I16 a, I16 b) {
+  return I16(vqrdmulhq_s16(int16x8_t(a), int16x8_t(b)));
+}
+
 FEWBITS_INLINE U32 load_bytes(const uint8_t* from) {
   return U32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from))))));
 }
@@ -68,6 +72,7 @@ struct ByteTable {
 // The sdot instruction takes signed weights, so 128 is subtracted from 8-bit codes.
 template <int Bits>
 struct Dot {
+  static constexpr bool kTakesBytes = true;
   static constexpr int kRowsWithTwoPanels = 4, kWeightBias = Bits == 8 ? 128 : 0;
   struct Weights {
     FEWBITS_INLINE explicit Weights(U32 quad)

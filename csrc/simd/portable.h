@@ -13,9 +13,15 @@ namespace fewbits::FEWBITS_ISA {
 
 FEWBITS_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
 
+FEWBITS_INLINE I16 multiply_fractions(I16 a, I16 b) {
+  using Wide = int32_t __attribute__((vector_size(2 * sizeof a)));
+  const Wide products = __builtin_convertvector(a, Wide) * __builtin_convertvector(b, Wide);
+  return __builtin_convertvector((products + 0x4000) >> 15, I16);
+}
+
 template <class T>
 FEWBITS_INLINE U32 load_widened(const uint8_t* from) {
-  U32 wide;
+  U32 wide = {};
   for (int i = 0; i < kLanes; ++i) wide[i] = load<T>(from + i * sizeof(T));
   return wide;
 }
@@ -78,6 +84,7 @@ struct ByteTable {
 
 template <int Bits>
 struct Dot {
+  static constexpr bool kTakesBytes = true;
   static constexpr int kRowsWithTwoPanels = 2, kWeightBias = 0;
   struct Weights {
     FEWBITS_INLINE explicit Weights(U32 quad)

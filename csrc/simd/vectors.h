@@ -3,13 +3,15 @@
 // An instruction set's header adds the operations that C++ operators cannot express. A "quad" is a
 // vector with four one-byte codes in each lane.
 //   fma, gather, load_bytes, load_signed_bytes, load_bfloat16, load_float16   return one vector
+//   multiply_fractions     multiplies 16-bit integers, and rounds the products over 2^15
 //   load_e4m3, load_e5m2   load two vectors; E4M3 values come out divided by 256
 //   FloatTable             looks up a quad of 4-bit codes as four vectors of floats
 //   ByteTable              looks up a quad of 4-bit codes as a quad of bytes
 //   choose_bytes           takes each byte from `set` or `clear`, by the top bit of that of `flags`
 //   Dot<Bits>              adds (unsigned weights - kWeightBias) times signed activations to each
 //                          lane's sum; the sum is complete only after a chunk's last quad,
-//                          and a new one may start at a chunk's middle
+//                          and a new one may start at a chunk's middle. With kTakesBytes, weights
+//                          of 8 bits cost no more than narrower ones, and each sum is complete
 //   kFloatRows             the activation rows whose sums fit in registers, with two panels
 //   kStreams               the strips that are read side by side, as measured: Zen 3 gains a fifth
 //                          from two, Skylake a little, and Zen 4 is fastest with one

@@ -15,6 +15,10 @@ namespace fewbits::FEWBITS_ISA {
 
 FEWBITS_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 
+FEWBITS_INLINE I16 multiply_fractions(I16 a, I16 b) {
+  return I16(_mm256_mulhrs_epi16(__m256i(a), __m256i(b)));
+}
+
 FEWBITS_INLINE U32 load_bytes(const uint8_t* from) {
   return U32(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
 }

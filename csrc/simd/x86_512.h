@@ -21,6 +21,10 @@ namespace fewbits::FEWBITS_ISA {
 
 FEWBITS_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 
+FEWBITS_INLINE I16 multiply_fractions(I16 a, I16 b) {
+  return I16(_mm512_mulhrs_epi16(__m512i(a), __m512i(b)));
+}
+
 FEWBITS_INLINE U32 load_bytes(const uint8_t* from) {
   return U32(_mm512_cvtepu8_epi32(load<__m128i>(from)));
 }

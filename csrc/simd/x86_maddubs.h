@@ -10,6 +10,7 @@ template <int Bits>
 struct Dot {
   static constexpr int kParts = Bits == 8 ? 2 : 1,
                        kQuadsInShorts = Bits > 4 && Bits < 8 ? 128 >> Bits : 8;
+  static constexpr bool kTakesBytes = false;
   static constexpr int kRowsWithTwoPanels = Bits < 8 || kRegisters == 32 ? 4 : 2, kWeightBias = 0;
   struct Weights {
     FEWBITS_INLINE explicit Weights(U32 quad) {

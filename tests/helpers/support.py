@@ -34,6 +34,11 @@ def on_backend(name):
         yield
 
 
+def takes_bytes(isa):
+    """Tells whether these kernels fold weights, and multiply a plain int8 cache in integers."""
+    return isa not in ("avx2", "avx512bw", "reference")
+
+
 def random_codes(format, *shape):
     """Returns a tensor with super-blocks whose codes and integer scales take any value."""
     format, parts = fb.Format(format), {}

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 from architectures import quantized, unfused
-from support import on_backend, relative_error
+from support import on_backend, relative_error, takes_bytes
 from tiny import logits, tiny_model, token_ids
 
 import fewbits as fb
@@ -82,8 +82,10 @@ def test_attention_reads_what_the_cache_holds(native_isa, format, dims):
         cache = fb.KVCache(model.config, format)
         parts = ids[:, :60], ids[:, 60:61], ids[:, 61:]
         results.append(torch.cat([each(part, **{CACHE: cache}).logits for part in parts], 1))
-    # A value on the edge between two codes may go either way.
-    assert relative_error(*results) < 0.1 * relative_error(results[1], logits(model, ids))
+    # A value on the edge between two codes may go either way. Integer products round the queries
+    # and the weights too, which adds less error than the cache has.
+    share = 1 if format == "int8:token" and takes_bytes(native_isa) else 0.1
+    assert relative_error(*results) < share * relative_error(results[1], logits(model, ids))
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])

@@ -289,6 +289,7 @@ void check_trellis(int bits) {
 struct MatrixCase {
   int64_t rows, cols, weight_group, activation_group;
   int threads = 1;
+  bool may_fold = false;
 };
 
 // Checks the matrix unit against the portable kernels, and to the bit against the dot products.
@@ -303,7 +304,7 @@ void check_matrix_unit(const Type& type, const Type* zero, MatrixCase c,
     const Layer layer(k, type, shape, 5, scales);
     Projection p{};
     p.is_integer = true, p.uses_matrix_unit = uses_matrix_unit;
-    p.scaling = {c.activation_group, true};
+    p.scaling = {c.activation_group, true, c.may_fold};
     p.outputs[0].weight = &layer.weight, p.outputs[0].bias = bias.data(), p.count = 1;
     Floats out((c.rows + 16) * shape.rows);  // The extra rows must stay zero.
     k.linear(p, x.data(), c.rows, out.data(), c.threads);
@@ -343,11 +344,29 @@ void check_matrix_unit() {
     for (const int64_t group : {32, 256}) {
       check_matrix_unit(type, scales.zero, {25, 550, scales.group, group}, scales.scale);
     }
+    check_matrix_unit(type, scales.zero, {25, 550, scales.group, 32, 1, true}, scales.scale);
   });
 }
 
+// Checks a folded product, unless these kernels do not fold.
+void check_folding(const Type& type, Scales scales) {
+  const Shape shape{75, 300};
+  const Floats x = noise(27 * shape.cols, 1, 4);
+  const auto product = [&](const Kernels& k, bool may_fold) {
+    const Layer layer(k, type, shape, 5, scales);
+    Floats out(27 * shape.rows);
+    k.linear({{}, true, {32, true, may_fold}, {}, {{&layer.weight, nullptr, 0, {}}}, 1}, x.data(),
+             27, out.data(), 1);
+    return out;
+  };
+  const Floats actual = product(checked::kernels, true);
+  const bool folds = actual != product(checked::kernels, false);
+  compare_values("folding " + name_of(type, scales), 1e-5, product(portable::kernels, folds),
+                 actual);
+}
+
 // Checks a whole decoder layer with a KV cache of this type: a prefill, and then one decode step.
-void check_decoder(const Type& type) {
+void check_decoder(const Type& type, bool is_plain_int8 = false) {
   constexpr int heads = 6, kv_heads = 2, dims = 48, width = 64, inner = 100, capacity = 61,
                 experts = 3;
   const Type int8{"int8", integer_element(8, true), 128};
@@ -356,82 +375,88 @@ void check_decoder(const Type& type) {
   const Norm norm{Norm::Kind::rms, gains.data(), nullptr, 1e-5f, 0};
   const Norm layer_norm{Norm::Kind::layer, gains.data(), gains.data(), 1e-5f, 0.5f};
   const bool is_scaled = type.element.bits <= 8;
-  const CacheFormat format{&type.element,
-                           is_scaled ? &kFloat16 : nullptr,
-                           dims,
-                           32,
-                           2,
-                           16,
-                           {-type.size, -0.9f * type.size},
-                           2};
-  compare("a decoder with a cache of " + type.name, 2e-3, [&](const Kernels& k) {
-    const Layer qkv(k, int8, {(heads + 2 * kv_heads) * dims, width}, 1),
-        o(k, int8, {width, heads * dims}, 2);
-    const Layer gate(k, int8, {inner, width}, 3), up(k, int8, {inner, width}, 4),
-        down(k, int8, {width, inner}, 5);
-    const Layer gate_up(k, int8, {experts * 2 * 48, width}, 6),
-        stack(k, int8, {experts * width, 48}, 7);
-    std::vector<Step> steps;
-    std::list<Project> projections;
-    const auto product = [](const Layer& layer, Norm n, Epilogue epilogue) {
-      return Projection{n, false, {}, {}, {{&layer.weight, nullptr, 0, epilogue}}, 1, false};
-    };
-    const auto project = [&](int from, int to, Norm n, const Layer& layer, Epilogue epilogue) {
-      projections.push_back({from, to, product(layer, n, epilogue)});
-      steps.push_back({Step::Kind::Project, &projections.back()});
-    };
-    const Epilogue added{Epilogue::Kind::add, Activation::none, 0.5f};
-    project(0, 1, norm, qkv, {});
-    Attend a{};
-    steps.push_back({Step::Kind::Attend, &a});
-    a.queries = {1, 0, dims}, a.keys = {1, heads * dims, dims};
-    a.values = {1, (heads + kv_heads) * dims, dims}, a.output = 2;
-    a.heads = heads, a.kv_heads = kv_heads, a.dims = dims, a.scale = 0.15f;
-    a.query_norm = a.key_norm = norm, a.is_rotary = a.is_causal = true;
-    a.window = 50, a.soft_cap = 3, a.sinks = gains.data();
-    project(2, 0, {}, o, added);
-    project(0, 3, layer_norm, gate, {Epilogue::Kind::store, Activation::gelu, 1});
-    project(0, 3, norm, up, {Epilogue::Kind::gate, Activation::silu, 1});
-    project(3, 0, {}, down, added);
-    const Elementwise gelu{{0}, {},      {4},  1, width, false, layer_norm, Activation::gelu_tanh,
-                           1,   nullptr, false};
-    const Dense logits{4, {5}, experts, router.data(), nullptr, 1, false};
-    // Every expert is chosen, so that a rounding error cannot change the choice.
-    const Routing routing{experts, experts, Routing::Scores::softmax, true, nullptr, 1, 1,
-                          1,       nullptr};
-    const Experts mixture{
-        4, 5, 0,    routing, product(gate_up, {}, {}), product(stack, {}, {}), Activation::silu,
-        0, 0, true, true};
-    steps.insert(steps.end(), {{Step::Kind::Elementwise, &gelu},
-                               {Step::Kind::Dense, &logits},
-                               {Step::Kind::Experts, &mixture}});
+  CacheFormat format{&type.element,
+                     is_scaled ? &kFloat16 : nullptr,
+                     dims,
+                     32,
+                     2,
+                     16,
+                     {-type.size, -0.9f * type.size},
+                     2};
+  const Element float32 = float_type(8, 23, Top::infinity, NativeFloat::float32);
+  if (is_plain_int8) format = {&type.element, &float32, dims, dims, 1, 16, {127}, 1};
+  // Kernels without int8 instructions multiply such a cache in floats.
+  compare(
+      "a decoder with a cache of " + type.name, is_plain_int8 ? 1e-2 : 2e-3, [&](const Kernels& k) {
+        const Layer qkv(k, int8, {(heads + 2 * kv_heads) * dims, width}, 1),
+            o(k, int8, {width, heads * dims}, 2);
+        const Layer gate(k, int8, {inner, width}, 3), up(k, int8, {inner, width}, 4),
+            down(k, int8, {width, inner}, 5);
+        const Layer gate_up(k, int8, {experts * 2 * 48, width}, 6),
+            stack(k, int8, {experts * width, 48}, 7);
+        std::vector<Step> steps;
+        std::list<Project> projections;
+        const auto product = [](const Layer& layer, Norm n, Epilogue epilogue) {
+          return Projection{n, false, {}, {}, {{&layer.weight, nullptr, 0, epilogue}}, 1, false};
+        };
+        const auto project = [&](int from, int to, Norm n, const Layer& layer, Epilogue epilogue) {
+          projections.push_back({from, to, product(layer, n, epilogue)});
+          steps.push_back({Step::Kind::Project, &projections.back()});
+        };
+        const Epilogue added{Epilogue::Kind::add, Activation::none, 0.5f};
+        project(0, 1, norm, qkv, {});
+        Attend a{};
+        steps.push_back({Step::Kind::Attend, &a});
+        a.queries = {1, 0, dims}, a.keys = {1, heads * dims, dims};
+        a.values = {1, (heads + kv_heads) * dims, dims}, a.output = 2;
+        a.heads = heads, a.kv_heads = kv_heads, a.dims = dims, a.scale = 0.15f;
+        a.query_norm = a.key_norm = norm, a.is_rotary = a.is_causal = true;
+        a.window = 50, a.soft_cap = 3, a.sinks = gains.data();
+        project(2, 0, {}, o, added);
+        project(0, 3, layer_norm, gate, {Epilogue::Kind::store, Activation::gelu, 1});
+        project(0, 3, norm, up, {Epilogue::Kind::gate, Activation::silu, 1});
+        project(3, 0, {}, down, added);
+        const Elementwise gelu{
+            {0}, {}, {4}, 1, width, false, layer_norm, Activation::gelu_tanh, 1, nullptr, false};
+        const Dense logits{4, {5}, experts, router.data(), nullptr, 1, false};
+        // Every expert is chosen, so that a rounding error cannot change the choice.
+        const Routing routing{experts, experts, Routing::Scores::softmax, true, nullptr, 1, 1,
+                              1,       nullptr};
+        const Experts mixture{
+            4, 5, 0,    routing, product(gate_up, {}, {}), product(stack, {}, {}), Activation::silu,
+            0, 0, true, true};
+        steps.insert(steps.end(), {{Step::Kind::Elementwise, &gelu},
+                                   {Step::Kind::Dense, &logits},
+                                   {Step::Kind::Experts, &mixture}});
 
-    Bytes codes(2 * kv_heads * capacity * dims * 4), scales(codes.size()), mask(capacity, 1);
-    mask[0] = mask[40] = 0;
-    const Page page{format, codes.data(), scales.data(), 1, kv_heads, capacity, true},
-        *pages = &page;
-    const PageTable table{&pages, 0, true};
-    const Place place{0, 0};
-    const std::vector<int32_t> span_of_row(capacity);
-    Floats hidden = noise(capacity * width, 1, 8);
-    const int64_t widths[] = {width, qkv.weight.shape.rows, heads * dims, inner, width, experts};
-    for (const auto& [past, tokens] : {std::pair(0, capacity - 1), std::pair(capacity - 1, 1)}) {
-      const int64_t length = past + tokens;
-      const Context context{&length,
-                            {mask.data(), 0, 0, length, false},
-                            {},
-                            {&turns[past], &turns[past + 1], tokens, 1, 20},
-                            nullptr};
-      const Span span{0, tokens, 0, 0};
-      const int decodes = tokens == 1;
-      float* const buffers[6] = {&hidden[past * width]};
-      k.run_program({steps.data(), int(steps.size()), widths, 6},
-                    {&span, span_of_row.data(), 1, tokens, decodes, decodes, true, buffers, &table,
-                     &place, &context, nullptr},
-                    1);
-    }
-    return hidden;
-  });
+        Bytes codes(2 * kv_heads * capacity * dims * 4), scales(codes.size()), mask(capacity, 1);
+        mask[0] = mask[40] = 0;
+        const Page page{format, codes.data(), scales.data(), 1, kv_heads, capacity, true},
+            *pages = &page;
+        const PageTable table{&pages, 0, true};
+        const Place place{0, 0};
+        const std::vector<int32_t> span_of_row(capacity);
+        Floats hidden = noise(capacity * width, 1, 8);
+        const int64_t widths[] = {width,  qkv.weight.shape.rows, heads * dims, inner, width,
+                                  experts};
+        for (const auto& [past, tokens] :
+             {std::pair(0, capacity - 1), std::pair(capacity - 1, 1)}) {
+          const int64_t length = past + tokens;
+          const Context context{&length,
+                                {mask.data(), 0, 0, length, false},
+                                {},
+                                {&turns[past], &turns[past + 1], tokens, 1, 20},
+                                nullptr};
+          const Span span{0, tokens, 0, 0};
+          const int decodes = tokens == 1;
+          float* const buffers[6] = {&hidden[past * width]};
+          k.run_program({steps.data(), int(steps.size()), widths, 6},
+                        {&span, span_of_row.data(), 1, tokens, decodes, decodes, true, buffers,
+                         &table, &place, &context, nullptr},
+                        1);
+        }
+        return hidden;
+      });
 }
 
 // Checks a convolution and a scan: a prompt that ends in three guesses, and a pass that keeps two.
@@ -535,7 +560,8 @@ int main(int count, char** arguments) {
     for (const Type& type : every_type())
       check_codes(type), check_linear(type, {}), check_decoder(type);
     for (const Type& type : every_type()) check_linear(type, {16});
-    for_each_scaling(check_linear);
+    for_each_scaling(check_linear), for_each_scaling(check_folding);
+    check_decoder(integers(8, true), /*is_plain_int8=*/true);
     for (int bits = 2; bits <= 5; ++bits) check_trellis(bits);
     check_recurrence(false), check_recurrence(true);
     check_accumulators();

@@ -63,9 +63,8 @@ inline void reserve(const Dense&, const Pass&, Workspace& workspace) {
 }
 
 inline void run(const Dense& d, const Pass& pass, Team& team, Memory memory) {
-  pass.for_each_part(false, [&](Buffers part, FloatRows rows) {
-    const bool are_few =
-        rows == FloatRows::single || (rows == FloatRows::fastest && part.rows < 16);
+  pass.for_each_part(false, [&](Buffers part, RowKind rows) {
+    const bool are_few = rows == RowKind::tokens || (rows == RowKind::any && part.rows < 16);
     if (are_few && part.widths[d.input] >= kLeastDotCols) return dense_by_dots(d, part, team);
     dense_by_tiles(d, part, team, memory);
   });

@@ -13,7 +13,7 @@ constexpr int64_t kExpertRows = 96;   // the tokens that share one reading of an
 
 class ExpertsKernel {
  public:
-  ExpertsKernel(const Experts& experts, const Buffers& buffers, FloatRows float_rows)
+  ExpertsKernel(const Experts& experts, const Buffers& buffers, RowKind row_kind)
       : e_(experts),
         buffers_(buffers),
         count_(experts.routing.experts),
@@ -23,7 +23,7 @@ class ExpertsKernel {
         routed_rows_(min(buffers.rows, kRoutedRows)),
         expert_rows_(min(buffers.rows, kExpertRows)),
         prepared_bytes_(prepared_bytes(experts.gate_up)) {
-    e_.gate_up.float_rows = e_.down.float_rows = float_rows;
+    e_.gate_up.row_kind = e_.down.row_kind = row_kind;
     FEWBITS_ISA::reserve(e_.gate_up, expert_rows_, products_);
     FEWBITS_ISA::reserve(e_.down, expert_rows_, products_);
     products_.include(0, 3 * count_ * sizeof(float));
@@ -177,13 +177,13 @@ class ExpertsKernel {
 };
 
 inline void reserve(const Experts& e, const Pass& pass, Workspace& workspace) {
-  pass.for_each_part(e.gate_up.is_integer && e.down.is_integer, [&](Buffers part, FloatRows rows) {
+  pass.for_each_part(e.gate_up.is_integer && e.down.is_integer, [&](Buffers part, RowKind rows) {
     ExpertsKernel(e, part, rows).reserve(workspace);
   });
 }
 
 inline void run(const Experts& e, const Pass& pass, Team& team, Memory memory) {
-  pass.for_each_part(e.gate_up.is_integer && e.down.is_integer, [&](Buffers part, FloatRows rows) {
+  pass.for_each_part(e.gate_up.is_integer && e.down.is_integer, [&](Buffers part, RowKind rows) {
     ExpertsKernel(e, part, rows).run(team, memory);
   });
 }

@@ -22,15 +22,15 @@ struct Buffers {
 };
 
 struct Pass {
-  // Calls body(rows, the float kernel for them) on parts that cover the pass. It is one part if
-  // the products are integer sums, which never depend on their batch.
+  // Calls body(rows, their kind) on parts that cover the pass. It is one part if the products are
+  // plain integer sums, which never depend on their batch.
   template <class Body>
-  void for_each_part(bool is_integer, const Body& body) const {
-    if (is_integer || !batch.is_batch_invariant) return body(buffers, FloatRows::fastest);
+  void for_each_part(bool is_integer, const Body& body, bool folds = false) const {
+    if (!folds && (is_integer || !batch.is_batch_invariant)) return body(buffers, RowKind::any);
     const int64_t cut = batch.decode_rows;
-    if (cut > 0) body({buffers.data, buffers.widths, 0, cut}, FloatRows::single);
+    if (cut > 0) body({buffers.data, buffers.widths, 0, cut}, RowKind::tokens);
     if (cut < batch.rows)
-      body({buffers.data, buffers.widths, cut, batch.rows - cut}, FloatRows::tiled);
+      body({buffers.data, buffers.widths, cut, batch.rows - cut}, RowKind::prompts);
   }
   const ForwardPass& batch;
   Buffers buffers;

@@ -21,8 +21,8 @@ inline void reserve(const ProjectHeads& step, const Pass& pass, Workspace& works
 inline void run(const ProjectHeads& step, const Pass& pass, Team& team, Memory memory) {
   const Memory own{memory.own + pad_to_cache_lines(products_of(step, pass).own_bytes), memory.own};
   Projection p = step.projection;
-  pass.for_each_part(p.is_integer, [&](Buffers part, FloatRows rows) {
-    p.float_rows = rows;
+  pass.for_each_part(p.is_integer, [&](Buffers part, RowKind rows) {
+    p.row_kind = rows;
     share_evenly(team, step.heads, [&](int64_t head) {
       const InputRows x{part.piece(step.x, 0, head), nullptr, part.widths[step.x.buffer]};
       as_team(1, [&](Team& alone) {

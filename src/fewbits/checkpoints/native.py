@@ -43,7 +43,8 @@ def flatten(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor
                 raise InputError(f"{key!r} is the name of a part of {name!r}; rename one of them")
             plain[key] = values
     listed = json.dumps(descriptions, separators=(",", ":"))
-    version = version_for(as_format(each["format"]) for each in descriptions.values())
+    named = (each.get(key) for each in descriptions.values() for key in ("format", "compute"))
+    version = version_for(map(as_format, filter(None, named)))
     return plain, {"format": "pt", VERSION_KEY: str(version), TENSORS_KEY: listed, **UNSEALED}
 
 

@@ -21,9 +21,9 @@ from fewbits.utils.files import is_taken
 # The kinds of file that can be written, and the best recipe that each holds.
 KINDS = {
     "fewbits": Recipe("iq4:g32"),
-    "gguf": Recipe("iq4:g32"),
-    "compressed-tensors": Recipe("int4:g32", embeddings=None, compute=None),
-    "float": Recipe("iq4:g32", compute=None),
+    "gguf": Recipe("iq4:g32", kv_cache=None),
+    "compressed-tensors": Recipe("int4:g32", embeddings=None, compute=None, kv_cache=None),
+    "float": Recipe("iq4:g32", compute=None, kv_cache=None),
 }
 # The weights of a model that writes no text. Such a model has none of its own to calibrate on, and
 # an embedding must stay close to those already in an index. At 6 bits, MiniLM barely keeps a mean
@@ -75,7 +75,11 @@ Activations = Annotated[
 ]
 KvCache = Annotated[
     str | None,
-    Option(metavar="FORMAT", help="The format of the KV cache: bf16, fp16, fp8, int8 or int4."),
+    Option(
+        metavar="FORMAT",
+        help="The format of the KV cache, such as fp32, fp16, int8 or int4. Default: auto, which "
+        "is the fastest that adds little to the weights' loss.",
+    ),
 ]
 Method = Annotated[str, Option(metavar="|".join(METHODS), help="How weights are rounded.")]
 BestMethod = Annotated[

@@ -168,8 +168,7 @@ class LossEvaluator:
             ours, theirs = own_task.read(output, batch), self._task.read(expected, batch)
             return [*zip(ours, theirs, strict=False)]
 
-        recipe = getattr(getattr(config, "quantization_config", None), "recipe", {})
-        options = {} if recipe.get("kv_cache", "none") == "none" else {"use_cache": True}
+        options = {"use_cache": True} if config is not None and _has_narrow_cache(model) else {}
         generates = hasattr(model, "can_generate") and model.can_generate()
         predicts_next = config is None or (generates and not config.is_encoder_decoder)
         has_kl = gives_probabilities(model)
@@ -246,6 +245,13 @@ def _in_float32(model: nn.Module) -> nn.Module:
     if all(isinstance(p, Tensor) or p.dtype not in narrow for p in model.parameters()):
         return model
     return copy.deepcopy(model).to(torch.float32)
+
+
+def _has_narrow_cache(model: Any) -> bool:
+    from fewbits.inference.kv_cache import cache_format_of  # which loads transformers
+    from fewbits.inference.runners import without_peft
+
+    return cache_format_of(without_peft(model)) is not None
 
 
 def _score(

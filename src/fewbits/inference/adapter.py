@@ -180,7 +180,7 @@ def describe_path(model: Any) -> str:
     with torch.no_grad():
         each = [*map(fused_layers, _bodies(model))]
     paths = [unfused(f) if isinstance(f, str) else f.coverage.describe() for f in each]
-    return _summary(paths, cache_format_of(model))
+    return _summary(paths, formats.usual if (formats := cache_format_of(model)) else None)
 
 
 def _summary(paths: list[str], cache_format: Format | None) -> str:

@@ -1,7 +1,8 @@
 """A transformers cache that holds keys and values in a narrow format."""
 
 import inspect
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,6 +20,25 @@ from fewbits.runtime.steps import HEAD_STEP
 
 # transformers is renaming this argument, and takes both names meanwhile.
 CACHE = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
+
+
+class CacheFormats(NamedTuple):
+    """The formats of the caches that a model makes."""
+
+    usual: Format
+    wider: Mapping[int, Format] = {}  # by layer, for those whose keys have large outliers
+    is_automatic: bool = False  # whether fewbits chose them, and so gives way to floats at need
+
+    def layer(self, index: int, like: Any = None) -> PackedLayer:
+        """Returns an empty layer, with the window of one of transformers' own."""
+        layer = PackedLayer.replacing(like, self.wider.get(index, self.usual))
+        layer.is_automatic = self.is_automatic
+        return layer
+
+    def __str__(self) -> str:
+        wider = " or ".join(dict.fromkeys(map(str, self.wider.values())))
+        others = f", but {wider} in {len(self.wider)} of its layers" if wider else ""
+        return str(self.usual).replace("channel", "token") + others
 
 
 class KVCache(DynamicCache):
@@ -44,11 +64,13 @@ class KVCache(DynamicCache):
         return f"fewbits.KVCache(format={str(self.format)!r}, tokens={self.get_seq_length()})"
 
 
-def new_cache(config: Any, format: object) -> KVCache:
+def new_cache(config: Any, formats: object) -> KVCache:
     """Returns the cache that a model makes for itself, whose sliding layers keep only a window."""
+    if not isinstance(formats, CacheFormats):
+        formats = CacheFormats(as_cache_format(formats))
     cache = object.__new__(KVCache)
-    cache.format = as_cache_format(format)
-    Cache.__init__(cache, layers=_packed(DynamicCache(config=config).layers, cache.format))
+    cache.format = formats.usual
+    Cache.__init__(cache, layers=_packed(DynamicCache(config=config).layers, formats))
     return cache
 
 
@@ -64,28 +86,32 @@ def cache_layers(config: Any) -> list[Any]:
 
 def croppable_cache(model: Any) -> KVCache | None:
     """Returns an empty cache in the model's format that can be cut to any length, or None."""
-    format = cache_format_of(model) or model.dtype
     try:
-        cache = KVCache(model.config, format)
+        cache = KVCache(model.config, model.dtype)
     except InputError:
         return None
+    if formats := cache_format_of(model):
+        cache.format = formats.usual
+        cache.layers = [
+            formats.layer(i) if type(x) is PackedLayer else x for i, x in enumerate(cache.layers)
+        ]
     return cache if all(type(x) is PackedLayer for x in cache.layers) else None
 
 
-def _packed(layers: list[Any], format: Format) -> list[Any]:
-    return [PackedLayer.replacing(x, format) if type(x) in ATTENTION_LAYERS else x for x in layers]
+def _packed(layers: list[Any], formats: CacheFormats) -> list[Any]:
+    return [formats.layer(i, x) if type(x) in ATTENTION_LAYERS else x for i, x in enumerate(layers)]
 
 
-def adopt(cache: Any, layers: int, format: Format) -> None:
+def adopt(cache: Any, layers: int, formats: CacheFormats) -> None:
     """Gives packed layers to an empty cache of transformers' usual kind, as `generate` makes."""
     if type(cache) is not DynamicCache or cache.offloading:
         return
     attention: list[Any] = [layer for layer in cache.layers if type(layer) in ATTENTION_LAYERS]
     if not cache.layers:
-        cache.layers = [PackedLayer(format) for _ in range(layers)]
+        cache.layers = [*map(formats.layer, range(layers))]
         cache.layer_class_to_replicate = None
     elif attention and not any(layer.get_seq_length() for layer in attention):
-        cache.layers = _packed(cache.layers, format)
+        cache.layers = _packed(cache.layers, formats)
 
 
 def repack(cache: Any, attention: str | None) -> None:
@@ -111,36 +137,48 @@ def given_cache(arguments: dict[str, Any]) -> Any:
     return arguments.get("past_key_values") if cache is None else cache
 
 
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+
+
 class CacheHook:
     """Runs before a model's body, so that the model's own cache is in the recipe's format."""
 
-    def __init__(self, format: Format, layers: int) -> None:
-        self.format, self.layers = format, layers
+    def __init__(self, formats: CacheFormats, layers: int) -> None:
+        self.formats, self.layers = formats, layers
+
+    def applies(self, body: Any) -> bool:
+        """An automatic format is only for float32 on a CPU, which the model may have left."""
+        weight = body.get_input_embeddings().weight if self.formats.is_automatic else None
+        return weight is None or (weight.is_cpu and weight.dtype == torch.float32)
 
     def __call__(self, body: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        is_training = body.training and torch.is_grad_enabled()
+        if self.formats.is_automatic and (is_training or _is_traced() or not self.applies(body)):
+            return None
         if len(args) > 1:
             names = inspect.signature(body.forward).parameters
             args, kwargs = (), dict(zip(names, args, strict=False)) | kwargs
         cache, wanted = given_cache(kwargs), kwargs.get("use_cache")
         if cache is not None:
-            adopt(cache, self.layers, self.format)
+            adopt(cache, self.layers, self.formats)
         elif getattr(text_config(body), "use_cache", True) if wanted is None else wanted:
             kwargs = {k: v for k, v in kwargs.items() if k != "past_key_values"}
-            kwargs[CACHE] = new_cache(body.config, self.format)
+            kwargs[CACHE] = new_cache(body.config, self.formats)
         return args, kwargs
 
 
-def set_cache_format(model: Any, format: Format | None) -> None:
-    """Makes the model cache keys and values in `format`, or in its own dtype if that is None."""
+def set_cache_format(model: Any, formats: CacheFormats | None) -> None:
+    """Makes the model cache keys and values in `formats`, or in its own dtype if that is None."""
     body = model.base_model
     remove_pre_hooks(body, CacheHook)
-    if format is not None:
-        hook = CacheHook(format, len(cache_layers(model.config)))
+    if formats is not None:
+        hook = CacheHook(formats, len(cache_layers(model.config)))
         body.register_forward_pre_hook(hook, with_kwargs=True)
 
 
-def cache_format_of(model: Any) -> Format | None:
-    """Returns the format that `set_cache_format` gave the model, if any."""
+def cache_format_of(model: Any) -> CacheFormats | None:
+    """Returns the formats that `set_cache_format` gave the model, if any apply."""
     body = getattr(model, "base_model", None)
     hooks = pre_hook_table(body).values() if isinstance(body, nn.Module) else ()
-    return next((hook.format for hook in hooks if isinstance(hook, CacheHook)), None)
+    return next((x.formats for x in hooks if isinstance(x, CacheHook) and x.applies(body)), None)

@@ -49,6 +49,7 @@ class PackedLayer(CacheLayerMixin):
     is_croppable = True
     codec: CacheCodec
     joined = 0
+    is_automatic = False  # whether it turns to float32 when a user asks for its keys or values
 
     def __init__(self, format: Format, sliding_window: int | None = None) -> None:
         self.format, self.sliding_window = format, sliding_window
@@ -76,7 +77,20 @@ class PackedLayer(CacheLayerMixin):
         """Whether it holds just what transformers' own layer would, and so can be edited alike."""
         return self.format == FLOAT32 and not self.is_sliding
 
+    def _open_for_edits(self) -> None:
+        """A user who chose no format must be able to write to the tensors that a cache shows."""
+        if self.is_automatic and not (
+            self._is_plain or self.is_sliding or packed_attention.IN_MODEL.get()
+        ):
+            self.format = FLOAT32
+            if self.stored is not None:
+                with torch.inference_mode(False):
+                    rows = self.codec.decode(*self.stored)
+                    self.codec = cache_codec(FLOAT32, self.codec.dims)
+                    self._hold(self.codec.encode(rows))
+
     def _get(self, which: int) -> torch.Tensor | None:
+        self._open_for_edits()
         if self.stored is None:
             return None
         if self._is_plain and not self.joined:
@@ -85,6 +99,7 @@ class PackedLayer(CacheLayerMixin):
 
     def _set(self, name: str, value: torch.Tensor | None) -> None:
         """Turns this layer into one of transformers' own, which takes any tensor."""
+        self._open_for_edits()
         if not self._is_plain:
             raise AttributeError(
                 "a packed layer's keys and values cannot be assigned; use the cache's crop and "

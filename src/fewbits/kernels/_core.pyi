@@ -505,6 +505,7 @@ class TiledWeight:
         out: Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu"}],
         group: int,
         float16_scales: bool,
+        may_fold: bool,
         threads: int,
     ) -> None: ...
 
@@ -620,7 +621,7 @@ class Program:
                 float,
             ]
         ],
-        int8: tuple[int, bool] | None,
+        int8: tuple[int, bool, bool] | None,
     ) -> None: ...
     def dense(
         self,
@@ -720,7 +721,7 @@ class Program:
             TiledWeight,
             Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
             | None,
-            tuple[int, bool] | None,
+            tuple[int, bool, bool] | None,
         ],
     ) -> None: ...
     def convolve(
@@ -780,13 +781,13 @@ class Program:
             TiledWeight,
             Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
             | None,
-            tuple[int, bool] | None,
+            tuple[int, bool, bool] | None,
         ],
         down: tuple[
             TiledWeight,
             Annotated[NDArray[numpy.float32], {"order": "C", "device": "cpu", "writable": False}]
             | None,
-            tuple[int, bool] | None,
+            tuple[int, bool, bool] | None,
         ],
         activation: Activation,
         limit: float,

@@ -30,11 +30,18 @@ class CacheRows:
         return 0 if isinstance(self.format.dtype, FloatDType) else self.dims & -self.dims
 
     @cached_property
+    def is_plain_int8(self) -> bool:
+        """Whether a row is int8 under one positive scale, which attention multiplies fastest."""
+        return self.format == Format("int8:token")
+
+    @cached_property
     def extreme_codes(self) -> tuple[float, ...]:
         """The code values that a group's extreme is mapped to, one for each candidate scale."""
         dtype = self.format.dtype
         if not isinstance(dtype, IntDType):
             return (max(dtype.max, dtype.min, key=abs),)
+        if self.is_plain_int8:
+            return (dtype.max,)
         # A coarse grid gains more from a search, and from clipping, than a fine one does.
         overshoots = (0, -0.5, -1) if dtype.bits > 5 else (0, 0.3, -0.3, 0.6, -0.6, 1, -1, -1.4)
         return tuple(

@@ -236,12 +236,17 @@ class TiledWeight:
         return out
 
     def linear_int8(
-        self, x: torch.Tensor, bias: torch.Tensor | None, group: int, float16_scales: bool
+        self,
+        x: torch.Tensor,
+        bias: torch.Tensor | None,
+        group: int,
+        float16_scales: bool,
+        may_fold: bool,
     ) -> torch.Tensor:
         """Returns x @ weight.T + bias, with `x` quantized to int8 in groups of `group`."""
         out = x.new_empty((*x.shape[:-1], self._rows))
         arrays = array_of(x), array_of(bias), to_dlpack(out)
-        self.handle.linear_int8(*arrays, group, float16_scales, torch.get_num_threads())
+        self.handle.linear_int8(*arrays, group, float16_scales, may_fold, torch.get_num_threads())
         return out
 
 

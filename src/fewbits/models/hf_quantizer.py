@@ -74,7 +74,9 @@ class FewbitsConfig(QuantizationConfigMixin):
         self.quant_method = METHOD  # type: ignore[assignment]
         parsed = as_recipe(_parsed(recipe) if isinstance(recipe, dict) else recipe)
         formats = parsed.weights, parsed.embeddings, *parsed.overrides.values()
-        self.format_version, settings = version_for(formats), parsed.to_dict()
+        compute, settings = parsed.compute, parsed.to_dict()
+        version = version_for([*formats, None if isinstance(compute, str) else compute])
+        self.format_version = max(version, 3) if parsed.kv_cache == "auto" else version
         # The overrides are a list of pairs, since their order matters and config.json sorts keys.
         overrides = [*map(list, settings["overrides"].items())]
         self.recipe: dict[str, Any] = settings | {"overrides": overrides}
@@ -226,7 +228,7 @@ def _hold_place(model: nn.Module, name: str, weight: Tensor) -> None:
 
 
 def _make_ready(model: Any) -> None:
-    prepare_for_inference(model, recipe_of(model.hf_quantizer.quantization_config).kv_cache)
+    prepare_for_inference(model, recipe_of(model.hf_quantizer.quantization_config))
     support_adapters(model)
     remember_origin(model)
     allow_casts_and_plain_saving(model)

@@ -17,6 +17,7 @@ from fewbits.checkpoints.tokenizers import find_file
 from fewbits.contents.listing import Listing, wrong_shape
 from fewbits.errors import InputError
 from fewbits.gguf.model.config import config_of
+from fewbits.inference.cache_choice import formats_for
 from fewbits.inference.kv_cache import set_cache_format
 from fewbits.kernels.base.memory import contiguous_allocations
 from fewbits.models import foreign
@@ -66,10 +67,13 @@ def load_model(
         _change_compute(model, recipe, target)
     if kv_cache is not None:
         require_cache(model)
-        set_cache_format(model, cache_format)
-        if is_quantized(config):
-            saved = model.config.quantization_config
-            saved.recipe = FewbitsConfig(replace(recipe_of(saved), kv_cache=cache_format)).recipe
+    if (recipe or kv_cache is not None) and model.can_generate():
+        saved = model.config.quantization_config if is_quantized(config) else None
+        changed = recipe_of(saved) if saved else Recipe(None, None)
+        changed = changed if kv_cache is None else replace(changed, kv_cache=cache_format)
+        set_cache_format(model, formats_for(model, changed))
+        if saved:
+            vars(saved).update(vars(FewbitsConfig(changed, saved.method)))
     return model if target.type == "cpu" else model.to(target)
 
 

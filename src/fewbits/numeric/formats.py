@@ -27,7 +27,7 @@ SUPER_BLOCK = 256  # the columns whose integer scales share one float16 scale, a
 TRELLIS_WIDTH = 32  # A row of trellis codes is a multiple of this long.
 _GRAMMAR = "DTYPE[:none|tensor|channel|gN|RxC][:asym|offset][:scale=DTYPE][:dq]"
 _GRANULARITY = re.compile(r"none|tensor|channel|token|g(\d{1,12})|(\d{1,12})x(\d{1,12})", re.ASCII)
-_FLAGS = {"asym": "asymmetric", "dq": "double_quant", "offset": "offset"}
+_FLAGS = {"asym": "asymmetric", "dq": "double_quant", "offset": "offset", "fold": "fold"}
 _WIDE_SCALES = dtypes.float32, dtypes.float16, dtypes.bfloat16
 
 
@@ -44,6 +44,7 @@ class Format(Frozen):
     scale_dtype: FloatDType | IntDType | None  # integers lie under a scale for each super-block
     double_quant: bool  # whether the scales are themselves quantized, under one outer scale
     offset: bool  # whether each group has a minimum, which is added to its scaled codes
+    fold: bool = False  # as a compute type: whether prompts may fold the weights' scales into int8
 
     def __init__(
         self,
@@ -54,6 +55,7 @@ class Format(Frozen):
         scale_dtype: object = None,
         double_quant: bool | None = None,
         offset: bool | None = None,
+        fold: bool | None = None,
     ) -> None:
         text = str(dtype) if isinstance(dtype, str | Format) else None
         try:
@@ -64,6 +66,7 @@ class Format(Frozen):
                 "scale_dtype": scale_dtype,
                 "double_quant": double_quant,
                 "offset": offset,
+                "fold": fold,
             }
             given |= {name: value for name, value in keywords.items() if value is not None}
             self.__dict__.update(_with_defaults(**given))
@@ -111,7 +114,7 @@ class Format(Frozen):
             options.append(f"scale={self.scale_dtype}")
         if self.double_quant:
             options.append("dq")
-        return ":".join(options)
+        return ":".join(options + ["fold"] * self.fold)
 
     def __repr__(self) -> str:
         return f"fewbits.Format({str(self)!r})"
@@ -119,6 +122,8 @@ class Format(Frozen):
     def _check(self) -> None:
         """Raises if the fields cannot be combined."""
         dtype, scale = self.dtype, self.scale_dtype
+        if self.fold and (dtype, self.granularity, self.asymmetric) != (dtypes.int8, "g32", False):
+            raise InputError("fold is only for the compute type int8:g32")
         if self.has_trellis:
             is_usual = (self.granularity, scale) == ("channel", dtypes.bfloat16)
             if not is_usual or self.asymmetric or self.double_quant or self.offset:
@@ -188,6 +193,8 @@ _cached_format = lru_cache(maxsize=256)(Format)
 
 def require_quantizable(format: Format) -> Format:
     """Returns `format`, or raises if fewbits can read it but cannot quantize to it."""
+    if format.fold:
+        raise InputError(f"{format} is a compute type, and stores nothing; leave :fold out")
     if format.offset and not (format.dtype.bits <= 8 and 1 < (format.block[1] or 0) <= 128):
         raise InputError(
             f"fewbits quantizes with offsets only up to 8 bits and in groups of 2 to 128, not to "
@@ -256,6 +263,7 @@ def _with_defaults(
     scale_dtype: object = None,
     double_quant: bool = False,
     offset: bool = False,
+    fold: bool = False,
 ) -> dict[str, object]:
     """Returns all of a Format's fields, with defaults for those that were not given."""
     if granularity is None:
@@ -271,6 +279,7 @@ def _with_defaults(
         "scale_dtype": default_scale if scale_dtype is None else as_dtype(scale_dtype),
         "double_quant": bool(double_quant),
         "offset": bool(offset),
+        "fold": bool(fold),
     }
 
 

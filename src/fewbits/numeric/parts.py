@@ -166,4 +166,4 @@ def block_rows(block: Block, shape: Shape) -> int:
 
 def version_for(formats: Iterable[Format | None]) -> int:
     """Returns the oldest version of the saved format that has all of these formats."""
-    return 2 if any(format and format.has_trellis for format in formats) else 1
+    return max((3 if x.fold else 2 if x.has_trellis else 1 for x in formats if x), default=1)

@@ -16,7 +16,13 @@ from fewbits.errors import InputError, InputTypeError, UserError
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import Accumulator, as_accumulator, as_compute
 from fewbits.numeric.dtypes import DType
-from fewbits.numeric.formats import Format, as_format, is_unsigned, unsigned_error
+from fewbits.numeric.formats import (
+    Format,
+    as_format,
+    is_unsigned,
+    require_quantizable,
+    unsigned_error,
+)
 from fewbits.numeric.names import as_dtype, did_you_mean
 from fewbits.numeric.patterns import Patterns, require_few_wildcards
 from fewbits.utils import limits
@@ -38,7 +44,8 @@ class Recipe:
         accumulate: How products are summed: in a dtype, or as an "a100" or an "h100" does.
         activations: The dtype between layers. The default is float32 on a CPU and bfloat16 on a
             GPU.
-        kv_cache: The format of cached keys and values. None keeps the activations' dtype.
+        kv_cache: The format of cached keys and values. "auto" is the fastest that adds little to
+            the weights' loss. None keeps the activations' dtype.
         overrides: Formats by module name, with `*` and `?` as wildcards. The last match wins.
     """
 
@@ -47,7 +54,7 @@ class Recipe:
     compute: Format | Literal["auto"] | None
     accumulate: Accumulator
     activations: DType | None
-    kv_cache: Format | None
+    kv_cache: Format | Literal["auto"] | None
     overrides: Mapping[str, Format | None]
 
     def __init__(
@@ -57,7 +64,7 @@ class Recipe:
         compute: object = "auto",
         accumulate: object = None,
         activations: object = None,
-        kv_cache: object = None,
+        kv_cache: object = "auto",
         overrides: Mapping[str, object] | None = None,
     ) -> None:
         if not isinstance(overrides, Mapping | None):
@@ -72,7 +79,7 @@ class Recipe:
             compute=read_setting("compute", _parse_compute, compute),
             accumulate=read_setting("accumulate", as_accumulator, accumulate),
             activations=read_setting("activations", _parse_activations, activations),
-            kv_cache=read_setting("kv_cache", as_cache_format, kv_cache),
+            kv_cache=read_setting("kv_cache", _parse_cache, kv_cache),
             overrides={
                 pattern: read_setting(f"override {pattern!r}", _parse_storage, format)
                 for pattern, format in (overrides or {}).items()
@@ -208,6 +215,10 @@ def _parse_compute(value: object) -> Format | str | None:
     return "auto" if _is_word(value, "auto") else as_compute(value)
 
 
+def _parse_cache(value: object) -> Format | str:
+    return "auto" if _is_word(value, "auto") else as_cache_format(value)
+
+
 def _parse_storage(value: object, allows_zero_point: bool = True) -> Format:
     """Parses a format, and raises if it cannot store a model's values."""
     if isinstance(value, Mapping):
@@ -215,6 +226,8 @@ def _parse_storage(value: object, allows_zero_point: bool = True) -> Format:
             'expected a format; in TOML, quote a name that has dots: "*.down_proj"'
         )
     format = as_format(value)
+    if format.fold:
+        require_quantizable(format)
     if not format.is_scaled and (not format.dtype.is_floating_point or format.dtype.bits > 32):
         raise InputError(f"{format} cannot hold a model's values; try int8:g32 or bf16")
     if is_unsigned(format):

@@ -22,6 +22,6 @@ def require_cache(model: Any) -> None:
 
 def check_recipe(model: nn.Module, recipe: Recipe) -> None:
     """Raises if the recipe cannot be carried out on a model of this structure."""
-    if recipe.kv_cache is not None:
+    if recipe.kv_cache not in (None, "auto"):
         require_cache(model)
     check_weights(model, recipe)

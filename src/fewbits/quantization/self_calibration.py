@@ -13,12 +13,12 @@ from fewbits.errors import InputError
 from fewbits.execution.batches import inference, is_causal, longest_context, text_config
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, Tensors
+from fewbits.inference.cache_choice import formats_for
 from fewbits.inference.generate import generate
 from fewbits.inference.kv_cache import set_cache_format
 from fewbits.inference.prepare import prepare_for_inference
 from fewbits.inference.runners import graph_runner
 from fewbits.kernels.base.memory import release_free_memory
-from fewbits.numeric.formats import as_format
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.apply import apply_recipe
 from fewbits.runtime.text.chat_template import ChatTemplate
@@ -56,10 +56,10 @@ def narrow_copy(original: FloatModel, run_context: RunContext) -> Any:
 
     model = original.copy()
     apply_recipe(model, original, Recipe("int6:g32"), "nearest", None, RunContext(track))
-    prepare_for_inference(model, None)
+    prepare_for_inference(model, Recipe(kv_cache=None))
     model.generation_config = type(model.generation_config)()  # The default has no stop tokens.
     if (runner := graph_runner(model)) and not runner.graph.new_host_state:
-        set_cache_format(model, as_format("int8:g32"))
+        set_cache_format(model, formats_for(model, Recipe("int4:g32")))
     return model
 
 

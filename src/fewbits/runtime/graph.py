@@ -65,7 +65,7 @@ class Graph(NamedTuple):
     passed: list[Buffer]  # those that the body writes and the head reads
     logits: Buffer
     rotaries: Mapping[Hashable, Rotary | None]  # for each context of the attention steps
-    formats: Mapping[int, RowFormat]  # for each size of head
+    formats: Mapping[Hashable, RowFormat]  # by (cache layer, size of head), or else by size alone
     new_host_state: Callable[[], Any] | None = None  # makes what stateful host steps keep
     bidirectional: Collection[Hashable] = ()  # the contexts in which an image's tokens may be so
     image_token: int = 0  # what a lookup takes for an image's tokens

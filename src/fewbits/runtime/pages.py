@@ -12,7 +12,7 @@ MOST_GUESSES = 15  # So many tokens may be taken back, so a sliding window keeps
 
 
 class PageKind(NamedTuple):
-    """The cache layers that share pages, since they have the same heads and window."""
+    """The cache layers that share pages, since they have the same heads, format and window."""
 
     window: int | None
     layers: int
@@ -20,6 +20,7 @@ class PageKind(NamedTuple):
     dims: int
     nbytes: int  # of a page
     parts: int = 2  # keys and values, or in latent attention only keys
+    format: Any = None  # of the rows
 
     def first_needed(self, length: int) -> int:
         """Returns the first page that the tokens after `length` may see."""

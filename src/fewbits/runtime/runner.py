@@ -101,7 +101,7 @@ class GraphRunner(Runner):
         self.restart_length = min(restarts, default=math.inf)
 
     def new_page(self, kind: PageKind) -> tuple[Sequence[Array], Any]:
-        format, shape = self.graph.formats[kind.dims], (kind.parts, kind.layers, kind.heads, PAGE)
+        format, shape = kind.format, (kind.parts, kind.layers, kind.heads, PAGE)
         codes, scales = (self.device.empty((*shape, size), "uint8") for size in format[:2])
         return (codes, scales), self.device.page(format, codes, scales)
 
@@ -223,12 +223,12 @@ def _lay_out(graph: Graph, steps: list[Step]) -> tuple[list[PageKind], Places]:
     alike, places = defaultdict(list), dict[Hashable, Place]()
     for step in steps:
         if isinstance(step, Attend) and step.keys is not None:
-            alike[step.window, step.heads.keys, step.heads.dims, 1 + bool(step.values)].append(
-                step.layer
-            )
+            _, heads, dims = step.heads
+            format = graph.formats.get((step.layer, dims)) or graph.formats[dims]
+            alike[step.window, heads, dims, 1 + bool(step.values), format].append(step.layer)
     kinds = list[PageKind]()
-    for (window, heads, dims, parts), layers in alike.items():
+    for (window, heads, dims, parts, format), layers in alike.items():
         places |= {layer: (len(kinds), slot) for slot, layer in enumerate(layers)}
-        nbytes = parts * len(layers) * heads * PAGE * sum(graph.formats[dims][:2])
-        kinds.append(PageKind(window, len(layers), heads, dims, nbytes, parts))
+        nbytes = parts * len(layers) * heads * PAGE * sum(format[:2])
+        kinds.append(PageKind(window, len(layers), heads, dims, nbytes, parts, format))
     return kinds, places

@@ -52,7 +52,7 @@ class Linear(NamedTuple):
 
     weight: Weight
     bias: Array | None
-    int8_options: tuple[int, bool] | None  # the group, and if scales are float16; None for floats
+    int8_options: tuple[int, bool, bool] | None  # csrc/core.h's ActivationScaling; None for floats
     outputs: int
     inputs: int
 

@@ -18,6 +18,7 @@ from fewbits.errors import InputError
 from fewbits.evaluation.size_breakdown import CARRIED
 from fewbits.execution.batches import is_causal, longest_context, text_config
 from fewbits.inference.adapter import predict_path
+from fewbits.inference.cache_choice import usual_format
 from fewbits.inference.fusion.architectures import architecture_of
 from fewbits.inference.fusion.coverage import FUSED, Coverage, unfused
 from fewbits.inference.fusion.reader import NotCoveredError, Storage, Watched
@@ -162,7 +163,8 @@ class Estimator:
         self.parameters = sum(ref.parameter.numel() for ref in self._refs)
         self.longest = longest_context(skeleton)
         self.is_decoder = is_causal(skeleton)
-        self.path = predict_path(skeleton.eval(), planned, recipe.kv_cache)
+        self._cache_format = usual_format(skeleton, recipe, device)
+        self.path = predict_path(skeleton.eval(), planned, self._cache_format)
         if state and self.path.startswith("fused"):
             self.path = unfused("gradients are recorded")
         self.is_fused = self.path == FUSED
@@ -265,16 +267,16 @@ class Estimator:
         return [*self._fixed, *cache, activations]
 
     def _cache_share(self, context: int, batch: int) -> Share:
-        format = self._recipe.kv_cache or as_format(self._activations)
+        format = self._cache_format or as_format(self._activations)
         # transformers' own cache keeps a view of the whole prompt, even under a sliding window.
-        is_ours = self._recipe.kv_cache or self.is_fused
+        is_ours = self._cache_format or self.is_fused
         at_once = min(context, MOST_ROWS) if self.is_fused else context
         total = 0
         for step in self._attention:
             tokens = capacity(format, context, step.window, at_once) if is_ours else context
             row = sum(cache_codec(format, step.heads.dims).row_bytes)
             total += (bool(step.keys) + bool(step.values)) * step.heads.keys * tokens * row
-        return Share("KV cache", str(format), batch * total)
+        return Share("KV cache", str(format).replace("channel", "token"), batch * total)
 
     def _prefill_bytes(self, context: int, batch: int) -> int:
         """Returns the peak of the activations during the prefill of a whole context."""

@@ -24,6 +24,7 @@ from fewbits.gguf.export.formats import GgufFormats
 from fewbits.gguf.export.target import Gguf
 from fewbits.gguf.file.file_types import file_bytes
 from fewbits.inference.adapter import describe_path
+from fewbits.inference.kv_cache import CacheFormats, cache_format_of
 from fewbits.kernels.base.memory import release_free_memory
 from fewbits.models.export.fitting import Fitted, fit_recipe, use_runtime_arithmetic
 from fewbits.models.export.target import Kept, Output, Target, input_width
@@ -70,6 +71,7 @@ class Outcome:
     carried: list[str]  # the checkpoint's tensors that were saved, but that change no output
     kept: Sequence[Kept]  # the tensors that were copied from the file of --like
     has_runtime_arithmetic: bool  # whether the kind of file chose the compute types
+    cache_formats: CacheFormats | None
 
     @property
     def bits_per_weight(self) -> float:
@@ -196,6 +198,7 @@ class QuantizeJob:
             [*carried_of(model)],
             self._target.kept,
             self._recipe.compute == "auto",
+            cache_format_of(model),
         )
 
     def _in_bytes(self, budget: Budget) -> Budget:

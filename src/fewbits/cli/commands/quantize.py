@@ -81,7 +81,7 @@ def quantize(
     recipe, asked = given.recipe(kind), given.settings
     if budget and "weights" in asked:
         complain(f"the budget chooses the weights' formats, not {given.recipe_file}", "warning")
-    if kind != "fewbits" and (recipe.accumulate or recipe.kv_cache):
+    if kind != "fewbits" and (recipe.accumulate or recipe.kv_cache not in (None, "auto")):
         raise InputError(
             f"a {kind} model leaves sums and the KV cache to its runtime; drop those options"
         )

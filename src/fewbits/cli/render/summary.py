@@ -74,6 +74,7 @@ def as_document(outcome: Outcome) -> dict[str, object]:
         "reading": outcome.report.reading,
         "roles": [vars(entry) | {"format": str(entry.format)} for entry in outcome.packed],
         "path": outcome.path,
+        "kv_cache": str(outcome.cache_formats or outcome.recipe.activations),
         "wide": [vars(entry) for entry in outcome.wide],
         "at_8_bits": outcome.at_8_bits,
         "carried": outcome.carried,
@@ -133,7 +134,7 @@ def _roles(outcome: Outcome) -> Table:
         rows.add_row(role, *map(short_types, (storage, scaling, *arithmetic)), size)
     wide = str(outcome.recipe.activations)
     rows.add_row("activations", wide, "none", wide, "float32", "-")
-    cache = outcome.recipe.kv_cache
+    cache = outcome.cache_formats.usual if outcome.cache_formats else None
     if outcome.prompt:
         scaling = _scaling(cache).replace("channel", "token") if cache else "none"
         rows.add_row("KV cache", str(cache.dtype) if cache else wide, scaling, wide, "float32", "-")
@@ -250,6 +251,8 @@ def _notes(outcome: Outcome, text_name: str | None, default_note: str | None) ->
     saved = f"; the formats are in {printable(outcome.recipe_file)}" if outcome.recipe_file else ""
     if default_note:
         rows.add_row("Weights", default_note)
+    if outcome.cache_formats and outcome.cache_formats.wider:
+        rows.add_row("KV cache", f"{outcome.cache_formats}, whose keys have large outliers")
     count = len(outcome.source_model.images.calibration)
     images = f", with {count} image{'s' * (count > 1)}" if count else ""
     rows.add_row("Method", outcome.source_model.method + images + saved)

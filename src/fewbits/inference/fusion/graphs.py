@@ -12,16 +12,16 @@ from fewbits.inference.fusion.host import CacheState
 from fewbits.inference.fusion.reader import NotCoveredError, Reader, Steps
 from fewbits.inference.fusion.sublayers import Sink, Source, copy, in_torch, look_up, write
 from fewbits.inference.fusion.vision import vision_of
-from fewbits.inference.kv_cache import new_cache
+from fewbits.inference.kv_cache import CacheFormats, new_cache
 from fewbits.inference.packed_attention import has_kernel
 from fewbits.kernels.ops.cache import cache_codec
 from fewbits.numeric.formats import Format, as_format
 from fewbits.runtime.graph import Graph, Rotary, RowFormat
 from fewbits.runtime.images import AXES
-from fewbits.runtime.steps import HEAD_STEP, Attend, Buffer, Host, PlaceImages, Step
+from fewbits.runtime.steps import HEAD_STEP, Attend, Buffer, Host, Linear, PlaceImages, Step
 
 
-def graph_of(model: Any, coverage: Coverage, cache_format: Format | None) -> Graph:
+def graph_of(model: Any, coverage: Coverage, cache_formats: CacheFormats | None) -> Graph:
     """Raises `NotCoveredError` if the model is not a decoder with a head."""
     body, reader, hidden = coverage.body, coverage.reader, coverage.hidden
     decoder = coverage.architecture.decoder
@@ -65,7 +65,10 @@ def graph_of(model: Any, coverage: Coverage, cache_format: Format | None) -> Gra
         if child is not reader.get(body, coverage.architecture.layers):
             reader.require_stock(child)
 
-    steps, format = reader.steps.main, cache_format or as_format(body.dtype)
+    steps, (format, wider, _) = (
+        reader.steps.main,
+        cache_formats or CacheFormats(as_format(body.dtype)),
+    )
     attention = [step for step in steps if isinstance(step, Attend)]
     if not all(step.is_causal for step in attention):
         raise NotCoveredError("its attention is not causal")
@@ -80,11 +83,15 @@ def graph_of(model: Any, coverage: Coverage, cache_format: Format | None) -> Gra
 
     def new_state() -> CacheState:
         return CacheState(
-            new_cache(config, cache_format) if cache_format else DynamicCache(config=config)
+            new_cache(config, cache_formats) if cache_formats else DynamicCache(config=config)
         )
 
-    codecs = {step.heads.dims: cache_codec(format, step.heads.dims) for step in attention}
-    formats = {dims: RowFormat(*x.row_bytes, x.native, x) for dims, x in codecs.items()}
+    formats: dict[Hashable, RowFormat] = {}
+    for step in attention:
+        key: Any = step.layer
+        formats[step.heads.dims] = _row_format(format, step.heads.dims)
+        if key.layer in wider:
+            formats[key, step.heads.dims] = _row_format(wider[key.layer], step.heads.dims)
     inputs = {each.out.buffer for each in reader.steps.inputs}
     return Graph(
         steps[:cut],
@@ -97,6 +104,11 @@ def graph_of(model: Any, coverage: Coverage, cache_format: Format | None) -> Gra
         {key for key in rotaries if vision and key.layer_type in vision.bidirectional},
         max(0, getattr(config, "pad_token_id", None) or 0),
     )
+
+
+def _row_format(format: Format, dims: int) -> RowFormat:
+    codec = cache_codec(format, dims)
+    return RowFormat(*codec.row_bytes, codec.native, codec)
 
 
 def emit_embeddings(coverage: Coverage, out: Buffer, has_images: bool) -> None:
@@ -119,7 +131,9 @@ def _emit_last_norm(reader: Reader, module: Any, hidden: Buffer) -> None:
 def _emit_head(coverage: Coverage, head: Any) -> Buffer:
     reader, decoder = coverage.reader, coverage.architecture.decoder
     assert decoder is not None
-    linear = reader.linear(head, "")
+    linear: Any = reader.linear(head, "")
+    if isinstance(linear, Linear) and linear.int8_options:  # A prompt gives the head only one row.
+        linear = linear._replace(int8_options=(*linear.int8_options[:2], False))
     write(reader, coverage.hidden, linear, Sink(logits := Buffer("head", linear.outputs)))
     if decoder.logit_divisor:
         scale = 1 / reader.get(reader.config, decoder.logit_divisor)

@@ -72,6 +72,7 @@ class CacheCodec(CacheRows):
         """Returns each group's candidate scale that has the least squared error."""
         backend, groups = backend_for(rows), grouped(rows, self.group)
         extreme = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))[..., 0]
+        extreme = extreme.abs() if self.is_plain_int8 else extreme
         extreme = extreme.where(groups.isfinite().all(-1), math.nan)
         trials = torch.stack([round_to(extreme / code, scale_dtype) for code in self.extreme_codes])
         ones = rows.new_ones(self.dims)

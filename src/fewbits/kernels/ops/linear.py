@@ -26,6 +26,7 @@ class Int8Options(NamedTuple):
 
     group: int
     float16_scales: bool
+    may_fold: bool
 
 
 def suits_int8(format: Format, cols: int | None = None) -> bool:
@@ -44,7 +45,9 @@ def int8_options(format: Format, compute: Compute, cols: int) -> Int8Options | N
         or not (suits_int8(compute, cols) and suits_int8(format, cols))
     ):
         return None
-    return Int8Options(compute.block[1] or cols, compute.scale_dtype == dtypes.float16)
+    # Folding would double the error of weights that have 8 bits already.
+    may_fold = compute.fold and format.dtype.bits < 8
+    return Int8Options(compute.block[1] or cols, compute.scale_dtype == dtypes.float16, may_fold)
 
 
 def rounding_of(compute: Compute) -> FloatDType | None:

@@ -114,7 +114,7 @@ def _reduce(tensor: Tensor, protocol: Any) -> Any:
     saved = describe(tensor)
     if saved is None:
         return tensor.detach().dequantize().__reduce_ex__(protocol)
-    version = version_for([tensor.format])
+    version = version_for([tensor.format, as_arithmetic(saved[0].get("compute")).compute])
     return _rebuild_tensor, (version, *saved, tensor.requires_grad, tensor._attributes())
 
 

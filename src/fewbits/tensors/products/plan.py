@@ -226,6 +226,8 @@ class LinearPlan:
 
         is_plain_float = self.x.format is None and self.x.dtype.is_floating_point
         if is_plain_float and (options := int8_options(format, compute, self.w.cols)):
+            if self.w.view is not ViewKind.MATRIX:  # as in the fused steps, for an expert
+                options = options._replace(may_fold=False)
             run = partial(routes.cpu_int8, options=options)
             kernel = Kernel(f"{isa} int8", run, _INT32_SUMS, reads_tiles=True)
             return kernel._replace(is_direct=True, int8_options=options)

@@ -10,7 +10,8 @@ namespace fewbits::FEWBITS_ISA {
 constexpr int kRowBlock = 32;
 constexpr int kMaxHeadsAtOnce = 3;
 
-enum class Lanes { float32, float16, bfloat16, int8, int4 };
+// Plain int8 has one scale for a row, which is applied to the row's score or weight.
+enum class Lanes { float32, float16, bfloat16, plain_int8, int8, int4 };
 
 // Reads a block of up to kRowBlock cached rows.
 template <Lanes Type>
@@ -22,6 +23,7 @@ struct RowBlock {
     if constexpr (Type == Lanes::float32) return load<F32>(from + 4 * dim);
     if constexpr (Type == Lanes::float16) return load_float16(from + 2 * dim);
     if constexpr (Type == Lanes::bfloat16) return load_bfloat16(from + 2 * dim);
+    if constexpr (Type == Lanes::plain_int8) return to_float(load_signed_bytes(from + dim));
     if constexpr (Type == Lanes::int8)
       return to_float(load_signed_bytes(from + dim)) * scales[row * groups + group];
     U32 words = {}, shifts = {};
@@ -31,6 +33,11 @@ struct RowBlock {
       shifts[i] = 28 - i % 8 * 4;
     }
     return to_float(I32(words << shifts) >> 28) * scales[row * groups + group];
+  }
+
+  // Multiplies a value for each row by the scale that `read` leaves out.
+  FEWBITS_INLINE void apply_row_scales(float* __restrict values) const {
+    for (int row = 0; Type == Lanes::plain_int8 && row < count; ++row) values[row] *= scales[row];
   }
 
   const uint8_t* codes;
@@ -48,6 +55,10 @@ FEWBITS_INLINE void with_row_block(const CacheFormat& f, const CacheRows& rows, 
     body(RowBlock<Lanes(type.value)>{rows.codes + first * rows.code_bytes, rows.code_bytes, buffer,
                                      count, f.dims, f.group, f.groups});
   };
+  if (f.is_plain_int8()) {
+    __builtin_memcpy(buffer, rows.scales + first * sizeof(float), count * sizeof(float));
+    return in_place(Constant<int(Lanes::plain_int8)>{});
+  }
   if (f.scale && e.kind == Kind::integer && (e.bits == 8 || e.bits == 4) &&
       count * f.groups <= kRun) {
     read_run(rows.scales + first * rows.scale_bytes, count * f.groups, *f.scale, buffer);
@@ -98,11 +109,12 @@ __attribute__((noinline)) void score_rows(const Block keys, const float* queries
     }
     FEWBITS_UNROLL for (int h = 0; h < Heads; ++h) store(scores[h] + first, add_each(lanes[h]));
   }
+  for (int h = 0; h < Heads; ++h) keys.apply_row_scales(scores[h]);
 }
 
 // results[head][dimension] = results * rescale[head] + the sum of weights[head][row] * values
 template <int Heads, class Block>
-__attribute__((noinline)) void add_rows(const Block values, const float (*weights)[kRowBlock],
+__attribute__((noinline)) void add_rows(const Block values, float (*weights)[kRowBlock],
                                         const float* rescale, float* results, int64_t stride) {
   const auto add_dims = [&](int dim, auto vectors) FEWBITS_INLINE_LAMBDA {
     constexpr int width = vectors.value;
@@ -123,6 +135,7 @@ __attribute__((noinline)) void add_rows(const Block values, const float (*weight
     FEWBITS_UNROLL for (int i = 0; i < Heads * width; ++i)
         store(results + i / width * stride + dim + i % width * kLanes, sums[i / width][i % width]);
   };
+  for (int h = 0; h < Heads; ++h) values.apply_row_scales(weights[h]);
   int dim = 0;
   if constexpr (Heads == 1) {
     for (; dim + 8 * kLanes <= values.dims; dim += 8 * kLanes) add_dims(dim, Constant<8>{});
