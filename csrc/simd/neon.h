@@ -21,6 +21,17 @@ FEWBITS_INLINE I16 multiply_fractions(I16 a, I16 b) {
   return I16(vqrdmulhq_s16(int16x8_t(a), int16x8_t(b)));
 }
 
+FEWBITS_INLINE I16 interleave_low(I16 a, I16 b) {
+  return I16(vzip1q_s16(int16x8_t(a), int16x8_t(b)));
+}
+FEWBITS_INLINE I16 interleave_high(I16 a, I16 b) {
+  return I16(vzip2q_s16(int16x8_t(a), int16x8_t(b)));
+}
+FEWBITS_INLINE void add_pair_products(I32& sum, I16 a, I16 b) {
+  const auto x = int16x8_t(a), y = int16x8_t(b);
+  sum += I32(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
+}
+
 FEWBITS_INLINE U32 load_bytes(const uint8_t* from) {
   return U32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from))))));
 }

@@ -19,6 +19,17 @@ FEWBITS_INLINE I16 multiply_fractions(I16 a, I16 b) {
   return __builtin_convertvector((products + 0x4000) >> 15, I16);
 }
 
+FEWBITS_INLINE I16 interleave_low(I16 a, I16 b) {
+  return I16{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]};
+}
+FEWBITS_INLINE I16 interleave_high(I16 a, I16 b) {
+  return I16{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]};
+}
+FEWBITS_INLINE void add_pair_products(I32& sum, I16 a, I16 b) {
+  const auto low = [](I16 pairs) { return I32(U32(pairs) << 16) >> 16; };
+  sum = I32(U32(sum) + U32(low(a) * low(b)) + U32((I32(a) >> 16) * (I32(b) >> 16)));
+}
+
 template <class T>
 FEWBITS_INLINE U32 load_widened(const uint8_t* from) {
   U32 wide = {};

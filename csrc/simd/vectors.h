@@ -4,6 +4,8 @@
 // vector with four one-byte codes in each lane.
 //   fma, gather, load_bytes, load_signed_bytes, load_bfloat16, load_float16   return one vector
 //   multiply_fractions     multiplies 16-bit integers, and rounds the products over 2^15
+//   interleave_low, _high  interleave the 16-bit integers in one half of each 128 bits
+//   add_pair_products      multiplies 16-bit integers, and adds each lane's two products to a sum
 //   load_e4m3, load_e5m2   load two vectors; E4M3 values come out divided by 256
 //   FloatTable             looks up a quad of 4-bit codes as four vectors of floats
 //   ByteTable              looks up a quad of 4-bit codes as a quad of bytes

@@ -19,6 +19,16 @@ FEWBITS_INLINE I16 multiply_fractions(I16 a, I16 b) {
   return I16(_mm256_mulhrs_epi16(__m256i(a), __m256i(b)));
 }
 
+FEWBITS_INLINE I16 interleave_low(I16 a, I16 b) {
+  return I16(_mm256_unpacklo_epi16(__m256i(a), __m256i(b)));
+}
+FEWBITS_INLINE I16 interleave_high(I16 a, I16 b) {
+  return I16(_mm256_unpackhi_epi16(__m256i(a), __m256i(b)));
+}
+FEWBITS_INLINE void add_pair_products(I32& sum, I16 a, I16 b) {
+  sum = I32(U32(sum) + U32(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+}
+
 FEWBITS_INLINE U32 load_bytes(const uint8_t* from) {
   return U32(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
 }

@@ -3,7 +3,7 @@
 SOURCE := ../../csrc
 OUT := ../../build/instruction-sets
 FLAGS := -std=c++17 -O1 -ffp-contract=off -pthread -Wno-psabi -I$(SOURCE)
-KERNELS := $(SOURCE)/kernels/kernels.cpp $(wildcard $(SOURCE)/*.h $(SOURCE)/*/*.h)
+KERNELS := $(SOURCE)/kernels/kernels.cpp $(wildcard $(SOURCE)/*.h $(SOURCE)/*/*.h $(SOURCE)/*/*/*.h)
 DRIVER := check.cpp $(SOURCE)/elements.cpp $(SOURCE)/runtime.cpp
 ARM_CXX ?= aarch64-linux-gnu-g++
 

@@ -367,8 +367,8 @@ void check_folding(const Type& type, Scales scales) {
 
 // Checks a whole decoder layer with a KV cache of this type: a prefill, and then one decode step.
 void check_decoder(const Type& type, bool is_plain_int8 = false) {
-  constexpr int heads = 6, kv_heads = 2, dims = 48, width = 64, inner = 100, capacity = 61,
-                experts = 3;
+  constexpr int heads = 6, kv_heads = 2, width = 64, inner = 100, capacity = 61, experts = 3;
+  const int dims = is_plain_int8 ? 64 : 48;
   const Type int8{"int8", integer_element(8, true), 128};
   const Floats gains = noise(width, 1, 6), turns = noise(capacity + dims, 1, 7),
                router = noise(experts * width, 0.1f, 9);

@@ -1,7 +1,7 @@
 // Attention from the tokens of prompts. A tile of queries shares each reading of a block of keys.
 #pragma once
 
-#include "kernels/attention/products.h"
+#include "kernels/attention/prompt_products.h"
 
 namespace fewbits::FEWBITS_ISA {
 

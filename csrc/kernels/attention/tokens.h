@@ -2,8 +2,7 @@
 // the query heads that share it.
 #pragma once
 
-#include "kernels/attention/heads.h"
-#include "kernels/attention/rows.h"
+#include "kernels/attention/integer_rows.h"
 
 namespace fewbits::FEWBITS_ISA {
 
@@ -12,9 +11,8 @@ class TokenAttention : AttentionHeads {
   using AttentionHeads::AttentionHeads;
 
   void reserve(int threads, Workspace& workspace) const {
-    workspace.include(
-        pass_.decode_rows * a_.heads * threads * (dims_ + 2) * sizeof(float),
-        (kRowBlock * dims_ + heads_per_kv_ * (kRowBlock + kLanes + 1)) * sizeof(float));
+    workspace.include(pass_.decode_rows * a_.heads * threads * (dims_ + 2) * sizeof(float),
+                      (rows_floats() + heads_per_kv_ * (kRowBlock + kLanes + 1)) * sizeof(float));
   }
 
   // In one phase, a thread also prepares the heads that it attends from.
@@ -28,7 +26,9 @@ class TokenAttention : AttentionHeads {
       const int64_t row = uint32_t(piece) % count;
       const int kv_head = int(part / splits);
       if (is_one_phase) prepare(row, kv_head, kv_head + 1);
-      attend_decode(row, kv_head, int(part % splits), splits, work, partials);
+      const auto own = IntegerRows::reads(f_) ? &TokenAttention::attend<IntegerRows>
+                                              : &TokenAttention::attend<FloatRows>;
+      (this->*own)(row, kv_head, int(part % splits), splits, work, partials);
       if (is_one_phase) merge(row * a_.kv_heads + kv_head, splits, partials);
     });
     if (!is_one_phase)
@@ -36,29 +36,18 @@ class TokenAttention : AttentionHeads {
   }
 
  private:
-  // Calls body(first head, Constant<heads>) on sets that cover the query heads of one KV head.
-  template <class Body>
-  FEWBITS_INLINE void for_each_head_set(const Body& body) const {
-    for (int first = 0; first < heads_per_kv_;) {
-      const int left = heads_per_kv_ - first, heads = left == 4 ? 2 : min(left, kMaxHeadsAtOnce);
-      with_constant<1, kMaxHeadsAtOnce>(
-          heads, [&](auto count) FEWBITS_INLINE_LAMBDA { body(first, count); });
-      first += heads;
-    }
-  }
-
   // Attends from one new token to one split of the keys. For each query head, it writes the
   // weighted sum of values, the maximum score and the sum of weights to `partials`.
-  void attend_decode(int64_t row, int kv_head, int split, int splits, float* work,
-                     float* partials) const {
+  template <class Rows>
+  void attend(int64_t row, int kv_head, int split, int splits, float* work, float* partials) const {
     const int64_t span = pass_.span_of_row[row], token = row - pass_.spans[span].first_row;
     const int64_t first_head = kv_head * heads_per_kv_, stride = splits * (dims_ + 2);
     const VisibleKeys seen(a_, context_, span, pass_.spans[span], token);
     const int64_t count = seen.end - seen.first, begin = seen.first + count * split / splits,
                   end = seen.first + count * (split + 1) / splits;
-    const float* queries = query(row, first_head);
+    const Rows rows(f_, query(row, first_head), heads_per_kv_, work);
     float* results = partials + (row * a_.heads + first_head) * stride + split * (dims_ + 2);
-    auto* scores = reinterpret_cast<float (*)[kRowBlock]>(work + kRowBlock * dims_);
+    auto* scores = reinterpret_cast<float (*)[kRowBlock]>(work + rows_floats());
     F32* totals = reinterpret_cast<F32*>(scores + heads_per_kv_);
     float* rescale = reinterpret_cast<float*>(totals + heads_per_kv_);
     for (int h = 0; h < heads_per_kv_; ++h) {
@@ -72,20 +61,14 @@ class TokenAttention : AttentionHeads {
     for (int64_t first = begin; first < end;) {
       const PagedHead::Block now = head.block<kRowBlock>(first, end);
       const PagedHead::Block next = head.block<kRowBlock>(min(first + now.count, end - 1), end);
-      const CacheRows &keys = now.keys, &values = now.values;
       const int count = now.count;
-      const int64_t at = now.row;
+      const CacheRows& keys = next.keys;
       for (int64_t i = 0; i < next.count * keys.scale_bytes; i += 64) {
-        __builtin_prefetch(next.keys.scales + next.row * keys.scale_bytes + i);
+        __builtin_prefetch(keys.scales + next.row * keys.scale_bytes + i);
         __builtin_prefetch(next.values.scales + next.row * keys.scale_bytes + i);
       }
-      ReadAhead ahead{next.keys.codes, next.values.codes, next.row * keys.code_bytes};
-      with_row_block(f_, keys, at, count, work, [&](const auto& block) FEWBITS_INLINE_LAMBDA {
-        for_each_head_set([&](int h, auto heads) FEWBITS_INLINE_LAMBDA {
-          score_rows<heads.value>(block, queries + h * dims_, scores + h, ahead,
-                                  h == 0 ? keys.code_bytes : 0);
-        });
-      });
+      ReadAhead ahead{keys.codes, next.values.codes, next.row * keys.code_bytes};
+      rows.score(now, scores, ahead);
       for (int h = 0; h < heads_per_kv_; ++h) {
         float* row = scores[h];
         for (int i = 0; a_.soft_cap != 0 && i < count; i += kLanes)
@@ -99,14 +82,19 @@ class TokenAttention : AttentionHeads {
           row[i] = seen.is_in_gap(first + i) ? kMasked : row[i];
         rescale[h] = update_softmax(scores[h], results[h * stride + dims_], totals[h]);
       }
-      with_row_block(f_, values, at, count, work, [&](const auto& block) FEWBITS_INLINE_LAMBDA {
-        for_each_head_set([&](int h, auto heads) FEWBITS_INLINE_LAMBDA {
-          add_rows<heads.value>(block, scores + h, rescale + h, results + h * stride, stride);
-        });
-      });
+      rows.add_values(now, scores, rescale, results, stride);
       first += count;
     }
-    for (int h = 0; h < heads_per_kv_; ++h) results[h * stride + dims_ + 1] = add_lanes(totals[h]);
+    for (int h = 0; h < heads_per_kv_; ++h) {
+      rows.put_in_order(results + h * stride);
+      results[h * stride + dims_ + 1] = add_lanes(totals[h]);
+    }
+  }
+
+  // Returns the room that either kind of rows needs, in whole vectors.
+  int64_t rows_floats() const {
+    const int64_t integers = IntegerRows::work_floats(dims_, heads_per_kv_);
+    return max(ceil_div(integers, kLanes) * kLanes, FloatRows::work_floats(dims_, heads_per_kv_));
   }
 
   // Turns a block's scores into softmax weights. Returns the factor that rescales the earlier sums.

@@ -1,17 +1,27 @@
-// The two products of attention during decode: one token's queries with a block of cached rows. The
-// vector lanes are a head's dimensions. Common formats are dequantized in registers, once for up to
-// three query heads.
+// The two products of attention during decode, in floats: one token's queries with a block of
+// cached rows. The vector lanes are a head's dimensions. Common formats are dequantized in
+// registers, once for up to three query heads.
 #pragma once
 
-#include "kernels/cache.h"
+#include "kernels/attention/heads.h"
 
 namespace fewbits::FEWBITS_ISA {
 
 constexpr int kRowBlock = 32;
 constexpr int kMaxHeadsAtOnce = 3;
 
-// Plain int8 has one scale for a row, which is applied to the row's score or weight.
-enum class Lanes { float32, float16, bfloat16, plain_int8, int8, int4 };
+// Calls body(first head, Constant<heads>) on sets that cover the query heads of one KV head.
+template <class Body>
+FEWBITS_INLINE void for_each_head_set(int count, const Body& body) {
+  for (int first = 0; first < count;) {
+    const int left = count - first, heads = left == 4 ? 2 : min(left, kMaxHeadsAtOnce);
+    with_constant<1, kMaxHeadsAtOnce>(heads,
+                                      [&](auto set) FEWBITS_INLINE_LAMBDA { body(first, set); });
+    first += heads;
+  }
+}
+
+enum class Lanes { float32, float16, bfloat16, int8, int4 };
 
 // Reads a block of up to kRowBlock cached rows.
 template <Lanes Type>
@@ -23,7 +33,6 @@ struct RowBlock {
     if constexpr (Type == Lanes::float32) return load<F32>(from + 4 * dim);
     if constexpr (Type == Lanes::float16) return load_float16(from + 2 * dim);
     if constexpr (Type == Lanes::bfloat16) return load_bfloat16(from + 2 * dim);
-    if constexpr (Type == Lanes::plain_int8) return to_float(load_signed_bytes(from + dim));
     if constexpr (Type == Lanes::int8)
       return to_float(load_signed_bytes(from + dim)) * scales[row * groups + group];
     U32 words = {}, shifts = {};
@@ -33,11 +42,6 @@ struct RowBlock {
       shifts[i] = 28 - i % 8 * 4;
     }
     return to_float(I32(words << shifts) >> 28) * scales[row * groups + group];
-  }
-
-  // Multiplies a value for each row by the scale that `read` leaves out.
-  FEWBITS_INLINE void apply_row_scales(float* __restrict values) const {
-    for (int row = 0; Type == Lanes::plain_int8 && row < count; ++row) values[row] *= scales[row];
   }
 
   const uint8_t* codes;
@@ -55,10 +59,6 @@ FEWBITS_INLINE void with_row_block(const CacheFormat& f, const CacheRows& rows, 
     body(RowBlock<Lanes(type.value)>{rows.codes + first * rows.code_bytes, rows.code_bytes, buffer,
                                      count, f.dims, f.group, f.groups});
   };
-  if (f.is_plain_int8()) {
-    __builtin_memcpy(buffer, rows.scales + first * sizeof(float), count * sizeof(float));
-    return in_place(Constant<int(Lanes::plain_int8)>{});
-  }
   if (f.scale && e.kind == Kind::integer && (e.bits == 8 || e.bits == 4) &&
       count * f.groups <= kRun) {
     read_run(rows.scales + first * rows.scale_bytes, count * f.groups, *f.scale, buffer);
@@ -109,12 +109,11 @@ __attribute__((noinline)) void score_rows(const Block keys, const float* queries
     }
     FEWBITS_UNROLL for (int h = 0; h < Heads; ++h) store(scores[h] + first, add_each(lanes[h]));
   }
-  for (int h = 0; h < Heads; ++h) keys.apply_row_scales(scores[h]);
 }
 
 // results[head][dimension] = results * rescale[head] + the sum of weights[head][row] * values
 template <int Heads, class Block>
-__attribute__((noinline)) void add_rows(const Block values, float (*weights)[kRowBlock],
+__attribute__((noinline)) void add_rows(const Block values, const float (*weights)[kRowBlock],
                                         const float* rescale, float* results, int64_t stride) {
   const auto add_dims = [&](int dim, auto vectors) FEWBITS_INLINE_LAMBDA {
     constexpr int width = vectors.value;
@@ -135,7 +134,6 @@ __attribute__((noinline)) void add_rows(const Block values, float (*weights)[kRo
     FEWBITS_UNROLL for (int i = 0; i < Heads * width; ++i)
         store(results + i / width * stride + dim + i % width * kLanes, sums[i / width][i % width]);
   };
-  for (int h = 0; h < Heads; ++h) values.apply_row_scales(weights[h]);
   int dim = 0;
   if constexpr (Heads == 1) {
     for (; dim + 8 * kLanes <= values.dims; dim += 8 * kLanes) add_dims(dim, Constant<8>{});
@@ -143,5 +141,41 @@ __attribute__((noinline)) void add_rows(const Block values, float (*weights)[kRo
   for (; dim + 4 * kLanes <= values.dims; dim += 4 * kLanes) add_dims(dim, Constant<4>{});
   for (; dim < values.dims; dim += kLanes) add_dims(dim, Constant<1>{});
 }
+
+class FloatRows {
+ public:
+  static int64_t work_floats(int dims, int) { return kRowBlock * dims; }
+
+  FloatRows(const CacheFormat& f, const float* queries, int heads, float* work)
+      : f_(f), queries_(queries), heads_(heads), work_(work) {}
+
+  FEWBITS_INLINE void score(const PagedHead::Block& b, float (*scores)[kRowBlock],
+                            ReadAhead& ahead) const {
+    with_row_block(f_, b.keys, b.row, b.count, work_, [&](const auto& keys) FEWBITS_INLINE_LAMBDA {
+      for_each_head_set(heads_, [&](int h, auto set) FEWBITS_INLINE_LAMBDA {
+        score_rows<set.value>(keys, queries_ + h * f_.dims, scores + h, ahead,
+                              h == 0 ? b.keys.code_bytes : 0);
+      });
+    });
+  }
+
+  FEWBITS_INLINE void add_values(const PagedHead::Block& b, const float (*weights)[kRowBlock],
+                                 const float* rescale, float* results, int64_t stride) const {
+    with_row_block(
+        f_, b.values, b.row, b.count, work_, [&](const auto& values) FEWBITS_INLINE_LAMBDA {
+          for_each_head_set(heads_, [&](int h, auto set) FEWBITS_INLINE_LAMBDA {
+            add_rows<set.value>(values, weights + h, rescale + h, results + h * stride, stride);
+          });
+        });
+  }
+
+  void put_in_order(float*) const {}
+
+ private:
+  const CacheFormat& f_;
+  const float* queries_;
+  const int heads_;
+  float* work_;
+};
 
 }  // namespace fewbits::FEWBITS_ISA
