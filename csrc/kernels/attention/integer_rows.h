@@ -37,14 +37,14 @@ class IntegerRows {
   FEWBITS_INLINE void score(const PagedHead::Block& b, float (*scores)[kRowBlock],
                             ReadAhead& ahead) const {
     for_each_head_set(heads_, [&](int h, auto set) FEWBITS_INLINE_LAMBDA {
-      score<set.value>(b, h, scores + h, ahead);
+      score_set<set.value>(b, h, scores + h, ahead);
     });
   }
 
   FEWBITS_INLINE void add_values(const PagedHead::Block& b, const float (*weights)[kRowBlock],
                                  const float* rescale, float* results, int64_t stride) const {
     for_each_head_set(heads_, [&](int h, auto set) FEWBITS_INLINE_LAMBDA {
-      add_values<set.value>(b, weights + h, rescale + h, results + h * stride, stride);
+      add_to_set<set.value>(b, weights + h, rescale + h, results + h * stride, stride);
     });
   }
 
@@ -71,8 +71,8 @@ class IntegerRows {
   }
 
   template <int Heads>
-  __attribute__((noinline)) void score(const PagedHead::Block& b, int head,
-                                       float (*scores)[kRowBlock], ReadAhead& ahead) const {
+  __attribute__((noinline)) void score_set(const PagedHead::Block& b, int head,
+                                           float (*scores)[kRowBlock], ReadAhead& ahead) const {
     constexpr int height = Heads < 3 ? 4 : 2;
     const int dims = dims_, count = b.count;
     const uint8_t* codes = b.keys.codes + b.row * dims;
@@ -106,7 +106,7 @@ class IntegerRows {
   }
 
   template <int Heads>
-  __attribute__((noinline)) void add_values(const PagedHead::Block& b,
+  __attribute__((noinline)) void add_to_set(const PagedHead::Block& b,
                                             const float (*weights)[kRowBlock], const float* rescale,
                                             float* results, int64_t stride) const {
     const int dims = dims_, count = b.count, pairs = (count + 1) / 2;
