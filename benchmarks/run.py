@@ -31,6 +31,7 @@ SECTIONS = {
     "recurrent-tensors": "recurrent_tensors.main",
     "bandwidth": "bandwidth.main",
     "kv-cache": "kv_cache.main",
+    "added-loss": "added_loss.main",
     "our-gguf": "gguf_quality.main",
     "their-gguf": "same_weights.their_files",
     "speculation": "speculation.main",
