@@ -20,7 +20,7 @@ from speculation import decode
 from tables import print_header, print_row, rate, ratio
 
 import fewbits as fb
-from fewbits.inference.chat import prompt_ids
+from fewbits.runtime.chat import prompt_ids
 
 SERVER = Path(__file__).parents[1] / "build/llama.cpp/bin/llama-server"
 ALL = [prompt for same_place in zip(*PROMPTS.values(), strict=True) for prompt in same_place]
@@ -73,7 +73,7 @@ def in_process(folder: Path, tokenizer: object) -> Callable[[str], Reply]:
     model = fb.load_model(folder)
 
     def generate(prompt: str) -> Reply:
-        start, ids = time.perf_counter(), prompt_ids(tokenizer, prompt, model.config)
+        start, ids = time.perf_counter(), prompt_ids(tokenizer, prompt, None)
         new, seconds = decode(model, ids, TOKENS, "lookup")
         text, whole = tokenizer.decode(new, skip_special_tokens=True), time.perf_counter() - start
         return Reply(text, len(ids), len(new), whole - seconds, seconds)

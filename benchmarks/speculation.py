@@ -12,8 +12,8 @@ from prompts import PROMPTS
 from tables import print_header, print_row
 
 import fewbits as fb
-from fewbits.inference.chat import prompt_ids
 from fewbits.inference.runners import graph_runner
+from fewbits.runtime.chat import prompt_ids
 from fewbits.runtime.pages import CachedSequence
 from fewbits.runtime.runner import Chunk
 from fewbits.runtime.store import Store
@@ -38,7 +38,7 @@ def measure_drafts(model: Any, tokenizer: Any, tokens: int) -> None:
     steps, seconds = defaultdict(int), defaultdict(float)
     for kind, prompts in PROMPTS.items():
         for prompt in prompts:
-            ids = prompt_ids(tokenizer, prompt, model.config)
+            ids = prompt_ids(tokenizer, prompt, None)
             results = {name: decode(model, ids, tokens, each) for name, each in drafts.items()}
             assert all(new == results["none"][0] for new, _ in results.values()), prompt
             for group in kind, "all":

@@ -23,6 +23,13 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    """No test reads or fills the user's own cache of models."""
+    os.environ["FEWBITS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.pop("FEWBITS_CACHE_SIZE", None)
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
@@ -78,9 +85,10 @@ def tiny_folder(tmp_path_factory):
 
 
 @pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
+def run(capsys, tmp_path, tmp_path_factory, monkeypatch):
     """The command, in an empty folder: its status, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FEWBITS_CACHE", str(tmp_path_factory.mktemp("cache")))
 
     def run(*arguments):
         capsys.readouterr()

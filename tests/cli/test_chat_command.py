@@ -14,7 +14,7 @@ import fewbits as fb
 from fewbits.checkpoints.images import load_processor
 from fewbits.cli.commands import chat
 from fewbits.cli.render.terminal import print_piece
-from fewbits.inference import conversation as replies
+from fewbits.runtime import conversation as replies
 
 
 @pytest.fixture

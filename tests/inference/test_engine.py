@@ -8,8 +8,8 @@ from passes import prefilled, recorded_passes
 from tiny import byte_tokenizer, tiny_model, token_ids
 
 import fewbits as fb
-from fewbits.inference.conversation import Conversation
 from fewbits.inference.engine import Limits, engine_for
+from fewbits.runtime.conversation import Conversation
 from fewbits.runtime.requests import BusyError, Settings
 from fewbits.runtime.runner import GraphRunner
 

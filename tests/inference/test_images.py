@@ -13,11 +13,12 @@ import fewbits as fb
 from fewbits.errors import InputError, InputTypeError
 from fewbits.evaluation.throughput import ThroughputTest
 from fewbits.inference import images
-from fewbits.inference.chat import prompt_ids, user_turn
-from fewbits.inference.conversation import Conversation
 from fewbits.inference.engine import Limits, engine_for
-from fewbits.inference.images import prompts_of, show, with_images
+from fewbits.inference.images import prompts_of, show
 from fewbits.inference.interpreter import _Program
+from fewbits.runtime.chat import prompt_ids, user_turn
+from fewbits.runtime.conversation import Conversation
+from fewbits.runtime.images import with_images
 from fewbits.runtime.requests import Settings
 
 pytestmark = pytest.mark.filterwarnings("error:.*(fused layers|through transformers)")
@@ -117,11 +118,11 @@ def test_images_that_are_shown_apart_make_the_processors_prompt(kind):
     model, processor = build(kind)
     pictures, tokenizer = [picture(0), picture(1, (24, 50))], processor.tokenizer
     shown = [show(model, processor, each) for each in pictures]
-    ours = with_images(prompt_ids(tokenizer, "What is this?", model.config, shown), shown)
+    ours = with_images(prompt_ids(tokenizer, "What is this?", None, shown), shown)
     (theirs,) = prompts_of(model, asked(processor, *pictures))
     assert ours.ids == theirs.ids
     torch.testing.assert_close(scores_of(model, ours), scores_of(model, theirs), rtol=0, atol=1e-3)
-    typed = prompt_ids(tokenizer, shown[0].token, model.config, shown)
+    typed = prompt_ids(tokenizer, shown[0].token, None, shown)
     assert typed.count(ours.ids[ours.images[0].start]) == ours.ids.count(
         ours.ids[ours.images[0].start]
     )

@@ -13,7 +13,7 @@ import typer.main
 
 import fewbits as fb
 import fewbits.hf
-from fewbits.cli.main import app
+from fewbits.cli.main import application
 from fewbits.evaluation.report import Report
 from fewbits.training.ranges import Range, RangeReport
 
@@ -51,7 +51,7 @@ def interface():
     results = {"a float dtype": type(fb.float16), "a report": Report, "a range report": RangeReport}
     for name, kind in (results | {"a range": Range}).items():
         yield from members(f"<{name}>", kind)
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in typer.main.get_command(application()).commands.items():
         for parameter in command.params:
             flags = " ".join(parameter.opts + parameter.secondary_opts)
             yield f"fewbits {name} {flags} = {parameter.default}"

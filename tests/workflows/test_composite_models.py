@@ -10,11 +10,11 @@ import fewbits as fb
 from fewbits.execution import batches
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
-from fewbits.inference import chat
 from fewbits.inference.kv_cache import CACHE
 from fewbits.quantization import sensitivity
 from fewbits.quantization.self_calibration import _openings
 from fewbits.quantization.statistics import Calibration
+from fewbits.runtime import chat
 from fewbits.runtime.text.chat_template import ChatTemplate
 
 pytestmark = pytest.mark.filterwarnings("ignore:calibration never reached")

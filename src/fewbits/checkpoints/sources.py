@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fewbits.checkpoints.replacing import INDEX, finish_saving
 from fewbits.contents.pipeline import MODULES, transformer_folder
@@ -56,28 +56,51 @@ def origin_of(model: Any) -> str:
     return str(path if known == name else name)
 
 
-def located(source: Source) -> str:
-    """Returns where a model is to be read from, after completing any save that a kill interrupted.
+class Place(NamedTuple):
+    """Where a model is."""
 
-    For a hub model, that is its folder in the cache if the hub cannot be reached. The hub's client
+    source: str  # what it is to be read from
+    name: str  # its hub id or its absolute path
+    files: Path | None  # its folder or file; for a hub model, None until its config is downloaded
+    is_on_hub: bool = False
+
+
+def locate(source: Source) -> Place:
+    """Finds a model, after completing any save that a kill interrupted.
+
+    A hub model's source is its folder in the cache if the hub cannot be reached. The hub's client
     would otherwise try for half a minute at each file that a model might have.
     """
     if (path := Path(source)).is_dir():
         finish_saving(path)
         inner = path if (path / "config.json").exists() else transformer_folder(path)
-        return os.fspath(source if inner == path else inner)
-    if not isinstance(source, str) or path.exists() or (cached := local_folder(source)) is None:
-        return os.fspath(source)
+        return Place(os.fspath(source if inner == path else inner), str(inner.resolve()), inner)
+    if not isinstance(source, str) or path.exists():
+        return Place(os.fspath(source), str(path.resolve()), path)
+    if (cached := local_folder(source)) is None:
+        return Place(source, source, None, True)
     import huggingface_hub as hub  # It is slow to import.
     from huggingface_hub.errors import HfHubHTTPError
 
+    offline = Place(str(cached), source, cached, True)
     try:
-        hub.get_hf_file_metadata(hub.hf_hub_url(source, "config.json"))
+        revision = hub.get_hf_file_metadata(hub.hf_hub_url(source, "config.json")).commit_hash
     except HfHubHTTPError as error:
-        return str(cached) if _is_outage(error) else source
+        return offline if _is_outage(error) else Place(source, source, None, True)
     except Exception:  # The HTTP library, and so the error's class, depends on the version.
-        return str(cached)
-    return source
+        return offline
+    return Place(source, source, cached if revision == cached.name else None, True)
+
+
+def located(source: Source) -> str:
+    """Returns where a model is to be read from."""
+    return locate(source).source
+
+
+def checked(place: Place) -> Place:
+    """Does what `check_source` does, which downloads the config of a hub model's last revision."""
+    check_source(place.source)
+    return place._replace(files=local_folder(place.source)) if place.is_on_hub else place
 
 
 def _is_outage(error: Any) -> bool:

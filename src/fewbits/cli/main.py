@@ -3,37 +3,28 @@
 import io
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Iterable
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 import fewbits
-from fewbits.cli.commands import (
-    chat,
-    compare,
-    convert,
-    estimate,
-    generate,
-    inspect,
-    quantize,
-    serve,
-    show,
-)
 from fewbits.cli.options import with_groups
 from fewbits.cli.render.terminal import complain
 from fewbits.errors import UserError
 
-_COMMANDS: dict[Callable[..., None], str] = {
-    quantize.quantize: "Make a model smaller and faster, and say what was lost.",
-    compare.compare: "Compare formats by size, loss and speed.",
-    generate.generate: "Stream a model's reply to a prompt.",
-    chat.chat: "Talk with a chat model.",
-    serve.serve: "Serve a model through an OpenAI-compatible API.",
-    inspect.inspect: "Show the formats and sizes in a checkpoint.",
-    estimate.estimate: "Estimate the memory that a model needs.",
-    convert.convert: "Convert a model to another kind of file.",
-    show.show: "Show a dtype's bits and range, and how values round.",
+_COMMANDS = {
+    "quantize": "Make a model smaller and faster, and say what was lost.",
+    "compare": "Compare formats by size, loss and speed.",
+    "generate": "Stream a model's reply to a prompt.",
+    "chat": "Talk with a chat model.",
+    "serve": "Serve a model through an OpenAI-compatible API.",
+    "cache": "List or clear the models that are kept for a fast start.",
+    "inspect": "Show the formats and sizes in a checkpoint.",
+    "estimate": "Estimate the memory that a model needs.",
+    "convert": "Convert a model to another kind of file.",
+    "show": "Show a dtype's bits and range, and how values round.",
 }
 
 _BUG_NOTE = (
@@ -42,14 +33,7 @@ _BUG_NOTE = (
     "installed fewbits from."
 )
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command, _summary in _COMMANDS.items():
-    # `show` takes negative numbers, which look like options.
-    _settings = {"ignore_unknown_options": _command is show.show}
-    app.command(short_help=_summary, context_settings=_settings)(with_groups(_command))
 
-
-@app.callback(invoke_without_command=True)
 def overview(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
@@ -60,11 +44,25 @@ def overview(
         raise typer.Exit
 
 
+def application(names: Iterable[str] = _COMMANDS) -> typer.Typer:
+    """Returns the command with these subcommands. Importing all of them would slow each start."""
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback(invoke_without_command=True)(overview)
+    for name in names:
+        command = getattr(import_module(f"fewbits.cli.commands.{name}"), name)
+        # `show` takes negative numbers, which look like options.
+        settings = {"ignore_unknown_options": name == "show"}
+        app.command(short_help=_COMMANDS[name], context_settings=settings)(with_groups(command))
+    return app
+
+
 def main(arguments: list[str] | None = None) -> int:
     """Runs the command and returns its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A pipe on Windows has a code page, which lacks most characters that a model writes.
         sys.stdout.reconfigure(errors="backslashreplace")
+    first = (sys.argv[1:] if arguments is None else arguments)[:1]
+    app = application(_COMMANDS.keys() & first or _COMMANDS)
     try:
         return int(app(arguments, prog_name="fewbits", standalone_mode=False) or 0)
     except typer.Abort:

@@ -1,6 +1,7 @@
 """The part of transformers' own server that knows how each family of models writes a tool call."""
 
 import inspect
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,3 +14,16 @@ def response_template(tokenizer: Any, config: Any) -> dict[str, Any] | None:
     takes_model = "model" in inspect.signature(utils.get_response_template).parameters
     given: Any = SimpleNamespace(config=config) if takes_model else config
     return utils.get_response_template(tokenizer, given)
+
+
+def parse_response(text: str, template: Any, prefix: str, tools: list[Any]) -> Any:
+    """Parses a reply. Only a tokenizer has this method, though for text it needs no vocabulary."""
+    return _empty_tokenizer().parse_response(text, template, prefix=prefix, tools=tools)
+
+
+@cache
+def _empty_tokenizer() -> Any:
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()))

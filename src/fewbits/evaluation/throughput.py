@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
-from fewbits.execution.batches import inference, main_output, run, token_ids
-from fewbits.inference.chat import prompt_ids
-from fewbits.inference.engine import Limits, engine_for
+from fewbits.execution.batches import inference, longest_context, main_output, run, token_ids
+from fewbits.inference.engine import engine_for
 from fewbits.inference.generate import generate
-from fewbits.inference.timed_reply import reply
+from fewbits.runtime.chat import prompt_ids
+from fewbits.runtime.engine import Limits
 from fewbits.runtime.requests import Settings
+from fewbits.runtime.timed_reply import reply
 from fewbits.tensors.core.tensor import Tensor
 
 QUESTION = "What is a tensor?"  # the prompt for a chat model
@@ -45,7 +46,7 @@ class ThroughputTest:
         self.prompt = None
         if tokenizer is not None:
             self.prompt = QUESTION if tokenizer.chat_template else _OPENING
-            self._prompt_ids = prompt_ids(tokenizer, self.prompt, config)
+            self._prompt_ids = prompt_ids(tokenizer, self.prompt, longest_context(config))
 
     def run(self, model: Any) -> TimedRun:
         if self._tokenizer is None:

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 
 from fewbits.errors import InputError, InputTypeError
-from fewbits.inference.chat import generates_text, usable_context
+from fewbits.execution.batches import longest_context
+from fewbits.inference.chat import generates_text
 from fewbits.inference.images import RecentPrompts
 from fewbits.inference.model_runners import ForwardRunner, GenerateRunner
 from fewbits.inference.runners import (
@@ -20,23 +21,14 @@ from fewbits.inference.runners import (
 )
 from fewbits.inference.settings import read_settings
 from fewbits.inference.turns import turn_ends
-from fewbits.runtime.engine import EngineLoop
+from fewbits.runtime.chat import usable_context
+from fewbits.runtime.draft_models import DRAFTS_SHARE
+from fewbits.runtime.engine import EngineLoop, Limits
 from fewbits.runtime.requests import Job, Settings
 from fewbits.runtime.runner import Runner
 from fewbits.runtime.scheduler import Scheduler
 from fewbits.runtime.store import Store
 from fewbits.utils.limits import MAX_BATCH, MAX_QUEUE, memory_limit
-
-_DRAFTS_SHARE = 0.25  # of the cache memory
-
-
-class Limits(NamedTuple):
-    """These are as `Engine` takes them."""
-
-    context: int | None = None
-    max_batch: int = 1
-    max_queue: int = 0
-    cache_memory: int | None = None
 
 
 def engine_for(model: Any, tokenizer: Any, draft: Any, limits: Limits) -> EngineLoop:
@@ -45,10 +37,11 @@ def engine_for(model: Any, tokenizer: Any, draft: Any, limits: Limits) -> Engine
     context, max_batch, max_queue, memory = limits
     if max_batch < 1 or max_queue < 0:
         raise InputError("max_batch is at least 1, and max_queue at least 0")
-    context, draft = usable_context(model.config, context), as_draft(draft, model.eval())
+    context = usable_context(longest_context(model.config), context)
+    draft = as_draft(draft, model.eval())
     models = [model] if draft is None or isinstance(draft, str) else [model, draft.eval()]
     memory = _default_cache_memory(models) if memory is None else memory
-    for_draft = memory * _DRAFTS_SHARE * has_own_memory(draft)
+    for_draft = memory * DRAFTS_SHARE * has_own_memory(draft)
 
     @lru_cache(maxsize=1)
     def scheduler(fused: Runner | None) -> Scheduler:

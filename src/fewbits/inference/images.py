@@ -3,10 +3,10 @@
 import inspect
 import re
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import groupby
 from threading import Lock
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from fewbits.errors import InputError, InputTypeError
 from fewbits.inference.fusion.vision import VISION_MODELS, vision_of
 from fewbits.inference.runners import ancestors, graph_runner, without_peft
 from fewbits.modules.replacements import with_attributes
-from fewbits.runtime.images import AXES, Image, Prompt
+from fewbits.runtime.images import AXES, Image, Prompt, Shown
 
 _TEXT_INPUTS = "input_ids", "attention_mask"
 _MEDIA = re.compile("pixel|image|video|audio|input_features|per_grid")
@@ -185,14 +185,6 @@ class RecentPrompts:
             return prompt
 
 
-class Shown(NamedTuple):
-    """One image that has been through the tower, and can now go anywhere in a prompt."""
-
-    token: str  # what a chat template writes for it
-    text: str  # what a processor puts in place of that
-    prompt: Prompt  # of that text alone
-
-
 def show(model: Any, processor: Any, image: Any) -> Shown:
     # Gemma 3's templates write the token that opens an image.
     token = str(
@@ -203,14 +195,3 @@ def show(model: Any, processor: Any, image: Any) -> Shown:
     return Shown(
         token, processor.tokenizer.decode(prompt.ids, clean_up_tokenization_spaces=False), prompt
     )
-
-
-def with_images(ids: list[int], shown: Sequence[Shown]) -> Prompt:
-    """Finds each image's tokens in a prompt that holds the text of each in turn."""
-    images = list[Image]()
-    for *_, (own, runs) in shown:
-        for run in runs:
-            images.append(
-                run._replace(start=ids.index(own[run.start], images[-1].end if images else 0))
-            )
-    return Prompt(ids, images)

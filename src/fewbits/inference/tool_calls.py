@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from fewbits.compat.transformers_serving import response_template
+from fewbits.compat.transformers_serving import parse_response, response_template
 from fewbits.errors import InputError
 from fewbits.runtime.text.detokenizer import decoded
 
@@ -29,9 +29,7 @@ class ToolParser:
         """Returns the text beside the calls, and the calls. A malformed call stays plain text."""
         before, text = (decoded(self._tokenizer, ids, False) for ids in (prompt, reply))
         try:
-            message = self._tokenizer.parse_response(
-                text, self._template, prefix=before, tools=self._tools
-            )
+            message = parse_response(text, self._template, before, self._tools)
             functions = [call["function"] for call in message.get("tool_calls", ())]
             calls = [ToolCall(str(f["name"]), _as_json(f.get("arguments", {}))) for f in functions]
         except (ValueError, KeyError, TypeError):

@@ -10,7 +10,7 @@ from fewbits.kernels import _core
 from fewbits.kernels.base.interface import AdamStep, Product, Rounding, Scaling
 from fewbits.kernels.base.memory import allocate_weight_bytes, empty
 from fewbits.kernels.base.packing import reinterpret, row_bytes
-from fewbits.kernels.native import KERNELS, element_of
+from fewbits.kernels.native import KERNELS, TiledMatrix, Tiles, element_of
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType, FloatDType, IntDType
 from fewbits.numeric.rounding import saturates_by_default
@@ -46,10 +46,6 @@ def _scaling(scaling: Scaling | None) -> tuple[Array, Array, int]:
 
 def _rounding(rounding: Rounding) -> tuple[_core.Rounding, bool, int]:
     return _core.Rounding[rounding.mode], rounding.saturate, rounding.seed
-
-
-def _plane(plane: Plane | None) -> Any:
-    return plane and (array_of(plane[0]), element_of(plane[1]))
 
 
 class CpuBackend:
@@ -196,17 +192,9 @@ class TiledWeight:
         order: torch.Tensor | None,
         column_scale: torch.Tensor | None,
     ) -> None:
-        codes, scale, zero, super_scale, super_offset = map(_plane, planes)
         self._rows, self._cols = shape
-        self.handle = _core.TiledWeight(
-            backend.kernels,
-            *shape,
-            *(codes, scale, zero, super_scale, super_offset),
-            group=group,
-            outer_scale=outer_scale,
-            order=array_of(order),
-            column_scale=array_of(column_scale),
-        )
+        tiles = Tiles(shape, tuple(planes), group, outer_scale, order, column_scale)
+        self.handle = TiledMatrix(backend.kernels, tiles, array_of)
 
     def look_up(self, rows: torch.Tensor) -> torch.Tensor:
         """Dequantizes the chosen rows, as an embedding layer does."""

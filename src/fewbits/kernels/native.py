@@ -1,7 +1,9 @@
-"""The core's instruction sets, and its descriptions of dtypes. This needs no torch."""
+"""The core's instruction sets, and how it takes dtypes and weights. This needs no torch."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any, NamedTuple
 
 from fewbits.kernels import _core
 from fewbits.numeric import dtypes
@@ -80,3 +82,32 @@ def element_of(dtype: DType) -> _core.Element:
         step = dtype.smallest_subnormal
         element.set_integer_table([round(value / step) for value in dtype.values], step)
     return element
+
+
+class Tiles(NamedTuple):
+    """The arrays of a tiled matrix, which are torch's or NumPy's, and what they mean."""
+
+    shape: tuple[int, int]
+    # The bytes and the dtype of the codes, the scales, the zero points or offsets, and the two
+    # super-block parts.
+    planes: tuple[tuple[Any, DType] | None, ...]
+    group: int
+    outer_scale: float
+    order: Any
+    column_scale: Any
+
+
+class TiledMatrix(_core.TiledWeight):
+    """The core's handle of a tiled matrix. It keeps its tiles at hand, so that it can be saved.
+
+    export: Hands one of the arrays, or None, to the core.
+    """
+
+    def __init__(
+        self, kernels: _core.Kernels, tiles: Tiles, export: Callable[[Any], Any] = lambda x: x
+    ) -> None:
+        planes = (x and (export(x[0]), element_of(x[1])) for x in tiles.planes)
+        scaling = tiles.group, tiles.outer_scale, export(tiles.order), export(tiles.column_scale)
+        arguments: Any = *tiles.shape, *planes, *scaling
+        super().__init__(kernels, *arguments)
+        self.tiles = tiles

@@ -8,6 +8,8 @@ from fewbits.runtime.prefixes import common_length
 from fewbits.runtime.runner import Chunk, Runner
 from fewbits.runtime.store import MOST_ROWS, Store
 
+DRAFTS_SHARE = 0.25  # of the cache memory, which a smaller model gets
+
 
 class SmallerModel(DraftModel):
     """Has its own memory, in which it follows each text."""

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from threading import Condition, Thread
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from fewbits.errors import InputError
 from fewbits.kernels import _core
@@ -14,6 +14,15 @@ from fewbits.runtime.replies import Reply
 from fewbits.runtime.requests import BusyError, Job, ModelSettings, Settings, TooLongError, Update
 from fewbits.runtime.scheduler import Scheduler
 from fewbits.runtime.text.prompts import encode, too_long
+
+
+class Limits(NamedTuple):
+    """These are as `Engine` takes them."""
+
+    context: int | None = None
+    max_batch: int = 1
+    max_queue: int = 0
+    cache_memory: int | None = None
 
 
 class EngineLoop:

@@ -61,3 +61,22 @@ def positions_of(images: Sequence[Image], first: int, end: int) -> Array:
         positions[:, max(0, image.end - first) :] -= saved
         shift -= saved
     return positions
+
+
+class Shown(NamedTuple):
+    """One image that has been through the tower, and can now go anywhere in a prompt."""
+
+    token: str  # what a chat template writes for it
+    text: str  # what a processor puts in place of that
+    prompt: Prompt  # of that text alone
+
+
+def with_images(ids: list[int], shown: Sequence[Shown]) -> Prompt:
+    """Finds each image's tokens in a prompt that holds the text of each in turn."""
+    images = list[Image]()
+    for *_, (own, runs) in shown:
+        for run in runs:
+            images.append(
+                run._replace(start=ids.index(own[run.start], images[-1].end if images else 0))
+            )
+    return Prompt(ids, images)

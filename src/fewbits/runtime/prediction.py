@@ -45,7 +45,7 @@ class PredictingRunner(GraphRunner):
 
     def __init__(self, graph: Graph, device: Device, alignment: int, predictor: Predictor) -> None:
         super().__init__(graph, device, alignment, predictor.appending)
-        self._predictor, output = predictor, predictor.output
+        self.predictor, output = predictor, predictor.output
         self._appending = device.compile(predictor.appending, [predictor.state])
         self._guessing = device.compile(predictor.steps, [predictor.state, output])
         self._vocabularies = [
@@ -61,7 +61,7 @@ class PredictingRunner(GraphRunner):
         return rows[index] if 0 <= (index := sequence.computed - 1 - first) < len(rows) else 0
 
     def _see(self, chunks: list[Chunk], hidden: Array, batch: Batch, is_whole: bool) -> None:
-        if is_whole and self._predictor.appending:
+        if is_whole and self.predictor.appending:
             before, row = self.device.empty(hidden.shape), 0
             before[1:] = hidden[:-1]
             for chunk in chunks:
@@ -80,7 +80,7 @@ class PredictingRunner(GraphRunner):
 
         Returns logits, the token of each of their columns, and the next hidden states.
         """
-        predictor, empty, chunks = self._predictor, self.device.empty, []
+        predictor, empty, chunks = self.predictor, self.device.empty, []
         state, output = (empty((len(texts), x.width)) for x in (predictor.state, predictor.output))
         has_keys = bool(predictor.appending)
         for row, (sequence, guesses, hidden) in enumerate(texts):

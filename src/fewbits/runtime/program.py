@@ -125,7 +125,7 @@ class Program:
             assert step.table.tiled is not None
             step.table.tiled.look_up(index, rows(step.output), threads)
         else:
-            np.from_dlpack(step.table).take(index, 0, rows(step.output))
+            np.asarray(step.table).take(index, 0, rows(step.output))
 
     def _buffer(self, buffer: Buffer) -> int:
         if buffer not in self._buffers:

@@ -42,6 +42,8 @@ class Service(Protocol):
     def load(self) -> tuple[int, int]:
         """The numbers of requests that are running, and that are waiting."""
 
+    def close(self) -> None: ...
+
 
 def create_app(service: Service, access: Access) -> ASGIApp:
     app, bodies = FastAPI(openapi_url=None), BodyReader(access.max_body)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from fewbits.errors import InputError
 
@@ -56,6 +56,19 @@ def is_inner_path(name: str) -> bool:
     """Tells whether a relative path from a file stays within its folder, on every system."""
     path = PurePosixPath(name.replace("\\", "/"))
     return not (path.is_absolute() or ".." in path.parts or ":" in name or "\0" in name)
+
+
+class FileStamp(NamedTuple):
+    """What changes when a file is written or replaced. No program can set the time `changed`."""
+
+    size: int
+    modified: int
+    changed: int
+    inode: int
+
+
+def file_stamp(stat: os.stat_result) -> FileStamp:
+    return FileStamp(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
 
 
 def is_taken(path: Path) -> bool:

@@ -6,7 +6,6 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
 from pathlib import Path
 from threading import Event
 from typing import Annotated
@@ -14,7 +13,7 @@ from typing import Annotated
 from typer import Option
 
 from fewbits.cli import running
-from fewbits.cli.render.terminal import complain, print_piece, quiet_libraries
+from fewbits.cli.render.terminal import complain, print_piece
 from fewbits.errors import InputError
 
 _HELP = (
@@ -40,23 +39,17 @@ def chat(
     When the context fills, the oldest exchanges are forgotten, and the system prompt stays. A
     model that is not quantized runs as it is, unless an option gives a format.
     """
-    runnable = running.Runnable(model, draft, loading)
     settings = sampling.settings(max_new_tokens)
 
-    from fewbits.checkpoints.images import read_image
-    from fewbits.inference.chat import require_language_model, usable_context
-    from fewbits.inference.conversation import Conversation, require_chat
-    from fewbits.inference.engine import Limits, engine_for
-    from fewbits.inference.images import show
+    from fewbits.cli.runnable import Runnable
+    from fewbits.runtime.chat import usable_context
+    from fewbits.runtime.conversation import Conversation, require_chat
+    from fewbits.runtime.engine import Limits
 
-    with quiet_libraries():
-        config, tokenizer = runnable.describe()
-        require_language_model(config, runnable.source)
-        context = usable_context(config, context)
+    with Runnable(model, draft, loading) as runnable:
+        context, tokenizer = usable_context(runnable.longest_context, context), runnable.tokenizer
         require_chat(tokenizer, system, context)
-        loaded, processor = runnable.load(), cache(partial(runnable.processor, config))
-        engine = engine_for(loaded, tokenizer, runnable.load_draft(), Limits(context))
-        conversation = Conversation(engine, tokenizer, system, settings)
+        conversation = Conversation(runnable.engine(Limits(context)), tokenizer, system, settings)
         for message in _messages():
             if (command := message.strip().lower()) in ("/exit", "/quit"):
                 return
@@ -68,9 +61,11 @@ def chat(
                 complain("the conversation is forgotten", "note")
                 continue
             if (unknown := _COMMAND.match(command)) and unknown[0] == "/image":
+                from fewbits.checkpoints.images import read_image
+
                 with _going_on_after_mistakes():
                     picture = read_image(path := _path_in(message.strip()[unknown.end() :]))
-                    conversation.images.append(show(loaded, processor(), picture))
+                    conversation.images.append(runnable.show(picture))
                     _note(f"{path.name} goes with your next message")
                 continue
             if unknown:

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fewbits.cli import options, running
-from fewbits.cli.render.terminal import print_json, print_piece, quiet_libraries
+from fewbits.cli.render.terminal import print_json, print_piece
 from fewbits.errors import InputError
 from fewbits.utils.files import read_stream
 from fewbits.utils.limits import TEXT_CHARACTERS
@@ -47,34 +47,32 @@ def generate(
         prompt = read_stream(sys.stdin.buffer, "stdin", TEXT_CHARACTERS).rstrip("\n")
     if not prompt.strip():
         raise InputError("the prompt is empty; give some text")
-    runnable = running.Runnable(model, draft, loading)
-    settings = sampling.settings(max_new_tokens)
+    settings, pictures = sampling.settings(max_new_tokens), []
+    if image:
+        from fewbits.checkpoints.images import read_image
 
-    from fewbits.checkpoints.images import read_image
+        pictures = [*map(read_image, image)]
 
-    pictures = [*map(read_image, image or ())]
+    from fewbits.cli.runnable import Runnable
+    from fewbits.runtime.chat import prompt_ids
+    from fewbits.runtime.engine import Limits
+    from fewbits.runtime.images import with_images
+    from fewbits.runtime.timed_reply import reply
 
-    from fewbits.inference import chat
-    from fewbits.inference.adapter import describe_path
-    from fewbits.inference.engine import Limits, engine_for
-    from fewbits.inference.images import show, with_images
-    from fewbits.inference.timed_reply import reply
-
-    with quiet_libraries():
-        config, tokenizer = runnable.describe()
-        chat.require_language_model(config, runnable.source)
-        ids = chat.prompt_ids(tokenizer, prompt, config)
-        processor = runnable.processor(config) if pictures else None
-        engine = engine_for(loaded := runnable.load(), tokenizer, runnable.load_draft(), Limits())
-        if shown := [show(loaded, processor, each) for each in pictures]:
-            ids = chat.prompt_ids(tokenizer, prompt, config, shown)
+    # The vision tower runs in torch, and the decoder is loaded with it.
+    with Runnable(model, draft, loading, uses_cache=not pictures) as runnable:
+        longest, tokenizer = runnable.longest_context, runnable.tokenizer
+        ids = prompt_ids(tokenizer, prompt, longest)
+        if shown := [*map(runnable.show, pictures)]:
+            ids = prompt_ids(tokenizer, prompt, longest, shown)
+        engine = runnable.engine(Limits())
         settings = replace(settings, is_reply=bool(tokenizer.chat_template))
         job, steps = reply(
             engine, with_images(ids, shown), settings, None if as_json else print_piece
         )
         count = len(job.ids)
         rate = len(steps) / sum(steps) if sum(steps) else None
-        path = describe_path(loaded)
+        path = runnable.path
     if as_json:
         print_json({"text": job.text, "tokens": count, "tokens_per_second": rate, "path": path})
         return

@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Option
 
 from fewbits.cli import running
-from fewbits.cli.render.terminal import complain, quiet_libraries
+from fewbits.cli.render.terminal import complain
 from fewbits.errors import InputError
 from fewbits.numeric.budgets import format_size, parse_size
 from fewbits.utils.limits import MAX_BATCH, MAX_QUEUE
@@ -85,37 +85,32 @@ def serve(
         raise InputError("--no-api-key contradicts --api-key or FEWBITS_API_KEY; drop one of them")
     body_bytes = parse_size(max_body)
     cache_bytes = None if cache_memory is None else parse_size(cache_memory)
-    runnable = running.Runnable(model, draft, loading)
 
+    from fewbits.cli.runnable import Runnable
     from fewbits.server.access import Access, as_host, as_origin
     from fewbits.server.listener import Listener
 
+    runnable = Runnable(model, draft, loading)
     origins, hosts = {*map(as_origin, allow_origin or ())}, {*map(as_host, allow_host or ())}
-    with closing(Listener(host, port)) as listener, quiet_libraries():
-        from fewbits.checkpoints.embedding import pipeline_of
-        from fewbits.inference.adapter import describe_path
-        from fewbits.inference.chat import require_language_model, usable_context
-        from fewbits.inference.engine import Limits, engine_for
-        from fewbits.modules.meta_model import skeleton
-        from fewbits.server.app import create_app
+    with closing(Listener(host, port)) as listener, runnable:
+        from fewbits.runtime.engine import Limits
+        from fewbits.server.app import Service, create_app
         from fewbits.server.completions import TextService
-        from fewbits.server.embeddings import EmbeddingService
-        from fewbits.workflows.embedder import Embedder
 
-        config, tokenizer = runnable.describe()
-        service: TextService | EmbeddingService
-        if pipeline_of(skeleton(config)) is not None:
+        service: Service
+        if runnable.is_embedder:
+            from fewbits.inference.adapter import describe_path
+            from fewbits.server.embeddings import EmbeddingService
+            from fewbits.workflows.embedder import Embedder
+
             if runnable.has_draft_model:
                 raise InputError(f"{model} gives embeddings, and so takes no draft")
-            loaded = runnable.load(is_causal=False)
-            service = EmbeddingService(Embedder(loaded, tokenizer, context), max_batch + max_queue)
-            room = ""
+            embedder = Embedder(loaded := runnable.load(False), runnable.tokenizer, context)
+            service = EmbeddingService(embedder, max_batch + max_queue)
+            room, path = "", describe_path(loaded)
         else:
-            require_language_model(config, runnable.source)
-            limits = Limits(usable_context(config, context), max_batch, max_queue, cache_bytes)
-            loaded = runnable.load()
-            engine = engine_for(loaded, tokenizer, runnable.load_draft(), limits).start()
-            service = TextService(engine, tokenizer, config)
+            engine = runnable.engine(Limits(context, max_batch, max_queue, cache_bytes)).start()
+            service, path = TextService(engine, runnable.tokenizer, runnable.family), runnable.path
             room = f", {max_batch} replies at once, {format_size(engine.cache_memory)} of cache"
         names = [name] if name else [model, Path(model).absolute().name]
         if not (api_key or no_api_key or listener.is_loopback):
@@ -129,7 +124,7 @@ def serve(
         access = Access(
             names, api_key, body_bytes, origins, {*hosts, host.lower()}, listener.is_loopback
         )
-        limited = f"a context of {service.context} tokens{room}; {describe_path(loaded)}"
+        limited = f"a context of {service.context} tokens{room}; {path}"
         try:
             listener.run(
                 create_app(service, access),

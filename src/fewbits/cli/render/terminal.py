@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
-from rich.table import Table
-
 if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.table import Table
+
     from fewbits.execution.run_context import RunContext
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -27,15 +27,19 @@ def short_types(text: str) -> str:
     return re.sub(r"float[468]_", "", text)
 
 
-def console(*, stderr: bool = False) -> Console:
+def console(*, stderr: bool = False) -> "Console":
+    from rich.console import Console  # This is slow to import.
+
     made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not made.is_terminal:
         made.width = 100
     return made
 
 
-def table(*headers: str, right: tuple[int, ...] = ()) -> Table:
+def table(*headers: str, right: tuple[int, ...] = ()) -> "Table":
     """Returns an empty table. `right` has the indices of the right-aligned columns."""
+    from rich.table import Table
+
     made = Table(box=None, pad_edge=False, show_header=any(headers), header_style="bold")
     for index, header in enumerate(headers):
         made.add_column(header, justify="right" if index in right else "left", overflow="fold")
@@ -70,8 +74,8 @@ def track(items: list[Any], label: str) -> Iterable[Any]:
 
 
 @contextmanager
-def quiet_libraries() -> Iterator[None]:
-    """Silences transformers' logging, and prints each warning as one line."""
+def quiet_libraries(shows_warnings: bool = True) -> Iterator[None]:
+    """Silences transformers' logging, and by default prints each warning as one line."""
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()
@@ -80,7 +84,8 @@ def quiet_libraries() -> Iterator[None]:
     hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: complain(message, "warning")
+            if shows_warnings:
+                warnings.showwarning = lambda message, *_, **__: complain(message, "warning")
             yield
     finally:
         logging.set_verbosity(verbosity)

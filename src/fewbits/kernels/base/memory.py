@@ -1,8 +1,12 @@
 """Allocates CPU memory in huge pages, which are faster to fill and a tenth faster to read."""
 
+import mmap
+import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 
 import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
@@ -14,6 +18,7 @@ _SLAB = 32 * _HUGE_PAGE  # one allocation that many small weights share
 _CACHE_LINE = 64
 # Inside `contiguous_allocations`, a list of one item: the unused end of the current slab.
 _spare: ContextVar[list[torch.Tensor] | None] = ContextVar("spare", default=None)
+_spill: ContextVar[Path | None] = ContextVar("spill", default=None)
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32, replace: bool = False) -> torch.Tensor:
@@ -48,13 +53,37 @@ def contiguous_allocations() -> Iterator[None]:
         _spare.reset(token)
 
 
+@contextmanager
+def allocations_in_files(folder: Path) -> Iterator[None]:
+    """Puts the weights that are tiled inside the block into mapped files without names.
+
+    The system can then write them out, so they may take more than its memory.
+    """
+    tempfile.TemporaryFile(dir=folder).close()  # This raises if the folder cannot be written.
+    token = _spill.set(folder)
+    try:
+        yield
+    finally:
+        _spill.reset(token)
+
+
+def _weight_memory(count: int) -> torch.Tensor:
+    if (folder := _spill.get()) is None or count < _HUGE_PAGE:
+        return empty(count, dtype=torch.uint8, replace=True)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        file.truncate(count)
+        if hasattr(os, "posix_fallocate"):  # A full disk is then an error here, and no SIGBUS.
+            os.posix_fallocate(file.fileno(), 0, count)
+        return torch.frombuffer(mmap.mmap(file.fileno(), count), dtype=torch.uint8)
+
+
 def allocate_weight_bytes(count: int) -> torch.Tensor:
     """Allocates bytes for a long-lived weight, from a shared slab if there is one."""
     spare = _spare.get()
     if spare is None or count > _SLAB // 4:
-        return empty(count, dtype=torch.uint8, replace=True)
+        return _weight_memory(count)
     if len(spare[0]) < count:
-        spare[0] = empty(_SLAB, dtype=torch.uint8, replace=True)
+        spare[0] = _weight_memory(_SLAB)
     taken = spare[0][:count]
     spare[0] = spare[0][count + -count % _CACHE_LINE :]
     # Going through DLPack gives a tensor with a storage of its own, not a view of the slab.

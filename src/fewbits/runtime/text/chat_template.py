@@ -17,7 +17,7 @@ Message = dict[str, Any]  # in the form of OpenAI's chat completions
 
 # These stand for the messages of a trial conversation. No template holds them.
 _FIRST, _SECOND, _THIRD = "\ue000", "\ue001", "\ue002"
-_TRIAL_TOOL = {
+TRIAL_TOOL = {
     "type": "function",
     "function": {
         "name": "find",
@@ -160,7 +160,7 @@ class ChatTemplate:
     @cached_property
     def _shows_tools(self) -> bool:
         turns = [self._as_turn({"role": "user", "content": _FIRST})]
-        shown = self._trial(turns, [_TRIAL_TOOL])
+        shown = self._trial(turns, [TRIAL_TOOL])
         return not shown or shown != self._trial(turns)
 
     @cached_property
@@ -174,7 +174,7 @@ class ChatTemplate:
                 {"role": "assistant", "content": self._as_content(""), "tool_calls": [call]},
                 {"role": "tool", "content": self._as_content(_THIRD), "tool_call_id": call["id"]},
             ]
-            text = self._trial(turns, [_TRIAL_TOOL])
+            text = self._trial(turns, [TRIAL_TOOL])
             # A template that expects text prints a dictionary as Python does.
             if "Oslo" in text and "{'where'" not in text:
                 return is_text, is_short

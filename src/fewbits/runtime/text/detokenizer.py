@@ -38,7 +38,7 @@ def token_bytes(tokenizer: Any, token: int) -> bytes:
     return text.encode()
 
 
-def _cleans_up(tokenizer: Any) -> bool:
+def cleans_up(tokenizer: Any) -> bool:
     """Tells whether `decode` takes the spaces out from before punctuation."""
     if not tokenizer.clean_up_tokenization_spaces:
         return False
@@ -96,7 +96,7 @@ class Detokenizer:
         self, tokenizer: Any, stops: Sequence[str] = (), context: Sequence[int] = ()
     ) -> None:
         self._tokenizer, self._stops = tokenizer, _StopStrings(stops)
-        self._cleans_up, self._unclean = _cleans_up(tokenizer), ""
+        self._cleans_up, self._unclean = cleans_up(tokenizer), ""
         self._run = bytearray()
         self._window = self._end_of(context)
         self._given = decoded(tokenizer, self._window)  # the window's text that is accounted for

@@ -5,13 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from fewbits.errors import InputError
-from fewbits.inference.chat import user_turn
-from fewbits.inference.images import Shown, with_images
-from fewbits.inference.timed_reply import reply
+from fewbits.runtime.chat import user_turn
 from fewbits.runtime.engine import EngineLoop
-from fewbits.runtime.images import Prompt
+from fewbits.runtime.images import Prompt, Shown, with_images
 from fewbits.runtime.requests import Settings
 from fewbits.runtime.text.chat_template import ChatTemplate, Message
+from fewbits.runtime.timed_reply import reply
 
 _Turn = tuple[Message, list[Shown]]
 

@@ -1,0 +1,1 @@
+"""Keeps compiled models in files, from which a command starts without torch or transformers."""
