@@ -29,6 +29,7 @@ SECTIONS = {
     "prediction-head": "prediction_head.main",
     "long-states": "long_states.main",
     "recurrent-tensors": "recurrent_tensors.main",
+    "start": "start.main",
     "bandwidth": "bandwidth.main",
     "kv-cache": "kv_cache.main",
     "our-gguf": "gguf_quality.main",
