@@ -5,6 +5,7 @@ import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -12,6 +13,7 @@ from huggingface_hub import constants
 from tiny import tiny_model
 
 import fewbits as fb
+from fewbits.models import load
 from fewbits.utils.digests import digest_of
 
 NAME, COMMIT = "someone/model", "a" * 40
@@ -21,6 +23,7 @@ NAME, COMMIT = "someone/model", "a" * 40
 def hub(tmp_path, tiny_folder, monkeypatch):
     """A hub on this machine, which serves the files of `folder` but answers as `refusals` say."""
     state = SimpleNamespace(folder=shutil.copytree(tiny_folder, tmp_path / "remote"), refusals={})
+    state.commit = COMMIT
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -33,7 +36,7 @@ def hub(tmp_path, tiny_folder, monkeypatch):
             elif status == 200:
                 status, code = 404, "EntryNotFound"
             self.send_response(status)
-            headers = {"X-Repo-Commit": COMMIT, "X-Error-Code": code, "ETag": digest_of(data)}
+            headers = {"X-Repo-Commit": state.commit, "X-Error-Code": code, "ETag": digest_of(data)}
             for item in (headers | {"Content-Length": len(data)}).items():
                 self.send_header(*item)
             self.end_headers()
@@ -46,7 +49,7 @@ def hub(tmp_path, tiny_folder, monkeypatch):
             if "/tree/" not in self.path:
                 return {
                     "id": NAME,
-                    "sha": COMMIT,
+                    "sha": state.commit,
                     "siblings": [{"rfilename": x.name} for x in files],
                 }
             if "additional_chat_templates" in self.path:
@@ -117,6 +120,22 @@ def test_a_model_that_really_has_no_safetensors(hub):
         with pytest.raises(FileNotFoundError, match="has no safetensors"):
             fb.load_model(NAME)
         hub.go_offline()
+
+
+def test_a_cached_start_follows_the_hubs_revision(hub, run):
+    def start():
+        with mock.patch.object(load, "load_model", wraps=load.load_model) as loads:
+            options = "--weights", "int8", "--method", "nearest", "--max-new-tokens", 12
+            return run("generate", NAME, "Hi", *options)[1], loads.called
+
+    first = start()[0]
+    assert start() == (first, False)
+    tiny_model(initializer_range=0.3).save_pretrained(hub.folder)
+    hub.commit = "b" * 40
+    second = start()[0]
+    assert second != first
+    hub.go_offline()
+    assert start() == (second, False)
 
 
 def test_gated_weights(hub):

@@ -89,7 +89,9 @@ def _as_seen(message: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def render(template: str | dict[str, str], messages: list[dict[str, Any]], **variables: Any) -> str:
+def render(
+    template: str | dict[str, str], messages: list[dict[str, Any]], /, **variables: Any
+) -> str:
     """template: one template, or several by name. All other arguments are JSON values."""
     if isinstance(template, dict):
         name = "default"
