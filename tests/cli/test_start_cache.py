@@ -18,6 +18,7 @@ from served import served
 from tiny import byte_tokenizer
 
 import fewbits as fb
+from fewbits.cli.render.terminal import printable
 from fewbits.checkpoints import stamps
 from fewbits.cli import cache_slot, runnable
 from fewbits.kernels.base import memory
@@ -73,8 +74,10 @@ def test_a_second_start_imports_neither_torch_nor_transformers(start, monkeypatc
         done = subprocess.run(command, input="Hi\n", capture_output=True, encoding="utf-8")
         assert done.stdout.split() == [*text.split(), "[]"], done.stderr
     with served("m") as server:
-        answer = server.client.completions.create(model="m", prompt="Hi", max_tokens=2)
-        assert answer.usage.completion_tokens == 2
+        turns = [{"role": "user", "content": "Hi"}]
+        options = {"model": "m", "messages": turns, "max_tokens": 12, "temperature": 0}
+        answer = server.client.chat.completions.create(**options)
+        assert printable(answer.choices[0].message.content) + "\n" == text
         if sys.platform == "linux":
             maps = Path(f"/proc/{server.process.pid}/maps").read_text()
             assert str(files()[0]) in maps
@@ -201,9 +204,9 @@ def test_a_second_writer_shares_the_first_ones_file_and_a_killed_one_leaves_noth
     assert len(files("*")) == 2
     inode = files()[0].stat().st_ino
     real = cache_slot.CacheSlot.find
-    with mock.patch.object(cache_slot.CacheSlot, "find", lambda *x: real(*x) and None):
-        with files()[0].open("rb"):  # This keeps the inode from being used again.
-            assert start()[:2] == (text, True)
+    missing = mock.patch.object(cache_slot.CacheSlot, "find", lambda *x: real(*x) and None)
+    with missing, files()[0].open("rb"):  # An open file's inode is not used again.
+        assert start()[:2] == (text, True)
     assert files()[0].stat().st_ino == inode
 
 
@@ -243,7 +246,8 @@ def test_the_threads_are_as_many_as_torchs(monkeypatch):
         ours = thread_count()
         import torch
         maps = open("/proc/self/maps") if os.path.exists("/proc") else ()
-        print(ours == torch.get_num_threads(), len({x.split()[-1] for x in maps if "gomp" in x}) < 2)
+        runtimes = {line.split()[-1] for line in maps if "gomp" in line}
+        print(ours == torch.get_num_threads(), len(runtimes) < 2)
     """
     assert subprocess.check_output([sys.executable, "-c", code]).split() == [b"True"] * 2
     monkeypatch.setenv("OMP_NUM_THREADS", "1,4")

@@ -87,7 +87,7 @@ def test_a_prediction_head_and_a_smaller_model_draft(tmp_path):
     expected = scores(engine_for(model, TOKENIZER, None, LIMITS))
     for draft, kind in ("auto", PredictionHead), (build("llama", fb.Recipe()), SmallerModel):
         engine = from_file(model, tmp_path / kind.__name__, draft)
-        assert any(isinstance(x, kind) for x in vars(engine.scheduler.drafter).values())
+        assert isinstance(engine.scheduler._drafter._model, kind)
         assert scores(engine) == expected
 
 
