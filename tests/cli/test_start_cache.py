@@ -18,9 +18,9 @@ from served import served
 from tiny import byte_tokenizer
 
 import fewbits as fb
-from fewbits.cli.render.terminal import printable
 from fewbits.checkpoints import stamps
 from fewbits.cli import cache_slot, runnable
+from fewbits.cli.render.terminal import printable
 from fewbits.kernels.base import memory
 from fewbits.kernels.native import KERNELS
 from fewbits.models import load
