@@ -80,9 +80,12 @@ def locate(source: Source) -> Place:
     if (cached := local_folder(source)) is None:
         return Place(source, source, None, True)
     import huggingface_hub as hub  # It is slow to import.
+    from huggingface_hub import constants
     from huggingface_hub.errors import HfHubHTTPError
 
     offline = Place(str(cached), source, cached, True)
+    if constants.HF_HUB_OFFLINE:  # Even a request that it refuses imports the HTTP library.
+        return offline
     try:
         revision = hub.get_hf_file_metadata(hub.hf_hub_url(source, "config.json")).commit_hash
     except HfHubHTTPError as error:

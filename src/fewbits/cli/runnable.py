@@ -3,7 +3,9 @@
 This module imports torch and transformers only when it has to load a model.
 """
 
+import atexit
 import gc
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -240,14 +242,17 @@ class Runnable(ExitStack):
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
-    """Importing transformers makes a million objects that live on, and that need no collecting."""
-    was_enabled = gc.isenabled()
+    """Keeps the garbage collector off the lasting objects that importing transformers makes."""
+    if "transformers" in sys.modules or not gc.isenabled():
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.freeze()
+        atexit.register(gc.unfreeze)  # Triton would report its frozen objects as leaks.
+        gc.enable()
 
 
 def _load(source: str, recipe: Recipe | None, loading: Loading) -> Any:
