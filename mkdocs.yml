@@ -24,6 +24,7 @@ nav:
       - budgets.md
       - large-models.md
       - generation.md
+      - start.md
       - serving.md
       - architectures.md
       - training.md

@@ -74,9 +74,11 @@ def locate(source: Source) -> Place:
     if (path := Path(source)).is_dir():
         finish_saving(path)
         inner = path if (path / "config.json").exists() else transformer_folder(path)
-        return Place(os.fspath(source if inner == path else inner), str(inner.resolve()), inner)
+        folder = inner.resolve()
+        return Place(os.fspath(source if inner == path else inner), str(folder), folder)
     if not isinstance(source, str) or path.exists():
-        return Place(os.fspath(source), str(path.resolve()), path)
+        file = path.parent.resolve() / path.name  # A split file's parts lie beside its link.
+        return Place(os.fspath(source), str(file), file)
     if (cached := local_folder(source)) is None:
         return Place(source, source, None, True)
     import huggingface_hub as hub  # It is slow to import.

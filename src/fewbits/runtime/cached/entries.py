@@ -24,7 +24,7 @@ from fewbits.runtime.cached.nodes import Flattened, restored
 from fewbits.runtime.steps import Array
 from fewbits.utils.files import file_stamp
 
-_MAGIC = b"fewbits1"
+_MAGIC = b"fewbits1"  # It changes with the prefix or the label, which every release reads.
 # The magic, the bytes of the label and of the nodes, the digest of both, and that of the arrays.
 _PREFIX = struct.Struct("<8s4Q")
 _HUGE_PAGE = 1 << 21
