@@ -14,7 +14,7 @@ from tiny import byte_tokenizer, tiny_model
 import fewbits as fb
 from fewbits.gguf.file.file_types import file_bytes, tensor_types
 from fewbits.gguf.file.speeds import TIMES, multiplied_weights
-from fewbits.inference import engine
+from fewbits.inference import compiling
 from fewbits.modules.meta_model import skeleton_like
 from fewbits.tensors.products.plan import plan_of
 from fewbits.workflows.targets import TARGETS
@@ -142,7 +142,7 @@ def test_a_file_is_run_by_the_integer_kernels_and_compared_as_llama_cpp_runs_it(
     assert row["kl"] == pytest.approx(report["kl"], rel=0.01)
     assert "rounded with" not in run("compare", wide, "m.gguf", "--max-tokens", 8)[1]
 
-    with mock.patch.object(engine, "engine_for", wraps=engine.engine_for) as made:
+    with mock.patch.object(compiling, "compile_model", wraps=compiling.compile_model) as made:
         assert run("generate", "m.gguf", "Hi", "--max-new-tokens", 2)[0] == 0
     weight = made.call_args.args[0].model.layers[0].mlp.up_proj.weight
     assert plan_of(weight).forward.name.endswith("int8")
