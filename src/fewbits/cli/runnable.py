@@ -152,12 +152,12 @@ class Runnable(ExitStack):
         """Loads the model, and quantizes it in memory if an option gives a format."""
         config, recipe, loading = self._described[0], self._recipe, self._loading
         if not (self._changes_more or loading.compute):
-            return _load(self.source, None, loading)
+            return _load(self.source, config, None, loading)
         if "weights" not in loading.settings:
             from fewbits.modules.meta_model import skeleton
 
             recipe = options.with_default_weights(recipe, skeleton(config), is_causal)
-        return _load(self.source, recipe, loading)
+        return _load(self.source, config, recipe, loading)
 
     @cached_property
     def _loaded(self) -> Any:
@@ -167,8 +167,11 @@ class Runnable(ExitStack):
     def _load_draft(self) -> Any:
         if not self.has_draft_model:
             return self._draft
+        from fewbits.models.load import load_config
+
         loading = Loading(method="nearest", device=self._loading.device)
-        return _load(self._draft, Recipe(_DRAFT_FORMAT, _DRAFT_FORMAT), loading)
+        recipe = Recipe(_DRAFT_FORMAT, _DRAFT_FORMAT)
+        return _load(self._draft, load_config(self._draft), recipe, loading)
 
     @contextmanager
     def _spilling(self) -> Iterator[None]:
@@ -255,10 +258,10 @@ def _without_collections() -> Iterator[None]:
         gc.enable()
 
 
-def _load(source: str, recipe: Recipe | None, loading: Loading) -> Any:
+def _load(source: str, config: Any, recipe: Recipe | None, loading: Loading) -> Any:
     from fewbits.models import load
 
-    if load.is_quantized(load.load_config(source)):
+    if load.is_quantized(config):
         return load.load_model(source, loading.device, loading.compute, kv_cache=loading.kv_cache)
     model = load.load_model(source, loading.device, kv_cache=loading.kv_cache)
     if recipe:
