@@ -237,6 +237,7 @@ def test_weights_that_would_fill_the_memory_are_tiled_into_files(start, monkeypa
     assert any(call.args[1] == memory._SLAB for call in maps.call_args_list)
 
 
+@pytest.mark.exhaustive
 def test_the_threads_are_as_many_as_torchs(monkeypatch):
     monkeypatch.delenv("MKL_NUM_THREADS", raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)

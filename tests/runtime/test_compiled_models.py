@@ -22,7 +22,7 @@ from fewbits.runtime.timed_reply import reply
 
 TOKENIZER, PROMPT, LIMITS = byte_tokenizer(), token_ids(40).tolist(), Limits(100, 1, 0, 10**8)
 NAME, LABEL, CAUSAL = "0" * 16, Label("m", "", "stamp", False), DECODERS | HYBRIDS
-USUAL = "llama", "longrope", "gemma4", "gpt2", "gpt_oss", "deepseek_v3", "qwen3_5", "granite4"
+USUAL = "longrope", "gemma4", "deepseek_v3", "granite4"
 
 
 def build(name, recipe):
