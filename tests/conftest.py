@@ -15,7 +15,7 @@ if not torch.cuda.is_available():
 from tiny import save_tiny_model
 
 from fewbits.cli.main import main
-from fewbits.inference import adapter, runners
+from fewbits.inference import adapter, prepare, runners
 from fewbits.kernels import cpu
 from fewbits.runtime.program import Program
 
@@ -50,7 +50,7 @@ def native_isa(request, monkeypatch):
 
 @pytest.fixture
 def runs(monkeypatch):
-    """Counts the calls that run fused layers in the core, but for those of the first check."""
+    """Counts the calls that run fused layers in the core, but for those of checks and trials."""
     counter, run = mock.Mock(), Program.run
 
     def counted(program, arrays, batch):
@@ -63,7 +63,7 @@ def runs(monkeypatch):
             return check(*args)
 
     monkeypatch.setattr(Program, "run", counted)
-    for module, name in (adapter, "check_layers"), (runners, "check_graph"):
+    for module, name in (adapter, "check_layers"), (runners, "check_graph"), (prepare, "formats_for"):
         monkeypatch.setattr(module, name, partial(uncounted, getattr(module, name)))
     return counter
 

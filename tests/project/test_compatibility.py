@@ -115,7 +115,7 @@ def test_values_that_the_first_release_pickled():
     assert saved["report"].reading in str(saved["report"])
     assert saved["ranges"].is_safe("fp16")
     overrides = {"*.a": "int8", "*": None}
-    assert saved["recipe"] == fb.Recipe("nf4:dq", "int8", "bf16", "h100", overrides=overrides)
+    assert saved["recipe"] == fb.Recipe("nf4:dq", "int8", "bf16", "h100", None, None, overrides)
     values = [fb.int4, fb.bool, fb.nf4, fb.float8_e4m3fn, fb.Format("nvfp4"), fb.tiled]
     assert saved["values"] == values
 
@@ -129,7 +129,7 @@ def test_values_that_the_second_release_pickled():
     assert saved["report"].reading in str(saved["report"])
     assert saved["ranges"].is_safe("fp16")
     overrides = {"*.a": "q4_k", "*": None}
-    assert saved["recipe"] == fb.Recipe("tcq3", "int8", "bf16", "h100", overrides=overrides)
+    assert saved["recipe"] == fb.Recipe("tcq3", "int8", "bf16", "h100", None, None, overrides)
     assert has_override(saved["recipe"], ["x.a"])
     floats = [fb.nf4, fb.float8_e4m3fn, fb.float_dtype(3, 2), fb.as_dtype("tcq2")]
     assert saved["values"] == [fb.int4, fb.bool, *floats, fb.Format("q4_k"), fb.tiled]

@@ -57,7 +57,7 @@ def formats_for(model: Any, recipe: Recipe) -> CacheFormats | None:
     ids = torch.linspace(0.01 * size, 0.5 * size, _TRIAL_TOKENS, device="cpu").long()
     with inference(decoder), torch.autocast("cpu", enabled=False):
         decoder(input_ids=ids[None], use_cache=True, **{CACHE: cache})
-    ladder, wider = [*_LADDER.items()][[*_LADDER].index(usual) :], {}
+    ladder, wider = [*_LADDER.items()][[*_LADDER].index(usual) :], dict[int, Format]()
     for index, layer in enumerate(cache.layers):
         if isinstance(layer, PackedLayer) and layer.length:
             outliers = _outliers(layer)
