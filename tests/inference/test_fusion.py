@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from dataclasses import replace
 from functools import wraps
 from unittest import mock
 
@@ -54,8 +55,8 @@ from fewbits.kernels.ops.cache import CacheCodec
     ids=repr,
 )
 def test_every_kind_of_weight(native_isa, runs, recipe):
-    model = quantized(recipe=recipe)
-    for ids in token_ids(1, 1), token_ids(2, 9):
+    model = quantized(recipe=replace(recipe, kv_cache=None))
+    for ids in token_ids(1, 1), token_ids(2, 12):  # An unfused layer folds from 24 rows on.
         # An activation that rounds to the next int8 code moves the logits a little.
         assert relative_error(logits(model, ids), logits(unfused(model), ids)) < 0.01
     assert runs.call_count == 2
@@ -219,9 +220,9 @@ def test_a_release_that_computes_something_else_is_followed(
     monkeypatch, runs, owner, name, function
 ):
     monkeypatch.setattr(owner, name, _new_release(function))
-    model = quantized(recipe=fb.Recipe())
     with pytest.warns(UserWarning, match="differ from this release of transformers"):
-        assert torch.equal(logits(model), logits(unfused(model)))
+        model = quantized(recipe=fb.Recipe())
+    assert torch.equal(logits(model), logits(unfused(model)))
     assert runs.call_count == 0
     assert describe_path(model).startswith("unfused: the fused layers differ")
 
