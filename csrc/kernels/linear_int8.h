@@ -173,7 +173,7 @@ class IntegerKernel {
       group_spans_ = 1, chunks_ = spans_ * span_;
     }
     octets_ = w.super_scale.data ? ceil_div(w.groups, kOctet) : 0;
-    // Each block folds the weights anew, which takes as long as multiplying about 24 rows.
+    // Each block folds the weights anew, which takes as long as multiplying about 30 rows.
     block_rows = max<int64_t>(8, kIntegerBlockBytes / (chunks_ * kChunk * kRows)) * kRows << folds_;
     block_rows = min(rows, uses_matrix_unit(rows) ? padded_rows(block_rows) : block_rows);
   }

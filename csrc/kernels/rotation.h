@@ -11,12 +11,14 @@ constexpr int64_t kMaxRotation = 128;
 // Returns the number of columns that are rotated together. `cols` is a multiple of kChunk.
 inline int64_t rotation_size(int64_t cols) { return min(kMaxRotation, cols & -cols); }
 
-// Multiplies each `block` values of a row by Hadamard's matrix.
-inline void hadamard(float* x, int64_t cols, int64_t block) {
+// Multiplies each `block` values of a row by Hadamard's matrix. Its elements are runs of `Least`
+// values, which is at most 4.
+template <int Least = 1>
+void hadamard(float* x, int64_t cols, int64_t block) {
   const bool has_vectors = block >= kLanes;
   for (int64_t col = 0; has_vectors && col < cols; col += kLanes) {
     F32 values = load<F32>(x + col);
-    FEWBITS_UNROLL for (int width = 1; width < kLanes; width *= 2) {
+    FEWBITS_UNROLL for (int width = Least; width < kLanes; width *= 2) {
       const I32 lane = lane_numbers(), sign = ((lane & width) != 0) & INT32_MIN;
       values = shuffle(values, values, lane ^ width) + F32(I32(values) ^ sign);
     }
@@ -30,7 +32,7 @@ inline void hadamard(float* x, int64_t cols, int64_t block) {
       }
     }
   };
-  for (int64_t width = has_vectors ? kLanes : 1; width < block; width *= 2)
+  for (int64_t width = has_vectors ? kLanes : Least; width < block; width *= 2)
     has_vectors ? combine(F32{}, width) : combine(0.f, width);
 }
 

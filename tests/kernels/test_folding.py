@@ -31,7 +31,7 @@ def test_a_folded_product_is_near_the_exact_one(native_isa, format, rows, cols):
 
 @pytest.mark.parametrize("value", [0, 1e-30, -3.0, 1e30])
 def test_rows_of_one_value_do_not_overflow(native_isa, value):
-    """Mixing puts all of such a span into an eighth of its columns."""
+    """Mixing puts all of such a span into four of its columns."""
     w = fb.quantize(torch.full((9, 256), float(value)), "int4:g32:scale=float32", "search")
     x = torch.ones(24, 256)
     torch.testing.assert_close(
@@ -49,7 +49,7 @@ def test_outliers_cost_no_more_than_in_groups_of_32():
             (fb.linear(x, w, compute=each) - x @ w.dequantize().T).norm()
             for each in (FOLD, "int8:g32", "int8:g128")
         ]
-    assert errors[0] < 1.1 * errors[1] < 0.7 * errors[2]
+    assert errors[0] < errors[1] < 0.7 * errors[2]
 
 
 def test_a_value_that_is_not_finite_spoils_only_its_row(native_isa):

@@ -13,7 +13,7 @@ from fewbits.runtime.requests import BusyError
 
 INT8, LONG = fb.Recipe("int4:g32"), {"max_position_embeddings": 8192}
 TEXT = token_ids(4000).tolist()
-PAGE_BYTES = PAGE * 512  # of the tiny Llama, in float32
+PAGE_BYTES = PAGE * 160  # of the tiny Llama, whose eight rows for a token have 16 codes and a scale
 SAMPLED = {"temperature": 0.7, "seed": 1, "logprobs": 1}
 
 

@@ -142,7 +142,7 @@ def test_the_cache_and_the_streamer_see_no_guesses(clock):
     model, seen = quantized("llama", INT8), []
     whole = generate(model, 40, draft=None)[0]
     end = next(t for i, t in enumerate(whole.tolist()) if i > 35 and t not in whole[20:i])
-    cache, streamer = fb.KVCache(model.config, "fp32"), mock.Mock(put=seen.append)
+    cache, streamer = fb.KVCache(model.config, "int8:token"), mock.Mock(put=seen.append)
     out = fb.generate(
         model, PROMPT, 40, eos_token_id=end, cache=cache, streamer=streamer, draft=model
     )
