@@ -142,15 +142,6 @@ def test_the_arguments_of_forward_are_followed(runs):
     torch.testing.assert_close(*keys)
 
 
-def test_gradients_run_unfused(runs):
-    model = quantized()
-    model(token_ids(1, 5)).logits.sum().backward()
-    assert model.model.layers[0].input_layernorm.weight.grad.any()
-    assert runs.call_count == 0
-    model.requires_grad_(False)(token_ids(1, 5))
-    assert runs.call_count == 1
-
-
 @pytest.mark.parametrize("kind", ["llama", "stablelm"])
 @torch.no_grad()
 def test_a_config_that_asks_for_hidden_states_gets_each_once(kind):

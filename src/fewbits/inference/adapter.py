@@ -5,7 +5,9 @@ import warnings
 from typing import Any
 
 import torch
+from torch import nn
 
+from fewbits.compat.introspection import parameter_table
 from fewbits.compat.model_internals import (
     global_hook_tables,
     has_gated_experts,
@@ -14,11 +16,28 @@ from fewbits.compat.model_internals import (
 from fewbits.compat.torch_pytree import tree_leaves
 from fewbits.inference.fusion.architectures import architecture_of
 from fewbits.inference.fusion.coverage import FUSED, OUTPUT_FLAGS, Coverage, unfused
+from fewbits.inference.fusion.host import Call, cache_in
 from fewbits.inference.fusion.layer_runs import FusedLayers
 from fewbits.inference.fusion.lone_experts import FusedExperts
 from fewbits.inference.fusion.mutation_guard import MutationGuard
-from fewbits.inference.fusion.reader import STOCK_PACKAGES, NotCoveredError, Storage, Watched
+from fewbits.inference.fusion.reader import (
+    STOCK_PACKAGES,
+    NotCoveredError,
+    Reader,
+    Storage,
+    Watched,
+)
+from fewbits.inference.fusion.replay import (
+    Place,
+    holds_tokens,
+    is_recorded,
+    lacks_gradients,
+    refusing_gradients,
+    unmark,
+    with_replay,
+)
 from fewbits.inference.fusion.self_check import DiffersError, check_layers, classes_in
+from fewbits.inference.fusion.shells import with_shell
 from fewbits.inference.kv_cache import cache_format_of
 from fewbits.inference.packed_attention import IN_MODEL, core_of, has_kernel
 from fewbits.kernels.backends import cpu_backend
@@ -48,7 +67,8 @@ class FusedBody(Forward):
         self._guard: MutationGuard | None = None
         self._built_for: tuple[Any, ...] = ()
         self._fused: FusedLayers | str = _NOT_IN_TABLE  # A string says why there are no steps.
-        self._parameters: list[torch.Tensor] = []
+        self._places: list[Place] = []
+        self._is_stock = False
         self._checked: object = None  # the classes that agreed with transformers
 
     def __getstate__(self) -> tuple[Any]:
@@ -60,20 +80,49 @@ class FusedBody(Forward):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return self.own(*args, **kwargs)
-        if self._asks_for_more(args, kwargs):
+        inputs = dict(zip(self._names, args, strict=False)) | kwargs
+        unmark(cache := cache_in(inputs))
+        if not torch.is_grad_enabled():
+            return self._forward(inputs, args, kwargs)
+        is_stale = self._is_stale()
+        places = _places(self.module) if is_stale else self._places
+        trainable = [x for *_, x in places if x.requires_grad]
+        given = [*filter(is_recorded, tree_leaves(inputs))]
+        if not (given or trainable):
+            return self._forward(inputs, args, kwargs)
+        if lacks_gradients(cache):
+            with torch.no_grad():
+                output = self._forward(inputs, args, kwargs)
+            return refusing_gradients(output, given + trainable)
+        if self._is_trained(given, trainable, is_stale) or self._asks_for_more(kwargs):
+            return self.own(*args, **kwargs)
+        if isinstance(fused := self.current(), str) or holds_tokens(cache):
+            return self.own(*args, **kwargs)
+        assert self._guard
+        return with_replay(fused.forward, self.own, inputs, places, self._guard)
+
+    def _forward(self, inputs: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs a call that records no gradients."""
+        if self._asks_for_more(kwargs):
             return self.own(*args, **kwargs)
         token = IN_MODEL.set(True)
         try:
-            return self._forward(args, kwargs)
+            fused = self.current()
+            return self.own(*args, **kwargs) if isinstance(fused, str) else fused.forward(inputs)
         finally:
             IN_MODEL.reset(token)
 
-    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if isinstance(fused := self.current(), str):
-            return self.own(*args, **kwargs)
-        return fused.forward(dict(zip(self._names, args, strict=False)) | kwargs)
+    def _is_trained(
+        self, given: list[torch.Tensor], trainable: list[torch.Tensor], is_stale: bool
+    ) -> bool:
+        """Tells whether gradients were asked for, and are not merely required by default."""
+        if self.module.training or not trainable or any(x.is_leaf for x in given):
+            return True
+        if any(type(x) is not nn.Parameter for x in trainable):
+            return True
+        return not (_is_stock(self.module, Watched()) if is_stale else self._is_stock)
 
-    def _asks_for_more(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def _asks_for_more(self, kwargs: dict[str, Any]) -> bool:
         """Tells whether a call asks for something that fused layers do not provide."""
         for name, value in kwargs.items():
             if name in OUTPUT_FLAGS:
@@ -81,18 +130,10 @@ class FusedBody(Forward):
                     return True
             elif value is not None and name not in self._names and name not in _HARMLESS:
                 return True
-        if torch.is_grad_enabled():
-            given = tree_leaves((args, kwargs))
-            if any(isinstance(x, torch.Tensor) and x.requires_grad for x in given):
-                return True
         return is_recording_outputs()
 
     def current(self) -> FusedLayers | str:
-        """Returns the steps, or why none can run now."""
-        return self._refresh() or self._fused
-
-    def _refresh(self) -> str | None:
-        """Returns why every module has to be called now, if so. Otherwise it renews stale steps."""
+        """Returns the steps, which it renews if they are stale, or why none can run now."""
         body = self.module
         if any(global_hook_tables()):
             return "every module has a hook"
@@ -100,15 +141,13 @@ class FusedBody(Forward):
             return "autocast is on"
         if body.training and vars(body).get("layerdrop"):
             return "dropout is on"
-        built_for = cpu_backend(), id(body.config)
-        is_stale = not self._guard or built_for != self._built_for or self._guard.sees_a_change()
-        parameters = body.parameters() if is_stale else self._parameters
-        if torch.is_grad_enabled() and any(p.requires_grad for p in parameters):
-            return "gradients are recorded"
-        if is_stale:
+        if self._is_stale():
             self._rebuild()
-            self._built_for = built_for
-        return None
+        return self._fused
+
+    def _is_stale(self) -> bool:
+        is_same = self._built_for == (cpu_backend(), id(self.module.config))
+        return not (self._guard and is_same) or self._guard.sees_a_change()
 
     def _rebuild(self) -> None:
         body, backend, watched = self.module, cpu_backend(), Watched()
@@ -119,13 +158,31 @@ class FusedBody(Forward):
             assert isinstance(backend, CpuBackend)
             if self._checked != (classes := classes_in(body)):
                 check_layers(coverage, core_of(backend))
-            self._fused, self._checked = FusedLayers(coverage, core_of(backend)), classes
+            self._fused, self._checked = with_shell(coverage, core_of(backend)), classes
         except NotCoveredError as error:
             if isinstance(error, DiffersError):
                 warnings.warn(f"{error}, so {type(body).__name__} runs unfused", stacklevel=2)
             self._fused = str(error)
+        self._places, self._is_stock = _places(body), _is_stock(body, watched)
         self._guard = MutationGuard(body, body.config, watched)
-        self._parameters = [*body.parameters()]
+        self._built_for = backend, id(body.config)
+
+
+def _places(body: nn.Module) -> list[Place]:
+    tables = ((module, parameter_table(module)) for module in body.modules())
+    return [(m, name, x) for m, table in tables for name, x in table.items() if x is not None]
+
+
+def _is_stock(body: nn.Module, watched: Watched) -> bool:
+    """Tells whether a body has no adapter, hook or dropout, so that a call can be repeated."""
+    reader = Reader(body, Storage(), 0, False, watched)
+    try:
+        for child in body.children():
+            reader.require_stock(child)
+        reader.require_no_dropout(body)
+    except NotCoveredError:
+        return False
+    return True
 
 
 def _coverage(body: Any, storage: Storage, watched: Watched) -> Coverage:
@@ -176,9 +233,8 @@ def predict_path(model: Any, storage: Storage, cache_format: Format | None) -> s
 
 
 def describe_path(model: Any) -> str:
-    """Says whether a model runs fused when no gradients are recorded, and if not, why."""
-    with torch.no_grad():
-        each = [*map(fused_layers, _bodies(model))]
+    """Says whether a model runs fused when it is not being trained, and if not, why."""
+    each = map(fused_layers, _bodies(model))
     paths = [unfused(f) if isinstance(f, str) else f.coverage.describe() for f in each]
     return _summary(paths, formats.usual if (formats := cache_format_of(model)) else None)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from transformers import modeling_outputs
 
 from fewbits.inference.fusion.attention import Attention
 from fewbits.inference.fusion.host import Call
@@ -44,6 +45,20 @@ class Decoder:
 
 
 @dataclass(frozen=True)
+class Shell:
+    """What a body without a graph does around its layers. With this, `forward` can be skipped."""
+
+    output: type
+    tokens: str
+    positions: str
+    types: str | None = None  # An encoder has this table, and a decoder has not.
+    padding_id: str | None = None  # Positions count on from this token's id, and leave it out.
+    first_norm: str | None = None
+    last_norm: str | None = None
+    pooler: str | None = None
+
+
+@dataclass(frozen=True)
 class Architecture:
     """A body, which is the module that calls a list of layers in turn."""
 
@@ -57,6 +72,7 @@ class Architecture:
     position_bias: str | None = None
     # Makes a short input for a body that takes no tokens. It gets a copy, which it may change.
     sample: Callable[[Any, Noise], Call] | None = None
+    shell: Shell | None = None
 
 
 def _never(*_: object) -> bool:
@@ -247,6 +263,14 @@ _NEMOTRON_H = Architecture(
 
 # Encoders, and the decoders that attend to them.
 
+_BERT_SHELL = Shell(
+    modeling_outputs.BaseModelOutputWithPoolingAndCrossAttentions,
+    "embeddings.word_embeddings",
+    "embeddings.position_embeddings",
+    "embeddings.token_type_embeddings",
+    first_norm="embeddings.LayerNorm",
+    pooler="pooler",
+)
 _BERT = Architecture(
     Series(
         Attention(
@@ -262,8 +286,10 @@ _BERT = Architecture(
         Mlp("", None, "intermediate.dense", "output.dense", "intermediate.intermediate_act_fn"),
         PostNorm("output.LayerNorm"),
     ),
-    layers="layer",
+    layers="encoder.layer",
+    shell=_BERT_SHELL,
 )
+_ROBERTA = replace(_BERT, shell=replace(_BERT_SHELL, padding_id="embeddings.padding_idx"))
 
 _MODERNBERT = Architecture(
     Series(
@@ -300,6 +326,12 @@ _WHISPER = Series(
     Normed(_WHISPER_ATTENTION, "self_attn_layer_norm"),
     If("encoder_attn", Normed(_WHISPER_CROSS, "encoder_attn_layer_norm")),
     Normed(Mlp("", None, "fc1", "fc2", "activation_fn"), "final_layer_norm"),
+)
+_WHISPER_SHELL = Shell(
+    modeling_outputs.BaseModelOutputWithPastAndCrossAttentions,
+    "embed_tokens",
+    "embed_positions",
+    last_norm="layer_norm",
 )
 
 
@@ -374,13 +406,13 @@ ARCHITECTURES = {
     ("lfm2_moe", "Lfm2MoeModel"): _LFM2,
     ("granitemoehybrid", "GraniteMoeHybridModel"): _GRANITE4,
     ("nemotron_h", "NemotronHModel"): _NEMOTRON_H,
-    ("bert", "BertEncoder"): _BERT,
-    ("roberta", "RobertaEncoder"): _BERT,
-    ("xlm_roberta", "XLMRobertaEncoder"): _BERT,
+    ("bert", "BertModel"): _BERT,
+    ("roberta", "RobertaModel"): _ROBERTA,
+    ("xlm_roberta", "XLMRobertaModel"): _ROBERTA,
     ("modernbert", "ModernBertModel"): _MODERNBERT,
     ("vit", "ViTModel"): _VIT,
     ("whisper", "WhisperEncoder"): Architecture(_WHISPER, sample=_few_frames),
-    ("whisper", "WhisperDecoder"): Architecture(_WHISPER),
+    ("whisper", "WhisperDecoder"): Architecture(_WHISPER, shell=_WHISPER_SHELL),
     ("t5", "T5Stack"): _T5,
 }
 

@@ -4,7 +4,14 @@ from typing import Any
 
 from fewbits.compat.model_internals import attention_implementation
 from fewbits.inference.fusion.architectures import Architecture
-from fewbits.inference.fusion.reader import NotCoveredError, Reader, Steps, Storage, Watched
+from fewbits.inference.fusion.reader import (
+    NotCoveredError,
+    Reader,
+    Steps,
+    Storage,
+    Watched,
+    has_hooks,
+)
 from fewbits.inference.fusion.sublayers import Sink, Source
 from fewbits.runtime.steps import Buffer, Experts, Project
 
@@ -37,6 +44,9 @@ class Coverage:
         self.reader = reader = Reader(body, storage, architecture.norm_offset, is_decoder, watched)
         _require_usual(body.config)
         self.layers: list[Any] = [*reader.get(body, architecture.layers)]
+        holder = reader.get(body, architecture.layers.rpartition(".")[0])
+        if holder is not body and (has_hooks(holder) or "forward" in vars(holder)):
+            raise NotCoveredError(f"a {type(holder).__name__} is hooked or replaced")
         if not self.layers:
             raise NotCoveredError("the model has no layers")
         self.hidden = Buffer("hidden", reader.get(body.config, "hidden_size"))

@@ -6,7 +6,7 @@ pass the hidden states on unchanged, and the last one runs the whole run in the 
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import groupby
@@ -28,7 +28,7 @@ from fewbits.inference.recurrent_cache import attach_state, note_tokens
 from fewbits.modules.replacements import with_attributes
 from fewbits.runtime.batch import Batch, Context, Recurrence, Span
 from fewbits.runtime.program import Core
-from fewbits.runtime.steps import Array, Attend, Host, Lookup, Project, Recurrent
+from fewbits.runtime.steps import Array, Attend, Host, Lookup, Project, Recurrent, Step
 from fewbits.runtime.store import MOST_ROWS
 
 _CPU = torch.device("cpu")
@@ -55,9 +55,16 @@ def is_readable(x: Any) -> bool:
 
 
 class Run:
-    """Neighbouring fused layers."""
+    """Neighbouring fused layers, with any steps that come before and after them."""
 
-    def __init__(self, coverage: Coverage, core: Core, indices: list[int]) -> None:
+    def __init__(
+        self,
+        coverage: Coverage,
+        core: Core,
+        indices: list[int],
+        before: Sequence[Step] = (),
+        after: Sequence[Step] = (),
+    ) -> None:
         self.indices, self._architecture = indices, coverage.architecture
         self._first = coverage.layers[indices[0]]
         self._shares_keys = coverage.first_sharing < len(coverage.layers)
@@ -68,7 +75,7 @@ class Run:
         self._given = [coverage.hidden, *{each.out.buffer for each in steps.inputs}]
         self._recurrent = [step for step in steps.main if isinstance(step, Recurrent)]
         self._given += [IS_REAL] * bool(self._recurrent)
-        self._program = core.compile(steps.main, self._given)
+        self._program = core.compile([*before, *steps.main, *after], self._given)
         # The first step that uses each cache layer, and each context with its layer's position.
         self._attention: dict[Any, Attend] = {}
         self._contexts: dict[Any, tuple[Attend, int]] = {}
@@ -327,7 +334,8 @@ class FusedLayers:
 
     def forward(self, inputs: Call) -> Any:
         """Calls the body. Where it can, it spares transformers the masks, which are quadratic."""
-        if self._needs_no_masks and (padding := _padding_in(inputs)):
+        is_alone = inputs.get("encoder_hidden_states") is None
+        if self._needs_no_masks and is_alone and (padding := padding_in(inputs)):
             config, more = self.coverage.body.config, {"attention_mask": self._no_mask}
             wanted = inputs.get("use_cache")
             if cache_in(inputs) is None and (config.use_cache if wanted is None else wanted):
@@ -349,11 +357,17 @@ class FusedLayers:
         for each in passes:
             for position, index in enumerate(each.run.indices[: len(layers)]):
                 layers[index] = _Proxy(each.call, position, layers[index])
-        body = with_attributes(self.coverage.body, {self.coverage.architecture.layers: layers})
+        body = _with_layers(self.coverage.body, self.coverage.architecture.layers, layers)
         output = type(body).forward(body, **inputs)
         if any(each.calls for each in passes):
             raise RuntimeError(f"{type(body).__name__} skipped a layer that fewbits had fused")
         return output
+
+
+def _with_layers(module: Any, path: str, layers: list[Any]) -> Any:
+    name, _, rest = path.partition(".")
+    inner = _with_layers(getattr(module, name), rest, layers) if rest else layers
+    return with_attributes(module, {name: inner})
 
 
 def _runs(coverage: Coverage, cuts: int) -> Iterator[list[int]]:
@@ -375,11 +389,11 @@ def _runs(coverage: Coverage, cuts: int) -> Iterator[list[int]]:
             yield [*run]
 
 
-def _padding_in(inputs: Call) -> Padding | None:
+def padding_in(inputs: Call) -> Padding | None:
     """Returns the call's mask, if it marks only padding and each row holds just one sequence."""
     mask, positions, ids = map(inputs.get, ("attention_mask", "position_ids", "input_ids"))
     source, cache = inputs.get("inputs_embeds") if ids is None else ids, cache_in(inputs)
-    if source is None or source.ndim < 2 or inputs.get("encoder_hidden_states") is not None:
+    if source is None or source.ndim < 2:
         return None
     sequences, tokens = source.shape[:2]
     if mask is None:

@@ -48,6 +48,7 @@ class MutationGuard:
         self._packed = [each for each in tensors if isinstance(each, Tensor)]
         self._plain = [each for each in tensors if type(each) in (torch.Tensor, nn.Parameter)]
         self._objects, self._numbers = self._snapshot()
+        self._stored = fingerprint(self._packed)
         self._config = vars(config)
         plain = {k: v for k, v in self._config.items() if isinstance(v, _PLAIN_VALUES)}
         plain.pop("quantization_config", None)
@@ -56,10 +57,16 @@ class MutationGuard:
     def _snapshot(self) -> tuple[list[object], list[int]]:
         """Returns objects to compare by identity, and numbers to compare by value."""
         # This runs for every token, so each loop is a `map`, which runs in C.
-        objects = [*map(dict.get, self._tables, self._keys), *fingerprint(self._packed)]
+        objects: list[object] = [*map(dict.get, self._tables, self._keys)]
         return objects, [*map(torch.Tensor.data_ptr, self._plain), *map(len, self._sized)]
 
     def sees_a_change(self) -> bool:
+        if self.sees_a_new_structure():
+            return True
+        return not all(map(is_, fingerprint(self._packed), self._stored))
+
+    def sees_a_new_structure(self) -> bool:
+        """Ignores the packed weights' bytes, which their first product lays out anew."""
         # A packed weight becomes a plain one in place when it is unfrozen for training.
         if self._packed and {*map(type, self._packed)} != {Tensor}:
             return True

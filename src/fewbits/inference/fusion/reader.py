@@ -169,10 +169,13 @@ class Reader:
                 raise NotCoveredError(f"a {kind.__name__}'s forward is replaced")
             if has_hooks(module):
                 raise NotCoveredError("a module has a hook")
-            rates = [name for name in vars(module) if "dropout" in name or "jitter" in name]
-            rates += ["p"] if isinstance(module, nn.Dropout) else []
-            if any(self.get(module, name) for name in rates) and self.get(module, "training"):
-                raise NotCoveredError("dropout is on")
+            self.require_no_dropout(module)
+
+    def require_no_dropout(self, module: nn.Module) -> None:
+        rates = [x for x in vars(module) if "dropout" in x or "jitter" in x or x == "layerdrop"]
+        rates += ["p"] if isinstance(module, nn.Dropout) else []
+        if any(self.get(module, name) for name in rates) and self.get(module, "training"):
+            raise NotCoveredError("dropout is on")
 
     def require_in_place(self, module: Any) -> None:
         if self.get(module, "layer_idx", None) not in (None, self.index):

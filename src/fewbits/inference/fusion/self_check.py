@@ -6,7 +6,6 @@ has no hooks, and multiplies in floats, so that a difference cannot hide in int8
 """
 
 import copy
-import inspect
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,8 +19,8 @@ from fewbits.compat.model_internals import detached_copy, submodule_table
 from fewbits.inference.fusion.architectures import Noise, architecture_of
 from fewbits.inference.fusion.coverage import Coverage
 from fewbits.inference.fusion.host import Call
-from fewbits.inference.fusion.layer_runs import FusedLayers
 from fewbits.inference.fusion.reader import NotCoveredError, Storage, Watched
+from fewbits.inference.fusion.shells import with_shell
 from fewbits.numeric.arithmetic import PLAIN
 from fewbits.runtime.pages import CachedSequence
 from fewbits.runtime.program import Core
@@ -103,6 +102,10 @@ def _require_agreement(results: Callable[[], tuple[torch.Tensor, torch.Tensor]])
         )
 
 
+def _values(output: Any) -> torch.Tensor:
+    return torch.cat([x.flatten() for x in output[:2] if isinstance(x, torch.Tensor)])
+
+
 def check_layers(coverage: Coverage, core: Core) -> None:
     """Checks the body's layers as `model(...)` runs them."""
 
@@ -114,8 +117,8 @@ def check_layers(coverage: Coverage, core: Core) -> None:
             return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
         call = architecture.sample(body, noise) if architecture.sample else _sample(coverage, noise)
-        fused = FusedLayers(Coverage(body, architecture, Storage(), Watched()), core)
-        return type(body).forward(body, **call)[0], fused.forward(call)[0]
+        fused = with_shell(Coverage(body, architecture, Storage(), Watched()), core)
+        return _values(type(body).forward(body, **call)), _values(fused.forward(call))
 
     _require_agreement(results)
 
@@ -148,9 +151,6 @@ def _tokens(config: Any, are_late: bool) -> Call:
 
 def _sample(coverage: Coverage, noise: Noise) -> Call:
     width = coverage.hidden.width
-    if "input_ids" not in inspect.signature(type(coverage.body).forward).parameters:
-        mask = noise(1, 1, _TOKENS, _TOKENS).fill_(-torch.inf).triu(2)
-        return {"hidden_states": noise(1, _TOKENS, width), "attention_mask": mask}
     call = _tokens(coverage.body.config, bool(coverage.architecture.decoder))
     if any(each.on_encoder_states for each in coverage.fused.values()):
         call["encoder_hidden_states"] = noise(1, _TOKENS + 1, width)
