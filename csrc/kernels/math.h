@@ -29,14 +29,16 @@ FEWBITS_INLINE F32 tanh(F32 x) {
   return square < 0.09f ? x * series : 1 - 2 / (1 + exp(2 * x));
 }
 
-// The normal tail comes from formula 7.1.26 of Abramowitz and Stegun, whose error is under 1.5e-7.
+// This is max(x, 0) - |x| P(z > |x|), with an error under 1e-6. Formula 7.1.28 of Abramowitz and
+// Stegun gives the normal tail as a polynomial to the power -16, which needs no exponential.
 FEWBITS_INLINE F32 gelu(F32 x) {
-  const F32 size = max(-x, x), t = 1 / fma(size, splat(0.3275911f * 0.70710678f), splat(1.f));
-  F32 series = splat(1.061405429f / 2);
-  constexpr float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
-  FEWBITS_UNROLL for (float term : terms) { series = fma(series, t, splat(term / 2)); }
-  const F32 tail = series * t * exp(x * x * -0.5f);
-  return x * (x < 0 ? tail : 1 - tail);
+  const F32 size = min(splat(16.f), max(-x, x));
+  F32 series = splat(5.6213e-6f);
+  constexpr float terms[] = {5.105521e-5f, 3.9686136e-5f, 3.4227392e-3f,
+                             0.022076998f, 0.052075163f,  1.0442737f};
+  FEWBITS_UNROLL for (float term : terms) { series = fma(series, size, splat(term)); }
+  FEWBITS_UNROLL for (int squaring = 0; squaring < 4; ++squaring) series *= series;
+  return max(F32{}, x) - size / series;
 }
 
 // Calls body(f), where f applies the activation to a vector.

@@ -35,3 +35,12 @@ def test_a_step_computes_its_definition(name, rows, native_isa):
     core_of(cpu_backend()).compile([step], [X, OUT]).run([x.numpy(), native.numpy()], batch)
     Interpreter(x.device, x.dtype).compile([step], [X, OUT]).run([x, interpreted], batch)
     torch.testing.assert_close([native, interpreted], [definition(x)] * 2, rtol=1e-4, atol=1e-4)
+
+
+def test_gelu_is_within_a_millionth(native_isa):
+    x = torch.cat([torch.linspace(-20, 20, 6997), torch.tensor([-1e30, 1e30, torch.nan])])
+    step, out = Elementwise(Operand(X), Operand(OUT), 70, activation="gelu"), torch.empty(100, 70)
+    program = core_of(cpu_backend()).compile([step], [X, OUT])
+    program.run([x.view(100, 70).numpy(), out.numpy()], Batch([Span(100, False)], [], {}, {}))
+    expected = F.gelu(x.double()).float()
+    torch.testing.assert_close(out.flatten(), expected, rtol=2e-7, atol=1e-6, equal_nan=True)

@@ -33,6 +33,7 @@ from fewbits.inference.fusion.replay import (
     is_recorded,
     lacks_gradients,
     refusing_gradients,
+    trainable_and_frozen,
     unmark,
     with_replay,
 )
@@ -85,8 +86,8 @@ class FusedBody(Forward):
         if not torch.is_grad_enabled():
             return self._forward(inputs, args, kwargs)
         is_stale = self._is_stale()
-        places = _places(self.module) if is_stale else self._places
-        trainable = [x for *_, x in places if x.requires_grad]
+        places, frozen = trainable_and_frozen(_places(self.module) if is_stale else self._places)
+        trainable = [x for *_, x in places]
         given = [*filter(is_recorded, tree_leaves(inputs))]
         if not (given or trainable):
             return self._forward(inputs, args, kwargs)
@@ -99,7 +100,7 @@ class FusedBody(Forward):
         if isinstance(fused := self.current(), str) or holds_tokens(cache):
             return self.own(*args, **kwargs)
         assert self._guard
-        return with_replay(fused.forward, self.own, inputs, places, self._guard)
+        return with_replay(fused.forward, self.own, inputs, places, frozen, self._guard)
 
     def _forward(self, inputs: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs a call that records no gradients."""

@@ -162,7 +162,7 @@ class Reader:
         """
         for module in _modules(root, self._adapters | {x.module for x in self.steps.hosts}):
             kind = type(module)
-            homes = kind.__module__, getattr(kind.forward, "__module__", "")
+            homes = kind.__module__, getattr(kind.forward, "__module__", None) or ""
             if not all(home.startswith(STOCK_PACKAGES) for home in homes):
                 raise NotCoveredError(f"a module is adapted or replaced, by a {kind.__name__}")
             if "forward" in vars(module):

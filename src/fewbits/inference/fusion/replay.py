@@ -17,6 +17,7 @@ from fewbits.errors import InputError
 from fewbits.inference.fusion.host import CACHE_NAMES, Call, cache_in
 from fewbits.inference.fusion.mutation_guard import MutationGuard
 from fewbits.modules.replacements import replaced_weight
+from fewbits.tensors.core.tensor import without_override
 
 Place = tuple[nn.Module, str, torch.Tensor]  # a parameter, with its module and its name there
 Tensors = list[torch.Tensor]
@@ -56,6 +57,12 @@ class _Replayed(torch.autograd.Function):
 
 def is_recorded(x: object) -> bool:
     return isinstance(x, torch.Tensor) and x.requires_grad
+
+
+def trainable_and_frozen(places: list[Place]) -> tuple[list[Place], Tensors]:
+    with without_override():  # Otherwise each packed weight would be asked through Python.
+        frozen = [x for *_, x in places if not x.requires_grad]
+        return [place for place in places if place[2].requires_grad], frozen
 
 
 def holds_tokens(cache: Any) -> bool:
@@ -100,12 +107,11 @@ def with_replay(
     fused: Callable[[Call], Any],
     unfused: Callable[..., Any],
     inputs: Call,
-    places: list[Place],
+    trainable: list[Place],
+    frozen: Tensors,
     guard: MutationGuard,
 ) -> Any:
     """Returns the output of a fused call, whose cache is empty, with the gradients of `unfused`."""
-    trainable = [(module, name, x) for module, name, x in places if x.requires_grad]
-    frozen = [x for *_, x in places if not x.requires_grad]
     caches = {name: copy.deepcopy(x) for name, x in inputs.items() if name in CACHE_NAMES}
     leaves, structure = tree_flatten({k: x for k, x in inputs.items() if k not in caches})
     recorded = [index for index, x in enumerate(leaves) if is_recorded(x)]
