@@ -63,7 +63,11 @@ def runs(monkeypatch):
             return check(*args)
 
     monkeypatch.setattr(Program, "run", counted)
-    for module, name in (adapter, "check_layers"), (runners, "check_graph"), (prepare, "formats_for"):
+    for module, name in (
+        (adapter, "check_layers"),
+        (runners, "check_graph"),
+        (prepare, "formats_for"),
+    ):
         monkeypatch.setattr(module, name, partial(uncounted, getattr(module, name)))
     return counter
 

@@ -11,7 +11,7 @@ from tiny import token_ids
 
 import fewbits as fb
 from fewbits.errors import InputError
-from fewbits.inference.kv_cache import CACHE
+from fewbits.inference.kv_cache import CACHE, cache_format_of
 
 IDS = token_ids(2, 9)
 
@@ -132,6 +132,20 @@ def test_gradients_after_a_cache_that_lacks_none(is_trained):
         return model(IDS, labels=IDS, **{CACHE: cache}).loss
 
     assert_same_gradients(quantized().train(is_trained), loss)
+
+
+def test_adapters_get_gradients_through_the_default_cache():
+    def in_two_calls(model):
+        cache = model(IDS[:, :5])[CACHE]
+        return model(IDS[:, 5:], **{CACHE: cache}).logits.square().mean()
+
+    models = [quantized(recipe=fb.Recipe(kv_cache=format)) for format in ("auto", None)]
+    assert cache_format_of(models[0]).is_automatic
+    found = []
+    for model in models:
+        torch.manual_seed(0)
+        found.append(gradients(_with_lora(model), in_two_calls))
+    torch.testing.assert_close(*found)
 
 
 def test_a_model_that_changes_before_the_backward_pass_is_an_error():

@@ -31,6 +31,7 @@ from fewbits.inference.fusion.replay import (
     Place,
     holds_tokens,
     is_recorded,
+    keep_gradients_in,
     lacks_gradients,
     refusing_gradients,
     trainable_and_frozen,
@@ -96,6 +97,7 @@ class FusedBody(Forward):
                 output = self._forward(inputs, args, kwargs)
             return refusing_gradients(output, given + trainable)
         if self._is_trained(given, trainable, is_stale) or self._asks_for_more(kwargs):
+            keep_gradients_in(cache, self.module.config)
             return self.own(*args, **kwargs)
         if isinstance(fused := self.current(), str) or holds_tokens(cache):
             return self.own(*args, **kwargs)

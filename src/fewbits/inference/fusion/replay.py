@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from transformers import DynamicCache
 
 from fewbits.compat.torch_pytree import tree_flatten, tree_unflatten
 from fewbits.errors import InputError
@@ -72,6 +73,13 @@ def holds_tokens(cache: Any) -> bool:
 def lacks_gradients(cache: Any) -> bool:
     """Tells whether a cache holds keys to which an unfused call would have attached gradients."""
     return getattr(cache, _MARK, False) and holds_tokens(cache)
+
+
+def keep_gradients_in(cache: Any, config: Any) -> None:
+    """Undoes fewbits' choice of format for an empty cache, since packed keys have no gradients."""
+    is_packed = any(getattr(x, "is_automatic", False) for x in getattr(cache, "layers", ()))
+    if is_packed and not holds_tokens(cache):
+        cache.layers = DynamicCache(config=config).layers
 
 
 def _floats(output: Any) -> dict[Any, torch.Tensor]:
