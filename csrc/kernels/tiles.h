@@ -154,15 +154,44 @@ inline int64_t tiled_bytes(Shape shape, const Element& e, Part part) {
   return ceil_div(shape.rows, kStripRows) * Tiling(shape.cols, e, part).strip_bytes;
 }
 
+// Tiles a row of whole chunks of 4 or 8 bits, where each packed word becomes one tiled word. This
+// is most of the work of loading a usual model, so it unpacks nothing.
+template <int Bits>
+void tile_words(const uint8_t* packed, int64_t words, uint32_t offset, uint8_t* tiled) {
+  const uint32_t flip = offset * uint32_t(low_fields(1, Bits));
+  for (int64_t first = 0; first < words; first += kRun) {
+    const int count = int(min<int64_t>(kRun, words - first));
+    uint32_t run[kRun];
+    for (int i = 0; i < count; ++i) {
+      uint32_t word = load<uint32_t>(packed + 4 * (first + i)) ^ flip;
+      if constexpr (Bits == 4) {  // Two swaps interleave the nibbles of the word's halves.
+        uint32_t change = (word ^ word >> 8) & 0x0000ff00u;
+        word ^= change | change << 8;
+        change = (word ^ word >> 4) & 0x00f000f0u;
+        word ^= change | change << 4;
+      }
+      run[i] = word;
+    }
+    for (int i = 0; i < count; ++i) store(tiled + (first + i) * kWordStride, run[i]);
+  }
+}
+
 // Converts a matrix from the packed layout to the tiled one.
 inline void tile(const uint8_t* packed, Shape shape, const Element& e, Part part, uint8_t* tiled,
                  int threads) {
   const Tiling t(shape.cols, e, part);
   const int64_t row_bytes = packed_bytes(shape.cols, e.bits);
+  const bool by_words = t.by_quads && t.bits % 4 == 0 && shape.cols == t.padded_cols;
   threads = threads_for(shape.rows * shape.cols, kElementwiseGrain, threads);
   parallel_for(ceil_div(shape.rows, kStripRows), threads, [&](int64_t begin, int64_t end, int) {
     alignas(64) uint32_t codes[kRun];
     for (int64_t row = begin * kStripRows; row < end * kStripRows; ++row) {
+      if (by_words && row < shape.rows) {
+        const auto tile_row = t.bits == 4 ? tile_words<4> : tile_words<8>;
+        tile_row(packed + row * row_bytes, row_bytes / 4, t.offset,
+                 tiled + tiled_offset(t, row, 0));
+        continue;
+      }
       for (int64_t col = 0; col < shape.cols; col += kRun) {
         const int count = int(min<int64_t>(kRun, t.padded_cols - col));
         const int real = row < shape.rows ? int(min<int64_t>(kRun, shape.cols - col)) : 0;
