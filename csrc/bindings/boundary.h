@@ -19,6 +19,7 @@ namespace nb = nanobind;
 using namespace nb::literals;
 
 void define_elements(nb::module_&);
+void define_bit_moves(nb::module_&);
 void define_elementwise(nb::class_<Kernels>&);
 void define_grids(nb::class_<Kernels>&);
 void define_linear(nb::module_&, nb::class_<Kernels>&);

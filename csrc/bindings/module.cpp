@@ -10,6 +10,7 @@ NB_MODULE(_core, m) {
   // Torch keeps some tensors alive past this module at exit, which nanobind would report.
   nb::set_leak_warnings(false);
   define_elements(m);
+  define_bit_moves(m);
   nb::class_<Kernels> kernels(m, "Kernels");
   kernels.def_ro("name", &Kernels::name);
   define_elementwise(kernels);

@@ -52,6 +52,21 @@ def float_element(
     native: NativeFloat,
     values: Sequence[float],
 ) -> Element: ...
+def move_bits(
+    source: Annotated[
+        NDArray[numpy.uint8],
+        {"shape": (None, None, None), "order": "C", "device": "cpu", "writable": False},
+    ],
+    moves: Annotated[
+        NDArray[numpy.int64],
+        {"shape": (None, None), "order": "C", "device": "cpu", "writable": False},
+    ],
+    flip: Annotated[
+        NDArray[numpy.uint8], {"shape": (None,), "order": "C", "device": "cpu", "writable": False}
+    ],
+    target: Annotated[NDArray[numpy.uint8], {"shape": (None, None), "order": "C", "device": "cpu"}],
+    threads: int,
+) -> None: ...
 
 class Kernels:
     @property
