@@ -2,6 +2,8 @@
 
 import copy
 import json
+import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -18,6 +20,8 @@ import fewbits as fb
 from fewbits.checkpoints import headers, sources
 from fewbits.checkpoints.assembly import assemble, to_numpy
 from fewbits.inference.adapter import describe_path
+from fewbits.tensors.core.weights import arithmetic_of
+from fewbits.tensors.products.plan import plan_of
 
 GGUF_TYPES = [
     "Q8_0",
@@ -31,6 +35,11 @@ GGUF_TYPES = [
     "Q4_K",
     "Q5_K",
     "Q6_K",
+    "IQ1_M",
+    "IQ2_XS",
+    "IQ3_XXS",
+    "TQ1_0",
+    "NVFP4",
     "F16",
     "BF16",
 ]
@@ -52,8 +61,21 @@ def assert_holds(source, values, original=None, rtol=0.0):
         parameter.data = model.get_parameter(name).detach().float() + 0
     assert describe_path(model) == "fused blocks"
     assert relative_error(logits(model), logits(original)) < 1e-4
-    assert relative_error(logits(fb.load_model(source, compute="auto")), logits(original)) < 0.1
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* is meant to quantize its activations")
+        usual = fb.load_model(source)
+    assert relative_error(logits(usual), logits(original)) < 0.1
+    assert_runs_on_integers(usual, [name for name in values if name.endswith("proj.weight")])
     return model
+
+
+def assert_runs_on_integers(model, names):
+    """FP8 and wider floats have no integer kernel, and multiply in float32."""
+    assert describe_path(model) == "fused blocks"
+    for weight in map(model.get_parameter, names):
+        dtype = weight.storage_dtype
+        is_wide = dtype.is_floating_point and dtype.bits >= 8
+        assert plan_of(weight).forward.name.endswith("float32" if is_wide else "int8")
 
 
 @pytest.mark.parametrize(
@@ -410,6 +432,26 @@ def test_compressed_tensors(tmp_path, scheme):
         torch.testing.assert_close(weight.dequantize(), expected.float(), rtol=rtol, atol=0)
         original.get_parameter(name).data = weight.dequantize()
     assert relative_error(logits(model), logits(original)) < 1e-4
+    is_emulated = scheme == "FP8_DYNAMIC"
+    with pytest.warns(UserWarning, match="set compute to float8") if is_emulated else nullcontext():
+        assert_runs_on_integers(fb.load_model(tmp_path), values)
+
+
+@pytest.mark.parametrize(("scheme", "stated"), [("W8A8", "int8:channel"), ("W8A16", None)])
+def test_a_conversion_asks_for_no_rounding_that_its_source_does_not(run, tmp_path, scheme, stated):
+    def compute(model):
+        return arithmetic_of(model.get_submodule(UP).weight).compute
+
+    strangers.write_compressed_tensors(tmp_path / "source", scheme)
+    usual = fb.load_model("source")
+    assert compute(usual) == (
+        fb.Format(stated) if stated else compute(fb.load_model("source", compute="auto"))
+    )
+    for kind in "fewbits", "compressed-tensors":
+        assert run("convert", "source", "--to", kind, "-o", kind)[0] == 0
+        assert torch.equal(logits(fb.load_model(kind)), logits(usual))
+    (group,) = sources.quantization_of("compressed-tensors")["config_groups"].values()
+    assert bool(group.get("input_activations")) == bool(stated)
 
 
 def test_older_compressed_tensors_with_act_order_and_padded_words(tmp_path):

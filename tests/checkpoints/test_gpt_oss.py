@@ -12,6 +12,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import fewbits as fb
 from fewbits.inference.adapter import describe_path
+from fewbits.tensors.products.plan import plan_of
 
 SETTINGS = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}
 DOWN = "model.layers.0.mlp.experts.down_proj"
@@ -50,7 +51,12 @@ def test_the_experts_load_and_convert_as_they_are_stored(decoded, run):
     model = fb.load_model("source")
     assert_holds(model, decoded)
     ids = torch.arange(24).view(2, 12)
-    assert relative_error(logits(model, ids), logits(decoded.to(torch.float32), ids)) < 0.01
+    wanted = logits(decoded.to(torch.float32), ids)
+    assert relative_error(logits(fb.load_model("source", compute="none"), ids), wanted) < 0.01
+    # Rounding may send a token to another expert, so only the usual token is close.
+    errors = (logits(model, ids) - wanted).norm(dim=-1) / wanted.norm(dim=-1)
+    assert errors.median() < 0.02
+    assert plan_of(model.get_parameter(DOWN).mT[0]).forward.name.endswith("int8")
     assert describe_path(model) == "fused blocks"
     assert run("convert", "source", "--to", "fewbits", "-o", "ours")[0] == 0
     assert_holds(fb.load_model("ours"), decoded)

@@ -178,7 +178,10 @@ def their_files(tmp_path_factory):
 
 @pytest.mark.parametrize("name", CONVERTED)
 def test_we_read_the_converters_file(their_files, name):
-    ours, model = outputs(fb.load_model(their_files(name))), float_model(name, **CONVERTED[name])
+    ours, model = (
+        outputs(fb.load_model(their_files(name), compute="none")),
+        float_model(name, **CONVERTED[name]),
+    )
     if name.startswith("nemotron"):  # Without RoPE, the logits do not show the rows' order.
         key = "model.layers.2.mixer.q_proj.weight"
         assert torch.equal(
@@ -250,14 +253,17 @@ def test_no_tensor_stays_wide_that_llama_cpp_quantizes(run, quantize, tmp_path, 
         for path in ("m.gguf", theirs)
     )
     assert ours <= theirs
-    assert typical_error(their_outputs("m.gguf"), outputs(fb.load_model("m.gguf"))) < 0.04
+    assert (
+        typical_error(their_outputs("m.gguf"), outputs(fb.load_model("m.gguf", compute="none")))
+        < 0.04
+    )
 
 
 def test_what_the_quantizer_makes_of_our_file_is_not_called_damaged(tmp_path):
     model = fb.quantize_model(float_model("llama"), fb.Recipe("int8", "int8"), "search")
     wide = requantized(Path(write(model, tmp_path / "a.gguf")), "ALL_F32", tmp_path / "b.gguf")
     for path in wide, requantized(wide, "MOSTLY_Q8_0", tmp_path / "c.gguf"):
-        assert relative_error(outputs(fb.load_model(path)), outputs(model)) < 0.05
+        assert relative_error(outputs(fb.load_model(path, compute="none")), outputs(model)) < 0.05
 
 
 def loads_with_its_head(path):
@@ -339,7 +345,7 @@ def test_gemma_4s_assistant(tmp_path, is_ordered):
     theirs = converted(tmp_path, {"draft": model})("draft")
     model.config.use_ordered_embeddings = False  # llama.cpp computes every token's logit.
     assert relative_error(their_draft(target, draft), drafted(model)) < 0.005
-    assert relative_error(drafted(fb.load_model(theirs)), drafted(model)) < 1e-4
+    assert relative_error(drafted(fb.load_model(theirs, compute="none")), drafted(model)) < 1e-4
 
 
 @pytest.mark.parametrize("name", EMBEDDERS)
@@ -486,7 +492,7 @@ def test_a_real_chat_model(tmp_path, test_data):
     chat = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
     assert_same_tokens(peer, tokenizer, [*TEXTS, *MORE_TEXTS, chat, prose])
     ids = torch.tensor([tokenizer(prose).input_ids[:256]])
-    exact = logits(fb.load_model(path), ids)[0]
+    exact = logits(fb.load_model(path, compute="none"), ids)[0]
     theirs = relative_error(their_outputs(path, ids), exact)
     assert theirs < 2 * relative_error(logits(model, ids)[0], exact)
     reply = peer.create_chat_completion(turn, temperature=0, max_tokens=100)["choices"][0]
@@ -510,5 +516,5 @@ def test_other_real_models(run, source):
     text = "The capital of France is Paris, and the capital of Italy is Rome. " * 2
     ids = find_tokenizer("m.gguf")(text, return_tensors="pt").input_ids
     expected = outputs(fb.load_model(source), ids)
-    assert relative_error(outputs(fb.load_model("m.gguf"), ids), expected) < 1e-4
+    assert relative_error(outputs(fb.load_model("m.gguf", compute="none"), ids), expected) < 1e-4
     assert relative_error(their_outputs("m.gguf", ids), expected) < 0.01

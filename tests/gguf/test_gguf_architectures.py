@@ -40,7 +40,7 @@ def test_a_model_comes_back_from_its_file(tmp_path, name):
     model = float_model(name)
     outline = GGUF.outline(skeleton_like(model), byte_tokenizer())
     path = write(quantized_for_gguf(model), tmp_path / "m.gguf")
-    again = fb.load_model(path)
+    again = fb.load_model(path, compute="none")
     assert relative_error(outputs(again), outputs(model)) < 1e-4
     if is_fused(model):
         assert describe_path(again) == describe_path(model)
@@ -109,7 +109,7 @@ def test_gemma_4s_assistant_comes_back_from_its_file(run, is_ordered):
     assert type(again) is type(model)
     assert relative_error(drafted(again), drafted(model)) < 1e-5
     path = write(quantized_for_gguf(model), "m.gguf")
-    assert relative_error(drafted(fb.load_model(path)), drafted(model)) < 1e-4
+    assert relative_error(drafted(fb.load_model(path, compute="none")), drafted(model)) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Our reader and writer of GGUF's header, against those of the gguf package."""
 
 import struct
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -22,6 +23,7 @@ def path(tmp_path):
         writer.add_key_value(f"one.{kind.name}", items[-1], kind)
         writer.add_key_value(f"many.{kind.name}", items, GGUFValueType.ARRAY, kind)
     writer.add_array("words", ["a", "bé", ""])
+    writer.add_token_list(["first", "second"])
     writer.add_array("bytes", b"\0\xff")
     values = np.arange(2 * 3 * 32, dtype=np.float32).reshape(2, 3, 32)
     writer.add_tensor("w1", values.astype(np.float16))
@@ -41,6 +43,31 @@ def test_we_read_what_the_package_reads(path):
     assert ours.kinds == {tensor.name: tensor.tensor_type for tensor in theirs.tensors}
     for tensor in theirs.tensors:
         np.testing.assert_array_equal(ours.fetch(tensor.name), tensor.data, strict=True)
+
+
+def test_a_vocabulary_is_parsed_again_only_if_the_header_has_changed(path):
+    def tokens():
+        return GgufFile(path).values["tokenizer.ggml.tokens"]
+
+    assert tokens() is tokens()
+    path.write_bytes(whole := path.read_bytes().replace(b"first", b"third"))
+    assert tokens() == ["third", "second"]
+    path.write_bytes(whole[:-64])
+    with pytest.raises(ValueError, match="it ends before w3 does"):
+        tokens()
+
+
+@pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="it reads Linux's page counts")
+def test_a_tensors_pages_are_resident_only_while_it_is_used(path):
+    def resident():
+        mapping = Path("/proc/self/smaps").read_text().split(str(path))[1]
+        return int(mapping.split("Rss:")[1].split()[0])
+
+    file = GgufFile(path)
+    row = file.fetch("w1")[1, 2]
+    assert (row[0], resident() > 0) == (160, True)
+    del row
+    assert resident() == 0
 
 
 def test_we_write_what_the_package_writes(path):

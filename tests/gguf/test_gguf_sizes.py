@@ -8,13 +8,16 @@ from unittest import mock
 import gguf
 import numpy as np
 import pytest
+import strangers
 import torch
 from tiny import byte_tokenizer, tiny_model
 
 import fewbits as fb
 from fewbits.gguf.file.file_types import file_bytes, tensor_types
+from fewbits.gguf.file.layouts import LAYOUTS
 from fewbits.gguf.file.speeds import TIMES, multiplied_weights
 from fewbits.inference import compiling
+from fewbits.models.export.target import Output
 from fewbits.modules.meta_model import skeleton_like
 from fewbits.tensors.products.plan import plan_of
 from fewbits.workflows.targets import TARGETS
@@ -80,28 +83,60 @@ def test_rows_that_are_not_whole_super_blocks_get_a_type_that_fits(run, tmp_path
     assert (types["blk.0.ffn_up.weight"], types["blk.0.ffn_down.weight"]) == (Type.Q5_K, Type.Q5_0)
 
 
-@pytest.mark.parametrize("kind", [Type.IQ2_XXS, Type.IQ3_S, Type.TQ2_0], ids=lambda x: x.name)
-def test_any_type_that_gguf_decodes_can_be_measured(run, wide, kind):
-    assert run("convert", wide, "--to", "gguf", "-o", "wide.gguf")[0] == 0
-    reader, name = gguf.GGUFReader("wide.gguf"), "blk.0.ffn_up.weight"
-    size = gguf.GGML_QUANT_SIZES[kind][1]
-    blocks = np.random.default_rng(0).integers(0, 256, (512, size), np.uint8)
-    blocks.view(np.float16)[:, -1 if kind == Type.TQ2_0 else 0] = 1e-3  # each block's scale
-    writer = gguf.GGUFWriter("their.gguf", "llama")
+def with_blocks(source, path, changes):
+    """Copies a file with the gguf package, and gives some tensors other blocks and types."""
+    reader, writer = gguf.GGUFReader(source), gguf.GGUFWriter(path, "llama")
     for key, field in reader.fields.items():
         if not key.startswith(("GGUF.", "general.architecture")):
             writer.add_key_value(key, field.contents(), *field.types[:2])
     for each in reader.tensors:
-        data, type = (blocks, kind) if each.name == name else (each.data, each.tensor_type)
-        writer.add_tensor(each.name, data, raw_dtype=type)
+        data, kind = changes.get(each.name, (each.data, each.tensor_type))
+        writer.add_tensor(each.name, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
-    with pytest.warns(UserWarning, match=f"no kernel for {kind.name}"):
-        weight = fb.load_model("their.gguf").model.layers[0].mlp.up_proj.weight
-    assert torch.equal(weight + 0, torch.tensor(gguf.dequantize(blocks, kind)))
+
+@pytest.mark.parametrize(
+    "kinds", [(Type.IQ2_XS,) * 2, (Type.IQ1_S, Type.IQ3_XXS), (Type.IQ2_S, Type.Q4_K)]
+)
+def test_experts_of_two_types_are_joined_exactly(tmp_path, kinds):
+    model = tiny_model("mixtral", hidden_size=256, num_hidden_layers=1)
+    TARGETS["gguf"].write(model, Output(tmp_path / "wide.gguf", False, byte_tokenizer()))
+    experts, rows, cols = model.model.layers[0].mlp.experts.gate_up_proj.shape
+    changes = {
+        f"blk.0.ffn_{part}_exps.weight": (
+            strangers.random_blocks(kind, experts * rows // 2, cols).reshape(
+                experts, rows // 2, -1
+            ),
+            kind,
+        )
+        for part, kind in zip(("gate", "up"), kinds, strict=True)
+    }
+    with_blocks(tmp_path / "wide.gguf", tmp_path / "m.gguf", changes)
+    weight = fb.load_model(tmp_path / "m.gguf").model.layers[0].mlp.experts.gate_up_proj
+    wanted = np.hstack([gguf.dequantize(*each) for each in changes.values()])
+    assert np.array_equal(weight.dequantize().numpy(), wanted)
+    assert plan_of(weight).forward.name.endswith("int8")
+
+
+@pytest.mark.parametrize("kind", [Type.IQ2_XXS, Type.IQ3_S, Type.TQ2_0], ids=lambda x: x.name)
+def test_a_type_that_fewbits_only_reads_is_measured_saved_and_converted(run, wide, kind):
+    assert run("convert", wide, "--to", "gguf", "-o", "wide.gguf")[0] == 0
+    name = "blk.0.ffn_up.weight"
+    size = gguf.GGML_QUANT_SIZES[kind][1]
+    blocks = np.random.default_rng(0).integers(0, 256, (512, size), np.uint8)
+    blocks.view(np.float16)[:, -1 if kind == Type.TQ2_0 else 0] = 1e-3  # each block's scale
+    with_blocks("wide.gguf", "their.gguf", {name: (blocks, kind)})
+    assert run("convert", "their.gguf", "--to", "fewbits", "-o", "ours")[0] == 0
+    assert run("convert", "ours", "--to", "gguf", "-o", "again.gguf")[0] == 0
+    for source in "their.gguf", "ours", "again.gguf":
+        weight = fb.load_model(source).model.layers[0].mlp.up_proj.weight
+        assert torch.equal(weight + 0, torch.tensor(gguf.dequantize(blocks, kind)))
+        assert plan_of(weight).forward.name.endswith("int8")
+    assert types_in("again.gguf")[name] == kind
+    assert "codebook" in run("inspect", "ours")[1]
     status, out, err = run("compare", wide, "their.gguf", "--max-tokens", 64, "--json")
     assert status == 0, err
     assert json.loads(out)["rows"][-1]["kl"] > 0.001
@@ -146,3 +181,12 @@ def test_a_file_is_run_by_the_integer_kernels_and_compared_as_llama_cpp_runs_it(
         assert run("generate", "m.gguf", "Hi", "--max-new-tokens", 2)[0] == 0
     weight = made.call_args.args[0].model.layers[0].mlp.up_proj.weight
     assert plan_of(weight).forward.name.endswith("int8")
+
+
+def test_a_type_without_a_layout_is_held_in_float32(tmp_path, monkeypatch):
+    """That is what becomes of a type which a newer gguf package has added."""
+    monkeypatch.delitem(LAYOUTS, Type.IQ3_S)
+    _, values = strangers.write_gguf(tmp_path / "m.gguf", Type.IQ3_S)
+    with pytest.warns(UserWarning, match="no kernel for IQ3_S"):
+        model = fb.load_model(tmp_path / "m.gguf")
+    assert all(torch.equal(model.get_parameter(name) + 0, x) for name, x in values.items())

@@ -164,10 +164,15 @@ def random_blocks(kind, rows, cols):
     blocks = random.integers(0, 256, (rows * cols // block, size), np.uint8)
     if kind == Type.MXFP4:
         blocks[:, 0] = blocks[:, 0] % 4 + 119
+    elif kind == Type.NVFP4:
+        blocks[:, :4] %= 12
     has_two = kind in (Type.Q4_1, Type.Q5_1, Type.Q4_K, Type.Q5_K)
-    for at in [] if kind == Type.MXFP4 else [208] if kind == Type.Q6_K else [0, 2][: 1 + has_two]:
+    places = [size - 2] if kind.name in ("Q6_K", "TQ1_0", "TQ2_0") else [0, 2][: 1 + has_two]
+    for at in [] if kind in (Type.MXFP4, Type.NVFP4) else places:
         floats = random.normal(0, 1e-3 if block == 32 else 5e-5, (len(blocks), 1))
         blocks[:, at : at + 2] = floats.astype(np.float16).view(np.uint8)
+    if kind == Type.IQ1_M:  # Its float is spread over four bytes, and this one has the exponent.
+        blocks[:, -1] &= 0x9F
     return blocks.reshape(rows, -1)
 
 

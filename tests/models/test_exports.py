@@ -64,7 +64,7 @@ def test_transformers_reads_our_gguf(convert, tmp_path, kind):
         ".", gguf_file="m.gguf", dtype=torch.float32
     )
     assert relative_error(logits(theirs), logits(model)) < 1e-4
-    assert relative_error(logits(fb.load_model("m.gguf")), logits(model)) < 1e-5
+    assert relative_error(logits(fb.load_model("m.gguf", compute="none")), logits(model)) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_transformers_reads_our_gguf(convert, tmp_path, kind):
 def test_scaled_positions_survive(convert, rope):
     model = quantized("int8:g32", rope_parameters=rope | {"rope_theta": 5e5})
     convert(model, "gguf")
-    assert relative_error(logits(fb.load_model("out")), logits(model)) < 1e-5
+    assert relative_error(logits(fb.load_model("out", compute="none")), logits(model)) < 1e-5
 
 
 @pytest.mark.parametrize("name", ["gpt-2", "smollm", "llama-bpe", "qwen2", "sentencepiece"])

@@ -34,7 +34,7 @@ def assert_global_scales_shared(folder):
 def assert_transformers_agrees(folder, kind=transformers.AutoModelForCausalLM):
     theirs, report = kind.from_pretrained(folder, output_loading_info=True)
     assert not report["missing_keys"]
-    assert relative_error(logits(theirs), logits(fb.load_model(folder))) < 1e-4
+    assert relative_error(logits(theirs), logits(fb.load_model(folder, compute="none"))) < 1e-4
 
 
 @pytest.mark.parametrize("method", ["nearest", "search", "gptq"])
@@ -88,7 +88,7 @@ def test_convert_decodes_the_head_and_families_with_a_float(run, tmp_path):
     assert "No value changed" in run("convert", "ours", *TO, "-o", "out")[1]
     floats = {f"model.layers.0.{member}" for member in FAMILIES[0]} | {"lm_head"}
     assert {*saved(tmp_path / "out")[1]["ignore"]} == floats
-    assert relative_error(logits(fb.load_model("out")), logits(model)) < 1e-5
+    assert relative_error(logits(fb.load_model("out", compute="none")), logits(model)) < 1e-5
 
 
 @pytest.mark.parametrize("budget", [(), ("--bits", 12)])

@@ -73,7 +73,10 @@ def assert_has_the_recorded_weights(model, name):
 
 @pytest.mark.parametrize("name", sorted(DIGESTS.keys() - {"whole.pt"}))
 def test_shards_experts_column_orders_and_exports(name):
-    model, expected = fb.load_model(MORE / name), load_file(MORE / "expected.safetensors")
+    # The logits of what was exported were recorded in float32.
+    is_exported = name == "compressed-tensors" or name.endswith(".gguf")
+    model = fb.load_model(MORE / name, compute="none" if is_exported else None)
+    expected = load_file(MORE / "expected.safetensors")
     assert_has_the_recorded_weights(model, name)
     assert relative_error(logits(model, expected["ids"]), expected[name]) < 1e-2
 

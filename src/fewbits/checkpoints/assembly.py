@@ -7,13 +7,11 @@ import torch
 
 from fewbits.contents.fields import Array, Fields, is_exact_in, numpy_dtype
 from fewbits.errors import InputError
-from fewbits.kernels.backends import backend_for
-from fewbits.kernels.base.interface import NEAREST
-from fewbits.kernels.base.packing import pack, reinterpret
+from fewbits.kernels.base.packing import reinterpret
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.kernels.storage.encoded import Encoded
-from fewbits.numeric.dtypes import FloatDType
-from fewbits.numeric.parts import PartSpec, parts_of
+from fewbits.numeric.parts import parts_of
+from fewbits.tensors.core.serialization import is_finite
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import from_storage, is_whole, storage_of
 
@@ -32,32 +30,27 @@ def to_torch(array: Array) -> torch.Tensor:
 
 def assemble(fields: Fields, shape: tuple[int, ...] | None = None) -> Tensor:
     """Packs plain arrays into a tensor. `shape` is given where the rows are a stack of matrices."""
-    format, dtype = fields.format, fields.format.dtype
-    shape = shape or fields.codes.shape
-    if isinstance(dtype, FloatDType) and dtype.nan_code is not None:
-        magnitudes = fields.codes & dtype.sign_bit - 1
-        if magnitudes.max() > dtype.max_code:
-            raise InputError("it holds NaN or infinity")
+    format, shape = fields.format, shape or fields.shape
     given = {name: values for name, values in vars(fields).items() if values is not None}
     parts = {}
     for name, spec in parts_of(format, given).items():
         values = given[name]
-        if spec.kind == "packed" and values.shape != spec.grid(shape):
+        if spec.kind != "packed":
+            parts[name] = torch.tensor(values, dtype=TORCH_DTYPES[spec.dtype], device="cpu")
+            continue
+        if values.shape != (
+            spec.in_memory(shape)[0] if name in fields.packed else spec.grid(shape)
+        ):
             raise InputError(f"{list(values.shape)} scales do not fit {format} of {shape}")
-        parts[name] = _encode_part(spec, values)
+        packed = fields.bytes_of(name)
+        if not is_finite(packed, spec.dtype):
+            own = "it holds NaN or infinity"
+            raise InputError(own if name == "codes" else "one of its scales is NaN or infinite")
+        assert (
+            name in fields.packed or not spec.holds_floats or is_exact_in(values, spec.dtype.name)
+        )
+        parts[name] = torch.from_numpy(np.require(packed, requirements="W"))
     return from_storage(Encoded(format, shape, parts=parts), torch.float32)
-
-
-def _encode_part(spec: PartSpec, values: Array) -> torch.Tensor:
-    if spec.kind != "packed":
-        return torch.tensor(values, dtype=TORCH_DTYPES[spec.dtype], device="cpu")
-    if not spec.holds_floats:
-        return pack(to_torch(values), spec.bits)
-    wide = to_torch(values.astype(np.float32))
-    if not wide.isfinite().all():
-        raise InputError("one of its scales is NaN or infinite")
-    assert is_exact_in(wide.numpy(), spec.dtype.name)
-    return backend_for(wide).encode(wide, spec.dtype, None, NEAREST)[0]
 
 
 def take_apart(matrix: Tensor) -> Fields:

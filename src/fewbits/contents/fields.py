@@ -5,20 +5,21 @@ from typing import Any, Self
 
 import numpy as np
 
+from fewbits.contents.bits import Array as Array
+from fewbits.contents.bits import pack_stream, unpack_stream
 from fewbits.kernels.storage.numpy_types import numpy_dtype as numpy_dtype
 from fewbits.numeric.dtypes import IntDType
 from fewbits.numeric.formats import Format
-from fewbits.numeric.parts import multiply_out, scale_levels
-
-Array = np.ndarray[Any, np.dtype[Any]]
+from fewbits.numeric.parts import multiply_out, parts_of, scale_levels
 
 
 @dataclass(frozen=True)
 class Fields:
-    """Holds the parts that `numeric/parts.py` lists for a format, unpacked and under their names.
+    """Holds the parts that `numeric/parts.py` lists for a format, under their names.
 
     An element's value is `(value of code - zero point) * scale + offset`, where the scale and the
-    offset are each the product of their levels.
+    offset are each the product of their levels. A reader may leave parts in the packed layout,
+    since unpacking them would take most of a load's time. Their rows can still be moved.
     """
 
     format: Format
@@ -30,11 +31,41 @@ class Fields:
     order: Array | None = None  # the matrix's column that each column of `codes` stands for
     super_scale: Array | None = None  # [rows, super-blocks], as `super_offset` is
     super_offset: Array | None = None
+    packed: tuple[str, ...] = ()  # the parts that are rows of bytes in the packed layout
+    packed_cols: int = 0  # the matrix's columns, if any part is packed
 
     @classmethod
     def of_floats(cls, values: Array) -> Self:
-        """Holds a float32 matrix, which no packed format can."""
-        return cls(Format("float32"), values.view(np.int32), np.empty((len(values), 0)))
+        """Holds a matrix of floats of 16 or 32 bits, which has no scales."""
+        codes = values.view(f"i{values.itemsize}")
+        return cls(Format(values.dtype.name), codes, np.empty((len(values), 0)))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.packed_cols if self.packed else self.codes.shape[1]
+
+    def bytes_of(self, name: str) -> Array:
+        """Returns a part in the packed layout. Floats are rounded to its dtype."""
+        values, spec = getattr(self, name), parts_of(self.format)[name]
+        if name not in self.packed:
+            if spec.holds_floats:
+                values = values.astype(numpy_dtype(spec.dtype.name), copy=False)
+            if spec.bits != 8 * values.itemsize:
+                return pack_stream(values, spec.bits)
+        return np.ascontiguousarray(values).view(np.uint8)
+
+    def unpacked(self) -> Self:
+        """Returns the same values with an element of an array for each element of each part."""
+        parts: Any = {}
+        for name in self.packed:
+            values, spec = getattr(self, name), parts_of(self.format)[name]
+            if spec.holds_floats:
+                parts[name] = values.view(numpy_dtype(spec.dtype.name)).astype(np.float32)
+                continue
+            parts[name] = unpack_stream(values, spec.bits, spec.row_length(self.shape))
+            if isinstance(spec.dtype, IntDType) and spec.dtype.signed:
+                parts[name] = to_signed(parts[name] ^ 1 << spec.bits - 1, spec.bits)
+        return replace(self, **parts, packed=(), packed_cols=0)
 
     @property
     def arrays(self) -> dict[str, Array]:
@@ -63,6 +94,7 @@ class Fields:
         if zero is None:
             return self
         if dtype.min == 0:
+            assert not self.packed
             codes, zero = (to_signed(each, dtype.bits) for each in (codes, zero))
         format = replace(self.format, dtype=IntDType(dtype.bits), asymmetric=bool(zero.any()))
         return replace(self, format=format, codes=codes, zero_point=zero if zero.any() else None)
@@ -77,27 +109,8 @@ def to_unsigned(values: Array, bits: int) -> Array:
     return values.astype(np.int8).view(np.uint8) + np.uint8(1 << bits - 1)
 
 
-def split_bytes(packed: Array, bits: int, axis: int) -> Array:
-    """Splits each byte into its fields, lowest first, along a new axis."""
-    return np.stack([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], axis)
-
-
-def unpack_stream(words: Array, bits: int, count: int) -> Array:
-    """Returns the first `count` fields of each row, which holds them lowest bits first."""
-    rows = np.ascontiguousarray(words).view(np.uint8)
-    if 8 % bits == 0:
-        return split_bytes(rows, bits, -1).reshape(len(rows), -1)[:, :count]
-    stream = np.unpackbits(rows, 1, count * bits, "little").reshape(len(rows), count, bits)
-    return np.packbits(stream, -1, "little")[..., 0]
-
-
-def pack_stream(fields: Array, bits: int) -> Array:
-    """Packs each row's fields into int32 words, lowest bits first."""
-    stream = np.unpackbits(fields[..., None], -1, bits, "little").reshape(len(fields), -1)
-    rows = np.packbits(stream, 1, "little")
-    return np.ascontiguousarray(np.pad(rows, ((0, 0), (0, -rows.shape[1] % 4)))).view(np.int32)
-
-
 def is_exact_in(values: Array, dtype: str) -> bool:
+    if values.dtype == numpy_dtype(dtype):
+        return True
     with np.errstate(over="ignore"):
         return bool((values.astype(numpy_dtype(dtype)).astype(values.dtype) == values).all())

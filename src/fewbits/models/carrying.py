@@ -124,7 +124,7 @@ def carry(model: Any, tensors: Iterable[Listed], read: Read) -> None:
             continue
         try:
             fields = tensor.read(lambda name: to_numpy(read(name)))
-            has_shape = tensor.shape[-1:] == fields.codes.shape[-1:]
+            has_shape = tensor.shape[-1:] == fields.shape[-1:]
             carried[tensor.name] = assemble(fields, tensor.shape if has_shape else None)
         except InputError as error:
             raise InputError(f"{tensor.name}: {error}") from None

@@ -1,15 +1,15 @@
 """Building a model that another program quantized, without changing its codes and scales."""
 
 import re
+import warnings
 from collections import Counter, defaultdict
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
-from fewbits.algorithms.methods import quantize
 from fewbits.checkpoints.assembly import assemble, to_numpy
 from fewbits.checkpoints.sources import Source
 from fewbits.compat.transformers_converters import Concatenate, MergeModulelist
@@ -17,31 +17,51 @@ from fewbits.contents.fields import Fields
 from fewbits.contents.listing import Listed, wrong_shape
 from fewbits.errors import InputError
 from fewbits.kernels.base.memory import release_free_memory
+from fewbits.kernels.ops.linear import int8_options
 from fewbits.models.carrying import Read
 from fewbits.models.hf_quantizer import IMPORTED, attach
 from fewbits.models.placing import Destination, Placer
 from fewbits.models.stored import Stored
 from fewbits.modules.parameters import ParameterRef, parameter_refs
-from fewbits.numeric.arithmetic import as_arithmetic
+from fewbits.modules.plan import arithmetic_for
+from fewbits.numeric.arithmetic import PLAIN, as_arithmetic
+from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import Recipe, summarize
 from fewbits.tensors.core.tensor import Tensor
-from fewbits.tensors.core.weights import arithmetic_of, as_weight
+from fewbits.tensors.core.weights import as_weight, set_arithmetic, storage_of
 
 _CPU = torch.device("cpu")
+# Freed memory is given back after this many bytes of weights. Until then the next weight reuses it.
+_RELEASE_AFTER = 1 << 28
 
 
-def assembled(source: Source, config: Any, stored: Stored, rounds_inputs: bool) -> Any:
-    """Builds the model on the CPU.
+class Rounding(NamedTuple):
+    """How to choose what each layer's inputs are rounded to."""
 
-    rounds_inputs: Also quantizes the activations, where the checkpoint says how.
-    """
+    compute: object  # a recipe's, for the layers that do not follow the checkpoint
+    device: torch.device
+    # Where to follow a checkpoint that says how to quantize activations.
+    follows: Literal["always", "if fast", "never"]
+
+    def takes(self, stated: Format, weight: Tensor) -> bool:
+        """Tells whether a weight's inputs are to be rounded to the format that is stated."""
+        if self.follows != "if fast":
+            return self.follows == "always"
+        options = int8_options(weight.format, stated, storage_of(weight).blocks.cols)
+        return self.device.type == "cpu" and options is not None
+
+
+def assembled(source: Source, config: Any, stored: Stored, rounding: Rounding) -> Any:
+    """Builds the model on the CPU."""
     tensors = {tensor.name: tensor for tensor in stored.listing.tensors}
     placer, keys = Placer(source, config, tensors, _CPU), defaultdict(list)
     for key, destination in placer.destinations.items():
         keys[destination.names[0]].append(key)
 
-    supplied = []
-    for ref in parameter_refs(placer.model):
+    supplied, freed = [], 0
+    stated: dict[str, Format | None] = {}
+    # Reading a weight briefly takes thrice its size, so the largest come while memory is free.
+    for ref in sorted(parameter_refs(placer.model), key=lambda each: -each.parameter.numel()):
         if not (found := next((keys[p.name] for p in ref.places if p.name in keys), None)):
             continue
         pieces = {tensors[key]: placer.destinations[key] for key in found}
@@ -50,9 +70,11 @@ def assembled(source: Source, config: Any, stored: Stored, rounds_inputs: bool) 
         except InputError as error:
             raise InputError(f"{found[0]}: {error}") from None
         if weight is not None:
-            compute = tensors[found[0]].activations if rounds_inputs else None
-            ref.set(as_weight(weight, torch.float32, as_arithmetic(compute)))
-            release_free_memory(weight.nbytes)
+            ref.set(as_weight(weight, torch.float32, PLAIN))
+            stated |= {place.name: tensors[found[0]].activations for place in ref.places}
+            if (freed := freed + weight.nbytes) > _RELEASE_AFTER:
+                release_free_memory()
+                freed = 0
             for place in ref.places:
                 supplied.append(place.name)
                 keys.pop(place.name, None)
@@ -60,7 +82,8 @@ def assembled(source: Source, config: Any, stored: Stored, rounds_inputs: bool) 
     for name, parameter in model.named_parameters():
         if not isinstance(parameter, Tensor) and not parameter.isfinite().all():
             raise InputError(f"{name} holds NaN or infinity")
-    attach(model, _recipe(model), IMPORTED)
+    release_free_memory()
+    attach(model, _settled(model, source, stated, rounding), IMPORTED)
     return model
 
 
@@ -77,12 +100,13 @@ def _packed(ref: ParameterRef, pieces: dict[Listed, Destination], read: Read) ->
             return None
         if first.shape != ref.parameter.shape:
             raise wrong_shape("it", first.shape, ref.parameter.shape)
-        matrix = quantize(ref.as_matrix(read(first.name)), first.storage)
+        values = to_numpy(ref.as_matrix(read(first.name)))
+        matrix = assemble(Fields.of_floats(values.reshape(-1, values.shape[-1])), values.shape)
     else:
         fields = _stacked(pieces, read) if destination.converter else _fields(first, read)
         wanted = (ref.as_matrix(ref.parameter) if ref.role else ref.parameter).shape
-        if not ref.role or fields.codes.shape != (wanted[:-1].numel(), wanted[-1]):
-            raise wrong_shape("it", fields.codes.shape, wanted)
+        if not ref.role or fields.shape != (wanted[:-1].numel(), wanted[-1]):
+            raise wrong_shape("it", fields.shape, wanted)
         matrix = assemble(fields, tuple(wanted))
     weight = ref.from_matrix(matrix)
     assert isinstance(weight, Tensor)
@@ -108,7 +132,7 @@ def _stacked(pieces: dict[Listed, Destination], read: Read) -> Fields:
         return numbers, converter.source_patterns.index(pieces[piece].pattern)
 
     every = [_fields(piece, read).by_rows() for piece in sorted(pieces, key=place)]
-    if len({(each.format, each.codes.shape) for each in every}) > 1:
+    if len({(each.format, each.shape) for each in every}) > 1:
         raise InputError("its experts are not all stored alike")
     if any(each.order is not None for each in every):
         raise InputError("experts are held as one tensor, so each cannot have its own column order")
@@ -116,11 +140,28 @@ def _stacked(pieces: dict[Listed, Destination], read: Read) -> Fields:
     return replace(every[0], **parts)
 
 
-def _recipe(model: Any) -> Recipe:
-    """Returns a recipe that describes the formats which the model was loaded with."""
+def _settled(
+    model: Any, source: Source, stated: dict[str, Format | None], rounding: Rounding
+) -> Recipe:
+    """Gives each packed weight its arithmetic, and returns the recipe that describes the model."""
     chosen = [ref for ref in parameter_refs(model) if ref.role]
-    weights = [ref.parameter for ref in chosen if isinstance(ref.parameter, Tensor)]
-    computes = Counter(arithmetic_of(weight).compute for weight in weights).most_common(1)
     formats = [(s.names[0], str(s.role), getattr(s.parameter, "format", None)) for s in chosen]
-    compute = computes[0][0] if computes else None
-    return summarize(Recipe(None, None, compute, activations="float32"), formats)
+    recipe = summarize(Recipe(None, None, rounding.compute, activations="float32"), formats)
+    computes, unapplied = Counter[Format | None](), None
+    for ref in chosen:
+        if not isinstance(weight := ref.parameter, Tensor):
+            continue
+        arithmetic = arithmetic_for(ref, recipe, weight.format, rounding.device)
+        if (own := stated.get(ref.name)) and rounding.takes(own, weight):
+            arithmetic = as_arithmetic(own)
+        elif own:
+            unapplied = own
+        set_arithmetic(weight, arithmetic)
+        computes[arithmetic.compute] += 1
+    if unapplied and rounding.follows != "never":
+        warnings.warn(
+            f"{source} is meant to quantize its activations too; "
+            f"for that, set compute to {unapplied}",
+            stacklevel=5,
+        )
+    return replace(recipe, compute=computes.most_common(1)[0][0] if computes else None)

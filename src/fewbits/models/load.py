@@ -1,7 +1,6 @@
 """Loading a transformers model from a folder, a GGUF file or the hub."""
 
 import copy
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +13,7 @@ from fewbits.checkpoints.companions import check_companions
 from fewbits.checkpoints.outputs import EXPORTED_BY
 from fewbits.checkpoints.sources import Source
 from fewbits.checkpoints.tokenizers import find_file
-from fewbits.contents.listing import Listing, wrong_shape
+from fewbits.contents.listing import wrong_shape
 from fewbits.errors import InputError
 from fewbits.gguf.model.config import config_of
 from fewbits.inference.cache_choice import formats_for
@@ -41,7 +40,8 @@ def load_model(
     """Loads an ordinary transformers model from a folder, a hub id or a GGUF file.
 
     A model that is not quantized loads as it is, in float32 on a CPU. A model that another program
-    quantized keeps its codes and scales, and multiplies in float32 unless `compute` is given.
+    quantized keeps its codes and scales, and multiplies as `compute="auto"` does, or as its config
+    says if the integer kernel can do that.
 
     Args:
         compute: Replaces the saved choice. "auto" chooses again for `device`, and "none" rounds
@@ -55,14 +55,8 @@ def load_model(
     if recipe and not is_quantized(config):
         raise InputError(f"{source} is not quantized, so it has no compute to change")
     is_as_saved = is_quantized(config) or target.type != "cpu"
-    model, listing = _load(source, config, "auto" if is_as_saved else torch.float32)
-    intended = next((each.activations for each in listing.tensors if each.activations), None)
-    if intended and not recipe:
-        warnings.warn(
-            f"{source} is meant to quantize its activations too; "
-            f"for that, set compute to {intended}",
-            stacklevel=2,
-        )
+    rounding = foreign.Rounding("auto", target, "never" if recipe else "if fast")
+    model = _load(source, config, "auto" if is_as_saved else torch.float32, rounding)
     if recipe:
         _change_compute(model, recipe, target)
     if kv_cache is not None:
@@ -79,15 +73,18 @@ def load_model(
 
 def load_original(source: Source, config: Any, device: torch.device) -> Any:
     """Loads a float model in float32, with gradients off."""
-    return _load(source, copy.deepcopy(config), torch.float32)[0].to(device).requires_grad_(False)
+    return _load(source, copy.deepcopy(config), torch.float32).to(device).requires_grad_(False)
 
 
-def load_as_stored(source: Source, device: torch.device) -> Any:
-    """Loads like `load_model`, but also quantizes activations if a foreign checkpoint says to."""
+def load_as_stored(source: Source, device: torch.device, compute: object = "auto") -> Any:
+    """Loads like `load_model`, but quantizes activations as a foreign checkpoint says, even slowly.
+
+    compute: For the layers of a foreign checkpoint that says nothing.
+    """
     config = load_config(source)
     if not is_foreign(config):
         return load_model(source, device)
-    model, _ = _load(source, config, torch.float32, rounds_inputs=True)
+    model = _load(source, config, torch.float32, foreign.Rounding(compute, device, "always"))
     return model if device.type == "cpu" else model.to(device)
 
 
@@ -105,18 +102,19 @@ def load_skeleton(source: Source, config: Any) -> Any:
 
 
 def _load(
-    source: Source, config: Any, dtype: object, rounds_inputs: bool = False
-) -> tuple[Any, Listing]:
+    source: Source, config: Any, dtype: object, rounding: foreign.Rounding | None = None
+) -> Any:
     """Loads any kind of checkpoint onto the CPU. Another program's is always in float32."""
     with opened(source, config) as stored:
         if is_foreign(config):
+            assert rounding is not None
             with headers.reading(source), contiguous_allocations():
-                model = foreign.assembled(source, config, stored, rounds_inputs)
+                model = foreign.assembled(source, config, stored, rounding)
         else:
             model = _from_pretrained(source, config, dtype)
         carry(model, stored.carried, stored.read)
     sources.remember_origin(model)
-    return model, stored.listing
+    return model
 
 
 def _from_pretrained(source: Source, config: Any, dtype: object) -> Any:

@@ -114,10 +114,13 @@ def code_type(format: Format, compute: Format | None) -> DType:
 
 @lru_cache(maxsize=256)
 def int8_table(dtype: CodebookDType) -> tuple[tuple[int, ...], float]:
-    """Returns the codebook rounded to int8 values, and the scale to multiply them by."""
-    step = max(map(abs, dtype.values)) / 127
-    if all(value.is_integer() and -128 <= value <= 127 for value in dtype.values):
-        step = 1
+    """Returns the codebook rounded to int8 values, and the scale to multiply them by.
+
+    Nothing is rounded if the values are int8 multiples of 1, 1/2, 1/4 or so on, as GGUF's are.
+    """
+    step = 1 / max(value.as_integer_ratio()[1] for value in dtype.values)
+    if not all(-128 <= value / step <= 127 for value in dtype.values):
+        step = max(map(abs, dtype.values)) / 127
     return tuple(round(value / step) for value in dtype.values), step
 
 

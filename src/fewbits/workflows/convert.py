@@ -27,7 +27,9 @@ def convert(
         require_reachable(source, "tokenizer_config.json")
     pipeline_of(skeleton)  # It raises if an embedder has a module that fewbits cannot apply.
     target.check(skeleton, tokenizer)
-    model = load.load_as_stored(source, torch.device("cpu"))
+    # Our own folder is to run as its source does. Another program is not to be asked to round more.
+    compute = "auto" if target.name == Target.name else None
+    model = load.load_as_stored(source, torch.device("cpu"), compute)
     target.check_weights(FloatModel(model), RunContext())
     changes = make_exact(target, model, may_requantize)
     target.write(model, Output(path, overwrite, tokenizer))

@@ -2,15 +2,19 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from fewbits.checkpoints.claims import FLOATS, Header, Settings, grouped
 from fewbits.checkpoints.foreign import gptq
-from fewbits.contents.fields import Array, Fields, unpack_stream
+from fewbits.contents.bits import move_bits, moves_of, repeated, unpack_stream
+from fewbits.contents.fields import Array, Fields
 from fewbits.contents.listing import Fetch, Listed, Part
 from fewbits.errors import InputError
-from fewbits.numeric.formats import Format
 from fewbits.numeric.parts import ceil_div
 
-_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's eight outputs
+_NIBBLES = np.array(
+    [0, 4, 1, 5, 2, 6, 3, 7]
+)  # the nibble that holds each of a word's eight outputs
 
 
 def find(header: Header, settings: Settings) -> Iterator[Listed]:
@@ -46,20 +50,26 @@ def _layer(header: Header, module: str, widths: list[int]) -> Listed:
     if cols % groups:
         raise InputError(f"the {cols} inputs of {module} do not make {groups} equal groups")
     granularity, dtype = grouped(cols // groups, cols), f"uint{bits}"
-    format = Format(dtype, granularity, asymmetric=True, scale_dtype=scale.dtype)
 
     def read(fetch: Fetch) -> Fields:
-        codes, zero = (_unpack(fetch(f"{module}.{e}"), bits, rows) for e in ("qweight", "qzeros"))
-        return Fields(format, codes, fetch(f"{module}.scales").T, zero).signed()
+        codes = _by_output(fetch(f"{module}.qweight"), bits, rows, 1 << bits - 1)
+        zero = unpack_stream(_by_output(fetch(f"{module}.qzeros"), bits, rows), bits, groups)
+        return gptq.signed_fields(bits, granularity, codes, cols, fetch(f"{module}.scales"), zero.T)
 
     parts = Part("scale", scale.dtype, ".scales"), Part("zero point", dtype, ".qzeros")
     name = f"{module}.weight"
     return Listed(name, (rows, cols), dtype, header.taken_bytes(), granularity, parts, read=read)
 
 
-def _unpack(words: Array, bits: int, count: int) -> Array:
-    """Unpacks `count` outputs from each row of words, and returns them with one output a row."""
-    if bits != 4:
-        return unpack_stream(words, bits, count).T
-    nibbles = unpack_stream(words, 4, 8 * words.shape[1]).reshape(len(words), -1, 8)
-    return nibbles[..., _NIBBLES].reshape(len(words), -1)[:, :count].T
+def _by_output(words: Array, bits: int, count: int, flip: int = 0) -> Array:
+    """Returns a packed row for each of the `count` outputs that every row of words holds."""
+    # Eight outputs fill `bits` bytes of each row, and those bytes of all rows are one record.
+    size, stored, index = ceil_div(count, 8) * bits, words.view(np.uint8), np.arange(len(words))
+    if size != stored.shape[1]:
+        stored = np.ascontiguousarray(np.pad(stored, ((0, 0), (0, bits)))[:, :size])
+    row, outputs = repeated(flip, bits, len(words)), np.arange(8)
+    sources = (8 * index[:, None] + (_NIBBLES if bits == 4 else outputs)) * bits
+    moves = moves_of(sources, index[:, None] * bits + outputs * 8 * len(row), bits)
+    return move_bits(stored.view(f"V{bits}").T, [moves], np.tile(row, 8)).reshape(-1, len(row))[
+        :count
+    ]

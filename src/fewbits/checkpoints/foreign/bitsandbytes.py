@@ -9,7 +9,8 @@ import numpy as np
 from msgspec import Struct
 
 from fewbits.checkpoints.claims import FLOATS, Header, Settings
-from fewbits.contents.fields import Array, Fields, numpy_dtype, split_bytes
+from fewbits.contents.bits import unpack_stream
+from fewbits.contents.fields import Array, Fields, numpy_dtype
 from fewbits.contents.listing import Fetch, Finite, Listed, Part, positive
 from fewbits.errors import InputError
 from fewbits.numeric import dtypes
@@ -95,14 +96,18 @@ def _read_four_bits(name: str, state_key: str, is_nested: bool, fetch: Fetch) ->
     if is_nested:
         scale = _nested_scales(name, scale, state, fetch)
     count, cols, block = math.prod(state.shape), state.shape[-1], state.blocksize
-    codes = split_bytes(packed, 4, -1)[:, ::-1].reshape(-1)[:count].reshape(-1, cols)
     # Blocks run on from one row into the next, so smaller groups may have to repeat their scales.
     group = math.gcd(block, cols)
-    scale = scale[np.arange(0, count, group) // block].reshape(len(codes), -1)
+    scale = scale[np.arange(0, count, group) // block].reshape(count // cols, -1)
     # The fp4 table has zero twice, and a codebook's values must be distinct.
     values, indices = np.unique(fetch(f"{name}.quant_map"), return_inverse=True)
-    dtype, codes = dtypes.codebook_dtype(values.tolist()), indices.astype(np.uint8)[codes]
-    return Fields(Format(dtype, f"g{group}", scale_dtype="float32"), codes, scale)
+    format = Format(dtypes.codebook_dtype(values.tolist()), f"g{group}", scale_dtype="float32")
+    # The first of a byte's two codes is in its high nibble.
+    codes = (indices[:, None] | indices << 4).astype(np.uint8).reshape(-1)[packed]
+    if cols % 2 or format.dtype.bits != 4:
+        unpacked = unpack_stream(codes[:, None], 4, 2).reshape(-1)[:count]
+        return Fields(format, unpacked.reshape(-1, cols), scale)
+    return Fields(format, codes.reshape(-1, cols // 2), scale, packed=("codes",), packed_cols=cols)
 
 
 def _nested_scales(name: str, codes: Array, state: _State, fetch: Fetch) -> Array:

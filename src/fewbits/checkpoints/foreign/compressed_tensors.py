@@ -10,7 +10,8 @@ import numpy as np
 
 from fewbits.checkpoints.claims import FLOATS, Entry, Header, Settings, grouped
 from fewbits.checkpoints.foreign.gptq import column_order
-from fewbits.contents.fields import Array, Fields, numpy_dtype, to_signed, unpack_stream
+from fewbits.contents.bits import gathered, unpack_stream
+from fewbits.contents.fields import Array, Fields, numpy_dtype, to_signed
 from fewbits.contents.listing import Fetch, Listed, Part, positive
 from fewbits.errors import InputError
 from fewbits.numeric import dtypes
@@ -151,26 +152,30 @@ def _layer(header: Header, scheme: Settings, module: str) -> Iterator[Listed]:
         scales = fetch(f"{name}_scale")
         scales = scales.view(numpy_dtype("float8_e8m0fnu")) if scale.dtype == "uint8" else scales
         scales = scales.reshape(len(scales) if scales.ndim else 1, -1)
-        fields = Fields(format, _codes(fetch(codes_key), dtype.bits, cols), scales)
+        order = column_order(fetch(index), format.block[1] or cols) if has_index else None
+        packed = _packed_codes(fetch(codes_key), dtype.bits, cols, order)
+        fields = Fields(format, packed, scales, order=order, packed=("codes",), packed_cols=cols)
         if has_zero and not is_integer and fetch(f"{name}_zero_point").astype(np.float32).any():
             raise InputError("it is a float with zero points, which fewbits does not read")
         if has_zero and is_integer:
             zero = fetch(f"{name}_zero_point")
             if zero.dtype == np.int32:
-                zero = _codes(zero.T, dtype.bits, len(scales)).T
+                fields_at = _starts(len(zero), dtype.bits, len(scales))
+                zero = unpack_stream(
+                    gathered(zero.T, fields_at, dtype.bits), dtype.bits, len(scales)
+                )
+                zero = to_signed(zero, dtype.bits).T
             if zero.size != scales.size:
                 raise InputError(f"it has {zero.size} zero points for {scales.size} scales")
             asymmetric = replace(format, asymmetric=True)
-            fields = replace(fields, format=asymmetric, zero_point=zero.reshape(scales.shape))
+            zero = zero.astype(np.int8).reshape(scales.shape)
+            fields = replace(fields, format=asymmetric, zero_point=zero)
         if has_outer:
             divisor = fetch(f"{name}_global_scale").astype(np.float32).item()
             if not 2**-126 < divisor < math.inf:
                 raise InputError(f"its weight_global_scale is {divisor}")
             nested = replace(format, double_quant=True)
             fields = replace(fields, format=nested, outer_scale=1 / divisor)
-        order = column_order(fetch(index), format.block[1] or cols) if has_index else None
-        if order is not None:
-            fields = replace(fields, codes=fields.codes[:, order], order=order)
         return fields.signed()
 
     compute, activations = _activations(scheme.get("input_activations"))
@@ -241,16 +246,23 @@ def _granularity(
     return granularity
 
 
-def _codes(stored: Array, bits: int, count: int) -> Array:
-    if stored.dtype == np.uint8:
-        return unpack_stream(stored, bits, count)
-    if stored.dtype != np.int32:
-        return stored if stored.dtype == np.int8 else stored.view(np.uint8)
-    if stored.shape[1] == ceil_div(count * bits, 32):
-        return to_signed(unpack_stream(stored, bits, count), bits)
+def _packed_codes(stored: Array, bits: int, cols: int, order: Array | None) -> Array:
+    """Returns the codes in the packed layout. Those in words have half their range added."""
+    if stored.dtype == np.int32:
+        starts, flip = _starts(stored.shape[1], bits, cols), 1 << bits - 1
+        return gathered(stored, starts if order is None else starts[order], bits, flip)
+    return stored.view(np.uint8) if order is None else gathered(stored, order * bits, bits)
+
+
+def _starts(words: int, bits: int, count: int) -> Array:
+    """Returns the position of each of `count` fields in a row of words."""
+    index, in_a_word = np.arange(count), 32 // bits
+    if words == ceil_div(count * bits, 32):
+        return index * bits
+    if words != ceil_div(count, in_a_word):
+        raise InputError(f"{words} words do not hold {count} fields of {bits} bits")
     # Older releases let no field straddle two words.
-    fields = unpack_stream(stored.reshape(-1, 1), bits, 32 // bits)
-    return to_signed(fields.reshape(len(stored), -1)[:, :count], bits)
+    return index // in_a_word * 32 + index % in_a_word * bits
 
 
 def _activations(arguments: Settings | None) -> tuple[str | None, Format | None]:

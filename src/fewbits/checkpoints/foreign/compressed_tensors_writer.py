@@ -8,7 +8,8 @@ import numpy as np
 
 from fewbits.checkpoints.foreign import vllm
 from fewbits.checkpoints.foreign.compressed_tensors import METHOD, PRESET_LAYOUTS
-from fewbits.contents.fields import Array, Fields, numpy_dtype, pack_stream, to_unsigned
+from fewbits.contents.bits import pack_stream
+from fewbits.contents.fields import Array, Fields, numpy_dtype, to_unsigned
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import IntDType
 from fewbits.numeric.formats import Format
@@ -62,12 +63,15 @@ def write(fields: Fields, compute: Format | None) -> tuple[dict[str, Array], dic
         layout, stored["weight"] = "int-quantized", fields.codes
     else:
         layout = "pack-quantized"
-        stored["weight_packed"] = pack_stream(to_unsigned(fields.codes, bits), bits)
+        stored["weight_packed"] = _in_words(fields.codes, bits)
         stored["weight_shape"] = np.array(fields.codes.shape, np.int64)
         if fields.zero_point is not None:
-            by_group = to_unsigned(fields.zero_point.T, bits)
-            stored["weight_zero_point"] = pack_stream(by_group, bits).T
+            stored["weight_zero_point"] = _in_words(fields.zero_point.T, bits).T
     return stored, scheme | {"format": layout}
+
+
+def _in_words(values: Array, bits: int) -> Array:
+    return pack_stream(to_unsigned(values, bits), bits, word_bytes=4).view(np.int32)
 
 
 def split_rows(fields: Fields, count: int) -> list[Fields]:

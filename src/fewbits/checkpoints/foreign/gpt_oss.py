@@ -7,7 +7,7 @@ in each byte, the low one first. NAME_scales is [experts, outputs, groups], in E
 from collections.abc import Iterator
 
 from fewbits.checkpoints.claims import Header, Settings
-from fewbits.contents.fields import Fields, numpy_dtype, unpack_stream
+from fewbits.contents.fields import Fields, numpy_dtype
 from fewbits.contents.listing import Fetch, Listed, Part
 from fewbits.numeric.formats import as_format
 
@@ -32,7 +32,7 @@ def _stack(header: Header, name: str) -> Listed:
     def read(fetch: Fetch) -> Fields:
         rows = fetch(f"{name}_blocks").reshape(experts * outputs, -1)
         scales = fetch(f"{name}_scales").view(numpy_dtype(_SCALE_DTYPE)).reshape(-1, groups)
-        return Fields(_FORMAT, unpack_stream(rows, 4, groups * _GROUP), scales)
+        return Fields(_FORMAT, rows, scales, packed=("codes",), packed_cols=groups * _GROUP)
 
     return Listed(
         name,

@@ -3,12 +3,14 @@
 import re
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal, NamedTuple, TypedDict
 
 import numpy as np
 
 from fewbits.checkpoints.claims import FLOATS, Entry, Header, Settings, grouped
-from fewbits.contents.fields import Array, Fields, unpack_stream
+from fewbits.contents.bits import move_bits, moves_of, repeated, unpack_stream
+from fewbits.contents.fields import Array, Fields, to_signed
 from fewbits.contents.listing import Fetch, Listed, Part, positive
 from fewbits.errors import InputError
 from fewbits.numeric.formats import Format
@@ -48,8 +50,19 @@ class _Packing(NamedTuple):
         """Whether the codes are split into bit planes, and not packed as one stream."""
         return self.bits in (5, 6, 7) or (self.bits, self.layout) == (3, "gptq_p")
 
+    def gather(self, words: Array, index: Array, flip: int = 0) -> Array:
+        """Returns packed rows of these fields of each row of words, each XOR `flip`."""
+        bits, targets = self.bits, np.arange(len(index)) * self.bits
+        moves = [] if self.is_planar else [moves_of(index * bits, targets, bits)]
+        # A run of 32 fields is stored as planes of 4, 2 and 1 bits, the lowest bits first.
+        for width in (width for width in (4, 2, 1) if self.is_planar and bits & width):
+            low = bits & -2 * width
+            starts = 32 * (index // 32 * bits + low) + index % 32 * width
+            moves.append(moves_of(starts, targets + low, width))
+        return move_bits(words, moves, repeated(flip, bits, len(index)))
+
     def unpack(self, words: Array, count: int) -> Array:
-        return (_unpack_planes if self.is_planar else unpack_stream)(words, self.bits, count)
+        return unpack_stream(self.gather(words, np.arange(count)), self.bits, count)
 
 
 def find(header: Header, settings: Settings) -> Iterator[Listed]:
@@ -106,14 +119,15 @@ def _layer(header: Header, settings: Settings, layout: str, module: str) -> Iter
         yield Listed(index_key, index.shape, index.dtype, header.taken_bytes())
     packing = _packing(module, layout, settings, codes, zeros, index)
     dtype, granularity = f"uint{packing.bits}", grouped(packing.group, packing.cols)
-    format = Format(dtype, granularity, asymmetric=True, scale_dtype=scale.dtype)
 
     def read(fetch: Fetch) -> Fields:
-        values = packing.unpack(fetch(f"{module}.qweight").T, packing.cols)
         zero = _zero_points(fetch(f"{module}.qzeros"), packing)
         order = column_order(fetch(index_key), packing.group) if index else None
-        values = values if order is None else values[:, order]
-        return Fields(format, values, fetch(f"{module}.scales").T, zero.T, order=order).signed()
+        columns = np.arange(packing.cols) if order is None else order
+        values = packing.gather(fetch(f"{module}.qweight").T, columns, 1 << packing.bits - 1)
+        scales = fetch(f"{module}.scales")
+        fields = signed_fields(packing.bits, granularity, values, packing.cols, scales, zero)
+        return replace(fields, order=order)
 
     parts = [Part("scale", scale.dtype, ".scales"), Part("zero point", dtype, ".qzeros")]
     if packing.settings.get("desc_act"):
@@ -128,6 +142,15 @@ def _layer(header: Header, settings: Settings, layout: str, module: str) -> Iter
         read=read,
         refusal=_refusal(module, packing),
     )
+
+
+def signed_fields(
+    bits: int, granularity: str, codes: Array, cols: int, scales: Array, zero: Array
+) -> Fields:
+    """Joins packed signed codes with scales and unsigned zero points, which have a row a group."""
+    format = Format(f"int{bits}", granularity, asymmetric=True, scale_dtype=scales.dtype.name)
+    zero = to_signed(zero, bits).T
+    return Fields(format, codes, scales.T, zero, packed=("codes",), packed_cols=cols).signed()
 
 
 def _packing(
@@ -160,16 +183,6 @@ def _refusal(module: str, packing: _Packing) -> str | None:
     if packing.is_planar and packing.layout != "gptq_p" and not is_by_gptqmodel(packing.settings):
         return f"has {packing.bits} bits, which fewbits reads only as GPTQModel packs them"
     return None
-
-
-def _unpack_planes(words: Array, bits: int, count: int) -> Array:
-    """Unpacks runs of 32 fields that are stored as planes of 4, 2 and 1 bits, lowest first."""
-    blocks, at = words.reshape(-1, bits), 0
-    fields = np.zeros((len(blocks), 32), np.uint8)
-    for width in (width for width in (4, 2, 1) if bits & width):
-        fields |= unpack_stream(blocks[:, at : at + width], width, 32) << at
-        at += width
-    return fields.reshape(-1, count)
 
 
 def _zero_points(words: Array, packing: _Packing) -> Array:

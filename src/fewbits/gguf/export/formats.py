@@ -44,7 +44,7 @@ from fewbits.modules.carried import (
 from fewbits.modules.meta_model import skeleton_like
 from fewbits.modules.parameters import ParameterRef
 from fewbits.numeric.arithmetic import Arithmetic, as_arithmetic
-from fewbits.numeric.formats import Format, as_format
+from fewbits.numeric.formats import SUPER_BLOCK, Format, as_format
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.file_sizes import FileSizes
 from fewbits.quantization.mixed_precision import TimeLimit
@@ -179,7 +179,7 @@ class GgufFormats(Target):
 
     def arithmetic(self, format: Format) -> Arithmetic | None:
         """llama.cpp rounds activations to Q8_K, to Q8_0, or to the weights' own float type."""
-        if format.has_super_blocks:
+        if format.has_super_blocks or format.block[1] == SUPER_BLOCK:
             return as_arithmetic("int8:g256:scale=float32")
         return as_arithmetic("int8:g32" if format.is_scaled else format)
 

@@ -14,9 +14,9 @@ from gguf import GGMLQuantizationType as Type
 from fewbits.contents.fields import Array, Fields, is_exact_in, numpy_dtype
 from fewbits.contents.listing import Fetch, Listed, Part
 from fewbits.gguf.file.header import TensorInfo, tensor_bytes
-from fewbits.gguf.file.layouts import FORMATS, TYPES, pack_blocks, unpack_blocks
+from fewbits.gguf.file.layouts import FORMATS, LAYOUTS, TYPES, pack_blocks, unpack_blocks
 from fewbits.numeric import dtypes
-from fewbits.numeric.dtypes import IntDType
+from fewbits.numeric.dtypes import CodebookDType, IntDType
 from fewbits.numeric.formats import SUPER_BLOCK, Format, as_format
 
 PLAIN = {
@@ -35,22 +35,23 @@ def listed(tensor: TensorInfo) -> Listed:
     if kind in PLAIN:
         return Listed(name, shape, PLAIN[kind], size)
     block, inside = GGML_QUANT_SIZES[kind][0], "each block"
-    if kind not in FORMATS:
+    if kind not in LAYOUTS:
         other = Listed(
             name, shape, kind.name, size, f"g{block}", (Part("scale", "its own", inside),)
         )
         if _has_decoder(kind):
             return replace(other, read=partial(_decode, name, kind))
         return replace(other, refusal=f"is {kind.name}, which the gguf package cannot decode")
-    format = FORMATS[kind]
+    format = LAYOUTS[kind].format
     parts = [Part("scale", str(format.scale_dtype), inside)]
     if format.offset:
         parts.append(Part("offset", str(format.scale_dtype), inside))
     if format.has_super_blocks:
         parts.append(Part("scale of scales", "float16", f"each block of {block}"))
-    if format.dtype == dtypes.iq4:
+    if isinstance(format.dtype, CodebookDType):
         parts.append(Part("codebook", "int8", "the runtime"))
-    storage, read = f"{format.dtype} ({kind.name})", partial(_read, name, kind)
+    dtype = "codebook" if format.dtype.name.startswith("codebook") else format.dtype.name
+    storage, read = f"{dtype} ({kind.name})", partial(_read, name, kind)
     return Listed(name, shape, storage, size, format.granularity, (*parts,), read=read)
 
 
@@ -67,7 +68,7 @@ def _has_decoder(kind: Type) -> bool:
 
 
 def _decode(name: str, kind: Type, fetch: Fetch) -> Fields:
-    """Reads a type that is no format of ours, as the float32 values that it stands for."""
+    """Reads a type that a newer gguf package has added, as the float32 values it stands for."""
     warnings.warn(
         f"fewbits has no kernel for {kind.name}, so it holds those tensors in float32", stacklevel=1
     )
@@ -128,9 +129,18 @@ def write(fields: Fields | None, order: Array | None = None) -> tuple[Type, Arra
         fields = replace(fields, order=None) if is_so else moved(fields, lambda x: x[:, order])
     if fields is None or fields.order is not None:
         return None
-    is_ready = fields.format in TYPES and holds(fields.format, fields.codes.shape[1])
-    exact = fields if is_ready else _in_blocks_of_32(fields)
-    return None if exact is None else (TYPES[exact.format], pack_blocks(exact))
+    if written := _in_own_type(fields):
+        return written
+    exact = _in_blocks_of_32(fields)
+    return None if exact is None else _in_own_type(exact)
+
+
+def _in_own_type(fields: Fields) -> tuple[Type, Array] | None:
+    """Writes the first type that has the fields' own format, and holds their values."""
+    for kind, layout in LAYOUTS.items():
+        if layout.format == fields.format and (rows := pack_blocks(kind, fields)) is not None:
+            return kind, rows
+    return None
 
 
 def moved(fields: Fields, move: Callable[[Array], Array]) -> Fields | None:
@@ -150,7 +160,7 @@ def moved(fields: Fields, move: Callable[[Array], Array]) -> Fields | None:
 
 def _in_blocks_of_32(fields: Fields) -> Fields | None:
     """Returns the same values in a type with one level of scales, or None if none holds them."""
-    fields = fields.signed()
+    fields = fields.unpacked().signed()
     format, (rows, cols) = fields.format, fields.codes.shape
     kind, (height, group) = _type_for(format), (format.block[0], format.block[1] or cols)
     if kind is None or cols % 32 or (group % 32 and group < cols) or format.has_super_blocks:

@@ -8,13 +8,14 @@ import math
 import struct
 from collections.abc import Iterable, Mapping
 from mmap import mmap
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 from gguf import GGMLQuantizationType as Type
 
 from fewbits.errors import InputError
+from fewbits.utils.digests import digest_of
 from fewbits.utils.limits import GGUF_ENTRIES, GGUF_ITEMS, GGUF_TEXT_BYTES, require_at_most
 
 Entries = dict[str, bytes]  # each key's type and value, as the file stores them
@@ -43,8 +44,24 @@ def tensor_bytes(shape: tuple[int, ...], kind: Type, alignment: int = 1) -> int:
     return size + -size % alignment
 
 
+def _identity(data: mmap | bytes, header_size: int) -> tuple[int, str]:
+    """Returns all that a parsed header depends on."""
+    return len(data), digest_of(memoryview(data)[:header_size])
+
+
 class Header:
     """Parses the start of a file, and checks every count in it before relying on that."""
+
+    _last: ClassVar["Header | None"] = None
+
+    @classmethod
+    def of(cls, data: mmap | bytes) -> "Header":
+        """Parses a header, or reuses the last one with a vocabulary, which a load opens often."""
+        if (last := cls._last) and last.identity == _identity(data, last.size):
+            return last
+        if "tokenizer.ggml.tokens" in (header := cls(data)).values:
+            cls._last = header
+        return header
 
     def __init__(self, data: mmap | bytes) -> None:
         self._data, self._at, self._items = data, len(_MAGIC), 0
@@ -70,6 +87,8 @@ class Header:
             raise InputError(f"its general.alignment cannot be {size!r:.60}")
         self.size = self._at + -self._at % size
         self._check_offsets()
+        self.identity = _identity(data, self.size)
+        self._data = b""  # A header that is kept must not keep its file open.
 
     def _take(self, count: int) -> bytes:
         start, self._at = self._at, self._at + count

@@ -1,7 +1,8 @@
 """Opens a GGUF file that may be damaged, or split into several parts."""
 
+import mmap
 import re
-from mmap import ACCESS_READ, mmap
+import weakref
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
@@ -17,12 +18,22 @@ from fewbits.utils.schemas import check_keys
 
 _NUMBER, _PARTS, _TENSORS = "split.no", "split.count", "split.tensors.count"
 _PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
+_HUGE_PAGE = 1 << 21  # Reading one byte may map this many around it.
 
 
 class _Part(NamedTuple):
     path: Path
     header: Header
-    data: Array  # the bytes of its tensors
+    data: mmap.mmap | bytes
+
+    def bytes_at(self, offset: int, count: int) -> Array:
+        """Returns some of the tensors' bytes, which stay resident only while the array is used."""
+        start = self.header.size + offset
+        stored = np.frombuffer(self.data, np.uint8, count, start)
+        if isinstance(self.data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            first, end = start - start % _HUGE_PAGE, start + count + -(start + count) % _HUGE_PAGE
+            weakref.finalize(stored, self.data.madvise, mmap.MADV_DONTNEED, first, end - first)
+        return stored
 
 
 class GgufFile:
@@ -48,7 +59,7 @@ class GgufFile:
     def fetch(self, name: str) -> Array:
         """Returns a plain tensor's values, or a quantized tensor's rows of blocks as bytes."""
         _, shape, kind, offset = self._tensors[name]
-        stored = self._homes[name].data[offset:][: tensor_bytes(shape, kind)]
+        stored = self._homes[name].bytes_at(offset, tensor_bytes(shape, kind))
         return stored.view(numpy_dtype(blocks.PLAIN.get(kind, "uint8"))).reshape(*shape[:-1], -1)
 
     def verify(self) -> None:
@@ -62,13 +73,13 @@ class GgufFile:
 
 def _open(path: Path) -> _Part:
     with path.open("rb") as file:
-        data = mmap(file.fileno(), 0, access=ACCESS_READ) if file.read(1) else b""
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.read(1) else b""
     try:
-        header = Header(data)
+        header = Header.of(data)
         check_keys(header.values, dict.fromkeys((_NUMBER, _PARTS, _TENSORS), int))
     except ValueError as error:
         raise InputError(f"cannot read {path}: {error}") from None
-    return _Part(path, header, np.frombuffer(data, np.uint8)[header.size :])
+    return _Part(path, header, data)
 
 
 def _all_parts(given: _Part) -> list[_Part]:

@@ -25,8 +25,8 @@ from fewbits.gguf.model.settings import Metadata
 from fewbits.modules.meta_model import skeleton
 from fewbits.modules.parameters import ParameterRef
 from fewbits.modules.prediction_heads import LAYOUTS, expert_names, head_skeleton, head_tensors
-from fewbits.numeric import dtypes
-from fewbits.numeric.dtypes import IntDType
+from fewbits.numeric.arithmetic import int8_table
+from fewbits.numeric.dtypes import CodebookDType, IntDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.parts import multiply_out
 
@@ -211,7 +211,7 @@ def _packed(placement: Placement, pieces: list[Piece], found: list[_Stored], _: 
         rows = _gathered(placement, pieces, [each.fetch() for each in found])
         return first._replace(fetch=lambda: rows).fields()
     if all(each.listed.read for each in found):
-        fields = _in_one_format(placement, pieces, [each.fields() for each in found])
+        fields = _in_one_format(placement, pieces, [each.fields().unpacked() for each in found])
         if fields is not None:
             return fields
     names = " and ".join(re.sub(r"\d+", "*", piece.name) for piece in pieces)
@@ -225,10 +225,11 @@ def _packed(placement: Placement, pieces: list[Piece], found: list[_Stored], _: 
 
 def _in_one_format(placement: Placement, pieces: list[Piece], every: list[Fields]) -> Fields | None:
     """Joins pieces of different types as integers under float32 scales, if that is exact."""
-    if not all(isinstance(x.format.dtype, IntDType) or x.format.dtype == dtypes.iq4 for x in every):
+    integers = [*filter(None, map(_as_integers, every))]
+    if len(integers) < len(every):
         return None
     sizes = [each.format.block[1] or 1 for each in every]
-    group, table = min(sizes), np.array(dtypes.iq4.values, np.int8)
+    group = min(sizes)
 
     def by_group(arrays: list[Array]) -> Array | None:
         step = 1 if placement.rule.is_turned else group
@@ -237,17 +238,35 @@ def _in_one_format(placement: Placement, pieces: list[Piece], every: list[Fields
         firsts = whole[:, :: group // step]
         return firsts if np.array_equal(firsts.repeat(group // step, 1), whole) else None
 
-    scale, offset = by_group([x.scales() for x in every]), by_group([*map(_offsets, every)])
+    scale = by_group([x.scales() * each.step for x, each in zip(every, integers, strict=True)])
+    offset = by_group([*map(_offsets, every)])
     if scale is None or offset is None:
         return None
-    integers = [table[x.codes] if x.format.dtype == dtypes.iq4 else x.codes for x in every]
-    codes = _gathered(placement, pieces, [each.astype(np.int8) for each in integers])
-    low, high = min(x.format.dtype.min for x in every), max(x.format.dtype.max for x in every)
-    dtype = IntDType(int(max(high, -low - 1)).bit_length() + (low < 0), signed=low < 0)
+    codes = _gathered(placement, pieces, [each.codes.astype(np.int8) for each in integers])
+    low, high = min(each.low for each in integers), max(each.high for each in integers)
+    dtype = IntDType(max(high, -low - 1).bit_length() + (low < 0), signed=low < 0)
     has_offset = any(each.format.offset for each in every)
     format = Format(dtype, f"g{group}", scale_dtype="float32", offset=has_offset)
     codes = codes if dtype.signed else codes.view(np.uint8)
     return Fields(format, codes, scale, offset=offset if has_offset else None)
+
+
+class _Integers(NamedTuple):
+    codes: Array
+    step: float
+    low: int
+    high: int
+
+
+def _as_integers(fields: Fields) -> _Integers | None:
+    """Returns the codes' values as multiples of a step. GGUF's codebooks all fit int8 exactly."""
+    dtype = fields.format.dtype
+    if isinstance(dtype, CodebookDType):
+        table, step = int8_table(dtype)
+        return _Integers(np.array(table, np.int8)[fields.codes], step, min(table), max(table))
+    if isinstance(dtype, IntDType):
+        return _Integers(fields.codes, 1, int(dtype.min), int(dtype.max))
+    return None
 
 
 def _offsets(fields: Fields) -> Array:

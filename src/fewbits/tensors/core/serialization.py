@@ -7,6 +7,7 @@ import math
 from collections.abc import Container, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from fewbits.errors import InputError
@@ -15,7 +16,7 @@ from fewbits.kernels.base.torch_types import FLOATS, TORCH_DTYPES
 from fewbits.kernels.storage.blocks import Blocks
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric.arithmetic import as_arithmetic
-from fewbits.numeric.dtypes import DType
+from fewbits.numeric.dtypes import DType, FloatDType
 from fewbits.numeric.formats import Format, require_width
 from fewbits.numeric.parts import parts_of, version_for
 from fewbits.tensors.core.tensor import Cell, Tensor, add_methods, whole_view, wrap
@@ -69,8 +70,20 @@ def _require_intact(name: str, part: torch.Tensor, shape: tuple[int, ...], dtype
             f"its {name} should be {TORCH_DTYPES[dtype]} of shape {list(shape)}, "
             f"but is {part.dtype} of shape {list(part.shape)}"
         )
-    if part.is_floating_point() and not part.is_meta and not part.isfinite().all():
+    if not part.is_floating_point() or part.is_meta:
+        return
+    if not is_finite(reinterpret(part.detach().cpu(), torch.uint8, (part.nbytes,)).numpy(), dtype):
         raise InputError(f"its {name} is not finite")
+
+
+def is_finite(packed: np.ndarray[Any, np.dtype[np.uint8]], dtype: DType) -> bool:
+    """Tells whether packed floats of whole bytes hold no NaN or infinity, without decoding them."""
+    if not isinstance(dtype, FloatDType) or dtype.nan_code is None or dtype.bits % 8:
+        return True
+    # Read as signed, the largest code is a positive float's, and read as unsigned a negative one's.
+    size = dtype.bits // 8
+    signed, unsigned = (int(packed.view(f"{kind}{size}").max(initial=0)) for kind in "iu")
+    return signed <= dtype.max_code and unsigned <= dtype.max_code + dtype.signed * dtype.sign_bit
 
 
 def describe(tensor: Tensor) -> tuple[dict[str, Any], dict[str, torch.Tensor]] | None:
