@@ -38,6 +38,13 @@ def _row(hub_id: str) -> list[str]:
 
 
 def main(_: Path) -> None:
-    print_header("Model", "Its cache", "The cache alone", "`int8:g32` alone", f"The defaults, on `{_FOLDING}`", "Added to `int8:g32`")
+    print_header(
+        "Model",
+        "Its cache",
+        "The cache alone",
+        "`int8:g32` alone",
+        f"The defaults, on `{_FOLDING}`",
+        "Added to `int8:g32`",
+    )
     for name, hub_id in (HUB_IDS | {"SmolLM3-3B": "HuggingFaceTB/SmolLM3-3B"}).items():
         print_row(name, *_row(hub_id))

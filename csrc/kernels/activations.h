@@ -61,7 +61,7 @@ FEWBITS_INLINE int32_t quantize_chunk(const float* __restrict x, float scale,
   const float divisor = scale == 0 ? __builtin_inff() : scale;
   int32_t wide[Cols], sum = 0;
   _Pragma("GCC unroll 1") for (int i = 0; i < Cols; ++i) {
-    wide[i] = nearest_integer(max(min(x[i] / divisor, 127.f), -128.f));
+    wide[i] = nearest_integer(max(min(x[i] / divisor, 127.f), -127.f));
     sum += wide[i];
   }
   _Pragma("GCC unroll 1") for (int i = 0; i < Cols; ++i) codes[i] = int8_t(wide[i]);

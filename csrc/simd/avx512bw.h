@@ -5,7 +5,6 @@
 
 namespace fewbits::FEWBITS_ISA {
 
-constexpr int kRegisters = 32;
 constexpr int kStreams = 2, kPrefetchBytes = 2048, kFarPrefetchBytes = 0;
 
 FEWBITS_INLINE I16 maddubs(U32 unsigned_bytes, I32 signed_bytes) {

@@ -86,7 +86,8 @@ def _save_pretrained(model: Any, folder: Path) -> None:
     try:
         if settings is not None:
             model.generation_config = GenerationConfig()
-        model.save_pretrained(folder, save_original_format=False)
+        # Loading maps a shard privately, which Linux refuses if it is larger than memory.
+        model.save_pretrained(folder, save_original_format=False, max_shard_size="5GB")
     except SafetensorError as error:
         raise OSError(f"cannot write the weights: {error}") from None
     finally:
