@@ -13,13 +13,11 @@ from models import GPT2, GRANITE, LARGE, PYTHIA, SMALL
 from peer_files import tensor_bytes
 from speeds import (
     FEW,
-    LONG,
-    SETTINGS,
     SHORT,
+    SHORT_SETTINGS,
     Speed,
     after_first,
     fastest,
-    long_context,
     plain_decode,
     require_agreement,
     short_context,
@@ -54,33 +52,25 @@ def _prompt(files: ModelFiles, tokens: int) -> torch.Tensor:
 def _print_sweep(
     model: str, case: str, speeds: Mapping[Hashable, Speed], ours: str, phase: str
 ) -> None:
-    tried = (speeds.get((_THEIRS, setting)) for setting in SETTINGS)
-    theirs = (rate(getattr(speed, phase)) if speed else "" for speed in tried)
+    theirs = (rate(getattr(speeds[_THEIRS, setting], phase)) for setting in SHORT_SETTINGS)
     speed = getattr(speeds[ours], phase)
     print_row(model, case, rate(speed), *theirs, ratio(speed, fastest(speeds, _THEIRS, phase)[0]))
 
 
 def large_models(keep: Path) -> None:
-    print_header("Model", "Case", "fewbits", *(f"llama.cpp, {s}" for s in SETTINGS), "Ratio")
+    print_header("Model", "Case", "fewbits", *(f"llama.cpp, {s}" for s in SHORT_SETTINGS), "Ratio")
     for name in LARGE, GRANITE:
         folder, path = (files := ModelFiles(keep, name)).rounded("int4:g32")
-        model, ids = fb.load_model(folder), _prompt(files, LONG + 1)
+        model, ids = fb.load_model(folder), _prompt(files, SHORT)
         _require_same_model(model, path, ids)
         ours, theirs = {"fb": plain_decode(model)}, {_THEIRS: path}
         few = short_context(ours, theirs, ids[:, :FEW], turns=3)
-        short = short_context(ours | {"hf": model.generate}, theirs, ids[:, :SHORT], turns=3)
-        # With a quantized cache, Granite's graph outgrows llama.cpp's table of nodes, which aborts.
-        settings = ["flash", "no flash", *["Q8_0 cache"] * (name != GRANITE)]
-        long = long_context(model, _THEIRS, path, settings, ids, turns=3)
+        short = short_context(ours | {"hf": model.generate}, theirs, ids, turns=3)
         for row in (
             (f"Decode after {FEW}", few, "fb", "decode"),
             (f"Decode after {SHORT}", short, "fb", "decode"),
             ("The same by `model.generate`", short, "hf", "decode"),
-            (f"Decode after {LONG:,}", long, "fp32", "decode"),
-            ("The same with `--kv-cache fp16`", long, "fp16", "decode"),
-            ("The same with `--kv-cache int8`", long, "int8:g32", "decode"),
             (f"Prefill of {SHORT}", short, "fb", "prefill"),
-            (f"Prefill of {LONG:,}", long, "fp32", "prefill"),
         ):
             _print_sweep(name, *row)
 
@@ -118,5 +108,5 @@ def their_files(keep: Path) -> None:
     for name in LARGE, GRANITE, PYTHIA:
         path = (files := ModelFiles(keep, name)).theirs("Q4_K_M")
         files.free_original()
-        model = fb.load_model(path, compute="auto")
+        model = fb.load_model(path)
         print_row(name, *_cells(model, path, _prompt(files, SHORT), turns=3))

@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from greenlet import greenlet
 from llama_peer import Peer
-from timing import wait_until_idle
 
 import fewbits as fb
 
-FEW, SHORT, LONG, STEPS = 8, 256, 2048, 24
+FEW, SHORT, STEPS = 8, 256, 24
 # llama.cpp's cache type, and whether flash attention and the repacking of weights are on. A
 # quantized cache needs flash attention. Without repacking, some K-quants prefill faster.
 SETTINGS = {
@@ -25,9 +24,8 @@ SETTINGS = {
     "no repack": ("F16", True, False),
     "Q8_0 cache": ("Q8_0", True, True),
 }
-_CACHES = "fp32", "fp16", "int8:g32"
+SHORT_SETTINGS = "flash", "no flash", "no repack"
 _BURST = 4
-_CHUNK = 512  # llama.cpp's own batch for prefill
 
 
 class Speed(NamedTuple):
@@ -146,7 +144,7 @@ def short_context(
     rivals = {name: our_rival(generate, ids) for name, generate in ours.items()}
     with ExitStack() as stack:
         for name, path in theirs.items():
-            for setting in "flash", "no flash", "no repack":
+            for setting in SHORT_SETTINGS:
                 peer = stack.enter_context(Peer(path, 2 * SHORT, *SETTINGS[setting]))
                 rivals[name, setting] = peer_rival(peer, ids)
         times = token_times(rivals, turns)
@@ -157,35 +155,3 @@ def fastest(speeds: Mapping[Hashable, Speed], name: str, phase: str) -> tuple[fl
     """Returns llama.cpp's best speed on a file in one phase, and the setting that gave it."""
     tried = (setting for setting in SETTINGS if (name, setting) in speeds)
     return max((getattr(speeds[name, setting], phase), setting) for setting in tried)
-
-
-def long_context(
-    model: Any, name: str, path: Path, settings: list[str], ids: torch.Tensor, turns: int
-) -> dict[Hashable, Speed]:
-    """Times a long prompt and the steps after it, with each of our caches and their settings.
-
-    The prompt is prefilled once, and the rivals take turns at each chunk of it.
-    """
-    length = ids.shape[1] - 1
-    with ExitStack() as stack:
-        ours = {format: fb.KVCache(model.config, format) for format in _CACHES}
-        peers = {
-            (name, setting): stack.enter_context(Peer(path, length + SHORT, *SETTINGS[setting]))
-            for setting in settings
-        }
-        seconds, logits = defaultdict(float), {}
-        for chunk in ids[:, :length].split(_CHUNK, 1):
-            for key in *ours, *peers:
-                wait_until_idle()
-                start = time.perf_counter()
-                if key in ours:
-                    logits[key] = model(chunk, cache=ours[key], logits_to_keep=1).logits[0]
-                else:
-                    logits[key] = peers[key].forward(chunk[0].tolist()).copy()
-                seconds[key] += time.perf_counter() - start
-        for each in logits.values():
-            require_agreement(logits[_CACHES[0]], each)
-        rivals = {key: our_rival(plain_decode(model), ids, c) for key, c in ours.items()}
-        rivals |= {key: peer_rival(peer, ids, length) for key, peer in peers.items()}
-        times = token_times(rivals, turns)
-    return {key: Speed(length / seconds[key], 1 / step) for key, (_, step) in times.items()}

@@ -10,6 +10,7 @@ from shapes import SHAPES, files_of
 from speeds import (
     SETTINGS,
     SHORT,
+    SHORT_SETTINGS,
     after_first,
     our_rival,
     peer_rival,
@@ -43,7 +44,7 @@ def _row(keep: Path, name: str) -> list[str]:
         rivals[key] = peer_rival(peer, ids)
 
     with ExitStack() as stack:
-        for setting in "flash", "no flash", "no repack":
+        for setting in SHORT_SETTINGS:
             enter(
                 (_THEIRS, setting), stack.enter_context(Peer(path, 2 * SHORT, *SETTINGS[setting]))
             )
