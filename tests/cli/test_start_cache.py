@@ -235,6 +235,9 @@ def test_weights_that_would_fill_the_memory_are_tiled_into_files(start, monkeypa
     with mock.patch.object(memory.mmap, "mmap", wraps=memory.mmap.mmap) as maps:
         assert start()[:2] == (text, True)
     assert any(call.args[1] == memory._SLAB for call in maps.call_args_list)
+    run("cache", "clear")
+    with mock.patch.object(os, "posix_fallocate", side_effect=OSError(errno.ENOSPC, "It is full")):
+        assert start()[0] == text
 
 
 @pytest.mark.exhaustive

@@ -29,6 +29,7 @@ def with_outliers(sizes):
     [
         ({}, "int8:channel"),
         ({"weights": "int8"}, "float16"),
+        ({"overrides": {"*_proj": "int7"}}, "float16"),
         ({"compute": None}, "float32"),
         ({"kv_cache": None}, "float32"),
         ({"kv_cache": "int4"}, "int4:g32"),
@@ -76,6 +77,29 @@ def test_training_and_other_dtypes_keep_floats():
     ids = token_ids(1, 9)
     assert torch.equal(model(ids).logits, model(ids, use_cache=False).logits)
     assert cache_format_of(model.eval().bfloat16()) is None
+
+
+def test_attention_that_runs_in_torch_keeps_floats():
+    assert cache_format_of(fb.quantize_model(tiny_model(head_dim=24), "int4", "nearest")) is None
+
+
+@pytest.mark.parametrize("format", ["auto", "none", "int8"])
+def test_gradients_reach_every_recorded_call_through_the_cache(format):
+    def gradient(model):
+        with torch.no_grad():
+            rows = model.get_input_embeddings()(ids)
+            cache = model(ids[:, :8]).cache
+        middle = rows[:, 8:18].clone().requires_grad_()
+        model(inputs_embeds=middle, cache=cache)
+        cache.crop(-2)
+        model(inputs_embeds=rows[:, 16:], cache=cache).logits.square().sum().backward()
+        return middle.grad
+
+    ids, recipe = token_ids(1, 24), fb.Recipe(kv_cache=format)
+    model = fb.quantize_model(tiny_model(), recipe, "nearest")
+    ours = gradient(model)
+    assert relative_error(ours, gradient(model.dequantize())) < 0.1
+    assert not ours[:, 8:].any()
 
 
 def test_the_loss_is_measured_through_it():

@@ -10,7 +10,7 @@ import fewbits as fb
 
 FOLD = "int8:g32:fold"
 FORMATS = [
-    "int4:g32", "iq4:g32", "int2:g64", "uint4:g64:asym", "int7:g16", "q2_k", "q3_k", "q4_k", "q6_k",
+    "int4:g32", "iq4:g32", "int2:g64", "uint4:g64:asym", "int5:g16", "q2_k", "q3_k", "q4_k", "q6_k",
     "iq4_xs", "q5_1", "mxfp4", "nvfp4",
 ]  # fmt: skip
 
@@ -79,6 +79,20 @@ def test_auto_folds_only_weights_that_lose_far_more_than_folding(weights, comput
     assert (
         quantized(recipe=fb.Recipe(weights)).config.quantization_config.recipe["compute"] == compute
     )
+
+
+def test_plain_and_wide_weights_are_not_folded(native_isa):
+    x, w = torch.randn(24, 256), torch.randn(8, 256)
+    for each in w, fb.quantize(w, "int7"):
+        assert torch.equal(*(fb.linear(x, each, compute=name) for name in (FOLD, "int8:g32")))
+
+
+@pytest.mark.parametrize("shape", [(26, 5), (6, 1)], ids=["a large batch", "one token"])
+def test_both_ways_to_generate_agree(shape):
+    with on_backend("portable"):
+        model, ids = quantized(recipe=fb.Recipe(), tie_word_embeddings=False), token_ids(*shape)
+        options = {"max_new_tokens": 12, "attention_mask": torch.ones_like(ids)}
+        assert torch.equal(fb.generate(model, ids, **options), model.generate(ids, **options))
 
 
 def test_fold_is_only_a_compute_type():

@@ -10,7 +10,7 @@ from fewbits.errors import InputError, InputTypeError
 from fewbits.numeric import dtypes
 from fewbits.numeric.choices import as_method
 from fewbits.numeric.dtypes import FloatDType
-from fewbits.numeric.formats import Format, as_format, require_width
+from fewbits.numeric.formats import Format, as_storage_format, require_width
 from fewbits.tensors import Encoded, is_traced, opaque_node, traceable
 from fewbits.tensors.core.encoding import encode_nearest, encode_unscaled, measure
 from fewbits.tensors.core.gradients import straight_through
@@ -44,7 +44,7 @@ def quantize(
         importance: How much the error in each column counts in "search". By default all count
             alike.
     """
-    format, method, x = as_format(format), as_method(method), as_plain(x)
+    format, method, x = as_storage_format(format), as_method(method), as_plain(x)
     by_hand = scale is not None or zero_point is not None
     if method == "gptq":
         raise InputError("gptq needs a layer's inputs; use quantize_model, with calibration=")

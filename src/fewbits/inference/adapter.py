@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.forward_ad import unpack_dual
 
 from fewbits.compat.introspection import parameter_table
 from fewbits.compat.model_internals import (
@@ -89,7 +90,10 @@ class FusedBody(Forward):
         is_stale = self._is_stale()
         places, frozen = trainable_and_frozen(_places(self.module) if is_stale else self._places)
         trainable = [x for *_, x in places]
-        given = [*filter(is_recorded, tree_leaves(inputs))]
+        tensors = [x for x in tree_leaves(inputs) if isinstance(x, torch.Tensor)]
+        if any(unpack_dual(x).tangent is not None for x in tensors):
+            return self.own(*args, **kwargs)
+        given = [*filter(is_recorded, tensors)]
         if not (given or trainable):
             return self._forward(inputs, args, kwargs)
         if lacks_gradients(cache):

@@ -1,5 +1,6 @@
 """Chooses the format of each layer of the KV cache, for a recipe that leaves that to fewbits."""
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -9,10 +10,12 @@ from fewbits.execution.batches import inference, is_assistant, is_causal
 from fewbits.inference.fusion.architectures import architecture_of
 from fewbits.inference.kv_cache import CACHE, CacheFormats, cache_layers, new_cache
 from fewbits.inference.packed_layer import FLOAT32, PackedLayer
+from fewbits.modules.parameters import parameter_refs
 from fewbits.modules.plan import settle_arithmetic
 from fewbits.numeric import dtypes
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.recipes import Recipe
+from fewbits.runtime.steps import HEAD_STEP
 
 _INT8, _FLOAT16 = as_format("int8:token"), as_format("fp16")
 _MOST_BITS_FOR_INT8 = 5  # Wider weights lose so little that an int8 cache would add over 5% to it.
@@ -28,9 +31,16 @@ def usual_format(model: Any, recipe: Recipe, device: torch.device) -> Format | N
     compute = settle_arithmetic(recipe, recipe.weights, device).compute
     is_rounded = compute is not None and compute.dtype == dtypes.int8 and not recipe.accumulate
     is_usual = device.type == "cpu" and recipe.activations in (None, dtypes.float32)
-    if not (recipe.weights and is_rounded and is_usual and _has_fused_attention(model)):
+    if not (is_rounded and is_usual and _has_fused_attention(model)):
         return None
-    return _INT8 if recipe.weights.dtype.bits <= _MOST_BITS_FOR_INT8 else _FLOAT16
+    sizes = Counter[bool]()
+    for ref in parameter_refs(model) if recipe.weights else ():
+        if ref.role == "weights":
+            format = ref.format_in(recipe)
+            sizes[bool(format and format.dtype.bits <= _MOST_BITS_FOR_INT8)] += (
+                ref.parameter.numel()
+            )
+    return None if not sizes else _INT8 if sizes[True] >= sizes[False] else _FLOAT16
 
 
 def _has_fused_attention(model: Any) -> bool:
@@ -60,6 +70,8 @@ def formats_for(model: Any, recipe: Recipe) -> CacheFormats | None:
     ladder, wider = [*_LADDER.items()][[*_LADDER].index(usual) :], dict[int, Format]()
     for index, layer in enumerate(cache.layers):
         if isinstance(layer, PackedLayer) and layer.length:
+            if layer.codec.dims % HEAD_STEP:  # Its attention runs in torch.
+                return None
             outliers = _outliers(layer)
             format = next((each for each, most in ladder if outliers <= most), FLOAT32)
             wider |= {index: format} if format != usual else {}

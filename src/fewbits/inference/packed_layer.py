@@ -56,6 +56,8 @@ class PackedLayer(CacheLayerMixin):
         self.record_past = False  # whether it keeps every token in spite of its window
         # Tokens before the first kept were dropped, as may be any that the rows lack room for.
         self.length = self._first_kept = 0
+        # For keys (0) and values (1): a token, and those from it on with their gradients attached.
+        self.recorded: dict[int, tuple[int, torch.Tensor]] = {}
         self._hold(None)
 
     @classmethod
@@ -66,7 +68,7 @@ class PackedLayer(CacheLayerMixin):
         return packed
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_native": None}
+        return vars(self) | {"_native": None, "recorded": {}}
 
     is_initialized = property(lambda self: self.stored is not None)
     shape = property(lambda self: self._shape)
@@ -207,10 +209,17 @@ class PackedLayer(CacheLayerMixin):
 
         def with_past(which: int, new: torch.Tensor) -> torch.Tensor:
             held = self.decode(which, count).to(new.dtype)
-            if not new.requires_grad:
+            first, parts = self.length - count, [self.recorded.get(which)]
+            if new.requires_grad:
+                latest = straight_through(new, lambda _: held[:, :, count - tokens :].clone())
+                parts.append((self.length - tokens, latest))
+            if not (any(parts) and torch.is_grad_enabled()):
                 return held
-            latest = straight_through(new, lambda _: held[:, :, count - tokens :].clone())
-            return torch.cat([held[:, :, : count - tokens], latest], 2)
+            for start, part in filter(None, parts):
+                part, at = part[:, :, max(0, first - start) :], max(0, start - first)
+                held = held.slice_scatter(part.to(held.dtype), 2, at, at + part.shape[2])
+            self.recorded[which] = first, held
+            return held
 
         return with_past(0, key_states), with_past(1, value_states)
 
@@ -228,6 +237,7 @@ class PackedLayer(CacheLayerMixin):
         self.record_past = True
 
     def reset(self) -> None:
+        self.recorded = {}
         self.length = self._first_kept = 0
         self._hold(None)
 
@@ -241,6 +251,8 @@ class PackedLayer(CacheLayerMixin):
                 "to crop that far, pass the model a fewbits.KVCache, which keeps every token"
             )
         self.length, self._first_kept = length, min(oldest, length)
+        for which, (first, part) in self.recorded.items():
+            self.recorded[which] = first, part[:, :, : max(0, length - first)]
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self.stored is not None:
@@ -248,6 +260,7 @@ class PackedLayer(CacheLayerMixin):
                 chosen = torch.as_tensor(indices, device=self.stored[0].device)
                 codes, scales = (part[:, chosen].contiguous() for part in self.stored)
                 self._hold((codes, scales))
+            self.recorded = {k: (first, x[chosen]) for k, (first, x) in self.recorded.items()}
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -274,6 +287,8 @@ def attach(cache: Any, step: Attend) -> PackedLayer | None:
     if type(layer) in ATTENTION_LAYERS and not layer.get_seq_length():
         layer = layers[index] = PackedLayer.replacing(layer, FLOAT32)
     if type(layer) is not PackedLayer or not packed_attention.has_kernel(layer.format):
+        return None
+    if layer.recorded and torch.is_grad_enabled():
         return None
     if layer.joined != rotated:
         if layer.is_initialized:

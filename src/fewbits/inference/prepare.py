@@ -1,14 +1,18 @@
 """Makes a quantized transformers model ready to run."""
 
+from dataclasses import replace
 from typing import Any
 
 from fewbits.inference.adapter import fuse
 from fewbits.inference.cache_choice import formats_for
 from fewbits.inference.kv_cache import set_cache_format
+from fewbits.kernels.ops.linear import MOST_BITS_TO_FOLD
 from fewbits.modules.experts import run_experts_in_turn
 from fewbits.modules.parameters import parameter_refs
+from fewbits.numeric.arithmetic import as_arithmetic
 from fewbits.numeric.recipes import Recipe
 from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.weights import arithmetic_of, set_arithmetic
 
 
 def prepare_for_inference(model: Any, recipe: Recipe) -> None:
@@ -18,4 +22,14 @@ def prepare_for_inference(model: Any, recipe: Recipe) -> None:
     if any(isinstance(weight, Tensor) for weight in experts):
         run_experts_in_turn(model)
     if model.can_generate():
+        unfold_head(model)
         set_cache_format(model, formats_for(model, recipe))
+
+
+def unfold_head(model: Any) -> None:
+    """A prompt gives the head only one row, which would not repay folding its weight."""
+    weight = getattr(model.get_output_embeddings(), "weight", None)
+    if isinstance(weight, Tensor) and weight.format.dtype.bits <= MOST_BITS_TO_FOLD:
+        compute, accumulate = (own := arithmetic_of(weight)).compute, own.accumulate
+        if compute and compute.fold:
+            set_arithmetic(weight, as_arithmetic(replace(compute, fold=False), accumulate))

@@ -18,6 +18,7 @@ from fewbits.errors import InputError
 from fewbits.gguf.model.config import config_of
 from fewbits.inference.cache_choice import formats_for
 from fewbits.inference.kv_cache import set_cache_format
+from fewbits.inference.prepare import unfold_head
 from fewbits.kernels.base.memory import contiguous_allocations
 from fewbits.models import foreign
 from fewbits.models.carrying import carry
@@ -65,6 +66,7 @@ def load_model(
         saved = model.config.quantization_config if is_quantized(config) else None
         changed = recipe_of(saved) if saved else Recipe(None, None)
         changed = changed if kv_cache is None else replace(changed, kv_cache=cache_format)
+        unfold_head(model)
         set_cache_format(model, formats_for(model, changed))
         if saved:
             vars(saved).update(vars(FewbitsConfig(changed, saved.method)))

@@ -16,8 +16,6 @@ from fewbits.numeric.tensor_cores import TensorCore
 from fewbits.tensors.products.operands import OperandType
 from fewbits.tensors.products.plan import has_integer_kernel, plan_linear
 
-_MOST_BITS_TO_FOLD = 4  # Wider weights lose so little that folding would add over 5% to it.
-
 
 def activations_of(recipe: Recipe, device: torch.device) -> DType:
     """Returns the dtype between layers: the recipe's, or else the usual one for the device."""
@@ -35,16 +33,15 @@ def settle_arithmetic(recipe: Recipe, format: Format | None, device: torch.devic
     elif isinstance(compute, str):
         sums_integers = recipe.accumulate is None or isinstance(recipe.accumulate, IntDType)
         is_faster = sums_integers and device.type == "cpu" and format and has_integer_kernel(format)
-        # Rotated activations have no outliers, so longer groups cost them nothing.
-        int8 = "int8:g128" if format and format.has_trellis else "int8:g32"
-        if (
-            int8 == "int8:g32"
-            and recipe.weights
-            and recipe.weights.dtype.bits <= _MOST_BITS_TO_FOLD
-        ):
-            int8 += ":fold"
-        compute = int8 if is_faster else None
+        compute = _int8_compute(format, recipe.weights) if format and is_faster else None
     return as_arithmetic(compute, recipe.accumulate)
+
+
+def _int8_compute(format: Format, usual: Format | None) -> str:
+    if format.has_trellis:  # Rotated activations have no outliers, so longer groups cost nothing.
+        return "int8:g128"
+    # Folding would add over 5% to the small loss of a model whose usual weights are wider.
+    return "int8:g32:fold" if usual and usual.dtype.bits <= 4 else "int8:g32"
 
 
 def arithmetic_for(

@@ -193,13 +193,18 @@ _cached_format = lru_cache(maxsize=256)(Format)
 
 def require_quantizable(format: Format) -> Format:
     """Returns `format`, or raises if fewbits can read it but cannot quantize to it."""
-    if format.fold:
-        raise InputError(f"{format} is a compute type, and stores nothing; leave :fold out")
     if format.offset and not (format.dtype.bits <= 8 and 1 < (format.block[1] or 0) <= 128):
         raise InputError(
             f"fewbits quantizes with offsets only up to 8 bits and in groups of 2 to 128, not to "
             f"{format}; write asym in place of offset, or dequantize() such a tensor to change it"
         )
+    return format
+
+
+def as_storage_format(x: object) -> Format:
+    """Returns `x` as a Format, or raises if it is only a compute type."""
+    if (format := as_format(x)).fold:
+        raise InputError(f"{format} is a compute type, and stores nothing; leave :fold out")
     return format
 
 

@@ -18,9 +18,8 @@ from fewbits.numeric.arithmetic import Accumulator, as_accumulator, as_compute
 from fewbits.numeric.dtypes import DType
 from fewbits.numeric.formats import (
     Format,
-    as_format,
+    as_storage_format,
     is_unsigned,
-    require_quantizable,
     unsigned_error,
 )
 from fewbits.numeric.names import as_dtype, did_you_mean
@@ -225,9 +224,7 @@ def _parse_storage(value: object, allows_zero_point: bool = True) -> Format:
         raise InputTypeError(
             'expected a format; in TOML, quote a name that has dots: "*.down_proj"'
         )
-    format = as_format(value)
-    if format.fold:
-        require_quantizable(format)
+    format = as_storage_format(value)
     if not format.is_scaled and (not format.dtype.is_floating_point or format.dtype.bits > 32):
         raise InputError(f"{format} cannot hold a model's values; try int8:g32 or bf16")
     if is_unsigned(format):

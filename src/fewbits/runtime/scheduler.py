@@ -177,7 +177,9 @@ class Scheduler:
         wanted = end - (len(sequence.tokens) - 1 - request.reply.unscored)
         tokens = sequence.tokens[sequence.computed : end]
         revocable = self.store.revocable(sequence, end)
-        return Chunk(sequence, tokens, max(0, wanted), request.is_decode, revocable)
+        # `model(ids)` cannot tell a prompt of one token from decode, and the two must agree.
+        is_decode = request.is_decode or sequence.prompt_length == 1
+        return Chunk(sequence, tokens, max(0, wanted), is_decode, revocable)
 
     def _most_tokens(self, request: _Request) -> float:
         """Returns the length that guesses may reach. The last token needs no logits."""

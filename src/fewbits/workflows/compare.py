@@ -20,6 +20,7 @@ from fewbits.execution.batches import subsample
 from fewbits.execution.multimodal import by_kind
 from fewbits.execution.run_context import RunContext
 from fewbits.inference.adapter import describe_path
+from fewbits.inference.kv_cache import set_cache_format
 from fewbits.kernels.base.memory import release_free_memory
 from fewbits.models import load
 from fewbits.models.export.fitting import use_runtime_arithmetic
@@ -127,6 +128,7 @@ def compare(
         model = load.load_as_stored(source, source_model.device)
         if is_gguf(source):
             use_runtime_arithmetic(TARGETS["gguf"], model)
+            set_cache_format(model, None)
         return model
 
     with TemporaryDirectory(prefix="fewbits-") as scratch:

@@ -18,7 +18,7 @@ from fewbits.kernels.ops.cache import cache_codec
 from fewbits.numeric.formats import Format, as_format
 from fewbits.runtime.graph import Graph, Rotary, RowFormat
 from fewbits.runtime.images import AXES
-from fewbits.runtime.steps import HEAD_STEP, Attend, Buffer, Host, Linear, PlaceImages, Step
+from fewbits.runtime.steps import HEAD_STEP, Attend, Buffer, Host, PlaceImages, Step
 
 
 def graph_of(model: Any, coverage: Coverage, cache_formats: CacheFormats | None) -> Graph:
@@ -131,9 +131,7 @@ def _emit_last_norm(reader: Reader, module: Any, hidden: Buffer) -> None:
 def _emit_head(coverage: Coverage, head: Any) -> Buffer:
     reader, decoder = coverage.reader, coverage.architecture.decoder
     assert decoder is not None
-    linear: Any = reader.linear(head, "")
-    if isinstance(linear, Linear) and linear.int8_options:  # A prompt gives the head only one row.
-        linear = linear._replace(int8_options=(*linear.int8_options[:2], False))
+    linear = reader.linear(head, "")
     write(reader, coverage.hidden, linear, Sink(logits := Buffer("head", linear.outputs)))
     if decoder.logit_divisor:
         scale = 1 / reader.get(reader.config, decoder.logit_divisor)

@@ -76,7 +76,7 @@ def lacks_gradients(cache: Any) -> bool:
 
 
 def keep_gradients_in(cache: Any, config: Any) -> None:
-    """Undoes fewbits' choice of format for an empty cache, since packed keys have no gradients."""
+    """Undoes fewbits' choice of format for an empty cache, so that training rounds no keys."""
     is_packed = any(getattr(x, "is_automatic", False) for x in getattr(cache, "layers", ()))
     if is_packed and not holds_tokens(cache):
         cache.layers = DynamicCache(config=config).layers

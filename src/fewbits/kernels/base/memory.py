@@ -4,7 +4,7 @@ import mmap
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -59,7 +59,6 @@ def allocations_in_files(folder: Path) -> Iterator[None]:
 
     The system can then write them out, so they may take more than its memory.
     """
-    tempfile.TemporaryFile(dir=folder).close()  # This raises if the folder cannot be written.
     token = _spill.set(folder)
     try:
         yield
@@ -68,13 +67,14 @@ def allocations_in_files(folder: Path) -> Iterator[None]:
 
 
 def _weight_memory(count: int) -> torch.Tensor:
-    if (folder := _spill.get()) is None or count < _HUGE_PAGE:
-        return empty(count, dtype=torch.uint8, replace=True)
-    with tempfile.TemporaryFile(dir=folder) as file:
-        file.truncate(count)
-        if hasattr(os, "posix_fallocate"):  # A full disk is then an error here, and no SIGBUS.
-            os.posix_fallocate(file.fileno(), 0, count)
-        return torch.frombuffer(mmap.mmap(file.fileno(), count), dtype=torch.uint8)
+    if (folder := _spill.get()) and count >= _HUGE_PAGE:
+        # On a full disk, the model may still fit in memory. Keeping it will fail, and say why.
+        with suppress(OSError), tempfile.TemporaryFile(dir=folder) as file:
+            file.truncate(count)
+            if hasattr(os, "posix_fallocate"):  # A full disk is then an error here, and no SIGBUS.
+                os.posix_fallocate(file.fileno(), 0, count)
+            return torch.frombuffer(mmap.mmap(file.fileno(), count), dtype=torch.uint8)
+    return empty(count, dtype=torch.uint8, replace=True)
 
 
 def allocate_weight_bytes(count: int) -> torch.Tensor:

@@ -89,15 +89,19 @@ class ModelCache(NamedTuple):
                 return found
         _remove(path)
         with scratch_folder(self.folder / WORKING) as scratch:
-            self._evict(self.limit - new.nbytes)
-            if shutil.disk_usage(self.folder).free < new.nbytes + min(new.nbytes, _LEFT_FREE):
+            evicted = self._oldest(self.limit - new.nbytes)
+            free = shutil.disk_usage(self.folder).free + sum(each.nbytes for each in evicted)
+            if free < new.nbytes + min(new.nbytes, _LEFT_FREE):
                 raise NotCacheableError(
                     f"the disk of {self.folder} has too little room for {format_size(new.nbytes)}"
                 )
+            for each in evicted:
+                _remove(each.path)
             new.write(written := scratch / "new")
             inode = written.stat().st_ino
             written.replace(path)
-        self._evict(self.limit, path)  # Another process may have written meanwhile.
+        for each in self._oldest(self.limit, path):  # Another process may have written meanwhile.
+            _remove(each.path)
         with path.open("rb") as file:
             if os.fstat(file.fileno()).st_ino == inode:
                 return Mapped(Entry(file).mapped(path, kernels, is_new=True), new.nbytes)
@@ -108,13 +112,15 @@ class ModelCache(NamedTuple):
     def create(self) -> None:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
 
-    def _evict(self, room: int, spared: Path | None = None) -> None:
-        entries = self.entries()
+    def _oldest(self, room: int, spared: Path | None = None) -> list[Listed]:
+        """Returns the entries that must go, for the rest to fit in `room` bytes."""
+        entries, oldest = self.entries(), []
         total = sum(each.nbytes for each in entries)
         for each in reversed(entries):
             if total > room and each.path != spared:
-                _remove(each.path)
+                oldest.append(each)
                 total -= each.nbytes
+        return oldest
 
     def entries(self) -> list[Listed]:
         """Returns the entries, from the one that was used last."""
