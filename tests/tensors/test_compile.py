@@ -99,5 +99,5 @@ def test_errors_survive():
 
 
 def test_a_quantized_model():
-    model = fb.quantize_model(tiny_model(num_hidden_layers=1))
+    model = fb.quantize_model(tiny_model(num_hidden_layers=1), fb.Recipe(kv_cache=None))
     torch.testing.assert_close(logits(compiled(model)), logits(model), rtol=1e-3, atol=1e-3)

@@ -168,7 +168,9 @@ class LossEvaluator:
             ours, theirs = own_task.read(output, batch), self._task.read(expected, batch)
             return [*zip(ours, theirs, strict=False)]
 
-        options = {"use_cache": True} if config is not None and _has_narrow_cache(model) else {}
+        is_scored = isinstance(own_task, Embedding) or bool(own_task.encoder.token_ids)
+        has_cache = config is not None and _has_narrow_cache(model, is_scored)
+        options = {"use_cache": True} if has_cache else {}
         generates = hasattr(model, "can_generate") and model.can_generate()
         predicts_next = config is None or (generates and not config.is_encoder_decoder)
         has_kl = gives_probabilities(model)
@@ -247,11 +249,13 @@ def _in_float32(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model).to(torch.float32)
 
 
-def _has_narrow_cache(model: Any) -> bool:
+def _has_narrow_cache(model: Any, is_scored: bool) -> bool:
+    """An embedder or a reranker is run without a cache, unless its recipe names one."""
     from fewbits.inference.kv_cache import cache_format_of  # which loads transformers
     from fewbits.inference.runners import without_peft
 
-    return cache_format_of(without_peft(model)) is not None
+    formats = cache_format_of(without_peft(model))
+    return formats is not None and not (is_scored and formats.is_automatic)
 
 
 def _score(

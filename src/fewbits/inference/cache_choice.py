@@ -65,8 +65,11 @@ def formats_for(model: Any, recipe: Recipe) -> CacheFormats | None:
     # These ids lie between the special tokens at the two ends of a vocabulary.
     size, cache = len(model.get_input_embeddings().weight), new_cache(model.config, FLOAT32)
     ids = torch.linspace(0.01 * size, 0.5 * size, _TRIAL_TOKENS, device="cpu").long()
-    with inference(decoder), torch.autocast("cpu", enabled=False):
-        decoder(input_ids=ids[None], use_cache=True, **{CACHE: cache})
+    try:
+        with inference(decoder), torch.autocast("cpu", enabled=False):
+            decoder(input_ids=ids[None], use_cache=True, **{CACHE: cache})
+    except InputError:  # No packed cache takes its heads.
+        return None
     ladder, wider = [*_LADDER.items()][[*_LADDER].index(usual) :], dict[int, Format]()
     for index, layer in enumerate(cache.layers):
         if isinstance(layer, PackedLayer) and layer.length:
