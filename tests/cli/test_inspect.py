@@ -102,7 +102,7 @@ def test_ours_whole_and_in_shards(inspect, tmp_path):
     assert document["elements"] == model.num_parameters()
     assert document["notes"] == ["Its KV cache is int8:g32."]
     query, up = (tensors[f"model.layers.0.{n}.weight"] for n in ("self_attn.q_proj", "mlp.up_proj"))
-    assert (query["bits_per_weight"], query["compute"]) == (4.25, "int8:g32")
+    assert (query["bits_per_weight"], query["compute"]) == (4.25, "int8:g32:fold")
     assert [part["kind"] for part in up["scaling"]] == ["scale", "zero point"]
     shards = [*tmp_path.glob("shards/*.safetensors")]
     assert sum(inspect(shard)[0]["bytes"] for shard in shards) == document["bytes"]

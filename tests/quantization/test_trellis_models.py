@@ -36,15 +36,16 @@ def test_a_calibrated_model_is_fused_saved_and_better_than_integers(kind, runs, 
     expected = logits(model)
     assert runs.called
     fb.save_model(model, tmp_path / "m")
-    assert versions(tmp_path / "m") == (2, "2")
+    assert versions(tmp_path / "m") == (3, "2")  # The config names the automatic cache.
     assert torch.equal(logits(fb.load_model(tmp_path / "m")), expected)
     exact = logits(fb.load_model(tmp_path / "m", compute="fp32"))
     with on_backend("reference"):
         assert relative_error(logits(fb.load_model(tmp_path / "m", compute="fp32")), exact) < 1e-4
 
 
-def test_other_models_are_still_saved_as_version_1(tmp_path):
-    fb.save_model(fb.quantize_model(tiny_model()), tmp_path / "m")
+def test_a_model_with_nothing_newer_is_saved_as_version_1(tmp_path):
+    recipe = fb.Recipe(compute="int8:g32", kv_cache=None)
+    fb.save_model(fb.quantize_model(tiny_model(), recipe), tmp_path / "m")
     assert versions(tmp_path / "m") == (1, "1")
 
 
