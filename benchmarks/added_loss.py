@@ -13,6 +13,7 @@ from tables import print_header, print_row
 
 import fewbits as fb
 from fewbits.inference.kv_cache import cache_format_of, set_cache_format
+from fewbits.inference.prepare import settle_rounding
 from fewbits.kernels.cpu import BACKENDS
 from fewbits.models.load import _change_compute
 
@@ -27,6 +28,7 @@ def _row(hub_id: str) -> list[str]:
 
     def logits(compute: str | None, cache: object) -> torch.Tensor:
         _change_compute(model, fb.Recipe(compute=compute), model.device)
+        settle_rounding(model, fb.Recipe(compute=compute))
         set_cache_format(model, cache)
         return after_first(model(ids, use_cache=True).logits[0])
 

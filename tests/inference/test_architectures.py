@@ -67,7 +67,7 @@ def test_prompts_and_steps_agree(runs, name):
         assert_agree(in_steps(model, padding), expected)
     # All the layers are one call, but for those that share keys, which are a second.
     assert runs.call_count == 8 * (1 + bool(getattr(model.config, "num_kv_shared_layers", 0)))
-    with mock.patch("fewbits.inference.fusion.layer_runs._padding_in", return_value=None):
+    with mock.patch("fewbits.inference.fusion.layer_runs.padding_in", return_value=None):
         assert_agree(in_steps(model, 11), in_steps(reference, 11))
     with torch.no_grad():
         ids = token_ids(5, 120)

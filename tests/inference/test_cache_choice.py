@@ -7,6 +7,7 @@ from tiny import logits, tiny_model, token_ids
 
 import fewbits as fb
 from fewbits.inference.kv_cache import cache_format_of
+from fewbits.tensors.core.weights import arithmetic_of
 
 
 def formats_of(model):
@@ -54,6 +55,8 @@ def test_layers_with_large_outliers_get_wider_formats(native_isa):
 
     model, ids = quantized(), token_ids(1, 60)
     assert formats_of(model) == ["int8:channel", "float16", "float32"]
+    weights = (layer.self_attn.k_proj.weight for layer in model.model.layers)
+    assert [arithmetic_of(weight).compute.fold for weight in weights] == [True, False, False]
     exact = logits(quantized(kv_cache=None), ids)
     errors = [relative_error(logits(x, ids), exact) for x in (model, quantized(kv_cache="int8"))]
     assert errors[0] < errors[1] / 3

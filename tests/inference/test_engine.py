@@ -141,7 +141,7 @@ def test_limits(model, held):
 
 
 def test_a_request_must_fit_the_cache_memory(model):
-    with fb.Engine(model, TOKENIZER, cache_memory=100_000) as engine:  # A token takes 512 bytes.
+    with fb.Engine(model, TOKENIZER, cache_memory=32_000) as engine:  # A token takes 160 bytes.
         with pytest.raises(ValueError, match="cache memory holds 192"):
             engine.submit([1] * 192, 1)
         assert len(engine.submit([1] * 150, logit_bias={257: -100}).result().ids) == 42

@@ -106,7 +106,9 @@ def test_from_pretrained_can_quantize(tiny_folder, saved):
 def test_the_body_loads_without_its_head(saved):
     body = transformers.AutoModel.from_pretrained(saved[0])
     ids = token_ids(1, 5)
-    assert torch.equal(body(ids).last_hidden_state, fb.load_model(saved[0]).model(ids, use_cache=False)[0])
+    assert torch.equal(
+        body(ids).last_hidden_state, fb.load_model(saved[0]).model(ids, use_cache=False)[0]
+    )
 
 
 def test_compute_can_change_on_loading(tiny_folder, saved):

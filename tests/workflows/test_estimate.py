@@ -160,7 +160,9 @@ def test_the_path_is_shown(estimate, run):
     assert estimate(tiny_model())[0]["path"] == "fused blocks"
     assert estimate(tiny_model(), "--device", "cuda")[0]["path"].endswith("is on cuda")
     assert estimate(tiny_model(), "--lora", 4)[0]["path"].endswith("gradients are recorded")
-    document, roles = estimate(tiny_model(hidden_act="mish"), "--context", 100, "--kv-cache", "none")
+    document, roles = estimate(
+        tiny_model(hidden_act="mish"), "--context", 100, "--kv-cache", "none"
+    )
     assert document["path"].startswith("fused blocks, with 2 modules in torch: the activation Mish")
     assert roles["KV cache"] == 2 * 2 * 100 * 32 * 4
     assert "in torch" in run("estimate", "config")[1]

@@ -20,7 +20,7 @@ from fewbits.runtime.steps import HEAD_STEP
 _INT8, _FLOAT16 = as_format("int8:token"), as_format("fp16")
 _MOST_BITS_FOR_INT8 = 5  # Wider weights lose so little that an int8 cache would add over 5% to it.
 # The formats from the fastest on, each with the largest outliers that it takes.
-_LADDER = {_INT8: 7.0, _FLOAT16: 24.0}
+_LADDER = {_INT8: 6.0, _FLOAT16: 24.0}
 _TRIAL_TOKENS = 16
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from fewbits.inference.adapter import fuse
 from fewbits.inference.cache_choice import formats_for
+from fewbits.inference.fusion.architectures import architecture_of
 from fewbits.inference.kv_cache import set_cache_format
 from fewbits.kernels.ops.linear import MOST_BITS_TO_FOLD
 from fewbits.modules.experts import run_experts_in_turn
@@ -22,14 +23,22 @@ def prepare_for_inference(model: Any, recipe: Recipe) -> None:
     if any(isinstance(weight, Tensor) for weight in experts):
         run_experts_in_turn(model)
     if model.can_generate():
-        unfold_head(model)
-        set_cache_format(model, formats_for(model, recipe))
+        settle_rounding(model, recipe)
 
 
-def unfold_head(model: Any) -> None:
-    """A prompt gives the head only one row, which would not repay folding its weight."""
-    weight = getattr(model.get_output_embeddings(), "weight", None)
-    if isinstance(weight, Tensor) and weight.format.dtype.bits <= MOST_BITS_TO_FOLD:
-        compute, accumulate = (own := arithmetic_of(weight)).compute, own.accumulate
-        if compute and compute.fold:
-            set_arithmetic(weight, as_arithmetic(replace(compute, fold=False), accumulate))
+def settle_rounding(model: Any, recipe: Recipe) -> None:
+    """Sets the KV cache's formats, and keeps the weights that folding does not suit from it."""
+    _unfold(model.get_output_embeddings())  # A prompt gives the head only one row.
+    set_cache_format(model, formats := formats_for(model, recipe))
+    # Scores from keys with large outliers magnify any error in the weights that make them.
+    for index in formats.wider if formats else ():
+        architecture: Any = architecture_of(decoder := model.get_decoder())
+        _unfold(decoder.get_submodule(architecture.layers)[index])
+
+
+def _unfold(module: Any) -> None:
+    for weight in () if module is None else module.parameters():
+        if isinstance(weight, Tensor) and weight.format.dtype.bits <= MOST_BITS_TO_FOLD:
+            compute, accumulate = (own := arithmetic_of(weight)).compute, own.accumulate
+            if compute and compute.fold:
+                set_arithmetic(weight, as_arithmetic(replace(compute, fold=False), accumulate))

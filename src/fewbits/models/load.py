@@ -16,9 +16,7 @@ from fewbits.checkpoints.tokenizers import find_file
 from fewbits.contents.listing import wrong_shape
 from fewbits.errors import InputError
 from fewbits.gguf.model.config import config_of
-from fewbits.inference.cache_choice import formats_for
-from fewbits.inference.kv_cache import set_cache_format
-from fewbits.inference.prepare import unfold_head
+from fewbits.inference.prepare import settle_rounding
 from fewbits.kernels.base.memory import contiguous_allocations
 from fewbits.models import foreign
 from fewbits.models.carrying import carry
@@ -66,8 +64,7 @@ def load_model(
         saved = model.config.quantization_config if is_quantized(config) else None
         changed = recipe_of(saved) if saved else Recipe(None, None)
         changed = changed if kv_cache is None else replace(changed, kv_cache=cache_format)
-        unfold_head(model)
-        set_cache_format(model, formats_for(model, changed))
+        settle_rounding(model, changed)
         if saved:
             vars(saved).update(vars(FewbitsConfig(changed, saved.method)))
     return model if target.type == "cpu" else model.to(target)
