@@ -7,7 +7,6 @@ from fewbits.inference.adapter import fuse
 from fewbits.inference.cache_choice import formats_for
 from fewbits.inference.fusion.architectures import architecture_of
 from fewbits.inference.kv_cache import set_cache_format
-from fewbits.kernels.ops.linear import MOST_BITS_TO_FOLD
 from fewbits.modules.experts import run_experts_in_turn
 from fewbits.modules.parameters import parameter_refs
 from fewbits.numeric.arithmetic import as_arithmetic
@@ -38,7 +37,7 @@ def settle_rounding(model: Any, recipe: Recipe) -> None:
 
 def _unfold(module: Any) -> None:
     for weight in () if module is None else module.parameters():
-        if isinstance(weight, Tensor) and weight.format.dtype.bits <= MOST_BITS_TO_FOLD:
+        if isinstance(weight, Tensor):
             compute, accumulate = (own := arithmetic_of(weight)).compute, own.accumulate
             if compute and compute.fold:
                 set_arithmetic(weight, as_arithmetic(replace(compute, fold=False), accumulate))

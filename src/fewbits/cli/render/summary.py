@@ -137,7 +137,9 @@ def _roles(outcome: Outcome) -> Table:
     cache = outcome.cache_formats.usual if outcome.cache_formats else None
     if outcome.prompt:
         scaling = _scaling(cache).replace("channel", "token") if cache else "none"
-        rows.add_row("KV cache", str(cache.dtype) if cache else wide, scaling, wide, "float32", "-")
+        is_integer = cache == Format("int8:token") and outcome.path.startswith("fused")
+        arithmetic = ("integers", "int32, then float32") if is_integer else (wide, "float32")
+        rows.add_row("KV cache", str(cache.dtype) if cache else wide, scaling, *arithmetic, "-")
         rows.add_row("token ids", "int64", "none", "-", "-", "-")
     return rows
 

@@ -18,7 +18,7 @@ from fewbits.numeric.promotion import holds
 
 _SLAB_ELEMENTS = 1 << 20  # 4 MB once decoded, which is small beside any model
 _MANY_ROWS = 16  # With fewer rows, a product is bound by memory and gains nothing from bfloat16.
-MOST_BITS_TO_FOLD = 6  # Rounding to int8 would add much to the error of wider weights.
+_MOST_BITS_TO_FOLD = 6  # Rounding to int8 would add much to wider weights' error.
 Compute = Format | None
 
 
@@ -46,7 +46,7 @@ def int8_options(format: Format, compute: Compute, cols: int) -> Int8Options | N
         or not (suits_int8(compute, cols) and suits_int8(format, cols))
     ):
         return None
-    may_fold = compute.fold and format.dtype.bits <= MOST_BITS_TO_FOLD
+    may_fold = compute.fold and format.dtype.bits <= _MOST_BITS_TO_FOLD
     return Int8Options(compute.block[1] or cols, compute.scale_dtype == dtypes.float16, may_fold)
 
 
