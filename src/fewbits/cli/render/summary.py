@@ -138,8 +138,8 @@ def _roles(outcome: Outcome) -> Table:
     if outcome.prompt:
         scaling = _scaling(cache).replace("channel", "token") if cache else "none"
         is_integer = cache == Format("int8:token") and outcome.path.startswith("fused")
-        arithmetic = ("integers", "int32, then float32") if is_integer else (wide, "float32")
-        rows.add_row("KV cache", str(cache.dtype) if cache else wide, scaling, *arithmetic, "-")
+        sums = ("integers", "int32, then float32") if is_integer else (wide, "float32")
+        rows.add_row("KV cache", str(cache.dtype) if cache else wide, scaling, *sums, "-")
         rows.add_row("token ids", "int64", "none", "-", "-", "-")
     return rows
 
