@@ -111,3 +111,11 @@ def test_a_nan_is_an_error():
 def test_mistakes_name_the_cause(options, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         fb.generate(quantized(), **{"input_ids": [1, 2]} | options)
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2", "mamba"])
+@pytest.mark.parametrize("recipe", [None, fb.Recipe()], ids=["floats", "quantized"])
+def test_a_prompt_of_one_token(kind, recipe):
+    model = fb.quantize_model(tiny_model(kind), recipe, "nearest") if recipe else tiny_model(kind)
+    ids, options = token_ids(1, 1), {"max_new_tokens": 4, "min_new_tokens": 4}
+    assert torch.equal(fb.generate(model, ids, **options), model.generate(ids, **options))

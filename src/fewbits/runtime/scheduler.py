@@ -11,7 +11,7 @@ from fewbits.runtime.pages import PAGE, CachedSequence
 from fewbits.runtime.prefixes import common_length
 from fewbits.runtime.replies import Reply
 from fewbits.runtime.requests import TooLongError, Update
-from fewbits.runtime.runner import Chunk, Runner
+from fewbits.runtime.runner import Chunk, GraphRunner, Runner
 from fewbits.runtime.steps import Array
 from fewbits.runtime.store import MOST_ROWS, WORTH_SHARING, Store
 
@@ -178,7 +178,8 @@ class Scheduler:
         tokens = sequence.tokens[sequence.computed : end]
         revocable = self.store.revocable(sequence, end)
         # `model(ids)` cannot tell a prompt of one token from decode, and the two must agree.
-        is_decode = request.is_decode or sequence.prompt_length == 1
+        is_lone = sequence.prompt_length == 1 and isinstance(self.runner, GraphRunner)
+        is_decode = request.is_decode or is_lone
         return Chunk(sequence, tokens, max(0, wanted), is_decode, revocable)
 
     def _most_tokens(self, request: _Request) -> float:
