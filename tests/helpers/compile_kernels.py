@@ -107,8 +107,8 @@ def main(architecture, *names, report=None):
         module.launch = compile_instead
     triton_linear.capability = lambda _: divmod(architecture, 10)
     triton_linear.sm_count = lambda _: 132  # the count of an H100
-    backends._FASTEST = backend.TritonBackend()
-    os.environ.pop("FEWBITS_ISA", None)
+    backends._ON_CPU[backends.TRITON] = backend.TritonBackend()
+    os.environ["FEWBITS_ISA"] = backends.TRITON
     for case, run in cases().items():
         if case in names or not names:
             run()

@@ -211,9 +211,9 @@ def test_a_release_that_computes_something_else_is_followed(
     monkeypatch, runs, owner, name, function
 ):
     monkeypatch.setattr(owner, name, _new_release(function))
+    model = quantized(recipe=fb.Recipe(kv_cache=None))
     with pytest.warns(UserWarning, match="differ from this release of transformers"):
-        model = quantized(recipe=fb.Recipe())
-    assert torch.equal(logits(model), logits(unfused(model)))
+        assert torch.equal(logits(model), logits(unfused(model)))
     assert runs.call_count == 0
     assert describe_path(model).startswith("unfused: the fused layers differ")
 

@@ -24,6 +24,9 @@ from fewbits.runtime.requests import Settings
 pytestmark = pytest.mark.filterwarnings("error:.*(fused layers|through transformers)")
 EIGHT = {"max_new_tokens": 8, "min_new_tokens": 8}
 
+# transformers' attention would multiply an int8 cache in floats, where ours rounds the queries.
+INT8 = fb.Recipe(kv_cache=None)
+
 
 def build(kind, recipe=EXACT):
     model, processor = tiny_vlm(kind)
@@ -37,7 +40,7 @@ def scores_of(model, prompt):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("recipe", [EXACT, None, fb.Recipe()], ids=["exact", "float", "int8"])
+@pytest.mark.parametrize("recipe", [EXACT, None, INT8], ids=["exact", "float", "int8"])
 @torch.no_grad()
 def test_every_position_agrees_with_transformers(kind, recipe):
     model, processor = build(kind, recipe)
@@ -47,7 +50,7 @@ def test_every_position_agrees_with_transformers(kind, recipe):
     expected = unfused(model)(**inputs).logits[0]
     picked = expected[:-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
     error = (scores_of(model, *prompts_of(model, inputs)) - picked).abs()
-    if recipe == fb.Recipe():  # A routing can change where one activation rounds otherwise.
+    if recipe == INT8:  # A routing can change where one activation rounds otherwise.
         assert error.quantile(0.95 if "moe" in kind else 1) < 0.15
         return
     assert error.max() < 1e-3
