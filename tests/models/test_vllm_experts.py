@@ -100,7 +100,7 @@ def test_quantize_reports_what_the_export_loses(quantize, tmp_path, options):
     options = *options, "--text", "text.txt", "--calibration-tokens", 256
     document = quantize(*TO, "--json", *options, source="experts")
     ids = transformers.AutoTokenizer.from_pretrained("out")(text).input_ids
-    kl = fb.evaluate(fb.load_model("out"), original, ids[: document["tokens"]]).kl
+    kl = fb.evaluate(fb.load_model("out", compute="none"), original, ids[: document["tokens"]]).kl
     assert kl == pytest.approx(document["kl"], rel=0.02)
 
 
