@@ -41,7 +41,7 @@ from fewbits.inference.fusion.replay import (
 )
 from fewbits.inference.fusion.self_check import DiffersError, check_layers, classes_in
 from fewbits.inference.fusion.shells import with_shell
-from fewbits.inference.kv_cache import cache_format_of
+from fewbits.inference.kv_cache import cache_format_of, is_tracing
 from fewbits.inference.packed_attention import IN_MODEL, core_of, has_kernel
 from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.cpu import CpuBackend
@@ -81,7 +81,7 @@ class FusedBody(Forward):
         FusedBody.__init__(self, *state)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        if is_tracing():
             return self.own(*args, **kwargs)
         inputs = dict(zip(self._names, args, strict=False)) | kwargs
         unmark(cache := cache_in(inputs))

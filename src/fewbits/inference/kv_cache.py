@@ -137,7 +137,8 @@ def given_cache(arguments: dict[str, Any]) -> Any:
     return arguments.get("past_key_values") if cache is None else cache
 
 
-def _is_traced() -> bool:
+def is_tracing() -> bool:
+    """Tells whether torch is compiling or tracing the call."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
@@ -154,7 +155,7 @@ class CacheHook:
 
     def __call__(self, body: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         is_training = body.training and torch.is_grad_enabled()
-        if self.formats.is_automatic and (is_training or _is_traced() or not self.applies(body)):
+        if self.formats.is_automatic and (is_training or is_tracing() or not self.applies(body)):
             return None
         if len(args) > 1:
             names = inspect.signature(body.forward).parameters
