@@ -6,7 +6,7 @@ Importing this module loads neither torch nor transformers, so that a bad file i
 import sys
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from unittest.mock import patch
 
 import numpy as np
@@ -30,11 +30,16 @@ def read_image(path: Source) -> Image.Image:
         raise InputError(
             f"{path} is a folder, not an image" if is_folder else f"there is no file {path}"
         )
+    return decode_image(Path(path), str(path))
+
+
+def decode_image(source: Path | BinaryIO, path: str) -> Image.Image:
+    """path: what an error calls the image."""
     Image.init()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            with Image.open(path, formats=[kind for kind in KINDS if kind in Image.OPEN]) as file:
+            with Image.open(source, formats=[kind for kind in KINDS if kind in Image.OPEN]) as file:
                 if file.width * file.height > MOST_PIXELS:
                     raise Image.DecompressionBombError
                 return _in_rgb(ImageOps.exif_transpose(file))

@@ -10,8 +10,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
-from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from fewbits.checkpoints import sources
 from fewbits.cli import options
@@ -54,6 +53,7 @@ class Runnable(ExitStack):
         self.source = places[0].source
         self._draft = places[1].source if self.has_draft_model else self._draft
         self._warnings: list[str] = []
+        self._in_torch: tuple[Any, Any] | None = None  # a model that is not cached, and its draft
         self._slot = CacheSlot.of(loading) if uses_cache else None
         self._mapped = self._slot.find(places) if self._slot else None
         if self._mapped and self._draft == "mtp" and not self._mapped.model.predictor:
@@ -107,21 +107,20 @@ class Runnable(ExitStack):
             complain(f"{self.source} starts slowly, since its tokenizer needs transformers", "note")
         return self._described[1]
 
-    @property
-    def family(self) -> Any:
-        """Stands for the config, where only its `model_type` is read."""
-        model_type = (self._mapped.model if self._mapped else self._described[0]).model_type
-        return SimpleNamespace(model_type=model_type)
-
-    @property
-    def is_embedder(self) -> bool:
+    @cached_property
+    def kind(self) -> Literal["text", "embedding", "rerank"]:
         if self._mapped:
-            return False
+            return "text"
         config = self._described[0]
-        from fewbits.checkpoints.embedding import pipeline_of
-        from fewbits.modules.meta_model import skeleton
+        from fewbits.workflows.encoders import kind_of
 
-        return pipeline_of(skeleton(config)) is not None
+        return kind_of(config) or "text"
+
+    @property
+    def takes_images(self) -> bool:
+        if self._mapped:
+            return self._mapped.model.takes_images
+        return hasattr(self._described[0], "vision_config")
 
     @cached_property
     def longest_context(self) -> int | None:
@@ -198,25 +197,37 @@ class Runnable(ExitStack):
 
     # The engine.
 
-    def engine(self, limits: Limits) -> EngineLoop:
-        limits = limits._replace(context=usable_context(self.longest_context, limits.context))
-        tokenizer = self.tokenizer
-        if self._mapped is None:
-            loaded, draft = self._loaded, self._load_draft()
-            self._mapped = self._keep(loaded, draft)
-            if self._mapped is None:
-                from fewbits.inference.engine import engine_for
+    def prepare(self) -> int:
+        """Loads a language model, unless it is mapped, and returns the bytes of its weights."""
+        if self._mapped is None and self._in_torch is None:
+            self._in_torch = self._loaded, self._load_draft()
+            self._mapped = self._keep(*self._in_torch)
+            if self._mapped:
+                self._in_torch = None
+                del self._loaded
+                gc.collect()
+                _core.release_freed_memory()
+        if self._mapped:
+            return self._mapped.nbytes
+        from fewbits.inference.engine import weight_bytes
 
-                return engine_for(loaded, tokenizer, draft, limits)
-            del self._loaded, loaded, draft
-            gc.collect()
-            _core.release_freed_memory()
+        return weight_bytes(self._loaded)
+
+    def engine(self, limits: Limits, other_weights: int = 0) -> EngineLoop:
+        """other_weights: the bytes of the other models that are served."""
+        limits = limits._replace(context=usable_context(self.longest_context, limits.context))
+        tokenizer, weights = self.tokenizer, self.prepare() + other_weights
+        if self._in_torch:
+            from fewbits.inference.engine import engine_for
+
+            loaded, draft = self._in_torch
+            return engine_for(loaded, tokenizer, draft, limits, other_weights)
         if limits.cache_memory is None:
             # The system drops mapped weights when it needs their memory, so they may exceed it.
             memory = memory_limit()
-            left = max(memory - self._mapped.nbytes, memory // 4)
-            limits = limits._replace(cache_memory=left // 2)
+            limits = limits._replace(cache_memory=max(memory - weights, memory // 4) // 2)
         assert self._slot is not None
+        assert self._mapped is not None
         threads = thread_count()
         core = Core(self._slot.kernels, lambda: threads)
         return self._mapped.model.engine(core, tokenizer, self._draft, limits)

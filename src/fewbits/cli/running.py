@@ -27,7 +27,26 @@ Context = Annotated[
         "scaling.",
     ),
 ]
-MaxNewTokens = Annotated[int, Option(min=1, metavar="N", help="The most tokens to generate.")]
+MaxNewTokens = Annotated[
+    int | None,
+    Option(
+        min=1,
+        metavar="N",
+        help="The most tokens of a reply. Default: 256 for generate and 1024 for chat, or 8192 if "
+        "the model reasons first.",
+    ),
+]
+REASONING_TOKENS = 8192
+System = Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")]
+Think = Annotated[
+    bool | None,
+    Option(
+        "--think/--no-think",
+        help="Whether a model that can reason does so before it answers. Default: as its chat "
+        "template has it.",
+        show_default=False,
+    ),
+]
 _TopP = Annotated[
     float | None,
     Option(min=0, max=1, metavar="P", help="Sample from the likeliest tokens that add up to P."),

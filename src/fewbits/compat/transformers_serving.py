@@ -1,29 +1,9 @@
-"""The part of transformers' own server that knows how each family of models writes a tool call."""
+"""transformers' streaming parser of replies, which a tokenizer's `response_template` drives."""
 
-import inspect
-from functools import cache
-from types import SimpleNamespace
 from typing import Any
 
 
-def response_template(tokenizer: Any, config: Any) -> dict[str, Any] | None:
-    """Returns the tokenizer's template for parsing replies, or else that of the model's family."""
-    from transformers.cli.serving import utils  # This import is slow.
+def response_parser(template: dict[str, Any], prefix: str, tools: list[Any]) -> Any:
+    from transformers.utils.chat_parsing import ResponseParser  # This import is slow.
 
-    # In transformers 5.17 it takes a model, of which it reads only the config.
-    takes_model = "model" in inspect.signature(utils.get_response_template).parameters
-    given: Any = SimpleNamespace(config=config) if takes_model else config
-    return utils.get_response_template(tokenizer, given)
-
-
-def parse_response(text: str, template: Any, prefix: str, tools: list[Any]) -> Any:
-    """Parses a reply. Only a tokenizer has this method, though for text it needs no vocabulary."""
-    return _empty_tokenizer().parse_response(text, template, prefix=prefix, tools=tools)
-
-
-@cache
-def _empty_tokenizer() -> Any:
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast
-
-    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()))
+    return ResponseParser(template, prefix, tools=tools)

@@ -58,12 +58,13 @@ class ThroughputTest:
         hook = model.register_forward_pre_hook(lambda *_: None) if is_float else nullcontext()
         with hook, inference(model):
             engine = engine_for(model, self._tokenizer, None, Limits(cache_memory=_ANY_MEMORY))
-            settings = Settings(_REPLY_TOKENS, is_reply=bool(self._tokenizer.chat_template))
-            job, steps = reply(engine, self._prompt_ids, settings)
+            job, steps = reply(engine, self._prompt_ids, Settings(_REPLY_TOKENS))
             start = time.perf_counter()
             generate(model, prompt, 1, attention_mask=torch.ones_like(prompt), draft=None)
             prefill = prompt.shape[1] / (time.perf_counter() - start)
-        return TimedRun(job.text, 1 / statistics.median(steps) if steps else None, prefill)
+        # A chat's reply does not go on from its prompt, so SentencePiece's first space is dropped.
+        text = job.text.removeprefix(" ") if self._tokenizer.chat_template else job.text
+        return TimedRun(text, 1 / statistics.median(steps) if steps else None, prefill)
 
     def run_in_bfloat16(self, original: Any) -> TimedRun:
         """Times a bfloat16 copy of a float model. On many processors that is the faster way."""

@@ -53,8 +53,8 @@ def compile_model(model: Any, tokenizer: Any, draft: Any) -> CompiledModel:
     if settings.processor:
         raise NotCacheableError("its generation config needs transformers' logits processors")
     # A vision tower has steps of its own, which may not be fused.
-    path = describe_path(model) if hasattr(model.config, "vision_config") else FUSED
-    facts = longest_context(model.config), model.config.model_type, path
+    has_tower = hasattr(model.config, "vision_config")
+    facts = longest_context(model.config), has_tower, describe_path(model) if has_tower else FUSED
     return CompiledModel(
         runner.graph, predictor, smaller, settings, tokenizer_data(tokenizer), *facts
     )

@@ -167,7 +167,7 @@ class GenerateRunner(Runner):
         for sequence, tokens, wanted, is_decode, _ in chunks:
             assert sequence.state is not None
             if is_decode:
-                found.append([sequence.state.handle.resume([token]) for token in tokens][-1])
+                found += [sequence.state.handle.resume([token]) for token in tokens][-wanted:]
                 continue
             ids = torch.tensor([tokens], device=self._model.device)
             if wanted > 1:

@@ -1,41 +1,64 @@
-"""Finds the tool calls in a reply, with transformers' parser for the model."""
+"""Reads a reply with transformers' parser, where only the tokenizer describes the model's form."""
 
 import json
-from typing import Any, NamedTuple
+from typing import Any
 
-from fewbits.compat.transformers_serving import parse_response, response_template
-from fewbits.errors import InputError
-from fewbits.runtime.text.detokenizer import decoded
+from fewbits.compat.transformers_serving import response_parser
+from fewbits.runtime.requests import CallPart, Update
+from fewbits.runtime.text.detokenizer import StopStrings, decoded
 
-
-class ToolCall(NamedTuple):
-    name: str
-    arguments: str  # JSON
+_PREFIX_TOKENS = 1024  # The parser needs the prompt only from the start of the reply's turn.
 
 
-class ToolParser:
-    """The constructor raises if transformers cannot parse this model's calls."""
+class TemplateParser:
+    """Text and reasoning stream, and a call comes once it is whole. A malformed one stays text."""
 
-    def __init__(self, tokenizer: Any, config: Any, tools: list[dict[str, Any]]) -> None:
-        self._tokenizer, self._tools = tokenizer, tools
-        self._template = response_template(tokenizer, config)
-        if "tool_calls" not in (self._template or {}).get("fields", ()):
-            raise InputError(
-                "transformers cannot parse this model's tool calls, since its tokenizer has no "
-                "response_template for them"
-            )
+    def __init__(
+        self,
+        tokenizer: Any,
+        prompt: list[int],
+        tools: list[dict[str, Any]],
+        stops: list[str],
+        calls_once: bool,
+    ) -> None:
+        added = tokenizer.added_tokens_decoder.items()
+        self.markers = {index: str(token.content) for index, token in added if token.special}
+        prefix = decoded(tokenizer, prompt[-_PREFIX_TOKENS:], False)
+        self._parser = response_parser(tokenizer.response_template, prefix, tools)
+        self._stops, self._calls_once, self._calls = StopStrings(stops), calls_once, 0
+        self._unsent, self.is_reasoning = "", False
 
-    def parse(self, prompt: list[int], reply: list[int]) -> tuple[str | None, list[ToolCall]]:
-        """Returns the text beside the calls, and the calls. A malformed call stays plain text."""
-        before, text = (decoded(self._tokenizer, ids, False) for ids in (prompt, reply))
-        try:
-            message = parse_response(text, self._template, before, self._tools)
-            functions = [call["function"] for call in message.get("tool_calls", ())]
-            calls = [ToolCall(str(f["name"]), _as_json(f.get("arguments", {}))) for f in functions]
-        except (ValueError, KeyError, TypeError):
-            return None, []
-        return message.get("content"), calls
+    @property
+    def stop(self) -> str | None:
+        return self._stops.found
 
+    def feed(self, text: str, is_last: bool) -> Update:
+        self._unsent += text
+        update = Update(self._unsent)
+        if self._parser:
+            try:
+                events = self._parser.feed(text) + (self._parser.finalize()[1] if is_last else [])
+                update = self._read(events)
+            except (ValueError, LookupError, TypeError):
+                self._parser = None
+        self._unsent = self._unsent if self._parser else ""
+        shown = self._stops.add(update.text)
+        return update._replace(text=shown + self._stops.held * is_last)
 
-def _as_json(arguments: object) -> str:
-    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    def _read(self, events: list[dict[str, Any]]) -> Update:
+        text, reasoning, calls = "", "", list[CallPart]()
+        for event in events:
+            field, piece = event["field"], event.get("text", "")
+            self.is_reasoning = field in ("reasoning_content", "thinking")
+            if field == "tool_calls" and event["type"] == "region_close":
+                for call in value if isinstance(value := event["value"], list) else [value]:
+                    name, given = call["function"]["name"], call["function"].get("arguments", {})
+                    written = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+                    if not (self._calls_once and self._calls + len(calls)):
+                        calls.append(CallPart(self._calls + len(calls), str(name), written))
+                self._unsent = ""
+            elif piece and (self.is_reasoning or field == "content"):
+                reasoning, text = (reasoning + piece, text) if self.is_reasoning else (reasoning, text + piece)
+                self._unsent = self._unsent.partition(piece)[2]
+        self._calls += len(calls)
+        return Update(text, reasoning=reasoning, calls=(*calls,))

@@ -23,6 +23,15 @@ def user_turn(text: str, images: Sequence[Shown] = ()) -> Message:
     return {"role": "user", "content": parts if images else text}
 
 
+def opening(system: str | None) -> list[Message]:
+    return [{"role": "system", "content": system}] if system else []
+
+
+def effort_of(thinks: bool | None) -> str | None:
+    """Returns the reasoning effort that turns reasoning on or off, or leaves it to the template."""
+    return None if thinks is None else "medium" if thinks else "none"
+
+
 def prompt_ids(
     tokenizer: Any, prompt: str, longest: int | None, images: Sequence[Shown] = ()
 ) -> list[int]:
@@ -32,6 +41,10 @@ def prompt_ids(
         ids = ChatTemplate(tokenizer).ids([user_turn(prompt, images)], images=expansions)
     else:
         ids = encode(tokenizer, "".join(each.text for each in images) + prompt)
+    require_room(ids, longest)
+    return ids
+
+
+def require_room(ids: Sequence[int], longest: int | None) -> None:
     if longest and len(ids) >= longest:
         raise InputError(f"the prompt has {len(ids)} tokens, but this model takes {longest} in all")
-    return ids

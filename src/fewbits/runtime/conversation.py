@@ -2,26 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from fewbits.errors import InputError
-from fewbits.runtime.chat import user_turn
+from fewbits.runtime.chat import effort_of, opening, user_turn
+from fewbits.runtime.chat_requests import ChatFormat, ChatRequest
 from fewbits.runtime.engine import EngineLoop
-from fewbits.runtime.images import Prompt, Shown, with_images
-from fewbits.runtime.requests import Settings
-from fewbits.runtime.text.chat_template import ChatTemplate, Message
+from fewbits.runtime.images import Prompt, Shown
+from fewbits.runtime.requests import Settings, Update
+from fewbits.runtime.text.chat_template import Message
 from fewbits.runtime.timed_reply import reply
 
 _Turn = tuple[Message, list[Shown]]
 
 
-def _opening(system: str | None) -> list[dict[str, Any]]:
-    return [{"role": "system", "content": system}] if system else []
-
-
-def require_chat(tokenizer: Any, system: str | None, context: int) -> None:
+def require_chat(chat: ChatFormat, system: str | None, context: int) -> None:
     """Raises unless the chat template takes this system prompt, and that leaves room to talk."""
-    ids = ChatTemplate(tokenizer).ids([*_opening(system), {"role": "user", "content": "Hi"}])
+    ids = chat.prompt(ChatRequest([*opening(system), user_turn("Hi")])).ids
     if len(ids) > context - context // 4:
         raise InputError(
             f"--context {context} is too short, since {len(ids)} tokens start the conversation"
@@ -37,27 +33,31 @@ class Conversation:
     """
 
     def __init__(
-        self, engine: EngineLoop, tokenizer: Any, system: str | None, settings: Settings
+        self, engine: EngineLoop, chat: ChatFormat, system: str | None, settings: Settings
     ) -> None:
-        self._engine, self._template = engine, ChatTemplate(tokenizer)
-        self._settings, self._context = replace(settings, is_reply=True), engine.most_tokens
+        self._engine, self._chat = engine, chat
+        self._settings, self._context = settings, engine.most_tokens
+        self.thinks: bool | None = None  # None leaves it to the chat template.
         self._max_new_tokens = settings.max_new_tokens or self._context
-        self._system = _opening(system)
+        self._system = opening(system)
         self._messages: list[_Turn] = []
         self.images: list[Shown] = []  # These go with the next message.
 
     def reset(self) -> None:
         self._messages, self.images = [], []
 
-    def _prompt(self, messages: list[_Turn]) -> Prompt:
+    def _request(self, messages: list[_Turn]) -> ChatRequest:
         images = [image for _, own in messages for image in own]
         turns = self._system + [turn for turn, _ in messages]
-        return with_images(self._template.ids(turns, images=[x[:2] for x in images]), images)
+        return ChatRequest(turns, reasoning_effort=effort_of(self.thinks), images=images)
+
+    def _prompt(self, messages: list[_Turn]) -> Prompt:
+        return self._chat.prompt(self._request(messages))
 
     def say(
         self,
         text: str,
-        on_text: Callable[[str], None],
+        on_update: Callable[[Update], None],
         on_note: Callable[[str], None],
         is_interrupted: Callable[[], bool] = lambda: False,
     ) -> str | None:
@@ -78,10 +78,11 @@ class Conversation:
                 messages, dropped = messages[2:], dropped + 1
                 prompt = self._prompt(messages)
             on_note(f"the context is full, so the oldest exchanges are forgotten: {dropped}")
-        job, _ = reply(self._engine, prompt, self._settings, on_text, is_interrupted)
+        prompt, settings = self._chat.prepare(self._request(messages), self._settings)
+        job, _ = reply(self._engine, prompt, settings, on_update, is_interrupted)
         if (seed := self._settings.seed) is not None:  # Each reply gets other random numbers.
             self._settings = replace(self._settings, seed=seed + 1)
-        self._messages = [*messages, ({"role": "assistant", "content": job.text}, [])]
+        self._messages = [*messages, (job.message, [])]
         if job.finish_reason != "length":
             return "the reply was stopped" if job.finish_reason == "cancelled" else None
         limit = "--max-new-tokens" if len(job.ids) == self._max_new_tokens else "--context"

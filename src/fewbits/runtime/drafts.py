@@ -6,7 +6,6 @@ output is the same as without a draft, although the number of guesses depends on
 """
 
 import time
-from collections import deque
 from collections.abc import Sequence
 from itertools import cycle, islice
 
@@ -36,7 +35,7 @@ class Guesses:
         self.draft: CachedSequence | None = None  # the draft model's, which may end in guesses
         self.chain: tuple[list[int], Array] = [], None  # a head's guesses, and its hidden state
         # A guess that was not worth a row has no logits, but its outcome is still counted.
-        self.ahead: deque[Guess] = deque()
+        self.ahead: list[Guess] = []
 
     @property
     def room(self) -> int:
@@ -152,19 +151,19 @@ class Drafter:
                 guesses[index] = each or guesses[index]
         counts = worth_checking([*map(self._acceptance.chances, guesses)], self._time, spent)
         for text, each, count in zip(texts, guesses, counts, strict=True):
-            text.ahead = deque(each[: count + 1])
+            text.ahead = each[: count + 1]
         return [[x.token for x in each[:n]] for each, n in zip(guesses, counts, strict=True)]
 
-    def accepts(self, text: Guesses, token: int) -> bool:
-        """Tells whether the text's next guess is this token, and learns from that."""
-        if not text.ahead:
-            return False
-        guess = text.ahead.popleft()
-        for kind in guess, *[_ANY] * isinstance(guess.kind, tuple):
-            self._acceptance.record(kind, guess.token == token)
-        return guess.token == token
+    def learn(self, text: Guesses, tokens: list[int]) -> None:
+        """Counts which of the text's guesses were right, from the tokens that a pass gave."""
+        for guess, token in zip(text.ahead, tokens, strict=False):
+            for kind in guess, *[_ANY] * isinstance(guess.kind, tuple):
+                self._acceptance.record(kind, guess.token == token)
+            if guess.token != token:
+                break
+        text.ahead = []
 
     def close(self, text: Guesses) -> None:
         if self._model:
             self._model.close(text)
-        text.draft, text.ahead = None, deque()
+        text.draft, text.ahead = None, []

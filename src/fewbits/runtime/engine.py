@@ -2,16 +2,21 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from threading import Condition, Thread
+from functools import cache, lru_cache, partial
+from threading import Condition, Lock
 from typing import Any, NamedTuple, Self
 
 from fewbits.errors import InputError
 from fewbits.kernels import _core
 from fewbits.numeric.budgets import format_size
 from fewbits.runtime.images import IMAGES_NEED_A_GRAPH, Prompt
+from fewbits.runtime.forms.grammar import answer_grammar
+from fewbits.runtime.job import Job
+from fewbits.runtime.matcher import Matcher, Vocabulary
+from fewbits.runtime.pool import Pool
+from fewbits.runtime.worker import Worker
 from fewbits.runtime.replies import Reply
-from fewbits.runtime.requests import BusyError, Job, ModelSettings, Settings, TooLongError, Update
+from fewbits.runtime.requests import BusyError, ModelSettings, Settings, TooLongError, Update
 from fewbits.runtime.scheduler import Scheduler
 from fewbits.runtime.text.prompts import encode, too_long
 
@@ -23,6 +28,7 @@ class Limits(NamedTuple):
     max_batch: int = 1
     max_queue: int = 0
     cache_memory: int | None = None
+    pool: Pool | None = None  # that of other models, with which the cache memory is shared
 
 
 class EngineLoop:
@@ -54,11 +60,14 @@ class EngineLoop:
         self._arrived: list[list[Reply]] = []
         self._jobs: list[list[Job]] = []
         self._changed, self._is_closed = Condition(), False
-        self._thread = Thread(target=self._work, name="fewbits engine", daemon=True)
+        self._worker: Worker | None = None
+        self._owns_worker = self._is_scheduled = False
+        # Listing a large vocabulary takes a second, so it waits for the first grammar.
+        self._vocabulary, self._listing = lru_cache(1)(partial(Vocabulary, tokenizer)), Lock()
 
-    def start(self) -> Self:
-        """Runs the loop on a thread of its own."""
-        self._thread.start()
+    def start(self, worker: Worker | None = None) -> Self:
+        """Runs the passes on a worker that other models may share, or else on one of its own."""
+        self._worker, self._owns_worker = worker or Worker(), worker is None
         return self
 
     def close(self, cancel: bool = False) -> None:
@@ -67,9 +76,12 @@ class EngineLoop:
             self._is_closed = True
             for job in (job for jobs in self._jobs for job in jobs if cancel):
                 job.cancel()
-            self._changed.notify()
-        self._thread.join()
-        self.scheduler.store.clear()
+            self._changed.wait_for(lambda: not self._is_scheduled)
+            worker, self._worker = self._worker, None
+        if worker:
+            worker.submit(self.scheduler.store.clear).result()
+            if self._owns_worker:
+                worker.close()
 
     @property
     def load(self) -> tuple[int, int]:
@@ -101,6 +113,7 @@ class EngineLoop:
         """
         ids_of = cache(partial(encode, self._tokenizer, limit=self.context))
         own, replies = self._own(), []
+        compiled = cache(partial(self._matcher, own))
         for index, (prompt, settings) in enumerate(requests):
             given = ids_of(prompt) if isinstance(prompt, str) else prompt
             ids, images = given if isinstance(given, Prompt) else Prompt(given)
@@ -108,15 +121,24 @@ class EngineLoop:
                 raise InputError(IMAGES_NEED_A_GRAPH)
             count = self._checked(ids, settings, own)
             job = Job([*map(int, ids)], listener and partial(listener, index))
-            replies.append(Reply(job, settings, own, count, self._tokenizer, images))
+            structure = settings.structure
+            grammar = structure.grammar if structure else answer_grammar(settings)
+            matcher = None if grammar is None else compiled(grammar).copy()
+            replies.append(Reply(job, settings, own, count, self._tokenizer, images, matcher))
         with self._changed:
             if self._is_closed:
                 raise RuntimeError("the engine is closed")
             self.require_room(len(replies))
             self._arrived.append(replies)
             self._jobs.append([reply.job for reply in replies])
-            self._changed.notify()
+            if self._worker and not self._is_scheduled:
+                self._schedule(self._worker)
         return [reply.job for reply in replies]
+
+    def _matcher(self, own: ModelSettings, grammar: str) -> Matcher:
+        with self._listing:
+            vocabulary = self._vocabulary(self.scheduler.runner.vocabulary, (*own.ends,))
+        return vocabulary.matcher(grammar)
 
     def _checked(self, prompt: Sequence[int], settings: Settings, own: ModelSettings) -> int:
         """Returns the most tokens of the reply."""
@@ -157,12 +179,23 @@ class EngineLoop:
                     reply.job.send(Update(error=failure))
         self.scheduler.step()
 
-    def _work(self) -> None:
-        while True:
+    def _schedule(self, worker: Worker) -> None:
+        """Queues one pass, so that other models get their turns between this one's."""
+        self._is_scheduled = True
+        # Asking for the result logs the traceback of any fault, which no one else would see.
+        worker.submit(self._work, worker).add_done_callback(lambda task: task.result())
+
+    def _work(self, worker: Worker) -> None:
+        has_failed = True
+        try:
+            self.step()
             if not self._is_busy:
                 _core.release_freed_memory()
-                with self._changed:
-                    self._changed.wait_for(lambda: self._arrived or self._is_closed)
-                    if not self._arrived:
-                        return
-            self.step()
+            has_failed = False
+        finally:
+            with self._changed:
+                self._is_scheduled = False
+                if not has_failed and (self._is_busy or self._arrived):
+                    self._schedule(worker)
+                else:
+                    self._changed.notify_all()

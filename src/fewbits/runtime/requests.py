@@ -1,16 +1,17 @@
 """What a request asks of an `Engine`, and what it gets back."""
 
 import math
+import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from queue import SimpleQueue
 from threading import Event
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from fewbits.errors import InputError
 
-FinishReason = Literal["stop", "length", "cancelled"]
+FinishReason = Literal["stop", "tool_calls", "length", "cancelled"]
 # Takes the reply's tokens so far and the next one's logits, and returns other logits.
 Processor = Callable[[list[int], Any], Any]
 _LARGEST_SHIFT = 1e30  # of a logit. Much more would overflow float32.
@@ -22,6 +23,29 @@ class BusyError(RuntimeError):
 
 class TooLongError(InputError):
     """A request needs more context or more cache memory than there is."""
+
+
+class Parser(Protocol):
+    """Divides a chat reply into its reasoning, its answer and its tool calls."""
+
+    markers: Mapping[int, str]  # the text that it is to be given for some tokens
+    is_reasoning: bool
+
+    @property
+    def stop(self) -> str | None:
+        """The stop string that has ended the answer."""
+
+    def feed(self, text: str, is_last: bool) -> "Update": ...
+
+
+class Structure(NamedTuple):
+    """How a chat reply is held to its form, and is read."""
+
+    parser: Callable[[], Parser]
+    grammar: str | None = None  # It replaces that of the settings, which it holds as a part.
+    reasoning_budget: float = math.inf  # in tokens
+    reasoning_end: Sequence[int] = ()  # the tokens that are forced once that is spent
+    continues: bool = False  # whether the prompt ends within the answer
 
 
 @dataclass(frozen=True)
@@ -42,7 +66,11 @@ class Settings:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # how many of the likeliest tokens to report at each position
     scores_prompt: bool = False  # whether the prompt's tokens get log probabilities too
-    is_reply: bool = False  # whether the text starts a chat turn, or else goes on from the prompt
+    # At most one of these holds the text. A grammar is in Lark or GBNF.
+    json_schema: dict[str, Any] | bool | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    structure: Structure | None = None  # With it the text starts a turn, and else it goes on.
     clamps_to_context: bool = False  # whether a max_new_tokens that cannot fit is lowered
     cache_scope: Hashable = None  # Only requests of one scope share their prompts' prefixes.
 
@@ -51,6 +79,12 @@ class Settings:
             object.__setattr__(self, "stop", [self.stop])
         if not all(isinstance(stop, str) and stop for stop in self.stop):
             raise InputError("each stop must be a string that is not empty")
+        if sum(x is not None for x in (self.json_schema, self.regex, self.grammar)) > 1:
+            raise InputError("give only one of a JSON schema, a regex and a grammar")
+        if not isinstance(self.json_schema, dict | bool | None):
+            raise InputError("json_schema must be a dict, such as a class's model_json_schema()")
+        if not all(isinstance(x, str | None) for x in (self.regex, self.grammar)):
+            raise InputError("a regex or a grammar must be a string")
         for name in "max_new_tokens", "top_k", "seed", "logprobs":
             if not isinstance(value := getattr(self, name), Integral | None):
                 raise InputError(f"{name} must be an integer, not {value!r}")
@@ -100,66 +134,24 @@ class Score(NamedTuple):
     top: list[tuple[int, float]]
 
 
+class CallPart(NamedTuple):
+    """The next part of a tool call. The first has its name."""
+
+    call: int  # its place among the reply's calls
+    name: str | None
+    arguments: str
+
+
 class Update(NamedTuple):
-    """The next part of a reply. The last one has a reason or an error."""
+    """The next part of a reply, in the order reasoning, text, calls. The last has a reason or an error."""
 
     text: str = ""
     score: Score | None = None
     finish_reason: FinishReason | None = None
     error: Exception | None = None
+    reasoning: str = ""
+    calls: tuple[CallPart, ...] = ()
 
     @property
     def is_last(self) -> bool:
         return self.finish_reason is not None or self.error is not None
-
-
-class Job:
-    """A request that an engine has taken. Iterating over it gives the text as it is generated."""
-
-    def __init__(self, prompt: list[int], listener: Callable[[Update], object] | None) -> None:
-        self.prompt = prompt
-        self.text = ""
-        self.ids: list[int] = []  # with the token that ended the reply
-        self.scores: list[Score] = []
-        self.prompt_scores: list[Score] = []  # from the second token on
-        self.cached_tokens = 0  # those of the prompt that another request had prefilled
-        self.finish_reason: FinishReason | None = None
-        self.is_cancelled = False
-        self._error: Exception | None = None
-        self._listener, self._ended = listener, Event()
-        self._updates: SimpleQueue[Update] = SimpleQueue()
-
-    @property
-    def has_ended(self) -> bool:
-        return self._ended.is_set()
-
-    def cancel(self) -> None:
-        """Ends the reply before the engine's next pass. It does nothing to a finished one."""
-        self.is_cancelled = True
-
-    def result(self, timeout: float | None = None) -> Self:
-        """Waits for the end of the reply, and raises the error that ended it, if one did."""
-        if not self._ended.wait(timeout):
-            raise TimeoutError(f"the reply did not end within {timeout} seconds")
-        if self._error:
-            raise self._error
-        return self
-
-    def __iter__(self) -> Iterator[str]:
-        while not (self.has_ended and self._updates.empty()):
-            if (update := self._updates.get()).text:
-                yield update.text
-            if update.is_last:
-                break
-        self.result()
-
-    def send(self, update: Update) -> None:
-        """Takes the next part from the engine's thread."""
-        self.text += update.text
-        self.scores += [update.score] if update.score else []
-        self.finish_reason, self._error = update.finish_reason, update.error
-        self._updates.put(update)
-        if update.is_last:
-            self._ended.set()
-        if self._listener:
-            self._listener(update)

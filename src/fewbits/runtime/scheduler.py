@@ -1,5 +1,6 @@
 """The one loop that generates. Requests join and leave a running batch between its passes."""
 
+import itertools
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from fewbits.runtime.store import MOST_ROWS, WORTH_SHARING, Store
 
 _ROWS_BESIDE_DECODE = 256  # Running replies wait for these rows of prompts between their tokens.
 _SCORED_ROWS = 128  # Each of them takes a whole row of logits.
+_ADMISSIONS = itertools.count()
 
 
 @dataclass(eq=False)
@@ -26,6 +28,7 @@ class _Request:
     guesses: Guesses
     group: object  # The replies that were submitted together share their places.
     is_open: bool = False  # whether it holds memory
+    admitted: int = 0  # Of two running requests, the newer has the larger number.
 
     @property
     def pending(self) -> int:
@@ -57,14 +60,20 @@ class Scheduler:
         self._max_batch, self._interleaves = max_batch, interleaves
         self.waiting: list[_Request] = []
         self.running: list[_Request] = []  # the oldest first
-        self._is_full = False  # whether memory has run out since a reply last ended
+        self._pool = store.pool
+        self._pool.schedulers.add(self)
 
     def add(self, replies: Sequence[Reply]) -> None:
         group = object()
         for row, reply in enumerate(replies):
             keys, scope = Prompt(reply.job.prompt, reply.images).keys(), reply.settings.cache_scope
-            sequence = CachedSequence(keys, len(keys), scope, row, reply.images)
-            self.waiting.append(_Request(reply, sequence, Guesses(sequence), group))
+            try:
+                keys += reply.begin()
+            except Exception as error:
+                reply.job.send(Update(error=error))
+            if not reply.job.has_ended:
+                sequence = CachedSequence(keys, len(keys), scope, row, reply.images)
+                self.waiting.append(_Request(reply, sequence, Guesses(sequence), group))
 
     def step(self) -> None:
         for request in *self.waiting, *self.running:
@@ -83,7 +92,7 @@ class Scheduler:
 
     def _admit(self) -> None:
         """Fills the places, and shares them evenly among the groups."""
-        while self.waiting and not (self._is_full and self.running):
+        while self.waiting and not (self._pool.is_full and self._all_running()):
             counts = Counter(request.group for request in self.running)
             request = min(self.waiting, key=lambda each: counts[each.group])
             if len(self.running) >= self._max_batch:
@@ -93,6 +102,12 @@ class Scheduler:
                 self._preempt(next(x for x in reversed(self.running) if x.group is group))
             self.waiting.remove(request)
             self.running.append(request)
+            request.admitted = next(_ADMISSIONS)
+
+    def _all_running(self) -> list[tuple["Scheduler", _Request]]:
+        """Returns the running requests of every model that shares the memory, the oldest first."""
+        found = ((each, request) for each in self._pool.schedulers for request in each.running)
+        return sorted(found, key=lambda pair: pair[1].admitted)
 
     def _plan(self) -> dict[_Request, Chunk]:
         """Chooses the tokens of the next pass. It looks up every new prompt before any eviction."""
@@ -114,8 +129,8 @@ class Scheduler:
                 request.guesses.most = self._most_tokens(request)
             guesses = self._drafter.propose([request.guesses for request in decoding])
         for request, own in zip(decoding, guesses, strict=True):
-            tokens = [request.sequence.tokens[-1], *own]
-            plan[request] = Chunk(request.sequence, tokens, len(tokens), True, len(own))
+            tokens = [request.sequence.tokens[-1], *request.reply.possible(own)]
+            plan[request] = Chunk(request.sequence, tokens, len(tokens), True, len(tokens) - 1)
         return plan
 
     def _follows(self, request: _Request, earlier: list[_Request]) -> bool:
@@ -145,8 +160,9 @@ class Scheduler:
         self.store.open(
             sequence, len(sequence.tokens) - 1 - request.reply.unscored, request.reply.ends
         )
-        if len(sequence.tokens) == len(job.prompt):
-            job.cached_tokens = sequence.computed
+        if job.started is None:
+            job.started = time.monotonic()
+            job.cached_tokens = min(sequence.computed, len(job.prompt))
         request.is_open = True
 
     def _share(self, filling: list[_Request], rows: int) -> dict[_Request, int]:
@@ -193,9 +209,9 @@ class Scheduler:
         for request in [each for each in self.running if each in plan]:
             sequence, tokens = request.sequence, len(plan[request].tokens)
             while request.is_open and not self.store.reserve(sequence, tokens):
-                if len(self.running) > 1:
-                    self._preempt(self.running[-1])
-                    self._is_full = True
+                if len(running := self._all_running()) > 1:
+                    Scheduler._preempt(*running[-1])
+                    self._pool.is_full = True
                 elif request.reply.job.ids:
                     self._leave(request)
                     request.reply.end("length")
@@ -222,17 +238,20 @@ class Scheduler:
     def _advance(self, request: _Request, chunk: Chunk, logits: Array) -> None:
         """Chooses a token from each row, for as long as the guess before the row was right."""
         sequence, reply = request.sequence, request.reply
-        end, token = sequence.computed + len(chunk.tokens), None
-        for row in logits:
+        tokens, known = sequence.tokens, len(sequence.tokens)
+        right = end = sequence.computed + len(chunk.tokens)
+        for right, row in enumerate(logits, end - len(logits) + 1):  # The row predicts this place.
             if reply.unscored:
-                reply.score_prompt(row)
-            elif (token := reply.choose(row)) is None:
+                reply.score_next(row)
+            elif right == len(tokens):
+                tokens += reply.choose(row)
+            if reply.job.has_ended or right == end:
                 break
-            else:
-                sequence.tokens.append(token)
-                if not (self._drafter and self._drafter.accepts(request.guesses, token)):
-                    break
-        self.store.commit(sequence, min(end, len(sequence.tokens) - (token is not None)))
+            if tokens[right] != chunk.tokens[right - sequence.computed]:
+                break
+        if self._drafter:
+            self._drafter.learn(request.guesses, tokens[known:])
+        self.store.commit(sequence, right)
         if reply.job.finish_reason:
             self._leave(request)
         elif sequence.prompt_length <= self.runner.restart_length < len(sequence.tokens):
@@ -257,7 +276,7 @@ class Scheduler:
         # The rest of its group goes to the back of the queue, so that every group gets its turn.
         others = (each for each in self.waiting if each is not request)
         self.waiting = sorted(others, key=lambda each: each.group is request.group)
-        self._is_full = False
+        self._pool.is_full = False
 
     def _fail(self, request: _Request, error: Exception) -> None:
         request.sequence.state = None  # It may be half written.

@@ -10,8 +10,8 @@ from fewbits.runtime.pages import (
     CachedSequence,
     PageKind,
     PageTable,
-    Usage,
 )
+from fewbits.runtime.pool import Pool
 from fewbits.runtime.prefixes import Node, PrefixTree
 from fewbits.runtime.runner import Runner
 from fewbits.runtime.snapshots import Snapshot, Snapshots
@@ -26,10 +26,14 @@ _BETWEEN_SNAPSHOTS = 1024  # tokens, at the ends of a prompt's later messages
 
 
 class Store:
-    """Holds at most `limit` bytes. With `shares`, it keeps prefixes while there is room."""
+    """Its pool holds at most `limit` bytes. With `shares`, it keeps prefixes while there is room."""
 
-    def __init__(self, runner: Runner, limit: float = math.inf, shares: bool = False) -> None:
-        self.limit, self.usage, self.places = limit, Usage(), runner.places
+    def __init__(
+        self, runner: Runner, limit: float = math.inf, shares: bool = False, pool: Pool | None = None
+    ) -> None:
+        self.pool = pool or Pool()
+        self.pool.stores.add(self)
+        self.limit, self.usage, self.places = limit, self.pool.usage, runner.places
         self._runner, self._kinds = runner, runner.page_kinds
         self.shares, self._alignment = shares and bool(runner.alignment), runner.alignment or 1
         self._tree, self._snapshots = PrefixTree(len(self._kinds)), Snapshots(limit / 2)
@@ -154,14 +158,21 @@ class Store:
         known = self._tree.match(self._tree.root(snapshot.scope), snapshot.tokens)[1]
         return bool(known < max(1, snapshot.state.handle.earliest))
 
+    def evict(self) -> bool:
+        """Drops a cached prefix or snapshot, and tells whether there was one."""
+        snapshots = self._snapshots
+        if snapshots.drop(self._lacks_pages) or self._tree.evict() or snapshots.evict():
+            return True
+        # The running sequences hold what they need themselves, so only the rest is freed.
+        for node in self._tree.used:
+            kept = zip(self._kinds, node.pages, strict=True)
+            node.pages = [None if x.window else page for x, page in kept]
+        return False
+
     def _make_room(self, nbytes: int) -> bool:
         while self.usage.nbytes + nbytes > self.limit:
-            snapshots = self._snapshots
-            if not (snapshots.drop(self._lacks_pages) or self._tree.evict() or snapshots.evict()):
-                # The running sequences hold what they need themselves, so only the rest is freed.
-                for node in self._tree.used:
-                    kept = zip(self._kinds, node.pages, strict=True)
-                    node.pages = [None if x.window else page for x, page in kept]
+            others_first = sorted(self.pool.stores, key=lambda store: store is self)
+            if not any(store.evict() for store in others_first):
                 return self.usage.nbytes + nbytes <= self.limit
         return True
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from fewbits.runtime.engine import EngineLoop
 from fewbits.runtime.images import Prompt
-from fewbits.runtime.requests import Job, Settings, Update
+from fewbits.runtime.job import Job
+from fewbits.runtime.requests import Settings, Update
 
 
 class TimedReply(NamedTuple):
@@ -20,10 +21,10 @@ def reply(
     engine: EngineLoop,
     prompt: list[int] | Prompt,
     settings: Settings,
-    on_text: Callable[[str], None] | None = None,
+    on_update: Callable[[Update], None] | None = None,
     is_interrupted: Callable[[], bool] = lambda: False,
 ) -> TimedReply:
-    """Generates until the model stops or its context is full. `on_text` gets each new piece."""
+    """Generates until the model stops or its context is full. `on_update` gets each new part."""
     updates, times = list[Update](), list[float]()
     request = prompt, replace(settings, clamps_to_context=True)
     (job,) = engine.submit([request], lambda _, update: updates.append(update))
@@ -32,6 +33,6 @@ def reply(
             job.cancel()
         engine.step()
         times += [time.perf_counter()] * (len(job.ids) - len(times))
-        while updates and on_text:
-            on_text(updates.pop(0).text)
+        while updates and on_update:
+            on_update(updates.pop(0))
     return TimedReply(job.result(), [later - earlier for earlier, later in pairwise(times)])

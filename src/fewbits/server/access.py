@@ -1,4 +1,4 @@
-"""Who may use the server: the checks of a request's origin, host, key and model name."""
+"""Who may use the server: the checks of a request's origin, host and key."""
 
 import hmac
 import ipaddress
@@ -51,12 +51,12 @@ def _is_local(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Access:
-    names: list[str]  # by which a client may ask for the model. The first is its own.
     api_key: str | None
     max_body: int
     origins: Collection[str] = ()  # of the web pages that may call the server
     hosts: Collection[str] = ()  # the server's own names, besides the local ones
     is_loopback: bool = True
+    image_hosts: Collection[str] = ()  # from which the server may fetch an image
 
     def check_sender(self, headers: Headers) -> None:
         """Refuses what a stranger's web page can make a browser send.
@@ -81,13 +81,21 @@ class Access:
             )
             raise ApiError(403, message, code="origin_not_allowed")
 
-    def check_key(self, headers: Headers) -> None:
+    def key_in(self, headers: Headers) -> str:
+        """Returns the key as OpenAI's clients send it, or else as Anthropic's do."""
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        if self.api_key is None:
-            return
-        is_right = hmac.compare_digest(key.strip().encode(), self.api_key.encode())
-        if not (is_right and scheme.lower() == "bearer"):
-            message = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
+        keys = [key.strip() * (scheme.lower() == "bearer"), headers.get("x-api-key", "").strip()]
+        return max(keys, key=lambda each: (self._is_right(each), bool(each)))
+
+    def _is_right(self, key: str) -> bool:
+        return self.api_key is None or hmac.compare_digest(key.encode(), self.api_key.encode())
+
+    def check_key(self, headers: Headers) -> None:
+        if not self._is_right(self.key_in(headers)):
+            message = (
+                "the API key is missing or wrong; send it as Authorization: Bearer KEY, or as "
+                "x-api-key: KEY"
+            )
             raise ApiError(401, message, code="invalid_api_key")
 
     def check_content_type(self, headers: Headers) -> None:
@@ -96,8 +104,3 @@ class Access:
         if given.partition(";")[0].strip().lower() != "application/json":
             message = f"the Content-Type is {given:.200}; send Content-Type: application/json"
             raise ApiError(415, message, code="unsupported_media_type")
-
-    def check_name(self, name: str | None) -> None:
-        if name is not None and name not in self.names:
-            message = f"this server has the model {self.names[0]!r}, not {name!r:.200}"
-            raise ApiError(404, message, "model", "model_not_found")

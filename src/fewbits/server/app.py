@@ -3,101 +3,106 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import AsyncIterator, Callable, Sequence
+from http import HTTPMethod
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from fewbits.server import schemas
+from fewbits.server import chat_completions, completions, embeddings, messages, rerank, responses
 from fewbits.server.access import Access
 from fewbits.server.bodies import BodyReader
 from fewbits.server.errors import ApiError, as_api_error
+from fewbits.server.images import ImageSource
+from fewbits.server.models import Served, chosen, named
+from fewbits.server.monitoring import Monitor, Record
+from fewbits.server.openapi import openapi
+from fewbits.server.routes import Document, Exchange, Route
 
-Document = dict[str, Any]
-# Takes a checked request, the model's name, and a future that is done once the client has gone.
-Handler = Callable[
-    [Any, str, "asyncio.Future[None]"], Awaitable[Document | AsyncIterator[Document]]
-]
-Handlers = Mapping[type[schemas.Request], Handler]
-
-_ROUTES: dict[str, type[schemas.Request]] = {
-    "/v1/chat/completions": schemas.Chat,
-    "/v1/completions": schemas.Completion,
-    "/v1/embeddings": schemas.Embeddings,
-}
+_PROTOCOLS = chat_completions, completions, responses, messages, embeddings, rerank
+ROUTES: dict[str, Route] = {route.path: route for each in _PROTOCOLS for route in each.ROUTES}
+_PATHS = {*ROUTES, "/health", "/metrics", "/openapi.json", "/v1/models"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_RECORD = "fewbits.record"
+_PING_SECONDS = 10  # A long prompt's stream is silent for longer than clients and proxies wait.
 
 
-class Service(Protocol):
-    context: int
-    handlers: Handlers
-
-    @property
-    def load(self) -> tuple[int, int]:
-        """The numbers of requests that are running, and that are waiting."""
-
-    def close(self) -> None: ...
-
-
-def create_app(service: Service, access: Access) -> ASGIApp:
-    app, bodies = FastAPI(openapi_url=None), BodyReader(access.max_body)
-    card = {"id": access.names[0], "object": "model", "created": int(time.time())}
-    card |= {"owned_by": "fewbits", "max_model_len": service.context}
+def create_app(models: Sequence[Served], access: Access, log: Callable[[str], object]) -> ASGIApp:
+    app, bodies, monitor = FastAPI(openapi_url=None), BodyReader(access.max_body), Monitor(models, log)
+    images, created = ImageSource(access.image_hosts, access.max_body), int(time.time())
     watchers: set[asyncio.Task[None]] = set()  # The event loop does not keep its tasks alive.
+
+    def card(served: Served) -> Document:
+        """It has both OpenAI's fields and Anthropic's."""
+        found = {"id": served.name, "object": "model", "created": created, "owned_by": "fewbits"}
+        date = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created))
+        found |= {"type": "model", "display_name": served.name, "created_at": date}
+        return found | {"kind": served.kind, "max_model_len": served.model.context}
 
     @app.exception_handler(ApiError)
     @app.exception_handler(HTTPException)
-    async def refuse(_: Request, error: Exception) -> Response:
-        return _error_response(error)
+    async def refuse(request: Request, error: Exception) -> Response:
+        response = _error_response(error, request.scope)
+        response.headers.update(getattr(error, "headers", None) or {})
+        return response
 
     @app.get("/health")
     async def health() -> Document:
-        return {"status": "ok", **dict(zip(("running", "waiting"), service.load, strict=True))}
+        running, waiting = map(sum, zip(*(each.model.load for each in models), strict=True))
+        return {"status": "ok", "running": running, "waiting": waiting}
+
+    @app.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        access.check_key(request.headers)
+        return Response(generate_latest(monitor.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/openapi.json")
+    def description(request: Request) -> Document:
+        access.check_key(request.headers)
+        return openapi(ROUTES.values())
 
     @app.get("/v1/models")
-    async def models(request: Request) -> Document:
+    async def cards(request: Request) -> Document:
         access.check_key(request.headers)
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": [*map(card, models)], "has_more": False}
 
     @app.get("/v1/models/{name:path}")
-    async def model(request: Request, name: str) -> Document:
+    async def one_card(request: Request, name: str) -> Document:
         access.check_key(request.headers)
-        access.check_name(name)
-        return card
+        return card(named(models, name))
 
-    def add_route(path: str, schema: type[schemas.Request]) -> None:
-        @app.post(path)
+    def add_route(route: Route) -> None:
+        @app.post(route.path)
         async def answer(request: Request) -> Response:
+            record: Record = request.scope[_RECORD]
             try:
                 access.check_key(request.headers)
                 access.check_content_type(request.headers)
-                fields = await bodies.read(request, schema)
-                access.check_name(fields.model)
-                fields.user = _identity(request, fields.user)
-                if schema not in service.handlers:
-                    served = (each for each, kind in _ROUTES.items() if kind in service.handlers)
-                    raise ApiError(400, f"this model serves only {' and '.join(served)}")
+                fields = await bodies.read(request, route.fields)
+                served = chosen(models, fields.model, route.kind)
+                record.model = served.name
                 watchers.add(gone := asyncio.create_task(_until_gone(request)))
                 gone.add_done_callback(watchers.discard)
-                result = await service.handlers[schema](fields, access.names[0], gone)
-                if isinstance(result, dict):
-                    return JSONResponse(result)
-                headers = {"Cache-Control": "no-cache"}
-                return StreamingResponse(_events(result), 200, headers, "text/event-stream")
+                client = record.address, access.key_in(request.headers)
+                exchange = Exchange(served.name, served.model, client, gone, images, record)
+                if isinstance(result := await route.answer(fields, exchange), dict):
+                    return _json_response(result)
+                events, headers = _events(result, route, record), {"Cache-Control": "no-cache"}
+                return StreamingResponse(events, 200, headers, "text/event-stream")
             except ClientDisconnect:
-                return Response(status_code=400)
+                return Response(status_code=499)
             except Exception as error:
-                return _error_response(error)
+                return _error_response(error, request.scope)
 
-    for route in _ROUTES.items():
-        add_route(*route)
-    return _guarded(app, access)
+    for route in ROUTES.values():
+        add_route(route)
+    return _monitored(_guarded(app, access), monitor)
 
 
 def _guarded(app: ASGIApp, access: Access) -> ASGIApp:
@@ -117,16 +122,31 @@ def _guarded(app: ASGIApp, access: Access) -> ASGIApp:
             if scope["type"] == "http":
                 access.check_sender(Headers(scope=scope))
         except ApiError as error:
-            answer = _error_response(error)
+            answer = _error_response(error, scope)
         await answer(scope, receive, send)
 
     return guard
 
 
-def _identity(request: Request, user: str | None) -> str:
-    """Tells clients apart by their address and key, as well as by the user that they name."""
-    address = request.client and request.client.host
-    return json.dumps([address, request.headers.get("authorization"), user])
+def _monitored(app: ASGIApp, monitor: Monitor) -> ASGIApp:
+    async def watch(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await app(scope, receive, send)
+        path = "/v1/models" if scope["path"].startswith("/v1/models/") else scope["path"]
+        method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "OTHER"
+        address = (scope.get("client") or "-")[0]
+        scope[_RECORD] = record = Record(path if path in _PATHS else "other", method, address)
+
+        async def noting(message: Message) -> None:
+            record.status = message.get("status", record.status)
+            await send(message)
+
+        try:
+            return await app(scope, receive, noting)
+        finally:
+            monitor.finish(record)
+
+    return watch
 
 
 async def _until_gone(request: Request) -> None:
@@ -135,15 +155,40 @@ async def _until_gone(request: Request) -> None:
         pass
 
 
-def _error_response(error: Exception) -> Response:
-    known = as_api_error(error)
-    return JSONResponse(known.body, known.status, _HEADERS.get(known.status))
+def _json_response(document: Document, status: int = 200) -> Response:
+    # It is ASCII, since an error may quote a lone surrogate, which has no UTF-8.
+    body = json.dumps(document, allow_nan=False, separators=(",", ":"))
+    return Response(body, status, _HEADERS.get(status), "application/json")
 
 
-async def _events(documents: AsyncIterator[Document]) -> AsyncIterator[str]:
+def _error_response(error: Exception, scope: Scope) -> Response:
+    known, route = as_api_error(error), ROUTES.get(scope["path"])
+    return _json_response(route.error(known) if route else known.body, known.status)
+
+
+def _event(document: Document) -> str:
+    name = f"event: {document['type']}\n" if "type" in document else ""
+    return f"{name}data: {json.dumps(document)}\n\n"
+
+
+async def _events(documents: AsyncIterator[Document], route: Route, record: Record) -> AsyncIterator[str]:
+    record.status = 499  # It stays so if the client leaves before the end.
+    coming = asyncio.ensure_future(anext(documents, None))
     try:
-        async for document in documents:
-            yield f"data: {json.dumps(document)}\n\n"
+        while True:
+            if not (await asyncio.wait([coming], timeout=_PING_SECONDS))[0]:
+                yield ": ping\n\n"
+            elif (document := coming.result()) is None:
+                record.status = 200
+                break
+            else:
+                yield _event(document)
+                coming = asyncio.ensure_future(anext(documents, None))
+    except ClientDisconnect:
+        return
     except Exception as error:
-        yield f"data: {json.dumps(as_api_error(error).body)}\n\n"
-    yield "data: [DONE]\n\n"
+        record.status = (known := as_api_error(error)).status
+        yield _event(route.error(known))
+    finally:
+        coming.cancel()
+    yield route.stream_end

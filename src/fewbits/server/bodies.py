@@ -7,7 +7,7 @@ import numpy as np
 from pydantic_core import from_json
 from starlette.requests import Request
 
-from fewbits.server import schemas
+from fewbits.server import fields
 from fewbits.server.errors import ApiError
 from fewbits.utils.limits import REQUEST_CONTAINERS
 
@@ -20,7 +20,7 @@ class BodyReader:
         self._max_body, self._large = max_body, asyncio.Semaphore(_LARGE_BODIES)
         self._parsing = asyncio.Lock()
 
-    async def read(self, request: Request, schema: type[schemas.Request]) -> schemas.Request:
+    async def read(self, request: Request, schema: type[fields.Request]) -> fields.Request:
         if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
             message = f"the Content-Encoding is {encoding:.200}; send the body uncompressed"
             raise ApiError(415, message, code="unsupported_media_type")
@@ -51,7 +51,7 @@ def _containers(body: bytearray) -> int:
     return int(np.count_nonzero(((text == ord("[")) | (text == ord("{"))) & ~is_quoted))
 
 
-def _parsed(body: bytearray, schema: type[schemas.Request]) -> schemas.Request:
+def _parsed(body: bytearray, schema: type[fields.Request]) -> fields.Request:
     if (count := _containers(body)) > REQUEST_CONTAINERS:
         message = f"the body has {count:,} arrays and objects; send {REQUEST_CONTAINERS:,} at most"
         raise ApiError(400, message)

@@ -1,66 +1,59 @@
-"""/v1/embeddings."""
+"""OpenAI's /v1/embeddings."""
 
 import asyncio
 import base64
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from functools import partial
+from typing import Annotated, Any, Literal
 
-from starlette.requests import ClientDisconnect
+from pydantic import Field
 
-from fewbits.runtime.requests import BusyError
-from fewbits.server import schemas
-from fewbits.server.app import Document, Handlers
-from fewbits.server.errors import ApiError, unsupported
-from fewbits.workflows.embedder import Embedder
-
-_T = TypeVar("_T")
-_MOST_TOKENS = 2048 * 512  # of a request's inputs together, after each has been cut
+from fewbits.server.errors import unsupported
+from fewbits.server.fields import Inputs, Request, as_list
+from fewbits.server.routes import Answer, Document, Exchange, Route
 
 
-class EmbeddingService:
-    """Requests take turns, an input at a time, on one thread."""
+class Encoding(Request):
+    ignored = ("keep_alive",)
+    truncate: bool | None = None  # Ollama's field
+    # vLLM's field, in which -1 is the model's own limit.
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
 
-    def __init__(self, embedder: Embedder, most_requests: int) -> None:
-        self._embedder, self._most_requests, self._requests = embedder, most_requests, 0
-        self._thread, self.context = ThreadPoolExecutor(1), embedder.context
-        self.handlers: Handlers = {schemas.Embeddings: self._embed}
+    async def results(self, exchange: Exchange, submit: Callable[..., Any]) -> tuple[list[Any], Document]:
+        """Returns the result for each input, and the fields that every such response has."""
+        truncates, most = self.truncate, self.truncate_prompt_tokens
+        if most == 0 or (most and truncates is False):
+            raise unsupported("truncate_prompt_tokens", "it must be -1 or a count, and truncate true")
+        if most == -1:
+            truncates, most = True, None
+        job = await asyncio.to_thread(submit, truncates=truncates, most_tokens=most)
+        exchange.gone.add_done_callback(lambda _: job.cancel())
+        exchange.record.encoding = job
+        results, usage = await exchange.result(job.future), ("prompt_tokens", "total_tokens")
+        head = {"object": "list", "model": exchange.name, "usage": dict.fromkeys(usage, job.tokens)}
+        return results, head | {"timings": exchange.record.work().timings}
 
-    @property
-    def load(self) -> tuple[int, int]:
-        return self._requests, 0
 
-    def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+class Embeddings(Encoding):
+    input: Inputs
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Annotated[int, Field(ge=1)] | None = None
+    prompt_name: str | None = None
 
-    async def _embed(
-        self, request: schemas.Embeddings, name: str, gone: asyncio.Future[None]
-    ) -> Document:
-        inputs, prompt = schemas.as_list(request.input), self._embedder.prompt(request.prompt_name)
-        if request.prompt_name is not None and not isinstance(inputs[0], str):
-            raise unsupported("prompt_name", "token ids are the whole input, and get no prompt")
-        if self._requests >= self._most_requests:
-            raise BusyError(f"the queue is full, with {self._requests} requests; try again soon")
-        self._requests += 1
-        data: list[Document] = []
-        sequences, tokens = [], 0
-        try:
-            for given in inputs:
-                sequences.append(await self._turn(gone, self._embedder.token_ids, given, prompt))
-                if (tokens := tokens + len(sequences[-1])) > _MOST_TOKENS:
-                    message = f"input has over {_MOST_TOKENS:,} tokens; send it in several requests"
-                    raise ApiError(400, message, "input")
-            for ids in sequences:
-                vector = await self._turn(gone, self._embedder.embed, ids, prompt)
-                encoded = base64.b64encode(vector.numpy().astype("<f4").tobytes()).decode()
-                embedding = encoded if request.encoding_format == "base64" else vector.tolist()
-                data.append({"object": "embedding", "index": len(data), "embedding": embedding})
-        finally:
-            self._requests -= 1
-        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), tokens)
-        return {"object": "list", "model": name, "data": data, "usage": usage}
 
-    async def _turn(self, gone: asyncio.Future[None], work: Callable[..., _T], *args: object) -> _T:
-        if gone.done():
-            raise ClientDisconnect
-        return await asyncio.wrap_future(self._thread.submit(work, *args))
+async def _embed(request: Embeddings, exchange: Exchange) -> Answer:
+    inputs = as_list(request.input)
+    if request.prompt_name is not None and not isinstance(inputs[0], str):
+        raise unsupported("prompt_name", "token ids are the whole input, and get no prompt")
+    submit = partial(exchange.model.submit, inputs, request.prompt_name, request.dimensions)
+    vectors, head = await request.results(exchange, submit)
+
+    def entry(index: int, vector: Any) -> Document:
+        is_text = request.encoding_format == "base64"
+        values = base64.b64encode(vector.astype("<f4").tobytes()).decode() if is_text else vector.tolist()
+        return {"object": "embedding", "index": index, "embedding": values}
+
+    return head | {"data": await asyncio.to_thread(lambda: [entry(*x) for x in enumerate(vectors)])}
+
+
+ROUTES = [Route("/v1/embeddings", Embeddings, "embedding", _embed)]

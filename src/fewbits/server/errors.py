@@ -1,5 +1,6 @@
 """Errors in OpenAI's shape, each with its HTTP status."""
 
+import re
 import traceback
 
 from pydantic import ValidationError
@@ -7,7 +8,6 @@ from starlette.exceptions import HTTPException
 
 from fewbits.errors import UserError
 from fewbits.runtime.requests import BusyError, TooLongError
-from fewbits.server.schemas import TAGS
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 
@@ -47,7 +47,8 @@ def as_api_error(error: Exception) -> ApiError:
 def _of_validation(error: ValidationError) -> ApiError:
     # An unknown field is the likely cause of the errors beside it, such as a missing one.
     problem = max(error.errors(), key=lambda each: each["type"] == "extra_forbidden")
-    field = ".".join(f"{step!s:.200}" for step in problem["loc"] if step not in (*TAGS, "[key]"))
+    steps = (f"{step!s:.200}" for step in problem["loc"] if step != "[key]")
+    field = ".".join(step for step in steps if not re.fullmatch(r"<\w+>", step))
     match problem["type"]:
         case "extra_forbidden":
             return unsupported(field)

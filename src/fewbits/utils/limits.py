@@ -16,6 +16,8 @@ GGUF_ITEMS = 4_000_000  # the items of all metadata arrays together
 GGUF_TEXT_BYTES = 1 << 26
 REQUEST_CONTAINERS = 100_000  # the arrays and objects in the JSON of a request to the server
 REQUEST_MESSAGES, REQUEST_TOOLS, REQUEST_INPUTS = 10_000, 2048, 2048
+REQUEST_IMAGES = 100
+COUNTED_TOKENS = 1_000_000  # of a prompt that is only counted, unless the context holds more
 
 # The defaults of a server, which options can change.
 MAX_BATCH, MAX_QUEUE = 16, 64

@@ -8,28 +8,29 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Event
-from typing import Annotated
-
-from typer import Option
 
 from fewbits.cli import running
-from fewbits.cli.render.terminal import complain, print_piece
+from fewbits.cli.render.reply import ReplyPrinter
+from fewbits.cli.render.terminal import complain
 from fewbits.errors import InputError
 
 _HELP = (
     "Ctrl-C stops a reply. End a line with \\ to go on. /image FILE shows an image with the next "
-    "message. /reset forgets the conversation, and /exit or Ctrl-D leaves. // starts a message "
-    "with a slash."
+    "message. /think off and /think on switch a model's reasoning. /reset forgets the "
+    "conversation, and /exit or Ctrl-D leaves. // starts a message with a slash."
 )
+_NO_REASONING = "this model's chat template has no reasoning to switch"
+_TOKENS = 1024
 _COMMAND = re.compile(r"/(\?|[a-z][\w-]*)(?=\s|$)")  # A path, such as /etc/hosts, is no command.
 
 
 def chat(
     model: running.Model,
-    system: Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")] = None,
+    system: running.System = None,
     context: running.Context = None,
-    max_new_tokens: running.MaxNewTokens = 1024,
+    max_new_tokens: running.MaxNewTokens = None,
     *,
+    think: running.Think = None,
     sampling: running.Sampling,
     draft: running.Draft = "auto",
     loading: running.Loading,
@@ -39,17 +40,22 @@ def chat(
     When the context fills, the oldest exchanges are forgotten, and the system prompt stays. A
     model that is not quantized runs as it is, unless an option gives a format.
     """
-    settings = sampling.settings(max_new_tokens)
+    settings = sampling.settings(max_new_tokens or _TOKENS)
 
     from fewbits.cli.runnable import Runnable
+    from fewbits.inference.tool_calls import TemplateParser
     from fewbits.runtime.chat import usable_context
+    from fewbits.runtime.chat_requests import ChatFormat
     from fewbits.runtime.conversation import Conversation, require_chat
     from fewbits.runtime.engine import Limits
 
     with Runnable(model, draft, loading) as runnable:
         context, tokenizer = usable_context(runnable.longest_context, context), runnable.tokenizer
-        require_chat(tokenizer, system, context)
-        conversation = Conversation(runnable.engine(Limits(context)), tokenizer, system, settings)
+        require_chat(format := ChatFormat(tokenizer, TemplateParser), system, context)
+        if format.reasons and not max_new_tokens:
+            settings = sampling.settings(running.REASONING_TOKENS)
+        conversation = Conversation(runnable.engine(Limits(context)), format, system, settings)
+        conversation.thinks = think
         for message in _messages():
             if (command := message.strip().lower()) in ("/exit", "/quit"):
                 return
@@ -59,6 +65,10 @@ def chat(
             if command == "/reset":
                 conversation.reset()
                 complain("the conversation is forgotten", "note")
+                continue
+            if command.split() in (["/think", "on"], ["/think", "off"]):
+                conversation.thinks = command.endswith("on")
+                _note(f"reasoning is {command.split()[1]}" if format.reasons else _NO_REASONING)
                 continue
             if (unknown := _COMMAND.match(command)) and unknown[0] == "/image":
                 from fewbits.checkpoints.images import read_image
@@ -70,15 +80,15 @@ def chat(
                 continue
             if unknown:
                 complain(
-                    f"{command:.40} is an unknown command; there are /image, /reset, /help and "
-                    f"/exit. To send it to the model, start it with /{unknown[0]}"
+                    f"{command:.40} is an unknown command; there are /image, /think on, /think "
+                    f"off, /reset, /help and /exit. To send it to the model, start it with /{unknown[0]}"
                 )
                 continue
             if message.startswith("//") and _COMMAND.match(command, 1):
                 message = message[1:]
             with _going_on_after_mistakes():
                 with _noting_interrupts() as is_interrupted:
-                    cut = conversation.say(message, print_piece, _note, is_interrupted)
+                    cut = conversation.say(message, ReplyPrinter(), _note, is_interrupted)
                 print("\n", flush=True)
                 if cut:
                     _note(cut)

@@ -1,17 +1,20 @@
 """`fewbits generate`: run a model, streaming."""
 
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from fewbits.cli import options, running
-from fewbits.cli.render.terminal import print_json, print_piece
+from fewbits.cli.render.reply import ReplyPrinter
+from fewbits.cli.render.terminal import print_json
 from fewbits.errors import InputError
+from fewbits.runtime.requests import Settings
 from fewbits.utils.files import read_stream
 from fewbits.utils.limits import TEXT_CHARACTERS
+
+_TOKENS = 256
 
 
 def generate(
@@ -24,8 +27,10 @@ def generate(
             "-, it is read from stdin.",
         ),
     ] = None,
-    max_new_tokens: running.MaxNewTokens = 256,
+    max_new_tokens: running.MaxNewTokens = None,
     *,
+    system: running.System = None,
+    think: running.Think = None,
     image: Annotated[
         list[Path] | None,
         Option(
@@ -39,7 +44,8 @@ def generate(
 ) -> None:
     """Stream a model's reply to a prompt. Decoding is greedy unless an option asks for sampling.
 
-    A model that is not quantized runs as it is, unless an option gives a format.
+    A model's reasoning goes to stderr, and its answer to stdout. A model that is not quantized
+    runs as it is, unless an option gives a format.
     """
     if prompt is None and sys.stdin.isatty():
         raise InputError("there is no prompt; give it after the model, or pipe it in")
@@ -47,37 +53,49 @@ def generate(
         prompt = read_stream(sys.stdin.buffer, "stdin", TEXT_CHARACTERS).rstrip("\n")
     if not prompt.strip():
         raise InputError("the prompt is empty; give some text")
-    settings, pictures = sampling.settings(max_new_tokens), []
+    settings, pictures = sampling.settings(max_new_tokens or _TOKENS), []
     if image:
         from fewbits.checkpoints.images import read_image
 
         pictures = [*map(read_image, image)]
 
     from fewbits.cli.runnable import Runnable
-    from fewbits.runtime.chat import prompt_ids
+    from fewbits.inference.tool_calls import TemplateParser
+    from fewbits.runtime.chat import effort_of, opening, prompt_ids, require_room, user_turn
+    from fewbits.runtime.chat_requests import ChatFormat, ChatRequest
     from fewbits.runtime.engine import Limits
-    from fewbits.runtime.images import with_images
+    from fewbits.runtime.images import Prompt, Shown, with_images
     from fewbits.runtime.timed_reply import reply
 
     # The vision tower runs in torch, and the decoder is loaded with it.
     with Runnable(model, draft, loading, uses_cache=not pictures) as runnable:
         longest, tokenizer = runnable.longest_context, runnable.tokenizer
-        ids = prompt_ids(tokenizer, prompt, longest)
-        if shown := [*map(runnable.show, pictures)]:
-            ids = prompt_ids(tokenizer, prompt, longest, shown)
-        engine = runnable.engine(Limits())
-        settings = replace(settings, is_reply=bool(tokenizer.chat_template))
-        job, steps = reply(
-            engine, with_images(ids, shown), settings, None if as_json else print_piece
-        )
+        if (system or think is not None) and not tokenizer.chat_template:
+            raise InputError(f"{model} has no chat template, so it takes no --system or --think")
+        format = ChatFormat(tokenizer, TemplateParser)
+        if format.reasons and think is not False and not max_new_tokens:
+            settings = sampling.settings(running.REASONING_TOKENS)
+
+        def prepared(shown: list[Shown]) -> tuple[Prompt, Settings]:
+            if not tokenizer.chat_template:
+                return with_images(prompt_ids(tokenizer, prompt, longest, shown), shown), settings
+            messages = [*opening(system), user_turn(prompt, shown)]
+            request = ChatRequest(messages, reasoning_effort=effort_of(think), images=shown)
+            require_room((found := format.prepare(request, settings))[0].ids, longest)
+            return found
+
+        request = prepared([])  # A prompt that is too long is refused before the tower runs.
+        request = prepared([*map(runnable.show, pictures)]) if pictures else request
+        job, steps = reply(runnable.engine(Limits()), *request, None if as_json else ReplyPrinter())
         count = len(job.ids)
         rate = len(steps) / sum(steps) if sum(steps) else None
         path = runnable.path
     if as_json:
-        print_json({"text": job.text, "tokens": count, "tokens_per_second": rate, "path": path})
+        figures = {"tokens": count, "tokens_per_second": rate, "path": path}
+        print_json({"text": job.text, "reasoning": job.reasoning} | figures)
         return
     print()
     speed = "" if rate is None else f", {rate:.1f} per second"
-    is_cut = count == max_new_tokens and job.finish_reason == "length"
+    is_cut = count == settings.max_new_tokens and job.finish_reason == "length"
     cut = "; --max-new-tokens allows more" if is_cut else ""
     print(f"{count} tokens{speed} ({path}){cut}", file=sys.stderr)

@@ -1,23 +1,33 @@
-"""`fewbits serve`: OpenAI's HTTP interface."""
+"""`fewbits serve`: OpenAI's and Anthropic's HTTP interfaces."""
 
+import os
 import re
 import secrets
-from contextlib import closing
+from contextlib import ExitStack, closing
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from fewbits.cli import running
-from fewbits.cli.render.terminal import complain
+from fewbits.cli.render.terminal import complain, printable
 from fewbits.errors import InputError
-from fewbits.numeric.budgets import format_size, parse_size
+from fewbits.numeric.budgets import parse_size
 from fewbits.utils.limits import MAX_BATCH, MAX_QUEUE
+
+_LIBRARIES = "fastapi", "uvicorn", "prometheus_client"
+_LOG_SECONDS = 2  # for which a stop waits, if no one reads the log
 
 
 def serve(
-    model: running.Model,
+    models: Annotated[
+        list[str],
+        Argument(
+            metavar="MODEL...",
+            help="Each is a hub id, a folder or a GGUF file: a language model, an embedding model "
+            "or a reranker.",
+        ),
+    ],
     host: Annotated[
         str, Option(metavar="ADDRESS", help="Where to listen. 0.0.0.0 lets other machines in.")
     ] = "127.0.0.1",
@@ -50,8 +60,19 @@ def serve(
             help="A name under which a proxy reaches a server that has no key. It may be repeated.",
         ),
     ] = None,
+    allow_image_host: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help="A host from which the server may fetch a request's images. It may be repeated.",
+        ),
+    ] = None,
     name: Annotated[
-        str | None, Option(metavar="TEXT", help="The name that clients ask for. Default: MODEL.")
+        list[str] | None,
+        Option(
+            metavar="TEXT",
+            help="The name that clients ask for, given once for each model. Default: MODEL.",
+        ),
     ] = None,
     draft: running.Draft = "auto",
     context: running.Context = None,
@@ -65,54 +86,45 @@ def serve(
         str | None,
         Option(
             metavar="SIZE",
-            help="The memory for all KV caches. Default: half of what the weights leave.",
+            help="The memory for the KV caches of all models. Default: half of what the weights leave.",
         ),
     ] = None,
-    max_body: Annotated[str, Option(metavar="SIZE", help="The largest request body.")] = "4MB",
+    max_body: Annotated[
+        str | None,
+        Option(
+            metavar="SIZE",
+            help="The largest request body. Default: 4MB, or 32MB if a model takes images.",
+        ),
+    ] = None,
     *,
     loading: running.Loading,
 ) -> None:
-    """Serve a language model or an embedding model through an OpenAI-compatible API.
+    """Serve models through the APIs of OpenAI and Anthropic.
 
     A model that is not quantized runs as it is, unless an option such as --weights gives a format.
     Ctrl-C or SIGTERM lets the running replies end, and then stops.
     """
-    if not all(map(find_spec, ("fastapi", "uvicorn"))):
-        raise InputError("serving needs FastAPI and uvicorn: pip install fastapi uvicorn")
+    if not all(map(find_spec, _LIBRARIES)):
+        raise InputError(f"serving needs the serve extra: pip install {' '.join(_LIBRARIES)}")
     if api_key is not None and not re.fullmatch("[!-~]([ -~]*[!-~])?", api_key):
         raise InputError("an API key is printable ASCII text, with no space at its ends")
     if api_key and no_api_key:
         raise InputError("--no-api-key contradicts --api-key or FEWBITS_API_KEY; drop one of them")
-    body_bytes = parse_size(max_body)
-    cache_bytes = None if cache_memory is None else parse_size(cache_memory)
+    body_bytes, cache_bytes = (x if x is None else parse_size(x) for x in (max_body, cache_memory))
 
-    from fewbits.cli.runnable import Runnable
+    from fewbits.cli.serving import Offer
+    from fewbits.runtime.engine import Limits
+    from fewbits.runtime.worker import Worker
     from fewbits.server.access import Access, as_host, as_origin
     from fewbits.server.listener import Listener
 
-    runnable = Runnable(model, draft, loading)
+    offer = Offer(models, name, draft, loading)
     origins, hosts = {*map(as_origin, allow_origin or ())}, {*map(as_host, allow_host or ())}
-    with closing(Listener(host, port)) as listener, runnable:
-        from fewbits.runtime.engine import Limits
-        from fewbits.server.app import Service, create_app
-        from fewbits.server.completions import TextService
+    image_hosts = {as_host(each).strip("[]") for each in allow_image_host or ()}
+    with closing(Listener(host, port)) as listener, offer, ExitStack() as stack:
+        from fewbits.server.app import create_app
 
-        service: Service
-        if runnable.is_embedder:
-            from fewbits.inference.adapter import describe_path
-            from fewbits.server.embeddings import EmbeddingService
-            from fewbits.workflows.embedder import Embedder
-
-            if runnable.has_draft_model:
-                raise InputError(f"{model} gives embeddings, and so takes no draft")
-            embedder = Embedder(loaded := runnable.load(False), runnable.tokenizer, context)
-            service = EmbeddingService(embedder, max_batch + max_queue)
-            room, path = "", describe_path(loaded)
-        else:
-            engine = runnable.engine(Limits(context, max_batch, max_queue, cache_bytes)).start()
-            service, path = TextService(engine, runnable.tokenizer, runnable.family), runnable.path
-            room = f", {max_batch} replies at once, {format_size(engine.cache_memory)} of cache"
-        names = [name] if name else [model, Path(model).absolute().name]
+        served = offer.start(Limits(context, max_batch, max_queue, cache_bytes))
         if not (api_key or no_api_key or listener.is_loopback):
             api_key = secrets.token_hex(24)
             complain(
@@ -121,14 +133,18 @@ def serve(
                 "note",
             )
             complain(api_key, "API key")
-        access = Access(
-            names, api_key, body_bytes, origins, {*hosts, host.lower()}, listener.is_loopback
-        )
-        limited = f"a context of {service.context} tokens{room}; {path}"
-        try:
-            listener.run(
-                create_app(service, access),
-                lambda: complain(f"{names[0]} at {listener.url}/v1, with {limited}", "serving"),
-            )
-        finally:
-            service.close()
+        if body_bytes is None:
+            body_bytes = 32_000_000 if offer.takes_images else 4_000_000
+        hosts.add(host.lower())
+        access = Access(api_key, body_bytes, origins, hosts, listener.is_loopback, image_hosts)
+        # A pipe that no one reads would otherwise stop the server once it is full.
+        stack.callback((logger := Worker("fewbits log")).close, _LOG_SECONDS)
+
+        def log(line: str) -> None:
+            logger.submit(os.write, 2, f"{printable(line)}\n".encode())
+
+        def announce() -> None:
+            for each, facts in zip(served, offer.facts, strict=True):
+                complain(f"{each.name} at {listener.url}/v1, {facts}", "serving")
+
+        listener.run(create_app(served, access, log), announce)

@@ -28,13 +28,13 @@ class CompiledModel(NamedTuple):
     settings: ModelSettings
     tokenizer: TokenizerData | None  # None if only transformers can tokenize for it
     longest: int | None  # the most tokens that it takes, if it states a limit
-    model_type: str
+    takes_images: bool
     path: str  # how it runs, in the words that the commands print
     warnings: tuple[str, ...] = ()  # those that loading it gave
 
     def engine(self, core: Core, tokenizer: Any, draft: str, limits: Limits) -> EngineLoop:
         """draft: "none", "lookup", or anything else for the best that the model has."""
-        context, max_batch, max_queue, memory = limits
+        context, max_batch, max_queue, memory, pool = limits
         assert context is not None
         assert memory is not None
         for_draft = memory * DRAFTS_SHARE * bool(self.smaller)
@@ -42,7 +42,7 @@ class CompiledModel(NamedTuple):
             runner: GraphRunner = PredictingRunner(self.graph, core, 1, self.predictor)
         else:
             runner = GraphRunner(self.graph, core)
-        store = Store(runner, memory - for_draft, True)
+        store = Store(runner, memory - for_draft, True, pool)
         drafter = None if draft == "none" else Drafter(runner, None)
         if isinstance(runner, PredictingRunner):
             drafter = Drafter(runner, PredictionHead(runner, store))

@@ -2,18 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
-
-from jinja2 import TemplateError
 
 from fewbits.errors import InputError
 from fewbits.runtime.text.escapes import AddedTokens
 from fewbits.runtime.text.prompts import encode
 
 Message = dict[str, Any]  # in the form of OpenAI's chat completions
+Rewrite = Callable[[list[Message], Any], tuple[list[Message], Any]]
 
 # These stand for the messages of a trial conversation. No template holds them.
 _FIRST, _SECOND, _THIRD = "\ue000", "\ue001", "\ue002"
@@ -50,35 +49,54 @@ class ChatTemplate:
         limit: int | None = None,
         opens_reply: bool = True,
         images: Sequence[tuple[str, str]] = (),
-        **variables: object,
+        variables: Mapping[str, Any] | None = None,
+        rewrite: Rewrite | None = None,
     ) -> list[int]:
         """Tokenizes a conversation, by default up to the start of the model's next reply.
 
         limit: A conversation that has far more tokens is refused before it is all tokenized.
         images: For each image, the token that the template writes, and the text that replaces it.
         variables: These go to the template, as `enable_thinking` does.
+        rewrite: Changes the messages and the tools. Text that it adds may spell any token.
         """
         if not self._tokenizer.chat_template:
             raise InputError("this model has no chat template, so it takes only plain text")
-        turns, tools = [*map(self._as_turn, messages)], [*tools] if tools else None
-        text = _expanded(self._render(turns, tools, opens_reply, **variables), images)
-        ids = encode(self._tokenizer, text, limit, add_special_tokens=False)
-        if tools and not self._shows_tools:
-            raise UnshownToolsError("this model's chat template does not show it tools")
+
+        def rendered(turns: list[Message], tools: Any, variables: dict[str, Any]) -> str:
+            if rewrite:
+                turns, tools = rewrite(turns, tools)
+                turns = [*map(self._as_turn, turns)]
+            text = self._render(turns, tools, opens_reply, variables)
+            if tools and not self.shows_tools:
+                raise UnshownToolsError("this model's chat template does not show it tools")
+            return _expanded(text, images)
+
+        turns = [*map(self._as_turn, messages)]
+        given = turns, [*tools] if tools else None, {**(variables or {})}
+        ids = encode(self._tokenizer, rendered(*given), limit, add_special_tokens=False)
         if limit is not None:  # Text that the template drops has not been counted yet.
-            self.added.require_few(
-                json.dumps([turns, tools], ensure_ascii=False, default=str), limit
-            )
+            self.added.require_few(json.dumps(given, ensure_ascii=False, default=str), limit)
         # In any turn, an image's token would take the place that the template has given the image.
         held = {
             i for texts in images for i, _, _ in self.added.find("".join(texts))
         } & self._special
-        escaped = [self._escaped_turn(x, held) for x in turns], self._escaped(tools, self._markup)
-        if escaped == (turns, tools):
-            return ids
-        turns, tools = escaped
-        text = self._render(turns, tools, opens_reply, **variables)
-        return self.added.encode(_expanded(text, images))
+        others = self._escaped([*given[1:]], self._markup)
+        escaped = [self._escaped_turn(x, held) for x in turns], others[0], others[1]
+        return ids if escaped == given else self.added.encode(rendered(*escaped))
+
+    def ids_of_text(self, text: str, limit: int | None) -> list[int]:
+        """Tokenizes text that goes on from a prompt, and in which nothing is an added token."""
+        encode(self._tokenizer, text, limit)  # This refuses one that is far too long.
+        return self.added.encode_plain(text)
+
+    @cached_property
+    def source(self) -> str:
+        template = self._tokenizer.chat_template or ""
+        return "".join(template.values()) if isinstance(template, dict) else str(template)
+
+    def trial(self, messages: Sequence[Message], tools: Any = None) -> str:
+        """Renders a conversation that shows what the template takes. It is empty on failure."""
+        return self._trial([*map(self._as_turn, messages)], tools)
 
     @cached_property
     def added(self) -> AddedTokens:
@@ -107,17 +125,21 @@ class ChatTemplate:
         return after_user, after_reply
 
     def _render(
-        self, turns: list[Message], tools: Any = None, opens_reply: bool = False, **options: object
+        self,
+        turns: list[Message],
+        tools: Any = None,
+        opens_reply: bool = False,
+        variables: Mapping[str, Any] | None = None,
     ) -> str:
+        options = {**(variables or {})}
         options |= {"tools": tools, "add_generation_prompt": opens_reply, "tokenize": False}
         try:
             return str(self._tokenizer.apply_chat_template(turns, **options))
-        except (TemplateError, ValueError, TypeError, LookupError, RecursionError) as error:
+        except Exception as error:  # A template is a program, and the request is its input.
             what = "a user's turn" if len(turns) == 1 else "a conversation"
             raise InputError(f"the model's chat template fails on {what}: {error}") from None
 
     def _trial(self, turns: list[Message], tools: Any = None) -> str:
-        """Renders a conversation that shows what the template takes. It is empty on failure."""
         with suppress(InputError):
             return self._render(turns, tools, True)
         return ""
@@ -158,7 +180,7 @@ class ChatTemplate:
         return as_parts and not as_string
 
     @cached_property
-    def _shows_tools(self) -> bool:
+    def shows_tools(self) -> bool:
         turns = [self._as_turn({"role": "user", "content": _FIRST})]
         shown = self._trial(turns, [TRIAL_TOOL])
         return not shown or shown != self._trial(turns)
@@ -196,8 +218,8 @@ class ChatTemplate:
     @cached_property
     def _markup(self) -> set[int]:
         """The special tokens, and any other that the template writes, such as </tool_response>."""
-        source, tokens = str(self._tokenizer.chat_template), self.added.tokens.items()
-        written = {i for i, token in tokens if token.content.strip() and token.content in source}
+        tokens = self.added.tokens.items()
+        written = {i for i, x in tokens if x.content.strip() and x.content in self.source}
         return self._special | written
 
     def _escaped_turn(self, turn: Message, also: set[int]) -> Message:

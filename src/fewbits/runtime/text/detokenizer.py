@@ -1,7 +1,7 @@
 """Turns tokens into text as they come, and ends the text at a stop string."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from os.path import commonprefix
 from typing import Any
@@ -38,6 +38,20 @@ def token_bytes(tokenizer: Any, token: int) -> bytes:
     return text.encode()
 
 
+def all_token_bytes(tokenizer: Any, size: int) -> list[bytes]:
+    """Returns the bytes that each token adds to a text. A special or unknown one adds none."""
+    before = tokenizer.encode("a", add_special_tokens=False)
+    start, pairs = len(decoded(tokenizer, before)), [[*before, token] for token in range(size)]
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        texts = backend.decode_batch(pairs)
+    else:
+        texts = [decoded(tokenizer, pair) if pair[-1] < len(tokenizer) else "" for pair in pairs]
+    return [
+        token_bytes(tokenizer, token) if _REPLACEMENT in text else text[start:].encode()
+        for token, text in enumerate(texts)
+    ]
+
+
 def cleans_up(tokenizer: Any) -> bool:
     """Tells whether `decode` takes the spaces out from before punctuation."""
     if not tokenizer.clean_up_tokenization_spaces:
@@ -46,21 +60,22 @@ def cleans_up(tokenizer: Any) -> bool:
     return bool(tokenizer.decode(ids, skip_special_tokens=True) != decoded(tokenizer, ids))
 
 
-class _StopStrings:
+class StopStrings:
     """Holds back text that may begin a stop string. One may name special tokens among its text."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stops, self.held, self.has_stopped = stops, "", False
+        self.stops, self.held = stops, ""
+        self.found: str | None = None  # the one that has ended the text
         self._specials: list[tuple[int, str]] = []  # each with its place in `held`
 
     def add(self, text: str, special: str = "") -> str:
         """Takes some text and perhaps a special token after it. Returns what can be shown."""
         self.held += text
         self._specials += [(len(self.held), special)] * bool(special)
-        matches = [*map(self._match, self.stops)]
-        whole = [place for place, is_whole in matches if is_whole]
-        self.has_stopped = bool(whole)
-        end = min(whole or [place for place, _ in matches], default=len(self.held))
+        matches = [(*self._match(stop), stop) for stop in self.stops]
+        whole = [(place, stop) for place, is_whole, stop in matches if is_whole]
+        self.found = min(whole)[1] if whole else None
+        end = min((match[0] for match in whole or matches), default=len(self.held))
         shown, self.held = self.held[:end], "" if whole else self.held[end:]
         self._specials = [(place - end, name) for place, name in self._specials if place >= end]
         # No stop string spans more of them than it has characters.
@@ -90,24 +105,37 @@ class Detokenizer:
     which decode as U+FFFD if any is invalid.
 
     context: the tokens that the text goes on from.
+    markers: the text to give for some tokens, in place of their own.
+    is_exact: whether the text is just its tokens' bytes, as a grammar has seen them. No space is
+        then dropped, at its start or before punctuation.
     """
 
     def __init__(
-        self, tokenizer: Any, stops: Sequence[str] = (), context: Sequence[int] = ()
+        self,
+        tokenizer: Any,
+        stops: Sequence[str] = (),
+        context: Sequence[int] = (),
+        markers: Mapping[int, str] | None = None,
+        is_exact: bool = False,
     ) -> None:
-        self._tokenizer, self._stops = tokenizer, _StopStrings(stops)
-        self._cleans_up, self._unclean = cleans_up(tokenizer), ""
+        self._tokenizer, self._stops, self._markers = tokenizer, StopStrings(stops), markers or {}
+        self._cleans_up, self._unclean = not is_exact and cleans_up(tokenizer), ""
         self._run = bytearray()
+        context = tokenizer.encode("a", add_special_tokens=False) if is_exact else context
         self._window = self._end_of(context)
         self._given = decoded(tokenizer, self._window)  # the window's text that is accounted for
 
     @property
-    def has_stopped(self) -> bool:
-        return self._stops.has_stopped
+    def stop(self) -> str | None:
+        """The stop string that has ended the text."""
+        return self._stops.found
 
     def add(self, token: int) -> str:
         """Returns the text that can be shown after this token."""
         name = self._tokenizer.convert_ids_to_tokens(token)
+        if marker := self._markers.get(token):
+            shown = self._stops.add(self._new_text(True), name)
+            return shown if self.stop else shown + self._stops.add(marker)
         if self._is_skipped(token):
             is_named = name and any(name in stop for stop in self._stops.stops)
             return self._stops.add(self._new_text(True), name) if is_named else ""
@@ -120,7 +148,7 @@ class Detokenizer:
 
     def end(self) -> str:
         """Returns what was held back."""
-        return "" if self.has_stopped else self._stops.add(self._new_text(True)) + self._stops.held
+        return "" if self.stop else self._stops.add(self._new_text(True)) + self._stops.held
 
     def _is_skipped(self, token: int) -> bool:
         """Tells whether the token is special, or is beyond the tokenizer's vocabulary."""

@@ -74,13 +74,18 @@ class AddedTokens:
         """Tokenizes a text, and takes each escape in it for the ordinary text that it replaced."""
         if _FENCE not in text:
             return [*self._tokenizer.encode(text, add_special_tokens=False, verbose=False)]
+        return self.encode_after_token(text, True)
+
+    def encode_after_token(self, text: str, is_first: bool = False) -> list[int]:
+        """Tokenizes a text as a part of a longer one, unless it `is_first`."""
         ids, done = list[int](), 0
         for token, start, end in self.find(text):
-            ids += *self._encode_plain(text[done:start], done == 0), token
+            ids += *self.encode_plain(text[done:start], is_first and not done), token
             done = end
-        return ids + self._encode_plain(text[done:], done == 0)
+        return ids + self.encode_plain(text[done:], is_first and not done)
 
-    def _encode_plain(self, text: str, is_first: bool) -> list[int]:
+    def encode_plain(self, text: str, is_first: bool = False) -> list[int]:
+        """Tokenizes a text in which nothing is an added token."""
         text = _ESCAPE.sub(_unescaped, text)
         if not self._backend:
             options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}

@@ -1,0 +1,1 @@
+"""How chat models write reasoning and tool calls: the forms, their grammars and their parser."""

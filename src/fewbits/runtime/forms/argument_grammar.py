@@ -1,0 +1,145 @@
+"""The grammar of a call's arguments, in each form.
+
+Where a form writes a value in a way of its own, that is allowed if the schema asks no more than a
+type or a list of strings. Any other value is written as JSON, which the parser reads in every form.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from fewbits.runtime.forms.lark import Lark, either, quoted
+from fewbits.runtime.forms.schemas import (
+    Parameters,
+    Schema,
+    json_grammar,
+    property_of,
+    refusal,
+    words_of,
+)
+from fewbits.runtime.forms.table import Bracketed, Tagged
+
+_OBJECT = {"type", "properties", "required", "additionalProperties"}
+_BARE_KEY = r"[\w$.@-]+"
+_CONSTANTS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
+_ANY_TYPE = "string", "number", "boolean", "null", "array", "object"
+
+
+def _python_string(quote: str) -> str:
+    escape = r"""\\(["'\\\/bfnrt]|u([0-9a-cA-Ce-fE-F][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2})"""
+    return rf"/{quote}([^{quote}\\]|{escape})*{quote}/"
+
+
+def require_writable(parameters: Parameters, what: str) -> None:
+    """Raises unless a form without JSON's braces can hold the arguments to their schema."""
+    if others := sorted(parameters.top.keys() - _OBJECT):
+        raise refusal(what, f"this model's calls take {', '.join(others)} only within a property")
+
+
+def arguments_grammar(lark: Lark, form: Tagged | Bracketed | None, given: Parameters) -> str:
+    parameters = given if given.is_held else Parameters({}, False)
+    if form is None:
+        # A tool takes no argument that it does not list, though its schema seldom says so.
+        top, schema = parameters.top, parameters.schema | {"type": "object"}
+        is_plain = top.keys() <= _OBJECT and {*top.get("required", ())} <= {*top.get("properties", ())}
+        closed = {"additionalProperties": False} if is_plain and "properties" in schema else {}
+        return json_grammar(closed | schema)
+    writer = _Writer(lark, form, parameters)
+    if isinstance(form, Tagged):
+        return writer.members(parameters.top, writer.tagged, "")
+    return writer.bracketed(parameters.top, form.brackets, form.assignment)
+
+
+class _Writer:
+    def __init__(self, lark: Lark, form: Tagged | Bracketed, parameters: Parameters) -> None:
+        self._lark, self._parameters = lark, parameters
+        self._form: Any = form
+        self._quote = form.quote if isinstance(form, Bracketed) else ""
+
+    def members(self, schema: Schema, member: Callable[[str | None, Any], str], comma: str) -> str:
+        """Returns an object's properties in their order, or any properties if it lists none."""
+        required, lark = schema.get("required", ()), self._lark
+        keys = [*dict.fromkeys([*schema.get("properties", ()), *required])]
+        keys = [key for key in keys if self._parameters.alternatives(property_of(schema, key))]
+        if not keys:
+            if (other := schema.get("additionalProperties", "properties" not in schema)) is False:
+                return '""'
+            one = lark.rule(member(None, other))
+            return f"({one} ({comma} {one})*)?"
+        # Gemma's template sorts the keys, so its models write them so.
+        first = later = '""'
+        for key in reversed(sorted(keys, key=str.lower) if self._quote else keys):
+            one = lark.rule(member(key, property_of(schema, key)))
+            if key in required:
+                first, later = lark.rule(f"{one} {later}"), lark.rule(f"{comma} {one} {later}")
+            else:
+                first = lark.rule(f"{one} {later} | {first}")
+                later = lark.rule(f"({comma} {one})? {later}")
+        return first
+
+    def tagged(self, key: str | None, schema: Any) -> str:
+        lark, (before, after, end) = self._lark, self._form
+        if key is not None and not re.fullmatch(r"[^<>\n]+", key):
+            raise refusal("the tool's schema", f"this model's calls cannot name the key {key!r}")
+        head = f"{lark.literal(before)} /[^<>\\n]+/ {lark.literal(after)}"
+        head = head if key is None else lark.literal(before, key, after)
+        if self._parameters.bare_text(schema) is None:
+            return f"{head} {self._parameters.json_grammar(schema)} {lark.literal(end)}"
+        choices = self._parameters.alternatives(schema)
+        if {} in choices or {"type": "string"} in choices:
+            return f"{head} {lark.after(end)}"
+        words = [word for each in choices for word in words_of(each) or ()]
+        if any((tag := end.strip()) in word for word in words):
+            raise refusal("the tool's schema", f"this model's calls cannot hold {tag} in an enum")
+        # A word and its tag are one lexeme, since the lexer cannot go back to a shorter word.
+        values = [lark.literal("", word, end) for word in words]
+        others = (x for x in choices if words_of(x) is None)
+        values += (f"{json_grammar(x)} {lark.literal(end)}" for x in others)
+        return f"{head} {either(values)}"
+
+    def bracketed(self, schema: Schema, brackets: str, assignment: str) -> str:
+        def member(key: str | None, value: Any) -> str:
+            if key is None:
+                head = f"(/{_BARE_KEY}/ | {self._string()}) {quoted(assignment)}"
+            else:
+                is_bare = re.fullmatch(_BARE_KEY, key) and (self._quote or brackets == "()")
+                head = quoted((key if is_bare else json.dumps(key)) + assignment)
+            return f"{head} {self._value(value)}"
+
+        opening, closing = map(quoted, brackets)
+        return f"{opening} {self.members(schema, member, quoted(self._form.comma))} {closing}"
+
+    def _string(self) -> str:
+        if self._quote:
+            return f"{self._lark.literal(self._quote)} {self._lark.after(self._quote)}"
+        return either(map(_python_string, "\"'"))
+
+    def _value(self, schema: Any) -> str:
+        # A rule gets its name before its body, so that a schema may refer to itself.
+        choices = self._parameters.alternatives(schema)
+        whole = self._parameters.schema if "$ref" in json.dumps(choices) else None
+        name, is_new = self._lark.name(json.dumps([choices, whole and id(whole)]))
+        if is_new:
+            choices = [{"type": kind} for kind in _ANY_TYPE] if {} in choices else choices
+            self._lark.define(name, either(map(self._alternative, choices)))
+        return name
+
+    def _alternative(self, schema: Schema) -> str:
+        kind, keywords, quote = schema.get("type"), schema.keys() - {"type"}, self._quote
+        if (words := words_of(schema)) and not (quote and any(quote in x for x in words)):
+            if quote:
+                return either(self._lark.literal(quote, x, quote) for x in words)
+            single = (f"'{x}'" for x in words if re.fullmatch(r"[\w ./-]*", x))
+            return either(map(quoted, [*(json.dumps(x, ensure_ascii=False) for x in words), *single]))
+        if kind == "string" and not keywords:
+            return self._string()
+        if kind in ("boolean", "null") and not keywords:
+            return either(map(quoted, _CONSTANTS[kind]))
+        items = schema.get("items", True)
+        if kind == "array" and keywords <= {"items"} and not isinstance(items, list) and items is not False:
+            item = self._value(items)
+            return f'"[" ({item} ({quoted(self._form.comma)} {item})*)? "]"'
+        if kind == "object" and keywords <= _OBJECT:
+            return self.bracketed(schema, "{}", ":" if self._quote else ": ")
+        return self._parameters.json_grammar(schema)
