@@ -5,7 +5,8 @@ import string
 
 import torch
 import transformers
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer import modules
 from tiny import tiny_model, trained_tokenizer
 from tokenizers import processors
@@ -53,6 +54,26 @@ def save_embedder(folder, base, pooling=None, steps=(), transformer=None, **sett
     SentenceTransformer(modules=[first, pooled, *steps], device="cpu", **settings).save(
         str(folder), create_model_card=False
     )
+    return folder
+
+
+def classic(folder):
+    return save_bert(folder, "BertForSequenceClassification", num_labels=1)
+
+
+def pooled(folder):
+    head = modules.Dense(WIDTH, 1, activation_function=None, module_output_name="scores")
+    base = save_bert(folder.with_name("base"))
+    parts = modules.Transformer(str(base)), modules.Pooling(WIDTH, "cls"), head
+    CrossEncoder(modules=[*parts]).save(str(folder), create_model_card=False)
+    return folder
+
+
+def generative(folder):
+    base = save_decoder(folder.with_name("base"), has_template=True)
+    parts = modules.Transformer(str(base), transformer_task="text-generation"), LogitScore(5, 9)
+    settings = {"prompts": {"judge": "Judge."}, "default_prompt_name": "judge"}
+    CrossEncoder(modules=[*parts], **settings).save(str(folder), create_model_card=False)
     return folder
 
 

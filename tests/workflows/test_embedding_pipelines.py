@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import closing
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ from fewbits.checkpoints import sentence_transformers
 from fewbits.checkpoints.embedding import read_pipeline
 from fewbits.checkpoints.sources import located
 from fewbits.checkpoints.tokenizers import load_tokenizer
+from fewbits.runtime.worker import Worker
 from fewbits.workflows.embedder import Embedder
 
 PROMPTS = {"prompts": {"query": "query: ", "other": "Far "}, "default_prompt_name": "query"}
@@ -33,9 +35,10 @@ MODES = "weightedmean", "cls", "lasttoken", "max", "mean_sqrt_len_tokens", "mean
 
 
 def our_vectors(source, texts=TEXTS, prompt_name=None):
-    embedder = Embedder(fb.load_model(source), load_tokenizer(located(source)), None)
-    prompt = embedder.prompt(prompt_name)
-    return torch.stack([embedder.embed(embedder.token_ids(t, prompt), prompt) for t in texts])
+    with closing(Worker()) as worker:
+        embedder = Embedder(fb.load_model(source), load_tokenizer(located(source)), None, worker, 1)
+        vectors = embedder.submit(texts, prompt_name).future.result()
+    return torch.stack([*map(torch.from_numpy, vectors)])
 
 
 def assert_same(ours, theirs):

@@ -6,10 +6,8 @@ import json
 
 import pytest
 import torch
-from embedders import WIDTH, save_bert, save_decoder
+from embedders import classic, generative, pooled, save_bert
 from sentence_transformers import CrossEncoder
-from sentence_transformers.cross_encoder.modules import LogitScore
-from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
 from tiny import tiny_model, token_ids
 from torch import nn
 
@@ -18,25 +16,6 @@ import fewbits.hf
 from fewbits.workflows.pairs import built_in_queries, queries_in
 
 QUERIES = built_in_queries("evaluation")
-
-
-def classic(folder):
-    return save_bert(folder, "BertForSequenceClassification", num_labels=1)
-
-
-def pooled(folder):
-    head = Dense(WIDTH, 1, activation_function=None, module_output_name="scores")
-    parts = Transformer(str(save_bert(folder.with_name("base")))), Pooling(WIDTH, "cls"), head
-    CrossEncoder(modules=[*parts]).save(str(folder), create_model_card=False)
-    return folder
-
-
-def generative(folder):
-    base = save_decoder(folder.with_name("base"), has_template=True)
-    parts = Transformer(str(base), transformer_task="text-generation"), LogitScore(5, 9)
-    settings = {"prompts": {"judge": "Judge."}, "default_prompt_name": "judge"}
-    CrossEncoder(modules=[*parts], **settings).save(str(folder), create_model_card=False)
-    return folder
 
 
 def assert_figures_of_cross_encoder(document, source, queries):

@@ -140,6 +140,23 @@ def read_cross_encoder(source: Source) -> CrossEncoder | None:
     return CrossEncoder(pipeline, tuple(each for each in tokens if each is not None))
 
 
+def score_activation(source: Source, config: Any) -> str:
+    """Returns the class of torch.nn that a reranker's score goes through.
+
+    Each release of sentence-transformers has kept it in another place.
+    """
+    in_config = getattr(config, "sentence_transformers", None) or {}
+    stated = (
+        Files(source).settings.get("activation_fn") if source else None,
+        checked(in_config, dict, f"{source}: sentence_transformers").get("activation_fn"),
+        getattr(config, "sbert_ce_default_activation_function", None),
+    )
+    path = str(next(filter(None, stated), "torch.nn.Sigmoid"))
+    if not path.startswith("torch.nn.") or (name := path.rpartition(".")[2]) not in _ACTIVATIONS:
+        raise InputError(f"fewbits cannot apply the activation {path:.80} of {source}")
+    return name
+
+
 def _pooling_pipeline(files: Files, source: Source) -> Pipeline:
     modules = [each for each in files.modules if each.kind != "Dropout"]
     for index, module in enumerate(modules):

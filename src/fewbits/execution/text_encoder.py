@@ -1,7 +1,7 @@
 """Turning texts into an embedder's or a cross-encoder's tokens, as sentence-transformers does."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -73,13 +73,20 @@ class TextEncoder:
 
     def encode(self, text: str, prompt: str, most: int) -> list[int]:
         """Returns a text's tokens. Those of a long text are only enough to be `cut` to `most`."""
+        if len(text) > _CHARACTERS_A_TOKEN * (most + _SPARE_TOKENS):
+            most += self.frame(prompt).size
+            text = self._enough(text, most, partial(self._whole, prompt=prompt))
+        return self._whole(text, prompt)
+
+    def _enough(self, text: str, most: int, ids_of: Callable[[str], list[int]]) -> str:
+        """Returns a part of a text that has well over `most` tokens, or else all of it."""
         characters = _CHARACTERS_A_TOKEN * (most + _SPARE_TOKENS)
-        while True:
-            ids = self._whole(text[-characters:] if self._cuts_start else text[:characters], prompt)
-            needed = most + _SPARE_TOKENS + (self.frame(prompt).size if len(ids) > most else 0)
-            if characters >= len(text) or len(ids) > needed:
-                return ids
+        while characters < len(text):
+            part = text[-characters:] if self._cuts_start else text[:characters]
+            if len(ids_of(part)) > most + _SPARE_TOKENS:
+                return part
             characters *= 4
+        return text
 
     def cut(self, ids: list[int], most: int, frame: Frame | None = None) -> list[int]:
         """Returns at most this many tokens, which keep the special ones at their ends."""
@@ -92,13 +99,56 @@ class TextEncoder:
             return before + ids[len(before) - most :]
         return ids[: most - len(after)] + after
 
-    def pair(self, query: str, passage: str, most: int) -> dict[str, list[int]]:
-        """Returns a cross-encoder's inputs."""
-        prompt = self._pipeline.prompt
+    def pairs(
+        self, query: str, passages: Iterable[str], most: int, most_of_passage: int | None = None
+    ) -> Iterator[tuple[dict[str, list[int]], bool]]:
+        """Yields a cross-encoder's inputs for each passage, and whether `most` cut them."""
+        query, prompt = self._enough(query, most, self._bare), self._pipeline.prompt
         if self._pipeline.chat_template is None:
-            return dict(self._tokenize(prompt + query, passage, truncation=True, max_length=most))
-        empty, ids = (self._chat(prompt, query=query, document=each) for each in ("", passage))
-        return {"input_ids": self.cut(ids, most, Frame([], _frame(empty, ids).after))}
+            pair = partial(self._plain_pair, prompt + query, len(self._bare(prompt + query)))
+        else:
+            # An empty passage would leave the template's last space to be taken for its end.
+            frame = _frame(*(self._chat(prompt, query=query, document=x) for x in ("a", "b c")))
+            pair = partial(self._chat_pair, query, frame)
+        for passage in passages:
+            yield pair(self._enough(passage, most, self._bare), most, most_of_passage)
+
+    def _plain_pair(
+        self, query: str, query_size: int, passage: str, most: int, most_of_passage: int | None
+    ) -> tuple[dict[str, list[int]], bool]:
+        """Cuts the longer text first, as the tokenizer would.
+
+        The tokenizer's own truncation is a setting that all threads would share.
+        """
+        texts = ([text.lower() if self._lowers else text] for text in (query, passage))
+        # Outside a batch, an empty passage would be taken for no passage.
+        both = self._tokenizer(*texts, verbose=False, return_special_tokens_mask=True)
+        (is_special,) = both.pop("special_tokens_mask")
+        both.pop("attention_mask", None)
+        places = [index for index, flag in enumerate(is_special) if not flag]
+        first, second = places[:query_size], places[query_size:]
+        sizes = [len(first), min(len(second), most_of_passage or len(second))]
+        if is_cut := sum(sizes) > (room := most - sum(is_special)):
+            if room < 2:
+                raise InputError(f"{most} tokens leave no room for a text; raise the context")
+            shorter = int(sizes[0] > sizes[1])
+            sizes[shorter] = min(sizes[shorter], room // 2)
+            sizes[1 - shorter] = room - sizes[shorter]
+        dropped = {
+            index
+            for own, size in zip((first, second), sizes, strict=True)
+            for index in (own[: len(own) - size] if self._cuts_start else own[size:])
+        }
+        kept = [index for index in range(len(is_special)) if index not in dropped]
+        return {name: [row[i] for i in kept] for name, (row,) in both.items()}, is_cut
+
+    def _chat_pair(
+        self, query: str, frame: Frame, passage: str, most: int, most_of_passage: int | None
+    ) -> tuple[dict[str, list[int]], bool]:
+        ids = self._chat(self._pipeline.prompt, query=query, document=passage)
+        if most_of_passage:
+            ids = self.cut(ids, frame.size + most_of_passage, frame)
+        return {"input_ids": self.cut(ids, most, Frame([], frame.after))}, len(ids) > most
 
     def unpooled(self, prompt: str) -> int:
         """Returns how many tokens at the start of an input are left out of the pooling."""
@@ -112,6 +162,8 @@ class TextEncoder:
 
         Only the first `most` are decoded.
         """
+        if min(ids) < 0:
+            return "its ids start at 0"
         if max(ids) >= (size := len(self._tokenizer)):
             return f"its ids end at {size - 1}"
         before, after = special = self._special
@@ -140,7 +192,7 @@ class TextEncoder:
 
 
 def _frame(empty: list[int], full: list[int]) -> Frame:
-    """Finds the frame from the tokens of an empty text and of another."""
+    """Finds the frame from the tokens of a short or empty text and of another."""
     start = _shared(empty, full)
     end = _shared(empty[start:][::-1], full[start:][::-1])
     return Frame(empty[:start], empty[len(empty) - end :])

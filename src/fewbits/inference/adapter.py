@@ -227,6 +227,12 @@ def fused_layers(body: Any) -> FusedLayers | str:
     return "the model's forward is replaced" if forward else "the model is not quantized"
 
 
+def skips_padding(model: Any) -> bool:
+    """Tells whether all of a model's layers leave out the padding that `ragged.LENGTHS` marks."""
+    each = [*map(fused_layers, _bodies(model))]
+    return bool(each) and all(not isinstance(f, str) and f.skips_padding for f in each)
+
+
 def predict_path(model: Any, storage: Storage, cache_format: Format | None) -> str:
     """Says how a model with this storage will run. It may be on the meta device."""
 

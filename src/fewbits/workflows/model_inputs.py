@@ -133,7 +133,7 @@ class ModelInputs:
         """Returns a batch for each passage of each query, up to about `limit` tokens."""
         encoder, groups = self._encoder, []
         for query, passages in queries:
-            pairs = (encoder.pair(query, passage, self.context) for passage in passages)
+            pairs = (pair for pair, _ in encoder.pairs(query, passages, self.context))
             tensors = ({name: torch.tensor([x]) for name, x in pair.items()} for pair in pairs)
             if group := [*_first(limit, tensors)]:
                 groups.append(group)

@@ -19,6 +19,7 @@ from transformers.cache_utils import EncoderDecoderCache
 from fewbits.inference.fusion.attention import CacheKey, ContextKey
 from fewbits.inference.fusion.coverage import Coverage
 from fewbits.inference.fusion.host import Call, cache_in
+from fewbits.inference.fusion.ragged import LENGTHS, ragged
 from fewbits.inference.fusion.reader import Steps
 from fewbits.inference.fusion.recurrent import IS_REAL
 from fewbits.inference.kv_cache import CACHE, new_cache
@@ -93,6 +94,8 @@ class Run:
             first = steps.on_encoder_states[0]
             assert isinstance(first, Project)
             self._cross = core.compile(steps.on_encoder_states, [first.source])
+        is_tied = self._has_hosts or self._cross or self._recurrent or self._shares_keys
+        self.skips_padding = not (is_tied or self._inputs)
 
     def cache_layers(self, call: Call, scratch: Scratch) -> tuple[Layers, States] | None:
         """Returns the layers and states that the run reads, or None if it cannot take the call."""
@@ -143,7 +146,9 @@ class Run:
         together = sequences if self._has_hosts else min(sequences, max(1, MOST_ROWS // tokens))
         at_once = min(tokens, MOST_ROWS) if padding and is_kept and not self._has_hosts else tokens
         # Without a cache, each few sequences in turn use the same slots.
-        held = sequences if is_kept or self._cross else together
+        real = LENGTHS.get() if self.skips_padding and not is_kept else None
+        assert not real or (len(real), max(real)) == (sequences, tokens)
+        held = sequences if is_kept or self._cross or real else together
         if self._cross:
             self._fill_cross_cache(calls[0], layers)
         appended = {layers[k]: a for k, a in self._attention.items() if a.keys is not None}
@@ -176,6 +181,12 @@ class Run:
             whole = whole._replace(
                 positions=calls[0]["position_ids"].expand(sequences, -1).long().numpy()
             )
+        if real:
+            is_causal = any(step.is_causal for step in self._attention.values())
+            for is_real, batch in ragged(whole, real, is_causal):
+                self._program.run([packed := arrays[0][is_real]], batch)
+                arrays[0][is_real] = packed
+            return hidden
         for first in range(0, sequences, together):
             for start in range(0, tokens, at_once):
                 rows = (
@@ -323,6 +334,7 @@ class FusedLayers:
         )
         runs = self._runs_after(0)
         is_whole = sum(len(run.indices) for run in runs) == len(coverage.layers)
+        self.skips_padding = is_whole and all(run.skips_padding for run in runs)
         hosts = (
             step for each in coverage.fused.values() for step in each.main if isinstance(step, Host)
         )

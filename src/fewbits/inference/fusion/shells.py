@@ -17,6 +17,7 @@ from fewbits.inference.fusion.architectures import Shell
 from fewbits.inference.fusion.coverage import Coverage
 from fewbits.inference.fusion.host import Call, cache_in
 from fewbits.inference.fusion.layer_runs import FusedLayers, Run, padding_in
+from fewbits.inference.fusion.ragged import LENGTHS
 from fewbits.inference.fusion.reader import NotCoveredError, Reader, Steps
 from fewbits.inference.fusion.sublayers import Sink, Source, copy, project
 from fewbits.inference.kv_cache import CACHE
@@ -104,7 +105,8 @@ class FusedShell(FusedLayers):
         if self._pooler:
             first = np.ascontiguousarray(hidden.numpy()[:, 0])
             pooled = np.empty_like(first)
-            self._pooler.run([first, pooled], Batch([Span(len(first), False)], [], {}, {}))
+            batch = Batch([Span(len(first), False)], [], {}, {}, is_invariant=bool(LENGTHS.get()))
+            self._pooler.run([first, pooled], batch)
             fields["pooler_output"] = torch.from_numpy(pooled)
         return self._output(last_hidden_state=hidden, **fields)
 
