@@ -66,15 +66,15 @@ def _acceptance(keep: Path) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder := trained(keep, "qwen3.5"))
     windows = partial(texts.prose, tokenizer)
     model = fb.quantize_model(fb.load_model(folder), "int4:g32", "gptq", windows("valid", 8))
-    outcomes, accepts = [], Drafter.accepts
+    outcomes, learn = [], Drafter.learn
 
-    def counted(drafter: Drafter, text: Guesses, token: int) -> bool:
-        outcomes.extend(guess.token == token for guess in [*text.ahead][:1])
-        return accepts(drafter, text, token)
+    def counted(drafter: Drafter, text: Guesses, tokens: list[int]) -> None:
+        outcomes.extend(x.token == token for x, token in zip(text.ahead, tokens, strict=False))
+        learn(drafter, text, tokens)
 
     prompts = windows(windows=16)[:, :64]
     with (
-        mock.patch.object(Drafter, "accepts", counted),
+        mock.patch.object(Drafter, "learn", counted),
         mock.patch.object(Guesses, "look_up", return_value=[]),
     ):
         drafted = [fb.generate(model, prompt, 64, draft="mtp") for prompt in prompts]

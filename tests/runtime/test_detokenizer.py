@@ -46,7 +46,7 @@ def tokenizer_of(kind):
 def pieces_of(tokenizer, ids, stops=(), context=()):
     detokenizer, pieces = Detokenizer(tokenizer, stops, context), []
     for token in ids:
-        pieces += [] if detokenizer.has_stopped else [detokenizer.add(token)]
+        pieces += [] if detokenizer.stop else [detokenizer.add(token)]
     return [*pieces, detokenizer.end()]
 
 

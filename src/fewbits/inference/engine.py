@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 from typing import Any, Self
 
 import torch
-from transformers.utils import get_json_schema
+from transformers.utils.chat_template_utils import get_json_schema
 
 from fewbits.errors import InputError, InputTypeError
 from fewbits.execution.batches import longest_context
@@ -24,9 +24,9 @@ from fewbits.inference.settings import read_settings
 from fewbits.inference.tool_calls import TemplateParser
 from fewbits.inference.turns import turn_ends
 from fewbits.runtime.chat import usable_context
+from fewbits.runtime.chat_requests import ChatFormat, ChatRequest
 from fewbits.runtime.draft_models import DRAFTS_SHARE
 from fewbits.runtime.engine import EngineLoop, Limits
-from fewbits.runtime.chat_requests import ChatFormat, ChatRequest
 from fewbits.runtime.job import Job
 from fewbits.runtime.requests import Settings
 from fewbits.runtime.runner import Runner

@@ -16,8 +16,8 @@ from fewbits.inference.model_runners import PaddedRunner
 from fewbits.inference.runners import AUTO, as_draft, drafter_for, graph_runner, without_peft
 from fewbits.inference.settings import read_settings
 from fewbits.runtime.images import IMAGES_NEED_A_GRAPH, Prompt
-from fewbits.runtime.replies import Reply
 from fewbits.runtime.job import Job
+from fewbits.runtime.replies import Reply
 from fewbits.runtime.requests import ModelSettings, Settings
 from fewbits.runtime.scheduler import Scheduler
 from fewbits.runtime.store import Store

@@ -104,11 +104,13 @@ class ChatFormat:
         stops = [x for x in settings.stop if not any(name in x for name in names)]
         settings = replace(settings, stop=[x for x in settings.stop if x not in stops])
         if is_other and self._other_parser:
-            given = prompt.ids, _offered(request), stops, not request.parallel_tool_calls
-            parser = partial(self._other_parser, self._tokenizer, *given)  # type: ignore[arg-type]
+            given = [*prompt.ids], _offered(request), stops, not request.parallel_tool_calls
+            parser = partial(self._other_parser, self._tokenizer, *given)
             return prompt, replace(settings, structure=Structure(parser))
         layout = self._layout(request, stage, is_held, stops)
-        grammar = reply_grammar(layout, answer_grammar(settings)) if is_held or layout.tools else None
+        grammar = (
+            reply_grammar(layout, answer_grammar(settings)) if is_held or layout.tools else None
+        )
         budget = math.inf if request.reasoning_budget is None else request.reasoning_budget
         end = self._encoded(layout.reasoning.end) if budget < math.inf else []
         structure = Structure(partial(FormParser, layout), grammar, budget, end, stage == "answer")
@@ -127,7 +129,9 @@ class ChatFormat:
         is_unknown = self._dialect.calls is None and self._template.shows_tools
         return is_free and is_unknown and "tool_calls" in fields
 
-    def _prompt(self, request: ChatRequest, limit: int | None, is_other: bool) -> tuple[Prompt, Stage]:
+    def _prompt(
+        self, request: ChatRequest, limit: int | None, is_other: bool
+    ) -> tuple[Prompt, Stage]:
         dialect, effort = self._dialect, request.reasoning_effort
         variables: dict[str, Any] = {}
         if effort:
@@ -167,7 +171,9 @@ class ChatFormat:
     def _encoded(self, text: str) -> list[int]:
         return self._template.added.encode_after_token(text)
 
-    def _layout(self, request: ChatRequest, stage: Stage, is_held: bool, stops: list[str]) -> Layout:
+    def _layout(
+        self, request: ChatRequest, stage: Stage, is_held: bool, stops: list[str]
+    ) -> Layout:
         reasoning, offered = self._dialect.reasoning or THINK, _offered(request)
         calls = (offered and own_form(self._dialect)) or HERMES
         must_call = request.tool_choice == "required"

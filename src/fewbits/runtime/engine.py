@@ -9,16 +9,16 @@ from typing import Any, NamedTuple, Self
 from fewbits.errors import InputError
 from fewbits.kernels import _core
 from fewbits.numeric.budgets import format_size
-from fewbits.runtime.images import IMAGES_NEED_A_GRAPH, Prompt
 from fewbits.runtime.forms.grammar import answer_grammar
+from fewbits.runtime.images import IMAGES_NEED_A_GRAPH, Prompt
 from fewbits.runtime.job import Job
 from fewbits.runtime.matcher import Matcher, Vocabulary
 from fewbits.runtime.pool import Pool
-from fewbits.runtime.worker import Worker
 from fewbits.runtime.replies import Reply
 from fewbits.runtime.requests import BusyError, ModelSettings, Settings, TooLongError, Update
 from fewbits.runtime.scheduler import Scheduler
 from fewbits.runtime.text.prompts import encode, too_long
+from fewbits.runtime.worker import Worker
 
 
 class Limits(NamedTuple):

@@ -69,7 +69,11 @@ class Job:
         if self.tool_calls:
             message["content"] = self.text or None
             message["tool_calls"] = [
-                {"id": x.id, "type": "function", "function": {"name": x.name, "arguments": x.arguments}}
+                {
+                    "id": x.id,
+                    "type": "function",
+                    "function": {"name": x.name, "arguments": x.arguments},
+                }
                 for x in self.tool_calls
             ]
         return message

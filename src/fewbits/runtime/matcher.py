@@ -59,7 +59,9 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Any, size: int, ends: Sequence[int]) -> None:
         ends = [token for token in ends if 0 <= token < size]
-        self._tokens = LLTokenizer(TokenizerWrapper(_Tokens(tokenizer, size, ends)), None, ends or None)
+        self._tokens = LLTokenizer(
+            TokenizerWrapper(_Tokens(tokenizer, size, ends)), None, ends or None
+        )
 
     def matcher(self, grammar: str) -> "Matcher":
         """Compiles a grammar, and raises unless a reply can start with some token."""

@@ -1,13 +1,10 @@
 """What a request asks of an `Engine`, and what it gets back."""
 
 import math
-import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
-from queue import SimpleQueue
-from threading import Event
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol
 
 from fewbits.errors import InputError
 
@@ -28,7 +25,7 @@ class TooLongError(InputError):
 class Parser(Protocol):
     """Divides a chat reply into its reasoning, its answer and its tool calls."""
 
-    markers: Mapping[int, str]  # the text that it is to be given for some tokens
+    markers: dict[int, str]  # the text that it is to be given for some tokens
     is_reasoning: bool
 
     @property
@@ -143,7 +140,10 @@ class CallPart(NamedTuple):
 
 
 class Update(NamedTuple):
-    """The next part of a reply, in the order reasoning, text, calls. The last has a reason or an error."""
+    """The next part of a reply. The last one has a reason or an error.
+
+    Its reasoning comes before its text, and that before its calls.
+    """
 
     text: str = ""
     score: Score | None = None

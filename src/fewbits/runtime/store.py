@@ -26,10 +26,14 @@ _BETWEEN_SNAPSHOTS = 1024  # tokens, at the ends of a prompt's later messages
 
 
 class Store:
-    """Its pool holds at most `limit` bytes. With `shares`, it keeps prefixes while there is room."""
+    """Its pool holds at most `limit` bytes. With `shares`, it keeps prefixes that fit."""
 
     def __init__(
-        self, runner: Runner, limit: float = math.inf, shares: bool = False, pool: Pool | None = None
+        self,
+        runner: Runner,
+        limit: float = math.inf,
+        shares: bool = False,
+        pool: Pool | None = None,
     ) -> None:
         self.pool = pool or Pool()
         self.pool.stores.add(self)

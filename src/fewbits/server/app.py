@@ -34,7 +34,11 @@ _PING_SECONDS = 10  # A long prompt's stream is silent for longer than clients a
 
 
 def create_app(models: Sequence[Served], access: Access, log: Callable[[str], object]) -> ASGIApp:
-    app, bodies, monitor = FastAPI(openapi_url=None), BodyReader(access.max_body), Monitor(models, log)
+    app, bodies, monitor = (
+        FastAPI(openapi_url=None),
+        BodyReader(access.max_body),
+        Monitor(models, log),
+    )
     images, created = ImageSource(access.image_hosts, access.max_body), int(time.time())
     watchers: set[asyncio.Task[None]] = set()  # The event loop does not keep its tasks alive.
 
@@ -171,7 +175,9 @@ def _event(document: Document) -> str:
     return f"{name}data: {json.dumps(document)}\n\n"
 
 
-async def _events(documents: AsyncIterator[Document], route: Route, record: Record) -> AsyncIterator[str]:
+async def _events(
+    documents: AsyncIterator[Document], route: Route, record: Record
+) -> AsyncIterator[str]:
     record.status = 499  # It stays so if the client leaves before the end.
     coming = asyncio.ensure_future(anext(documents, None))
     try:

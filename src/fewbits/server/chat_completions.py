@@ -133,8 +133,9 @@ class Chat(Choices):
 
 
 def _as_part(part: TextPart | ImagePart) -> Document:
-    is_text = isinstance(part, TextPart)
-    return {"type": "text", "text": part.text} if is_text else image_part(part.image_url.url)  # type: ignore[union-attr]
+    if isinstance(part, TextPart):
+        return {"type": "text", "text": part.text}
+    return image_part(part.image_url.url)
 
 
 def _as_message(index: int, message: ChatMessage) -> Document:
@@ -193,9 +194,12 @@ class _ChatChoice:
         delta: Document = {name: part for name, part in parts.items() if part}
         if not self.has_begun:
             delta, self.has_begun = {"role": "assistant", "content": ""} | delta, True
-        logprobs, reason = self._logprobs([update.score] if update.score else []), update.finish_reason
+        logprobs, reason = (
+            self._logprobs([update.score] if update.score else []),
+            update.finish_reason,
+        )
         found = [{"delta": delta, "logprobs": logprobs, "finish_reason": None}]
-        last = [{"delta": {}, "logprobs": None, "finish_reason": reason}]
+        last: list[Document] = [{"delta": {}, "logprobs": None, "finish_reason": reason}]
         return found * bool(delta or update.score) + last * bool(reason)
 
     def _logprobs(self, scores: list[Score]) -> Document | None:

@@ -46,7 +46,7 @@ class StreamOptions(Fields):
 
 class NamedSchema(Fields):
     ignored = "name", "description", "strict"  # A schema is always enforced.
-    schema_: JsonObject | bool = Field({"type": "object"}, alias="schema")
+    schema_: JsonObject | bool = Field(default={"type": "object"}, alias="schema")
 
 
 class ResponseFormat(Fields):
@@ -124,7 +124,9 @@ async def with_choices(
     async def stream() -> AsyncIterator[Document]:
         async for index, update in replies.updates():
             for chunk in choices[index].chunks(update):
-                timings = {"timings": exchange.record.work().timings} if chunk["finish_reason"] else {}
+                timings = (
+                    {"timings": exchange.record.work().timings} if chunk["finish_reason"] else {}
+                )
                 yield head | {"choices": [{"index": index} | chunk]} | timings
         if request.stream_options and request.stream_options.include_usage:
             yield head | {"choices": []} | figures()

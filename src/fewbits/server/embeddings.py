@@ -19,11 +19,15 @@ class Encoding(Request):
     # vLLM's field, in which -1 is the model's own limit.
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
 
-    async def results(self, exchange: Exchange, submit: Callable[..., Any]) -> tuple[list[Any], Document]:
+    async def results(
+        self, exchange: Exchange, submit: Callable[..., Any]
+    ) -> tuple[list[Any], Document]:
         """Returns the result for each input, and the fields that every such response has."""
         truncates, most = self.truncate, self.truncate_prompt_tokens
         if most == 0 or (most and truncates is False):
-            raise unsupported("truncate_prompt_tokens", "it must be -1 or a count, and truncate true")
+            raise unsupported(
+                "truncate_prompt_tokens", "it must be -1 or a count, and truncate true"
+            )
         if most == -1:
             truncates, most = True, None
         job = await asyncio.to_thread(submit, truncates=truncates, most_tokens=most)
@@ -50,7 +54,11 @@ async def _embed(request: Embeddings, exchange: Exchange) -> Answer:
 
     def entry(index: int, vector: Any) -> Document:
         is_text = request.encoding_format == "base64"
-        values = base64.b64encode(vector.astype("<f4").tobytes()).decode() if is_text else vector.tolist()
+        values = (
+            base64.b64encode(vector.astype("<f4").tobytes()).decode()
+            if is_text
+            else vector.tolist()
+        )
         return {"object": "embedding", "index": index, "embedding": values}
 
     return head | {"data": await asyncio.to_thread(lambda: [entry(*x) for x in enumerate(vectors)])}

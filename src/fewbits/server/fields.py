@@ -25,7 +25,8 @@ def _by(tag_of: Any, expected: str) -> Discriminator:
 
 
 def _form(given: object) -> str | None:
-    return {str: TEXT.tag, list: LIST.tag, dict: OBJECT.tag}.get(type(given))
+    tags: dict[type, str] = {str: TEXT.tag, list: LIST.tag, dict: OBJECT.tag}
+    return tags.get(type(given))
 
 
 def by_form(expected: str) -> Discriminator:
@@ -45,7 +46,9 @@ def by_type(tags: dict[str | None, str]) -> Discriminator:
 
 def _form_of_inputs(given: object) -> str | None:
     if isinstance(given, list):
-        return {int: _IDS.tag, str: LIST.tag, list: _LISTS.tag}.get(type(given[0]) if given else int)
+        return {int: _IDS.tag, str: LIST.tag, list: _LISTS.tag}.get(
+            type(given[0]) if given else int
+        )
     return _form(given)
 
 

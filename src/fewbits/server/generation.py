@@ -77,7 +77,9 @@ class Replies:
         model = self._exchange.model
         model.engine.require_room(n)
         request = await _with_images(request, self._exchange, model.context)
-        prompt, settings = await asyncio.to_thread(model.chat.prepare, request, settings, model.context)
+        prompt, settings = await asyncio.to_thread(
+            model.chat.prepare, request, settings, model.context
+        )
         await self.start([prompt], settings, n)
 
     async def updates(self) -> AsyncIterator[tuple[int, Update]]:
@@ -121,7 +123,8 @@ class Replies:
 
 async def prompt_of(request: ChatRequest, exchange: Exchange, limit: int) -> Prompt:
     request = await _with_images(request, exchange, limit)
-    return await asyncio.to_thread(exchange.model.chat.prompt, request, limit)
+    prompt: Prompt = await asyncio.to_thread(exchange.model.chat.prompt, request, limit)
+    return prompt
 
 
 def image_part(url: str) -> dict[str, str]:

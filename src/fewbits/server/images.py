@@ -35,19 +35,28 @@ class ImageSource:
     def _fetch(self, url: str, what: str) -> bytes:
         """It follows no redirect, which could lead to a host that is not allowed."""
         parts = urlsplit(url)
-        kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
-        if parts.scheme not in kinds or not parts.hostname or parts.hostname not in self.hosts:
+        if (
+            parts.scheme not in ("http", "https")
+            or not parts.hostname
+            or parts.hostname not in self.hosts
+        ):
             raise InputError(
                 f"{what} must be a data: URL in base64; the server fetches an address only if "
                 "--allow-image-host names its host"
             )
         end, data = time.monotonic() + _FETCH_SECONDS, bytearray()
-        kind = kinds[parts.scheme]
-        with closing(kind(parts.hostname, parts.port or kind.default_port, timeout=_FETCH_SECONDS)) as host:
+        kind = (
+            http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+        )
+        with closing(
+            kind(parts.hostname, parts.port or kind.default_port, timeout=_FETCH_SECONDS)
+        ) as host:
             host.request("GET", f"{parts.path or '/'}{'?' * bool(parts.query)}{parts.query}")
             with host.getresponse() as response:
                 if response.status != 200:
-                    raise InputError(f"{what} could not be fetched: its status is {response.status}")
+                    raise InputError(
+                        f"{what} could not be fetched: its status is {response.status}"
+                    )
                 while piece := response.read1(1 << 16):
                     data += piece
                     if len(data) > self.most_bytes or time.monotonic() > end:

@@ -95,7 +95,8 @@ _Block = Annotated[
 class Turn(Fields):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
-        Annotated[str, TEXT] | Annotated[List[_Block], LIST], by_form("a string or a list of blocks")
+        Annotated[str, TEXT] | Annotated[List[_Block], LIST],
+        by_form("a string or a list of blocks"),
     ]
 
 
@@ -141,7 +142,8 @@ class Counting(Generation):
     ignored = "cache_control", "service_tier", "speed", "inference_geo", "context_management"
     messages: Annotated[List[Turn], Field(min_length=1, max_length=REQUEST_MESSAGES)]
     system: Annotated[
-        Annotated[str, TEXT] | Annotated[List[TextBlock], LIST], by_form("a string or a list of blocks")
+        Annotated[str, TEXT] | Annotated[List[TextBlock], LIST],
+        by_form("a string or a list of blocks"),
     ] = ""
     tools: Annotated[List[ClientTool], Field(max_length=REQUEST_TOOLS)] = []
     tool_choice: ToolChoice = ToolChoice()
@@ -167,7 +169,9 @@ def _as_parts(blocks: list[_Block]) -> list[Document]:
             parts.append({"type": "text", "text": block.text})
         elif isinstance(block, ImageBlock):
             source = block.source
-            parts.append(image_part(source.url if source.type == "url" else f"data:;base64,{source.data}"))
+            parts.append(
+                image_part(source.url if source.type == "url" else f"data:;base64,{source.data}")
+            )
     return parts
 
 
@@ -182,14 +186,18 @@ def _as_messages(request: Counting) -> list[Document]:
             if isinstance(block, ToolResultBlock) and turn.role == "user":
                 failure = _blocks("The call failed.") if block.is_error else []
                 content = _as_parts(failure + _blocks(block.content))
-                results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
+                results.append(
+                    {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
+                )
             elif isinstance(block, ToolUseBlock) and turn.role == "assistant":
                 function = {"name": block.name, "arguments": block.input}
                 message["tool_calls"].append({"id": block.id, "function": function})
             elif isinstance(block, ThinkingBlock) and turn.role == "assistant":
                 message["reasoning_content"] = message.get("reasoning_content", "") + block.thinking
             elif not isinstance(block, TextBlock | ImageBlock):
-                raise unsupported(f"messages.{index}", f"{block.type} is not for the role {turn.role}")
+                raise unsupported(
+                    f"messages.{index}", f"{block.type} is not for the role {turn.role}"
+                )
         last = messages[-1] if messages and not results else {}
         if last.get("role") == turn.role != "system":  # The protocol takes such turns for one.
             for name, value in message.items():
@@ -227,7 +235,9 @@ def _content(block: Block) -> Document:
     try:
         given = from_json(block.text or "{}", allow_partial=block.is_cut, allow_inf_nan=False)
     except ValueError as error:
-        raise ApiError(400, f"the model's call of {block.name} cannot be an object: {error}") from None
+        raise ApiError(
+            400, f"the model's call of {block.name} cannot be an object: {error}"
+        ) from None
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": given}
 
 
@@ -253,7 +263,7 @@ def _figures(exchange: Exchange) -> Document:
 
 async def _events(head: Document, exchange: Exchange, replies: Replies) -> AsyncIterator[Document]:
     usage = {"input_tokens": len(replies.jobs[0].prompt), "output_tokens": 0}
-    empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+    empty: Document = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
     yield {"type": "message_start", "message": head | empty}
     async for step, block, text in replies.blocks():
         event = {"type": f"content_block_{step}", "index": block.index}
@@ -281,7 +291,9 @@ async def _reply(request: Messages, exchange: Exchange) -> Answer:
 
 
 async def _count(request: Counting, exchange: Exchange) -> Answer:
-    prompt = await prompt_of(_as_request(request), exchange, max(COUNTED_TOKENS, exchange.model.context))
+    prompt = await prompt_of(
+        _as_request(request), exchange, max(COUNTED_TOKENS, exchange.model.context)
+    )
     return {"input_tokens": len(prompt.ids)}
 
 

@@ -36,7 +36,11 @@ async def _rerank(request: Rerank, exchange: Exchange) -> Answer:
 
     def entry(index: int) -> Document:
         document = {"document": {"text": texts[index]}} if request.return_documents else {}
-        return {"index": index, "relevance_score": scores[index], **document}
+        return {
+            "index": index,
+            "relevance_score": exchange.model.relevance(scores[index]),
+            **document,
+        }
 
     ranked = sorted(range(len(texts)), key=lambda index: -scores[index])
     return head | {"results": [*map(entry, ranked[: request.top_n])]}

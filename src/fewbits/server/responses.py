@@ -1,4 +1,4 @@
-"""OpenAI's /v1/responses. The server stores no response, so a client sends the whole conversation."""
+"""OpenAI's /v1/responses. Nothing is stored, so a client sends the whole conversation."""
 
 import time
 import uuid
@@ -124,7 +124,7 @@ class TextFormat(Fields):
     ignored = "description", "strict"  # A schema is always enforced.
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
-    schema_: JsonObject | None = Field(None, alias="schema")
+    schema_: JsonObject | None = Field(default=None, alias="schema")
 
 
 class TextOptions(Fields):
@@ -141,7 +141,8 @@ class Responses(Generation):
     # The first is about OpenAI's own tools, and the last is a label of Codex's.
     ignored = (*Generation.ignored, "max_tool_calls", "stream_options", "client_metadata")
     input: Annotated[
-        Annotated[str, TEXT] | Annotated[List[_Item], Field(min_length=1, max_length=REQUEST_MESSAGES), LIST],
+        Annotated[str, TEXT]
+        | Annotated[List[_Item], Field(min_length=1, max_length=REQUEST_MESSAGES), LIST],
         by_form("a string or a list of items"),
     ]
     instructions: str | None = None
@@ -231,7 +232,9 @@ def _item(block: Block, label: str, status: str) -> Document:
     return {"type": "message", **head, "role": "assistant", "content": content}
 
 
-def _block_events(step: str, block: Block, delta: str, item: Document) -> Iterator[tuple[str, Document]]:
+def _block_events(
+    step: str, block: Block, delta: str, item: Document
+) -> Iterator[tuple[str, Document]]:
     name = {"reasoning": "reasoning_text", "text": "output_text"}.get(block.kind, "")
     whole = {"output_index": block.index, "item": item}
     place: Document = {"output_index": block.index, "item_id": item["id"]}
@@ -248,7 +251,10 @@ def _block_events(step: str, block: Block, delta: str, item: Document) -> Iterat
             yield f"{name}.done", place | scores | {"text": block.text}
             yield "content_part.done", place | {"part": _part(block)}
         else:
-            yield "function_call_arguments.done", place | {"name": block.name, "arguments": block.text}
+            yield (
+                "function_call_arguments.done",
+                place | {"name": block.name, "arguments": block.text},
+            )
         yield "output_item.done", whole
 
 
@@ -281,7 +287,10 @@ async def _events(
         "output_tokens_details": {"reasoning_tokens": work.reasoning},
         "total_tokens": work.prompt + work.generated,
     }
-    yield status, {"response": response | {"status": status, "output": output, "timings": work.timings}}
+    yield (
+        status,
+        {"response": response | {"status": status, "output": output, "timings": work.timings}},
+    )
 
 
 async def _respond(request: Responses, exchange: Exchange) -> Answer:

@@ -32,8 +32,8 @@ class Exchange:
 
     async def result(self, work: Future[_T]) -> _T:
         """Waits for work on another thread, unless the client goes first."""
-        waiting = asyncio.wrap_future(work)
-        await asyncio.wait([waiting, self.gone], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [waiting := asyncio.wrap_future(work), self.gone]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not waiting.done():
             waiting.cancel()
             raise ClientDisconnect

@@ -81,7 +81,8 @@ def chat(
             if unknown:
                 complain(
                     f"{command:.40} is an unknown command; there are /image, /think on, /think "
-                    f"off, /reset, /help and /exit. To send it to the model, start it with /{unknown[0]}"
+                    "off, /reset, /help and /exit. To send it to the model, start it with "
+                    f"/{unknown[0]}"
                 )
                 continue
             if message.startswith("//") and _COMMAND.match(command, 1):

@@ -105,7 +105,7 @@ def serve(
     Ctrl-C or SIGTERM lets the running replies end, and then stops.
     """
     if not all(map(find_spec, _LIBRARIES)):
-        raise InputError(f"serving needs the serve extra: pip install {' '.join(_LIBRARIES)}")
+        raise InputError(f"serving needs more: pip install {' '.join(_LIBRARIES)}")
     if api_key is not None and not re.fullmatch("[!-~]([ -~]*[!-~])?", api_key):
         raise InputError("an API key is printable ASCII text, with no space at its ends")
     if api_key and no_api_key:
@@ -144,7 +144,7 @@ def serve(
             logger.submit(os.write, 2, f"{printable(line)}\n".encode())
 
         def announce() -> None:
-            for each, facts in zip(served, offer.facts, strict=True):
+            for each, facts in served:
                 complain(f"{each.name} at {listener.url}/v1, {facts}", "serving")
 
-        listener.run(create_app(served, access, log), announce)
+        listener.run(create_app([each for each, _ in served], access, log), announce)

@@ -19,7 +19,9 @@ class ReplyPrinter:
     def __call__(self, update: Update) -> None:
         if update.reasoning:
             text, self._is_reasoning = printable(update.reasoning), True
-            print(f"{_DIM}{text}{_PLAIN}" if self._dims else text, end="", file=sys.stderr, flush=True)
+            print(
+                f"{_DIM}{text}{_PLAIN}" if self._dims else text, end="", file=sys.stderr, flush=True
+            )
         if self._is_reasoning and (update.text or update.is_last):
             self._is_reasoning = False
             print("\n" * bool(update.text), file=sys.stderr, flush=True)

@@ -42,7 +42,9 @@ def arguments_grammar(lark: Lark, form: Tagged | Bracketed | None, given: Parame
     if form is None:
         # A tool takes no argument that it does not list, though its schema seldom says so.
         top, schema = parameters.top, parameters.schema | {"type": "object"}
-        is_plain = top.keys() <= _OBJECT and {*top.get("required", ())} <= {*top.get("properties", ())}
+        is_plain = top.keys() <= _OBJECT and {*top.get("required", ())} <= {
+            *top.get("properties", ())
+        }
         closed = {"additionalProperties": False} if is_plain and "properties" in schema else {}
         return json_grammar(closed | schema)
     writer = _Writer(lark, form, parameters)
@@ -131,13 +133,20 @@ class _Writer:
             if quote:
                 return either(self._lark.literal(quote, x, quote) for x in words)
             single = (f"'{x}'" for x in words if re.fullmatch(r"[\w ./-]*", x))
-            return either(map(quoted, [*(json.dumps(x, ensure_ascii=False) for x in words), *single]))
+            return either(
+                map(quoted, [*(json.dumps(x, ensure_ascii=False) for x in words), *single])
+            )
         if kind == "string" and not keywords:
             return self._string()
         if kind in ("boolean", "null") and not keywords:
             return either(map(quoted, _CONSTANTS[kind]))
         items = schema.get("items", True)
-        if kind == "array" and keywords <= {"items"} and not isinstance(items, list) and items is not False:
+        if (
+            kind == "array"
+            and keywords <= {"items"}
+            and not isinstance(items, list)
+            and items is not False
+        ):
             item = self._value(items)
             return f'"[" ({item} ({quoted(self._form.comma)} {item})*)? "]"'
         if kind == "object" and keywords <= _OBJECT:

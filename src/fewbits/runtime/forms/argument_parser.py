@@ -53,7 +53,9 @@ class ArgumentParser:
         yield from reader.peek()  # A reply that was cut short must not look like a whole call.
         self._emit("}")
 
-    def _tagged_value(self, is_meant: Callable[[object], bool] | None, form: Tagged) -> Reading[None]:
+    def _tagged_value(
+        self, is_meant: Callable[[object], bool] | None, form: Tagged
+    ) -> Reading[None]:
         end = self._marked(through_marker(form.after_value))
         if is_meant is None:
             yield from self._value()

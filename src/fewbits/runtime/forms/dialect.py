@@ -55,7 +55,9 @@ class Dialect:
         if found:
             return found[max(found, key=len)]
         signed = (form for form in CALL_FORMS if form.sign and form.sign in self._source)
-        return next((x for x in signed if not self.shows_calls or f"{x.starts[0]}find" in shown), None)
+        return next(
+            (x for x in signed if not self.shows_calls or f"{x.starts[0]}find" in shown), None
+        )
 
     def _with_call(self, **fields: str) -> str:
         calling: Message = {"role": "assistant", "tool_calls": [_CALL], **fields}

@@ -53,7 +53,9 @@ def reply_grammar(layout: Layout, answer: str | None) -> str:
         start = reasoning
     elif layout.stage == "start":
         is_lazy = is_free and not form.answers
-        opening = lark.after(form.start, before=r"/[ \n]*/") if is_lazy else lark.literal(form.start)
+        opening = (
+            lark.after(form.start, before=r"/[ \n]*/") if is_lazy else lark.literal(form.start)
+        )
         start = f"{opening} {reasoning} | {body}"
     grammars = [{"lark_grammar": lark.source(start)}]
     grammars += [] if answer is None else [{"name": "answer", "lark_grammar": answer}]

@@ -61,7 +61,9 @@ def _written(form: CallForm, calls: list[Message]) -> str:
         if isinstance(syntax := form.arguments, Bracketed) and isinstance(arguments, dict):
             pairs = (f"{key}{syntax.assignment}{_json(x)}" for key, x in arguments.items())
             arguments = syntax.comma.join(pairs).join(syntax.brackets)
-        return name + form.middles[0] + (arguments if isinstance(arguments, str) else _json(arguments))
+        return (
+            name + form.middles[0] + (arguments if isinstance(arguments, str) else _json(arguments))
+        )
 
     between = form.between or f"{form.end}\n{form.starts[0]}"
     return form.starts[0] + between.join(call(**each["function"]) for each in calls) + form.end
@@ -126,7 +128,9 @@ def _with_system_shown(dialect: Dialect, turns: list[Message]) -> list[Message]:
     """Gives a system message that would be lost to the first one, or else to the user."""
     kept: list[Message] = []
     for turn in turns:
-        if turn["role"] == "system" and not (dialect.shows_later_system if kept else dialect.shows_system):
+        if turn["role"] == "system" and not (
+            dialect.shows_later_system if kept else dialect.shows_system
+        ):
             follows_system = len(kept) == 1 and kept[0]["role"] == "system"
             turn = turn | {"role": "system" if follows_system else "user", _JOINS: True}
         last = kept[-1] if kept else {}

@@ -75,4 +75,5 @@ class Lark:
         marker = next((x for x in MARKER.findall(known) if known.endswith(x)), "")
         if marker in self._tokens:
             return f"{before} {self.literal(text[len(known) - len(marker) :])}"
-        return f"{self.rule(f'{before} {quoted(marker or known)}', True)} {self.literal(text[len(known) :])}"
+        first = self.rule(f"{before} {quoted(marker or known)}", is_lazy=True)
+        return f"{first} {self.literal(text[len(known) :])}"

@@ -22,7 +22,9 @@ class FormParser:
         self._signs = {name: chr(_FIRST_SURROGATE + i) for i, name in enumerate(layout.tokens)}
         self.markers = {layout.tokens[name]: sign for name, sign in self._signs.items()}
         # A marker that is out of place shows as it would without this parser.
-        self._shown = {ord(x): "" if name in layout.hidden else name for name, x in self._signs.items()}
+        self._shown = {
+            ord(x): "" if name in layout.hidden else name for name, x in self._signs.items()
+        }
         self.is_reasoning = layout.stage == "reasoning"
         self._update, self._calls, self._reading = Update(), 0, self._reply()
 
@@ -83,7 +85,9 @@ class FormParser:
             if header == start:
                 yield from self._reasoning(end)
             else:
-                yield from reader.until([] if self._layout.is_answer_held else [end], self._add_text)
+                yield from reader.until(
+                    [] if self._layout.is_answer_held else [end], self._add_text
+                )
                 yield from reader.accept([end])
 
     def _tool_calls(self, starts: list[str]) -> Reading[None]:

@@ -62,8 +62,8 @@ def require_enforceable(schema: Any, what: str) -> None:
         grammar = f"start: {json_grammar(schema)}"
     except (TypeError, ValueError, RecursionError) as error:
         raise SchemaError(f"{what} is not JSON: {error}") from None
-    if error := LLMatcher.validate_grammar(grammar, limits=LLParserLimits(verbose_errors=False)):
-        reason = str(refusal(what, error))
+    if fault := LLMatcher.validate_grammar(grammar, limits=LLParserLimits(verbose_errors=False)):
+        reason = str(refusal(what, fault))
         meant = next((f" (in {x})" for phrase, x in _MEANT.items() if phrase in reason), "")
         raise SchemaError(reason + meant)
     for each in _parts(schema):
@@ -171,7 +171,12 @@ def is_never_json(_: Any) -> bool:
 
 
 def _is_a(value: Any, kind: Any) -> bool:
-    types = {"null": [type(None)], "boolean": [bool], "integer": [int], "number": [int, float]}
+    types: dict[str, list[type]] = {
+        "null": [type(None)],
+        "boolean": [bool],
+        "integer": [int],
+        "number": [int, float],
+    }
     types |= {"array": [list], "object": [dict]}
     return not isinstance(kind, str) or type(value) in types.get(kind, ())
 

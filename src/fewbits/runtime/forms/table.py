@@ -93,7 +93,11 @@ CALL_FORMS = (
     ),
     CallForm(
         "Harmony",
-        ("<|channel|>commentary to=functions.", "<|channel|>analysis to=functions.", " to=functions."),
+        (
+            "<|channel|>commentary to=functions.",
+            "<|channel|>analysis to=functions.",
+            " to=functions.",
+        ),
         (
             " <|constrain|>json<|message|>",
             "<|constrain|>json<|message|>",
@@ -105,7 +109,13 @@ CALL_FORMS = (
         "",
     ),
     CallForm("Mistral", ("[TOOL_CALLS]",), ("[ARGS]",), "[TOOL_CALLS]", "", sign="[ARGS]"),
-    CallForm("Mistral JSON", (f"[TOOL_CALLS][{_NAME}", f"[TOOL_CALLS] [{_NAME}"), (_ARGUMENTS,), _LISTED, "}]"),
+    CallForm(
+        "Mistral JSON",
+        (f"[TOOL_CALLS][{_NAME}", f"[TOOL_CALLS] [{_NAME}"),
+        (_ARGUMENTS,),
+        _LISTED,
+        "}]",
+    ),
     CallForm(
         "Llama 3",
         (_NAME, f"<|python_tag|>{_NAME}", '{"type": "function", "name": "'),

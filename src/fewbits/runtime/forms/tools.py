@@ -26,7 +26,11 @@ def checked_tools(tools: Sequence[Message]) -> list[Message]:
         if name in found:
             raise InputError(f"two tools have the name {name!r}")
         given = {key: value for key, value in function.items() if value is not None}
-        usual = {"name": name, "description": "", "parameters": {"type": "object", "properties": {}}}
+        usual = {
+            "name": name,
+            "description": "",
+            "parameters": {"type": "object", "properties": {}},
+        }
         schema = (function := usual | given)["parameters"]
         if not isinstance(schema, dict) or schema.get("type", "object") != "object":
             raise InputError(f"the parameters of the tool {name!r} must be the schema of an object")
