@@ -16,6 +16,8 @@ from fewbits.runtime.scheduler import Scheduler
 from fewbits.runtime.store import Store
 from fewbits.runtime.text.detokenizer import token_bytes
 
+_TAG = b"</parameter>"  # Chance alone would never spell it.
+
 
 class Script(Runner):
     """Writes `text` for as long as it may, and then tokens at random, with short ones likelier."""
@@ -45,6 +47,12 @@ class Script(Runner):
                 if data and rest.startswith(data):
                     row[token] = 100 + 20 * len(data)
             row[self._end] += 100 * (not rest)
+        elif (
+            _TAG.startswith(begun := b"<" + done.rpartition(b"<")[2])
+            and begun != _TAG
+            and done.endswith(begun)
+        ):
+            row[self._bytes.index(_TAG[len(begun) :][:1])] += 20
         return row
 
 
@@ -110,8 +118,8 @@ _THINK = "<think>\n{{ m.reasoning_content }}\n</think>\n\n"
 _SWITCH = "{{ '<think>\n\n</think>\n\n' if enable_thinking is false }}"
 _JSON, _BARE = "{{ f | tojson }}", "{{ v if v is string else v | tojson }}"
 _GEMMA = (
-    '{% macro value(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}{'
-    "{%- for k, x in v | dictsort %}{{ k }}:{{ value(x) }}{{ '' if loop.last else ',' }}{% endfor %}}"
+    '{% macro value(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}'
+    "{{ '{' }}{% for k, x in v | dictsort %}{{ k }}:{{ value(x) }}{{ '' if loop.last else ',' }}{% endfor %}}"
     "{% elif v is iterable %}[{% for x in v %}{{ value(x) }}{{ '' if loop.last else ',' }}{% endfor %}]"
     "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
 )

@@ -7,7 +7,6 @@ import jsonschema
 import pytest
 from passes import Loop
 from scripted import PLAIN, engine_with
-from support import data_folder
 from tiny import byte_tokenizer, tiny_model
 
 import fewbits as fb
@@ -35,10 +34,10 @@ def engine():
 
 
 @pytest.mark.parametrize("keyword", KEYWORDS)
-def test_no_invalid_instance_can_be_produced(engine, keyword):
+def test_no_invalid_instance_can_be_produced(engine, test_data, keyword):
     """The model tries to write each of the suite's instances, and then writes at random."""
     valid = reached = 0
-    for group in json.loads((data_folder("json-schema") / f"{keyword}.json").read_bytes()):
+    for group in json.loads((test_data / "json-schema" / f"{keyword}.json").read_bytes()):
         schema = group["schema"]
         try:
             engine.complete(most=0, json_schema=schema)
@@ -52,7 +51,7 @@ def test_no_invalid_instance_can_be_produced(engine, keyword):
             job = engine.complete(text, len(text.encode()) + 40, json_schema=schema)
             is_whole = job.finish_reason == "stop"
             assert is_valid or not (is_whole and job.text == text)
-            if is_whole:
+            if is_whole and "\\p{" not in json.dumps(schema):  # Python's patterns lack that.
                 jsonschema.Draft202012Validator(schema).validate(json.loads(job.text))
             valid, reached = valid + is_valid, reached + (is_whole and job.text == text)
     assert reached >= 0.6 * valid > 0
@@ -92,7 +91,10 @@ def test_the_text_is_exactly_what_the_grammar_saw(kind):
     for settings in {"regex": pattern}, {"grammar": gbnf}, {"grammar": lark}:
         for _ in range(4):
             for job in engine.complete(**settings), engine.chat(settings=settings):
-                assert (job.finish_reason, bool(re.fullmatch(pattern, job.text))) == ("stop", True)
+                assert (job.finish_reason, bool(re.fullmatch(pattern, job.text, re.ASCII))) == (
+                    "stop",
+                    True,
+                )
 
 
 @pytest.mark.parametrize("logprobs", [None, 2])

@@ -5,16 +5,15 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from fewbits.errors import InputError
-from fewbits.runtime.forms.schemas import refusal
+from fewbits.runtime.forms.compiler import LIMITS, on_deep_stack, refusal
 from fewbits.runtime.forms.table import ALL_MARKERS
 from fewbits.runtime.steps import Array
 from fewbits.runtime.text.detokenizer import all_token_bytes
 from fewbits.runtime.text.escapes import AddedTokens
 
-_LIMITS = LLParserLimits(verbose_errors=False)  # A verbose error would quote the reply.
 _NO_TEXT = b"\xff"  # llguidance takes a token that starts so for a special one.
 
 
@@ -65,7 +64,9 @@ class Vocabulary:
 
     def matcher(self, grammar: str) -> "Matcher":
         """Compiles a grammar, and raises unless a reply can start with some token."""
-        compiled = LLMatcher(self._tokens, grammar, log_level=0, limits=_LIMITS)
+        compiled = on_deep_stack(
+            lambda: LLMatcher(self._tokens, grammar, log_level=0, limits=LIMITS)
+        )
         if warnings := compiled.get_grammar_warnings():
             raise refusal("the grammar", warnings[0])
         compiled.compute_bitmask()

@@ -17,6 +17,9 @@ GGUF_TEXT_BYTES = 1 << 26
 REQUEST_CONTAINERS = 100_000  # the arrays and objects in the JSON of a request to the server
 REQUEST_MESSAGES, REQUEST_TOOLS, REQUEST_INPUTS = 10_000, 2048, 2048
 REQUEST_IMAGES = 100
+GRAMMAR_CHARACTERS = 100_000  # of a grammar or a regular expression
+GBNF_RULES = 1000  # The time to convert them to Lark grows with their square.
+SCHEMA_OBJECTS = 10_000
 COUNTED_TOKENS = 1_000_000  # of a prompt that is only counted, unless the context holds more
 
 # The defaults of a server, which options can change.

@@ -9,13 +9,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from fewbits.runtime.forms.compiler import refusal
 from fewbits.runtime.forms.lark import Lark, either, quoted
 from fewbits.runtime.forms.schemas import (
     Parameters,
     Schema,
     json_grammar,
     property_of,
-    refusal,
     words_of,
 )
 from fewbits.runtime.forms.table import Bracketed, Tagged
@@ -23,6 +23,7 @@ from fewbits.runtime.forms.table import Bracketed, Tagged
 _OBJECT = {"type", "properties", "required", "additionalProperties"}
 _BARE_KEY = r"[\w$.@-]+"
 _CONSTANTS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
+_DEEPEST = 32  # Values that are nested further are written as JSON.
 _ANY_TYPE = "string", "number", "boolean", "null", "array", "object"
 
 
@@ -55,7 +56,7 @@ def arguments_grammar(lark: Lark, form: Tagged | Bracketed | None, given: Parame
 
 class _Writer:
     def __init__(self, lark: Lark, form: Tagged | Bracketed, parameters: Parameters) -> None:
-        self._lark, self._parameters = lark, parameters
+        self._lark, self._parameters, self._depth = lark, parameters, 0
         self._form: Any = form
         self._quote = form.quote if isinstance(form, Bracketed) else ""
 
@@ -124,7 +125,10 @@ class _Writer:
         name, is_new = self._lark.name(json.dumps([choices, whole and id(whole)]))
         if is_new:
             choices = [{"type": kind} for kind in _ANY_TYPE] if {} in choices else choices
-            self._lark.define(name, either(map(self._alternative, choices)))
+            self._depth += 1
+            write = self._alternative if self._depth < _DEEPEST else self._parameters.json_grammar
+            self._lark.define(name, either(map(write, choices)))
+            self._depth -= 1
         return name
 
     def _alternative(self, schema: Schema) -> str:

@@ -50,8 +50,8 @@ class ArgumentParser:
             yield from self._tagged_value(parameters.bare_text(parameters.of(key)), form)
             yield from reader.accept([end, end.lstrip()])
             separator = ", "
-        yield from reader.peek()  # A reply that was cut short must not look like a whole call.
-        self._emit("}")
+        if not before.startswith(reader.text):  # A call that was cut short must not look whole.
+            self._emit("}")
 
     def _tagged_value(
         self, is_meant: Callable[[object], bool] | None, form: Tagged

@@ -1,16 +1,17 @@
 """The grammar of a whole reply: its reasoning, and then its answer or its tool calls."""
 
 import json
-from typing import Any
 
-from llguidance import grammar_from
+from llguidance import grammar_from, regex_to_lark
 
 from fewbits.runtime.forms.argument_grammar import arguments_grammar
+from fewbits.runtime.forms.compiler import refusal
 from fewbits.runtime.forms.lark import TEXT, Lark, either
 from fewbits.runtime.forms.layout import Layout
-from fewbits.runtime.forms.schemas import json_grammar, refusal, require_enforceable
+from fewbits.runtime.forms.schemas import json_grammar, require_enforceable
 from fewbits.runtime.requests import Settings
 from fewbits.utils.files import require_unicode
+from fewbits.utils.limits import GBNF_RULES, GRAMMAR_CHARACTERS
 
 
 def answer_grammar(settings: Settings) -> str | None:
@@ -18,15 +19,27 @@ def answer_grammar(settings: Settings) -> str | None:
     if settings.json_schema is not None:
         require_enforceable(settings.json_schema, "the JSON schema")
         return f"start: {json_grammar(settings.json_schema)}"
-    kind: Any = "regex" if settings.grammar is None else "grammar"
-    if (text := getattr(settings, kind)) is None:
+    if settings.regex is not None:
+        return (
+            f"start: /{regex_to_lark(_checked(settings.regex, 'regex'))}/"
+            if settings.regex
+            else 'start: ""'
+        )
+    if settings.grammar is None:
         return None
-    require_unicode(text, f"the {kind}")
+    text = _checked(settings.grammar, "grammar").removeprefix("\ufeff")
+    if text.count("::=") > GBNF_RULES:
+        raise refusal("the grammar", f"it has over {GBNF_RULES:,} rules of GBNF; write it in Lark")
     try:
-        found = grammar_from(kind, text.removeprefix("\ufeff") if kind == "grammar" else text)
+        return grammar_from("grammar", text)
     except ValueError as error:
         raise refusal("the grammar, which has no Lark rule named start,", str(error)) from None
-    return str(json.loads(found)["grammars"][0]["lark_grammar"]) if kind == "regex" else found
+
+
+def _checked(text: str, what: str) -> str:
+    if len(text) > GRAMMAR_CHARACTERS:
+        raise refusal(f"the {what}", f"it has over {GRAMMAR_CHARACTERS:,} characters")
+    return require_unicode(text, f"the {what}")
 
 
 def reply_grammar(layout: Layout, answer: str | None) -> str:

@@ -1,16 +1,16 @@
 """JSON schemas: which of them llguidance can enforce, and what they allow."""
 
 import json
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import reduce
 from typing import Any
 from urllib.parse import unquote
 
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher
 
-from fewbits.errors import InputError
+from fewbits.runtime.forms.compiler import LIMITS, SchemaError, on_deep_stack, refusal
+from fewbits.utils.limits import SCHEMA_OBJECTS
 
 Schema = dict[str, Any]
 
@@ -34,20 +34,11 @@ _KEYWORDS |= {f"{x}{what}" for x in ("min", "max") for what in ("Length", "Items
 # llguidance's messages name the keyword, but for those that hold one of these phrases.
 _MEANT = {"regex parse": "pattern", "Pointer": "$ref", "Resource": "$ref", "is empty": "enum"}
 _MEANT |= {"patternProperty": "patternProperties", "min/max": "minProperties or maxProperties"}
+_MEANT |= {"$dynamicAnchor": "itself, or a meta-schema that a $ref names"}
 _LARGEST_EXACT = 2**53  # llguidance holds numbers as float64.
 _LIMITS_OF_TYPES = -(2**63), 2**63 - 1, 2**64 - 1  # It keeps these, as it clamps to 64 bits.
 _ROOT = "#/$defs/tool"
-
-
-class SchemaError(InputError):
-    """A schema, a regular expression or a grammar cannot be enforced."""
-
-
-def refusal(what: str, reason: str) -> SchemaError:
-    """Shortens a message of llguidance's, which goes on to quote the whole grammar."""
-    reason = re.split(r"\n +\d+ \| |<non-verbose>|<state>", reason)[0]
-    reason = " ".join(reason.rpartition("failed to compile JSON schema: ")[2].split())
-    return SchemaError(f"{what} cannot be enforced: {reason:.300}")
+_MOST_FOLLOWED = 64  # references, in looking for the alternatives of one value
 
 
 def json_grammar(schema: Any) -> str:
@@ -62,7 +53,9 @@ def require_enforceable(schema: Any, what: str) -> None:
         grammar = f"start: {json_grammar(schema)}"
     except (TypeError, ValueError, RecursionError) as error:
         raise SchemaError(f"{what} is not JSON: {error}") from None
-    if fault := LLMatcher.validate_grammar(grammar, limits=LLParserLimits(verbose_errors=False)):
+    if grammar.count("{") > SCHEMA_OBJECTS:
+        raise refusal(what, f"it has over {SCHEMA_OBJECTS:,} objects")
+    if fault := on_deep_stack(lambda: LLMatcher.validate_grammar(grammar, limits=LIMITS)):
         reason = str(refusal(what, fault))
         meant = next((f" (in {x})" for phrase, x in _MEANT.items() if phrase in reason), "")
         raise SchemaError(reason + meant)
@@ -128,8 +121,8 @@ class Parameters:
         own = {name: value for name, value in schema.items() if name in _KEYWORDS}
         seen = set() if seen is None else seen
         if own.keys() == {"$ref"} and (target := str(own["$ref"])).startswith(_ROOT):
-            if target in seen:
-                return []
+            if target in seen or len(seen) == _MOST_FOLLOWED:
+                return [] if target in seen else [own]
             seen.add(target)
             with suppress(LookupError, TypeError, ValueError):
                 return self.alternatives(reduce(_step, target.split("/")[1:], self._document), seen)

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from fewbits.errors import InputError
 from fewbits.runtime.forms.argument_grammar import require_writable
-from fewbits.runtime.forms.schemas import Parameters, SchemaError, require_enforceable
+from fewbits.runtime.forms.compiler import SchemaError
+from fewbits.runtime.forms.schemas import Parameters, require_enforceable
 from fewbits.runtime.forms.table import TOOL_NAME, CallForm
 from fewbits.runtime.text.chat_template import Message
 
