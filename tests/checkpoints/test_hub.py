@@ -1,92 +1,20 @@
 """A file that the hub does not deliver is blamed on the true cause, and not on the model."""
 
-import json
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 from unittest import mock
 
-import huggingface_hub
 import pytest
-from huggingface_hub import constants
+from mock_hub import NAME, mock_hub
 from tiny import tiny_model
 
 import fewbits as fb
 from fewbits.models import load
-from fewbits.utils.digests import digest_of
-
-NAME, COMMIT = "someone/model", "a" * 40
 
 
 @pytest.fixture
 def hub(tmp_path, tiny_folder, monkeypatch):
-    """A hub on this machine, which serves the files of `folder` but answers as `refusals` say."""
-    state = SimpleNamespace(folder=shutil.copytree(tiny_folder, tmp_path / "remote"), refusals={})
-    state.commit = COMMIT
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            name, data = self.path.split("?")[0].rpartition("/")[2], b""
-            status, code = state.refusals.get(name, (200, ""))
-            if "/api/" in self.path:
-                data = json.dumps(self.listing()).encode()
-            elif status == 200 and (state.folder / name).is_file():
-                data = (state.folder / name).read_bytes()
-            elif status == 200:
-                status, code = 404, "EntryNotFound"
-            self.send_response(status)
-            headers = {"X-Repo-Commit": state.commit, "X-Error-Code": code, "ETag": digest_of(data)}
-            for item in (headers | {"Content-Length": len(data)}).items():
-                self.send_header(*item)
-            self.end_headers()
-            self.wfile.write(data if self.command == "GET" else b"")
-
-        do_HEAD = do_GET
-
-        def listing(self):
-            files = [*state.folder.iterdir()]
-            if "/tree/" not in self.path:
-                return {
-                    "id": NAME,
-                    "sha": state.commit,
-                    "siblings": [{"rfilename": x.name} for x in files],
-                }
-            if "additional_chat_templates" in self.path:
-                return []
-            return [
-                {
-                    "type": "file",
-                    "path": x.name,
-                    "size": x.stat().st_size,
-                    "oid": digest_of(x.read_bytes()),
-                }
-                for x in files
-            ]
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        template = address + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
-        monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # It keeps its first address.
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-
-        def go_offline(*cached):
-            for name in cached:
-                huggingface_hub.hf_hub_download(NAME, name)
-            monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-
-        state.go_offline = go_offline
+    with mock_hub(shutil.copytree(tiny_folder, tmp_path / "remote"), monkeypatch) as state:
         yield state
-        server.shutdown()
 
 
 def test_only_the_config_is_cached(hub, run):
@@ -153,8 +81,10 @@ def test_a_model_that_does_not_exist(hub):
 
 def test_the_cache_serves_while_the_hub_is_down(hub):
     fb.load_model(NAME)
-    hub.refusals["config.json"] = 503, ""
-    assert fb.load_model(NAME).name_or_path.endswith(COMMIT)
+    hub.is_down = True
+    hub.requests.clear()
+    assert fb.load_model(NAME).name_or_path == NAME
+    assert len(hub.requests) == 1
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])

@@ -208,7 +208,8 @@ def write_gguf(path, kind, extra=(), **keys):
 
 def split(whole, stem, most=5, drop=0, **options):
     reader = gguf.GGUFReader(whole)
-    writer = gguf.GGUFWriter(f"{stem}.gguf", "qwen2", split_max_tensors=most, **options)
+    architecture = reader.fields["general.architecture"].contents()
+    writer = gguf.GGUFWriter(f"{stem}.gguf", architecture, split_max_tensors=most, **options)
     for key, field in reader.fields.items():
         if not key.startswith(("GGUF.", "general.architecture")):
             writer.add_key_value(key, field.contents(), field.types[0])

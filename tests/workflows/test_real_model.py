@@ -17,7 +17,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def available(name):
     try:
         check_source(name)
-    except FileNotFoundError as error:
+    except OSError as error:
         pytest.skip(str(error))
     return name
 

@@ -4,7 +4,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from fewbits.checkpoints.integrity import MANIFEST, check_folder
-from fewbits.checkpoints.sources import PICKLES, Source, local_folder
+from fewbits.checkpoints.sources import PICKLES, Source, downloaded_from_hub, local_folder, on_hub
 from fewbits.utils.files import BACKUP
 
 # These are shell patterns for paths within the model's folder.
@@ -21,7 +21,6 @@ PROCESSOR = (
     "language_model/*", "alphabet.json",
 )  # fmt: skip
 _ALL = *TOKENIZER, *PROCESSOR
-_OTHER_RUNTIMES = "original/*", "onnx/*", "openvino/*", "coreml/*"
 
 
 def companion_files(source: Source | None) -> dict[str, Path]:
@@ -59,16 +58,18 @@ def _is_pickle(name: str) -> bool:
     return name.endswith(PICKLES) and not name.startswith("language_model/")
 
 
+def folder_with(source: Source, *patterns: str) -> Source:
+    """Returns what transformers is to read, with a hub model's files that match these patterns.
+
+    transformers is never given a hub id, so it can read from no other commit.
+    """
+    if (model := on_hub(source)) is None:
+        return source
+    return model.download_all(lambda name: is_among(name, patterns) and not _is_pickle(name))
+
+
 def _folder_of(source: Source) -> Path | None:
     """Returns the local folder with a model's companion files, or None if there is none."""
-    if (folder := local_folder(source)) is None or Path(source).exists():
-        return folder
-    import huggingface_hub as hub  # It is slow to import.
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    wanted = [*_ALL, MANIFEST, "generation_config.json"]
-    unwanted = [*_OTHER_RUNTIMES, *(f"[!l]*{ending}" for ending in PICKLES), "checkpoint-*"]
-    with disable_progress_bars():
-        return Path(
-            hub.snapshot_download(str(source), allow_patterns=wanted, ignore_patterns=unwanted)
-        )
+    if model := downloaded_from_hub(source):
+        return Path(folder_with(model, *_ALL, MANIFEST, "generation_config.json"))
+    return local_folder(source)

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from fewbits.checkpoints import sentence_transformers
-from fewbits.checkpoints.sources import Source, gguf_file, is_gguf, located, origin_of
+from fewbits.checkpoints.sources import Source, gguf_file, is_gguf, origin_of
 from fewbits.contents.pipeline import CrossEncoder, Pipeline
 from fewbits.errors import InputError
 
@@ -89,6 +89,6 @@ def drop_head(config: Any, source: Source) -> None:
 def save_pipeline(model: Any, folder: Path) -> None:
     """Writes the sentence-transformers files that came with a model which is saved in `folder`."""
     if (source := origin_of(model)) and not is_gguf(source):
-        sentence_transformers.copy(located(source), folder)
+        sentence_transformers.copy(source, folder)
     elif pipeline := source and read_pipeline(source):
         sentence_transformers.write(pipeline, folder, model.config.get_text_config().hidden_size)

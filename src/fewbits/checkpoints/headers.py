@@ -18,6 +18,7 @@ from fewbits.checkpoints.foreign import (
     gpt_oss,
     gptq,
 )
+from fewbits.checkpoints.hub import HubModel, explained
 from fewbits.contents.fields import Array
 from fewbits.contents.listing import Listed, Listing, Part
 from fewbits.errors import InputError, UserError
@@ -140,15 +141,17 @@ def _require_fetched(path: Path) -> None:
             raise InputError("it is only a pointer of Git LFS; run `git lfs pull` in its folder")
 
 
-def list_hub(repository: str, settings: Settings) -> Listing:
+def list_hub(model: HubModel, settings: Settings) -> Listing:
     """Lists the tensors of a model on the hub, downloading only the headers."""
     from huggingface_hub import errors, get_safetensors_metadata
 
     try:
-        files = get_safetensors_metadata(repository).files_metadata.values()
+        with explained(model, f"the header of {model}"):
+            found = get_safetensors_metadata(model.name.repository, revision=model.commit)
     except (errors.NotASafetensorsRepoError, errors.SafetensorsParsingError) as error:
-        raise InputError(f"cannot read {repository}: {error}") from None
-    with reading(repository):
+        raise InputError(f"cannot read {model}: {error}") from None
+    files = found.files_metadata.values()
+    with reading(model):
         tensors = (item for file in files for item in file.tensors.items())
         entries = {name: _entry(info.dtype, info.shape) for name, info in tensors}
         return _listing(Header(entries), [file.metadata for file in files], settings)

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fewbits.checkpoints import sources
+from fewbits.checkpoints.companions import PROCESSOR, TOKENIZER, folder_with
 from fewbits.checkpoints.sources import Source
 from fewbits.errors import InputError
 from fewbits.utils.schemas import read_json
@@ -74,7 +75,9 @@ def load_processor(source: Source) -> Any:
     if sources.is_gguf(source):
         raise InputError(f"{source} takes no images, as a GGUF file holds only a model's decoder")
     try:
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(
+            folder_with(source), trust_remote_code=False
+        )
     except ValueError as error:
         raise InputError(f"transformers cannot read the config of {source}: {error}") from None
     has_tower = getattr(config, "vision_config", None) is not None
@@ -89,11 +92,12 @@ def load_processor(source: Source) -> Any:
             "copy them from the original model"
         )
     named = next(filter(None, (read_json(path).get("processor_class") for path in files)), "")
+    folder = folder_with(source, *PROCESSOR, *TOKENIZER)
     try:
         if not has_tower:
-            return AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+            return AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
         kind = getattr(transformers, named, None) or transformers.PROCESSOR_MAPPING[type(config)]
-        return _for_images_alone(kind, source)
+        return _for_images_alone(kind, str(folder))
     except Exception as error:  # The tokenizers library raises the base class itself.
         cause = " ".join(str(error).split())
         raise InputError(f"transformers cannot load the processor of {source}: {cause}") from None

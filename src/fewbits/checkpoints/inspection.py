@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fewbits.checkpoints import headers, integrity, sources
+from fewbits.checkpoints.hub import HubModel
 from fewbits.contents.listing import Listed, Listing
 from fewbits.errors import InputError
 
@@ -42,16 +43,18 @@ class Group:
 def listing_of(source: str) -> Listing:
     """Lists the tensors of a file, a folder or a hub model, without reading their values."""
     path = Path(source := sources.located(source))
-    if file := sources.gguf_file(path):
+    if file := sources.gguf_file(source):
         return file.listing
+    if isinstance(source, HubModel) and not source.is_offline:
+        sources.check_source(source)
+        return headers.list_hub(source, sources.quantization_of(source))
     if path.is_file():
         if path.suffix.lower() in sources.PICKLES:
             raise InputError(f"{source} is a pickle, which fewbits never opens")
         return headers.list_files([path], sources.quantization_of(path.parent))
-    if path.is_dir():
-        return headers.list_files(sources.weight_files(source), sources.quantization_of(path))
-    sources.check_source(source)
-    return headers.list_hub(source, sources.quantization_of(source))
+    if not path.is_dir():
+        sources.check_source(source)
+    return headers.list_files(sources.weight_files(source), sources.quantization_of(source))
 
 
 def require_intact(source: str) -> None:

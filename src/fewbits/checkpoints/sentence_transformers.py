@@ -1,16 +1,15 @@
 """sentence-transformers' files: modules.json, a folder for each module, and two configs."""
 
-import glob
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from fewbits.checkpoints.integrity import read_manifest
-from fewbits.checkpoints.sources import PICKLES, Source, local_folder, located
+from fewbits.checkpoints.sources import PICKLES, Source, local_folder, on_hub
 from fewbits.contents.pipeline import (
     MODULES,
     POOLING_MODES,
@@ -80,21 +79,19 @@ def _local_folder(source: Source) -> Path:
 @cache
 def _downloaded(name: str, snapshot: Path) -> Path:
     """Adds a hub model's modules to the snapshot that holds its config, and returns that."""
-    import huggingface_hub as hub
-    from huggingface_hub.errors import EntryNotFoundError
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    if located(name) != name:
+    model = on_hub(name)
+    if model is None or MODULES not in model.files:
         return snapshot
-    with disable_progress_bars(), suppress(EntryNotFoundError):
-        snapshot = Path(hub.hf_hub_download(name, MODULES)).parent
-        wanted = [f"{glob.escape(each.path)}/*" for each in listed_modules(snapshot) if each.path]
-        hub.snapshot_download(
-            name,
-            allow_patterns=[_MODEL_CONFIG, _TRANSFORMER_CONFIGS, "tokenizer_config.json", *wanted],
-            ignore_patterns=[f"*{ending}" for ending in PICKLES],
-        )
-    return snapshot
+    modules = listed_modules(model.download_all(lambda file: file == MODULES))
+    folders = tuple(f"{each.path}/" for each in modules if each.path)
+
+    def is_wanted(file: str) -> bool:
+        if file.startswith(folders):
+            return not file.endswith(PICKLES)
+        configs = _MODEL_CONFIG, _TRANSFORMER_CONFIGS, "config.json", "tokenizer_config.json"
+        return any(fnmatchcase(file, pattern) for pattern in configs)
+
+    return model.download_all(is_wanted)
 
 
 def _numbered_modules(root: Path) -> list[Module]:

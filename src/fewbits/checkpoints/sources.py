@@ -2,9 +2,12 @@
 
 import os
 import re
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from fewbits.checkpoints import hub
+from fewbits.checkpoints.hub import HubModel
 from fewbits.checkpoints.replacing import INDEX, finish_saving
 from fewbits.contents.pipeline import MODULES, transformer_folder
 from fewbits.errors import InputError
@@ -18,7 +21,6 @@ if TYPE_CHECKING:
 Source = str | os.PathLike[str]
 _ORIGIN = "fewbits_origin"
 PICKLES = ".bin", ".pt", ".pth", ".ckpt"
-_SNAPSHOT = re.compile(r"(?:^|/)models--([^/]+)/snapshots/[^/]+$")  # in the hub's cache
 _KEY_ALIASES = {
     "method": "quant_method",
     "w_bit": "bits",
@@ -28,6 +30,8 @@ _KEY_ALIASES = {
 
 
 def is_gguf(source: Source) -> bool:
+    if isinstance(source, HubModel):
+        return bool(source.parts)
     path = Path(source)
     if not path.is_file():
         return False
@@ -36,17 +40,43 @@ def is_gguf(source: Source) -> bool:
 
 
 def gguf_file(source: Source) -> "GgufFile | None":
-    if not is_gguf(source):
-        return None
+    return open_gguf(source) if is_gguf(source) else None
+
+
+def open_gguf(source: Source) -> "GgufFile":
+    """Opens a GGUF file. One that is still on the hub is read from there, a range at a time."""
     from fewbits.gguf.file.reader import GgufFile  # It is slow to import.
 
-    return GgufFile(source)
+    if not isinstance(source, HubModel):
+        return GgufFile(source)
+    if all((source.folder / part).is_file() for part in source.parts):
+        return GgufFile(source.path)
+    return _remote_gguf(source, source.path)
+
+
+@lru_cache(maxsize=4)
+def _remote_gguf(model: HubModel, path: Path) -> "GgufFile":
+    """path: Tells apart the commits of one name."""
+    from fewbits.gguf.file.reader import GgufFile
+
+    root = Path(model.name.repository)
+    return GgufFile(
+        root / path.relative_to(model.folder),
+        lambda part, *span: model.read(part.relative_to(root).as_posix(), *span),
+    )
 
 
 def remember_origin(model: Any) -> None:
     """Notes where a model's files are, since `name_or_path` may depend on the working directory."""
     if (name := origin_of(model)) == model.name_or_path and name and Path(name).exists():
         vars(model)[_ORIGIN] = name, Path(name).absolute()
+
+
+def give_plain_name(model: Any) -> None:
+    """Moves a hub model's commit out of `name_or_path`, which other libraries write to YAML."""
+    if isinstance(source := model.name_or_path, HubModel):
+        model.name_or_path = model.config.name_or_path = name = str.__str__(source)
+        vars(model)[_ORIGIN] = name, source
 
 
 def origin_of(model: Any) -> str:
@@ -60,41 +90,46 @@ class Place(NamedTuple):
     """Where a model is."""
 
     source: str  # what it is to be read from
-    name: str  # its hub id or its absolute path
-    files: Path | None  # its folder or file; for a hub model, None until its config is downloaded
-    is_on_hub: bool = False
+    name: str  # its name on the hub or its absolute path
+    files: Path  # its folder or file, which for a hub model may be still to be downloaded
 
 
 def locate(source: Source) -> Place:
     """Finds a model, after completing any save that a kill interrupted.
 
-    A hub model's source is its folder in the cache if the hub cannot be reached. The hub's client
-    would otherwise try for half a minute at each file that a model might have.
+    A hub model's source is a `HubModel`, so all that is read from it comes from one commit.
     """
+    if model := on_hub(source):
+        return Place(model, model, model.path)
     if (path := Path(source)).is_dir():
         finish_saving(path)
         inner = path if (path / "config.json").exists() else transformer_folder(path)
         folder = inner.resolve()
         return Place(os.fspath(source if inner == path else inner), str(folder), folder)
-    if not isinstance(source, str) or path.exists():
-        file = path.parent.resolve() / path.name  # A split file's parts lie beside its link.
-        return Place(os.fspath(source), str(file), file)
-    if (cached := local_folder(source)) is None:
-        return Place(source, source, None, True)
-    import huggingface_hub as hub  # It is slow to import.
-    from huggingface_hub import constants
-    from huggingface_hub.errors import HfHubHTTPError
+    file = path.parent.resolve() / path.name  # A split file's parts lie beside its link.
+    return Place(os.fspath(source), str(file), file)
 
-    offline = Place(str(cached), source, cached, True)
-    if constants.HF_HUB_OFFLINE:  # Even a request that it refuses imports the HTTP library.
-        return offline
-    try:
-        revision = hub.get_hf_file_metadata(hub.hf_hub_url(source, "config.json")).commit_hash
-    except HfHubHTTPError as error:
-        return offline if _is_outage(error) else Place(source, source, None, True)
-    except Exception:  # The HTTP library, and so the error's class, depends on the version.
-        return offline
-    return Place(source, source, cached if revision == cached.name else None, True)
+
+def on_hub(source: Source) -> HubModel | None:
+    """Resolves a name unless that has been done. Returns None for a path, even to a lost file."""
+    if isinstance(source, HubModel):
+        return source
+    if not isinstance(source, str) or Path(source).exists():
+        return None
+    name = hub.parse(source)
+    return None if _names_file(source) and not (name and name.choice) else hub.resolve(source)
+
+
+def downloaded_from_hub(source: Source) -> HubModel | None:
+    """Does what `on_hub` does, but asks about no name that the cache lacks.
+
+    A model that was built in memory may have any name.
+    """
+    return on_hub(source) if local_folder(source) else None
+
+
+def _names_file(source: Source) -> bool:
+    return Path(source).suffix.lower() in (".gguf", ".safetensors")
 
 
 def located(source: Source) -> str:
@@ -103,33 +138,25 @@ def located(source: Source) -> str:
 
 
 def checked(place: Place) -> Place:
-    """Does what `check_source` does, which downloads the config of a hub model's last revision."""
+    """Does what `check_source` does, which downloads a hub model's config."""
     check_source(place.source)
-    return place._replace(files=local_folder(place.source)) if place.is_on_hub else place
-
-
-def _is_outage(error: Any) -> bool:
-    return bool(error.response.status_code == 429 or error.response.status_code >= 500)
+    return place
 
 
 def local_folder(source: Source) -> Path | None:
     """Returns a model's folder, or its folder in the hub's cache, without using the network."""
+    if isinstance(source, HubModel):
+        return None if source.parts else source.folder
     if not source or Path(source).exists() or not isinstance(source, str):
         return Path(source) if source and Path(source).is_dir() else None
-    import huggingface_hub as hub  # It is slow to import.
-    from huggingface_hub.errors import HFValidationError
-
-    try:
-        cached = hub.try_to_load_from_cache(source, "config.json")
-    except HFValidationError:
-        return None
-    return Path(cached).parent if isinstance(cached, str) else None
+    folder = hub.cached_folder(source)
+    return folder if folder and (folder / "config.json").is_file() else None
 
 
 def check_source(source: Source) -> None:
     """Raises unless `source` is a GGUF file, a folder with a config, or a hub id that has one."""
-    path = Path(source)
-    if is_gguf(path):
+    path = Path(source := on_hub(source) or source)
+    if is_gguf(source):
         return
     if path.is_dir() and not (path / "config.json").is_file():
         if (path / "adapter_config.json").is_file():
@@ -143,7 +170,7 @@ def check_source(source: Source) -> None:
         raise NotADirectoryError(
             f"{source} is a file, and not GGUF; give the folder that holds config.json"
         )
-    if not path.exists() and path.suffix.lower() in (".gguf", ".safetensors"):
+    if not path.exists() and _names_file(path):
         raise FileNotFoundError(f"there is no file {source}")
     _check_counts(read_json(_config_file(source)), source)
 
@@ -152,59 +179,15 @@ def _config_file(source: Source) -> Path:
     """Returns the path of a model's config.json, downloading it if need be."""
     if Path(source).is_dir():
         return Path(source, "config.json")
-    from huggingface_hub import errors  # It is slow to import.
-
-    no_folder = f"there is no folder {source}"
-    if not isinstance(source, str):
-        raise FileNotFoundError(no_folder)
-    try:
-        path = _download(source, "config.json")
-    except errors.HFValidationError:
-        raise FileNotFoundError(f"{no_folder}; give a folder or a hub id") from None
-    except ConnectionError:
-        raise FileNotFoundError(
-            f"{no_folder}, and the hub did not serve a model of that name; "
-            "check the name and the connection"
-        ) from None
-    if path is None and file_of(source, MODULES):
+    if (model := on_hub(source)) is None:
+        raise FileNotFoundError(f"there is no folder {source}")
+    if path := model.download("config.json"):
+        return path
+    if MODULES in model.files:
         raise FileNotFoundError(
             f"{source} keeps its config.json in a subfolder; download it and give the folder"
         )
-    if path is None:
-        raise FileNotFoundError(
-            f"{source} has no config.json; if it holds GGUF files, download one and give its path"
-        )
-    return path
-
-
-def _download(repository: str, name: str) -> Path | None:
-    """Returns the path of a hub model's file, or None if the hub says that it has no such file."""
-    from huggingface_hub import errors, hf_hub_download  # It is slow to import.
-
-    try:
-        return Path(hf_hub_download(repository, name))
-    except errors.GatedRepoError:
-        raise PermissionError(
-            f"{repository} is gated; accept its terms on the hub, then run `hf auth login`"
-        ) from None
-    except errors.LocalEntryNotFoundError:
-        raise _not_downloaded(repository, name) from None
-    except errors.EntryNotFoundError:
-        return None
-    except errors.HfHubHTTPError as error:
-        if _is_outage(error):
-            raise _not_downloaded(repository, name) from None
-        raise FileNotFoundError(
-            f"there is no folder {repository}, and the hub has no such model; "
-            "check the name, or log in"
-        ) from None
-
-
-def _not_downloaded(repository: str, name: str) -> ConnectionError:
-    return ConnectionError(
-        f"{name} of {repository} is not in the cache, and could not be downloaded from the hub; "
-        "check the network connection, and that HF_HUB_OFFLINE is not set"
-    )
+    raise FileNotFoundError(f"{source} has no config.json; give a model that transformers saved")
 
 
 def require_reachable(source: Source, *names: str) -> None:
@@ -212,15 +195,9 @@ def require_reachable(source: Source, *names: str) -> None:
 
     Call it before saying that a model lacks them.
     """
-    folder = Path(source)
-    for name in names:
-        if not folder.exists():
-            _download(str(source), name)
-        elif cached := _SNAPSHOT.search(folder.as_posix()):
-            # The cache notes each file that the hub has said it lacks.
-            is_absent = (folder.parents[1] / ".no_exist" / folder.name / name).exists()
-            if not (is_absent or (folder / name).exists()):
-                raise _not_downloaded(cached[1].replace("--", "/"), name)
+    if (model := on_hub(source)) and not model.parts:
+        for name in names:
+            model.download(name)
 
 
 def _check_counts(config: dict[str, Any], source: Source) -> None:
@@ -278,7 +255,12 @@ def _normalize_keys(settings: dict[str, Any], method: str) -> dict[str, Any]:
 
 
 def weight_files(source: Source) -> list[Path]:
-    """Returns the paths of a model's safetensors, downloading them if need be."""
+    """Returns the paths of a model's safetensors or GGUF parts, downloading them if need be."""
+    source = on_hub(source) or source
+    if isinstance(source, HubModel) and source.parts:
+        return [_shard(source, name) for name in source.parts]
+    if is_gguf(source):
+        return parts_of(source)
     config = file_of(source, "config.json")
     if config and (chosen := read_json(config).get("transformers_weights")):
         name = _checked_shard_name(config, str(chosen).removesuffix(".index.json"))
@@ -327,12 +309,9 @@ def _shard(source: Source, name: str) -> Path:
 
 def file_of(source: Source, name: str) -> Path | None:
     """Returns the path of one of a model's files, or None if it is not to be had."""
-    if Path(source).is_dir():
+    if (model := on_hub(source)) is None:
         return Path(source, name) if Path(source, name).is_file() else None
-    try:
-        return _download(str(source), name)
-    except ConnectionError:  # The cache may hold all that is needed.
-        return None
+    return model.download(name) if name in model.files else None
 
 
 def parts_of(file: Source) -> list[Path]:
@@ -340,6 +319,12 @@ def parts_of(file: Source) -> list[Path]:
     return whole.paths if (whole := gguf_file(file)) else [Path(file)]
 
 
+def whole_gguf(source: Source) -> "GgufFile":
+    """Opens a GGUF file to read its weights, downloading it if need be."""
+    if isinstance(source, HubModel):
+        weight_files(source)
+    return open_gguf(source)
+
+
 def weight_bytes(source: Source) -> int:
-    files = parts_of(source) if Path(source).is_file() else weight_files(source)
-    return sum(file.stat().st_size for file in files)
+    return sum(file.stat().st_size for file in weight_files(source))

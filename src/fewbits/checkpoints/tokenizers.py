@@ -1,13 +1,11 @@
 """Loads the tokenizer that came with a model."""
 
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
-from transformers.utils.hub import cached_file
 
 from fewbits.checkpoints import headers, sources
+from fewbits.checkpoints.companions import TOKENIZER, folder_with
 from fewbits.checkpoints.sources import Source
 from fewbits.errors import InputError
 from fewbits.gguf.file import tokenizer
@@ -26,26 +24,29 @@ _TOKENIZER_FILES = (
 
 def find_tokenizer(source: Source | None) -> Any:
     """Returns the model's tokenizer, or None where transformers would make up an empty one."""
-    if source and (file := sources.gguf_file(source)):
+    if not source:
+        return None
+    if file := sources.gguf_file(source := sources.on_hub(source) or source):
         with headers.reading(source):
             return tokenizer.read(file.values)
-    if not source or not (names := [x for x in _TOKENIZER_FILES if find_file(str(source), x)]):
+    if not (names := [x for x in _TOKENIZER_FILES if sources.file_of(source, x)]):
         return None
     if names == ["tokenizer_config.json"]:  # From that alone, transformers makes an empty one.
         sources.require_reachable(source, "tokenizer.json")
+    folder = folder_with(source, "config.json", *TOKENIZER)
     try:
-        found = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        found = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises the base class itself.
         raise InputError(f"transformers cannot load the tokenizer of {source}: {error}") from None
-    found.chat_template = found.chat_template or _processor_template(str(source))
+    found.chat_template = found.chat_template or _processor_template(source)
     return found
 
 
-def _processor_template(source: str) -> Any:
+def _processor_template(source: Source) -> Any:
     """Returns the chat template that only a processor would find, or None."""
     for name in "processor_config.json", "chat_template.json":
-        path = find_file(source, name)
-        if template := path and read_json(Path(path)).get("chat_template"):
+        path = sources.file_of(source, name)
+        if template := path and read_json(path).get("chat_template"):
             return template
     return None
 
@@ -55,10 +56,3 @@ def load_tokenizer(source: Source) -> Any:
         sources.require_reachable(source, "tokenizer_config.json")
         raise FileNotFoundError(f"{source} has no tokenizer; save one there with save_pretrained")
     return tokenizer
-
-
-def find_file(source: str | None, name: str) -> str | None:
-    """Returns the local path of one of a model's files, or None if it cannot be had."""
-    with suppress(OSError):
-        return cached_file(source, name) if source and not sources.is_gguf(source) else None
-    return None

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Self
 
-from fewbits.checkpoints import sources
+from fewbits.checkpoints.hub import HubModel
 from fewbits.checkpoints.sources import Place
 from fewbits.checkpoints.stamps import Stamps, code_stamps, source_stamps, wait_until_settled
 from fewbits.cli.render.terminal import complain
@@ -34,8 +34,6 @@ class CacheSlot:
 
     def find(self, places: list[Place]) -> Mapped | None:
         """places: that of the model, and then that of any draft model."""
-        if not all(place.files for place in places):
-            return None
         self._places, self._stamps = places, _stamps_of(places)
         try:
             return self.cache.find(*self._key(), self.kernels)
@@ -50,12 +48,14 @@ class CacheSlot:
 
     def is_unchanged(self) -> bool:
         """Tells whether the files are as they were, but for those that the hub has delivered."""
-        on_hub, now = [x for x in self._places if x.is_on_hub], _stamps_of(self._places)
-        if any(place.files != sources.local_folder(place.source) for place in on_hub):
-            return False
+        folders = {model.folder for model in self._on_hub()}
+        now = _stamps_of(self._places)
         added = (Path(name).parents for name in now.keys() - self._stamps.keys())
-        are_downloads = all(any(x.files in parents for x in on_hub) for parents in added)
+        are_downloads = all(folders.intersection(parents) for parents in added)
         return are_downloads and self._stamps.items() <= now.items()
+
+    def _on_hub(self) -> list[HubModel]:
+        return [x.source for x in self._places if isinstance(x.source, HubModel)]
 
     def keep(self, model: CompiledModel) -> Mapped:
         """Writes the entry and maps it, or raises `NotCacheableError`."""
@@ -81,11 +81,11 @@ class CacheSlot:
         # Each installation has entries of its own, so that two do not keep replacing one.
         name = model, options, self.kernels.name, __file__
         stamp = name, loading.settings, sorted(self._stamps.items()), self._code
-        is_offline = any(x.is_on_hub and x.source != x.name for x in self._places)
+        is_offline = any(each.is_offline for each in self._on_hub())
         digests = [digest_of(ascii(each).encode()) for each in (name, stamp)]
         return digests[0], Label(model, options, digests[1], is_offline)
 
 
 def _stamps_of(places: list[Place]) -> Stamps:
-    each = (source_stamps(place.files) for place in places if place.files)
+    each = (source_stamps(place.files) for place in places)
     return {name: stamp for stamps in each for name, stamp in stamps.items()}

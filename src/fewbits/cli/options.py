@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from fewbits.checkpoints.outputs import require_replaceable, require_unread
-from fewbits.checkpoints.sources import is_gguf
+from fewbits.checkpoints.sources import is_gguf, located
 from fewbits.errors import InputError
 from fewbits.numeric.choices import METHODS
 from fewbits.numeric.formats import as_format
@@ -32,7 +32,8 @@ _OTHER_MODELS_WEIGHTS = "int8:g128"
 # This kind of file needs a group size that divides every layer's width.
 _OTHER_MODELS_WEIGHTS_BY_KIND = {"compressed-tensors": "int8:g32", "gguf": "int8:g32"}
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face hub id, or a folder.")]
+MODEL_HELP = "A folder, a GGUF file, or a hub id: org/repo[@REVISION][:Q4_K_M]."
+Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
 Output = Annotated[
     Path, Option("--output", "-o", metavar="OUT", help="The new folder, or GGUF file, to save to.")
 ]
@@ -40,7 +41,7 @@ Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace the files of a model that was saved there before.")
 ]
 Like = Annotated[
-    Path | None,
+    str | None,
     Option(
         metavar="FILE.gguf",
         help="Write a GGUF of any architecture, with the metadata of this GGUF of the same model.",
@@ -143,20 +144,26 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def output_kind(to: str | None, like: Path | None, output: Path) -> str:
-    """Returns the kind of file that --to and --like ask for, after checking the file of --like."""
+def output_kind(to: str | None, like: str | None) -> str:
+    """Returns the kind of file that --to and --like ask for."""
     name = to if to is not None else "gguf" if like else "fewbits"
     if (kind := name.strip().lower().replace("_", "-")) not in KINDS:
         raise InputError(f"--to takes {', '.join(KINDS)}; not {name!r}")
-    if like:
-        if kind != "gguf":
-            raise InputError(f"--like makes a GGUF file; leave --to {kind} out")
-        if not like.exists():
-            raise FileNotFoundError(f"there is no file {like}; --like takes a GGUF file on disk")
-        if not is_gguf(like):
-            raise InputError(f"{like} is not a GGUF file, which --like takes")
-        require_unread(output, like)
+    if like and kind != "gguf":
+        raise InputError(f"--like makes a GGUF file; leave --to {kind} out")
     return kind
+
+
+def like_source(like: str | None, output: Path) -> str | None:
+    """Finds and checks the file of --like."""
+    if like is None:
+        return None
+    if not is_gguf(like := located(like)):
+        if not Path(like).exists():
+            raise FileNotFoundError(f"there is no file {like}; give a path, or org/repo:Q4_K_M")
+        raise InputError(f"{like} is not a GGUF file, which --like takes")
+    require_unread(output, Path(like))
+    return like
 
 
 def with_default_weights(

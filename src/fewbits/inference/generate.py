@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from fewbits.checkpoints.sources import located, origin_of
+from fewbits.checkpoints.sources import is_gguf, local_folder, located, origin_of
 from fewbits.errors import InputError, InputTypeError
 from fewbits.inference.cache_store import CacheStore
 from fewbits.inference.images import beside_text, prompts_of, require_images, require_known
@@ -206,7 +206,9 @@ def _tokenizer_of(model: Any) -> Any:
     source = origin_of(model)
     known, tokenizer = _TOKENIZERS.get(model, (None, None))
     if known != source:
-        tokenizer = find_tokenizer(located(source)) if source else None
+        tokenizer = (
+            find_tokenizer(located(source)) if is_gguf(source) or local_folder(source) else None
+        )
     if tokenizer is None:
         cause = f"{source} has none" if source else "its name_or_path is empty"
         raise InputError(

@@ -9,10 +9,10 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig
 
 from fewbits.checkpoints import embedding, headers, sources
-from fewbits.checkpoints.companions import check_companions
+from fewbits.checkpoints.companions import check_companions, folder_with
+from fewbits.checkpoints.hub import HubModel
 from fewbits.checkpoints.outputs import EXPORTED_BY
 from fewbits.checkpoints.sources import Source
-from fewbits.checkpoints.tokenizers import find_file
 from fewbits.contents.listing import wrong_shape
 from fewbits.errors import InputError
 from fewbits.gguf.model.config import config_of
@@ -38,6 +38,8 @@ def load_model(
 ) -> Any:
     """Loads an ordinary transformers model from a folder, a hub id or a GGUF file.
 
+    A hub id may end in `@REVISION`, and in `:Q4_K_M` to choose one of a repository's GGUF files.
+
     A model that is not quantized loads as it is, in float32 on a CPU. A model that another program
     quantized keeps its codes and scales, and multiplies as `compute="auto"` does, or as its config
     says if the integer kernel can do that.
@@ -56,6 +58,7 @@ def load_model(
     is_as_saved = is_quantized(config) or target.type != "cpu"
     rounding = foreign.Rounding("auto", target, "never" if recipe else "if fast")
     model = _load(source, config, "auto" if is_as_saved else torch.float32, rounding)
+    sources.give_plain_name(model)
     if recipe:
         _change_compute(model, recipe, target)
     if kv_cache is not None:
@@ -90,7 +93,7 @@ def load_as_stored(source: Source, device: torch.device, compute: object = "auto
 def load_skeleton(source: Source, config: Any) -> Any:
     """Returns the model without its weights, so that a command can check its plan beforehand."""
     # transformers would load an adapter beside the weights, but streaming would leave it out.
-    if find_file(str(source), "adapter_config.json"):
+    if not sources.is_gguf(source) and sources.file_of(source, "adapter_config.json"):
         raise InputError(
             f"{source} holds a PEFT adapter beside its weights; merge the two with "
             "merge_and_unload and save the result, or move adapter_config.json away"
@@ -112,15 +115,18 @@ def _load(
         else:
             model = _from_pretrained(source, config, dtype)
         carry(model, stored.carried, stored.read)
+    if isinstance(source, HubModel):  # transformers has named it after its folder in the cache.
+        model.name_or_path = model.config.name_or_path = source
     sources.remember_origin(model)
     return model
 
 
 def _from_pretrained(source: Source, config: Any, dtype: object) -> Any:
     """Calls `from_pretrained`, and turns what it would only log into errors."""
+    others = "generation_config.json", "adapter_config.json", "adapter_model.safetensors"
     try:
         model, report = meta_model.model_class(config).from_pretrained(
-            source,
+            folder_with(source, *others),
             config=config,
             dtype=dtype,
             use_safetensors=True,
@@ -153,13 +159,15 @@ def _change_compute(model: Any, wanted: Recipe, device: torch.device) -> None:
 
 def load_config(source: Source) -> Any:
     """Reads a model's config, and refuses a quantization method that fewbits cannot read."""
-    sources.check_source(source)
+    sources.check_source(source := sources.on_hub(source) or source)
     if file := sources.gguf_file(source):
         try:
             with headers.reading(source):
-                return config_of(file)
+                config = config_of(file)
         except StrictDataclassError as error:
             raise InputError(f"cannot use the config of {source}: {error}") from None
+        config.name_or_path = source
+        return config
     settings = sources.quantization_of(source)
     method = settings.get("quant_method")
     if method not in (None, METHOD, *headers.FINDERS):
@@ -172,11 +180,12 @@ def load_config(source: Source) -> Any:
         if method == METHOD:
             FewbitsConfig(**settings)
     try:
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(folder_with(source), trust_remote_code=False)
     except (ValueError, TypeError, ArithmeticError, StrictDataclassError) as error:
         is_own_code = "trust_remote_code" in str(error)
         cause = "it needs code of its own, which fewbits never runs" if is_own_code else error
         raise InputError(f"cannot use the config of {source}: {cause}") from None
+    config.name_or_path = source
     if settings:
         config.quantization_config = settings
     if method == METHOD or hasattr(config, EXPORTED_BY):

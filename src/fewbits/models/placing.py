@@ -12,6 +12,7 @@ import torch
 import transformers
 from transformers.utils import logging
 
+from fewbits.checkpoints.companions import folder_with
 from fewbits.checkpoints.embedding import is_embedder
 from fewbits.checkpoints.foreign import vllm
 from fewbits.checkpoints.headers import reading
@@ -123,10 +124,11 @@ def load_generation_config(model: Any, source: Source) -> None:
         with reading(source):
             sampling.restore(model.generation_config, file.values)
         return
+    folder = str(folder_with(source, "generation_config.json"))
     try:
-        model.generation_config = transformers.GenerationConfig.from_pretrained(str(source))
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     except OSError:
-        model.generation_config = legacy_generation_config(str(source))
+        model.generation_config = legacy_generation_config(folder)
     except (ValueError, TypeError) as error:
         raise InputError(f"cannot use the generation_config.json of {source}: {error}") from None
 

@@ -65,7 +65,7 @@ def write_files(folder: Path, model: Any, tokenizer: Any, recipe: Recipe | None)
     tokenizer: Replaces the tokenizer that came with the model.
     """
     _save_pretrained(model, folder)
-    origin = sources.located(name) if (name := sources.origin_of(model)) else None
+    origin = sources.origin_of(model)
     if tokenizer is None and origin and sources.is_gguf(origin):
         tokenizer = find_tokenizer(origin)
     for name, path in companion_files(origin).items():

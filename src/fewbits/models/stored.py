@@ -28,7 +28,8 @@ class Stored(NamedTuple):
 def opened(source: sources.Source, config: Any) -> Iterator[Stored]:
     """Raises unless the headers fit the config. The digests are checked by the end of the block."""
     with ExitStack() as stack:
-        if file := sources.gguf_file(source):
+        if sources.is_gguf(source):
+            file = sources.whole_gguf(source)
             file.verify()
             with headers.reading(source):
                 listing, fetch = transformers_listing(file, config)

@@ -3,8 +3,6 @@
 To add one, subclass `Target`, list it here, and give it a default recipe in cli/options.py.
 """
 
-from pathlib import Path
-
 from fewbits.gguf.export.target import Gguf
 from fewbits.models.export.compressed_tensors import CompressedTensors
 from fewbits.models.export.floats import Float
@@ -13,7 +11,7 @@ from fewbits.models.export.target import Target
 TARGETS = {kind.name: kind() for kind in (Target, Gguf, CompressedTensors, Float)}
 
 
-def target_for(kind: str, like: Path | None) -> Target:
+def target_for(kind: str, like: str | None) -> Target:
     """Returns the kind's target, or one that writes a GGUF with the metadata of the file `like`."""
     if like is None:
         return TARGETS[kind]

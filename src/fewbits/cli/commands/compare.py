@@ -91,11 +91,11 @@ def _source(name: str, given: options.RecipeOptions) -> Recipe | str:
 
     path = Path(name)
     if path.suffix.lower() in (".gguf", ".safetensors") or is_gguf(path):
-        check_source(name)
+        check_source(name := located(name))
         return name
     if path.suffix.lower() == ".toml" or path.is_file():
         return replace(given, recipe_file=path).recipe()
-    if path.is_dir() or "/" in name:
+    if path.is_dir() or "/" in name or "@" in name:
         check_source(name := located(name))
         return name
     try:

@@ -13,7 +13,7 @@ _NOTABLE_GROWTH = 1.05
 
 
 def convert(
-    source: Annotated[str, Argument(metavar="SOURCE", help="A hub id, a folder or a GGUF file.")],
+    source: Annotated[str, Argument(metavar="SOURCE", help=options.MODEL_HELP)],
     output: options.Output,
     to: Annotated[
         str | None, Option(metavar="KIND", help=f"The kind of file: {', '.join(options.KINDS)}.")
@@ -37,7 +37,8 @@ def convert(
 
     if to is None and like is None:
         raise BadParameter(f"give the kind of file: {', '.join(options.KINDS)}", param_hint="--to")
-    kind = options.output_kind(to, like, output)
+    kind = options.output_kind(to, like)
+    like = options.like_source(like, output)
     options.check_output(output, kind, overwrite, source)
     check_source(source := located(source))
     require_unread(output, Path(source))

@@ -73,7 +73,8 @@ def quantize(
 
     is_default = getattr(command.get_parameter_source("to"), "name", None) == "DEFAULT"
     budget = as_budget(size, bits, max_kl)
-    kind = options.output_kind(None if is_default else to, like, output)
+    kind = options.output_kind(None if is_default else to, like)
+    like = options.like_source(like, output)
     if budget and kind == "float":
         raise InputError("floats have one size, so --to float takes no budget")
     if budget and given.weights:

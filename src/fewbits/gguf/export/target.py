@@ -16,7 +16,6 @@ from gguf import GGMLQuantizationType as Type
 from fewbits.checkpoints.assembly import take_apart
 from fewbits.checkpoints.companions import PROCESSOR, companion_files, is_among
 from fewbits.checkpoints.embedding import pipeline_of
-from fewbits.checkpoints.sources import located
 from fewbits.contents.fields import Array
 from fewbits.contents.pipeline import Pipeline
 from fewbits.errors import InputError
@@ -163,7 +162,7 @@ class Gguf(GgufFormats):
     def check(self, skeleton: Any, tokenizer: Any) -> None:
         with warnings.catch_warnings(action="ignore"):  # `write` gives these warnings.
             contents = _Contents(skeleton, tokenizer)
-        files = companion_files(located(skeleton.name_or_path))
+        files = companion_files(skeleton.name_or_path)
         lost = [x for x in files if is_among(x, PROCESSOR) and x != "chat_template.json"]
         if lost := lost + contents.lost:
             warnings.warn(f"GGUF has no place for {', '.join(lost)}", stacklevel=1)

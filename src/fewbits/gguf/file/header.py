@@ -49,8 +49,15 @@ def _identity(data: mmap | bytes, header_size: int) -> tuple[int, str]:
     return len(data), digest_of(memoryview(data)[:header_size])
 
 
+class CutShortError(InputError):
+    """The bytes end before the header does."""
+
+
 class Header:
-    """Parses the start of a file, and checks every count in it before relying on that."""
+    """Parses the start of a file, and checks every count in it before relying on that.
+
+    length: The size of the file, if `data` is only its start.
+    """
 
     _last: ClassVar["Header | None"] = None
 
@@ -63,7 +70,7 @@ class Header:
             cls._last = header
         return header
 
-    def __init__(self, data: mmap | bytes) -> None:
+    def __init__(self, data: mmap | bytes, length: int | None = None) -> None:
         self._data, self._at, self._items = data, len(_MAGIC), 0
         if data[: self._at] != _MAGIC:
             raise InputError("it does not start as a GGUF file does")
@@ -86,14 +93,14 @@ class Header:
         if type(size) is not int or not 0 < size < 1 << 32 or size & size - 1:
             raise InputError(f"its general.alignment cannot be {size!r:.60}")
         self.size = self._at + -self._at % size
-        self._check_offsets()
+        self._check_offsets(length or len(data))
         self.identity = _identity(data, self.size)
         self._data = b""  # A header that is kept must not keep its file open.
 
     def _take(self, count: int) -> bytes:
         start, self._at = self._at, self._at + count
         if self._at > len(self._data):
-            raise InputError("it ends before its header says that it does; download it again")
+            raise CutShortError("it ends before its header says that it does; download it again")
         return self._data[start : self._at]
 
     def _numbers(self, code: str, count: int = 1) -> list[Any]:
@@ -118,7 +125,7 @@ class Header:
         limit = min(len(data), at + GGUF_TEXT_BYTES)
         for _ in range(count):
             if (start := at + 8) > limit or (at := start + length_at(data, at)[0]) > limit:
-                raise InputError("it ends within an array of strings; download it again")
+                raise CutShortError("it ends within an array of strings; download it again")
             texts.append(data[start:at].decode("utf-8", "replace"))
         self._at = at
         return texts
@@ -133,13 +140,13 @@ class Header:
             raise InputError(f"{name} cannot have the sizes {sizes}")
         return TensorInfo(name, (*reversed(sizes),), Type(kind), offset)
 
-    def _check_offsets(self) -> None:
+    def _check_offsets(self, length: int) -> None:
         last, end = "", 0
         for name, shape, kind, offset in sorted(self.tensors, key=lambda each: each.offset):
             if offset < end:
                 raise InputError(f"the bytes of {last} and {name} overlap")
             last, end = name, offset + tensor_bytes(shape, kind)
-            if self.size + end > len(self._data):
+            if self.size + end > length:
                 raise InputError(f"it ends before {name} does; download it again")
             if offset % self.alignment:
                 raise InputError(f"the offset of {name} is not aligned")

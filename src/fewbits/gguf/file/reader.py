@@ -3,6 +3,8 @@
 import mmap
 import re
 import weakref
+from collections.abc import Callable
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
@@ -13,22 +15,29 @@ from fewbits.contents.fields import Array, numpy_dtype
 from fewbits.contents.listing import Listing
 from fewbits.errors import InputError
 from fewbits.gguf.file import blocks, digests
-from fewbits.gguf.file.header import Header, tensor_bytes
+from fewbits.gguf.file.header import CutShortError, Header, tensor_bytes
+from fewbits.utils.limits import GGUF_TEXT_BYTES
 from fewbits.utils.schemas import check_keys
 
 _NUMBER, _PARTS, _TENSORS = "split.no", "split.count", "split.tensors.count"
 _PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _HUGE_PAGE = 1 << 21  # Reading one byte may map this many around it.
+_FIRST_READ = 1 << 20  # of a remote file. A header with a vocabulary takes a few times this.
+
+# Given a file, a start and a count, it returns those bytes and the size of the file.
+Remote = Callable[[Path, int, int], tuple[bytes, int]]
 
 
 class _Part(NamedTuple):
     path: Path
     header: Header
-    data: mmap.mmap | bytes
+    data: mmap.mmap | bytes | Remote
 
     def bytes_at(self, offset: int, count: int) -> Array:
         """Returns some of the tensors' bytes, which stay resident only while the array is used."""
         start = self.header.size + offset
+        if callable(self.data):
+            return np.frombuffer(self.data(self.path, start, count)[0], np.uint8)
         stored = np.frombuffer(self.data, np.uint8, count, start)
         if isinstance(self.data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
             first, end = start - start % _HUGE_PAGE, start + count + -(start + count) % _HUGE_PAGE
@@ -41,11 +50,13 @@ class GgufFile:
 
     Any part of a split file opens the whole, whose parts are `paths`. `values` lacks the keys
     that describe the split, and `entries` has the same keys with their very bytes.
+
+    remote: Reads a file that is not on disk. Only its header is read until a tensor is fetched.
     """
 
-    def __init__(self, path: str | PathLike[str]) -> None:
+    def __init__(self, path: str | PathLike[str], remote: Remote | None = None) -> None:
         self.path = Path(path)
-        parts = _all_parts(_open(self.path))
+        parts = _all_parts(_open(self.path, remote), remote)
         self.paths, first = [part.path for part in parts], parts[0].header
         self.values = {k: x for k, x in first.values.items() if not k.startswith("split.")}
         self.entries, self.alignment = {k: first.entries[k] for k in self.values}, first.alignment
@@ -71,18 +82,34 @@ class GgufFile:
             )
 
 
-def _open(path: Path) -> _Part:
-    with path.open("rb") as file:
-        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.read(1) else b""
+def _open(path: Path, remote: Remote | None) -> _Part:
     try:
-        header = Header.of(data)
+        data = remote or _mapped(path)
+        header = _remote_header(partial(data, path)) if callable(data) else Header.of(data)
         check_keys(header.values, dict.fromkeys((_NUMBER, _PARTS, _TENSORS), int))
     except ValueError as error:
         raise InputError(f"cannot read {path}: {error}") from None
     return _Part(path, header, data)
 
 
-def _all_parts(given: _Part) -> list[_Part]:
+def _mapped(path: Path) -> mmap.mmap | bytes:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.read(1) else b""
+
+
+def _remote_header(read: Callable[[int, int], tuple[bytes, int]]) -> Header:
+    """Reads twice as much each time, since a header does not say how long it is."""
+    data = b""
+    while True:
+        more, size = read(len(data), len(data) or _FIRST_READ)
+        try:
+            return Header(data := data + more, size)
+        except CutShortError:
+            if not more or len(data) >= min(size, 2 * GGUF_TEXT_BYTES):
+                raise
+
+
+def _all_parts(given: _Part, remote: Remote | None) -> list[_Part]:
     """Opens the other parts, which are found by their names as llama.cpp finds them."""
     count = given.header.values.get(_PARTS, 0)
     if count <= 1:  # Merging leaves a count of 0.
@@ -96,9 +123,9 @@ def _all_parts(given: _Part) -> list[_Part]:
     parts = []
     for number in range(1, count + 1):
         path = given.path.with_name(f"{named[1]}-{number:05}-of-{count:05}{named[4]}")
-        if not path.is_file():
+        if not (remote or path.is_file()):
             raise InputError(f"{path} is missing; put all {count} parts in one folder")
-        parts.append(part := given if path == given.path else _open(path))
+        parts.append(part := given if path == given.path else _open(path, remote))
         values, first = part.header.values, parts[0].header.values
         if any(values.get(key) != first.get(key) for key in (_PARTS, _TENSORS)):
             raise InputError(

@@ -11,6 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from fewbits.checkpoints.assembly import take_apart
 from fewbits.checkpoints.embedding import read_pipeline
 from fewbits.checkpoints.outputs import require_unread
+from fewbits.checkpoints.sources import Source, open_gguf, whole_gguf
 from fewbits.contents.fields import Array, numpy_dtype
 from fewbits.errors import InputError
 from fewbits.evaluation.report import abridged
@@ -24,7 +25,6 @@ from fewbits.gguf.file import blocks
 from fewbits.gguf.file.embedding import own_values
 from fewbits.gguf.file.header import entries_for
 from fewbits.gguf.file.outline import Outline, OutlinedTensor
-from fewbits.gguf.file.reader import GgufFile
 from fewbits.gguf.file.writer import FILE_TYPE, VERSION, Writer
 from fewbits.gguf.model import embedding
 from fewbits.gguf.model.generation_config import missing_ends
@@ -47,8 +47,8 @@ class GgufLike(GgufFormats):
 
     joiner = "the file of --like"
 
-    def __init__(self, like: Path) -> None:
-        self._file, self._plan = GgufFile(like), Plan()
+    def __init__(self, like: Source) -> None:
+        self._like, self._file, self._plan = like, open_gguf(like), Plan()
         self._added: dict[str, Any] = {}  # the keys that the file lacks
 
     def check(self, skeleton: Any, tokenizer: Any) -> None:
@@ -67,6 +67,7 @@ class GgufLike(GgufFormats):
             self._added = missing_ends(self._file.values, skeleton.generation_config, tokenizer)
 
     def check_weights(self, original: FloatModel, run_context: RunContext) -> None:
+        self._file = whole_gguf(self._like)
         self._file.verify()
         self._plan = make_plan(original, self._file, run_context)
         self.kept, like = self._plan.kept, self._file.path.name
