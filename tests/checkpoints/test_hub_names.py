@@ -12,12 +12,14 @@ import torch
 from mock_hub import COMMIT, NAME, mock_hub
 from strangers import split
 from tiny import logits, tiny_model
+from vision_models import save_tiny_vlm
 
 import fewbits as fb
 from fewbits.checkpoints import gguf_names
 from fewbits.checkpoints.embedding import read_pipeline
 from fewbits.checkpoints.hub import parse
-from fewbits.checkpoints.sources import located
+from fewbits.checkpoints.images import load_processor
+from fewbits.checkpoints.sources import located, open_gguf
 from fewbits.cli.main import main
 from fewbits.gguf.file import reader
 from fewbits.models import load
@@ -166,6 +168,15 @@ def test_an_embedders_modules_come_from_the_revision(hub):
     assert read_pipeline(located(NAME)) is None
 
 
+def test_a_processor_comes_from_the_revision(hub, tmp_path):
+    save_tiny_vlm(folder := tmp_path / "vlm")
+    hub.revisions["vision/next"] = "c" * 40, folder
+    found, expected = load_processor(f"{NAME}@vision/next"), load_processor(folder)
+    assert found.image_processor.to_dict() == expected.image_processor.to_dict()
+    assert found.chat_template == expected.chat_template
+    assert "model.safetensors" not in hub.sent
+
+
 def test_a_path_stays_a_path(hub, run, tiny_folder):
     name = f"{NAME}@v1" if sys.platform == "win32" else f"{NAME}@v1:Q8_0"
     shutil.copytree(tiny_folder, name)
@@ -209,9 +220,11 @@ def test_headers_serve_until_weights_are_needed(ggufs, run, monkeypatch):
 
 
 @pytest.mark.parametrize("has_ranges", [True, False])
-def test_a_range_of_a_file(ggufs, has_ranges):
-    ggufs.has_ranges, data = has_ranges, (ggufs.folder / "m-Q8_0.gguf").read_bytes()
-    assert located(Q8).read("m-Q8_0.gguf", 70_000, 50) == (data[70_000:70_050], len(data))
+def test_a_tensor_is_read_by_range(ggufs, has_ranges):
+    ggufs.has_ranges, name = has_ranges, "output_norm.weight"
+    local = open_gguf(ggufs.folder / "m-Q8_0.gguf")
+    assert open_gguf(located(Q8)).fetch(name).tolist() == local.fetch(name).tolist()
+    assert not ggufs.cache.exists()
 
 
 def test_candidates_and_like(ggufs, run, tiny_folder):

@@ -1,4 +1,7 @@
-"""Models on the hub: what a name means, and downloads that all come from one commit."""
+"""Models on the hub: what a name means, and downloads that all come from one commit.
+
+Functions import huggingface_hub for themselves, since it is slow to import.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -45,7 +48,6 @@ class HubModel(str):
     """A name as the user gave it, which also holds the commit and the files that it stood for.
 
     It is a string so that messages show it, and so that a config's `name_or_path` carries it.
-    Functions that import huggingface_hub do so late, since it is slow to import.
     """
 
     name: Name
@@ -263,8 +265,10 @@ def explained(text: str, wanted: str) -> Iterator[None]:
         status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 0
         if status == 429 or status >= 500:
             raise _not_downloaded(wanted) from None
+        # A mirror may not say which of the two it lacks.
+        what = "model or revision" if "@" in text else "model"
         raise _UnknownModelError(
-            f"there is no folder {text}, and the hub has no such model; check the name, or log in"
+            f"there is no folder {text}, and the hub has no such {what}; check the name, or log in"
         ) from None
     except Exception as error:
         if not isinstance(error, (errors.LocalEntryNotFoundError, ConnectionError, broken)):
