@@ -7,7 +7,7 @@ CORE := $(shell find csrc -name '*.h' -o -name '*.cpp')
 CXX_SOURCES := $(CORE) $(shell find tests benchmarks -name '*.h' -o -name '*.cpp')
 
 .PHONY: install demo test test-all check format benchmarks instruction-sets llama-cpp gpu \
-	sanitizers fuzz stress peers stubs like ollama lm-eval docs
+	sanitizers fuzz stress peers stubs like ollama lm-eval agents docs
 
 install: $(VENV)/.installed
 
@@ -73,6 +73,23 @@ ollama: install
 lm-eval: install
 	$(BIN)/pip install --quiet "lm_eval[api]==0.4.13"
 	$(BIN)/pytest tests/checks/check_lm_eval.py
+
+# The chat model that real agent frameworks are run against.
+AGENT_MODEL ?= build/smollm3-4bit
+AGENTS := build/agents
+
+build/smollm3-4bit: | install
+	$(BIN)/fewbits quantize HuggingFaceTB/SmolLM3-3B -o $@ --effort quick
+
+$(AGENTS)/.installed: requirements/agents.txt
+	$(PYTHON) -m venv $(AGENTS)
+	$(AGENTS)/bin/pip install --quiet -r $<
+	touch $@
+
+agents: install $(AGENTS)/.installed $(FEWBITS_LLAMA_CPP) $(filter build/%,$(AGENT_MODEL))
+	$(BIN)/pytest tests/checks/check_templates.py
+	FEWBITS="$(BIN)/fewbits" MODEL="$(AGENT_MODEL)" $(AGENTS)/bin/pytest --noconftest -s \
+		tests/checks/agents/check_agents.py
 
 # Checks our exports and readers against the code of other programs, which it does not install.
 PEERS := vllm==0.35.0 gptqmodel==7.7.0 autoawq==0.2.9

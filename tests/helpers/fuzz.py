@@ -23,6 +23,8 @@ from pathlib import Path
 import gguf
 import strangers
 import torch
+from scripted import TEMPLATES, tool
+from served import app_of, language_model
 from starlette.testclient import TestClient
 from support import FORMATS
 from tiny import byte_tokenizer, tiny_model, trained_tokenizer
@@ -32,12 +34,8 @@ from fewbits.checkpoints.inspection import listing_of
 from fewbits.cli.main import main as command
 from fewbits.cli.render.listing import as_document
 from fewbits.errors import UserError
-from fewbits.inference.engine import Limits, engine_for
 from fewbits.numeric.budgets import as_budget, format_size
 from fewbits.numeric.recipes import format_for
-from fewbits.server.access import Access
-from fewbits.server.app import create_app
-from fewbits.server.completions import TextService
 from fewbits.workflows.corpus import Corpus
 
 WORDS = [
@@ -324,11 +322,12 @@ def corpora(folder):
 
 def requests(folder):
     """Mutates a request to the server, which runs in this process and opens no port."""
-    model, tokenizer = fb.quantize_model(tiny_model(num_hidden_layers=1)), byte_tokenizer()
-    service = TextService(
-        engine_for(model, tokenizer, "lookup", Limits(128, 4, 8)).start(), tokenizer, model.config
+    model, tokenizer = (
+        fb.quantize_model(tiny_model(num_hidden_layers=1, max_position_embeddings=1024)),
+        byte_tokenizer(),
     )
-    app = create_app(service, Access(["m"], None, 10**6))
+    tokenizer.chat_template = TEMPLATES["Qwen XML"]
+    app = app_of(language_model(model, tokenizer, 1024, "lookup").thing)
     client = TestClient(app, "http://localhost", headers={"Content-Type": "application/json"})
     shared = {
         "model": "m", "max_tokens": 3, "temperature": 0.7, "top_p": 0.9, "top_k": 5, "min_p": 0.1,
@@ -340,7 +339,30 @@ def requests(folder):
         {"role": "assistant", "reasoning_content": "Hm", "tool_calls": [call], "annotations": []},
         {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "42"}]},
     ]
+    tools = [tool("f", True, ["a"], a={"enum": ["x", None]}, b={"$ref": "#/properties/a"})]
+    schema, asked = tools[0]["function"]["parameters"], [{"role": "user", "content": "Hi"}]
+    formatted = {"type": "json_schema", "json_schema": {"schema": schema}}
+    items = [{"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"}]
+    items += [{"type": "function_call_output", "call_id": "1", "output": "42"}]
+    blocks = [{"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}]
+    turns = [*asked, {"role": "assistant", "content": blocks}]
+    turns += [{"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1"}]}]
+    flat = [{"type": "function", **tools[0]["function"]}]
     seeds = [
+        (
+            "chat/completions",
+            {"messages": asked, "tools": tools, "tool_choice": "required", "max_tokens": 60},
+        ),
+        ("chat/completions", {"messages": asked, "response_format": formatted, "max_tokens": 9}),
+        ("completions", {"prompt": "A", "grammar": 'start: "a" /[bc]+/'}),
+        (
+            "responses",
+            {"input": asked + items, "tools": flat, "max_output_tokens": 3, "stream": True},
+        ),
+        (
+            "messages",
+            {"messages": turns, "tools": [{"name": "f", "input_schema": schema}], "max_tokens": 3},
+        ),
         ("completions", shared | {"prompt": "A tensor", "echo": True, "logprobs": 2}),
         ("completions", shared | {"prompt": [[1, 2], [3]], "stream": True}),
         ("chat/completions", shared | {"messages": _CHAT, "logprobs": True, "top_logprobs": 2}),

@@ -25,10 +25,10 @@ class Script(Runner):
     def __init__(self, tokenizer):
         self.vocabulary, self._end = len(tokenizer), tokenizer.eos_token_id
         self._bytes = [token_bytes(tokenizer, token) for token in range(len(tokenizer))]
-        self._added = {*tokenizer.added_tokens_decoder}
+        self.ids = {data: token for token, data in enumerate(self._bytes)}
         closers = b'"', b"}", b"]", b",", b")", b"'", b"<", b"\n"
         self._bias = np.array([3.0 * (x in closers) for x in self._bytes], np.float32)
-        self._bias[[*self._added]] = 3
+        self._bias[[*tokenizer.added_tokens_decoder]] = 3
         self.text, self.start, self.passes, self.random = "", 0, 0, np.random.default_rng(0)
 
     def run(self, chunks, places):
@@ -43,16 +43,15 @@ class Script(Runner):
         done, text = b"".join(self._bytes[token] for token in reply), self.text.encode()
         if text and text.startswith(done):
             rest = text[len(done) :]
-            for token, data in enumerate(self._bytes):
-                if data and rest.startswith(data):
-                    row[token] = 100 + 20 * len(data)
+            for length in range(1, min(len(rest), 32) + 1):
+                row[self.ids.get(rest[:length], [])] = 100 + 20 * length
             row[self._end] += 100 * (not rest)
         elif (
             _TAG.startswith(begun := b"<" + done.rpartition(b"<")[2])
             and begun != _TAG
             and done.endswith(begun)
         ):
-            row[self._bytes.index(_TAG[len(begun) :][:1])] += 20
+            row[self.ids[_TAG[len(begun) :][:1]]] += 20
         return row
 
 

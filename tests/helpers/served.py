@@ -7,6 +7,7 @@ import time
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
+import anthropic
 import httpx2
 import openai
 from starlette.testclient import TestClient
@@ -14,7 +15,8 @@ from starlette.testclient import TestClient
 from fewbits.inference.engine import Limits, engine_for
 from fewbits.server.access import Access
 from fewbits.server.app import create_app
-from fewbits.server.completions import TextService
+from fewbits.server.models import Served
+from fewbits.workflows.language_model import LanguageModel
 
 KEY = "secret"
 
@@ -48,21 +50,37 @@ def served(model, *options):
             max_retries=0,
             http_client=openai.DefaultHttpxClient(trust_env=False),
         ) as client,
+        anthropic.Anthropic(
+            base_url=url,
+            api_key=KEY,
+            max_retries=0,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
+        ) as other,
     ):
-        yield SimpleNamespace(process=process, http=http, client=client)
+        yield SimpleNamespace(process=process, url=url, http=http, client=client, anthropic=other)
 
 
-@contextmanager
-def text_service(model, tokenizer, context=256):
-    engine = engine_for(model, tokenizer, None, Limits(context, 4, 8)).start()
-    with closing(TextService(engine, tokenizer, model.config)) as service:
-        yield service
+def language_model(model, tokenizer, context=256, draft=None):
+    engine = engine_for(model, tokenizer, draft, Limits(context, 4, 8)).start()
+    return closing(LanguageModel(engine, tokenizer))
 
 
-def app_client(service, key=None, **access):
-    """Returns an HTTP client of the service's app, in which the model's name is "m"."""
-    app = create_app(service, Access(["m"], key, 4_000_000, **access))
-    return TestClient(app, "http://localhost:8000")
+def app_of(model, key=None, log=lambda _: None, **access):
+    """Returns the app of one language model, whose name is "m"."""
+    return create_app([Served(["m"], "text", model)], Access(key, 4_000_000, **access), log)
+
+
+def app_client(model, key=None, **more):
+    return TestClient(app_of(model, key, **more), "http://localhost:8000")
+
+
+def clients_of(http):
+    """Returns the openai and anthropic packages' clients, which send through `http`."""
+    options = {"api_key": "-", "max_retries": 0, "http_client": http}
+    return (
+        openai.OpenAI(base_url="http://localhost/v1", **options),
+        anthropic.Anthropic(base_url="http://localhost", **options),
+    )
 
 
 def wait_until(condition):

@@ -195,16 +195,13 @@ def test_a_stop_string_ends_only_the_answer():
     assert engine.chat("<think>A</think>B", settings={"stop": "</think>"}).text == ""
 
 
-def test_text_that_spells_a_marker_is_not_one():
-    engine = engine_with(TEMPLATES["Hermes"])
-    spelled = engine.format._template.added.encode_plain("<think>a<tool_call>")
-    engine.script._added, own = set(), engine.script._bytes
-    engine.script._bytes = [x if len(x) == 1 else b"" for x in own]
-    try:
-        job = engine.chat("<think>a<tool_call>", tools=[FIND])
-    finally:
-        engine.script._bytes = own
-    assert (job.ids[:-1], job.text, job.reasoning) == (spelled, "<think>a<tool_call>", "")
+def test_text_that_spells_a_marker_is_not_one(monkeypatch):
+    engine, text = engine_with(TEMPLATES["Hermes"]), "<think>a<tool_call>"
+    monkeypatch.setattr(
+        engine.script, "ids", {x: i for x, i in engine.script.ids.items() if len(x) == 1}
+    )
+    job = engine.chat(text, tools=[FIND])
+    assert (len(job.ids), job.text, job.reasoning) == (len(text) + 1, text, "")
 
 
 HISTORY = [

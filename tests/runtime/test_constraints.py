@@ -13,10 +13,25 @@ import fewbits as fb
 from fewbits.errors import InputError
 from fewbits.runtime.requests import Settings
 
-KEYWORDS = (
-    "additionalProperties anyOf const enum items maxItems maxLength maximum minItems minLength "
-    "minimum pattern prefixItems properties ref required type"
-).split()
+KEYWORDS = [
+    "additionalProperties",
+    "anyOf",
+    "const",
+    "enum",
+    "items",
+    "maxItems",
+    "maxLength",
+    "maximum",
+    "minItems",
+    "minLength",
+    "minimum",
+    "pattern",
+    "prefixItems",
+    "properties",
+    "ref",
+    "required",
+    "type",
+]
 PERSON = {
     "type": "object",
     "properties": {

@@ -5,11 +5,13 @@ import random
 import pytest
 from architectures import DECODERS, HYBRIDS, quantized
 from passes import Loop, prefilled, recorded_passes
-from tiny import tiny_model, token_ids
+from tiny import byte_tokenizer, tiny_model, token_ids
 
 import fewbits as fb
+from fewbits.inference.engine import Limits, engine_for
 from fewbits.runtime.pages import PAGE
-from fewbits.runtime.requests import BusyError
+from fewbits.runtime.pool import Pool
+from fewbits.runtime.requests import BusyError, Settings
 
 INT8, LONG = fb.Recipe("int4:g32"), {"max_position_embeddings": 8192}
 TEXT = token_ids(4000).tolist()
@@ -167,3 +169,24 @@ def test_random_traffic_in_little_memory_changes_no_reply_and_leaks_none(name):
         assert job.scores == alone.scores
     loop.store.clear()
     assert loop.store.usage.nbytes == 0
+
+
+def test_models_that_share_a_pool_share_one_limit(model):
+    def run(memory):
+        limits = Limits(None, 2, 8, memory, pool := Pool())
+        engines = [engine_for(model, byte_tokenizer(), None, limits) for _ in range(2)]
+        settings, used = Settings(2 * PAGE, min_new_tokens=2 * PAGE), []
+        prompts = [
+            [(engine, [index + 1, row] * 20) for row in range(2)]
+            for index, engine in enumerate(engines)
+        ]
+        jobs = [x.submit([(ids, settings)])[0] for each in prompts for x, ids in each]
+        while not all(job.has_ended for job in jobs):
+            for engine in engines:
+                engine.step()
+                used.append(pool.usage.nbytes / PAGE_BYTES)
+        return [job.result().ids for job in jobs], max(used)
+
+    (expected, most), (found, used) = run(None), run(4 * PAGE_BYTES)
+    # Each reply needs three pages, which is more than an even share of four.
+    assert (found, most, used) == (expected, 12, 4)

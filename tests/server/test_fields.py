@@ -8,14 +8,20 @@ from unittest import mock
 
 import openai
 import pytest
+from anthropic.types import MessageCountTokensParams, message_create_params
 from openai.types import completion_create_params, embedding_create_params
 from openai.types.chat import completion_create_params as chat_params
+from openai.types.responses import response_create_params
 from pydantic import ValidationError
-from served import app_client, text_service
+from served import app_client, language_model
 from tiny import byte_tokenizer, tiny_model
 
 import fewbits as fb
-from fewbits.server import schemas
+from fewbits.server.chat_completions import Chat
+from fewbits.server.completions import Completion
+from fewbits.server.embeddings import Embeddings
+from fewbits.server.messages import Counting, Messages
+from fewbits.server.responses import Responses
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 CONTEXT = 256
@@ -29,7 +35,6 @@ TEMPLATE = (
     "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}{% for m in messages %}"
     "{% if m.reasoning_content %}({{ m.reasoning_content }}){% endif %}{{ m.content }}|"
     "{% endfor %}{{ reasoning_effort }}{% if enable_thinking is false %}!{% endif %}<s>"
-    "{% if messages[0].content == 'Think' %}<think>\n{% endif %}"
 )
 
 
@@ -48,7 +53,7 @@ def tokenizer():
 @pytest.fixture(scope="module")
 def service(tokenizer):
     model = tiny_model(vocab_size=259, num_hidden_layers=1, max_position_embeddings=CONTEXT)
-    with text_service(fb.quantize_model(model), tokenizer, CONTEXT) as service:
+    with language_model(fb.quantize_model(model), tokenizer, CONTEXT) as service:
         yield service
 
 
@@ -73,9 +78,9 @@ def chat(client):
 @pytest.fixture
 def prompt_of(chat, service, tokenizer):
     def prompt_of(**fields):
-        with mock.patch.object(service._engine, "submit", wraps=service._engine.submit) as spy:
+        with mock.patch.object(service.engine, "submit", wraps=service.engine.submit) as spy:
             chat(**fields)
-        return tokenizer.decode(spy.call_args.args[0][0][0])
+        return tokenizer.decode(spy.call_args.args[0][0][0].ids)
 
     return prompt_of
 
@@ -110,12 +115,32 @@ UNSUPPORTED = {
 @pytest.mark.parametrize(
     ("theirs", "ours", "refused"),
     [
-        (chat_params.CompletionCreateParamsStreaming, schemas.Chat, UNSUPPORTED),
-        (completion_create_params.CompletionCreateParamsStreaming, schemas.Completion, ()),
-        (embedding_create_params.EmbeddingCreateParams, schemas.Embeddings, ["dimensions"]),
+        (chat_params.CompletionCreateParamsStreaming, Chat, UNSUPPORTED),
+        (completion_create_params.CompletionCreateParamsStreaming, Completion, ()),
+        (embedding_create_params.EmbeddingCreateParams, Embeddings, ()),
+        (
+            response_create_params.ResponseCreateParamsStreaming,
+            Responses,
+            [
+                "access_programs",
+                "background_options",
+                "context_management",
+                "conversation",
+                "image",
+                "moderation",
+                "prompt",
+                "storage_routing",
+            ],
+        ),
+        (
+            message_create_params.MessageCreateParamsStreaming,
+            Messages,
+            ["container", "diagnostics", "user_profile_id", "workspace_id"],
+        ),
+        (MessageCountTokensParams, Counting, ["user_profile_id", "workspace_id"]),
     ],
 )
-def test_every_field_of_the_openai_client_is_classified(theirs, ours, refused):
+def test_every_field_of_the_real_clients_is_classified(theirs, ours, refused):
     assert get_type_hints(theirs).keys() - {*ours.model_fields, *ours.ignored} == {*refused}
 
 
@@ -148,7 +173,7 @@ def test_messages_can_be_sent_back_as_clients_hold_them(client, chat, prompt_of)
         streamed = stream.until_done().current_completion_snapshot.choices[0].message
     whole = chat(**CALLING).choices[0].message
     for message in whole, whole.model_dump(), streamed, streamed.model_dump():
-        assert prompt_of(messages=[*HELLO, message]) == "Hello||<s>"
+        assert prompt_of(messages=[*HELLO, message], tools=[TOOL]) == "fHello||<s>"
     cached = {"type": "text", "text": "A", "cache_control": {"type": "ephemeral"}}
     for fields, text in [
         ({"content": "A", "reasoning_content": "R", "annotations": [{"type": "x"}]}, "(R)A"),
@@ -159,11 +184,12 @@ def test_messages_can_be_sent_back_as_clients_hold_them(client, chat, prompt_of)
         assert prompt_of(messages=[*HELLO, {"role": "assistant"} | fields]) == f"Hello|{text}|<s>"
 
 
-def test_reasoning_effort_goes_to_the_template(chat, prompt_of):
+def test_reasoning_effort_goes_to_the_template(prompt_of):
     assert prompt_of(reasoning_effort="high") == "Hello|high<s>"
     assert prompt_of(reasoning_effort="none") == "Hello|none!<s>"
-    with pytest.raises(openai.BadRequestError, match="reasoning_effort is refused"):
-        chat(messages=[{"role": "user", "content": "Think"}], reasoning_effort="none")
+    assert (
+        prompt_of(extra_body={"chat_template_kwargs": {"enable_thinking": False}}) == "Hello|!<s>"
+    )
 
 
 def test_a_client_cannot_tell_what_another_has_sent(client):
@@ -180,6 +206,10 @@ def test_a_tiny_setting_is_greedy(chat, setting):
     assert chat(**{setting: 1e-46}).choices == chat(temperature=0).choices
 
 
+def formatted(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+
 def saying(content):
     return {"messages": [{"role": "user", "content": content}]}
 
@@ -188,9 +218,19 @@ def saying(content):
     ("fields", "cause"),
     [
         *(({name: value}, f"{name} is refused") for name, value in UNSUPPORTED.items()),
-        ({"tools": [TOOL, STRICT]}, "tools.1.function.strict is refused"),
+        ({"tools": [TOOL, STRICT]}, "two tools have the name 'f'"),
+        (formatted({"items": {"uniqueItems": True}}), 'Unimplemented keys: ["uniqueItems"]'),
+        (formatted({"anyOf": [{}] * 10_000}), "over 10,000 objects"),
+        ({"response_format": {"type": "json_schema"}}, "goes with a json_schema"),
+        ({"regex": "a" * 100_001}, "over 100,000 characters"),
+        ({"grammar": 'root ::= "a"\n' * 1001}, "over 1,000 rules"),
+        ({"chat_template_kwargs": {"chat_template": "x"}}, "cannot set chat_template"),
+        (saying([{"type": "image_url", "image_url": {"url": "x"}}]), "has no vision tower"),
+        (saying([{"type": "image_url", "image_url": {"url": "x"}}] * 101), "send 100 at most"),
+        (saying([{"type": "file"}]), "content.0: Input should be an object of type text or"),
         ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools.0.custom is refused"),
-        ({"tool_choice": TOOL}, "tool_choice is refused: fewbits supports only 'auto' or 'none'"),
+        ({"tool_choice": TOOL}, "there are no tools"),
+        ({"tool_choice": "any"}, "tool_choice is refused: fewbits supports only 'auto', 'none' or"),
         ({"modalities": ["text", "audio"]}, "modalities.1 is refused"),
         ({"verbosity": "low"}, "verbosity is refused"),
         ({"prompt": "x", "suffix": "y"}, "suffix is refused"),
@@ -201,7 +241,7 @@ def saying(content):
         ({"logit_bias": {"the": 1}}, "logit_bias.the: Each key should be a token id"),
         ({"logit_bias": {"5": 101}}, "logit_bias.5: Input should be less than or equal to 100"),
         ({"messages": ["Hi"]}, "messages.0: Input should be an object"),
-        (saying(3), "messages.0.content: Input should be a string or a list of text parts"),
+        (saying(3), "messages.0.content: Input should be a string or a list of parts"),
         (saying([{"type": "text"}]), "messages.0.content.0.text: Field required"),
         ({"prompt": [1, -1]}, "prompt.1: Input should be greater than or equal to 0"),
         ({"prompt": ["a", 1]}, "prompt.1: Input should be a valid string"),
@@ -234,9 +274,12 @@ def test_validation_does_not_collect_an_error_for_each_item():
     chats = [{name: nulls} for name in ("messages", "stop", "tools", "modalities")]
     chats += [keys, {"logit_bias": keys}, {"stream_options": keys}, {"tools": [{"function": keys}]}]
     chats += [saying(nulls), saying([keys]), {"messages": [calls]}, {"messages": [keys] * 100}]
-    cases = [(schemas.Chat, {"messages": HELLO} | fields) for fields in chats]
+    cases = [(Chat, {"messages": HELLO} | fields) for fields in chats]
     for inputs in nulls, [1, *nulls], ["a", *nulls], [[1], *nulls], [nulls]:
-        cases += [(schemas.Completion, {"prompt": inputs}), (schemas.Embeddings, {"input": inputs})]
+        cases += [(Completion, {"prompt": inputs}), (Embeddings, {"input": inputs})]
+    for blocks in nulls, [keys], [{"type": "tool_result", "content": nulls}]:
+        cases += [(Messages, {"messages": [{"role": "user", "content": blocks}]})]
+        cases += [(Responses, {"input": blocks}), (Responses, {"input": [{"content": blocks}]})]
     for schema, fields in cases:
         with pytest.raises(ValidationError) as raised:
             schema.model_validate(fields)

@@ -108,20 +108,18 @@ def test_log_probabilities_with_echo(server, folder):
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
-TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
 
 
 @pytest.mark.parametrize(
     ("fields", "status", "cause"),
     [
         ({"audio": {"voice": "x"}}, 400, "audio is refused"),
-        ({"response_format": {"type": "json_object"}}, 400, "response_format.type"),
+        ({"response_format": {"type": "yaml"}}, 400, "response_format.type"),
         ({"tool_choice": "required"}, 400, "tool_choice"),
-        ({"tools": [TOOL]}, 400, "tools is refused"),
         ({"top_logprobs": 2}, 400, "top_logprobs"),
         ({"stream_options": {"include_usage": True}}, 400, "stream_options"),
         ({"max_tokens": 2, "max_completion_tokens": 3}, 400, "max_tokens"),
-        ({"messages": IMAGE}, 400, "messages.0.content.0.image_url is refused"),
+        ({"messages": IMAGE}, 400, "has no vision tower"),
         ({"messages": []}, 400, "messages"),
         ({"messages": [{"role": "user"}]}, 400, "has no content"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "not JSON"),
@@ -222,54 +220,6 @@ def test_200_mixed_requests_from_16_clients(server):
     assert memory[-1] - memory[0] < 10e6
 
 
-@pytest.fixture(scope="module")
-def caller(tmp_path_factory):
-    """A model that writes a tool call whenever one token of its own is favoured."""
-    path, tokenizer = tmp_path_factory.mktemp("caller"), byte_tokenizer()
-    tokenizer.add_tokens(
-        ['Look.<call>{"name": "f", "arguments": {"a": "é"}}</call>', "<call>{</call>"]
-    )
-    tokenizer.chat_template = (
-        "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}{% for m in messages %}"
-        "{% for c in m.tool_calls or [] %}{{ c.function.arguments.a }}{% endfor %}"
-        "{{ m.content }}{% endfor %}<s>"
-    )
-    calls = {"open": "<call>", "close": "</call>", "repeats": True, "content": "json"}
-    calls["transform"] = {"type": "function", "function": "{content}"}
-    fields = {"tool_calls": calls, "content": {"close": "</s>", "content": "text"}}
-    tokenizer.response_template = {"start_anchor": "<s>", "fields": fields}
-    tokenizer.save_pretrained(path)
-    tiny_model(vocab_size=260, max_position_embeddings=4096).save_pretrained(path)
-    return path
-
-
-def test_tool_calls_and_then_sigterm_lets_a_running_reply_end(caller):
-    with served(caller, "--name", "caller", "--weights", "int8") as server:
-        chat = partial(server.client.chat.completions.create, model="caller", tools=[TOOL])
-        once = {"logit_bias": {"258": 100}, "max_tokens": 1}
-        message = chat(messages=HELLO, **once).choices[0].message
-        called = message.tool_calls[0].function
-        assert (message.content, called.name, json.loads(called.arguments)) == (
-            "Look.",
-            "f",
-            {"a": "é"},
-        )
-        delta = next(chat(messages=HELLO, stream=True, **once)).choices[0].delta
-        assert (delta.tool_calls[0].index, delta.tool_calls[0].function.name) == (0, "f")
-        result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "42"}
-        later = chat(messages=[*HELLO, message, result], max_tokens=1, logit_bias={"259": 100})
-        assert later.usage.prompt_tokens == len("fHelloéLook.42".encode()) + 1
-        assert later.choices[0].message.content == "<call>{</call>"
-
-        endless = ENDLESS | {"max_tokens": 3000, "stream": True}
-        stream = server.client.completions.create(model="caller", prompt="x", **endless)
-        chunks = [next(stream)]
-        server.process.send_signal(signal.SIGTERM)
-        assert len("".join(chunk.choices[0].text for chunk in [*chunks, *stream])) == 3000
-        assert server.process.wait(60) == 0
-        assert server.process.stderr.read() == ""
-
-
 @pytest.mark.exhaustive
 def test_sigterm_is_not_held_up_by_clients_that_stall(folder):
     body = json.dumps({"prompt": "x", "stream": True, "n": 4} | ENDLESS)
@@ -299,11 +249,11 @@ def test_embeddings(tmp_path):
                 assert torch.allclose(torch.tensor(entry.embedding), mean / mean.norm(), atol=1e-5)
         for fields, cause in (
             ({"input": "x" * 513}, "holds 512"),
-            ({"input": "x", "dimensions": 8}, "dimensions"),
+            ({"input": "x", "dimensions": 33}, "dimensions"),
         ):
             with pytest.raises(openai.BadRequestError, match=cause):
                 embed(**fields)
-        with pytest.raises(openai.BadRequestError, match="only /v1/embeddings"):
+        with pytest.raises(openai.BadRequestError, match="only gives embeddings"):
             server.client.completions.create(model="bert", prompt="x")
 
 
@@ -339,6 +289,8 @@ def test_mistakes_in_the_command_are_refused_before_loading(run, folder, tmp_pat
             ("--port", 0, "--allow-origin", "localhost:3000"): "not an origin",
             ("--port", 0, "--allow-host", "https://llm.example"): "not a host",
             ("--port", 0, "--max-body", "big"): "not a size",
+            (other, "--name", "a"): "once for each model",
+            (folder,): "two models have the name",
         }
         for options, cause in cases.items():
             status, _, err = run("serve", folder, *options)

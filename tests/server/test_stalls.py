@@ -11,11 +11,10 @@ from types import SimpleNamespace
 
 import pytest
 import uvicorn
-from served import wait_until
+from served import app_of, wait_until
 
-from fewbits.server import connection, schemas
-from fewbits.server.access import Access
-from fewbits.server.app import create_app
+from fewbits.server import connection
+from fewbits.server.app import ROUTES
 
 STALL = 0.5
 HEAD = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
@@ -32,10 +31,10 @@ class Service:
     context, load = 8, (0, 0)
 
     def __init__(self):
-        self.handlers, self.is_gone = {schemas.Completion: self.answer}, Event()
+        self.is_gone = Event()
 
-    async def answer(self, request, name, gone):
-        gone.add_done_callback(lambda _: self.is_gone.set())
+    async def answer(self, request, exchange):
+        (gone := exchange.gone).add_done_callback(lambda _: self.is_gone.set())
 
         async def endless():
             while not gone.done():
@@ -50,7 +49,9 @@ class Service:
 def server(monkeypatch):
     monkeypatch.setattr(connection, "STALL_SECONDS", STALL)
     monkeypatch.setattr(connection, "_TICK", STALL / 10)
-    app = create_app(service := Service(), Access(["m"], None, 4_000_000))
+    service, path = Service(), "/v1/completions"
+    monkeypatch.setitem(ROUTES, path, ROUTES[path]._replace(answer=service.answer))
+    app = app_of(service)
     config = uvicorn.Config(app, http=connection.Connection, lifespan="off", log_config=None)
     running = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as own, ExitStack() as clients:

@@ -35,7 +35,7 @@ class Offer(ExitStack):
         later = draft if draft.strip().lower() in ("lookup", "none") else "auto"
         self._models = [
             _Model(
-                [name] if names else [name, Path(name).absolute().name],
+                [name] if names else [name, _short(name)],
                 Runnable(source, later if index else draft, loading),
             )
             for index, (name, source) in enumerate(zip(own, sources, strict=True))
@@ -71,6 +71,11 @@ class Offer(ExitStack):
         return [(Served(x.names, x.runnable.kind, x.model), x.facts) for x in self._models]
 
 
+def _short(source: str) -> str:
+    """Returns the last part of a path, or of a hub id without its revision."""
+    return Path(source if Path(source).exists() else source.partition("@")[0]).absolute().name
+
+
 @dataclass(eq=False)
 class _Model:
     names: list[str]
@@ -103,4 +108,5 @@ class _Model:
             "embeddings" if kind is Embedder else "reranking",
         )
         context = f"a context of {self.model.context} tokens"
+        context += "" if self.model.is_batched else ", an input at a time"
         self.facts = f"for {purpose}, with {context}; {describe_path(loaded)}"

@@ -47,8 +47,6 @@ class Embeddings(Encoding):
 
 async def _embed(request: Embeddings, exchange: Exchange) -> Answer:
     inputs = as_list(request.input)
-    if request.prompt_name is not None and not isinstance(inputs[0], str):
-        raise unsupported("prompt_name", "token ids are the whole input, and get no prompt")
     submit = partial(exchange.model.submit, inputs, request.prompt_name, request.dimensions)
     vectors, head = await request.results(exchange, submit)
 

@@ -21,7 +21,7 @@ def answer_grammar(settings: Settings) -> str | None:
         return f"start: {json_grammar(settings.json_schema)}"
     if settings.regex is not None:
         return (
-            f"start: /{regex_to_lark(_checked(settings.regex, 'regex'))}/"
+            f"start: /{regex_to_lark(_checked(settings.regex, 'regex'), 'd')}/"
             if settings.regex
             else 'start: ""'
         )
