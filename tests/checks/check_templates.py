@@ -34,7 +34,6 @@ FORMS = {
 }
 # These write no calls, or write each call's id, which the grammar leaves out.
 OTHERS = {
-    "HuggingFaceTB-SmolLM3-3B": "Hermes",
     "ibm-granite-granite-3.3-2B-Instruct": "Granite 3",
     "LFM2-8B-A1B": "LFM2",
     "LFM2.5-Instruct": "LFM2",
@@ -45,6 +44,8 @@ VOCABULARIES = {"google-gemma-4-31B-it": "gemma-4", "Qwen3.5-4B": "qwen35"}
 VOCABULARIES["meta-llama-Llama-3.1-8B-Instruct"] = "llama-bpe"
 # These are for speech or translation, and take no ordinary conversation.
 UNUSUAL = "-tts", "-ASR", "translategemma"
+# These fail without a variable or a field of their own, or are only half of a model's template.
+UNUSUAL += "firefunction", "K2-Horizon", "command-r-plus-tool_use"
 ARGUMENTS = {"count": 2, "deep": {"list": [True, "s"]}, "where": 'Os"lo <b>é</b>\nNorway'}
 TYPES = {"count": "integer", "deep": "object", "where": "string"}
 ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Where?"}]
@@ -74,7 +75,8 @@ def require_read_back(engine):
         render = engine.tokenizer.apply_chat_template
         opening = render(ASKED, add_generation_prompt=True, **options).partition("Where?")[2]
         whole = render([*ASKED, reply], **options).partition("Where?")[2]
-        written = whole[len(os.path.commonprefix([opening, whole])) :]  # noqa: RUF071
+        opened = opening if "</think>" in whole else opening.partition("<think>")[0]
+        written = whole[len(os.path.commonprefix([opened, whole])) :]  # noqa: RUF071
         if opening.rstrip().endswith("<think>") and "</think>" not in written:
             written = f"So.</think>{written}"
         fields = {

@@ -301,3 +301,19 @@ def test_a_schema_that_cannot_be_enforced_is_no_mistake_unless_it_is_strict():
     engine, tools = engine_with(TEMPLATES["Hermes"]), [tool("f", a={"not": {}})]
     written = as_written(engine, calling(("f", {"b": 1})), tools)
     assert calls_of(engine.chat(written, tools=tools, tool_choice="required")) == [("f", {"b": 1})]
+
+
+def test_a_template_with_efforts_of_its_own_can_still_be_switched():
+    check = "{{ raise_exception('It is low or high.') if reasoning_effort | default('low') not in ('low', 'high') }}"
+    engine = engine_with(check + TEMPLATES["Hermes"])
+    assert engine.chat("A", reasoning_effort="none").text == "A"
+    assert engine.prompt_text.endswith("</think>\n\n")
+    with pytest.raises(InputError, match="It is low or high"):
+        engine.chat(reasoning_effort="max")
+
+
+def test_a_system_prompt_is_kept_in_a_loop_of_calls():
+    hiding = "in messages if m.role != 'system' or messages[-1].role == 'user' %}"
+    engine = engine_with(TEMPLATES["Mistral JSON"].replace("in messages %}", hiding))
+    engine.chat("A", HISTORY, tools=[FIND])
+    assert "<s>user\nBe brief.\nWhere?" in engine.prompt_text

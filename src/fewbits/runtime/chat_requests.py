@@ -136,6 +136,9 @@ class ChatFormat:
         variables: dict[str, Any] = {}
         if effort:
             variables = dict.fromkeys(_SWITCHES, effort != "none") | {"reasoning_effort": effort}
+            # These two only turn reasoning off and on, so a template need not know their names.
+            if effort in ("none", "medium") and not dialect.takes_effort(effort):
+                del variables["reasoning_effort"]
         variables |= request.chat_template_kwargs
         is_off = any(variables.get(name) is False for name in _SWITCHES)
         variables = {name: value for name, value in variables.items() if dialect.reads(name)}
@@ -157,7 +160,7 @@ class ChatFormat:
         stage: Stage = "reasoning" if is_open else "body" if is_closed or is_off else "start"
         if is_off or request.prefill:
             # Where the template has no switch, an empty block tells the model that it has reasoned.
-            lacks_switch = self.reasons and not any(map(dialect.reads, _SWITCHES[:1]))
+            lacks_switch = self.reasons and not dialect.reads("enable_thinking")
             if is_open or (lacks_switch and not is_closed):
                 gap = "" if form.answers else "\n\n"
                 ids += self._encoded(("" if is_open else form.start) + form.end + gap)

@@ -13,7 +13,7 @@ from fewbits.runtime.forms.table import (
 )
 from fewbits.runtime.text.chat_template import TRIAL_TOOL, ChatTemplate, Message
 
-_SOUGHT = "\ue003"  # No template holds it.
+_SOUGHT, _RESULT = "\ue003", "\ue004"  # No template holds these.
 _CALL = {"id": "call_1", "function": {"name": "find", "arguments": {"where": "Oslo"}}}
 _ASKING, _ANSWERING = ({"role": role, "content": "A"} for role in ("user", "assistant"))
 _SYSTEM = {"role": "system", "content": _SOUGHT}
@@ -51,7 +51,8 @@ class Dialect:
         """The form of the model's calls, if it is a known one."""
         shown = self._with_call()
         # The longest match wins, since one form may hold all of another.
-        found = {x: form for form in CALL_FORMS for x in _openings(form) if x in shown}
+        written = (form for form in CALL_FORMS if not form.tools_field)
+        found = {x: form for form in written for x in _openings(form) if x in shown}
         if found:
             return found[max(found, key=len)]
         signed = (form for form in CALL_FORMS if form.sign and form.sign in self._source)
@@ -59,10 +60,10 @@ class Dialect:
             (x for x in signed if not self.shows_calls or f"{x.starts[0]}find" in shown), None
         )
 
-    def _with_call(self, **fields: str) -> str:
+    def _with_call(self, *before: Message, **fields: str) -> str:
         calling: Message = {"role": "assistant", "tool_calls": [_CALL], **fields}
-        result = {"role": "tool", "content": _SOUGHT, "tool_call_id": _CALL["id"]}
-        return self.template.trial([_ASKING, calling, result], [TRIAL_TOOL])
+        result = {"role": "tool", "content": _RESULT, "tool_call_id": _CALL["id"]}
+        return self.template.trial([*before, _ASKING, calling, result], [TRIAL_TOOL])
 
     @cached_property
     def shows_calls(self) -> bool:
@@ -70,7 +71,7 @@ class Dialect:
 
     @cached_property
     def shows_results(self) -> bool:
-        return _SOUGHT in self._with_call()
+        return _RESULT in self._with_call()
 
     @cached_property
     def takes_text_beside_reasoning(self) -> bool:
@@ -80,6 +81,14 @@ class Dialect:
     @cached_property
     def shows_system(self) -> bool:
         return _SOUGHT in self.template.trial([_SYSTEM, _ASKING])
+
+    @cached_property
+    def shows_system_after_result(self) -> bool:
+        """Mistral Nemo's template shows it only within a last message of the user's."""
+        return _SOUGHT in self._with_call(_SYSTEM)
+
+    def takes_effort(self, effort: str) -> bool:
+        return bool(self.template.trial([_ASKING], variables={"reasoning_effort": effort}))
 
     @cached_property
     def shows_later_system(self) -> bool:

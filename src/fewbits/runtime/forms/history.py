@@ -124,13 +124,17 @@ def _with_description(
     return [system | {"content": _parts(system["content"], text)}, *others]
 
 
+def _shows_system(dialect: Dialect, is_later: bool, last: Message) -> bool:
+    if is_later:
+        return dialect.shows_later_system
+    return dialect.shows_system_after_result if last["role"] == "tool" else dialect.shows_system
+
+
 def _with_system_shown(dialect: Dialect, turns: list[Message]) -> list[Message]:
     """Gives a system message that would be lost to the first one, or else to the user."""
     kept: list[Message] = []
     for turn in turns:
-        if turn["role"] == "system" and not (
-            dialect.shows_later_system if kept else dialect.shows_system
-        ):
+        if turn["role"] == "system" and not _shows_system(dialect, bool(kept), turns[-1]):
             follows_system = len(kept) == 1 and kept[0]["role"] == "system"
             turn = turn | {"role": "system" if follows_system else "user", _JOINS: True}
         last = kept[-1] if kept else {}

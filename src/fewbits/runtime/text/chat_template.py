@@ -94,9 +94,9 @@ class ChatTemplate:
         template = self._tokenizer.chat_template or ""
         return "".join(template.values()) if isinstance(template, dict) else str(template)
 
-    def trial(self, messages: Sequence[Message], tools: Any = None) -> str:
+    def trial(self, messages: Sequence[Message], tools: Any = None, variables: Any = None) -> str:
         """Renders a conversation that shows what the template takes. It is empty on failure."""
-        return self._trial([*map(self._as_turn, messages)], tools)
+        return self._trial([*map(self._as_turn, messages)], tools, variables)
 
     @cached_property
     def added(self) -> AddedTokens:
@@ -139,9 +139,9 @@ class ChatTemplate:
             what = "a user's turn" if len(turns) == 1 else "a conversation"
             raise InputError(f"the model's chat template fails on {what}: {error}") from None
 
-    def _trial(self, turns: list[Message], tools: Any = None) -> str:
+    def _trial(self, turns: list[Message], tools: Any = None, variables: Any = None) -> str:
         with suppress(InputError):
-            return self._render(turns, tools, True)
+            return self._render(turns, tools, True, variables)
         return ""
 
     # The form in which the template takes a message.
