@@ -1,6 +1,7 @@
 """Predicts how long `fewbits quantize` will take on this processor."""
 
 import timeit
+from functools import cache
 from operator import mul
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from fewbits.algorithms.int8_products import int8_weight
 from fewbits.execution.batches import text_config
 from fewbits.execution.multimodal import tower_modules
+from fewbits.kernels.native import chosen_isa
 from fewbits.modules.parameters import parameter_refs
 
 
@@ -55,8 +57,15 @@ def expected_seconds(skeleton: Any, tokens: Workload, patches: Workload, an_imag
         width = getattr(config, "hidden_size", 0) * getattr(config, "num_hidden_layers", 0)
         in_float32 += 2 * width * an_image * sum(map(mul, patches, _ATTENTION))
     in_float32 += _ROUNDING * sum(ref.parameter.numel() for ref in refs)
+    int8_rate, float32_rate = _rates(chosen_isa(), torch.get_num_threads())
+    return in_int8 / int8_rate + in_float32 / float32_rate
+
+
+@cache
+def _rates(_isa: str, _threads: int) -> tuple[float, float]:
+    """Times int8 and float32 products, once for each choice of kernels and number of threads."""
     x = torch.ones(768, 768, dtype=torch.float32, device="cpu")
-    return in_int8 / _rate(x, int8_weight(x)) + in_float32 / _rate(x, x)
+    return _rate(x, int8_weight(x)), _rate(x, x)
 
 
 def _rate(x: torch.Tensor, weight: torch.Tensor) -> float:
