@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 import torch
 
@@ -16,6 +17,9 @@ _OVERSHOOTS = -0.9, -0.6, -0.4, -0.2, 0.0, 0.2, 0.4, 0.6, 0.9
 _LARGE_BLOCK = 64
 # Such a block also tries scales that are smaller by these ratios, from 1.12 to 8.
 _CLIP_RATIOS = tuple(2 ** (sixths / 6) for sixths in (1, 2, 3, 4, 5, 6, 8, 10, 12, 15, 18))
+# Candidates are refitted together, up to this many scales. With fewer, calling torch takes longer
+# than its arithmetic does.
+_SCALES_AT_ONCE = 1 << 16
 
 _Candidate = tuple[torch.Tensor, torch.Tensor | None]  # scales and zero points
 
@@ -28,42 +32,59 @@ def search_scales(
     Each candidate scale determines the codes, and the best scale for those codes follows in closed
     form. `nearest` is the first candidate, so the result is never worse than it.
     """
-    best, best_error = _refit(x, nearest, nearest.scale, importance)
+    first = nearest.scale, nearest.zero_point
+    [((scale, zero_point), least)] = _refit(x, nearest, [first], importance, is_rounded=True)
 
-    def consider(scale: torch.Tensor, zero_point: torch.Tensor | None) -> None:
-        nonlocal best, best_error
-        trial = replace(nearest, scale=nearest.rounded(scale), zero_point=zero_point)
-        trial, error = _refit(x, trial, nearest.scale, importance)
-        better = error < best_error  # The error is NaN after an overflow, or in an all-zero block.
-        best_error = error.where(better, best_error)
-        if zero_point is not None and best.zero_point is not None:
-            zero_point = zero_point.where(better, best.zero_point)
-        best = replace(best, scale=trial.scale.where(better, best.scale), zero_point=zero_point)
+    def consider(candidates: list[_Candidate]) -> None:
+        nonlocal scale, zero_point, least
+        for (other_scale, other_zero_point), error in _refit(x, nearest, candidates, importance):
+            better = error < least  # The error is NaN after an overflow, or in an all-zero block.
+            least, scale = error.where(better, least), other_scale.where(better, scale)
+            if other_zero_point is not None and zero_point is not None:
+                zero_point = other_zero_point.where(better, zero_point)
 
     is_asymmetric = extents.blocks.format.asymmetric
-    candidates = _asymmetric_candidates if is_asymmetric else _symmetric_candidates
-    for scale, zero_point in candidates(extents):
-        consider(scale, zero_point)
-    consider(best.scale, best.zero_point)  # The refitted scales may round to better codes.
-    return best
+    candidates = (_asymmetric_candidates if is_asymmetric else _symmetric_candidates)(extents)
+    at_once = max(1, _SCALES_AT_ONCE // max(1, scale.numel()))
+    while batch := [*islice(candidates, at_once)]:
+        consider(batch)
+    consider([(scale, zero_point)])  # The refitted scales may round to better codes.
+    return replace(nearest, scale=scale, zero_point=zero_point)
 
 
 def _refit(
-    x: torch.Tensor, trial: Scales, unit: torch.Tensor, importance: torch.Tensor
-) -> tuple[Scales, torch.Tensor]:
-    """Returns the best storable scales for the codes of `trial`, and each block's error under them.
+    x: torch.Tensor,
+    nearest: Scales,
+    candidates: list[_Candidate],
+    importance: torch.Tensor,
+    is_rounded: bool = False,
+) -> list[tuple[_Candidate, torch.Tensor]]:
+    """Returns the best storable scales for each candidate's codes, and each block's error then.
 
-    The error is divided by `unit` squared, so that it neither overflows nor underflows.
+    The error is divided by the square of the scale in `nearest`, so that it neither overflows nor
+    underflows.
     """
+    wanted, zero_points = zip(*candidates, strict=True)
+    trial = _stacked(wanted) if is_rounded else nearest.rounded(_stacked(wanted))
+    sums = (
+        replace(nearest, scale=scale, zero_point=zero_point).residuals(x, importance)
+        for scale, zero_point in zip(trial, zero_points, strict=True)
+    )
     # With x / scale = q + r for the codes q, these are the weighted sums of r * r, r * q and q * q.
-    rr, rq, qq = trial.residuals(x, importance)
-    scale = trial.rounded(trial.scale * (1 + (rq / qq).nan_to_num(0, 0, 0)))
-    dtype = trial.blocks.format.dtype
+    rr, rq, qq = map(_stacked, zip(*sums, strict=True))
+    scale = nearest.rounded(trial * (1 + (rq / qq).nan_to_num(0, 0, 0)))
+    dtype = nearest.blocks.format.dtype
     is_safe = (scale * (dtype.max - dtype.min)).isfinite() & (scale != 0)
-    scale = scale.where(is_safe, trial.scale)
-    change = scale / trial.scale - 1
-    error = (rr + change * (change * qq - 2 * rq)) * (trial.scale / unit).square()
-    return replace(trial, scale=scale), error.where(is_safe, math.nan)
+    scale = scale.where(is_safe, trial)
+    change = scale / trial - 1
+    error = (rr + change * (change * qq - 2 * rq)) * (trial / nearest.scale).square()
+    refitted = zip(scale, zero_points, strict=True)
+    return [*zip(refitted, error.where(is_safe, math.nan), strict=True)]
+
+
+def _stacked(tensors: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    """Stacks tensors, and does not copy one that is alone."""
+    return torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]
 
 
 def _targets(extents: Extents, end: float, step: float) -> list[float]:
