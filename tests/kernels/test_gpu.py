@@ -1,6 +1,7 @@
 """Checks the Triton kernels against the reference, on a GPU or else in Triton's interpreter."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -58,6 +59,35 @@ def launched(monkeypatch):
     for module in adamw, backend, triton_linear:
         monkeypatch.setattr(module, "launch", recording)
     return names
+
+
+@pytest.fixture(autouse=True)
+def _lean_interpreter(monkeypatch):
+    """Spares the interpreter work that changes no result, and takes half of its time."""
+    if HAS_GPU:
+        return
+    from triton.runtime import interpreter
+
+    # It looks for an overflow in each integer operation, but reports one only in debug mode.
+    builder = interpreter.interpreter_builder
+    options = replace(builder.options, sanitize_overflow=builder.options.debug)
+    monkeypatch.setattr(builder, "options", options)
+
+    # It swaps in its own builtins at every call of a function, though they last for the launch.
+    patch_language, run, modules = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ in modules:
+            return None
+        modules.add(function.__module__)
+        return patch_language(function)
+
+    def run_afresh(*args, **kwargs):
+        modules.clear()
+        return run(*args, **kwargs)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", run_afresh)
 
 
 @pytest.fixture
