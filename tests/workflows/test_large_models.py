@@ -148,9 +148,7 @@ def test_the_commands_process_group_is_gone_before_python_shuts_down(tmp_path):
 
 
 @pytest.mark.exhaustive
-# An expert's rows are summed in float32, so their order breaks some ties between scales.
-@pytest.mark.parametrize(("kind", "difference"), [("llama", 0.02), ("mixtral", 0.15)])
-def test_two_ranks_share_the_samples_of_library_calls(tmp_path, kind, difference):
+def test_two_ranks_share_the_samples_of_library_calls(tmp_path):
     script = f"""if True:
         import sys, torch, torch.distributed as dist, fewbits as fb
         sys.path.insert(0, {str(Path(__file__).parents[1] / "helpers")!r})
@@ -158,21 +156,24 @@ def test_two_ranks_share_the_samples_of_library_calls(tmp_path, kind, difference
         import torch.distributed.nn  # Imported later, it would keep the group alive.
         dist.init_process_group("gloo")
         guide, ids = token_ids(12, 64).split([9, 3])
-        reference, seen = tiny_model({kind!r}), []
-        reference.register_forward_hook(lambda *_: seen.append(1))
-        shared, alone = (
-            fb.quantize_model(tiny_model({kind!r}), calibration=guide, distributed=flag)
-            for flag in (True, False)
-        )
-        report = fb.evaluate(shared, reference, ids)
-        assert len(seen) == 2 - dist.get_rank()
-        assert report == fb.evaluate(shared, reference, ids, distributed=False)
-        assert fb.evaluate(shared, alone, ids).kl < {difference} * report.kl
-        try:
-            fb.evaluate(shared, reference, ids + dist.get_rank())
-        except ValueError as error:
-            print(error)
+        # An expert's rows are summed in float32, so their order breaks some ties between scales.
+        for kind, difference in ("llama", 0.02), ("mixtral", 0.15):
+            reference, seen = tiny_model(kind), []
+            reference.register_forward_hook(lambda *_: seen.append(1))
+            shared, alone = (
+                fb.quantize_model(tiny_model(kind), calibration=guide, distributed=flag)
+                for flag in (True, False)
+            )
+            report = fb.evaluate(shared, reference, ids)
+            assert len(seen) == 2 - dist.get_rank(), kind
+            assert report == fb.evaluate(shared, reference, ids, distributed=False), kind
+            assert fb.evaluate(shared, alone, ids).kl < difference * report.kl, kind
+            try:
+                fb.evaluate(shared, reference, ids + dist.get_rank())
+            except ValueError as error:
+                print(error)
         dist.destroy_process_group()
     """
     (tmp_path / "script.py").write_text(script)
-    assert under_two_ranks(tmp_path / "script.py").count("different inputs") == 2
+    # Each rank prints the error for each model.
+    assert under_two_ranks(tmp_path / "script.py").count("different inputs") == 4
