@@ -22,15 +22,18 @@ def available(name):
     return name
 
 
-def test_int4_search_keeps_its_size_and_quality(test_data, tmp_path):
+@pytest.mark.parametrize(
+    ("tokens", "perplexity"), [(1024, 15.31), pytest.param(4096, 21.19, marks=pytest.mark.slow)]
+)
+def test_int4_search_keeps_its_size_and_quality(test_data, tmp_path, tokens, perplexity):
     available(MODEL)
     text = (test_data / "wikitext-2/test.txt").read_text(encoding="utf-8")
-    ids = transformers.AutoTokenizer.from_pretrained(MODEL)(text, verbose=False).input_ids[:4096]
+    ids = transformers.AutoTokenizer.from_pretrained(MODEL)(text, verbose=False).input_ids
     original = fb.load_model(MODEL)
     fb.save_model(fb.quantize_model(copy.deepcopy(original), "int4:g32", "search"), tmp_path)
-    report = fb.evaluate(fb.load_model(tmp_path), original, ids)
+    report = fb.evaluate(fb.load_model(tmp_path), original, ids[:tokens])
     assert (tmp_path / "model.safetensors").stat().st_size <= 91e6
-    assert report.reference_perplexity == pytest.approx(21.19, abs=0.01)
+    assert report.reference_perplexity == pytest.approx(perplexity, abs=0.01)
     assert report.kl <= 0.21
 
 
