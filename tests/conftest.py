@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from functools import partial
@@ -15,12 +16,40 @@ if not torch.cuda.is_available():
 from tiny import save_tiny_model
 
 from fewbits.cli.main import main
+from fewbits.evaluation import throughput
 from fewbits.inference import adapter, prepare, runners
 from fewbits.kernels import cpu
 from fewbits.runtime.program import Program
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
+
+# The files in these folders take seconds, so no worker waits long for another at the end of a run.
+_LAST_FOLDERS = "algorithms", "evaluation", "modules", "numeric", "utils"
+
+
+def pytest_configure():
+    """Makes the garbage collector run less often, here and in the processes that tests start."""
+    gc.set_threshold(50_000)
+    paths = str(Path(__file__).parent / "helpers/startup"), os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton would report its frozen objects as leaks.
+
+
+def pytest_collection_modifyitems(items):
+    """Starts with the files that have exhaustive tests, which are the longest."""
+    long = {item.path for item in items if item.get_closest_marker("exhaustive")}
+    items.sort(key=lambda item: (item.path.parent.name in _LAST_FOLDERS, item.path not in long))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _lasting_objects_frozen():
+    """Keeps the collector off the modules and tests that are loaded, a million objects or so."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -32,7 +61,8 @@ def _own_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    torch.manual_seed(0)
+    # Seeding every kind of device records a stack trace for each, which outlasts many a test.
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
 
 
 @pytest.fixture(params=[*cpu.BACKENDS, "reference"])
@@ -102,7 +132,13 @@ def run(capsys, tmp_path, tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def quantize(run, tiny_folder):
+def short_timings(monkeypatch):
+    """Times 4 tokens of each reply. A whole one can take longer than quantizing a tiny model."""
+    monkeypatch.setattr(throughput, "_REPLY_TOKENS", 4)
+
+
+@pytest.fixture
+def quantize(run, tiny_folder, short_timings):
     def quantize(*arguments, output="out", source=tiny_folder):
         short = "--max-tokens", 200, "--calibration-tokens", 1024
         status, out, err = run("quantize", source, "-o", output, *short, *arguments)

@@ -14,8 +14,11 @@ from fewbits.evaluation.throughput import ThroughputTest, TimedRun
 TEXT = "The first line of a text.\nAnd the second, which is longer.\n" * 3
 
 
-def test_the_screen_answers_every_question(quantize):
-    screen = quantize("--weights", "nf4")
+def test_the_screen_answers_every_question(run, tiny_folder):
+    # The `quantize` fixture shortens the sample replies, and here their lines must count.
+    options = "--max-tokens", 200, "--calibration-tokens", 1024, "--weights", "nf4"
+    status, screen, err = run("quantize", tiny_folder, "-o", "out", *options)
+    assert status == 0, err
     for fact in (
         "nf4", "float16 per 64", "int8:g32", "int32", "smaller", "standard error", "Perplexity",
         "Top-1", "likeliest token", "tokens/s", "Original", "Quantized", "Kernel", "norms",

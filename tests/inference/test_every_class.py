@@ -85,7 +85,7 @@ def expected_ids(model, prompt):
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=[] if x in QUICK else pytest.mark.exhaustive) for x in NAMES]
 )
-def test_quantize_generate_and_engine(run, name):
+def test_quantize_generate_and_engine(run, name, short_timings):
     original, tokenizer = perturbed(built(name)), byte_tokenizer()
     original.generation_config.eos_token_id = tokenizer.eos_token_id
     original.save_pretrained("float")

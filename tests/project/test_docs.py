@@ -17,6 +17,7 @@ from vision_models import picture, save_tiny_vlm
 
 import fewbits as fb
 import fewbits.hf
+from fewbits.numeric.choices import EFFORTS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -51,7 +52,16 @@ def replacements(tmp_path_factory):
 
 
 @pytest.fixture
-def shell(run):
+def less_calibration(monkeypatch):
+    """Gives each effort an eighth of its tokens, which is plenty for these small models."""
+    for name, effort in EFFORTS.items():
+        tokens = tuple(count // 8 for count in effort.tokens)
+        less = effort._replace(tokens=tokens, distillation_tokens=effort.distillation_tokens // 8)
+        monkeypatch.setitem(EFFORTS, name, less)
+
+
+@pytest.fixture
+def shell(run, short_timings):
     """Runs a line of shell. A server goes on in the background until the test ends."""
 
     def shell(line):
@@ -73,7 +83,7 @@ def shell(run):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
 )
-def test_the_examples_run(page, replacements, shell):
+def test_the_examples_run(page, replacements, shell, less_calibration):
     text = page.read_text()
     if "smol-4bit" in text and "-o smol-4bit" not in text:
         model = fb.quantize_model(fb.load_model(next(iter(replacements.values()))))
