@@ -16,13 +16,15 @@ demo: install
 	$(BIN)/fewbits generate smol-4bit "What is a tensor?"
 
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8
+# Each worker takes whole files, in the order that tests/conftest.py gives them.
+BY_FILE := --dist loadfile --no-loadscope-reorder
 
 test: install check docs
-	$(PYTEST) --dist loadfile -m "not exhaustive and not slow"
+	$(PYTEST) $(BY_FILE) -m "not exhaustive and not slow"
 
-# These are few and long, so they are dealt out one by one.
-test-all: test
-	$(PYTEST) --dist loadgroup -m "exhaustive and not slow"
+# A second run of pytest would collect the tests again, and leave a core idle as the first ends.
+test-all: install check docs
+	$(PYTEST) $(BY_FILE) -m "not slow"
 
 check: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -31,6 +33,7 @@ check: $(VENV)/.test
 	PYTHONPATH=src $(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
+# The manual is made from the sources alone, so it is built while the core compiles.
 docs: $(VENV)/.docs
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/mkdocs build --strict
 
@@ -121,7 +124,8 @@ $(VENV)/.%: requirements/%.txt | $(BIN)/pip
 
 $(VENV)/.test: $(VENV)/.build
 # These wait, so that two runs of pip never overlap.
-$(VENV)/.docs: $(VENV)/.installed
+$(VENV)/.docs: $(VENV)/.test
+$(VENV)/.installed: | $(if $(filter test test-all docs,$(MAKECMDGOALS)),$(VENV)/.docs)
 $(VENV)/.benchmarks: $(VENV)/.installed
 
 # The core compiles while pip installs the rest. Ninja reports an error if it sees make's flags.
