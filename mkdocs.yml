@@ -11,6 +11,7 @@ nav:
       - tasks/ollama.md
       - tasks/vllm.md
       - tasks/serve.md
+      - tasks/agents.md
       - tasks/embeddings.md
       - tasks/images.md
       - tasks/qlora.md
@@ -26,6 +27,7 @@ nav:
       - generation.md
       - start.md
       - serving.md
+      - chat.md
       - architectures.md
       - training.md
       - gguf.md

@@ -65,10 +65,12 @@ def _is_ready(url: str) -> bool:
     return False
 
 
-def ask(url: str, tokens: int, prompt: str) -> Reply:
+def ask(url: str, tokens: int, prompt: str, schema: dict | None = None) -> Reply:
     """Streams a greedy reply. The client is bare, since it shares the cores with the server."""
     body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": tokens}
     body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+    if schema:
+        body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
     headers = {"Content-Type": "application/json"}
     request = Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
     start, first, text = time.perf_counter(), None, ""
@@ -80,10 +82,12 @@ def ask(url: str, tokens: int, prompt: str) -> Reply:
     return Reply(text, *counts, first - start, time.perf_counter() - first)
 
 
-def ask_all(url: str, clients: int, prompts: list[str], tokens: int) -> Run:
+def ask_all(
+    url: str, clients: int, prompts: list[str], tokens: int, schema: dict | None = None
+) -> Run:
     """Warms the server up, and then has this many clients share the prompts."""
-    ask(url, 8, "Hello.")
+    ask(url, 8, "Hello.", schema)
     with ThreadPoolExecutor(clients) as pool:
         start = time.perf_counter()
-        replies = [*pool.map(partial(ask, url, tokens), prompts)]
+        replies = [*pool.map(partial(ask, url, tokens, schema=schema), prompts)]
         return Run(replies, time.perf_counter() - start)

@@ -4,13 +4,15 @@ Both run the same codes and scales. llama.cpp's settings are chosen by a short t
 measurement starts a new server, so that none has seen its prompts before.
 """
 
+import json
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
+import jsonschema
 import torch
 from http_client import Reply, Run, ask, ask_all, started
 from model_files import ModelFiles
@@ -25,7 +27,23 @@ from fewbits.runtime.chat import prompt_ids
 SERVER = Path(__file__).parents[1] / "build/llama.cpp/bin/llama-server"
 ALL = [prompt for same_place in zip(*PROMPTS.values(), strict=True) for prompt in same_place]
 CLIENTS, TOKENS = 8, 64
-_TRIAL_TOKENS = 32
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "topic": {"type": "string", "maxLength": 30},
+        "kind": {"enum": ["question", "writing", "code", "data"]},
+        "short_answer": {"type": "string", "maxLength": 160},
+        "needs_more_detail": {"type": "boolean"},
+    },
+    "required": ["topic", "kind", "short_answer", "needs_more_detail"],
+    "additionalProperties": False,
+}
+_TRIAL_TOKENS, _SCHEMA_TOKENS = 32, 256
+_COLUMNS = (
+    "All tokens/s, with prefill",
+    "A client's decode, tokens/s",
+    "Median time to first token, s",
+)
 _NGRAMS = "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7"
 _DRAFT = "-md {draft} --spec-draft-n-max"
 _SPECULATION = [
@@ -37,13 +55,17 @@ _SPECULATION = [
 ]
 
 
-def measure(command: list[str], clients: int, prompts: list[str], tokens: int) -> Run:
+def measure(
+    command: list[str], clients: int, prompts: list[str], tokens: int, schema: dict | None = None
+) -> Run:
     with started(command) as (url, _):
-        return ask_all(url, clients, prompts, tokens)
+        return ask_all(url, clients, prompts, tokens, schema)
 
 
-def their_best(model: Path, draft: Path, clients: int) -> tuple[str, list[str]]:
-    """Returns llama.cpp's best settings and their command.
+def their_best(
+    model: Path, draft: Path, clients: int, schemas: list[dict | None]
+) -> Iterator[tuple[str, list[str]]]:
+    """Yields llama.cpp's best settings and their command, for each schema or none.
 
     It tries flash attention and the unified cache first, and then each kind of speculation.
     """
@@ -53,19 +75,21 @@ def their_best(model: Path, draft: Path, clients: int) -> tuple[str, list[str]]:
         words = (word.format(draft=draft) for word in settings.split())
         return [str(SERVER), "-m", str(model), *words]
 
-    rates: dict[str, float] = {}
-
-    def best_with(candidates: list[str]) -> str:
-        for settings in candidates:
-            run = measure(command(settings), clients, ALL[: max(6, clients)], _TRIAL_TOKENS)
-            rates[settings] = run.decode_rate if clients == 1 else run.whole_rate
-            print(f"{clients} at once, {settings}: {rates[settings]:.1f}", file=sys.stderr)
-        return max(rates, key=rates.get)
+    @cache
+    def speed(settings: str, index: int) -> float:
+        prompts = ALL[: max(6, clients)]
+        run = measure(command(settings), clients, prompts, _TRIAL_TOKENS, schemas[index])
+        found = run.decode_rate if clients == 1 else run.whole_rate
+        print(f"{clients} at once, {settings}: {found:.1f}", file=sys.stderr)
+        return found
 
     caches = ["", " -kvu"] if clients > 1 else [""]
-    plain = best_with([f"-fa {flash}{cache}" for flash in ("on", "off") for cache in caches])
-    best = best_with([f"{plain} {speculation}" for speculation in _SPECULATION])
-    return best.format(draft="135M"), command(best)
+    plains = [f"-fa {flash}{unified}" for flash in ("on", "off") for unified in caches]
+    plain = max(plains, key=partial(speed, index=0))
+    for index in range(len(schemas)):
+        candidates = plain, *(f"{plain} {speculation}" for speculation in _SPECULATION)
+        best = max(candidates, key=partial(speed, index=index))
+        yield best.format(draft="135M"), command(best)
 
 
 def in_process(folder: Path, tokenizer: object) -> Callable[[str], Reply]:
@@ -103,9 +127,9 @@ def require_same_replies(expected: Run, ours: list[Run], theirs: Run) -> None:
     assert sum(a.text[:24] == b.text[:24] for a, b in pairs) > len(pairs) / 2
 
 
-def print_runs(clients: int, settings: str, theirs: Run, ours: dict[str, Run]) -> None:
+def print_runs(first: object, settings: str, theirs: Run, ours: dict[str, Run]) -> None:
     cells = rate(theirs.whole_rate), rate(theirs.decode_rate), f"{theirs.first_token:.2f}"
-    print_row(clients, f"llama.cpp, `{settings}`", *cells)
+    print_row(first, f"llama.cpp, `{settings}`", *cells)
     for name, run in ours.items():
         print_row(
             *("", name),
@@ -115,22 +139,45 @@ def print_runs(clients: int, settings: str, theirs: Run, ours: dict[str, Run]) -
         )
 
 
-def main(keep: Path) -> None:
+def rivals(keep: Path) -> tuple[ModelFiles, list[str], tuple[Path, Path]]:
+    """Returns the files, our command, and llama.cpp's model and draft."""
     # Q4_0 is llama.cpp's fastest type of this size, and Q8_0 makes its draft guess best.
     folder, model = (files := ModelFiles(keep, LARGE)).rounded("int4:g32")
     draft = ModelFiles(keep, SMALL).rounded("int8:g32")[1]
-    serve = [sys.executable, "-m", "fewbits", "serve", str(folder)]
-    rates = "All tokens/s, with prefill", "A client's decode, tokens/s"
-    print_header("Clients", "Server", *rates, "Median time to first token, s")
+    return files, [sys.executable, "-m", "fewbits", "serve", str(folder)], (model, draft)
 
-    settings, command = their_best(model, draft, 1)
+
+def one_client(keep: Path) -> None:
+    files, serve, their_files = rivals(keep)
+    print_header("Clients", "Server", *_COLUMNS)
+    ((settings, command),) = their_best(*their_files, 1, [None])
     commands = [command, serve, [*serve, "--draft", HUB_IDS[SMALL]]]
-    theirs, lookup, drafted, direct = in_turns(commands, in_process(folder, files.tokenizer))
+    theirs, lookup, drafted, direct = in_turns(
+        commands, in_process(Path(serve[-1]), files.tokenizer)
+    )
     require_same_replies(direct, [lookup, drafted], theirs)
     ours = {"fewbits": lookup, "fewbits, `--draft` 135M": drafted, "`fb.generate`, no HTTP": direct}
     print_runs(1, settings, theirs, ours)
 
-    settings, command = their_best(model, draft, CLIENTS)
-    theirs, batched = (measure(each, CLIENTS, ALL, TOKENS) for each in (command, serve))
-    require_same_replies(direct, [batched], theirs)
-    print_runs(CLIENTS, settings, theirs, {"fewbits": batched})
+
+def eight_clients(keep: Path) -> None:
+    _, serve, their_files = rivals(keep)
+    (settings, command), held = their_best(*their_files, CLIENTS, [None, SCHEMA])
+    print_header("Clients", "Server", *_COLUMNS)
+    theirs, ours = (measure(each, CLIENTS, ALL, TOKENS) for each in (command, serve))
+    require_same_replies(ours, [], theirs)
+    print_runs(CLIENTS, settings, theirs, {"fewbits": ours})
+
+    # We send forced tokens before the prefill, so the time to the first one would mean nothing.
+    print_header("With a schema", "Tokens", _COLUMNS[0], "Replies a minute")
+    theirs, ours = (
+        measure(each, CLIENTS, ALL, _SCHEMA_TOKENS, SCHEMA) for each in (held[1], serve)
+    )
+    for name, run in (f"llama.cpp, `{held[0]}`", theirs), ("fewbits", ours):
+        for reply in run.replies:
+            jsonschema.validate(json.loads(reply.text), SCHEMA)
+        cells = [rate(run.whole_rate), rate(60 * len(ALL) / run.seconds)]
+        if run is ours:
+            ratios = ratio(run.whole_rate, theirs.whole_rate), ratio(theirs.seconds, run.seconds)
+            cells = [*map(": ".join, zip(cells, ratios, strict=True))]
+        print_row(name, sum(reply.tokens for reply in run.replies), *cells)

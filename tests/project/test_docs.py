@@ -42,6 +42,12 @@ def replacements(tmp_path_factory):
     tokenizer.save_pretrained(encoder)
     models = {"HuggingFaceTB/SmolLM2-135M-Instruct": text, "google/vit-base-patch16-224": vision}
     models["sentence-transformers/all-MiniLM-L6-v2"] = encoder
+    # It needs a longer context for a tool's description.
+    models["HuggingFaceTB/SmolLM3-3B"] = agent = tmp_path_factory.mktemp("agent")
+    tiny_model(vocab_size=600, num_hidden_layers=1, max_position_embeddings=768).save_pretrained(
+        agent
+    )
+    transformers.AutoTokenizer.from_pretrained(text).save_pretrained(agent)
     save_tiny_vlm(vlm := tmp_path_factory.mktemp("vlm"))
     models["HuggingFaceTB/SmolVLM-256M-Instruct"] = vlm
     for name, seeds in ("my-photos", range(3)), ("other-photos", [3]):

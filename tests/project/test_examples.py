@@ -3,6 +3,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from embedders import classic, save_bert
+from served import KEY, served
+from tiny import save_tiny_model
 
 import fewbits as fb
 
@@ -42,3 +45,20 @@ def test_precisions(example, tmp_path):
     assert losses == [pytest.approx(losses[0], rel=0.01)] * 9
     assert losses[0] < 5.3  # 5.55 is a guess
     assert (tmp_path / "curves.png").stat().st_size > 10_000
+
+
+def test_rag(example, tmp_path, monkeypatch):
+    save_tiny_model(chat := tmp_path / "chat")
+    (notes := tmp_path / "notes.txt").write_text("The cat is far. " * 9, "utf-8-sig")
+    monkeypatch.setenv("FEWBITS_API_KEY", KEY)
+    with served(chat, save_bert(tmp_path / "embedder"), classic(tmp_path / "reranker")) as server:
+        lines = example(
+            "rag.py", "How?", notes, "--url", f"{server.url}/v1", "--words", 4, "--passages", 2
+        )
+    first, second = (float(line.split()[0]) for line in lines[:2])
+    assert (first >= second, " notes.txt: " in lines[0], lines[2], len(lines) > 3) == (
+        True,
+        True,
+        "",
+        True,
+    )

@@ -126,6 +126,18 @@ def test_a_tool_loop_in_messages(server, result, thinks, streams):
     assert counted == last.usage.input_tokens + last.usage.cache_read_input_tokens
 
 
+def test_anthropics_own_tool_runner(server):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        """Tells the weather."""
+        return "sun" if city == "Oslo" else "rain"
+
+    fields = {"model": "taught", "messages": ASKED, "tools": [weather], "max_tokens": 200}
+    assert (
+        server.anthropic.beta.messages.tool_runner(**fields).until_done().content[0].text == "Dry."
+    )
+
+
 def test_each_client_parses_structured_output(server):
     class Sky(pydantic.BaseModel):
         colour: Literal["blue", "grey"]

@@ -299,7 +299,11 @@ async def _count(request: Counting, exchange: Exchange) -> Answer:
 
 def _error(error: ApiError) -> Document:
     kind = _ERRORS.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    found: Document = {"type": kind, "message": str(error)}
+    if error.body["error"]["param"] == "thread":
+        # The client's tool runner asks for a stored conversation, and goes on without one at this.
+        found["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": found}
 
 
 ROUTES = [

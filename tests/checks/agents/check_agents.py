@@ -104,19 +104,17 @@ def test_anthropic(temperature):
     require_answer(runner.until_done().content[-1].text)
 
 
-@pytest.mark.parametrize("streams", [False, True])
-def test_the_agents_sdk(temperature, streams):
+def test_the_agents_sdk(temperature):
     from agents import Agent, Runner, function_tool
 
     async def run():
         agent = Agent(name="Assistant", model="local", tools=[function_tool(temperature)])
-        if not streams:
-            return await Runner.run(agent, QUESTION)
-        async for _ in (result := Runner.run_streamed(agent, QUESTION)).stream_events():
+        require_answer((await Runner.run(agent, QUESTION)).final_output)
+        async for _ in (streamed := Runner.run_streamed(agent, QUESTION)).stream_events():
             pass
-        return result
+        require_answer(streamed.final_output)
 
-    require_answer(asyncio.run(run()).final_output)
+    asyncio.run(run())
 
 
 def test_langchain(temperature):

@@ -48,7 +48,8 @@ class ArgumentParser:
             yield from reader.accept([after])
             self._emit(f'{separator}"{_escaped(key := "".join(pieces))}": ')
             yield from self._tagged_value(parameters.bare_text(parameters.of(key)), form)
-            yield from reader.accept([end, end.lstrip()])
+            if not (yield from reader.accept([end, end.lstrip()])):
+                raise EOFError
             separator = ", "
         if not before.startswith(reader.text):  # A call that was cut short must not look whole.
             self._emit("}")
