@@ -21,6 +21,7 @@ FORMS = {
     "Qwen3.5-4B": "Qwen XML",
     "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "Qwen XML",
     "LFM3": "Qwen XML",
+    "Reka-Edge": "Hermes",
     "GLM-4.6": "GLM 4.5",
     "GLM-4.7-Flash": "GLM 4.7",
     "meta-llama-Llama-3.1-8B-Instruct": "Llama 3",
@@ -79,12 +80,8 @@ def require_read_back(engine):
         written = whole[len(os.path.commonprefix([opened, whole])) :]  # noqa: RUF071
         if opening.rstrip().endswith("<think>") and "</think>" not in written:
             written = f"So.</think>{written}"
-        fields = {
-            "tools": tools(strict),
-            "parallel_tool_calls": False,
-            "reasoning_effort": "medium",
-        }
-        job = engine.chat(written, ASKED, **fields)
+        written = written.partition("<|im_end|>")[0]  # One vocabulary has a token "><".
+        job = engine.chat(written, ASKED, tools=tools(strict), reasoning_effort="medium")
         assert [(x.name, json.loads(x.arguments)) for x in job.tool_calls] == [("find", ARGUMENTS)]
         assert (job.reasoning, job.text) == ("So." * ("So." in written), "")
 

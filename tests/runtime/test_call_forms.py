@@ -16,6 +16,7 @@ ARGUMENTS = {
     "maybe": None,
     "text": 'Say "hi",\n\tit\'s {a}: [b] \\ <b>é😀</b>\n',
     "unit": "c",
+    "word": "7",
 }
 PROPERTIES = {
     "count": NUMBER,
@@ -24,6 +25,7 @@ PROPERTIES = {
     "maybe": {"anyOf": [TEXT, {"type": "null"}]},
     "text": TEXT,
     "unit": {"enum": ["c", "celsius"]},
+    "word": {"type": "string", "minLength": 1},
 }
 FIND = tool("find", where=TEXT)
 SINGLE = "Llama 3", "Harmony"
@@ -82,8 +84,10 @@ HARD = {
         "n": NUMBER,
         "short": {"type": "array", "items": {"$ref": "#/properties/n"}, "maxItems": 2},
         "any": {},
+        "sized": {"type": ["string", "null"], "minLength": 2, "maxLength": 4},
+        "word": {"anyOf": [{"const": "x"}, {"type": "number"}]},
     },
-    "required": ["n", "kind", "a b"],
+    "required": ["n", "kind", "a b", "sized"],
     "additionalProperties": False,
     "$defs": {
         "node": {
@@ -144,13 +148,12 @@ def test_a_schema_holds_the_answer_and_not_the_reasoning(form):
 
 @pytest.mark.parametrize("form", TEMPLATES)
 def test_with_a_schema_and_tools_either_may_come(form):
-    engine, schema = engine_with(TEMPLATES[form]), {"json_schema": FIND["function"]["parameters"]}
+    engine, schema = engine_with(TEMPLATES[form]), {"json_schema": {"properties": {"name": TEXT}}}
     written = as_written(engine, calling(("find", {"where": "Oslo"})), [FIND])
-    written = "<|python_tag|>" * (form == "Llama 3") + written
     assert calls_of(engine.chat(written, settings=schema, tools=[FIND])) == [
         ("find", {"where": "Oslo"})
     ]
-    answer = {"role": "assistant", "content": '{"where": "Rome"}'}
+    answer = {"role": "assistant", "content": '{"name": "find", "age": 1}'}
     job = engine.chat(as_written(engine, answer, [FIND]), settings=schema, tools=[FIND])
     assert (job.text, job.tool_calls) == (answer["content"], [])
 
@@ -317,3 +320,68 @@ def test_a_system_prompt_is_kept_in_a_loop_of_calls():
     engine = engine_with(TEMPLATES["Mistral JSON"].replace("in messages %}", hiding))
     engine.chat("A", HISTORY, tools=[FIND])
     assert "<s>user\nBe brief.\nWhere?" in engine.prompt_text
+
+
+@pytest.mark.parametrize("after", ["\n", "\n\n", " Done.", "\nDone."])
+@pytest.mark.parametrize("form", ["Hermes", "Qwen XML", "Gemma 4", "Mistral"])
+def test_what_follows_a_call_forces_no_other(form, after):
+    engine = engine_with(TEMPLATES[form])
+    written = as_written(engine, calling(("find", {"where": "Oslo"})), [FIND])
+    for _ in range(3):
+        job = engine.chat(written + after, tools=[FIND])
+        assert (calls_of(job), job.finish_reason) == ([("find", {"where": "Oslo"})], "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": ["string", "null"], "enum": ["1", None]}, "1", "1"),
+        ({"oneOf": [TEXT, {"type": "null"}]}, "123", "123"),
+        ({"allOf": [TEXT]}, "123", "123"),
+        ({"pattern": "^[0-9]+$"}, "123", "123"),
+        ({"type": ["integer", "null"]}, "None", None),
+        ({"type": "boolean"}, "True", True),
+        ({"enum": [1, 2]}, "2", 2),
+    ],
+)
+def test_a_value_between_tags_gets_its_schemas_type(schema, text, value):
+    engine = engine_with(TEMPLATES["Qwen XML"])
+    for strict in (False, True)[: 1 + (not isinstance(value, str))]:
+        tools = [tool("f", strict, a=schema)]
+        job = engine.chat(as_written(engine, calling(("f", {"a": text})), tools), tools=tools)
+        assert calls_of(job) == [("f", {"a": value})]
+
+
+def test_gpt_oss_may_reason_twice_and_knows_only_three_efforts():
+    engine, start = engine_with("{{ reasoning_effort }}" + HARMONY), "<|end|><|start|>assistant"
+    thought = f"<|channel|>analysis<|message|>A{start}"
+    job = engine.chat(f"{thought * 2}<|channel|>final<|message|>B", tools=[FIND])
+    assert (job.reasoning, job.text, job.tool_calls) == ("AA", "B", [])
+    for effort, shown in ("none", "low"), ("medium", "medium"), ("max", "high"):
+        engine.chat(most=1, reasoning_effort=effort)
+        assert engine.prompt_text.startswith(shown)
+
+
+def test_a_template_that_only_strips_reasoning_gets_no_empty_block():
+    engine = engine_with(PLAIN.replace("m.content", "m.content.split('</think>')[-1]"))
+    engine.chat("A", reasoning_effort="none")
+    assert engine.prompt_text.endswith("<s>assistant\n")
+
+
+def test_a_key_does_not_become_a_token_between_the_templates_brackets():
+    keys = "{% for k in tools[0].function.parameters.properties %}<{{ k }}></{{ k }}>{% endfor %}"
+    engine = engine_with(keys + TEMPLATES["Qwen XML"])
+
+    def tokens(key):
+        messages = [*HISTORY[:2], calling(("f", {f"a<{key}": 1})), HISTORY[3]]
+        engine.chat("A", messages, tools=[tool("f", **{key: TEXT})])
+        assert f"<{key}></{key}>" in engine.prompt_text
+        return [token for token in engine.prompt if token >= 256]
+
+    assert tokens("s") == tokens("tool_call") == tokens("x")
+
+
+def test_a_call_that_was_cut_short_can_be_sent_back():
+    engine = engine_with(TEMPLATES["Qwen XML"])
+    engine.chat("A", [*HISTORY[:2], calling(("find", '{"where": "Os')), HISTORY[3]], tools=[FIND])
+    assert "<function=find>\n</function>" in engine.prompt_text

@@ -6,7 +6,7 @@ import re
 import jsonschema
 import pytest
 from passes import Loop
-from scripted import PLAIN, engine_with
+from scripted import PLAIN, Scripted, engine_with
 from tiny import byte_tokenizer, tiny_model
 
 import fewbits as fb
@@ -176,3 +176,20 @@ def test_forced_tokens_have_the_models_own_scores():
     )
     found = [each.logprob for each in (*job.prompt_scores, *job.scores)]
     assert found == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_an_escape_cannot_repeat_a_key(engine):
+    schema = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+    job = engine.complete(r'{"a": 1, "\u0061": "x"}', json_schema=schema)
+    assert job.text.startswith('{"a": 1, "\\')
+    assert r"\u" not in job.text[:12]
+    assert engine.complete(r'"\u00e9"', json_schema={"type": "string"}).text == r'"\u00e9"'
+
+
+def test_a_string_ends_where_the_model_ends_it_whatever_its_spacing():
+    (tokenizer := byte_tokenizer()).add_tokens(['","', "ab"])
+    schema = {"type": "array", "items": {"type": "string"}, "minItems": 2}
+    # The model wants its compact token most, but likes a letter more than a lone quote.
+    biases = {tokenizer.convert_tokens_to_ids("z"): 130}
+    job = Scripted(tokenizer).complete('["ab","', 8, json_schema=schema, logit_bias=biases)
+    assert job.text.startswith('["ab", "')

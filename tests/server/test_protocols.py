@@ -187,7 +187,8 @@ def test_one_conversation_is_one_prompt_in_every_protocol(post, engine):
         {"type": "function_call", "call_id": "1", "name": "find", "arguments": arguments},
         {"type": "function_call_output", "call_id": "1", "output": "north"},
     ]
-    post("responses", instructions="Be brief.", input=[*HI, *items, *HI])
+    tools = [*BODIES["responses"]["tools"], {"type": "web_search", "external_web_access": False}]
+    post("responses", instructions="Be brief.", input=[*HI, *items, *HI], tools=tools)
     assert engine.prompt_text == expected
     blocks = [
         {"type": "thinking", "thinking": "Hm.", "signature": ""},
@@ -225,11 +226,15 @@ def test_a_last_message_of_the_assistants_is_continued(post, engine):
     ("route", "fields", "cause"),
     [
         ("responses", {"previous_response_id": "resp_1"}, "send the whole conversation"),
-        ("responses", {"tools": [{"type": "web_search"}]}, "tools.0.type is refused"),
+        (
+            "responses",
+            {"tools": [{"type": "custom", "a": 1}]},
+            "tools.0: Input should be an object",
+        ),
         (
             "responses",
             {"input": [{"type": "item_reference"}]},
-            "input.0: Input should be an object of",
+            "set store to false",
         ),
         (
             "responses",
@@ -250,6 +255,11 @@ def test_a_refusal_names_its_cause(post, route, fields, cause):
     answer = post(route, **fields)
     assert (answer["type"], answer["error"]["type"]) == ("error", "invalid_request_error")
     assert cause in answer["error"]["message"]
+
+
+def test_a_number_that_is_too_large_for_an_object(post):
+    answer = post("messages", CALL.replace('"%s"', "1e999"))
+    assert answer["error"]["type"] == "invalid_request_error"
 
 
 def test_a_failure_within_a_stream_reaches_each_client(http, engine):

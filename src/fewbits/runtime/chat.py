@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from fewbits.errors import InputError
+from fewbits.runtime.chat_requests import ChatFormat, ChatRequest
 from fewbits.runtime.images import Shown
-from fewbits.runtime.text.chat_template import ChatTemplate, Message
+from fewbits.runtime.text.chat_template import Message
 from fewbits.runtime.text.prompts import encode
 
 _UNSTATED_CONTEXT = 2**20  # of a model that states no limit, such as a recurrent one
@@ -36,9 +37,9 @@ def prompt_ids(
     tokenizer: Any, prompt: str, longest: int | None, images: Sequence[Shown] = ()
 ) -> list[int]:
     """Tokenizes a prompt, as a user's turn if the tokenizer has a chat template."""
-    expansions = [each[:2] for each in images]
     if tokenizer.chat_template:
-        ids = ChatTemplate(tokenizer).ids([user_turn(prompt, images)], images=expansions)
+        request = ChatRequest([user_turn(prompt, images)], images=images)
+        ids = [*ChatFormat(tokenizer).prompt(request).ids]
     else:
         ids = encode(tokenizer, "".join(each.text for each in images) + prompt)
     require_room(ids, longest)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal, get_args
 
 from fewbits.errors import InputError
 from fewbits.runtime.forms.dialect import Dialect
@@ -20,7 +20,8 @@ from fewbits.runtime.text.chat_template import ChatTemplate, Message
 from fewbits.runtime.text.detokenizer import decoded
 from fewbits.utils.files import require_unicode
 
-EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[str, ...] = get_args(Effort)
 # Templates have one of these switches, or none if their model always or never reasons.
 _SWITCHES = "enable_thinking", "thinking"
 # transformers would take these for its own options, or they are the request's own fields.
@@ -132,14 +133,10 @@ class ChatFormat:
     def _prompt(
         self, request: ChatRequest, limit: int | None, is_other: bool
     ) -> tuple[Prompt, Stage]:
-        dialect, effort = self._dialect, request.reasoning_effort
-        variables: dict[str, Any] = {}
-        if effort:
-            variables = dict.fromkeys(_SWITCHES, effort != "none") | {"reasoning_effort": effort}
-            # These two only turn reasoning off and on, so a template need not know their names.
-            if effort in ("none", "medium") and not dialect.takes_effort(effort):
-                del variables["reasoning_effort"]
-        variables |= request.chat_template_kwargs
+        dialect, form = self._dialect, self._dialect.reasoning or THINK
+        variables = self._effort_variables(request.reasoning_effort) | {
+            **request.chat_template_kwargs
+        }
         is_off = any(variables.get(name) is False for name in _SWITCHES)
         variables = {name: value for name, value in variables.items() if dialect.reads(name)}
         tools = [{**x, "function": {**x["function"]}} for x in _offered(request)]
@@ -153,7 +150,6 @@ class ChatFormat:
             variables=variables,
             rewrite=partial(rewritten, dialect, is_other),
         )
-        form = dialect.reasoning or THINK
         tail = decoded(self._tokenizer, ids[-_TAIL_TOKENS:], False).rstrip()
         is_open = tail.endswith(form.start.rstrip())
         is_closed = tail.endswith(form.end) and not form.answers
@@ -162,14 +158,24 @@ class ChatFormat:
             # Where the template has no switch, an empty block tells the model that it has reasoned.
             lacks_switch = self.reasons and not dialect.reads("enable_thinking")
             if is_open or (lacks_switch and not is_closed):
-                gap = "" if form.answers else "\n\n"
-                ids += self._encoded(("" if is_open else form.start) + form.end + gap)
+                ids += self._encoded(("" if is_open else form.start) + form.end + form.gap)
             stage = "body"
         if request.prefill:
             require_unicode(request.prefill, "the start of the reply")
             ids += self._encoded("".join(form.answers[:1]))
             ids, stage = ids + self._template.ids_of_text(request.prefill, limit), "answer"
         return with_images(ids, request.images), stage
+
+    def _effort_variables(self, effort: str | None) -> dict[str, Any]:
+        if not effort:
+            return {}
+        switches = dict.fromkeys(_SWITCHES, effort != "none")
+        if known := (self._dialect.reasoning or THINK).efforts:
+            effort = sorted([effort, *known], key=EFFORTS.index)[1]
+        # These two only turn reasoning off and on, so a template need not know their names.
+        if effort in ("none", "medium") and not self._dialect.takes_effort(effort):
+            return switches
+        return switches | {"reasoning_effort": effort}
 
     def _encoded(self, text: str) -> list[int]:
         return self._template.added.encode_after_token(text)

@@ -172,11 +172,14 @@ class EngineLoop:
         except Exception as error:
             failure = error
         with self._changed:
-            while self._arrived:
-                replies = self._arrived.pop(0)
-                self.scheduler.add([] if failure else replies)
-                for reply in replies if failure else ():
-                    reply.job.send(Update(error=failure))
+            arrived = [*self._arrived]
+        # Forced tokens make this slow, and the server's event loop waits for the lock.
+        for replies in arrived:
+            self.scheduler.add([] if failure else replies)
+            for reply in replies if failure else ():
+                reply.job.send(Update(error=failure))
+            with self._changed:
+                self._arrived.remove(replies)
         self.scheduler.step()
 
     def _schedule(self, worker: Worker) -> None:

@@ -1,5 +1,6 @@
 """Holds a reply to a grammar, with llguidance."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Self
@@ -58,9 +59,13 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Any, size: int, ends: Sequence[int]) -> None:
         ends = [token for token in ends if 0 <= token < size]
-        self._tokens = LLTokenizer(
-            TokenizerWrapper(_Tokens(tokenizer, size, ends)), None, ends or None
-        )
+        own = _Tokens(tokenizer, size, ends)
+        self._tokens = LLTokenizer(TokenizerWrapper(own), None, ends or None)
+        groups = defaultdict[bytes, list[int]](list)
+        for token, data in enumerate(own.tokens):
+            if b'"' in data:
+                groups[data.partition(b'"')[0]].append(token)
+        self._alike = {token: group for group in groups.values() for token in group}
 
     def matcher(self, grammar: str) -> "Matcher":
         """Compiles a grammar, and raises unless a reply can start with some token."""
@@ -70,18 +75,25 @@ class Vocabulary:
         if warnings := compiled.get_grammar_warnings():
             raise refusal("the grammar", warnings[0])
         compiled.compute_bitmask()
-        return Matcher(compiled)
+        return Matcher(compiled, self._alike)
 
 
 class Matcher:
-    """One reply's place in its grammar."""
+    """One reply's place in its grammar.
 
-    def __init__(self, compiled: LLMatcher) -> None:
-        self._compiled = compiled
+    alike: for each token with a quote, those that are the same up to and including it.
+    """
+
+    def __init__(self, compiled: LLMatcher, alike: dict[int, list[int]]) -> None:
+        self._compiled, self._alike = compiled, alike
         self._check()
 
     def copy(self) -> Self:
-        return type(self)(self._compiled.deep_copy())
+        return type(self)(self._compiled.deep_copy(), self._alike)
+
+    @property
+    def can_end(self) -> bool:
+        return self._compiled.is_accepting()
 
     @property
     def is_whole(self) -> bool:
@@ -92,10 +104,16 @@ class Matcher:
         """Returns how many of these tokens can come next."""
         return self._compiled.validate_tokens(tokens) if tokens else 0
 
-    def masked(self, logits: Array) -> Array:
+    def masked(self, logits: Array, wanted: int) -> Array:
+        """Rules out the tokens that do not fit, after the model has wanted such a one."""
         bits = np.frombuffer(self._compiled.compute_bitmask(), np.uint8)
         self._check()
         is_allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
+        # A token such as `","` ends a string, and only the spacing after that is wrong. Then the
+        # string must still end, though each token that ends it may be less likely than going on.
+        if (alike := self._alike.get(wanted)) and is_allowed[alike].any():
+            kept, is_allowed = is_allowed[alike], np.zeros_like(is_allowed)
+            is_allowed[alike] = kept
         if (masked := np.where(is_allowed, logits, -np.inf)).max() == -np.inf:
             raise InputError("the grammar allows no token that the model and the settings do")
         return masked

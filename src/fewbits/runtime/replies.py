@@ -89,7 +89,11 @@ class Reply:
         if matcher := self._matcher:
             # Most tokens fit, and checking one takes far less time than making a mask.
             if not matcher.allowed([token]):
-                token = self._sampler(matcher.masked(adjusted))
+                # A model that would write text after its calls must not be pushed into another.
+                if self.job.tool_calls and matcher.can_end:
+                    self.end("stop")
+                    return []
+                token = self._sampler(matcher.masked(adjusted, token))
             matcher.consume([token])
         self._send(token, logits)
         return [] if self.job.has_ended else [token, *self._force()]

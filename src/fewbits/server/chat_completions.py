@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field, Tag
 
-from fewbits.runtime.chat_requests import ChatRequest
+from fewbits.runtime.chat_requests import ChatRequest, Effort
 from fewbits.runtime.job import Job
 from fewbits.runtime.requests import Score, Update
 from fewbits.runtime.text.detokenizer import token_bytes, token_text
@@ -17,7 +17,6 @@ from fewbits.server.fields import (
     LIST,
     OBJECT,
     TEXT,
-    Effort,
     Fields,
     JsonObject,
     List,

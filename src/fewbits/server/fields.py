@@ -6,7 +6,7 @@ list or mapping, since collecting a million errors takes gigabytes.
 """
 
 from itertools import islice
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
@@ -62,7 +62,6 @@ Inputs = Annotated[
 ]
 Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 Stops = Annotated[List[Stop], Field(max_length=64)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 JsonObject = dict[str, Any]
 CACHE_MARKS = "prompt_cache_breakpoint", "cache_control"  # OpenAI's, and Anthropic's
 

@@ -1,5 +1,6 @@
 """Anthropic's /v1/messages, and its counting of tokens."""
 
+import json
 import re
 import uuid
 from collections.abc import AsyncIterator
@@ -8,13 +9,12 @@ from typing import Annotated, Literal
 from pydantic import Field, Tag
 from pydantic_core import from_json
 
-from fewbits.runtime.chat_requests import ChatRequest
+from fewbits.runtime.chat_requests import ChatRequest, Effort
 from fewbits.runtime.job import Job
 from fewbits.server.errors import ApiError, unsupported
 from fewbits.server.fields import (
     LIST,
     TEXT,
-    Effort,
     Fields,
     Generation,
     JsonObject,
@@ -234,6 +234,7 @@ def _content(block: Block) -> Document:
         return {"type": "text", "text": block.text}
     try:
         given = from_json(block.text or "{}", allow_partial=block.is_cut, allow_inf_nan=False)
+        json.dumps(given, allow_nan=False)  # A number such as 1e999 has become infinite.
     except ValueError as error:
         raise ApiError(
             400, f"the model's call of {block.name} cannot be an object: {error}"

@@ -6,16 +6,15 @@ from collections.abc import AsyncIterator, Iterator
 from itertools import count
 from typing import Annotated, Literal
 
-from pydantic import AliasChoices, Field, Tag
+from pydantic import AliasChoices, ConfigDict, Field, Tag
 
-from fewbits.runtime.chat_requests import ChatRequest
+from fewbits.runtime.chat_requests import ChatRequest, Effort
 from fewbits.server.errors import ApiError, unsupported
 from fewbits.server.fields import (
     CACHE_MARKS,
     LIST,
     OBJECT,
     TEXT,
-    Effort,
     Fields,
     Generation,
     JsonObject,
@@ -27,6 +26,7 @@ from fewbits.server.generation import Block, Replies, image_part, settings_of
 from fewbits.server.routes import Answer, Document, Exchange, Route
 from fewbits.utils.limits import REQUEST_MESSAGES, REQUEST_TOOLS
 
+_NOT_STORED = "the server stores nothing, so set store to false and send the whole conversation"
 _LABELS = "id", "status"  # An item that is sent back has these.
 _TEXTS = "input_text", "output_text", "refusal", "reasoning_text", "summary_text"
 
@@ -81,12 +81,18 @@ class OutputItem(Fields):
     output: _Content
 
 
-_ITEMS = "message", "reasoning", "function_call", "function_call_output"
+class ItemReference(Fields):
+    ignored = _LABELS
+    type: Literal["item_reference"]
+
+
+_ITEMS = "message", "reasoning", "function_call", "function_call_output", "item_reference"
 _Item = Annotated[
     Annotated[MessageItem, Tag("<message>")]
     | Annotated[ReasoningItem, Tag("<reasoning>")]
     | Annotated[CallItem, Tag("<function_call>")]
-    | Annotated[OutputItem, Tag("<function_call_output>")],
+    | Annotated[OutputItem, Tag("<function_call_output>")]
+    | Annotated[ItemReference, Tag("<item_reference>")],
     by_type({kind: f"<{kind}>" for kind in _ITEMS} | {None: "<message>"}),
 ]
 
@@ -100,13 +106,22 @@ class FunctionTool(Fields):
     strict: bool | None = None
 
 
-_Tools = Annotated[List[FunctionTool], Field(max_length=REQUEST_TOOLS)]
+class WebSearch(Fields):
+    """Codex offers it by default. A model need never use a tool, and here it is not shown this."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+_Tool = Annotated[
+    Annotated[FunctionTool, Tag("<function>")] | Annotated[WebSearch, Tag("<search>")],
+    by_type({"function": "<function>", "web_search": "<search>"}),
+]
 
 
 class SomeTools(Fields):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: _Tools
+    tools: Annotated[List[FunctionTool], Field(max_length=REQUEST_TOOLS)]
 
 
 _ToolChoice = Annotated[
@@ -147,7 +162,7 @@ class Responses(Generation):
     ]
     instructions: str | None = None
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
-    tools: _Tools = []
+    tools: Annotated[List[_Tool], Field(max_length=REQUEST_TOOLS)] = []
     tool_choice: _ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
@@ -176,6 +191,8 @@ def _as_messages(request: Responses) -> list[Document]:
     messages: list[Document] = [{"role": "system", "content": system}] if system else []
     items = request.input
     for item in [MessageItem(role="user", content=items)] if isinstance(items, str) else items:
+        if isinstance(item, ItemReference):
+            raise unsupported("item_reference", _NOT_STORED)
         if isinstance(item, OutputItem):
             result = {"role": "tool", "tool_call_id": item.call_id}
             messages.append(result | {"content": _as_parts(item.output)})
@@ -295,8 +312,8 @@ async def _events(
 
 async def _respond(request: Responses, exchange: Exchange) -> Answer:
     if request.previous_response_id:
-        reason = "the server stores no response, so send the whole conversation as input"
-        raise unsupported("previous_response_id", reason)
+        raise unsupported("previous_response_id", _NOT_STORED)
+    request.tools = [tool for tool in request.tools if isinstance(tool, FunctionTool)]
     kind, schema = request.text.format.type, request.text.format.schema_
     if (kind == "json_schema") != (schema is not None):
         raise unsupported("text.format", "the type json_schema goes with a schema")

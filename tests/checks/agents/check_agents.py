@@ -182,10 +182,10 @@ def test_a_long_system_prompt_is_prefilled_once(url):
         assert later.prompt_tokens_details.cached_tokens >= earlier.prompt_tokens
 
 
-@pytest.fixture
-def three_models(tmp_path):
-    small = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    yield from serving(tmp_path, small, EMBEDDER, RERANKER, "--weights", "int8", "--context", "256")
+@pytest.fixture(scope="module")
+def three_models(tmp_path_factory):
+    small, folder = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path_factory.mktemp("three")
+    yield from serving(folder, small, EMBEDDER, RERANKER, "--weights", "int8", "--context", "256")
 
 
 def test_the_example_of_retrieval(three_models):

@@ -1,7 +1,8 @@
 """The grammar of a call's arguments, in each form.
 
 Where a form writes a value in a way of its own, that is allowed if the schema asks no more than a
-type or a list of strings. Any other value is written as JSON, which the parser reads in every form.
+type, a length or a list of strings. Any other value is written as JSON, which the parser reads in
+every form.
 """
 
 import json
@@ -14,6 +15,7 @@ from fewbits.runtime.forms.lark import Lark, either, quoted
 from fewbits.runtime.forms.schemas import (
     Parameters,
     Schema,
+    is_text,
     json_grammar,
     property_of,
     words_of,
@@ -21,21 +23,32 @@ from fewbits.runtime.forms.schemas import (
 from fewbits.runtime.forms.table import Bracketed, Tagged
 
 _OBJECT = {"type", "properties", "required", "additionalProperties"}
-_BARE_KEY = r"[\w$.@-]+"
+_BARE_KEY, _TAGGED_KEY = r"[\w$.@-]+", r"[^<>\n]+"
 _CONSTANTS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
 _DEEPEST = 32  # Values that are nested further are written as JSON.
 _ANY_TYPE = "string", "number", "boolean", "null", "array", "object"
 
 
-def _python_string(quote: str) -> str:
+def _python_string(quote: str, least: int, most: int | None) -> str:
     escape = r"""\\(["'\\\/bfnrt]|u([0-9a-cA-Ce-fE-F][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2})"""
-    return rf"/{quote}([^{quote}\\]|{escape})*{quote}/"
+    return rf"/{quote}([^{quote}\\]|{escape}){{{least},{'' if most is None else most}}}{quote}/"
+
+
+def _lengths(schema: Schema) -> tuple[int, int | None]:
+    return int(schema.get("minLength", 0)), (most := schema.get("maxLength")) and int(most)
+
+
+def _constants_of(schema: Schema) -> tuple[str, ...]:
+    return _CONSTANTS.get(str(schema.get("type")), ()) if schema.keys() == {"type"} else ()
 
 
 def require_writable(parameters: Parameters, what: str) -> None:
     """Raises unless a form without JSON's braces can hold the arguments to their schema."""
     if others := sorted(parameters.top.keys() - _OBJECT):
         raise refusal(what, f"this model's calls take {', '.join(others)} only within a property")
+    for key in *parameters.top.get("properties", ()), *parameters.top.get("required", ()):
+        if not re.fullmatch(_TAGGED_KEY, key):
+            raise refusal(what, f"this model's calls cannot name the property {key!r}")
 
 
 def arguments_grammar(lark: Lark, form: Tagged | Bracketed | None, given: Parameters) -> str:
@@ -43,9 +56,8 @@ def arguments_grammar(lark: Lark, form: Tagged | Bracketed | None, given: Parame
     if form is None:
         # A tool takes no argument that it does not list, though its schema seldom says so.
         top, schema = parameters.top, parameters.schema | {"type": "object"}
-        is_plain = top.keys() <= _OBJECT and {*top.get("required", ())} <= {
-            *top.get("properties", ())
-        }
+        unlisted = {*top.get("required", ())} - {*top.get("properties", ())}
+        is_plain = top.keys() <= _OBJECT and not unlisted
         closed = {"additionalProperties": False} if is_plain and "properties" in schema else {}
         return json_grammar(closed | schema)
     writer = _Writer(lark, form, parameters)
@@ -83,28 +95,31 @@ class _Writer:
 
     def tagged(self, key: str | None, schema: Any) -> str:
         lark, (before, after, end) = self._lark, self._form
-        if key is not None and not re.fullmatch(r"[^<>\n]+", key):
-            raise refusal("the tool's schema", f"this model's calls cannot name the key {key!r}")
-        head = f"{lark.literal(before)} /[^<>\\n]+/ {lark.literal(after)}"
+        head = f"{lark.literal(before)} /{_TAGGED_KEY}/ {lark.literal(after)}"
         head = head if key is None else lark.literal(before, key, after)
-        if self._parameters.bare_text(schema) is None:
-            return f"{head} {self._parameters.json_grammar(schema)} {lark.literal(end)}"
-        choices = self._parameters.alternatives(schema)
-        if {} in choices or {"type": "string"} in choices:
+        choices, is_bare = self._parameters.alternatives(schema), self._parameters.bare_text(schema)
+        if is_bare and ({} in choices or {"type": "string"} in choices):
             return f"{head} {lark.after(end)}"
-        words = [word for each in choices for word in words_of(each) or ()]
-        if any((tag := end.strip()) in word for word in words):
-            raise refusal("the tool's schema", f"this model's calls cannot hold {tag} in an enum")
-        # A word and its tag are one lexeme, since the lexer cannot go back to a shorter word.
-        values = [lark.literal("", word, end) for word in words]
-        others = (x for x in choices if words_of(x) is None)
-        values += (f"{json_grammar(x)} {lark.literal(end)}" for x in others)
+        values = []
+        for each in choices:
+            words = words_of(each) if is_bare else None
+            if words := words or _constants_of(each):
+                # A word and its tag are one lexeme, since the lexer cannot go back to a shorter word.
+                values += (lark.literal("", word, end) for word in words)
+            elif is_bare:
+                values += [self._text_before(end, each)]
+            else:
+                values += [f"{self._parameters.json_grammar(each)} {lark.literal(end)}"]
         return f"{head} {either(values)}"
+
+    def _text_before(self, end: str, schema: Schema) -> str:
+        is_free = (lengths := _lengths(schema)) == (0, None)
+        return self._lark.after(end) if is_free else self._lark.sized(end, *lengths)
 
     def bracketed(self, schema: Schema, brackets: str, assignment: str) -> str:
         def member(key: str | None, value: Any) -> str:
             if key is None:
-                head = f"(/{_BARE_KEY}/ | {self._string()}) {quoted(assignment)}"
+                head = f"(/{_BARE_KEY}/ | {self._string({})}) {quoted(assignment)}"
             else:
                 is_bare = re.fullmatch(_BARE_KEY, key) and (self._quote or brackets == "()")
                 head = quoted((key if is_bare else json.dumps(key)) + assignment)
@@ -113,10 +128,10 @@ class _Writer:
         opening, closing = map(quoted, brackets)
         return f"{opening} {self.members(schema, member, quoted(self._form.comma))} {closing}"
 
-    def _string(self) -> str:
+    def _string(self, schema: Schema) -> str:
         if self._quote:
-            return f"{self._lark.literal(self._quote)} {self._lark.after(self._quote)}"
-        return either(map(_python_string, "\"'"))
+            return f"{self._lark.literal(self._quote)} {self._text_before(self._quote, schema)}"
+        return either(_python_string(quote, *_lengths(schema)) for quote in "\"'")
 
     def _value(self, schema: Any) -> str:
         # A rule gets its name before its body, so that a schema may refer to itself.
@@ -140,19 +155,19 @@ class _Writer:
             return either(
                 map(quoted, [*(json.dumps(x, ensure_ascii=False) for x in words), *single])
             )
-        if kind == "string" and not keywords:
-            return self._string()
-        if kind in ("boolean", "null") and not keywords:
-            return either(map(quoted, _CONSTANTS[kind]))
+        if is_text(schema):
+            return self._string(schema)
+        if constants := _constants_of(schema):
+            return either(map(quoted, constants))
         items = schema.get("items", True)
-        if (
-            kind == "array"
-            and keywords <= {"items"}
-            and not isinstance(items, list)
-            and items is not False
-        ):
+        if kind == "array" and keywords <= {"items"} and (items is True or isinstance(items, dict)):
             item = self._value(items)
             return f'"[" ({item} ({quoted(self._form.comma)} {item})*)? "]"'
-        if kind == "object" and keywords <= _OBJECT:
+        required = (property_of(schema, key) for key in schema.get("required", ()))
+        if (
+            kind == "object"
+            and keywords <= _OBJECT
+            and all(map(self._parameters.alternatives, required))
+        ):
             return self.bracketed(schema, "{}", ":" if self._quote else ": ")
         return self._parameters.json_grammar(schema)

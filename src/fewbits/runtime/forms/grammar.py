@@ -1,17 +1,22 @@
 """The grammar of a whole reply: its reasoning, and then its answer or its tool calls."""
 
 import json
+import re
+from collections.abc import Callable
 
 from llguidance import grammar_from, regex_to_lark
 
 from fewbits.runtime.forms.argument_grammar import arguments_grammar
 from fewbits.runtime.forms.compiler import refusal
-from fewbits.runtime.forms.lark import TEXT, Lark, either
+from fewbits.runtime.forms.lark import TEXT, Lark, either, quoted
 from fewbits.runtime.forms.layout import Layout
 from fewbits.runtime.forms.schemas import json_grammar, require_enforceable
 from fewbits.runtime.requests import Settings
 from fewbits.utils.files import require_unicode
 from fewbits.utils.limits import GBNF_RULES, GRAMMAR_CHARACTERS
+
+_NEWLINES = r"/\n{1,2}/?"
+_JSON_LEXEME = re.compile(r'"[^"]*"|[,:] ?|.')
 
 
 def answer_grammar(settings: Settings) -> str | None:
@@ -20,11 +25,9 @@ def answer_grammar(settings: Settings) -> str | None:
         require_enforceable(settings.json_schema, "the JSON schema")
         return f"start: {json_grammar(settings.json_schema)}"
     if settings.regex is not None:
-        return (
-            f"start: /{regex_to_lark(_checked(settings.regex, 'regex'), 'd')}/"
-            if settings.regex
-            else 'start: ""'
-        )
+        # Without this option, \d would match the digits of every script.
+        pattern = regex_to_lark(_checked(settings.regex, "regex"), "d")
+        return f"start: /{pattern}/" if pattern else 'start: ""'
     if settings.grammar is None:
         return None
     text = _checked(settings.grammar, "grammar").removeprefix("\ufeff")
@@ -44,32 +47,29 @@ def _checked(text: str, what: str) -> str:
 
 def reply_grammar(layout: Layout, answer: str | None) -> str:
     """Returns what llguidance compiles. The user's grammar keeps its own names and options."""
-    lark, form = Lark(layout.tokens), layout.reasoning
-    is_free = layout.has_free_text
+    lark, form, stage = Lark(layout.tokens), layout.reasoning, layout.stage
+    calls, is_free = _Calls(lark, layout) if layout.tools else None, layout.has_free_text
     text = f"{TEXT}?" if answer is None else "@answer"
-    has_headers = bool(form.answers) and layout.stage != "answer"
-    header = either(map(lark.literal, form.answers)) if has_headers else ""
-    bodies = [] if layout.must_call else [f"{header} {text}"]
-    if layout.tools:
-        calls = _Calls(lark, layout)
-        if is_free and not form.answers:
-            bodies += calls.after_text()
-        else:
-            bodies += [calls.at_once()]
-        if is_free and form.remarks:
-            remark = either(map(lark.literal, form.remarks)) if has_headers else ""
-            bodies += [f"{remark} {lark.after(form.end)} {calls.at_once()}"]
-    start = body = lark.rule(either(bodies))
-    gap = "" if is_free or form.answers else r"/\n{1,2}/?"
-    reasoning = f"{lark.after(form.end)} {gap} {body}"
-    if layout.stage == "reasoning":
-        start = reasoning
-    elif layout.stage == "start":
-        is_lazy = is_free and not form.answers
-        opening = (
-            lark.after(form.start, before=r"/[ \n]*/") if is_lazy else lark.literal(form.start)
+    if form.answers and stage != "answer":
+        # Any number of other messages may come before the last.
+        headers = [*form.remarks * is_free, *[form.start] * (stage != "body")]
+        others = (
+            f"({either(map(lark.literal, headers))} {lark.after(form.end)})*" if headers else ""
         )
-        start = f"{opening} {reasoning} | {body}"
+        lasts = [f"{either(map(lark.literal, form.answers))} {text}"] * (not layout.must_call)
+        body = lark.rule(f"{others} {either([*lasts, *(calls.at_once() if calls else ())])}")
+        start = f"{lark.after(form.end)} {body}" if stage == "reasoning" else body
+    else:
+        called = (calls.after_text() if is_free else calls.at_once()) if calls else []
+        start = body = lark.rule(either([*[text] * (not layout.must_call), *called]))
+        reasoning = f"{lark.after(form.end)} {quoted('' if is_free else form.gap)} {body}"
+        if stage == "reasoning":
+            start = reasoning
+        elif stage == "start":
+            opening = (
+                lark.after(form.start, before=r"/[ \n]*/") if is_free else lark.literal(form.start)
+            )
+            start = f"{opening} {reasoning} | {body}"
     grammars = [{"lark_grammar": lark.source(start)}]
     grammars += [] if answer is None else [{"name": "answer", "lark_grammar": answer}]
     return json.dumps({"grammars": grammars})
@@ -84,19 +84,36 @@ class _Calls:
         }
         heads = ((name, name + middle) for name in layout.tools for middle in form.middles)
         self._call = lark.rule(either(f"{lark.literal(x)} {self._arguments[n]}" for n, x in heads))
-        more = "" if layout.calls_once or form.between is None else lark.literal(form.between)
-        self._rest = lark.rule(f"{more and f'({more} {self._call})*'} {lark.literal(form.end)}")
+        self._start, end = either(map(lark.literal, layout.starts)), lark.literal(form.end)
+        if layout.calls_once or form.is_single:
+            self._rest = end
+        elif form.separator:
+            self._rest = f"({lark.literal(form.separator)} {self._call})* {end}"
+        else:  # A newline may come before another call, and also before the end of the reply.
+            self._rest = f"{end} ({_NEWLINES} {self._start} {self._call} {end})* {_NEWLINES}"
+        self._rest = lark.rule(self._rest)
 
-    def at_once(self) -> str:
-        return f"{either(map(self._lark.literal, self._layout.starts))} {self._call} {self._rest}"
+    def at_once(self) -> list[str]:
+        layout = self._layout
+        if layout.must_call or layout.reasoning.answers:
+            return [f"{self._start} {self._call} {self._rest}"]
+        # An answer in JSON may start as a call does. The lexer cannot go back, so both must be
+        # made of the same lexemes.
+        return self._begun(
+            self._lark.literal, lambda x: " ".join(map(quoted, _JSON_LEXEME.findall(x)))
+        )
 
     def after_text(self) -> list[str]:
-        lark, layout, found = self._lark, self._layout, []
+        return self._begun(self._lark.after, lambda x: self._lark.after(x, x))
+
+    def _begun(self, marked: Callable[[str], str], bare: Callable[[str], str]) -> list[str]:
+        """Takes the expression of a start that has a marker, and that of any other's trigger."""
+        layout, found = self._layout, []
         for start in layout.starts:
             if (triggers := layout.triggers(start))[0] in start:
-                found += [f"{lark.after(start)} {self._call} {self._rest}"]
+                found += [f"{marked(start)} {self._call} {self._rest}"]
                 continue
             arguments = (x for x in self._arguments.values() for _ in layout.calls.middles)
             for trigger, own in zip(triggers, arguments, strict=True):
-                found += [f"{lark.after(trigger, trigger)} {own} {self._rest}"]
+                found += [f"{bare(trigger)} {own} {self._rest}"]
         return found

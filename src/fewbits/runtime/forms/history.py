@@ -40,7 +40,7 @@ def rewritten(
     if not is_trusted and (tools or any(x["role"] == "tool" or "tool_calls" in x for x in turns)):
         form = own_form(dialect)
         if form and dialect.shows_calls:
-            turns = [*_one_call_each(turns)] if form.between is None else turns
+            turns = [*_one_call_each(turns)] if form.is_single else turns
             if not dialect.takes_text_beside_reasoning:
                 turns = [*map(_without_text_beside_reasoning, turns)]
         else:
@@ -65,7 +65,7 @@ def _written(form: CallForm, calls: list[Message]) -> str:
             name + form.middles[0] + (arguments if isinstance(arguments, str) else _json(arguments))
         )
 
-    between = form.between or f"{form.end}\n{form.starts[0]}"
+    between = form.separator or f"{form.end}\n{form.starts[0]}"
     return form.starts[0] + between.join(call(**each["function"]) for each in calls) + form.end
 
 

@@ -65,6 +65,18 @@ class Lark:
         )
         return " ".join(written) or '""'
 
+    def sized(self, text: str, least: int, most: int | None) -> str:
+        """Does what `after` does, for a number of characters within these limits."""
+        known = through_marker(text)
+        marker = next((x for x in MARKER.findall(known) if known.endswith(x)), known)
+        body = f"/(?s:.{{{least},{'' if most is None else most}}})/"
+        if marker in self._tokens:
+            known = known.removesuffix(marker)
+        else:
+            body = f"({body} & ~({_ANY} {quoted(marker)} {_ANY}))"
+        body += f" {quoted(known)}" * bool(known)
+        return f"{self.define(self.name(body)[0].upper(), body)} {self.literal(text[len(known) :])}"
+
     def after(self, text: str, known: str | None = None, before: str = _ANY) -> str:
         """Returns the expression of any text that runs up to the first `text`, and of that too.
 

@@ -28,10 +28,7 @@ class Layout(NamedTuple):
 
     @property
     def starts(self) -> list[str]:
-        """The ways to start the calls, but for any that could start a held answer."""
-        starts = [*self.calls.starts] if self.tools else []
-        is_ambiguous = self.is_answer_held and not self.must_call
-        return [x for x in starts if MARKER.match(x) or not is_ambiguous or x[0] not in "{["]
+        return [*self.calls.starts] if self.tools else []
 
     def triggers(self, start: str) -> list[str]:
         """Returns the texts at which free text becomes a call.

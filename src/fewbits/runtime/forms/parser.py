@@ -10,7 +10,7 @@ from fewbits.runtime.forms.table import MARKER, TOOL_NAME
 from fewbits.runtime.requests import CallPart, Update
 from fewbits.runtime.text.detokenizer import StopStrings
 
-_SPACES, _GAP = re.compile(r"\s*"), re.compile(r"\n{0,2}")
+_SPACES = re.compile(r"\s*")
 # A marker's token is read as a surrogate, which no decoded text holds. So text that only spells
 # the marker stays text, as it does for the grammar.
 _FIRST_SURROGATE = 0xD800
@@ -55,13 +55,13 @@ class FormParser:
         )
         if has_reasoned:
             yield from self._reasoning(end)
-        if form.answers:
+        if form.answers and layout.stage != "answer":
             yield from self._messages(start, end, starts)
         else:
             if layout.has_free_text and layout.stage != "answer" and (has_reasoned or layout.tools):
                 yield from reader.span(_SPACES)
             elif has_reasoned:
-                yield from reader.span(_GAP)
+                yield from reader.accept([form.gap])
             triggers = [self._marked(x) for each in layout.starts for x in layout.triggers(each)]
             if layout.has_free_text:
                 yield from reader.until(triggers, self._add_text, strips=bool(triggers))
@@ -94,7 +94,7 @@ class FormParser:
         reader, form = self._reader, self._layout.calls
         arguments = ArgumentParser(reader, form.arguments, self._marked, self._add_arguments)
         self._release()
-        while (yield from reader.accept(starts)) and self.stop is None:
+        while (yield from reader.accept(starts, "\n")) and self.stop is None:
             name = yield from reader.span(TOOL_NAME)
             yield from reader.peek()  # The name may have been cut short.
             self._update = self._update._replace(
@@ -104,7 +104,10 @@ class FormParser:
             if (yield from reader.accept([*map(self._marked, form.middles)])) is None:
                 return
             yield from arguments.read(self._layout.tools[name])
-            starts = [self._marked(form.between)] if form.between else []
+            if form.separator:
+                starts = [self._marked(form.separator)]
+            else:
+                yield from reader.accept([self._marked(form.end)])
 
     def _add_reasoning(self, text: str) -> None:
         self._update = self._update._replace(

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import reduce
+from types import NoneType
 from typing import Any
 from urllib.parse import unquote
 
@@ -16,14 +17,9 @@ Schema = dict[str, Any]
 
 # With one way to write the separators, more tokens are forced, and a reply cannot run on in spaces.
 # This also replaces any options of the schema's own, which could turn enforcement off.
-_STYLE = {
-    "x-guidance": {
-        "item_separator": ", ",
-        "key_separator": ": ",
-        "whitespace_flexible": False,
-        "json_allow_general_unicode_escapes": True,
-    }
-}
+_STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+_ANY_ESCAPE = {"json_allow_general_unicode_escapes": True}
+_NO_UNICODE_ESCAPE = {"json_allowed_escapes": 'nrbtf\\"'}
 _HOLD_ONE = "items", "additionalItems", "additionalProperties"
 _HOLD_LISTS = "items", "prefixItems", "anyOf", "oneOf", "allOf"
 _HOLD_MAPS = "properties", "patternProperties", "$defs", "definitions"
@@ -37,6 +33,8 @@ _MEANT |= {"patternProperty": "patternProperties", "min/max": "minProperties or 
 _MEANT |= {"$dynamicAnchor": "itself, or a meta-schema that a $ref names"}
 _LARGEST_EXACT = 2**53  # llguidance holds numbers as float64.
 _LIMITS_OF_TYPES = -(2**63), 2**63 - 1, 2**64 - 1  # It keeps these, as it clamps to 64 bits.
+_TYPES: dict[str, list[type]] = {"null": [NoneType], "boolean": [bool], "string": [str]}
+_TYPES |= {"integer": [int], "number": [int, float], "array": [list], "object": [dict]}
 _ROOT = "#/$defs/tool"
 _MOST_FOLLOWED = 64  # references, in looking for the alternatives of one value
 
@@ -44,7 +42,16 @@ _MOST_FOLLOWED = 64  # references, in looking for the alternatives of one value
 def json_grammar(schema: Any) -> str:
     """Returns a schema as an expression of a Lark grammar."""
     whole = schema if isinstance(schema, dict) else {"allOf": [schema]}
-    return f"%json {json.dumps(whole | _STYLE)}"
+    # With an escape, a further key could repeat a listed one, and replace its checked value.
+    can_repeat = any(map(_has_known_and_other_keys, _parts(whole)))
+    style = _STYLE | (_NO_UNICODE_ESCAPE if can_repeat else _ANY_ESCAPE)
+    return f"%json {json.dumps(whole | {'x-guidance': style})}"
+
+
+def _has_known_and_other_keys(schema: Schema) -> bool:
+    is_open = schema.get("additionalProperties") is not False
+    has_listed = bool(schema.get("properties") or schema.get("required"))
+    return (is_open and has_listed) or "patternProperties" in schema
 
 
 def require_enforceable(schema: Any, what: str) -> None:
@@ -142,36 +149,45 @@ class Parameters:
         Otherwise it is a string as it stands, unless it is JSON that passes the returned test.
         """
         choices = self.alternatives(schema)
-        others = [x for x in choices if x != {"type": "string"} and words_of(x) is None]
-        kinds = [x.get("type") for x in others]
+        others = [each for each in choices if not is_text(each) and words_of(each) is None]
+        kinds = {kind for each in others for kind in self._kinds(each)}
         if self.is_held:
-            if len(others) == len(choices) and {} not in others:
+            # Whatever the grammar lets the model write must be valid however it is read.
+            is_free = {} in choices or {"type": "string"} in choices
+            words = [word for each in choices for word in words_of(each) or ()]
+            is_plain = all(x.keys() <= {"type"} for x in others) and not any(
+                "<" in x for x in words
+            )
+            if not (is_plain and (is_free or (others != choices and kinds <= {bool, NoneType}))):
                 return None
-            if any(x.keys() - {"type"} for x in others):
-                return None
-        elif others:
-            kinds = [x for x in kinds if x != "string"]
-            # A model may break a schema that it is not held to, and its meaning is then still JSON.
-            if len(kinds) == len(choices) and all(isinstance(x, str) for x in kinds):
-                return lambda _: True
-        if not kinds:
-            return is_never_json
-        return lambda value: not isinstance(value, str) and any(_is_a(value, x) for x in kinds)
+        elif others == choices and str not in kinds:
+            return lambda _: True  # The model may break the schema, and still means JSON.
+        kinds -= {str}
+        return (lambda value: type(value) in kinds) if kinds else is_never_json
+
+    def _kinds(self, schema: Schema, depth: int = 0) -> set[type]:
+        """Returns the types that a schema's values may have, or more."""
+        if isinstance(
+            listed := [schema["const"]] if "const" in schema else schema.get("enum"), list
+        ):
+            return {*map(type, listed)}
+        if isinstance(kind := schema.get("type"), str) and kind in _TYPES:
+            return {*_TYPES[kind]}
+        parts = next((x for name in _HOLD_LISTS[2:] if isinstance(x := schema.get(name), list)), [])
+        choices = [each for part in parts[: 16 * (depth < 2)] for each in self.alternatives(part)]
+        if choices:
+            return {kind for each in choices for kind in self._kinds(each, depth + 1)}
+        is_string = not schema.keys().isdisjoint(("pattern", "format", "minLength", "maxLength"))
+        return {str} if is_string else {kind for each in _TYPES.values() for kind in each}
 
 
 def is_never_json(_: Any) -> bool:
     return False
 
 
-def _is_a(value: Any, kind: Any) -> bool:
-    types: dict[str, list[type]] = {
-        "null": [type(None)],
-        "boolean": [bool],
-        "integer": [int],
-        "number": [int, float],
-    }
-    types |= {"array": [list], "object": [dict]}
-    return not isinstance(kind, str) or type(value) in types.get(kind, ())
+def is_text(schema: Schema) -> bool:
+    """Tells whether a schema allows strings alone, and asks no more of them than a length."""
+    return schema.get("type") == "string" and schema.keys() <= {"type", "minLength", "maxLength"}
 
 
 def _step(node: Any, name: str) -> Any:

@@ -31,7 +31,7 @@ class Bracketed(NamedTuple):
 
 
 class CallForm(NamedTuple):
-    """Calls are: start, name, middle, arguments, and then `between` and a name again, or the end.
+    """A call is: start, name, middle, arguments, end. Several follow one another, or are a list.
 
     Of several starts or middles, a model may write any. The first is the usual one.
     """
@@ -39,31 +39,26 @@ class CallForm(NamedTuple):
     name: str
     starts: tuple[str, ...]
     middles: tuple[str, ...]
-    between: str | None  # None if a reply holds only one call
     end: str
     arguments: Tagged | Bracketed | None = None  # None is JSON.
+    separator: str | None = None  # In a list, this comes between arguments and the next name.
+    is_single: bool = False  # whether a reply holds only one call
     sign: str | None = None  # What a template holds, if it does not write whole calls itself.
     tools_field: str | None = None  # The template reads the tools from this system message's field.
 
 
-_NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
+_NAME, _ARGUMENTS = '{"name": "', ('", "arguments": ',)
 _LISTED = f"}}, {_NAME}"
 
 # Qwen 2.5 and 3, SmolLM3, Granite 4, and every model that has no form of its own.
 HERMES = CallForm(
-    "Hermes",
-    (f"<tool_call>\n{_NAME}",),
-    (_ARGUMENTS,),
-    f"}}\n</tool_call>\n<tool_call>\n{_NAME}",
-    "}\n</tool_call>",
-    sign="<tool_call>",
+    "Hermes", (f"<tool_call>\n{_NAME}",), _ARGUMENTS, "}\n</tool_call>", sign="<tool_call>"
 )
 CALL_FORMS = (
     CallForm(
         "Qwen XML",
         ("<tool_call>\n<function=",),
         (">\n",),
-        "</function>\n</tool_call>\n<tool_call>\n<function=",
         "</function>\n</tool_call>",
         Tagged("<parameter=", ">\n", "\n</parameter>\n"),
     ),
@@ -71,7 +66,6 @@ CALL_FORMS = (
         "GLM 4.7",
         ("<tool_call>",),
         ("",),
-        "</tool_call><tool_call>",
         "</tool_call>",
         Tagged("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
     ),
@@ -79,17 +73,11 @@ CALL_FORMS = (
         "GLM 4.5",
         ("<tool_call>",),
         ("\n",),
-        "</tool_call>\n<tool_call>",
         "</tool_call>",
         Tagged("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
     ),
     CallForm(
-        "Gemma 4",
-        ("<|tool_call>call:",),
-        ("",),
-        "<tool_call|><|tool_call>call:",
-        "<tool_call|>",
-        Bracketed("{}", ":", ",", '<|"|>'),
+        "Gemma 4", ("<|tool_call>call:",), ("",), "<tool_call|>", Bracketed("{}", ":", ",", '<|"|>')
     ),
     CallForm(
         "Harmony",
@@ -98,55 +86,53 @@ CALL_FORMS = (
             "<|channel|>analysis to=functions.",
             " to=functions.",
         ),
-        (
-            " <|constrain|>json<|message|>",
-            "<|constrain|>json<|message|>",
-            " json<|message|>",
-            "<|channel|>commentary json<|message|>",
-            "<|channel|>commentary <|constrain|>json<|message|>",
+        tuple(
+            f"{channel}{kind}<|message|>"
+            for channel in ("", "<|channel|>commentary")
+            for kind in (" <|constrain|>json", "<|constrain|>json", " json", " code", "")
         ),
-        None,
         "",
+        is_single=True,
     ),
-    CallForm("Mistral", ("[TOOL_CALLS]",), ("[ARGS]",), "[TOOL_CALLS]", "", sign="[ARGS]"),
+    CallForm("Mistral", ("[TOOL_CALLS]",), ("[ARGS]",), "", sign="[ARGS]"),
     CallForm(
         "Mistral JSON",
         (f"[TOOL_CALLS][{_NAME}", f"[TOOL_CALLS] [{_NAME}"),
-        (_ARGUMENTS,),
-        _LISTED,
+        _ARGUMENTS,
         "}]",
+        separator=_LISTED,
     ),
     CallForm(
         "Llama 3",
-        (_NAME, f"<|python_tag|>{_NAME}", '{"type": "function", "name": "'),
-        ('", "parameters": ',),
-        None,
+        (_NAME, f"<|python_tag|>{_NAME}", '{"type": "function", "name": "', '{"name":"'),
+        ('", "parameters": ', '","parameters":'),
         "}",
+        is_single=True,
     ),
     CallForm(
         "LFM2",
         ("<|tool_call_start|>[",),
         ("",),
-        ", ",
         "]<|tool_call_end|>",
         Bracketed("()", "=", ", "),
+        separator=", ",
         sign="List of tools: ",
     ),
     CallForm(
         "Phi 4",
         (f"<|tool_call|>[{_NAME}", f"functools[{_NAME}", f"[{_NAME}"),
-        (_ARGUMENTS,),
-        _LISTED,
+        _ARGUMENTS,
         "}]<|/tool_call|>",
+        separator=_LISTED,
         sign="<|/tool|>",
         tools_field="tools",
     ),
     CallForm(
         "Granite 3",
         (f"<|tool_call|>[{_NAME}", f"<tool_call>[{_NAME}"),
-        (_ARGUMENTS,),
-        _LISTED,
+        _ARGUMENTS,
         "}]",
+        separator=_LISTED,
         sign="<|tool_call|>",
     ),
     HERMES,
@@ -159,20 +145,24 @@ class ReasoningForm(NamedTuple):
     sign: str  # what a template holds if its model reasons so
     start: str
     end: str
+    gap: str = ""  # what usually follows the end
     # With these, each part of a reply has a header and closes with `end`. They head an answer.
     answers: tuple[str, ...] = ()
-    remarks: tuple[str, ...] = ()  # the headers of text that comes before a call
+    remarks: tuple[str, ...] = ()  # the headers of other text for the user
+    efforts: tuple[str, ...] = ()  # the least and the greatest, if its models know no others
 
 
-THINK = ReasoningForm("think>", "<think>", "</think>")
+# A template that holds only the end merely strips such blocks from earlier replies.
+THINK = ReasoningForm("<think>", "<think>", "</think>", "\n\n")
 REASONING_FORMS = (
     ReasoningForm("<channel|>", "<|channel>thought\n", "<channel|>"),
     ReasoningForm(
         "<|channel|>analysis",
         "<|channel|>analysis<|message|>",
         "<|end|><|start|>assistant",
-        ("<|channel|>final<|message|>", "<|channel|>final <|constrain|>json<|message|>"),
-        ("<|channel|>commentary<|message|>",),
+        answers=("<|channel|>final<|message|>", "<|channel|>final <|constrain|>json<|message|>"),
+        remarks=("<|channel|>commentary<|message|>",),
+        efforts=("low", "high"),
     ),
     ReasoningForm("[THINK]", "[THINK]", "[/THINK]"),
     ReasoningForm("seed:think>", "<seed:think>", "</seed:think>"),

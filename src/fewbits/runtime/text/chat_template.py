@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from fewbits.errors import InputError
-from fewbits.runtime.text.escapes import AddedTokens
+from fewbits.runtime.text.escapes import AddedTokens, whole_escape
 from fewbits.runtime.text.prompts import encode
 
 Message = dict[str, Any]  # in the form of OpenAI's chat completions
@@ -28,6 +28,10 @@ TRIAL_TOOL = {
         },
     },
 }
+_EDGE = 64  # characters, which are more than a token's name has
+# A template looks these up, and so must find them as they are.
+_FIELDS = {"type", "function", "name", "description", "parameters", "arguments", "id"}
+_FIELDS |= {"properties", "required", "items", "enum"}
 _SHORT_ID = 9  # Mistral's templates refuse a call whose id has any other length.
 
 
@@ -80,8 +84,8 @@ class ChatTemplate:
         held = {
             i for texts in images for i, _, _ in self.added.find("".join(texts))
         } & self._special
-        others = self._escaped([*given[1:]], self._markup)
-        escaped = [self._escaped_turn(x, held) for x in turns], others[0], others[1]
+        others = self._escaped_names(given[1]), self._escaped(given[2], self._markup)
+        escaped = [self._escaped_turn(x, held) for x in turns], *others
         return ids if escaped == given else self.added.encode(rendered(*escaped))
 
     def ids_of_text(self, text: str, limit: int | None) -> list[int]:
@@ -227,9 +231,22 @@ class ChatTemplate:
         by_role = dict.fromkeys(("system", "assistant"), self._turn_marks) | {"user": self._special}
         tokens = by_role.get(turn["role"], self._markup) | also
         return {
-            name: self._escaped(value, self._markup if name == "tool_calls" else tokens)
+            name: self._escaped_names(value)
+            if name == "tool_calls"
+            else self._escaped(value, tokens)
             for name, value in turn.items()
         }
+
+    def _escaped_names(self, value: Any) -> Any:
+        """Escapes tools or calls, whose names and keys a template may put in angle brackets."""
+
+        def escaped(text: str) -> str:
+            own = self.added.escape(text, self._markup)
+            edges = own if len(own) < 2 * _EDGE else f"{own[:_EDGE]} {own[-_EDGE:]}"
+            made = {token for token, _, _ in self.added.find(f"<{edges}> </{edges}>")}
+            return own if text in _FIELDS or made.isdisjoint(self._markup) else whole_escape(text)
+
+        return _map_strings(escaped, value)
 
     def _escaped(self, value: Any, tokens: set[int]) -> Any:
         return _map_strings(lambda text: self.added.escape(text, tokens), value)
@@ -265,6 +282,8 @@ def _as_call(call: Any, is_text: bool, is_short: bool) -> Message:
     elif not is_text and isinstance(arguments, str):
         with suppress(ValueError, RecursionError):  # A model may have written something else.
             arguments = json.loads(arguments)
+        # A call that was cut short must not make the template fail on every later turn.
+        arguments = arguments if isinstance(arguments, dict) else {}
     label = {"id": _short_id(str(call["id"])) if is_short else call["id"]} if call.get("id") else {}
     function = {"name": function["name"], "arguments": arguments}
     return label | {"type": "function", "function": function}

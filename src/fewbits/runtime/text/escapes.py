@@ -20,6 +20,10 @@ _DIGITS = 7  # of a code point
 _MOST_SPELLED = 50_000
 
 
+def whole_escape(text: str) -> str:
+    return "".join([_FENCE, *(f"{ord(x):0{_DIGITS}}" for x in text), _FENCE])
+
+
 def _unescaped(match: re.Match[str]) -> str:
     digits = match[1]
     return "".join(chr(int(digits[i : i + _DIGITS])) for i in range(0, len(digits), _DIGITS))
@@ -66,7 +70,7 @@ class AddedTokens:
                 # A token may take in the spaces around it, which a template must be able to trim.
                 name = text[start:end].strip()
                 start = text.index(name, start)
-                pieces += text[done:start], _FENCE, *(f"{ord(x):0{_DIGITS}}" for x in name), _FENCE
+                pieces += text[done:start], whole_escape(name)
                 done = start + len(name)
         return "".join([*pieces, text[done:]])
 
