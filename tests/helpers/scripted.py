@@ -118,8 +118,9 @@ _SWITCH = "{{ '<think>\n\n</think>\n\n' if enable_thinking is false }}"
 _JSON, _BARE = "{{ f | tojson }}", "{{ v if v is string else v | tojson }}"
 _GEMMA = (
     '{% macro value(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}'
-    "{{ '{' }}{% for k, x in v | dictsort %}{{ k }}:{{ value(x) }}{{ '' if loop.last else ',' }}{% endfor %}}"
-    "{% elif v is iterable %}[{% for x in v %}{{ value(x) }}{{ '' if loop.last else ',' }}{% endfor %}]"
+    "{{ '{' }}{% for k, x in v | dictsort %}{{ k }}:{{ value(x) }}{{ ',' if not loop.last }}"
+    "{% endfor %}}{% elif v is iterable %}[{% for x in v %}{{ value(x) }}"
+    "{{ ',' if not loop.last }}{% endfor %}]"
     "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
 )
 # Each writes calls as the family's own template does. `make agents` checks the real ones.
@@ -177,7 +178,7 @@ PLAIN = _template("", tools="")
 
 @cache
 def engine_with(template, has_tokens=True, kind="bytes"):
-    """has_tokens: whether the template's markers are tokens, of which those with a bar are special."""
+    """has_tokens: whether the template's markers are tokens. Those with a bar are special."""
     tokenizer = byte_tokenizer() if kind == "bytes" else trained_tokenizer(kind)
     names = [x for x in dict.fromkeys(MARKER.findall(template)) if x not in ("<s>", "</s>")]
     names = [x for x in names if "parameter" not in x and "function" not in x] * has_tokens

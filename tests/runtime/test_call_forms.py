@@ -307,11 +307,11 @@ def test_a_schema_that_cannot_be_enforced_is_no_mistake_unless_it_is_strict():
 
 
 def test_a_template_with_efforts_of_its_own_can_still_be_switched():
-    check = "{{ raise_exception('It is low or high.') if reasoning_effort | default('low') not in ('low', 'high') }}"
+    check = "{{ raise_exception('It is low.') if reasoning_effort | default('low') != 'low' }}"
     engine = engine_with(check + TEMPLATES["Hermes"])
     assert engine.chat("A", reasoning_effort="none").text == "A"
     assert engine.prompt_text.endswith("</think>\n\n")
-    with pytest.raises(InputError, match="It is low or high"):
+    with pytest.raises(InputError, match="It is low"):
         engine.chat(reasoning_effort="max")
 
 

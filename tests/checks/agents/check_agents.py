@@ -150,7 +150,7 @@ def test_a_long_system_prompt_is_prefilled_once(url):
     rules = "".join(
         f"Rule {i}: orders from shop {i * 7} are sent on day {i % 5}.\n" for i in range(300)
     )
-    task = "Call temperature for one city at a time: Oslo, then Rome, then Lima. Then list the results."
+    task = "Call temperature for one city at a time: Oslo, Rome and Lima. Then list the results."
     messages = [{"role": "system", "content": rules}, {"role": "user", "content": task}]
     function, usages = FUNCTION | {"parameters": SCHEMA, "strict": True}, []
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused")

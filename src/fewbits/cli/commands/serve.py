@@ -86,7 +86,7 @@ def serve(
         str | None,
         Option(
             metavar="SIZE",
-            help="The memory for the KV caches of all models. Default: half of what the weights leave.",
+            help="The memory for all KV caches. Default: half of what the weights leave.",
         ),
     ] = None,
     max_body: Annotated[
@@ -105,7 +105,7 @@ def serve(
     Ctrl-C or SIGTERM lets the running replies end, and then stops.
     """
     if not all(map(find_spec, _LIBRARIES)):
-        raise InputError(f"serving needs more: pip install {' '.join(_LIBRARIES)}")
+        raise InputError(f"serving needs more libraries: pip install {' '.join(_LIBRARIES)}")
     if api_key is not None and not re.fullmatch("[!-~]([ -~]*[!-~])?", api_key):
         raise InputError("an API key is printable ASCII text, with no space at its ends")
     if api_key and no_api_key:

@@ -100,11 +100,10 @@ class _Writer:
         choices, is_bare = self._parameters.alternatives(schema), self._parameters.bare_text(schema)
         if is_bare and ({} in choices or {"type": "string"} in choices):
             return f"{head} {lark.after(end)}"
-        values = []
+        values: list[str] = []
         for each in choices:
-            words = words_of(each) if is_bare else None
-            if words := words or _constants_of(each):
-                # A word and its tag are one lexeme, since the lexer cannot go back to a shorter word.
+            if words := (words_of(each) if is_bare else None) or _constants_of(each):
+                # A word and its tag are one lexeme, as the lexer cannot go back to a shorter word.
                 values += (lark.literal("", word, end) for word in words)
             elif is_bare:
                 values += [self._text_before(end, each)]
