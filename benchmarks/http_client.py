@@ -79,7 +79,9 @@ def ask(url: str, tokens: int, prompt: str, schema: dict | None = None) -> Reply
             text += "".join(choice["delta"].get("content") or "" for choice in event["choices"])
             first = first or (time.perf_counter() if text else None)
     counts = event["usage"]["prompt_tokens"], event["usage"]["completion_tokens"]
-    return Reply(text, *counts, first - start, time.perf_counter() - first)
+    end = time.perf_counter()
+    first = first or end  # A short reply may end before it has any text.
+    return Reply(text, *counts, first - start, end - first)
 
 
 def ask_all(

@@ -189,6 +189,12 @@ def test_ragged_shapes(isa, format, shape, method):
     torch.testing.assert_close(q.dequantize(), x, rtol=0, atol=0.6)
 
 
+@pytest.mark.parametrize("format", ["q4_k", "q5_1"])
+@pytest.mark.parametrize("shape", [(3, 0), (0, 256)])
+def test_an_empty_matrix_has_no_scales_to_search(format, shape):
+    assert fb.quantize(torch.randn(shape), format, "search").dequantize().shape == shape
+
+
 @pytest.mark.parametrize("x", [torch.arange(4), torch.ones(4, dtype=torch.bool), [1, 2]])
 def test_indices_and_masks_are_refused(x):
     with pytest.raises(TypeError, match="labels"):

@@ -249,6 +249,28 @@ def test_nothing_of_a_conversation_is_left_out(template, calls):
     )
 
 
+LISTED = '[{"name": "find", "arguments": {"where": "Oslo"}}, {"name": "find", "arguments": {}}]'
+
+
+@pytest.mark.parametrize(
+    ("template", "written"),
+    [
+        (SILENT + "{# <|tool_call|> #}", f"<|tool_call|>{LISTED}"),
+        (PHI, f"<|tool_call|>{LISTED}<|/tool_call|>"),
+        (PHI, f"functools{LISTED}"),
+        (PHI, LISTED),
+        (
+            SILENT + "{# List of tools: #}",
+            '<|tool_call_start|>[find(where="Oslo"), find()]<|tool_call_end|>',
+        ),
+    ],
+    ids=["Granite 3", "Phi 4", "Phi 4's functools", "Phi 4's bare list", "LFM2"],
+)
+def test_calls_in_a_form_that_the_template_does_not_write(template, written):
+    job = engine_with(template).chat(f"Wait. {written}", tools=[FIND])
+    assert (job.text, calls_of(job)) == ("Wait.", [("find", {"where": "Oslo"}), ("find", {})])
+
+
 def test_a_system_message_that_the_template_would_lose():
     only_first = "{% for m in messages if m.role != 'system' or loop_first(m) %}".replace(
         "loop_first(m)", "m is sameas messages[0]"
@@ -304,6 +326,13 @@ def test_a_schema_that_cannot_be_enforced_is_no_mistake_unless_it_is_strict():
     engine, tools = engine_with(TEMPLATES["Hermes"]), [tool("f", a={"not": {}})]
     written = as_written(engine, calling(("f", {"b": 1})), tools)
     assert calls_of(engine.chat(written, tools=tools, tool_choice="required")) == [("f", {"b": 1})]
+
+
+def test_a_switch_outranks_the_effort():
+    engine = engine_with(TEMPLATES["Hermes"])
+    for effort, switch in ("none", {"enable_thinking": True}), ("high", {"thinking": False}):
+        engine.chat("A", reasoning_effort=effort, chat_template_kwargs=switch)
+        assert engine.prompt_text.endswith("</think>\n\n") == (effort == "high")
 
 
 def test_a_template_with_efforts_of_its_own_can_still_be_switched():

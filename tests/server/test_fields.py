@@ -188,7 +188,8 @@ def test_reasoning_effort_goes_to_the_template(prompt_of):
     assert prompt_of(reasoning_effort="high") == "Hello|high<s>"
     assert prompt_of(reasoning_effort="none") == "Hello|none!<s>"
     assert (
-        prompt_of(extra_body={"chat_template_kwargs": {"enable_thinking": False}}) == "Hello|!<s>"
+        prompt_of(extra_body={"chat_template_kwargs": {"enable_thinking": False}})
+        == "Hello|none!<s>"
     )
 
 

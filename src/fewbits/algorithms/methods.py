@@ -129,7 +129,7 @@ def choose_scales(
     """Returns `x` as a float32 matrix, and the scales that "nearest" or "search" gives it."""
     matrix, extents = measure(x, format)
     scales = nearest_scales(extents, outer_scale=outer_scale)
-    if method == "search":
+    if method == "search" and matrix.numel():
         weights = _column_weights(importance, matrix)
         if format.offset or format.has_super_blocks:
             return matrix, search_stored_scales(matrix, scales, weights)

@@ -134,10 +134,8 @@ class ChatFormat:
         self, request: ChatRequest, limit: int | None, is_other: bool
     ) -> tuple[Prompt, Stage]:
         dialect, form = self._dialect, self._dialect.reasoning or THINK
-        variables = self._effort_variables(request.reasoning_effort) | {
-            **request.chat_template_kwargs
-        }
-        is_off = any(variables.get(name) is False for name in _SWITCHES)
+        variables = self._variables(request)
+        is_off = variables.get("enable_thinking") is False
         variables = {name: value for name, value in variables.items() if dialect.reads(name)}
         tools = [{**x, "function": {**x["function"]}} for x in _offered(request)]
         for tool in tools:  # It is meant for the server, and not for the model.
@@ -166,16 +164,23 @@ class ChatFormat:
             ids, stage = ids + self._template.ids_of_text(request.prefill, limit), "answer"
         return with_images(ids, request.images), stage
 
-    def _effort_variables(self, effort: str | None) -> dict[str, Any]:
+    def _variables(self, request: ChatRequest) -> dict[str, Any]:
+        """Returns the template's variables. A switch among them outranks the effort."""
+        given, effort = {**request.chat_template_kwargs}, request.reasoning_effort
+        switches = [given[name] for name in _SWITCHES if isinstance(given.get(name), bool)]
+        if switches and not switches[0]:
+            effort = "none"
+        elif switches and effort in (None, "none"):
+            effort = "medium"
         if not effort:
-            return {}
-        switches = dict.fromkeys(_SWITCHES, effort != "none")
+            return given
+        variables: dict[str, Any] = dict.fromkeys(_SWITCHES, effort != "none")
         if known := (self._dialect.reasoning or THINK).efforts:
             effort = sorted([effort, *known], key=EFFORTS.index)[1]
         # These two only turn reasoning off and on, so a template need not know their names.
-        if effort in ("none", "medium") and not self._dialect.takes_effort(effort):
-            return switches
-        return switches | {"reasoning_effort": effort}
+        if effort not in ("none", "medium") or self._dialect.takes_effort(effort):
+            variables["reasoning_effort"] = effort
+        return variables | given
 
     def _encoded(self, text: str) -> list[int]:
         return self._template.added.encode_after_token(text)

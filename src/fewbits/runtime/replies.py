@@ -52,10 +52,8 @@ class Reply:
         if tokenizer is not None:
             continues = own.continues_prompt and (not structure or structure.continues)
             context = job.prompt if continues else ()
-            stops, markers = (
-                [*settings.stop, *own.stop],
-                self._parser.markers if self._parser else None,
-            )
+            stops = [*settings.stop, *own.stop]
+            markers = self._parser.markers if self._parser else None
             self._text = Detokenizer(tokenizer, stops, context, markers, matcher is not None)
 
     @property
