@@ -78,21 +78,24 @@ lm-eval: install
 	$(BIN)/pytest tests/checks/check_lm_eval.py
 
 # The chat model that real agent frameworks are run against.
-AGENT_MODEL ?= build/smollm3-4bit
+AGENT_MODEL ?= build/granite-8bit
 AGENTS := build/agents
 
+build/granite-8bit: | install
+	$(BIN)/fewbits quantize ibm-granite/granite-4.0-350m -o $@ --weights int8 --method nearest
+
 build/smollm3-4bit: | install
-	$(BIN)/fewbits quantize HuggingFaceTB/SmolLM3-3B -o $@ --effort quick
+	$(BIN)/fewbits quantize HuggingFaceTB/SmolLM3-3B -o $@ --weights int4 --method search
 
 $(AGENTS)/.installed: requirements/agents.txt
 	$(PYTHON) -m venv $(AGENTS)
 	$(AGENTS)/bin/pip install --quiet -r $<
 	touch $@
 
-agents: install $(AGENTS)/.installed $(FEWBITS_LLAMA_CPP) $(filter build/%,$(AGENT_MODEL))
+agents: install $(AGENTS)/.installed $(FEWBITS_LLAMA_CPP) $(filter build/%,$(AGENT_MODEL)) build/smollm3-4bit
 	$(BIN)/pytest tests/checks/check_templates.py
-	FEWBITS="$(BIN)/fewbits" MODEL="$(AGENT_MODEL)" $(AGENTS)/bin/pytest --noconftest -s \
-		tests/checks/agents/check_agents.py
+	FEWBITS="$(BIN)/fewbits" MODEL="$(AGENT_MODEL)" SMOLLM3=build/smollm3-4bit \
+		$(AGENTS)/bin/pytest --noconftest -s tests/checks/agents/check_agents.py
 
 # Checks our exports and readers against the code of other programs, which it does not install.
 PEERS := vllm==0.35.0 gptqmodel==7.7.0 autoawq==0.2.9

@@ -271,6 +271,23 @@ def test_calls_in_a_form_that_the_template_does_not_write(template, written):
     assert (job.text, calls_of(job)) == ("Wait.", [("find", {"where": "Oslo"}), ("find", {})])
 
 
+def test_a_result_is_not_shown_as_the_users_own_words():
+    template = SILENT.replace("m.role }}", "m.role | replace('tool', 'user') }}")
+    (engine := engine_with(template + "{# <tool_call> #}")).chat("A", HISTORY, tools=[FIND])
+    assert "<s>user\n<tool_response>\nnorth\n</tool_response>" in engine.prompt_text
+
+
+def test_a_call_that_is_written_as_text_keeps_its_block_of_reasoning():
+    empty = "{{ '<think>\n\n</think>\n' if m.role == 'assistant' and enable_thinking is false }}"
+    engine = engine_with(
+        SILENT.replace("{{ m.content }}", empty + "{{ m.content }}") + "{# <tool_call> #}"
+    )
+    for given, effort, shown in ("So.", None, "So."), (None, None, ""), ("So.", "none", ""):
+        messages = [*HISTORY[:2], HISTORY[2] | {"reasoning_content": given}, *HISTORY[3:]]
+        engine.chat("A", messages, tools=[FIND], reasoning_effort=effort)
+        assert f"assistant\n<think>\n{shown}\n</think>\nWait.\n<tool_call>" in engine.prompt_text
+
+
 def test_a_system_message_that_the_template_would_lose():
     only_first = "{% for m in messages if m.role != 'system' or loop_first(m) %}".replace(
         "loop_first(m)", "m is sameas messages[0]"

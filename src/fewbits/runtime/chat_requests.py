@@ -146,7 +146,7 @@ class ChatFormat:
             limit=limit,
             images=[image[:2] for image in request.images],
             variables=variables,
-            rewrite=partial(rewritten, dialect, is_other),
+            rewrite=partial(rewritten, dialect, is_other, variables),
         )
         tail = decoded(self._tokenizer, ids[-_TAIL_TOKENS:], False).rstrip()
         is_open = tail.endswith(form.start.rstrip())

@@ -1,7 +1,7 @@
 """Real agent frameworks, at their default settings, against `fewbits serve` on real models.
 
-It runs in an environment of its own, without fewbits: FEWBITS is the command, and MODEL the chat
-model. `make agents` sets both.
+It runs in an environment of its own, without fewbits: FEWBITS is the command, MODEL the chat model
+that the clients use, and SMOLLM3 a folder of SmolLM3-3B. `make agents` sets them.
 """
 
 import asyncio
@@ -146,14 +146,19 @@ def test_llamaindex(temperature, url):
     require_answer(str(asyncio.run(run())))
 
 
-def test_a_long_system_prompt_is_prefilled_once(url):
+@pytest.fixture
+def smollm3(tmp_path):
+    yield from serving(tmp_path, os.environ["SMOLLM3"], "--name", "local")
+
+
+def test_a_long_system_prompt_is_prefilled_once(smollm3):
     rules = "".join(
         f"Rule {i}: orders from shop {i * 7} are sent on day {i % 5}.\n" for i in range(300)
     )
     task = "Call temperature for one city at a time: Oslo, Rome and Lima. Then list the results."
     messages = [{"role": "system", "content": rules}, {"role": "user", "content": task}]
     function, usages = FUNCTION | {"parameters": SCHEMA, "strict": True}, []
-    client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused")
+    client = openai.OpenAI(base_url=f"{smollm3}/v1", api_key="unused")
     for step in range(4):
         with client.chat.completions.stream(
             model="local",

@@ -2,6 +2,7 @@
 
 import re
 from functools import cached_property
+from typing import Any
 
 from fewbits.runtime.forms.table import (
     CALL_FORMS,
@@ -60,9 +61,9 @@ class Dialect:
             (x for x in signed if not self.shows_calls or f"{x.starts[0]}find" in shown), None
         )
 
-    def _with_call(self, *before: Message, **fields: str) -> str:
+    def _with_call(self, *before: Message, role: str = "tool", **fields: str) -> str:
         calling: Message = {"role": "assistant", "tool_calls": [_CALL], **fields}
-        result = {"role": "tool", "content": _RESULT, "tool_call_id": _CALL["id"]}
+        result = {"role": role, "content": _RESULT, "tool_call_id": _CALL["id"]}
         return self.template.trial([*before, _ASKING, calling, result], [TRIAL_TOOL])
 
     @cached_property
@@ -71,7 +72,8 @@ class Dialect:
 
     @cached_property
     def shows_results(self) -> bool:
-        return _RESULT in self._with_call()
+        """SmolLM3's template shows one as if the user had said it, and the model calls again."""
+        return _RESULT in (shown := self._with_call()) and shown != self._with_call(role="user")
 
     @cached_property
     def takes_text_beside_reasoning(self) -> bool:
@@ -86,6 +88,15 @@ class Dialect:
     def shows_system_after_result(self) -> bool:
         """Mistral Nemo's template shows it only within a last message of the user's."""
         return _SOUGHT in self._with_call(_SYSTEM)
+
+    def omits_reasoning(self, system: list[Message], variables: dict[str, Any]) -> bool:
+        """Tells whether the model reasons, but an earlier reply gets not even an empty block."""
+        reply = {"role": "assistant", "content": _SOUGHT, "reasoning_content": "A"}
+        shown = self.template.trial(
+            [*system, _ASKING | {"content": _RESULT}, reply, _ASKING], None, variables
+        )
+        opening = shown.partition(_RESULT)[2].partition(_SOUGHT)[0]
+        return self.reasoning is not None and self.reasoning.end not in opening
 
     def takes_effort(self, effort: str) -> bool:
         return bool(self.template.trial([_ASKING], variables={"reasoning_effort": effort}))

@@ -31,7 +31,11 @@ def own_form(dialect: Dialect) -> CallForm | None:
 
 
 def rewritten(
-    dialect: Dialect, is_trusted: bool, turns: list[Message], tools: list[Message] | None
+    dialect: Dialect,
+    is_trusted: bool,
+    variables: dict[str, Any],
+    turns: list[Message],
+    tools: list[Message] | None,
 ) -> tuple[list[Message], list[Message] | None]:
     """Returns the messages and the tools to give the template.
 
@@ -44,6 +48,9 @@ def rewritten(
             if not dialect.takes_text_beside_reasoning:
                 turns = [*map(_without_text_beside_reasoning, turns)]
         else:
+            system = [turn for turn in turns[:1] if turn["role"] == "system"]
+            if form and dialect.omits_reasoning(system, variables):
+                turns = [_with_reasoning_as_text(turn, dialect) for turn in turns]
             turns = [_with_calls_as_text(turn, form or HERMES) for turn in turns]
         if not (form and dialect.shows_results):
             turns = [*map(_with_result_as_text, turns)]
@@ -80,6 +87,15 @@ def _with_calls_as_text(turn: Message, form: CallForm) -> Message:
         return turn
     content = _parts(turn["content"], _written(form, turn["tool_calls"]))
     return turn | {"content": content, "tool_calls": None}
+
+
+def _with_reasoning_as_text(turn: Message, dialect: Dialect) -> Message:
+    """After a call without a block of reasoning, SmolLM3 only ever repeats that call."""
+    form, reasoning = dialect.reasoning, turn.get("reasoning_content", "")
+    # Some clients do not send it back. With this switch, a model has also learned an empty block.
+    if not (form and "tool_calls" in turn and (reasoning or dialect.reads("enable_thinking"))):
+        return turn
+    return turn | {"content": _parts(f"{form.start}\n{reasoning}\n{form.end}", turn["content"])}
 
 
 def _with_result_as_text(turn: Message) -> Message:
