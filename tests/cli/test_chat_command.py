@@ -13,6 +13,7 @@ from vision_models import asked, picture, save_tiny_vlm
 import fewbits as fb
 from fewbits.checkpoints.images import load_processor
 from fewbits.cli.commands import chat
+from fewbits.cli.render import reply as shown
 from fewbits.cli.render.terminal import print_piece
 from fewbits.runtime import conversation as replies
 
@@ -52,7 +53,7 @@ def test_chat_remembers_until_it_is_reset(run, tiny_folder, stdin, monkeypatch):
         replies, "reply", lambda *a, **k: prompts.append(a[1].ids) or reply(*a, **k)
     )
     monkeypatch.setattr(chat, "_note", lambda _: pieces.append("|"))
-    with mock.patch.object(chat, "print_piece", pieces.append):
+    with mock.patch.object(shown, "print_piece", pieces.append):
         assert run("chat", tiny_folder, "--max-new-tokens", 8)[0] == 0
     first, _, third, _ = "".join(pieces).split("|")
     alone = run("generate", tiny_folder, "A \nb", "--max-new-tokens", 8, "--json")[1]
@@ -69,7 +70,7 @@ def test_ctrl_c_stops_only_the_reply(run, tiny_folder, stdin):
         if len(pieces) == 3:
             os.kill(os.getpid(), signal.SIGINT)
 
-    with mock.patch.object(chat, "print_piece", pressing):
+    with mock.patch.object(shown, "print_piece", pressing):
         status, _, err = run("chat", tiny_folder, "--max-new-tokens", 20, "--system", "Be brief")
     assert (status, len(pieces)) == (0, 3 + 1 + 20)
     assert err.index("was stopped") < err.index("cut at 20 tokens")

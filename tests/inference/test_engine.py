@@ -9,6 +9,7 @@ from tiny import byte_tokenizer, tiny_model, token_ids
 
 import fewbits as fb
 from fewbits.inference.engine import Limits, engine_for
+from fewbits.runtime.chat_requests import ChatFormat
 from fewbits.runtime.conversation import Conversation
 from fewbits.runtime.requests import BusyError, Settings
 from fewbits.runtime.runner import GraphRunner
@@ -164,7 +165,7 @@ def test_one_failure_harms_no_other_request(model, held):
 def test_a_conversation_keeps_its_cache_and_forgets_the_oldest_exchanges():
     model = quantized(**LONG)
     engine, notes = engine_for(model, TOKENIZER, "lookup", Limits(120)), []
-    conversation = Conversation(engine, TOKENIZER, "S", Settings(10))
+    conversation = Conversation(engine, ChatFormat(TOKENIZER), "S", Settings(10))
     with recorded_passes() as passes:
         for turn in range(8):
             pieces = []
@@ -176,7 +177,7 @@ def test_a_conversation_keeps_its_cache_and_forgets_the_oldest_exchanges():
             assert before[0]["content"] == "S"
             assert turn == 0 or notes or prefilled(passes) < len(ids) - 12
             expected = fb.generate(model, ids, 10, attention_mask=[1] * len(ids))[0, len(ids) :]
-            assert "".join(pieces) == reply["content"]
+            assert "".join(each.text for each in pieces) == reply["content"]
             assert reply["content"] == TOKENIZER.decode(expected, skip_special_tokens=True)
     assert "context is full" in notes[0]
     assert before[1]["content"] != "Question 0"

@@ -17,6 +17,7 @@ from fewbits.inference.engine import Limits, engine_for
 from fewbits.inference.images import prompts_of, show
 from fewbits.inference.interpreter import _Program
 from fewbits.runtime.chat import prompt_ids, user_turn
+from fewbits.runtime.chat_requests import ChatFormat
 from fewbits.runtime.conversation import Conversation
 from fewbits.runtime.images import with_images
 from fewbits.runtime.requests import Settings
@@ -135,7 +136,9 @@ def test_images_that_are_shown_apart_make_the_processors_prompt(kind):
 def test_a_conversation_prefills_an_image_once(kind):
     model, processor = build(kind)
     engine = engine_for(model, processor.tokenizer, "auto", Limits())
-    talk = Conversation(engine, processor.tokenizer, None, Settings(2, logit_bias={40: 99}))
+    talk = Conversation(
+        engine, ChatFormat(processor.tokenizer), None, Settings(2, logit_bias={40: 99})
+    )
     talk.images.append(show(model, processor, picture()))
     talk.say("What?", print, print)
     with recorded_passes() as passes:
@@ -146,7 +149,7 @@ def test_a_conversation_prefills_an_image_once(kind):
 def conversation(kind, system=None, context=None):
     model, processor = build(kind)
     engine = engine_for(model, processor.tokenizer, None, Limits(context))
-    talk = Conversation(engine, processor.tokenizer, system, Settings(2))
+    talk = Conversation(engine, ChatFormat(processor.tokenizer), system, Settings(2))
     return talk, show(model, processor, picture())
 
 
