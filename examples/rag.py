@@ -2,7 +2,7 @@
 
     fewbits serve HuggingFaceTB/SmolLM2-360M-Instruct sentence-transformers/all-MiniLM-L6-v2 \
         cross-encoder/ms-marco-MiniLM-L6-v2 --weights int8
-    python examples/rag.py "Which formats can a KV cache have?" docs/*.md
+    python examples/rag.py "Which formats can a KV cache have?" docs/generation.md
 
 It needs `pip install openai`.
 """

@@ -128,6 +128,8 @@ class Monitor:
                 line += [f"{name}={getattr(work, name)}"] * (name == "prompt" or bool(record.jobs))
             for name, histogram in self._times.items():
                 histogram.labels(record.model).observe(getattr(work, name))
-            rates = {"prefill": work.prefill_rate, "decode": work.decode_rate}
+            # A request that was cut off may not have prefilled all the tokens that it counts.
+            prefill = work.prefill_rate if record.status == 200 else None
+            rates = {"prefill": prefill, "decode": work.decode_rate}
             line += f"queue={work.queue:.2f}s", *(f"{k}={x:.1f}/s" for k, x in rates.items() if x)
         self._log(" ".join(line))
