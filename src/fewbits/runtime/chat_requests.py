@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal, get_args
 
 from fewbits.errors import InputError
@@ -55,9 +55,9 @@ class ChatRequest:
             raise InputError("messages must be a list that is not empty")
         if not all(isinstance(x, Mapping) and "role" in x for x in self.messages):
             raise InputError("each message must be a dict with a role")
-        contents = (x["content"] for x in self.messages if isinstance(x.get("content"), list))
-        parts = [part for content in contents for part in content]
-        if not all(isinstance(x, Mapping) and x.get("type") in ("text", "image") for x in parts):
+        if not all(
+            isinstance(x, Mapping) and x.get("type") in ("text", "image") for x in self.parts
+        ):
             raise InputError("each part of a message must have the type text or image")
         if self.tool_choice not in ("auto", "none", "required"):
             raise InputError("tool_choice must be auto, none, required, or a named tool")
@@ -68,6 +68,17 @@ class ChatRequest:
         for name in self.chat_template_kwargs:
             if name in _RESERVED or name.startswith("return_") or name.endswith("_token"):
                 raise InputError(f"chat_template_kwargs cannot set {name:.200}")
+
+    @cached_property
+    def parts(self) -> list[Any]:
+        """The parts of all the messages whose content is a list."""
+        contents = (x["content"] for x in self.messages if isinstance(x.get("content"), list))
+        return [part for content in contents for part in content]
+
+    @cached_property
+    def offered(self) -> list[Message]:
+        """The tools that the model is shown. It raises if one is malformed."""
+        return [] if self.tool_choice == "none" else checked_tools(self.tools)
 
 
 class ChatFormat:
@@ -94,8 +105,7 @@ class ChatFormat:
         must_call = request.tool_choice == "required"
         if request.prefill and (is_held or must_call):
             raise InputError("a reply that is begun cannot be held to a schema or a required tool")
-        contents = (x["content"] for x in request.messages if isinstance(x.get("content"), list))
-        if sum(x["type"] == "image" for each in contents for x in each) != len(request.images):
+        if sum(part["type"] == "image" for part in request.parts) != len(request.images):
             raise InputError("a conversation with images goes through its processor, to `submit`")
         is_other = self._is_read_by_other(request, is_held)
         prompt, stage = self._prompt(request, limit, is_other)
@@ -105,7 +115,7 @@ class ChatFormat:
         stops = [x for x in settings.stop if not any(name in x for name in names)]
         settings = replace(settings, stop=[x for x in settings.stop if x not in stops])
         if is_other and self._other_parser:
-            given = [*prompt.ids], _offered(request), stops, not request.parallel_tool_calls
+            given = [*prompt.ids], request.offered, stops, not request.parallel_tool_calls
             parser = partial(self._other_parser, self._tokenizer, *given)
             return prompt, replace(settings, structure=Structure(parser))
         layout = self._layout(request, stage, is_held, stops)
@@ -122,7 +132,7 @@ class ChatFormat:
         fields = (getattr(self._tokenizer, "response_template", None) or {}).get("fields", ())
         if not (fields and self._other_parser) or is_held or request.prefill:
             return False
-        if not (tools := _offered(request)):
+        if not (tools := request.offered):
             has_reasoning = bool({"reasoning_content", "thinking"} & {*fields})
             return has_reasoning and not self.reasons and request.reasoning_budget is None
         is_free = request.tool_choice == "auto" and request.allowed_tools is None
@@ -137,7 +147,7 @@ class ChatFormat:
         variables = self._variables(request)
         is_off = variables.get("enable_thinking") is False
         variables = {name: value for name, value in variables.items() if dialect.reads(name)}
-        tools = [{**x, "function": {**x["function"]}} for x in _offered(request)]
+        tools = [{**x, "function": {**x["function"]}} for x in request.offered]
         for tool in tools:  # It is meant for the server, and not for the model.
             tool["function"].pop("strict", None)
         ids = self._template.ids(
@@ -188,7 +198,7 @@ class ChatFormat:
     def _layout(
         self, request: ChatRequest, stage: Stage, is_held: bool, stops: list[str]
     ) -> Layout:
-        reasoning, offered = self._dialect.reasoning or THINK, _offered(request)
+        reasoning, offered = self._dialect.reasoning or THINK, request.offered
         calls = (offered and own_form(self._dialect)) or HERMES
         must_call = request.tool_choice == "required"
         # A model that was not taught this form needs all the help that the grammar can give.
@@ -215,7 +225,3 @@ class ChatFormat:
             is_held,
             stops,
         )
-
-
-def _offered(request: ChatRequest) -> list[Message]:
-    return [] if request.tool_choice == "none" else checked_tools(request.tools)

@@ -113,7 +113,7 @@ class EngineLoop:
         """
         ids_of = cache(partial(encode, self._tokenizer, limit=self.context))
         own, replies = self._own(), []
-        compiled = cache(partial(self._matcher, own))
+        matchers: dict[object, Matcher | None] = {}
         for index, (prompt, settings) in enumerate(requests):
             given = ids_of(prompt) if isinstance(prompt, str) else prompt
             ids, images = given if isinstance(given, Prompt) else Prompt(given)
@@ -121,9 +121,11 @@ class EngineLoop:
                 raise InputError(IMAGES_NEED_A_GRAPH)
             count = self._checked(ids, settings, own)
             job = Job([*map(int, ids)], listener and partial(listener, index))
-            structure = settings.structure
-            grammar = structure.grammar if structure else answer_grammar(settings)
-            matcher = None if grammar is None else compiled(grammar).copy()
+            # A request's choices differ only in their seeds, so they check and compile it once.
+            key = id(settings.structure), id(settings.json_schema), settings.regex, settings.grammar
+            if key not in matchers:
+                matchers[key] = self._matcher(own, settings)
+            matcher = (compiled := matchers[key]) and compiled.copy()
             replies.append(Reply(job, settings, own, count, self._tokenizer, images, matcher))
         with self._changed:
             if self._is_closed:
@@ -135,7 +137,10 @@ class EngineLoop:
                 self._schedule(self._worker)
         return [reply.job for reply in replies]
 
-    def _matcher(self, own: ModelSettings, grammar: str) -> Matcher:
+    def _matcher(self, own: ModelSettings, settings: Settings) -> Matcher | None:
+        structure = settings.structure
+        if (grammar := structure.grammar if structure else answer_grammar(settings)) is None:
+            return None
         with self._listing:
             vocabulary = self._vocabulary(self.scheduler.runner.vocabulary, (*own.ends,))
         return vocabulary.matcher(grammar)

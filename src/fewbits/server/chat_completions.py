@@ -15,11 +15,11 @@ from fewbits.server.errors import ApiError, unsupported
 from fewbits.server.fields import (
     CACHE_MARKS,
     LIST,
-    OBJECT,
     TEXT,
     Fields,
     JsonObject,
     List,
+    ToolChoice,
     by_form,
     by_type,
 )
@@ -103,24 +103,13 @@ class ChosenTools(Fields):
     allowed_tools: AllowedTools
 
 
-_ToolChoice = Annotated[
-    Annotated[Literal["auto", "none", "required"], TEXT]
-    | Annotated[
-        Annotated[Tool, Tag("<one>")] | Annotated[ChosenTools, Tag("<some>")],
-        by_type({"function": "<one>", "allowed_tools": "<some>"}),
-        OBJECT,
-    ],
-    by_form("a string or an object"),
-]
-
-
 class Chat(Choices):
     messages: Annotated[List[ChatMessage], Field(min_length=1, max_length=REQUEST_MESSAGES)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Count | None = None
     tools: Annotated[List[Tool], Field(max_length=REQUEST_TOOLS)] = []
-    tool_choice: _ToolChoice = "auto"
+    tool_choice: ToolChoice[Tool, ChosenTools] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
     reasoning_budget: Annotated[int, Field(ge=0)] | None = None
@@ -221,7 +210,8 @@ async def _chat(request: Chat, exchange: Exchange) -> Answer:
         raise unsupported("max_tokens", "it differs from max_completion_tokens")
     count = (request.top_logprobs or 0) if request.logprobs else None
     settings = await request.settings(exchange, next(iter(limits), None), logprobs=count)
-    await (replies := Replies(exchange)).start_chat(_as_request(request), settings, request.n)
+    replies = Replies(exchange, request.stream)
+    await replies.start_chat(_as_request(request), settings, request.n)
 
     def choice(_: int, job: Job) -> Choice:
         return _ChatChoice(job, exchange.model.tokenizer, request.logprobs)

@@ -184,7 +184,7 @@ async def _complete(request: Completion, exchange: Exchange) -> Answer:
         raise unsupported("best_of", "fewbits does not rank choices, so it must equal n")
     most = _DEFAULT_TOKENS if request.max_tokens is None else request.max_tokens
     more = {"logprobs": request.logprobs, "scores_prompt": request.echo}
-    prompts, replies = as_list(request.prompt), Replies(exchange)
+    prompts, replies = as_list(request.prompt), Replies(exchange, request.stream)
     await replies.start(prompts, await request.settings(exchange, most, **more), request.n)
 
     def choice(index: int, job: Job) -> Choice:

@@ -6,13 +6,14 @@ list or mapping, since collecting a million errors takes gigabytes.
 """
 
 from itertools import islice
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
 from fewbits.utils.limits import REQUEST_INPUTS
 
 _T = TypeVar("_T")
+_Some = TypeVar("_Some")
 List = Annotated[list[_T], Field(fail_fast=True)]
 # The tag of a union's member is in angle brackets, by which it is left out of an error's path.
 TEXT, LIST, OBJECT = Tag("<text>"), Tag("<list>"), Tag("<object>")
@@ -62,6 +63,16 @@ Inputs = Annotated[
 ]
 Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 Stops = Annotated[List[Stop], Field(max_length=64)]
+# OpenAI's two protocols each have their own objects for one named tool, and for some allowed ones.
+ToolChoice = Annotated[
+    Annotated[Literal["auto", "none", "required"], TEXT]
+    | Annotated[
+        Annotated[_T, Tag("<one>")] | Annotated[_Some, Tag("<some>")],
+        by_type({"function": "<one>", "allowed_tools": "<some>"}),
+        OBJECT,
+    ],
+    by_form("a string or an object"),
+]
 JsonObject = dict[str, Any]
 CACHE_MARKS = "prompt_cache_breakpoint", "cache_control"  # OpenAI's, and Anthropic's
 

@@ -47,9 +47,13 @@ class Block:
 
 
 class Replies:
-    """The jobs of one request. They are cancelled when its client goes."""
+    """The jobs of one request. They are cancelled when its client goes.
 
-    def __init__(self, exchange: Exchange) -> None:
+    streams: False brings only each job's last update, which spares the event loop the others.
+    """
+
+    def __init__(self, exchange: Exchange, streams: bool = True) -> None:
+        self._streams = streams
         self._exchange, self._queue = exchange, asyncio.Queue[tuple[int, Update]]()
         self.jobs: list[Job] = []
 
@@ -59,8 +63,9 @@ class Replies:
         exchange.model.engine.require_room(len(prompts) * n)
 
         def listener(index: int, update: Update) -> None:
-            with suppress(RuntimeError):  # The loop has closed, after a second Ctrl-C.
-                loop.call_soon_threadsafe(self._queue.put_nowait, (index, update))
+            if self._streams or update.is_last:
+                with suppress(RuntimeError):  # The loop has closed, after a second Ctrl-C.
+                    loop.call_soon_threadsafe(self._queue.put_nowait, (index, update))
 
         def submit() -> list[Job]:
             seeded = [settings] * n
@@ -135,9 +140,7 @@ def image_part(url: str) -> dict[str, str]:
 async def _with_images(request: ChatRequest, exchange: Exchange, limit: int) -> ChatRequest:
     """Checks the conversation, and runs the vision tower last, since that may take minutes."""
     _check_arguments(request)
-    contents = (message.get("content") for message in request.messages)
-    parts = [x for each in contents if isinstance(each, list) for x in each if "url" in x]
-    if not (urls := [part.pop("url") for part in parts]):
+    if not (urls := [part.pop("url") for part in request.parts if "url" in part]):
         return request
     if len(urls) > REQUEST_IMAGES:
         raise ApiError(400, f"that is {len(urls):,} images; send {REQUEST_IMAGES} at most")

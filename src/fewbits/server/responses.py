@@ -13,12 +13,12 @@ from fewbits.server.errors import ApiError, unsupported
 from fewbits.server.fields import (
     CACHE_MARKS,
     LIST,
-    OBJECT,
     TEXT,
     Fields,
     Generation,
     JsonObject,
     List,
+    ToolChoice,
     by_form,
     by_type,
 )
@@ -124,17 +124,6 @@ class SomeTools(Fields):
     tools: Annotated[List[FunctionTool], Field(max_length=REQUEST_TOOLS)]
 
 
-_ToolChoice = Annotated[
-    Annotated[Literal["auto", "none", "required"], TEXT]
-    | Annotated[
-        Annotated[FunctionTool, Tag("<one>")] | Annotated[SomeTools, Tag("<some>")],
-        by_type({"function": "<one>", "allowed_tools": "<some>"}),
-        OBJECT,
-    ],
-    by_form("a string or an object"),
-]
-
-
 class TextFormat(Fields):
     ignored = "description", "strict"  # A schema is always enforced.
     type: Literal["text", "json_object", "json_schema"]
@@ -163,7 +152,7 @@ class Responses(Generation):
     instructions: str | None = None
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
     tools: Annotated[List[_Tool], Field(max_length=REQUEST_TOOLS)] = []
-    tool_choice: _ToolChoice = "auto"
+    tool_choice: ToolChoice[FunctionTool, SomeTools] = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()

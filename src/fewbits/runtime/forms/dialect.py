@@ -91,12 +91,14 @@ class Dialect:
 
     def omits_reasoning(self, system: list[Message], variables: dict[str, Any]) -> bool:
         """Tells whether the model reasons, but an earlier reply gets not even an empty block."""
+        if self.reasoning is None:
+            return False
         reply = {"role": "assistant", "content": _SOUGHT, "reasoning_content": "A"}
         shown = self.template.trial(
             [*system, _ASKING | {"content": _RESULT}, reply, _ASKING], None, variables
         )
         opening = shown.partition(_RESULT)[2].partition(_SOUGHT)[0]
-        return self.reasoning is not None and self.reasoning.end not in opening
+        return self.reasoning.end not in opening
 
     def takes_effort(self, effort: str) -> bool:
         return bool(self.template.trial([_ASKING], variables={"reasoning_effort": effort}))
