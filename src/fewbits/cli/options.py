@@ -32,6 +32,8 @@ _OTHER_MODELS_WEIGHTS = "int8:g128"
 # This kind of file needs a group size that divides every layer's width.
 _OTHER_MODELS_WEIGHTS_BY_KIND = {"compressed-tensors": "int8:g32", "gguf": "int8:g32"}
 
+MIXED_NOTE = "chosen for the least loss at the size of iq4:g32; --size or --weights sets others"
+
 MODEL_HELP = "A folder, a GGUF file, or a hub id: org/repo[@REVISION][:Q4_K_M]."
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
 Output = Annotated[
@@ -49,7 +51,11 @@ Like = Annotated[
 ]
 Embeddings = Annotated[
     str | None,
-    Option(metavar="FORMAT", help="The format of embeddings and a tied head. Default: int8:g32."),
+    Option(
+        metavar="FORMAT",
+        help="The format of embeddings and a tied head. Default: int8:g32, unless it is chosen "
+        "along with the other formats.",
+    ),
 ]
 Compute = Annotated[
     str | None,
@@ -98,7 +104,8 @@ class RecipeOptions:
         Option(
             metavar="FORMAT",
             help="The format of linear layers, such as tcq4, int4, int8, nf4 or fp8. Default: "
-            f"iq4:g32 for a causal language model, and {_OTHER_MODELS_WEIGHTS} for any other.",
+            "iq4:g32 for a causal language model, or a better mix of that size from `quantize`, "
+            f"and {_OTHER_MODELS_WEIGHTS} for any other model.",
         ),
     ] = None
     embeddings: Embeddings = None
@@ -177,6 +184,16 @@ def with_default_weights(
         return with_sensitive_projections_wide(recipe, skeleton)
     other = _OTHER_MODELS_WEIGHTS_BY_KIND.get(kind, _OTHER_MODELS_WEIGHTS)
     return replace(recipe, weights=as_format(other))
+
+
+def mixes_formats(given: RecipeOptions, method: str, device_type: str) -> bool:
+    """Tells whether `quantize` chooses each tensor's format, for a language model's folder.
+
+    The other methods are meant to be quick. Trellis codes have no kernels of their own for a GPU
+    or for emulated sums.
+    """
+    is_named = not given.settings.keys().isdisjoint({"weights", "accumulate"})
+    return method == "gptq" and device_type == "cpu" and not is_named
 
 
 def default_note(recipe: Recipe, is_causal: bool) -> str:

@@ -13,7 +13,10 @@ _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.ASCII | re.IGN
 
 @dataclass(frozen=True)
 class Budget:
-    """The limit that mixed precision has to meet. Exactly one of the limits is set."""
+    """The limit that mixed precision has to meet.
+
+    At most one of the limits is set. With none, the limit is the size that the recipe would give.
+    """
 
     bytes: int | None = None  # the total size of the weight files
     bits: float | None = None  # the same size, in bits for each parameter

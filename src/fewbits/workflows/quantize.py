@@ -100,6 +100,8 @@ class QuantizeJob:
         self._source_model, self._recipe, self._budget = source_model, recipe, budget
         self._keeps_embeddings, self._target = keeps_embeddings, target
         check_recipe(source_model.skeleton, recipe)
+        if budget and budget.is_default and not self._free(recipe):
+            self._budget = None
         target.check(source_model.skeleton, source_model.tokenizer)
         self._fit(recipe)
         if budget and not isinstance(target, GgufFormats):

@@ -1,7 +1,7 @@
 """`fewbits quantize`: the main job."""
 
 from dataclasses import replace
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Context, Option
 
@@ -11,6 +11,9 @@ from fewbits.cli.samples import SampleOptions
 from fewbits.errors import InputError
 from fewbits.numeric.budgets import Budget, as_budget
 from fewbits.numeric.choices import EFFORTS, as_effort, as_method
+
+if TYPE_CHECKING:
+    from fewbits.workflows.source_model import SourceModel
 
 _GGUF_SIZE = "Q4_K_M"  # the file type that most people download
 
@@ -29,7 +32,7 @@ def quantize(
             "--size",
             metavar="SIZE",
             help="Choose the formats that lose least within this size, which is bytes such as 90MB "
-            f"or one of llama.cpp's names. With --to gguf, the default is {_GGUF_SIZE}.",
+            f"or one of llama.cpp's names. Default: that of iq4:g32, or {_GGUF_SIZE} for a GGUF.",
         ),
     ] = None,
     bits: Annotated[
@@ -107,15 +110,14 @@ def quantize(
 
     with working() as run_context:
         source_model = SourceModel(model, samples, method, device, data.stream)
-        default_note = None
-        names_formats = not asked.keys().isdisjoint({"weights", "embeddings", "overrides"})
-        if kind == "gguf" and source_model.is_causal and not (budget or names_formats):
-            budget = Budget(file_type=_GGUF_SIZE, is_default=True)
-        if kind == "gguf" and budget and budget.file_type:
+        budget, default_note = budget or _default_budget(kind, source_model, given), None
+        if budget and budget.file_type and kind == "gguf":
             default_note = (
                 f"chosen for the size and speed of {budget.file_type}; --size sets another"
             )
-        if not budget and "weights" not in asked:
+        elif budget and budget.is_default:
+            default_note = options.MIXED_NOTE
+        elif not budget and "weights" not in asked:
             recipe = options.with_default_weights(
                 recipe, source_model.skeleton, source_model.is_causal, kind
             )
@@ -136,3 +138,16 @@ def quantize(
         console().print(as_screen(outcome, data.name, default_note))
         if outcome.kind == "gguf":
             print_commands(output)
+
+
+def _default_budget(
+    kind: str, source_model: "SourceModel", given: options.RecipeOptions
+) -> Budget | None:
+    """Returns the budget of a user who names none, or None if all weights get one format."""
+    named = given.settings.keys()
+    if not source_model.is_causal or "weights" in named:
+        return None
+    if kind == "gguf" and named.isdisjoint({"embeddings", "overrides"}):
+        return Budget(file_type=_GGUF_SIZE, is_default=True)
+    is_mixed = options.mixes_formats(given, source_model.method, source_model.device.type)
+    return Budget(is_default=True) if kind == "fewbits" and is_mixed else None
