@@ -120,7 +120,8 @@ class Engine:
                 vision tower runs in this call.
             **settings: Any of min_new_tokens, temperature, top_k, top_p, min_p, seed, stop,
                 repetition_penalty, presence_penalty, frequency_penalty, logit_bias, logprobs and
-                scores_prompt. One of json_schema, regex and grammar (Lark or GBNF) holds the text.
+                scores_prompt, which starts at the token first_scored. One of json_schema, regex
+                and grammar (Lark or GBNF) holds the text.
         """
         given = self._prompts.of(prompt) if isinstance(prompt, Mapping) else prompt
         return self._engine.submit([(given, Settings(max_new_tokens, **settings))])[0]

@@ -160,6 +160,8 @@ class EngineLoop:
             )
         if not len(prompt):
             raise InputError("the prompt is empty")
+        if not 1 <= settings.first_scored <= len(prompt):
+            raise InputError(f"first_scored must be from 1 to the prompt's length, {len(prompt)}")
         if not all(0 <= token < size for token in (*prompt, *settings.logit_bias)):
             raise InputError(f"token ids must be from 0 to {size - 1}")
         room = self.most_tokens - len(prompt)

@@ -35,7 +35,7 @@ class Job:
         self.tool_calls: list[ToolCall] = []
         self.ids: list[int] = []  # with the token that ended the reply
         self.scores: list[Score] = []
-        self.prompt_scores: list[Score] = []  # from the second token on
+        self.prompt_scores: list[Score] = []  # from the token at `first_scored` on
         self.cached_tokens = 0  # those of the prompt that another request had prefilled
         self.reasoning_tokens = 0
         self.finish_reason: FinishReason | None = None

@@ -64,13 +64,14 @@ class Reply:
     @property
     def _unscored_prompt(self) -> int:
         is_wanted = self.settings.scores_prompt and self.settings.logprobs is not None
-        return is_wanted * (len(self.job.prompt) - 1 - len(self.job.prompt_scores))
+        first, job = self.settings.first_scored, self.job
+        return is_wanted * (len(job.prompt) - first - len(job.prompt_scores))
 
     def score_next(self, logits: Array) -> None:
         """Scores the first of those tokens."""
         if not self._unscored_prompt:
             return self._send(self._forced.popleft(), logits)
-        token = self.job.prompt[len(self.job.prompt_scores) + 1]
+        token = self.job.prompt[-self._unscored_prompt]
         return self.job.prompt_scores.append(score(logits, token, self.settings.logprobs or 0))
 
     def begin(self) -> list[int]:

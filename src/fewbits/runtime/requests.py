@@ -63,6 +63,8 @@ class Settings:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # how many of the likeliest tokens to report at each position
     scores_prompt: bool = False  # whether the prompt's tokens get log probabilities too
+    # The index of the first of those. The tokens before it may come from the cache.
+    first_scored: int = field(default=1, kw_only=True)
     # At most one of these holds the text. A grammar is in Lark or GBNF.
     json_schema: dict[str, Any] | bool | None = None
     regex: str | None = None

@@ -136,8 +136,8 @@ class Scheduler:
     def _follows(self, request: _Request, earlier: list[_Request]) -> bool:
         """Tells whether an earlier prompt is about to compute tokens that this one can share."""
         ours, alignment = request.sequence, self.runner.alignment or 1
-        most = (ours.prompt_length - 1) // alignment * alignment
-        for other in earlier if self.store.shares and not request.reply.unscored else ():
+        most = (ours.prompt_length - 1 - request.reply.unscored) // alignment * alignment
+        for other in earlier if self.store.shares else ():
             theirs = other.sequence
             if ours.scope != theirs.scope or other.is_decode:
                 continue
