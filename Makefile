@@ -75,7 +75,7 @@ ollama: install
 
 lm-eval: install
 	$(BIN)/pip install --quiet "lm_eval[api]==0.4.13"
-	$(BIN)/pytest tests/checks/check_lm_eval.py
+	$(BIN)/pytest tests/checks/check_harness_tasks.py tests/checks/check_lm_eval.py
 
 # The chat model that real agent frameworks are run against.
 AGENT_MODEL ?= build/granite-8bit

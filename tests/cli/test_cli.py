@@ -24,7 +24,7 @@ def test_the_screen_answers_every_question(run, tiny_folder):
         "Top-1", "likeliest token", "tokens/s", "Original", "Quantized", "Kernel", "norms",
     ):  # fmt: skip
         assert fact in screen
-    assert len(screen.splitlines()) <= 33
+    assert len(screen.splitlines()) <= 36
 
 
 def test_speed_is_compared_with_the_originals_faster_dtype(quantize, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -56,11 +57,7 @@ def test_a_file_types_name_is_its_size(quantize, wide, options, file_type):
     assert len({*types_in("m.gguf").values()}) > 1
     assert Path("m.recipe.toml").exists() == bool(options)
     assert f"the size and speed of {file_type}" in screen
-    stored = {
-        line.split()[1]
-        for line in screen.splitlines()
-        if line.startswith(("weights", "embeddings"))
-    }
+    stored = {*re.findall(r"\b(?:I?Q\d_\w+|B?F\d\d)\b", screen.partition("Decode")[0])}
     assert stored == {kind.name for kind in types_in("m.gguf").values()}
     assert "llama-cli -m ./m.gguf" in screen
     assert "ollama create m " in screen

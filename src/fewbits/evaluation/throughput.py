@@ -4,7 +4,8 @@ import copy
 import statistics
 import time
 import warnings
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from fewbits.execution.batches import inference, longest_context, main_output, r
 from fewbits.inference.engine import engine_for
 from fewbits.inference.generate import generate
 from fewbits.runtime.chat import prompt_ids
-from fewbits.runtime.engine import Limits
+from fewbits.runtime.engine import EngineLoop, Limits
 from fewbits.runtime.requests import Settings
 from fewbits.runtime.timed_reply import reply
 from fewbits.tensors.core.tensor import Tensor
@@ -24,6 +25,7 @@ _OPENING = "The best way to learn a language is"  # the prompt for a base model
 # Both lengths are short, because every quantize and compare command times each of its models.
 _REPLY_TOKENS = 24
 _PREFILL_TOKENS = 256
+_FEW_STEPS = 5
 _ANY_MEMORY = 2**62  # So short a reply needs no limit.
 _REPEATS = 3  # the fewest whose median ignores a slow first call
 
@@ -53,18 +55,24 @@ class ThroughputTest:
             return TimedRun(batches_per_second=_batch_rate(model, self._batches[:1]))
         ids: Any = token_ids(self._batches[0])
         prompt = ids[:1, : min(_PREFILL_TOKENS, self._context - 1)]
-        # A float model is the baseline, and a hook keeps it to transformers' own code.
-        is_float = not any(isinstance(each, Tensor) for each in model.parameters())
-        hook = model.register_forward_pre_hook(lambda *_: None) if is_float else nullcontext()
-        with hook, inference(model):
-            engine = engine_for(model, self._tokenizer, None, Limits(cache_memory=_ANY_MEMORY))
-            job, steps = reply(engine, self._prompt_ids, Settings(_REPLY_TOKENS))
+        with _as_it_is_run(model):
+            job, steps = reply(self._engine(model), self._prompt_ids, Settings(_REPLY_TOKENS))
             start = time.perf_counter()
             generate(model, prompt, 1, attention_mask=torch.ones_like(prompt), draft=None)
             prefill = prompt.shape[1] / (time.perf_counter() - start)
         # A chat's reply does not go on from its prompt, so SentencePiece's first space is dropped.
         text = job.text.removeprefix(" ") if self._tokenizer.chat_template else job.text
         return TimedRun(text, 1 / statistics.median(steps) if steps else None, prefill)
+
+    def decode_only(self, model: Any) -> TimedRun:
+        """Times a few steps after one token, since a large model takes long over any prompt."""
+        settings = Settings(_FEW_STEPS + 1, min_new_tokens=_FEW_STEPS + 1)
+        with _as_it_is_run(model):
+            _, steps = reply(self._engine(model), self._prompt_ids[:1], settings)
+        return TimedRun(tokens_per_second=1 / statistics.median(steps) if steps else None)
+
+    def _engine(self, model: Any) -> EngineLoop:
+        return engine_for(model, self._tokenizer, None, Limits(cache_memory=_ANY_MEMORY))
 
     def run_in_bfloat16(self, original: Any) -> TimedRun:
         """Times a bfloat16 copy of a float model. On many processors that is the faster way."""
@@ -80,6 +88,15 @@ class ThroughputTest:
             message = f"the original does not run in bfloat16, so it is timed in float32: {reason}"
             warnings.warn(message, stacklevel=2)
             return TimedRun()
+
+
+@contextmanager
+def _as_it_is_run(model: Any) -> Iterator[None]:
+    """A float model is the baseline, and a hook keeps it to transformers' own code."""
+    is_float = not any(isinstance(each, Tensor) for each in model.parameters())
+    hook = model.register_forward_pre_hook(lambda *_: None) if is_float else nullcontext()
+    with hook, inference(model):
+        yield
 
 
 def _batch_rate(model: Any, batches: list[object]) -> float | None:

@@ -73,9 +73,11 @@ def load_model(
     return model if target.type == "cpu" else model.to(target)
 
 
-def load_original(source: Source, config: Any, device: torch.device) -> Any:
-    """Loads a float model in float32, with gradients off."""
-    return _load(source, copy.deepcopy(config), torch.float32).to(device).requires_grad_(False)
+def load_original(
+    source: Source, config: Any, device: torch.device, dtype: torch.dtype = torch.float32
+) -> Any:
+    """Loads a float model, with gradients off."""
+    return _load(source, copy.deepcopy(config), dtype).to(device).requires_grad_(False)
 
 
 def load_as_stored(source: Source, device: torch.device, compute: object = "auto") -> Any:

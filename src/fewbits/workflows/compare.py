@@ -10,6 +10,7 @@ import torch
 from fewbits.checkpoints.embedding import gives_embeddings, read_pipeline
 from fewbits.checkpoints.sources import is_gguf
 from fewbits.errors import InputError
+from fewbits.evaluation.accuracy import Accuracy
 from fewbits.evaluation.loss import LossEvaluator, weight_report
 from fewbits.evaluation.loss_attribution import Change, Layer, changed_positions, lossy_layers
 from fewbits.evaluation.pooling import transformer_of
@@ -35,6 +36,7 @@ from fewbits.quantization.sensitivity import Sample, measure_sensitivity
 from fewbits.quantization.statistics import Calibration
 from fewbits.quantization.unmeasured import at_risk, with_safe_format
 from fewbits.utils.limits import memory_limit
+from fewbits.workflows.exam import Exam
 from fewbits.workflows.source_model import SourceModel
 from fewbits.workflows.targets import TARGETS
 
@@ -56,6 +58,7 @@ class Row:
     layers: list[Layer] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     beaten_by: str | None = None
+    tasks: list[Accuracy] = field(default_factory=list)
 
     @property
     def loss(self) -> float:
@@ -92,7 +95,11 @@ class Comparison:
 
 
 def compare(
-    source_model: SourceModel, candidates: Candidates, in_detail: bool, run_context: RunContext
+    source_model: SourceModel,
+    candidates: Candidates,
+    in_detail: bool,
+    run_context: RunContext,
+    exam: Exam | None = None,
 ) -> Comparison:
     """Quantizes or loads each candidate in turn, and measures it against the original.
 
@@ -116,24 +123,23 @@ def compare(
         some = subsample(text, _SENSITIVITY_TOKENS, 0) + images
         samples = measure_sensitivity(Calibration(original, some, run_context), False).samples
 
-    quiet, rows = RunContext(ranks=run_context.ranks), []
+    quiet, rows = RunContext(ranks=run_context.ranks), list[Row]()
     unrun = source_model.never_run(original)
 
     def model_of(source: Recipe | str) -> Any:
-        if isinstance(source, Recipe):
-            recipe = with_safe_format(source, at_risk(unrun, source), original.parameter_refs)
-            model, _ = source_model.quantized(original, recipe, calibration, quiet)
-            pack_carried(model, recipe)
-            return model
-        model = load.load_as_stored(source, source_model.device)
-        if is_gguf(source):
-            use_runtime_arithmetic(TARGETS["gguf"], model)
-            set_cache_format(model, None)
+        if not isinstance(source, Recipe):
+            return load_candidate(source, source_model.device)
+        recipe = with_safe_format(source, at_risk(unrun, source), original.parameter_refs)
+        model, _ = source_model.quantized(original, recipe, calibration, quiet)
+        pack_carried(model, recipe)
         return model
 
+    exam = exam if run_context.ranks.is_first else None
+    reference = exam.answers_of_original(original, run_context.track) if exam else None
     with TemporaryDirectory(prefix="fewbits-") as scratch:
         evaluator = LossEvaluator(original, batches, quiet, Path(scratch), source_model.task)
-        for name, source in run_context.track([*candidates.items()], "Comparing"):
+        track = quiet.track if exam else run_context.track  # Two bars would draw over each other.
+        for name, source in track([*candidates.items()], "Comparing"):
             model = model_of(source)
             scores = evaluator.score(model) if batches else None
             size = file_sizes[name] or held_bytes(model)
@@ -148,11 +154,24 @@ def compare(
             if in_detail and row.loss > _NO_LOSS:
                 changes = changed_positions(batches, source_model.decode, scores) if scores else []
                 row = replace(row, layers=lossy_layers(model, original, samples), changes=changes)
+            if exam:
+                label = f"Row {len(rows) + 1} of {len(candidates)}"
+                answers = exam.answers(model, run_context.track, label)
+                row = replace(row, tasks=exam.accuracies(answers, reference))
             rows.append(row)
             del model
             release_free_memory()
     threads = torch.get_num_threads()
     return Comparison(source_model, mark_beaten(rows), too_large, threads, bool(recipes))
+
+
+def load_candidate(source: str, device: torch.device) -> Any:
+    """Loads a saved model so that it computes as it would in the program that it was made for."""
+    model = load.load_as_stored(source, device)
+    if is_gguf(source):
+        use_runtime_arithmetic(TARGETS["gguf"], model)
+        set_cache_format(model, None)
+    return model
 
 
 def _check(source_model: SourceModel, name: str, source: Recipe | str) -> int | None:

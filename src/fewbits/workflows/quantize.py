@@ -1,8 +1,9 @@
 """The main job: quantize a model, measure what changed, and save it."""
 
+import gc
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,13 +14,14 @@ import torch
 from fewbits.checkpoints.outputs import recipe_file
 from fewbits.checkpoints.sources import weight_bytes
 from fewbits.errors import InputError
+from fewbits.evaluation.accuracy import Accuracy
 from fewbits.evaluation.loss import LossEvaluator, weight_report
 from fewbits.evaluation.report import Report
 from fewbits.evaluation.size_breakdown import Packed, Wide, inventory
 from fewbits.evaluation.throughput import TimedRun
 from fewbits.execution.coverage import outermost
 from fewbits.execution.float_model import FloatModel
-from fewbits.execution.run_context import RunContext, resumable
+from fewbits.execution.run_context import RunContext, Track, resumable
 from fewbits.gguf.export.formats import GgufFormats
 from fewbits.gguf.export.target import Gguf
 from fewbits.gguf.file.file_types import file_bytes
@@ -39,7 +41,9 @@ from fewbits.quantization.mixed_precision import BudgetPlanner, free_weights
 from fewbits.quantization.packing import needs_calibration
 from fewbits.quantization.unmeasured import SAFE_FORMAT, at_risk, with_safe_format
 from fewbits.workflows.duration import expected_seconds
+from fewbits.workflows.exam import Exam
 from fewbits.workflows.source_model import SourceModel
+from fewbits.workflows.whole_original import WholeOriginal
 
 # Takes the seconds that a job expects to need on a CPU, once every check has passed.
 Announce = Callable[[float], None]
@@ -61,8 +65,7 @@ class Outcome:
     bytes: int  # the saved weight files
     report: Report
     prompt: str | None  # what a language model was asked
-    before: TimedRun  # in float32; empty if the original was streamed
-    before_in_bfloat16: TimedRun
+    before: dict[str, TimedRun]  # by the dtype that the original ran in
     after: TimedRun
     path: str  # fused or general
     is_streamed: bool
@@ -72,6 +75,9 @@ class Outcome:
     kept: Sequence[Kept]  # the tensors that were copied from the file of --like
     has_runtime_arithmetic: bool  # whether the kind of file chose the compute types
     cache_formats: CacheFormats | None
+    untimed: str | None = None  # why the original was not timed
+    tasks: Sequence[Accuracy] = ()
+    task_failure: BaseException | None = None  # what stopped the tasks, after the model was saved
 
     @property
     def bits_per_weight(self) -> float:
@@ -87,7 +93,11 @@ class _Attempt(NamedTuple):
 
 
 class QuantizeJob:
-    """One run of `fewbits quantize`. The constructor makes every check that needs no weights."""
+    """One run of `fewbits quantize`. The constructor makes every check that needs no weights.
+
+    saves_memory: whether the user asked for streaming, which rules out loading the original whole
+        just to time it.
+    """
 
     def __init__(
         self,
@@ -96,7 +106,10 @@ class QuantizeJob:
         budget: Budget | None,
         keeps_embeddings: bool,
         target: Target,
+        exam: Exam | None = None,
+        saves_memory: bool = False,
     ) -> None:
+        self._exam, self._saves_memory = exam, saves_memory
         self._source_model, self._recipe, self._budget = source_model, recipe, budget
         self._keeps_embeddings, self._target = keeps_embeddings, target
         check_recipe(source_model.skeleton, recipe)
@@ -150,6 +163,41 @@ class QuantizeJob:
         self, path: Path, overwrite: bool, run_context: RunContext, announce: Announce
     ) -> Outcome | None:
         """Quantizes, evaluates, saves and times the model. Only the first rank gets a result."""
+        if not (saved := self._save(path, overwrite, run_context, announce)):
+            return None
+        (outcome, model), exam, track = saved, self._exam, run_context.track
+        try:
+            answers = exam.answers(model, track) if exam else []
+            del saved, model  # The original may need all the memory.
+            gc.collect()
+            release_free_memory()
+            if exam:
+                reference = exam.answers_of_original(self._source_model.open(), track)
+                outcome = replace(outcome, tasks=exam.accuracies(answers, reference))
+        except (Exception, KeyboardInterrupt) as failure:  # The saved model still gets its report.
+            untimed = "the tasks were stopped first" if outcome.is_streamed else None
+            return replace(outcome, task_failure=failure, untimed=untimed)
+        return self._with_original_timed(outcome, track) if outcome.is_streamed else outcome
+
+    def _with_original_timed(self, outcome: Outcome, track: Track) -> Outcome:
+        """Times the decode of an original that was streamed, or says why that cannot be done."""
+        whole = WholeOriginal(self._source_model)
+        if self._saves_memory or not self._source_model.is_causal:
+            why = "--stream keeps it out of memory" if self._saves_memory else "it was streamed"
+            return replace(outcome, untimed=f"{why}; --no-stream times it")
+        if whole.obstacle:
+            return replace(outcome, untimed=whole.obstacle)
+        try:
+            (run,) = (self._trial.decode_only(load()) for load in track([whole.in_torch], "Timing"))
+        except (RuntimeError, MemoryError, InputError) as error:  # 16 bits may not suit it.
+            reason = str(error).partition("\n")[0] or "there is not enough memory"
+            return replace(outcome, untimed=f"it failed in {whole.dtype}: {reason}")
+        return replace(outcome, before={whole.dtype: run})
+
+    def _save(
+        self, path: Path, overwrite: bool, run_context: RunContext, announce: Announce
+    ) -> tuple[Outcome, Any] | None:
+        """Returns the quantized model too. An original that is streamed is not timed here."""
         source_model, original = self._source_model, self._source_model.open()
         self._target.check_weights(original, run_context)
         file_type = self._budget.file_type if self._budget else None
@@ -178,7 +226,7 @@ class QuantizeJob:
         for each in originals:
             timings += partial(self._trial.run, each), partial(self._trial.run_in_bfloat16, each)
         after, *before = (timing() for timing in run_context.track(timings, "Timing"))
-        return Outcome(
+        outcome = Outcome(
             source_model,
             path,
             kind,
@@ -190,8 +238,7 @@ class QuantizeJob:
             weight_bytes(path),
             report,
             self._trial.prompt,
-            before[0] if before else TimedRun(),
-            before[1] if before else TimedRun(),
+            dict(zip(("float32", "bfloat16"), before, strict=False)),
             after,
             describe_path(model),
             not before,
@@ -202,6 +249,7 @@ class QuantizeJob:
             self._recipe.compute == "auto",
             cache_format_of(model),
         )
+        return outcome, model
 
     def _in_bytes(self, budget: Budget) -> Budget:
         """Replaces the name of a file type by the size of the file that llama.cpp would make."""

@@ -9,6 +9,7 @@ from typer import Argument, Option
 from fewbits.cli import options
 from fewbits.cli.render.terminal import console, print_json, working
 from fewbits.cli.samples import SampleOptions
+from fewbits.cli.tasks import TaskOptions
 from fewbits.errors import InputError
 from fewbits.numeric import dtypes
 from fewbits.numeric.choices import as_method
@@ -38,6 +39,7 @@ def compare(
     method: options.Method = "search",
     *,
     data: SampleOptions,
+    task_options: TaskOptions,
     device: options.Device = "cpu",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the report.")] = False,
     as_json: options.Json = False,
@@ -53,7 +55,7 @@ def compare(
     method = as_method(method)
     if data.calibration and method == "nearest":
         raise InputError("--method nearest uses no calibration; drop one of the two options")
-    samples = data.read()
+    samples, wanted = data.read(), task_options.read()
     if html:
         if html.is_dir():
             raise IsADirectoryError(f"{html} is a folder; give the page a file name")
@@ -63,6 +65,7 @@ def compare(
     from fewbits.cli.render import ranking
     from fewbits.cli.render.page import as_page
     from fewbits.workflows import compare
+    from fewbits.workflows.exam import Exam
     from fewbits.workflows.source_model import SourceModel
 
     with working() as run_context:
@@ -73,7 +76,8 @@ def compare(
                 sources[name] = options.with_default_weights(
                     source, source_model.skeleton, source_model.is_causal
                 )
-        result = compare.compare(source_model, sources, html is not None, run_context)
+        exam = Exam(source_model, wanted) if wanted else None
+        result = compare.compare(source_model, sources, html is not None, run_context, exam)
     if not run_context.ranks.is_first:
         return
     if as_json:

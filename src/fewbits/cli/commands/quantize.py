@@ -8,6 +8,7 @@ from typer import Context, Option
 from fewbits.cli import options
 from fewbits.cli.render.terminal import complain, console, print_json, working
 from fewbits.cli.samples import SampleOptions
+from fewbits.cli.tasks import TaskOptions
 from fewbits.errors import InputError
 from fewbits.numeric.budgets import Budget, as_budget
 from fewbits.numeric.choices import EFFORTS, as_effort, as_method
@@ -63,6 +64,7 @@ def quantize(
         ),
     ] = None,
     data: SampleOptions,
+    task_options: TaskOptions,
     device: options.Device = "cpu",
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
@@ -95,6 +97,7 @@ def quantize(
     if data.calibration and method == "nearest" and not (budget or distill):
         raise InputError("--method nearest uses no calibration; drop one of the two options")
     samples = replace(data.read(), effort=chosen_effort, distills=distill)
+    wanted = task_options.read()
     options.check_output(output, kind, overwrite, model)
     if budget and kind == "gguf":
         options.check_writable(recipe_file(output), overwrite)
@@ -104,6 +107,7 @@ def quantize(
     from fewbits.cli.render.summary import as_document, as_screen
     from fewbits.execution.run_context import journal_of
     from fewbits.workflows.duration import in_words
+    from fewbits.workflows.exam import Exam
     from fewbits.workflows.quantize import QuantizeJob
     from fewbits.workflows.source_model import SourceModel
     from fewbits.workflows.targets import target_for
@@ -123,7 +127,11 @@ def quantize(
             )
             default_note = options.default_note(recipe, source_model.is_causal)
         keeps_embeddings = "embeddings" in asked or kind == "compressed-tensors"
-        job = QuantizeJob(source_model, recipe, budget, keeps_embeddings, target_for(kind, like))
+        exam = Exam(source_model, wanted) if wanted else None
+        target, saves_memory = target_for(kind, like), bool(data.stream)
+        job = QuantizeJob(
+            source_model, recipe, budget, keeps_embeddings, target, exam, saves_memory
+        )
         if run_context.ranks.is_first and journal_of(output).exists():
             complain(f"using what fits of the unfinished work in {journal_of(output)}", "resuming")
 
@@ -138,6 +146,8 @@ def quantize(
         console().print(as_screen(outcome, data.name, default_note))
         if outcome.kind == "gguf":
             print_commands(output)
+    if outcome and outcome.task_failure:
+        raise outcome.task_failure
 
 
 def _default_budget(

@@ -12,12 +12,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, NullLocator
 from matplotlib.transforms import Bbox
 
-from fewbits.cli.render import ranking
+from fewbits.cli.render import accuracy, ranking
 from fewbits.cli.render.terminal import printable
 from fewbits.workflows.compare import Comparison, Row
 
 _WORTH, _BEATEN = "#0b62a4", "#80868b"
 _LEAST_LOSS = 1e-5
+_MOST_FLIPS = 10  # of each direction, for each row and task
 _LABEL_OFFSETS = [(x, y) for y in (3, -11, 14, -22, 25, 36, 47) for x in (7, -7)]
 
 
@@ -36,6 +37,8 @@ def as_page(comparison: Comparison, text_name: str | None) -> str:
         headers=headers,
         cells=cells,
         notes=ranking.notes(comparison, text_name),
+        tasks=[(accuracy.task_table(task), task) for task in ranking.by_task(comparison)],
+        most_flips=_MOST_FLIPS,
         chart=_chart(rows, rows[0].named_loss[0]),
         fastest=max(row.speed or 0 for row in rows),
         speed_unit="decoded tokens" if rows[0].run.text is not None else "batches",

@@ -6,8 +6,10 @@ from dataclasses import asdict
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from fewbits.cli.render import accuracy
 from fewbits.cli.render.summary import cosine_mean, image_hint, measured_on, report_figures
 from fewbits.cli.render.terminal import printable, table
+from fewbits.evaluation.accuracy import Accuracy
 from fewbits.evaluation.report import abridged
 from fewbits.numeric.budgets import format_size
 from fewbits.workflows.compare import Comparison, Row
@@ -96,6 +98,12 @@ def notes(comparison: Comparison, text_name: str | None) -> list[str]:
     return lines
 
 
+def by_task(comparison: Comparison) -> list[dict[str, Accuracy]]:
+    """Returns, for each task, every row's result by the row's name."""
+    rows = comparison.rows
+    return [{row.name: row.tasks[i] for row in rows} for i in range(len(rows[0].tasks))]
+
+
 def as_screen(comparison: Comparison, text_name: str | None) -> RenderableType:
     headers, texts = cells(comparison)
     beaten = "Beaten by" if any(row.beaten_by for row in comparison.rows) else ""
@@ -106,7 +114,9 @@ def as_screen(comparison: Comparison, text_name: str | None) -> RenderableType:
         names = printable(row.name), printable(row.beaten_by or "")
         rows.add_row(names[0], *figures, names[1], style="dim" if row.beaten_by else None)
     title = Text(printable(comparison.source_model.source), style="bold")
-    return Group(title, "", rows, "", *(Text(printable(n)) for n in notes(comparison, text_name)))
+    lines = (Text(printable(note)) for note in notes(comparison, text_name))
+    tasks = (part for task in by_task(comparison) for part in ("", accuracy.as_screen(task)))
+    return Group(title, "", rows, "", *lines, *tasks)
 
 
 def as_document(comparison: Comparison) -> dict[str, object]:
@@ -119,6 +129,7 @@ def as_document(comparison: Comparison) -> dict[str, object]:
             **asdict(row.run),
             "path": row.path,
             "beaten_by": row.beaten_by,
+            "tasks": [*map(accuracy.as_document, row.tasks)],
         }
         for row in comparison.rows
     ]

@@ -1,24 +1,37 @@
 """What `fewbits quantize` prints: one screen, or one JSON document."""
 
 import math
-import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import asdict
+from typing import NamedTuple
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from fewbits.cli.render.terminal import printable, short_types, table
+from fewbits.cli.render import accuracy
+from fewbits.cli.render.roles import roles_table
+from fewbits.cli.render.terminal import printable, table
 from fewbits.evaluation.report import Report, abridged
-from fewbits.evaluation.size_breakdown import CARRIED, Packed
 from fewbits.evaluation.throughput import QUESTION, TimedRun
-from fewbits.gguf.file.layouts import TYPES
 from fewbits.numeric.budgets import format_size
-from fewbits.numeric.formats import Format
 from fewbits.workflows.quantize import Outcome
 from fewbits.workflows.source_model import SourceModel
+
+_SPEEDS = (
+    ("Decode, tokens/s", "at writing a reply", "tokens_per_second"),
+    ("Prefill, tokens/s", "at reading a prompt", "prompt_tokens_per_second"),
+    ("Forward, batches/s", "on a batch of inputs", "batches_per_second"),
+)
+
+
+class _Speed(NamedTuple):
+    label: str
+    work: str
+    after: float
+    before: float  # the original's best, or 0 if it was not timed
+    dtype: str  # in which the original reached that
 
 
 def report_figures(report: Report) -> dict[str, object]:
@@ -80,9 +93,12 @@ def as_document(outcome: Outcome) -> dict[str, object]:
         "carried": outcome.carried,
         "kept": [entry._asdict() for entry in outcome.kept],
         "streamed": outcome.is_streamed,
-        "original": vars(outcome.before),
-        "original_bfloat16": vars(outcome.before_in_bfloat16),
+        "original": vars(outcome.before.get("float32", TimedRun())),
+        "original_bfloat16": vars(outcome.before.get("bfloat16", TimedRun())),
+        "original_float16": vars(outcome.before.get("float16", TimedRun())),
+        "untimed": outcome.untimed,
         "quantized": vars(outcome.after),
+        "tasks": [*map(accuracy.as_document, outcome.tasks)],
     }
 
 
@@ -91,94 +107,69 @@ def as_screen(outcome: Outcome, text_name: str | None, default_note: str | None)
     hint = f"Try it: fewbits generate {shlex.quote(str(outcome.output))} {shlex.quote(QUESTION)}"
     if outcome.prompt is None:
         hint = f"Load it in Python: fewbits.load_model({str(outcome.output)!r})"
-    parts = title, _roles(outcome), _comparison(outcome), _notes(outcome, text_name, default_note)
+    details = roles_table(outcome), _comparison(outcome), _notes(outcome, default_note)
+    parts = title, _opening(outcome, text_name), *details
     spaced = (line for part in parts for line in (part, ""))
     return Group(*spaced, Text(printable(hint), overflow="fold"))
 
 
-def _scaling(*formats: Format) -> str:
-    """Describes the scaling of formats that differ at most in their group sizes."""
-    format = formats[0]
-    if not format.is_scaled:
-        return "none"
-    if format.has_trellis:
-        return f"{format.scale_dtype} per row and column"
-    sizes = sorted({cols for rows, cols in (each.block for each in formats) if cols and rows == 1})
-    per = "/".join(map(str, sizes)) or format.granularity
-    zero_point = ", zero point" if format.asymmetric else ", minimum" if format.offset else ""
-    levels = ", 2 levels" if format.double_quant or format.has_super_blocks else ""
-    return f"{format.scale_dtype} per {per}{zero_point}{levels}"
-
-
-def _storage(format: Format, kind: str) -> str:
-    """Names the stored type. A GGUF file's users know it by llama.cpp's name."""
-    return TYPES[format].name if kind == "gguf" and format in TYPES else str(format.dtype)
-
-
-def _roles(outcome: Outcome) -> Table:
-    rows = table("Role", "Storage", "Scaling", "Compute", "Accumulation", "Size", right=(5,))
-    # A budget mixes many group sizes, which would not fit the screen with a row each.
-    alike: dict[tuple[str, ...], list[Packed]] = {}
-    for entry in outcome.packed:
-        unmultiplied = "-" if entry.role == CARRIED else "lookup"
-        compute = (
-            (entry.compute or unmultiplied).replace("channel", "token").partition(":scale=")[0]
-        )
-        ungrouped = re.sub(r":g\d+", ":g", str(entry.format))
-        storage = _storage(entry.format, outcome.kind)
-        facts = entry.role, ungrouped, storage, compute, entry.accumulate or "-"
-        alike.setdefault(facts, []).append(entry)
-    for (role, _, storage, *arithmetic), entries in alike.items():
-        scaling = _scaling(*(entry.format for entry in entries))
-        size = format_size(sum(entry.bytes for entry in entries))
-        rows.add_row(role, *map(short_types, (storage, scaling, *arithmetic)), size)
-    wide = str(outcome.recipe.activations)
-    rows.add_row("activations", wide, "none", wide, "float32", "-")
-    cache = outcome.cache_formats.usual if outcome.cache_formats else None
-    if outcome.prompt:
-        scaling = _scaling(cache).replace("channel", "token") if cache else "none"
-        is_integer = cache == Format("int8:token") and outcome.path.startswith("fused")
-        sums = ("integers", "int32, then float32") if is_integer else (wide, "float32")
-        rows.add_row("KV cache", str(cache.dtype) if cache else wide, scaling, *sums, "-")
-        rows.add_row("token ids", "int64", "none", "-", "-", "-")
-    return rows
-
-
-def _speeds(outcome: Outcome) -> Iterator[tuple[str, float, str, float]]:
-    """Yields a label, the original's best speed or 0, the dtype of that, and the new speed."""
-    originals = {"float32": outcome.before, "bfloat16": outcome.before_in_bfloat16}
-    for label, field in (
-        ("Decode, tokens/s", "tokens_per_second"),
-        ("Prefill, tokens/s", "prompt_tokens_per_second"),
-        ("Forward, batches/s", "batches_per_second"),
-    ):
+def _speeds(outcome: Outcome) -> Iterator[_Speed]:
+    for label, work, field in _SPEEDS:
         if after := getattr(outcome.after, field):
-            fastest = max((getattr(run, field) or 0, name) for name, run in originals.items())
-            yield label, *fastest, after
+            each = ((getattr(run, field) or 0, dtype) for dtype, run in outcome.before.items())
+            yield _Speed(label, work, after, *max(each, default=(0, "")))
 
 
-def _speed_note(outcome: Outcome) -> str:
-    sentences = []
-    if outcome.before_in_bfloat16 != TimedRun():
-        sentences.append("The original ran in both float32 and bfloat16, and the faster is shown.")
-    gains = [after > before for _, before, _, after in _speeds(outcome) if before]
-    if gains and not any(gains) and outcome.kind == "fewbits":
-        sentences.append("The result is no faster here; `fewbits compare` times other formats.")
-    return " ".join(sentences)
+def _times(ratio: float, more: str, less: str) -> str:
+    return f"{ratio:.2f}x {more}" if ratio >= 1 else f"{1 / ratio:.2f}x {less}"
+
+
+def _speed_in_words(outcome: Outcome) -> str:
+    speeds = [*_speeds(outcome)]
+    timed = [each for each in speeds if each.before]
+    if not speeds:
+        return "Not timed, since there are no inputs to run."
+    if not timed:
+        why = f", since {outcome.untimed}" * bool(outcome.untimed)
+        unit = "tokens" if outcome.prompt else "batches"
+        return f"{_rate(speeds[0].after)} {unit} a second. The original was not timed{why}."
+    gains = (f"{_times(x.after / x.before, 'faster', 'slower')} {x.work}" for x in timed)
+    sentence = f"{', and '.join(gains)}{', in fewbits' * (outcome.kind != 'fewbits')}."
+    if outcome.kind == "fewbits" and not any(each.after > each.before for each in timed):
+        return f"{sentence} The result is no faster here; `fewbits compare` times other formats."
+    return sentence
+
+
+def _opening(outcome: Outcome, text_name: str | None) -> Table:
+    """Says how much smaller the model is, how much faster, and what it lost."""
+    rows, report = _labelled(), outcome.report
+    rows.add_row(
+        "Size",
+        f"{_times(outcome.original_bytes / outcome.bytes, 'smaller', 'larger')}: from "
+        f"{format_size(outcome.original_bytes)} to {format_size(outcome.bytes)}, at "
+        f"{outcome.bits_per_weight:.2f} bits per weight.",
+    )
+    rows.add_row("Speed", printable(_speed_in_words(outcome)))
+    measured = f"Measured on {measured_on(report, outcome.source_model, text_name)}."
+    advice = measured if report.tokens else "See --inputs and --images."
+    rows.add_row("Loss", printable(f"{report.reading} {advice}"))
+    for index, result in enumerate(outcome.tasks):
+        rows.add_row("" if index else "Answers", printable(accuracy.in_words(result)))
+    if outcome.task_failure:
+        again = shlex.join(["fewbits", "compare", outcome.source_model.source, str(outcome.output)])
+        remedy = f"The model is saved, and `{again}` takes the same --tasks."
+        rows.add_row("Answers", printable(f"The tasks did not finish. {remedy}"))
+    return rows
 
 
 def _comparison(outcome: Outcome) -> Table:
     rows, report = table("", "Original", "Quantized", "", right=(1, 2)), outcome.report
-    ratio = outcome.original_bytes / outcome.bytes
-    change = f"{ratio:.2f}x smaller" if ratio >= 1 else f"{1 / ratio:.2f}x larger"
-    bits = f"{change}, {outcome.bits_per_weight:.2f} bits per weight"
-    rows.add_row("Size", format_size(outcome.original_bytes), format_size(outcome.bytes), bits)
-    for label, before, dtype, after in _speeds(outcome):
+    for label, _, after, before, dtype in _speeds(outcome):
         if before:
             speed = f"{after / before:.2f}x the original in {dtype}"
             rows.add_row(label, _rate(before), _rate(after), speed)
         else:
-            remark = "the original was streamed, and so not timed" if outcome.is_streamed else ""
+            remark = "a streamed original is timed only on decode" * bool(outcome.before)
             rows.add_row(label, "-", _rate(after), remark)
     if report.perplexity and report.reference_perplexity:
         change = f"{report.perplexity / report.reference_perplexity - 1:+.1%}"
@@ -221,13 +212,14 @@ def _rate(per_second: float) -> str:
     return f"{per_second:.{2 if per_second < 10 else 1}f}"
 
 
-def _notes(outcome: Outcome, text_name: str | None, default_note: str | None) -> Table:
+def _labelled() -> Table:
     rows = table("", "")
     rows.columns[0].style, rows.columns[0].no_wrap = "bold", True
-    report = outcome.report
-    measured = f"Measured on {measured_on(report, outcome.source_model, text_name)}."
-    advice = measured if report.tokens else "See --inputs and --images."
-    rows.add_row("Loss", printable(f"{report.reading} {advice}"))
+    return rows
+
+
+def _notes(outcome: Outcome, default_note: str | None) -> Table:
+    rows, report = _labelled(), outcome.report
     if outcome.at_8_bits:
         rows.add_row(
             "At 8 bits",
@@ -243,11 +235,13 @@ def _notes(outcome: Outcome, text_name: str | None, default_note: str | None) ->
         )
     if report.cosine is not None:
         rows.add_row("Cosine", cosine_mean(outcome.source_model))
-    if speed := _speed_note(outcome):
-        rows.add_row("Speed", speed)
+    if outcome.before.get("bfloat16", TimedRun()) != TimedRun() and not outcome.is_streamed:
+        both = "The original ran in both float32 and bfloat16, and the faster is shown."
+        rows.add_row("Timing", both)
     if outcome.prompt:
         rows.add_row("Prompt", outcome.prompt)
-    for label, run in ("Original", outcome.before), ("Quantized", outcome.after):
+    original = outcome.before.get("float32", TimedRun())
+    for label, run in ("Original", original), ("Quantized", outcome.after):
         if run.text is not None:
             rows.add_row(label, " ".join(printable(run.text).split()) or "(nothing)")
     saved = f"; the formats are in {printable(outcome.recipe_file)}" if outcome.recipe_file else ""
