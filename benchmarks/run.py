@@ -34,6 +34,7 @@ SECTIONS = {
     "kv-cache": "kv_cache.main",
     "added-loss": "added_loss.main",
     "our-gguf": "gguf_quality.main",
+    "gsm8k": "gsm8k.main",
     "their-gguf": "same_weights.their_files",
     "speculation": "speculation.main",
     "serving": "serving.one_client",

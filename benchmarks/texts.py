@@ -44,10 +44,14 @@ _REQUESTS = [
 ]
 
 
-def wikitext_file(split: str) -> Path:
+def data_file(name: str) -> Path:
     if "FEWBITS_TEST_DATA" not in os.environ:
         raise SystemExit("set FEWBITS_TEST_DATA; see docs/development.md")
-    return Path(os.environ["FEWBITS_TEST_DATA"], f"wikitext-2/{split}.txt")
+    return Path(os.environ["FEWBITS_TEST_DATA"], name)
+
+
+def wikitext_file(split: str) -> Path:
+    return data_file(f"wikitext-2/{split}.txt")
 
 
 def wikitext(split: str = "test") -> str:

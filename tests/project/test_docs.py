@@ -131,7 +131,7 @@ def test_the_readmes_ratios_are_those_of_the_benchmarks():
 
 def test_every_benchmark_has_its_tables_and_its_processor():
     script = (ROOT / "benchmarks/run.py").read_text()
-    sections = re.findall(r'^    "([a-z-]+)": "\w+\.\w+",$', script, re.MULTILINE)
+    sections = re.findall(r'^    "([a-z0-9-]+)": "\w+\.\w+",$', script, re.MULTILINE)
     page = (ROOT / "docs/benchmarks.md").read_text()
     written = re.findall(r"^\*Section `(.+?)`: .*\n\n<!-- end of \1 -->", page, re.MULTILINE)
     assert sorted(written) == sorted(sections) != []
