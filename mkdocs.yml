@@ -8,6 +8,7 @@ nav:
   - install.md
   - Tasks:
       - tasks/shrink.md
+      - tasks/accuracy.md
       - tasks/ollama.md
       - tasks/vllm.md
       - tasks/serve.md

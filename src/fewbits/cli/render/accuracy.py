@@ -49,7 +49,7 @@ def _cautions(results: Sequence[Accuracy]) -> list[str]:
     if "too hard to tell" in verdicts:
         lines.append("The original gets none right, so this task cannot show a loss.")
     if "too few to tell" in verdicts:
-        remedy = "raise --task-limit" if count < first.task.available else "that takes more"
+        remedy = "raise --task-limit" if count < first.task.available else "use a larger task"
         lines.append(
             f"The examples are too few to tell a change of {100 * CLOSE:.0f} points from none; "
             f"{remedy}."
