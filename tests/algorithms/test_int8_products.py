@@ -8,6 +8,18 @@ from fewbits.execution.distributed import Ranks
 from fewbits.quantization.statistics import accumulate_hessian
 
 
+@pytest.fixture(autouse=True)
+def on_every_processor(monkeypatch):
+    monkeypatch.setattr(int8_products, "_WITHOUT_DOT_PRODUCTS", ())
+
+
+def test_a_processor_without_dot_products_keeps_torchs_product(monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setenv("FEWBITS_ISA", "portable")
+    a, b = torch.randn(2, 200, 200)
+    assert torch.equal(int8_matmul(a, b), a @ b)
+
+
 @pytest.mark.parametrize("size", [1e-12, 1, 1e12])
 @pytest.mark.parametrize("slice_elements", [1 << 23, 1])
 def test_a_product_is_within_a_percent_at_any_magnitude(size, slice_elements, monkeypatch):

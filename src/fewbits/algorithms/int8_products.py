@@ -2,7 +2,8 @@
 
 A Hessian is damped by far more than that, and the gradients of the sensitivity pass are random
 samples anyway. On a processor with VNNI, these products are several times as fast as float32 ones.
-Small matrices gain nothing, and other devices have fast floats, so both keep torch's product.
+Small matrices and processors without int8 dot products gain nothing, and other devices have fast
+floats, so all those keep torch's product.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fewbits.algorithms.hessians import SLICE_ELEMENTS
+from fewbits.kernels.native import chosen_isa
 from fewbits.numeric.arithmetic import as_arithmetic
 from fewbits.numeric.formats import as_format
 from fewbits.tensors.core.encoding import encode_nearest
@@ -22,12 +24,14 @@ from fewbits.tensors.core.weights import as_weight, from_storage
 _FORMAT = as_format("int8:g32:scale=float32")
 _ARITHMETIC = as_arithmetic(_FORMAT, None)
 _LEAST_SIZE = 192  # of each dimension. Below it, rounding costs more than the product saves.
+_WITHOUT_DOT_PRODUCTS = "avx2", "avx512bw", "portable", "reference"
 
 
 def suits_int8(matrix: torch.Tensor) -> bool:
     """Tells whether products with this matrix are faster in int8."""
     is_plain = not isinstance(matrix, Tensor) and matrix.is_cpu and matrix.dtype == torch.float32
-    return is_plain and matrix.ndim == 2 and min(matrix.shape) >= _LEAST_SIZE
+    is_large = matrix.ndim == 2 and min(matrix.shape) >= _LEAST_SIZE
+    return is_plain and is_large and chosen_isa() not in _WITHOUT_DOT_PRODUCTS
 
 
 def int8_weight(matrix: torch.Tensor) -> Tensor:

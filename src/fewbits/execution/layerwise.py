@@ -34,6 +34,7 @@ from torch import nn
 from fewbits.execution.distributed import Ranks
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.multimodal import tower_modules
+from fewbits.kernels.base.memory import release_free_memory
 
 
 class Call(NamedTuple):
@@ -48,6 +49,9 @@ class LayerwiseRunner:
     may shrink during the run. If passes wait at different modules, as after routing to experts, the
     one that the model defines first goes first. All ranks yield the same sequence of modules, so
     the caller can use collectives at each.
+
+    runs_on: Sees each call of a module in `pause_before`. If it returns True, that pass does not
+        pause there, and so holds none of the block's inner activations while the others run.
     """
 
     def __init__(
@@ -56,9 +60,10 @@ class LayerwiseRunner:
         passes: Sequence[Callable[[], object]],
         pause_before: set[nn.Module],
         ranks: Ranks,
+        runs_on: Callable[[nn.Module, Call], bool] = lambda *_: False,
     ) -> None:
         self._original, self._pause_before, self._ranks = original, pause_before, ranks
-        self._greenlets = [greenlet(each) for each in passes]
+        self._greenlets, self._runs_on = [greenlet(each) for each in passes], runs_on
         # Text must wait at the decoder for the images, wherever the model defines its towers.
         towers = tower_modules(original.model)
         self._modules = sorted(original.model.modules(), key=lambda module: module not in towers)
@@ -90,7 +95,8 @@ class LayerwiseRunner:
 
     def _pause(self, position: int, is_block: bool, module: nn.Module, *call: Any) -> None:
         """The pre-hook, which runs in a pass's greenlet and returns once the pass is resumed."""
-        if is_block or module in self._pause_before:
+        waits = module in self._pause_before and not self._runs_on(module, Call(*call))
+        if is_block or waits:
             self._paused[self.current_pass] = position, Call(*call)
             getcurrent().parent.switch()  # type: ignore[union-attr]
 
@@ -101,6 +107,8 @@ class LayerwiseRunner:
                 self.current_pass = index
                 self._paused.pop(index, None)
                 self._greenlets[index].switch()
+                # What a pass frees lies between what the others hold, and would add half again.
+                release_free_memory()
             earliest = min((position for position, _ in self._paused.values()), default=end)
             earliest = min(self._ranks.all_gather(earliest))
             if earliest == end:

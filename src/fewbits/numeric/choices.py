@@ -28,14 +28,20 @@ class Effort(NamedTuple):
 
     method: str  # for a model that has calibration data or can write some
     tokens: tuple[int, int]  # what GPTQ rounds on: of a file, and of text that the model writes
+    weighed_tokens: int  # what the backward pass takes of those, to find the sensitivities
     distills: bool
     distillation_tokens: int  # all the tokens that are needed, if there is distillation
 
+    @property
+    def paired_tokens(self) -> int:
+        """The most tokens that GPTQ runs through both the original and the quantized layers."""
+        return self.tokens[1]
+
 
 EFFORTS = {
-    "quick": Effort("search", (4096, 2048), False, 8192),
-    "normal": Effort("gptq", (16384, 8192), False, 32768),
-    "best": Effort("gptq", (32768, 32768), True, 65536),
+    "quick": Effort("search", (4096, 2048), 2048, False, 8192),
+    "normal": Effort("gptq", (16384, 6144), 2048, False, 32768),
+    "best": Effort("gptq", (32768, 32768), 8192, True, 65536),
 }
 
 

@@ -47,7 +47,7 @@ def apply_recipe(
     `model` is the original's own model or a copy of it. It is changed only once every weight has
     been quantized.
     """
-    facts = repr(recipe.to_dict()), method, *(calibration.batches if calibration else ())
+    facts = repr(recipe.to_dict()), method, calibration and calibration.digest
     packer = Packer(original, recipe, run_context.keyed_by(*facts), shares_outer_scales)
     if method == "gptq" and calibration:
         run_gptq(packer, calibration)

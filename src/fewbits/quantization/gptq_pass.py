@@ -8,9 +8,14 @@ that they give a layer with weights W. Quantizing the layer takes two steps:
    Q W^T nearest to the original outputs X W^T is W (X - Q)^T Q H^-1, with the Hessian H = Q^T Q.
 2. Round the corrected weights with error feedback under H (see `algorithms.feedback`).
 
+Both passes wait in front of each layer, with all their activations in memory. So only the usual
+number of tokens is paired in this way. Any further text makes the float pass alone, which adds to
+the Hessians as it goes and waits only between blocks.
+
 An expert is calibrated on the tokens that the quantized pass routes to it (`expert_statistics`).
 """
 
+import math
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -26,9 +31,7 @@ from fewbits.algorithms.int8_products import int8_matmul, int8_weight, suits_int
 from fewbits.algorithms.methods import stored_format
 from fewbits.algorithms.stack_feedback import has_one_scale, quantize_stack_with_feedback
 from fewbits.algorithms.trellis_feedback import search_with_feedback
-from fewbits.compat.introspection import version_of
-from fewbits.execution.batches import is_causal, run
-from fewbits.execution.capture import input_rows
+from fewbits.execution.batches import is_causal, run, token_count
 from fewbits.execution.expert_inputs import ExpertInputs
 from fewbits.execution.layerwise import Call, LayerwiseRunner
 from fewbits.execution.multimodal import tower_modules
@@ -39,15 +42,15 @@ from fewbits.modules.replacements import replacing_weights
 from fewbits.numeric.arithmetic import PLAIN
 from fewbits.numeric.formats import Format
 from fewbits.quantization.expert_statistics import expert_statistics, pooled_importance
+from fewbits.quantization.layer_inputs import LayerInputs, UnpairedInputs
 from fewbits.quantization.packing import Packer
 from fewbits.quantization.sensitivity import measure_sensitivity
 from fewbits.quantization.statistics import (
     Calibration,
-    accumulate_hessian,
+    HessianSum,
     joined_rows,
     require_finite,
     warn_of_unreached,
-    with_heavier_first_tokens,
 )
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import arithmetic_of, as_weight
@@ -77,62 +80,12 @@ def run_gptq(packer: Packer, calibration: Calibration) -> None:
     warn_of_unreached(gptq.unreached_experts, "they are rounded without statistics of their own")
 
 
-def _is_quantized_pass(index: int) -> bool:
-    """Pass 2i is the float pass of batch i, and pass 2i + 1 is its quantized pass."""
-    return index % 2 == 1
-
-
-@dataclass(frozen=True)
-class _LayerInputs:
-    """The calls that the passes make to one module that holds a weight, by pass index."""
-
-    ref: ParameterRef
-    place: Place
-    calls: Mapping[int, Call]
-    order: torch.Tensor | None  # the order in which the weight's columns are quantized
-
-    @property
-    def quantized_calls(self) -> list[Call]:
-        return [call for index, call in self.calls.items() if _is_quantized_pass(index)]
-
-    def for_hessian(self, has_sinks: bool) -> Iterator[torch.Tensor]:
-        """Yields Q for each batch, of a weight that has one part."""
-        has_sinks &= (self.ref.kind, self.ref.role) == ("matrix", "weights")
-        for call in self.quantized_calls:
-            (q,) = self.rows(call)
-            yield with_heavier_first_tokens(q, call) if has_sinks else q
-
-    def pairs(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Yields X and Q for each batch, unless routing gave them different numbers of rows."""
-        for index in self.calls:
-            if _is_quantized_pass(index) and index - 1 in self.calls:
-                (x,), (q,) = self.rows(self.calls[index - 1]), self.rows(self.calls[index])
-                if x.shape == q.shape:
-                    yield x, q
-
-    def rows(self, call: Call) -> list[torch.Tensor]:
-        """Returns a call's inputs, with a matrix for each of the weight's parts."""
-        rows = input_rows(self.ref, self.place, call)
-        return rows if self.order is None else [each[:, self.order] for each in rows]
-
-    def cache_key(self) -> list[tuple[int, int]] | None:
-        """Returns a key that linear layers share if they get the very same tensors, or else None.
-
-        The key holds ids, so it is valid only while those tensors are alive.
-        """
-        tensors = [call.args[0] for call in self.calls.values() if call.args]
-        is_linear = self.ref.kind == "matrix" and self.ref.role == "weights"
-        if not is_linear or self.order is not None or len(tensors) < len(self.calls):
-            return None
-        return [(id(x), version_of(x)) for x in tensors]
-
-
 @dataclass
 class _InputStatistics:
     """The statistics of one input, which layers such as q_proj, k_proj and v_proj share."""
 
     key: object
-    calls: list[Call]  # These keep the tensors alive whose ids are in the key.
+    inputs: LayerInputs  # This keeps the tensors alive whose ids are in the key.
     hessian: torch.Tensor | None  # None once it is factored, if no other layer is to share it
     samples: int
     is_shared: bool
@@ -167,7 +120,16 @@ class _SequentialGptq:
         self._row_feedback = {}
         if any(packer.formats[ref.name].has_trellis for ref in packer.pending()):
             self._row_feedback = measure_sensitivity(calibration, True).row_feedback
-        self._batches = self._ranks.shard(calibration.batches)
+        paired, unpaired = calibration.divided()
+        # A Hessian of more tokens than the error's covariance has would shrink the correction by
+        # their ratio. Undoing all of that would let in too much noise.
+        shrinkage = sum(map(token_count, paired)) / sum(map(token_count, calibration.batches))
+        self._correction_fraction = _CORRECTION_FRACTION / math.sqrt(shrinkage)
+        # Pass 2i is the float pass of batch i, and pass 2i + 1 is its quantized pass.
+        self._batches = [batch for batch in self._ranks.shard(paired) for _ in range(2)]
+        self._quantized_passes = range(1, len(self._batches), 2)
+        self._first_unpaired, self._unpaired = len(self._batches), UnpairedInputs()
+        self._batches += self._ranks.shard(unpaired)
         self._towers = tower_modules(self._original.model)
         self._uses: dict[nn.Module, list[tuple[ParameterRef, Place]]] = {}
         for ref in packer.chosen:
@@ -201,13 +163,21 @@ class _SequentialGptq:
         model, remaining = self._original.model, {m for m in self._uses if self._pending(m)}
         if not remaining:
             return
-        passes = [partial(run, model, batch) for batch in self._batches for _ in range(2)]
-        runner = LayerwiseRunner(self._original, passes, remaining, self._ranks)
+        passes = [partial(run, model, batch) for batch in self._batches]
+
+        def runs_on(module: nn.Module, call: Call) -> bool:
+            if runner.current_pass < self._first_unpaired:
+                return False
+            for ref, place in (pending := self._pending(module)):
+                self._unpaired.add(self._inputs(ref, place, [call], [None]))
+            # It waits at the head, whose logits nothing needs.
+            return all(self._original.block_of(ref) is not None for ref, _ in pending)
 
         def weight_for_pass(ref: ParameterRef, *_: object) -> torch.Tensor | None:
-            is_quantized = _is_quantized_pass(runner.current_pass)
+            is_quantized = runner.current_pass in self._quantized_passes
             return self._packed(ref) if is_quantized else self._unpacked(ref)
 
+        runner = LayerwiseRunner(self._original, passes, remaining, self._ranks, runs_on)
         with ExitStack() as stack:
             stack.enter_context(one_expert_at_a_time(model))
             stack.enter_context(replacing_weights(self._packer.chosen, weight_for_pass))
@@ -217,13 +187,26 @@ class _SequentialGptq:
                     self._cached, self._in_int8 = None, {}
                 for ref, place in pending:
                     with ref.naming():
-                        self._quantize(_LayerInputs(ref, place, calls, self._packer.order(ref)))
+                        self._quantize(self._waiting(ref, place, calls))
+                    self._unpaired.forget(ref)
                     remaining -= {p.module for p in ref.places if not self._pending(p.module)}
                     yield ref
                 if not remaining:
                     return
 
-    def _quantize(self, inputs: _LayerInputs) -> None:
+    def _waiting(self, ref: ParameterRef, place: Place, calls: Mapping[int, Call]) -> LayerInputs:
+        arrived = [index for index in self._quantized_passes if index in calls]
+        return self._inputs(
+            ref, place, [calls[i] for i in arrived], [calls.get(i - 1) for i in arrived]
+        )
+
+    def _inputs(
+        self, ref: ParameterRef, place: Place, calls: list[Call], float_calls: list[Call | None]
+    ) -> LayerInputs:
+        has_sinks = is_causal(self._original.model) and place.module not in self._towers
+        return LayerInputs(ref, place, self._packer.order(ref), has_sinks, calls, float_calls)
+
+    def _quantize(self, inputs: LayerInputs) -> None:
         ref, format = inputs.ref, self._packer.formats[inputs.ref.name]
         matrix = self._packer.matrix(ref)
         weight = matrix.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -232,11 +215,11 @@ class _SequentialGptq:
         # Ranks may round differently, and all must go on with the same model.
         self._packer.add(ref, self._ranks.broadcast(packed))
 
-    def _round_stack(self, inputs: _LayerInputs, stack: torch.Tensor, format: Format) -> Tensor:
+    def _round_stack(self, inputs: LayerInputs, stack: torch.Tensor, format: Format) -> Tensor:
         ref, place, ranks = inputs.ref, inputs.place, self._ranks
         weights = {at.attribute: self._packed(each) for each, at in self._uses[place.module]}
         done = {attribute: weight for attribute, weight in weights.items() if weight is not None}
-        rows = ExpertInputs(ref, place, inputs.quantized_calls, done)
+        rows = ExpertInputs(ref, place, inputs.calls + self._unpaired.calls(ref), done)
         importance = pooled_importance(rows, stack, ranks) if has_one_scale(format) else None
         unreached: list[int] = []
         basis = basis_for(stack, format)
@@ -252,7 +235,7 @@ class _SequentialGptq:
         self.unreached_experts += [f"{ref.name}[{expert}]" for expert in unreached]
         return packed
 
-    def _round_matrix(self, inputs: _LayerInputs, weight: torch.Tensor, format: Format) -> Tensor:
+    def _round_matrix(self, inputs: LayerInputs, weight: torch.Tensor, format: Format) -> Tensor:
         ref, basis = inputs.ref, basis_for(weight, format)
         if ref.parts > 1:
             importance, factors = self._statistics_by_part(inputs, weight, basis)
@@ -263,7 +246,7 @@ class _SequentialGptq:
             # A tied embedding is not corrected, since its lookups have used the weights already.
             if factor and ref.role == "weights":
                 correction = self._correction(statistics, factor, inputs, weight)
-                corrected = correction.mul_(_CORRECTION_FRACTION).add_(weight)
+                corrected = correction.mul_(self._correction_fraction).add_(weight)
                 # If the correction widened the scales, the weight would exceed its planned size.
                 if stored_format(corrected, format) == stored_format(weight, format):
                     weight = corrected
@@ -275,27 +258,30 @@ class _SequentialGptq:
         return quantize_with_feedback(weight, format, importance, factors, ref.parts, outer_scale)
 
     def _statistics_by_part(
-        self, inputs: _LayerInputs, weight: torch.Tensor, basis: Basis
+        self, inputs: LayerInputs, weight: torch.Tensor, basis: Basis
     ) -> tuple[torch.Tensor | None, Iterable[HessianFactor | None]]:
         """Returns the columns' importance, and a Hessian factor for each convolution group.
 
         The factors are computed as they are iterated over, so that they need not all be in memory.
         """
-        batches, ref = [*map(inputs.rows, inputs.quantized_calls)], inputs.ref
+        batches, ref = [*map(inputs.rows, inputs.calls)], inputs.ref
         importance = weight.new_zeros(weight.shape[-1], dtype=widest_float(weight.device))
         for q in (q for parts in batches for q in parts):
             importance += q.square().sum(0)
         require_finite(self._ranks.all_reduce(importance), "it")
-        hessians = (self._hessian((q[part] for q in batches), weight) for part in range(ref.parts))
+        hessians = (
+            self._hessian(HessianSum(weight), (q[part] for q in batches))
+            for part in range(ref.parts)
+        )
         return importance, (
             self._noting_unreached(HessianFactor.of(*each, basis), f"{ref.name}[{part}]")
             for part, each in enumerate(hessians)
         )
 
     def _hessian(
-        self, rows: Iterator[torch.Tensor], weight: torch.Tensor
+        self, so_far: HessianSum, rows: Iterator[torch.Tensor]
     ) -> tuple[torch.Tensor, int]:
-        hessian, samples = accumulate_hessian(rows, weight, self._ranks)
+        hessian, samples = so_far.finish(rows, self._ranks)
         require_finite(hessian.diagonal(), "it")  # `ParameterRef.naming` adds the weight's name.
         return hessian, samples
 
@@ -304,18 +290,17 @@ class _SequentialGptq:
             self.unreached.append(name)
         return factor
 
-    def _statistics(self, inputs: _LayerInputs, weight: torch.Tensor) -> _InputStatistics:
+    def _statistics(self, inputs: LayerInputs, weight: torch.Tensor) -> _InputStatistics:
         """Returns the statistics of `inputs`, reusing the last layer's if its inputs were these."""
-        tensors_key = inputs.cache_key()
+        tensors_key = inputs.key()
         key = tensors_key, weight.shape[-1]
         is_hit = tensors_key is not None and self._cached is not None and self._cached.key == key
         # All ranks must agree, because computing the statistics takes collectives.
         if all(self._ranks.all_gather(is_hit)) and self._cached:
             return self._cached
         self._cached = None  # The old statistics may be large, so free them first.
-        has_sinks = is_causal(self._original.model) and inputs.place.module not in self._towers
-        hessian = self._hessian(inputs.for_hessian(has_sinks), weight)
-        statistics = _InputStatistics(key, [*inputs.calls.values()], *hessian, not _is_wide(weight))
+        hessian = self._hessian(self._unpaired.sum(inputs.ref, weight), inputs.for_hessian())
+        statistics = _InputStatistics(key, inputs, *hessian, not _is_wide(weight))
         if statistics.is_shared:
             self._cached = statistics
         return statistics
@@ -324,7 +309,7 @@ class _SequentialGptq:
         self,
         statistics: _InputStatistics,
         factor: HessianFactor,
-        inputs: _LayerInputs,
+        inputs: LayerInputs,
         weight: torch.Tensor,
     ) -> torch.Tensor:
         """Returns W (X - Q)^T Q H^-1, with its products in the order that takes least work."""
@@ -338,7 +323,7 @@ class _SequentialGptq:
         return int8_matmul(weight, statistics.solved[1])
 
     def _covariance(
-        self, inputs: _LayerInputs, like: torch.Tensor, weight: torch.Tensor | None
+        self, inputs: LayerInputs, like: torch.Tensor, weight: torch.Tensor | None
     ) -> torch.Tensor:
         """Returns (X - Q)^T Q, or W times that if a weight is given."""
         cols = like.shape[1]

@@ -1,12 +1,16 @@
 """Calibration text that a language model writes itself, so that no data set is needed."""
 
+import math
+import tomllib
 from collections.abc import Iterable
 from functools import partial
-from itertools import cycle
+from importlib.resources import files
+from itertools import cycle, islice
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from fewbits.checkpoints.embedding import gives_embeddings
 from fewbits.errors import InputError
@@ -23,9 +27,9 @@ from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.apply import apply_recipe
 from fewbits.runtime.text.chat_template import ChatTemplate
 
-_SEQUENCE_TOKENS = 256  # Short sequences give more variety for the same number of tokens.
-_BATCH_SIZE = 16  # A decode step reads the weights once for all the sequences of a batch.
-_CODE_OPENING = "```python\n"
+_SEQUENCE_TOKENS = 160  # Short sequences give more variety for the same number of tokens.
+_BATCH_SIZE = 32  # A decode step reads the weights once for all the sequences of a batch.
+_CHAT_SHARE = 1 / 3
 _TOP_K = 200  # It cuts off the unlikeliest tokens, but is wide enough to keep the text varied.
 
 
@@ -55,7 +59,9 @@ def narrow_copy(original: FloatModel, run_context: RunContext) -> Any:
         return run_context.track(items, "Copying") if original.is_streamed else items
 
     model = original.copy()
-    apply_recipe(model, original, Recipe("int6:g32"), "nearest", None, RunContext(track))
+    apply_recipe(
+        model, original, Recipe("int6:g32", "int6:g32"), "nearest", None, RunContext(track)
+    )
     prepare_for_inference(model, Recipe(kv_cache=None))
     model.generation_config = type(model.generation_config)()  # The default has no stop tokens.
     if (runner := graph_runner(model)) and not runner.graph.new_host_state:
@@ -67,56 +73,59 @@ def _sample_text(
     original: FloatModel, tokenizer: Any, run_context: RunContext, tokens: int
 ) -> Tensors:
     model = narrow_copy(original, run_context)
-    length = min(_SEQUENCE_TOKENS, max(2, tokens), longest_context(model) or _SEQUENCE_TOKENS)
-    count = -(-tokens // length)
-    openings = [x for x in _openings(model, tokenizer) if len(x) < length // 2 or len(x) == 1]
-    size = min(_BATCH_SIZE, -(-count // len(openings)))
-    # The batches take turns among the openings. Each is seeded by the index of its first sequence,
-    # so the text does not depend on the number of ranks.
-    prompts = [
-        (first, torch.tensor([opening] * min(size, count - first)))
-        for first, opening in zip(range(0, count, size), cycle(openings))
-    ]
-    prompts = run_context.ranks.shard(prompts)
-    steps = sum(length - prompt.shape[1] + 1 for _, prompt in prompts)
+    # A batch goes on until its shortest prompt is continued in full, so the longest needs room.
+    room = (longest_context(model) or math.inf) * (1 if tokenizer is None else 3 / 5)
+    length = max(2, int(min(_SEQUENCE_TOKENS, tokens, room)))
+    kinds = _openings(model, tokenizer, max(1, tokens // length), length * 2 // 3)
+    every = (each[i : i + _BATCH_SIZE] for each in kinds for i in range(0, len(each), _BATCH_SIZE))
+    # Each batch is seeded by its index, so the text does not depend on the number of ranks.
+    batches = run_context.ranks.shard([*enumerate(every)])
+    steps = sum(length - min(map(len, prompts)) + 1 for _, prompts in batches)
     progress = iter(run_context.track([*range(steps)], "Sampling") if steps else ())
     streamer = SimpleNamespace(put=lambda _: next(progress, None), end=lambda: None)
     with inference(model):
-        batches = [
-            generate(
-                model,
-                prompt,
-                length - prompt.shape[1],
-                do_sample=True,
-                top_k=_TOP_K,
-                generator=torch.Generator().manual_seed(seed),
-                streamer=streamer,
-                draft=None,
-            ).cpu()
-            for seed, prompt in prompts
-        ]
+        written = [_continued(model, prompts, length, seed, streamer) for seed, prompts in batches]
     next(progress, None)  # This completes the progress bar.
-    return {"ids": torch.cat(run_context.ranks.unshard(batches))}
+    return {"ids": torch.cat(run_context.ranks.unshard(written))}
 
 
-def _openings(model: Any, tokenizer: Any) -> list[list[int]]:
-    """Returns prompts that start a document, a chat model's turn of the user, and a program.
+def _continued(
+    model: Any, prompts: list[list[int]], length: int, seed: int, streamer: object
+) -> torch.Tensor:
+    """Returns a row of `length` tokens for each prompt."""
+    rows = [*map(torch.tensor, prompts)]
+    ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
+    whole = generate(
+        model,
+        ids.clamp(min=0),
+        length - min(map(len, prompts)),
+        attention_mask=ids >= 0,
+        do_sample=True,
+        top_k=_TOP_K,
+        generator=torch.Generator().manual_seed(seed),
+        streamer=streamer,
+        draft=None,
+    ).cpu()
+    return whole.gather(1, (ids < 0).sum(1, keepdim=True) + torch.arange(length))
 
-    Without a tokenizer, the only prompt is the first valid BOS or EOS token of the config, or 0.
+
+def _openings(model: Any, tokenizer: Any, count: int, longest: int) -> list[list[list[int]]]:
+    """Returns `count` prompts of up to `longest` tokens, in a list of documents and one of chats.
+
+    Without a tokenizer, each is the first valid BOS or EOS token of the config, or 0.
     """
     config, names = text_config(model), ("bos_token_id", "eos_token_id")
     settings = (getattr(each, name, None) for name in names for each in (config, model.config))
-    ids = (i for each in settings for i in (each if isinstance(each, list) else [each]))
-    start = next((i for i in ids if isinstance(i, int) and 0 <= i < config.vocab_size), 0)
+    marks = (i for each in settings for i in (each if isinstance(each, list) else [each]))
+    start = next((i for i in marks if isinstance(i, int) and 0 <= i < config.vocab_size), 0)
     if tokenizer is None:
-        return [[start]]
-    openings = [tokenizer("\n")["input_ids"][:2] or [start]]
-    if tokenizer.chat_template:
-        opening = ChatTemplate(tokenizer).text_around(1)[0]
-        openings.append(tokenizer.encode(opening, add_special_tokens=False))
-    # A model that knows no code goes on from this in prose.
-    openings.append(tokenizer(_CODE_OPENING)["input_ids"])
-    openings.append(openings[0])  # Prose varies most, and so takes a second turn.
-    if len(openings[0]) > 1:  # The shortest sequences have room for a prompt of one token only.
-        openings.append([start])
-    return [opening for opening in openings if opening]
+        return [[[start]] * count]
+    texts = tomllib.loads((files(__package__) / "openings.toml").read_text(encoding="utf-8"))
+    chats = round(count * _CHAT_SHARE) if tokenizer.chat_template else 0
+    documents = islice(cycle(texts["documents"]), count - chats)
+    requests = islice(cycle(texts["requests"]), chats)
+    template = ChatTemplate(tokenizer)
+    turns = [template.ids([{"role": "user", "content": request}]) for request in requests]
+    for ids in turns:  # A long prompt loses its middle, where the template's instructions are.
+        del ids[longest // 4 : longest // 4 + max(0, len(ids) - longest)]
+    return [[tokenizer(text)["input_ids"][:longest] or [start] for text in documents], turns]

@@ -39,9 +39,7 @@ from fewbits.modules.parameters import ParameterRef, Place
 from fewbits.modules.replacements import replaced_forward, replacing_weights
 from fewbits.quantization.statistics import Calibration, accumulate_hessian, require_finite
 
-# The backward pass is costly, so it takes only this many of the calibration tokens.
-SENSITIVITY_TOKENS = 4096
-SENSITIVITY_IMAGES = 6
+SENSITIVITY_IMAGES = 6  # The backward pass is costly, so it takes no more of them.
 _HESSIAN_SAMPLES = 1024  # for the Hessian of a layer's outputs, from each batch
 # The gradient rows kept of each weight, for each batch. Every candidate format is tried on them.
 _SAMPLED_ROWS = 64
@@ -112,7 +110,7 @@ def _measure(calibration: Calibration, with_feedback: bool) -> Tensors:
     vocabulary = getattr(text_config(original.model), "vocab_size", None) or 1
     batch_tokens = min(_BATCH_TOKENS, _MOST_LOGITS // vocabulary)
     text, images = by_kind(calibration.batches)
-    chosen = subsample(text, SENSITIVITY_TOKENS, batch_tokens)
+    chosen = subsample(text, calibration.effort.weighed_tokens, batch_tokens)
     chosen += images[:: 1 + (len(images) - 1) // SENSITIVITY_IMAGES or 1]
     shard = run_context.ranks.shard([*enumerate(chosen)])
     progress = iter(run_context.track([*range(len(shard) * len(original.blocks))], "Weighing"))

@@ -1,17 +1,19 @@
 """Statistics of each layer's inputs over the calibration data: importance and Hessians."""
 
+import random
 import warnings
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import torch
 
 from fewbits.algorithms.hessians import SLICE_ELEMENTS
 from fewbits.algorithms.int8_products import contiguous, int8_matmul, suits_int8
 from fewbits.errors import InputError
-from fewbits.execution.batches import chunks, run
+from fewbits.execution.batches import bare_ids, chunks, run, token_count
 from fewbits.execution.capture import before_each_call, input_rows
 from fewbits.execution.distributed import Ranks
 from fewbits.execution.float_model import FloatModel
@@ -19,6 +21,7 @@ from fewbits.execution.layerwise import Call, run_passes
 from fewbits.execution.run_context import RunContext, Tensors, digest
 from fewbits.modules.experts import one_expert_at_a_time
 from fewbits.modules.parameters import ParameterRef, Place
+from fewbits.numeric.choices import EFFORTS, Effort
 
 # A Hessian is symmetric, so only its lower triangle is summed, in up to so many panels of at
 # least so many rows. That nearly halves the work and the memory for a wide layer.
@@ -32,14 +35,28 @@ class Calibration:
     """Calibration batches for a model, which must be the same on every rank."""
 
     def __init__(
-        self, original: FloatModel, batches: list[object], run_context: RunContext
+        self,
+        original: FloatModel,
+        batches: list[object],
+        run_context: RunContext,
+        effort: Effort = EFFORTS["normal"],
     ) -> None:
         if not batches:
             raise InputError("calibration is empty")
-        run_context.ranks.require_same(lambda: digest(*batches), "calibration inputs")
-        self.original, self.batches = original, batches
-        self.run_context = run_context.keyed_by(*batches)
+        self.digest = digest(*batches, repr(effort))
+        run_context.ranks.require_same(lambda: self.digest, "calibration inputs")
+        self.original, self.batches, self.effort = original, batches, effort
+        self.run_context = run_context.keyed_by(self.digest)
         self.results: dict[str, Tensors] = {}  # of the steps that several stages use
+
+    def divided(self) -> tuple[list[object], list[object]]:
+        """Returns the batches that GPTQ pairs, and the text that is beyond the effort's share."""
+        text = [index for index, batch in enumerate(self.batches) if bare_ids([batch])]
+        random.Random(0).shuffle(text)  # A file's first pages are not like all the rest.
+        counts = accumulate(token_count(self.batches[index]) for index in text)
+        beyond = set(text[max(1, bisect_right([*counts], self.effort.paired_tokens)) :])
+        paired = [batch for index, batch in enumerate(self.batches) if index not in beyond]
+        return paired, [self.batches[index] for index in sorted(beyond)]
 
     @cached_property
     def importance(self) -> Tensors:
@@ -54,7 +71,7 @@ class Calibration:
         original, ranks = self.original, self.run_context.ranks
         sums: Tensors = {}
 
-        def accumulate(ref: ParameterRef, place: Place, call: Call) -> None:
+        def add(ref: ParameterRef, place: Place, call: Call) -> None:
             for rows in input_rows(ref, place, call):
                 if len(rows):
                     sums[ref.name] = sums.get(ref.name, 0) + rows.square().sum(0).cpu().double()
@@ -62,7 +79,7 @@ class Calibration:
         with ExitStack() as hooks, one_expert_at_a_time(original.model):
             for ref in (ref for ref in original.parameter_refs if ref.role == "weights"):
                 for place in ref.places:
-                    hooks.enter_context(before_each_call(ref, place, accumulate))
+                    hooks.enter_context(before_each_call(ref, place, add))
             for chunk in self.run_context.track(chunks(ranks.shard(self.batches)), "Calibrating"):
                 run_passes(original, [partial(run, original.model, batch) for batch in chunk])
         total: Tensors = {}
@@ -102,38 +119,69 @@ def with_heavier_first_tokens(rows: torch.Tensor, call: Call) -> torch.Tensor:
     return scaled.reshape(rows.shape)
 
 
+def _are_enough(matrices: list[torch.Tensor]) -> bool:
+    """Tells whether these matrices together have enough rows for an efficient product."""
+    rows = sum(map(len, matrices))
+    return rows >= _JOINED_ROWS or rows * matrices[0].shape[1] >= SLICE_ELEMENTS
+
+
+def _joined(waiting: list[torch.Tensor]) -> torch.Tensor:
+    """Concatenates the matrices, and empties their list."""
+    joined = waiting[0] if len(waiting) == 1 else torch.cat(waiting)
+    waiting.clear()
+    return joined
+
+
 def joined_rows(matrices: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
     """Joins consecutive matrices until they have enough rows for an efficient product."""
     waiting: list[torch.Tensor] = []
     for matrix in matrices:
         waiting.append(matrix)
-        rows = sum(map(len, waiting))
-        if rows >= _JOINED_ROWS or rows * matrix.shape[1] >= SLICE_ELEMENTS:
-            joined, waiting = matrix if len(waiting) == 1 else torch.cat(waiting), []
-            yield joined
+        if _are_enough(waiting):
+            yield _joined(waiting)
     if waiting:
-        yield torch.cat(waiting)
+        yield _joined(waiting)
+
+
+class HessianSum:
+    """The float32 sum of x^T x over some inputs.
+
+    `like` gives the width and the device, since a rank may have no inputs.
+    """
+
+    def __init__(self, like: torch.Tensor) -> None:
+        cols, self._rows = like.shape[-1], 0
+        count = max(1, min(_PANELS, cols // _PANEL_ROWS))
+        self._spans = [*pairwise(cols * i // count for i in range(count + 1))]
+        self._panels = [like.new_zeros(b, b - a, dtype=torch.float32) for a, b in self._spans]
+        self._waiting: list[torch.Tensor] = []
+
+    def add(self, x: torch.Tensor) -> None:
+        self._waiting.append(x)
+        if _are_enough(self._waiting):
+            self._multiply()
+
+    def _multiply(self) -> None:
+        self._rows += len(x := _joined(self._waiting))
+        columns = contiguous(x.T) if suits_int8(x) else x.T
+        for panel, (start, end) in zip(self._panels, self._spans, strict=True):
+            panel += int8_matmul(columns[:end], columns[start:end].T)
+
+    def finish(self, inputs: Iterable[torch.Tensor], ranks: Ranks) -> tuple[torch.Tensor, int]:
+        """Adds the last inputs, and returns the sum over all ranks and its number of rows."""
+        for x in inputs:
+            self.add(x)
+        if self._waiting:
+            self._multiply()
+        hessian = self._panels[0].new_empty([self._spans[-1][1]] * 2)
+        for start, end in self._spans:
+            panel = ranks.all_reduce(self._panels.pop(0))
+            hessian[:end, start:end], hessian[start:end, :end] = panel, contiguous(panel.T)
+        return hessian, sum(ranks.all_gather(self._rows))
 
 
 def accumulate_hessian(
     inputs: Iterable[torch.Tensor], like: torch.Tensor, ranks: Ranks
 ) -> tuple[torch.Tensor, int]:
-    """Returns the float32 sum of x^T x over the inputs of all ranks, and their number of rows.
-
-    `like` gives the width and the device, since a rank may have no inputs.
-    """
-    cols, dtype = like.shape[-1], torch.float32
-    count = max(1, min(_PANELS, cols // _PANEL_ROWS))
-    spans = [*pairwise(cols * i // count for i in range(count + 1))]
-    panels = [like.new_zeros(end, end - start, dtype=dtype) for start, end in spans]
-    samples = 0
-    for x in joined_rows(inputs):
-        samples += len(x)
-        columns = contiguous(x.T) if suits_int8(x) else x.T
-        for panel, (start, end) in zip(panels, spans, strict=True):
-            panel += int8_matmul(columns[:end], columns[start:end].T)
-    hessian = like.new_empty(cols, cols, dtype=torch.float32)
-    for start, end in spans:
-        panel = ranks.all_reduce(panels.pop(0))
-        hessian[:end, start:end], hessian[start:end, :end] = panel, contiguous(panel.T)
-    return hessian, sum(ranks.all_gather(samples))
+    """Returns the Hessian of inputs that are all at hand, and their number of rows."""
+    return HessianSum(like).finish(inputs, ranks)

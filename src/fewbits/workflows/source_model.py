@@ -28,7 +28,7 @@ from fewbits.quantization.chat_windows import with_chat_turns
 from fewbits.quantization.distillation import DistillationData, Distilled
 from fewbits.quantization.image_replies import REPLY_TOKENS, Question, answered
 from fewbits.quantization.self_calibration import self_calibration_batches
-from fewbits.quantization.sensitivity import SENSITIVITY_IMAGES, SENSITIVITY_TOKENS
+from fewbits.quantization.sensitivity import SENSITIVITY_IMAGES
 from fewbits.quantization.statistics import Calibration
 from fewbits.quantization.unmeasured import unrun_weights
 from fewbits.tensors.core.devices import as_device
@@ -135,7 +135,8 @@ class SourceModel:
         has_trellis = any(format and format.has_trellis for format in formats)
         weighs = has_budget or (has_trellis and self.method == "gptq")
         is_used = True, self.method == "gptq", self.method == "search", weighs, self.distills, True
-        weighed, evaluated = min(rounding, SENSITIVITY_TOKENS), sum(map(token_count, self.batches))
+        weighed = min(rounding, self._samples.effort.weighed_tokens)
+        evaluated = sum(map(token_count, self.batches))
         of_text = written, rounding, rounding, weighed, text, evaluated
         shown, measured = self._questions * calibrates, self._evaluation_questions
         asked = [question for question in shown + measured if question.caption is None]
@@ -207,7 +208,8 @@ class SourceModel:
             training = distillation.training
             text, images = by_kind(training) if self._questions else (training, [])
             batches = [*chain(*chunks(text, self._rounding_tokens(for_budget))[:1]), *images]
-        return Calibration(original, batches, run_context) if batches else None, distillation
+        given = original, batches, run_context, self._samples.effort
+        return Calibration(*given) if batches else None, distillation
 
     def quantized(
         self,

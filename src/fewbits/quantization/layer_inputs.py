@@ -1,0 +1,100 @@
+"""What the passes of `gptq_pass` give to a layer: calls that wait there, and sums of others."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import dataclass
+
+import torch
+
+from fewbits.compat.introspection import version_of
+from fewbits.execution.capture import input_rows
+from fewbits.execution.layerwise import Call
+from fewbits.modules.parameters import ParameterRef, Place
+from fewbits.quantization.statistics import HessianSum, with_heavier_first_tokens
+
+
+@dataclass(frozen=True)
+class LayerInputs:
+    """The calls of one module that holds a weight."""
+
+    ref: ParameterRef
+    place: Place
+    order: torch.Tensor | None  # the order in which the weight's columns are quantized
+    has_sinks: bool  # whether the first token of a sequence is an attention sink
+    calls: list[Call]  # those that the Hessian is summed over
+    float_calls: list[Call | None]  # the float pass's for each of those, if it came here
+
+    def for_hessian(self) -> Iterator[torch.Tensor]:
+        """Yields Q for each batch, of a weight that has one part."""
+        for call in self.calls:
+            (q,) = self.rows(call)
+            yield with_heavier_first_tokens(q, call) if self.has_sinks and self._is_linear else q
+
+    def pairs(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Yields X and Q for each batch, unless routing gave them different numbers of rows."""
+        for float_call, call in zip(self.float_calls, self.calls, strict=True):
+            if float_call:
+                (x,), (q,) = self.rows(float_call), self.rows(call)
+                if x.shape == q.shape:
+                    yield x, q
+
+    def rows(self, call: Call) -> list[torch.Tensor]:
+        """Returns a call's inputs, with a matrix for each of the weight's parts."""
+        rows = input_rows(self.ref, self.place, call)
+        return rows if self.order is None else [each[:, self.order] for each in rows]
+
+    @property
+    def _is_linear(self) -> bool:
+        return (self.ref.kind, self.ref.role) == ("matrix", "weights")
+
+    def key(self) -> list[tuple[int, int]] | None:
+        """Returns a key that linear layers share if they get the very same tensors, or else None.
+
+        The key holds ids, so it is valid only while this object is alive.
+        """
+        calls = [*self.calls, *filter(None, self.float_calls)]
+        if not self._is_linear or self.order is not None or not all(call.args for call in calls):
+            return None
+        return [(id(call.args[0]), version_of(call.args[0])) for call in calls]
+
+
+class UnpairedInputs:
+    """What is kept of the passes that run through a block without waiting for it to be quantized.
+
+    A linear layer's inputs are added to its Hessian at once. A stack of experts has too many
+    Hessians for that, so its calls are kept, which hold one hidden state for each token.
+    """
+
+    def __init__(self) -> None:
+        self._sums: dict[ParameterRef, HessianSum] = {}
+        self._calls: dict[ParameterRef, list[Call]] = defaultdict(list)
+        self._last: LayerInputs | None = None
+
+    def add(self, inputs: LayerInputs) -> None:
+        ref, last = inputs.ref, self._last
+        if ref.kind == "experts":
+            self._calls[ref] += inputs.calls
+        if ref.kind != "matrix":
+            return
+        # Layers such as q_proj, k_proj and v_proj share a sum, to which the first of them adds.
+        shared = last and last.key() and last.key() == inputs.key() and self._sums.get(last.ref)
+        if shared and self._sums.setdefault(ref, shared) is shared:
+            return
+        for rows in inputs.for_hessian():
+            if ref not in self._sums:
+                self._sums[ref] = HessianSum(rows)
+            self._sums[ref].add(rows)
+        self._last = inputs
+
+    def calls(self, ref: ParameterRef) -> list[Call]:
+        return self._calls.get(ref, [])
+
+    def sum(self, ref: ParameterRef, like: torch.Tensor) -> HessianSum:
+        """Returns the Hessian so far, for the caller to finish."""
+        own = self._sums.pop(ref, None) or HessianSum(like)
+        return deepcopy(own) if own in self._sums.values() else own
+
+    def forget(self, ref: ParameterRef) -> None:
+        self._sums.pop(ref, None)
+        self._calls.pop(ref, None)
