@@ -10,12 +10,14 @@ import torch
 from http_client import ask_all, started
 from model_files import ModelFiles
 from models import HUB_IDS, LARGE, SMALL
-from processes import peak, python_without_memory_reuse, reset_peak, timed_command
+from processes import peak, python, python_without_memory_reuse, reset_peak, timed_command
 from tables import print_header, print_row
 from texts import wikitext
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import fewbits as fb
 from fewbits.checkpoints.inspection import listing_of
+from fewbits.numeric.choices import EFFORTS
 
 MODEL = HUB_IDS[SMALL]
 
@@ -65,6 +67,26 @@ def measure(case: str) -> None:
             work()
             results.append((time.perf_counter() - start, peak() - before))
     print(json.dumps(results[1:]))
+
+
+def calibration_peak(tokens: int) -> int:
+    """Returns what GPTQ adds to the peak. Further layers and the head hold nothing for a token."""
+    config = AutoConfig.from_pretrained(MODEL, num_hidden_layers=2, vocab_size=512)
+    model, ids = AutoModelForCausalLM.from_config(config).float(), torch.randint(512, (tokens,))
+    before = reset_peak()
+    fb.quantize_model(model, "iq4", calibration=ids)
+    return peak() - before
+
+
+def calibration(_: Path) -> None:
+    usual, state = (
+        EFFORTS["normal"].paired_tokens,
+        4 * AutoConfig.from_pretrained(MODEL).hidden_size,
+    )
+    print_header("Calibration tokens", "Added to the peak, MB", "Hidden states for each token")
+    for tokens in usual, 10 * usual:
+        added = int(python("-c", f"import growth; print(growth.calibration_peak({tokens}))"))
+        print_row(f"{tokens:,}", f"{added / 1e6:.0f}", f"{added / tokens / state:.1f}")
 
 
 def larger_model(keep: Path) -> list[tuple[float, int]]:

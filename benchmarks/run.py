@@ -44,6 +44,7 @@ SECTIONS = {
     "embedding-formats": "embedding_formats.main",
     "command": "main_job.main",
     "growth": "growth.main",
+    "calibration-memory": "growth.calibration",
     "estimates": "estimates.main",
     "training-loss": "training.compare_losses",
     "optimizer": "training.compare_optimizers",

@@ -5,7 +5,7 @@ import torch
 
 import fewbits as fb
 from fewbits.evaluation.throughput import ThroughputTest, TimedRun
-from fewbits.workflows import source_model, whole_original
+from fewbits.workflows import quantizing_cost, whole_original
 
 NEAREST = "--method", "nearest"
 
@@ -17,7 +17,7 @@ def opening(screen):
 @pytest.fixture
 def large(monkeypatch):
     """Makes every model one that is streamed unasked."""
-    monkeypatch.setattr(source_model, "_STREAMING_THRESHOLD", 0)
+    monkeypatch.setattr(quantizing_cost, "_STREAMING_THRESHOLD", 0)
 
 
 def test_it_opens_with_size_speed_and_loss(quantize, monkeypatch):

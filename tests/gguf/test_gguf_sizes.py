@@ -20,6 +20,7 @@ from fewbits.gguf.file.speeds import TIMES, multiplied_weights
 from fewbits.inference import compiling
 from fewbits.models.export.target import Output
 from fewbits.modules.meta_model import skeleton_like
+from fewbits.modules.parameters import parameter_refs
 from fewbits.tensors.products.plan import plan_of
 from fewbits.workflows.targets import TARGETS
 
@@ -156,6 +157,14 @@ def test_a_file_types_name_also_keeps_its_speed(quantize, tmp_path):
         quantize(*options, output=f"{index}.gguf", source=source)
         ratios.append(decode_time(types_in(f"{index}.gguf")) / theirs)
     assert ratios[0] <= 1.03 < ratios[1]
+
+
+@pytest.mark.parametrize(("file_type", "is_slow"), [("Q4_K_M", True), ("Q4_0", False)])
+def test_a_type_that_needs_repacking_counts_as_slow_among_k_quants(wide, file_type, is_slow):
+    skeleton = skeleton_like(fb.load_model(wide))
+    prefill, _ = TARGETS["gguf"].time_limits(skeleton, byte_tokenizer(), file_type)
+    ref = next(ref for ref in parameter_refs(skeleton) if "up_proj" in ref.name)
+    assert (prefill.time(ref, fb.Format("iq4:g32")) > 2 * prefill.allowance(ref)) == is_slow
 
 
 def test_a_token_is_multiplied_by_its_own_experts_and_by_the_head_only_in_decode():

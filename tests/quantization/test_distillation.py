@@ -8,12 +8,14 @@ from support import relative_error
 from tiny import byte_tokenizer, logits, other_model, tiny_model, token_ids
 
 import fewbits as fb
+from fewbits.cli.render.terminal import in_words
+from fewbits.execution.float_model import FloatModel
+from fewbits.execution.run_context import RunContext
 from fewbits.modules.parameters import parameter_refs
 from fewbits.quantization import distillation
-from fewbits.quantization.self_calibration import _openings
+from fewbits.quantization.self_calibration import _openings, self_calibration_batches
 from fewbits.quantization.tunable import tunable
 from fewbits.tensors.core.weights import from_storage, storage_of
-from fewbits.workflows.duration import in_words
 
 pytestmark = pytest.mark.filterwarnings("ignore:calibration never reached")
 
@@ -175,5 +177,23 @@ def test_mistakes_and_the_expected_time(run, tiny_folder, tmp_path):
 
 def test_a_model_is_prompted_for_prose_chat_and_code():
     tokenizer = byte_tokenizer()
-    openings = [tokenizer.decode(ids) for ids in _openings(tiny_model(), tokenizer)]
-    assert openings == ["\n", "<s>", "```python\n", "\n"]
+    documents, chats = _openings(tiny_model(), tokenizer, 9, 100)
+    assert (len({*map(tuple, documents)}), len({*map(tuple, chats)})) == (6, 3)
+    assert tokenizer.decode(documents[1]).startswith("def ")
+    request = [
+        {"role": "user", "content": "What is the best way to get a red wine stain out of wool?"}
+    ]
+    whole = tokenizer.apply_chat_template(request, add_generation_prompt=True, return_dict=False)
+    assert chats[0] == whole
+    assert _openings(tiny_model(), tokenizer, 9, 20)[1][0] == whole[:5] + whole[-15:]
+
+
+@pytest.mark.parametrize("context", [20, 100, 4096])
+def test_each_written_sequence_goes_on_from_its_opening(context):
+    model, tokenizer = tiny_model("gpt2", max_position_embeddings=context), byte_tokenizer()
+    rows = self_calibration_batches(FloatModel(model), tokenizer, RunContext(), 480)
+    (length,) = {row.shape[1] for row in rows}
+    assert (length <= context, 480 - length < length * len(rows) <= 480) == (True, True)
+    documents, chats = _openings(model, tokenizer, len(rows), length * 2 // 3)
+    for row, opening in zip(rows, documents + chats, strict=True):
+        assert row[0, : len(opening)].tolist() == opening

@@ -11,8 +11,12 @@ from fewbits.algorithms.feedback import quantize_with_feedback
 from fewbits.algorithms.group_feedback import group_kept_together
 from fewbits.algorithms.hessians import HessianFactor
 from fewbits.execution.distributed import Ranks
+from fewbits.execution.float_model import FloatModel
 from fewbits.execution.layerwise import Call
-from fewbits.quantization import statistics
+from fewbits.execution.run_context import RunContext
+from fewbits.numeric.choices import EFFORTS
+from fewbits.quantization import gptq_pass, statistics
+from fewbits.quantization.apply import apply_recipe
 from fewbits.quantization.statistics import accumulate_hessian
 
 EXACT = fb.Recipe(compute=None)
@@ -139,6 +143,65 @@ def test_a_whole_model_loses_less_than_by_search(kind):
         for m in ("search", "gptq")
     )
     assert by_gptq < 0.9 * searched
+
+
+def calibrated(model, ids, paired, recipe=EXACT):
+    original, effort = FloatModel(model), EFFORTS["normal"]._replace(tokens=(paired, paired))
+    calibration = statistics.Calibration(original, [*ids.split(1)], RunContext(), effort)
+    apply_recipe(model, original, recipe, "gptq", calibration, RunContext())
+    return model
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral"])
+def test_unpaired_tokens_reach_every_hessian_once(kind, monkeypatch):
+    """At 8 bits, the quantized pass and the float pass give nearly the same inputs."""
+    ids, recipe, hessians, factored = (
+        token_ids(8, 64),
+        fb.Recipe("int8", compute=None),
+        [],
+        HessianFactor.of,
+    )
+
+    def recorded(hessian, *others):
+        hessians[-1].append(hessian.clone())
+        return factored(hessian, *others)
+
+    monkeypatch.setattr(HessianFactor, "of", recorded)
+    monkeypatch.setattr(gptq_pass, "_PASS_TOKENS", 64)
+    for paired in 512, 128:
+        hessians.append([])
+        calibrated(tiny_model(kind), ids, paired, recipe)
+    errors = [relative_error(a, b) for a, b in zip(*hessians, strict=True)]
+    assert 0 < max(errors) < (0.2 if kind == "mixtral" else 0.02)  # A token may change experts.
+
+
+def test_an_unpaired_input_counts_as_it_was_before_the_model_changed_it(monkeypatch):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(32, 32)
+
+        def forward(self, x):
+            return x.add_(100 * self.layer(x))
+
+    model, ids, diagonals = nn.Sequential(nn.Embedding(258, 32), Block()), token_ids(4, 16), []
+    with torch.no_grad():
+        expected = model[0](ids).square().sum((0, 1))
+    monkeypatch.setattr(HessianFactor, "of", lambda hessian, *_: diagonals.append(hessian.diag()))
+    with pytest.warns(UserWarning, match="never reached"):
+        calibrated(model, ids, 16)
+    assert relative_error(diagonals[0], expected) < 0.01
+
+
+def test_only_paired_tokens_wait_inside_a_block(monkeypatch):
+    model, inside, most = tiny_model(), [], []
+    block = model.model.layers[1]
+    block.register_forward_pre_hook(lambda _, args: inside.append(args[0].shape[:2].numel()))
+    block.register_forward_hook(lambda _, args, out: inside.append(-args[0].shape[:2].numel()))
+    block.mlp.down_proj.register_forward_hook(lambda *_: most.append(sum(inside)))
+    monkeypatch.setattr(gptq_pass, "_PASS_TOKENS", 64)
+    calibrated(model, token_ids(20, 64), 128)
+    assert (len(most), max(most)) == (22, 2 * 128 + 64)
 
 
 def test_a_language_model_writes_the_same_calibration_text_every_time():

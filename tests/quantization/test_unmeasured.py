@@ -64,7 +64,7 @@ def test_images_must_both_calibrate_and_measure(quantize, folder, tmp_path, cali
         save_file(tensors, tmp_path / f"{name}.safetensors")
     options = ("--calibration", "calibration.safetensors") * calibrates
     options += "--inputs", "inputs.safetensors", "--calibration-tokens", 32, "--json"
-    assert quantize(*options, source=folder)["unmeasured"] == []
+    assert quantize("--weights", "iq4", *options, source=folder)["unmeasured"] == []
     assert bits(fb.load_model("out").model.multi_modal_projector) == {tower}
 
 

@@ -85,9 +85,9 @@ def test_ids_are_checked_against_the_text_models_vocabulary():
 
 def test_calibration_text_starts_from_a_mark_of_either_config():
     model = vision_language_model(bos_token_id=None, eos_token_id=[999, 7])
-    assert _openings(model, None) == [[7]]
+    assert _openings(model, None, 1, 9) == [[[7]]]
     model.config.bos_token_id = 9
-    assert _openings(model, None) == [[9]]
+    assert _openings(model, None, 1, 9) == [[[9]]]
 
 
 def test_a_template_that_reads_only_parts_gets_the_prompt():

@@ -193,6 +193,7 @@ def test_a_vision_tower_takes_memory_but_no_flops(estimate, kind):
 
 def test_a_saved_model_has_its_own_recipe(estimate):
     plain, _ = estimate(tiny_model(), "--weights", "int3", "--kv-cache", "int8")
+    plain["quantizing"] = None  # The saved model is quantized already.
     assert estimate(fb.quantize_model(tiny_model(), fb.Recipe("int3", kv_cache="int8")))[0] == plain
 
 

@@ -13,9 +13,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fewbits.algorithms.hessians import SLICE_ELEMENTS
-from fewbits.kernels.native import chosen_isa
 from fewbits.numeric.arithmetic import as_arithmetic
 from fewbits.numeric.formats import as_format
+from fewbits.tensors import chosen_isa
 from fewbits.tensors.core.encoding import encode_nearest
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import as_weight, from_storage

@@ -13,7 +13,7 @@ from typer import Argument, Option
 from fewbits.checkpoints.outputs import require_replaceable, require_unread
 from fewbits.checkpoints.sources import is_gguf, located
 from fewbits.errors import InputError
-from fewbits.numeric.choices import METHODS
+from fewbits.numeric.choices import EFFORTS, METHODS
 from fewbits.numeric.formats import as_format
 from fewbits.numeric.recipes import Recipe, read_settings
 from fewbits.utils.files import is_taken
@@ -92,6 +92,14 @@ Method = Annotated[str, Option(metavar="|".join(METHODS), help="How weights are 
 BestMethod = Annotated[
     str | None,
     Option(metavar="|".join(METHODS), help="How weights are rounded. Default: set by --effort."),
+]
+EffortName = Annotated[
+    str,
+    Option(
+        metavar="|".join(EFFORTS),
+        help="Trade the time of quantizing for loss. It sets the method, calibration tokens and "
+        "distillation.",
+    ),
 ]
 Device = Annotated[str, Option(metavar="NAME", help="The device to run on, such as cpu or cuda:0.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]

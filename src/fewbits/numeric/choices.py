@@ -38,6 +38,8 @@ class Effort(NamedTuple):
         return self.tokens[1]
 
 
+# The scale search gains nothing from more tokens than these: of a file, and of self-calibration.
+SEARCH_TOKENS = 4096, 1024
 EFFORTS = {
     "quick": Effort("search", (4096, 2048), 2048, False, 8192),
     "normal": Effort("gptq", (16384, 6144), 2048, False, 32768),

@@ -31,7 +31,7 @@ from fewbits.algorithms.int8_products import int8_matmul, int8_weight, suits_int
 from fewbits.algorithms.methods import stored_format
 from fewbits.algorithms.stack_feedback import has_one_scale, quantize_stack_with_feedback
 from fewbits.algorithms.trellis_feedback import search_with_feedback
-from fewbits.execution.batches import is_causal, run, token_count
+from fewbits.execution.batches import is_causal, joined, run, token_count
 from fewbits.execution.expert_inputs import ExpertInputs
 from fewbits.execution.layerwise import Call, LayerwiseRunner
 from fewbits.execution.multimodal import tower_modules
@@ -62,6 +62,7 @@ _CORRECTION_FRACTION = 0.5
 # The float pass multiplies in int8 by a weight that will get at most this many bits, since the
 # error of int8 is small beside that weight's own.
 _MOST_BITS_FOR_INT8 = 5
+_PASS_TOKENS = 1024  # Short windows share a pass, which makes its products more efficient.
 
 
 def run_gptq(packer: Packer, calibration: Calibration) -> None:
@@ -125,11 +126,12 @@ class _SequentialGptq:
         # their ratio. Undoing all of that would let in too much noise.
         shrinkage = sum(map(token_count, paired)) / sum(map(token_count, calibration.batches))
         self._correction_fraction = _CORRECTION_FRACTION / math.sqrt(shrinkage)
+        paired, unpaired = (joined(self._ranks.shard(x), _PASS_TOKENS) for x in (paired, unpaired))
         # Pass 2i is the float pass of batch i, and pass 2i + 1 is its quantized pass.
-        self._batches = [batch for batch in self._ranks.shard(paired) for _ in range(2)]
+        self._batches = [batch for batch in paired for _ in range(2)]
         self._quantized_passes = range(1, len(self._batches), 2)
         self._first_unpaired, self._unpaired = len(self._batches), UnpairedInputs()
-        self._batches += self._ranks.shard(unpaired)
+        self._batches += unpaired
         self._towers = tower_modules(self._original.model)
         self._uses: dict[nn.Module, list[tuple[ParameterRef, Place]]] = {}
         for ref in packer.chosen:
@@ -188,9 +190,9 @@ class _SequentialGptq:
                 for ref, place in pending:
                     with ref.naming():
                         self._quantize(self._waiting(ref, place, calls))
-                    self._unpaired.forget(ref)
                     remaining -= {p.module for p in ref.places if not self._pending(p.module)}
                     yield ref
+                self._unpaired.forget(module, [ref for ref, _ in pending])
                 if not remaining:
                     return
 
@@ -219,7 +221,7 @@ class _SequentialGptq:
         ref, place, ranks = inputs.ref, inputs.place, self._ranks
         weights = {at.attribute: self._packed(each) for each, at in self._uses[place.module]}
         done = {attribute: weight for attribute, weight in weights.items() if weight is not None}
-        rows = ExpertInputs(ref, place, inputs.calls + self._unpaired.calls(ref), done)
+        rows = ExpertInputs(ref, place, inputs.calls + self._unpaired.calls(place.module), done)
         importance = pooled_importance(rows, stack, ranks) if has_one_scale(format) else None
         unreached: list[int] = []
         basis = basis_for(stack, format)

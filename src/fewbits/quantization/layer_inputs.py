@@ -6,6 +6,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from fewbits.compat.introspection import version_of
 from fewbits.execution.capture import input_rows
@@ -63,18 +64,20 @@ class UnpairedInputs:
     """What is kept of the passes that run through a block without waiting for it to be quantized.
 
     A linear layer's inputs are added to its Hessian at once. A stack of experts has too many
-    Hessians for that, so its calls are kept, which hold one hidden state for each token.
+    Hessians for that, so its calls are kept, which hold one hidden state for each token. Inputs
+    are copied, since the pass goes on, and may change them in place.
     """
 
     def __init__(self) -> None:
         self._sums: dict[ParameterRef, HessianSum] = {}
-        self._calls: dict[ParameterRef, list[Call]] = defaultdict(list)
+        self._calls: dict[nn.Module, list[Call]] = defaultdict(list)
+        self._first: dict[nn.Module, ParameterRef] = {}  # A module's stacks share its calls.
         self._last: LayerInputs | None = None
 
     def add(self, inputs: LayerInputs) -> None:
         ref, last = inputs.ref, self._last
-        if ref.kind == "experts":
-            self._calls[ref] += inputs.calls
+        if ref.kind == "experts" and ref is self._first.setdefault(inputs.place.module, ref):
+            self._calls[inputs.place.module] += deepcopy(inputs.calls)
         if ref.kind != "matrix":
             return
         # Layers such as q_proj, k_proj and v_proj share a sum, to which the first of them adds.
@@ -84,17 +87,19 @@ class UnpairedInputs:
         for rows in inputs.for_hessian():
             if ref not in self._sums:
                 self._sums[ref] = HessianSum(rows)
-            self._sums[ref].add(rows)
+            self._sums[ref].add(rows.clone())
         self._last = inputs
 
-    def calls(self, ref: ParameterRef) -> list[Call]:
-        return self._calls.get(ref, [])
+    def calls(self, module: nn.Module) -> list[Call]:
+        return self._calls.get(module, [])
 
     def sum(self, ref: ParameterRef, like: torch.Tensor) -> HessianSum:
         """Returns the Hessian so far, for the caller to finish."""
         own = self._sums.pop(ref, None) or HessianSum(like)
         return deepcopy(own) if own in self._sums.values() else own
 
-    def forget(self, ref: ParameterRef) -> None:
-        self._sums.pop(ref, None)
-        self._calls.pop(ref, None)
+    def forget(self, module: nn.Module, weights: list[ParameterRef]) -> None:
+        """Frees what was kept for a module, whose weights have been quantized."""
+        self._calls.pop(module, None)
+        for ref in weights:
+            self._sums.pop(ref, None)

@@ -259,7 +259,7 @@ def _predicted_loss(matrix: torch.Tensor, sample: Sample, format: Format, method
     if format.has_trellis:
         variances = error_variances(matrix, sample.rows.to(matrix.device), format)
         return float((costs * variances).sum(1) @ sample.if_rotated.to(costs))
-    if method == "nearest":
+    if method == "nearest" or format.dtype.bits > 6:  # Fine grids gain little from the search.
         stored = quantize(values, format)
     else:
         stored = quantize(values, format, "search", importance=costs.sum(0))

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
 from fewbits.algorithms.hessians import HessianFactor
@@ -34,6 +35,7 @@ from fewbits.execution.float_model import FloatModel
 from fewbits.execution.layerwise import Call
 from fewbits.execution.multimodal import by_kind, compared_positions, has_images
 from fewbits.execution.run_context import Tensors
+from fewbits.kernels.base.memory import release_free_memory
 from fewbits.modules.experts import one_expert_at_a_time, with_one_gradient
 from fewbits.modules.parameters import ParameterRef, Place
 from fewbits.modules.replacements import replaced_forward, replacing_weights
@@ -105,12 +107,16 @@ def measure_sensitivity(calibration: Calibration, with_feedback: bool) -> Sensit
     return found
 
 
+def tokens_in_a_batch(model: Any) -> int:
+    """Returns the most tokens that the backward pass takes at once."""
+    vocabulary: int = getattr(text_config(model), "vocab_size", None) or 1
+    return min(_BATCH_TOKENS, _MOST_LOGITS // vocabulary)
+
+
 def _measure(calibration: Calibration, with_feedback: bool) -> Tensors:
     original, run_context = calibration.original, calibration.run_context
-    vocabulary = getattr(text_config(original.model), "vocab_size", None) or 1
-    batch_tokens = min(_BATCH_TOKENS, _MOST_LOGITS // vocabulary)
     text, images = by_kind(calibration.batches)
-    chosen = subsample(text, calibration.effort.weighed_tokens, batch_tokens)
+    chosen = subsample(text, calibration.effort.weighed_tokens, tokens_in_a_batch(original.model))
     chosen += images[:: 1 + (len(images) - 1) // SENSITIVITY_IMAGES or 1]
     shard = run_context.ranks.shard([*enumerate(chosen)])
     progress = iter(run_context.track([*range(len(shard) * len(original.blocks))], "Weighing"))
@@ -187,13 +193,16 @@ class _GradientSampler:
             gradient, normalizer = self._output_gradient(values.detach(), are_logits, batch)
             self._in_backward = True
             if values.requires_grad:
-                torch.autograd.grad(values, self._anchor, gradient, allow_unused=True)
+                edge = get_gradient_edge(values)
+                del values  # The logits are the largest tensor, and the backward pass needs none.
+                torch.autograd.grad([edge], self._anchor, [gradient], allow_unused=True)
         return normalizer, self._samples, self._hessians
 
     def _run_block(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._in_backward:
             next(self._progress, None)
         self._original.load_block(index)
+        release_free_memory()  # Each block's kept input would otherwise pin the space around it.
         with Int8Linears():  # The backward pass runs a block again, outside the first context.
             return forward(*args, **kwargs)
 

@@ -6,6 +6,7 @@ from fewbits.kernels.base.tracing import is_traced as is_traced
 from fewbits.kernels.base.tracing import opaque_node as opaque_node
 from fewbits.kernels.base.tracing import traceable as traceable
 from fewbits.kernels.base.trellis import column_sequence as column_sequence
+from fewbits.kernels.native import chosen_isa as chosen_isa
 from fewbits.kernels.ops.grids import MAX_GRID_COLUMNS as MAX_GRID_COLUMNS
 from fewbits.kernels.ops.grids import Grids as Grids
 from fewbits.kernels.ops.grids import search_grids as search_grids

@@ -172,6 +172,7 @@ class Estimator:
             self._text_refs = _text_refs(skeleton, self._refs)
             self._read_sizes(_steps_of(skeleton))
         held = *self._weight_shares(), *_pipeline_shares(skeleton), *carried
+        self.weight_bytes = sum(share.bytes for share in held)
         self._fixed = [*held, *self._training_shares()]
 
     def _read_sizes(self, steps: list[Step]) -> None:

@@ -40,8 +40,8 @@ from fewbits.quantization.distillation import Distilled
 from fewbits.quantization.mixed_precision import BudgetPlanner, free_weights
 from fewbits.quantization.packing import needs_calibration
 from fewbits.quantization.unmeasured import SAFE_FORMAT, at_risk, with_safe_format
-from fewbits.workflows.duration import expected_seconds
 from fewbits.workflows.exam import Exam
+from fewbits.workflows.quantizing_cost import expected_seconds
 from fewbits.workflows.source_model import SourceModel
 from fewbits.workflows.whole_original import WholeOriginal
 
@@ -274,7 +274,7 @@ class QuantizeJob:
             planner = BudgetPlanner(original, recipe, budget, self._keeps_embeddings, *limits)
         if run_context.ranks.is_first and original.device.type == "cpu":
             workload = source_model.workload(recipe, bool(planner))
-            announce(expected_seconds(skeleton, *workload))
+            announce(expected_seconds(skeleton, method, *workload))
         calibration, distillation = None, None
         if planner or source_model.distills or needs_calibration(original, recipe, method):
             calibration, distillation = source_model.calibration(

@@ -22,6 +22,7 @@ from fewbits.models.hf_quantizer import attach
 from fewbits.models.streaming import StreamedFloatModel
 from fewbits.modules.meta_model import skeleton_like
 from fewbits.modules.parameters import ParameterRef
+from fewbits.numeric.choices import SEARCH_TOKENS
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.apply import apply_recipe
 from fewbits.quantization.chat_windows import with_chat_turns
@@ -32,16 +33,11 @@ from fewbits.quantization.sensitivity import SENSITIVITY_IMAGES
 from fewbits.quantization.statistics import Calibration
 from fewbits.quantization.unmeasured import unrun_weights
 from fewbits.tensors.core.devices import as_device
-from fewbits.utils.limits import memory_limit
 from fewbits.utils.versions import RELEASE
 from fewbits.workflows.corpus import Corpus, Samples
-from fewbits.workflows.duration import Workload
 from fewbits.workflows.image_inputs import ImageInputs
 from fewbits.workflows.model_inputs import ModelInputs
-
-_STREAMING_THRESHOLD = 2 * 10**9  # bytes of the original in float32
-# The scale search gains nothing from more tokens than these: of a file, and of self-calibration.
-_SEARCH_TOKENS = 4096, 1024
+from fewbits.workflows.quantizing_cost import Workload, is_large
 
 
 class SourceModel:
@@ -100,15 +96,13 @@ class SourceModel:
             self._calibration_batches = with_chat_turns(self._calibration_batches, self.tokenizer)
         if self.distills and self._calibration_batches and not self._questions:
             DistillationData.of(self._calibration_batches)  # This raises if they are too few.
-        float32_bytes = 4 * self.skeleton.num_parameters()
-        is_large = float32_bytes > min(_STREAMING_THRESHOLD, memory_limit() // 4)
-        self._stream = stream if stream is not None else is_large
+        self._stream = stream if stream is not None else is_large(self.skeleton)
 
     def _rounding_tokens(self, for_budget: bool = False) -> int:
         samples = self._samples
         is_written = samples.calibration is None and self.is_causal
         needs_many = self.method == "gptq" or (for_budget and is_written)
-        usual = (samples.effort.tokens if needs_many else _SEARCH_TOKENS)[is_written]
+        usual = (samples.effort.tokens if needs_many else SEARCH_TOKENS)[is_written]
         given = samples.calibration_tokens
         return min(usual, given or usual) if self.distills else given or usual
 

@@ -1,4 +1,4 @@
-"""`fewbits estimate`: the memory that a model would take, by role."""
+"""`fewbits estimate`: the memory that a model would take, and the cost of quantizing it."""
 
 from dataclasses import asdict, replace
 from typing import Annotated
@@ -10,7 +10,7 @@ from fewbits.cli.render.estimate import print_estimate
 from fewbits.cli.render.terminal import print_json, quiet_libraries
 from fewbits.errors import InputError
 from fewbits.numeric.budgets import parse_size
-from fewbits.numeric.choices import as_state
+from fewbits.numeric.choices import as_effort, as_state
 
 _USUAL_CONTEXT = 2048
 
@@ -39,12 +39,13 @@ def estimate(
     ] = None,
     *,
     given: options.RecipeOptions,
+    effort: options.EffortName = "normal",
     device: Annotated[
         str, Option(metavar="NAME", help="The device to plan for. It need not be present.")
     ] = "cpu",
     as_json: options.Json = False,
 ) -> None:
-    """Estimate the memory that a model needs, by role. It reads no weights."""
+    """Estimate the memory that a model needs, and what quantizing it takes. It reads no weights."""
     from fewbits.checkpoints.sources import check_source, located
 
     train = train or lora is not None
@@ -56,7 +57,7 @@ def estimate(
         raise InputError(
             "full training keeps float32 master weights; to freeze packed ones, add --lora 16"
         )
-    recipe = given.recipe()
+    recipe, chosen_effort = given.recipe(), as_effort(effort)
     state = as_state(optimizer_state or "float32") if train else None
     limit = None if memory is None else parse_size(memory)
     check_source(model := located(model))
@@ -67,6 +68,7 @@ def estimate(
     from fewbits.modules import meta_model
     from fewbits.workflows import memory_estimate
     from fewbits.workflows.model_inputs import writes_text
+    from fewbits.workflows.quantizing_cost import usual_cost
 
     try:
         where = torch.device(device.lower())
@@ -75,15 +77,18 @@ def estimate(
     with quiet_libraries():
         config = load.load_config(model)
         skeleton, default_note = meta_model.skeleton(config), None
+        writes = writes_text(skeleton)
+        is_mixed = writes and options.mixes_formats(given, chosen_effort.method, where.type)
         has_new_weights = given.recipe_file or given.weights or (train and not lora)
         if load.is_quantized(config) and not has_new_weights:
             saved = memory_estimate.as_quantized(load.saved_recipe(model, config), model)
             recipe = replace(saved, **given.types)
         else:
             if "weights" not in given.settings:
-                recipe = options.with_default_weights(recipe, skeleton, writes_text(skeleton))
+                recipe = options.with_default_weights(recipe, skeleton, writes)
                 if lora or not train:  # Full training packs no weights.
-                    default_note = options.default_note(recipe, writes_text(skeleton))
+                    mixed = "counted as iq4:g32, whose size `quantize` fills with a better mix"
+                    default_note = mixed if is_mixed else options.default_note(recipe, writes)
             recipe = memory_estimate.as_quantize_would(skeleton, recipe)
         carried = memory_estimate.carried_shares(model, skeleton, recipe)
         estimator = memory_estimate.Estimator(skeleton, recipe, where, state, lora, carried)
@@ -94,6 +99,9 @@ def estimate(
         raise InputError(f"{model} takes {longest} tokens at once; lower --context")
     context = context or min(_USUAL_CONTEXT, longest or _USUAL_CONTEXT)
     shares = estimator.shares(context, batch)
+    cost = None
+    if not (train or load.is_quantized(config)) and where.type == "cpu":
+        cost = usual_cost(skeleton, chosen_effort, is_mixed, estimator.weight_bytes, writes)
     document = {
         "model": model,
         "parameters": estimator.parameters,
@@ -104,6 +112,7 @@ def estimate(
         "bytes": sum(share.bytes for share in shares),
         "flops_per_token": estimator.flops(context) if estimator.is_decoder else None,
         "path": estimator.path,
+        "quantizing": cost and cost._asdict(),
         "memory": limit,
         "longest_context": None if limit is None else estimator.longest_within(limit, batch),
     }

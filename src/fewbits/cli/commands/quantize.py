@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Context, Option
 
 from fewbits.cli import options
-from fewbits.cli.render.terminal import complain, console, print_json, working
+from fewbits.cli.render.terminal import complain, console, in_words, print_json, working
 from fewbits.cli.samples import SampleOptions
 from fewbits.cli.tasks import TaskOptions
 from fewbits.errors import InputError
 from fewbits.numeric.budgets import Budget, as_budget
-from fewbits.numeric.choices import EFFORTS, as_effort, as_method
+from fewbits.numeric.choices import as_effort, as_method
 
 if TYPE_CHECKING:
     from fewbits.workflows.source_model import SourceModel
@@ -47,13 +47,7 @@ def quantize(
     ] = None,
     *,
     given: options.RecipeOptions,
-    effort: Annotated[
-        str,
-        Option(
-            metavar="|".join(EFFORTS),
-            help="Trade time for loss. It sets the method, calibration tokens and distillation.",
-        ),
-    ] = "normal",
+    effort: options.EffortName = "normal",
     method: options.BestMethod = None,
     distill: Annotated[
         bool | None,
@@ -106,7 +100,6 @@ def quantize(
     from fewbits.cli.render.runtimes import print_commands
     from fewbits.cli.render.summary import as_document, as_screen
     from fewbits.execution.run_context import journal_of
-    from fewbits.workflows.duration import in_words
     from fewbits.workflows.exam import Exam
     from fewbits.workflows.quantize import QuantizeJob
     from fewbits.workflows.source_model import SourceModel

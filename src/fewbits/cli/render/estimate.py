@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fewbits.cli.render.terminal import console, printable, short_types, table
+from fewbits.cli.render.terminal import console, in_words, printable, short_types, table
 from fewbits.numeric.budgets import format_size
 
 
@@ -21,7 +21,7 @@ def print_estimate(facts: dict[str, Any], longest: int | None, default_note: str
     if default_note:
         notes.append(f"The weights are {default_note}.")
     notes.append(f"It runs through the {facts['path']}.")
-    notes.append("Python and torch need about 500 MB more. Quantizing the model is not counted.")
+    notes.append("Python and torch need about 500 MB more.")
     if facts["memory"] is not None:
         within, found = f"Within {format_size(facts['memory'])}", facts["longest_context"]
         limit = ", which is the model's limit" if found == longest else ""
@@ -29,6 +29,12 @@ def print_estimate(facts: dict[str, Any], longest: int | None, default_note: str
             f"{within}, the longest context is {found:,} tokens{limit}."
             if found
             else f"{within}, not even one token fits."
+        )
+    if cost := facts["quantizing"]:
+        notes.append(
+            f"Quantizing it takes {in_words(cost['seconds'])} on this processor, "
+            f"{format_size(cost['memory'])} of memory, and {format_size(cost['disk'])} of disk "
+            "beside the original."
         )
     screen.print(printable(title), style="bold", end="\n\n")
     screen.print(rows, "", *notes, sep="\n")

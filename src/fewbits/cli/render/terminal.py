@@ -102,3 +102,13 @@ def working() -> Iterator["RunContext"]:
         if not ranks.is_first:
             warnings.simplefilter("ignore")
         yield RunContext(track if ranks.is_first else untracked, ranks)
+
+
+def in_words(seconds: float) -> str:
+    """Rounds a duration as coarsely as it is known."""
+    minutes = seconds / 60
+    if minutes < 1.5:
+        return "under a minute" if minutes < 0.75 else "about a minute"
+    if minutes < 90:
+        return f"about {round(minutes) if minutes < 15 else 5 * round(minutes / 5)} minutes"
+    return f"about {round(minutes / 60)} hours"

@@ -25,7 +25,7 @@ from fewbits.gguf.file.file_types import padded_bytes, tensor_types
 from fewbits.gguf.file.layouts import FORMATS
 from fewbits.gguf.file.outline import Outline
 from fewbits.gguf.file.reader import GgufFile
-from fewbits.gguf.file.speeds import TIMES, Times, multiplied_weights
+from fewbits.gguf.file.speeds import BESIDE_K_QUANTS, TIMES, Times, multiplied_weights
 from fewbits.models.export.target import (
     Output,
     Target,
@@ -91,15 +91,20 @@ class _FileTypeTime:
         self._weights: dict[str | None, float] = defaultdict(float)
         self._theirs: dict[str | None, float] = defaultdict(float)
         counts = multiplied_weights(outline)
+        in_k_quants = sum(
+            x.prefill for name, x in counts.items() if types[name].name.endswith("_K")
+        )
+        is_mostly_k = 2 * in_k_quants > sum(x.prefill for x in counts.values())
+        self._times = BESIDE_K_QUANTS if is_mostly_k else TIMES
         for name, _, _, parameter in outline.tensors:
             # The IQ types of 3 bits or fewer have not been timed, and count as Q3_K.
-            times = TIMES.get(types[name], TIMES[Type.Q3_K])
+            times = self._times.get(types[name], TIMES[Type.Q3_K])
             self._weights[parameter] += counts[name][phase]
             self._theirs[parameter] += counts[name][phase] * times[phase]
 
     def time(self, ref: ParameterRef, format: Format) -> float:
         kind = blocks.HELD[format] if format.is_scaled else Type.F16
-        return self._weights[ref.name] * TIMES[kind][self._phase]
+        return self._weights[ref.name] * self._times[kind][self._phase]
 
     def allowance(self, ref: ParameterRef) -> float:
         return self._theirs[ref.name] * _SLOWDOWN

@@ -24,6 +24,11 @@ TIMES = {
     Type.Q5_0: Times(1.69, 1.50), Type.Q5_1: Times(2.54, 1.56), Type.Q8_0: Times(1.31, 1.62),
     Type.BF16: Times(1.52, 2.49), Type.F16: Times(1.36, 2.54),
 }  # fmt: skip
+# llama.cpp prefills K-quants fastest with repacking off, a setting of the whole file. These types
+# are fast only with it on: SmolLM2-1.7B in Q4_0 took 2.9 times as long as in Q4_K_M, on AMD Zen 5.
+BESIDE_K_QUANTS = TIMES | {
+    kind: TIMES[kind]._replace(prefill=2.9) for kind in (Type.IQ4_NL, Type.Q4_0)
+}
 
 
 def multiplied_weights(outline: Outline) -> dict[str, Times]:

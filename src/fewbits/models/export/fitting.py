@@ -267,8 +267,9 @@ def _requantize(
     if not may:
         raise InputError(
             f"{target.name} cannot hold the values of {family[0].name} ({flaw}); "
-            f"the nearest format is {format}. Pass --requantize to round them again, or "
-            f"quantize the original with --to {target.name}"
+            f"the nearest format is {format}. For the least loss, start from the original: "
+            f"`fewbits quantize ORIGINAL --to {target.name} -o OUT`. Or pass --requantize to round "
+            "these again"
         )
     values = {ref: ref.as_matrix(exact_values(weight)) for ref, weight in weights.items()}
     outer_scale, changes = shared_outer_scale(values.values(), format), []
