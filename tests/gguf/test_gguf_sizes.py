@@ -31,7 +31,8 @@ def saved(folder, **changes):
     model = tiny_model(hidden_size=256, num_hidden_layers=1, initializer_range=0.03, **changes)
     if not model.config.tie_word_embeddings:
         model.lm_head.weight.data *= 5
-        model.model.embed_tokens.weight.data[:, 0] = 1  # All tokens then look nearly alike.
+        # Tokens then look nearly alike, and even 2 bits hold the large values almost exactly.
+        model.model.embed_tokens.weight.data.mul_(0.1).add_(torch.arange(256) % 2)
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder
