@@ -275,6 +275,7 @@ def test_the_first_token_is_protected_at_little_cost_to_the_others(monkeypatch):
 def test_a_first_row_that_is_massive_already_gets_no_more_weight():
     x = torch.ones(3, 128, 4)
     x[1, 0], x[2, 0] = 2, 1000
+    x[0] *= 3  # Each sequence is measured against its own tokens.
     scaled = statistics.with_heavier_first_tokens(x.flatten(0, 1), Call((x,), {})).view_as(x)
-    assert scaled[:, 0, 0].tolist() == [4, 4, 1000]
+    assert scaled[:, 0, 0].tolist() == [12, 4, 1000]
     assert torch.equal(scaled[:, 1:], x[:, 1:])

@@ -115,7 +115,8 @@ def with_heavier_first_tokens(rows: torch.Tensor, call: Call) -> torch.Tensor:
     sequences = rows.reshape(call.args[0].shape)
     norms, most = sequences.norm(dim=2), max(1, _FIRST_TOKEN_SHARE * sequences.shape[1]) ** 0.5
     scaled = sequences.clone()
-    scaled[:, 0] *= (most * norms.median() / norms[:, :1]).nan_to_num(1).clamp(1, most)
+    usual = norms.median(1, keepdim=True).values
+    scaled[:, 0] *= (most * usual / norms[:, :1]).nan_to_num(1).clamp(1, most)
     return scaled.reshape(rows.shape)
 
 
