@@ -90,7 +90,7 @@ def calibration(_: Path) -> None:
 
 
 def larger_model(keep: Path) -> list[tuple[float, int]]:
-    reports = (ModelFiles(keep, name).command("") for name in (SMALL, LARGE))
+    reports = (ModelFiles(keep, name).command("--weights iq4") for name in (SMALL, LARGE))
     return [(report["seconds"], report["peak"]) for report in reports]
 
 
@@ -118,7 +118,7 @@ def more_requests(keep: Path) -> list[tuple[float, int]]:
 
 def main(keep: Path) -> None:
     jobs = {
-        f"`quantize` on {SMALL}, then on {LARGE}": larger_model(keep),
+        f"`quantize --weights iq4` on {SMALL}, then on {LARGE}": larger_model(keep),
         "`quantize --method nearest`, measured on 4,096 tokens": longer_text(keep),
         "`serve`: 40 requests from 8 clients": more_requests(keep),
     }

@@ -117,7 +117,7 @@ def smollm(keep: Path) -> None:
     files = ModelFiles(keep, LARGE)
     file_types = ["Q2_K", "Q3_K_M", "IQ4_XS", "Q4_0", "Q4_K_M", "Q5_K_M"]
     sizes = [f"--size {file_type}" for file_type in file_types[:3]]
-    theirs, ours = measure(files, file_types, ["--bits 2.5", *sizes, "--weights tcq4", ""])
+    theirs, ours = measure(files, file_types, ["--bits 2.5", *sizes, "--weights iq4", ""])
     print_pairs(theirs, ours)
     print_points(theirs, ours, files.weights)
     plot(theirs, ours, files, PAGE.with_name("loss-and-speed.svg"))
@@ -125,6 +125,6 @@ def smollm(keep: Path) -> None:
 
 def granite(keep: Path) -> None:
     files = ModelFiles(keep, GRANITE)
-    theirs, ours = measure(files, ["Q3_K_M", "Q4_0", "Q4_K_M"], [""])
+    theirs, ours = measure(files, ["Q3_K_M", "Q4_0", "Q4_K_M"], ["--weights iq4", ""])
     print_pairs(theirs, ours)
     print_points(theirs, ours, files.weights)

@@ -9,11 +9,12 @@ from tables import print_header, print_row
 # Each case has a model, the command's options, and whether it gets a calibration file.
 _CASES = [
     (SMALL, "--effort quick", False),
+    (SMALL, "--weights iq4", False),
     (SMALL, "", False),
     (SMALL, "", True),
-    (SMALL, "--size 90MB", True),
-    (GRANITE, "", True),
-    (LARGE, "", True),
+    (GRANITE, "", False),
+    (LARGE, "--weights iq4", False),
+    (LARGE, "", False),
 ]
 
 

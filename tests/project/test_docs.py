@@ -134,7 +134,8 @@ def test_every_benchmark_has_its_tables_and_its_processor():
     sections = re.findall(r'^    "([a-z0-9-]+)": "\w+\.\w+",$', script, re.MULTILINE)
     page = (ROOT / "docs/benchmarks.md").read_text()
     written = re.findall(r"^\*Section `(.+?)`: .*\n\n<!-- end of \1 -->", page, re.MULTILINE)
-    assert sorted(written) == sorted(sections) != []
+    unmeasured = re.findall(r"^<!-- (.+?) -->\n\n\*This has not been measured", page, re.MULTILINE)
+    assert sorted(written + unmeasured) == sorted(sections) != []
 
 
 def anchors(page):

@@ -31,7 +31,7 @@ from fewbits.algorithms.int8_products import int8_matmul, int8_weight, suits_int
 from fewbits.algorithms.methods import stored_format
 from fewbits.algorithms.stack_feedback import has_one_scale, quantize_stack_with_feedback
 from fewbits.algorithms.trellis_feedback import search_with_feedback
-from fewbits.execution.batches import is_causal, joined, run, token_count
+from fewbits.execution.batches import is_causal, joined, run
 from fewbits.execution.expert_inputs import ExpertInputs
 from fewbits.execution.layerwise import Call, LayerwiseRunner
 from fewbits.execution.multimodal import tower_modules
@@ -89,10 +89,16 @@ class _InputStatistics:
     inputs: LayerInputs  # This keeps the tensors alive whose ids are in the key.
     hessian: torch.Tensor | None  # None once it is factored, if no other layer is to share it
     samples: int
+    unpaired: int  # how many of those samples the error's covariance lacks
     is_shared: bool
     factors: dict[int, HessianFactor | None] = field(default_factory=dict)  # by group size
     error_covariance: torch.Tensor | None = None  # (X - Q)^T Q
     solved: tuple[HessianFactor, torch.Tensor] | None = None  # that times H^-1, by this factor
+
+    @property
+    def correction_fraction(self) -> float:
+        """Unpaired samples shrink the correction. Undoing all of that would let in much noise."""
+        return _CORRECTION_FRACTION * math.sqrt(self.samples / max(1, self.samples - self.unpaired))
 
     def factor(self, basis: Basis) -> HessianFactor | None:
         if not isinstance(basis, int):  # A rotation belongs to one weight.
@@ -121,12 +127,8 @@ class _SequentialGptq:
         self._row_feedback = {}
         if any(packer.formats[ref.name].has_trellis for ref in packer.pending()):
             self._row_feedback = measure_sensitivity(calibration, True).row_feedback
-        paired, unpaired = calibration.divided()
-        # A Hessian of more tokens than the error's covariance has would shrink the correction by
-        # their ratio. Undoing all of that would let in too much noise.
-        shrinkage = sum(map(token_count, paired)) / sum(map(token_count, calibration.batches))
-        self._correction_fraction = _CORRECTION_FRACTION / math.sqrt(shrinkage)
-        paired, unpaired = (joined(self._ranks.shard(x), _PASS_TOKENS) for x in (paired, unpaired))
+        shards = map(self._ranks.shard, calibration.divided())
+        paired, unpaired = (joined(shard, _PASS_TOKENS) for shard in shards)
         # Pass 2i is the float pass of batch i, and pass 2i + 1 is its quantized pass.
         self._batches = [batch for batch in paired for _ in range(2)]
         self._quantized_passes = range(1, len(self._batches), 2)
@@ -248,7 +250,7 @@ class _SequentialGptq:
             # A tied embedding is not corrected, since its lookups have used the weights already.
             if factor and ref.role == "weights":
                 correction = self._correction(statistics, factor, inputs, weight)
-                corrected = correction.mul_(self._correction_fraction).add_(weight)
+                corrected = correction.mul_(statistics.correction_fraction).add_(weight)
                 # If the correction widened the scales, the weight would exceed its planned size.
                 if stored_format(corrected, format) == stored_format(weight, format):
                     weight = corrected
@@ -301,8 +303,10 @@ class _SequentialGptq:
         if all(self._ranks.all_gather(is_hit)) and self._cached:
             return self._cached
         self._cached = None  # The old statistics may be large, so free them first.
-        hessian = self._hessian(self._unpaired.sum(inputs.ref, weight), inputs.for_hessian())
-        statistics = _InputStatistics(key, inputs, *hessian, not _is_wide(weight))
+        so_far = self._unpaired.sum(inputs.ref, weight)
+        unpaired = sum(self._ranks.all_gather(so_far.rows))
+        hessian = self._hessian(so_far, inputs.for_hessian())
+        statistics = _InputStatistics(key, inputs, *hessian, unpaired, not _is_wide(weight))
         if statistics.is_shared:
             self._cached = statistics
         return statistics

@@ -27,7 +27,7 @@ from fewbits.numeric.choices import EFFORTS, Effort
 # least so many rows. That nearly halves the work and the memory for a wide layer.
 _PANELS, _PANEL_ROWS = 8, 384
 # Each product is followed by a pass over the whole sum, so short batches are joined first.
-_JOINED_ROWS = 2048
+_JOINED_ROWS = 768
 _FIRST_TOKEN_SHARE = 1 / 8  # In a Hessian, a first token counts as this share of its sequence.
 
 
@@ -151,19 +151,20 @@ class HessianSum:
     """
 
     def __init__(self, like: torch.Tensor) -> None:
-        cols, self._rows = like.shape[-1], 0
+        cols, self.rows = like.shape[-1], 0
         count = max(1, min(_PANELS, cols // _PANEL_ROWS))
         self._spans = [*pairwise(cols * i // count for i in range(count + 1))]
         self._panels = [like.new_zeros(b, b - a, dtype=torch.float32) for a, b in self._spans]
         self._waiting: list[torch.Tensor] = []
 
     def add(self, x: torch.Tensor) -> None:
+        self.rows += len(x)
         self._waiting.append(x)
         if _are_enough(self._waiting):
             self._multiply()
 
     def _multiply(self) -> None:
-        self._rows += len(x := _joined(self._waiting))
+        x = _joined(self._waiting)
         columns = contiguous(x.T) if suits_int8(x) else x.T
         for panel, (start, end) in zip(self._panels, self._spans, strict=True):
             panel += int8_matmul(columns[:end], columns[start:end].T)
@@ -178,7 +179,7 @@ class HessianSum:
         for start, end in self._spans:
             panel = ranks.all_reduce(self._panels.pop(0))
             hessian[:end, start:end], hessian[start:end, :end] = panel, contiguous(panel.T)
-        return hessian, sum(ranks.all_gather(self._rows))
+        return hessian, sum(ranks.all_gather(self.rows))
 
 
 def accumulate_hessian(

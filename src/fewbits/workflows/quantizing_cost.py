@@ -86,17 +86,17 @@ def _expected_memory(skeleton: Any, tokens: Workload, saved: int) -> int:
     hidden, vocabulary = (getattr(config, name, 0) for name in ("hidden_size", "vocab_size"))
     layers, hessian = len(original.blocks), 4 * widest**2
     batch = min(tokens.weighed, tokens_in_a_batch(skeleton))
-    activations = 4 * batch * ((layers + 12) * hidden + 6 * widest)
+    logits = 8 * batch * vocabulary + 2 * largest  # with their softmax, and the head's gradient
+    backward = 4 * batch * ((layers + 12) * hidden + 6 * widest) + max(logits, 3 * hessian + block)
+    waiting = 4 * tokens.by_gptq * (12 * hidden + 2 * widest)
     stages = (
-        bool(tokens.written) * (whole / 4 + 2 * largest),
-        bool(batch)
-        * (activations + max(8 * batch * vocabulary + 2 * largest, 3 * hessian + block)),
-        saved
-        + bool(tokens.by_gptq) * (3 * hessian + 4 * tokens.by_gptq * (12 * hidden + 2 * widest)),
-        saved + 3 * largest,
-        bool(tokens.distilled) * (saved + 3 * largest + 2 * held),
+        (tokens.written, whole / 4 + 2 * largest),
+        (tokens.weighed, backward),
+        (tokens.by_gptq, saved + 3 * hessian + waiting),
+        (tokens.distilled, saved + 3 * largest + 2 * held),
+        (tokens.evaluated, saved + 3 * largest),
     )
-    return round(_START + held + max(stages))
+    return round(_START + held + max(size for count, size in stages if count))
 
 
 def expected_seconds(
