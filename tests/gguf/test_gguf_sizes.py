@@ -168,6 +168,12 @@ def test_a_type_that_needs_repacking_counts_as_slow_among_k_quants(wide, file_ty
     assert (prefill.time(ref, fb.Format("iq4:g32")) > 2 * prefill.allowance(ref)) == is_slow
 
 
+def test_a_budget_replaces_a_recipes_weights_that_the_file_cannot_hold(quantize, wide):
+    Path("nf4.toml").write_text('weights = "nf4:g64"\n')
+    options = "--to", "gguf", "--recipe", "nf4.toml", "--bits", 6, "--method", "search", "--json"
+    assert quantize(*options, output="m.gguf", source=wide)["bits_per_weight"] <= 6
+
+
 def test_a_token_is_multiplied_by_its_own_experts_and_by_the_head_only_in_decode():
     model = tiny_model("mixtral", num_experts_per_tok=1, tie_word_embeddings=True)
     counts = multiplied_weights(TARGETS["gguf"].outline(skeleton_like(model), byte_tokenizer()))

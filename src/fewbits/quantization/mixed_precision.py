@@ -94,13 +94,12 @@ class BudgetPlanner:
                 "the recipe sets every tensor's format, which leaves nothing to choose"
             )
         self._bytes: dict[str, dict[Format, int]] = {}  # each free weight's size in each format
-        self._usual = 0  # their total size without a budget
         self._fixed = self._measure_sizes(sizes)
         least = self._fixed + sum(min(each.values()) for each in self._bytes.values())
         count = element_count(original.model)
         self._limit = budget.bytes if budget.bits is None else int(budget.bits * count / 8)
         if self._limit is None and budget.max_kl is None:
-            self._limit = max(least, self._fixed + self._usual)
+            self._limit = max(least, self._fixed + self._usual_bytes(sizes))
         if self._limit is not None and self._limit < least:
             raise InputError(
                 f"this model cannot be made that small: the smallest is "
@@ -109,19 +108,23 @@ class BudgetPlanner:
             )
 
     def _measure_sizes(self, sizes: FileSizes) -> int:
-        """Fills in `_bytes` and `_usual`, and returns the bytes of everything else in the files."""
+        """Fills in `_bytes`, and returns the bytes of everything else in the files."""
         original, free, total = self._original, set(self._free), sizes.of_the_rest()
         formats = packed_formats(original.parameter_refs, self._recipe, original.device)
-        usual = with_sensitive_projections_wide(self._recipe, original.model)
         for ref in original.parameter_refs:
             values = original.weight(ref)
             if ref in free:
                 usable = self._usable_formats(ref, ref.as_matrix(values))
                 self._bytes[ref.name] = {f: sizes.of_weight(ref, values, f) for f in usable}
-                self._usual += sizes.of_weight(ref, values, ref.format_in(usual))
             else:
                 total += sizes.of_weight(ref, values, formats.get(ref.name))
         return total
+
+    def _usual_bytes(self, sizes: FileSizes) -> int:
+        """Returns the size that the free weights would have without a budget."""
+        usual = with_sensitive_projections_wide(self._recipe, self._original.model)
+        weight = self._original.weight
+        return sum(sizes.of_weight(ref, weight(ref), ref.format_in(usual)) for ref in self._free)
 
     def _usable_formats(self, ref: ParameterRef, matrix: torch.Tensor) -> list[Format]:
         """Returns the candidates that the file can store `matrix` in, without overflow."""
