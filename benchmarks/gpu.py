@@ -7,6 +7,7 @@ import argparse
 import math
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -81,12 +82,16 @@ def torch_int4_calls(q: fb.Tensor, x: torch.Tensor) -> list[Work]:
 
 def compare_linear() -> None:
     w = torch.randn(SIZE, SIZE, device=DEVICE, dtype=torch.bfloat16) / 50
-    few, many = ((1, 2, 4, 8, 16), 4096) if IS_REAL else ((1, 2), 256)
+    few, many = ((1, 16), 4096) if IS_REAL else ((1, 2), 256)
     for format, compute, heights, target in (
         ("int4:g32", None, few, 2.5),
         ("int8:channel", None, few, 1.6),
         ("fp8:channel", None, few, 1.6),
-        ("iq4:g32", None, few[:2], None),
+        ("iq4:g32", None, few, None),
+        ("tcq4", None, few, None),
+        ("tcq5", None, few[:1], None),
+        ("q6_k", None, few[:1], None),
+        ("tcq4", "int8:g128", few[:1], None),
         ("int4:g32", None, [many], None),
         ("fp8:channel", "fp8:token", [many], 1.5),
         ("int8:channel", "int8:token", [many], None),
@@ -155,6 +160,28 @@ def compare_models() -> None:
         *median_seconds(*([step] for step in steps)),
         1.8,
     )
+    compare_generation(packed, bf16)
+
+
+def compare_generation(packed: transformers.PreTrainedModel, bf16: torch.nn.Module) -> None:
+    """Times the engine against transformers' `generate`, both as a user calls them."""
+    length, new = (512, 64) if IS_REAL else (4, 2)
+    ids = torch.randint(3, packed.config.vocab_size, (1, length), device=DEVICE)
+
+    def seconds(generate: Callable[..., torch.Tensor], count: int) -> float:
+        def work() -> None:
+            assert (
+                len(generate(ids, max_new_tokens=count, min_new_tokens=count)[0].tolist()) > count
+            )
+
+        work()
+        return statistics.median(timeit.repeat(work, number=1, repeat=3 if IS_REAL else 1))
+
+    rivals = partial(fb.generate, packed, draft=None), partial(bf16.generate, do_sample=False)
+    prompts = [seconds(generate, 1) for generate in rivals]
+    tokens = [(seconds(x, 1 + new) - first) / new for x, first in zip(rivals, prompts, strict=True)]
+    row(f"`fb.generate`, int4, a prompt of {length}", "`generate`, bfloat16", *prompts, None)
+    row("`fb.generate`, int4, a token", "`generate`, bfloat16", *tokens, 1.8)
 
 
 def tensor_core_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

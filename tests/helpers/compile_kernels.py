@@ -19,9 +19,11 @@ from triton.backends.compiler import GPUTarget
 import fewbits as fb
 from fewbits.kernels import backends
 from fewbits.kernels.base.interface import NEAREST, Rounding, Scaling
-from fewbits.kernels.ops import triton_linear
+from fewbits.kernels.ops import triton_attention, triton_linear
+from fewbits.kernels.ops.cache import cache_codec
+from fewbits.kernels.ops.trellis import search_trellis
 from fewbits.kernels.storage.encoded import Encoded
-from fewbits.kernels.triton import adamw, backend
+from fewbits.kernels.triton import adamw, backend, launch
 from fewbits.tensors.core.tensor import Cell, wrap
 
 
@@ -47,7 +49,18 @@ def cases():
         parameter.grad = torch.ones_like(parameter)
         fb.training.AdamW([parameter], state=state).step()
 
+    def attend(format, dims):
+        tables, new = torch.zeros(1, 258, dtype=torch.int64), torch.zeros(2, 1, 8, dims)
+        codec = cache_codec(fb.Format(format), dims)
+        layer = triton_attention.PagedLayer(codec, (2, 4, 8, 96), 0, tables)
+        layer.append(new)
+        out = torch.empty(1, 32 * dims, dtype=torch.bfloat16 if format == "bf16" else torch.float32)
+        layer.attend(torch.zeros(1, 32, dims), out, 0.1, None, 0, 30.0, torch.zeros(32))
+
     return {
+        "attention": lambda: attend("bf16", 128),
+        "longest heads": lambda: attend("fp32", 256),
+        "trellis search": lambda: search_trellis(x, x, fb.as_dtype("tcq4"), x[:, 0], x[:, :64]),
         "cast to e4m3": lambda: kernels.encode(x, fb.float8_e4m3fn, None, NEAREST),
         "stochastic": lambda: kernels.encode(
             x, fb.float6_e3m2fn, None, Rounding("stochastic", False, 1 << 40)
@@ -103,7 +116,7 @@ def main(architecture, *names, report=None):
     target = GPUTarget("cuda", architecture, 32)
     answers = {"get_current_target": target, "get_current_device": 0, "get_current_stream": 0}
     triton.runtime.driver.set_active(Mock(**{f"{k}.return_value": v for k, v in answers.items()}))
-    for module in adamw, backend, triton_linear:
+    for module in adamw, backend, launch, triton_attention, triton_linear:
         module.launch = compile_instead
     triton_linear.capability = lambda _: divmod(architecture, 10)
     triton_linear.sm_count = lambda _: 132  # the count of an H100

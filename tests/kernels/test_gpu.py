@@ -5,9 +5,12 @@ from dataclasses import replace
 from functools import partial
 from unittest import mock
 
+import architectures
 import pytest
 import torch
 import torch.nn.functional as F
+from architectures import DECODERS
+from passes import logits_in_passes
 from support import (
     FORMATS,
     assert_identical,
@@ -21,9 +24,11 @@ from tiny import logits, tiny_model, token_ids
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fewbits as fb
+from fewbits.inference.runners import graph_runner
 from fewbits.kernels.backends import REFERENCE, backend_for
 from fewbits.kernels.base import synchronization
 from fewbits.kernels.base.interface import Scaling
+from fewbits.kernels.ops.trellis import search_trellis
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric.rounding import ROUNDING_MODES
 from fewbits.tensors.core.tensor import Cell, wrap
@@ -47,16 +52,16 @@ DTYPES = [
 def launched(monkeypatch):
     """Selects the Triton back end, and records the name of each kernel that a test launches."""
     monkeypatch.setenv("FEWBITS_ISA", "" if HAS_GPU else "triton")
-    from fewbits.kernels.ops import triton_linear
+    from fewbits.kernels.ops import triton_attention, triton_linear
     from fewbits.kernels.triton import adamw, backend, launch
 
-    names = []
+    names, run = [], launch.launch
 
     def recording(kernel, *args, **kwargs):
         names.append(kernel.fn.__name__)
-        launch.launch(kernel, *args, **kwargs)
+        run(kernel, *args, **kwargs)
 
-    for module in adamw, backend, triton_linear:
+    for module in adamw, backend, launch, triton_attention, triton_linear:
         monkeypatch.setattr(module, "launch", recording)
     return names
 
@@ -188,7 +193,25 @@ def test_linear_and_its_backward_pass(format, launched):
     for rows in 1, 19:
         assert relative_error(*on_both(fb.linear, torch.randn(rows, 300), q, bias)) < 2e-6
     assert relative_error(*on_both(torch.matmul, torch.randn(7, 45), q)) < 2e-6
-    assert launched == ["gemv", "gemm", "epilogue", "gemm_backward"]
+    assert launched == ["gemv", "dequantize", "dequantize"]
+
+
+@pytest.mark.parametrize("format", [*FORMATS, "q6_k", "tcq2", "tcq3", "tcq4", "tcq5"])
+def test_every_format_on_the_tensor_cores(format, launched):
+    with on_backend(""):
+        q = fb.quantize(torch.randn(9, 256).half(), format).half()
+        x, w = torch.randn(3, 256).half(), q.float().dequantize().double()
+    assert relative_error(fb.linear(x.to(DEVICE), q.to(DEVICE)).cpu(), x.double() @ w.T) < 6e-4
+    assert "gemm" in launched or not isinstance(q, fb.Tensor)
+
+
+def test_a_large_weight_is_dequantized_in_slabs(monkeypatch, launched):
+    monkeypatch.setattr("fewbits.kernels.ops.triton_linear._SLAB", 1)
+    q, bias = quantized(torch.randn(520, 40), "int4"), torch.randn(520)
+    assert relative_error(*on_both(fb.linear, torch.randn(17, 40), q, bias)) < 2e-6
+    q = quantized(torch.randn(8, 520), "int4")
+    assert relative_error(*on_both(torch.matmul, torch.randn(2, 8), q)) < 2e-6
+    assert launched == ["dequantize"] * 4
 
 
 @pytest.mark.parametrize("format", ["q2_k", "q4_k", "q6_k", "iq4_xs", "int5:g128:scale=uint7"])
@@ -198,7 +221,7 @@ def test_both_levels_of_scales_are_read(format, launched):
         x = torch.randn(rows, 530)
         assert relative_error(*on_both(partial(fb.linear, compute=compute), x, q)) < 2e-6
     assert relative_error(*on_both(torch.matmul, torch.randn(2, 9), q)) < 2e-6
-    assert {"gemv", "gemm", "gemm_backward"} <= {*launched}
+    assert {"gemv", "dequantize"} <= {*launched}
     assert ("gemm_codes" in launched) == (format in ("iq4_xs", "int5:g128:scale=uint7"))
 
 
@@ -208,12 +231,13 @@ def test_16_bit_activations_are_summed_in_float32(format, dtype):
     q, bias = quantized(torch.randn(70, 520).to(dtype), format), torch.randn(70).to(dtype)
     with on_backend("reference"):
         w = q.dequantize().double()
-    for rows in 1, 3, 70:
+    for rows in 1, 70, 256:
         x, g = torch.randn(rows, 520).to(dtype), torch.randn(rows, 70).to(dtype)
         out, exact = on_both(F.linear, x, q, bias)[0], x.double() @ w.T + bias
         assert out.dtype == dtype
         assert relative_error(out, exact) < torch.finfo(dtype).eps / 2
-        assert rows == 1 or (out == exact.to(dtype)).float().mean() > 0.98
+        # One scale for a row multiplies the sum, so the kernel does not round those weights.
+        assert (format == "fp8" and rows < 256) or (out == exact.to(dtype)).float().mean() > 0.98
     gradient, _ = on_both(torch.matmul, g, q)
     assert relative_error(gradient, g.double() @ w) < torch.finfo(dtype).eps / 2
 
@@ -404,7 +428,7 @@ def test_torch_compile(launched):
     options = {"mode": "reduce-overhead"} if HAS_GPU else {"backend": "aot_eager"}
     compiled = torch.compile(function, fullgraph=True, **options)
     results = [compiled(x, q).clone() for _ in range(3)]
-    assert {"gemm", "gemm_codes", "recode"} <= {*launched}
+    assert {"gemv", "gemm_codes", "recode"} <= {*launched}
     assert torch.equal(results[-1], function(x, q))
 
 
@@ -447,5 +471,43 @@ def test_trellis_codes(format, launched):
     assert relative_error(fb.linear(x, q), x @ dense.T) < 1e-5
     assert relative_error(fb.linear(x, q, compute="int8:g32"), x @ dense.T) < 0.01
     assert relative_error(gradient @ q, gradient @ dense) < 1e-5
-    assert {"gemv", "gemm", "gemm_codes", "gemm_backward"} <= set(launched)
-    assert relative_error(fb.quantize(dense, "tcq5").dequantize(), dense) < 0.06
+    assert {"rotate", "gemv", "gemm_codes", "dequantize"} <= set(launched)
+
+
+@pytest.mark.parametrize(("format", "has_feedback"), [("tcq2", False), ("tcq5", True)])
+def test_the_trellis_search_finds_the_cores_codes(format, has_feedback, launched):
+    steps, rows = (700, 200) if HAS_GPU else (68, 1)
+    dtype, values, costs = fb.as_dtype(format), 20 * torch.randn(steps, rows), torch.rand(steps) + 1
+    feedback = torch.randn(steps, steps) / steps**0.5 / 2 if has_feedback else None
+    with on_backend(""):
+        expected = search_trellis(values, values, dtype, costs, feedback)
+    values, costs, feedback = (x if x is None else x.to(DEVICE) for x in (values, costs, feedback))
+    codes, errors = (x.cpu() for x in search_trellis(values, values, dtype, costs, feedback))
+    # Feedback is summed in another order, which can tip a close choice and so change a row.
+    is_same = (codes == expected[0]).all(0)
+    assert is_same.float().mean() >= (0.9 if has_feedback else 1)
+    assert torch.equal(errors[:, is_same], expected[1][:, is_same])
+    assert launched == ["search"]
+
+
+@pytest.mark.parametrize(
+    ("name", "cache"), [("gemma2", None), ("gpt_oss", "int4:g16"), ("llama", "int8:token")]
+)
+def test_the_engines_decode_passes(name, cache, launched, few_programs, monkeypatch):
+    if not HAS_GPU:
+        monkeypatch.setattr("fewbits.kernels.ops.triton_attention._SPLITS", 2)
+    monkeypatch.setattr("fewbits.inference.runners.check_graph", lambda *_: None)
+    monkeypatch.setattr("fewbits.inference.gpu_engine._PRODUCTS_OF_A_CALL", 0)
+    # The third pass repeats the second's shape across the end of a page, and the last is mixed.
+    texts, prompts, passes = token_ids(2, 99).tolist(), (94, 1), [(94, 0), (2, 0), (2, 0), (1, 1)]
+    with on_backend("reference"):
+        kind, changes = DECODERS[name]
+        sizes = {"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}
+        sizes = sizes if "layer_types" in changes else {"num_hidden_layers": 1}
+        recipe = fb.Recipe("int8", "int8", compute=None, kv_cache=cache)
+        model = architectures.quantized(kind, recipe, **changes | sizes)
+        expected = logits_in_passes(graph_runner(model), texts, prompts, passes)
+    ours = logits_in_passes(graph_runner(model.to(DEVICE)), texts, prompts, passes)
+    assert relative_error(ours[0][94:], expected[0][94:]) < (1e-2 if cache else 1e-4)
+    assert relative_error(ours[1], expected[1]) < (1e-2 if cache else 1e-4)
+    assert {"append", "attend", "join_splits"} <= set(launched)

@@ -197,11 +197,11 @@ def with_default_weights(
 def mixes_formats(given: RecipeOptions, method: str, device_type: str) -> bool:
     """Tells whether `quantize` chooses each tensor's format, for a language model's folder.
 
-    The other methods are meant to be quick. Trellis codes have no kernels of their own for a GPU
-    or for emulated sums.
+    The other methods are meant to be quick. Trellis codes have no kernels of their own for emulated
+    sums, or for other devices.
     """
     is_named = not given.settings.keys().isdisjoint({"weights", "accumulate"})
-    return method == "gptq" and device_type == "cpu" and not is_named
+    return method == "gptq" and device_type in ("cpu", "cuda") and not is_named
 
 
 def default_note(recipe: Recipe, is_causal: bool) -> str:

@@ -57,8 +57,9 @@ class ThroughputTest:
         prompt = ids[:1, : min(_PREFILL_TOKENS, self._context - 1)]
         with _as_it_is_run(model):
             job, steps = reply(self._engine(model), self._prompt_ids, Settings(_REPLY_TOKENS))
-            start = time.perf_counter()
-            generate(model, prompt, 1, attention_mask=torch.ones_like(prompt), draft=None)
+            for _ in range(1 if prompt.is_cpu else 2):  # A GPU's first call compiles its kernels.
+                start = time.perf_counter()
+                generate(model, prompt, 1, attention_mask=torch.ones_like(prompt), draft=None)
             prefill = prompt.shape[1] / (time.perf_counter() - start)
         # A chat's reply does not go on from its prompt, so SentencePiece's first space is dropped.
         text = job.text.removeprefix(" ") if self._tokenizer.chat_template else job.text

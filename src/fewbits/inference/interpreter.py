@@ -1,16 +1,17 @@
-"""Runs steps in torch. It is how the engine runs on a GPU, and the oracle of the core's steps."""
+"""Runs steps in torch, on any device. It is also the oracle of the core's steps."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
 from fewbits.inference.block_scan import BLOCK, scan_block, updated
 from fewbits.runtime.batch import Batch
 from fewbits.runtime.pages import PAGE
-from fewbits.runtime.runner import pieces
+from fewbits.runtime.runner import Program, pieces
 from fewbits.runtime.steps import (
     Activation,
     Attend,
@@ -55,7 +56,7 @@ class Interpreter(NamedTuple):
     device: torch.device
     dtype: torch.dtype
 
-    def compile(self, steps: Iterable[Step], given: Sequence[Buffer]) -> "_Program":
+    def compile(self, steps: Iterable[Step], given: Sequence[Buffer]) -> Program:
         return _Program(self, [*steps], given)
 
     def empty(self, shape: tuple[int, ...], dtype: str | None = None) -> torch.Tensor:
@@ -76,19 +77,42 @@ class _Program(NamedTuple):
 
     @torch.no_grad()
     def run(self, arrays: Sequence[torch.Tensor], batch: Batch) -> None:
-        current = _Pass(self.interpreter, dict(zip(self.given, arrays, strict=True)), batch)
-        for step in self.steps:
-            getattr(current, type(step).__name__.lower())(step)
+        Pass(self.interpreter, dict(zip(self.given, arrays, strict=True)), batch).run(self.steps)
 
 
-class _Pass:
+class Pass:
     """Has a method for each kind of step, with that kind's name."""
 
     def __init__(self, on: Interpreter, buffers: dict[Buffer, torch.Tensor], batch: Batch) -> None:
         self._on, self._buffers, self._batch = on, buffers, batch
         self._decode_rows = sum(span.tokens for span in batch.spans if span.is_decode)
-        self._tables: dict[object, list[torch.Tensor]] = {}
-        self._views: dict[object, torch.Tensor] = {}  # Every layer asks for the same ones.
+        # Every layer asks for the same inputs and views.
+        self._inputs: dict[tuple[Any, ...], torch.Tensor] = {}
+        self._views: dict[object, torch.Tensor] = {}
+
+    def run(self, steps: list[Step]) -> None:
+        for step in steps:
+            getattr(self, type(step).__name__.lower())(step)
+
+    def start_again(self, given: dict[Buffer, torch.Tensor], batch: Batch) -> None:
+        """Takes another batch of as many decode rows into the same memory."""
+        self._batch = batch
+        for (read, *arguments), held in self._inputs.items():
+            held.copy_(torch.as_tensor(read(*arguments, batch)), non_blocking=True)
+        for buffer, x in given.items():
+            self._buffers[buffer].copy_(x)
+
+    def finish(self, given: dict[Buffer, torch.Tensor]) -> None:
+        """Copies the results out, and lets go of the batch, which holds its sequences' pages."""
+        del self._batch
+        for buffer, x in given.items():
+            x.copy_(self._buffers[buffer])
+
+    def _input(self, read: Callable[..., Any], *arguments: Any) -> torch.Tensor:
+        """Returns the array `read(*arguments, batch)` on the device."""
+        if (key := (read, *arguments)) not in self._inputs:
+            self._inputs[key] = torch.tensor(read(*arguments, self._batch), device=self._on.device)
+        return self._inputs[key]
 
     def _rows(self, buffer: Buffer) -> torch.Tensor:
         if buffer not in self._buffers:
@@ -102,24 +126,25 @@ class _Pass:
             self._views[key] = x.as_strided((len(x), count, size), (x.stride(0), operand.stride, 1))
         return self._views[key]
 
+    def _prompts(self) -> list[slice]:
+        return [rows for _, rows in pieces(self._batch.spans) if rows.start >= self._decode_rows]
+
     def _product(self, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
-        if x.is_cpu and len(x) == 1:
-            return F.linear(x, weight, bias)
+        count = self._decode_rows
+        parts = self._decode_products(x[:count], weight, bias) if count else []
+        parts += [F.linear(x[rows], weight, bias) for rows in self._prompts()]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    def _decode_products(self, x: torch.Tensor, weight: Any, bias: Any) -> list[torch.Tensor]:
         size = 1 if x.is_cpu else _GPU_DECODE_ROWS
-        blocks = x[: self._decode_rows].split(size) if self._decode_rows else ()
-        padded = [(F.pad(each, (0, 0, 0, size - len(each))), len(each)) for each in blocks]
-        prompts = (
-            x[rows] for _, rows in pieces(self._batch.spans) if rows.start >= self._decode_rows
-        )
-        parts = *padded, *((each, len(each)) for each in prompts)
-        return torch.cat([F.linear(each, weight, bias)[:count] for each, count in parts])
+        return [
+            F.linear(F.pad(rows, (0, 0, 0, size - len(rows))), weight, bias)[: len(rows)]
+            for rows in x.split(size)
+        ]
 
     def lookup(self, step: Lookup) -> None:
-        index = self._batch.positions // step.period if step.period else self._batch.tokens
         table = step.table.tensor if isinstance(step.table, Weight) else step.table
-        self._rows(step.output).copy_(
-            F.embedding(torch.as_tensor(index, device=table.device), table)
-        )
+        self._rows(step.output).copy_(F.embedding(self._input(_indices, step.period), table))
 
     def placeimages(self, step: PlaceImages) -> None:
         out = self._rows(step.output)
@@ -137,13 +162,12 @@ class _Pass:
         for linear, column, epilogue, activation, scale in step.targets:
             y, f = self._product(x, linear.weight.tensor, linear.bias), _ACTIVATIONS[activation]
             out = self._rows(step.output)[:, column : column + linear.outputs]
-            out.copy_(
-                f(y)
-                if epilogue == "store"
-                else out + scale * y
-                if epilogue == "add"
-                else f(out) * y
-            )
+            if epilogue == "add":
+                out.add_(y, alpha=scale)
+            elif epilogue == "gate":
+                torch.mul(f(out), y, out=out)
+            else:
+                out.copy_(f(y))
 
     def projectheads(self, step: ProjectHeads) -> None:
         x = self._pieces(step.x, step.heads, step.stack.inputs)
@@ -166,32 +190,34 @@ class _Pass:
         """Returns the queries (0), keys (1) or values (2), normed and rotated."""
         operand: Any = (step.queries, step.keys, step.values)[which]
         count = step.heads.keys if which else step.heads.queries
-        x = _normed(self._pieces(operand, count, step.heads.dims), step.norms[which]).float()
+        x = _normed(self._pieces(operand, count, step.heads.dims), step.norms[which])
         rotary = self._batch.contexts[step.context].rotary
         if which == 2 or not (step.is_rotary and rotary):
-            return x
-        if step.context not in self._tables:
-            self._tables[step.context] = [
-                torch.as_tensor(each, device=x.device)[:, None] for each in rotary[:2]
-            ]
-        (cos, sin), pairs = self._tables[step.context], rotary[2]
-        turning, rest = x.tensor_split([2 * pairs], -1)
+            return x.float()
+        cos, sin = self._input(_rotary_table, step.context)
+        turning, rest = x.tensor_split([2 * rotary[2]], -1)
         a, b = (
             turning.chunk(2, -1)
             if step.pairing == "halves"
             else (turning[..., i::2] for i in (0, 1))
         )
         axis = -1 if step.pairing == "neighbours" else -2
-        turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
-        return torch.cat([turned, rest], -1)
+        pair = (a * cos).addcmul_(b, sin, value=-1), (b * cos).addcmul_(a, sin)
+        turned = torch.stack(pair, axis).flatten(-2)
+        return torch.cat([turned, rest], -1) if rest.numel() else turned
 
     def attend(self, step: Attend) -> None:
-        batch, (index, slot) = self._batch, self._batch.places[step.layer]
-        queries = self._heads(step, 0) * step.scale if step.queries else None
+        queries = self._heads(step, 0) if step.queries else None
         appended = [self._heads(step, i) for i in range(1, 2 + bool(step.values)) if step.keys]
-        new = torch.stack(appended) if appended else None
+        self._attend(step, queries, torch.stack(appended) if appended else None, 0)
+
+    def _attend(self, step: Attend, queries: Any, new: Any, first_row: int) -> None:
+        """Appends the new keys and values, and attends, for the rows from `first_row` on."""
+        batch, (index, slot) = self._batch, self._batch.places[step.layer]
         later_keys = batch.contexts[step.context].later_keys
         for span, rows in pieces(batch.spans):
+            if rows.start < first_row:
+                continue
             first_page, pages = batch.tables[batch.spans[span].first_table + index]
             last_row = sum(each.tokens for each in batch.spans[: span + 1])
             end = batch.contexts[step.context].lengths[span] - (last_row - rows.stop)
@@ -265,31 +291,48 @@ class _Pass:
                     log[done - 1 - committed] = torch.cat(update, -1)[:, 0]
 
     def experts(self, step: Experts) -> None:
-        x, out = self._rows(step.source), self._rows(step.output)
         chosen, weights = _route(step.routing, self._rows(step.logits).float())
-        result, on_host = torch.zeros_like(out, dtype=torch.float32), chosen.cpu()
+        for rows in self._expert_rows(step):
+            result = self._sum_experts(step, rows, chosen[rows], weights[rows])
+            _write(self._rows(step.output)[rows], result, 1, step.adds)
 
-        def linear(stack: Any, expert: int, rows: torch.Tensor) -> torch.Tensor:
+    def _expert_rows(self, step: Experts) -> list[slice]:
+        """Returns the runs of rows that may go to the experts together."""
+        return [rows for _, rows in pieces(self._batch.spans)]
+
+    def _sum_experts(
+        self, step: Experts, rows: slice, chosen: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
+        x, on_host = self._rows(step.source)[rows], chosen.cpu()
+        result = weights.new_zeros(len(x), step.output.width)
+
+        def linear(stack: Any, expert: int, x: torch.Tensor) -> torch.Tensor:
             bias = None if stack.bias is None else stack.bias[expert]
-            return F.linear(rows, stack.weight.tensor[expert], bias)
+            return F.linear(x, stack.weight.tensor[expert], bias)
 
-        for _, piece in pieces(self._batch.spans):
-            for expert in on_host[piece].unique().tolist():
-                rows, ranks = (each.to(x.device) for each in torch.where(on_host[piece] == expert))
-                both = linear(step.gate_up, expert, x[piece][rows])
-                if step.limit:
-                    gate = both[:, ::2].clamp(max=step.limit)
-                    inner = (
-                        gate
-                        * (step.alpha * gate).sigmoid()
-                        * (both[:, 1::2].clamp(-step.limit, step.limit) + 1)
-                    )
-                else:
-                    gate, *values = both.split(step.down.inputs, -1)
-                    inner = _ACTIVATIONS[step.activation](gate) * (values[0] if values else 1)
-                weighed = linear(step.down, expert, inner) * weights[piece][rows, ranks, None]
-                result[piece].index_add_(0, rows, weighed)
-        out.copy_(out + result if step.adds else result)
+        for expert in on_host.unique().tolist():
+            own, ranks = (each.to(x.device) for each in torch.where(on_host == expert))
+            inner = activated(step, linear(step.gate_up, expert, x[own]))
+            result.index_add_(0, own, linear(step.down, expert, inner) * weights[own, ranks, None])
+        return result
+
+
+def activated(step: Experts, both: torch.Tensor) -> torch.Tensor:
+    """Returns the input of an expert's second product, from the result of its first."""
+    if step.limit:
+        gate, values = both[:, ::2].clamp(max=step.limit), both[:, 1::2]
+        return gate * (step.alpha * gate).sigmoid() * (values.clamp(-step.limit, step.limit) + 1)
+    gate, *others = both.split(step.down.inputs, -1)
+    return _ACTIVATIONS[step.activation](gate) * (others[0] if others else 1)
+
+
+def _indices(period: int | None, batch: Batch) -> Any:
+    return batch.positions // period if period else batch.tokens
+
+
+def _rotary_table(context: object, batch: Batch) -> Any:
+    rotary: Any = batch.contexts[context].rotary
+    return np.stack(rotary[:2])[:, :, None]
 
 
 def _write(out: torch.Tensor, y: torch.Tensor, scale: float, adds: bool) -> None:
@@ -300,10 +343,14 @@ def _write(out: torch.Tensor, y: torch.Tensor, scale: float, adds: bool) -> None
 def _normed(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
     if norm is None:
         return x
-    y = x.float() - x.float().mean(-1, keepdim=True) if norm.is_centered else x.float()
-    y = y * y.square().mean(-1, keepdim=True).add_(norm.epsilon).rsqrt_()
-    if norm.weight is not None:
-        y *= norm.offset + norm.weight.float() if norm.offset else norm.weight
+    # These two take each row alone on a GPU too, where a plain sum's order depends on the rows.
+    normalize: Callable[..., torch.Tensor] = F.layer_norm if norm.is_centered else F.rms_norm
+    weight, shape = norm.weight, x.shape[-1:]
+    if weight is None or norm.offset or (weight.shape, weight.dtype) != (shape, x.dtype):
+        y = normalize(x.float(), shape, eps=norm.epsilon)
+        y = y if weight is None else y * (norm.offset + weight.float())
+    else:
+        y = normalize(x, shape, weight, eps=norm.epsilon)
     return (y if norm.bias is None else y + norm.bias).to(x.dtype)
 
 
@@ -328,7 +375,8 @@ def _attention(
 ) -> torch.Tensor:
     """The queries are [tokens, heads, dims], and `seen` is [tokens, keys]."""
     tokens, count = len(queries), keys.shape[1]
-    scores = torch.einsum("tkgd,knd->kgtn", queries.unflatten(1, (len(keys), -1)), keys)
+    grouped = step.scale * queries.unflatten(1, (len(keys), -1))
+    scores = torch.einsum("tkgd,knd->kgtn", grouped, keys)
     if step.soft_cap:
         scores = step.soft_cap * (scores / step.soft_cap).tanh()
     scores = scores.masked_fill(~seen, -torch.inf)

@@ -27,7 +27,7 @@ from fewbits.inference.interpreter import Interpreter
 from fewbits.inference.kv_cache import CacheHook, cache_format_of
 from fewbits.inference.model_runners import ForwardRunner, vocabulary_of
 from fewbits.inference.packed_attention import core_of
-from fewbits.kernels.backends import cpu_backend
+from fewbits.kernels.backends import TRITON, backend_for, cpu_backend
 from fewbits.kernels.cpu import CpuBackend
 from fewbits.numeric.choices import DRAFT_NAMES
 from fewbits.runtime.draft_models import PredictionHead, SmallerModel
@@ -120,7 +120,7 @@ def _described(model: Any) -> _Described | None:
         graph = graph_of(model, coverage, format)
         if isinstance(backend, CpuBackend) and is_for_core:
             return GraphRunner(graph, core_of(backend))
-        return GraphRunner(graph, Interpreter(body.device, body.dtype), 2 * PAGE)
+        return GraphRunner(graph, _interpreter(body.device, body.dtype), 2 * PAGE)
 
     runner, coverage, watched, checked = None, None, Watched(), known and known.checked
     try:
@@ -135,6 +135,14 @@ def _described(model: Any) -> _Described | None:
     guard = MutationGuard(model, body.config, watched)
     known = _DESCRIBED[model] = _Described(runner, coverage, guard, built_for, checked, {})
     return known
+
+
+def _interpreter(device: torch.device, dtype: torch.dtype) -> Interpreter:
+    if backend_for(torch.empty(0, device=device)).name != TRITON:
+        return Interpreter(device, dtype)
+    from fewbits.inference.gpu_engine import GpuInterpreter  # Triton is optional.
+
+    return GpuInterpreter(device, dtype)
 
 
 def _decoder_in(model: Any) -> Any:

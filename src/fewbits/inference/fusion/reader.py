@@ -63,7 +63,8 @@ class Storage:
 
     def weight(self, weight: Any, is_transposed: bool) -> Weight:
         if not self.is_for_core:
-            return Weight(None, None, weight.mT if is_transposed else weight)
+            # torch cannot move a parameter to another device while a view refers to it.
+            return Weight(None, None, weight.detach().mT if is_transposed else weight)
         encoded = tile_in_place(weight)
         return Weight(
             encoded.native.handle, (encoded.format, *map(id, encoded.transform or ())), None

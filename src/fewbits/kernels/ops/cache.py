@@ -40,7 +40,7 @@ class CacheCodec(CacheRows):
             arrays = cpu.array_of(rows), cpu.array_of(codes), cpu.array_of(scales)
             backend.kernels.write_cache(self.native, *arrays, torch.get_num_threads())
             return codes, scales
-        rows, dtype, scaling = self._rotated(rows), self.format.dtype, None
+        rows, dtype, scaling = self.rotated(rows), self.format.dtype, None
         rounding = Rounding(saturate=saturates_by_default(dtype))
         if scale_dtype := self.format.scale_dtype:
             scaling, rounding = Scaling(self._scales(rows, scale_dtype), None, self.group), NEAREST
@@ -53,9 +53,9 @@ class CacheCodec(CacheRows):
             scale = backend.decode(scales.flatten(0, -2), self.groups, scale_dtype, None)
             scaling = Scaling(scale, None, self.group)
         rows = backend.decode(codes.flatten(0, -2), self.dims, self.format.dtype, scaling)
-        return self._rotated(rows).view(*codes.shape[:-1], self.dims)
+        return self.rotated(rows).view(*codes.shape[:-1], self.dims)
 
-    def _rotated(self, rows: torch.Tensor) -> torch.Tensor:
+    def rotated(self, rows: torch.Tensor) -> torch.Tensor:
         """Applies the Hadamard transform, which is its own inverse.
 
         It uses no matmul, whose rounding of one row could depend on the number of rows.

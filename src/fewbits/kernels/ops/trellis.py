@@ -6,10 +6,12 @@ fourth step, the oldest four are decided as the best survivor has them, and surv
 are dropped. Waiting twice as long would gain 0.06 dB, and take twice the time.
 """
 
+from functools import lru_cache
+
 import torch
 
 from fewbits.kernels import cpu
-from fewbits.kernels.backends import backend_for
+from fewbits.kernels.backends import TRITON, backend_for
 from fewbits.kernels.base.trellis import SIGN_DELAY, SUBSET_DELAYS
 from fewbits.kernels.native import element_of
 from fewbits.numeric.arithmetic import level_table
@@ -36,6 +38,8 @@ def search_trellis(
         added to the target of step j, for k < j.
     """
     backend = backend_for(targets)
+    if backend.name == TRITON:
+        return _search_with_triton(targets, values, dtype, costs, feedback)
     if not isinstance(backend, cpu.CpuBackend):
         return _Viterbi(values, dtype).run(targets, costs, feedback)
     codes = values.new_empty(values.shape, dtype=torch.uint8)
@@ -46,17 +50,57 @@ def search_trellis(
     return codes, errors
 
 
+@lru_cache(maxsize=16)
+def _nearest(dtype: TrellisDType, device: torch.device) -> torch.Tensor:
+    """Returns the nearest level and its code, as [branches, cells of half a unit, 2].
+
+    A state is the latest path bits, with the newest one lowest. A branch has one more below them.
+    """
+    branches = torch.arange(2 * _STATES, device=device)[:, None]
+    subset = (branches ^ branches >> SUBSET_DELAYS[0] ^ branches >> SUBSET_DELAYS[1]) & 1
+    levels = torch.tensor(level_table(dtype), device=device).view(2, -1)[subset[:, 0]]
+    levels = levels * (1 - 2 * (branches >> SIGN_DELAY & 1))
+    # The middle of a cell is never equally far from two integers.
+    middles = torch.arange(4 * _OFFSET, device=device).float() / 2 + 0.25 - _OFFSET
+    index = (middles[:, None] - levels[:, None]).abs().argmin(-1)
+    codes = index + ((branches & 1) << dtype.bits - 1)
+    return torch.stack([levels.gather(1, index), codes], -1).float()
+
+
+def _search_with_triton(
+    targets: torch.Tensor,
+    values: torch.Tensor,
+    dtype: TrellisDType,
+    costs: torch.Tensor,
+    feedback: torch.Tensor | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    from fewbits.kernels.triton import launch, trellis  # Triton is optional.
+
+    levels, level_codes = _nearest(dtype, values.device).unbind(-1)
+    targets, values = targets.T.contiguous(), values.T.contiguous()
+    codes, errors = torch.empty_like(values, dtype=torch.uint8), torch.empty_like(values)
+    launch.launch(
+        trellis.search,
+        (len(values),),
+        *(targets, values, costs.contiguous(), None if feedback is None else feedback.contiguous()),
+        *(levels.view(torch.int32) | level_codes.int(), codes, errors, values.shape[1]),
+        STATES=_STATES,
+        PENDING=_PENDING,
+        OFFSET=_OFFSET,
+        num_warps=1,
+        enable_fp_fusion=False,  # so that costs are rounded as the core rounds them
+    )
+    return codes.T, errors.T
+
+
 class _Viterbi:
-    """The search in plain torch. A state is the latest path bits, with the newest one lowest."""
+    """The search in plain torch."""
 
     def __init__(self, values: torch.Tensor, dtype: TrellisDType) -> None:
-        self._values, self._top, (steps, rows) = values, dtype.bits - 1, values.shape
-        self._subsets = values.new_tensor(level_table(dtype)).view(2, -1)
-        # A branch is a state with one more path bit below it.
-        branches = torch.arange(2 * _STATES, device=values.device)
-        self._source, self._path = branches >> 1, branches & 1
-        self._subset = (branches ^ branches >> SUBSET_DELAYS[0] ^ branches >> SUBSET_DELAYS[1]) & 1
-        self._sign = 1.0 - 2 * (branches >> SIGN_DELAY & 1)
+        self._values, (steps, rows) = values, values.shape
+        self._nearest = _nearest(dtype, values.device)
+        self._branches = torch.arange(2 * _STATES, device=values.device)
+        self._source = self._branches >> 1
         self._cost = values.new_full((rows, _STATES), torch.inf)
         self._cost[:, 0] = 0
         self._pending = values.new_zeros(rows, _STATES, 0, 2)  # each step's level and code
@@ -81,17 +125,14 @@ class _Viterbi:
         return self._decided[..., 1].to(torch.uint8), values - self._decided[..., 0]
 
     def _advance(self, wanted: torch.Tensor, weight: torch.Tensor) -> None:
-        levels = self._subsets[self._subset] * self._sign[:, None]  # [branches, levels]
-        # The middle of a cell of half a unit is never equally far from two integers.
-        cell = (wanted * 2).floor().clamp(0, 4 * _OFFSET - 1) / 2 + 0.25 - _OFFSET
-        index = (cell[..., None] - levels).abs().argmin(-1)
-        level = levels.expand(len(wanted), -1, -1).gather(2, index[..., None])[..., 0]
-        costs = self._cost[:, self._source] + (wanted - (level + _OFFSET)).square() * weight
+        found = self._nearest[self._branches, (wanted * 2).floor().clamp(0, 4 * _OFFSET - 1).long()]
+        distances = wanted - (found[..., 0] + _OFFSET)
+        costs = self._cost[:, self._source] + distances.square() * weight
         low, high = costs.chunk(2, 1)
         self._cost = torch.minimum(low, high)
         chosen = torch.arange(_STATES, device=low.device) + _STATES * (high < low)
         rows = torch.arange(len(wanted), device=low.device)[:, None]
-        step = torch.stack([level, index + (self._path << self._top)], -1)[rows, chosen]
+        step = found[rows, chosen]
         self._pending = torch.cat([self._pending[rows, chosen >> 1], step[:, :, None]], 2)
 
     def _decide(self, first: int, count: int) -> None:

@@ -1,6 +1,6 @@
 """Chooses and launches the Triton kernel for a linear layer, without waiting for the device.
 
-The tile sizes here fit the shared memory of every GPU since Ampere, but have not been tuned.
+The tile sizes here fit the shared memory of every GPU since Ampere, and were tuned on Hopper.
 """
 
 import math
@@ -9,8 +9,10 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from fewbits.compat import torch_gpu
+from fewbits.kernels.base.hardware import without_autocast
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.kernels.native import has_int8_linear
 from fewbits.kernels.ops.linear import round_operand
@@ -28,9 +30,11 @@ from fewbits.numeric.parts import ceil_div, groups_in_super_block
 from fewbits.numeric.promotion import holds
 
 _FP8 = {as_dtype(each): each for each in (torch.float8_e4m3fn, torch.float8_e5m2)}
+FEW_ROWS = 16  # Up to here, a row's result does not depend on the number of rows.
 _MANY_ROWS = 256  # From here on a product is compute-bound, and torch's tuned kernels take it.
 _MIN_DEPTH = 32  # Tensor cores take 8-bit operands at least 32 columns at a time.
 _MAX_INT8_COLS = 1 << 17  # A sum of this many int8 products could overflow int32.
+_SLAB = 1 << 26  # the most weights that are dequantized at once for torch
 Bias = torch.Tensor | None
 
 
@@ -38,7 +42,7 @@ Bias = torch.Tensor | None
 class Layout:
     """The shape and format of a weight, which a matmul kernel is compiled for."""
 
-    rows: int
+    rows: int  # of one matrix, if the weight is a stack
     cols: int
     group: int  # the columns that share a scale
     groups: int  # the number of groups in a row
@@ -65,7 +69,13 @@ class Weight:
         # A part that is absent is never read, so any pointer stands in for it.
         self.parts = tuple(codes if part is None else part for part in given)
         self.layout = Layout(
-            *(blocks.rows, blocks.cols, blocks.group, blocks.groups, self.format.block[0] or 0),
+            *(
+                encoded.shape[-2],
+                blocks.cols,
+                blocks.group,
+                blocks.groups,
+                self.format.block[0] or 0,
+            ),
             element_of(self.format.dtype),
             element_of(self.format.scale_dtype or dtypes.float32),
             is_scaled="scale" in parts,
@@ -86,24 +96,27 @@ class Weight:
 
 @lru_cache(maxsize=4096)
 def _gemm_grid(
-    height: int, layout: Layout, max_depth: int, sms: int
+    height: int, layout: Layout, max_depth: int, piece: int, sms: int
 ) -> tuple[tuple[int, int], dict[str, int]]:
     """Returns the grid and constants for a product with `height` rows of activations.
 
     With few rows there may be too few tiles to occupy the GPU's `sms` multiprocessors. The columns
     are then split among programs too (split-K), along the grid's second axis.
     """
-    rows = power_of_two(height, 16, 128)
+    rows = power_of_two(height, 8, 128)
     outputs = 64 if height <= 64 else 128
+    # Two warps rule out Hopper's wider instruction, which is slower for few rows.
+    warps = 2 if height <= 64 else 8
     depth = power_of_two(layout.cols, _MIN_DEPTH, max_depth)
     tiles = ceil_div(height, rows) * ceil_div(layout.rows, outputs)
     steps = ceil_div(layout.cols, depth)
-    # The aim is four programs a multiprocessor, each with at least two steps.
-    splits = max(1, min(8, 4 * sms // tiles, steps // 2)) if height <= 64 else 1
+    # The aim is eight programs a multiprocessor, each with at least two steps.
+    splits = max(1, min(16, 8 * sms // tiles, steps // 2)) if height <= 64 else 1
     steps_per_split = ceil_div(steps, splits)
     sizes = {"ROWS": rows, "OUTPUTS": outputs, "DEPTH": depth, "STEPS": steps_per_split}
+    sizes["PIECE"] = piece if height <= 64 and depth >= 128 and layout.codes.bits < 8 else 0
     grid = tiles, ceil_div(steps, steps_per_split)
-    return grid, sizes | {"num_warps": outputs // 16, "num_stages": 3}
+    return grid, sizes | {"num_warps": warps, "num_stages": 3}
 
 
 def _in_tiles(
@@ -111,7 +124,8 @@ def _in_tiles(
     max_depth: int, **constants: Any,
 ) -> None:  # fmt: skip
     """Runs `gemm` or `gemm_codes` into `out`, and adds up the partial sums of a split-K launch."""
-    grid, sizes = _gemm_grid(len(out), weight.layout, max_depth, sm_count(out.device))
+    piece = 8 // inputs[0].itemsize
+    grid, sizes = _gemm_grid(len(out), weight.layout, max_depth, piece, sm_count(out.device))
     is_split = grid[1] > 1
     sums = out.new_empty(grid[1], *out.shape, dtype=torch.float32) if is_split else out
     arguments = *inputs, weight.parts, None if is_split else bias, sums, len(out)
@@ -131,60 +145,87 @@ def _epilogue(
 
 
 def linear_float(
-    x: torch.Tensor, encoded: Encoded, bias: Bias, rounding: FloatDType | None, dtype: torch.dtype
-) -> torch.Tensor:
+    x: torch.Tensor, encoded: Encoded, bias: Bias, rounding: FloatDType | None, dtype: torch.dtype,
+    experts: torch.Tensor | None = None,
+) -> torch.Tensor:  # fmt: skip
     """Returns `x @ weight.T + bias` in `dtype`, summed in float32.
 
-    Both operands are first rounded to `rounding`, if it is given. With more than one row, the
-    weight is multiplied in the dtype of `x`.
+    Both operands are first rounded to `rounding`, if it is given. Otherwise the weight may be
+    rounded to the dtype of `x`. `experts` names each row's matrix and bias in a stack.
     """
     weight = Weight.of(encoded)
-    out = x.new_empty(len(x), encoded.shape[0], dtype=dtype)
+    layout, height = weight.layout, len(x)
     if rounding in TORCH_DTYPES:
         x = x.to(TORCH_DTYPES[rounding])
     elif rounding:
         x = round_operand(x.float().contiguous(), rounding)
         x = x.half() if holds(dtypes.float16, rounding) else x
     x = x.contiguous()
-    element = element_of(rounding) if rounding else None
-    if len(x) == 1:
+    suits_tensor_cores = x.dtype != torch.float32 or rounding == dtypes.tf32
+    if experts is not None or (height <= FEW_ROWS and not suits_tensor_cores):
         # A program holds at most 16,384 weights at a time, in at most 32 rows.
-        depth = power_of_two(x.shape[1], 32, 4096)
+        out, depth = (
+            x.new_empty(height, layout.rows, dtype=dtype),
+            power_of_two(x.shape[1], 32, 4096),
+        )
         outputs = min(32, 16384 // depth)
-        grid = (ceil_div(out.shape[1], outputs),)
-        constants = {"W": weight.layout, "ROUND": element, "OUTPUTS": outputs, "DEPTH": depth}
-        launch(products.gemv, grid, x, weight.parts, bias, out, **constants)
+        grid = (height * ceil_div(layout.rows, outputs),)
+        constants = {"W": layout, "ROUND": _element(rounding), "OUTPUTS": outputs, "DEPTH": depth}
+        launch(products.gemv, grid, x, experts, weight.parts, bias, out, height, **constants)
         return out
+    if not suits_tensor_cores or (height >= _MANY_ROWS and x.dtype == dtype != torch.float32):
+        return _by_torch(x, weight, bias, rounding, False).to(dtype)
+    out = x.new_empty(height, layout.rows, dtype=dtype)
+    has_exact_codes = weight.format.has_trellis or holds(as_dtype(x.dtype), weight.format.dtype)
+    has_row_scales = layout.is_scaled and layout.groups == 1 and not layout.has_offset
     # Wider elements and taller tiles leave less shared memory for depth.
-    max_depth = 32 if x.dtype == torch.float32 else 128 if len(x) <= 64 else 64
+    max_depth = 32 if x.dtype == torch.float32 else 128 if height <= 64 else 64
     _in_tiles(
         products.gemm,
         *((x,), weight, bias, out, max_depth),
-        ROUND=None if rounding in TORCH_DTYPES else element,  # The cast to x's dtype rounds.
-        PRECISION="tf32" if rounding == dtypes.tf32 else "ieee",
+        ROUND=_element(rounding, x.dtype),
+        SCALE_AFTER_SUM=has_row_scales and has_exact_codes and rounding is None,
     )
     return out
+
+
+def _element(rounding: FloatDType | None, cast: torch.dtype | None = None) -> Element | None:
+    """Describes a rounding to a kernel, unless its `cast` of the weight does that anyway."""
+    return element_of(rounding) if rounding and not (cast and as_dtype(cast) == rounding) else None
 
 
 def linear_backward(x: torch.Tensor, encoded: Encoded, rounding: FloatDType | None) -> torch.Tensor:
     """Returns `x @ weight` in the dtype of `x`, with the weight rounded to `rounding` if given."""
-    weight = Weight.of(encoded)
-    out = x.new_empty(len(x), encoded.shape[1])
-    rows = power_of_two(len(x), 16, 128)
-    width = 64 if x.dtype == torch.float32 else 128
-    element = element_of(rounding) if rounding and TORCH_DTYPES.get(rounding) != x.dtype else None
-    launch(
-        products.gemm_backward,
-        (ceil_div(len(x), rows) * ceil_div(out.shape[1], width),),
-        *(x.contiguous(), weight.parts, out, len(x)),
-        W=weight.layout,
-        ROUND=element,
-        ROWS=rows,
-        WIDTH=width,
-        DEPTH=32,
-        num_warps=8 if rows == 128 else 4,
-    )
-    return out
+    return _by_torch(x, Weight.of(encoded), None, rounding, True)
+
+
+def _by_torch(
+    x: torch.Tensor, weight: Weight, bias: Bias, rounding: FloatDType | None, is_backward: bool
+) -> torch.Tensor:
+    """Dequantizes the weight to the dtype of `x`, a slab of outputs at a time, for torch."""
+    layout, depth, outputs, results = weight.layout, 512, 8, []
+    count = layout.cols if is_backward else layout.rows
+    step = max(1, _SLAB // x.shape[1] // depth) * depth
+    for first in range(0, count, step):
+        size = min(step, count - first)
+        height, width = (layout.rows, size) if is_backward else (size, layout.cols)
+        slab, corner = (
+            x.new_empty(height, width),
+            (0, first // depth) if is_backward else (first, 0),
+        )
+        launch(
+            products.dequantize,
+            (ceil_div(height, outputs) * ceil_div(width, depth),),
+            *(slab, weight.parts, *corner, height, width),
+            W=layout,
+            ROUND=_element(rounding, x.dtype),
+            OUTPUTS=outputs,
+            DEPTH=depth,
+        )
+        own_bias = None if bias is None else bias[first : first + size].to(x.dtype)
+        with without_autocast(x.device):
+            results.append(x @ slab if is_backward else F.linear(x, slab, own_bias))
+    return torch.cat(results, 1) if len(results) > 1 else results[0]
 
 
 def can_quantize_operand(format: Format) -> bool:

@@ -1,14 +1,16 @@
 """The change of basis between a matrix's columns and the columns that it stores."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from fewbits.errors import InputError
+from fewbits.kernels.backends import TRITON, backend_for
 from fewbits.kernels.base.hardware import without_autocast
 
 _MAX_ROTATION = 128
+_KERNEL_FLOATS = torch.float16, torch.bfloat16, torch.float32
 
 
 def rotation_size(cols: int) -> int:
@@ -56,6 +58,14 @@ class InputTransform(NamedTuple):
         """Returns the activations as the stored columns multiply them."""
         if self.column_scale is None:
             return activations[..., self.order]
+        backend: Any = backend_for(activations)
+        needs_graph = torch.is_grad_enabled() and (
+            activations.requires_grad or self.column_scale.requires_grad
+        )
+        if backend.name == TRITON and activations.dtype in _KERNEL_FLOATS and not needs_graph:
+            size = rotation_size(activations.shape[-1])
+            rotated: torch.Tensor = backend.rotate(activations, self.column_scale, size)
+            return rotated
         rotated = hadamard(in_blocks(activations * self.column_scale.float()))
         # A GPU's kernels multiply in the activations' dtype, and a CPU's in float32.
         keeps_dtype = activations.is_floating_point() and not activations.is_cpu

@@ -15,6 +15,7 @@ from fewbits.numeric.dtypes import CodebookDType, DType
 from fewbits.numeric.parts import ceil_div
 
 _TILE = 2048  # the elements of one program, which is 16 for each of its 128 threads
+_ROTATED_TILE = 512
 # A fused multiply-add rounds once, so its results would differ from those of the other back ends.
 _NO_FMA = {"enable_fp_fusion": False}
 
@@ -116,6 +117,15 @@ class TritonBackend(ReferenceBackend):
             E=element_of(dtype),
             **constants,
         )
+        return out
+
+    def rotate(self, x: torch.Tensor, column_scale: torch.Tensor, size: int) -> torch.Tensor:
+        """Does what `InputTransform.apply` does with these scales, in blocks of `size` columns."""
+        x, cols = x.contiguous(), x.shape[-1]
+        out, blocks = torch.empty_like(x), _ROTATED_TILE // size
+        grid = x.numel() // cols, ceil_div(cols, _ROTATED_TILE)
+        sizes = {"COLS": cols, "SIZE": size, "STAGES": size.bit_length() - 1, "BLOCKS": blocks}
+        launch(elementwise.rotate, grid, x, column_scale.contiguous(), out, **sizes, num_warps=1)
         return out
 
     def adamw(self, step: AdamStep) -> None:

@@ -46,6 +46,15 @@ def narrow(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def load_floats(x: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Loads floats, with zeros outside the mask. The interpreter loads bfloat16 as bits."""
+    if IS_INTERPRETED and x.dtype.element_ty == tl.bfloat16:
+        return tl.load(x.to(tl.pointer_type(tl.int16)), mask, 0).to(tl.bfloat16, bitcast=True)
+    else:
+        return tl.load(x, mask, 0.0)
+
+
+@triton.jit
 def mix(x: tl.tensor) -> tl.tensor:
     """Hashes 32-bit integers, exactly as kernels/base/noise.py does."""
     x = (x ^ x >> 16) * 0x7FEB352D
@@ -99,47 +108,6 @@ def gather_codes(
 
 
 @triton.jit
-def _unpack_fields(
-    word: tl.tensor, BITS: tl.constexpr, STEP: tl.constexpr, COUNT: tl.constexpr
-) -> tl.tensor:
-    """Splits each word into COUNT fields of BITS bits, STEP bits apart, along the last axis."""
-    if COUNT == 1:
-        return word.to(tl.int32) & (1 << BITS) - 1
-    else:
-        even = _unpack_fields(word, BITS, 2 * STEP, COUNT // 2)
-        return tl.interleave(even, _unpack_fields(word >> STEP, BITS, 2 * STEP, COUNT // 2))
-
-
-@triton.jit
-def load_codes(
-    rows: tl.tensor,
-    first_col: tl.tensor,
-    width: tl.tensor,
-    row_bytes: tl.tensor,
-    BITS: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> tl.tensor:
-    """Loads the codes of WIDTH consecutive columns, reading each byte only once.
-
-    `rows` points to the start of each packed row. `first_col` must be a multiple of WIDTH.
-    """
-    if BITS >= 8:
-        cols = (first_col + tl.arange(0, WIDTH))[None, :]
-        return gather_codes(rows, cols, cols < width, BITS)
-    else:
-        BYTES: tl.constexpr = BITS // (BITS & -BITS)  # the fewest bytes that hold whole codes
-        COUNT: tl.constexpr = 8 * BYTES // BITS
-        start = tl.multiple_of(first_col // COUNT, WIDTH // COUNT)
-        offsets = ((start + tl.arange(0, WIDTH // COUNT)) * BYTES)[None, :]
-        word = tl.load(rows + offsets, offsets < row_bytes, 0).to(
-            tl.int64 if BYTES > 3 else tl.int32
-        )
-        for i in tl.static_range(1, BYTES):
-            word |= tl.load(rows + offsets + i, offsets + i < row_bytes, 0).to(word.dtype) << 8 * i
-        return _unpack_fields(word, BITS, BITS, COUNT)
-
-
-@triton.jit
 def store_codes(
     rows: tl.tensor,
     row_mask: tl.tensor,
@@ -180,7 +148,10 @@ def values_of(codes: tl.tensor, table: tl.tensor, E: tl.constexpr) -> tl.tensor:
         return float_of(tl.where(codes == E.nan_code, _NAN, tl.maximum(codes << 23, 1 << 22)))
     elif E.native == "float16":
         return codes.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-    elif E.native != "":
+    elif E.native == "float8" and not IS_INTERPRETED and tl.target_info.cuda_capability_geq(8, 9):
+        FP8: tl.constexpr = tl.float8e4nv if E.mantissa_bits == 3 else tl.float8e5
+        return codes.to(tl.uint8).to(FP8, bitcast=True).to(tl.float32)
+    elif E.native == "bfloat16" or E.native == "float32":
         return float_of(codes << 32 - E.bits)
     else:
         magnitude = codes >> E.padding & (1 << E.sign_shift) - 1

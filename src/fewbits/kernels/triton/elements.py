@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from typing import Any
 
 import torch
 
@@ -13,7 +14,9 @@ from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType, T
 _NATIVE = {
     dtypes.float16: "float16", dtypes.bfloat16: "bfloat16",
     dtypes.float32: "float32", dtypes.tf32: "float32",
+    dtypes.float8_e4m3fn: "float8", dtypes.float8_e5m2: "float8",
 }  # fmt: skip
+_MOST_BITS_IN_TABLE = 5  # The 32 lanes of a warp hold such a table between them.
 
 
 @dataclass(frozen=True)
@@ -65,19 +68,24 @@ def element_of(dtype: DType) -> Element:
 
 @cache  # No table is ever evicted, because a captured CUDA graph may still read it.
 def table_of(dtype: DType, device: torch.device) -> torch.Tensor | None:
-    """Returns the lookup table of a codebook or a trellis on `device`, or else None.
+    """Returns the lookup table of a codebook, a trellis or a narrow float on `device`, or None.
 
-    A codebook's table has three rows of 256 floats. They hold the value of each code, the
-    midpoints between the sorted values, and the code of each sorted value.
+    Its rows of 256 floats hold the value of each code, and for a codebook the midpoints between the
+    sorted values and the code of each sorted value. The last row starts with the table's address.
     """
-    if isinstance(dtype, TrellisDType):
-        with torch.inference_mode(False):
-            return torch.tensor(level_table(dtype), dtype=torch.float32, device=device)
-    if not isinstance(dtype, CodebookDType):
+    rows: list[Any]
+    if isinstance(dtype, CodebookDType):
+        _, codes, midpoints = codebook_order(dtype, torch.float32)
+        rows = [dtype.values, midpoints, codes]
+    elif isinstance(dtype, TrellisDType):
+        rows = [level_table(dtype)]
+    elif isinstance(dtype, FloatDType) and dtype.storage_bits <= _MOST_BITS_IN_TABLE:
+        rows = [dtype.values]
+    else:
         return None
-    _, codes, midpoints = codebook_order(dtype, torch.float32)
     with torch.inference_mode(False):
-        table = torch.zeros(3, 256, dtype=torch.float32, device="cpu")
-        for row, values in enumerate((table.new_tensor(dtype.values), midpoints, codes)):
-            table[row, : len(values)] = values
-        return table.to(device)
+        table = torch.zeros(4, 256, dtype=torch.float32, device=device)
+        for row, values in enumerate(rows):
+            table[row, : len(values)] = torch.as_tensor(values, device="cpu")
+        table.view(torch.int64)[3, 0] = table.data_ptr()
+        return table

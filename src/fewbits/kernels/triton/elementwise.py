@@ -12,7 +12,7 @@ from fewbits.kernels.triton.codec import (
     codes_of,
     divide,
     float_of,
-    load_codes,
+    load_floats,
     narrow,
     nearest_codes,
     store_codes,
@@ -20,6 +20,7 @@ from fewbits.kernels.triton.codec import (
     values_of,
     widen,
 )
+from fewbits.kernels.triton.unpacking import load_values
 
 
 @triton.jit
@@ -74,8 +75,7 @@ def recode(
     rows, row_mask, first = _tile_position(height, width, HEIGHT, WIDTH)
     cols = (first + tl.arange(0, WIDTH))[None, :]
     source_rows = source + rows * source_bytes
-    source_codes = load_codes(source_rows, first, width, source_bytes, SOURCE.bits, WIDTH)
-    x = values_of(source_codes, source_table, SOURCE)
+    x = load_values(source_rows, source_table, first, width, source_bytes, SOURCE, WIDTH, False)
     if scale is not None:
         x = divide(x, _load_per_group(scale, rows, cols, width, GROUP))
     zero = 0
@@ -108,13 +108,36 @@ def decode(
     """Dequantizes packed rows to float32. The scale and zero point are optional."""
     rows, row_mask, first = _tile_position(height, width, HEIGHT, WIDTH)
     cols = (first + tl.arange(0, WIDTH))[None, :]
-    codes = load_codes(packed + rows * row_bytes, first, width, row_bytes, E.bits, WIDTH)
-    values = values_of(codes, table, E)
+    values = load_values(packed + rows * row_bytes, table, first, width, row_bytes, E, WIDTH, False)
     if zero_point is not None:
         values -= _load_per_group(zero_point, rows, cols, width, GROUP)
     if scale is not None:
         values *= _load_per_group(scale, rows, cols, width, GROUP)
     tl.store(out + rows * width + cols, values, row_mask & (cols < width))
+
+
+@triton.jit
+def rotate(
+    x: tl.tensor,
+    column_scale: tl.tensor,
+    out: tl.tensor,
+    COLS: tl.constexpr,
+    SIZE: tl.constexpr,
+    STAGES: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """Does `InputTransform.apply` to BLOCKS blocks of one row. Each has 2^STAGES = SIZE columns."""
+    row = tl.program_id(0).to(tl.int64) * COLS
+    blocks = (tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS))[:, None]
+    within, mask = tl.arange(0, SIZE)[None, :], blocks < COLS // SIZE
+    cols = within * (COLS // SIZE) + blocks
+    values = widen(load_floats(x + row + cols, mask)) * widen(
+        load_floats(column_scale + cols, mask)
+    )
+    for _ in tl.static_range(STAGES):
+        even, odd = tl.split(tl.reshape(values, (BLOCKS, SIZE // 2, 2)))
+        values = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (BLOCKS, SIZE))
+    tl.store(out + row + blocks * SIZE + within, narrow(values, out.dtype.element_ty), mask)
 
 
 @triton.jit

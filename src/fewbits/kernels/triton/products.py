@@ -15,12 +15,13 @@ import triton.language as tl
 from fewbits.kernels.triton.codec import (
     codes_of,
     gather_codes,
-    load_codes,
+    load_floats,
     narrow,
     values_of,
     widen,
 )
 from fewbits.kernels.triton.launch import IS_INTERPRETED
+from fewbits.kernels.triton.unpacking import load_values
 
 
 @triton.jit
@@ -76,42 +77,15 @@ def _per_group(
 
 
 @triton.jit
-def _codes(
-    weight: tl.tuple, rows: tl.tensor, first: tl.tensor, W: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """Loads the weight's codes in WIDTH columns, starting at column `first`."""
-    BYTES: tl.constexpr = (W.cols * W.codes.bits + 7) // 8
-    return load_codes(weight[0] + rows * BYTES, first, W.cols, BYTES, W.codes.bits, WIDTH)
-
-
-@triton.jit
-def _trellis_levels(
-    weight: tl.tuple, rows: tl.tensor, first: tl.tensor, W: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """Decodes a tile of trellis codes, as kernels/base/trellis.py describes them."""
-    BITS: tl.constexpr = W.codes.bits
-    cols = (first + tl.arange(0, WIDTH))[None, :]
-    # A step of eight codes is BITS whole bytes, so earlier path bits are the same bit of a byte.
-    bit = cols * BITS + BITS - 1
-    own = weight[0] + rows * (W.cols * BITS // 8) + bit // 8
-    parity = tl.load(own - 2 * BITS, (cols >= 16) & (cols < W.cols), 0)
-    parity ^= tl.load(own - 5 * BITS, (cols >= 40) & (cols < W.cols), 0)
-    sign = tl.load(own - 3 * BITS, (cols >= 24) & (cols < W.cols), 0)
-    flip = (parity.to(tl.int32) >> bit % 8 & 1) << BITS - 1
-    levels = tl.load(weight[1] + (_codes(weight, rows, first, W, WIDTH) ^ flip))
-    return tl.where(sign.to(tl.int32) >> bit % 8 & 1 == 1, -levels, levels)
-
-
-@triton.jit
 def _unscaled(
     weight: tl.tuple, rows: tl.tensor, first: tl.tensor, W: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """Returns the decoded values of a tile of the weight, less their zero points."""
     CODES: tl.constexpr = W.codes
-    if CODES.kind == "trellis":
-        values = _trellis_levels(weight, rows, first, W, WIDTH)
-    else:
-        values = values_of(_codes(weight, rows, first, W, WIDTH), weight[1], CODES)
+    BYTES: tl.constexpr = (W.cols * CODES.bits + 7) // 8
+    IN_WORDS: tl.constexpr = BYTES % 4 == 0
+    starts = weight[0] + rows * BYTES
+    values = load_values(starts, weight[1], first, W.cols, BYTES, CODES, WIDTH, IN_WORDS)
     if W.has_zero_point:
         values -= _per_group(weight[3], weight[3], rows, first, CODES, W, WIDTH)
     return values
@@ -159,20 +133,11 @@ def _block_indices(index: tl.tensor, count: tl.tensor, SIZE: tl.constexpr) -> tl
 
 
 @triton.jit
-def _load(x: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Loads activations, with zeros outside the mask. The interpreter loads bfloat16 as bits."""
-    if IS_INTERPRETED and x.dtype.element_ty == tl.bfloat16:
-        return tl.load(x.to(tl.pointer_type(tl.int16)), mask, 0).to(tl.bfloat16, bitcast=True)
-    else:
-        return tl.load(x, mask, 0.0)
-
-
-@triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+def _dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
     if IS_INTERPRETED and a.dtype == tl.bfloat16:  # The interpreter has no bfloat16 arithmetic.
         return tl.dot(widen(a), widen(b), sums)
     else:
-        return tl.dot(a, b, sums, input_precision=PRECISION)
+        return tl.dot(a, b, sums, input_precision="tf32")
 
 
 @triton.jit
@@ -185,39 +150,72 @@ def _store_output(
     tl.store(out, narrow(sums, out.dtype.element_ty), mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["height"])
 def gemv(
     x: tl.tensor,
+    experts: tl.tensor,
     weight: tl.tuple,
     bias: tl.tensor,
     out: tl.tensor,
+    height: tl.tensor,
     W: tl.constexpr,
     ROUND: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Computes `x @ weight.T + bias` for a single row `x`, without tensor cores."""
+    """Computes `x @ weight.T + bias` one row of `x` at a time, without tensor cores.
+
+    If `experts` is given, the weight and the bias are stacks, and it names each row's own matrix.
+    """
     SCALES: tl.constexpr = W.scales
-    outputs, output_mask = _block_indices(tl.program_id(0), W.rows, OUTPUTS)
-    # Where 32 columns share a scale, it multiplies their sum once instead of each weight.
-    RUNS_SHARE_SCALE: tl.constexpr = W.is_scaled and (W.groups == 1 or W.group % 32 == 0)
+    row = (tl.program_id(0) % height).to(tl.int64)
+    places, output_mask = _block_indices(tl.program_id(0) // height, W.rows, OUTPUTS)
+    outputs = places if experts is None else places + tl.load(experts + row) * W.rows
+    # Where a run of columns shares a scale, that multiplies their sum once instead of each weight.
+    RUN: tl.constexpr = 32 if W.groups == 1 or W.group % 32 == 0 else 16
+    RUNS_SHARE_SCALE: tl.constexpr = W.is_scaled and (W.groups == 1 or W.group % RUN == 0)
     SCALE_AFTER_SUM: tl.constexpr = RUNS_SHARE_SCALE and ROUND is None and not W.has_offset
-    sums = tl.zeros((OUTPUTS, DEPTH // 32), tl.float32)
+    sums = tl.zeros((OUTPUTS, DEPTH // RUN), tl.float32)
     for first in range(0, W.cols, DEPTH):
         cols = (first + tl.arange(0, DEPTH))[None, :]
-        activations = widen(_load(x + cols, cols < W.cols))
+        activations = widen(load_floats(x + row * W.cols + cols, cols < W.cols))
         if SCALE_AFTER_SUM:
             terms = _unscaled(weight, outputs[:, None], first, W, DEPTH) * activations
         else:
             terms = _dequantize(weight, outputs[:, None], first, W, ROUND, DEPTH) * activations
-        partial = tl.sum(tl.reshape(terms, (OUTPUTS, DEPTH // 32, 32)), 2)  # One thread sums a run.
+        partial = tl.sum(tl.reshape(terms, (OUTPUTS, DEPTH // RUN, RUN)), 2)  # by one thread
         if SCALE_AFTER_SUM:
-            groups = ((first + 32 * tl.arange(0, DEPTH // 32)) // W.group)[None, :]
+            groups = ((first + RUN * tl.arange(0, DEPTH // RUN)) // W.group)[None, :]
             partial *= _gather_groups(weight[2], weight[6], outputs[:, None], groups, SCALES, W)
         sums += partial
     if SCALE_AFTER_SUM and W.has_outer_scale:
         sums *= tl.load(weight[5])
-    _store_output(out + outputs, bias, tl.sum(sums, 1), outputs, output_mask)
+    _store_output(out + row * W.rows + places, bias, tl.sum(sums, 1), outputs, output_mask)
+
+
+@triton.jit
+def _dealt(tile: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
+    """Reorders the columns of a tile, so that a tensor core's thread gets whole runs of 32.
+
+    The instruction deals columns out to four threads in turn, PIECE at a time. A sum may be taken
+    in any order, so each thread can keep the runs that it has decoded. A PIECE of 0 does nothing.
+    """
+    if PIECE == 0:
+        return tile
+    else:
+        runs = tl.reshape(tile, (tile.shape[0], tile.shape[1] // 128, 4, 32 // PIECE, PIECE))
+        return tl.reshape(tl.permute(runs, (0, 1, 3, 2, 4)), tile.shape)
+
+
+@triton.jit
+def _dealt_columns(first: tl.tensor, DEPTH: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
+    """Returns the columns of a tile in the order that `_dealt` gives them."""
+    k = tl.arange(0, DEPTH)
+    if PIECE == 0:
+        return (first + k)[:, None]
+    else:
+        cols = first + k // 128 * 128 + k // PIECE % 4 * 32 + k % 128 // (4 * PIECE) * PIECE
+        return tl.max_contiguous(tl.multiple_of(cols + k % PIECE, PIECE), PIECE)[:, None]
 
 
 @triton.jit
@@ -243,25 +241,33 @@ def gemm(
     height: tl.tensor,
     W: tl.constexpr,
     ROUND: tl.constexpr,
-    PRECISION: tl.constexpr,
+    SCALE_AFTER_SUM: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
     STEPS: tl.constexpr,
+    PIECE: tl.constexpr,
 ) -> None:
-    """Computes `x @ weight.T + bias`, multiplying in the dtype of `x` and summing in float32.
+    """Computes `x @ weight.T + bias`, multiplying in 16 bits or tf32 and summing in float32.
 
     The weight is the left operand of the dot, because tensor cores take that one from registers.
     The grid's second axis is split-K: each split covers STEPS tiles of columns and writes its own
-    matrix of partial sums.
+    matrix of partial sums. SCALE_AFTER_SUM is for a row with one scale, and codes that are exact in
+    the dtype of `x`.
     """
     rows, outputs, mask = _output_tile(height, W, ROWS, OUTPUTS)
     sums = tl.zeros((OUTPUTS, ROWS), tl.float32)
     for step in range(STEPS):
         first = (tl.program_id(1) * STEPS + step) * DEPTH
-        cols = (first + tl.arange(0, DEPTH))[:, None]
-        values = narrow(_dequantize(weight, outputs, first, W, ROUND, DEPTH), x.dtype.element_ty)
-        sums = _dot(values, _load(x + rows * W.cols + cols, cols < W.cols), sums, PRECISION)
+        cols = _dealt_columns(first, DEPTH, PIECE)
+        if SCALE_AFTER_SUM:
+            values = _unscaled(weight, outputs, first, W, DEPTH)
+        else:
+            values = _dequantize(weight, outputs, first, W, ROUND, DEPTH)
+        left = _dealt(narrow(values, x.dtype.element_ty), PIECE)
+        sums = _dot(left, load_floats(x + rows * W.cols + cols, cols < W.cols), sums)
+    if SCALE_AFTER_SUM:
+        sums *= _scales(weight, outputs, 0, W, DEPTH)
     address = out + (tl.program_id(1) * height + rows) * W.rows + outputs
     _store_output(address, bias, sums, outputs, mask)
 
@@ -295,6 +301,7 @@ def gemm_codes(
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
     STEPS: tl.constexpr,
+    PIECE: tl.constexpr,
 ) -> None:
     """Computes `x @ weight.T + bias` for a quantized `x`, multiplying codes and scaling the sums.
 
@@ -308,17 +315,19 @@ def gemm_codes(
     sums = tl.zeros((OUTPUTS, ROWS), tl.float32)
     for step in range(STEPS):
         first = (tl.program_id(1) * STEPS + step) * DEPTH
-        cols = (first + tl.arange(0, DEPTH))[:, None]
+        cols = _dealt_columns(first, DEPTH, PIECE)
         right = _as_operand(tl.load(x + rows * W.cols + cols, cols < W.cols, 0), X, MMA_TYPE)
         if MMA_TYPE == "float16":
             left = _unscaled(weight, outputs, first, W, DEPTH).to(tl.float16)
         elif W.codes.bits == 8 and not W.has_zero_point and W.codes.kind != "codebook":
-            left = _as_operand(_codes(weight, outputs, first, W, DEPTH), CODES, MMA_TYPE)
+            own = (first + tl.arange(0, DEPTH))[None, :]
+            codes = tl.load(weight[0] + outputs * W.cols + own, own < W.cols, 0)
+            left = _as_operand(codes, CODES, MMA_TYPE)
         else:
             # Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits of the float.
             rounded = _unscaled(weight, outputs, first, W, DEPTH) * (1 / CODE_STEP) + 1.5 * 2.0**23
             left = rounded.to(tl.int32, bitcast=True).to(tl.int8)
-        partial = tl.dot(left, right).to(tl.float32)
+        partial = tl.dot(_dealt(left, PIECE), right).to(tl.float32)
         if X_GROUPS > 1:
             partial *= tl.load(
                 x_scales + rows * X_GROUPS + tl.minimum(first // X_GROUP, X_GROUPS - 1)
@@ -358,28 +367,25 @@ def epilogue(
     _store_output(out + offsets, bias, sums, offsets % WIDTH, offsets < count)
 
 
-@triton.jit(do_not_specialize=["height"])
-def gemm_backward(
-    x: tl.tensor,
-    weight: tl.tuple,
+@triton.jit(do_not_specialize=["first_row", "first_tile", "height"])
+def dequantize(
     out: tl.tensor,
+    weight: tl.tuple,
+    first_row: tl.tensor,
+    first_tile: tl.tensor,
     height: tl.tensor,
+    width: tl.tensor,
     W: tl.constexpr,
     ROUND: tl.constexpr,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Computes `x @ weight`, which is the gradient of a linear layer's input."""
-    row_tiles = tl.cdiv(height, ROWS)
-    rows, row_mask = _block_indices(tl.program_id(0) % row_tiles, height, ROWS)
-    first = tl.program_id(0) // row_tiles * WIDTH
-    sums = tl.zeros((ROWS, WIDTH), tl.float32)
-    for start in range(0, W.rows, DEPTH):
-        inner = start + tl.arange(0, DEPTH).to(tl.int64)
-        values = _dequantize(weight, tl.minimum(inner, W.rows - 1)[:, None], first, W, ROUND, WIDTH)
-        left = _load(x + rows[:, None] * W.rows + inner[None, :], inner[None, :] < W.rows)
-        sums = _dot(left, narrow(values, left.dtype), sums, "ieee")
-    cols = (first + tl.arange(0, WIDTH))[None, :]
-    address = out + rows[:, None] * W.cols + cols
-    _store_output(address, None, sums, cols, row_mask[:, None] & (cols < W.cols))
+    """Writes `height` by `width` weights to `out`, from a row and a tile of columns on."""
+    tiles = tl.cdiv(width, DEPTH)
+    rows, row_mask = _block_indices(tl.program_id(0) // tiles, height, OUTPUTS)
+    tile = tl.program_id(0) % tiles
+    first = (first_tile + tile) * DEPTH
+    values = _dequantize(weight, first_row + rows[:, None], first, W, ROUND, DEPTH)
+    cols = (tile * DEPTH + tl.arange(0, DEPTH))[None, :]
+    address = out + rows[:, None] * width + cols
+    _store_output(address, None, values, cols, row_mask[:, None] & (cols < width))

@@ -14,8 +14,10 @@ from fewbits.kernels.base.tracing import is_traced
 from fewbits.numeric.arithmetic import PLAIN, Arithmetic
 from fewbits.tensors.core.tensor import Cell, Tensor, without_override
 from fewbits.tensors.core.views import Stored, View
+from fewbits.tensors.core.weights import is_whole
+from fewbits.tensors.products import on_gpu
 from fewbits.tensors.products.operands import Bias, OperandType
-from fewbits.tensors.products.plan import LinearPlan, plan_linear
+from fewbits.tensors.products.plan import LinearPlan, plan_linear, plan_of
 from fewbits.tensors.products.product import needs_graph, product, with_gradients
 
 
@@ -101,6 +103,19 @@ def _remembered_plan(x: torch.Tensor, matrix: Stored, arithmetic: Arithmetic) ->
         if x.dtype == matrix.dtype == torch.float32:
             remembered[arithmetic] = plan.bind(matrix.encoded)  # for `quick_linear`
     return plan
+
+
+def has_gpu_kernel(w: torch.Tensor) -> bool:
+    """Tells whether a Triton kernel multiplies by this matrix, or by each of this stack."""
+    return isinstance(w, Tensor) and is_whole(w) and plan_of(w).forward.is_gpu_packed
+
+
+def by_experts(x: torch.Tensor, w: Tensor, bias: Bias, experts: torch.Tensor) -> torch.Tensor:
+    """Multiplies each row by the matrix that `experts` names, in a stack with a GPU kernel."""
+    stack = Stored(w._cell.encoded, w._view, w._dtype)
+    return on_gpu.of_packed(
+        x, stack, bias, compute=w._arithmetic.compute, dtype=x.dtype, experts=experts
+    )
 
 
 def is_bias(bias: object, size: int) -> bool:

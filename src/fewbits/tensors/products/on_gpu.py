@@ -25,20 +25,22 @@ def kernels() -> ModuleType:
 
 
 def of_packed(
-    x: torch.Tensor, w: Stored, bias: Bias, *, compute: Compute, multiplies_codes: bool,
-    dtype: torch.dtype,
+    x: torch.Tensor, w: Stored, bias: Bias, *, compute: Compute, dtype: torch.dtype,
+    multiplies_codes: bool = False, experts: torch.Tensor | None = None,
 ) -> torch.Tensor:  # fmt: skip
-    """Multiplies by a packed matrix; with `multiplies_codes`, as codes on the tensor cores."""
+    """Multiplies by a packed matrix; with `multiplies_codes`, as codes on the tensor cores.
+
+    With `experts`, the weight and the bias are stacks, and it names the matrix of each row.
+    """
     weight, bias = as_read_by(w.encoded, compute), None if bias is None else bias.contiguous()
     rows = x.flatten(0, -2)
     if weight.transform is not None:
         rows = weight.transform.apply(rows)
-    # One row is bound by memory and cannot fill a tensor core, so the float kernel takes it.
-    if multiplies_codes and rows.shape[0] > 1:
+    if multiplies_codes:
         out = kernels().linear_quantized(rows, weight, bias, compute, dtype)
     else:
         rows = _float_activations(rows, w.dtype, compute)
-        out = kernels().linear_float(rows, weight, bias, rounding_of(compute), dtype)
+        out = kernels().linear_float(rows, weight, bias, rounding_of(compute), dtype, experts)
     result: torch.Tensor = out if x.ndim == 2 else out.view(*x.shape[:-1], w.shape[0])
     return result
 

@@ -46,6 +46,7 @@ class Kernel(NamedTuple):
     reads_tiles: bool = False  # whether the weight must be in the back end's tiled layout
     is_direct: bool = False  # whether one call into the C++ core does all the work
     int8_options: Int8Options | None = None  # set only for the CPU's integer kernel
+    is_gpu_packed: bool = False  # whether a Triton kernel reads the packed weight
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,7 @@ class LinearPlan:
         if w.view in (ViewKind.TRANSPOSED, ViewKind.OTHER):
             return self._dense("the weight is a batch, or a view that cuts through its groups")
         if self._suits_triton and w.view is not ViewKind.STRIDED_SLICE:
-            return self._triton_packed(w.format)
+            return self._triton_packed(w.format)._replace(is_gpu_packed=True)
         return self._cpu_packed(w.format)
 
     @cached_property
