@@ -101,6 +101,8 @@ agents: install $(AGENTS)/.installed $(FEWBITS_LLAMA_CPP) $(filter build/%,$(AGE
 PEERS := vllm==0.35.0 gptqmodel==7.7.0 autoawq==0.2.9
 
 peers: install
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/torchao torchao==0.18.0
+	PYTHONPATH=build/torchao $(BIN)/pytest tests/checks/check_torchao.py
 	$(BIN)/python tests/checks/fetch_peers.py build/peers $(PEERS)
 	FEWBITS_PEER_SOURCES="$(abspath build/peers)" $(BIN)/pytest \
 		tests/checks/check_vllm.py tests/checks/check_writers.py

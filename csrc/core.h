@@ -7,7 +7,7 @@
 namespace fewbits {
 
 enum class Kind { integer, floating, codebook, trellis };
-enum class Rounding { nearest_even, nearest_away, toward_zero, up, down, stochastic };
+enum class Rounding { nearest_even, nearest_away, toward_zero, up, down, stochastic, to_odd };
 
 // The standard floats that the kernels convert with vector instructions. Any other float of 8 bits
 // or fewer is decoded through a table.
@@ -171,7 +171,8 @@ struct Product {
 struct SumType {
   double eps, least_step;  // the step at x is the larger of eps * (x's binade) and least_step
   double min, max;
-  bool saturates;
+  RoundingRule rule;
+  bool flushes;  // whether a sum that rounds to a subnormal becomes zero
   bool is_float64;
   bool has_wide_operands;  // a product may not fit a double
 };

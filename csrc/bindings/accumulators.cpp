@@ -46,9 +46,11 @@ class CheckedProduct {
 };
 
 void rounded_sums(const Kernels& k, const CheckedProduct& product, double eps, double least_step,
-                  double min, double max, bool saturates, bool has_wide_operands, int threads) {
+                  double min, double max, Rounding mode, bool saturate, uint64_t seed, bool flushes,
+                  bool has_wide_operands, int threads) {
+  const RoundingRule rule{mode, saturate, seed};
   k.rounded_sums(product.job,
-                 {eps, least_step, min, max, saturates, eps == 0x1p-52, has_wide_operands},
+                 {eps, least_step, min, max, rule, flushes, eps == 0x1p-52, has_wide_operands},
                  threads);
 }
 
@@ -73,7 +75,8 @@ void define_accumulators(nb::module_& m, nb::class_<Kernels>& kernels) {
            array_arg("x_scale").none(), array_arg("w_scale").none(), "span"_a);
   kernels
       .def("rounded_sums", rounded_sums, "product"_a, "eps"_a, "least_step"_a, "min"_a, "max"_a,
-           "saturates"_a, "has_wide_operands"_a, "threads"_a, no_gil)
+           "mode"_a, "saturate"_a, "seed"_a, "flushes"_a, "has_wide_operands"_a, "threads"_a,
+           no_gil)
       .def("tensor_core_sums", tensor_core_sums, "product"_a, "block"_a, "alignment_bits"_a,
            "result_bits"_a, "least_binade"_a, "x_least_normal"_a, "w_least_normal"_a, "threads"_a,
            no_gil);

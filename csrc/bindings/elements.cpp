@@ -10,7 +10,8 @@ void define_elements(nb::module_& m) {
       .value("toward_zero", Rounding::toward_zero)
       .value("up", Rounding::up)
       .value("down", Rounding::down)
-      .value("stochastic", Rounding::stochastic);
+      .value("stochastic", Rounding::stochastic)
+      .value("to_odd", Rounding::to_odd);
   nb::enum_<NativeFloat>(m, "NativeFloat")
       .value("none", NativeFloat::none)
       .value("e4m3", NativeFloat::e4m3)

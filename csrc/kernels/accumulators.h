@@ -2,7 +2,7 @@
 // held as a double.
 #pragma once
 
-#include "kernels/packing.h"
+#include "kernels/codec.h"
 #include "runtime.h"
 
 namespace fewbits::FEWBITS_ISA {
@@ -56,27 +56,68 @@ FEWBITS_INLINE F64 round_to_odd(Exact x) {
 // The weights' columns of one slice, as [column][vector].
 using SumSlice = F64[kSumCols][kSumVectors];
 
-// Rounds the sum after every product. `Wide` says that a product may not fit a double, and `Rounds`
-// that the accumulator is narrower than float64.
-template <bool Wide, bool Rounds>
+// Stochastic rounding takes the seed plus so many of these after so many products.
+constexpr uint64_t kSeedStep = 0x1E3779B97F4A7C15;
+
+// Where some sums are: the first one's index in the result, and the products that each has taken.
+struct SumPlace {
+  int64_t index, terms;
+};
+
+enum class SumRounding { none, nearest_even, any };  // Only a float64 accumulator has none.
+
+// Rounds the sum after every product. `Wide` says that a product may not fit a double.
+template <bool Wide, SumRounding Kind>
 struct RoundedSums {
-  FEWBITS_INLINE F64 round(F64 x) const {
+  static constexpr bool Rounds = Kind != SumRounding::none;
+
+  FEWBITS_INLINE F64 round(F64 x, SumPlace place) const {
     // The last bit of `magic` is one step of the accumulator, so adding it rounds to that step.
     const F64 size = magnitude(x), top = binade(min(size, broadcast(0x1p200)));
     const F64 magic = max(top * (type.eps * 0x1p52), broadcast(type.least_step * 0x1p52));
-    const F64 rounded = with_sign_of(x, (size + magic) - magic);
-    if (type.saturates) return max(broadcast(type.min), min(broadcast(type.max), rounded));
+    F64 nearest = (size + magic) - magic;
+    if constexpr (Kind == SumRounding::any) nearest = in_mode(x, nearest, magic, place);
+    const F64 rounded = with_sign_of(x, nearest);
+    if (type.rule.saturate) return max(broadcast(type.min), min(broadcast(type.max), rounded));
     return magnitude(rounded) > type.max ? with_sign_of(x, broadcast(__builtin_inf())) : rounded;
   }
+
+  // Turns the nearest magnitude into the one that the accumulator's own mode gives.
+  F64 in_mode(F64 x, F64 nearest, F64 magic, SumPlace place) const {
+    const F64 size = magnitude(x), step = magic * 0x1p-52;
+    const F64 below = nearest > size ? nearest - step : nearest, fraction = (size - below) / step;
+    const Rounding mode = type.rule.mode;
+    I64 inward = I64{}, away = fraction > 0;
+    if (mode == Rounding::nearest_even) {
+      away = nearest > size;
+    } else if (mode == Rounding::nearest_away) {
+      away = fraction >= 0.5;
+    } else if (mode == Rounding::stochastic) {
+      const uint64_t seed = (type.rule.seed + place.terms * kSeedStep) & INT64_MAX;
+      for (int i = 0; i < kDoubleLanes; ++i)
+        away[i] = -(fraction[i] > noise(seed, place.index + i));
+    } else if (mode == Rounding::to_odd) {
+      inward = ~I64{}, away &= (I64(below + magic) & 1) == 0;
+    } else {
+      inward = mode == Rounding::up ? x < 0 : mode == Rounding::down ? x > 0 : ~I64{};
+      away &= ~inward;
+    }
+    F64 result = away ? below + step : below;
+    // An integer's least value is beyond its greatest, and saturation then limits both.
+    if (type.eps > 0) result = inward & is_finite(x) ? min(broadcast(type.max), result) : result;
+    return type.flushes ? (result * type.eps < type.least_step ? F64{} : result) : result;
+  }
+
   static FEWBITS_INLINE Exact multiply_add(F64 a, F64 b, F64 sum) {
     if constexpr (!Wide) return exact_sum(sum, a * b);
     const Exact product = exact_product(a, b), head = exact_sum(sum, product.value);
     const F64 tail = round_to_odd(exact_sum(head.error, product.error));
     return exact_sum(head.value, is_finite(tail) ? tail : F64{});
   }
-  F64 start(F64 bias) const { return Rounds ? round(bias) : bias; }
+  F64 start(F64 bias, int64_t index) const { return Rounds ? round(bias, {index, 0}) : bias; }
   void prepare(const SumSlice&, int) {}
-  void add(const double* x, const SumSlice& w, int cols, F64* __restrict sums) const {
+  void add(const double* x, const SumSlice& w, int cols, F64* __restrict sums,
+           SumPlace place) const {
     const RoundedSums local = *this;  // a copy, which stores to the sums cannot alias
     for (int col = 0; col < cols; ++col) {
       // Each stage runs on all vectors before the next stage starts, because the processor looks
@@ -89,7 +130,11 @@ struct RoundedSums {
       asm volatile("" ::"r"(exact), "r"(sums) : "memory");
       stage([&](int v) { sums[v] = Rounds ? round_to_odd(exact[v]) : exact[v].value; });
       asm volatile("" ::"r"(sums) : "memory");
-      if constexpr (Rounds) stage([&](int v) { sums[v] = local.round(sums[v]); });
+      if constexpr (Rounds) {
+        stage([&](int v) {
+          sums[v] = local.round(sums[v], {place.index + v * kDoubleLanes, place.terms + col + 1});
+        });
+      }
     }
   }
   SumType type;
@@ -101,14 +146,14 @@ struct TensorCoreSums {
   static FEWBITS_INLINE F64 exponent(F64 x, double least_normal) {
     return x != 0 ? max(binade(x), broadcast(least_normal)) : F64{};
   }
-  F64 start(F64 bias) const { return bias; }
+  F64 start(F64 bias, int64_t) const { return bias; }
   void prepare(const SumSlice& w, int cols) {
     for (int col = 0; col < cols; ++col) {
       for (int v = 0; v < kSumVectors; ++v)
         exponents[col][v] = exponent(w[col][v], core.w_least_normal);
     }
   }
-  void add(const double* x, const SumSlice& w, int cols, F64* __restrict sums) const {
+  void add(const double* x, const SumSlice& w, int cols, F64* __restrict sums, SumPlace) const {
     const double units = double(int64_t{1} << core.alignment_bits);
     const double last_bit = 1.0 / double(int64_t{1} << core.result_bits);
     for (int first = 0; first < cols; first += core.block) {
@@ -169,12 +214,14 @@ void sum_tile(const Product& job, const SumTile& tile, Sums& method) {
   const auto lane = [](auto& vectors, int i) {
     return vectors[i / kDoubleLanes][i % kDoubleLanes];
   };
+  const auto first_of = [&](int r) { return (tile.row + r) * job.outputs + tile.column; };
   if (job.bias) __builtin_memcpy(bias, job.bias + tile.column, tile.outputs * sizeof(double));
 
   for (int64_t index = 0; index < spans; ++index) {
     for (int v = 0; v < kSumVectors; ++v) {
-      const F64 start = job.x_scale ? F64{} : method.start(bias[v]);
-      for (int r = 0; r < tile.rows; ++r) sums[r][v] = start;
+      for (int r = 0; r < tile.rows; ++r) {
+        sums[r][v] = job.x_scale ? F64{} : method.start(bias[v], first_of(r) + v * kDoubleLanes);
+      }
     }
     const int64_t end = min(job.cols, (index + 1) * span);
     for (int64_t first = index * span; first < end; first += kSumCols) {
@@ -186,7 +233,8 @@ void sum_tile(const Product& job, const SumTile& tile, Sums& method) {
       }
       method.prepare(slice, cols);
       for (int r = 0; r < tile.rows; ++r) {
-        method.add(job.x + (tile.row + r) * job.cols + first, slice, cols, sums[r]);
+        method.add(job.x + (tile.row + r) * job.cols + first, slice, cols, sums[r],
+                   {first_of(r), first});
       }
     }
     for (int i = 0; job.x_scale && i < tile.outputs; ++i) {
@@ -198,7 +246,7 @@ void sum_tile(const Product& job, const SumTile& tile, Sums& method) {
     }
   }
   for (int r = 0; r < tile.rows; ++r) {
-    double* out = job.out + (tile.row + r) * job.outputs + tile.column;
+    double* out = job.out + first_of(r);
     for (int i = 0; i < tile.outputs; ++i) {
       out[i] = job.x_scale ? totals[r][i] + float(lane(bias, i)) : lane(sums[r], i);
     }
@@ -223,8 +271,10 @@ void sum_all(const Product& job, const Sums& method, int threads) {
 }
 
 inline void rounded_sums(const Product& job, SumType type, int threads) {
-  with_constant<0, 3>(2 * type.has_wide_operands + !type.is_float64, [&](auto kind) {
-    sum_all(job, RoundedSums<kind.value / 2, kind.value % 2>{type}, threads);
+  const bool is_usual = type.rule.mode == Rounding::nearest_even && !type.flushes;
+  const int rounding = type.is_float64 ? 0 : is_usual ? 1 : 2;
+  with_constant<0, 5>(2 * rounding + type.has_wide_operands, [&](auto kind) {
+    sum_all(job, RoundedSums<kind.value % 2, SumRounding(kind.value / 2)>{type}, threads);
   });
 }
 

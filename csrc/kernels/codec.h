@@ -68,6 +68,8 @@ FEWBITS_INLINE int32_t rounds_away(Real fraction, int32_t below, bool negative, 
       return negative & (fraction > 0);
     case Rounding::stochastic:
       return fraction > noise(seed, index);
+    case Rounding::to_odd:
+      return fraction > 0 ? ~below & 1 : 0;
     default:
       return 0;
   }
@@ -131,7 +133,7 @@ bool encode_floats(Run<Real> run, const Element& e, RoundingRule rule, uint32_t*
     int32_t code = ((exponent - lowest) << mantissa_bits) + whole;
     code += rounds_away<Mode>(fraction, code, negative, rule.seed, run.index + i);
 
-    const bool inward = Mode == Rounding::toward_zero ||
+    const bool inward = Mode == Rounding::toward_zero || Mode == Rounding::to_odd ||
                         (Mode == Rounding::up ? negative : Mode == Rounding::down && !negative);
     const bool stays_finite = inward & (magnitude < infinity), overflow = code > max_code;
     code = overflow ? (stays_finite ? max_code : overflow_code) : code;
@@ -256,6 +258,9 @@ bool encode_codebook(Run<Real> run, const Element& e, RoundingRule rule,
         case Rounding::stochastic:
           ranks[i] = below + ((x - low) / (high - low) > noise(rule.seed, run.index + i));
           break;
+        case Rounding::to_odd:
+          ranks[i] = below | 1;
+          break;
         default:
           ranks[i] =
               below + (Mode == Rounding::toward_zero ? higher_is_smaller : Mode == Rounding::up);
@@ -290,7 +295,7 @@ bool encode_run(Run<Real> run, const Element& e, RoundingRule rule, uint32_t* co
     }
   }
   bool expressed = true;
-  with_constant<0, int(Rounding::stochastic)>(int(rule.mode), [&](auto constant) {
+  with_constant<0, int(Rounding::to_odd)>(int(rule.mode), [&](auto constant) {
     constexpr auto mode = Rounding(constant.value);
     expressed = e.kind == Kind::integer    ? encode_integers<mode>(run, e, rule, codes)
                 : e.kind == Kind::floating ? encode_floats<mode>(run, e, rule, codes)

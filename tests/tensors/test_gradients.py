@@ -1,5 +1,7 @@
 """No gradient is dropped in silence."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -106,3 +108,24 @@ def test_a_scale_is_learned(format):
         losses[-1].backward()
         optimizer.step()
     assert losses[-1] < losses[0] / 10
+
+
+def test_a_clipped_value_gets_no_gradient_as_in_torchs_fake_quantization():
+    x, weights = torch.randn(2, 6, 4, 5).unbind()
+    x, scale = x.requires_grad_(), torch.tensor([0.05, 0.1, 0.2, 0.3], requires_grad=True)
+
+    def gradients(out, *inputs):
+        return torch.autograd.grad((out * weights).sum(), inputs)
+
+    theirs = torch._fake_quantize_learnable_per_channel_affine(x, scale, torch.zeros(4), 1, -8, 7)
+    expected = gradients(theirs, x, scale)
+    quantize = partial(fb.quantize, x, "int4:channel", axis=(0, 2))
+    torch.testing.assert_close(gradients(quantize(scale=scale), x, scale), expected)
+    assert torch.equal(
+        *gradients(quantize(scale=scale.detach(), mask_clipped=True), x), expected[0]
+    )
+    assert torch.equal(*gradients(quantize(scale=scale.detach()), x), weights)
+    assert torch.equal(*gradients(quantize(scale=scale, mask_clipped=False), x), weights)
+    masked = fb.cast(x * 8, "int4", mask_clipped=True) / 8
+    theirs = torch.fake_quantize_per_tensor_affine(x, 1 / 8, 0, -8, 7)
+    assert torch.equal(*gradients(masked, x), *gradients(theirs, x))

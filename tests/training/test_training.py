@@ -306,8 +306,8 @@ def test_mistakes_are_named(types, message):
 
 
 def test_layers_that_compute_does_not_reach_are_named():
-    with pytest.warns(UserWarning, match="Conv2d layers still multiply in float32"):
-        prepare(nn.Conv2d(1, 1, 1), compute="fp8")
+    with pytest.warns(UserWarning, match="depthwise convolution layers still multiply as torch"):
+        prepare(nn.Conv2d(2, 2, 1, groups=2), compute="fp8")
 
 
 def adapted(model):

@@ -1,6 +1,6 @@
 """`quantize`, which stores one tensor in a format, and the choice of its scales."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -11,12 +11,22 @@ from fewbits.numeric import dtypes
 from fewbits.numeric.choices import as_method
 from fewbits.numeric.dtypes import FloatDType
 from fewbits.numeric.formats import Format, as_storage_format, require_width
-from fewbits.tensors import Encoded, is_traced, opaque_node, traceable
+from fewbits.numeric.rounding import as_rounding_mode
+from fewbits.tensors import Encoded, Rounding, is_traced, opaque_node, traceable
+from fewbits.tensors.core.axes import GroupAxes
+from fewbits.tensors.core.casting import seed_for
 from fewbits.tensors.core.encoding import encode_nearest, encode_unscaled, measure
 from fewbits.tensors.core.gradients import straight_through
 from fewbits.tensors.core.inputs import as_plain
-from fewbits.tensors.core.scales import Scales, given_scales, nearest_scales, with_scale_gradients
+from fewbits.tensors.core.scale_gradients import Rounded, with_scale_gradients
+from fewbits.tensors.core.scales import Scales, given_scales, nearest_scales
 from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.transformed import (
+    Transformed,
+    has_derivative,
+    is_transformed,
+    outside_transforms,
+)
 from fewbits.tensors.core.weights import from_storage
 
 # Every column counts for at least this fraction of the mean importance, so that one whose
@@ -33,8 +43,12 @@ def quantize(
     scale: object = None,
     zero_point: object = None,
     importance: object = None,
+    axis: int | Sequence[int] = -1,
+    rounding: str = "nearest_even",
+    generator: torch.Generator | None = None,
+    mask_clipped: bool | None = None,
 ) -> Tensor:
-    """Stores the floats `x` in `format`, with groups along the last axis.
+    """Stores the floats `x` in `format`.
 
     Args:
         method: "nearest" takes each scale from its group's largest magnitude. "search" looks for
@@ -43,6 +57,12 @@ def quantize(
         zero_point: Sets the zero point in the same way.
         importance: How much the error in each column counts in "search". By default all count
             alike.
+        axis: What the groups run along. Several axes count as one, so `(1, 2, 3)` gives a
+            convolution's weight a `channel` scale for each output channel.
+        rounding: How values are rounded to codes, as in `cast`. It does not change the scales.
+        generator: The random generator for stochastic rounding.
+        mask_clipped: Whether a clipped value gets no gradient. By default it gets none only if the
+            scale or the zero point is learned.
     """
     format, method, x = as_storage_format(format), as_method(method), as_plain(x)
     by_hand = scale is not None or zero_point is not None
@@ -55,10 +75,14 @@ def quantize(
         )
     if by_hand and (method != "nearest" or not format.is_scaled):
         raise InputError("scale= and zero_point= need a scaled format and method='nearest'")
+    mode, axes = as_rounding_mode(rounding), GroupAxes.of(x.shape, axis)
+    x = axes.fold(x)
     if format.has_trellis:
         require_width(format, x.shape[-1] if x.ndim else 1)
         if by_hand or importance is not None:
             raise InputError(f"{format} rotates the columns, and takes no scales or importance")
+        if mode != "nearest_even" or mask_clipped:
+            raise InputError(f"{format} rounds whole rows, and takes no rounding or mask_clipped")
     if zero_point is not None:
         format = Format(format, asymmetric=True)
     if importance is not None and method != "search":
@@ -66,15 +90,29 @@ def quantize(
 
     if by_hand and is_traced(x):  # A traced graph cannot branch on whether the given scales fit.
         format = Format(format, scale_dtype="float32", double_quant=False)
-    given = [None if v is None else as_plain(v) for v in (scale, zero_point, importance)]
-    encoded = _encode(x.detach(), format, method, *(v if v is None else v.detach() for v in given))
-    dtype = x.dtype if format.is_scaled else None
-    if torch.is_grad_enabled():
-        if given[0] is not None and any(v is not None and v.requires_grad for v in given[:2]):
-            x = with_scale_gradients(x, encoded, given[0], given[1])
-        if x.requires_grad:  # Autograd follows only floats, so integers then stand for those.
-            dtype = dtype or torch.float32
-    return straight_through(x, lambda _: from_storage(encoded, dtype))
+    scale, zero_point = (
+        v if v is None else axes.fold_scales(as_plain(v)) for v in (scale, zero_point)
+    )
+    weights = None if importance is None else as_plain(importance)
+    inputs = x, seed_for(mode, generator), scale, zero_point, weights
+    is_learned = any(v is not None and has_derivative(v) for v in (scale, zero_point))
+    masks = is_learned if mask_clipped is None else mask_clipped
+
+    def encode(x: torch.Tensor, *others: torch.Tensor | None) -> Encoded:
+        return _encode(x, format, method, mode, *others)
+
+    # Autograd follows only floats, so integers that need a gradient stand for those.
+    dtype = x.dtype if format.is_scaled else torch.float32 if has_derivative(x) else None
+    if is_transformed(*(v for v in inputs if v is not None)):
+        found = Rounded(*outside_transforms(lambda *a: Rounded.of(encode(*a), dtype), *inputs))
+        x = with_scale_gradients(x, format, found, scale, zero_point, masks)
+        out = found.values if dtype is None else straight_through(x, lambda _: found.values)
+        return Transformed.of(axes.unfold(out), format)  # type: ignore[return-value]
+    encoded = encode(x.detach(), *(v if v is None else v.detach() for v in inputs[1:]))
+    if is_learned or (masks and has_derivative(x)):
+        found = Rounded.of(encoded, torch.float32)
+        x = with_scale_gradients(x, format, found, scale, zero_point, masks)
+    return straight_through(axes.unfold(x), lambda _: from_storage(encoded, dtype, axes.view))
 
 
 @opaque_node(lambda x, format, *_: Encoded.empty(format, tuple(x.shape), x.device))
@@ -82,19 +120,22 @@ def _encode(
     x: torch.Tensor,
     format: Format,
     method: str,
+    mode: str,
+    seed: torch.Tensor | None,
     scale: torch.Tensor | None,
     zero_point: torch.Tensor | None,
     importance: torch.Tensor | None,
 ) -> Encoded:
+    rounding = Rounding(mode, True, 0 if seed is None else int(seed))
     if not format.is_scaled:
-        return _encode_without_overflow(x, format)
+        return _encode_without_overflow(x, format, rounding)
     if format.has_trellis:
         return encode_nearest(x, format)
     if scale is None and zero_point is None:
         matrix, scales = choose_scales(x, format, method, importance)
-        return scales.encode(matrix)
+        return scales.encode(matrix, rounding)
     matrix, extents = measure(x, format)
-    return given_scales(extents, scale, zero_point).encode(matrix)
+    return given_scales(extents, scale, zero_point).encode(matrix, rounding)
 
 
 def shared_outer_scale(matrices: Iterable[torch.Tensor], format: Format) -> torch.Tensor | None:
@@ -144,7 +185,7 @@ def stored_format(x: torch.Tensor, format: Format) -> Format:
     return nearest_scales(measure(x, format)[1]).blocks.format
 
 
-def _encode_without_overflow(x: torch.Tensor, format: Format) -> Encoded:
+def _encode_without_overflow(x: torch.Tensor, format: Format, rounding: Rounding) -> Encoded:
     """Encodes `x` in an unscaled format, and raises if a value would round to infinity."""
     dtype = format.dtype
     if dtype.bits > (32 if dtype.is_floating_point else 8) or dtype.name == "bool":
@@ -152,7 +193,8 @@ def _encode_without_overflow(x: torch.Tensor, format: Format) -> Encoded:
     _, extents = measure(x, format)
     if isinstance(dtype, FloatDType) and dtype.infinity_code is not None and not x.is_meta:
         largest = float(extents.largest.sum())  # There is one block, or none if `x` is empty.
-        if largest >= dtype.max + dtype.spacing(dtype.max) / 2:
+        slack = dtype.spacing(dtype.max) / 2 if rounding.mode.startswith("nearest") else 0
+        if largest > dtype.max and largest >= dtype.max + slack:
             advice = "use bf16" if largest <= dtypes.bfloat16.max else "use fp32"
             if dtype.exponent_bits < 8:
                 advice += f", or scale it: {dtype}:channel"
@@ -160,7 +202,7 @@ def _encode_without_overflow(x: torch.Tensor, format: Format) -> Encoded:
                 f"a magnitude of {largest:g} would overflow {dtype}, which ends at {dtype.max:g}; "
                 f"{advice}"
             )
-    return encode_unscaled(x, dtype)
+    return encode_unscaled(x, dtype, rounding)
 
 
 def _column_weights(importance: object, matrix: torch.Tensor) -> torch.Tensor:

@@ -42,6 +42,7 @@ class _Description(TypedDict):
     dtype: Literal["float32", "bfloat16", "float16", "float64", "int8", "uint8"]
     transposed: bool
     folded: NotRequired[list[int]]
+    strides: NotRequired[list[int]]
     compute: NotRequired[str | None]
     accumulate: NotRequired[str | None]
 

@@ -17,10 +17,8 @@ from safetensors.torch import save_file
 from fewbits.checkpoints.headers import descriptions_in, reading
 from fewbits.checkpoints.integrity import UNSEALED, checking, seal
 from fewbits.errors import InputError
-from fewbits.numeric.formats import as_format
-from fewbits.numeric.parts import version_for
 from fewbits.tensors.core.inputs import as_tensor
-from fewbits.tensors.core.serialization import describe, restore
+from fewbits.tensors.core.serialization import describe, restore, version_of
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.utils import limits
 from fewbits.utils.files import staged
@@ -43,8 +41,7 @@ def flatten(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor
                 raise InputError(f"{key!r} is the name of a part of {name!r}; rename one of them")
             plain[key] = values
     listed = json.dumps(descriptions, separators=(",", ":"))
-    named = (each.get(key) for each in descriptions.values() for key in ("format", "compute"))
-    version = version_for(map(as_format, filter(None, named)))
+    version = max(map(version_of, descriptions.values()), default=1)
     return plain, {"format": "pt", VERSION_KEY: str(version), TENSORS_KEY: listed, **UNSEALED}
 
 

@@ -5,7 +5,7 @@ alias, which costs no call.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -28,6 +28,9 @@ without_override = torch._C.DisableTorchFunctionSubclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 # Takes a tensor and an indentation, and returns the values as `repr` prints them.
 format_values: Callable[[torch.Tensor, int], str] = _tensor_str._tensor_str
+
+# Tells whether the call is inside one of torch.func's transforms.
+in_transform = torch._C._are_functorch_transforms_active
 
 # The attribute by which a tensor subclass counts as an nn.Parameter.
 PARAMETER_MARK = "_is_param"
@@ -56,6 +59,19 @@ _LAZY_SIGNS = torch._C.DispatchKeySet(torch._C.DispatchKey.Conjugate).add(
 # Only a call with a tensor subclass or under a mode has this key, and it comes before autograd.
 _FIRST_SUBCLASS_KEY = "PythonTLSSnapshot"
 _LIBRARY = torch.library.Library("aten", "IMPL")
+
+
+def in_forward_mode() -> bool:
+    """Tells whether the call is inside `torch.autograd.forward_ad.dual_level`."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def levels_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Yields a tensor as each of torch.func's transforms sees it, from the innermost out."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        yield tensor
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    yield tensor
 
 
 def schema_of(operator: Operator) -> Any:

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 Convolution = nn.modules.conv._ConvNd  # the base class of all convolution layers
 _CAST_NODE = "ToCopyBackward0"
@@ -38,6 +41,28 @@ def comes_from_parameter(x: torch.Tensor, through: type[torch.autograd.Function]
 def is_container(module: nn.Module) -> bool:
     """Tells whether a module has submodules and declares no parameter, not even a None."""
     return bool(module._modules) and not module._parameters
+
+
+def weight_hooks(module: nn.Module) -> dict[str, Any]:
+    """Returns the hooks of pruning and of the older weight and spectral norms, by weight name."""
+    hooks = module._forward_pre_hooks.values()
+    pruning = {x._tensor_name: x for x in hooks if isinstance(x, BasePruningMethod)}
+    return pruning | {x.name: x for x in hooks if isinstance(x, WeightNorm | SpectralNorm)}
+
+
+def forget_weight_hook(module: nn.Module, name: str, hook: object) -> None:
+    """Removes such a hook, and the tensors from which it computed the weight `name`."""
+    for table in (
+        module._forward_pre_hooks,
+        module._state_dict_hooks,
+        module._load_state_dict_pre_hooks,
+    ):
+        for key, each in [*table.items()]:
+            if hook in (each, getattr(getattr(each, "hook", each), "fn", None)):
+                del table[key]
+    for ending in "orig", "mask", "g", "u", "v":
+        module._parameters.pop(f"{name}_{ending}", None)
+        module._buffers.pop(f"{name}_{ending}", None)
 
 
 def local_shard(dtensor: Any) -> torch.Tensor:

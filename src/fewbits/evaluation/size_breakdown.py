@@ -8,11 +8,12 @@ from torch import nn
 from fewbits.checkpoints.native import narrowest
 from fewbits.modules.carried import carried_of
 from fewbits.modules.parameters import ParameterRef, parameter_refs
+from fewbits.numeric.arithmetic import PLAIN
 from fewbits.numeric.formats import Format
 from fewbits.numeric.names import as_dtype
 from fewbits.tensors.core.serialization import saved_bytes
 from fewbits.tensors.core.tensor import Tensor
-from fewbits.tensors.core.weights import storage_of
+from fewbits.tensors.core.weights import arithmetic_of, storage_of
 from fewbits.tensors.products.plan import plan_of
 
 CARRIED = "carried"  # the role of the tensors that the model's class does not use
@@ -81,6 +82,12 @@ def _describe_product(
         return None, None, None
     if ref.kind == "convolution":
         return str(as_dtype(weight.dtype)), "float32", "convolutions are decoded for torch's own"
+    if ref.kind == "recurrent" and arithmetic_of(weight) is PLAIN:
+        return (
+            str(as_dtype(weight.dtype)),
+            "float32",
+            "recurrent layers are decoded for torch's own",
+        )
     plan = plan_of(weight)
     return str(plan.arithmetic.compute or "float32"), plan.forward.sums, plan.forward.name
 

@@ -1,4 +1,4 @@
-"""Capturing the rows that a weight multiplies, in a linear layer, a convolution or an expert."""
+"""Capturing the rows that a weight multiplies, in any kind of layer."""
 
 import math
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from fewbits.compat.introspection import conv_padding
 from fewbits.execution.layerwise import Call
+from fewbits.modules.as_linear import AsLinear
 from fewbits.modules.parameters import ParameterRef, Place
 
 _PRODUCTS = F.linear, torch.matmul, torch.bmm, torch.Tensor.matmul, torch.Tensor.__matmul__
@@ -30,11 +31,13 @@ def before_each_call(
 def input_rows(ref: ParameterRef, place: Place, call: Call) -> list[torch.Tensor]:
     """Returns the inputs that `call` multiplies by the weight, as float32 [samples, columns].
 
-    There is one matrix for each expert or each group of a convolution, and otherwise just one.
+    There is one matrix for each of the weight's parts.
     """
     module: Any = place.module
-    if ref.kind == "experts":
-        return _expert_inputs(ref, place, call)
+    if ref.kind in ("experts", "attention", "recurrent"):
+        return _recorded_inputs(ref, place, call)
+    if ref.kind == "convolution" and ref.is_transposed:
+        return [_transposed_patches(module, call)]
     x = (call.args[0] if call.args else next(iter(call.kwargs.values()))).detach().float()
     return _patches(module, x) if ref.kind == "convolution" else [x.reshape(-1, x.shape[-1])]
 
@@ -49,6 +52,20 @@ def _patches(conv: nn.Conv1d | nn.Conv2d | nn.Conv3d, x: torch.Tensor) -> list[t
         x = x.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
     width = conv.in_channels * math.prod(conv.kernel_size)
     return [*x.movedim(1, axes + 1).reshape(-1, width).chunk(conv.groups, 1)]
+
+
+def _transposed_patches(conv: nn.Module, call: Call) -> torch.Tensor:
+    """Returns the patches of a transposed convolution, whose groups each have their own columns."""
+    groups: list[torch.Tensor] = []
+
+    def linear(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+        groups.append(x.flatten(0, -2).float())
+        return x
+
+    with torch.no_grad(), AsLinear(linear):
+        conv.forward(*call.args, **call.kwargs)
+    patches: torch.Tensor = torch.block_diag(*groups)
+    return patches
 
 
 class _RecordedError(Exception):
@@ -89,10 +106,11 @@ def first_expert_input(place: Place, call: Call) -> torch.Tensor | None:
     return next((rows[0] for rows in recorder.rows if rows), None)
 
 
-def _expert_inputs(ref: ParameterRef, place: Place, call: Call) -> list[torch.Tensor]:
-    """Runs the experts' module on `call`, and returns the rows that it routed to each expert."""
-    stack = getattr(place.module, place.attribute)
-    with torch.no_grad(), _ExpertInputRecorder(stack) as recorder:
+def _recorded_inputs(ref: ParameterRef, place: Place, call: Call) -> list[torch.Tensor]:
+    """Runs the module on `call`, and returns the rows that each part of the weight multiplied."""
+    weight = getattr(place.module, place.attribute)
+    stack = weight if ref.kind == "experts" else weight.unflatten(0, (ref.parts, -1))
+    with torch.no_grad(), _ExpertInputRecorder(stack) as recorder, AsLinear(F.linear):
         place.module.forward(*call.args, **call.kwargs)
-    no_rows = torch.empty(0, ref.as_matrix(stack).shape[-1], device=stack.device)
+    no_rows = torch.empty(0, ref.as_matrix(weight).shape[-1], device=weight.device)
     return [torch.cat([no_rows, *rows]) for rows in recorder.rows]

@@ -19,6 +19,8 @@ class Rounding(enum.Enum):
 
     stochastic = 5
 
+    to_odd = 6
+
 class NativeFloat(enum.Enum):
     none = 0
 
@@ -356,7 +358,10 @@ class Kernels:
         least_step: float,
         min: float,
         max: float,
-        saturates: bool,
+        mode: Rounding,
+        saturate: bool,
+        seed: int,
+        flushes: bool,
         has_wide_operands: bool,
         threads: int,
     ) -> None: ...

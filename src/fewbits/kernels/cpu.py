@@ -12,6 +12,7 @@ from fewbits.kernels.base.memory import allocate_weight_bytes, empty
 from fewbits.kernels.base.packing import reinterpret, row_bytes
 from fewbits.kernels.native import KERNELS, TiledMatrix, Tiles, element_of
 from fewbits.numeric import dtypes
+from fewbits.numeric.arithmetic import RoundedSum
 from fewbits.numeric.dtypes import DType, FloatDType, IntDType
 from fewbits.numeric.rounding import saturates_by_default
 from fewbits.numeric.tensor_cores import Issued
@@ -24,9 +25,10 @@ Tiling = Literal["codes", "per_group", "integer_scales"]  # how a part is tiled
 Array = Any
 
 
-def has_accumulator(accumulator: DType | Issued) -> bool:
-    has_fraction = isinstance(accumulator, FloatDType) and accumulator.mantissa_bits > 0
-    return has_fraction or isinstance(accumulator, IntDType | Issued)
+def has_accumulator(accumulator: RoundedSum | Issued) -> bool:
+    dtype = accumulator.dtype if isinstance(accumulator, RoundedSum) else None
+    has_fraction = isinstance(dtype, FloatDType) and dtype.mantissa_bits > 0
+    return has_fraction or isinstance(dtype, IntDType | None)
 
 
 def array_of(tensor: torch.Tensor | None) -> Array:
@@ -132,7 +134,7 @@ class CpuBackend:
             torch.get_num_threads(),
         )
 
-    def sum_products(self, product: Product, accumulator: DType | Issued) -> torch.Tensor:
+    def sum_products(self, product: Product, accumulator: RoundedSum | Issued) -> torch.Tensor:
         """Computes a matrix product with an emulated accumulator or tensor core."""
         x, w = product.x, product.w
         x_scale, w_scale = product.scales or (None, None)
@@ -146,13 +148,11 @@ class CpuBackend:
             floors = accumulator.x.smallest_normal, accumulator.w.smallest_normal
             self.kernels.tensor_core_sums(job, *widths, 2.0**unit.least_exponent, *floors, threads)
             return out
-        if isinstance(accumulator, FloatDType):
-            steps = accumulator.eps, accumulator.smallest_subnormal
-        else:
-            steps = 0.0, 1.0
-        limits = float(accumulator.min), float(accumulator.max)
-        sum_type = *steps, *limits, saturates_by_default(accumulator)
-        self.kernels.rounded_sums(job, *sum_type, product.has_wide_operands, threads)
+        dtype = accumulator.dtype
+        steps = (dtype.eps, dtype.smallest_subnormal) if isinstance(dtype, FloatDType) else (0, 1)
+        rounding = Rounding(accumulator.rounding, saturates_by_default(dtype), product.seed)
+        limits, flags = (dtype.min, dtype.max), (accumulator.flushes, product.has_wide_operands)
+        self.kernels.rounded_sums(job, *steps, *limits, *_rounding(rounding), *flags, threads)
         return out
 
     def tiled_bytes(self, rows: int, cols: int, dtype: DType, tiling: Tiling) -> int:

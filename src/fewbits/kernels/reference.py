@@ -89,14 +89,16 @@ def rounds_away(
             return fraction >= 0.5
         case "stochastic":
             return fraction > uniform_like(fraction, rounding.seed)
+        case "to_odd":
+            return (fraction > 0) & (below & 1 == 0)
     return (fraction > 0) & ~_rounds_inward(negative, rounding)
 
 
 def _rounds_inward(negative: torch.Tensor, rounding: Rounding) -> torch.Tensor:
-    """Tells where a directed rounding mode rounds toward zero."""
+    """Tells where a rounding mode takes no finite value past the range."""
     if rounding.mode in ("up", "down"):
         return negative == (rounding.mode == "up")
-    return torch.full_like(negative, rounding.mode == "toward_zero")
+    return torch.full_like(negative, rounding.mode in ("toward_zero", "to_odd"))
 
 
 def _encode(
@@ -181,6 +183,8 @@ def _encode_codebook(x: torch.Tensor, dtype: CodebookDType, rounding: Rounding) 
             rises = (x - low) / (high - low) > uniform_like(x, rounding.seed)
         case "toward_zero":
             rises = higher_is_smaller
+        case "to_odd":
+            rises = below % 2 == 0
         case _:
             rises = torch.full_like(higher_is_smaller, rounding.mode == "up")
     return codes[below + ((x == high) | rises & (x > low))]

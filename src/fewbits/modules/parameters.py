@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -18,8 +18,10 @@ from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import Recipe, format_for, has_override
 
 Role = Literal["weights", "embeddings"]
-Kind = Literal["matrix", "convolution", "experts"]
+Kind = Literal["matrix", "convolution", "experts", "attention", "recurrent"]
 _ADAPTER = re.compile(r"\.(lora_[AB]|modules_to_save)\.")  # as PEFT names them
+_TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+_LEAST_HIDDEN = 512  # Below this, the Python in each step costs more than a packed product saves.
 
 
 @dataclass(frozen=True)
@@ -98,11 +100,23 @@ class ParameterRef:
         return None
 
     @property
-    def _is_transposed(self) -> bool:
+    def is_small_recurrent(self) -> bool:
+        """Whether it is faster to decode it for torch's own recurrent kernel."""
+        module: Any = self.places[0].module
+        return self.kind == "recurrent" and module.hidden_size < _LEAST_HIDDEN
+
+    @property
+    def is_depthwise(self) -> bool:
+        groups = getattr(self.places[0].module, "groups", 1)
+        return self.kind == "convolution" and groups > 1 and self.parameter.shape[1] == 1
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether its inputs come before its outputs."""
         module = self.places[0].module
         if self.kind == "experts":  # Llama 4's experts lack this attribute.
             return bool(getattr(module, "is_transposed", "Llama4" in type(module).__name__))
-        return _is_conv1d(module)
+        return isinstance(module, _TRANSPOSED) or _is_conv1d(module)
 
     def as_matrix(self, values: torch.Tensor) -> torch.Tensor:
         """Views values of this parameter's shape as [outputs, inputs], or as a stack of those.
@@ -110,17 +124,22 @@ class ParameterRef:
         Groups always run along the last axis, so that they follow the inputs.
         """
         if self.kind == "convolution":
-            return values.flatten(1)
-        return values.mT if self._is_transposed else values
+            return (values.transpose(0, 1) if self.is_transposed else values).flatten(1)
+        return values.mT if self.is_transposed else values
 
     def from_matrix(self, matrix: torch.Tensor) -> torch.Tensor:
         """Undoes `as_matrix`."""
-        return matrix.mT if self._is_transposed else matrix.view(self.parameter.shape)
+        shape = self.parameter.shape
+        if self.kind == "convolution" and self.is_transposed:
+            return matrix.view(shape[1], shape[0], *shape[2:]).transpose(0, 1)
+        return matrix.mT if self.is_transposed else matrix.view(shape)
 
     @property
     def parts(self) -> int:
-        """The number of row ranges with separate inputs: its experts or convolution groups."""
-        if self.kind == "convolution":
+        """The number of row ranges with separate inputs, such as experts or convolution groups."""
+        if self.places[0].attribute == "in_proj_weight":
+            return 3
+        if self.kind == "convolution" and not self.is_transposed:
             return int(self.places[0].module.groups)  # type: ignore[arg-type]
         return len(self.parameter) if self.kind == "experts" else 1
 
@@ -137,7 +156,7 @@ class ParameterRef:
             reason = "transformers keeps them in float32"
         elif _ADAPTER.search(self.name):
             reason = "adapters are trained as floats"
-        elif self.kind == "convolution" and self.parts > 1 and self.parameter.shape[1] == 1:
+        elif self.is_depthwise:
             reason = "a depthwise convolution has only a few values for each channel"
         return None if reason is None or has_override(recipe, self.names) else reason
 
@@ -160,8 +179,12 @@ class ParameterRef:
 
 def _kind(place: Place, axes: int) -> Kind | None:
     module, is_weight = place.module, place.attribute == "weight"
-    if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+    if isinstance(module, (nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED)):
         return "convolution" if is_weight else None
+    if isinstance(module, nn.MultiheadAttention):
+        return "attention" if place.attribute.endswith("proj_weight") else None
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+        return "recurrent" if place.attribute.startswith("weight_") and axes == 2 else None
     if axes == 3 and "expert" in f"{type(module).__name__} {place.name}".lower():
         return "experts"
     is_layer = isinstance(module, nn.Linear | nn.Embedding) or _is_conv1d(module)
@@ -171,6 +194,12 @@ def _kind(place: Place, axes: int) -> Kind | None:
 def _is_conv1d(module: nn.Module) -> bool:
     utilities = sys.modules.get("transformers.pytorch_utils")  # Importing it would be slow.
     return utilities is not None and isinstance(module, utilities.Conv1D)
+
+
+def is_transformers_model(model: nn.Module) -> bool:
+    """Checks without importing transformers, which a plain module should not wait for."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
 
 
 def parameter_refs(model: nn.Module) -> list[ParameterRef]:

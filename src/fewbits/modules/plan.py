@@ -7,8 +7,8 @@ from fewbits.errors import InputError
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.numeric import dtypes
-from fewbits.numeric.arithmetic import PLAIN, Arithmetic, as_arithmetic
-from fewbits.numeric.dtypes import DType, IntDType
+from fewbits.numeric.arithmetic import PLAIN, Arithmetic, as_arithmetic, sums_integers
+from fewbits.numeric.dtypes import DType
 from fewbits.numeric.formats import Format, require_quantizable, require_width
 from fewbits.numeric.names import did_you_mean
 from fewbits.numeric.recipes import Recipe, dead_overrides
@@ -31,8 +31,8 @@ def settle_arithmetic(recipe: Recipe, format: Format | None, device: torch.devic
     if isinstance(compute, str) and isinstance(recipe.accumulate, TensorCore):
         compute = "bfloat16"
     elif isinstance(compute, str):
-        sums_integers = recipe.accumulate is None or isinstance(recipe.accumulate, IntDType)
-        is_faster = sums_integers and device.type == "cpu" and format and has_integer_kernel(format)
+        suits_int8 = recipe.accumulate is None or sums_integers(recipe.accumulate)
+        is_faster = suits_int8 and device.type == "cpu" and format and has_integer_kernel(format)
         compute = _int8_compute(format, recipe.weights) if format and is_faster else None
     return as_arithmetic(compute, recipe.accumulate)
 
@@ -47,8 +47,10 @@ def _int8_compute(format: Format, usual: Format | None) -> str:
 def arithmetic_for(
     ref: ParameterRef, recipe: Recipe, format: Format, device: torch.device
 ) -> Arithmetic:
-    """Returns a parameter's arithmetic. Convolutions are decoded for torch, so theirs is plain."""
-    return PLAIN if ref.kind == "convolution" else settle_arithmetic(recipe, format, device)
+    """Returns a parameter's arithmetic. It is plain for a weight that is decoded for torch."""
+    is_chosen = recipe.compute == "auto" and recipe.accumulate is None
+    is_decoded = ref.kind == "convolution" or (is_chosen and ref.is_small_recurrent)
+    return PLAIN if is_decoded else settle_arithmetic(recipe, format, device)
 
 
 def _check_arithmetic(recipe: Recipe, formats: set[Format | None]) -> None:
@@ -60,7 +62,7 @@ def _check_arithmetic(recipe: Recipe, formats: set[Format | None]) -> None:
         weight = OperandType(TORCH_DTYPES[activations_of(recipe, cpu)], format)
         x, w = plan_linear(weight, arithmetic, cpu).code_types
         arithmetic.accumulator_for(x, w)  # This raises if a tensor core cannot take these types.
-        if isinstance(recipe.accumulate, IntDType) and not arithmetic.sums_codes(x, w):
+        if sums_integers(recipe.accumulate) and not arithmetic.sums_codes(x, w):
             raise InputError(
                 f"sums in {recipe.accumulate} need integer weights and compute, not {w} and {x}"
             )

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
-from fewbits.compat.introspection import parameter_table
+from fewbits.compat.introspection import parameter_table, parametrization_table
 from fewbits.modules.parameters import ParameterRef, Place
 
 Replacement = Callable[[ParameterRef, Place, torch.Tensor], torch.Tensor | None]
@@ -75,7 +76,12 @@ def replaced_forward(module: nn.Module, forward: object) -> AbstractContextManag
 
 def replaced_weight(module: nn.Module, name: str, weight: object) -> AbstractContextManager[None]:
     """Replaces a weight within a block, also by a tensor that is part of an autograd graph."""
-    return _replaced(parameter_table(module), name, weight)
+    if is_parametrized(module, name):
+        return _replaced(parametrization_table(module), name, lambda: weight)
+    # A pruned layer's hook keeps its weight in an ordinary attribute.
+    return _replaced(
+        vars(module) if name in vars(module) else parameter_table(module), name, weight
+    )
 
 
 @contextmanager

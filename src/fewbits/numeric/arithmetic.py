@@ -1,5 +1,6 @@
 """What enters a multiplication, and how the products are summed."""
 
+import re
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -9,9 +10,31 @@ from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType, TrellisDType
 from fewbits.numeric.formats import Format, as_format, is_unsigned, unsigned_error
 from fewbits.numeric.names import as_dtype, parse_dtype
+from fewbits.numeric.rounding import as_rounding_mode
 from fewbits.numeric.tensor_cores import TENSOR_CORES, Issued, TensorCore
 
-Accumulator = DType | TensorCore | None
+_INTEGER = re.compile(r"(u?)int([2-9]|[12]\d|3[0-2])", re.ASCII)
+_FLUSH = "ftz"
+
+
+@dataclass(frozen=True)
+class RoundedSum:
+    """An accumulator that rounds to its dtype after each product."""
+
+    dtype: DType
+    rounding: str = "nearest_even"
+    flushes: bool = False  # whether a sum that rounds to a subnormal becomes zero
+
+    def __str__(self) -> str:
+        return f"{self.dtype}:{self.rounding}" + f":{_FLUSH}" * self.flushes
+
+
+Accumulator = DType | RoundedSum | TensorCore | None
+
+
+def sums_integers(accumulate: Accumulator) -> bool:
+    dtype = accumulate.dtype if isinstance(accumulate, RoundedSum) else accumulate
+    return isinstance(dtype, IntDType)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,10 +58,10 @@ class Arithmetic:
     def sums_codes(self, x: DType, w: DType) -> bool:
         """Returns whether codes of these dtypes are summed first, and scaled afterwards."""
         are_integers = not (x.is_floating_point or w.is_floating_point)
-        is_integer_sum = are_integers and isinstance(self.accumulate, IntDType)
+        is_integer_sum = are_integers and sums_integers(self.accumulate)
         return is_integer_sum or isinstance(self.accumulate, TensorCore)
 
-    def accumulator_for(self, x: DType, w: DType) -> DType | Issued | None:
+    def accumulator_for(self, x: DType, w: DType) -> RoundedSum | Issued | None:
         """Returns the accumulator to emulate for these dtypes, or None if the fast path serves."""
         accumulate = self.accumulate
         # An 8-bit code takes 9 bits once its zero point is subtracted.
@@ -48,7 +71,9 @@ class Arithmetic:
         if accumulate == dtypes.int64 and not (x.is_floating_point or w.is_floating_point):
             return None
         has_groups = self.compute is not None and self.compute.is_scaled
-        return None if are_bytes and has_groups and accumulate == dtypes.int32 else accumulate
+        if are_bytes and has_groups and accumulate == dtypes.int32:
+            return None
+        return RoundedSum(accumulate) if isinstance(accumulate, DType) else accumulate
 
 
 def as_arithmetic(compute: object = None, accumulate: object = None) -> Arithmetic:
@@ -87,16 +112,38 @@ def as_compute(compute: object) -> Format | None:
 
 
 def as_accumulator(accumulate: object) -> Accumulator:
-    """Parses a dtype or a tensor core's name. Returns None for float32, the fast path."""
+    """Parses `DTYPE[:ROUNDING][:ftz]` or a tensor core's name. Bare float32 is the fast path."""
+    options: list[str] = []
     if isinstance(accumulate, str):
-        core = TENSOR_CORES.get(accumulate.strip().lower())
-        accumulate = core or parse_dtype(accumulate, TENSOR_CORES)
-    if accumulate is None or isinstance(accumulate, TensorCore):
+        name, *options = (word.strip() for word in accumulate.lower().split(":"))
+        if integer := _INTEGER.fullmatch(name):
+            accumulate = IntDType(int(integer[2]), signed=not integer[1])
+        else:
+            accumulate = TENSOR_CORES.get(name) or parse_dtype(name, TENSOR_CORES)
+    if isinstance(accumulate, TensorCore) and options:
+        raise InputError(f"{accumulate} rounds as that GPU does, and takes no {options[0]!r}")
+    if accumulate is None or isinstance(accumulate, RoundedSum | TensorCore):
         return accumulate
     dtype = as_dtype(accumulate)
     if dtype == dtypes.boolean or isinstance(dtype, TrellisDType):
         raise InputError(f"products cannot be summed in {dtype}; choose a float or an integer type")
+    if options:
+        return _rounded_sum(dtype, options)
     return None if dtype == dtypes.float32 else dtype
+
+
+def _rounded_sum(dtype: DType, options: list[str]) -> RoundedSum:
+    modes = [word for word in options if word != _FLUSH]
+    if len(modes) > 1 or any(re.fullmatch(r"g\d+|channel|token|tensor", x) for x in modes):
+        raise InputError(
+            f"an accumulator has no scaling; write DTYPE[:ROUNDING][:{_FLUSH}], as in "
+            f"fp16:toward_zero:{_FLUSH}"
+        )
+    if dtype.bits > 32:
+        raise InputError(f"sums in {dtype} round only to nearest; use a type of up to 32 bits")
+    if _FLUSH in options and not isinstance(dtype, FloatDType):
+        raise InputError(f"{dtype} has no subnormals to flush; leave out :{_FLUSH}")
+    return RoundedSum(dtype, as_rounding_mode(*modes or ["nearest_even"]), _FLUSH in options)
 
 
 def is_rounded_to_int8(dtype: DType, compute: Format | None) -> bool:

@@ -7,7 +7,9 @@ from fractions import Fraction
 from fewbits.errors import InputError
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType
 
-ROUNDING_MODES = "nearest_even", "nearest_away", "toward_zero", "up", "down", "stochastic"
+ROUNDING_MODES = (
+    "nearest_even", "nearest_away", "toward_zero", "up", "down", "stochastic", "to_odd",
+)  # fmt: skip
 
 
 def as_rounding_mode(name: str) -> str:

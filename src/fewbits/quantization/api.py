@@ -1,7 +1,9 @@
 """Quantizing a model in place, from a recipe and calibration inputs."""
 
 import warnings
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 from torch import nn
 
@@ -10,11 +12,12 @@ from fewbits.errors import InputError
 from fewbits.execution.batches import as_batches, longest_context
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, digest
-from fewbits.modules.parameters import ParameterRef, parameter_refs
+from fewbits.modules.parameters import ParameterRef, is_transformers_model, parameter_refs
+from fewbits.modules.reparametrized import packs_layer, with_plain_weights
 from fewbits.modules.unquantized import warn_of_wide_layers
 from fewbits.numeric.choices import EFFORTS, as_method
 from fewbits.numeric.recipes import Recipe, as_recipe, has_override
-from fewbits.quantization.apply import Applied, apply_recipe, is_transformers_model
+from fewbits.quantization.apply import Applied, apply_recipe
 from fewbits.quantization.checks import check_recipe
 from fewbits.quantization.distillation import DistillationData
 from fewbits.quantization.packing import needs_calibration
@@ -36,7 +39,10 @@ def quantize_in_place(
     distill: bool = False,
 ) -> Applied:
     """Does the work of `quantize_model`, whose docstring describes the arguments."""
-    with unprepared(model) as trained_for:
+    with ExitStack() as stack:
+        trained_for, trained = stack.enter_context(unprepared(model))
+        asked = trained_for or Recipe() if recipe is None else as_recipe(recipe)
+        stack.enter_context(with_plain_weights(model, partial(packs_layer, asked), lasts=True))
         usual = "gptq" if calibration is not None else "nearest" if trained_for else "search"
         chosen, method = _choose_recipe(model, recipe, trained_for), as_method(method or usual)
         check_recipe(model, chosen)
@@ -67,10 +73,10 @@ def quantize_in_place(
             if calibration is not None:
                 warn_of_unreached([ref.name for ref in unrun], f"they keep {SAFE_FORMAT}")
         data = None if batches is None else Calibration(original, batches, run_context)
-        # Training rounded each weight under its own outer scale, and the result must be that model.
-        shares_outer_scales = trained_for is None
+        if method != "nearest" and any(how.scales for how in (trained or {}).values()):
+            warnings.warn(f"method={method!r} replaces the scales that were learned", stacklevel=3)
         return apply_recipe(
-            model, original, chosen, method, data, run_context, distillation, shares_outer_scales
+            model, original, chosen, method, data, run_context, distillation, trained
         )
 
 

@@ -1,6 +1,6 @@
 """Rounding each weight by the chosen method, and putting the results into a model."""
 
-import sys
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from fewbits.execution.run_context import RunContext, Tensors
 from fewbits.kernels.base.memory import contiguous_allocations, release_free_memory
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.modules.adapters import support_adapters
-from fewbits.modules.parameters import parameter_refs
+from fewbits.modules.parameters import is_transformers_model, parameter_refs
 from fewbits.modules.plan import activations_of, settle_arithmetic
 from fewbits.numeric.choices import packed
 from fewbits.numeric.recipes import Recipe
@@ -22,6 +22,7 @@ from fewbits.quantization.packing import Packer
 from fewbits.quantization.statistics import Calibration, warn_of_unreached
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import arithmetic_of, as_weight
+from fewbits.training.weights import Rounded
 
 
 class Applied(NamedTuple):
@@ -40,15 +41,19 @@ def apply_recipe(
     calibration: Calibration | None,
     run_context: RunContext,
     distillation: DistillationData | None = None,
-    shares_outer_scales: bool = True,
+    trained: Mapping[str, Rounded] | None = None,
 ) -> Applied:
     """Quantizes the original's weights, and installs them in `model`.
 
     `model` is the original's own model or a copy of it. It is changed only once every weight has
-    been quantized.
+    been quantized. `trained` says how quantization-aware training rounded each weight, by name.
     """
     facts = repr(recipe.to_dict()), method, calibration and calibration.digest
-    packer = Packer(original, recipe, run_context.keyed_by(*facts), shares_outer_scales)
+    packer = Packer(original, recipe, run_context.keyed_by(*facts), trained is None)
+    for ref in packer.pending() if trained and method == "nearest" else ():
+        if trained and (how := trained.get(ref.name)) and how.format == packer.formats[ref.name]:
+            with ref.naming():
+                packer.add(ref, how.final(packer.matrix(ref)))
     if method == "gptq" and calibration:
         run_gptq(packer, calibration)
     else:
@@ -130,9 +135,3 @@ def _float32_names(model: nn.Module, dtype: torch.dtype) -> set[str]:
         return float32_names(model, dtype)
     children = model.named_children()
     return {f"{path}.{name}" for path, child in children for name in _float32_names(child, dtype)}
-
-
-def is_transformers_model(model: nn.Module) -> bool:
-    """Checks without importing transformers, which a plain module should not wait for."""
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(model, modeling.PreTrainedModel)

@@ -2,69 +2,80 @@
 
 import warnings
 from contextlib import ExitStack, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
-from fewbits.algorithms.methods import quantize
 from fewbits.compat.torch_pytree import tree_map_only
-from fewbits.modules.parameters import ParameterRef
 from fewbits.modules.replacements import Forward, replaced_weight
-from fewbits.numeric.arithmetic import Arithmetic
 from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import Recipe
 from fewbits.tensors.core.tensor import Tensor
-from fewbits.tensors.core.weights import set_arithmetic
-from fewbits.training.products import Precision, Products, RoundGradient
+from fewbits.training.products import Products, RoundGradient
 from fewbits.training.saved import PackingSaved
+from fewbits.training.settings import Precision
+from fewbits.training.weights import Rounded
 
 
 class Prepared(Forward):
     """Marks a `forward` that `prepare` installed, so that its next call can remove it."""
 
 
-class Rounded(NamedTuple):
-    """How one weight is quantized in quantization-aware training."""
-
-    ref: ParameterRef  # its parameter is a meta tensor of the weight's shape
-    format: Format
-    arithmetic: Arithmetic
-
-    def quantize(self, weight: torch.Tensor) -> torch.Tensor:
-        """Returns the weight as `quantize_model` will make it, with a straight-through gradient."""
-        with self.ref.naming():
-            matrix = quantize(self.ref.as_matrix(weight), self.format)
-        set_arithmetic(matrix, self.arithmetic)
-        return self.ref.from_matrix(matrix)
-
-
 class LayerForward(Prepared):
     """Runs a layer with its weights quantized, and its products and gradients in low precision.
 
     `weights` maps each of its parameters, by module and attribute, to its quantization, if any.
-    `multiplies` says whether its matrix products are intercepted.
+    `multiplies` says whether its matrix products are intercepted. With `own_autocast`, the layer's
+    autocast replaces the model's.
     """
 
-    def __init__(self, module: nn.Module, precision: Precision) -> None:
+    def __init__(self, module: nn.Module, precision: Precision, own_autocast: bool) -> None:
         super().__init__(module)
-        self._precision = precision
+        self._precision, self._own_autocast = precision, own_autocast
         self.multiplies = False
         self.weights: dict[tuple[nn.Module, str], Rounded | None] = {}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        gradients = self._precision.gradients
+        gradients, dtype = self._precision.parameter_gradients, self._precision.autocast
         with ExitStack() as stack:
+            if self._own_autocast:
+                device = next(self.module.parameters()).device.type
+                stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+                args, kwargs = tree_map_only(torch.Tensor, _widened, (args, kwargs))
             for (holder, name), rounded in self.weights.items():
                 weight = getattr(holder, name)
-                if gradients and weight.requires_grad:
+                if gradients.format and weight.requires_grad:
                     weight = RoundGradient.apply(weight, gradients)  # type: ignore[no-untyped-call]
                 if rounded:
                     weight = rounded.quantize(weight)
                 stack.enter_context(replaced_weight(holder, name, weight))
             with Products(self._precision) if self.multiplies else nullcontext():
-                return self.own(*args, **kwargs)
+                out = self.own(*args, **kwargs)
+        return tree_map_only(torch.Tensor, _widened, out) if self._own_autocast else out
+
+    def install(self) -> None:
+        super().install()
+        for owner, name, scales in self._scales():
+            owner.add_module(name, scales)
+
+    def remove(self) -> None:
+        super().remove()
+        for owner, name, _ in self._scales():
+            delattr(owner, name)
+
+    def _scales(self) -> list[tuple[nn.Module, str, nn.Module]]:
+        """Returns the learned scales that this layer holds. A tied weight's are held only once."""
+        return [
+            (holder, f"{name}_scales", how.scales)
+            for (holder, name), how in self.weights.items()
+            if how and how.scales and how.ref.places[0].module is holder
+        ]
+
+
+def _widened(x: torch.Tensor) -> torch.Tensor:
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
 class EncoderLayerForward(Prepared):

@@ -7,8 +7,8 @@ from torch import nn
 from fewbits.errors import InputTypeError
 from fewbits.execution.distributed import Ranks
 from fewbits.execution.run_context import RunContext, Track, untracked
+from fewbits.modules.parameters import is_transformers_model
 from fewbits.quantization.api import quantize_in_place
-from fewbits.quantization.apply import is_transformers_model
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -23,7 +23,7 @@ def quantize_model(
     track: Track = untracked,
     distributed: bool = True,
 ) -> Model:
-    """Replaces the weights of linear layers, convolutions, experts and embeddings by packed ones.
+    """Replaces the weights of a model's layers by packed ones.
 
     The model is changed in place and returned. If anything fails, it is left as it was.
 

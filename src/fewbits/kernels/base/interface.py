@@ -37,6 +37,7 @@ class Product(NamedTuple):
     scales: tuple[torch.Tensor, torch.Tensor] | None  # of x and of w: float32, one for each span
     span: int  # the columns that share a scale
     has_wide_operands: bool  # whether float32 cannot hold every operand
+    seed: int = 0  # for stochastic rounding
 
 
 class AdamRates(NamedTuple):

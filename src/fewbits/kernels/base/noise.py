@@ -15,6 +15,12 @@ def mix(x: _Words) -> _Words:
     return x ^ x >> 16
 
 
+def new_seed(generator: torch.Generator | None = None) -> torch.Tensor:
+    """Draws 63 bits, by default from torch's global generator."""
+    device = "cpu" if generator is None else generator.device
+    return torch.randint(2**63 - 1, (), generator=generator, device=device)
+
+
 def indices_like(like: torch.Tensor) -> torch.Tensor:
     return torch.arange(like.numel(), device=like.device).view(like.shape)
 

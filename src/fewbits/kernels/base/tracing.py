@@ -11,7 +11,7 @@ about 10 microseconds where `opaque_node` costs about 1.5. So they share one ope
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
@@ -24,6 +24,8 @@ from fewbits.numeric.formats import Format
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _TENSOR, _SIZE = "<tensor>", "<size>"  # placeholders for the arguments that a graph computes
+_NONE = "<none>"
+_GENERATORS: dict[int, torch.Generator] = {}
 
 # Maps a node's description to its function, its `empty_result`, and the structure and constant
 # leaves of its arguments.
@@ -38,13 +40,44 @@ def is_traced(tensor: torch.Tensor) -> bool:
     return type(tensor) is not torch.Tensor and bool(is_fake(tensor))
 
 
+class GeneratorKey(NamedTuple):
+    """Stands for a torch.Generator, which a graph cannot hold."""
+
+    key: int
+
+    @property
+    def generator(self) -> torch.Generator:
+        return _GENERATORS[self.key]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _remember(generator: torch.Generator) -> None:
+    _GENERATORS[id(generator)] = generator
+
+
+def _as_traced(argument: object) -> object:
+    """Replaces the arguments that Dynamo cannot pass on."""
+    if isinstance(argument, torch.Generator):
+        _remember(argument)
+        return GeneratorKey(id(argument))
+    return _NONE if argument is None else argument
+
+
 def traceable(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Makes torch.compile trace a public function by running it, not by reading its bytecode."""
 
     @wraps(function)
+    def traced(*args: Any, **kwargs: Any) -> _R:
+        def given(x: object) -> Any:
+            return None if isinstance(x, str) and x == _NONE else x
+
+        return function(*map(given, args), **{name: given(x) for name, x in kwargs.items()})
+
+    @wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         if torch.compiler.is_dynamo_compiling():
-            return nonstrict_trace(function)(*args, **kwargs)
+            given, named = map(_as_traced, args), {k: _as_traced(x) for k, x in kwargs.items()}
+            return nonstrict_trace(traced)(*given, **named)
         return function(*args, **kwargs)
 
     return call

@@ -8,28 +8,38 @@ import torch
 from fewbits.kernels.backends import round_to
 from fewbits.kernels.base.exact import exact_multiply_add
 from fewbits.kernels.base.interface import Product, Rounding
+from fewbits.kernels.reference import rounds_away
 from fewbits.numeric import dtypes
-from fewbits.numeric.dtypes import DType, IntDType
+from fewbits.numeric.arithmetic import RoundedSum
+from fewbits.numeric.dtypes import FloatDType, IntDType
 from fewbits.numeric.rounding import saturates_by_default
 from fewbits.numeric.tensor_cores import Issued
 
+_SEED_STEP = 0x1E3779B97F4A7C15  # Stochastic rounding adds it to the seed for each product.
 
-def sum_products(product: Product, accumulator: DType | Issued) -> torch.Tensor:
+
+def sum_products(product: Product, accumulator: RoundedSum | Issued) -> torch.Tensor:
     """Returns the sums that `accumulator` gives, as float64 of [batch, rows, outputs]."""
     x, w, bias, scales = product.x, product.w, product.bias, product.scales
     zeros = x.new_zeros(len(x), x.shape[1], w.shape[1])
     if scales is None:
-        return _sum_in_order(x, w, zeros if bias is None else bias.expand_as(zeros), accumulator)
+        start = zeros if bias is None else bias.expand_as(zeros)
+        return _sum_in_order(x, w, start, accumulator, product.seed)
     total = zeros.float()
     for index, first in enumerate(range(0, x.shape[2], product.span)):
         span = slice(first, first + product.span)
-        sums = _sum_in_order(x[..., span], w[..., span], zeros, accumulator).float()
+        seed = product.seed + first * _SEED_STEP
+        sums = _sum_in_order(x[..., span], w[..., span], zeros, accumulator, seed).float()
         total = total + sums * scales[0][:, :, None, index] * scales[1][:, None, :, index]
     return (total if bias is None else total + bias.float()).double()
 
 
 def _sum_in_order(
-    x: torch.Tensor, w: torch.Tensor, start: torch.Tensor, accumulator: DType | Issued
+    x: torch.Tensor,
+    w: torch.Tensor,
+    start: torch.Tensor,
+    accumulator: RoundedSum | Issued,
+    seed: int,
 ) -> torch.Tensor:
     """Adds the products to `start` in index order, rounding as the accumulator does."""
     x, w = x[:, :, None], w[:, None]
@@ -39,19 +49,24 @@ def _sum_in_order(
             block = slice(first, first + size)
             total = _tensor_core_step(x[..., block], w[..., block], total, accumulator)
         return total
-    is_float64 = accumulator == dtypes.float64
-    total = start.clone() if is_float64 else _rounded(start, accumulator)
+    is_float64 = accumulator.dtype == dtypes.float64
+    total = start.clone() if is_float64 else _rounded(start, accumulator, seed)
     for col in range(x.shape[-1]):
-        exact = exact_multiply_add(x[..., col], w[..., col], total)
-        total = exact.value if is_float64 else _rounded(exact.rounded_to_odd(), accumulator)
+        exact, seed = exact_multiply_add(x[..., col], w[..., col], total), seed + _SEED_STEP
+        total = exact.value if is_float64 else _rounded(exact.rounded_to_odd(), accumulator, seed)
     return total
 
 
-def _rounded(x: torch.Tensor, dtype: DType) -> torch.Tensor:
+def _rounded(x: torch.Tensor, accumulator: RoundedSum, seed: int) -> torch.Tensor:
+    dtype = accumulator.dtype
+    rounding = Rounding(accumulator.rounding, saturates_by_default(dtype), seed % 2**63)
     if isinstance(dtype, IntDType):
-        return x.round().clamp(float(dtype.min), float(dtype.max))
-    rounding = Rounding(saturate=saturates_by_default(dtype))
+        below = x.abs().floor()
+        away = rounds_away(x.abs() - below, (below % 2).long(), x < 0, rounding)
+        return (below + away).copysign(x).clamp(float(dtype.min), float(dtype.max))
     rounded = round_to(x.flatten(0, 1).contiguous(), dtype, rounding).view(x.shape)
+    if accumulator.flushes and isinstance(dtype, FloatDType):
+        rounded = rounded * (rounded.abs() >= dtype.smallest_normal)
     return x.where(x.isnan(), rounded)
 
 

@@ -169,13 +169,13 @@ def values_of(codes: tl.tensor, table: tl.tensor, E: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _rounds_toward_zero(negative: tl.tensor, MODE: tl.constexpr) -> tl.tensor:
-    """Tells for each sign whether the rounding mode always rounds toward zero."""
+    """Tells for each sign whether the rounding mode takes no finite value past the range."""
     if MODE == "up":
         return negative
     elif MODE == "down":
         return ~negative
     else:
-        return tl.full(negative.shape, MODE == "toward_zero", tl.int1)
+        return tl.full(negative.shape, MODE == "toward_zero" or MODE == "to_odd", tl.int1)
 
 
 @triton.jit
@@ -189,6 +189,8 @@ def _rounds_away(
         away = fraction >= 0.5
     elif MODE == "stochastic":
         away = fraction > noise
+    elif MODE == "to_odd":
+        away = (fraction > 0) & (below & 1 == 0)
     else:
         away = (fraction > 0) & ~_rounds_toward_zero(negative, MODE)
     return away.to(tl.int32)

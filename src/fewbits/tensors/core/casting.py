@@ -8,10 +8,11 @@ from fewbits.errors import InputError, InputTypeError
 from fewbits.kernels.backends import backend_for
 from fewbits.kernels.base.exact import as_float64
 from fewbits.kernels.base.interface import Expressed, Rounding
+from fewbits.kernels.base.noise import new_seed
 from fewbits.kernels.base.packing import reinterpret
 from fewbits.kernels.base.synchronization import all_true
 from fewbits.kernels.base.torch_types import FLOATS, TORCH_DTYPES
-from fewbits.kernels.base.tracing import opaque_node, traceable
+from fewbits.kernels.base.tracing import GeneratorKey, opaque_node, traceable
 from fewbits.kernels.ops import wide
 from fewbits.kernels.storage.blocks import Blocks
 from fewbits.kernels.storage.encoded import Encoded
@@ -23,8 +24,15 @@ from fewbits.numeric.rounding import as_rounding_mode, saturates_by_default
 from fewbits.tensors.core.devices import as_device
 from fewbits.tensors.core.encoding import as_matrix, inexpressible
 from fewbits.tensors.core.gradients import straight_through
-from fewbits.tensors.core.inputs import as_tensor
+from fewbits.tensors.core.inputs import as_plain, as_tensor
+from fewbits.tensors.core.scale_gradients import is_clipped
 from fewbits.tensors.core.tensor import Cell, Tensor, stored, without_override, wrap
+from fewbits.tensors.core.transformed import (
+    Transformed,
+    has_derivative,
+    is_transformed,
+    outside_transforms,
+)
 from fewbits.tensors.core.views import Stored
 
 
@@ -35,6 +43,8 @@ def cast(
     rounding: str = "nearest_even",
     saturate: bool | None = None,
     generator: torch.Generator | None = None,
+    *,
+    mask_clipped: bool = False,
 ) -> torch.Tensor:
     """Rounds each value once to `dtype`. The result is plain if torch computes in that dtype.
 
@@ -42,11 +52,12 @@ def cast(
     float32.
 
     Args:
-        rounding: One of nearest_even, nearest_away, toward_zero, up, down and stochastic.
+        rounding: One of nearest_even, nearest_away, toward_zero, up, down, stochastic and to_odd.
         saturate: Whether a value past the range becomes the largest finite one. By default it does,
             unless the dtype has an infinity. Without saturation it becomes infinity, or NaN if the
             dtype has no infinity. If the dtype has neither, it is an error.
         generator: The random generator for stochastic rounding. The default is torch's global one.
+        mask_clipped: Whether a value past the range gets no gradient.
     """
     target, mode = as_dtype(dtype), as_rounding_mode(rounding)
     if isinstance(target, dtypes.TrellisDType):
@@ -54,20 +65,19 @@ def cast(
     if saturate not in (None, True, False):
         raise InputTypeError(f"saturate is True, False or None, not {saturate!r}")
     saturate = saturates_by_default(target) if saturate is None else bool(saturate)
-    source, seed = as_tensor(x, torch.float64), None
-    if mode == "stochastic":
-        device = "cpu" if generator is None else generator.device
-        seed = torch.randint(2**63 - 1, (), generator=generator, device=device)
+    source, seed = as_tensor(x, torch.float64), seed_for(mode, generator)
+    if mask_clipped:
+        source = as_plain(source)
+        source = source.where(~is_clipped(source.detach(), target), source.detach())
+    if is_transformed(source):
+        return _transformed(as_plain(source), target, mode, saturate, seed)
 
     # Autograd follows only floats, so integers that need a gradient must stand for floats.
     with without_override():
         needs_gradient = source.requires_grad and torch.is_grad_enabled()
     as_floats = needs_gradient and not target.is_floating_point
     if as_floats and (target.bits > 16 or target == dtypes.boolean):
-        raise InputError(
-            f"a result in {target} cannot carry a gradient; call detach() first, or float() to "
-            "compute with the gradient"
-        )
+        raise _no_gradient(target)
 
     def rounded(source: torch.Tensor) -> torch.Tensor:
         result = _cast(stored(source), target, mode, saturate, seed, as_floats)
@@ -77,6 +87,52 @@ def cast(
 
     with without_override():
         return straight_through(source, rounded)
+
+
+def seed_for(mode: str, generator: Any) -> torch.Tensor | None:
+    """Draws a seed if the rounding is stochastic. It is a tensor, so that a graph can hold it."""
+    if mode != "stochastic":
+        return None
+    if isinstance(generator, GeneratorKey):  # The global draw keeps two calls from being merged.
+        return _drawn(new_seed(), int(generator.key))
+    if not isinstance(generator, torch.Generator | None):
+        raise InputTypeError(f"generator is a torch.Generator, not {type(generator).__name__}")
+    return new_seed(generator)
+
+
+@opaque_node(lambda unused, _: torch.empty_like(unused))
+def _drawn(unused: torch.Tensor, key: int) -> torch.Tensor:
+    return new_seed(GeneratorKey(key).generator).cpu()
+
+
+def _transformed(
+    x: torch.Tensor, dtype: DType, mode: str, saturate: bool, seed: torch.Tensor | None
+) -> torch.Tensor:
+    """Does the work of `cast` under torch.func."""
+    as_floats = x.is_floating_point() and not dtype.is_floating_point and has_derivative(x)
+    if as_floats and (dtype.bits > 16 or dtype == dtypes.boolean):
+        raise _no_gradient(dtype)
+
+    def values(x: torch.Tensor, seed: torch.Tensor | None) -> tuple[torch.Tensor]:
+        result = _cast(x, dtype, mode, saturate, seed, as_floats)
+        if isinstance(result, Encoded):
+            return (wrap(Cell(result), torch.float32 if as_floats else None).dequantize(),)
+        return (result,)
+
+    (out,) = outside_transforms(values, x, seed, is_elementwise=seed is None)
+    out = (
+        straight_through(x, lambda _: out)
+        if x.is_floating_point() and out.is_floating_point()
+        else out
+    )
+    return out if dtype in TORCH_DTYPES and not as_floats else Transformed.of(out, unscaled(dtype))
+
+
+def _no_gradient(dtype: DType) -> InputError:
+    return InputError(
+        f"a result in {dtype} cannot carry a gradient; call detach() first, or float() to "
+        "compute with the gradient"
+    )
 
 
 def _empty_result(

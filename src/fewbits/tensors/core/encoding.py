@@ -6,7 +6,7 @@ import torch
 
 from fewbits.errors import InputError
 from fewbits.kernels.backends import backend_for
-from fewbits.kernels.base.interface import Rounding
+from fewbits.kernels.base.interface import NEAREST, Rounding
 from fewbits.kernels.base.packing import grouped
 from fewbits.kernels.base.synchronization import all_true
 from fewbits.kernels.storage.blocks import Blocks
@@ -47,11 +47,11 @@ def measure(x: torch.Tensor, format: Format) -> tuple[torch.Tensor, Extents]:
     return matrix, extents
 
 
-def encode_unscaled(x: torch.Tensor, dtype: DType) -> Encoded:
+def encode_unscaled(x: torch.Tensor, dtype: DType, rounding: Rounding = NEAREST) -> Encoded:
     """Encodes `x` without a scale. Each value is rounded once, even from float64."""
     blocks = Blocks(unscaled(dtype), tuple(x.shape))
     matrix = as_matrix(x, blocks, torch.float64 if x.dtype == torch.float64 else torch.float32)
-    rounding = Rounding(saturate=saturates_by_default(dtype))
+    rounding = rounding._replace(saturate=saturates_by_default(dtype))
     codes, expressed = backend_for(matrix).encode(matrix, dtype, None, rounding)
     if not all_true(expressed):
         raise inexpressible(matrix, dtype)

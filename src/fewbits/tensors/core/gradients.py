@@ -5,6 +5,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from fewbits.tensors.core.transformed import is_transformed
+
 _T = TypeVar("_T", bound=torch.Tensor)
 
 
@@ -20,6 +22,9 @@ class _StraightThrough(torch.autograd.Function):
 
 def straight_through(x: torch.Tensor, rounded: Callable[[torch.Tensor], _T]) -> _T:
     """Returns `rounded(x)`, with the gradient of `x` itself."""
+    if is_transformed(x):  # The result must then be plain. Subtracting zero keeps a zero's sign.
+        values = rounded(x.detach())
+        return cast(_T, values - (x.detach() - x).where(x.isfinite(), 0).to(values.dtype))
     if x.requires_grad and torch.is_grad_enabled():
         return cast(_T, _StraightThrough.apply(x, rounded))  # type: ignore[no-untyped-call]
     return rounded(x.detach())

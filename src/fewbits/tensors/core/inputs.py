@@ -13,12 +13,13 @@ from fewbits.numeric.names import as_dtype
 from fewbits.tensors.core.encoding import encode_unscaled
 from fewbits.tensors.core.gradients import straight_through
 from fewbits.tensors.core.tensor import Cell, Tensor, wrap
+from fewbits.tensors.core.transformed import Transformed
 
 
 def as_plain(x: object) -> torch.Tensor:
     """Returns a dense tensor with the same values, in a dtype that torch computes in."""
     tensor = as_tensor(x)
-    return tensor.dequantize() if isinstance(tensor, Tensor) else tensor
+    return tensor.dequantize() if isinstance(tensor, Tensor | Transformed) else tensor
 
 
 def as_tensor(x: object, python_floats: torch.dtype | None = None) -> torch.Tensor:

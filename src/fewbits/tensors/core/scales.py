@@ -99,18 +99,24 @@ class Scales:
         blocks = Blocks(format, self.blocks.shape)
         return replace(self, blocks=blocks, outer_scale=None, super_scale=None, super_offset=None)
 
-    def encode(self, x: torch.Tensor) -> Encoded:
+    def encode(self, x: torch.Tensor, rounding: Rounding = NEAREST) -> Encoded:
         """Stores the float32 matrix `x` under these scales."""
-        backend, blocks = backend_for(x), self.blocks
-        values = vars(self) | {"codes": x, "scale": _in_units(self.scale, self.unit)}
+        blocks = self.blocks
+        x = x if self.offset is None else x - blocks.by_column(self.offset)
+        scaling = blocks.scaling(self.scale, self.zero_point)
+        return self.with_codes(backend_for(x).encode(x, blocks.format.dtype, scaling, rounding)[0])
+
+    def with_codes(self, codes: torch.Tensor) -> Encoded:
+        """Stores these scales beside packed codes."""
+        backend, blocks, parts = backend_for(codes), self.blocks, {"codes": codes}
+        values = vars(self) | {"scale": _in_units(self.scale, self.unit)}
         if self.offset is not None:
-            values["codes"] = x - blocks.by_column(self.offset)
             values["offset"] = _in_units(self.offset, self.per_group(self.super_offset))
-        parts = {}
         for name, spec in parts_of(blocks.format).items():
-            scaling = blocks.scaling(self.scale, self.zero_point) if name == "codes" else None
+            if name == "codes":
+                continue
             if spec.kind == "packed":
-                parts[name] = backend.encode(values[name], spec.dtype, scaling, NEAREST)[0]
+                parts[name] = backend.encode(values[name], spec.dtype, None, NEAREST)[0]
             else:  # Tensors may be given one outer scale, and files refuse parts that share memory.
                 parts[name] = values[name].clone()
         return Encoded(blocks.format, blocks.shape, parts=parts)
@@ -273,15 +279,20 @@ def given_scales(
     if not values.isfinite().all() or ((values == 0) & (extents.largest != 0)).any():
         raise InputError("scale= must be finite, and zero only for values that are all zero")
     if zero_point is None:
-        zero_points = extents.zero_points(values)
-    else:
-        zero_points = per_block("zero_point", zero_point, blocks, device)
-        dtype = blocks.format.dtype
-        if not zero_points.equal(zero_points.round().clamp(dtype.min, dtype.max)):
-            raise InputError(f"zero_point= must be whole numbers from {dtype.min} to {dtype.max}")
-    scales = Scales(blocks, values, zero_points)
-    is_held = not blocks.format.double_quant and scales.rounded(values).equal(values)
-    return scales if is_held else scales.widened()
+        return as_given(Scales(blocks, values, extents.zero_points(values)))
+    return as_given(Scales(blocks, values, per_block("zero_point", zero_point, blocks, device)))
+
+
+def as_given(scales: Scales) -> Scales:
+    """Returns the scales unrounded: in their own format if that holds them, or else in float32."""
+    format, zero_point = scales.blocks.format, scales.zero_point
+    low, high = format.dtype.min, format.dtype.max
+    if zero_point is not None and not zero_point.equal(zero_point.round().clamp(low, high)):
+        raise InputError(f"zero_point= must be whole numbers from {low} to {high}")
+    if format.has_super_blocks or (format.double_quant and scales.outer_scale is None):
+        return scales.widened()
+    given = (x for x in (scales.scale, scales.offset) if x is not None)
+    return scales if all(scales.rounded(x).equal(x) for x in given) else scales.widened()
 
 
 def per_block(name: str, given: torch.Tensor, blocks: Blocks, device: torch.device) -> torch.Tensor:
@@ -296,30 +307,3 @@ def per_block(name: str, given: torch.Tensor, blocks: Blocks, device: torch.devi
             f"{name}= has shape {tuple(values.shape)}, but {blocks.format} on shape "
             f"{blocks.shape} needs one value or shape {blocks.scale_shape}"
         ) from None
-
-
-def with_scale_gradients(
-    x: torch.Tensor, encoded: Encoded, scale: torch.Tensor, zero_point: torch.Tensor | None
-) -> torch.Tensor:
-    """Returns `x` plus terms that are zero, and give gradients to the scales and zero points.
-
-    These are the gradients of learned step size quantization (LSQ): rounding counts as identity,
-    and a clipped value does not follow `x`.
-    """
-    blocks, dtype = encoded.blocks, encoded.format.dtype
-
-    def per_element(values: torch.Tensor) -> torch.Tensor:
-        return blocks.by_column(blocks.spread(values)).reshape(x.shape)
-
-    step = per_element(per_block("scale", scale, blocks, x.device))
-    divisor = step.detach().where(step != 0, math.inf)
-    exact, rounded = x.detach().float() / divisor, encoded.decode() / divisor
-    zero_points = encoded.zero_points()
-    shifted = exact if zero_points is None else exact + per_element(zero_points)
-    low_step, high_step = end_steps(dtype)
-    is_clipped = (shifted < dtype.min - low_step / 2) | (shifted >= dtype.max + high_step / 2)
-    change = (step - step.detach()) * rounded.where(is_clipped, rounded - exact)
-    if zero_point is not None:
-        zero = per_element(per_block("zero_point", zero_point, blocks, x.device))
-        change = change - (zero - zero.detach()) * step.detach() * is_clipped
-    return x + change

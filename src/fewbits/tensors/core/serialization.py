@@ -107,7 +107,15 @@ def describe(tensor: Tensor) -> tuple[dict[str, Any], dict[str, torch.Tensor]] |
     }
     if is_folded:
         description["folded"] = list(tensor._view.size)
+        if not tensor._view.is_in_order or len(encoded.shape) != 2:
+            description["strides"] = list(tensor._view.stride)
     return description | tensor._arithmetic.names, plain
+
+
+def version_of(description: Mapping[str, Any]) -> int:
+    """Returns the oldest version of the saved format that has all that a description says."""
+    formats = filter(None, map(description.get, ("format", "compute")))
+    return 3 if "strides" in description else version_for(map(Format, formats))
 
 
 def restore(description: Mapping[str, Any], plain: Mapping[str, torch.Tensor]) -> Tensor:
@@ -117,7 +125,9 @@ def restore(description: Mapping[str, Any], plain: Mapping[str, torch.Tensor]) -
     view = whole_view(encoded, description["transposed"])
     if "folded" in description:
         view = View.contiguous(tuple(description["folded"]))
-        if not (_is_shape(view.size) and view.folds(encoded)):
+        view = view._replace(stride=tuple(description.get("strides", view.stride)))
+        is_view = _is_shape(view.size + view.stride) and len(view.size) == len(view.stride)
+        if not (is_view and view.folds(encoded)):
             raise InputError(f"{list(encoded.shape)} does not fold into {list(view.size)}")
     arithmetic = as_arithmetic(description.get("compute"), description.get("accumulate"))
     return wrap(Cell(encoded), dtypes[description["dtype"]], view, arithmetic)
@@ -127,8 +137,12 @@ def _reduce(tensor: Tensor, protocol: Any) -> Any:
     saved = describe(tensor)
     if saved is None:
         return tensor.detach().dequantize().__reduce_ex__(protocol)
-    version = version_for([tensor.format, as_arithmetic(saved[0].get("compute")).compute])
-    return _rebuild_tensor, (version, *saved, tensor.requires_grad, tensor._attributes())
+    return _rebuild_tensor, (
+        version_of(saved[0]),
+        *saved,
+        tensor.requires_grad,
+        tensor._attributes(),
+    )
 
 
 def _rebuild_tensor(

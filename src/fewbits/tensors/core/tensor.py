@@ -1,13 +1,14 @@
 """The one tensor class of every format.
 
 The methods that need other modules are added by them, through `add_methods`: pickling by
-`serialization`, and torch's hooks by `torch_ops`. Importing `fewbits.tensors` loads them all.
+`serialization`, `from_codes` by `assembly`, and torch's hooks by `torch_ops`. Importing
+`fewbits.tensors` loads them all.
 """
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -28,6 +29,7 @@ from fewbits.tensors.core import views, writes
 from fewbits.tensors.core.devices import as_device
 from fewbits.tensors.core.encoding import encode_nearest, reencode
 from fewbits.tensors.core.gradients import straight_through
+from fewbits.tensors.core.transformed import outside_transforms
 from fewbits.tensors.core.views import Stored, View
 
 # These torch functions are answered before they reach the dispatcher, which costs tens of
@@ -55,11 +57,33 @@ class Tensor(torch.Tensor):
     _dtype: torch.dtype  # `dtype`, without a trip through __torch_function__
     _arithmetic: Arithmetic  # how torch's own linear and matmul multiply by this tensor
     _codes: torch.Tensor  # the packed codes of the whole storage
+    _from_codes: ClassVar[Callable[..., "Tensor"]]
     # It has no annotation, so that it is among the `_attributes` that copies and pickles keep.
     _comes_from_weight = False
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
-        raise InputTypeError("make a fewbits.Tensor with fewbits.cast or fewbits.quantize")
+        raise InputTypeError(
+            "make a fewbits.Tensor with fewbits.cast, fewbits.quantize or Tensor.from_codes"
+        )
+
+    @staticmethod
+    def from_codes(
+        codes: object,
+        format: object,
+        scale: object = None,
+        zero_point: object = None,
+        *,
+        offset: object = None,
+        axis: int | Sequence[int] = -1,
+    ) -> "Tensor":
+        """Makes the tensor whose `codes()`, `scale`, `zero_point` and `offset` these are.
+
+        Nothing is rounded. Scales that `format` cannot hold stay float32, as `.format` says.
+
+        Args:
+            axis: What the groups run along, as in `quantize`.
+        """
+        return Tensor._from_codes(codes, format, scale, zero_point, offset, axis)
 
     @property
     def format(self) -> Format:
@@ -113,6 +137,8 @@ class Tensor(torch.Tensor):
 
     def _per_group(self, read: Callable[[Encoded], torch.Tensor]) -> torch.Tensor:
         """Arranges the per-block values that `read` gives in the shape of `scale`."""
+        if self._view.folds(encoded := self._cell.encoded) and encoded.order is None:
+            return self._view.arranged(read(encoded).reshape(encoded.blocks.scale_shape), encoded)
         if (found := self._standalone()) and found[0].order is None:
             encoded, transposed = found
             values = read(encoded).reshape(encoded.blocks.scale_shape)
@@ -124,6 +150,8 @@ class Tensor(torch.Tensor):
 
     def dequantize(self) -> torch.Tensor:
         """Returns the values as a plain tensor of this one's `dtype`."""
+        if torch_tensors.in_transform():
+            return outside_transforms(lambda: (self._decode().contiguous(),))[0]
         if torch.is_grad_enabled() and self.requires_grad:
             layout = torch.contiguous_format
             return straight_through(self, lambda _: self._decode().clone(memory_format=layout))
@@ -276,15 +304,19 @@ class Tensor(torch.Tensor):
         old = self._cell.encoded
         is_folded = self._view.folds(old) and values.ndim > 2
         is_transposed = not self._view.is_all_of(old) and values.ndim == len(old.shape) > 1
-        matrix = values.flatten(1) if is_folded else values.mT if is_transposed else values
+        view, matrix = None, values.mT if is_transposed else values
+        if is_folded and values.shape == self.shape:
+            view, matrix = self._view, values.new_empty(old.shape)
+            view.apply(matrix).copy_(values.detach())
+        elif is_folded:
+            view, matrix = View.contiguous(tuple(values.shape)), values.flatten(1)
         encode = partial(encode_nearest, matrix, self.format)
         if self._is_weight and values.is_floating_point():
             kept = old if (old.shape, old.codes.device) == (matrix.shape, matrix.device) else None
             encoded = writes.in_full(self.format, matrix.detach(), encode, kept)
         else:
             encoded = encode()
-        shape = tuple(values.shape)
-        view = View.contiguous(shape) if is_folded else whole_view(encoded, is_transposed)
+        view = view or whole_view(encoded, is_transposed)
         are_floats = values.is_floating_point() and self._dtype.is_floating_point
         return self._like(encoded, view, values.dtype if are_floats else self._dtype)
 

@@ -40,27 +40,54 @@ class View(NamedTuple):
 
     def is_all_of(self, encoded: Encoded) -> bool:
         """Tells whether the view is the whole stored tensor, in its shape and order."""
-        return self.size == encoded.shape and self._is_in_order
+        return self.size == encoded.shape and self.is_in_order
 
     @property
-    def _is_in_order(self) -> bool:
+    def is_in_order(self) -> bool:
         steps = zip(self.size, self.stride, self.contiguous(self.size).stride, strict=True)
         return not self.offset and all(n <= 1 or stride == usual for n, stride, usual in steps)
 
     def folds(self, encoded: Encoded) -> bool:
-        """Tells whether the view unflattens each row of a matrix, as a convolution's does."""
-        rows, cols = encoded.blocks.rows, encoded.blocks.cols
+        """Tells whether the view is the whole storage, with its rows unflattened or its axes moved.
+
+        A convolution's weight is such a view, as is any result of `quantize` with `axis`. The
+        storage as it is, and its transpose, do not count.
+        """
+        if self.is_all_of(encoded) or self.transposed().is_all_of(encoded):
+            return False
+        order, leading = self.order, tuple(n for n in encoded.shape[:-1] if n != 1)
+        upright = View(tuple(self.size[i] for i in order), tuple(self.stride[i] for i in order))
         return (
-            len(self.size) > len(encoded.shape) == 2
-            and (self.size[0], math.prod(self.size[1:])) == (rows, cols)
-            and self._is_in_order
+            len(self.size) >= len(encoded.shape)
+            and upright.size[: len(leading)] == leading
+            and math.prod(self.size) == math.prod(encoded.shape)
+            and upright._replace(offset=self.offset).is_in_order
         )
+
+    @property
+    def order(self) -> list[int]:
+        """The axes whose size is not 1, from the outermost in the storage to the innermost."""
+        axes = (axis for axis, size in enumerate(self.size) if size != 1)
+        return sorted(axes, key=lambda axis: -self.stride[axis])
+
+    def arranged(self, per_block: torch.Tensor, encoded: Encoded) -> torch.Tensor:
+        """Gives a folded view's axes to values in the storage's shape of scales.
+
+        The groups run along the outermost of the axes that make up a stored row.
+        """
+        if not per_block.ndim or not per_block.numel():
+            return per_block
+        leading = zip(per_block.shape[:-1], encoded.shape[:-1], strict=True)
+        counts = [count for count, size in leading if size != 1] + [per_block.shape[-1]]
+        sizes = dict(zip(self.order, counts, strict=False))
+        values = per_block.reshape([*sizes.values()]).permute([*map([*sizes].index, sorted(sizes))])
+        return values.reshape([sizes.get(axis, 1) for axis in range(len(self.size))])
 
     def matrix_of(self, encoded: Encoded) -> int | None:
         """Returns the view's index in a stack of matrices, or None if it is not one of them."""
         size = math.prod(self.size)
         is_one = len(encoded.shape) == 3 and self.size == encoded.shape[1:] and size > 0
-        if is_one and self.offset % size == 0 and self._replace(offset=0)._is_in_order:
+        if is_one and self.offset % size == 0 and self._replace(offset=0).is_in_order:
             return self.offset // size
         return None
 

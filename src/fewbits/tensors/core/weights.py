@@ -8,6 +8,7 @@ import torch
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric.arithmetic import Arithmetic
 from fewbits.tensors.core.tensor import Cell, Tensor, wrap
+from fewbits.tensors.core.views import View
 
 _STORAGE, _ARITHMETIC = attrgetter("_cell.encoded"), attrgetter("_arithmetic")
 
@@ -23,9 +24,11 @@ def as_weight(tensor: Tensor, dtype: torch.dtype, arithmetic: Arithmetic) -> Ten
     return weight
 
 
-def from_storage(encoded: Encoded, dtype: torch.dtype | None = None) -> Tensor:
+def from_storage(
+    encoded: Encoded, dtype: torch.dtype | None = None, view: View | None = None
+) -> Tensor:
     """Wraps stored bytes as a tensor that stands for `dtype`, by default its format's usual one."""
-    return wrap(Cell(encoded), dtype)
+    return wrap(Cell(encoded), dtype, view)
 
 
 def storage_of(tensor: Tensor) -> Encoded:

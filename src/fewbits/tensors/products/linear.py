@@ -9,10 +9,14 @@ from typing import Any
 
 import torch
 
+from fewbits.compat.torch_tensors import in_forward_mode, in_transform
+from fewbits.errors import InputError
 from fewbits.kernels.backends import backend_for, cpu_backend
 from fewbits.kernels.base.tracing import is_traced
 from fewbits.numeric.arithmetic import PLAIN, Arithmetic
+from fewbits.tensors.core.inputs import as_plain
 from fewbits.tensors.core.tensor import Cell, Tensor, without_override
+from fewbits.tensors.core.transformed import is_transformed
 from fewbits.tensors.core.views import Stored, View
 from fewbits.tensors.core.weights import is_whole
 from fewbits.tensors.products import on_gpu
@@ -41,7 +45,7 @@ def quick_linear(x: Any, w: Any, bias: Any, arithmetic: Arithmetic) -> torch.Ten
         with without_override():
             if needs_graph(x, w, bias):
                 return None
-    if encoded.tiled_for != cpu_backend().name:
+    if encoded.tiled_for != cpu_backend().name or in_transform() or in_forward_mode():
         return None
     out: torch.Tensor = kernel(x, bias)
     return out
@@ -49,6 +53,8 @@ def quick_linear(x: Any, w: Any, bias: Any, arithmetic: Arithmetic) -> torch.Ten
 
 def packed_linear(x: torch.Tensor, w: Tensor, bias: Bias, arithmetic: Arithmetic) -> torch.Tensor:
     """Returns x @ w.T + bias in the dtype of `x`, with gradients."""
+    if is_transformed(x):
+        return transformed_linear(x, w, bias, arithmetic, x.dtype)
     flat = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     if arithmetic is PLAIN and needs_graph(x, w, bias):
         # torch differentiates mm and addmm to any order, and saves only the packed weight. Both
@@ -60,6 +66,19 @@ def packed_linear(x: torch.Tensor, w: Tensor, bias: Bias, arithmetic: Arithmetic
         forward = partial(multiply, view=w._view, arithmetic=arithmetic)
         out = with_gradients(forward, flat, w, bias, arithmetic.compute)
     return out if x.ndim == 2 else out.view(*x.shape[:-1], out.shape[1])
+
+
+def transformed_linear(
+    x: torch.Tensor, w: torch.Tensor, bias: Bias, arithmetic: Arithmetic, dtype: torch.dtype
+) -> torch.Tensor:
+    """Returns x @ w.mT + bias under torch.func or in forward mode, which no kernel can follow."""
+    if arithmetic is not PLAIN:
+        raise InputError(
+            "torch.func cannot follow compute= or accumulate=; cast or quantize the operands, "
+            "and multiply those"
+        )
+    out = as_plain(x).to(dtype) @ as_plain(w).to(dtype).mT
+    return out if bias is None else out + bias.to(dtype)
 
 
 def multiply(

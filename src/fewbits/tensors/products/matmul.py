@@ -8,7 +8,9 @@ from fewbits.numeric.arithmetic import Arithmetic, as_arithmetic
 from fewbits.tensors.core.devices import require_one_device
 from fewbits.tensors.core.inputs import as_plain, as_tensor
 from fewbits.tensors.core.tensor import Tensor, stored, without_override
-from fewbits.tensors.products.linear import packed_linear, quick_linear
+from fewbits.tensors.core.transformed import is_transformed
+from fewbits.tensors.products.linear import packed_linear, quick_linear, transformed_linear
+from fewbits.tensors.products.operands import Bias
 from fewbits.tensors.products.product import product, with_gradients
 
 
@@ -73,14 +75,14 @@ def linear(
         return out[0] if x.ndim == 1 else out
 
 
-def _multiply(
-    x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, arithmetic: Arithmetic
-) -> torch.Tensor:
+def _multiply(x: torch.Tensor, w: torch.Tensor, bias: Bias, arithmetic: Arithmetic) -> torch.Tensor:
     require_one_device(x, w, bias)
     is_narrow_integer = all(t.dtype.itemsize == 1 for t in (x, w))
     dtype = torch.int32 if is_narrow_integer else torch.promote_types(x.dtype, w.dtype)
     if bias is not None and bias.is_floating_point() and not dtype.is_floating_point:
         raise InputTypeError(f"integer operands give {dtype}, so the bias must be integers too")
+    if is_transformed(x, w):
+        return transformed_linear(x, w, bias, arithmetic, dtype)
     are_activations = not isinstance(x, Tensor) and x.dtype == dtype and dtype.is_floating_point
     if are_activations and isinstance(w, Tensor) and w.ndim == 2:
         return packed_linear(x, w, bias, arithmetic)

@@ -19,7 +19,7 @@ from fewbits.kernels.ops import accumulators
 from fewbits.kernels.ops.linear import Compute, Int8Options, int8_options
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric import dtypes
-from fewbits.numeric.arithmetic import PLAIN, Arithmetic, as_arithmetic
+from fewbits.numeric.arithmetic import PLAIN, Arithmetic, RoundedSum, as_arithmetic
 from fewbits.numeric.dtypes import DType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.tensor_cores import Issued
@@ -170,7 +170,7 @@ class LinearPlan:
         is_float64 = compute is not None and compute.dtype == dtypes.float64
         return self._triton_takes(self.x) and not self.w.is_empty and not is_float64
 
-    def _emulated(self, accumulator: DType | Issued) -> Kernel:
+    def _emulated(self, accumulator: RoundedSum | Issued) -> Kernel:
         sums = str(self.arithmetic.accumulate)
         if isinstance(accumulator, Issued):
             sums += f" ({accumulator.x})"

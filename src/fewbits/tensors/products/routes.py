@@ -16,10 +16,11 @@ from fewbits.errors import InputError
 from fewbits.kernels.base.exact import as_float64
 from fewbits.kernels.base.hardware import multiplies_in, tf32_products, without_autocast
 from fewbits.kernels.base.interface import Product
+from fewbits.kernels.base.noise import new_seed
 from fewbits.kernels.ops import linear as kernels
 from fewbits.kernels.ops.linear import Compute, Int8Options
 from fewbits.numeric import dtypes
-from fewbits.numeric.dtypes import DType
+from fewbits.numeric.arithmetic import RoundedSum
 from fewbits.numeric.formats import Format
 from fewbits.numeric.names import as_dtype
 from fewbits.numeric.promotion import holds
@@ -173,9 +174,9 @@ def emulated(
     bias: Bias,
     *,
     compute: Compute,
-    accumulator: DType | Issued,
+    accumulator: RoundedSum | Issued,
     sums_codes: bool,
-    sum_products: Callable[[Product, DType | Issued], torch.Tensor],
+    sum_products: Callable[[Product, RoundedSum | Issued], torch.Tensor],
 ) -> torch.Tensor:
     """Sums as `accumulator` would, bit for bit. With `sums_codes`, scales apply after the sums."""
     left = entering_codes(x, compute) if sums_codes else None
@@ -204,7 +205,9 @@ def emulated(
             bias = as_float64(bias.float() if isinstance(accumulator, Issued) else bias)
         operands = stacked(x_values, as_float64(w_values))
         is_wide = x_is_wide or _is_wider_than_float32(w_values)
-        out = sum_products(Product(*operands, bias, scales, span, is_wide), accumulator)
+        is_random = isinstance(accumulator, RoundedSum) and accumulator.rounding == "stochastic"
+        seed = int(new_seed()) if is_random else 0
+        out = sum_products(Product(*operands, bias, scales, span, is_wide, seed), accumulator)
         return out.view(*batch, x_values.shape[-2], w_values.shape[-2])
 
     return _map_slabs(multiply, w, bias)

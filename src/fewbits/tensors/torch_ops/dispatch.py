@@ -224,7 +224,9 @@ def _clone(source: Tensor, *, memory_format: Any = None) -> Any:
     encoded = source._cell.encoded
     keeps_strides = memory_format in (None, torch.preserve_format)
     is_contiguous = memory_format == torch.contiguous_format
-    if keeps_strides or (is_contiguous and source._view.folds(encoded)):
+    if keeps_strides or (
+        is_contiguous and source._view.folds(encoded) and source._view.is_in_order
+    ):
         if found := source._own_storage():
             own, view = found
             return source._like(own.map(torch.clone), view)
@@ -261,7 +263,8 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
     if shards.copy_rows(target, source):
         return target
     old = target._cell.encoded
-    are_folded = target._view.folds(old) and source._view.folds(source._cell.encoded)
+    is_alike = (source._view, source._cell.encoded.shape) == (target._view, old.shape)
+    are_folded = is_alike and target._view.folds(old)
     found = (source._cell.encoded, False) if are_folded else source._standalone()
     if found is None or target.shape != source.shape:
         return NotImplemented

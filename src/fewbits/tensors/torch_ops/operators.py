@@ -23,6 +23,7 @@ from fewbits.tensors.core.casting import cast, wrap_around
 from fewbits.tensors.core.gradients import straight_through
 from fewbits.tensors.core.inputs import as_plain, as_tensor
 from fewbits.tensors.core.tensor import SHORTCUTS, Tensor
+from fewbits.tensors.core.transformed import Transformed, has_derivative
 
 Operand = torch.Tensor | float
 _PLAIN = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
@@ -35,12 +36,12 @@ _EXACT = {
 
 
 def _is_unscaled(x: object) -> bool:
-    return isinstance(x, Tensor) and not x.format.is_scaled
+    return isinstance(x, Tensor | Transformed) and not x.format.is_scaled
 
 
 def _rounds_writes(x: Any) -> bool:
     """Tells whether a write rounds to the storage dtype. A model's weight takes it in full."""
-    return _is_unscaled(x) and not x._is_weight
+    return isinstance(x, Tensor) and _is_unscaled(x) and not x._is_weight
 
 
 def as_operands(given: Sequence[Any]) -> list[Any] | None:
@@ -70,7 +71,7 @@ def fits(x: Operand, dtype: DType) -> bool:
 
 def _needs_gradient(*operands: object) -> bool:
     tensors = (x for x in operands if isinstance(x, torch.Tensor))
-    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    return any(map(has_derivative, tensors))
 
 
 def _require_gradient_kept(target: Tensor, value: object) -> None:
