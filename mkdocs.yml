@@ -16,6 +16,7 @@ nav:
       - tasks/embeddings.md
       - tasks/images.md
       - tasks/qlora.md
+      - tasks/qat.md
       - tasks/fp8.md
   - benchmarks.md
   - Reference:

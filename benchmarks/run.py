@@ -47,6 +47,8 @@ SECTIONS = {
     "calibration-memory": "growth.calibration",
     "estimates": "estimates.main",
     "training-loss": "training.compare_losses",
+    "training-recipes": "training.compare_recipes",
+    "torch-layers": "layer_kinds.main",
     "optimizer": "training.compare_optimizers",
     "saved-activations": "training.compare_saved",
     "qlora": "training.compare_qlora",

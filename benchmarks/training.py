@@ -1,13 +1,16 @@
 """Measures training: loss by precision, the optimizer's step, saved activations and QLoRA."""
 
 import gc
+import importlib
 import multiprocessing
-import runpy
 import statistics
+import sys
 import tempfile
 import time
 import warnings
 from pathlib import Path
+from types import ModuleType
+from unittest import mock
 
 import peft
 import torch
@@ -21,19 +24,34 @@ from torch.profiler import profile
 
 import fewbits as fb
 
+_ROOT = Path(__file__).parents[1]
+
 
 @torch.enable_grad()
-def compare_losses(keep: Path) -> None:
-    """Trains the model of examples/precisions.py in each setting, and prints its final loss."""
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples/precisions.py"))
+def _losses(script: str) -> dict[str, dict[int, float]]:
+    """Trains the examples' model in each of a script's settings, and prints its final loss."""
     text = (wikitext("valid") + wikitext("test")).encode()
     steps, curves = 800, {}
     print_header("Setting", "Validation loss", "Above float32, %")
-    for name, setting in example["SETTINGS"].items():
-        curves[name] = example["train"](setting, text, steps)
+    for name, setting in _example(script).SETTINGS.items():
+        curves[name] = _example("precisions").train(setting, text, steps)
         loss = curves[name][steps]
         excess = 100 * (loss / curves["float32"][steps] - 1)
         print_row(name, f"{loss:.4f}", f"{excess:+.2f}")
+    return curves
+
+
+def _example(name: str) -> ModuleType:
+    with mock.patch.object(sys, "path", [*sys.path, str(_ROOT / "examples")]):
+        return importlib.import_module(name)
+
+
+def compare_losses(keep: Path) -> None:
+    _losses("precisions")
+
+
+def compare_recipes(keep: Path) -> None:
+    _example("precisions").plot(_losses("four_bit_training"), _ROOT / "docs/four-bit-training.png")
 
 
 def compare_optimizers(keep: Path) -> None:

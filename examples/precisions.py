@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
+from matplotlib.ticker import FixedLocator
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import fewbits as fb
@@ -22,7 +23,7 @@ CONTEXT, BATCH, LEARNING_RATE = 64, 16, 2e-3
 class Setting:
     """The types that one training run uses."""
 
-    types: dict[str, str] = field(default_factory=dict)  # keyword arguments for `prepare`
+    types: dict[str, object] = field(default_factory=dict)  # keyword arguments for `prepare`
     state: str | None = None  # the dtype of AdamW's moments, or None for torch's own AdamW
     parameters: torch.dtype = torch.float32
 
@@ -104,17 +105,20 @@ def plot(curves: dict[str, dict[int, float]], path: Path) -> None:
         absolute.plot(curve.keys(), curve.values(), style, label=name)
         relative.plot(curve.keys(), [100 * (curve[s] / baseline[s] - 1) for s in curve], style)
     absolute.set(xlabel="Step", ylabel="Validation loss, nats a byte")
-    relative.set(xlabel="Step", ylabel=f"Above {baseline_name}, %", ylim=(-2, 4))
+    relative.set(xlabel="Step", ylabel=f"Above {baseline_name}, %")
+    relative.set_yscale("symlog", linthresh=2)
+    relative.yaxis.set_major_formatter("{x:g}")
+    relative.yaxis.set_major_locator(FixedLocator([-2, -1, 0, 1, 2, 5, 10, 20, 50, 100]))
     figure.legend(loc="outside right center", frameon=False)
     figure.savefig(path)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(settings: dict[str, Setting], description: str | None) -> None:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("text", type=Path, help="a file with a few hundred kB of text")
     parser.add_argument("--plot", type=Path, default=Path("precisions.png"))
     parser.add_argument("--steps", type=int, default=800)
-    parser.add_argument("--only", nargs="+", choices=SETTINGS, default=[*SETTINGS], metavar="NAME")
+    parser.add_argument("--only", nargs="+", choices=settings, default=[*settings], metavar="NAME")
     options = parser.parse_args()
     text = options.text.read_text(encoding="utf-8-sig").encode()
     if len(text) < 40 * CONTEXT or options.steps < 1:
@@ -123,10 +127,10 @@ def main() -> None:
         parser.error(f"{options.plot} exists; choose another --plot")
     curves = {}
     for name in options.only:
-        curves[name] = train(SETTINGS[name], text, options.steps)
+        curves[name] = train(settings[name], text, options.steps)
         print(f"{curves[name][options.steps]:.4f}  {name}", flush=True)
     plot(curves, options.plot)
 
 
 if __name__ == "__main__":
-    main()
+    main(SETTINGS, __doc__)

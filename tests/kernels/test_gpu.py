@@ -467,6 +467,7 @@ def test_trellis_codes(format, launched):
         dense = q.dequantize().to(DEVICE)
     q, x = q.to(DEVICE), torch.randn(5, 160, device=DEVICE)
     gradient = torch.randn(5, 40, device=DEVICE)
+    assert relative_error(q.dequantize(), dense) < 1e-6
     assert relative_error(fb.linear(x[:1], q), x[:1] @ dense.T) < 1e-5
     assert relative_error(fb.linear(x, q), x @ dense.T) < 1e-5
     assert relative_error(fb.linear(x, q, compute="int8:g32"), x @ dense.T) < 0.01

@@ -54,6 +54,8 @@ def replacements(tmp_path_factory):
         models[name] = tmp_path_factory.mktemp("pictures")
         for seed in seeds:
             picture(seed).save(models[name] / f"{seed}.jpg")
+    models["my-text.txt"] = tmp_path_factory.mktemp("prose") / "my-text.txt"
+    models["my-text.txt"].write_text((ROOT / "LICENSE").read_text()[:2500])
     return models | {'"cuda"': '"cuda"' if torch.cuda.is_available() else '"cpu"'}
 
 

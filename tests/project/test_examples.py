@@ -47,6 +47,19 @@ def test_precisions(example, tmp_path):
     assert (tmp_path / "curves.png").stat().st_size > 10_000
 
 
+@pytest.mark.filterwarnings("ignore:.*emulated exactly")
+def test_four_bit_training(example, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    options = "--steps", 3, "--plot", tmp_path / "curves.png"
+    names = "float32", "mxfp4 recipe", "nvfp4 recipe"
+    exact, *others = (
+        float(x.split()[0])
+        for x in example("four_bit_training.py", TEXT, *options, "--only", *names)
+    )
+    assert others == [pytest.approx(exact, rel=0.01)] * 2
+    assert exact not in others
+
+
 def test_rag(example, tmp_path, monkeypatch):
     save_tiny_model(chat := tmp_path / "chat")
     (notes := tmp_path / "notes.txt").write_text("The cat is far. " * 9, "utf-8-sig")

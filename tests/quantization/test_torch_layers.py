@@ -1,5 +1,7 @@
 """`quantize_model` on torch's attention, recurrent, transposed and reparametrized layers."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -87,6 +89,24 @@ def test_calibration_lowers_the_error(name):
             for data in ([x[:100]], None)
         )
     assert gptq < 0.8 * search
+
+
+def test_a_narrow_recurrent_layer_is_said_to_be_slow():
+    with pytest.warns(UserWarning, match="weight_ih_l0.*several times as long"):
+        fb.quantize_model(nn.GRU(8, 8))
+
+
+@pytest.mark.parametrize("steps", [1, 60])
+def test_a_wide_recurrent_layer_is_decoded_only_for_many_steps(steps):
+    layer, x = fb.quantize_model(nn.RNN(64, 512), fb.Recipe(compute=None)), torch.randn(steps, 64)
+    with (
+        torch.no_grad(),
+        mock.patch.object(
+            fb.Tensor, "dequantize", autospec=True, side_effect=fb.Tensor.dequantize
+        ) as decode,
+    ):
+        layer(x)
+    assert decode.call_count == (2 if steps > 1 else 0)
 
 
 def test_a_transposed_convolution_has_a_scale_for_each_output_channel():

@@ -53,7 +53,7 @@ def observed_kernels(backend):
         stack.enter_context(mock.patch.object(owner, method, watched))
 
     def launched(kernel, *_, MMA_TYPE=None, **__):
-        is_product = kernel.fn.__name__ in ("gemv", "gemm", "gemm_backward", "gemm_codes")
+        is_product = kernel.fn.__name__ in ("gemv", "gemm", "dequantize", "gemm_codes")
         return f"triton {MMA_TYPE or ''}".strip() if is_product else None
 
     with ExitStack() as stack, on_backend(backend):
@@ -62,10 +62,13 @@ def observed_kernels(backend):
         watch(cpu.TiledWeight, "linear_backward", lambda *_: f"{backend} float32")
         watch(cpu.CpuBackend, "sum_products", lambda self, *_: f"{self.name} emulating")
         watch(accumulators, "sum_products", lambda *_: "reference (slow) emulating")
-        for method in "__matmul__", "addmm_":
-            watch(torch.Tensor, method, lambda *_: f"{backend} decode, then torch's matmul (slow)")
+        # The GPU back end passes what it has dequantized to torch's matmul too.
+        for method in ("addmm_",) if backend == "triton" else ("__matmul__", "addmm_"):
+            watch(torch.Tensor, method, lambda *_: f"{backend} decode")
         if backend == "triton":
             watch(planner.on_gpu.kernels(), "launch", launched)
+            for route in "dense", "by_decoded_slabs", "dense_input_gradient":
+                watch(planner.routes, route, lambda *_, **__: "triton decode")
         # A cached plan holds its functions, watched or not.
         planner._cached_plan.cache_clear()
         stack.callback(planner._cached_plan.cache_clear)

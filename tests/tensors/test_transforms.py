@@ -112,3 +112,5 @@ def test_an_array_works_on_either_side(name):
         assert type(left) is type(right)
         np.testing.assert_allclose(left, function(array, values))
         np.testing.assert_allclose(right, function(values, array))
+        if name != "matmul":
+            assert torch.equal(function(np.float32(2), t), function(2.0, t))

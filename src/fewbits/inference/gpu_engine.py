@@ -76,7 +76,9 @@ class _Program:
         with torch.cuda.device(self._on.device):
             graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
             with torch.cuda.stream(stream):
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                # This makes tensors for the random generator, which the user's own graphs share.
+                with torch.inference_mode(False):
+                    graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
                     work()
                 finally:

@@ -1,4 +1,4 @@
-"""Says which of a model's layers stay wide because fewbits cannot quantize them."""
+"""Says which of a model's layers stay wide, and which get slower, when it is quantized."""
 
 import warnings
 
@@ -27,6 +27,16 @@ def warn_of_wide_layers(model: nn.Module, recipe: Recipe, stacklevel: int) -> No
         f"{count / total:.0%} of the parameters are not quantized, and stay wide. {listed}",
         stacklevel=stacklevel + 1,
     )
+
+
+def warn_of_slow_layers(model: nn.Module, recipe: Recipe, stacklevel: int) -> None:
+    refs = parameter_refs(model)
+    if small := [ref for ref in refs if ref.is_small_recurrent and ref.format_in(recipe)]:
+        warnings.warn(
+            f"{_describe(small)}: so narrow a recurrent layer saves memory when it is packed, but "
+            "takes several times as long over a few steps; an override of None keeps it a float",
+            stacklevel=stacklevel + 1,
+        )
 
 
 def _is_matrix(ref: ParameterRef) -> bool:

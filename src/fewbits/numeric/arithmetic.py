@@ -136,8 +136,8 @@ def _rounded_sum(dtype: DType, options: list[str]) -> RoundedSum:
     modes = [word for word in options if word != _FLUSH]
     if len(modes) > 1 or any(re.fullmatch(r"g\d+|channel|token|tensor", x) for x in modes):
         raise InputError(
-            f"an accumulator has no scaling; write DTYPE[:ROUNDING][:{_FLUSH}], as in "
-            f"fp16:toward_zero:{_FLUSH}"
+            f"'{dtype}:{':'.join(options)}' has scaling or two modes, but an accumulator is "
+            f"DTYPE[:ROUNDING][:{_FLUSH}], such as fp16:toward_zero:{_FLUSH}"
         )
     if dtype.bits > 32:
         raise InputError(f"sums in {dtype} round only to nearest; use a type of up to 32 bits")

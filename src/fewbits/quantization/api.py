@@ -14,7 +14,7 @@ from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, digest
 from fewbits.modules.parameters import ParameterRef, is_transformers_model, parameter_refs
 from fewbits.modules.reparametrized import packs_layer, with_plain_weights
-from fewbits.modules.unquantized import warn_of_wide_layers
+from fewbits.modules.unquantized import warn_of_slow_layers, warn_of_wide_layers
 from fewbits.numeric.choices import EFFORTS, as_method
 from fewbits.numeric.recipes import Recipe, as_recipe, has_override
 from fewbits.quantization.apply import Applied, apply_recipe
@@ -52,6 +52,7 @@ def quantize_in_place(
         original.check_values()
         _warn_of_fresh(model, chosen)
         warn_of_wide_layers(model, chosen, stacklevel=3)
+        warn_of_slow_layers(model, chosen, stacklevel=3)
         batches, distillation = None, None
         if calibration is not None:
             context = min(CALIBRATION_CONTEXT, longest_context(model) or CALIBRATION_CONTEXT)

@@ -95,7 +95,7 @@ def prepare(
                 warn_of_wide_layers(model, recipe, stacklevel=2)
             forwards = _layer_forwards(model, refs, layers, recipe, learn_scales)
             _warn_about_compute(model, refs, layers, recipe)
-        if recipe or any(x.forward.left.format or x.forward.right.format for x in layers.every):
+        if recipe or any(each.has_compute for each in layers.every):
             nn.Module.float(model)
     if forwards:
         run_experts_in_turn(model)

@@ -58,6 +58,7 @@ class Precision:
     weight_gradient: ProductTypes
     parameter_gradients: Operand
     weight_rounding: str  # of a weight that is quantized to its storage format
+    has_compute: bool
     autocast: torch.dtype | None  # what autocast runs in, if all of `compute` is that 16-bit type
 
     @classmethod
@@ -90,6 +91,7 @@ class Precision:
             types("gradients", "activations", "backward", "weight_gradient"),
             Operand(gradients.of(), rounding.of("gradients", "backward") or NEAREST),
             rounding.of("weights", "forward") or NEAREST,
+            any(compute.values.values()),
             TORCH_DTYPES.get(whole.dtype) if is_half else None,
         )
 
@@ -153,11 +155,11 @@ class _Setting:
         for key in values.keys() - {*keys} if isinstance(given, Mapping) else ():
             choices = f"its keys are {', '.join(keys)}" if keys else "it takes one format"
             raise InputError(f"{name} has no key {key!r}; {choices}")
-        self._values = {key: read_setting(name, parse, value) for key, value in values.items()}
+        self.values = {key: read_setting(name, parse, value) for key, value in values.items()}
 
     def choose(self, *keys: str) -> tuple[str | None, Any]:
         """Returns the last entry that has one of these keys, or that is for everything."""
-        matches = [entry for entry in self._values.items() if entry[0] in (None, *keys)]
+        matches = [entry for entry in self.values.items() if entry[0] in (None, *keys)]
         return matches[-1] if matches else (None, None)
 
     def of(self, *keys: str) -> Any:

@@ -1,5 +1,6 @@
 """A tensor's stored bytes, in the packed or the tiled layout."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -9,7 +10,7 @@ import torch
 
 from fewbits.compat.torch_tensors import register_pytree_node
 from fewbits.kernels import cpu
-from fewbits.kernels.backends import backend_for
+from fewbits.kernels.backends import TRITON, backend_for
 from fewbits.kernels.base.interface import NEAREST, Scaling
 from fewbits.kernels.base.packing import row_bytes, unpack
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
@@ -179,22 +180,26 @@ class Encoded:
         }
         return type(self)(format, (*rows.shape, self.blocks.cols), parts=self.parts | taken)
 
-    def matrix(self, index: int) -> Self:
-        """Returns one matrix of a stack, which shares the stack's bytes if it is whole strips."""
-        count, rows, _ = self.shape
-        if found := self._matrices.get(index):
+    def matrix(self, rows: range) -> Self:
+        """Returns consecutive rows as a matrix, which shares these bytes if it is whole strips."""
+        if found := self._matrices.get(rows):
             return found
-        backend = cpu.BACKENDS.get(self.tiled_for or "")
-        is_whole = rows % backend.strip_rows == 0 if backend else not self.codes.is_cpu
+        backend, total = cpu.BACKENDS.get(self.tiled_for or ""), self.blocks.rows
+        ends = rows.start, rows.stop, total
+        is_whole = math.gcd(*ends) % backend.strip_rows == 0 if backend else not self.codes.is_cpu
         if not is_whole or (self.blocks.spans_rows and self.format.is_scaled):
-            chosen = torch.arange(index * rows, (index + 1) * rows, device=self.codes.device)
+            chosen = torch.arange(rows.start, rows.stop, device=self.codes.device)
             return self.take_rows(chosen).tiled()
-        own = {part: self.parts[part].unflatten(0, (count, -1))[index] for part in self.row_parts}
-        found = replace(self, shape=self.shape[1:], parts=self.parts | own)
-        return self._matrices.setdefault(index, found)
+        own = {
+            name: part[len(part) * rows.start // total : len(part) * rows.stop // total]
+            for name in self.row_parts
+            for part in [self.parts[name]]
+        }
+        found = replace(self, shape=(len(rows), self.blocks.cols), parts=self.parts | own)
+        return self._matrices.setdefault(rows, found)
 
     @cached_property
-    def _matrices(self) -> dict[int, Self]:
+    def _matrices(self) -> dict[range, Self]:
         return {}
 
     def values_of(self, part: str, scaling: Scaling | None = None) -> torch.Tensor:
@@ -223,7 +228,8 @@ class Encoded:
             return self.native.look_up(every_row).view(self.shape)
         is_scaled = self.format.is_scaled
         scaling = self.blocks.scaling(self.scales(), self.zero_points()) if is_scaled else None
-        if isinstance(dtype := self.format.dtype, TrellisDType):
+        dtype = self.format.dtype
+        if isinstance(dtype, TrellisDType) and backend_for(self.codes).name != TRITON:
             values = levels_of(self.unpacked("codes"), dtype) * self.scales()
         else:
             values = self.values_of("codes", scaling)

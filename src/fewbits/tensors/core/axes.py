@@ -1,6 +1,7 @@
 """The axes that a tensor's groups run along, which its storage holds as its last one."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import NamedTuple, Self
 
 import torch
@@ -17,10 +18,10 @@ class GroupAxes(NamedTuple):
 
     @classmethod
     def of(cls, shape: Sequence[int], axis: int | Sequence[int]) -> Self:
-        given, count = (axis,) if isinstance(axis, int) else axis, max(1, len(shape))
-        if not isinstance(given, Sequence) or not all(isinstance(each, int) for each in given):
+        given, count = (axis,) if isinstance(axis, Integral) else axis, max(1, len(shape))
+        if not isinstance(given, Sequence) or not all(isinstance(each, Integral) for each in given):
             raise InputTypeError(f"axis is an integer or a tuple of them, not {axis!r}")
-        grouped = tuple(sorted({each % count for each in given if -count <= each < count}))
+        grouped = tuple(sorted({int(each) % count for each in given if -count <= each < count}))
         if not grouped or len(grouped) != len(given):
             raise InputError(
                 f"axis={axis} must name different axes of a tensor of shape {tuple(shape)}"

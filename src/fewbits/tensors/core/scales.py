@@ -298,7 +298,7 @@ def as_given(scales: Scales) -> Scales:
 def per_block(name: str, given: torch.Tensor, blocks: Blocks, device: torch.device) -> torch.Tensor:
     """Broadcasts the argument called `name` to one value for each block."""
     values, shape = given.to(device, torch.float32), (blocks.block_rows, blocks.groups)
-    if values.ndim <= 1 and values.numel() == math.prod(shape):
+    if values.numel() == math.prod(shape) and (values.ndim <= 1 or 0 in shape):
         return values.reshape(shape)
     try:
         return values.broadcast_to(blocks.scale_shape).reshape(shape)

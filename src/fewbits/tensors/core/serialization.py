@@ -88,11 +88,13 @@ def is_finite(packed: np.ndarray[Any, np.dtype[np.uint8]], dtype: DType) -> bool
 
 def describe(tensor: Tensor) -> tuple[dict[str, Any], dict[str, torch.Tensor]] | None:
     """Returns a JSON description and plain parts, or None for a view that cuts through groups."""
-    is_folded = tensor._view.folds(tensor._cell.encoded)
-    found = (tensor._cell.encoded, False) if is_folded else tensor._standalone()
-    if found is None:
+    view, encoded = tensor._view, tensor._cell.encoded
+    is_folded = view.folds(encoded)
+    is_kernel = view.is_in_order and (view.size[:1], len(encoded.shape)) == (encoded.shape[:1], 2)
+    found = None if is_folded and is_kernel else tensor._standalone()
+    if not (found or is_folded):
         return None
-    encoded, transposed = found
+    encoded, transposed = found or (encoded, False)
     stored = encoded.packed().parts
     plain = {
         name: reinterpret(stored[name], dtype, shape)
@@ -105,10 +107,9 @@ def describe(tensor: Tensor) -> tuple[dict[str, Any], dict[str, torch.Tensor]] |
         "dtype": str(tensor._dtype).removeprefix("torch."),
         "transposed": transposed,
     }
-    if is_folded:
-        description["folded"] = list(tensor._view.size)
-        if not tensor._view.is_in_order or len(encoded.shape) != 2:
-            description["strides"] = list(tensor._view.stride)
+    if not found:
+        description["folded"] = list(view.size)
+        description |= {} if is_kernel else {"strides": list(view.stride)}
     return description | tensor._arithmetic.names, plain
 
 

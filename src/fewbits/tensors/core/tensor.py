@@ -331,13 +331,6 @@ class Tensor(torch.Tensor):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         return np.asarray(self.numpy(), dtype=dtype)
 
-    def __array_wrap__(self, array: Any, context: Any = None, *args: object) -> Any:
-        # NumPy has summed a product of narrow integers in 8 bits, where `matmul` takes 32.
-        if context and context[0].signature and array.dtype.kind in "iu" and array.itemsize < 4:
-            product, operands, _ = context
-            return product(*(np.asarray(x, np.int32) for x in operands[: product.nin]))
-        return array
-
     def tolist(self) -> Any:
         return self._decode().tolist()
 

@@ -83,12 +83,12 @@ class View(NamedTuple):
         values = per_block.reshape([*sizes.values()]).permute([*map([*sizes].index, sorted(sizes))])
         return values.reshape([sizes.get(axis, 1) for axis in range(len(self.size))])
 
-    def matrix_of(self, encoded: Encoded) -> int | None:
-        """Returns the view's index in a stack of matrices, or None if it is not one of them."""
-        size = math.prod(self.size)
-        is_one = len(encoded.shape) == 3 and self.size == encoded.shape[1:] and size > 0
-        if is_one and self.offset % size == 0 and self._replace(offset=0).is_in_order:
-            return self.offset // size
+    def matrix_of(self, encoded: Encoded) -> range | None:
+        """Returns the stored rows of a view that is a run of whole ones, as an expert's matrix is."""
+        cols = encoded.blocks.cols
+        is_matrix = len(self.size) == 2 and self.size[1] == cols and 0 not in self.size
+        if is_matrix and self.offset % cols == 0 and self._replace(offset=0).is_in_order:
+            return range(self.offset // cols, self.offset // cols + self.size[0])
         return None
 
     def in_units_of(self, unit: int) -> Self | None:

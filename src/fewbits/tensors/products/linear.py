@@ -94,19 +94,19 @@ def multiply(
 
 
 def _tiled_matrix(cell: Cell, weight: Stored) -> Stored | None:
-    """Returns a whole matrix, or one of a stack, in the kernels' layout; else None."""
+    """Returns a whole matrix, or a run of its rows, in the kernels' layout; else None."""
     encoded, view, dtype = weight
     if is_traced(encoded.codes):
         return None
-    expert = view.matrix_of(encoded) if len(encoded.shape) == 3 else None
-    if expert is None and not view.is_all_of(encoded):
+    rows = None
+    if not (view.is_all_of(encoded) or (rows := view.matrix_of(encoded))):
         return None
     tiled = encoded.tiled()
     if tiled is not encoded and cell.encoded is encoded and cell.is_own:
         cell.encoded = tiled  # This frees the packed bytes, so that only one copy is held.
-    if expert is None:
+    if rows is None:
         return weight if tiled is encoded else Stored(tiled, view, dtype)
-    return Stored(tiled.matrix(expert), view._replace(offset=0), dtype)
+    return Stored(tiled.matrix(rows), view._replace(offset=0), dtype)
 
 
 def _remembered_plan(x: torch.Tensor, matrix: Stored, arithmetic: Arithmetic) -> LinearPlan:

@@ -83,8 +83,8 @@ def classify(w: Operand) -> tuple[Operand, OperandType]:
         kind = ViewKind.MATRIX
     elif view.transposed().is_all_of(encoded):
         kind = ViewKind.TRANSPOSED
-    elif (expert := view.matrix_of(encoded)) is not None:
-        kind, w = ViewKind.SLICE, whole(encoded.matrix(expert), dtype)
+    elif rows := view.matrix_of(encoded):
+        kind, w = ViewKind.SLICE, whole(encoded.matrix(rows), dtype)
     elif matrix := views.standalone(encoded, view):
         kind = ViewKind.SLICE if view.stride[1] == 1 else ViewKind.STRIDED_SLICE
         w = whole(matrix, dtype)

@@ -15,6 +15,7 @@ Linear = Callable[[torch.Tensor, torch.Tensor, Any], torch.Tensor]
 State = tuple[torch.Tensor, ...]  # the hidden state, and an LSTM's cell state
 # Takes the products of the input and of the hidden state, and the state before.
 Cell = Callable[[torch.Tensor, torch.Tensor, State], State]
+_WEIGHTS_OF_A_STEP = 50_000  # Decoding so many takes as long as the Python of one step.
 
 
 def _lstm(of_input: torch.Tensor, of_hidden: torch.Tensor, state: State) -> State:
@@ -69,9 +70,14 @@ def _direction(
     return torch.cat(outputs[::-1] if is_reversed else outputs), state
 
 
+def _is_packed(arguments: Sequence[Any]) -> bool:
+    """Tells a call on a PackedSequence, which has its batch sizes before the other arguments."""
+    return not isinstance(arguments[3], bool)
+
+
 def _all_steps(cell: Cell, linear: Linear, x: torch.Tensor, *arguments: Any) -> Any:
     """Takes the arguments of `torch.lstm` and the like, for a padded or a packed batch."""
-    is_packed = isinstance(arguments[3], bool) and not isinstance(arguments[2], bool)
+    is_packed = _is_packed((x, *arguments))
     first, weights, has_biases, layers, dropout, is_training, is_both_ways = arguments[is_packed:][
         :7
     ]
@@ -108,9 +114,14 @@ RECURRENT: dict[Callable[..., Any], Callable[..., Any]] = {
 
 
 def _shortcut(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Weights with no arithmetic of their own are decoded once, for torch's fused kernel."""
+    """Decodes plain arithmetic's weights for torch's fused kernel, if there are steps enough."""
     given = (x for each in args for x in (each if isinstance(each, list) else [each]))
-    if kwargs or all(x._arithmetic is PLAIN for x in given if isinstance(x, Tensor)):
+    packed = [x for x in given if isinstance(x, Tensor)]
+    steps = 0 if "cell" in function.__name__ else len(args[1] if _is_packed(args) else args[0])
+    if steps and not _is_packed(args) and args[-1]:  # The batch comes first.
+        steps = args[0].shape[1]
+    is_long = steps * _WEIGHTS_OF_A_STEP > sum(x.numel() for x in packed[:2])
+    if kwargs or (is_long and all(x._arithmetic is PLAIN for x in packed)):
         return function(*tree_map_only(Tensor, Tensor.dequantize, args), **kwargs)
 
     def linear(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
