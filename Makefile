@@ -131,7 +131,8 @@ gpu:
 	$(PYTHON) -c "import torch, triton; assert torch.cuda.is_available(), 'torch finds no GPU'"
 	$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade \
 		--target build/gpu .
-	PYTHONPATH=build/gpu $(PYTHON) -m pytest -n auto --maxprocesses 12 tests/kernels/test_gpu.py
+	PYTHONPATH=build/gpu $(PYTHON) -m pytest -n auto --maxprocesses 12 \
+		tests/kernels/test_gpu.py tests/inference/test_models_on_gpu.py
 	PYTHONPATH=build/gpu $(PYTHON) benchmarks/gpu.py
 
 benchmarks: install $(VENV)/.benchmarks $(LLAMA_SERVER)

@@ -1,4 +1,4 @@
-"""Times torch's attention, recurrent and convolution layers, quantized, against their float form."""
+"""Times torch's attention, recurrent and convolution layers, quantized and in floats."""
 
 import copy
 from functools import partial
@@ -14,7 +14,11 @@ import fewbits as fb
 # Each layer has the shape of a short input, and of a long one.
 _LAYERS = {
     "MultiheadAttention, 512": (partial(nn.MultiheadAttention, 512, 8), (1, 1, 512), (128, 4, 512)),
-    "The same, across sequences": (partial(nn.MultiheadAttention, 512, 8), (1, 1, 512), (128, 4, 512)),
+    "The same, across sequences": (
+        partial(nn.MultiheadAttention, 512, 8),
+        (1, 1, 512),
+        (128, 4, 512),
+    ),
     "LSTM, 128": (partial(nn.LSTM, 128, 128), (1, 1, 128), (100, 8, 128)),
     "LSTM, 256": (partial(nn.LSTM, 256, 256), (1, 1, 256), (100, 8, 256)),
     "LSTM, 512": (partial(nn.LSTM, 512, 512), (1, 1, 512), (100, 8, 512)),
@@ -24,8 +28,12 @@ _LAYERS = {
     "LSTMCell, 128": (partial(nn.LSTMCell, 128, 128), (1, 128), (64, 128)),
     "LSTMCell, 512": (partial(nn.LSTMCell, 512, 512), (1, 512), (64, 512)),
     "Conv2d, 128": (partial(nn.Conv2d, 128, 128, 3), (1, 128, 8, 8), (4, 128, 32, 32)),
-    "ConvTranspose2d, 128": (partial(nn.ConvTranspose2d, 128, 128, 4, 2), (1, 128, 8, 8), (4, 128, 32, 32)),
-}  # fmt: skip
+    "ConvTranspose2d, 128": (
+        partial(nn.ConvTranspose2d, 128, 128, 4, 2),
+        (1, 128, 8, 8),
+        (4, 128, 32, 32),
+    ),
+}
 
 
 def _speed(name: str, layer: nn.Module, packed: nn.Module, shape: tuple[int, ...]) -> str:

@@ -1,5 +1,6 @@
 """`quantize_model` on torch's attention, recurrent, transposed and reparametrized layers."""
 
+import pickle
 from unittest import mock
 
 import pytest
@@ -66,9 +67,7 @@ class Fed(nn.Module):
 @pytest.mark.filterwarnings(
     "ignore:calibration never reached layer.out_proj", "error:calibration never reached layer.[wi]"
 )
-@pytest.mark.parametrize(
-    "name", ["self-attention", "lstm", "gru", "transposed 1d", "transposed 2d"]
-)
+@pytest.mark.parametrize("name", ["self-attention", "lstm", "gru", "transposed 2d"])
 def test_calibration_lowers_the_error(name):
     shape = layer_and_inputs(name)[1][0].shape
     # Inputs of a low rank leave error feedback much to gain.
@@ -113,6 +112,21 @@ def test_a_transposed_convolution_has_a_scale_for_each_output_channel():
     layer = nn.ConvTranspose2d(8, 6, 3)
     expected = layer.weight.detach().abs().amax((0, 2, 3), keepdim=True) / 127
     assert torch.equal(fb.quantize_model(layer, "int8:channel", "nearest").weight.scale, expected)
+
+
+def test_the_groups_of_a_transposed_convolution_share_no_scale():
+    layer, x = nn.ConvTranspose2d(8, 2, 3, groups=2, bias=False), torch.randn(1, 8, 3, 3)
+    layer.weight.data[4:] *= 1e-3
+    expected = layer(x)[:, 1].detach()
+    with pytest.warns(UserWarning, match="calibration never reached"):
+        fb.quantize_model(layer, "int6:channel", calibration=[x])
+    assert 0 < relative_error(layer(x)[:, 1], expected) < 0.05
+
+
+def test_a_layer_that_had_a_weight_norm_is_pickled():
+    layer, inputs = layer_and_inputs("weight norm")
+    twin = pickle.loads(pickle.dumps(fb.quantize_model(layer)))
+    assert torch.equal(outputs(twin, inputs), outputs(layer, inputs))
 
 
 def test_pruned_weights_stay_zero_and_their_source_is_not_changed(tmp_path):

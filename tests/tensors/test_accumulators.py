@@ -85,7 +85,7 @@ def test_a_model_keeps_its_accumulator(compute, accumulate, tmp_path):
 @pytest.mark.parametrize(
     ("accumulate", "message"),
     [("fp16:sideways", "unknown rounding"), ("int8:g32", "scaling"), ("h100:up", "that GPU"),
-     ("int16:ftz", "no subnormals"), ("float64:up", "32 bits"), ("int33", "unknown dtype")],
+     ("int16:ftz", "no subnormals"), ("float64:up", "32 bits"), ("int33", "2 to 32 bits")],
 )  # fmt: skip
 def test_mistakes_are_named(accumulate, message):
     with pytest.raises(ValueError, match=message):

@@ -110,6 +110,21 @@ def test_a_scale_is_learned(format):
     assert losses[-1] < losses[0] / 10
 
 
+def test_the_scales_of_given_codes_get_gradients():
+    codes, weights = torch.randint(16, (8, 3)), torch.randn(8, 3)
+    scale, zero = torch.rand(2, 3, requires_grad=True), torch.ones(2, 3, requires_grad=True)
+    ours = fb.Tensor.from_codes(codes, "uint4:g4:asym", scale, zero, axis=0)
+    expected = (codes - zero.repeat_interleave(4, 0)) * scale.repeat_interleave(4, 0)
+    gradients = (torch.autograd.grad((x * weights).sum(), (scale, zero)) for x in (ours, expected))
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_value_that_directed_rounding_clips_gets_no_gradient():
+    x = torch.tensor([6.4, 7.4], requires_grad=True)
+    fb.cast(x, "int4", "up", mask_clipped=True).sum().backward()
+    assert x.grad.tolist() == [1, 0]
+
+
 def test_a_clipped_value_gets_no_gradient_as_in_torchs_fake_quantization():
     x, weights = torch.randn(2, 6, 4, 5).unbind()
     x, scale = x.requires_grad_(), torch.tensor([0.05, 0.1, 0.2, 0.3], requires_grad=True)

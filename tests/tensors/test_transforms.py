@@ -22,14 +22,17 @@ FUNCTIONS = {
     "to plain": lambda x: fb.cast(x, "bf16", "up").float(),
     "to": lambda x: x.to(fb.float8_e5m2).dequantize(),
     "integers": lambda x: fb.cast(4 * x, "int4", mask_clipped=True) * 0.5,
-    "narrow arithmetic": lambda x: (fb.cast(x, "e4m3").T[1:] * fb.cast(x, "e4m3").T[0] + 0.1).float(),
+    "narrow arithmetic": lambda x: (
+        fb.cast(x, "e4m3").T[1:] * fb.cast(x, "e4m3").T[0] + 0.1
+    ).float(),
+    "tiles": lambda x: (fb.cast(x, "e4m3").ravel().tile(2) * 1.3).float(),
     "float leaves the type": lambda x: fb.cast(x, "fp4").float() * 0.3,
     "quantize": lambda x: fb.quantize(x, "int4:g4:asym").dequantize(),
     "one scale": lambda x: fb.quantize(x, "nvfp4", axis=0).sin(),
     "search": lambda x: fb.quantize(x, "int2:tensor", "search", mask_clipped=True) * 1,
     "learned scale": lambda x: fb.quantize(x, "int3:channel", scale=x.std(1) / 3) + 0,
     "products": lambda x: F.linear(x, q := fb.quantize(x, "int3")) + fb.linear(x, q),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
@@ -80,6 +83,7 @@ def test_what_a_transform_cannot_follow_raises():
     for function, message in (
         (lambda x: fb.cast(x, "e4m3").add_(1), "cannot write"),
         (lambda x: fb.matmul(x, x, "int8"), "cannot follow compute="),
+        (fb.training.prepare(torch.nn.Linear(2, 2), hadamard=2), "prepare's compute="),
         (lambda x: fb.cast(x, "int32"), "cannot carry a gradient"),
     ):
         with pytest.raises((RuntimeError, ValueError), match=message):

@@ -100,6 +100,37 @@ def test_overrides_set_the_types_of_single_layers(usual):
     assert torch.equal(prepare(model, compute=usual, overrides=overrides)(x), expected)
 
 
+def test_bfloat16_takes_a_rounding_mode():
+    layer, x = nn.Linear(48, 20), torch.randn(9, 48)
+    expected = F.linear(gfloat(x, "bf16", "up"), gfloat(layer.weight, "bf16", "up"), layer.bias)
+    torch.testing.assert_close(prepare(layer, compute="bf16", rounding="up")(x), expected)
+
+
+def test_attentions_two_projections_have_their_own_settings():
+    layer, (x, *_) = layer_and_inputs("self-attention")
+    inner = copy.deepcopy(layer)
+    inner.out_proj.weight.data = torch.eye(32)
+    expected = F.linear(gfloat(inner(x, x, x)[0], "e4m3"), gfloat(layer.out_proj.weight, "e4m3"))
+    prepare(layer, overrides={"out_proj": "e4m3:none"})
+    torch.testing.assert_close(layer(x, x, x)[0], expected)
+    with pytest.raises(ValueError, match="override the two together"):
+        prepare(layer, compute="bf16", overrides={"out_proj": None})
+
+
+@pytest.mark.parametrize("settings", [{"compute": "fp8"}, {"weights": "int4"}])
+def test_torchs_encoder_evaluates_a_padded_batch(settings):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 32, 0, batch_first=True), 1)
+    x, padding = torch.randn(2, 5, 32), torch.arange(5) >= torch.tensor([[3], [5]])
+    expected = prepare(model, **settings)(x, src_key_padding_mask=padding)
+    with torch.no_grad():
+        torch.testing.assert_close(model.eval()(x, src_key_padding_mask=padding), expected)
+
+
+def test_a_frozen_weights_scales_are_frozen():
+    layer = prepare(nn.Linear(32, 4).requires_grad_(False), weights="int4", learn_scales=True)
+    assert not layer.weight_scales.log_ratio.requires_grad
+
+
 def with_gradients(layer, inputs):
     out = outputs(layer, inputs)
     found = torch.autograd.grad(out.square().sum(), [*layer.parameters()])
@@ -180,7 +211,9 @@ def test_a_model_with_learned_scales_is_resumed_and_saved(kind, format, tmp_path
      ({"hadamard": {"weights": 16}}, "no key"), ({"rounding": "random"}, "rounding: "),
      ({"overrides": {"lm_hed": None}}, "did you mean 'lm_head'"),
      ({"overrides": {"lm_head": {"roundin": "up"}}}, "did you mean 'rounding'"),
-     ({"learn_scales": True}, "needs a format"),
+     ({"learn_scales": True}, "needs a format"), ({"rounding": "up"}, "needs a format"),
+     ({"weights": "int4", "compute": "int8", "rounding": "down"}, "to nearest"),
+     ({"overrides": {"lm_head": {"weights": "int8"}}}, "Recipe"),
      ({"weights": "nvfp4", "learn_scales": True}, "one level"),
      ({"weights": "int4", "overrides": {"lm_head": "fp8"}}, "one compute")],
 )  # fmt: skip

@@ -105,13 +105,13 @@ def quantize(
     dtype = x.dtype if format.is_scaled else torch.float32 if has_derivative(x) else None
     if is_transformed(*(v for v in inputs if v is not None)):
         found = Rounded(*outside_transforms(lambda *a: Rounded.of(encode(*a), dtype), *inputs))
-        x = with_scale_gradients(x, format, found, scale, zero_point, masks)
+        x = with_scale_gradients(x, format, mode, found, scale, zero_point, masks)
         out = found.values if dtype is None else straight_through(x, lambda _: found.values)
         return Transformed.of(axes.unfold(out), format)  # type: ignore[return-value]
     encoded = encode(x.detach(), *(v if v is None else v.detach() for v in inputs[1:]))
     if is_learned or (masks and has_derivative(x)):
         found = Rounded.of(encoded, torch.float32)
-        x = with_scale_gradients(x, format, found, scale, zero_point, masks)
+        x = with_scale_gradients(x, format, mode, found, scale, zero_point, masks)
     return straight_through(axes.unfold(x), lambda _: from_storage(encoded, dtype, axes.view))
 
 

@@ -194,14 +194,14 @@ def with_default_weights(
     return replace(recipe, weights=as_format(other))
 
 
-def mixes_formats(given: RecipeOptions, method: str, device_type: str) -> bool:
+def mixes_formats(given: RecipeOptions, method: str, has_kernels: bool) -> bool:
     """Tells whether `quantize` chooses each tensor's format, for a language model's folder.
 
     The other methods are meant to be quick. Trellis codes have no kernels of their own for emulated
-    sums, or for other devices.
+    sums, or for a device that has no kernels at all.
     """
     is_named = not given.settings.keys().isdisjoint({"weights", "accumulate"})
-    return method == "gptq" and device_type in ("cpu", "cuda") and not is_named
+    return method == "gptq" and has_kernels and not is_named
 
 
 def default_note(recipe: Recipe, is_causal: bool) -> str:

@@ -1,6 +1,11 @@
-"""The private matmul functions of torch that the GPU back end calls."""
+"""The private functions of torch that the GPU back end calls."""
 
 import torch
+
+
+def free_matmul_workspaces() -> None:
+    """Makes cuBLAS allocate a new workspace when it is next called."""
+    torch._C._cuda_clearCublasWorkspaces()
 
 
 def int8_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

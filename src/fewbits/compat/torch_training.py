@@ -65,6 +65,13 @@ def forget_weight_hook(module: nn.Module, name: str, hook: object) -> None:
         module._buffers.pop(f"{name}_{ending}", None)
 
 
+def forget_weight_norm_loading(module: nn.Module) -> None:
+    """Removes the hook by which `parametrizations.weight_norm` loads older checkpoints."""
+    for key, each in [*module._load_state_dict_pre_hooks.items()]:
+        if getattr(getattr(each, "hook", each), "__name__", "") == "_weight_norm_compat_hook":
+            del module._load_state_dict_pre_hooks[key]
+
+
 def local_shard(dtensor: Any) -> torch.Tensor:
     """Returns this rank's shard of a DTensor. Unlike `to_local`, it bypasses autograd."""
     shard: torch.Tensor = dtensor._local_tensor

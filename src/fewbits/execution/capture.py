@@ -36,8 +36,8 @@ def input_rows(ref: ParameterRef, place: Place, call: Call) -> list[torch.Tensor
     module: Any = place.module
     if ref.kind in ("experts", "attention", "recurrent"):
         return _recorded_inputs(ref, place, call)
-    if ref.kind == "convolution" and ref.is_transposed:
-        return [_transposed_patches(module, call)]
+    if ref.kind == "convolution" and module.transposed:
+        return [_transposed_patches(ref, module, call)]
     x = (call.args[0] if call.args else next(iter(call.kwargs.values()))).detach().float()
     return _patches(module, x) if ref.kind == "convolution" else [x.reshape(-1, x.shape[-1])]
 
@@ -54,18 +54,20 @@ def _patches(conv: nn.Conv1d | nn.Conv2d | nn.Conv3d, x: torch.Tensor) -> list[t
     return [*x.movedim(1, axes + 1).reshape(-1, width).chunk(conv.groups, 1)]
 
 
-def _transposed_patches(conv: nn.Module, call: Call) -> torch.Tensor:
-    """Returns the patches of a transposed convolution, whose groups each have their own columns."""
-    groups: list[torch.Tensor] = []
+def _transposed_patches(ref: ParameterRef, conv: Any, call: Call) -> torch.Tensor:
+    """Returns no rows for a transposed convolution with groups, whose columns are its outputs."""
+    found: list[torch.Tensor] = [
+        conv.weight.new_empty(0, ref.as_matrix(conv.weight).shape[1], dtype=torch.float32)
+    ]
 
     def linear(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
-        groups.append(x.flatten(0, -2).float())
+        found.append(x.flatten(0, -2).float())
         return x
 
-    with torch.no_grad(), AsLinear(linear):
-        conv.forward(*call.args, **call.kwargs)
-    patches: torch.Tensor = torch.block_diag(*groups)
-    return patches
+    if ref.is_transposed:
+        with torch.no_grad(), AsLinear(linear):
+            conv.forward(*call.args, **call.kwargs)
+    return found[-1]
 
 
 class _RecordedError(Exception):

@@ -1,7 +1,9 @@
 """Runs steps on an NVIDIA GPU: decode rows take kernels of their own, in a CUDA graph."""
 
+import gc
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -10,6 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from fewbits.compat.torch_gpu import free_matmul_workspaces
 from fewbits.inference.interpreter import Interpreter, Pass, activated
 from fewbits.kernels.ops.triton_attention import LONGEST_HEAD, PagedLayer
 from fewbits.kernels.ops.triton_linear import FEW_ROWS
@@ -37,7 +40,13 @@ _LOCK = threading.Lock()  # Graphs have fixed buffers, and torch records them al
 
 class GpuInterpreter(Interpreter):
     def compile(self, steps: Iterable[Step], given: Sequence[Buffer]) -> "_Program":
-        return _Program(self, [*steps], given)
+        return _Program(self, [*map(self._on_device, steps)], given)
+
+    def _on_device(self, step: Step) -> Step:
+        """Moves a table that was computed from the config, as a graph cannot copy from the host."""
+        if isinstance(step, Lookup) and isinstance(step.table, torch.Tensor):
+            return step._replace(table=step.table.to(self.device))
+        return step
 
 
 class _Program:
@@ -75,7 +84,7 @@ class _Program:
             return work
         with torch.cuda.device(self._on.device):
             graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-            with torch.cuda.stream(stream):
+            with torch.cuda.stream(stream), _apart_from_other_graphs():
                 # This makes tensors for the random generator, which the user's own graphs share.
                 with torch.inference_mode(False):
                     graph.capture_begin(self._pool, capture_error_mode="thread_local")
@@ -85,6 +94,20 @@ class _Program:
                     graph.capture_end()
         self._pool = graph.pool()
         return graph.replay
+
+
+@contextmanager
+def _apart_from_other_graphs() -> Iterator[None]:
+    """Gives a recording its own cuBLAS workspace, and lets no dead graph be freed during it."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    free_matmul_workspaces()
+    try:
+        yield
+    finally:
+        free_matmul_workspaces()
+        if was_collecting:
+            gc.enable()
 
 
 def _has_kernel(*linears: Linear) -> bool:

@@ -107,8 +107,8 @@ class ParameterRef:
 
     @property
     def is_depthwise(self) -> bool:
-        groups = getattr(self.places[0].module, "groups", 1)
-        return self.kind == "convolution" and groups > 1 and self.parameter.shape[1] == 1
+        module: Any = self.places[0].module
+        return self.kind == "convolution" and module.groups == module.in_channels > 1
 
     @property
     def is_transposed(self) -> bool:
@@ -116,7 +116,8 @@ class ParameterRef:
         module = self.places[0].module
         if self.kind == "experts":  # Llama 4's experts lack this attribute.
             return bool(getattr(module, "is_transposed", "Llama4" in type(module).__name__))
-        return isinstance(module, _TRANSPOSED) or _is_conv1d(module)
+        # With groups, no view has a row for each output, and rows by input keep the groups apart.
+        return (isinstance(module, _TRANSPOSED) and module.groups == 1) or _is_conv1d(module)
 
     def as_matrix(self, values: torch.Tensor) -> torch.Tensor:
         """Views values of this parameter's shape as [outputs, inputs], or as a stack of those.
@@ -139,7 +140,7 @@ class ParameterRef:
         """The number of row ranges with separate inputs, such as experts or convolution groups."""
         if self.places[0].attribute == "in_proj_weight":
             return 3
-        if self.kind == "convolution" and not self.is_transposed:
+        if self.kind == "convolution" and not isinstance(self.places[0].module, _TRANSPOSED):
             return int(self.places[0].module.groups)  # type: ignore[arg-type]
         return len(self.parameter) if self.kind == "experts" else 1
 

@@ -8,7 +8,12 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fewbits.compat.introspection import parameter_table
-from fewbits.compat.torch_training import Convolution, forget_weight_hook, weight_hooks
+from fewbits.compat.torch_training import (
+    Convolution,
+    forget_weight_hook,
+    forget_weight_norm_loading,
+    weight_hooks,
+)
 from fewbits.modules.parameters import is_transformers_model
 from fewbits.numeric.recipes import Recipe, format_for
 
@@ -65,14 +70,15 @@ def _make_plain(module: nn.Module) -> None:
     vars(module).update(
         {k: x.copy() for k, x in vars(module).items() if isinstance(x, dict | list)}
     )
-    values = {}
+    values, is_trained = {}, any(each.requires_grad for each in module.parameters())
     if parametrize.is_parametrized(module):
         values = {name: getattr(module, name) for name in module.parametrizations}  # type: ignore[union-attr]
         module.__class__ = parametrize.type_before_parametrizations(module)
         del module.parametrizations
+        forget_weight_norm_loading(module)
     for name, hook in weight_hooks(module).items():
         hook(module, ())  # The weight may be out of date since the last call.
         values[name] = vars(module).pop(name)
         forget_weight_hook(module, name, hook)
     for name, value in values.items():
-        parameter_table(module)[name] = nn.Parameter(value.detach())
+        parameter_table(module)[name] = nn.Parameter(value.detach(), is_trained)

@@ -13,7 +13,7 @@ from fewbits.numeric.names import as_dtype, parse_dtype
 from fewbits.numeric.rounding import as_rounding_mode
 from fewbits.numeric.tensor_cores import TENSOR_CORES, Issued, TensorCore
 
-_INTEGER = re.compile(r"(u?)int([2-9]|[12]\d|3[0-2])", re.ASCII)
+_INTEGER = re.compile(r"(u?)int(?!64$)([1-9]\d?)", re.ASCII)
 _FLUSH = "ftz"
 
 
@@ -117,6 +117,8 @@ def as_accumulator(accumulate: object) -> Accumulator:
     if isinstance(accumulate, str):
         name, *options = (word.strip() for word in accumulate.lower().split(":"))
         if integer := _INTEGER.fullmatch(name):
+            if not 2 <= int(integer[2]) <= 32:
+                raise InputError(f"an integer accumulator has 2 to 32 bits, or 64, unlike {name}")
             accumulate = IntDType(int(integer[2]), signed=not integer[1])
         else:
             accumulate = TENSOR_CORES.get(name) or parse_dtype(name, TENSOR_CORES)

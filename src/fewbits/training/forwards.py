@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from fewbits.compat.torch_pytree import tree_map_only
-from fewbits.modules.replacements import Forward, replaced_weight
+from fewbits.modules.replacements import Forward, replaced_weight, with_attributes
 from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import Recipe
 from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.transformed import refuse_transforms
 from fewbits.training.products import Products, RoundGradient
 from fewbits.training.saved import PackingSaved
 from fewbits.training.settings import Precision
@@ -26,34 +27,47 @@ class LayerForward(Prepared):
     """Runs a layer with its weights quantized, and its products and gradients in low precision.
 
     `weights` maps each of its parameters, by module and attribute, to its quantization, if any.
-    `multiplies` says whether its matrix products are intercepted. With `own_autocast`, the layer's
-    autocast replaces the model's.
+    `precisions` has each of those modules, which are two in torch's attention. `multiplies` says
+    whether the matrix products are intercepted. `autocast` is the model's.
     """
 
-    def __init__(self, module: nn.Module, precision: Precision, own_autocast: bool) -> None:
+    def __init__(self, module: nn.Module, autocast: torch.dtype | None) -> None:
         super().__init__(module)
-        self._precision, self._own_autocast = precision, own_autocast
+        self._autocast = autocast
+        self.precisions: dict[nn.Module, Precision] = {}
         self.multiplies = False
         self.weights: dict[tuple[nn.Module, str], Rounded | None] = {}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        gradients, dtype = self._precision.parameter_gradients, self._precision.autocast
+        usual, by_weight = next(iter(self.precisions.values())), {}
+        dtype, has_own_autocast = usual.autocast, usual.autocast != self._autocast
         with ExitStack() as stack:
-            if self._own_autocast:
+            if has_own_autocast:
                 device = next(self.module.parameters()).device.type
                 stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
                 args, kwargs = tree_map_only(torch.Tensor, _widened, (args, kwargs))
             for (holder, name), rounded in self.weights.items():
-                weight = getattr(holder, name)
+                weight, gradients = (
+                    getattr(holder, name),
+                    self.precisions[holder].parameter_gradients,
+                )
                 if gradients.format and weight.requires_grad:
+                    refuse_transforms("gradients")
                     weight = RoundGradient.apply(weight, gradients)  # type: ignore[no-untyped-call]
                 if rounded:
                     weight = rounded.quantize(weight)
                 stack.enter_context(replaced_weight(holder, name, weight))
-            with Products(self._precision) if self.multiplies else nullcontext():
+                by_weight[id(weight)] = self.precisions[holder]
+            with Products(usual, by_weight) if self.multiplies else nullcontext():
                 out = self.own(*args, **kwargs)
-        return tree_map_only(torch.Tensor, _widened, out) if self._own_autocast else out
+        return tree_map_only(torch.Tensor, _widened, out) if has_own_autocast else out
+
+    @property
+    def changes_anything(self) -> bool:
+        own = self.precisions.values()
+        has_types = any(x.parameter_gradients.format or x.autocast != self._autocast for x in own)
+        return self.multiplies or has_types or any(self.weights.values())
 
     def install(self) -> None:
         super().install()
@@ -78,14 +92,18 @@ def _widened(x: torch.Tensor) -> torch.Tensor:
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
-class EncoderLayerForward(Prepared):
-    """Turns off the fast path of torch's encoder layer, which would bypass its linear layers.
+class EncoderForward(Prepared):
+    """Turns off the fast paths of torch's encoder and its layers, which bypass their submodules.
 
-    The layer takes that path in evaluation mode, unless it has a hook.
+    A layer takes that path in evaluation mode unless it has a hook, and the encoder then passes it
+    nested tensors.
     """
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        unnested = with_attributes(self.module, {"use_nested_tensor": False})
         with self.module.register_forward_pre_hook(lambda *_: None):
+            if isinstance(self.module, nn.TransformerEncoder) and not self.displaced:
+                return type(self.module).forward(unnested, *args, **kwargs)
             return self.own(*args, **kwargs)
 
 

@@ -22,12 +22,12 @@ from fewbits.numeric.patterns import Patterns
 from fewbits.numeric.recipes import Recipe, as_recipe, read_setting
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.training.forwards import (
-    EncoderLayerForward,
+    EncoderForward,
     LayerForward,
     ModelForward,
     Prepared,
 )
-from fewbits.training.settings import Precision
+from fewbits.training.settings import NEAREST, Precision
 from fewbits.training.sharding import is_sharded
 from fewbits.training.weights import LearnedScales, Rounded
 
@@ -80,6 +80,8 @@ def prepare(
     saved = read_setting("saved_activations", as_compute, saved_activations)
     if saved and saved.dtype.bits > 16:
         raise InputError(f"saved_activations: {saved} saves no memory; try int8 or bf16")
+    if rounding and not weights and not any(each.formats for each in layers.every):
+        raise InputError("rounding needs a format to round to; set compute, gradients or weights")
     if any(map(is_sharded, model.parameters())):
         raise InputError("this model is sharded already; call prepare before fully_shard")
 
@@ -143,6 +145,12 @@ def _read_recipe(weights: object, model: nn.Module, layers: _ByLayer) -> Recipe:
             "a quantized model has one compute and one accumulate, so no override may change "
             "them in the forward product"
         )
+    for left, _, _, hadamard in (each.forward for each in layers.every):
+        if hadamard or (left.format and left.rounding not in (NEAREST, "stochastic")):
+            raise InputError(
+                "a quantized model rounds its activations to nearest, and does not rotate them; "
+                'set rounding= and hadamard= for "backward" alone'
+            )
     if recipe.compute == "auto":
         recipe = replace(recipe, compute=forward.left.format)
     recipe = replace(recipe, accumulate=recipe.accumulate or forward.accumulate)
@@ -161,23 +169,31 @@ def _layer_forwards(
     learn_scales: bool,
 ) -> list[Prepared]:  # fmt: skip
     # torch's attention reads the weight of `out_proj` itself, and never calls that layer.
-    callers = {m.out_proj: m for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
+    callers: dict[nn.Module, nn.Module] = {
+        m.out_proj: m for m in model.modules() if isinstance(m, nn.MultiheadAttention)
+    }
     found: dict[nn.Module, LayerForward] = {}
     for ref in refs:
         rounding = layers.of(ref.places[0].module_name).weight_rounding
         rounded = _rounded(ref, recipe, rounding, learn_scales) if recipe else None
         for place in ref.places:
             precision = layers.of(place.module_name)
+            caller = callers.get(place.module, place.module)
+            layer = found.setdefault(caller, LayerForward(caller, layers.usual.autocast))
             is_multiplied = bool(ref.kind) and not isinstance(place.module, nn.Embedding)
-            multiplies = is_multiplied and precision.multiplies and not ref.is_depthwise
-            own_autocast = is_multiplied and precision.autocast != layers.usual.autocast
-            if multiplies or rounded or own_autocast or precision.parameter_gradients.format:
-                caller = callers.get(place.module, place.module)  # type: ignore[call-overload]
-                layer = found.setdefault(caller, LayerForward(caller, precision, own_autocast))
-                layer.multiplies |= multiplies
-                layer.weights[place.module, place.attribute] = rounded
-    encoders = (m for m in model.modules() if found and isinstance(m, nn.TransformerEncoderLayer))
-    return [*found.values(), *map(EncoderLayerForward, encoders)]
+            layer.multiplies |= is_multiplied and precision.multiplies and not ref.is_depthwise
+            layer.precisions[place.module] = precision
+            layer.weights[place.module, place.attribute] = rounded
+            if len({each.autocast for each in layer.precisions.values()}) > 1:
+                raise InputError(
+                    f"{place.module_name} shares its attention's autocast; override both together"
+                )
+    needed = [layer for layer in found.values() if layer.changes_anything]
+    kinds = nn.TransformerEncoder, nn.TransformerEncoderLayer
+    return [
+        *needed,
+        *(EncoderForward(m) for m in model.modules() if needed and isinstance(m, kinds)),
+    ]
 
 
 def _rounded(
@@ -190,6 +206,7 @@ def _rounded(
     if learn_scales and format.is_scaled:
         with ref.naming():
             scales = LearnedScales(ref.as_matrix(ref.parameter), format)
+        scales.requires_grad_(ref.parameter.requires_grad)
     # FSDP2 frees the real parameter, so no reference to it may be kept.
     meta = torch.empty_like(ref.parameter, device="meta")
     return Rounded(replace(ref, parameter=meta), format, arithmetic, rounding, scales)

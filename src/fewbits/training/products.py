@@ -11,6 +11,7 @@ from fewbits.modules.as_linear import CONVOLUTIONS, AsLinear
 from fewbits.numeric.arithmetic import as_arithmetic
 from fewbits.numeric.names import as_dtype
 from fewbits.tensors.core.tensor import Tensor, stored, without_override
+from fewbits.tensors.core.transformed import refuse_transforms
 from fewbits.tensors.core.weights import arithmetic_of
 from fewbits.tensors.products.linear import packed_linear
 from fewbits.tensors.products.product import input_gradient
@@ -21,11 +22,15 @@ _MATMULS = torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__
 
 
 class Products(AsLinear):
-    """Redirects the matrix products inside a module that owns a weight to `_Linear`."""
+    """Redirects the matrix products inside a module that owns a weight to `_Linear`.
 
-    def __init__(self, precision: Precision) -> None:
+    by_weight: The precision of each weight by its id. A view of one gets the `usual`.
+    """
+
+    def __init__(self, usual: Precision, by_weight: dict[int, Precision]) -> None:
         super().__init__(self._multiply)
-        self._precision, self._is_as_torch = precision, precision.is_as_torch
+        self._usual, self._by_weight = usual, by_weight
+        self._is_as_torch = all(each.is_as_torch for each in by_weight.values())
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -47,14 +52,16 @@ class Products(AsLinear):
         self, input: torch.Tensor, weight: torch.Tensor, bias: Any = None
     ) -> torch.Tensor:
         device, is_packed = input.device, isinstance(weight, Tensor)
+        precision = self._by_weight.get(id(weight), self._usual)
         if torch.is_autocast_enabled(device.type):
             dtype = torch.get_autocast_dtype(device.type)
             input, bias = input.to(dtype), None if bias is None else bias.to(dtype)
             weight = weight if is_packed else weight.to(dtype)
-        if self._is_as_torch and not is_packed and multiplies_in(device, as_dtype(input.dtype)):
+        if precision.is_as_torch and not is_packed and multiplies_in(device, as_dtype(input.dtype)):
             return F.linear(input, weight, bias)
+        refuse_transforms("compute")
         rows = input.reshape(input.shape[:-1].numel(), input.shape[-1])
-        out: torch.Tensor = _Linear.apply(rows, weight, bias, self._precision)  # type: ignore[no-untyped-call]
+        out: torch.Tensor = _Linear.apply(rows, weight, bias, precision)  # type: ignore[no-untyped-call]
         return out.view(*input.shape[:-1], out.shape[1])
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -67,6 +68,7 @@ class Precision:
         if unknown := given.keys() - _PARSERS.keys():
             name = str(min(unknown))
             hint = did_you_mean(name, _PARSERS) or f"; choose from {', '.join(_PARSERS)}"
+            hint = "; give weights= a Recipe with overrides" if name == "weights" else hint
             raise InputError(f"a layer has no setting {name!r}{hint}")
         compute, gradients, rounding, accumulate, hadamard = (
             _Setting(name, given.get(name)) for name in _PARSERS
@@ -85,6 +87,7 @@ class Precision:
 
         whole = compute.of()
         is_half = whole is not None and not whole.is_scaled and whole.dtype.bits == 16
+        is_half &= {*rounding.values.values()} <= {None, NEAREST}  # Autocast has no other mode.
         return cls(
             types("activations", "weights", "forward"),
             types("gradients", "weights", "backward", "input_gradient"),
@@ -121,7 +124,7 @@ class Precision:
 
         return types._replace(left=needed(types.left), right=needed(types.right))
 
-    @property
+    @cached_property
     def is_as_torch(self) -> bool:
         """Whether torch's own products are the ones that were asked for."""
         remaining = map(self.beyond_autocast, self.products)

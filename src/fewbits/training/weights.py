@@ -14,6 +14,7 @@ from fewbits.numeric.formats import Format
 from fewbits.tensors.core.gradients import straight_through
 from fewbits.tensors.core.scales import storable
 from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.transformed import refuse_transforms
 from fewbits.tensors.core.weights import set_arithmetic
 
 
@@ -47,6 +48,7 @@ class LearnedScales(nn.Module):
 
     def forward(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Returns the scale and the zero point, rounded to what the format stores."""
+        refuse_transforms("learn_scales")
         scale = straight_through(self.initial_scale * self.log_ratio.exp(), self._storable)
         if self.shift is None or self.initial_zero_point is None:
             return scale, None

@@ -16,7 +16,7 @@ from fewbits.execution.batches import chunks, token_count
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.multimodal import by_kind
 from fewbits.execution.run_context import RunContext, digest
-from fewbits.kernels.backends import cpu_backend
+from fewbits.kernels.backends import cpu_backend, why_no_triton
 from fewbits.models import load
 from fewbits.models.hf_quantizer import attach
 from fewbits.models.streaming import StreamedFloatModel
@@ -144,6 +144,11 @@ class SourceModel:
             Workload._make(map(mul, is_used, map(self.images.patches, of_images))),
             self.images.patches(shown + measured) / (len(shown + measured) or 1),
         )
+
+    @property
+    def has_kernels(self) -> bool:
+        """Whether the device runs the C++ or the Triton kernels, and not plain torch."""
+        return self.device.type == "cpu" or not why_no_triton(self.device)
 
     @property
     def has_kl(self) -> bool:

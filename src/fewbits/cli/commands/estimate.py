@@ -78,7 +78,9 @@ def estimate(
         config = load.load_config(model)
         skeleton, default_note = meta_model.skeleton(config), None
         writes = writes_text(skeleton)
-        is_mixed = writes and options.mixes_formats(given, chosen_effort.method, where.type)
+        is_mixed = writes and options.mixes_formats(
+            given, chosen_effort.method, where.type in ("cpu", "cuda")
+        )
         has_new_weights = given.recipe_file or given.weights or (train and not lora)
         if load.is_quantized(config) and not has_new_weights:
             saved = memory_estimate.as_quantized(load.saved_recipe(model, config), model)

@@ -152,5 +152,5 @@ def _default_budget(
         return None
     if kind == "gguf" and named.isdisjoint({"embeddings", "overrides"}):
         return Budget(file_type=_GGUF_SIZE, is_default=True)
-    is_mixed = options.mixes_formats(given, source_model.method, source_model.device.type)
+    is_mixed = options.mixes_formats(given, source_model.method, source_model.has_kernels)
     return Budget(is_default=True) if kind == "fewbits" and is_mixed else None

@@ -59,6 +59,25 @@ def tf32_products() -> Iterator[None]:
         settings.fp32_precision = before
 
 
+@contextmanager
+def float32_sums() -> Iterator[None]:
+    """Keeps cuBLAS from adding the parts of a long 16-bit product in 16 bits."""
+    names = [f"allow_{kind}_reduced_precision_reduction" for kind in ("fp16", "bf16")]
+    allowed = [name for name in names if getattr(torch.backends.cuda.matmul, name)]
+    for name in allowed:
+        setattr(torch.backends.cuda.matmul, name, False)
+    try:
+        yield
+    finally:
+        for name in allowed:
+            setattr(torch.backends.cuda.matmul, name, True)
+
+
+def divided(x: torch.Tensor, number: float) -> torch.Tensor:
+    """Returns `x / number` as a CPU rounds it. CUDA would multiply by the number's reciprocal."""
+    return x / (number if x.is_cpu else x.new_full((), number))
+
+
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     """Turns autocast off, on any device that has it."""
     has_autocast = torch.amp.autocast_mode.is_autocast_available(device.type)

@@ -8,9 +8,11 @@ import torch
 from fewbits.errors import InputError
 from fewbits.kernels import _core, cpu
 from fewbits.kernels.backends import backend_for, round_to
+from fewbits.kernels.base.hardware import divided
 from fewbits.kernels.base.interface import NEAREST, Rounding, Scaling
 from fewbits.kernels.base.packing import grouped
 from fewbits.kernels.cache_rows import CacheRows
+from fewbits.kernels.storage.transform import butterflies
 from fewbits.numeric.dtypes import DType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.rounding import saturates_by_default
@@ -56,17 +58,10 @@ class CacheCodec(CacheRows):
         return self.rotated(rows).view(*codes.shape[:-1], self.dims)
 
     def rotated(self, rows: torch.Tensor) -> torch.Tensor:
-        """Applies the Hadamard transform, which is its own inverse.
-
-        It uses no matmul, whose rounding of one row could depend on the number of rows.
-        """
+        """Applies the Hadamard transform, which is its own inverse."""
         if self.rotation < 2:
             return rows
-        blocks = rows.reshape(-1, self.rotation)
-        for _ in range(self.rotation.bit_length() - 1):
-            even, odd = blocks[:, 0::2], blocks[:, 1::2]
-            blocks = torch.cat([even + odd, even - odd], 1)
-        return (blocks * (1 / math.sqrt(self.rotation))).view_as(rows)
+        return butterflies(rows, self.rotation) * (1 / math.sqrt(self.rotation))
 
     def _scales(self, rows: torch.Tensor, scale_dtype: DType) -> torch.Tensor:
         """Returns each group's candidate scale that has the least squared error."""
@@ -74,7 +69,9 @@ class CacheCodec(CacheRows):
         extreme = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))[..., 0]
         extreme = extreme.abs() if self.is_plain_int8 else extreme
         extreme = extreme.where(groups.isfinite().all(-1), math.nan)
-        trials = torch.stack([round_to(extreme / code, scale_dtype) for code in self.extreme_codes])
+        trials = torch.stack(
+            [round_to(divided(extreme, code), scale_dtype) for code in self.extreme_codes]
+        )
         ones = rows.new_ones(self.dims)
         errors = [
             backend.residuals(rows, self.format.dtype, Scaling(scale, None, self.group), ones)[0]

@@ -1,6 +1,6 @@
 """Chooses and launches the Triton kernel for a linear layer, without waiting for the device.
 
-The tile sizes here fit the shared memory of every GPU since Ampere, and were tuned on Hopper.
+The tile sizes here fit the shared memory of every GPU since Ampere, but have not been timed.
 """
 
 import math
@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from fewbits.compat import torch_gpu
-from fewbits.kernels.base.hardware import without_autocast
+from fewbits.kernels.base.hardware import float32_sums, without_autocast
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.kernels.native import has_int8_linear
 from fewbits.kernels.ops.linear import round_operand
@@ -223,7 +223,7 @@ def _by_torch(
             DEPTH=depth,
         )
         own_bias = None if bias is None else bias[first : first + size].to(x.dtype)
-        with without_autocast(x.device):
+        with without_autocast(x.device), float32_sums():
             results.append(x @ slab if is_backward else F.linear(x, slab, own_bias))
     return torch.cat(results, 1) if len(results) > 1 else results[0]
 

@@ -30,6 +30,15 @@ def hadamard(x: torch.Tensor) -> torch.Tensor:
         return (torch.unflatten(x, -1, (-1, size)) @ signs.to(x.dtype)).flatten(-2)
 
 
+def butterflies(x: torch.Tensor, size: int) -> torch.Tensor:
+    """Does as `hadamard` with no matmul, whose rounding of a row can depend on the other rows."""
+    blocks = x.reshape(-1, size)
+    for _ in range(size.bit_length() - 1):
+        even, odd = blocks[:, 0::2], blocks[:, 1::2]
+        blocks = torch.cat([even + odd, even - odd], 1)
+    return blocks.view_as(x)
+
+
 def in_blocks(x: torch.Tensor) -> torch.Tensor:
     """Deals the columns out to the blocks in turn, and returns them block after block.
 
@@ -84,7 +93,10 @@ class InputTransform(NamedTuple):
             return stored[:, self.order.argsort()]
         assert self.column_scale is not None
         wide = stored.to(torch.promote_types(stored.dtype, torch.float32))
-        blocks = torch.unflatten(hadamard(wide), -1, (-1, rotation_size(wide.shape[-1])))
+        size = rotation_size(wide.shape[-1])
+        # A GPU's engine looks up a batch's embeddings here, which must not depend on each other.
+        rotated = hadamard(wide) if wide.is_cpu else butterflies(wide, size)
+        blocks = torch.unflatten(rotated, -1, (-1, size))
         return (blocks.mT.flatten(-2) * self.column_scale).to(stored.dtype)
 
     def require_valid(self) -> None:

@@ -7,15 +7,18 @@ from dataclasses import replace
 import torch
 
 from fewbits.errors import InputError, InputTypeError
+from fewbits.kernels.backends import backend_for
 from fewbits.kernels.base.packing import pack
 from fewbits.kernels.storage.blocks import Blocks
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric.dtypes import CodebookDType, DType, IntDType
 from fewbits.numeric.formats import as_storage_format
 from fewbits.tensors.core.axes import GroupAxes
+from fewbits.tensors.core.gradients import straight_through
 from fewbits.tensors.core.inputs import as_plain
 from fewbits.tensors.core.scales import Scales, as_given, per_block
 from fewbits.tensors.core.tensor import Cell, Tensor, add_methods, wrap
+from fewbits.tensors.core.transformed import has_derivative
 
 
 def _from_codes(
@@ -38,12 +41,19 @@ def _from_codes(
     values = {}
     for name, value in given.items():
         if value is not None:
-            folded = axes.fold_scales(as_plain(value).detach())
+            folded = axes.fold_scales(as_plain(value))
             values[name] = per_block(name, folded, blocks, codes.device)
             if not values[name].isfinite().all():
                 raise InputError(f"{name}= must be finite")
-    scales = Scales(blocks, values["scale"], values.get("zero_point"), None, values.get("offset"))
-    return wrap(Cell(_held(scales).with_codes(packed)), view=axes.view)
+    held = {name: each.detach() for name, each in values.items()}
+    scales = Scales(blocks, held["scale"], held.get("zero_point"), None, held.get("offset"))
+    result = wrap(Cell(_held(scales).with_codes(packed)), view=axes.view)
+    if not any(map(has_derivative, values.values())):
+        return result
+    each = {name: blocks.by_column(blocks.spread(x)) for name, x in values.items()}
+    levels = backend_for(packed).decode(packed, blocks.cols, format.dtype, None)
+    exact = (levels - each.get("zero_point", 0)) * each["scale"] + each.get("offset", 0)
+    return straight_through(axes.unfold(exact.view(blocks.shape)), lambda _: result)
 
 
 def _packed(codes: torch.Tensor, dtype: DType) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -18,7 +18,8 @@ class GroupAxes(NamedTuple):
 
     @classmethod
     def of(cls, shape: Sequence[int], axis: int | Sequence[int]) -> Self:
-        given, count = (axis,) if isinstance(axis, Integral) else axis, max(1, len(shape))
+        given: Any = (axis,) if isinstance(axis, Integral) else axis
+        count = max(1, len(shape))
         if not isinstance(given, Sequence) or not all(isinstance(each, Integral) for each in given):
             raise InputTypeError(f"axis is an integer or a tuple of them, not {axis!r}")
         grouped = tuple(sorted({int(each) % count for each in given if -count <= each < count}))

@@ -68,7 +68,7 @@ def cast(
     source, seed = as_tensor(x, torch.float64), seed_for(mode, generator)
     if mask_clipped:
         source = as_plain(source)
-        source = source.where(~is_clipped(source.detach(), target), source.detach())
+        source = source.where(~is_clipped(source.detach(), target, mode), source.detach())
     if is_transformed(source):
         return _transformed(as_plain(source), target, mode, saturate, seed)
 

@@ -34,8 +34,10 @@ class Rounded(NamedTuple):
         return cls(values, scale, zeros if zero_point is None else zero_point, offset)
 
 
-def is_clipped(x: torch.Tensor, dtype: DType) -> torch.Tensor:
-    """Tells which values would round to nearest past an end of the dtype, if its steps went on."""
+def is_clipped(x: torch.Tensor, dtype: DType, mode: str) -> torch.Tensor:
+    """Tells which values are past the dtype's range: by half a step, if rounding is to nearest."""
+    if not mode.startswith("nearest"):
+        return (x < dtype.min) | (x > dtype.max)
     low_step, high_step = end_steps(dtype)
     return (x < dtype.min - low_step / 2) | (x >= dtype.max + high_step / 2)
 
@@ -43,6 +45,7 @@ def is_clipped(x: torch.Tensor, dtype: DType) -> torch.Tensor:
 def with_scale_gradients(
     x: torch.Tensor,
     format: Format,
+    mode: str,
     rounded: Rounded,
     scale: torch.Tensor | None,
     zero_point: torch.Tensor | None,
@@ -62,7 +65,7 @@ def with_scale_gradients(
     step = per_element(rounded.scale)
     divisor = step.where(step != 0, math.inf)
     exact = (x.detach().float() - per_element(rounded.offset)) / divisor
-    clipped = is_clipped(exact + per_element(rounded.zero_point), format.dtype)
+    clipped = is_clipped(exact + per_element(rounded.zero_point), format.dtype, mode)
     out = x.where(~clipped, x.detach()) if masks_clipped else x
     if scale is not None:
         given, codes = per_block("scale", scale, blocks, x.device), rounded.values / divisor

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from fewbits.errors import InputError
 from fewbits.kernels.backends import backend_for, round_to
+from fewbits.kernels.base.hardware import divided
 from fewbits.kernels.base.interface import NEAREST, Rounding
 from fewbits.kernels.base.packing import grouped
 from fewbits.kernels.base.synchronization import all_true
@@ -152,7 +153,7 @@ def super_scales(wanted: torch.Tensor, format: Format) -> torch.Tensor:
     """Returns the least float16 scales under which integers reach the magnitudes of `wanted`."""
     assert format.scale_dtype is not None
     largest = grouped(wanted.abs(), groups_in_super_block(format)).amax(-1)
-    return round_to(largest / format.scale_dtype.max, dtypes.float16, Rounding("up"))
+    return round_to(divided(largest, format.scale_dtype.max), dtypes.float16, Rounding("up"))
 
 
 def nearest_scales(
@@ -203,7 +204,7 @@ def _scales_rounded_outward(extents: Extents) -> Scales:
     dtype, scales = format.dtype, Scales(blocks, extents.low, None)
     if format.offset:
         levels = dtype.max - dtype.min
-        exact = (extents.high / 2 - extents.low / 2) / (levels / 2)
+        exact = divided(extents.high / 2 - extents.low / 2, levels / 2)
         wanted = extents.low - dtype.min * exact
     else:
         exact, wanted = _exact_scales(extents)[0], None
@@ -216,7 +217,7 @@ def _scales_rounded_outward(extents: Extents) -> Scales:
             scales = replace(scales, super_offset=-super_scales(wanted, format))
         unit = scales.per_group(scales.super_offset)
         offset = storable(wanted, format, unit, "down" if unit is None else "up")
-        exact = torch.maximum(exact, (extents.high - offset) / dtype.max)
+        exact = torch.maximum(exact, divided(extents.high - offset, dtype.max))
         scales = replace(scales, offset=offset)
     if format.has_super_blocks:
         scales = replace(scales, super_scale=super_scales(exact, format))
@@ -242,21 +243,21 @@ def _exact_scales(extents: Extents) -> tuple[torch.Tensor, tuple[torch.Tensor, f
     if format.asymmetric:
         levels = dtype.max - dtype.min
         # The difference of two halves cannot overflow.
-        exact = (extents.high / 2 - extents.low / 2) / (levels / 2)
+        exact = divided(extents.high / 2 - extents.low / 2, levels / 2)
         return exact, (exact, 1)
     largest, (low_step, high_step) = extents.largest, end_steps(dtype)
     top, step = dtype.max, high_step
     if dtype.min < 0:
         top, step = min((top, step), (-dtype.min, low_step))
     # The margin of a few ulps keeps the top code times its scale finite in float32.
-    exact = (largest / top).clamp(max=dtypes.float32.max * (1 - 2**-22) / max(1, top))
+    exact = divided(largest, top).clamp(max=dtypes.float32.max * (1 - 2**-22) / max(1, top))
     return exact.where(largest.isfinite(), math.nan), (largest, top + step / 2)
 
 
 def _outer_scale(exact: torch.Tensor, scale_dtype: FloatDType) -> torch.Tensor:
     """Returns the outer scale that maps the largest scale to the top of its dtype's range."""
     largest = exact.amax() if exact.numel() else exact.new_zeros(())
-    return (largest / scale_dtype.max).clamp(min=dtypes.float32.smallest_normal)
+    return divided(largest, scale_dtype.max).clamp(min=dtypes.float32.smallest_normal)
 
 
 def _mx_scales(largest: torch.Tensor, dtype: FloatDType) -> torch.Tensor:

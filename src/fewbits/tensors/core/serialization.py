@@ -91,7 +91,8 @@ def describe(tensor: Tensor) -> tuple[dict[str, Any], dict[str, torch.Tensor]] |
     view, encoded = tensor._view, tensor._cell.encoded
     is_folded = view.folds(encoded)
     is_kernel = view.is_in_order and (view.size[:1], len(encoded.shape)) == (encoded.shape[:1], 2)
-    found = None if is_folded and is_kernel else tensor._standalone()
+    splits_rows = view.size[-1:] != encoded.shape[-1:]
+    found = None if is_folded and (is_kernel or splits_rows) else tensor._standalone()
     if not (found or is_folded):
         return None
     encoded, transposed = found or (encoded, False)

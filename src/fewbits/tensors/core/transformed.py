@@ -6,7 +6,9 @@ from typing import Any, Self
 import torch
 from torch.autograd.forward_ad import unpack_dual
 
+from fewbits.compat.torch_compile import in_fake_mode
 from fewbits.compat.torch_tensors import in_forward_mode, in_transform, levels_of, without_override
+from fewbits.errors import InputError
 from fewbits.numeric.dtypes import DType
 from fewbits.numeric.formats import Format
 
@@ -41,6 +43,11 @@ def is_transformed(*tensors: torch.Tensor) -> bool:
     return in_transform() or (in_forward_mode() and any(map(_has_tangent, tensors)))
 
 
+def refuse_transforms(setting: str) -> None:
+    if in_transform():
+        raise InputError(f"torch.func cannot follow prepare's {setting}=; use torch.autograd")
+
+
 def _has_tangent(x: torch.Tensor) -> bool:
     return unpack_dual(x).tangent is not None
 
@@ -61,6 +68,8 @@ def outside_transforms(
 
     Under `vmap` it is called for each sample, or once if it is elementwise in its one tensor.
     """
+    if in_fake_mode():
+        raise InputError("torch.compile cannot trace fewbits inside a torch.func transform")
     detached = (None if x is None else x.detach() for x in inputs)
     results: Results = _Outside.apply(function, is_elementwise, *detached)  # type: ignore[no-untyped-call]
     return results
@@ -79,6 +88,8 @@ class _Outside(torch.autograd.Function):
     def vmap(info: Any, axes: Any, function: Any, is_elementwise: bool, *inputs: Any) -> Any:
         if is_elementwise:
             return outside_transforms(function, *inputs, is_elementwise=True), axes[2]
+        if not info.batch_size:
+            raise InputError("vmap cannot round an empty batch with fewbits")
         pairs = [*zip(inputs, axes[2:], strict=True)]
         samples = (
             [x if axis is None else x.select(axis, index) for x, axis in pairs]

@@ -84,7 +84,7 @@ class View(NamedTuple):
         return values.reshape([sizes.get(axis, 1) for axis in range(len(self.size))])
 
     def matrix_of(self, encoded: Encoded) -> range | None:
-        """Returns the stored rows of a view that is a run of whole ones, as an expert's matrix is."""
+        """Returns the stored rows of a view that is a run of them, as an expert's matrix is."""
         cols = encoded.blocks.cols
         is_matrix = len(self.size) == 2 and self.size[1] == cols and 0 not in self.size
         if is_matrix and self.offset % cols == 0 and self._replace(offset=0).is_in_order:

@@ -74,8 +74,8 @@ def transformed_linear(
     """Returns x @ w.mT + bias under torch.func or in forward mode, which no kernel can follow."""
     if arithmetic is not PLAIN:
         raise InputError(
-            "torch.func cannot follow compute= or accumulate=; cast or quantize the operands, "
-            "and multiply those"
+            "torch.func cannot follow compute= or accumulate=, which a quantized model has unless "
+            "its Recipe says compute=None; cast or quantize the operands, and multiply those"
         )
     out = as_plain(x).to(dtype) @ as_plain(w).to(dtype).mT
     return out if bias is None else out + bias.to(dtype)

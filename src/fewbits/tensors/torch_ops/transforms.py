@@ -16,7 +16,10 @@ _PICKING = {
     "__getitem__", "T", "chunk", "clone", "contiguous", "detach", "diagonal", "expand", "expand_as",
     "flatten", "flip", "gather", "index_select", "mT", "movedim", "narrow", "permute", "repeat",
     "reshape", "roll", "select", "split", "squeeze", "swapaxes", "t", "take", "transpose", "unbind",
-    "unflatten", "unfold", "unsqueeze", "view", "view_as",
+    "unflatten", "unfold", "unsqueeze", "view", "view_as", "H", "adjoint", "as_strided",
+    "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_to", "dsplit", "fliplr", "flipud",
+    "hsplit", "mH", "masked_select", "moveaxis", "ravel", "reshape_as", "rot90", "split_with_sizes",
+    "swapdims", "take_along_dim", "tensor_split", "tile", "vsplit",
 }  # fmt: skip
 _OF_ELEMENTS = "operators", "comparisons", "integer_sums"  # the modules whose shortcuts apply
 
