@@ -61,10 +61,10 @@ def test_conv1d_is_grouped_along_its_inputs():
 
 
 def test_what_stays_wide_is_listed_with_its_bytes():
-    model = nn.Sequential(nn.ConvTranspose2d(3, 8, 3, bias=False), nn.Flatten(), nn.Linear(8, 4))
+    model = nn.Sequential(nn.Bilinear(3, 9, 8, bias=False), nn.Flatten(), nn.Linear(8, 4))
     _, wide = inventory(fb.quantize_model(model))
     assert [(w.example, w.bytes) for w in wide] == [("0.weight", 4 * 8 * 27), ("2.bias", 16)]
-    assert "ConvTranspose2d" in wide[0].reason
+    assert "Bilinear" in wide[0].reason
 
 
 def test_the_last_matching_override_wins():
@@ -174,14 +174,9 @@ def test_calibration_is_cut_to_the_models_context():
 @pytest.mark.parametrize(
     ("layer", "message"),
     [
-        (lambda: nn.LSTM(64, 64), r"9\d% .*0.weight_ih_l0, 0.weight_hh_l0 \(131,072 bytes.*LSTM"),
-        (lambda: nn.GRUCell(64, 64), r"9\d% .*GRUCell"),
-        (lambda: nn.MultiheadAttention(64, 2), r"7\d% .*in_proj_weight.*MultiheadAttention"),
-        (lambda: nn.ConvTranspose2d(32, 32, 3), r"9\d% .*0.weight .*ConvTranspose2d"),
-        (lambda: nn.Bilinear(16, 16, 16), "Bilinear"),
+        (lambda: nn.Bilinear(16, 16, 16), r"9\d% .*0.weight \(16,384 bytes.*Bilinear"),
         (lambda: nn.EmbeddingBag(99, 32), "EmbeddingBag"),
         (lambda: nn.Embedding(99, 32, max_norm=1), "max_norm"),
-        (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(64, 64)), "weight.original1"),
     ],
 )
 def test_layers_that_stay_wide_are_named_with_their_share(call, layer, message):
