@@ -82,9 +82,12 @@ def expected_ids(model, prompt):
     return found[0, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[] if x in QUICK else pytest.mark.exhaustive) for x in NAMES]
-)
+def _marks(name):
+    # test_architectures.py also compares each plain decoder with transformers.
+    return [] if name in QUICK else pytest.mark.slow if name in DECODERS else pytest.mark.exhaustive
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=_marks(name)) for name in NAMES])
 def test_quantize_generate_and_engine(run, name, short_timings):
     original, tokenizer = perturbed(built(name)), byte_tokenizer()
     original.generation_config.eos_token_id = tokenizer.eos_token_id

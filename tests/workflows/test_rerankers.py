@@ -113,7 +113,7 @@ def test_a_vector_of_scores_is_not_taken_for_logits():
     assert (report.kl, report.inputs, report.order) == (None, 60, 1)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_real_reranker(run):
     name = "cross-encoder/ms-marco-MiniLM-L6-v2"
     status, out, err = run("quantize", name, "-o", "out", "--json")

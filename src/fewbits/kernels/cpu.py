@@ -149,12 +149,13 @@ class CpuBackend:
             self.kernels.tensor_core_sums(job, *widths, 2.0**unit.least_exponent, *floors, threads)
             return out
         dtype = accumulator.dtype
-        steps = (
-            (dtype.eps, dtype.smallest_subnormal) if isinstance(dtype, FloatDType) else (0.0, 1.0)
+        eps, step = (
+            (dtype.eps, dtype.smallest_subnormal) if isinstance(dtype, FloatDType) else (0, 1)
         )
         rounding = Rounding(accumulator.rounding, saturates_by_default(dtype), product.seed)
-        limits, flags = (dtype.min, dtype.max), (accumulator.flushes, product.has_wide_operands)
-        self.kernels.rounded_sums(job, *steps, *limits, *_rounding(rounding), *flags, threads)
+        grid = eps, step, dtype.min, dtype.max
+        flags = accumulator.flushes, product.has_wide_operands
+        self.kernels.rounded_sums(job, *grid, *_rounding(rounding), *flags, threads)
         return out
 
     def tiled_bytes(self, rows: int, cols: int, dtype: DType, tiling: Tiling) -> int:
