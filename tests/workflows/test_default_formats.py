@@ -54,6 +54,16 @@ def test_formats_that_the_user_names_are_obeyed(quantize, tmp_path):
     assert {*formats_in("all").values()} == {"int5:g32"}
 
 
+def test_a_format_that_needs_no_calibration_is_not_charged_for_it(run, wide):
+    bf16, int4 = (
+        json.loads(run("estimate", wide, "--weights", name, "--embeddings", name, "--json")[1])[
+            "quantizing"
+        ]
+        for name in ("bf16", "int4")
+    )
+    assert 0 < 4 * bf16["seconds"] < int4["seconds"]
+
+
 def test_estimate_gives_the_cost_of_quantizing(run, quantize, wide):
     quick, normal, best = (
         json.loads(run("estimate", wide, "--effort", effort, "--json")[1])["quantizing"]

@@ -169,8 +169,8 @@ def test_bad_images_are_refused_before_any_work(
 
 def test_images_add_to_the_expected_time(vlm, photos):
     recipe = fb.Recipe()
-    text, none, _ = source_model(vlm).workload(recipe, False)
-    tokens, patches, an_image = source_model(vlm, calibration=photos).workload(recipe, False)
+    text, none, _ = source_model(vlm).workload(recipe, False, True)
+    tokens, patches, an_image = source_model(vlm, calibration=photos).workload(recipe, False, True)
     assert not any(none)
     assert (an_image, patches.written, patches.by_gptq, patches.evaluated) == (16, 64, 48, 16)
     assert tokens.by_gptq > text.by_gptq

@@ -272,11 +272,14 @@ class QuantizeJob:
             limits = target, target.sizes(original, recipe, tokenizer), times
             budget = self._in_bytes(budget)
             planner = BudgetPlanner(original, recipe, budget, self._keeps_embeddings, *limits)
+        calibrates = bool(planner or source_model.distills) or needs_calibration(
+            original, recipe, method
+        )
         if run_context.ranks.is_first and original.device.type == "cpu":
-            workload = source_model.workload(recipe, bool(planner))
-            announce(expected_seconds(skeleton, method, *workload))
+            workload = source_model.workload(recipe, bool(planner), calibrates)
+            announce(expected_seconds(skeleton, method if calibrates else "nearest", *workload))
         calibration, distillation = None, None
-        if planner or source_model.distills or needs_calibration(original, recipe, method):
+        if calibrates:
             calibration, distillation = source_model.calibration(
                 original, run_context, bool(planner)
             )

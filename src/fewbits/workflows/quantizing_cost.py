@@ -15,6 +15,8 @@ from fewbits.execution.multimodal import tower_modules
 from fewbits.kernels.native import chosen_isa
 from fewbits.modules.parameters import parameter_refs
 from fewbits.numeric.choices import SEARCH_TOKENS, Effort
+from fewbits.numeric.recipes import Recipe
+from fewbits.quantization.packing import needs_calibration
 from fewbits.quantization.sensitivity import tokens_in_a_batch
 from fewbits.utils.limits import memory_limit
 
@@ -55,7 +57,9 @@ def is_large(skeleton: Any) -> bool:
     return bool(4 * skeleton.num_parameters() > min(_STREAMING_THRESHOLD, memory_limit() // 4))
 
 
-def usual_cost(skeleton: Any, effort: Effort, is_mixed: bool, saved: int, writes: bool) -> Cost:
+def usual_cost(
+    skeleton: Any, recipe: Recipe, effort: Effort, is_mixed: bool, saved: int, writes: bool
+) -> Cost:
     """Returns the cost of a command that is given no calibration or evaluation data.
 
     is_mixed: Whether a budget chooses the formats.
@@ -63,6 +67,8 @@ def usual_cost(skeleton: Any, effort: Effort, is_mixed: bool, saved: int, writes
     writes: Whether the model writes its own calibration text.
     """
     method, paired = (effort.method, effort.paired_tokens) if writes else ("search", 0)
+    if not (is_mixed or effort.distills or needs_calibration(FloatModel(skeleton), recipe, method)):
+        method, paired = "nearest", 0
     tuned = effort.distillation_tokens * (effort.distills and writes)
     by_gptq, by_search = (paired, 0) if method == "gptq" else (0, min(paired, SEARCH_TOKENS[1]))
     weighed = effort.weighed_tokens * is_mixed

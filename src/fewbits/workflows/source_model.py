@@ -119,11 +119,12 @@ class SourceModel:
             return max(0, min(wanted, self._samples.effort.tokens[1]) - given)
         return 0 if given else wanted
 
-    def workload(self, recipe: Recipe, has_budget: bool) -> tuple[Workload, Workload, float]:
+    def workload(
+        self, recipe: Recipe, has_budget: bool, calibrates: bool
+    ) -> tuple[Workload, Workload, float]:
         """Returns the tokens of each stage of `quantize`, its patches, and those of one image."""
-        calibrates = has_budget or self.distills or self.method != "nearest"
         written = self._written_tokens(has_budget) * calibrates
-        text = written + sum(map(token_count, self._calibration_batches))
+        text = written + sum(map(token_count, self._calibration_batches)) * calibrates
         rounding = min(text, self._rounding_tokens(has_budget))
         formats = recipe.weights, recipe.embeddings, *recipe.overrides.values()
         has_trellis = any(format and format.has_trellis for format in formats)

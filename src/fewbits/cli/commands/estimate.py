@@ -103,7 +103,7 @@ def estimate(
     shares = estimator.shares(context, batch)
     cost = None
     if not (train or load.is_quantized(config)) and where.type == "cpu":
-        cost = usual_cost(skeleton, chosen_effort, is_mixed, estimator.weight_bytes, writes)
+        cost = usual_cost(skeleton, recipe, chosen_effort, is_mixed, estimator.weight_bytes, writes)
     document = {
         "model": model,
         "parameters": estimator.parameters,
