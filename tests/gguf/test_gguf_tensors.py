@@ -109,7 +109,7 @@ def test_a_transposed_weight_takes_8_bits(run, quantize, model):
         LATENT,
         "glm4_moe_lite",
         *(
-            pytest.param(x, marks=pytest.mark.exhaustive)
+            pytest.param(x, marks=pytest.mark.slow)
             for x in ("qwen3_next", "qwen3_5_moe", "glm4_moe", "nemotron_h latent experts")
         ),
     ],

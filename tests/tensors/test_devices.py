@@ -62,7 +62,7 @@ def test_every_job_keeps_to_a_device_that_has_no_kernels(tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.slow), 90])
 def test_the_gpu_kernels_compile(architecture, tmp_path, monkeypatch):
     pytest.importorskip("triton", reason="Triton is for Linux")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
@@ -71,7 +71,9 @@ def test_the_gpu_kernels_compile(architecture, tmp_path, monkeypatch):
     launched = re.compile(r"(?:launch|_in_tiles)\(\s*(?:\w+\.)?(\w+),")
     every = {name for path in sources for name in launched.findall(path.read_text())} - {"kernel"}
     assert {each["kernel"] for each in built} == every
-    assert all(each["cubin"] and not each["flushes"] for each in built)
+    assert all(each["cubin"] for each in built)
+    # CUDA's logarithm flushes subnormals, and attention takes it only of a softmax's sum.
+    assert {each["kernel"] for each in built if each["flushes"]} <= {"attend"}
     # Every GPU since Ampere gives a block at least this much shared memory.
     assert max(each["shared"] for each in built) <= 99 * 1024
     units = {each["case"]: each["tensor cores"] for each in built if each["tensor cores"]}

@@ -149,7 +149,7 @@ def test_the_commands_process_group_is_gone_before_python_shuts_down(tmp_path):
     assert under_two_ranks(tmp_path / "script.py").count("references: 0;") == 2
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_two_ranks_share_the_samples_of_library_calls(tmp_path):
     script = f"""if True:
         import sys, torch, torch.distributed as dist, fewbits as fb

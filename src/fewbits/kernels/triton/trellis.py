@@ -72,7 +72,7 @@ def _take_branches(
 ) -> tl.tensor:  # fmt: skip
     """Returns the cost at the end of each branch, and its entry for the ring."""
     shifted = tl.gather(wanted, branches >> 1, 0) + OFFSET
-    cells = tl.clamp(tl.floor(shifted * 2), 0, 4 * OFFSET - 1).to(tl.int32)
+    cells = tl.clamp(shifted * 2, 0, 4 * OFFSET - 1).to(tl.int32)
     entry = tl.load(nearest + branches * (4 * OFFSET) + cells)
     distance = shifted - (_level(entry) + OFFSET)
     return tl.gather(cost, branches >> 1, 0) + distance * distance * weight, entry

@@ -113,7 +113,7 @@ def test_attentions_two_projections_have_their_own_settings():
     expected = F.linear(gfloat(inner(x, x, x)[0], "e4m3"), gfloat(layer.out_proj.weight, "e4m3"))
     prepare(layer, overrides={"out_proj": "e4m3:none"})
     torch.testing.assert_close(layer(x, x, x)[0], expected)
-    with pytest.raises(ValueError, match="override the two together"):
+    with pytest.raises(ValueError, match="override both together"):
         prepare(layer, compute="bf16", overrides={"out_proj": None})
 
 
