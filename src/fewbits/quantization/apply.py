@@ -50,10 +50,11 @@ def apply_recipe(
     """
     facts = repr(recipe.to_dict()), method, calibration and calibration.digest
     packer = Packer(original, recipe, run_context.keyed_by(*facts), trained is None)
-    for ref in packer.pending() if trained and method == "nearest" else ():
-        if trained and (how := trained.get(ref.name)) and how.format == packer.formats[ref.name]:
-            with ref.naming():
-                packer.add(ref, how.final(packer.matrix(ref)))
+    if trained and method == "nearest":
+        for ref in packer.pending():
+            if (how := trained.get(ref.name)) and how.format == packer.formats[ref.name]:
+                with ref.naming():
+                    packer.add(ref, how.final(packer.matrix(ref)))
     if method == "gptq" and calibration:
         run_gptq(packer, calibration)
     else:

@@ -48,10 +48,8 @@ class LayerForward(Prepared):
                 stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
                 args, kwargs = tree_map_only(torch.Tensor, _widened, (args, kwargs))
             for (holder, name), rounded in self.weights.items():
-                weight, gradients = (
-                    getattr(holder, name),
-                    self.precisions[holder].parameter_gradients,
-                )
+                weight = getattr(holder, name)
+                gradients = self.precisions[holder].parameter_gradients
                 if gradients.format and weight.requires_grad:
                     refuse_transforms("gradients")
                     weight = RoundGradient.apply(weight, gradients)  # type: ignore[no-untyped-call]

@@ -69,13 +69,11 @@ class Weight:
         # A part that is absent is never read, so any pointer stands in for it.
         self.parts = tuple(codes if part is None else part for part in given)
         self.layout = Layout(
-            *(
-                encoded.shape[-2],
-                blocks.cols,
-                blocks.group,
-                blocks.groups,
-                self.format.block[0] or 0,
-            ),
+            encoded.shape[-2],
+            blocks.cols,
+            blocks.group,
+            blocks.groups,
+            self.format.block[0] or 0,
             element_of(self.format.dtype),
             element_of(self.format.scale_dtype or dtypes.float32),
             is_scaled="scale" in parts,
@@ -164,10 +162,8 @@ def linear_float(
     suits_tensor_cores = x.dtype != torch.float32 or rounding == dtypes.tf32
     if experts is not None or (height <= FEW_ROWS and not suits_tensor_cores):
         # A program holds at most 16,384 weights at a time, in at most 32 rows.
-        out, depth = (
-            x.new_empty(height, layout.rows, dtype=dtype),
-            power_of_two(x.shape[1], 32, 4096),
-        )
+        depth = power_of_two(x.shape[1], 32, 4096)
+        out = x.new_empty(height, layout.rows, dtype=dtype)
         outputs = min(32, 16384 // depth)
         grid = (height * ceil_div(layout.rows, outputs),)
         constants = {"W": layout, "ROUND": _element(rounding), "OUTPUTS": outputs, "DEPTH": depth}
@@ -209,10 +205,8 @@ def _by_torch(
     for first in range(0, count, step):
         size = min(step, count - first)
         height, width = (layout.rows, size) if is_backward else (size, layout.cols)
-        slab, corner = (
-            x.new_empty(height, width),
-            (0, first // depth) if is_backward else (first, 0),
-        )
+        slab = x.new_empty(height, width)
+        corner = (0, first // depth) if is_backward else (first, 0)
         launch(
             products.dequantize,
             (ceil_div(height, outputs) * ceil_div(width, depth),),

@@ -54,10 +54,8 @@ def _direction(
 ) -> tuple[torch.Tensor, State]:  # fmt: skip
     """Runs one layer over `rows`, which hold so many sequences at each step as `sizes` says."""
     w_input, w_hidden, *rest = weights
-    (b_input, b_hidden), projection = (
-        rest[:2] if has_biases else (None, None),
-        rest[2 * has_biases :],
-    )
+    b_input, b_hidden = rest[:2] if has_biases else (None, None)
+    projection = rest[2 * has_biases :]
     steps, outputs = linear(rows, w_input, b_input).split(sizes), []
     for of_input in reversed(steps) if is_reversed else steps:
         count, is_whole = len(of_input), len(of_input) == len(state[0])
