@@ -6,17 +6,21 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property, wraps
 from inspect import Signature, signature
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from fewbits.checkpoints.outputs import require_replaceable, require_unread
 from fewbits.checkpoints.sources import is_gguf, located
 from fewbits.errors import InputError
+from fewbits.numeric.budgets import Budget
 from fewbits.numeric.choices import EFFORTS, METHODS
 from fewbits.numeric.formats import as_format
 from fewbits.numeric.recipes import Recipe, read_settings
 from fewbits.utils.files import is_taken
+
+if TYPE_CHECKING:
+    from fewbits.workflows.source_model import SourceModel
 
 # The kinds of file that can be written, and the best recipe that each holds.
 KINDS = {
@@ -32,6 +36,8 @@ _OTHER_MODELS_WEIGHTS = "int8:g128"
 # This kind of file needs a group size that divides every layer's width.
 _OTHER_MODELS_WEIGHTS_BY_KIND = {"compressed-tensors": "int8:g32", "gguf": "int8:g32"}
 
+_GGUF_SIZE = "Q4_K_M"  # the file type that most people download
+DEFAULT_SIZES = f"that of iq4:g32, or {_GGUF_SIZE} for a GGUF"
 MIXED_NOTE = "chosen for the least loss at the size of iq4:g32; --size or --weights sets others"
 
 MODEL_HELP = "A folder, a GGUF file, or a hub id: org/repo[@REVISION][:Q4_K_M]."
@@ -192,6 +198,17 @@ def with_default_weights(
         return with_sensitive_projections_wide(recipe, skeleton)
     other = _OTHER_MODELS_WEIGHTS_BY_KIND.get(kind, _OTHER_MODELS_WEIGHTS)
     return replace(recipe, weights=as_format(other))
+
+
+def default_budget(kind: str, source_model: "SourceModel", given: RecipeOptions) -> Budget | None:
+    """Returns the budget of a user who names none, or None if all weights get one format."""
+    named = given.settings.keys()
+    if not source_model.is_causal or "weights" in named:
+        return None
+    if kind == "gguf" and named.isdisjoint({"embeddings", "overrides"}):
+        return Budget(file_type=_GGUF_SIZE, is_default=True)
+    is_mixed = mixes_formats(given, source_model.method, source_model.has_kernels)
+    return Budget(is_default=True) if kind == "fewbits" and is_mixed else None
 
 
 def mixes_formats(given: RecipeOptions, method: str, has_kernels: bool) -> bool:

@@ -1,7 +1,7 @@
 """`fewbits quantize`: the main job."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Context, Option
 
@@ -10,13 +10,8 @@ from fewbits.cli.render.terminal import complain, console, in_words, print_json,
 from fewbits.cli.samples import SampleOptions
 from fewbits.cli.tasks import TaskOptions
 from fewbits.errors import InputError
-from fewbits.numeric.budgets import Budget, as_budget
+from fewbits.numeric.budgets import as_budget
 from fewbits.numeric.choices import as_effort, as_method
-
-if TYPE_CHECKING:
-    from fewbits.workflows.source_model import SourceModel
-
-_GGUF_SIZE = "Q4_K_M"  # the file type that most people download
 
 
 def quantize(
@@ -33,7 +28,7 @@ def quantize(
             "--size",
             metavar="SIZE",
             help="Choose the formats that lose least within this size, which is bytes such as 90MB "
-            f"or one of llama.cpp's names. Default: that of iq4:g32, or {_GGUF_SIZE} for a GGUF.",
+            f"or one of llama.cpp's names. Default: {options.DEFAULT_SIZES}.",
         ),
     ] = None,
     bits: Annotated[
@@ -107,7 +102,7 @@ def quantize(
 
     with working() as run_context:
         source_model = SourceModel(model, samples, method, device, data.stream)
-        budget, default_note = budget or _default_budget(kind, source_model, given), None
+        budget, default_note = budget or options.default_budget(kind, source_model, given), None
         if budget and budget.file_type and kind == "gguf":
             default_note = (
                 f"chosen for the size and speed of {budget.file_type}; --size sets another"
@@ -141,16 +136,3 @@ def quantize(
             print_commands(output)
     if outcome and outcome.task_failure:
         raise outcome.task_failure
-
-
-def _default_budget(
-    kind: str, source_model: "SourceModel", given: options.RecipeOptions
-) -> Budget | None:
-    """Returns the budget of a user who names none, or None if all weights get one format."""
-    named = given.settings.keys()
-    if not source_model.is_causal or "weights" in named:
-        return None
-    if kind == "gguf" and named.isdisjoint({"embeddings", "overrides"}):
-        return Budget(file_type=_GGUF_SIZE, is_default=True)
-    is_mixed = options.mixes_formats(given, source_model.method, source_model.has_kernels)
-    return Budget(is_default=True) if kind == "fewbits" and is_mixed else None
