@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fewbits.contents.provenance import Provenance
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.models.save import write_folder
@@ -29,6 +30,8 @@ class Output:
     overwrite: bool
     tokenizer: Any  # the one that came with the model
     recipe: Recipe | None = None  # if given, it must be saved with the model
+    # A GGUF takes it through `gguf.file.provenance.with_provenance`. A budget has left room for it.
+    provenance: Provenance | None = None
 
 
 class Obstacle(NamedTuple):
