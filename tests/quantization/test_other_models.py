@@ -15,7 +15,16 @@ from fewbits.execution.capture import input_rows
 from fewbits.execution.layerwise import Call
 from fewbits.modules.parameters import parameter_refs
 
+
+class Causal(nn.Conv1d):
+    """Takes its channels last and pads them itself, as the layers of some speech models do."""
+
+    def forward(self, x):
+        return super().forward(nn.functional.pad(x.mT, (2, 0)))
+
+
 CONVOLUTIONS = [
+    (Causal(6, 8, 3), (5, 30, 6)),
     (nn.Conv1d(6, 8, 3, stride=2, padding=2, dilation=2), (5, 6, 30)),
     (nn.Conv2d(6, 8, (3, 2), padding="same", padding_mode="reflect"), (5, 6, 9, 9)),
     (nn.Conv2d(6, 8, 3, groups=2), (6, 19, 19)),
@@ -33,6 +42,29 @@ def test_a_convolution_is_a_product_with_its_patches(conv, shape):
     product = torch.cat([p @ w.T for p, w in zip(patches, kernels, strict=True)], 1) + conv.bias
     channels = -len(conv.kernel_size) - 1
     torch.testing.assert_close(product, conv(x).movedim(channels, -1).flatten(0, -2))
+
+
+@pytest.mark.parametrize("setting", [{"compute": "int8:g32"}, {"accumulate": "fp16"}])
+def test_arithmetic_that_a_convolution_does_not_follow_is_announced(setting, recwarn):
+    fb.quantize_model(nn.Conv1d(32, 8, 3))
+    fb.quantize_model(nn.Linear(32, 8), fb.Recipe(**setting))
+    assert not recwarn.list
+    with pytest.warns(UserWarning, match="weight .* do not apply to a convolution"):
+        fb.quantize_model(nn.Conv1d(32, 8, 3), fb.Recipe(**setting))
+    with pytest.warns(UserWarning, match="quantized convolution layers"):
+        fb.training.prepare(nn.Conv1d(32, 8, 3), weights=fb.Recipe(**setting))
+
+
+def test_training_reaches_a_convolution_that_is_called_with_keywords():
+    class Named(nn.Conv1d):
+        def forward(self, x):
+            return nn.functional.conv1d(input=x, weight=self.weight, bias=self.bias)
+
+    named, usual, x = Named(4, 4, 3), nn.Conv1d(4, 4, 3), torch.randn(2, 4, 8)
+    usual.load_state_dict(named.state_dict())
+    with pytest.warns(UserWarning, match="emulated"):
+        a, b = (fb.training.prepare(conv, compute="fp8")(x) for conv in (named, usual))
+    assert a.equal(b)
 
 
 class Experts(nn.Module):

@@ -223,8 +223,9 @@ def test_what_cannot_be_expressed_is_an_error(isa, dtype, source):
 def test_wrong_arguments_name_the_cause():
     with pytest.raises(ValueError, match="has scaling"):
         fb.cast([1.0], "int4:g32")
-    with pytest.raises(ValueError, match="has scaling"):
-        fb.cast([1.0], "mxfp4")
+    for preset in "mxfp4", "q4_k":
+        with pytest.raises(ValueError, match="has scaling"):
+            fb.cast([1.0], preset)
     with pytest.raises(ValueError, match="nearest_even"):
         fb.cast([1.0], "int4", "nearest")
     with pytest.raises(TypeError, match="complex"):

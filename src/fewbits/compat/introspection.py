@@ -19,8 +19,3 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
 def parametrization_table(module: Any) -> dict[str, Any]:
     """Returns what computes each of a module's parametrized tensors, by name."""
     return module.parametrizations._modules  # type: ignore[no-any-return]
-
-
-def conv_padding(conv: nn.Conv1d | nn.Conv2d | nn.Conv3d) -> list[int]:
-    """Returns a convolution's padding as `F.pad` takes it, with "same" and "valid" resolved."""
-    return conv._reversed_padding_repeated_twice

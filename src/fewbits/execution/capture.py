@@ -1,6 +1,5 @@
 """Capturing the rows that a weight multiplies, in any kind of layer."""
 
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -11,7 +10,6 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
-from fewbits.compat.introspection import conv_padding
 from fewbits.execution.layerwise import Call
 from fewbits.modules.as_linear import AsLinear
 from fewbits.modules.parameters import ParameterRef, Place
@@ -33,45 +31,39 @@ def input_rows(ref: ParameterRef, place: Place, call: Call) -> list[torch.Tensor
 
     There is one matrix for each of the weight's parts.
     """
-    module: Any = place.module
     if ref.kind in ("experts", "attention", "recurrent"):
         return _recorded_inputs(ref, place, call)
-    if ref.kind == "convolution" and module.transposed:
-        return [_transposed_patches(ref, module, call)]
+    if ref.kind == "convolution":
+        return _patches(ref, place.module, call)
     x = (call.args[0] if call.args else next(iter(call.kwargs.values()))).detach().float()
-    return _patches(module, x) if ref.kind == "convolution" else [x.reshape(-1, x.shape[-1])]
-
-
-def _patches(conv: nn.Conv1d | nn.Conv2d | nn.Conv3d, x: torch.Tensor) -> list[torch.Tensor]:
-    """Unfolds `x` into a row for each output position (im2col), with a matrix for each group."""
-    axes = len(conv.kernel_size)
-    mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
-    x = F.pad(x.reshape(-1, *x.shape[-axes - 1 :]), conv_padding(conv), mode)
-    geometry = zip(conv.kernel_size, conv.stride, conv.dilation, strict=True)
-    for axis, (size, stride, dilation) in enumerate(geometry, 2):
-        x = x.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
-    width = conv.in_channels * math.prod(conv.kernel_size)
-    return [*x.movedim(1, axes + 1).reshape(-1, width).chunk(conv.groups, 1)]
-
-
-def _transposed_patches(ref: ParameterRef, conv: Any, call: Call) -> torch.Tensor:
-    """Returns no rows for a transposed convolution with groups, whose columns are its outputs."""
-    found: list[torch.Tensor] = [
-        conv.weight.new_empty(0, ref.as_matrix(conv.weight).shape[1], dtype=torch.float32)
-    ]
-
-    def linear(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
-        found.append(x.flatten(0, -2).float())
-        return x
-
-    if ref.is_transposed:
-        with torch.no_grad(), AsLinear(linear):
-            conv.forward(*call.args, **call.kwargs)
-    return found[-1]
+    return [x.reshape(-1, x.shape[-1])]
 
 
 class _RecordedError(Exception):
-    """Ends a call of the experts before a product whose result nobody needs."""
+    """Ends a module's call before a product whose result nobody needs."""
+
+
+def _patches(ref: ParameterRef, conv: Any, call: Call) -> list[torch.Tensor]:
+    """Returns a row for each output position (im2col), with a matrix for each group.
+
+    A transposed convolution with groups gives no rows, since its columns are its outputs.
+    """
+    found = []
+
+    def record(x: torch.Tensor, *_: object) -> torch.Tensor:
+        found.append(x.flatten(0, -2).float())
+        if len(found) == conv.groups:
+            raise _RecordedError
+        return x
+
+    if ref.parts == conv.groups:
+        with torch.no_grad(), suppress(_RecordedError), AsLinear(record):
+            conv.forward(*call.args, **call.kwargs)
+    return found or [_no_rows(ref, conv.weight)] * ref.parts
+
+
+def _no_rows(ref: ParameterRef, weight: torch.Tensor) -> torch.Tensor:
+    return torch.empty(0, ref.as_matrix(weight).shape[-1], device=weight.device).float()
 
 
 class _ExpertInputRecorder(TorchFunctionMode):
@@ -114,5 +106,4 @@ def _recorded_inputs(ref: ParameterRef, place: Place, call: Call) -> list[torch.
     stack = weight if ref.kind == "experts" else weight.unflatten(0, (ref.parts, -1))
     with torch.no_grad(), _ExpertInputRecorder(stack) as recorder, AsLinear(F.linear):
         place.module.forward(*call.args, **call.kwargs)
-    no_rows = torch.empty(0, ref.as_matrix(weight).shape[-1], device=weight.device)
-    return [torch.cat([no_rows, *rows]) for rows in recorder.rows]
+    return [torch.cat([_no_rows(ref, weight), *rows]) for rows in recorder.rows]

@@ -49,9 +49,8 @@ def _convolution(
         (x.transpose(0, 1) if is_transposed else x).flatten(1) for x in weight.chunk(groups)
     )
     biases = [None] * groups if bias is None else bias.chunk(groups)
-    return torch.cat([*map(linear, patches.chunk(groups, -1), matrices, biases)], -1).movedim(
-        -1, axis
-    )
+    products = map(linear, patches.chunk(groups, -1), matrices, biases)
+    return torch.cat([*products], -1).movedim(-1, axis)
 
 
 def _attention(linear: Linear, *args: Any, **kwargs: Any) -> Any:
@@ -67,9 +66,8 @@ def _attention(linear: Linear, *args: Any, **kwargs: Any) -> Any:
     projected = {name: linear(given[name], weight, bias) for name, weight, bias in inputs}
     query = projected["query"]
     identity = torch.eye(query.shape[-1], dtype=query.dtype, device=query.device)
-    plain = dict.fromkeys((*names, "out_proj_weight"), identity) | {
-        "use_separate_proj_weight": True
-    }
+    plain = dict.fromkeys((*names, "out_proj_weight"), identity)
+    given["use_separate_proj_weight"] = True
     absent = dict.fromkeys(("in_proj_weight", "in_proj_bias", "out_proj_bias"))
     out, attention = F.multi_head_attention_forward(**given | projected | plain | absent)
     return linear(out, given["out_proj_weight"], given["out_proj_bias"]), attention

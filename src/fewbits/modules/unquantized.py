@@ -30,8 +30,16 @@ def warn_of_wide_layers(model: nn.Module, recipe: Recipe, stacklevel: int) -> No
 
 
 def warn_of_slow_layers(model: nn.Module, recipe: Recipe, stacklevel: int) -> None:
-    refs = parameter_refs(model)
-    if small := [ref for ref in refs if ref.is_small_recurrent and ref.format_in(recipe)]:
+    """Warns of packed layers that gain no speed, since they are decoded for torch's kernels."""
+    refs = [ref for ref in parameter_refs(model) if ref.format_in(recipe)]
+    convolutions = [ref for ref in refs if ref.kind == "convolution"]
+    if convolutions and (recipe.compute not in (None, "auto") or recipe.accumulate):
+        warnings.warn(
+            f"{_describe(convolutions)}: compute and accumulate do not apply to a convolution, "
+            "which decodes its weight and multiplies as torch does",
+            stacklevel=stacklevel + 1,
+        )
+    if small := [ref for ref in refs if ref.is_small_recurrent]:
         warnings.warn(
             f"{_describe(small)}: so narrow a recurrent layer saves memory when it is packed, but "
             "takes several times as long over a few steps; an override of None keeps it a float",

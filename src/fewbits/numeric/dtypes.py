@@ -315,7 +315,7 @@ def float_dtype(
         )
     if infinity and mantissa_bits == 0:
         raise InputError("with no mantissa bit there is no code for NaN: pass infinity=False")
-    bias = _default_bias(exponent_bits, specials) if bias is None else bias
+    bias = _default_bias(int(exponent_bits), specials) if bias is None else bias
     if bias in range(1, 128):
         dtype = FloatDType(int(exponent_bits), int(mantissa_bits), int(bias), specials)
         if dtype.max <= float32.max:

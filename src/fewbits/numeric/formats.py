@@ -8,21 +8,8 @@ from typing import Any
 from fewbits.errors import InputError
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, Frozen, IntDType, TrellisDType
-from fewbits.numeric.names import as_dtype, parse_dtype
+from fewbits.numeric.names import PRESETS, as_dtype, parse_dtype
 
-PRESETS = {
-    "mxfp4": "e2m1:g32:scale=e8m0",
-    "mxfp6": "e2m3:g32:scale=e8m0",
-    "mxfp8": "e4m3:g32:scale=e8m0",
-    "nvfp4": "e2m1:g16:dq",
-    "q2_k": "uint2:g16:offset:scale=uint4",
-    "q3_k": "int3:g16:scale=int6",
-    "q4_k": "uint4:g32:offset:scale=uint6",
-    "q5_k": "uint5:g32:offset:scale=uint6",
-    "q6_k": "int6:g16:scale=int8",
-    "iq4_xs": "iq4:g32:scale=int6",
-    "q5_1": "uint5:g32:offset",
-}
 SUPER_BLOCK = 256  # the columns whose integer scales share one float16 scale, as in GGUF's K-quants
 TRELLIS_WIDTH = 32  # A row of trellis codes is a multiple of this long.
 _GRAMMAR = "DTYPE[:none|tensor|channel|gN|RxC][:asym|offset][:scale=DTYPE][:dq]"

@@ -27,6 +27,20 @@ ALIASES = {
     "fp4": "float4_e2m1fn",
     "e2m1": "float4_e2m1fn",
 }
+# The formats that have names of their own.
+PRESETS = {
+    "mxfp4": "e2m1:g32:scale=e8m0",
+    "mxfp6": "e2m3:g32:scale=e8m0",
+    "mxfp8": "e4m3:g32:scale=e8m0",
+    "nvfp4": "e2m1:g16:dq",
+    "q2_k": "uint2:g16:offset:scale=uint4",
+    "q3_k": "int3:g16:scale=int6",
+    "q4_k": "uint4:g32:offset:scale=uint6",
+    "q5_k": "uint5:g32:offset:scale=uint6",
+    "q6_k": "int6:g16:scale=int8",
+    "iq4_xs": "iq4:g32:scale=int6",
+    "q5_1": "uint5:g32:offset",
+}
 _MOST_CHOICES = 200
 _FLOAT_NAME = re.compile(r"float\d{1,2}_e(\d)m(\d{1,2})(?:b(\d{1,3}))?([a-z]*)", re.ASCII)
 
@@ -75,7 +89,7 @@ def parse_dtype(text: str, other_choices: Iterable[str] = ()) -> DType:
     # torch and NumPy have these. They are left out of BUILT_IN so that nothing promotes to them.
     if name in ("uint16", "uint32", "uint64"):
         return dtypes.IntDType(int(name.removeprefix("uint")), signed=False)
-    if ":" in name or (name.startswith(("mxfp", "nvfp")) and "mxfp4" not in other_choices):
+    if ":" in name or name in PRESETS:
         raise InputError(f"{text!r} has scaling, but a bare dtype is needed here, such as 'int4'")
     if name.startswith("codebook[") and name.endswith("]"):
         try:

@@ -11,7 +11,6 @@ from fewbits.kernels.native import chosen_isa as chosen_isa
 from fewbits.kernels.ops.grids import MAX_GRID_COLUMNS as MAX_GRID_COLUMNS
 from fewbits.kernels.ops.grids import Grids as Grids
 from fewbits.kernels.ops.grids import search_grids as search_grids
-from fewbits.kernels.storage.blocks import Blocks as Blocks
 from fewbits.kernels.storage.encoded import Encoded as Encoded
 from fewbits.kernels.storage.transform import InputTransform as InputTransform
 

@@ -18,7 +18,7 @@ from fewbits.modules.reparametrized import with_plain_weights
 from fewbits.modules.unquantized import warn_of_wide_layers
 from fewbits.numeric.arithmetic import as_compute
 from fewbits.numeric.names import did_you_mean
-from fewbits.numeric.patterns import Patterns
+from fewbits.numeric.patterns import Patterns, require_few_wildcards
 from fewbits.numeric.recipes import Recipe, as_recipe, read_setting
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.training.forwards import (
@@ -114,6 +114,7 @@ class _ByLayer:
     def __init__(self, given: dict[str, object], overrides: Mapping[str, object]) -> None:
         if not isinstance(overrides, Mapping):
             raise InputTypeError("overrides maps module names to settings, as in {'lm_head': None}")
+        require_few_wildcards(overrides)
 
         def overridden(value: object) -> Precision:
             changes = value if isinstance(value, Mapping) else {"compute": value}
@@ -231,7 +232,8 @@ def _warn_about_compute(
             others.add("quantized convolution")
         elif ref.is_depthwise:
             others.add("depthwise convolution")
-    if others and not usual.is_as_torch:
+    rounds_by_recipe = recipe and (recipe.compute or recipe.accumulate) and not usual.multiplies
+    if others and (rounds_by_recipe or not usual.is_as_torch):
         kinds = " and ".join(sorted(others))
         warnings.warn(f"{kinds} layers still multiply as torch does, unrounded", stacklevel=3)
 

@@ -44,7 +44,8 @@ class Products(AsLinear):
         if not kwargs and func is torch.bmm:
             return torch.stack([self._multiply(x, w.t()) for x, w in zip(*args, strict=True)])
         # A quantized model decodes a convolution's weight for torch, so training does that too.
-        if self._is_as_torch or (func in CONVOLUTIONS and isinstance(args[1], Tensor)):
+        weight = args[1] if len(args) > 1 else (kwargs or {}).get("weight")
+        if self._is_as_torch or (func in CONVOLUTIONS and isinstance(weight, Tensor)):
             return func(*args, **kwargs or {})
         return super().__torch_function__(func, types, args, kwargs)
 

@@ -13,10 +13,10 @@ from torch import nn
 
 from fewbits.compat.torch_pytree import tree_leaves
 from fewbits.compat.torch_training import is_container
-from fewbits.errors import InputError
+from fewbits.errors import InputError, InputTypeError
 from fewbits.numeric.arithmetic import as_compute
-from fewbits.numeric.formats import PRESETS, Format, as_format, unscaled
-from fewbits.numeric.names import as_dtype
+from fewbits.numeric.formats import Format, as_format, unscaled
+from fewbits.numeric.names import PRESETS, as_dtype
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.products.operands import entering_values
 
@@ -151,6 +151,8 @@ def range_report(
             dtype is unscaled here.
         loss_scale: Judges gradients as if the loss were multiplied by this.
     """
+    if not isinstance(model, nn.Module):
+        raise InputTypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
     if not 0 < loss_scale < math.inf:
         raise InputError(f"loss_scale must be positive and finite, not {loss_scale}")
     chosen = map(_read_format, formats or ("fp16", "e4m3", "e5m2", "e4m3:channel"))

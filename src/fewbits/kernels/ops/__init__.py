@@ -1,1 +1,1 @@
-"""Operations on stored tensors: linear layers, emulated sums, the cache and fused steps."""
+"""Operations on stored tensors: linear layers, emulated sums, searches and the cache."""

@@ -8,9 +8,9 @@ import torch
 from fewbits.errors import InputError
 from fewbits.kernels.backends import TRITON, backend_for
 from fewbits.kernels.base.hardware import without_autocast
+from fewbits.kernels.base.torch_types import TRITON_FLOATS
 
 _MAX_ROTATION = 128
-_KERNEL_FLOATS = torch.float16, torch.bfloat16, torch.float32
 
 
 def rotation_size(cols: int) -> int:
@@ -71,7 +71,7 @@ class InputTransform(NamedTuple):
         needs_graph = torch.is_grad_enabled() and (
             activations.requires_grad or self.column_scale.requires_grad
         )
-        if backend.name == TRITON and activations.dtype in _KERNEL_FLOATS and not needs_graph:
+        if backend.name == TRITON and activations.dtype in TRITON_FLOATS and not needs_graph:
             size = rotation_size(activations.shape[-1])
             rotated: torch.Tensor = backend.rotate(activations, self.column_scale, size)
             return rotated

@@ -35,9 +35,7 @@ class GroupAxes(NamedTuple):
 
     @property
     def _order(self) -> list[int]:
-        return [axis for axis in range(len(self.shape)) if axis not in self.grouped] + [
-            *self.grouped
-        ]
+        return sorted(range(len(self.shape)), key=lambda axis: axis in self.grouped)
 
     @property
     def view(self) -> View | None:

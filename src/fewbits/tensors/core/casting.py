@@ -69,24 +69,32 @@ def cast(
     if mask_clipped:
         source = as_plain(source)
         source = source.where(~is_clipped(source.detach(), target, mode), source.detach())
-    if is_transformed(source):
-        return _transformed(as_plain(source), target, mode, saturate, seed)
-
+    if in_transform := is_transformed(source):
+        source = as_plain(source)
     # Autograd follows only floats, so integers that need a gradient must stand for floats.
-    with without_override():
-        needs_gradient = source.requires_grad and torch.is_grad_enabled()
-    as_floats = needs_gradient and not target.is_floating_point
+    as_floats = not target.is_floating_point and has_derivative(source)
     if as_floats and (target.bits > 16 or target == dtypes.boolean):
-        raise _no_gradient(target)
+        raise InputError(
+            f"a result in {target} cannot carry a gradient; call detach() first, or float() to "
+            "compute with the gradient"
+        )
 
-    def rounded(source: torch.Tensor) -> torch.Tensor:
+    def rounded(source: torch.Tensor, seed: torch.Tensor | None = seed) -> torch.Tensor:
         result = _cast(stored(source), target, mode, saturate, seed, as_floats)
         if not isinstance(result, Encoded):
             return result
         return wrap(Cell(result), torch.float32 if as_floats else None)
 
-    with without_override():
-        return straight_through(source, rounded)
+    if not in_transform:
+        with without_override():
+            return straight_through(source, rounded)
+    (values,) = outside_transforms(
+        lambda *inputs: (as_plain(rounded(*inputs)),), source, seed, is_elementwise=seed is None
+    )
+    are_floats = source.is_floating_point() and values.is_floating_point()
+    out = straight_through(source, lambda _: values) if are_floats else values
+    is_plain = target in TORCH_DTYPES and not as_floats
+    return out if is_plain else Transformed.of(out, unscaled(target))
 
 
 def seed_for(mode: str, generator: Any) -> torch.Tensor | None:
@@ -103,36 +111,6 @@ def seed_for(mode: str, generator: Any) -> torch.Tensor | None:
 @opaque_node(lambda unused, _: torch.empty_like(unused))
 def _drawn(unused: torch.Tensor, key: int) -> torch.Tensor:
     return new_seed(GeneratorKey(key).generator).cpu()
-
-
-def _transformed(
-    x: torch.Tensor, dtype: DType, mode: str, saturate: bool, seed: torch.Tensor | None
-) -> torch.Tensor:
-    """Does the work of `cast` under torch.func."""
-    as_floats = x.is_floating_point() and not dtype.is_floating_point and has_derivative(x)
-    if as_floats and (dtype.bits > 16 or dtype == dtypes.boolean):
-        raise _no_gradient(dtype)
-
-    def values(x: torch.Tensor, seed: torch.Tensor | None) -> tuple[torch.Tensor]:
-        result = _cast(x, dtype, mode, saturate, seed, as_floats)
-        if isinstance(result, Encoded):
-            return (wrap(Cell(result), torch.float32 if as_floats else None).dequantize(),)
-        return (result,)
-
-    (out,) = outside_transforms(values, x, seed, is_elementwise=seed is None)
-    out = (
-        straight_through(x, lambda _: out)
-        if x.is_floating_point() and out.is_floating_point()
-        else out
-    )
-    return out if dtype in TORCH_DTYPES and not as_floats else Transformed.of(out, unscaled(dtype))
-
-
-def _no_gradient(dtype: DType) -> InputError:
-    return InputError(
-        f"a result in {dtype} cannot carry a gradient; call detach() first, or float() to "
-        "compute with the gradient"
-    )
 
 
 def _empty_result(

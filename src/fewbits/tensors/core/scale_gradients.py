@@ -26,10 +26,8 @@ class Rounded(NamedTuple):
         blocks, format = encoded.blocks, encoded.format
         values = wrap(Cell(encoded), dtype).dequantize()
         zeros = torch.zeros(blocks.block_rows, blocks.groups, device=values.device).float()
-        scale, zero_point = (
-            encoded.scales() if format.is_scaled else zeros + 1,
-            encoded.zero_points(),
-        )
+        scale = encoded.scales() if format.is_scaled else zeros + 1
+        zero_point = encoded.zero_points()
         offset = encoded.offsets() if format.offset else zeros
         return cls(values, scale, zeros if zero_point is None else zero_point, offset)
 

@@ -139,12 +139,8 @@ def _reduce(tensor: Tensor, protocol: Any) -> Any:
     saved = describe(tensor)
     if saved is None:
         return tensor.detach().dequantize().__reduce_ex__(protocol)
-    return _rebuild_tensor, (
-        version_of(saved[0]),
-        *saved,
-        tensor.requires_grad,
-        tensor._attributes(),
-    )
+    version = version_of(saved[0])
+    return _rebuild_tensor, (version, *saved, tensor.requires_grad, tensor._attributes())
 
 
 def _rebuild_tensor(

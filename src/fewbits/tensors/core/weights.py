@@ -41,15 +41,11 @@ def stacked(matrices: Sequence[torch.Tensor], shape: Sequence[int]) -> torch.Ten
     if len(matrices) == 1:
         return matrices[0]
     stored = [storage_of(x).packed() for x in matrices if isinstance(x, Tensor)]
-    first = stored[0] if len(stored) == len(matrices) else None
-    if (
-        not first
-        or {x.format for x in stored} != {first.format}
-        or first.row_parts != [*first.parts]
-    ):
+    are_alike = len(stored) == len(matrices) and len({x.format for x in stored}) == 1
+    if not are_alike or any(x.row_parts != [*x.parts] for x in stored):
         return torch.cat([*map(exact_values, matrices)]).view(shape)
-    parts = {name: torch.cat([x.parts[name] for x in stored]) for name in first.parts}
-    return from_storage(Encoded(first.format, tuple(shape), parts))
+    parts = {name: torch.cat([x.parts[name] for x in stored]) for name in stored[0].parts}
+    return from_storage(Encoded(stored[0].format, tuple(shape), parts))
 
 
 def exact_values(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,6 +14,7 @@ import torch
 from fewbits.kernels import cpu
 from fewbits.kernels.backends import TRITON, backend_for, cpu_backend, why_no_triton
 from fewbits.kernels.base.interface import Backend
+from fewbits.kernels.base.torch_types import TRITON_FLOATS
 from fewbits.kernels.native import has_linear
 from fewbits.kernels.ops import accumulators
 from fewbits.kernels.ops.linear import Compute, Int8Options, int8_options
@@ -22,6 +23,7 @@ from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import PLAIN, Arithmetic, RoundedSum, as_arithmetic
 from fewbits.numeric.dtypes import DType
 from fewbits.numeric.formats import Format
+from fewbits.numeric.names import as_dtype
 from fewbits.numeric.tensor_cores import Issued
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.views import Stored
@@ -32,7 +34,6 @@ from fewbits.tensors.products.routes import Route
 
 _CPU = torch.device("cpu")
 _INT32_SUMS = "int32, then float32"
-_KERNEL_FLOATS = torch.float16, torch.bfloat16, torch.float32
 _SLICES = ViewKind.SLICE, ViewKind.STRIDED_SLICE
 
 
@@ -161,7 +162,7 @@ class LinearPlan:
         return is_readable and isinstance(self.backend, cpu.CpuBackend)
 
     def _triton_takes(self, operand: OperandType) -> bool:
-        is_plain_float = operand.format is None and operand.dtype in _KERNEL_FLOATS
+        is_plain_float = operand.format is None and operand.dtype in TRITON_FLOATS
         return self.backend.name == TRITON and is_plain_float and not operand.is_empty
 
     @property
@@ -192,7 +193,7 @@ class LinearPlan:
         cause = None if self.device.type == "cpu" else why_no_triton(self.device)
         slow = f"slow; {cause}" if cause else "slow"
         name = f"{self.backend.name} decode, then torch's matmul ({slow})"
-        return Kernel(name, run, _name_of(self._sum_dtype), cause or reason)
+        return Kernel(name, run, as_dtype(self._sum_dtype).name, cause or reason)
 
     def _dense(self, reason: str) -> Kernel:
         return self._decoding(self._dense_route, reason)
@@ -204,7 +205,7 @@ class LinearPlan:
 
     def _of_plain_weight(self) -> Kernel:
         compute = self.arithmetic.compute
-        dense = Kernel("torch's matmul", self._dense_route, _name_of(self._sum_dtype))
+        dense = Kernel("torch's matmul", self._dense_route, as_dtype(self._sum_dtype).name)
         is_matrix = self.w.view is ViewKind.MATRIX
         if compute is None or not is_matrix or self._sum_dtype != torch.float32:
             return dense
@@ -297,10 +298,6 @@ class LinearPlan:
         unit = on_gpu.kernels().mma_type_for(w_format, x_format, self.w.cols, self.device)
         run = partial(on_gpu.of_plain, formats=(x_format, w_format), dtype=self.dtype)
         return _triton_coded(unit, x_format, run) if unit else None
-
-
-def _name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _triton_coded(unit: str, compute: Compute, run: Route) -> Kernel:

@@ -157,9 +157,8 @@ def _rounded_matrix(x: torch.Tensor, format: Compute) -> torch.Tensor:
 
 def _map_slabs(multiply: Route, w: Operand, bias: Bias) -> torch.Tensor:
     """Calls multiply(w, bias), on a few rows at a time if `w` is a whole packed matrix."""
-    if not isinstance(w, Stored) or len(w.shape) > 2 or 0 in w.shape:
-        return multiply(w, bias)
-    if not w.view.is_all_of(w.encoded):
+    is_matrix = len(w.shape) <= 2 and 0 not in w.shape
+    if not (isinstance(w, Stored) and is_matrix and w.view.is_all_of(w.encoded)):
         return multiply(w, bias)
     parts = [
         multiply(whole(slab, w.dtype), None if bias is None else bias[rows])

@@ -76,9 +76,8 @@ def _is_packed(arguments: Sequence[Any]) -> bool:
 def _all_steps(cell: Cell, linear: Linear, x: torch.Tensor, *arguments: Any) -> Any:
     """Takes the arguments of `torch.lstm` and the like, for a padded or a packed batch."""
     is_packed = _is_packed((x, *arguments))
-    first, weights, has_biases, layers, dropout, is_training, is_both_ways = arguments[is_packed:][
-        :7
-    ]
+    shared = arguments[is_packed : is_packed + 7]
+    first, weights, has_biases, layers, dropout, is_training, is_both_ways = shared
     if is_packed:
         rows, sizes = x, arguments[0].tolist()
     else:
