@@ -17,6 +17,7 @@ from fewbits.checkpoints.foreign import (
     compressed_tensors,
     gpt_oss,
     gptq,
+    mlx,
 )
 from fewbits.checkpoints.hub import HubModel, explained
 from fewbits.contents.fields import Array
@@ -57,6 +58,7 @@ FINDERS: dict[str, tuple[_Finder, ...]] = {
     "fp8": (block_fp8.find, compressed_tensors.find),
     "mxfp8": (block_fp8.find,),
     "mxfp4": (gpt_oss.find,),
+    "mlx": (mlx.find,),
 }
 _SETTINGS: dict[str, dict[str, Any]] = {
     "fewbits": {"recipe": _Recipe | str},

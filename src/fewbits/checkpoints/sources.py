@@ -2,11 +2,13 @@
 
 import os
 import re
-from functools import lru_cache
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fewbits.checkpoints import hub
+from fewbits.checkpoints import gguf_names, hub
 from fewbits.checkpoints.hub import HubModel
 from fewbits.checkpoints.replacing import INDEX, finish_saving
 from fewbits.contents.pipeline import MODULES, transformer_folder
@@ -40,21 +42,44 @@ def is_gguf(source: Source) -> bool:
 
 
 def gguf_file(source: Source) -> "GgufFile | None":
-    return open_gguf(source) if is_gguf(source) else None
+    """Opens a GGUF file together with its projector, or returns None for any other source."""
+    if not is_gguf(source):
+        return None
+    from fewbits.gguf.file.pairing import Candidate, paired  # It is slow to import.
+
+    file = open_gguf(source)
+    own = gguf_names.projector_file(file.path).name
+    if isinstance(source, HubModel):
+        names = gguf_names.projectors(source.files, source.parts[0])
+        return paired(file, (Candidate(partial(_hub_gguf, source, (x,)), True) for x in names), own)
+    candidates = (
+        Candidate(partial(open_gguf, path), path.name.lower() == own.lower())
+        for path in projectors_beside(file.path)
+    )
+    return paired(file, candidates, own)
+
+
+def projectors_beside(file: Path) -> list[Path]:
+    with suppress(OSError):  # A folder may let its files be read, and not be listed.
+        names = gguf_names.projectors((x.name for x in file.parent.iterdir()), file.name)
+        return [path for name in names if (path := file.with_name(name)).is_file()]
+    return []
 
 
 def open_gguf(source: Source) -> "GgufFile":
-    """Opens a GGUF file. One that is still on the hub is read from there, a range at a time."""
+    """Opens a GGUF file alone. One that is still on the hub is read from there, in ranges."""
     from fewbits.gguf.file.reader import GgufFile  # It is slow to import.
 
-    if not isinstance(source, HubModel):
-        return GgufFile(source)
-    if all((source.folder / part).is_file() for part in source.parts):
-        return GgufFile(source.path)
-    return _remote_gguf(source, source.path)
+    return _hub_gguf(source, source.parts) if isinstance(source, HubModel) else GgufFile(source)
 
 
-@lru_cache(maxsize=4)
+def _hub_gguf(model: HubModel, parts: Sequence[str]) -> "GgufFile":
+    path = model.folder / parts[0]
+    is_here = all((model.folder / part).is_file() for part in parts)
+    return open_gguf(path) if is_here else _remote_gguf(model, path)
+
+
+@lru_cache(maxsize=8)
 def _remote_gguf(model: HubModel, path: Path) -> "GgufFile":
     """path: Tells apart the commits of one name."""
     from fewbits.gguf.file.reader import GgufFile
@@ -226,6 +251,9 @@ def quantization_of(source: Source) -> dict[str, Any]:
 
 def _settings_in_config(config: dict[str, Any]) -> Any:
     """Returns the quantization settings in a config or in its text config, or None."""
+    # MLX names no method, and its quantization_config, if it has one, repeats this key.
+    if isinstance(mlx := config.get("quantization"), dict) and {"bits", "group_size"} <= mlx.keys():
+        return mlx | {"quant_method": "mlx"}
     text = config.get("text_config")
     for each in config, text if isinstance(text, dict) else {}:
         if (settings := each.get("quantization_config")) is not None:
@@ -255,10 +283,14 @@ def _normalize_keys(settings: dict[str, Any], method: str) -> dict[str, Any]:
 
 
 def weight_files(source: Source) -> list[Path]:
-    """Returns the paths of a model's safetensors or GGUF parts, downloading them if need be."""
+    """Returns the paths of a model's safetensors or GGUF files, downloading them if need be."""
     source = on_hub(source) or source
     if isinstance(source, HubModel) and source.parts:
-        return [_shard(source, name) for name in source.parts]
+        paths = [_shard(source, name) for name in source.parts]
+        if (file := gguf_file(source)) and file.projector:
+            root = source.folder if file.projector.path.is_absolute() else source.name.repository
+            paths.append(_shard(source, file.projector.path.relative_to(root).as_posix()))
+        return paths
     if is_gguf(source):
         return parts_of(source)
     config = file_of(source, "config.json")
@@ -315,14 +347,14 @@ def file_of(source: Source, name: str) -> Path | None:
 
 
 def parts_of(file: Source) -> list[Path]:
-    """Returns all the parts of a split GGUF file, or else the file itself."""
+    """Returns the parts of a GGUF file and its projector, or else the file itself."""
     return whole.paths if (whole := gguf_file(file)) else [Path(file)]
 
 
 def whole_gguf(source: Source) -> "GgufFile":
-    """Opens a GGUF file to read its weights, downloading it if need be."""
-    if isinstance(source, HubModel):
-        weight_files(source)
+    """Opens a GGUF file alone to read its weights, downloading it if need be."""
+    for name in source.parts if isinstance(source, HubModel) else ():
+        _shard(source, name)
     return open_gguf(source)
 
 

@@ -27,6 +27,7 @@ KINDS = {
     "fewbits": Recipe("iq4:g32"),
     "gguf": Recipe("iq4:g32", kv_cache=None),
     "compressed-tensors": Recipe("int4:g32", embeddings=None, compute=None, kv_cache=None),
+    "mlx": Recipe("uint4:g64:offset", "uint8:g64:offset", compute=None, kv_cache=None),
     "float": Recipe("iq4:g32", compute=None, kv_cache=None),
 }
 # The weights of a model that writes no text. Such a model has none of its own to calibrate on, and
@@ -37,7 +38,7 @@ _OTHER_MODELS_WEIGHTS = "int8:g128"
 _OTHER_MODELS_WEIGHTS_BY_KIND = {"compressed-tensors": "int8:g32", "gguf": "int8:g32"}
 
 _GGUF_SIZE = "Q4_K_M"  # the file type that most people download
-DEFAULT_SIZES = f"that of iq4:g32, or {_GGUF_SIZE} for a GGUF"
+DEFAULT_SIZES = f"that of iq4:g32, {_GGUF_SIZE} for a GGUF, and mlx-lm's own 4 bits for MLX"
 MIXED_NOTE = "chosen for the least loss at the size of iq4:g32; --size or --weights sets others"
 
 MODEL_HELP = "A folder, a GGUF file, or a hub id: org/repo[@REVISION][:Q4_K_M]."
@@ -205,8 +206,13 @@ def default_budget(kind: str, source_model: "SourceModel", given: RecipeOptions)
     named = given.settings.keys()
     if not source_model.is_causal or "weights" in named:
         return None
-    if kind == "gguf" and named.isdisjoint({"embeddings", "overrides"}):
+    is_free = named.isdisjoint({"embeddings", "overrides"})
+    if kind == "gguf" and is_free:
         return Budget(file_type=_GGUF_SIZE, is_default=True)
+    if kind == "mlx":
+        from fewbits.models.export.mlx import usual_bytes
+
+        return Budget(usual_bytes(source_model.skeleton) if is_free else None, is_default=True)
     is_mixed = mixes_formats(given, source_model.method, source_model.has_kernels)
     return Budget(is_default=True) if kind == "fewbits" and is_mixed else None
 

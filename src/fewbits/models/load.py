@@ -21,6 +21,7 @@ from fewbits.kernels.base.memory import contiguous_allocations
 from fewbits.models import foreign
 from fewbits.models.carrying import carry
 from fewbits.models.hf_quantizer import METHOD, FewbitsConfig, recipe_of
+from fewbits.models.mlx.architectures import language_config
 from fewbits.models.placing import load_generation_config, require_all
 from fewbits.models.stored import opened, quant_method
 from fewbits.modules import meta_model
@@ -187,11 +188,14 @@ def load_config(source: Source) -> Any:
         is_own_code = "trust_remote_code" in str(error)
         cause = "it needs code of its own, which fewbits never runs" if is_own_code else error
         raise InputError(f"cannot use the config of {source}: {cause}") from None
+    if method == METHOD or hasattr(config, EXPORTED_BY):
+        check_companions(source)
+    if method == "mlx":
+        with headers.reading(source):
+            config = language_config(config)
     config.name_or_path = source
     if settings:
         config.quantization_config = settings
-    if method == METHOD or hasattr(config, EXPORTED_BY):
-        check_companions(source)
     embedding.drop_head(config, source)
     return config
 

@@ -13,6 +13,7 @@ from fewbits.contents.listing import Listed, Listing
 from fewbits.errors import InputError
 from fewbits.gguf.model.reading import transformers_listing
 from fewbits.models.carrying import Read, check_listing
+from fewbits.models.mlx import reading
 
 
 class Stored(NamedTuple):
@@ -29,7 +30,9 @@ def opened(source: sources.Source, config: Any) -> Iterator[Stored]:
     """Raises unless the headers fit the config. The digests are checked by the end of the block."""
     with ExitStack() as stack:
         if sources.is_gguf(source):
-            file = sources.whole_gguf(source)
+            sources.weight_files(source)  # This downloads them.
+            file = sources.gguf_file(source)
+            assert file is not None
             file.verify()
             with headers.reading(source):
                 listing, fetch = transformers_listing(file, config)
@@ -45,6 +48,9 @@ def opened(source: sources.Source, config: Any) -> Iterator[Stored]:
             raise InputError(
                 f"the weights of {source} are {listing.kind}'s, which its config does not say"
             )
+        if listing.kind == "mlx":
+            with headers.reading(source):
+                listing, read = reading.transformers_listing(listing, read, config)
         for tensor in (each for each in listing.tensors if each.refusal):
             raise InputError(f"cannot read {source}: {tensor.name} {tensor.refusal}")
         yield Stored(paths, listing, check_listing(listing, config, source), read)

@@ -6,9 +6,10 @@ To add one, subclass `Target`, list it here, and give it a default recipe in cli
 from fewbits.gguf.export.target import Gguf
 from fewbits.models.export.compressed_tensors import CompressedTensors
 from fewbits.models.export.floats import Float
+from fewbits.models.export.mlx import Mlx
 from fewbits.models.export.target import Target
 
-TARGETS = {kind.name: kind() for kind in (Target, Gguf, CompressedTensors, Float)}
+TARGETS = {kind.name: kind() for kind in (Target, Gguf, CompressedTensors, Mlx, Float)}
 
 
 def target_for(kind: str, like: str | None) -> Target:

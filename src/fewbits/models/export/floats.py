@@ -16,6 +16,7 @@ from fewbits.models.save import write_files
 from fewbits.modules import meta_model
 from fewbits.modules.carried import carried_of
 from fewbits.tensors.core.weights import exact_values
+from fewbits.utils.schemas import write_json
 from fewbits.utils.versions import RELEASE
 
 
@@ -56,18 +57,35 @@ class Float(Target):
         self, model: Any, config: Any, state: dict[str, torch.Tensor], output: Output
     ) -> None:
         """Saves `state` through a skeleton, so that transformers writes its usual tensor names."""
-        setattr(config, EXPORTED_BY, RELEASE)
         meta_model.declare_real_ties(model, config)
         shell = meta_model.skeleton(config).to(config.dtype)
-        shell.config, shell.generation_config = config, getattr(model, "generation_config", None)
-        shell.name_or_path = origin_of(model)
+        shell.config = config
         stored = {k: x.contiguous() for k, x in revert_weight_conversion(shell, state).items()}
         state.clear()  # transformers copies the pieces of a tensor that was split, one by one.
         # The carried tensors have their stored names already.
         stored |= {name: _as_floats(tensor) for name, tensor in carried_of(model).items()}
-        shell.hf_quantizer = _Supplier(stored)
-        with saving(output.path, self.name, output.overwrite) as temporary:
-            write_files(temporary, shell, None, output.recipe)
+        save_folder(self.name, model, shell, stored, output)
+
+
+def save_folder(
+    kind: str,
+    model: Any,
+    shell: Any,
+    stored: dict[str, torch.Tensor],
+    output: Output,
+    config: dict[str, Any] | None = None,
+) -> None:
+    """Saves tensors under these names, with the files that came with `model`.
+
+    shell: A skeleton for transformers to save, whose config is written unless `config` is given.
+    """
+    setattr(shell.config, EXPORTED_BY, RELEASE)
+    shell.generation_config = getattr(model, "generation_config", None)
+    shell.name_or_path, shell.hf_quantizer = origin_of(model), _Supplier(stored)
+    with saving(output.path, kind, output.overwrite) as temporary:
+        write_files(temporary, shell, None, output.recipe)
+        if config is not None:
+            write_json(temporary / "config.json", config | {EXPORTED_BY: RELEASE})
 
 
 def _as_floats(tensor: torch.Tensor) -> torch.Tensor:
