@@ -76,6 +76,7 @@ def _gemma(kind):
         template = _template("<s>", role, "<start_of_image>", "</s>\n", "<turn>model\\n")
         images = {"size": {"height": 16, "width": 16}}
         return tokenizer, config, "Gemma3", "Gemma3", images, {"image_seq_length": 4}, template
+    named = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
     named |= {"audio_token": "<|audio|>", "boa_token": "<|audio>", "video_token": "<|video|>"}
     tokenizer = _tokenizer("<turn>", eoa_token="<audio|>", **named)
     text |= {
@@ -87,7 +88,7 @@ def _gemma(kind):
     tower = {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 160}
     config = {f"{name}_id": getattr(tokenizer, f"{name}_id") for name in named}
     config |= {"text_config": text, "vision_config": _TOWER | _LAYERS | tower | images}
-    template = _template("<s>", role, "<image_soft_token>", "</s>\n", "<turn>model\\n")
+    template = _template("<s>", role, "<|image|>", "</s>\n", "<turn>model\\n")
     return tokenizer, config, "Gemma4", "Gemma4", images | {"max_soft_tokens": 70}, {}, template
 
 
@@ -121,13 +122,14 @@ def _qwen(kind):
     return tokenizer, config, "Qwen3VL", "Qwen2VL", images, {}, template
 
 
-def save_tiny_vlm(folder, kind="idefics3"):
+def save_tiny_vlm(folder, kind="idefics3", seed=1, **tower):
     """Saves a float32 model and its processor's files, and returns the model."""
     family = {"gemm": _gemma, "qwen": _qwen}.get(kind[:4], _smol)
     tokenizer, config, processor, image_processor, images, settings, template = family(kind)
     config["text_config"] = _TEXT | _IDS | {"vocab_size": len(tokenizer)} | config["text_config"]
+    config["vision_config"] |= tower
     with torch.random.fork_rng([]):
-        torch.manual_seed(1)
+        torch.manual_seed(seed)
         config = transformers.AutoConfig.for_model(kind, **config)
         model = transformers.AutoModelForImageTextToText.from_config(config).eval()
         if kind == "gemma3":  # It starts at zero, which would hide the image.
@@ -144,6 +146,21 @@ def save_tiny_vlm(folder, kind="idefics3"):
     }
     for name, values in files.items():
         Path(folder, f"{name}.json").write_text(json.dumps(values))
+    return model
+
+
+def save_trained_vlm(folder, kind="idefics3", seed=1, **tower):
+    """Like `save_tiny_vlm`, but no norm, bias or limit of the tower has its neutral first value."""
+    if kind == "gemma4":
+        tower = {"use_clipped_linears": True, "standardize": True} | tower
+    model, generator = save_tiny_vlm(folder, kind, seed, **tower), torch.Generator()
+    for name, values in model.state_dict().items():
+        noise = torch.randn(values.shape, generator=generator) / 10
+        if name.endswith(("_min", "_max")):
+            values.copy_((noise + 1.5) * (1 if name.endswith("max") else -1))
+        elif "vis" in name and (values.ndim == 1 or "table" in name):
+            values.add_(noise)
+    model.save_pretrained(folder)
     return model
 
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
+from pathlib import Path
 
 Files = dict[str, list[str]]  # each file's parts, under the first of them
 _ENDING = re.compile(r"(?:-\d{5}-of-(\d{5}))?\.gguf$", re.IGNORECASE)
@@ -11,6 +12,7 @@ _TYPE = re.compile(
     r"(?<![A-Z\d])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z\d]{1,3})*|(?:BF|FP?)(?:16|32)|(?:MX|NV)FP\d(?:_MOE)?))"
     r"(?![A-Z\d])"
 )
+_PROJECTOR = re.compile(r"(?!\.).*mmproj.*\.gguf", re.IGNORECASE)
 _NO_MODEL = re.compile(r"mmproj|(^|[/.])imatrix[^/]*$", re.IGNORECASE)
 
 
@@ -43,6 +45,25 @@ def choices(files: Files) -> list[str]:
     types = {x: _type_of(x) for x in files if _type_of(x) or not _NO_MODEL.search(x)}
     counts = Counter(types.values())
     return sorted(kind if kind and counts[kind] == 1 else path for path, kind in types.items())
+
+
+def projector_file(path: Path) -> Path:
+    """Names a file's projector as llama.cpp's converter does, so that other programs find it."""
+    return path.with_name(f"mmproj-{_ENDING.sub('', path.name)}.gguf")
+
+
+def projectors(paths: Iterable[str], path: str) -> list[str]:
+    """Returns the projectors in the folder of `path` or above it, the likeliest first."""
+    folder, _, name = path.rpartition("/")
+    found = []
+    for each in paths:
+        place, _, other = each.rpartition("/")
+        is_near = not place or f"{folder}/".startswith(f"{place}/")
+        if is_near and each != path and _PROJECTOR.fullmatch(other):
+            is_own = other.lower() == projector_file(Path(name)).name.lower()
+            # Float32 holds nothing more than the 16 bits that a tower was published in.
+            found.append((not is_own, -len(place), _TYPE.findall(other.upper()) == ["F32"], each))
+    return [each for *_, each in sorted(found)]
 
 
 def _names_of(parts: list[str]) -> set[str]:

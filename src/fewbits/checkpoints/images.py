@@ -3,9 +3,13 @@
 Importing this module loads neither torch nor transformers, so that a bad file is refused at once.
 """
 
+import json
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO
 from unittest.mock import patch
 
@@ -14,6 +18,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fewbits.checkpoints import sources
 from fewbits.checkpoints.companions import PROCESSOR, TOKENIZER, folder_with
+from fewbits.checkpoints.headers import reading
 from fewbits.checkpoints.sources import Source
 from fewbits.errors import InputError
 from fewbits.utils.schemas import read_json
@@ -74,35 +79,80 @@ def load_processor(source: Source) -> Any:
     The parts for video and audio are left out, since they need libraries that images do not.
     """
     import transformers  # It is slow to import.
-    from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     sources.check_source(source := sources.located(source))
-    if sources.is_gguf(source):
-        raise InputError(f"{source} takes no images, as a GGUF file holds only a model's decoder")
+    config = None if sources.is_gguf(source) else _config_with_images(source)
+    if config and getattr(config, "vision_config", None) is None:
+        return load_image_processor(source)
+    with _settings_of(source, *TOKENIZER) as folder:
+        files = (path for name in _SETTINGS if (path := folder / name).is_file())
+        named = next(filter(None, (read_json(path).get("processor_class") for path in files)), "")
+        kind = getattr(transformers, named, None) or transformers.PROCESSOR_MAPPING[type(config)]
+        return _for_images_alone(kind, folder, source)
+
+
+def load_image_processor(source: Source) -> Any:
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    with _settings_of(source) as folder:
+        return AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+
+
+def save_processor(source: Source, folder: Path) -> None:
+    """Writes the processor's files if `source` is a GGUF file that has a projector."""
+    from fewbits.gguf.file.projector import image_settings, processor_settings
+
+    if (file := sources.gguf_file(source)) and (projector := file.projector):
+        with reading(projector.path):
+            for name, read in zip(_SETTINGS, (processor_settings, image_settings), strict=True):
+                (folder / name).write_text(json.dumps(read(projector.values), indent=2))
+
+
+def _config_with_images(source: Source) -> Any:
+    from transformers import AutoConfig
+
     try:
-        config = transformers.AutoConfig.from_pretrained(
-            folder_with(source), trust_remote_code=False
-        )
+        config = AutoConfig.from_pretrained(folder_with(source), trust_remote_code=False)
     except ValueError as error:
         raise InputError(f"transformers cannot read the config of {source}: {error}") from None
-    has_tower = getattr(config, "vision_config", None) is not None
-    if not (has_tower or hasattr(config, "num_channels")):
+    if getattr(config, "vision_config", None) is None and not hasattr(config, "num_channels"):
         raise InputError(
             f"{source} takes no images: a {config.model_type} model has no vision tower"
         )
-    if not (files := [path for name in _SETTINGS if (path := sources.file_of(source, name))]):
+    return config
+
+
+@contextmanager
+def _settings_of(source: Source, *patterns: str) -> Iterator[Path]:
+    """Yields a folder with the processor's files and these others, and words the block's errors."""
+    if file := sources.gguf_file(source):
+        if not file.projector:
+            raise InputError(
+                file.doubt
+                or f"{source} takes no images, as there is no mmproj file of it beside it"
+            )
+        with TemporaryDirectory(prefix="fewbits-") as scratch:
+            save_processor(source, Path(scratch))
+            with _explained(source):
+                yield Path(scratch)
+        return
+    if not any(sources.file_of(source, name) for name in _SETTINGS):
         sources.require_reachable(source, *_SETTINGS)
         raise InputError(
             f"{source} has no {' or '.join(_SETTINGS)}, which say how to prepare its images; "
             "copy them from the original model"
         )
-    named = next(filter(None, (read_json(path).get("processor_class") for path in files)), "")
-    folder = folder_with(source, *PROCESSOR, *TOKENIZER)
+    folder = Path(folder_with(source, *PROCESSOR, *patterns))
+    with _explained(source):
+        yield folder
+
+
+@contextmanager
+def _explained(source: Source) -> Iterator[None]:
     try:
-        if not has_tower:
-            return AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-        kind = getattr(transformers, named, None) or transformers.PROCESSOR_MAPPING[type(config)]
-        return _for_images_alone(kind, str(folder))
+        yield
+    except InputError:
+        raise
     except Exception as error:  # The tokenizers library raises the base class itself.
         cause = " ".join(str(error).split())
         raise InputError(f"transformers cannot load the processor of {source}: {cause}") from None
@@ -120,17 +170,18 @@ class _Absent(dict[str, Any]):
         )
 
 
-def _for_images_alone(kind: Any, source: str) -> Any:
+def _for_images_alone(kind: Any, folder: Path, source: Source) -> Any:
     from fewbits.checkpoints.tokenizers import load_tokenizer  # It imports transformers.
 
     parts = kind.get_attributes()
     absent = {name: _Absent() for name in parts if "image" not in name and "tokenizer" not in name}
+    given = {"tokenizer": load_tokenizer(source)} if sources.is_gguf(source) else {}
     # SmolVLM's processor insists on num2words, with which it only counts a video's frames.
     with (
         patch.object(kind, "check_argument_for_proper_class"),
         patch.dict(vars(sys.modules[kind.__module__]), num2words=str),
     ):
-        processor = kind.from_pretrained(source, trust_remote_code=False, **absent)
+        processor = kind.from_pretrained(folder, trust_remote_code=False, **absent, **given)
     if not processor.chat_template:
         processor.chat_template = load_tokenizer(source).chat_template
     processor.tokenizer.chat_template = processor.tokenizer.chat_template or processor.chat_template

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from fewbits.checkpoints.companions import PROCESSOR, TOKENIZER
-from fewbits.checkpoints.sources import weight_files
+from fewbits.checkpoints.sources import projectors_beside, weight_files
 from fewbits.errors import InputError
 from fewbits.utils.files import BACKUP, FileStamp, file_stamp
 
@@ -42,7 +42,8 @@ def _files_in(folder: Path) -> Iterator[Path]:
 
 def _parts_of(file: Path) -> list[Path]:
     split = re.fullmatch(r"(.*)-\d{5}-of-\d{5}\.gguf", file.name, re.IGNORECASE)
-    return [*file.parent.glob(f"{glob.escape(split[1])}-?????-of-?????.*")] if split else [file]
+    parts = file.parent.glob(f"{glob.escape(split[1])}-?????-of-?????.*") if split else [file]
+    return [*parts, *projectors_beside(file)]
 
 
 def wait_until_settled(stamps: Stamps) -> None:

@@ -8,7 +8,7 @@ from fewbits.checkpoints import headers, sources
 from fewbits.checkpoints.companions import TOKENIZER, folder_with
 from fewbits.checkpoints.sources import Source
 from fewbits.errors import InputError
-from fewbits.gguf.file import tokenizer
+from fewbits.gguf.file import pairing, tokenizer
 from fewbits.utils.schemas import read_json
 
 _TOKENIZER_FILES = (
@@ -28,7 +28,7 @@ def find_tokenizer(source: Source | None) -> Any:
         return None
     if file := sources.gguf_file(source := sources.on_hub(source) or source):
         with headers.reading(source):
-            return tokenizer.read(file.values)
+            return tokenizer.read(file.values, pairing.image_tokens(file))
     if not (names := [x for x in _TOKENIZER_FILES if sources.file_of(source, x)]):
         return None
     if names == ["tokenizer_config.json"]:  # From that alone, transformers makes an empty one.

@@ -16,7 +16,7 @@ from fewbits.checkpoints.companions import folder_with
 from fewbits.checkpoints.embedding import is_embedder
 from fewbits.checkpoints.foreign import vllm
 from fewbits.checkpoints.headers import reading
-from fewbits.checkpoints.sources import Source, gguf_file
+from fewbits.checkpoints.sources import Source, gguf_file, is_gguf
 from fewbits.compat import transformers_converters as transforms
 from fewbits.compat.transformers_loading import (
     finalize_loading,
@@ -85,7 +85,9 @@ class Placer:
         self._source = source
         self.model = untied_skeleton(config)
         self.model.config.name_or_path = self.model.name_or_path = str(source)
-        conversions = _conversions(self.model, keys := [*keys])
+        # A GGUF's tensors are listed as the model holds them, and not as its checkpoints do.
+        keys = [*keys]
+        conversions = [] if is_gguf(source) else _conversions(self.model, keys)
         self.destinations = destinations(self.model, conversions, keys)
         self._settings = transforms.LoadStateDictConfig(
             str(source), device_map={"": device}, dtype=torch.float32, weight_mapping=conversions

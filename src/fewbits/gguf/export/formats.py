@@ -2,11 +2,11 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,19 +14,26 @@ from gguf import GGMLQuantizationType as Type
 
 from fewbits.algorithms.methods import quantize
 from fewbits.checkpoints.assembly import assemble, take_apart
+from fewbits.checkpoints.gguf_names import projector_file
 from fewbits.checkpoints.native import narrowest
 from fewbits.checkpoints.outputs import recipe_file, require_replaceable
 from fewbits.contents.fields import Array
 from fewbits.errors import InputError
 from fewbits.evaluation.report import abridged
 from fewbits.execution.float_model import FloatModel
+from fewbits.gguf.export.projector import projector_of
+from fewbits.gguf.export.tensors import matrix_of
 from fewbits.gguf.file import blocks, digests
 from fewbits.gguf.file.file_types import padded_bytes, tensor_types
+from fewbits.gguf.file.header import entries_for
 from fewbits.gguf.file.layouts import FORMATS
-from fewbits.gguf.file.outline import Outline
+from fewbits.gguf.file.outline import Outline, OutlinedTensor
+from fewbits.gguf.file.provenance import with_provenance
 from fewbits.gguf.file.reader import GgufFile
 from fewbits.gguf.file.speeds import BESIDE_K_QUANTS, TIMES, Times, multiplied_weights
+from fewbits.gguf.file.writer import Writer
 from fewbits.models.export.target import (
+    Obstacle,
     Output,
     Target,
     describe_storage,
@@ -50,7 +57,7 @@ from fewbits.quantization.file_sizes import FileSizes
 from fewbits.quantization.mixed_precision import TimeLimit
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import arithmetic_of, as_weight, exact_values, storage_of
-from fewbits.utils.digests import file_digest
+from fewbits.utils.digests import digest_of, file_digest
 from fewbits.utils.files import set_aside, staged
 
 # A K-quant needs rows of whole super-blocks. Other rows get the best type of about its size.
@@ -62,12 +69,23 @@ _WITHOUT_SUPER_BLOCKS = {
 _SLOWDOWN = 1.03
 
 
+class LanguageFile(NamedTuple):
+    """A model's main file, which holds all but a vision tower."""
+
+    values: dict[str, Any]
+    tensors: list[OutlinedTensor]
+    writer: Writer
+    data: Iterator[tuple[Type, Array]]  # It reads no weight until it is advanced.
+
+
 class _GgufSizes:
     def __init__(self, outline: Outline) -> None:
-        self._outline = outline
+        files = [outline, *filter(None, [outline.projector])]
+        self._tensors = [tensor for file in files for tensor in file.tensors]
+        self._headers = sum(file.header_bytes for file in files)
 
     def of_weight(self, ref: ParameterRef, values: torch.Tensor, format: Format | None) -> int:
-        own = [tensor for tensor in self._outline.tensors if tensor.parameter == ref.name]
+        own = [tensor for tensor in self._tensors if tensor.parameter == ref.name]
         if not own:
             return 0
         if format is None or not format.is_scaled:
@@ -79,8 +97,8 @@ class _GgufSizes:
         return sum(padded_bytes(tensor.shape, kind) for tensor in own)
 
     def of_the_rest(self) -> int:
-        fixed = (tensor for tensor in self._outline.tensors if tensor.parameter is None)
-        return self._outline.header_bytes + sum(padded_bytes(t.shape, t.kind) for t in fixed)
+        fixed = (tensor for tensor in self._tensors if tensor.parameter is None)
+        return self._headers + sum(padded_bytes(t.shape, t.kind) for t in fixed)
 
 
 class _FileTypeTime:
@@ -120,31 +138,59 @@ class GgufFormats(Target):
         "iq4:g32", "uint4:g32:offset", "int5:g32", "q5_1", "int8:g32", "bf16", "fp16",
     )  # fmt: skip
 
-    def outline(self, skeleton: Any, tokenizer: Any) -> Outline:
-        """Describes the file that `write` makes of this model."""
+    def language_file(self, model: Any, tokenizer: Any) -> LanguageFile:
+        raise NotImplementedError
+
+    def language_obstacles(self, skeleton: Any) -> dict[str, str]:
+        """Returns the reason for each weight that the language file does not hold in blocks."""
         raise NotImplementedError
 
     def carried_names(self, model: Any) -> dict[str, str]:
         """Returns GGUF's name for a tensor that holds each carried one."""
         raise NotImplementedError
 
-    def write_file(self, model: Any, output: Output, path: Path, recipe: bytes) -> None:
-        """Writes the file at a temporary path, with the digest of the recipe beside it."""
-        raise NotImplementedError
+    def obstacles(self, skeleton: Any) -> dict[str, Obstacle]:
+        reasons = self.language_obstacles(skeleton)
+        if projector := projector_of(skeleton)[0]:
+            reasons = {name: why for name, why in reasons.items() if name not in projector.names}
+            reasons |= projector.obstacles()
+        return {name: Obstacle(why, covers_embeddings=True) for name, why in reasons.items()}
+
+    def outline(self, skeleton: Any, tokenizer: Any) -> Outline:
+        """Describes the files that `write` makes of this model."""
+        with warnings.catch_warnings(action="ignore"):  # `write` gives these warnings.
+            values, tensors, writer, _ = self.language_file(skeleton, tokenizer)
+        if not (projector := projector_of(skeleton)[0]):
+            return Outline(values, tensors, writer.header_size)
+        size = _naming(writer, digest_of(b"")).header_size
+        return Outline(values, tensors, size, projector.outline())
 
     def write(self, model: Any, output: Output) -> None:
         require_replaceable(output.path, self.name)
-        beside = recipe_file(output.path)
-        with ExitStack() as stack:  # Neither file is replaced until both are whole.
+        _, _, writer, data = self.language_file(model, output.tokenizer)
+        writer = replace(writer, entries=with_provenance(writer.entries, output.provenance))
+        earlier, edited = _values_of(output.path), []
+        with ExitStack() as stack:  # No file is replaced until all are whole.
             recipe = b""
             if output.recipe is not None:
+                beside = recipe_file(output.path)
                 output.recipe.save(new := stack.enter_context(staged(beside, output.overwrite)))
                 recipe = new.read_bytes()
-            path = stack.enter_context(staged(output.path, output.overwrite))
-            self.write_file(model, output, path, recipe)
-            is_replaced = recipe and beside.is_file() and beside.read_bytes() != recipe
-            if is_replaced and not _came_with(beside, output.path):
-                set_aside(beside, by_copying=True)
+                known = digest_of(recipe), earlier.get(digests.RECIPE)
+                edited += [beside] if beside.is_file() and file_digest(beside) not in known else []
+            beside = projector_file(output.path)
+            if projector := projector_of(model)[0]:
+                require_replaceable(beside, self.name)
+                new = stack.enter_context(staged(beside, output.overwrite))
+                writer = _naming(writer, digest := projector.write(new, output.provenance))
+                known = digest, earlier.get(digests.PROJECTOR, digest)
+                is_other = beside.exists() and _values_of(beside).get(digests.DATA) not in known
+                edited += [beside] * is_other
+            elif beside.exists():
+                warnings.warn(f"{beside} is not this model's; remove it", stacklevel=1)
+            writer.write(stack.enter_context(staged(output.path, output.overwrite)), data, recipe)
+            for path in edited:
+                set_aside(path, by_copying=True)
 
     def pack_carried(
         self, model: Any, recipe: Recipe, tokenizer: Any, file_type: str | None
@@ -214,11 +260,15 @@ class GgufFormats(Target):
                 ref.set(ref.from_matrix(as_weight(again, weight.dtype, arithmetic_of(weight))))
 
 
-def _came_with(recipe: Path, path: Path) -> bool:
-    """Tells whether a recipe file is still as fewbits wrote it beside this GGUF file."""
+def _naming(writer: Writer, projector: str) -> Writer:
+    """Adds the digest by which a language file knows its own projector."""
+    return replace(writer, entries=writer.entries | entries_for({digests.PROJECTOR: projector}))
+
+
+def _values_of(path: Path) -> dict[str, Any]:
     with suppress(OSError, InputError):
-        return GgufFile(path).values.get(digests.RECIPE) == file_digest(recipe)
-    return False
+        return GgufFile(path).values
+    return {}
 
 
 def leave_out(model: Any, held: Container[str], cause: str) -> None:
@@ -230,22 +280,3 @@ def leave_out(model: Any, held: Container[str], cause: str) -> None:
             stacklevel=1,
         )
         set_carried(model, {name: values for name, values in carried.items() if name in held})
-
-
-def blocks_of(matrix: torch.Tensor, order: Array | None = None) -> tuple[Type, Array] | None:
-    """Returns the type and the rows of blocks that hold exactly a matrix's values, if any do."""
-    is_scaled = isinstance(matrix, Tensor) and matrix.format.is_scaled
-    return blocks.write(take_apart(matrix), order) if is_scaled else None  # type: ignore[arg-type]
-
-
-def expected_type(values: torch.Tensor) -> Type:
-    """Returns the type that a carried matrix is written in, or else one that is no smaller."""
-    if isinstance(values, Tensor) and values.format.is_scaled:
-        return blocks.HELD.get(values.format, Type.F32)
-    narrow = {torch.float16: Type.F16, torch.bfloat16: Type.BF16}
-    return narrow.get(narrowest(exact_values(values)).dtype, Type.F32)
-
-
-def matrix_of(ref: ParameterRef) -> Any:
-    """Returns a tensor as it is stored, which for some layers' weights is their transpose."""
-    return ref.as_matrix(ref.parameter.detach()) if ref.kind else ref.parameter.detach()

@@ -6,14 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from fewbits.checkpoints.assembly import take_apart
 from fewbits.checkpoints.companions import PROCESSOR, companion_files, is_among
 from fewbits.checkpoints.embedding import pipeline_of
 from fewbits.contents.fields import Array
@@ -21,21 +19,28 @@ from fewbits.contents.pipeline import Pipeline
 from fewbits.errors import InputError
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
-from fewbits.gguf.export.formats import GgufFormats, blocks_of, expected_type, leave_out, matrix_of
-from fewbits.gguf.export.like.pieces import joined
+from fewbits.gguf.export.formats import GgufFormats, LanguageFile, leave_out
+from fewbits.gguf.export.projector import checked_projector
+from fewbits.gguf.export.tensors import (
+    data_of,
+    expected_type,
+    in_blocks,
+    matrix_of,
+    obstacle_of,
+    outlined,
+)
 from fewbits.gguf.file import blocks
 from fewbits.gguf.file.header import entries_for
-from fewbits.gguf.file.outline import Outline, OutlinedTensor
+from fewbits.gguf.file.outline import OutlinedTensor
 from fewbits.gguf.file.tokenizer import write as write_tokenizer
 from fewbits.gguf.file.writer import VERSION, Writer
 from fewbits.gguf.model import embedding, generation_config
 from fewbits.gguf.model.architecture import Placement, placements, text_config
 from fewbits.gguf.model.config import architecture_of_model, metadata_of
 from fewbits.gguf.model.predictors import Predicting, predictors_of, with_predictors
-from fewbits.models.export.target import Obstacle, Output, Rearranged
+from fewbits.models.export.target import Rearranged
 from fewbits.modules.carried import carried_of
 from fewbits.tensors.core.tensor import Tensor
-from fewbits.tensors.core.weights import exact_values
 
 _WITHOUT_PREFIX = "general.", "tokenizer.", "fewbits."
 
@@ -77,17 +82,10 @@ class _Contents:
 
     def tensors(self) -> list[OutlinedTensor]:
         tensors = [OutlinedTensor(k, x.shape, Type.F32, None) for k, x in self._computed.items()]
-        dtype = self._dtype
-        for each in self._placed:
-            is_packable = each.ref.role and not _obstacle(each)
-            kind = Type.BF16 if dtype == torch.bfloat16 else Type.F16
-            if each.is_float32 or not (is_packable or dtype in (torch.bfloat16, torch.float16)):
-                kind = Type.F32
-            parameter = each.ref.name if is_packable else None
-            tensors += [OutlinedTensor(x.name, x.shape, kind, parameter) for x in each.pieces()]
+        tensors += [x for each in self._placed for x in outlined(each, self._dtype)]
         for each, names in self._predicting:
             kinds = {expected_type(self._carried[name]) for name in names}
-            is_broken = _obstacle(each) and kinds.isdisjoint(blocks.PLAIN)
+            is_broken = obstacle_of(each) and kinds.isdisjoint(blocks.PLAIN)
             kind = Type.F32 if each.is_float32 or is_broken or len(kinds) > 1 else kinds.pop()
             tensors += [OutlinedTensor(x.name, x.shape, kind, None) for x in each.pieces()]
         return tensors
@@ -96,55 +94,9 @@ class _Contents:
         """Yields the type and the data of each of `tensors`."""
         yield from ((Type.F32, values) for values in self._computed.values())
         for each in self._placed:
-            yield from _data(each, [matrix_of(each.ref)])
+            yield from data_of(each, [matrix_of(each.ref)])
         for each, names in self._predicting:
-            yield from _data(each, [self._carried[name] for name in names])
-
-    def writer(self) -> Writer:
-        return Writer(entries_for(self.values), {x.name: x.shape for x in self.tensors()})
-
-
-def _obstacle(placement: Placement) -> str | None:
-    if placement.is_float32:
-        return "llama.cpp keeps these in float32"
-    is_turned = placement.rule.is_turned
-    if is_turned and any(size % 32 for each in placement.pieces() for size in each.shape[-2:]):
-        return "llama.cpp transposes a part of them, which is not whole blocks"
-    return None
-
-
-def _in_blocks(
-    placement: Placement, matrices: list[torch.Tensor]
-) -> list[tuple[Type, Array]] | None:
-    """Returns each piece as blocks, or None if none hold exactly the matrices' values."""
-    first = matrices[0]
-    if _obstacle(placement) or not (isinstance(first, Tensor) and first.format.is_scaled):
-        return None
-    if placement.rule.is_turned:
-        moves = (partial(move, placement.config) for move in placement.rule.pieces.values())
-        pieces = [blocks.write(blocks.moved(take_apart(first), move)) for move in moves]
-        return [*filter(None, pieces)] if all(pieces) else None
-    written = [*filter(None, (blocks_of(each, placement.columns) for each in matrices))]
-    if len(written) < len(matrices) or len(kinds := {kind for kind, _ in written}) > 1:
-        return None
-    kind, rows = kinds.pop(), np.vstack([data for _, data in written])
-    return [(kind, rows[piece.sources]) for piece in placement.pieces()]
-
-
-def _data(placement: Placement, matrices: list[torch.Tensor]) -> Iterator[tuple[Type, Array]]:
-    """Yields the type and the data of each piece of the tensor that has these matrices' rows."""
-    if packed := _in_blocks(placement, matrices):
-        yield from packed
-        return
-    kind, data = Type.F32, joined([exact_values(each).float() for each in matrices]).numpy()
-    if (order := placement.columns) is not None:
-        data = data[:, order]
-    if change := placement.rule.change:
-        data = change.write(placement.config, data)
-    if not placement.is_float32:
-        kind, data = blocks.write_floats(np.ascontiguousarray(data))
-    for piece in placement.pieces():
-        yield kind, data.reshape(placement.units, -1)[piece.sources]
+            yield from data_of(each, [self._carried[name] for name in names])
 
 
 def _predicting(model: Any) -> list[Predicting]:
@@ -153,7 +105,7 @@ def _predicting(model: Any) -> list[Predicting]:
 
 
 def _is_exact(placement: Placement, matrix: Tensor) -> bool:
-    return _in_blocks(placement, [matrix]) is not None
+    return in_blocks(placement, [matrix]) is not None
 
 
 class Gguf(GgufFormats):
@@ -162,12 +114,14 @@ class Gguf(GgufFormats):
     def check(self, skeleton: Any, tokenizer: Any) -> None:
         with warnings.catch_warnings(action="ignore"):  # `write` gives these warnings.
             contents = _Contents(skeleton, tokenizer)
-        files = companion_files(skeleton.name_or_path)
+        projector, cause = checked_projector(skeleton, tokenizer)
+        files = [] if projector else companion_files(skeleton.name_or_path)
         lost = [x for x in files if is_among(x, PROCESSOR) and x != "chat_template.json"]
         if lost := lost + contents.lost:
             warnings.warn(f"GGUF has no place for {', '.join(lost)}", stacklevel=1)
-        if contents.left_out:
-            names = (ref.name.removeprefix("model.").split(".")[0] for ref in contents.left_out)
+        held = projector.names if projector else set()
+        if left_out := [ref.name for ref in contents.left_out if ref.name not in held]:
+            names = dict.fromkeys(name.removeprefix("model.").split(".")[0] for name in left_out)
             architecture, kept, rest = (
                 architecture_of_model(skeleton),
                 "text decoder",
@@ -177,9 +131,11 @@ class Gguf(GgufFormats):
                 kept, rest = "encoder", "head"
             elif architecture.is_draft:
                 rest = "centroids that narrow its head"
+            elif projector:
+                kept, rest = "text decoder and the vision tower", "rest"
             warnings.warn(
                 f"the GGUF file holds the {kept} alone, and leaves out the {rest} "
-                f"({', '.join(dict.fromkeys(names))})",
+                f"({', '.join(names)})" + (f": {cause}" if cause else ""),
                 stacklevel=1,
             )
 
@@ -195,21 +151,17 @@ class Gguf(GgufFormats):
         for each, names in [*((x, [x.ref.name]) for x in placed), *_predicting(skeleton)]:
             if (order := each.columns) is not None:
                 found[names[0]] = Rearranged(partial(_is_exact, each), torch.from_numpy(order))
-            elif each.rule.is_turned and not _obstacle(each):
+            elif each.rule.is_turned and not obstacle_of(each):
                 found[names[0]] = Rearranged(partial(_is_exact, each), format=blocks.SQUARES)
         return found
 
-    def obstacles(self, skeleton: Any) -> dict[str, Obstacle]:
+    def language_obstacles(self, skeleton: Any) -> dict[str, str]:
         placed, left_out = placements(skeleton, architecture_of_model(skeleton))
-        reasons = {each.ref.name: _obstacle(each) for each in placed if each.ref.role}
-        reasons |= {ref.name: "the GGUF file leaves these out" for ref in left_out if ref.role}
-        return {name: Obstacle(why, covers_embeddings=True) for name, why in reasons.items() if why}
+        reasons = {x.ref.name: why for x in placed if x.ref.role and (why := obstacle_of(x))}
+        return reasons | {x.name: "the GGUF file leaves these out" for x in left_out if x.role}
 
-    def outline(self, skeleton: Any, tokenizer: Any) -> Outline:
-        with warnings.catch_warnings(action="ignore"):
-            contents = _Contents(skeleton, tokenizer)
-        return Outline(contents.values, contents.tensors(), contents.writer().header_size)
-
-    def write_file(self, model: Any, output: Output, path: Path, recipe: bytes) -> None:
-        contents = _Contents(model, output.tokenizer)
-        contents.writer().write(path, contents.data(), recipe)
+    def language_file(self, model: Any, tokenizer: Any) -> LanguageFile:
+        contents = _Contents(model, tokenizer)
+        tensors = contents.tensors()
+        writer = Writer(entries_for(contents.values), {x.name: x.shape for x in tensors})
+        return LanguageFile(contents.values, tensors, writer, contents.data())

@@ -13,8 +13,9 @@ from gguf import GGMLQuantizationType
 from fewbits.contents.fields import Array
 from fewbits.utils.digests import digest_of
 
-PREFIX = "fewbits.digest."
-DATA, RECIPE, _TYPES = (PREFIX + name for name in ("data", "recipe", "types"))
+_PREFIX = "fewbits.digest."
+DATA, RECIPE, _TYPES = (_PREFIX + name for name in ("data", "recipe", "types"))
+PROJECTOR = _PREFIX + "projector"  # A language file has the `DATA` of its projector here.
 _VERSION = "general.quantization_version"
 Kinds = Mapping[str, GGMLQuantizationType]  # by the tensors' names
 

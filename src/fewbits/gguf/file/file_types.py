@@ -231,11 +231,19 @@ def tensor_types(name: str, outline: Outline) -> dict[str, GGMLQuantizationType]
 
 
 def file_bytes(name: str, outline: Outline) -> int:
-    """Returns the size of the file of the file type `name`, with the outline's own header."""
+    """Returns the size of the file of the file type `name`, with the outline's own header.
+
+    It includes any projector in Q8_0, the smallest type that llama.cpp's converter gives one.
+    """
     types = tensor_types(name, outline)
-    return outline.header_bytes + sum(
-        padded_bytes(tensor.shape, types[tensor.name]) for tensor in outline.tensors
-    )
+    size = 0
+    if projector := outline.projector:
+        size = projector.header_bytes
+        for _, shape, kind, parameter in projector.tensors:
+            is_packed = parameter and shape[-1] % 32 == 0
+            size += padded_bytes(shape, GGMLQuantizationType.Q8_0 if is_packed else kind)
+    size += sum(padded_bytes(tensor.shape, types[tensor.name]) for tensor in outline.tensors)
+    return outline.header_bytes + size
 
 
 def padded_bytes(shape: tuple[int, ...], kind: GGMLQuantizationType) -> int:

@@ -18,3 +18,4 @@ class Outline(NamedTuple):
     values: dict[str, Any]  # the metadata, by GGUF's keys; the tokenizer's may be left out
     tensors: list[OutlinedTensor]
     header_bytes: int  # all that comes before the first tensor's data
+    projector: "Outline | None" = None  # the file beside it that holds a vision tower

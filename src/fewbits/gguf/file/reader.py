@@ -1,7 +1,9 @@
 """Opens a GGUF file that may be damaged, or split into several parts."""
 
+import copy
 import mmap
 import re
+import warnings
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -54,6 +56,9 @@ class GgufFile:
     remote: Reads a file that is not on disk. Only its header is read until a tensor is fetched.
     """
 
+    projector: "GgufFile | None" = None
+    doubt: str | None = None  # why it has no projector, or why that may be another model's
+
     def __init__(self, path: str | PathLike[str], remote: Remote | None = None) -> None:
         self.path = Path(path)
         parts = _all_parts(_open(self.path, remote), remote)
@@ -67,14 +72,29 @@ class GgufFile:
         self.kinds = {name: tensor.kind for name, tensor in self._tensors.items()}
         self.listing = Listing("gguf", [*map(blocks.listed, self._tensors.values())])
 
+    def with_projector(self, projector: "GgufFile | None", doubt: str | None = None) -> "GgufFile":
+        """Returns a copy whose `paths`, `listing` and `fetch` cover a projector's file too."""
+        both = copy.copy(self)
+        both.projector, both.doubt = projector, doubt
+        if projector:
+            both.paths = self.paths + projector.paths
+            both.listing = Listing("gguf", self.listing.tensors + projector.listing.tensors)
+        return both
+
     def fetch(self, name: str) -> Array:
         """Returns a plain tensor's values, or a quantized tensor's rows of blocks as bytes."""
+        if self.projector and name not in self._tensors:
+            return self.projector.fetch(name)
         _, shape, kind, offset = self._tensors[name]
         stored = self._homes[name].bytes_at(offset, tensor_bytes(shape, kind))
         return stored.view(numpy_dtype(blocks.PLAIN.get(kind, "uint8"))).reshape(*shape[:-1], -1)
 
     def verify(self) -> None:
-        """Reads all the tensors of a file that fewbits wrote, and raises if they have changed."""
+        """Raises if the tensors that fewbits wrote have changed, and warns of any `doubt`."""
+        if self.doubt:
+            warnings.warn(self.doubt, stacklevel=1)
+        if self.projector:
+            self.projector.verify()
         if digests.is_damaged(self.values, self.kinds, self.fetch):
             raise InputError(
                 f"{self.path} is damaged: its tensors are not those that fewbits wrote. Copy or "

@@ -121,8 +121,11 @@ def _vocabulary(tokenizer: Any, size: int, kind: str, architecture: str) -> Keys
     return {"tokens": tokens, "token_type": [*map(int, types)]}
 
 
-def read(values: dict[str, Any]) -> Any:
-    """Builds the tokenizer that a GGUF file's metadata describes. Returns None without one."""
+def read(values: dict[str, Any], image_tokens: dict[str, str] | None = None) -> Any:
+    """Builds the tokenizer that a GGUF file's metadata describes. Returns None without one.
+
+    image_tokens: By the names under which a processor asks for them.
+    """
     keys = {key.removeprefix(_KEY): value for key, value in values.items()}
     check_keys(keys, _SCHEMA)
     name, tokens = keys.get("model"), keys.get("tokens")
@@ -157,7 +160,7 @@ def read(values: dict[str, Any]) -> Any:
         check_keys(named, dict.fromkeys(named, str), prefix)
         template = {key: text for key, text in ({"default": template} | named).items() if text}
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, chat_template=template, **special
+        tokenizer_object=core, chat_template=template, **special, **image_tokens or {}
     )
 
 

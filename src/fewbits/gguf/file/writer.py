@@ -38,8 +38,10 @@ class Writer:
         """The bytes before the first tensor's data, which depend on no tensor's type or values."""
         return len(self._header(dict.fromkeys(self.shapes, Type.F32), {}, b""))
 
-    def write(self, path: Path, tensors: Iterable[tuple[Type, Array]], recipe: bytes) -> None:
+    def write(self, path: Path, tensors: Iterable[tuple[Type, Array]], recipe: bytes) -> str:
         """Writes each tensor's data, and then the header, which depends on their types and values.
+
+        It returns the digest of the data.
 
         recipe: The contents of the recipe file that goes beside it, if any.
         """
@@ -53,6 +55,7 @@ class Writer:
                 kinds[name], hashed[name] = kind, digest_of(stored)
             file.seek(0)
             file.write(self._header(kinds, hashed, recipe))
+        return digests.values_for(kinds, hashed, recipe)[digests.DATA]
 
     def _header(self, kinds: dict[str, Type], hashed: dict[str, str], recipe: bytes) -> bytes:
         own = {FILE_TYPE: int(self._file_type(kinds))} | digests.values_for(kinds, hashed, recipe)

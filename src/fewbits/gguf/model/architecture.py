@@ -21,7 +21,7 @@ _LAYER = re.compile(r"\.(\d+)\.")
 
 @dataclass(frozen=True)
 class Architecture:
-    """An entry of the table in `architectures.py`."""
+    """An entry of the table in `architectures.py`, or of that in `towers.py`."""
 
     name: str  # GGUF's
     settings: tuple[Setting, ...]  # Of two that write one key or read one field, the later wins.
@@ -37,6 +37,7 @@ class Architecture:
     model: str | None = None  # the class of a model that is not a causal language model
     projection: str | None = None  # the linear layer that llama.cpp applies to an embedding
     outer: tuple[Setting, ...] = ()  # the settings of a config that holds the text model's
+    text: tuple[Setting, ...] = ()  # those that a tower needs of the text model's config
     is_draft: bool = False  # whether llama.cpp counts all of its layers as prediction heads
 
 
@@ -65,7 +66,7 @@ class Placement:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape that rearrangements see: [..., rows, columns]."""
-        shape = tuple(self.as_matrix(self.ref.parameter.detach()).shape)
+        shape = tuple(self.as_matrix(self.ref.parameter.detach()).shape) or (1,)
         return (*shape, 1) if self._is_vector else shape
 
     @property
@@ -76,7 +77,7 @@ class Placement:
 
     @property
     def _is_vector(self) -> bool:
-        return self.ref.parameter.ndim == 1 or self.ref.name.endswith("bias")
+        return self.ref.parameter.ndim <= 1 or self.ref.name.endswith("bias")
 
     @property
     def columns(self) -> Array | None:

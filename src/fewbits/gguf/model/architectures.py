@@ -18,6 +18,7 @@ from fewbits.gguf.model.hybrids import LinearLayers, Mamba2, NemotronLayers
 from fewbits.gguf.model.predictors import COUNT
 from fewbits.gguf.model.rope import Rope
 from fewbits.gguf.model.settings import (
+    TANH_GELUS,
     Derived,
     Fixed,
     Heads,
@@ -29,8 +30,6 @@ from fewbits.gguf.model.settings import (
 )
 
 Settings = tuple[Setting, ...]
-# llama.cpp has the tanh form of GELU alone, which is within 0.0005 of the exact one.
-_TANH_GELUS = "gelu_pytorch_tanh", "gelu_new", "gelu_fast"
 _BIASES = r"\.bias$"
 
 _SIZES: Settings = (
@@ -42,7 +41,7 @@ _MLP = Key("feed_forward_length", "intermediate_size")
 _RMS = Key("attention.layer_norm_rms_epsilon", "rms_norm_eps", float)
 _NORM = Key("attention.layer_norm_epsilon", "layer_norm_eps", float)
 _SILU = Fixed("hidden_act", "silu", "swish")
-_GELU = Fixed("hidden_act", "gelu", *_TANH_GELUS)
+_GELU = Fixed("hidden_act", "gelu", *TANH_GELUS)
 _NO_BIAS = Fixed("attention_bias", False)
 _ATTENTION_BIAS = present(
     "attention_bias", tuple(f"attn_{name}.bias" for name in ("q", "k", "v", "qkv", "output"))
@@ -67,7 +66,7 @@ _GRANITE: Settings = (*_DENSE, Heads(), _ANY_ROPE, _ATTENTION_BIAS, *_MULTIPLIER
 _GEMMA: Settings = (
     *_SIZES, _RMS, _NO_BIAS, Fixed("use_bidirectional_attention", False, None, "vision"),
 )  # fmt: skip
-_GEMMA_GELU = Fixed("hidden_activation", *_TANH_GELUS, "gelu")
+_GEMMA_GELU = Fixed("hidden_activation", *TANH_GELUS, "gelu")
 _GEMMA4: Settings = (
     *_GEMMA, Fixed("use_bidirectional_attention", None, "vision"), _GEMMA_GELU, Window(None),
 )  # fmt: skip
@@ -122,7 +121,7 @@ _LFM2: Settings = (
     Heads(fill_width=True, headless="conv"), Rope(), Key("shortconv.l_cache", "conv_L_cache"),
 )  # fmt: skip
 _BOTH_WAYS = Key("attention.causal", None, bool, get=lambda c: False)
-_GATES = "gelu", *_TANH_GELUS, "silu", "swish"  # ModernBERT's
+_GATES = "gelu", *TANH_GELUS, "silu", "swish"  # ModernBERT's
 _BERT: Settings = (
     *_SIZES, _MLP, _NORM, _GELU, Fixed("is_decoder", False), _BOTH_WAYS,
     Key("tokenizer.ggml.token_type_count", "type_vocab_size"),
@@ -223,7 +222,7 @@ ARCHITECTURES = {
         "granitemoe", (*_GRANITE, Experts()), tensors.GRANITE, optional=_BIASES
     ),
     "gemma": Architecture(
-        "gemma", (*_GEMMA, _MLP, Heads(), Rope(), Fixed("hidden_act", *_TANH_GELUS, "gelu")),
+        "gemma", (*_GEMMA, _MLP, Heads(), Rope(), Fixed("hidden_act", *TANH_GELUS, "gelu")),
         tensors.GEMMA, "tied",
     ),
     "gemma2": Architecture(
@@ -291,7 +290,7 @@ ARCHITECTURES = {
         (
             *_SIZES, Key("feed_forward_length", "n_inner", get=lambda c: c.n_inner or 4 * c.n_embd),
             replace(_NORM, field="layer_norm_epsilon"),
-            Fixed("activation_function", "gelu_new", *_TANH_GELUS, "gelu"),
+            Fixed("activation_function", "gelu_new", *TANH_GELUS, "gelu"),
             Fixed("scale_attn_weights", True), Fixed("scale_attn_by_inverse_layer_idx", False),
         ),
         tensors.GPT2,
@@ -436,7 +435,7 @@ ARCHITECTURES = {
         model="T5ForConditionalGeneration",
     ),
 }  # fmt: skip
-# A file of these decoders is read as a model of text alone, whose positions have one axis.
+# Without a projector, a file of these decoders is read as one whose positions have one axis.
 READ_AS = {"qwen2_vl_text": "qwen2", "qwen3_vl_text": "qwen3", "qwen3_vl_moe_text": "qwen3_moe"}
 
 

@@ -4,7 +4,12 @@ import warnings
 from typing import Any
 
 from gguf import PoolingType
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING, AutoConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_MAPPING,
+    AutoConfig,
+)
 
 from fewbits.errors import InputError
 from fewbits.gguf.file import embedding
@@ -14,6 +19,7 @@ from fewbits.gguf.model.architecture import HEAD, Architecture, text_config
 from fewbits.gguf.model.architectures import ARCHITECTURES, READ_AS, entry_name
 from fewbits.gguf.model.predictors import COUNT
 from fewbits.gguf.model.settings import Metadata, Values
+from fewbits.gguf.model.towers import whole_fields
 from fewbits.modules.prediction_heads import LAYOUTS
 
 # llama.cpp reads these for some architectures alone. Each is given with the value that it assumes.
@@ -77,6 +83,8 @@ def metadata_of(model: Any, architecture: Architecture) -> Values:
 def entry_of_file(file: Metadata) -> tuple[str, Architecture]:
     """Returns the model type that a file is read as, and its entry in the table."""
     named = {key: each for key, each in ARCHITECTURES.items() if each.name == file.architecture}
+    if file.architecture == "clip":
+        raise InputError("it is a projector, which is read with its model; give the model's file")
     if not named:
         known = ", ".join(dict.fromkeys(each.name for each in ARCHITECTURES.values()))
         raise InputError(
@@ -84,7 +92,8 @@ def entry_of_file(file: Metadata) -> tuple[str, Architecture]:
         )
     for key, architecture in named.items():
         if architecture.matches(file):
-            return READ_AS.get(key, key.partition(" ")[0]), architecture
+            key = key if file.has_projector else READ_AS.get(key, key)
+            return key.partition(" ")[0], architecture
     raise InputError(f"it is another kind of {file.architecture} than {', '.join(named)}")
 
 
@@ -132,11 +141,17 @@ def config_of(gguf: GgufFile) -> Any:
             + ", ".join(unread),
             stacklevel=1,
         )
+    classes: Any = MODEL_MAPPING if is_embedder else MODEL_FOR_CAUSAL_LM_MAPPING
+    if projector := gguf.projector:
+        try:
+            model_type, fields = whole_fields(gguf, projector, fields | {"model_type": model_type})
+        except InputError as error:
+            raise InputError(f"{projector.path.name}: {error}") from None
+        classes = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     try:
         config = AutoConfig.for_model(model_type, **fields)
     except (ValueError, TypeError, ArithmeticError) as error:
         raise InputError(f"its metadata makes no {model_type} config: {error}") from None
-    classes: Any = MODEL_MAPPING if is_embedder else MODEL_FOR_CAUSAL_LM_MAPPING
     config.architectures = [architecture.model or classes[type(config)].__name__]
     config.name_or_path, config.quantization_config = str(gguf.path), {"quant_method": "gguf"}
     return config

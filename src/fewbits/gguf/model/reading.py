@@ -22,6 +22,7 @@ from fewbits.gguf.model.architecture import HEAD, Architecture, Piece, Placement
 from fewbits.gguf.model.config import entry_of_file
 from fewbits.gguf.model.rules import Rule
 from fewbits.gguf.model.settings import Metadata
+from fewbits.gguf.model.towers import tower_placements
 from fewbits.modules.meta_model import skeleton
 from fewbits.modules.parameters import ParameterRef
 from fewbits.modules.prediction_heads import LAYOUTS, expert_names, head_skeleton, head_tensors
@@ -57,13 +58,17 @@ def transformers_listing(file: GgufFile, config: Any) -> tuple[Listing, Fetch]:
     """Lists the file's tensors with transformers' names, and reads them in its arrangement."""
     architecture, model = entry_of_file(Metadata(file))[1], skeleton(config)
     require_enough(model, file.listing, file.path)
-    every = placements(model, architecture)[0] + _predictors(file, config, architecture)
+    every = placements(model, architecture)[0]
+    every += _predictors(file, config.get_text_config(), architecture)
+    every += tower_placements(model) if file.projector else []
     placed = {each.ref.name: each for each in reversed(every)}
     own = {name for name, _ in model.named_parameters()}
     stored = {
         each.name: _Stored(each, partial(file.fetch, each.name)) for each in file.listing.tensors
     }
     _separate(stored, every)
+    if file.projector:
+        _mend_projector(stored, config.vision_config, file.projector)
     tensors, plain = [], {}
     for name, placement in reversed(placed.items()):
         pieces = placement.pieces()
@@ -91,6 +96,19 @@ def transformers_listing(file: GgufFile, config: Any) -> tuple[Listing, Fetch]:
         if name not in spare and not (architecture.unused and re.search(architecture.unused, name)):
             raise InputError(f"a {config.model_type} model has no place for {name}")
     return Listing("gguf", tensors), lambda name: plain[name]()
+
+
+def _mend_projector(stored: dict[str, _Stored], config: Any, projector: GgufFile) -> None:
+    """Drops an audio tower, and swaps the names that older converters gave an MLP's layers."""
+    if audio := [name for name in projector.shapes if name.startswith(("a.", "mm.a."))]:
+        warnings.warn(f"fewbits leaves out the audio tower of {projector.path.name}", stacklevel=1)
+    for name in audio:
+        del stored[name]
+    width = projector.shapes.get("v.blk.0.ffn_down.weight", (0,))[-1]
+    if width == config.hidden_size != config.intermediate_size:
+        for up in [name for name in projector.shapes if re.match(r"v\.blk\.\d+\.ffn_up\.", name)]:
+            if (down := up.replace("_up.", "_down.")) in stored:
+                stored[up], stored[down] = stored[down], stored[up]
 
 
 def _predictors(file: GgufFile, config: Any, architecture: Architecture) -> list[Placement]:

@@ -142,7 +142,7 @@ class Rope(Setting):
         if self.is_partial:  # transformers rounds the product down.
             share = size / whole
             rope["partial_rotary_factor"] = share if int(share * whole) == size else share + 1e-9
-        if self.interleaves and self.is_partial:
+        if self.interleaves and (self.is_partial or file.has_projector):
             sections = file.get("rope.dimension_sections", list[int])
             rope |= {"mrope_section": sections[:3], "mrope_interleaved": True}
         if self.tunes_yarn:

@@ -15,6 +15,8 @@ from fewbits.utils.schemas import checked
 
 Values = dict[str, Any]
 REQUIRED: Any = object()
+# llama.cpp has the tanh form of GELU alone, which is within 0.0005 of the exact one.
+TANH_GELUS = "gelu_pytorch_tanh", "gelu_new", "gelu_fast"
 
 
 class Metadata:
@@ -22,6 +24,7 @@ class Metadata:
 
     def __init__(self, file: GgufFile) -> None:
         self.architecture, self.shapes, self.fetch = file.architecture, file.shapes, file.fetch
+        self.has_projector = file.projector is not None
         prefix = f"{self.architecture}."
         self.unread = {key.removeprefix(prefix): value for key, value in file.values.items()}
         self._values = dict(self.unread)

@@ -9,7 +9,7 @@ from fewbits.gguf.model.rules import DECAY, PLUS_ONE, Rule, float32, gate_and_up
 Tensors = dict[str, str | Rule]
 
 
-def _layers(
+def in_layers(
     tensors: Mapping[str, str | Rule], ours: str = "layers", theirs: str = "blk"
 ) -> Tensors:
     """Turns names within a layer into names within the model."""
@@ -66,7 +66,7 @@ def _nemotron_experts(module: str) -> Tensors:
 
 _ROUTER, _POSITIONS = float32("ffn_gate_inp"), float32("position_embd", rules.used_positions)
 # What a prediction head has beside the tensors of a layer.
-_NEXTN = _layers({name: f"nextn.{name}" for name in (
+_NEXTN = in_layers({name: f"nextn.{name}" for name in (
     "eh_proj", "enorm", "hnorm", "shared_head_norm", "shared_head_head", "embed_tokens",
 )})  # fmt: skip
 _LLAMA_LAYER: Tensors = _mlp("mlp") | {
@@ -78,20 +78,20 @@ _LLAMA_LAYER: Tensors = _mlp("mlp") | {
     "mlp.gate": _ROUTER,
     **_experts("mlp.experts"),
 }
-QWEN: Tensors = {"embed_tokens": "token_embd", "norm": "output_norm", **_layers(_LLAMA_LAYER)}
-LLAMA = QWEN | _layers(
+QWEN: Tensors = {"embed_tokens": "token_embd", "norm": "output_norm", **in_layers(_LLAMA_LAYER)}
+LLAMA = QWEN | in_layers(
     {f"self_attn.{name}_proj": to(f"attn_{name}", rules.pair_neighbours) for name in "qk"}
 )
-PHI3 = QWEN | _layers({"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"})
-_POST_NORM = _layers({"post_attention_layernorm": "post_attention_norm"})
-OLMO = QWEN | _POST_NORM | _layers({"post_feedforward_layernorm": "post_ffw_norm"})
-_FOUR_NORMS = OLMO | _layers({"pre_feedforward_layernorm": "ffn_norm"})
+PHI3 = QWEN | in_layers({"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"})
+_POST_NORM = in_layers({"post_attention_layernorm": "post_attention_norm"})
+OLMO = QWEN | _POST_NORM | in_layers({"post_feedforward_layernorm": "post_ffw_norm"})
+_FOUR_NORMS = OLMO | in_layers({"pre_feedforward_layernorm": "ffn_norm"})
 GEMMA, GEMMA2 = _plus_one(QWEN), _plus_one(_FOUR_NORMS)
 GEMMA4 = _FOUR_NORMS | {
     "embed_tokens_per_layer": "per_layer_token_embd",
     "per_layer_model_projection": "per_layer_model_proj",
     "per_layer_projection_norm": "per_layer_proj_norm",
-    **_layers(_experts("experts") | {
+    **in_layers(_experts("experts") | {
         "layer_scalar": "layer_output_scale.weight",
         "per_layer_input_gate": "inp_gate",
         "per_layer_projection": "proj",
@@ -110,27 +110,27 @@ GEMMA4_ASSISTANT = GEMMA4 | {
 }
 GPT2: Tensors = {
     "wte": "token_embd", "wpe": _POSITIONS, "ln_f": "output_norm",
-    **_layers({
+    **in_layers({
         "ln_1": "attn_norm", "attn.c_attn": "attn_qkv", "attn.c_proj": "attn_output",
         "ln_2": "ffn_norm", "mlp.c_fc": "ffn_up", "mlp.c_proj": "ffn_down",
     }, "h"),
 }  # fmt: skip
 GPT_NEOX: Tensors = {
     "embed_in": "token_embd", "final_layer_norm": "output_norm",
-    **_layers({
+    **in_layers({
         "input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm",
         "attention.query_key_value": to("attn_qkv", rules.gather_qkv),
         "attention.dense": "attn_output",
         "mlp.dense_h_to_4h": "ffn_up", "mlp.dense_4h_to_h": "ffn_down",
     }),
 }  # fmt: skip
-GPT_OSS = QWEN | _POST_NORM | _layers(_experts("mlp.experts", are_interleaved=True) | {
+GPT_OSS = QWEN | _POST_NORM | in_layers(_experts("mlp.experts", are_interleaved=True) | {
     "self_attn.sinks": "attn_sinks.weight",
     "mlp.router": _ROUTER,
     "mlp.experts.gate_up_proj_bias": gate_and_up("ffn_{}_exps.bias", are_interleaved=True),
     "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
 })  # fmt: skip
-DEEPSEEK = QWEN | _NEXTN | _layers(_mlp("mlp.shared_experts", "_shexp") | {
+DEEPSEEK = QWEN | _NEXTN | in_layers(_mlp("mlp.shared_experts", "_shexp") | {
     "self_attn.q_a_proj": "attn_q_a",
     "self_attn.q_a_layernorm": "attn_q_a_norm",
     "self_attn.q_b_proj": "attn_q_b",
@@ -144,25 +144,25 @@ DEEPSEEK = QWEN | _NEXTN | _layers(_mlp("mlp.shared_experts", "_shexp") | {
     "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
 })  # fmt: skip
 GLM4_MOE = DEEPSEEK | _POST_NORM
-GRANITE = LLAMA | _layers(
+GRANITE = LLAMA | in_layers(
     _experts("block_sparse_moe.experts") | {"block_sparse_moe.router": _ROUTER}
 )
-_MAMBA = GRANITE | _layers(_mamba("mamba", "mamba_n_groups"))
+_MAMBA = GRANITE | in_layers(_mamba("mamba", "mamba_n_groups"))
 GRANITE_HYBRID, GRANITE_HYBRID_MOE = (
-    _MAMBA | _layers({
+    _MAMBA | in_layers({
         "shared_mlp.input_linear": gate_and_up("ffn_{}" + ending),
         "shared_mlp.output_linear": f"ffn_down{ending}",
     })
     for ending in ("", "_shexp")
 )  # fmt: skip
-NEMOTRON_H = _NEXTN | {"embeddings": "token_embd", "norm_f": "output_norm"} | _layers({
+NEMOTRON_H = _NEXTN | {"embeddings": "token_embd", "norm_f": "output_norm"} | in_layers({
     "norm": "attn_norm", "mixer.v_proj": "attn_v", "mixer.o_proj": "attn_output",
     # Nothing is rotated, but llama.cpp's converter orders these rows as Llama's.
     **{f"mixer.{name}_proj": to(f"attn_{name}", rules.pair_neighbours) for name in "qk"},
     **_mamba("mixer", "n_groups"), **_mlp("mixer"), **_nemotron_experts("mixer"),
     "second.norm": "post_attention_norm", **_nemotron_experts("second.mixer"),
 })  # fmt: skip
-QWEN3_NEXT = _plus_one(QWEN | _POST_NORM | _NEXTN) | _layers({
+QWEN3_NEXT = _plus_one(QWEN | _POST_NORM | _NEXTN) | in_layers({
     **_mlp("mlp.shared_expert", "_shexp"),
     "mlp.shared_expert_gate": float32("ffn_gate_inp_shexp"),
     "linear_attn.in_proj_qkvz": Rule(
@@ -176,7 +176,7 @@ QWEN3_NEXT = _plus_one(QWEN | _POST_NORM | _NEXTN) | _layers({
     "linear_attn.norm": "ssm_norm",
     "linear_attn.out_proj": "ssm_out",
 })  # fmt: skip
-QWEN3_5 = QWEN3_NEXT | _layers({
+QWEN3_5 = QWEN3_NEXT | in_layers({
     "linear_attn.in_proj_qkv": to("attn_qkv", rules.cycle_last_heads),
     "linear_attn.in_proj_z": to("attn_gate", rules.cycle_heads),
     "linear_attn.in_proj_b": to("ssm_beta", rules.cycle_heads),
@@ -186,7 +186,7 @@ QWEN3_5 = QWEN3_NEXT | _layers({
     "linear_attn.A_log": to("ssm_a", rules.cycle_heads, DECAY),
     "linear_attn.out_proj": replace(to("ssm_out"), columns=rules.cycled_columns),
 })  # fmt: skip
-LFM2 = QWEN | {"embedding_norm": "token_embd_norm"} | _layers({
+LFM2 = QWEN | {"embedding_norm": "token_embd_norm"} | in_layers({
     "operator_norm": "attn_norm", "ffn_norm": "ffn_norm", "self_attn.out_proj": "attn_output",
     "self_attn.q_layernorm": "attn_q_norm", "self_attn.k_layernorm": "attn_k_norm",
     "feed_forward.w1": "ffn_gate", "feed_forward.w3": "ffn_up", "feed_forward.w2": "ffn_down",
@@ -201,7 +201,7 @@ BERT: Tensors = {
     "embeddings.token_type_embeddings": float32("token_types"),
     "embeddings.LayerNorm": "token_embd_norm",
     "pooler.dense": "cls",
-    **_layers({
+    **in_layers({
         **{f"attention.self.{name}": f"attn_{name[0]}" for name in ("query", "key", "value")},
         "attention.output.dense": "attn_output", "attention.output.LayerNorm": "attn_output_norm",
         "intermediate.dense": "ffn_up", "output.dense": "ffn_down",
@@ -212,7 +212,7 @@ ROBERTA = BERT | {"embeddings.position_embeddings": float32("position_embd", rul
 MODERNBERT: Tensors = {
     "embeddings.tok_embeddings": "token_embd", "embeddings.norm": "token_embd_norm",
     "final_norm": "output_norm",
-    **_layers({
+    **in_layers({
         "attn_norm": "attn_norm", "attn.Wqkv": "attn_qkv", "attn.Wo": "attn_output",
         "mlp_norm": "ffn_norm", "mlp.Wi": "ffn_up", "mlp.Wo": "ffn_down",
     }),
@@ -241,6 +241,6 @@ T5: Tensors = {
     "shared": "token_embd",
     "encoder.final_layer_norm": "enc.output_norm",
     "decoder.final_layer_norm": to("dec.output_norm", change=rules.T5_SCALE),
-    **_layers(_T5_SELF | _t5_mlp(1), "encoder.block", "enc.blk"),
-    **_layers(_T5_SELF | _T5_CROSS | _t5_mlp(2), "decoder.block", "dec.blk"),
+    **in_layers(_T5_SELF | _t5_mlp(1), "encoder.block", "enc.blk"),
+    **in_layers(_T5_SELF | _T5_CROSS | _t5_mlp(2), "decoder.block", "dec.blk"),
 }

@@ -9,9 +9,10 @@ import torch
 from fewbits.contents.listing import Listed
 from fewbits.errors import InputError
 from fewbits.execution.float_model import FloatModel
-from fewbits.gguf.export.like.pieces import Candidates, Piece, Run, View, joined, layer_of, viewed
+from fewbits.gguf.export.like.pieces import Candidates, Piece, Run, View, layer_of, viewed
 from fewbits.gguf.export.like.rows import Found, RowFinder, are_near, nearest, probes_of
 from fewbits.gguf.export.like.tolerance import Tolerance, squares
+from fewbits.gguf.export.tensors import joined
 from fewbits.gguf.file import blocks
 from fewbits.gguf.file.reader import GgufFile
 from fewbits.tensors.core.weights import exact_values

@@ -9,6 +9,7 @@ import gguf
 import torch
 
 from fewbits.gguf.export.like.tolerance import gather
+from fewbits.gguf.export.tensors import joined
 from fewbits.gguf.file.reader import GgufFile
 from fewbits.modules.carried import carried_of, carried_refs
 from fewbits.modules.parameters import ParameterRef, saved_refs
@@ -43,10 +44,6 @@ class Run(NamedTuple):
         """Returns the file's rows, given each piece's rows as values or as blocks."""
         rows = gather(joined(matrices), self.order)
         return rows + self.offset if self.offset else rows
-
-
-def joined(matrices: list[torch.Tensor]) -> torch.Tensor:
-    return torch.cat(matrices) if len(matrices) > 1 else matrices[0]
 
 
 def viewed(ref: ParameterRef, values: torch.Tensor, piece: Piece, view: View) -> torch.Tensor:

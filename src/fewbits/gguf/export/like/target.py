@@ -2,7 +2,6 @@
 
 import warnings
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,17 +17,19 @@ from fewbits.evaluation.report import abridged
 from fewbits.execution.batches import longest_context
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
-from fewbits.gguf.export.formats import GgufFormats, blocks_of, expected_type, leave_out, matrix_of
-from fewbits.gguf.export.like.pieces import Piece, View, joined, rebuild, stored_refs, viewed
+from fewbits.gguf.export.formats import GgufFormats, LanguageFile, leave_out
+from fewbits.gguf.export.like.pieces import Piece, View, rebuild, stored_refs, viewed
 from fewbits.gguf.export.like.plan import ABSENT, UNPACKED, Plan, check_shapes, make_plan
+from fewbits.gguf.export.projector import checked_projector
+from fewbits.gguf.export.tensors import blocks_of, expected_type, joined, matrix_of
 from fewbits.gguf.file import blocks
 from fewbits.gguf.file.embedding import own_values
 from fewbits.gguf.file.header import entries_for
-from fewbits.gguf.file.outline import Outline, OutlinedTensor
+from fewbits.gguf.file.outline import OutlinedTensor
 from fewbits.gguf.file.writer import FILE_TYPE, VERSION, Writer
 from fewbits.gguf.model import embedding
 from fewbits.gguf.model.generation_config import missing_ends
-from fewbits.models.export.target import Obstacle, Output, Rearranged
+from fewbits.models.export.target import Output, Rearranged
 from fewbits.modules.carried import carried_of
 from fewbits.modules.parameters import ParameterRef, parameter_refs
 from fewbits.numeric.budgets import format_size
@@ -53,6 +54,8 @@ class GgufLike(GgufFormats):
 
     def check(self, skeleton: Any, tokenizer: Any) -> None:
         check_shapes(skeleton, self._file)
+        if cause := checked_projector(skeleton, tokenizer)[1]:
+            warnings.warn(f"the vision tower is left out: {cause}", stacklevel=1)
         if _is_reranker(skeleton) and getattr(skeleton.config, "type_vocab_size", 1) > 1:
             raise InputError(
                 "llama.cpp gives both texts of a pair the first token type, so this reranker's "
@@ -79,9 +82,8 @@ class GgufLike(GgufFormats):
             warnings.warn(f"kept from {like}, {size}: {names}: {reason}{loss}", stacklevel=1)
         carried = carried_of(original.model)
         leave_out(original.model, self.carried_names(original.model), f"nothing in {like} matches")
-        absent = [
-            x for x, why in self._plan.obstacles.items() if why == ABSENT and x not in carried
-        ]
+        reasons = self.obstacles(original.model)
+        absent = [x for x, why in reasons.items() if why.reason == ABSENT and x not in carried]
         if absent and _is_reranker(original.model):
             raise InputError(
                 f"{self._file.path} lacks {absent[0]}, which this reranker's scores need"
@@ -91,11 +93,10 @@ class GgufLike(GgufFormats):
                 f"not written, as nothing in {like} matches: {abridged(absent)}", stacklevel=1
             )
 
-    def obstacles(self, skeleton: Any) -> dict[str, Obstacle]:
+    def language_obstacles(self, skeleton: Any) -> dict[str, str]:
         # These are known before the plan is, for the first check of a recipe.
         convolutions = (ref.name for ref in parameter_refs(skeleton) if ref.kind == "convolution")
-        reasons = dict.fromkeys(convolutions, UNPACKED) | self._plan.obstacles
-        return {name: Obstacle(why, covers_embeddings=True) for name, why in reasons.items()}
+        return dict.fromkeys(convolutions, UNPACKED) | self._plan.obstacles
 
     def carried_names(self, model: Any) -> dict[str, str]:
         carried, plan = carried_of(model), self._plan
@@ -125,30 +126,28 @@ class GgufLike(GgufFormats):
         is_mixed = len(family) > 1 and len({each[0] for each in written if each}) > 1
         return "it shares a tensor with weights of another type" if is_mixed else None
 
-    def outline(self, skeleton: Any, tokenizer: Any) -> Outline:
-        """Describes the file. A tensor that joins several parameters names the first."""
+    def language_file(self, model: Any, tokenizer: Any) -> LanguageFile:
+        """In its outline, a tensor that joins several parameters names the first."""
         assert self._plan.runs
-        tensors, carried = [], carried_of(skeleton)
-        for name, shape in self._file.shapes.items():
+        file, tensors, carried = self._file, [], carried_of(model)
+        for name, shape in file.shapes.items():
             if name in self._plan.runs and name not in self._plan.float_types:
                 first = self._plan.parameters(name)[0]
                 kind = expected_type(carried[first]) if first in carried else Type.F16
                 parameter = None if first in carried else first
             else:
-                kind, parameter = self._plan.float_types.get(name, self._file.kinds[name]), None
+                kind, parameter = self._plan.float_types.get(name, file.kinds[name]), None
             tensors.append(OutlinedTensor(name, shape, kind, parameter))
-        return Outline(self._file.values, tensors, self._writer().header_size)
-
-    def write_file(self, model: Any, output: Output, path: Path, recipe: bytes) -> None:
-        assert self._plan.runs
-        require_unread(output.path, self._file.path)
-        tensors = map(partial(self._data, stored_refs(model)), self._file.shapes)
-        self._writer().write(path, tensors, recipe)
-
-    def _writer(self) -> Writer:
-        copied = {k: x for k, x in self._file.entries.items() if not k.startswith(_OUTDATED)}
+        copied = {k: x for k, x in file.entries.items() if not k.startswith(_OUTDATED)}
         own = entries_for(VERSION | {FILE_TYPE: 0} | self._added)  # The writer sets the file type.
-        return Writer(copied | own, self._file.shapes, self._file.alignment)
+        data = map(partial(self._data, stored_refs(model)), file.shapes)
+        return LanguageFile(
+            file.values, tensors, Writer(copied | own, file.shapes, file.alignment), data
+        )
+
+    def write(self, model: Any, output: Output) -> None:
+        require_unread(output.path, self._file.path)
+        super().write(model, output)
 
     def _in_blocks(self, name: str, matrices: dict[str, torch.Tensor]) -> tuple[Type, Array] | None:
         """Returns a tensor as blocks, or None if none hold exactly its parameters' values."""
