@@ -107,8 +107,7 @@ def test_any_chat_model_is_shown_a_whole_loop_and_makes_a_required_call(name):
     reply = {"role": "assistant", "content": None, "tool_calls": [CALL]}
     messages = [*ASKED, reply, result | {"content": "Up north."}]
     offered = [*tools(False), tool("pick", True, ["side"], side={"enum": ["left"]})]
-    fields = {"allowed_tools": ["pick"], "parallel_tool_calls": False, "reasoning_effort": "none"}
-    job = engine.chat("", messages, tools=offered, tool_choice="required", **fields)
+    job = engine.chat("", messages, tools=offered, tool_choice="pick", reasoning_effort="none")
     assert [(x.name, json.loads(x.arguments)) for x in job.tool_calls] == [
         ("pick", {"side": "left"})
     ]

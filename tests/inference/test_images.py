@@ -200,7 +200,7 @@ def test_one_prompt_needs_no_batch_axis_but_qwens_pixels_need_their_grid():
 
 def test_an_engine_keeps_only_so_many_bytes_of_images(monkeypatch):
     model, processor = build("idefics3")
-    monkeypatch.setattr(images, "_KEPT_BYTES", 1)
+    monkeypatch.setattr(images, "KEPT_BYTES", 1)
     recent = images.RecentPrompts(model)
     with mock.patch.object(images, "prompts_of", wraps=prompts_of) as tower:
         for seed in 0, 0, 1, 0:

@@ -106,9 +106,9 @@ def test_a_model_that_writes_at_random_still_makes_valid_calls(form):
         FIND,
         {"type": "function", "function": {"name": "f", "parameters": HARD, "strict": True}},
     ]
-    fields = {"allowed_tools": ["f"], "parallel_tool_calls": False, "reasoning_effort": "none"}
+    fields = {"tool_choice": "f", "reasoning_effort": "none"}
     for _ in range(12):
-        job = engine.chat(tools=tools, tool_choice="required", most=400, **fields)
+        job = engine.chat(tools=tools, most=400, **fields)
         if job.finish_reason != "length":
             ((name, arguments),) = calls_of(job)
             jsonschema.validate(arguments, HARD)
@@ -320,7 +320,8 @@ def test_variables_go_to_the_template_as_text():
         ({"tools": [FIND, FIND]}, "two tools have the name"),
         ({"tools": [tool('a"b')]}, "no space, quote or bracket"),
         ({"tools": [{"function": {"name": "f", "parameters": TEXT}}]}, "schema of an object"),
-        ({"tools": [FIND], "allowed_tools": ["g"]}, "names 'g', which is not among"),
+        ({"tools": [FIND], "tool_choice": "g"}, "names 'g', which is not among"),
+        ({"tools": [FIND], "tool_choice": {"type": "function"}}, "tool_choice must be"),
         ({"tool_choice": "required"}, "there are no tools"),
         ({"tools": [tool("f", True, a={"not": {}})]}, r"strict tool 'f' cannot .*\"not\""),
         (

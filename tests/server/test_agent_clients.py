@@ -180,10 +180,11 @@ def test_the_engine_runs_the_same_loop(folder):
         )
         later = [*ASKED, first.message, {"role": "tool", "tool_call_id": call.id, "content": "sun"}]
         assert "".join(engine.chat(later, tools=[weather])) == "Dry."
-        again = engine.chat(
-            later, 99, tools=[weather], tool_choice="weather", reasoning_effort="none"
-        )
-        assert [each.name for each in again.result().tool_calls] == ["weather"]
+        some = {"mode": "required", "tools": [{"function": {"name": "weather"}}]}
+        options = {"tools": [weather], "parallel_tool_calls": False, "reasoning_effort": "none"}
+        for choice in "weather", weather, {"type": "allowed_tools", "allowed_tools": some}:
+            again = engine.chat(later, 99, tool_choice=choice, **options)
+            assert [each.name for each in again.result().tool_calls] == ["weather"]
         with pytest.raises(ValueError, match="goes through its processor"):
             engine.chat([{"role": "user", "content": [{"type": "image"}]}])
 
@@ -256,6 +257,9 @@ def test_rerank(server, folder):
     for each in results:
         assert each["relevance_score"] == pytest.approx(scores[each["index"]], abs=1e-5)
         assert each["document"] == {"text": TEXTS[each["index"]]}
+    long = {"query": "a cat", "documents": ["a cat " * 999], "truncate": False}
+    assert server.http.post("/v1/rerank", json=long).status_code == 400
+    assert server.http.post("/v1/rerank", json=long | {"max_tokens_per_doc": 4}).status_code == 200
 
 
 def test_the_operator_sees_each_request_but_no_text_and_then_stops_the_server(server, folder):

@@ -103,10 +103,8 @@ class _Model:
         runnable, room = self.runnable, limits.max_batch + limits.max_queue
         loaded, kind = runnable.load(False), Embedder if runnable.kind == "embedding" else Reranker
         self.model = kind(loaded, runnable.tokenizer, limits.context, worker, room)
-        self.nbytes, purpose = (
-            weight_bytes(loaded),
-            "embeddings" if kind is Embedder else "reranking",
-        )
+        self.nbytes = weight_bytes(loaded)
+        purpose = "embeddings" if kind is Embedder else "reranking"
         context = f"a context of {self.model.context} tokens"
         context += "" if self.model.is_batched else ", an input at a time"
         self.facts = f"for {purpose}, with {context}; {describe_path(loaded)}"

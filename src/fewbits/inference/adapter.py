@@ -17,7 +17,6 @@ from fewbits.compat.model_internals import (
 from fewbits.compat.torch_pytree import tree_leaves
 from fewbits.inference.fusion.architectures import architecture_of
 from fewbits.inference.fusion.coverage import FUSED, OUTPUT_FLAGS, Coverage, unfused
-from fewbits.inference.fusion.host import Call, cache_in
 from fewbits.inference.fusion.layer_runs import FusedLayers
 from fewbits.inference.fusion.lone_experts import FusedExperts
 from fewbits.inference.fusion.mutation_guard import MutationGuard
@@ -41,7 +40,7 @@ from fewbits.inference.fusion.replay import (
 )
 from fewbits.inference.fusion.self_check import DiffersError, check_layers, classes_in
 from fewbits.inference.fusion.shells import with_shell
-from fewbits.inference.kv_cache import cache_format_of, is_tracing
+from fewbits.inference.kv_cache import Call, cache_format_of, cache_in, is_tracing
 from fewbits.inference.packed_attention import IN_MODEL, core_of, has_kernel
 from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.cpu import CpuBackend
@@ -211,10 +210,8 @@ def fuse(model: Any) -> None:
         if has_gated_experts(module) and "forward" not in vars(module):
             FusedExperts(module).install()
     if not bodies and model.can_generate() and (decoder := model.get_decoder()) is not model:
-        is_stock = type(decoder).__module__.startswith(STOCK_PACKAGES) and hasattr(
-            decoder, "config"
-        )
-        bodies = [decoder] if is_stock else []
+        is_stock = type(decoder).__module__.startswith(STOCK_PACKAGES)
+        bodies = [decoder] if is_stock and hasattr(decoder, "config") else []
     for body in bodies:
         if "forward" not in vars(body):
             FusedBody(body).install()

@@ -8,8 +8,8 @@ import torch
 from fewbits.execution.batches import run, text_config
 from fewbits.inference.adapter import skips_padding
 from fewbits.inference.fusion.architectures import architecture_of
+from fewbits.inference.fusion.layer_runs import with_replaced
 from fewbits.inference.fusion.ragged import LENGTHS
-from fewbits.modules.replacements import with_attributes
 
 Tokens = Mapping[str, list[int]]  # one input's `input_ids`, and any `token_type_ids`
 
@@ -88,8 +88,8 @@ class BatchedModel:
     @torch.no_grad()
     def _through_head(self, tokens: Tokens, output: Any) -> Any:
         """Calls the whole model, with a body that only returns this output."""
-        body = with_attributes(self._body, {"forward": lambda *_, **__: output})
-        model = with_attributes(self._model, {self._model.base_model_prefix: body})
+        path = f"{self._model.base_model_prefix}.forward"
+        model = with_replaced(self._model, path, lambda *_, **__: output)
         batch = _padded([tokens])
         batch["attention_mask"] = torch.ones_like(batch["input_ids"])
         return run(model, batch, **{"logits_to_keep": 1} if model.can_generate() else {})

@@ -37,9 +37,8 @@ def usual_format(model: Any, recipe: Recipe, device: torch.device) -> Format | N
     for ref in parameter_refs(model) if recipe.weights else ():
         if ref.role == "weights":
             format = ref.format_in(recipe)
-            sizes[bool(format and format.dtype.bits <= _MOST_BITS_FOR_INT8)] += (
-                ref.parameter.numel()
-            )
+            is_narrow = bool(format and format.dtype.bits <= _MOST_BITS_FOR_INT8)
+            sizes[is_narrow] += ref.parameter.numel()
     return None if not sizes else _INT8 if sizes[True] >= sizes[False] else _FLOAT16
 
 

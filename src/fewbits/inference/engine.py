@@ -57,13 +57,8 @@ def engine_for(
         return Scheduler(runner, store, drafter_for(runner, store, draft, for_draft), max_batch)
 
     own = partial(read_settings, model, turn_ends(tokenizer, model.generation_config))
-    return EngineLoop(
-        lambda: scheduler(graph_runner(model, draft)),
-        tokenizer,
-        own,
-        context,
-        max_batch + max_queue,
-    )
+    room = max_batch + max_queue
+    return EngineLoop(lambda: scheduler(graph_runner(model, draft)), tokenizer, own, context, room)
 
 
 def _default_cache_memory(models: Sequence[Any], others: int) -> int:
@@ -132,7 +127,7 @@ class Engine:
         max_new_tokens: int | None = None,
         *,
         tools: Sequence[dict[str, Any] | Callable[..., Any]] = (),
-        tool_choice: str | Mapping[str, Any] = "auto",
+        tool_choice: str | Mapping[str, Any] | Callable[..., Any] = "auto",
         parallel_tool_calls: bool = True,
         reasoning_effort: str | None = None,
         reasoning_budget: int | None = None,
@@ -145,21 +140,16 @@ class Engine:
 
         Args:
             tools: Each is a JSON description, or a function with type hints and a docstring.
-            tool_choice: "auto", "none", "required", or the tool to call, or just its name.
+            tool_choice: "auto", "none", "required", `allowed_tools`, a tool to call, or its name.
             reasoning_effort: "none" turns reasoning off. Other values go to the chat template.
             reasoning_budget: The number of tokens after which reasoning is ended.
             **settings: As in `submit`. A schema, a regex or a grammar holds the answer alone.
         """
-        name = tool_choice
-        if isinstance(tool_choice, Mapping):
-            name = tool_choice.get("function", tool_choice).get("name")
-        is_named = name not in ("auto", "none", "required") or name is not tool_choice
         request = ChatRequest(
             messages,
             [get_json_schema(tool) if callable(tool) else tool for tool in tools or ()],
-            "required" if is_named else str(name),
-            [str(name)] if is_named else None,
-            parallel_tool_calls and not is_named,
+            getattr(tool_choice, "__name__", tool_choice),
+            parallel_tool_calls,
             reasoning_effort,
             reasoning_budget,
             chat_template_kwargs or {},

@@ -92,7 +92,7 @@ def generate(
         )
 
     has_images = bool(beside_text(inputs))
-    scheduler = scheduler_for(model, ids, mask, cache, draft, padding or 0, has_images)
+    scheduler = _scheduler(model, ids, mask, cache, draft, padding or 0, has_images)
     if has_images:
         prompts = prompts_of(model, inputs | {"input_ids": ids, "attention_mask": mask})
     else:
@@ -100,32 +100,17 @@ def generate(
         prompts = [Prompt(x[is_real].tolist()) for x, is_real in rows]
 
     # As in transformers, min_length counts padding, and not an encoder's tokens.
-    least = (
-        min_new_tokens
-        or own.min_new_tokens
-        or own.min_length - (ids.shape[1] if own.continues_prompt else 1)
-    )
+    length = ids.shape[1] if own.continues_prompt else 1
+    least = min_new_tokens or own.min_new_tokens or own.min_length - length
     tokenizer = _tokenizer_of(model) if own.stop and max_new_tokens > 1 else None
     replies, device = [], "cpu" if generator is None else generator.device
-    seeds = torch.randint(
-        2**62, [len(ids) * do_sample], generator=generator, device=device
-    ).tolist()
+    seeds = torch.randint(2**62, [len(ids) * do_sample], generator=generator, device=device)
+    own = own._replace(min_length=0)
     for row, (prompt, images) in enumerate(prompts):
-        sampling = (
-            {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seeds[row]}
-            if do_sample
-            else {}
-        )
-        settings = Settings(max_new_tokens, min_new_tokens=max(0, least), **sampling)
+        sampling = (temperature, top_k, top_p, None, int(seeds[row])) if do_sample else ()
+        settings = Settings(max_new_tokens, *sampling, min_new_tokens=max(0, least))
         replies.append(
-            Reply(
-                Job([*prompt], None),
-                settings,
-                own._replace(min_length=0),
-                max_new_tokens,
-                tokenizer,
-                images,
-            )
+            Reply(Job([*prompt], None), settings, own, max_new_tokens, tokenizer, images)
         )
 
     start = ids if own.continues_prompt else ids.new_full((len(ids), 1), _decoder_start(model))
@@ -141,7 +126,7 @@ def generate(
     return torch.cat([start, start.new_tensor(steps).T], 1)
 
 
-def scheduler_for(
+def _scheduler(
     model: Any,
     ids: torch.Tensor,
     mask: torch.Tensor,
@@ -189,9 +174,8 @@ def _padding(model: Any, own: ModelSettings) -> int | None:
     size = model.get_input_embeddings().weight.shape[0]
     # Padding is fed back to the model, and some models name a token that they lack, such as -1.
     named = model.generation_config.pad_token_id, *own.ends
-    return next(
-        (each for each in named if each is not None and 0 <= each < size), 0 if own.ends else None
-    )
+    valid = (each for each in named if each is not None and 0 <= each < size)
+    return next(valid, 0 if own.ends else None)
 
 
 def _decoder_start(model: Any) -> int:
@@ -207,9 +191,8 @@ def _tokenizer_of(model: Any) -> Any:
     source = origin_of(model)
     known, tokenizer = _TOKENIZERS.get(model, (None, None))
     if known != source:
-        tokenizer = (
-            find_tokenizer(located(source)) if is_gguf(source) or local_folder(source) else None
-        )
+        is_here = is_gguf(source) or local_folder(source)
+        tokenizer = find_tokenizer(located(source)) if is_here else None
     if tokenizer is None:
         cause = f"{source} has none" if source else "its name_or_path is empty"
         raise InputError(

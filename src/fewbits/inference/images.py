@@ -13,14 +13,14 @@ import torch
 import xxhash
 
 from fewbits.errors import InputError, InputTypeError
+from fewbits.inference.fusion.layer_runs import with_replaced
 from fewbits.inference.fusion.vision import VISION_MODELS, vision_of
-from fewbits.inference.runners import ancestors, graph_runner, without_peft
-from fewbits.modules.replacements import with_attributes
-from fewbits.runtime.images import AXES, Image, Prompt, Shown
+from fewbits.inference.runners import graph_runner, without_peft
+from fewbits.runtime.images import AXES, KEPT_BYTES, Image, Prompt, Shown
 
 _TEXT_INPUTS = "input_ids", "attention_mask"
 _MEDIA = re.compile("pixel|image|video|audio|input_features|per_grid")
-_KEPT_PROMPTS, _KEPT_BYTES = 8, 2**28
+_KEPT_PROMPTS = 8
 
 
 def require_images(config: Any) -> None:
@@ -60,11 +60,9 @@ def _reach(**arguments: Any) -> NoReturn:
 
 def _decoder_arguments(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     """Runs transformers' own code up to the decoder, on a copy, since other threads may run too."""
-    child, *parents = ancestors(model, model.get_decoder())
-    stopped = with_attributes(child, {"forward": _reach})
-    for parent in parents:
-        name = next(name for name, module in parent.named_children() if module is child)
-        child, stopped = parent, with_attributes(parent, {name: stopped})
+    decoder = model.get_decoder()
+    path = next(name for name, module in model.named_modules() if module is decoder)
+    stopped = with_replaced(model, f"{path}.forward", _reach)
     try:
         with torch.no_grad():
             stopped(**inputs, use_cache=False)
@@ -148,11 +146,10 @@ class RecentPrompts:
             self._kept.clear()
 
     def _keep(self, key: object, prompt: Prompt) -> None:
-        def nbytes() -> int:
-            return sum(image.rows.nbytes for _, each in kept for image in each.images)
-
         (kept := self._kept).append((key, prompt))
-        while len(kept) > _KEPT_PROMPTS or (len(kept) > 1 and nbytes() > _KEPT_BYTES):
+        while len(kept) > _KEPT_PROMPTS or (
+            len(kept) > 1 and sum(each.image_bytes for _, each in kept) > KEPT_BYTES
+        ):
             kept.popleft()
 
     def of(self, inputs: Mapping[str, Any]) -> Prompt:
@@ -186,12 +183,9 @@ class RecentPrompts:
 
 
 def show(model: Any, processor: Any, image: Any) -> Shown:
-    # Gemma 3's templates write the token that opens an image.
-    token = str(
-        processor.boi_token if model.config.model_type == "gemma3" else processor.image_token
-    )
+    is_gemma3 = model.config.model_type == "gemma3"  # It writes the token that opens an image.
+    token = str(getattr(processor, "boi_token" if is_gemma3 else "image_token"))
     inputs = processor(text=token, images=[image], add_special_tokens=False, return_tensors="pt")
     (prompt,) = prompts_of(model, inputs)
-    return Shown(
-        token, processor.tokenizer.decode(prompt.ids, clean_up_tokenization_spaces=False), prompt
-    )
+    text = processor.tokenizer.decode(prompt.ids, clean_up_tokenization_spaces=False)
+    return Shown(token, text, prompt)

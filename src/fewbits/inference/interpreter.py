@@ -196,11 +196,8 @@ class Pass:
             return x.float()
         cos, sin = self._input(_rotary_table, step.context)
         turning, rest = x.tensor_split([2 * rotary[2]], -1)
-        a, b = (
-            turning.chunk(2, -1)
-            if step.pairing == "halves"
-            else (turning[..., i::2] for i in (0, 1))
-        )
+        is_halves = step.pairing == "halves"
+        a, b = turning.chunk(2, -1) if is_halves else (turning[..., 0::2], turning[..., 1::2])
         axis = -1 if step.pairing == "neighbours" else -2
         pair = (a * cos).addcmul_(b, sin, value=-1), (b * cos).addcmul_(a, sin)
         turned = torch.stack(pair, axis).flatten(-2)
@@ -226,9 +223,8 @@ class Pass:
             if new is not None:
                 for which, part in enumerate(pages[0][0].encode(new[:, rows].transpose(1, 2))):
                     places = held(which, first, end)
-                    for to, values in zip(
-                        places, part.split([x.shape[2] for x in places], 2), strict=True
-                    ):
+                    sizes = [x.shape[2] for x in places]
+                    for to, values in zip(places, part.split(sizes, 2), strict=True):
                         to.copy_(values)
             if queries is None or step.output is None:
                 continue
@@ -246,10 +242,8 @@ class Pass:
         """Yields each span's rows, state and log, and the entries to replay and to commit."""
         end = 0
         for span, each in zip(self._batch.spans, self._batch.recurrences, strict=True):
-            rows, committed = (
-                slice(end, end := end + span.tokens),
-                each.replayed + span.tokens - each.logged,
-            )
+            rows = slice(end, end := end + span.tokens)
+            committed = each.replayed + span.tokens - each.logged
             yield rows, each.states[layer], each.logs[layer], each.replayed, committed
 
     def convolve(self, step: Convolve) -> None:

@@ -20,6 +20,8 @@ from fewbits.runtime.steps import HEAD_STEP
 
 # transformers is renaming this argument, and takes both names meanwhile.
 CACHE = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
+CACHE_NAMES = "cache", "past_key_values", "layer_past", "cache_params"
+Call = dict[str, Any]  # the arguments with which a model calls its body or one of its layers
 
 
 class CacheFormats(NamedTuple):
@@ -131,10 +133,18 @@ def repack(cache: Any, attention: str | None) -> None:
             cache.layers[index].update(keys, values)
 
 
-def given_cache(arguments: dict[str, Any]) -> Any:
-    """Returns the cache among a forward call's arguments, under either of its names."""
-    cache = arguments.get("cache")
-    return arguments.get("past_key_values") if cache is None else cache
+def cache_in(call: Call) -> Any:
+    return next((call[name] for name in CACHE_NAMES if call.get(name) is not None), None)
+
+
+def with_cache(call: Call, body: Any, formats: object) -> Call:
+    """Adds a packed cache to a call for which the body would make one of transformers' own."""
+    if cache_in(call) is not None:
+        return call
+    if (wanted := call.get("use_cache")) is None:
+        wanted = getattr(text_config(body), "use_cache", True)
+    others = {name: x for name, x in call.items() if name != "past_key_values"}
+    return others | {CACHE: new_cache(body.config, formats)} if wanted else call
 
 
 def is_tracing() -> bool:
@@ -160,13 +170,8 @@ class CacheHook:
         if len(args) > 1:
             names = inspect.signature(body.forward).parameters
             args, kwargs = (), dict(zip(names, args, strict=False)) | kwargs
-        cache, wanted = given_cache(kwargs), kwargs.get("use_cache")
-        if cache is not None:
-            adopt(cache, self.layers, self.formats)
-        elif getattr(text_config(body), "use_cache", True) if wanted is None else wanted:
-            kwargs = {k: v for k, v in kwargs.items() if k != "past_key_values"}
-            kwargs[CACHE] = new_cache(body.config, self.formats)
-        return args, kwargs
+        adopt(cache_in(kwargs), self.layers, self.formats)
+        return args, with_cache(kwargs, body, self.formats)
 
 
 def set_cache_format(model: Any, formats: CacheFormats | None) -> None:

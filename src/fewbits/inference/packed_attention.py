@@ -116,7 +116,7 @@ def _attending(isa: str, heads: Heads, scale: float, is_causal: bool) -> Program
     )
 
 
-def split_mask(mask: torch.Tensor | None) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+def _split_mask(mask: torch.Tensor | None) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     """Turns one of transformers' 4-D masks into the core's boolean mask or its bias."""
     if mask is None:
         return None, None
@@ -132,7 +132,7 @@ def split_mask(mask: torch.Tensor | None) -> tuple[torch.Tensor | None, torch.Te
 
 def context_of(lengths: list[int], mask: torch.Tensor | None) -> Context:
     """Returns the context for one of transformers' masks, which replaces the causal mask."""
-    visible, bias = split_mask(mask)
+    visible, bias = _split_mask(mask)
     if bias is not None:
         visible = bias.new_ones(1, 1, bias.shape[-1], dtype=torch.bool)
     return Context(lengths, strided(visible), True, strided(bias))
@@ -158,18 +158,15 @@ def _attend(
 
     sequences, count, tokens, dims = query.shape
     mask, layer = args[0] if args else kwargs.get("attention_mask"), key.layer
-    if (
-        mask is None and key.shape[2] < layer.length
-    ):  # The cache has a window, and the mask is implied.
+    if mask is None and key.shape[2] < layer.length:  # The cache's window implies the mask.
         if tokens > 1:
             return usual(module, query, key, value, *args, **kwargs)
         mask = torch.ones(1, 1, 1, key.shape[2], dtype=torch.bool, device=query.device)
     if (is_causal := kwargs.get("is_causal")) is None:
         is_causal = getattr(module, "is_causal", True)
     scale = dims**-0.5 if kwargs.get("scaling") is None else float(kwargs["scaling"])
-    program = _attending(
-        cpu_backend().name, Heads(count, key.shape[1], dims), scale, bool(is_causal)
-    )
+    heads = Heads(count, key.shape[1], dims)
+    program = _attending(cpu_backend().name, heads, scale, bool(is_causal))
     result = query.new_empty(sequences, tokens, count, dims)
     _run(program, _by_token(query), result, layer, context_of([layer.length] * sequences, mask))
     return result, None

@@ -71,7 +71,6 @@ class PackedLayer(CacheLayerMixin):
         return vars(self) | {"_native": None, "recorded": {}}
 
     is_initialized = property(lambda self: self.stored is not None)
-    shape = property(lambda self: self._shape)
     is_sliding = property(lambda self: self.sliding_window is not None)
 
     @property
@@ -138,13 +137,9 @@ class PackedLayer(CacheLayerMixin):
 
     def _rows(self, part: torch.Tensor, first: int, end: int) -> Any:
         """Returns the index of some tokens' rows in stored codes or scales."""
-        room = part.shape[3]
-        rows = (
-            slice(first, end)
-            if end <= room
-            else torch.arange(first, end, device=part.device) % room
-        )
-        return ..., rows, slice(None)
+        if end <= (room := part.shape[3]):
+            return ..., slice(first, end), slice(None)
+        return ..., torch.arange(first, end, device=part.device) % room, slice(None)
 
     def decode(self, which: int, count: int) -> torch.Tensor:
         """Returns the last `count` keys (0) or values (1). Any that it does not hold are zeros."""

@@ -30,7 +30,7 @@ from fewbits.inference.packed_attention import core_of
 from fewbits.kernels.backends import TRITON, backend_for, cpu_backend
 from fewbits.kernels.cpu import CpuBackend
 from fewbits.numeric.choices import DRAFT_NAMES
-from fewbits.runtime.draft_models import PredictionHead, SmallerModel
+from fewbits.runtime.draft_models import drafter_of
 from fewbits.runtime.drafts import Drafter
 from fewbits.runtime.pages import PAGE
 from fewbits.runtime.prediction import PredictingRunner
@@ -151,19 +151,15 @@ def _decoder_in(model: Any) -> Any:
         str(getattr(getattr(model, name, model), "__module__", "")).startswith("transformers.")
         for name in GENERATION_STEPS & {*dir(type(model))}
     )
-    if (
-        not is_stock
-        or not is_causal(model)
-        or any(global_hook_tables())
-        or torch.is_autocast_enabled("cpu")
-    ):
+    is_altered = any(global_hook_tables()) or torch.is_autocast_enabled("cpu")
+    if is_altered or not (is_stock and is_causal(model)):
         return None
     body = model.get_decoder()
     forward = vars(body).get("forward")
     is_float = forward is None and vision_of(model.config)
     if not (architecture_of(body) and (is_float or isinstance(forward, FusedBody))):
         return None
-    for module in ancestors(model, body):
+    for module in _ancestors(model, body):
         is_replaced = module is not body and "forward" in vars(module)
         hooks = (hook for table in hook_tables(module) for hook in table.values())
         if is_replaced or not type(module).forward.__module__.startswith("transformers."):
@@ -173,7 +169,7 @@ def _decoder_in(model: Any) -> Any:
     return body
 
 
-def ancestors(root: Any, module: Any) -> list[Any]:
+def _ancestors(root: Any, module: Any) -> list[Any]:
     """Returns the modules from `module` up to `root`. The search goes only a few levels deep."""
     paths = [[root]]
     for path in paths:
@@ -226,9 +222,8 @@ def _draft_runner(draft: Any) -> Runner:
 
 def drafter_for(runner: Runner, store: Store, draft: Any, memory: float) -> Drafter | None:
     """draft: as `as_draft` returns it. A smaller model's keys and values get `memory` bytes."""
-    if isinstance(runner, PredictingRunner):
-        return Drafter(runner, PredictionHead(runner, store))
-    if draft not in (None, AUTO, LOOKUP) and not (runner.pass_time and has_own_memory(draft)):
+    is_used = isinstance(runner, PredictingRunner) or (runner.pass_time and has_own_memory(draft))
+    if draft not in (None, AUTO, LOOKUP) and not is_used:
         reason = (
             "a prediction head needs its kernels, and no cache of the caller's"
             if runner.pass_time
@@ -237,7 +232,7 @@ def drafter_for(runner: Runner, store: Store, draft: Any, memory: float) -> Draf
         warnings.warn(f"the draft is not used: {reason}", stacklevel=3)
     if draft is None or not runner.pass_time:
         return None
-    if not has_own_memory(draft):
-        return Drafter(runner, None)
-    own, context = _draft_runner(draft), longest_context(draft) or torch.inf
-    return Drafter(runner, SmallerModel(own, Store(own, memory, store.shares), context))
+    smaller = None
+    if has_own_memory(draft):
+        smaller = _draft_runner(draft), longest_context(draft) or torch.inf
+    return drafter_of(runner, store, smaller, memory)

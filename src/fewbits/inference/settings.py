@@ -72,13 +72,9 @@ def _processed(model: Any) -> set[str]:
 
 def overrides(model: Any, max_new_tokens: int) -> dict[str, Any]:
     """Returns the arguments with which `model.generate` ignores all of the model's settings."""
-    given = (
-        name for name in _KNOWN - _TOKENS if getattr(model.generation_config, name) is not None
-    )
-    return {name: _TURNED_OFF.get(name) for name in given} | {
-        "max_new_tokens": max_new_tokens,
-        "do_sample": False,
-    }
+    given = (x for x in _KNOWN - _TOKENS if getattr(model.generation_config, x) is not None)
+    off = {name: _TURNED_OFF.get(name) for name in given}
+    return off | {"max_new_tokens": max_new_tokens, "do_sample": False}
 
 
 def _processor(
@@ -91,10 +87,7 @@ def _processor(
     start, processors = model.generate(
         input_ids=ids,
         attention_mask=torch.ones_like(ids),
-        custom_generate=lambda model, input_ids, logits_processor, **_: (
-            input_ids,
-            logits_processor,
-        ),
+        custom_generate=lambda _, input_ids, logits_processor, **__: (input_ids, logits_processor),
         **options | {"eos_token_id": ends or None},
     )
     values = ((kind, getattr(own, name, None)) for name, kind in _WARPERS.items())

@@ -53,16 +53,14 @@ class TemplateParser:
             if field == "tool_calls" and event["type"] == "region_close":
                 for call in value if isinstance(value := event["value"], list) else [value]:
                     name, given = call["function"]["name"], call["function"].get("arguments", {})
-                    written = (
-                        given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
-                    )
+                    if not isinstance(given, str):
+                        given = json.dumps(given, ensure_ascii=False)
                     if not (self._calls_once and self._calls + len(calls)):
-                        calls.append(CallPart(self._calls + len(calls), str(name), written))
+                        calls.append(CallPart(self._calls + len(calls), str(name), given))
                 self._unsent = ""
             elif piece and (self.is_reasoning or field == "content"):
-                reasoning, text = (
-                    (reasoning + piece, text) if self.is_reasoning else (reasoning, text + piece)
-                )
+                reasoning += piece if self.is_reasoning else ""
+                text += "" if self.is_reasoning else piece
                 self._unsent = self._unsent.partition(piece)[2]
         self._calls += len(calls)
         return Update(text, reasoning=reasoning, calls=(*calls,))

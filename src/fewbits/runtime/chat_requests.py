@@ -13,7 +13,7 @@ from fewbits.runtime.forms.history import own_form, rewritten
 from fewbits.runtime.forms.layout import Layout, Stage
 from fewbits.runtime.forms.parser import FormParser
 from fewbits.runtime.forms.table import ALL_MARKERS, HERMES, THINK, markers_in
-from fewbits.runtime.forms.tools import callable_tools, checked_tools
+from fewbits.runtime.forms.tools import ToolChoice, as_tool_choice, callable_tools, checked_tools
 from fewbits.runtime.images import Prompt, Shown, with_images
 from fewbits.runtime.requests import Parser, Settings, Structure
 from fewbits.runtime.text.chat_template import ChatTemplate, Message
@@ -41,8 +41,7 @@ class ChatRequest:
 
     messages: Sequence[Message]
     tools: Sequence[Message] = ()
-    tool_choice: str = "auto"  # or "none", or "required"
-    allowed_tools: Sequence[str] | None = None  # the names of those that may be called, if not all
+    tool_choice: object = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     reasoning_budget: int | None = None  # the tokens after which reasoning is ended
@@ -59,8 +58,7 @@ class ChatRequest:
             isinstance(x, Mapping) and x.get("type") in ("text", "image") for x in self.parts
         ):
             raise InputError("each part of a message must have the type text or image")
-        if self.tool_choice not in ("auto", "none", "required"):
-            raise InputError("tool_choice must be auto, none, required, or a named tool")
+        as_tool_choice(self.tool_choice)  # This raises if it is malformed.
         if self.reasoning_effort not in (None, *EFFORTS):
             raise InputError(f"reasoning_effort must be one of {', '.join(EFFORTS)}")
         if not isinstance(self.reasoning_budget or 0, int) or (self.reasoning_budget or 0) < 0:
@@ -74,6 +72,10 @@ class ChatRequest:
         """The parts of all the messages whose content is a list."""
         contents = (x["content"] for x in self.messages if isinstance(x.get("content"), list))
         return [part for content in contents for part in content]
+
+    @property
+    def choice(self) -> ToolChoice:
+        return as_tool_choice(self.tool_choice)
 
     @cached_property
     def offered(self) -> list[Message]:
@@ -102,8 +104,7 @@ class ChatFormat:
     ) -> tuple[Prompt, Settings]:
         """Returns what the engine takes. A prompt far longer than `limit` is refused early."""
         is_held = (settings.json_schema, settings.regex, settings.grammar) != (None,) * 3
-        must_call = request.tool_choice == "required"
-        if request.prefill and (is_held or must_call):
+        if request.prefill and (is_held or request.choice.mode == "required"):
             raise InputError("a reply that is begun cannot be held to a schema or a required tool")
         if sum(part["type"] == "image" for part in request.parts) != len(request.images):
             raise InputError("a conversation with images goes through its processor, to `submit`")
@@ -135,8 +136,8 @@ class ChatFormat:
         if not (tools := request.offered):
             has_reasoning = bool({"reasoning_content", "thinking"} & {*fields})
             return has_reasoning and not self.reasons and request.reasoning_budget is None
-        is_free = request.tool_choice == "auto" and request.allowed_tools is None
-        is_free &= not any(tool["function"].get("strict") for tool in tools)
+        is_strict = any(tool["function"].get("strict") for tool in tools)
+        is_free = request.tool_choice == "auto" and not is_strict
         is_unknown = self._dialect.calls is None and self._template.shows_tools
         return is_free and is_unknown and "tool_calls" in fields
 
@@ -200,10 +201,11 @@ class ChatFormat:
     ) -> Layout:
         reasoning, offered = self._dialect.reasoning or THINK, request.offered
         calls = (offered and own_form(self._dialect)) or HERMES
-        must_call = request.tool_choice == "required"
+        mode, allowed, is_named = request.choice
+        must_call = mode == "required"
         # A model that was not taught this form needs all the help that the grammar can give.
         holds_all = must_call or bool(offered and not own_form(self._dialect))
-        tools = callable_tools(offered, request.allowed_tools, calls, holds_all)
+        tools = callable_tools(offered, allowed, calls, holds_all)
         if must_call and not tools:
             raise InputError("tool_choice asks for a call, but there are no tools")
         # Free text may always start by reasoning, so that none is ever taken for the answer.
@@ -221,7 +223,7 @@ class ChatFormat:
             calls,
             tools,
             must_call,
-            not request.parallel_tool_calls,
+            is_named or not request.parallel_tool_calls,
             is_held,
             stops,
         )

@@ -1,7 +1,7 @@
 """The two kinds of draft model: a smaller model, and a model's own prediction head."""
 
 from fewbits.runtime.draft_length import Guess
-from fewbits.runtime.drafts import DraftModel, Guesses, likeliest
+from fewbits.runtime.drafts import Drafter, DraftModel, Guesses, likeliest
 from fewbits.runtime.pages import MOST_GUESSES, CachedSequence
 from fewbits.runtime.prediction import PredictingRunner
 from fewbits.runtime.prefixes import common_length
@@ -14,9 +14,9 @@ DRAFTS_SHARE = 0.25  # of the cache memory, which a smaller model gets
 class SmallerModel(DraftModel):
     """Has its own memory, in which it follows each text."""
 
-    def __init__(self, runner: Runner, store: Store, context: float) -> None:
+    def __init__(self, runner: Runner, context: float, memory: float, shares: bool) -> None:
         super().__init__()
-        self._runner, self.store, self._context = runner, store, context
+        self._runner, self._context, self.store = runner, context, Store(runner, memory, shares)
 
     def _has_room(self, text: Guesses, guesses: int) -> bool:
         return guesses < text.room and len(text.tokens) + guesses <= self._context
@@ -83,3 +83,12 @@ class PredictionHead(DraftModel):
         for text, guess, state in zip(texts, found, states, strict=True):
             text.chain = [*text.chain[0], guess.token], state
         return found
+
+
+def drafter_of(
+    runner: Runner, store: Store, smaller: tuple[Runner, float] | None, memory: float
+) -> Drafter:
+    """smaller: a draft model and its longest context. Its keys and values get `memory` bytes."""
+    if isinstance(runner, PredictingRunner):
+        return Drafter(runner, PredictionHead(runner, store))
+    return Drafter(runner, smaller and SmallerModel(*smaller, memory, store.shares))

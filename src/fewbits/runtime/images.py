@@ -7,6 +7,7 @@ import numpy as np
 
 from fewbits.runtime.steps import Array
 
+KEPT_BYTES = 2**28  # of images' rows. Each turn of a conversation sends its images again.
 AXES = 3  # of a position: time, height and width
 IMAGES_NEED_A_GRAPH = (
     "images need every attention layer of the decoder to run fused, and this one does not; remove "
@@ -32,6 +33,10 @@ class Image(NamedTuple):
 class Prompt(NamedTuple):
     ids: Sequence[int]
     images: Sequence[Image] = ()
+
+    @property
+    def image_bytes(self) -> int:
+        return sum(image.rows.nbytes for image in self.images)
 
     def keys(self) -> list[int]:
         """Returns the ids, with each image's key in place of its tokens."""
@@ -76,7 +81,6 @@ def with_images(ids: list[int], shown: Sequence[Shown]) -> Prompt:
     images = list[Image]()
     for *_, (own, runs) in shown:
         for run in runs:
-            images.append(
-                run._replace(start=ids.index(own[run.start], images[-1].end if images else 0))
-            )
+            start = ids.index(own[run.start], images[-1].end if images else 0)
+            images.append(run._replace(start=start))
     return Prompt(ids, images)

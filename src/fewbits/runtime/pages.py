@@ -86,6 +86,4 @@ class CachedSequence:
     path: list[Any] = field(default_factory=list)  # its root and whole pages in the prefix tree
     marks: set[int] = field(default_factory=set)  # the lengths at which its state is to be copied
     last_snapshot: int = 0  # the length of the latest such copy, or of the one that it resumed from
-    hidden: tuple[int, Array] | None = (
-        None  # for a prediction head: a position, and rows from it on
-    )
+    hidden: tuple[int, Array] | None = None  # for a prediction head: a position, and rows from it

@@ -157,9 +157,8 @@ class Scheduler:
     def _open(self, request: _Request) -> None:
         sequence, job = request.sequence, request.reply.job
         # The last token is computed even if it is cached, because its logits are wanted.
-        self.store.open(
-            sequence, len(sequence.tokens) - 1 - request.reply.unscored, request.reply.ends
-        )
+        most = len(sequence.tokens) - 1 - request.reply.unscored
+        self.store.open(sequence, most, request.reply.ends)
         if job.started is None:
             job.started = time.monotonic()
             job.cached_tokens = min(sequence.computed, len(job.prompt))
@@ -224,9 +223,8 @@ class Scheduler:
     def _run(self, batch: dict[_Request, Chunk]) -> None:
         chunks, start = [*batch.values()], time.perf_counter()
         logits = self.runner.run(chunks, self.store.places)
-        if self.runner.pass_time and len(logits) == sum(
-            x.logits for x in chunks if x.is_decode
-        ) == sum(len(x.tokens) for x in chunks):
+        is_decode = all(x.is_decode and x.logits == len(x.tokens) for x in chunks)
+        if self.runner.pass_time and is_decode:
             self.runner.pass_time.record(len(logits), time.perf_counter() - start)
         first = 0
         for request, chunk in batch.items():

@@ -3,14 +3,7 @@
 import math
 from collections.abc import Collection
 
-from fewbits.runtime.pages import (
-    MOST_GUESSES,
-    PAGE,
-    Block,
-    CachedSequence,
-    PageKind,
-    PageTable,
-)
+from fewbits.runtime.pages import MOST_GUESSES, PAGE, Block, CachedSequence, PageKind, PageTable
 from fewbits.runtime.pool import Pool
 from fewbits.runtime.prefixes import Node, PrefixTree
 from fewbits.runtime.runner import Runner
@@ -91,10 +84,8 @@ class Store:
     def _resumable(self, nodes: list[Node], least: int, length: int) -> int:
         """Returns the longest length from `least` to `length` whose pages are all there, or 0."""
         while length >= max(1, least):
-            held, firsts = (
-                nodes[: -(-length // PAGE)],
-                (x.first_needed(length) for x in self._kinds),
-            )
+            held = nodes[: -(-length // PAGE)]
+            firsts = (kind.first_needed(length) for kind in self._kinds)
             if length % self._alignment == 0 and all(
                 node.pages[i] for i, first in enumerate(firsts) for node in held[first:]
             ):
@@ -108,9 +99,8 @@ class Store:
         if known >= sequence.computed + WORTH_SHARING:  # An earlier prompt parted there.
             self.mark(sequence, known)
         least = sequence.computed + _BETWEEN_SNAPSHOTS if sequence.computed else WORTH_SHARING
-        for length, token in enumerate(
-            sequence.tokens[: sequence.prompt_length - WORTH_SHARING], 1
-        ):
+        earlier = sequence.tokens[: sequence.prompt_length - WORTH_SHARING]
+        for length, token in enumerate(earlier, 1):
             if length >= least and token in ends:
                 least = self.mark(sequence, length) + _BETWEEN_SNAPSHOTS
 

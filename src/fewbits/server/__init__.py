@@ -1,1 +1,1 @@
-"""OpenAI's HTTP interface. Scheduling is in `inference`."""
+"""OpenAI's and Anthropic's HTTP interfaces. Scheduling is in `runtime`."""

@@ -34,11 +34,8 @@ _PING_SECONDS = 10  # A long prompt's stream is silent for longer than clients a
 
 
 def create_app(models: Sequence[Served], access: Access, log: Callable[[str], object]) -> ASGIApp:
-    app, bodies, monitor = (
-        FastAPI(openapi_url=None),
-        BodyReader(access.max_body),
-        Monitor(models, log),
-    )
+    app, monitor = FastAPI(openapi_url=None), Monitor(models, log)
+    bodies = BodyReader(access.max_body)
     images, created = ImageSource(access.image_hosts, access.max_body), int(time.time())
     watchers: set[asyncio.Task[None]] = set()  # The event loop does not keep its tasks alive.
 

@@ -4,7 +4,7 @@ import uuid
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field, Tag
+from pydantic import AliasChoices, Field
 
 from fewbits.runtime.chat_requests import ChatRequest, Effort
 from fewbits.runtime.job import Job
@@ -12,17 +12,7 @@ from fewbits.runtime.requests import Score, Update
 from fewbits.runtime.text.detokenizer import token_bytes, token_text
 from fewbits.server.completions import DONE, Choice, Choices, Count, with_choices
 from fewbits.server.errors import ApiError, unsupported
-from fewbits.server.fields import (
-    CACHE_MARKS,
-    LIST,
-    TEXT,
-    Fields,
-    JsonObject,
-    List,
-    ToolChoice,
-    by_form,
-    by_type,
-)
+from fewbits.server.fields import CACHE_MARKS, Fields, JsonObject, List, OneOf, ToolMode
 from fewbits.server.generation import Replies, image_part
 from fewbits.server.routes import Answer, Document, Exchange, Route
 from fewbits.utils.limits import REQUEST_MESSAGES, REQUEST_TOOLS
@@ -45,13 +35,8 @@ class ImagePart(Fields):
     image_url: ImageUrl
 
 
-_Part = Annotated[
-    Annotated[TextPart, TEXT] | Annotated[ImagePart, Tag("<image>")],
-    by_type({"text": TEXT.tag, "refusal": TEXT.tag, "image_url": "<image>"}),
-]
-_Content = Annotated[
-    Annotated[str, TEXT] | Annotated[List[_Part], LIST], by_form("a string or a list of parts")
-]
+_Part = Annotated[TextPart | ImagePart, OneOf()]
+_Content = Annotated[str | List[_Part], OneOf("a string or a list of parts")]
 
 
 class Called(Fields):
@@ -109,7 +94,7 @@ class Chat(Choices):
     logprobs: bool = False
     top_logprobs: Count | None = None
     tools: Annotated[List[Tool], Field(max_length=REQUEST_TOOLS)] = []
-    tool_choice: ToolChoice[Tool, ChosenTools] = "auto"
+    tool_choice: Annotated[ToolMode | Tool | ChosenTools, OneOf("a string")] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
     reasoning_budget: Annotated[int, Field(ge=0)] | None = None
@@ -140,20 +125,12 @@ def _as_message(index: int, message: ChatMessage) -> Document:
 
 
 def _as_request(request: Chat) -> ChatRequest:
-    allowed, is_parallel = None, request.parallel_tool_calls
-    match request.tool_choice:
-        case Tool(function=function):
-            choice, allowed, is_parallel = "required", [function.name], False
-        case ChosenTools(allowed_tools=some):
-            choice, allowed = some.mode, [tool.function.name for tool in some.tools]
-        case str(choice):
-            pass
+    choice = request.tool_choice
     return ChatRequest(
         [_as_message(*each) for each in enumerate(request.messages)],
         [tool.model_dump(exclude_none=True) for tool in request.tools],
-        choice,
-        allowed,
-        is_parallel,
+        choice if isinstance(choice, str) else choice.model_dump(),
+        request.parallel_tool_calls,
         request.reasoning_effort,
         request.reasoning_budget,
         request.chat_template_kwargs,
@@ -182,10 +159,8 @@ class _ChatChoice:
         delta: Document = {name: part for name, part in parts.items() if part}
         if not self.has_begun:
             delta, self.has_begun = {"role": "assistant", "content": ""} | delta, True
-        logprobs, reason = (
-            self._logprobs([update.score] if update.score else []),
-            update.finish_reason,
-        )
+        logprobs = self._logprobs([update.score] if update.score else [])
+        reason = update.finish_reason
         found = [{"delta": delta, "logprobs": logprobs, "finish_reason": None}]
         last: list[Document] = [{"delta": {}, "logprobs": None, "finish_reason": reason}]
         return found * bool(delta or update.score) + last * bool(reason)

@@ -14,16 +14,14 @@ from fewbits.runtime.requests import Score, Settings, Update
 from fewbits.runtime.text.detokenizer import decoded, token_text
 from fewbits.server.errors import unsupported
 from fewbits.server.fields import (
-    LIST,
-    TEXT,
     Fields,
     Generation,
     Inputs,
     JsonObject,
+    OneOf,
     Stop,
     Stops,
     as_list,
-    by_form,
 )
 from fewbits.server.generation import Replies, settings_of
 from fewbits.server.routes import Answer, Document, Exchange, Route
@@ -56,9 +54,7 @@ class ResponseFormat(Fields):
 
 class Choices(Generation):
     max_tokens: Annotated[int, Field(ge=0)] | None = None
-    stop: Annotated[
-        Annotated[Stop, TEXT] | Annotated[Stops, LIST], by_form("a string or a list of strings")
-    ] = []
+    stop: Annotated[Stop | Stops, OneOf("a string or a list of strings")] = []
     n: Annotated[int, Field(ge=1, le=128)] = 1
     presence_penalty: _Penalty = 0
     frequency_penalty: _Penalty = 0
@@ -124,10 +120,8 @@ async def with_choices(
     async def stream() -> AsyncIterator[Document]:
         async for index, update in replies.updates():
             for chunk in choices[index].chunks(update):
-                timings = (
-                    {"timings": exchange.record.work().timings} if chunk["finish_reason"] else {}
-                )
-                yield head | {"choices": [{"index": index} | chunk]} | timings
+                event = head | {"choices": [{"index": index} | chunk]}
+                yield event | {"timings": figures()["timings"]} if chunk["finish_reason"] else event
         if request.stream_options and request.stream_options.include_usage:
             yield head | {"choices": []} | figures()
 

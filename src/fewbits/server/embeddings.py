@@ -20,7 +20,7 @@ class Encoding(Request):
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
 
     async def results(
-        self, exchange: Exchange, submit: Callable[..., Any]
+        self, exchange: Exchange, submit: Callable[..., Any], each_document: int | None = None
     ) -> tuple[list[Any], Document]:
         """Returns the result for each input, and the fields that every such response has."""
         truncates, most = self.truncate, self.truncate_prompt_tokens
@@ -30,7 +30,9 @@ class Encoding(Request):
             )
         if most == -1:
             truncates, most = True, None
-        job = await asyncio.to_thread(submit, truncates=truncates, most_tokens=most)
+        job = await asyncio.to_thread(
+            submit, truncates=truncates, most_tokens=each_document or most
+        )
         exchange.gone.add_done_callback(lambda _: job.cancel())
         exchange.record.encoding = job
         results, usage = await exchange.result(job.future), ("prompt_tokens", "total_tokens")
@@ -51,12 +53,10 @@ async def _embed(request: Embeddings, exchange: Exchange) -> Answer:
     vectors, head = await request.results(exchange, submit)
 
     def entry(index: int, vector: Any) -> Document:
-        is_text = request.encoding_format == "base64"
-        values = (
-            base64.b64encode(vector.astype("<f4").tobytes()).decode()
-            if is_text
-            else vector.tolist()
-        )
+        if request.encoding_format == "base64":
+            values = base64.b64encode(vector.astype("<f4").tobytes()).decode()
+        else:
+            values = vector.tolist()
         return {"object": "embedding", "index": index, "embedding": values}
 
     return head | {"data": await asyncio.to_thread(lambda: [entry(*x) for x in enumerate(vectors)])}

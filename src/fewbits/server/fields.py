@@ -5,74 +5,77 @@ other is refused by name, and a null counts as no field. Validation stops at the
 list or mapping, since collecting a million errors takes gigabytes.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
 from itertools import islice
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from operator import or_
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
 from fewbits.utils.limits import REQUEST_INPUTS
 
 _T = TypeVar("_T")
-_Some = TypeVar("_Some")
 List = Annotated[list[_T], Field(fail_fast=True)]
-# The tag of a union's member is in angle brackets, by which it is left out of an error's path.
-TEXT, LIST, OBJECT = Tag("<text>"), Tag("<list>"), Tag("<object>")
-_IDS, _LISTS = Tag("<ids>"), Tag("<lists>")
 
 
-def _by(tag_of: Any, expected: str) -> Discriminator:
-    """Validates only the member of a union that the client meant, so that its error is the one."""
-    return Discriminator(tag_of, custom_error_type="wrong_form", custom_error_message=expected)
+def _by(tag_of: Callable[[Any], str | None], expected: str) -> Discriminator:
+    """A tag is in angle brackets, by which it is left out of an error's path."""
+    message = f"Input should be {expected}"
+    return Discriminator(tag_of, custom_error_type="wrong_form", custom_error_message=message)
 
 
-def _form(given: object) -> str | None:
-    tags: dict[type, str] = {str: TEXT.tag, list: LIST.tag, dict: OBJECT.tag}
-    return tags.get(type(given))
+@dataclass(frozen=True)
+class OneOf:
+    """Validates only the member of a union that the client meant, so that its error is the one.
+
+    The members are a string, a list, and objects that differ in their `type`.
+    others: describes those that have no `type`, for an error.
+    """
+
+    others: str = ""
+
+    def __get_pydantic_core_schema__(self, union: Any, handler: Any) -> Any:
+        members = {f"<{index}>": member for index, member in enumerate(get_args(union))}
+        tags = {form: tag for tag, member in members.items() for form in _forms(member)}
+        types = " or ".join(form for form in tags if isinstance(form, str))
+        expected = " or ".join(filter(None, [self.others, types and f"an object of type {types}"]))
+
+        def tag_of(given: object) -> str | None:
+            form = given.get("type") if isinstance(given, dict) else type(given)
+            return tags.get(form) if isinstance(form, str | type | None) else None
+
+        tagged = reduce(or_, (Annotated[member, Tag(tag)] for tag, member in members.items()))
+        return handler.generate_schema(Annotated[tagged, _by(tag_of, expected)])
 
 
-def by_form(expected: str) -> Discriminator:
-    """Tells a union's members apart by their tags TEXT, LIST and OBJECT."""
-    return _by(_form, f"Input should be {expected}")
+def _forms(member: Any) -> list[object]:
+    """Returns `str`, `list`, or the values that an object's `type` may have."""
+    member = get_args(member)[0] if get_origin(member) is Annotated else member
+    if (fields := getattr(member, "model_fields", None)) is None:
+        return [list if get_origin(member) is list else str]
+    if (kind := fields.get("type")) is None:
+        return [None]
+    return [*get_args(kind.annotation), *([] if kind.is_required() else [None])]
 
 
-def by_type(tags: dict[str | None, str]) -> Discriminator:
-    """Tells objects apart by their `type`. tags: the tag for each type, and under None for none."""
-
-    def tag_of(given: object) -> str | None:
-        kind = given.get("type") if isinstance(given, dict) else ""
-        return tags.get(kind) if isinstance(kind, str | None) else None
-
-    return _by(tag_of, f"Input should be an object of type {' or '.join(filter(None, tags))}")
-
-
-def _form_of_inputs(given: object) -> str | None:
-    if isinstance(given, list):
-        return {int: _IDS.tag, str: LIST.tag, list: _LISTS.tag}.get(
-            type(given[0]) if given else int
-        )
-    return _form(given)
+def _form_of_inputs(given: object) -> str:
+    first = given[0] if isinstance(given, list) and given else 0
+    return f"<{type(first).__name__}s>" if isinstance(given, list) else f"<{type(given).__name__}>"
 
 
 _Ids = List[Annotated[int, Field(ge=0, lt=2**31)]]
 Inputs = Annotated[
-    Annotated[str, TEXT]
-    | Annotated[_Ids, _IDS]
-    | Annotated[List[str], Field(max_length=REQUEST_INPUTS), LIST]
-    | Annotated[List[_Ids], Field(max_length=REQUEST_INPUTS), _LISTS],
-    _by(_form_of_inputs, "Input should be a string or a list of token ids, or a list of either"),
+    Annotated[str, Tag("<str>")]
+    | Annotated[_Ids, Tag("<ints>")]
+    | Annotated[List[str], Field(max_length=REQUEST_INPUTS), Tag("<strs>")]
+    | Annotated[List[_Ids], Field(max_length=REQUEST_INPUTS), Tag("<lists>")],
+    _by(_form_of_inputs, "a string or a list of token ids, or a list of either"),
 ]
 Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 Stops = Annotated[List[Stop], Field(max_length=64)]
-# OpenAI's two protocols each have their own objects for one named tool, and for some allowed ones.
-ToolChoice = Annotated[
-    Annotated[Literal["auto", "none", "required"], TEXT]
-    | Annotated[
-        Annotated[_T, Tag("<one>")] | Annotated[_Some, Tag("<some>")],
-        by_type({"function": "<one>", "allowed_tools": "<some>"}),
-        OBJECT,
-    ],
-    by_form("a string or an object"),
-]
+ToolMode = Literal["auto", "none", "required"]
 JsonObject = dict[str, Any]
 CACHE_MARKS = "prompt_cache_breakpoint", "cache_control"  # OpenAI's, and Anthropic's
 

@@ -1,11 +1,11 @@
 """Gets the bytes of a request's images, which come as data unless the operator allows a host."""
 
 import base64
-import http.client
 import time
 from collections.abc import Collection
 from contextlib import closing
 from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from urllib.parse import urlsplit
 
 from fewbits.errors import InputError
@@ -27,36 +27,27 @@ class ImageSource:
                 raise InputError(f"{what} is not valid base64") from None
         try:
             return self._fetch(url, what)
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            if isinstance(error, InputError):
-                raise
+        except InputError:
+            raise
+        except (OSError, ValueError, HTTPException) as error:
             raise InputError(f"{what} could not be fetched: {error!s:.200}") from None
 
     def _fetch(self, url: str, what: str) -> bytes:
         """It follows no redirect, which could lead to a host that is not allowed."""
         parts = urlsplit(url)
-        if (
-            parts.scheme not in ("http", "https")
-            or not parts.hostname
-            or parts.hostname not in self.hosts
-        ):
+        name = parts.hostname
+        if parts.scheme not in ("http", "https") or not name or name not in self.hosts:
             raise InputError(
                 f"{what} must be a data: URL in base64; the server fetches an address only if "
                 "--allow-image-host names its host"
             )
         end, data = time.monotonic() + _FETCH_SECONDS, bytearray()
-        kind = (
-            http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        )
-        with closing(
-            kind(parts.hostname, parts.port or kind.default_port, timeout=_FETCH_SECONDS)
-        ) as host:
+        kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
+        with closing(kind(name, parts.port or kind.default_port, timeout=_FETCH_SECONDS)) as host:
             host.request("GET", f"{parts.path or '/'}{'?' * bool(parts.query)}{parts.query}")
             with host.getresponse() as response:
-                if response.status != 200:
-                    raise InputError(
-                        f"{what} could not be fetched: its status is {response.status}"
-                    )
+                if (status := response.status) != 200:
+                    raise InputError(f"{what} could not be fetched: its status is {status}")
                 while piece := response.read1(1 << 16):
                     data += piece
                     if len(data) > self.most_bytes or time.monotonic() > end:

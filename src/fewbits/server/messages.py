@@ -6,23 +6,13 @@ import uuid
 from collections.abc import AsyncIterator
 from typing import Annotated, Literal
 
-from pydantic import Field, Tag
+from pydantic import Field
 from pydantic_core import from_json
 
 from fewbits.runtime.chat_requests import ChatRequest, Effort
 from fewbits.runtime.job import Job
 from fewbits.server.errors import ApiError, unsupported
-from fewbits.server.fields import (
-    LIST,
-    TEXT,
-    Fields,
-    Generation,
-    JsonObject,
-    List,
-    Stops,
-    by_form,
-    by_type,
-)
+from fewbits.server.fields import Fields, Generation, JsonObject, List, OneOf, Stops
 from fewbits.server.generation import Block, Replies, image_part, prompt_of, settings_of
 from fewbits.server.routes import Answer, Document, Exchange, Route
 from fewbits.utils.limits import COUNTED_TOKENS, REQUEST_MESSAGES, REQUEST_TOOLS
@@ -67,37 +57,24 @@ class ToolUseBlock(Fields):
     input: JsonObject
 
 
-_Shown = Annotated[TextBlock, Tag("<text>")] | Annotated[ImageBlock, Tag("<image>")]
+_Shown = Annotated[TextBlock | ImageBlock, OneOf()]
+_TEXT_OR_BLOCKS = OneOf("a string or a list of blocks")
 
 
 class ToolResultBlock(Fields):
     ignored = ("cache_control",)
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[
-        Annotated[str, TEXT]
-        | Annotated[List[Annotated[_Shown, by_type({"text": "<text>", "image": "<image>"})]], LIST],
-        by_form("a string or a list of blocks"),
-    ] = ""
+    content: Annotated[str | List[_Shown], _TEXT_OR_BLOCKS] = ""
     is_error: bool = False
 
 
-_BLOCKS = "text", "image", "thinking", "tool_use", "tool_result"
-_Block = Annotated[
-    _Shown
-    | Annotated[ThinkingBlock, Tag("<thinking>")]
-    | Annotated[ToolUseBlock, Tag("<tool_use>")]
-    | Annotated[ToolResultBlock, Tag("<tool_result>")],
-    by_type({kind: f"<{kind}>" for kind in _BLOCKS} | {"redacted_thinking": "<thinking>"}),
-]
+_Block = Annotated[TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, OneOf()]
 
 
 class Turn(Fields):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[
-        Annotated[str, TEXT] | Annotated[List[_Block], LIST],
-        by_form("a string or a list of blocks"),
-    ]
+    content: Annotated[str | List[_Block], _TEXT_OR_BLOCKS]
 
 
 class ClientTool(Fields):
@@ -141,10 +118,7 @@ class Counting(Generation):
     # These say where and how fast Anthropic runs a request, and what it may drop to make room.
     ignored = "cache_control", "service_tier", "speed", "inference_geo", "context_management"
     messages: Annotated[List[Turn], Field(min_length=1, max_length=REQUEST_MESSAGES)]
-    system: Annotated[
-        Annotated[str, TEXT] | Annotated[List[TextBlock], LIST],
-        by_form("a string or a list of blocks"),
-    ] = ""
+    system: Annotated[str | List[TextBlock], _TEXT_OR_BLOCKS] = ""
     tools: Annotated[List[ClientTool], Field(max_length=REQUEST_TOOLS)] = []
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking(type="disabled")
@@ -169,9 +143,8 @@ def _as_parts(blocks: list[_Block]) -> list[Document]:
             parts.append({"type": "text", "text": block.text})
         elif isinstance(block, ImageBlock):
             source = block.source
-            parts.append(
-                image_part(source.url if source.type == "url" else f"data:;base64,{source.data}")
-            )
+            url = source.url if source.type == "url" else f"data:;base64,{source.data}"
+            parts.append(image_part(url))
     return parts
 
 
@@ -211,15 +184,14 @@ def _as_request(request: Counting) -> ChatRequest:
     messages, choice, prefill = _as_messages(request), request.tool_choice, ""
     if messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]:
         prefill = "".join(part.get("text", "") for part in messages.pop()["content"])
-    if (is_named := choice.type == "tool") != (choice.name is not None):
+    if (choice.type == "tool") != (choice.name is not None):
         raise unsupported("tool_choice", "the type tool goes with a name")
     tools = (tool.model_dump(exclude={"type"}) for tool in request.tools)
     return ChatRequest(
         messages,
         [{"function": {"parameters": tool.pop("input_schema")} | tool} for tool in tools],
-        "required" if choice.type in ("any", "tool") else choice.type,
-        None if choice.name is None else [choice.name],
-        not (is_named or choice.disable_parallel_tool_use),
+        {"any": "required", "tool": {"name": choice.name}}.get(choice.type, choice.type),
+        not choice.disable_parallel_tool_use,
         "none" if request.thinking.type == "disabled" else request.output_config.effort,
         request.thinking.budget_tokens,
         request.chat_template_kwargs,
@@ -292,10 +264,8 @@ async def _reply(request: Messages, exchange: Exchange) -> Answer:
 
 
 async def _count(request: Counting, exchange: Exchange) -> Answer:
-    prompt = await prompt_of(
-        _as_request(request), exchange, max(COUNTED_TOKENS, exchange.model.context)
-    )
-    return {"input_tokens": len(prompt.ids)}
+    limit = max(COUNTED_TOKENS, exchange.model.context)
+    return {"input_tokens": len((await prompt_of(_as_request(request), exchange, limit)).ids)}
 
 
 def _error(error: ApiError) -> Document:

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from fewbits.server.embeddings import Encoding
-from fewbits.server.fields import OBJECT, TEXT, Fields, List, by_form
+from fewbits.server.fields import Fields, List, OneOf
 from fewbits.server.routes import Answer, Document, Exchange, Route
 from fewbits.utils.limits import REQUEST_INPUTS
 
@@ -15,9 +15,7 @@ class Passage(Fields):
     text: str
 
 
-_Document = Annotated[
-    Annotated[str, TEXT] | Annotated[Passage, OBJECT], by_form("a string, or an object with a text")
-]
+_Document = Annotated[str | Passage, OneOf("a string, or an object with a text")]
 
 
 class Rerank(Encoding):
@@ -30,17 +28,13 @@ class Rerank(Encoding):
 
 async def _rerank(request: Rerank, exchange: Exchange) -> Answer:
     texts = [each if isinstance(each, str) else each.text for each in request.documents]
-    request.truncate_prompt_tokens = request.max_tokens_per_doc or request.truncate_prompt_tokens
     submit = partial(exchange.model.submit, request.query, texts)
-    scores, head = await request.results(exchange, submit)
+    scores, head = await request.results(exchange, submit, request.max_tokens_per_doc)
 
     def entry(index: int) -> Document:
         document = {"document": {"text": texts[index]}} if request.return_documents else {}
-        return {
-            "index": index,
-            "relevance_score": exchange.model.relevance(scores[index]),
-            **document,
-        }
+        score = exchange.model.relevance(scores[index])
+        return {"index": index, "relevance_score": score, **document}
 
     ranked = sorted(range(len(texts)), key=lambda index: -scores[index])
     return head | {"results": [*map(entry, ranked[: request.top_n])]}

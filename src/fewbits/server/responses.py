@@ -6,29 +6,17 @@ from collections.abc import AsyncIterator, Iterator
 from itertools import count
 from typing import Annotated, Literal
 
-from pydantic import AliasChoices, ConfigDict, Field, Tag
+from pydantic import AliasChoices, ConfigDict, Field
 
 from fewbits.runtime.chat_requests import ChatRequest, Effort
 from fewbits.server.errors import ApiError, unsupported
-from fewbits.server.fields import (
-    CACHE_MARKS,
-    LIST,
-    TEXT,
-    Fields,
-    Generation,
-    JsonObject,
-    List,
-    ToolChoice,
-    by_form,
-    by_type,
-)
+from fewbits.server.fields import CACHE_MARKS, Fields, Generation, JsonObject, List, OneOf, ToolMode
 from fewbits.server.generation import Block, Replies, image_part, settings_of
 from fewbits.server.routes import Answer, Document, Exchange, Route
 from fewbits.utils.limits import REQUEST_MESSAGES, REQUEST_TOOLS
 
 _NOT_STORED = "the server stores nothing, so set store to false and send the whole conversation"
 _LABELS = "id", "status"  # An item that is sent back has these.
-_TEXTS = "input_text", "output_text", "refusal", "reasoning_text", "summary_text"
 
 
 class InputText(Fields):
@@ -43,13 +31,8 @@ class InputImage(Fields):
     image_url: str
 
 
-_Part = Annotated[
-    Annotated[InputText, TEXT] | Annotated[InputImage, Tag("<image>")],
-    by_type(dict.fromkeys(_TEXTS, TEXT.tag) | {"input_image": "<image>"}),
-]
-_Content = Annotated[
-    Annotated[str, TEXT] | Annotated[List[_Part], LIST], by_form("a string or a list of parts")
-]
+_Part = Annotated[InputText | InputImage, OneOf()]
+_Content = Annotated[str | List[_Part], OneOf("a string or a list of parts")]
 
 
 class MessageItem(Fields):
@@ -86,15 +69,8 @@ class ItemReference(Fields):
     type: Literal["item_reference"]
 
 
-_ITEMS = "message", "reasoning", "function_call", "function_call_output", "item_reference"
-_Item = Annotated[
-    Annotated[MessageItem, Tag("<message>")]
-    | Annotated[ReasoningItem, Tag("<reasoning>")]
-    | Annotated[CallItem, Tag("<function_call>")]
-    | Annotated[OutputItem, Tag("<function_call_output>")]
-    | Annotated[ItemReference, Tag("<item_reference>")],
-    by_type({kind: f"<{kind}>" for kind in _ITEMS} | {None: "<message>"}),
-]
+_Item = Annotated[MessageItem | ReasoningItem | CallItem | OutputItem | ItemReference, OneOf()]
+_Items = Annotated[List[_Item], Field(min_length=1, max_length=REQUEST_MESSAGES)]
 
 
 class FunctionTool(Fields):
@@ -110,12 +86,10 @@ class WebSearch(Fields):
     """Codex offers it by default. A model need never use a tool, and here it is not shown this."""
 
     model_config = ConfigDict(extra="ignore")
+    type: Literal["web_search"]
 
 
-_Tool = Annotated[
-    Annotated[FunctionTool, Tag("<function>")] | Annotated[WebSearch, Tag("<search>")],
-    by_type({"function": "<function>", "web_search": "<search>"}),
-]
+_Tool = Annotated[FunctionTool | WebSearch, OneOf()]
 
 
 class SomeTools(Fields):
@@ -144,15 +118,11 @@ class ReasoningOptions(Fields):
 class Responses(Generation):
     # The first is about OpenAI's own tools, and the last is a label of Codex's.
     ignored = (*Generation.ignored, "max_tool_calls", "stream_options", "client_metadata")
-    input: Annotated[
-        Annotated[str, TEXT]
-        | Annotated[List[_Item], Field(min_length=1, max_length=REQUEST_MESSAGES), LIST],
-        by_form("a string or a list of items"),
-    ]
+    input: Annotated[str | _Items, OneOf("a string or a list of items")]
     instructions: str | None = None
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
     tools: Annotated[List[_Tool], Field(max_length=REQUEST_TOOLS)] = []
-    tool_choice: ToolChoice[FunctionTool, SomeTools] = "auto"
+    tool_choice: Annotated[ToolMode | FunctionTool | SomeTools, OneOf("a string")] = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
@@ -202,20 +172,12 @@ def _as_messages(request: Responses) -> list[Document]:
 
 
 def _as_request(request: Responses) -> ChatRequest:
-    allowed, is_parallel = None, request.parallel_tool_calls
-    match request.tool_choice:
-        case FunctionTool(name=name):
-            choice, allowed, is_parallel = "required", [name], False
-        case SomeTools(mode=choice, tools=tools):
-            allowed = [tool.name for tool in tools]
-        case str(choice):
-            pass
+    choice = request.tool_choice
     return ChatRequest(
         _as_messages(request),
         [{"function": tool.model_dump(exclude={"type"})} for tool in request.tools],
-        choice,
-        allowed,
-        is_parallel,
+        choice if isinstance(choice, str) else choice.model_dump(),
+        request.parallel_tool_calls,
         request.reasoning.effort,
         chat_template_kwargs=request.chat_template_kwargs,
     )
@@ -257,10 +219,8 @@ def _block_events(
             yield f"{name}.done", place | scores | {"text": block.text}
             yield "content_part.done", place | {"part": _part(block)}
         else:
-            yield (
-                "function_call_arguments.done",
-                place | {"name": block.name, "arguments": block.text},
-            )
+            call = {"name": block.name, "arguments": block.text}
+            yield "function_call_arguments.done", place | call
         yield "output_item.done", whole
 
 
@@ -293,10 +253,8 @@ async def _events(
         "output_tokens_details": {"reasoning_tokens": work.reasoning},
         "total_tokens": work.prompt + work.generated,
     }
-    yield (
-        status,
-        {"response": response | {"status": status, "output": output, "timings": work.timings}},
-    )
+    response |= {"status": status, "output": output, "timings": work.timings}
+    yield status, {"response": response}
 
 
 async def _respond(request: Responses, exchange: Exchange) -> Answer:

@@ -9,22 +9,18 @@ import torch
 from fewbits.checkpoints.embedding import pipeline_of
 from fewbits.contents.pipeline import Normalize
 from fewbits.errors import InputError
-from fewbits.evaluation.pooling import embedding, require_fitting, transformer_of
+from fewbits.evaluation.pooling import embedding, require_fitting
 from fewbits.execution.batches import check_inputs
-from fewbits.execution.text_encoder import TextEncoder
-from fewbits.inference.batched import BatchedModel, Tokens
+from fewbits.inference.batched import Tokens
 from fewbits.runtime.requests import TooLongError
 from fewbits.runtime.worker import Worker
 from fewbits.utils.files import require_unicode
-from fewbits.workflows.encoder_queue import EncoderJob, EncoderQueue
-from fewbits.workflows.encoders import own_limit, require_finite
+from fewbits.workflows.encoder_queue import EncoderJob
+from fewbits.workflows.encoders import Encoder, require_finite
 
 
-class Embedder:
-    """Any thread but the worker's may call it. The constructor waits for a few short passes.
-
-    context: Replaces the description's limit if it is higher. A lower one cuts nothing.
-    """
+class Embedder(Encoder):
+    """context: Replaces the description's limit if it is higher. A lower one cuts nothing."""
 
     def __init__(
         self, model: Any, tokenizer: Any, context: int | None, worker: Worker, most_requests: int
@@ -32,22 +28,11 @@ class Embedder:
         if (pipeline := pipeline_of(model)) is None:
             raise InputError(f"{type(model).__name__} gives no embeddings")
         require_fitting(pipeline, model.config)
-        self._model, self._pipeline = transformer_of(model.eval()), pipeline
-        self._encoder = TextEncoder(tokenizer, pipeline)
-        limit = own_limit(model, tokenizer, pipeline, context)
-        self.context: int = context or limit
-        self._cuts = pipeline.max_seq_length is not None and self.context >= limit
-        batched = worker.submit(BatchedModel, self._model, False).result()
-        self._queue = EncoderQueue(batched, worker, most_requests)
-        self.is_batched = batched.is_batched
+        super().__init__(model, tokenizer, pipeline, context, worker, most_requests)
+        self._cuts = pipeline.max_seq_length is not None and self.context >= self._own_limit
         sample = {"input_ids": self._encoder.encode("a", "", self.context)}
-        (output,) = worker.submit(batched.outputs, [sample]).result()
+        (output,) = worker.submit(self._batched.outputs, [sample]).result()
         self.dimensions = len(embedding(output.last_hidden_state[0], pipeline))
-
-    @property
-    def load(self) -> tuple[int, int]:
-        """The numbers of requests that are running, and that are waiting."""
-        return self._queue.load
 
     def submit(
         self,

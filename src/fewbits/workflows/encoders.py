@@ -1,4 +1,4 @@
-"""Tells which models are served as embedders or as rerankers, and how long their inputs may be."""
+"""Tells which models are served as embedders or as rerankers, and holds what both need."""
 
 from typing import Any, Literal
 
@@ -9,9 +9,13 @@ from fewbits.checkpoints.sentence_transformers import score_activation
 from fewbits.checkpoints.sources import origin_of
 from fewbits.contents.pipeline import CrossEncoder, Pipeline
 from fewbits.errors import InputError
-from fewbits.evaluation.pooling import embedding
+from fewbits.evaluation.pooling import embedding, transformer_of
 from fewbits.execution.batches import longest_input, text_config
+from fewbits.execution.text_encoder import TextEncoder
+from fewbits.inference.batched import BatchedModel
 from fewbits.modules.meta_model import skeleton
+from fewbits.runtime.worker import Worker
+from fewbits.workflows.encoder_queue import EncoderQueue
 
 _UNSTATED_LENGTH = 4096  # the most tokens of an input, for a model that states no limit
 
@@ -50,14 +54,34 @@ def reranker_of(model: Any) -> tuple[CrossEncoder, str] | None:
     return encoder, score_activation(source, model.config)
 
 
-def own_limit(model: Any, tokenizer: Any, pipeline: Pipeline, context: int | None) -> int:
-    """Returns the most tokens of an input that a model states. Raises if `context` is too long."""
-    longest, described = longest_input(model), pipeline.max_seq_length
-    if context and longest and context > longest:
-        raise InputError(f"this model takes {longest} tokens at once; lower the context")
-    stated: int = described or tokenizer.model_max_length
-    # A tokenizer with no limit states a huge one.
-    return min(stated, longest or described or _UNSTATED_LENGTH)
+class Encoder:
+    """Any thread but the worker's may call it. The constructor waits for a few short passes."""
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        pipeline: Pipeline,
+        context: int | None,
+        worker: Worker,
+        most_requests: int,
+    ) -> None:
+        longest, described = longest_input(model.eval()), pipeline.max_seq_length
+        if context and longest and context > longest:
+            raise InputError(f"this model takes {longest} tokens at once; lower the context")
+        stated: int = described or tokenizer.model_max_length  # It is huge if there is no limit.
+        self._own_limit = min(stated, longest or described or _UNSTATED_LENGTH)
+        self.context: int = context or self._own_limit
+        self._model = transformer_of(model) if pipeline.pooling else model
+        self._pipeline, self._encoder = pipeline, TextEncoder(tokenizer, pipeline)
+        self._batched = worker.submit(BatchedModel, self._model, not pipeline.pooling).result()
+        self._queue = EncoderQueue(self._batched, worker, most_requests)
+        self.is_batched = self._batched.is_batched
+
+    @property
+    def load(self) -> tuple[int, int]:
+        """The numbers of requests that are running, and that are waiting."""
+        return self._queue.load
 
 
 def require_finite(values: torch.Tensor) -> torch.Tensor:

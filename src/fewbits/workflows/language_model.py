@@ -11,10 +11,8 @@ from fewbits.errors import InputError
 from fewbits.inference.tool_calls import TemplateParser
 from fewbits.runtime.chat_requests import ChatFormat
 from fewbits.runtime.engine import EngineLoop
-from fewbits.runtime.images import Shown
+from fewbits.runtime.images import KEPT_BYTES, Shown
 from fewbits.runtime.worker import Worker
-
-_KEPT_BYTES = 1 << 28  # of images' rows. Each turn of a conversation sends its images again.
 
 
 class LanguageModel:
@@ -55,8 +53,7 @@ class LanguageModel:
         if (key := (scope, hashlib.sha256(file).digest())) not in self._shown:
             self._shown[key] = self._tower(decode_image(io.BytesIO(file), name))
         self._shown.move_to_end(key)
-        images = (x for each in self._shown.values() for x in each.prompt.images)
-        nbytes = sum(image.rows.nbytes for image in images)
-        while nbytes > _KEPT_BYTES and len(self._shown) > 1:
-            nbytes -= sum(x.rows.nbytes for x in self._shown.popitem(False)[1].prompt.images)
+        kept = self._shown.values()
+        while len(kept) > 1 and sum(each.prompt.image_bytes for each in kept) > KEPT_BYTES:
+            self._shown.popitem(last=False)
         return self._shown[key]

@@ -7,23 +7,18 @@ from typing import Any
 import torch
 
 from fewbits.errors import InputError
-from fewbits.evaluation.pooling import transformer_of
 from fewbits.evaluation.tasks import Ranking
 from fewbits.execution.batches import check_inputs
-from fewbits.execution.text_encoder import TextEncoder
-from fewbits.inference.batched import BatchedModel, Tokens
+from fewbits.inference.batched import Tokens
 from fewbits.runtime.requests import TooLongError
 from fewbits.runtime.worker import Worker
 from fewbits.utils.files import require_unicode
-from fewbits.workflows.encoder_queue import EncoderJob, EncoderQueue
-from fewbits.workflows.encoders import own_limit, require_finite, reranker_of
+from fewbits.workflows.encoder_queue import EncoderJob
+from fewbits.workflows.encoders import Encoder, require_finite, reranker_of
 
 
-class Reranker:
-    """Any thread but the worker's may call it. The constructor waits for a few short passes.
-
-    context: The most tokens of a query and a document together. By default it is the model's.
-    """
+class Reranker(Encoder):
+    """context: The most tokens of a query and a document together. By default it is the model's."""
 
     def __init__(
         self, model: Any, tokenizer: Any, context: int | None, worker: Worker, most_requests: int
@@ -31,19 +26,7 @@ class Reranker:
         if (described := reranker_of(model)) is None:
             raise InputError(f"{type(model).__name__} is no reranker")
         self._task, self._activation = Ranking(described[0]), getattr(torch.nn, described[1])()
-        pipeline, model = self._task.pipeline, model.eval()
-        self._model = transformer_of(model) if pipeline.pooling else model
-        self._encoder = TextEncoder(tokenizer, pipeline)
-        limit = own_limit(model, tokenizer, pipeline, context)
-        self.context: int = context or limit
-        batched = worker.submit(BatchedModel, self._model, not pipeline.pooling).result()
-        self._queue = EncoderQueue(batched, worker, most_requests)
-        self.is_batched = batched.is_batched
-
-    @property
-    def load(self) -> tuple[int, int]:
-        """The numbers of requests that are running, and that are waiting."""
-        return self._queue.load
+        super().__init__(model, tokenizer, self._task.pipeline, context, worker, most_requests)
 
     def submit(
         self,

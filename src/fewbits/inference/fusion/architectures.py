@@ -8,7 +8,6 @@ import torch
 from transformers import modeling_outputs
 
 from fewbits.inference.fusion.attention import Attention
-from fewbits.inference.fusion.host import Call
 from fewbits.inference.fusion.latent_attention import LatentAttention
 from fewbits.inference.fusion.mixtures import Mixture, NormedMixture
 from fewbits.inference.fusion.recurrent import DeltaNet, Mamba, ShortConvolution
@@ -26,6 +25,7 @@ from fewbits.inference.fusion.sublayers import (
     Sublayer,
     Unfused,
 )
+from fewbits.inference.kv_cache import Call
 
 Noise = Callable[..., torch.Tensor]  # makes random values of a shape
 

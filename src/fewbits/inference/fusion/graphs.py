@@ -33,11 +33,8 @@ def graph_of(model: Any, coverage: Coverage, cache_formats: CacheFormats | None)
         raise NotCoveredError(next(iter(coverage.reasons.values())))
 
     vision = vision_of(model.config)
-    levels = (
-        model.config.vision_config.deepstack_visual_indexes
-        if vision and vision.has_deepstack
-        else ()
-    )
+    has_levels = vision and vision.has_deepstack
+    levels = model.config.vision_config.deepstack_visual_indexes if has_levels else ()
     reader.steps = Steps()
     emit_embeddings(coverage, hidden, bool(vision))
     if decoder.positions:
@@ -49,10 +46,8 @@ def graph_of(model: Any, coverage: Coverage, cache_formats: CacheFormats | None)
     cut = None
     for index, layer in enumerate(coverage.layers[: config.num_hidden_layers]):
         # The layers after the last one with keys of its own are needed only for logits.
-        reader.index, cut = (
-            index,
-            len(reader.steps.main) if index == coverage.first_sharing else cut,
-        )
+        cut = len(reader.steps.main) if index == coverage.first_sharing else cut
+        reader.index = index
         if index in coverage.fused:
             reader.steps += coverage.fused[index]
         else:
@@ -65,10 +60,8 @@ def graph_of(model: Any, coverage: Coverage, cache_formats: CacheFormats | None)
         if child is not reader.get(body, coverage.architecture.layers):
             reader.require_stock(child)
 
-    steps, (format, wider, _) = (
-        reader.steps.main,
-        cache_formats or CacheFormats(as_format(body.dtype)),
-    )
+    steps = reader.steps.main
+    format, wider, _ = cache_formats or CacheFormats(as_format(body.dtype))
     attention = [step for step in steps if isinstance(step, Attend)]
     if not all(step.is_causal for step in attention):
         raise NotCoveredError("its attention is not causal")
@@ -180,10 +173,8 @@ def _rotary(module: Any, layer_type: str) -> Rotary:
         return Rotary(floats(getattr(module, f"{prefix}inv_freq")), scale)
     short = floats(getattr(module, f"{prefix}original_inv_freq"))
     if settings["rope_type"] == "dynamic":
-        limit = config.max_position_embeddings
-        factor = settings["factor"]
-        base = settings["rope_theta"]
-        return Rotary(short, scale, limit, None, factor, base)
+        factor, base = settings["factor"], settings["rope_theta"]
+        return Rotary(short, scale, config.max_position_embeddings, None, factor, base)
     limit = settings["original_max_position_embeddings"]
     long, _ = ROPE_INIT_FUNCTIONS["longrope"](config, seq_len=limit + 1, **options)
     return Rotary(short, scale, limit, floats(long))

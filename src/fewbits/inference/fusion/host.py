@@ -8,13 +8,7 @@ import torch
 from transformers.cache_utils import CacheLayerMixin
 
 from fewbits.compat.torch_pytree import tree_leaves
-
-Call = dict[str, Any]  # the arguments with which a model calls one of its layers
-CACHE_NAMES = "cache", "past_key_values", "layer_past", "cache_params"
-
-
-def cache_in(call: Call) -> Any:
-    return next((call[name] for name in CACHE_NAMES if call.get(name) is not None), None)
+from fewbits.inference.kv_cache import CACHE_NAMES, Call, cache_in
 
 
 class CacheState:
@@ -66,9 +60,8 @@ class HostModule:
             where = torch.as_tensor(positions, device=x.device)[None]
             call = {"cache": state.cache, "position_ids": where, "use_cache": True}
             call["attention_mask"] = self._mask(x, state.cache.layers[self.layer])
-            if "position_embeddings" in self._names and (
-                rotary := getattr(self._body, "rotary_emb", None)
-            ):
+            rotary = getattr(self._body, "rotary_emb", None)
+            if rotary and "position_embeddings" in self._names:
                 is_by_type = isinstance(rotary.rope_type, dict)
                 kind = [self._body.config.layer_types[self.layer]] if is_by_type else []
                 call["position_embeddings"] = rotary(x, where, *kind)

@@ -18,11 +18,10 @@ from transformers.cache_utils import EncoderDecoderCache
 
 from fewbits.inference.fusion.attention import CacheKey, ContextKey
 from fewbits.inference.fusion.coverage import Coverage
-from fewbits.inference.fusion.host import Call, cache_in
 from fewbits.inference.fusion.ragged import LENGTHS, ragged
 from fewbits.inference.fusion.reader import Steps
 from fewbits.inference.fusion.recurrent import IS_REAL
-from fewbits.inference.kv_cache import CACHE, new_cache
+from fewbits.inference.kv_cache import Call, cache_in, with_cache
 from fewbits.inference.packed_attention import context_of, strided
 from fewbits.inference.packed_layer import FLOAT32, PackedLayer, attach
 from fewbits.inference.recurrent_cache import attach_state, note_tokens
@@ -161,9 +160,8 @@ class Run:
         ]
         for index, name, out in self._inputs:
             values = calls[index - self.indices[0]][name].detach().numpy()
-            arrays[self._given.index(out.buffer)][
-                ..., out.column : out.column + values.shape[-1]
-            ] = values
+            array = arrays[self._given.index(out.buffer)]
+            array[..., out.column : out.column + values.shape[-1]] = values
         if self._recurrent:
             arrays[-1][..., 0] = self._is_real(calls, tokens, padding)
         contexts = {}
@@ -171,16 +169,14 @@ class Run:
             layer = layers[attention.layer]  # type: ignore[index]
             lengths = [layer.length + tokens * (layer in appended)] * sequences
             contexts[key] = self._context(key, calls[position], lengths, padding)
-        whole = _batch(
-            layers, contexts, sequences, tokens, partial(self._run_host, calls, sequences)
-        )
+        run_host = partial(self._run_host, calls, sequences)
+        whole = _batch(layers, contexts, sequences, tokens, run_host)
         held_states = {key: state.numpy() for key, state in states.items()}
         by_sequence = ({key: x[i] for key, x in held_states.items()} for i in range(sequences))
         whole = whole._replace(recurrences=[Recurrence(each, {}) for each in by_sequence])
         if self._needs_positions:
-            whole = whole._replace(
-                positions=calls[0]["position_ids"].expand(sequences, -1).long().numpy()
-            )
+            positions = calls[0]["position_ids"].expand(sequences, -1)
+            whole = whole._replace(positions=positions.long().numpy())
         if real:
             is_causal = any(step.is_causal for step in self._attention.values())
             for is_real, batch in ragged(whole, real, is_causal):
@@ -188,11 +184,9 @@ class Run:
                 arrays[0][is_real] = packed
             return hidden
         for first in range(0, sequences, together):
+            some = slice(first, min(sequences, first + together))
             for start in range(0, tokens, at_once):
-                rows = (
-                    slice(first, min(sequences, first + together)),
-                    slice(start, min(tokens, start + at_once)),
-                )
+                rows = some, slice(start, min(tokens, start + at_once))
                 self._program.run([x[rows] for x in arrays], _part(whole, *rows, held == sequences))
         for layer in appended if is_kept else ():
             layer.length += tokens
@@ -236,23 +230,17 @@ class Run:
     ) -> Context:
         if key.is_cross:
             return context_of(lengths, call.get("encoder_attention_mask"))
-        context = (
-            Context(lengths, padding.visible)
-            if padding
-            else context_of(lengths, call.get("attention_mask"))
-        )
+        mask = call.get("attention_mask")
+        context = Context(lengths, padding.visible) if padding else context_of(lengths, mask)
         if (bias := strided(call.get("position_bias"))) is not None:
-            context = context._replace(
-                bias=bias if context.bias is None else np.ascontiguousarray(bias + context.bias)
-            )
+            bias = bias if context.bias is None else np.ascontiguousarray(bias + context.bias)
+            context = context._replace(bias=bias)
         if (table := call.get("position_embeddings")) is not None:
             is_complex = isinstance(table, torch.Tensor)
             parts = (table.real, table.imag) if is_complex else table
             cos, sin = (each.detach().float().contiguous().numpy() for each in parts)
-            pairs = cos.shape[-1] // (
-                2 if self._architecture.repeats_rotary and not is_complex else 1
-            )
-            context = context._replace(rotary=(cos, sin, pairs))
+            repeats = 2 if self._architecture.repeats_rotary and not is_complex else 1
+            context = context._replace(rotary=(cos, sin, cos.shape[-1] // repeats))
         return context
 
 
@@ -260,9 +248,8 @@ def _batch(layers: Layers, contexts: Any, sequences: int, tokens: int, run_host:
     """Describes a rectangle of tokens, whose cache layers are rings with a slot for each row."""
     spans = [Span(tokens, tokens == 1, 0, slot) for slot in range(sequences)]
     places: Any = {key: (index, 0) for index, key in enumerate(layers)}
-    return Batch(
-        spans, [(None, [x.native]) for x in layers.values()], places, contexts, run_host=run_host
-    )
+    tables: list[Any] = [(None, [x.native]) for x in layers.values()]
+    return Batch(spans, tables, places, contexts, run_host=run_host)
 
 
 def _part(whole: Batch, rows: slice, tokens: slice, has_own_slots: bool) -> Batch:
@@ -277,14 +264,9 @@ def _part(whole: Batch, rows: slice, tokens: slice, has_own_slots: bool) -> Batc
 
     def context(of: Context) -> Context:
         mask = cut(of.mask)[..., :-later] if later and of.mask is not None else cut(of.mask)
-        rotary = of.rotary and (
-            cut(of.rotary[0])[:, tokens],
-            cut(of.rotary[1])[:, tokens],
-            of.rotary[2],
-        )
-        return Context(
-            [n - later for n in of.lengths[rows]], mask, of.is_mask_complete, cut(of.bias), rotary
-        )
+        rotary: Any = of.rotary and (*(cut(x)[:, tokens] for x in of.rotary[:2]), of.rotary[2])
+        lengths = [n - later for n in of.lengths[rows]]
+        return Context(lengths, mask, of.is_mask_complete, cut(of.bias), rotary)
 
     spans = whole.spans[rows if has_own_slots else slice(count)]
     return whole._replace(
@@ -335,26 +317,19 @@ class FusedLayers:
         runs = self._runs_after(0)
         is_whole = sum(len(run.indices) for run in runs) == len(coverage.layers)
         self.skips_padding = is_whole and all(run.skips_padding for run in runs)
-        hosts = (
-            step for each in coverage.fused.values() for step in each.main if isinstance(step, Host)
-        )
+        steps = sum(coverage.fused.values(), Steps()).main
+        is_stateful = any(isinstance(step, Host) and step.is_stateful for step in steps)
         is_decoder = coverage.architecture.decoder and all(run.is_causal for run in runs)
-        self._needs_no_masks = (
-            is_whole and is_decoder and not any(step.is_stateful for step in hosts)
-        )
+        self._needs_no_masks = is_whole and is_decoder and not is_stateful
         self._no_mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=_CPU)
 
     def forward(self, inputs: Call) -> Any:
         """Calls the body. Where it can, it spares transformers the masks, which are quadratic."""
         is_alone = inputs.get("encoder_hidden_states") is None
         if self._needs_no_masks and is_alone and (padding := padding_in(inputs)):
-            config, more = self.coverage.body.config, {"attention_mask": self._no_mask}
-            wanted = inputs.get("use_cache")
-            if cache_in(inputs) is None and (config.use_cache if wanted is None else wanted):
-                inputs = {k: v for k, v in inputs.items() if k != "past_key_values"}
-                inputs[CACHE] = new_cache(config, FLOAT32)
+            inputs = with_cache(inputs, self.coverage.body, FLOAT32)
             with suppress(_NeedsMasksError):
-                return self._forward(inputs | more, padding)
+                return self._forward(inputs | {"attention_mask": self._no_mask}, padding)
         return self._forward(inputs, None)
 
     def _forward(self, inputs: Call, padding: Padding | None) -> Any:
@@ -369,16 +344,17 @@ class FusedLayers:
         for each in passes:
             for position, index in enumerate(each.run.indices[: len(layers)]):
                 layers[index] = _Proxy(each.call, position, layers[index])
-        body = _with_layers(self.coverage.body, self.coverage.architecture.layers, layers)
+        body = with_replaced(self.coverage.body, self.coverage.architecture.layers, layers)
         output = type(body).forward(body, **inputs)
         if any(each.calls for each in passes):
             raise RuntimeError(f"{type(body).__name__} skipped a layer that fewbits had fused")
         return output
 
 
-def _with_layers(module: Any, path: str, layers: list[Any]) -> Any:
+def with_replaced(module: Any, path: str, value: object) -> Any:
+    """Returns a shallow copy with another value at a dotted path. Other threads see no change."""
     name, _, rest = path.partition(".")
-    inner = _with_layers(getattr(module, name), rest, layers) if rest else layers
+    inner = with_replaced(getattr(module, name), rest, value) if rest else value
     return with_attributes(module, {name: inner})
 
 

@@ -10,6 +10,7 @@ from fewbits.inference.fusion.layer_runs import is_readable
 from fewbits.inference.fusion.mixtures import given_routing
 from fewbits.inference.fusion.mutation_guard import MutationGuard
 from fewbits.inference.fusion.reader import NotCoveredError, Reader, Storage, Watched
+from fewbits.inference.kv_cache import is_tracing
 from fewbits.inference.packed_attention import core_of
 from fewbits.kernels.backends import cpu_backend
 from fewbits.kernels.cpu import CpuBackend
@@ -35,7 +36,7 @@ class FusedExperts(Forward):
         FusedExperts.__init__(self, *state)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        is_plain = not (kwargs or torch.is_grad_enabled() or torch.compiler.is_compiling())
+        is_plain = not (kwargs or torch.is_grad_enabled() or is_tracing())
         if not (is_plain and len(args) == 3 and is_readable(args[0]) and is_readable(args[2])):
             return self.own(*args, **kwargs)
         x, chosen, weights = args
@@ -52,18 +53,13 @@ class FusedExperts(Forward):
 
     def _current(self, top_k: int) -> Program | None:
         module, backend = self.module, cpu_backend()
-        built_for = backend, top_k, torch.is_autocast_enabled("cpu"), torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        built_for = backend, top_k, (is_autocast := torch.is_autocast_enabled("cpu"))
         if not self._guard or built_for != self._built_for or self._guard.sees_a_change():
             self._program, watched = None, Watched()
-            if (
-                isinstance(backend, CpuBackend)
-                and has_gated_experts(module)
-                and not any(built_for[2:])
-            ):
+            if isinstance(backend, CpuBackend) and has_gated_experts(module) and not is_autocast:
                 with suppress(NotCoveredError):
-                    step = given_routing(
-                        Reader(module, Storage(), 0, False, watched), module, top_k
-                    )
+                    reader = Reader(module, Storage(), 0, False, watched)
+                    step = given_routing(reader, module, top_k)
                     self._program = core_of(backend).compile([step], step[:3])
             self._guard, self._built_for = MutationGuard(module, module.config, watched), built_for
         return self._program

@@ -16,15 +16,7 @@ from fewbits.inference.fusion.sublayers import (
     stable,
     write,
 )
-from fewbits.runtime.steps import (
-    Buffer,
-    Elementwise,
-    Experts,
-    Linear,
-    Operand,
-    Routing,
-    Target,
-)
+from fewbits.runtime.steps import Buffer, Elementwise, Experts, Linear, Operand, Routing, Target
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,7 @@ import torch
 from torch import nn
 
 from fewbits.compat.introspection import parameter_table
-from fewbits.compat.model_internals import (
-    buffer_table,
-    hook_tables,
-    submodule_table,
-)
+from fewbits.compat.model_internals import buffer_table, hook_tables, submodule_table
 from fewbits.inference.fusion.reader import Watched
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import fingerprint

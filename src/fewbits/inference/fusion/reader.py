@@ -66,9 +66,8 @@ class Storage:
             # torch cannot move a parameter to another device while a view refers to it.
             return Weight(None, None, weight.detach().mT if is_transposed else weight)
         encoded = tile_in_place(weight)
-        return Weight(
-            encoded.native.handle, (encoded.format, *map(id, encoded.transform or ())), None
-        )
+        kind = encoded.format, *map(id, encoded.transform or ())
+        return Weight(encoded.native.handle, kind, None)
 
 
 @dataclass
@@ -204,10 +203,8 @@ class Reader:
         if not (is_centered or name.endswith(("RMSNorm", "T5LayerNorm"))):
             raise NotCoveredError(f"a {name} replaces a norm")
         weight, bias = (self.floats(self.get(module, each, None)) for each in ("weight", "bias"))
-        epsilon = self.get(
-            module, "variance_epsilon" if hasattr(module, "variance_epsilon") else "eps"
-        )
-        return Norm(is_centered, weight, bias, epsilon, self._norm_offset)
+        epsilon = "variance_epsilon" if hasattr(module, "variance_epsilon") else "eps"
+        return Norm(is_centered, weight, bias, self.get(module, epsilon), self._norm_offset)
 
     def activation(self, parent: nn.Module, path: str) -> Activation:
         function = self.get(parent, path)
@@ -253,33 +250,24 @@ class Reader:
         names = [name for name in module.active_adapters if is_on and name in module.lora_A]
         if has_hooks(module) or "forward" in vars(module):
             raise NotCoveredError("a module has a hook")
-        if (module.disable_adapters and module.merged) or any(
-            x in module.lora_variant for x in names
-        ):
+        is_variant = any(name in module.lora_variant for name in names)
+        if is_variant or (module.disable_adapters and module.merged):
             raise NotCoveredError("an adapter is not a plain LoRA")
         for name in names:
             for table in module.lora_A, module.lora_B, module.lora_dropout:
                 self.require_stock(table[name])
         base = self._plain(module.base_layer)
-        parts: list[Any] = [
-            (
-                *map(
-                    self.floats,
-                    (module.lora_A[x].weight, module.lora_B[x].weight, module.lora_B[x].bias),
-                ),
-                module.scaling[x],
-            )
-            for x in names
-        ]
+        parts: list[Any] = []
+        for name in names:
+            a, b = module.lora_A[name], module.lora_B[name]
+            parts.append((*map(self.floats, (a.weight, b.weight, b.bias)), module.scaling[name]))
 
         def steps(x: Buffer, out: Operand) -> list[Step]:
             found = [] if isinstance(base, Linear) else base.steps(x, out)
             for a, b, bias, scale in parts:
                 narrow = Buffer("adapter", len(a))
-                found += (
-                    Dense(x, Operand(narrow), a, None),
-                    Dense(narrow, out, b, bias, scale, True),
-                )
+                found.append(Dense(x, Operand(narrow), a, None))
+                found.append(Dense(narrow, out, b, bias, scale, True))
             return found
 
         self._adapters.add(module)

@@ -15,8 +15,8 @@ from transformers import DynamicCache
 
 from fewbits.compat.torch_pytree import tree_flatten, tree_unflatten
 from fewbits.errors import InputError
-from fewbits.inference.fusion.host import CACHE_NAMES, Call, cache_in
 from fewbits.inference.fusion.mutation_guard import MutationGuard
+from fewbits.inference.kv_cache import CACHE_NAMES, Call, cache_in
 from fewbits.modules.replacements import replaced_weight
 from fewbits.tensors.core.tensor import without_override
 

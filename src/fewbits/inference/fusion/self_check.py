@@ -18,9 +18,9 @@ from fewbits.compat.introspection import parameter_table
 from fewbits.compat.model_internals import detached_copy, submodule_table
 from fewbits.inference.fusion.architectures import Noise, architecture_of
 from fewbits.inference.fusion.coverage import Coverage
-from fewbits.inference.fusion.host import Call
 from fewbits.inference.fusion.reader import NotCoveredError, Storage, Watched
 from fewbits.inference.fusion.shells import with_shell
+from fewbits.inference.kv_cache import Call
 from fewbits.numeric.arithmetic import PLAIN
 from fewbits.runtime.pages import CachedSequence
 from fewbits.runtime.program import Core
@@ -71,9 +71,8 @@ def _copies(model: Any, body: Any) -> tuple[Any, Any]:
         inner.sliding_window = _WINDOW
     vars(outer).update({name: inner for name, x in vars(outer).items() if x is body.config})
     copies: dict[Any, Any] = {}
-    return _plain_copy(model, {id(model.config): outer, id(body.config): inner}, copies), copies[
-        body
-    ]
+    other = _plain_copy(model, {id(model.config): outer, id(body.config): inner}, copies)
+    return other, copies[body]
 
 
 @contextmanager

@@ -15,12 +15,11 @@ from transformers import DynamicCache, EncoderDecoderCache
 
 from fewbits.inference.fusion.architectures import Shell
 from fewbits.inference.fusion.coverage import Coverage
-from fewbits.inference.fusion.host import Call, cache_in
 from fewbits.inference.fusion.layer_runs import FusedLayers, Run, padding_in
 from fewbits.inference.fusion.ragged import LENGTHS
 from fewbits.inference.fusion.reader import NotCoveredError, Reader, Steps
 from fewbits.inference.fusion.sublayers import Sink, Source, copy, project
-from fewbits.inference.kv_cache import CACHE
+from fewbits.inference.kv_cache import CACHE, Call, cache_in
 from fewbits.runtime.batch import Batch, Span
 from fewbits.runtime.program import Core
 from fewbits.runtime.steps import Array, Buffer, Step, Target

@@ -54,9 +54,8 @@ def project(reader: Reader, source: Source, output: Buffer, *targets: Target[Any
     if len(targets) == 1 and targets[0][2:4] == ("store", "none"):
         (linear, column, *_), x = targets[0], stable(reader, source, Sink(output), "product input")
         assert isinstance(linear, Composite)
-        reader.steps.main += (
-            [Project(x, None, output, (Target(linear.base, column),))] if linear.base else []
-        )
+        if linear.base:
+            reader.add(Project(x, None, output, (Target(linear.base, column),)))
         reader.steps.main += linear.steps(x, Operand(output, column))
         return
     # The products are completed in a buffer of their own, and then written as the targets say.
@@ -69,17 +68,10 @@ def project(reader: Reader, source: Source, output: Buffer, *targets: Target[Any
         rest += linear.steps(x, y) if isinstance(linear, Composite) else []
         if epilogue == "gate":
             rest.append(Elementwise(out, out, size, activation=f, factor=y))
+        elif epilogue == "add":
+            rest.append(Elementwise(y, out, size, activation=f, scale=scale, adds=True))
         else:
-            rest.append(
-                Elementwise(
-                    y,
-                    out,
-                    size,
-                    activation=f,
-                    scale=scale if epilogue == "add" else 1,
-                    adds=epilogue == "add",
-                )
-            )
+            rest.append(Elementwise(y, out, size, activation=f))
         column += size
     reader.steps.main += [Project(x, None, products, tuple(bases))] * bool(bases) + rest
 
@@ -107,20 +99,14 @@ def look_up(reader: Reader, module: Any, output: Buffer, period: int | None = No
     """Adds an embedding layer, of the tokens or else of their positions."""
     try:
         reader.require_stock(module)
-        is_plain = type(module) is nn.Embedding or type(module).__name__.endswith(
-            "ScaledWordEmbedding"
-        )
+        kind = type(module)
+        is_plain = kind is nn.Embedding or kind.__name__.endswith("ScaledWordEmbedding")
         if not is_plain or module.max_norm is not None:
-            raise NotCoveredError(f"a {type(module).__name__} replaces the embeddings")
+            raise NotCoveredError(f"a {kind.__name__} replaces the embeddings")
         weight, scale = module.weight, reader.floats(reader.get(module, "embed_scale", None))
         is_packed = reader.storage.plan(weight, False)
-        reader.add(
-            Lookup(
-                reader.packed(weight, None, False).weight if is_packed else reader.floats(weight),
-                output,
-                period,
-            )
-        )
+        table = reader.packed(weight, None, False).weight if is_packed else reader.floats(weight)
+        reader.add(Lookup(table, output, period))
         if scale is not None:
             copy(reader, Source(output), Sink(output), learned_scale=scale)
     except NotCoveredError as error:
@@ -331,15 +317,10 @@ class LayerEmbeddings(Sublayer):
         inputs, count = _layer_inputs(reader, size), reader.config.num_hidden_layers
         own = Buffer("own inputs", inputs.width)
         norm = reader.norm(layer, "per_layer_projection_norm")
-        write(
-            reader, source.buffer, reader.linear(layer, "per_layer_model_projection"), Sink(inputs)
-        )
-        copy(
-            reader,
-            Source(inputs),
-            Sink(inputs),
-            scale=reader.get(layer, "per_layer_model_projection_scale"),
-        )
+        projection = reader.linear(layer, "per_layer_model_projection")
+        write(reader, source.buffer, projection, Sink(inputs))
+        scale = reader.get(layer, "per_layer_model_projection_scale")
+        copy(reader, Source(inputs), Sink(inputs), scale=scale)
         pieces, scale = Operand(inputs, 0, size), reader.get(layer, "per_layer_input_scale")
         reader.add(Elementwise(pieces, pieces, size, count, norm, scale=scale))
         look_up(reader, reader.get(layer, "embed_tokens_per_layer"), own)

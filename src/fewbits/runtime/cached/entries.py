@@ -87,11 +87,8 @@ class NewEntry:
             data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
             while offset + len(data) >= first + _HUGE_PAGE:
                 count = max(0, first + _HUGE_PAGE - offset)
-                block[_HUGE_PAGE - count :], data, offset = (
-                    data[:count],
-                    data[count:],
-                    offset + count,
-                )
+                block[_HUGE_PAGE - count :] = data[:count]
+                data, offset = data[count:], offset + count
                 yield block
                 first += _HUGE_PAGE
                 block.fill(0)

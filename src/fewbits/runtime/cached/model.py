@@ -2,8 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from fewbits.runtime.draft_models import DRAFTS_SHARE, PredictionHead, SmallerModel
-from fewbits.runtime.drafts import Drafter
+from fewbits.runtime.draft_models import DRAFTS_SHARE, drafter_of
 from fewbits.runtime.engine import EngineLoop, Limits
 from fewbits.runtime.graph import Graph
 from fewbits.runtime.prediction import PredictingRunner, Predictor
@@ -43,11 +42,7 @@ class CompiledModel(NamedTuple):
         else:
             runner = GraphRunner(self.graph, core)
         store = Store(runner, memory - for_draft, True, pool)
-        drafter = None if draft == "none" else Drafter(runner, None)
-        if isinstance(runner, PredictingRunner):
-            drafter = Drafter(runner, PredictionHead(runner, store))
-        elif self.smaller:
-            own, longest = GraphRunner(self.smaller[0], core), self.smaller[1]
-            drafter = Drafter(runner, SmallerModel(own, Store(own, for_draft, True), longest))
+        smaller = self.smaller and (GraphRunner(self.smaller[0], core), self.smaller[1])
+        drafter = None if draft == "none" else drafter_of(runner, store, smaller, for_draft)
         scheduler, room = Scheduler(runner, store, drafter, max_batch), max_batch + max_queue
         return EngineLoop(lambda: scheduler, tokenizer, lambda: self.settings, context, room)

@@ -1,6 +1,7 @@
 """Checks a request's tools, and decides how far the grammar holds a call to each of them."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from fewbits.errors import InputError
 from fewbits.runtime.forms.argument_grammar import require_writable
@@ -10,6 +11,31 @@ from fewbits.runtime.forms.table import TOOL_NAME, CallForm
 from fewbits.runtime.text.chat_template import Message
 
 _LONGEST_NAME = 256
+
+
+class ToolChoice(NamedTuple):
+    mode: str  # "auto", "none" or "required"
+    allowed: Sequence[str] | None = None  # the names of the tools that may be called, if not all
+    is_named: bool = False  # whether one tool is to be called once
+
+
+def as_tool_choice(given: Any) -> ToolChoice:
+    """Reads a mode, a tool's name, or an object of either of OpenAI's protocols."""
+    match given:
+        case "auto" | "none" | "required":
+            return ToolChoice(given)
+        case {"allowed_tools": some}:
+            return as_tool_choice(some)
+        case {"mode": "auto" | "required" as mode, "tools": [*tools]}:
+            return ToolChoice(mode, [*map(_name_of, tools)])
+    return ToolChoice("required", [_name_of(given)], True)
+
+
+def _name_of(tool: Any) -> str:
+    match tool:
+        case str(name) | {"name": str(name)} | {"function": {"name": str(name)}}:
+            return name
+    raise InputError("tool_choice must be auto, none, required, a tool, or allowed_tools")
 
 
 def checked_tools(tools: Sequence[Message]) -> list[Message]:
@@ -27,12 +53,8 @@ def checked_tools(tools: Sequence[Message]) -> list[Message]:
         if name in found:
             raise InputError(f"two tools have the name {name!r}")
         given = {key: value for key, value in function.items() if value is not None}
-        usual = {
-            "name": name,
-            "description": "",
-            "parameters": {"type": "object", "properties": {}},
-        }
-        schema = (function := usual | given)["parameters"]
+        usual = {"description": "", "parameters": {"type": "object", "properties": {}}}
+        schema = (function := {"name": name, **usual, **given})["parameters"]
         if not isinstance(schema, dict) or schema.get("type", "object") != "object":
             raise InputError(f"the parameters of the tool {name!r} must be the schema of an object")
         found[name] = {"type": "function", "function": function}

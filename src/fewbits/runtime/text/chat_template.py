@@ -81,9 +81,7 @@ class ChatTemplate:
         if limit is not None:  # Text that the template drops has not been counted yet.
             self.added.require_few(json.dumps(given, ensure_ascii=False, default=str), limit)
         # In any turn, an image's token would take the place that the template has given the image.
-        held = {
-            i for texts in images for i, _, _ in self.added.find("".join(texts))
-        } & self._special
+        held = self._special & {i for texts in images for i, *_ in self.added.find("".join(texts))}
         others = self._escaped_names(given[1]), self._escaped(given[2], self._markup)
         escaped = [self._escaped_turn(x, held) for x in turns], *others
         return ids if escaped == given else self.added.encode(rendered(*escaped))
@@ -153,16 +151,15 @@ class ChatTemplate:
     def _as_turn(self, message: Message) -> Message:
         # Templates ask whether a field is there, and clients send empty ones.
         turn = {name: value for name, value in message.items() if value not in (None, [])}
-        if not isinstance(turn.get("content", ""), str | list) or not isinstance(
-            turn.get("tool_calls", []), list
-        ):
+        content, calls = turn.get("content", ""), turn.get("tool_calls", [])
+        if not (isinstance(content, str | list) and isinstance(calls, list)):
             raise InputError(
                 "a message's content must be text or a list, and its tool_calls a list"
             )
         turn["role"] = "system" if turn["role"] == "developer" else turn["role"]
-        turn["content"] = self._as_content(turn.get("content", ""))
-        if "tool_calls" in turn:
-            turn["tool_calls"] = [_as_call(call, *self._call_form) for call in turn["tool_calls"]]
+        turn["content"] = self._as_content(content)
+        if calls:
+            turn["tool_calls"] = [_as_call(call, *self._call_form) for call in calls]
         if "tool_call_id" in turn and self._call_form[1]:
             turn["tool_call_id"] = _short_id(str(turn["tool_call_id"]))
         return turn
