@@ -16,7 +16,9 @@ from tiny import byte_tokenizer, logits, tiny_model
 
 import fewbits as fb
 import fewbits.hf
+from fewbits.checkpoints.documents import REPORT
 from fewbits.checkpoints.integrity import MANIFEST
+from fewbits.checkpoints.outputs import card_in
 from fewbits.execution.run_context import RunContext, journal_of, resumable
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -59,6 +61,12 @@ def contents(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
+def model_files(folder):
+    """Leaves out our card, whose name yields to the user's, and the files that have timings."""
+    varying = card_in(folder).name, REPORT, MANIFEST
+    return {name: data for name, data in contents(folder).items() if name not in varying}
+
+
 def is_same(folder, model):
     return torch.equal(logits(fb.load_model(folder)), logits(model))
 
@@ -70,7 +78,7 @@ def test_the_commands_keep_the_users_files(quantize, run, tmp_path, kind):
     add(tmp_path / "out")
     quantize(*options, "--overwrite")
     quantize(*options, output="fresh")
-    assert contents(tmp_path / "out") == contents(tmp_path / "fresh") | USERS
+    assert model_files(tmp_path / "out") == model_files(tmp_path / "fresh") | USERS
     assert run("convert", "fresh", "--to", kind, "-o", "out", "--overwrite")[0] == 0
     assert contents(tmp_path / "out").items() >= USERS.items()
     assert not (tmp_path / "out/recipe.toml").exists()
@@ -81,7 +89,7 @@ def test_a_model_without_a_manifest_is_replaced_alone(new, tmp_path, name):
     folder = add(shutil.copytree(FIXTURES / name, tmp_path / "out", copy_function=shutil.copy))
     fb.save_model(new, folder, overwrite=True)
     fb.save_model(new, tmp_path / "fresh")
-    assert contents(folder) == contents(tmp_path / "fresh") | USERS
+    assert model_files(folder) == model_files(tmp_path / "fresh") | USERS
 
 
 def test_what_may_be_the_users_in_such_a_model_is_set_aside(new, tmp_path):

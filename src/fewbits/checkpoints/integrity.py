@@ -15,6 +15,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TypedDict
 
+from fewbits.checkpoints.documents import is_document
 from fewbits.errors import InputError, UserError
 from fewbits.utils import limits
 from fewbits.utils.digests import DIGEST_LENGTH, digest_of, file_digest
@@ -121,7 +122,7 @@ def has_digest(path: Path, digests: Sequence[str]) -> bool:
         return False
     if file_digest(path) in digests:
         return True
-    is_text = path.suffix in _TEXT and path.stat().st_size < limits.JSON_CHARACTERS
+    is_text = path.suffix in ("", *_TEXT) and path.stat().st_size < limits.JSON_CHARACTERS
     return is_text and digest_of(path.read_bytes().replace(b"\r\n", b"\n")) in digests
 
 
@@ -133,7 +134,8 @@ def check_folder(folder: Path) -> None:
     """
     for name, saved in read_manifest(folder).items():
         path = folder / name
-        if is_weight_file(name) or name == "recipe.toml" or has_digest(path, [saved.xxh3]):
+        is_unread = name == "recipe.toml" or is_document(name)
+        if is_weight_file(name) or is_unread or has_digest(path, [saved.xxh3]):
             continue
         if not path.is_file():
             if folder.parent.name != "snapshots":  # The hub's cache holds only what was asked for.

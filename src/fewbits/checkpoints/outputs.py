@@ -1,25 +1,29 @@
 """Decides where a model may be saved, and what it replaces there. It loads no torch."""
 
 import filecmp
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fewbits.checkpoints import replacing
+from fewbits.checkpoints.documents import CARD, is_document, is_licence, second_name
 from fewbits.checkpoints.integrity import (
     MANIFEST,
     Saved,
     describe_files,
+    has_digest,
     is_weight_file,
     own_digest,
     read_manifest,
     write_manifest,
 )
+from fewbits.checkpoints.local_paths import remove_local_paths
 from fewbits.checkpoints.replacing import CONFIG, INDEX, Earlier
 from fewbits.checkpoints.sources import is_gguf, parts_of, quantization_of, shard_names
 from fewbits.contents.pipeline import MODULES, listed_modules
 from fewbits.errors import InputError
-from fewbits.utils.digests import file_digest
+from fewbits.utils.digests import digest_of, file_digest
 from fewbits.utils.files import (
     WORKING,
     beside,
@@ -28,6 +32,8 @@ from fewbits.utils.files import (
     remove_abandoned,
     require_free,
     scratch_folder,
+    set_aside,
+    staged,
 )
 from fewbits.utils.schemas import read_json
 
@@ -80,7 +86,12 @@ def _is_ours(folder: Path, kind: str) -> bool:
 
 
 @contextmanager
-def saving(path: Path, kind: str | None, overwrite: bool = True) -> Iterator[Path]:
+def saving(
+    path: Path,
+    kind: str | None,
+    overwrite: bool = True,
+    documents: Mapping[str, bytes] | None = None,
+) -> Iterator[Path]:
     """Yields an empty folder to write a model in, and then makes that the model at `path`.
 
     Only the files of an earlier model are replaced, and a kill leaves one model or the other.
@@ -99,6 +110,9 @@ def saving(path: Path, kind: str | None, overwrite: bool = True) -> Iterator[Pat
         save = staging / "save"
         (new := save / replacing.NEW).mkdir(parents=True)
         yield new
+        remove_local_paths(new)
+        for name, data in _beside_the_users(documents or {}, path).items():
+            (new / name).write_bytes(data)
         write_manifest(new, files := describe_files(new))
         finish_files(new, replaces=path.exists())
         if not path.exists():
@@ -110,8 +124,10 @@ def saving(path: Path, kind: str | None, overwrite: bool = True) -> Iterator[Pat
             require_free(path, overwrite)
             earlier = _earlier_files(path)
             if kind is None:
-                files = {k: x for k, x in _manifest(path).items() if not _is_weights(k)} | files
-                earlier = {k: x for k, x in earlier.items() if _is_weights(k) or (new / k).exists()}
+                files = {k: x for k, x in _manifest(path).items() if not _is_outdated(k)} | files
+                earlier = {
+                    k: x for k, x in earlier.items() if _is_outdated(k) or (new / k).exists()
+                }
             else:
                 files = {
                     k: x for k, x in files.items() if k in earlier or not _is_kept(new, path, k)
@@ -120,13 +136,50 @@ def saving(path: Path, kind: str | None, overwrite: bool = True) -> Iterator[Pat
             replacing.commit(save, path, earlier)
 
 
+def set_documents(folder: Path, documents: Mapping[str, bytes]) -> None:
+    """Replaces the documents of a folder whose weights have been saved."""
+    with replacing.exclusively(folder):
+        files, named = _manifest(folder), _beside_the_users(documents, folder)
+        for name in {*filter(is_document, files), *named}:
+            saved = files.pop(name, None)
+            if saved and has_digest(folder / name, [saved.xxh3]):
+                (folder / name).unlink()
+            elif os.path.lexists(folder / name):
+                set_aside(folder / name)
+        # A kill may leave a listed document missing, but never one that seems to be the user's.
+        with staged(folder / MANIFEST, True) as new:
+            files |= {name: Saved(len(data), digest_of(data)) for name, data in named.items()}
+            write_manifest(new.parent, files)
+            (new.parent / MANIFEST).rename(new)
+        for name, data in named.items():
+            with staged(folder / name, True) as new:
+                new.write_bytes(data)
+
+
+def card_in(folder: Path) -> Path:
+    """Returns the path of the card that fewbits wrote in a folder."""
+    return folder / (second_name(CARD) if second_name(CARD) in _manifest(folder) else CARD)
+
+
+def _beside_the_users(documents: Mapping[str, bytes], folder: Path) -> dict[str, bytes]:
+    """Names documents so that the user's own README or licence stays where it is."""
+    ours, named = _manifest(folder), {}
+    for name, data in documents.items():
+        if name in ours or not os.path.lexists(path := folder / name):
+            named[name] = data
+        elif not path.is_file() or path.read_bytes() != data:
+            named[second_name(name)] = data
+    return named
+
+
 def _is_kept(new: Path, folder: Path, name: str) -> bool:
     """Tells whether a folder has a file already. Saving a model in place copies the user's too."""
     return (folder / name).is_file() and filecmp.cmp(new / name, folder / name, shallow=False)
 
 
-def _is_weights(name: str) -> bool:
-    return is_weight_file(name) or name == INDEX
+def _is_outdated(name: str) -> bool:
+    """Tells whether a file cannot stay beside other weights. A licence can, but no report."""
+    return is_weight_file(name) or name == INDEX or (is_document(name) and not is_licence(name))
 
 
 def _manifest(folder: Path) -> dict[str, Saved]:

@@ -15,6 +15,7 @@ from fewbits.checkpoints.outputs import saving
 from fewbits.checkpoints.sources import Source
 from fewbits.checkpoints.tokenizers import find_tokenizer
 from fewbits.errors import InputError, InputTypeError
+from fewbits.models.card import UNMEASURED, Card
 from fewbits.models.hf_quantizer import METHOD
 from fewbits.models.stored import quant_method
 from fewbits.numeric.recipes import Recipe
@@ -27,17 +28,12 @@ def save_model(
 ) -> None:
     """Writes the config, the tokenizer and the weights. A kill at any moment leaves a whole model.
 
+    It adds a model card with the original's name and licence, and no figures.
+
     Args:
         tokenizer: Defaults to the tokenizer that came with the model, if there was one.
         overwrite: Replaces a model that fewbits saved before, and keeps the folder's other files.
     """
-    write_folder(model, folder, tokenizer, overwrite, None)
-
-
-def write_folder(
-    model: Any, folder: Source, tokenizer: Any, overwrite: bool, recipe: Recipe | None
-) -> None:
-    """Does the work of `save_model`, and also writes `recipe` to recipe.toml if it is given."""
     if not isinstance(model, PreTrainedModel):
         raise InputTypeError(
             f"save_model needs a transformers model, not {type(model).__name__}; "
@@ -54,9 +50,13 @@ def write_folder(
                 f"{cause}, so {folder} would lose its own; set model.name_or_path to their new "
                 'place, or to "" to save without them'
             )
-        warnings.warn(f"{cause}, so they are not saved", stacklevel=3)
-    with saving(Path(folder), METHOD, overwrite) as temporary:
-        write_files(temporary, model, tokenizer, recipe)
+        warnings.warn(f"{cause}, so they are not saved", stacklevel=2)
+    documents = Card(sources.origin_of(model), model, METHOD).documents(
+        [UNMEASURED],
+        ["It was saved from Python, by `fewbits.save_model`, and may have been trained further."],
+    )
+    with saving(Path(folder), METHOD, overwrite, documents) as temporary:
+        write_files(temporary, model, tokenizer, None)
 
 
 def write_files(folder: Path, model: Any, tokenizer: Any, recipe: Recipe | None) -> None:

@@ -2,7 +2,8 @@
 
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from decimal import Decimal
 
 from fewbits.errors import InputError
@@ -23,6 +24,7 @@ class Budget:
     max_kl: float | None = None  # the KL divergence from the original model, in nats
     file_type: str | None = None  # llama.cpp's, such as Q4_K_M, whose size is the limit
     is_default: bool = False  # whether the user named no budget
+    name: str = field(default="", compare=False)  # of a size, as the name of a file can hold it
 
 
 def as_budget(size: str | None, bits: float | None, max_kl: float | None) -> Budget | None:
@@ -35,8 +37,20 @@ def as_budget(size: str | None, bits: float | None, max_kl: float | None) -> Bud
         if not isinstance(value, str) and not 0 < value < math.inf:
             raise InputError(f"{name} must be a number above 0, not {value:g}")
     if size is not None and (file_type := file_type_named(size)):
-        return Budget(file_type=file_type)
-    return Budget(None if size is None else parse_size(size), bits, max_kl) if given else None
+        return Budget(file_type=file_type, name=file_type)
+    if size is not None:
+        return Budget(parse_size(size), name="".join(size.split()).upper().replace("I", "i"))
+    return Budget(None, bits, max_kl) if given else None
+
+
+def as_budgets(sizes: Sequence[str], bits: float | None, max_kl: float | None) -> list[Budget]:
+    """Does what `as_budget` does, where each of `sizes` may list several between commas."""
+    each = [size for listed in sizes for size in listed.split(",")]
+    budgets = [*filter(None, (as_budget(size, bits, max_kl) for size in each or [None]))]
+    for index, budget in enumerate(budgets):
+        if budget in budgets[:index]:
+            raise InputError(f"--size has {budget.name} twice; give each size once")
+    return budgets
 
 
 def parse_size(text: str) -> int:

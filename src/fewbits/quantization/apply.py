@@ -1,6 +1,6 @@
 """Rounding each weight by the chosen method, and putting the results into a model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -48,19 +48,36 @@ def apply_recipe(
     `model` is the original's own model or a copy of it. It is changed only once every weight has
     been quantized. `trained` says how quantization-aware training rounded each weight, by name.
     """
-    facts = repr(recipe.to_dict()), method, calibration and calibration.digest
-    packer = Packer(original, recipe, run_context.keyed_by(*facts), trained is None)
+    journal = _journal_for(recipe, method, calibration, run_context)
+    packer = Packer(original, recipe, journal, trained is None)
     if trained and method == "nearest":
         for ref in packer.pending():
             if (how := trained.get(ref.name)) and how.format == packer.formats[ref.name]:
                 with ref.naming():
                     packer.add(ref, how.final(packer.matrix(ref)))
     if method == "gptq" and calibration:
-        run_gptq(packer, calibration)
+        run_gptq([packer], calibration)
     else:
         _pack_each(packer, method, calibration)
     distilled, tuned = _distill(packer, distillation) if distillation else (None, {})
     return Applied(_install(model, packer, tuned), method, distilled)
+
+
+def round_together(
+    recipes: Sequence[Recipe], calibration: Calibration, run_context: RunContext
+) -> None:
+    """Runs GPTQ for all these recipes at once. `apply_recipe` finds the weights in the journal."""
+    packers = [
+        Packer(calibration.original, x, _journal_for(x, "gptq", calibration, run_context), True)
+        for x in recipes
+    ]
+    run_gptq(packers, calibration)
+
+
+def _journal_for(
+    recipe: Recipe, method: str, calibration: Calibration | None, run_context: RunContext
+) -> RunContext:
+    return run_context.keyed_by(repr(recipe.to_dict()), method, calibration and calibration.digest)
 
 
 def _distill(packer: Packer, data: DistillationData) -> tuple[Distilled, Tensors]:

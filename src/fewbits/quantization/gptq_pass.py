@@ -12,11 +12,13 @@ Both passes wait in front of each layer, with all their activations in memory. S
 number of tokens is paired in this way. Any further text makes the float pass alone, which adds to
 the Hessians as it goes and waits only between blocks.
 
+Several recipes can be quantized at once. Each has its quantized pass, and they share the float one.
+
 An expert is calibrated on the tokens that the quantized pass routes to it (`expert_statistics`).
 """
 
 import math
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -65,20 +67,23 @@ _MOST_BITS_FOR_INT8 = 5
 _PASS_TOKENS = 1024  # Short windows share a pass, which makes its products more efficient.
 
 
-def run_gptq(packer: Packer, calibration: Calibration) -> None:
-    """Quantizes the packer's pending weights by GPTQ, or by scale search where GPTQ cannot work."""
-    for ref in packer.pending():
-        if not (ref.is_multiplied and uses_feedback(packer.formats[ref.name])):
-            packer.pack(ref, "search")
-    gptq = _SequentialGptq(packer, calibration)
-    with closing(gptq.steps()) as steps:
-        for _ in packer.run_context.track(packer.pending(), "Quantizing"):
+def run_gptq(packers: Sequence[Packer], calibration: Calibration) -> None:
+    """Quantizes the pending weights by GPTQ, or by scale search where GPTQ cannot work.
+
+    packers: One for each recipe of the same original.
+    """
+    for packer in packers:
+        for ref in packer.pending():
+            if not (ref.is_multiplied and uses_feedback(packer.formats[ref.name])):
+                packer.pack(ref, "search")
+    if not (pending := [ref for packer in packers for ref in packer.pending()]):
+        return
+    passes = _Passes(packers, calibration)
+    with closing(passes.steps()) as steps:
+        for _ in packers[0].run_context.track(pending, "Quantizing"):
             next(steps, None)
-    gptq.unreached += packer.narrow([ref.name for ref in packer.pending()])
-    for ref in packer.pending():
-        packer.pack(ref, "search")
-    warn_of_unreached(gptq.unreached, "they are quantized by search, without error feedback")
-    warn_of_unreached(gptq.unreached_experts, "they are rounded without statistics of their own")
+    for each in passes.quantizers:
+        each.finish()
 
 
 @dataclass
@@ -113,49 +118,34 @@ class _InputStatistics:
         return HessianFactor.of(hessian.clone() if self.is_shared else hessian, self.samples, basis)
 
 
-class _SequentialGptq:
-    """Quantizes each of a packer's pending weights when the forward passes reach it."""
+class _Passes:
+    """Runs the forward passes, and has each pending weight quantized when they reach it."""
 
-    def __init__(self, packer: Packer, calibration: Calibration) -> None:
-        self.unreached: list[str] = []  # the weights and groups that got no input but zeros
-        self.unreached_experts: list[str] = []
-        self._packer, self._original = packer, packer.original
-        self._ranks = packer.run_context.ranks
-        self._cached: _InputStatistics | None = None
+    def __init__(self, packers: Sequence[Packer], calibration: Calibration) -> None:
+        self._packers, self._original = packers, calibration.original
+        self._ranks, self._unpaired = calibration.run_context.ranks, UnpairedInputs()
+        self.quantizers = [_Quantizer(each, calibration, self._unpaired) for each in packers]
         self._in_int8: dict[ParameterRef, torch.Tensor | None] = {}  # of the current block
-        # Only the trellis search feeds back between rows, and that needs a backward pass.
-        self._row_feedback = {}
-        if any(packer.formats[ref.name].has_trellis for ref in packer.pending()):
-            self._row_feedback = measure_sensitivity(calibration, True).row_feedback
         shards = map(self._ranks.shard, calibration.divided())
         paired, unpaired = (joined(shard, _PASS_TOKENS) for shard in shards)
-        # Pass 2i is the float pass of batch i, and pass 2i + 1 is its quantized pass.
-        self._batches = [batch for batch in paired for _ in range(2)]
-        self._quantized_passes = range(1, len(self._batches), 2)
-        self._first_unpaired, self._unpaired = len(self._batches), UnpairedInputs()
+        # A paired batch's float pass is followed by its quantized pass for each packer.
+        self._stride = 1 + len(packers)
+        self._batches = [batch for batch in paired for _ in range(self._stride)]
+        self._first_unpaired = len(self._batches)
         self._batches += unpaired
-        self._towers = tower_modules(self._original.model)
-        self._uses: dict[nn.Module, list[tuple[ParameterRef, Place]]] = {}
-        for ref in packer.chosen:
-            for place in ref.places:
-                if not isinstance(place.module, nn.Embedding):
-                    self._uses.setdefault(place.module, []).append((ref, place))
 
-    def _pending(self, module: nn.Module) -> list[tuple[ParameterRef, Place]]:
-        """Returns the weights that `module` multiplies by and that are not quantized yet."""
-        uses = self._uses.get(module, ())
-        return [(ref, place) for ref, place in uses if ref.name not in self._packer.done]
-
-    def _packed(self, ref: ParameterRef) -> torch.Tensor | None:
-        """Returns the weight as the quantized pass multiplies by it, or None if it is pending."""
-        weight = self._packer.done.get(ref.name)
-        if weight is None or arithmetic_of(weight).accumulate is None:
-            return weight
-        return as_weight(weight, weight.dtype, PLAIN)  # Emulated sums would take hours.
+    def _pending(self, module: nn.Module) -> dict[tuple[ParameterRef, Place], list["_Quantizer"]]:
+        """Returns the weights that `module` multiplies by, and who has yet to quantize each."""
+        found: dict[tuple[ParameterRef, Place], list[_Quantizer]] = {}
+        for each in self.quantizers:
+            for use in each.pending(module):
+                found.setdefault(use, []).append(each)
+        return found
 
     def _unpacked(self, ref: ParameterRef) -> torch.Tensor | None:
         """Returns the weight as the float pass multiplies by it, or None if that is as it is."""
-        is_narrow = self._packer.formats[ref.name].dtype.bits <= _MOST_BITS_FOR_INT8
+        formats = (each.formats.get(ref.name) for each in self._packers)
+        is_narrow = all(each and each.dtype.bits <= _MOST_BITS_FOR_INT8 for each in formats)
         if is_narrow and (ref.kind, ref.role) == ("matrix", "weights") and ref not in self._in_int8:
             matrix = ref.as_matrix(self._original.weight(ref))
             in_int8 = ref.from_matrix(int8_weight(matrix)) if suits_int8(matrix) else None
@@ -163,54 +153,107 @@ class _SequentialGptq:
         return self._in_int8.get(ref)
 
     def steps(self) -> Generator[ParameterRef]:
-        """Quantizes one weight for each iteration, and yields it."""
-        model, remaining = self._original.model, {m for m in self._uses if self._pending(m)}
-        if not remaining:
+        """Quantizes one weight of one packer for each iteration, and yields it."""
+        model = self._original.model
+        if not (remaining := {*filter(self._pending, model.modules())}):
             return
         passes = [partial(run, model, batch) for batch in self._batches]
 
         def runs_on(module: nn.Module, call: Call) -> bool:
             if runner.current_pass < self._first_unpaired:
                 return False
-            for ref, place in (pending := self._pending(module)):
-                self._unpaired.add(self._inputs(ref, place, [call], [None]))
+            for use, (first, *_) in (pending := self._pending(module)).items():
+                self._unpaired.add(first.inputs(*use, [call], [None]))
             # It waits at the head, whose logits nothing needs.
             return all(self._original.block_of(ref) is not None for ref, _ in pending)
 
         def weight_for_pass(ref: ParameterRef, *_: object) -> torch.Tensor | None:
-            is_quantized = runner.current_pass in self._quantized_passes
-            return self._packed(ref) if is_quantized else self._unpacked(ref)
+            turn = runner.current_pass % self._stride * (runner.current_pass < self._first_unpaired)
+            return self.quantizers[turn - 1].packed(ref) if turn else self._unpacked(ref)
 
         runner = LayerwiseRunner(self._original, passes, remaining, self._ranks, runs_on)
+        chosen = [*dict.fromkeys(ref for each in self._packers for ref in each.chosen)]
         with ExitStack() as stack:
             stack.enter_context(one_expert_at_a_time(model))
-            stack.enter_context(replacing_weights(self._packer.chosen, weight_for_pass))
+            stack.enter_context(replacing_weights(chosen, weight_for_pass))
             for module, calls in stack.enter_context(runner.started()):
                 pending = self._pending(module)
                 if not pending:  # A new block begins, so free the inputs of the last one.
-                    self._cached, self._in_int8 = None, {}
-                for ref, place in pending:
-                    with ref.naming():
-                        self._quantize(self._waiting(ref, place, calls))
-                    remaining -= {p.module for p in ref.places if not self._pending(p.module)}
-                    yield ref
+                    self._in_int8 = {}
+                    for each in self.quantizers:
+                        each.cached = None
+                for (ref, place), waiting in pending.items():
+                    for each in waiting:
+                        if each is waiting[-1]:
+                            self._unpaired.release(ref)
+                        with ref.naming():
+                            each.quantize(self._waiting(each, ref, place, calls))
+                        remaining -= {p.module for p in ref.places if not self._pending(p.module)}
+                        yield ref
                 self._unpaired.forget(module, [ref for ref, _ in pending])
                 if not remaining:
                     return
 
-    def _waiting(self, ref: ParameterRef, place: Place, calls: Mapping[int, Call]) -> LayerInputs:
-        arrived = [index for index in self._quantized_passes if index in calls]
-        return self._inputs(
-            ref, place, [calls[i] for i in arrived], [calls.get(i - 1) for i in arrived]
+    def _waiting(
+        self, quantizer: "_Quantizer", ref: ParameterRef, place: Place, calls: Mapping[int, Call]
+    ) -> LayerInputs:
+        turn = 1 + self.quantizers.index(quantizer)
+        arrived = [i for i in range(turn, self._first_unpaired, self._stride) if i in calls]
+        return quantizer.inputs(
+            ref, place, [calls[i] for i in arrived], [calls.get(i - turn) for i in arrived]
         )
 
-    def _inputs(
+
+class _Quantizer:
+    """Quantizes one packer's weights, given their inputs."""
+
+    def __init__(self, packer: Packer, calibration: Calibration, unpaired: UnpairedInputs) -> None:
+        self._unreached: list[str] = []  # the weights and groups that got no input but zeros
+        self._unreached_experts: list[str] = []
+        self._packer, self._original, self._unpaired = packer, packer.original, unpaired
+        self._ranks = packer.run_context.ranks
+        self.cached: _InputStatistics | None = None
+        # Only the trellis search feeds back between rows, and that needs a backward pass.
+        self._row_feedback = {}
+        if any(packer.formats[ref.name].has_trellis for ref in packer.pending()):
+            self._row_feedback = measure_sensitivity(calibration, True).row_feedback
+        self._towers = tower_modules(self._original.model)
+        self._uses: dict[nn.Module, list[tuple[ParameterRef, Place]]] = {}
+        for ref in packer.chosen:
+            for place in ref.places:
+                if not isinstance(place.module, nn.Embedding):
+                    self._uses.setdefault(place.module, []).append((ref, place))
+
+    def pending(self, module: nn.Module) -> list[tuple[ParameterRef, Place]]:
+        """Returns the weights that `module` multiplies by and that are not quantized yet."""
+        uses = self._uses.get(module, ())
+        return [(ref, place) for ref, place in uses if ref.name not in self._packer.done]
+
+    def packed(self, ref: ParameterRef) -> torch.Tensor | None:
+        """Returns the weight as the quantized pass multiplies by it, or None if it is pending."""
+        weight = self._packer.done.get(ref.name)
+        if weight is None or arithmetic_of(weight).accumulate is None:
+            return weight
+        return as_weight(weight, weight.dtype, PLAIN)  # Emulated sums would take hours.
+
+    def finish(self) -> None:
+        """Quantizes the weights that no pass reached."""
+        packer = self._packer
+        self._unreached += packer.narrow([ref.name for ref in packer.pending()])
+        for ref in packer.pending():
+            packer.pack(ref, "search")
+        warn_of_unreached(self._unreached, "they are quantized by search, without error feedback")
+        warn_of_unreached(
+            self._unreached_experts, "they are rounded without statistics of their own"
+        )
+
+    def inputs(
         self, ref: ParameterRef, place: Place, calls: list[Call], float_calls: list[Call | None]
     ) -> LayerInputs:
         has_sinks = is_causal(self._original.model) and place.module not in self._towers
         return LayerInputs(ref, place, self._packer.order(ref), has_sinks, calls, float_calls)
 
-    def _quantize(self, inputs: LayerInputs) -> None:
+    def quantize(self, inputs: LayerInputs) -> None:
         ref, format = inputs.ref, self._packer.formats[inputs.ref.name]
         matrix = self._packer.matrix(ref)
         weight = matrix.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -221,7 +264,7 @@ class _SequentialGptq:
 
     def _round_stack(self, inputs: LayerInputs, stack: torch.Tensor, format: Format) -> Tensor:
         ref, place, ranks = inputs.ref, inputs.place, self._ranks
-        weights = {at.attribute: self._packed(each) for each, at in self._uses[place.module]}
+        weights = {at.attribute: self.packed(each) for each, at in self._uses[place.module]}
         done = {attribute: weight for attribute, weight in weights.items() if weight is not None}
         rows = ExpertInputs(ref, place, inputs.calls + self._unpaired.calls(place.module), done)
         importance = pooled_importance(rows, stack, ranks) if has_one_scale(format) else None
@@ -236,7 +279,7 @@ class _SequentialGptq:
                 for matrix, (factor, corrected) in zip(stack, statistics, strict=True)
             )
             packed = search_with_feedback(experts, tuple(stack.shape), format, basis)
-        self.unreached_experts += [f"{ref.name}[{expert}]" for expert in unreached]
+        self._unreached_experts += [f"{ref.name}[{expert}]" for expert in unreached]
         return packed
 
     def _round_matrix(self, inputs: LayerInputs, weight: torch.Tensor, format: Format) -> Tensor:
@@ -291,24 +334,24 @@ class _SequentialGptq:
 
     def _noting_unreached(self, factor: HessianFactor | None, name: str) -> HessianFactor | None:
         if factor is None:
-            self.unreached.append(name)
+            self._unreached.append(name)
         return factor
 
     def _statistics(self, inputs: LayerInputs, weight: torch.Tensor) -> _InputStatistics:
         """Returns the statistics of `inputs`, reusing the last layer's if its inputs were these."""
         tensors_key = inputs.key()
         key = tensors_key, weight.shape[-1]
-        is_hit = tensors_key is not None and self._cached is not None and self._cached.key == key
+        is_hit = tensors_key is not None and self.cached is not None and self.cached.key == key
         # All ranks must agree, because computing the statistics takes collectives.
-        if all(self._ranks.all_gather(is_hit)) and self._cached:
-            return self._cached
-        self._cached = None  # The old statistics may be large, so free them first.
+        if all(self._ranks.all_gather(is_hit)) and self.cached:
+            return self.cached
+        self.cached = None  # The old statistics may be large, so free them first.
         so_far = self._unpaired.sum(inputs.ref, weight)
         unpaired = sum(self._ranks.all_gather(so_far.rows))
         hessian = self._hessian(so_far, inputs.for_hessian())
         statistics = _InputStatistics(key, inputs, *hessian, unpaired, not _is_wide(weight))
         if statistics.is_shared:
-            self._cached = statistics
+            self.cached = statistics
         return statistics
 
     def _correction(

@@ -73,6 +73,7 @@ class UnpairedInputs:
         self._calls: dict[nn.Module, list[Call]] = defaultdict(list)
         self._first: dict[nn.Module, ParameterRef] = {}  # A module's stacks share its calls.
         self._last: LayerInputs | None = None
+        self._released: ParameterRef | None = None
 
     def add(self, inputs: LayerInputs) -> None:
         ref, last = inputs.ref, self._last
@@ -93,9 +94,15 @@ class UnpairedInputs:
     def calls(self, module: nn.Module) -> list[Call]:
         return self._calls.get(module, [])
 
+    def release(self, ref: ParameterRef) -> None:
+        """Says that a weight's sum is asked for only once more, which then needs no copy."""
+        self._released = ref
+
     def sum(self, ref: ParameterRef, like: torch.Tensor) -> HessianSum:
         """Returns the Hessian so far, for the caller to finish."""
-        own = self._sums.pop(ref, None) or HessianSum(like)
+        own = self._sums.get(ref) or HessianSum(like)
+        if ref is self._released:
+            self._sums.pop(ref, None)
         return deepcopy(own) if own in self._sums.values() else own
 
     def forget(self, module: nn.Module, weights: list[ParameterRef]) -> None:

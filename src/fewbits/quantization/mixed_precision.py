@@ -70,61 +70,61 @@ def free_weights(
 
 
 class BudgetPlanner:
-    """Chooses the formats that meet a budget. Call `predict_losses`, then `meet_budget`.
+    """Chooses the formats that meet budgets. Call `predict_losses` once, before any choice.
 
-    The constructor raises if even the smallest formats exceed a size budget. The recipe's overrides
-    stay as they are, and so do its embeddings if `keeps_embeddings`.
+    The recipe's overrides stay as they are, and so do its embeddings if `keeps_embeddings`.
     """
 
     def __init__(
         self,
         original: FloatModel,
         recipe: Recipe,
-        budget: Budget,
         keeps_embeddings: bool,
         target: FormatLimits,
         sizes: FileSizes,
-        time_limits: Sequence[TimeLimit] = (),
     ) -> None:
-        self._original, self._recipe, self._budget = original, recipe, budget
-        self._target, self._time_limits = target, time_limits
+        self._original, self._recipe, self._target, self._sizes = original, recipe, target, sizes
         self._free = free_weights(original.parameter_refs, recipe, keeps_embeddings)
         if not self._free:
             raise InputError(
                 "the recipe sets every tensor's format, which leaves nothing to choose"
             )
         self._bytes: dict[str, dict[Format, int]] = {}  # each free weight's size in each format
-        self._fixed = self._measure_sizes(sizes)
-        least = self._fixed + sum(min(each.values()) for each in self._bytes.values())
-        count = element_count(original.model)
-        self._limit = budget.bytes if budget.bits is None else int(budget.bits * count / 8)
-        if self._limit is None and budget.max_kl is None:
-            self._limit = max(least, self._fixed + self._usual_bytes(sizes))
-        if self._limit is not None and self._limit < least:
-            raise InputError(
-                f"this model cannot be made that small: the smallest is "
-                f"{format_size(least, round_up=True)}, or {math.ceil(800 * least / count) / 100} "
-                "bits a weight, and at that size little of it is left"
-            )
-
-    def _measure_sizes(self, sizes: FileSizes) -> int:
-        """Fills in `_bytes`, and returns the bytes of everything else in the files."""
-        original, free, total = self._original, set(self._free), sizes.of_the_rest()
-        formats = packed_formats(original.parameter_refs, self._recipe, original.device)
+        self._fixed = 0  # the size of the other parameters
+        free = set(self._free)
+        formats = packed_formats(original.parameter_refs, recipe, original.device)
         for ref in original.parameter_refs:
             values = original.weight(ref)
             if ref in free:
                 usable = self._usable_formats(ref, ref.as_matrix(values))
                 self._bytes[ref.name] = {f: sizes.of_weight(ref, values, f) for f in usable}
             else:
-                total += sizes.of_weight(ref, values, formats.get(ref.name))
-        return total
+                self._fixed += sizes.of_weight(ref, values, formats.get(ref.name))
 
-    def _usual_bytes(self, sizes: FileSizes) -> int:
+    def room(self, budget: Budget, rest: int) -> int:
+        """Returns the bytes that a size leaves for the free weights, or raises if too few.
+
+        rest: The bytes of all that is no parameter.
+        """
+        least = sum(min(each.values()) for each in self._bytes.values())
+        count, fixed = element_count(self._original.model), self._fixed + rest
+        limit = budget.bytes if budget.bits is None else int(budget.bits * count / 8)
+        if limit is None:
+            return max(least, self._usual_bytes())
+        if limit < (least := least + fixed):
+            raise InputError(
+                f"this model cannot be made that small{f', at {budget.name}' * bool(budget.name)}: "
+                f"the smallest is {format_size(least, round_up=True)}, or "
+                f"{math.ceil(800 * least / count) / 100} bits a weight, and at that size little of "
+                "it is left"
+            )
+        return limit - fixed
+
+    def _usual_bytes(self) -> int:
         """Returns the size that the free weights would have without a budget."""
         usual = with_sensitive_projections_wide(self._recipe, self._original.model)
-        weight = self._original.weight
-        return sum(sizes.of_weight(ref, weight(ref), ref.format_in(usual)) for ref in self._free)
+        size, weight = self._sizes.of_weight, self._original.weight
+        return sum(size(ref, weight(ref), ref.format_in(usual)) for ref in self._free)
 
     def _usable_formats(self, ref: ParameterRef, matrix: torch.Tensor) -> list[Format]:
         """Returns the candidates that the file can store `matrix` in, without overflow."""
@@ -162,34 +162,27 @@ class BudgetPlanner:
         families: dict[str, list[list[Option]]] = {}
         for ref in self._free:
             families.setdefault(self._target.family(ref), []).append(options[ref.name])
-        joint = {name: joint_options(members) for name, members in families.items()}
-        self._frontier = ParetoFrontier(joint)
-        limits = (self._by_family(limit, joint) for limit in self._time_limits)
-        self._other_limits = [limit for limit in limits if limit.most]
+        self._joint = {name: joint_options(members) for name, members in families.items()}
+        self._frontier = ParetoFrontier(self._joint)
 
-    def _by_family(self, limit: TimeLimit, joint: dict[str, list[Option]]) -> Limit:
-        times = {name: {option.format: 0.0 for option in each} for name, each in joint.items()}
+    def _by_family(self, limit: TimeLimit) -> Limit:
+        times = {name: {x.format: 0.0 for x in each} for name, each in self._joint.items()}
         for ref in self._free:
             for format in (family := times[self._target.family(ref)]):
                 family[format] += limit.time(ref, format)
         return Limit(times, sum(map(limit.allowance, self._free)))
 
-    def meet_budget(self, attempt: Callable[[Recipe], _T], kl_of: Callable[[_T], float]) -> _T:
-        """Returns the result of `attempt` for a recipe that meets the budget.
+    def recipe_within(self, room: int, time_limits: Sequence[TimeLimit]) -> Recipe:
+        """Returns the recipe that is predicted to lose least in the bytes of `room`."""
+        limits = [limit for limit in map(self._by_family, time_limits) if limit.most]
+        return self._as_recipe(self._frontier.best_within_all(room, limits))
 
-        `attempt` quantizes the model by a recipe. It is called once for a size, and several times
-        for a KL limit, with `kl_of` giving the measured KL of each result.
-        """
-        if self._limit is not None:
-            best = self._frontier.best_within_all(self._limit - self._fixed, self._other_limits)
-            return attempt(self._as_recipe(best))
-        assert self._budget.max_kl is not None
-        return self._search_for_kl(self._budget.max_kl, attempt, kl_of)
-
-    def _search_for_kl(
+    def search_for_kl(
         self, max_kl: float, attempt: Callable[[Recipe], _T], kl_of: Callable[[_T], float]
     ) -> _T:
         """Searches the frontier for a small model whose measured KL is within `max_kl`.
+
+        `attempt` quantizes the model by a recipe, and `kl_of` gives the KL of its result.
 
         Each trial takes the point whose predicted loss is in the middle of the accepted range,
         after scaling the predictions by the last ratio of measured to predicted loss. It stays

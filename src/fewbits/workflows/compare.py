@@ -1,5 +1,6 @@
 """Comparing several ways of quantizing one model by size, loss and speed."""
 
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -40,11 +41,27 @@ from fewbits.workflows.exam import Exam
 from fewbits.workflows.source_model import SourceModel
 from fewbits.workflows.targets import TARGETS
 
+_AUDIO = re.compile(r"model\.(audio_tower|embed_audio)\.")
 _SENSITIVITY_TOKENS = 2048
 # Differences smaller than these decide nothing. Timing is the noisiest.
 _SAME_SIZE, _SAME_LOSS, _SAME_SPEED = 1.01, 1.05, 1.2
 _NO_LOSS = 1e-5
 Candidates = dict[str, Recipe | str]  # recipes and paths of saved models, by the user's names
+
+
+def named_loss(report: Report) -> tuple[str, float]:
+    """Returns the figure that says most of what this kind of model lost, with its name."""
+    figures = {
+        "1 - cosine": None if report.cosine is None else 1 - report.cosine,
+        "Score error": report.score_error,
+        "KL on text or on images, whichever is higher, nats": (
+            None if report.image_kl is None else max(report.image_kl, report.kl or 0)
+        ),
+        "KL from the original, nats": report.kl,
+        "Output error": report.output_error,
+        "Weight error": report.weight_error,
+    }
+    return next((name, value) for name, value in figures.items() if value is not None)
 
 
 @dataclass(frozen=True)
@@ -62,23 +79,7 @@ class Row:
 
     @property
     def loss(self) -> float:
-        return self.named_loss[1]
-
-    @property
-    def named_loss(self) -> tuple[str, float]:
-        """The figure that says most of what this kind of model lost, with its name."""
-        report = self.report
-        figures = {
-            "1 - cosine": None if report.cosine is None else 1 - report.cosine,
-            "Score error": report.score_error,
-            "KL on text or on images, whichever is higher, nats": (
-                None if report.image_kl is None else max(report.image_kl, report.kl or 0)
-            ),
-            "KL from the original, nats": report.kl,
-            "Output error": report.output_error,
-            "Weight error": report.weight_error,
-        }
-        return next((name, value) for name, value in figures.items() if value is not None)
+        return named_loss(self.report)[1]
 
     @property
     def speed(self) -> float | None:
@@ -182,7 +183,9 @@ def _check(source_model: SourceModel, name: str, source: Recipe | str) -> int | 
 
     def shapes(model: Any) -> dict[str, object]:
         run = transformer_of(model) if gives_embeddings(source_model.skeleton) else model
-        return {name: p.shape for name, p in run.named_parameters(remove_duplicate=False)}
+        every = run.named_parameters(remove_duplicate=False)
+        # No input runs an audio tower, which a GGUF leaves out.
+        return {name: p.shape for name, p in every if not _AUDIO.match(name)}
 
     if isinstance(source, Recipe):
         try:

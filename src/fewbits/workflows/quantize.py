@@ -1,9 +1,8 @@
-"""The main job: quantize a model, measure what changed, and save it."""
+"""The main job: quantize a model to one size or to several, measure what changed, and save it."""
 
-import gc
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,75 +13,47 @@ import torch
 from fewbits.checkpoints.outputs import recipe_file
 from fewbits.checkpoints.sources import weight_bytes
 from fewbits.errors import InputError
-from fewbits.evaluation.accuracy import Accuracy
 from fewbits.evaluation.loss import LossEvaluator, weight_report
 from fewbits.evaluation.report import Report
-from fewbits.evaluation.size_breakdown import Packed, Wide, inventory
-from fewbits.evaluation.throughput import TimedRun
+from fewbits.evaluation.size_breakdown import inventory
+from fewbits.execution.batches import token_count
 from fewbits.execution.coverage import outermost
 from fewbits.execution.float_model import FloatModel
-from fewbits.execution.run_context import RunContext, Track, resumable
+from fewbits.execution.run_context import RunContext, resumable
 from fewbits.gguf.export.formats import GgufFormats
 from fewbits.gguf.export.target import Gguf
 from fewbits.gguf.file.file_types import file_bytes
+from fewbits.gguf.file.provenance import room_for
 from fewbits.inference.adapter import describe_path
-from fewbits.inference.kv_cache import CacheFormats, cache_format_of
+from fewbits.inference.kv_cache import cache_format_of
 from fewbits.kernels.base.memory import release_free_memory
 from fewbits.models.export.fitting import Fitted, fit_recipe, use_runtime_arithmetic
-from fewbits.models.export.target import Kept, Output, Target, input_width
+from fewbits.models.export.target import Output, Target, input_width
 from fewbits.models.hf_quantizer import recipe_of
 from fewbits.modules.carried import carried_of, set_carried
 from fewbits.modules.parameters import parameter_refs
 from fewbits.numeric.budgets import Budget
 from fewbits.numeric.recipes import Recipe, has_override
+from fewbits.quantization.apply import round_together
 from fewbits.quantization.checks import check_recipe
 from fewbits.quantization.distillation import Distilled
-from fewbits.quantization.mixed_precision import BudgetPlanner, free_weights
-from fewbits.quantization.packing import needs_calibration
+from fewbits.quantization.mixed_precision import BudgetPlanner, TimeLimit, free_weights
 from fewbits.quantization.unmeasured import SAFE_FORMAT, at_risk, with_safe_format
-from fewbits.workflows.exam import Exam
-from fewbits.workflows.quantizing_cost import expected_seconds
+from fewbits.workflows.outcome import Outcome
+from fewbits.workflows.quantizing_cost import expected_seconds, sizes_at_once
 from fewbits.workflows.source_model import SourceModel
-from fewbits.workflows.whole_original import WholeOriginal
+from fewbits.workflows.trials import Trials
 
 # Takes the seconds that a job expects to need on a CPU, once every check has passed.
 Announce = Callable[[float], None]
+Carried = Mapping[str, torch.Tensor]
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """Everything that `fewbits quantize` reports."""
+class Wanted(NamedTuple):
+    """A model to make. If there are several, each has a size for its budget."""
 
-    source_model: SourceModel
-    output: Path
-    kind: str  # the kind of file
-    recipe_file: Path | None
-    recipe: Recipe  # with "auto" and the defaults settled
-    distilled: Distilled | None
-    packed: list[Packed]
-    wide: list[Wide]
-    original_bytes: int  # the original's parameters, as they were stored
-    bytes: int  # the saved weight files
-    report: Report
-    prompt: str | None  # what a language model was asked
-    before: dict[str, TimedRun]  # by the dtype that the original ran in
-    after: TimedRun
-    path: str  # fused or general
-    is_streamed: bool
-    threads: int
-    at_8_bits: list[str]  # the modules that keep 8 bits because the inputs never ran them
-    carried: list[str]  # the checkpoint's tensors that were saved, but that change no output
-    kept: Sequence[Kept]  # the tensors that were copied from the file of --like
-    has_runtime_arithmetic: bool  # whether the kind of file chose the compute types
-    cache_formats: CacheFormats | None
-    untimed: str | None = None  # why the original was not timed
-    tasks: Sequence[Accuracy] = ()
-    task_failure: BaseException | None = None  # what stopped the tasks, after the model was saved
-
-    @property
-    def bits_per_weight(self) -> float:
-        entries: list[Packed | Wide] = [*self.packed, *self.wide]
-        return 8 * self.bytes / sum(entry.elements for entry in entries)
+    budget: Budget | None
+    output: Output
 
 
 class _Attempt(NamedTuple):
@@ -90,36 +61,32 @@ class _Attempt(NamedTuple):
     model: Any
     report: Report
     distilled: Distilled | None
+    calibration_tokens: int
 
 
 class QuantizeJob:
-    """One run of `fewbits quantize`. The constructor makes every check that needs no weights.
-
-    saves_memory: whether the user asked for streaming, which rules out loading the original whole
-        just to time it.
-    """
+    """One run of `fewbits quantize`. The constructor makes every check that needs no weights."""
 
     def __init__(
         self,
         source_model: SourceModel,
         recipe: Recipe,
-        budget: Budget | None,
+        wanted: Sequence[Wanted],
         keeps_embeddings: bool,
         target: Target,
-        exam: Exam | None = None,
-        saves_memory: bool = False,
+        trials: Trials,
     ) -> None:
-        self._exam, self._saves_memory = exam, saves_memory
-        self._source_model, self._recipe, self._budget = source_model, recipe, budget
-        self._keeps_embeddings, self._target = keeps_embeddings, target
+        self._source_model, self._recipe, self._wanted = source_model, recipe, wanted
+        self._keeps_embeddings, self._target, self._trials = keeps_embeddings, target, trials
         check_recipe(source_model.skeleton, recipe)
+        budget = wanted[0].budget
         if budget and budget.is_default and not self._free(recipe):
-            self._budget = None
+            self._wanted = [wanted[0]._replace(budget=None)]
         target.check(source_model.skeleton, source_model.tokenizer)
         self._fit(recipe)
-        if budget and not isinstance(target, GgufFormats):
-            self._in_bytes(budget)  # This raises if the model has no GGUF to take a size from.
-        self._trial = source_model.throughput_test()
+        if not isinstance(target, GgufFormats):
+            for each in filter(None, (each.budget for each in wanted)):
+                self._in_bytes(each)  # This raises if the model has no GGUF to take a size from.
         if budget and budget.max_kl and not source_model.has_kl:
             raise InputError(
                 "--max-kl needs a model with a head that gives probabilities, and inputs for it; "
@@ -128,7 +95,7 @@ class QuantizeJob:
 
     def _free(self, recipe: Recipe) -> set[str]:
         """Returns the names of the weights whose formats a budget will choose."""
-        refs = parameter_refs(self._source_model.skeleton) if self._budget else []
+        refs = parameter_refs(self._source_model.skeleton) if self._wanted[0].budget else []
         return {ref.name for ref in free_weights(refs, recipe, self._keeps_embeddings)}
 
     def _fit(self, recipe: Recipe) -> Fitted:
@@ -160,96 +127,85 @@ class QuantizeJob:
         return Fitted(recipe, reasons | {ref.name: why for ref in unheld}), modules
 
     def run(
-        self, path: Path, overwrite: bool, run_context: RunContext, announce: Announce
-    ) -> Outcome | None:
-        """Quantizes, evaluates, saves and times the model. Only the first rank gets a result."""
-        if not (saved := self._save(path, overwrite, run_context, announce)):
-            return None
-        (outcome, model), exam, track = saved, self._exam, run_context.track
-        try:
-            answers = exam.answers(model, track) if exam else []
-            del saved, model  # The original may need all the memory.
-            gc.collect()
-            release_free_memory()
-            if exam:
-                reference = exam.answers_of_original(self._source_model.open(), track)
-                outcome = replace(outcome, tasks=exam.accuracies(answers, reference))
-        except (Exception, KeyboardInterrupt) as failure:  # The saved model still gets its report.
-            untimed = "the tasks were stopped first" if outcome.is_streamed else None
-            return replace(outcome, task_failure=failure, untimed=untimed)
-        return self._with_original_timed(outcome, track) if outcome.is_streamed else outcome
+        self,
+        path: Path,
+        run_context: RunContext,
+        announce: Announce,
+        after_saving: Callable[[], None],
+    ) -> list[Outcome]:
+        """Quantizes, evaluates, saves and times each model. Only the first rank gets outcomes.
 
-    def _with_original_timed(self, outcome: Outcome, track: Track) -> Outcome:
-        """Times the decode of an original that was streamed, or says why that cannot be done."""
-        whole = WholeOriginal(self._source_model)
-        if self._saves_memory or not self._source_model.is_causal:
-            why = "--stream keeps it out of memory" if self._saves_memory else "it was streamed"
-            return replace(outcome, untimed=f"{why}; --no-stream times it")
-        if whole.obstacle:
-            return replace(outcome, untimed=whole.obstacle)
-        try:
-            (run,) = (self._trial.decode_only(load()) for load in track([whole.in_torch], "Timing"))
-        except (RuntimeError, MemoryError, InputError) as error:  # 16 bits may not suit it.
-            reason = str(error).partition("\n")[0] or "there is not enough memory"
-            return replace(outcome, untimed=f"it failed in {whole.dtype}: {reason}")
-        return replace(outcome, before={whole.dtype: run})
-
-    def _save(
-        self, path: Path, overwrite: bool, run_context: RunContext, announce: Announce
-    ) -> tuple[Outcome, Any] | None:
-        """Returns the quantized model too. An original that is streamed is not timed here."""
-        source_model, original = self._source_model, self._source_model.open()
-        self._target.check_weights(original, run_context)
-        file_type = self._budget.file_type if self._budget else None
-        self._target.pack_carried(original.model, self._recipe, source_model.tokenizer, file_type)
-        set_carried(source_model.skeleton, carried_of(original.model))
-        original.column_orders = self._target.column_orders(source_model.skeleton)
+        path: The output, or the folder of all the outputs, beside which the journal is kept.
+        """
+        source_model, target, trials = self._source_model, self._target, self._trials
+        original, ranks, track = source_model.open(), run_context.ranks, run_context.track
+        target.check_weights(original, run_context)
+        carried = self._pack_carried(original)
+        original.column_orders = target.column_orders(source_model.skeleton)
         with warnings.catch_warnings(action="ignore"):  # The constructor has given them.
             (recipe, reasons), at_8_bits = self._fit_to_weights(original)
-        kind = self._target.name
-        # It is a second file beside a GGUF.
-        keeps_recipe = kind != "gguf" or (self._budget and not self._budget.is_default)
-        with resumable(run_context, path) as kept:
-            recipe, model, report, distilled = self._quantize(
-                original, recipe, kept.keyed_by(source_model.identity()), announce
-            )
-            originals = [] if original.is_streamed else [original.model]
+        is_streamed, outcomes = original.is_streamed, []
+        whole = None if is_streamed else original.model
+        with resumable(run_context, path) as kept, TemporaryDirectory(prefix="fewbits-") as scratch:
+            kept = kept.keyed_by(source_model.identity())
+            attempts = self._attempts(original, recipe, carried, kept, Path(scratch), announce)
             del original
-            release_free_memory()
-            output = Output(
-                path, overwrite, source_model.tokenizer, recipe if keeps_recipe else None
-            )
-            run_context.ranks.run_on_first(lambda: self._target.write(model, output))
-        if not run_context.ranks.is_first:
-            return None
-        timings = [partial(self._trial.run, model)]
-        for each in originals:
-            timings += partial(self._trial.run, each), partial(self._trial.run_in_bfloat16, each)
-        after, *before = (timing() for timing in run_context.track(timings, "Timing"))
-        outcome = Outcome(
-            source_model,
-            path,
-            kind,
-            recipe_file(path, kind) if keeps_recipe else None,
-            recipe_of(model.config.quantization_config),
-            distilled,
-            *inventory(model, reasons),
-            source_model.stored_bytes(),
-            weight_bytes(path),
-            report,
-            self._trial.prompt,
-            dict(zip(("float32", "bfloat16"), before, strict=False)),
-            after,
-            describe_path(model),
-            not before,
-            torch.get_num_threads(),
-            at_8_bits,
-            [*carried_of(model)],
-            self._target.kept,
-            self._recipe.compute == "auto",
-            cache_format_of(model),
-        )
-        return outcome, model
+            for index, (budget, output) in enumerate(self._wanted):
+                recipe, model, report, distilled, tokens = next(attempts)
+                if is_last := index == len(self._wanted) - 1:
+                    del attempts  # This frees the calibration, and an original that is streamed.
+                release_free_memory()
+                # It is a second file beside a GGUF.
+                keeps_recipe = target.name != "gguf" or (budget and not budget.is_default)
+                output = replace(output, recipe=recipe if keeps_recipe else None)
+                ranks.run_on_first(partial(target.write, model, output))
+                if ranks.is_first:
+                    after_saving()
+                    outcome = Outcome(
+                        source_model,
+                        output.path,
+                        target.name,
+                        budget.name if budget else "",
+                        recipe_file(output.path, target.name) if keeps_recipe else None,
+                        recipe_of(model.config.quantization_config),
+                        tokens,
+                        distilled,
+                        *inventory(model, reasons),
+                        source_model.stored_bytes(),
+                        weight_bytes(output.path),
+                        report,
+                        trials.prompt,
+                        trials.time(model, whole if is_last else None, track),
+                        describe_path(model),
+                        is_streamed,
+                        torch.get_num_threads(),
+                        at_8_bits,
+                        [*carried_of(model)],
+                        target.kept,
+                        self._recipe.compute == "auto",
+                        cache_format_of(model),
+                    )
+                    outcomes.append(outcome)
+                    whole = None if is_last else whole
+                    trials.examine(model, track, is_last)
+                del model
+        return trials.completed(outcomes, track) if outcomes else []
+
+    def _pack_carried(self, original: FloatModel) -> list[Carried]:
+        """Returns each model's carried tensors, whose formats may depend on its size."""
+        floats, packed = carried_of(original.model), {}
+        file_types = [budget.file_type if budget else None for budget, _ in self._wanted]
+        for file_type in dict.fromkeys(file_types):
+            set_carried(original.model, floats)
+            tokenizer = self._source_model.tokenizer
+            self._target.pack_carried(original.model, self._recipe, tokenizer, file_type)
+            packed[file_type] = carried_of(original.model)
+        self._carry(original, packed[file_types[0]])
+        return [packed[file_type] for file_type in file_types]
+
+    def _carry(self, original: FloatModel, tensors: Carried) -> None:
+        for model in original.model, self._source_model.skeleton:
+            set_carried(model, tensors)
 
     def _in_bytes(self, budget: Budget) -> Budget:
         """Replaces the name of a file type by the size of the file that llama.cpp would make."""
@@ -257,58 +213,88 @@ class QuantizeJob:
             return budget
         gguf = self._target if isinstance(self._target, GgufFormats) else Gguf()
         outline = gguf.outline(self._source_model.skeleton, self._source_model.tokenizer)
-        return Budget(bytes=file_bytes(budget.file_type, outline))
+        return Budget(file_bytes(budget.file_type, outline), name=budget.name)
 
-    def _quantize(
-        self, original: FloatModel, recipe: Recipe, run_context: RunContext, announce: Announce
-    ) -> _Attempt:
-        """Quantizes by the recipe or within the budget, and measures the loss."""
-        source_model, budget, method = self._source_model, self._budget, self._source_model.method
-        target, planner = self._target, None
-        skeleton = source_model.skeleton
+    def _limits(
+        self, original: FloatModel, recipe: Recipe, planner: BudgetPlanner, wanted: Wanted
+    ) -> tuple[int, Sequence[TimeLimit]]:
+        """Returns the bytes and the times that a size allows, or raises if it cannot be met."""
+        (budget, output), target, tokenizer = wanted, self._target, self._source_model.tokenizer
+        assert budget is not None
+        rest = target.sizes(original, recipe, tokenizer).of_the_rest()
+        if budget.file_type:  # llama.cpp's own file has such keys too, beyond what is counted.
+            times = target.time_limits(self._source_model.skeleton, tokenizer, budget.file_type)
+            return planner.room(self._in_bytes(budget), rest), times
+        if target.name == "gguf" and output.provenance:
+            rest += room_for(output.provenance)
+        return planner.room(budget, rest), ()
+
+    def _attempts(
+        self,
+        original: FloatModel,
+        recipe: Recipe,
+        carried: list[Carried],
+        run_context: RunContext,
+        scratch: Path,
+        announce: Announce,
+    ) -> Iterator[_Attempt]:
+        """Checks every size, calibrates once, and then yields each model with its loss."""
+        source_model, target, method = self._source_model, self._target, self._source_model.method
+        budget, count, planner, limits = self._wanted[0].budget, len(self._wanted), None, []
+        max_kl = budget.max_kl if budget else None
         if budget:
-            tokenizer, file_type = source_model.tokenizer, budget.file_type
-            times = target.time_limits(skeleton, tokenizer, file_type) if file_type else ()
-            limits = target, target.sizes(original, recipe, tokenizer), times
-            budget = self._in_bytes(budget)
-            planner = BudgetPlanner(original, recipe, budget, self._keeps_embeddings, *limits)
-        calibrates = bool(planner or source_model.distills) or needs_calibration(
-            original, recipe, method
-        )
+            sizes = target.sizes(original, recipe, source_model.tokenizer)
+            planner = BudgetPlanner(original, recipe, self._keeps_embeddings, target, sizes)
+            for wanted, tensors in zip(self._wanted, carried, strict=True):
+                self._carry(original, tensors)
+                limits.append(self._limits(original, recipe, planner, wanted))
+        calibrates = source_model.plan.is_needed(original, recipe, bool(planner))
+        workload = source_model.workload(recipe, bool(planner), calibrates)
         if run_context.ranks.is_first and original.device.type == "cpu":
-            workload = source_model.workload(recipe, bool(planner), calibrates)
-            announce(expected_seconds(skeleton, method if calibrates else "nearest", *workload))
+            rounding = method if calibrates else "nearest"
+            announce(expected_seconds(source_model.skeleton, rounding, *workload, count))
         calibration, distillation = None, None
         if calibrates:
             calibration, distillation = source_model.calibration(
                 original, run_context, bool(planner)
             )
+        tokens = sum(map(token_count, calibration.batches)) if calibration else 0
         batches = source_model.evaluation(original, run_context)
+        cache = scratch if max_kl or count > 1 else None
+        evaluator = LossEvaluator(original, batches, run_context, cache, source_model.task)
 
-        with TemporaryDirectory(prefix="fewbits-") as scratch:
-            kept = Path(scratch) if budget and budget.max_kl else None
-            evaluator = LossEvaluator(original, batches, run_context, kept, source_model.task)
+        def attempt(recipe: Recipe) -> _Attempt:
+            model, distilled = source_model.quantized(
+                original, recipe, calibration, run_context, distillation
+            )
+            target.settle(parameter_refs(model))
+            if recipe.compute == "auto":
+                use_runtime_arithmetic(target, model)
+            report = evaluator.score(model).report() if batches else weight_report(model, original)
+            return _Attempt(recipe, model, report, distilled, tokens)
 
-            def attempt(recipe: Recipe) -> _Attempt:
-                model, distilled = source_model.quantized(
-                    original, recipe, calibration, run_context, distillation
-                )
-                target.settle(parameter_refs(model))
-                if recipe.compute == "auto":
-                    use_runtime_arithmetic(target, model)
-                if batches:
-                    return _Attempt(recipe, model, evaluator.score(model).report(), distilled)
-                return _Attempt(recipe, model, weight_report(model, original), distilled)
-
-            if not planner:
-                return attempt(recipe)
+        recipes, at_once = [recipe], 1
+        if planner:
             if calibration is None:
                 warnings.warn(
                     "without --calibration, formats are chosen by the weights' own error",
                     stacklevel=2,
                 )
             planner.predict_losses(calibration, method, run_context)
-            return planner.meet_budget(attempt, _kl)
+            if max_kl:
+                yield planner.search_for_kl(max_kl, attempt, _kl)
+                return
+            recipes = [planner.recipe_within(*each) for each in limits]
+        may_share = original.device.type == "cpu" and not self._trials.saves_memory
+        if count > 1 and method == "gptq" and may_share:
+            largest = max(room for room, _ in limits)
+            at_once = sizes_at_once(source_model.skeleton, workload[0], largest, count)
+            at_once = min(run_context.ranks.all_gather(at_once))
+        for index, tensors in enumerate(carried):
+            if calibration and at_once > 1 and index % at_once == 0:
+                round_together(recipes[index : index + at_once], calibration, run_context)
+            self._carry(original, tensors)
+            yield attempt(recipes[index])
 
 
 def _kl(attempt: _Attempt) -> float:

@@ -14,22 +14,11 @@ from fewbits.execution.float_model import FloatModel
 from fewbits.execution.multimodal import tower_modules
 from fewbits.kernels.native import chosen_isa
 from fewbits.modules.parameters import parameter_refs
-from fewbits.numeric.choices import SEARCH_TOKENS, Effort
+from fewbits.numeric.choices import Effort
 from fewbits.numeric.recipes import Recipe
-from fewbits.quantization.packing import needs_calibration
 from fewbits.quantization.sensitivity import tokens_in_a_batch
 from fewbits.utils.limits import memory_limit
-
-
-class Workload(NamedTuple):
-    """The tokens that each stage takes."""
-
-    written: float
-    by_gptq: float
-    by_search: float
-    weighed: float
-    distilled: float
-    evaluated: float
+from fewbits.workflows.calibration_plan import CalibrationPlan, Workload
 
 
 class Cost(NamedTuple):
@@ -46,8 +35,11 @@ _INT8 = Workload(written=1, by_gptq=1, by_search=0, weighed=0, distilled=0, eval
 _STATISTICS = Workload(written=1, by_gptq=2.5, by_search=0, weighed=6, distilled=0, evaluated=0)
 _FLOAT32 = Workload(written=0.3, by_gptq=0.6, by_search=1.2, weighed=2, distilled=6, evaluated=1)
 _ATTENTION = Workload(written=4, by_gptq=2, by_search=1, weighed=4, distilled=4, evaluated=2)
+# The share of each stage that is repeated for a further size.
+_AGAIN = Workload(written=0, by_gptq=0.75, by_search=0, weighed=0, distilled=1, evaluated=0.5)
 # Reading, rounding and saving a weight take as long as this many multiplications.
 _ROUNDING = {"nearest": 800, "search": 10_000, "gptq": 10_000}
+_BUILT_IN_TOKENS = 2000  # of the text that the loss is measured on
 _START = 500 * 10**6  # the bytes that Python and torch take
 _STREAMING_THRESHOLD = 2 * 10**9  # bytes of the original in float32
 
@@ -66,19 +58,24 @@ def usual_cost(
     saved: The bytes of the quantized model.
     writes: Whether the model writes its own calibration text.
     """
-    method, paired = (effort.method, effort.paired_tokens) if writes else ("search", 0)
-    if not (is_mixed or effort.distills or needs_calibration(FloatModel(skeleton), recipe, method)):
-        method, paired = "nearest", 0
-    tuned = effort.distillation_tokens * (effort.distills and writes)
-    by_gptq, by_search = (paired, 0) if method == "gptq" else (0, min(paired, SEARCH_TOKENS[1]))
-    weighed = effort.weighed_tokens * is_mixed
-    tokens = Workload(tuned or by_gptq or by_search, by_gptq, by_search, weighed, tuned, 2000)
-    seconds = expected_seconds(skeleton, method, tokens)
+    method = effort.method if writes else "search"
+    plan = CalibrationPlan(effort, method, effort.distills and writes, writes)
+    calibrates = plan.is_needed(FloatModel(skeleton), recipe, is_mixed)
+    written = plan.wanted_tokens(is_mixed) * (calibrates and writes)
+    tokens = plan.in_use(plan.of_text(is_mixed, written, 0, _BUILT_IN_TOKENS), recipe, is_mixed)
+    seconds = expected_seconds(skeleton, method if calibrates else "nearest", tokens)
     # The journal that an interrupted command resumes from is a second copy of the weights.
     return Cost(seconds, _expected_memory(skeleton, tokens, saved), 2 * saved)
 
 
-def _expected_memory(skeleton: Any, tokens: Workload, saved: int) -> int:
+def sizes_at_once(skeleton: Any, tokens: Workload, saved: int, count: int) -> int:
+    """Returns how many of `count` models, of up to `saved` bytes, GPTQ has the memory to round."""
+    most = max(memory_limit() // 2, _expected_memory(skeleton, tokens, saved))
+    counts = range(count, 0, -1)
+    return next(each for each in counts if _expected_memory(skeleton, tokens, saved, each) <= most)
+
+
+def _expected_memory(skeleton: Any, tokens: Workload, saved: int, at_once: int = 1) -> int:
     """Returns the original's bytes, plus the most that any one stage holds beside it."""
     original, config = FloatModel(skeleton), text_config(skeleton)
     by_block = Counter[int | None]()
@@ -94,11 +91,11 @@ def _expected_memory(skeleton: Any, tokens: Workload, saved: int) -> int:
     batch = min(tokens.weighed, tokens_in_a_batch(skeleton))
     logits = 8 * batch * vocabulary + 2 * largest  # with their softmax, and the head's gradient
     backward = 4 * batch * ((layers + 12) * hidden + 6 * widest) + max(logits, 3 * hessian + block)
-    waiting = 4 * tokens.by_gptq * (12 * hidden + 2 * widest)
+    waiting = 2 * (1 + at_once) * tokens.by_gptq * (12 * hidden + 2 * widest)
     stages = (
         (tokens.written, whole / 4 + 2 * largest),
         (tokens.weighed, backward),
-        (tokens.by_gptq, saved + 3 * hessian + waiting),
+        (tokens.by_gptq, at_once * saved + 3 * hessian + waiting),
         (tokens.distilled, saved + 3 * largest + 2 * held),
         (tokens.evaluated, saved + 3 * largest),
     )
@@ -111,10 +108,12 @@ def expected_seconds(
     tokens: Workload,
     patches: Workload | None = None,
     an_image: float = 0,
+    sizes: int = 1,
 ) -> float:
     """Returns the time that these stages should take, from a short timing of two products.
 
     patches: What a vision tower takes in each stage, with `an_image` of them to an image.
+    sizes: The number of models that are made from one calibration.
     """
     refs, towers = [ref for ref in parameter_refs(skeleton) if ref.role], tower_modules(skeleton)
     routed = getattr(text_config(skeleton), "num_experts_per_tok", None) or 1
@@ -131,10 +130,13 @@ def expected_seconds(
     )
 
     def seconds(weights: float, counts: Workload) -> float:
+        counts = Workload._make(
+            count * (1 + (sizes - 1) * x) for count, x in zip(counts, _AGAIN, strict=True)
+        )
         return weights * sum(sum(map(mul, counts, costs)) / rate for costs, rate in rates)
 
     total = seconds(a_token, tokens)
-    in_float32: float = _ROUNDING[method] * sum(ref.parameter.numel() for ref in refs)
+    in_float32: float = sizes * _ROUNDING[method] * sum(ref.parameter.numel() for ref in refs)
     if patches and an_image:
         a_patch = sum(each.numel() for each in skeleton.get_encoder("image").parameters())
         total += seconds(a_patch, patches._replace(written=patches.written / 2))  # It is a prefill.

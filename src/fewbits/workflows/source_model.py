@@ -2,7 +2,6 @@
 
 import warnings
 from itertools import chain
-from operator import mul
 from typing import Any
 
 from fewbits.checkpoints.companions import companion_files
@@ -22,7 +21,6 @@ from fewbits.models.hf_quantizer import attach
 from fewbits.models.streaming import StreamedFloatModel
 from fewbits.modules.meta_model import skeleton_like
 from fewbits.modules.parameters import ParameterRef
-from fewbits.numeric.choices import SEARCH_TOKENS
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.apply import apply_recipe
 from fewbits.quantization.chat_windows import with_chat_turns
@@ -34,10 +32,11 @@ from fewbits.quantization.statistics import Calibration
 from fewbits.quantization.unmeasured import unrun_weights
 from fewbits.tensors.core.devices import as_device
 from fewbits.utils.versions import RELEASE
+from fewbits.workflows.calibration_plan import CalibrationPlan, Workload
 from fewbits.workflows.corpus import Corpus, Samples
 from fewbits.workflows.image_inputs import ImageInputs
 from fewbits.workflows.model_inputs import ModelInputs
-from fewbits.workflows.quantizing_cost import Workload, is_large
+from fewbits.workflows.quantizing_cost import is_large
 
 
 class SourceModel:
@@ -50,7 +49,7 @@ class SourceModel:
     def __init__(
         self, source: str, samples: Samples, method: str | None, device: str, stream: bool | None
     ) -> None:
-        self.source, self._samples, self.device = source, samples, as_device(device)
+        self.source, self.device = source, as_device(device)
         if self.device.type == "meta":
             raise InputError("the meta device holds no values; use cpu")
         cpu_backend()  # This raises if FEWBITS_ISA names an unknown instruction set.
@@ -65,6 +64,7 @@ class SourceModel:
         self.is_causal, self.tokenizer = inputs.is_causal, inputs.tokenizer
         self.context, self.takes_pairs = inputs.context, bool(inputs.cross_encoder)
         is_given = samples.calibration is not None or bool(samples.calibration_images)
+        self.has_own_calibration = is_given
         can_calibrate = self.is_causal or self.takes_pairs or is_given
         self.method = method or (samples.effort.method if can_calibrate else "search")
         if self.method == "gptq" and not can_calibrate:
@@ -72,12 +72,16 @@ class SourceModel:
                 f"gptq needs sample inputs, and {source} cannot write its own; "
                 "pass --calibration, or --method search"
             )
-        self.distills = samples.distills
-        if self.distills and not can_calibrate:
+        if samples.distills and not can_calibrate:
             raise InputError(
                 f"distillation needs sample inputs, and {source} cannot write its own; "
                 "pass --calibration, or --no-distill"
             )
+        is_written, most = (
+            samples.calibration is None and self.is_causal,
+            samples.calibration_tokens,
+        )
+        self.plan = CalibrationPlan(samples.effort, self.method, samples.distills, is_written, most)
         evaluation = inputs.evaluation(samples.evaluation, samples.is_built_in, samples.max_tokens)
         (self.batches, self.task), self.has_built_in_text = evaluation, samples.is_built_in
         self.images, given = ImageInputs(source, self.skeleton, samples), samples.calibration
@@ -85,7 +89,7 @@ class SourceModel:
             message = f"{source} takes no text, so the text in {given.path} is left out"
             warnings.warn(message, stacklevel=2)
             given = None
-        self._calibration_batches = inputs.calibration(given, self._wanted_tokens())
+        self._calibration_batches = inputs.calibration(given, self.plan.wanted_tokens())
         # A language model's images await its replies. Any other model's are batches as they are.
         self._questions = self.images.calibration * self.is_causal
         self._evaluation_questions = self.images.evaluation * self.is_causal
@@ -94,29 +98,16 @@ class SourceModel:
             self.batches += _prompts(self.images.evaluation)
         if self.is_causal and isinstance(samples.calibration, str | Corpus):
             self._calibration_batches = with_chat_turns(self._calibration_batches, self.tokenizer)
-        if self.distills and self._calibration_batches and not self._questions:
+        if samples.distills and self._calibration_batches and not self._questions:
             DistillationData.of(self._calibration_batches)  # This raises if they are too few.
         self._stream = stream if stream is not None else is_large(self.skeleton)
-
-    def _rounding_tokens(self, for_budget: bool = False) -> int:
-        samples = self._samples
-        is_written = samples.calibration is None and self.is_causal
-        needs_many = self.method == "gptq" or (for_budget and is_written)
-        usual = (samples.effort.tokens if needs_many else SEARCH_TOKENS)[is_written]
-        given = samples.calibration_tokens
-        return min(usual, given or usual) if self.distills else given or usual
-
-    def _wanted_tokens(self, for_budget: bool = False) -> int:
-        if self.distills:
-            return self._samples.calibration_tokens or self._samples.effort.distillation_tokens
-        return self._rounding_tokens(for_budget)
 
     def _written_tokens(self, for_budget: bool) -> int:
         """Returns how much calibration text the model is to write."""
         given = sum(map(token_count, self._calibration_batches))
-        wanted = self._wanted_tokens(for_budget) if self.is_causal else 0
+        wanted = self.plan.wanted_tokens(for_budget) if self.is_causal else 0
         if given and self._questions:  # The text beside images may be no more than a README.
-            return max(0, min(wanted, self._samples.effort.tokens[1]) - given)
+            return max(0, min(wanted, self.plan.effort.paired_tokens) - given)
         return 0 if given else wanted
 
     def workload(
@@ -124,15 +115,8 @@ class SourceModel:
     ) -> tuple[Workload, Workload, float]:
         """Returns the tokens of each stage of `quantize`, its patches, and those of one image."""
         written = self._written_tokens(has_budget) * calibrates
-        text = written + sum(map(token_count, self._calibration_batches)) * calibrates
-        rounding = min(text, self._rounding_tokens(has_budget))
-        formats = recipe.weights, recipe.embeddings, *recipe.overrides.values()
-        has_trellis = any(format and format.has_trellis for format in formats)
-        weighs = has_budget or (has_trellis and self.method == "gptq")
-        is_used = True, self.method == "gptq", self.method == "search", weighs, self.distills, True
-        weighed = min(rounding, self._samples.effort.weighed_tokens)
-        evaluated = sum(map(token_count, self.batches))
-        of_text = written, rounding, rounding, weighed, text, evaluated
+        given = sum(map(token_count, self._calibration_batches)) * calibrates
+        of_text = self.plan.of_text(has_budget, written, given, sum(map(token_count, self.batches)))
         shown, measured = self._questions * calibrates, self._evaluation_questions
         asked = [question for question in shown + measured if question.caption is None]
         of_images = asked, shown, shown, shown[:SENSITIVITY_IMAGES], shown, measured
@@ -140,9 +124,10 @@ class SourceModel:
             count + sum(token_count(question.prompt) + REPLY_TOKENS for question in questions)
             for count, questions in zip(of_text, of_images, strict=True)
         )
+        patches = map(self.images.patches, of_images)
         return (
-            Workload._make(map(mul, is_used, tokens)),
-            Workload._make(map(mul, is_used, map(self.images.patches, of_images))),
+            self.plan.in_use(Workload._make(tokens), recipe, has_budget),
+            self.plan.in_use(Workload._make(patches), recipe, has_budget),
             self.images.patches(shown + measured) / (len(shown + measured) or 1),
         )
 
@@ -203,12 +188,12 @@ class SourceModel:
             written = self_calibration_batches(original, self.tokenizer, run_context, tokens)
             batches = batches + written
         batches = batches + answered(self._questions, original, run_context)
-        distillation = DistillationData.of(batches) if self.distills else None
+        distillation = DistillationData.of(batches) if self.plan.distills else None
         if distillation:
             training = distillation.training
             text, images = by_kind(training) if self._questions else (training, [])
-            batches = [*chain(*chunks(text, self._rounding_tokens(for_budget))[:1]), *images]
-        given = original, batches, run_context, self._samples.effort
+            batches = [*chain(*chunks(text, self.plan.rounding_tokens(for_budget))[:1]), *images]
+        given = original, batches, run_context, self.plan.effort
         return Calibration(*given) if batches else None, distillation
 
     def quantized(

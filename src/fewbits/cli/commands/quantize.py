@@ -1,17 +1,24 @@
 """`fewbits quantize`: the main job."""
 
 from dataclasses import replace
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Context, Option
 
 from fewbits.cli import options
-from fewbits.cli.render.terminal import complain, console, in_words, print_json, working
+from fewbits.cli.command_line import public_command
+from fewbits.cli.destination import Destination
+from fewbits.cli.render.terminal import complain, console, in_words, print_json, printable, working
 from fewbits.cli.samples import SampleOptions
 from fewbits.cli.tasks import TaskOptions
+from fewbits.contents.provenance import Provenance
 from fewbits.errors import InputError
-from fewbits.numeric.budgets import as_budget
+from fewbits.numeric.budgets import as_budgets
 from fewbits.numeric.choices import as_effort, as_method
+
+if TYPE_CHECKING:
+    from fewbits.workflows.outcome import Outcome
 
 
 def quantize(
@@ -22,13 +29,14 @@ def quantize(
         str, Option(metavar="KIND", help=f"The kind of file: {', '.join(options.KINDS)}.")
     ] = "fewbits",
     like: options.Like = None,
-    size: Annotated[
-        str | None,
+    sizes: Annotated[
+        list[str] | None,
         Option(
             "--size",
-            metavar="SIZE",
+            metavar="SIZE,...",
             help="Choose the formats that lose least within this size, which is bytes such as 90MB "
-            f"or one of llama.cpp's names. Default: {options.DEFAULT_SIZES}.",
+            "or one of llama.cpp's names. Several sizes share one calibration, and OUT is then "
+            f"their folder. Default: {options.DEFAULT_SIZES}.",
         ),
     ] = None,
     bits: Annotated[
@@ -54,6 +62,10 @@ def quantize(
     ] = None,
     data: SampleOptions,
     task_options: TaskOptions,
+    base_model: Annotated[
+        str | None,
+        Option(metavar="ORG/REPO", help="The hub id of a local MODEL, for its model card."),
+    ] = None,
     device: options.Device = "cpu",
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
@@ -62,64 +74,65 @@ def quantize(
 
     After an interruption, the same command resumes from the last finished block.
     """
-    from fewbits.checkpoints.outputs import recipe_file
+    from fewbits.checkpoints.provenance import is_repository
     from fewbits.checkpoints.sources import check_source, located
 
     is_default = getattr(command.get_parameter_source("to"), "name", None) == "DEFAULT"
-    budget = as_budget(size, bits, max_kl)
+    budgets = as_budgets(sizes or (), bits, max_kl)
     kind = options.output_kind(None if is_default else to, like)
     like = options.like_source(like, output)
-    if budget and kind == "float":
+    if budgets and kind == "float":
         raise InputError("floats have one size, so --to float takes no budget")
-    if budget and given.weights:
+    if budgets and given.weights:
         raise InputError("a budget chooses the weights' formats; leave --weights out")
     recipe, asked = given.recipe(kind), given.settings
-    if budget and "weights" in asked:
+    if budgets and "weights" in asked:
         complain(f"the budget chooses the weights' formats, not {given.recipe_file}", "warning")
     if kind != "fewbits" and (recipe.accumulate or recipe.kv_cache not in (None, "auto")):
         raise InputError(
             f"a {kind} model leaves sums and the KV cache to its runtime; drop those options"
         )
+    if base_model is not None and not is_repository(base_model):
+        raise InputError(f"--base-model takes an id on the hub, as in org/repo; not {base_model!r}")
     method = None if method is None else as_method(method)
     chosen_effort = as_effort(effort)
     distill = chosen_effort.distills if distill is None else distill
-    if data.calibration and method == "nearest" and not (budget or distill):
+    if data.calibration and method == "nearest" and not (budgets or distill):
         raise InputError("--method nearest uses no calibration; drop one of the two options")
     samples = replace(data.read(), effort=chosen_effort, distills=distill)
-    wanted = task_options.read()
-    options.check_output(output, kind, overwrite, model)
-    if budget and kind == "gguf":
-        options.check_writable(recipe_file(output), overwrite)
+    tasks = task_options.read()
+    destination = Destination(command, output, kind, budgets, overwrite, model)
     check_source(model := located(model))
 
-    from fewbits.cli.render.runtimes import print_commands
-    from fewbits.cli.render.summary import as_document, as_screen
+    from fewbits.cli.render.card import write_cards
     from fewbits.execution.run_context import journal_of
+    from fewbits.models.card import Card
+    from fewbits.models.export.target import Output
     from fewbits.workflows.exam import Exam
-    from fewbits.workflows.quantize import QuantizeJob
+    from fewbits.workflows.quantize import QuantizeJob, Wanted
     from fewbits.workflows.source_model import SourceModel
     from fewbits.workflows.targets import target_for
+    from fewbits.workflows.trials import Trials
 
     with working() as run_context:
         source_model = SourceModel(model, samples, method, device, data.stream)
-        budget, default_note = budget or options.default_budget(kind, source_model, given), None
-        if budget and budget.file_type and kind == "gguf":
-            default_note = (
-                f"chosen for the size and speed of {budget.file_type}; --size sets another"
-            )
+        skeleton, is_causal = source_model.skeleton, source_model.is_causal
+        card = Card(model, skeleton, kind, public_command(command, model, like), base_model)
+        chosen = [*budgets] or [options.default_budget(kind, source_model, given)]
+        note = None
+        if (budget := chosen[0]) and budget.file_type and kind == "gguf":
+            note = f"chosen for the size and speed of {budget.file_type}; --size sets another"
         elif budget and budget.is_default:
-            default_note = options.MIXED_NOTE
+            note = options.MIXED_NOTE
         elif not budget and "weights" not in asked:
-            recipe = options.with_default_weights(
-                recipe, source_model.skeleton, source_model.is_causal, kind
-            )
-            default_note = options.default_note(recipe, source_model.is_causal)
+            recipe = options.with_default_weights(recipe, skeleton, is_causal, kind)
+            note = options.default_note(recipe, is_causal)
+        rest = destination.overwrite, source_model.tokenizer, None, card.provenance
+        outputs = (Output(path, *rest) for path in destination.paths(card.provenance.name, chosen))
         keeps_embeddings = "embeddings" in asked or kind == "compressed-tensors"
-        exam = Exam(source_model, wanted) if wanted else None
-        target, saves_memory = target_for(kind, like), bool(data.stream)
-        job = QuantizeJob(
-            source_model, recipe, budget, keeps_embeddings, target, exam, saves_memory
-        )
+        trials = Trials(source_model, tasks and Exam(source_model, tasks), bool(data.stream))
+        wanted, target = [*map(Wanted, chosen, outputs)], target_for(kind, like)
+        job = QuantizeJob(source_model, recipe, wanted, keeps_embeddings, target, trials)
         if run_context.ranks.is_first and journal_of(output).exists():
             complain(f"using what fits of the unfinished work in {journal_of(output)}", "resuming")
 
@@ -127,12 +140,46 @@ def quantize(
             each = " for each trial of --max-kl" if max_kl else ""
             complain(f"{in_words(seconds)}{each}; --effort trades time for loss", "estimated time")
 
-        outcome = job.run(output, overwrite, run_context, announce)
-    if outcome and as_json:
-        print_json(as_document(outcome))
-    elif outcome:
-        console().print(as_screen(outcome, data.name, default_note))
-        if outcome.kind == "gguf":
-            print_commands(output)
-    if outcome and outcome.task_failure:
-        raise outcome.task_failure
+        if not (outcomes := job.run(output, run_context, announce, destination.note_saving)):
+            return
+        card_path = write_cards(card, output, outcomes, data.name is not None)
+        destination.finish()
+    if as_json:
+        _print_document(outcomes, card_path, destination)
+    else:
+        _print_screen(outcomes, card_path, card.provenance, data.name, note)
+    if failure := outcomes[0].task_failure:
+        raise failure
+
+
+def _print_document(outcomes: list["Outcome"], card: Path | None, destination: Destination) -> None:
+    from fewbits.cli.render.summary import as_document
+
+    document, *others = map(as_document, outcomes)
+    if others:
+        shared = {key: document[key] for key in ("model", "kind", "method", "original_bytes")}
+        document = shared | {"output": str(destination.path), "sizes": [document, *others]}
+    print_json(document | {"card": card and str(card)})
+
+
+def _print_screen(
+    outcomes: list["Outcome"],
+    card: Path | None,
+    provenance: Provenance,
+    text_name: str | None,
+    default_note: str | None,
+) -> None:
+    from fewbits.cli.render.card import shown_size
+    from fewbits.cli.render.runtimes import print_commands
+    from fewbits.cli.render.summary import as_screen, sizes_screen
+
+    shown = shown_size(outcomes)
+    if len(outcomes) > 1:
+        console().print(sizes_screen(outcomes, text_name))
+    else:
+        console().print(as_screen(shown, text_name, default_note))
+    if shown.kind == "gguf":
+        print_commands(shown.output)
+    if card:
+        lacks = " It names no original; --base-model gives one." * (not provenance.base_model)
+        print(printable(f"The model card is {card}.{lacks}"))

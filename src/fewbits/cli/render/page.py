@@ -1,25 +1,17 @@
 """The page that `fewbits compare --html` writes. It has no script, and loads nothing."""
 
 import io
-import math
 from importlib.resources import files
-from typing import Any
 
 import matplotlib
 from jinja2 import Environment, StrictUndefined
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, NullLocator
-from matplotlib.transforms import Bbox
 
 from fewbits.cli.render import accuracy, ranking
+from fewbits.cli.render.loss_plot import Point, loss_plot
 from fewbits.cli.render.terminal import printable
-from fewbits.workflows.compare import Comparison, Row
+from fewbits.workflows.compare import Comparison, Row, named_loss
 
-_WORTH, _BEATEN = "#0b62a4", "#80868b"
-_LEAST_LOSS = 1e-5
 _MOST_FLIPS = 10  # of each direction, for each row and task
-_LABEL_OFFSETS = [(x, y) for y in (3, -11, 14, -22, 25, 36, 47) for x in (7, -7)]
 
 
 def as_page(comparison: Comparison, text_name: str | None) -> str:
@@ -39,79 +31,20 @@ def as_page(comparison: Comparison, text_name: str | None) -> str:
         notes=ranking.notes(comparison, text_name),
         tasks=[(accuracy.task_table(task), task) for task in ranking.by_task(comparison)],
         most_flips=_MOST_FLIPS,
-        chart=_chart(rows, rows[0].named_loss[0]),
+        chart=_chart(rows),
         fastest=max(row.speed or 0 for row in rows),
         speed_unit="decoded tokens" if rows[0].run.text is not None else "batches",
         has_inputs=report.weight_error is None,
     )
 
 
-def _chart(rows: list[Row], loss: str) -> str:
+def _chart(rows: list[Row]) -> str:
     """Draws loss against size, and returns the chart as SVG."""
-    figure = Figure(figsize=(8.5, 4.6), layout="constrained")
-    FigureCanvasAgg(figure)
-    axes: Any = figure.subplots()
-    floor = min([1.0, *(row.loss for row in rows if row.loss >= _LEAST_LOSS)])
-    floor = 10 ** math.floor(math.log10(floor / 2))  # A logarithmic axis cannot show zero.
-    points = {row.name: (row.bytes / 1e6, max(row.loss, floor)) for row in rows}
-    worth = sorted(points[row.name] for row in rows if not row.beaten_by)
-    frontier = [p for i, p in enumerate(worth) if all(p[1] < other[1] for other in worth[:i])]
-    axes.plot(*zip(*frontier, strict=True), color=_WORTH, alpha=0.3)
-    for is_beaten, label in (False, "Worth choosing"), (True, "Beaten by another"):
-        if chosen := [points[row.name] for row in rows if bool(row.beaten_by) == is_beaten]:
-            style = {"color": _BEATEN, "mfc": "none"} if is_beaten else {"color": _WORTH}
-            axes.plot(*zip(*chosen, strict=True), "o", label=label, **style)
-
-    def loss_label(value: float, _: object) -> str:
-        is_floor = math.isclose(value, floor) and any(row.loss < floor for row in rows)
-        text = f"{value:.6f}".rstrip("0").rstrip(".")
-        return f"≤ {text}" if is_floor else text
-
-    axes.loglog()
-    axes.margins(0.12)
-    axes.set(xlabel="Size, MB", ylabel=loss)
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 4, 5, 7)))
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.yaxis.set_major_formatter(FuncFormatter(loss_label))
-    sizes, losses = zip(*points.values(), strict=True)
-    for axis, values, least_ratio in (axes.xaxis, sizes, 2), (axes.yaxis, losses, 10):
-        axis.set_minor_formatter(NullFormatter())
-        if max(values) < least_ratio * min(values):
-            axis.set_major_locator(MaxNLocator(6))
-            axis.set_minor_locator(NullLocator())
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.2)
-    axes.legend(frameon=False, loc="upper right")
-    _label(figure, axes, rows, points)
+    points = [Point(row.name, row.bytes, row.loss, bool(row.beaten_by)) for row in rows]
+    figure = loss_plot(points, named_loss(rows[0].report)[0])
     svg = io.StringIO()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fewbits"}):
         figure.savefig(
             svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
         )
     return svg.getvalue()[svg.getvalue().index("<svg") :]
-
-
-def _label(
-    figure: Figure, axes: Any, rows: list[Row], points: dict[str, tuple[float, float]]
-) -> None:
-    """Puts each name at the first position beside its point where it covers nothing."""
-    figure.canvas.draw()
-    figure.set_layout_engine("none")
-    dots = axes.transData.transform([*points.values()])
-    taken = [Bbox.from_bounds(x - 5, y - 5, 10, 10) for x, y in dots]
-    for row in rows:
-        name = printable(row.name if len(row.name) <= 28 else f"…{row.name[-27:]}")
-        label = axes.annotate(
-            name,
-            points[row.name],
-            (0, 0),
-            textcoords="offset points",
-            color="#5f6368" if row.beaten_by else _WORTH,
-            parse_math=False,
-        )
-        for x, y in _LABEL_OFFSETS:
-            label.set(position=(x, y), ha="left" if x > 0 else "right")
-            box = label.get_window_extent()
-            if not box.count_overlaps(taken) and axes.bbox.x0 < box.x0 < box.x1 < figure.bbox.x1:
-                break
-        taken.append(box)

@@ -11,7 +11,7 @@ from fewbits.evaluation.size_breakdown import CARRIED, Packed
 from fewbits.gguf.file.layouts import TYPES
 from fewbits.numeric.budgets import format_size
 from fewbits.numeric.formats import Format
-from fewbits.workflows.quantize import Outcome
+from fewbits.workflows.outcome import Outcome
 
 _MOST_ROWS = 2  # of one role. A budget mixes more formats than a screen has room for.
 
@@ -48,7 +48,7 @@ def _common(cells: Iterable[str]) -> str:
     return distinct.pop() if len(distinct) == 1 else stems.pop() if len(stems) == 1 else "mixed"
 
 
-def _mix(role: str, entries: list[Packed], kind: str) -> str:
+def mix_in_words(role: str, entries: list[Packed], kind: str) -> str:
     counts = Counter[str]()
     for entry in entries:
         counts[_storage(entry.format, kind)] += entry.elements
@@ -68,7 +68,7 @@ def roles_table(outcome: Outcome) -> RenderableType:
             sizes[_cells(entry, outcome.kind)] += entry.bytes
         if len(sizes) > _MOST_ROWS:
             sizes = Counter({tuple(map(_common, zip(*sizes, strict=True))): sizes.total()})
-            mixes.append(Text(_mix(role, entries, outcome.kind)))
+            mixes.append(Text(mix_in_words(role, entries, outcome.kind)))
         for cells, size in sizes.items():
             rows.add_row(role, *cells, format_size(size))
     wide = str(outcome.recipe.activations)

@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from fewbits.cli.render.terminal import printable, table
 from fewbits.evaluation.report import Report, abridged
 from fewbits.evaluation.throughput import QUESTION, TimedRun
 from fewbits.numeric.budgets import format_size
-from fewbits.workflows.quantize import Outcome
+from fewbits.workflows.outcome import Outcome
 from fewbits.workflows.source_model import SourceModel
 
 _SPEEDS = (
@@ -32,6 +32,13 @@ class _Speed(NamedTuple):
     after: float
     before: float  # the original's best, or 0 if it was not timed
     dtype: str  # in which the original reached that
+
+
+class Figure(NamedTuple):
+    label: str
+    quantized: str
+    remark: str = ""
+    original: str = ""
 
 
 def report_figures(report: Report) -> dict[str, object]:
@@ -75,7 +82,9 @@ def as_document(outcome: Outcome) -> dict[str, object]:
         "model": outcome.source_model.source,
         "output": str(outcome.output),
         "kind": outcome.kind,
+        "size": outcome.size or None,
         "method": outcome.source_model.method,
+        "calibration_tokens": outcome.calibration_tokens,
         "distillation": outcome.distilled and outcome.distilled._asdict(),
         "calibration_images": len(outcome.source_model.images.calibration),
         "evaluation_images": len(outcome.source_model.images.evaluation),
@@ -156,56 +165,114 @@ def _opening(outcome: Outcome, text_name: str | None) -> Table:
     for index, result in enumerate(outcome.tasks):
         rows.add_row("" if index else "Answers", printable(accuracy.in_words(result)))
     if outcome.task_failure:
-        again = shlex.join(["fewbits", "compare", outcome.source_model.source, str(outcome.output)])
-        remedy = f"The model is saved, and `{again}` takes the same --tasks."
-        rows.add_row("Answers", printable(f"The tasks did not finish. {remedy}"))
+        rows.add_row("Answers", _unfinished_tasks(outcome))
     return rows
 
 
-def _comparison(outcome: Outcome) -> Table:
-    rows, report = table("", "Original", "Quantized", "", right=(1, 2)), outcome.report
+def figures(outcome: Outcome) -> Iterator[Figure]:
+    """Yields the speeds and the losses that apply to this kind of model."""
+    report = outcome.report
     for label, _, after, before, dtype in _speeds(outcome):
         if before:
             speed = f"{after / before:.2f}x the original in {dtype}"
-            rows.add_row(label, _rate(before), _rate(after), speed)
+            yield Figure(label, _rate(after), speed, _rate(before))
         else:
             remark = "a streamed original is timed only on decode" * bool(outcome.before)
-            rows.add_row(label, "-", _rate(after), remark)
-    if report.perplexity and report.reference_perplexity:
-        change = f"{report.perplexity / report.reference_perplexity - 1:+.1%}"
-        perplexities = f"{report.reference_perplexity:.2f}", f"{report.perplexity:.2f}"
-        rows.add_row("Perplexity", *perplexities, change)
+            yield Figure(label, _rate(after), remark, "-")
+    if report.perplexity and (original := report.reference_perplexity):
+        change = f"{report.perplexity / original - 1:+.1%}"
+        yield Figure("Perplexity", f"{report.perplexity:.2f}", change, f"{original:.2f}")
     if report.kl is not None:
         error = f"± {report.kl_standard_error:.4f} standard error"
-        rows.add_row("KL, nats", "", f"{report.kl:.4f}", error)
-        rows.add_row("Top-1 agreement", "", f"{report.top1:.1%}")
+        yield Figure("KL, nats", f"{report.kl:.4f}", error)
+        yield Figure("Top-1 agreement", f"{report.top1:.1%}")
     if report.image_kl is not None:
         error = f"± {report.image_kl_standard_error:.4f} standard error"
-        rows.add_row("KL on images, nats", "", f"{report.image_kl:.4f}", error)
-        rows.add_row("Top-1 on images", "", f"{report.image_top1:.1%}")
+        yield Figure("KL on images, nats", f"{report.image_kl:.4f}", error)
+        yield Figure("Top-1 on images", f"{report.image_top1:.1%}")
     if (share := report.tower_error) is not None:
-        rows.add_row(
-            "Tower error", "", f"{share:.2%}", "of the norm of the original's image vectors"
-        )
+        yield Figure("Tower error", f"{share:.2%}", "of the norm of the original's image vectors")
     if report.cosine is not None:
-        rows.add_row(
-            "Cosine", "", f"{report.cosine:.4f}", f"of embeddings, {report.pooling} pooling"
-        )
+        yield Figure("Cosine", f"{report.cosine:.4f}", f"of embeddings, {report.pooling} pooling")
     if report.score_error is not None:
         spread = f"; their spread is {report.score_spread:.3g}" if report.score_spread else ""
-        rows.add_row("Score error", "", f"{report.score_error:.3g}", f"root mean square{spread}")
+        yield Figure("Score error", f"{report.score_error:.3g}", f"root mean square{spread}")
     if report.order is not None:
         remark = "of any two scores" + " for a query" * outcome.source_model.takes_pairs
-        rows.add_row("Same order", "", f"{report.order:.1%}", remark)
+        yield Figure("Same order", f"{report.order:.1%}", remark)
     if (share := report.same_best) is not None:
-        rows.add_row("Same best", "", f"{share:.1%}", "of the queries keep their best passage")
+        yield Figure("Same best", f"{share:.1%}", "of the queries keep their best passage")
     for label, share, whole in (
         ("Output error", report.output_error, "outputs"),
         ("Weight error", report.weight_error, "weights"),
     ):
         if share is not None and not report.perplexity:
-            rows.add_row(label, "", f"{share:.2%}", f"of the norm of the original's {whole}")
+            yield Figure(label, f"{share:.2%}", f"of the norm of the original's {whole}")
+
+
+def _comparison(outcome: Outcome) -> Table:
+    rows = table("", "Original", "Quantized", "", right=(1, 2))
+    for label, quantized, remark, original in figures(outcome):
+        rows.add_row(label, original, quantized, remark)
     return rows
+
+
+def sizes_table(outcomes: Sequence[Outcome]) -> list[list[str]]:
+    """Returns a row of headers, one for the original, and one for each model."""
+    first = outcomes[0]
+    each = [{x.label: x for x in figures(outcome)} for outcome in outcomes]
+    labels = [*dict.fromkeys(label for own in each for label in own)]
+    originals = {x.label: x.original.replace("-", "") for own in each for x in own.values()}
+    rows = [
+        ["", "Size", "Bits per weight", *labels],
+        ["Original", format_size(first.original_bytes), "", *map(originals.__getitem__, labels)],
+    ]
+    for outcome, own in zip(outcomes, each, strict=True):
+        sizes = format_size(outcome.bytes), f"{outcome.bits_per_weight:.2f}"
+        cells = (own[label].quantized if label in own else "" for label in labels)
+        rows.append([outcome.size or "Quantized", *sizes, *cells])
+    return rows
+
+
+def sizes_screen(outcomes: Sequence[Outcome], text_name: str | None) -> RenderableType:
+    """Does what `as_screen` does, for several sizes."""
+    first, (headers, *cells) = outcomes[0], sizes_table(outcomes)
+    rows, notes = table(*headers, right=(*range(1, len(headers)),)), _labelled()
+    for row in cells:
+        rows.add_row(*row)
+    for each in outcomes:
+        words = f"{each.output}. {each.report.reading}", *map(accuracy.in_words, each.tasks)
+        notes.add_row(each.size, printable(" ".join(words)))
+    if first.report.tokens:
+        notes.add_row(
+            "Measured on", printable(measured_on(first.report, first.source_model, text_name))
+        )
+    if first.untimed:
+        notes.add_row("Timing", printable(f"The original was not timed, since {first.untimed}."))
+    if first.task_failure:
+        notes.add_row("Answers", _unfinished_tasks(first))
+    if first.kind != "fewbits":
+        notes.add_row("Saved as", f"{first.kind}. {where_measured(first)}")
+    title = printable(f"{first.source_model.source} → {first.output.parent}")
+    return Group(Text(title, style="bold"), "", rows, "", notes, "")
+
+
+def where_measured(outcome: Outcome) -> str:
+    """Says how far the figures hold for another runtime."""
+    if outcome.kind == "gguf" and outcome.has_runtime_arithmetic:
+        return "The loss predicts llama.cpp's. The speed was measured in fewbits"
+    return "Loss and speed were measured in fewbits, and will differ elsewhere"
+
+
+def kernels_in_words(outcome: Outcome) -> str:
+    kernels = dict.fromkeys(entry.kernel for entry in outcome.packed if entry.kernel)
+    return f"{'; '.join(kernels) or 'torch'}; {outcome.path}; threads: {outcome.threads}"
+
+
+def _unfinished_tasks(outcome: Outcome) -> str:
+    again = shlex.join(["fewbits", "compare", outcome.source_model.source, str(outcome.output)])
+    remedy = f"The model is saved, and `{again}` takes the same --tasks."
+    return printable(f"The tasks did not finish. {remedy}")
 
 
 def _rate(per_second: float) -> str:
@@ -259,14 +326,8 @@ def _notes(outcome: Outcome, default_note: str | None) -> Table:
         change = fell if after < before else "did not fall, so the tuning was undone"
         rows.add_row("Distilled", f"On held-out calibration data, the {loss} {change}")
     if outcome.kind != "fewbits":
-        remark = "Loss and speed were measured in fewbits, and will differ elsewhere"
-        if outcome.kind == "gguf" and outcome.has_runtime_arithmetic:
-            remark = "The loss predicts llama.cpp's. The speed was measured in fewbits"
-        rows.add_row("Saved as", f"{outcome.kind}. {remark}")
-    kernels = dict.fromkeys(entry.kernel for entry in outcome.packed if entry.kernel)
-    rows.add_row(
-        "Kernel", f"{'; '.join(kernels) or 'torch'}; {outcome.path}; threads: {outcome.threads}"
-    )
+        rows.add_row("Saved as", f"{outcome.kind}. {where_measured(outcome)}")
+    rows.add_row("Kernel", kernels_in_words(outcome))
     for index, entry in enumerate(outcome.wide):
         others = f" and {entry.tensors - 1} more" if entry.tensors > 1 else ""
         line = f"{printable(entry.example)}{others}, {format_size(entry.bytes)}: {entry.reason}"

@@ -11,6 +11,7 @@ from fewbits.utils.versions import RELEASE
 _NAME, _BASE = "general.name", "general.base_model."
 # llama.cpp strips the white space around some tokens in any file whose name holds one of these.
 _MARK = re.compile(r"(phi)-?(3)|(modern)-(bert)", re.IGNORECASE)
+_PADDING = 64  # for a header's alignment, and for a mark in the name
 # In the file of --like, these tell of that file's own making and publisher.
 _OUTDATED = _BASE, "general.url", "general.repo_url", "general.uuid", "general.doi"
 
@@ -45,15 +46,24 @@ def with_provenance(entries: Entries, provenance: Provenance | None) -> Entries:
     return kept | entries_for({key: value for key, value in values.items() if value})
 
 
+def room_for(provenance: Provenance) -> int:
+    """Returns more bytes than it adds to a file and its projector.
+
+    They are rounded up, so that the smallest size which an error names holds for the next command.
+    """
+    size = sum(8 + len(key) + len(x) for key, x in with_provenance({}, provenance).items())
+    return 2 * 1024 * (1 + (size + _PADDING) // 1024)
+
+
 def card_data_in(values: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a file's keys under the names that a model card's front matter has for them.
 
     llama.cpp's converter lists the original's own ancestors as base models, so the original is
     taken from the key for the source.
     """
-    url = str(values.get("general.source.repo_url"))
+    name, url = str(values.get(_NAME, "")), str(values.get("general.source.repo_url"))
     return {
-        "model_name": values.get(_NAME),
+        "model_name": re.sub(rf" \(({_MARK.pattern})\)$", "", name, flags=re.IGNORECASE),
         "base_model": url.removeprefix(HUB) if url.startswith(HUB) else None,
         "base_model_relation": "quantized",
         "license": values.get("general.license"),

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fewbits.checkpoints.outputs import saving
 from fewbits.contents.provenance import Provenance
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
-from fewbits.models.save import write_folder
+from fewbits.models.save import write_files
 from fewbits.modules.carried import pack_carried
 from fewbits.modules.parameters import ParameterRef
 from fewbits.numeric.arithmetic import Arithmetic
@@ -152,7 +153,8 @@ class Target:
         A folder is written through `saving`, and its config.json needs the key `EXPORTED_BY`. A
         single file is written through `staged`, after `require_replaceable`.
         """
-        write_folder(model, output.path, None, output.overwrite, output.recipe)
+        with saving(output.path, self.name, output.overwrite) as temporary:
+            write_files(temporary, model, None, output.recipe)
 
 
 def input_width(ref: ParameterRef) -> int:
