@@ -4,6 +4,7 @@ To rewrite it: PYTHONPATH=tests/helpers python tests/project/test_architecture_t
 """
 
 import warnings
+from itertools import compress
 from pathlib import Path
 
 import pytest
@@ -20,13 +21,15 @@ from fewbits.modules.meta_model import skeleton_like
 from fewbits.workflows.targets import TARGETS
 
 PAGE = Path(__file__).parents[2] / "docs/architectures.md"
-HEADER = "| Architecture | To GGUF | To compressed-tensors | Tried on |\n|---|---|---|---|\n"
+HEADER = "| Which | Architectures |\n|---|---|\n"
 # The trained models that benchmarks/ or the tests run.
 REAL = {
     "llama": "SmolLM2, SmolVLM-256M",
+    "smollm3": "SmolLM3-3B",
     "gpt2": "GPT-2",
     "gpt_neox": "pythia-160m",
     "granitemoe": "Granite 3.1 1b-a400m",
+    "granitemoehybrid": "Granite 4.0 350M, which has no recurrent layers",
     "bert": "all-MiniLM-L6-v2",
     "modernbert": "ModernBERT-base",
     "whisper": "Whisper tiny",
@@ -49,28 +52,29 @@ def exports(model, kind):
     try:
         TARGETS[kind].check(skeleton_like(model), byte_tokenizer())
     except InputError:
-        return "No"
-    return "Yes"
+        return False
+    return True
 
 
 def goes_to_gguf():
     """Returns the architectures that export. `small_model` has settings that llama.cpp lacks."""
     with warnings.catch_warnings(action="ignore"):
-        models = [model for model in map(float_model, NAMES) if exports(model, "gguf") == "Yes"]
+        models = [model for model in map(float_model, NAMES) if exports(model, "gguf")]
     return {type(model).__module__.split(".")[2] for model in models}
 
 
 def table():
-    rows, in_gguf = [], goes_to_gguf()
-    for folder in dict.fromkeys(folder for folder, _ in ARCHITECTURES):
+    folders, in_gguf = dict.fromkeys(folder for folder, _ in ARCHITECTURES), goes_to_gguf()
+    rows = {"Fused": [], "Not exported to GGUF": [], "Not exported to compressed-tensors": []}
+    for folder in folders:
         with warnings.catch_warnings(action="ignore"):
             model = small_model(folder)
-            path = describe_path(model)
-            kinds = "Yes" if folder in in_gguf else "No", exports(model, "compressed-tensors")
-        assert path == "fused blocks"
-        cells = f"`{folder}`", *kinds
-        rows.append(f"| {' | '.join(cells)} | {REAL.get(folder, 'Random weights')} |\n")
-    return HEADER + "".join(rows)
+            assert describe_path(model) == "fused blocks"
+            belongs = True, folder not in in_gguf, not exports(model, "compressed-tensors")
+        for names in compress(rows.values(), belongs):
+            names.append(f"`{folder}`")
+    rows["Run with released weights"] = [f"`{x}` ({REAL[x]})" for x in folders if x in REAL]
+    return HEADER + "".join(f"| {which} | {', '.join(names)} |\n" for which, names in rows.items())
 
 
 @pytest.mark.exhaustive
