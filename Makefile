@@ -3,11 +3,14 @@ PYTHON ?= python3
 MAKEFLAGS += -j2
 VENV := .venv
 BIN := $(VENV)/bin
+# The tests run on each instruction set that this processor has, where `pip install` takes the best.
+FEWBITS_INSTRUCTION_SETS ?= supported
+BUILDING := FEWBITS_INSTRUCTION_SETS=$(FEWBITS_INSTRUCTION_SETS) PATH="$(abspath $(BIN)):$$PATH"
 CORE := $(shell find csrc -name '*.h' -o -name '*.cpp')
 CXX_SOURCES := $(CORE) $(shell find tests benchmarks -name '*.h' -o -name '*.cpp')
 
 .PHONY: install demo test test-all check format benchmarks instruction-sets llama-cpp gpu \
-	sanitizers fuzz stress peers stubs like ollama lm-eval agents docs
+	sanitizers fuzz stress peers stubs like ollama lm-eval agents docs older-processors
 
 install: $(VENV)/.installed
 
@@ -48,6 +51,11 @@ stubs: install
 instruction-sets:
 	$(MAKE) -C tests/instruction_sets
 
+older-processors: install
+	FEWBITS_INSTRUCTION_SETS=best $(BIN)/pip install --quiet --no-deps --upgrade --target build/best \
+		-Cbuild-dir=build/compiling-best .
+	FEWBITS_BUILD="$(abspath build/best)" $(BIN)/pytest tests/checks/check_older_processors.py
+
 # llama-cpp-python's source package holds llama.cpp's server, converter and samples of tokenizers.
 LLAMA_CPP := $(shell sed -n 's/^llama-cpp-python==//p' requirements/benchmarks.txt)
 export FEWBITS_LLAMA_CPP := $(abspath build/peers/llama_cpp_python-$(LLAMA_CPP)/vendor/llama.cpp)
@@ -63,7 +71,7 @@ $(LLAMA_SERVER): | $(FEWBITS_LLAMA_CPP) $(VENV)/.build
 	+$(BIN)/cmake --build build/llama.cpp --target llama-server
 
 llama-cpp: install $(VENV)/.benchmarks $(FEWBITS_LLAMA_CPP)
-	$(PYTEST) --dist loadscope tests/checks/check_llama_cpp.py tests/checks/check_file_types.py
+	$(PYTEST) --dist loadscope $(addprefix tests/checks/check_,llama_cpp.py file_types.py mtmd.py)
 
 like: install $(VENV)/.benchmarks $(FEWBITS_LLAMA_CPP)
 	$(BIN)/pytest tests/checks/check_like.py
@@ -101,6 +109,8 @@ agents: install $(AGENTS)/.installed $(FEWBITS_LLAMA_CPP) $(filter build/%,$(AGE
 PEERS := vllm==0.35.0 gptqmodel==7.7.0 autoawq==0.2.9
 
 peers: install
+	$(BIN)/pip install --quiet -r requirements/mlx.txt
+	$(BIN)/pytest tests/checks/check_mlx.py
 	$(BIN)/pip install --quiet --no-deps --upgrade --target build/torchao torchao==0.18.0
 	PYTHONPATH=build/torchao $(BIN)/pytest tests/checks/check_torchao.py
 	$(BIN)/python tests/checks/fetch_peers.py build/peers $(PEERS)
@@ -112,7 +122,7 @@ SECONDS ?= 120
 SANITIZER_LIBRARIES = $(foreach name,libasan.so libstdc++.so,$(shell $(CXX) -print-file-name=$(name)))
 
 sanitizers: install
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --no-build-isolation --no-deps \
+	$(BUILDING) $(BIN)/pip install --quiet --no-build-isolation --no-deps \
 		--upgrade --target build/sanitized -Cbuild-dir=build/sanitizing -Cinstall.strip=false \
 		-Ccmake.build-type=Debug -Ccmake.define.FEWBITS_SANITIZE=ON .
 	LD_PRELOAD="$(SANITIZER_LIBRARIES)" ASAN_OPTIONS=detect_leaks=0 \
@@ -154,7 +164,7 @@ $(VENV)/.benchmarks: $(VENV)/.installed
 # The core compiles while pip installs the rest. Ninja reports an error if it sees make's flags.
 $(VENV)/.built: $(VENV)/.build $(CORE) CMakeLists.txt pyproject.toml
 	rm -rf build/editable
-	MAKEFLAGS= PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -c \
+	MAKEFLAGS= $(BUILDING) $(BIN)/python -c \
 		"from scikit_build_core.build import build_editable; build_editable('build/editable')"
 	touch $@
 

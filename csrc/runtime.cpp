@@ -11,7 +11,9 @@
 #ifdef _OPENMP
 #include <omp.h>
 #else
+#ifndef _WIN32
 #include <pthread.h>
+#endif
 
 #include <chrono>
 #include <condition_variable>
@@ -191,7 +193,9 @@ class Pool {
 
 // A forked child has none of the workers, and the old pool may be locked, so it starts a new one.
 Pool* pool = [] {
+#ifndef _WIN32
   pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+#endif
   return new Pool;
 }();
 

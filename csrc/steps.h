@@ -226,4 +226,15 @@ struct ForwardPass {
   const Recurrence* recurrences;  // of each span
 };
 
+// Calls body(step) on each step, as the struct of its kind.
+template <class Body>
+void for_each_step(const Program& program, const Body& body) {
+  for (const Step* step = program.steps; step < program.steps + program.count; ++step) {
+#define FEWBITS_CASE(name) \
+  if (step->kind == Step::Kind::name) body(*static_cast<const name*>(step->fields));
+    FEWBITS_STEPS(FEWBITS_CASE)
+#undef FEWBITS_CASE
+  }
+}
+
 }  // namespace fewbits

@@ -5,11 +5,11 @@ namespace fewbits::bindings {
 namespace {
 
 template <class T>
-using Batch = Array<T, 3>;
-using OptionalScales = std::optional<Batch<const float>>;
+using Matrices = Array<T, 3>;
+using OptionalScales = std::optional<Matrices<const float>>;
 
 template <class T>
-bool has_shape(const Batch<T>& array, int64_t batch, int64_t rows, int64_t cols) {
+bool has_shape(const Matrices<T>& array, int64_t batch, int64_t rows, int64_t cols) {
   return array.shape_ptr()[0] == batch && array.shape_ptr()[1] == rows &&
          array.shape_ptr()[2] == cols;
 }
@@ -17,8 +17,8 @@ bool has_shape(const Batch<T>& array, int64_t batch, int64_t rows, int64_t cols)
 // Checks the arrays of a matrix product, and keeps them alive.
 class CheckedProduct {
  public:
-  CheckedProduct(Batch<const double> x, Batch<const double> w,
-                 std::optional<Vector<const double>> bias, Batch<double> out,
+  CheckedProduct(Matrices<const double> x, Matrices<const double> w,
+                 std::optional<Vector<const double>> bias, Matrices<double> out,
                  OptionalScales x_scale, OptionalScales w_scale, int64_t span)
       : x_(x), w_(w), bias_(bias), out_(out), x_scale_(x_scale), w_scale_(w_scale) {
     const int64_t batch = x.shape(0), rows = x.shape(1), cols = x.shape(2), outputs = w.shape(1);
@@ -39,9 +39,9 @@ class CheckedProduct {
   Product job;
 
  private:
-  Batch<const double> x_, w_;
+  Matrices<const double> x_, w_;
   std::optional<Vector<const double>> bias_;
-  Batch<double> out_;
+  Matrices<double> out_;
   OptionalScales x_scale_, w_scale_;
 };
 
@@ -69,8 +69,9 @@ void tensor_core_sums(const Kernels& k, const CheckedProduct& product, int block
 
 void define_accumulators(nb::module_& m, nb::class_<Kernels>& kernels) {
   nb::class_<CheckedProduct>(m, "Product")
-      .def(nb::init<Batch<const double>, Batch<const double>, std::optional<Vector<const double>>,
-                    Batch<double>, OptionalScales, OptionalScales, int64_t>(),
+      .def(nb::init<Matrices<const double>, Matrices<const double>,
+                    std::optional<Vector<const double>>, Matrices<double>, OptionalScales,
+                    OptionalScales, int64_t>(),
            array_arg("x"), array_arg("w"), array_arg("bias").none(), array_arg("out"),
            array_arg("x_scale").none(), array_arg("w_scale").none(), "span"_a);
   kernels

@@ -226,15 +226,9 @@ void run(const OwnedProgram& program, size_t first, size_t end,
     buffers[i] = arrays[i].data();
   }
   batch.pass.buffers = buffers.data(), batch.pass.is_batch_invariant = is_batch_invariant;
-  for (size_t i = first; i < end; ++i) {
-    const Step& step = program.steps[i];
-#define FEWBITS_CASE(name) \
-  if (step.kind == Step::Kind::name) batch.require_fit(*static_cast<const name*>(step.fields));
-    FEWBITS_STEPS(FEWBITS_CASE)
-#undef FEWBITS_CASE
-  }
   const Program steps{program.steps.data() + first, int(end - first), program.widths.data(),
                       int(program.widths.size())};
+  for_each_step(steps, [&](const auto& step) { batch.require_fit(step); });
   program.kernels.run_program(steps, batch.pass, threads);
 }
 

@@ -13,14 +13,7 @@ constexpr int kBandVectors = kSliceCols * kPanels;
 FEWBITS_INLINE void transpose(const F32* from, F32* to) {
   F32 square[kLanes];
   FEWBITS_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = from[i * kPanels];
-  FEWBITS_UNROLL for (int width = 1; width < kLanes; width *= 2) {
-    const I32 lane = lane_numbers(), low = lane + (lane & width) * (kLanes / width - 1);
-    FEWBITS_UNROLL for (int i = 0; i < kLanes; ++i) {
-      if (i & width) continue;
-      const F32 a = square[i], b = square[i + width];
-      square[i] = shuffle(a, b, low), square[i + width] = shuffle(a, b, low + width);
-    }
-  }
+  transpose(square);
   FEWBITS_UNROLL for (int i = 0; i < kLanes; ++i) to[i * kPanels] = square[i];
 }
 
@@ -31,8 +24,7 @@ inline void decode_transposed(const Weight& w, int64_t first_row, int depth, int
   F32 chunk[kChunk * kPanels];
   Strip strip(w, first_row / kStripRows);
   for (int row = 0; row < depth; row += kStripRows, strip.advance(1)) {
-    with_reader(*w.codes.element,
-                [&](const auto& reader) { decode_slice(w, reader, strip, col, width, chunk); });
+    decode_slice(w, strip, col, width, chunk);
     for (int part = 0; part < kChunk / kLanes; ++part) {
       F32* band = bands + part / kPanels * kBandVectors + part % kPanels;
       for (int p = 0; p < kPanels; ++p) {

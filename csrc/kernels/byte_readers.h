@@ -11,10 +11,11 @@ namespace fewbits::FEWBITS_ISA {
 // makes of the address of one panel's part of a chunk, and the chunk's index.
 template <int CodeBits, int ValueBits>
 struct ByteTraits {
-  static constexpr int kBits = ValueBits, kChunkBytes = CodeBits * kWordStride,
+  // Widths that multiply alike then share their kernels, which take long to compile.
+  static constexpr int kBits = Dot<ValueBits>::kWidestBits, kChunkBytes = CodeBits * kWordStride,
                        kPanelBytes = sizeof(U32);
   static constexpr bool kIsInCache = false, kCanFold = true;
-  using Weights = typename Dot<ValueBits>::Weights;
+  using Weights = typename Dot<kBits>::Weights;
   // Without VNNI, a byte has to be split in two.
   static constexpr bool kIsSlow = sizeof(Weights) > sizeof(U32);
   static FEWBITS_INLINE const uint8_t* open(const uint8_t* chunk, int64_t) { return chunk; }

@@ -141,7 +141,7 @@ bool encode_floats(Run<Real> run, const Element& e, RoundingRule rule, uint32_t*
     code |= negative ? (code == 0 ? zero_sign_bit : sign_bit) : 0;
     codes[i] = uint32_t(nan ? nan_code : code) << padding;
     nans |= nan ? 1 : 0;
-    overflows |= overflow & !stays_finite ? 1 : 0;
+    overflows |= (overflow & !stays_finite) ? 1 : 0;
   }
   return e.has_nan || (!nans && (rule.saturate || !overflows));
 }
@@ -233,7 +233,7 @@ bool encode_codebook(Run<Real> run, const Element& e, RoundingRule rule,
   for_each_value(run.values, run.count, [&](int i) FEWBITS_INLINE_LAMBDA {
     const Real x = run.values[i];
     nan |= x != x ? 1 : 0;
-    outside |= (x < least) | (x > greatest) ? 1 : 0;
+    outside |= ((x < least) | (x > greatest)) ? 1 : 0;
     ranks[i] = 0;
   });
   // Midpoints past the last are infinite.
@@ -304,6 +304,9 @@ bool encode_run(Run<Real> run, const Element& e, RoundingRule rule, uint32_t* co
   return expressed;
 }
 
+// kernels.cpp compiles this for all the files that call it.
+extern template bool encode_run(Run<float>, const Element&, RoundingRule, uint32_t*);
+
 inline void decode_floats(const uint32_t* __restrict codes, int count, const Element& e,
                           float* __restrict values) {
   const int32_t padding = e.padding, mantissa_bits = e.mantissa_bits, sign_shift = e.sign_shift;
@@ -317,7 +320,7 @@ inline void decode_floats(const uint32_t* __restrict codes, int count, const Ele
     uint32_t bits = (uint32_t(magnitude) << (23 - mantissa_bits)) + rebias;
     const float subnormal = float(magnitude) * subnormal_step;
     bits = magnitude < first_normal ? bit_cast<uint32_t>(subnormal) : bits;
-    bits = (magnitude > max_code) | (code == nan_code) ? 0x7FC00000 : bits;
+    bits = ((magnitude > max_code) | (code == nan_code)) ? 0x7FC00000 : bits;
     bits = magnitude == infinity_code ? 0x7F800000 : bits;
     values[i] = bit_cast<float>(bits | uint32_t(code) >> sign_shift << 31);
   }

@@ -76,13 +76,13 @@ class FoldedSpan {
   }
 
   // Reads and mixes the codes. Chunks from `chunks` on are padding, whose scales are zero.
-  template <class Reader>
+  template <int Bits, class Reader>
   FEWBITS_INLINE void read(const Reader& reader, const uint8_t* codes, int chunks) {
     FEWBITS_UNROLL for (int half = 0; half < kHalves; ++half) {
       const uint8_t* chunk = codes + min(half / 2, chunks - 1) * Reader::kChunkBytes;
       I16 even[kHalfQuads], odd[kHalfQuads];
       FEWBITS_UNROLL for (int i = 0; i < kHalfQuads; ++i) {
-        const U32 bytes = reader.read(chunk, half % 2 * kHalfQuads + i) << (8 - Reader::kBits);
+        const U32 bytes = reader.read(chunk, half % 2 * kHalfQuads + i) << (8 - Bits);
         const U16 centred = U16(bytes) ^ 0x8080;
         even[i] = multiply_fractions(I16(centred << 8), reaches_[half]);
         odd[i] = multiply_fractions(I16(centred & 0xFF00), reaches_[half]);
@@ -140,16 +140,17 @@ class FoldedSpan {
   F32 unit_, largest_;
 };
 
-// Writes a strip as `unpack_strip` writes bytes, in whole spans, and scales[span][panel].
-template <class Reader>
+// Writes a strip as `unpack_strip` writes bytes, in whole spans, and scales[span][panel]. The
+// reader's bytes have `Bits` bits.
+template <int Bits, class Reader>
 __attribute__((noinline)) void fold_strip(const Reader reader, const Strip strip, const Weight& w,
                                           int offset, uint8_t* unpacked, F32* scales) {
   const int64_t chunks = ceil_div(w.shape.cols, kChunk);
   for (int64_t chunk = 0; chunk < chunks; chunk += kFoldedChunks) {
     _Pragma("GCC unroll 1") for (int p = 0; p < kPanels; ++p) {
-      FoldedSpan span(strip, w, chunk / kFoldedChunks, p, Reader::kBits, offset);
-      span.read(reader, strip.codes() + chunk * Reader::kChunkBytes + p * Reader::kPanelBytes,
-                int(min<int64_t>(kFoldedChunks, chunks - chunk)));
+      FoldedSpan span(strip, w, chunk / kFoldedChunks, p, Bits, offset);
+      span.read<Bits>(reader, strip.codes() + chunk * Reader::kChunkBytes + p * Reader::kPanelBytes,
+                      int(min<int64_t>(kFoldedChunks, chunks - chunk)));
       *scales++ =
           span.write(reinterpret_cast<Dot<8>::Weights*>(unpacked) + (chunk * kPanels + p) * kQuads);
     }

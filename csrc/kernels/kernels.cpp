@@ -1,4 +1,6 @@
-// This file is compiled once per instruction set, named by FEWBITS_ISA and FEWBITS_SIMD_HEADER.
+// The table of kernels. Each .cpp file here is compiled once for each instruction set, which
+// FEWBITS_ISA and FEWBITS_SIMD_HEADER name. The linear products have files of their own, so that
+// several cores share the work.
 #include "kernels/accumulators.h"
 #include "kernels/adamw.h"
 #include "kernels/backward.h"
@@ -12,6 +14,8 @@
 #define FEWBITS_NAME(name) FEWBITS_QUOTE(name)
 
 namespace fewbits::FEWBITS_ISA {
+
+template bool encode_run(Run<float>, const Element&, RoundingRule, uint32_t*);
 
 extern const Kernels kernels = {
     FEWBITS_NAME(FEWBITS_ISA),

@@ -12,17 +12,6 @@
 
 namespace fewbits::FEWBITS_ISA {
 
-// Calls body(step) on each step, as the struct of its kind.
-template <class Body>
-void for_each_step(const Program& program, const Body& body) {
-  for (const Step* step = program.steps; step < program.steps + program.count; ++step) {
-#define FEWBITS_CASE(name) \
-  if (step->kind == Step::Kind::name) body(*static_cast<const name*>(step->fields));
-    FEWBITS_STEPS(FEWBITS_CASE)
-#undef FEWBITS_CASE
-  }
-}
-
 inline void run_program(const Program& program, const ForwardPass& batch, int threads) {
   const auto bytes = [&](int buffer) {
     return batch.buffers[buffer] ? 0 : pad_to_cache_lines(batch.rows * program.widths[buffer] * 4);

@@ -150,9 +150,7 @@ inline void look_up(const Weight& w, const int64_t* rows, int64_t count, float* 
       while (next < end && rows[next] / kStripRows == index) ++next;
       for (int64_t first = 0; first < w.shape.cols; first += kSliceCols) {
         const int width = int(min<int64_t>(kSliceCols, w.shape.cols - first));
-        with_reader(*w.codes.element, [&](const auto& reader) {
-          decode_slice(w, reader, Strip(w, index), first, width, slice);
-        });
+        decode_slice(w, Strip(w, index), first, width, slice);
         for (int64_t i = run; i < next; ++i) {
           const float* lane = reinterpret_cast<float*>(slice) + rows[i] % kStripRows;
           float* to = out + i * w.shape.cols;

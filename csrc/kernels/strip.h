@@ -48,7 +48,7 @@ class Strip {
   static int64_t count(const Weight& w) { return ceil_div(w.shape.rows, kStripRows); }
 
   Strip() = default;
-  Strip(const Weight& w, int64_t index)
+  __attribute__((noinline)) Strip(const Weight& w, int64_t index)
       : codes_(w.codes.data), scales_(w.scale.data), zeros_(w.zero.data) {
     const Tiling tiling(w.shape.cols, *w.codes.element, Part::codes);
     offset_ = float(tiling.offset);

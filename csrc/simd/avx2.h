@@ -24,7 +24,7 @@ namespace fewbits::FEWBITS_ISA {
 template <>
 struct Dot<8> {
   static constexpr bool kTakesBytes = false;
-  static constexpr int kRowsWithTwoPanels = 4, kWeightBias = 128;
+  static constexpr int kRowsWithTwoPanels = 4, kWeightBias = 128, kWidestBits = 8;
   struct Weights {
     FEWBITS_INLINE explicit Weights(U32 quad)
         : bytes(__m256i(quad ^ 0x80808080)), sizes(U32(_mm256_abs_epi8(bytes))) {}

@@ -22,7 +22,7 @@ FEWBITS_INLINE F32 add_pairs(F32 a, F32 b, F32 sum) {
 template <int Bits>
 struct Dot {
   static constexpr bool kTakesBytes = true;
-  static constexpr int kRowsWithTwoPanels = 4, kWeightBias = 0;
+  static constexpr int kRowsWithTwoPanels = 4, kWeightBias = 0, kWidestBits = 8;
   using Weights = U32;
   FEWBITS_INLINE void add(I32& sum, Weights weights, I32 activations, int) {
     sum = I32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(activations)));

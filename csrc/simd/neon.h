@@ -84,7 +84,8 @@ struct ByteTable {
 template <int Bits>
 struct Dot {
   static constexpr bool kTakesBytes = true;
-  static constexpr int kRowsWithTwoPanels = 4, kWeightBias = Bits == 8 ? 128 : 0;
+  static constexpr int kRowsWithTwoPanels = 4, kWeightBias = Bits == 8 ? 128 : 0,
+                       kWidestBits = max(Bits, 7);
   struct Weights {
     FEWBITS_INLINE explicit Weights(U32 quad)
         : bytes(int8x16_t(quad ^ 0x01010101u * kWeightBias)) {}

@@ -96,7 +96,7 @@ struct ByteTable {
 template <int Bits>
 struct Dot {
   static constexpr bool kTakesBytes = true;
-  static constexpr int kRowsWithTwoPanels = 2, kWeightBias = 0;
+  static constexpr int kRowsWithTwoPanels = 2, kWeightBias = 0, kWidestBits = 8;
   struct Weights {
     FEWBITS_INLINE explicit Weights(U32 quad)
         : even(I16(U16(quad) & 255)), odd(I16(U16(quad) >> 8)) {}

@@ -13,7 +13,8 @@
 //   Dot<Bits>              adds (unsigned weights - kWeightBias) times signed activations to each
 //                          lane's sum; the sum is complete only after a chunk's last quad,
 //                          and a new one may start at a chunk's middle. With kTakesBytes, weights
-//                          of 8 bits cost no more than narrower ones, and each sum is complete
+//                          of 8 bits cost no more than narrower ones, and each sum is complete.
+//                          kWidestBits is the widest weight that the same instructions take
 //   kFloatRows             the activation rows whose sums fit in registers, with two panels
 //   kStreams               the strips that are read side by side, as measured: Zen 3 gains a fifth
 //                          from two, Skylake a little, and Zen 4 is fastest with one
@@ -25,9 +26,16 @@
 
 #include <cstdint>
 
+// Without these, the kernels compile in a fraction of the time, and run several times slower.
+#ifdef FEWBITS_COMPILE_QUICKLY
+#define FEWBITS_INLINE inline
+#define FEWBITS_INLINE_LAMBDA
+#define FEWBITS_UNROLL
+#else
 #define FEWBITS_INLINE inline __attribute__((always_inline))
 #define FEWBITS_INLINE_LAMBDA __attribute__((always_inline))
 #define FEWBITS_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace fewbits::FEWBITS_ISA {
 

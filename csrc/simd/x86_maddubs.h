@@ -11,7 +11,7 @@ struct Dot {
   static constexpr int kParts = Bits == 8 ? 2 : 1,
                        kQuadsInShorts = Bits > 4 && Bits < 8 ? 128 >> Bits : 8;
   static constexpr bool kTakesBytes = false;
-  static constexpr int kRowsWithTwoPanels = 4, kWeightBias = 0;
+  static constexpr int kRowsWithTwoPanels = 4, kWeightBias = 0, kWidestBits = max(Bits, 4);
   struct Weights {
     FEWBITS_INLINE explicit Weights(U32 quad) {
       for (int i = 0; i < kParts; ++i) parts[i] = kParts == 1 ? quad : quad >> 4 * i & 0x0F0F0F0F;

@@ -3,7 +3,7 @@
 SOURCE := ../../csrc
 OUT := ../../build/instruction-sets
 FLAGS := -std=c++17 -O1 -ffp-contract=off -pthread -Wno-psabi -I$(SOURCE)
-KERNELS := $(SOURCE)/kernels/kernels.cpp $(wildcard $(SOURCE)/*.h $(SOURCE)/*/*.h $(SOURCE)/*/*/*.h)
+KERNELS := $(wildcard $(SOURCE)/kernels/*.cpp $(SOURCE)/*.h $(SOURCE)/*/*.h $(SOURCE)/*/*/*.h)
 DRIVER := check.cpp $(SOURCE)/elements.cpp $(SOURCE)/runtime.cpp
 ARM_CXX ?= aarch64-linux-gnu-g++
 
@@ -17,12 +17,13 @@ all: $(OUT)/avxvnni $(OUT)/avx512bw $(OUT)/avx512 $(OUT)/neon
 	qemu-aarch64 -cpu max $(OUT)/neon i8mm
 
 # The compiler, a namespace, a header, and more flags. SIMDe takes minutes to optimize.
-compile = mkdir -p $(OUT) && $(1) $(FLAGS) $(4) -DFEWBITS_ISA=$(2) '-DFEWBITS_SIMD_HEADER="simd/$(3).h"' -c $< -o $@
+compile = mkdir -p $(OUT) && $(1) $(FLAGS) $(4) -DFEWBITS_ISA=$(2) '-DFEWBITS_SIMD_HEADER="simd/$(3).h"' \
+	-r -nostdlib $(filter %.cpp,$^) -o $@
 
 $(OUT)/portable-x86.o: $(KERNELS)
-	$(call compile,$(CXX),portable,portable)
+	$(call compile,$(CXX),portable,portable,-DFEWBITS_COMPILE_QUICKLY)
 $(OUT)/portable-arm.o: $(KERNELS)
-	$(call compile,$(ARM_CXX),portable,portable)
+	$(call compile,$(ARM_CXX),portable,portable,-DFEWBITS_COMPILE_QUICKLY)
 $(OUT)/neon.o: $(KERNELS)
 	$(call compile,$(ARM_CXX),checked,neon,-march=armv8.2-a+dotprod -DFEWBITS_HAS_i8mm)
 $(OUT)/avxvnni.o $(OUT)/avx512bw.o $(OUT)/avx512.o: $(OUT)/%.o: $(KERNELS) simde/immintrin.h

@@ -514,7 +514,8 @@ void check_accumulators() {
   };
   for (const bool is_wide : {false, true}) {
     compare("float16 sums", 0, [&](const Kernels& k) {
-      return sums(k.rounded_sums, SumType{0x1p-10, 0x1p-24, -65504, 65504, false, false, is_wide});
+      return sums(k.rounded_sums,
+                  SumType{0x1p-10, 0x1p-24, -65504, 65504, {}, false, false, is_wide});
     });
   }
   compare("tensor-core sums", 0, [&](const Kernels& k) {

@@ -26,7 +26,10 @@ def cpu_backend() -> Backend:
         return backend
     if name == TRITON and os.environ.get("TRITON_INTERPRET") == "1" and (backend := _triton()):
         return backend
-    raise InputError(f"FEWBITS_ISA is {name!r}, but this machine runs only {', '.join(_ON_CPU)}")
+    raise InputError(
+        f"FEWBITS_ISA is {name!r}, but this build runs only {', '.join(_ON_CPU)} here. To compile "
+        "all the kernels that this processor runs, install with FEWBITS_INSTRUCTION_SETS=supported"
+    )
 
 
 @cache

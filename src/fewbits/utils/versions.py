@@ -2,7 +2,7 @@
 
 from fewbits.errors import InputError
 
-RELEASE = "0.2.0"
+RELEASE = "0.3.0"
 VERSION = 3  # the newest version of the saved format
 VERSION_KEY, TENSORS_KEY = "fewbits.version", "fewbits.tensors"
 DIGEST_KEY = "fewbits.digest"
