@@ -1,7 +1,7 @@
 """Runs llama.cpp's converter on folders: convert_without_tokenizers.py SOURCE FOLDER ...
 
-Each gets FOLDER.gguf, with no vocabulary, or else FOLDER.error. This is a process of its own,
-since the converter has its own gguf package.
+Each gets FOLDER.gguf, with no vocabulary, or else FOLDER.error. With --mmproj last, that file is
+its projector. This is a process of its own, since the converter has its own gguf package.
 """
 
 import json
@@ -11,6 +11,7 @@ import traceback
 from pathlib import Path
 
 source, *folders = sys.argv[1:]
+options = [folders.pop()] if folders[-1] == "--mmproj" else []
 sys.path[:0] = [source, f"{source}/gguf-py"]
 
 from conversion.base import ModelBase, TextModel  # noqa: E402
@@ -40,8 +41,12 @@ def without_vocabulary(model, vocab_only):
 
 TextModel.prepare_metadata, ModelBase.load_hparams = without_vocabulary, staticmethod(as_published)
 for folder in folders:
-    sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", f"{folder}.gguf"]
-    if Path(folder).name.startswith(("qwen3_next", "qwen3_5")) and not folder.endswith("head"):
+    sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", f"{folder}.gguf", *options]
+    if (
+        not options
+        and Path(folder).name.startswith(("qwen3_next", "qwen3_5"))
+        and not folder.endswith("head")
+    ):
         sys.argv.append("--no-mtp")  # transformers does not save the layers for speculation.
     try:
         runpy.run_path(f"{source}/convert_hf_to_gguf.py", run_name="__main__")

@@ -67,7 +67,8 @@ def test_a_file_is_read_as_the_right_class(tmp_path, name, kind):
 
 def deepseek2(values):
     values = {"block_count": 27} | values
-    return Metadata(SimpleNamespace(architecture="deepseek2", shapes={}, fetch=None, values=values))
+    file = {"architecture": "deepseek2", "shapes": {}, "fetch": None, "projector": None}
+    return Metadata(SimpleNamespace(values=values, **file))
 
 
 @pytest.mark.parametrize(

@@ -111,6 +111,7 @@ def test_the_commands_write_and_read_both_files(run, pairs, short_timings):
     assert "mmproj-m.gguf, which was written with it, is missing" in err
 
 
+@pytest.mark.exhaustive
 def test_the_reported_loss_is_that_of_the_files(run, pairs, short_timings):
     source, short = pairs[0] / "m.gguf.source", ("--max-tokens", 64, "--context", 32, "--json")
     Path("photos").mkdir()
@@ -122,6 +123,24 @@ def test_the_reported_loss_is_that_of_the_files(run, pairs, short_timings):
     row = json.loads(out)["rows"][-1]
     for name in "kl", "image_kl", "tower_error":
         assert row[name] == pytest.approx(report[name], rel=1e-3)
+
+
+@pytest.mark.exhaustive
+def test_an_audio_tower_is_left_out_and_the_rest_is_compared(run, short_timings):
+    audio = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    save_trained_vlm("source", "gemma4", audio=audio | {"output_proj_dims": 32})
+    status, _, err = run("convert", "source", "--to", "gguf", "-o", "m.gguf")
+    assert (status, "leaves out the rest (audio_tower, embed_audio)" in err) == (0, True)
+    status, out, err = run("compare", "source", "m.gguf", "--max-tokens", 64, "--json")
+    assert status == 0, err
+    assert json.loads(out)["rows"][-1]["kl"] < 1e-6
+
+
+@pytest.mark.exhaustive
+def test_a_pair_is_converted_again(run, pairs, pair):
+    assert run("convert", pair / "m.gguf", "--to", "gguf", "-o", "again.gguf")[0] == 0
+    actual = seen(fb.load_model("again.gguf"), "again.gguf")
+    assert relative_error(actual, seen(pairs[1], pair / "m.gguf")) < 1e-5
 
 
 def test_a_projector_is_found_under_any_name_by_its_digest(pairs, pair):

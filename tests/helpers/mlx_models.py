@@ -32,6 +32,7 @@ MENDED = {
     "qwen3": _FULL,
     "phi3": {"sliding_window": None},
     "gemma2": {"sliding_window": 128},
+    "granite4 dense": {"mamba_n_groups": 1},
     "gpt2": {"scale_attn_by_inverse_layer_idx": False},
     "glm4_moe_lite": {"rope_interleave": True, "kv_lora_rank": 64},
     "gpt_oss": {

@@ -122,12 +122,13 @@ def _qwen(kind):
     return tokenizer, config, "Qwen3VL", "Qwen2VL", images, {}, template
 
 
-def save_tiny_vlm(folder, kind="idefics3", seed=1, **tower):
+def save_tiny_vlm(folder, kind="idefics3", seed=1, audio=None, **tower):
     """Saves a float32 model and its processor's files, and returns the model."""
     family = {"gemm": _gemma, "qwen": _qwen}.get(kind[:4], _smol)
     tokenizer, config, processor, image_processor, images, settings, template = family(kind)
     config["text_config"] = _TEXT | _IDS | {"vocab_size": len(tokenizer)} | config["text_config"]
     config["vision_config"] |= tower
+    config |= {"audio_config": audio} if audio else {}
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         config = transformers.AutoConfig.for_model(kind, **config)

@@ -89,13 +89,6 @@ def test_budgets_and_efforts_take_images(quantize, vlm, photos, options):
     assert "--bits" not in options or document["bits_per_weight"] <= 7
 
 
-def test_a_gguf_is_calibrated_on_images_though_it_has_no_tower(quantize, photos, tmp_path):
-    save_tiny_vlm(tmp_path / "vlm", "gemma3")
-    options = "--calibration", photos, "--to", "gguf", "--weights", "int4:g32", "--json"
-    document = quantize(*options, *SHORT, source="vlm", output="out.gguf")
-    assert document["tower_error"] == 0 < document["image_kl"]
-
-
 def test_the_screen_shows_images_or_says_how_to_give_them(quantize, vlm, photos):
     def screen(*options):
         return " ".join(quantize(*options, *SHORT, "--overwrite", source=vlm).split())

@@ -44,6 +44,7 @@ def test_sizes_share_the_work_and_equal_single_runs(quantize, monkeypatch):
     Image.open(Path("out", PLOT)).verify()
 
 
+@pytest.mark.exhaustive
 def test_unpaired_text_and_little_memory_change_no_weight(quantize, monkeypatch):
     monkeypatch.setitem(EFFORTS, "normal", EFFORTS["normal"]._replace(tokens=(1024, 256)))
     Path("text.txt").write_text((Path(__file__).parents[2] / "LICENSE").read_text()[:1024])

@@ -1,11 +1,13 @@
 """Converts between a foreign layout's plain arrays and a packed tensor, changing no value."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from fewbits.contents.fields import Array, Fields, is_exact_in, numpy_dtype
+from fewbits.contents.listing import Listed
 from fewbits.errors import InputError
 from fewbits.kernels.base.packing import reinterpret
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
@@ -26,6 +28,12 @@ def to_numpy(tensor: torch.Tensor) -> Array:
 def to_torch(array: Array) -> torch.Tensor:
     raw = torch.from_numpy(np.array(array, order="C").reshape(-1).view(np.uint8))
     return reinterpret(raw, getattr(torch, array.dtype.name), array.shape)
+
+
+def fields_of(tensor: Listed, read: Callable[[str], torch.Tensor]) -> Fields:
+    """Reads the codes and scales of a tensor that another program quantized."""
+    assert tensor.read is not None
+    return tensor.read(lambda name: to_numpy(read(name)))
 
 
 def assemble(fields: Fields, shape: tuple[int, ...] | None = None) -> Tensor:

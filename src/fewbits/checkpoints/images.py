@@ -81,7 +81,7 @@ def load_processor(source: Source) -> Any:
     import transformers  # It is slow to import.
 
     sources.check_source(source := sources.located(source))
-    config = None if sources.is_gguf(source) else _config_with_images(source)
+    config: Any = None if sources.is_gguf(source) else _config_with_images(source)
     if config and getattr(config, "vision_config", None) is None:
         return load_image_processor(source)
     with _settings_of(source, *TOKENIZER) as folder:

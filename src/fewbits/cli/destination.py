@@ -23,20 +23,21 @@ class Destination:
     def __init__(
         self,
         context: Context,
-        path: Path,
+        output: str,
         kind: str,
         budgets: Sequence[Budget],
         overwrite: bool,
         source: str,
     ) -> None:
-        self.path, self._kind, self._source = path, kind, source
+        self.path = path = Path(output)
+        self._kind, self._source = kind, source
         # A command that was interrupted after it saved a model may replace that, and no other may.
         self._mark = beside(path, "unfinished")
         given = [(parameter.name, value) for parameter, value in given_options(context)]
         self._command = digest_of(ascii(given).encode()).encode()
         is_resumed = self._mark.is_file() and self._mark.read_bytes() == self._command
         self.overwrite = overwrite or is_resumed
-        is_folder = path.is_dir() or str(context.params["output"]).endswith(("/", os.sep))
+        is_folder = path.is_dir() or output.endswith(("/", os.sep))
         # Whether the models lie within the folder, each under a name of its own.
         self.is_collection = len(budgets) > 1 or (kind == "gguf" and is_folder)
         if not self.is_collection:

@@ -34,12 +34,12 @@ KINDS = {
 # an embedding must stay close to those already in an index. At 6 bits, MiniLM barely keeps a mean
 # cosine of 0.995, and is only a tenth smaller.
 _OTHER_MODELS_WEIGHTS = "int8:g128"
-# This kind of file needs a group size that divides every layer's width.
-_OTHER_MODELS_WEIGHTS_BY_KIND = {"compressed-tensors": "int8:g32", "gguf": "int8:g32"}
+# These kinds of file need a group size that divides every layer's width.
+_OTHER_MODELS_WEIGHTS_BY_KIND = dict.fromkeys(("compressed-tensors", "gguf"), "int8:g32")
 
 _GGUF_SIZE = "Q4_K_M"  # the file type that most people download
 DEFAULT_SIZES = f"that of iq4:g32, {_GGUF_SIZE} for a GGUF, and mlx-lm's own 4 bits for MLX"
-MIXED_NOTE = "chosen for the least loss at the size of iq4:g32; --size or --weights sets others"
+MIXED_NOTE = "chosen for the least loss at the default size; --size or --weights sets others"
 
 MODEL_HELP = "A folder, a GGUF file, or a hub id: org/repo[@REVISION][:Q4_K_M]."
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fewbits.checkpoints import headers, sources
-from fewbits.checkpoints.assembly import assemble, to_numpy
+from fewbits.checkpoints.assembly import assemble, fields_of
 from fewbits.checkpoints.inspection import LAYER, head_prefixes, role_of
 from fewbits.checkpoints.native import open_checkpoint
 from fewbits.checkpoints.sources import Source
@@ -123,7 +123,7 @@ def carry(model: Any, tensors: Iterable[Listed], read: Read) -> None:
             carried[tensor.name] = read(tensor.name)
             continue
         try:
-            fields = tensor.read(lambda name: to_numpy(read(name)))
+            fields = fields_of(tensor, read)
             has_shape = tensor.shape[-1:] == fields.shape[-1:]
             carried[tensor.name] = assemble(fields, tensor.shape if has_shape else None)
         except InputError as error:

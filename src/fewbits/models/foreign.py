@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from fewbits.checkpoints.assembly import assemble, to_numpy
+from fewbits.checkpoints.assembly import assemble, fields_of, to_numpy
 from fewbits.checkpoints.sources import Source
 from fewbits.compat.transformers_converters import Concatenate, MergeModulelist
 from fewbits.contents.fields import Fields
@@ -103,7 +103,7 @@ def _packed(ref: ParameterRef, pieces: dict[Listed, Destination], read: Read) ->
         values = to_numpy(ref.as_matrix(read(first.name)))
         matrix = assemble(Fields.of_floats(values.reshape(-1, values.shape[-1])), values.shape)
     else:
-        fields = _stacked(pieces, read) if destination.converter else _fields(first, read)
+        fields = _stacked(pieces, read) if destination.converter else fields_of(first, read)
         wanted = (ref.as_matrix(ref.parameter) if ref.role else ref.parameter).shape
         if not ref.role or fields.shape != (wanted[:-1].numel(), wanted[-1]):
             raise wrong_shape("it", fields.shape, wanted)
@@ -111,12 +111,6 @@ def _packed(ref: ParameterRef, pieces: dict[Listed, Destination], read: Read) ->
     weight = ref.from_matrix(matrix)
     assert isinstance(weight, Tensor)
     return weight
-
-
-def _fields(tensor: Listed, read: Read) -> Fields:
-    if tensor.read is None:
-        raise InputError(f"transformers joins it with {tensor.name}, which is not quantized")
-    return tensor.read(lambda name: to_numpy(read(name)))
 
 
 def _stacked(pieces: dict[Listed, Destination], read: Read) -> Fields:
@@ -131,7 +125,9 @@ def _stacked(pieces: dict[Listed, Destination], read: Read) -> Fields:
         numbers = [*map(int, re.findall(r"\.(\d+)\.", piece.name))]
         return numbers, converter.source_patterns.index(pieces[piece].pattern)
 
-    every = [_fields(piece, read).by_rows() for piece in sorted(pieces, key=place)]
+    for piece in (each for each in pieces if each.read is None):
+        raise InputError(f"transformers joins it with {piece.name}, which is not quantized")
+    every = [fields_of(piece, read).by_rows() for piece in sorted(pieces, key=place)]
     if len({(each.format, each.shape) for each in every}) > 1:
         raise InputError("its experts are not all stored alike")
     if any(each.order is not None for each in every):

@@ -12,9 +12,7 @@ from fewbits.contents.listing import Fetch, Listed, Part
 from fewbits.errors import InputError
 from fewbits.numeric.parts import ceil_div
 
-_NIBBLES = np.array(
-    [0, 4, 1, 5, 2, 6, 3, 7]
-)  # the nibble that holds each of a word's eight outputs
+_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # the one that holds each of a word's outputs
 
 
 def find(header: Header, settings: Settings) -> Iterator[Listed]:
@@ -70,6 +68,5 @@ def _by_output(words: Array, bits: int, count: int, flip: int = 0) -> Array:
     row, outputs = repeated(flip, bits, len(words)), np.arange(8)
     sources = (8 * index[:, None] + (_NIBBLES if bits == 4 else outputs)) * bits
     moves = moves_of(sources, index[:, None] * bits + outputs * 8 * len(row), bits)
-    return move_bits(stored.view(f"V{bits}").T, [moves], np.tile(row, 8)).reshape(-1, len(row))[
-        :count
-    ]
+    moved = move_bits(stored.view(f"V{bits}").T, [moves], np.tile(row, 8))
+    return moved.reshape(-1, len(row))[:count]

@@ -67,10 +67,10 @@ def find(header: Header, settings: Settings) -> Iterator[Listed]:
 
 
 def _require_known_layouts(settings: Settings, groups: Mapping[str, Settings]) -> None:
-    for layout in (each.get("format") for each in (settings, *groups.values())):
-        if layout is not None and layout not in _LAYOUTS:
-            raise InputError(f"fewbits does not read compressed-tensors' {layout} layout")
-    if (layout := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+    layouts = [each.get("format") for each in (settings, *groups.values())]
+    unknown = [layout for layout in layouts if layout is not None and layout not in _LAYOUTS]
+    sparse = (settings.get("sparsity_config") or {}).get("format", "dense")
+    for layout in unknown + [sparse] * (sparse != "dense"):
         raise InputError(f"fewbits does not read compressed-tensors' {layout} layout")
 
 

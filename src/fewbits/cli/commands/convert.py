@@ -60,7 +60,7 @@ def convert(
         print_json(facts | as_document(listing, False))
         return
     print_summary(f"{source} → {output}", listing)
-    if kind in ("gguf", "compressed-tensors"):
+    if kind in ("gguf", "compressed-tensors", "mlx"):
         before = weight_bytes(source)
         if weight_bytes(output) > _NOTABLE_GROWTH * before:
             print(
@@ -77,5 +77,4 @@ def convert(
         print(printable(note))
     else:
         print("No other value changed." if target.kept else "No value changed.")
-    if kind == "gguf":
-        print_commands(output)
+    print_commands(output)

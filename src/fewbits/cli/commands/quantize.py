@@ -24,7 +24,16 @@ if TYPE_CHECKING:
 def quantize(
     command: Context,
     model: options.Model,
-    output: options.Output,
+    out: Annotated[
+        str,  # A Path would lose a final slash.
+        Option(
+            "--output",
+            "-o",
+            metavar="OUT",
+            help="The new folder, or GGUF file, to save to. End it in a slash for a folder with "
+            "a GGUF file and its model card.",
+        ),
+    ],
     to: Annotated[
         str, Option(metavar="KIND", help=f"The kind of file: {', '.join(options.KINDS)}.")
     ] = "fewbits",
@@ -78,7 +87,7 @@ def quantize(
     from fewbits.checkpoints.sources import check_source, located
 
     is_default = getattr(command.get_parameter_source("to"), "name", None) == "DEFAULT"
-    budgets = as_budgets(sizes or (), bits, max_kl)
+    budgets, output = as_budgets(sizes or (), bits, max_kl), Path(out)
     kind = options.output_kind(None if is_default else to, like)
     like = options.like_source(like, output)
     if budgets and kind == "float":
@@ -101,7 +110,7 @@ def quantize(
         raise InputError("--method nearest uses no calibration; drop one of the two options")
     samples = replace(data.read(), effort=chosen_effort, distills=distill)
     tasks = task_options.read()
-    destination = Destination(command, output, kind, budgets, overwrite, model)
+    destination = Destination(command, out, kind, budgets, overwrite, model)
     check_source(model := located(model))
 
     from fewbits.cli.render.card import write_cards

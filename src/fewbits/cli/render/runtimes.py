@@ -1,10 +1,11 @@
-"""The shell commands that run a GGUF file in llama.cpp and in Ollama."""
+"""The shell commands that run a GGUF file in llama.cpp and in Ollama, or a folder in mlx-lm."""
 
 import re
 import shlex
 from pathlib import Path
 
 from fewbits.checkpoints.embedding import is_embedder
+from fewbits.checkpoints.sources import quantization_of
 from fewbits.cli.render.terminal import printable
 from fewbits.gguf.file.reader import GgufFile
 
@@ -13,7 +14,13 @@ _LONGEST_NAME = 80  # of a model in Ollama
 
 
 def commands(path: Path) -> dict[str, str]:
-    """Returns a command for each of the two programs that runs this kind of model."""
+    """Returns a command for each of those programs that runs this model."""
+    # Without this, a name that starts with a hyphen would be taken for an option.
+    file = str(path) if path.is_absolute() else f"./{path}"
+    if path.is_dir():
+        is_mlx = quantization_of(path).get("quant_method") == "mlx"
+        words = "mlx_lm.generate", "--model", file, "--prompt", "What is a tensor?"
+        return {"mlx-lm": shlex.join(words)} if is_mlx else {}
     values = GgufFile(path).values
     architecture = values["general.architecture"]
     embeds = is_embedder(path) or not values.get(f"{architecture}.attention.causal", True)
@@ -21,8 +28,6 @@ def commands(path: Path) -> dict[str, str]:
     program = "llama-cli" if is_chat else "llama-embedding" if embeds else "llama-completion"
     text = [] if is_chat else [_TEXT]
     length = [] if is_chat or embeds else ["-n", "64"]
-    # Without this, a name that starts with a hyphen would be taken for an option.
-    file = str(path) if path.is_absolute() else f"./{path}"
     found = {"llama.cpp": shlex.join([program, "-m", file, *["-p"] * len(text), *text, *length])}
     if architecture.startswith("t5"):  # Ollama runs no encoder with a decoder.
         return found

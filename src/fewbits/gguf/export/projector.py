@@ -12,7 +12,7 @@ from fewbits.errors import InputError
 from fewbits.gguf.export.tensors import data_of, matrix_of, obstacle_of, outlined
 from fewbits.gguf.file.header import entries_for
 from fewbits.gguf.file.outline import Outline
-from fewbits.gguf.file.projector import image_keys, tokens_of
+from fewbits.gguf.file.projector import FAMILIES, image_keys, tokens_of, type_of
 from fewbits.gguf.file.provenance import with_provenance
 from fewbits.gguf.file.writer import VERSION, Writer
 from fewbits.gguf.model.towers import TOWER_OF, tower_metadata, tower_placements
@@ -38,11 +38,10 @@ class Projector:
     def check(self, tokenizer: Any) -> None:
         """Raises if llama.cpp would mark an image otherwise, and warns of what it ignores."""
         vocabulary = tokenizer.get_vocab() if tokenizer else {}
-        for name, token in tokens_of(
-            self._values, sorted(vocabulary, key=vocabulary.__getitem__)
-        ).items():
-            own = getattr(self._config, f"{name}_id", vocabulary[token])
-            if own != vocabulary[token] and not name.startswith(("video", "audio", "boa", "eoa")):
+        tokens = tokens_of(self._values, sorted(vocabulary, key=vocabulary.__getitem__))
+        for name in (*FAMILIES[type_of(self._values)].marks, "image_token"):
+            index = vocabulary[token := tokens[name]]
+            if getattr(self._config, f"{name}_id", index) != index:
                 raise InputError(
                     f"GGUF needs the {name} of {self._config.model_type} to be {token}; choose "
                     "another kind of file"

@@ -16,7 +16,7 @@ from fewbits.utils.digests import digest_of
 _PREFIX = "fewbits.digest."
 DATA, RECIPE, _TYPES = (_PREFIX + name for name in ("data", "recipe", "types"))
 PROJECTOR = _PREFIX + "projector"  # A language file has the `DATA` of its projector here.
-_VERSION = "general.quantization_version"
+VERSION = "general.quantization_version"
 Kinds = Mapping[str, GGMLQuantizationType]  # by the tensors' names
 
 
@@ -38,7 +38,7 @@ def is_damaged(values: dict[str, Any], kinds: Kinds, fetch: Callable[[str], Arra
     if DATA not in values or values.get(_TYPES) != _of_types(kinds):
         return False
     # llama-quantize moves this key to the end, even if several runs lead back to the same types.
-    if _VERSION in [*values][[*values].index(DATA) :]:
+    if VERSION in [*values][[*values].index(DATA) :]:
         return False
     return bool(values[DATA] != _of_pairs((x, digest_of(as_bytes(fetch(x)))) for x in kinds))
 

@@ -15,7 +15,7 @@ from fewbits.gguf.file import digests
 from fewbits.gguf.file.header import Entries, TensorInfo, entries_for, header_bytes, tensor_bytes
 from fewbits.utils.digests import digest_of
 
-FILE_TYPE, VERSION = "general.file_type", {"general.quantization_version": GGML_QUANT_VERSION}
+FILE_TYPE, VERSION = "general.file_type", {digests.VERSION: GGML_QUANT_VERSION}
 # About how many bits a weight each of llama.cpp's file types takes in a model's layers.
 _BITS = {
     "Q2_K": 2.9, "Q3_K_S": 3.44, "Q3_K_M": 3.8, "Q3_K_L": 4.1, "IQ4_XS": 4.27, "Q4_K_S": 4.53,

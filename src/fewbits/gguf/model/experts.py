@@ -7,6 +7,7 @@ from typing import Any
 from gguf import ExpertGatingFuncType as Gating
 
 from fewbits.errors import InputError
+from fewbits.gguf.model.predictors import COUNT
 from fewbits.gguf.model.settings import REQUIRED, Fixed, Key, Metadata, Setting, Values
 
 _GATING, _LEADING = "expert_gating_func", "leading_dense_block_count"
@@ -67,7 +68,7 @@ def is_sigmoid(file: Metadata, default: bool = False) -> bool:
 
 def is_glm(file: Metadata) -> bool:
     """Tells GLM's deepseek2 from DeepSeek-V3's, which computes the same under another class."""
-    layers = file.get("block_count", int) - file.get("nextn_predict_layers", int, 0)
+    layers = file.get("block_count", int) - file.get(COUNT, int, 0)
     # The converter gives GLM-4.7-Flash no gating function, and llama.cpp knows it by its sizes.
     is_flash = (layers, file.get("vocab_size", int, 0)) in _GLM_FLASH
     is_named = file.get("fewbits.model_type", str, "") == "glm4_moe_lite"

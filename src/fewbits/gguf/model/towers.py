@@ -134,7 +134,8 @@ _SIGLIP = (
 def _siglip(module: str) -> Tensors:
     layer = {"layer_norm1": "ln1", "layer_norm2": "ln2", "mlp.fc1": "ffn_up", "mlp.fc2": "ffn_down"}
     layer |= {f"self_attn.{name}_proj": f"attn_{name}" for name in ("q", "k", "v", "out")}
-    return in_layers(layer, f"{module}.encoder.layers", "v.blk") | {
+    return {
+        **in_layers(layer, f"{module}.encoder.layers", "v.blk"),
         f"{module}.embeddings.patch_embedding.weight": _kernels({_PATCHES: _squares}),
         f"{module}.embeddings.patch_embedding.bias": "v.patch_embd.bias",
         f"{module}.embeddings.position_embedding.weight": float32(_POSITIONS),
@@ -145,9 +146,8 @@ def _siglip(module: str) -> Tensors:
 def _clipped(layers: dict[str, str]) -> Tensors:
     """Gemma 4's linear layers may clip their inputs and their outputs."""
     limits = [f".{side}_{end}" for side in ("input", "output") for end in ("min", "max")]
-    return {f"{ours}.linear": theirs for ours, theirs in layers.items()} | {
-        ours + limit: theirs + limit for ours, theirs in layers.items() for limit in limits
-    }
+    endings = {".linear": ""} | dict(zip(limits, limits, strict=True))
+    return {ours + a: theirs + b for ours, theirs in layers.items() for a, b in endings.items()}
 
 
 _GEMMA4_LAYER = {

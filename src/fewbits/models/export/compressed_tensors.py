@@ -97,7 +97,7 @@ class CompressedTensors(Float):
         for ref, format in scaled.items():
             if ref.kind == "experts":
                 experts.require_runnable(ref, format, compute)
-        doubts = {self._doubt(ref, format, compute): ref for ref, format in scaled.items()}
+        doubts = dict.fromkeys(self._doubt(ref, each, compute) for ref, each in scaled.items())
         for doubt in filter(None, doubts):
             warnings.warn(doubt, stacklevel=1)
 

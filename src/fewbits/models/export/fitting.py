@@ -278,5 +278,12 @@ def _requantize(
         again = with_order(quantize_with_outer_scale(outer_scale, matrix, format, "search"), order)
         error = (again.dequantize() - values[ref]).norm() / values[ref].norm().clamp(min=1e-30)
         changes.append(Requantized(ref.name, weight.format, format, float(error)))
-        ref.set(ref.from_matrix(as_weight(again, weight.dtype, arithmetic_of(weight))))
+        set_matrix(ref, again)
     return changes
+
+
+def set_matrix(ref: ParameterRef, matrix: Tensor) -> None:
+    """Replaces a packed weight's codes and scales, and keeps its device, dtype and arithmetic."""
+    weight: Any = ref.parameter
+    moved: Any = matrix.to(weight.device)
+    ref.set(ref.from_matrix(as_weight(moved, weight.dtype, arithmetic_of(weight))))

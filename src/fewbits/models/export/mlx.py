@@ -20,6 +20,7 @@ from fewbits.errors import InputError
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
+from fewbits.models.export.fitting import set_matrix
 from fewbits.models.export.floats import save_folder
 from fewbits.models.export.target import (
     Obstacle,
@@ -40,7 +41,7 @@ from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.names import as_dtype
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.file_sizes import FileSizes
-from fewbits.tensors.core.weights import arithmetic_of, as_weight, exact_values, storage_of
+from fewbits.tensors.core.weights import exact_values, storage_of
 
 USUAL = mlx.affine(4, 64)  # what mlx-lm's converter gives a layer by default
 # mlx-lm computes with these in float32, and they do not widen the activations.
@@ -50,6 +51,8 @@ _HEADER_BYTES, _ENTRY_BYTES = 400, 110
 
 
 class Mlx(Target):
+    """`check` comes first, and settles the tensors' names and the dtype for the calls after it."""
+
     name = mlx.METHOD
     packs_carried = False
     candidates = *(str(mlx.affine(bits, size)) for bits in mlx.BITS for size in mlx.GROUPS), "bf16"
@@ -87,13 +90,14 @@ class Mlx(Target):
     def pack_carried(
         self, model: Any, recipe: Recipe, tokenizer: Any, file_type: str | None
     ) -> None:
+        """There are none left to round, but this is the first call that sees the recipe."""
         if recipe.activations:
             self._dtype = TORCH_DTYPES[recipe.activations]
 
     def obstacles(self, skeleton: Any) -> dict[str, Obstacle]:
         found = {}
         for ref in parameter_refs(skeleton):
-            if ref.name not in self._placed and not ref.name.startswith("lm_head."):
+            if ref.name not in self._placed:
                 found[ref.name] = Obstacle("they are left out of the folder", False, True)
             elif ref.name.endswith(".kv_b_proj.weight"):
                 found[ref.name] = Obstacle("mlx-lm transposes half of latent attention's matrix")
@@ -148,8 +152,7 @@ class Mlx(Target):
             elif weight is not None and not weight.format.dtype.is_floating_point:
                 matrix: Any = ref.as_matrix(weight.detach())
                 fields = _rounded(mlx.as_affine(take_apart(matrix)), self._dtype)
-                again: Any = assemble(fields, (*matrix.shape,)).to(weight.device)
-                ref.set(ref.from_matrix(as_weight(again, weight.dtype, arithmetic_of(weight))))
+                set_matrix(ref, assemble(fields, (*matrix.shape,)))
 
     def write(self, model: Any, output: Output) -> None:
         language = _language_of(model)

@@ -16,6 +16,7 @@ _SWITCH = ((r"\.experts\.", ".switch_mlp."),)
 _GRANITE = *_SWITCH, (r"\.router\.", ".router.layer.")
 _UNBIASED, _UNTIED = {"attention_bias": False}, {"tie_word_embeddings": False}
 _TIED = {"tie_word_embeddings": True}
+_USUAL_HEADS = {"head_dim": None}  # It divides the hidden size among the heads.
 _GEMMA = _UNBIASED | {"hidden_activation": "gelu_pytorch_tanh"}
 
 
@@ -46,12 +47,15 @@ ARCHITECTURES = {
     "ministral": Architecture(_SCALED, slides=True, model_type="mistral"),
     "ministral3": Architecture(_SCALED),
     "mixtral": Architecture(
-        renames=(*_SWITCH, (r"\.mlp\.", ".block_sparse_moe.")), assumed={"head_dim": None}
+        renames=(*_SWITCH, (r"\.mlp\.", ".block_sparse_moe.")), assumed=_USUAL_HEADS
     ),
     "smollm3": Architecture(_SCALED, slides=True),
-    "qwen2": Architecture(_SCALED),
+    "qwen2": Architecture(_SCALED, _USUAL_HEADS),
     "qwen2_moe": Architecture(
-        assumed=_UNTIED | {"norm_topk_prob": False, "qkv_bias": True, "mlp_only_layers": []},
+        assumed=_UNTIED | _USUAL_HEADS | {
+            "norm_topk_prob": False, "qkv_bias": True, "mlp_only_layers": [],
+            "decoder_sparse_step": 1,
+        },
         renames=_SWITCH,
     ),
     "qwen3": Architecture(_SCALED, _UNBIASED),
@@ -59,22 +63,24 @@ ARCHITECTURES = {
     "qwen3_next": _QWEN3_NEXT,
     "qwen3_5_text": _QWEN3_NEXT._replace(model_type="qwen3_5", is_nested=True),
     "qwen3_5_moe_text": _QWEN3_NEXT._replace(model_type="qwen3_5_moe", is_nested=True),
-    "gemma2": Architecture(assumed=_GEMMA | _TIED | {"use_bidirectional_attention": False}),
+    "gemma2": Architecture(assumed=_GEMMA | _TIED),
     "gemma3_text": Architecture(
         _SCALED,
-        _GEMMA | {"final_logit_softcapping": None, "use_bidirectional_attention": False},
+        _GEMMA | {"final_logit_softcapping": None},
         slides=True,
         period="sliding_window_pattern",
     ),
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": _GEMMA4._replace(model_type="gemma4_unified", is_nested=True),
-    "phi3": Architecture(),
+    "phi3": Architecture(assumed=_USUAL_HEADS),
     "olmo2": Architecture(_SCALED),
     "olmo3": Architecture(_SCALED, slides=True),
     "olmoe": Architecture(_SCALED, {"clip_qkv": None}, _SWITCH),
-    "granite": Architecture(_SCALED),
-    "granitemoe": Architecture(_SCALED, renames=_GRANITE),
-    "granitemoehybrid": Architecture(renames=_GRANITE),
+    "granite": Architecture(_SCALED, _USUAL_HEADS),
+    "granitemoe": Architecture(_SCALED, _USUAL_HEADS, _GRANITE),
+    "granitemoehybrid": Architecture(
+        assumed=_USUAL_HEADS | {"mamba_n_groups": 1}, renames=_GRANITE
+    ),
     "gpt_oss": Architecture(
         _SCALED,
         _UNTIED | {"attention_bias": True, "swiglu_limit": 7.0, "swiglu_alpha": 1.702},
@@ -83,13 +89,16 @@ ARCHITECTURES = {
     "glm4_moe": Architecture(assumed=_UNTIED, renames=_SWITCH),
     "glm4_moe_lite": _DEEPSEEK,
     "deepseek_v3": _DEEPSEEK,
-    "lfm2": Architecture(assumed=_TIED),
+    "lfm2": Architecture(assumed=_TIED | _USUAL_HEADS),
     "lfm2_moe": Architecture(
-        assumed=_TIED,
+        assumed=_TIED | _USUAL_HEADS,
         renames=(*_SWITCH, ("w1", "gate_proj"), ("w2", "down_proj"), ("w3", "up_proj")),
     ),
     "nemotron_h": Architecture(
-        assumed=_UNTIED | {"mlp_hidden_act": "relu2", "mamba_hidden_act": "silu"},
+        assumed=_UNTIED | _UNBIASED | {
+            "mlp_hidden_act": "relu2", "mamba_hidden_act": "silu", "use_bias": False,
+            "mamba_proj_bias": False,
+        },
         renames=(
             (r"^model\.", "backbone."),
             (r"\.experts\.up_proj", ".switch_mlp.fc1"),

@@ -21,6 +21,8 @@ def config_for_mlx(config: Any) -> Values:
     architecture = ARCHITECTURES[kind]
     values.pop("_name_or_path", None)
     try:
+        if values.get("use_bidirectional_attention") in (True, "all"):
+            raise InputError("its attention is always causal")
         for key, assumed in {"hidden_act": "silu", **architecture.assumed}.items():
             is_usual = key == "head_dim" and values.get(key) == _usual_head_dim(values)
             if (values.get(key, assumed) or None) != (assumed or None) and not is_usual:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fewbits.checkpoints.assembly import assemble, to_numpy, to_torch
+from fewbits.checkpoints.assembly import assemble, fields_of, to_torch
 from fewbits.checkpoints.foreign import mlx
 from fewbits.contents.fields import Fields
 from fewbits.contents.listing import Fetch, Listed, Listing, wrong_shape
@@ -67,15 +67,10 @@ def _take(stored: dict[str, Listed], name: str, shape: tuple[int, ...]) -> Liste
     return tensor
 
 
-def _fields(tensor: Listed, read: Read) -> Fields:
-    assert tensor.read is not None
-    return tensor.read(lambda name: to_numpy(read(name)))
-
-
 def _values(tensor: Listed, read: Read) -> torch.Tensor:
     if tensor.read is None:
         return read(tensor.name)
-    return exact_values(assemble(_fields(tensor, read), tensor.shape))
+    return exact_values(assemble(fields_of(tensor, read), tensor.shape))
 
 
 def _plain(placement: Placement, pieces: list[Listed], read: Read) -> torch.Tensor:
@@ -86,7 +81,10 @@ def _plain(placement: Placement, pieces: list[Listed], read: Read) -> torch.Tens
 
 
 def _packed(placement: Placement, pieces: list[Listed], read: Read, _: Fetch) -> Fields:
-    layers, rows = mlx.in_one_format([_fields(each, read) for each in pieces]), pieces[0].shape[:-1]
+    layers, rows = (
+        mlx.in_one_format([fields_of(each, read) for each in pieces]),
+        pieces[0].shape[:-1],
+    )
     parts: Any = {}
     for part, first in layers[0].arrays.items():
         joined = placement.join([each.arrays[part].reshape(*rows, -1) for each in layers])
