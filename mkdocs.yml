@@ -11,6 +11,8 @@ nav:
       - tasks/accuracy.md
       - tasks/ollama.md
       - tasks/vllm.md
+      - tasks/mlx.md
+      - tasks/publish.md
       - tasks/serve.md
       - tasks/agents.md
       - tasks/embeddings.md
@@ -34,6 +36,7 @@ nav:
       - training.md
       - gguf.md
       - gguf-like.md
+      - gguf-images.md
       - checkpoints.md
       - gpu.md
       - formats.md

@@ -20,6 +20,7 @@ from fewbits.utils.files import staged
 PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
 # Each section's function takes the folder of kept files, and prints its tables.
 SECTIONS = {
+    "defaults": "defaults.main",
     "same-weights": "same_weights.large_models",
     "long-context": "long_context.main",
     "smollm": "loss_and_speed.smollm",
@@ -34,6 +35,7 @@ SECTIONS = {
     "kv-cache": "kv_cache.main",
     "added-loss": "added_loss.main",
     "our-gguf": "gguf_quality.main",
+    "our-mlx": "mlx_quality.main",
     "gsm8k": "gsm8k.main",
     "their-gguf": "same_weights.their_files",
     "speculation": "speculation.main",
@@ -43,6 +45,7 @@ SECTIONS = {
     "encoders": "encoders.main",
     "embedding-formats": "embedding_formats.main",
     "command": "main_job.main",
+    "several-sizes": "several_sizes.main",
     "growth": "growth.main",
     "calibration-memory": "growth.calibration",
     "estimates": "estimates.main",
