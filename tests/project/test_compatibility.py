@@ -51,8 +51,9 @@ def test_recipe():
     )
 
 
-def test_optimizer_state(isa):
-    saved = torch.load(FIXTURES / "version-1" / "optimizer.pt", weights_only=True)
+@pytest.mark.parametrize("place", ["version-1", "version-3/more"])
+def test_optimizer_state(isa, place):
+    saved = torch.load(FIXTURES / place / "optimizer.pt", weights_only=True)
     parameters = [torch.nn.Parameter(torch.zeros_like(each)) for each in saved["after"]]
     optimizer = fb.training.AdamW([{"params": parameters[i : i + 2]} for i in range(0, 8, 2)])
     optimizer.load_state_dict(saved["optimizer"])
@@ -136,6 +137,15 @@ def test_values_that_the_second_release_pickled():
     assert has_override(saved["recipe"], ["x.a"])
     floats = [fb.nf4, fb.float8_e4m3fn, fb.float_dtype(3, 2), fb.as_dtype("tcq2")]
     assert saved["values"] == [fb.int4, fb.bool, *floats, fb.Format("q4_k"), fb.tiled]
+
+
+def test_what_the_third_release_added():
+    folder = FIXTURES / "version-3" / "more"
+    saved = torch.load(folder / "values.pt", weights_only=False)
+    assert saved["recipe"] == fb.Recipe("iq4", compute="int8:g32:fold", kv_cache="auto")
+    for tensors in saved["tensors"], fb.load_tensors(folder / "strided.safetensors"):
+        values = {name: tensor.dequantize() for name, tensor in tensors.items()}
+        torch.testing.assert_close(values, saved["values"], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("path", ["numeric.layouts\nStorageLayout", "models.report\nReport"])
