@@ -9,8 +9,10 @@ from PIL import Image
 
 import fewbits as fb
 from fewbits.checkpoints.documents import PLOT
+from fewbits.evaluation.throughput import ThroughputTest, TimedRun
 from fewbits.numeric.choices import EFFORTS
-from fewbits.quantization import gptq_pass, sensitivity
+from fewbits.quantization import apply, gptq_pass, sensitivity
+from fewbits.quantization.distillation import Distilled
 from fewbits.workflows import quantizing_cost, source_model
 from fewbits.workflows.source_model import SourceModel
 
@@ -97,3 +99,13 @@ def test_a_mistake_is_found_before_calibrating(run, tiny_folder, monkeypatch, op
     status, _, err = run("quantize", tiny_folder, *options.split())
     assert (status, cause in err, err.count("\n")) == (1, True, 1), err
     assert [path.name for path in Path().iterdir()] == ["model"]
+
+
+def test_the_card_claims_no_timing_or_tuning_that_was_dropped(quantize, monkeypatch):
+    monkeypatch.setattr(ThroughputTest, "run_in_bfloat16", lambda *_: TimedRun())
+    losses = Distilled(before=1.0, after=1.0), Distilled(before=1.0, after=0.5)
+    monkeypatch.setattr(apply, "distill", mock.Mock(side_effect=losses))
+    quantize("--size", "100kB,120kB", "--effort", "quick", "--distill")
+    undone, tuned = (Path("out", size, "README.md").read_text() for size in ("100KB", "120KB"))
+    assert ("then tuned" in undone, "then tuned" in tuned) == (False, True)
+    assert "timed in torch, in float32." in tuned

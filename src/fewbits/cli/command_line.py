@@ -1,12 +1,12 @@
 """The command that is running, as it may be published: with a placeholder for each local path."""
 
 import shlex
-from pathlib import Path
 from typing import Any
 
 from typer import Context
 
 from fewbits.checkpoints.hub import HubModel
+from fewbits.cli.tasks import is_public_task, task_names
 
 _OF_NO_EFFECT = "overwrite", "as_json"
 _OF_PATHS = "FILE", "FOLDER", "OUT", "MODEL", "SOURCE"  # how such options' metavars start
@@ -31,21 +31,10 @@ def public_command(context: Context, *located: str | None) -> str:
             continue
         text = ",".join(value) if isinstance(value, list | tuple) else str(value)
         if parameter.name == "tasks":
-            text = ",".join(x.strip() if is_public_task(x) else "FILE" for x in _tasks_in(value))
+            text = ",".join(x if is_public_task(x) else "FILE" for x in task_names(value))
         elif (parameter.metavar or "").startswith(_OF_PATHS) and text not in on_hub:
             is_file = parameter.metavar == "FILE"
             text = f"{parameter.opts[0].lstrip('-').upper()}_FILE" if is_file else parameter.metavar
         flag = min(parameter.opts, key=len)
         words += [flag] * flag.startswith("-") + ["".join(text.split())]
     return shlex.join(map(str, words))
-
-
-def _tasks_in(values: list[str]) -> list[str]:
-    return [
-        x for each in values for x in ([each] if Path(each).is_file() else each.split(",")) if x
-    ]
-
-
-def is_public_task(name: str) -> bool:
-    """Tells one of lm-evaluation-harness's own tasks from a file of the user's."""
-    return name.strip().replace("-", "_").isidentifier() and not Path(name.strip()).exists()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typer import Context
 
 from fewbits.checkpoints.gguf_names import projector_file
-from fewbits.checkpoints.outputs import recipe_file, require_unread, set_documents
+from fewbits.checkpoints.outputs import recipe_file, set_documents
 from fewbits.cli import options
 from fewbits.cli.command_line import given_options
 from fewbits.errors import InputError
@@ -51,7 +51,6 @@ class Destination:
 
     def _check(self, path: Path, has_recipe: bool) -> None:
         options.check_output(path, self._kind, self.overwrite, self._source)
-        require_unread(path, Path(self._source))
         if self._kind == "gguf":
             for other in [projector_file(path), *[recipe_file(path)] * has_recipe]:
                 options.check_writable(other, self.overwrite)

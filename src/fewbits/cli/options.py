@@ -41,6 +41,7 @@ _GGUF_SIZE = "Q4_K_M"  # the file type that most people download
 DEFAULT_SIZES = f"that of iq4:g32, {_GGUF_SIZE} for a GGUF, and mlx-lm's own 4 bits for MLX"
 MIXED_NOTE = "chosen for the least loss at the default size; --size or --weights sets others"
 
+KIND_HELP = f"The kind of file: {', '.join(KINDS)}."
 MODEL_HELP = "A folder, a GGUF file, or a hub id: org/repo[@REVISION][:Q4_K_M]."
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
 Output = Annotated[
@@ -243,6 +244,7 @@ def check_output(output: Path, kind: str, overwrite: bool, source: str) -> None:
         raise InputError(f"{output} holds the model that is being read; choose another name")
     check_writable(output, overwrite)
     require_replaceable(output, kind)
+    require_unread(output, Path(source))
 
 
 def check_writable(output: Path, overwrite: bool) -> None:

@@ -56,12 +56,21 @@ class TaskOptions:
             if (self.task_limit, self.task_tokens, self.task_chat) != (None,) * 3:
                 raise InputError("--task-limit, --task-tokens and --task-chat need --tasks")
             return None
-        lists = ([each] if Path(each).is_file() else each.split(",") for each in self.tasks)
-        names = dict.fromkeys(name.strip() for each in lists for name in each if name.strip())
-        if not names:
+        if not (names := task_names(self.tasks)):
             raise InputError("--tasks is empty; give a task's name, or a JSONL or YAML file")
         tasks = [*map(_task, names)]
         return WantedTasks(tasks, self.task_limit or _LIMIT, self.task_chat, self.task_tokens)
+
+
+def task_names(values: list[str]) -> list[str]:
+    """Splits the values of --tasks at their commas, but for any in the name of a file."""
+    lists = ([each] if Path(each).is_file() else each.split(",") for each in values)
+    return [*dict.fromkeys(name.strip() for each in lists for name in each if name.strip())]
+
+
+def is_public_task(name: str) -> bool:
+    """Tells one of lm-evaluation-harness's own tasks from a file of the user's."""
+    return name.replace("-", "_").isidentifier() and not Path(name).exists()
 
 
 def _task(name: str) -> QuestionFile | str:

@@ -80,14 +80,9 @@ def _describe_product(
     """Returns the names of a weight's compute type, its accumulation type and its kernel."""
     if not (ref and ref.is_multiplied):
         return None, None, None
-    if ref.kind == "convolution":
-        return str(as_dtype(weight.dtype)), "float32", "convolutions are decoded for torch's own"
-    if ref.kind == "recurrent" and arithmetic_of(weight) is PLAIN:
-        return (
-            str(as_dtype(weight.dtype)),
-            "float32",
-            "recurrent layers are decoded for torch's own",
-        )
+    if ref.kind == "convolution" or (ref.kind == "recurrent" and arithmetic_of(weight) is PLAIN):
+        layers = "convolutions" if ref.kind == "convolution" else "recurrent layers"
+        return str(as_dtype(weight.dtype)), "float32", f"{layers} are decoded for torch's own"
     plan = plan_of(weight)
     return str(plan.arithmetic.compute or "float32"), plan.forward.sums, plan.forward.name
 

@@ -136,7 +136,7 @@ def compare(
         return model
 
     exam = exam if run_context.ranks.is_first else None
-    reference = exam.answers_of_original(original, run_context.track) if exam else None
+    reference = exam.answers_of_original(lambda: original, run_context.track) if exam else None
     with TemporaryDirectory(prefix="fewbits-") as scratch:
         evaluator = LossEvaluator(original, batches, quiet, Path(scratch), source_model.task)
         track = quiet.track if exam else run_context.track  # Two bars would draw over each other.

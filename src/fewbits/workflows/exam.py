@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fewbits.errors import InputError
@@ -53,11 +53,11 @@ class Exam:
     def answers(self, model: Any, track: Track, label: str = "Answering") -> Answers:
         return [x.graded([*self.replies(model, x.requests, track, label)]) for x in self.tasks]
 
-    def answers_of_original(self, original: FloatModel, track: Track) -> Answers | None:
+    def answers_of_original(self, opened: Callable[[], FloatModel], track: Track) -> Answers | None:
         """Returns None if it does not fit in memory, since each token would read it all again."""
         if self._whole.obstacle:
             return None
-        answers = self.answers(self._whole.on_kernels(original), track, "Original")
+        answers = self.answers(self._whole.on_kernels(opened()), track, "Original")
         release_free_memory()
         return answers
 

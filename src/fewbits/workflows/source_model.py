@@ -77,10 +77,8 @@ class SourceModel:
                 f"distillation needs sample inputs, and {source} cannot write its own; "
                 "pass --calibration, or --no-distill"
             )
-        is_written, most = (
-            samples.calibration is None and self.is_causal,
-            samples.calibration_tokens,
-        )
+        is_written = samples.calibration is None and self.is_causal
+        most = samples.calibration_tokens
         self.plan = CalibrationPlan(samples.effort, self.method, samples.distills, is_written, most)
         evaluation = inputs.evaluation(samples.evaluation, samples.is_built_in, samples.max_tokens)
         (self.batches, self.task), self.has_built_in_text = evaluation, samples.is_built_in

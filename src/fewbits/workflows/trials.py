@@ -37,7 +37,8 @@ class Trials:
         if original is not None:
             runs += (self._test.run, original), (self._test.run_in_bfloat16, original)
         after, *before = (run(each) for run, each in track(runs, "Timing"))
-        self._before |= zip(("float32", "bfloat16"), before, strict=False)
+        by_dtype = zip(("float32", "bfloat16"), before, strict=False)
+        self._before |= {dtype: run for dtype, run in by_dtype if run != TimedRun()}
         return after
 
     def examine(self, model: Any, track: Track, is_last: bool) -> None:
@@ -61,10 +62,10 @@ class Trials:
         release_free_memory()
         if (exam := self._exam) and not self._failure:
             with self._noting_failure():
-                reference = exam.answers_of_original(self._source_model.open(), track)
+                reference = exam.answers_of_original(self._source_model.open, track)
                 pairs = zip(outcomes, self._answers, strict=True)
                 outcomes = [replace(x, tasks=exam.accuracies(own, reference)) for x, own in pairs]
-        untimed = None if self._before else self._time_streamed(track)
+        untimed = self._time_streamed(track) if outcomes[0].is_streamed else None
         return [
             replace(each, before=self._before, untimed=untimed, task_failure=self._failure)
             for each in outcomes

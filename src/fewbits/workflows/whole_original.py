@@ -9,10 +9,8 @@ from fewbits.checkpoints.sources import weight_files
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.models import load
-from fewbits.models.hf_quantizer import attach
 from fewbits.numeric.budgets import format_size
 from fewbits.numeric.recipes import Recipe
-from fewbits.quantization.apply import apply_recipe
 from fewbits.utils.limits import memory_limit
 from fewbits.workflows.source_model import SourceModel
 
@@ -47,7 +45,5 @@ class WholeOriginal:
     def on_kernels(self, original: FloatModel) -> Any:
         """Returns a copy that computes in float32, and that the engine can run in batches."""
         recipe = Recipe(self.dtype, self.dtype, compute=None, activations="float32", kv_cache=None)
-        model = original.copy()
-        applied = apply_recipe(model, original, recipe, "nearest", None, RunContext())
-        attach(model, applied.recipe, applied.method)
+        model, _ = self._source_model.quantized(original, recipe, None, RunContext())
         return model

@@ -64,7 +64,7 @@ def chat(
                 continue
             if command == "/reset":
                 conversation.reset()
-                complain("the conversation is forgotten", "note")
+                _note("the conversation is forgotten")
                 continue
             if command.split() in (["/think", "on"], ["/think", "off"]):
                 conversation.thinks = command.endswith("on")

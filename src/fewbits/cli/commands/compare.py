@@ -94,12 +94,10 @@ def _source(name: str, given: options.RecipeOptions) -> Recipe | str:
     from fewbits.checkpoints.sources import check_source, is_gguf, located
 
     path = Path(name)
-    if path.suffix.lower() in (".gguf", ".safetensors") or is_gguf(path):
-        check_source(name := located(name))
-        return name
-    if path.suffix.lower() == ".toml" or path.is_file():
+    has_weights = path.suffix.lower() in (".gguf", ".safetensors") or is_gguf(path)
+    if not has_weights and (path.suffix.lower() == ".toml" or path.is_file()):
         return replace(given, recipe_file=path).recipe()
-    if path.is_dir() or "/" in name or "@" in name:
+    if has_weights or path.is_dir() or "/" in name or "@" in name:
         check_source(name := located(name))
         return name
     try:

@@ -1,6 +1,5 @@
 """`fewbits convert`: the same values, in another kind of file."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option
@@ -15,9 +14,7 @@ _NOTABLE_GROWTH = 1.05
 def convert(
     source: Annotated[str, Argument(metavar="SOURCE", help=options.MODEL_HELP)],
     output: options.Output,
-    to: Annotated[
-        str | None, Option(metavar="KIND", help=f"The kind of file: {', '.join(options.KINDS)}.")
-    ] = None,
+    to: Annotated[str | None, Option(metavar="KIND", help=options.KIND_HELP)] = None,
     like: options.Like = None,
     requantize: Annotated[
         bool,
@@ -30,7 +27,6 @@ def convert(
 ) -> None:
     """Export a model for another runtime, or import one into fewbits, without changing a value."""
     from fewbits.checkpoints.inspection import listing_of
-    from fewbits.checkpoints.outputs import require_unread
     from fewbits.checkpoints.sources import check_source, located, weight_bytes
     from fewbits.cli.render.listing import as_document, print_summary
     from fewbits.cli.render.runtimes import print_commands
@@ -41,7 +37,6 @@ def convert(
     like = options.like_source(like, output)
     options.check_output(output, kind, overwrite, source)
     check_source(source := located(source))
-    require_unread(output, Path(source))
 
     from fewbits.workflows import convert as workflow
     from fewbits.workflows.targets import target_for

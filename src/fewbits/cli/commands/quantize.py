@@ -35,8 +35,8 @@ def quantize(
         ),
     ],
     to: Annotated[
-        str, Option(metavar="KIND", help=f"The kind of file: {', '.join(options.KINDS)}.")
-    ] = "fewbits",
+        str | None, Option(metavar="KIND", help=f"{options.KIND_HELP} Default: fewbits.")
+    ] = None,
     like: options.Like = None,
     sizes: Annotated[
         list[str] | None,
@@ -86,9 +86,8 @@ def quantize(
     from fewbits.checkpoints.provenance import is_repository
     from fewbits.checkpoints.sources import check_source, located
 
-    is_default = getattr(command.get_parameter_source("to"), "name", None) == "DEFAULT"
     budgets, output = as_budgets(sizes or (), bits, max_kl), Path(out)
-    kind = options.output_kind(None if is_default else to, like)
+    kind = options.output_kind(to, like)
     like = options.like_source(like, output)
     if budgets and kind == "float":
         raise InputError("floats have one size, so --to float takes no budget")
@@ -154,20 +153,20 @@ def quantize(
         card_path = write_cards(card, output, outcomes, data.name is not None)
         destination.finish()
     if as_json:
-        _print_document(outcomes, card_path, destination)
+        _print_document(outcomes, card_path, output)
     else:
         _print_screen(outcomes, card_path, card.provenance, data.name, note)
     if failure := outcomes[0].task_failure:
         raise failure
 
 
-def _print_document(outcomes: list["Outcome"], card: Path | None, destination: Destination) -> None:
+def _print_document(outcomes: list["Outcome"], card: Path | None, output: Path) -> None:
     from fewbits.cli.render.summary import as_document
 
     document, *others = map(as_document, outcomes)
     if others:
         shared = {key: document[key] for key in ("model", "kind", "method", "original_bytes")}
-        document = shared | {"output": str(destination.path), "sizes": [document, *others]}
+        document = shared | {"output": str(output), "sizes": [document, *others]}
     print_json(document | {"card": card and str(card)})
 
 
@@ -187,8 +186,7 @@ def _print_screen(
         console().print(sizes_screen(outcomes, text_name))
     else:
         console().print(as_screen(shown, text_name, default_note))
-    if shown.kind == "gguf":
-        print_commands(shown.output)
+    print_commands(shown.output)
     if card:
         lacks = " It names no original; --base-model gives one." * (not provenance.base_model)
         print(printable(f"The model card is {card}.{lacks}"))

@@ -12,9 +12,9 @@ from pathlib import Path
 from fewbits.checkpoints.documents import PLOT
 from fewbits.checkpoints.gguf_names import projector_file
 from fewbits.checkpoints.outputs import card_in, set_documents
-from fewbits.cli.command_line import is_public_task
 from fewbits.cli.render import accuracy, runtimes, summary
 from fewbits.cli.render.roles import mix_in_words
+from fewbits.cli.tasks import is_public_task
 from fewbits.evaluation.report import abridged
 from fewbits.models.card import Card, as_text, code_block
 from fewbits.workflows.compare import named_loss
@@ -72,10 +72,11 @@ def _documents(
 
 def _report(outcome: Outcome) -> dict[str, object]:
     document = {k: x for k, x in summary.as_document(outcome).items() if k not in _LOCAL}
-    tasks = map(accuracy.as_document, outcome.tasks)
-    # The flipped examples are counted, since they quote the questions.
-    counts = ({"lost": len(x.lost), "gained": len(x.gained)} for x in outcome.tasks)
-    return document | {"tasks": [a | b for a, b in zip(tasks, counts, strict=True)]}
+    document["tasks"] = [  # The flipped examples are counted, since they quote the questions.
+        accuracy.as_document(each) | {"lost": len(each.lost), "gained": len(each.gained)}
+        for each in outcome.tasks
+    ]
+    return document
 
 
 def shown_size(outcomes: Sequence[Outcome]) -> Outcome:
@@ -139,8 +140,6 @@ def _method(outcomes: Sequence[Outcome]) -> Iterator[str]:
         data = "text that the model wrote" if source_model.is_causal else "fewbits' built-in pairs"
         data = "the publisher's own data" if source_model.has_own_calibration else data
         notes.append(f"Calibration used {amount}{data}.")
-    if first.distilled:
-        notes.append("Scales, norms and biases were then tuned on the original's outputs.")
     if first.at_8_bits:
         notes.append(f"No input ran {abridged(first.at_8_bits)}, so those keep 8 bits.")
     if first.output.is_file() and projector_file(first.output).is_file():
@@ -148,8 +147,10 @@ def _method(outcomes: Sequence[Outcome]) -> Iterator[str]:
     yield as_text(" ".join(notes))
     for each in outcomes:
         roles = dict.fromkeys(entry.role for entry in each.packed)
-        mixes = (mix_in_words(x, [p for p in each.packed if p.role == x], each.kind) for x in roles)
-        yield _labelled(each, outcomes, " ".join(mixes))
+        notes = [mix_in_words(x, [p for p in each.packed if p.role == x], each.kind) for x in roles]
+        if each.distilled and each.distilled.after < each.distilled.before:  # Or it was undone.
+            notes.append("Scales, norms and biases were then tuned on the original's outputs.")
+        yield _labelled(each, outcomes, " ".join(notes))
 
 
 def _plot(outcomes: Sequence[Outcome]) -> bytes:

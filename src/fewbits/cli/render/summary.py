@@ -302,7 +302,7 @@ def _notes(outcome: Outcome, default_note: str | None) -> Table:
         )
     if report.cosine is not None:
         rows.add_row("Cosine", cosine_mean(outcome.source_model))
-    if outcome.before.get("bfloat16", TimedRun()) != TimedRun() and not outcome.is_streamed:
+    if len(outcome.before) > 1:
         both = "The original ran in both float32 and bfloat16, and the faster is shown."
         rows.add_row("Timing", both)
     if outcome.prompt:
