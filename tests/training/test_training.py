@@ -259,6 +259,15 @@ def test_training_for_a_format_gives_that_model(kind, weights, tmp_path):
     assert relative_error(logits(loaded), expected) < 1e-5
 
 
+@pytest.mark.parametrize("cache", ["auto", "int8:token"])
+def test_a_trained_model_rounds_its_keys_only_if_its_recipe_names_a_format(cache):
+    recipe = fb.Recipe("int4", compute="int8", kv_cache=cache)
+    model = fb.quantize_model(prepare(tiny_model(), weights=recipe))
+    with torch.no_grad():
+        cached, plain = (model(token_ids(2, 24), use_cache=x).logits for x in (True, False))
+    assert (relative_error(cached, plain) < 1e-5) == (cache == "auto")
+
+
 def test_training_for_a_format_covers_convolutions_and_torchs_attention():
     vision, inputs = other_model("ViTForImageClassification")
     expected = prepare(vision, weights="int3")(**inputs).logits

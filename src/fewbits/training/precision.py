@@ -154,6 +154,8 @@ def _read_recipe(weights: object, model: nn.Module, layers: _ByLayer) -> Recipe:
             )
     if recipe.compute == "auto":
         recipe = replace(recipe, compute=forward.left.format)
+    if recipe.kv_cache == "auto":  # Training rounds no keys, so the quantized model must not.
+        recipe = replace(recipe, kv_cache=None)
     recipe = replace(recipe, accumulate=recipe.accumulate or forward.accumulate)
     for name, given in ("compute", forward.left.format), ("accumulate", forward.accumulate):
         if given not in (None, getattr(recipe, name)):
