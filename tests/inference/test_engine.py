@@ -9,6 +9,7 @@ from tiny import byte_tokenizer, tiny_model, token_ids
 
 import fewbits as fb
 from fewbits.inference.engine import Limits, engine_for
+from fewbits.runtime.chat import usable_context
 from fewbits.runtime.chat_requests import ChatFormat
 from fewbits.runtime.conversation import Conversation
 from fewbits.runtime.requests import BusyError, Settings
@@ -139,6 +140,11 @@ def test_limits(model, held):
     assert (len(first.ids), second.finish_reason, len(third.ids)) == (10, "cancelled", 2)
     with pytest.raises(RuntimeError, match="closed"):
         engine.submit([1])
+
+
+def test_a_context_that_is_too_short_is_refused_for_a_model_without_a_limit():
+    with pytest.raises(ValueError, match="must be at least 2, not 1"):
+        usable_context(None, 1)
 
 
 def test_a_request_must_fit_the_cache_memory(model):

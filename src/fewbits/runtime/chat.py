@@ -15,7 +15,8 @@ _UNSTATED_CONTEXT = 2**20  # of a model that states no limit, such as a recurren
 def usable_context(longest: int | None, wanted: int | None) -> int:
     """Returns the most tokens of a sequence whose cache is kept, after checking a wanted number."""
     if wanted is not None and not 2 <= wanted <= (longest or wanted):
-        raise InputError(f"--context must be from 2 to {longest} for this model, not {wanted}")
+        allowed = f"from 2 to {longest} for this model" if longest else "at least 2"
+        raise InputError(f"--context must be {allowed}, not {wanted}")
     return wanted or longest or _UNSTATED_CONTEXT
 
 
