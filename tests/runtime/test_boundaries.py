@@ -7,6 +7,8 @@ SCRIPT = """
 import sys
 import numpy as np
 from fewbits.kernels import _core
+from fewbits.kernels.cache_rows import CacheRows
+from fewbits.numeric.formats import as_format
 from fewbits.runtime import drafts, engine, graph, program, requests, runner, scheduler, steps
 from fewbits.runtime import store
 from fewbits.runtime.steps import Buffer, Operand
@@ -21,9 +23,7 @@ body = [
     steps.Elementwise(Operand(mean), Operand(hidden), size, scale=-2, adds=True),
 ]
 head = [steps.Dense(hidden, Operand(logits), -np.roll(eye, 1, 0), None)]
-codes = 0x7F7FFFFF, 0x7F800000, 0x7FC00000
-element = _core.float_element(32, 8, 23, 127, 0, True, True, *codes, _core.NativeFloat.float32, [])
-format = graph.RowFormat(4 * size, 0, _core.CacheFormat(element, None, size, size, 0, [1]), None)
+format = CacheRows(as_format("float32"), size)
 model = runner.GraphRunner(
     graph.Graph(body, head, [hidden], logits, {0: None}, {size: format}),
     program.Core(_core.supported_kernels()[0], lambda: 1),

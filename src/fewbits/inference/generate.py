@@ -133,7 +133,7 @@ def _scheduler(
     cache: Any,
     draft: Any,
     padding: int,
-    has_images: bool = False,
+    has_images: bool,
 ) -> Scheduler:
     store: Store | None = None
     # A module in torch takes a padded batch at once, where the engine gives it one sequence at a

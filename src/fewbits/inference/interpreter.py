@@ -64,7 +64,7 @@ class Interpreter(NamedTuple):
         return torch.empty(shape, dtype=kind, device=self.device)
 
     def page(self, format: Any, codes: torch.Tensor, scales: torch.Tensor) -> Any:
-        return format.codec, (codes, scales)
+        return format, (codes, scales)
 
     def numpy(self, values: torch.Tensor) -> Any:
         return values.float().cpu().numpy()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fewbits.kernels import _core
+from fewbits.kernels.cache_rows import CacheRows
 from fewbits.runtime.steps import Array, Buffer, Step
 
 
@@ -48,15 +49,6 @@ class Rotary(NamedTuple):
         return cos, sin, len(self.frequencies)
 
 
-class RowFormat(NamedTuple):
-    """How the KV cache holds one head's key or value."""
-
-    code_bytes: int
-    scale_bytes: int
-    native: _core.CacheFormat  # for the core
-    codec: Any  # for the interpreter
-
-
 class Graph(NamedTuple):
     """The body runs on every token. The head runs only on those whose logits are wanted."""
 
@@ -65,7 +57,7 @@ class Graph(NamedTuple):
     passed: list[Buffer]  # those that the body writes and the head reads
     logits: Buffer
     rotaries: Mapping[Hashable, Rotary | None]  # for each context of the attention steps
-    formats: Mapping[Hashable, RowFormat]  # by (cache layer, size of head), or else by size alone
+    formats: Mapping[Hashable, CacheRows]  # by (cache layer, size of head), or else by size alone
     new_host_state: Callable[[], Any] | None = None  # makes what stateful host steps keep
     bidirectional: Collection[Hashable] = ()  # the contexts in which an image's tokens may be so
     image_token: int = 0  # what a lookup takes for an image's tokens

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self
 
+from fewbits.kernels.cache_rows import CacheRows
 from fewbits.runtime.images import Image
 from fewbits.runtime.steps import Array
 
@@ -17,10 +18,9 @@ class PageKind(NamedTuple):
     window: int | None
     layers: int
     heads: int
-    dims: int
     nbytes: int  # of a page
-    parts: int = 2  # keys and values, or in latent attention only keys
-    format: Any = None  # of the rows
+    parts: int  # keys and values, or in latent attention only keys
+    format: CacheRows  # of the rows
 
     def first_needed(self, length: int) -> int:
         """Returns the first page that the tokens after `length` may see."""

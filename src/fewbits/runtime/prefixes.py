@@ -83,10 +83,6 @@ class PrefixTree:
         del node.siblings[node.key], self._unused[node]
         node.pages = []
 
-    def clear(self) -> None:
-        while self.evict():
-            pass
-
 
 def common_length(a: Sequence[int], b: Sequence[int]) -> int:
     differing = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)

@@ -102,7 +102,7 @@ class GraphRunner(Runner):
 
     def new_page(self, kind: PageKind) -> tuple[Sequence[Array], Any]:
         format, shape = kind.format, (kind.parts, kind.layers, kind.heads, PAGE)
-        codes, scales = (self.device.empty((*shape, size), "uint8") for size in format[:2])
+        codes, scales = (self.device.empty((*shape, size), "uint8") for size in format.row_bytes)
         return (codes, scales), self.device.page(format, codes, scales)
 
     def new_state(self) -> State | None:
@@ -225,10 +225,10 @@ def _lay_out(graph: Graph, steps: list[Step]) -> tuple[list[PageKind], Places]:
         if isinstance(step, Attend) and step.keys is not None:
             _, heads, dims = step.heads
             format = graph.formats.get((step.layer, dims)) or graph.formats[dims]
-            alike[step.window, heads, dims, 1 + bool(step.values), format].append(step.layer)
+            alike[step.window, heads, 1 + bool(step.values), format].append(step.layer)
     kinds = list[PageKind]()
-    for (window, heads, dims, parts, format), layers in alike.items():
+    for (window, heads, parts, format), layers in alike.items():
         places |= {layer: (len(kinds), slot) for slot, layer in enumerate(layers)}
-        nbytes = parts * len(layers) * heads * PAGE * sum(format[:2])
-        kinds.append(PageKind(window, len(layers), heads, dims, nbytes, parts, format))
+        nbytes = parts * len(layers) * heads * PAGE * sum(format.row_bytes)
+        kinds.append(PageKind(window, len(layers), heads, nbytes, parts, format))
     return kinds, places

@@ -194,8 +194,7 @@ class Store:
         sequence.marks.clear()
 
     def clear(self) -> None:
-        self._tree.clear()
-        while self._snapshots.evict():
+        while self._tree.evict() or self._snapshots.evict():
             pass
 
     def _publish(self, sequence: CachedSequence) -> None:

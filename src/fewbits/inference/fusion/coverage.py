@@ -70,13 +70,13 @@ class Coverage:
         for index in self.with_sharing({*self.reasons}) - self.reasons.keys():
             self.reasons[index] = self.reasons[min(self.reasons)]
             self.fused.pop(index, None)
-        self._all = sum(self.fused.values(), Steps())
+        self.steps = sum(self.fused.values(), Steps())
 
     def require_packed(self) -> None:
         """Raises unless a fused layer has a packed weight."""
-        is_adapted = not all(host.is_stock for host in self._all.hosts)
-        if not (is_adapted or any(isinstance(step, Project | Experts) for step in self._all.main)):
-            reasons = *self.reasons.values(), *(host.reason for host in self._all.hosts)
+        is_adapted = not all(host.is_stock for host in self.steps.hosts)
+        if not (is_adapted or any(isinstance(step, Project | Experts) for step in self.steps.main)):
+            reasons = *self.reasons.values(), *(host.reason for host in self.steps.hosts)
             raise NotCoveredError(next(iter(reasons), "no layer's weight is quantized"))
 
     def with_sharing(self, layers: set[int]) -> set[int]:
@@ -92,7 +92,7 @@ class Coverage:
         if self.reasons:
             reason = self.reasons[min(self.reasons)]
             return f"{FUSED} in {len(self.fused)} of {len(self.layers)} layers: {reason}"
-        if hosts := self._all.hosts:
+        if hosts := self.steps.hosts:
             modules = f"{len(hosts)} module{'s' * (len(hosts) > 1)}"
             return f"{FUSED}, with {modules} in torch: {hosts[0].reason}"
         return FUSED

@@ -14,9 +14,9 @@ from fewbits.inference.fusion.sublayers import Sink, Source, copy, in_torch, loo
 from fewbits.inference.fusion.vision import vision_of
 from fewbits.inference.kv_cache import CacheFormats, new_cache
 from fewbits.inference.packed_attention import has_kernel
-from fewbits.kernels.ops.cache import cache_codec
-from fewbits.numeric.formats import Format, as_format
-from fewbits.runtime.graph import Graph, Rotary, RowFormat
+from fewbits.kernels.ops.cache import CacheCodec, cache_codec
+from fewbits.numeric.formats import as_format
+from fewbits.runtime.graph import Graph, Rotary
 from fewbits.runtime.images import AXES
 from fewbits.runtime.steps import HEAD_STEP, Attend, Buffer, Host, PlaceImages, Step
 
@@ -79,12 +79,12 @@ def graph_of(model: Any, coverage: Coverage, cache_formats: CacheFormats | None)
             new_cache(config, cache_formats) if cache_formats else DynamicCache(config=config)
         )
 
-    formats: dict[Hashable, RowFormat] = {}
+    formats: dict[Hashable, CacheCodec] = {}
     for step in attention:
         key: Any = step.layer
-        formats[step.heads.dims] = _row_format(format, step.heads.dims)
+        formats[step.heads.dims] = cache_codec(format, step.heads.dims)
         if key.layer in wider:
-            formats[key, step.heads.dims] = _row_format(wider[key.layer], step.heads.dims)
+            formats[key, step.heads.dims] = cache_codec(wider[key.layer], step.heads.dims)
     inputs = {each.out.buffer for each in reader.steps.inputs}
     return Graph(
         steps[:cut],
@@ -97,11 +97,6 @@ def graph_of(model: Any, coverage: Coverage, cache_formats: CacheFormats | None)
         {key for key in rotaries if vision and key.layer_type in vision.bidirectional},
         max(0, getattr(config, "pad_token_id", None) or 0),
     )
-
-
-def _row_format(format: Format, dims: int) -> RowFormat:
-    codec = cache_codec(format, dims)
-    return RowFormat(*codec.row_bytes, codec.native, codec)
 
 
 def emit_embeddings(coverage: Coverage, out: Buffer, has_images: bool) -> None:

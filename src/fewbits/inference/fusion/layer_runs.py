@@ -317,8 +317,7 @@ class FusedLayers:
         runs = self._runs_after(0)
         is_whole = sum(len(run.indices) for run in runs) == len(coverage.layers)
         self.skips_padding = is_whole and all(run.skips_padding for run in runs)
-        steps = sum(coverage.fused.values(), Steps()).main
-        is_stateful = any(isinstance(step, Host) and step.is_stateful for step in steps)
+        is_stateful = any(isinstance(x, Host) and x.is_stateful for x in coverage.steps.main)
         is_decoder = coverage.architecture.decoder and all(run.is_causal for run in runs)
         self._needs_no_masks = is_whole and is_decoder and not is_stateful
         self._no_mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=_CPU)

@@ -72,8 +72,7 @@ def _loaded_head(model: Any, body: Any, graph: Graph) -> Any:
 def _layers_of(body: Any, target: Coverage, lenders: dict[str, int] | None = None) -> Coverage:
     architecture: Any = architecture_of(body)
     own = Coverage(body, architecture, target.reader.storage, Watched(), False, lenders)
-    steps = sum(own.fused.values(), Steps())
-    stateful = (x.module.reason for x in steps.main if isinstance(x, Host) and x.is_stateful)
+    stateful = (x.module.reason for x in own.steps.main if isinstance(x, Host) and x.is_stateful)
     if reason := next(iter([*own.reasons.values(), *stateful]), None):
         raise NotCoveredError(reason)
     return own
@@ -154,12 +153,11 @@ def assistant_predictor(assistant: Any, target: Coverage) -> Predictor:
     state = Buffer("state", target.hidden.width)
     reader.steps, both = _joined_input(target, state, (None, None))
     write(reader, both, reader.linear(assistant, "pre_projection"), Sink(hidden))
-    reader.steps += sum(own.fused.values(), Steps())
+    reader.steps += own.steps
     copy(reader, Source(hidden, reader.norm(assistant.model, "norm")), Sink(hidden))
     write(reader, hidden, reader.linear(assistant, "post_projection"), Sink(state))
     steps: list[Step] = reader.steps.main
-    theirs = sum(target.fused.values(), Steps()).main
-    kept = {x.layer: (x.heads[1:], x.window) for x in theirs if isinstance(x, Attend)}
+    kept = {x.layer: (x.heads[1:], x.window) for x in target.steps.main if isinstance(x, Attend)}
     if any(kept[x.layer] != (x.heads[1:], x.window) for x in steps if isinstance(x, Attend)):
         raise NotCoveredError("the assistant's heads or windows are not those of the model")
 

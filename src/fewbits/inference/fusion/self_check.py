@@ -151,6 +151,6 @@ def _tokens(config: Any, are_late: bool) -> Call:
 def _sample(coverage: Coverage, noise: Noise) -> Call:
     width = coverage.hidden.width
     call = _tokens(coverage.body.config, bool(coverage.architecture.decoder))
-    if any(each.on_encoder_states for each in coverage.fused.values()):
+    if coverage.steps.on_encoder_states:
         call["encoder_hidden_states"] = noise(1, _TOKENS + 1, width)
     return call

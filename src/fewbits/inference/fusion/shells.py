@@ -42,7 +42,7 @@ class FusedShell(FusedLayers):
 
     def __init__(self, coverage: Coverage, core: Core, shell: Shell) -> None:
         body, reader, hidden = coverage.body, coverage.reader, coverage.hidden
-        if coverage.reasons or any(steps.hosts for steps in coverage.fused.values()):
+        if coverage.reasons or coverage.steps.hosts:
             raise NotCoveredError("a module runs in torch")
         for name, child in body.named_children():
             if name != coverage.architecture.layers.partition(".")[0]:

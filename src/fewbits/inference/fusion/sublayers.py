@@ -200,11 +200,9 @@ class If(Sublayer):
     then: Sublayer
     otherwise: Sublayer = Series()  # noqa: RUF009
 
-    def _chosen(self, reader: Reader, layer: Any) -> Sublayer:
-        return self.then if reader.get(layer, self.path, None) else self.otherwise
-
     def emit(self, reader: Reader, layer: Any, source: Source, sink: Sink) -> None:
-        self._chosen(reader, layer).emit(reader, layer, source, sink)
+        chosen = self.then if reader.get(layer, self.path, None) else self.otherwise
+        chosen.emit(reader, layer, source, sink)
 
 
 class ByType(Sublayer):

@@ -18,7 +18,6 @@ from fewbits.numeric.formats import as_format
 from fewbits.runtime import graph, prediction, requests, steps
 from fewbits.runtime.cached import model
 from fewbits.runtime.cached.model import NotCacheableError
-from fewbits.runtime.graph import RowFormat
 from fewbits.runtime.steps import Array, Weight
 
 Node = list[Any]
@@ -60,8 +59,6 @@ class Flattened:
         if isinstance(value, Weight):
             number = self._kinds.setdefault(value.kind, len(self._kinds))
             return kind.__name__, value._replace(kind=number)
-        if isinstance(value, RowFormat):
-            return kind.__name__, value._replace(native=None)  # type: ignore[arg-type]
         if isinstance(value, CacheRows):
             return "CacheRows", (_name_of(value), value.dims)
         if isinstance(value, TiledMatrix):
@@ -100,13 +97,8 @@ def _name_of(rows: CacheRows) -> str:
 
 def restored(nodes: list[Node], data: Any, kernels: _core.Kernels) -> Any:
     """Returns the value of the last node. Its arrays are views of the buffer `data`."""
-
-    def row_format(*items: Any) -> RowFormat:
-        return (made := RowFormat(*items))._replace(native=made.codec.native)
-
     makers: dict[str, Callable[..., object]] = {x.__name__: x for x in (*_TUPLES, *_DTYPES)}
     makers |= {
-        "RowFormat": row_format,
         "CacheRows": lambda format, dims: CacheRows(as_format(format), dims),
         "TiledMatrix": lambda tiles: TiledMatrix(kernels, tiles),
         "Specials": lambda name: dtypes.Specials[name],
