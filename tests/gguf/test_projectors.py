@@ -143,6 +143,12 @@ def test_a_pair_is_converted_again(run, pairs, pair):
     assert relative_error(actual, seen(pairs[1], pair / "m.gguf")) < 1e-5
 
 
+def test_a_folder_made_from_a_pair_still_takes_images(run, pairs, pair):
+    assert run("convert", pair / "m.gguf", "--to", "float", "-o", "floats")[0] == 0
+    actual = seen(fb.load_model("floats"), "floats")
+    assert relative_error(actual, seen(pairs[1], pair / "m.gguf")) < 1e-5
+
+
 def test_a_projector_is_found_under_any_name_by_its_digest(pairs, pair):
     (pair / "mmproj-m.gguf").rename(pair / "Renamed.MMPROJ.GGUF")
     shutil.copy(pairs[0] / "mmproj-other.gguf", pair / "mmproj-m.gguf")

@@ -3,7 +3,6 @@
 Importing this module loads neither torch nor transformers, so that a bad file is refused at once.
 """
 
-import json
 import sys
 import warnings
 from collections.abc import Iterator
@@ -21,7 +20,7 @@ from fewbits.checkpoints.companions import PROCESSOR, TOKENIZER, folder_with
 from fewbits.checkpoints.headers import reading
 from fewbits.checkpoints.sources import Source
 from fewbits.errors import InputError
-from fewbits.utils.schemas import read_json
+from fewbits.utils.schemas import read_json, write_json
 
 MOST_PIXELS = 120_000_000  # more than a camera of 108 megapixels gives
 # Pillow knows other kinds too, of which some are opened by running another program.
@@ -105,7 +104,7 @@ def save_processor(source: Source, folder: Path) -> None:
     if (file := sources.gguf_file(source)) and (projector := file.projector):
         with reading(projector.path):
             for name, read in zip(_SETTINGS, (processor_settings, image_settings), strict=True):
-                (folder / name).write_text(json.dumps(read(projector.values), indent=2))
+                write_json(folder / name, read(projector.values))
 
 
 def _config_with_images(source: Source) -> Any:

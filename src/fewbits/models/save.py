@@ -11,6 +11,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from fewbits.checkpoints import embedding, sources
 from fewbits.checkpoints.companions import TOKENIZER, companion_files, is_among
+from fewbits.checkpoints.images import save_processor
 from fewbits.checkpoints.outputs import saving
 from fewbits.checkpoints.sources import Source
 from fewbits.checkpoints.tokenizers import find_tokenizer
@@ -72,6 +73,7 @@ def write_files(folder: Path, model: Any, tokenizer: Any, recipe: Recipe | None)
         if tokenizer is None or not is_among(name, TOKENIZER):
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, folder / name)
+    save_processor(origin, folder)
     embedding.save_pipeline(model, folder)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
