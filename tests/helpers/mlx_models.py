@@ -97,7 +97,6 @@ def export(model, folder, weights="uint4:g32:offset", **more):
     target, recipe = Mlx(), fb.Recipe(weights, weights, compute=None, kv_cache=None, **more)
     target.check(skeleton := skeleton_like(model), None)
     target.check_weights(FloatModel(model), RunContext())
-    target.pack_carried(model, recipe, None, None)
     fb.quantize_model(model, fit_recipe(target, skeleton, recipe, set()).recipe, "nearest")
     target.settle(parameter_refs(model))
     target.write(model, Output(folder, False, None))

@@ -67,6 +67,11 @@ def test_the_config_has_the_keys_that_mlx_lm_reads(tmp_path):
     }
 
 
+def test_the_recipes_activations_choose_the_dtype(tmp_path):
+    export(tiny_model(num_hidden_layers=1), tmp_path, activations="fp16")
+    assert float_dtypes(tmp_path) == {torch.float16}
+
+
 @pytest.mark.parametrize("name", REFUSED)
 def test_what_mlx_lm_would_compute_differently_is_refused(name):
     with torch.device("meta"):
@@ -89,6 +94,16 @@ def test_the_command_keeps_within_mlx_lms_size_and_in_one_dtype(run, short_timin
     assert "No value changed" in out
     assert "mlx_lm.generate --model ./again" in out
     assert float_dtypes("again") == {torch.bfloat16}
+
+
+def test_a_budget_with_room_for_floats_gives_a_folder_that_loads(run, short_timings):
+    save_tiny_model("source")
+    options = "--size", "1GB", "--effort", "quick", "--max-tokens", 128
+    status, _, err = run("quantize", "source", "--to", "mlx", "-o", "out", *options)
+    assert status == 0, err
+    assert not any(name.endswith(".scales") for name in load_file("out/model.safetensors"))
+    actual = logits(fb.load_model("out", compute="none"), IDS)
+    assert relative_error(actual, logits(fb.load_model("source"), IDS)) < 0.02
 
 
 def test_convert_changes_no_value_and_says_what_that_costs(run):

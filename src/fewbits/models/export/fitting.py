@@ -39,6 +39,7 @@ def fit_recipe(target: Target, skeleton: Any, recipe: Recipe, free: set[str]) ->
 
     free: The names of the weights whose formats a budget will choose.
     """
+    target.check_recipe(recipe)
     members = [ref for ref in parameter_refs(skeleton) if ref.role]
     recipe, free = _with_rearranged(target, skeleton, recipe, free)
     recipe = _with_substitutes(target, skeleton, recipe, free)

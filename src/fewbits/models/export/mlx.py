@@ -5,7 +5,6 @@ differ. So all of them are rounded to one 16-bit dtype, before the loss is measu
 """
 
 import warnings
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -87,10 +86,9 @@ class Mlx(Target):
             )
             set_carried(original.model, {})
 
-    def pack_carried(
-        self, model: Any, recipe: Recipe, tokenizer: Any, file_type: str | None
-    ) -> None:
-        """There are none left to round, but this is the first call that sees the recipe."""
+    def check_recipe(self, recipe: Recipe) -> None:
+        if isinstance(compute := recipe.compute, Format) and compute.is_scaled:
+            raise InputError(f"mlx-lm does not round activations to {compute}; drop --compute")
         if recipe.activations:
             self._dtype = TORCH_DTYPES[recipe.activations]
 
@@ -124,8 +122,6 @@ class Mlx(Target):
             raise InputError(
                 f"most weights are too small for the scales of {mlx.NVFP4}; use mxfp4 or {USUAL}"
             )
-        if compute and compute.is_scaled:
-            raise InputError(f"mlx-lm does not round activations to {compute}; drop --compute")
 
     def flaw(self, family: list[ParameterRef]) -> str | None:
         if (weight := scaled_weight(family[0])) is None:
@@ -162,12 +158,9 @@ class Mlx(Target):
         for placement in placements(model, language).values():
             ref, names = placement.ref, [prefix + name for name in placement.names]
             if (weight := scaled_weight(ref)) is None:
-                values = placement.split(
-                    to_numpy(placement.to_file(exact_values(ref.parameter)).contiguous())
-                )
-                stored |= {
-                    name: narrowest(to_torch(x)) for name, x in zip(names, values, strict=True)
-                }
+                values = to_numpy(placement.to_file(exact_values(ref.parameter)).contiguous())
+                for name, piece in zip(names, placement.split(values), strict=True):
+                    stored[name] = narrowest(to_torch(piece))
                 continue
             matrix: Any = ref.as_matrix(weight.detach())
             names = [name.removesuffix(".weight") for name in names]
@@ -176,7 +169,9 @@ class Mlx(Target):
                 pieces = placement.split(array.reshape(*matrix.shape[:-1], -1))
                 stored |= {f"{k}.{part}": to_torch(x) for k, x in zip(names, pieces, strict=True)}
         language.dtype = self._give_one_dtype(stored)
-        usual = dict(Counter(tuple(each.items()) for each in layers.values()).most_common(1)[0][0])
+        # A large budget packs no layer. mlx-lm applies these only to layers that have scales.
+        every: list[Any] = [*layers.values()] or [mlx.settings_of(USUAL)]
+        usual = max(every, key=every.count)
         settings = usual | {name: each for name, each in layers.items() if each != usual}
         # mlx-lm reads the first key. The hub reads the second, and transformers refuses it.
         config = config_for_mlx(language) | {

@@ -81,6 +81,9 @@ class Target:
     def check(self, skeleton: Any, tokenizer: Any) -> None:
         """Raises if the file cannot describe this model, and warns of what it would leave out."""
 
+    def check_recipe(self, recipe: Recipe) -> None:
+        """Sees the recipe after `check`, and raises if the runtime cannot compute as it asks."""
+
     def check_weights(self, original: FloatModel, run_context: RunContext) -> None:
         """Sees the weights before any is quantized, and raises if the file cannot be of them.
 
