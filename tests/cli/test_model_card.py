@@ -149,6 +149,12 @@ def test_edits_load_and_the_users_own_files_stay(quantize, source):
     assert not [*own.glob("*.bak")]
 
 
+def test_the_originals_licence_is_not_lost_behind_the_users(source):
+    (source / "LICENSE.fewbits.txt").write_text("The original's")
+    licences = read_provenance(str(source))[1]
+    assert {b"The original's", b"The text of LICENSE.txt"} <= {*licences.values()}
+
+
 def test_saving_again_leaves_no_stale_report(quantize, source):
     quantize(*NEAREST, "--base-model", NAME, source=source)
     model = fb.load_model("out")

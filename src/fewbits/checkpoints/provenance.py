@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fewbits.checkpoints import hub, sentence_transformers
-from fewbits.checkpoints.documents import CARD, is_licence, second_name, usual_name
+from fewbits.checkpoints.documents import CARD, is_licence, second_name
 from fewbits.checkpoints.sources import downloaded_from_hub, gguf_file
 from fewbits.contents.provenance import HUB, Provenance
 from fewbits.utils.files import is_inner_path
@@ -38,7 +38,8 @@ def read_provenance(source: str) -> tuple[Provenance, dict[str, bytes]]:
     found = {path.name: path for path in sorted(files) if path.is_file()}
     for name in filter(found.__contains__, _CARDS):
         data |= _front_matter(found[name])
-    licences = {usual_name(k): x.read_bytes() for k, x in found.items() if is_licence(k)}
+    # The original's licence keeps its second name, as the user's own may have the usual one.
+    licences = {name: path.read_bytes() for name, path in found.items() if is_licence(name)}
     link = _text(data.get("license_link"))
     if link and not link.startswith(("https://", "http://")):
         link = link.removeprefix("./")
