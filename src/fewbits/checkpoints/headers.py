@@ -180,12 +180,8 @@ def _listing(header: Header, metadata: list[Mapping[str, str]], settings: Settin
     recipe = settings.get("recipe") if kind == "fewbits" else None
     if cache := settings.get("kv_cache_scheme"):
         notes.append(f"Its KV cache is meant to be {cache.get('type')}{cache.get('num_bits')}.")
-    elif isinstance(recipe, dict) and (cache := recipe.get("kv_cache")) not in (
-        None,
-        "none",
-        "auto",
-    ):
-        notes.append(f"Its KV cache is {cache}.")
+    elif isinstance(recipe, dict) and recipe.get("kv_cache") not in (None, "none", "auto"):
+        notes.append(f"Its KV cache is {recipe['kv_cache']}.")
     plain = (Listed(name, e.shape, e.dtype, e.bytes) for name, e in header.left.items())
     return Listing(kind or "safetensors", [*tensors, *plain], notes)
 

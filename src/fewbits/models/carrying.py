@@ -19,6 +19,7 @@ from fewbits.checkpoints.sources import Source
 from fewbits.compat.transformers_loading import ignored_stored_keys, is_pretrained
 from fewbits.contents.listing import Listed, Listing, require_enough
 from fewbits.errors import InputError
+from fewbits.evaluation.report import abridged
 from fewbits.models.placing import placed
 from fewbits.modules.carried import carried_of, set_carried
 from fewbits.modules.meta_model import skeleton
@@ -33,7 +34,6 @@ _COMPUTED = re.compile(
 _LANGUAGE_HEAD = r"^(lm_head|cls|vocab_(transform|layer_norm|projector))\."
 _OUTDATED = "activation scales", "KV cache scales"  # They suit only the checkpoint's own formats.
 _HEAD_LAYERS = "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"
-_MOST_NAMED = 5
 
 
 class Unused(NamedTuple):
@@ -110,9 +110,7 @@ def check_listing(listing: Listing, config: Any, source: Source) -> list[Listed]
 def _abridged(names: list[str]) -> str:
     """Lists the first few names, preferring different modules to one module in many layers."""
     firsts = {re.sub(r"\d+", "", name): name for name in reversed(names)}
-    shown = [*dict.fromkeys([*sorted(firsts.values(), key=names.index), *names])][:_MOST_NAMED]
-    more = len(names) - len(shown)
-    return ", ".join(shown) + (f" and {more} more" if more else "")
+    return abridged([*dict.fromkeys([*sorted(firsts.values(), key=names.index), *names])])
 
 
 def carry(model: Any, tensors: Iterable[Listed], read: Read) -> None:

@@ -22,7 +22,6 @@ from fewbits.errors import InputError
 from fewbits.evaluation.report import abridged
 from fewbits.execution.float_model import FloatModel
 from fewbits.gguf.export.projector import projector_of
-from fewbits.gguf.export.tensors import matrix_of
 from fewbits.gguf.file import blocks, digests
 from fewbits.gguf.file.file_types import padded_bytes, tensor_types
 from fewbits.gguf.file.header import entries_for
@@ -32,6 +31,8 @@ from fewbits.gguf.file.provenance import with_provenance
 from fewbits.gguf.file.reader import GgufFile
 from fewbits.gguf.file.speeds import BESIDE_K_QUANTS, TIMES, Times, multiplied_weights
 from fewbits.gguf.file.writer import Writer
+from fewbits.gguf.model.architecture import matrix_of
+from fewbits.models.export.fitting import set_matrix
 from fewbits.models.export.target import (
     Obstacle,
     Output,
@@ -56,7 +57,7 @@ from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.file_sizes import FileSizes
 from fewbits.quantization.mixed_precision import TimeLimit
 from fewbits.tensors.core.tensor import Tensor
-from fewbits.tensors.core.weights import arithmetic_of, as_weight, exact_values, storage_of
+from fewbits.tensors.core.weights import exact_values, storage_of
 from fewbits.utils.digests import digest_of, file_digest
 from fewbits.utils.files import set_aside, staged
 
@@ -256,8 +257,7 @@ class GgufFormats(Target):
                     raise InputError(f"{ref.name} is too large for GGUF's float16 scales")
                 format = Format(fields.format, scale_dtype="float16")
                 narrow = replace(fields, format=format, scale=fields.scale.astype(np.float16))
-                again = assemble(narrow, (*matrix.shape,))
-                ref.set(ref.from_matrix(as_weight(again, weight.dtype, arithmetic_of(weight))))
+                set_matrix(ref, assemble(narrow, (*matrix.shape,)))
 
 
 def _naming(writer: Writer, projector: str) -> Writer:

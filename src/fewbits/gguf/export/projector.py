@@ -9,12 +9,13 @@ from fewbits.checkpoints.images import load_image_processor
 from fewbits.checkpoints.sources import is_gguf, local_folder, origin_of
 from fewbits.contents.provenance import Provenance
 from fewbits.errors import InputError
-from fewbits.gguf.export.tensors import data_of, matrix_of, obstacle_of, outlined
+from fewbits.gguf.export.tensors import data_of, obstacle_of, outlined
 from fewbits.gguf.file.header import entries_for
 from fewbits.gguf.file.outline import Outline
 from fewbits.gguf.file.projector import FAMILIES, image_keys, tokens_of, type_of
 from fewbits.gguf.file.provenance import with_provenance
 from fewbits.gguf.file.writer import VERSION, Writer
+from fewbits.gguf.model.architecture import matrix_of
 from fewbits.gguf.model.towers import TOWER_OF, tower_metadata, tower_placements
 
 

@@ -21,21 +21,14 @@ from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.gguf.export.formats import GgufFormats, LanguageFile, leave_out
 from fewbits.gguf.export.projector import checked_projector
-from fewbits.gguf.export.tensors import (
-    data_of,
-    expected_type,
-    in_blocks,
-    matrix_of,
-    obstacle_of,
-    outlined,
-)
+from fewbits.gguf.export.tensors import data_of, expected_type, in_blocks, obstacle_of, outlined
 from fewbits.gguf.file import blocks
 from fewbits.gguf.file.header import entries_for
 from fewbits.gguf.file.outline import OutlinedTensor
 from fewbits.gguf.file.tokenizer import write as write_tokenizer
 from fewbits.gguf.file.writer import VERSION, Writer
 from fewbits.gguf.model import embedding, generation_config
-from fewbits.gguf.model.architecture import Placement, placements, text_config
+from fewbits.gguf.model.architecture import Placement, matrix_of, placements, text_config
 from fewbits.gguf.model.config import architecture_of_model, metadata_of
 from fewbits.gguf.model.predictors import Predicting, predictors_of, with_predictors
 from fewbits.models.export.target import Rearranged
@@ -122,11 +115,8 @@ class Gguf(GgufFormats):
         held = projector.names if projector else set()
         if left_out := [ref.name for ref in contents.left_out if ref.name not in held]:
             names = dict.fromkeys(name.removeprefix("model.").split(".")[0] for name in left_out)
-            architecture, kept, rest = (
-                architecture_of_model(skeleton),
-                "text decoder",
-                "vision tower",
-            )
+            architecture = architecture_of_model(skeleton)
+            kept, rest = "text decoder", "vision tower"
             if architecture.head == "none":
                 kept, rest = "encoder", "head"
             elif architecture.is_draft:

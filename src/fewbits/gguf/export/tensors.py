@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +13,6 @@ from fewbits.contents.fields import Array
 from fewbits.gguf.file import blocks
 from fewbits.gguf.file.outline import OutlinedTensor
 from fewbits.gguf.model.architecture import Placement
-from fewbits.modules.parameters import ParameterRef
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import exact_values
 
@@ -31,11 +29,6 @@ def expected_type(values: torch.Tensor) -> Type:
         return blocks.HELD.get(values.format, Type.F32)
     narrow = {torch.float16: Type.F16, torch.bfloat16: Type.BF16}
     return narrow.get(narrowest(exact_values(values)).dtype, Type.F32)
-
-
-def matrix_of(ref: ParameterRef) -> Any:
-    """Returns a tensor as it is stored, which for some layers' weights is their transpose."""
-    return ref.as_matrix(ref.parameter.detach()) if ref.kind else ref.parameter.detach()
 
 
 def joined(matrices: list[torch.Tensor]) -> torch.Tensor:

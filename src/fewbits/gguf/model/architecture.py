@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import torch
 
 from fewbits.contents.fields import Array
 from fewbits.errors import InputError
@@ -59,21 +58,16 @@ class Placement:
     layer: str
     ending: str  # ".weight" or ".bias", if the rule is that of a module
 
-    def as_matrix(self, values: torch.Tensor) -> torch.Tensor:
-        """Views a weight's values as [outputs, inputs], and leaves any other tensor's alone."""
-        return self.ref.as_matrix(values) if self.ref.kind else values
-
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape that rearrangements see: [..., rows, columns]."""
-        shape = tuple(self.as_matrix(self.ref.parameter.detach()).shape) or (1,)
+        shape = tuple(matrix_of(self.ref).shape) or (1,)
         return (*shape, 1) if self._is_vector else shape
 
     @property
     def is_transposed(self) -> bool:
         """Whether the model holds it as [inputs, outputs]."""
-        probe = torch.empty(2, 3, device="meta")
-        return self.ref.kind != "convolution" and self.as_matrix(probe).shape != probe.shape
+        return self.ref.kind not in (None, "convolution") and self.ref.is_transposed
 
     @property
     def _is_vector(self) -> bool:
@@ -106,6 +100,11 @@ class Placement:
             shape = index.shape if self.rule.is_turned else (*index.shape[:-1], cols)
             pieces.append(Piece(name, shape[:-1] if self._is_vector else shape, index.reshape(-1)))
         return pieces
+
+
+def matrix_of(ref: ParameterRef) -> Any:
+    """Returns a tensor as it is stored, which for some layers' weights is their transpose."""
+    return ref.as_matrix(ref.parameter.detach()) if ref.kind else ref.parameter.detach()
 
 
 def text_config(model: Any) -> Any:

@@ -81,10 +81,8 @@ def _plain(placement: Placement, pieces: list[Listed], read: Read) -> torch.Tens
 
 
 def _packed(placement: Placement, pieces: list[Listed], read: Read, _: Fetch) -> Fields:
-    layers, rows = (
-        mlx.in_one_format([fields_of(each, read) for each in pieces]),
-        pieces[0].shape[:-1],
-    )
+    layers = mlx.in_one_format([fields_of(each, read) for each in pieces])
+    rows = pieces[0].shape[:-1]
     parts: Any = {}
     for part, first in layers[0].arrays.items():
         joined = placement.join([each.arrays[part].reshape(*rows, -1) for each in layers])

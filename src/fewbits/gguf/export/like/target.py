@@ -21,13 +21,14 @@ from fewbits.gguf.export.formats import GgufFormats, LanguageFile, leave_out
 from fewbits.gguf.export.like.pieces import Piece, View, rebuild, stored_refs, viewed
 from fewbits.gguf.export.like.plan import ABSENT, UNPACKED, Plan, check_shapes, make_plan
 from fewbits.gguf.export.projector import checked_projector
-from fewbits.gguf.export.tensors import blocks_of, expected_type, joined, matrix_of
+from fewbits.gguf.export.tensors import blocks_of, expected_type, joined
 from fewbits.gguf.file import blocks
 from fewbits.gguf.file.embedding import own_values
 from fewbits.gguf.file.header import entries_for
 from fewbits.gguf.file.outline import OutlinedTensor
 from fewbits.gguf.file.writer import FILE_TYPE, VERSION, Writer
 from fewbits.gguf.model import embedding
+from fewbits.gguf.model.architecture import matrix_of
 from fewbits.gguf.model.generation_config import missing_ends
 from fewbits.models.export.target import Output, Rearranged
 from fewbits.modules.carried import carried_of
