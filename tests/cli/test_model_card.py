@@ -182,3 +182,26 @@ def test_a_model_built_in_memory_claims_nothing(tmp_path):
 def test_a_name_never_changes_how_llama_cpp_tokenizes(before, name, after):
     entries = with_provenance(entries_for(before), Provenance(name))
     assert entries.items() >= entries_for({"general.name": after}).items()
+
+
+@pytest.mark.parametrize("kind", ["fewbits", "compressed-tensors", "mlx", "float", "gguf"])
+def test_a_conversion_keeps_the_original_and_the_licence_but_not_the_report(
+    quantize, run, source, kind
+):
+    quantize(*NEAREST, "--base-model", "org/original", source=source, output="secret-input")
+    output = Path("new.gguf" if kind == "gguf" else "new")
+    status, _, err = run("convert", "secret-input", "--to", kind, "-o", output, "--requantize")
+    assert status == 0, err
+    if kind == "gguf":
+        keys = keys_of(output)
+        assert keys["general.base_model.0.name"] == "original"
+        assert keys["general.license.name"] == "own-terms"
+        text = keys["general.description"]
+    else:
+        card = ModelCard.load(output / "README.md")
+        assert (card.data.base_model, card.data.license_name) == ("org/original", "own-terms")
+        assert (output / "LICENSE.txt").read_text() == "The text of LICENSE.txt"
+        assert "kl" not in json.loads((output / REPORT).read_text())
+        text = card.content
+    assert f"fewbits convert SOURCE -o OUT --to {kind}" in text
+    assert "secret" not in text

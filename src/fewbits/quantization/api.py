@@ -90,7 +90,8 @@ def _choose_recipe(model: nn.Module, given: object, trained_for: Recipe | None) 
     recipe = trained_for if given is None else as_recipe(given)
     if not isinstance(given, Recipe) and recipe.weights == trained_for.weights:
         return trained_for
-    recipe = replace(recipe, compute=trained_for.compute) if recipe.compute == "auto" else recipe
+    automatic = (name for name in ("compute", "kv_cache") if getattr(recipe, name) == "auto")
+    recipe = replace(recipe, **{name: getattr(trained_for, name) for name in automatic})
     if replace(trained_for, **{name: getattr(recipe, name) for name in _TRAINED}) != trained_for:
         warnings.warn(f"this model was trained for {trained_for}, not {recipe}", stacklevel=4)
     return recipe

@@ -2,9 +2,10 @@
 
 from typing import Annotated
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, BadParameter, Context, Option
 
 from fewbits.cli import options
+from fewbits.cli.command_line import public_command
 from fewbits.cli.render.terminal import print_json, printable, quiet_libraries
 from fewbits.numeric.budgets import format_size
 
@@ -12,6 +13,7 @@ _NOTABLE_GROWTH = 1.05
 
 
 def convert(
+    command: Context,
     source: Annotated[str, Argument(metavar="SOURCE", help=options.MODEL_HELP)],
     output: options.Output,
     to: Annotated[str | None, Option(metavar="KIND", help=options.KIND_HELP)] = None,
@@ -43,7 +45,8 @@ def convert(
 
     with quiet_libraries():
         target = target_for(kind, like)
-        changes = workflow.convert(source, target, output, requantize, overwrite)
+        line = public_command(command, source, like)
+        changes = workflow.convert(source, target, output, requantize, overwrite, line)
 
     listing = listing_of(str(output))
     if as_json:
