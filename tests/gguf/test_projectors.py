@@ -12,6 +12,7 @@ from support import relative_error
 from vision_models import KINDS, asked, picture, save_trained_vlm
 
 import fewbits as fb
+from fewbits.cli.render.runtimes import commands
 from fewbits.checkpoints.images import load_processor
 from fewbits.checkpoints.sources import weight_bytes
 from fewbits.checkpoints.stamps import source_stamps
@@ -100,6 +101,9 @@ def test_the_commands_write_and_read_both_files(run, pairs, short_timings):
     report = json.loads(out)
     assert report["bytes"] == sum(x.stat().st_size for x in Path().glob("*.gguf")) <= 140_000
     assert report["tower_error"] > 0
+    lines = commands(Path("m.gguf"))
+    assert lines["llama.cpp"].endswith("-m ./m.gguf --mmproj ./mmproj-m.gguf")
+    assert """echo 'FROM "./mmproj-m.gguf"' >> ./m.gguf.Modelfile""" in lines["Ollama"]
     status, out, err = run("inspect", "m.gguf", "--tensors")
     assert "mm.model.fc" in out
     assert "token_embd" in out

@@ -109,3 +109,11 @@ def test_the_card_claims_no_timing_or_tuning_that_was_dropped(quantize, monkeypa
     undone, tuned = (Path("out", size, "README.md").read_text() for size in ("100KB", "120KB"))
     assert ("then tuned" in undone, "then tuned" in tuned) == (False, True)
     assert "timed in torch, in float32." in tuned
+
+
+def test_a_folder_is_not_taken_for_a_model_or_a_file(quantize, run):
+    quantize("--size", "90kB,100kB", "--method", "nearest")
+    for command in ("inspect", "out"), ("generate", "out", "Hi"):
+        assert run(*command)[2].endswith("give out/100KB\n")
+    status, _, err = run("convert", "out/90KB", "--to", "gguf", "-o", "new/")
+    assert (status, "new/model.gguf" in err, Path("new").exists()) == (1, True, False)

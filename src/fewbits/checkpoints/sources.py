@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fewbits.checkpoints import gguf_names, hub
 from fewbits.checkpoints.hub import HubModel
+from fewbits.checkpoints.integrity import MANIFEST
 from fewbits.checkpoints.replacing import INDEX, finish_saving
 from fewbits.contents.pipeline import MODULES, transformer_folder
 from fewbits.errors import InputError
@@ -189,7 +190,7 @@ def check_source(source: Source) -> None:
                 f"{source} has no config.json, only a PEFT adapter; merge it into its base model "
                 "with merge_and_unload, and save the result"
             )
-        found = min(path.glob("*.gguf"), default=None)
+        found = _model_within(path)
         raise FileNotFoundError(f"{source} has no config.json; give {found or 'a model folder'}")
     if path.is_file():
         raise NotADirectoryError(
@@ -308,12 +309,18 @@ def weight_files(source: Source) -> list[Path]:
     require_reachable(source, *([INDEX] if found else ["model.safetensors", INDEX]))
     if found:
         return found
-    if found := sorted(Path(source).glob("*.gguf")):
-        raise FileNotFoundError(f"{source} has no safetensors; give {found[0]}")
+    if within := _model_within(Path(source)):
+        raise FileNotFoundError(f"{source} has no safetensors; give {within}")
     raise FileNotFoundError(
         f"{source} has no safetensors, and fewbits never opens pickled weights; "
         "save it again with save_pretrained"
     )
+
+
+def _model_within(folder: Path) -> Path | None:
+    """Returns one of the models in a folder that holds several, such as a model's sizes."""
+    subfolders = (path.parent for path in folder.glob(f"*/{MANIFEST}"))
+    return min([*folder.glob("*.gguf"), *subfolders], default=None)
 
 
 def shard_names(index: Path) -> list[str]:

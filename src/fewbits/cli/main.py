@@ -19,7 +19,7 @@ _COMMANDS = {
     "compare": "Compare formats by size, loss and speed.",
     "generate": "Stream a model's reply to a prompt.",
     "chat": "Talk with a chat model.",
-    "serve": "Serve a model through an OpenAI-compatible API.",
+    "serve": "Serve models through the APIs of OpenAI and Anthropic.",
     "cache": "List or clear the models that are kept for a fast start.",
     "inspect": "Show the formats and sizes in a checkpoint.",
     "estimate": "Estimate the memory that a model needs.",
@@ -86,7 +86,7 @@ def _is_a_mistake(error: Exception) -> bool:
 
 def _describe(error: Exception) -> str:
     if hasattr(error, "format_message"):
-        return f"{error.format_message()} See --help."
+        return f"{error.format_message().rstrip('.')}. See --help.".replace("?.", "?")
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename}: {error.strerror.lower()}"
     return str(error) or "there is not enough memory"

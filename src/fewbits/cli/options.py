@@ -44,8 +44,8 @@ MIXED_NOTE = "chosen for the least loss at the default size; --size or --weights
 KIND_HELP = f"The kind of file: {', '.join(KINDS)}."
 MODEL_HELP = "A folder, a GGUF file, or a hub id: org/repo[@REVISION][:Q4_K_M]."
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
-Output = Annotated[
-    Path, Option("--output", "-o", metavar="OUT", help="The new folder, or GGUF file, to save to.")
+Output = Annotated[  # A Path would lose a final slash.
+    str, Option("--output", "-o", metavar="OUT", help="The new folder, or GGUF file, to save to.")
 ]
 Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace the files of a model that was saved there before.")

@@ -122,13 +122,14 @@ class Card:
 
         errors: The relative change of each tensor that was rounded again.
         """
-        change = "No value changed in converting it."
+        change = "Converting changed no value."
         if errors:
             worst = max(errors.values())
             change = f"Converting rounded {len(errors)} tensors again, by at most {worst:.1%}."
         report = {"bytes": size, "requantized": dict(errors)}
         method = f"It was converted from another kind of file, and takes {format_size(size)}."
-        return self.documents([f"{change} {UNMEASURED}"], [method], report)
+        earlier = "It has whatever its source lost in being quantized."
+        return self.documents([f"{earlier} {change} {UNMEASURED}"], [method], report)
 
     def _front_matter(self) -> str:
         given = self.provenance

@@ -112,8 +112,9 @@ class BudgetPlanner:
         if limit is None:
             return max(least, self._usual_bytes())
         if limit < (least := least + fixed):
+            name = budget.name + " bytes" * budget.name.isdigit()
             raise InputError(
-                f"this model cannot be made that small{f', at {budget.name}' * bool(budget.name)}: "
+                f"this model cannot be made that small{f', at {name}' * bool(name)}: "
                 f"the smallest is {format_size(least, round_up=True)}, or "
                 f"{math.ceil(800 * least / count) / 100} bits a weight, and at that size little of "
                 "it is left"

@@ -25,7 +25,7 @@ def compare(
     candidates: Annotated[
         list[str] | None,
         Argument(
-            metavar="[FORMAT|RECIPE|FOLDER]...",
+            metavar="FORMAT|RECIPE|FOLDER",
             help=f"Formats, recipes, saved models, GGUF files. Default: {', '.join(USUAL)}.",
             show_default=False,
         ),

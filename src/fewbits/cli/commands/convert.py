@@ -1,5 +1,7 @@
 """`fewbits convert`: the same values, in another kind of file."""
 
+import os
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, BadParameter, Context, Option
@@ -7,6 +9,7 @@ from typer import Argument, BadParameter, Context, Option
 from fewbits.cli import options
 from fewbits.cli.command_line import public_command
 from fewbits.cli.render.terminal import print_json, printable, quiet_libraries
+from fewbits.errors import InputError
 from fewbits.numeric.budgets import format_size
 
 _NOTABLE_GROWTH = 1.05
@@ -15,7 +18,7 @@ _NOTABLE_GROWTH = 1.05
 def convert(
     command: Context,
     source: Annotated[str, Argument(metavar="SOURCE", help=options.MODEL_HELP)],
-    output: options.Output,
+    out: options.Output,
     to: Annotated[str | None, Option(metavar="KIND", help=options.KIND_HELP)] = None,
     like: options.Like = None,
     requantize: Annotated[
@@ -35,7 +38,11 @@ def convert(
 
     if to is None and like is None:
         raise BadParameter(f"give the kind of file: {', '.join(options.KINDS)}", param_hint="--to")
-    kind = options.output_kind(to, like)
+    kind, output = options.output_kind(to, like), Path(out)
+    if kind == "gguf" and out.endswith(("/", os.sep)):
+        raise InputError(
+            f"convert writes a GGUF as a file; name one, as in {output / 'model.gguf'}"
+        )
     like = options.like_source(like, output)
     options.check_output(output, kind, overwrite, source)
     check_source(source := located(source))

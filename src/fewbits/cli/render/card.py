@@ -139,7 +139,7 @@ def _method(outcomes: Sequence[Outcome]) -> Iterator[str]:
         amount = f"{first.calibration_tokens:,} tokens of " * source_model.is_causal
         data = "text that the model wrote" if source_model.is_causal else "fewbits' built-in pairs"
         data = "the publisher's own data" if source_model.has_own_calibration else data
-        notes.append(f"Calibration used {amount}{data}.")
+        notes.append(f"The calibration data was {amount}{data}.")
     if first.at_8_bits:
         notes.append(f"No input ran {abridged(first.at_8_bits)}, so those keep 8 bits.")
     if first.output.is_file() and projector_file(first.output).is_file():
