@@ -12,11 +12,11 @@ from support import relative_error
 from vision_models import KINDS, asked, picture, save_trained_vlm
 
 import fewbits as fb
-from fewbits.cli.render.runtimes import commands
 from fewbits.checkpoints.images import load_processor
 from fewbits.checkpoints.sources import weight_bytes
 from fewbits.checkpoints.stamps import source_stamps
 from fewbits.checkpoints.tokenizers import load_tokenizer
+from fewbits.cli.render.runtimes import commands
 from fewbits.contents.provenance import Provenance
 from fewbits.errors import InputError
 from fewbits.gguf.file import digests

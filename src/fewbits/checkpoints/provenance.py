@@ -80,12 +80,12 @@ def _front_matter(path: Path) -> dict[str, Any]:
     if not (block := REGEX_YAML_BLOCK.search(path.read_text("utf-8-sig", "replace"))):
         return {}
     try:
-        data: dict[str, Any] = RepoCard(block[0]).data.to_dict()
+        card: Any = RepoCard(block[0])
     except Exception:  # The hub's client passes on the errors of its YAML parser.
         message = f"the front matter of {path} is not YAML, so the new card lacks its licence"
         warnings.warn(message, stacklevel=1)
         return {}
-    return data
+    return dict(card.data.to_dict())
 
 
 def _texts(value: object) -> tuple[str, ...]:

@@ -45,7 +45,7 @@ def as_budget(size: str | None, bits: float | None, max_kl: float | None) -> Bud
 
 def as_budgets(sizes: Sequence[str], bits: float | None, max_kl: float | None) -> list[Budget]:
     """Does what `as_budget` does, where each of `sizes` may list several between commas."""
-    each = [size for listed in sizes for size in listed.split(",")]
+    each: list[str | None] = [size for listed in sizes for size in listed.split(",")]
     budgets = [*filter(None, (as_budget(size, bits, max_kl) for size in each or [None]))]
     for index, budget in enumerate(budgets):
         if budget in budgets[:index]:

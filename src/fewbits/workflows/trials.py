@@ -1,7 +1,7 @@
 """Times the saved models and the original, and puts the tasks of `fewbits quantize` to them."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -33,10 +33,11 @@ class Trials:
 
     def time(self, model: Any, original: Any, track: Track) -> TimedRun:
         """Times a quantized model, and also the original unless that is None."""
-        runs = [(self._test.run, model)]
+        runs: list[tuple[Callable[[Any], TimedRun], Any]] = [(self._test.run, model)]
         if original is not None:
             runs += (self._test.run, original), (self._test.run_in_bfloat16, original)
-        after, *before = (run(each) for run, each in track(runs, "Timing"))
+        results: list[TimedRun] = [run(each) for run, each in track(runs, "Timing")]
+        after, *before = results
         by_dtype = zip(("float32", "bfloat16"), before, strict=False)
         self._before |= {dtype: run for dtype, run in by_dtype if run != TimedRun()}
         return after

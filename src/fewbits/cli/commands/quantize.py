@@ -14,7 +14,7 @@ from fewbits.cli.samples import SampleOptions
 from fewbits.cli.tasks import TaskOptions
 from fewbits.contents.provenance import Provenance
 from fewbits.errors import InputError
-from fewbits.numeric.budgets import as_budgets
+from fewbits.numeric.budgets import Budget, as_budgets
 from fewbits.numeric.choices import as_effort, as_method
 
 if TYPE_CHECKING:
@@ -126,7 +126,8 @@ def quantize(
         source_model = SourceModel(model, samples, method, device, data.stream)
         skeleton, is_causal = source_model.skeleton, source_model.is_causal
         card = Card(model, skeleton, kind, public_command(command, model, like), base_model)
-        chosen = [*budgets] or [options.default_budget(kind, source_model, given)]
+        chosen: list[Budget | None] = [*budgets]
+        chosen = chosen or [options.default_budget(kind, source_model, given)]
         note = None
         if (budget := chosen[0]) and budget.file_type and kind == "gguf":
             note = f"chosen for the size and speed of {budget.file_type}; --size sets another"
@@ -138,7 +139,8 @@ def quantize(
         rest = destination.overwrite, source_model.tokenizer, None, card.provenance
         outputs = (Output(path, *rest) for path in destination.paths(card.provenance.name, chosen))
         keeps_embeddings = "embeddings" in asked or kind == "compressed-tensors"
-        trials = Trials(source_model, tasks and Exam(source_model, tasks), bool(data.stream))
+        exam = Exam(source_model, tasks) if tasks else None
+        trials = Trials(source_model, exam, bool(data.stream))
         wanted, target = [*map(Wanted, chosen, outputs)], target_for(kind, like)
         job = QuantizeJob(source_model, recipe, wanted, keeps_embeddings, target, trials)
         if run_context.ranks.is_first and journal_of(output).exists():
