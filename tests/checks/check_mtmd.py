@@ -6,6 +6,7 @@
 import ctypes
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ import torch
 from gguf_models import quantized_for_gguf, tensors_in, values_in, write
 from llama_cpp import mtmd_cpp as mtmd
 from PIL import Image, ImageDraw
+from safetensors.torch import load_file, save_file
 from support import relative_error
 from vision_models import KINDS, asked, picture, save_trained_vlm
 
@@ -145,6 +147,11 @@ def converted(tmp_path_factory):
         settings = load_processor(root / kind).image_processor.to_dict()
         settings |= {"pooling_kernel_size": 3, "max_soft_tokens": 280} if kind == "gemma4" else {}
         (root / kind / "preprocessor_config.json").write_text(json.dumps(settings))
+    # The converter knows only the published names, from which transformers drops a level on saving.
+    stored = load_file(file := root / "gemma3/model.safetensors")
+    inner = "vision_tower.vision_model."
+    renamed = {re.sub(r"^vision_tower\.(vision_model\.)?", inner, k): x for k, x in stored.items()}
+    save_file({name: x.clone() for name, x in renamed.items()}, file, {"format": "pt"})
     script = Path(__file__).with_name("convert_without_tokenizers.py")
     subprocess.run(
         [sys.executable, script, SOURCE, *(root / x for x in KINDS), "--mmproj"], check=True
