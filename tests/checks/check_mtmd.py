@@ -151,7 +151,8 @@ def converted(tmp_path_factory):
     stored = load_file(file := root / "gemma3/model.safetensors")
     inner = "vision_tower.vision_model."
     renamed = {re.sub(r"^vision_tower\.(vision_model\.)?", inner, k): x for k, x in stored.items()}
-    save_file({name: x.clone() for name, x in renamed.items()}, file, {"format": "pt"})
+    # It also stores the projection in float16, so the weights are made to fit that.
+    save_file({name: x.half().float() for name, x in renamed.items()}, file, {"format": "pt"})
     script = Path(__file__).with_name("convert_without_tokenizers.py")
     subprocess.run(
         [sys.executable, script, SOURCE, *(root / x for x in KINDS), "--mmproj"], check=True
