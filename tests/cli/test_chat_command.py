@@ -52,10 +52,10 @@ def test_chat_remembers_until_it_is_reset(run, tiny_folder, stdin, monkeypatch):
     monkeypatch.setattr(
         replies, "reply", lambda *a, **k: prompts.append(a[1].ids) or reply(*a, **k)
     )
-    monkeypatch.setattr(chat, "_note", lambda _: pieces.append("|"))
+    monkeypatch.setattr(chat, "_note", lambda _: pieces.append("<a note>"))
     with mock.patch.object(shown, "print_piece", pieces.append):
         assert run("chat", tiny_folder, "--max-new-tokens", 8)[0] == 0
-    first, _, third, _ = "".join(pieces).split("|")
+    first, _, _, third, _ = "".join(pieces).split("<a note>")  # Each reply and /reset has one.
     alone = run("generate", tiny_folder, "A \nb", "--max-new-tokens", 8, "--json")[1]
     assert first == third == json.loads(alone)["text"]
     assert prompts[0] == prompts[2] == prompts[1][: len(prompts[0])] != prompts[1]

@@ -137,12 +137,12 @@ def test_a_users_file_or_folder_with_one_of_our_names_is_set_aside(old, new, tmp
 def test_saving_in_place_does_not_make_the_users_files_ours(old, new, tmp_path, monkeypatch):
     fb.save_model(old, tmp_path, tokenizer=tokenizer("old"))
     monkeypatch.chdir(add(tmp_path))
-    before = contents(Path())
+    before = {name: data for name, data in contents(Path()).items() if name != MANIFEST}
     fb.save_model(fb.load_model("."), ".", overwrite=True)
-    assert contents(Path()) == before
+    assert model_files(Path()) == before
     fb.save_model(new, ".", overwrite=True)
     assert contents(Path()).keys() - USERS.keys() == {
-        "config.json", "generation_config.json", "model.safetensors", MANIFEST,
+        "config.json", "generation_config.json", "model.safetensors", MANIFEST, "README.fewbits.md",
     }  # fmt: skip
     assert contents(Path()).items() >= USERS.items()
 

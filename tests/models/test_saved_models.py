@@ -84,7 +84,7 @@ def test_without_the_plug_in_loading_fails_loudly(tmp_path):
 
 def test_the_folder_has_a_tokenizer_one_copy_of_a_tied_weight_and_no_pickle(saved):
     folder, _ = saved
-    assert {path.suffix for path in folder.iterdir()} == {".json", ".jinja", ".safetensors"}
+    assert {path.suffix for path in folder.iterdir()} == {".json", ".jinja", ".md", ".safetensors"}
     assert transformers.AutoTokenizer.from_pretrained(folder).chat_template
     assert not [name for name in load_file(folder / "model.safetensors") if "lm_head" in name]
 

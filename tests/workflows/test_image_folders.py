@@ -73,7 +73,7 @@ def test_streaming_and_resuming_change_nothing(quantize, vlm, photos, monkeypatc
         raise OSError("the disk is full")
 
     with monkeypatch.context() as patch:
-        patch.setattr("fewbits.workflows.quantize.Output", interrupt)
+        patch.setattr("fewbits.models.export.target.Target.write", interrupt)
         with pytest.raises(AssertionError, match="disk is full"):
             quantize(*options, "--stream", source=vlm)
     monkeypatch.setattr(image_replies, "narrow_copy", interrupt)

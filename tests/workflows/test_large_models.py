@@ -110,8 +110,9 @@ def interrupted(quantize, monkeypatch, tmp_path):
 def test_an_interrupted_run_resumes_from_its_last_block(quantize, interrupted, tmp_path):
     quantize()
     weights = [x for x in fb.load_model("out").parameters() if x.ndim == 2]
-    narrow = [x for x in weights[8:] if x.format.is_scaled]  # the second block and the head
-    assert len(interrupted) == len(narrow) >= 7
+    later = *weights[8:], weights[0]  # the second block and the tied head
+    counted = [x for x in later if x.format.is_scaled and not x.format.has_trellis]
+    assert len(interrupted) == len(counted) >= 5
     quantize(output="unbroken")
     assert same_weights("out", "unbroken")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "unbroken"]

@@ -3,6 +3,7 @@
 import re
 
 CARD, REPORT, PLOT = "README.md", "fewbits-report.json", "fewbits-sizes.png"
+LOSS_HEADING = "## What was lost"  # A README that has it was our card, even if it has been edited.
 # A looser pattern would publish a user's own files, such as license_key.txt.
 _LICENCE = re.compile(
     r"((model|weights|third.party)[-_ ])?(licen[cs]es?|copying|notices?|use_policy)"

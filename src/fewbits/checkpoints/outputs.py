@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fewbits.checkpoints import replacing
-from fewbits.checkpoints.documents import CARD, is_document, is_licence, second_name
+from fewbits.checkpoints.documents import CARD, LOSS_HEADING, is_document, is_licence, second_name
 from fewbits.checkpoints.integrity import (
     MANIFEST,
     Saved,
@@ -183,10 +183,15 @@ def _is_outdated(name: str) -> bool:
 
 
 def _manifest(folder: Path) -> dict[str, Saved]:
+    """Returns fewbits' files, without a card that the user has replaced by a README of theirs."""
     try:
-        return read_manifest(folder)
+        files = read_manifest(folder)
     except InputError:
         return {}
+    is_replaced = (
+        card := folder / CARD
+    ).is_file() and LOSS_HEADING.encode() not in card.read_bytes()
+    return {name: saved for name, saved in files.items() if not (is_replaced and name == CARD)}
 
 
 def _earlier_files(folder: Path) -> Earlier:

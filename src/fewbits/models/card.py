@@ -9,7 +9,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from fewbits.checkpoints.documents import CARD, REPORT
+from fewbits.checkpoints.documents import CARD, LOSS_HEADING, REPORT
 from fewbits.checkpoints.embedding import cross_encoder_of, gives_embeddings
 from fewbits.checkpoints.provenance import read_provenance
 from fewbits.contents.provenance import HUB
@@ -107,7 +107,7 @@ class Card:
             "## How to use it",
             "Download the files, and run this in their folder:",
             usage or self.usage(),
-            *("## What was lost", *loss),
+            *(LOSS_HEADING, *loss),
             *("## How it was made", *command, *method),
             *("## Licence", self._terms()),
         )
