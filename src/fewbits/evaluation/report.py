@@ -21,7 +21,7 @@ _VERDICTS = (
 )
 _EFFECTS_ON_TEXT = (
     "",
-    ": wording will drift, answers will seldom change",
+    ": wording will drift, and long answers may change either way",
     ": expect other wording and some worse answers",
     ": expect clearly worse answers",
     "",
