@@ -1,5 +1,6 @@
 """Sets the model that `quantize` makes with no options beside the Q4_K_M that people download."""
 
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
@@ -13,10 +14,10 @@ from speeds import (
     SHORT,
     SHORT_SETTINGS,
     after_first,
+    divergence,
     our_rival,
     peer_rival,
     plain_decode,
-    require_agreement,
     token_times,
 )
 from tables import print_header, print_row, rate, ratio
@@ -39,8 +40,10 @@ def _speeds(files: ModelFiles, folder: Path, file: Path) -> dict[str, list[float
         for key, peer in peers.items():
             logits = stack.enter_context(peer).forward(ids[0, :64].tolist(), all_logits=True)
             expected = files.reference("prose", 0)[:64]
-            require_agreement(after_first(expected), after_first(logits), _MOST_KL)
-            rivals[key] = peer_rival(peer, ids)
+            if (kl := divergence(after_first(expected), after_first(logits))) < _MOST_KL:
+                rivals[key] = peer_rival(peer, ids)
+            else:
+                print(f"{key} is left out, since its KL is {kl:.1f}", file=sys.stderr)
         times = token_times(rivals, turns=3)
     best: dict[str, list[float]] = {}
     for (engine, _), (first, step) in times.items():
@@ -62,6 +65,8 @@ def main(keep: Path) -> None:
             size, *kls = figures.get(engine, [0] * (len(TEXTS) + 2))
             cells = (f"{size:.0f}", *(f"{kl:.4f}" for kl in kls)) if size else [""] * (len(kls) + 1)
             print_row(name if engine == _OURS else "", engine, *cells, *map(rate, own))
+        if ik_peer.CHECKOUT and _FORK not in speeds:
+            print_row("", _FORK, *[""] * (len(TEXTS) + 2), "wrong logits", "")
         better = map(max, speeds[_THEIRS], speeds.get(_FORK, [0, 0]))
         shares = (
             ratio(*pair, lower_is_better=True) for pair in zip(*figures.values(), strict=True)

@@ -316,7 +316,7 @@ def bitsandbytes_layer(packed, state):
 @pytest.mark.parametrize("kind", ["nf4", "fp4"])
 @pytest.mark.parametrize(
     ("shape", "block"),
-    [((7, 33), 64), ((64, 96), 32), pytest.param((40, 256), 4096, marks=pytest.mark.exhaustive)],
+    [((7, 33), 64), ((64, 96), 32), pytest.param((40, 256), 4096, marks=pytest.mark.slow)],
 )
 def test_bitsandbytes_blocks_of_any_size(tmp_path, kind, shape, block):
     functional, weight = strangers.bnb.functional, torch.randn(shape)

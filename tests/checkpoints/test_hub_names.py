@@ -252,7 +252,7 @@ def test_the_start_cache_keeps_types_and_revisions_apart(ggufs, run):
     """
     ggufs.requests.clear()
     subprocess.run([sys.executable, "-c", code, "generate", Q8, *options], check=True)
-    assert len(ggufs.requests) == 1
+    assert sum(NAME in path for path in ggufs.requests) == 1  # The hub's client has its own too.
 
 
 def test_mistakes(ggufs, run):

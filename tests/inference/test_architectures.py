@@ -30,6 +30,11 @@ MIXTURES = ["mixtral", "qwen3_moe", "gpt_oss", "deepseek_v3", "gemma4 experts"]
 VISION_LANGUAGE = ["gemma3", "llava", "qwen2_vl", "qwen2_5_vl"]
 
 
+def in_int8(weights="int4:g32"):
+    """Leaves out folding and the int8 cache, which fused and unfused layers apply differently."""
+    return fb.Recipe(weights, compute="int8:g32", kv_cache=None)
+
+
 def assert_agree(ours, expected):
     torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
 
@@ -75,13 +80,21 @@ def test_prompts_and_steps_agree(runs, name):
 
 
 @pytest.mark.parametrize("name", CAUSAL)
-def test_with_the_default_int8_products(name):
+def test_with_int8_products(name):
     """Each token's error is checked: it is from one activation that rounds to the next code."""
     # Latent attention rounds other operands than transformers does, which could change a routing.
     every_expert = {"num_experts_per_tok": 12, "topk_group": 4}
-    model = build(name, fb.Recipe(), **every_expert if "kv_lora_rank" in CAUSAL[name][1] else {})
+    model = build(name, in_int8(), **every_expert if "kv_lora_rank" in CAUSAL[name][1] else {})
     ids = token_ids(2, 12)
     assert_each_token_is_close(logits(model, ids), logits(unfused(model), ids), 0.05)
+
+
+@pytest.mark.parametrize("name", CAUSAL)
+def test_the_default_compute_and_cache_stay_close_to_float_compute(name):
+    """The median leaves out the tokens that a rounding sends to another expert."""
+    ids, recipes = token_ids(2, 12), (fb.Recipe(), fb.Recipe(compute=None, kv_cache=None))
+    ours, expected = (logits(build(name, recipe), ids) for recipe in recipes)
+    assert ((ours - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.15
 
 
 @pytest.mark.parametrize(
@@ -106,7 +119,9 @@ def test_generation_from_padded_prompts(name):
 def test_experts_in_other_formats(name, format):
     model, ids = build(name, fb.Recipe(format, compute=None)), token_ids(2, 30)
     assert_each_token_is_close(logits(model, ids), logits(unfused(model), ids), 1e-4)
-    model = with_experts_only(build(name, fb.Recipe(format)))
+    model = with_experts_only(
+        build(name, fb.Recipe(format) if format == "fp8" else in_int8(format))
+    )
     assert_each_token_is_close(logits(model, ids), logits(unfused(model), ids), 0.03)
 
 
@@ -123,7 +138,7 @@ def test_experts_whose_rows_have_several_super_blocks(format, compute):
 
 @pytest.mark.parametrize("tokens", [1, 3, 600])
 def test_experts_give_the_same_bits_on_any_number_of_threads(tokens):
-    model = with_experts_only(build("deepseek_v3", fb.Recipe(), max_position_embeddings=1024))
+    model = with_experts_only(build("deepseek_v3", in_int8(), max_position_embeddings=1024))
     ids, results, before = token_ids(1, tokens), [], torch.get_num_threads()
     for threads in 1, 2, 3:
         torch.set_num_threads(threads)

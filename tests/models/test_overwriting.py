@@ -232,7 +232,7 @@ def states_during(work, root, monkeypatch):
     "case",
     [
         "whole",
-        *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("to shards", "no hard links")),
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("to shards", "no hard links")),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*kept as")

@@ -142,7 +142,7 @@ def test_efforts_choose_and_options_override(quantize):
     assert chosen("--effort", "best", "--no-distill", "--method", "nearest") == ("nearest", False)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_streaming_and_a_gguf_get_the_tuned_values(quantize):
     options = (
         "--weights",
