@@ -23,7 +23,7 @@ def test_the_screen_answers_every_question(run, tiny_folder):
         "nf4", "float16 per 64", "int8:g32", "int32", "smaller", "standard error", "Perplexity",
         "Top-1", "likeliest token", "tokens/s", "Original", "Quantized", "Kernel", "norms",
     ):  # fmt: skip
-        assert fact in screen
+        assert fact in " ".join(screen.split())
     assert len(screen.splitlines()) <= 36
 
 
