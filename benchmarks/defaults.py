@@ -36,10 +36,10 @@ def _speeds(files: ModelFiles, folder: Path, file: Path) -> dict[str, list[float
     peers = {(_THEIRS, k): Peer(file, 2 * SHORT, *SETTINGS[k]) for k in SHORT_SETTINGS}
     for repacks in (True, False) if ik_peer.CHECKOUT else ():
         peers[_FORK, repacks] = ik_peer.IkPeer(file, 2 * SHORT, repacks)
+    expected = files.reference("prose", 0)[:64]
     with ExitStack() as stack:
         for key, peer in peers.items():
             logits = stack.enter_context(peer).forward(ids[0, :64].tolist(), all_logits=True)
-            expected = files.reference("prose", 0)[:64]
             if (kl := divergence(after_first(expected), after_first(logits))) < _MOST_KL:
                 rivals[key] = peer_rival(peer, ids)
             else:

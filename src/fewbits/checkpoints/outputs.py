@@ -188,10 +188,10 @@ def _manifest(folder: Path) -> dict[str, Saved]:
         files = read_manifest(folder)
     except InputError:
         return {}
-    is_replaced = (
-        card := folder / CARD
-    ).is_file() and LOSS_HEADING.encode() not in card.read_bytes()
-    return {name: saved for name, saved in files.items() if not (is_replaced and name == CARD)}
+    card = folder / CARD
+    if CARD in files and card.is_file() and LOSS_HEADING.encode() not in card.read_bytes():
+        del files[CARD]
+    return files
 
 
 def _earlier_files(folder: Path) -> Earlier:

@@ -125,8 +125,8 @@ def _stacked(pieces: dict[Listed, Destination], read: Read) -> Fields:
         numbers = [*map(int, re.findall(r"\.(\d+)\.", piece.name))]
         return numbers, converter.source_patterns.index(pieces[piece].pattern)
 
-    for piece in (each for each in pieces if each.read is None):
-        raise InputError(f"transformers joins it with {piece.name}, which is not quantized")
+    if plain := [piece.name for piece in pieces if piece.read is None]:
+        raise InputError(f"transformers joins it with {plain[0]}, which is not quantized")
     every = [fields_of(piece, read).by_rows() for piece in sorted(pieces, key=place)]
     if len({(each.format, each.shape) for each in every}) > 1:
         raise InputError("its experts are not all stored alike")

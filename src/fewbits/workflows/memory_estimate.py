@@ -336,7 +336,7 @@ def _steps_of(skeleton: Any) -> list[Step]:
         return []
     with suppress(NotCoveredError):
         coverage = Coverage(body, architecture, Storage(False), Watched())
-        steps = [step for each in coverage.fused.values() for step in each.main]
+        steps = coverage.steps.main
         if not (coverage.reasons or any(isinstance(x, Host) and x.is_stateful for x in steps)):
             return steps
     return []

@@ -69,9 +69,10 @@ def find(header: Header, settings: Settings) -> Iterator[Listed]:
 def _require_known_layouts(settings: Settings, groups: Mapping[str, Settings]) -> None:
     layouts = [each.get("format") for each in (settings, *groups.values())]
     unknown = [layout for layout in layouts if layout is not None and layout not in _LAYOUTS]
-    sparse = (settings.get("sparsity_config") or {}).get("format", "dense")
-    for layout in unknown + [sparse] * (sparse != "dense"):
-        raise InputError(f"fewbits does not read compressed-tensors' {layout} layout")
+    if (sparse := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        unknown.append(sparse)
+    if unknown:
+        raise InputError(f"fewbits does not read compressed-tensors' {unknown[0]} layout")
 
 
 def _require_nothing_unapplied(settings: Settings, groups: Mapping[str, Settings]) -> None:
