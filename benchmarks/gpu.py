@@ -18,6 +18,7 @@ from tables import print_header, print_row
 from timing import Work, in_sequence, require_close
 
 import fewbits as fb
+from fewbits.inference.runners import graph_runner
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--rehearse", action="store_true")
@@ -141,8 +142,8 @@ def decode_step(model: transformers.PreTrainedModel) -> Work:
     return step
 
 
-def compare_models() -> None:
-    """Times a decode step of a random model with Llama-8B's shapes, in int4 and in bfloat16."""
+def compare_models(format: str, target: float | None) -> None:
+    """Times a random model with Llama-8B's shapes, in this format and in bfloat16."""
     sizes = (128256, 4096, 14336, 32, 32, 8) if IS_REAL else (64, 64, 64, 1, 2, 1)
     names = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
     names += "num_attention_heads", "num_key_value_heads"
@@ -150,21 +151,27 @@ def compare_models() -> None:
     build = partial(transformers.AutoModelForCausalLM.from_config, config, dtype=torch.bfloat16)
     with torch.device(DEVICE):
         packed, bf16 = build().eval(), build().eval()
-    fb.quantize_model(packed, fb.Recipe("int4:g32", compute=None, activations="bf16"), "nearest")
+    fb.quantize_model(packed, fb.Recipe(format, compute=None, activations="bf16"), "nearest")
     bf16.load_state_dict(packed.state_dict())  # This dequantizes, so both give the same logits.
     steps = decode_step(packed), decode_step(bf16)
-    require_close(steps[0](), steps[1](), 0.2, "the int4 model")
-    row(
-        "the whole model, int4, a token",
-        "bfloat16",
-        *median_seconds(*([step] for step in steps)),
-        1.8,
-    )
-    compare_generation(packed, bf16)
+    require_close(steps[0](), steps[1](), 0.2, f"the {format} model")
+    times = median_seconds(*([step] for step in steps))
+    row(f"the whole model in a graph, {format}, a token", "bfloat16", *times, target)
+    compare_generation(packed, bf16, format, times[1], target)
 
 
-def compare_generation(packed: transformers.PreTrainedModel, bf16: torch.nn.Module) -> None:
-    """Times the engine against transformers' `generate`, both as a user calls them."""
+def compare_generation(
+    packed: transformers.PreTrainedModel,
+    bf16: torch.nn.Module,
+    format: str,
+    in_graph: float,
+    target: float | None,
+) -> None:
+    """Times the engine against transformers' `generate`, both as a user calls them.
+
+    in_graph: the seconds that transformers takes for a token at best, in a CUDA graph.
+    """
+    assert graph_runner(packed), "the engine does not run this model"
     length, new = (512, 64) if IS_REAL else (4, 2)
     ids = torch.randint(3, packed.config.vocab_size, (1, length), device=DEVICE)
 
@@ -180,8 +187,9 @@ def compare_generation(packed: transformers.PreTrainedModel, bf16: torch.nn.Modu
     rivals = partial(fb.generate, packed, draft=None), partial(bf16.generate, do_sample=False)
     prompts = [seconds(generate, 1) for generate in rivals]
     tokens = [(seconds(x, 1 + new) - first) / new for x, first in zip(rivals, prompts, strict=True)]
-    row(f"`fb.generate`, int4, a prompt of {length}", "`generate`, bfloat16", *prompts, None)
-    row("`fb.generate`, int4, a token", "`generate`, bfloat16", *tokens, 1.8)
+    row(f"`fb.generate`, {format}, a prompt of {length}", "`generate`, bfloat16", *prompts, None)
+    row(f"`fb.generate`, {format}, a token", "`generate`, bfloat16", *tokens, None)
+    row(f"`fb.generate`, {format}, a token", "bfloat16 in a graph", tokens[0], in_graph, target)
 
 
 def tensor_core_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -215,7 +223,8 @@ def main() -> None:
     print_header("Case", "fewbits, µs", "Peer", "Peer, µs", "Speed", "Target")
     compare_linear()
     compare_casts()
-    compare_models()
+    compare_models("int4:g32", 1.8)
+    compare_models("tcq4", None)
     print()
     compare_accumulator()
 

@@ -19,12 +19,14 @@ from triton.backends.compiler import GPUTarget
 import fewbits as fb
 from fewbits.kernels import backends
 from fewbits.kernels.base.interface import NEAREST, Rounding, Scaling
-from fewbits.kernels.ops import triton_attention, triton_linear
+from fewbits.kernels.ops import triton_attention, triton_linear, triton_norms
 from fewbits.kernels.ops.cache import cache_codec
 from fewbits.kernels.ops.trellis import search_trellis
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.kernels.triton import adamw, backend, launch
+from fewbits.runtime.steps import Norm
 from fewbits.tensors.core.tensor import Cell, wrap
+from fewbits.tensors.core.weights import storage_of
 
 
 def weight(format, dtype=torch.bfloat16, shape=(8192, 8192)):
@@ -50,15 +52,32 @@ def cases():
         fb.training.AdamW([parameter], state=state).step()
 
     def attend(format, dims):
-        tables, new = torch.zeros(1, 258, dtype=torch.int64), torch.zeros(2, 1, 8, dims)
-        codec = cache_codec(fb.Format(format), dims)
-        layer = triton_attention.PagedLayer(codec, (2, 4, 8, 96), 0, tables)
-        layer.append(new)
-        out = torch.empty(1, 32 * dims, dtype=torch.bfloat16 if format == "bf16" else torch.float32)
-        layer.attend(torch.zeros(1, 32, dims), out, 0.1, None, 0, 30.0, torch.zeros(32))
+        numbers, codec = torch.zeros(2, 3, dtype=torch.int64), cache_codec(fb.Format(format), dims)
+        layer = triton_attention.PagedLayer(codec, (2, 4, 8, 96), 0, numbers, numbers)
+        layer.append(torch.zeros(2, 2, 8, dims, dtype=layer.input_dtype))
+        queries = torch.zeros(
+            2, 32, dims, dtype=torch.float32 if format == "fp32" else torch.bfloat16
+        )
+        layer.attend(queries, queries.flatten(1), 1, numbers, 0.1, None, 0, 30.0, torch.zeros(32))
+
+    def normalize():
+        heads, norm = x.view(64, 32, 128), Norm(True, x[0], x[0], 1e-5)
+        triton_norms.normalize(heads, norm, heads.bfloat16(), ones.view(2, 64, 64))
+
+    def project(kind, activation, is_short):
+        rows, packed = (
+            x.bfloat16(),
+            triton_linear.Weight.of(storage_of(weight("tcq4", shape=(64, 4096)))),
+        )
+        then = triton_linear.Epilogue(kind, activation, 0.5)
+        triton_linear.on_tensor_cores(rows, packed, None, rows[:, :64], is_short, then=then)
 
     return {
+        "gate": lambda: project("gate", "gelu", True),
+        "residual": lambda: project("add", "none", False),
         "attention": lambda: attend("bf16", 128),
+        "int4 cache": lambda: attend("int4:g32", 64),
+        "norm": normalize,
         "longest heads": lambda: attend("fp32", 256),
         "trellis search": lambda: search_trellis(x, x, fb.as_dtype("tcq4"), x[:, 0], x[:, :64]),
         "cast to e4m3": lambda: kernels.encode(x, fb.float8_e4m3fn, None, NEAREST),
@@ -85,6 +104,7 @@ def cases():
         "fp8, many rows": product("fp8:128x128", 512),
         "ragged": product("int3:g20:asym", 5, "tf32", torch.float32, (45, 300)),
         "int8 compute": product("iq4", 16, "int8:g32"),
+        "int8 compute, 5 bits": product("int5:g128", 3, "int8:g32", torch.float32, (9, 530)),
         "fp8 compute": product("fp8", 128, "fp8"),
         "one column": lambda: (
             kernels.decode(packed[:1, :1], 1, fb.int3, None),
@@ -107,6 +127,7 @@ def main(architecture, *names, report=None):
             "cubin": len(binary.asm["cubin"]),
             "shared": binary.metadata.shared,
             "tensor cores": sorted({*re.findall(r"mma\S*\.(bf16|f16|tf32|s8|e4m3)\b", ptx)}),
+            "waits": "griddepcontrol.wait" in ptx,
             "flushes": ".ftz" in ptx,
         }
         print(json.dumps(facts), flush=True)
@@ -116,7 +137,7 @@ def main(architecture, *names, report=None):
     target = GPUTarget("cuda", architecture, 32)
     answers = {"get_current_target": target, "get_current_device": 0, "get_current_stream": 0}
     triton.runtime.driver.set_active(Mock(**{f"{k}.return_value": v for k, v in answers.items()}))
-    for module in adamw, backend, launch, triton_attention, triton_linear:
+    for module in adamw, backend, launch, triton_attention, triton_linear, triton_norms:
         module.launch = compile_instead
     triton_linear.capability = lambda _: divmod(architecture, 10)
     triton_linear.sm_count = lambda _: 132  # the count of an H100

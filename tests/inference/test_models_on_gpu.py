@@ -12,6 +12,8 @@ from tiny import byte_tokenizer, logits, save_tiny_model, tiny_model, token_ids
 from vision_models import KINDS, asked, picture, tiny_vlm
 
 import fewbits as fb
+from fewbits.inference.runners import graph_runner
+from fewbits.tensors.core.weights import arithmetic_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 ON_GPU = "--device", "cuda"
@@ -19,10 +21,28 @@ ON_GPU = "--device", "cuda"
 
 @pytest.mark.parametrize("name", [name for name in CAUSAL if name != "longrope"])
 def test_the_engine_gives_transformers_logits(name):
-    model = build(name)
+    if not graph_runner(model := build(name)):  # tests/inference/test_graphs.py would fail.
+        pytest.skip("a CPU has no graph either with this release of transformers")
     expected = [logits(unfused(model), torch.tensor([text]))[0] for text in TEXTS]
     for ours, theirs in zip(in_passes(model.cuda()), expected, strict=True):
         torch.testing.assert_close(ours, theirs[: len(ours)], rtol=1e-3, atol=1e-3)
+    # Other kernels take 16-bit activations.
+    for ours, theirs in zip(in_passes(model.half()), expected, strict=True):
+        errors = (ours - theirs[: len(ours)]).norm(dim=1) / ours.norm(dim=1)
+        assert errors.quantile(0.9) < 0.02  # Rounding sends a few tokens to other experts.
+
+
+@pytest.mark.parametrize("format", ["iq4", "tcq4"])
+@pytest.mark.parametrize("name", ["llama", "gemma3"])
+def test_a_prompt_can_be_cut_anywhere(name, format):
+    sizes = {"hidden_size": 512, "intermediate_size": 1024}
+    model = build(name, fb.Recipe(format, compute=None), **sizes).to("cuda", torch.bfloat16)
+    assert graph_runner(model).alignment == 1
+    whole, cut = (
+        [(3, 200, 97), (9, 9, 9)],
+        [(1, 7, 90), (2, 133, 0), (0, 60, 7), *[(3, 1, 1), (0, 2, 2)] * 3],
+    )
+    assert all(map(torch.equal, in_passes(model, whole), in_passes(model, cut)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -93,6 +113,28 @@ def test_quantizing_loses_what_it_does_on_the_cpu(quantize, run, options):
                                    f"--device={device}")  # fmt: skip
             assert status == 0, err
             assert json.loads(out)["tokens"]
+
+
+def test_each_kind_of_device_chooses_its_own_arithmetic(tmp_path):
+    def loaded(name, device, **options):
+        model = fb.load_model(tmp_path / name, device, **options)
+        return model.dtype, arithmetic_of(model.model.layers[0].mlp.up_proj.weight).compute
+
+    on_cpu, on_gpu = (torch.float32, fb.Format("int8:g32:fold")), (torch.bfloat16, None)
+    for device in "cpu", "cuda":
+        fb.save_model(fb.quantize_model(tiny_model().to(device), "int4"), tmp_path / device)
+        assert (loaded(device, "cpu"), loaded(device, "cuda")) == (on_cpu, on_gpu)
+    assert loaded("cpu", "cuda", compute="int8:g32:fold") == on_cpu
+    named = fb.quantize_model(tiny_model(), fb.Recipe("int4", compute="int8:token"))
+    fb.save_model(named, tmp_path / "named")
+    assert loaded("named", "cuda") == (torch.float32, fb.Format("int8:token"))
+
+
+def test_a_gguf_file_runs_in_16_bits(quantize):
+    quantize("--to=gguf", "--weights=int4", "--method=nearest", output="a.gguf")
+    on_cpu, on_gpu, ids = fb.load_model("a.gguf"), fb.load_model("a.gguf", "cuda"), token_ids(1, 9)
+    assert (on_gpu.dtype, graph_runner(on_gpu).alignment) == (torch.bfloat16, 1)
+    assert relative_error(logits(on_gpu, ids.cuda()).cpu(), logits(on_cpu, ids)) < 0.05
 
 
 def test_experts_are_quantized(quantize, tmp_path):

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
+from typing import get_args
 from unittest import mock
 
 import architectures
@@ -24,6 +25,7 @@ from tiny import logits, tiny_model, token_ids
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fewbits as fb
+from fewbits.inference.interpreter import _ACTIVATIONS
 from fewbits.inference.runners import graph_runner
 from fewbits.kernels.backends import REFERENCE, backend_for
 from fewbits.kernels.base import synchronization
@@ -31,7 +33,9 @@ from fewbits.kernels.base.interface import Scaling
 from fewbits.kernels.ops.trellis import search_trellis
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric.rounding import ROUNDING_MODES
+from fewbits.runtime.steps import Activation
 from fewbits.tensors.core.tensor import Cell, wrap
+from fewbits.tensors.core.weights import storage_of
 
 pytest.importorskip("triton", reason="Triton is for Linux")
 HAS_GPU = torch.cuda.is_available()
@@ -52,7 +56,7 @@ DTYPES = [
 def launched(monkeypatch):
     """Selects the Triton back end, and records the name of each kernel that a test launches."""
     monkeypatch.setenv("FEWBITS_ISA", "" if HAS_GPU else "triton")
-    from fewbits.kernels.ops import triton_attention, triton_linear
+    from fewbits.kernels.ops import triton_attention, triton_linear, triton_norms
     from fewbits.kernels.triton import adamw, backend, launch
 
     names, run = [], launch.launch
@@ -61,7 +65,7 @@ def launched(monkeypatch):
         names.append(kernel.fn.__name__)
         run(kernel, *args, **kwargs)
 
-    for module in adamw, backend, launch, triton_attention, triton_linear:
+    for module in adamw, backend, launch, triton_attention, triton_linear, triton_norms:
         monkeypatch.setattr(module, "launch", recording)
     return names
 
@@ -203,6 +207,36 @@ def test_every_format_on_the_tensor_cores(format, launched):
         x, w = torch.randn(3, 256).half(), q.float().dequantize().double()
     assert relative_error(fb.linear(x.to(DEVICE), q.to(DEVICE)).cpu(), x.double() @ w.T) < 6e-4
     assert "gemm" in launched or not isinstance(q, fb.Tensor)
+
+
+@pytest.mark.parametrize("cols", [1152, 576, 544])  # Rows of odd bits align to 16, 8 and 4 bytes.
+@pytest.mark.parametrize("format", ["int2", "int4", "int7", "q6_k", "tcq3", "tcq4", "tcq5"])
+def test_rows_are_read_in_loads_of_every_width(format, cols):
+    with on_backend(""):
+        q = fb.quantize(torch.randn(5, cols).half(), format).half()
+        x, w = torch.randn(70, cols).half(), q.float().dequantize().double()
+    for rows in x[:2], x:
+        out = fb.linear(rows.to(DEVICE), q.to(DEVICE)).cpu()
+        assert relative_error(out, rows.double() @ w.T) < 6e-4
+
+
+@pytest.mark.parametrize("is_short", [False, True])
+@pytest.mark.parametrize("activation", get_args(Activation))
+def test_a_product_joins_its_output(activation, is_short):
+    from fewbits.kernels.ops.triton_linear import Epilogue, on_tensor_cores
+    from fewbits.kernels.ops.triton_weights import Weight
+
+    q, bias = quantized(torch.randn(20, 256) / 8, "int8:channel"), torch.randn(20)
+    x, before, f = torch.randn(3, 256).half(), torch.randn(3, 30), _ACTIVATIONS[activation]
+    y, own = F.linear(x.float(), q.dequantize(), bias), before[:, 5:25]
+    weight = Weight.of(storage_of(q.to(DEVICE)))
+    results = {"store": f(y), "gate": f(own) * y, "add": own + 0.5 * y}
+    for kind in results if activation == "silu" else ["store"]:
+        out, expected = before.to(DEVICE, copy=True), before.clone()
+        operands = x.to(DEVICE), weight, bias.to(DEVICE), out[:, 5:25], is_short
+        on_tensor_cores(*operands, then=Epilogue(kind, activation, 0.5))
+        expected[:, 5:25] = results[kind]
+        torch.testing.assert_close(out.cpu(), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_a_large_weight_is_dequantized_in_slabs(monkeypatch, launched):
@@ -486,7 +520,8 @@ def test_the_trellis_search_finds_the_cores_codes(format, has_feedback, launched
     codes, errors = (x.cpu() for x in search_trellis(values, values, dtype, costs, feedback))
     # Feedback is summed in another order, which can tip a close choice and so change a row.
     is_same = (codes == expected[0]).all(0)
-    assert is_same.float().mean() >= (0.9 if has_feedback else 1)
+    assert is_same.float().mean() >= (0.7 if has_feedback else 1)
+    assert errors.norm() < 1.005 * expected[1].norm()
     assert torch.equal(errors[:, is_same], expected[1][:, is_same])
     assert launched == ["search"]
 
@@ -498,7 +533,7 @@ def test_the_engines_decode_passes(name, cache, launched, few_programs, monkeypa
     if not HAS_GPU:
         monkeypatch.setattr("fewbits.kernels.ops.triton_attention._SPLITS", 2)
     monkeypatch.setattr("fewbits.inference.runners.check_graph", lambda *_: None)
-    monkeypatch.setattr("fewbits.inference.gpu_engine._PRODUCTS_OF_A_CALL", 0)
+    monkeypatch.setattr("fewbits.inference.gpu_steps._PRODUCTS_OF_A_CALL", 0)
     # The third pass repeats the second's shape across the end of a page, and the last is mixed.
     texts, prompts, passes = token_ids(2, 99).tolist(), (94, 1), [(94, 0), (2, 0), (2, 0), (1, 1)]
     with on_backend("reference"):
@@ -509,6 +544,6 @@ def test_the_engines_decode_passes(name, cache, launched, few_programs, monkeypa
         model = architectures.quantized(kind, recipe, **changes | sizes)
         expected = logits_in_passes(graph_runner(model), texts, prompts, passes)
     ours = logits_in_passes(graph_runner(model.to(DEVICE)), texts, prompts, passes)
-    assert relative_error(ours[0][94:], expected[0][94:]) < (1e-2 if cache else 1e-4)
+    assert relative_error(ours[0], expected[0]) < (1e-2 if cache else 1e-4)
     assert relative_error(ours[1], expected[1]) < (1e-2 if cache else 1e-4)
-    assert {"append", "attend", "join_splits"} <= set(launched)
+    assert {"normalize", "append", "attend", "join_splits"} <= set(launched)

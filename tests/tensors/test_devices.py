@@ -72,6 +72,7 @@ def test_the_gpu_kernels_compile(architecture, tmp_path, monkeypatch):
     every = {name for path in sources for name in launched.findall(path.read_text())} - {"kernel"}
     assert {each["kernel"] for each in built} == every
     assert all(each["cubin"] for each in built)
+    assert all(each["waits"] == (architecture == 90) for each in built)
     # CUDA's logarithm flushes subnormals, and attention takes it only of a softmax's sum.
     assert {each["kernel"] for each in built if each["flushes"]} <= {"attend"}
     # Every GPU since Ampere gives a block at least this much shared memory.

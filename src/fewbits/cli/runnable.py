@@ -249,9 +249,9 @@ class Runnable(ExitStack):
         """Says how the model runs."""
         if self._mapped:
             return self._mapped.model.path
-        from fewbits.inference.adapter import describe_path
+        from fewbits.inference.runners import describe_generation
 
-        return describe_path(self._loaded)
+        return describe_generation(self._loaded)
 
 
 @contextmanager

@@ -59,6 +59,10 @@ class Interpreter(NamedTuple):
     def compile(self, steps: Iterable[Step], given: Sequence[Buffer]) -> Program:
         return _Program(self, [*steps], given)
 
+    def alignment(self, steps: Sequence[Step]) -> int:
+        """Returns where these steps let a prompt be cut, as `Runner.alignment` defines it."""
+        return 2 * PAGE
+
     def empty(self, shape: tuple[int, ...], dtype: str | None = None) -> torch.Tensor:
         kind = getattr(torch, dtype) if dtype else self.dtype
         return torch.empty(shape, dtype=kind, device=self.device)
@@ -142,6 +146,19 @@ class Pass:
             for rows in x.split(size)
         ]
 
+    def _normed(self, x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+        if norm is None:
+            return x
+        # These two take each row alone on a GPU too, where a sum's order depends on the rows.
+        normalize: Callable[..., torch.Tensor] = F.layer_norm if norm.is_centered else F.rms_norm
+        weight, shape = norm.weight, x.shape[-1:]
+        if weight is None or norm.offset or (weight.shape, weight.dtype) != (shape, x.dtype):
+            y = normalize(x.float(), shape, eps=norm.epsilon)
+            y = y if weight is None else y * (norm.offset + weight.float())
+        else:
+            y = normalize(x, shape, weight, eps=norm.epsilon)
+        return (y if norm.bias is None else y + norm.bias).to(x.dtype)
+
     def lookup(self, step: Lookup) -> None:
         table = step.table.tensor if isinstance(step.table, Weight) else step.table
         self._rows(step.output).copy_(F.embedding(self._input(_indices, step.period), table))
@@ -158,7 +175,7 @@ class Pass:
         self._batch.run_host(step, x, self._pieces(step.out, 1, step.size)[:, 0])
 
     def project(self, step: Project) -> None:
-        x = _normed(self._rows(step.source), step.norm)
+        x = self._normed(self._rows(step.source), step.norm)
         for linear, column, epilogue, activation, scale in step.targets:
             y, f = self._product(x, linear.weight.tensor, linear.bias), _ACTIVATIONS[activation]
             out = self._rows(step.output)[:, column : column + linear.outputs]
@@ -181,7 +198,7 @@ class Pass:
 
     def elementwise(self, step: Elementwise) -> None:
         x = self._pieces(step.x, step.pieces, min(step.size, step.x.buffer.width))
-        y = _ACTIVATIONS[step.activation](_normed(x, step.norm))
+        y = _ACTIVATIONS[step.activation](self._normed(x, step.norm))
         y = y * self._pieces(step.factor, step.pieces, step.size) if step.factor else y
         y = y if step.learned_scale is None else y * step.learned_scale
         _write(self._pieces(step.out, step.pieces, step.size), y, step.scale, step.adds)
@@ -190,11 +207,11 @@ class Pass:
         """Returns the queries (0), keys (1) or values (2), normed and rotated."""
         operand: Any = (step.queries, step.keys, step.values)[which]
         count = step.heads.keys if which else step.heads.queries
-        x = _normed(self._pieces(operand, count, step.heads.dims), step.norms[which])
+        x = self._normed(self._pieces(operand, count, step.heads.dims), step.norms[which])
         rotary = self._batch.contexts[step.context].rotary
         if which == 2 or not (step.is_rotary and rotary):
             return x.float()
-        cos, sin = self._input(_rotary_table, step.context)
+        cos, sin = self._input(rotary_table, step.context)
         turning, rest = x.tensor_split([2 * rotary[2]], -1)
         is_halves = step.pairing == "halves"
         a, b = turning.chunk(2, -1) if is_halves else (turning[..., 0::2], turning[..., 1::2])
@@ -206,15 +223,10 @@ class Pass:
     def attend(self, step: Attend) -> None:
         queries = self._heads(step, 0) if step.queries else None
         appended = [self._heads(step, i) for i in range(1, 2 + bool(step.values)) if step.keys]
-        self._attend(step, queries, torch.stack(appended) if appended else None, 0)
-
-    def _attend(self, step: Attend, queries: Any, new: Any, first_row: int) -> None:
-        """Appends the new keys and values, and attends, for the rows from `first_row` on."""
+        new = torch.stack(appended) if appended else None
         batch, (index, slot) = self._batch, self._batch.places[step.layer]
         later_keys = batch.contexts[step.context].later_keys
         for span, rows in pieces(batch.spans):
-            if rows.start < first_row:
-                continue
             first_page, pages = batch.tables[batch.spans[span].first_table + index]
             last_row = sum(each.tokens for each in batch.spans[: span + 1])
             end = batch.contexts[step.context].lengths[span] - (last_row - rows.stop)
@@ -324,7 +336,7 @@ def _indices(period: int | None, batch: Batch) -> Any:
     return batch.positions // period if period else batch.tokens
 
 
-def _rotary_table(context: object, batch: Batch) -> Any:
+def rotary_table(context: object, batch: Batch) -> Any:
     rotary: Any = batch.contexts[context].rotary
     return np.stack(rotary[:2])[:, :, None]
 
@@ -332,20 +344,6 @@ def _rotary_table(context: object, batch: Batch) -> Any:
 def _write(out: torch.Tensor, y: torch.Tensor, scale: float, adds: bool) -> None:
     y = y if scale == 1 else scale * y
     out.add_(y) if adds else out.copy_(y)
-
-
-def _normed(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
-    if norm is None:
-        return x
-    # These two take each row alone on a GPU too, where a plain sum's order depends on the rows.
-    normalize: Callable[..., torch.Tensor] = F.layer_norm if norm.is_centered else F.rms_norm
-    weight, shape = norm.weight, x.shape[-1:]
-    if weight is None or norm.offset or (weight.shape, weight.dtype) != (shape, x.dtype):
-        y = normalize(x.float(), shape, eps=norm.epsilon)
-        y = y if weight is None else y * (norm.offset + weight.float())
-    else:
-        y = normalize(x, shape, weight, eps=norm.epsilon)
-    return (y if norm.bias is None else y + norm.bias).to(x.dtype)
 
 
 def _held(

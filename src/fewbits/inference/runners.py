@@ -9,7 +9,7 @@ import torch
 from fewbits.compat.model_internals import GENERATION_STEPS, global_hook_tables, hook_tables
 from fewbits.errors import InputError, InputTypeError
 from fewbits.execution.batches import is_assistant, is_causal, longest_context, require_standalone
-from fewbits.inference.adapter import FusedBody
+from fewbits.inference.adapter import FusedBody, describe_path
 from fewbits.inference.fusion.architectures import architecture_of
 from fewbits.inference.fusion.coverage import Coverage
 from fewbits.inference.fusion.graphs import graph_of
@@ -32,7 +32,6 @@ from fewbits.kernels.cpu import CpuBackend
 from fewbits.numeric.choices import DRAFT_NAMES
 from fewbits.runtime.draft_models import drafter_of
 from fewbits.runtime.drafts import Drafter
-from fewbits.runtime.pages import PAGE
 from fewbits.runtime.prediction import PredictingRunner
 from fewbits.runtime.runner import GraphRunner, Runner
 from fewbits.runtime.store import Store
@@ -81,6 +80,13 @@ def graph_runner(model: Any, draft: Any = None) -> GraphRunner | None:
     return plain
 
 
+def describe_generation(model: Any) -> str:
+    """Does as `describe_path`, but for the engine, whose steps run on other devices too."""
+    if model.device.type != "cpu" and graph_runner(model):
+        return f"the engine's steps on {model.device.type}"
+    return describe_path(model)
+
+
 def _predicting(
     model: Any, draft: Any, coverage: Coverage, plain: GraphRunner
 ) -> PredictingRunner | None:
@@ -120,7 +126,8 @@ def _described(model: Any) -> _Described | None:
         graph = graph_of(model, coverage, format)
         if isinstance(backend, CpuBackend) and is_for_core:
             return GraphRunner(graph, core_of(backend))
-        return GraphRunner(graph, _interpreter(body.device, body.dtype), 2 * PAGE)
+        interpreter = _interpreter(body.device, body.dtype)
+        return GraphRunner(graph, interpreter, interpreter.alignment(graph.body + graph.head))
 
     runner, coverage, watched, checked = None, None, Watched(), known and known.checked
     try:

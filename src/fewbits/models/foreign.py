@@ -17,16 +17,19 @@ from fewbits.contents.fields import Fields
 from fewbits.contents.listing import Listed, wrong_shape
 from fewbits.errors import InputError
 from fewbits.kernels.base.memory import release_free_memory
+from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.kernels.ops.linear import int8_options
 from fewbits.models.carrying import Read
 from fewbits.models.hf_quantizer import IMPORTED, attach
 from fewbits.models.placing import Destination, Placer
 from fewbits.models.stored import Stored
+from fewbits.modules.meta_model import float32_names
 from fewbits.modules.parameters import ParameterRef, parameter_refs
-from fewbits.modules.plan import arithmetic_for
+from fewbits.modules.plan import activations_of, arithmetic_for
 from fewbits.numeric.arithmetic import PLAIN, as_arithmetic
 from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import Recipe, summarize
+from fewbits.quantization.apply import convert_buffers
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import as_weight, set_arithmetic, storage_of
 
@@ -83,7 +86,14 @@ def assembled(source: Source, config: Any, stored: Stored, rounding: Rounding) -
         if not isinstance(parameter, Tensor) and not parameter.isfinite().all():
             raise InputError(f"{name} holds NaN or infinity")
     release_free_memory()
-    attach(model, _settled(model, source, stated, rounding), IMPORTED)
+    recipe = _settled(model, source, stated, rounding)
+    if (dtype := TORCH_DTYPES[activations_of(recipe, rounding.device)]) != torch.float32:
+        kept = float32_names(model, dtype)
+        for ref in parameter_refs(model):
+            if ref.parameter.is_floating_point() and ref.name not in kept:
+                ref.set(ref.parameter.detach().to(dtype), ref.parameter.requires_grad)
+        convert_buffers(model, dtype, kept)
+    attach(model, recipe, IMPORTED, rounding.device)
     return model
 
 
@@ -142,7 +152,8 @@ def _settled(
     """Gives each packed weight its arithmetic, and returns the recipe that describes the model."""
     chosen = [ref for ref in parameter_refs(model) if ref.role]
     formats = [(s.names[0], str(s.role), getattr(s.parameter, "format", None)) for s in chosen]
-    recipe = summarize(Recipe(None, None, rounding.compute, activations="float32"), formats)
+    activations = activations_of(Recipe(), rounding.device)
+    recipe = summarize(Recipe(None, None, rounding.compute, activations=activations), formats)
     computes, unapplied = Counter[Format | None](), None
     for ref in chosen:
         if not isinstance(weight := ref.parameter, Tensor):

@@ -66,6 +66,7 @@ class FewbitsConfig(QuantizationConfigMixin):
         *,
         format_version: int = 1,
         quant_method: str = METHOD,
+        device: str = "cpu",
         **unknown: object,
     ) -> None:
         require_known_version(format_version)
@@ -76,7 +77,10 @@ class FewbitsConfig(QuantizationConfigMixin):
         formats = parsed.weights, parsed.embeddings, *parsed.overrides.values()
         compute, settings = parsed.compute, parsed.to_dict()
         version = version_for([*formats, None if isinstance(compute, str) else compute])
-        self.format_version = max(version, 3) if parsed.kv_cache == "auto" else version
+        is_newer = parsed.kv_cache == "auto" or device != "cpu"
+        self.format_version = max(version, 3) if is_newer else version
+        if device != "cpu":  # It is the kind of device for which the recipe was settled.
+            self.device = device
         # The overrides are a list of pairs, since their order matters and config.json sorts keys.
         overrides = [*map(list, settings["overrides"].items())]
         self.recipe: dict[str, Any] = settings | {"overrides": overrides}
@@ -86,6 +90,12 @@ class FewbitsConfig(QuantizationConfigMixin):
 def recipe_of(config: FewbitsConfig) -> Recipe:
     """Returns the recipe that a `quantization_config` records as JSON."""
     return _parsed(config.recipe)
+
+
+def record(config: FewbitsConfig, recipe: Recipe, device: str) -> None:
+    """Replaces the recipe in a config that a model and its quantizer share."""
+    vars(config).pop("device", None)
+    vars(config).update(vars(FewbitsConfig(recipe, config.method, device=device)))
 
 
 def _parsed(settings: dict[str, Any]) -> Recipe:
@@ -242,13 +252,16 @@ def adopt(model: Any, recipe: Recipe, method: str) -> None:
     attach(model, recipe, method)
 
 
-def attach(model: Any, recipe: Recipe, method: str) -> None:
-    """Records the recipe in a newly quantized model, and makes it ready to run and to save."""
+def attach(model: Any, recipe: Recipe, method: str, device: torch.device | None = None) -> None:
+    """Records the recipe in a newly quantized model, and makes it ready to run and to save.
+
+    device: the one for which the recipe was settled, if the model is not there yet.
+    """
     own = meta_model.own_config(model)
     meta_model.declare_real_ties(model, own)
     assert recipe.activations is not None
     own.dtype = TORCH_DTYPES[recipe.activations]
-    own.quantization_config = FewbitsConfig(recipe, method)
+    own.quantization_config = FewbitsConfig(recipe, method, device=(device or model.device).type)
     model.hf_quantizer = FewbitsQuantizer(own.quantization_config)
     model.quantization_method = METHOD
     _make_ready(model)

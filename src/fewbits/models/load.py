@@ -18,15 +18,16 @@ from fewbits.errors import InputError
 from fewbits.gguf.model.config import config_of
 from fewbits.inference.prepare import settle_rounding
 from fewbits.kernels.base.memory import contiguous_allocations
+from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.models import foreign
 from fewbits.models.carrying import carry
-from fewbits.models.hf_quantizer import METHOD, FewbitsConfig, recipe_of
+from fewbits.models.hf_quantizer import METHOD, FewbitsConfig, recipe_of, record
 from fewbits.models.mlx.architectures import language_config
 from fewbits.models.placing import load_generation_config, require_all
 from fewbits.models.stored import opened, quant_method
 from fewbits.modules import meta_model
 from fewbits.modules.parameters import parameter_refs
-from fewbits.modules.plan import arithmetic_for, settle_arithmetic
+from fewbits.modules.plan import activations_of, arithmetic_for, settle_arithmetic
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.checks import require_cache
 from fewbits.tensors.core.devices import as_device
@@ -45,33 +46,52 @@ def load_model(
     quantized keeps its codes and scales, and multiplies as `compute="auto"` does, or as its config
     says if the integer kernel can do that.
 
+    If a model has the usual compute and activations of the kind of device that quantized it, any
+    other kind gives it its own usual ones.
+
     Args:
         compute: Replaces the saved choice. "auto" chooses again for `device`, and "none" rounds
             nothing.
         kv_cache: Replaces the saved format of the KV cache. "none" is the activations' dtype.
     """
     target = as_device(device or "cpu")
-    recipe = None if compute is None else Recipe(compute=compute)
+    wanted = None if compute is None else Recipe(compute=compute)
     cache_format = Recipe(kv_cache=kv_cache).kv_cache
     config = load_config(source := sources.located(source))
-    if recipe and not is_quantized(config):
+    if wanted and not is_quantized(config):
         raise InputError(f"{source} is not quantized, so it has no compute to change")
-    is_as_saved = is_quantized(config) or target.type != "cpu"
-    rounding = foreign.Rounding("auto", target, "never" if recipe else "if fast")
-    model = _load(source, config, "auto" if is_as_saved else torch.float32, rounding)
+    dtype: object = "auto" if is_quantized(config) or target.type != "cpu" else torch.float32
+    if (not wanted or wanted.compute == "auto") and _suits_another_device(config, target):
+        wanted = Recipe(activations=activations_of(Recipe(), target))
+        dtype = TORCH_DTYPES[activations_of(wanted, target)]
+    rounding = foreign.Rounding("auto", target, "never" if wanted else "if fast")
+    model = _load(source, config, dtype, rounding)
     sources.give_plain_name(model)
-    if recipe:
-        _change_compute(model, recipe, target)
+    if wanted:
+        _change_compute(model, wanted, target)
     if kv_cache is not None:
         require_cache(model)
-    if (recipe or kv_cache is not None) and model.can_generate():
+    if (wanted or kv_cache is not None) and model.can_generate():
         saved = model.config.quantization_config if is_quantized(config) else None
         changed = recipe_of(saved) if saved else Recipe(None, None)
         changed = changed if kv_cache is None else replace(changed, kv_cache=cache_format)
         settle_rounding(model, changed)
         if saved:
-            vars(saved).update(vars(FewbitsConfig(changed, saved.method)))
+            record(saved, changed, getattr(saved, "device", "cpu"))
     return model if target.type == "cpu" else model.to(target)
+
+
+def _suits_another_device(config: Any, device: torch.device) -> bool:
+    """Tells whether a saved recipe has what "auto" gives on some other kind of device."""
+    if not is_quantized(config) or is_foreign(config):
+        return False
+    settings = FewbitsConfig(**config.quantization_config)
+    saved, was_on_cpu = recipe_of(settings), not hasattr(settings, "device")
+    if was_on_cpu == (device.type == "cpu") or saved.accumulate:
+        return False
+    automatic, other = Recipe(saved.weights), torch.device("cpu" if was_on_cpu else "cuda")
+    usual = settle_arithmetic(automatic, saved.weights or saved.embeddings, other).compute
+    return (saved.compute, saved.activations) == (usual, activations_of(automatic, other))
 
 
 def load_original(
@@ -109,7 +129,7 @@ def load_skeleton(source: Source, config: Any) -> Any:
 def _load(
     source: Source, config: Any, dtype: object, rounding: foreign.Rounding | None = None
 ) -> Any:
-    """Loads any kind of checkpoint onto the CPU. Another program's is always in float32."""
+    """Loads any kind of checkpoint onto the CPU."""
     with opened(source, config) as stored:
         if is_foreign(config):
             assert rounding is not None
@@ -152,12 +172,13 @@ def _from_pretrained(source: Source, config: Any, dtype: object) -> Any:
 
 def _change_compute(model: Any, wanted: Recipe, device: torch.device) -> None:
     saved = model.config.quantization_config
-    recipe = replace(recipe_of(saved), compute=wanted.compute)
+    recipe = replace(own := recipe_of(saved), compute=wanted.compute)
     for ref in parameter_refs(model):
         if isinstance(weight := ref.parameter, Tensor):
             set_arithmetic(weight, arithmetic_for(ref, recipe, weight.format, device))
-    settled = replace(recipe, compute=settle_arithmetic(recipe, recipe.weights, device).compute)
-    saved.recipe = FewbitsConfig(settled).recipe
+    compute = settle_arithmetic(recipe, recipe.weights, device).compute
+    settled = replace(recipe, compute=compute, activations=wanted.activations or own.activations)
+    record(saved, settled, device.type)
 
 
 def load_config(source: Source) -> Any:

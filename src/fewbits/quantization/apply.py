@@ -129,13 +129,13 @@ def _install(model: Any, packer: Packer, tuned: Tensors) -> Recipe:
             elif ref.parameter.is_floating_point() and ref.parameter.dtype != dtype:
                 ref.set(ref.parameter.detach().to(dtype), ref.parameter.requires_grad)
     original.load_block(None)
-    _convert_buffers(model, usual, kept)
+    convert_buffers(model, usual, kept)
     support_adapters(model)
     arithmetic = settle_arithmetic(recipe, recipe.weights or recipe.embeddings, original.device)
     return replace(recipe, compute=arithmetic.compute, activations=activations)
 
 
-def _convert_buffers(model: nn.Module, dtype: torch.dtype, kept: set[str]) -> None:
+def convert_buffers(model: nn.Module, dtype: torch.dtype, kept: set[str]) -> None:
     """Casts the saved buffers. The others, such as rotary frequencies, keep their precision."""
     saved = model.state_dict(keep_vars=True)
     for name, buffer in [*model.named_buffers(remove_duplicate=False)]:

@@ -180,6 +180,8 @@ class _GradientSampler:
             stack.enter_context(one_expert_at_a_time(original.model))
             stack.enter_context(replacing_weights(weights, self._observed))
             stack.enter_context(torch.enable_grad())
+            # In a GPU's own autograd thread, cuBLAS would warn that it has no context yet.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             for index, block in enumerate(original.blocks):
                 forward = partial(self._run_block, index, block.forward)
                 checkpointed = partial(checkpoint, forward, use_reentrant=False, early_stop=False)

@@ -21,8 +21,8 @@ from fewbits.evaluation.throughput import TimedRun
 from fewbits.execution.batches import subsample
 from fewbits.execution.multimodal import by_kind
 from fewbits.execution.run_context import RunContext
-from fewbits.inference.adapter import describe_path
 from fewbits.inference.kv_cache import set_cache_format
+from fewbits.inference.runners import describe_generation
 from fewbits.kernels.base.memory import release_free_memory
 from fewbits.models import load
 from fewbits.models.export.fitting import use_runtime_arithmetic
@@ -150,7 +150,7 @@ def compare(
                 8 * size / element_count(model),
                 scores.report() if scores else weight_report(model, original),
                 trial.run(model) if run_context.ranks.is_first else TimedRun(),
-                describe_path(model),
+                describe_generation(model),
             )
             if in_detail and row.loss > _NO_LOSS:
                 changes = changed_positions(batches, source_model.decode, scores) if scores else []

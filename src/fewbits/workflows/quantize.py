@@ -24,8 +24,8 @@ from fewbits.gguf.export.formats import GgufFormats
 from fewbits.gguf.export.target import Gguf
 from fewbits.gguf.file.file_types import file_bytes
 from fewbits.gguf.file.provenance import room_for
-from fewbits.inference.adapter import describe_path
 from fewbits.inference.kv_cache import cache_format_of
+from fewbits.inference.runners import describe_generation
 from fewbits.kernels.base.memory import release_free_memory
 from fewbits.models.export.fitting import Fitted, fit_recipe, use_runtime_arithmetic
 from fewbits.models.export.target import Output, Target, input_width
@@ -176,7 +176,7 @@ class QuantizeJob:
                         report,
                         trials.prompt,
                         trials.time(model, whole if is_last else None, track),
-                        describe_path(model),
+                        describe_generation(model),
                         is_streamed,
                         torch.get_num_threads(),
                         at_8_bits,

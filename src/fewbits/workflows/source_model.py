@@ -207,7 +207,7 @@ class SourceModel:
         applied = apply_recipe(
             model, original, recipe, self.method, calibration, run_context, distillation
         )
-        attach(model, applied.recipe, applied.method)
+        attach(model, applied.recipe, applied.method, self.device)
         return model, applied.distilled
 
     def throughput_test(self) -> ThroughputTest:

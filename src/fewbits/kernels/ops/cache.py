@@ -72,6 +72,8 @@ class CacheCodec(CacheRows):
         trials = torch.stack(
             [round_to(divided(extreme, code), scale_dtype) for code in self.extreme_codes]
         )
+        if len(trials) == 1:
+            return trials[0]
         ones = rows.new_ones(self.dims)
         errors = [
             backend.residuals(rows, self.format.dtype, Scaling(scale, None, self.group), ones)[0]

@@ -1,10 +1,12 @@
-"""Launches the Triton kernels that give single tokens attention over a paged KV cache."""
+"""Launches the Triton kernels that append to, and attend over, a paged KV cache."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 
+from fewbits.kernels.base.torch_types import TORCH_DTYPES, TRITON_FLOATS
 from fewbits.kernels.ops.cache import CacheCodec
 from fewbits.kernels.triton import attention
 from fewbits.kernels.triton.elements import Element, element_of, table_of
@@ -12,7 +14,7 @@ from fewbits.kernels.triton.launch import launch, power_of_two
 from fewbits.numeric import dtypes
 
 LONGEST_HEAD = 256  # A longer one would not fit in a program's registers.
-_SPLITS = 16  # It is the same for every length, so that a CUDA graph can hold the launch.
+_SPLITS = 32  # of a single token's keys. It is constant, so that a CUDA graph can hold the launch.
 _NO_WINDOW = 1 << 30
 
 
@@ -32,52 +34,87 @@ class Layout:
     scales: Element
 
 
+@lru_cache(maxsize=64)
+def _layout(codec: CacheCodec, page_shape: tuple[int, int, int, int]) -> Layout:
+    format = codec.format
+    elements = element_of(format.dtype), element_of(format.scale_dtype or dtypes.float32)
+    return Layout(*page_shape, *codec.row_bytes, codec.dims, codec.group, *elements)
+
+
+def tokens_in_tile(group: int, dims: int) -> int:
+    """Returns how many of a prompt's tokens one program takes, with `group` queries to a key."""
+    return _tile_height(group, dims) // group
+
+
+def _tile_height(group: int, dims: int) -> int:
+    return power_of_two(group, 64 if dims <= 128 else 32, 1024)
+
+
 class PagedLayer(NamedTuple):
-    """One layer of the cache, as some single tokens see it."""
+    """One layer of the cache, as the tokens of a pass see it."""
 
     codec: CacheCodec
     page_shape: tuple[int, int, int, int]  # parts, layers, heads and tokens
     slot: int  # its index among a page's layers
-    tables: torch.Tensor  # as kernels/triton/attention.py describes them
+    tokens: torch.Tensor  # kernels/triton/attention.py describes these two.
+    pages: torch.Tensor
 
     @property
-    def _layout(self) -> Layout:
-        codec, format = self.codec, self.codec.format
-        elements = element_of(format.dtype), element_of(format.scale_dtype or dtypes.float32)
-        return Layout(*self.page_shape, *codec.row_bytes, codec.dims, codec.group, *elements)
+    def input_dtype(self) -> torch.dtype:
+        """The dtype that `append` takes. It is the cache's own, if that needs no encoding."""
+        format = self.codec.format
+        own = None if format.is_scaled else TORCH_DTYPES.get(format.dtype)
+        return own if own and own in TRITON_FLOATS else torch.float32
 
     def append(self, new: torch.Tensor) -> None:
         """Writes each token's keys and any values, which are [parts, tokens, heads, dims]."""
-        for which, part in enumerate(self.codec.encode(new)):
+        is_encoded = new.dtype != torch.float32
+        for which, part in enumerate(
+            [new.view(torch.uint8)] if is_encoded else self.codec.encode(new)
+        ):
             if size := part.shape[-1]:
-                sizes = {"WHICH": which, "BYTES": size, "WIDTH": 1 << (size - 1).bit_length()}
-                arguments = part, self.tables, self.tables.shape[1], self.slot
-                launch(attention.append, new.shape[:3], *arguments, C=self._layout, **sizes)
+                launch(
+                    attention.append,
+                    (*new.shape[1:3], new.shape[0]),
+                    *(part, self.tokens, self.pages, self.slot),
+                    C=_layout(self.codec, self.page_shape),
+                    WHICH=which,
+                    BYTES=size,
+                    WIDTH=1 << (size - 1).bit_length(),
+                    num_warps=1,
+                )
 
     def attend(
-        self, queries: torch.Tensor, out: torch.Tensor, scale: float, window: int | None,
-        first_key: int, soft_cap: float | None, sinks: torch.Tensor | None,
+        self, queries: torch.Tensor, out: torch.Tensor, singles: int, tiles: torch.Tensor | None,
+        scale: float, window: int | None, first_key: int, soft_cap: float | None,
+        sinks: torch.Tensor | None,
     ) -> None:  # fmt: skip
-        """Fills the contiguous `out` from float32 queries, which are [tokens, heads, dims]."""
-        (tokens, heads, dims), codec, layout = queries.shape, self.codec, self._layout
-        means = queries.new_empty(tokens, heads, _SPLITS, dims)
-        log_sums = queries.new_empty(tokens, heads, _SPLITS)
-        sizes = {"WIDTH": power_of_two(dims, 32, LONGEST_HEAD), "SPLITS": _SPLITS}
-        launch(
-            attention.attend,
-            (tokens, layout.heads, _SPLITS),
-            *(codec.rotated(queries).contiguous(), self.tables, self.tables.shape[1]),
-            *(table_of(codec.format.dtype, out.device), means, log_sums),
-            *(self.slot, window or _NO_WINDOW, first_key, float(scale)),
-            C=layout,
-            SOFT_CAP=soft_cap or None,
-            PRECISION="tf32" if out.dtype == torch.bfloat16 else "tf32x3",
-            GROUP=heads // layout.heads,
-            HEIGHT=power_of_two(heads // layout.heads, 16, 1024),
-            **sizes,
-        )
-        joined = queries.new_empty(queries.shape) if codec.rotation else out
-        arguments = means, log_sums, sinks, joined
-        launch(attention.join_splits, (tokens, heads), *arguments, DIMS=dims, **sizes)
+        """Fills `out` from the queries, which are [tokens, heads, dims]. Both are contiguous.
+
+        The first `singles` tokens are taken one by one, with their keys split among programs.
+        `tiles` has the first row and the length of each run of the other tokens.
+        """
+        codec, layout = self.codec, _layout(self.codec, self.page_shape)
+        (_, heads, dims), width = queries.shape, power_of_two(layout.dims, 32, LONGEST_HEAD)
+        joined, group = out, heads // layout.heads
+        if codec.rotation:
+            joined = torch.empty_like(queries, dtype=torch.float32)
+            queries = codec.rotated(queries.float()).to(out.dtype)
+        given = queries, self.tokens, self.pages
+        table = table_of(codec.format.dtype, out.device)
+        options = self.slot, window or _NO_WINDOW, first_key, float(scale)
+        sizes = {"C": layout, "SOFT_CAP": soft_cap or None, "GROUP": group, "WIDTH": width}
+        if singles:
+            means = out.new_empty(singles, heads, _SPLITS, dims, dtype=torch.float32)
+            sums, grid = means.new_empty(means.shape[:3]), (singles, layout.heads, _SPLITS)
+            arguments = *given, None, table, None, means, sums, *options
+            height = power_of_two(group, 16, 1024)
+            launch(attention.attend, grid, *arguments, **sizes, HEIGHT=height, SPLITS=_SPLITS)
+            parts, joining = (means, sums, sinks, joined), {"DIMS": dims, "WIDTH": width}
+            launch(attention.join_splits, (singles, heads), *parts, **joining, SPLITS=_SPLITS)
+        if tiles is not None:
+            grid, height = (len(tiles), layout.heads, 1), _tile_height(group, dims)
+            arguments = *given, tiles, table, sinks, joined, None, *options
+            launch(attention.attend, grid, *arguments, **sizes, HEIGHT=height, SPLITS=1)
         if codec.rotation:
             out.copy_(codec.rotated(joined).flatten(1))

@@ -1,7 +1,4 @@
-"""Chooses and launches the Triton kernel for a linear layer, without waiting for the device.
-
-The tile sizes here fit the shared memory of every GPU since Ampere, but have not been timed.
-"""
+"""Chooses and launches the Triton kernel for a linear layer, without waiting for the device."""
 
 import math
 from dataclasses import dataclass
@@ -16,130 +13,68 @@ from fewbits.kernels.base.hardware import float32_sums, without_autocast
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.kernels.native import has_int8_linear
 from fewbits.kernels.ops.linear import round_operand
+from fewbits.kernels.ops.triton_weights import MIN_DEPTH, Weight, short_tiles, tall_tiles
 from fewbits.kernels.storage.encoded import Encoded
-from fewbits.kernels.triton import elementwise, products
+from fewbits.kernels.triton import elementwise, epilogues, products
 from fewbits.kernels.triton.backend import group_grid
-from fewbits.kernels.triton.elements import Element, element_of, table_of
+from fewbits.kernels.triton.elements import Element, element_of
 from fewbits.kernels.triton.launch import aligned, capability, launch, power_of_two, sm_count
 from fewbits.numeric import dtypes
 from fewbits.numeric.arithmetic import code_type, int8_table
 from fewbits.numeric.dtypes import CodebookDType, DType, FloatDType, IntDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.names import as_dtype
-from fewbits.numeric.parts import ceil_div, groups_in_super_block
+from fewbits.numeric.parts import ceil_div
 from fewbits.numeric.promotion import holds
 
 _FP8 = {as_dtype(each): each for each in (torch.float8_e4m3fn, torch.float8_e5m2)}
 FEW_ROWS = 16  # Up to here, a row's result does not depend on the number of rows.
+_MOST_SHORT_ROWS = 64
 _MANY_ROWS = 256  # From here on a product is compute-bound, and torch's tuned kernels take it.
-_MIN_DEPTH = 32  # Tensor cores take 8-bit operands at least 32 columns at a time.
 _MAX_INT8_COLS = 1 << 17  # A sum of this many int8 products could overflow int32.
 _SLAB = 1 << 26  # the most weights that are dequantized at once for torch
 Bias = torch.Tensor | None
 
 
 @dataclass(frozen=True)
-class Layout:
-    """The shape and format of a weight, which a matmul kernel is compiled for."""
+class Epilogue:
+    """Where a product y goes: out = f(y), out += scale * y, or out = f(out) * y."""
 
-    rows: int  # of one matrix, if the weight is a stack
-    cols: int
-    group: int  # the columns that share a scale
-    groups: int  # the number of groups in a row
-    block_height: int  # the rows that share a scale, or 0 for all of them
-    codes: Element
-    scales: Element
-    is_scaled: bool
-    has_zero_point: bool
-    has_offset: bool
-    has_outer_scale: bool
-    super_groups: int  # the groups in a super-block, or 0 if the scales have no such level
-
-
-class Weight:
-    """The kernel arguments for a packed matrix, whose columns stay in their stored order."""
-
-    def __init__(self, encoded: Encoded) -> None:
-        self.format, blocks = encoded.format, encoded.blocks
-        parts = {name: aligned(part, 4) for name, part in encoded.parts.items()}
-        codes = parts["codes"]
-        table = table_of(self.format.dtype, codes.device)
-        optional = [parts.get(name) for name in ("scale", "zero_point", "offset", "outer_scale")]
-        given = codes, table, *optional, parts.get("super_scale"), parts.get("super_offset")
-        # A part that is absent is never read, so any pointer stands in for it.
-        self.parts = tuple(codes if part is None else part for part in given)
-        self.layout = Layout(
-            encoded.shape[-2],
-            blocks.cols,
-            blocks.group,
-            blocks.groups,
-            self.format.block[0] or 0,
-            element_of(self.format.dtype),
-            element_of(self.format.scale_dtype or dtypes.float32),
-            is_scaled="scale" in parts,
-            has_zero_point="zero_point" in parts,
-            has_offset="offset" in parts,
-            has_outer_scale="outer_scale" in parts,
-            super_groups=groups_in_super_block(self.format) if self.format.has_super_blocks else 0,
-        )
-
-    @classmethod
-    def of(cls, encoded: Encoded) -> "Weight":
-        """Returns the arguments for `encoded`, which are built once and cached on it."""
-        if cls not in encoded.kernels:
-            encoded.kernels[cls] = cls(encoded.packed())
-        weight: Weight = encoded.kernels[cls]
-        return weight
-
-
-@lru_cache(maxsize=4096)
-def _gemm_grid(
-    height: int, layout: Layout, max_depth: int, piece: int, sms: int
-) -> tuple[tuple[int, int], dict[str, int]]:
-    """Returns the grid and constants for a product with `height` rows of activations.
-
-    With few rows there may be too few tiles to occupy the GPU's `sms` multiprocessors. The columns
-    are then split among programs too (split-K), along the grid's second axis.
-    """
-    rows = power_of_two(height, 8, 128)
-    outputs = 64 if height <= 64 else 128
-    # Two warps rule out Hopper's wider instruction, which is slower for few rows.
-    warps = 2 if height <= 64 else 8
-    depth = power_of_two(layout.cols, _MIN_DEPTH, max_depth)
-    tiles = ceil_div(height, rows) * ceil_div(layout.rows, outputs)
-    steps = ceil_div(layout.cols, depth)
-    # The aim is eight programs a multiprocessor, each with at least two steps.
-    splits = max(1, min(16, 8 * sms // tiles, steps // 2)) if height <= 64 else 1
-    steps_per_split = ceil_div(steps, splits)
-    sizes = {"ROWS": rows, "OUTPUTS": outputs, "DEPTH": depth, "STEPS": steps_per_split}
-    sizes["PIECE"] = piece if height <= 64 and depth >= 128 and layout.codes.bits < 8 else 0
-    grid = tiles, ceil_div(steps, steps_per_split)
-    return grid, sizes | {"num_warps": warps, "num_stages": 3}
+    kind: str  # "store", "add" or "gate"
+    activation: str  # f
+    scale: float
 
 
 def _in_tiles(
     kernel: Any, inputs: tuple[torch.Tensor, ...], weight: Weight, bias: Bias, out: torch.Tensor,
-    max_depth: int, **constants: Any,
+    max_depth: int, is_short: bool, then: Epilogue | None = None, **constants: Any,
 ) -> None:  # fmt: skip
     """Runs `gemm` or `gemm_codes` into `out`, and adds up the partial sums of a split-K launch."""
-    piece = 8 // inputs[0].itemsize
-    grid, sizes = _gemm_grid(len(out), weight.layout, max_depth, piece, sm_count(out.device))
-    is_split = grid[1] > 1
-    sums = out.new_empty(grid[1], *out.shape, dtype=torch.float32) if is_split else out
-    arguments = *inputs, weight.parts, None if is_split else bias, sums, len(out)
-    launch(kernel, grid, *arguments, W=weight.layout, **constants, **sizes)
-    if is_split:
-        _epilogue(sums, bias, out)
+    height, layout, sms = out.shape[0], weight.layout, sm_count(out.device)
+    if is_short:
+        grid, sizes = short_tiles(layout, height, max_depth, inputs[0].itemsize, sms)
+    else:
+        grid, sizes = tall_tiles(layout, height, max_depth, capability(out.device)[0] == 9)
+    if grid[1] == 1:
+        arguments = *inputs, weight.parts, bias, out, height, out.stride(0)
+        launch(kernel, grid, *arguments, THEN=then, **constants, **sizes)
+        return
+    sums = out.new_empty(grid[1], *out.shape, dtype=torch.float32)
+    arguments = *inputs, weight.parts, None, sums, height, out.shape[1]
+    launch(kernel, grid, *arguments, THEN=None, **constants, **sizes)
+    _epilogue(sums, bias, out, then)
 
 
 def _epilogue(
-    partials: torch.Tensor, bias: Bias, out: torch.Tensor,
+    partials: torch.Tensor, bias: Bias, out: torch.Tensor, then: Epilogue | None = None,
     scales: tuple[torch.Tensor, torch.Tensor] | tuple[None, None] = (None, None),
 ) -> None:  # fmt: skip
     """Sums `partials` over their first axis into `out`, with any row and column scales and bias."""
-    sizes = {"WIDTH": out.shape[1], "SPLITS": len(partials), "SIZE": 1024}
-    grid = (ceil_div(out.numel(), sizes["SIZE"]),)
-    launch(products.epilogue, grid, partials, *scales, bias, out, out.numel(), **sizes)
+    splits, height, width = partials.shape
+    size = 1024 if splits == 1 else 128
+    arguments = partials, *scales, bias, out, height, width, out.stride(0)
+    grid = height, ceil_div(width, size)
+    launch(epilogues.epilogue, grid, *arguments, THEN=then, SPLITS=splits, SIZE=size)
 
 
 def linear_float(
@@ -172,17 +107,29 @@ def linear_float(
     if not suits_tensor_cores or (height >= _MANY_ROWS and x.dtype == dtype != torch.float32):
         return _by_torch(x, weight, bias, rounding, False).to(dtype)
     out = x.new_empty(height, layout.rows, dtype=dtype)
+    on_tensor_cores(x, weight, bias, out, height <= _MOST_SHORT_ROWS, rounding)
+    return out
+
+
+def on_tensor_cores(
+    x: torch.Tensor, weight: Weight, bias: Bias, out: torch.Tensor, is_short: bool,
+    rounding: FloatDType | None = None, then: Epilogue | None = None,
+) -> None:  # fmt: skip
+    """Multiplies the contiguous `x` in its own dtype, into `out`, whose rows may lie apart.
+
+    is_short: whether to use the tiles for few rows. Given that, a row's result does not depend on
+        the other rows.
+    """
+    layout = weight.layout
     has_exact_codes = weight.format.has_trellis or holds(as_dtype(x.dtype), weight.format.dtype)
     has_row_scales = layout.is_scaled and layout.groups == 1 and not layout.has_offset
-    # Wider elements and taller tiles leave less shared memory for depth.
-    max_depth = 32 if x.dtype == torch.float32 else 128 if height <= 64 else 64
+    max_depth = 32 if x.dtype == torch.float32 else 512
     _in_tiles(
         products.gemm,
-        *((x,), weight, bias, out, max_depth),
+        *((x,), weight, bias, out, max_depth, is_short, then),
         ROUND=_element(rounding, x.dtype),
         SCALE_AFTER_SUM=has_row_scales and has_exact_codes and rounding is None,
     )
-    return out
 
 
 def _element(rounding: FloatDType | None, cast: torch.dtype | None = None) -> Element | None:
@@ -268,7 +215,7 @@ def mma_type_for(format: Format, compute: Format, cols: int, device: torch.devic
     if (
         not can_quantize_operand(compute)
         or format.offset
-        or _max_depth(format, compute, cols) < _MIN_DEPTH
+        or _max_depth(format, compute, cols) < MIN_DEPTH
     ):
         return None
     codes = code_type(format, compute)
@@ -319,6 +266,7 @@ def linear_quantized(
     _in_tiles(
         products.gemm_codes,
         *((codes, scales), weight, bias, out, _max_depth(format, compute, cols)),
+        is_short=len(x) <= _MOST_SHORT_ROWS,
         X=element_of(compute.dtype),
         X_GROUP=min(compute.block[1] or cols, cols),
         MMA_TYPE=mma_type,
@@ -346,7 +294,7 @@ def _try_torch_matmul(
     weight_scales = weight.blocks.spread(weight.scales())
     if is_int8:
         sums = torch_gpu.int8_matmul(codes.view(torch.int8), weight_codes.view(torch.int8))
-        _epilogue(sums[None], bias, out, (scales, weight_scales))
+        _epilogue(sums[None], bias, out, scales=(scales, weight_scales))
     else:
         operands = codes.view(_FP8[compute.dtype]), weight_codes.view(torch.float8_e4m3fn)
         bias = None if bias is None else bias.to(out.dtype)

@@ -32,7 +32,10 @@ def hadamard(x: torch.Tensor) -> torch.Tensor:
 
 def butterflies(x: torch.Tensor, size: int) -> torch.Tensor:
     """Does as `hadamard` with no matmul, whose rounding of a row can depend on the other rows."""
-    blocks = x.reshape(-1, size)
+    blocks, backend = x.reshape(-1, size), backend_for(x)
+    if backend.name == TRITON and x.dtype == torch.float32 and not x.requires_grad:
+        rotated: torch.Tensor = backend.rotate(blocks, None, size)  # type: ignore[attr-defined]
+        return rotated.view_as(x)
     for _ in range(size.bit_length() - 1):
         even, odd = blocks[:, 0::2], blocks[:, 1::2]
         blocks = torch.cat([even + odd, even - odd], 1)

@@ -7,7 +7,7 @@ from fewbits.kernels.base import adamw
 from fewbits.kernels.base.interface import AdamStep
 from fewbits.kernels.triton.codec import bits_of, float_of, mix, values_of, widen
 from fewbits.kernels.triton.elements import element_of
-from fewbits.kernels.triton.launch import launch
+from fewbits.kernels.triton.launch import await_inputs, launch
 from fewbits.numeric.parts import ceil_div
 
 _BLOCK = tl.constexpr(adamw.BLOCK)
@@ -142,6 +142,7 @@ def _adamw_step(
     HEIGHT: tl.constexpr,
 ) -> None:
     """Updates the parameters and moments of HEIGHT blocks in place, out of `count` blocks."""
+    await_inputs()
     block = (tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT))[:, None]
     blocks_per_row = tl.cdiv(width, _BLOCK)
     lanes = tl.arange(0, _BLOCK)[None, :]

@@ -1,23 +1,26 @@
-"""Kernels that append single tokens to a paged KV cache, and attend over it.
+"""Kernels that append tokens to a paged KV cache, and attend over it.
 
-Each token has a row in `tables`: its number of keys, the index of its first page, and then for each
-page the addresses of its codes and of its scales. Both are [parts, layers, heads, tokens, bytes].
-`C` is the cache's `Layout`, which ops/triton_attention.py builds.
+`pages` has the addresses of each page's codes and of its scales. Both are [parts, layers, heads,
+tokens, bytes]. Each new token has three numbers in `tokens`: its position, the position of the last
+key that it sees, and the index in `pages` that its sequence's page 0 would have. `C` is the cache's
+`Layout`, which ops/triton_attention.py builds.
 """
 
 import triton
 import triton.language as tl
 
-from fewbits.kernels.triton.codec import gather_codes, narrow, values_of, widen
+from fewbits.kernels.triton.codec import dot, gather_codes, load_floats, narrow, values_of, widen
+from fewbits.kernels.triton.launch import await_inputs
 from fewbits.kernels.triton.unpacking import load_values
 
 _KEYS = tl.constexpr(32)  # in a block, which never crosses a page
+_LOWEST = tl.constexpr(-1e30)  # It is finite, so that a block of hidden keys changes nothing.
 
 
 @triton.jit
 def _page(table: tl.tensor, token: tl.tensor, WHICH: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     """Points to the codes (0) or the scales (1) of the page that holds a token."""
-    address = tl.load(table + 2 + 2 * (token // C.page - tl.load(table + 1)) + WHICH)
+    address = tl.load(table + 2 * (token // C.page) + WHICH)
     return tl.multiple_of(address.to(tl.pointer_type(tl.uint8)), 16)
 
 
@@ -32,8 +35,8 @@ def _place(
 @triton.jit(do_not_specialize=["slot"])
 def append(
     new: tl.tensor,
-    tables: tl.tensor,
-    table_width: tl.tensor,
+    tokens: tl.tensor,
+    pages: tl.tensor,
     slot: tl.tensor,
     C: tl.constexpr,
     WHICH: tl.constexpr,
@@ -41,10 +44,11 @@ def append(
     WIDTH: tl.constexpr,
 ) -> None:
     """Copies codes (0) or scales (1), as [parts, tokens, heads, BYTES], to each token's place."""
-    part, row, head = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    table, at = tables + row * table_width, tl.arange(0, WIDTH)
-    token = tl.load(table) - 1
-    source = new + ((part * tl.num_programs(1) + row) * C.heads + head) * BYTES
+    await_inputs()
+    row, head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    token, table = tl.load(tokens + 3 * row), pages + 2 * tl.load(tokens + 3 * row + 2)
+    at = tl.arange(0, WIDTH)
+    source = new + ((part * tl.num_programs(0) + row) * C.heads + head) * BYTES
     to = _page(table, token, WHICH, C) + _place(part, slot, head, token, C) * BYTES
     tl.store(to + at, tl.load(source + at, at < BYTES), at < BYTES)
 
@@ -64,7 +68,7 @@ def _decoded(
     BYTES: tl.constexpr = C.code_bytes
     DIMS: tl.constexpr = C.dims
     rows = _page(table, first, 0, C) + places * BYTES
-    values = load_values(rows, code_table, 0, DIMS, BYTES, CODES, WIDTH, BYTES % 4 == 0)
+    values = load_values(rows, code_table, 0, DIMS, BYTES, CODES, WIDTH, 8, BYTES)
     if C.scale_bytes > 0:
         groups = (tl.arange(0, 1 if C.group == DIMS else WIDTH) // C.group)[None, :]
         scales = _page(table, first, 1, C) + places * C.scale_bytes
@@ -76,9 +80,11 @@ def _decoded(
 @triton.jit(do_not_specialize=["slot", "window", "first_key"])
 def attend(
     queries: tl.tensor,
-    tables: tl.tensor,
-    table_width: tl.tensor,
+    tokens: tl.tensor,
+    pages: tl.tensor,
+    tiles: tl.tensor,
     code_table: tl.tensor,
+    sinks: tl.tensor,
     means: tl.tensor,
     log_sums: tl.tensor,
     slot: tl.tensor,
@@ -87,7 +93,6 @@ def attend(
     scale: tl.tensor,
     C: tl.constexpr,
     SOFT_CAP: tl.constexpr,
-    PRECISION: tl.constexpr,
     GROUP: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -95,37 +100,51 @@ def attend(
 ) -> None:
     """Attends with the GROUP query heads of one key head, over every SPLITS-th block of keys.
 
-    It writes the weighted mean of those values, and the logarithm of their weights' sum.
+    A program takes one token. With `tiles`, it takes a run of one sequence's tokens, which a first
+    row and a count describe. It writes the weighted mean of the values, and if `log_sums` is given,
+    the logarithm of the weights' sum. A sink takes some of the weight, and adds no value.
     """
-    row, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    table = tables + row * table_width
-    end = tl.load(table).to(tl.int32)
-    begin = tl.maximum(first_key, end - window)
+    await_inputs()
+    row, head, split, count = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2), 1
+    if tiles is not None:
+        row, count = tl.load(tiles + 2 * row), tl.load(tiles + 2 * row + 1)
+    table = pages + 2 * tl.load(tokens + 3 * row + 2)
     among, dims = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
-    heads, mask = (row * C.heads + head) * GROUP + among, (among < GROUP) & (dims < C.dims)
-    scaled = tl.load(queries + heads * C.dims + dims, mask, 0.0) * scale
-    largest = tl.full((HEIGHT, 1), -float("inf"), tl.float32)
+    rows, is_real = row + tl.minimum(among // GROUP, count - 1), among < count * GROUP
+    earliest = tl.maximum(first_key, tl.load(tokens + 3 * rows).to(tl.int32) + 1 - window)
+    latest = tl.load(tokens + 3 * rows + 1).to(tl.int32)
+    begin = tl.maximum(first_key, tl.load(tokens + 3 * row).to(tl.int32) + 1 - window)
+    end = tl.load(tokens + 3 * (row + count - 1) + 1).to(tl.int32) + 1
+    own_heads, mask = head * GROUP + among % GROUP, is_real & (dims < C.dims)
+    heads = rows * (C.heads * GROUP) + own_heads
+    asked = load_floats(queries + heads * C.dims + dims, mask)
+    largest = tl.full((HEIGHT, 1), _LOWEST, tl.float32)
     total, sums = tl.zeros((HEIGHT, 1), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
     first = (begin // _KEYS + split) * _KEYS
     while first < end:
-        tokens = first + tl.arange(0, _KEYS)
-        held = tl.minimum(tl.maximum(tokens, begin), end - 1)  # The rest of a page may hold NaN.
+        at = first + tl.arange(0, _KEYS)
+        held = tl.minimum(tl.maximum(at, begin), end - 1)  # The rest of a page may hold NaN.
         keys = _decoded(table, first, _place(0, slot, head, held[:, None], C), code_table, C, WIDTH)
         places = _place(C.parts - 1, slot, head, held[:, None], C)
         values = _decoded(table, first, places, code_table, C, WIDTH)
-        scores = tl.dot(scaled, tl.trans(keys), input_precision=PRECISION)
+        scores = scale * dot(asked, tl.trans(narrow(keys, asked.dtype)), None, "tf32x3")
         if SOFT_CAP is not None:
             scores = SOFT_CAP * (2 * tl.sigmoid(scores * (2 / SOFT_CAP)) - 1)
-        scores = tl.where((tokens == held)[None, :], scores, -float("inf"))
+        is_seen = (at[None, :] >= earliest) & (at[None, :] <= latest)
+        scores = tl.where(is_seen, scores, -float("inf"))
         now = tl.maximum(largest, tl.max(scores, 1, keep_dims=True))
         weights, decay = tl.exp(scores - now), tl.exp(largest - now)
         total = total * decay + tl.sum(weights, 1, keep_dims=True)
-        sums = tl.dot(weights, values, sums * decay, input_precision=PRECISION)
-        largest = now
+        operands = narrow(weights, asked.dtype), narrow(values, asked.dtype)
+        sums, largest = dot(operands[0], operands[1], sums * decay, "tf32x3"), now
         first += SPLITS * _KEYS
+    if sinks is not None:
+        total += tl.exp(widen(tl.load(sinks + own_heads)) - largest)
     total = tl.where(total == 0, 1.0, total)
-    tl.store(means + (heads * SPLITS + split) * C.dims + dims, sums / total, mask)
-    tl.store(log_sums + heads * SPLITS + split, largest + tl.log(total), among < GROUP)
+    address = means + (heads * SPLITS + split) * C.dims + dims
+    tl.store(address, narrow(sums / total, means.dtype.element_ty), mask)
+    if log_sums is not None:
+        tl.store(log_sums + heads * SPLITS + split, largest + tl.log(total), is_real)
 
 
 @triton.jit
@@ -138,7 +157,8 @@ def join_splits(
     WIDTH: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """Joins what `attend` wrote for one token and query head. A sink takes some of the weight."""
+    """Joins what `attend` wrote for one token and query head, and adds any sink."""
+    await_inputs()
     head = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     splits, dims = head * SPLITS + tl.arange(0, SPLITS)[:, None], tl.arange(0, WIDTH)
     logs = tl.load(log_sums + splits)

@@ -119,13 +119,14 @@ class TritonBackend(ReferenceBackend):
         )
         return out
 
-    def rotate(self, x: torch.Tensor, column_scale: torch.Tensor, size: int) -> torch.Tensor:
-        """Does what `InputTransform.apply` does with these scales, in blocks of `size` columns."""
+    def rotate(self, x: torch.Tensor, column_scale: torch.Tensor | None, size: int) -> torch.Tensor:
+        """Does what `InputTransform.apply` does with any scales, in blocks of `size` columns."""
         x, cols = x.contiguous(), x.shape[-1]
         out, blocks = torch.empty_like(x), _ROTATED_TILE // size
         grid = x.numel() // cols, ceil_div(cols, _ROTATED_TILE)
         sizes = {"COLS": cols, "SIZE": size, "STAGES": size.bit_length() - 1, "BLOCKS": blocks}
-        launch(elementwise.rotate, grid, x, column_scale.contiguous(), out, **sizes, num_warps=1)
+        scales = None if column_scale is None else column_scale.contiguous()
+        launch(elementwise.rotate, grid, x, scales, out, **sizes, num_warps=1)
         return out
 
     def adamw(self, step: AdamStep) -> None:

@@ -55,6 +55,15 @@ def load_floats(x: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """Returns `a @ b` plus any `sums`. PRECISION says how float32 operands are multiplied."""
+    if IS_INTERPRETED and a.dtype == tl.bfloat16:  # The interpreter has no bfloat16 arithmetic.
+        return tl.dot(widen(a), widen(b), sums)
+    else:
+        return tl.dot(a, b, sums, input_precision=PRECISION)
+
+
+@triton.jit
 def mix(x: tl.tensor) -> tl.tensor:
     """Hashes 32-bit integers, exactly as kernels/base/noise.py does."""
     x = (x ^ x >> 16) * 0x7FEB352D

@@ -20,6 +20,7 @@ from fewbits.kernels.triton.codec import (
     values_of,
     widen,
 )
+from fewbits.kernels.triton.launch import await_inputs
 from fewbits.kernels.triton.unpacking import load_values
 
 
@@ -72,10 +73,11 @@ def recode(
     The scale and zero point are optional. If given, `all_representable` is cleared when E cannot
     represent some value.
     """
+    await_inputs()
     rows, row_mask, first = _tile_position(height, width, HEIGHT, WIDTH)
     cols = (first + tl.arange(0, WIDTH))[None, :]
     source_rows = source + rows * source_bytes
-    x = load_values(source_rows, source_table, first, width, source_bytes, SOURCE, WIDTH, False)
+    x = load_values(source_rows, source_table, first, width, source_bytes, SOURCE, WIDTH)
     if scale is not None:
         x = divide(x, _load_per_group(scale, rows, cols, width, GROUP))
     zero = 0
@@ -106,9 +108,10 @@ def decode(
     WIDTH: tl.constexpr,
 ) -> None:
     """Dequantizes packed rows to float32. The scale and zero point are optional."""
+    await_inputs()
     rows, row_mask, first = _tile_position(height, width, HEIGHT, WIDTH)
     cols = (first + tl.arange(0, WIDTH))[None, :]
-    values = load_values(packed + rows * row_bytes, table, first, width, row_bytes, E, WIDTH, False)
+    values = load_values(packed + rows * row_bytes, table, first, width, row_bytes, E, WIDTH)
     if zero_point is not None:
         values -= _load_per_group(zero_point, rows, cols, width, GROUP)
     if scale is not None:
@@ -127,13 +130,14 @@ def rotate(
     BLOCKS: tl.constexpr,
 ) -> None:
     """Does `InputTransform.apply` to BLOCKS blocks of one row. Each has 2^STAGES = SIZE columns."""
+    await_inputs()
     row = tl.program_id(0).to(tl.int64) * COLS
     blocks = (tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS))[:, None]
     within, mask = tl.arange(0, SIZE)[None, :], blocks < COLS // SIZE
     cols = within * (COLS // SIZE) + blocks
-    values = widen(load_floats(x + row + cols, mask)) * widen(
-        load_floats(column_scale + cols, mask)
-    )
+    values = widen(load_floats(x + row + cols, mask))
+    if column_scale is not None:
+        values *= widen(load_floats(column_scale + cols, mask))
     for _ in tl.static_range(STAGES):
         even, odd = tl.split(tl.reshape(values, (BLOCKS, SIZE // 2, 2)))
         values = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (BLOCKS, SIZE))
@@ -164,6 +168,7 @@ def extents(
     WIDTH: tl.constexpr,
 ) -> None:
     """Writes each group's minimum and then each group's maximum, both widened to include zero."""
+    await_inputs()
     index, start, _, length = _group_positions(count, width, group, HEIGHT)
     # Magnitudes are compared as integers, which keeps their order and makes NaN the largest.
     low, high = tl.zeros((HEIGHT, WIDTH), tl.int32), tl.zeros((HEIGHT, WIDTH), tl.int32)
@@ -193,6 +198,7 @@ def residuals(
     WIDTH: tl.constexpr,
 ) -> None:
     """Writes the three weighted sums of each group that `Backend.residuals` defines."""
+    await_inputs()
     index, start, col, length = _group_positions(count, width, group, HEIGHT)
     group_scale = tl.load(scale + index, index < count, 1)[:, None]
     zero = 0
@@ -238,6 +244,7 @@ def quantize_operand(
     of the `nearest` method, or NaN for a group that is not finite. For a per-tensor scale, the
     caller passes the largest magnitude as `tensor_absmax`.
     """
+    await_inputs()
     index, start, _, length = _group_positions(count, width, group, HEIGHT)
     if tensor_absmax is None:
         magnitudes = tl.zeros((HEIGHT, WIDTH), tl.int32)

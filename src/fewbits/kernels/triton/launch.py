@@ -6,8 +6,20 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import cuda
 
 IS_INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+
+
+@triton.jit
+def await_inputs() -> None:
+    """Waits for the kernel before this one, and lets the next one start. Every kernel begins so.
+
+    From Hopper on, a launch thereby overlaps the work before it (programmatic dependent launch).
+    """
+    if not IS_INTERPRETED and tl.target_info.cuda_capability_geq(9, 0):
+        cuda.gdc_wait()
+        cuda.gdc_launch_dependents()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
@@ -20,6 +32,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
         return
     constants.setdefault("enable_fp_fusion", True)  # Triton 3.10 changes the default to False.
     device: torch.device = args[0].device
+    constants["launch_pdl"] = capability(device) >= (9, 0)
     if device.type != "cuda" or device.index == torch.cuda.current_device():
         kernel[grid](*args, **constants)
         return

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from fewbits.kernels.triton.codec import float_of
+from fewbits.kernels.triton.launch import await_inputs
 
 _RING = tl.constexpr(64)
 _CHUNK = tl.constexpr(256)  # the decided steps whose errors are summed at once
@@ -93,6 +94,7 @@ def search(
     OFFSET: tl.constexpr,
 ) -> None:
     """Searches rows of `length` steps. `nearest` has an entry for each branch and cell."""
+    await_inputs()
     row = tl.program_id(0).to(tl.int64) * length
     targets, values, codes, errors = targets + row, values + row, codes + row, errors + row
     states = tl.arange(0, STATES)

@@ -1,7 +1,8 @@
 """Device functions that read consecutive columns of packed rows, and decode them.
 
-Codes of under 8 bits are read in units. A unit is the fewest 32-bit words that hold whole codes, or
-the fewest bytes if rows do not start on words. One thread then decodes a unit with constant shifts.
+Codes of under 8 bits are read in units of whole bytes, each by one thread with the widest loads
+that fit. The thread cuts its unit into pieces of up to 8 codes in a 32-bit word, and decodes those
+with constant shifts.
 """
 
 import triton
@@ -22,39 +23,101 @@ _SHUFFLE = tl.constexpr("shfl.sync.idx.b32 $0, $1, $2, 31, -1;")
 
 
 @triton.constexpr_function
-def _top_bits(bits: int, word: int) -> int:
-    """Returns a mask of the top bit of each code in one word of a unit."""
-    return sum(1 << bit for bit in range(32) if (32 * word + bit + 1) % bits == 0)
+def _top_bits(bits: int) -> int:
+    """Returns a mask of the top bit of each code in a piece."""
+    return sum(1 << bit for bit in range(bits - 1, 32, bits))
+
+
+@triton.jit
+def _halves(x: tl.tensor) -> tl.tuple:
+    """Returns the even columns and the odd ones."""
+    even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+    return even, odd
 
 
 @triton.jit
 def _load(
-    rows: tl.tensor, at: tl.tensor, length: tl.tensor, MAY_PRECEDE: tl.constexpr
-) -> tl.tensor:
-    mask = (at < length) & (at >= 0) if MAY_PRECEDE else at < length
-    return tl.load(rows + at, mask, 0).to(tl.uint32)
+    rows: tl.tensor, first: tl.tensor, row_bytes: tl.tensor, UNITS: tl.constexpr,
+    STRIDE: tl.constexpr, WORDS: tl.constexpr, VECTOR: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Loads 1, 2 or 4 WORDS of each unit, VECTOR at a time. Those outside the row are zero.
+
+    The units are STRIDE bytes apart, from byte `first` on.
+    """
+    k = tl.arange(0, UNITS * WORDS)[None, :]
+    vectors = (first >> 2) + k // WORDS * (STRIDE // 4) + k // VECTOR % (WORDS // VECTOR) * VECTOR
+    mask, at = (vectors >= 0) & (vectors < row_bytes // 4), vectors + k % VECTOR
+    if VECTOR > 1:
+        at = tl.max_contiguous(tl.multiple_of(at, (1, VECTOR)), (1, VECTOR))
+    words = tl.load(rows.to(tl.pointer_type(tl.uint32)) + at, mask, 0)
+    if WORDS == 4:
+        even, odd = _halves(words)
+        a, c = _halves(even)
+        b, d = _halves(odd)
+        return a, b, c, d
+    else:
+        return _halves(words) if WORDS == 2 else (words,)
 
 
 @triton.jit
-def _unit(
-    rows: tl.tensor, starts: tl.tensor, length: tl.tensor, SIZE: tl.constexpr, BACK: tl.constexpr
-) -> tl.tuple:
-    """Returns, as words, the SIZE words or bytes that begin BACK bytes before each of `starts`."""
+def _words(
+    rows: tl.tensor, first: tl.tensor, row_bytes: tl.tensor, UNITS: tl.constexpr,
+    STRIDE: tl.constexpr, LENGTH: tl.constexpr, SIZE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Returns LENGTH bytes of each unit as words. All addresses are multiples of SIZE bytes."""
     words: tl.tuple = ()
-    if rows.dtype.element_ty == tl.uint32:
-        SHIFT: tl.constexpr = -BACK % 4 * 8
-        for i in tl.static_range(-BACK // 4, -BACK // 4 + SIZE):
-            word = _load(rows, starts + i, length, i < 0)
-            if SHIFT:
-                word = word >> SHIFT | _load(rows, starts + (i + 1), length, i < -1) << 32 - SHIFT
-            words += (word,)
+    if SIZE >= 4:
+        for byte in tl.static_range(0, LENGTH - 15, 16):
+            words += _load(rows, first + byte, row_bytes, UNITS, STRIDE, 4, SIZE // 4)
+        if LENGTH & 8:
+            words += _load(rows, first + LENGTH // 16 * 16, row_bytes, UNITS, STRIDE, 2, SIZE // 4)
+        if LENGTH & 4:
+            words += _load(rows, first + (LENGTH - 4), row_bytes, UNITS, STRIDE, 1, 1)
     else:
-        for first in tl.static_range(0, SIZE, 4):
-            word = _load(rows, starts + (first - BACK), length, BACK > 0)
-            for i in tl.static_range(1, min(4, SIZE - first)):
-                word |= _load(rows, starts + (first + i - BACK), length, BACK > 0) << 8 * i
+        starts = (first + tl.arange(0, UNITS) * STRIDE)[None, :]
+        for byte in tl.static_range(0, LENGTH, 4):
+            word = tl.zeros((rows.shape[0], UNITS), tl.uint32)
+            for i in tl.static_range(min(4, LENGTH - byte)):
+                at = starts + (byte + i)
+                mask = (at < row_bytes) & (at >= 0) if LENGTH > STRIDE else at < row_bytes
+                word |= tl.load(rows + at, mask, 0).to(tl.uint32) << 8 * i
             words += (word,)
     return words
+
+
+@triton.jit
+def _interleaved(tensors: tl.tuple) -> tl.tensor:
+    """Takes one column of each tensor in turn. Their number must be a power of two."""
+    if len(tensors) == 1:
+        return tensors[0]
+    else:
+        pairs: tl.tuple = ()
+        for i in tl.static_range(len(tensors) // 2):
+            pairs += (tl.interleave(tensors[i], tensors[i + len(tensors) // 2]),)
+        return _interleaved(pairs)
+
+
+@triton.jit
+def _pieces(
+    words: tl.tuple, FIRST: tl.constexpr, END: tl.constexpr, LENGTH: tl.constexpr
+) -> tl.tuple:
+    """Cuts the bits from FIRST to END into pieces of LENGTH, each at the low end of a word."""
+    pieces: tl.tuple = ()
+    for bit in tl.static_range(FIRST, END, LENGTH):
+        piece = words[bit // 32] >> bit % 32
+        if bit % 32 + LENGTH > 32:
+            piece |= words[bit // 32 + 1] << 32 - bit % 32
+        pieces += (piece.to(tl.int32),)
+    return pieces
+
+
+@triton.jit
+def _run_of(pieces: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """Lays COUNT consecutive pieces of each unit along the last axis."""
+    run: tl.tuple = ()
+    for i in tl.static_range(FIRST, FIRST + COUNT):
+        run += (pieces[i],)
+    return _interleaved(run)
 
 
 @triton.jit
@@ -82,46 +145,25 @@ def _masked_xor(x: tl.tensor, MASK: tl.constexpr, OTHER: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _value(words: tl.tuple, table: tl.tensor, E: tl.constexpr, INDEX: tl.constexpr) -> tl.tensor:
-    """Decodes code INDEX of each unit. A trellis's unit is followed by the words of its signs."""
-    WORD: tl.constexpr = INDEX * E.bits // 32
-    BIT: tl.constexpr = INDEX * E.bits % 32
-    # An integer is left within float32's mantissa, so that several codes can share one shift.
-    KEPT: tl.constexpr = BIT % 16 if E.kind == "integer" and BIT + E.bits <= 32 else 0
-    codes = words[WORD] >> BIT - KEPT
-    if BIT + E.bits > 32:
-        codes |= words[WORD + 1] << 32 - BIT
-    codes = codes.to(tl.int32)
+def _value(
+    pieces: tl.tensor, signs: tl.tensor, table: tl.tensor, E: tl.constexpr, INDEX: tl.constexpr
+) -> tl.tensor:
+    """Decodes code INDEX of each piece. For a trellis, its top bit in `signs` negates it."""
+    BIT: tl.constexpr = INDEX * E.bits
     if E.kind == "integer":
-        # Bit KEPT of this float counts in ones, so placing the code there avoids a conversion.
+        # The code is left within float32's mantissa, so that several can share one shift. Bit KEPT
+        # of the float BASE counts in ones, so placing the code there avoids a conversion.
+        KEPT: tl.constexpr = BIT % 16
         BASE: tl.constexpr = (150 - KEPT << 23) - (E.min_value << KEPT)
-        placed = float_of(_masked_xor(codes, (1 << E.bits) - 1 << KEPT, BASE))
+        placed = float_of(_masked_xor(pieces >> BIT - KEPT, (1 << E.bits) - 1 << KEPT, BASE))
         return placed - (2.0 ** (23 - KEPT) - E.min_value)
     elif E.kind == "trellis":
-        TOP: tl.constexpr = (INDEX + 1) * E.bits - 1
-        sign = (words[len(words) // 2 + TOP // 32] << 31 - TOP % 32).to(tl.int32) & -(1 << 31)
-        return float_of(bits_of(_from_small_table(table, codes, E.bits)) ^ sign)
+        sign = signs << 32 - BIT - E.bits & -(1 << 31)
+        return float_of(bits_of(_from_small_table(table, pieces >> BIT, E.bits)) ^ sign)
     elif E.bits <= 5:
-        return _from_small_table(table, codes, E.bits)
+        return _from_small_table(table, pieces >> BIT, E.bits)
     else:
-        return values_of(codes & (1 << E.bits) - 1, table, E)
-
-
-@triton.jit
-def _values(
-    words: tl.tuple,
-    table: tl.tensor,
-    E: tl.constexpr,
-    FIRST: tl.constexpr,
-    STEP: tl.constexpr,
-    COUNT: tl.constexpr,
-) -> tl.tensor:
-    """Decodes COUNT codes of each unit, STEP apart, and lays them along the last axis."""
-    if COUNT == 1:
-        return _value(words, table, E, FIRST)
-    else:
-        even = _values(words, table, E, FIRST, 2 * STEP, COUNT // 2)
-        return tl.interleave(even, _values(words, table, E, FIRST + STEP, 2 * STEP, COUNT // 2))
+        return values_of(pieces >> BIT & (1 << E.bits) - 1, table, E)
 
 
 @triton.jit
@@ -133,33 +175,39 @@ def load_values(
     row_bytes: tl.tensor,
     E: tl.constexpr,
     WIDTH: tl.constexpr,
-    IN_WORDS: tl.constexpr,
+    UNIT: tl.constexpr = 0,
+    ALIGNMENT: tl.constexpr = 1,
 ) -> tl.tensor:
     """Decodes WIDTH consecutive columns to float32, without any scale or zero point.
 
-    `rows` points to the start of each packed row of `width` codes. IN_WORDS promises that these are
-    whole words. `first_col` must be a multiple of WIDTH.
+    `rows` points to the start of each packed row of `width` codes, and `row_bytes` is a multiple of
+    ALIGNMENT. A unit has UNIT codes, or by default as few as it can. `first_col` must be a multiple
+    of WIDTH.
     """
     if E.bits >= 8:
         cols = (first_col + tl.arange(0, WIDTH))[None, :]
         return values_of(gather_codes(rows, cols, cols < width, E.bits), table, E)
     else:
-        LOADED: tl.constexpr = 32 if IN_WORDS else 8
-        SIZE: tl.constexpr = E.bits // (E.bits & -E.bits)
-        COUNT: tl.constexpr = LOADED * SIZE // E.bits
-        if IN_WORDS:
-            rows = rows.to(tl.pointer_type(tl.uint32))
-        length = row_bytes // 4 if IN_WORDS else row_bytes
-        first = tl.multiple_of(first_col // COUNT, WIDTH // COUNT)
-        starts = ((first + tl.arange(0, WIDTH // COUNT)) * SIZE)[None, :]
-        words = _unit(rows, starts, length, SIZE, 0)
-        if E.kind == "trellis":  # kernels/base/trellis.py describes it. A step is E.bits bytes.
-            near = _unit(rows, starts, length, SIZE, _NEAR * E.bits)
-            far = _unit(rows, starts, length, SIZE, _FAR * E.bits)
-            in_subsets: tl.tuple = ()
-            for i in tl.static_range(len(words)):
-                in_subsets += (words[i] ^ (near[i] ^ far[i]) & _top_bits(E.bits, i),)
-            with_signs = in_subsets + _unit(rows, starts, length, SIZE, _SIGN_DELAY * E.bits)
-            return _values(with_signs, table, E, 0, 1, COUNT)
-        else:
-            return _values(words, table, E, 0, 1, COUNT)
+        IS_TRELLIS: tl.constexpr = E.kind == "trellis"
+        CODES: tl.constexpr = max(UNIT, 8 if IS_TRELLIS else 8 // (E.bits & -E.bits))
+        BYTES: tl.constexpr = CODES * E.bits // 8
+        SIZE: tl.constexpr = min(16, BYTES & -BYTES, ALIGNMENT & -ALIGNMENT)
+        # A trellis code depends on earlier steps of 8 codes, as kernels/base/trellis.py describes.
+        HISTORY: tl.constexpr = _FAR * E.bits * IS_TRELLIS
+        BACK: tl.constexpr = (HISTORY + SIZE - 1) // SIZE * SIZE
+        first = first_col // WIDTH * (WIDTH // CODES * BYTES) - BACK
+        words = _words(rows, first, row_bytes, WIDTH // CODES, BYTES, BACK + BYTES, SIZE)
+        IN_PIECE: tl.constexpr = min(CODES, 8 if E.bits <= 4 else 4)
+        COUNT: tl.constexpr = CODES // IN_PIECE
+        STEP: tl.constexpr = 8 // IN_PIECE
+        every = _pieces(words, 8 * (BACK - HISTORY), 8 * (BACK + BYTES), IN_PIECE * E.bits)
+        pieces = _run_of(every, len(every) - COUNT, COUNT)
+        signs = pieces
+        if IS_TRELLIS:
+            earlier = _run_of(every, (_FAR - _NEAR) * STEP, COUNT) ^ _run_of(every, 0, COUNT)
+            pieces ^= (earlier.to(tl.uint32) & _top_bits(E.bits)).to(tl.int32)
+            signs = _run_of(every, (_FAR - _SIGN_DELAY) * STEP, COUNT)
+        values: tl.tuple = ()
+        for i in tl.static_range(IN_PIECE):
+            values += (_value(pieces, signs, table, E, i),)
+        return _interleaved(values)
