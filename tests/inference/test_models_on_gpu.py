@@ -36,7 +36,7 @@ def test_the_engine_gives_transformers_logits(name):
 @pytest.mark.parametrize("name", ["llama", "gemma3"])
 def test_a_prompt_can_be_cut_anywhere(name, format):
     sizes = {"hidden_size": 512, "intermediate_size": 1024}
-    model = build(name, fb.Recipe(format, compute=None), **sizes).to("cuda", torch.bfloat16)
+    model = build(name, fb.Recipe(format, "q6_k", None), **sizes).to("cuda", torch.bfloat16)
     assert graph_runner(model).alignment == 1
     whole, cut = (
         [(3, 200, 97), (9, 9, 9)],

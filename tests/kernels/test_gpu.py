@@ -423,11 +423,12 @@ def graph_operands():
 
 
 class ForbidSynchronization(TorchDispatchMode):
-    """Fails on any operation that would make the host wait for the device."""
+    """Fails on any operation that would make the host wait for the device, or copy to it."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags}
         assert not waits or func is torch.ops.aten.index.Tensor, func
+        assert func is not torch.ops.aten.lift_fresh.default
         return func(*args, **kwargs or {})
 
 
@@ -439,6 +440,16 @@ def test_nothing_waits_for_the_device_while_a_graph_is_recorded(monkeypatch):
     monkeypatch.setattr(synchronization, "is_capturing", lambda _: True)
     with ForbidSynchronization():
         actual = graph_work(x, weights)
+    assert torch.equal(actual, expected)
+
+
+@pytest.mark.parametrize("format", [*FORMATS, "q6_k", "iq4_xs", "tcq4"])
+def test_rows_of_every_format_can_be_looked_up_in_a_graph(format):
+    with on_backend(""):
+        table = fb.quantize(torch.randn(3, 288), format).to(DEVICE)
+    expected = F.embedding(ids := torch.tensor([2, 0], device=DEVICE), table)
+    with ForbidSynchronization():
+        actual = F.embedding(ids, table)
     assert torch.equal(actual, expected)
 
 

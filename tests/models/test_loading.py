@@ -15,7 +15,9 @@ from support import relative_error
 from tiny import logits, other_model, tiny_model, token_ids
 
 import fewbits as fb
+from fewbits.inference.adapter import describe_path
 from fewbits.models import load
+from fewbits.models.hf_quantizer import record
 from fewbits.models.streaming import StreamedFloatModel
 from fewbits.modules.parameters import parameter_refs
 
@@ -279,3 +281,18 @@ def test_a_table_that_transformers_computes_loads_packed(tmp_path):
     model = fb.quantize_model(tiny_model("roformer", is_decoder=True))
     fb.save_model(model, tmp_path)
     assert torch.equal(logits(fb.load_model(tmp_path)), logits(model))
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_a_cpu_replaces_the_arithmetic_that_a_gpu_chose(device, tmp_path):
+    recipe = fb.Recipe("int4", compute=None, activations="bf16")
+    model = fb.quantize_model(tiny_model(), recipe, "nearest")
+    record(model.config.quantization_config, recipe, device)
+    fb.save_model(model, tmp_path / "first")
+    loaded = fb.load_model(tmp_path / "first")
+    fb.save_model(loaded, tmp_path / "second")
+    chosen = fb.quantize_model(tiny_model(), "int4", "nearest") if device == "cuda" else model
+    for each in loaded, fb.load_model(tmp_path / "second"):
+        assert (each.dtype, describe_path(each)) == (chosen.dtype, describe_path(chosen))
+        assert torch.equal(logits(each, token_ids(1, 9)), logits(chosen, token_ids(1, 9)))
+    assert fb.load_model(tmp_path / "first", compute="none").dtype == torch.bfloat16

@@ -142,8 +142,12 @@ def groups_in_super_block(format: Format) -> int:
 
 def by_group(format: Format, per_super_block: _Array, groups: int) -> _Array:
     """Repeats each super-block's value for each of its groups, of which a row has `groups`."""
+    # A list of indices would serve NumPy and torch alike, but a CUDA graph cannot copy one.
+    *rows, count = per_super_block.shape
     size = groups_in_super_block(format)
-    repeated: _Array = per_super_block[..., [group // size for group in range(groups)]]
+    column = per_super_block.reshape(-1, 1)
+    wide = column.expand(-1, size) if hasattr(column, "expand") else column.repeat(size, 1)
+    repeated: _Array = wide.reshape(*rows, count * size)[..., :groups]
     return repeated
 
 

@@ -96,19 +96,17 @@ def short_tiles(layout: Layout, height: int, max_depth: int, itemsize: int, sms:
     sum does not depend on `height`.
     """
     bits = layout.codes.bits
-    # A thread's run of codes is long enough to be loaded in vectors.
-    unit, outputs, warps, stages = 32 if bits in (4, 8) else 64, 64, 2, 3
-    if bits in (5, 7):
-        unit, outputs = 128, 32
-    elif layout.codes.kind == "trellis":
-        # Neighbouring runs overlap. Only loads that are not pipelined share them in the L1 cache.
-        unit, warps, stages = 64, 4, 1
+    # A thread's run of codes fills whole vectors. A trellis's is longer, as it reads back too.
+    unit = 128 if bits in (3, 5, 7) else 64 if bits < 4 or bits == 6 else 32
+    unit = max(unit, 64) if layout.codes.kind == "trellis" else unit
     most = 128 if bits >= 8 else max(256, 4 * unit)
     depth = power_of_two(layout.cols, MIN_DEPTH, min(max_depth, most))
-    layout = replace(layout, unit=max(32, min(unit, depth // 4)))
+    layout, outputs = replace(layout, unit=max(32, min(unit, depth // 4))), 32 if unit > 64 else 64
     count = ceil_div(layout.rows, outputs)
-    splits = 1 if count > 1.5 * sms and outputs == 64 and warps == 2 else min(16, 4 * sms // count)
+    splits = 1 if count > 1.5 * sms and unit == 32 else min(16, 4 * sms // count)
     rows = power_of_two(height, 8, 32 if unit == 32 else 16)
+    # Hopper's wider instruction is slower here, and is ruled out by two warps or by eight rows.
+    warps, stages = (4, 1) if unit == 64 and rows == 8 else (2, 3)
     piece = 8 // itemsize if bits < 8 and depth >= 128 else 0
     options = {"PIECE": piece, "num_warps": warps, "num_stages": stages}
     return _tiles(layout, height, rows, outputs, depth, splits, **options)

@@ -128,8 +128,10 @@ def _finish_tile(
     W: tl.constexpr, THEN: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, outputs = _output_tile(height, W, sums.shape[1], sums.shape[0])
-    address = out + (tl.program_id(1) * height + rows) * stride + outputs
     mask = (rows < height) & (outputs < W.rows)
+    if sums.shape[1] <= 32:  # This forgoes vector stores, but ptxas then makes a faster loop.
+        rows, outputs = tl.minimum(rows, height - 1), tl.minimum(outputs, W.rows - 1)
+    address = out + (tl.program_id(1) * height + rows) * stride + outputs
     finish(address, bias, sums, tl.minimum(outputs, W.rows - 1), mask, THEN)
 
 
