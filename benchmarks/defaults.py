@@ -1,6 +1,5 @@
 """Sets the model that `quantize` makes with no options beside the Q4_K_M that people download."""
 
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
@@ -42,8 +41,8 @@ def _speeds(files: ModelFiles, folder: Path, file: Path) -> dict[str, list[float
             logits = stack.enter_context(peer).forward(ids[0, :64].tolist(), all_logits=True)
             if (kl := divergence(after_first(expected), after_first(logits))) < _MOST_KL:
                 rivals[key] = peer_rival(peer, ids)
-            else:
-                print(f"{key} is left out, since its KL is {kl:.1f}", file=sys.stderr)
+            elif key[0] == _THEIRS:
+                raise AssertionError(f"{key} does not run the same model: KL {kl:.1f}")
         times = token_times(rivals, turns=3)
     best: dict[str, list[float]] = {}
     for (engine, _), (first, step) in times.items():

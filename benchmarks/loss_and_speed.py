@@ -1,6 +1,6 @@
 """Sets our models beside llama.cpp's file types in size, loss and speed, and plots the result.
 
-Each side runs its own kernels, and both calibrate on the same windows of WikiText-2.
+Each side runs its own kernels. llama.cpp calibrates on WikiText-2, and fewbits gets no text.
 """
 
 from pathlib import Path
@@ -33,7 +33,7 @@ Points = dict[str, Point]
 def measure(files: ModelFiles, file_types: list[str], options: list[str]) -> tuple[Points, Points]:
     """Returns llama.cpp's points by their file types, and ours by the options of `quantize`."""
     paths = {file_type: files.theirs(file_type) for file_type in file_types}
-    folders = {each: files.ours(each) for each in options}
+    folders = {each: files.ours(each, calibrated=False) for each in options}
     scores = {name: files.score(path) for name, path in (paths | folders).items()}
     files.free_original()
     models = {name: plain_decode(fb.load_model(folder)) for name, folder in folders.items()}
@@ -85,8 +85,7 @@ def print_pairs(theirs: Points, ours: Points) -> None:
 def plot(theirs: Points, ours: Points, files: ModelFiles, path: Path) -> None:
     figure = Figure(figsize=(9, 3.7), layout="constrained")
     by_size, by_speed = figure.subplots(1, 2, sharey=True)
-    budgets = {name: p for name, p in ours.items() if name.startswith(("--size", "--bits"))}
-    for label, points, colour in ("llama.cpp", theirs, "#c55a11"), ("fewbits", budgets, "#0b62a4"):
+    for label, points, colour in ("llama.cpp", theirs, "#c55a11"), ("fewbits", ours, "#0b62a4"):
         ordered = dict(sorted(points.items(), key=lambda item: item[1].loss))
         losses = [point.loss for point in ordered.values()]
         sizes = [point.score.bytes / 1e6 for point in ordered.values()]
@@ -117,7 +116,7 @@ def smollm(keep: Path) -> None:
     files = ModelFiles(keep, LARGE)
     file_types = ["Q2_K", "Q3_K_M", "IQ4_XS", "Q4_0", "Q4_K_M", "Q5_K_M"]
     sizes = [f"--size {file_type}" for file_type in file_types[:3]]
-    theirs, ours = measure(files, file_types, ["--bits 2.5", *sizes, "--weights iq4", ""])
+    theirs, ours = measure(files, file_types, [*sizes, ""])
     print_pairs(theirs, ours)
     print_points(theirs, ours, files.weights)
     plot(theirs, ours, files, PAGE.with_name("loss-and-speed.svg"))
@@ -125,6 +124,6 @@ def smollm(keep: Path) -> None:
 
 def granite(keep: Path) -> None:
     files = ModelFiles(keep, GRANITE)
-    theirs, ours = measure(files, ["Q3_K_M", "Q4_0", "Q4_K_M"], ["--weights iq4", ""])
+    theirs, ours = measure(files, ["Q3_K_M", "Q4_0", "Q4_K_M"], ["--size Q3_K_M", ""])
     print_pairs(theirs, ours)
     print_points(theirs, ours, files.weights)

@@ -13,7 +13,6 @@ _CASES = [
     (SMALL, "", False),
     (SMALL, "", True),
     (GRANITE, "", False),
-    (LARGE, "--weights iq4", False),
     (LARGE, "", False),
 ]
 

@@ -19,6 +19,8 @@ from fewbits.inference.gpu_steps import (
     padded_pages,
 )
 from fewbits.inference.interpreter import Interpreter, Pass
+from fewbits.kernels.triton.launch import compiling_together
+from fewbits.numeric.parts import ceil_div
 from fewbits.runtime.batch import Batch
 from fewbits.runtime.steps import Buffer, Lookup, Project, Step
 
@@ -50,10 +52,12 @@ class _Program:
         self._on, self._steps, self._given = on, steps, given
         self._recorded: dict[tuple[int, int], tuple[Pass, list[Callable[[], None]]]] = {}
         self._pool: Any = None
+        self._compiled: set[tuple[int, int]] = set()
 
     @torch.inference_mode()
     def run(self, arrays: Sequence[torch.Tensor], batch: Batch) -> None:
         given = dict(zip(self._given, arrays, strict=True))
+        self._compile_products(batch)
         is_decode = all(span.is_decode for span in batch.spans) and not batch.images
         if not is_decode or len(batch.tokens) > _MOST_RECORDED_ROWS:
             GpuPass(self._on, given, batch).run(self._steps)
@@ -72,6 +76,17 @@ class _Program:
                 calls = [self._call(partial(current.run, [*run]), can) for can, run in runs]
                 self._recorded[key] = current, calls
             current.finish(given)
+
+    def _compile_products(self, batch: Batch) -> None:
+        """Compiles the products for a new size of pass. One by one, they can take a minute."""
+        decode = sum(span.tokens for span in batch.spans if span.is_decode)
+        # These two classes of height decide the tiles.
+        key = ceil_div(decode, 8), ceil_div(len(batch.tokens) - decode, 128)
+        if key not in self._compiled and self._on.device.type == "cuda":
+            self._compiled.add(key)
+            with compiling_together():
+                products = [step for step in self._steps if isinstance(step, DirectProject)]
+                GpuPass(self._on, {}, batch).run([*products])
 
     def _call(self, work: Callable[[], None], can_record: bool) -> Callable[[], None]:
         if not can_record or self._on.device.type != "cuda":

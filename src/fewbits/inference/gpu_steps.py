@@ -110,10 +110,10 @@ class GpuPass(Pass):
 
     def directproject(self, step: DirectProject) -> None:
         source, count = self._normed(self._rows(step.source), step.norm), self._decode_rows
-        for linear, column, *how in step.targets:
+        for linear, column, kind, activation, scale in step.targets:
             encoded = storage_of(linear.weight.tensor)
             x = source if encoded.transform is None else encoded.transform.apply(source)
-            weight, then = Weight.of(encoded), Epilogue(*how)
+            weight, then = Weight.of(encoded), Epilogue(kind, activation, scale)
             out = self._rows(step.output)[:, column : column + linear.outputs]
             for rows, is_decode in (slice(count), True), (slice(count, None), False):
                 if count > 0 if is_decode else count < x.shape[0]:

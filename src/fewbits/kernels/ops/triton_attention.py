@@ -114,7 +114,7 @@ class PagedLayer(NamedTuple):
             launch(attention.join_splits, (singles, heads), *parts, **joining, SPLITS=_SPLITS)
         if tiles is not None:
             grid, height = (len(tiles), layout.heads, 1), _tile_height(group, dims)
-            arguments = *given, tiles, table, sinks, joined, None, *options
-            launch(attention.attend, grid, *arguments, **sizes, HEIGHT=height, SPLITS=1)
+            whole = *given, tiles, table, sinks, joined, None, *options
+            launch(attention.attend, grid, *whole, **sizes, HEIGHT=height, SPLITS=1)
         if codec.rotation:
             out.copy_(codec.rotated(joined).flatten(1))

@@ -1,5 +1,9 @@
 """Launches kernels on their operands' device, and works out sizes for them."""
 
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -9,6 +13,7 @@ import triton.language as tl
 from triton.language.extra import cuda
 
 IS_INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+_ONLY_COMPILES = ContextVar("only_compiles", default=False)
 
 
 @triton.jit
@@ -33,11 +38,23 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
     constants.setdefault("enable_fp_fusion", True)  # Triton 3.10 changes the default to False.
     device: torch.device = args[0].device
     constants["launch_pdl"] = capability(device) >= (9, 0)
+    constants |= {"grid": grid, "warmup": _ONLY_COMPILES.get()}
     if device.type != "cuda" or device.index == torch.cuda.current_device():
-        kernel[grid](*args, **constants)
+        kernel.run(*args, **constants)
         return
     with torch.cuda.device(device):
-        kernel[grid](*args, **constants)
+        kernel.run(*args, **constants)
+
+
+@contextmanager
+def compiling_together() -> Iterator[None]:
+    """Makes `launch` only compile its kernels, in parallel. Any error waits for a real run."""
+    token = _ONLY_COMPILES.set(True)
+    try:
+        with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+            yield
+    finally:
+        _ONLY_COMPILES.reset(token)
 
 
 @cache
