@@ -206,15 +206,24 @@ void FloatKernel::multiply_strip(const Linear& job, const Reader& reader, const 
 void FloatKernel::multiply(const Linear& job, uint8_t* prepared, int64_t begin, int64_t end,
                            uint8_t* work) const {
   const Weight& w = *job.weight;
-  const float* x = reinterpret_cast<float*>(prepared);
+  const int64_t together = are_apart_ ? 1 : job.rows;
+  const auto in_turn = [&](const auto& body) {
+    Linear own = job;
+    own.rows = together;
+    for (int64_t row = 0; row < job.rows; row += together, own.out += job.out_stride) {
+      body(own, reinterpret_cast<const float*>(prepared + row * bytes(1)));
+    }
+  };
   with_reader(*w.codes.element, [&](const auto& reader) {
     const auto one_row = [&](auto parts) {
       for_each_strip_set(w, begin, end, [&](const Strip& strip, int64_t stride, auto) {
-        multiply_one_row<decltype(parts)::value>(job, reader, strip, stride, x);
+        in_turn([&](const Linear& own, const float* x) {
+          multiply_one_row<decltype(parts)::value>(own, reader, strip, stride, x);
+        });
       });
     };
     using Reader = std::decay_t<decltype(reader)>;
-    if (job.rows == 1 && !round_to_ && !is_tiled_) {
+    if (together == 1 && !round_to_ && !is_tiled_) {
       if (whole_chunks(w.group, cols_)) return one_row(Constant<1>{});
       // Wider floats are seldom in groups of 16, and are not worth the time to compile.
       if constexpr (Reader::kHasZero || Reader::kChunkBytes <= 4 * kWordStride) {
@@ -222,7 +231,9 @@ void FloatKernel::multiply(const Linear& job, uint8_t* prepared, int64_t begin, 
       }
     }
     for (int64_t index = begin; index < end; ++index) {
-      multiply_strip(job, reader, Strip(w, index), x, reinterpret_cast<F32*>(work));
+      in_turn([&](const Linear& own, const float* x) {
+        multiply_strip(own, reader, Strip(w, index), x, reinterpret_cast<F32*>(work));
+      });
     }
   });
 }

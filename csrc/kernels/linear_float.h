@@ -14,6 +14,7 @@ FEWBITS_INLINE F32 add_pairs(F32, F32, F32 sum) { return sum; }
 
 constexpr int kSliceCols = 128;       // at most 16 KiB of dequantized weights
 constexpr int kFloatBlockRows = 264;  // activation rows that share one decoding of the weight
+constexpr int kRowsApart = 32;        // single tokens that take turns at a strip in the L2 cache
 static_assert(kFloatBlockRows % kFloatRows == 0);
 
 // Decodes `cols` columns from `first` on into slice[column][panel]. They lie within one slice.
@@ -30,21 +31,25 @@ class FloatKernel {
         round_to_(rounding.weights),
         in_pairs_(rounding.is_all_bfloat16 && has_pair_products()) {}
   FloatKernel(const Projection& p, int64_t rows)
-      : FloatKernel(p.outputs[0].weight->shape.cols, p.row_kind == RowKind::tokens ? 1 : rows,
+      : FloatKernel(p.outputs[0].weight->shape.cols,
+                    p.row_kind == RowKind::tokens ? min<int64_t>(kRowsApart, rows) : rows,
                     p.rounding) {
     const Weight& w = *p.outputs[0].weight;
     has_group_offsets_ = Strip::has_group_offsets(w);
     in_halves_ = w.group == kHalfChunk && cols_ > kHalfChunk;
     is_tiled_ = p.row_kind == RowKind::prompts;
+    are_apart_ = p.row_kind == RowKind::tokens;
   }
 
   int64_t bytes(int64_t rows) const {
-    return (rows * cols_ + kChunk + ceil_div(cols_, kHalfChunk)) * sizeof(float);
+    const int64_t padding = kChunk + ceil_div(cols_, kHalfChunk);
+    return (rows * cols_ + (are_apart_ ? rows : 1) * padding) * sizeof(float);
   }
   int64_t work_bytes() const { return (kSliceCols + block_rows) * kPanels * sizeof(F32); }
 
   // Copies one row of activations to the order that is read: [slice][tile][column][row of tile].
   void prepare(const float* x, int64_t row, int64_t rows, uint8_t* prepared) const {
+    if (are_apart_) prepared += row * bytes(1), row = 0, rows = 1;
     float* to = reinterpret_cast<float*>(prepared);
     if (rows == 1 && !in_pairs_) {
       __builtin_memcpy(to, x, cols_ * sizeof(float));
@@ -90,6 +95,7 @@ class FloatKernel {
   int64_t cols_;
   const Element* round_to_;
   bool in_pairs_, has_group_offsets_ = false, in_halves_ = false, is_tiled_ = false;
+  bool are_apart_ = false;  // whether each row is prepared and multiplied as if it were alone
 };
 
 }  // namespace fewbits::FEWBITS_ISA

@@ -16,7 +16,7 @@ from tiny import logits, other_model, tiny_model, token_ids
 
 import fewbits as fb
 from fewbits.inference.adapter import describe_path
-from fewbits.models import load
+from fewbits.models import foreign, load
 from fewbits.models.hf_quantizer import record
 from fewbits.models.streaming import StreamedFloatModel
 from fewbits.modules.parameters import parameter_refs
@@ -296,3 +296,25 @@ def test_a_cpu_replaces_the_arithmetic_that_a_gpu_chose(device, tmp_path):
         assert (each.dtype, describe_path(each)) == (chosen.dtype, describe_path(chosen))
         assert torch.equal(logits(each, token_ids(1, 9)), logits(chosen, token_ids(1, 9)))
     assert fb.load_model(tmp_path / "first", compute="none").dtype == torch.bfloat16
+    assert load.load_to_convert(str(tmp_path / "first"), None).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("compute", "is_chosen_again"), [("auto", True), ("int8:g32", True), ("int8:token", False)]
+)
+def test_a_gpu_replaces_the_arithmetic_that_a_cpu_chose(compute, is_chosen_again, tmp_path):
+    model = fb.quantize_model(tiny_model(), fb.Recipe("int4", compute=compute), "nearest")
+    fb.save_model(model, folder := str(tmp_path / "model"))
+    recipe = load.saved_recipe(folder, load.load_config(folder), torch.device("cuda"))
+    assert ((recipe.compute, recipe.activations) == ("auto", None)) == is_chosen_again
+
+
+def test_a_gguf_files_floats_stay_packed_for_a_gpu(quantize):
+    quantize("--to=gguf", "--weights=fp16", "--method=nearest", output="a.gguf")
+    rounding = foreign.Rounding("auto", torch.device("cuda"), "never")
+    model = load._load("a.gguf", load.load_config("a.gguf"), None, rounding)
+    weight = model.model.layers[0].mlp.up_proj.weight
+    assert (weight.format, weight.dtype) == (fb.Format("fp16"), torch.bfloat16)
+    assert model.model.norm.weight.dtype == torch.bfloat16
+    expected = logits(fb.load_model("a.gguf"), ids := token_ids(1, 9))
+    assert (logits(model, ids) - expected).norm() < 0.05 * expected.norm()

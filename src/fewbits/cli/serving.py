@@ -95,8 +95,8 @@ class _Model:
         return model
 
     def start_encoder(self, limits: Limits, worker: Worker) -> None:
+        from fewbits.inference.adapter import describe_path
         from fewbits.inference.engine import weight_bytes
-        from fewbits.inference.runners import describe_generation
         from fewbits.workflows.embedder import Embedder
         from fewbits.workflows.reranker import Reranker
 
@@ -107,4 +107,4 @@ class _Model:
         purpose = "embeddings" if kind is Embedder else "reranking"
         context = f"a context of {self.model.context} tokens"
         context += "" if self.model.is_batched else ", an input at a time"
-        self.facts = f"for {purpose}, with {context}; {describe_generation(loaded)}"
+        self.facts = f"for {purpose}, with {context}; {describe_path(loaded)}"

@@ -19,10 +19,10 @@ from fewbits.inference.gpu_steps import (
     padded_pages,
 )
 from fewbits.inference.interpreter import Interpreter, Pass
-from fewbits.kernels.triton.launch import compiling_together
+from fewbits.kernels.triton.launch import compile_together
 from fewbits.numeric.parts import ceil_div
 from fewbits.runtime.batch import Batch
-from fewbits.runtime.steps import Buffer, Lookup, Project, Step
+from fewbits.runtime.steps import Attend, Buffer, Lookup, Project, Step
 
 _MOST_RECORDED_ROWS = 32  # Each number of rows has its own graph and buffers.
 _LOCK = threading.Lock()  # Graphs have fixed buffers, and torch records them all on one stream.
@@ -52,6 +52,7 @@ class _Program:
         self._on, self._steps, self._given = on, steps, given
         self._recorded: dict[tuple[int, int], tuple[Pass, list[Callable[[], None]]]] = {}
         self._pool: Any = None
+        self._attends = any(isinstance(step, Attend) for step in steps)
         self._compiled: set[tuple[int, int]] = set()
 
     @torch.inference_mode()
@@ -63,7 +64,7 @@ class _Program:
             GpuPass(self._on, given, batch).run(self._steps)
             return
         with _LOCK:
-            if (key := (len(batch.tokens), padded_pages(batch))) in self._recorded:
+            if (key := (len(batch.tokens), self._attends * padded_pages(batch))) in self._recorded:
                 current, calls = self._recorded[key]
                 current.start_again(given, batch)
                 for call in calls:
@@ -84,9 +85,8 @@ class _Program:
         key = ceil_div(decode, 8), ceil_div(len(batch.tokens) - decode, 128)
         if key not in self._compiled and self._on.device.type == "cuda":
             self._compiled.add(key)
-            with compiling_together():
-                products = [step for step in self._steps if isinstance(step, DirectProject)]
-                GpuPass(self._on, {}, batch).run([*products])
+            products: list[Step] = [x for x in self._steps if isinstance(x, DirectProject)]
+            compile_together(partial(GpuPass(self._on, {}, batch).run, products))
 
     def _call(self, work: Callable[[], None], can_record: bool) -> Callable[[], None]:
         if not can_record or self._on.device.type != "cuda":

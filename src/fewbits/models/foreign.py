@@ -31,7 +31,7 @@ from fewbits.numeric.formats import Format
 from fewbits.numeric.recipes import Recipe, summarize
 from fewbits.quantization.apply import convert_buffers
 from fewbits.tensors.core.tensor import Tensor
-from fewbits.tensors.core.weights import as_weight, set_arithmetic, storage_of
+from fewbits.tensors.core.weights import arithmetic_of, as_weight, set_arithmetic, storage_of
 
 _CPU = torch.device("cpu")
 # Freed memory is given back after this many bytes of weights. Until then the next weight reuses it.
@@ -90,8 +90,12 @@ def assembled(source: Source, config: Any, stored: Stored, rounding: Rounding) -
     if (dtype := TORCH_DTYPES[activations_of(recipe, rounding.device)]) != torch.float32:
         kept = float32_names(model, dtype)
         for ref in parameter_refs(model):
-            if ref.parameter.is_floating_point() and ref.name not in kept:
-                ref.set(ref.parameter.detach().to(dtype), ref.parameter.requires_grad)
+            if ref.name in kept or not (weight := ref.parameter.detach()).is_floating_point():
+                continue
+            if isinstance(weight, Tensor):  # `to` would unpack a float format that has no scales.
+                ref.set(as_weight(weight, dtype, arithmetic_of(weight)))
+            else:
+                ref.set(weight.to(dtype), ref.parameter.requires_grad)
         convert_buffers(model, dtype, kept)
     attach(model, recipe, IMPORTED, rounding.device)
     return model

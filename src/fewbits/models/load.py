@@ -91,7 +91,8 @@ def _suits_another_device(config: Any, device: torch.device) -> bool:
         return False
     automatic, other = Recipe(saved.weights), torch.device("cpu" if was_on_cpu else "cuda")
     usual = settle_arithmetic(automatic, saved.weights or saved.embeddings, other).compute
-    return (saved.compute, saved.activations) == (usual, activations_of(automatic, other))
+    is_usual = saved.compute in (usual, usual and replace(usual, fold=False))  # 0.2.0 never folded.
+    return is_usual and saved.activations == activations_of(automatic, other)
 
 
 def load_original(
@@ -111,6 +112,15 @@ def load_as_stored(source: Source, device: torch.device, compute: object = "auto
         return load_model(source, device)
     model = _load(source, config, torch.float32, foreign.Rounding(compute, device, "always"))
     return model if device.type == "cpu" else model.to(device)
+
+
+def load_to_convert(source: Source, compute: object) -> Any:
+    """Does as `load_as_stored` on the CPU, but keeps the arithmetic that a GPU chose."""
+    config, cpu = load_config(source), torch.device("cpu")
+    if not _suits_another_device(config, cpu):
+        return load_as_stored(source, cpu, compute)
+    sources.give_plain_name(model := _load(source, config, "auto"))
+    return model
 
 
 def load_skeleton(source: Source, config: Any) -> Any:
@@ -221,14 +231,17 @@ def load_config(source: Source) -> Any:
     return config
 
 
-def saved_recipe(source: Source, config: Any) -> Recipe:
-    """Returns the recipe that fewbits quantized this model with."""
+def saved_recipe(source: Source, config: Any, device: torch.device) -> Recipe:
+    """Returns the recipe that fewbits quantized this model with, as `device` would run it."""
     if is_foreign(config):
         raise InputError(
             f"the config of {source} holds no fewbits recipe; give --weights, or see its size with "
             "`fewbits inspect`"
         )
-    return recipe_of(FewbitsConfig(**config.quantization_config))
+    saved = recipe_of(FewbitsConfig(**config.quantization_config))
+    if _suits_another_device(config, device):
+        return replace(saved, compute="auto", activations=None)
+    return saved
 
 
 def is_quantized(config: Any) -> bool:

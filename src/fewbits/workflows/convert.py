@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import torch
-
 from fewbits.checkpoints.embedding import pipeline_of
 from fewbits.checkpoints.outputs import set_documents
 from fewbits.checkpoints.sources import require_reachable, weight_bytes
@@ -40,7 +38,7 @@ def convert(
     card = Card(source, skeleton, target.name, command)
     # Our own folder is to run as its source does. Another program is not to be asked to round more.
     compute = "auto" if target.name == Target.name else None
-    model = load.load_as_stored(source, torch.device("cpu"), compute)
+    model = load.load_to_convert(source, compute)
     target.check_weights(FloatModel(model), RunContext())
     changes = make_exact(target, model, may_requantize)
     target.write(model, Output(path, overwrite, tokenizer, provenance=card.provenance))

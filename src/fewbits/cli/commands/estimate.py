@@ -83,7 +83,7 @@ def estimate(
         )
         has_new_weights = given.recipe_file or given.weights or (train and not lora)
         if load.is_quantized(config) and not has_new_weights:
-            saved = memory_estimate.as_quantized(load.saved_recipe(model, config), model)
+            saved = memory_estimate.as_quantized(load.saved_recipe(model, config, where), model)
             recipe = replace(saved, **given.types)
         else:
             if "weights" not in given.settings:

@@ -85,6 +85,8 @@ def _tiles(
     per_split = ceil_div(steps, max(1, min(splits, steps)))
     count = ceil_div(height, rows) * ceil_div(layout.rows, outputs)
     sizes = {"W": layout, "ROWS": rows, "OUTPUTS": outputs, "DEPTH": depth, "STEPS": per_split}
+    if layout.groups > 1 and layout.group % depth and depth % layout.group:
+        more["num_stages"] = 1  # Each weight loads its own scale, which shared memory cannot stage.
     return Tiles((count, ceil_div(steps, per_split)), sizes | more)
 
 

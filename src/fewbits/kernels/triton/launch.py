@@ -1,9 +1,8 @@
 """Launches kernels on their operands' device, and works out sizes for them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import Any
 
@@ -46,15 +45,15 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
         kernel.run(*args, **constants)
 
 
-@contextmanager
-def compiling_together() -> Iterator[None]:
-    """Makes `launch` only compile its kernels, in parallel. Any error waits for a real run."""
-    token = _ONLY_COMPILES.set(True)
-    try:
+def compile_together(work: Callable[[], object]) -> None:
+    """Compiles the kernels that `work` launches, in parallel. None runs, and errors wait."""
+
+    def compiling() -> None:
+        _ONLY_COMPILES.set(True)
         with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
-            yield
-    finally:
-        _ONLY_COMPILES.reset(token)
+            work()
+
+    copy_context().run(compiling)  # After Ctrl-C, Triton would leave its mode set in this one.
 
 
 @cache
