@@ -9,7 +9,7 @@ from tables import print_header, print_row, ratio
 
 # Each file type has whether our files get the text of the importance matrix, or write their own.
 _CASES = {
-    GRANITE: {"Q4_K_M": [True]},
+    GRANITE: {"Q4_K_M": [True, False]},
     PYTHIA: {"Q4_K_M": [True, False], "Q2_K": [True]},
 }
 

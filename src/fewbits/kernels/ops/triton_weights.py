@@ -102,6 +102,8 @@ def short_tiles(layout: Layout, height: int, max_depth: int, itemsize: int, sms:
     unit = 128 if bits in (3, 5, 7) else 64 if bits < 4 or bits == 6 else 32
     unit = max(unit, 64) if layout.codes.kind == "trellis" else unit
     most = 128 if bits >= 8 else max(256, 4 * unit)
+    if layout.groups > 1 and layout.group.bit_count() > 1:
+        most = 64  # Each weight may need its own scale, and a deep tile's would fill the registers.
     depth = power_of_two(layout.cols, MIN_DEPTH, min(max_depth, most))
     layout, outputs = replace(layout, unit=max(32, min(unit, depth // 4))), 32 if unit > 64 else 64
     count = ceil_div(layout.rows, outputs)
