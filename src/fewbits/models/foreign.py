@@ -90,12 +90,12 @@ def assembled(source: Source, config: Any, stored: Stored, rounding: Rounding) -
     if (dtype := TORCH_DTYPES[activations_of(recipe, rounding.device)]) != torch.float32:
         kept = float32_names(model, dtype)
         for ref in parameter_refs(model):
-            if ref.name in kept or not (weight := ref.parameter.detach()).is_floating_point():
+            if ref.name in kept or not (own := ref.parameter.detach()).is_floating_point():
                 continue
-            if isinstance(weight, Tensor):  # `to` would unpack a float format that has no scales.
-                ref.set(as_weight(weight, dtype, arithmetic_of(weight)))
+            if isinstance(own, Tensor):  # `to` would unpack a float format that has no scales.
+                ref.set(as_weight(own, dtype, arithmetic_of(own)))
             else:
-                ref.set(weight.to(dtype), ref.parameter.requires_grad)
+                ref.set(own.to(dtype), ref.parameter.requires_grad)
         convert_buffers(model, dtype, kept)
     attach(model, recipe, IMPORTED, rounding.device)
     return model
