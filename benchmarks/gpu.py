@@ -226,7 +226,8 @@ def main() -> None:
     compare_linear()
     compare_casts()
     compare_models("int4:g32", 1.8)
-    compare_models("tcq4", None)
+    if IS_REAL:  # The interpreter would search for a whole model's trellis codes for too long.
+        compare_models("tcq4", None)
     print()
     compare_accumulator()
 

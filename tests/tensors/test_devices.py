@@ -73,8 +73,9 @@ def test_the_gpu_kernels_compile(architecture, tmp_path, monkeypatch):
     assert {each["kernel"] for each in built} == every
     assert all(each["cubin"] for each in built)
     assert all(each["waits"] == (architecture == 90) for each in built)
-    # CUDA's logarithm flushes subnormals, and attention takes it only of a softmax's sum.
-    assert {each["kernel"] for each in built if each["flushes"]} <= {"attend"}
+    # CUDA's logarithm and error function flush subnormals. Attention takes the first only of a
+    # softmax's sum, and a GELU gate adds the second to 1.
+    assert {x["kernel"] for x in built if x["flushes"] and x["case"] != "gate"} <= {"attend"}
     # Every GPU since Ampere gives a block at least this much shared memory.
     assert max(each["shared"] for each in built) <= 99 * 1024
     units = {each["case"]: each["tensor cores"] for each in built if each["tensor cores"]}
