@@ -48,5 +48,5 @@ def main(_: Path) -> None:
         f"The defaults, on `{_FOLDING}`",
         "Added to `int8:g32`",
     )
-    for name, hub_id in (HUB_IDS | {"SmolLM3-3B": "HuggingFaceTB/SmolLM3-3B"}).items():
+    for name, hub_id in HUB_IDS.items():
         print_row(name, *_row(hub_id))

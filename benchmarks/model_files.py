@@ -11,7 +11,7 @@ import texts
 import torch
 import transformers
 from llama_peer import Peer, write_gguf
-from models import GRANITE, HUB_IDS, LARGE
+from models import GRANITE, HUB_IDS, LARGE, SMOLLM3
 from peer_files import importance_matrix, quantize_file, tensor_bytes
 from processes import timed_command
 from speeds import after_first, divergence
@@ -37,7 +37,7 @@ class ModelFiles:
 
     def __init__(self, keep: Path, name: str) -> None:
         self.name, self.hub_id, self._keep = name, HUB_IDS[name], keep
-        factor = 1 if name in (LARGE, GRANITE) else 2
+        factor = 1 if name in (LARGE, GRANITE, SMOLLM3) else 2
         self.windows = {text: factor * count for text, count in TEXTS.items()}
 
     def _file(self, name: str, write: Callable[[Path], object]) -> Path:

@@ -86,6 +86,9 @@ struct Weight {
   // If this is not null, the stored columns are rotated (see kernels/rotation.h). These scales are
   // in the order of the blocks.
   const float* column_scale = nullptr;
+  // Row i of this matrix, if there is one, is added to row residual_rows[i]. Those rise.
+  const Weight* residual = nullptr;
+  const int32_t* residual_rows = nullptr;
 };
 
 // How int8 compute quantizes the activations.

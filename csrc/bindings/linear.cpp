@@ -37,13 +37,14 @@ void define_linear(nb::module_& m, nb::class_<Kernels>& kernels) {
 
   using Owned = TiledWeight::OwnedPlane;
   nb::class_<TiledWeight>(m, "TiledWeight")
-      .def(
-          nb::init<const Kernels&, int64_t, int64_t, Owned, std::optional<Owned>,
-                   std::optional<Owned>, std::optional<Owned>, std::optional<Owned>, int64_t, float,
-                   std::optional<Vector<const int32_t>>, std::optional<Vector<const float>>>(),
-          "kernels"_a, "rows"_a, "cols"_a, "codes"_a, "scale"_a.none(), "zero"_a.none(),
-          "super_scale"_a.none(), "super_offset"_a.none(), "group"_a, "outer_scale"_a,
-          array_arg("order").none(), array_arg("column_scale").none())
+      .def(nb::init<const Kernels&, int64_t, int64_t, Owned, std::optional<Owned>,
+                    std::optional<Owned>, std::optional<Owned>, std::optional<Owned>, int64_t,
+                    float, std::optional<Vector<const int32_t>>, std::optional<Vector<const float>>,
+                    const TiledWeight*, std::optional<Vector<const int32_t>>>(),
+           "kernels"_a, "rows"_a, "cols"_a, "codes"_a, "scale"_a.none(), "zero"_a.none(),
+           "super_scale"_a.none(), "super_offset"_a.none(), "group"_a, "outer_scale"_a,
+           array_arg("order").none(), array_arg("column_scale").none(), "residual"_a.none(),
+           array_arg("residual_rows").none(), nb::keep_alive<1, 14>())
       .def("linear_float", &TiledWeight::linear_float, array_arg("x"), array_arg("bias").none(),
            array_arg("out"), "round_to"_a.none(), "threads"_a, no_gil)
       .def("linear_backward", &TiledWeight::linear_backward, array_arg("x"), array_arg("out"),

@@ -35,6 +35,9 @@ void project(OwnedProgram& to, int input, int output, NormArg norm,
         "a weight does not match its buffers");
     require(kind != Epilogue::Kind::gate || w.shape.rows == first->weight().shape.rows,
             "a gate matches what it gates");
+    require(!w.residual || (targets.size() == 1 && kind == Epilogue::Kind::store &&
+                            activation == Activation::none),
+            "a weight with a residual is projected alone, with no epilogue");
     p.outputs[p.count++] = {&w, to.keep(bias, w.shape.rows), column, {kind, activation, scale}};
   }
   to.add(Project{input, output, p});
@@ -125,6 +128,7 @@ Projection stack(OwnedProgram& to, const StackArg& given, int count, Shape each)
   Projection p = projection_of(tiled, int8);
   p.scaling.may_fold = false;  // Each matrix gets too few rows to repay it.
   const Weight& w = tiled->weight();
+  require(!w.residual, "a stack of matrices has no residual");
   const auto bytes = [&](int64_t rows) {
     return to.kernels.tiled_bytes({rows, 1}, *w.codes.element, Part::codes);
   };

@@ -38,7 +38,8 @@ class TiledWeight {
               std::optional<OwnedPlane> scale, std::optional<OwnedPlane> zero,
               std::optional<OwnedPlane> super_scale, std::optional<OwnedPlane> super_offset,
               int64_t group, float outer_scale, std::optional<Vector<const int32_t>> order,
-              std::optional<Vector<const float>> column_scale)
+              std::optional<Vector<const float>> column_scale, const TiledWeight* residual,
+              std::optional<Vector<const int32_t>> residual_rows)
       : kernels_(k),
         codes_(std::move(codes)),
         scale_(std::move(scale)),
@@ -46,7 +47,8 @@ class TiledWeight {
         super_scale_(std::move(super_scale)),
         super_offset_(std::move(super_offset)),
         order_(order),
-        column_scale_(column_scale) {
+        column_scale_(column_scale),
+        residual_rows_(residual_rows) {
     require(rows > 0 && cols > 0, "a tiled weight is not empty");
     require(scale_ || !zero_, "zero points need scales");
     require(super_scale_ ? bool(scale_) : !scale_ || scale_->second.kind == Kind::floating,
@@ -93,6 +95,7 @@ class TiledWeight {
                second_level(super_scale_),
                second_level(super_offset_),
                column_scale ? column_scale->data() : nullptr};
+    if (residual) set_residual(*residual);
   }
   TiledWeight(const TiledWeight&) = delete;
 
@@ -113,8 +116,15 @@ class TiledWeight {
     const int64_t rows = shape_of(x).rows;
     require_shape(x, {rows, weight_.shape.rows}, "the gradients do not match the weight");
     require_shape(out, {rows, weight_.shape.cols}, "the output does not match the weight");
-    kernels_.linear_backward(weight_, rounding(round_to, x_is_rounded), x.data(), rows, out.data(),
-                             threads);
+    const FloatRounding to = rounding(round_to, x_is_rounded);
+    kernels_.linear_backward(weight_, to, x.data(), rows, out.data(), threads);
+    if (!weight_.residual) return;
+    const int64_t count = weight_.residual->shape.rows;
+    std::vector<float> chosen(rows * count), added(out.size());
+    for (int64_t i = 0; i < rows * count; ++i)
+      chosen[i] = x.data()[i / count * weight_.shape.rows + weight_.residual_rows[i % count]];
+    kernels_.linear_backward(*weight_.residual, to, chosen.data(), rows, added.data(), threads);
+    for (size_t i = 0; i < added.size(); ++i) out.data()[i] += added[i];
   }
 
   void look_up(Rows<const int64_t> rows, Rows<float> out, int threads) const {
@@ -122,6 +132,7 @@ class TiledWeight {
     require(has_rows(out, count, weight_.shape.cols), "the output does not match the rows");
     require_indices(rows.data(), count, weight_.shape.rows);
     kernels_.look_up(weight_, rows.data(), count, out.data(), threads);
+    if (weight_.residual) add_residuals(rows.data(), count, out.data(), threads);
   }
 
   // Returns a projection with int8 compute, to which the caller adds the outputs.
@@ -156,6 +167,35 @@ class TiledWeight {
   const Weight& weight() const { return weight_; }
 
  private:
+  // The binding keeps `residual` alive.
+  void set_residual(const TiledWeight& residual) {
+    const Weight& r = residual.weight_;
+    require(&residual.kernels_ == &kernels_ && r.shape.cols == weight_.shape.cols && !r.residual &&
+                r.codes.element->kind == Kind::trellis && r.groups == 1 && residual_rows_ &&
+                int64_t(residual_rows_->size()) == r.shape.rows,
+            "the residual does not match the weight");
+    const int32_t *first = residual_rows_->data(), *last = first + r.shape.rows;
+    require_indices(first, r.shape.rows, weight_.shape.rows);
+    require(std::is_sorted(first, last), "the residual's rows do not rise");
+    weight_.residual = &r, weight_.residual_rows = first;
+  }
+
+  void add_residuals(const int64_t* rows, int64_t count, float* out, int threads) const {
+    const int32_t *first = weight_.residual_rows, *last = first + weight_.residual->shape.rows;
+    const int64_t cols = weight_.shape.cols;
+    std::vector<int64_t> from, to;
+    for (int64_t i = 0; i < count; ++i) {
+      const int32_t* found = std::lower_bound(first, last, rows[i]);
+      if (found != last && *found == rows[i]) from.push_back(found - first), to.push_back(i);
+    }
+    if (from.empty()) return;
+    std::vector<float> added(from.size() * cols);
+    kernels_.look_up(*weight_.residual, from.data(), from.size(), added.data(), threads);
+    for (size_t i = 0; i < from.size(); ++i) {
+      for (int64_t col = 0; col < cols; ++col) out[to[i] * cols + col] += added[i * cols + col];
+    }
+  }
+
   static FloatRounding rounding(const Element* to, bool x_is_rounded) {
     return {to, x_is_rounded && to && to->native == NativeFloat::bfloat16 && !to->padding};
   }
@@ -182,6 +222,7 @@ class TiledWeight {
   std::optional<OwnedPlane> scale_, zero_, super_scale_, super_offset_;
   std::optional<Vector<const int32_t>> order_;
   std::optional<Vector<const float>> column_scale_;
+  std::optional<Vector<const int32_t>> residual_rows_;
   Weight weight_;
 };
 

@@ -94,7 +94,25 @@ void with_kernel(const Projection& p, int64_t rows, const Body& body) {
   p.is_integer ? body(IntegerKernel(p, rows)) : body(FloatKernel(p, rows));
 }
 
+// A weight with a residual is its projection's only output, and has no epilogue. The products with
+// the residual wait at the start of the shared memory, for this many rows at a time.
+constexpr int64_t kResidualRows = 64;
+
+inline Projection residual_of(Projection p) {
+  p.outputs[0] = {p.outputs[0].weight->residual, nullptr, 0, {}};
+  return p;
+}
+
+inline int64_t residual_bytes(const Weight& residual, int64_t rows) {
+  return pad_to_cache_lines(min(rows, kResidualRows) * residual.shape.rows * sizeof(float));
+}
+
 inline void reserve(const Projection& p, int64_t rows, Workspace& workspace) {
+  if (const Weight* residual = p.outputs[0].weight->residual) {
+    Workspace own;
+    reserve(residual_of(p), rows, own);
+    workspace.include(residual_bytes(*residual, rows) + own.shared_bytes, own.own_bytes);
+  }
   with_kernel(p, rows, [&](const auto& kernel) {
     reserve(kernel, p.outputs[0].weight->shape.cols, workspace);
   });
@@ -105,6 +123,23 @@ inline void project(Team& team, Memory memory, const Projection& p, InputRows x,
   with_kernel(p, rows, [&](const auto& kernel) {
     project_with(kernel, team, memory, p, x, rows, out, out_stride);
   });
+  const Weight& w = *p.outputs[0].weight;
+  if (!w.residual) return;
+  const Projection second = residual_of(p);
+  const int64_t outputs = w.residual->shape.rows, stride = x.stride ? x.stride : w.shape.cols;
+  float* products = reinterpret_cast<float*>(memory.shared);
+  memory.shared += residual_bytes(*w.residual, rows);
+  for (int64_t first = 0; first < rows; first += kResidualRows) {
+    const int64_t count = min(kResidualRows, rows - first);
+    with_kernel(second, rows, [&](const auto& kernel) {
+      const InputRows own{x.data + first * stride, nullptr, stride};
+      project_with(kernel, team, memory, second, own, count, products, outputs);
+    });
+    team.share(count, [&](int64_t row) {
+      float* to = out + (first + row) * out_stride + p.outputs[0].column;
+      for (int64_t i = 0; i < outputs; ++i) to[w.residual_rows[i]] += products[row * outputs + i];
+    });
+  }
 }
 
 // Returns the bytes of a row that is prepared once for many integer products, such as its experts'.

@@ -3,9 +3,10 @@ import torch
 from support import relative_error
 
 from fewbits.algorithms import int8_products
-from fewbits.algorithms.int8_products import Int8Linears, contiguous, int8_matmul
+from fewbits.algorithms.int8_products import Int8Linears, int8_matmul
 from fewbits.execution.distributed import Ranks
 from fewbits.quantization.statistics import accumulate_hessian
+from fewbits.tensors import contiguous
 
 
 @pytest.fixture(autouse=True)

@@ -162,7 +162,7 @@ def test_extreme_magnitudes_and_dead_rows_and_columns(size):
         (lambda: fb.quantize(torch.ones(4, 40), "tcq3"), "multiple of 32, not 40; use int3:g32"),
         (lambda: fb.quantize(torch.full((4, 32), math.nan), "tcq3"), "non-finite"),
         (lambda: fb.quantize(torch.ones(4, 32), "tcq3", scale=1), "takes no scales"),
-        (lambda: fb.Format("tcq4:g32"), "with no options"),
+        (lambda: fb.Format("tcq4:g32"), "with no option but residual"),
         (lambda: fb.cast(torch.ones(32), "tcq4"), "use quantize"),
         (lambda: fb.Recipe(compute="tcq4"), "no compute type"),
         (lambda: fb.Recipe(accumulate="tcq4"), "cannot be summed"),

@@ -61,7 +61,8 @@ def products(draw):
         w = random_codes(draw.choice(SUPER_BLOCKS), outputs, cols)
     elif draw.random() < 0.2:
         cols = 32 * draw.randint(1, 20)
-        w = fb.quantize(torch.randn(outputs, cols), f"tcq{draw.randint(2, 5)}")
+        format = fb.Format(f"tcq{draw.randint(2, 5)}", residual=draw.choice([0, 0, 1, 4]))
+        w = fb.quantize(torch.randn(outputs, cols), format)
     x, g, bias = torch.randn(rows, cols), torch.randn(rows, outputs), torch.randn(outputs)
     groups = "g16", "g32", "g48", "g256:scale=float32", "token"
     compute = draw.choice([None, None, "bf16", "tf32", *(f"int8:{group}" for group in groups)])

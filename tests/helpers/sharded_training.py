@@ -29,6 +29,7 @@ CASES = {
     ),
     "qlora": ({}, "int8", "nf4:g32:dq"),
     "qlora, 2-D blocks": ({}, "float32", "fp8:16x32"),
+    "qlora, a residual": ({}, "float32", "int8"),
 }
 
 
@@ -38,7 +39,8 @@ class Run:
         model = tiny_model(vocab_size=259, intermediate_size=97)  # which two ranks share unevenly
         layers, self.base = model.model.layers, model
         if packed:
-            fb.quantize_model(model, fb.Recipe(packed, compute=None), distributed=False)
+            table = "tcq4:residual=1/4" if "residual" in case else fb.Recipe().embeddings
+            fb.quantize_model(model, fb.Recipe(packed, table, compute=None), distributed=False)
             torch.manual_seed(0)
             config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
             model = peft.get_peft_model(model, config)

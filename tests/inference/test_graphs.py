@@ -79,7 +79,9 @@ def test_a_row_does_not_depend_on_the_pass_in_any_architecture(name):
     assert_rows_are_independent(build(name, INT8))
 
 
-@pytest.mark.parametrize("format", ["int4:g32", "iq4:g32", "q4_k", "q6_k", "tcq3", "nf4", "bf16"])
+@pytest.mark.parametrize(
+    "format", ["int4:g32", "iq4:g32", "q4_k", "q6_k", "tcq3", "tcq3:residual=1/4", "nf4", "bf16"]
+)
 def test_a_row_does_not_depend_on_the_pass_in_any_format(format, native_isa):
     sizes = LONG | {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
     assert_rows_are_independent(quantized("llama", fb.Recipe(format, format), **sizes))

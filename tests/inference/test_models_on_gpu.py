@@ -34,17 +34,24 @@ def test_the_engine_gives_transformers_logits(name):
     assert errors[0] < 4 * errors[1]
 
 
-@pytest.mark.parametrize("format", ["iq4", "tcq4"])
+@pytest.mark.parametrize(("format", "table"), [("iq4", "q6_k"), ("tcq4", "tcq5:residual=1/4")])
 @pytest.mark.parametrize("name", ["llama", "gemma3"])
-def test_a_prompt_can_be_cut_anywhere(name, format):
+def test_a_prompt_can_be_cut_anywhere(name, format, table):
     sizes = {"hidden_size": 512, "intermediate_size": 1024}
-    model = build(name, fb.Recipe(format, "q6_k", None), **sizes).to("cuda", torch.bfloat16)
+    model = build(name, fb.Recipe(format, table, None), **sizes).to("cuda", torch.bfloat16)
     assert graph_runner(model).alignment == 1
     whole, cut = (
         [(3, 200, 97), (9, 9, 9)],
         [(1, 7, 90), (2, 133, 0), (0, 60, 7), *[(3, 1, 1), (0, 2, 2)] * 3],
     )
     assert all(map(torch.equal, in_passes(model, whole), in_passes(model, cut)))
+
+
+@pytest.mark.parametrize(("dtype", "most"), [(torch.float32, 1e-4), (torch.float16, 0.01)])
+def test_a_residual_is_added_in_the_engine(dtype, most):
+    model = build("llama", fb.Recipe("tcq2:residual=1/2", "tcq2:residual=1/4", None))
+    expected = torch.cat(in_passes(model))
+    assert relative_error(torch.cat(in_passes(model.to("cuda", dtype))), expected) < most
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -103,7 +110,7 @@ def test_a_reply_about_an_image_is_the_cpus(kind):
     "options",
     ["", "--effort=quick", "--bits=4", "--weights=tcq3", "--weights=q4_k --distill",
      "--weights=fp8 --compute=fp8:token --kv-cache=fp8", "--weights=int4 --stream",
-     "--to=compressed-tensors"],
+     "--to=compressed-tensors", "--embeddings=tcq3:residual=1/4"],
 )  # fmt: skip
 def test_quantizing_loses_what_it_does_on_the_cpu(quantize, run, options):
     on_cpu = quantize(*options.split(), "--json", output="cpu")

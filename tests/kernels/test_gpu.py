@@ -443,7 +443,7 @@ def test_nothing_waits_for_the_device_while_a_graph_is_recorded(monkeypatch):
     assert torch.equal(actual, expected)
 
 
-@pytest.mark.parametrize("format", [*FORMATS, "q6_k", "iq4_xs", "tcq4"])
+@pytest.mark.parametrize("format", [*FORMATS, "q6_k", "iq4_xs", "tcq4", "tcq4:residual=1/2"])
 def test_rows_of_every_format_can_be_looked_up_in_a_graph(format):
     with on_backend(""):
         table = fb.quantize(torch.randn(3, 288), format).to(DEVICE)
@@ -505,7 +505,7 @@ def test_which_back_end_a_cuda_tensor_gets(monkeypatch):
     assert chosen((9, 0), False) == (REFERENCE.name, "the GPU kernels need Triton 3.6 or later")
 
 
-@pytest.mark.parametrize("format", ["tcq2", "tcq3", "tcq4", "tcq5"])
+@pytest.mark.parametrize("format", ["tcq2", "tcq3", "tcq4", "tcq5", "tcq3:residual=1/4"])
 def test_trellis_codes(format, launched):
     with on_backend(""):
         q = fb.quantize(torch.randn(40, 160), format)

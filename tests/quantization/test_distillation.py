@@ -45,6 +45,7 @@ def _short_steps(monkeypatch):
         "q4_k",
         "q3_k",
         "tcq3",
+        "tcq2:residual=1/4",
         "codebook[-1,-0.3,0,0.2,0.5,1]:g32",
         "order",
     ],

@@ -57,6 +57,7 @@ def test_an_architecture_gives_transformers_probabilities(name, tmp_path):
     [
         fb.Recipe("int4:g32:asym", None, kv_cache="int8"),
         fb.Recipe("tcq3", "nf4:g64:dq", kv_cache="fp8"),
+        fb.Recipe("tcq4", "tcq4:residual=1/4"),
         fb.Recipe("nvfp4", "fp8", overrides={"*.v_proj": fb.codebook_dtype([-1, 0, 0.3, 1])}),
     ],
     ids=lambda recipe: str(recipe.weights),

@@ -36,6 +36,15 @@ def test_the_default_loses_less_than_iq4_in_no_more_bytes(quantize, run, wide):
         assert (status, f"`fewbits quantize ORIGINAL --to {kind} -o OUT`" in err) == (1, True)
 
 
+def test_a_large_vocabulary_gets_more_bits_for_its_common_tokens(quantize, tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 128, "vocab_size": 16384}
+    model = tiny_model(num_hidden_layers=1, tie_word_embeddings=True, **sizes)
+    for each in model, byte_tokenizer():
+        each.save_pretrained(tmp_path / "large")
+    quantize("--bits", 4.7, "--method", "search", source=tmp_path / "large")
+    assert formats_in("out")["model.embed_tokens.weight"] == "tcq4:residual=1/4"
+
+
 @pytest.mark.parametrize("options", ["--effort quick", "--method nearest", "--accumulate fp32"])
 def test_the_quick_methods_and_named_sums_keep_one_format(quantize, wide, options):
     quantize(*options.split(), source=wide)

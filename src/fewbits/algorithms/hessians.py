@@ -1,18 +1,18 @@
 """A layer's Hessian, damped, sorted and factored for error feedback (see `feedback`)."""
 
 from dataclasses import dataclass
-from typing import Self, cast
+from typing import Self
 
 import torch
-from torch.linalg import solve_triangular
 from torch.nn.functional import pad
 
 from fewbits.errors import InputError
-from fewbits.tensors import InputTransform, column_sequence
+from fewbits.tensors import InputTransform, cholesky_in_place, column_sequence, solve_right
 
 # The number of consecutive columns that stay together in the order, or else a rotation.
 Basis = int | InputTransform
 _MOST_ATTEMPTS = 8
+_TOO_LARGE = "its calibration inputs are too large to square in float32"
 # Rows are independent, so they are rounded in slices, which keeps each work array to 32 MB.
 SLICE_ELEMENTS = 1 << 23
 # GPTQ's usual damping of 1%, which keeps the Cholesky factorization stable.
@@ -55,8 +55,9 @@ class HessianFactor:
                 rows.copy_(rows.gather(1, order.expand_as(rows)))
             for columns in hessian.split(step, 1):
                 columns.copy_(columns[order])
-            # LAPACK works on columns, so it can factor the transpose in place.
-            return cls(order, torch.linalg.cholesky(hessian.T, out=hessian.T))
+            if (factor := cholesky_in_place(hessian)) is None:
+                raise InputError(_TOO_LARGE)
+            return cls(order, factor)
         order = column_sequence(len(hessian), hessian.device).flip(0)
         for matrix in hessian, hessian.T:
             for rows in matrix.split(max(1, SLICE_ELEMENTS // len(matrix))):
@@ -77,7 +78,7 @@ class HessianFactor:
     def solve(self, rows: torch.Tensor) -> torch.Tensor:
         """Returns rows @ inverse(H)."""
         half = self._solve_transposed(self.rotation.apply(rows) if self.rotation else rows)
-        solved = self._unsorted(solve_triangular(self.factor, half, upper=False, left=False))
+        solved = self._unsorted(solve_right(half, self.factor, upper=False))
         return self.rotation.undo(solved) if self.rotation else solved
 
     def rounding_error_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
@@ -90,14 +91,11 @@ class HessianFactor:
     def whitened(self, gradient: torch.Tensor, count: int) -> torch.Tensor:
         """Returns up to `count` combinations of a gradient's columns, with uncorrelated inputs."""
         upper, columns = self.factor[:count, :count].T, gradient[:, self.order[:count]]
-        solved: torch.Tensor = solve_triangular(upper, columns, upper=True, left=False)
-        return solved
+        return solve_right(columns, upper, upper=True)
 
     def _solve_transposed(self, rows: torch.Tensor) -> torch.Tensor:
         """Returns rows @ inverse(L^T), with its columns in sorted order."""
-        upper = self.factor.T
-        solved: torch.Tensor = solve_triangular(upper, rows[:, self.order], upper=True, left=False)
-        return solved
+        return solve_right(rows[:, self.order], self.factor.T, upper=True)
 
     def _unsorted(self, values: torch.Tensor) -> torch.Tensor:
         return values[..., self.order.argsort()]
@@ -110,11 +108,10 @@ def _factor_rotated(hessian: torch.Tensor) -> torch.Tensor:
     """
     extra = torch.finfo(torch.float32).eps * hessian.diagonal().max()
     for _ in range(_MOST_ATTEMPTS):
-        factor, failure = torch.linalg.cholesky_ex(hessian)
-        if not failure:
-            return cast(torch.Tensor, factor)
+        if (factor := cholesky_in_place(hessian.clone())) is not None:
+            return factor
         hessian.diagonal().add_(extra.mul_(10))
-    raise InputError("its calibration inputs are too large to square in float32")
+    raise InputError(_TOO_LARGE)
 
 
 def _order_by_groups(diagonal: torch.Tensor, group: int) -> torch.Tensor:

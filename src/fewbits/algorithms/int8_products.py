@@ -1,4 +1,4 @@
-"""Matrix products in int8, for calibration statistics that an error of 1% does not harm.
+"""Matrix products in int8, for statistics and gradients that an error of 1% does not harm.
 
 A Hessian is damped by far more than that, and the gradients of the sensitivity pass are random
 samples anyway. On a processor with VNNI, these products are several times as fast as float32 ones.
@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from fewbits.algorithms.hessians import SLICE_ELEMENTS
 from fewbits.numeric.arithmetic import as_arithmetic
 from fewbits.numeric.formats import as_format
-from fewbits.tensors import chosen_isa
+from fewbits.tensors import chosen_isa, contiguous
 from fewbits.tensors.core.encoding import encode_nearest
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import as_weight, from_storage
@@ -54,16 +54,6 @@ def int8_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return out
 
 
-def contiguous(matrix: torch.Tensor) -> torch.Tensor:
-    """Does what the method does, but transposes several times as fast on a CPU."""
-    if matrix.stride(1) == 1 or not matrix.is_cpu:
-        return matrix.contiguous()
-    # Shuffling the channels of one pixel is the only transposition that torch vectorizes.
-    count = matrix.numel()
-    pixel = matrix.T.contiguous().as_strided((1, count, 1, 1), (count, 1, count, count))
-    return torch.channel_shuffle(pixel, matrix.shape[1]).view(matrix.shape)
-
-
 class Int8Linears(TorchFunctionMode):
     """Inside this context, linear layers and their gradients use `int8_matmul`."""
 
@@ -75,6 +65,12 @@ class Int8Linears(TorchFunctionMode):
         x, weight, bias = args[0], args[1], args[2] if args[2:] else None
         out = _Int8Linear.apply(x.reshape(-1, x.shape[-1]), weight)  # type: ignore[no-untyped-call]
         return (out if bias is None else out + bias).view(*x.shape[:-1], len(weight))
+
+
+def with_int8_linears(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls a function in that context, as a block that the backward pass repeats must be."""
+    with Int8Linears():
+        return function(*args, **kwargs)
 
 
 class _Int8Linear(torch.autograd.Function):

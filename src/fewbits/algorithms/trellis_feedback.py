@@ -1,19 +1,23 @@
 """Error feedback (see `feedback`) for the trellis formats."""
 
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 
 from fewbits.algorithms.hessians import HessianFactor
 from fewbits.algorithms.row_feedback import RowFeedback
 from fewbits.numeric.dtypes import TrellisDType
-from fewbits.numeric.formats import Format
+from fewbits.numeric.formats import RESIDUAL_DTYPE, Format
 from fewbits.tensors import Encoded, InputTransform
 from fewbits.tensors.core.encoding import encode_nearest
 from fewbits.tensors.core.tensor import Tensor
-from fewbits.tensors.core.trellis import Parts, encode_rows, rotation_for
+from fewbits.tensors.core.trellis import Search, encode_rows, rotation_for, with_residual
 from fewbits.tensors.core.weights import from_storage
+
+# The share of a vocabulary's loss that falls outside the quarter of its rows with a residual. The
+# calibration text chose those rows, so it cannot tell. SmolLM2-1.7B has 0.08 to 0.18 on other text.
+_RARE_SHARE = 0.2
 
 
 def search_with_feedback(
@@ -22,44 +26,54 @@ def search_with_feedback(
     format: Format,
     rotation: InputTransform,
     by_rows: RowFeedback | None = None,
+    importance: torch.Tensor | None = None,
 ) -> Tensor:
     """Quantizes a weight that is given as ranges of rows, each with the factor of its own inputs.
 
     The factors must have been made for `rotation`. A range whose factor is None gets no feedback.
-    `by_rows` is for a weight of one range.
+    `by_rows` and a residual are for a weight of one range. `importance` chooses its rows.
     """
-    each = [_search(rows, format, rotation, factor, by_rows) for rows, factor in ranges]
-    parts = {name: torch.cat([found[name] for found in each]) for name in each[0]}
+    each = []
+    for rows, factor in ranges:
+        search = encode_rows if factor is None else _with_feedback(factor)
+        encoded = _encode(rows, Format(format.dtype), rotation, search, by_rows if factor else None)
+        each.append(with_residual(encoded, format, rows, importance, search).parts)
+        del search  # It holds a copy of the factor.
+    own = each[0].keys() - rotation.parts.keys()
+    parts = {name: torch.cat([found[name] for found in each]) for name in own}
     return from_storage(Encoded(format, shape, parts=parts | rotation.parts), torch.float32)
 
 
-def _search(
-    rows: torch.Tensor,
-    format: Format,
-    rotation: InputTransform,
-    hessian: HessianFactor | None,
-    by_rows: RowFeedback | None,
-) -> Parts:
-    assert isinstance(format.dtype, TrellisDType)
-    if hessian is None:
-        return encode_rows(rows, format.dtype, rotation)
-    assert hessian.rotation is rotation
+def _with_feedback(hessian: HessianFactor) -> Search:
     # A factor's columns are rounded from the last to the first, and a trellis runs forward.
     feedback = hessian.factor.T.flip(0, 1).contiguous()
     roots = feedback.diagonal().clone()
     feedback /= roots[:, None]
-    costs = (roots / roots.max()).square()
+    return partial(encode_rows, feedback=feedback, costs=(roots / roots.max()).square())
+
+
+def _encode(
+    rows: torch.Tensor,
+    format: Format,
+    rotation: InputTransform,
+    search: Search,
+    by_rows: RowFeedback | None,
+) -> Encoded:
+    def encode(targets: torch.Tensor) -> Encoded:
+        assert isinstance(format.dtype, TrellisDType)
+        parts = search(targets, format.dtype, rotation) | rotation.parts
+        return Encoded(format, tuple(targets.shape), parts)
+
     if by_rows is None:
-        return encode_rows(rows, format.dtype, rotation, feedback, costs)
+        return encode(rows)
     weights, done = rows[by_rows.rows], []
     errors = torch.zeros_like(weights)
     for turn in by_rows.turns:
-        targets = (weights[:, turn] + by_rows.shares[:, turn] @ errors).flatten(0, 1)
-        done.append(encode_rows(targets, format.dtype, rotation, feedback, costs))
-        rounded = Encoded(format, tuple(targets.shape), parts=done[-1] | rotation.parts).decode()
-        errors[:, turn] = weights[:, turn] - rounded.view_as(errors[:, turn])
+        done.append(encode((weights[:, turn] + by_rows.shares[:, turn] @ errors).flatten(0, 1)))
+        errors[:, turn] = weights[:, turn] - done[-1].decode().view_as(errors[:, turn])
     places = torch.cat([by_rows.rows[:, turn].flatten() for turn in by_rows.turns]).argsort()
-    return {name: torch.cat([parts[name] for parts in done])[places] for name in done[0]}
+    parts = {name: torch.cat([x.parts[name] for x in done])[places] for name in done[0].row_parts}
+    return Encoded(format, tuple(rows.shape), parts | rotation.parts)
 
 
 def rotation_gains(
@@ -81,7 +95,11 @@ def error_variances(weight: torch.Tensor, rows: torch.Tensor, format: Format) ->
     """Predicts the squared rounding error of each element in these rows, without a search."""
     columns = _column_variances(weight)
     by_row = (weight[rows].float().square() / columns).mean(1, keepdim=True)
-    return _distortion(format, weight.shape[1]) * by_row * columns
+    distortion = _distortion(Format(format.dtype), weight.shape[1])
+    if format.residual:
+        refined = _distortion(Format(RESIDUAL_DTYPE), weight.shape[1])
+        distortion *= _RARE_SHARE + (1 - _RARE_SHARE) * refined
+    return distortion * by_row * columns
 
 
 def _column_variances(weight: torch.Tensor) -> torch.Tensor:

@@ -11,6 +11,7 @@ from fewbits.kernels.ops.triton_attention import LONGEST_HEAD, PagedLayer, token
 from fewbits.kernels.ops.triton_linear import FEW_ROWS, Epilogue, on_tensor_cores
 from fewbits.kernels.ops.triton_norms import normalize
 from fewbits.kernels.ops.triton_weights import Weight
+from fewbits.kernels.storage.encoded import Encoded
 from fewbits.numeric.arithmetic import PLAIN
 from fewbits.runtime.batch import Batch
 from fewbits.runtime.steps import (
@@ -109,15 +110,25 @@ class GpuPass(Pass):
         return out
 
     def directproject(self, step: DirectProject) -> None:
-        source, count = self._normed(self._rows(step.source), step.norm), self._decode_rows
+        source = self._normed(self._rows(step.source), step.norm)
         for linear, column, kind, activation, scale in step.targets:
             encoded = storage_of(linear.weight.tensor)
             x = source if encoded.transform is None else encoded.transform.apply(source)
-            weight, then = Weight.of(encoded), Epilogue(kind, activation, scale)
             out = self._rows(step.output)[:, column : column + linear.outputs]
-            for rows, is_decode in (slice(count), True), (slice(count, None), False):
-                if count > 0 if is_decode else count < x.shape[0]:
-                    on_tensor_cores(x[rows], weight, linear.bias, out[rows], is_decode, then=then)
+            then = Epilogue(kind, activation, scale)
+            self._multiply(x, encoded.without_residual, linear.bias, out, then)
+            if encoded.residual:  # Such a weight has no epilogue.
+                matrix, rows = encoded.residual
+                self._multiply(x, matrix, None, added := x.new_empty(len(x), len(rows)), then)
+                out.index_add_(1, rows, added)
+
+    def _multiply(
+        self, x: torch.Tensor, matrix: Encoded, bias: Any, out: torch.Tensor, then: Epilogue
+    ) -> None:
+        weight, count = Weight.of(matrix), self._decode_rows
+        for rows, is_decode in (slice(count), True), (slice(count, None), False):
+            if count > 0 if is_decode else count < x.shape[0]:
+                on_tensor_cores(x[rows], weight, bias, out[rows], is_decode, then=then)
 
     def _decode_products(self, x: torch.Tensor, weight: Any, bias: Any) -> list[torch.Tensor]:
         if not has_gpu_kernel(weight):

@@ -482,6 +482,12 @@ class TiledWeight:
             {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
         ]
         | None,
+        residual: TiledWeight | None,
+        residual_rows: Annotated[
+            NDArray[numpy.int32],
+            {"shape": (None,), "order": "C", "device": "cpu", "writable": False},
+        ]
+        | None,
     ) -> None: ...
     def linear_float(
         self,

@@ -1,6 +1,5 @@
 """The CPU back end, which passes tensors to the compiled core in csrc/."""
 
-from collections.abc import Iterable
 from typing import Any, Literal
 
 import torch
@@ -180,23 +179,10 @@ class CpuBackend:
 
 
 class TiledWeight:
-    """A tiled weight with its linear kernels. Activations, biases and results are float32.
+    """A tiled weight with its linear kernels. Activations, biases and results are float32."""
 
-    planes: The codes, the scales, the zero points or offsets, and the two super-block parts.
-    """
-
-    def __init__(
-        self,
-        backend: CpuBackend,
-        shape: tuple[int, int],
-        planes: Iterable[Plane | None],
-        group: int,
-        outer_scale: float,
-        order: torch.Tensor | None,
-        column_scale: torch.Tensor | None,
-    ) -> None:
-        self._rows, self._cols = shape
-        tiles = Tiles(shape, tuple(planes), group, outer_scale, order, column_scale)
+    def __init__(self, backend: CpuBackend, tiles: Tiles) -> None:
+        self._rows, self._cols = tiles.shape
         self.handle = TiledMatrix(backend.kernels, tiles, array_of)
 
     def look_up(self, rows: torch.Tensor) -> torch.Tensor:

@@ -95,6 +95,8 @@ class Tiles(NamedTuple):
     outer_scale: float
     order: Any
     column_scale: Any
+    residual: "Tiles | None" = None  # a second matrix, which is added to some of the rows
+    residual_rows: Any = None
 
 
 class TiledMatrix(_core.TiledWeight):
@@ -108,6 +110,7 @@ class TiledMatrix(_core.TiledWeight):
     ) -> None:
         planes = (x and (export(x[0]), element_of(x[1])) for x in tiles.planes)
         scaling = tiles.group, tiles.outer_scale, export(tiles.order), export(tiles.column_scale)
-        arguments: Any = *tiles.shape, *planes, *scaling
+        residual = tiles.residual and TiledMatrix(kernels, tiles.residual, export)
+        arguments: Any = *tiles.shape, *planes, *scaling, residual, export(tiles.residual_rows)
         super().__init__(kernels, *arguments)
         self.tiles = tiles

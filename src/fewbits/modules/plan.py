@@ -80,6 +80,8 @@ def check_weights(model: nn.Module, recipe: Recipe) -> None:
         if own := ref.format_in(recipe):
             with ref.naming():
                 require_width(own, ref.as_matrix(ref.parameter.detach()).shape[-1])
+                if own.residual and ref.kind != "matrix":
+                    raise InputError(f"{own} is for linear layers and embeddings; use {own.dtype}")
     _check_arithmetic(recipe, {ref.format_in(recipe) for ref in refs if ref.is_multiplied})
     for pattern in dead_overrides(recipe, names):
         endings = {f"*.{name.rpartition('.')[2]}" for name in names if "." in name}

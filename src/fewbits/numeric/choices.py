@@ -42,7 +42,7 @@ class Effort(NamedTuple):
 SEARCH_TOKENS = 4096, 1024
 EFFORTS = {
     "quick": Effort("search", (4096, 2048), 2048, False, 8192),
-    "normal": Effort("gptq", (16384, 6144), 2048, False, 32768),
+    "normal": Effort("gptq", (16384, 8192), 2048, False, 32768),
     "best": Effort("gptq", (32768, 32768), 8192, True, 65536),
 }
 

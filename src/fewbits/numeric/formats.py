@@ -12,7 +12,9 @@ from fewbits.numeric.names import PRESETS, as_dtype, parse_dtype
 
 SUPER_BLOCK = 256  # the columns whose integer scales share one float16 scale, as in GGUF's K-quants
 TRELLIS_WIDTH = 32  # A row of trellis codes is a multiple of this long.
-_GRAMMAR = "DTYPE[:none|tensor|channel|gN|RxC][:asym|offset][:scale=DTYPE][:dq]"
+RESIDUAL_DTYPE = as_dtype("tcq2")
+_GRAMMAR = "DTYPE[:none|tensor|channel|gN|RxC][:asym|offset][:scale=DTYPE][:dq][:residual=1/N]"
+_RESIDUAL = re.compile(r"residual=1/([1-9]\d{0,5})", re.ASCII)
 _GRANULARITY = re.compile(r"none|tensor|channel|token|g(\d{1,12})|(\d{1,12})x(\d{1,12})", re.ASCII)
 _FLAGS = {"asym": "asymmetric", "dq": "double_quant", "offset": "offset", "fold": "fold"}
 _WIDE_SCALES = dtypes.float32, dtypes.float16, dtypes.bfloat16
@@ -32,6 +34,7 @@ class Format(Frozen):
     double_quant: bool  # whether the scales are themselves quantized, under one outer scale
     offset: bool  # whether each group has a minimum, which is added to its scaled codes
     fold: bool = False  # as a compute type: whether prompts may fold the weights' scales into int8
+    residual: int = 0  # if set, one row in so many also stores its rounding error, in tcq2
 
     def __init__(
         self,
@@ -43,6 +46,7 @@ class Format(Frozen):
         double_quant: bool | None = None,
         offset: bool | None = None,
         fold: bool | None = None,
+        residual: int | None = None,
     ) -> None:
         text = str(dtype) if isinstance(dtype, str | Format) else None
         try:
@@ -54,6 +58,7 @@ class Format(Frozen):
                 "double_quant": double_quant,
                 "offset": offset,
                 "fold": fold,
+                "residual": residual,
             }
             given |= {name: value for name, value in keywords.items() if value is not None}
             self.__dict__.update(_with_defaults(**given))
@@ -91,7 +96,7 @@ class Format(Frozen):
             if self == as_format(name):
                 return name
         if self.has_trellis or (not self.is_scaled and _default_granularity(self.dtype) == "none"):
-            return self.dtype.name
+            return self.dtype.name + f":residual=1/{self.residual}" * bool(self.residual)
         options = [self.dtype.name, self.granularity]
         if self.asymmetric:
             options.append("asym")
@@ -111,12 +116,16 @@ class Format(Frozen):
         dtype, scale = self.dtype, self.scale_dtype
         if self.fold and (dtype, self.granularity, self.asymmetric) != (dtypes.int8, "g32", False):
             raise InputError("fold is only for the compute type int8:g32")
+        if type(self.residual) is not int or not 0 <= self.residual < 10**6:
+            raise InputError(f"residual is the N of one row in N, not {self.residual!r}")
+        if self.residual and not self.has_trellis:
+            raise InputError("residual is only for trellis codes, as in tcq4:residual=1/4")
         if self.has_trellis:
             is_usual = (self.granularity, scale) == ("channel", dtypes.bfloat16)
             if not is_usual or self.asymmetric or self.double_quant or self.offset:
                 raise InputError(
                     f"{dtype} always has a bfloat16 scale for each row and column; "
-                    f"quantize to {dtype.name!r}, with no options"
+                    f"quantize to {dtype.name!r}, with no option but residual"
                 )
             return None
         if not self.is_scaled:
@@ -238,6 +247,8 @@ def _parse(text: str) -> dict[str, Any]:
             field, value = _FLAGS[option], True
         elif option.startswith("scale="):
             field, value = "scale_dtype", option.removeprefix("scale=")
+        elif share := _RESIDUAL.fullmatch(option):
+            field, value = "residual", int(share[1])
         elif _GRANULARITY.fullmatch(option):
             field, value = "granularity", option
         else:
@@ -256,6 +267,7 @@ def _with_defaults(
     double_quant: bool = False,
     offset: bool = False,
     fold: bool = False,
+    residual: int = 0,
 ) -> dict[str, object]:
     """Returns all of a Format's fields, with defaults for those that were not given."""
     if granularity is None:
@@ -272,6 +284,7 @@ def _with_defaults(
         "double_quant": bool(double_quant),
         "offset": bool(offset),
         "fold": bool(fold),
+        "residual": residual,
     }
 
 

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import DType
-from fewbits.numeric.formats import SUPER_BLOCK, Format
+from fewbits.numeric.formats import RESIDUAL_DTYPE, SUPER_BLOCK, Format
 
 Shape = tuple[int, ...]
 Block = tuple[int | None, int | None]  # rows and columns, where None means all of them
@@ -21,7 +21,7 @@ _Array = TypeVar("_Array", bound=Any)  # a torch tensor or a NumPy array
 # Files and pickles list a tensor's parts in this order.
 PART_NAMES = (
     "codes", "scale", "zero_point", "offset", "order", "outer_scale", "super_scale", "super_offset",
-    "column_scale",
+    "column_scale", "residual_codes", "residual_scale", "residual_rows",
 )  # fmt: skip
 _WHOLE_TENSOR = None, None
 
@@ -39,13 +39,14 @@ class PartSpec(NamedTuple):
     """One entry of the table. A tensor's last axis is its columns, and all others count as rows.
 
     A "packed" part is a matrix of bytes, with one bit-packed element for each block. A "scalar" is
-    one plain number. A "transform" part is a plain vector with an element for each column.
+    one plain number. A "transform" part is a plain vector with an element for each column, and
+    an "index" is one with an element for each row of blocks.
     """
 
     name: str
     dtype: DType
     block: Block  # the elements of the tensor that share one element of this part
-    kind: Literal["packed", "scalar", "transform"] = "packed"
+    kind: Literal["packed", "scalar", "transform", "index"] = "packed"
     is_optional: bool = False  # whether a tensor of the format may lack it
 
     @property
@@ -60,7 +61,12 @@ class PartSpec(NamedTuple):
     @property
     def holds_floats(self) -> bool:
         """Whether files and readers give the elements as floats, and not as codes."""
-        return self.name != "codes" and self.dtype.is_floating_point
+        return not self.name.endswith("codes") and self.dtype.is_floating_point
+
+    @property
+    def is_residual(self) -> bool:
+        """Whether the part describes the second matrix, which is added to some of the rows."""
+        return self.name.startswith("residual")
 
     def row_length(self, shape: Shape) -> int:
         """Returns the number of elements in a row of this part, for a tensor of `shape`."""
@@ -76,7 +82,7 @@ class PartSpec(NamedTuple):
         rows, length = self.grid(shape)
         if self.kind == "packed":
             return (rows, -(-length * self.bits // 8)), dtypes.uint8
-        return (() if self.kind == "scalar" else (length,)), self.dtype
+        return {"scalar": (), "transform": (length,), "index": (rows,)}[self.kind], self.dtype
 
     def in_files(self, shape: Shape) -> tuple[Shape, DType]:
         """Returns the shape and dtype under which the same bytes are saved."""
@@ -115,6 +121,11 @@ def _table(format: Format) -> tuple[PartSpec, ...]:
         parts.append(PartSpec("column_scale", dtypes.bfloat16, (None, 1), "transform"))
     elif format.is_scaled:
         parts.append(PartSpec("order", dtypes.int32, (None, 1), "transform", is_optional=True))
+    if every := format.residual:
+        parts.append(PartSpec("residual_codes", RESIDUAL_DTYPE, (every, 1)))
+        parts.append(PartSpec("residual_scale", dtypes.bfloat16, (every, None)))
+    if format.residual > 1:
+        parts.append(PartSpec("residual_rows", dtypes.int32, (every, None), "index"))
     return tuple(sorted(parts, key=lambda part: PART_NAMES.index(part.name)))
 
 
@@ -170,4 +181,5 @@ def block_rows(block: Block, shape: Shape) -> int:
 
 def version_for(formats: Iterable[Format | None]) -> int:
     """Returns the oldest version of the saved format that has all of these formats."""
-    return max((3 if x.fold else 2 if x.has_trellis else 1 for x in formats if x), default=1)
+    versions = (3 if x.fold or x.residual else 2 if x.has_trellis else 1 for x in formats if x)
+    return max(versions, default=1)

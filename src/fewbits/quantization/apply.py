@@ -19,6 +19,7 @@ from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.distillation import DistillationData, Distilled, distill
 from fewbits.quantization.gptq_pass import run_gptq
 from fewbits.quantization.packing import Packer
+from fewbits.quantization.sensitivity import measure_sensitivity
 from fewbits.quantization.statistics import Calibration, warn_of_unreached
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import arithmetic_of, as_weight
@@ -48,8 +49,7 @@ def apply_recipe(
     `model` is the original's own model or a copy of it. It is changed only once every weight has
     been quantized. `trained` says how quantization-aware training rounded each weight, by name.
     """
-    journal = _journal_for(recipe, method, calibration, run_context)
-    packer = Packer(original, recipe, journal, trained is None)
+    packer = _packer_for(original, recipe, method, calibration, run_context, trained is None)
     if trained and method == "nearest":
         for ref in packer.pending():
             if (how := trained.get(ref.name)) and how.format == packer.formats[ref.name]:
@@ -67,17 +67,24 @@ def round_together(
     recipes: Sequence[Recipe], calibration: Calibration, run_context: RunContext
 ) -> None:
     """Runs GPTQ for all these recipes at once. `apply_recipe` finds the weights in the journal."""
-    packers = [
-        Packer(calibration.original, x, _journal_for(x, "gptq", calibration, run_context), True)
-        for x in recipes
-    ]
+    original = calibration.original
+    packers = [_packer_for(original, x, "gptq", calibration, run_context, True) for x in recipes]
     run_gptq(packers, calibration)
 
 
-def _journal_for(
-    recipe: Recipe, method: str, calibration: Calibration | None, run_context: RunContext
-) -> RunContext:
-    return run_context.keyed_by(repr(recipe.to_dict()), method, calibration and calibration.digest)
+def _packer_for(
+    original: FloatModel,
+    recipe: Recipe,
+    method: str,
+    calibration: Calibration | None,
+    run_context: RunContext,
+    shares_outer_scales: bool,
+) -> Packer:
+    keys = repr(recipe.to_dict()), method, calibration and calibration.digest
+    packer = Packer(original, recipe, run_context.keyed_by(*keys), shares_outer_scales)
+    if calibration and any(packer.formats[ref.name].residual for ref in packer.pending()):
+        packer.token_shares = measure_sensitivity(calibration, method == "gptq").token_shares
+    return packer
 
 
 def _distill(packer: Packer, data: DistillationData) -> tuple[Distilled, Tensors]:

@@ -2,7 +2,7 @@
 
 The codes stay as they are. Held-out batches are scored through the real kernels before the first
 step and several times later. The best of those states is kept, and only if it is clearly better
-than the first.
+than the first. The steps multiply in int8, which only adds a little noise to their gradients.
 """
 
 import math
@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from fewbits.algorithms.int8_products import with_int8_linears
 from fewbits.errors import InputError
 from fewbits.evaluation.loss import LossEvaluator
 from fewbits.evaluation.teacher_outputs import TeacherOutputs
@@ -144,7 +145,7 @@ class _Tuner:
         optimizer = torch.optim.Adam(self._distinct, betas=(0.9, 0.99), eps=1e-12)
         checks = {math.ceil(count * (i + 1) / _CHECKS) for i in range(_CHECKS)}
         for step, batch in enumerate(run_context.track(batches, "Distilling")):
-            self._backward(batch, main_output(next(outputs))[0])
+            self._backward(batch, main_output(with_int8_linears(next, outputs))[0])
             if not all(v.grad is None or v.grad.isfinite().all() for v in self._distinct):
                 raise InputError(
                     "distillation met gradients that are not finite; try float32 activations"
@@ -169,9 +170,10 @@ class _Tuner:
             stack.enter_context(replacing_weights(self._tunables, differentiable))
             # With checkpoints, only one block's decoded weights and activations are in memory.
             for block in self._student.blocks if self._original.is_streamed else ():
-                forward = partial(checkpoint, block.forward, use_reentrant=False, early_stop=False)
+                own = partial(with_int8_linears, block.forward)
+                forward = partial(checkpoint, own, use_reentrant=False, early_stop=False)
                 stack.enter_context(replaced_forward(block, forward))
-            values, are_logits = main_output(run(model, batch))
+            values, are_logits = main_output(with_int8_linears(run, model, batch))
             if values.requires_grad:
                 gradient = _loss_gradient(values.detach(), expected, are_logits)
                 gradient *= compared_positions(model, values, batch)[..., None]

@@ -300,7 +300,8 @@ class _Quantizer:
         if not isinstance(basis, int):
             ranges = zip(weight.chunk(ref.parts), factors, strict=True)
             by_rows = self._row_feedback.get(ref.name)
-            return search_with_feedback(ranges, tuple(weight.shape), format, basis, by_rows)
+            shape, importance = tuple(weight.shape), self._packer.row_importance(ref)
+            return search_with_feedback(ranges, shape, format, basis, by_rows, importance)
         outer_scale = self._packer.outer_scale(ref)
         return quantize_with_feedback(weight, format, importance, factors, ref.parts, outer_scale)
 

@@ -29,6 +29,7 @@ _T = TypeVar("_T")
 _UNCALIBRATED_ROWS = 64
 # In a matrix that suits them, the trellis formats beat all others of up to this many bits.
 _TRELLIS_BITS = 5.5
+_LEAST_VOCABULARY = 16384  # A shorter table has positions, or tokens that are all common.
 # A trial for a KL limit quantizes and evaluates the whole model, so the search for one stops after
 # about this many trials, or as soon as the KL is between this fraction of the limit and the limit.
 _MAX_TRIALS = 4
@@ -131,6 +132,8 @@ class BudgetPlanner:
         """Returns the candidates that the file can store `matrix` in, without overflow."""
         candidates, largest = map(as_format, self._target.candidates), matrix.abs().max()
         storable = [f for f in candidates if self._target.holds(f, matrix.shape[-1])]
+        if ref.role != "embeddings" or len(matrix) < _LEAST_VOCABULARY:
+            storable = [f for f in storable if not f.residual]
         if ref.kind == "convolution":  # It is decoded in each call, which is slow for a trellis.
             storable = [f for f in storable if not f.has_trellis]
         elif any(f.has_trellis for f in storable) and _suits_trellis(matrix):
@@ -239,7 +242,7 @@ def _unreached_loss(ref: ParameterRef, format: Format) -> float:
 
 def _bits_per_weight(format: Format) -> float:
     parts = (part for part in parts_of(format).values() if part.kind != "transform")
-    return sum(part.bits / (part.block[1] or math.inf) for part in parts)
+    return sum(part.bits / math.prod(size or math.inf for size in part.block) for part in parts)
 
 
 def _uniform_sample(matrix: torch.Tensor) -> Sample:

@@ -1,5 +1,7 @@
 """Deciding which weights a recipe packs, and collecting them as they are quantized."""
 
+from dataclasses import replace
+
 import torch
 
 from fewbits.algorithms.feedback import uses_feedback
@@ -13,7 +15,10 @@ from fewbits.numeric.arithmetic import PLAIN
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.recipes import Recipe
 from fewbits.tensors.core.tensor import Tensor
+from fewbits.tensors.core.trellis import with_residual
 from fewbits.tensors.core.weights import as_weight, from_storage, storage_of
+
+_PRIOR_WEIGHT = 0.25  # of Zipf's law, where the calibration text has 1
 
 
 class Packer:
@@ -37,6 +42,7 @@ class Packer:
         self.formats = packed_formats(original.parameter_refs, recipe, original.device)
         self.chosen = [ref for ref in original.parameter_refs if ref.name in self.formats]
         self.done: dict[str, Tensor] = {}
+        self.token_shares: dict[str, torch.Tensor] = {}  # as `Sensitivity` has them, if measured
         self._steps: dict[str, list[ParameterRef]] = {}  # the weights of each journal step
         self._fused: dict[str, list[ParameterRef]] = {}  # the weights that share an outer scale
         self._outer_scales: dict[str, torch.Tensor | None] = {}
@@ -85,9 +91,21 @@ class Packer:
             importance = importance[order]
         with ref.naming():
             format, outer_scale = self.formats[ref.name], self.outer_scale(ref)
-            self.add(
-                ref, quantize_with_outer_scale(outer_scale, matrix, format, method, importance)
-            )
+            plain = replace(format, residual=0)
+            packed = quantize_with_outer_scale(outer_scale, matrix, plain, method, importance)
+            if format.residual:
+                rows = self.row_importance(ref)
+                encoded = with_residual(storage_of(packed), format, matrix.detach(), rows)
+                packed = from_storage(encoded, packed.dtype)
+            self.add(ref, packed)
+
+    def row_importance(self, ref: ParameterRef) -> torch.Tensor | None:
+        """Returns how often each token of a table is used. Other weights' rows count alike."""
+        if ref.role != "embeddings":
+            return None
+        # Tokenizers number tokens roughly by frequency, so Zipf's law covers those not seen.
+        zipf = 1 / torch.arange(1, len(ref.as_matrix(ref.parameter.detach())) + 1, device="cpu")
+        return self.token_shares.get(ref.name, 0) + _PRIOR_WEIGHT * zipf / zipf.sum()
 
     def outer_scale(self, ref: ParameterRef) -> torch.Tensor | None:
         """Returns the outer scale that the weight shares with others, or None if it shares none."""

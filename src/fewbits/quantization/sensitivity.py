@@ -19,7 +19,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
 from fewbits.algorithms.hessians import HessianFactor
-from fewbits.algorithms.int8_products import Int8Linears
+from fewbits.algorithms.int8_products import with_int8_linears
 from fewbits.algorithms.row_feedback import RowFeedback, output_hessian
 from fewbits.algorithms.trellis_feedback import rotation_gains
 from fewbits.execution.batches import (
@@ -86,6 +86,7 @@ class Sensitivity(NamedTuple):
 
     samples: dict[str, Sample]
     row_feedback: dict[str, RowFeedback]  # for the weights that gain from it
+    token_shares: Tensors  # for tables: each row's share of the sum of the gradient's row norms
 
 
 def measure_sensitivity(calibration: Calibration, with_feedback: bool) -> Sensitivity:
@@ -98,9 +99,11 @@ def measure_sensitivity(calibration: Calibration, with_feedback: bool) -> Sensit
     if step not in calibration.results:
         measure = partial(_measure, calibration, with_feedback)
         calibration.results[step] = calibration.run_context.run_step(step, measure)
-    tensors, found = calibration.results[step], Sensitivity({}, {})
+    tensors, found = calibration.results[step], Sensitivity({}, {}, {})
     for name in (ref.name for ref in original.parameter_refs if ref.name in tensors):
         found.samples[name] = Sample(*(tensors[name + key] for key in (".rows", "", ".if_rotated")))
+        if (norms := tensors.get(f"{name}.norms")) is not None:
+            found.token_shares[name] = norms / norms.sum()
         if (gain := tensors.get(f"{name}.gain")) is not None:
             plan = (tensors[f"{name}.{key}"].to(original.device) for key in ("order", "shares"))
             found.row_feedback[name] = RowFeedback(next(plan), next(plan), float(gain))
@@ -126,7 +129,7 @@ def _measure(calibration: Calibration, with_feedback: bool) -> Tensors:
     ]
     for _ in progress:  # This completes the progress bar.
         pass
-    normalizers, samples, by_batch = zip(*run_context.ranks.unshard(results), strict=True)
+    normalizers, samples, by_batch, norms = zip(*run_context.ranks.unshard(results), strict=True)
     # The loss is the mean of that on text and that on images, however few tokens the replies have.
     kinds, totals, tensors = [*map(has_images, chosen)], defaultdict[bool, float](float), {}
     for kind, normalizer in zip(kinds, normalizers, strict=True):
@@ -144,6 +147,8 @@ def _measure(calibration: Calibration, with_feedback: bool) -> Tensors:
         tensors[f"{name}.rows"] = torch.cat([sample.rows for sample in each])
         tensors[name] = torch.cat([sample.gradient for sample in each])
         tensors[f"{name}.if_rotated"] = torch.cat([sample.if_rotated for sample in each])
+        if ref.role == "embeddings":
+            tensors[f"{name}.norms"] = torch.stack([x[name] for x in norms if name in x]).sum(0)
         hessians = [found[name] for found in by_batch if name in found]
         weight = ref.as_matrix(original.weight(ref)) if hessians else None
         if weight is not None and (plan := RowFeedback.of(torch.stack(hessians).sum(0), weight)):
@@ -167,12 +172,13 @@ class _GradientSampler:
         self._anchor = torch.zeros((), requires_grad=True)
         self._samples: dict[str, list[Sample]] = {}
         self._hessians: Tensors = {}
+        self._norms: Tensors = {}
         self._inputs: dict[str, torch.Tensor] = {}  # by place, until its gradient arrives
         self._cached_factor: tuple[torch.Tensor, HessianFactor | None] | None = None
         self._in_backward = False
 
-    def run(self, batch: object) -> tuple[float, dict[str, list[Sample]], Tensors]:
-        """Returns the squared gradients' normalizer, the samples, and the outputs' Hessians."""
+    def run(self, batch: object) -> tuple[float, dict[str, list[Sample]], Tensors, Tensors]:
+        """Returns the squares' normalizer, samples, outputs' Hessians and tables' row norms."""
         original = self._original
         weights = [ref for ref in original.parameter_refs if ref.role]
         with ExitStack() as stack:
@@ -190,23 +196,21 @@ class _GradientSampler:
                 for place in ref.places:
                     if not isinstance(place.module, nn.Embedding):
                         stack.enter_context(before_each_call(ref, place, self._save_inputs))
-            with Int8Linears():
-                values, are_logits = main_output(run(original.model, batch))
+            values, are_logits = main_output(with_int8_linears(run, original.model, batch))
             gradient, normalizer = self._output_gradient(values.detach(), are_logits, batch)
             self._in_backward = True
             if values.requires_grad:
                 edge = get_gradient_edge(values)
                 del values  # The logits are the largest tensor, and the backward pass needs none.
                 torch.autograd.grad([edge], self._anchor, [gradient], allow_unused=True)
-        return normalizer, self._samples, self._hessians
+        return normalizer, self._samples, self._hessians, self._norms
 
     def _run_block(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._in_backward:
             next(self._progress, None)
         self._original.load_block(index)
         release_free_memory()  # Each block's kept input would otherwise pin the space around it.
-        with Int8Linears():  # The backward pass runs a block again, outside the first context.
-            return forward(*args, **kwargs)
+        return with_int8_linears(forward, *args, **kwargs)
 
     def _output_gradient(
         self, values: torch.Tensor, are_logits: bool, batch: object
@@ -249,6 +253,8 @@ class _GradientSampler:
         inputs = self._inputs.pop(place.name, None)
         if not squared_norms.any():
             return
+        if ref.role == "embeddings":
+            self._norms[ref.name] = self._norms.get(ref.name, 0) + squared_norms.sqrt().float()
         # Systematic sampling draws rows in proportion to their squared norms. Each is then
         # weighted by the inverse of its expected count, which keeps the estimate unbiased.
         shares = squared_norms / squared_norms.sum()

@@ -11,7 +11,7 @@ from itertools import accumulate, pairwise
 import torch
 
 from fewbits.algorithms.hessians import SLICE_ELEMENTS
-from fewbits.algorithms.int8_products import contiguous, int8_matmul, suits_int8
+from fewbits.algorithms.int8_products import int8_matmul, suits_int8
 from fewbits.errors import InputError
 from fewbits.execution.batches import bare_ids, chunks, run, token_count
 from fewbits.execution.capture import before_each_call, input_rows
@@ -22,6 +22,7 @@ from fewbits.execution.run_context import RunContext, Tensors, digest
 from fewbits.modules.experts import one_expert_at_a_time
 from fewbits.modules.parameters import ParameterRef, Place
 from fewbits.numeric.choices import EFFORTS, Effort
+from fewbits.tensors import contiguous
 
 # A Hessian is symmetric, so only its lower triangle is summed, in up to so many panels of at
 # least so many rows. That nearly halves the work and the memory for a wide layer.

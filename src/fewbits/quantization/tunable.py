@@ -69,7 +69,10 @@ class _Scales:
         self._names = [
             name
             for name, spec in self._start.specs.items()
-            if spec.holds_floats and spec.bits >= 16 and spec.kind != "scalar"
+            if spec.holds_floats
+            and spec.bits >= 16
+            and spec.kind != "scalar"
+            and not spec.is_residual
         ]
         self.variables = [
             torch.zeros_like(self._start.values_of(name), dtype=torch.float32, requires_grad=True)
@@ -85,7 +88,10 @@ class _Scales:
 
     def encoded(self) -> Encoded:
         pairs, start = zip(self._names, self.variables, strict=False), self._start
-        tuned = start.with_values({n: start.values_of(n) * v.detach().exp() for n, v in pairs})
+        factors = {name: variable.detach().exp() for name, variable in pairs}
+        if start.residual:  # A row's factor applies to all of it.
+            factors["residual_scale"] = factors["scale"][start.residual.rows]
+        tuned = start.with_values({n: start.values_of(n) * each for n, each in factors.items()})
         if self._levels is None:
             return tuned
         values, old = self._levels * self.variables[-1].detach().exp(), start.format

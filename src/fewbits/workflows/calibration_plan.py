@@ -55,6 +55,7 @@ class CalibrationPlan:
         """Returns the counts, with 0 for each stage that does not run."""
         formats = recipe.weights, recipe.embeddings, *recipe.overrides.values()
         has_trellis = any(format and format.has_trellis for format in formats)
-        weighs = has_budget or (has_trellis and self.method == "gptq")
+        has_residual = self.method != "nearest" and any(x and x.residual for x in formats)
+        weighs = has_budget or has_residual or (has_trellis and self.method == "gptq")
         runs = True, self.method == "gptq", self.method == "search", weighs, self.distills, True
         return Workload._make(map(mul, runs, counts))

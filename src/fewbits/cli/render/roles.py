@@ -10,7 +10,7 @@ from fewbits.cli.render.terminal import short_types, table
 from fewbits.evaluation.size_breakdown import CARRIED, Packed
 from fewbits.gguf.file.layouts import TYPES
 from fewbits.numeric.budgets import format_size
-from fewbits.numeric.formats import Format
+from fewbits.numeric.formats import RESIDUAL_DTYPE, Format
 from fewbits.workflows.outcome import Outcome
 
 _MOST_ROWS = 2  # of one role. A budget mixes more formats than a screen has room for.
@@ -31,7 +31,7 @@ def _scaling(format: Format) -> str:
 def _storage(format: Format, kind: str) -> str:
     """Names the stored type. A GGUF file's users know it by llama.cpp's name."""
     name = TYPES[format].name if kind == "gguf" and format in TYPES else str(format.dtype)
-    return short_types(name)
+    return short_types(name) + f"+{RESIDUAL_DTYPE}/{format.residual}" * bool(format.residual)
 
 
 def _cells(entry: Packed, kind: str) -> tuple[str, ...]:

@@ -234,7 +234,10 @@ class Reader:
         self, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool = False
     ) -> AnyLinear:
         if is_transposed or self.storage.plan(weight, False):
-            return self.packed(weight, bias, is_transposed)
+            linear = self.packed(weight, bias, is_transposed)
+            if isinstance(weight, Tensor) and weight.format.residual:  # Its kernel has no epilogue.
+                return Composite(linear, lambda x, out: [], linear.outputs, linear.inputs)
+            return linear
         arrays = self.floats(weight), self.floats(bias)
         return Composite(None, lambda x, out: [Dense(x, out, *arrays)], *weight.shape)
 
@@ -271,7 +274,7 @@ class Reader:
             return found
 
         self._adapters.add(module)
-        packed = base if isinstance(base, Linear) else None
+        packed = base if isinstance(base, Linear) else base.base
         return Composite(packed, steps, base.outputs, base.inputs) if parts else base
 
     def packed(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -16,11 +16,11 @@ from fewbits.kernels.base.packing import row_bytes, unpack
 from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.kernels.base.tracing import is_traced, opaque_node
 from fewbits.kernels.base.trellis import levels_of
-from fewbits.kernels.native import has_linear
+from fewbits.kernels.native import Tiles, has_linear
 from fewbits.kernels.storage.blocks import Blocks
 from fewbits.kernels.storage.transform import InputTransform, in_blocks
 from fewbits.numeric.dtypes import DType, IntDType, TrellisDType
-from fewbits.numeric.formats import Format
+from fewbits.numeric.formats import RESIDUAL_DTYPE, Format
 from fewbits.numeric.parts import PartSpec, multiply_out, parts_of, scale_levels
 
 
@@ -34,13 +34,20 @@ def _specs_of(format: Format, *names: str) -> tuple[dict[str, PartSpec], bool]:
     return specs, tuple(specs) == names
 
 
+class Residual(NamedTuple):
+    """A second matrix, whose values are added to some rows of a tensor."""
+
+    matrix: "Encoded"
+    rows: torch.Tensor  # int32, rising
+
+
 @dataclass(frozen=True, eq=False, init=False)
 class Encoded:
     """Holds the parts that `numeric/parts.py` lists for a format.
 
     An element's value is `(value of code - zero point) * scale + offset`, where the scale and the
-    offset are each the product of their levels. An instance never changes, so threads and tensors
-    can share it.
+    offset are each the product of their levels. Some rows may have a `residual` added. An instance
+    never changes, so threads and tensors can share it.
     """
 
     format: Format
@@ -98,8 +105,34 @@ class Encoded:
 
     @property
     def row_parts(self) -> list[str]:
-        """The parts that have a row for each of the tensor's. Only these are tiled or sharded."""
+        """The parts that have a row for each of the tensor's. Only these are sharded."""
         return [name for name, spec in self.specs.items() if spec.runs_along_rows]
+
+    @property
+    def tiled_parts(self) -> list[str]:
+        """The parts that the tiled layout rearranges."""
+        packed = (spec for spec in self.specs.values() if spec.kind == "packed")
+        return [spec.name for spec in packed if spec.runs_along_rows or spec.is_residual]
+
+    @cached_property
+    def residual(self) -> Residual | None:
+        """The residual, whose matrix shares these bytes and this transform."""
+        if not self.format.residual:
+            return None
+        parts = {name: self.parts[f"residual_{name}"] for name in ("codes", "scale")}
+        parts |= self.transform.parts if self.transform else {}
+        shape = self.specs["residual_codes"].grid(self.shape)
+        rows = self.parts.get("residual_rows")
+        if rows is None:
+            rows = torch.arange(shape[0], dtype=torch.int32, device=self.codes.device)
+        return Residual(Encoded(Format(RESIDUAL_DTYPE), shape, parts, self.tiled_for), rows)
+
+    @cached_property
+    def without_residual(self) -> Self:
+        if not self.format.residual:
+            return self
+        kept = {name: self.parts[name] for name, x in self.specs.items() if not x.is_residual}
+        return replace(self, format=replace(self.format, residual=0), parts=kept)
 
     def with_parts(self, parts: dict[str, torch.Tensor], tiled_for: str | None) -> Self:
         """Returns a copy in which these parts are added or replaced."""
@@ -114,7 +147,7 @@ class Encoded:
                 parts[name] = each.to(TORCH_DTYPES[spec.dtype])
                 continue
             parts[name] = backend_for(each).encode(each, spec.dtype, None, NEAREST)[0]
-            if self.tiled_for and spec.runs_along_rows:
+            if self.tiled_for and name in self.tiled_parts:
                 layout = *self.element(name), self.tiling(name)
                 parts[name] = cpu.BACKENDS[self.tiled_for].tile(parts[name], *layout)
         return self.with_parts(parts, self.tiled_for)
@@ -131,25 +164,25 @@ class Encoded:
     def tiling(self, part: str) -> cpu.Tiling:
         if part in ("scale", "offset") and self.format.has_super_blocks:
             return "integer_scales"
-        return "codes" if part == "codes" else "per_group"
+        return "codes" if part.endswith("codes") else "per_group"
 
     def _packed_rows(self, part: str, rows: torch.Tensor | None = None) -> torch.Tensor:
         """Returns a part in the packed layout: all of it, or one row for each of `rows`."""
         data = self.parts[part]
-        if not self.specs[part].runs_along_rows:
+        if part not in self.tiled_parts:
             return data if rows is None else data[self.blocks.block_row(rows)]
         if self.tiled_for is None:
             return data if rows is None else data.index_select(0, rows)
-        cols, dtype = self.element(part)
-        rows = torch.arange(self.blocks.rows, device="cpu") if rows is None else rows
-        shape = self.blocks.rows, cols
-        return _untile(data, rows, self.tiled_for, dtype, shape, self.tiling(part))
+        spec = self.specs[part]
+        shape = spec.grid(self.shape)
+        rows = torch.arange(shape[0], device="cpu") if rows is None else rows
+        return _untile(data, rows, self.tiled_for, spec.dtype, shape, self.tiling(part))
 
     def packed(self) -> Self:
         """Returns the tensor in the portable layout."""
         if self.tiled_for is None:
             return self
-        return self.with_parts({part: self._packed_rows(part) for part in self.row_parts}, None)
+        return self.with_parts({part: self._packed_rows(part) for part in self.tiled_parts}, None)
 
     def tiled(self) -> Self:
         """Returns the tensor in the layout of this machine's kernel. Only the CPU's is tiled."""
@@ -162,13 +195,21 @@ class Encoded:
             return source
         tiles = {
             part: backend.tile(source.parts[part], *self.element(part), self.tiling(part))
-            for part in self.row_parts
+            for part in self.tiled_parts
         }
         return source.with_parts(tiles, backend.name)
 
     def take_rows(self, rows: torch.Tensor) -> Self:
         """Returns these rows as a packed tensor, in the shape of `rows` with the columns added."""
         flat, format = rows.reshape(-1).long(), self.format
+        if self.residual:
+            # So that sizes do not depend on the rows, each gets a residual, which may be zero.
+            place = torch.searchsorted(self.residual.rows[:-1], flat)
+            added = self.residual.matrix.take_rows(place).parts
+            scale = added["scale"] * (self.residual.rows[place] == flat)[:, None]
+            own = self.without_residual.take_rows(rows)
+            parts = own.parts | {"residual_codes": added["codes"], "residual_scale": scale}
+            return replace(own, format=replace(format, residual=1), parts=parts)
         # Scales that span rows are repeated for each row, unless one scale serves the whole result.
         keeps_one_scale = format.block[0] is None and len(flat) > 0
         if self.blocks.spans_rows and format.is_scaled and not keeps_one_scale:
@@ -187,7 +228,7 @@ class Encoded:
         backend, total = cpu.BACKENDS.get(self.tiled_for or ""), self.blocks.rows
         ends = rows.start, rows.stop, total
         is_whole = math.gcd(*ends) % backend.strip_rows == 0 if backend else not self.codes.is_cpu
-        if not is_whole or (self.blocks.spans_rows and self.format.is_scaled):
+        if not is_whole or (self.blocks.spans_rows and self.format.is_scaled) or self.residual:
             chosen = torch.arange(rows.start, rows.stop, device=self.codes.device)
             return self.take_rows(chosen).tiled()
         own = {
@@ -226,6 +267,10 @@ class Encoded:
         if self.format.has_trellis and self.tiled_for and not is_traced(self.codes):
             every_row = torch.arange(self.blocks.rows, device="cpu")
             return self.native.look_up(every_row).view(self.shape)
+        if self.residual:
+            matrix = self.without_residual.decode().reshape(self.blocks.rows, self.blocks.cols)
+            added = self.residual.matrix.decode()
+            return matrix.index_add_(0, self.residual.rows, added).view(self.shape)
         is_scaled = self.format.is_scaled
         scaling = self.blocks.scaling(self.scales(), self.zero_points()) if is_scaled else None
         dtype = self.format.dtype
@@ -288,19 +333,22 @@ class Encoded:
         outer_scale = 1.0 if self.outer_scale is None else float(self.outer_scale)
         shape, group = (blocks.rows, blocks.cols), blocks.group
         columns = None if self.column_scale is None else in_blocks(self.column_scale.float())
-        return cpu.TiledWeight(backend, shape, planes, group, outer_scale, self.order, columns)
+        tiles = Tiles(shape, tuple(planes), group, outer_scale, self.order, columns)
+        if self.residual:
+            matrix, rows = self.residual
+            tiles = tiles._replace(residual=matrix.native.handle.tiles, residual_rows=rows)
+        return cpu.TiledWeight(backend, tiles)
 
 
 def tiled_bytes(encoded: Encoded, backend: object) -> int:
     """Returns the size of a tensor once tiled, with padding. It may be on the meta device."""
     if not isinstance(backend, cpu.CpuBackend) or not has_linear(encoded.format.dtype):
         return encoded.nbytes
-    rows = encoded.blocks.rows
     return sum(
-        backend.tiled_bytes(rows, *encoded.element(name), encoded.tiling(name))
-        if name in encoded.row_parts
-        else part.nbytes
-        for name, part in encoded.parts.items()
+        backend.tiled_bytes(*spec.grid(encoded.shape), spec.dtype, encoded.tiling(name))
+        if name in encoded.tiled_parts
+        else encoded.parts[name].nbytes
+        for name, spec in encoded.specs.items()
     )
 
 

@@ -72,7 +72,8 @@ class Target:
         "int2:g64", "int2:g32", "int3:g64", "int3:g32", "iq4:g128", "iq4:g64", "iq4:g32",
         "int5:g128", "int5:g64", "int5:g32", "int6:g128", "int6:g64", "int6:g32", "int7:g64",
         "int8:g64", "int8:g32", "q2_k", "q3_k", "iq4_xs", "q4_k", "q5_k", "q6_k", "bf16", "fp16",
-        "tcq2", "tcq3", "tcq4", "tcq5",
+        "tcq2", "tcq3", "tcq4", "tcq5", "tcq2:residual=1/4", "tcq3:residual=1/4",
+        "tcq4:residual=1/4", "tcq5:residual=1/4",
     )  # fmt: skip
 
     joiner = "vLLM"  # what makes one tensor of a family's weights

@@ -23,7 +23,7 @@ from fewbits.numeric.formats import (
 from fewbits.numeric.parts import by_group, groups_in_super_block
 from fewbits.numeric.rounding import saturates_by_default
 from fewbits.tensors.core.scales import Extents, Scales, nearest_scales
-from fewbits.tensors.core.trellis import encode_rows, rotation_for
+from fewbits.tensors.core.trellis import encode_rows, residual_parts, rotation_for, with_residual
 
 
 def as_matrix(x: torch.Tensor, blocks: Blocks, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -77,7 +77,7 @@ def encode_nearest(x: torch.Tensor, format: Format) -> Encoded:
             return Encoded.empty(format, tuple(x.shape), x.device)
         rotation = rotation_for(matrix)
         parts = encode_rows(matrix, format.dtype, rotation) | rotation.parts
-        return Encoded(format, tuple(x.shape), parts=parts)
+        return with_residual(Encoded(Format(format.dtype), tuple(x.shape), parts), format, matrix)
     return nearest_scales(extents).encode(matrix)
 
 
@@ -123,7 +123,14 @@ def _reencode_trellis(old: Encoded, before: torch.Tensor, after: torch.Tensor) -
     assert old.transform is not None
     fresh = encode_rows(matrix[is_changed], old.format.dtype, old.transform)
     parts = {name: old.parts[name].index_put((is_changed,), new) for name, new in fresh.items()}
-    return old.with_parts(parts, None)
+    new = old.with_parts(parts, None)
+    if not new.residual:
+        return new
+    rows = new.residual.rows.long()
+    fresh = residual_parts(new.without_residual, matrix, rows[is_stale := is_changed[rows]])
+    return new.with_parts(
+        {k: old.parts[k].index_put((is_stale,), x) for k, x in fresh.items()}, None
+    )
 
 
 def _reencode_super_blocks(

@@ -57,6 +57,10 @@ def _from_parts(description: Mapping[str, Any], parts: Mapping[str, torch.Tensor
     encoded = Encoded(format, shape, parts=stored)
     if encoded.transform is not None:
         encoded.transform.require_valid()
+    if (rows := stored.get("residual_rows")) is not None and not rows.is_meta:
+        ends = rows.new_tensor([-1, encoded.blocks.rows])
+        if not (torch.cat([ends[:1], rows, ends[1:]]).long().diff() > 0).all():
+            raise InputError("its residual_rows are not distinct rows in rising order")
     return encoded
 
 

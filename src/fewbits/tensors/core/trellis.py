@@ -1,17 +1,25 @@
 """Encodes a matrix in a trellis format: rotates its columns, and scales and searches its rows."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import torch
 
 from fewbits.kernels.backends import backend_for
 from fewbits.kernels.base.interface import NEAREST
+from fewbits.kernels.base.linear_algebra import matmul
 from fewbits.kernels.base.noise import mix
 from fewbits.kernels.base.trellis import STRIDE
 from fewbits.kernels.ops.trellis import search_trellis
+from fewbits.kernels.storage.encoded import Encoded
 from fewbits.kernels.storage.transform import InputTransform, rotation_size
 from fewbits.numeric import dtypes
 from fewbits.numeric.dtypes import TrellisDType
+from fewbits.numeric.formats import RESIDUAL_DTYPE, Format
+from fewbits.numeric.parts import parts_of
 
 Parts = dict[str, torch.Tensor]
+Search = Callable[[torch.Tensor, TrellisDType, InputTransform], Parts]
 _SLICE_ELEMENTS = 1 << 23  # Rows are independent, and slices keep each work array to 32 MB.
 # A column of nearly nothing is not blown up further than this, so that inputs stay in range.
 _LEAST_COLUMN_SCALE = 1 / 32
@@ -73,6 +81,45 @@ def encode_rows(
     return {name: torch.cat([parts[name] for parts in each]) for name in each[0]}
 
 
+def with_residual(
+    encoded: Encoded,
+    format: Format,
+    matrix: torch.Tensor,
+    importance: torch.Tensor | None = None,
+    search: Search = encode_rows,
+) -> Encoded:
+    """Adds the residual that `format` has, if any, to the rows whose errors cost most.
+
+    encoded: `matrix` in that format without a residual.
+    importance: How much each row's squared error counts. By default all count alike.
+    """
+    if not format.residual:
+        return encoded
+    costs = encoded.scales()[:, 0]  # A row's errors are in proportion to its scale.
+    costs = costs if importance is None else costs * importance.to(costs).sqrt()
+    specs = parts_of(format)
+    count, _ = specs["residual_codes"].grid(encoded.shape)
+    rows = costs.argsort(descending=True, stable=True)[:count].sort().values
+    parts = residual_parts(encoded, matrix, rows, search)
+    parts |= {"residual_rows": rows.int()} if "residual_rows" in specs else {}
+    return replace(encoded, format=format, parts=encoded.parts | parts)
+
+
+def residual_parts(
+    encoded: Encoded,
+    matrix: torch.Tensor,
+    rows: torch.Tensor,
+    search: Search = encode_rows,
+) -> Parts:
+    """Returns the codes and scales of what `encoded` lacks of these rows of `matrix`."""
+    assert encoded.transform is not None
+    assert isinstance(RESIDUAL_DTYPE, TrellisDType)
+    slices = rows.split(max(1, _SLICE_ELEMENTS // matrix.shape[1]))
+    errors = (matrix[each] - encoded.take_rows(each).decode() for each in slices)
+    each = [search(error, RESIDUAL_DTYPE, encoded.transform) for error in errors]
+    return {f"residual_{name}": torch.cat([parts[name] for parts in each]) for name in each[0]}
+
+
 def _encode_slice(
     stored: torch.Tensor,
     dtype: TrellisDType,
@@ -89,7 +136,7 @@ def _encode_slice(
     for first in range(0, cols, steps):
         own, targets = slice(first, first + steps), values[first : first + steps]
         if feedback is not None:
-            targets = torch.addmm(targets, feedback[own, :first], errors[:first])
+            targets = targets + matmul(feedback[own, :first], errors[:first])
         within = None if feedback is None else feedback[own, own]
         codes[own], errors[own] = search_trellis(targets, values[own], dtype, costs[own], within)
     in_order = codes.view(STRIDE, steps, rows).permute(2, 1, 0).reshape(rows, cols).float()

@@ -126,7 +126,9 @@ def _remembered_plan(x: torch.Tensor, matrix: Stored, arithmetic: Arithmetic) ->
 
 def has_gpu_kernel(w: torch.Tensor) -> bool:
     """Tells whether a Triton kernel multiplies by this matrix, or by each of this stack."""
-    return isinstance(w, Tensor) and is_whole(w) and plan_of(w).forward.is_gpu_packed
+    if not (isinstance(w, Tensor) and is_whole(w)) or (w.format.residual and w.ndim > 2):
+        return False
+    return plan_of(w).forward.is_gpu_packed
 
 
 def by_experts(x: torch.Tensor, w: Tensor, bias: Bias, experts: torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import cache
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -36,11 +37,16 @@ def of_packed(
     rows = x.flatten(0, -2)
     if weight.transform is not None:
         rows = weight.transform.apply(rows)
-    if multiplies_codes:
-        out = kernels().linear_quantized(rows, weight, bias, compute, dtype)
-    else:
-        rows = _float_activations(rows, w.dtype, compute)
-        out = kernels().linear_float(rows, weight, bias, rounding_of(compute), dtype, experts)
+    rows = rows if multiplies_codes else _float_activations(rows, w.dtype, compute)
+
+    def multiply(matrix: Encoded, bias: Bias) -> Any:
+        if multiplies_codes:
+            return kernels().linear_quantized(rows, matrix, bias, compute, dtype)
+        return kernels().linear_float(rows, matrix, bias, rounding_of(compute), dtype, experts)
+
+    out = multiply(weight.without_residual, bias)
+    if weight.residual:
+        out.index_add_(1, weight.residual.rows, multiply(weight.residual.matrix, None))
     result: torch.Tensor = out if x.ndim == 2 else out.view(*x.shape[:-1], w.shape[0])
     return result
 
@@ -82,6 +88,9 @@ def input_gradient(gradient: torch.Tensor, w: Stored, *, compute: Compute) -> to
     # The kernel rounds the weight to the gradient's dtype, which must be asked for or harmless.
     if w.dtype != rows.dtype and not (compute and compute.dtype == as_dtype(rows.dtype)):
         rows = rows.float()
-    weight = as_read_by(w.encoded, compute)
-    out: torch.Tensor = kernels().linear_backward(rows, weight, rounding_of(compute))
+    weight, rounding = as_read_by(w.encoded, compute), rounding_of(compute)
+    out: torch.Tensor = kernels().linear_backward(rows, weight.without_residual, rounding)
+    if weight.residual:
+        matrix, chosen = weight.residual
+        out += kernels().linear_backward(rows[:, chosen], matrix, rounding)
     return w.encoded.undo_transform(out).view(*gradient.shape[:-1], w.shape[1])

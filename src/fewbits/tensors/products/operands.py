@@ -164,10 +164,10 @@ def entering_codes(x: Operand, compute: Format | None) -> Factored:
 
 
 def _stored_codes(encoded: Encoded, compute: Format | None) -> Factored:
-    if encoded.offset is not None or encoded.transform is not None:
+    if encoded.offset is not None or encoded.transform is not None or encoded.residual:
         raise InputError(
-            "this accumulator sums codes, which offsets or reordered columns do not allow; "
-            "accumulate in a float type"
+            "this accumulator sums codes, which offsets, residuals or reordered columns do not "
+            "allow; accumulate in a float type"
         )
     if isinstance(trellis := encoded.format.dtype, TrellisDType):
         levels = levels_of(encoded.unpacked("codes"), trellis).view(encoded.shape)
