@@ -198,3 +198,13 @@ def test_each_written_sequence_goes_on_from_its_opening(context):
     documents, chats = _openings(model, tokenizer, len(rows), length * 2 // 3)
     for row, opening in zip(rows, documents + chats, strict=True):
         assert row[0, : len(opening)].tolist() == opening
+
+
+@pytest.mark.parametrize("streams", ["--stream", "--no-stream"])
+def test_a_model_that_is_wide_enough_for_int8_products_gains(quantize, tmp_path, streams):
+    model = tiny_model(hidden_size=192, intermediate_size=192, num_hidden_layers=1)
+    for each in model, byte_tokenizer():
+        each.save_pretrained(tmp_path / "wide")
+    options = "--weights", "int2", "--method", "nearest", "--distill", "--calibration-tokens", 4096
+    losses = quantize(*options, streams, "--json", source=tmp_path / "wide")["distillation"]
+    assert losses["after"] < 0.97 * losses["before"]
