@@ -103,6 +103,7 @@ def test_damaged_rows_are_refused(rows):
         (lambda: fb.Format("tcq4:residual=4"), "residual=1/N"),
         (lambda: fb.Format("tcq4", residual=0.25), "one row in N"),
         (lambda: fb.quantize_model(tiny_model("mixtral"), FORMAT), "linear layers and embeddings"),
+        (lambda: fb.quantize_model(tiny_model(), fb.Recipe(FORMAT, accumulate="int16")), "accumul"),
         (
             lambda: fb.linear(
                 torch.ones(2, 32), fb.quantize(torch.ones(4, 32), FORMAT), None, "int8", "int16"
@@ -125,8 +126,16 @@ def test_the_tokens_of_the_calibration_text_get_the_residual(is_tied, method):
     assert {*range(200, 240)} <= {*refined_rows(model.get_input_embeddings().weight)}
 
 
+def test_the_tokens_that_an_untied_head_predicts_get_it():
+    model = tiny_model(tie_word_embeddings=False)
+    model.lm_head.bias = torch.nn.Parameter(8.0 * (torch.arange(258) // 40 == 5))
+    recipe = fb.Recipe("int8", overrides={"lm_head": FORMAT})
+    fb.quantize_model(model, recipe, calibration=token_ids(8, 32))
+    assert {*range(200, 240)} <= {*refined_rows(model.lm_head.weight)}
+
+
 def test_without_text_the_first_tokens_get_it():
-    model = fb.quantize_model(tiny_model(), fb.Recipe("int8", FORMAT), "search")
+    model = fb.quantize_model(tiny_model().double(), fb.Recipe("int8", FORMAT), "search")
     assert {*range(32)} <= {*refined_rows(model.get_input_embeddings().weight)}
 
 
@@ -146,7 +155,8 @@ def test_a_model_is_fused_and_saved_and_computes_what_its_values_say(runs, tmp_p
     assert relative_error(logits(model), logits(dense)) < 1e-4
 
 
-def test_the_commands(quantize, run):
+def test_the_commands(quantize, run, tiny_folder):
+    assert FORMAT in run("compare", tiny_folder, FORMAT, "--json")[1]
     assert "tcq4+tcq2/4" in quantize("--embeddings", FORMAT)
     status, out, _ = run("inspect", "out")
     assert (status, "residual codes" in out) == (0, True)

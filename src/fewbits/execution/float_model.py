@@ -44,6 +44,13 @@ class FloatModel:
         found = {self._block_index.get(place.module) for place in ref.places}
         return found.pop() if len(found) == 1 else None
 
+    @cached_property
+    def tables(self) -> set[ParameterRef]:
+        """The weights that have a row for each token: the embeddings, and an untied head."""
+        head = getattr(self.model, "get_output_embeddings", lambda: None)()
+        heads = (x for x in self.parameter_refs if x.role and x.places[0].module is head)
+        return {*heads, *(ref for ref in self.parameter_refs if ref.role == "embeddings")}
+
     @property
     def device(self) -> torch.device:
         return self.parameter_refs[0].parameter.device

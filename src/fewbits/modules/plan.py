@@ -82,6 +82,8 @@ def check_weights(model: nn.Module, recipe: Recipe) -> None:
                 require_width(own, ref.as_matrix(ref.parameter.detach()).shape[-1])
                 if own.residual and ref.kind != "matrix":
                     raise InputError(f"{own} is for linear layers and embeddings; use {own.dtype}")
+                if own.residual and ref.is_multiplied and recipe.accumulate:
+                    raise InputError(f"accumulate does not take a residual; use {own.dtype}")
     _check_arithmetic(recipe, {ref.format_in(recipe) for ref in refs if ref.is_multiplied})
     for pattern in dead_overrides(recipe, names):
         endings = {f"*.{name.rpartition('.')[2]}" for name in names if "." in name}

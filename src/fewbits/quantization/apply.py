@@ -82,7 +82,8 @@ def _packer_for(
 ) -> Packer:
     keys = repr(recipe.to_dict()), method, calibration and calibration.digest
     packer = Packer(original, recipe, run_context.keyed_by(*keys), shares_outer_scales)
-    if calibration and any(packer.formats[ref.name].residual for ref in packer.pending()):
+    tables = original.tables.intersection(packer.pending())
+    if calibration and method != "nearest" and any(packer.formats[x.name].residual for x in tables):
         packer.token_shares = measure_sensitivity(calibration, method == "gptq").token_shares
     return packer
 

@@ -14,6 +14,7 @@ from fewbits.evaluation.size_breakdown import element_count
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.modules.parameters import ParameterRef
+from fewbits.numeric.arithmetic import Arithmetic
 from fewbits.numeric.budgets import Budget, format_size
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.parts import parts_of
@@ -21,7 +22,7 @@ from fewbits.numeric.recipes import Recipe, has_override, summarize
 from fewbits.quantization.file_sizes import FileSizes
 from fewbits.quantization.packing import packed_formats
 from fewbits.quantization.recurrent_layers import with_sensitive_projections_wide
-from fewbits.quantization.sensitivity import Sample, measure_sensitivity
+from fewbits.quantization.sensitivity import INPUT_GROUPS, Sample, measure_sensitivity
 from fewbits.quantization.statistics import Calibration
 
 _T = TypeVar("_T")
@@ -46,6 +47,9 @@ class FormatLimits(Protocol):
 
     def family(self, ref: ParameterRef) -> str:
         """Returns a name that is the same for all weights that must share a format."""
+
+    def arithmetic(self, format: Format) -> Arithmetic | None:
+        """Returns how the runtime multiplies by weights of this format, if not as fewbits would."""
 
 
 class TimeLimit(Protocol):
@@ -132,7 +136,8 @@ class BudgetPlanner:
         """Returns the candidates that the file can store `matrix` in, without overflow."""
         candidates, largest = map(as_format, self._target.candidates), matrix.abs().max()
         storable = [f for f in candidates if self._target.holds(f, matrix.shape[-1])]
-        if ref.role != "embeddings" or len(matrix) < _LEAST_VOCABULARY:
+        is_vocabulary = ref in self._original.tables and len(matrix) >= _LEAST_VOCABULARY
+        if not is_vocabulary or self._recipe.accumulate:
             storable = [f for f in storable if not f.residual]
         if ref.kind == "convolution":  # It is decoded in each call, which is slow for a trellis.
             storable = [f for f in storable if not f.has_trellis]
@@ -161,6 +166,8 @@ class BudgetPlanner:
                 losses = {f: _unreached_loss(ref, f) for f in sizes}
             else:
                 losses = {f: _predicted_loss(matrix, sample, f, method) for f in sizes}
+                for format in sizes:
+                    losses[format] += _input_loss(sample, self._target.arithmetic(format))
             options[ref.name] = [Option(f, sizes[f], losses[f]) for f in sizes]
         options = {name: each for part in ranks.all_gather(options) for name, each in part.items()}
         families: dict[str, list[list[Option]]] = {}
@@ -249,7 +256,16 @@ def _uniform_sample(matrix: torch.Tensor) -> Sample:
     """Returns evenly spaced rows, with gradients that make the loss the matrix's squared error."""
     rows = torch.linspace(0, len(matrix) - 1, min(len(matrix), _UNCALIBRATED_ROWS)).long()
     weight = (len(matrix) / len(rows)) ** 0.5
-    return Sample(rows, torch.full((len(rows), matrix.shape[1]), weight), torch.ones(len(rows)))
+    gradient = torch.full((len(rows), matrix.shape[1]), weight)
+    return Sample(rows, gradient, torch.ones(len(rows)), torch.zeros(len(rows), len(INPUT_GROUPS)))
+
+
+def _input_loss(sample: Sample, arithmetic: Arithmetic | None) -> float:
+    """Returns the loss from another runtime's rounding of the layer's inputs."""
+    group = arithmetic.compute.block[1] if arithmetic and arithmetic.compute else None
+    if group not in INPUT_GROUPS:
+        return 0.0
+    return float(sample.from_inputs[:, INPUT_GROUPS.index(group)].square().sum())
 
 
 def _predicted_loss(matrix: torch.Tensor, sample: Sample, format: Format, method: str) -> float:

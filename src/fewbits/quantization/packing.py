@@ -101,7 +101,7 @@ class Packer:
 
     def row_importance(self, ref: ParameterRef) -> torch.Tensor | None:
         """Returns how often each token of a table is used. Other weights' rows count alike."""
-        if ref.role != "embeddings":
+        if ref not in self.original.tables:
             return None
         # Tokenizers number tokens roughly by frequency, so Zipf's law covers those not seen.
         zipf = 1 / torch.arange(1, len(ref.as_matrix(ref.parameter.detach())) + 1, device="cpu")

@@ -36,12 +36,16 @@ from fewbits.execution.layerwise import Call
 from fewbits.execution.multimodal import by_kind, compared_positions, has_images
 from fewbits.execution.run_context import Tensors
 from fewbits.kernels.base.memory import release_free_memory
+from fewbits.kernels.base.packing import grouped
 from fewbits.modules.experts import one_expert_at_a_time, with_one_gradient
 from fewbits.modules.parameters import ParameterRef, Place
 from fewbits.modules.replacements import replaced_forward, replacing_weights
 from fewbits.quantization.statistics import Calibration, accumulate_hessian, require_finite
 
 SENSITIVITY_IMAGES = 6  # The backward pass is costly, so it takes no more of them.
+INPUT_GROUPS = 32, 256  # those of llama.cpp's activations, Q8_0 and Q8_K
+_INPUT_SAMPLES = 256  # for the error of rounding a layer's inputs, from each batch
+_LARGEST_INPUT = 16  # An input counts as at most this many times the median energy.
 _HESSIAN_SAMPLES = 1024  # for the Hessian of a layer's outputs, from each batch
 # The gradient rows kept of each weight, for each batch. Every candidate format is tried on them.
 _SAMPLED_ROWS = 64
@@ -56,11 +60,14 @@ class Sample(NamedTuple):
 
     An error d in the weight adds about the sum over i of (gradient[i] · d[rows[i]])² to the loss.
     If the columns are rotated, feedback cancels more, so term i is multiplied by `if_rotated[i]`.
+    Rounding the layer's inputs to int8, in each of `INPUT_GROUPS`, adds about the sum of squares of
+    a column of `from_inputs`.
     """
 
     rows: torch.Tensor
     gradient: torch.Tensor
     if_rotated: torch.Tensor
+    from_inputs: torch.Tensor
 
 
 class _ObserveGradient(torch.autograd.Function):
@@ -100,8 +107,8 @@ def measure_sensitivity(calibration: Calibration, with_feedback: bool) -> Sensit
         measure = partial(_measure, calibration, with_feedback)
         calibration.results[step] = calibration.run_context.run_step(step, measure)
     tensors, found = calibration.results[step], Sensitivity({}, {}, {})
-    for name in (ref.name for ref in original.parameter_refs if ref.name in tensors):
-        found.samples[name] = Sample(*(tensors[name + key] for key in (".rows", "", ".if_rotated")))
+    for name in (ref.name for ref in original.parameter_refs if f"{ref.name}.rows" in tensors):
+        found.samples[name] = Sample(*(tensors[f"{name}.{key}"] for key in Sample._fields))
         if (norms := tensors.get(f"{name}.norms")) is not None:
             found.token_shares[name] = norms / norms.sum()
         if (gain := tensors.get(f"{name}.gain")) is not None:
@@ -138,16 +145,15 @@ def _measure(calibration: Calibration, with_feedback: bool) -> Tensors:
     for ref in original.parameter_refs:
         name = ref.name
         each = [
-            sample._replace(gradient=sample.gradient / divisor)
+            x._replace(gradient=x.gradient / divisor, from_inputs=x.from_inputs / divisor)
             for found, divisor in zip(samples, divisors, strict=True)
-            for sample in found.get(name, ())
+            for x in found.get(name, ())
         ]
         if not each:
             continue
-        tensors[f"{name}.rows"] = torch.cat([sample.rows for sample in each])
-        tensors[name] = torch.cat([sample.gradient for sample in each])
-        tensors[f"{name}.if_rotated"] = torch.cat([sample.if_rotated for sample in each])
-        if ref.role == "embeddings":
+        for key, parts in zip(Sample._fields, zip(*each, strict=True), strict=True):
+            tensors[f"{name}.{key}"] = torch.cat(parts)
+        if ref in original.tables:
             tensors[f"{name}.norms"] = torch.stack([x[name] for x in norms if name in x]).sum(0)
         hessians = [found[name] for found in by_batch if name in found]
         weight = ref.as_matrix(original.weight(ref)) if hessians else None
@@ -156,6 +162,19 @@ def _measure(calibration: Calibration, with_feedback: bool) -> Tensors:
             tensors[f"{name}.order"], tensors[f"{name}.shares"] = plan.rows, plan.shares
             tensors[f"{name}.gain"] = torch.tensor(plan.gain)
     return tensors
+
+
+def _input_errors(inputs: torch.Tensor) -> torch.Tensor:
+    """Returns each column's relative squared error in int8, as [columns, INPUT_GROUPS]."""
+    squares, errors = inputs[:: 1 + len(inputs) // _INPUT_SAMPLES].float().square(), []
+    sizes = squares.sum(
+        1, keepdim=True
+    )  # A first token's can be huge, and must not drown the rest.
+    squares *= (_LARGEST_INPUT * sizes.median() / sizes).nan_to_num(1).clamp(max=1)
+    for group in INPUT_GROUPS:
+        steps = grouped(squares, group).amax(-1).repeat_interleave(group, 1) / 127**2
+        errors.append(squares.minimum(steps[:, : squares.shape[1]] / 12).sum(0))
+    return (torch.stack(errors, 1) / squares.sum(0)[:, None]).nan_to_num(0)
 
 
 class _GradientSampler:
@@ -253,7 +272,7 @@ class _GradientSampler:
         inputs = self._inputs.pop(place.name, None)
         if not squared_norms.any():
             return
-        if ref.role == "embeddings":
+        if ref in self._original.tables:
             self._norms[ref.name] = self._norms.get(ref.name, 0) + squared_norms.sqrt().float()
         # Systematic sampling draws rows in proportion to their squared norms. Each is then
         # weighted by the inverse of its expected count, which keeps the estimate unbiased.
@@ -264,15 +283,19 @@ class _GradientSampler:
         rows, counts = drawn.unique(return_counts=True)
         weights = (counts / (_SAMPLED_ROWS * shares[rows])).nan_to_num(0, 0).sqrt()
         sampled = gradient[rows.to(gradient.device)] * weights[:, None].to(gradient)
-        if_rotated = torch.ones(len(rows))
+        if_rotated, from_inputs = torch.ones(len(rows)), torch.zeros(len(rows), len(INPUT_GROUPS))
         if inputs is not None and (factor := self._hessian_factor(inputs)):
+            weight = ref.as_matrix(self._original.weight(ref))
+            # A relative error in an input acts as the same relative error in its column.
+            costs = (sampled * weight[rows.to(weight.device)]).square()
+            from_inputs = (costs @ _input_errors(inputs).to(costs)).sqrt()
             sampled = factor.rounding_error_gradient(sampled)
-            if_rotated = rotation_gains(ref.as_matrix(self._original.weight(ref)), factor, sampled)
+            if_rotated = rotation_gains(weight, factor, sampled)
             # A layer that widens its input is no part of attention, and gains nothing.
             if ref.role == "weights" and len(gradient) <= 2 * gradient.shape[1]:
                 hessian = output_hessian(factor.whitened(gradient, _HESSIAN_SAMPLES))
                 self._hessians |= {} if hessian is None else {ref.name: hessian.cpu()}
-        sample = Sample(rows, sampled.cpu().bfloat16(), if_rotated.cpu())
+        sample = Sample(rows, sampled.cpu().bfloat16(), if_rotated.cpu(), from_inputs.cpu())
         self._samples.setdefault(ref.name, []).append(sample)
 
     def _hessian_factor(self, inputs: torch.Tensor) -> HessianFactor | None:

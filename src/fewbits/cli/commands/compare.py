@@ -97,7 +97,7 @@ def _source(name: str, given: options.RecipeOptions) -> Recipe | str:
     has_weights = path.suffix.lower() in (".gguf", ".safetensors") or is_gguf(path)
     if not has_weights and (path.suffix.lower() == ".toml" or path.is_file()):
         return replace(given, recipe_file=path).recipe()
-    if has_weights or path.is_dir() or "/" in name or "@" in name:
+    if has_weights or path.is_dir() or "@" in name or "/" in name.partition("residual=")[0]:
         check_source(name := located(name))
         return name
     try:

@@ -233,9 +233,9 @@ class Reader:
     def matrix(
         self, weight: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool = False
     ) -> AnyLinear:
-        if is_transposed or self.storage.plan(weight, False):
+        if (plan := self.storage.plan(weight, is_transposed)) or is_transposed:
             linear = self.packed(weight, bias, is_transposed)
-            if isinstance(weight, Tensor) and weight.format.residual:  # Its kernel has no epilogue.
+            if plan and plan.w.format and plan.w.format.residual:  # Its kernel has no epilogue.
                 return Composite(linear, lambda x, out: [], linear.outputs, linear.inputs)
             return linear
         arrays = self.floats(weight), self.floats(bias)

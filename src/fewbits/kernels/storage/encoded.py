@@ -127,10 +127,12 @@ class Encoded:
             rows = torch.arange(shape[0], dtype=torch.int32, device=self.codes.device)
         return Residual(Encoded(Format(RESIDUAL_DTYPE), shape, parts, self.tiled_for), rows)
 
-    @cached_property
+    @property
     def without_residual(self) -> Self:
-        if not self.format.residual:
-            return self
+        return self._first_matrix if self.format.residual else self  # Caching self makes a cycle.
+
+    @cached_property
+    def _first_matrix(self) -> Self:
         kept = {name: self.parts[name] for name, x in self.specs.items() if not x.is_residual}
         return replace(self, format=replace(self.format, residual=0), parts=kept)
 

@@ -115,7 +115,7 @@ def residual_parts(
     assert encoded.transform is not None
     assert isinstance(RESIDUAL_DTYPE, TrellisDType)
     slices = rows.split(max(1, _SLICE_ELEMENTS // matrix.shape[1]))
-    errors = (matrix[each] - encoded.take_rows(each).decode() for each in slices)
+    errors = (matrix[each].float() - encoded.take_rows(each).decode() for each in slices)
     each = [search(error, RESIDUAL_DTYPE, encoded.transform) for error in errors]
     return {f"residual_{name}": torch.cat([parts[name] for parts in each]) for name in each[0]}
 

@@ -66,7 +66,7 @@ def are_alike(a: Format, b: Format) -> bool:
 
     One tensor's scales may have been too large or too small for the usual one.
     """
-    return bool(_KIND(a) == _KIND(b))
+    return bool(_KIND(a) == _KIND(b)) and bool(a.residual) == bool(b.residual)
 
 
 def warn_of_change(old: Format, new: Format) -> None:

@@ -129,8 +129,7 @@ class LinearPlan:
             return self._dense(f"no kernel gives {self.dtype}")
         if w.view in (ViewKind.TRANSPOSED, ViewKind.OTHER):
             return self._dense("the weight is a batch, or a view that cuts through its groups")
-        is_rounded_apart = w.format.residual and compute is not None and not compute.is_scaled
-        if self._suits_triton and w.view is not ViewKind.STRIDED_SLICE and not is_rounded_apart:
+        if self._suits_triton and w.view is not ViewKind.STRIDED_SLICE:
             return self._triton_packed(w.format)._replace(is_gpu_packed=True)
         return self._cpu_packed(w.format)
 
@@ -242,9 +241,6 @@ class LinearPlan:
             may_round = self.arithmetic is PLAIN and self.w.view is ViewKind.MATRIX
             run = partial(routes.cpu_float, may_round=may_round)
             return Kernel(name, run, reads_tiles=True, is_direct=True)
-        if format.residual:  # The kernel would round the residual apart from its row.
-            run = partial(routes.by_decoded_slabs, compute=compute)
-            return self._decoding(run, f"{format} has kernels only for int8 and float32 compute")
         reason = None
         if compute and compute.is_scaled:
             reason = (
