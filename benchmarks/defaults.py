@@ -7,7 +7,7 @@ from statistics import fmean
 import ik_peer
 from llama_peer import Peer
 from model_files import TEXTS, ModelFiles
-from models import GRANITE, LARGE
+from models import GRANITE, LARGE, SMOLLM3
 from speeds import (
     SETTINGS,
     SHORT,
@@ -30,7 +30,9 @@ _MOST_KL = 0.3  # from the original. Far more than that would mean that a peer r
 def _speeds(files: ModelFiles, folder: Path, file: Path) -> dict[str, list[float]]:
     """Returns each engine's prefill and decode, each at its fastest setting."""
     ids = files.ids("prose", 0)[:, :SHORT]
-    folders = {_OURS: folder, _UNIFORM: files.ours("--weights iq4 --method nearest", False)}
+    folders = {_OURS: folder}
+    if files.name != SMOLLM3:  # One dense model is enough to compare the kernels.
+        folders[_UNIFORM] = files.ours("--weights iq4 --method nearest", False)
     rivals = {(k, ""): our_rival(plain_decode(fb.load_model(x)), ids) for k, x in folders.items()}
     peers = {(_THEIRS, k): Peer(file, 2 * SHORT, *SETTINGS[k]) for k in SHORT_SETTINGS}
     for repacks in (True, False) if ik_peer.CHECKOUT else ():
@@ -53,7 +55,7 @@ def _speeds(files: ModelFiles, folder: Path, file: Path) -> dict[str, list[float
 def main(keep: Path) -> None:
     losses = (f"KL, {text}" for text in TEXTS)
     print_header("Model", "Run by", "MB", *losses, "Mean KL", "Prefill", "Decode")
-    for name in LARGE, GRANITE:
+    for name in LARGE, GRANITE, SMOLLM3:
         files = ModelFiles(keep, name)
         paths = {_OURS: files.ours("", calibrated=False), _THEIRS: files.theirs("Q4_K_M")}
         scores = {engine: files.score(path) for engine, path in paths.items()}
