@@ -137,7 +137,7 @@ def test_users_text_stays_text(quantize):
     [
         ("TINY -o out --weights int4:32", "unknown option '32'"),
         ("TINY -o out --weights in4", "did you mean 'int4'"),
-        ("TINY -o out --method best", "nearest, search or gptq"),
+        ("TINY -o out --method best", "nearest, search, gptq or autoround"),
         ("TINY -o out --text absent", "absent: no such file"),
         ("TINY -o out --text empty", "is empty"),
         ("TINY -o out --text latin", "not UTF-8"),

@@ -139,7 +139,8 @@ def test_efforts_choose_and_options_override(quantize):
         return result["method"], result["distillation"] is not None
 
     assert chosen("--effort", "QUICK") == ("search", False)
-    assert chosen("--effort", "best") == ("gptq", True)
+    assert chosen("--effort", "best") == ("autoround", True)
+    assert chosen("--effort", "best", "--method", "gptq") == ("gptq", True)
     assert chosen("--effort", "best", "--no-distill", "--method", "nearest") == ("nearest", False)
 
 

@@ -8,7 +8,7 @@ from fewbits.algorithms.grids import search_stored_scales
 from fewbits.algorithms.search import search_scales
 from fewbits.errors import InputError, InputTypeError
 from fewbits.numeric import dtypes
-from fewbits.numeric.choices import as_method
+from fewbits.numeric.choices import FEEDBACK_METHODS, as_method
 from fewbits.numeric.dtypes import FloatDType
 from fewbits.numeric.formats import Format, as_storage_format, require_width
 from fewbits.numeric.rounding import as_rounding_mode
@@ -66,8 +66,8 @@ def quantize(
     """
     format, method, x = as_storage_format(format), as_method(method), as_plain(x)
     by_hand = scale is not None or zero_point is not None
-    if method == "gptq":
-        raise InputError("gptq needs a layer's inputs; use quantize_model, with calibration=")
+    if method in FEEDBACK_METHODS:
+        raise InputError(f"{method} needs a layer's inputs; use quantize_model, with calibration=")
     if not x.is_floating_point():
         raise InputTypeError(
             f"cannot quantize {x.dtype}: integers and booleans (token ids, indices, masks) are "

@@ -77,7 +77,7 @@ class FewbitsConfig(QuantizationConfigMixin):
         formats = parsed.weights, parsed.embeddings, *parsed.overrides.values()
         compute, settings = parsed.compute, parsed.to_dict()
         version = version_for([*formats, None if isinstance(compute, str) else compute])
-        is_newer = parsed.kv_cache == "auto" or device != "cpu"
+        is_newer = parsed.kv_cache == "auto" or device != "cpu" or method == "autoround"
         self.format_version = max(version, 3) if is_newer else version
         if device != "cpu":  # It is the kind of device for which the recipe was settled.
             self.device = device

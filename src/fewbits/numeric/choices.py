@@ -9,7 +9,10 @@ from fewbits.numeric.dtypes import DType
 from fewbits.numeric.names import as_dtype
 
 DRAFT_NAMES = "auto", "lookup", "mtp", "none"
-METHODS = "nearest", "search", "gptq"
+METHODS = "nearest", "search", "gptq", "autoround"
+# These need calibration data. The second leaves the weights outside the blocks to the first.
+FEEDBACK_METHODS = "gptq", "autoround"
+STEP_TOKENS, LEAST_LEARNING_STEPS = 512, 64  # of gradient descent
 _STATE_DTYPES = dtypes.float32, dtypes.bfloat16, dtypes.float8_e4m3fn, dtypes.int8
 
 
@@ -29,7 +32,7 @@ class Effort(NamedTuple):
     method: str  # for a model that has calibration data or can write some
     tokens: tuple[int, int]  # what GPTQ rounds on: of a file, and of text that the model writes
     weighed_tokens: int  # what the backward pass takes of those, to find the sensitivities
-    distills: bool
+    distills: bool  # If so, a language model without trellis codes also learns its codes.
     distillation_tokens: int  # all the tokens that are needed, if there is distillation
 
     @property

@@ -232,6 +232,11 @@ def _parse_storage(value: object, allows_zero_point: bool = True) -> Format:
     return format
 
 
+def has_trellis(recipe: Recipe) -> bool:
+    formats = recipe.weights, recipe.embeddings, *recipe.overrides.values()
+    return any(format and format.has_trellis for format in formats)
+
+
 def as_cache_format(value: object) -> Format:
     """Parses a format, and raises if a KV cache cannot be stored in it."""
     format = _parse_storage(value, allows_zero_point=False)

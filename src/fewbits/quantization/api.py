@@ -15,7 +15,7 @@ from fewbits.execution.run_context import RunContext, digest
 from fewbits.modules.parameters import ParameterRef, is_transformers_model, parameter_refs
 from fewbits.modules.reparametrized import packs_layer, with_plain_weights
 from fewbits.modules.unquantized import warn_of_slow_layers, warn_of_wide_layers
-from fewbits.numeric.choices import EFFORTS, as_method
+from fewbits.numeric.choices import EFFORTS, FEEDBACK_METHODS, as_method
 from fewbits.numeric.recipes import Recipe, as_recipe, has_override
 from fewbits.quantization.apply import Applied, apply_recipe
 from fewbits.quantization.checks import check_recipe
@@ -45,7 +45,7 @@ def quantize_in_place(
         stack.enter_context(with_plain_weights(model, partial(packs_layer, asked), lasts=True))
         usual = "gptq" if calibration is not None else "nearest" if trained_for else "search"
         chosen, method = _choose_recipe(model, recipe, trained_for), as_method(method or usual)
-        check_recipe(model, chosen)
+        check_recipe(model, chosen, method)
         if calibration is not None and method == "nearest" and not distill:
             raise InputError("method='nearest' uses no calibration; pass method='gptq' or 'search'")
         original = FloatModel(model)
@@ -57,7 +57,9 @@ def quantize_in_place(
         if calibration is not None:
             context = min(CALIBRATION_CONTEXT, longest_context(model) or CALIBRATION_CONTEXT)
             batches = as_batches(calibration, context)
-        elif distill or (method == "gptq" and needs_calibration(original, chosen, method)):
+        elif distill or (
+            method in FEEDBACK_METHODS and needs_calibration(original, chosen, method)
+        ):
             # This is imported late because it imports transformers.
             from fewbits.quantization.self_calibration import self_calibration_batches
 

@@ -14,8 +14,9 @@ from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.modules.adapters import support_adapters
 from fewbits.modules.parameters import is_transformers_model, parameter_refs
 from fewbits.modules.plan import activations_of, settle_arithmetic
-from fewbits.numeric.choices import packed
+from fewbits.numeric.choices import FEEDBACK_METHODS, packed
 from fewbits.numeric.recipes import Recipe
+from fewbits.quantization.autoround import learn_codes
 from fewbits.quantization.distillation import DistillationData, Distilled, distill
 from fewbits.quantization.gptq_pass import run_gptq
 from fewbits.quantization.packing import Packer
@@ -49,13 +50,18 @@ def apply_recipe(
     `model` is the original's own model or a copy of it. It is changed only once every weight has
     been quantized. `trained` says how quantization-aware training rounded each weight, by name.
     """
+    if method == "autoround" and distillation:
+        run_context = run_context.keyed_by(*distillation.training)
     packer = _packer_for(original, recipe, method, calibration, run_context, trained is None)
     if trained and method == "nearest":
         for ref in packer.pending():
             if (how := trained.get(ref.name)) and how.format == packer.formats[ref.name]:
                 with ref.naming():
                     packer.add(ref, how.final(packer.matrix(ref)))
-    if method == "gptq" and calibration:
+    if method == "autoround" and calibration:
+        batches = distillation.training if distillation else calibration.batches
+        learn_codes(packer, calibration, batches)
+    if method in FEEDBACK_METHODS and calibration:
         run_gptq([packer], calibration)
     else:
         _pack_each(packer, method, calibration)
@@ -84,7 +90,7 @@ def _packer_for(
     packer = Packer(original, recipe, run_context.keyed_by(*keys), shares_outer_scales)
     tables = original.tables.intersection(packer.pending())
     if calibration and method != "nearest" and any(packer.formats[x.name].residual for x in tables):
-        packer.token_shares = measure_sensitivity(calibration, method == "gptq").token_shares
+        packer.token_shares = measure_sensitivity(calibration, method != "search").token_shares
     return packer
 
 

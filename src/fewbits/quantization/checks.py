@@ -6,7 +6,7 @@ from torch import nn
 
 from fewbits.errors import InputError
 from fewbits.modules.plan import check_weights
-from fewbits.numeric.recipes import Recipe
+from fewbits.numeric.recipes import Recipe, has_trellis
 
 
 def require_cache(model: Any) -> None:
@@ -20,8 +20,12 @@ def require_cache(model: Any) -> None:
     cache_layers(model.config)
 
 
-def check_recipe(model: nn.Module, recipe: Recipe) -> None:
+def check_recipe(model: nn.Module, recipe: Recipe, method: str | None = None) -> None:
     """Raises if the recipe cannot be carried out on a model of this structure."""
+    if method == "autoround" and has_trellis(recipe):
+        raise InputError(
+            "autoround cannot learn trellis codes, which depend on each other; use gptq"
+        )
     if recipe.kv_cache not in (None, "auto"):
         require_cache(model)
     check_weights(model, recipe)

@@ -29,10 +29,10 @@ from fewbits.execution.run_context import RunContext, Tensors
 from fewbits.modules.experts import one_expert_at_a_time
 from fewbits.modules.parameters import ParameterRef
 from fewbits.modules.replacements import replaced_forward, replacing_weights
+from fewbits.numeric.choices import STEP_TOKENS
 from fewbits.quantization.tunable import Levels, tunable
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT_TOKENS = 8, 4096  # one batch in eight, up to so many tokens
-_STEP_TOKENS = 512
 _CHECKS, _MOST_SETBACKS = 4, 2  # Tuning stops once so many checks in a row have gained nothing.
 # Adam's own noise must stay under the rounding's, so the learning rate is in proportion to that.
 # The factor is empirical: three times as much gains nothing.
@@ -107,7 +107,7 @@ class _Tuner:
             evaluator = LossEvaluator(self._original, data.held_out, RunContext(), Path(folder))
             start = least = last = self._held_out(evaluator)
             best, setbacks = {}, 0
-            batches = joined(data.training, _STEP_TOKENS) if self._variables and start.loss else []
+            batches = joined(data.training, STEP_TOKENS) if self._variables and start.loss else []
             for _ in self._steps(batches, _RATE_PER_NOISE * start.noise, run_context):
                 now = self._held_out(evaluator)
                 if now.loss < least.loss and now.is_clearly_under(start):

@@ -41,7 +41,6 @@ from fewbits.kernels.base.hardware import widest_float
 from fewbits.modules.experts import one_expert_at_a_time
 from fewbits.modules.parameters import ParameterRef, Place
 from fewbits.modules.replacements import replacing_weights
-from fewbits.numeric.arithmetic import PLAIN
 from fewbits.numeric.formats import Format
 from fewbits.quantization.expert_statistics import expert_statistics, pooled_importance
 from fewbits.quantization.layer_inputs import LayerInputs, UnpairedInputs
@@ -55,7 +54,6 @@ from fewbits.quantization.statistics import (
     warn_of_unreached,
 )
 from fewbits.tensors.core.tensor import Tensor
-from fewbits.tensors.core.weights import arithmetic_of, as_weight
 
 # The fraction of the correction in step 1 that is applied. 0 is plain GPTQ, and 1 is the least
 # squares fit, which also fits the noise of a small calibration set. A half is a compromise between
@@ -169,7 +167,7 @@ class _Passes:
 
         def weight_for_pass(ref: ParameterRef, *_: object) -> torch.Tensor | None:
             turn = runner.current_pass % self._stride * (runner.current_pass < self._first_unpaired)
-            return self.quantizers[turn - 1].packed(ref) if turn else self._unpacked(ref)
+            return self._packers[turn - 1].for_passes(ref) if turn else self._unpacked(ref)
 
         runner = LayerwiseRunner(self._original, passes, remaining, self._ranks, runs_on)
         chosen = [*dict.fromkeys(ref for each in self._packers for ref in each.chosen)]
@@ -229,13 +227,6 @@ class _Quantizer:
         uses = self._uses.get(module, ())
         return [(ref, place) for ref, place in uses if ref.name not in self._packer.done]
 
-    def packed(self, ref: ParameterRef) -> torch.Tensor | None:
-        """Returns the weight as the quantized pass multiplies by it, or None if it is pending."""
-        weight = self._packer.done.get(ref.name)
-        if weight is None or arithmetic_of(weight).accumulate is None:
-            return weight
-        return as_weight(weight, weight.dtype, PLAIN)  # Emulated sums would take hours.
-
     def finish(self) -> None:
         """Quantizes the weights that no pass reached."""
         packer = self._packer
@@ -264,7 +255,9 @@ class _Quantizer:
 
     def _round_stack(self, inputs: LayerInputs, stack: torch.Tensor, format: Format) -> Tensor:
         ref, place, ranks = inputs.ref, inputs.place, self._ranks
-        weights = {at.attribute: self.packed(each) for each, at in self._uses[place.module]}
+        weights = {
+            at.attribute: self._packer.for_passes(each) for each, at in self._uses[place.module]
+        }
         done = {attribute: weight for attribute, weight in weights.items() if weight is not None}
         rows = ExpertInputs(ref, place, inputs.calls + self._unpaired.calls(place.module), done)
         importance = pooled_importance(rows, stack, ranks) if has_one_scale(format) else None

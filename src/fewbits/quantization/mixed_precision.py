@@ -16,6 +16,7 @@ from fewbits.execution.run_context import RunContext
 from fewbits.modules.parameters import ParameterRef
 from fewbits.numeric.arithmetic import Arithmetic
 from fewbits.numeric.budgets import Budget, format_size
+from fewbits.numeric.choices import FEEDBACK_METHODS
 from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.parts import parts_of
 from fewbits.numeric.recipes import Recipe, has_override, summarize
@@ -87,7 +88,9 @@ class BudgetPlanner:
         keeps_embeddings: bool,
         target: FormatLimits,
         sizes: FileSizes,
+        allows_trellis: bool,
     ) -> None:
+        self._allows_trellis = allows_trellis
         self._original, self._recipe, self._target, self._sizes = original, recipe, target, sizes
         self._free = free_weights(original.parameter_refs, recipe, keeps_embeddings)
         if not self._free:
@@ -139,7 +142,8 @@ class BudgetPlanner:
         is_vocabulary = ref in self._original.tables and len(matrix) >= _LEAST_VOCABULARY
         if not is_vocabulary or self._recipe.accumulate:
             storable = [f for f in storable if not f.residual]
-        if ref.kind == "convolution":  # It is decoded in each call, which is slow for a trellis.
+        # A convolution is decoded in each call, which is slow for a trellis.
+        if ref.kind == "convolution" or not self._allows_trellis:
             storable = [f for f in storable if not f.has_trellis]
         elif any(f.has_trellis for f in storable) and _suits_trellis(matrix):
             storable = [f for f in storable if f.has_trellis or _bits_per_weight(f) > _TRELLIS_BITS]
@@ -156,7 +160,7 @@ class BudgetPlanner:
         """
         original, ranks, samples = self._original, run_context.ranks, None
         if calibration:
-            samples = measure_sensitivity(calibration, method == "gptq").samples
+            samples = measure_sensitivity(calibration, method in FEEDBACK_METHODS).samples
         options = {}
         for ref in run_context.track(ranks.shard(self._free), "Choosing"):
             matrix = ref.as_matrix(original.weight(ref)).flatten(0, -2)

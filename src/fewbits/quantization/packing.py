@@ -16,7 +16,7 @@ from fewbits.numeric.formats import Format, as_format
 from fewbits.numeric.recipes import Recipe
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.trellis import with_residual
-from fewbits.tensors.core.weights import as_weight, from_storage, storage_of
+from fewbits.tensors.core.weights import arithmetic_of, as_weight, from_storage, storage_of
 
 _PRIOR_WEIGHT = 0.25  # of Zipf's law, where the calibration text has 1
 
@@ -86,6 +86,9 @@ class Packer:
 
     def pack(self, ref: ParameterRef, method: str, importance: torch.Tensor | None = None) -> None:
         """Quantizes one weight by "nearest" or "search", and adds the result."""
+        self.add(ref, self.rounded(ref, method, importance))
+
+    def rounded(self, ref: ParameterRef, method: str, importance: torch.Tensor | None) -> Tensor:
         matrix = self.matrix(ref)
         if importance is not None and (order := self.order(ref)) is not None:
             importance = importance[order]
@@ -97,7 +100,14 @@ class Packer:
                 rows = self.row_importance(ref)
                 encoded = with_residual(storage_of(packed), format, matrix.detach(), rows)
                 packed = from_storage(encoded, packed.dtype)
-            self.add(ref, packed)
+        return packed
+
+    def for_passes(self, ref: ParameterRef) -> torch.Tensor | None:
+        """Returns the weight as a quantized pass multiplies by it, or None if it is pending."""
+        weight = self.done.get(ref.name)
+        if weight is None or arithmetic_of(weight).accumulate is None:
+            return weight
+        return as_weight(weight, weight.dtype, PLAIN)  # Emulated sums would take hours.
 
     def row_importance(self, ref: ParameterRef) -> torch.Tensor | None:
         """Returns how often each token of a table is used. Other weights' rows count alike."""
@@ -161,4 +171,4 @@ def needs_calibration(original: FloatModel, recipe: Recipe, method: str) -> bool
         return False
     refs = [ref for ref in original.parameter_refs if ref.is_multiplied]
     formats = packed_formats(refs, recipe, original.device).values()
-    return any(uses_feedback(each) if method == "gptq" else each.is_scaled for each in formats)
+    return any(each.is_scaled if method == "search" else uses_feedback(each) for each in formats)

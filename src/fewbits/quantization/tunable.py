@@ -1,4 +1,4 @@
-"""The continuous parts of a quantized model's parameters, as variables that distillation can tune.
+"""The parts of a quantized model's parameters, as variables that gradients can tune.
 
 Every variable starts at zero and measures a relative change, so one learning rate suits them all.
 The forward pass uses the values as they would be saved, and gradients pass straight through that
@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from fewbits.checkpoints.native import narrowest
+from fewbits.kernels.backends import backend_for
+from fewbits.kernels.base.interface import NEAREST
 from fewbits.kernels.base.packing import grouped
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.modules.experts import with_one_gradient
@@ -64,7 +66,7 @@ class _Scales:
     vLLM joins must share it. A codebook's levels have factors too, unless its name fixes them.
     """
 
-    def __init__(self, ref: ParameterRef, weight: Tensor, levels: Levels) -> None:
+    def __init__(self, ref: ParameterRef, weight: Tensor, levels: Levels | None) -> None:
         self._ref, self._weight, self._start = ref, weight, storage_of(weight)
         self._names = [
             name
@@ -80,7 +82,7 @@ class _Scales:
         ]
         dtype, self._levels = weight.format.dtype, None
         may_change = weight.format.is_scaled and dtype.name.startswith("codebook[")
-        if may_change and isinstance(dtype, CodebookDType):
+        if may_change and levels is not None and isinstance(dtype, CodebookDType):
             self._start = self._start.packed()
             self._levels = torch.tensor(dtype.values, dtype=torch.float32, device=weight.device)
             fresh = torch.zeros_like(self._levels, requires_grad=True)
@@ -144,6 +146,54 @@ class _Scales:
             terms = (matrix * gradient).flatten()
             found.append(torch.zeros_like(self._levels).index_add_(0, codes, terms))
         return found
+
+
+class TunableCodes(_Scales):
+    """Also has each code unrounded, and moves it whenever a gradient passes through.
+
+    It moves against the gradient's sign, by `rate` times the mean distance between two levels.
+
+    matrix: The values that `weight` was rounded from, with their columns in the stored order.
+    """
+
+    rate = 0.0
+
+    def __init__(self, ref: ParameterRef, weight: torch.Tensor, matrix: torch.Tensor) -> None:
+        assert isinstance(weight, Tensor)
+        super().__init__(ref, weight, None)
+        start = self._start = self._start.packed()
+        blocks, dtype = start.blocks, start.format.dtype
+
+        def by_element(per_block: torch.Tensor | None) -> torch.Tensor | int:
+            return 0 if per_block is None else blocks.by_column(blocks.spread(per_block))
+
+        scales = blocks.by_column(blocks.spread(start.scales()))
+        offsets = by_element(None if start.offset is None else start.offsets())
+        steps = (matrix.reshape(scales.shape).float() - offsets) / scales.where(
+            scales != 0, torch.inf
+        )
+        self.unrounded = (steps + by_element(start.zero_points())).clamp_(dtype.min, dtype.max)
+        self.bits = dtype.bits
+        self._spacing = scales.sign() * ((dtype.max - dtype.min) / (2**dtype.bits - 1))
+        # Without this, a format whose scales cannot be tuned would get no gradient.
+        self.variables.append(torch.zeros((), device=weight.device, requires_grad=True))
+
+    def encoded(self) -> Encoded:
+        dtype = self._start.format.dtype
+        codes, _ = backend_for(self.unrounded).encode(self.unrounded, dtype, None, NEAREST)
+        return super().encoded().with_parts({"codes": codes}, None)
+
+    def matrix(self) -> Tensor:
+        """Returns the stored columns with what has been learned."""
+        return from_storage(self.encoded().without_transform, self._weight.dtype)
+
+    def gradients(
+        self, encoded: Encoded, matrix: torch.Tensor, gradient: torch.Tensor
+    ) -> list[torch.Tensor]:
+        signs, dtype = gradient.reshape(self.unrounded.shape).sign(), encoded.format.dtype
+        signs = signs if encoded.order is None else signs[:, encoded.order]
+        self.unrounded.addcmul_(signs, self._spacing, value=-self.rate).clamp_(dtype.min, dtype.max)
+        return [*super().gradients(encoded, matrix, gradient), torch.zeros_like(self.variables[-1])]
 
 
 class _Decode(torch.autograd.Function):

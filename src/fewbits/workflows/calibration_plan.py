@@ -5,8 +5,14 @@ from operator import mul
 from typing import NamedTuple
 
 from fewbits.execution.float_model import FloatModel
-from fewbits.numeric.choices import SEARCH_TOKENS, Effort
-from fewbits.numeric.recipes import Recipe
+from fewbits.numeric.choices import (
+    FEEDBACK_METHODS,
+    LEAST_LEARNING_STEPS,
+    SEARCH_TOKENS,
+    STEP_TOKENS,
+    Effort,
+)
+from fewbits.numeric.recipes import Recipe, has_trellis
 from fewbits.quantization.packing import needs_calibration
 
 
@@ -35,7 +41,7 @@ class CalibrationPlan:
         return has_budget or self.distills or needs_calibration(original, recipe, self.method)
 
     def rounding_tokens(self, has_budget: bool = False) -> int:
-        needs_many = self.method == "gptq" or (has_budget and self.is_written)
+        needs_many = self.method in FEEDBACK_METHODS or (has_budget and self.is_written)
         usual = (self.effort.tokens if needs_many else SEARCH_TOKENS)[self.is_written]
         given = self.most_tokens or usual
         return min(usual, given) if self.distills else given
@@ -54,8 +60,12 @@ class CalibrationPlan:
     def in_use(self, counts: Workload, recipe: Recipe, has_budget: bool) -> Workload:
         """Returns the counts, with 0 for each stage that does not run."""
         formats = recipe.weights, recipe.embeddings, *recipe.overrides.values()
-        has_trellis = any(format and format.has_trellis for format in formats)
         has_residual = self.method != "nearest" and any(x and x.residual for x in formats)
-        weighs = has_budget or has_residual or (has_trellis and self.method == "gptq")
+        weighs = has_budget or has_residual or (has_trellis(recipe) and self.method == "gptq")
         runs = True, self.method == "gptq", self.method == "search", weighs, self.distills, True
-        return Workload._make(map(mul, runs, counts))
+        used = Workload._make(map(mul, runs, counts))
+        if self.method != "autoround" or not counts.by_gptq:
+            return used
+        # Learning costs what distilling does, and GPTQ's passes then find little to do.
+        learned = max(counts.distilled, LEAST_LEARNING_STEPS * STEP_TOKENS)
+        return used._replace(by_gptq=counts.by_gptq / 3, distilled=used.distilled + learned)

@@ -189,7 +189,7 @@ def _check(source_model: SourceModel, name: str, source: Recipe | str) -> int | 
 
     if isinstance(source, Recipe):
         try:
-            check_recipe(source_model.skeleton, source)
+            check_recipe(source_model.skeleton, source, source_model.method)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
         return None

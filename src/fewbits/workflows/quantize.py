@@ -78,7 +78,7 @@ class QuantizeJob:
     ) -> None:
         self._source_model, self._recipe, self._wanted = source_model, recipe, wanted
         self._keeps_embeddings, self._target, self._trials = keeps_embeddings, target, trials
-        check_recipe(source_model.skeleton, recipe)
+        check_recipe(source_model.skeleton, recipe, source_model.method)
         budget = wanted[0].budget
         if budget and budget.is_default and not self._free(recipe):
             self._wanted = [wanted[0]._replace(budget=None)]
@@ -244,7 +244,8 @@ class QuantizeJob:
         max_kl = budget.max_kl if budget else None
         if budget:
             sizes = target.sizes(original, recipe, source_model.tokenizer)
-            planner = BudgetPlanner(original, recipe, self._keeps_embeddings, target, sizes)
+            choices = target, sizes, method != "autoround"
+            planner = BudgetPlanner(original, recipe, self._keeps_embeddings, *choices)
             for wanted, tensors in zip(self._wanted, carried, strict=True):
                 self._carry(original, tensors)
                 limits.append(self._limits(original, recipe, planner, wanted))

@@ -30,10 +30,10 @@ def quantize_model(
     Args:
         recipe: A Recipe, or just the weights' format. The default is int4:g32, or the recipe that
             `training.prepare` trained the model for.
-        method: "nearest", "search" or "gptq". The default is "gptq" with calibration and "search"
-            without.
-        calibration: Inputs to the model, in any form that `evaluate` takes. Without them, "gptq"
-            has a language model write its own.
+        method: "nearest", "search", "gptq" or "autoround". The default is "gptq" with calibration
+            and "search" without.
+        calibration: Inputs to the model, in any form that `evaluate` takes. Without them, the last
+            two methods have a language model write its own.
         distill: After rounding, tunes the scales, norms and biases to match the original's outputs.
             An eighth of the calibration is held out, and the model is never made worse on that.
         track: Wraps each long loop as `track(items, label)`. rich's `track` and `tqdm` both fit.

@@ -38,7 +38,7 @@ _ATTENTION = Workload(written=4, by_gptq=2, by_search=1, weighed=4, distilled=4,
 # The share of each stage that is repeated for a further size.
 _AGAIN = Workload(written=0, by_gptq=0.75, by_search=0, weighed=0, distilled=1, evaluated=0.5)
 # Reading, rounding and saving a weight take as long as this many multiplications.
-_ROUNDING = {"nearest": 800, "search": 10_000, "gptq": 10_000}
+_ROUNDING = {"nearest": 800, "search": 10_000, "gptq": 10_000, "autoround": 10_000}
 _BUILT_IN_TOKENS = 2000  # of the text that the loss is measured on
 _START = 500 * 10**6  # the bytes that Python and torch take
 _STREAMING_THRESHOLD = 2 * 10**9  # bytes of the original in float32

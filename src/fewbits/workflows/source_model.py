@@ -21,6 +21,7 @@ from fewbits.models.hf_quantizer import attach
 from fewbits.models.streaming import StreamedFloatModel
 from fewbits.modules.meta_model import skeleton_like
 from fewbits.modules.parameters import ParameterRef
+from fewbits.numeric.choices import FEEDBACK_METHODS
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.apply import apply_recipe
 from fewbits.quantization.chat_windows import with_chat_turns
@@ -66,10 +67,10 @@ class SourceModel:
         is_given = samples.calibration is not None or bool(samples.calibration_images)
         self.has_own_calibration = is_given
         can_calibrate = self.is_causal or self.takes_pairs or is_given
-        self.method = method or (samples.effort.method if can_calibrate else "search")
-        if self.method == "gptq" and not can_calibrate:
+        method = method or (samples.effort.method if can_calibrate else "search")
+        if method in FEEDBACK_METHODS and not can_calibrate:
             raise InputError(
-                f"gptq needs sample inputs, and {source} cannot write its own; "
+                f"{method} needs sample inputs, and {source} cannot write its own; "
                 "pass --calibration, or --method search"
             )
         if samples.distills and not can_calibrate:
@@ -79,7 +80,7 @@ class SourceModel:
             )
         is_written = samples.calibration is None and self.is_causal
         most = samples.calibration_tokens
-        self.plan = CalibrationPlan(samples.effort, self.method, samples.distills, is_written, most)
+        self.plan = CalibrationPlan(samples.effort, method, samples.distills, is_written, most)
         evaluation = inputs.evaluation(samples.evaluation, samples.is_built_in, samples.max_tokens)
         (self.batches, self.task), self.has_built_in_text = evaluation, samples.is_built_in
         self.images, given = ImageInputs(source, self.skeleton, samples), samples.calibration
@@ -99,6 +100,10 @@ class SourceModel:
         if samples.distills and self._calibration_batches and not self._questions:
             DistillationData.of(self._calibration_batches)  # This raises if they are too few.
         self._stream = stream if stream is not None else is_large(self.skeleton)
+
+    @property
+    def method(self) -> str:
+        return self.plan.method
 
     def _written_tokens(self, for_budget: bool) -> int:
         """Returns how much calibration text the model is to write."""

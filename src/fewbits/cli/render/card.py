@@ -17,6 +17,7 @@ from fewbits.cli.render.roles import mix_in_words
 from fewbits.cli.tasks import is_public_task
 from fewbits.evaluation.report import abridged
 from fewbits.models.card import Card, as_text, code_block
+from fewbits.numeric.choices import FEEDBACK_METHODS
 from fewbits.workflows.compare import named_loss
 from fewbits.workflows.outcome import Outcome
 
@@ -24,6 +25,7 @@ _ROUNDING = {
     "nearest": "Each weight was rounded to the nearest value of its format.",
     "search": "Each group of weights was rounded under the scale that gave it the least error.",
     "gptq": "The weights were rounded by GPTQ, in which each makes up for the error of the others.",
+    "autoround": "The rounding was learned by gradient, block by block, as in AutoRound.",
 }
 _MEANINGS = {
     "KL, nats": "KL is the mean over positions of KL(original in float32 ‖ quantized).",
@@ -133,7 +135,7 @@ def _labelled(outcome: Outcome, outcomes: Sequence[Outcome], text: str) -> str:
 
 def _method(outcomes: Sequence[Outcome]) -> Iterator[str]:
     first, source_model = outcomes[0], outcomes[0].source_model
-    has_feedback = source_model.method != "gptq" or first.calibration_tokens
+    has_feedback = source_model.method not in FEEDBACK_METHODS or first.calibration_tokens
     notes = [_ROUNDING[source_model.method if has_feedback else "search"]]
     if first.calibration_tokens:
         amount = f"{first.calibration_tokens:,} tokens of " * source_model.is_causal

@@ -12,6 +12,7 @@ from fewbits.cli.render.terminal import printable, table
 from fewbits.evaluation.accuracy import Accuracy
 from fewbits.evaluation.report import abridged
 from fewbits.numeric.budgets import format_size
+from fewbits.numeric.choices import FEEDBACK_METHODS
 from fewbits.workflows.compare import Comparison, Row
 
 
@@ -84,7 +85,7 @@ def notes(comparison: Comparison, text_name: str | None) -> list[str]:
     if any(row.run.batches_per_second for row in rows):
         lines.append("Batches/s times a forward pass over the first batch of those inputs.")
     if comparison.has_recipes:
-        hint = "" if source_model.method == "gptq" else " They lose less with gptq."
+        hint = "" if source_model.method in FEEDBACK_METHODS else " They lose less with gptq."
         lines.append(f"The weights were rounded with --method {source_model.method}.{hint}")
     if any(row.beaten_by for row in rows):
         lines.append(
