@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import relative_error
 from tiny import logits, other_model, tiny_model, token_ids
 
 import fewbits as fb
@@ -72,12 +73,60 @@ def test_an_encoder_learns_too():
     assert errors[1] < 0.95 * errors[0]
 
 
+class Block(torch.nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.first, self.second, self.body = torch.nn.Linear(64, 64), torch.nn.Linear(64, 64), body
+
+    def forward(self, x):
+        return self.body(x, lambda x: self.second(self.first(x)))
+
+
+class Blocks(torch.nn.Module):
+    def __init__(self, body, unpack):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks, self.unpack = torch.nn.ModuleList([Block(body)]), unpack
+
+    def forward(self, x):
+        return self.unpack(self.blocks[0](x.clone()))
+
+
+@pytest.mark.parametrize(
+    ("body", "unpack"),
+    [
+        (lambda x, f: f(x.mul_(0.5)), lambda y: y),
+        (lambda x, f: {"y": f(x)}, lambda y: y["y"]),
+        (lambda x, f: (None, x, f(x)), lambda y: y[2]),
+    ],
+)
+def test_a_block_may_change_its_input_and_return_a_container(body, unpack):
+    guide, x = (torch.randn(320, 8) @ torch.randn(8, 64)).split([256, 64])
+    expected = Blocks(body, unpack)(x).detach()
+    searched, learned = (
+        relative_error(
+            fb.quantize_model(Blocks(body, unpack), "int3", m, guide)(x).detach(), expected
+        )
+        for m in ("search", "autoround")
+    )
+    assert learned < 0.7 * searched
+
+
+@pytest.mark.parametrize("format", ["int3", "mxfp4"])
+def test_gradients_that_are_not_finite_are_named(format):
+    model = Blocks(lambda x, f: torch.where((y := f(x)) > 0, y.sqrt(), 0), lambda y: y)
+    with pytest.raises(ValueError, match=r"blocks\.0.* not finite"):
+        fb.quantize_model(model, format, "autoround", torch.randn(16, 64))
+    assert type(model.blocks[0].first.weight) is torch.nn.Parameter
+
+
 def test_wide_weights_are_left_to_gptq():
     one, other = (
         fb.quantize_model(tiny_model(), "int8", method, token_ids(8, 32))
         for method in ("gptq", "autoround")
     )
     assert torch.equal(logits(one), logits(other))
+    assert other.config.quantization_config.method == "gptq"
 
 
 def test_trellis_codes_are_refused_and_a_budget_takes_none(quantize):

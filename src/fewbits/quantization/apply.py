@@ -16,7 +16,7 @@ from fewbits.modules.parameters import is_transformers_model, parameter_refs
 from fewbits.modules.plan import activations_of, settle_arithmetic
 from fewbits.numeric.choices import FEEDBACK_METHODS, packed
 from fewbits.numeric.recipes import Recipe
-from fewbits.quantization.autoround import learn_codes
+from fewbits.quantization.autoround import learn_codes, learnable_weights
 from fewbits.quantization.distillation import DistillationData, Distilled, distill
 from fewbits.quantization.gptq_pass import run_gptq
 from fewbits.quantization.packing import Packer
@@ -58,6 +58,8 @@ def apply_recipe(
             if (how := trained.get(ref.name)) and how.format == packer.formats[ref.name]:
                 with ref.naming():
                     packer.add(ref, how.final(packer.matrix(ref)))
+    if method == "autoround" and not learnable_weights(packer):
+        method = "gptq"
     if method == "autoround" and calibration:
         batches = distillation.training if distillation else calibration.batches
         learn_codes(packer, calibration, batches)

@@ -17,6 +17,8 @@ import torch
 from torch import nn
 
 from fewbits.algorithms.int8_products import with_int8_linears
+from fewbits.compat.torch_pytree import tree_leaves
+from fewbits.errors import InputError
 from fewbits.execution.batches import joined, run, subsample
 from fewbits.execution.distributed import Ranks
 from fewbits.execution.layerwise import Call, LayerwiseRunner
@@ -27,7 +29,7 @@ from fewbits.modules.replacements import replaced_forward, replaced_weight, repl
 from fewbits.numeric.choices import LEAST_LEARNING_STEPS, SEARCH_TOKENS, STEP_TOKENS
 from fewbits.numeric.formats import Format
 from fewbits.quantization.packing import Packer, with_order
-from fewbits.quantization.statistics import Calibration, require_finite
+from fewbits.quantization.statistics import Calibration, warn_of_unreached
 from fewbits.quantization.tunable import TunableCodes
 
 _SCALE_RATE = 4e-3  # Adam's learning rate is this, divided by the number of levels.
@@ -38,19 +40,25 @@ def is_learnable(format: Format | None) -> bool:
     return format is not None and format.is_scaled and format.dtype.bits <= 6
 
 
+def learnable_weights(packer: Packer) -> list[ParameterRef]:
+    in_blocks = (ref for ref in packer.chosen if packer.original.block_of(ref) is not None)
+    return [
+        ref for ref in in_blocks if ref.is_multiplied and is_learnable(packer.formats[ref.name])
+    ]
+
+
 def learn_codes(packer: Packer, calibration: Calibration, batches: list[object]) -> None:
-    """Quantizes the pending weights of the blocks, unless none is learnable. Each rank does all."""
+    """Quantizes the pending weights of the blocks. Every rank does all of the work."""
     original, learned = packer.original, dict[nn.Module, list[ParameterRef]]()
-    if not any(is_learnable(format) for format in packer.formats.values()):
-        return
+    learnable = set(learnable_weights(packer))
     text, images = by_kind(calibration.batches)
     few = subsample(text, SEARCH_TOKENS[0], 0) + images
     importance = Calibration(original, few, calibration.run_context).importance
     for ref in packer.pending():
-        block = original.block_of(ref)
-        if block is not None and ref.is_multiplied and is_learnable(packer.formats[ref.name]):
-            learned.setdefault(original.blocks[block], []).append(ref)
-        elif block is not None or not ref.is_multiplied:
+        index = original.block_of(ref)
+        if index is not None and ref in learnable:
+            learned.setdefault(original.blocks[index], []).append(ref)
+        elif index is not None or not ref.is_multiplied:
             packer.pack(ref, "search", importance.get(ref.name))
     if not learned:
         return
@@ -69,6 +77,7 @@ def learn_codes(packer: Packer, calibration: Calibration, batches: list[object])
         known = outputs.pop(runner.current_pass, None)
         return own(*args, **kwargs) if known is None else known
 
+    unreached: list[str] = []
     with ExitStack() as stack:
         stack.enter_context(one_expert_at_a_time(original.model))
         stack.enter_context(replacing_weights(packer.chosen, weight_for_pass))
@@ -77,19 +86,20 @@ def learn_codes(packer: Packer, calibration: Calibration, batches: list[object])
             if not (paired and (refs := learned.pop(block, None))):
                 continue
             runner.current_pass = 0  # While a block learns, its other weights are the original's.
+            unreached += [ref.name for ref in refs if ref.name not in importance]
             codes = {ref: _starting_codes(packer, ref, importance) for ref in refs}
             outputs = {index: _call(block, calls[index]) for index in paired}
-            _learn(block, codes, [(calls[index + 1], outputs[index]) for index in paired])
+            with refs[0].naming():
+                _learn(block, codes, [(calls[index + 1], outputs[index]) for index in paired])
             while codes:
                 ref, each = codes.popitem()
-                with ref.naming():
-                    require_finite(each.unrounded.sum(), "it")
                 # Ranks may round differently, and all must go on with the same model.
                 packer.add(ref, packer.run_context.ranks.broadcast(each.matrix()))
             next(progress, None)
             if not learned:
-                return
+                break
             stack.enter_context(replaced_forward(block, partial(forward, block.forward, outputs)))
+    warn_of_unreached(unreached, "they are quantized by search")
 
 
 def _starting_codes(
@@ -101,11 +111,30 @@ def _starting_codes(
 
 
 def _call(block: nn.Module, call: Call) -> Any:
-    return with_int8_linears(block.forward, *call.args, **call.kwargs)
+    def copy(value: Any) -> Any:  # A block may change its input in place.
+        return value.clone() if isinstance(value, torch.Tensor) else value
+
+    kwargs = {name: copy(value) for name, value in call.kwargs.items()}
+    return with_int8_linears(block.forward, *map(copy, call.args), **kwargs)
 
 
-def _hidden_states(output: Any) -> torch.Tensor:
-    return output if isinstance(output, torch.Tensor) else _hidden_states(output[0])
+def _backward(output: Any, wanted: Any, variables: list[torch.Tensor]) -> None:
+    """Backpropagates the error of the first output that the weights change, and of any like it."""
+    pairs = zip(tree_leaves(output), tree_leaves(wanted), strict=True)
+    changed = [(x, y.float()) for x, y in pairs if isinstance(x, torch.Tensor) and x.requires_grad]
+    outputs, gradients = [], []
+    for values, target in (pair for pair in changed if pair[0].shape == changed[0][0].shape):
+        # Each token's error counts relative to its size, or a few huge ones would decide.
+        sizes = target.square().mean(-1, keepdim=True)
+        gradient = (values.detach() - target) / sizes.where(sizes > 0, torch.inf)
+        if values.dtype == torch.float16:  # Its sums would overflow, and the scale does not matter.
+            gradient /= gradient.norm().clamp(min=1)
+        outputs.append(values)
+        gradients.append(gradient.to(values.dtype))
+    if outputs:
+        torch.autograd.backward(outputs, gradients, inputs=variables)
+    if not all(each.grad is None or each.grad.isfinite().all() for each in variables):
+        raise InputError("autoround met gradients that are not finite in this block; use gptq")
 
 
 def _epochs(count: int) -> Iterator[int]:
@@ -132,12 +161,7 @@ def _learn(
                 each.rate, weight = decay / steps, each.differentiable()
                 for place in ref.places:
                     stack.enter_context(replaced_weight(place.module, place.attribute, weight))
-            values, wanted = _hidden_states(_call(block, call)), _hidden_states(wanted).float()
-            # Each token's error counts relative to its size, or a few huge ones would decide.
-            sizes = wanted.square().mean(-1, keepdim=True)
-            gradient = (values.detach() - wanted) / sizes.where(sizes > 0, torch.inf)
-            if values.requires_grad:
-                values.backward(gradient.to(values.dtype), inputs=variables)
+            _backward(_call(block, call), wanted, variables)
         for group in optimizer.param_groups:
             group["lr"] = _SCALE_RATE / group["levels"] * min(1, 10 * (step + 1) / steps) * decay
         optimizer.step()

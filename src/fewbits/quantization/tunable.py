@@ -175,7 +175,7 @@ class TunableCodes(_Scales):
         self.unrounded = (steps + by_element(start.zero_points())).clamp_(dtype.min, dtype.max)
         self.bits = dtype.bits
         self._spacing = scales.sign() * ((dtype.max - dtype.min) / (2**dtype.bits - 1))
-        # Without this, a format whose scales cannot be tuned would get no gradient.
+        # Without this, a format with no tunable scales would get no gradient, nor show a NaN.
         self.variables.append(torch.zeros((), device=weight.device, requires_grad=True))
 
     def encoded(self) -> Encoded:
@@ -193,7 +193,7 @@ class TunableCodes(_Scales):
         signs, dtype = gradient.reshape(self.unrounded.shape).sign(), encoded.format.dtype
         signs = signs if encoded.order is None else signs[:, encoded.order]
         self.unrounded.addcmul_(signs, self._spacing, value=-self.rate).clamp_(dtype.min, dtype.max)
-        return [*super().gradients(encoded, matrix, gradient), torch.zeros_like(self.variables[-1])]
+        return [*super().gradients(encoded, matrix, gradient), gradient.sum()]
 
 
 class _Decode(torch.autograd.Function):

@@ -13,6 +13,7 @@ from fewbits.numeric.choices import (
     Effort,
 )
 from fewbits.numeric.recipes import Recipe, has_trellis
+from fewbits.quantization.autoround import is_learnable
 from fewbits.quantization.packing import needs_calibration
 
 
@@ -25,6 +26,14 @@ class Workload(NamedTuple):
     weighed: float
     distilled: float
     evaluated: float
+
+
+def usual_method(effort: Effort, recipe: Recipe, budget_for: str | None) -> str:
+    """Returns a language model's method. `budget_for` is the kind of file, if it has a budget."""
+    can_learn = budget_for != "fewbits" if budget_for else is_learnable(recipe.weights)
+    return (
+        "autoround" if effort.distills and can_learn and not has_trellis(recipe) else effort.method
+    )
 
 
 @dataclass(frozen=True)

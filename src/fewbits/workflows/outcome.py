@@ -23,6 +23,7 @@ class Outcome:
     size: str  # as --size names it, or else empty
     recipe_file: Path | None
     recipe: Recipe  # with "auto" and the defaults settled
+    method: str  # gptq, if autoround found nothing to learn
     calibration_tokens: int  # those that the rounding or the budget used
     distilled: Distilled | None
     packed: list[Packed]

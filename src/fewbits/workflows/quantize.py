@@ -168,6 +168,7 @@ class QuantizeJob:
                         budget.name if budget else "",
                         recipe_file(output.path, target.name) if keeps_recipe else None,
                         recipe_of(model.config.quantization_config),
+                        model.config.quantization_config.method,
                         tokens,
                         distilled,
                         *inventory(model, reasons),
@@ -259,7 +260,9 @@ class QuantizeJob:
             calibration, distillation = source_model.calibration(
                 original, run_context, bool(planner)
             )
-        tokens = sum(map(token_count, calibration.batches)) if calibration else 0
+        used = calibration.batches if calibration else []
+        used = distillation.training if distillation and method == "autoround" else used
+        tokens = sum(map(token_count, used))
         batches = source_model.evaluation(original, run_context)
         cache = scratch if max_kl or count > 1 else None
         evaluator = LossEvaluator(original, batches, run_context, cache, source_model.task)

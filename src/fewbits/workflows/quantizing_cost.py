@@ -18,7 +18,7 @@ from fewbits.numeric.choices import Effort
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.sensitivity import tokens_in_a_batch
 from fewbits.utils.limits import memory_limit
-from fewbits.workflows.calibration_plan import CalibrationPlan, Workload
+from fewbits.workflows.calibration_plan import CalibrationPlan, Workload, usual_method
 
 
 class Cost(NamedTuple):
@@ -58,7 +58,7 @@ def usual_cost(
     saved: The bytes of the quantized model.
     writes: Whether the model writes its own calibration text.
     """
-    method = effort.method if writes else "search"
+    method = usual_method(effort, recipe, "fewbits" if is_mixed else None) if writes else "search"
     plan = CalibrationPlan(effort, method, effort.distills and writes, writes)
     calibrates = plan.is_needed(FloatModel(skeleton), recipe, is_mixed)
     written = plan.wanted_tokens(is_mixed) * (calibrates and writes)
@@ -92,11 +92,12 @@ def _expected_memory(skeleton: Any, tokens: Workload, saved: int, at_once: int =
     logits = 8 * batch * vocabulary + 2 * largest  # with their softmax, and the head's gradient
     backward = 4 * batch * ((layers + 12) * hidden + 6 * widest) + max(logits, 3 * hessian + block)
     waiting = 2 * (1 + at_once) * tokens.by_gptq * (12 * hidden + 2 * widest)
+    learning = 6 * block + 6 * tokens.distilled * hidden  # Half of those tokens wait, three times.
     stages = (
         (tokens.written, whole / 4 + 2 * largest),
         (tokens.weighed, backward),
         (tokens.by_gptq, at_once * saved + 3 * hessian + waiting),
-        (tokens.distilled, saved + 3 * largest + 2 * held),
+        (tokens.distilled, saved + max(3 * largest + 2 * held, learning)),
         (tokens.evaluated, saved + 3 * largest),
     )
     return round(_START + held + max(size for count, size in stages if count))

@@ -16,7 +16,6 @@ from fewbits.contents.provenance import Provenance
 from fewbits.errors import InputError
 from fewbits.numeric.budgets import Budget, as_budgets
 from fewbits.numeric.choices import as_effort, as_method
-from fewbits.numeric.recipes import has_trellis
 
 if TYPE_CHECKING:
     from fewbits.workflows.outcome import Outcome
@@ -117,7 +116,7 @@ def quantize(
     from fewbits.execution.run_context import journal_of
     from fewbits.models.card import Card
     from fewbits.models.export.target import Output
-    from fewbits.quantization.autoround import is_learnable
+    from fewbits.workflows.calibration_plan import usual_method
     from fewbits.workflows.exam import Exam
     from fewbits.workflows.quantize import QuantizeJob, Wanted
     from fewbits.workflows.source_model import SourceModel
@@ -138,15 +137,9 @@ def quantize(
         elif not budget and "weights" not in asked:
             recipe = options.with_default_weights(recipe, skeleton, is_causal, kind)
             note = options.default_note(recipe, is_causal)
-        can_learn = kind != "fewbits" if budget else is_learnable(recipe.weights)
-        if (
-            method is None
-            and chosen_effort.distills
-            and is_causal
-            and can_learn
-            and not has_trellis(recipe)
-        ):
-            source_model.plan = replace(source_model.plan, method="autoround")
+        if method is None and is_causal:
+            usual = usual_method(chosen_effort, recipe, kind if budget else None)
+            source_model.plan = replace(source_model.plan, method=usual)
         rest = destination.overwrite, source_model.tokenizer, None, card.provenance
         outputs = (Output(path, *rest) for path in destination.paths(card.provenance.name, chosen))
         keeps_embeddings = "embeddings" in asked or kind == "compressed-tensors"

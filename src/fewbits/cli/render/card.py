@@ -135,8 +135,10 @@ def _labelled(outcome: Outcome, outcomes: Sequence[Outcome], text: str) -> str:
 
 def _method(outcomes: Sequence[Outcome]) -> Iterator[str]:
     first, source_model = outcomes[0], outcomes[0].source_model
-    has_feedback = source_model.method not in FEEDBACK_METHODS or first.calibration_tokens
-    notes = [_ROUNDING[source_model.method if has_feedback else "search"]]
+    has_feedback = first.method not in FEEDBACK_METHODS or first.calibration_tokens
+    notes = [_ROUNDING[first.method if has_feedback else "search"]]
+    if len({each.method for each in outcomes}) > 1:
+        notes = [_labelled(each, outcomes, _ROUNDING[each.method]) for each in outcomes]
     if first.calibration_tokens:
         amount = f"{first.calibration_tokens:,} tokens of " * source_model.is_causal
         data = "text that the model wrote" if source_model.is_causal else "fewbits' built-in pairs"

@@ -83,7 +83,7 @@ def as_document(outcome: Outcome) -> dict[str, object]:
         "output": str(outcome.output),
         "kind": outcome.kind,
         "size": outcome.size or None,
-        "method": outcome.source_model.method,
+        "method": outcome.method,
         "calibration_tokens": outcome.calibration_tokens,
         "distillation": outcome.distilled and outcome.distilled._asdict(),
         "calibration_images": len(outcome.source_model.images.calibration),
@@ -318,7 +318,7 @@ def _notes(outcome: Outcome, default_note: str | None) -> Table:
         rows.add_row("KV cache", f"{outcome.cache_formats}, whose keys have large outliers")
     count = len(outcome.source_model.images.calibration)
     images = f", with {count} image{'s' * (count > 1)}" if count else ""
-    rows.add_row("Method", outcome.source_model.method + images + saved)
+    rows.add_row("Method", outcome.method + images + saved)
     if outcome.distilled:
         before, after = outcome.distilled
         loss = "KL" if report.kl is not None else "error"
