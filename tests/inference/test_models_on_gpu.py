@@ -111,7 +111,7 @@ def test_a_reply_about_an_image_is_the_cpus(kind):
     ["", "--effort=quick", "--bits=4", "--weights=tcq3", "--weights=q4_k --distill",
      "--weights=fp8 --compute=fp8:token --kv-cache=fp8", "--weights=int4 --stream",
      "--to=compressed-tensors", "--embeddings=tcq3:residual=1/4",
-     "--weights=int3 --method=autoround"],
+     "--weights=int3 --method=autoround", "--weights=tcq2 --distill"],
 )  # fmt: skip
 def test_quantizing_loses_what_it_does_on_the_cpu(quantize, run, options):
     on_cpu = quantize(*options.split(), "--json", output="cpu")

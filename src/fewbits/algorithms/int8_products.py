@@ -6,6 +6,7 @@ Small matrices and processors without int8 dot products gain nothing, and other 
 floats, so all those keep torch's product.
 """
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -55,7 +56,21 @@ def int8_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 class Int8Linears(TorchFunctionMode):
-    """Inside this context, linear layers and their gradients use `int8_matmul`."""
+    """Inside this context, linear layers and their gradients use `int8_matmul`.
+
+    keeps_weights: Whether a weight is rounded only once while it lives. That gives no gradients.
+    """
+
+    def __init__(self, keeps_weights: bool = False) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._keeps_weights = keeps_weights
+        self._kept: dict[int, tuple[weakref.ref[torch.Tensor], Tensor]] = {}
+
+    def _rounded(self, weight: torch.Tensor) -> Tensor:
+        self._kept = {key: each for key, each in self._kept.items() if each[0]() is not None}
+        if id(weight) not in self._kept:
+            self._kept[id(weight)] = weakref.ref(weight), int8_weight(weight.detach())
+        return self._kept[id(weight)][1]
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -63,6 +78,8 @@ class Int8Linears(TorchFunctionMode):
         if func is not torch.nn.functional.linear or kwargs or not suits_int8(args[1]):
             return func(*args, **kwargs or {})
         x, weight, bias = args[0], args[1], args[2] if args[2:] else None
+        if self._keeps_weights:
+            return func(x, self._rounded(weight), bias)
         out = _Int8Linear.apply(x.reshape(-1, x.shape[-1]), weight)  # type: ignore[no-untyped-call]
         return (out if bias is None else out + bias).view(*x.shape[:-1], len(weight))
 

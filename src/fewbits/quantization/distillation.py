@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from fewbits.algorithms.int8_products import with_int8_linears
+from fewbits.algorithms.int8_products import Int8Linears, with_int8_linears
 from fewbits.errors import InputError
 from fewbits.evaluation.loss import LossEvaluator
 from fewbits.evaluation.teacher_outputs import TeacherOutputs
@@ -30,7 +30,7 @@ from fewbits.modules.experts import one_expert_at_a_time
 from fewbits.modules.parameters import ParameterRef
 from fewbits.modules.replacements import replaced_forward, replacing_weights
 from fewbits.numeric.choices import STEP_TOKENS
-from fewbits.quantization.tunable import Levels, tunable
+from fewbits.quantization.tunable import Levels, SeparableScales, tunable
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT_TOKENS = 8, 4096  # one batch in eight, up to so many tokens
 _CHECKS, _MOST_SETBACKS = 4, 2  # Tuning stops once so many checks in a row have gained nothing.
@@ -145,7 +145,10 @@ class _Tuner:
         optimizer = torch.optim.Adam(self._distinct, betas=(0.9, 0.99), eps=1e-12)
         checks = {math.ceil(count * (i + 1) / _CHECKS) for i in range(_CHECKS)}
         for step, batch in enumerate(run_context.track(batches, "Distilling")):
-            self._backward(batch, main_output(with_int8_linears(next, outputs))[0])
+            # A streamed original takes many batches through each block.
+            with Int8Linears(keeps_weights=self._original.is_streamed):
+                expected = main_output(next(outputs))[0]
+            self._backward(batch, expected)
             if not all(v.grad is None or v.grad.isfinite().all() for v in self._distinct):
                 raise InputError(
                     "distillation met gradients that are not finite; try float32 activations"
@@ -168,6 +171,11 @@ class _Tuner:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(one_expert_at_a_time(model))
             stack.enter_context(replacing_weights(self._tunables, differentiable))
+            for ref, each in self._tunables.items():
+                if isinstance(each, SeparableScales):
+                    for module in {place.module for place in ref.places}:
+                        forward = partial(each.forward, module, module.forward)
+                        stack.enter_context(replaced_forward(module, forward))
             # With checkpoints, only one block's decoded weights and activations are in memory.
             for block in self._student.blocks if self._original.is_streamed else ():
                 own = partial(with_int8_linears, block.forward)

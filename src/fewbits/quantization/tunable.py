@@ -5,9 +5,11 @@ The forward pass uses the values as they would be saved, and gradients pass stra
 rounding. Nothing changes its size.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 
 from fewbits.checkpoints.native import narrowest
 from fewbits.kernels.backends import backend_for
@@ -16,6 +18,7 @@ from fewbits.kernels.base.packing import grouped
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.modules.experts import with_one_gradient
 from fewbits.modules.parameters import ParameterRef
+from fewbits.numeric.arithmetic import PLAIN
 from fewbits.numeric.dtypes import CodebookDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.parts import group_size
@@ -37,7 +40,8 @@ def tunable(ref: ParameterRef, levels: Levels | None = None) -> "_Scales | _Vect
     """
     parameter = ref.parameter.detach()
     if isinstance(parameter, Tensor):
-        scales = _Scales(ref, parameter, {} if levels is None else levels)
+        kind = SeparableScales if _is_separable(ref, parameter) else _Scales
+        scales = kind(ref, parameter, {} if levels is None else levels)
         return scales if scales.variables else None
     is_vector = parameter.is_floating_point() and parameter.ndim == 1 and parameter.numel() > 0
     return _Vector(parameter) if is_vector else None
@@ -146,6 +150,47 @@ class _Scales:
             terms = (matrix * gradient).flatten()
             found.append(torch.zeros_like(self._levels).index_add_(0, codes, terms))
         return found
+
+
+def _is_separable(ref: ParameterRef, weight: Tensor) -> bool:
+    kinds = [type(place.module) for place in ref.places]
+    return weight.format.has_trellis and all(
+        kind in (nn.Linear, nn.Embedding) or kind.__name__.endswith("ScaledWordEmbedding")
+        for kind in kinds
+    )
+
+
+class SeparableScales(_Scales):
+    """Has factors only for rows and columns, which can scale a layer's outputs and inputs instead.
+
+    The weight then stays packed, and needs no gradient of its own. Its layers must run `forward`.
+    """
+
+    def differentiable(self) -> torch.Tensor:
+        return self._weight
+
+    def forward(
+        self, module: Any, own: Callable[..., torch.Tensor], x: torch.Tensor
+    ) -> torch.Tensor:
+        rows, columns = (each.exp().to(self._weight.dtype) for each in self.variables)
+        if isinstance(module, nn.Embedding):
+            return own(x) * rows[x] * columns
+        out: torch.Tensor = _PackedLinear.apply(x * columns, self._weight) * rows[:, 0]  # type: ignore[no-untyped-call]
+        return out if module.bias is None else out + module.bias
+
+
+class _PackedLinear(torch.autograd.Function):
+    """Its gradient is in bfloat16, which many processors multiply twice as fast."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: Tensor) -> torch.Tensor:
+        ctx.weight = as_weight(weight, torch.bfloat16, PLAIN)
+        return nn.functional.linear(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        rows = gradient.reshape(-1, gradient.shape[-1]).bfloat16() @ ctx.weight
+        return rows.to(gradient.dtype).view(*gradient.shape[:-1], -1), None
 
 
 class TunableCodes(_Scales):

@@ -32,8 +32,8 @@ class Cost(NamedTuple):
 # What a token costs in each stage, in forward passes. These are fitted to whole commands. The
 # products of statistics are in int8 or in float32, whichever is faster.
 _INT8 = Workload(written=1, by_gptq=1, by_search=0, weighed=0, distilled=0, evaluated=1.2)
-_STATISTICS = Workload(written=1, by_gptq=2.5, by_search=0, weighed=6, distilled=0, evaluated=0)
-_FLOAT32 = Workload(written=0.3, by_gptq=0.6, by_search=1.2, weighed=2, distilled=6, evaluated=1)
+_STATISTICS = Workload(written=1, by_gptq=2.5, by_search=0, weighed=6, distilled=8, evaluated=0)
+_FLOAT32 = Workload(written=0.3, by_gptq=0.6, by_search=1.2, weighed=2, distilled=0, evaluated=1)
 _ATTENTION = Workload(written=4, by_gptq=2, by_search=1, weighed=4, distilled=4, evaluated=2)
 # The share of each stage that is repeated for a further size.
 _AGAIN = Workload(written=0, by_gptq=0.75, by_search=0, weighed=0, distilled=1, evaluated=0.5)
