@@ -186,6 +186,13 @@ def check_inputs(model: nn.Module, batches: list[object]) -> None:
 
 
 @contextmanager
+def recording_gradients() -> Iterator[None]:
+    # In a GPU's own autograd thread, cuBLAS would warn that it has no context yet.
+    with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+@contextmanager
 def inference(model: nn.Module) -> Iterator[None]:
     """Puts the model in eval mode without gradients, and restores each module's mode on exit."""
     modes = {module: module.training for module in model.modules()}

@@ -19,7 +19,7 @@ from torch import nn
 from fewbits.algorithms.int8_products import with_int8_linears
 from fewbits.compat.torch_pytree import tree_leaves
 from fewbits.errors import InputError
-from fewbits.execution.batches import joined, run, subsample
+from fewbits.execution.batches import joined, recording_gradients, run, subsample
 from fewbits.execution.distributed import Ranks
 from fewbits.execution.layerwise import Call, LayerwiseRunner
 from fewbits.execution.multimodal import by_kind
@@ -154,9 +154,7 @@ def _learn(
     for step, index in zip(range(steps), _epochs(len(samples)), strict=False):
         (call, wanted), decay = samples[index], 1 - step / steps
         with ExitStack() as stack:
-            stack.enter_context(torch.enable_grad())
-            # In a GPU's own autograd thread, cuBLAS would warn that it has no context yet.
-            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(recording_gradients())
             for ref, each in codes.items():
                 each.rate, weight = decay / steps, each.differentiable()
                 for place in ref.places:

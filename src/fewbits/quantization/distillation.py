@@ -22,7 +22,14 @@ from fewbits.algorithms.int8_products import Int8Linears, with_int8_linears
 from fewbits.errors import InputError
 from fewbits.evaluation.loss import LossEvaluator
 from fewbits.evaluation.teacher_outputs import TeacherOutputs
-from fewbits.execution.batches import chunks, inference, joined, main_output, run
+from fewbits.execution.batches import (
+    chunks,
+    inference,
+    joined,
+    main_output,
+    recording_gradients,
+    run,
+)
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.multimodal import compared_positions
 from fewbits.execution.run_context import RunContext, Tensors
@@ -168,7 +175,7 @@ class _Tuner:
 
         with ExitStack() as stack:
             stack.enter_context(inference(model))
-            stack.enter_context(torch.enable_grad())
+            stack.enter_context(recording_gradients())
             stack.enter_context(one_expert_at_a_time(model))
             stack.enter_context(replacing_weights(self._tunables, differentiable))
             for ref, each in self._tunables.items():

@@ -25,6 +25,7 @@ from fewbits.algorithms.trellis_feedback import rotation_gains
 from fewbits.execution.batches import (
     is_causal,
     main_output,
+    recording_gradients,
     run,
     subsample,
     text_config,
@@ -204,9 +205,7 @@ class _GradientSampler:
             stack.enter_context(original.running())
             stack.enter_context(one_expert_at_a_time(original.model))
             stack.enter_context(replacing_weights(weights, self._observed))
-            stack.enter_context(torch.enable_grad())
-            # In a GPU's own autograd thread, cuBLAS would warn that it has no context yet.
-            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(recording_gradients())
             for index, block in enumerate(original.blocks):
                 forward = partial(self._run_block, index, block.forward)
                 checkpointed = partial(checkpoint, forward, use_reentrant=False, early_stop=False)
