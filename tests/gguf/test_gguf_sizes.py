@@ -157,7 +157,7 @@ def test_a_file_types_name_also_keeps_its_speed(quantize, tmp_path):
         options = "--to", "gguf", "--size", size, "--method", "search"
         quantize(*options, output=f"{index}.gguf", source=source)
         ratios.append(decode_time(types_in(f"{index}.gguf")) / theirs)
-    assert ratios[0] <= 1.01 < ratios[1]
+    assert ratios[0] <= 1.03 < ratios[1]
 
 
 @pytest.mark.parametrize(("file_type", "is_slow"), [("Q4_K_M", True), ("Q4_0", False)])

@@ -1,4 +1,3 @@
-import copy
 import itertools
 import random
 
@@ -14,7 +13,7 @@ from fewbits.execution.run_context import RunContext
 from fewbits.kernels.ops.linear import suits_int8
 from fewbits.models.export.target import Target
 from fewbits.numeric.budgets import parse_size
-from fewbits.quantization.sensitivity import INPUT_GROUPS, measure_sensitivity
+from fewbits.quantization.sensitivity import measure_sensitivity
 from fewbits.quantization.statistics import Calibration
 
 pytestmark = pytest.mark.exhaustive  # Each search quantizes a model many times over.
@@ -65,26 +64,6 @@ def test_sensitivity_predicts_the_kl_of_noise(name):
     )
     predicted = 0.003**2 * float(samples[f"{name}.weight"].gradient.float().square().sum())
     assert predicted == pytest.approx(fb.evaluate(noisy, original, ids).kl, rel=0.3)
-
-
-@pytest.mark.parametrize("name", ["model.layers.0.self_attn.v_proj", "lm_head"])
-@pytest.mark.parametrize("group", INPUT_GROUPS)
-def test_sensitivity_predicts_the_kl_of_rounding_inputs_that_have_an_outlier(name, group):
-    sizes = {"hidden_size": 256, "num_hidden_layers": 1, "initializer_range": 0.03}
-    original, ids = tiny_model(tie_word_embeddings=False, **sizes), token_ids(32, 64)
-    layer = original.model.layers[0]
-    for norm in original.model.norm, layer.input_layernorm:
-        norm.weight.data[5] = 40
-    for linear in original.lm_head, *(layer.self_attn.get_submodule(f"{x}_proj") for x in "qkv"):
-        linear.weight.data[:, 5] /= 40
-    calibration = Calibration(FloatModel(original), [*ids.split(1)], RunContext())
-    sample = measure_sensitivity(calibration, True).samples[f"{name}.weight"]
-    rounding = copy.deepcopy(original)
-    rounding.get_submodule(name).register_forward_pre_hook(
-        lambda _, args: fb.quantize(args[0], f"int8:g{group}").dequantize()
-    )
-    predicted = float(sample.from_inputs[:, INPUT_GROUPS.index(group)].square().sum())
-    assert predicted == pytest.approx(fb.evaluate(rounding, original, ids).kl, rel=0.3)
 
 
 @pytest.mark.parametrize("size", [42_000, 60_000, 90_000])

@@ -14,7 +14,6 @@ from fewbits.evaluation.size_breakdown import element_count
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext
 from fewbits.modules.parameters import ParameterRef
-from fewbits.numeric.arithmetic import Arithmetic
 from fewbits.numeric.budgets import Budget, format_size
 from fewbits.numeric.choices import FEEDBACK_METHODS
 from fewbits.numeric.formats import Format, as_format
@@ -23,7 +22,7 @@ from fewbits.numeric.recipes import Recipe, has_override, summarize
 from fewbits.quantization.file_sizes import FileSizes
 from fewbits.quantization.packing import packed_formats
 from fewbits.quantization.recurrent_layers import with_sensitive_projections_wide
-from fewbits.quantization.sensitivity import INPUT_GROUPS, Sample, measure_sensitivity
+from fewbits.quantization.sensitivity import Sample, measure_sensitivity
 from fewbits.quantization.statistics import Calibration
 
 _T = TypeVar("_T")
@@ -48,9 +47,6 @@ class FormatLimits(Protocol):
 
     def family(self, ref: ParameterRef) -> str:
         """Returns a name that is the same for all weights that must share a format."""
-
-    def arithmetic(self, format: Format) -> Arithmetic | None:
-        """Returns how the runtime multiplies by weights of this format, if not as fewbits would."""
 
 
 class TimeLimit(Protocol):
@@ -170,8 +166,6 @@ class BudgetPlanner:
                 losses = {f: _unreached_loss(ref, f) for f in sizes}
             else:
                 losses = {f: _predicted_loss(matrix, sample, f, method) for f in sizes}
-                for format in sizes:
-                    losses[format] += _input_loss(sample, self._target.arithmetic(format))
             options[ref.name] = [Option(f, sizes[f], losses[f]) for f in sizes]
         options = {name: each for part in ranks.all_gather(options) for name, each in part.items()}
         families: dict[str, list[list[Option]]] = {}
@@ -260,16 +254,7 @@ def _uniform_sample(matrix: torch.Tensor) -> Sample:
     """Returns evenly spaced rows, with gradients that make the loss the matrix's squared error."""
     rows = torch.linspace(0, len(matrix) - 1, min(len(matrix), _UNCALIBRATED_ROWS)).long()
     weight = (len(matrix) / len(rows)) ** 0.5
-    gradient = torch.full((len(rows), matrix.shape[1]), weight)
-    return Sample(rows, gradient, torch.ones(len(rows)), torch.zeros(len(rows), len(INPUT_GROUPS)))
-
-
-def _input_loss(sample: Sample, arithmetic: Arithmetic | None) -> float:
-    """Returns the loss from another runtime's rounding of the layer's inputs."""
-    group = arithmetic.compute.block[1] if arithmetic and arithmetic.compute else None
-    if group not in INPUT_GROUPS:
-        return 0.0
-    return float(sample.from_inputs[:, INPUT_GROUPS.index(group)].square().sum())
+    return Sample(rows, torch.full((len(rows), matrix.shape[1]), weight), torch.ones(len(rows)))
 
 
 def _predicted_loss(matrix: torch.Tensor, sample: Sample, format: Format, method: str) -> float:

@@ -37,16 +37,12 @@ from fewbits.execution.layerwise import Call
 from fewbits.execution.multimodal import by_kind, compared_positions, has_images
 from fewbits.execution.run_context import Tensors
 from fewbits.kernels.base.memory import release_free_memory
-from fewbits.kernels.base.packing import grouped
 from fewbits.modules.experts import one_expert_at_a_time, with_one_gradient
 from fewbits.modules.parameters import ParameterRef, Place
 from fewbits.modules.replacements import replaced_forward, replacing_weights
 from fewbits.quantization.statistics import Calibration, accumulate_hessian, require_finite
 
 SENSITIVITY_IMAGES = 6  # The backward pass is costly, so it takes no more of them.
-INPUT_GROUPS = 32, 256  # those of llama.cpp's activations, Q8_0 and Q8_K
-_INPUT_SAMPLES = 256  # for the error of rounding a layer's inputs, from each batch
-_LARGEST_INPUT = 16  # An input counts as at most this many times the median energy.
 _HESSIAN_SAMPLES = 1024  # for the Hessian of a layer's outputs, from each batch
 # The gradient rows kept of each weight, for each batch. Every candidate format is tried on them.
 _SAMPLED_ROWS = 64
@@ -61,14 +57,11 @@ class Sample(NamedTuple):
 
     An error d in the weight adds about the sum over i of (gradient[i] · d[rows[i]])² to the loss.
     If the columns are rotated, feedback cancels more, so term i is multiplied by `if_rotated[i]`.
-    Rounding the layer's inputs to int8, in each of `INPUT_GROUPS`, adds about the sum of squares of
-    a column of `from_inputs`.
     """
 
     rows: torch.Tensor
     gradient: torch.Tensor
     if_rotated: torch.Tensor
-    from_inputs: torch.Tensor
 
 
 class _ObserveGradient(torch.autograd.Function):
@@ -146,7 +139,7 @@ def _measure(calibration: Calibration, with_feedback: bool) -> Tensors:
     for ref in original.parameter_refs:
         name = ref.name
         each = [
-            x._replace(gradient=x.gradient / divisor, from_inputs=x.from_inputs / divisor)
+            x._replace(gradient=x.gradient / divisor)
             for found, divisor in zip(samples, divisors, strict=True)
             for x in found.get(name, ())
         ]
@@ -163,19 +156,6 @@ def _measure(calibration: Calibration, with_feedback: bool) -> Tensors:
             tensors[f"{name}.order"], tensors[f"{name}.shares"] = plan.rows, plan.shares
             tensors[f"{name}.gain"] = torch.tensor(plan.gain)
     return tensors
-
-
-def _input_errors(inputs: torch.Tensor) -> torch.Tensor:
-    """Returns each column's relative squared error in int8, as [columns, INPUT_GROUPS]."""
-    squares, errors = inputs[:: 1 + len(inputs) // _INPUT_SAMPLES].float().square(), []
-    sizes = squares.sum(
-        1, keepdim=True
-    )  # A first token's can be huge, and must not drown the rest.
-    squares *= (_LARGEST_INPUT * sizes.median() / sizes).nan_to_num(1).clamp(max=1)
-    for group in INPUT_GROUPS:
-        steps = grouped(squares, group).amax(-1).repeat_interleave(group, 1) / 127**2
-        errors.append(squares.minimum(steps[:, : squares.shape[1]] / 12).sum(0))
-    return (torch.stack(errors, 1) / squares.sum(0)[:, None]).nan_to_num(0)
 
 
 class _GradientSampler:
@@ -282,19 +262,16 @@ class _GradientSampler:
         rows, counts = drawn.unique(return_counts=True)
         weights = (counts / (_SAMPLED_ROWS * shares[rows])).nan_to_num(0, 0).sqrt()
         sampled = gradient[rows.to(gradient.device)] * weights[:, None].to(gradient)
-        if_rotated, from_inputs = torch.ones(len(rows)), torch.zeros(len(rows), len(INPUT_GROUPS))
+        if_rotated = torch.ones(len(rows))
         if inputs is not None and (factor := self._hessian_factor(inputs)):
             weight = ref.as_matrix(self._original.weight(ref))
-            # A relative error in an input acts as the same relative error in its column.
-            costs = (sampled * weight[rows.to(weight.device)]).square()
-            from_inputs = (costs @ _input_errors(inputs).to(costs)).sqrt()
             sampled = factor.rounding_error_gradient(sampled)
             if_rotated = rotation_gains(weight, factor, sampled)
             # A layer that widens its input is no part of attention, and gains nothing.
             if ref.role == "weights" and len(gradient) <= 2 * gradient.shape[1]:
                 hessian = output_hessian(factor.whitened(gradient, _HESSIAN_SAMPLES))
                 self._hessians |= {} if hessian is None else {ref.name: hessian.cpu()}
-        sample = Sample(rows, sampled.cpu().bfloat16(), if_rotated.cpu(), from_inputs.cpu())
+        sample = Sample(rows, sampled.cpu().bfloat16(), if_rotated.cpu())
         self._samples.setdefault(ref.name, []).append(sample)
 
     def _hessian_factor(self, inputs: torch.Tensor) -> HessianFactor | None:

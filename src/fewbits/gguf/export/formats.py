@@ -67,7 +67,7 @@ _WITHOUT_SUPER_BLOCKS = {
     "q5_k": "int5:g32", "q6_k": "int8:g32",
 }  # fmt: skip
 # A file of a file type's size may take this many times as long as that file type, by our estimate.
-_SLOWDOWN = 1.01
+_SLOWDOWN = 1.03
 
 
 class LanguageFile(NamedTuple):
