@@ -62,7 +62,7 @@ class Int8Linears(TorchFunctionMode):
     """
 
     def __init__(self, keeps_weights: bool = False) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._keeps_weights = keeps_weights
         self._kept: dict[int, tuple[weakref.ref[torch.Tensor], Tensor]] = {}
 
