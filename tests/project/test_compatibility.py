@@ -44,6 +44,12 @@ def test_model(isa, folder):
     assert relative_error(logits(model, expected["ids"]), expected["logits"]) < 5e-3
 
 
+def test_a_residual():
+    saved = fb.load_tensors(FIXTURES / "version-3/more/residual.safetensors")
+    assert saved["weight"].format == fb.Format("tcq4:residual=1/4")
+    assert torch.equal(saved["weight"].dequantize(), saved["values"])
+
+
 def test_recipe():
     folder = FIXTURES / "version-1"
     assert fb.Recipe.load(folder / "recipe.toml").overrides["*.k_proj"] == fb.Format(
