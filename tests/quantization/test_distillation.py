@@ -218,4 +218,4 @@ def test_a_model_that_is_wide_enough_for_int8_products_gains(quantize, tmp_path,
         each.save_pretrained(tmp_path / "wide")
     options = "--weights", format, "--method", "nearest", "--distill", "--calibration-tokens", 4096
     losses = quantize(*options, streams, "--json", source=tmp_path / "wide")["distillation"]
-    assert losses["after"] < 0.99 * losses["before"]
+    assert losses["after"] < {"int2": 0.97, "tcq2": 0.99}[format] * losses["before"]

@@ -92,7 +92,8 @@ def _packer_for(
     packer = Packer(original, recipe, run_context.keyed_by(*keys), shares_outer_scales)
     tables = original.tables.intersection(packer.pending())
     if calibration and method != "nearest" and any(packer.formats[x.name].residual for x in tables):
-        packer.token_shares = measure_sensitivity(calibration, method != "search").token_shares
+        sensitivity = measure_sensitivity(calibration, method in FEEDBACK_METHODS)
+        packer.token_shares = sensitivity.token_shares
     return packer
 
 

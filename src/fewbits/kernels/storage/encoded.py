@@ -108,7 +108,7 @@ class Encoded:
         """The parts that have a row for each of the tensor's. Only these are sharded."""
         return [name for name, spec in self.specs.items() if spec.runs_along_rows]
 
-    @property
+    @cached_property
     def tiled_parts(self) -> list[str]:
         """The parts that the tiled layout rearranges."""
         packed = (spec for spec in self.specs.values() if spec.kind == "packed")
