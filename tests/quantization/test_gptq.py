@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from architectures import DECODERS, HYBRIDS, perturbed
 from support import FORMATS, assert_same_storage, relative_error
 from tiny import logits, tiny_model, token_ids
 from torch import nn
@@ -13,6 +14,7 @@ from fewbits.algorithms.hessians import HessianFactor
 from fewbits.execution.distributed import Ranks
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.layerwise import Call
+from fewbits.execution.residual_stream import residual_additions
 from fewbits.execution.run_context import RunContext
 from fewbits.numeric.choices import EFFORTS
 from fewbits.quantization import gptq_pass, statistics
@@ -133,6 +135,52 @@ def test_a_layer_makes_up_for_the_error_of_an_earlier_one():
     assert errors[1] < 0.97 * errors[0]
 
 
+@pytest.mark.parametrize(
+    ("name", "norms", "factor"),
+    [
+        ("qwen3", {"o_proj": "input_layernorm", "down_proj": "post_attention_layernorm"}, 1),
+        ("lfm2", {"out_proj": "operator_norm", "w2": "ffn_norm"}, 1),
+        ("granitemoe", {"o_proj": "input_layernorm"}, 0.4),
+        ("gemma3", {}, None),  # It and OLMo 2 normalize an output before adding it.
+        ("olmo2", {}, None),
+        ("gpt_neox", {}, None),  # It adds two outputs at once.
+    ],
+)
+def test_the_layers_that_add_to_the_residual_stream_are_found(name, norms, factor):
+    kind, settings = (DECODERS | HYBRIDS)[name]
+    model = perturbed(tiny_model(kind, **settings))
+    names = {module: path.rpartition(".")[2] for path, module in model.named_modules()}
+    found = residual_additions(FloatModel(model), [token_ids(2, 20)])
+    assert {names[layer]: names[each.norm] for layer, each in found.items()} == {
+        layer: norm for layer, norm in norms.items() if layer in names.values()
+    }
+    assert all(each.factor == pytest.approx(factor, 1e-3) for each in found.values())
+
+
+@pytest.mark.parametrize(("kind", "settings"), [("llama", {}), DECODERS["granite"]])
+def test_a_layer_makes_up_for_the_error_of_the_residual_stream(kind, settings, monkeypatch):
+    """After a least squares fit, the error that is left is uncorrelated with the layer's inputs."""
+    recipe = fb.Recipe("int8", "int8", compute=None, overrides={"model.layers.0.*": "int2"})
+    model, ids = tiny_model(kind, **settings), token_ids(128, 64)
+    monkeypatch.setattr(gptq_pass, "_CORRECTION_FRACTION", 1)
+
+    def inputs_and_stream(model):
+        seen, model = [], copy.deepcopy(model).model
+        for module in model.layers[-1].mlp.down_proj, model.norm:
+            module.register_forward_pre_hook(lambda _, args: seen.append(args[0].flatten(0, 1)))
+        with torch.no_grad():
+            model(ids)
+        return seen
+
+    def correlation():
+        q, stream = inputs_and_stream(fb.quantize_model(copy.deepcopy(model), recipe, "gptq", ids))
+        return (q.T @ (stream - inputs_and_stream(model)[1])).norm()
+
+    with_stream = correlation()
+    monkeypatch.setattr(gptq_pass, "residual_additions", lambda *_: {})
+    assert with_stream < 0.25 * correlation()
+
+
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2", "mixtral"])
 def test_a_whole_model_loses_less_than_by_search(kind):
     calibration, ids = token_ids(40, 64).split([32, 8])
@@ -196,6 +244,7 @@ def test_an_unpaired_input_counts_as_it_was_before_the_model_changed_it(monkeypa
 def test_only_paired_tokens_wait_inside_a_block(monkeypatch):
     model, inside, most = tiny_model(), [], []
     block = model.model.layers[1]
+    monkeypatch.setattr(gptq_pass, "residual_additions", lambda *_: {})  # It makes a pass too.
     block.register_forward_pre_hook(lambda _, args: inside.append(args[0].shape[:2].numel()))
     block.register_forward_hook(lambda _, args, out: inside.append(-args[0].shape[:2].numel()))
     block.mlp.down_proj.register_forward_hook(lambda *_: most.append(sum(inside)))

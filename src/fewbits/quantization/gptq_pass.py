@@ -6,6 +6,7 @@ that they give a layer with weights W. Quantizing the layer takes two steps:
 
 1. Correct W for the error of the earlier layers, the aim of GPTAQ too. The change that brings
    Q W^T nearest to the original outputs X W^T is W (X - Q)^T Q H^-1, with the Hessian H = Q^T Q.
+   If the outputs are added to the residual stream, that stream's error is added to (X - Q) W^T.
 2. Round the corrected weights with error feedback under H (see `algorithms.feedback`).
 
 Both passes wait in front of each layer, with all their activations in memory. So only the usual
@@ -20,12 +21,11 @@ An expert is calibrated on the tokens that the quantized pass routes to it (`exp
 import math
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 from torch import nn
-from torch.nn.functional import linear
 
 from fewbits.algorithms.feedback import basis_for, quantize_with_feedback, uses_feedback
 from fewbits.algorithms.hessians import Basis, HessianFactor
@@ -37,6 +37,7 @@ from fewbits.execution.batches import is_causal, joined, run
 from fewbits.execution.expert_inputs import ExpertInputs
 from fewbits.execution.layerwise import Call, LayerwiseRunner
 from fewbits.execution.multimodal import tower_modules
+from fewbits.execution.residual_stream import residual_additions
 from fewbits.kernels.base.hardware import widest_float
 from fewbits.modules.experts import one_expert_at_a_time
 from fewbits.modules.parameters import ParameterRef, Place
@@ -49,7 +50,7 @@ from fewbits.quantization.sensitivity import measure_sensitivity
 from fewbits.quantization.statistics import (
     Calibration,
     HessianSum,
-    joined_rows,
+    joined_pairs,
     require_finite,
     warn_of_unreached,
 )
@@ -131,6 +132,8 @@ class _Passes:
         self._batches = [batch for batch in paired for _ in range(self._stride)]
         self._first_unpaired = len(self._batches)
         self._batches += unpaired
+        self._additions = residual_additions(self._original, calibration.batches)
+        self._streams: dict[int, torch.Tensor] = {}  # the residual stream of each paired pass
 
     def _pending(self, module: nn.Module) -> dict[tuple[ParameterRef, Place], list["_Quantizer"]]:
         """Returns the weights that `module` multiplies by, and who has yet to quantize each."""
@@ -169,11 +172,17 @@ class _Passes:
             turn = runner.current_pass % self._stride * (runner.current_pass < self._first_unpaired)
             return self._packers[turn - 1].for_passes(ref) if turn else self._unpacked(ref)
 
+        def keep_stream(_: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
+            if runner.current_pass < self._first_unpaired:
+                self._streams[runner.current_pass] = args[0]
+
         runner = LayerwiseRunner(self._original, passes, remaining, self._ranks, runs_on)
         chosen = [*dict.fromkeys(ref for each in self._packers for ref in each.chosen)]
         with ExitStack() as stack:
             stack.enter_context(one_expert_at_a_time(model))
             stack.enter_context(replacing_weights(chosen, weight_for_pass))
+            for norm in {each.norm for each in self._additions.values()}:
+                stack.enter_context(norm.register_forward_pre_hook(keep_stream))
             for module, calls in stack.enter_context(runner.started()):
                 pending = self._pending(module)
                 if not pending:  # A new block begins, so free the inputs of the last one.
@@ -197,9 +206,13 @@ class _Passes:
     ) -> LayerInputs:
         turn = 1 + self.quantizers.index(quantizer)
         arrived = [i for i in range(turn, self._first_unpaired, self._stride) if i in calls]
-        return quantizer.inputs(
+        inputs = quantizer.inputs(
             ref, place, [calls[i] for i in arrived], [calls.get(i - turn) for i in arrived]
         )
+        if not (addition := self._additions.get(place.module)):
+            return inputs
+        streams = [(self._streams[i - turn], self._streams[i]) for i in arrived]
+        return replace(inputs, streams=streams, stream_factor=addition.factor)
 
 
 class _Quantizer:
@@ -356,7 +369,7 @@ class _Quantizer:
         weight: torch.Tensor,
     ) -> torch.Tensor:
         """Returns W (X - Q)^T Q H^-1, with its products in the order that takes least work."""
-        if _is_wide(weight):
+        if _is_wide(weight) or inputs.streams:
             rounded = int8_weight(weight) if suits_int8(weight) else weight
             return factor.solve(self._covariance(inputs, weight, rounded))
         if statistics.error_covariance is None:
@@ -368,13 +381,12 @@ class _Quantizer:
     def _covariance(
         self, inputs: LayerInputs, like: torch.Tensor, weight: torch.Tensor | None
     ) -> torch.Tensor:
-        """Returns (X - Q)^T Q, or W times that if a weight is given."""
+        """Returns (X - Q)^T Q, or the outputs' errors times Q if a weight is given."""
         cols = like.shape[1]
         rows = cols if weight is None else len(weight)
         total = like.new_zeros(rows, cols)
-        differences = joined_rows(x - q for x, q in inputs.pairs())
-        for error, q in zip(differences, joined_rows(q for _, q in inputs.pairs()), strict=True):
-            total += int8_matmul((error if weight is None else linear(error, weight)).T, q)
+        for errors, q in joined_pairs(inputs.errors(weight)):
+            total += int8_matmul(errors.T, q)
         return self._ranks.all_reduce(total)
 
 

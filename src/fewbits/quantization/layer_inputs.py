@@ -1,12 +1,14 @@
 """What the passes of `gptq_pass` give to a layer: calls that wait there, and sums of others."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import torch
 from torch import nn
+from torch.nn.functional import linear
 
 from fewbits.compat.introspection import version_of
 from fewbits.execution.capture import input_rows
@@ -25,6 +27,10 @@ class LayerInputs:
     has_sinks: bool  # whether the first token of a sequence is an attention sink
     calls: list[Call]  # those that the Hessian is summed over
     float_calls: list[Call | None]  # the float pass's for each of those, if it came here
+    # If the outputs are added to the residual stream, times a factor, these are the float pass's
+    # stream and the quantized pass's, for each call.
+    streams: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
+    stream_factor: float = 1
 
     def for_hessian(self) -> Iterator[torch.Tensor]:
         """Yields Q for each batch, of a weight that has one part."""
@@ -32,13 +38,21 @@ class LayerInputs:
             (q,) = self.rows(call)
             yield with_heavier_first_tokens(q, call) if self.has_sinks and self._is_linear else q
 
-    def pairs(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Yields X and Q for each batch, unless routing gave them different numbers of rows."""
-        for float_call, call in zip(self.float_calls, self.calls, strict=True):
-            if float_call:
-                (x,), (q,) = self.rows(float_call), self.rows(call)
-                if x.shape == q.shape:
-                    yield x, q
+    def errors(self, weight: torch.Tensor | None) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Yields X - Q and Q for each batch, unless routing gave them different numbers of rows.
+
+        Given the weight, it yields what the outputs would have to make up for, in place of X - Q.
+        """
+        for float_call, call, streams in zip_longest(self.float_calls, self.calls, self.streams):
+            if not float_call:
+                continue
+            (x,), (q,) = self.rows(float_call), self.rows(call)
+            if x.shape != q.shape:
+                continue
+            errors = x - q if weight is None else linear(x - q, weight)
+            if streams and streams[0].numel() == errors.numel():
+                errors += (streams[0].float() - streams[1]).reshape_as(errors) / self.stream_factor
+            yield errors, q
 
     def rows(self, call: Call) -> list[torch.Tensor]:
         """Returns a call's inputs, with a matrix for each of the weight's parts."""

@@ -134,15 +134,18 @@ def _joined(waiting: list[torch.Tensor]) -> torch.Tensor:
     return joined
 
 
-def joined_rows(matrices: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
-    """Joins consecutive matrices until they have enough rows for an efficient product."""
-    waiting: list[torch.Tensor] = []
-    for matrix in matrices:
-        waiting.append(matrix)
-        if _are_enough(waiting):
-            yield _joined(waiting)
-    if waiting:
-        yield _joined(waiting)
+def joined_pairs(
+    pairs: Iterable[tuple[torch.Tensor, torch.Tensor]],
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Joins consecutive pairs of matrices until they have enough rows for an efficient product."""
+    firsts, seconds = list[torch.Tensor](), list[torch.Tensor]()
+    for first, second in pairs:
+        firsts.append(first)
+        seconds.append(second)
+        if _are_enough(seconds):
+            yield _joined(firsts), _joined(seconds)
+    if seconds:
+        yield _joined(firsts), _joined(seconds)
 
 
 class HessianSum:
