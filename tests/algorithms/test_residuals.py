@@ -12,7 +12,7 @@ from support import on_backend, relative_error
 from tiny import logits, tiny_model, token_ids
 
 import fewbits as fb
-from fewbits.algorithms.trellis_feedback import error_variances
+from fewbits.algorithms.trellis_feedback import error_share
 from fewbits.tensors.core.serialization import describe, restore
 from fewbits.tensors.core.weights import storage_of
 
@@ -53,8 +53,8 @@ def test_the_largest_rows_get_two_more_bits_and_the_others_stay():
     plain, refined = plain.dequantize(), refined.dequantize()
     assert relative_error(refined[3::4], x[3::4]) < 0.35 * relative_error(plain[3::4], x[3::4])
     assert torch.equal(refined[::2], plain[::2])
-    predicted = (error_variances(x, torch.arange(64), fb.Format(f)) for f in (FORMAT, "tcq4"))
-    assert 0.2 < next(predicted).sum() / next(predicted).sum() < 0.3
+    predicted = (error_share(fb.Format(f), x.shape[1]) for f in (FORMAT, "tcq4"))
+    assert 0.2 < next(predicted) / next(predicted) < 0.3
 
 
 @pytest.mark.parametrize("format", ["tcq2:residual=1/1", "tcq3:residual=1/4", "tcq5:residual=1/99"])

@@ -15,7 +15,7 @@ import fewbits as fb
 from fewbits.algorithms.feedback import basis_for
 from fewbits.algorithms.hessians import HessianFactor
 from fewbits.algorithms.row_feedback import RowFeedback, output_hessian
-from fewbits.algorithms.trellis_feedback import error_variances, search_with_feedback
+from fewbits.algorithms.trellis_feedback import element_variances, error_share, search_with_feedback
 from fewbits.kernels.ops.trellis import search_trellis
 from fewbits.tensors.core.trellis import rotation_for
 from fewbits.tensors.products.plan import plan_of
@@ -224,6 +224,6 @@ def test_feedback_between_rows_gains_what_it_predicts_or_more():
 @every_trellis
 def test_a_budgets_prediction_of_the_error_is_near(format):
     weight = torch.randn(128, 256) * torch.randn(128, 1).exp() * torch.randn(256).mul(0.5).exp()
-    predicted = error_variances(weight, torch.arange(128), fb.Format(format))
+    predicted = element_variances(weight, torch.arange(128)) * error_share(fb.Format(format), 256)
     actual = (fb.quantize(weight, format).dequantize() - weight).square()
     assert (actual / predicted).mean() == pytest.approx(1, abs=0.05)

@@ -4,7 +4,12 @@ import pytest
 import torch
 from support import relative_error
 
-from fewbits.kernels.base.linear_algebra import cholesky_in_place, matmul, solve_right
+from fewbits.kernels.base.linear_algebra import (
+    FasterLinears,
+    cholesky_in_place,
+    matmul,
+    solve_right,
+)
 
 
 def hessian(size):
@@ -37,3 +42,14 @@ def test_a_product_takes_slices_and_transposes():
     for a in views:
         for b in views:
             assert relative_error(matmul(a, b), a.double() @ b.double()) < 1e-6
+
+
+@pytest.mark.parametrize("shape", [(2, 70, 160), (3, 160), (0, 160)])
+@pytest.mark.parametrize("bias", [False, True])
+def test_faster_linears_give_torchs_values_and_leave_gradients_alone(shape, bias):
+    layer, x = torch.nn.Linear(160, 130, bias), torch.randn(shape)
+    with FasterLinears():
+        assert layer(x).requires_grad
+        with torch.no_grad():
+            found = layer(x)
+    torch.testing.assert_close(found, layer(x))

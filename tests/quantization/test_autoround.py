@@ -154,3 +154,11 @@ def test_streaming_and_resuming_give_the_same_model(quantize, run, tiny_folder, 
     assert torch.equal(logits(fb.load_model("out")), logits(fb.load_model("whole")))
     config = json.loads(Path("out/config.json").read_text())["quantization_config"]
     assert (config["method"], config["format_version"]) == ("autoround", 3)
+
+
+def test_a_block_gives_its_float_outputs_only_once(monkeypatch):
+    model, runs = tiny_model(), []
+    monkeypatch.setattr(autoround, "_learn", lambda *_: runs.append("learned"))
+    model.model.layers[0].mlp.register_forward_hook(lambda *_: runs.append("ran"))
+    fb.quantize_model(model, "int4", "autoround", token_ids(4, 32))
+    assert runs[runs.index("learned") :][:3] == ["learned", "ran", "learned"]  # the quantized pass

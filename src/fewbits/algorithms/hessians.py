@@ -7,11 +7,18 @@ import torch
 from torch.nn.functional import pad
 
 from fewbits.errors import InputError
-from fewbits.tensors import InputTransform, cholesky_in_place, column_sequence, solve_right
+from fewbits.tensors import (
+    InputTransform,
+    cholesky_in_place,
+    column_sequence,
+    contiguous,
+    solve_right,
+)
 
 # The number of consecutive columns that stay together in the order, or else a rotation.
 Basis = int | InputTransform
 _MOST_ATTEMPTS = 8
+_CACHED_ROWS = 128  # So many rows stay in a processor's cache while they are rotated.
 _TOO_LARGE = "its calibration inputs are too large to square in float32"
 # Rows are independent, so they are rounded in slices, which keeps each work array to 32 MB.
 SLICE_ELEMENTS = 1 << 23
@@ -59,10 +66,12 @@ class HessianFactor:
                 raise InputError(_TOO_LARGE)
             return cls(order, factor)
         order = column_sequence(len(hessian), hessian.device).flip(0)
-        for matrix in hessian, hessian.T:
-            for rows in matrix.split(max(1, SLICE_ELEMENTS // len(matrix))):
-                rows.copy_(basis.apply(rows)[:, order])
-        return cls(order, _factor_rotated(hessian), basis)
+        spare = torch.empty_like(hessian)
+        step = _CACHED_ROWS if hessian.is_cpu else max(1, SLICE_ELEMENTS // len(hessian))
+        for source, target in (hessian, spare), (spare, hessian):
+            for rows, columns in zip(source.split(step), target.split(step, 1), strict=True):
+                columns.copy_(contiguous(basis.apply(rows).T).index_select(0, order))
+        return cls(order, _factor_rotated(hessian, spare), basis)
 
     @classmethod
     def identity(cls, like: torch.Tensor, group: int) -> Self:
@@ -101,14 +110,14 @@ class HessianFactor:
         return values[..., self.order.argsort()]
 
 
-def _factor_rotated(hessian: torch.Tensor) -> torch.Tensor:
-    """Factors a rotated Hessian, with more damping if float32 needs it.
+def _factor_rotated(hessian: torch.Tensor, spare: torch.Tensor) -> torch.Tensor:
+    """Factors a rotated Hessian, with more damping if float32 needs it, into `spare`.
 
     A rotation spreads a huge input over its block, whose rounding can then drown the other inputs.
     """
     extra = torch.finfo(torch.float32).eps * hessian.diagonal().max()
     for _ in range(_MOST_ATTEMPTS):
-        if (factor := cholesky_in_place(hessian.clone())) is not None:
+        if (factor := cholesky_in_place(spare.copy_(hessian))) is not None:
             return factor
         hessian.diagonal().add_(extra.mul_(10))
     raise InputError(_TOO_LARGE)

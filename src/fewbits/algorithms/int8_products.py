@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from fewbits.algorithms.hessians import SLICE_ELEMENTS
 from fewbits.numeric.arithmetic import as_arithmetic
 from fewbits.numeric.formats import as_format
-from fewbits.tensors import chosen_isa, contiguous
+from fewbits.tensors import chosen_isa, contiguous, matmul
 from fewbits.tensors.core.encoding import encode_nearest
 from fewbits.tensors.core.tensor import Tensor
 from fewbits.tensors.core.weights import as_weight, from_storage
@@ -44,7 +44,7 @@ def int8_weight(matrix: torch.Tensor) -> Tensor:
 def int8_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """Returns a @ b, with both rounded to int8 along the summed axis if that is faster."""
     if not (suits_int8(a) and suits_int8(b) and b.sum().isfinite()):
-        return a @ b
+        return matmul(a, b)
     step = max(_LEAST_SIZE, SLICE_ELEMENTS // len(b))
     if max(len(a), b.shape[1]) <= step:
         return torch.nn.functional.linear(contiguous(a), int8_weight(b.T))

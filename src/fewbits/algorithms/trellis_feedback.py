@@ -77,29 +77,31 @@ def _encode(
 
 
 def rotation_gains(
-    weight: torch.Tensor, unrotated: HessianFactor, gradient: torch.Tensor
+    weight: torch.Tensor, pivots: torch.Tensor, gradient: torch.Tensor
 ) -> torch.Tensor:
     """Returns the factor by which rotating a weight's columns changes each row's cost of rounding.
 
+    pivots: Those of the unrotated Hessian.
     gradient: Some rows of the gradient with respect to the unrotated rounding errors.
 
     A column's cost is its pivot times the row's sensitivity. A rotation keeps the product of the
     pivots and makes them about equal, so each becomes their geometric mean.
     """
-    pivots, variances, costs = unrotated.pivots, _column_variances(weight), gradient.square()
+    variances, costs = _column_variances(weight), gradient.square()
     rotated = (costs / pivots).sum(1) * (pivots.log() + variances.log()).mean().exp()
     return (rotated / (costs @ variances)).nan_to_num(1, 1)
 
 
-def error_variances(weight: torch.Tensor, rows: torch.Tensor, format: Format) -> torch.Tensor:
-    """Predicts the squared rounding error of each element in these rows, without a search."""
+def element_variances(weight: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """Returns the variance that the scales allow for each element in these rows."""
     columns = _column_variances(weight)
-    by_row = (weight[rows].float().square() / columns).mean(1, keepdim=True)
-    distortion = _distortion(Format(format.dtype), weight.shape[1])
-    if format.residual:
-        refined = _distortion(Format(RESIDUAL_DTYPE), weight.shape[1])
-        distortion *= _RARE_SHARE + (1 - _RARE_SHARE) * refined
-    return distortion * by_row * columns
+    return (weight[rows].float().square() / columns).mean(1, keepdim=True) * columns
+
+
+def error_share(format: Format, cols: int) -> float:
+    """Predicts an element's squared rounding error as a share of its variance, without a search."""
+    refined = _distortion(Format(RESIDUAL_DTYPE), cols) if format.residual else 1
+    return _distortion(Format(format.dtype), cols) * (_RARE_SHARE + (1 - _RARE_SHARE) * refined)
 
 
 def _column_variances(weight: torch.Tensor) -> torch.Tensor:

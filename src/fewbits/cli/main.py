@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterable
 from importlib import import_module
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -27,6 +28,7 @@ _COMMANDS = {
     "show": "Show a dtype's bits and range, and how values round.",
 }
 
+_HUGE_PAGES = "/sys/kernel/mm/transparent_hugepage"  # Without it, torch warns of the request.
 _BUG_NOTE = (
     f"\nThis is a bug in fewbits {fewbits.__version__}, not a mistake of yours. Please report it, "
     "with the command and the text above, in the issue tracker of the repository that you "
@@ -62,6 +64,9 @@ def main(arguments: list[str] | None = None) -> int:
         # A pipe on Windows has a code page, which lacks most characters that a model writes.
         sys.stdout.reconfigure(errors="backslashreplace")
     first = (sys.argv[1:] if arguments is None else arguments)[:1]
+    if first in (["quantize"], ["compare"]) and Path(_HUGE_PAGES).exists():
+        # Faults on small pages would take a fifth of the time. torch reads this when it is loaded.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     app = application(_COMMANDS.keys() & first or _COMMANDS)
     try:
         return int(app(arguments, prog_name="fewbits", standalone_mode=False) or 0)

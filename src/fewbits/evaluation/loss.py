@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -29,6 +30,7 @@ from fewbits.execution.distributed import Ranks
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.multimodal import compared_positions, has_images, image_vectors
 from fewbits.execution.run_context import RunContext, Track, digest, untracked
+from fewbits.kernels.base.linear_algebra import FasterLinears
 from fewbits.modules.parameters import parameter_refs
 from fewbits.tensors.core.inputs import as_plain
 from fewbits.tensors.core.tensor import Tensor
@@ -177,7 +179,8 @@ class LossEvaluator:
         reference_outputs, scores, results = iter(self._reference), [], []
         towers = []  # the squared error and the squared norm of each batch's image vectors
         for batch in self._run_context.track(self._reference.batches, "Evaluating"):
-            with self._recorder:
+            # A small original keeps torch's own products, and so differs in no bit from a copy.
+            with FasterLinears() if self._original.is_streamed else nullcontext(), self._recorder:
                 expected = next(reference_outputs)
             with inference(model), image_vectors(model, batch) as vectors:
                 output = run(model, batch, **options)

@@ -197,6 +197,11 @@ def _is_conv1d(module: nn.Module) -> bool:
     return utilities is not None and isinstance(module, utilities.Conv1D)
 
 
+def is_plain_embedding(module: nn.Module) -> bool:
+    """Tells whether a module only looks up rows, and at most multiplies them by a constant."""
+    return type(module) is nn.Embedding or type(module).__name__.endswith("ScaledWordEmbedding")
+
+
 def is_transformers_model(model: nn.Module) -> bool:
     """Checks without importing transformers, which a plain module should not wait for."""
     modeling = sys.modules.get("transformers.modeling_utils")

@@ -12,6 +12,7 @@ DRAFT_NAMES = "auto", "lookup", "mtp", "none"
 METHODS = "nearest", "search", "gptq", "autoround"
 # These need calibration data. The second leaves the weights outside the blocks to the first.
 FEEDBACK_METHODS = "gptq", "autoround"
+HEAD_TOKENS = 8192  # what GPTQ takes for those weights
 STEP_TOKENS, LEAST_LEARNING_STEPS = 512, 64  # of gradient descent
 _STATE_DTYPES = dtypes.float32, dtypes.bfloat16, dtypes.float8_e4m3fn, dtypes.int8
 

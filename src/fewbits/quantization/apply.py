@@ -14,7 +14,7 @@ from fewbits.kernels.base.torch_types import TORCH_DTYPES
 from fewbits.modules.adapters import support_adapters
 from fewbits.modules.parameters import is_transformers_model, parameter_refs
 from fewbits.modules.plan import activations_of, settle_arithmetic
-from fewbits.numeric.choices import FEEDBACK_METHODS, packed
+from fewbits.numeric.choices import FEEDBACK_METHODS, HEAD_TOKENS, packed
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.autoround import learn_codes, learnable_weights
 from fewbits.quantization.distillation import DistillationData, Distilled, distill
@@ -63,6 +63,7 @@ def apply_recipe(
     if method == "autoround" and calibration:
         batches = distillation.training if distillation else calibration.batches
         learn_codes(packer, calibration, batches)
+        calibration = calibration.thinned(HEAD_TOKENS)
     if method in FEEDBACK_METHODS and calibration:
         run_gptq([packer], calibration)
     else:

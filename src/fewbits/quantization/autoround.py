@@ -11,26 +11,26 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
 
+from fewbits.algorithms.descent import Descent
 from fewbits.algorithms.int8_products import with_int8_linears
 from fewbits.compat.torch_pytree import tree_leaves
-from fewbits.errors import InputError
-from fewbits.execution.batches import joined, recording_gradients, run, subsample
+from fewbits.execution.batches import joined, recording_gradients, run
 from fewbits.execution.distributed import Ranks
 from fewbits.execution.layerwise import Call, LayerwiseRunner
-from fewbits.execution.multimodal import by_kind
 from fewbits.modules.experts import one_expert_at_a_time
 from fewbits.modules.parameters import ParameterRef
 from fewbits.modules.replacements import replaced_forward, replaced_weight, replacing_weights
-from fewbits.numeric.choices import LEAST_LEARNING_STEPS, SEARCH_TOKENS, STEP_TOKENS
+from fewbits.numeric.choices import LEAST_LEARNING_STEPS, SEARCH_TOKENS
 from fewbits.numeric.formats import Format
 from fewbits.quantization.packing import Packer, with_order
 from fewbits.quantization.statistics import Calibration, warn_of_unreached
-from fewbits.quantization.tunable import TunableCodes
+from fewbits.quantization.tunable import TunableCodes, step_tokens
 
 _SCALE_RATE = 4e-3  # Adam's learning rate is this, divided by the number of levels.
 
@@ -51,9 +51,7 @@ def learn_codes(packer: Packer, calibration: Calibration, batches: list[object])
     """Quantizes the pending weights of the blocks. Every rank does all of the work."""
     original, learned = packer.original, dict[nn.Module, list[ParameterRef]]()
     learnable = set(learnable_weights(packer))
-    text, images = by_kind(calibration.batches)
-    few = subsample(text, SEARCH_TOKENS[0], 0) + images
-    importance = Calibration(original, few, calibration.run_context).importance
+    importance = calibration.thinned(SEARCH_TOKENS[0]).importance
     for ref in packer.pending():
         index = original.block_of(ref)
         if index is not None and ref in learnable:
@@ -62,7 +60,7 @@ def learn_codes(packer: Packer, calibration: Calibration, batches: list[object])
             packer.pack(ref, "search", importance.get(ref.name))
     if not learned:
         return
-    batches = joined(random.Random(0).sample(batches, len(batches)), STEP_TOKENS)
+    batches = joined(random.Random(0).sample(batches, len(batches)), step_tokens(original))
     # Each batch has a float pass, followed by a quantized one.
     passes = [partial(run, original.model, batch) for batch in batches for _ in range(2)]
     runner = LayerwiseRunner(original, passes, set(), Ranks())
@@ -72,15 +70,18 @@ def learn_codes(packer: Packer, calibration: Calibration, batches: list[object])
     def weight_for_pass(ref: ParameterRef, *_: object) -> torch.Tensor | None:
         return packer.for_passes(ref) if runner.current_pass % 2 else None
 
-    def forward(own: Callable[..., Any], outputs: dict[int, Any], *args: Any, **kwargs: Any) -> Any:
-        """Spares the float passes a block whose outputs are known."""
-        known = outputs.pop(runner.current_pass, None)
-        return own(*args, **kwargs) if known is None else known
+    known: dict[int, Any] = {}  # the outputs of the block that has just learned, by float pass
+
+    def forward(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = known.pop(runner.current_pass, None)
+        return own(*args, **kwargs) if output is None else output
 
     unreached: list[str] = []
     with ExitStack() as stack:
         stack.enter_context(one_expert_at_a_time(original.model))
         stack.enter_context(replacing_weights(packer.chosen, weight_for_pass))
+        for block in learned:  # A call that is paused has looked up its `forward` already.
+            stack.enter_context(replaced_forward(block, partial(forward, block.forward)))
         for block, calls in stack.enter_context(runner.started()):
             paired = [index for index in calls if index % 2 == 0 and index + 1 in calls]
             if not (paired and (refs := learned.pop(block, None))):
@@ -98,7 +99,8 @@ def learn_codes(packer: Packer, calibration: Calibration, batches: list[object])
             next(progress, None)
             if not learned:
                 break
-            stack.enter_context(replaced_forward(block, partial(forward, block.forward, outputs)))
+            known |= outputs
+            del outputs
     warn_of_unreached(unreached, "they are quantized by search")
 
 
@@ -133,8 +135,6 @@ def _backward(output: Any, wanted: Any, variables: list[torch.Tensor]) -> None:
         gradients.append(gradient.to(values.dtype))
     if outputs:
         torch.autograd.backward(outputs, gradients, inputs=variables)
-    if not all(each.grad is None or each.grad.isfinite().all() for each in variables):
-        raise InputError("autoround met gradients that are not finite in this block; use gptq")
 
 
 def _epochs(count: int) -> Iterator[int]:
@@ -148,19 +148,19 @@ def _learn(
 ) -> None:
     """Fits the block to samples, each of which is a call and the output that it should give."""
     steps = max(LEAST_LEARNING_STEPS, len(samples))
-    groups = [{"params": each.variables, "levels": 2**each.bits} for each in codes.values()]
-    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-14)
+    by_rate: dict[float, list[torch.Tensor]] = {}
+    for each in codes.values():
+        by_rate.setdefault(_SCALE_RATE / 2**each.bits, []).extend(each.variables)
+    failure = "autoround met gradients that are not finite in this block; use gptq"
+    descent = Descent(by_rate, steps, 1e-14, failure)
     variables = [variable for each in codes.values() for variable in each.variables]
-    for step, index in zip(range(steps), _epochs(len(samples)), strict=False):
-        (call, wanted), decay = samples[index], 1 - step / steps
+    for index in islice(_epochs(len(samples)), steps):
+        call, wanted = samples[index]
         with ExitStack() as stack:
             stack.enter_context(recording_gradients())
             for ref, each in codes.items():
-                each.rate, weight = decay / steps, each.differentiable()
+                each.rate, weight = descent.decay / steps, each.differentiable()
                 for place in ref.places:
                     stack.enter_context(replaced_weight(place.module, place.attribute, weight))
             _backward(_call(block, call), wanted, variables)
-        for group in optimizer.param_groups:
-            group["lr"] = _SCALE_RATE / group["levels"] * min(1, 10 * (step + 1) / steps) * decay
-        optimizer.step()
-        optimizer.zero_grad()
+        descent.step()

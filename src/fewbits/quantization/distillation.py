@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from fewbits.algorithms.descent import Descent
 from fewbits.algorithms.int8_products import Int8Linears, with_int8_linears
 from fewbits.errors import InputError
 from fewbits.evaluation.loss import LossEvaluator
@@ -36,8 +37,7 @@ from fewbits.execution.run_context import RunContext, Tensors
 from fewbits.modules.experts import one_expert_at_a_time
 from fewbits.modules.parameters import ParameterRef
 from fewbits.modules.replacements import replaced_forward, replacing_weights
-from fewbits.numeric.choices import STEP_TOKENS
-from fewbits.quantization.tunable import Levels, SeparableScales, tunable
+from fewbits.quantization.tunable import Levels, SeparableScales, step_tokens, tunable
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT_TOKENS = 8, 4096  # one batch in eight, up to so many tokens
 _CHECKS, _MOST_SETBACKS = 4, 2  # Tuning stops once so many checks in a row have gained nothing.
@@ -114,7 +114,8 @@ class _Tuner:
             evaluator = LossEvaluator(self._original, data.held_out, RunContext(), Path(folder))
             start = least = last = self._held_out(evaluator)
             best, setbacks = {}, 0
-            batches = joined(data.training, STEP_TOKENS) if self._variables and start.loss else []
+            can_gain = self._variables and start.loss
+            batches = joined(data.training, step_tokens(self._original)) if can_gain else []
             for _ in self._steps(batches, _RATE_PER_NOISE * start.noise, run_context):
                 now = self._held_out(evaluator)
                 if now.loss < least.loss and now.is_clearly_under(start):
@@ -149,21 +150,15 @@ class _Tuner:
         if not (count := len(batches)):
             return
         outputs = iter(TeacherOutputs(self._original, batches, None))
-        optimizer = torch.optim.Adam(self._distinct, betas=(0.9, 0.99), eps=1e-12)
+        failure = "distillation met gradients that are not finite; try float32 activations"
+        descent = Descent({rate: self._distinct}, count, 1e-12, failure)
         checks = {math.ceil(count * (i + 1) / _CHECKS) for i in range(_CHECKS)}
         for step, batch in enumerate(run_context.track(batches, "Distilling")):
             # A streamed original takes many batches through each block.
             with Int8Linears(keeps_weights=self._original.is_streamed):
                 expected = main_output(next(outputs))[0]
             self._backward(batch, expected)
-            if not all(v.grad is None or v.grad.isfinite().all() for v in self._distinct):
-                raise InputError(
-                    "distillation met gradients that are not finite; try float32 activations"
-                )
-            warm_up = min(1, 10 * (step + 1) / count)
-            optimizer.param_groups[0]["lr"] = rate * warm_up * (1 - step / count)
-            optimizer.step()
-            optimizer.zero_grad()
+            descent.step()
             if step + 1 in checks:
                 yield
 

@@ -96,8 +96,7 @@ class _InputStatistics:
     unpaired: int  # how many of those samples the error's covariance lacks
     is_shared: bool
     factors: dict[int, HessianFactor | None] = field(default_factory=dict)  # by group size
-    error_covariance: torch.Tensor | None = None  # (X - Q)^T Q
-    solved: tuple[HessianFactor, torch.Tensor] | None = None  # that times H^-1, by this factor
+    solved: torch.Tensor | None = None  # (X - Q)^T Q H^-1, which is the same by every factor
 
     @property
     def correction_fraction(self) -> float:
@@ -372,11 +371,9 @@ class _Quantizer:
         if _is_wide(weight) or inputs.streams:
             rounded = int8_weight(weight) if suits_int8(weight) else weight
             return factor.solve(self._covariance(inputs, weight, rounded))
-        if statistics.error_covariance is None:
-            statistics.error_covariance = self._covariance(inputs, weight, None)
-        if not statistics.solved or statistics.solved[0] is not factor:
-            statistics.solved = factor, factor.solve(statistics.error_covariance)
-        return int8_matmul(weight, statistics.solved[1])
+        if statistics.solved is None:
+            statistics.solved = factor.solve(self._covariance(inputs, weight, None))
+        return int8_matmul(weight, statistics.solved)
 
     def _covariance(
         self, inputs: LayerInputs, like: torch.Tensor, weight: torch.Tensor | None

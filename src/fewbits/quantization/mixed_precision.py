@@ -8,7 +8,7 @@ import torch
 
 from fewbits.algorithms.allocation import Allocation, Limit, Option, ParetoFrontier, joint_options
 from fewbits.algorithms.methods import quantize, stored_format
-from fewbits.algorithms.trellis_feedback import error_variances
+from fewbits.algorithms.trellis_feedback import element_variances, error_share
 from fewbits.errors import InputError
 from fewbits.evaluation.size_breakdown import element_count
 from fewbits.execution.float_model import FloatModel
@@ -165,7 +165,7 @@ class BudgetPlanner:
             if sample is None:
                 losses = {f: _unreached_loss(ref, f) for f in sizes}
             else:
-                losses = {f: _predicted_loss(matrix, sample, f, method) for f in sizes}
+                losses = _predicted_losses(matrix, sample, [*sizes], method)
             options[ref.name] = [Option(f, sizes[f], losses[f]) for f in sizes]
         options = {name: each for part in ranks.all_gather(options) for name, each in part.items()}
         families: dict[str, list[list[Option]]] = {}
@@ -257,15 +257,25 @@ def _uniform_sample(matrix: torch.Tensor) -> Sample:
     return Sample(rows, torch.full((len(rows), matrix.shape[1]), weight), torch.ones(len(rows)))
 
 
-def _predicted_loss(matrix: torch.Tensor, sample: Sample, format: Format, method: str) -> float:
+def _predicted_losses(
+    matrix: torch.Tensor, sample: Sample, formats: list[Format], method: str
+) -> dict[Format, float]:
     """Quantizes the sampled rows and returns their loss, taking rounding errors as independent."""
-    values = matrix[sample.rows.to(matrix.device)].float()
+    rows = sample.rows.to(matrix.device)
+    values = matrix[rows].float()
     costs = sample.gradient.to(values).square()
-    if format.has_trellis:
-        variances = error_variances(matrix, sample.rows.to(matrix.device), format)
-        return float((costs * variances).sum(1) @ sample.if_rotated.to(costs))
-    if method == "nearest" or format.dtype.bits > 6:  # Fine grids gain little from the search.
-        stored = quantize(values, format)
-    else:
-        stored = quantize(values, format, "search", importance=costs.sum(0))
-    return float((costs * (stored.dequantize() - values).square()).sum())
+    if any(format.has_trellis for format in formats):
+        whole = float(
+            (costs * element_variances(matrix, rows)).sum(1) @ sample.if_rotated.to(costs)
+        )
+
+    def loss(format: Format) -> float:
+        if format.has_trellis:
+            return whole * error_share(format, matrix.shape[1])
+        if method == "nearest" or format.dtype.bits > 6:  # Fine grids gain little from the search.
+            stored = quantize(values, format)
+        else:
+            stored = quantize(values, format, "search", importance=costs.sum(0))
+        return float((costs * (stored.dequantize() - values).square()).sum())
+
+    return {format: loss(format) for format in formats}

@@ -28,7 +28,7 @@ from fewbits.quantization.apply import apply_recipe
 from fewbits.runtime.text.chat_template import ChatTemplate
 
 _SEQUENCE_TOKENS = 160  # Short sequences give more variety for the same number of tokens.
-_BATCH_SIZE = 32  # A decode step reads the weights once for all the sequences of a batch.
+_BATCH_SIZE = 36  # A decode step reads the weights once for all the sequences of a batch.
 _CHAT_SHARE = 1 / 3
 _TOP_K = 200  # It cuts off the unlikeliest tokens, but is wide enough to keep the text varied.
 

@@ -43,9 +43,11 @@ from fewbits.modules.replacements import replaced_forward, replacing_weights
 from fewbits.quantization.statistics import Calibration, accumulate_hessian, require_finite
 
 SENSITIVITY_IMAGES = 6  # The backward pass is costly, so it takes no more of them.
-_HESSIAN_SAMPLES = 1024  # for the Hessian of a layer's outputs, from each batch
+_HESSIAN_SAMPLES = 2048  # for the Hessian of a layer's outputs, from each batch
 # The gradient rows kept of each weight, for each batch. Every candidate format is tried on them.
-_SAMPLED_ROWS = 64
+_SAMPLED_ROWS = 128
+# A batch's few tokens show little of a wider Hessian, so only its diagonal blocks are factored.
+_FACTORED_COLUMNS = 2048
 # A batch has at most this many tokens, and this many logits, which take 512 MB in float32.
 _BATCH_TOKENS = 2048
 _MOST_LOGITS = 1 << 27
@@ -174,7 +176,7 @@ class _GradientSampler:
         self._hessians: Tensors = {}
         self._norms: Tensors = {}
         self._inputs: dict[str, torch.Tensor] = {}  # by place, until its gradient arrives
-        self._cached_factor: tuple[torch.Tensor, HessianFactor | None] | None = None
+        self._cached_factors: tuple[torch.Tensor, list[HessianFactor]] | None = None
         self._in_backward = False
 
     def run(self, batch: object) -> tuple[float, dict[str, list[Sample]], Tensors, Tensors]:
@@ -263,23 +265,25 @@ class _GradientSampler:
         weights = (counts / (_SAMPLED_ROWS * shares[rows])).nan_to_num(0, 0).sqrt()
         sampled = gradient[rows.to(gradient.device)] * weights[:, None].to(gradient)
         if_rotated = torch.ones(len(rows))
-        if inputs is not None and (factor := self._hessian_factor(inputs)):
+        if inputs is not None and (factors := self._hessian_factors(inputs)):
             weight = ref.as_matrix(self._original.weight(ref))
-            sampled = factor.rounding_error_gradient(sampled)
-            if_rotated = rotation_gains(weight, factor, sampled)
+            pairs = zip(factors, sampled.tensor_split(len(factors), 1), strict=True)
+            sampled = torch.cat([each.rounding_error_gradient(part) for each, part in pairs], 1)
+            if_rotated = rotation_gains(weight, torch.cat([x.pivots for x in factors]), sampled)
             # A layer that widens its input is no part of attention, and gains nothing.
             if ref.role == "weights" and len(gradient) <= 2 * gradient.shape[1]:
-                hessian = output_hessian(factor.whitened(gradient, _HESSIAN_SAMPLES))
+                hessian = output_hessian(factors[0].whitened(gradient, _HESSIAN_SAMPLES))
                 self._hessians |= {} if hessian is None else {ref.name: hessian.cpu()}
         sample = Sample(rows, sampled.cpu().bfloat16(), if_rotated.cpu())
         self._samples.setdefault(ref.name, []).append(sample)
 
-    def _hessian_factor(self, inputs: torch.Tensor) -> HessianFactor | None:
-        """Returns the factor for these inputs, reusing the last layer's if it had the same ones."""
-        if self._cached_factor:
-            last, factor = self._cached_factor
+    def _hessian_factors(self, inputs: torch.Tensor) -> list[HessianFactor]:
+        """Returns a factor for each range of columns, or none if a range has only zeros."""
+        if self._cached_factors:  # The last layer may have had the same inputs.
+            last, factors = self._cached_factors
             if last.data_ptr() == inputs.data_ptr() and last.shape == inputs.shape:
-                return factor
-        factor = HessianFactor.of(*accumulate_hessian([inputs], inputs, Ranks()))
-        self._cached_factor = inputs, factor
-        return factor
+                return factors
+        parts = inputs.tensor_split(-(-inputs.shape[1] // _FACTORED_COLUMNS), 1)
+        found = [HessianFactor.of(*accumulate_hessian([x], x, Ranks())) for x in parts]
+        self._cached_factors = inputs, [*filter(None, found)] if all(found) else []
+        return self._cached_factors[1]

@@ -13,11 +13,12 @@ import torch
 from fewbits.algorithms.hessians import SLICE_ELEMENTS
 from fewbits.algorithms.int8_products import int8_matmul, suits_int8
 from fewbits.errors import InputError
-from fewbits.execution.batches import bare_ids, chunks, run, token_count
+from fewbits.execution.batches import bare_ids, chunks, run, subsample, token_count
 from fewbits.execution.capture import before_each_call, input_rows
 from fewbits.execution.distributed import Ranks
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.layerwise import Call, run_passes
+from fewbits.execution.multimodal import by_kind
 from fewbits.execution.run_context import RunContext, Tensors, digest
 from fewbits.modules.experts import one_expert_at_a_time
 from fewbits.modules.parameters import ParameterRef, Place
@@ -29,6 +30,7 @@ from fewbits.tensors import contiguous
 _PANELS, _PANEL_ROWS = 8, 384
 # Each product is followed by a pass over the whole sum, so short batches are joined first.
 _JOINED_ROWS = 768
+_THINNED_BATCH_TOKENS = 2048
 _FIRST_TOKEN_SHARE = 1 / 8  # In a Hessian, a first token counts as this share of its sequence.
 
 
@@ -49,6 +51,12 @@ class Calibration:
         self.original, self.batches, self.effort = original, batches, effort
         self.run_context = run_context.keyed_by(self.digest)
         self.results: dict[str, Tensors] = {}  # of the steps that several stages use
+
+    def thinned(self, tokens: int) -> "Calibration":
+        """Returns all the images, with about so many tokens of the text."""
+        text, images = by_kind(self.batches)
+        few = subsample(text, tokens, _THINNED_BATCH_TOKENS) + images
+        return Calibration(self.original, few, self.run_context)
 
     def divided(self) -> tuple[list[object], list[object]]:
         """Returns the batches that GPTQ pairs, and the text that is beyond the effort's share."""

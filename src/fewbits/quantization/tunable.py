@@ -12,13 +12,15 @@ import torch
 from torch import nn
 
 from fewbits.checkpoints.native import narrowest
+from fewbits.execution.float_model import FloatModel
 from fewbits.kernels.backends import backend_for
 from fewbits.kernels.base.interface import NEAREST
 from fewbits.kernels.base.packing import grouped
 from fewbits.kernels.storage.encoded import Encoded
 from fewbits.modules.experts import with_one_gradient
-from fewbits.modules.parameters import ParameterRef
+from fewbits.modules.parameters import ParameterRef, is_plain_embedding
 from fewbits.numeric.arithmetic import PLAIN
+from fewbits.numeric.choices import STEP_TOKENS
 from fewbits.numeric.dtypes import CodebookDType
 from fewbits.numeric.formats import Format
 from fewbits.numeric.parts import group_size
@@ -28,6 +30,11 @@ from fewbits.tensors.core.weights import arithmetic_of, as_weight, from_storage,
 _SLAB_ELEMENTS = 1 << 18  # A product of this size stays in the cache while it is summed.
 _OFFSETS = "offset", "super_offset"
 Levels = dict[CodebookDType, torch.Tensor]
+
+
+def step_tokens(model: FloatModel) -> int:
+    """Returns the tokens of a gradient step. Each step decodes all experts, which see few each."""
+    return STEP_TOKENS * (2 if any(ref.kind == "experts" for ref in model.parameter_refs) else 1)
 
 
 def tunable(ref: ParameterRef, levels: Levels | None = None) -> "_Scales | _Vector | None":
@@ -153,11 +160,8 @@ class _Scales:
 
 
 def _is_separable(ref: ParameterRef, weight: Tensor) -> bool:
-    kinds = [type(place.module) for place in ref.places]
-    return weight.format.has_trellis and all(
-        kind in (nn.Linear, nn.Embedding) or kind.__name__.endswith("ScaledWordEmbedding")
-        for kind in kinds
-    )
+    are_plain = (type(x.module) is nn.Linear or is_plain_embedding(x.module) for x in ref.places)
+    return weight.format.has_trellis and all(are_plain)
 
 
 class SeparableScales(_Scales):

@@ -5,6 +5,7 @@ from fewbits.kernels.backends import round_to as round_to
 from fewbits.kernels.base.interface import Rounding as Rounding
 from fewbits.kernels.base.linear_algebra import cholesky_in_place as cholesky_in_place
 from fewbits.kernels.base.linear_algebra import contiguous as contiguous
+from fewbits.kernels.base.linear_algebra import matmul as matmul
 from fewbits.kernels.base.linear_algebra import solve_right as solve_right
 from fewbits.kernels.base.tracing import is_traced as is_traced
 from fewbits.kernels.base.tracing import opaque_node as opaque_node

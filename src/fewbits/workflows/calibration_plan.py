@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fewbits.execution.float_model import FloatModel
 from fewbits.numeric.choices import (
     FEEDBACK_METHODS,
+    HEAD_TOKENS,
     LEAST_LEARNING_STEPS,
     SEARCH_TOKENS,
     STEP_TOKENS,
@@ -77,4 +78,5 @@ class CalibrationPlan:
             return used
         # Learning costs what distilling does, and GPTQ's passes then find little to do.
         learned = max(counts.distilled, LEAST_LEARNING_STEPS * STEP_TOKENS)
-        return used._replace(by_gptq=counts.by_gptq / 3, distilled=used.distilled + learned)
+        by_gptq = min(counts.by_gptq, HEAD_TOKENS) / 3
+        return used._replace(by_gptq=by_gptq, distilled=used.distilled + learned)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fewbits.inference.fusion.reader import AnyLinear, Composite, Input, NotCoveredError, Reader
+from fewbits.modules.parameters import is_plain_embedding
 from fewbits.runtime.steps import (
     Activation,
     Buffer,
@@ -99,10 +100,8 @@ def look_up(reader: Reader, module: Any, output: Buffer, period: int | None = No
     """Adds an embedding layer, of the tokens or else of their positions."""
     try:
         reader.require_stock(module)
-        kind = type(module)
-        is_plain = kind is nn.Embedding or kind.__name__.endswith("ScaledWordEmbedding")
-        if not is_plain or module.max_norm is not None:
-            raise NotCoveredError(f"a {kind.__name__} replaces the embeddings")
+        if not is_plain_embedding(module) or module.max_norm is not None:
+            raise NotCoveredError(f"a {type(module).__name__} replaces the embeddings")
         weight, scale = module.weight, reader.floats(reader.get(module, "embed_scale", None))
         is_packed = reader.storage.plan(weight, False)
         table = reader.packed(weight, None, False).weight if is_packed else reader.floats(weight)

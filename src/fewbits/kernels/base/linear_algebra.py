@@ -5,7 +5,11 @@ multiplies twice as fast there. The factoring and the solves are blocked, so tha
 nearly all of their work.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
+from torch.overrides import TorchFunctionMode
 
 from fewbits.compat.torch_cpu import onednn_linear
 
@@ -18,7 +22,7 @@ _HAS_ONEDNN = (
 
 def contiguous(matrix: torch.Tensor) -> torch.Tensor:
     """Does what the method does, but transposes several times as fast on a CPU."""
-    if matrix.stride(1) == 1 or not matrix.is_cpu:
+    if matrix.stride(1) == 1 or not (matrix.is_cpu and matrix.numel()):
         return matrix.contiguous()
     # Shuffling the channels of one pixel is the only transposition that torch vectorizes.
     count = matrix.numel()
@@ -26,12 +30,36 @@ def contiguous(matrix: torch.Tensor) -> torch.Tensor:
     return torch.channel_shuffle(pixel, matrix.shape[1]).view(matrix.shape)
 
 
+def _suits_onednn(a: torch.Tensor, b: torch.Tensor) -> bool:
+    is_large = min(*a.shape, b.shape[1]) >= _LEAST_SIZE
+    return _HAS_ONEDNN and is_large and a.is_cpu and a.dtype == b.dtype == torch.float32
+
+
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """Returns a @ b for two matrices."""
-    is_large = min(*a.shape, b.shape[1]) >= _LEAST_SIZE
-    if not (_HAS_ONEDNN and is_large and a.is_cpu and a.dtype == torch.float32):
+    if not _suits_onednn(a, b):
         return a @ b
     return onednn_linear(contiguous(a), b.T.contiguous() if b.stride(0) == 1 else b.contiguous().T)
+
+
+class FasterLinears(TorchFunctionMode):
+    """Inside this context, linear layers with plain float32 weights multiply by `matmul`."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        is_linear = func is torch.nn.functional.linear and not (kwargs or torch.is_grad_enabled())
+        is_plain = is_linear and {type(each) for each in args[:2]} <= {
+            torch.Tensor,
+            torch.nn.Parameter,
+        }
+        if not (is_plain and args[1].ndim == 2):
+            return func(*args, **kwargs or {})
+        x, weight, bias = args[0], args[1], args[2] if args[2:] else None
+        if not _suits_onednn(rows := x.reshape(-1, x.shape[-1]), weight.T):
+            return func(*args)
+        out = matmul(rows, weight.T).view(*x.shape[:-1], len(weight))
+        return out if bias is None else out.add_(bias)
 
 
 def cholesky_in_place(matrix: torch.Tensor) -> torch.Tensor | None:
@@ -52,14 +80,15 @@ def cholesky_in_place(matrix: torch.Tensor) -> torch.Tensor | None:
 
 def solve_right(rows: torch.Tensor, triangle: torch.Tensor, upper: bool) -> torch.Tensor:
     """Returns rows @ inverse(triangle)."""
-    if len(triangle) <= _BLOCK or len(rows) < _LEAST_SIZE or not rows.is_cpu:
+    if len(triangle) <= _LEAST_SIZE or len(rows) < _LEAST_SIZE or not rows.is_cpu:
         solved: torch.Tensor = torch.linalg.solve_triangular(
             triangle, rows, upper=upper, left=False
         )
         return solved
-    out, starts = rows.clone(memory_format=torch.contiguous_format), range(0, len(triangle), _BLOCK)
+    size = _BLOCK if len(triangle) > _BLOCK else _LEAST_SIZE
+    out, starts = rows.clone(memory_format=torch.contiguous_format), range(0, len(triangle), size)
     for first in starts if upper else reversed(starts):
-        own = slice(first, first + _BLOCK)
+        own = slice(first, first + size)
         rest = slice(own.stop, None) if upper else slice(first)
         out[:, own] = solve_right(out[:, own], triangle[own, own], upper)
         out[:, rest] -= matmul(out[:, own], triangle[own, rest])

@@ -7,7 +7,7 @@ import torch
 
 from fewbits.kernels.backends import backend_for
 from fewbits.kernels.base.interface import NEAREST
-from fewbits.kernels.base.linear_algebra import matmul
+from fewbits.kernels.base.linear_algebra import contiguous, matmul
 from fewbits.kernels.base.noise import mix
 from fewbits.kernels.base.trellis import STRIDE
 from fewbits.kernels.ops.trellis import search_trellis
@@ -130,7 +130,7 @@ def _encode_slice(
     steps = cols // STRIDE
     scale = _row_scales(stored, dtype)[:, None].bfloat16().float()
     stored /= scale.where(scale > 0, torch.inf)
-    values = stored.view(rows, steps, STRIDE).permute(2, 1, 0).reshape(cols, rows)
+    values = contiguous(stored.T).view(steps, STRIDE, rows).transpose(0, 1).reshape(cols, rows)
     codes, errors = torch.empty_like(values, dtype=torch.uint8), torch.empty_like(values)
     costs = values.new_ones(cols) if costs is None else costs
     for first in range(0, cols, steps):
@@ -139,7 +139,8 @@ def _encode_slice(
             targets = targets + matmul(feedback[own, :first], errors[:first])
         within = None if feedback is None else feedback[own, own]
         codes[own], errors[own] = search_trellis(targets, values[own], dtype, costs[own], within)
-    in_order = codes.view(STRIDE, steps, rows).permute(2, 1, 0).reshape(rows, cols).float()
+    by_column = codes.view(STRIDE, steps, rows).transpose(0, 1).reshape(cols, rows)
+    in_order = contiguous(by_column.float().T)
     unsigned = dtypes.IntDType(dtype.bits, signed=False)
     return {
         "codes": backend.encode(in_order, unsigned, None, NEAREST)[0],
