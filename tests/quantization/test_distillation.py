@@ -31,7 +31,7 @@ def of_narrow_values(kind):
 @pytest.fixture(autouse=True)
 def _short_steps(monkeypatch):
     """A tiny model's few tokens then make enough steps to gain from."""
-    monkeypatch.setattr(distillation, "STEP_TOKENS", 128)
+    monkeypatch.setattr(distillation, "step_tokens", lambda _: 128)
 
 
 @pytest.mark.parametrize(

@@ -150,7 +150,7 @@ def test_the_layers_that_add_to_the_residual_stream_are_found(name, norms, facto
     kind, settings = (DECODERS | HYBRIDS)[name]
     model = perturbed(tiny_model(kind, **settings))
     names = {module: path.rpartition(".")[2] for path, module in model.named_modules()}
-    found = residual_additions(FloatModel(model), [token_ids(2, 20)])
+    found = residual_additions(FloatModel(model), [{"input_ids": token_ids(2, 20)}])
     assert {names[layer]: names[each.norm] for layer, each in found.items()} == {
         layer: norm for layer, norm in norms.items() if layer in names.values()
     }

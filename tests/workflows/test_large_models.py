@@ -175,6 +175,12 @@ def test_two_ranks_share_the_samples_of_library_calls(tmp_path):
                 fb.evaluate(shared, reference, ids + dist.get_rank())
             except ValueError as error:
                 print(error)
+        # One rank gets no batch, and o_proj is not square.
+        shared, alone = (
+            fb.quantize_model(tiny_model(head_dim=32), calibration=guide[:1], distributed=flag)
+            for flag in (True, False)
+        )
+        assert fb.evaluate(shared, alone, ids).kl < 1e-6
         dist.destroy_process_group()
     """
     (tmp_path / "script.py").write_text(script)

@@ -94,10 +94,9 @@ def chunks(batches: list[object], tokens: int = _CHUNK_TOKENS) -> list[list[obje
 
 
 def subsample(batches: list[object], tokens: int, batch_tokens: int) -> list[object]:
-    """Returns evenly spaced batches that have up to about `tokens` tokens in all, `joined`."""
-    fitting = len(batches) * tokens // max(1, sum(map(token_count, batches)))
-    count = min(len(batches), max(1, fitting))
-    return joined([batches[i * len(batches) // count] for i in range(count)], batch_tokens)
+    """Returns evenly spaced batches that have about `tokens` tokens in all, `joined`."""
+    step = max(1, sum(map(token_count, batches)) // tokens)
+    return joined(batches[::step], batch_tokens)
 
 
 def joined(batches: list[object], batch_tokens: int) -> list[object]:

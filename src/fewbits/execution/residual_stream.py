@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fewbits.execution.batches import bare_ids, is_causal, run
+from fewbits.execution.batches import is_causal, run, token_ids
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.layerwise import run_passes
 
@@ -30,8 +30,9 @@ class Addition(NamedTuple):
 
 
 def residual_additions(original: FloatModel, batches: list[object]) -> dict[nn.Module, Addition]:
-    """Returns the layers that add to the stream, if this is a language model that is given text."""
-    if not (is_causal(original.model) and (text := bare_ids(batches))):
+    """Returns the layers that add to the stream, in a language model that is given tokens."""
+    ids = next((each for each in map(token_ids, batches) if each is not None), None)
+    if ids is None or not is_causal(original.model):
         return {}
     found: dict[nn.Module, Addition] = {}
     earlier = deque[tuple[nn.Module, torch.Tensor]](maxlen=_RECENT_NORMS)
@@ -60,7 +61,8 @@ def residual_additions(original: FloatModel, batches: list[object]) -> dict[nn.M
                 hooks.enter_context(module.register_forward_hook(after_layer))
             elif ref.parameter.ndim == 1 and attribute == "weight":
                 hooks.enter_context(module.register_forward_pre_hook(before_norm))
-        run_passes(original, [partial(run, original.model, text[0][..., :_TOKENS])])
+        # Distinct tokens have little padding among them, and the lowest stand for no images.
+        run_passes(original, [partial(run, original.model, ids.unique()[None, :_TOKENS])])
     return found
 
 
@@ -69,7 +71,7 @@ def _factor(before: torch.Tensor, output: torch.Tensor, after: torch.Tensor) -> 
     if not before.shape == output.shape == after.shape:
         return 0.0
     added = after - before
-    factor = ((added * output).sum(-1) / output.square().sum(-1)).median()
+    factor = ((added * output).sum(-1) / output.square().sum(-1)).nanmedian()
     smaller = torch.minimum(before.norm(dim=-1), added.norm(dim=-1))
     errors = (added - factor * output).norm(dim=-1) / smaller
-    return float(factor) if errors.median() < _TOLERANCE else 0.0
+    return float(factor) if errors.nanmedian() < _TOLERANCE else 0.0

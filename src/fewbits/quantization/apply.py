@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from fewbits.execution.batches import is_causal
 from fewbits.execution.float_model import FloatModel
 from fewbits.execution.run_context import RunContext, Tensors
 from fewbits.kernels.base.memory import contiguous_allocations, release_free_memory
@@ -63,7 +64,8 @@ def apply_recipe(
     if method == "autoround" and calibration:
         batches = distillation.training if distillation else calibration.batches
         learn_codes(packer, calibration, batches)
-        calibration = calibration.thinned(HEAD_TOKENS)
+        if is_causal(original.model):  # Another model's head may get one row for each example.
+            calibration = calibration.thinned(HEAD_TOKENS)
     if method in FEEDBACK_METHODS and calibration:
         run_gptq([packer], calibration)
     else:

@@ -120,7 +120,7 @@ class _Passes:
     """Runs the forward passes, and has each pending weight quantized when they reach it."""
 
     def __init__(self, packers: Sequence[Packer], calibration: Calibration) -> None:
-        self._packers, self._original = packers, calibration.original
+        self._packers, self._original, batches = packers, calibration.original, calibration.batches
         self._ranks, self._unpaired = calibration.run_context.ranks, UnpairedInputs()
         self.quantizers = [_Quantizer(each, calibration, self._unpaired) for each in packers]
         self._in_int8: dict[ParameterRef, torch.Tensor | None] = {}  # of the current block
@@ -131,7 +131,9 @@ class _Passes:
         self._batches = [batch for batch in paired for _ in range(self._stride)]
         self._first_unpaired = len(self._batches)
         self._batches += unpaired
-        self._additions = residual_additions(self._original, calibration.batches)
+        pending = (ref for each in packers for ref in each.pending())
+        has_blocks = any(self._original.block_of(ref) is not None for ref in pending)
+        self._additions = residual_additions(self._original, batches) if has_blocks else {}
         self._streams: dict[int, torch.Tensor] = {}  # the residual stream of each paired pass
 
     def _pending(self, module: nn.Module) -> dict[tuple[ParameterRef, Place], list["_Quantizer"]]:
@@ -197,6 +199,8 @@ class _Passes:
                         remaining -= {p.module for p in ref.places if not self._pending(p.module)}
                         yield ref
                 self._unpaired.forget(module, [ref for ref, _ in pending])
+                if module in self._additions:  # The passes are about to add to these.
+                    self._streams = {i: x for i, x in self._streams.items() if i not in calls}
                 if not remaining:
                     return
 
@@ -210,7 +214,8 @@ class _Passes:
         )
         if not (addition := self._additions.get(place.module)):
             return inputs
-        streams = [(self._streams[i - turn], self._streams[i]) for i in arrived]
+        kept = self._streams
+        streams = [[kept[x] for x in (i - turn, i) if x in kept] for i in arrived]
         return replace(inputs, streams=streams, stream_factor=addition.factor)
 
 
@@ -368,7 +373,7 @@ class _Quantizer:
         weight: torch.Tensor,
     ) -> torch.Tensor:
         """Returns W (X - Q)^T Q H^-1, with its products in the order that takes least work."""
-        if _is_wide(weight) or inputs.streams:
+        if _is_wide(weight) or inputs.streams is not None:
             rounded = int8_weight(weight) if suits_int8(weight) else weight
             return factor.solve(self._covariance(inputs, weight, rounded))
         if statistics.solved is None:

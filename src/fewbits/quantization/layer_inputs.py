@@ -1,7 +1,7 @@
 """What the passes of `gptq_pass` give to a layer: calls that wait there, and sums of others."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -29,7 +29,7 @@ class LayerInputs:
     float_calls: list[Call | None]  # the float pass's for each of those, if it came here
     # If the outputs are added to the residual stream, times a factor, these are the float pass's
     # stream and the quantized pass's, for each call.
-    streams: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
+    streams: list[list[torch.Tensor]] | None = None
     stream_factor: float = 1
 
     def for_hessian(self) -> Iterator[torch.Tensor]:
@@ -43,14 +43,15 @@ class LayerInputs:
 
         Given the weight, it yields what the outputs would have to make up for, in place of X - Q.
         """
-        for float_call, call, streams in zip_longest(self.float_calls, self.calls, self.streams):
+        batches = zip_longest(self.float_calls, self.calls, self.streams or ())
+        for float_call, call, streams in batches:
             if not float_call:
                 continue
             (x,), (q,) = self.rows(float_call), self.rows(call)
             if x.shape != q.shape:
                 continue
             errors = x - q if weight is None else linear(x - q, weight)
-            if streams and streams[0].numel() == errors.numel():
+            if [each.numel() for each in streams or ()] == 2 * [errors.numel()]:
                 errors += (streams[0].float() - streams[1]).reshape_as(errors) / self.stream_factor
             yield errors, q
 

@@ -43,9 +43,9 @@ from fewbits.modules.replacements import replaced_forward, replacing_weights
 from fewbits.quantization.statistics import Calibration, accumulate_hessian, require_finite
 
 SENSITIVITY_IMAGES = 6  # The backward pass is costly, so it takes no more of them.
-_HESSIAN_SAMPLES = 2048  # for the Hessian of a layer's outputs, from each batch
+_HESSIAN_SAMPLES = 1024  # for the Hessian of a layer's outputs, from each batch
 # The gradient rows kept of each weight, for each batch. Every candidate format is tried on them.
-_SAMPLED_ROWS = 128
+_SAMPLED_ROWS = 64
 # A batch's few tokens show little of a wider Hessian, so only its diagonal blocks are factored.
 _FACTORED_COLUMNS = 2048
 # A batch has at most this many tokens, and this many logits, which take 512 MB in float32.

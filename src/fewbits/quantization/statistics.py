@@ -30,7 +30,6 @@ from fewbits.tensors import contiguous
 _PANELS, _PANEL_ROWS = 8, 384
 # Each product is followed by a pass over the whole sum, so short batches are joined first.
 _JOINED_ROWS = 768
-_THINNED_BATCH_TOKENS = 2048
 _FIRST_TOKEN_SHARE = 1 / 8  # In a Hessian, a first token counts as this share of its sequence.
 
 
@@ -55,8 +54,7 @@ class Calibration:
     def thinned(self, tokens: int) -> "Calibration":
         """Returns all the images, with about so many tokens of the text."""
         text, images = by_kind(self.batches)
-        few = subsample(text, tokens, _THINNED_BATCH_TOKENS) + images
-        return Calibration(self.original, few, self.run_context)
+        return Calibration(self.original, subsample(text, tokens, 0) + images, self.run_context)
 
     def divided(self) -> tuple[list[object], list[object]]:
         """Returns the batches that GPTQ pairs, and the text that is beyond the effort's share."""

@@ -17,6 +17,7 @@ from fewbits.modules.parameters import parameter_refs
 from fewbits.numeric.choices import Effort
 from fewbits.numeric.recipes import Recipe
 from fewbits.quantization.sensitivity import tokens_in_a_batch
+from fewbits.quantization.tunable import step_tokens
 from fewbits.utils.limits import memory_limit
 from fewbits.workflows.calibration_plan import CalibrationPlan, Workload, usual_method
 
@@ -39,6 +40,8 @@ _ATTENTION = Workload(written=4, by_gptq=2, by_search=1, weighed=4, distilled=4,
 _AGAIN = Workload(written=0, by_gptq=0.75, by_search=0, weighed=0, distilled=1, evaluated=0.5)
 # Reading, rounding and saving a weight take as long as this many multiplications.
 _ROUNDING = {"nearest": 800, "search": 10_000, "gptq": 10_000, "autoround": 10_000}
+# A gradient step decodes every expert, used or not, which takes this many for each weight.
+_DECODING = 600
 _BUILT_IN_TOKENS = 2000  # of the text that the loss is measured on
 _START = 500 * 10**6  # the bytes that Python and torch take
 _STREAMING_THRESHOLD = 2 * 10**9  # bytes of the original in float32
@@ -138,6 +141,9 @@ def expected_seconds(
 
     total = seconds(a_token, tokens)
     in_float32: float = sizes * _ROUNDING[method] * sum(ref.parameter.numel() for ref in refs)
+    in_experts = sum(ref.parameter.numel() for ref in refs if ref.kind == "experts")
+    steps = tokens.distilled / step_tokens(FloatModel(skeleton))
+    in_float32 += sizes * _DECODING * in_experts * steps
     if patches and an_image:
         a_patch = sum(each.numel() for each in skeleton.get_encoder("image").parameters())
         total += seconds(a_patch, patches._replace(written=patches.written / 2))  # It is a prefill.
