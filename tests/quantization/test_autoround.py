@@ -10,9 +10,11 @@ from tiny import logits, other_model, tiny_model, token_ids
 
 import fewbits as fb
 from fewbits.modules.parameters import parameter_refs
+from fewbits.numeric.choices import EFFORTS
 from fewbits.quantization import autoround
 from fewbits.quantization.packing import with_order
 from fewbits.quantization.tunable import TunableCodes
+from fewbits.workflows.calibration_plan import usual_method
 
 FORMATS = ["int3:g32", "int4:g32:asym", "uint2:g32:offset", "q3_k", "q4_k", "iq4", "mxfp4", "nvfp4"]
 
@@ -162,3 +164,8 @@ def test_a_block_gives_its_float_outputs_only_once(monkeypatch):
     model.model.layers[0].mlp.register_forward_hook(lambda *_: runs.append("ran"))
     fb.quantize_model(model, "int4", "autoround", token_ids(4, 32))
     assert runs[runs.index("learned") :][:3] == ["learned", "ran", "learned"]  # the quantized pass
+
+
+@pytest.mark.parametrize(("kind", "method"), [("llama", "autoround"), ("mixtral", "gptq")])
+def test_the_best_effort_does_not_learn_the_codes_of_experts(kind, method):
+    assert usual_method(tiny_model(kind), EFFORTS["best"], fb.Recipe("q4_k"), "gguf") == method

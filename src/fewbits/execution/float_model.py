@@ -52,6 +52,10 @@ class FloatModel:
         return {*heads, *(ref for ref in self.parameter_refs if ref.role == "embeddings")}
 
     @property
+    def has_experts(self) -> bool:
+        return any(ref.kind == "experts" for ref in self.parameter_refs)
+
+    @property
     def device(self) -> torch.device:
         return self.parameter_refs[0].parameter.device
 

@@ -133,7 +133,9 @@ class _Passes:
         self._batches += unpaired
         pending = (ref for each in packers for ref in each.pending())
         has_blocks = any(self._original.block_of(ref) is not None for ref in pending)
-        self._additions = residual_additions(self._original, batches) if has_blocks else {}
+        # A mixture of experts gains nothing from making up for the error of its stream.
+        can_gain = has_blocks and not self._original.has_experts
+        self._additions = residual_additions(self._original, batches) if can_gain else {}
         self._streams: dict[int, torch.Tensor] = {}  # the residual stream of each paired pass
 
     def _pending(self, module: nn.Module) -> dict[tuple[ParameterRef, Place], list["_Quantizer"]]:

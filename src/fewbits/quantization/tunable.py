@@ -34,7 +34,7 @@ Levels = dict[CodebookDType, torch.Tensor]
 
 def step_tokens(model: FloatModel) -> int:
     """Returns the tokens of a gradient step. Each step decodes all experts, which see few each."""
-    return STEP_TOKENS * (2 if any(ref.kind == "experts" for ref in model.parameter_refs) else 1)
+    return STEP_TOKENS * (2 if model.has_experts else 1)
 
 
 def tunable(ref: ParameterRef, levels: Levels | None = None) -> "_Scales | _Vector | None":

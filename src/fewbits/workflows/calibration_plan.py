@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from operator import mul
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fewbits.execution.float_model import FloatModel
 from fewbits.numeric.choices import (
@@ -29,12 +29,12 @@ class Workload(NamedTuple):
     evaluated: float
 
 
-def usual_method(effort: Effort, recipe: Recipe, budget_for: str | None) -> str:
+def usual_method(skeleton: Any, effort: Effort, recipe: Recipe, budget_for: str | None) -> str:
     """Returns a language model's method. `budget_for` is the kind of file, if it has a budget."""
     can_learn = budget_for != "fewbits" if budget_for else is_learnable(recipe.weights)
-    return (
-        "autoround" if effort.distills and can_learn and not has_trellis(recipe) else effort.method
-    )
+    # In a mixture of experts, learning takes far longer than GPTQ and loses no less.
+    gains = can_learn and not has_trellis(recipe) and not FloatModel(skeleton).has_experts
+    return "autoround" if effort.distills and gains else effort.method
 
 
 @dataclass(frozen=True)

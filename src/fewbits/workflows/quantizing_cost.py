@@ -61,7 +61,8 @@ def usual_cost(
     saved: The bytes of the quantized model.
     writes: Whether the model writes its own calibration text.
     """
-    method = usual_method(effort, recipe, "fewbits" if is_mixed else None) if writes else "search"
+    budget_for = "fewbits" if is_mixed else None
+    method = usual_method(skeleton, effort, recipe, budget_for) if writes else "search"
     plan = CalibrationPlan(effort, method, effort.distills and writes, writes)
     calibrates = plan.is_needed(FloatModel(skeleton), recipe, is_mixed)
     written = plan.wanted_tokens(is_mixed) * (calibrates and writes)

@@ -138,7 +138,7 @@ def quantize(
             recipe = options.with_default_weights(recipe, skeleton, is_causal, kind)
             note = options.default_note(recipe, is_causal)
         if method is None and is_causal:
-            usual = usual_method(chosen_effort, recipe, kind if budget else None)
+            usual = usual_method(skeleton, chosen_effort, recipe, kind if budget else None)
             source_model.plan = replace(source_model.plan, method=usual)
         rest = destination.overwrite, source_model.tokenizer, None, card.provenance
         outputs = (Output(path, *rest) for path in destination.paths(card.provenance.name, chosen))
