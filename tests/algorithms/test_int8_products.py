@@ -14,11 +14,11 @@ def on_every_processor(monkeypatch):
     monkeypatch.setattr(int8_products, "_WITHOUT_DOT_PRODUCTS", ())
 
 
-def test_a_processor_without_dot_products_keeps_torchs_product(monkeypatch):
+def test_a_processor_without_dot_products_multiplies_in_float32(monkeypatch):
     monkeypatch.undo()
     monkeypatch.setenv("FEWBITS_ISA", "portable")
     a, b = torch.randn(2, 200, 200)
-    assert torch.equal(int8_matmul(a, b), a @ b)
+    assert relative_error(int8_matmul(a, b), a.double() @ b.double()) < 1e-6
 
 
 @pytest.mark.parametrize("size", [1e-12, 1, 1e12])

@@ -3,7 +3,7 @@
 A Hessian is damped by far more than that, and the gradients of the sensitivity pass are random
 samples anyway. On a processor with VNNI, these products are several times as fast as float32 ones.
 Small matrices and processors without int8 dot products gain nothing, and other devices have fast
-floats, so all those keep torch's product.
+floats, so all those multiply in floats.
 """
 
 import weakref
