@@ -180,7 +180,7 @@ def test_two_ranks_share_the_samples_of_library_calls(tmp_path):
             fb.quantize_model(tiny_model(head_dim=32), calibration=guide[:1], distributed=flag)
             for flag in (True, False)
         )
-        assert fb.evaluate(shared, alone, ids).kl < 1e-6
+        torch.testing.assert_close(shared(ids).logits, alone(ids).logits)
         dist.destroy_process_group()
     """
     (tmp_path / "script.py").write_text(script)
