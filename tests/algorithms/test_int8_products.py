@@ -6,7 +6,7 @@ from fewbits.algorithms import int8_products
 from fewbits.algorithms.int8_products import Int8Linears, int8_matmul
 from fewbits.execution.distributed import Ranks
 from fewbits.quantization.statistics import accumulate_hessian
-from fewbits.tensors import contiguous
+from fewbits.tensors import contiguous, matmul
 
 
 @pytest.fixture(autouse=True)
@@ -18,6 +18,7 @@ def test_a_processor_without_dot_products_multiplies_in_float32(monkeypatch):
     monkeypatch.undo()
     monkeypatch.setenv("FEWBITS_ISA", "portable")
     a, b = torch.randn(2, 200, 200)
+    assert torch.equal(int8_matmul(a, b), matmul(a, b))
     assert relative_error(int8_matmul(a, b), a.double() @ b.double()) < 1e-6
 
 
