@@ -17,7 +17,7 @@ from fewbits.execution.layerwise import Call
 from fewbits.execution.residual_stream import residual_additions
 from fewbits.execution.run_context import RunContext
 from fewbits.numeric.choices import EFFORTS
-from fewbits.quantization import gptq_pass, statistics
+from fewbits.quantization import gptq_layer, gptq_pass, statistics
 from fewbits.quantization.apply import apply_recipe
 from fewbits.quantization.statistics import accumulate_hessian
 
@@ -162,7 +162,7 @@ def test_a_layer_makes_up_for_the_error_of_the_residual_stream(kind, settings, m
     """After a least squares fit, the error that is left is uncorrelated with the layer's inputs."""
     recipe = fb.Recipe("int8", "int8", compute=None, overrides={"model.layers.0.*": "int2"})
     model, ids = tiny_model(kind, **settings), token_ids(128, 64)
-    monkeypatch.setattr(gptq_pass, "_CORRECTION_FRACTION", 1)
+    monkeypatch.setattr(gptq_layer, "_CORRECTION_FRACTION", 1)
 
     def inputs_and_stream(model):
         seen, model = [], copy.deepcopy(model).model

@@ -15,7 +15,7 @@ from fewbits.evaluation.teacher_outputs import TeacherOutputs
 from fewbits.execution.run_context import RunContext
 from fewbits.models import load
 from fewbits.models.streaming import StreamedFloatModel
-from fewbits.quantization import gptq_pass
+from fewbits.quantization import gptq_layer
 
 
 def same_weights(first, second):
@@ -90,7 +90,7 @@ def test_a_missing_tensor_is_named(run, tmp_path):
 @pytest.fixture
 def interrupted(quantize, monkeypatch, tmp_path):
     """Stops a run within its second block. The result lists the weights rounded since."""
-    rounded, real = [], gptq_pass.quantize_with_feedback
+    rounded, real = [], gptq_layer.quantize_with_feedback
 
     def counted(weight, *others):
         rounded.append(weight.shape)
@@ -98,7 +98,7 @@ def interrupted(quantize, monkeypatch, tmp_path):
             raise KeyboardInterrupt
         return real(weight, *others)
 
-    monkeypatch.setattr(gptq_pass, "quantize_with_feedback", counted)
+    monkeypatch.setattr(gptq_layer, "quantize_with_feedback", counted)
     rounded.append(None)
     with pytest.raises(AssertionError):
         quantize()

@@ -11,7 +11,7 @@ import fewbits as fb
 from fewbits.checkpoints.documents import PLOT
 from fewbits.evaluation.throughput import ThroughputTest, TimedRun
 from fewbits.numeric.choices import EFFORTS
-from fewbits.quantization import apply, gptq_pass, sensitivity
+from fewbits.quantization import apply, gptq_layer, gptq_pass, sensitivity
 from fewbits.quantization.distillation import Distilled
 from fewbits.workflows import quantizing_cost, source_model
 from fewbits.workflows.source_model import SourceModel
@@ -75,7 +75,7 @@ def test_the_same_command_resumes_after_a_size_was_saved(quantize, monkeypatch, 
         quantize(*options)
     with pytest.raises(AssertionError, match="out exists"):
         quantize(*options, "--effort", "quick")
-    rounded = counting(monkeypatch, gptq_pass, "quantize_with_feedback")
+    rounded = counting(monkeypatch, gptq_layer, "quantize_with_feedback")
     assert "tiny-Q6_K.gguf" in quantize(*options)
     assert (rounded.call_count, [path.name for path in tmp_path.iterdir()]) == (0, ["out"])
     with pytest.raises(AssertionError, match="out exists"):
